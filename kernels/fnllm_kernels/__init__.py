@@ -1,0 +1,29 @@
+"""Batch-invariant operations: a row's bits depend on that row alone.
+
+Each folder holds one operation: `portable.py` in plain JAX, `pallas.py` in Mosaic GPU for Hopper,
+and an entry point that takes a `Backend`. The two versions agree within rounding, not in bits.
+"""
+
+from fnllm_kernels.attention import paged_attention, plan_attention
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.matmul import gated_matmul, matmul
+from fnllm_kernels.norm import add_rms_norm
+from fnllm_kernels.paging import Ragged, storage_dtype
+from fnllm_kernels.rotary import rotate_and_store
+from fnllm_kernels.rows import map_rows
+from fnllm_kernels.softmax import cutoff, log_sum_exp
+
+__all__ = [
+    "Backend",
+    "Ragged",
+    "add_rms_norm",
+    "cutoff",
+    "gated_matmul",
+    "log_sum_exp",
+    "map_rows",
+    "matmul",
+    "paged_attention",
+    "plan_attention",
+    "rotate_and_store",
+    "storage_dtype",
+]

@@ -1,0 +1,89 @@
+"""Online softmax over blocks of one shape: a few queries of one sequence, and a tile of keys."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from fnllm_kernels.paging import Arena, Ragged, Tables
+from fnllm_kernels.rows import round_to
+
+QUERIES = 8
+KEYS = 64  # Rounded to whole pages.
+MASKED = -1e30
+
+
+class Blocks(NamedTuple):
+    """Up to `QUERIES` consecutive tokens each. The first `total` blocks are real."""
+
+    total: Int32[Array, ""]
+    token: Int32[Array, " blocks"]
+    runs: Ragged
+
+
+def plan(batch: Ragged, tokens: int) -> Blocks:
+    per_run = -(-batch.size // QUERIES)
+    ends = jnp.cumsum(per_run)
+    block = jnp.arange(min(tokens, len(per_run) + tokens // QUERIES))
+    run = jnp.searchsorted(ends, block, side="right", method="compare_all")
+    skipped = (block - (ends - per_run)[run]) * QUERIES
+    size = jnp.minimum(batch.size[run] - skipped, QUERIES)
+    token = (jnp.cumsum(batch.size) - batch.size)[run] + skipped
+    return Blocks(ends[-1], token, Ragged(batch.row[run], batch.first[run] + skipped, size))
+
+
+def paged_attention(
+    q: Float[Array, "tokens heads head_dim"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    tables: Tables,
+    blocks: Blocks,
+    scale: float,
+) -> Float[Array, "tokens heads head_dim"]:
+    tokens, heads, head_dim = q.shape
+    kv_heads, page_size = arena.shape[3:5]
+    pages = max(1, KEYS // page_size)
+    keys = pages * page_size
+    group = heads // kv_heads
+    padded = jnp.pad(q.astype(jnp.float32) * scale, ((0, QUERIES), (0, 0), (0, 0)))
+    grouped = padded.reshape(-1, kv_heads, group, head_dim).swapaxes(0, 1)
+
+    def attend(i: Int32[Array, ""], out: Float32[Array, "*q"]) -> Float32[Array, "*q"]:
+        row, first, size = (x[i] for x in blocks.runs)
+        query = lax.dynamic_slice_in_dim(grouped, blocks.token[i], QUERIES, axis=1)
+        query = query.reshape(kv_heads, QUERIES * group, head_dim)
+        position = first + jnp.repeat(jnp.arange(QUERIES), group)[:, None]
+
+        def fold(tile: Int32[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
+            units = tables[row, tile * pages + jnp.arange(pages)]
+            kv = lax.bitcast_convert_type(arena[units, layer], q.dtype).astype(jnp.float32)
+            kv = jnp.moveaxis(kv, 0, 2).reshape(2, kv_heads, keys, head_dim)
+            key_position = tile * keys + jnp.arange(keys)
+            k, v = jnp.where(key_position[:, None] < first + size, kv, 0)
+            scores = jnp.einsum("hqd,hkd->hqk", query, k, precision="highest")
+            return _online_softmax(state, jnp.where(key_position <= position, scores, MASKED), v)
+
+        column = jnp.zeros((kv_heads, QUERIES * group, 1), jnp.float32)
+        empty = column + MASKED, column, jnp.zeros_like(query)
+        _, mass, weighted = lax.fori_loop(0, -(-(first + size) // keys), fold, empty)
+        # Surplus rows land on later tokens, which their own blocks then overwrite.
+        result = (weighted / mass).reshape(kv_heads, QUERIES, group, head_dim)
+        return lax.dynamic_update_slice_in_dim(out, result, blocks.token[i], axis=1)
+
+    out = lax.fori_loop(0, blocks.total, attend, jnp.zeros_like(grouped))
+    return round_to(out[:, :tokens].swapaxes(0, 1).reshape(q.shape), q.dtype)
+
+
+def _online_softmax(
+    state: tuple[Array, ...],
+    scores: Float32[Array, "kv_heads queries keys"],
+    values: Float32[Array, "kv_heads keys head_dim"],
+) -> tuple[Array, ...]:
+    """Folds a tile in. One that is wholly masked for a query leaves that query's bits alone."""
+    peak, mass, weighted = state
+    new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+    decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+    mass = mass * decay + weights.sum(axis=-1, keepdims=True)
+    weighted = weighted * decay + jnp.einsum("hqk,hkd->hqd", weights, values, precision="highest")
+    return new_peak, mass, weighted

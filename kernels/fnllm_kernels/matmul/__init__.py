@@ -1,0 +1,35 @@
+"""Matrix products with one accumulation order per weight shape."""
+
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int32
+
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.matmul import pallas, portable
+
+
+def matmul(
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "outputs inputs"],
+    bias: Float[Array, " outputs"] | None = None,
+    *,
+    dtype: DTypeLike,
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    """`x @ weight.T + bias`, summed in float32 and rounded once to `dtype`."""
+    if backend is Backend.PORTABLE:
+        return portable.matmul(x, weight, bias, dtype)
+    return pallas.matmul(x, weight, bias, dtype=dtype, backend=backend)
+
+
+def gated_matmul(
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "2*outputs inputs"],
+    bias: Float[Array, " 2*outputs"] | None = None,
+    *,
+    live: Int32[Array, ""],
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    """`silu(gate) * up`, the halves of one product. Rows from `live` on are unspecified."""
+    if backend is Backend.PORTABLE:
+        return portable.gated_matmul(x, weight, bias, live)
+    return pallas.gated_matmul(x, weight, bias, backend=backend)

@@ -1,0 +1,29 @@
+"""How paged keys and values, and a ragged batch over them, are laid out."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int32, Shaped
+
+from fnllm_kernels.backend import Backend
+
+Arena = Shaped[Array, "units layers 2 kv_heads page_size head_dim"]
+Tables = Int32[Array, "rows max_pages"]
+
+
+class Ragged(NamedTuple):
+    """Runs of consecutive tokens, one per sequence, packed end to end. Any run may be empty."""
+
+    row: Int32[Array, " runs"]  # The sequence's row in the page tables.
+    first: Int32[Array, " runs"]  # The position of the run's first token.
+    size: Int32[Array, " runs"]
+
+
+def storage_dtype(dtype: DTypeLike, backend: Backend) -> np.dtype:
+    """The arena's element type for keys and values of `dtype`."""
+    # XLA's CPU backend converts a whole bfloat16 array to scatter into it, so store raw bits.
+    if backend is Backend.PORTABLE and dtype == jnp.bfloat16:
+        return np.dtype(np.uint16)
+    return np.dtype(dtype)

@@ -1,0 +1,31 @@
+"""What lies between the QKV product and attention: QK norm, RoPE and the write to the arena."""
+
+from jaxtyping import Array, Float, Float32, Int32
+
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.paging import Arena
+from fnllm_kernels.rotary import pallas, portable
+
+
+def rotate_and_store(
+    qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
+    qk_scale: Float[Array, "2 head_dim"] | None,
+    cos_sin: Float32[Array, "tokens 2 head_dim/2"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    unit: Int32[Array, " tokens"],
+    offset: Int32[Array, " tokens"],
+    *,
+    eps: float,
+    live: Int32[Array, ""],
+    backend: Backend,
+) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
+    """Returns the queries, and the arena with keys and values at `[unit, layer, :, :, offset]`.
+
+    Queries and keys are RMS-normed per head if `qk_scale` is given, then rotated, element `i` with
+    element `i + head_dim / 2`. Rows from `live` on store nothing, and their queries are unspecified.
+    """
+    args = qkv, qk_scale, cos_sin, arena, layer, unit, offset, live
+    if backend is Backend.PORTABLE:
+        return portable.rotate_and_store(*args, eps=eps)
+    return pallas.rotate_and_store(*args, eps=eps, backend=backend)

@@ -1,0 +1,42 @@
+"""QK norm and RoPE a token at a time, then one scatter."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from fnllm_kernels.norm.portable import rms_norm
+from fnllm_kernels.paging import Arena
+from fnllm_kernels.rows import map_rows, round_to
+
+
+def rotate_and_store(
+    qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
+    qk_scale: Float[Array, "2 head_dim"] | None,
+    cos_sin: Float32[Array, "tokens 2 head_dim/2"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    unit: Int32[Array, " tokens"],
+    offset: Int32[Array, " tokens"],
+    live: Int32[Array, ""],
+    *,
+    eps: float,
+) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
+    tokens, all_heads, _ = qkv.shape
+    kv_heads = arena.shape[3]
+    heads = all_heads - 2 * kv_heads
+
+    def rotate(
+        x: Float32[Array, "1 heads+kv_heads head_dim"], angles: Float32[Array, "1 2 head_dim/2"]
+    ) -> Float32[Array, "1 heads+kv_heads head_dim"]:
+        if qk_scale is not None:
+            is_query = jnp.arange(heads + kv_heads)[:, None] < heads
+            x = rms_norm(x, jnp.where(is_query, qk_scale[0], qk_scale[1]), eps)
+        cos, sin = angles[:, :1], angles[:, 1:]
+        low, high = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+    qk, v = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
+    qk = round_to(map_rows(rotate, live, qk.astype(jnp.float32), cos_sin), qkv.dtype)
+    kv = lax.bitcast_convert_type(jnp.stack([qk[:, heads:], v], axis=1), arena.dtype)
+    unit = jnp.where(jnp.arange(tokens) < live, unit, len(arena))
+    return qk[:, :heads], arena.at[unit, layer, :, :, offset].set(kv, mode="drop")
