@@ -1,0 +1,65 @@
+"""What the Mosaic GPU kernels share: how they are launched, and how tiles are laid out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from fnllm_kernels.backend import Backend
+
+LANES = 128  # The CUDA threads in a warpgroup, which Pallas treats as one thread.
+MULTIPROCESSORS = 132  # Guides the choice of tiles, and never changes a result.
+
+
+def launch(
+    body: Callable[..., None],
+    *,
+    name: str,
+    backend: Backend,
+    out_type: Any,
+    grid: Mapping[str, int],
+    scratch: Sequence[Any] | Mapping[str, Any] = (),
+    warpgroups: int = 1,
+    **compiler_params: Any,
+) -> Callable[..., Any]:
+    """Makes `body(*inputs, *outputs, *scratch)` a function of the inputs.
+
+    `lax.axis_index` reads the axes named in `grid`, the last of which varies fastest, and the axis
+    "warpgroup". Other keywords go to `plgpu.CompilerParams`.
+    """
+    # JAX's default differs between versions. With lane semantics no layout is inferred, so the
+    # source alone fixes the order of a reduction.
+    compiler_params.setdefault("lowering_semantics", plgpu.LoweringSemantics.Lane)
+    interpret = (
+        plgpu.InterpretGPUParams(detect_races=True) if backend is Backend.INTERPRET else None
+    )
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        compiler_params=plgpu.CompilerParams(**compiler_params),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=name,
+        interpret=interpret,
+    )
+
+
+def swizzled(dtype: DTypeLike, swizzle: int = 128) -> tuple[Any, ...]:
+    """The transforms of a tile that `wgmma` reads: 8 rows by `swizzle` bytes at a time."""
+    columns = swizzle // jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(swizzle)
+
+
+def require_dtype(dtype: DTypeLike, **arrays: Array | None) -> None:
+    for name, array in arrays.items():
+        if array is not None and array.dtype != dtype:
+            raise ValueError(
+                f"The Pallas kernel needs `{name}` in {jnp.dtype(dtype)}, not {array.dtype}. "
+                "The portable backend takes other types."
+            )

@@ -1,0 +1,31 @@
+"""Runs a kernel's tests on every backend that this machine has."""
+
+import jax
+import pytest
+
+from fnllm_kernels import Backend
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "interpreter: runs Pallas kernels on the CPU, slowly")
+
+
+def on_hopper():
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+@pytest.fixture(
+    params=[
+        Backend.PORTABLE,
+        pytest.param(Backend.INTERPRET, marks=pytest.mark.interpreter),
+        Backend.PALLAS,
+    ]
+)
+def backend(request):
+    """A backend, with the device on which it promises invariance as the default device."""
+    if request.param is Backend.PALLAS and not on_hopper():
+        pytest.skip("needs a Hopper GPU")
+    if request.param is Backend.INTERPRET and jax.__version_info__ < (0, 12):
+        pytest.skip("the Mosaic GPU interpreter needs JAX 0.12")
+    with jax.default_device(jax.devices("gpu" if request.param is Backend.PALLAS else "cpu")[0]):
+        yield request.param
