@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -33,10 +34,10 @@ def launch(
     # JAX's default differs between versions. With lane semantics no layout is inferred, so the
     # source alone fixes the order of a reduction.
     compiler_params.setdefault("lowering_semantics", plgpu.LoweringSemantics.Lane)
-    interpret = (
-        plgpu.InterpretGPUParams(detect_races=True) if backend is Backend.INTERPRET else None
-    )
-    return plgpu.kernel(
+    interpret = None
+    if backend is Backend.INTERPRET:
+        interpret = plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
+    kernel = plgpu.kernel(
         body,
         out_type=out_type,
         scratch_types=scratch,
@@ -48,6 +49,19 @@ def launch(
         kernel_name=name,
         interpret=interpret,
     )
+    # JAX 0.10 cannot write to a `jax.Ref` through the `custom_vmap` that wraps a kernel.
+    return kernel.fun if jax.__version_info__ < (0, 11) else kernel
+
+
+def await_inputs(backend: Backend) -> None:
+    """Waits for the previous kernel, then lets the next one start up while this one runs.
+
+    A kernel that calls this is launched early, so every thread must call it before it reads or
+    writes global memory. Prefetching may come first, because the L2 cache is coherent.
+    """
+    if backend is Backend.PALLAS:  # The interpreter runs one kernel at a time.
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
 
 
 def swizzled(dtype: DTypeLike, swizzle: int = 128) -> tuple[Any, ...]:

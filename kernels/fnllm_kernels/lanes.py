@@ -1,0 +1,60 @@
+"""Register layouts for kernels that read rows straight from global memory.
+
+A layout says which lane holds which element, so it also fixes the order of a sum. These depend on
+the shape of one token's data and on nothing else.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32
+
+from fnllm_kernels.mosaic import LANES
+
+WARPS = 4
+WARP_LANES = LANES // WARPS
+
+
+def row_layout(size: int) -> Any:
+    """Deals out a multiple of 64 elements, two or four neighbours to a lane."""
+    vector = 2 if size % (4 * LANES) else 4
+    warps = math.gcd(size // (WARP_LANES * vector), WARPS)
+    outer = [(warps * WARP_LANES * vector,)] if warps > 1 else []
+    return _tiled([*outer, (WARP_LANES * vector,), (vector,)], warps, WARP_LANES)
+
+
+def matrix_layout(rows: int, columns: int) -> Any:
+    """Gives each row, of 32, 64 or 128 elements, to one warp."""
+    vector = max(2, columns // WARP_LANES)
+    warps = math.gcd(rows, WARPS)
+    return _tiled([(warps, columns), (vector,)], warps, columns // vector)
+
+
+def load(ref: Any, layout: Any) -> Float32[Array, "*shape"]:
+    index = [()] if jax.__version_info__ < (0, 11) else []
+    return plgpu.load(ref, *index, layout=layout, optimized=False).astype(jnp.float32)
+
+
+def store(ref: Any, x: Float32[Array, "*shape"]) -> None:
+    if jax.__version_info__ < (0, 12):
+        ref[...] = x.astype(ref.dtype)
+    else:  # Here a plain store must fill whole cache lines, which half of a small head does not.
+        plgpu.store(ref, x.astype(ref.dtype), optimized=False)  # type: ignore[attr-defined]
+
+
+def _tiled(tiles: list[tuple[int, ...]], warps: int, lanes: int) -> Any:
+    """Gives the last three tiled axes to warps, lanes and vectors. Spare threads repeat work."""
+
+    def share(axis: int, used: int, available: int) -> tuple[Any, ...]:
+        repeating = [plgpu.Replicated(available // used)] if used < available else []
+        return (*repeating, axis) if used > 1 else tuple(repeating)
+
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(tuple(tiles)),
+        warp_dims=share(-3, warps, WARPS),
+        lane_dims=share(-2, lanes, WARP_LANES),
+        vector_dim=-1,
+    )

@@ -1,0 +1,210 @@
+"""A persistent matmul: one warpgroup fills a ring of stages, and one or two multiply them.
+
+The weights are `wgmma`'s 64-row operand and the tokens its columns, so eight tokens waste nothing.
+Whatever the tiles, each output is one float32 accumulator that takes the inputs in order.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, BFloat16, Float, Float32, Int32
+
+from fnllm_kernels import lanes, mosaic
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.matmul.tiles import ROWS, Tiles
+
+PREFETCH_INPUTS = 1024  # How much of its first weights a block asks for before its inputs exist.
+STORE_TOKENS = 64
+
+Index = Int32[Array, ""]
+Accumulator = Float32[Array, "rows tokens"]
+
+
+class Ring(NamedTuple):
+    """The stages in shared memory. Step `i` of a block uses slot `i % stages`."""
+
+    x: Any
+    weights: Any
+    filled: Any
+    emptied: Any
+
+
+def product(
+    x: BFloat16[Array, "tokens inputs"],
+    weight: BFloat16[Array, "parts*outputs inputs"],
+    bias: Float[Array, " parts*outputs"] | None,
+    *,
+    parts: int,
+    combine: Callable[..., Accumulator],
+    dtype: DTypeLike,
+    tiles: Tiles,
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`."""
+    (tokens, inputs), outputs = x.shape, len(weight) // parts
+    walk = Walk(tiles, tokens, outputs, inputs)
+
+    def body(x: Any, weight: Any, bias: Any, out: Any, ring: Ring, staging: Any) -> None:
+        warpgroup = lax.axis_index("warpgroup")
+
+        @pl.when(warpgroup == tiles.warpgroups)
+        def _() -> None:
+            _prefetch(weight, walk)
+            mosaic.await_inputs(backend)
+            pl.loop(0, walk.turns())(lambda turn: _fill(ring, x, weight, walk, turn))
+
+        @pl.when(warpgroup < tiles.warpgroups)
+        def _() -> None:
+            mosaic.await_inputs(backend)
+
+            @pl.loop(0, walk.turns())
+            def _(turn: Index) -> None:
+                token, row = walk.corner(turn)
+                row += warpgroup * ROWS
+                sums = _multiply(ring, walk, turn, warpgroup)
+                if bias is not None:
+                    sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
+                _store(combine(*sums).astype(dtype), staging.at[warpgroup], out, token, row)
+
+            plgpu.wait_smem_to_gmem(0)
+
+    staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
+    return mosaic.launch(
+        body,
+        name="matmul",
+        backend=backend,
+        out_type=jax.ShapeDtypeStruct((tokens, outputs), dtype),
+        grid={"block": walk.blocks},
+        scratch=[
+            _ring(tiles, parts),
+            plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype)),
+        ],
+        warpgroups=tiles.warpgroups + 1,
+        approx_math=True,
+    )(x, weight, bias)
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    """The order in which blocks visit the tiles of the output: one each turn."""
+
+    tiles: Tiles
+    tokens: int
+    outputs: int
+    inputs: int
+
+    @property
+    def rows(self) -> int:
+        return self.tiles.warpgroups * ROWS
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return pl.cdiv(self.tokens, self.tiles.tokens), self.outputs // self.rows
+
+    @property
+    def blocks(self) -> int:
+        return min(self.tiles.blocks, self.grid[0] * self.grid[1])
+
+    @property
+    def steps(self) -> int:
+        return self.inputs // self.tiles.depth
+
+    def turns(self) -> Index:
+        left = self.grid[0] * self.grid[1] - lax.axis_index("block")
+        return lax.div(left + self.blocks - 1, self.blocks)
+
+    def corner(self, turn: Index | int) -> tuple[Index, Index]:
+        """A tile's first token and output. Tiles that run together are close, to share the L2."""
+        index = turn * self.blocks + lax.axis_index("block")
+        down, across = plgpu.planar_snake(index, self.grid, 0, min(8, self.grid[0]))
+        return down * self.tiles.tokens, across * self.rows
+
+
+def _ring(tiles: Tiles, parts: int) -> Ring:
+    def stages(*shape: int) -> Any:
+        transforms = mosaic.swizzled(jnp.bfloat16)
+        return plgpu.SMEM((tiles.stages, *shape, tiles.depth), jnp.bfloat16, transforms=transforms)
+
+    return Ring(
+        x=stages(tiles.tokens),
+        weights=[stages(tiles.warpgroups * ROWS)] * parts,
+        filled=plgpu.Barrier(num_arrivals=1 + parts, num_barriers=tiles.stages),
+        emptied=plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=tiles.stages),
+    )
+
+
+def _prefetch(weight: Any, walk: Walk) -> None:
+    _, row = walk.corner(0)
+    for first in range(0, weight.shape[0], walk.outputs):
+        for start in range(0, min(walk.inputs, PREFETCH_INPUTS), 256):
+            columns = pl.ds(start, min(256, walk.inputs - start))
+            plgpu.async_prefetch(weight.at[pl.ds(first + row, walk.rows), columns])
+
+
+def _fill(ring: Ring, x: Any, weight: Any, walk: Walk, turn: Index) -> None:
+    tiles = walk.tiles
+    token, row = walk.corner(turn)
+
+    @pl.loop(0, walk.steps)
+    def _(k: Index) -> None:
+        step = turn * walk.steps + k
+        slot = lax.rem(step, tiles.stages)
+        columns, filled = pl.ds(k * tiles.depth, tiles.depth), ring.filled.at[slot]
+        pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
+        for part, stages in enumerate(ring.weights):
+            rows = pl.ds(part * walk.outputs + row, walk.rows)
+            plgpu.copy_gmem_to_smem(weight.at[rows, columns], stages.at[slot], filled)
+        # Tokens past the end are read as zeros, and their results are dropped when stored.
+        plgpu.copy_gmem_to_smem(x.at[pl.ds(token, tiles.tokens), columns], ring.x.at[slot], filled)
+
+
+def _multiply(ring: Ring, walk: Walk, turn: Index, warpgroup: Index) -> list[Accumulator]:
+    tiles, first = walk.tiles, turn * walk.steps
+    last_refilled = walk.turns() * walk.steps - tiles.stages
+
+    def release(step: Index) -> None:
+        emptied = ring.emptied.at[lax.rem(step, tiles.stages)]
+        pl.when(step < last_refilled)(lambda: plgpu.barrier_arrive(emptied))
+
+    def accumulate(*accumulators: Any) -> list[Accumulator]:
+        @pl.loop(0, walk.steps)
+        def _(k: Index) -> None:
+            slot = lax.rem(first + k, tiles.stages)
+            plgpu.barrier_wait(ring.filled.at[slot])
+            for accumulator, stages in zip(accumulators, ring.weights, strict=True):
+                weights = stages.at[slot, pl.ds(warpgroup * ROWS, ROWS)]
+                plgpu.wgmma(accumulator, weights, ring.x.at[slot].transpose((1, 0)))
+            plgpu.wgmma_wait(len(accumulators))  # This step runs on; the one before is done.
+            pl.when(k > 0)(lambda: release(first + k - 1))
+
+        sums = [accumulator[...] for accumulator in accumulators]
+        release(first + walk.steps - 1)
+        return sums
+
+    accumulator = plgpu.ACC((ROWS, tiles.tokens), jnp.float32)
+    return pl.run_scoped(accumulate, *[accumulator] * len(ring.weights))
+
+
+def _add_bias(sums: Accumulator, bias: Any, row: Index) -> Accumulator:
+    column = lanes.load(bias.at[pl.ds(row, ROWS)], plgpu.Layout.WGMMA.reduce(1))
+    return sums + plgpu.layout_cast(
+        lax.broadcast_in_dim(column, sums.shape, [0]), plgpu.Layout.WGMMA
+    )
+
+
+def _store(tile: Array, staging: Any, out: Any, token: Index, row: Index) -> None:
+    """Transposes a tile through shared memory, a few tokens at a time."""
+    size = staging.shape[0]
+    for start in range(0, tile.shape[1], size):
+        piece = plgpu.layout_cast(tile[:, start : start + size], plgpu.Layout.WGMMA_TRANSPOSED)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        staging.transpose((1, 0))[...] = piece
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staging, out.at[pl.ds(token + start, size), pl.ds(row, ROWS)])

@@ -1,0 +1,81 @@
+"""The plain and the gated product, as two epilogues of one kernel."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, BFloat16, Float
+
+from fnllm_kernels import mosaic
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.matmul import kernel
+from fnllm_kernels.matmul.tiles import ROWS, choose_tiles
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "backend"))
+def matmul(
+    x: BFloat16[Array, "tokens inputs"],
+    weight: BFloat16[Array, "outputs inputs"],
+    bias: Float[Array, " outputs"] | None,
+    *,
+    dtype: DTypeLike,
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
+        raise ValueError(f"The Pallas matmul returns bfloat16 or float32, not {jnp.dtype(dtype)}.")
+    return _product(x, weight, bias, 1, lambda sums: sums, dtype, backend)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def gated_matmul(
+    x: BFloat16[Array, "tokens inputs"],
+    weight: BFloat16[Array, "2*outputs inputs"],
+    bias: Float[Array, " 2*outputs"] | None,
+    *,
+    backend: Backend,
+) -> BFloat16[Array, "tokens outputs"]:
+    return _product(x, weight, bias, 2, swiglu, x.dtype, backend)
+
+
+def swiglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
+    return gate / (1 + jnp.exp(-gate)) * up
+
+
+def _product(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    parts: int,
+    combine: Callable[..., kernel.Accumulator],
+    dtype: DTypeLike,
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    _check(x, weight, bias, parts)
+    padded = jnp.pad(x, ((0, -len(x) % 8), (0, 0))) if len(x) % 8 else x
+    tiles = choose_tiles(len(padded), len(weight) // parts, x.shape[1], parts)
+    return kernel.product(
+        padded,
+        weight,
+        bias,
+        parts=parts,
+        combine=combine,
+        dtype=dtype,
+        tiles=tiles,
+        backend=backend,
+    )[: len(x)]
+
+
+def _check(x: Array, weight: Array, bias: Array | None, parts: int) -> None:
+    mosaic.require_dtype(jnp.bfloat16, x=x, weight=weight)
+    rows, inputs = weight.shape
+    if rows % (parts * ROWS) or inputs % 64:
+        raise ValueError(
+            "The Pallas matmul needs inputs and outputs in multiples of 64, "
+            f"not {inputs} and {rows / parts:g}."
+        )
+    if x.shape[1:] != (inputs,):
+        raise ValueError(f"A weight of shape {weight.shape} cannot take rows of shape {x.shape}.")
+    if bias is not None and bias.shape != (rows,):
+        raise ValueError(f"A weight of shape {weight.shape} cannot take a bias of {bias.shape}.")

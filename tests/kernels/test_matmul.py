@@ -1,0 +1,134 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnllm_kernels import Backend, gated_matmul, matmul
+from fnllm_kernels.matmul import kernel
+from fnllm_kernels.matmul.tiles import Tiles
+from tests.kernels.arrays import (
+    among_nans,
+    assert_one_kernel,
+    assert_rounds_from,
+    assert_same_bits,
+    lower_for_cuda,
+    normal,
+    spec,
+)
+
+KINDS = ["bfloat16", "float32", "gated"]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def run(kind, backend, x, weight, bias=None):
+    if kind == "gated":
+        return gated_matmul(x, weight, bias, live=jnp.int32(len(x)), backend=backend)
+    return matmul(x, weight, bias, dtype=jnp.dtype(kind), backend=backend)
+
+
+def reference(kind, x, weight, bias):
+    product = x.astype(np.float64) @ weight.astype(np.float64).T
+    if bias is not None:
+        product += bias.astype(np.float64)
+    if kind != "gated":
+        return product
+    gate, up = np.split(product, 2, axis=1)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def weights(kind, outputs, inputs):
+    rows = 2 * outputs if kind == "gated" else outputs
+    return normal(1, rows, inputs, scale=inputs**-0.5), normal(2, rows)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "biased"),
+    [(1, 64, 64, False), (24, 192, 704, True), (133, 128, 256, True)],
+)
+def test_matches_float64(backend, kind, tokens, outputs, inputs, biased):
+    x, (weight, bias) = normal(0, tokens, inputs), weights(kind, outputs, inputs)
+    bias = bias if biased else None
+    out = run(kind, backend, x, weight, bias)
+    assert out.dtype == (jnp.float32 if kind == "float32" else jnp.bfloat16)
+    assert_rounds_from(out, reference(kind, x, weight, bias))
+
+
+@pytest.mark.parametrize("kind", ["float32", "gated"])
+def test_a_row_ignores_its_neighbours(backend, kind):
+    x, (weight, bias) = normal(0, 16, 256), weights(kind, 128, 256)
+    out = run(kind, backend, among_nans(x[5:6], 5, 16), weight, bias)
+    assert_same_bits(out[5], run(kind, backend, x, weight, bias)[5])
+
+
+@pytest.mark.parametrize("kind", ["float32", "gated"])
+def test_a_row_ignores_the_token_count_and_its_place(backend, kind):
+    if backend is Backend.INTERPRET:
+        pytest.skip("the interpreter's wgmma is NumPy's product, which is not invariant")
+    x, (weight, bias) = normal(0, 2000, 576), weights(kind, 1024, 576)
+    whole = np.asarray(run(kind, backend, x, weight, bias))
+    for tokens in 1, 8, 37, 128, 300:
+        assert_same_bits(run(kind, backend, x[-tokens:], weight, bias), whole[-tokens:])
+
+
+def test_a_block_takes_several_tiles_in_turn(backend):
+    if backend is Backend.PORTABLE:
+        pytest.skip("only the Pallas version has tiles")
+    x, (weight, _) = normal(0, 40, 256), weights("float32", 256, 256)
+    tiles = Tiles(tokens=16, warpgroups=2, depth=64, stages=3, blocks=4)
+    out = kernel.product(
+        x,
+        weight,
+        None,
+        parts=1,
+        combine=lambda sums: sums,
+        dtype=jnp.float32,
+        tiles=tiles,
+        backend=backend,
+    )
+    assert_rounds_from(out, reference("float32", x, weight, None))
+
+
+def test_extreme_gates_saturate(backend):
+    x = np.zeros((8, 64), jnp.bfloat16)
+    x[:2, 0], x[:2, 1] = (-1024, 1024), 1
+    weight = np.zeros((128, 64), jnp.bfloat16)
+    weight[:64, 0] = weight[64:, 1] = 1
+    out = np.asarray(run("gated", backend, x, weight), np.float32)
+    np.testing.assert_array_equal(out[:2], np.repeat([[0], [1024]], 64, axis=1))
+
+
+@pytest.mark.parametrize("tokens", [8, 64, 200, 8192])
+@pytest.mark.parametrize(
+    ("kind", "rows", "inputs"),
+    [
+        ("bfloat16", 960, 576),
+        ("bfloat16", 1024, 3072),
+        ("bfloat16", 4096, 14336),
+        ("gated", 2 * 4864, 896),
+        ("gated", 2 * 14336, 4096),
+        ("float32", 151936, 1024),
+    ],
+)
+def test_lowers_to_one_kernel(kind, rows, inputs, tokens):
+    shapes = (tokens, inputs), (rows, inputs), (rows,)
+    specs = [spec(jnp.bfloat16, *shape) for shape in shapes]
+    assert_one_kernel(lower_for_cuda(functools.partial(run, kind, Backend.PALLAS), *specs))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "shapes", "message"),
+    [
+        ("float32", jnp.float32, [(8, 64), (64, 64)], "`x` in bfloat16"),
+        ("float16", jnp.bfloat16, [(8, 64), (64, 64)], "not float16"),
+        ("float32", jnp.bfloat16, [(8, 96), (64, 96)], "multiples of 64"),
+        ("gated", jnp.bfloat16, [(8, 64), (192, 64)], "multiples of 64"),
+        ("float32", jnp.bfloat16, [(8, 128), (64, 64)], "cannot take rows"),
+        ("float32", jnp.bfloat16, [(8, 64), (64, 64), (32,)], "cannot take a bias"),
+    ],
+)
+def test_pallas_refuses_what_it_cannot_run(kind, dtype, shapes, message):
+    with pytest.raises(ValueError, match=message):
+        run.trace(kind, Backend.PALLAS, *[spec(dtype, *shape) for shape in shapes])

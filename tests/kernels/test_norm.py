@@ -1,0 +1,69 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnllm_kernels import Backend, add_rms_norm
+from tests.kernels.arrays import (
+    among_nans,
+    assert_one_kernel,
+    assert_rounds_from,
+    assert_same_bits,
+    lower_for_cuda,
+    normal,
+    spec,
+)
+
+EPS = 1e-5
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run(backend, residual, update, scale):
+    live = jnp.int32(len(residual))
+    return add_rms_norm(residual, update, scale, eps=EPS, live=live, backend=backend)
+
+
+def inputs(tokens, width, size=1.0):
+    residual = normal(0, tokens, width, dtype=np.float32, scale=size)
+    return residual, normal(1, tokens, width, scale=size), normal(2, width)
+
+
+@pytest.mark.parametrize(("width", "size"), [(64, 1), (576, 1), (896, 1e-3), (4096, 100)])
+def test_matches_float64(backend, width, size):
+    residual, update, scale = inputs(3, width, size)
+    total, normed = run(backend, residual, update, scale)
+    assert_same_bits(total, residual + update.astype(np.float32))
+    exact = residual.astype(np.float64) + update.astype(np.float64)
+    exact *= scale.astype(np.float64) / np.sqrt(np.mean(exact**2, axis=1, keepdims=True) + EPS)
+    assert normed.dtype == jnp.bfloat16
+    assert_rounds_from(normed, exact)
+
+
+@pytest.mark.parametrize("width", [576, 4096])
+def test_a_row_ignores_the_batch_and_its_place_in_it(backend, width):
+    *rows, scale = inputs(1, width)
+    _, alone = run(backend, *rows, scale)
+    for place, tokens in (5, 8), (18, 19):
+        _, normed = run(backend, *[among_nans(row, place, tokens) for row in rows], scale)
+        assert_same_bits(normed[place], alone[0])
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 576), (8, 896), (256, 1024), (8192, 4096)])
+def test_lowers_to_one_kernel(tokens, width):
+    rows = spec(jnp.float32, tokens, width), spec(jnp.bfloat16, tokens, width)
+    pallas = functools.partial(run, Backend.PALLAS)
+    assert_one_kernel(lower_for_cuda(pallas, *rows, spec(jnp.bfloat16, width)))
+
+
+def test_pallas_refuses_what_it_cannot_run():
+    residual, update, scale = inputs(2, 128)
+    with pytest.raises(ValueError, match="`update` in bfloat16"):
+        run(Backend.PALLAS, residual, residual, scale)
+    with pytest.raises(ValueError, match="`residual` in float32"):
+        run(Backend.PALLAS, update, update, scale)
+    with pytest.raises(ValueError, match="one width"):
+        run(Backend.PALLAS, residual, update, scale[:64])
+    with pytest.raises(ValueError, match="multiple of 64"):
+        run(Backend.PALLAS, *inputs(2, 96))

@@ -1,0 +1,120 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnllm_kernels import Backend, rotate_and_store, storage_dtype
+from tests.kernels.arrays import (
+    among_nans,
+    assert_rounds_from,
+    assert_same_bits,
+    lower_for_cuda,
+    normal,
+    spec,
+)
+
+EPS = 1e-6
+UNITS, LAYERS, LAYER = 3, 2, 1
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="arena")
+def step(backend, qkv, qk_scale, cos_sin, arena, layer, unit, offset, live):
+    return rotate_and_store(
+        qkv, qk_scale, cos_sin, arena, layer, unit, offset, eps=EPS, live=live, backend=backend
+    )
+
+
+def run(backend, qkv, qk_scale, angles, arena, slots, live):
+    """Returns the queries and the new arena, both as bfloat16."""
+    cos_sin = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    stored = jnp.array(arena.view(storage_dtype(arena.dtype, backend)))
+    unit, offset = np.divmod(np.asarray(slots, np.int32), arena.shape[4])
+    q, stored = step(backend, qkv, qk_scale, cos_sin, stored, LAYER, unit, offset, live)
+    return np.asarray(q), np.asarray(stored).view(arena.dtype)
+
+
+def inputs(tokens, heads, kv_heads, head_dim, page_size=16):
+    return (
+        normal(0, tokens, heads + 2 * kv_heads, head_dim),
+        normal(1, 2, head_dim),
+        normal(2, tokens, head_dim // 2, dtype=np.float32, scale=3),
+        normal(3, UNITS, LAYERS, 2, kv_heads, page_size, head_dim),
+    )
+
+
+def reference(x, scale, angles):
+    x = x.astype(np.float64)
+    if scale is not None:
+        x *= scale.astype(np.float64) / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + EPS)
+    real, imaginary = np.split(x, 2, axis=-1)
+    turned = (real + 1j * imaginary) * np.exp(1j * angles[:, None].astype(np.float64))
+    return np.concatenate([turned.real, turned.imag], axis=-1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "page_size", "normed"),
+    [(9, 3, 64, 16, False), (14, 2, 64, 48, True), (16, 8, 128, 64, True), (4, 1, 256, 16, True)],
+)
+def test_matches_float64_and_writes_only_live_slots(
+    backend, heads, kv_heads, head_dim, page_size, normed
+):
+    qkv, qk_scale, angles, arena = inputs(5, heads, kv_heads, head_dim, page_size)
+    slots, live = [3 * page_size - 1, 0, page_size + 7, 0, 1], 3
+    queries, new = run(backend, qkv, qk_scale if normed else None, angles, arena, slots, live)
+
+    q, k, v = np.split(qkv[:live], [heads, heads + kv_heads], axis=1)
+    q_scale, k_scale = qk_scale if normed else (None, None)
+    unit, offset = np.divmod(slots[:live], page_size)
+    written = np.s_[unit, LAYER, :, :, offset]
+    assert_rounds_from(queries[:live], reference(q, q_scale, angles[:live]))
+    assert_rounds_from(new[written][:, 0], reference(k, k_scale, angles[:live]))
+    assert_same_bits(new[written][:, 1], v)
+    arena[written] = new[written]
+    assert_same_bits(new, arena)
+
+
+def test_a_unit_past_the_arena_stores_nothing(backend):
+    qkv, qk_scale, angles, arena = inputs(1, 4, 2, 64)
+    _, new = run(backend, qkv, qk_scale, angles, arena, [UNITS * 16], 1)
+    assert_same_bits(new, arena)
+
+
+def test_a_token_ignores_the_batch_and_its_place_in_it(backend):
+    qkv, qk_scale, angles, arena = inputs(1, 8, 4, 128)
+    alone, arena_alone = run(backend, qkv, qk_scale, angles, arena, [0], 1)
+    for place, tokens in (5, 8), (10, 11):
+        batch, batch_angles = among_nans(qkv, place, tokens), among_nans(angles, place, tokens)
+        q, new = run(backend, batch, qk_scale, batch_angles, arena, range(tokens), tokens)
+        assert_same_bits(q[place], alone[0])
+        assert_same_bits(new[0, LAYER, :, :, place], arena_alone[0, LAYER, :, :, 0])
+
+
+def specs(tokens, heads, kv_heads, head_dim, dtype=jnp.bfloat16):
+    scalar, per_token = spec(jnp.int32), spec(jnp.int32, tokens)
+    return [
+        spec(dtype, tokens, heads + 2 * kv_heads, head_dim),
+        spec(dtype, 2, head_dim),
+        spec(jnp.float32, tokens, 2, head_dim // 2),
+        spec(dtype, 8000, 28, 2, kv_heads, 64, head_dim),
+        *(scalar, per_token, per_token, scalar),
+    ]
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 9, 3, 64), (8, 14, 2, 64), (256, 16, 8, 128), (8192, 32, 8, 128), (8, 4, 1, 256)]
+)
+def test_lowers_to_one_kernel_that_aliases_the_arena(shape):
+    program = lower_for_cuda(functools.partial(step, Backend.PALLAS), *specs(*shape))
+    assert program.count("stablehlo.custom_call @mosaic_gpu") == 1
+    assert program.count("#stablehlo.output_operand_alias<") == 1
+
+
+def test_pallas_refuses_what_it_cannot_run():
+    with pytest.raises(ValueError, match="`qkv` in bfloat16"):
+        step.trace(Backend.PALLAS, *specs(8, 4, 2, 64, jnp.float32))
+    with pytest.raises(ValueError, match="head sizes"):
+        step.trace(Backend.PALLAS, *specs(8, 4, 2, 96))
+    with pytest.raises(ValueError, match="do not match"):
+        step.trace(Backend.PALLAS, *specs(8, 4, 2, 64)[:3], *specs(8, 4, 2, 128)[3:])
