@@ -89,13 +89,18 @@ def _halves(ref: Any) -> tuple[slice, slice]:
 
 def _load(ref: Any) -> Halves:
     heads, head_dim = ref.shape
+    if heads == 1:  # JAX 0.10 cannot address a strided matrix of one row, so it goes as a vector.
+        return [_load_for_all(ref.at[0, half], (1, head_dim // 2)) for half in _halves(ref)]
     layout = lanes.matrix_layout(heads, head_dim // 2)
     return [lanes.load(ref.at[:, half], layout) for half in _halves(ref)]
 
 
 def _store(ref: Any, x: Halves) -> None:
     for half, part in zip(_halves(ref), x, strict=True):
-        lanes.store(ref.at[:, half], part)
+        if len(part) == 1:
+            lanes.store(ref.at[0, half], part.max(axis=0))
+        else:
+            lanes.store(ref.at[:, half], part)
 
 
 def _load_for_all(ref: Any, shape: tuple[int, ...]) -> Float32[Array, "heads head_dim/2"]:
