@@ -1,0 +1,67 @@
+"""The second kernel: merges the segments of the tokens whose keys were split over several items."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16, Int32
+
+from fnllm_kernels import mosaic
+from fnllm_kernels.attention import online
+from fnllm_kernels.attention.attend import Results
+from fnllm_kernels.attention.device import Ref, load, share_out, store
+from fnllm_kernels.attention.online import Segment, Softmax
+from fnllm_kernels.attention.work import Merges
+from fnllm_kernels.backend import Backend
+
+IN_FLIGHT = 8  # Segments read at once. The merges are cheap, but each read waits for memory.
+WORKERS = 8 * mosaic.MULTIPROCESSORS
+
+
+def combine(
+    results: Results, merges: Int32[Array, "fields merges"], backend: Backend
+) -> BFloat16[Array, "tokens kv_heads group head_dim"]:
+    """Completes `results.out` in place."""
+    _, kv_heads, group, _ = results.out.shape
+    out = jax.new_ref(results.out)
+    workers = min(merges.shape[1] * kv_heads * group, WORKERS)
+    mosaic.launch(
+        functools.partial(_body, out, backend=backend),
+        name="paged_attention_combine",
+        backend=backend,
+        out_type=(),
+        grid={"worker": 3 if backend is Backend.INTERPRET else workers},
+        approx_math=True,
+    )(results.means, results.log_masses, merges)
+    return jax.freeze(out)
+
+
+def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backend) -> None:
+    _, kv_heads, group, head_dim = out.shape
+    layout = plgpu.Layout.WGMMA.reduce(1)
+
+    def visit(head: Array, *fields: Array) -> None:
+        merge = Merges(*fields)
+        kv_head, member = lax.div(head, group), lax.rem(head, group)
+
+        def read(index: Array) -> Segment:
+            slot = merge.slot + jnp.minimum(index, merge.segments - 1) * merge.size
+            log_mass = log_masses[slot, kv_head, merge.index * group + member]
+            mean = load(means.at[slot + merge.index, kv_head, member], layout)
+            return Segment(jnp.where(index < merge.segments, log_mass, online.NOTHING), mean)
+
+        def fold(step: Array, total: Softmax) -> Softmax:
+            for segment in [read(step * IN_FLIGHT + i) for i in range(IN_FLIGHT)]:
+                total = online.merge(total, segment)
+            return total
+
+        zeros = plgpu.layout_cast(jnp.zeros(head_dim, jnp.float32), layout)
+        empty = Softmax(jnp.float32(online.NOTHING), jnp.float32(0), zeros)
+        total = lax.fori_loop(0, pl.cdiv(merge.segments, IN_FLIGHT), fold, empty)
+        store(out.at[merge.token, kv_head, member], online.mean(total))
+
+    mosaic.await_inputs(backend)
+    share_out(merges, kv_heads * group, visit)

@@ -1,0 +1,212 @@
+"""Paged attention against a float64 reference, and its invariance bit for bit."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnllm_kernels import Backend, Ragged, paged_attention, plan_attention, storage_dtype
+from fnllm_kernels.attention import work
+from fnllm_kernels.attention.work import KV_SPLIT
+
+LAYERS, LAYER = 2, 1
+
+
+@pytest.fixture(autouse=True)
+def faithful_interpreter(monkeypatch):
+    """`wgmma` treats all rows alike. The BLAS behind the interpreter's `np.matmul` may not."""
+
+    def matmul(a, b, dtype):
+        return np.einsum("ik,kj->ij", a.astype(dtype), b.astype(dtype))
+
+    monkeypatch.setattr(np, "matmul", matmul)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def attention(q, arena, layer, tables, batch, backend):
+    plan = plan_attention(batch, tokens=len(q), heads=q.shape[1], arena=arena, backend=backend)
+    return paged_attention(q, arena, layer, tables, plan, scale=q.shape[2] ** -0.5, backend=backend)
+
+
+@dataclasses.dataclass
+class Sequences:
+    """Random queries, keys and values. A run is a sequence, a first position and a size."""
+
+    lengths: tuple[int, ...]
+    group: int = 4
+    kv_heads: int = 1
+    head_dim: int = 64
+    page_size: int = 64
+
+    def __post_init__(self):
+        self.rng = np.random.default_rng(0)
+        heads = self.kv_heads * self.group
+        # Large queries make the softmax peaked, so that one wrong key shows.
+        self.q = [self.normal(2, n, heads, self.head_dim) for n in self.lengths]
+        self.kv = [self.normal(1, n, 2, self.kv_heads, self.head_dim) for n in self.lengths]
+
+    def normal(self, deviation, *shape):
+        return self.rng.normal(0, deviation, shape).astype(jnp.bfloat16)
+
+    def pages(self, runs, spare_pages):
+        """An arena in random order that holds NaN wherever the runs have no business."""
+        width = -(-max(self.lengths) // self.page_size) + spare_pages
+        units = self.rng.permutation(len(self.lengths) * width).reshape(-1, width)
+        shape = units.size + 1, LAYERS, 2, self.kv_heads, self.page_size, self.head_dim
+        arena, tables = np.full(shape, np.nan, jnp.bfloat16), np.full(units.shape, -1, np.int32)
+        for row, first, size in runs:
+            page, slot = np.divmod(np.arange(first + size if size else 0), self.page_size)
+            tables[row, page] = units[row, page]
+            arena[units[row, page], LAYER, :, :, slot] = self.kv[row][: len(page)]
+        return arena, tables
+
+    def attend(self, runs, backend, tokens=None, spare_pages=0):
+        """The output of each run."""
+        live = np.concatenate([self.q[row][first : first + size] for row, first, size in runs])
+        q = np.full((tokens or len(live), *live.shape[1:]), np.nan, jnp.bfloat16)
+        q[: len(live)] = live
+        arena, tables = self.pages(runs, spare_pages)
+        arena = arena.view(storage_dtype(jnp.bfloat16, backend))
+        batch = Ragged(*np.array(runs, np.int32).T)
+        out = attention(q, arena, np.int32(LAYER), tables, batch, backend)
+        return np.split(np.asarray(out, np.float32), np.cumsum(batch.size))[:-1]
+
+    def reference(self, row, first, size):
+        q = self.q[row][first : first + size].astype(np.float64).swapaxes(0, 1)
+        kv = self.kv[row][: first + size].astype(np.float64)
+        k, v = np.repeat(kv, self.group, axis=2).transpose(1, 2, 0, 3)
+        scores = q @ k.swapaxes(1, 2) / np.sqrt(self.head_dim)
+        scores[:, np.arange(first + size) > np.arange(first, first + size)[:, None]] = -np.inf
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        return (weights @ v / weights.sum(axis=-1, keepdims=True)).swapaxes(0, 1)
+
+    def check(self, runs, backend, **options):
+        for run, out in zip(runs, self.attend(runs, backend, **options), strict=True):
+            if len(out):
+                expected = self.reference(*run)
+                error = np.linalg.norm(out - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+                assert error.max() < 2**-7, run
+
+
+@pytest.mark.parametrize(
+    ("group", "kv_heads", "head_dim", "page_size"),
+    [
+        (1, 2, 64, 64),
+        (2, 2, 128, 64),
+        (3, 1, 64, 16),
+        (4, 1, 256, 64),
+        (5, 1, 128, 32),
+        (6, 1, 64, 128),
+        (7, 1, 128, 192),
+        (8, 1, 256, 16),
+        (16, 1, 128, 64),
+    ],
+)
+def test_mixed_batch_matches_reference(backend, group, kv_heads, head_dim, page_size):
+    sequences = Sequences((75, KV_SPLIT + 2, 1, 64), group, kv_heads, head_dim, page_size)
+    runs = [(0, 0, 0), (3, 63, 1), (0, 52, 23), (2, 9, 0), (1, KV_SPLIT - 1, 3), (2, 0, 1)]
+    sequences.check([*runs, (1, 0, 0)], backend, tokens=32)
+
+
+def test_long_decode_matches_reference(backend):
+    length = 9 * KV_SPLIT + 70
+    Sequences((length,)).check([(0, length - 1, 1)], backend)
+
+
+def test_scores_far_apart_match_reference(backend):
+    sequences = Sequences((2 * KV_SPLIT + 1,))
+    sequences.q[0] *= 64
+    sequences.check([(0, 2 * KV_SPLIT, 1)], backend)
+
+
+def test_empty_batch_runs(backend):
+    outputs = Sequences((5,)).attend([(0, 0, 0), (0, 3, 0)], backend, tokens=8)
+    assert [len(out) for out in outputs] == [0, 0]
+
+
+@pytest.mark.parametrize(("group", "head_dim"), [(4, 128), (7, 64)])
+def test_chunks_do_not_change_bits(backend, group, head_dim):
+    first = 2 * KV_SPLIT - 11
+    sequences = Sequences((first + 24,), group, head_dim=head_dim)
+    [whole] = sequences.attend([(0, first, 24)], backend)
+    for skipped, size in [(0, 1), (3, 19), (9, 4), (10, 1), (11, 1), (23, 1)]:
+        [chunk] = sequences.attend([(0, first + skipped, size)], backend, tokens=24)
+        np.testing.assert_array_equal(chunk, whole[skipped : skipped + size])
+    assert np.isfinite(whole).all()
+
+
+def test_neighbours_and_shapes_do_not_change_bits(backend):
+    sequences = Sequences((KV_SPLIT + 40, 30, 100), kv_heads=2)
+    run = 0, KV_SPLIT + 39, 1
+    [alone] = sequences.attend([run], backend)
+    crowd = [(1, 0, 21), (2, 0, 0), run, (2, 97, 3)]
+    among = sequences.attend(crowd, backend, tokens=40, spare_pages=5)[2]
+    np.testing.assert_array_equal(among, alone)
+    assert np.isfinite(alone).all()
+
+
+def test_a_full_step_has_the_bits_of_its_runs_alone(backend):
+    if backend is not Backend.PALLAS:
+        pytest.skip("fills a GPU, which takes too long on a CPU")
+    lengths = (3000, 5000, *range(40, 2500, 41))
+    sequences = Sequences(lengths, kv_heads=4, head_dim=128)
+    runs = [(0, 0, 3000), *((row, n - 1, 1) for row, n in enumerate(lengths) if row)]
+    prompt, *decodes = sequences.attend(runs, backend, tokens=4096)
+    expected = [*decodes[::12], prompt[1500:1501], prompt[2999:]]
+    for run, out in zip([*runs[1::12], (0, 1500, 1), (0, 2999, 1)], expected, strict=True):
+        np.testing.assert_array_equal(sequences.attend([run], backend)[0], out)
+    assert np.isfinite(prompt).all()
+
+
+def planned(first, size, tokens):
+    batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
+    tables = jax.jit(work.plan, static_argnums=(1, 2, 3))(batch, tokens, 32, 8)
+    items, merges = (np.asarray(table)[:-1, : table[-1, 0]] for table in tables)
+    return work.Items(*items), work.Merges(*merges)
+
+
+def test_plan_splits_a_long_decode_but_no_prompt():
+    items, merges = planned(first=[0, 16 * KV_SPLIT], size=[2 * KV_SPLIT, 1], tokens=2048)
+    assert (items.slot[items.row == 0] == -1).all()
+    assert items.slot[items.row == 1].tolist() == list(range(17))
+    assert (merges.token.tolist(), merges.segments.tolist()) == ([2 * KV_SPLIT], [17])
+
+
+def test_plan_stops_splitting_when_the_scratch_is_full():
+    length = work.SLOTS // 8 * KV_SPLIT
+    items, merges = planned(first=[length - 3] * 4, size=[3] * 4, tokens=16)
+    assert merges.token.tolist() == list(range(6))
+    assert (items.slot + items.size).max() <= work.SLOTS
+    assert np.bincount(items.row, items.stop - items.start).tolist() == [length] * 4
+
+
+def lower(tokens, heads, kv_heads, head_dim, page_size, dtype=jnp.bfloat16):
+    q = jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype)
+    arena = jax.ShapeDtypeStruct((7000, 32, 2, kv_heads, page_size, head_dim), dtype)
+    batch = Ragged(*np.zeros((3, min(tokens, 256)), np.int32))
+    tables = np.zeros((256, 512), np.int32)
+    traced = attention.trace(q, arena, np.int32(0), tables, batch, Backend.PALLAS)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("shape", [(8192, 32, 8, 128, 64), (1, 9, 3, 64, 16), (64, 8, 1, 256, 128)])
+def test_lowers_for_cuda_to_two_launches(shape):
+    assert lower(*shape).count("custom_call @mosaic_gpu") == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((8, 32, 8, 96, 64), "head size"),
+        ((8, 32, 8, 128, 48), "page size"),
+        ((8, 12, 8, 128, 64), "query heads"),
+        ((8, 128, 1, 128, 64), "query heads"),
+        ((8, 32, 8, 128, 64, jnp.float32), "bfloat16"),
+    ],
+)
+def test_pallas_refuses_what_it_cannot_do(shape, message):
+    with pytest.raises(ValueError, match=message):
+        lower(*shape)
