@@ -1,0 +1,30 @@
+"""An exact, explained and fast LLM inference engine in JAX.
+
+The public API is the names below and those in `fnllm.step.__all__`.
+"""
+
+from fnllm import step
+from fnllm.cache.eviction import Eviction, lru
+from fnllm.engine.engine import Engine
+from fnllm.engine.outputs import Completion, Decision, Update
+from fnllm.errors import InputError
+from fnllm.models.checkpoint import load
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.policies import Policy, guaranteed_no_evict, max_utilization, static_batch
+
+__all__ = [
+    "Completion",
+    "Decision",
+    "Engine",
+    "Eviction",
+    "InputError",
+    "Policy",
+    "SamplingParams",
+    "Update",
+    "guaranteed_no_evict",
+    "load",
+    "lru",
+    "max_utilization",
+    "static_batch",
+    "step",
+]

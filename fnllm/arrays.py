@@ -1,0 +1,90 @@
+"""Fixed-shape stand-ins for lists, masks and loops of varying length."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int32
+
+State = TypeVar("State")
+Int = Int32[Array, ""]
+
+# An index past any array: writes to it are dropped. -1 would wrap around instead.
+NOWHERE = 2**30
+
+
+def ceil_div(a: Any, b: int) -> Any:
+    return (a + b - 1) // b
+
+
+def only(mask: ArrayLike, index: ArrayLike) -> Int32[Array, "*shape"]:
+    """`index` where `mask` holds, and `NOWHERE` elsewhere."""
+    return jnp.where(mask, index, NOWHERE)
+
+
+def arange(size: int) -> Int32[Array, " size"]:
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def zeros(*shape: int) -> Int32[Array, "*shape"]:
+    return jnp.zeros(shape, jnp.int32)
+
+
+def count(x: Array, axis: int | None = None) -> Int32[Array, "*shape"]:
+    """A sum that stays int32 in a program that has switched x64 on."""
+    return jnp.sum(x, axis, dtype=jnp.int32)
+
+
+def before(sizes: Array) -> Int32[Array, " n"]:
+    """The sum of the entries ahead of each entry."""
+    return jnp.cumsum(sizes, dtype=jnp.int32) - sizes
+
+
+def first(mask: Bool[Array, " n"]) -> Int:
+    """The index of the first true entry, or `n` if there is none."""
+    return jnp.min(jnp.where(mask, arange(len(mask)), len(mask)))
+
+
+def locate(
+    sizes: Int32[Array, " groups"], items: Int32[Array, " n"]
+) -> tuple[Int32[Array, " n"], Int32[Array, " n"]]:
+    """With groups laid end to end: each item's group (`groups` past the end), and place in it."""
+    starts = before(sizes)
+    group = count(items[:, None] >= starts + sizes, axis=1)
+    return group, items - starts[group]
+
+
+def pick(tree: State, index: ArrayLike) -> State:
+    """Rows of a pytree of columns."""
+    return jax.tree.map(lambda column: column[index], tree)
+
+
+def assign(table: State, index: Any, /, **values: ArrayLike) -> State:
+    """A named tuple of columns with the given ones set at `index`."""
+    columns = {name: getattr(table, name) for name in values}
+    updated = {
+        name: column.at[index].set(jnp.asarray(values[name], column.dtype), mode="drop")
+        for name, column in columns.items()
+    }
+    return table._replace(**updated)  # type: ignore[attr-defined]
+
+
+def for_each(mask: Bool[Array, " n"], fn: Callable[[Int, State], State], state: State) -> State:
+    """Folds `fn` over the indices where `mask` holds. It costs next to nothing if there are none."""
+
+    def visit(_: Int, carry: tuple[Int, State]) -> tuple[Int, State]:
+        index = first(mask & (arange(len(mask)) > carry[0]))
+        return index, fn(index, carry[1])
+
+    return lax.fori_loop(0, count(mask), visit, (jnp.int32(-1), state))[1]
+
+
+def in_chunks(
+    total: Int, size: int, fn: Callable[[Int32[Array, " size"], State], State], state: State
+) -> State:
+    """Folds `fn` over `range(total)`, `size` indices at a time. The last chunk runs past the end."""
+    chunks = ceil_div(total, size)
+    return lax.fori_loop(0, chunks, lambda i, carry: fn(i * size + arange(size), carry), state)

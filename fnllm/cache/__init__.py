@@ -1,0 +1,1 @@
+"""The arena, the pools that share it, and the prefix index."""

@@ -1,0 +1,32 @@
+"""128-bit keys for prefixes.
+
+A prefix's key is its scope plus a pseudo-random term for each (position, token) in it. Being a sum,
+it extends by one token or by a whole prompt without a sequential pass.
+"""
+
+import hashlib
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import threefry2x32_p
+from jaxtyping import Array, Bool, Int32
+
+WORDS = 4
+Key = Int32[Array, "*batch 4"]
+
+
+def scope(*names: str) -> Int32[np.ndarray, "4"]:
+    """The key of the empty prefix. Prefixes under different names never match."""
+    digest = hashlib.blake2b(ascii(names).encode(), digest_size=4 * WORDS).digest()
+    return np.frombuffer(digest, "<i4")
+
+
+def term(scope: Key, position: Int32[Array, "*batch"], token: Int32[Array, "*batch"]) -> Key:
+    """What a token at a position adds to the key of the prefix before it."""
+    operands = scope[..., :2], scope[..., 2:], position[..., None], token[..., None]
+    words = threefry2x32_p.bind(*(x.astype(jnp.uint32) for x in jnp.broadcast_arrays(*operands)))
+    return jnp.concatenate(words, axis=-1).astype(jnp.int32)
+
+
+def equal(a: Key, b: Key) -> Bool[Array, "*batch"]:
+    return jnp.all(a == b, axis=-1)

@@ -1,0 +1,1 @@
+"""The accelerator's half of a step."""

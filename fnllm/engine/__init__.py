@@ -1,0 +1,1 @@
+"""The stateful shell around the pure core."""

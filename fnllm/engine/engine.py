@@ -1,0 +1,279 @@
+"""The Engine: prompts in, completions out."""
+
+import collections
+import dataclasses
+import itertools
+import secrets
+from collections import abc
+from typing import Any, Self
+
+from fnllm.engine import console, options, prompts, setup
+from fnllm.engine.loop import Loop, now
+from fnllm.engine.outputs import Completion, Decision, Update
+from fnllm.engine.runner import Runner
+from fnllm.engine.sequence import Sequence
+from fnllm.engine.text import TextStream
+from fnllm.errors import InputError
+from fnllm.fields import INT_MAX, integer, number, show
+from fnllm.models import checkpoint, hub
+from fnllm.sampling import request
+from fnllm.sampling.params import SamplingParams, choice_seed
+
+Prompt = str | abc.Sequence[int]
+Conversation = abc.Sequence[prompts.Message]
+Params = SamplingParams | abc.Sequence[SamplingParams] | None
+
+MAX_DEADLINE_SECONDS = 2_000_000  # What a difference of int32 milliseconds can hold.
+
+
+class Engine:
+    """Generates from a Hub model or a folder. The options are in docs/engine.md.
+
+    A request's tokens and logprobs depend on nothing else that the engine does. Call it from one
+    thread at a time.
+
+    Attributes:
+      tokenizer: The checkpoint's, from transformers.
+      kernels: "pallas" or "portable".
+      max_model_len: The most tokens in a prompt and its output.
+      sizing: The limits on the KV cache, the one that bound, and the pages that it gave.
+    """
+
+    def __init__(self, model: hub.ModelName, **keywords: Any) -> None:
+        given = options.parse(keywords)
+        folder = hub.find(model)
+        spec = checkpoint.read_model(folder)
+        self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
+        self._defaults, eos_ids = prompts.read_defaults(
+            folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
+        )
+        setup.use_compile_cache()
+        spec, weights = setup.load(model, spec, given)
+        config, self.sizing = setup.configure(spec, weights, given)
+        self.kernels, self.max_model_len = str(config.device.backend), self.sizing.max_model_len
+        self._vocab_size = spec.vocab_size
+        self._prompts = prompts.Prompts(self.tokenizer, spec.vocab_size, self.max_model_len)
+        overlap = not setup.on_cpu() if given.overlap is None else given.overlap
+        self._open_loop: Loop | None = Loop(Runner(config, weights, eos_ids), overlap)
+        self._submitted: dict[abc.Hashable, set[Sequence]] = {}
+        self._outbox: list[Update] = []
+        self._ids = (f"request-{i}" for i in itertools.count())
+        setup.log.info("%s kernels, %s, %s", self.kernels, config.device.dtype, self.sizing)
+
+    def generate(
+        self,
+        prompts: str | abc.Iterable[Prompt],
+        params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        progress: bool | None = None,
+    ) -> list[Completion]:
+        """Completes each prompt, `n` times over. A bad prompt raises before any is started."""
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        return self._complete(self._prompts.encode, listed, params, cache_salt, progress)
+
+    def chat(
+        self,
+        conversations: Conversation | abc.Iterable[Conversation],
+        params: Params = None,
+        *,
+        tools: abc.Sequence[Any] | None = None,
+        chat_template_kwargs: abc.Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        progress: bool | None = None,
+    ) -> list[Completion]:
+        """Like `generate`, for one conversation or several, through the chat template."""
+
+        def render(messages: Any) -> list[int]:
+            return self._prompts.render(messages, tools, chat_template_kwargs)
+
+        listed: list[Any] = _as_list("conversations", conversations)
+        listed = [listed] if listed and isinstance(listed[0], abc.Mapping) else listed
+        return self._complete(render, listed, params, cache_salt, progress)
+
+    def score(
+        self, sequences: str | abc.Iterable[Prompt], *, progress: bool | None = None
+    ) -> list[list[float]]:
+        """Per sequence, the raw logprob of each token after the first, as generation reports it."""
+        greedy = SamplingParams(temperature=0)
+
+        def prepare(i: int, tokens: Any) -> list[Sequence]:
+            ids = self._prompts.encode(tokens, to_extend=False)
+            return [Sequence(request_id=next(self._ids), prompt=ids, params=greedy, limit=len(ids))]
+
+        listed = [sequences] if isinstance(sequences, str) else _as_list("sequences", sequences)
+        scored = _prepare_each(prepare, listed)
+        self._run([x for x in scored if x.limit > 1], progress)
+        for i, x in enumerate(scored):
+            if x.completion and x.completion.finish_reason == "error":
+                raise FloatingPointError(f"sequence {i}: {x.completion.stop_reason}")
+        return [x.scores for x in scored]
+
+    def submit(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        request_id: abc.Hashable | None = None,
+        priority: int = 0,
+        deadline: float | None = None,
+        cache_salt: str | None = None,
+    ) -> abc.Hashable:
+        """Queues text, token ids or a conversation for `step`, and returns the request's id.
+
+        A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
+        """
+        if request_id is None:
+            request_id = next(x for x in self._ids if x not in self._submitted)
+        if request_id in self._submitted or any(x.request_id == request_id for x in self._outbox):
+            raise InputError(f"request_id {show(request_id)} is in use")
+        if deadline is not None:
+            seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
+            deadline = now() + round(1000 * seconds)
+        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], abc.Mapping)
+        encode: Any = self._prompts.render if is_chat else self._prompts.encode
+        choices = self._choices(
+            encode(prompt),
+            params,
+            cache_salt,
+            request_id=request_id,
+            priority=integer(-INT_MAX)("priority", priority),
+            deadline=deadline,
+            streamed=True,
+        )
+        with console.uninterrupted():
+            self._loop.add(choices)
+            self._submitted[request_id] = set(choices)
+        return request_id
+
+    def step(self) -> list[Update]:
+        """Runs one step, and returns what is new for the requests from `submit`."""
+        if self._submitted and not self._outbox:
+            self._turn()
+        updates, self._outbox = self._outbox, []
+        return updates
+
+    def cancel(self, request_id: abc.Hashable) -> None:
+        """Drops a request. Nothing more of it is returned, and its id is free at once."""
+        with console.uninterrupted():
+            self._loop.cancel(self._submitted.pop(request_id, ()))
+            self._outbox = [x for x in self._outbox if x.request_id != request_id]
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has more to return."""
+        return bool(self._submitted or self._outbox)
+
+    @property
+    def decisions(self) -> collections.deque[Decision]:
+        """The scheduler's latest 10,000 decisions, oldest first."""
+        return self._loop.journal.records
+
+    def warm_up(self) -> None:
+        """Compiles every size of step now, so that nothing is compiled later."""
+        self._loop.runner.programs.compile_all()
+
+    def close(self) -> None:
+        """Drops every request, and frees the weights and the KV cache."""
+        self._open_loop, self._submitted, self._outbox = None, {}, []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _loop(self) -> Loop:
+        if self._open_loop is None:
+            raise InputError("the engine is closed")
+        return self._open_loop
+
+    def _complete(
+        self,
+        encode: abc.Callable[[Any], list[int]],
+        items: abc.Iterable[Any],
+        params: Params,
+        cache_salt: str | None,
+        progress: bool | None,
+    ) -> list[Completion]:
+        listed = _as_list("prompts", items)
+        each: Any = params if isinstance(params, list | tuple) else [params] * len(listed)
+        if len(each) != len(listed):
+            raise InputError(f"there are {len(listed)} prompts, but {len(each)} SamplingParams")
+
+        def prepare(i: int, item: Any) -> list[Sequence]:
+            names = {"request_id": next(self._ids), "prompt_index": i}
+            return self._choices(encode(item), each[i], cache_salt, **names)
+
+        sequences = _prepare_each(prepare, listed)
+        self._run(sequences, progress)
+        return [x.completion for x in sequences if x.completion]
+
+    def _choices(
+        self, ids: list[int], params: SamplingParams | None, salt: str | None, **fields: Any
+    ) -> list[Sequence]:
+        params = SamplingParams() if params is None else params
+        room = self.max_model_len - len(ids)
+        p: Any = request.resolve(params, self._defaults, self._vocab_size, room)
+        if not isinstance(salt, str | None):
+            raise InputError(f"cache_salt must be a string, not {show(salt)}")
+        if p.stop and self.tokenizer is None:
+            raise InputError("stop needs a tokenizer, and skip_tokenizer_init is set")
+        seed = secrets.randbits(53) if p.seed is None else p.seed
+        decoder = None if self.tokenizer is None else self.tokenizer.backend_tokenizer
+        return [
+            Sequence(
+                index=index,
+                prompt=ids,
+                params=dataclasses.replace(p, n=1, seed=choice_seed(seed, index)),
+                limit=len(ids) + p.max_tokens,
+                cache_salt=salt or "",
+                text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output),
+                **fields,
+            )
+            for index in range(p.n)
+        ]
+
+    def _run(self, sequences: list[Sequence], progress: bool | None) -> None:
+        unfinished = set(sequences)
+        try:
+            self._loop.add(sequences)
+            with console.progress_bar(len(sequences), progress) as advance:
+                while unfinished:
+                    finished = unfinished.intersection(self._turn())
+                    unfinished -= finished
+                    advance(len(finished))
+        finally:
+            with console.uninterrupted():
+                self._loop.cancel(unfinished)
+
+    def _turn(self) -> list[Sequence]:
+        with console.uninterrupted():
+            updates, finished = self._loop.turn()
+            self._outbox += updates
+            for x in finished:
+                if x.streamed:
+                    self._submitted[x.request_id].remove(x)
+                    if not self._submitted[x.request_id]:
+                        del self._submitted[x.request_id]
+        return finished
+
+
+def _as_list(name: str, items: Any) -> list[Any]:
+    if isinstance(items, str | bytes | abc.Mapping) or not isinstance(items, abc.Iterable):
+        raise InputError(f"{name} must be a list, not {show(items)}")
+    return list(items)
+
+
+def _prepare_each(
+    prepare: abc.Callable[[int, Any], list[Sequence]], items: list[Any]
+) -> list[Sequence]:
+    """Says which item is at fault, where there are several."""
+    sequences = []
+    for i, item in enumerate(items):
+        try:
+            sequences += prepare(i, item)
+        except InputError as error:
+            raise InputError(f"item {i}: {error}" if len(items) > 1 else str(error)) from None
+    return sequences

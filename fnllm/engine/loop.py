@@ -1,0 +1,106 @@
+"""Seats sequences in the scheduler's rows, turns the steps, and hands out their results."""
+
+import heapq
+import itertools
+import time
+from collections.abc import Iterable
+
+import numpy as np
+
+from fnllm.engine.journal import Journal
+from fnllm.engine.outputs import Update
+from fnllm.engine.runner import Flight, Landed, Runner
+from fnllm.engine.sequence import Sequence, top_tokens
+from fnllm.scheduler.arrivals import Arrival
+from fnllm.scheduler.decisions import Reason
+
+
+def now() -> int:
+    return time.monotonic_ns() // 1_000_000
+
+
+class Loop:
+    def __init__(self, runner: Runner, overlap: bool) -> None:
+        self.runner, self._overlap = runner, overlap
+        self.journal = Journal(runner.config.scheduler.rows)
+        self._queue: list[tuple[int, int, Sequence]] = []  # A heap of those without a row.
+        self._serial = itertools.count()
+        self._seated: dict[int, Sequence] = {}
+        self._vacant = list(reversed(range(runner.config.scheduler.rows)))
+        self._in_flight: Flight | None = None
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            heapq.heappush(self._queue, (sequence.priority, next(self._serial), sequence))
+
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
+        rows = []
+        for sequence in sequences:
+            sequence.cancelled = True
+            if sequence.row is not None:
+                rows.append(self._vacate(sequence))
+        if rows:
+            self.runner.cancel(rows)
+
+    def turn(self) -> tuple[list[Update], list[Sequence]]:
+        """Launches a step and lands one: the same one, or with overlap the one before.
+
+        Returns the updates of streamed sequences, and the sequences that finished.
+        """
+        self._seat()
+        decisions, flight = self.runner.launch(now())
+        self.journal.add(decisions, self._seated)
+        for row in np.flatnonzero(decisions.reason == Reason.STARTED).tolist():
+            sequence = self._seated[row]
+            sequence.scores.clear()
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = int(decisions.reused[row])
+        if self._overlap:
+            flight, self._in_flight = self._in_flight, flight
+        return self._hand_out(self.runner.land(flight)) if flight else ([], [])
+
+    def _seat(self) -> None:
+        new = []
+        while self._queue and self._vacant:
+            _, _, x = heapq.heappop(self._queue)
+            if not x.cancelled:
+                x.row = row = self._vacant.pop()
+                self._seated[row] = x
+                self.journal.reset(row)
+                new.append(
+                    Arrival(row, x.prompt, x.params, x.limit, x.priority, x.deadline, x.cache_salt)
+                )
+        self.runner.enrol(new)
+
+    def _vacate(self, sequence: Sequence) -> int:
+        row, sequence.row = sequence.row, None
+        assert row is not None
+        del self._seated[row]
+        self._vacant.append(row)
+        return row
+
+    def _hand_out(self, landed: Landed) -> tuple[list[Update], list[Sequence]]:
+        sampled, rows = landed.sampled, landed.batch.row.tolist()
+        sizes, tokens, finishes = (column.tolist() for column in sampled.progress)
+        logprobs, starts = sampled.logprob.tolist(), [0, *itertools.accumulate(sizes)]
+        updates, finished, stopped = [], [], []
+        for run in np.flatnonzero(landed.current).tolist():
+            sequence = self._seated[rows[run]]
+            if landed.scores is not None and sequence.scored:
+                sequence.scores += landed.scores[starts[run] : starts[run + 1]].tolist()
+            wanted = sequence.params.logprobs
+            top = (
+                top_tokens(sampled.top_ids[run], sampled.top_logprobs[run], wanted)
+                if wanted
+                else {}
+            )
+            if update := sequence.take(tokens[run], logprobs[run], top, finishes[run]):
+                updates.append(update)
+            if sequence.completion:
+                finished.append(sequence)
+                row = self._vacate(sequence)
+                if not finishes[run]:
+                    stopped.append(row)
+        if stopped:
+            self.runner.cancel(stopped)
+        return updates, finished

@@ -1,0 +1,99 @@
+"""The Engine's options."""
+
+import dataclasses
+import pkgutil
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fnllm.cache.eviction import EVICTIONS, Eviction
+from fnllm.errors import InputError, blame
+from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show
+from fnllm.scheduler.policies import POLICIES, Policy
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def _size(name: str, value: Any) -> int:
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value)):
+            raise InputError(f"{name} must be a size such as 8GiB, not {show(value)}")
+        amount, prefix, binary = match.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        value = int(float(amount) * (1024 if binary else 1000) ** power)
+    return integer(1, 2**62)(name, value)
+
+
+def _dtype(name: str, value: Any) -> str:
+    with blame(name):
+        value = value if isinstance(value, str) else np.dtype(value).name
+    return one_of("auto", "float32", "bfloat16")(name, value)
+
+
+def _plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
+    """Accepts an instance, a built-in's name, or the `module:name` of an instance or its factory."""
+
+    def check(name: str, value: Any) -> Any:
+        found = built_in.get(value, value) if isinstance(value, str) else value
+        if isinstance(found, str) and ":" in found:
+            with blame(f"cannot load {name} {show(value)}"):
+                found = pkgutil.resolve_name(found)
+                found = found() if callable(found) else found
+        if not isinstance(found, kind):
+            forms = f"{', '.join(built_in)}, a fnllm.{kind.__name__} or the module:name of one"
+            raise InputError(f"{name} must be {forms}, not {show(value)}")
+        return found
+
+    return check
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    dtype: str = option("auto", _dtype, "float32 or bfloat16; auto is float32 on a CPU only.")
+    page_size: int | None = option(
+        None, integer(1, 1024), "Tokens per KV page: 16 on a CPU, or 64."
+    )
+    max_model_len: int | None = option(
+        None, integer(2), "Most tokens in a prompt and its output: the model's limit, if it fits."
+    )
+    max_num_seqs: int | None = option(
+        None, integer(1, 4096), "Most requests running at once: 32 on a CPU, or 256."
+    )
+    max_num_batched_tokens: int | None = option(
+        None, integer(1, 2**16), "Most tokens in one step: 256 on a CPU, or 2048."
+    )
+    kv_cache_memory_bytes: int | None = option(None, _size, "The arena's size, such as 8GiB.")
+    enable_prefix_caching: bool = option(True, boolean, "Reuse the KV of earlier requests.")
+    policy: Any = option(
+        "max_utilization", _plugin(Policy, POLICIES), f"{', '.join(POLICIES)}, or module:name."
+    )
+    eviction: Any = option("lru", _plugin(Eviction, EVICTIONS), "lru, or module:name.")
+    overlap: bool | None = option(None, boolean, "Schedule a step ahead: off on a CPU, or on.")
+    kernels: str = option(
+        "auto", one_of("auto", "pallas", "portable"), "auto is pallas for bfloat16 on Hopper."
+    )
+    generation_config: str = option(
+        "auto", one_of("auto", "none"), "none ignores the checkpoint's sampling defaults."
+    )
+    load_format: str = option(
+        "auto", one_of("auto", "dummy"), "dummy makes random weights from the config alone."
+    )
+    skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+ALIASES = {"block_size": "page_size"}
+
+
+def parse(keywords: Mapping[str, Any]) -> Options:
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in keywords:
+        if ALIASES.get(name, name) not in known:
+            raise InputError(f"unknown option {show(name)}; the options are: {', '.join(known)}")
+        if ALIASES.get(name) in keywords:
+            raise InputError(f"{name} is another name for {ALIASES[name]}; give only one")
+    return Options(**{ALIASES.get(name, name): value for name, value in keywords.items()})

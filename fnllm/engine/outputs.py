@@ -1,0 +1,65 @@
+"""What the Engine hands back."""
+
+import dataclasses
+from collections.abc import Hashable
+
+from fnllm.sampling.params import SamplingParams
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One finished choice. Generating from `prompt_token_ids` with `params` gives it again.
+
+    Attributes:
+      token_ids: Every token sampled, a final EOS or stop included.
+      logprobs: One for each of `token_ids`.
+      top_logprobs: For each token, the `params.logprobs` likeliest ids, best first.
+      finish_reason: "stop", "length" or "error".
+      stop_reason: The stop string or stop token id, or an error's message. None for EOS and length.
+      cached_tokens: The prompt tokens whose KV was reused.
+      index: Which of the prompt's `n` choices this is.
+    """
+
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    text: str
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    finish_reason: str
+    stop_reason: str | int | None
+    cached_tokens: int
+    seed: int
+    params: SamplingParams
+    prompt_index: int
+    index: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Update:
+    """What one step added to one choice. The last update of a choice has its `completion`."""
+
+    request_id: Hashable
+    index: int
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    text: str
+    completion: Completion | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decision:
+    """One scheduling decision. The fields are those of `Decisions`, with names for the codes."""
+
+    step: int
+    request_id: Hashable | None  # None for an eviction.
+    index: int = 0
+    reason: str
+    ledger: str
+    pool: int
+    need: int = 0
+    free: int = 0
+    matched: int = 0
+    reused: int = 0
+    tokens: int = 0
+    pages: tuple[int, ...] = ()  # Those evicted.

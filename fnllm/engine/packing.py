@@ -1,0 +1,35 @@
+"""Many small arrays as one, because each transfer costs more than its bytes."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Int32
+
+
+@struct.dataclass
+class Packed:
+    """A pytree of 32-bit arrays."""
+
+    words: Int32[Array | np.ndarray, " n"]
+    tree: Any = struct.field(pytree_node=False)
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = struct.field(pytree_node=False)
+
+    def on_host(self) -> "Packed":
+        return Packed(np.asarray(self.words), self.tree, self.leaves)
+
+    def unpack(self) -> Any:
+        arrays, end = [], 0
+        for shape, dtype in self.leaves:
+            start, end = end, end + math.prod(shape)
+            arrays.append(self.words[start:end].view(dtype).reshape(shape))
+        return self.tree.unflatten(arrays)
+
+
+def pack(arrays: Any) -> Packed:
+    leaves, tree = jax.tree.flatten(arrays)
+    words = jnp.concatenate([x.view(jnp.int32).ravel() for x in leaves])
+    return Packed(words, tree, tuple((x.shape, x.dtype) for x in leaves))

@@ -1,0 +1,106 @@
+"""What the checkpoint says about text: its tokenizer, chat template, EOS and sampling defaults."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fnllm.errors import InputError, blame
+from fnllm.fields import show
+from fnllm.models import hub
+from fnllm.sampling import request
+from fnllm.sampling.params import NEUTRAL, SamplingParams
+
+Message = Mapping[str, Any]
+
+_TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+
+
+def load_tokenizer(folder: Path) -> Any:
+    # Without its files, transformers would make an empty tokenizer and say nothing.
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        raise InputError(f"{folder} has no tokenizer.json; for token ids, set skip_tokenizer_init")
+    import transformers
+
+    with blame(f"cannot load the tokenizer in {folder}"):
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def read_defaults(
+    folder: Path, tokenizer: Any, vocab_size: int, *, sampling: bool
+) -> tuple[dict[str, Any], tuple[int, ...]]:
+    """The default `SamplingParams` fields, if `sampling`, and the EOS ids."""
+    config, path = hub.read_json(folder / "config.json"), folder / "generation_config.json"
+    stated = hub.read_json(path) if path.exists() else {}
+    sources = stated, config, config.get("text_config") or {}
+    eos = next((x["eos_token_id"] for x in sources if x.get("eos_token_id") is not None), [])
+    eos = eos if isinstance(eos, list) else [eos]
+    own = getattr(tokenizer, "eos_token_id", None)
+    eos = [*eos, own] if own in range(vocab_size) and own not in eos else eos
+
+    fields = {name: stated.get(name) for name in NEUTRAL} | {
+        "max_tokens": stated.get("max_new_tokens")
+    }
+    if stated.get("do_sample") is False:
+        fields["temperature"] = 0.0
+    defaults = {name: value for name, value in fields.items() if sampling and value is not None}
+    with blame(str(path)):
+        SamplingParams(**defaults)
+    return defaults, request.eos_ids("the checkpoint's eos_token_id", eos, vocab_size)
+
+
+class Prompts:
+    """Turns prompts and conversations into checked token ids."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
+        self._tokenizer, self._vocab_size, self._limit = tokenizer, vocab_size, max_model_len
+
+    def encode(self, prompt: Any, *, to_extend: bool = True) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self._tokenize(prompt, add_special_tokens=True) if prompt else []
+        return request.token_ids("prompt", prompt, self._vocab_size, self._limit - to_extend)
+
+    def render(
+        self, messages: Sequence[Message], tools: Any = None, template_kwargs: Any = None
+    ) -> list[int]:
+        _check_conversation(messages)
+        if not self._need_tokenizer().chat_template and not (template_kwargs or {}).get(
+            "chat_template"
+        ):
+            raise InputError("this checkpoint has no chat template; give it a plain prompt")
+        with blame("the chat template failed"):
+            keywords = {"add_generation_prompt": True, **(template_kwargs or {})}
+            text = self._tokenizer.apply_chat_template(
+                list(messages), tools=tools, tokenize=False, **keywords
+            )
+        # The template writes BOS itself if the model has one.
+        return self.encode(self._tokenize(text, add_special_tokens=False))
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._need_tokenizer()
+        if len(text) > self._limit and len(text) > self._limit * self._longest_token:
+            raise InputError(f"prompt has {len(text)} characters, too many for max_model_len")
+        with blame("prompt is not valid text"):
+            text.encode()
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def _need_tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            raise InputError("text needs a tokenizer, and skip_tokenizer_init is set")
+        return self._tokenizer
+
+
+def _check_conversation(messages: Any) -> None:
+    """Templates print whatever they are given, so a missing or nested content would go unseen."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError(f"messages must be a list of one or more messages, not {show(messages)}")
+    for message in messages:
+        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not has_role or not (
+            isinstance(message.get("content"), str) or message.get("tool_calls")
+        ):
+            raise InputError(f"each of messages needs a role and text content, not {show(message)}")

@@ -1,0 +1,111 @@
+"""Owns the core's state, and calls its functions: the scheduler's on the host, the rest beyond."""
+
+import bisect
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fnllm.device import state as device_state
+from fnllm.engine import programs
+from fnllm.engine.packing import Packed
+from fnllm.errors import blame
+from fnllm.models.spec import Weights
+from fnllm.sampling.rules import is_plain
+from fnllm.scheduler import arrivals
+from fnllm.scheduler.arrivals import Arrival
+from fnllm.scheduler.events import Events
+from fnllm.step import Config
+
+
+class Flight(NamedTuple):
+    """A step that has been dispatched and not committed."""
+
+    packed: Packed
+    batch: Any
+    sampled: Packed
+    scores: jax.Array | None
+
+
+class Landed(NamedTuple):
+    """A committed step, in NumPy."""
+
+    batch: Any
+    current: np.ndarray
+    sampled: Any
+    scores: np.ndarray | None
+
+
+class Runner:
+    def __init__(self, config: Config, weights: Weights, eos_ids: tuple[int, ...]) -> None:
+        self.config, self._eos_ids = config, eos_ids
+        self.programs = programs.programs_for(config)
+        with blame(f"the {config.device.backend} kernels cannot run this model"):
+            _ = self.programs.forward[self.programs.sizes[0]].traced
+        self.weights = weights
+        self.control = self.programs.host.init()
+        self.device = device_state.init(config.device, config.scheduler)
+        self._no_arrivals = programs.encode(config.scheduler, [], ())
+        # By row: whether its request needs the whole sampler, and whether it is being scored.
+        self._elaborate, self._scored = np.zeros((2, config.scheduler.rows), bool)
+
+    def enrol(self, new: list[Arrival]) -> None:
+        sizes = self.config.scheduler
+        for group in _groups(new, programs.ARRIVALS_AT_ONCE, sizes.max_model_len):
+            encoded = programs.encode(sizes, group, self._eos_ids)
+            events = Events(None, np.zeros(sizes.rows, bool), encoded)  # type: ignore[arg-type]
+            self.control = self.programs.host.receive(self.control, events)
+            self.device = self.programs.enrol(self.device, encoded)
+        for arrival in new:
+            self._elaborate[arrival.row] = not is_plain(arrival.params)
+            self._scored[arrival.row] = arrival.limit == len(arrival.prompt)
+
+    def cancel(self, rows: list[int]) -> None:
+        mask: Any = np.isin(np.arange(self.config.scheduler.rows), rows)
+        self.control = self.programs.host.receive(
+            self.control, Events(None, mask, self._no_arrivals)
+        )
+
+    def launch(self, clock: int) -> tuple[Any, Flight | None]:
+        """Schedules a step and dispatches it without waiting. Returns the decisions too."""
+        run = self.programs
+        self.control, moves, packed, report = run.host.schedule(self.control, arrivals.wrap(clock))
+        decisions, starts = report.on_host().unpack()
+        if starts:
+            self.device = run.move(self.device, jax.device_get(moves))
+        on_host = packed.on_host()
+        batch = on_host.unpack()
+        rows = batch.row[batch.size > 0]
+        if not rows.size:
+            return decisions, None
+        size = run.sizes[bisect.bisect_left(run.sizes, batch.size.sum())]
+        self.device, last, every = run.forward[size](self.weights, self.device, on_host)
+        scores = (
+            run.score[size](self.weights, self.device, every) if self._scored[rows].any() else None
+        )
+        sample = run.sample[len(last.states), not self._elaborate[rows].any()]
+        self.device, sampled = sample(self.weights, self.device, last)
+        sampled.words.copy_to_host_async()
+        return decisions, Flight(packed, batch, sampled, scores)
+
+    def land(self, flight: Flight) -> Landed:
+        """Waits for a step, and commits it."""
+        sampled = flight.sampled.on_host().unpack()
+        progress = np.zeros((len(sampled.progress), self.config.scheduler.runs), np.int32)
+        progress[:, : len(sampled.logprob)] = sampled.progress
+        self.control, current = self.programs.host.commit(self.control, flight.packed, progress)
+        scores = None if flight.scores is None else np.asarray(flight.scores)
+        return Landed(flight.batch, np.asarray(current), sampled, scores)
+
+
+def _groups(new: list[Arrival], entries: int, capacity: int) -> list[list[Arrival]]:
+    """Cuts a list into pieces that each fit one event."""
+    groups: list[list[Arrival]] = []
+    room = 0
+    for arrival in new:
+        if len(arrival.prompt) > room or len(groups[-1]) == entries:
+            groups.append([])
+            room = capacity
+        groups[-1].append(arrival)
+        room -= len(arrival.prompt)
+    return groups

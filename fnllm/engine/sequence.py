@@ -1,0 +1,95 @@
+"""The host's record of one choice of one request."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any
+
+from fnllm.engine.outputs import Completion, Update
+from fnllm.engine.text import TextStream
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.plan import NO_TOKEN, Finish
+
+NOT_FINITE = "the model's logits were not finite"
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Sequence:
+    request_id: Hashable
+    index: int = 0
+    prompt_index: int = 0
+    prompt: list[int]
+    params: SamplingParams  # Resolved, with this choice's seed.
+    limit: int
+    priority: int = 0
+    deadline: int | None = None
+    cache_salt: str = ""
+    text: TextStream | None = None
+    streamed: bool = False  # Whether anyone wants an `Update` for each token.
+
+    row: int | None = None
+    cached_tokens: int | None = None
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    scores: list[float] = dataclasses.field(default_factory=list)
+    cancelled: bool = False
+    completion: Completion | None = None
+
+    @property
+    def scored(self) -> bool:
+        return self.limit == len(self.prompt)
+
+    def take(self, token: int, logprob: float, top: dict[int, float], finish: int) -> Update | None:
+        """Adds a step's result. A stop string may finish it where the device has not."""
+        old = len(self.token_ids)
+        if token != NO_TOKEN:
+            self.token_ids.append(token)
+            self.logprobs.append(logprob)
+            self.top_logprobs.append(top)
+        elif not finish:
+            return None
+        piece = self._read_text(finish) if finish or self.streamed or self.params.stop else ""
+        if finish or (self.text and self.text.stopped_by):
+            self.completion = self._complete(finish)
+        if not self.streamed:
+            return None
+        new = self.token_ids[old:], self.logprobs[old:], self.top_logprobs[old:]
+        return Update(self.request_id, self.index, *new, piece, self.completion)
+
+    def _read_text(self, finish: int) -> str:
+        if self.text is None:
+            return ""
+        hidden = finish == Finish.STOP and not self.params.include_stop_str_in_output
+        ids = self.token_ids[:-1] if hidden else self.token_ids
+        may_stop = len(self.token_ids) > self.params.min_tokens
+        return self.text.advance(ids, may_stop=may_stop, last=bool(finish))
+
+    def _complete(self, finish: int) -> Completion:
+        why: Any = None
+        if finish == Finish.ERROR:
+            why = NOT_FINITE
+        elif self.text and self.text.stopped_by:
+            finish, why = Finish.STOP, self.text.stopped_by
+        elif finish == Finish.STOP and self.token_ids[-1] in self.params.stop_token_ids:
+            why = self.token_ids[-1]
+        return Completion(
+            prompt_token_ids=list(self.prompt),
+            token_ids=self.token_ids,
+            text=self.text.text if self.text else "",
+            logprobs=self.logprobs,
+            top_logprobs=self.top_logprobs,
+            finish_reason=Finish(finish).name.lower(),
+            stop_reason=why,
+            cached_tokens=self.cached_tokens or 0,
+            seed=self.params.seed or 0,
+            params=self.params,
+            prompt_index=self.prompt_index,
+            index=self.index,
+        )
+
+
+def top_tokens(ids: Any, logprobs: Any, wanted: int) -> dict[int, float]:
+    """Leaves out tokens that have no chance, as JSON has no -inf."""
+    pairs = zip(ids[:wanted].tolist(), logprobs[:wanted].tolist(), strict=True)
+    return {token: logprob for token, logprob in pairs if logprob > -math.inf}

@@ -1,0 +1,50 @@
+"""Tokens into text as they come, with stop strings."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class TextStream:
+    """Gives out pieces that join to the one-shot decoding, cut at the first stop string."""
+
+    def __init__(self, tokenizer: Any, stops: Sequence[str], include_stop: bool) -> None:
+        self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
+        self._stops, self._include_stop = stops, include_stop
+        self._longest_stop = max(map(len, stops), default=1)
+        self._settled = ""  # The text of `ids[:self._read]`, which no later token can change.
+        self._context = self._read = 0
+        self._searched = 0
+        self.text = ""  # All that has been given out.
+        self.stopped_by: str | None = None
+
+    def advance(self, ids: list[int], *, may_stop: bool, last: bool) -> str:
+        """The new text, given all the tokens so far. Until the `last` call, some is held back."""
+        # A token's text can depend on the one before it, so decode from the previous piece on.
+        known = self._tokenizer.decode(ids[self._context : self._read])
+        fresh = self._tokenizer.decode(ids[self._context :])[len(known) :]
+        whole = self._settled + fresh
+        visible = whole if last else self._settled + fresh.rstrip("\ufffd")
+        if fresh and visible == whole and not self._ends_in_bytes(ids):
+            self._settled, self._context, self._read = whole, self._read, len(ids)
+
+        end = len(whole) if last else max(len(self._settled) - self._longest_stop + 1, 0)
+        if may_stop and (found := self._find_stop(visible)):
+            stop_end, start, self.stopped_by = found
+            end = stop_end if self._include_stop else start
+        self._searched = len(visible)
+        piece = whole[len(self.text) : end]
+        self.text += piece
+        return piece
+
+    def _ends_in_bytes(self, ids: list[int]) -> bool:
+        """One bad byte token spoils the whole run of them, across tokens that show nothing."""
+        name = self._tokenizer.id_to_token(ids[-1]) or ""
+        return bool(_BYTE_TOKEN.fullmatch(name)) or not self._tokenizer.decode(ids[-1:])
+
+    def _find_stop(self, text: str) -> tuple[int, int, str] | None:
+        """Of the stop strings that end in new text, the one that ends first."""
+        starts = {x: text.find(x, max(self._searched - len(x) + 1, 0)) for x in self._stops}
+        return min(((i + len(x), i, x) for x, i in starts.items() if i >= 0), default=None)

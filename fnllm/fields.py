@@ -1,0 +1,66 @@
+"""Options that are declared once, and serve as checked keywords and as command-line flags."""
+
+import dataclasses
+import numbers
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fnllm.errors import InputError
+
+INT_MAX = 2**31 - 1
+
+# Takes an option's name and value; returns the value in its normal form, or raises `InputError`.
+Check = Callable[[str, Any], Any]
+
+
+def integer(low: int, high: int = INT_MAX) -> Check:
+    return _bounded(numbers.Integral, int, "an integer", low, high)
+
+
+def number(low: float, high: float) -> Check:
+    return _bounded(numbers.Real, float, "a number", low, high)
+
+
+def _bounded(kind: type, convert: Callable[[Any], Any], noun: str, low: Any, high: Any) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
+            raise InputError(f"{name} must be {noun} from {low} to {high}, not {show(value)}")
+        return convert(value)
+
+    return check
+
+
+def one_of(*choices: Any) -> Check:
+    def check(name: str, value: Any) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if not any(type(value) is type(choice) and value == choice for choice in choices):
+            raise InputError(f"{name} must be one of {list(choices)}, not {show(value)}")
+        return value
+
+    return check
+
+
+boolean = one_of(True, False)
+
+
+def show(value: Any) -> str:
+    """A user's value, short and on one line."""
+    return " ".join(reprlib.repr(value).splitlines())
+
+
+def option(default: Any, check: Check, help: str) -> Any:
+    """A dataclass field that also serves as a command-line flag."""
+    return dataclasses.field(default=default, metadata={"check": check, "help": help})
+
+
+def check_options(options: Any) -> None:
+    """Checks and normalises a frozen dataclass of `option`s. None stands for the default."""
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        value = field.default if value is None else value
+        if value is not None:
+            value = field.metadata["check"](field.name, value)
+        object.__setattr__(options, field.name, value)

@@ -1,0 +1,1 @@
+"""Models as data, the one forward pass, and reading checkpoints."""

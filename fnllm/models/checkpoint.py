@@ -1,0 +1,116 @@
+"""Reads a Hugging Face checkpoint, one tensor at a time."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors
+from jax.typing import DTypeLike
+
+from fnllm.errors import InputError, blame
+from fnllm.models import families, hub
+from fnllm.models.spec import Model, Weights, weight_shapes
+
+_PREFIXES = re.compile(r"^(model\.|language_model\.)+")
+_FLOATS = "F64", "F32", "F16", "BF16"
+
+# For each tensor's name without prefixes: its file, and its name there.
+Tensors = dict[str, tuple[Path, str]]
+
+
+def load(name: hub.ModelName, dtype: DTypeLike | None = None) -> tuple[Model, Weights]:
+    """Reads a Hub model or a folder of safetensors onto the default device.
+
+    `dtype` defaults to float32 on a CPU and to bfloat16 elsewhere.
+    """
+    model = read_model(hub.find(name))
+    tensors = _list_tensors(hub.find(name, weights=True))
+    if model.tied_head and _has_own_head(tensors):
+        model = dataclasses.replace(model, tied_head=False)
+    shapes = weight_shapes(model, default_dtype() if dtype is None else dtype)
+    sources = families.sources(model)
+    _check(tensors, jax.tree.structure(shapes).flatten_up_to(sources))
+    return model, jax.tree.map(lambda like, source: _read(tensors, source, like), shapes, sources)
+
+
+def default_dtype() -> str:
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
+def read_model(folder: Path) -> Model:
+    """The structure that `config.json` describes. Of a multimodal model, the text decoder."""
+    path = folder / "config.json"
+    outer = hub.read_json(path)
+    with blame(str(path)):
+        fields = dict(outer.get("text_config") or outer)
+        if outer.get("quantization_config") or fields.get("quantization_config"):
+            raise InputError("quantised checkpoints are not supported; use the unquantised one")
+        family = fields.pop("model_type", None)
+        if family not in families.FAMILIES:
+            known = ", ".join(families.FAMILIES)
+            raise InputError(f"model_type {family!r} is not supported; these are: {known}")
+        if outer.get("tie_word_embeddings"):
+            fields["tie_word_embeddings"] = True
+        import transformers
+
+        return families.FAMILIES[family](transformers.AutoConfig.for_model(family, **fields))
+
+
+def _list_tensors(folder: Path) -> Tensors:
+    """Only the files that transformers would read count, so a stray one changes nothing."""
+    files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
+    if not files[0].exists() and index.exists():
+        shards = hub.read_json(index).get("weight_map")
+        with blame(f"{index} has no usable weight_map"):
+            files = [folder / shard for shard in sorted(set(dict.values(shards)))]  # type: ignore[arg-type]
+    tensors = {}
+    for file in files:
+        with blame(f"cannot read {file}"), safetensors.safe_open(file, "np") as opened:
+            tensors |= {_PREFIXES.sub("", name): (file, name) for name in opened.keys()}  # noqa: SIM118
+    return tensors
+
+
+def _has_own_head(tensors: Tensors) -> bool:
+    """As in transformers, a stored head that differs from the embedding beats the config's tie."""
+    names = "lm_head.weight", "embed_tokens.weight"
+    if not all(name in tensors for name in names):
+        return False
+    return not np.array_equal(*(_tensor(*tensors[name]) for name in names))
+
+
+def _check(tensors: Tensors, sources: list[families.Source]) -> None:
+    """Reads headers alone, so a bad checkpoint fails before any weight is loaded."""
+    wanted = {name: shape for source in sources for name, shape in source.shapes.items()}
+    for name, shape in wanted.items():
+        if name not in tensors:
+            raise InputError(f"the checkpoint has no tensor {name}")
+        file, stored = tensors[name]
+        with safetensors.safe_open(file, "np") as opened:
+            header = opened.get_slice(stored)
+            dtype, found = header.get_dtype(), tuple(header.get_shape())
+        if dtype not in _FLOATS:
+            raise InputError(f"tensor {stored} is {dtype}: quantised weights are not supported")
+        if found != shape:
+            raise InputError(f"tensor {stored} has shape {found}, but config.json implies {shape}")
+    for name in sorted(tensors.keys() - wanted.keys()):
+        if name.startswith("layers.") and not name.endswith("inv_freq"):
+            raise InputError(f"config.json has no place for tensor {tensors[name][1]}")
+
+
+def _read(tensors: Tensors, source: families.Source, like: jax.ShapeDtypeStruct) -> jax.Array:
+    weight = np.zeros(like.shape, like.dtype)
+    rest = weight.reshape(-1)
+    for name in source.shapes:
+        part = _tensor(*tensors[name]).reshape(-1)
+        rest[: part.size] = part
+        rest = rest[part.size :]
+    # Waiting lets the host's copy go before the next one is made.
+    return jax.device_put(weight).block_until_ready()
+
+
+def _tensor(file: Path, name: str) -> np.ndarray:
+    # A file that stayed open would keep every page read from it resident.
+    with safetensors.safe_open(file, "np") as opened:
+        return opened.get_tensor(name)

@@ -1,0 +1,38 @@
+"""Finds a checkpoint's files, and reads those that are JSON."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from fnllm.errors import InputError, blame
+
+ModelName = str | os.PathLike[str]
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = ["model.safetensors", "model-*-of-*.safetensors"]
+
+
+def find(name: ModelName, *, weights: bool = False) -> Path:
+    """The folder of that name, or else the Hub model's, downloaded once, its weights on request."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    return _download(os.fspath(name), weights)
+
+
+@functools.cache
+def _download(name: str, weights: bool) -> Path:
+    import huggingface_hub
+
+    with blame(f"model {name!r} is not a folder, and the Hub did not provide it"):
+        patterns = _WEIGHT_FILES if weights else _SMALL_FILES
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with blame(f"cannot read {path}"):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,75 @@
+"""Rotary frequencies from a checkpoint's `rope_parameters`, and the table built from them."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Float32
+
+from fnllm.errors import InputError
+from fnllm.models.spec import Rope
+
+Frequencies = Float[np.ndarray, " pairs"]
+Parameters = Mapping[str, Any]
+
+
+def from_parameters(parameters: Parameters, head_dim: int) -> Rope:
+    kind = parameters.get("rope_type", "default")
+    if kind not in _SCALINGS:
+        raise InputError(f"RoPE type {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
+    if parameters.get("partial_rotary_factor", 1) != 1:
+        raise InputError("a partial_rotary_factor other than 1 is not supported")
+    # Rounded where transformers rounds: a frequency's last bit shows at long positions.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    periods = (float(parameters["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies, amplitude = _SCALINGS[kind](1 / periods, parameters)
+    return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
+
+
+def table(rope: Rope, length: int) -> Float32[np.ndarray, "length 2 pairs"]:
+    """Cosines and sines by position. A lookup has the same bits in any program; `cos` need not."""
+    angles = np.arange(length, dtype=np.float32)[:, None] * np.array(rope.frequencies, np.float32)
+    exact = angles.astype(np.float64)
+    return (np.stack([np.cos(exact), np.sin(exact)], axis=1) * rope.amplitude).astype(np.float32)
+
+
+def _slow_down(base: Frequencies, factor: float, share: Frequencies) -> Frequencies:
+    """Divides by `factor` where `share` is 1 or more, not where it is 0 or less; blends between."""
+    share = np.clip(share, 0, 1)
+    return (1 - share) * base + share * base / factor
+
+
+def _llama3(base: Frequencies, p: Parameters) -> tuple[Frequencies, float]:
+    turns = p["original_max_position_embeddings"] * base / (2 * math.pi)
+    low, high = p["low_freq_factor"], p["high_freq_factor"]
+    return _slow_down(base, p["factor"], (high - turns) / (high - low)), 1.0
+
+
+def _yarn(base: Frequencies, p: Parameters) -> tuple[Frequencies, float]:
+    def pair_that_turns(times: float) -> float:
+        period = p["original_max_position_embeddings"] / (2 * math.pi * times)
+        return len(base) * math.log(period, p["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(p["factor"], 1))
+
+    low, high = pair_that_turns(p.get("beta_fast") or 32), pair_that_turns(p.get("beta_slow") or 1)
+    if p.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(base) - 1)
+    share = (np.arange(len(base)) - low) / (high - low or 1e-3)
+
+    amplitude = p.get("attention_factor")
+    if amplitude is None:
+        weighted = p.get("mscale") and p.get("mscale_all_dim")
+        amplitude = gain(p["mscale"]) / gain(p["mscale_all_dim"]) if weighted else gain(1)
+    return _slow_down(base, p["factor"], share), amplitude
+
+
+_SCALINGS: dict[str, Callable[[Frequencies, Parameters], tuple[Frequencies, float]]] = {
+    "default": lambda base, p: (base, 1.0),
+    "linear": lambda base, p: (base / p["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

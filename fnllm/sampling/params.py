@@ -1,0 +1,103 @@
+"""A request's sampling options, checked when they are made."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from fnllm.errors import InputError
+from fnllm.fields import boolean, check_options, integer, number, one_of, option, show
+
+MAX_CHOICES = 4096
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS = 300
+MAX_STOP_TOKENS = 64
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+
+def _items(name: str, value: Any, most: int) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise InputError(f"{name} must be a list, not {show(value)}")
+    if len(items := list(value)) > most:
+        raise InputError(f"{name} has {len(items)} entries; the limit is {most}")
+    return items
+
+
+def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(integer(0)(f"each of {name}", x) for x in _items(name, value, MAX_STOP_TOKENS))
+
+
+def _strings(name: str, value: Any) -> tuple[str, ...]:
+    strings = _items(name, [value] if isinstance(value, str) else value, MAX_STOP_STRINGS)
+    if not all(isinstance(x, str) and 0 < len(x) <= MAX_STOP_LENGTH for x in strings):
+        raise InputError(f"{name} must hold strings of 1 to {MAX_STOP_LENGTH} characters")
+    return tuple(strings)
+
+
+def _biases(name: str, value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{name} must map token ids to numbers, not {show(value)}")
+
+    def token(key: Any) -> int:
+        from_json = isinstance(key, str) and key.isdecimal() and len(key) <= 10
+        return integer(0)(f"each token id in {name}", int(key) if from_json else key)
+
+    items = _items(name, value.items(), MAX_LOGIT_BIAS)
+    return {token(key): number(-100, 100)(f"each value in {name}", bias) for key, bias in items}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate for one prompt. A field left at None takes the checkpoint's default."""
+
+    max_tokens: int | None = option(
+        None, integer(1), "Most tokens to generate; unset, all that fit."
+    )
+    min_tokens: int = option(0, integer(0), "Tokens to generate before anything may stop the text.")
+    temperature: float | None = option(None, number(0, 1e6), "Divides the logits; 0 is greedy.")
+    top_k: int | None = option(None, integer(-1), "Keep this many tokens; 0 or -1 keeps all.")
+    top_p: float | None = option(None, number(0, 1), "Keep the fewest tokens with this much mass.")
+    min_p: float | None = option(None, number(0, 1), "Drop tokens below this share of the best.")
+    presence_penalty: float = option(0.0, number(-2, 2), "Subtracted for a token generated before.")
+    frequency_penalty: float = option(0.0, number(-2, 2), "Subtracted for each time it was.")
+    repetition_penalty: float | None = option(
+        None, number(0.001, 1000), "Scales down the logits of tokens in the prompt or the output."
+    )
+    logit_bias: Mapping[int, float] | None = option(None, _biases, "Added to logits, by token id.")
+    seed: int | None = option(None, integer(-(2**63), 2**64 - 1), "Unset, one is drawn.")
+    n: int = option(1, integer(1, MAX_CHOICES), "Completions per prompt.")
+    stop: str | Sequence[str] = option((), _strings, "Strings that end the text.")
+    stop_token_ids: Sequence[int] = option((), _token_ids, "Tokens that end it, besides EOS.")
+    include_stop_str_in_output: bool = option(False, boolean, "Keep what stopped it in the text.")
+    ignore_eos: bool = option(False, boolean, "Go on after an EOS token.")
+    logprobs: int = option(0, integer(0, MAX_LOGPROBS), "Likeliest tokens to report per position.")
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        one_of("raw_logprobs", "processed_logprobs"),
+        "Report the model's own distribution, or the one that was sampled.",
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            )
+
+
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
+    """Fills the unset fields from `defaults`, and the rest with values that change nothing."""
+    unset = {k: v for k, v in {**NEUTRAL, **defaults}.items() if getattr(params, k) is None}
+    return dataclasses.replace(params, **unset)
+
+
+def choice_seed(seed: int, index: int) -> int:
+    """The seed of one of `n` choices. It fits a double, so that any JSON reader keeps it whole."""
+    if index == 0:
+        return seed
+    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 11

@@ -1,0 +1,55 @@
+"""Checks a prompt and its options against a model, and settles what was left open."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fnllm.errors import InputError
+from fnllm.fields import show
+from fnllm.sampling.params import SamplingParams, with_defaults
+from fnllm.sampling.rules import MAX_EOS_TOKENS
+
+
+def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
+    """Indexing in JAX does not raise, so nothing out of range may get past here."""
+    if hasattr(ids, "__array__"):
+        ids = np.asarray(ids).tolist()
+    if not isinstance(ids, list | tuple | range):
+        raise InputError(f"{name} must be text or a list of token ids, not {show(ids)}")
+    if not ids:
+        raise InputError(f"{name} is empty")
+    if len(ids) > longest:
+        raise InputError(f"{name} has {len(ids)} tokens; max_model_len leaves room for {longest}")
+    _in_vocabulary(name, ids, vocab_size)
+    return list(map(int, ids))
+
+
+def eos_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
+    if len(ids) > MAX_EOS_TOKENS:
+        raise InputError(f"{name} has {len(ids)} entries; the limit is {MAX_EOS_TOKENS}")
+    _in_vocabulary(name, ids, vocab_size)
+    return tuple(ids)
+
+
+def resolve(
+    params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int, room: int
+) -> SamplingParams:
+    """Sets every field but `seed`, for a prompt that leaves `room` tokens of the context."""
+    if not isinstance(params, SamplingParams):
+        raise InputError(f"params must be a SamplingParams, not {show(params)}")
+    _in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
+    _in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
+    if params.min_tokens > room:
+        raise InputError(f"min_tokens is {params.min_tokens}; max_model_len leaves room for {room}")
+    most = params.max_tokens or max(defaults.get("max_tokens", room), params.min_tokens)
+    return with_defaults(dataclasses.replace(params, max_tokens=min(most, room)), defaults)
+
+
+def _in_vocabulary(name: str, ids: Iterable[Any], vocab_size: int) -> None:
+    for x in ids:
+        whole = type(x) is int or (isinstance(x, numbers.Integral) and not isinstance(x, bool))
+        if not whole or not 0 <= x < vocab_size:
+            raise InputError(f"{name} holds {show(x)}; token ids are from 0 to {vocab_size - 1}")

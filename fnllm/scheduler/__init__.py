@@ -1,0 +1,1 @@
+"""Which rows run, on which pages, and why. Pure functions of integers."""

@@ -1,0 +1,54 @@
+"""Builds the arrays that bring new requests in. Plain NumPy, for use outside `jit`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnllm.cache import keys
+from fnllm.sampling import rules
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.events import Arrivals
+
+
+class Arrival(NamedTuple):
+    row: int
+    prompt: Sequence[int]
+    params: SamplingParams
+    limit: int  # The length to stop at. The prompt's own length asks for scoring alone.
+    priority: int = 0
+    deadline: int | None = None  # On the clock of `Events`.
+    cache_salt: str = ""
+
+
+def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacity: int) -> Arrivals:
+    """Pads to `entries` requests and `capacity` prompt tokens."""
+
+    def column(values: Sequence[Any], dtype: type = np.int32, *width: int) -> Any:
+        padded = np.zeros((entries, *width), dtype)
+        padded[: len(values)] = np.reshape(values, (len(values), *width))
+        return padded
+
+    tokens: Any = np.zeros(capacity, np.int32)
+    columns, start = rules.blank(entries), 0
+    for i, arrival in enumerate(new):
+        rules.encode(columns, i, arrival.params, len(arrival.prompt), eos_ids)
+        tokens[start : start + len(arrival.prompt)] = arrival.prompt
+        start += len(arrival.prompt)
+    total: Any = np.int32(len(new))
+    return Arrivals(
+        total=total,
+        row=column([x.row for x in new]),
+        length=column([len(x.prompt) for x in new]),
+        limit=column([x.limit for x in new]),
+        priority=column([x.priority for x in new]),
+        deadline=column([wrap(x.deadline or 0) for x in new]),
+        has_deadline=column([x.deadline is not None for x in new], bool),
+        scope=column([keys.scope(x.cache_salt) for x in new], np.int32, keys.WORDS),
+        rules=columns,
+        tokens=tokens,
+    )
+
+
+def wrap(milliseconds: int) -> np.int32:
+    return np.int32((milliseconds + 2**31) % 2**32 - 2**31)

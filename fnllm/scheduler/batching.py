@@ -1,0 +1,56 @@
+"""Shares a step's token budget among the running rows, and gives them the pages it takes."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from fnllm.arrays import NOWHERE, arange, before, ceil_div, count, locate, only, zeros
+from fnllm.cache import pool
+from fnllm.scheduler.control import Control, SchedulerConfig, Status
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
+from fnllm.scheduler.plan import Batch
+
+
+def fill(
+    config: SchedulerConfig, control: Control, decisions: Decisions, order: Int32[Array, " rows"]
+) -> tuple[Control, Decisions, Batch]:
+    """Decodes come first; prompts take what is left, in the policy's order."""
+    rows = control.rows
+    gap = jnp.where(rows.status == Status.RUNNING, rows.target - rows.planned, 0)
+    in_order = gap[order]
+    decodes = in_order == 1
+    prompts = jnp.where(decodes, 0, jnp.minimum(in_order, config.budget))
+    ahead = jnp.where(decodes, before(decodes), count(decodes) + before(prompts))
+    left = zeros(config.rows).at[order].set(jnp.maximum(config.budget - ahead, 0))
+    size = jnp.minimum(gap, left)
+
+    undecided = (gap > 0) & (decisions.reason == Reason.NONE)
+    reason = jnp.where(size > 0, int(Reason.CONTINUED), int(Reason.SHORT))
+    decisions = record(decisions, undecided, reason=reason)._replace(tokens=size)
+    decisions = record(
+        decisions, undecided & (size < gap), ledger=Ledger.TOKENS, need=gap, free=left
+    )
+
+    chosen = size[order] > 0
+    row = (zeros(config.runs) + NOWHERE).at[only(chosen, before(chosen))].set(order, mode="drop")
+    control = control._replace(rows=rows._replace(planned=rows.planned + size))
+    run_size = jnp.where(row != NOWHERE, size[row], 0)
+    return _add_pages(config, control, decisions, row, run_size)
+
+
+def _add_pages(
+    config: SchedulerConfig,
+    control: Control,
+    decisions: Decisions,
+    row: Int32[Array, " runs"],
+    size: Int32[Array, " runs"],
+) -> tuple[Control, Decisions, Batch]:
+    end = control.rows.planned[row]
+    begun = ceil_div(end - size, config.page_size)
+    run, place = locate(ceil_div(end, config.page_size) - begun, arange(config.new_pages))
+    page_row, page_place = only(run < config.runs, row[run]), begun[run] + place
+
+    grown = [pool.extend(config.eviction, old, page_row, page_place) for old in control.pools]
+    pools, _, evicted = zip(*grown, strict=True)
+    units = jnp.concatenate([new.units[pages].T for new, pages, _ in grown])
+    batch = Batch(row, size, control.rows.admitted[row], page_row, page_place, units)
+    return control._replace(pools=pools), record_evictions(decisions, jnp.stack(evicted)), batch

@@ -1,0 +1,67 @@
+"""What one step decided about each row, and why."""
+
+import enum
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int32
+
+from fnllm.arrays import NOWHERE, zeros
+
+
+class Reason(enum.IntEnum):
+    NONE = 0  # The row is free, or waits only for results in flight.
+    STARTED = 1
+    CONTINUED = 2
+    SHORT = 3  # `ledger` has less than it needs.
+    QUEUED = 4  # Behind a request that is short or was just preempted.
+    HELD_BY_POLICY = 5
+    AWAITS_PREFIX = 6  # Another request is about to compute its next page.
+    PREEMPTED = 7
+    REFUSED = 8  # It could never fit.
+
+
+class Ledger(enum.IntEnum):
+    NONE = 0
+    SLOTS = 1
+    KV = 2  # The pages of `pool`.
+    TOKENS = 3  # The step's budget.
+    MOVES = 4  # The cached pages that one step can attach.
+
+
+class Decisions(NamedTuple):
+    reason: Int32[Array, " rows"]
+    ledger: Int32[
+        Array, " rows"
+    ]  # The one that bound. For a start: the KV pool with least to spare.
+    pool: Int32[Array, " rows"]
+    need: Int32[Array, " rows"]
+    free: Int32[Array, " rows"]
+    matched: Int32[Array, " rows"]  # Tokens found in the cache,
+    reused: Int32[Array, " rows"]  # and those of them that were used.
+    tokens: Int32[Array, " rows"]  # To compute in this step.
+    evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `NOWHERE`.
+
+
+def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
+    columns = Decisions(*(zeros(rows) for _ in Decisions._fields))
+    return columns._replace(evicted=zeros(pools, most_evicted) + NOWHERE)
+
+
+def record(decisions: Decisions, rows: ArrayLike, **values: ArrayLike) -> Decisions:
+    """Sets columns where the mask `rows` holds."""
+    return decisions._replace(
+        **{
+            name: jnp.where(rows, jnp.asarray(value, jnp.int32), getattr(decisions, name))
+            for name, value in values.items()
+        }
+    )
+
+
+def record_evictions(decisions: Decisions, pages: Int32[Array, "pools n"]) -> Decisions:
+    """Appends to each pool's list."""
+    pools, n = pages.shape
+    listed = jnp.sum(decisions.evicted != NOWHERE, axis=1, keepdims=True)
+    places = jnp.arange(pools)[:, None], listed + jnp.arange(n)
+    return decisions._replace(evicted=decisions.evicted.at[places].set(pages, mode="drop"))

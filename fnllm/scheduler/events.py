@@ -1,0 +1,90 @@
+"""Everything that reaches the scheduler from outside."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+from fnllm.arrays import Int, arange, assign, before, ceil_div, for_each, in_chunks, only
+from fnllm.cache import keys
+from fnllm.sampling.rules import Rules
+from fnllm.scheduler import reuse
+from fnllm.scheduler.control import Control, Rows, SchedulerConfig, Status
+
+CHUNK = 256  # Prompts are read this many tokens at a time, so that a short one costs little.
+
+
+class Arrivals(NamedTuple):
+    """The first `total` entries are new requests, in order. Each replaces what its row held."""
+
+    total: Int
+    row: Int32[Array, " n"]
+    length: Int32[Array, " n"]
+    limit: Int32[Array, " n"]
+    priority: Int32[Array, " n"]
+    deadline: Int32[Array, " n"]
+    has_deadline: Bool[Array, " n"]
+    scope: Int32[Array, "n 4"]
+    rules: Rules
+    tokens: Int32[Array, " capacity"]  # The prompts, end to end.
+
+
+class Events(NamedTuple):
+    """Any of them may be left out. Cancellations come before arrivals."""
+
+    clock: Int | None = None  # Milliseconds from any origin. It may wrap.
+    cancelled: Bool[Array, " rows"] | None = None
+    arrivals: Arrivals | None = None
+
+
+def receive(config: SchedulerConfig, control: Control, events: Events) -> Control:
+    clock, cancelled, arrivals = events
+    if clock is not None:
+        control = control._replace(clock=jnp.asarray(clock, jnp.int32))
+    if cancelled is None and arrivals is None:
+        return control
+    leaving = jnp.zeros(config.rows, bool) if cancelled is None else jnp.asarray(cancelled)
+    if arrivals is not None:
+        replaced = only(arange(len(arrivals.row)) < arrivals.total, arrivals.row)
+        leaving = leaving.at[replaced].set(True, mode="drop")
+    control = for_each(
+        leaving & (control.rows.status != Status.FREE),
+        lambda row, control: reuse.release(config, control, row, Status.FREE),
+        control,
+    )
+    return control if arrivals is None else _enrol(config, control, arrivals)
+
+
+def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
+    order = arange(len(new.row))
+    rows = assign(
+        control.rows,
+        only(order < new.total, new.row),
+        status=Status.WAITING,
+        arrived=control.serial + order,
+        priority=new.priority,
+        deadline=new.deadline,
+        has_deadline=new.has_deadline,
+        prompt_length=new.length,
+        length=new.length,
+        limit=new.limit,
+        scope=new.scope,
+        key=new.scope,
+    )
+    rows = lax.fori_loop(0, new.total, lambda i, rows: _read_prompt(config, rows, new, i), rows)
+    return control._replace(rows=rows, serial=control.serial + new.total)
+
+
+def _read_prompt(config: SchedulerConfig, rows: Rows, new: Arrivals, i: Int) -> Rows:
+    row, start, size = new.row[i], before(new.length)[i], config.page_size
+
+    def read(position: Int32[Array, " chunk"], rows: Rows) -> Rows:
+        real, tokens = position < new.length[i], new.tokens[start + position]
+        terms = jnp.where(real[:, None], keys.term(new.scope[i], position, tokens), 0)
+        per_page = terms.reshape(-1, size, keys.WORDS).sum(axis=1, dtype=jnp.int32)
+        running = rows.key[row] + jnp.cumsum(per_page, axis=0, dtype=jnp.int32)
+        rows = assign(rows, (row, position[::size] // size), page_keys=running)
+        return assign(assign(rows, (row, position), tokens=tokens), row, key=running[-1])
+
+    return in_chunks(new.length[i], ceil_div(CHUNK, size) * size, read, rows)

@@ -1,0 +1,72 @@
+"""Admission policies. To make your own, `_replace` some of a built-in one's functions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32, Real
+
+from fnllm.scheduler.decisions import Decisions
+
+
+class Requests(NamedTuple):
+    """The table as a policy sees it. Rows that are neither waiting nor admitted hold leftovers."""
+
+    waiting: Bool[Array, " rows"]
+    admitted: Bool[Array, " rows"]
+    arrival: Int32[Array, " rows"]  # Lower came earlier.
+    priority: Int32[Array, " rows"]
+    time_left: Int32[Array, " rows"]  # Milliseconds to the deadline; 2**31 - 1 if there is none.
+    prompt_length: Int32[Array, " rows"]
+    length: Int32[Array, " rows"]  # The prompt and the tokens generated so far.
+    limit: Int32[Array, " rows"]  # The length at which it must stop.
+    computed: Int32[Array, " rows"]
+
+
+class Policy(NamedTuple):
+    """Pure functions of the policy's own state and the `Requests`. None can change any output.
+
+    Attributes:
+      init: The state, for a table of that many rows.
+      order: Lowest is admitted, and given tokens, first. Ties go by arrival.
+      admit: The waiting rows to consider in this step.
+      reserve: The length to set pages aside for. The next step's tokens are always covered.
+      victim: Highest is preempted first when pages run short. Ties go to the latest admitted.
+      update: The next state, after a step's decisions.
+    """
+
+    init: Callable[[int], Any]
+    order: Callable[[Any, Requests], Real[Array, " rows"]]
+    admit: Callable[[Any, Requests], Bool[Array, " rows"]]
+    reserve: Callable[[Any, Requests], Int32[Array, " rows"]]
+    victim: Callable[[Any, Requests], Real[Array, " rows"]]
+    update: Callable[[Any, Requests, Decisions], Any]
+
+
+def max_utilization() -> Policy:
+    """Reserves one step ahead, and preempts the latest request when pages run short."""
+    return Policy(
+        init=lambda rows: (),
+        order=lambda state, requests: requests.priority,
+        admit=lambda state, requests: requests.waiting,
+        reserve=lambda state, requests: requests.length,
+        victim=lambda state, requests: requests.priority,
+        update=lambda state, requests, decisions: state,
+    )
+
+
+def guaranteed_no_evict() -> Policy:
+    """Reserves up to each request's completion, so that none is ever preempted."""
+    return max_utilization()._replace(reserve=lambda state, requests: requests.limit)
+
+
+def static_batch() -> Policy:
+    """Like `guaranteed_no_evict`, but admits only when no request holds a slot."""
+    return guaranteed_no_evict()._replace(
+        admit=lambda state, requests: requests.waiting & ~jnp.any(requests.admitted)
+    )
+
+
+POLICIES: dict[str, Policy] = {
+    policy.__name__: policy() for policy in (max_utilization, guaranteed_no_evict, static_batch)
+}

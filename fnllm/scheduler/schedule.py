@@ -1,0 +1,73 @@
+"""The first and the last function of a step."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from fnllm.arrays import NOWHERE, Int, assign, for_each, only
+from fnllm.cache import keys
+from fnllm.scheduler import admission, batching, ledgers, reuse
+from fnllm.scheduler.control import Control, Rows, SchedulerConfig, Status, view
+from fnllm.scheduler.decisions import Decisions, undecided
+from fnllm.scheduler.events import Events, receive
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Plan, Progress
+
+
+def schedule(
+    config: SchedulerConfig, control: Control, events: Events
+) -> tuple[Control, Plan, Decisions]:
+    """Plans a step. Earlier plans may be uncommitted, provided that all run in order."""
+    control = receive(config, control, events)
+    policy, requests = config.policy, view(control)
+    order = jnp.lexsort((requests.arrival, policy.order(control.policy_state, requests)))
+    order = order.astype(jnp.int32)
+    wanted = ledgers.wanted_pages(config, control)
+
+    decisions = undecided(config.rows, len(config.pages), config.slots + config.new_pages)
+    control, decisions = admission.refuse(config, control, decisions)
+    control, decisions = admission.preempt(config, control, decisions, wanted)
+    control, decisions, moves = admission.admit(config, control, decisions, wanted, order)
+    control, decisions, batch = batching.fill(config, control, decisions, order)
+    state = policy.update(control.policy_state, view(control), decisions)
+    return control._replace(policy_state=state), Plan(moves, batch), decisions
+
+
+def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Progress) -> Control:
+    """Takes in a step's results: appends tokens, publishes pages, and frees finished rows."""
+    current = is_current(control, batch)
+    row, size = only(current, batch.row), config.page_size
+    was = control.rows.computed[row]
+    now = was + progress.size
+    rows = assign(control.rows, row, computed=now)
+    rows = _append(config, rows, only(progress.token != NO_TOKEN, row), progress.token)
+    control = control._replace(rows=rows)
+
+    finished, failed = (
+        current & (progress.finish != Finish.NOT_YET),
+        progress.finish == Finish.ERROR,
+    )
+    if config.prefix_caching:
+        # A row that has finished will write no more, so its last page goes too, full or not.
+        stop = jnp.where(current, (now + finished * (size - 1)) // size, was // size)
+        control = reuse.publish(config, control, row, was // size, stop)
+
+    def retire(run: Int, control: Control) -> Control:
+        return reuse.release(config, control, row[run], Status.FREE, spoilt=failed[run])
+
+    return for_each(finished, retire, control)
+
+
+def is_current(control: Control, batch: Batch) -> Bool[Array, " runs"]:
+    """The runs whose results count: the row has not finished, left or restarted since the plan."""
+    rows = control.rows
+    running = (batch.row != NOWHERE) & (rows.status[batch.row] == Status.RUNNING)
+    return running & (rows.admitted[batch.row] == batch.attempt)
+
+
+def _append(
+    config: SchedulerConfig, rows: Rows, row: Int32[Array, " runs"], token: Int32[Array, " runs"]
+) -> Rows:
+    position = rows.length[row]
+    key = rows.key[row] + keys.term(rows.scope[row], position, token)
+    rows = assign(rows, row, length=position + 1, key=key)
+    rows = assign(rows, (row, position), tokens=token)
+    return assign(rows, (row, position // config.page_size), page_keys=key)

@@ -1,0 +1,174 @@
+"""The whole engine as one pure function, to run under `jax.jit` and `lax.scan`.
+
+config = configure(model, weights, pages=256, max_model_len=512, max_num_seqs=8)
+state, out = step(config, weights, init(config), arrive(config, prompts, params))
+state, outs = lax.scan(lambda state, _: step(config, weights, state), state, length=63)
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32
+
+from fnllm.arrays import NOWHERE
+from fnllm.cache.eviction import EVICTIONS, Eviction
+from fnllm.cache.layout import Layout
+from fnllm.device import state as device_state
+from fnllm.device.compute import forward, sample
+from fnllm.device.state import Device, DeviceConfig, enrol, move
+from fnllm.errors import InputError
+from fnllm.fields import integer, one_of
+from fnllm.models.spec import Model, Weights
+from fnllm.sampling import request
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler import arrivals
+from fnllm.scheduler import control as control_state
+from fnllm.scheduler.control import Control, SchedulerConfig
+from fnllm.scheduler.decisions import Decisions
+from fnllm.scheduler.events import Events
+from fnllm.scheduler.policies import POLICIES, Policy
+from fnllm.scheduler.schedule import commit, schedule
+from fnllm_kernels import Backend
+
+__all__ = ["Events", "Output", "arrive", "configure", "init", "step"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Everything that is static in a step."""
+
+    scheduler: SchedulerConfig
+    device: DeviceConfig
+
+
+class State(NamedTuple):
+    control: Control
+    device: Device
+
+
+class Output(NamedTuple):
+    """A step's results by row. The logprobs count only where there is a token."""
+
+    token: Int32[Array, " rows"]  # -1 where none was sampled.
+    finish: Int32[Array, " rows"]  # 0, or in the step that ends a row: 1 stop, 2 length, 3 error.
+    logprob: Float32[Array, " rows"]
+    top_ids: Int32[Array, "rows 20"]
+    top_logprobs: Float32[Array, "rows 20"]
+    decisions: Decisions
+
+
+def step(
+    config: Config, weights: Weights, state: State, events: Events | None = None
+) -> tuple[State, Output]:
+    events = Events() if events is None else jax.tree.map(jnp.asarray, events)
+    control, plan, decisions = schedule(config.scheduler, state.control, events)
+    device = state.device if events.arrivals is None else enrol(state.device, events.arrivals)
+    device = move(device, plan.moves)
+    device, hidden, _ = forward(config.device, weights, device, plan.batch, config.scheduler.budget)
+    device, sampled = sample(config.device, weights, device, hidden)
+    control = commit(config.scheduler, control, plan.batch, sampled.progress)
+
+    def by_row(column: Array, fill: int = 0) -> Array:
+        empty = jnp.full((config.scheduler.rows, *column.shape[1:]), fill, column.dtype)
+        return empty.at[plan.batch.row].set(column, mode="drop")
+
+    token, finish = by_row(sampled.progress.token, -1), by_row(sampled.progress.finish)
+    logprobs = map(by_row, (sampled.logprob, sampled.top_ids, sampled.top_logprobs))
+    return State(control, device), Output(token, finish, *logprobs, decisions)  # type: ignore[call-arg]
+
+
+def init(config: Config) -> State:
+    sizes = config.scheduler
+    return State(control_state.init(sizes), device_state.init(config.device, sizes))
+
+
+def configure(
+    model: Model,
+    weights: Weights,
+    *,
+    pages: int,
+    max_model_len: int,
+    max_num_seqs: int,
+    max_num_batched_tokens: int | None = None,
+    rows: int | None = None,
+    page_size: int | None = None,
+    enable_prefix_caching: bool = True,
+    policy: Policy = POLICIES["max_utilization"],
+    eviction: Eviction = EVICTIONS["lru"],
+    kernels: str = "auto",
+) -> Config:
+    """The options are the Engine's. Of `weights`, only the dtype is read.
+
+    `pages` sizes the arena. `rows` is how many requests the table holds, running or waiting. It and
+    `max_num_batched_tokens`, which every step is padded to, default to `max_num_seqs`.
+    """
+    dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, NOWHERE // 2)
+    layout = layout_of(model, default_page_size() if page_size is None else page_size)
+    slots = positive("max_num_seqs", max_num_seqs)
+    budget = slots if max_num_batched_tokens is None else max_num_batched_tokens
+    scheduler = SchedulerConfig(
+        pages=(positive("pages", pages),),
+        lanes=layout.lanes,
+        page_size=positive("page_size", layout.page_size),
+        max_model_len=integer(2, model.context_length)("max_model_len", max_model_len),
+        rows=slots if rows is None else positive("rows", rows),
+        slots=slots,
+        budget=positive("max_num_batched_tokens", budget),
+        prefix_caching=enable_prefix_caching,
+        policy=policy,
+        eviction=eviction,
+    )
+    return Config(scheduler, DeviceConfig(model, layout, dtype, choose_backend(kernels, dtype)))
+
+
+def arrive(
+    config: Config,
+    prompts: Sequence[Sequence[int]],
+    params: SamplingParams | Sequence[SamplingParams],
+    *,
+    rows: Sequence[int] | None = None,
+    eos_token_ids: Sequence[int] = (),
+) -> Events:
+    """The event that puts prompts into `rows`, by default 0, 1, and so on. Call it outside `jit`."""
+    sizes, vocab = config.scheduler, config.device.model.vocab_size
+    each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+    rows = range(len(prompts)) if rows is None else rows
+    if not 0 < len(prompts) == len(each) == len(rows) == len(set(rows)):
+        raise InputError("give at least one prompt, and for each a SamplingParams and its own row")
+    eos = request.eos_ids("eos_token_ids", eos_token_ids, vocab)
+    new = []
+    for row, prompt, given in zip(rows, prompts, each, strict=True):
+        ids = request.token_ids("prompt", prompt, vocab, sizes.max_model_len - 1)
+        p: Any = request.resolve(given, {}, vocab, sizes.max_model_len - len(ids))
+        if p.stop or p.n > 1:
+            raise InputError(
+                "`step` has no text and one sequence per row: stop and n need an Engine"
+            )
+        row = integer(0, sizes.rows - 1)("each row", row)
+        new.append(arrivals.Arrival(row, ids, p, len(ids) + p.max_tokens))
+    return Events(arrivals=arrivals.encode(new, eos, len(new), sum(len(x.prompt) for x in new)))
+
+
+def layout_of(model: Model, page_size: int) -> Layout:
+    """Every layer attends to the whole sequence, so one pool serves them all."""
+    mixer, layers = model.layers[0].mixer, tuple(range(len(model.layers)))
+    return Layout((layers,), mixer.kv_heads, mixer.head_dim, page_size)
+
+
+def default_page_size() -> int:
+    return 16 if jax.default_backend() == "cpu" else 64
+
+
+def choose_backend(kernels: str, dtype: np.dtype) -> Backend:
+    """Pallas where it can run, unless `kernels` says which."""
+    one_of("auto", "pallas", "portable")("kernels", kernels)
+    device = jax.devices()[0]
+    can_run = getattr(device, "compute_capability", None) == "9.0" and dtype == jnp.bfloat16
+    if kernels == "pallas" and not can_run:
+        here = f"{dtype} on {device.device_kind}"
+        raise InputError(f"the Pallas kernels need bfloat16 on a Hopper GPU, not {here}")
+    return Backend.PALLAS if can_run and kernels != "portable" else Backend.PORTABLE
