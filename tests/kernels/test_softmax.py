@@ -20,7 +20,7 @@ from tests.kernels.arrays import (
 log_sum_exp = jax.jit(fnllm_kernels.log_sum_exp, static_argnames="backend")
 cutoff = jax.jit(fnllm_kernels.cutoff, static_argnames="backend")
 
-RAGGED = 2 * 8192 + 512 + 64  # Two of the Pallas version's chunks, and both kinds of remainder.
+RAGGED = 2 * 8192 + 2048 + 512 + 64  # Two of the Pallas version's chunks, and every remainder.
 
 
 def shifted_logits(rows, vocab):
@@ -66,6 +66,16 @@ def test_cutoff_keeps_what_sorting_keeps(backend, vocab):
     settings = [(0, 1), (1, 1), (50, 1), (vocab, 1), (vocab + 1, 1), (0, 0.9), (0, 0), (40, 0.7)]
     logits = shifted_logits(len(settings), vocab)
     expected = [kept_by_sorting(row, *how) for row, how in zip(logits, settings, strict=True)]
+    np.testing.assert_array_equal(kept(backend, logits, settings), expected)
+
+
+def test_cutoff_finds_large_logits_that_crowd_together(backend):
+    # Ids 2048 apart compete for the same three places on the Pallas version's shortlist.
+    row = shifted_logits(1, RAGGED)[0] - 12
+    row[5::2048] = np.linspace(-2, 0, 10)
+    settings = [(4, 1), (5, 1), (10, 1), (5000, 1), (0, 0.3), (0, 0.8), (8, 0.3), (8, 0.9)]
+    expected = [kept_by_sorting(row, *how) for how in settings]
+    logits = np.tile(row, (len(settings), 1))
     np.testing.assert_array_equal(kept(backend, logits, settings), expected)
 
 

@@ -81,7 +81,7 @@ def product(
         name="matmul",
         backend=backend,
         out_type=jax.ShapeDtypeStruct((tokens, outputs), dtype),
-        grid={"block": walk.blocks},
+        grid={"block": tiles.blocks},
         scratch=[
             _ring(tiles, parts),
             plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype)),
@@ -109,20 +109,16 @@ class Walk:
         return pl.cdiv(self.tokens, self.tiles.tokens), self.outputs // self.rows
 
     @property
-    def blocks(self) -> int:
-        return min(self.tiles.blocks, self.grid[0] * self.grid[1])
-
-    @property
     def steps(self) -> int:
         return self.inputs // self.tiles.depth
 
     def turns(self) -> Index:
         left = self.grid[0] * self.grid[1] - lax.axis_index("block")
-        return lax.div(left + self.blocks - 1, self.blocks)
+        return lax.div(left + self.tiles.blocks - 1, self.tiles.blocks)
 
     def corner(self, turn: Index | int) -> tuple[Index, Index]:
         """A tile's first token and output. Tiles that run together are close, to share the L2."""
-        index = turn * self.blocks + lax.axis_index("block")
+        index = turn * self.tiles.blocks + lax.axis_index("block")
         down, across = plgpu.planar_snake(index, self.grid, 0, min(8, self.grid[0]))
         return down * self.tiles.tokens, across * self.rows
 

@@ -1,6 +1,5 @@
 """How a product is cut into blocks. The choice changes its speed and never its bits."""
 
-import math
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
@@ -8,7 +7,9 @@ from jax.experimental import pallas as pl
 from fnllm_kernels.mosaic import MULTIPROCESSORS
 
 ROWS = 64  # The weight rows that one warpgroup multiplies at a time.
+MAX_COLUMNS = 256  # What a warpgroup's registers can accumulate for those rows.
 RING_BYTES = 192 * 1024
+STAGE_BYTES = 48 * 1024
 
 
 class Tiles(NamedTuple):
@@ -16,12 +17,25 @@ class Tiles(NamedTuple):
     warpgroups: int  # Each computes `ROWS` outputs for all the tile's tokens.
     depth: int  # The inputs in one stage of the pipeline.
     stages: int
-    blocks: int  # At most this many are launched, and take the tiles in turn.
+    blocks: int  # They take the tiles in turn.
 
 
 def choose_tiles(tokens: int, outputs: int, inputs: int, parts: int) -> Tiles:
-    width = min(pl.next_power_of_2(tokens), 256 // parts)
-    warpgroups = 2 if width >= 128 and outputs % (2 * ROWS) == 0 else 1
-    depth = math.gcd(inputs, 128 if width <= 64 else 64)
-    stage_bytes = 2 * depth * (width + parts * warpgroups * ROWS)
-    return Tiles(width, warpgroups, depth, min(8, RING_BYTES // stage_bytes), MULTIPROCESSORS)
+    """The tiles with which the busiest multiprocessor loads least, as loading sets the pace."""
+
+    def tile(width: int, warpgroups: int) -> tuple[int, Tiles]:
+        count = pl.cdiv(tokens, width) * outputs // (warpgroups * ROWS)
+        turns = pl.cdiv(count, MULTIPROCESSORS)
+        input_bytes = 2 * (width + parts * warpgroups * ROWS)
+        depths = range(128, STAGE_BYTES // input_bytes + 1, 64)
+        depth = max((depth for depth in depths if inputs % depth == 0), default=64)
+        stages = min(RING_BYTES // (depth * input_bytes), turns * inputs // depth + 1)
+        return turns * input_bytes, Tiles(width, warpgroups, depth, stages, pl.cdiv(count, turns))
+
+    options = [
+        tile(width, warpgroups)
+        for width in (8, 16, 32, 64, 128, 256)
+        for warpgroups in (1, 2)
+        if width * parts <= MAX_COLUMNS and outputs % (warpgroups * ROWS) == 0
+    ]
+    return min(options)[1]
