@@ -137,8 +137,8 @@ def _measure(shape: Shape, replay: Callable[[], Any], wait: Callable[[Any], Any]
         return (time.perf_counter() - start) / replays
 
     seconds_per_replay(2)  # Compiles, and warms up.
-    replays = max(2, round(0.04 / seconds_per_replay(2)))
-    seconds = statistics.median(seconds_per_replay(replays) for _ in range(5)) / LAYERS
+    replays = max(2, round(0.1 / seconds_per_replay(2)))
+    seconds = statistics.median(seconds_per_replay(replays) for _ in range(3)) / LAYERS
     kv_bytes = shape.sequences * shape.context * shape.kv_heads * shape.head_dim * 4
     pairs = shape.sequences * shape.queries * (shape.context - (shape.queries - 1) / 2)
     flops = pairs * shape.heads * shape.head_dim * 4

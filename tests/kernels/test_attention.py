@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from fnllm_kernels import Backend, Ragged, paged_attention, plan_attention, storage_dtype
-from fnllm_kernels.attention import work
-from fnllm_kernels.attention.work import KV_SPLIT
+from fnllm_kernels.attention import KV_SPLIT, work
 
 LAYERS, LAYER = 2, 1
 
@@ -91,6 +90,13 @@ class Sequences:
                 assert error.max() < 2**-7, run
 
 
+def planned(first, size, tokens):
+    batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
+    tables = jax.jit(work.plan, static_argnums=(1, 2, 3))(batch, tokens, 32, 8)
+    items, merges = (np.asarray(table)[: table[0, -1], :-1].T for table in tables)
+    return work.Items(*items), work.Merges(*merges)
+
+
 @pytest.mark.parametrize(
     ("group", "kv_heads", "head_dim", "page_size"),
     [
@@ -122,18 +128,22 @@ def test_scores_far_apart_match_reference(backend):
     sequences.check([(0, 2 * KV_SPLIT, 1)], backend)
 
 
-def test_empty_batch_runs(backend):
-    outputs = Sequences((5,)).attend([(0, 0, 0), (0, 3, 0)], backend, tokens=8)
-    assert [len(out) for out in outputs] == [0, 0]
+def test_empty_batch_has_no_work_and_returns(backend):
+    items, merges = planned(first=[0, 3], size=[0, 0], tokens=8)
+    assert len(items.row) == len(merges.token) == 0
+    assert len(Sequences((5,)).attend([(0, 0, 0), (0, 3, 0)], backend, tokens=8)) == 2
 
 
-@pytest.mark.parametrize(("group", "head_dim"), [(4, 128), (7, 64)])
+@pytest.mark.parametrize(("group", "head_dim"), [(2, 128), (7, 64)])
 def test_chunks_do_not_change_bits(backend, group, head_dim):
-    first = 2 * KV_SPLIT - 11
-    sequences = Sequences((first + 24,), group, head_dim=head_dim)
-    [whole] = sequences.attend([(0, first, 24)], backend)
-    for skipped, size in [(0, 1), (3, 19), (9, 4), (10, 1), (11, 1), (23, 1)]:
-        [chunk] = sequences.attend([(0, first + skipped, size)], backend, tokens=24)
+    """On Hopper the whole is merged by the first kernel, and the chunks by the second."""
+    first, tokens = 2 * KV_SPLIT - 11, work.LONGEST_SPLIT_RUN + 1
+    sequences = Sequences((first + tokens,), group, head_dim=head_dim)
+    [whole] = sequences.attend([(0, first, tokens)], backend)
+    assert not planned([first], [tokens], tokens)[0].stride.any()
+    for skipped, size in [(0, 1), (1, 12), (10, 1), (11, 1), (tokens - 2, 2)]:
+        assert planned([first + skipped], [size], tokens)[0].stride.all()
+        [chunk] = sequences.attend([(0, first + skipped, size)], backend, tokens=tokens)
         np.testing.assert_array_equal(chunk, whole[skipped : skipped + size])
     assert np.isfinite(whole).all()
 
@@ -161,25 +171,40 @@ def test_a_full_step_has_the_bits_of_its_runs_alone(backend):
     assert np.isfinite(prompt).all()
 
 
-def planned(first, size, tokens):
-    batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
-    tables = jax.jit(work.plan, static_argnums=(1, 2, 3))(batch, tokens, 32, 8)
-    items, merges = (np.asarray(table)[:-1, : table[-1, 0]] for table in tables)
-    return work.Items(*items), work.Merges(*merges)
-
-
 def test_plan_splits_a_long_decode_but_no_prompt():
     items, merges = planned(first=[0, 16 * KV_SPLIT], size=[2 * KV_SPLIT, 1], tokens=2048)
-    assert (items.slot[items.row == 0] == -1).all()
-    assert items.slot[items.row == 1].tolist() == list(range(17))
+    assert not items.stride[items.row == 0].any()
+    assert np.sum(items.row == 1) > 1
     assert (merges.token.tolist(), merges.segments.tolist()) == ([2 * KV_SPLIT], [17])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_plan_gives_each_token_its_keys_once(seed):
+    rng = np.random.default_rng(seed)
+    first, size = rng.lognormal(7, 2, 12).astype(int), rng.choice([0, 1, 1, 3, 40, 80], 12)
+    items, merges = planned(first, size, tokens=1024)
+    ranges = [[] for _ in range(size.sum())]
+    for item in map(work.Items._make, np.transpose(items)):
+        for token_ranges in ranges[item.token : item.token + item.size]:
+            token_ranges.append((item.start, item.stop))
+    positions = np.concatenate([np.arange(n) + at for at, n in zip(first, size, strict=True)])
+    for token, position in enumerate(positions):
+        starts, stops = zip(*sorted(ranges[token]), strict=True)
+        assert starts == (0, *stops[:-1]) and stops[-1] > position
+        assert (token in merges.token) == (len(starts) > 1)
+    slots = [
+        merge.slot + segment * merge.stride
+        for merge in map(work.Merges._make, np.transpose(merges))
+        for segment in range(merge.segments)
+    ]
+    assert len(set(slots)) == len(slots)
 
 
 def test_plan_stops_splitting_when_the_scratch_is_full():
     length = work.SLOTS // 8 * KV_SPLIT
     items, merges = planned(first=[length - 3] * 4, size=[3] * 4, tokens=16)
     assert merges.token.tolist() == list(range(6))
-    assert (items.slot + items.size).max() <= work.SLOTS
+    assert (merges.slot + (merges.segments - 1) * merges.stride).max() < work.SLOTS
     assert np.bincount(items.row, items.stop - items.start).tolist() == [length] * 4
 
 

@@ -5,8 +5,11 @@ from typing import Any
 from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels.attention import pallas, portable
+from fnllm_kernels.attention.work import KV_SPLIT
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena, Ragged, Tables
+
+__all__ = ["KV_SPLIT", "paged_attention", "plan_attention"]
 
 
 def plan_attention(

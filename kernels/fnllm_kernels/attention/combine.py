@@ -12,7 +12,7 @@ from jaxtyping import Array, BFloat16, Int32
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online
 from fnllm_kernels.attention.attend import Results
-from fnllm_kernels.attention.device import Ref, load, share_out, store
+from fnllm_kernels.attention.device import Ref, load, share_out, store, workers
 from fnllm_kernels.attention.online import Segment, Softmax
 from fnllm_kernels.attention.work import Merges
 from fnllm_kernels.backend import Backend
@@ -22,18 +22,17 @@ WORKERS = 8 * mosaic.MULTIPROCESSORS
 
 
 def combine(
-    results: Results, merges: Int32[Array, "fields merges"], backend: Backend
+    results: Results, merges: Int32[Array, "merges fields"], backend: Backend
 ) -> BFloat16[Array, "tokens kv_heads group head_dim"]:
     """Completes `results.out` in place."""
     _, kv_heads, group, _ = results.out.shape
     out = jax.new_ref(results.out)
-    workers = min(merges.shape[1] * kv_heads * group, WORKERS)
     mosaic.launch(
         functools.partial(_body, out, backend=backend),
         name="paged_attention_combine",
         backend=backend,
         out_type=(),
-        grid={"worker": 3 if backend is Backend.INTERPRET else workers},
+        grid=workers(min(len(merges) * kv_heads * group, WORKERS), backend),
         approx_math=True,
     )(results.means, results.log_masses, merges)
     return jax.freeze(out)
@@ -48,9 +47,9 @@ def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backen
         kv_head, member = lax.div(head, group), lax.rem(head, group)
 
         def read(index: Array) -> Segment:
-            slot = merge.slot + jnp.minimum(index, merge.segments - 1) * merge.size
-            log_mass = log_masses[slot, kv_head, merge.index * group + member]
-            mean = load(means.at[slot + merge.index, kv_head, member], layout)
+            slot = merge.slot + jnp.minimum(index, merge.segments - 1) * merge.stride
+            log_mass = log_masses[slot - merge.place, kv_head, merge.place * group + member]
+            mean = load(means.at[slot, kv_head, member], layout)
             return Segment(jnp.where(index < merge.segments, log_mass, online.NOTHING), mean)
 
         def fold(step: Array, total: Softmax) -> Softmax:

@@ -9,19 +9,28 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from fnllm_kernels.backend import Backend
+
 Ref = Any
 
 
-def share_out(table: Ref, copies: int, visit: Callable[..., None]) -> None:
-    """Calls `visit(copy, *fields)` for `copies` of each real column, in turns over "worker"."""
-    worker, workers = lax.axis_index("worker"), lax.axis_size("worker")
-    fields = table.shape[0] - 1
+def workers(wanted: int, backend: Backend) -> dict[str, int]:
+    """A grid for `share_out`. Any size gives one result, and the interpreter pays for idle ones."""
+    return {"worker": min(wanted, 3) if backend is Backend.INTERPRET else wanted}
 
-    @pl.loop(0, lax.div(table[fields, 0] * copies - worker + workers - 1, workers))
+
+def share_out(table: Ref, copies: int, visit: Callable[..., None]) -> None:
+    """The workers take turns to call `visit(copy, *fields)`, `copies` times for each real row."""
+    worker, stride = lax.axis_index("worker"), lax.axis_size("worker")
+    fields = table.shape[1] - 1
+    # Every row has the count. Reading it from this one brings the first fields into the cache.
+    tasks = table[lax.div(worker, copies), fields] * copies
+
+    @pl.loop(0, pl.cdiv(tasks - worker, stride))
     def _(turn: Array) -> None:
-        task = turn * workers + worker
-        column = lax.div(task, copies)
-        visit(lax.rem(task, copies), *(table[field, column] for field in range(fields)))
+        task = turn * stride + worker
+        row = lax.div(task, copies)
+        visit(lax.rem(task, copies), *(table[row, field] for field in range(fields)))
 
 
 def load(ref: Ref, layout: Any) -> Array:
@@ -35,4 +44,4 @@ def store(ref: Ref, value: Array) -> None:
     if jax.__version_info__ < (0, 12):
         ref[...] = value
     else:
-        plgpu.store(ref, value, optimized=False)
+        plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined]

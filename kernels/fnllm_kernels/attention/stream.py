@@ -13,7 +13,7 @@ from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.attention.work import Items
 
 KEYS = 64  # In a tile. Changing it changes bits.
-STAGES = 2
+STAGES = 2  # Two thread blocks then fit on a multiprocessor, and fill each other's waits.
 
 
 def stream_buffers(arena_shape: tuple[int, ...]) -> tuple[Any, Any]:
@@ -37,16 +37,9 @@ class Stream(NamedTuple):
     ring: Ref
     arrived: Ref
 
-    def prime(self, twin: "Stream") -> None:
-        """Fills this ring, and that of a stream over the same pages."""
-        tiles = [lax.div(self.item.start, KEYS) + stage for stage in range(STAGES)]
-        for tile, units in [(tile, self._units(tile)) for tile in tiles]:
-            self._fetch(tile, units)
-            twin._fetch(tile, units)
-
     def look_ahead(self, tile: Array) -> list[Array]:
         """What `refill` needs from the page table. Reading it early hides the latency."""
-        return self._units(tile + STAGES)
+        return self.units(tile + STAGES)
 
     def wait(self, tile: Array) -> Ref:
         stage = lax.rem(tile, STAGES)
@@ -55,16 +48,16 @@ class Stream(NamedTuple):
 
     def refill(self, tile: Array, units: list[Array]) -> None:
         """Gives the stage of a tile that has been used to the next tile in line."""
-        self._fetch(tile + STAGES, units)
+        self.fetch(tile + STAGES, units)
 
-    def _units(self, tile: Array) -> list[Array]:
+    def units(self, tile: Array) -> list[Array]:
         # The table is not to be trusted past the last key, so that key's page stands in there.
         page_size = self.arena.shape[-2]
         positions = (tile * KEYS + offset for offset in range(0, KEYS, page_size))
         pages = (lax.div(jnp.minimum(at, self.item.stop - 1), page_size) for at in positions)
         return [self.tables[self.item.row, page] for page in pages]
 
-    def _fetch(self, tile: Array, units: list[Array]) -> None:
+    def fetch(self, tile: Array, units: list[Array]) -> None:
         page_size = self.arena.shape[-2]
         piece = KEYS // len(units)
         stage = lax.rem(tile, STAGES)
@@ -78,3 +71,11 @@ class Stream(NamedTuple):
                     self.ring.at[stage, pl.ds(i * piece, piece)],
                     self.arrived.at[stage],
                 )
+
+
+def prime(keys: Stream, values: Stream) -> None:
+    """Fills the rings of an item's two streams."""
+    tiles = [lax.div(keys.item.start, KEYS) + stage for stage in range(STAGES)]
+    for tile, units in [(tile, keys.units(tile)) for tile in tiles]:
+        keys.fetch(tile, units)
+        values.fetch(tile, units)

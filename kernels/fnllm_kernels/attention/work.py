@@ -10,9 +10,9 @@ from fnllm_kernels.paging import Ragged
 
 ROWS = 64  # The height of a `wgmma`. A row is one query head of one token.
 KV_SPLIT = 512  # The keys in a segment. Changing it changes bits.
-SLOTS = 2048  # Scratch capacity. A slot holds one token's result over one segment.
-WORKERS = 2 * MULTIPROCESSORS
-IMBALANCE = 1
+SLOTS = 4096  # Scratch capacity. A slot holds one token's result over one segment.
+SHARES = 2 * MULTIPROCESSORS  # The thread blocks that run at once.
+LONGEST_SPLIT_RUN = 64  # Longer runs have enough blocks as it is, and many tokens to merge.
 
 
 class Items(NamedTuple):
@@ -24,24 +24,26 @@ class Items(NamedTuple):
     size: Int32[Array, " items"]
     start: Int32[Array, " items"]
     stop: Int32[Array, " items"]
-    slot: Int32[Array, " items"]  # Where a lone segment's results go; -1 if the range is all keys.
+    # If the run is split, the token's result over segment `i` goes to `slot + i * stride`.
+    slot: Int32[Array, " items"]
+    stride: Int32[Array, " items"]  # Zero if it is not.
 
 
 class Merges(NamedTuple):
-    """Each is a token whose segments went to different items."""
+    """Each is a token of a split run."""
 
     token: Int32[Array, " merges"]
-    index: Int32[Array, " merges"]  # Its place in its run.
-    size: Int32[Array, " merges"]  # Of its run, whose segments each take that many slots.
-    slot: Int32[Array, " merges"]  # The run's first.
+    place: Int32[Array, " merges"]  # In its block.
+    slot: Int32[Array, " merges"]
+    stride: Int32[Array, " merges"]
     segments: Int32[Array, " merges"]
 
 
 class Work(NamedTuple):
-    """Tables with a column per item or merge, and a last row that says which are real."""
+    """Tables with a row per item or merge: its fields, and then the number of real rows."""
 
-    items: Int32[Array, "8 items"]
-    merges: Int32[Array, "6 merges"]
+    items: Int32[Array, "items 9"]
+    merges: Int32[Array, "merges 6"]
 
 
 def block_size(tokens: int, group: int) -> int:
@@ -50,47 +52,61 @@ def block_size(tokens: int, group: int) -> int:
 
 
 def plan(batch: Ragged, tokens: int, heads: int, kv_heads: int) -> Work:
-    block = block_size(tokens, heads // kv_heads)
+    """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
+    runs, block = len(batch.size), block_size(tokens, heads // kv_heads)
     end = batch.first + batch.size
-    blocks = -(-batch.size // block)
-    segments = -(-end // KV_SPLIT)
+    blocks, segments = -(-batch.size // block), -(-end // KV_SPLIT)
+    shares = max(1, SHARES // kv_heads)
+    share = jnp.maximum(1, -(-jnp.sum(blocks * segments) // shares))
 
-    # Splitting costs a merge, so it is for short runs that would hold the other workers up.
-    share = jnp.sum(blocks * segments) * kv_heads // WORKERS
-    wanted = (blocks == 1) & (segments > 1) & (segments * IMBALANCE > share)
+    wanted = (segments > share) & (batch.size <= LONGEST_SPLIT_RUN)
     slots = jnp.where(wanted, segments * batch.size, 0)
-    token, slot = _starts(jnp.stack([batch.size, slots]))
+    token, slot = _starts(jnp.stack([batch.size, slots]), priority=jnp.zeros_like(end))
     split = wanted & (slot + slots <= SLOTS)
+    stride = jnp.where(split, batch.size, 0)
+    pieces = jnp.where(split, -(-segments // share), 1)
+    keys = -(-segments // pieces) * KV_SPLIT
 
-    most_blocks = min(tokens, len(end) + tokens // block)
-    run, nth, real = _spread(jnp.where(split, segments, blocks), most_blocks + SLOTS)
-    # A run's last block has the most keys, so it goes first.
-    skipped = jnp.where(split[run], 0, (blocks[run] - 1 - nth) * block)
+    # The longest items go first, so that short ones fill the gaps at the end.
+    capacity = min(tokens, runs + tokens // block) + shares
+    run, nth, total = _spread(blocks * pieces, jnp.minimum(keys, end), capacity)
+    piece, from_last = jnp.divmod(nth, jnp.maximum(blocks, 1)[run])
+    skipped = (blocks[run] - 1 - from_last) * block
     first = batch.first[run] + skipped
     size = jnp.minimum(batch.size[run] - skipped, block)
+    start = piece * keys[run]
+    stop = jnp.where(split[run], jnp.minimum(start + keys[run], end[run]), first + size)
     items = Items(
-        row=batch.row[run],
-        token=token[run] + skipped,
-        first=first,
-        size=size,
-        start=jnp.where(split[run], nth * KV_SPLIT, 0),
-        stop=jnp.where(split[run], jnp.minimum((nth + 1) * KV_SPLIT, end[run]), first + size),
-        slot=jnp.where(split[run], slot[run] + nth * size, -1),
+        batch.row[run],
+        token[run] + skipped,
+        first,
+        size,
+        start,
+        stop,
+        slot[run] + skipped,
+        stride[run],
     )
-    run, nth, merged = _spread(jnp.where(split, batch.size, 0), min(tokens, SLOTS // 2))
-    merges = Merges(token[run] + nth, nth, batch.size[run], slot[run], segments[run])
-    return Work(jnp.stack([*items, real]), jnp.stack([*merges, merged]))
+
+    run, nth, merged = _spread(stride, segments, min(tokens, SLOTS // 2))
+    merges = Merges(token[run] + nth, nth % block, slot[run] + nth, stride[run], segments[run])
+    return Work(jnp.stack([*items, total], axis=1), jnp.stack([*merges, merged], axis=1))
 
 
-def _starts(counts: Int32[Array, "*batch runs"]) -> Int32[Array, "*batch runs"]:
-    """Exclusive prefix sums, as one fusion where `cumsum` takes several."""
-    run = jnp.arange(counts.shape[-1])
-    return jnp.where(run < run[:, None], counts[..., None, :], 0).sum(axis=-1)
+def _starts(
+    counts: Int32[Array, "*batch runs"], priority: Int32[Array, " runs"]
+) -> Int32[Array, "*batch runs"]:
+    """Exclusive prefix sums by falling priority: one fusion, where sort and cumsum take many."""
+    run = jnp.arange(len(priority))
+    ahead = priority + (run < run[:, None]) > priority[:, None]
+    return jnp.where(ahead, counts[..., None, :], 0).sum(axis=-1)
 
 
-def _spread(counts: Int32[Array, " runs"], capacity: int) -> tuple[Array, Array, Array]:
+def _spread(
+    counts: Int32[Array, " runs"], priority: Int32[Array, " runs"], capacity: int
+) -> tuple[Array, Array, Array]:
     """Lists each run `counts` times. Per entry: its run, its rank there, and the list's length."""
-    starts = _starts(counts)
+    starts = _starts(counts, priority)
     entry = jnp.arange(capacity)
-    run = jnp.sum(starts <= entry[:, None], axis=1) - 1
-    return run, entry - starts[run], jnp.full(capacity, starts[-1] + counts[-1])
+    owns = (starts <= entry[:, None]) & (entry[:, None] < starts + counts)
+    run = jnp.where(owns, jnp.arange(len(counts)), 0).sum(axis=1)
+    return run, entry - starts[run], jnp.full(capacity, counts.sum())
