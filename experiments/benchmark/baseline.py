@@ -19,6 +19,7 @@ from torch.nn import functional
 PAGE_SIZE = 64
 EPS = 1e-6
 ROPE_BASE = 1e6
+MIN_ROWS = 8  # For a single row of some shapes, cuBLAS picks a kernel that takes twice as long.
 WORKSPACE_BYTES = 256 << 20
 
 
@@ -83,7 +84,9 @@ def _make_step(
     """A step that feeds its tokens to the next one, always at the same position."""
     pages, _, kv_heads, _, head_dim = layers[0].cache.shape
     table = torch.randperm(pages).view(batch, -1)
-    attend = _plan_attention(table, context, layers[0].out.shape[1] // head_dim, kv_heads, head_dim)
+    heads = layers[0].out.shape[1] // head_dim
+    attend = _plan_attention(table, context, heads, kv_heads, head_dim)
+    attended = torch.zeros(max(batch, MIN_ROWS), heads, head_dim, dtype=torch.bfloat16)
     tokens = torch.randint(len(embedding), (batch,))
     positions = torch.full((batch,), context - 1)
     slots = table[:, -1].contiguous(), positions % PAGE_SIZE
@@ -96,7 +99,8 @@ def _make_step(
             residual, x = _add_rms_norm(residual, update, layer.attention_scale)
             qkv = functional.linear(x, layer.qkv).view(batch, -1, head_dim)
             q = _rotate_and_store(qkv, layer.head_scale, cos_sin, layer.cache, *slots)
-            update = functional.linear(attend(q, layer.cache).flatten(1), layer.out)
+            attend(q, layer.cache, out=attended[:batch])
+            update = functional.linear(attended.flatten(1), layer.out)[:batch]
             residual, x = _add_rms_norm(residual, update, layer.ffn_scale)
             update = functional.linear(_swiglu(functional.linear(x, layer.gate_up)), layer.down)
         _, x = _add_rms_norm(residual, update, final_scale)
@@ -107,7 +111,7 @@ def _make_step(
 
 def _plan_attention(
     table: Int64[Tensor, "batch pages"], context: int, heads: int, kv_heads: int, head_dim: int
-) -> Callable[[Tensor, Tensor], Tensor]:
+) -> Callable[..., Tensor]:
     batch, pages = table.shape
     workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8)
     starts = torch.arange(batch + 1, dtype=torch.int32) * pages

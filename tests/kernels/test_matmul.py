@@ -73,22 +73,24 @@ def test_a_row_ignores_the_token_count_and_its_place(backend, kind):
         assert_same_bits(run(kind, backend, x[-tokens:], weight, bias), whole[-tokens:])
 
 
-def test_a_block_takes_several_tiles_in_turn(backend):
+@pytest.mark.parametrize(
+    "tiles",
+    [
+        Tiles(tokens=8, warpgroups=1, depth=256, stages=2, blocks=5),
+        Tiles(tokens=16, warpgroups=2, depth=64, stages=3, blocks=4),
+        Tiles(tokens=64, warpgroups=1, depth=128, stages=5, blocks=3),
+        Tiles(tokens=256, warpgroups=2, depth=64, stages=4, blocks=1),
+    ],
+)
+def test_any_tiles_give_the_same_product(backend, tiles):
     if backend is Backend.PORTABLE:
         pytest.skip("only the Pallas version has tiles")
-    x, (weight, _) = normal(0, 40, 256), weights("float32", 256, 256)
-    tiles = Tiles(tokens=16, warpgroups=2, depth=64, stages=3, blocks=4)
-    out = kernel.product(
-        x,
-        weight,
-        None,
-        parts=1,
-        combine=lambda sums: sums,
-        dtype=jnp.float32,
-        tiles=tiles,
-        backend=backend,
-    )
-    assert_rounds_from(out, reference("float32", x, weight, None))
+    x, (weight, bias) = normal(0, 72, 256), weights("float32", 256, 256)
+    plain = {"parts": 1, "combine": lambda sums: sums, "dtype": jnp.float32}
+    out = kernel.product(x, weight, bias, **plain, tiles=tiles, backend=backend)
+    assert_rounds_from(out, reference("float32", x, weight, bias))
+    if backend is Backend.PALLAS:
+        assert_same_bits(out, run("float32", backend, x, weight, bias))
 
 
 def test_extreme_gates_saturate(backend):

@@ -20,7 +20,6 @@ from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul.tiles import ROWS, Tiles
 
-PREFETCH_INPUTS = 1024  # How much of its first weights a block asks for before its inputs exist.
 STORE_TOKENS = 64
 
 Index = Int32[Array, ""]
@@ -54,26 +53,20 @@ def product(
     def body(x: Any, weight: Any, bias: Any, out: Any, ring: Ring, staging: Any) -> None:
         warpgroup = lax.axis_index("warpgroup")
 
-        @pl.when(warpgroup == tiles.warpgroups)
-        def _() -> None:
-            _prefetch(weight, walk)
-            mosaic.await_inputs(backend)
-            pl.loop(0, walk.turns())(lambda turn: _fill(ring, x, weight, walk, turn))
+        def fill(turn: Index) -> None:
+            _fill(ring, x, weight, walk, turn)
 
-        @pl.when(warpgroup < tiles.warpgroups)
-        def _() -> None:
-            mosaic.await_inputs(backend)
+        def compute(turn: Index) -> None:
+            token, first_row = walk.corner(turn)
+            row = first_row + warpgroup * ROWS
+            sums = _multiply(ring, walk, turn, warpgroup)
+            if bias is not None:
+                sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
+            _store(combine(*sums).astype(dtype), staging.at[warpgroup], out, token, row)
 
-            @pl.loop(0, walk.turns())
-            def _(turn: Index) -> None:
-                token, row = walk.corner(turn)
-                row += warpgroup * ROWS
-                sums = _multiply(ring, walk, turn, warpgroup)
-                if bias is not None:
-                    sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
-                _store(combine(*sums).astype(dtype), staging.at[warpgroup], out, token, row)
-
-            plgpu.wait_smem_to_gmem(0)
+        each_turn = pl.loop(0, walk.turns())
+        lax.cond(warpgroup < tiles.warpgroups, lambda: each_turn(compute), lambda: each_turn(fill))
+        plgpu.wait_smem_to_gmem(0)
 
     staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
     return mosaic.launch(
@@ -116,7 +109,7 @@ class Walk:
         left = self.grid[0] * self.grid[1] - lax.axis_index("block")
         return lax.div(left + self.tiles.blocks - 1, self.tiles.blocks)
 
-    def corner(self, turn: Index | int) -> tuple[Index, Index]:
+    def corner(self, turn: Index) -> tuple[Index, Index]:
         """A tile's first token and output. Tiles that run together are close, to share the L2."""
         index = turn * self.tiles.blocks + lax.axis_index("block")
         down, across = plgpu.planar_snake(index, self.grid, 0, min(8, self.grid[0]))
@@ -134,14 +127,6 @@ def _ring(tiles: Tiles, parts: int) -> Ring:
         filled=plgpu.Barrier(num_arrivals=1 + parts, num_barriers=tiles.stages),
         emptied=plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=tiles.stages),
     )
-
-
-def _prefetch(weight: Any, walk: Walk) -> None:
-    _, row = walk.corner(0)
-    for first in range(0, weight.shape[0], walk.outputs):
-        for start in range(0, min(walk.inputs, PREFETCH_INPUTS), 256):
-            columns = pl.ds(start, min(256, walk.inputs - start))
-            plgpu.async_prefetch(weight.at[pl.ds(first + row, walk.rows), columns])
 
 
 def _fill(ring: Ring, x: Any, weight: Any, walk: Walk, turn: Index) -> None:
@@ -189,10 +174,9 @@ def _multiply(ring: Ring, walk: Walk, turn: Index, warpgroup: Index) -> list[Acc
 
 
 def _add_bias(sums: Accumulator, bias: Any, row: Index) -> Accumulator:
-    column = lanes.load(bias.at[pl.ds(row, ROWS)], plgpu.Layout.WGMMA.reduce(1))
-    return sums + plgpu.layout_cast(
-        lax.broadcast_in_dim(column, sums.shape, [0]), plgpu.Layout.WGMMA
-    )
+    layout = plgpu.Layout.WGMMA
+    column = lanes.load(bias.at[pl.ds(row, ROWS)], layout.reduce(1))
+    return sums + plgpu.layout_cast(lax.broadcast_in_dim(column, sums.shape, [0]), layout)
 
 
 def _store(tile: Array, staging: Any, out: Any, token: Index, row: Index) -> None:

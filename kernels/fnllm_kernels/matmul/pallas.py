@@ -36,10 +36,10 @@ def gated_matmul(
     *,
     backend: Backend,
 ) -> BFloat16[Array, "tokens outputs"]:
-    return _product(x, weight, bias, 2, swiglu, x.dtype, backend)
+    return _product(x, weight, bias, 2, _swiglu, x.dtype, backend)
 
 
-def swiglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
+def _swiglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
     return gate / (1 + jnp.exp(-gate)) * up
 
 

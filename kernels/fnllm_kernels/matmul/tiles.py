@@ -9,7 +9,7 @@ from fnllm_kernels.mosaic import MULTIPROCESSORS
 ROWS = 64  # The weight rows that one warpgroup multiplies at a time.
 MAX_COLUMNS = 256  # What a warpgroup's registers can accumulate for those rows.
 RING_BYTES = 192 * 1024
-STAGE_BYTES = 48 * 1024
+STAGE_BYTES = 36 * 1024  # Deeper stages pay fewer barriers, but the ring needs five or so.
 
 
 class Tiles(NamedTuple):

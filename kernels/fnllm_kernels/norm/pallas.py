@@ -33,7 +33,6 @@ def add_rms_norm(
 
     def body(residual: Any, update: Any, scale: Any, total: Any, normed: Any) -> None:
         token = lax.axis_index("token")
-        mosaic.await_inputs(backend)
         x, gain = load(residual.at[token]) + load(update.at[token]), load(scale)
         lanes.store(total.at[token], x)
         lanes.store(normed.at[token], x * lax.rsqrt((x * x).sum() / width + eps) * gain)

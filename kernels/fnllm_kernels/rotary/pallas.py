@@ -40,11 +40,13 @@ def rotate_and_store(
     heads = all_heads - 2 * kv_heads
     pages = jax.new_ref(arena)
 
-    def body(qkv: Any, qk_scale: Any, cos_sin: Any, where: Any, pages: Any, queries: Any) -> None:
+    def body(
+        qkv: Any, qk_scale: Any, cos_sin: Any, scalars: Any, slots: Any, pages: Any, queries: Any
+    ) -> None:
         token = lax.axis_index("token")
-        mosaic.await_inputs(backend)
         # A store waits for the whole block, so all the loads come first and overlap.
-        layer, unit, offset, live = where[0][0], where[1][token], where[2][token], where[3][0]
+        layer, live = (ref[0] for ref in scalars)
+        unit, offset = (ref[token] for ref in slots)
         q = _load(qkv.at[token, :heads])
         k = _load(qkv.at[token, heads : heads + kv_heads])
         v = _load(qkv.at[token, heads + kv_heads :])
@@ -64,7 +66,7 @@ def rotate_and_store(
         backend=backend,
         out_type=jax.ShapeDtypeStruct((tokens, heads, head_dim), qkv.dtype),
         grid={"token": tokens},
-    )(qkv, qk_scale, cos_sin, (layer[None], unit, offset, live[None]), pages)
+    )(qkv, qk_scale, cos_sin, (layer[None], live[None]), (unit, offset), pages)
     return queries, jax.freeze(pages)
 
 

@@ -65,7 +65,6 @@ def _map_rows(
 
     def body(logits: Any, settings: Any, out: Any) -> None:
         row = lax.axis_index("row")
-        mosaic.await_inputs(backend)
         out[row] = fn(logits.at[row], *(setting[row] for setting in settings))
 
     out_type = jax.ShapeDtypeStruct((rows,), jnp.float32)
