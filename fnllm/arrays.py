@@ -49,12 +49,16 @@ def first(mask: Bool[Array, " n"]) -> Int:
 
 
 def locate(
-    sizes: Int32[Array, " groups"], items: Int32[Array, " n"]
+    sizes: Int32[Array, " groups"], n: int, start: ArrayLike = 0
 ) -> tuple[Int32[Array, " n"], Int32[Array, " n"]]:
-    """With groups laid end to end: each item's group (`groups` past the end), and place in it."""
+    """With groups laid end to end: the group of `n` items from `start` on, and their places in it.
+
+    Items past the end get the group `groups`.
+    """
     starts = before(sizes)
-    group = count(items[:, None] >= starts + sizes, axis=1)
-    return group, items - starts[group]
+    ends = zeros(n).at[jnp.maximum(starts + sizes - start, 0)].add(1, mode="drop")
+    group = jnp.cumsum(ends, dtype=jnp.int32)
+    return group, start + arange(n) - starts[group]
 
 
 def pick(tree: State, index: ArrayLike) -> State:
@@ -72,8 +76,13 @@ def assign(table: State, index: Any, /, **values: ArrayLike) -> State:
     return table._replace(**updated)  # type: ignore[attr-defined]
 
 
+def when(condition: Bool[Array, ""], fn: Callable[[State], State], state: State) -> State:
+    """`fn(state)` if `condition` holds. A loop updates arrays in place; `cond` copies them."""
+    return lax.fori_loop(0, count(condition), lambda _, carry: fn(carry), state)
+
+
 def for_each(mask: Bool[Array, " n"], fn: Callable[[Int, State], State], state: State) -> State:
-    """Folds `fn` over the indices where `mask` holds. It costs next to nothing if there are none."""
+    """Folds `fn` over the indices where `mask` holds. With none, it costs next to nothing."""
 
     def visit(_: Int, carry: tuple[Int, State]) -> tuple[Int, State]:
         index = first(mask & (arange(len(mask)) > carry[0]))
@@ -85,6 +94,6 @@ def for_each(mask: Bool[Array, " n"], fn: Callable[[Int, State], State], state: 
 def in_chunks(
     total: Int, size: int, fn: Callable[[Int32[Array, " size"], State], State], state: State
 ) -> State:
-    """Folds `fn` over `range(total)`, `size` indices at a time. The last chunk runs past the end."""
+    """Folds `fn` over `range(total)`, `size` indices at a time. The last chunk overhangs."""
     chunks = ceil_div(total, size)
     return lax.fori_loop(0, chunks, lambda i, carry: fn(i * size + arange(size), carry), state)

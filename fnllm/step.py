@@ -28,13 +28,14 @@ from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler import arrivals
 from fnllm.scheduler import control as control_state
 from fnllm.scheduler.control import Control, SchedulerConfig
-from fnllm.scheduler.decisions import Decisions
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason
 from fnllm.scheduler.events import Events
+from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.scheduler.policies import POLICIES, Policy
 from fnllm.scheduler.schedule import commit, schedule
 from fnllm_kernels import Backend
 
-__all__ = ["Events", "Output", "arrive", "configure", "init", "step"]
+__all__ = ["Events", "Ledger", "Output", "Reason", "arrive", "configure", "init", "step"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +77,14 @@ def step(
         empty = jnp.full((config.scheduler.rows, *column.shape[1:]), fill, column.dtype)
         return empty.at[plan.batch.row].set(column, mode="drop")
 
-    token, finish = by_row(sampled.progress.token, -1), by_row(sampled.progress.finish)
-    logprobs = map(by_row, (sampled.logprob, sampled.top_ids, sampled.top_logprobs))
-    return State(control, device), Output(token, finish, *logprobs, decisions)  # type: ignore[call-arg]
+    return State(control, device), Output(
+        token=by_row(sampled.progress.token, NO_TOKEN),
+        finish=by_row(sampled.progress.finish),
+        logprob=by_row(sampled.logprob),
+        top_ids=by_row(sampled.top_ids),
+        top_logprobs=by_row(sampled.top_logprobs),
+        decisions=decisions,
+    )
 
 
 def init(config: Config) -> State:
@@ -133,7 +139,7 @@ def arrive(
     rows: Sequence[int] | None = None,
     eos_token_ids: Sequence[int] = (),
 ) -> Events:
-    """The event that puts prompts into `rows`, by default 0, 1, and so on. Call it outside `jit`."""
+    """The event that puts prompts into `rows`, by default 0, 1, 2... Call it outside `jit`."""
     sizes, vocab = config.scheduler, config.device.model.vocab_size
     each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
     rows = range(len(prompts)) if rows is None else rows

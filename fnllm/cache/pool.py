@@ -62,12 +62,10 @@ def is_held(pool: Pool, pages: Int32[Array, " n"]) -> Bool[Array, " n"]:
 
 def attach(pool: Pool, row: Int, pages: Int32[Array, " max_pages"]) -> Pool:
     """Gives cached pages, followed by `NOWHERE`, to a row that holds none."""
-    real = pages != NOWHERE
-    return assign(pool, row, table=pages, held=count(real))._replace(
-        holders=pool.holders.at[pages].add(1, mode="drop"),
-        num_idle=pool.num_idle - count(real & ~is_held(pool, pages)),
-        victims=ranking.drop(pool.victims, pages),
-    )
+    real, holders = pages != NOWHERE, pool.holders.at[pages].add(1, mode="drop")
+    num_idle = pool.num_idle - count(real & (holders[pages] == 1))
+    pool = assign(pool, row, table=pages, held=count(real))
+    return pool._replace(holders=holders, num_idle=num_idle)
 
 
 def extend(
@@ -78,12 +76,13 @@ def extend(
     `rows` ends in `NOWHERE`s, and `available` must cover the rest. Returns the new pages, and those
     of them that were evicted.
     """
-    i, wanted = arange(len(rows)), count(rows != NOWHERE)
+    # The minimum orders this after earlier reads of `holders`, which spares XLA a copy of it.
+    i, wanted = arange(len(rows)), jnp.minimum(count(rows != NOWHERE), pool.available)
     popped = jnp.minimum(wanted, pool.num_free)
     victims, evicted = ranking.take(
         pool.victims,
         functools.partial(eviction.score, pool.eviction_state),
-        lambda: pool.prefixes.cached & (pool.holders == 0),
+        lambda pages: index.is_cached(pool.prefixes, pages) & ~is_held(pool, pages),
         wanted - popped,
         len(rows),
     )

@@ -5,68 +5,63 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, before, count, only, zeros
+from fnllm.arrays import NOWHERE, Int, arange, before, count, only, zeros
 
 Score = Callable[[Int32[Array, " n"]], Array]
+IsIdle = Callable[[Int32[Array, " n"]], Bool[Array, " n"]]
 
-QUEUED_SHARE = 32  # One ranking serves this share of the pool: 1 in 32 pages.
+LONGEST_QUEUE = 4096
+
+
+class Queue(NamedTuple):
+    pages: Int32[Array, " length"]  # Lowest score first.
+    uses: Int32[Array, " length"]  # Of each page, when it was ranked.
+    head: Int
+    last: Int  # Its last page. Every idle page outside the queue scores at least as high.
 
 
 class Ranking(NamedTuple):
-    queue: Int32[Array, " length"]  # Lowest score first.
-    head: Int
-    valid: Bool[Array, " pages"]  # Queued, and not used since.
-    last: Int  # The queue's last page. Every idle page outside the queue scores at least as high.
+    queue: Queue
+    uses: Int32[Array, " pages"]  # An entry is stale once its page has been used again.
 
 
 def empty(pages: int, most_per_take: int) -> Ranking:
-    length = min(pages, max(2 * most_per_take, pages // QUEUED_SHARE))
-    return Ranking(zeros(length) + NOWHERE, zeros(), jnp.zeros(pages, bool), zeros())
+    length = min(pages, max(most_per_take, LONGEST_QUEUE))
+    return Ranking(Queue(zeros(length) + NOWHERE, zeros(length), zeros(), zeros()), zeros(pages))
 
 
 def take(
-    ranking: Ranking,
-    score: Score,
-    idle: Callable[[], Bool[Array, " pages"]],
-    wanted: Int,
-    size: int,
+    ranking: Ranking, score: Score, is_idle: IsIdle, wanted: Int, size: int
 ) -> tuple[Ranking, Int32[Array, " size"]]:
     """The `wanted` idle pages with the lowest scores, then `NOWHERE`. That many must be idle."""
 
-    def window(ranking: Ranking) -> Int32[Array, " window"]:
+    def window(queue: Queue) -> Int32[Array, " window"]:
         # Wider than a take, so that a few stale entries force no new ranking.
-        places = ranking.head + arange(size + 64)
-        pages = ranking.queue.at[places].get(mode="fill", fill_value=NOWHERE)
-        return only(ranking.valid.at[pages].get(mode="fill", fill_value=False), pages)
+        places = queue.head + arange(size + 64)
+        pages = queue.pages.at[places].get(mode="fill", fill_value=NOWHERE)
+        return only(is_idle(pages) & (ranking.uses[pages] == queue.uses[places]), pages)
 
-    # A loop of no trips or one works in place, where `cond` would copy.
-    short = count(window(ranking) != NOWHERE) < wanted
-    ranking = lax.fori_loop(0, count(short), lambda _, old: _rank(old, score, idle()), ranking)
+    def rank() -> Queue:
+        every = arange(len(ranking.uses))
+        # Whatever a policy returns, an idle page ranks ahead of one that is held.
+        urgency = jnp.where(is_idle(every), -jnp.nan_to_num(score(every).astype("f")), -jnp.inf)
+        _, pages = lax.top_k(urgency, len(ranking.queue.pages))
+        idle = is_idle(pages)
+        return Queue(only(idle, pages), ranking.uses[pages], zeros(), pages[count(idle) - 1])
 
-    pages = window(ranking)
+    short = count(window(ranking.queue) != NOWHERE) < wanted
+    queue = lax.cond(short, rank, lambda: ranking.queue)
+    pages = window(queue)
     ahead = before(pages != NOWHERE)
     victims = (zeros(size) + NOWHERE).at[only(ahead < wanted, ahead)].min(pages, mode="drop")
-    return drop(ranking, victims)._replace(head=ranking.head + count(ahead < wanted)), victims
-
-
-def drop(ranking: Ranking, pages: Int32[Array, " n"]) -> Ranking:
-    return assign(ranking, pages, valid=False)
+    return Ranking(queue._replace(head=queue.head + count(ahead < wanted)), ranking.uses), victims
 
 
 def rescored(ranking: Ranking, score: Score, pages: Int32[Array, " n"]) -> Ranking:
-    """Takes note of new scores. One that belongs inside the queue empties it; under LRU none does."""
-    jumps = jnp.any((pages != NOWHERE) & (score(pages) <= score(ranking.last[None])))
-    return drop(ranking, pages)._replace(head=jnp.where(jumps, len(ranking.queue), ranking.head))
-
-
-def _rank(old: Ranking, score: Score, idle: Bool[Array, " pages"]) -> Ranking:
-    largest = jnp.finfo(jnp.float32).max
-    scores: Float32[Array, " pages"] = score(arange(len(idle))).astype(jnp.float32)
-    # Whatever a policy returns, an idle page ranks ahead of one that is held.
-    urgency = jnp.where(idle, -jnp.nan_to_num(scores, nan=largest), -jnp.inf)
-    _, pages = lax.top_k(urgency, len(old.queue))
-    queue = only(idle[pages], pages)
-    valid = jnp.zeros_like(idle).at[queue].set(True, mode="drop")
-    return Ranking(queue, zeros(), valid, pages[count(idle[pages]) - 1])
+    """Notes new scores. One that belongs inside the queue empties it; under LRU that is rare."""
+    queue = ranking.queue
+    jumps = jnp.any((pages != NOWHERE) & (score(pages) <= score(queue.last[None])))
+    head = jnp.where(jumps, len(queue.pages), queue.head)
+    return Ranking(queue._replace(head=head), ranking.uses.at[pages].add(1, mode="drop"))

@@ -22,7 +22,7 @@ def plan(
     context_length: int,
     max_model_len: int | None,
 ) -> Sizing:
-    """The tightest limit decides. An unset `max_model_len` is lowered to what one request can use."""
+    """The tightest limit decides. An unset `max_model_len` is lowered to what fits."""
     bound_by = min(limits, key=limits.__getitem__)
     pages = max(limits[bound_by], 0) // page_bytes
     fits, quota = pages * page_size, f"the KV cache ({limits[bound_by]} bytes, from {bound_by})"

@@ -74,7 +74,7 @@ def sample(
 ) -> tuple[Device, Sampled]:
     """Appends a token to each row that is computed to its end, and finds those that finish.
 
-    `plain` promises that every row's options pass `rules.is_plain`. It saves work and changes no bit.
+    `plain` promises that every row's options pass `rules.is_plain`. It changes no bit.
     """
     sequences, runs = device.sequences, hidden.runs
 

@@ -76,7 +76,7 @@ def enrol(device: Device, new: Arrivals) -> Device:
     """Stores the prompts and sampling rules of new requests."""
     real = arange(len(new.row)) < new.total
     row = only(real, new.row)
-    owner, position = locate(real * new.length, arange(len(new.tokens)))
+    owner, position = locate(real * new.length, len(new.tokens))
     place = only(owner < len(row), row[owner]), position
     sequences = assign(device.sequences, place, tokens=new.tokens)
     return device._replace(
@@ -91,7 +91,7 @@ def move(device: Device, moves: Moves) -> Device:
     def start(i: Int, state: tuple[Sequences, tuple[Tables, ...]]) -> tuple[Sequences, tuple]:
         sequences, tables = state
         row, length, width = moves.row[i], moves.length[i], tables[0].shape[1]
-        units = lax.dynamic_slice_in_dim(moves.units, moves.first_page[i], width, axis=1)
+        units = lax.dynamic_slice_in_dim(moves.units, moves.at[i], width, axis=1)
         seen = _seen(sequences, row, length)
         return (
             assign(

@@ -33,7 +33,7 @@ def _dtype(name: str, value: Any) -> str:
 
 
 def _plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
-    """Accepts an instance, a built-in's name, or the `module:name` of an instance or its factory."""
+    """Accepts an instance, a built-in's name, or the `module:name` of an instance or factory."""
 
     def check(name: str, value: Any) -> Any:
         found = built_in.get(value, value) if isinstance(value, str) else value

@@ -64,7 +64,8 @@ class HostPrograms:
 
         self.init = Program(functools.partial(control_state.init, config), device)
         control, clock = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
-        news = Events(None, jax.ShapeDtypeStruct((config.rows,), bool), encode(config, [], ()))
+        cancelled: Any = jax.ShapeDtypeStruct((config.rows,), bool)
+        news = Events(None, cancelled, encode(config, [], ()))
         receive = functools.partial(events.receive, config)
         self.receive = Program(receive, device, control, news, donate=0)
         self.schedule = Program(plan_step, device, control, clock, donate=0)

@@ -33,7 +33,7 @@ def read_defaults(
     config, path = hub.read_json(folder / "config.json"), folder / "generation_config.json"
     stated = hub.read_json(path) if path.exists() else {}
     sources = stated, config, config.get("text_config") or {}
-    eos = next((x["eos_token_id"] for x in sources if x.get("eos_token_id") is not None), [])
+    eos: Any = next((x["eos_token_id"] for x in sources if x.get("eos_token_id") is not None), [])
     eos = eos if isinstance(eos, list) else [eos]
     own = getattr(tokenizer, "eos_token_id", None)
     eos = [*eos, own] if own in range(vocab_size) and own not in eos else eos

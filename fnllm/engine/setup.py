@@ -29,7 +29,7 @@ def on_cpu() -> bool:
 
 def use_compile_cache() -> None:
     """Gives JAX's persistent cache a folder, unless the user has."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "fnllm"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

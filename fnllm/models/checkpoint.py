@@ -31,7 +31,7 @@ def load(name: hub.ModelName, dtype: DTypeLike | None = None) -> tuple[Model, We
         model = dataclasses.replace(model, tied_head=False)
     shapes = weight_shapes(model, default_dtype() if dtype is None else dtype)
     sources = families.sources(model)
-    _check(tensors, jax.tree.structure(shapes).flatten_up_to(sources))
+    _check(tensors, jax.tree.leaves(sources))
     return model, jax.tree.map(lambda like, source: _read(tensors, source, like), shapes, sources)
 
 
@@ -62,10 +62,10 @@ def _list_tensors(folder: Path) -> Tensors:
     """Only the files that transformers would read count, so a stray one changes nothing."""
     files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
     if not files[0].exists() and index.exists():
-        shards = hub.read_json(index).get("weight_map")
+        listing = hub.read_json(index)
         with blame(f"{index} has no usable weight_map"):
-            files = [folder / shard for shard in sorted(set(dict.values(shards)))]  # type: ignore[arg-type]
-    tensors = {}
+            files = [folder / shard for shard in sorted(set(listing["weight_map"].values()))]
+    tensors: Tensors = {}
     for file in files:
         with blame(f"cannot read {file}"), safetensors.safe_open(file, "np") as opened:
             tensors |= {_PREFIXES.sub("", name): (file, name) for name in opened.keys()}  # noqa: SIM118
@@ -77,7 +77,8 @@ def _has_own_head(tensors: Tensors) -> bool:
     names = "lm_head.weight", "embed_tokens.weight"
     if not all(name in tensors for name in names):
         return False
-    return not np.array_equal(*(_tensor(*tensors[name]) for name in names))
+    head, embedding = (_tensor(*tensors[name]) for name in names)
+    return not np.array_equal(head, embedding)
 
 
 def _check(tensors: Tensors, sources: list[families.Source]) -> None:

@@ -1,7 +1,8 @@
 """A family maps a Hugging Face config and tensor names to a `Model` and its weights."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from fnllm.errors import InputError
 from fnllm.models import rope
@@ -10,7 +11,8 @@ from fnllm.models.spec import Attention, GatedMlp, Layer, Model, Weights
 Config = Any  # A `transformers.PreTrainedConfig`, which has filled in the family's defaults.
 
 
-class Source(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Source:
     """The tensors that are laid end to end to make one weight: each one's name and shape."""
 
     shapes: dict[str, tuple[int, ...]]

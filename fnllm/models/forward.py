@@ -38,7 +38,7 @@ class _Context(NamedTuple):
 
 
 def spread(runs: Ragged, size: int) -> Tokens:
-    run, place = locate(runs.size, arange(size))
+    run, place = locate(runs.size, size)
     live = count(runs.size)
     position = jnp.where(arange(size) < live, runs.first[run] + place, 0)
     return Tokens(live, run, runs.row[run], position)

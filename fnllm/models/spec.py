@@ -1,6 +1,7 @@
 """A model is a tuple of layer specs and a pytree of weights whose shapes follow from them."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -95,11 +96,10 @@ def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
 
 def random_weights(model: Model, dtype: DTypeLike) -> Weights:
     """The same random weights every time, scaled to keep activations near 1. For benchmarks."""
-    shapes, tree = jax.tree.flatten_with_path(weight_shapes(model, dtype))
-    draw = jax.jit(_draw, static_argnums=(1, 2))
-    return tree.unflatten(
-        draw(seed, like, "norm" in jax.tree_util.keystr(path))
-        for seed, (path, like) in enumerate(shapes)
+    draw, seeds = jax.jit(_draw, static_argnums=(1, 2)), itertools.count()
+    return jax.tree.map_with_path(
+        lambda path, like: draw(next(seeds), like, "norm" in jax.tree_util.keystr(path)),
+        weight_shapes(model, dtype),
     )
 
 

@@ -1,12 +1,12 @@
 """Refusal, preemption and admission. In a steady step, neither loop makes a trip."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, first, only
+from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, first, only, when
 from fnllm.cache import pool
 from fnllm.scheduler import ledgers, reuse
 from fnllm.scheduler.control import Control, SchedulerConfig, Status, view
@@ -144,22 +144,17 @@ def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) 
     admitted = only(fits & ~was_admitted, row)
     rows = assign(control.rows, admitted, status=Status.ADMITTED, admitted=control.serial)
     control = control._replace(rows=rows, serial=control.serial + count(admitted != NOWHERE))
-    control, moves, evicted = _start(config, control, moves, only(starts, row), match)
-    return _Round(
-        control, record_evictions(decisions, evicted), moves, state.pending, state.open & fits
-    )
+    state = state._replace(control=control, decisions=decisions, open=state.open & fits)
+    return when(starts, lambda state: _start(config, state, row, match), state)
 
 
-def _start(
-    config: SchedulerConfig, control: Control, moves: Moves, row: Int, match: reuse.Match
-) -> tuple[Control, Moves, Int32[Array, "pools 1"]]:
-    """Gives a row its cached pages and a copy of the partial one. `NOWHERE` starts nothing."""
-    starts = row != NOWHERE
-    whole, rest = jnp.divmod(match.reused, config.page_size)
-    copies = starts & (rest > 0)
+def _start(config: SchedulerConfig, state: _Round, row: Int, match: reuse.Match) -> _Round:
+    """Gives a row its cached pages, and a copy of the one that matches in part."""
+    control, moves, reused = state.control, state.moves, match.reused
+    whole, copies = reused // config.page_size, reused % config.page_size > 0
 
-    def supply(old: pool.Pool, pages: Array, source: Int) -> tuple[pool.Pool, Array, ...]:  # type: ignore[misc]
-        new = pool.attach(old, row, only(starts, pages))
+    def supply(old: pool.Pool, pages: Array, source: Int) -> tuple[Any, ...]:
+        new = pool.attach(old, row, pages)
         new, copy, evicted = pool.extend(config.eviction, new, only(copies, row)[None], whole[None])
         return new, evicted, new.units[new.table[row]].T, new.units[source], new.units[copy[0]]
 
@@ -167,21 +162,17 @@ def _start(
     pools, evicted, *per_lane = zip(*supplied, strict=True)
     units, source, destination = map(jnp.concatenate, per_lane)
 
-    moves = assign(
-        moves,
-        only(starts, moves.total),
-        row=row,
-        computed=match.reused,
-        length=control.rows.length[row],
-        first_page=moves.pages,
-    )
-    moves = assign(moves, only(copies, moves.copies), source=source, destination=destination)
-    moves = moves._replace(
-        total=moves.total + starts,
+    length = control.rows.length[row]
+    moves = assign(moves, moves.total, row=row, computed=reused, length=length, at=moves.pages)
+    moves = assign(moves, moves.copies, source=source, destination=destination)._replace(
+        total=moves.total + 1,
         units=lax.dynamic_update_slice_in_dim(moves.units, units, moves.pages, axis=1),
-        pages=moves.pages + starts * whole + copies,
+        pages=moves.pages + whole + copies,
         copies=moves.copies + copies,
     )
-    done = match.reused
-    rows = assign(control.rows, row, status=Status.RUNNING, planned=done, computed=done)
-    return control._replace(rows=rows, pools=pools), moves, jnp.stack(evicted)
+    rows = assign(control.rows, row, status=Status.RUNNING, planned=reused, computed=reused)
+    return state._replace(
+        control=control._replace(rows=rows, pools=pools),
+        decisions=record_evictions(state.decisions, jnp.stack(evicted)),
+        moves=moves,
+    )

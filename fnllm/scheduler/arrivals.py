@@ -25,7 +25,7 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
     """Pads to `entries` requests and `capacity` prompt tokens."""
 
     def column(values: Sequence[Any], dtype: type = np.int32, *width: int) -> Any:
-        padded = np.zeros((entries, *width), dtype)
+        padded: Any = np.zeros((entries, *width), dtype)
         padded[: len(values)] = np.reshape(values, (len(values), *width))
         return padded
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, arange, before, ceil_div, count, locate, only, zeros
+from fnllm.arrays import NOWHERE, before, ceil_div, count, locate, only, zeros
 from fnllm.cache import pool
 from fnllm.scheduler.control import Control, SchedulerConfig, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
@@ -46,7 +46,7 @@ def _add_pages(
 ) -> tuple[Control, Decisions, Batch]:
     end = control.rows.planned[row]
     begun = ceil_div(end - size, config.page_size)
-    run, place = locate(ceil_div(end, config.page_size) - begun, arange(config.new_pages))
+    run, place = locate(ceil_div(end, config.page_size) - begun, config.new_pages)
     page_row, page_place = only(run < config.runs, row[run]), begun[run] + place
 
     grown = [pool.extend(config.eviction, old, page_row, page_place) for old in control.pools]

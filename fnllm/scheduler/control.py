@@ -75,7 +75,7 @@ class Rows(NamedTuple):
 
     @property
     def target(self) -> Int32[Array, " rows"]:
-        """How far a row can be computed. A sample in flight counts; the last token is not needed."""
+        """How far a row can be computed. A sample in flight counts; the last token does not."""
         return jnp.minimum(jnp.maximum(self.length, self.planned + 1), self.limit - 1)
 
 

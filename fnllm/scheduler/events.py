@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, assign, before, ceil_div, for_each, in_chunks, only
+from fnllm.arrays import Int, arange, assign, before, ceil_div, count, for_each, in_chunks, only
 from fnllm.cache import keys
 from fnllm.sampling.rules import Rules
 from fnllm.scheduler import reuse
@@ -58,9 +58,11 @@ def receive(config: SchedulerConfig, control: Control, events: Events) -> Contro
 
 def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
     order = arange(len(new.row))
+    # The rows are free by now. Asking orders this after their release, which spares XLA a copy.
+    real = (order < new.total) & (control.rows.status[new.row] == Status.FREE)
     rows = assign(
         control.rows,
-        only(order < new.total, new.row),
+        only(real, new.row),
         status=Status.WAITING,
         arrived=control.serial + order,
         priority=new.priority,
@@ -72,7 +74,7 @@ def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
         scope=new.scope,
         key=new.scope,
     )
-    rows = lax.fori_loop(0, new.total, lambda i, rows: _read_prompt(config, rows, new, i), rows)
+    rows = lax.fori_loop(0, count(real), lambda i, rows: _read_prompt(config, rows, new, i), rows)
     return control._replace(rows=rows, serial=control.serial + new.total)
 
 

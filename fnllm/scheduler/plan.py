@@ -18,7 +18,7 @@ class Moves(NamedTuple):
     row: Int32[Array, " slots"]
     computed: Int32[Array, " slots"]
     length: Int32[Array, " slots"]
-    first_page: Int32[Array, " slots"]  # Where the row's table begins in `units`.
+    at: Int32[Array, " slots"]  # Where the row's table begins in `units`.
     units: Int32[Array, "lanes pages"]
     pages: Int  # Those of `units` in use.
     copies: Int  # Partly matching pages, to be copied in order.
@@ -69,7 +69,7 @@ def no_moves(config: SchedulerConfig) -> Moves:
         row=zeros(slots),
         computed=zeros(slots),
         length=zeros(slots),
-        first_page=zeros(slots),
+        at=zeros(slots),
         # Whole tables are written and read, so the last one needs room to overhang.
         units=zeros(lanes, attachable_pages(config) + config.max_pages),
         pages=zeros(),

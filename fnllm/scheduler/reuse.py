@@ -1,4 +1,4 @@
-"""Between rows and the prefix index: looking a row up, publishing its pages, and letting them go."""
+"""Between rows and the prefix index: looking a row up, publishing its pages, letting them go."""
 
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ def publish(
     rows, sizes = control.rows, stop - start
 
     def offer(items: Int32[Array, " n"], indices: list[index.Index]) -> list[index.Index]:
-        run, place = locate(sizes, items)
+        run, place = locate(sizes, len(items), items[0])
         owner, place = row[run], start[run] + place
         parent, key = _parent(rows, owner, place), rows.page_keys[owner, place]
         tokens = _tokens(config, rows, owner, place, rows.computed[owner])

@@ -1,0 +1,5 @@
+import sys
+
+from fnllm.cli import main
+
+sys.exit(main())

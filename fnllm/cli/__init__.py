@@ -1,0 +1,53 @@
+"""The `fnllm` command. Exit status 0 is success, 1 failed rows, and 2 bad usage or input."""
+
+import logging
+import os
+import sys
+
+from absl import flags
+
+from fnllm.cli import fields, generate
+from fnllm.errors import InputError
+
+COMMANDS = {"generate": generate}
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    if name in ("-h", "--help"):
+        lines = (f"  {key}  {command.SUMMARY}" for key, command in COMMANDS.items())
+        print("usage: fnllm COMMAND [--help] [FLAGS]\n", *lines, sep="\n")
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise InputError(f"the first argument must be a command: {', '.join(COMMANDS)}")
+        return _run(name, rest)
+    except (InputError, flags.Error, OSError) as error:
+        if isinstance(error, BrokenPipeError):
+            # The reader has left, and Python would complain of that once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        print(f"fnllm: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("fnllm: interrupted", file=sys.stderr)
+        return 130
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    command, values = COMMANDS[name], flags.FlagValues()
+    command.define(values)
+    flags.DEFINE_bool("help", False, "Show this.", values, short_name="h")
+    fields.parse(values, arguments)
+    if values.help:
+        print(command.__doc__, fields.describe(values), sep="\n")
+        return 0
+    _quieten_libraries()
+    return command.run(values)
+
+
+def _quieten_libraries() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

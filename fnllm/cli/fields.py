@@ -1,0 +1,73 @@
+"""Flags from the dataclasses that declare options."""
+
+import dataclasses
+import itertools
+import json
+import re
+import textwrap
+from typing import Any
+
+from absl import flags
+
+from fnllm.errors import InputError
+from fnllm.fields import boolean, show
+
+
+def define(values: flags.FlagValues, options: type) -> None:
+    """Flags default to None, which the dataclasses take for their own default."""
+    for field in dataclasses.fields(options):
+        default = field.default
+        help = field.metadata["help"] + (f" Default: {default}." if default else "")
+        if field.metadata["check"] is boolean:
+            flags.DEFINE_bool(field.name, None, help, values)
+        elif default == ():
+            flags.DEFINE_multi_string(field.name, None, f"{help} Repeat it for several.", values)
+        else:
+            flags.DEFINE_string(field.name, None, help, values)
+
+
+def read(values: flags.FlagValues, options: type) -> dict[str, Any]:
+    """The options that were given. A value is JSON, unless its field takes it as text."""
+
+    def value(field: dataclasses.Field, given: Any) -> Any:
+        if isinstance(given, bool) or field.name == "stop" or isinstance(field.default, str):
+            return given
+        return [_literal(x) for x in given] if isinstance(given, list) else _literal(given)
+
+    given = ((field, values[field.name].value) for field in dataclasses.fields(options))
+    return {field.name: value(field, text) for field, text in given if text is not None}
+
+
+def _literal(text: str) -> Any:
+    for parse in int, float, json.loads:
+        try:
+            return parse(text)
+        except (ValueError, RecursionError):
+            continue
+    return text  # The field's own check says what is wrong with it.
+
+
+def parse(values: flags.FlagValues, arguments: list[str]) -> None:
+    """`--max-num-seqs` is `--max_num_seqs`, and `--no-overlap` is `--nooverlap`."""
+    spelled, rest = [], iter(arguments)
+    for argument in rest:
+        if argument.startswith("--"):
+            name, equals, value = argument[2:].partition("=")
+            name = re.sub("^no_", "no", name.replace("-", "_"))
+            argument = f"--{name}{equals}{value}"
+            if not equals and name in values and not values[name].boolean:
+                # Joined to its flag, a value such as `--help` or `--flagfile=x` stays text.
+                argument += "".join(f"={value}" for value in itertools.islice(rest, 1))
+        spelled.append(argument)
+    if extra := values(["fnllm", *spelled])[1:]:
+        raise InputError(f"unexpected argument {show(extra[0])}; flags start with --")
+
+
+def describe(values: flags.FlagValues) -> str:
+    def entry(name: str) -> str:
+        help = textwrap.fill(
+            values[name].help, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+        return f"  --{'[no]' * values[name].boolean}{name}\n{help}"
+
+    return "\n".join(entry(name) for name in values if name == values[name].name)

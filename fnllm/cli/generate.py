@@ -1,0 +1,87 @@
+"""usage: fnllm generate --model M --prompt TEXT [--chat] [--json]
+       fnllm generate --model M --input FILE --output FILE
+
+The input is JSON Lines. A row has `prompt`, `prompt_token_ids` or `messages`, and may have an `id`
+and any sampling field, which beats the flag of that name. Results are appended as they finish; run
+the same command again to resume.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from fnllm.cli import batch, fields, rows
+from fnllm.engine import options
+from fnllm.engine.engine import Engine
+from fnllm.errors import InputError
+from fnllm.sampling.params import SamplingParams
+
+SUMMARY = "Complete one prompt, or a file of them."
+_CHANGE_RESULTS = "dtype", "generation_config", "load_format"
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
+    flags.DEFINE_string("prompt", None, "The text to complete.", values)
+    flags.DEFINE_bool("chat", False, "Send each text prompt as a user's message.", values)
+    flags.DEFINE_bool("json", False, "Print JSON: completions, or a file's counts.", values)
+    flags.DEFINE_string("input", None, "A JSON Lines file of requests.", values)
+    flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
+    fields.define(values, SamplingParams)
+    fields.define(values, options.Options)
+    for alias, name in options.ALIASES.items():
+        flags.DEFINE_alias(alias, name, values)
+
+
+def run(values: flags.FlagValues) -> int:
+    if values.model is None:
+        raise InputError("--model is required")
+    given = [values.prompt is not None, values.input is not None, values.output is not None]
+    if given not in ([True, False, False], [False, True, True]):
+        raise InputError("give either --prompt, or both --input and --output")
+    sampling, engine_options = (
+        fields.read(values, SamplingParams),
+        fields.read(values, options.Options),
+    )
+    params = SamplingParams(**sampling)
+    options.parse(engine_options)  # So that a bad flag fails before any file is touched.
+
+    def start() -> Engine:
+        engine = Engine(values.model, **engine_options)
+        print(f"fnllm: running the {engine.kernels} kernels", file=sys.stderr)
+        return engine
+
+    if values.prompt is not None:
+        with start() as engine:
+            return _complete(
+                engine, rows.as_prompt(values.prompt, values.chat), params, values.json
+            )
+    decisive = {
+        x: engine_options[x] for x in _CHANGE_RESULTS if engine_options.get(x, "auto") != "auto"
+    }
+    reader = rows.Reader(sampling, values.chat, {"model": values.model.rstrip("/"), **decisive})
+    counts = batch.run(start, reader, Path(values.input), Path(values.output))
+    summary = ", ".join(f"{number} {name}" for name, number in counts.items())
+    print(rows.dumps(counts) if values.json else summary)
+    return 1 if counts["failed"] else 0
+
+
+def _complete(engine: Engine, prompt: Any, params: SamplingParams, as_json: bool) -> int:
+    """Streams a single text as it comes. Several, or JSON, are printed in order at the end."""
+    streams = params.n == 1 and not as_json
+    completions = []
+    engine.submit(prompt, params)
+    while engine.busy:
+        for update in engine.step():
+            if streams:
+                print(update.text, end="", flush=True)
+            if update.completion:
+                completions.append(update.completion)
+    for x in sorted(completions, key=lambda x: x.index):
+        print(rows.dumps(rows.result(x)) if as_json else "" if streams else f"[{x.index}] {x.text}")
+    errors = {x.stop_reason for x in completions if x.finish_reason == "error"}
+    for error in errors:
+        print(f"fnllm: {error}", file=sys.stderr)
+    return 1 if errors else 0

@@ -1,0 +1,131 @@
+"""The rows of batch files: requests in, results out."""
+
+import codecs
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from fnllm.engine.outputs import Completion
+from fnllm.errors import InputError, blame
+from fnllm.fields import show
+from fnllm.sampling.params import SamplingParams
+
+MAX_ROW_BYTES = 2**24
+
+RowId = str | int
+_PROMPTS = "prompt", "prompt_token_ids", "messages"
+_SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_FIELDS = "id", *_PROMPTS, *_SAMPLING, "priority", "cache_salt"
+
+
+class Request(NamedTuple):
+    line: int  # From 1.
+    id: RowId
+    number: int  # From 0, not counting blank lines.
+    size: int
+    digest: str  # Of all that was asked, to tell on resuming whether it is the same.
+    prompt: Any
+    params: SamplingParams
+    keywords: dict[str, Any]
+
+
+class BadRow(NamedTuple):
+    line: int
+    id: RowId | None
+    error: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    sampling: dict[str, Any]  # From the flags.
+    chat: bool
+    engine: dict[str, Any]  # The flags that choose the model and its defaults.
+
+    def read(self, file: BinaryIO) -> Iterator[Request | BadRow]:
+        taken: dict[RowId, int] = {}
+        for number, (line, text) in enumerate(_lines(file)):
+            id = None
+            try:
+                fields = _fields(text)
+                id = _id(fields.get("id"), default=number)
+                if taken.setdefault(id, line) != line:
+                    raise InputError(f"id {show(id)} is also that of line {taken[id]}")
+                yield Request(line, id, number, len(text), *self._request(fields))
+            except InputError as error:
+                yield BadRow(line, id, str(error))
+
+    def _request(self, fields: dict[str, Any]) -> tuple[str, Any, SamplingParams, dict[str, Any]]:
+        if unknown := [name for name in fields if name not in _FIELDS]:
+            known = f"{', '.join(_PROMPTS)}, id, priority, cache_salt and the sampling fields"
+            raise InputError(
+                f"unknown field {show(unknown[0])}; a row takes {known}, in lower case"
+            )
+        given = {name: value for name, value in fields.items() if value is not None}
+        if len(forms := [name for name in _PROMPTS if name in given]) != 1:
+            raise InputError(f"the row needs exactly one of {', '.join(_PROMPTS)}")
+        prompt = _prompt(forms[0], given[forms[0]], self.chat)
+        params = SamplingParams(**self.sampling | {x: given[x] for x in _SAMPLING if x in given})
+        keywords: dict[str, Any] = {name: given[name] for name in ("priority", "cache_salt") if name in given}
+        return _digest(self.engine, prompt, params), prompt, params, keywords
+
+
+def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank. Of one past the limit, only the start is kept."""
+    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
+        rest = text
+        while len(rest) > MAX_ROW_BYTES and not rest.endswith(b"\n"):
+            rest = file.readline(MAX_ROW_BYTES + 1)
+        if len(text) > MAX_ROW_BYTES or text.removeprefix(codecs.BOM_UTF8).strip():
+            yield line, text
+
+
+def _fields(text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_ROW_BYTES:
+        raise InputError(f"the row is longer than {MAX_ROW_BYTES} bytes")
+    with blame("the row is not JSON in UTF-8"):
+        fields = json.loads(text.decode("utf-8-sig").rstrip())
+    if not isinstance(fields, dict):
+        raise InputError(f"the row must be a JSON object, not {show(fields)}")
+    return fields
+
+
+def _id(given: Any, default: int) -> RowId:
+    if given is not None and type(given) not in (str, int):
+        raise InputError(f"id must be a string or an integer, not {show(given)}")
+    return default if given is None else given
+
+
+def _prompt(form: str, value: Any, chat: bool) -> Any:
+    if form == "prompt":
+        if not isinstance(value, str):
+            raise InputError(f"prompt must be text, not {show(value)}")
+        return as_prompt(value, chat)
+    kind, noun = (dict, "objects") if form == "messages" else (int, "integers")
+    if not isinstance(value, list) or not value or not all(isinstance(x, kind) for x in value):
+        raise InputError(f"{form} must be a list of one or more {noun}, not {show(value)}")
+    return value
+
+
+def _digest(engine: dict[str, Any], prompt: Any, params: SamplingParams) -> str:
+    """Covers only fields that are set, so that a new field leaves old digests as they are."""
+    chosen = {
+        field.name: getattr(params, field.name)
+        for field in dataclasses.fields(params)
+        if getattr(params, field.name) != field.default
+    }
+    asked = json.dumps([engine, prompt, chosen], sort_keys=True)
+    return hashlib.blake2b(asked.encode(), digest_size=8).hexdigest()
+
+
+def as_prompt(text: str, chat: bool) -> Any:
+    return [{"role": "user", "content": text}] if chat else text
+
+
+def result(completion: Completion) -> dict[str, Any]:
+    return vars(completion) | {"params": vars(completion.params)}
+
+
+def dumps(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, allow_nan=False)
