@@ -171,6 +171,18 @@ def test_a_full_step_has_the_bits_of_its_runs_alone(backend):
     assert np.isfinite(prompt).all()
 
 
+def test_units_beyond_32_bit_offsets(backend):
+    if backend is not Backend.PALLAS:
+        pytest.skip("takes 9 GB")
+    sequences, run = Sequences((200,), kv_heads=8, head_dim=128), (0, 199, 1)
+    arena, tables = sequences.pages([run], spare_pages=0)
+    skipped = 2**32 // arena[0].size
+    arena = jnp.pad(arena, [(skipped, 0)] + [(0, 0)] * 5)
+    batch = Ragged(*np.array([run], np.int32).T)
+    out = attention(sequences.q[0][-1:], arena, np.int32(LAYER), tables + skipped, batch, backend)
+    np.testing.assert_array_equal(np.asarray(out, np.float32), sequences.attend([run], backend)[0])
+
+
 def test_plan_splits_a_long_decode_but_no_prompt():
     items, merges = planned(first=[0, 16 * KV_SPLIT], size=[2 * KV_SPLIT, 1], tokens=2048)
     assert not items.stride[items.row == 0].any()

@@ -83,8 +83,11 @@ def _visit(
     queries: Ref,
     buffers: list[Any],
 ) -> None:
-    """Queries and results pass through `rows` a token at a time, so any group size packs densely
-    and no neighbour's token is touched."""
+    """Does one item for one KV head.
+
+    Queries and results pass through `rows` a token at a time, so that any group size packs densely
+    and no neighbour's token is touched.
+    """
     item = Items(*fields)
     tokens, _, group, head_dim = q.shape
     keys, values = (Stream(arena, (layer, i, head), tables, item, *buffers[i]) for i in (0, 1))

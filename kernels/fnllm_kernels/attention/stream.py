@@ -19,10 +19,9 @@ STAGES = 2  # Two thread blocks then fit on a multiprocessor, and fill each othe
 def stream_buffers(arena_shape: tuple[int, ...]) -> tuple[Any, Any]:
     """A `Stream`'s ring and barriers."""
     page_size, head_dim = arena_shape[-2:]
+    transforms = mosaic.swizzled(jnp.bfloat16)
     return (
-        plgpu.SMEM(
-            (STAGES, KEYS, head_dim), jnp.bfloat16, transforms=mosaic.swizzled(jnp.bfloat16)
-        ),
+        plgpu.SMEM((STAGES, KEYS, head_dim), jnp.bfloat16, transforms=transforms),
         plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, page_size), num_barriers=STAGES),
     )
 
@@ -51,7 +50,7 @@ class Stream(NamedTuple):
         self.fetch(tile + STAGES, units)
 
     def units(self, tile: Array) -> list[Array]:
-        # The table is not to be trusted past the last key, so that key's page stands in there.
+        """Where a tile's pages are. The last key's page stands in for any past it."""
         page_size = self.arena.shape[-2]
         positions = (tile * KEYS + offset for offset in range(0, KEYS, page_size))
         pages = (lax.div(jnp.minimum(at, self.item.stop - 1), page_size) for at in positions)

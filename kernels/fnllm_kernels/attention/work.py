@@ -59,8 +59,9 @@ def plan(batch: Ragged, tokens: int, heads: int, kv_heads: int) -> Work:
     shares = max(1, SHARES // kv_heads)
     share = jnp.maximum(1, -(-jnp.sum(blocks * segments) // shares))
 
-    wanted = (segments > share) & (batch.size <= LONGEST_SPLIT_RUN)
-    slots = jnp.where(wanted, segments * batch.size, 0)
+    slots = segments * batch.size
+    wanted = (segments > share) & (batch.size <= LONGEST_SPLIT_RUN) & (slots <= SLOTS)
+    slots = jnp.where(wanted, slots, 0)
     token, slot = _starts(jnp.stack([batch.size, slots]), priority=jnp.zeros_like(end))
     split = wanted & (slot + slots <= SLOTS)
     stride = jnp.where(split, batch.size, 0)
