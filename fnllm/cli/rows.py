@@ -67,7 +67,9 @@ class Reader:
             raise InputError(f"the row needs exactly one of {', '.join(_PROMPTS)}")
         prompt = _prompt(forms[0], given[forms[0]], self.chat)
         params = SamplingParams(**self.sampling | {x: given[x] for x in _SAMPLING if x in given})
-        keywords: dict[str, Any] = {name: given[name] for name in ("priority", "cache_salt") if name in given}
+        keywords: dict[str, Any] = {
+            name: given[name] for name in ("priority", "cache_salt") if name in given
+        }
         return _digest(self.engine, prompt, params), prompt, params, keywords
 
 

@@ -5,10 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 from fnllm.errors import InputError
+from fnllm.fields import integer
 from fnllm.models import rope
 from fnllm.models.spec import Attention, GatedMlp, Layer, Model, Weights
 
 Config = Any  # A `transformers.PreTrainedConfig`, which has filled in the family's defaults.
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +47,8 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {"llama": _llama, "qwen2": _qwe
 
 
 def _dense(config: Config, mlp_bias: bool = False, **attention: bool) -> Model:
+    for name in _SIZES:
+        integer(1)(name, getattr(config, name))
     if config.hidden_act != "silu":
         raise InputError(f"hidden_act {config.hidden_act!r} is not supported, only 'silu'")
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:

@@ -1,0 +1,69 @@
+"""Generates greedily, and compares the logprobs with transformers' in float32. Needs torch.
+
+In float32 the check is that no logprob is off by more than 1e-3. In bfloat16 it is that the error is
+at most twice that of transformers in bfloat16. The exit status is 1 if the check fails.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from absl import app, flags
+
+import fnllm
+
+MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
+PROMPTS = flags.DEFINE_string(
+    "prompts", None, "JSON Lines with MT-Bench's `turns`, or `prompt_token_ids`.", required=True
+)
+DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "The engine's dtype.")
+MAX_TOKENS = flags.DEFINE_integer("max_tokens", 128, "The most tokens in an answer.")
+
+
+def generate(rows: list[dict[str, Any]]) -> list[fnllm.Completion]:
+    chats = "turns" in rows[0]
+    params = fnllm.SamplingParams(max_tokens=MAX_TOKENS.value, temperature=0)
+    options = {"max_model_len": 4096, "kv_cache_memory_bytes": "2GiB", "dtype": DTYPE.value}
+    with fnllm.Engine(MODEL.value, skip_tokenizer_init=not chats, **options) as engine:
+        print(f"{engine.kernels} kernels, {DTYPE.value}")
+        if chats:
+            return engine.chat([[{"role": "user", "content": x["turns"][0]}] for x in rows], params)
+        return engine.generate([x["prompt_token_ids"] for x in rows], params)
+
+
+@torch.no_grad()
+def oracle(outs: list[fnllm.Completion], dtype: torch.dtype) -> np.ndarray:
+    """What transformers gives the tokens that were generated."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan afresh for every length.
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL.value, dtype=dtype).to(device)
+
+    def logprobs(out: fnllm.Completion) -> np.ndarray:
+        ids, n = torch.tensor([out.prompt_token_ids + out.token_ids[:-1]]), len(out.token_ids)
+        logits = model(ids.to(device), logits_to_keep=n).logits[0].float()
+        return logits.log_softmax(-1)[range(n), out.token_ids].cpu().numpy()
+
+    return np.concatenate([logprobs(out) for out in outs])
+
+
+def main(_: list[str]) -> int:
+    lines = Path(PROMPTS.value).read_text("utf-8-sig").split("\n")
+    outs = generate([json.loads(line) for line in lines if line.strip()])
+    truth = oracle(outs, torch.float32)
+    errors = {"fnllm": np.abs(np.concatenate([out.logprobs for out in outs]) - truth)}
+    if DTYPE.value == "bfloat16":
+        errors["transformers"] = np.abs(oracle(outs, torch.bfloat16) - truth)
+    print(f"{len(outs)} answers, {len(truth)} tokens, mean logprob {truth.mean():.2f}")
+    for name, error in errors.items():
+        print(f"{name}: mean error {error.mean():.2e}, largest {error.max():.2e}")
+    ours, theirs = errors["fnllm"], errors.get("transformers")
+    if theirs is None:
+        return int(not ours.max() <= 1e-3)
+    return int(not (ours.mean() <= 2 * theirs.mean() and ours.max() <= 2 * theirs.max()))
+
+
+if __name__ == "__main__":
+    app.run(main)

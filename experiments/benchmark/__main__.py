@@ -1,0 +1,132 @@
+"""Measures fnllm beside its baselines, and prints the tables of docs/performance.md.
+
+python -m experiments.benchmark    # the parts that suit this machine
+"""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+
+import jax
+import numpy as np
+from absl import app, flags
+
+from experiments import shapes
+from experiments.benchmark import attention, decode, scheduler
+
+Table = Iterator[tuple[Any, ...]]
+DECODES = {"Llama-3.1-8B": [(1, 512), (64, 2048)], "Qwen3-0.6B": [(1, 512), (256, 1024)]}
+
+
+def decode_table() -> Table:
+    from experiments.benchmark import baseline
+
+    def baseline_ms(shape: str, batch: int, context: int) -> float:
+        c = shapes.SHAPES[shape]
+        return baseline.decode_step_ms(
+            layers=c["num_hidden_layers"],
+            width=c["hidden_size"],
+            ffn_width=c["intermediate_size"],
+            heads=c["num_attention_heads"],
+            kv_heads=c["num_key_value_heads"],
+            head_dim=c["head_dim"],
+            vocab=c["vocab_size"],
+            qk_norm=c["model_type"] == "qwen3",
+            tied_head=c["tie_word_embeddings"],
+            batch=batch,
+            context=context,
+        )
+
+    # PyTorch goes first, because it gives its memory back.
+    theirs = {(x, *size): baseline_ms(x, *size) for x, sizes in DECODES.items() for size in sizes}
+    bandwidth = decode.read_bandwidth()
+    yield (
+        "decode step",
+        f"floor at {bandwidth / 1e12:.2f} TB/s, ms",
+        "baseline, ms",
+        "fnllm, ms",
+        "speed",
+    )
+    for shape, sizes in DECODES.items():
+        with decode.start(shape, kv_cache_memory_bytes="36GiB") as engine:
+            for size in sizes:
+                floor = 1e3 * decode.step_bytes(shape, *size) / bandwidth
+                ms, base = decode.step_ms(engine, *size), theirs[shape, *size]
+                yield "{}, {} x {}".format(shape, *size), floor, base, ms, base / ms
+
+
+def attention_table() -> Table:
+    theirs = {name: attention.measure_flashinfer(x) for name, x in attention.SHAPES.items()}
+    yield "attention", "FlashInfer, µs", "fnllm, µs", "fnllm, TB/s", "fnllm, TFLOP/s", "speed"
+    for name, shape in attention.SHAPES.items():
+        ours, base = attention.measure_fnllm(shape), theirs[name].microseconds
+        yield name, base, *ours, base / ours.microseconds
+
+
+def scheduler_table() -> Table:
+    yield "schedule + commit", "mean, ms", "median, ms", "slowest, ms"
+    for device in dict.fromkeys([jax.devices("cpu")[0], jax.devices()[0]]):
+        ms = scheduler.step_times(device, pages=100_000, max_model_len=4096, steps=1000)
+        yield device.device_kind, ms.mean(), np.median(ms), ms.max()
+
+
+def scaling_table() -> Table:
+    on_cpu = jax.default_backend() == "cpu"
+    shape, batch, context = ("SmolLM2-135M", 4, 256) if on_cpu else ("Qwen3-0.6B", 16, 1024)
+    arena, length = (2**28, 512) if on_cpu else (5 * 2**30, 4096)
+    yield f"{shape}, {batch} x {context}", "step, ms", "relative"
+    first = None
+    for name, a, b in ("as it is", 1, 1), ("arena x 10", 10, 1), ("max_model_len x 10", 1, 10):
+        with decode.start(
+            shape, kv_cache_memory_bytes=a * arena, max_model_len=b * length
+        ) as engine:
+            ms = decode.step_ms(engine, batch, context)
+        first = first or ms
+        yield name, ms, ms / first
+
+
+def cpu_table() -> Table:
+    from experiments.benchmark import cpu
+
+    yield "64 in, 64 out", "transformers, tokens/s", "fnllm, tokens/s", "speed"
+    for batch, (ours, theirs) in cpu.throughputs((1, 16)).items():
+        yield f"batch {batch}", theirs, ours, ours / theirs
+
+
+def start_table() -> Table:
+    from experiments.benchmark import cpu
+
+    yield "start", "first text, s", "peak memory, GiB"
+    for name, figures in zip(("cold", "from the compile cache"), cpu.start_ups(), strict=True):
+        yield name, *figures
+
+
+TABLES = {
+    table.__name__.removesuffix("_table"): table
+    for table in (
+        decode_table,
+        attention_table,
+        start_table,
+        cpu_table,
+        scheduler_table,
+        scaling_table,
+    )
+}
+PARTS = flags.DEFINE_multi_enum("part", None, list(TABLES), "A table to make; repeat for several.")
+
+
+def main(_: list[str]) -> None:
+    own = ["start", "cpu"] if jax.default_backend() == "cpu" else ["decode", "attention"]
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
+    for part in PARTS.value or [*own, "scheduler", "scaling"]:
+        rows = TABLES[part]()
+        header = next(rows)
+        print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
+        for name, *figures in rows:
+            print(f"| {name} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

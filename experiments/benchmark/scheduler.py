@@ -1,0 +1,78 @@
+"""`schedule` plus `commit` with 256 running requests and a full, evicting cache."""
+
+import functools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fnllm
+from fnllm.scheduler import arrivals
+from fnllm.scheduler import control as control_state
+from fnllm.scheduler.control import Control, SchedulerConfig
+from fnllm.scheduler.events import Events, receive
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
+from fnllm.scheduler.schedule import commit, schedule
+
+RUNNING = 256
+PAGE_SIZE = 16
+
+
+def step_times(device: Any, *, pages: int, max_model_len: int, steps: int) -> np.ndarray:
+    """Milliseconds for each step, waiting for it each time, with a stand-in for the model."""
+    config = SchedulerConfig(
+        pages=(pages,),
+        page_size=PAGE_SIZE,
+        max_model_len=max_model_len,
+        rows=RUNNING + RUNNING // 4,
+        slots=RUNNING,
+        budget=2048,
+    )
+    rng = np.random.default_rng(0)
+    enrol = jax.jit(functools.partial(receive, config), donate_argnums=0)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(control: Control) -> tuple[Control, Any]:
+        control, plan, decisions = schedule(config, control, Events())
+        return commit(config, control, plan.batch, _stand_in(control, plan.batch)), (
+            plan,
+            decisions,
+        )
+
+    def start(control: Control, lengths: np.ndarray, new_tokens: int) -> Control:
+        """Runs prompts of these lengths until all are computed."""
+        greedy = fnllm.SamplingParams(temperature=0)
+        new = [
+            arrivals.Arrival(row, rng.integers(0, 50_000, n), greedy, n + new_tokens)
+            for row, n in enumerate(lengths)
+        ]
+        control = enrol(control, Events(arrivals=arrivals.encode(new, (), RUNNING, RUNNING * 1024)))
+        for _ in range(lengths.sum() // (config.budget - RUNNING) + 1):
+            control, _ = step(control)
+        return control
+
+    with jax.default_device(device):
+        control = control_state.init(config)
+        while control.pools[0].num_free > 0:
+            control = start(control, np.full(RUNNING, 1024), 1)
+        control = start(control, rng.integers(16, 64, RUNNING), steps + 64)
+        times, evicted = [], 0
+        for _ in range(steps):
+            began = time.perf_counter()
+            control, (_, decisions) = step(control)
+            control.serial.block_until_ready()
+            times.append(time.perf_counter() - began)
+            evicted += np.sum(np.asarray(decisions.evicted) < pages)
+    if np.sum(decisions.tokens) != RUNNING or evicted < (steps // PAGE_SIZE) * RUNNING:
+        raise RuntimeError("the measured steps were not all decoding and evicting")
+    return 1e3 * np.array(times)
+
+
+def _stand_in(control: Control, batch: Batch) -> Progress:
+    rows = control.rows
+    end = rows.planned[batch.row]
+    token = jnp.where(end == rows.length[batch.row], (end * 7919 + batch.row) % 50_000, NO_TOKEN)
+    finish = jnp.where(end + 1 == rows.limit[batch.row], int(Finish.LENGTH), 0)
+    return Progress(batch.size, token, finish)

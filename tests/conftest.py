@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+from tests import checkpoints, engines
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """One fresh cache for the run, which its workers share, unless the caller names another."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        base = tmp_path_factory.getbasetemp()
+        folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random Qwen3 with a byte-level tokenizer."""
+    if engines.CHECKPOINT:
+        return Path(engines.CHECKPOINT)
+    return checkpoints.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def engine(tiny):
+    """A fresh engine, which must be left with every page and row free or evictable."""
+    with engines.make(tiny) as made:
+        yield made
+        engines.assert_clean(made)
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    return engines.Reference(tiny)

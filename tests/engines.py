@@ -1,0 +1,129 @@
+"""Engines for the tests. Each new set of sizes costs a compilation, so there are few.
+
+FNLLM_TEST_MODEL names a checkpoint's folder to run the exactness tests on, at a GPU's default sizes.
+FNLLM_TEST_PROMPTS names JSON Lines with `prompt_token_ids`, to use in place of random tokens.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import fnllm
+from fnllm import step
+from fnllm.models import checkpoint
+from tests import checkpoints, invariants
+
+CHECKPOINT, PROMPTS = os.environ.get("FNLLM_TEST_MODEL"), os.environ.get("FNLLM_TEST_PROMPTS")
+PAGE, SLOTS, BUDGET = (64, 256, 2048) if CHECKPOINT else (16, 4, 256)
+LONGEST = 2304
+PAGES = 2560 // PAGE
+
+
+def make(folder, **changes):
+    return fnllm.Engine(folder, **options(folder, **changes))
+
+
+def options(folder, pages=PAGES, **changes):
+    dtype = "bfloat16" if changes.get("dtype") == "bfloat16" else checkpoint.default_dtype()
+    layout = step.layout_of(checkpoint.read_model(folder), PAGE)
+    return {
+        "page_size": PAGE,
+        "max_model_len": LONGEST,
+        "max_num_seqs": SLOTS,
+        "max_num_batched_tokens": BUDGET,
+        "kv_cache_memory_bytes": pages * layout.page_bytes(dtype),
+        "skip_tokenizer_init": bool(CHECKPOINT),
+    } | changes
+
+
+class Reference:
+    """Runs a request alone on a fresh engine: one chunk, no reuse and no overlap."""
+
+    def __init__(self, folder, **changes):
+        self.folder, self.changes, self.known = folder, changes, {}
+
+    def __call__(self, prompt, params):
+        key = repr((prompt, params))
+        if key not in self.known:
+            alone = {"max_num_seqs": 1, "max_num_batched_tokens": LONGEST, "overlap": False}
+            with make(self.folder, enable_prefix_caching=False, **alone, **self.changes) as engine:
+                [self.known[key]] = engine.generate([prompt], params)
+        return self.known[key]
+
+    def check(self, *completions):
+        for out in completions:
+            assert bits(out) == bits(self(out.prompt_token_ids, out.params))
+
+
+def bits(out):
+    """Everything that must not depend on the engine. Equal floats have equal bits, but for -0."""
+    fields = dataclasses.asdict(out)
+    return {k: v for k, v in fields.items() if k not in ("cached_tokens", "prompt_index", "index")}
+
+
+@functools.cache
+def given_prompts():
+    lines = Path(PROMPTS).read_text().splitlines() if PROMPTS else []
+    return [json.loads(line)["prompt_token_ids"] for line in lines]
+
+
+def prompt(length, seed=0):
+    rng = np.random.default_rng(seed)
+    if not PROMPTS:
+        return rng.integers(3, checkpoints.VOCAB, length).tolist()
+    order = rng.permutation(len(given_prompts()))
+    return [token for i in order for token in given_prompts()[i]][:length]
+
+
+def greedy(max_tokens=4, **more):
+    return fnllm.SamplingParams(
+        **{"max_tokens": max_tokens, "temperature": 0, "seed": 0, "ignore_eos": True} | more
+    )
+
+
+def runner(engine):
+    return engine._loop.runner
+
+
+def drain(engine, most_steps=2000):
+    """Steps until the engine is idle, checking the pages after every step."""
+    updates = []
+    for _ in range(most_steps):
+        if not engine.busy:
+            return updates
+        updates += engine.step()
+        invariants.assert_conserved(runner(engine).control)
+    raise AssertionError(f"still busy after {most_steps} steps")
+
+
+def completions(updates):
+    return {(x.request_id, x.index): x.completion for x in updates if x.completion}
+
+
+def reasons(engine):
+    return {decision.reason for decision in engine.decisions}
+
+
+def assert_clean(engine):
+    assert not engine.busy
+    invariants.assert_idle(runner(engine).control)
+
+
+class Compilations:
+    """Counts the programs that JAX compiles, or takes from its cache, inside a `with` block."""
+
+    def __enter__(self):
+        self.count = 0
+        jax.monitoring.register_event_duration_secs_listener(self.listen)
+        return self
+
+    def listen(self, event, duration, **_):
+        self.count += event.endswith("backend_compile_duration")
+
+    def __exit__(self, *exception):
+        jax.monitoring.unregister_event_duration_listener(self.listen)

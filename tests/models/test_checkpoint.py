@@ -1,0 +1,125 @@
+import json
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import fnllm
+from tests import checkpoints
+from tests.checkpoints import CONFIG, VOCAB
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def assert_same(folder, other):
+    (model, weights), (expected_model, expected) = fnllm.load(folder), fnllm.load(other)
+    assert model == expected_model
+    jax.tree.map(np.testing.assert_array_equal, weights, expected)
+
+
+def shard(folder):
+    tensors = checkpoints.tensors()
+    (checkpoints.write(folder) / "model.safetensors").unlink()
+    homes = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(homes.values()):
+        save_file({name: tensors[name] for name in homes if homes[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    return folder
+
+
+def test_tensors_are_fused_padded_and_cast(tiny):
+    _, weights = fnllm.load(tiny, "bfloat16")
+    stored = {k: v.astype(ml_dtypes.bfloat16) for k, v in checkpoints.tensors().items()}
+    np.testing.assert_array_equal(weights["layers"][1]["gate_up"]["weight"][128:], stored[UP])
+    np.testing.assert_array_equal(weights["head"][:VOCAB], stored[HEAD])
+    assert weights["head"].shape == (320, 64)
+
+
+def test_shards_and_a_stray_file(tiny, tmp_path):
+    save_file({UP: np.zeros((128, 64), "f")}, shard(tmp_path) / "stray.safetensors")
+    assert_same(tmp_path, tiny)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    (shard(tmp_path) / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(fnllm.InputError, match="model-00002-of-00002"):
+        fnllm.load(tmp_path)
+
+
+@pytest.mark.parametrize(("head", "tied"), [("absent", True), ("equal", True), ("other", False)])
+def test_a_config_that_ties_the_head(tmp_path, head, tied):
+    tensors = checkpoints.tensors()
+    if head == "absent":
+        del tensors[HEAD]
+    if head == "equal":
+        tensors[HEAD] = tensors[EMBEDDING].copy()
+    model, weights = fnllm.load(checkpoints.write(tmp_path, {"tie_word_embeddings": True}, tensors))
+    assert (model.tied_head, "head" not in weights) == (tied, tied)
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_decoder_of_a_multimodal_checkpoint(tiny, tmp_path, prefix):
+    tensors = {k.replace("model.", prefix): v for k, v in checkpoints.tensors().items()}
+    checkpoints.write(tmp_path, weights=tensors | {"vision_tower.layers.0.weight": np.ones(3, "f")})
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llava", "text_config": CONFIG})
+    )
+    assert_same(tmp_path, tiny)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0}},
+        {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 10_000.0}}},
+    ],
+)
+def test_other_ways_to_give_rope(tiny, tmp_path, rope):
+    config = {k: v for k, v in CONFIG.items() if k != "rope_theta"} | rope
+    (checkpoints.write(tmp_path) / "config.json").write_text(json.dumps(config))
+    assert_same(tmp_path, tiny)
+
+
+def test_a_config_saved_on_windows(tiny, tmp_path):
+    text = json.dumps(CONFIG, indent=2).replace("\n", "\r\n")
+    (checkpoints.write(tmp_path) / "config.json").write_bytes(text.encode("utf-8-sig"))
+    assert_same(tmp_path, tiny)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "cause"),
+    [
+        ({"model_type": "gpt2"}, {}, "model_type 'gpt2' is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
+        ({"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, {}, "spiral"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, {}, "'dynamic' is not"),
+        ({"hidden_act": "gelu"}, {}, "hidden_act"),
+        ({"use_sliding_window": True, "max_window_layers": 1}, {}, "sliding_attention"),
+        ({"num_hidden_layers": 2}, {}, "no place for tensor model.layers.2"),
+        ({"num_hidden_layers": 0}, {}, "num_hidden_layers"),
+        ({"vocab_size": 299}, {}, r"shape \(300, 64\), but config.json implies \(299, 64\)"),
+        ({}, {HEAD: None}, "no tensor lm_head.weight"),
+        ({}, {UP: np.zeros((128, 64), np.int8)}, "up_proj.weight is I8: quantised"),
+    ],
+)
+def test_what_cannot_be_loaded_is_refused_in_one_line(tmp_path, config, tensors, cause):
+    tensors = {k: v for k, v in (checkpoints.tensors() | tensors).items() if v is not None}
+    with pytest.raises(fnllm.InputError, match=cause) as raised:
+        fnllm.load(checkpoints.write(tmp_path, config, tensors))
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_truncated_file_is_named(tmp_path, name):
+    file = checkpoints.write(tmp_path) / name
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(fnllm.InputError, match=name):
+        fnllm.load(tmp_path)
+
+
+def test_a_folder_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(fnllm.InputError, match="missing' is not a folder"):
+        fnllm.load(tmp_path / "missing")

@@ -1,0 +1,108 @@
+"""Logprobs against transformers' in float32."""
+
+import numpy as np
+import pytest
+
+import fnllm
+from tests import checkpoints, engines
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.oracle
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IDS = engines.prompt(200)
+ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 64}
+CASES = {
+    "llama": ("llama", {"tie_word_embeddings": True}, {}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}, {}),
+    "llama3": (
+        "llama",
+        {},
+        {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    ),
+    "linear": ("llama", {}, {"rope_type": "linear", "factor": 4.0}),
+    "qwen2": ("qwen2", {}, {}),
+    "yarn": ("qwen2", {}, {"rope_type": "yarn", **ORIGINAL}),
+    "tuned yarn": (
+        "qwen2",
+        {},
+        {
+            "rope_type": "yarn",
+            "beta_fast": 8.0,
+            "mscale": 2.0,
+            "mscale_all_dim": 0.5,
+            "truncate": False,
+            **ORIGINAL,
+        },
+    ),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}, {}),
+    "qwen3 with biases": ("qwen3", {"head_dim": 32, "attention_bias": True}, {}),
+}
+
+
+def random_model(family, fields, rope):
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=checkpoints.VOCAB,
+        hidden_size=96,
+        intermediate_size=100,
+        num_hidden_layers=2,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0} | rope,
+        **fields,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    torch.manual_seed(0)
+    for name, tensor in model.named_parameters():
+        torch.nn.init.normal_(tensor, mean=float("norm" in name), std=0.2)
+    return model
+
+
+def logprobs(model, ids):
+    with torch.no_grad():
+        every = model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    return every[range(len(ids) - 1), ids[1:]].numpy()
+
+
+def score(folder):
+    sizes = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 128}
+    with fnllm.Engine(folder, dtype="float32", skip_tokenizer_init=True, **sizes) as engine:
+        return engine.score([IDS])[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_small_random_checkpoints(tmp_path, case):
+    family, fields, rope = CASES[case]
+    model = random_model(family, fields, rope)
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    expected = logprobs(model, IDS)
+    np.testing.assert_allclose(score(tmp_path), expected, atol=1e-3, rtol=0)
+
+    wrong = {} if rope else {"rope_theta": 600.0}
+    assert np.abs(logprobs(random_model(family, fields, wrong), IDS) - expected).max() > 0.1
+
+
+def test_a_stored_head_beats_the_tie_as_it_does_in_transformers(tmp_path):
+    checkpoints.write(tmp_path, {"tie_word_embeddings": True})
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    np.testing.assert_allclose(score(tmp_path), logprobs(model, IDS), atol=1e-3, rtol=0)
+
+
+def test_smollm2_chats_as_it_does_in_transformers():
+    messages = [{"role": "user", "content": "Explain in 3 steps why the sky is blue. 天空 🙂"}]
+    with fnllm.Engine(SMOL, dtype="float32") as engine:
+        [out] = engine.chat(messages, fnllm.SamplingParams(max_tokens=48, temperature=0))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = model.generate(**inputs, max_new_tokens=48, do_sample=False)[0].tolist()
+    assert out.prompt_token_ids + out.token_ids == ids
+    assert out.text == tokenizer.decode(out.token_ids, skip_special_tokens=True)
+    expected = logprobs(model, ids)[len(out.prompt_token_ids) - 1 :]
+    np.testing.assert_allclose(out.logprobs, expected, atol=1e-3, rtol=0)

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from fnllm import InputError, SamplingParams
+from fnllm.sampling import rules
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("max_tokens", 0),
+        ("max_tokens", True),
+        ("min_tokens", 11),
+        ("temperature", -1),
+        ("temperature", float("nan")),
+        ("temperature", "hot"),
+        ("top_k", 0.5),
+        ("top_k", -2),
+        ("top_p", 1.5),
+        ("min_p", -0.1),
+        ("presence_penalty", 3),
+        ("repetition_penalty", 0),
+        ("logit_bias", {1: float("inf")}),
+        ("logit_bias", {"x": 1}),
+        ("logit_bias", dict.fromkeys(range(301), 1)),
+        ("seed", 2**64),
+        ("n", 0),
+        ("stop", ""),
+        ("stop", [1]),
+        ("stop_token_ids", 5),
+        ("stop_token_ids", [-1]),
+        ("ignore_eos", 1),
+        ("logprobs", 21),
+        ("logprobs_mode", "logits"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(field, value):
+    with pytest.raises(InputError, match=field):
+        SamplingParams(**{"max_tokens": 10, field: value})
+
+
+def test_values_take_one_form():
+    given = SamplingParams(stop="x", logit_bias={"5": 1}, seed=np.int64(3), n=None, top_p=1)
+    assert given == SamplingParams(stop=("x",), logit_bias={5: 1.0}, seed=3, n=1, top_p=1.0)
+    assert type(given.seed) is int
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"temperature": 0.1},
+        {"logprobs": 1},
+        {"min_tokens": 1},
+        {"logit_bias": {1: 1}},
+        {"presence_penalty": 1},
+        {"frequency_penalty": 1},
+        {"repetition_penalty": 2},
+        {"logprobs_mode": "processed_logprobs"},
+    ],
+)
+def test_each_option_that_the_quick_sampler_lacks_rules_it_out(option):
+    assert rules.is_plain(SamplingParams(temperature=0, top_k=5))
+    assert not rules.is_plain(SamplingParams(**{"temperature": 0} | option))

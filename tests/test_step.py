@@ -1,0 +1,97 @@
+"""The pure step, inside a user's own program, gives the Engine's bits."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+import fnllm
+from fnllm import step
+from tests import engines, invariants
+from tests.checkpoints import EOS
+from tests.engines import greedy, prompt
+
+PAGES = -(-176 // engines.PAGE)
+STEM = prompt(70)
+PROMPTS = [STEM, STEM[:41] + prompt(9, 1), prompt(60, 2), STEM, [5]]
+PARAMS = [
+    greedy(30, temperature=0.9, top_p=0.9, logprobs=2),
+    greedy(25, repetition_penalty=1.4),
+    greedy(40, temperature=1, seed=3, top_k=9),
+    greedy(5),
+    greedy(9, min_tokens=2, logit_bias={EOS: 100}, ignore_eos=False),
+]
+
+
+@pytest.fixture(scope="module")
+def setting(tiny):
+    model, weights = fnllm.load(tiny)
+    sizes = {"pages": PAGES, "max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 24}
+    return step.configure(model, weights, rows=6, page_size=engines.PAGE, **sizes), weights
+
+
+def rollout(config, weights, events):
+    def body(state, i):
+        arrivals = events.arrivals._replace(total=events.arrivals.total * (i == 0))
+        return step.step(config, weights, state, events._replace(arrivals=arrivals))
+
+    return lax.scan(body, step.init(config), np.arange(130, dtype=np.int32))
+
+
+def check(state, outs, reference):
+    outs = jax.device_get(outs)
+    for row, request in enumerate(zip(PROMPTS, PARAMS, strict=True)):
+        expected, sampled = reference(*request), outs.token[:, row] >= 0
+        assert outs.token[sampled, row].tolist() == expected.token_ids
+        assert outs.logprob[sampled, row].tolist() == expected.logprobs
+        assert outs.finish[:, row].sum() == {"stop": 1, "length": 2}[expected.finish_reason]
+        tops = outs.top_logprobs[sampled, row, : expected.params.logprobs].tolist()
+        assert tops == [list(top.values()) for top in expected.top_logprobs]
+    assert (outs.decisions.reason == step.Reason.PREEMPTED).any()
+    assert (outs.decisions.reused % engines.PAGE).any()
+    invariants.assert_idle(state.control)
+
+
+def test_under_jit_and_scan_with_no_host_callback(setting, reference):
+    config, weights = setting
+    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[EOS])
+    lowered = jax.jit(rollout, static_argnums=0).lower(config, weights, events)
+    assert "callback" not in lowered.as_text()
+    check(*lowered.compile()(weights, events), reference)
+
+
+def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
+    config, weights = setting
+    [layers] = config.device.layout.pools
+    layout = dataclasses.replace(config.device.layout, pools=(layers[1::2], layers[::2]))
+    config = step.Config(
+        dataclasses.replace(config.scheduler, pages=(PAGES + 2, PAGES), lanes=layout.lanes),
+        dataclasses.replace(config.device, layout=layout),
+    )
+    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[EOS])
+    check(*jax.jit(lambda: rollout(config, weights, events))(), reference)
+
+
+def test_the_state_keeps_its_types_when_x64_is_on(setting):
+    config, weights = setting
+    events = step.arrive(config, PROMPTS, PARAMS)
+    with jax.enable_x64():
+        state, _ = jax.eval_shape(lambda: rollout(config, weights, events))
+    assert max(x.dtype.itemsize for x in jax.tree.leaves(state)) == 4
+
+
+@pytest.mark.parametrize(
+    ("params", "rows", "cause"),
+    [
+        (greedy(stop="x"), None, "need an Engine"),
+        (greedy(n=2), None, "need an Engine"),
+        (greedy(temperature=1, seed=None), None, "seed must be set"),
+        (greedy(), [6], "each row"),
+        (greedy(), [0, 1], "its own row"),
+    ],
+)
+def test_what_the_step_cannot_do_is_refused(setting, params, rows, cause):
+    with pytest.raises(fnllm.InputError, match=cause):
+        step.arrive(setting[0], [[5]], params, rows=rows)
