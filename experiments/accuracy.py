@@ -1,7 +1,7 @@
 """Generates greedily, and compares the logprobs with transformers' in float32. Needs torch.
 
-In float32 the check is that no logprob is off by more than 1e-3. In bfloat16 it is that the error is
-at most twice that of transformers in bfloat16. The exit status is 1 if the check fails.
+In float32 no logprob may be off by more than 1e-3. In bfloat16 the error may be at most twice that
+of transformers in bfloat16. The exit status is 1 if the check fails.
 """
 
 import json

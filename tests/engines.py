@@ -1,6 +1,6 @@
 """Engines for the tests. Each new set of sizes costs a compilation, so there are few.
 
-FNLLM_TEST_MODEL names a checkpoint's folder to run the exactness tests on, at a GPU's default sizes.
+FNLLM_TEST_MODEL names a checkpoint's folder for the exactness tests, at a GPU's default sizes.
 FNLLM_TEST_PROMPTS names JSON Lines with `prompt_token_ids`, to use in place of random tokens.
 """
 
@@ -9,6 +9,7 @@ import functools
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -22,10 +23,22 @@ CHECKPOINT, PROMPTS = os.environ.get("FNLLM_TEST_MODEL"), os.environ.get("FNLLM_
 PAGE, SLOTS, BUDGET = (64, 256, 2048) if CHECKPOINT else (16, 4, 256)
 LONGEST = 2304
 PAGES = 2560 // PAGE
+ALONE = {
+    "max_num_seqs": 1,
+    "max_num_batched_tokens": LONGEST,
+    "enable_prefix_caching": False,
+    "overlap": False,
+    "num_scheduler_steps": 1,
+}
+
+
+# Weights never change, so a large checkpoint is read only once.
+load = functools.cache(checkpoint.load) if CHECKPOINT else checkpoint.load
 
 
 def make(folder, **changes):
-    return fnllm.Engine(folder, **options(folder, **changes))
+    with mock.patch.object(checkpoint, "load", load):
+        return fnllm.Engine(folder, **options(folder, **changes))
 
 
 def options(folder, pages=PAGES, **changes):
@@ -36,13 +49,14 @@ def options(folder, pages=PAGES, **changes):
         "max_model_len": LONGEST,
         "max_num_seqs": SLOTS,
         "max_num_batched_tokens": BUDGET,
+        "num_scheduler_steps": 8 if CHECKPOINT else 3,
         "kv_cache_memory_bytes": pages * layout.page_bytes(dtype),
         "skip_tokenizer_init": bool(CHECKPOINT),
     } | changes
 
 
 class Reference:
-    """Runs a request alone on a fresh engine: one chunk, no reuse and no overlap."""
+    """Runs a request alone on a fresh engine: one chunk, no reuse, overlap or bursts."""
 
     def __init__(self, folder, **changes):
         self.folder, self.changes, self.known = folder, changes, {}
@@ -50,8 +64,7 @@ class Reference:
     def __call__(self, prompt, params):
         key = repr((prompt, params))
         if key not in self.known:
-            alone = {"max_num_seqs": 1, "max_num_batched_tokens": LONGEST, "overlap": False}
-            with make(self.folder, enable_prefix_caching=False, **alone, **self.changes) as engine:
+            with make(self.folder, **ALONE, **self.changes) as engine:
                 [self.known[key]] = engine.generate([prompt], params)
         return self.known[key]
 

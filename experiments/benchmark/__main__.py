@@ -75,7 +75,7 @@ def scheduler_table() -> Table:
 def scaling_table() -> Table:
     on_cpu = jax.default_backend() == "cpu"
     shape, batch, context = ("SmolLM2-135M", 4, 256) if on_cpu else ("Qwen3-0.6B", 16, 1024)
-    arena, length = (2**28, 512) if on_cpu else (5 * 2**30, 4096)
+    arena, length = (2**28, 512) if on_cpu else (5 * 2**29, 2048)
     yield f"{shape}, {batch} x {context}", "step, ms", "relative"
     first = None
     for name, a, b in ("as it is", 1, 1), ("arena x 10", 10, 1), ("max_model_len x 10", 1, 10):

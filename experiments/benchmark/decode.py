@@ -1,5 +1,6 @@
 """The Engine's decode step, scheduling and streaming included, and the floor beneath it."""
 
+import collections
 import statistics
 import tempfile
 import time
@@ -27,17 +28,19 @@ def step_ms(engine: fnllm.Engine, batch: int, context: int) -> float:
     """The median over rounds of steps, during which the mean context passes through `context`."""
     timed = STEPS * ROUNDS
     # The first requests decode while the last are still in prefill, so all start short.
-    lead = timed // 2 + batch * context // PREFILL_TOKENS + 8
+    lead = timed // 2 + batch * context // PREFILL_TOKENS + 24
     prompts = np.random.default_rng(0).integers(0, 40_000, (batch, context - lead))
-    params = fnllm.SamplingParams(max_tokens=2 * lead + timed, temperature=0, ignore_eos=True)
+    params = fnllm.SamplingParams(max_tokens=2 * (lead + timed), temperature=0, ignore_eos=True)
     ids = [engine.submit(prompt, params) for prompt in prompts]
     tokens = prompts.size
     while tokens < batch * (context - timed // 2):
         tokens += len(engine.step())
 
     def one_round() -> float:
-        began = time.perf_counter()
-        if sum(len(engine.step()) for _ in range(STEPS)) != STEPS * batch:
+        began, counts = time.perf_counter(), collections.Counter()
+        while counts.total() < STEPS * batch:
+            counts.update(update.request_id for update in engine.step())
+        if any(counts[request_id] != STEPS for request_id in ids):
             raise RuntimeError("not every request decoded in every step")
         return 1e3 * (time.perf_counter() - began) / STEPS
 

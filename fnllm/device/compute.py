@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import NOWHERE, Int, assign, ceil_div, only, pick
+from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, only, pick
 from fnllm.device.state import Device, DeviceConfig, Sequences
 from fnllm.models import forward as model
 from fnllm.models.spec import Weights
@@ -90,6 +90,26 @@ def sample(
     sequences, progress = _advance(sequences, device.rules, runs, choice)
     sampled = Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
     return device._replace(sequences=sequences), sampled
+
+
+def burst(
+    config: DeviceConfig,
+    weights: Weights,
+    device: Device,
+    batch: Batch,
+    *,
+    runs: int,
+    steps: int,
+    plain: bool,
+) -> tuple[Device, Sampled]:
+    """Decodes a plan of several steps, a token per row at a time. The results are stacked."""
+
+    def one(device: Device, step: Int) -> tuple[Device, Sampled]:
+        due = batch._replace(size=(batch.size > step).astype(jnp.int32))
+        device, last, _ = forward(config, weights, device, due, runs)
+        return sample(config, weights, device, last, plain)
+
+    return lax.scan(one, device, arange(steps))
 
 
 def score(

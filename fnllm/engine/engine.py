@@ -147,7 +147,7 @@ class Engine:
         return request_id
 
     def step(self) -> list[Update]:
-        """Runs one step, and returns what is new for the requests from `submit`."""
+        """Runs one step, or one burst of them, and returns what is new for `submit`'s requests."""
         if self._submitted and not self._outbox:
             self._turn()
         updates, self._outbox = self._outbox, []
@@ -171,7 +171,7 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles every size of step now, so that nothing is compiled later."""
-        self._loop.runner.programs.compile_all()
+        self._loop.runner.programs.compile(every_size=True)
 
     def close(self) -> None:
         """Drops every request, and frees the weights and the KV cache."""

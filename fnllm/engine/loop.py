@@ -43,7 +43,7 @@ class Loop:
             self.runner.cancel(rows)
 
     def turn(self) -> tuple[list[Update], list[Sequence]]:
-        """Launches a step and lands one: the same one, or with overlap the one before.
+        """Launches a plan and lands one: the same one, or with overlap the one before.
 
         Returns the updates of streamed sequences, and the sequences that finished.
         """
@@ -80,26 +80,23 @@ class Loop:
         return row
 
     def _hand_out(self, landed: Landed) -> tuple[list[Update], list[Sequence]]:
-        sampled, rows = landed.sampled, landed.batch.row.tolist()
+        sampled, updates, finished, stopped = landed.sampled, [], [], []
         sizes, tokens, finishes = (column.tolist() for column in sampled.progress)
-        logprobs, starts = sampled.logprob.tolist(), [0, *itertools.accumulate(sizes)]
-        updates, finished, stopped = [], [], []
-        for run in np.flatnonzero(landed.current).tolist():
-            sequence = self._seated[rows[run]]
+        logprobs, starts = sampled.logprob.tolist(), [0, *itertools.accumulate(sizes[0])]
+        for step, (run, row) in itertools.product(range(len(sizes)), landed.rows.items()):
+            if (sequence := self._seated.get(row)) is None:
+                continue  # It finished earlier in the burst.
             if landed.scores is not None and sequence.scored:
                 sequence.scores += landed.scores[starts[run] : starts[run + 1]].tolist()
-            wanted = sequence.params.logprobs
-            top = (
-                top_tokens(sampled.top_ids[run], sampled.top_logprobs[run], wanted)
-                if wanted
-                else {}
-            )
-            if update := sequence.take(tokens[run], logprobs[run], top, finishes[run]):
+            top, finish = {}, finishes[step][run]
+            if n := sequence.params.logprobs:
+                top = top_tokens(sampled.top_ids[step, run], sampled.top_logprobs[step, run], n)
+            if update := sequence.take(tokens[step][run], logprobs[step][run], top, finish):
                 updates.append(update)
             if sequence.completion:
                 finished.append(sequence)
-                row = self._vacate(sequence)
-                if not finishes[run]:
+                self._vacate(sequence)
+                if not finish:
                     stopped.append(row)
         if stopped:
             self.runner.cancel(stopped)

@@ -71,6 +71,9 @@ class Options:
     )
     eviction: Any = option("lru", _plugin(Eviction, EVICTIONS), "lru, or module:name.")
     overlap: bool | None = option(None, boolean, "Schedule a step ahead: off on a CPU, or on.")
+    num_scheduler_steps: int | None = option(
+        None, integer(1, 64), "Decode steps per dispatch: 1 on a CPU, or up to 8 for small models."
+    )
     kernels: str = option(
         "auto", one_of("auto", "pallas", "portable"), "auto is pallas for bfloat16 on Hopper."
     )

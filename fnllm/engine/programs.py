@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import SingleDeviceSharding
 
 from fnllm.device import compute
@@ -21,6 +22,9 @@ from fnllm.step import Config
 from fnllm_kernels import Backend, Ragged
 
 ARRIVALS_AT_ONCE = 32
+# This pass counts the arena once for each kernel that updates it in place, and then recomputes
+# small things in every layer to save the memory that it thinks is short. No bit depends on it.
+_COMPILER_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class Program:
@@ -42,7 +46,7 @@ class Program:
 
     def compile(self) -> Any:
         if self._compiled is None:
-            self._compiled = self.traced.lower().compile()
+            self._compiled = self.traced.lower().compile(_COMPILER_OPTIONS)
         return self._compiled
 
     def __call__(self, *args: Any) -> Any:
@@ -57,21 +61,24 @@ class HostPrograms:
             control, (moves, batch), decisions = schedule.schedule(config, control, Events(clock))
             return control, moves, pack(batch), pack((decisions, moves.total))
 
-        def commit_step(control: Control, packed: Packed, progress: jax.Array) -> tuple[Any, ...]:
+        def commit_steps(control: Control, packed: Packed, progress: Any, steps: Any) -> Any:
+            def commit(i: int, control: Control) -> Control:
+                return schedule.commit(config, control, batch, plan.Progress(*progress[:, i]))
+
             batch = packed.unpack()
-            current = schedule.is_current(control, batch)
-            return schedule.commit(config, control, batch, plan.Progress(*progress)), current
+            return lax.fori_loop(0, steps, commit, control), schedule.is_current(control, batch)
 
         self.init = Program(functools.partial(control_state.init, config), device)
-        control, clock = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
+        control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
         cancelled: Any = jax.ShapeDtypeStruct((config.rows,), bool)
         news = Events(None, cancelled, encode(config, [], ()))
         receive = functools.partial(events.receive, config)
         self.receive = Program(receive, device, control, news, donate=0)
-        self.schedule = Program(plan_step, device, control, clock, donate=0)
+        self.schedule = Program(plan_step, device, control, scalar, donate=0)
         _, self.moves, self.batch, _ = self.schedule.traced.out_info
-        progress = jax.ShapeDtypeStruct((len(plan.Progress._fields), config.runs), jnp.int32)
-        self.commit = Program(commit_step, device, control, self.batch, progress, donate=0)
+        self.progress_shape = len(plan.Progress._fields), config.burst, config.runs
+        progress = jax.ShapeDtypeStruct(self.progress_shape, jnp.int32)
+        self.commit = Program(commit_steps, device, control, self.batch, progress, scalar, donate=0)
 
 
 class Programs:
@@ -94,9 +101,18 @@ class Programs:
         def sample(runs: int, plain: bool) -> Program:
             def sample(weights: Weights, state: Any, hidden: compute.Hidden) -> Any:
                 state, sampled = compute.sample(core, weights, state, hidden, plain)
-                return state, pack(sampled)
+                return state, pack(jax.tree.map(lambda x: x[None], sampled))
 
             return program(sample, weights, state, hidden(runs, runs), donate=1)
+
+        def burst(runs: int, plain: bool) -> Program:
+            def burst(weights: Weights, state: Any, batch: Packed) -> Any:
+                state, sampled = compute.burst(
+                    core, weights, state, batch.unpack(), runs=runs, steps=sizes.burst, plain=plain
+                )
+                return state, pack(sampled)
+
+            return program(burst, weights, state, self.host.batch, donate=1)
 
         def hidden(runs: int, tokens: int) -> compute.Hidden:
             column: Any = jax.ShapeDtypeStruct((runs,), jnp.int32)
@@ -104,19 +120,24 @@ class Programs:
             return compute.Hidden(Ragged(column, column, column), states)
 
         self.sizes = step_sizes(sizes.budget, core.backend)
+        self.burst_sizes = sorted({min(8, sizes.runs), sizes.burst_runs}) if sizes.burst > 1 else []
         runs = {tokens: min(tokens, sizes.runs) for tokens in self.sizes}
         score = functools.partial(compute.score, core)
         self.enrol = program(device_state.enrol, state, encode(sizes, [], ()), donate=0)
         self.move = program(device_state.move, state, self.host.moves, donate=0)
         self.forward = {tokens: forward(tokens) for tokens in self.sizes}
         self.sample = {(n, p): sample(n, p) for n in set(runs.values()) for p in (True, False)}
+        self.burst = {(n, p): burst(n, p) for n in self.burst_sizes for p in (True, False)}
         self.score = {n: program(score, weights, state, hidden(runs[n], n)) for n in self.sizes}
 
-    def compile_all(self) -> None:
-        host = self.host.receive, self.host.schedule, self.host.commit
-        sized = *self.forward.values(), *self.sample.values(), *self.score.values()
+    def compile(self, *, every_size: bool) -> None:
+        """Compiles, side by side, what any request needs, and on request all the rest."""
+        wanted = [self.host.schedule, self.host.commit, self.host.receive, self.enrol, self.move]
+        if every_size:
+            tables: Any = self.burst, self.forward, self.sample, self.score
+            wanted += [program for table in tables for program in table.values()]
         with concurrent.futures.ThreadPoolExecutor() as threads:
-            list(threads.map(Program.compile, (*sized, self.enrol, self.move, *host)))
+            list(threads.map(Program.compile, wanted))
 
 
 @functools.lru_cache(maxsize=32)

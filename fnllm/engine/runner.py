@@ -1,6 +1,7 @@
 """Owns the core's state, and calls its functions: the scheduler's on the host, the rest beyond."""
 
 import bisect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from fnllm.step import Config
 
 
 class Flight(NamedTuple):
-    """A step that has been dispatched and not committed."""
+    """A plan that has been dispatched and not committed."""
 
     packed: Packed
     batch: Any
@@ -28,11 +29,10 @@ class Flight(NamedTuple):
 
 
 class Landed(NamedTuple):
-    """A committed step, in NumPy."""
+    """A committed plan, in NumPy."""
 
-    batch: Any
-    current: np.ndarray
-    sampled: Any
+    rows: dict[int, int]  # Of each run whose results count.
+    sampled: Any  # With a leading axis of steps.
     scores: np.ndarray | None
 
 
@@ -42,6 +42,7 @@ class Runner:
         self.programs = programs.programs_for(config)
         with blame(f"the {config.device.backend} kernels cannot run this model"):
             _ = self.programs.forward[self.programs.sizes[0]].traced
+        self.programs.compile(every_size=False)
         self.weights = weights
         self.control = self.programs.host.init()
         self.device = device_state.init(config.device, config.scheduler)
@@ -78,24 +79,36 @@ class Runner:
         rows = batch.row[batch.size > 0]
         if not rows.size:
             return decisions, None
-        size = run.sizes[bisect.bisect_left(run.sizes, batch.size.sum())]
-        self.device, last, every = run.forward[size](self.weights, self.device, on_host)
-        scores = (
-            run.score[size](self.weights, self.device, every) if self._scored[rows].any() else None
-        )
-        sample = run.sample[len(last.states), not self._elaborate[rows].any()]
-        self.device, sampled = sample(self.weights, self.device, last)
+        plain, scores = not self._elaborate[rows].any(), None
+        if decisions.steps > 1:
+            burst = run.burst[_round_up(rows.size, run.burst_sizes), plain]
+            self.device, sampled = burst(self.weights, self.device, on_host)
+        else:
+            size = _round_up(batch.size.sum(), run.sizes)
+            self.device, last, every = run.forward[size](self.weights, self.device, on_host)
+            if self._scored[rows].any():
+                scores = run.score[size](self.weights, self.device, every)
+            sample = run.sample[len(last.states), plain]
+            self.device, sampled = sample(self.weights, self.device, last)
         sampled.words.copy_to_host_async()
         return decisions, Flight(packed, batch, sampled, scores)
 
     def land(self, flight: Flight) -> Landed:
-        """Waits for a step, and commits it."""
-        sampled = flight.sampled.on_host().unpack()
-        progress = np.zeros((len(sampled.progress), self.config.scheduler.runs), np.int32)
-        progress[:, : len(sampled.logprob)] = sampled.progress
-        self.control, current = self.programs.host.commit(self.control, flight.packed, progress)
+        """Waits for a plan's results, and commits them."""
+        host, sampled = self.programs.host, flight.sampled.on_host().unpack()
+        steps, runs = sampled.logprob.shape
+        progress = np.zeros(host.progress_shape, np.int32)
+        progress[:, :steps, :runs] = sampled.progress
+        self.control, current = host.commit(self.control, flight.packed, progress, np.int32(steps))
         scores = None if flight.scores is None else np.asarray(flight.scores)
-        return Landed(flight.batch, np.asarray(current), sampled, scores)
+        runs = np.flatnonzero(current).tolist()
+        return Landed(
+            dict(zip(runs, flight.batch.row[runs].tolist(), strict=True)), sampled, scores
+        )
+
+
+def _round_up(size: int, sizes: Sequence[int]) -> int:
+    return sizes[bisect.bisect_left(sizes, size)]
 
 
 def _groups(new: list[Arrival], entries: int, capacity: int) -> list[list[Arrival]]:

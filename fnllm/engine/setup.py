@@ -1,5 +1,6 @@
 """From options and memory readings to weights and a step's configuration."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -21,6 +22,7 @@ from fnllm_kernels import Backend
 log = logging.getLogger("fnllm")
 
 MODEST_CPU_BYTES = 2**30
+BURST_BYTES = 2**35  # What a Hopper GPU reads in about 10 ms.
 
 
 def on_cpu() -> bool:
@@ -85,7 +87,14 @@ def configure(
     )
     if config.device.backend is Backend.PORTABLE and not on_cpu():
         log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
-    return config, plan
+    burst = options.num_scheduler_steps or _default_burst(weights)
+    return step.Config(dataclasses.replace(config.scheduler, burst=burst), config.device), plan
+
+
+def _default_burst(weights: Weights) -> int:
+    """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
+    weight_bytes = sum(x.nbytes for x in jax.tree.leaves(weights))
+    return 1 if on_cpu() else min(max(BURST_BYTES // weight_bytes, 1), 8)
 
 
 def _limits(

@@ -3,15 +3,20 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, before, ceil_div, count, locate, only, zeros
+from fnllm.arrays import NOWHERE, Int, before, ceil_div, count, locate, only, zeros
 from fnllm.cache import pool
+from fnllm.scheduler import ledgers
 from fnllm.scheduler.control import Control, SchedulerConfig, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
 from fnllm.scheduler.plan import Batch
 
 
 def fill(
-    config: SchedulerConfig, control: Control, decisions: Decisions, order: Int32[Array, " rows"]
+    config: SchedulerConfig,
+    control: Control,
+    decisions: Decisions,
+    wanted: Int32[Array, " rows"],
+    order: Int32[Array, " rows"],
 ) -> tuple[Control, Decisions, Batch]:
     """Decodes come first; prompts take what is left, in the policy's order."""
     rows = control.rows
@@ -30,11 +35,36 @@ def fill(
         decisions, undecided & (size < gap), ledger=Ledger.TOKENS, need=gap, free=left
     )
 
+    if config.burst > 1:
+        steps, size = _burst(config, control, wanted, gap, size)
+        decisions = decisions._replace(steps=steps)
+
     chosen = size[order] > 0
     row = (zeros(config.runs) + NOWHERE).at[only(chosen, before(chosen))].set(order, mode="drop")
     control = control._replace(rows=rows._replace(planned=rows.planned + size))
     run_size = jnp.where(row != NOWHERE, size[row], 0)
     return _add_pages(config, control, decisions, row, run_size)
+
+
+def _burst(
+    config: SchedulerConfig,
+    control: Control,
+    wanted: Int32[Array, " rows"],
+    gap: Int32[Array, " rows"],
+    size: Int32[Array, " rows"],
+) -> tuple[Int, Int32[Array, " rows"]]:
+    """Several steps of decoding as one plan, if it delays no prompt and takes no promised page."""
+    rows = control.rows
+    ahead = jnp.where(size > 0, jnp.minimum(config.burst, rows.limit - 1 - rows.planned), 0)
+    reach = jnp.maximum(wanted, ceil_div(rows.planned + ahead, config.page_size))
+    scored = rows.limit == rows.prompt_length
+    bursts = (
+        ~jnp.any((gap > 1) | (gap > size) | ((gap > 0) & scored) | (rows.status == Status.ADMITTED))
+        & (count(size) <= config.burst_runs)
+        & (ahead.max() == config.burst)
+        & jnp.all(ledgers.spare_pages(control, reach) >= 0)
+    )
+    return jnp.where(bursts, jnp.int32(config.burst), 1), jnp.where(bursts, ahead, size)
 
 
 def _add_pages(

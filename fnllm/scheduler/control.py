@@ -24,6 +24,7 @@ class SchedulerConfig:
     rows: int  # Requests in sight, waiting or not.
     slots: int  # Requests admitted at once.
     budget: int  # Tokens per step.
+    burst: int = 1  # The steps that one plan may cover while a few rows only decode.
     prefix_caching: bool = True
     policy: Policy = POLICIES["max_utilization"]
     eviction: Eviction = EVICTIONS["lru"]
@@ -38,9 +39,15 @@ class SchedulerConfig:
         return min(self.slots, self.budget)
 
     @property
+    def burst_runs(self) -> int:
+        """The most rows in a burst. With more, a step is long enough to hide its dispatch."""
+        return min(self.runs, 64)
+
+    @property
     def new_pages(self) -> int:
-        """The most pages that one step's tokens can begin in a pool."""
-        return self.runs + (self.budget - self.runs) // self.page_size
+        """The most pages that one plan's tokens can begin in a pool."""
+        in_a_step = self.runs + (self.budget - self.runs) // self.page_size
+        return max(in_a_step, self.burst_runs * ceil_div(self.burst, self.page_size))
 
     @property
     def units(self) -> int:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, zeros
+from fnllm.arrays import NOWHERE, Int, zeros
 
 
 class Reason(enum.IntEnum):
@@ -40,13 +40,14 @@ class Decisions(NamedTuple):
     free: Int32[Array, " rows"]
     matched: Int32[Array, " rows"]  # Tokens found in the cache,
     reused: Int32[Array, " rows"]  # and those of them that were used.
-    tokens: Int32[Array, " rows"]  # To compute in this step.
+    tokens: Int32[Array, " rows"]  # To compute in each step.
+    steps: Int  # That the plan covers: 1, or a burst.
     evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `NOWHERE`.
 
 
 def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
     columns = Decisions(*(zeros(rows) for _ in Decisions._fields))
-    return columns._replace(evicted=zeros(pools, most_evicted) + NOWHERE)
+    return columns._replace(steps=jnp.int32(1), evicted=zeros(pools, most_evicted) + NOWHERE)
 
 
 def record(decisions: Decisions, rows: ArrayLike, **values: ArrayLike) -> Decisions:

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     """The rows to compute and the pages that they begin. The device knows tokens and positions."""
 
     row: Int32[Array, " runs"]
-    size: Int32[Array, " runs"]  # Runs of size 0 come last.
+    size: Int32[Array, " runs"]  # Over all the plan's steps. Runs of size 0 come last.
     attempt: Int32[Array, " runs"]
     page_row: Int32[Array, " new_pages"]
     page_place: Int32[Array, " new_pages"]

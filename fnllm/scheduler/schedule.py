@@ -26,7 +26,7 @@ def schedule(
     control, decisions = admission.refuse(config, control, decisions)
     control, decisions = admission.preempt(config, control, decisions, wanted)
     control, decisions, moves = admission.admit(config, control, decisions, wanted, order)
-    control, decisions, batch = batching.fill(config, control, decisions, order)
+    control, decisions, batch = batching.fill(config, control, decisions, wanted, order)
     state = policy.update(control.policy_state, view(control), decisions)
     return control._replace(policy_state=state), Plan(moves, batch), decisions
 

@@ -83,7 +83,7 @@ def test_every_compiled_size_gives_the_same_bits_and_none_compiles_late(tiny, re
             engine.generate([STEM[: LONG - size]], greedy(1), cache_salt=str(size))
             outs += engine.generate([STEM[:LONG]], REQUESTS[0][1], cache_salt=str(size))
             scores += engine.score([STEM[: size + 1]])
-            for params in greedy(), greedy(**SAMPLED), greedy(**PENALISED):
+            for params in greedy(12), greedy(12, **SAMPLED), greedy(12, **PENALISED):
                 crowds += engine.generate([STEM[:5]] * min(size, engines.SLOTS), params)
         outs += engine.generate(*zip(*REQUESTS, strict=True))
     assert compilations.count == 0
@@ -112,7 +112,7 @@ def test_other_sizes_and_context_limits_give_reference_bits(tiny, reference):
         "max_num_seqs": 7,
         "max_num_batched_tokens": 13,
     }
-    with engines.make(tiny, **sizes) as engine:
+    with engines.make(tiny, num_scheduler_steps=1, **sizes) as engine:
         reference.check(*engine.generate(*zip(*REQUESTS[:1], *REQUESTS[4:] * 2, strict=True)))
 
 

@@ -149,3 +149,13 @@ def test_importing_and_asking_for_help_start_no_backend():
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert "--max_num_seqs" in result.stdout
+
+
+def test_a_burst_returns_several_tokens_from_one_call(engine, reference):
+    engine.submit(prompt(5), greedy(9))
+    sizes, updates = [], []
+    while engine.busy:
+        updates += (new := engine.step())
+        sizes += [len(new)] * bool(new)
+    assert sizes == [1, 3, 3, 1, 1]
+    reference.check(updates[-1].completion)

@@ -33,8 +33,7 @@ def test_salts_keep_prefixes_apart(engine):
 
 
 def test_prefix_caching_can_be_turned_off(tiny):
-    alone = {"max_num_seqs": 1, "max_num_batched_tokens": engines.LONGEST}
-    engine = engines.make(tiny, enable_prefix_caching=False, **alone)
+    engine = engines.make(tiny, **engines.ALONE)
     assert [out.cached_tokens for out in engine.generate([prompt(40)] * 2, greedy())] == [0, 0]
 
 

@@ -188,3 +188,15 @@ def test_pages_are_conserved_and_all_requests_finish(policy, script, lag):
         scheduler.commit(flight)
     scheduler.finish(most_steps=6 * 12)
     invariants.assert_idle(scheduler.control)
+
+
+def test_a_burst_waits_for_prompts_and_takes_no_promised_page():
+    scheduler = Scheduler(burst=6)
+    scheduler.add(A, distinct(A, 3), 20)
+    scheduler.add(B, distinct(B, 3), 5)
+    assert (scheduler.step(), scheduler.decisions.steps) == ({A: 3, B: 3}, 1)
+    batch, _ = scheduler.plan()
+    assert (batch.size.tolist(), scheduler.decisions.steps) == ([6, 4, 0], 6)
+    scheduler.add(C, distinct(C, 1), 20)
+    batch, _ = scheduler.plan()  # A and C would need 3 more pages, with 2 free.
+    assert (batch.size.tolist(), scheduler.decisions.steps) == ([1, 1, 0], 1)

@@ -1,7 +1,5 @@
 """Pages are 4 tokens, and there are 7 of them unless a test says otherwise."""
 
-import os
-
 import hypothesis
 import hypothesis.strategies as st
 import jax.numpy as jnp
@@ -47,7 +45,7 @@ def test_a_page_is_published_only_once_its_step_is_committed():
 def test_a_roomy_cache_reuses_the_longest_common_prefix(prompts):
     scheduler = Scheduler(pages=(64,))
     for i, prompt in enumerate(prompts):
-        shared = [len(os.path.commonprefix([prompt[:-1], earlier])) for earlier in prompts[:i]]
+        shared = [n for old in prompts[:i] for n in range(len(prompt)) if old[:n] == prompt[:n]]
         assert scheduler.run(prompt) == max(shared, default=0)
 
 

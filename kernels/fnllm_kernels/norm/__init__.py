@@ -15,7 +15,7 @@ def add_rms_norm(
     live: Int32[Array, ""],
     backend: Backend,
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
-    """`residual + update`, and its norm in `update`'s dtype. Rows from `live` on are unspecified."""
+    """The sum, and its norm in `update`'s dtype. Rows from `live` on are unspecified."""
     if backend is Backend.PORTABLE:
         return portable.add_rms_norm(residual, update, scale, eps, live)
     return pallas.add_rms_norm(residual, update, scale, eps=eps, backend=backend)

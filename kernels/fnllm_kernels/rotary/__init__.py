@@ -23,7 +23,7 @@ def rotate_and_store(
     """Returns the queries, and the arena with keys and values at `[unit, layer, :, :, offset]`.
 
     Queries and keys are RMS-normed per head if `qk_scale` is given, then rotated, element `i` with
-    element `i + head_dim / 2`. Rows from `live` on store nothing, and their queries are unspecified.
+    element `i + head_dim / 2`. Rows from `live` on store nothing; their queries are unspecified.
     """
     args = qkv, qk_scale, cos_sin, arena, layer, unit, offset, live
     if backend is Backend.PORTABLE:
