@@ -21,7 +21,7 @@ PARAMS = [
     greedy(25, repetition_penalty=1.4),
     greedy(40, temperature=1, seed=3, top_k=9),
     greedy(5),
-    greedy(9, min_tokens=2, logit_bias={EOS: 100}, ignore_eos=False),
+    greedy(9, min_tokens=2, logit_bias={EOS: 100}, stop_token_ids=[EOS]),
 ]
 
 
@@ -56,7 +56,7 @@ def check(state, outs, reference):
 
 def test_under_jit_and_scan_with_no_host_callback(setting, reference):
     config, weights = setting
-    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[EOS])
+    events = step.arrive(config, PROMPTS, PARAMS)
     lowered = jax.jit(rollout, static_argnums=0).lower(config, weights, events)
     assert "callback" not in lowered.as_text()
     check(*lowered.compile()(weights, events), reference)
@@ -70,7 +70,7 @@ def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
         dataclasses.replace(config.scheduler, pages=(PAGES + 2, PAGES), lanes=layout.lanes),
         dataclasses.replace(config.device, layout=layout),
     )
-    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[EOS])
+    events = step.arrive(config, PROMPTS, PARAMS)
     check(*jax.jit(lambda: rollout(config, weights, events))(), reference)
 
 

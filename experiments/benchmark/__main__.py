@@ -68,8 +68,10 @@ def attention_table() -> Table:
 def scheduler_table() -> Table:
     yield "schedule + commit", "mean, ms", "median, ms", "slowest, ms"
     for device in dict.fromkeys([jax.devices("cpu")[0], jax.devices()[0]]):
-        ms = scheduler.step_times(device, pages=100_000, max_model_len=4096, steps=1000)
-        yield device.device_kind, ms.mean(), np.median(ms), ms.max()
+        for name, per_call in {"a call per step": 1, "16 steps under scan": 16}.items():
+            sizes = {"pages": 100_000, "max_model_len": 4096, "steps": 1024}
+            ms = scheduler.step_times(device, **sizes, per_call=per_call)
+            yield f"{device.device_kind}, {name}", ms.mean(), np.median(ms), ms.max()
 
 
 def scaling_table() -> Table:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import fnllm
 from fnllm.scheduler import arrivals
@@ -20,8 +21,8 @@ RUNNING = 256
 PAGE_SIZE = 16
 
 
-def step_times(device: Any, *, pages: int, max_model_len: int, steps: int) -> np.ndarray:
-    """Milliseconds for each step, waiting for it each time, with a stand-in for the model."""
+def step_times(device: Any, *, pages: int, max_model_len: int, steps: int, per_call: int) -> np.ndarray:
+    """Milliseconds a step in each call of a `lax.scan` over `per_call` steps, with no model."""
     config = SchedulerConfig(
         pages=(pages,),
         page_size=PAGE_SIZE,
@@ -33,13 +34,14 @@ def step_times(device: Any, *, pages: int, max_model_len: int, steps: int) -> np
     rng = np.random.default_rng(0)
     enrol = jax.jit(functools.partial(receive, config), donate_argnums=0)
 
+    def one(control: Control, _: None) -> tuple[Control, Any]:
+        control, plan, decisions = schedule(config, control, Events())
+        control = commit(config, control, plan.batch, _stand_in(control, plan.batch))
+        return control, (plan, decisions)
+
     @functools.partial(jax.jit, donate_argnums=0)
     def step(control: Control) -> tuple[Control, Any]:
-        control, plan, decisions = schedule(config, control, Events())
-        return commit(config, control, plan.batch, _stand_in(control, plan.batch)), (
-            plan,
-            decisions,
-        )
+        return lax.scan(one, control, length=per_call)
 
     def start(control: Control, lengths: np.ndarray, new_tokens: int) -> Control:
         """Runs prompts of these lengths until all are computed."""
@@ -49,7 +51,7 @@ def step_times(device: Any, *, pages: int, max_model_len: int, steps: int) -> np
             for row, n in enumerate(lengths)
         ]
         control = enrol(control, Events(arrivals=arrivals.encode(new, (), RUNNING, RUNNING * 1024)))
-        for _ in range(lengths.sum() // (config.budget - RUNNING) + 1):
+        for _ in range(lengths.sum() // (config.budget - RUNNING) // per_call + 1):
             control, _ = step(control)
         return control
 
@@ -57,17 +59,17 @@ def step_times(device: Any, *, pages: int, max_model_len: int, steps: int) -> np
         control = control_state.init(config)
         while control.pools[0].num_free > 0:
             control = start(control, np.full(RUNNING, 1024), 1)
-        control = start(control, rng.integers(16, 64, RUNNING), steps + 64)
+        control = start(control, rng.integers(16, 64, RUNNING), steps + 64 + per_call)
         times, evicted = [], 0
-        for _ in range(steps):
+        for _ in range(steps // per_call):
             began = time.perf_counter()
             control, (_, decisions) = step(control)
             control.serial.block_until_ready()
             times.append(time.perf_counter() - began)
             evicted += np.sum(np.asarray(decisions.evicted) < pages)
-    if np.sum(decisions.tokens) != RUNNING or evicted < (steps // PAGE_SIZE) * RUNNING:
+    if np.sum(decisions.tokens[-1]) != RUNNING or evicted < (steps // PAGE_SIZE) * RUNNING:
         raise RuntimeError("the measured steps were not all decoding and evicting")
-    return 1e3 * np.array(times)
+    return 1e3 * np.array(times) / per_call
 
 
 def _stand_in(control: Control, batch: Batch) -> Progress:
