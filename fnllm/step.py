@@ -89,7 +89,8 @@ def step(
 
 def init(config: Config) -> State:
     sizes = config.scheduler
-    return State(control_state.init(sizes), device_state.init(config.device, sizes))
+    device = device_state.init(config.device, sizes, device_state.rope_tables(config.device, sizes))
+    return State(control_state.init(sizes), device)
 
 
 def configure(

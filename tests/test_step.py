@@ -9,6 +9,8 @@ from jax import lax
 
 import fnllm
 from fnllm import step
+from fnllm.models.spec import weight_shapes
+from fnllm_kernels import Backend
 from tests import engines, invariants
 from tests.checkpoints import EOS
 from tests.engines import greedy, prompt
@@ -95,3 +97,19 @@ def test_the_state_keeps_its_types_when_x64_is_on(setting):
 def test_what_the_step_cannot_do_is_refused(setting, params, rows, cause):
     with pytest.raises(fnllm.InputError, match=cause):
         step.arrive(setting[0], [[5]], params, rows=rows)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_the_step_lowers_for_a_gpu_through_the_pallas_kernels(setting, x64):
+    config, _ = setting
+    device = dataclasses.replace(config.device, dtype=np.dtype("bfloat16"), backend=Backend.PALLAS)
+    config, weights = (
+        step.Config(config.scheduler, device),
+        weight_shapes(device.model, device.dtype),
+    )
+    with jax.enable_x64(x64):
+        state = jax.eval_shape(lambda: step.init(config))
+        traced = jax.jit(step.step, static_argnums=0).trace(config, weights, state)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert "dot_general" not in text

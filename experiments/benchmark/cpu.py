@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-import torch
-import transformers
 
 import fnllm
 
@@ -20,6 +18,9 @@ ROUNDS = 3
 
 def throughputs(batches: tuple[int, ...]) -> dict[int, tuple[float, float]]:
     """Tokens a second, prefill included, of fnllm and of transformers. The arms take turns."""
+    import torch
+    import transformers
+
     engine = fnllm.Engine(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     params = fnllm.SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True)

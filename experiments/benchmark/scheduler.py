@@ -21,7 +21,9 @@ RUNNING = 256
 PAGE_SIZE = 16
 
 
-def step_times(device: Any, *, pages: int, max_model_len: int, steps: int, per_call: int) -> np.ndarray:
+def step_times(
+    device: Any, *, pages: int, max_model_len: int, steps: int, per_call: int
+) -> np.ndarray:
     """Milliseconds a step in each call of a `lax.scan` over `per_call` steps, with no model."""
     config = SchedulerConfig(
         pages=(pages,),

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, only, pick
+from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, only, pick
 from fnllm.device.state import Device, DeviceConfig, Sequences
 from fnllm.models import forward as model
 from fnllm.models.spec import Weights
@@ -16,6 +16,7 @@ from fnllm.sampling import sampler
 from fnllm.sampling.rules import Rules
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
 from fnllm_kernels import Backend, Ragged
+from fnllm_kernels.paging import Tables
 
 Out = TypeVar("Out")
 
@@ -45,6 +46,17 @@ def forward(
 
     Returns the states of each run's last token, for `sample`, and of every token, for `score`.
     """
+    tables, runs, stream, context = begin(config, weights, device, batch, tokens)
+    layers = model.stack(config.model, config.layout, config.backend)
+    for (kind, place), own in zip(layers, weights["layers"], strict=True):
+        stream = model.layer(kind, own, place, tables[kind.lane], context, stream)
+    return device._replace(arena=stream.arena, tables=tables), *end(config, weights, runs, stream)
+
+
+def begin(
+    config: DeviceConfig, weights: Weights, device: Device, batch: Batch, tokens: int
+) -> tuple[tuple[Tables, ...], Ragged, model.Stream, model.Context]:
+    """`forward` up to the first layer: adds the batch's new pages, and finds its tokens."""
     tables = tuple(
         table.at[batch.page_row, batch.page_place].set(units, mode="drop")
         for table, units in zip(device.tables, batch.page_units, strict=True)
@@ -54,19 +66,21 @@ def forward(
     size = jnp.where(sequences.done[row], 0, batch.size[:tokens])
     runs = Ragged(row, sequences.computed[row], size)
     flat = model.spread(runs, tokens)
-    arena, every = model.decoder(
-        config.model,
-        config.layout,
-        config.backend,
-        weights,
-        device.arena,
+    ids = sequences.tokens[flat.row, flat.position]
+    static = config.model, config.layout, config.backend
+    return (
         tables,
-        device.rope_tables,
         runs,
-        sequences.tokens[flat.row, flat.position],
+        *model.embed(*static, weights, device.arena, tables, device.rope_tables, runs, ids),
     )
-    last = every[jnp.cumsum(size) - 1]
-    return device._replace(arena=arena, tables=tables), Hidden(runs, last), Hidden(runs, every)
+
+
+def end(
+    config: DeviceConfig, weights: Weights, runs: Ragged, stream: model.Stream
+) -> tuple[Hidden, Hidden]:
+    """`forward` from the last layer on."""
+    every = model.final_norm(config.model, config.backend, weights, count(runs.size), stream)
+    return Hidden(runs, every[jnp.cumsum(runs.size) - 1]), Hidden(runs, every)
 
 
 def sample(

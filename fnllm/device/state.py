@@ -1,7 +1,7 @@
 """What the accelerator keeps between steps, and how rows get there."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,13 +52,17 @@ class Device(NamedTuple):
     rules: Rules
 
 
-def init(config: DeviceConfig, sizes: SchedulerConfig) -> Device:
+def rope_tables(config: DeviceConfig, sizes: SchedulerConfig) -> tuple[np.ndarray, ...]:
+    return tuple(rope.table(x, sizes.max_model_len) for x in forward.ropes(config.model))
+
+
+def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Device:
     rows, length = sizes.rows, sizes.max_model_len
     dtype = kernels.storage_dtype(config.dtype, config.backend)
     return Device(
         arena=jnp.zeros((sizes.units, *config.layout.unit_shape), dtype),
         tables=tuple(zeros(rows, sizes.max_pages) for _ in range(sum(sizes.lanes))),
-        rope_tables=tuple(jnp.array(rope.table(r, length)) for r in forward.ropes(config.model)),
+        rope_tables=tuple(map(jnp.array, rope_tables)),
         sequences=Sequences(
             tokens=zeros(rows, length),
             prompt_length=zeros(rows),

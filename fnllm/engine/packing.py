@@ -1,22 +1,25 @@
 """Many small arrays as one, because each transfer costs more than its bytes."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Int32
 
 
-@struct.dataclass
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Packed:
     """A pytree of 32-bit arrays."""
 
     words: Int32[Array | np.ndarray, " n"]
-    tree: Any = struct.field(pytree_node=False)
-    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = struct.field(pytree_node=False)
+    tree: Any = dataclasses.field(metadata={"static": True})
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = dataclasses.field(
+        metadata={"static": True}
+    )
 
     def on_host(self) -> "Packed":
         return Packed(np.asarray(self.words), self.tree, self.leaves)

@@ -17,6 +17,7 @@ from fnllm.scheduler import arrivals
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.events import Events
 from fnllm.step import Config
+from fnllm_kernels import Backend
 
 
 class Flight(NamedTuple):
@@ -40,12 +41,13 @@ class Runner:
     def __init__(self, config: Config, weights: Weights, eos_ids: tuple[int, ...]) -> None:
         self.config, self._eos_ids = config, eos_ids
         self.programs = programs.programs_for(config)
-        with blame(f"the {config.device.backend} kernels cannot run this model"):
-            _ = self.programs.forward[self.programs.sizes[0]].traced
-        self.programs.compile(every_size=False)
+        if config.device.backend is Backend.PALLAS:
+            with blame("the Pallas kernels cannot run this model (kernels=portable can)"):
+                self.programs.forward(self.programs.sizes[0]).compile()
         self.weights = weights
+        self.device = self.programs.init(device_state.rope_tables(config.device, config.scheduler))
+        self.programs.compile(every_size=False)
         self.control = self.programs.host.init()
-        self.device = device_state.init(config.device, config.scheduler)
         self._no_arrivals = programs.encode(config.scheduler, [], ())
         # By row: whether its request needs the whole sampler, and whether it is being scored.
         self._elaborate, self._scored = np.zeros((2, config.scheduler.rows), bool)
@@ -85,7 +87,7 @@ class Runner:
             self.device, sampled = burst(self.weights, self.device, on_host)
         else:
             size = _round_up(batch.size.sum(), run.sizes)
-            self.device, last, every = run.forward[size](self.weights, self.device, on_host)
+            self.device, last, every = run.forward(size)(self.weights, self.device, on_host)
             if self._scored[rows].any():
                 scores = run.score[size](self.weights, self.device, every)
             sample = run.sample[len(last.states), plain]

@@ -21,7 +21,7 @@ from fnllm_kernels import Backend
 
 log = logging.getLogger("fnllm")
 
-MODEST_CPU_BYTES = 2**30
+MODEST_CPU_BYTES = 2**29
 BURST_BYTES = 2**35  # What a Hopper GPU reads in about 10 ms.
 
 
@@ -114,7 +114,7 @@ def _limits(
     return {
         "max_num_seqs requests of max_model_len": slots * request_bytes,
         "a quarter of available memory": left // 4,
-        "the larger of 1GiB and one request": max(MODEST_CPU_BYTES, request_bytes),
+        "the larger of 512MiB and one request": max(MODEST_CPU_BYTES, request_bytes),
     }
 
 

@@ -1,16 +1,18 @@
 """The forward pass over a ragged batch and the paged arena."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, locate
 from fnllm.cache.layout import Layout
-from fnllm.models.spec import Attention, Layer, Model, Rope, Weights
+from fnllm.models.spec import Layer, Model, Rope, Weights
 from fnllm_kernels import Backend, Ragged
 from fnllm_kernels.paging import Arena, Tables
 
@@ -26,15 +28,33 @@ class Tokens(NamedTuple):
     position: Int32[Array, " tokens"]
 
 
-class _Context(NamedTuple):
-    """What a layer needs to know about the batch."""
+class Context(NamedTuple):
+    """What the layers need to know about the batch."""
 
     live: Int
-    cos_sin: Float32[Array, "tokens 2 pairs"]
-    table: Tables
-    unit: Int32[Array, " tokens"]
+    cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
+    units: tuple[Int32[Array, " tokens"], ...]  # For each lane.
     offset: Int32[Array, " tokens"]
-    work: Any
+    work: dict[int, Any]  # For each number of heads.
+
+
+class Stream(NamedTuple):
+    """What passes from layer to layer. The last update is kept apart, for the next norm to add."""
+
+    arena: Arena
+    residual: Float32[Array, "tokens width"]
+    update: Hidden
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """All that is static in a layer. Layers of one kind are traced and lowered once."""
+
+    spec: Layer
+    eps: float
+    rope: int
+    lane: int
+    backend: Backend
 
 
 def spread(runs: Ragged, size: int) -> Tokens:
@@ -44,7 +64,7 @@ def spread(runs: Ragged, size: int) -> Tokens:
     return Tokens(live, run, runs.row[run], position)
 
 
-def decoder(
+def embed(
     model: Model,
     layout: Layout,
     backend: Backend,
@@ -54,34 +74,44 @@ def decoder(
     rope_tables: tuple[Float32[Array, "length 2 pairs"], ...],
     runs: Ragged,
     ids: Int32[Array, " tokens"],
-) -> tuple[Arena, Hidden]:
-    """Runs `ids` through every layer, storing their keys and values, and through the final norm."""
+) -> tuple[Stream, Context]:
     live, _, row, position = spread(runs, len(ids))
-    cos_sin = {rope: table[position] for rope, table in zip(ropes(model), rope_tables, strict=True)}
+    cos_sin = tuple(table[position] for table in rope_tables)
     page, offset = jnp.divmod(position, layout.page_size)
-    units = [table[row, page] for table in tables]
-    work = {
-        heads: kernels.plan_attention(
-            runs, tokens=len(ids), heads=heads, arena=arena, backend=backend
-        )
-        for heads in {layer.mixer.heads for layer in model.layers}
-    }
-
+    units = tuple(table[row, page] for table in tables)
+    plan = functools.partial(kernels.plan_attention, tokens=len(ids), arena=arena, backend=backend)
+    work = {heads: plan(runs, heads=heads) for heads in {x.mixer.heads for x in model.layers}}
     update = weights["embedding"][ids]
-    residual = jnp.zeros(update.shape, jnp.float32)
-    for i, (spec, own) in enumerate(zip(model.layers, weights["layers"], strict=True)):
-        lane, place = layout.home(i)
-        mixer = spec.mixer
-        context = _Context(
-            live, cos_sin[mixer.rope], tables[lane], units[lane], offset, work[mixer.heads]
-        )
-        arena, residual, update = _layer(
-            spec, model.norm_eps, backend, own, arena, jnp.int32(place), context, residual, update
-        )
-    _, hidden = kernels.add_rms_norm(
-        residual, update, weights["final_norm"], eps=model.norm_eps, live=live, backend=backend
-    )
-    return arena, hidden
+    stream = Stream(arena, jnp.zeros(update.shape, jnp.float32), update)
+    return stream, Context(live, cos_sin, units, offset, work)
+
+
+def stack(model: Model, layout: Layout, backend: Backend) -> list[tuple[Kind, np.int32]]:
+    """Each layer's kind, and its place in the units of its lane."""
+    rotations, homes = ropes(model), map(layout.home, range(len(model.layers)))
+    return [
+        (Kind(x, model.norm_eps, rotations.index(x.mixer.rope), lane, backend), np.int32(place))
+        for x, (lane, place) in zip(model.layers, homes, strict=True)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def layer(
+    kind: Kind, weights: Weights, place: Int, table: Tables, context: Context, stream: Stream
+) -> Stream:
+    live, backend = context.live, kind.backend
+    norm = functools.partial(kernels.add_rms_norm, eps=kind.eps, live=live, backend=backend)
+    residual, x = norm(stream.residual, stream.update, weights["mixer_norm"])
+    arena, update = _attention(kind, weights, place, table, context, stream.arena, x)
+    residual, x = norm(residual, update, weights["mlp_norm"])
+    x = kernels.gated_matmul(x, **weights["gate_up"], live=live, backend=backend)
+    update = kernels.matmul(x, **weights["down"], dtype=x.dtype, backend=backend)
+    return Stream(arena, residual, update)
+
+
+def final_norm(model: Model, backend: Backend, weights: Weights, live: Int, x: Stream) -> Hidden:
+    scale, eps = weights["final_norm"], model.norm_eps
+    return kernels.add_rms_norm(x.residual, x.update, scale, eps=eps, live=live, backend=backend)[1]
 
 
 def logits(
@@ -95,56 +125,33 @@ def logits(
 
 
 def ropes(model: Model) -> tuple[Rope, ...]:
-    """The model's distinct rotations, in the order that `decoder` takes their tables."""
+    """The model's distinct rotations, in the order that `embed` takes their tables."""
     return tuple(dict.fromkeys(layer.mixer.rope for layer in model.layers))
 
 
-# Jitted so that layers of one spec are traced and lowered once.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _layer(
-    spec: Layer,
-    eps: float,
-    backend: Backend,
-    weights: Weights,
-    arena: Arena,
-    place: Int,
-    context: _Context,
-    residual: Float32[Array, "tokens width"],
-    update: Hidden,
-) -> tuple[Arena, Float32[Array, "tokens width"], Hidden]:
-    """The residual comes and goes with its last update apart, for the next norm to add."""
-    norm = functools.partial(kernels.add_rms_norm, eps=eps, live=context.live, backend=backend)
-    residual, x = norm(residual, update, weights["mixer_norm"])
-    arena, update = _attention(spec.mixer, eps, backend, weights, arena, place, context, x)
-    residual, x = norm(residual, update, weights["mlp_norm"])
-    x = kernels.gated_matmul(x, **weights["gate_up"], live=context.live, backend=backend)
-    return arena, residual, kernels.matmul(x, **weights["down"], dtype=x.dtype, backend=backend)
-
-
 def _attention(
-    spec: Attention,
-    eps: float,
-    backend: Backend,
+    kind: Kind,
     weights: Weights,
-    arena: Arena,
     place: Int,
-    context: _Context,
+    table: Tables,
+    context: Context,
+    arena: Arena,
     x: Hidden,
 ) -> tuple[Arena, Hidden]:
+    spec, backend = kind.spec.mixer, kind.backend
     linear = functools.partial(kernels.matmul, dtype=x.dtype, backend=backend)
     q, arena = kernels.rotate_and_store(
         linear(x, **weights["qkv"]).reshape(len(x), -1, spec.head_dim),
         weights.get("qk_norm"),
-        context.cos_sin,
+        context.cos_sin[kind.rope],
         arena,
         place,
-        context.unit,
+        context.units[kind.lane],
         context.offset,
-        eps=eps,
+        eps=kind.eps,
         live=context.live,
         backend=backend,
     )
-    mixed = kernels.paged_attention(
-        q, arena, place, context.table, context.work, scale=spec.head_dim**-0.5, backend=backend
-    )
+    work, scale = context.work[spec.heads], spec.head_dim**-0.5
+    mixed = kernels.paged_attention(q, arena, place, table, work, scale=scale, backend=backend)
     return arena, linear(mixed.reshape(len(x), -1), **weights["out"])

@@ -2,6 +2,7 @@
 
 Each folder holds one operation: `portable.py` in plain JAX, `pallas.py` in Mosaic GPU for Hopper,
 and an entry point that takes a `Backend`. The two versions agree within rounding, not in bits.
+Mosaic is slow to import, so a Pallas version is imported when it is first called.
 """
 
 from fnllm_kernels.attention import paged_attention, plan_attention

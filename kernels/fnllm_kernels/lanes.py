@@ -7,11 +7,11 @@ the shape of one token's data and on nothing else.
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
+from fnllm_kernels import mosaic
 from fnllm_kernels.mosaic import LANES
 
 WARPS = 4
@@ -34,15 +34,11 @@ def matrix_layout(rows: int, columns: int) -> Any:
 
 
 def load(ref: Any, layout: Any) -> Float32[Array, "*shape"]:
-    index = [()] if jax.__version_info__ < (0, 11) else []
-    return plgpu.load(ref, *index, layout=layout, optimized=False).astype(jnp.float32)
+    return mosaic.load(ref, layout).astype(jnp.float32)
 
 
 def store(ref: Any, x: Float32[Array, "*shape"]) -> None:
-    if jax.__version_info__ < (0, 12):
-        ref[...] = x.astype(ref.dtype)
-    else:  # Here a plain store must fill whole cache lines, which half of a small head does not.
-        plgpu.store(ref, x.astype(ref.dtype), optimized=False)  # type: ignore[attr-defined]
+    mosaic.store(ref, x.astype(ref.dtype))
 
 
 def _tiled(tiles: list[tuple[int, ...]], warps: int, lanes: int) -> Any:

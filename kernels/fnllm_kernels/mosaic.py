@@ -50,7 +50,9 @@ def launch(
         interpret=interpret,
     )
     # JAX 0.10 cannot write to a `jax.Ref` through the `custom_vmap` that wraps a kernel.
-    return kernel.fun if jax.__version_info__ < (0, 11) else kernel
+    call = kernel.fun if jax.__version_info__ < (0, 11) else kernel
+    # The bodies' Python integers must be int32, also in a program that has switched x64 on.
+    return jax.enable_x64(False)(call)
 
 
 def await_inputs(backend: Backend) -> None:
@@ -68,6 +70,20 @@ def swizzled(dtype: DTypeLike, swizzle: int = 128) -> tuple[Any, ...]:
     """The transforms of a tile that `wgmma` reads: 8 rows by `swizzle` bytes at a time."""
     columns = swizzle // jnp.dtype(dtype).itemsize
     return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(swizzle)
+
+
+def load(ref: Any, layout: Any) -> Array:
+    """Reads untiled memory into registers of any layout."""
+    whole = [...] if jax.__version_info__ < (0, 11) else []
+    return plgpu.load(ref, *whole, layout=layout, optimized=False)
+
+
+def store(ref: Any, value: Array) -> None:
+    """Writes registers of any layout to untiled memory."""
+    if jax.__version_info__ < (0, 12):
+        ref[...] = value
+    else:  # Here a plain store must fill whole cache lines, which half of a small head does not.
+        plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined]
 
 
 def require_dtype(dtype: DTypeLike, **arrays: Array | None) -> None:

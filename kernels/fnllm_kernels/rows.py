@@ -33,5 +33,7 @@ def map_rows(fn: Callable[..., Out], live: Int32[Array, ""], *args: Any) -> Out:
 
 def round_to(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
     """A cast that XLA may not skip, as it may a bare one that is widened again later."""
+    if x.dtype == dtype:
+        return x
     info = jnp.finfo(dtype)
     return lax.reduce_precision(x, info.nexp, info.nmant).astype(dtype)

@@ -11,7 +11,7 @@ import jax
 import pytest
 
 import fnllm
-from fnllm_kernels.attention import KV_SPLIT
+from fnllm_kernels.attention.work import KV_SPLIT
 from tests import engines, invariants
 from tests.engines import PAGE, bits, completions, drain, greedy, prompt
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from fnllm_kernels import Backend, Ragged, paged_attention, plan_attention, storage_dtype
-from fnllm_kernels.attention import KV_SPLIT, work
+from fnllm_kernels.attention import work
+from fnllm_kernels.attention.work import KV_SPLIT
 
 LAYERS, LAYER = 2, 1
 

@@ -4,12 +4,9 @@ from typing import Any
 
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.attention import pallas, portable
-from fnllm_kernels.attention.work import KV_SPLIT
+from fnllm_kernels.attention import portable
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena, Ragged, Tables
-
-__all__ = ["KV_SPLIT", "paged_attention", "plan_attention"]
 
 
 def plan_attention(
@@ -18,6 +15,8 @@ def plan_attention(
     """Cuts a batch into the backend's work items, once for all layers. Reads `arena`'s shape."""
     if backend is Backend.PORTABLE:
         return portable.plan(batch, tokens)
+    from fnllm_kernels.attention import pallas
+
     return pallas.plan(batch, tokens, heads, arena.shape)
 
 
@@ -40,4 +39,6 @@ def paged_attention(
     """
     if backend is Backend.PORTABLE:
         return portable.paged_attention(q, arena, layer, tables, work, scale)
+    from fnllm_kernels.attention import pallas
+
     return pallas.paged_attention(q, arena, layer, tables, work, scale=scale, backend=backend)

@@ -12,7 +12,7 @@ from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online, tiles
-from fnllm_kernels.attention.device import Ref, load, share_out, store, workers
+from fnllm_kernels.attention.device import Ref, share_out, workers
 from fnllm_kernels.attention.stream import Stream, prime, stream_buffers
 from fnllm_kernels.attention.work import KV_SPLIT, ROWS, SLOTS, Items, block_size
 from fnllm_kernels.backend import Backend
@@ -100,7 +100,7 @@ def _visit(
 
     def send(mean: BFloat16[Array, "rows head_dim"], target: Ref, at: Array) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        store(rows, mean)
+        mosaic.store(rows, mean)
         plgpu.commit_smem()
         pl.loop(0, item.size)(
             lambda i: plgpu.copy_smem_to_gmem(rows_of(i), target.at[at + i, head])
@@ -113,7 +113,7 @@ def _visit(
         def _() -> None:
             slot = item.slot + index * item.stride
             send(segment.mean, results.means, slot)
-            store(results.log_masses.at[slot, head], segment.log_mass)
+            mosaic.store(results.log_masses.at[slot, head], segment.log_mass)
 
         return online.merge(total, segment)
 
@@ -122,7 +122,7 @@ def _visit(
     # The barrier counts on a full block.
     pl.loop(item.size, block_size(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
     plgpu.barrier_wait(arrived)
-    tiles.keep_rows(queries, load(rows, tiles.LAYOUT), item.size * group)
+    tiles.keep_rows(queries, mosaic.load(rows, tiles.LAYOUT), item.size * group)
 
     segments = lax.div(item.start, KV_SPLIT), pl.cdiv(item.stop, KV_SPLIT)
     total = lax.fori_loop(*segments, fold, tiles.empty(head_dim))

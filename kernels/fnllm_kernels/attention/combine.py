@@ -12,7 +12,7 @@ from jaxtyping import Array, BFloat16, Int32
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online
 from fnllm_kernels.attention.attend import Results
-from fnllm_kernels.attention.device import Ref, load, share_out, store, workers
+from fnllm_kernels.attention.device import Ref, share_out, workers
 from fnllm_kernels.attention.online import Segment, Softmax
 from fnllm_kernels.attention.work import Merges
 from fnllm_kernels.backend import Backend
@@ -49,7 +49,7 @@ def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backen
         def read(index: Array) -> Segment:
             slot = merge.slot + jnp.minimum(index, merge.segments - 1) * merge.stride
             log_mass = log_masses[slot - merge.place, kv_head, merge.place * group + member]
-            mean = load(means.at[slot, kv_head, member], layout)
+            mean = mosaic.load(means.at[slot, kv_head, member], layout)
             return Segment(jnp.where(index < merge.segments, log_mass, online.NOTHING), mean)
 
         def fold(step: Array, total: Softmax) -> Softmax:
@@ -60,7 +60,7 @@ def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backen
         zeros = plgpu.layout_cast(jnp.zeros(head_dim, jnp.float32), layout)
         empty = Softmax(jnp.float32(online.NOTHING), jnp.float32(0), zeros)
         total = lax.fori_loop(0, pl.cdiv(merge.segments, IN_FLIGHT), fold, empty)
-        store(out.at[merge.token, kv_head, member], online.mean(total))
+        mosaic.store(out.at[merge.token, kv_head, member], online.mean(total))
 
     mosaic.await_inputs(backend)
     share_out(merges, kv_heads * group, visit)

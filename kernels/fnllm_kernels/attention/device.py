@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from fnllm_kernels.backend import Backend
@@ -31,17 +29,3 @@ def share_out(table: Ref, copies: int, visit: Callable[..., None]) -> None:
         task = turn * stride + worker
         row = lax.div(task, copies)
         visit(lax.rem(task, copies), *(table[row, field] for field in range(fields)))
-
-
-def load(ref: Ref, layout: Any) -> Array:
-    """Reads untiled memory into registers of any layout."""
-    whole = [...] if jax.__version_info__ < (0, 11) else []
-    return plgpu.load(ref, *whole, layout=layout, optimized=False)
-
-
-def store(ref: Ref, value: Array) -> None:
-    """Writes registers of any layout to untiled memory."""
-    if jax.__version_info__ < (0, 12):
-        ref[...] = value
-    else:
-        plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined]

@@ -24,7 +24,8 @@ from fnllm_kernels.paging import Arena, Ragged, Tables
 
 def plan(batch: Ragged, tokens: int, heads: int, arena_shape: tuple[int, ...]) -> Work:
     _check_shapes(heads, arena_shape)
-    return planning.plan(batch, tokens, heads, kv_heads=arena_shape[3])
+    with jax.enable_x64(False):  # The kernels read int32 tables.
+        return planning.plan(batch, tokens, heads, kv_heads=arena_shape[3])
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "backend"))

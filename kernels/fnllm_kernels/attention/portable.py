@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Float32, Int32
 from fnllm_kernels.paging import Arena, Ragged, Tables
 from fnllm_kernels.rows import round_to
 
-QUERIES = 8
-KEYS = 64  # Rounded to whole pages.
+QUERIES = 4
+KEYS = 64  # Rounded to whole pages, and at most 8 of them.
 MASKED = -1e30
 
 
@@ -43,7 +43,7 @@ def paged_attention(
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, heads, head_dim = q.shape
     kv_heads, page_size = arena.shape[3:5]
-    pages = max(1, KEYS // page_size)
+    pages = min(max(1, KEYS // page_size), 8)
     keys = pages * page_size
     group = heads // kv_heads
     padded = jnp.pad(q.astype(jnp.float32) * scale, ((0, QUERIES), (0, 0), (0, 0)))
@@ -56,8 +56,9 @@ def paged_attention(
         position = first + jnp.repeat(jnp.arange(QUERIES), group)[:, None]
 
         def fold(tile: Int32[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
-            units = tables[row, tile * pages + jnp.arange(pages)]
-            kv = lax.bitcast_convert_type(arena[units, layer], q.dtype).astype(jnp.float32)
+            # On a CPU, a slice for each page is twice as fast as one gather.
+            kv = jnp.stack([arena[tables[row, tile * pages + j], layer] for j in range(pages)])
+            kv = lax.bitcast_convert_type(kv, q.dtype).astype(jnp.float32)
             kv = jnp.moveaxis(kv, 0, 2).reshape(2, kv_heads, keys, head_dim)
             key_position = tile * keys + jnp.arange(keys)
             k, v = jnp.where(key_position[:, None] < first + size, kv, 0)

@@ -4,7 +4,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels.backend import Backend
-from fnllm_kernels.matmul import pallas, portable
+from fnllm_kernels.matmul import portable
 
 
 def matmul(
@@ -18,6 +18,8 @@ def matmul(
     """`x @ weight.T + bias`, summed in float32 and rounded once to `dtype`."""
     if backend is Backend.PORTABLE:
         return portable.matmul(x, weight, bias, dtype)
+    from fnllm_kernels.matmul import pallas
+
     return pallas.matmul(x, weight, bias, dtype=dtype, backend=backend)
 
 
@@ -32,4 +34,6 @@ def gated_matmul(
     """`silu(gate) * up`, the halves of one product. Rows from `live` on are unspecified."""
     if backend is Backend.PORTABLE:
         return portable.gated_matmul(x, weight, bias, live)
+    from fnllm_kernels.matmul import pallas
+
     return pallas.gated_matmul(x, weight, bias, backend=backend)

@@ -1,4 +1,4 @@
-"""XLA's own product, which on a CPU gives a row the same bits in any batch of two or more."""
+"""XLA's own product, on tiles of one shape, since it picks its order of summation by shape."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,8 @@ from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels.rows import map_rows, round_to
 
+TILE = 8
+
 
 def matmul(
     x: Float[Array, "tokens inputs"],
@@ -15,16 +17,20 @@ def matmul(
     bias: Float[Array, " outputs"] | None,
     dtype: DTypeLike,
 ) -> Float[Array, "tokens outputs"]:
-    padded = jnp.pad(x, ((0, max(0, 2 - len(x))), (0, 0)))
-    product = lax.dot_general(
-        lax.optimization_barrier(padded),
-        weight,
-        (((1,), (1,)), ((), ())),
-        precision=lax.Precision.HIGHEST,
-        preferred_element_type=jnp.float32,
-    )
-    # Without the barrier, XLA would move the slice into the product and undo the padding.
-    product = lax.optimization_barrier(product)[: len(x)]
+    def multiply(tile: Float[Array, "tile inputs"]) -> Float[Array, "tile outputs"]:
+        # With the weights on the left XLA reads them where they lie, instead of repacking them. The
+        # barriers keep it from folding the padding or the transpose into the product.
+        product = lax.dot_general(
+            weight,
+            lax.optimization_barrier(tile),
+            (((1,), (1,)), ((), ())),
+            precision=lax.Precision.HIGHEST,
+            preferred_element_type=jnp.float32,
+        )
+        return lax.optimization_barrier(product).T
+
+    tiles = jnp.pad(x, ((0, -len(x) % TILE), (0, 0))).reshape(-1, TILE, x.shape[1])
+    product = lax.map(multiply, tiles).reshape(-1, len(weight))[: len(x)]
     return round_to(product if bias is None else product + bias, dtype)
 
 

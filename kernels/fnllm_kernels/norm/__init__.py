@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.backend import Backend
-from fnllm_kernels.norm import pallas, portable
+from fnllm_kernels.norm import portable
 
 
 def add_rms_norm(
@@ -18,4 +18,6 @@ def add_rms_norm(
     """The sum, and its norm in `update`'s dtype. Rows from `live` on are unspecified."""
     if backend is Backend.PORTABLE:
         return portable.add_rms_norm(residual, update, scale, eps, live)
+    from fnllm_kernels.norm import pallas
+
     return pallas.add_rms_norm(residual, update, scale, eps=eps, backend=backend)

@@ -4,7 +4,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.rotary import pallas, portable
+from fnllm_kernels.rotary import portable
 
 
 def rotate_and_store(
@@ -28,4 +28,6 @@ def rotate_and_store(
     args = qkv, qk_scale, cos_sin, arena, layer, unit, offset, live
     if backend is Backend.PORTABLE:
         return portable.rotate_and_store(*args, eps=eps)
+    from fnllm_kernels.rotary import pallas
+
     return pallas.rotate_and_store(*args, eps=eps, backend=backend)

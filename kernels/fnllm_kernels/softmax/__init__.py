@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels.backend import Backend
-from fnllm_kernels.softmax import pallas, portable
+from fnllm_kernels.softmax import portable
 
 
 def log_sum_exp(
@@ -12,6 +12,8 @@ def log_sum_exp(
     """The log of each row's softmax denominator: not finite if the row holds NaN or +inf."""
     if backend is Backend.PORTABLE:
         return portable.log_sum_exp(logits)
+    from fnllm_kernels.softmax import pallas
+
     return pallas.log_sum_exp(logits, backend=backend)
 
 
@@ -30,4 +32,6 @@ def cutoff(
     """
     if backend is Backend.PORTABLE:
         return portable.cutoff(logits, top_k, top_p)
+    from fnllm_kernels.softmax import pallas
+
     return pallas.cutoff(logits, top_k, top_p, backend=backend)

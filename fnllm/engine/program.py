@@ -1,0 +1,40 @@
+"""A function compiled ahead of time for one device, so that no call can recompile it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import SingleDeviceSharding
+
+
+class Program:
+    """Compiles on first use. Of `args`, only shapes and dtypes are read."""
+
+    def __init__(
+        self,
+        device: Any,
+        options: Mapping[str, Any],
+        fn: Callable[..., Any],
+        *args: Any,
+        donate: int | tuple[()] = (),
+    ) -> None:
+        sharding = SingleDeviceSharding(device)
+        self._jitted = jax.jit(fn, donate_argnums=donate, out_shardings=sharding)
+        self._args = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args
+        )
+        self._options = dict(options)
+        self._compiled: Any = None
+
+    @functools.cached_property
+    def traced(self) -> Any:
+        return self._jitted.trace(*self._args)
+
+    def compile(self) -> Any:
+        if self._compiled is None:
+            self._compiled = self.traced.lower().compile(self._options)
+        return self._compiled
+
+    def __call__(self, *args: Any) -> Any:
+        return self.compile()(*args)
