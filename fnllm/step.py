@@ -1,7 +1,8 @@
 """The whole engine as one pure function, to run under `jax.jit` and `lax.scan`.
 
 config = configure(model, weights, pages=256, max_model_len=512, max_num_seqs=8)
-state, out = step(config, weights, init(config), arrive(config, prompts, params))
+events = arrive(config, prompts, params, eos_token_ids=[2])
+state, out = step(config, weights, init(config), events)
 state, outs = lax.scan(lambda state, _: step(config, weights, state), state, length=63)
 """
 
@@ -21,7 +22,7 @@ from fnllm.device import state as device_state
 from fnllm.device.compute import forward, sample
 from fnllm.device.state import Device, DeviceConfig, enrol, move
 from fnllm.errors import InputError
-from fnllm.fields import integer, one_of
+from fnllm.fields import boolean, integer, one_of
 from fnllm.models.spec import Model, Weights
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams
@@ -103,7 +104,7 @@ def configure(
     max_num_batched_tokens: int | None = None,
     rows: int | None = None,
     page_size: int | None = None,
-    enable_prefix_caching: bool = True,
+    enable_prefix_caching: bool = False,
     policy: Policy = POLICIES["max_utilization"],
     eviction: Eviction = EVICTIONS["lru"],
     kernels: str = "auto",
@@ -111,8 +112,11 @@ def configure(
     """The options are the Engine's. Of `weights`, only the dtype is read.
 
     `pages` sizes the arena. `rows` is how many requests the table holds, running or waiting. It and
-    `max_num_batched_tokens`, which every step is padded to, default to `max_num_seqs`.
+    `max_num_batched_tokens`, which every step is padded to, default to `max_num_seqs`. Prefix
+    caching is off unless asked for, because `step` cannot tell when the weights have changed.
     """
+    if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
+        raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
     dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, NOWHERE // 2)
     layout = layout_of(model, default_page_size() if page_size is None else page_size)
     slots = positive("max_num_seqs", max_num_seqs)
@@ -125,10 +129,12 @@ def configure(
         rows=slots if rows is None else positive("rows", rows),
         slots=slots,
         budget=positive("max_num_batched_tokens", budget),
-        prefix_caching=enable_prefix_caching,
+        prefix_caching=boolean("enable_prefix_caching", enable_prefix_caching),
         policy=policy,
         eviction=eviction,
     )
+    if scheduler.max_pages > pages:
+        raise InputError(f"max_model_len needs {scheduler.max_pages} pages, but there are {pages}")
     return Config(scheduler, DeviceConfig(model, layout, dtype, choose_backend(kernels, dtype)))
 
 
@@ -137,8 +143,9 @@ def arrive(
     prompts: Sequence[Sequence[int]],
     params: SamplingParams | Sequence[SamplingParams],
     *,
+    eos_token_ids: Sequence[int],
     rows: Sequence[int] | None = None,
-    eos_token_ids: Sequence[int] = (),
+    cache_salt: str = "",
 ) -> Events:
     """The event that puts prompts into `rows`, by default 0, 1, 2... Call it outside `jit`."""
     sizes, vocab = config.scheduler, config.device.model.vocab_size
@@ -147,16 +154,16 @@ def arrive(
     if not 0 < len(prompts) == len(each) == len(rows) == len(set(rows)):
         raise InputError("give at least one prompt, and for each a SamplingParams and its own row")
     eos = request.eos_ids("eos_token_ids", eos_token_ids, vocab)
-    new = []
+    longest, new = sizes.max_model_len, []
     for row, prompt, given in zip(rows, prompts, each, strict=True):
-        ids = request.token_ids("prompt", prompt, vocab, sizes.max_model_len - 1)
-        p: Any = request.resolve(given, {}, vocab, sizes.max_model_len - len(ids))
+        ids = request.token_ids("prompt", prompt, vocab, longest - 1)
+        p: Any = request.resolve(given, {}, vocab, longest - len(ids))
         if p.stop or p.n > 1:
             raise InputError(
                 "`step` has no text and one sequence per row: stop and n need an Engine"
             )
         row = integer(0, sizes.rows - 1)("each row", row)
-        new.append(arrivals.Arrival(row, ids, p, len(ids) + p.max_tokens))
+        new.append(arrivals.Arrival(row, ids, p, len(ids) + p.max_tokens, cache_salt=cache_salt))
     return Events(arrivals=arrivals.encode(new, eos, len(new), sum(len(x.prompt) for x in new)))
 
 

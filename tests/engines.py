@@ -42,7 +42,7 @@ def make(folder, **changes):
 
 
 def options(folder, pages=PAGES, **changes):
-    dtype = "bfloat16" if changes.get("dtype") == "bfloat16" else checkpoint.default_dtype()
+    dtype = checkpoint.resolve_dtype("bfloat16" if changes.get("dtype") == "bfloat16" else "auto")
     layout = step.layout_of(checkpoint.read_model(folder), PAGE)
     return {
         "page_size": PAGE,
@@ -76,7 +76,11 @@ class Reference:
 def bits(out):
     """Everything that must not depend on the engine. Equal floats have equal bits, but for -0."""
     fields = dataclasses.asdict(out)
-    return {k: v for k, v in fields.items() if k not in ("cached_tokens", "prompt_index", "index")}
+    return {
+        k: v
+        for k, v in fields.items()
+        if k not in ("cached_tokens", "request_id", "prompt_index", "index")
+    }
 
 
 @functools.cache

@@ -31,7 +31,9 @@ PARAMS = [
 def setting(tiny):
     model, weights = fnllm.load(tiny)
     sizes = {"pages": PAGES, "max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 24}
-    return step.configure(model, weights, rows=6, page_size=engines.PAGE, **sizes), weights
+    return step.configure(
+        model, weights, rows=6, enable_prefix_caching=True, page_size=engines.PAGE, **sizes
+    ), weights
 
 
 def rollout(config, weights, events):
@@ -58,7 +60,7 @@ def check(state, outs, reference):
 
 def test_under_jit_and_scan_with_no_host_callback(setting, reference):
     config, weights = setting
-    events = step.arrive(config, PROMPTS, PARAMS)
+    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     lowered = jax.jit(rollout, static_argnums=0).lower(config, weights, events)
     assert "callback" not in lowered.as_text()
     check(*lowered.compile()(weights, events), reference)
@@ -72,13 +74,13 @@ def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
         dataclasses.replace(config.scheduler, pages=(PAGES + 2, PAGES), lanes=layout.lanes),
         dataclasses.replace(config.device, layout=layout),
     )
-    events = step.arrive(config, PROMPTS, PARAMS)
+    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     check(*jax.jit(lambda: rollout(config, weights, events))(), reference)
 
 
 def test_the_state_keeps_its_types_when_x64_is_on(setting):
     config, weights = setting
-    events = step.arrive(config, PROMPTS, PARAMS)
+    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     with jax.enable_x64():
         state, _ = jax.eval_shape(lambda: rollout(config, weights, events))
     assert max(x.dtype.itemsize for x in jax.tree.leaves(state)) == 4
@@ -96,7 +98,7 @@ def test_the_state_keeps_its_types_when_x64_is_on(setting):
 )
 def test_what_the_step_cannot_do_is_refused(setting, params, rows, cause):
     with pytest.raises(fnllm.InputError, match=cause):
-        step.arrive(setting[0], [[5]], params, rows=rows)
+        step.arrive(setting[0], [[5]], params, rows=rows, eos_token_ids=[])
 
 
 @pytest.mark.parametrize("x64", [False, True])
@@ -113,3 +115,8 @@ def test_the_step_lowers_for_a_gpu_through_the_pallas_kernels(setting, x64):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
     assert "dot_general" not in text
+
+
+def test_a_context_that_the_arena_cannot_hold_is_refused(tiny):
+    with pytest.raises(fnllm.InputError, match="needs 8 pages, but there are 4"):
+        step.configure(*fnllm.load(tiny), pages=4, page_size=16, max_model_len=128, max_num_seqs=1)

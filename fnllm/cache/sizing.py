@@ -25,7 +25,7 @@ def plan(
     """The tightest limit decides. An unset `max_model_len` is lowered to what fits."""
     bound_by = min(limits, key=limits.__getitem__)
     pages = max(limits[bound_by], 0) // page_bytes
-    fits, quota = pages * page_size, f"the KV cache ({limits[bound_by]} bytes, from {bound_by})"
+    fits, quota = pages * page_size, f"the KV cache ({limits[bound_by]} bytes, bound by {bound_by})"
     if fits < 2:
         raise InputError(f"{quota} is too small: it needs {ceil_div(2, page_size) * page_bytes}")
     if max_model_len is not None and max_model_len > fits:

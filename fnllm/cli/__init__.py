@@ -43,6 +43,7 @@ def _run(name: str, arguments: list[str]) -> int:
         print(command.__doc__, fields.describe(values), sep="\n")
         return 0
     _quieten_libraries()
+    sys.path.append("")  # So that `--policy module:name` finds a file in the working directory.
     return command.run(values)
 
 

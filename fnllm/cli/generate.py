@@ -16,10 +16,10 @@ from fnllm.cli import batch, fields, rows
 from fnllm.engine import options
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
+from fnllm.models import checkpoint, hub
 from fnllm.sampling.params import SamplingParams
 
 SUMMARY = "Complete one prompt, or a file of them."
-_CHANGE_RESULTS = "dtype", "generation_config", "load_format"
 
 
 def define(values: flags.FlagValues) -> None:
@@ -46,7 +46,7 @@ def run(values: flags.FlagValues) -> int:
         fields.read(values, options.Options),
     )
     params = SamplingParams(**sampling)
-    options.parse(engine_options)  # So that a bad flag fails before any file is touched.
+    parsed = options.parse(engine_options)
 
     def start() -> Engine:
         engine = Engine(values.model, **engine_options)
@@ -58,14 +58,20 @@ def run(values: flags.FlagValues) -> int:
             return _complete(
                 engine, rows.as_prompt(values.prompt, values.chat), params, values.json
             )
-    decisive = {
-        x: engine_options[x] for x in _CHANGE_RESULTS if engine_options.get(x, "auto") != "auto"
-    }
-    reader = rows.Reader(sampling, values.chat, {"model": values.model.rstrip("/"), **decisive})
+    reader = rows.Reader(sampling, values.chat, _identity(values.model, parsed))
     counts = batch.run(start, reader, Path(values.input), Path(values.output))
     summary = ", ".join(f"{number} {name}" for name, number in counts.items())
     print(rows.dumps(counts) if values.json else summary)
     return 1 if counts["failed"] else 0
+
+
+def _identity(model: str, given: options.Options) -> list[Any]:
+    """What makes the engine one whose results another run can continue."""
+    checkpoint.read_model(folder := hub.find(model))  # Refuses before it downloads any weights.
+    hub.find(model, weights=given.load_format != "dummy")
+    dtype = checkpoint.resolve_dtype(given.dtype).name
+    switches = given.generation_config, given.load_format, given.skip_tokenizer_init
+    return [hub.fingerprint(folder), dtype, *switches]
 
 
 def _complete(engine: Engine, prompt: Any, params: SamplingParams, as_json: bool) -> int:

@@ -17,7 +17,9 @@ MAX_ROW_BYTES = 2**24
 RowId = str | int
 _PROMPTS = "prompt", "prompt_token_ids", "messages"
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
-_FIELDS = "id", *_PROMPTS, *_SAMPLING, "priority", "cache_salt"
+_TEMPLATE = "tools", "chat_template_kwargs"
+_KEYWORDS = *_TEMPLATE, "priority", "cache_salt"
+_FIELDS = "id", *_PROMPTS, *_SAMPLING, *_KEYWORDS
 
 
 class Request(NamedTuple):
@@ -41,7 +43,7 @@ class BadRow(NamedTuple):
 class Reader:
     sampling: dict[str, Any]  # From the flags.
     chat: bool
-    engine: dict[str, Any]  # The flags that choose the model and its defaults.
+    engine: list[Any]  # What identifies the model and its defaults.
 
     def read(self, file: BinaryIO) -> Iterator[Request | BadRow]:
         taken: dict[RowId, int] = {}
@@ -58,7 +60,7 @@ class Reader:
 
     def _request(self, fields: dict[str, Any]) -> tuple[str, Any, SamplingParams, dict[str, Any]]:
         if unknown := [name for name in fields if name not in _FIELDS]:
-            known = f"{', '.join(_PROMPTS)}, id, priority, cache_salt and the sampling fields"
+            known = f"{', '.join(_PROMPTS)}, id, {', '.join(_KEYWORDS)} and the sampling fields"
             raise InputError(
                 f"unknown field {show(unknown[0])}; a row takes {known}, in lower case"
             )
@@ -67,10 +69,9 @@ class Reader:
             raise InputError(f"the row needs exactly one of {', '.join(_PROMPTS)}")
         prompt = _prompt(forms[0], given[forms[0]], self.chat)
         params = SamplingParams(**self.sampling | {x: given[x] for x in _SAMPLING if x in given})
-        keywords: dict[str, Any] = {
-            name: given[name] for name in ("priority", "cache_salt") if name in given
-        }
-        return _digest(self.engine, prompt, params), prompt, params, keywords
+        keywords: dict[str, Any] = {name: given[name] for name in _KEYWORDS if name in given}
+        asked = [self.engine, prompt, *map(given.get, _TEMPLATE)]
+        return _digest(asked, params), prompt, params, keywords
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
@@ -110,15 +111,15 @@ def _prompt(form: str, value: Any, chat: bool) -> Any:
     return value
 
 
-def _digest(engine: dict[str, Any], prompt: Any, params: SamplingParams) -> str:
+def _digest(asked: list[Any], params: SamplingParams) -> str:
     """Covers only fields that are set, so that a new field leaves old digests as they are."""
     chosen = {
         field.name: getattr(params, field.name)
         for field in dataclasses.fields(params)
         if getattr(params, field.name) != field.default
     }
-    asked = json.dumps([engine, prompt, chosen], sort_keys=True)
-    return hashlib.blake2b(asked.encode(), digest_size=8).hexdigest()
+    text = json.dumps([*asked, chosen], sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def as_prompt(text: str, chat: bool) -> Any:
@@ -126,7 +127,8 @@ def as_prompt(text: str, chat: bool) -> Any:
 
 
 def result(completion: Completion) -> dict[str, Any]:
-    return vars(completion) | {"params": vars(completion.params)}
+    fields = vars(completion) | {"params": vars(completion.params)}
+    return {name: value for name, value in fields.items() if name != "request_id"}
 
 
 def dumps(fields: dict[str, Any]) -> str:

@@ -1,23 +1,21 @@
 """The Engine: prompts in, completions out."""
 
 import collections
-import dataclasses
+import contextlib
+import functools
 import itertools
-import secrets
 from collections import abc
 from typing import Any, Self
 
-from fnllm.engine import console, options, prompts, setup
+from fnllm.engine import console, options, prompts, sequence, setup
 from fnllm.engine.loop import Loop, now
 from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.engine.runner import Runner
 from fnllm.engine.sequence import Sequence
-from fnllm.engine.text import TextStream
-from fnllm.errors import InputError
+from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, integer, number, show
 from fnllm.models import checkpoint, hub
-from fnllm.sampling import request
-from fnllm.sampling.params import SamplingParams, choice_seed
+from fnllm.sampling.params import SamplingParams
 
 Prompt = str | abc.Sequence[int]
 Conversation = abc.Sequence[prompts.Message]
@@ -41,22 +39,24 @@ class Engine:
 
     def __init__(self, model: hub.ModelName, **keywords: Any) -> None:
         given = options.parse(keywords)
+        setup.check_devices()
         folder = hub.find(model)
         spec = checkpoint.read_model(folder)
         self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
-        self._defaults, eos_ids = prompts.read_defaults(
+        defaults, eos_ids = prompts.read_defaults(
             folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
         )
         setup.use_compile_cache()
         spec, weights = setup.load(model, spec, given)
         config, self.sizing = setup.configure(spec, weights, given)
         self.kernels, self.max_model_len = str(config.device.backend), self.sizing.max_model_len
-        self._vocab_size = spec.vocab_size
         self._prompts = prompts.Prompts(self.tokenizer, spec.vocab_size, self.max_model_len)
+        self._make_choices = functools.partial(sequence.choices, self._prompts, defaults)
         overlap = not setup.on_cpu() if given.overlap is None else given.overlap
         self._open_loop: Loop | None = Loop(Runner(config, weights, eos_ids), overlap)
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._outbox: list[Update] = []
+        self._why_closed = ""
         self._ids = (f"request-{i}" for i in itertools.count())
         setup.log.info("%s kernels, %s, %s", self.kernels, config.device.dtype, self.sizing)
 
@@ -117,6 +117,8 @@ class Engine:
         request_id: abc.Hashable | None = None,
         priority: int = 0,
         deadline: float | None = None,
+        tools: abc.Sequence[Any] | None = None,
+        chat_template_kwargs: abc.Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
     ) -> abc.Hashable:
         """Queues text, token ids or a conversation for `step`, and returns the request's id.
@@ -125,15 +127,15 @@ class Engine:
         """
         if request_id is None:
             request_id = next(x for x in self._ids if x not in self._submitted)
+        with blame("request_id"):
+            hash(request_id)
         if request_id in self._submitted or any(x.request_id == request_id for x in self._outbox):
             raise InputError(f"request_id {show(request_id)} is in use")
         if deadline is not None:
             seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
             deadline = now() + round(1000 * seconds)
-        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], abc.Mapping)
-        encode: Any = self._prompts.render if is_chat else self._prompts.encode
-        choices = self._choices(
-            encode(prompt),
+        choices = self._make_choices(
+            self._prompts.encode_any(prompt, tools, chat_template_kwargs),
             params,
             cache_salt,
             request_id=request_id,
@@ -141,21 +143,21 @@ class Engine:
             deadline=deadline,
             streamed=True,
         )
-        with console.uninterrupted():
+        with self._whole_or_nothing():
             self._loop.add(choices)
             self._submitted[request_id] = set(choices)
         return request_id
 
     def step(self) -> list[Update]:
         """Runs one step, or one burst of them, and returns what is new for `submit`'s requests."""
-        if self._submitted and not self._outbox:
+        if self._loop and self._submitted and not self._outbox:
             self._turn()
         updates, self._outbox = self._outbox, []
         return updates
 
     def cancel(self, request_id: abc.Hashable) -> None:
         """Drops a request. Nothing more of it is returned, and its id is free at once."""
-        with console.uninterrupted():
+        with self._whole_or_nothing():
             self._loop.cancel(self._submitted.pop(request_id, ()))
             self._outbox = [x for x in self._outbox if x.request_id != request_id]
 
@@ -186,7 +188,7 @@ class Engine:
     @property
     def _loop(self) -> Loop:
         if self._open_loop is None:
-            raise InputError("the engine is closed")
+            raise InputError(f"the engine is closed{self._why_closed}")
         return self._open_loop
 
     def _complete(
@@ -204,36 +206,11 @@ class Engine:
 
         def prepare(i: int, item: Any) -> list[Sequence]:
             names = {"request_id": next(self._ids), "prompt_index": i}
-            return self._choices(encode(item), each[i], cache_salt, **names)
+            return self._make_choices(encode(item), each[i], cache_salt, **names)
 
         sequences = _prepare_each(prepare, listed)
         self._run(sequences, progress)
         return [x.completion for x in sequences if x.completion]
-
-    def _choices(
-        self, ids: list[int], params: SamplingParams | None, salt: str | None, **fields: Any
-    ) -> list[Sequence]:
-        params = SamplingParams() if params is None else params
-        room = self.max_model_len - len(ids)
-        p: Any = request.resolve(params, self._defaults, self._vocab_size, room)
-        if not isinstance(salt, str | None):
-            raise InputError(f"cache_salt must be a string, not {show(salt)}")
-        if p.stop and self.tokenizer is None:
-            raise InputError("stop needs a tokenizer, and skip_tokenizer_init is set")
-        seed = secrets.randbits(53) if p.seed is None else p.seed
-        decoder = None if self.tokenizer is None else self.tokenizer.backend_tokenizer
-        return [
-            Sequence(
-                index=index,
-                prompt=ids,
-                params=dataclasses.replace(p, n=1, seed=choice_seed(seed, index)),
-                limit=len(ids) + p.max_tokens,
-                cache_salt=salt or "",
-                text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output),
-                **fields,
-            )
-            for index in range(p.n)
-        ]
 
     def _run(self, sequences: list[Sequence], progress: bool | None) -> None:
         unfinished = set(sequences)
@@ -245,11 +222,24 @@ class Engine:
                     unfinished -= finished
                     advance(len(finished))
         finally:
-            with console.uninterrupted():
-                self._loop.cancel(unfinished)
+            if self._open_loop:
+                with self._whole_or_nothing():
+                    self._loop.cancel(unfinished)
+
+    @contextlib.contextmanager
+    def _whole_or_nothing(self) -> abc.Iterator[None]:
+        """Ctrl-C waits. Anything else closes the engine, as half a step would give wrong text."""
+        with console.uninterrupted():
+            try:
+                yield
+            except BaseException as error:
+                if self._open_loop:
+                    self.close()
+                    self._why_closed = f", since {type(error).__name__} was raised in mid-step"
+                raise
 
     def _turn(self) -> list[Sequence]:
-        with console.uninterrupted():
+        with self._whole_or_nothing():
             updates, finished = self._loop.turn()
             self._outbox += updates
             for x in finished:

@@ -16,7 +16,7 @@ _NUMBERS = "pool", "need", "free", "matched", "reused", "tokens"
 
 
 class Journal:
-    """Leaves out plain decodes, and waits whose reason has not changed."""
+    """Leaves out plain decodes, and waits and bursts that merely go on."""
 
     def __init__(self, rows: int) -> None:
         self.records: collections.deque[Decision] = collections.deque(maxlen=KEPT)
@@ -28,8 +28,10 @@ class Journal:
 
     def add(self, decisions: Any, sequences: Mapping[int, Sequence]) -> None:
         reason, ledger, tokens = decisions.reason, decisions.ledger, decisions.tokens
-        code = reason * len(Ledger) + ledger
-        news = np.where(reason == Reason.CONTINUED, tokens > 1, code != self._last)
+        steps = int(decisions.steps)
+        code = (steps * len(Reason) + reason) * len(Ledger) + ledger
+        routine = (reason == Reason.CONTINUED) & (steps == 1)
+        news = np.where(routine, tokens > 1, code != self._last)
         self._last = code
         for row in np.flatnonzero(news & (reason != Reason.NONE)).tolist():
             self._record(
@@ -37,6 +39,7 @@ class Journal:
                 index=sequences[row].index,
                 reason=Reason(reason[row]).name.lower(),
                 ledger=Ledger(ledger[row]).name.lower(),
+                steps=steps,
                 **{name: int(getattr(decisions, name)[row]) for name in _NUMBERS},
             )
         for pool, evicted in enumerate(decisions.evicted):

@@ -6,11 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.errors import InputError, blame
-from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show
+from fnllm.fields import Check, boolean, check_options, integer, number, one_of, option, show
+from fnllm.models.checkpoint import check_dtype
 from fnllm.scheduler.policies import POLICIES, Policy
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -23,13 +22,7 @@ def _size(name: str, value: Any) -> int:
         amount, prefix, binary = match.groups()
         power = " kmgt".index((prefix or " ").lower())
         value = int(float(amount) * (1024 if binary else 1000) ** power)
-    return integer(1, 2**62)(name, value)
-
-
-def _dtype(name: str, value: Any) -> str:
-    with blame(name):
-        value = value if isinstance(value, str) else np.dtype(value).name
-    return one_of("auto", "float32", "bfloat16")(name, value)
+    return int(number(1, 2**62)(name, value))
 
 
 def _plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
@@ -51,7 +44,7 @@ def _plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    dtype: str = option("auto", _dtype, "float32 or bfloat16; auto is float32 on a CPU only.")
+    dtype: str = option("auto", check_dtype, "float32 or bfloat16; auto is float32 on a CPU only.")
     page_size: int | None = option(
         None, integer(1, 1024), "Tokens per KV page: 16 on a CPU, or 64."
     )

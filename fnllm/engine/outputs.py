@@ -17,6 +17,7 @@ class Completion:
       finish_reason: "stop", "length" or "error".
       stop_reason: The stop string or stop token id, or an error's message. None for EOS and length.
       cached_tokens: The prompt tokens whose KV was reused.
+      request_id: As in `Engine.decisions`.
       index: Which of the prompt's `n` choices this is.
     """
 
@@ -30,11 +31,12 @@ class Completion:
     cached_tokens: int
     seed: int
     params: SamplingParams
+    request_id: Hashable
     prompt_index: int
     index: int
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Update:
     """What one step added to one choice. The last update of a choice has its `completion`."""
 
@@ -62,4 +64,5 @@ class Decision:
     matched: int = 0
     reused: int = 0
     tokens: int = 0
+    steps: int = 1
     pages: tuple[int, ...] = ()  # Those evicted.

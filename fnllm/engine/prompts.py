@@ -1,6 +1,7 @@
 """What the checkpoint says about text: its tokenizer, chat template, EOS and sampling defaults."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from fnllm.sampling.params import NEUTRAL, SamplingParams
 
 Message = Mapping[str, Any]
 
+_ROLES = "system", "user", "assistant", "tool"
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
@@ -53,32 +55,47 @@ class Prompts:
     """Turns prompts and conversations into checked token ids."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
-        self._tokenizer, self._vocab_size, self._limit = tokenizer, vocab_size, max_model_len
+        self.tokenizer, self.vocab_size, self.limit = tokenizer, vocab_size, max_model_len
 
     def encode(self, prompt: Any, *, to_extend: bool = True) -> list[int]:
         if isinstance(prompt, str):
             prompt = self._tokenize(prompt, add_special_tokens=True) if prompt else []
-        return request.token_ids("prompt", prompt, self._vocab_size, self._limit - to_extend)
+        return request.token_ids("prompt", prompt, self.vocab_size, self.limit - to_extend)
 
-    def render(
-        self, messages: Sequence[Message], tools: Any = None, template_kwargs: Any = None
-    ) -> list[int]:
-        _check_conversation(messages)
-        if not self._need_tokenizer().chat_template and not (template_kwargs or {}).get(
-            "chat_template"
-        ):
-            raise InputError("this checkpoint has no chat template; give it a plain prompt")
-        with blame("the chat template failed"):
+    def render(self, messages: Sequence[Message], tools: Any, template_kwargs: Any) -> list[int]:
+        tokenizer = self._need_tokenizer("a conversation")
+        with blame("chat_template_kwargs"):
             keywords = {"add_generation_prompt": True, **(template_kwargs or {})}
-            text = self._tokenizer.apply_chat_template(
-                list(messages), tools=tools, tokenize=False, **keywords
-            )
+        if not (template := keywords.get("chat_template") or tokenizer.chat_template):
+            raise InputError("this checkpoint has no chat template; give it a plain prompt")
+        _check_conversation(messages, str(template))
+        apply = functools.partial(tokenizer.apply_chat_template, list(messages), tokenize=False)
+        with blame("the chat template failed"):
+            text = apply(tools=tools, **keywords)
+            ignores_tools = tools and text == apply(**keywords)
+        if ignores_tools:
+            raise InputError("tools were given, but this checkpoint's chat template ignores them")
         # The template writes BOS itself if the model has one.
         return self.encode(self._tokenize(text, add_special_tokens=False))
 
+    def encode_any(self, prompt: Any, tools: Any, template_kwargs: Any) -> list[int]:
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self.render(prompt, tools, template_kwargs)
+        if tools or template_kwargs:
+            raise InputError("tools and chat_template_kwargs need a conversation")
+        return self.encode(prompt)
+
+    def special_ids(self, stops: Sequence[str]) -> list[int]:
+        return [self._specials[x] for x in stops if x in self._specials]
+
+    @functools.cached_property
+    def _specials(self) -> dict[str, int]:
+        added = self._need_tokenizer("stop").added_tokens_decoder
+        return {x.content: i for i, x in added.items() if x.special and i < self.vocab_size}
+
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        tokenizer = self._need_tokenizer()
-        if len(text) > self._limit and len(text) > self._limit * self._longest_token:
+        tokenizer = self._need_tokenizer("text")
+        if len(text) > self.limit and len(text) > self.limit * self._longest_token:
             raise InputError(f"prompt has {len(text)} characters, too many for max_model_len")
         with blame("prompt is not valid text"):
             text.encode()
@@ -86,16 +103,16 @@ class Prompts:
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()))
+        return max(map(len, self.tokenizer.get_vocab()))
 
-    def _need_tokenizer(self) -> Any:
-        if self._tokenizer is None:
-            raise InputError("text needs a tokenizer, and skip_tokenizer_init is set")
-        return self._tokenizer
+    def _need_tokenizer(self, user: str) -> Any:
+        if self.tokenizer is None:
+            raise InputError(f"{user} needs a tokenizer, and skip_tokenizer_init is set")
+        return self.tokenizer
 
 
-def _check_conversation(messages: Any) -> None:
-    """Templates print whatever they are given, so a missing or nested content would go unseen."""
+def _check_conversation(messages: Any, template: str) -> None:
+    """Templates print whatever they are given, or drop it, so a mistake would go unseen."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list of one or more messages, not {show(messages)}")
     for message in messages:
@@ -104,3 +121,6 @@ def _check_conversation(messages: Any) -> None:
             isinstance(message.get("content"), str) or message.get("tool_calls")
         ):
             raise InputError(f"each of messages needs a role and text content, not {show(message)}")
+        role = message["role"]
+        if role not in _ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", template):
+            raise InputError(f"a message's role must be {', '.join(_ROLES)}, not {show(role)}")

@@ -2,12 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable
+import secrets
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from fnllm.engine.outputs import Completion, Update
+from fnllm.engine.prompts import Prompts
 from fnllm.engine.text import TextStream
-from fnllm.sampling.params import SamplingParams
+from fnllm.errors import InputError
+from fnllm.fields import show
+from fnllm.sampling import request
+from fnllm.sampling.params import SamplingParams, choice_seed
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 
 NOT_FINITE = "the model's logits were not finite"
@@ -54,8 +59,15 @@ class Sequence:
             self.completion = self._complete(finish)
         if not self.streamed:
             return None
-        new = self.token_ids[old:], self.logprobs[old:], self.top_logprobs[old:]
-        return Update(self.request_id, self.index, *new, piece, self.completion)
+        return Update(
+            request_id=self.request_id,
+            index=self.index,
+            token_ids=self.token_ids[old:],
+            logprobs=self.logprobs[old:],
+            top_logprobs=self.top_logprobs[old:],
+            text=piece,
+            completion=self.completion,
+        )
 
     def _read_text(self, finish: int) -> str:
         if self.text is None:
@@ -84,6 +96,7 @@ class Sequence:
             cached_tokens=self.cached_tokens or 0,
             seed=self.params.seed or 0,
             params=self.params,
+            request_id=self.request_id,
             prompt_index=self.prompt_index,
             index=self.index,
         )
@@ -93,3 +106,36 @@ def top_tokens(ids: Any, logprobs: Any, wanted: int) -> dict[int, float]:
     """Leaves out tokens that have no chance, as JSON has no -inf."""
     pairs = zip(ids[:wanted].tolist(), logprobs[:wanted].tolist(), strict=True)
     return {token: logprob for token, logprob in pairs if logprob > -math.inf}
+
+
+def choices(
+    prompts: Prompts,
+    defaults: Mapping[str, Any],
+    ids: list[int],
+    params: SamplingParams | None,
+    salt: str | None,
+    **fields: Any,
+) -> list[Sequence]:
+    """A request's `n` sequences, with every option checked and settled."""
+    params = SamplingParams() if params is None else params
+    p: Any = request.resolve(params, defaults, prompts.vocab_size, prompts.limit - len(ids))
+    if not isinstance(salt, str | None):
+        raise InputError(f"cache_salt must be a string, not {show(salt)}")
+    # Special tokens never show in the text, so a stop string that names one stands for its id.
+    stop_ids = tuple(dict.fromkeys([*p.stop_token_ids, *prompts.special_ids(p.stop)]))
+    seed = secrets.randbits(53) if p.seed is None else p.seed
+    decoder = None if prompts.tokenizer is None else prompts.tokenizer.backend_tokenizer
+    return [
+        Sequence(
+            index=index,
+            prompt=ids,
+            params=dataclasses.replace(
+                p, n=1, seed=choice_seed(seed, index), stop_token_ids=stop_ids
+            ),
+            limit=len(ids) + p.max_tokens,
+            cache_salt=salt or "",
+            text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output),
+            **fields,
+        )
+        for index in range(p.n)
+    ]

@@ -6,14 +6,13 @@ import os
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import psutil
 
 from fnllm import step
 from fnllm.arrays import ceil_div
 from fnllm.cache import sizing
 from fnllm.engine.options import Options
-from fnllm.errors import InputError
+from fnllm.errors import InputError, blame
 from fnllm.fields import integer
 from fnllm.models import checkpoint, hub, spec
 from fnllm.models.spec import Model, Weights
@@ -29,6 +28,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def check_devices() -> None:
+    with blame("the scheduler needs JAX's CPU backend; list it in JAX_PLATFORMS, as in cuda,cpu"):
+        jax.devices("cpu")
+
+
 def use_compile_cache() -> None:
     """Gives JAX's persistent cache a folder, unless the user has."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -39,7 +43,7 @@ def use_compile_cache() -> None:
 
 def load(name: hub.ModelName, model: Model, options: Options) -> tuple[Model, Weights]:
     """The weights of `model`, once the options that need none have been checked against it."""
-    dtype = jnp.dtype(checkpoint.default_dtype() if options.dtype == "auto" else options.dtype)
+    dtype = checkpoint.resolve_dtype(options.dtype)
     step.choose_backend(options.kernels, dtype)
     if options.max_model_len is not None:
         integer(2, model.context_length)("max_model_len for this model", options.max_model_len)
@@ -110,11 +114,11 @@ def _limits(
             raise InputError(f"kv_cache_memory_bytes is {given}, but only {left} bytes are free")
         return {"kv_cache_memory_bytes": given}
     if stats:
-        return {"0.9 of free device memory": int(0.9 * left)}
+        return {"device_memory": int(0.9 * left)}
     return {
-        "max_num_seqs requests of max_model_len": slots * request_bytes,
-        "a quarter of available memory": left // 4,
-        "the larger of 512MiB and one request": max(MODEST_CPU_BYTES, request_bytes),
+        "max_num_seqs": slots * request_bytes,
+        "host_memory": left // 4,
+        "cpu_default": max(MODEST_CPU_BYTES, request_bytes),
     }
 
 

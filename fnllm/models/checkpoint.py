@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import safetensors
 from jax.typing import DTypeLike
 
 from fnllm.errors import InputError, blame
+from fnllm.fields import one_of
 from fnllm.models import families, hub
 from fnllm.models.spec import Model, Weights, weight_shapes
 
@@ -20,23 +22,32 @@ _FLOATS = "F64", "F32", "F16", "BF16"
 Tensors = dict[str, tuple[Path, str]]
 
 
-def load(name: hub.ModelName, dtype: DTypeLike | None = None) -> tuple[Model, Weights]:
+def load(name: hub.ModelName, dtype: DTypeLike = "auto") -> tuple[Model, Weights]:
     """Reads a Hub model or a folder of safetensors onto the default device.
 
-    `dtype` defaults to float32 on a CPU and to bfloat16 elsewhere.
+    `dtype` is float32 or bfloat16; "auto" is the former on a CPU and the latter elsewhere.
     """
-    model = read_model(hub.find(name))
+    dtype, model = resolve_dtype(dtype), read_model(hub.find(name))
     tensors = _list_tensors(hub.find(name, weights=True))
     if model.tied_head and _has_own_head(tensors):
         model = dataclasses.replace(model, tied_head=False)
-    shapes = weight_shapes(model, default_dtype() if dtype is None else dtype)
+    shapes = weight_shapes(model, dtype)
     sources = families.sources(model)
     _check(tensors, jax.tree.leaves(sources))
     return model, jax.tree.map(lambda like, source: _read(tensors, source, like), shapes, sources)
 
 
-def default_dtype() -> str:
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+def check_dtype(name: str, value: Any) -> str:
+    with blame(name):
+        value = value if isinstance(value, str) else np.dtype(value).name
+    return one_of("auto", "float32", "bfloat16")(name, value)
+
+
+def resolve_dtype(dtype: DTypeLike) -> np.dtype:
+    name = check_dtype("dtype", dtype)
+    if name == "auto":
+        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return np.dtype(name)
 
 
 def read_model(folder: Path) -> Model:
@@ -51,7 +62,7 @@ def read_model(folder: Path) -> Model:
         if family not in families.FAMILIES:
             known = ", ".join(families.FAMILIES)
             raise InputError(f"model_type {family!r} is not supported; these are: {known}")
-        if outer.get("tie_word_embeddings"):
+        if outer.get("tie_word_embeddings") is True:
             fields["tie_word_embeddings"] = True
         import transformers
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import integer
+from fnllm.fields import boolean, integer, number
 from fnllm.models import rope
 from fnllm.models.spec import Attention, GatedMlp, Layer, Model, Weights
 
@@ -70,8 +70,8 @@ def _dense(config: Config, mlp_bias: bool = False, **attention: bool) -> Model:
         vocab_size=config.vocab_size,
         width=config.hidden_size,
         layers=(layer,) * config.num_hidden_layers,
-        norm_eps=config.rms_norm_eps,
-        tied_head=config.tie_word_embeddings,
+        norm_eps=number(0, 1)("rms_norm_eps", config.rms_norm_eps),
+        tied_head=boolean("tie_word_embeddings", config.tie_word_embeddings),
         context_length=context,
     )
 

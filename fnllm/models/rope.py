@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Float32
 
 from fnllm.errors import InputError
+from fnllm.fields import number
 from fnllm.models.spec import Rope
 
 Frequencies = Float[np.ndarray, " pairs"]
@@ -20,9 +21,11 @@ def from_parameters(parameters: Parameters, head_dim: int) -> Rope:
         raise InputError(f"RoPE type {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
     if parameters.get("partial_rotary_factor", 1) != 1:
         raise InputError("a partial_rotary_factor other than 1 is not supported")
+    theta = number(1, 1e30)("rope_theta", parameters.get("rope_theta"))
+    number(1e-3, 1e6)("RoPE's factor", parameters.get("factor", 1))
     # Rounded where transformers rounds: a frequency's last bit shows at long positions.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    periods = (float(parameters["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, amplitude = _SCALINGS[kind](1 / periods, parameters)
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
 

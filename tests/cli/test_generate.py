@@ -5,7 +5,7 @@ import pytest
 from fnllm import cli
 from fnllm.cli import batch, rows
 from fnllm.engine.engine import Engine
-from tests import engines
+from tests import checkpoints, engines
 from tests.engines import greedy
 
 ROWS = [
@@ -63,10 +63,15 @@ def test_a_prompt_streams_its_text(run, reference):
 
 def test_flags_reach_the_request(run):
     flags = "--stop", "12", "--stop=\n", "--stop-token-ids=9", '--logit_bias={"5": 2}', "--n=2"
-    _, out, _ = run("--prompt=Hi", "--chat", "--json", "--no-overlap", "--block-size=16", *flags)
+    _, out, _ = run("--prompt=Hi", "--chat", "--json", "--no-ignore-eos", *flags)
     first, second = map(json.loads, out.splitlines())
     assert (first["index"], second["index"], len(first["prompt_token_ids"])) == (0, 1, 20)
-    expected = {"stop": ["12", "\n"], "stop_token_ids": [9], "logit_bias": {"5": 2.0}}
+    expected = {
+        "ignore_eos": False,
+        "stop": ["12", "\n"],
+        "stop_token_ids": [9],
+        "logit_bias": {"5": 2.0},
+    }
     assert first["params"].items() >= expected.items()
 
 
@@ -81,6 +86,7 @@ def test_flags_reach_the_request(run):
         (["--prompt=x", "stray"], "stray"),
         (["--prompt"], "prompt"),
         (["--prompt=x", "--model=/no/such/folder"], "not a folder"),
+        (["--prompt=x", "--block-size=0"], "page_size must be"),
         (["--input=/no/such/file", "--output=/no/such/output"], "/no/such/file"),
     ],
 )
@@ -190,3 +196,24 @@ def test_rows_are_read_only_a_little_ahead(run_file, monkeypatch):
     monkeypatch.setattr(Engine, "submit", counted)
     assert run_file(['{"prompt": "x"}'] * 12)[1]["completed"] == 12
     assert max(waiting) == 2
+
+
+def test_a_model_is_known_by_its_content_and_not_its_path(run_file, tmp_path):
+    _, _, first = run_file(LINES)
+    copy = checkpoints.write(tmp_path / "copy")
+    assert run_file(LINES, "--model", copy)[1]["resumed"] == 3
+    checkpoints.write(copy, weights={k: 2 * v for k, v in checkpoints.tensors().items()})
+    assert run_file(LINES, "--model", copy) == (2, "", first)
+
+
+def test_a_file_that_is_not_json_lines_is_refused_whole(run, tmp_path):
+    (tmp_path / "in").write_text(json.dumps(ROWS, indent=1))
+    status, _, err = run("--input", tmp_path / "in", "--output", tmp_path / "out")
+    assert (status, err.count("\n"), (tmp_path / "out").exists()) == (2, 1, False)
+    assert "one JSON object per line" in err
+
+
+def test_a_row_may_set_template_keywords(run_file):
+    row = ROWS[2] | {"id": 8, "chat_template_kwargs": {"name": "x"}}
+    _, _, (plain, named) = run_file([LINES[2], json.dumps(row)])
+    assert len(plain["prompt_token_ids"]) - len(named["prompt_token_ids"]) == len("ssistant")

@@ -11,6 +11,7 @@ import jax
 import pytest
 
 import fnllm
+from fnllm.engine import programs
 from fnllm_kernels.attention.work import KV_SPLIT
 from tests import engines, invariants
 from tests.engines import PAGE, bits, completions, drain, greedy, prompt
@@ -67,6 +68,7 @@ def test_every_disturbance_happens_and_changes_nothing(tiny, reference, overlap)
     starts = [x for x in engine.decisions if x.reason == "started"]
     assert any(x.reused > 2 * KV_SPLIT for x in starts)
     assert any(x.reused % PAGE for x in starts)
+    assert any(x.steps > 1 for x in engine.decisions)
     assert any(x.reason == "continued" and x.tokens > 1 for x in engine.decisions)
     for (request_id, _), out in completions(updates).items():
         streamed = [t for x in updates if x.request_id == request_id for t in x.token_ids]
@@ -74,6 +76,7 @@ def test_every_disturbance_happens_and_changes_nothing(tiny, reference, overlap)
 
 
 def test_every_compiled_size_gives_the_same_bits_and_none_compiles_late(tiny, reference):
+    programs.programs_for.cache_clear()  # Or earlier tests would have done the compiling.
     engine = engines.make(tiny, pages=max(engines.PAGES, 2 * engines.SLOTS))
     engine.warm_up()
     sizes, outs, scores, crowds = engines.runner(engine).programs.sizes, [], [], []

@@ -34,6 +34,7 @@ from tests.engines import LONGEST, completions, drain, greedy, prompt
         ([5], {"logit_bias": {VOCAB: 1}}, "logit_bias holds"),
         ([5], {"min_tokens": LONGEST}, "min_tokens"),
         ([{"role": "user"}], {}, "role and text content"),
+        ([{"role": "USER", "content": ""}], {}, "role must be"),
         ([{"role": "ghost", "content": ""}], {}, "no ghosts"),
     ],
 )
@@ -159,3 +160,26 @@ def test_a_burst_returns_several_tokens_from_one_call(engine, reference):
         sizes += [len(new)] * bool(new)
     assert sizes == [1, 3, 3, 1, 1]
     reference.check(updates[-1].completion)
+
+
+def test_an_exception_in_mid_step_closes_the_engine(tiny, monkeypatch):
+    engine = engines.make(tiny)
+    monkeypatch.setattr(engines.runner(engine), "land", lambda flight: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.generate([[5]], greedy())
+    with pytest.raises(InputError, match="closed, since ZeroDivisionError"):
+        engine.step()
+
+
+def test_a_completion_names_its_decisions(engine):
+    outs = engine.generate([prompt(3), prompt(7, 1)], greedy(1))
+    tokens = {x.request_id: x.tokens for x in engine.decisions}
+    assert [tokens[out.request_id] for out in outs] == [3, 7]
+
+
+def test_template_options_that_would_be_ignored_are_refused(engine):
+    messages, plain = [{"role": "user", "content": "Hi"}], {"chat_template": "{{ messages }}"}
+    with pytest.raises(InputError, match="ignores them"):
+        engine.submit(messages, tools=[{"name": "f"}], chat_template_kwargs=plain)
+    with pytest.raises(InputError, match="need a conversation"):
+        engine.submit("Hi", chat_template_kwargs=plain)

@@ -106,3 +106,8 @@ def test_a_stop_token_shows_only_on_request(engine, include, text):
     params = greedy(logit_bias={x: 100}, stop_token_ids=[x], include_stop_str_in_output=include)
     [out] = engine.generate([[5]], params)
     assert (out.token_ids, out.text, out.stop_reason) == ([x], text, x)
+
+
+def test_a_stop_string_may_name_a_special_token(engine):
+    [out] = engine.generate([[5]], greedy(logit_bias={0: 100}, stop="<pad>"))
+    assert (out.token_ids, out.finish_reason, out.stop_reason) == ([0], "stop", 0)

@@ -6,10 +6,6 @@ import pytest
 from fnllm_kernels import Backend
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "interpreter: runs Pallas kernels on the CPU, slowly")
-
-
 def on_hopper():
     return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 

@@ -96,6 +96,8 @@ def test_a_config_saved_on_windows(tiny, tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
         ({"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, {}, "spiral"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, {}, "'dynamic' is not"),
+        ({"rope_theta": 0.0}, {}, "rope_theta must be"),
+        ({"rms_norm_eps": -1.0}, {}, "rms_norm_eps must be"),
         ({"hidden_act": "gelu"}, {}, "hidden_act"),
         ({"use_sliding_window": True, "max_window_layers": 1}, {}, "sliding_attention"),
         ({"num_hidden_layers": 2}, {}, "no place for tensor model.layers.2"),
@@ -123,3 +125,8 @@ def test_a_truncated_file_is_named(tmp_path, name):
 def test_a_folder_that_is_not_there_is_named(tmp_path):
     with pytest.raises(fnllm.InputError, match="missing' is not a folder"):
         fnllm.load(tmp_path / "missing")
+
+
+def test_an_integer_dtype_is_refused(tiny):
+    with pytest.raises(fnllm.InputError, match="dtype must be"):
+        fnllm.load(tiny, "int8")
