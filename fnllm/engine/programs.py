@@ -1,6 +1,8 @@
 """The small fixed set of executables that the Engine runs. Each is compiled on first use."""
 
 import concurrent.futures
+import copy
+import dataclasses
 import functools
 from typing import Any
 
@@ -130,8 +132,15 @@ class Programs:
 
 @functools.lru_cache(maxsize=32)
 def programs_for(config: Config) -> Programs:
-    """Engines of one configuration share their executables, which hold no arrays."""
-    return Programs(config)
+    """Engines share their executables, which hold no arrays. Only the host's depend on policies."""
+    plain = dataclasses.replace(
+        config.scheduler, policy=SchedulerConfig.policy, eviction=SchedulerConfig.eviction
+    )
+    if plain == config.scheduler:
+        return Programs(config)
+    programs = copy.copy(programs_for(Config(plain, config.device)))
+    programs.host = HostPrograms(config.scheduler)
+    return programs
 
 
 def step_sizes(budget: int) -> tuple[int, ...]:
