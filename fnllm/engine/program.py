@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 
 class Program:
@@ -19,7 +18,7 @@ class Program:
         *args: Any,
         donate: int | tuple[()] = (),
     ) -> None:
-        sharding = SingleDeviceSharding(device)
+        sharding = jax.sharding.make_single_device_sharding(device)
         self._jitted = jax.jit(fn, donate_argnums=donate, out_shardings=sharding)
         self._args = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args
