@@ -36,16 +36,17 @@ def run(start: Callable[[], Engine], reader: Reader, source: Path, output: Path)
 
 def _survey(reader: Reader, source: Path, results: Results) -> int:
     """Counts the rows, and finds results that belong to another job before any work is done."""
-    total, unreadable = 0, list[str]()
+    total, unreadable, first_error = 0, 0, ""
     with source.open("rb") as file:
         for row in reader.read(file):
             total += 1
             if isinstance(row, Request):
                 results.check(row)
-            elif row.id is None and len(unreadable) == total - 1:
-                unreadable.append(row.error)
-    if total and len(unreadable) == total:
-        raise InputError(f"{source} must hold one JSON object per line, but {unreadable[0]}")
+            elif row.id is None:
+                unreadable += 1
+                first_error = first_error or row.error
+    if total and unreadable == total:
+        raise InputError(f"{source} must hold one JSON object per line, but {first_error}")
     return total
 
 

@@ -15,6 +15,8 @@ from fnllm.device import state as device_state
 from fnllm.engine.layered import LayeredForward
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import Program
+from fnllm.models import rope
+from fnllm.models.forward import ropes as ropes_of
 from fnllm.models.spec import Weights, weight_shapes
 from fnllm.scheduler import arrivals, events, plan, schedule
 from fnllm.scheduler import control as control_state
@@ -67,7 +69,7 @@ class Programs:
         self.host = HostPrograms(sizes)
         program = functools.partial(Program, jax.devices()[0], _NO_REMATERIALIZATION)
         weights = weight_shapes(core.model, core.dtype)
-        ropes = device_state.rope_tables(core, sizes)
+        ropes = tuple(rope.table_shape(x, sizes.max_model_len) for x in ropes_of(core.model))
         self.init = program(functools.partial(device_state.init, core, sizes), ropes)
         state = self.init.traced.out_info
 

@@ -41,9 +41,10 @@ def fingerprint(folder: Path) -> str:
         content = read_json(folder / name) if (folder / name).exists() else {}
         digest.update(json.dumps(content, sort_keys=True).encode())
     for path in sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
+        size = path.stat().st_size
         with path.open("rb") as file:
             for i in range(256):
-                file.seek(i * path.stat().st_size // 256)
+                file.seek(i * size // 256)
                 digest.update(file.read(4096))
     return digest.hexdigest()
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float, Float32
 
@@ -35,6 +36,10 @@ def table(rope: Rope, length: int) -> Float32[np.ndarray, "length 2 pairs"]:
     angles = np.arange(length, dtype=np.float32)[:, None] * np.array(rope.frequencies, np.float32)
     exact = angles.astype(np.float64)
     return (np.stack([np.cos(exact), np.sin(exact)], axis=1) * rope.amplitude).astype(np.float32)
+
+
+def table_shape(rope: Rope, length: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((length, 2, len(rope.frequencies)), np.float32)
 
 
 def _slow_down(base: Frequencies, factor: float, share: Frequencies) -> Frequencies:

@@ -57,9 +57,9 @@ def _burst(
     rows = control.rows
     ahead = jnp.where(size > 0, jnp.minimum(config.burst, rows.limit - 1 - rows.planned), 0)
     reach = jnp.maximum(wanted, ceil_div(rows.planned + ahead, config.page_size))
-    scored = rows.limit == rows.prompt_length
+    not_decoding = (gap > 1) | ((gap > 0) & rows.scored) | (rows.status == Status.ADMITTED)
     bursts = (
-        ~jnp.any((gap > 1) | (gap > size) | ((gap > 0) & scored) | (rows.status == Status.ADMITTED))
+        ~jnp.any(not_decoding | (gap > size))
         & (count(size) <= config.burst_runs)
         & (ahead.max() == config.burst)
         & jnp.all(ledgers.spare_pages(control, reach) >= 0)

@@ -81,6 +81,10 @@ class Rows(NamedTuple):
     tokens: Int32[Array, "rows max_model_len"]  # Read a page at a time, to match part of one.
 
     @property
+    def scored(self) -> Bool[Array, " rows"]:
+        return self.limit == self.prompt_length
+
+    @property
     def target(self) -> Int32[Array, " rows"]:
         """How far a row can be computed. A sample in flight counts; the last token does not."""
         return jnp.minimum(jnp.maximum(self.length, self.planned + 1), self.limit - 1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, Int, zeros
+from fnllm.arrays import NOWHERE, Int, arange, count, zeros
 
 
 class Reason(enum.IntEnum):
@@ -32,9 +32,7 @@ class Ledger(enum.IntEnum):
 
 class Decisions(NamedTuple):
     reason: Int32[Array, " rows"]
-    ledger: Int32[
-        Array, " rows"
-    ]  # The one that bound. For a start: the KV pool with least to spare.
+    ledger: Int32[Array, " rows"]  # The one that bound; for a start, the tightest KV pool.
     pool: Int32[Array, " rows"]
     need: Int32[Array, " rows"]
     free: Int32[Array, " rows"]
@@ -63,6 +61,6 @@ def record(decisions: Decisions, rows: ArrayLike, **values: ArrayLike) -> Decisi
 def record_evictions(decisions: Decisions, pages: Int32[Array, "pools n"]) -> Decisions:
     """Appends to each pool's list."""
     pools, n = pages.shape
-    listed = jnp.sum(decisions.evicted != NOWHERE, axis=1, keepdims=True)
-    places = jnp.arange(pools)[:, None], listed + jnp.arange(n)
+    listed = count(decisions.evicted != NOWHERE, axis=1)
+    places = arange(pools)[:, None], listed[:, None] + arange(n)
     return decisions._replace(evicted=decisions.evicted.at[places].set(pages, mode="drop"))

@@ -26,7 +26,7 @@ class Match(NamedTuple):
 def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
     rows, size = control.rows, config.page_size
     # The last token must be computed for its logits, and scoring needs every token's.
-    may_reuse = config.prefix_caching & (rows.limit[row] > rows.prompt_length[row])
+    may_reuse = config.prefix_caching & ~rows.scored[row]
     usable = jnp.where(may_reuse, rows.length[row] - 1, 0)
     place = arange(config.max_pages)
     found = jnp.stack([index.find(p.prefixes, rows.page_keys[row]) for p in control.pools])
