@@ -6,9 +6,17 @@ many, so one of its pages is one unit per lane, and any unit can serve any pool.
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
+
+from fnllm.arrays import NOWHERE, ceil_div
+
+
+def pages_touched(positions: Any, page_size: int) -> Any:
+    """The most pages that so many consecutive positions can lie in."""
+    return ceil_div(positions - 1, page_size) + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +25,40 @@ class Layout:
     kv_heads: int
     head_dim: int
     page_size: int
+    windows: tuple[int | None, ...] = (None,)  # Of each pool.
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The sheets in one page of each pool."""
+        return tuple(map(len, self.pools))
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """The most positions that a token sees in each pool."""
+        return tuple(window or NOWHERE for window in self.windows)
+
+    @property
+    def unit_sheets(self) -> int:
+        return math.lcm(*self.depths)
+
+    @property
+    def pages_per_unit(self) -> tuple[int, ...]:
+        return tuple(self.unit_sheets // depth for depth in self.depths)
+
+    def sheet_bytes(self, dtype: DTypeLike) -> int:
+        return 2 * self.kv_heads * self.page_size * self.head_dim * np.dtype(dtype).itemsize
+
+    def unit_bytes(self, dtype: DTypeLike) -> int:
+        return self.unit_sheets * self.sheet_bytes(dtype)
+
+    def most_pages(self, length: int, chunk: int) -> tuple[int, ...]:
+        """What a request of `length` tokens, computed `chunk` at a time, needs of each pool."""
+        whole = ceil_div(length, self.page_size)
+        return tuple(min(whole, pages_touched(x - 1 + chunk, self.page_size)) for x in self.spans)
+
+    def least_units(self, length: int, chunk: int) -> tuple[int, ...]:
+        """The units that hold `most_pages`."""
+        return tuple(map(ceil_div, self.most_pages(length, chunk), self.pages_per_unit))
 
     @property
     def unit_layers(self) -> int:
