@@ -5,9 +5,9 @@ and an entry point that takes a `Backend`. The two versions agree within roundin
 Mosaic is slow to import, so a Pallas version is imported when it is first called.
 """
 
-from fnllm_kernels.attention import paged_attention, plan_attention
+from fnllm_kernels.attention import AttentionPlan, paged_attention, plan_attention
 from fnllm_kernels.backend import Backend
-from fnllm_kernels.matmul import gated_matmul, matmul
+from fnllm_kernels.matmul import Activation, gated_matmul, matmul
 from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.paging import Ragged, storage_dtype
 from fnllm_kernels.rotary import rotate_and_store
@@ -15,6 +15,8 @@ from fnllm_kernels.rows import map_rows
 from fnllm_kernels.softmax import cutoff, log_sum_exp
 
 __all__ = [
+    "Activation",
+    "AttentionPlan",
     "Backend",
     "Ragged",
     "add_rms_norm",

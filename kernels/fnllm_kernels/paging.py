@@ -21,6 +21,11 @@ class Ragged(NamedTuple):
     size: Int32[Array, " runs"]
 
 
+def window_start(position: Int32[Array, "*shape"], window: int | None) -> Int32[Array, "*shape"]:
+    """The first position that a token attends to."""
+    return jnp.zeros_like(position) if window is None else jnp.maximum(position + 1 - window, 0)
+
+
 def storage_dtype(dtype: DTypeLike, backend: Backend) -> np.dtype:
     """The arena's element type for keys and values of `dtype`."""
     # XLA's CPU backend converts a whole bfloat16 array to scatter into it, so store raw bits.

@@ -33,7 +33,7 @@ def attend(
     layer: Int32[Array, ""],
     tables: Tables,
     items: Int32[Array, "items fields"],
-    scale: float,
+    scoring: tiles.Scoring,
     backend: Backend,
 ) -> Results:
     tokens, kv_heads, group, head_dim = q.shape
@@ -52,7 +52,7 @@ def attend(
 
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
         mosaic.await_inputs(backend)
-        visit = functools.partial(_visit, q, arena, layer[0], tables, Results(*out), scale, **kw)
+        visit = functools.partial(_visit, q, arena, layer[0], tables, Results(*out), scoring, **kw)
         share_out(items, kv_heads, visit)
         plgpu.wait_smem_to_gmem(0)
 
@@ -75,7 +75,7 @@ def _visit(
     layer: Array,
     tables: Ref,
     results: Results,
-    scale: float,
+    scoring: tiles.Scoring,
     head: Array,
     *fields: Array,
     rows: Ref,
@@ -107,7 +107,7 @@ def _visit(
         )
 
     def fold(index: Array, total: online.Softmax) -> online.Softmax:
-        segment = tiles.attend_to_segment(index, queries, keys, values, group, scale)
+        segment = tiles.attend_to_segment(index, queries, keys, values, scoring)
 
         @pl.when(item.stride > 0)
         def _() -> None:
@@ -122,7 +122,7 @@ def _visit(
     # The barrier counts on a full block.
     pl.loop(item.size, block_size(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
     plgpu.barrier_wait(arrived)
-    tiles.keep_rows(queries, mosaic.load(rows, tiles.LAYOUT), item.size * group)
+    tiles.keep_rows(queries, mosaic.load(rows, tiles.LAYOUT), stop=item.size * group)
 
     segments = lax.div(item.start, KV_SPLIT), pl.cdiv(item.stop, KV_SPLIT)
     total = lax.fori_loop(*segments, fold, tiles.empty(head_dim))

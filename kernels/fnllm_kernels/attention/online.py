@@ -45,7 +45,7 @@ def weigh(
 
 
 def close(state: Softmax) -> Segment:
-    """A row that saw no key gets a segment that `merge` ignores."""
+    """A row that saw no key gets a segment that `merge` ignores, before a real one or after."""
     state = state._replace(mass=jnp.maximum(state.mass, 1e-30))
     return Segment(state.peak + jnp.log(state.mass) * LOG2_E, mean(state))
 

@@ -3,7 +3,8 @@
 A row's keys are taken in tiles of `KEYS` and segments of `KV_SPLIT`, both fixed by position. Each
 segment is attended to from scratch, and the results are merged from left to right. `attend` does
 all of that for most tokens; for a few long decodes it spreads the segments over the GPU, and
-`combine` merges them. The bits are the same either way.
+`combine` merges them. The bits are the same either way. A window skips the tiles and segments
+before it, and moves none of the others.
 """
 
 import functools
@@ -17,18 +18,21 @@ from fnllm_kernels.attention import work as planning
 from fnllm_kernels.attention.attend import attend
 from fnllm_kernels.attention.combine import combine
 from fnllm_kernels.attention.stream import KEYS
+from fnllm_kernels.attention.tiles import Scoring
 from fnllm_kernels.attention.work import ROWS, Work
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
 
-def plan(batch: Ragged, tokens: int, heads: int, arena_shape: tuple[int, ...]) -> Work:
+def plan(
+    batch: Ragged, tokens: int, heads: int, arena_shape: tuple[int, ...], window: int | None
+) -> Work:
     _check_shapes(heads, arena_shape)
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        return planning.plan(batch, tokens, heads, kv_heads=arena_shape[3])
+        return planning.plan(batch, tokens, heads, kv_heads=arena_shape[3], window=window)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "backend"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "backend"))
 def paged_attention(
     q: BFloat16[Array, "tokens heads head_dim"],
     arena: Arena,
@@ -37,6 +41,7 @@ def paged_attention(
     work: Work,
     *,
     scale: float,
+    window: int | None,
     backend: Backend,
 ) -> BFloat16[Array, "tokens heads head_dim"]:
     tokens, heads, head_dim = q.shape
@@ -47,7 +52,8 @@ def paged_attention(
     if scale <= 0:
         raise ValueError(f"The Pallas attention kernel needs a positive scale, not {scale}.")
     grouped = q.reshape(tokens, arena.shape[3], -1, head_dim)
-    results = attend(grouped, arena, layer, tables, work.items, scale, backend)
+    scoring = Scoring(grouped.shape[2], scale, window)
+    results = attend(grouped, arena, layer, tables, work.items, scoring, backend)
     return combine(results, work.merges, backend).reshape(q.shape)
 
 

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.paging import Arena, Ragged, Tables
+from fnllm_kernels.paging import Arena, Ragged, Tables, window_start
 from fnllm_kernels.rows import round_to
 
 QUERIES = 4
 KEYS = 64  # Rounded to whole pages, and at most 8 of them.
-MASKED = -1e30
+NOTHING = -1e30  # The peak of no scores: finite, so that it can be subtracted from itself.
 
 
 class Blocks(NamedTuple):
@@ -40,6 +40,7 @@ def paged_attention(
     tables: Tables,
     blocks: Blocks,
     scale: float,
+    window: int | None,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, heads, head_dim = q.shape
     kv_heads, page_size = arena.shape[3:5]
@@ -54,20 +55,23 @@ def paged_attention(
         query = lax.dynamic_slice_in_dim(grouped, blocks.token[i], QUERIES, axis=1)
         query = query.reshape(kv_heads, QUERIES * group, head_dim)
         position = first + jnp.repeat(jnp.arange(QUERIES), group)[:, None]
+        start, stop = window_start(first, window), first + size
 
         def fold(tile: Int32[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
             # On a CPU, a slice for each page is twice as fast as one gather.
             kv = jnp.stack([arena[tables[row, tile * pages + j], layer] for j in range(pages)])
             kv = lax.bitcast_convert_type(kv, q.dtype).astype(jnp.float32)
             kv = jnp.moveaxis(kv, 0, 2).reshape(2, kv_heads, keys, head_dim)
-            key_position = tile * keys + jnp.arange(keys)
-            k, v = jnp.where(key_position[:, None] < first + size, kv, 0)
+            key = tile * keys + jnp.arange(keys)
+            # Outside the block's range lies anything, and a weight of zero would not cancel a NaN.
+            k, v = jnp.where(((start <= key) & (key < stop))[:, None], kv, 0)
             scores = jnp.einsum("hqd,hkd->hqk", query, k, precision="highest")
-            return _online_softmax(state, jnp.where(key_position <= position, scores, MASKED), v)
+            visible = (window_start(position, window) <= key) & (key <= position)
+            return _online_softmax(state, jnp.where(visible, scores, -jnp.inf), v)
 
         column = jnp.zeros((kv_heads, QUERIES * group, 1), jnp.float32)
-        empty = column + MASKED, column, jnp.zeros_like(query)
-        _, mass, weighted = lax.fori_loop(0, -(-(first + size) // keys), fold, empty)
+        empty = column + NOTHING, column, jnp.zeros_like(query)
+        _, mass, weighted = lax.fori_loop(start // keys, -(-stop // keys), fold, empty)
         # Surplus rows land on later tokens, which their own blocks then overwrite.
         result = (weighted / mass).reshape(kv_heads, QUERIES, group, head_dim)
         return lax.dynamic_update_slice_in_dim(out, result, blocks.token[i], axis=1)

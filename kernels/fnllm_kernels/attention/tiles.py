@@ -1,5 +1,7 @@
 """The inner loop: a tile of query rows meets one segment's keys and values on the tensor cores."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -10,16 +12,24 @@ from fnllm_kernels.attention import online
 from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.attention.online import Segment, Softmax
 from fnllm_kernels.attention.stream import KEYS, Stream
-from fnllm_kernels.attention.work import KV_SPLIT, ROWS
+from fnllm_kernels.attention.work import KV_SPLIT, ROWS, Items
 
 LAYOUT = plgpu.Layout.WGMMA
 
 
+class Scoring(NamedTuple):
+    """What is static in how a row weighs the keys."""
+
+    group: int  # The rows of one token.
+    scale: float
+    window: int | None
+
+
 def attend_to_segment(
-    index: Array, queries: Ref, keys: Stream, values: Stream, group: int, scale: float
+    index: Array, queries: Ref, keys: Stream, values: Stream, scoring: Scoring
 ) -> Segment:
     """Prefill and decode share this one loop, so that a compiler cannot round them differently."""
-    item = keys.item
+    item, windowed = keys.item, scoring.window is not None
 
     def score(tile: Array, scores: Ref) -> tuple[Float32[Array, "rows keys"], list[Array]]:
         plgpu.wgmma(scores, queries, keys.wait(tile).transpose((1, 0)))
@@ -27,22 +37,23 @@ def attend_to_segment(
         return scores[...], ahead
 
     def add_values(tile: Array, weights: BFloat16[Array, "rows keys"], weighted: Array) -> Array:
-        ready, live = values.wait(tile), item.stop - tile * KEYS
-        # Past the end lies anything, and a weight of zero would not cancel a NaN.
-        pl.when(live < KEYS)(lambda: keep_rows(ready, ready[...], live))
+        ready = values.wait(tile)
+        _zero_outside(item, tile, ready, windowed)
         return pl.run_state(lambda acc: plgpu.wgmma(acc, weights, ready))(plgpu.ACC.init(weighted))
 
     def fold(tile: Array, state: Softmax) -> Softmax:
         accumulator = plgpu.ACC((ROWS, KEYS), jnp.float32)
         scores, ahead = pl.run_scoped(lambda acc: score(tile, acc), accumulator)
         keys.refill(tile, ahead)
-        state, weights = online.weigh(state, _mask(scores, item.first - tile * KEYS, group), scale)
+        state, weights = online.weigh(state, _mask(scores, item, tile, scoring), scoring.scale)
         weighted = add_values(tile, weights, state.weighted)
         values.refill(tile, ahead)
         return state._replace(weighted=weighted)
 
     start = index * (KV_SPLIT // KEYS)
     stop = jnp.minimum(start + KV_SPLIT // KEYS, pl.cdiv(item.stop, KEYS))
+    if windowed:
+        start = jnp.maximum(start, lax.div(item.start, KEYS))
     return online.close(lax.fori_loop(start, stop, fold, empty(queries.shape[1])))
 
 
@@ -54,20 +65,40 @@ def empty(head_dim: int) -> Softmax:
     return Softmax(full(online.NOTHING), full(0), full(0, head_dim))
 
 
-def keep_rows(target: Ref, tile: BFloat16[Array, "rows head_dim"], live: Array) -> None:
-    """Stores `tile` for the tensor cores to read, with zeros from row `live` on."""
-    target[...] = jnp.where(_iota(tile, 0) < live, tile, 0)
+def keep_rows(
+    target: Ref, tile: BFloat16[Array, "rows head_dim"], stop: Array, start: Array | None = None
+) -> None:
+    """Stores `tile` for the tensor cores to read, with zeros outside its rows `start:stop`."""
+    row = _iota(tile, 0)
+    kept = jnp.where(row < stop, tile, 0)
+    target[...] = kept if start is None else jnp.where(row >= start, kept, 0)
     plgpu.commit_smem()
 
 
-def _mask(scores: Float32[Array, "rows keys"], first: Array, group: int) -> Array:
-    """Hides later keys. `first` is the first token's position, counted from the first key's."""
+def _zero_outside(item: Items, tile: Array, values: Ref, windowed: bool) -> None:
+    """Outside the item's range lies anything, and a weight of zero would not cancel a NaN."""
+    stop = item.stop - tile * KEYS
+    if windowed:
+        start = item.start - tile * KEYS
+        pl.when((start > 0) | (stop < KEYS))(lambda: keep_rows(values, values[...], stop, start))
+    else:
+        pl.when(stop < KEYS)(lambda: keep_rows(values, values[...], stop))
+
+
+def _mask(scores: Float32[Array, "rows keys"], item: Items, tile: Array, scoring: Scoring) -> Array:
+    """Hides the keys after each row's token, and those before its window."""
+    group, _, window = scoring
+    first = item.first - tile * KEYS  # The first token's position, counted from the first key's.
 
     def hide() -> Array:
-        position = first + lax.div(_iota(scores, 0), group)
-        return jnp.where(_iota(scores, 1) <= position, scores, -jnp.inf)
+        position, key = first + lax.div(_iota(scores, 0), group), _iota(scores, 1)
+        causal = jnp.where(key <= position, scores, -jnp.inf)
+        return causal if window is None else jnp.where(position - key < window, causal, -jnp.inf)
 
-    return lax.cond(first < KEYS - 1, hide, lambda: scores)
+    at_edge = first < KEYS - 1
+    if window is not None:
+        at_edge |= first + item.size > window
+    return lax.cond(at_edge, hide, lambda: scores)
 
 
 def _iota(like: Array, axis: int) -> Int32[Array, "rows width"]:

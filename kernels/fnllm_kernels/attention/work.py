@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from fnllm_kernels.mosaic import MULTIPROCESSORS
-from fnllm_kernels.paging import Ragged
+from fnllm_kernels.paging import Ragged, window_start
 
 ROWS = 64  # The height of a `wgmma`. A row is one query head of one token.
 KV_SPLIT = 512  # The keys in a segment. Changing it changes bits.
@@ -22,9 +22,10 @@ class Items(NamedTuple):
     token: Int32[Array, " items"]
     first: Int32[Array, " items"]  # The position of that token.
     size: Int32[Array, " items"]
-    start: Int32[Array, " items"]
+    start: Int32[Array, " items"]  # Where a segment starts, or else a window.
     stop: Int32[Array, " items"]
     # If the run is split, the token's result over segment `i` goes to `slot + i * stride`.
+    # Segments count from position 0, so behind a window `slot` itself may be negative.
     slot: Int32[Array, " items"]
     stride: Int32[Array, " items"]  # Zero if it is not.
 
@@ -36,7 +37,7 @@ class Merges(NamedTuple):
     place: Int32[Array, " merges"]  # In its block.
     slot: Int32[Array, " merges"]
     stride: Int32[Array, " merges"]
-    segments: Int32[Array, " merges"]
+    segments: Int32[Array, " merges"]  # The first is at `slot`.
 
 
 class Work(NamedTuple):
@@ -51,13 +52,15 @@ def block_size(tokens: int, group: int) -> int:
     return min(tokens, ROWS // group)
 
 
-def plan(batch: Ragged, tokens: int, heads: int, kv_heads: int) -> Work:
+def plan(batch: Ragged, tokens: int, heads: int, kv_heads: int, window: int | None = None) -> Work:
     """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
     runs, block = len(batch.size), block_size(tokens, heads // kv_heads)
-    end = batch.first + batch.size
-    blocks, segments = -(-batch.size // block), -(-end // KV_SPLIT)
+    begin, end = window_start(batch.first, window), batch.first + batch.size
+    behind = begin // KV_SPLIT  # The segments that the window has left.
+    blocks, segments = -(-batch.size // block), -(-end // KV_SPLIT) - behind
     shares = max(1, SHARES // kv_heads)
-    share = jnp.maximum(1, -(-jnp.sum(blocks * segments) // shares))
+    load = jnp.sum(blocks * _segments_per_block(batch, segments, block, window))
+    share = jnp.maximum(1, -(-load // shares))
 
     slots = segments * batch.size
     wanted = (segments > share) & (batch.size <= LONGEST_SPLIT_RUN) & (slots <= SLOTS)
@@ -70,13 +73,15 @@ def plan(batch: Ragged, tokens: int, heads: int, kv_heads: int) -> Work:
 
     # The longest items go first, so that short ones fill the gaps at the end.
     capacity = min(tokens, runs + tokens // block) + shares
-    run, nth, total = _spread(blocks * pieces, jnp.minimum(keys, end), capacity)
+    run, nth, total = _spread(blocks * pieces, jnp.minimum(keys, end - begin), capacity)
     piece, from_last = jnp.divmod(nth, jnp.maximum(blocks, 1)[run])
     skipped = (blocks[run] - 1 - from_last) * block
     first = batch.first[run] + skipped
     size = jnp.minimum(batch.size[run] - skipped, block)
-    start = piece * keys[run]
-    stop = jnp.where(split[run], jnp.minimum(start + keys[run], end[run]), first + size)
+    # Each block of a split run visits all the run's segments, since the merge reads them all.
+    edge = behind[run] * KV_SPLIT + piece * keys[run]
+    start = jnp.where(split[run], jnp.maximum(edge, begin[run]), window_start(first, window))
+    stop = jnp.where(split[run], jnp.minimum(edge + keys[run], end[run]), first + size)
     items = Items(
         batch.row[run],
         token[run] + skipped,
@@ -84,13 +89,23 @@ def plan(batch: Ragged, tokens: int, heads: int, kv_heads: int) -> Work:
         size,
         start,
         stop,
-        slot[run] + skipped,
+        (slot - behind * stride)[run] + skipped,
         stride[run],
     )
 
     run, nth, merged = _spread(stride, segments, min(tokens, SLOTS // 2))
     merges = Merges(token[run] + nth, nth % block, slot[run] + nth, stride[run], segments[run])
     return Work(jnp.stack([*items, total], axis=1), jnp.stack([*merges, merged], axis=1))
+
+
+def _segments_per_block(
+    batch: Ragged, segments: Int32[Array, " runs"], block: int, window: int | None
+) -> Int32[Array, " runs"]:
+    """An upper bound. Where a run is too long to split, a block visits its own window alone."""
+    if window is None:
+        return segments
+    reach = -(-(window + block) // KV_SPLIT) + 1
+    return jnp.where(batch.size > LONGEST_SPLIT_RUN, jnp.minimum(segments, reach), segments)
 
 
 def _starts(

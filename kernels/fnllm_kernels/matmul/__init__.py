@@ -5,6 +5,7 @@ from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul import portable
+from fnllm_kernels.matmul.activations import Activation
 
 
 def matmul(
@@ -28,12 +29,13 @@ def gated_matmul(
     weight: Float[Array, "2*outputs inputs"],
     bias: Float[Array, " 2*outputs"] | None = None,
     *,
+    activation: Activation = Activation.SILU,
     live: Int32[Array, ""],
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
-    """`silu(gate) * up`, the halves of one product. Rows from `live` on are unspecified."""
+    """`activation(gate) * up`, the halves of one product. Rows from `live` on are unspecified."""
     if backend is Backend.PORTABLE:
-        return portable.gated_matmul(x, weight, bias, live)
+        return portable.gated_matmul(x, weight, bias, activation, live)
     from fnllm_kernels.matmul import pallas
 
-    return pallas.gated_matmul(x, weight, bias, backend=backend)
+    return pallas.gated_matmul(x, weight, bias, activation=activation, backend=backend)

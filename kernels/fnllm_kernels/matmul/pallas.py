@@ -1,6 +1,7 @@
 """The plain and the gated product, as two epilogues of one kernel."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, BFloat16, Float
 from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul import kernel
+from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.tiles import ROWS, choose_tiles
 
 
@@ -28,19 +30,29 @@ def matmul(
     return _product(x, weight, bias, 1, lambda sums: sums, dtype, backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@functools.partial(jax.jit, static_argnames=("activation", "backend"))
 def gated_matmul(
     x: BFloat16[Array, "tokens inputs"],
     weight: BFloat16[Array, "2*outputs inputs"],
     bias: Float[Array, " 2*outputs"] | None,
     *,
+    activation: Activation,
     backend: Backend,
 ) -> BFloat16[Array, "tokens outputs"]:
-    return _product(x, weight, bias, 2, _swiglu, x.dtype, backend)
+    return _product(x, weight, bias, 2, _GATES[activation], x.dtype, backend)
 
 
 def _swiglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
     return gate / (1 + jnp.exp(-gate)) * up
+
+
+def _geglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
+    # (1 + tanh(u)) / 2 is the sigmoid of 2u. The GPU's fast tanh has only 11 good bits.
+    slope = -2 * math.sqrt(2 / math.pi)
+    return gate / (1 + jnp.exp(gate * (slope + slope * 0.044715 * gate * gate))) * up
+
+
+_GATES = {Activation.SILU: _swiglu, Activation.GELU_TANH: _geglu}
 
 
 def _product(

@@ -1,14 +1,23 @@
 """XLA's own product, on tiles of one shape, since it picks its order of summation by shape."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
+from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.rows import map_rows, round_to
 
 TILE = 8
+
+_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    Activation.SILU: jax.nn.silu,
+    Activation.GELU_TANH: functools.partial(jax.nn.gelu, approximate=True),
+}
 
 
 def matmul(
@@ -38,10 +47,11 @@ def gated_matmul(
     x: Float[Array, "tokens inputs"],
     weight: Float[Array, "2*outputs inputs"],
     bias: Float[Array, " 2*outputs"] | None,
+    activation: Activation,
     live: Int32[Array, ""],
 ) -> Float[Array, "tokens outputs"]:
     def activate(row: Float[Array, "1 2*outputs"]) -> Float[Array, "1 outputs"]:
         gate, up = jnp.split(row, 2, axis=-1)
-        return jax.nn.silu(gate) * up
+        return _ACTIVATIONS[activation](gate) * up
 
     return round_to(map_rows(activate, live, matmul(x, weight, bias, jnp.float32)), x.dtype)

@@ -1,5 +1,7 @@
 """RMS norm, a row at a time."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
@@ -8,18 +10,28 @@ from fnllm_kernels.rows import map_rows, round_to
 
 
 def rms_norm(
-    x: Float32[Array, "*batch width"], scale: Float[Array, " width"], eps: float
+    x: Float32[Array, "*batch width"],
+    scale: Float[Array, " width"],
+    eps: float,
+    scale_offset: float,
 ) -> Float32[Array, "*batch width"]:
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * scale
+    gain = scale.astype(jnp.float32) + scale_offset if scale_offset else scale
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
 
 
 def add_rms_norm(
     residual: Float32[Array, "tokens width"],
     update: Float[Array, "tokens width"],
     scale: Float[Array, " width"],
+    update_scale: Float[Array, " width"] | None,
     eps: float,
+    scale_offset: float,
     live: Int32[Array, ""],
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
-    total = residual + update
-    normed = map_rows(lambda row: rms_norm(row, scale, eps), live, total)
+    norm = functools.partial(rms_norm, eps=eps, scale_offset=scale_offset)
+    added = update.astype(jnp.float32)
+    if update_scale is not None:
+        added = map_rows(lambda row: norm(row, update_scale), live, added)
+    total = residual + added
+    normed = map_rows(lambda row: norm(row, scale), live, total)
     return total, round_to(normed, update.dtype)

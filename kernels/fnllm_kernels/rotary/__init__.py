@@ -17,17 +17,19 @@ def rotate_and_store(
     offset: Int32[Array, " tokens"],
     *,
     eps: float,
+    scale_offset: float = 0.0,
     live: Int32[Array, ""],
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     """Returns the queries, and the arena with keys and values at `[unit, layer, :, :, offset]`.
 
-    Queries and keys are RMS-normed per head if `qk_scale` is given, then rotated, element `i` with
-    element `i + head_dim / 2`. Rows from `live` on store nothing; their queries are unspecified.
+    Queries and keys are RMS-normed per head if `qk_scale` is given, to which `scale_offset` is
+    added in float32. Then they are rotated, element `i` with element `i + head_dim / 2`. Rows from
+    `live` on store nothing; their queries are unspecified.
     """
     args = qkv, qk_scale, cos_sin, arena, layer, unit, offset, live
     if backend is Backend.PORTABLE:
-        return portable.rotate_and_store(*args, eps=eps)
+        return portable.rotate_and_store(*args, eps=eps, scale_offset=scale_offset)
     from fnllm_kernels.rotary import pallas
 
-    return pallas.rotate_and_store(*args, eps=eps, backend=backend)
+    return pallas.rotate_and_store(*args, eps=eps, scale_offset=scale_offset, backend=backend)

@@ -20,7 +20,7 @@ HEAD_DIMS = (64, 128, 256)
 Halves = list[Float32[Array, "heads head_dim/2"]]
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "backend"))
+@functools.partial(jax.jit, static_argnames=("eps", "scale_offset", "backend"))
 def rotate_and_store(
     qkv: BFloat16[Array, "tokens heads+2*kv_heads head_dim"],
     qk_scale: Float[Array, "2 head_dim"] | None,
@@ -32,6 +32,7 @@ def rotate_and_store(
     live: Int32[Array, ""],
     *,
     eps: float,
+    scale_offset: float,
     backend: Backend,
 ) -> tuple[BFloat16[Array, "tokens heads head_dim"], Arena]:
     _check(qkv, cos_sin, arena)
@@ -51,7 +52,8 @@ def rotate_and_store(
         k = _load(qkv.at[token, heads : heads + kv_heads])
         v = _load(qkv.at[token, heads + kv_heads :])
         if qk_scale is not None:
-            q, k = _normalize(q, qk_scale.at[0], eps), _normalize(k, qk_scale.at[1], eps)
+            q = _normalize(q, qk_scale.at[0], eps, scale_offset)
+            k = _normalize(k, qk_scale.at[1], eps, scale_offset)
         q, k = _rotate(q, cos_sin.at[token]), _rotate(k, cos_sin.at[token])
         _store(queries.at[token], q)
 
@@ -70,11 +72,13 @@ def rotate_and_store(
     return queries, jax.freeze(pages)
 
 
-def _normalize(x: Halves, scale: Any, eps: float) -> Halves:
+def _normalize(x: Halves, scale: Any, eps: float, scale_offset: float) -> Halves:
     low, high = x
     mean_square = (low * low + high * high).sum(axis=1) / scale.shape[0]
     factor = _spread(lax.rsqrt(mean_square + eps), 0, low.shape)
     gains = [_load_for_all(scale.at[half], low.shape) for half in _halves(scale)]
+    if scale_offset:
+        gains = [gain + scale_offset for gain in gains]
     return [part * factor * gain for part, gain in zip(x, gains, strict=True)]
 
 

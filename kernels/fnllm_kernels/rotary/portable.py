@@ -20,6 +20,7 @@ def rotate_and_store(
     live: Int32[Array, ""],
     *,
     eps: float,
+    scale_offset: float,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     tokens, all_heads, _ = qkv.shape
     kv_heads = arena.shape[3]
@@ -30,7 +31,7 @@ def rotate_and_store(
     ) -> Float32[Array, "1 heads+kv_heads head_dim"]:
         if qk_scale is not None:
             is_query = jnp.arange(heads + kv_heads)[:, None] < heads
-            x = rms_norm(x, jnp.where(is_query, qk_scale[0], qk_scale[1]), eps)
+            x = rms_norm(x, jnp.where(is_query, qk_scale[0], qk_scale[1]), eps, scale_offset)
         cos, sin = angles[:, :1], angles[:, 1:]
         low, high = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
