@@ -10,6 +10,23 @@ from typing import Any
 from absl import app, flags
 
 SHAPES: dict[str, dict[str, Any]] = {
+    "Gemma-3-1B": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "max_position_embeddings": 32768,
+        "sliding_window": 512,
+        "sliding_window_pattern": 6,
+        "query_pre_attn_scalar": 256,
+        "rope_theta": 1_000_000.0,
+        "rope_local_base_freq": 10_000.0,
+        "tie_word_embeddings": True,
+    },
     "Llama-3.1-8B": {
         "model_type": "llama",
         "vocab_size": 128256,
@@ -67,11 +84,14 @@ def main(_: list[str]) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # Gemma adds 1 to its norms' weights. It also scales its embedding up, so with a wider tied head
+    # every token would predict itself.
+    norm_mean, head_gain = (0, 1) if config.model_type == "gemma3_text" else (1, 3)
     for name, tensor in model.named_parameters():
         if "norm" in name:
-            torch.nn.init.normal_(tensor, mean=1, std=0.2)
+            torch.nn.init.normal_(tensor, mean=norm_mean, std=0.2)
         else:  # The head is wider, to spread the logits.
-            gain = 3 if "embed" in name or "lm_head" in name else 1
+            gain = head_gain if "embed" in name or "lm_head" in name else 1
             torch.nn.init.normal_(tensor, std=gain * tensor.shape[-1] ** -0.5)
     model.save_pretrained(folder)
 

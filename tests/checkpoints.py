@@ -29,8 +29,18 @@ CONFIG = {
     "eos_token_id": EOS,
 }
 
+# Sliding, sliding, full. The head stays untied, or greedy decoding would repeat the last token.
+GEMMA = CONFIG | {
+    "model_type": "gemma3_text",
+    "sliding_window": 40,
+    "sliding_window_pattern": 3,
+    "rope_local_base_freq": 1000.0,
+    "query_pre_attn_scalar": 48,
+}
+CONFIGS = {config["model_type"]: config for config in (CONFIG, GEMMA)}
 
-def tensors():
+
+def tensors(model_type="qwen3"):
     rng = np.random.default_rng(0)
     shapes = {
         "model.embed_tokens.weight": (VOCAB, 64),
@@ -50,10 +60,14 @@ def tensors():
         "mlp.up_proj": (128, 64),
         "mlp.down_proj": (64, 128),
     }
+    norm_mean = 1.3
+    if model_type == "gemma3_text":
+        layer |= {"pre_feedforward_layernorm": (64,), "post_feedforward_layernorm": (64,)}
+        norm_mean -= 1
     for i in range(CONFIG["num_hidden_layers"]):
         shapes |= {f"model.layers.{i}.{name}.weight": shape for name, shape in layer.items()}
     noise = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    return {name: 1.3 + x / 4 if x.ndim == 1 else x / 6 for name, x in noise.items()}
+    return {name: norm_mean + x / 4 if x.ndim == 1 else x / 6 for name, x in noise.items()}
 
 
 def byte_tokenizer():
@@ -71,10 +85,11 @@ def byte_tokenizer():
     return made
 
 
-def write(folder, config=None, weights=None, generation=None):
+def write(folder, config=None, weights=None, generation=None, model_type="qwen3"):
+    """`config` overrides fields of the family's, as in `{"sliding_window": 24}`."""
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG | (config or {})))
-    save_file(tensors() if weights is None else weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIGS[model_type] | (config or {})))
+    save_file(tensors(model_type) if weights is None else weights, folder / "model.safetensors")
     if generation is not None:
         (folder / "generation_config.json").write_text(json.dumps(generation))
     write_tokenizer(folder)

@@ -13,9 +13,13 @@ from jax.typing import DTypeLike
 from fnllm.errors import InputError, blame
 from fnllm.fields import one_of
 from fnllm.models import families, hub
+from fnllm.models.names import Source, sources
 from fnllm.models.spec import Model, Weights, weight_shapes
 
 _PREFIXES = re.compile(r"^(model\.|language_model\.)+")
+_TEXT_DECODERS: dict[Any, str] = {
+    "gemma3": "gemma3_text"
+}  # For a `text_config` that names no type.
 _FLOATS = "F64", "F32", "F16", "BF16"
 
 # For each tensor's name without prefixes: its file, and its name there.
@@ -32,9 +36,9 @@ def load(name: hub.ModelName, dtype: DTypeLike = "auto") -> tuple[Model, Weights
     if model.tied_head and _has_own_head(tensors):
         model = dataclasses.replace(model, tied_head=False)
     shapes = weight_shapes(model, dtype)
-    sources = families.sources(model)
-    _check(tensors, jax.tree.leaves(sources))
-    return model, jax.tree.map(lambda like, source: _read(tensors, source, like), shapes, sources)
+    wanted = sources(model)
+    _check(tensors, jax.tree.leaves(wanted))
+    return model, jax.tree.map(lambda like, source: _read(tensors, source, like), shapes, wanted)
 
 
 def check_dtype(name: str, value: Any) -> str:
@@ -58,7 +62,8 @@ def read_model(folder: Path) -> Model:
         fields = dict(outer.get("text_config") or outer)
         if outer.get("quantization_config") or fields.get("quantization_config"):
             raise InputError("quantised checkpoints are not supported; use the unquantised one")
-        family = fields.pop("model_type", None)
+        family = fields.pop("model_type", None) or outer.get("model_type")
+        family = _TEXT_DECODERS.get(family, family)
         if family not in families.FAMILIES:
             known = ", ".join(families.FAMILIES)
             raise InputError(f"model_type {family!r} is not supported; these are: {known}")
@@ -92,7 +97,7 @@ def _has_own_head(tensors: Tensors) -> bool:
     return not np.array_equal(head, embedding)
 
 
-def _check(tensors: Tensors, sources: list[families.Source]) -> None:
+def _check(tensors: Tensors, sources: list[Source]) -> None:
     """Reads headers alone, so a bad checkpoint fails before any weight is loaded."""
     wanted = {name: shape for source in sources for name, shape in source.shapes.items()}
     for name, shape in wanted.items():
@@ -111,7 +116,7 @@ def _check(tensors: Tensors, sources: list[families.Source]) -> None:
             raise InputError(f"config.json has no place for tensor {tensors[name][1]}")
 
 
-def _read(tensors: Tensors, source: families.Source, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _read(tensors: Tensors, source: Source, like: jax.ShapeDtypeStruct) -> jax.Array:
     weight = np.zeros(like.shape, like.dtype)
     rest = weight.reshape(-1)
     for name in source.shapes:

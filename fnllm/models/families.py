@@ -1,13 +1,14 @@
-"""A family maps a Hugging Face config and tensor names to a `Model` and its weights."""
+"""A family maps a Hugging Face config to a `Model`."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer, number
+from fnllm.fields import boolean, integer, number, one_of
 from fnllm.models import rope
-from fnllm.models.spec import Attention, GatedMlp, Layer, Model, Weights
+from fnllm.models.spec import Attention, GatedMlp, Layer, Model
+from fnllm_kernels import Activation
 
 Config = Any  # A `transformers.PreTrainedConfig`, which has filled in the family's defaults.
 
@@ -20,13 +21,8 @@ _SIZES = (
     "num_key_value_heads",
     "max_position_embeddings",
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """The tensors that are laid end to end to make one weight: each one's name and shape."""
-
-    shapes: dict[str, tuple[int, ...]]
+_ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU_TANH}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def _llama(config: Config) -> Model:
@@ -34,78 +30,104 @@ def _llama(config: Config) -> Model:
     return _dense(config, mlp_bias=config.mlp_bias, qkv_bias=bias, out_bias=bias)
 
 
+def _mistral(config: Config) -> Model:
+    return _dense(config, window=config.sliding_window)
+
+
 def _qwen2(config: Config) -> Model:
-    return _dense(config, qkv_bias=True)
+    return _dense(config, window=config.sliding_window, qkv_bias=True)
 
 
 def _qwen3(config: Config) -> Model:
     bias = config.attention_bias
-    return _dense(config, qk_norm=True, qkv_bias=bias, out_bias=bias)
+    return _dense(config, window=config.sliding_window, qk_norm=True, qkv_bias=bias, out_bias=bias)
 
 
-FAMILIES: dict[str, Callable[[Config], Model]] = {"llama": _llama, "qwen2": _qwen2, "qwen3": _qwen3}
+def _gemma3(config: Config) -> Model:
+    for name in "attn_logit_softcapping", "final_logit_softcapping":
+        if getattr(config, name) is not None:
+            raise InputError(f"soft-capping is not supported, but {name} is set")
+    if config.use_bidirectional_attention:
+        raise InputError("bidirectional attention is not supported; the model must be causal")
+    model = _dense(
+        config,
+        activation_field="hidden_activation",
+        window=config.sliding_window,
+        score_scale=number(1e-6, 1e12)("query_pre_attn_scalar", config.query_pre_attn_scalar)
+        ** -0.5,
+        qk_norm=True,
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+    )
+    number(1e-30, 1)("rms_norm_eps", model.norm_eps)  # The first update is zero, and is normed.
+    scale = model.width**0.5
+    return dataclasses.replace(model, embedding_scale=scale, norm_offset=1.0, post_norms=True)
 
 
-def _dense(config: Config, mlp_bias: bool = False, **attention: bool) -> Model:
+FAMILIES: dict[str, Callable[[Config], Model]] = {
+    "gemma3_text": _gemma3,
+    "llama": _llama,
+    "ministral": _mistral,
+    "mistral": _mistral,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+}
+
+
+def _dense(
+    config: Config,
+    *,
+    window: int | None = None,
+    activation_field: str = "hidden_act",
+    mlp_bias: bool = False,
+    **attention: Any,
+) -> Model:
     for name in _SIZES:
         integer(1)(name, getattr(config, name))
-    if config.hidden_act != "silu":
-        raise InputError(f"hidden_act {config.hidden_act!r} is not supported, only 'silu'")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+    activation = one_of(*_ACTIVATIONS)(activation_field, getattr(config, activation_field))
+    mlp = GatedMlp(config.intermediate_size, mlp_bias, _ACTIVATIONS[activation])
+    kinds = _layer_types(config, window)
+    layers = {x: Layer(_mixer(config, x, window, **attention), mlp) for x in dict.fromkeys(kinds)}
+    return Model(
+        vocab_size=config.vocab_size,
+        width=config.hidden_size,
+        layers=tuple(layers[kind] for kind in kinds),
+        norm_eps=number(0, 1)("rms_norm_eps", config.rms_norm_eps),
+        tied_head=boolean("tie_word_embeddings", config.tie_word_embeddings),
+        context_length=max(_context_length(config, kind) for kind in layers),
+    )
+
+
+def _layer_types(config: Config, window: int | None) -> list[str]:
+    """Where the config lists none, a window holds for every layer."""
+    count = config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or [_FULL if window is None else _SLIDING] * count
+    if others := set(kinds) - {_FULL, _SLIDING}:
         raise InputError(f"layers of type {min(others)!r} are not supported")
+    if _SLIDING in kinds and window is None:
+        raise InputError(f"layer_types has {_SLIDING!r}, but the model has no sliding_window")
+    if len(kinds) != count:
+        raise InputError(f"layer_types lists {len(kinds)} layers, but num_hidden_layers is {count}")
+    return kinds
+
+
+def _mixer(config: Config, kind: str, window: int | None, **attention: Any) -> Attention:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if heads % kv_heads:
         raise InputError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rotary = config.rope_parameters.get("full_attention", config.rope_parameters)
-    context = config.max_position_embeddings
-    if rotary.get("rope_type") == "yarn":
-        # Qwen's instructions for long contexts add YaRN and leave the stated maximum alone.
-        context = max(context, int(rotary["original_max_position_embeddings"] * rotary["factor"]))
-    mixer = Attention(
-        heads, kv_heads, head_dim, rope.from_parameters(rotary, head_dim), **attention
-    )
-    layer = Layer(mixer, GatedMlp(config.intermediate_size, mlp_bias))
-    return Model(
-        vocab_size=config.vocab_size,
-        width=config.hidden_size,
-        layers=(layer,) * config.num_hidden_layers,
-        norm_eps=number(0, 1)("rms_norm_eps", config.rms_norm_eps),
-        tied_head=boolean("tie_word_embeddings", config.tie_word_embeddings),
-        context_length=context,
-    )
+    rotation = rope.from_parameters(_rope_parameters(config, kind), head_dim)
+    window = integer(1)("sliding_window", window) if kind == _SLIDING else None
+    return Attention(heads, kv_heads, head_dim, rotation, window=window, **attention)
 
 
-def sources(model: Model) -> Weights:
-    """A `Source` for each weight, by names without the `model.` or `language_model.` prefixes."""
+def _rope_parameters(config: Config, kind: str) -> rope.Parameters:
+    return config.rope_parameters.get(kind, config.rope_parameters)
 
-    def layer(prefix: str, mixer: Attention, mlp: GatedMlp) -> Weights:
-        def norm(size: int, *names: str) -> Source:
-            return Source({f"{prefix}.{name}.weight": (size,) for name in names})
 
-        def linear(block: str, inputs: int, bias: bool, **outputs: int) -> Weights:
-            rows = {f"{prefix}.{block}.{name}_proj": size for name, size in outputs.items()}
-            weight = Source({f"{name}.weight": (size, inputs) for name, size in rows.items()})
-            biases = Source({f"{name}.bias": (size,) for name, size in rows.items()})
-            return {"weight": weight} | ({"bias": biases} if bias else {})
-
-        q, kv = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-        qk_norm = norm(mixer.head_dim, "self_attn.q_norm", "self_attn.k_norm")
-        return {
-            "mixer_norm": norm(model.width, "input_layernorm"),
-            "qkv": linear("self_attn", model.width, mixer.qkv_bias, q=q, k=kv, v=kv),
-            **({"qk_norm": qk_norm} if mixer.qk_norm else {}),
-            "out": linear("self_attn", q, mixer.out_bias, o=model.width),
-            "mlp_norm": norm(model.width, "post_attention_layernorm"),
-            "gate_up": linear("mlp", model.width, mlp.bias, gate=mlp.width, up=mlp.width),
-            "down": linear("mlp", mlp.width, mlp.bias, down=model.width),
-        }
-
-    vocabulary = model.vocab_size, model.width
-    layers = enumerate(model.layers)
-    return {
-        "embedding": Source({"embed_tokens.weight": vocabulary}),
-        "layers": [layer(f"layers.{i}", spec.mixer, spec.feed_forward) for i, spec in layers],
-        "final_norm": Source({"norm.weight": (model.width,)}),
-        **({} if model.tied_head else {"head": Source({"lm_head.weight": vocabulary})}),
-    }
+def _context_length(config: Config, kind: str) -> int:
+    stated, rotary = config.max_position_embeddings, _rope_parameters(config, kind)
+    if rotary.get("rope_type") != "yarn":
+        return stated
+    # Qwen's instructions for long contexts add YaRN and leave the stated maximum alone.
+    return max(stated, int(rotary["original_max_position_embeddings"] * rotary["factor"]))

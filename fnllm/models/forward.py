@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, locate
 from fnllm.cache.layout import Layout
 from fnllm.models.spec import Layer, Model, Rope, Weights
-from fnllm_kernels import Backend, Ragged
+from fnllm_kernels import AttentionPlan, Backend, Ragged
 from fnllm_kernels.paging import Arena, Tables
 
 Hidden = Float[Array, "tokens width"]
@@ -35,7 +35,7 @@ class Context(NamedTuple):
     cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
     units: tuple[Int32[Array, " tokens"], ...]  # For each lane.
     offset: Int32[Array, " tokens"]
-    work: dict[int, Any]  # For each number of heads.
+    plans: tuple[AttentionPlan, ...]  # For each of `_patterns`.
 
 
 class Stream(NamedTuple):
@@ -44,6 +44,7 @@ class Stream(NamedTuple):
     arena: Arena
     residual: Float32[Array, "tokens width"]
     update: Hidden
+    update_scale: Float[Array, " width"] | None  # Of the update's own norm, if it has one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Kind:
 
     spec: Layer
     eps: float
+    norm_offset: float
     rope: int
+    plan: int
     lane: int
     backend: Backend
 
@@ -80,19 +83,27 @@ def embed(
     page, offset = jnp.divmod(position, layout.page_size)
     units = tuple(table[row, page] for table in tables)
     plan = functools.partial(kernels.plan_attention, tokens=len(ids), arena=arena, backend=backend)
-    work = {heads: plan(runs, heads=heads) for heads in {x.mixer.heads for x in model.layers}}
-    update = weights["embedding"][ids]
-    stream = Stream(arena, jnp.zeros(update.shape, jnp.float32), update)
-    return stream, Context(live, cos_sin, units, offset, work)
+    plans = tuple(plan(runs, heads=heads, window=window) for heads, window in _patterns(model))
+    rows = weights["embedding"][ids]
+    # An update of zero stays zero when normed, so the first layer is like any other.
+    update_scale = jnp.zeros_like(weights["final_norm"]) if model.post_norms else None
+    residual = rows.astype(jnp.float32) * model.embedding_scale
+    stream = Stream(arena, residual, jnp.zeros_like(rows), update_scale)
+    return stream, Context(live, cos_sin, units, offset, plans)
 
 
 def stack(model: Model, layout: Layout, backend: Backend) -> list[tuple[Kind, np.int32]]:
     """Each layer's kind, and its place in the units of its lane."""
-    rotations, homes = ropes(model), map(layout.home, range(len(model.layers)))
-    return [
-        (Kind(x, model.norm_eps, rotations.index(x.mixer.rope), lane, backend), np.int32(place))
-        for x, (lane, place) in zip(model.layers, homes, strict=True)
-    ]
+    rotations, patterns = ropes(model), _patterns(model)
+
+    def describe(index: int, spec: Layer) -> tuple[Kind, np.int32]:
+        lane, place = layout.home(index)
+        rope = rotations.index(spec.mixer.rope)
+        plan = patterns.index((spec.mixer.heads, spec.mixer.window))
+        kind = Kind(spec, model.norm_eps, model.norm_offset, rope, plan, lane, backend)
+        return kind, np.int32(place)
+
+    return [describe(index, spec) for index, spec in enumerate(model.layers)]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -100,18 +111,28 @@ def layer(
     kind: Kind, weights: Weights, place: Int, table: Tables, context: Context, stream: Stream
 ) -> Stream:
     live, backend = context.live, kind.backend
-    norm = functools.partial(kernels.add_rms_norm, eps=kind.eps, live=live, backend=backend)
-    residual, x = norm(stream.residual, stream.update, weights["mixer_norm"])
+    norm = functools.partial(
+        kernels.add_rms_norm,
+        eps=kind.eps,
+        scale_offset=kind.norm_offset,
+        live=live,
+        backend=backend,
+    )
+    residual, x = norm(stream.residual, stream.update, weights["mixer_norm"], stream.update_scale)
     arena, update = _attention(kind, weights, place, table, context, stream.arena, x)
-    residual, x = norm(residual, update, weights["mlp_norm"])
-    x = kernels.gated_matmul(x, **weights["gate_up"], live=live, backend=backend)
+    residual, x = norm(residual, update, weights["mlp_norm"], weights.get("mixer_post_norm"))
+    activation = kind.spec.feed_forward.activation
+    x = kernels.gated_matmul(
+        x, **weights["gate_up"], activation=activation, live=live, backend=backend
+    )
     update = kernels.matmul(x, **weights["down"], dtype=x.dtype, backend=backend)
-    return Stream(arena, residual, update)
+    return Stream(arena, residual, update, weights.get("mlp_post_norm"))
 
 
 def final_norm(model: Model, backend: Backend, weights: Weights, live: Int, x: Stream) -> Hidden:
-    scale, eps = weights["final_norm"], model.norm_eps
-    return kernels.add_rms_norm(x.residual, x.update, scale, eps=eps, live=live, backend=backend)[1]
+    args = x.residual, x.update, weights["final_norm"], x.update_scale
+    eps, offset = model.norm_eps, model.norm_offset
+    return kernels.add_rms_norm(*args, eps=eps, scale_offset=offset, live=live, backend=backend)[1]
 
 
 def logits(
@@ -127,6 +148,11 @@ def logits(
 def ropes(model: Model) -> tuple[Rope, ...]:
     """The model's distinct rotations, in the order that `embed` takes their tables."""
     return tuple(dict.fromkeys(layer.mixer.rope for layer in model.layers))
+
+
+def _patterns(model: Model) -> tuple[tuple[int, int | None], ...]:
+    """The distinct pairs of heads and window. Layers that agree in both share a plan."""
+    return tuple(dict.fromkeys((x.mixer.heads, x.mixer.window) for x in model.layers))
 
 
 def _attention(
@@ -149,9 +175,10 @@ def _attention(
         context.units[kind.lane],
         context.offset,
         eps=kind.eps,
+        scale_offset=kind.norm_offset,
         live=context.live,
         backend=backend,
     )
-    work, scale = context.work[spec.heads], spec.head_dim**-0.5
-    mixed = kernels.paged_attention(q, arena, place, table, work, scale=scale, backend=backend)
+    plan, scale = context.plans[kind.plan], spec.score_scale or spec.head_dim**-0.5
+    mixed = kernels.paged_attention(q, arena, place, table, plan, scale=scale, backend=backend)
     return arena, linear(mixed.reshape(len(x), -1), **weights["out"])

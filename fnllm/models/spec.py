@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fnllm.arrays import ceil_div
+from fnllm_kernels import Activation
 
 Weights = dict[str, Any]
 
@@ -32,12 +33,15 @@ class Attention:
     qk_norm: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
+    window: int | None = None  # The positions that a token sees, its own included. None is all.
+    score_scale: float | None = None  # None is `head_dim ** -0.5`.
 
 
 @dataclasses.dataclass(frozen=True)
 class GatedMlp:
     width: int
     bias: bool = False
+    activation: Activation = Activation.SILU
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,9 @@ class Model:
     norm_eps: float
     tied_head: bool
     context_length: int
+    embedding_scale: float = 1.0
+    norm_offset: float = 0.0  # Every norm multiplies by its weight plus this.
+    post_norms: bool = False  # Whether each block's output is normed too, before it is added.
 
     @property
     def padded_vocab(self) -> int:
@@ -76,6 +83,7 @@ def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
 
     def layer(mixer: Attention, mlp: GatedMlp) -> Weights:
         qkv = (mixer.heads + 2 * mixer.kv_heads) * mixer.head_dim
+        post_norms = ("mixer_post_norm", "mlp_post_norm") if model.post_norms else ()
         return {
             "mixer_norm": array(model.width),
             "qkv": linear(qkv, model.width, mixer.qkv_bias),
@@ -84,6 +92,7 @@ def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
             "mlp_norm": array(model.width),
             "gate_up": linear(2 * mlp.width, model.width, mlp.bias),
             "down": linear(model.width, mlp.width, mlp.bias),
+            **{name: array(model.width) for name in post_norms},
         }
 
     return {
@@ -96,13 +105,16 @@ def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
 
 def random_weights(model: Model, dtype: DTypeLike) -> Weights:
     """The same random weights every time, scaled to keep activations near 1. For benchmarks."""
-    draw, seeds = jax.jit(_draw, static_argnums=(1, 2)), itertools.count()
-    return jax.tree.map_with_path(
-        lambda path, like: draw(next(seeds), like, "norm" in jax.tree_util.keystr(path)),
-        weight_shapes(model, dtype),
-    )
+    draw, seeds = jax.jit(_draw, static_argnums=(1, 2, 3)), itertools.count()
+
+    def weight(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        if "norm" in jax.tree_util.keystr(path):
+            return draw(next(seeds), like, 1 - model.norm_offset, 1 / 4)
+        return draw(next(seeds), like, 0, (3 / like.shape[-1]) ** 0.5)
+
+    return jax.tree.map_with_path(weight, weight_shapes(model, dtype))
 
 
-def _draw(seed: int, like: jax.ShapeDtypeStruct, is_norm: bool) -> jax.Array:
+def _draw(seed: int, like: jax.ShapeDtypeStruct, centre: float, radius: float) -> jax.Array:
     noise = jax.random.uniform(jax.random.key(seed), like.shape, jnp.float32, -1, 1)
-    return (1 + noise / 4 if is_norm else noise * (3 / like.shape[-1]) ** 0.5).astype(like.dtype)
+    return (centre + noise * radius).astype(like.dtype)

@@ -1,7 +1,11 @@
 """Logprobs against transformers' in float32."""
 
+import copy
+import re
+
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import fnllm
 from tests import checkpoints, engines
@@ -22,6 +26,7 @@ CASES = {
         {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
     ),
     "linear": ("llama", {}, {"rope_type": "linear", "factor": 4.0}),
+    "mistral without a window": ("mistral", {"sliding_window": None}, {}),
     "qwen2": ("qwen2", {}, {}),
     "yarn": ("qwen2", {}, {"rope_type": "yarn", **ORIGINAL}),
     "tuned yarn": (
@@ -40,9 +45,30 @@ CASES = {
     "qwen3 with biases": ("qwen3", {"head_dim": 32, "attention_bias": True}, {}),
 }
 
+WINDOW = 40
+SLIDING, FULL = "sliding_attention", "full_attention"
+QWEN_WINDOW = {"use_sliding_window": True, "max_window_layers": 1}
+GEMMA = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 24,
+    "layer_types": [SLIDING, FULL],
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+        FULL: {"rope_type": "linear", "rope_theta": 500.0, "factor": 8.0},
+    },
+}
+WINDOWED = {
+    "gemma3_text": GEMMA,
+    "mistral": {"head_dim": 32},
+    "ministral": {"head_dim": 16, "layer_types": [FULL, SLIDING]},
+    "qwen2": QWEN_WINDOW,
+    "qwen3": {"head_dim": 32, **QWEN_WINDOW},
+}
 
-def random_model(family, fields, rope):
-    config = transformers.AutoConfig.for_model(
+
+def small_config(family, fields, rope):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0} | rope}
+    return transformers.AutoConfig.for_model(
         family,
         vocab_size=checkpoints.VOCAB,
         hidden_size=96,
@@ -51,14 +77,21 @@ def random_model(family, fields, rope):
         num_attention_heads=6,
         num_key_value_heads=2,
         max_position_embeddings=512,
-        rope_parameters={"rope_type": "default", "rope_theta": 500.0} | rope,
-        **fields,
+        **copy.deepcopy(rope | fields),
     )
+
+
+def random_model(family, fields, rope):
+    return randomized(small_config(family, fields, rope))
+
+
+def randomized(config):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     torch.manual_seed(0)
     for name, tensor in model.named_parameters():
-        torch.nn.init.normal_(tensor, mean=float("norm" in name), std=0.2)
+        is_gain = "norm" in name and "gemma" not in config.model_type
+        torch.nn.init.normal_(tensor, mean=float(is_gain), std=0.2)
     return model
 
 
@@ -84,6 +117,42 @@ def test_small_random_checkpoints(tmp_path, case):
 
     wrong = {} if rope else {"rope_theta": 600.0}
     assert np.abs(logprobs(random_model(family, fields, wrong), IDS) - expected).max() > 0.1
+
+
+@pytest.mark.parametrize("family", WINDOWED)
+def test_sequences_five_windows_long(tmp_path, family):
+    def model(window):
+        return random_model(family, WINDOWED[family] | {"sliding_window": window}, {})
+
+    model(WINDOW).save_pretrained(tmp_path)
+    expected = logprobs(model(WINDOW), IDS)
+    np.testing.assert_allclose(score(tmp_path), expected, atol=1e-3, rtol=0)
+    for wrong in WINDOW - 1, WINDOW + 1:
+        assert np.abs(logprobs(model(wrong), IDS) - expected).max() > 0.1
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_multimodal_gemma(tmp_path, prefix):
+    text = small_config("gemma3_text", GEMMA | {"sliding_window": WINDOW}, {})
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    model = randomized(config)
+    model.save_pretrained(tmp_path)
+    file, decoder = tmp_path / "model.safetensors", r"^(model\.)?language_model\.(model\.)?"
+    tensors = {re.sub(decoder, prefix, name): x for name, x in load_file(file).items()}
+    assert f"{prefix}norm.weight" in tensors and any("vision_tower" in name for name in tensors)
+    save_file(tensors, file)
+    np.testing.assert_allclose(score(tmp_path), logprobs(model, IDS), atol=1e-3, rtol=0)
+
+
+def test_gemma_with_an_old_config_and_its_own_head(tmp_path):
+    scaling = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    checkpoints.write(tmp_path, scaling, model_type="gemma3_text")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    np.testing.assert_allclose(score(tmp_path), logprobs(model, IDS), atol=1e-3, rtol=0)
 
 
 def test_a_stored_head_beats_the_tie_as_it_does_in_transformers(tmp_path):
