@@ -48,6 +48,17 @@ def first(mask: Bool[Array, " n"]) -> Int:
     return jnp.min(jnp.where(mask, arange(len(mask)), len(mask)))
 
 
+def gather_up(items: Int32[Array, " n"], size: int) -> Int32[Array, " size"]:
+    """The first `size` items that are not `NOWHERE`, then `NOWHERE`."""
+    return append(zeros(size) + NOWHERE, items)
+
+
+def append(listed: Int32[Array, " size"], items: Int32[Array, " n"]) -> Int32[Array, " size"]:
+    """Adds the items that are not `NOWHERE` to a list that is padded with it."""
+    real = items != NOWHERE
+    return listed.at[only(real, count(listed != NOWHERE) + before(real))].set(items, mode="drop")
+
+
 def locate(
     sizes: Int32[Array, " groups"], n: int, start: ArrayLike = 0
 ) -> tuple[Int32[Array, " n"], Int32[Array, " n"]]:

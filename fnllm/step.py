@@ -6,6 +6,7 @@ state, out = step(config, weights, init(config), events)
 state, outs = lax.scan(lambda state, _: step(config, weights, state), state, length=63)
 """
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import NOWHERE, ceil_div
+from fnllm.cache import balance
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
 from fnllm.device import state as device_state
 from fnllm.device.compute import forward, sample
-from fnllm.device.state import Device, DeviceConfig, enrol, move
+from fnllm.device.state import Device, DeviceConfig, compact, enrol, move
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer, one_of
 from fnllm.models.spec import Model, Weights
@@ -28,7 +30,8 @@ from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler import arrivals
 from fnllm.scheduler import control as control_state
-from fnllm.scheduler.control import Control, SchedulerConfig
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN
@@ -69,9 +72,11 @@ def step(
     events = Events() if events is None else jax.tree.map(jnp.asarray, events)
     control, plan, decisions = schedule(config.scheduler, state.control, events)
     device = state.device if events.arrivals is None else enrol(state.device, events.arrivals)
-    device = move(device, plan.moves)
+    device = move(config.device, device, plan.moves)
     device, hidden, _ = forward(config.device, weights, device, plan.batch, config.scheduler.budget)
     device, sampled = sample(config.device, weights, device, hidden)
+    if control.balance:
+        device = compact(config.device, device, plan.compaction)
     control = commit(config.scheduler, control, plan.batch, sampled.progress)
 
     def by_row(column: Array, fill: int = 0) -> Array:
@@ -98,7 +103,7 @@ def configure(
     model: Model,
     weights: Weights,
     *,
-    pages: int,
+    pages: int | Sequence[int],
     max_model_len: int,
     max_num_seqs: int,
     max_num_batched_tokens: int | None = None,
@@ -111,31 +116,50 @@ def configure(
 ) -> Config:
     """The options are the Engine's. Of `weights`, only the dtype is read.
 
-    `pages` sizes the arena. `rows` is how many requests the table holds, running or waiting. It and
-    `max_num_batched_tokens`, which every step is padded to, default to `max_num_seqs`. Prefix
-    caching is off unless asked for, because `step` cannot tell when the weights have changed.
+    `pages` sizes the arena: in pages that have every layer, or a number for each pool. `rows` is
+    how many requests the table holds, running or waiting. It and `max_num_batched_tokens`, which
+    every step is padded to, default to `max_num_seqs`. Prefix caching is off unless asked for,
+    because `step` cannot tell when the weights have changed.
     """
     if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
         raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
     dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, NOWHERE // 2)
-    layout = layout_of(model, default_page_size() if page_size is None else page_size)
+    page_size = default_page_size() if page_size is None else positive("page_size", page_size)
+    layout = layout_of(model, page_size)
     slots = positive("max_num_seqs", max_num_seqs)
     budget = slots if max_num_batched_tokens is None else max_num_batched_tokens
+    budget = positive("max_num_batched_tokens", budget)
+    longest = integer(2, model.context_length)("max_model_len", max_model_len)
     scheduler = SchedulerConfig(
-        pages=(positive("pages", pages),),
-        lanes=layout.lanes,
-        page_size=positive("page_size", layout.page_size),
-        max_model_len=integer(2, model.context_length)("max_model_len", max_model_len),
+        layout=layout,
+        pages=_pages_by_pool(layout, pages, longest, budget),
+        max_model_len=longest,
         rows=slots if rows is None else positive("rows", rows),
         slots=slots,
-        budget=positive("max_num_batched_tokens", budget),
+        budget=budget,
         prefix_caching=boolean("enable_prefix_caching", enable_prefix_caching),
         policy=policy,
         eviction=eviction,
     )
-    if scheduler.max_pages > pages:
-        raise InputError(f"max_model_len needs {scheduler.max_pages} pages, but there are {pages}")
     return Config(scheduler, DeviceConfig(model, layout, dtype, choose_backend(kernels, dtype)))
+
+
+def _pages_by_pool(layout: Layout, pages: Any, longest: int, budget: int) -> tuple[int, ...]:
+    """Whole units, of which each pool has enough for one request."""
+    positive, depth = integer(1, NOWHERE // 2), sum(layout.depths)
+    least = layout.least_units(longest, budget)
+    if not isinstance(pages, Sequence):
+        need = ceil_div(sum(least) * layout.unit_sheets, depth)
+        if positive("pages", pages) < need:
+            raise InputError(f"max_model_len needs {need} pages, but there are {pages}")
+        units = pages * depth // layout.unit_sheets
+        return balance.first_pages(layout, units, longest, budget, ratio=None)
+    if len(pages) != len(layout.pools):
+        raise InputError(f"pages must be a number, or one for each of {len(layout.pools)} pools")
+    for given, need in zip(pages, layout.most_pages(longest, budget), strict=True):
+        if positive("pages", given) < need:
+            raise InputError(f"max_model_len needs {need} pages, but there are {given}")
+    return tuple(ceil_div(int(x), n) * n for x, n in zip(pages, layout.pages_per_unit, strict=True))
 
 
 def arrive(
@@ -168,9 +192,12 @@ def arrive(
 
 
 def layout_of(model: Model, page_size: int) -> Layout:
-    """Every layer attends to the whole sequence, so one pool serves them all."""
-    mixer, layers = model.layers[0].mixer, tuple(range(len(model.layers)))
-    return Layout((layers,), mixer.kv_heads, mixer.head_dim, page_size)
+    """A pool for each window, and one for full attention, in the order that layers have them."""
+    mixer, pools = model.layers[0].mixer, collections.defaultdict(list)
+    for i, layer in enumerate(model.layers):
+        pools[layer.mixer.window].append(i)
+    layers = tuple(map(tuple, pools.values()))
+    return Layout(layers, mixer.kv_heads, mixer.head_dim, page_size, windows=tuple(pools))
 
 
 def default_page_size() -> int:

@@ -114,7 +114,7 @@ def drain(engine, most_steps=2000):
         if not engine.busy:
             return updates
         updates += engine.step()
-        invariants.assert_conserved(runner(engine).control)
+        assert_conserved(engine)
     raise AssertionError(f"still busy after {most_steps} steps")
 
 
@@ -126,9 +126,13 @@ def reasons(engine):
     return {decision.reason for decision in engine.decisions}
 
 
+def assert_conserved(engine):
+    invariants.assert_conserved(runner(engine).config.scheduler, runner(engine).control)
+
+
 def assert_clean(engine):
     assert not engine.busy
-    invariants.assert_idle(runner(engine).control)
+    invariants.assert_idle(runner(engine).config.scheduler, runner(engine).control)
 
 
 class Compilations:

@@ -1,27 +1,63 @@
 """What must hold of the scheduler's state between any two calls."""
 
+import jax
 import numpy as np
 
+from fnllm.arrays import NOWHERE, ceil_div
 from fnllm.scheduler.control import Status
 
 
-def assert_conserved(control):
-    """Every page is free, idle or held, in exactly one way, and the counters agree."""
-    status = np.array(control.rows.status)
-    for pool in control.pools:
-        holders, held, cached = map(np.array, (pool.holders, pool.held, pool.prefixes.cached))
-        table = np.array(pool.table)
-        in_tables = table[np.arange(table.shape[1]) < held[:, None]]
-        np.testing.assert_array_equal(np.bincount(in_tables, minlength=len(holders)), holders)
-        free = np.array(pool.free)[: int(pool.num_free)]
-        np.testing.assert_array_equal(np.sort(free), np.flatnonzero((holders == 0) & ~cached))
-        assert int(pool.num_idle) == np.sum((holders == 0) & cached)
-        assert not held[status != Status.RUNNING].any()
-        assert cached[holders > 1].all()
+def assert_conserved(config, control):
+    """In both tiers, every page is free, idle or held, in exactly one way, and counters agree."""
+    control = jax.tree.map(np.array, control)  # Copies: a view would keep a buffer from donation.
+    rows, layout = control.rows, config.layout
+    for pool, span in zip(control.pools, layout.spans, strict=True):
+        assert_pool(pool)
+        assert_holds(config, pool, span, rows.computed, rows.planned)
+    for pool, span in zip(control.host, layout.spans, strict=False):
+        assert_pool(pool)
+        assert_holds(config, pool, span, rows.suspended, rows.suspended)
+    assert not rows.planned[rows.status != Status.RUNNING].any()
+    assert not rows.suspended[np.isin(rows.status, [Status.FREE, Status.RUNNING])].any()
+    assert_arena_is_shared_out(config, control)
 
 
-def assert_idle(control):
-    assert_conserved(control)
+def assert_pool(pool):
+    exists, cached, holders = pool.sheet != NOWHERE, pool.prefixes.cached, pool.holders
+    in_tables = np.bincount(pool.table[pool.table != NOWHERE], minlength=len(holders))
+    assert np.array_equal(in_tables, holders)
+    free = np.flatnonzero(exists & (holders == 0) & ~cached)
+    assert np.array_equal(np.sort(pool.free[: pool.num_free]), free)
+    assert pool.num_idle == np.sum((holders == 0) & cached)
+    assert pool.size == exists.sum() == pool.available + np.count_nonzero(holders)
+    assert cached[holders > 1].all()
+    assert exists[cached].all()
+
+
+def assert_holds(config, pool, span, computed, end):
+    """Each row has the pages from its window's first on, and no other."""
+    place, size = np.arange(config.max_pages), config.page_size
+    needed = (place >= (computed[:, None] + 1 - span) // size) & (
+        place < ceil_div(end, size)[:, None]
+    )
+    assert np.array_equal(pool.table != NOWHERE, needed)
+
+
+def assert_arena_is_shared_out(config, control):
+    """No sheet is in two pages, and each is in a page or in a unit that is changing hands."""
+    layout, uses = config.layout, np.zeros((config.units, config.layout.unit_sheets), int)
+    owners = control.balance.owners if control.balance else np.zeros(config.units)
+    for i, (pool, depth) in enumerate(zip(control.pools, layout.depths, strict=True)):
+        sheets = pool.sheet[pool.sheet != NOWHERE, None] + np.arange(depth)
+        np.add.at(uses.reshape(-1), sheets, 1)
+        assert (owners[sheets // layout.unit_sheets] == i).all()
+        assert np.sum(owners == i) >= config.least_units[i]
+    assert (uses == (owners != NOWHERE)[:, None]).all()
+    assert (owners != NOWHERE).all() or control.balance.active
+
+
+def assert_idle(config, control):
+    assert_conserved(config, control)
     assert (np.array(control.rows.status) == Status.FREE).all()
-    for pool in control.pools:
-        assert int(pool.available) == len(pool.holders)
+    for pool in control.pools + control.host:
+        assert int(pool.available) == int(pool.size)

@@ -44,7 +44,7 @@ def rollout(config, weights, events):
     return lax.scan(body, step.init(config), np.arange(130, dtype=np.int32))
 
 
-def check(state, outs, reference):
+def check(config, state, outs, reference):
     outs = jax.device_get(outs)
     for row, request in enumerate(zip(PROMPTS, PARAMS, strict=True)):
         expected, sampled = reference(*request), outs.token[:, row] >= 0
@@ -55,7 +55,7 @@ def check(state, outs, reference):
         assert tops == [list(top.values()) for top in expected.top_logprobs]
     assert (outs.decisions.reason == step.Reason.PREEMPTED).any()
     assert (outs.decisions.reused % engines.PAGE).any()
-    invariants.assert_idle(state.control)
+    invariants.assert_idle(config.scheduler, state.control)
 
 
 def test_under_jit_and_scan_with_no_host_callback(setting, reference):
@@ -63,19 +63,21 @@ def test_under_jit_and_scan_with_no_host_callback(setting, reference):
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     lowered = jax.jit(rollout, static_argnums=0).lower(config, weights, events)
     assert "callback" not in lowered.as_text()
-    check(*lowered.compile()(weights, events), reference)
+    check(config, *lowered.compile()(weights, events), reference)
 
 
 def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
     config, weights = setting
     [layers] = config.device.layout.pools
-    layout = dataclasses.replace(config.device.layout, pools=(layers[1::2], layers[::2]))
+    layout = dataclasses.replace(
+        config.device.layout, pools=(layers[1::2], layers[::2]), windows=(None, None)
+    )
     config = step.Config(
-        dataclasses.replace(config.scheduler, pages=(PAGES + 2, PAGES), lanes=layout.lanes),
+        dataclasses.replace(config.scheduler, layout=layout, pages=(PAGES + 1, PAGES)),
         dataclasses.replace(config.device, layout=layout),
     )
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
-    check(*jax.jit(lambda: rollout(config, weights, events))(), reference)
+    check(config, *jax.jit(lambda: rollout(config, weights, events))(), reference)
 
 
 def test_the_state_keeps_its_types_when_x64_is_on(setting):

@@ -10,9 +10,11 @@ import numpy as np
 from jax import lax
 
 import fnllm
+from fnllm.cache.layout import Layout
 from fnllm.scheduler import arrivals
 from fnllm.scheduler import control as control_state
-from fnllm.scheduler.control import Control, SchedulerConfig
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control
 from fnllm.scheduler.events import Events, receive
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
 from fnllm.scheduler.schedule import commit, schedule
@@ -27,7 +29,7 @@ def step_times(
     """Milliseconds a step in each call of a `lax.scan` over `per_call` steps, with no model."""
     config = SchedulerConfig(
         pages=(pages,),
-        page_size=PAGE_SIZE,
+        layout=Layout(((0,),), 1, 1, PAGE_SIZE),
         max_model_len=max_model_len,
         rows=RUNNING + RUNNING // 4,
         slots=RUNNING,

@@ -10,11 +10,11 @@ from fnllm.arrays import NOWHERE, Int, count, zeros
 
 
 class Use(NamedTuple):
-    """A request lets go of its pages."""
+    """A request lets go of its pages, or requests' windows leave some behind."""
 
-    pages: Int32[Array, " max_pages"]  # From its first on; out of range where there is none.
-    priority: Int
-    time_left: Int
+    pages: Int32[Array, " n"]  # Each request's in order; out of range where there is none.
+    priority: Int32[Array, " n"]
+    time_left: Int32[Array, " n"]
 
 
 class Eviction(NamedTuple):

@@ -1,7 +1,8 @@
-"""How layers, pages and pools map onto the arena's equal units.
+"""How layers, pages and pools map onto the arena.
 
-A unit holds one page of tokens for `unit_layers` layers. A pool's layers are cut into lanes of that
-many, so one of its pages is one unit per lane, and any unit can serve any pool.
+A sheet is one layer's keys and values for `page_size` tokens. A pool's page is a run of adjacent
+sheets, one for each of its layers, so a single number finds it and a single copy moves it. A unit
+is the shortest run that whole pages of any pool fill. Pools own sets of units.
 """
 
 import dataclasses
@@ -45,11 +46,24 @@ class Layout:
     def pages_per_unit(self) -> tuple[int, ...]:
         return tuple(self.unit_sheets // depth for depth in self.depths)
 
+    @property
+    def sheet_shape(self) -> tuple[int, ...]:
+        """Keys before values. The head axis is the one to shard."""
+        return 2, self.kv_heads, self.page_size, self.head_dim
+
+    def home(self, layer: int) -> tuple[int, int]:
+        """A layer's pool, and its sheet's place in that pool's pages."""
+        return next((i, pool.index(layer)) for i, pool in enumerate(self.pools) if layer in pool)
+
     def sheet_bytes(self, dtype: DTypeLike) -> int:
-        return 2 * self.kv_heads * self.page_size * self.head_dim * np.dtype(dtype).itemsize
+        return math.prod(self.sheet_shape) * np.dtype(dtype).itemsize
 
     def unit_bytes(self, dtype: DTypeLike) -> int:
         return self.unit_sheets * self.sheet_bytes(dtype)
+
+    def page_bytes(self, dtype: DTypeLike) -> int:
+        """The size of one page in every pool."""
+        return sum(self.depths) * self.sheet_bytes(dtype)
 
     def most_pages(self, length: int, chunk: int) -> tuple[int, ...]:
         """What a request of `length` tokens, computed `chunk` at a time, needs of each pool."""
@@ -59,26 +73,3 @@ class Layout:
     def least_units(self, length: int, chunk: int) -> tuple[int, ...]:
         """The units that hold `most_pages`."""
         return tuple(map(ceil_div, self.most_pages(length, chunk), self.pages_per_unit))
-
-    @property
-    def unit_layers(self) -> int:
-        return math.gcd(*map(len, self.pools))
-
-    @property
-    def lanes(self) -> tuple[int, ...]:
-        """The units in one page of each pool."""
-        return tuple(len(layers) // self.unit_layers for layers in self.pools)
-
-    @property
-    def unit_shape(self) -> tuple[int, ...]:
-        """Keys before values. The head axis is the one to shard."""
-        return self.unit_layers, 2, self.kv_heads, self.page_size, self.head_dim
-
-    def home(self, layer: int) -> tuple[int, int]:
-        """A layer's lane, counted across pools, and its place within that lane's units."""
-        in_order = [layer for layers in self.pools for layer in layers]
-        return divmod(in_order.index(layer), self.unit_layers)
-
-    def page_bytes(self, dtype: DTypeLike) -> int:
-        """The size of one page in every pool."""
-        return sum(self.lanes) * math.prod(self.unit_shape) * np.dtype(dtype).itemsize

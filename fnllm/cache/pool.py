@@ -10,15 +10,19 @@ from fnllm.arrays import NOWHERE, Int, arange, assign, before, count, only, zero
 from fnllm.cache import index, ranking
 from fnllm.cache.eviction import Eviction, Use
 
+Pages = Int32[Array, " n"]  # Distinct, with `NOWHERE` at any place.
+
 
 class Pool(NamedTuple):
-    units: Int32[Array, "pages lanes"]  # The units of the arena that make up each page.
+    """It has numbers for as many pages as it could ever grow to, and `size` of them exist."""
+
+    size: Int
+    sheet: Int32[Array, " pages"]  # Where each page begins; `NOWHERE` if it does not exist.
     holders: Int32[Array, " pages"]
     free: Int32[Array, " pages"]  # A stack.
     num_free: Int
     num_idle: Int
-    table: Int32[Array, "rows max_pages"]  # Each row's pages, in order.
-    held: Int32[Array, " rows"]  # How many those are.
+    table: Int32[Array, "rows max_pages"]  # The pages that each row holds, by position.
     prefixes: index.Index
     victims: ranking.Ranking
     eviction_state: Any
@@ -30,85 +34,108 @@ class Pool(NamedTuple):
 
 def create(
     eviction: Eviction,
-    units: Int32[Array, "pages lanes"],
+    sheet: Int32[Array, " size"],
     *,
-    rows: int,
-    max_pages: int,
+    most_pages: int,
+    table_shape: tuple[int, int],
     page_size: int,
-    most_per_step: int,
+    most_per_take: int,
 ) -> Pool:
-    pages = len(units)
+    size = len(sheet)
     return Pool(
-        units=units,
-        holders=zeros(pages),
-        free=arange(pages)[::-1],
-        num_free=jnp.int32(pages),
+        size=jnp.int32(size),
+        sheet=jnp.pad(sheet, (0, most_pages - size), constant_values=NOWHERE),
+        holders=zeros(most_pages),
+        free=size - 1 - arange(most_pages),
+        num_free=jnp.int32(size),
         num_idle=zeros(),
-        table=zeros(rows, max_pages),
-        held=zeros(rows),
-        prefixes=index.empty(pages, page_size),
-        victims=ranking.empty(pages, most_per_step),
-        eviction_state=eviction.init(pages),
+        table=zeros(*table_shape) + NOWHERE,
+        prefixes=index.empty(most_pages, page_size),
+        victims=ranking.empty(most_pages, most_per_take),
+        eviction_state=eviction.init(most_pages),
     )
 
 
-def pages_of(pool: Pool, row: Int) -> Int32[Array, " max_pages"]:
-    return only(arange(pool.table.shape[1]) < pool.held[row], pool.table[row])
+def holders_of(pool: Pool, pages: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    return pool.holders.at[pages].get(mode="fill", fill_value=0)
 
 
-def is_held(pool: Pool, pages: Int32[Array, " n"]) -> Bool[Array, " n"]:
-    return pool.holders.at[pages].get(mode="fill", fill_value=0) > 0
+def sheets_of(pool: Pool, pages: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    """For `NOWHERE` it gives sheet 0, which a kernel can read and ignore."""
+    return pool.sheet.at[pages].get(mode="fill", fill_value=0)
+
+
+def hold(pool: Pool, pages: Pages) -> Pool:
+    """Adds a holder to cached pages."""
+    holders = pool.holders.at[pages].add(1, mode="drop")
+    woken = count((pages != NOWHERE) & (holders[pages] == 1))
+    return pool._replace(holders=holders, num_idle=pool.num_idle - woken)
 
 
 def attach(pool: Pool, row: Int, pages: Int32[Array, " max_pages"]) -> Pool:
-    """Gives cached pages, followed by `NOWHERE`, to a row that holds none."""
-    real, holders = pages != NOWHERE, pool.holders.at[pages].add(1, mode="drop")
-    num_idle = pool.num_idle - count(real & (holders[pages] == 1))
-    pool = assign(pool, row, table=pages, held=count(real))
-    return pool._replace(holders=holders, num_idle=num_idle)
+    """Gives cached pages to a row, at the places where it has none."""
+    table = jnp.where(pool.table[row] == NOWHERE, pages, pool.table[row])
+    return hold(assign(pool, row, table=table), only(table != pool.table[row], pages))
 
 
-def extend(
-    eviction: Eviction, pool: Pool, rows: Int32[Array, " n"], places: Int32[Array, " n"]
-) -> tuple[Pool, Int32[Array, " n"], Int32[Array, " n"]]:
-    """Puts a new page at each place in a row's table: free ones first, then evicted ones.
+def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Pool, Pages, Pages]:
+    """A page with one holder for each want, while they last: free ones, then evicted ones.
 
-    `rows` ends in `NOWHERE`s, and `available` must cover the rest. Returns the new pages, and those
-    of them that were evicted.
+    Returns the pages by want, and those that were evicted in order.
     """
-    # The minimum orders this after earlier reads of `holders`, which spares XLA a copy of it.
-    i, wanted = arange(len(rows)), jnp.minimum(count(rows != NOWHERE), pool.available)
-    popped = jnp.minimum(wanted, pool.num_free)
+    # The minimum also orders this after earlier reads of `holders`, which spares XLA a copy of it.
+    i, total = before(wanted), jnp.minimum(count(wanted), pool.available)
+    popped = jnp.minimum(total, pool.num_free)
     victims, evicted = ranking.take(
         pool.victims,
         functools.partial(eviction.score, pool.eviction_state),
-        lambda pages: index.is_cached(pool.prefixes, pages) & ~is_held(pool, pages),
-        wanted - popped,
-        len(rows),
+        lambda pages: index.is_cached(pool.prefixes, pages) & (holders_of(pool, pages) == 0),
+        total - popped,
+        len(wanted),
     )
     pages = jnp.where(i < popped, pool.free[pool.num_free - 1 - i], evicted[i - popped])
-    pool = assign(assign(pool, pages, holders=1), (rows, places), table=pages)._replace(
+    pages = only(wanted & (i < total), pages)
+    pool = assign(pool, pages, holders=1)._replace(
         num_free=pool.num_free - popped,
-        num_idle=pool.num_idle - (wanted - popped),
-        held=pool.held.at[rows].add(1, mode="drop"),
+        num_idle=pool.num_idle - (total - popped),
         prefixes=index.forget(pool.prefixes, evicted),
         victims=victims,
     )
     return pool, pages, evicted
 
 
-def release(eviction: Eviction, pool: Pool, row: Int, use: Use) -> Pool:
-    """Takes a row's pages back, and tells the eviction policy of `use`."""
-    pages = pages_of(pool, row)
+def extend(
+    eviction: Eviction, pool: Pool, rows: Int32[Array, " n"], places: Int32[Array, " n"]
+) -> tuple[Pool, Pages, Pages]:
+    """`take`s a page for each place in a row's table. `available` must cover them."""
+    pool, pages, evicted = take(eviction, pool, rows != NOWHERE)
+    return assign(pool, (rows, places), table=pages), pages, evicted
+
+
+def drop(eviction: Eviction, pool: Pool, pages: Pages, use: Use) -> Pool:
+    """Takes a holder from each page, and tells the eviction policy of `use`."""
     holders = pool.holders.at[pages].add(-1, mode="drop")
     let_go = (pages != NOWHERE) & (holders[pages] == 0)
-    freed = let_go & ~index.is_cached(pool.prefixes, pages)
+    cached = index.is_cached(pool.prefixes, pages)
     state = eviction.update(pool.eviction_state, use)
-    return assign(pool, row, held=0)._replace(
+    return add_free(pool, only(let_go & ~cached, pages))._replace(
         holders=holders,
-        free=pool.free.at[only(freed, pool.num_free + before(freed))].set(pages, mode="drop"),
-        num_free=pool.num_free + count(freed),
-        num_idle=pool.num_idle + count(let_go & ~freed),
+        num_idle=pool.num_idle + count(let_go & cached),
         victims=ranking.rescored(pool.victims, functools.partial(eviction.score, state), use.pages),
         eviction_state=state,
     )
+
+
+def clear(
+    pool: Pool, rows: Int32[Array, "*n"], places: Int32[Array, " n"]
+) -> tuple[Pool, Int32[Array, " n"]]:
+    """Empties places in rows' tables, and returns the pages that were there, for `drop`."""
+    pages = pool.table.at[rows, places].get(mode="fill", fill_value=NOWHERE)
+    # An index that depends on the read orders the write after it, which spares XLA a copy.
+    return assign(pool, (rows, only(pages != NOWHERE, places)), table=NOWHERE), pages
+
+
+def add_free(pool: Pool, pages: Pages) -> Pool:
+    real = pages != NOWHERE
+    pool = assign(pool, only(real, pool.num_free + before(real)), free=pages)
+    return pool._replace(num_free=pool.num_free + count(real))

@@ -49,7 +49,7 @@ def forward(
     tables, runs, stream, context = begin(config, weights, device, batch, tokens)
     layers = model.stack(config.model, config.layout, config.backend)
     for (kind, place), own in zip(layers, weights["layers"], strict=True):
-        stream = model.layer(kind, own, place, tables[kind.lane], context, stream)
+        stream = model.layer(kind, own, place, tables[kind.pool], context, stream)
     return device._replace(arena=stream.arena, tables=tables), *end(config, weights, runs, stream)
 
 
@@ -58,8 +58,8 @@ def begin(
 ) -> tuple[tuple[Tables, ...], Ragged, model.Stream, model.Context]:
     """`forward` up to the first layer: adds the batch's new pages, and finds its tokens."""
     tables = tuple(
-        table.at[batch.page_row, batch.page_place].set(units, mode="drop")
-        for table, units in zip(device.tables, batch.page_units, strict=True)
+        table.at[batch.page_row, batch.page_place].set(sheets, mode="drop")
+        for table, sheets in zip(device.tables, batch.page_sheets, strict=True)
     )
     sequences, row = device.sequences, batch.row[:tokens]
     row = jnp.where(row == NOWHERE, 0, row)

@@ -12,14 +12,15 @@ from jaxtyping import Array, Bool, Float32, Int32
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, assign, locate, only, zeros
 from fnllm.cache.layout import Layout
+from fnllm.device import pages
 from fnllm.models import forward, rope
 from fnllm.models.spec import Model
 from fnllm.sampling import rules
 from fnllm.sampling.rules import Rules
 from fnllm.sampling.sampler import Seen
-from fnllm.scheduler.control import SchedulerConfig
+from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import Arrivals
-from fnllm.scheduler.plan import Moves
+from fnllm.scheduler.plan import Copies, Moves
 from fnllm_kernels import Backend
 from fnllm_kernels.paging import Arena, Tables
 
@@ -46,7 +47,7 @@ class Sequences(NamedTuple):
 
 class Device(NamedTuple):
     arena: Arena
-    tables: tuple[Tables, ...]  # Of units, one table per lane.
+    tables: tuple[Tables, ...]  # One for each pool.
     rope_tables: tuple[Float32[Array, "max_model_len 2 pairs"], ...]
     sequences: Sequences
     rules: Rules
@@ -60,8 +61,10 @@ def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Devi
     rows, length = sizes.rows, sizes.max_model_len
     dtype = kernels.storage_dtype(config.dtype, config.backend)
     return Device(
-        arena=jnp.zeros((sizes.units, *config.layout.unit_shape), dtype),
-        tables=tuple(zeros(rows, sizes.max_pages) for _ in range(sum(sizes.lanes))),
+        arena=jnp.zeros(
+            (sizes.units * config.layout.unit_sheets, *config.layout.sheet_shape), dtype
+        ),
+        tables=tuple(zeros(rows, sizes.max_pages) for _ in sizes.pages),
         rope_tables=tuple(map(jnp.array, rope_tables)),
         sequences=Sequences(
             tokens=zeros(rows, length),
@@ -89,27 +92,33 @@ def enrol(device: Device, new: Arrivals) -> Device:
     )
 
 
-def move(device: Device, moves: Moves) -> Device:
+def move(config: DeviceConfig, device: Device, moves: Moves) -> Device:
     """Starts rows: sets their lengths and page tables, and copies partly matching pages."""
 
     def start(i: Int, state: tuple[Sequences, tuple[Tables, ...]]) -> tuple[Sequences, tuple]:
         sequences, tables = state
         row, length, width = moves.row[i], moves.length[i], tables[0].shape[1]
-        units = lax.dynamic_slice_in_dim(moves.units, moves.at[i], width, axis=1)
+        sheets = lax.dynamic_slice_in_dim(moves.sheets, moves.at[i], width, axis=1)
         seen = _seen(sequences, row, length)
         return (
             assign(
                 sequences, row, length=length, computed=moves.computed[i], done=False, seen=seen
             ),
-            tuple(table.at[row].set(lane) for table, lane in zip(tables, units, strict=True)),
+            tuple(table.at[row].set(own) for table, own in zip(tables, sheets, strict=True)),
         )
 
-    def copy(i: Int, arena: Arena) -> Arena:
-        return arena.at[moves.destination[i]].set(arena[moves.source[i]], mode="promise_in_bounds")
-
     sequences, tables = lax.fori_loop(0, moves.total, start, (device.sequences, device.tables))
-    arena = lax.fori_loop(0, moves.copies, copy, device.arena)
+    arena = device.arena
+    for i, depth in enumerate(config.layout.depths):
+        copies = Copies(moves.source[:, i], moves.destination[:, i])
+        arena = pages.copy(depth, arena, copies, moves.copies)
     return device._replace(arena=arena, tables=tables, sequences=sequences)
+
+
+def compact(config: DeviceConfig, device: Device, copies: Copies) -> Device:
+    """Moves pages out of the units that their pool is giving up."""
+    arena, tables = pages.relocate(config.layout, device.arena, device.tables, copies)
+    return device._replace(arena=arena, tables=tables)
 
 
 def _seen(sequences: Sequences, row: Int, length: Int) -> Int32[Array, " vocab"]:

@@ -8,7 +8,7 @@ from collections import abc
 from typing import Any, Self
 
 from fnllm.engine import console, options, prompts, sequence, setup
-from fnllm.engine.loop import Loop, now
+from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.engine.runner import Runner
 from fnllm.engine.sequence import Sequence
@@ -53,7 +53,7 @@ class Engine:
         self._prompts = prompts.Prompts(self.tokenizer, spec.vocab_size, self.max_model_len)
         self._make_choices = functools.partial(sequence.choices, self._prompts, defaults)
         overlap = not setup.on_cpu() if given.overlap is None else given.overlap
-        self._open_loop: Loop | None = Loop(Runner(config, weights, eos_ids), overlap)
+        self._open_loop: Loop | None = Loop(Runner(config, weights, eos_ids, 2**26, 0), overlap)
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._outbox: list[Update] = []
         self._why_closed = ""
@@ -133,7 +133,7 @@ class Engine:
             raise InputError(f"request_id {show(request_id)} is in use")
         if deadline is not None:
             seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
-            deadline = now() + round(1000 * seconds)
+            deadline = self._loop.now() + round(1000 * seconds)
         choices = self._make_choices(
             self._prompts.encode_any(prompt, tools, chat_template_kwargs),
             params,
@@ -171,9 +171,30 @@ class Engine:
         """The scheduler's latest 10,000 decisions, oldest first."""
         return self._loop.journal.records
 
+    @property
+    def kv_pool_ratio(self) -> tuple[float, ...]:
+        """Each pool's share of the arena's bytes, now."""
+        runner = self._loop.runner
+        pools = zip(runner.control.pools, runner.config.device.layout.depths, strict=True)
+        sheets = [int(pool.size) * depth for pool, depth in pools]
+        return tuple(x / sum(sheets) for x in sheets)
+
+    def rebalance(self, ratio: abc.Sequence[float]) -> tuple[float, ...]:
+        """Shares the arena among its pools as near to `ratio` as promises allow. Returns the result.
+
+        It takes a step or more, in which running requests go on; `step` returns what they gave.
+        """
+        runner = self._loop.runner
+        ratio = options.check_ratio("ratio", ratio, len(runner.control.pools))
+        with self._whole_or_nothing():
+            runner.rebalance(ratio)
+        while runner.rebalancing:
+            self._turn()
+        return self.kv_pool_ratio
+
     def warm_up(self) -> None:
         """Compiles every size of step now, so that nothing is compiled later."""
-        self._loop.runner.programs.compile(every_size=True)
+        self._loop.runner.warm_up()
 
     def close(self) -> None:
         """Drops every request, and frees the weights and the KV cache."""

@@ -1,6 +1,7 @@
 """The most recent decisions, as records that name requests."""
 
 import collections
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from fnllm.engine.sequence import Sequence
 from fnllm.scheduler.decisions import Ledger, Reason
 
 KEPT = 10_000
-_NUMBERS = "pool", "need", "free", "matched", "reused", "tokens"
+_NUMBERS = "pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens"
 
 
 class Journal:
@@ -42,17 +43,20 @@ class Journal:
                 steps=steps,
                 **{name: int(getattr(decisions, name)[row]) for name in _NUMBERS},
             )
-        for pool, evicted in enumerate(decisions.evicted):
-            if pages := tuple(evicted[evicted != NOWHERE].tolist()):
-                self._record(
-                    request_id=None,
-                    reason="evicted",
-                    ledger="kv",
-                    pool=pool,
-                    need=len(pages),
-                    pages=pages,
-                )
+        for pool in range(len(decisions.evicted)):
+            self._add_pool(decisions, pool)
         self._step += 1
+
+    def _add_pool(self, decisions: Any, pool: int) -> None:
+        record = functools.partial(self._record, request_id=None, ledger="kv", pool=pool)
+        evicted, (length, *resizing) = decisions.evicted[pool], decisions.resizing
+        if pages := tuple(evicted[evicted != NOWHERE].tolist()):
+            record(reason="evicted", need=len(pages), pages=pages)
+        if stored := int(decisions.stored[pool]):
+            record(reason="offloaded", need=stored)
+        goal, size, moved = (int(column[pool]) for column in resizing)
+        if goal:
+            record(reason="resized", need=goal, free=size, moved=moved, tokens=int(length))
 
     def _record(self, **fields: Any) -> None:
         self.records.append(Decision(step=self._step, **fields))

@@ -44,9 +44,9 @@ class LayeredForward:
         stack = model.stack(config.model, config.layout, config.backend)
         for (kind, place), own in zip(stack, weights["layers"], strict=True):
             if kind not in self._kinds:
-                args = own, place, device.tables[kind.lane], context, stream
+                args = own, place, device.tables[kind.pool], context, stream
                 self._kinds[kind] = program(functools.partial(model.layer, kind), *args, donate=4)
-            self._layers.append((self._kinds[kind], place, kind.lane))
+            self._layers.append((self._kinds[kind], place, kind.pool))
 
     def compile(self) -> None:
         for program in self._begin, *self._kinds.values(), self._end:
@@ -56,6 +56,6 @@ class LayeredForward:
         self, weights: Weights, device: Device, batch: Packed
     ) -> tuple[Device, Hidden, Hidden]:
         device, runs, stream, context = self._begin(weights, device, batch)
-        for (layer, place, lane), own in zip(self._layers, weights["layers"], strict=True):
-            stream = layer(own, place, device.tables[lane], context, stream)
+        for (layer, place, pool), own in zip(self._layers, weights["layers"], strict=True):
+            stream = layer(own, place, device.tables[pool], context, stream)
         return device._replace(arena=stream.arena), *self._end(weights, runs, stream)

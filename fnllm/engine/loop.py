@@ -15,10 +15,6 @@ from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.decisions import Reason
 
 
-def now() -> int:
-    return time.monotonic_ns() // 1_000_000
-
-
 class Loop:
     def __init__(self, runner: Runner, overlap: bool) -> None:
         self.runner, self._overlap = runner, overlap
@@ -28,6 +24,11 @@ class Loop:
         self._seated: dict[int, Sequence] = {}
         self._vacant = list(reversed(range(runner.config.scheduler.rows)))
         self._in_flight: Flight | None = None
+        self._began = time.monotonic_ns()
+
+    def now(self) -> int:
+        """Milliseconds since the loop began."""
+        return (time.monotonic_ns() - self._began) // 1_000_000
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -48,11 +49,11 @@ class Loop:
         Returns the updates of streamed sequences, and the sequences that finished.
         """
         self._seat()
-        decisions, flight = self.runner.launch(now())
+        decisions, flight = self.runner.launch(self.now())
         self.journal.add(decisions, self._seated)
         for row in np.flatnonzero(decisions.reason == Reason.STARTED).tolist():
             sequence = self._seated[row]
-            sequence.scores.clear()
+            del sequence.scores[decisions.reused[row] :]
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = int(decisions.reused[row])
         if self._overlap:

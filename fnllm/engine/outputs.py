@@ -54,7 +54,7 @@ class Decision:
     """One scheduling decision. The fields are those of `Decisions`, with names for the codes."""
 
     step: int
-    request_id: Hashable | None  # None for an eviction.
+    request_id: Hashable | None  # None for what befalls a pool.
     index: int = 0
     reason: str
     ledger: str
@@ -62,7 +62,10 @@ class Decision:
     need: int = 0
     free: int = 0
     matched: int = 0
+    allowed: int = 0
     reused: int = 0
+    restored: int = 0
     tokens: int = 0
     steps: int = 1
     pages: tuple[int, ...] = ()  # Those evicted.
+    moved: int = 0  # Pages of running requests, by a rebalance.

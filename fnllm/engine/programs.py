@@ -1,72 +1,36 @@
-"""The small fixed set of executables that the Engine runs. Each is compiled on first use."""
+"""The small fixed set of executables that run on the accelerator. Each is compiled on first use."""
 
-import concurrent.futures
-import copy
 import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from fnllm.device import compute
+from fnllm.device import compute, pages
 from fnllm.device import state as device_state
+from fnllm.engine.host_programs import encode, packed_batch
 from fnllm.engine.layered import LayeredForward
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import Program
 from fnllm.models import rope
 from fnllm.models.forward import ropes as ropes_of
 from fnllm.models.spec import Weights, weight_shapes
-from fnllm.scheduler import arrivals, events, plan, schedule
-from fnllm.scheduler import control as control_state
-from fnllm.scheduler.control import Control, SchedulerConfig
-from fnllm.scheduler.events import Arrivals, Events
+from fnllm.scheduler import plan
+from fnllm.scheduler.config import SchedulerConfig
 from fnllm.step import Config
 from fnllm_kernels import Ragged
 
-ARRIVALS_AT_ONCE = 32
+COPIES_AT_ONCE = 8  # Pages, to or from the host tier.
 # This pass counts the arena once for each kernel that updates it in place, and then recomputes
 # small things in every layer to save the memory that it thinks is short. No bit depends on it.
 _NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
-# Beside a model on the CPU the scheduler's speed does not show, but the time to compile it does.
-_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
-
-
-class HostPrograms:
-    """The scheduler's functions, on the CPU device."""
-
-    def __init__(self, config: SchedulerConfig) -> None:
-        def plan_step(control: Control, clock: jax.Array) -> tuple[Any, ...]:
-            control, (moves, batch), decisions = schedule.schedule(config, control, Events(clock))
-            return control, moves, pack(batch), pack((decisions, moves.total))
-
-        def commit_steps(control: Control, packed: Packed, progress: Any, steps: Any) -> Any:
-            def commit(i: int, control: Control) -> Control:
-                return schedule.commit(config, control, batch, plan.Progress(*progress[:, i]))
-
-            batch = packed.unpack()
-            return lax.fori_loop(0, steps, commit, control), schedule.is_current(control, batch)
-
-        options = _QUICK_TO_COMPILE if jax.default_backend() == "cpu" else {}
-        program = functools.partial(Program, jax.devices("cpu")[0], options)
-        self.init = program(functools.partial(control_state.init, config))
-        control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
-        cancelled: Any = jax.ShapeDtypeStruct((config.rows,), bool)
-        news = Events(None, cancelled, encode(config, [], ()))
-        receive = functools.partial(events.receive, config)
-        self.receive = program(receive, control, news, donate=0)
-        self.schedule = program(plan_step, control, scalar, donate=0)
-        _, self.moves, self.batch, _ = self.schedule.traced.out_info
-        self.progress_shape = len(plan.Progress._fields), config.burst, config.runs
-        progress = jax.ShapeDtypeStruct(self.progress_shape, jnp.int32)
-        self.commit = program(commit_steps, control, self.batch, progress, scalar, donate=0)
 
 
 class Programs:
     def __init__(self, config: Config) -> None:
         sizes, core = config.scheduler, config.device
-        self.host = HostPrograms(sizes)
+        batch = packed_batch(sizes)
         program = functools.partial(Program, jax.devices()[0], _NO_REMATERIALIZATION)
         weights = weight_shapes(core.model, core.dtype)
         ropes = tuple(rope.table_shape(x, sizes.max_model_len) for x in ropes_of(core.model))
@@ -76,12 +40,12 @@ class Programs:
         @functools.cache
         def forward(tokens: int) -> Program | LayeredForward:
             if jax.default_backend() == "cpu":
-                return LayeredForward(program, core, tokens, weights, state, self.host.batch)
+                return LayeredForward(program, core, tokens, weights, state, batch)
 
             def forward(weights: Weights, state: Any, batch: Packed) -> Any:
                 return compute.forward(core, weights, state, batch.unpack(), tokens)
 
-            return program(forward, weights, state, self.host.batch, donate=1)
+            return program(forward, weights, state, batch, donate=1)
 
         def sample(runs: int, plain: bool) -> Program:
             def sample(weights: Weights, state: Any, hidden: compute.Hidden) -> Any:
@@ -97,7 +61,7 @@ class Programs:
                 )
                 return state, pack(sampled)
 
-            return program(burst, weights, state, self.host.batch, donate=1)
+            return program(burst, weights, state, batch, donate=1)
 
         def hidden(runs: int, tokens: int) -> compute.Hidden:
             column: Any = jax.ShapeDtypeStruct((runs,), jnp.int32)
@@ -109,46 +73,40 @@ class Programs:
         runs = {tokens: min(tokens, sizes.runs) for tokens in self.sizes}
         score = functools.partial(compute.score, core)
         self.enrol = program(device_state.enrol, state, encode(sizes, [], ()), donate=0)
-        self.move = program(device_state.move, state, self.host.moves, donate=0)
+        moves, compaction = jax.eval_shape(
+            lambda: (plan.no_moves(sizes), plan.no_copies(sizes, sizes.resized_pages))
+        )
+        self.move = program(functools.partial(device_state.move, core), state, moves, donate=0)
+        compact = functools.partial(device_state.compact, core)
+        self.compact = program(compact, state, compaction, donate=0)
+        sheets = jax.ShapeDtypeStruct((COPIES_AT_ONCE,), jnp.int32)
+        reads = (functools.partial(pages.read, depth) for depth in core.layout.depths)
+        self.read = [program(read, state.arena, sheets) for read in reads]
+        self.write = [
+            program(pages.write, state.arena, sheets, read.traced.out_info, donate=0)
+            for read in self.read
+        ]
         self.forward = forward
         self.sample = {(n, p): sample(n, p) for n in set(runs.values()) for p in (True, False)}
         self.burst = {(n, p): burst(n, p) for n in self.burst_sizes for p in (True, False)}
         self.score = {n: program(score, weights, state, hidden(runs[n], n)) for n in self.sizes}
 
-    def compile(self, *, every_size: bool) -> None:
-        """Compiles, side by side, what any request needs, and on request all the rest."""
-        wanted: list[Any] = [
-            self.host.schedule,
-            self.host.commit,
-            self.host.receive,
-            self.enrol,
-            self.move,
-        ]
-        if every_size:
-            wanted += map(self.forward, self.sizes)
-            tables: Any = self.burst, self.sample, self.score
-            wanted += [program for table in tables for program in table.values()]
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            list(threads.map(lambda program: program.compile(), wanted))
+    def every_size(self) -> list[Any]:
+        """The programs for computing, of which a run may need only a few."""
+        tables: Any = self.burst, self.sample, self.score
+        return [*map(self.forward, self.sizes), *(x for table in tables for x in table.values())]
 
 
-@functools.lru_cache(maxsize=32)
 def programs_for(config: Config) -> Programs:
-    """Engines share their executables, which hold no arrays. Only the host's depend on policies."""
-    plain = dataclasses.replace(
-        config.scheduler, policy=SchedulerConfig.policy, eviction=SchedulerConfig.eviction
-    )
-    if plain == config.scheduler:
-        return Programs(config)
-    programs = copy.copy(programs_for(Config(plain, config.device)))
-    programs.host = HostPrograms(config.scheduler)
-    return programs
+    """Engines share their executables, which hold no arrays, whatever their schedulers decide."""
+    host_only = "policy", "eviction", "prefix_caching", "host_pages", "rebalance_after"
+    defaults = {name: getattr(SchedulerConfig, name) for name in host_only}
+    return shared(Config(dataclasses.replace(config.scheduler, **defaults), config.device))
+
+
+shared = functools.lru_cache(maxsize=32)(Programs)
 
 
 def step_sizes(budget: int) -> tuple[int, ...]:
     """The token counts that steps are padded to: powers of two from 8, and the budget itself."""
     return *(2**i for i in range(budget.bit_length()) if 8 <= 2**i < budget), budget
-
-
-def encode(config: SchedulerConfig, new: list[arrivals.Arrival], eos: tuple[int, ...]) -> Arrivals:
-    return arrivals.encode(new, eos, ARRIVALS_AT_ONCE, config.max_model_len)

@@ -1,6 +1,7 @@
 """Owns the core's state, and calls its functions: the scheduler's on the host, the rest beyond."""
 
 import bisect
+import concurrent.futures
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +9,14 @@ import jax
 import numpy as np
 
 from fnllm.device import state as device_state
-from fnllm.engine import programs
+from fnllm.engine import host_programs, programs
+from fnllm.engine.host_tier import HostTier
 from fnllm.engine.packing import Packed
 from fnllm.errors import blame
 from fnllm.models.spec import Weights
 from fnllm.sampling.rules import is_plain
 from fnllm.scheduler import arrivals
 from fnllm.scheduler.arrivals import Arrival
-from fnllm.scheduler.events import Events
 from fnllm.step import Config
 from fnllm_kernels import Backend
 
@@ -38,51 +39,99 @@ class Landed(NamedTuple):
 
 
 class Runner:
-    def __init__(self, config: Config, weights: Weights, eos_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        eos_ids: tuple[int, ...],
+        buffer_bytes: int,
+        pinned_bytes: int,
+    ) -> None:
         self.config, self._eos_ids = config, eos_ids
         self.programs = programs.programs_for(config)
+        self.host = host_programs.host_programs_for(config.scheduler)
         if config.device.backend is Backend.PALLAS:
             with blame("the Pallas kernels cannot run this model (kernels=portable can)"):
                 self.programs.forward(self.programs.sizes[0]).compile()
         self.weights = weights
         self.device = self.programs.init(device_state.rope_tables(config.device, config.scheduler))
-        self.programs.compile(every_size=False)
-        self.control = self.programs.host.init()
-        self._no_arrivals = programs.encode(config.scheduler, [], ())
+        host, run = self.host, self.programs
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            tier = threads.submit(HostTier, run, buffer_bytes, pinned_bytes)
+            _compile([host.schedule, host.commit, host.receive, host.init, run.enrol, run.move])
+        self.control, self._tier = host.init(), tier.result()
         # By row: whether its request needs the whole sampler, and whether it is being scored.
         self._elaborate, self._scored = np.zeros((2, config.scheduler.rows), bool)
 
+    def warm_up(self) -> None:
+        run, sizes = self.programs, self.config.scheduler
+        copying = [*run.read, *run.write] if sizes.host_pages else []
+        _compile([*run.every_size(), *copying, *([run.compact] if sizes.resized_pages else [])])
+
     def enrol(self, new: list[Arrival]) -> None:
         sizes = self.config.scheduler
-        for group in _groups(new, programs.ARRIVALS_AT_ONCE, sizes.max_model_len):
-            encoded = programs.encode(sizes, group, self._eos_ids)
-            events = Events(None, np.zeros(sizes.rows, bool), encoded)  # type: ignore[arg-type]
-            self.control = self.programs.host.receive(self.control, events)
+        for group in _groups(new, host_programs.ARRIVALS_AT_ONCE, sizes.max_model_len):
+            encoded = host_programs.encode(sizes, group, self._eos_ids)
+            self._send(arrivals=encoded)
             self.device = self.programs.enrol(self.device, encoded)
         for arrival in new:
             self._elaborate[arrival.row] = not is_plain(arrival.params)
             self._scored[arrival.row] = arrival.limit == len(arrival.prompt)
 
     def cancel(self, rows: list[int]) -> None:
-        mask: Any = np.isin(np.arange(self.config.scheduler.rows), rows)
-        self.control = self.programs.host.receive(
-            self.control, Events(None, mask, self._no_arrivals)
-        )
+        self._send(cancelled=np.isin(np.arange(self.config.scheduler.rows), rows))
+
+    def rebalance(self, ratio: Sequence[float]) -> None:
+        self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
+
+    @property
+    def rebalancing(self) -> bool:
+        return bool(self.control.balance and self.control.balance.active)
 
     def launch(self, clock: int) -> tuple[Any, Flight | None]:
         """Schedules a step and dispatches it without waiting. Returns the decisions too."""
-        run = self.programs
-        self.control, moves, packed, report = run.host.schedule(self.control, arrivals.wrap(clock))
+        planned = self.host.schedule(self.control, arrivals.wrap(clock))
+        self.control, moves, batch, copies, report = planned
         decisions, starts = report.on_host().unpack()
+        resizes, arriving = decisions.resizing.goal.any(), []
+        if decisions.stored.any() or decisions.restored.any() or resizes:
+            stores, loads, compaction = copies.on_host().unpack()
+            self._tier.store(self.device.arena, stores)
+            arriving = self._tier.begin_loads(loads)
         if starts:
-            self.device = run.move(self.device, jax.device_get(moves))
-        on_host = packed.on_host()
+            self.device = self.programs.move(self.device, jax.device_get(moves))
+        flight = self._compute(batch, decisions.steps)
+        if arriving:
+            arena = self._tier.finish_loads(self.device.arena, arriving)
+            self.device = self.device._replace(arena=arena)
+        if resizes:
+            self.device = self.programs.compact(self.device, compaction)
+        return decisions, flight
+
+    def land(self, flight: Flight) -> Landed:
+        """Waits for a plan's results, and commits them."""
+        host, sampled = self.host, flight.sampled.on_host().unpack()
+        steps, runs = sampled.logprob.shape
+        progress = np.zeros(host.progress_shape, np.int32)
+        progress[:, :steps, :runs] = sampled.progress
+        self.control, current = host.commit(self.control, flight.packed, progress, np.int32(steps))
+        scores = None if flight.scores is None else np.asarray(flight.scores)
+        runs = np.flatnonzero(current).tolist()
+        return Landed(
+            dict(zip(runs, flight.batch.row[runs].tolist(), strict=True)), sampled, scores
+        )
+
+    def _send(self, **news: Any) -> None:
+        self.control = self.host.receive(self.control, self.host.no_news._replace(**news))
+
+    def _compute(self, packed: Packed, steps: int) -> Flight | None:
+        run, on_host = self.programs, packed.on_host()
         batch = on_host.unpack()
         rows = batch.row[batch.size > 0]
         if not rows.size:
-            return decisions, None
+            return None
         plain, scores = not self._elaborate[rows].any(), None
-        if decisions.steps > 1:
+        if steps > 1:
             burst = run.burst[_round_up(rows.size, run.burst_sizes), plain]
             self.device, sampled = burst(self.weights, self.device, on_host)
         else:
@@ -93,20 +142,12 @@ class Runner:
             sample = run.sample[len(last.states), plain]
             self.device, sampled = sample(self.weights, self.device, last)
         sampled.words.copy_to_host_async()
-        return decisions, Flight(packed, batch, sampled, scores)
+        return Flight(packed, batch, sampled, scores)
 
-    def land(self, flight: Flight) -> Landed:
-        """Waits for a plan's results, and commits them."""
-        host, sampled = self.programs.host, flight.sampled.on_host().unpack()
-        steps, runs = sampled.logprob.shape
-        progress = np.zeros(host.progress_shape, np.int32)
-        progress[:, :steps, :runs] = sampled.progress
-        self.control, current = host.commit(self.control, flight.packed, progress, np.int32(steps))
-        scores = None if flight.scores is None else np.asarray(flight.scores)
-        runs = np.flatnonzero(current).tolist()
-        return Landed(
-            dict(zip(runs, flight.batch.row[runs].tolist(), strict=True)), sampled, scores
-        )
+
+def _compile(wanted: list[Any]) -> None:
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        list(threads.map(lambda program: program.compile(), wanted))
 
 
 def _round_up(size: int, sizes: Sequence[int]) -> int:

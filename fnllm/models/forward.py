@@ -33,7 +33,7 @@ class Context(NamedTuple):
 
     live: Int
     cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
-    units: tuple[Int32[Array, " tokens"], ...]  # For each lane.
+    sheets: tuple[Int32[Array, " tokens"], ...]  # Where its page begins, for each pool.
     offset: Int32[Array, " tokens"]
     plans: tuple[AttentionPlan, ...]  # For each of `_patterns`.
 
@@ -56,7 +56,7 @@ class Kind:
     norm_offset: float
     rope: int
     plan: int
-    lane: int
+    pool: int
     backend: Backend
 
 
@@ -81,7 +81,7 @@ def embed(
     live, _, row, position = spread(runs, len(ids))
     cos_sin = tuple(table[position] for table in rope_tables)
     page, offset = jnp.divmod(position, layout.page_size)
-    units = tuple(table[row, page] for table in tables)
+    sheets = tuple(table[row, page] for table in tables)
     plan = functools.partial(kernels.plan_attention, tokens=len(ids), arena=arena, backend=backend)
     plans = tuple(plan(runs, heads=heads, window=window) for heads, window in _patterns(model))
     rows = weights["embedding"][ids]
@@ -89,18 +89,18 @@ def embed(
     update_scale = jnp.zeros_like(weights["final_norm"]) if model.post_norms else None
     residual = rows.astype(jnp.float32) * model.embedding_scale
     stream = Stream(arena, residual, jnp.zeros_like(rows), update_scale)
-    return stream, Context(live, cos_sin, units, offset, plans)
+    return stream, Context(live, cos_sin, sheets, offset, plans)
 
 
 def stack(model: Model, layout: Layout, backend: Backend) -> list[tuple[Kind, np.int32]]:
-    """Each layer's kind, and its place in the units of its lane."""
+    """Each layer's kind, and its place in the pages of its pool."""
     rotations, patterns = ropes(model), _patterns(model)
 
     def describe(index: int, spec: Layer) -> tuple[Kind, np.int32]:
-        lane, place = layout.home(index)
+        pool, place = layout.home(index)
         rope = rotations.index(spec.mixer.rope)
         plan = patterns.index((spec.mixer.heads, spec.mixer.window))
-        kind = Kind(spec, model.norm_eps, model.norm_offset, rope, plan, lane, backend)
+        kind = Kind(spec, model.norm_eps, model.norm_offset, rope, plan, pool, backend)
         return kind, np.int32(place)
 
     return [describe(index, spec) for index, spec in enumerate(model.layers)]
@@ -172,7 +172,7 @@ def _attention(
         context.cos_sin[kind.rope],
         arena,
         place,
-        context.units[kind.lane],
+        context.sheets[kind.pool],
         context.offset,
         eps=kind.eps,
         scale_offset=kind.norm_offset,

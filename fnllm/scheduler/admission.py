@@ -1,74 +1,46 @@
-"""Refusal, preemption and admission. In a steady step, neither loop makes a trip."""
+"""Refusal and admission. In a steady step, the loop makes no trip."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, first, only, when
 from fnllm.cache import pool
-from fnllm.scheduler import ledgers, reuse
-from fnllm.scheduler.control import Control, SchedulerConfig, Status, view
+from fnllm.scheduler import ledgers
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control, Status, view
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
-from fnllm.scheduler.plan import Moves, attachable_pages, no_moves
-
-Wanted = Int32[Array, " rows"]
+from fnllm.scheduler.ledgers import Wanted
+from fnllm.scheduler.lookup import Match, look_up
+from fnllm.scheduler.plan import Copies, Moves, no_copies, no_moves
 
 
 def refuse(
     config: SchedulerConfig, control: Control, decisions: Decisions
 ) -> tuple[Control, Decisions]:
-    """Frees the rows of requests that would not fit even alone."""
-    rows, capacity = control.rows, min(*config.pages, config.max_pages)
-    need = ceil_div(rows.limit - 1, config.page_size)
+    """Frees the rows of requests that would not fit even alone, however the arena is shared."""
+    rows = control.rows
+    capacity = jnp.array(np.int32(config.least_units) * config.layout.pages_per_unit, jnp.int32)
+    whole = ceil_div(rows.limit - 1, config.page_size)
+    need = jnp.minimum(whole, ledgers.most_held(config, rows.limit))
+    tightest = jnp.argmin(capacity[:, None] - need, axis=0)
+    need, capacity = need[tightest, arange(config.rows)], capacity[tightest]
     hopeless = (need > capacity) | (rows.limit > config.max_model_len)
     hopeless &= rows.status == Status.WAITING
-    decisions = record(
-        decisions,
-        hopeless,
-        reason=Reason.REFUSED,
-        ledger=Ledger.KV,
-        pool=config.pages.index(min(config.pages)),
-        need=need,
-        free=capacity,
-    )
+    why = {"ledger": Ledger.KV, "pool": tightest, "need": need, "free": capacity}
+    decisions = record(decisions, hopeless, reason=Reason.REFUSED, **why)
     rows = rows._replace(status=jnp.where(hopeless, int(Status.FREE), rows.status))
     return control._replace(rows=rows), decisions
-
-
-def preempt(
-    config: SchedulerConfig, control: Control, decisions: Decisions, wanted: Wanted
-) -> tuple[Control, Decisions]:
-    """Sends victims back to wait, until every promise to the rest can be kept."""
-
-    def short(state: tuple[Control, Decisions]) -> Bool[Array, ""]:
-        return jnp.any(ledgers.spare_pages(state[0], wanted) < 0)
-
-    def once(state: tuple[Control, Decisions]) -> tuple[Control, Decisions]:
-        control, decisions = state
-        requests = view(control)
-        score = config.policy.victim(control.policy_state, requests)
-        victim = jnp.lexsort((control.rows.admitted - control.serial, score, requests.admitted))[-1]
-        tightest = jnp.argmin(ledgers.spare_pages(control, wanted))
-        decisions = record(
-            decisions,
-            arange(config.rows) == victim,
-            reason=Reason.PREEMPTED,
-            ledger=Ledger.KV,
-            pool=tightest,
-            need=count(ledgers.owed_pages(control, wanted)[tightest]),
-            free=ledgers.available_pages(control)[tightest],
-        )
-        return reuse.release(config, control, victim, Status.WAITING), decisions
-
-    return lax.while_loop(short, once, (control, decisions))
 
 
 class _Round(NamedTuple):
     control: Control
     decisions: Decisions
     moves: Moves
+    loads: Copies
     pending: Bool[Array, " rows"]  # In the policy's order.
     open: Bool[Array, ""]  # Until a waiting request is short of something.
 
@@ -79,48 +51,59 @@ def admit(
     decisions: Decisions,
     wanted: Wanted,
     order: Int32[Array, " rows"],
-) -> tuple[Control, Decisions, Moves]:
-    """Takes waiting rows in order until one is short, and starts those that await no prefix."""
+) -> tuple[Control, Decisions, Moves, Copies]:
+    """Takes waiting rows in order until one is short, and starts those that await nothing.
+
+    One row a step may load pages from the host tier.
+    """
     requests = view(control)
-    preempted = decisions.reason == Reason.PREEMPTED
+    preempted = (decisions.reason == Reason.PREEMPTED) | (decisions.reason == Reason.SUSPENDED)
     waiting = requests.waiting & ~preempted
     allowed = waiting & config.policy.admit(control.policy_state, requests)
     reason = jnp.where(allowed, int(Reason.QUEUED), int(Reason.HELD_BY_POLICY))
     decisions = record(decisions, waiting, reason=reason)
+    admitted = control.rows.status == Status.ADMITTED
+    # Once a row has taken the step's turn, those that may want it are not looked up again.
+    decisions = record(decisions, admitted, reason=Reason.SHORT, ledger=Ledger.RESTORES, need=1)
 
     def candidates(state: _Round) -> Bool[Array, " rows"]:
         may_admit = state.open & (ledgers.free_slots(config, state.control) > 0)
-        return state.pending & (may_admit | (state.control.rows.status[order] == Status.ADMITTED))
+        return state.pending & jnp.where(admitted[order], ~_has_restored(state), may_admit)
 
     def consider(state: _Round) -> _Round:
         turn = first(candidates(state))
         return _consider(config, assign(state, turn, pending=False), order[turn], wanted)
 
-    pending = (allowed | (control.rows.status == Status.ADMITTED))[order]
-    state = _Round(control, decisions, no_moves(config), pending, ~jnp.any(preempted))
+    plans = no_moves(config), no_copies(config, config.most_loaded)
+    state = _Round(control, decisions, *plans, (allowed | admitted)[order], ~jnp.any(preempted))
     state = lax.while_loop(lambda state: jnp.any(candidates(state)), consider, state)
 
     # Only a lack of slots leaves the list open with rows still on it.
-    is_next = (
-        state.open & jnp.any(state.pending) & (arange(config.rows) == order[first(state.pending)])
-    )
+    left = state.pending & allowed[order]
+    is_next = state.open & jnp.any(left) & (arange(config.rows) == order[first(left)])
     decisions = record(state.decisions, is_next, reason=Reason.SHORT, ledger=Ledger.SLOTS, need=1)
-    return state.control, decisions, state.moves
+    return state.control, decisions, state.moves, state.loads
+
+
+def _has_restored(state: _Round) -> Bool[Array, ""]:
+    return jnp.any(state.decisions.restored > 0)
 
 
 def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) -> _Round:
-    control, decisions, moves = state.control, state.decisions, state.moves
-    match = reuse.look_up(config, control, row)
+    control, match = state.control, look_up(config, state.control, row)
     was_admitted = control.rows.status[row] == Status.ADMITTED
-    pages = ceil_div(match.reused, config.page_size)
-    room = attachable_pages(config) - moves.pages
-    may_start = ~match.coming & (pages <= room)
+    pages, room = (
+        ceil_div(match.reused, config.page_size),
+        config.attachable_pages - state.moves.pages,
+    )
+    restored = count(match.stored != NOWHERE)
+    busy = (restored > 0) & _has_restored(state)
+    may_start = ~match.coming & (pages <= room) & ~busy
 
-    # Pages that other rows hold cost nothing, but only a row that starts now can count on them.
-    pools = zip(control.pools, match.pages, strict=True)
-    shared = jnp.stack([count(pool.is_held(*pair)) for pair in pools])
-    need = wanted[row] - jnp.where(may_start, shared, 0)
-    free = ledgers.spare_pages(control, wanted) + jnp.where(was_admitted, wanted[row], 0)
+    # Only a row that starts now can count on what it found.
+    promise = jnp.minimum(wanted[row], ledgers.most_held(config, control.rows.length[row]))
+    need = jnp.where(may_start, _cost(config, control, row, wanted[row], match), promise)
+    free = ledgers.spare_pages(config, control, wanted) + jnp.where(was_admitted, promise, 0)
     tightest = jnp.argmin(free - need)
     fits = jnp.all(need <= free)
     starts = fits & may_start
@@ -128,7 +111,7 @@ def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) 
     this = arange(config.rows) == row
     awaits = jnp.where(match.coming & fits, int(Reason.AWAITS_PREFIX), int(Reason.SHORT))
     decisions = record(
-        decisions,
+        state.decisions,
         this,
         reason=jnp.where(starts, int(Reason.STARTED), awaits),
         ledger=Ledger.KV,
@@ -136,10 +119,13 @@ def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) 
         need=need[tightest],
         free=free[tightest],
         matched=match.matched,
-        reused=jnp.where(starts, match.reused, 0),
+        allowed=match.reused,
+        reused=starts * match.reused,
+        restored=starts * restored,
     )
-    crowded = this & fits & ~match.coming & ~may_start
-    decisions = record(decisions, crowded, ledger=Ledger.MOVES, need=pages, free=room)
+    delayed = this & fits & ~match.coming & ~may_start
+    decisions = record(decisions, delayed, ledger=Ledger.MOVES, need=pages, free=room)
+    decisions = record(decisions, delayed & busy, ledger=Ledger.RESTORES, need=1, free=0)
 
     admitted = only(fits & ~was_admitted, row)
     rows = assign(control.rows, admitted, status=Status.ADMITTED, admitted=control.serial)
@@ -148,31 +134,56 @@ def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) 
     return when(starts, lambda state: _start(config, state, row, match), state)
 
 
-def _start(config: SchedulerConfig, state: _Round, row: Int, match: reuse.Match) -> _Round:
-    """Gives a row its cached pages, and a copy of the one that matches in part."""
+def _cost(
+    config: SchedulerConfig, control: Control, row: Int, wanted: Int, match: Match
+) -> Int32[Array, " pools"]:
+    """What starting a row takes from the spare pages. Those that others hold cost nothing."""
+    holders = jnp.stack(list(map(pool.holders_of, control.pools, match.pages)))
+    unshared = wanted - ledgers.first_pages(config, match.reused) - count(holders > 0, axis=1)
+    most = ledgers.most_held(config, control.rows.length[row] - match.reused)
+    # A page's only holder was counting on getting it back, once its window had moved on.
+    lent = count(holders == 1, axis=1) * np.array(list(map(bool, config.layout.windows)))
+    return jnp.minimum(unshared, most) + lent
+
+
+def _start(config: SchedulerConfig, state: _Round, row: Int, match: Match) -> _Round:
+    """Gives a row its cached pages, and new ones for those that are copied or loaded."""
     control, moves, reused = state.control, state.moves, match.reused
     whole, copies = reused // config.page_size, reused % config.page_size > 0
+    places = arange(config.max_pages) if control.host else whole[None]
 
-    def supply(old: pool.Pool, pages: Array, source: Int) -> tuple[Any, ...]:
+    def supply(old: pool.Pool, pages: Array, source: Int, stored: Array) -> tuple[Any, ...]:
+        lacks = (stored[places] != NOWHERE) | (copies & (places == whole))
         new = pool.attach(old, row, pages)
-        new, copy, evicted = pool.extend(config.eviction, new, only(copies, row)[None], whole[None])
-        return new, evicted, new.units[new.table[row]].T, new.units[source], new.units[copy[0]]
+        new, _, evicted = pool.extend(config.eviction, new, only(lacks, row), places)
+        sheets = pool.sheets_of(new, new.table[row])
+        # A page that will be loaded is copied onto itself.
+        return new, evicted, sheets, jnp.where(source == NOWHERE, sheets[whole], new.sheet[source])
 
-    supplied = map(supply, control.pools, match.pages, match.source)
-    pools, evicted, *per_lane = zip(*supplied, strict=True)
-    units, source, destination = map(jnp.concatenate, per_lane)
+    supplied = map(supply, control.pools, match.pages, match.source, match.stored)
+    pools, *columns = zip(*supplied, strict=True)
+    evicted, sheets, source = map(jnp.stack, columns)
 
     length = control.rows.length[row]
     moves = assign(moves, moves.total, row=row, computed=reused, length=length, at=moves.pages)
-    moves = assign(moves, moves.copies, source=source, destination=destination)._replace(
+    moves = assign(moves, moves.copies, source=source, destination=sheets[:, whole])._replace(
         total=moves.total + 1,
-        units=lax.dynamic_update_slice_in_dim(moves.units, units, moves.pages, axis=1),
+        sheets=lax.dynamic_update_slice_in_dim(moves.sheets, sheets, moves.pages, axis=1),
         pages=moves.pages + whole + copies,
         copies=moves.copies + copies,
     )
+    host, loads = control.host, state.loads
+    if host:
+        # The row holds what it loads, or this step's evictions could take its place in the tier.
+        host = tuple(
+            pool.attach(x, row, pages) for x, pages in zip(host, match.stored, strict=True)
+        )
+        mine = Copies(match.stored, only(match.stored != NOWHERE, sheets))
+        loads = Copies(*map(jnp.minimum, loads, mine))
     rows = assign(control.rows, row, status=Status.RUNNING, planned=reused, computed=reused)
     return state._replace(
-        control=control._replace(rows=rows, pools=pools),
-        decisions=record_evictions(state.decisions, jnp.stack(evicted)),
+        control=control._replace(rows=rows, pools=pools, host=host),
+        decisions=record_evictions(state.decisions, evicted),
         moves=moves,
+        loads=loads,
     )

@@ -1,12 +1,13 @@
 """Shares a step's token budget among the running rows, and gives them the pages it takes."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, before, ceil_div, count, locate, only, zeros
+from fnllm.arrays import NOWHERE, Int, before, ceil_div, count, gather_up, locate, only, zeros
 from fnllm.cache import pool
 from fnllm.scheduler import ledgers
-from fnllm.scheduler.control import Control, SchedulerConfig, Status
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
 from fnllm.scheduler.plan import Batch
 
@@ -15,12 +16,14 @@ def fill(
     config: SchedulerConfig,
     control: Control,
     decisions: Decisions,
-    wanted: Int32[Array, " rows"],
+    wanted: ledgers.Wanted,
     order: Int32[Array, " rows"],
 ) -> tuple[Control, Decisions, Batch]:
     """Decodes come first; prompts take what is left, in the policy's order."""
     rows = control.rows
-    gap = jnp.where(rows.status == Status.RUNNING, rows.target - rows.planned, 0)
+    # The pages that a row loads in this step arrive after its compute.
+    ready = (rows.status == Status.RUNNING) & (decisions.restored == 0)
+    gap = jnp.where(ready, rows.target - rows.planned, 0)
     in_order = gap[order]
     decodes = in_order == 1
     prompts = jnp.where(decodes, 0, jnp.minimum(in_order, config.budget))
@@ -29,40 +32,64 @@ def fill(
     size = jnp.minimum(gap, left)
 
     undecided = (gap > 0) & (decisions.reason == Reason.NONE)
-    reason = jnp.where(size > 0, int(Reason.CONTINUED), int(Reason.SHORT))
-    decisions = record(decisions, undecided, reason=reason)._replace(tokens=size)
     decisions = record(
         decisions, undecided & (size < gap), ledger=Ledger.TOKENS, need=gap, free=left
     )
+    owed = ledgers.owed_pages(config, control, wanted)
+    if any(config.layout.windows):
+        decisions, size = _within_windows(config, control, decisions, owed, size, undecided)
+    reason = jnp.where(size > 0, int(Reason.CONTINUED), int(Reason.SHORT))
+    decisions = record(decisions, undecided, reason=reason)._replace(tokens=size)
 
     if config.burst > 1:
-        steps, size = _burst(config, control, wanted, gap, size)
+        steps, size = _burst(config, control, owed, ready, gap, size)
         decisions = decisions._replace(steps=steps)
 
-    chosen = size[order] > 0
-    row = (zeros(config.runs) + NOWHERE).at[only(chosen, before(chosen))].set(order, mode="drop")
+    row = gather_up(only(size[order] > 0, order), config.runs)
     control = control._replace(rows=rows._replace(planned=rows.planned + size))
     run_size = jnp.where(row != NOWHERE, size[row], 0)
     return _add_pages(config, control, decisions, row, run_size)
 
 
+def _within_windows(
+    config: SchedulerConfig,
+    control: Control,
+    decisions: Decisions,
+    owed: Int32[Array, "pools rows"],
+    size: Int32[Array, " rows"],
+    undecided: Bool[Array, " rows"],
+) -> tuple[Decisions, Int32[Array, " rows"]]:
+    """A window gives its pages back at commit, so a chunk behind one in flight needs spare pages."""
+    planned, page = control.rows.planned, config.page_size
+    end = ceil_div(planned, page)
+    promised = (end + owed.min(axis=0)) * page - planned
+    cut = ~ledgers.can_afford(config, control, owed, size) & (size > promised)
+    need, which, free = ceil_div(planned + size, page) - end, owed.argmin(axis=0), owed.min(axis=0)
+    decisions = record(
+        decisions, undecided & cut, ledger=Ledger.KV, pool=which, need=need, free=free
+    )
+    return decisions, jnp.where(cut, promised, size)
+
+
 def _burst(
     config: SchedulerConfig,
     control: Control,
-    wanted: Int32[Array, " rows"],
+    owed: Int32[Array, "pools rows"],
+    ready: Bool[Array, " rows"],
     gap: Int32[Array, " rows"],
     size: Int32[Array, " rows"],
 ) -> tuple[Int, Int32[Array, " rows"]]:
     """Several steps of decoding as one plan, if it delays no prompt and takes no promised page."""
     rows = control.rows
     ahead = jnp.where(size > 0, jnp.minimum(config.burst, rows.limit - 1 - rows.planned), 0)
-    reach = jnp.maximum(wanted, ceil_div(rows.planned + ahead, config.page_size))
-    not_decoding = (gap > 1) | ((gap > 0) & rows.scored) | (rows.status == Status.ADMITTED)
+    not_decoding = (
+        (gap > 1) | ((gap > 0) & rows.scored) | ((rows.status >= Status.ADMITTED) & ~ready)
+    )
     bursts = (
         ~jnp.any(not_decoding | (gap > size))
         & (count(size) <= config.burst_runs)
         & (ahead.max() == config.burst)
-        & jnp.all(ledgers.spare_pages(control, reach) >= 0)
+        & ledgers.can_afford(config, control, owed, ahead)
     )
     return jnp.where(bursts, jnp.int32(config.burst), 1), jnp.where(bursts, ahead, size)
 
@@ -80,7 +107,7 @@ def _add_pages(
     page_row, page_place = only(run < config.runs, row[run]), begun[run] + place
 
     grown = [pool.extend(config.eviction, old, page_row, page_place) for old in control.pools]
-    pools, _, evicted = zip(*grown, strict=True)
-    units = jnp.concatenate([new.units[pages].T for new, pages, _ in grown])
-    batch = Batch(row, size, control.rows.admitted[row], page_row, page_place, units)
+    pools, pages, evicted = zip(*grown, strict=True)
+    sheets = jnp.stack(list(map(pool.sheets_of, pools, pages)))
+    batch = Batch(row, size, control.rows.admitted[row], page_row, page_place, sheets)
     return control._replace(pools=pools), record_evictions(decisions, jnp.stack(evicted)), batch

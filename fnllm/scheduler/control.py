@@ -1,57 +1,24 @@
-"""The scheduler's static configuration and its state."""
+"""The scheduler's state."""
 
-import dataclasses
 import enum
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, ceil_div, zeros
+from fnllm.arrays import Int, arange, locate, zeros
 from fnllm.cache import keys, pool
-from fnllm.cache.eviction import EVICTIONS, Eviction
+from fnllm.cache.balance import Average
+from fnllm.cache.eviction import EVICTIONS
+from fnllm.cache.index import ABSENT
 from fnllm.cache.pool import Pool
+from fnllm.cache.units import Owners
 from fnllm.fields import INT_MAX
-from fnllm.scheduler.policies import POLICIES, Policy, Requests
+from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
+from fnllm.scheduler.policies import Requests
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SchedulerConfig:
-    pages: tuple[int, ...]  # In each pool.
-    lanes: tuple[int, ...] = (1,)  # Units per page in each pool.
-    page_size: int
-    max_model_len: int
-    rows: int  # Requests in sight, waiting or not.
-    slots: int  # Requests admitted at once.
-    budget: int  # Tokens per step.
-    burst: int = 1  # The steps that one plan may cover while a few rows only decode.
-    prefix_caching: bool = True
-    policy: Policy = POLICIES["max_utilization"]
-    eviction: Eviction = EVICTIONS["lru"]
-
-    @property
-    def max_pages(self) -> int:
-        return ceil_div(self.max_model_len, self.page_size)
-
-    @property
-    def runs(self) -> int:
-        """The most rows that one step computes."""
-        return min(self.slots, self.budget)
-
-    @property
-    def burst_runs(self) -> int:
-        """The most rows in a burst. With more, a step is long enough to hide its dispatch."""
-        return min(self.runs, 64)
-
-    @property
-    def new_pages(self) -> int:
-        """The most pages that one plan's tokens can begin in a pool."""
-        in_a_step = self.runs + (self.budget - self.runs) // self.page_size
-        return max(in_a_step, self.burst_runs * ceil_div(self.burst, self.page_size))
-
-    @property
-    def units(self) -> int:
-        return sum(pages * lanes for pages, lanes in zip(self.pages, self.lanes, strict=True))
+HOST_EVICTION = EVICTIONS["lru"]
 
 
 class Status(enum.IntEnum):
@@ -75,6 +42,7 @@ class Rows(NamedTuple):
     limit: Int32[Array, " rows"]  # The length to stop at. If it is the prompt's, the row is scored.
     planned: Int32[Array, " rows"]  # Tokens in plans, committed or not.
     computed: Int32[Array, " rows"]
+    suspended: Int32[Array, " rows"]  # Tokens that the host tier keeps for a row that waits.
     scope: Int32[Array, "rows 4"]
     key: Int32[Array, "rows 4"]  # Of the tokens known.
     page_keys: Int32[Array, "rows max_pages 4"]
@@ -89,19 +57,48 @@ class Rows(NamedTuple):
         """How far a row can be computed. A sample in flight counts; the last token does not."""
         return jnp.minimum(jnp.maximum(self.length, self.planned + 1), self.limit - 1)
 
+    def parent(self, row: Int32[Array, "*batch"], place: Int32[Array, "*batch"]) -> keys.Key:
+        """The key of the prefix before a row's page."""
+        return jnp.where((place > 0)[..., None], self.page_keys[row, place - 1], self.scope[row])
+
+    def page_tokens(
+        self,
+        row: Int32[Array, "*batch"],
+        place: Int32[Array, "*batch"],
+        end: Int32[Array, "*batch"],
+        page_size: int,
+    ) -> Int32[Array, "*batch page_size"]:
+        """The tokens of a row's page that lie before position `end`."""
+        position = place[..., None] * page_size + arange(page_size)
+        return jnp.where(position < end[..., None], self.tokens[row[..., None], position], ABSENT)
+
+
+class Balance(NamedTuple):
+    """Who owns the arena, what requests have been like, and the latest rebalance."""
+
+    owners: Owners
+    squares: Average  # Of finished requests' mean lengths.
+    samples: Int  # Since it began,
+    began: Int  # by the clock.
+    length: Int  # That its goal suits; 0 if it was forced.
+    goal: Int32[Array, " pools"]  # In units.
+    active: Bool[Array, ""]
+
 
 class Control(NamedTuple):
     """The scheduler's whole state. Its counters wrap, and only their differences are used."""
 
     rows: Rows
     pools: tuple[Pool, ...]
+    host: tuple[Pool, ...]  # One behind each of `pools`, or none.
+    balance: Any  # A `Balance`, or None where there is one pool.
     policy_state: Any
     serial: Int
     clock: Int
 
 
 def init(config: SchedulerConfig) -> Control:
-    n = config.rows
+    n, layout = config.rows, config.layout
     rows = Rows(*(zeros(n) for _ in Rows._fields))._replace(
         has_deadline=jnp.zeros(n, bool),
         scope=zeros(n, keys.WORDS),
@@ -109,20 +106,30 @@ def init(config: SchedulerConfig) -> Control:
         page_keys=zeros(n, config.max_pages, keys.WORDS),
         tokens=zeros(n, config.max_model_len),
     )
-    pools, first_unit = [], 0
-    for pages, lanes in zip(config.pages, config.lanes, strict=True):
-        pools.append(
-            pool.create(
-                config.eviction,
-                first_unit + arange(pages * lanes).reshape(pages, lanes),
-                rows=n,
-                max_pages=config.max_pages,
-                page_size=config.page_size,
-                most_per_step=config.new_pages,
-            )
-        )
-        first_unit += pages * lanes
-    return Control(rows, tuple(pools), config.policy.init(n), zeros(), zeros())
+    create = functools.partial(
+        pool.create,
+        table_shape=(n, config.max_pages),
+        page_size=config.page_size,
+        most_per_take=max(config.most_evicted, PAGES_AT_ONCE),
+    )
+    pools, movable = [], config.units - sum(config.least_units)
+    for i, pages in enumerate(config.pages):
+        sheet = sum(config.first_units[:i]) * layout.unit_sheets + arange(pages) * layout.depths[i]
+        most = (config.least_units[i] + movable) * layout.pages_per_unit[i]
+        pools.append(create(config.eviction, sheet, most_pages=most))
+    size = config.host_pages
+    host = [create(HOST_EVICTION, arange(size), most_pages=size) for _ in pools if size]
+    balance = _first_balance(config) if len(pools) > 1 else None
+    return Control(
+        rows, tuple(pools), tuple(host), balance, config.policy.init(n), zeros(), zeros()
+    )
+
+
+def _first_balance(config: SchedulerConfig) -> Balance:
+    units = jnp.array(config.first_units, jnp.int32)
+    owners, _ = locate(units, config.units)
+    squares = Average(jnp.float32(0), jnp.float32(0))
+    return Balance(owners, squares, zeros(), zeros(), zeros(), units, jnp.bool(False))
 
 
 def view(control: Control) -> Requests:

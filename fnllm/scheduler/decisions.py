@@ -3,11 +3,12 @@
 import enum
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, count, zeros
+from fnllm.arrays import NOWHERE, Int, append, zeros
 
 
 class Reason(enum.IntEnum):
@@ -18,8 +19,9 @@ class Reason(enum.IntEnum):
     QUEUED = 4  # Behind a request that is short or was just preempted.
     HELD_BY_POLICY = 5
     AWAITS_PREFIX = 6  # Another request is about to compute its next page.
-    PREEMPTED = 7
+    PREEMPTED = 7  # It will be recomputed.
     REFUSED = 8  # It could never fit.
+    SUSPENDED = 9  # Preempted to the host tier.
 
 
 class Ledger(enum.IntEnum):
@@ -28,6 +30,16 @@ class Ledger(enum.IntEnum):
     KV = 2  # The pages of `pool`.
     TOKENS = 3  # The step's budget.
     MOVES = 4  # The cached pages that one step can attach.
+    RESTORES = 5  # The one request that a step can bring back from the host tier.
+
+
+class Resizing(NamedTuple):
+    """A step of a rebalance, in pages. It is all zeros in other steps."""
+
+    length: Int  # The root-mean-square length that the goal suits; 0 if the ratio was forced.
+    goal: Int32[Array, " pools"]
+    size: Int32[Array, " pools"]
+    moved: Int32[Array, " pools"]  # Those that running requests hold.
 
 
 class Decisions(NamedTuple):
@@ -37,15 +49,24 @@ class Decisions(NamedTuple):
     need: Int32[Array, " rows"]
     free: Int32[Array, " rows"]
     matched: Int32[Array, " rows"]  # Tokens found in the cache,
-    reused: Int32[Array, " rows"]  # and those of them that were used.
+    allowed: Int32[Array, " rows"]  # those for which every attention pool had its pages,
+    reused: Int32[Array, " rows"]  # and those that were used.
+    restored: Int32[Array, " rows"]  # Pages loaded from the host tier, in all pools.
     tokens: Int32[Array, " rows"]  # To compute in each step.
     steps: Int  # That the plan covers: 1, or a burst.
     evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `NOWHERE`.
+    stored: Int32[Array, " pools"]  # How many pages were copied to the host tier.
+    resizing: Resizing
 
 
 def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
     columns = Decisions(*(zeros(rows) for _ in Decisions._fields))
-    return columns._replace(steps=jnp.int32(1), evicted=zeros(pools, most_evicted) + NOWHERE)
+    return columns._replace(
+        steps=jnp.int32(1),
+        evicted=zeros(pools, most_evicted) + NOWHERE,
+        stored=zeros(pools),
+        resizing=Resizing(zeros(), *zeros(3, pools)),
+    )
 
 
 def record(decisions: Decisions, rows: ArrayLike, **values: ArrayLike) -> Decisions:
@@ -60,7 +81,4 @@ def record(decisions: Decisions, rows: ArrayLike, **values: ArrayLike) -> Decisi
 
 def record_evictions(decisions: Decisions, pages: Int32[Array, "pools n"]) -> Decisions:
     """Appends to each pool's list."""
-    pools, n = pages.shape
-    listed = count(decisions.evicted != NOWHERE, axis=1)
-    places = arange(pools)[:, None], listed[:, None] + arange(n)
-    return decisions._replace(evicted=decisions.evicted.at[places].set(pages, mode="drop"))
+    return decisions._replace(evicted=jax.vmap(append)(decisions.evicted, pages))

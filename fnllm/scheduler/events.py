@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm.arrays import Int, arange, assign, before, ceil_div, count, for_each, in_chunks, only
 from fnllm.cache import keys
 from fnllm.sampling.rules import Rules
-from fnllm.scheduler import reuse
-from fnllm.scheduler.control import Control, Rows, SchedulerConfig, Status
+from fnllm.scheduler import rebalancing, reuse, tier
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control, Rows, Status
 
 CHUNK = 256  # Prompts are read this many tokens at a time, so that a short one costs little.
 
@@ -36,23 +37,26 @@ class Events(NamedTuple):
     clock: Int | None = None  # Milliseconds from any origin. It may wrap.
     cancelled: Bool[Array, " rows"] | None = None
     arrivals: Arrivals | None = None
+    ratio: Float32[Array, " pools"] | None = None  # Shares to rebalance to, unless all are 0.
 
 
 def receive(config: SchedulerConfig, control: Control, events: Events) -> Control:
-    clock, cancelled, arrivals = events
+    clock, cancelled, arrivals, ratio = events
     if clock is not None:
         control = control._replace(clock=jnp.asarray(clock, jnp.int32))
+    if ratio is not None and control.balance:
+        control = rebalancing.force(config, control, jnp.asarray(ratio, jnp.float32))
     if cancelled is None and arrivals is None:
         return control
     leaving = jnp.zeros(config.rows, bool) if cancelled is None else jnp.asarray(cancelled)
     if arrivals is not None:
         replaced = only(arange(len(arrivals.row)) < arrivals.total, arrivals.row)
         leaving = leaving.at[replaced].set(True, mode="drop")
-    control = for_each(
-        leaving & (control.rows.status != Status.FREE),
-        lambda row, control: reuse.release(config, control, row, Status.FREE),
-        control,
-    )
+
+    def leave(row: Int, control: Control) -> Control:
+        return reuse.release(config, tier.release(config, control, row), row, Status.FREE)
+
+    control = for_each(leaving & (control.rows.status != Status.FREE), leave, control)
     return control if arrivals is None else _enrol(config, control, arrivals)
 
 

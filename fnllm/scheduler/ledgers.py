@@ -1,34 +1,89 @@
 """What admitted requests have been promised, and what is left."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+import numpy as np
+from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import ceil_div, count
-from fnllm.scheduler.control import Control, SchedulerConfig, Status, view
+from fnllm.arrays import NOWHERE, arange, ceil_div, count
+from fnllm.cache import pool
+from fnllm.cache.layout import pages_touched
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control, Status, view
+
+Wanted = Int32[Array, " rows"]
 
 
-def wanted_pages(config: SchedulerConfig, control: Control) -> Int32[Array, " rows"]:
-    """The pages of each pool that the policy sets aside for a row, those it holds included."""
+def wanted_pages(config: SchedulerConfig, control: Control) -> Wanted:
+    """How many pages, from its first token on, the policy sets aside for a row."""
     rows = control.rows
     reserved = config.policy.reserve(control.policy_state, view(control)).astype(jnp.int32)
     return ceil_div(jnp.clip(reserved, rows.target, rows.limit - 1), config.page_size)
 
 
-def owed_pages(control: Control, wanted: Int32[Array, " rows"]) -> Int32[Array, "pools rows"]:
+def first_pages(
+    config: SchedulerConfig, computed: Int32[Array, "*shape"]
+) -> Int32[Array, "pools *shape"]:
+    """The first page that the token after `computed` sees in each pool."""
+    return jnp.maximum(computed + 1 - _spans(config, computed.ndim), 0) // config.page_size
+
+
+def most_held(
+    config: SchedulerConfig, uncomputed: Int32[Array, "*shape"]
+) -> Int32[Array, "pools *shape"]:
+    """The pages that a window is promised at once: for its next chunk, and a token in flight."""
+    chunk = jnp.minimum(uncomputed + 1, config.budget)
+    return pages_touched(_spans(config, chunk.ndim) - 1 + chunk, config.page_size)
+
+
+def owed_pages(
+    config: SchedulerConfig, control: Control, wanted: Wanted
+) -> Int32[Array, "pools rows"]:
     """The pages promised to each admitted row that it does not hold yet."""
-    owed = jnp.stack([jnp.maximum(wanted - pool.held, 0) for pool in control.pools])
-    return jnp.where(control.rows.status >= Status.ADMITTED, owed, 0)
+    rows, size = control.rows, config.page_size
+    end, first = ceil_div(rows.planned, size), first_pages(config, rows.computed)
+    most = most_held(config, rows.length - rows.computed)
+
+    def owed(i: int, window: int | None) -> Int32[Array, " rows"]:
+        if window is None:
+            return wanted - end
+        # A shared page frees nothing when the window leaves it, so it does not count as held.
+        places = first[i][:, None] + arange(min(pages_touched(window, size), config.max_pages))
+        table = control.pools[i].table.at[arange(config.rows)[:, None], places]
+        holders = pool.holders_of(control.pools[i], table.get(mode="fill", fill_value=NOWHERE))
+        own = end - first[i] - count(holders > 1, axis=1)
+        return jnp.minimum(wanted - end, most[i] - own)
+
+    by_pool = jnp.stack([owed(*x) for x in enumerate(config.layout.windows)])
+    return jnp.where(rows.status >= Status.ADMITTED, jnp.maximum(by_pool, 0), 0)
 
 
 def available_pages(control: Control) -> Int32[Array, " pools"]:
     """The pages that are free or can be evicted."""
-    return jnp.stack([pool.available for pool in control.pools])
+    return jnp.stack([x.available for x in control.pools])
 
 
-def spare_pages(control: Control, wanted: Int32[Array, " rows"]) -> Int32[Array, " pools"]:
+def spare_pages(
+    config: SchedulerConfig, control: Control, wanted: Wanted
+) -> Int32[Array, " pools"]:
     """The available pages that are promised to no one. Below 0, someone must be preempted."""
-    return available_pages(control) - count(owed_pages(control, wanted), axis=1)
+    return available_pages(control) - count(owed_pages(config, control, wanted), axis=1)
+
+
+def can_afford(
+    config: SchedulerConfig,
+    control: Control,
+    owed: Int32[Array, "pools rows"],
+    tokens: Int32[Array, " rows"],
+) -> Bool[Array, ""]:
+    """Whether rows can compute `tokens` more without a page that is promised to another."""
+    planned, size = control.rows.planned, config.page_size
+    begun = ceil_div(planned + tokens, size) - ceil_div(planned, size)
+    return jnp.all(count(jnp.maximum(owed, begun), axis=1) <= available_pages(control))
 
 
 def free_slots(config: SchedulerConfig, control: Control) -> Int32[Array, ""]:
     return config.slots - count(control.rows.status >= Status.ADMITTED)
+
+
+def _spans(config: SchedulerConfig, more_axes: int) -> np.ndarray:
+    return np.array(config.layout.spans, np.int32).reshape(-1, *[1] * more_axes)

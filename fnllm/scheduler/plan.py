@@ -3,10 +3,11 @@
 import enum
 from typing import NamedTuple
 
+import jax
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import Int, zeros
-from fnllm.scheduler.control import SchedulerConfig
+from fnllm.arrays import NOWHERE, Int, append, zeros
+from fnllm.scheduler.config import SchedulerConfig
 
 NO_TOKEN = -1
 
@@ -18,12 +19,12 @@ class Moves(NamedTuple):
     row: Int32[Array, " slots"]
     computed: Int32[Array, " slots"]
     length: Int32[Array, " slots"]
-    at: Int32[Array, " slots"]  # Where the row's table begins in `units`.
-    units: Int32[Array, "lanes pages"]
-    pages: Int  # Those of `units` in use.
+    at: Int32[Array, " slots"]  # Where the row's table begins in `sheets`.
+    sheets: Int32[Array, "pools pages"]  # The device knows a page by its first sheet.
+    pages: Int  # Those of `sheets` in use.
     copies: Int  # Partly matching pages, to be copied in order.
-    source: Int32[Array, "slots lanes"]
-    destination: Int32[Array, "slots lanes"]
+    source: Int32[Array, "slots pools"]
+    destination: Int32[Array, "slots pools"]
 
 
 class Batch(NamedTuple):
@@ -34,12 +35,24 @@ class Batch(NamedTuple):
     attempt: Int32[Array, " runs"]
     page_row: Int32[Array, " new_pages"]
     page_place: Int32[Array, " new_pages"]
-    page_units: Int32[Array, "lanes new_pages"]
+    page_sheets: Int32[Array, "pools new_pages"]
+
+
+class Copies(NamedTuple):
+    """Pages to copy, in order, with `NOWHERE` at any place. The host tier's go by their numbers."""
+
+    source: Int32[Array, "pools n"]
+    destination: Int32[Array, "pools n"]
 
 
 class Plan(NamedTuple):
+    """A step's work for the device, in the order that it must be done."""
+
+    stores: Copies  # To the host tier.
     moves: Moves
     batch: Batch
+    loads: Copies  # From the host tier.
+    compaction: Copies  # Within the arena. The page tables follow.
 
 
 class Finish(enum.IntEnum):
@@ -57,13 +70,22 @@ class Progress(NamedTuple):
     finish: Int32[Array, " runs"]
 
 
-def attachable_pages(config: SchedulerConfig) -> int:
-    """The cached pages that one step can give to starting rows: always enough for one row."""
-    return config.max_pages + 16 * config.slots
+def no_batch(config: SchedulerConfig) -> Batch:
+    runs, pages = zeros(config.runs), zeros(config.new_pages)
+    sheets = zeros(len(config.pages), config.new_pages)
+    return Batch(runs + NOWHERE, runs, runs, pages + NOWHERE, pages, sheets)
+
+
+def no_copies(config: SchedulerConfig, most: int) -> Copies:
+    return Copies(*zeros(2, len(config.pages), most) + NOWHERE)
+
+
+def add_copies(listed: Copies, more: Copies) -> Copies:
+    return Copies(*map(jax.vmap(append), listed, more))
 
 
 def no_moves(config: SchedulerConfig) -> Moves:
-    slots, lanes = config.slots, sum(config.lanes)
+    slots, pools = config.slots, len(config.pages)
     return Moves(
         total=zeros(),
         row=zeros(slots),
@@ -71,9 +93,9 @@ def no_moves(config: SchedulerConfig) -> Moves:
         length=zeros(slots),
         at=zeros(slots),
         # Whole tables are written and read, so the last one needs room to overhang.
-        units=zeros(lanes, attachable_pages(config) + config.max_pages),
+        sheets=zeros(pools, config.attachable_pages + config.max_pages),
         pages=zeros(),
         copies=zeros(),
-        source=zeros(slots, lanes),
-        destination=zeros(slots, lanes),
+        source=zeros(slots, pools),
+        destination=zeros(slots, pools),
     )

@@ -1,64 +1,21 @@
-"""Between rows and the prefix index: looking a row up, publishing its pages, letting them go."""
-
-from typing import NamedTuple
+"""From rows to the prefix index: publishing their pages, and letting them go."""
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, count, first, in_chunks, locate, only
-from fnllm.cache import index, keys, pool
+from fnllm.arrays import NOWHERE, Int, arange, assign, count, in_chunks, locate, only
+from fnllm.cache import index, pool
 from fnllm.cache.eviction import Use
-from fnllm.cache.keys import Key
-from fnllm.scheduler.control import Control, Rows, SchedulerConfig, Status, view
+from fnllm.scheduler import ledgers
+from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
+from fnllm.scheduler.control import Control, Status, view
 
-PUBLISHED_AT_ONCE = 32
-
-
-class Match(NamedTuple):
-    matched: Int  # The most tokens that any pool has.
-    reused: Int  # Those that every pool has.
-    pages: Int32[Array, "pools max_pages"]  # The whole pages among them, then `NOWHERE`.
-    source: Int32[Array, " pools"]  # The page that has the rest.
-    coming: Bool[Array, ""]  # Whether a running row is about to compute the next whole page.
-
-
-def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
-    rows, size = control.rows, config.page_size
-    # The last token must be computed for its logits, and scoring needs every token's.
-    may_reuse = config.prefix_caching & ~rows.scored[row]
-    usable = jnp.where(may_reuse, rows.length[row] - 1, 0)
-    place = arange(config.max_pages)
-    found = jnp.stack([index.find(p.prefixes, rows.page_keys[row]) for p in control.pools])
-    depths = jnp.stack([first((pages == NOWHERE) | (place >= usable // size)) for pages in found])
-    whole = depths.min()
-
-    parent, tokens = _parent(rows, row, whole), _tokens(config, rows, row, whole, usable)
-    closest = [
-        index.closest(p.prefixes, parent, tokens, pages[whole])
-        for p, pages in zip(control.pools, found, strict=True)
-    ]
-    source, shared = (jnp.stack(column) for column in zip(*closest, strict=True))
-
-    end = (whole + 1) * size
-    will_compute = (rows.status == Status.RUNNING) & (rows.computed < end)
-    will_compute &= end <= jnp.minimum(rows.length, rows.limit - 1)
-    same = keys.equal(rows.page_keys[:, whole], rows.page_keys[row, whole])
-    return Match(
-        matched=jnp.maximum(depths * size, whole * size + shared).max(),
-        reused=whole * size + shared.min(),
-        pages=only(place < whole, found),
-        source=source,
-        coming=(end <= usable) & jnp.any(will_compute & same),
-    )
+ByRun = Int32[Array, " runs"]
 
 
 def publish(
-    config: SchedulerConfig,
-    control: Control,
-    row: Int32[Array, " runs"],
-    start: Int32[Array, " runs"],
-    stop: Int32[Array, " runs"],
+    config: SchedulerConfig, control: Control, row: ByRun, start: ByRun, stop: ByRun
 ) -> Control:
     """Offers the computed part of each row's pages from `start` to before `stop`."""
     rows, sizes = control.rows, stop - start
@@ -66,34 +23,56 @@ def publish(
     def offer(items: Int32[Array, " n"], indices: list[index.Index]) -> list[index.Index]:
         run, place = locate(sizes, len(items), items[0])
         owner, place = row[run], start[run] + place
-        parent, key = _parent(rows, owner, place), rows.page_keys[owner, place]
-        tokens = _tokens(config, rows, owner, place, rows.computed[owner])
+        parent, key = rows.parent(owner, place), rows.page_keys[owner, place]
+        tokens = rows.page_tokens(owner, place, rows.computed[owner], config.page_size)
         return [
             index.publish(old, only(run < len(row), p.table[owner, place]), parent, key, tokens)
             for old, p in zip(indices, control.pools, strict=True)
         ]
 
-    indices = in_chunks(count(sizes), PUBLISHED_AT_ONCE, offer, [p.prefixes for p in control.pools])
+    indices = in_chunks(count(sizes), PAGES_AT_ONCE, offer, [p.prefixes for p in control.pools])
     pools = (p._replace(prefixes=new) for p, new in zip(control.pools, indices, strict=True))
     return control._replace(pools=tuple(pools))
+
+
+def slide(config: SchedulerConfig, control: Control, row: ByRun, was: ByRun, now: ByRun) -> Control:
+    """Lets go of the pages that rows' windows left behind as they advanced from `was` to `now`."""
+    start, stop = ledgers.first_pages(config, was), ledgers.first_pages(config, now)
+
+    def trim(old: pool.Pool, start: ByRun, sizes: ByRun) -> pool.Pool:
+        def let_go(items: Int32[Array, " n"], old: pool.Pool) -> pool.Pool:
+            run, place = locate(sizes, len(items), items[0])
+            new, pages = pool.clear(old, only(run < len(row), row[run]), start[run] + place)
+            # Rows that share a page may leave it together. The first of them speaks for all.
+            repeated = jnp.any(jnp.tri(len(pages), k=-1, dtype=bool) & (pages[:, None] == pages), 1)
+            new = new._replace(holders=new.holders.at[only(repeated, pages)].add(-1, mode="drop"))
+            pages = only(~repeated, pages)
+            cached = only(index.is_cached(new.prefixes, pages), pages)
+            return pool.drop(config.eviction, new, pages, _use(control, row[run], cached))
+
+        return in_chunks(count(sizes), PAGES_AT_ONCE, let_go, old)
+
+    pools = zip(control.pools, config.layout.windows, start, stop - start, strict=True)
+    return control._replace(
+        pools=tuple(trim(old, *reach) if window else old for old, window, *reach in pools)
+    )
 
 
 def release(
     config: SchedulerConfig, control: Control, row: Int, status: Status, spoilt: ArrayLike = False
 ) -> Control:
-    """Takes back a row's slot and pages. `spoilt` pages leave the index."""
-    rows, time_left = control.rows, view(control).time_left[row]
+    """Takes back a row's slot and its pages in the arena. `spoilt` pages leave the index."""
+    rows, place = control.rows, arange(config.max_pages)
 
     def give_back(old: pool.Pool) -> pool.Pool:
-        own = pool.pages_of(old, row)
+        new, own = pool.clear(old, row, place)
         prefixes = index.forget(old.prefixes, only(spoilt, own))
         # Where the row computed a page again, the cached twin counts as used, or it could be
         # evicted before the pages that the row put after it.
-        full = arange(config.max_pages) < rows.computed[row] // config.page_size
+        full = (own != NOWHERE) & (place < rows.computed[row] // config.page_size)
         twins = only(full, index.find(prefixes, rows.page_keys[row]))
-        used = jnp.where(index.is_cached(prefixes, own), own, twins)
-        use = Use(used, rows.priority[row], time_left)
-        return pool.release(config.eviction, old._replace(prefixes=prefixes), row, use)
+        use = _use(control, row, jnp.where(index.is_cached(prefixes, own), own, twins))
+        return pool.drop(config.eviction, new._replace(prefixes=prefixes), own, use)
 
     return control._replace(
         rows=assign(rows, row, status=status, planned=0, computed=0),
@@ -101,17 +80,6 @@ def release(
     )
 
 
-def _parent(rows: Rows, row: Int32[Array, "*batch"], place: Int32[Array, "*batch"]) -> Key:
-    return jnp.where((place > 0)[..., None], rows.page_keys[row, place - 1], rows.scope[row])
-
-
-def _tokens(
-    config: SchedulerConfig,
-    rows: Rows,
-    row: Int32[Array, "*batch"],
-    place: Int32[Array, "*batch"],
-    end: Int32[Array, "*batch"],
-) -> Int32[Array, "*batch page_size"]:
-    """The tokens of a row's page that lie before position `end`."""
-    position = place[..., None] * config.page_size + arange(config.page_size)
-    return jnp.where(position < end[..., None], rows.tokens[row[..., None], position], index.ABSENT)
+def _use(control: Control, row: Int32[Array, "*n"], pages: Int32[Array, " n"]) -> Use:
+    requests = view(control)
+    return Use(*jnp.broadcast_arrays(pages, requests.priority[row], requests.time_left[row]))

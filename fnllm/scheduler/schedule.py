@@ -3,13 +3,14 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, assign, for_each, only
+from fnllm.arrays import NOWHERE, Int, assign, count, for_each, only
 from fnllm.cache import keys
-from fnllm.scheduler import admission, batching, ledgers, reuse
-from fnllm.scheduler.control import Control, Rows, SchedulerConfig, Status, view
+from fnllm.scheduler import admission, batching, ledgers, preemption, rebalancing, reuse, tier
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control, Rows, Status, view
 from fnllm.scheduler.decisions import Decisions, undecided
 from fnllm.scheduler.events import Events, receive
-from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Plan, Progress
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Plan, Progress, no_copies
 
 
 def schedule(
@@ -22,17 +23,31 @@ def schedule(
     order = order.astype(jnp.int32)
     wanted = ledgers.wanted_pages(config, control)
 
-    decisions = undecided(config.rows, len(config.pages), config.slots + config.new_pages)
+    decisions = undecided(config.rows, len(config.pages), config.most_evicted)
     control, decisions = admission.refuse(config, control, decisions)
-    control, decisions = admission.preempt(config, control, decisions, wanted)
-    control, decisions, moves = admission.admit(config, control, decisions, wanted, order)
+    control, decisions, stores = preemption.preempt(config, control, decisions, wanted)
+    control, decisions, moves, loads = admission.admit(config, control, decisions, wanted, order)
     control, decisions, batch = batching.fill(config, control, decisions, wanted, order)
+
+    # Evicted pages go to the host tier once all are known, and before compaction forgets them.
+    compaction = no_copies(config, 0)
+    if control.balance:
+        control = rebalancing.begin_if_due(config, control)
+        control, decisions, taken = rebalancing.shrink(config, control, decisions, wanted)
+    if control.host:
+        control, stores = tier.offload(control, stores, decisions.evicted)
+        control = tier.settle(config, control, decisions)
+        decisions = decisions._replace(stored=count(stores.source != NOWHERE, axis=1))
+    if control.balance:
+        control, decisions, compaction = rebalancing.hand_over(config, control, decisions, taken)
+
     state = policy.update(control.policy_state, view(control), decisions)
-    return control._replace(policy_state=state), Plan(moves, batch), decisions
+    plan = Plan(stores, moves, batch, loads, compaction)
+    return control._replace(policy_state=state), plan, decisions
 
 
 def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Progress) -> Control:
-    """Takes in a step's results: appends tokens, publishes pages, and frees finished rows."""
+    """Takes in a step's results: appends tokens, publishes pages, and frees what is done with."""
     current = is_current(control, batch)
     row, size = only(current, batch.row), config.page_size
     was = control.rows.computed[row]
@@ -49,8 +64,11 @@ def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Pr
         # A row that has finished will write no more, so its last page goes too, full or not.
         stop = jnp.where(current, (now + finished * (size - 1)) // size, was // size)
         control = reuse.publish(config, control, row, was // size, stop)
+    control = reuse.slide(config, control, row, was, jnp.where(current & ~finished, now, was))
 
     def retire(run: Int, control: Control) -> Control:
+        if control.balance:
+            control = rebalancing.observe(control, row[run])
         return reuse.release(config, control, row[run], Status.FREE, spoilt=failed[run])
 
     return for_each(finished, retire, control)

@@ -9,8 +9,9 @@ from jaxtyping import Array, Int32, Shaped
 
 from fnllm_kernels.backend import Backend
 
-Arena = Shaped[Array, "units layers 2 kv_heads page_size head_dim"]
-Tables = Int32[Array, "rows max_pages"]
+# A sheet is one layer's part of a page. A page's sheets are adjacent.
+Arena = Shaped[Array, "sheets 2 kv_heads page_size head_dim"]
+Tables = Int32[Array, "rows max_pages"]  # The first sheet of each page.
 
 
 class Ragged(NamedTuple):

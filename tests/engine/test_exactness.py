@@ -13,7 +13,7 @@ import pytest
 import fnllm
 from fnllm.engine import programs
 from fnllm_kernels.attention.work import KV_SPLIT
-from tests import engines, invariants
+from tests import engines
 from tests.engines import PAGE, bits, completions, drain, greedy, prompt
 
 LONG = max(2 * KV_SPLIT, engines.BUDGET) + 40
@@ -48,7 +48,7 @@ def test_any_mix_of_requests_gives_reference_bits(tiny, reference, policy, arriv
         engine.submit(*request)
         for _ in range(pause):
             updates += engine.step()
-            invariants.assert_conserved(engines.runner(engine).control)
+            engines.assert_conserved(engine)
     done = completions(updates + drain(engine))
     assert len(done) == len(arrivals)
     reference.check(*done.values())
@@ -76,7 +76,7 @@ def test_every_disturbance_happens_and_changes_nothing(tiny, reference, overlap)
 
 
 def test_every_compiled_size_gives_the_same_bits_and_none_compiles_late(tiny, reference):
-    programs.programs_for.cache_clear()  # Or earlier tests would have done the compiling.
+    programs.shared.cache_clear()  # Or earlier tests would have done the compiling.
     engine = engines.make(tiny, pages=max(engines.PAGES, 2 * engines.SLOTS))
     engine.warm_up()
     sizes, outs, scores, crowds = engines.runner(engine).programs.sizes, [], [], []

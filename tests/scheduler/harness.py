@@ -3,18 +3,24 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import fnllm
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import NOWHERE, only
+from fnllm.cache.layout import Layout
 from fnllm.scheduler import arrivals, control, events, schedule
-from fnllm.scheduler.control import SchedulerConfig
+from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Ledger, Reason
 from fnllm.scheduler.plan import NO_TOKEN, Finish, Progress
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
+from tests.scheduler.memory import Memory
 
-SIZES = {"pages": (7,), "page_size": 4, "max_model_len": 40, "rows": 6, "slots": 3, "budget": 24}
+FULL = Layout(((0,),), 1, 1, page_size=4)
+# Two layers that see 6 tokens, and one that sees all. A unit is one page of theirs, or two of its.
+MIXED = Layout(((0, 1), (2,)), 1, 1, page_size=4, windows=(6, None))
+SIZES = {"layout": FULL, "pages": (7,), "max_model_len": 40, "rows": 6, "slots": 3, "budget": 24}
 # The code is all integers, so skipping optimisation changes nothing but the time to compile it.
 jit = functools.partial(
     jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
@@ -23,26 +29,50 @@ init, receive = jit(control.init), jit(events.receive)
 plan_step, commit = jit(schedule.schedule), jit(schedule.commit)
 
 
+def _chosen(name):
+    functions = [getattr(policy, name) for policy in POLICIES.values()]
+    return lambda which, requests: jnp.stack([f((), requests) for f in functions])[which]
+
+
+# Whichever built-in policy its state names, so that they share one compilation.
+BUILT_IN = fnllm.max_utilization()._replace(
+    init=lambda rows: jnp.int32(0),
+    **{x: _chosen(x) for x in ("order", "admit", "reserve", "victim")},
+)
+
+
 class Scheduler:
     def __init__(self, policy="max_utilization", **changes):
-        self.config = SchedulerConfig(policy=POLICIES.get(policy, policy), **SIZES | changes)
-        self.control = init(self.config)
+        own = isinstance(policy, fnllm.Policy)
+        self.config = SchedulerConfig(policy=policy if own else BUILT_IN, **SIZES | changes)
+        self.control, self.memory, self.clock = init(self.config), Memory(self.config), 0
+        self.reasons = set()  # Of every decision so far.
+        if not own:
+            self.control = self.control._replace(
+                policy_state=jnp.int32(list(POLICIES).index(policy))
+            )
 
-    def receive(self, new=(), cancelled=()):
+    def receive(self, new=(), cancelled=(), ratio=0):
         mask = np.isin(np.arange(self.config.rows), cancelled)
-        news = events.Events(None, mask, arrivals.encode(new, (), 1, self.config.max_model_len))
-        self.control = receive(self.config, self.control, news)
+        encoded = arrivals.encode(new, (), 1, self.config.max_model_len)
+        ratio = np.full(len(self.config.pages), ratio, np.float32)
+        self.control = receive(self.config, self.control, events.Events(None, mask, encoded, ratio))
 
     def add(self, row, prompt, max_tokens=1, **more):
         prompt, params = list(prompt), fnllm.SamplingParams(temperature=0)
+        generated = range(1000 + len(prompt), 1000 + len(prompt) + max_tokens)
+        self.memory.tokens[row] = (*prompt, *generated)
         self.receive([arrivals.Arrival(row, prompt, params, len(prompt) + max_tokens, **more)])
 
     def plan(self):
         """Schedules a step, and works out what the device will report for it."""
-        self.control, plan, decisions = plan_step(self.config, self.control, events.Events())
-        invariants.assert_conserved(self.control)
-        self.moves, self.decisions = jax.device_get((plan.moves, decisions))
-        rows, batch = jax.device_get((self.control.rows, plan.batch))
+        news = events.Events(arrivals.wrap(self.clock))
+        self.control, plan, decisions = plan_step(self.config, self.control, news)
+        invariants.assert_conserved(self.config, self.control)
+        plan, rows, self.decisions = jax.tree.map(np.array, (plan, self.control.rows, decisions))
+        self.memory.run(plan)
+        self.reasons.update(self.decisions.reason.tolist())
+        self.moves, batch = plan.moves, plan.batch
         row = np.where(batch.row == NOWHERE, 0, batch.row)
         end = rows.planned[row]
         token = np.where(end >= rows.length[row], 1000 + end, NO_TOKEN)
@@ -51,7 +81,7 @@ class Scheduler:
 
     def commit(self, flight):
         self.control = commit(self.config, self.control, *flight)
-        invariants.assert_conserved(self.control)
+        invariants.assert_conserved(self.config, self.control)
 
     def step(self):
         """Returns the tokens that each row computed."""
@@ -78,8 +108,29 @@ class Scheduler:
         names = Reason(d.reason[row]).name.lower(), Ledger(d.ledger[row]).name.lower()
         return *names, int(d.need[row]), int(d.free[row])
 
-    def evicted(self):
-        return [page for page in self.decisions.evicted[0].tolist() if page != NOWHERE]
+    def held(self, row, pool=0):
+        """The places at which a row has a page."""
+        return np.flatnonzero(np.array(self.control.pools[pool].table[row]) != NOWHERE).tolist()
+
+    def sizes(self):
+        return tuple(int(pool.size) for pool in self.control.pools)
+
+    def evicted(self, pool=0):
+        return [page for page in self.decisions.evicted[pool].tolist() if page != NOWHERE]
+
+
+def mixed(policy="max_utilization", host_pages=10):
+    """12 pages for the window and 16 for full attention, which can shrink to 8 and to 10."""
+    sizes = {"layout": MIXED, "pages": (12, 16), "host_pages": 10, "rebalance_after": (4, 1000)}
+    scheduler = Scheduler(policy, **sizes)
+    # A smaller tier is the same one with pages taken out, which needs no compilation.
+    size, number = jnp.int32(host_pages), jnp.arange(10, dtype=jnp.int32)
+    sheet, free = only(number < size, number), size - 1 - number
+    host = (
+        x._replace(size=size, num_free=size, sheet=sheet, free=free) for x in scheduler.control.host
+    )
+    scheduler.control = scheduler.control._replace(host=tuple(host))
+    return scheduler
 
 
 def distinct(row, length):

@@ -75,7 +75,7 @@ def test_a_request_that_can_never_fit_is_refused_and_blocks_no_one(policy):
     scheduler.add(B, distinct(B, 3))
     assert scheduler.step() == {B: 3}
     assert scheduler.why(A) == ("refused", "kv", 8, 7)
-    invariants.assert_idle(scheduler.control)
+    invariants.assert_idle(scheduler.config, scheduler.control)
 
 
 def test_decodes_get_the_budget_first_and_prompts_the_rest():
@@ -187,7 +187,7 @@ def test_pages_are_conserved_and_all_requests_finish(policy, script, lag):
     for flight in in_flight:
         scheduler.commit(flight)
     scheduler.finish(most_steps=6 * 12)
-    invariants.assert_idle(scheduler.control)
+    invariants.assert_idle(scheduler.config, scheduler.control)
 
 
 def test_a_burst_waits_for_prompts_and_takes_no_promised_page():

@@ -54,10 +54,10 @@ def paged_attention(
 ) -> Float[Array, "tokens heads head_dim"]:
     """Each token attends to its sequence up to itself; its own key must be in the arena already.
 
-    `tables[row, i]` is the unit that holds a sequence's page `i`. Keys are reduced in an order
+    `tables[row, i] + layer` is the sheet for a sequence's page `i`. Keys are reduced in an order
     fixed by their positions, so a token gets the same bits in any chunk. What lies past a run's
     end or before the window of its first token, NaN included, has no effect: pages before that
-    window may name any unit. Rows past the last run are unspecified.
+    window may name any page. Rows past the last run are unspecified.
     """
     args = q, arena, layer, tables, plan.work
     if backend is Backend.PORTABLE:

@@ -29,7 +29,7 @@ def plan(
 ) -> Work:
     _check_shapes(heads, arena_shape)
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        return planning.plan(batch, tokens, heads, kv_heads=arena_shape[3], window=window)
+        return planning.plan(batch, tokens, heads, kv_heads=arena_shape[2], window=window)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "backend"))
@@ -51,14 +51,14 @@ def paged_attention(
         raise ValueError(f"Queries have head size {head_dim}, but the arena has {arena.shape[-1]}.")
     if scale <= 0:
         raise ValueError(f"The Pallas attention kernel needs a positive scale, not {scale}.")
-    grouped = q.reshape(tokens, arena.shape[3], -1, head_dim)
+    grouped = q.reshape(tokens, arena.shape[2], -1, head_dim)
     scoring = Scoring(grouped.shape[2], scale, window)
     results = attend(grouped, arena, layer, tables, work.items, scoring, backend)
     return combine(results, work.merges, backend).reshape(q.shape)
 
 
 def _check_shapes(heads: int, arena_shape: tuple[int, ...]) -> None:
-    kv_heads, page_size, head_dim = arena_shape[3:]
+    kv_heads, page_size, head_dim = arena_shape[2:]
     if head_dim not in (64, 128, 256):
         needs = f"a head size of 64, 128 or 256, not {head_dim}"
     elif page_size not in (16, 32) and page_size % KEYS:

@@ -43,7 +43,7 @@ def paged_attention(
     window: int | None,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, heads, head_dim = q.shape
-    kv_heads, page_size = arena.shape[3:5]
+    kv_heads, page_size = arena.shape[2:4]
     pages = min(max(1, KEYS // page_size), 8)
     keys = pages * page_size
     group = heads // kv_heads
@@ -59,7 +59,7 @@ def paged_attention(
 
         def fold(tile: Int32[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
             # On a CPU, a slice for each page is twice as fast as one gather.
-            kv = jnp.stack([arena[tables[row, tile * pages + j], layer] for j in range(pages)])
+            kv = jnp.stack([arena[tables[row, tile * pages + j] + layer] for j in range(pages)])
             kv = lax.bitcast_convert_type(kv, q.dtype).astype(jnp.float32)
             kv = jnp.moveaxis(kv, 0, 2).reshape(2, kv_heads, keys, head_dim)
             key = tile * keys + jnp.arange(keys)

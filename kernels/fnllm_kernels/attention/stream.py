@@ -30,7 +30,7 @@ class Stream(NamedTuple):
     """Tile `t` holds the positions from `t * KEYS` on, and lands in stage `t % STAGES`."""
 
     arena: Ref
-    within_unit: tuple[Array, int, Array]  # The layer, 0 for keys or 1 for values, and the head.
+    within_page: tuple[Array, int, Array]  # The layer, 0 for keys or 1 for values, and the head.
     tables: Ref
     item: Items
     ring: Ref
@@ -38,35 +38,35 @@ class Stream(NamedTuple):
 
     def look_ahead(self, tile: Array) -> list[Array]:
         """What `refill` needs from the page table. Reading it early hides the latency."""
-        return self.units(tile + STAGES)
+        return self.sheets(tile + STAGES)
 
     def wait(self, tile: Array) -> Ref:
         stage = lax.rem(tile, STAGES)
         plgpu.barrier_wait(self.arrived.at[stage])
         return self.ring.at[stage]
 
-    def refill(self, tile: Array, units: list[Array]) -> None:
+    def refill(self, tile: Array, sheets: list[Array]) -> None:
         """Gives the stage of a tile that has been used to the next tile in line."""
-        self.fetch(tile + STAGES, units)
+        self.fetch(tile + STAGES, sheets)
 
-    def units(self, tile: Array) -> list[Array]:
+    def sheets(self, tile: Array) -> list[Array]:
         """Where a tile's pages are. The last key's page stands in for any past it."""
         page_size = self.arena.shape[-2]
         positions = (tile * KEYS + offset for offset in range(0, KEYS, page_size))
         pages = (lax.div(jnp.minimum(at, self.item.stop - 1), page_size) for at in positions)
         return [self.tables[self.item.row, page] for page in pages]
 
-    def fetch(self, tile: Array, units: list[Array]) -> None:
+    def fetch(self, tile: Array, sheets: list[Array]) -> None:
         page_size = self.arena.shape[-2]
-        piece = KEYS // len(units)
-        stage = lax.rem(tile, STAGES)
+        piece = KEYS // len(sheets)
+        stage, (layer, half, head) = lax.rem(tile, STAGES), self.within_page
         slots = pl.ds(lax.rem(tile * KEYS, page_size), KEYS) if page_size > KEYS else slice(None)
 
         @pl.when(tile * KEYS < self.item.stop)
         def _() -> None:
-            for i, unit in enumerate(units):
+            for i, sheet in enumerate(sheets):
                 plgpu.copy_gmem_to_smem(
-                    self.arena.at[unit, *self.within_unit, slots],
+                    self.arena.at[sheet + layer, half, head, slots],
                     self.ring.at[stage, pl.ds(i * piece, piece)],
                     self.arrived.at[stage],
                 )
@@ -75,6 +75,6 @@ class Stream(NamedTuple):
 def prime(keys: Stream, values: Stream) -> None:
     """Fills the rings of an item's two streams."""
     tiles = [lax.div(keys.item.start, KEYS) + stage for stage in range(STAGES)]
-    for tile, units in [(tile, keys.units(tile)) for tile in tiles]:
-        keys.fetch(tile, units)
-        values.fetch(tile, units)
+    for tile, sheets in [(tile, keys.sheets(tile)) for tile in tiles]:
+        keys.fetch(tile, sheets)
+        values.fetch(tile, sheets)

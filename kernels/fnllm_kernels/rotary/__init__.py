@@ -13,7 +13,7 @@ def rotate_and_store(
     cos_sin: Float32[Array, "tokens 2 head_dim/2"],
     arena: Arena,
     layer: Int32[Array, ""],
-    unit: Int32[Array, " tokens"],
+    sheet: Int32[Array, " tokens"],
     offset: Int32[Array, " tokens"],
     *,
     eps: float,
@@ -21,13 +21,13 @@ def rotate_and_store(
     live: Int32[Array, ""],
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
-    """Returns the queries, and the arena with keys and values at `[unit, layer, :, :, offset]`.
+    """Returns the queries, and the arena with keys and values at `[sheet + layer, :, :, offset]`.
 
     Queries and keys are RMS-normed per head if `qk_scale` is given, to which `scale_offset` is
     added in float32. Then they are rotated, element `i` with element `i + head_dim / 2`. Rows from
     `live` on store nothing; their queries are unspecified.
     """
-    args = qkv, qk_scale, cos_sin, arena, layer, unit, offset, live
+    args = qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live
     if backend is Backend.PORTABLE:
         return portable.rotate_and_store(*args, eps=eps, scale_offset=scale_offset)
     from fnllm_kernels.rotary import pallas

@@ -27,7 +27,7 @@ def rotate_and_store(
     cos_sin: Float32[Array, "tokens 2 head_dim/2"],
     arena: Arena,
     layer: Int32[Array, ""],
-    unit: Int32[Array, " tokens"],
+    sheet: Int32[Array, " tokens"],
     offset: Int32[Array, " tokens"],
     live: Int32[Array, ""],
     *,
@@ -37,7 +37,7 @@ def rotate_and_store(
 ) -> tuple[BFloat16[Array, "tokens heads head_dim"], Arena]:
     _check(qkv, cos_sin, arena)
     tokens, all_heads, head_dim = qkv.shape
-    units, _, _, kv_heads, _, _ = arena.shape
+    sheets, _, kv_heads, _, _ = arena.shape
     heads = all_heads - 2 * kv_heads
     pages = jax.new_ref(arena)
 
@@ -47,7 +47,7 @@ def rotate_and_store(
         token = lax.axis_index("token")
         # A store waits for the whole block, so all the loads come first and overlap.
         layer, live = (ref[0] for ref in scalars)
-        unit, offset = (ref[token] for ref in slots)
+        first, offset = (ref[token] for ref in slots)
         q = _load(qkv.at[token, :heads])
         k = _load(qkv.at[token, heads : heads + kv_heads])
         v = _load(qkv.at[token, heads + kv_heads :])
@@ -57,10 +57,10 @@ def rotate_and_store(
         q, k = _rotate(q, cos_sin.at[token]), _rotate(k, cos_sin.at[token])
         _store(queries.at[token], q)
 
-        @pl.when((token < live) & (unit >= 0) & (unit < units))
+        @pl.when((token < live) & (first >= 0) & (first < sheets - layer))
         def _() -> None:
-            _store(pages.at[unit, layer, 0, :, offset], k)
-            _store(pages.at[unit, layer, 1, :, offset], v)
+            _store(pages.at[first + layer, 0, :, offset], k)
+            _store(pages.at[first + layer, 1, :, offset], v)
 
     queries = mosaic.launch(
         body,
@@ -68,7 +68,7 @@ def rotate_and_store(
         backend=backend,
         out_type=jax.ShapeDtypeStruct((tokens, heads, head_dim), qkv.dtype),
         grid={"token": tokens},
-    )(qkv, qk_scale, cos_sin, (layer[None], live[None]), (unit, offset), pages)
+    )(qkv, qk_scale, cos_sin, (layer[None], live[None]), (sheet, offset), pages)
     return queries, jax.freeze(pages)
 
 
@@ -124,7 +124,7 @@ def _check(qkv: Array, cos_sin: Array, arena: Arena) -> None:
     tokens, all_heads, head_dim = qkv.shape
     if head_dim not in HEAD_DIMS:
         raise ValueError(f"The Pallas rotary kernel takes head sizes {HEAD_DIMS}, not {head_dim}.")
-    fits_arena = all_heads > 2 * arena.shape[3] and head_dim == arena.shape[5]
+    fits_arena = all_heads > 2 * arena.shape[2] and head_dim == arena.shape[4]
     if not fits_arena or cos_sin.shape != (tokens, 2, head_dim // 2):
         raise ValueError(
             f"Heads of shape {qkv.shape} do not match angles of shape {cos_sin.shape} and an arena "

@@ -15,7 +15,7 @@ def rotate_and_store(
     cos_sin: Float32[Array, "tokens 2 head_dim/2"],
     arena: Arena,
     layer: Int32[Array, ""],
-    unit: Int32[Array, " tokens"],
+    sheet: Int32[Array, " tokens"],
     offset: Int32[Array, " tokens"],
     live: Int32[Array, ""],
     *,
@@ -23,7 +23,7 @@ def rotate_and_store(
     scale_offset: float,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     tokens, all_heads, _ = qkv.shape
-    kv_heads = arena.shape[3]
+    kv_heads = arena.shape[2]
     heads = all_heads - 2 * kv_heads
 
     def rotate(
@@ -39,5 +39,5 @@ def rotate_and_store(
     qk, v = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
     qk = round_to(map_rows(rotate, live, qk.astype(jnp.float32), cos_sin), qkv.dtype)
     kv = lax.bitcast_convert_type(jnp.stack([qk[:, heads:], v], axis=1), arena.dtype)
-    unit = jnp.where(jnp.arange(tokens) < live, unit, len(arena))
-    return qk[:, :heads], arena.at[unit, layer, :, :, offset].set(kv, mode="drop")
+    sheet = jnp.where(jnp.arange(tokens) < live, sheet + layer, len(arena))
+    return qk[:, :heads], arena.at[sheet, :, :, offset].set(kv, mode="drop")

@@ -1,0 +1,60 @@
+"""Hands the arena's units from pool to pool. A page keeps its number when its sheets change."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from fnllm.arrays import NOWHERE, Int, arange, assign, before, count, gather_up, only
+from fnllm.cache import index
+from fnllm.cache.layout import Layout
+from fnllm.cache.pool import Pages, Pool, add_free, holders_of
+
+Owners = Int32[Array, " units"]  # The pool that each belongs to, or `NOWHERE`.
+
+
+class Vacated(NamedTuple):
+    """The pages whose contents must be copied, by their first sheets, and how many are held."""
+
+    source: Int32[Array, " n"]
+    destination: Int32[Array, " n"]
+    live: Int
+
+
+def vacate(
+    layout: Layout, owners: Owners, which: int, pool: Pool, taken: Pages
+) -> tuple[Owners, Pool, Vacated]:
+    """Ends the pages just `taken`, and gives up as many of the pool's last units as they fill.
+
+    The other pages in those units move to the sheets that the taken pages leave elsewhere.
+    """
+    ended, owned = count(taken != NOWHERE), owners == which
+    going = owned & (before(owned) >= count(owned) - ended // layout.pages_per_unit[which])
+
+    def is_going(sheet: Int32[Array, " n"]) -> Array:
+        return going.at[sheet // layout.unit_sheets].get(mode="fill", fill_value=False)
+
+    left = only(taken != NOWHERE, pool.sheet[taken])
+    holes = gather_up(only(~is_going(left), left), len(taken))
+    pool = assign(pool, taken, sheet=NOWHERE, holders=0)._replace(size=pool.size - ended)
+    movers = gather_up(only(is_going(pool.sheet), arange(len(pool.sheet))), len(taken))
+    live = holders_of(pool, movers) > 0
+    filled = live | index.is_cached(pool.prefixes, movers)
+    source, destination = (gather_up(only(filled, x), len(x)) for x in (pool.sheet[movers], holes))
+    vacated = Vacated(source, destination, count(live))
+    return only(~going, owners), assign(pool, movers, sheet=holes), vacated
+
+
+def occupy(
+    layout: Layout, owners: Owners, which: int, pool: Pool, wanted: Int, most: int
+) -> tuple[Owners, Pool]:
+    """Fills up to `wanted` units that have no owner with free pages. `most` is a static bound."""
+    vacant = gather_up(only(owners == NOWHERE, arange(len(owners))), most)
+    units = only(arange(most) < wanted, vacant)
+    per_unit = layout.pages_per_unit[which]
+    real = jnp.repeat(units != NOWHERE, per_unit)
+    sheets = units[:, None] * layout.unit_sheets + arange(per_unit) * layout.depths[which]
+    unused = gather_up(only(pool.sheet == NOWHERE, arange(len(pool.sheet))), len(real))
+    pages = only(real, unused)
+    pool = assign(pool, pages, sheet=sheets.ravel())._replace(size=pool.size + count(real))
+    return owners.at[units].set(which, mode="drop"), add_free(pool, pages)

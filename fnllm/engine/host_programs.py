@@ -1,0 +1,63 @@
+"""The scheduler's executables, which run on the CPU device."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fnllm.engine.packing import Packed, pack
+from fnllm.engine.program import Program
+from fnllm.scheduler import arrivals, events, plan, schedule
+from fnllm.scheduler import control as control_state
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control
+from fnllm.scheduler.events import Arrivals, Events
+
+ARRIVALS_AT_ONCE = 32
+# Beside a model on the CPU the scheduler's speed does not show, but the time to compile it does.
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+
+
+class HostPrograms:
+    def __init__(self, config: SchedulerConfig) -> None:
+        def plan_step(control: Control, clock: jax.Array) -> tuple[Any, ...]:
+            control, new, decisions = schedule.schedule(config, control, Events(clock))
+            copies = pack((new.stores, new.loads, new.compaction))
+            return control, new.moves, pack(new.batch), copies, pack((decisions, new.moves.total))
+
+        def commit_steps(control: Control, packed: Packed, progress: Any, steps: Any) -> Any:
+            def commit(i: int, control: Control) -> Control:
+                return schedule.commit(config, control, batch, plan.Progress(*progress[:, i]))
+
+            batch = packed.unpack()
+            return lax.fori_loop(0, steps, commit, control), schedule.is_current(control, batch)
+
+        options = _QUICK_TO_COMPILE if jax.default_backend() == "cpu" else {}
+        program = functools.partial(Program, jax.devices("cpu")[0], options)
+        self.init = program(functools.partial(control_state.init, config))
+        control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
+        cancelled: Any = np.zeros(config.rows, bool)
+        ratio: Any = np.zeros(len(config.pages), np.float32)
+        self.no_news = Events(None, cancelled, encode(config, [], ()), ratio)
+        receive = functools.partial(events.receive, config)
+        self.receive = program(receive, control, self.no_news, donate=0)
+        self.schedule = program(plan_step, control, scalar, donate=0)
+        self.progress_shape = len(plan.Progress._fields), config.burst, config.runs
+        progress = jax.ShapeDtypeStruct(self.progress_shape, jnp.int32)
+        batch = packed_batch(config)
+        self.commit = program(commit_steps, control, batch, progress, scalar, donate=0)
+
+
+host_programs_for = functools.lru_cache(maxsize=32)(HostPrograms)
+
+
+def encode(config: SchedulerConfig, new: list[arrivals.Arrival], eos: tuple[int, ...]) -> Arrivals:
+    return arrivals.encode(new, eos, ARRIVALS_AT_ONCE, config.max_model_len)
+
+
+def packed_batch(config: SchedulerConfig) -> Packed:
+    """The shape of a batch on its way to the accelerator."""
+    return jax.eval_shape(lambda: pack(plan.no_batch(config)))

@@ -1,0 +1,97 @@
+"""The host tier's memory, and the copies to and from it.
+
+Each page is an array, because `jax.device_put` is the one kind of copy that runs beside the
+accelerator's compute: it waits for the work queued before it, but later work does not wait for it.
+"""
+
+import collections
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from fnllm.arrays import NOWHERE
+from fnllm.engine.programs import COPIES_AT_ONCE, Programs
+from fnllm.scheduler.plan import Copies
+from fnllm_kernels.paging import Arena
+
+
+class Load(NamedTuple):
+    pool: int
+    sheets: np.ndarray
+    pages: list[jax.Array]
+
+
+class HostTier:
+    """At most half of `buffer_bytes` on the accelerator is on its way out, and half in."""
+
+    def __init__(self, programs: Programs, buffer_bytes: int, pinned_bytes: int) -> None:
+        self._programs, self._room = programs, buffer_bytes // 2
+        self._device = jax.sharding.make_single_device_sharding(jax.devices()[0])
+        self._host = self._device.with_memory_kind("pinned_host") if pinned_bytes else self._device
+        self._pages: dict[tuple[int, int], jax.Array] = {}
+        self._leaving: collections.deque[tuple[jax.Array, int]] = collections.deque()
+        if pinned_bytes:
+            _pin(pinned_bytes, self._host)
+
+    def store(self, arena: Arena, copies: Copies) -> None:
+        for pool, sheets, numbers in _groups(copies):
+            read = self._programs.read[pool]
+            self._await_room(COPIES_AT_ONCE * read.traced.out_info[0].size * arena.dtype.itemsize)
+            pages = read(arena, _padded(sheets))[: len(sheets)]
+            keys = [(pool, number) for number in numbers.tolist()]
+            for key in keys:
+                self._pages.pop(
+                    key, None
+                )  # First, so that the new page takes the old one's memory.
+            stored = jax.device_put(pages, self._host)
+            self._pages.update(zip(keys, stored, strict=True))
+            self._leaving.append((stored[-1], sum(x.nbytes for x in stored)))
+
+    def begin_loads(self, copies: Copies) -> list[Load]:
+        """Sets as many pages off as the buffer holds. Call it before the step's compute."""
+        loads, room = [], self._room
+        for pool, numbers, sheets in _groups(copies):
+            pages = [self._pages[pool, number] for number in numbers.tolist()]
+            room -= sum(x.nbytes for x in pages)
+            loads.append(Load(pool, sheets, self._fetch(pages) if room >= 0 else pages))
+        return loads
+
+    def finish_loads(self, arena: Arena, loads: list[Load]) -> Arena:
+        """Empties `loads` as it goes, which frees the buffer for the rest."""
+        while loads:
+            pool, sheets, pages = loads.pop(0)
+            pages = self._fetch(pages)
+            pages += pages[-1:] * (COPIES_AT_ONCE - len(pages))
+            arena = self._programs.write[pool](arena, _padded(sheets), pages)
+        return arena
+
+    def _fetch(self, pages: list[jax.Array]) -> list[jax.Array]:
+        return pages if pages[0].sharding == self._device else jax.device_put(pages, self._device)
+
+    def _await_room(self, size: int) -> None:
+        while self._leaving and size + sum(nbytes for _, nbytes in self._leaving) > self._room:
+            self._leaving.popleft()[0].block_until_ready()
+
+
+def _pin(size: int, host: Any) -> None:
+    """Pinning is slow, so it is done once: XLA's allocator keeps the region, for pages to reuse."""
+    # Two axes, as one could not hold the size in 32 bits.
+    jax.jit(
+        lambda: lax.empty((size // 256, 256), np.uint8), out_shardings=host
+    )().block_until_ready()
+
+
+def _groups(copies: Copies) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    for pool, columns in enumerate(zip(*copies, strict=True)):
+        source, destination = np.stack(columns)[:, columns[0] != NOWHERE]
+        for start in range(0, len(source), COPIES_AT_ONCE):
+            end = start + COPIES_AT_ONCE
+            yield pool, source[start:end], destination[start:end]
+
+
+def _padded(sheets: np.ndarray) -> np.ndarray:
+    """The last copy is made again, as often as it takes to fill a program's fixed size."""
+    return sheets[np.minimum(np.arange(COPIES_AT_ONCE), len(sheets) - 1)]

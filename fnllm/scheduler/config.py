@@ -1,0 +1,94 @@
+"""The scheduler's static configuration, and the bounds on a step that follow from it."""
+
+import dataclasses
+
+from fnllm.arrays import ceil_div
+from fnllm.cache.eviction import EVICTIONS, Eviction
+from fnllm.cache.layout import Layout
+from fnllm.scheduler.policies import POLICIES, Policy
+
+PAGES_AT_ONCE = 32  # In each trip of a loop over pages.
+RESIZED_AT_ONCE = 1024  # About the most pages that a pool gains or loses in a step.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    layout: Layout
+    pages: tuple[int, ...]  # In each pool at first. They fill whole units.
+    host_pages: int = 0  # In each of the host tier's pools.
+    max_model_len: int
+    rows: int  # Requests in sight, waiting or not.
+    slots: int  # Requests admitted at once.
+    budget: int  # Tokens per step.
+    burst: int = 1  # The steps that one plan may cover while a few rows only decode.
+    prefix_caching: bool = True
+    policy: Policy = POLICIES["max_utilization"]
+    eviction: Eviction = EVICTIONS["lru"]
+    # The finished requests and the milliseconds between rebalances. None leaves only forced ones.
+    rebalance_after: tuple[int, int] | None = None
+
+    @property
+    def page_size(self) -> int:
+        return self.layout.page_size
+
+    @property
+    def max_pages(self) -> int:
+        return ceil_div(self.max_model_len, self.page_size)
+
+    @property
+    def first_units(self) -> tuple[int, ...]:
+        return tuple(map(ceil_div, self.pages, self.layout.pages_per_unit))
+
+    @property
+    def units(self) -> int:
+        return sum(self.first_units)
+
+    @property
+    def least_units(self) -> tuple[int, ...]:
+        """No rebalance leaves a pool fewer."""
+        longest = self.layout.least_units(self.max_model_len, self.budget)
+        return tuple(map(min, longest, self.first_units))
+
+    @property
+    def runs(self) -> int:
+        """The most rows that one step computes."""
+        return min(self.slots, self.budget)
+
+    @property
+    def burst_runs(self) -> int:
+        """The most rows in a burst. With more, a step is long enough to hide its dispatch."""
+        return min(self.runs, 64)
+
+    @property
+    def new_pages(self) -> int:
+        """The most pages that one plan's tokens can begin in a pool."""
+        in_a_step = self.runs + (self.budget - self.runs) // self.page_size
+        return max(in_a_step, self.burst_runs * ceil_div(self.burst, self.page_size))
+
+    @property
+    def attachable_pages(self) -> int:
+        """The pages that one step can give to starting rows, or suspend: enough for any one row."""
+        return self.max_pages + 16 * self.slots
+
+    @property
+    def units_per_step(self) -> int:
+        """The most that a pool gains or loses in a step."""
+        if len(self.pages) == 1:
+            return 0
+        return min(ceil_div(RESIZED_AT_ONCE, max(self.layout.pages_per_unit)), self.units)
+
+    @property
+    def resized_pages(self) -> int:
+        return self.units_per_step * max(self.layout.pages_per_unit)
+
+    @property
+    def most_loaded(self) -> int:
+        return self.max_pages if self.host_pages else 0
+
+    @property
+    def most_evicted(self) -> int:
+        return self.slots + self.new_pages + self.most_loaded + self.resized_pages
+
+    @property
+    def most_stored(self) -> int:
+        return self.attachable_pages + self.most_evicted if self.host_pages else 0

@@ -1,0 +1,116 @@
+"""Moves the pools toward their goal, a bounded number of units in each step."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float32, Int32
+
+from fnllm.arrays import NOWHERE, Int, arange, when, zeros
+from fnllm.cache import balance, pool, units
+from fnllm.scheduler import ledgers
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control
+from fnllm.scheduler.decisions import Decisions, Resizing, record_evictions
+from fnllm.scheduler.plan import Copies, no_copies
+
+Taken = Int32[Array, "pools n"]
+
+
+def observe(control: Control, row: Int) -> Control:
+    """Takes note of a request that has finished."""
+    rows, old = control.rows, control.balance
+    mean = (rows.prompt_length[row] + rows.length[row]).astype(jnp.float32) / 2
+    samples = jnp.minimum(old.samples + 1, NOWHERE)
+    return control._replace(
+        balance=old._replace(squares=balance.feed(old.squares, mean**2), samples=samples)
+    )
+
+
+def force(config: SchedulerConfig, control: Control, ratio: Float32[Array, " pools"]) -> Control:
+    """Begins a rebalance toward `ratio`, unless that is all zeros."""
+    return _begin(control, ratio.sum() > 0, _goal(config, ratio), zeros())
+
+
+def begin_if_due(config: SchedulerConfig, control: Control) -> Control:
+    if config.rebalance_after is None:
+        return control
+    (samples, milliseconds), state = config.rebalance_after, control.balance
+    length = jnp.sqrt(jnp.maximum(state.squares.value, 1))
+    goal = _goal(config, balance.target(config.layout, length))
+    # An unsigned difference stays right when the clock wraps.
+    rested = (control.clock - state.began).astype(jnp.uint32) >= milliseconds
+    due = rested & (state.samples >= samples) & balance.is_due(goal, _units(config, control))
+    return _begin(control, due & ~state.active, goal, jnp.round(length).astype(jnp.int32))
+
+
+def shrink(
+    config: SchedulerConfig, control: Control, decisions: Decisions, wanted: ledgers.Wanted
+) -> tuple[Control, Decisions, Taken]:
+    """Takes whole units' worth of unpromised pages from the pools that are above their goal."""
+    per_unit = np.int32(config.layout.pages_per_unit)
+
+    def take(state: tuple[Control, Decisions, Taken]) -> tuple[Control, Decisions, Taken]:
+        control, decisions, _ = state
+        spare = ledgers.spare_pages(config, control, wanted) // per_unit
+        excess = jnp.minimum(_units(config, control) - control.balance.goal, spare)
+        pages = jnp.clip(excess, 0, config.units_per_step) * per_unit
+        wants = arange(config.resized_pages) < pages[:, None]
+        each = (pool.take(config.eviction, *x) for x in zip(control.pools, wants, strict=True))
+        pools, taken, evicted = zip(*each, strict=True)
+        decisions = record_evictions(decisions, jnp.stack(evicted))
+        return control._replace(pools=pools), decisions, jnp.stack(taken)
+
+    nothing = zeros(len(control.pools), config.resized_pages) + NOWHERE
+    return when(control.balance.active, take, (control, decisions, nothing))
+
+
+def hand_over(
+    config: SchedulerConfig, control: Control, decisions: Decisions, taken: Taken
+) -> tuple[Control, Decisions, Copies]:
+    """Compacts the pools that `shrink` took from, then grows the others.
+
+    The rebalance ends at its goal, or in the first step that brings it no nearer.
+    """
+    layout = config.layout
+
+    def exchange(state: tuple[Control, Decisions, Copies]) -> tuple[Control, Decisions, Copies]:
+        control, decisions, _ = state
+        old, pools, vacated = control.balance, list(control.pools), []
+        owners, had = old.owners, _units(config, control)
+        for i, pages in enumerate(taken):
+            owners, pools[i], moved = units.vacate(layout, owners, i, pools[i], pages)
+            vacated.append(moved)
+        for i, lacking in enumerate(old.goal - had):
+            most = config.units_per_step
+            owners, pools[i] = units.occupy(layout, owners, i, pools[i], lacking, most)
+        control = control._replace(pools=tuple(pools))
+        has = _units(config, control)
+        active = jnp.any(has != had) & jnp.any(has != old.goal)
+        source, destination, live = map(jnp.stack, zip(*vacated, strict=True))
+        per_unit = np.int32(layout.pages_per_unit)
+        return (
+            control._replace(balance=old._replace(owners=owners, active=active)),
+            decisions._replace(
+                resizing=Resizing(old.length, old.goal * per_unit, has * per_unit, live)
+            ),
+            Copies(source, destination),
+        )
+
+    nothing = no_copies(config, config.resized_pages)
+    return when(control.balance.active, exchange, (control, decisions, nothing))
+
+
+def _units(config: SchedulerConfig, control: Control) -> Int32[Array, " pools"]:
+    return jnp.stack([x.size for x in control.pools]) // np.int32(config.layout.pages_per_unit)
+
+
+def _goal(config: SchedulerConfig, ratio: Float32[Array, " pools"]) -> Int32[Array, " pools"]:
+    return balance.share(ratio, config.units, config.least_units)
+
+
+def _begin(
+    control: Control, now: Bool[Array, ""], goal: Int32[Array, " pools"], length: Int
+) -> Control:
+    old = control.balance
+    changes = {"goal": goal, "length": length, "active": True, "samples": 0, "began": control.clock}
+    new = {name: jnp.where(now, value, getattr(old, name)) for name, value in changes.items()}
+    return control._replace(balance=old._replace(**new))

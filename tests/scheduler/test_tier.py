@@ -1,0 +1,146 @@
+"""Pages are 4 tokens. The harness checks that every token sees the right contents."""
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+
+from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.policies import POLICIES
+from tests import invariants
+from tests.scheduler.harness import distinct, mixed
+
+A, B, C = range(3)
+
+
+def flush(scheduler):
+    """Evicts every page of the full pool."""
+    for i in 8, 9:
+        scheduler.add(i - 8, distinct(i, 32), 0)
+    scheduler.finish()
+
+
+def test_an_evicted_prefix_goes_to_the_host_and_comes_back_down_to_the_token():
+    scheduler = mixed()
+    scheduler.run(range(10))
+    scheduler.run(distinct(8, 24))
+    scheduler.add(A, distinct(9, 24), 12)
+    scheduler.finish()
+    scheduler.add(A, [*range(10), 7])
+    assert scheduler.step() == {}  # Its pages arrive after this step's compute.
+    assert scheduler.decisions.reused[A] == 10
+    assert scheduler.decisions.restored[A] > 0
+    assert scheduler.step() == {A: 1}
+
+
+def test_without_room_an_evicted_prefix_is_gone():
+    scheduler = mixed(host_pages=0)
+    scheduler.run(range(10))
+    flush(scheduler)
+    assert scheduler.run(range(11)) == 0
+
+
+def test_one_request_a_step_is_restored_and_its_twin_shares_the_pages():
+    scheduler = mixed()
+    scheduler.run(range(8))
+    flush(scheduler)
+    for row in A, B:
+        scheduler.add(row, [*range(8), 50 + row], 3)
+    scheduler.step()
+    assert (scheduler.decisions.restored[A], scheduler.why(B)) == (4, ("short", "restores", 1, 0))
+    assert scheduler.step() == {A: 1, B: 1}
+    assert (scheduler.decisions.reused[B], scheduler.decisions.restored[B]) == (8, 0)
+
+
+def test_a_page_that_the_host_has_is_not_copied_again():
+    scheduler = mixed()
+    scheduler.receive(ratio=(1, 0))  # Leaves the full pool 10 pages.
+    scheduler.run(range(8))
+    scheduler.run(distinct(8, 39))
+    assert scheduler.run(range(9)) == 8
+    scheduler.run(distinct(7, 39))
+    assert (len(scheduler.evicted(pool=1)), scheduler.decisions.stored[1]) == (4, 2)
+
+
+def outgrow_the_full_pool(scheduler, **more):
+    """Three requests fill it, and the next step needs a page for each."""
+    for row, length in (A, 20), (B, 20), (C, 24):
+        scheduler.add(row, distinct(row, length - 3), 10, **more)
+    while not {Reason.PREEMPTED, Reason.SUSPENDED} & scheduler.reasons:
+        scheduler.step()
+
+
+@pytest.mark.parametrize(("host_pages", "reason"), [(10, "suspended"), (5, "preempted")])
+def test_the_latest_request_goes_to_the_host_if_there_is_room(host_pages, reason):
+    scheduler = mixed(host_pages=host_pages)
+    outgrow_the_full_pool(scheduler)
+    assert scheduler.why(C)[0] == reason
+    computed = int(scheduler.control.rows.length[C]) - 1
+    while scheduler.why(C)[0] != "started":
+        scheduler.step()
+    assert (scheduler.decisions.reused[C] == computed) == (reason == "suspended")
+    scheduler.finish()
+
+
+def test_a_suspended_request_keeps_its_pages_whatever_else_is_evicted():
+    scheduler = mixed()
+    outgrow_the_full_pool(scheduler)
+    computed = int(scheduler.control.rows.suspended[C])
+    scheduler.receive(cancelled=[A, B])
+    for i in range(4):
+        scheduler.add(A, distinct(5 + i, 39), priority=-1)
+        scheduler.add(B, distinct(5 + i, 39)[::-1], priority=-1)
+        assert (scheduler.step(), scheduler.step()) == ({A: 24}, {A: 15})
+        assert scheduler.control.rows.suspended[C] == computed
+    scheduler.receive(cancelled=[A, B])
+    scheduler.step()
+    assert scheduler.decisions.reused[C] == computed
+    scheduler.finish()
+
+
+def test_cancelling_a_suspended_request_frees_the_tier():
+    scheduler = mixed()
+    outgrow_the_full_pool(scheduler)
+    assert scheduler.control.host[1].available < 10
+    scheduler.receive(cancelled=[A, B, C])
+    invariants.assert_idle(scheduler.config, scheduler.control)
+
+
+def test_two_offloaded_prefixes_that_do_not_fit_together_both_finish():
+    scheduler = mixed()
+    scheduler.receive(ratio=(1, 0))  # Leaves the full pool 10 pages.
+    for row in A, B:
+        scheduler.run(distinct(row, 24))
+    scheduler.run(distinct(C, 24))
+    for row in A, B:
+        scheduler.add(row, [*distinct(row, 24), 7], 3)
+    assert scheduler.finish() <= 8
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@hypothesis.settings(max_examples=12)
+@hypothesis.given(seed=st.integers(0, 2**32), lag=st.booleans(), host=st.sampled_from([10, 4]))
+def test_pages_are_conserved_across_pools_tiers_and_rebalances(policy, seed, lag, host):
+    rng, scheduler, in_flight = np.random.default_rng(seed), mixed(policy, host), []
+    for _ in range(70):
+        row, chance = rng.integers(6), rng.random()
+        if chance < 0.1:
+            scheduler.receive(ratio=rng.dirichlet([0.3, 0.3]))
+        elif chance < 0.15:
+            scheduler.receive(cancelled=[row])
+        elif chance < 0.2 or not scheduler.control.rows.status[row]:
+            prompt = [rng.integers(3)] * rng.integers(2, 22) + [
+                *rng.integers(0, 2, rng.integers(4))
+            ]
+            scheduler.add(row, map(int, prompt), rng.integers(16))
+        scheduler.clock += 100
+        in_flight.append(scheduler.plan())
+        if len(in_flight) > lag:
+            scheduler.commit(in_flight.pop(0))
+    for flight in in_flight:
+        scheduler.commit(flight)
+    scheduler.finish(most_steps=6 * 20)
+    invariants.assert_idle(scheduler.config, scheduler.control)
+    assert (
+        policy == "max_utilization" or not {Reason.PREEMPTED, Reason.SUSPENDED} & scheduler.reasons
+    )
