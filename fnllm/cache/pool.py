@@ -73,9 +73,8 @@ def hold(pool: Pool, pages: Pages) -> Pool:
 
 
 def attach(pool: Pool, row: Int, pages: Int32[Array, " max_pages"]) -> Pool:
-    """Gives cached pages to a row, at the places where it has none."""
-    table = jnp.where(pool.table[row] == NOWHERE, pages, pool.table[row])
-    return hold(assign(pool, row, table=table), only(table != pool.table[row], pages))
+    """Gives cached pages to a row, at places where it has none."""
+    return hold(assign(pool, (row, only(pages != NOWHERE, arange(len(pages)))), table=pages), pages)
 
 
 def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Pool, Pages, Pages]:

@@ -175,9 +175,8 @@ def _start(config: SchedulerConfig, state: _Round, row: Int, match: Match) -> _R
     host, loads = control.host, state.loads
     if host:
         # The row holds what it loads, or this step's evictions could take its place in the tier.
-        host = tuple(
-            pool.attach(x, row, pages) for x, pages in zip(host, match.stored, strict=True)
-        )
+        unheld = only(control.rows.suspended[row] == 0, match.stored)
+        host = tuple(pool.attach(x, row, pages) for x, pages in zip(host, unheld, strict=True))
         mine = Copies(match.stored, only(match.stored != NOWHERE, sheets))
         loads = Copies(*map(jnp.minimum, loads, mine))
     rows = assign(control.rows, row, status=Status.RUNNING, planned=reused, computed=reused)

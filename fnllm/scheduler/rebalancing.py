@@ -10,7 +10,7 @@ from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control
 from fnllm.scheduler.decisions import Decisions, Resizing, record_evictions
-from fnllm.scheduler.plan import Copies, no_copies
+from fnllm.scheduler.plan import Batch, Copies, no_copies
 
 Taken = Int32[Array, "pools n"]
 
@@ -64,7 +64,7 @@ def shrink(
 
 
 def hand_over(
-    config: SchedulerConfig, control: Control, decisions: Decisions, taken: Taken
+    config: SchedulerConfig, control: Control, decisions: Decisions, taken: Taken, batch: Batch
 ) -> tuple[Control, Decisions, Copies]:
     """Compacts the pools that `shrink` took from, then grows the others.
 
@@ -96,7 +96,9 @@ def hand_over(
         )
 
     nothing = no_copies(config, config.resized_pages)
-    return when(control.balance.active, exchange, (control, decisions, nothing))
+    # Sheets are never negative. Asking orders this after the reads of them, which spares a copy.
+    ready = jnp.minimum(batch.page_sheets.min(), decisions.stored.min()) >= 0
+    return when(control.balance.active & ready, exchange, (control, decisions, nothing))
 
 
 def _units(config: SchedulerConfig, control: Control) -> Int32[Array, " pools"]:

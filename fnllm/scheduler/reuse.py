@@ -1,8 +1,7 @@
 """From rows to the prefix index: publishing their pages, and letting them go."""
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import NOWHERE, Int, arange, assign, count, in_chunks, locate, only
 from fnllm.cache import index, pool
@@ -12,6 +11,7 @@ from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
 from fnllm.scheduler.control import Control, Status, view
 
 ByRun = Int32[Array, " runs"]
+Flag = Bool[Array, ""]
 
 
 def publish(
@@ -59,14 +59,14 @@ def slide(config: SchedulerConfig, control: Control, row: ByRun, was: ByRun, now
 
 
 def release(
-    config: SchedulerConfig, control: Control, row: Int, status: Status, spoilt: ArrayLike = False
+    config: SchedulerConfig, control: Control, row: Int, status: Status, spoilt: Flag | None = None
 ) -> Control:
     """Takes back a row's slot and its pages in the arena. `spoilt` pages leave the index."""
     rows, place = control.rows, arange(config.max_pages)
 
     def give_back(old: pool.Pool) -> pool.Pool:
         new, own = pool.clear(old, row, place)
-        prefixes = index.forget(old.prefixes, only(spoilt, own))
+        prefixes = old.prefixes if spoilt is None else index.forget(old.prefixes, only(spoilt, own))
         # Where the row computed a page again, the cached twin counts as used, or it could be
         # evicted before the pages that the row put after it.
         full = (own != NOWHERE) & (place < rows.computed[row] // config.page_size)

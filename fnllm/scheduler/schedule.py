@@ -39,7 +39,9 @@ def schedule(
         control = tier.settle(config, control, decisions)
         decisions = decisions._replace(stored=count(stores.source != NOWHERE, axis=1))
     if control.balance:
-        control, decisions, compaction = rebalancing.hand_over(config, control, decisions, taken)
+        control, decisions, compaction = rebalancing.hand_over(
+            config, control, decisions, taken, batch
+        )
 
     state = policy.update(control.policy_state, view(control), decisions)
     plan = Plan(stores, moves, batch, loads, compaction)
