@@ -1,0 +1,1 @@
+"""Judgements of what the engine, or another one, has produced."""
