@@ -4,6 +4,9 @@ The public API is the names below and those in `fnllm.step.__all__`.
 """
 
 from fnllm import step
+from fnllm.analysis.compare import compare
+from fnllm.analysis.comparison import Comparison
+from fnllm.analysis.report import Report
 from fnllm.cache.eviction import Eviction, lru
 from fnllm.engine.engine import Engine
 from fnllm.engine.outputs import Completion, Decision, Update
@@ -13,14 +16,17 @@ from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.policies import Policy, guaranteed_no_evict, max_utilization, static_batch
 
 __all__ = [
+    "Comparison",
     "Completion",
     "Decision",
     "Engine",
     "Eviction",
     "InputError",
     "Policy",
+    "Report",
     "SamplingParams",
     "Update",
+    "compare",
     "guaranteed_no_evict",
     "load",
     "lru",
