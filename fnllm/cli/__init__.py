@@ -1,4 +1,4 @@
-"""The `fnllm` command. Exit status 0 is success, 1 failed rows, and 2 bad usage or input."""
+"""The `fnllm` command. Exit status 0 is success, 1 a failed check or row, and 2 bad input."""
 
 import logging
 import os
@@ -6,16 +6,17 @@ import sys
 
 from absl import flags
 
-from fnllm.cli import fields, generate
+from fnllm.cli import compare, fields, generate
 from fnllm.errors import InputError
+from fnllm.fields import show
 
-COMMANDS = {"generate": generate}
+COMMANDS = {"generate": generate, "compare": compare}
 
 
 def main(argv: list[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if name in ("-h", "--help"):
-        lines = (f"  {key}  {command.SUMMARY}" for key, command in COMMANDS.items())
+        lines = (f"  {key:8}  {command.SUMMARY}" for key, command in COMMANDS.items())
         print("usage: fnllm COMMAND [--help] [FLAGS]\n", *lines, sep="\n")
         return 0
     try:
@@ -38,13 +39,21 @@ def _run(name: str, arguments: list[str]) -> int:
     command, values = COMMANDS[name], flags.FlagValues()
     command.define(values)
     flags.DEFINE_bool("help", False, "Show this.", values, short_name="h")
-    fields.parse(values, arguments)
+    operands = fields.parse(values, arguments)
     if values.help:
         print(command.__doc__, fields.describe(values), sep="\n")
         return 0
+    _check_operands(name, getattr(command, "OPERANDS", ()), operands)
     _quieten_libraries()
     sys.path.append("")  # So that `--policy module:name` finds a file in the working directory.
-    return command.run(values)
+    return command.run(values, *operands)
+
+
+def _check_operands(name: str, wanted: tuple[str, ...], given: list[str]) -> None:
+    if len(given) > len(wanted):
+        raise InputError(f"unexpected argument {show(given[len(wanted)])}; flags start with --")
+    if len(given) < len(wanted):
+        raise InputError(f"{wanted[len(given)]} is missing: fnllm {name} {' '.join(wanted)}")
 
 
 def _quieten_libraries() -> None:

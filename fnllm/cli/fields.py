@@ -5,12 +5,22 @@ import itertools
 import json
 import re
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from absl import flags
 
-from fnllm.errors import InputError
-from fnllm.fields import boolean, show
+from fnllm.fields import boolean
+
+
+class _Pair(flags.MultiFlag):
+    """A flag that is followed by two values."""
+
+
+def define_pair(values: flags.FlagValues, name: str, help: str) -> None:
+    flag = _Pair(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, help)
+    flag.help = help  # Without absl's advice to repeat it.
+    flags.DEFINE_flag(flag, values)
 
 
 def define(values: flags.FlagValues, options: type) -> None:
@@ -47,20 +57,29 @@ def _literal(text: str) -> Any:
     return text  # The field's own check says what is wrong with it.
 
 
-def parse(values: flags.FlagValues, arguments: list[str]) -> None:
-    """`--max-num-seqs` is `--max_num_seqs`, and `--no-overlap` is `--nooverlap`."""
+def parse(values: flags.FlagValues, arguments: list[str]) -> list[str]:
+    """Sets the flags, and returns the other arguments.
+
+    `--max-num-seqs` is `--max_num_seqs`, and `--no-overlap` is `--nooverlap`.
+    """
     spelled, rest = [], iter(arguments)
     for argument in rest:
-        if argument.startswith("--"):
-            name, equals, value = argument[2:].partition("=")
-            name = re.sub("^no_", "no", name.replace("-", "_"))
-            argument = f"--{name}{equals}{value}"
-            if not equals and name in values and not values[name].boolean:
-                # Joined to its flag, a value such as `--help` or `--flagfile=x` stays text.
-                argument += "".join(f"={value}" for value in itertools.islice(rest, 1))
-        spelled.append(argument)
-    if extra := values(["fnllm", *spelled])[1:]:
-        raise InputError(f"unexpected argument {show(extra[0])}; flags start with --")
+        if argument == "--":
+            spelled += [argument, *rest]
+        elif argument.startswith("--"):
+            spelled += _spell(values, argument, rest)
+        else:
+            spelled.append(argument)
+    return values(["fnllm", *spelled])[1:]
+
+
+def _spell(values: flags.FlagValues, argument: str, rest: Iterator[str]) -> list[str]:
+    name, equals, value = argument[2:].partition("=")
+    name, given = re.sub("^no_", "no", name.replace("-", "_")), [value] if equals else []
+    if name in values and not values[name].boolean:
+        # Joined to its flag, a value such as `--help` or `--flagfile=x` stays text.
+        given += itertools.islice(rest, 1 + isinstance(values[name], _Pair) - len(given))
+    return [f"--{name}={value}" for value in given] or [f"--{name}"]
 
 
 def describe(values: flags.FlagValues) -> str:

@@ -51,7 +51,7 @@ class Reader:
             id = None
             try:
                 fields = _fields(text)
-                id = _id(fields.get("id"), default=number)
+                id = number if fields.get("id") is None else row_id(fields["id"])
                 if taken.setdefault(id, line) != line:
                     raise InputError(f"id {show(id)} is also that of line {taken[id]}")
                 yield Request(line, id, number, len(text), *self._request(fields))
@@ -94,10 +94,10 @@ def _fields(text: bytes) -> dict[str, Any]:
     return fields
 
 
-def _id(given: Any, default: int) -> RowId:
-    if given is not None and type(given) not in (str, int):
+def row_id(given: Any) -> RowId:
+    if type(given) not in (str, int):
         raise InputError(f"id must be a string or an integer, not {show(given)}")
-    return default if given is None else given
+    return given
 
 
 def _prompt(form: str, value: Any, chat: bool) -> Any:

@@ -1,0 +1,61 @@
+"""usage: fnllm compare A B [--baseline C D] [--identical] [--model M] [--json]
+
+A and B are saved runs of the same requests: the output of `fnllm generate`, or OpenAI-style
+completion or chat responses with logprobs. Rows pair by id. Each pair is judged up to its first
+differing token, which passes only as a near tie; that takes greedy runs with two top logprobs.
+
+The exit status is 0 if every row passes, 1 if one fails, and 2 if one cannot be judged.
+"""
+
+import functools
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from fnllm.analysis import report
+from fnllm.analysis.comparison import Comparison, Thresholds
+from fnllm.cli import fields, findings, pairing, rows, saved
+from fnllm.cli.pairing import Pair
+from fnllm.cli.vocabulary import Vocabulary
+from fnllm.errors import InputError
+
+SUMMARY = "Judge whether two saved runs differ by more than rounding."
+OPERANDS = "A", "B"
+
+
+def define(values: flags.FlagValues) -> None:
+    fields.define(values, Thresholds)
+    fields.define_pair(values, "baseline", "Two clean runs, which set the thresholds not given.")
+    flags.DEFINE_string("model", None, "Whose tokenizer turns token ids into text.", values)
+    flags.DEFINE_bool("json", False, "Print the report as JSON.", values)
+
+
+def run(values: flags.FlagValues, a: str, b: str) -> int:
+    if values.baseline is not None and len(values.baseline) != 2:
+        raise InputError("--baseline takes two files, as in --baseline C D")
+    vocabulary = Vocabulary(values.model)
+    baseline = values.baseline and functools.partial(_judge, _read(values.baseline, vocabulary))
+    thresholds = report.settle(fields.read(values, Thresholds), baseline)
+    pairs = _read([a, b], vocabulary)
+    judged = _judge(pairs, thresholds)
+    summary = report.summarise(list(judged.values()), thresholds)
+
+    data = findings.as_data(summary, pairs, vocabulary)
+    text = rows.dumps(findings.strict(data)) if values.json else "\n".join(findings.as_lines(data))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    report.require_judged(judged)  # Last, so that one such row does not hide the others.
+    return 0 if summary.ok else 1
+
+
+def _read(paths: list[str], vocabulary: Vocabulary) -> list[Pair]:
+    a, b = paths
+    runs = saved.read(Path(a)), saved.read(Path(b))
+    if pairing.in_order(*runs) and any(row.id is not None for run in runs for row in run):
+        print(f"fnllm: {a} and {b} share no id, so their rows pair in order", file=sys.stderr)
+    return [pairing.align(pair, vocabulary) for pair in pairing.pair(*runs)]
+
+
+def _judge(pairs: list[Pair], thresholds: Thresholds) -> dict[str, Comparison]:
+    return {findings.name(x.id, x.choice): pairing.judge(x, thresholds) for x in pairs}
