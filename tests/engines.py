@@ -51,6 +51,7 @@ def options(folder, pages=PAGES, **changes):
         "max_num_batched_tokens": BUDGET,
         "num_scheduler_steps": 8 if CHECKPOINT else 3,
         "kv_cache_memory_bytes": pages * layout.page_bytes(dtype),
+        "host_cache_bytes": 0,
         "skip_tokenizer_init": bool(CHECKPOINT),
     } | changes
 

@@ -1,33 +1,182 @@
-"""How large the arena is, as a pure function of the limits on it."""
+"""How much memory the arena and the host tier get, as a pure function of readings.
 
-from collections.abc import Mapping
-from typing import NamedTuple
+Sizes are integers in a unit of the caller's choice: int64 bytes in NumPy, or a coarser one such
+as MiB in JAX's int32. Every result is rounded down. A negative size is absent, and says why.
+"""
 
-from fnllm.arrays import ceil_div
-from fnllm.errors import InputError
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Bool, Integer
+
+Size = Integer[Any, ""] | int
+
+PARTS = 1024  # `Needs.upkeep` is a fraction of this.
+
+# Why a size is absent. Unused is an option that is not set, or a limit that is for other machines.
+REASONS = {-1: "unknown", -2: "unlimited", -3: "unused", -4: "under 1 GiB", -5: "overridden"}
+UNKNOWN, UNLIMITED, UNUSED, UNDER_1_GIB, OVERRIDDEN = REASONS
 
 
-class Sizing(NamedTuple):
-    limits: Mapping[str, int]  # Each candidate for the quota, in bytes.
-    bound_by: str
-    pages: int
-    max_model_len: int
+class Readings(NamedTuple):
+    """What one rank finds once the weights have loaded."""
+
+    host_available: Size
+    local_ranks: Size = 1
+    on_cpu: Bool[Any, ""] | bool = False
+    integrated: Bool[Any, ""] | bool = False
+    device_free: Size = UNKNOWN
+    device_reserved: Size = 0  # The part of that which the allocator has taken from the host.
+    memlock: Size = UNUSED
+    pinned_limit: Size = UNUSED
 
 
-def plan(
-    limits: Mapping[str, int],
-    *,
-    page_bytes: int,
-    page_size: int,
-    context_length: int,
-    max_model_len: int | None,
-) -> Sizing:
-    """The tightest limit decides. An unset `max_model_len` is lowered to what fits."""
-    bound_by = min(limits, key=limits.__getitem__)
-    pages = max(limits[bound_by], 0) // page_bytes
-    fits, quota = pages * page_size, f"the KV cache ({limits[bound_by]} bytes, bound by {bound_by})"
-    if fits < 2:
-        raise InputError(f"{quota} is too small: it needs {ceil_div(2, page_size) * page_bytes}")
-    if max_model_len is not None and max_model_len > fits:
-        raise InputError(f"max_model_len is {max_model_len}, but {quota} holds {fits} tokens")
-    return Sizing(limits, bound_by, pages, max_model_len or min(context_length, fits))
+class Needs(NamedTuple):
+    """What the options ask for, and what the engine needs besides its KV."""
+
+    kv_cache_memory_bytes: Size = UNUSED
+    host_cache_bytes: Size = UNUSED
+    on_device: Size = 0
+    on_host: Size = 0
+    upkeep: Size = 0  # The scheduler's state, in host memory, for `PARTS` of KV in either tier.
+    one_request: Size = 0  # Of the longest.
+    all_requests: Size = 0  # One of those in every slot.
+
+
+class DeviceLimits(NamedTuple):
+    kv_cache_memory_bytes: Size
+    device_memory: Size
+    max_num_seqs: Size
+    host_memory: Size
+    cpu_default: Size
+
+
+class HostLimits(NamedTuple):
+    host_cache_bytes: Size
+    device_quota: Size
+    host_memory: Size
+    host_room: Size
+    memlock: Size
+    pinned_limit: Size
+
+
+class Quota(NamedTuple):
+    size: Size
+    limits: DeviceLimits | HostLimits
+    bound_by: Size  # An index into `limits`.
+    allocated: Size  # `size`, or the region that a pinned tier lies in.
+    room: Size  # The largest size that fits, if known. Only an explicit one can exceed it.
+    room_bound_by: Size
+
+    @property
+    def fits(self) -> Bool[Any, ""]:
+        return (self.room < 0) | (self.size <= self.room)
+
+
+class Plan(NamedTuple):
+    device: Quota
+    host: Quota
+
+
+def plan(readings: Readings, needs: Needs, gib: int) -> Plan:
+    """One rank's quotas. `gib` is a GiB in the caller's unit."""
+    xp = readings.host_available.__array_namespace__()  # type: ignore[union-attr]
+    readings, needs = jax.tree.map(xp.asarray, (readings, needs))
+    device = _device_quota(xp, readings, needs, gib)
+    return Plan(device, _host_quota(xp, readings, needs, gib, device.size))
+
+
+def agree(plans: Plan) -> Plan:
+    """Of plans stacked by rank, the smallest of each quota, with that rank's limits."""
+
+    def smallest(quotas: Any) -> Quota:
+        return jax.tree.map(lambda column: column[quotas.size.argmin()], quotas)
+
+    return Plan(smallest(plans.device), smallest(plans.host))
+
+
+def _device_quota(xp: Any, has: Any, needs: Any, gib: int) -> Quota:
+    shared = has.on_cpu | has.integrated
+    on_device = _given(xp, has.device_free, has.device_free - needs.on_device)
+    # A discrete GPU's arena costs the host only its upkeep.
+    spare = has.host_available // has.local_ranks - needs.on_host
+    spare += shared * (has.device_reserved - needs.on_device)
+    cost = shared * PARTS + needs.upkeep
+    on_host = _given(xp, has.host_available, _part(xp, spare, PARTS, xp.maximum(cost, 1)))
+    on_host = xp.where(cost > 0, on_host, UNUSED)
+
+    def modest(size: Size) -> Size:
+        return xp.where(has.device_free < 0, size, UNUSED)
+
+    host_share = xp.where(has.on_cpu, on_host // 4, _part(xp, on_host, 9, 10))
+    limits = DeviceLimits(
+        kv_cache_memory_bytes=needs.kv_cache_memory_bytes,
+        device_memory=_given(xp, on_device, _part(xp, on_device, 9, 10)),
+        max_num_seqs=modest(needs.all_requests),
+        host_memory=_given(xp, on_host, host_share),
+        cpu_default=modest(xp.maximum(gib // 2, needs.one_request)),
+    )
+    return _quota(xp, limits, device_memory=on_device, host_memory=on_host)
+
+
+def _host_quota(xp: Any, has: Any, needs: Any, gib: int, arena: Size) -> Quota:
+    def left_beside(on_device: Size) -> Size:
+        taken = (has.on_cpu | has.integrated) * xp.maximum(on_device - has.device_reserved, 0)
+        return has.host_available // has.local_ranks - taken
+
+    spare = left_beside(arena + needs.on_device) - needs.on_host
+    spare -= _part(xp, arena, needs.upkeep, PARTS)
+    room = _given(xp, has.host_available, _part(xp, spare, PARTS, PARTS + needs.upkeep))
+    # The common default of 8 MiB would leave a useless tier.
+    memlock = xp.where((has.memlock >= 0) & (has.memlock < gib), UNDER_1_GIB, has.memlock)
+    limits = HostLimits(
+        host_cache_bytes=needs.host_cache_bytes,
+        device_quota=arena,
+        host_memory=_given(xp, has.host_available, left_beside(arena) // 2),
+        host_room=room,
+        memlock=_given(xp, memlock, _part(xp, memlock, 4, 5)),
+        pinned_limit=has.pinned_limit,
+    )
+    quota = _quota(xp, limits, host_room=room, memlock=memlock, pinned_limit=has.pinned_limit)
+    return _pinned(xp, quota, ~has.on_cpu, explicit=needs.host_cache_bytes >= 0)
+
+
+def _pinned(xp: Any, quota: Quota, pinned: Any, explicit: Any) -> Quota:
+    """XLA pins regions of a power of two: the one above an explicit size, or below a limit."""
+
+    def whole(size: Any) -> Size:
+        powers = 1 << xp.arange(xp.iinfo(size.dtype).bits - 1, dtype=size.dtype)
+        return xp.where(powers <= size, powers, 0).max()
+
+    region = whole(xp.where(explicit, 2 * quota.size - 1, quota.size))
+    room = xp.where(explicit & pinned, _given(xp, quota.room, whole(quota.room)), quota.room)
+    return quota._replace(allocated=xp.where(pinned, region, quota.size), room=room)
+
+
+def _quota(xp: Any, limits: DeviceLimits | HostLimits, **rooms: Size) -> Quota:
+    """The first limit is the explicit size, which overrides the rest. Else the least one binds."""
+    explicit, *rest = limits
+    rest = [xp.where((explicit >= 0) & (x >= 0), OVERRIDDEN, x) for x in rest]
+    limits = type(limits)(explicit, *rest)
+    size, bound_by = _least(xp, limits)
+    room = _least(xp, [rooms.get(name, xp.full_like(size, UNUSED)) for name in limits._fields])
+    return Quota(size, limits, bound_by, size, *room)
+
+
+def _least(xp: Any, sizes: Sequence[Size]) -> tuple[Size, Size]:
+    stacked = xp.stack(sizes)
+    index = xp.argmin(xp.where(stacked < 0, xp.iinfo(stacked.dtype).max, stacked))
+    return stacked[index], index
+
+
+def _given(xp: Any, reading: Size, size: Size) -> Size:
+    """`size`, or 0 if that is negative; but absent if the reading that it came from is."""
+    return xp.where(reading < 0, reading, xp.maximum(size, 0))
+
+
+def _part(xp: Any, size: Any, above: Size, below: Size) -> Size:
+    """`size * above // below` of a size that is not negative. It saturates instead of wrapping."""
+    whole, rest = xp.divmod(xp.maximum(size, 0), below)
+    most = xp.iinfo(whole.dtype).max // 4 // xp.maximum(above, 1)
+    return xp.minimum(whole, most) * above + rest * above // below

@@ -6,10 +6,10 @@ import sys
 
 from absl import flags
 
-from fnllm.cli import fields, generate
+from fnllm.cli import fields, generate, plan
 from fnllm.errors import InputError
 
-COMMANDS = {"generate": generate}
+COMMANDS = {"generate": generate, "plan": plan}
 
 
 def main(argv: list[str] | None = None) -> int:

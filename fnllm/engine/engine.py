@@ -34,7 +34,7 @@ class Engine:
       tokenizer: The checkpoint's, from transformers.
       kernels: "pallas" or "portable".
       max_model_len: The most tokens in a prompt and its output.
-      sizing: The limits on the KV cache, the one that bound, and the pages that it gave.
+      sizing: The memory plan: the readings, each limit, those that bound, and what they gave.
     """
 
     def __init__(self, model: hub.ModelName, **keywords: Any) -> None:
@@ -48,17 +48,19 @@ class Engine:
         )
         setup.use_compile_cache()
         spec, weights = setup.load(model, spec, given)
-        config, self.sizing = setup.configure(spec, weights, given)
+        self.sizing = setup.size(spec, weights, given)
+        config = setup.configure(spec, weights, given, self.sizing)
         self.kernels, self.max_model_len = str(config.device.backend), self.sizing.max_model_len
         self._prompts = prompts.Prompts(self.tokenizer, spec.vocab_size, self.max_model_len)
         self._make_choices = functools.partial(sequence.choices, self._prompts, defaults)
         overlap = not setup.on_cpu() if given.overlap is None else given.overlap
+        setup.compile_first(config)
         self._open_loop: Loop | None = Loop(Runner(config, weights, eos_ids), overlap)
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._outbox: list[Update] = []
         self._why_closed = ""
         self._ids = (f"request-{i}" for i in itertools.count())
-        setup.log.info("%s kernels, %s, %s", self.kernels, config.device.dtype, self.sizing)
+        setup.log.info("%s kernels\n%s", self.kernels, self.sizing)
 
     def generate(
         self,

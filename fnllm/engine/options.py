@@ -1,28 +1,61 @@
 """The Engine's options."""
 
+import contextlib
 import dataclasses
+import math
+import numbers
 import pkgutil
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.errors import InputError, blame
-from fnllm.fields import Check, boolean, check_options, integer, number, one_of, option, show
+from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show
 from fnllm.models.checkpoint import check_dtype
 from fnllm.scheduler.policies import POLICIES, Policy
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_MOST_BYTES = 2**52
 
 
-def _size(name: str, value: Any) -> int:
-    if isinstance(value, str):
-        if not (match := _SIZE.fullmatch(value)):
-            raise InputError(f"{name} must be a size such as 8GiB, not {show(value)}")
-        amount, prefix, binary = match.groups()
-        power = " kmgt".index((prefix or " ").lower())
-        value = int(float(amount) * (1024 if binary else 1000) ** power)
-    return int(number(1, 2**62)(name, value))
+def size(least: int) -> Check:
+    """Accepts a number of bytes, or text such as `8GiB`."""
+
+    def check(name: str, value: Any) -> int:
+        amount = value
+        if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+            digits, prefix, binary = match.groups()
+            power = " kmgt".index((prefix or " ").lower())
+            amount = float(digits) * (1024 if binary else 1000) ** power
+        # Less than a byte is more likely meant as a share of the memory than as none of it.
+        if not _is_number(amount) or not least <= amount <= _MOST_BYTES or 0 < amount < 1:
+            forms = f"a size such as 8GiB, from {least} B to 4096TiB"
+            raise InputError(f"{name} must be {forms}, not {show(value)}")
+        return int(amount)
+
+    return check
+
+
+def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float, ...]:
+    """A share of the arena for each pool, as a sequence or as text such as `0.8,0.2`."""
+    shares = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(shares, str):
+        with contextlib.suppress(ValueError):
+            shares = [float(x) for x in shares.split(",")]
+    shares = shares if isinstance(shares, list | tuple) else [shares]
+    in_range = all(_is_number(x) and 0 <= x <= sys.float_info.max for x in shares)
+    if not in_range or not 0 < sum(map(float, shares)) < math.inf:
+        forms = "finite numbers that are not negative and have a positive sum, such as 0.8,0.2"
+        raise InputError(f"{name} must be {forms}, not {show(value)}")
+    if pools not in (None, len(shares)):
+        raise InputError(f"{name} must have one number per pool, {pools} here, not {len(shares)}")
+    return tuple(map(float, shares))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def _plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
@@ -43,7 +76,9 @@ def _plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class SizeOptions:
+    """The options that a memory plan depends on."""
+
     dtype: str = option("auto", check_dtype, "float32 or bfloat16; auto is float32 on a CPU only.")
     page_size: int | None = option(
         None, integer(1, 1024), "Tokens per KV page: 16 on a CPU, or 64."
@@ -57,7 +92,20 @@ class Options:
     max_num_batched_tokens: int | None = option(
         None, integer(1, 2**16), "Most tokens in one step: 256 on a CPU, or 2048."
     )
-    kv_cache_memory_bytes: int | None = option(None, _size, "The arena's size, such as 8GiB.")
+    kv_cache_memory_bytes: int | None = option(None, size(1), "The arena's size, such as 8GiB.")
+    host_cache_bytes: int | None = option(
+        None, size(0), "The host tier's size, such as 8GiB; 0 turns it off."
+    )
+    kv_pool_ratio: tuple[float, ...] | None = option(
+        None, check_ratio, "The pools' first shares of the arena, such as 0.8,0.2."
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(SizeOptions):
     enable_prefix_caching: bool = option(True, boolean, "Reuse the KV of earlier requests.")
     policy: Any = option(
         "max_utilization", _plugin(Policy, POLICIES), f"{', '.join(POLICIES)}, or module:name."
@@ -77,9 +125,6 @@ class Options:
         "auto", one_of("auto", "dummy"), "dummy makes random weights from the config alone."
     )
     skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
-
-    def __post_init__(self) -> None:
-        check_options(self)
 
 
 ALIASES = {"block_size": "page_size"}

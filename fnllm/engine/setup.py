@@ -1,26 +1,25 @@
 """From options and memory readings to weights and a step's configuration."""
 
+import contextlib
+import ctypes
 import dataclasses
 import logging
 import os
 from pathlib import Path
 
 import jax
-import psutil
 
 from fnllm import step
-from fnllm.arrays import ceil_div
-from fnllm.cache import sizing
+from fnllm.engine import footprint, planning, programs, readings
 from fnllm.engine.options import Options
-from fnllm.errors import InputError, blame
-from fnllm.fields import integer
+from fnllm.engine.sizing import Sizing
+from fnllm.errors import blame
 from fnllm.models import checkpoint, hub, spec
 from fnllm.models.spec import Model, Weights
 from fnllm_kernels import Backend
 
 log = logging.getLogger("fnllm")
 
-MODEST_CPU_BYTES = 2**29
 BURST_BYTES = 2**35  # What a Hopper GPU reads in about 10 ms.
 
 
@@ -42,48 +41,34 @@ def use_compile_cache() -> None:
 
 
 def load(name: hub.ModelName, model: Model, options: Options) -> tuple[Model, Weights]:
-    """The weights of `model`, once the options that need none have been checked against it."""
+    """The weights of `model`, once a plan from its config has shown that everything can fit."""
     dtype = checkpoint.resolve_dtype(options.dtype)
     step.choose_backend(options.kernels, dtype)
-    if options.max_model_len is not None:
-        integer(2, model.context_length)("max_model_len for this model", options.max_model_len)
+    planning.plan(model, options, [planning.after_loading(model, options, readings.read())])
     if options.load_format == "dummy":
         return model, spec.random_weights(model, dtype)
     return checkpoint.load(name, dtype)
 
 
-def configure(
-    model: Model, weights: Weights, options: Options
-) -> tuple[step.Config, sizing.Sizing]:
-    slots = options.max_num_seqs or (32 if on_cpu() else 256)
-    budget = options.max_num_batched_tokens or (256 if on_cpu() else 2048)
-    rows = slots + max(4, slots // 4)  # The spare rows let a policy choose among those waiting.
-    page_size = options.page_size or step.default_page_size()
-    page_bytes = step.layout_of(model, page_size).page_bytes(weights["embedding"].dtype)
-    longest = options.max_model_len or model.context_length
-    plan = sizing.plan(
-        _limits(
-            options.kv_cache_memory_bytes,
-            slots,
-            request_bytes=ceil_div(longest, page_size) * page_bytes,
-            working_bytes=_working_bytes(model, rows, min(slots, budget), budget, longest),
-        ),
-        page_bytes=page_bytes,
-        page_size=page_size,
-        context_length=model.context_length,
-        max_model_len=options.max_model_len,
-    )
-    if plan.max_model_len < longest:
-        log.warning("max_model_len is %d, since the KV cache holds no more", plan.max_model_len)
+def size(model: Model, weights: Weights, options: Options) -> Sizing:
+    """The plan, from readings taken now that the weights are in place and the arena is not."""
+    loaded = _bytes(jax.block_until_ready(weights))
+    sizing = planning.plan(model, options, [readings.read(loaded=loaded)])
+    for warning in sizing.warnings:
+        log.warning("%s", warning)
+    return sizing
+
+
+def configure(model: Model, weights: Weights, options: Options, sizing: Sizing) -> step.Config:
     config = step.configure(
         model,
         weights,
-        pages=plan.pages,
-        max_model_len=plan.max_model_len,
-        max_num_seqs=slots,
-        max_num_batched_tokens=budget,
-        rows=rows,
-        page_size=page_size,
+        pages=sizing.pages[0],
+        max_model_len=sizing.max_model_len,
+        max_num_seqs=sizing.max_num_seqs,
+        max_num_batched_tokens=sizing.max_num_batched_tokens,
+        rows=footprint.rows_for(sizing.max_num_seqs),
+        page_size=sizing.page_size,
         enable_prefix_caching=options.enable_prefix_caching,
         policy=options.policy,
         eviction=options.eviction,
@@ -92,38 +77,21 @@ def configure(
     if config.device.backend is Backend.PORTABLE and not on_cpu():
         log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
     burst = options.num_scheduler_steps or _default_burst(weights)
-    return step.Config(dataclasses.replace(config.scheduler, burst=burst), config.device), plan
+    return step.Config(dataclasses.replace(config.scheduler, burst=burst), config.device)
+
+
+def compile_first(config: step.Config) -> None:
+    """Compiles what every request needs while there is no arena, so that their peaks do not add."""
+    programs.programs_for(config).compile(every_size=False)
+    # glibc would keep the hundreds of MiB that the compiler's threads have freed.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def _default_burst(weights: Weights) -> int:
     """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
-    weight_bytes = sum(x.nbytes for x in jax.tree.leaves(weights))
-    return 1 if on_cpu() else min(max(BURST_BYTES // weight_bytes, 1), 8)
+    return 1 if on_cpu() else min(max(BURST_BYTES // _bytes(weights), 1), 8)
 
 
-def _limits(
-    given: int | None, slots: int, request_bytes: int, working_bytes: int
-) -> dict[str, int]:
-    stats = None if on_cpu() else jax.devices()[0].memory_stats()
-    if stats:
-        left = stats["bytes_limit"] - stats["bytes_in_use"] - working_bytes
-    else:
-        left = psutil.virtual_memory().available - working_bytes
-    if given is not None:
-        if given > left:
-            raise InputError(f"kv_cache_memory_bytes is {given}, but only {left} bytes are free")
-        return {"kv_cache_memory_bytes": given}
-    if stats:
-        return {"device_memory": int(0.9 * left)}
-    return {
-        "max_num_seqs": slots * request_bytes,
-        "host_memory": left // 4,
-        "cpu_default": max(MODEST_CPU_BYTES, request_bytes),
-    }
-
-
-def _working_bytes(model: Model, rows: int, runs: int, budget: int, longest: int) -> int:
-    """An upper estimate of the per-row state and of the largest step's scratch."""
-    widest = max(2 * layer.feed_forward.width for layer in model.layers) + 8 * model.width
-    state = rows * (model.padded_vocab + 2 * longest) + longest * model.layers[0].mixer.head_dim
-    return 4 * (state + 6 * runs * model.padded_vocab + 2 * budget * widest)
+def _bytes(weights: Weights) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(weights))

@@ -1,0 +1,73 @@
+"""Peak resident memory on the CPU against the plan's, each run in a fresh process.
+
+Every size runs twice: with an empty compilation cache, and with the cache that this left. The exit
+status is 1 if a peak is more than 10% from its plan.
+"""
+
+import concurrent.futures
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+
+import numpy as np
+from absl import app, flags
+
+import fnllm
+
+MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
+ARENAS = flags.DEFINE_list("arenas", "default,256MiB,1GiB", "Values of kv_cache_memory_bytes.")
+TIER = flags.DEFINE_string("host_cache_bytes", None, "The host tier's size; 0 turns it off.")
+
+TOLERANCE = 0.1
+PROMPT_TOKENS = 128
+
+
+def fill(engine: fnllm.Engine) -> None:
+    """Samples and scores, and computes more distinct pages than the arena and the tier can keep."""
+    plan, rng = engine.sizing, np.random.default_rng(0)
+    tokens = (max(plan.pages) + plan.host_pages) * plan.page_size
+    first, *rest = rng.integers(100, 40_000, (tokens // PROMPT_TOKENS + 3, PROMPT_TOKENS)).tolist()
+    greedy = fnllm.SamplingParams(max_tokens=1, temperature=0)
+    engine.generate([first], greedy)
+    engine.generate(rest, greedy)
+    if engine.generate([first], greedy)[0].cached_tokens:
+        raise RuntimeError("the first prompt is still cached, so memory was not filled")
+    sampled = fnllm.SamplingParams(max_tokens=4, top_p=0.9, seed=0, n=plan.max_num_seqs)
+    engine.generate([first[:4]], sampled)
+    engine.score(rest[:2])
+
+
+def measure(model: str, arena: str | None, tier: str | None) -> tuple[int, int]:
+    """The plan's peak and the process's, in bytes."""
+    with fnllm.Engine(model, kv_cache_memory_bytes=arena, host_cache_bytes=tier) as engine:
+        fill(engine)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return engine.sizing.peak_bytes, peak * (1 if sys.platform == "darwin" else 1024)
+
+
+def in_fresh_process(arena: str, cache: str) -> tuple[int, int]:
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_COMPILATION_CACHE_DIR=cache)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # As the Engine sets it.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        size = None if arena == "default" else arena
+        return pool.submit(measure, MODEL.value, size, TIER.value).result()
+
+
+def main(_: list[str]) -> int:
+    print("| arena | compilation cache | plan, MiB | peak, MiB | difference |")
+    print("| --- | --- | --- | --- | --- |")
+    errors = []
+    for arena in ARENAS.value:
+        with tempfile.TemporaryDirectory() as cache:
+            for state in "empty", "filled":
+                planned, peak = in_fresh_process(arena, cache)
+                errors.append(peak / planned - 1)
+                figures = f"{planned >> 20:,} | {peak >> 20:,} | {errors[-1]:+.1%}"
+                print(f"| {arena} | {state} | {figures} |", flush=True)
+    return int(max(map(abs, errors)) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,128 @@
+"""usage: fnllm plan --model M [--json]
+       fnllm plan --device_quota SIZE [--json]
+
+Prints what an Engine would allocate and which limits decide that, from the model's config alone.
+The readings are this machine's. Give any of them to plan for another; a flag that describes a GPU
+implies --device gpu.
+"""
+
+import dataclasses
+import os
+from typing import Any
+
+from absl import flags
+
+from fnllm.cache.sizing import Needs
+from fnllm.cli import fields
+from fnllm.engine import options, planning, quotas, readings
+from fnllm.engine.options import SizeOptions
+from fnllm.engine.readings import Machine, Reading
+from fnllm.engine.sizing import Quotas
+from fnllm.errors import InputError
+from fnllm.fields import boolean, check_options, integer, one_of, option
+from fnllm.models import checkpoint, hub
+
+SUMMARY = "Show how an Engine would size its memory."
+
+
+def _reading(name: str, value: Any) -> Reading:
+    if value in ("unknown", "unlimited"):
+        return value
+    return options.size(0)(f"{name}, unless unknown or unlimited,", value)
+
+
+def _per_host(name: str, value: Any) -> tuple[Reading, ...]:
+    return tuple(
+        _reading(name, x) for x in (value.split(",") if isinstance(value, str) else [value])
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Overrides:
+    device: str | None = option(None, one_of("cpu", "gpu"), "cpu or gpu, which sets the defaults.")
+    device_memory: Reading | None = option(
+        None, _reading, "What JAX's allocator has, weights included: by default 0.75 of a GPU."
+    )
+    device_quota: int | None = option(None, options.size(1), "The arena's size, taken as given.")
+    integrated: bool | None = option(None, boolean, "Whether the GPU shares the host's memory.")
+    host_available: tuple[Reading, ...] | None = option(
+        None, _per_host, "Once the weights have loaded; or unknown. For two hosts: 440GiB,880GiB."
+    )
+    memlock: Reading | None = option(None, _reading, "The limit on locked memory; or unlimited.")
+    pinned_limit: Reading | None = option(None, _reading, "XLA's cap on pinned host memory.")
+    local_ranks: int | None = option(None, integer(1, 2**20), "The ranks on each host.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.device == "cpu" and (self.device_memory, self.integrated) != (None, None):
+            raise InputError(
+                "--device_memory and --[no]integrated describe a GPU, not --device cpu"
+            )
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("model", None, "A Hub name, or a folder with a config.json.", values)
+    flags.DEFINE_bool("json", False, "Print the plan as one JSON object.", values)
+    flags.DEFINE_integer("request_length", None, "Count requests of this length.", 1, None, values)
+    fields.define(values, SizeOptions)
+    for alias, name in options.ALIASES.items():
+        flags.DEFINE_alias(alias, name, values)
+    fields.define(values, Overrides)
+
+
+def run(values: flags.FlagValues) -> int:
+    sizes, given = fields.read(values, SizeOptions), Overrides(**fields.read(values, Overrides))
+    if given.device_quota is not None and "kv_cache_memory_bytes" in sizes:
+        raise InputError("--device_quota and --kv_cache_memory_bytes are one size; give only one")
+    plan = (_without_model if values.model is None else _with_model)(values, sizes, given)
+    print(plan.to_json() if values.json else plan)
+    return 0
+
+
+def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overrides) -> Quotas:
+    sizes.setdefault("kv_cache_memory_bytes", given.device_quota)
+    chosen = SizeOptions(**sizes)
+    model, machine = checkpoint.read_model(hub.find(values.model)), _machine(given)
+    if (
+        not machine.on_cpu
+        and machine.device_memory == "unknown"
+        and not chosen.kv_cache_memory_bytes
+    ):
+        raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")
+    machine = planning.after_loading(model, chosen, machine, machine.local_ranks)
+    return planning.plan(model, chosen, _hosts(machine, given), values.request_length)
+
+
+def _without_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overrides) -> Quotas:
+    if given.device_quota is None:
+        raise InputError("give --model, or --device_quota")
+    for name in *sizes, "request_length", "device_memory":
+        if name != "host_cache_bytes" and values[name].present:
+            raise InputError(f"--{name} needs --model")
+    tier = SizeOptions(**sizes).host_cache_bytes
+    # XLA's cap is a setting of the Engine's process, and no Engine is planned here.
+    cap = "unused" if given.pinned_limit is None else given.pinned_limit
+    machine = dataclasses.replace(_machine(given), pinned_limit=cap)
+    needs = Needs(quotas.as_size(given.device_quota), quotas.as_size(tier))
+    quotas.check_tier(hosts := _hosts(machine, given), needs)
+    return quotas.decide(hosts, needs)
+
+
+def _machine(given: Overrides) -> Machine:
+    """This machine, less the readings that flags replace."""
+    # Else merely asking JAX for its devices could take most of a GPU's memory.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    of_gpu = (given.device_memory, given.device_quota, given.integrated) != (None, None, None)
+    machine = readings.read(given.device or ("gpu" if of_gpu else None))
+    if given.device_quota is not None:
+        machine = dataclasses.replace(machine, device_memory="unknown")
+    if given.host_available is not None:
+        machine = dataclasses.replace(machine, host_available="unknown", in_container=False)
+    names = "device_memory", "integrated", "memlock", "pinned_limit", "local_ranks"
+    changes = {name: getattr(given, name) for name in names if getattr(given, name) is not None}
+    return dataclasses.replace(machine, **changes)
+
+
+def _hosts(machine: Machine, given: Overrides) -> list[Machine]:
+    each = given.host_available or (machine.host_available,)
+    return [dataclasses.replace(machine, host_available=x) for x in each]

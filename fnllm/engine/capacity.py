@@ -1,0 +1,31 @@
+"""What an arena of so many units holds. Windows make that less than proportional to length."""
+
+import bisect
+from collections.abc import Callable
+
+from fnllm.arrays import ceil_div
+from fnllm.cache.layout import Layout
+
+
+def units_for(layout: Layout, length: int, chunk: int) -> int:
+    return sum(layout.least_units(length, chunk))
+
+
+def longest(layout: Layout, units: int, chunk: int, most: int) -> int:
+    """The longest request that fits, up to `most` tokens."""
+    return _last(lambda length: units_for(layout, length, chunk) <= units, most)
+
+
+def requests(layout: Layout, units: int, length: int, chunk: int) -> int:
+    """How many requests of `length` tokens fit at once, with the pools shared to suit them."""
+    pools = list(zip(layout.most_pages(length, chunk), layout.pages_per_unit, strict=True))
+
+    def fit(count: int) -> bool:
+        return sum(ceil_div(count * pages, per_unit) for pages, per_unit in pools) <= units
+
+    return _last(fit, units * max(layout.pages_per_unit))
+
+
+def _last(holds: Callable[[int], bool], most: int) -> int:
+    """The largest number from 1 to `most` for which `holds`, or 0."""
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda x: not holds(x))

@@ -1,0 +1,79 @@
+"""Estimates of the memory that an engine needs besides its KV, from shapes alone."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from fnllm.arrays import ceil_div
+from fnllm.cache import index, keys, ranking
+from fnllm.cache.layout import Layout
+from fnllm.device.compute import HEAD_ROWS
+from fnllm.models import forward
+from fnllm.models.spec import Model, weight_shapes
+
+# What XLA's compiler and its executables keep resident, and what compiling the scheduler takes for
+# a moment, before the arena exists. experiments/memory.py checks both.
+COMPILATION_BYTES = 320 * 2**20
+START_UP_BYTES = 800 * 2**20
+WORD = 4
+ROW_WORDS = 1024  # A row's lengths, flags and sampling rules.
+
+
+class Shape(NamedTuple):
+    """All that an engine's memory depends on, with no default left open."""
+
+    model: Model
+    layout: Layout
+    dtype: np.dtype
+    length: int
+    slots: int
+    budget: int
+
+    @property
+    def rows(self) -> int:
+        return rows_for(self.slots)
+
+    @property
+    def table_words(self) -> int:
+        """Of one table with an entry for each page of each row."""
+        return self.rows * ceil_div(self.length, self.layout.page_size)
+
+
+def rows_for(slots: int) -> int:
+    """The spare rows let a policy choose among those waiting."""
+    return slots + max(4, slots // 4)
+
+
+def weights(model: Model, dtype: np.dtype) -> int:
+    leaves = jax.tree.leaves(weight_shapes(model, dtype))
+    return sum(math.prod(x.shape) for x in leaves) * dtype.itemsize
+
+
+def state(shape: Shape) -> int:
+    """The device's tokens, counts of those seen, page tables and RoPE tables."""
+    rows = shape.rows * (shape.length + shape.model.padded_vocab + ROW_WORDS)
+    ropes = shape.length * sum(2 * len(x.frequencies) for x in forward.ropes(shape.model))
+    return WORD * (rows + len(shape.layout.pools) * shape.table_words + ropes)
+
+
+def scratch(shape: Shape) -> int:
+    """An upper estimate for the largest step: activations, and logits to sample or to score."""
+    model, budget = shape.model, shape.budget
+    widest = max(2 * layer.feed_forward.width for layer in model.layers) + 8 * model.width
+    logits = max(6 * min(shape.slots, budget), min(budget, HEAD_ROWS))
+    return WORD * (logits * model.padded_vocab + 2 * budget * widest)
+
+
+def scheduler(shape: Shape, pages: int) -> int:
+    """The scheduler's state, with so many pages in all the pools of both tiers."""
+    pools = len(shape.layout.pools)
+    rows = shape.rows * (shape.length + ROW_WORDS) + (keys.WORDS + pools) * shape.table_words
+    least = pools * (index.MIN_HINTS + 2 * ranking.LONGEST_QUEUE)
+    return WORD * (rows + least) + pages * page_upkeep(shape.layout.page_size)
+
+
+def page_upkeep(page_size: int) -> int:
+    """A page's keys, tokens and counters, and twice its share of the two hash tables."""
+    return WORD * (2 * keys.WORDS + page_size + 8 + 2 * (index.WAYS + page_size))

@@ -1,0 +1,180 @@
+"""From a model's structure, options and readings to the plan that an Engine allocates."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from fnllm import step
+from fnllm.arrays import ceil_div
+from fnllm.cache import balance
+from fnllm.cache.sizing import PARTS, Needs
+from fnllm.engine import capacity, footprint, quotas
+from fnllm.engine.footprint import Shape
+from fnllm.engine.options import SizeOptions, check_ratio
+from fnllm.engine.readings import Machine
+from fnllm.engine.sizing import Quotas, Sizing, readable
+from fnllm.errors import InputError
+from fnllm.fields import integer
+from fnllm.models.spec import Model
+
+TRANSFER_BYTES = 2**30  # Half for each direction.
+SHORTER_LENGTHS = 16384, 4096, 1024, 256
+
+
+def plan(
+    model: Model,
+    options: SizeOptions,
+    machines: Sequence[Machine],
+    request_length: int | None = None,
+) -> Sizing:
+    """The plan for ranks on `machines`, whose readings are of the time after the weights load."""
+    shape = shape_of(model, options, machines[0])
+    decided, transfer = _decide(shape, options, machines)
+    host_pages = _host_pages(shape, decided)
+    if not host_pages:
+        decided, transfer = quotas.without_tier(decided), 0
+    units = decided.device_quota_bytes // shape.layout.unit_bytes(shape.dtype)
+    length = _length(shape, decided, units, options.max_model_len)
+    if length < shape.length:
+        notice = f"max_model_len is {length}, since the KV cache holds no more"
+        decided = dataclasses.replace(decided, warnings=(notice, *decided.warnings))
+    shape = shape._replace(length=length)
+    pages = balance.first_pages(shape.layout, units, length, shape.budget, options.kv_pool_ratio)
+    on_device, on_host = _uses(shape, decided, units, host_pages, transfer)
+    return Sizing(
+        **vars(decided),
+        dtype=shape.dtype.name,
+        page_size=shape.layout.page_size,
+        max_model_len=length,
+        max_num_seqs=shape.slots,
+        max_num_batched_tokens=shape.budget,
+        units=units,
+        pages=pages,
+        host_pages=host_pages,
+        transfer_buffer_bytes=transfer,
+        requests=_requests(shape, units, request_length),
+        device_bytes=on_device,
+        host_bytes=on_host,
+        peak_bytes=_peak(on_device, on_host, decided.readings.shared),
+    )
+
+
+def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
+    """Checks the options against the model, and fills in the defaults for the machine's device."""
+    defaults = ("float32", 16, 32, 256) if machine.on_cpu else ("bfloat16", 64, 256, 2048)
+    dtype, page_size, slots, budget = defaults
+    layout = step.layout_of(model, options.page_size or page_size)
+    if options.kv_pool_ratio is not None:
+        check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.pools))
+    length = options.max_model_len or model.context_length
+    return Shape(
+        model,
+        layout,
+        np.dtype(dtype if options.dtype == "auto" else options.dtype),
+        integer(2, model.context_length)("max_model_len for this model", length),
+        options.max_num_seqs or slots,
+        options.max_num_batched_tokens or budget,
+    )
+
+
+def after_loading(model: Model, options: SizeOptions, machine: Machine, ranks: int = 1) -> Machine:
+    """What `machine` will read once so many ranks have loaded the weights, if those fit."""
+    dtype = shape_of(model, options, machine).dtype
+    weights, available = footprint.weights(model, dtype), machine.host_available
+    taken = machine.shared * ranks * max(weights - machine.device_reserved, 0)
+    for need, free, place in (weights, machine.device_memory, "device"), (taken, available, "host"):
+        if isinstance(free, int) and need > free:
+            needs = f"the weights need {readable(need)} in {dtype}"
+            raise InputError(f"{needs}, but only {readable(free)} of {place} memory is free")
+    return dataclasses.replace(
+        machine,
+        host_available=available - taken if isinstance(available, int) else available,
+        device_reserved=max(machine.device_reserved - weights, 0),
+    )
+
+
+def _decide(shape: Shape, options: SizeOptions, machines: Sequence[Machine]) -> tuple[Quotas, int]:
+    """The quotas and the transfer buffer, which depends on them, and so is sized from a draft."""
+    needs, weights = _needs(shape, options), footprint.weights(shape.model, shape.dtype)
+    transfer = _transfer_bytes(shape, quotas.decide(machines, needs, weights))
+    needs = needs._replace(on_device=needs.on_device + transfer)
+    quotas.check_arena(machines, needs, weights)
+    quotas.check_tier(machines, needs, weights)
+    return quotas.decide(machines, needs, weights), transfer
+
+
+def _needs(shape: Shape, options: SizeOptions) -> Needs:
+    layout, unit_bytes = shape.layout, shape.layout.unit_bytes(shape.dtype)
+    one_request = capacity.units_for(layout, shape.length, shape.budget) * unit_bytes
+    unit_upkeep = sum(layout.pages_per_unit) * footprint.page_upkeep(layout.page_size)
+    return Needs(
+        kv_cache_memory_bytes=quotas.as_size(options.kv_cache_memory_bytes),
+        host_cache_bytes=quotas.as_size(options.host_cache_bytes),
+        on_device=footprint.state(shape) + footprint.scratch(shape),
+        on_host=footprint.scheduler(shape, pages=0) + footprint.COMPILATION_BYTES,
+        upkeep=ceil_div(PARTS * unit_upkeep, unit_bytes),
+        one_request=one_request,
+        all_requests=shape.slots * one_request,
+    )
+
+
+def _host_pages(shape: Shape, decided: Quotas) -> int:
+    size, region = decided.host_quota_bytes, decided.pinned_bytes
+    # The slack is for copies in flight and fragments, so that XLA never pins a second region.
+    usable = min(size, region - region // 16) if region else size
+    return usable // shape.layout.page_bytes(shape.dtype)
+
+
+def _transfer_bytes(shape: Shape, draft: Quotas) -> int:
+    page_bytes, host_pages = shape.layout.page_bytes(shape.dtype), _host_pages(shape, draft)
+    if not host_pages:
+        return 0
+    wanted = min(TRANSFER_BYTES, host_pages * page_bytes, draft.device_quota_bytes // 8)
+    return max(0 if draft.readings.on_cpu else wanted, 4 * page_bytes)
+
+
+def _length(shape: Shape, decided: Quotas, units: int, given: int | None) -> int:
+    fits = capacity.longest(shape.layout, units, shape.budget, shape.length)
+    quota = f"the KV cache ({readable(decided.device_quota_bytes)}, bound by {decided.bound_by})"
+    if fits < 2:
+        least = capacity.units_for(shape.layout, 2, shape.budget)
+        needed = least * shape.layout.unit_bytes(shape.dtype)
+        raise InputError(f"{quota} is too small: it needs {needed} bytes")
+    if given is not None and fits < given:
+        raise InputError(f"max_model_len is {given}, but {quota} holds {fits} tokens")
+    return fits
+
+
+def _requests(shape: Shape, units: int, given: int | None) -> dict[int, int]:
+    shorter = [x for x in SHORTER_LENGTHS if x < shape.length]
+    if given is not None:
+        shorter = [integer(1, shape.length)("request_length", given)]
+    lengths = shape.length, *shorter
+    return {x: capacity.requests(shape.layout, units, x, shape.budget) for x in lengths}
+
+
+def _uses(
+    shape: Shape, decided: Quotas, units: int, host_pages: int, transfer: int
+) -> tuple[dict[str, int], dict[str, int]]:
+    layout = shape.layout
+    # Any pool may come to own every unit, so the scheduler has room for that.
+    pages = units * sum(layout.pages_per_unit) + host_pages * len(layout.pools)
+    on_device = {
+        "weights": footprint.weights(shape.model, shape.dtype),
+        "state": footprint.state(shape),
+        "scratch": footprint.scratch(shape),
+        "transfer_buffer": transfer,
+        "arena": units * layout.unit_bytes(shape.dtype),
+    }
+    return on_device, {
+        "process": decided.readings.process_bytes,
+        "compilation": footprint.COMPILATION_BYTES,
+        "scheduler": footprint.scheduler(shape, pages),
+        "host_tier": decided.pinned_bytes or host_pages * layout.page_bytes(shape.dtype),
+    }
+
+
+def _peak(on_device: dict[str, int], on_host: dict[str, int], shared: bool) -> int:
+    starting = on_host["process"] + shared * on_device["weights"] + footprint.START_UP_BYTES
+    return max(starting, sum(on_host.values()) + shared * sum(on_device.values()))
