@@ -5,12 +5,14 @@ as MiB in JAX's int32. Every result is rounded down. A negative size is absent, 
 """
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Bool, Integer
 
-Size = Integer[Any, ""] | int
+Size = Integer[Any, ""]
+Flag = Bool[Any, ""]
 
 PARTS = 1024  # `Needs.upkeep` is a fraction of this.
 
@@ -24,8 +26,8 @@ class Readings(NamedTuple):
 
     host_available: Size
     local_ranks: Size = 1
-    on_cpu: Bool[Any, ""] | bool = False
-    integrated: Bool[Any, ""] | bool = False
+    on_cpu: Flag = False
+    integrated: Flag = False
     device_free: Size = UNKNOWN
     device_reserved: Size = 0  # The part of that which the allocator has taken from the host.
     memlock: Size = UNUSED
@@ -56,7 +58,7 @@ class HostLimits(NamedTuple):
     host_cache_bytes: Size
     device_quota: Size
     host_memory: Size
-    host_room: Size
+    host_room: Size  # Binds only where the engine's other needs take much of the other half.
     memlock: Size
     pinned_limit: Size
 
@@ -70,7 +72,7 @@ class Quota(NamedTuple):
     room_bound_by: Size
 
     @property
-    def fits(self) -> Bool[Any, ""]:
+    def fits(self) -> Flag:
         return (self.room < 0) | (self.size <= self.room)
 
 
@@ -81,7 +83,7 @@ class Plan(NamedTuple):
 
 def plan(readings: Readings, needs: Needs, gib: int) -> Plan:
     """One rank's quotas. `gib` is a GiB in the caller's unit."""
-    xp = readings.host_available.__array_namespace__()  # type: ignore[union-attr]
+    xp = readings.host_available.__array_namespace__()
     readings, needs = jax.tree.map(xp.asarray, (readings, needs))
     device = _device_quota(xp, readings, needs, gib)
     return Plan(device, _host_quota(xp, readings, needs, gib, device.size))
@@ -90,20 +92,20 @@ def plan(readings: Readings, needs: Needs, gib: int) -> Plan:
 def agree(plans: Plan) -> Plan:
     """Of plans stacked by rank, the smallest of each quota, with that rank's limits."""
 
-    def smallest(quotas: Any) -> Quota:
+    def smallest(quotas: Quota) -> Quota:
         return jax.tree.map(lambda column: column[quotas.size.argmin()], quotas)
 
     return Plan(smallest(plans.device), smallest(plans.host))
 
 
-def _device_quota(xp: Any, has: Any, needs: Any, gib: int) -> Quota:
+def _device_quota(xp: ModuleType, has: Readings, needs: Needs, gib: int) -> Quota:
     shared = has.on_cpu | has.integrated
-    on_device = _given(xp, has.device_free, has.device_free - needs.on_device)
+    on_device = _known(xp, has.device_free, has.device_free - needs.on_device)
     # A discrete GPU's arena costs the host only its upkeep.
     spare = has.host_available // has.local_ranks - needs.on_host
     spare += shared * (has.device_reserved - needs.on_device)
     cost = shared * PARTS + needs.upkeep
-    on_host = _given(xp, has.host_available, _part(xp, spare, PARTS, xp.maximum(cost, 1)))
+    on_host = _known(xp, has.host_available, _part(xp, spare, PARTS, xp.maximum(cost, 1)))
     on_host = xp.where(cost > 0, on_host, UNUSED)
 
     def modest(size: Size) -> Size:
@@ -112,49 +114,49 @@ def _device_quota(xp: Any, has: Any, needs: Any, gib: int) -> Quota:
     host_share = xp.where(has.on_cpu, on_host // 4, _part(xp, on_host, 9, 10))
     limits = DeviceLimits(
         kv_cache_memory_bytes=needs.kv_cache_memory_bytes,
-        device_memory=_given(xp, on_device, _part(xp, on_device, 9, 10)),
+        device_memory=_known(xp, on_device, _part(xp, on_device, 9, 10)),
         max_num_seqs=modest(needs.all_requests),
-        host_memory=_given(xp, on_host, host_share),
+        host_memory=_known(xp, on_host, host_share),
         cpu_default=modest(xp.maximum(gib // 2, needs.one_request)),
     )
     return _quota(xp, limits, device_memory=on_device, host_memory=on_host)
 
 
-def _host_quota(xp: Any, has: Any, needs: Any, gib: int, arena: Size) -> Quota:
+def _host_quota(xp: ModuleType, has: Readings, needs: Needs, gib: int, arena: Size) -> Quota:
     def left_beside(on_device: Size) -> Size:
         taken = (has.on_cpu | has.integrated) * xp.maximum(on_device - has.device_reserved, 0)
         return has.host_available // has.local_ranks - taken
 
     spare = left_beside(arena + needs.on_device) - needs.on_host
     spare -= _part(xp, arena, needs.upkeep, PARTS)
-    room = _given(xp, has.host_available, _part(xp, spare, PARTS, PARTS + needs.upkeep))
+    room = _known(xp, has.host_available, _part(xp, spare, PARTS, PARTS + needs.upkeep))
     # The common default of 8 MiB would leave a useless tier.
     memlock = xp.where((has.memlock >= 0) & (has.memlock < gib), UNDER_1_GIB, has.memlock)
     limits = HostLimits(
         host_cache_bytes=needs.host_cache_bytes,
         device_quota=arena,
-        host_memory=_given(xp, has.host_available, left_beside(arena) // 2),
-        host_room=room,
-        memlock=_given(xp, memlock, _part(xp, memlock, 4, 5)),
+        host_memory=_known(xp, has.host_available, left_beside(arena) // 2),
+        host_room=_known(xp, room, _part(xp, room, 9, 10)),
+        memlock=_known(xp, memlock, _part(xp, memlock, 4, 5)),
         pinned_limit=has.pinned_limit,
     )
     quota = _quota(xp, limits, host_room=room, memlock=memlock, pinned_limit=has.pinned_limit)
     return _pinned(xp, quota, ~has.on_cpu, explicit=needs.host_cache_bytes >= 0)
 
 
-def _pinned(xp: Any, quota: Quota, pinned: Any, explicit: Any) -> Quota:
+def _pinned(xp: ModuleType, quota: Quota, pinned: Flag, explicit: Flag) -> Quota:
     """XLA pins regions of a power of two: the one above an explicit size, or below a limit."""
 
-    def whole(size: Any) -> Size:
+    def whole(size: Size) -> Size:
         powers = 1 << xp.arange(xp.iinfo(size.dtype).bits - 1, dtype=size.dtype)
         return xp.where(powers <= size, powers, 0).max()
 
     region = whole(xp.where(explicit, 2 * quota.size - 1, quota.size))
-    room = xp.where(explicit & pinned, _given(xp, quota.room, whole(quota.room)), quota.room)
+    room = xp.where(explicit & pinned, _known(xp, quota.room, whole(quota.room)), quota.room)
     return quota._replace(allocated=xp.where(pinned, region, quota.size), room=room)
 
 
-def _quota(xp: Any, limits: DeviceLimits | HostLimits, **rooms: Size) -> Quota:
+def _quota(xp: ModuleType, limits: DeviceLimits | HostLimits, **rooms: Size) -> Quota:
     """The first limit is the explicit size, which overrides the rest. Else the least one binds."""
     explicit, *rest = limits
     rest = [xp.where((explicit >= 0) & (x >= 0), OVERRIDDEN, x) for x in rest]
@@ -164,18 +166,18 @@ def _quota(xp: Any, limits: DeviceLimits | HostLimits, **rooms: Size) -> Quota:
     return Quota(size, limits, bound_by, size, *room)
 
 
-def _least(xp: Any, sizes: Sequence[Size]) -> tuple[Size, Size]:
+def _least(xp: ModuleType, sizes: Sequence[Size]) -> tuple[Size, Size]:
     stacked = xp.stack(sizes)
     index = xp.argmin(xp.where(stacked < 0, xp.iinfo(stacked.dtype).max, stacked))
     return stacked[index], index
 
 
-def _given(xp: Any, reading: Size, size: Size) -> Size:
+def _known(xp: ModuleType, reading: Size, size: Size) -> Size:
     """`size`, or 0 if that is negative; but absent if the reading that it came from is."""
     return xp.where(reading < 0, reading, xp.maximum(size, 0))
 
 
-def _part(xp: Any, size: Any, above: Size, below: Size) -> Size:
+def _part(xp: ModuleType, size: Size, above: Size, below: Size) -> Size:
     """`size * above // below` of a size that is not negative. It saturates instead of wrapping."""
     whole, rest = xp.divmod(xp.maximum(size, 0), below)
     most = xp.iinfo(whole.dtype).max // 4 // xp.maximum(above, 1)

@@ -6,7 +6,6 @@ import math
 import numbers
 import pkgutil
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,19 +38,22 @@ def size(least: int) -> Check:
 
 
 def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float, ...]:
-    """A share of the arena for each pool, as a sequence or as text such as `0.8,0.2`."""
+    """Each pool's share of the arena, as a sequence or text such as `4,1`, scaled to sum 1."""
     shares = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(shares, str):
         with contextlib.suppress(ValueError):
             shares = [float(x) for x in shares.split(",")]
     shares = shares if isinstance(shares, list | tuple) else [shares]
-    in_range = all(_is_number(x) and 0 <= x <= sys.float_info.max for x in shares)
-    if not in_range or not 0 < sum(map(float, shares)) < math.inf:
+    total = math.nan
+    if all(_is_number(x) and x >= 0 for x in shares):
+        with contextlib.suppress(OverflowError):
+            total = math.fsum(shares)
+    if not 0 < total < math.inf:
         forms = "finite numbers that are not negative and have a positive sum, such as 0.8,0.2"
         raise InputError(f"{name} must be {forms}, not {show(value)}")
     if pools not in (None, len(shares)):
         raise InputError(f"{name} must have one number per pool, {pools} here, not {len(shares)}")
-    return tuple(map(float, shares))
+    return tuple(float(x) / total for x in shares)
 
 
 def _is_number(value: Any) -> bool:

@@ -36,7 +36,7 @@ def decide(machines: Sequence[Machine], needs: rules.Needs, weights: int = 0) ->
 def check_arena(machines: Sequence[Machine], needs: rules.Needs, weights: int) -> None:
     for machine in machines:
         if not (quota := _plan(machine, needs, weights).device).fits:
-            raise InputError(_too_large(quota))
+            raise InputError(_too_large(machine, quota))
 
 
 def check_tier(machines: Sequence[Machine], needs: rules.Needs, weights: int = 0) -> None:
@@ -85,14 +85,19 @@ def _explain(prefix: str, quota: rules.Quota) -> dict[str, Any]:
     }
 
 
-def _too_large(quota: rules.Quota) -> str:
-    names, room = quota.limits._fields, int(quota.room)
-    free = f"{room} bytes are free for it ({readable(room)}, bound by {names[quota.room_bound_by]})"
-    return f"{names[0]} is {readable(int(quota.size))}, but only {free}"
+def _too_large(machine: Machine, quota: rules.Quota) -> str:
+    name, cause = quota.limits._fields[0], quota.limits._fields[quota.room_bound_by]
+    free = f"{quota.room} bytes are free for it ({readable(int(quota.room))}, bound by {cause})"
+    shared = machine.local_ranks > 1 and cause.startswith("host")
+    ranks = f"; {machine.local_ranks} ranks share this host" if shared else ""
+    return f"{name} is {readable(int(quota.size))}, but only {free}{ranks}"
 
 
 def _no_room_for_tier(machine: Machine, plan: rules.Plan) -> str:
-    message, cause = _too_large(plan.host), plan.host.limits._fields[plan.host.room_bound_by]
+    message, cause = (
+        _too_large(machine, plan.host),
+        plan.host.limits._fields[plan.host.room_bound_by],
+    )
     if plan.host.allocated > plan.host.size:
         message += f"; it would pin {readable(int(plan.host.allocated))}, a power of two"
     if cause == "pinned_limit":
