@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 import pytest
 
 import fnllm
@@ -14,6 +15,33 @@ from tests.engines import greedy, prompt
 )
 def test_sizes(given, size):
     assert options.parse({"kv_cache_memory_bytes": given}).kv_cache_memory_bytes == size
+
+
+@pytest.mark.parametrize("name", ["kv_cache_memory_bytes", "host_cache_bytes"])
+@pytest.mark.parametrize("given", [-1, "-1GiB", "8GiBs", "", 0.5, float("nan"), True, 2**70])
+def test_bad_sizes(name, given):
+    with pytest.raises(InputError, match=f"^{name} must be a size such as 8GiB.*$"):
+        options.parse({name: given})
+
+
+@pytest.mark.parametrize("zero", [0, "0GiB"])
+def test_only_the_host_tier_can_be_empty(zero):
+    assert options.parse({"host_cache_bytes": zero}).host_cache_bytes == 0
+    with pytest.raises(InputError, match="from 1 B"):
+        options.parse({"kv_cache_memory_bytes": zero})
+
+
+@pytest.mark.parametrize("given", ["3, 1", [3, 1], (1.5, np.float32(0.5)), np.array([3, 1])])
+def test_ratios(given):
+    assert options.parse({"kv_pool_ratio": given}).kv_pool_ratio == (0.75, 0.25)
+
+
+@pytest.mark.parametrize(
+    "given", [[], [0, 0], [2, -1], "1,nan", "inf,1", [1e308, 1e308], "1;2", ["1"], [True], {1: 2}]
+)
+def test_bad_ratios(given):
+    with pytest.raises(InputError, match="ratio must be finite numbers"):
+        options.check_ratio("ratio", given)
 
 
 def test_other_spellings():
