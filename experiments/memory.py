@@ -21,22 +21,22 @@ ARENAS = flags.DEFINE_list("arenas", "default,256MiB,1GiB", "Values of kv_cache_
 TIER = flags.DEFINE_string("host_cache_bytes", None, "The host tier's size; 0 turns it off.")
 
 TOLERANCE = 0.1
-PROMPT_TOKENS = 128
 
 
 def fill(engine: fnllm.Engine) -> None:
-    """Samples and scores, and computes more distinct pages than the arena and the tier can keep."""
+    """Samples and scores, and makes more distinct pages than the arena and the tier can keep."""
     plan, rng = engine.sizing, np.random.default_rng(0)
-    tokens = (max(plan.pages) + plan.host_pages) * plan.page_size
-    first, *rest = rng.integers(100, 40_000, (tokens // PROMPT_TOKENS + 3, PROMPT_TOKENS)).tolist()
+    first, scored = rng.integers(100, 1000, (2, plan.max_num_batched_tokens)).tolist()
     greedy = fnllm.SamplingParams(max_tokens=1, temperature=0)
     engine.generate([first], greedy)
-    engine.generate(rest, greedy)
-    if engine.generate([first], greedy)[0].cached_tokens:
+    # These differ in their last token alone, so a whole new page costs a copy and one token.
+    stem, pages = scored[: plan.page_size - 1], max(plan.pages) + plan.host_pages
+    engine.generate([[*stem, last] for last in range(pages + plan.max_num_seqs)], greedy)
+    if engine.generate([first], greedy)[0].cached_tokens >= plan.page_size:
         raise RuntimeError("the first prompt is still cached, so memory was not filled")
-    sampled = fnllm.SamplingParams(max_tokens=4, top_p=0.9, seed=0, n=plan.max_num_seqs)
+    sampled = fnllm.SamplingParams(max_tokens=2, top_p=0.9, seed=0, n=plan.max_num_seqs)
     engine.generate([first[:4]], sampled)
-    engine.score(rest[:2])
+    engine.score([scored])
 
 
 def measure(model: str, arena: str | None, tier: str | None) -> tuple[int, int]:
