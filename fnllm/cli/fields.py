@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from absl import flags
@@ -23,9 +23,11 @@ def define_pair(values: flags.FlagValues, name: str, help: str) -> None:
     flags.DEFINE_flag(flag, values)
 
 
-def define(values: flags.FlagValues, options: type) -> None:
+def define(values: flags.FlagValues, options: type, only: Container[str] | None = None) -> None:
     """Flags default to None, which the dataclasses take for their own default."""
     for field in dataclasses.fields(options):
+        if only is not None and field.name not in only:
+            continue
         default = field.default
         help = field.metadata["help"] + (f" Default: {default}." if default else "")
         if field.metadata["check"] is boolean:
@@ -44,7 +46,7 @@ def read(values: flags.FlagValues, options: type) -> dict[str, Any]:
             return given
         return [_literal(x) for x in given] if isinstance(given, list) else _literal(given)
 
-    given = ((field, values[field.name].value) for field in dataclasses.fields(options))
+    given = ((x, values[x.name].value) for x in dataclasses.fields(options) if x.name in values)
     return {field.name: value(field, text) for field, text in given if text is not None}
 
 

@@ -13,7 +13,7 @@ from fnllm.engine.sequence import Sequence
 from fnllm.scheduler.decisions import Ledger, Reason
 
 KEPT = 10_000
-_NUMBERS = "pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens"
+_NUMBERS = "pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens", "in_flight"
 
 
 class Journal:

@@ -66,6 +66,7 @@ class Decision:
     reused: int = 0
     restored: int = 0
     tokens: int = 0
+    in_flight: int = 0
     steps: int = 1
     pages: tuple[int, ...] = ()  # Those evicted.
     moved: int = 0  # Pages of running requests, by a rebalance.

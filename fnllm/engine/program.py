@@ -1,7 +1,10 @@
 """A function compiled ahead of time for one device, so that no call can recompile it."""
 
+import concurrent.futures
+import contextlib
+import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -37,3 +40,11 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         return self.compile()(*args)
+
+
+def compile_all(programs: Iterable[Any]) -> None:
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        list(threads.map(lambda program: program.compile(), programs))
+    # glibc would keep the hundreds of MiB that the compiler's threads have freed.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)

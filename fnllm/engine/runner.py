@@ -12,6 +12,8 @@ from fnllm.device import state as device_state
 from fnllm.engine import host_programs, programs
 from fnllm.engine.host_tier import HostTier
 from fnllm.engine.packing import Packed
+from fnllm.engine.program import compile_all
+from fnllm.engine.sizing import Sizing
 from fnllm.errors import blame
 from fnllm.models.spec import Weights
 from fnllm.sampling.rules import is_plain
@@ -40,33 +42,27 @@ class Landed(NamedTuple):
 
 class Runner:
     def __init__(
-        self,
-        config: Config,
-        weights: Weights,
-        eos_ids: tuple[int, ...],
-        buffer_bytes: int,
-        pinned_bytes: int,
+        self, config: Config, weights: Weights, eos_ids: tuple[int, ...], sizing: Sizing
     ) -> None:
-        self.config, self._eos_ids = config, eos_ids
-        self.programs = programs.programs_for(config)
-        self.host = host_programs.host_programs_for(config.scheduler)
+        self.config, self.weights, self._eos_ids = config, weights, eos_ids
+        self.programs = run = programs.programs_for(config)
+        self.host = host = host_programs.host_programs_for(config.scheduler)
         if config.device.backend is Backend.PALLAS:
             with blame("the Pallas kernels cannot run this model (kernels=portable can)"):
-                self.programs.forward(self.programs.sizes[0]).compile()
-        self.weights = weights
-        self.device = self.programs.init(device_state.rope_tables(config.device, config.scheduler))
-        host, run = self.host, self.programs
+                run.forward(run.sizes[0]).compile()
+        # Pinning takes seconds, so it goes on meanwhile. The arena waits, or the peaks would add.
         with concurrent.futures.ThreadPoolExecutor() as threads:
-            tier = threads.submit(HostTier, run, buffer_bytes, pinned_bytes)
-            _compile([host.schedule, host.commit, host.receive, host.init, run.enrol, run.move])
+            tier = threads.submit(HostTier, run, sizing.transfer_buffer_bytes, sizing.pinned_bytes)
+            compile_all([host.schedule, host.commit, host.receive, host.init, run.enrol, run.move])
         self.control, self._tier = host.init(), tier.result()
+        self.device = run.init(device_state.rope_tables(config.device, config.scheduler))
         # By row: whether its request needs the whole sampler, and whether it is being scored.
         self._elaborate, self._scored = np.zeros((2, config.scheduler.rows), bool)
 
     def warm_up(self) -> None:
         run, sizes = self.programs, self.config.scheduler
         copying = [*run.read, *run.write] if sizes.host_pages else []
-        _compile([*run.every_size(), *copying, *([run.compact] if sizes.resized_pages else [])])
+        compile_all([*run.every_size(), *copying, *([run.compact] if sizes.resized_pages else [])])
 
     def enrol(self, new: list[Arrival]) -> None:
         sizes = self.config.scheduler
@@ -143,11 +139,6 @@ class Runner:
             self.device, sampled = sample(self.weights, self.device, last)
         sampled.words.copy_to_host_async()
         return Flight(packed, batch, sampled, scores)
-
-
-def _compile(wanted: list[Any]) -> None:
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        list(threads.map(lambda program: program.compile(), wanted))
 
 
 def _round_up(size: int, sizes: Sequence[int]) -> int:

@@ -39,7 +39,8 @@ def fill(
     if any(config.layout.windows):
         decisions, size = _within_windows(config, control, decisions, owed, size, undecided)
     reason = jnp.where(size > 0, int(Reason.CONTINUED), int(Reason.SHORT))
-    decisions = record(decisions, undecided, reason=reason)._replace(tokens=size)
+    decisions = record(decisions, undecided, reason=reason)
+    decisions = decisions._replace(tokens=size, in_flight=rows.planned - rows.computed)
 
     if config.burst > 1:
         steps, size = _burst(config, control, owed, ready, gap, size)

@@ -53,6 +53,7 @@ class Decisions(NamedTuple):
     reused: Int32[Array, " rows"]  # and those that were used.
     restored: Int32[Array, " rows"]  # Pages loaded from the host tier, in all pools.
     tokens: Int32[Array, " rows"]  # To compute in each step.
+    in_flight: Int32[Array, " rows"]  # Tokens in earlier plans that are not committed yet.
     steps: Int  # That the plan covers: 1, or a burst.
     evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `NOWHERE`.
     stored: Int32[Array, " pools"]  # How many pages were copied to the host tier.

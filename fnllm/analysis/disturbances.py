@@ -1,0 +1,161 @@
+"""What an engine can do to a request: how to bring each thing about, and to tell that it happened."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from fnllm.engine.engine import Engine
+from fnllm.engine.outputs import Completion, Decision
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.policies import max_utilization
+
+Requests = Sequence[Completion]  # The reference runs, which say what to ask for.
+Run = Callable[[Engine, Requests, str], list[Completion]]  # The text is a cache salt of its own.
+Count = Callable[[Sequence[Decision]], int]
+
+# A request of negative priority is an intruder. Once admitted, it claims pages for its whole length.
+POLICY = max_utilization()._replace(
+    reserve=lambda state, requests: jnp.where(
+        (requests.priority < 0) & (requests.computed > 0), requests.limit, requests.length
+    )
+)
+INTRUDERS = 7
+
+
+class Disturbance(NamedTuple):
+    name: str
+    run: Run
+    evidence: Mapping[str, Count]  # It happened if every count is above 0.
+    tier: bool = False
+    overlap: bool = False
+    pools: int = 1  # The fewest that a model must have.
+
+
+def _alone(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    return [out for x in requests for out in _together(engine, [x], salt)]
+
+
+def _together(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    _submit(engine, requests, salt)
+    return _in_order(list(_steps(engine)))
+
+
+def _again(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    outs = []
+    for x in requests:
+        _prefill(engine, [x.prompt_token_ids], salt)
+        outs += _together(engine, [x], salt)
+    return outs
+
+
+def _after_eviction(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    _prefill(engine, [x.prompt_token_ids for x in requests], salt)
+    _prefill(engine, [[i] * (engine.max_model_len - 1) for i in range(2)], f"{salt}, evicting")
+    return _together(engine, requests, salt)
+
+
+def _interrupted(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """Each request meets intruders once it has its first token."""
+    steps = []
+    for x in requests:
+        _submit(engine, [x], salt)
+        while engine.busy and not engine.step():
+            pass
+        params = SamplingParams(temperature=0, ignore_eos=True)
+        intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
+        steps += itertools.islice(_steps(engine), 3)  # In, computed, and with overlap committed.
+        for intruder in intruders:
+            engine.cancel(intruder)
+        steps += _steps(engine)
+    return _in_order(steps)
+
+
+def _rebalanced(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """After every step, another pool gets all that it can."""
+    first, steps = engine.kv_pool_ratio, []
+    _submit(engine, requests, salt)
+    for turn, step in enumerate(_steps(engine)):
+        steps.append(step)
+        if turn % 2:  # The other turns hand out what the rebalance's own step gave.
+            engine.rebalance([float(i == turn // 2 % len(first)) for i in range(len(first))])
+    engine.rebalance(first)
+    return _in_order(steps)
+
+
+def _scored(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    scores = engine.score([x.prompt_token_ids + x.token_ids for x in requests], progress=False)
+    return [
+        dataclasses.replace(x, logprobs=score[len(x.prompt_token_ids) - 1 :])
+        for x, score in zip(requests, scores, strict=True)
+    ]
+
+
+def _prefill(engine: Engine, prompts: list[list[int]], salt: str) -> None:
+    params = SamplingParams(max_tokens=1, temperature=0)
+    engine.generate(prompts, params, cache_salt=salt, progress=False)
+
+
+def _submit(engine: Engine, requests: Requests, salt: str) -> None:
+    for x in requests:
+        engine.submit(x.prompt_token_ids, x.params, request_id=x.prompt_index, cache_salt=salt)
+
+
+def _steps(engine: Engine) -> Iterator[list[Completion]]:
+    while engine.busy:
+        yield [x.completion for x in engine.step() if x.completion and _is_judged(x)]
+
+
+def _in_order(steps: list[list[Completion]]) -> list[Completion]:
+    return sorted(itertools.chain(*steps), key=lambda x: x.request_id)  # type: ignore[arg-type,return-value]
+
+
+def _is_judged(record: Any) -> bool:
+    """The others have the names that the engine makes up."""
+    return isinstance(record.request_id, int)
+
+
+def _sum(value: Callable[[Decision], int]) -> Count:
+    return lambda decisions: sum(value(x) for x in decisions if _is_judged(x))
+
+
+def _shared_steps(decisions: Sequence[Decision]) -> int:
+    steps = [x.step for x in decisions if x.tokens and _is_judged(x)]
+    return len({step for step, following in itertools.pairwise(steps) if step == following})
+
+
+def _resizes(decisions: Sequence[Decision]) -> int:
+    sizes = [x.free for x in decisions if x.reason == "resized" and x.pool == 0]
+    return sum(old != new for old, new in itertools.pairwise(sizes))
+
+
+_CHUNKS = {"further chunks": _sum(lambda x: x.reason == "continued" and x.tokens > 1)}
+_BURSTS = {"runs of bursts": _sum(lambda x: x.steps > 1)}
+_AHEAD = {"plans made ahead": _sum(lambda x: x.in_flight > 0)}
+_RESTORED = {"pages restored": _sum(lambda x: x.restored)}
+_SUSPENDED = {"suspensions": _sum(lambda x: x.reason == "suspended")} | _RESTORED
+_MOVED = {"changes of ratio": _resizes, "live pages moved": lambda xs: sum(x.moved for x in xs)}
+_MEMORY = [
+    Disturbance("host restore", _after_eviction, _RESTORED, tier=True),
+    Disturbance("suspension", _interrupted, _SUSPENDED, tier=True),
+    Disturbance("rebalance", _rebalanced, _MOVED, tier=True, pools=2),
+]
+DISTURBANCES = [
+    Disturbance("chunks and bursts", _alone, _CHUNKS | _BURSTS),
+    Disturbance("batching", _together, {"shared steps": _shared_steps}),
+    Disturbance("prefix hit", _again, {"tokens reused": _sum(lambda x: x.reused)}),
+    Disturbance(
+        "preemption", _interrupted, {"preemptions": _sum(lambda x: x.reason == "preempted")}
+    ),
+    Disturbance(
+        "scoring", _scored, {"sequences": lambda xs: sum(x.reason == "started" for x in xs)}
+    ),
+    *_MEMORY,
+    Disturbance("overlap", _together, _AHEAD, tier=True, overlap=True),
+    *(
+        x._replace(name=f"{x.name}, overlap", evidence={**x.evidence, **_AHEAD}, overlap=True)
+        for x in _MEMORY
+    ),
+]

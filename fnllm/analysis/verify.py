@@ -1,0 +1,143 @@
+"""Checks the promise of exactness for one model on this machine."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnllm import step
+from fnllm.analysis.compare import compare
+from fnllm.analysis.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
+from fnllm.arrays import ceil_div
+from fnllm.engine.engine import Engine
+from fnllm.engine.options import Options
+from fnllm.engine.outputs import Completion
+from fnllm.errors import InputError
+from fnllm.models import checkpoint, hub
+from fnllm.sampling.params import SamplingParams
+
+OPTIONS = (
+    "dtype",
+    "page_size",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kernels",
+    "load_format",
+)
+PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
+SAMPLED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Outcome:
+    disturbance: str
+    happened: bool = False
+    evidence: dict[str, int] = dataclasses.field(default_factory=dict)
+    verdict: str  # The kind of the first request that is not identical, or why there is none.
+    ok: bool | None  # None where this model's engine has no such thing.
+    differing: int = 0  # Requests.
+    request: int | None = None  # The first of them,
+    position: int | None = None  # and its first token whose bits differ.
+
+
+class Trial(NamedTuple):
+    """Requests, and the options of an engine that holds just two of the longest."""
+
+    prompts: list[list[int]]
+    params: list[SamplingParams]
+    alone: dict[str, Any]
+    disturbed: dict[str, Any]
+    host_cache_bytes: int
+
+
+def verify(
+    model: hub.ModelName, disturbances: Sequence[Disturbance] = DISTURBANCES, **options: Any
+) -> Iterator[Outcome]:
+    """Runs requests alone, and then under each disturbance. `options` are among `OPTIONS`."""
+    trial = design(model, options)
+    with Engine(model, **trial.alone) as engine:
+        references = engine.generate(trial.prompts, trial.params, progress=False)
+    for (tier, overlap), group in itertools.groupby(disturbances, lambda x: (x.tier, x.overlap)):
+        changes = {"host_cache_bytes": tier * trial.host_cache_bytes, "overlap": overlap}
+        with Engine(model, **trial.disturbed | changes) as engine:
+            yield from (_try(engine, references, x) for x in group)
+
+
+def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
+    given, spec = Options(**options), checkpoint.read_model(hub.find(model))
+    page, dtype = given.page_size or step.default_page_size(), checkpoint.resolve_dtype(given.dtype)
+    layout = step.layout_of(spec, page)
+    wanted = max(PAGES * page, *(x + 8 * page for x in layout.windows if x), 64)
+    length = given.max_model_len or min(wanted, spec.context_length)
+    if length < max(4 * page, 64):
+        raise InputError(
+            f"verify needs a max_model_len of 64 and of 4 pages of {page}, not {length}"
+        )
+    chunk = given.max_num_batched_tokens or max(min(4 * page, length // 4), 8)
+    new_tokens = max(page + 8, 24)
+
+    def arena(chunk: int, requests: int) -> dict[str, Any]:
+        units = layout.least_units(length, chunk)
+        size = requests * sum(units) * layout.unit_bytes(dtype)
+        return {
+            "max_num_batched_tokens": chunk,
+            "kv_cache_memory_bytes": size,
+            "kv_pool_ratio": units,
+        }
+
+    common = options | {
+        "max_model_len": length,
+        "host_cache_bytes": 0,
+        "enable_rebalancing": False,
+        "generation_config": "none",
+        "skip_tokenizer_init": True,
+    }
+    alone = {"max_num_seqs": 1, "enable_prefix_caching": False, "overlap": False}
+    disturbed = {"max_num_seqs": given.max_num_seqs or INTRUDERS + 1, "policy": POLICY}
+    prompts = _prompts(length - new_tokens, page, spec.vocab_size)
+    params = [
+        SamplingParams(max_tokens=new_tokens, ignore_eos=True, logprobs=2, seed=i, **how)
+        for i, how in zip(range(len(prompts)), itertools.cycle([{"temperature": 0}, SAMPLED]))
+    ]
+    return Trial(
+        prompts,
+        params,
+        alone=common | alone | arena(length, 1) | {"num_scheduler_steps": 1},
+        disturbed=common | disturbed | arena(chunk, 2) | {"num_scheduler_steps": 3},
+        host_cache_bytes=8 * ceil_div(length, page) * layout.page_bytes(dtype),
+    )
+
+
+def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:
+    """Random tokens, as bits need no meaning. The second parts from the first within a page."""
+    rng = np.random.default_rng(0)
+    lengths = longest, longest // 2 + 1, longest // 4, page, 1
+    prompts = [rng.integers(vocab, size=length).tolist() for length in lengths]
+    prompts[1][: longest // 4 + 3] = prompts[0][: longest // 4 + 3]
+    return prompts
+
+
+def _try(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
+    name = disturbance.name
+    if len(engine.kv_pool_ratio) < disturbance.pools:
+        return Outcome(disturbance=name, verdict="not applicable", ok=None)
+    engine.decisions.clear()
+    outs = disturbance.run(engine, references, name)
+    evidence = {
+        label: count(list(engine.decisions)) for label, count in disturbance.evidence.items()
+    }
+    happened, rows = all(evidence.values()), compare(references, outs, identical=True).rows
+    failed = [i for i, row in enumerate(rows) if not row.ok]
+    return Outcome(
+        disturbance=name,
+        happened=happened,
+        evidence=evidence,
+        verdict=rows[failed[0]].kind if failed else "identical" if happened else "untested",
+        ok=happened and not failed,
+        differing=len(failed),
+        request=failed[0] if failed else None,
+        position=rows[failed[0]].position if failed else None,
+    )
