@@ -25,9 +25,12 @@ def faithful_interpreter(monkeypatch):
     monkeypatch.setattr(np, "matmul", matmul)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def attention(q, arena, layer, tables, batch, backend):
-    plan = plan_attention(batch, tokens=len(q), heads=q.shape[1], arena=arena, backend=backend)
+@functools.partial(jax.jit, static_argnames=("backend", "window"))
+def attention(q, arena, layer, tables, batch, backend, window=None):
+    tokens, heads, _ = q.shape
+    plan = plan_attention(
+        batch, tokens=tokens, heads=heads, arena=arena, window=window, backend=backend
+    )
     return paged_attention(q, arena, layer, tables, plan, scale=q.shape[2] ** -0.5, backend=backend)
 
 
@@ -40,6 +43,7 @@ class Sequences:
     kv_heads: int = 1
     head_dim: int = 64
     page_size: int = 64
+    window: int | None = None
 
     def __post_init__(self):
         self.rng = np.random.default_rng(0)
@@ -61,6 +65,10 @@ class Sequences:
             page, slot = np.divmod(np.arange(first + size if size else 0), self.page_size)
             tables[row, page] = units[row, page]
             arena[units[row, page], LAYER, :, :, slot] = self.kv[row][: len(page)]
+            if size and self.window:
+                unseen = max(0, first + 1 - self.window)
+                arena[units[row, page[:unseen]], LAYER, :, :, slot[:unseen]] = np.nan
+                tables[row, : unseen // self.page_size] = units.size
         return arena, tables
 
     def attend(self, runs, backend, tokens=None, spare_pages=0):
@@ -71,7 +79,7 @@ class Sequences:
         arena, tables = self.pages(runs, spare_pages)
         arena = arena.view(storage_dtype(jnp.bfloat16, backend))
         batch = Ragged(*np.array(runs, np.int32).T)
-        out = attention(q, arena, np.int32(LAYER), tables, batch, backend)
+        out = attention(q, arena, np.int32(LAYER), tables, batch, backend, self.window)
         return np.split(np.asarray(out, np.float32), np.cumsum(batch.size))[:-1]
 
     def reference(self, row, first, size):
@@ -79,21 +87,24 @@ class Sequences:
         kv = self.kv[row][: first + size].astype(np.float64)
         k, v = np.repeat(kv, self.group, axis=2).transpose(1, 2, 0, 3)
         scores = q @ k.swapaxes(1, 2) / np.sqrt(self.head_dim)
-        scores[:, np.arange(first + size) > np.arange(first, first + size)[:, None]] = -np.inf
+        distance = np.arange(first, first + size)[:, None] - np.arange(first + size)
+        scores[:, (distance < 0) | (distance >= (self.window or np.inf))] = -np.inf
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return (weights @ v / weights.sum(axis=-1, keepdims=True)).swapaxes(0, 1)
 
     def check(self, runs, backend, **options):
-        for run, out in zip(runs, self.attend(runs, backend, **options), strict=True):
+        outs = self.attend(runs, backend, **options)
+        for run, out in zip(runs, outs, strict=True):
             if len(out):
                 expected = self.reference(*run)
                 error = np.linalg.norm(out - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
                 assert error.max() < 2**-7, run
+        return outs
 
 
-def planned(first, size, tokens):
+def planned(first, size, tokens, window=None):
     batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
-    tables = jax.jit(work.plan, static_argnums=(1, 2, 3))(batch, tokens, 32, 8)
+    tables = jax.jit(work.plan, static_argnums=(1, 2, 3, 4))(batch, tokens, 32, 8, window)
     items, merges = (np.asarray(table)[: table[0, -1], :-1].T for table in tables)
     return work.Items(*items), work.Merges(*merges)
 
@@ -159,11 +170,69 @@ def test_neighbours_and_shapes_do_not_change_bits(backend):
     assert np.isfinite(alone).all()
 
 
-def test_a_full_step_has_the_bits_of_its_runs_alone(backend):
+@pytest.mark.parametrize(
+    ("window", "group", "kv_heads", "head_dim", "page_size"),
+    [
+        (1, 1, 2, 64, 64),
+        (5, 7, 1, 64, 16),
+        (40, 2, 1, 128, 128),
+        (512, 4, 1, 256, 64),
+    ],
+)
+def test_a_window_matches_reference(backend, window, group, kv_heads, head_dim, page_size):
+    """The runs start a sequence, outgrow the window, and carry its start over a segment's edge."""
+    lengths = 3, window + 7, KV_SPLIT + window + 3, 700
+    sequences = Sequences(lengths, group, kv_heads, head_dim, page_size, window)
+    sequences.q = [q / 8 for q in sequences.q]  # A flat softmax shows one key too many or too few.
+    runs = [(0, 0, 3), (1, window - 1, 8), (3, 699, 1), (0, 900, 0), (2, lengths[2] - 19, 19)]
+    sequences.check(runs, backend, tokens=32)
+
+
+def test_a_window_beyond_the_sequence_changes_no_bit(backend):
+    run = 0, KV_SPLIT - 2, 5
+    full, windowed = (Sequences((KV_SPLIT + 3,), window=x) for x in (None, 2**31 - 1))
+    np.testing.assert_array_equal(windowed.attend([run], backend), full.attend([run], backend))
+
+
+@pytest.mark.parametrize(
+    ("window", "group", "head_dim", "page_size"),
+    [(13, 2, 128, 32), (512, 4, 256, 64)],
+)
+def test_chunks_do_not_change_bits_in_a_window(backend, window, group, head_dim, page_size):
+    """From the 12th token on, the window has left a segment that its block still visits."""
+    first, tokens = 2 * KV_SPLIT + window - 12, work.LONGEST_SPLIT_RUN + 1
+    sequences = Sequences((first + tokens,), group, 1, head_dim, page_size, window)
+    [whole] = sequences.attend([(0, first, tokens)], backend)
+    assert not planned([first], [tokens], tokens, window)[0].stride.any()
+    assert planned([first + 1], [18], tokens, window)[0].stride.all()
+    for skipped, size in [(1, 18), (10, 1), (11, 1)]:
+        [chunk] = sequences.attend([(0, first + skipped, size)], backend, tokens=tokens)
+        np.testing.assert_array_equal(chunk, whole[skipped : skipped + size])
+    assert np.isfinite(whole).all()
+
+
+def test_a_window_of_several_segments_among_neighbours(backend):
+    length = 4 * KV_SPLIT + 9
+    sequences = Sequences((length, 30), window=KV_SPLIT + 100)
+    run = 0, length - 1, 1
+    [alone] = sequences.check([run], backend)
+    among = sequences.attend([(1, 0, 21), run], backend, tokens=40, spare_pages=5)[1]
+    np.testing.assert_array_equal(among, alone)
+
+
+def test_an_empty_window_is_refused():
+    with pytest.raises(ValueError, match="at least the token itself"):
+        Sequences((1,), window=0).attend([(0, 0, 1)], Backend.PORTABLE)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "head_dim", "window"), [(4, 128, None), (4, 128, 1000), (1, 256, 512)]
+)
+def test_a_full_step_has_the_bits_of_its_runs_alone(backend, kv_heads, head_dim, window):
     if backend is not Backend.PALLAS:
         pytest.skip("fills a GPU, which takes too long on a CPU")
     lengths = (3000, 5000, *range(40, 2500, 41))
-    sequences = Sequences(lengths, kv_heads=4, head_dim=128)
+    sequences = Sequences(lengths, kv_heads=kv_heads, head_dim=head_dim, window=window)
     runs = [(0, 0, 3000), *((row, n - 1, 1) for row, n in enumerate(lengths) if row)]
     prompt, *decodes = sequences.attend(runs, backend, tokens=4096)
     expected = [*decodes[::12], prompt[1500:1501], prompt[2999:]]
@@ -191,19 +260,30 @@ def test_plan_splits_a_long_decode_but_no_prompt():
     assert (merges.token.tolist(), merges.segments.tolist()) == ([2 * KV_SPLIT], [17])
 
 
+def test_plan_follows_the_window_and_not_the_context():
+    size = [500, *[1] * 11]
+    near, far = (planned(at + 50 * np.arange(12), size, 1024, window=600) for at in (2**10, 2**20))
+    np.testing.assert_array_equal(far[0].stop - far[0].start, near[0].stop - near[0].start)
+    assert (far[0].stop - far[0].start < 600 + far[0].size).all()
+    np.testing.assert_array_equal(far[1], near[1])
+
+
+@pytest.mark.parametrize("window", [None, 600])
 @pytest.mark.parametrize("seed", range(8))
-def test_plan_gives_each_token_its_keys_once(seed):
+def test_plan_gives_each_token_its_keys_once(seed, window):
     rng = np.random.default_rng(seed)
     first, size = rng.lognormal(7, 2, 12).astype(int), rng.choice([0, 1, 1, 3, 40, 80], 12)
-    items, merges = planned(first, size, tokens=1024)
+    items, merges = planned(first, size, tokens=1024, window=window)
     ranges = [[] for _ in range(size.sum())]
     for item in map(work.Items._make, np.transpose(items)):
         for token_ranges in ranges[item.token : item.token + item.size]:
             token_ranges.append((item.start, item.stop))
     positions = np.concatenate([np.arange(n) + at for at, n in zip(first, size, strict=True)])
+    earliest = np.repeat(np.maximum(0, first + 1 - window) if window else 0 * first, size)
     for token, position in enumerate(positions):
         starts, stops = zip(*sorted(ranges[token]), strict=True)
-        assert starts == (0, *stops[:-1]) and stops[-1] > position
+        assert starts[1:] == stops[:-1] and stops[-1] > position
+        assert earliest[token] <= starts[0] <= (max(0, position + 1 - window) if window else 0)
         assert (token in merges.token) == (len(starts) > 1)
     slots = [
         merge.slot + segment * merge.stride
@@ -211,6 +291,13 @@ def test_plan_gives_each_token_its_keys_once(seed):
         for segment in range(merge.segments)
     ]
     assert len(set(slots)) == len(slots)
+    written = [
+        item.slot + place + segment * item.stride
+        for item in map(work.Items._make, np.transpose(items))
+        for place in range(item.size if item.stride else 0)
+        for segment in range(item.start // KV_SPLIT, -(-item.stop // KV_SPLIT))
+    ]
+    assert sorted(written) == sorted(slots)
 
 
 def test_plan_stops_splitting_when_the_scratch_is_full():
@@ -221,18 +308,22 @@ def test_plan_stops_splitting_when_the_scratch_is_full():
     assert np.bincount(items.row, items.stop - items.start).tolist() == [length] * 4
 
 
-def lower(tokens, heads, kv_heads, head_dim, page_size, dtype=jnp.bfloat16):
+def lower(tokens, heads, kv_heads, head_dim, page_size, dtype=jnp.bfloat16, window=None):
     q = jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype)
     arena = jax.ShapeDtypeStruct((7000, 32, 2, kv_heads, page_size, head_dim), dtype)
     batch = Ragged(*np.zeros((3, min(tokens, 256)), np.int32))
     tables = np.zeros((256, 512), np.int32)
-    traced = attention.trace(q, arena, np.int32(0), tables, batch, Backend.PALLAS)
+    traced = attention.trace(q, arena, np.int32(0), tables, batch, Backend.PALLAS, window)
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("shape", [(8192, 32, 8, 128, 64), (1, 9, 3, 64, 16), (64, 8, 1, 256, 128)])
 def test_lowers_for_cuda_to_two_launches(shape):
     assert lower(*shape).count("custom_call @mosaic_gpu") == 2
+
+
+def test_a_window_lowers_for_cuda_to_two_launches():
+    assert lower(2048, 4, 1, 256, 64, window=512).count("custom_call @mosaic_gpu") == 2
 
 
 @pytest.mark.parametrize(

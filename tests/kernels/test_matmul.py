@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Backend, gated_matmul, matmul
+from fnllm_kernels import Activation, Backend, gated_matmul, matmul
 from fnllm_kernels.matmul import kernel
 from fnllm_kernels.matmul.tiles import Tiles
 from tests.kernels.arrays import (
@@ -18,13 +18,15 @@ from tests.kernels.arrays import (
     spec,
 )
 
-KINDS = ["bfloat16", "float32", "gated"]
+GATES = {"gated": Activation.SILU, "gelu": Activation.GELU_TANH}
+KINDS = ["bfloat16", "float32", *GATES]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def run(kind, backend, x, weight, bias=None):
-    if kind == "gated":
-        return gated_matmul(x, weight, bias, live=jnp.int32(len(x)), backend=backend)
+    if kind in GATES:
+        live = jnp.int32(len(x))
+        return gated_matmul(x, weight, bias, activation=GATES[kind], live=live, backend=backend)
     return matmul(x, weight, bias, dtype=jnp.dtype(kind), backend=backend)
 
 
@@ -32,14 +34,18 @@ def reference(kind, x, weight, bias):
     product = x.astype(np.float64) @ weight.astype(np.float64).T
     if bias is not None:
         product += bias.astype(np.float64)
-    if kind != "gated":
-        return product
-    gate, up = np.split(product, 2, axis=1)
+    return activate(kind, product) if kind in GATES else product
+
+
+def activate(kind, product):
+    gate, up = np.split(np.asarray(product, np.float64), 2, axis=1)
+    if kind == "gelu":
+        return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
     return gate / (1 + np.exp(-gate)) * up
 
 
 def weights(kind, outputs, inputs):
-    rows = 2 * outputs if kind == "gated" else outputs
+    rows = 2 * outputs if kind in GATES else outputs
     return normal(1, rows, inputs, scale=inputs**-0.5), normal(2, rows)
 
 
@@ -93,12 +99,23 @@ def test_any_tiles_give_the_same_product(backend, tiles):
         assert_same_bits(out, run("float32", backend, x, weight, bias))
 
 
-def test_extreme_gates_saturate(backend):
+def test_gelu_at_gemmas_size(backend):
+    if backend is not Backend.PALLAS:
+        pytest.skip("takes too long on a CPU")
+    x, (weight, _) = normal(0, 2048, 1152), weights("gelu", 6912, 1152)
+    whole = np.asarray(run("gelu", backend, x, weight))
+    assert_rounds_from(whole[-8:], activate("gelu", run("float32", backend, x[-8:], weight)))
+    for tokens in 8, 256:
+        assert_same_bits(run("gelu", backend, x[-tokens:], weight), whole[-tokens:])
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_extreme_gates_saturate(backend, kind):
     x = np.zeros((8, 64), jnp.bfloat16)
     x[:2, 0], x[:2, 1] = (-1024, 1024), 1
     weight = np.zeros((128, 64), jnp.bfloat16)
     weight[:64, 0] = weight[64:, 1] = 1
-    out = np.asarray(run("gated", backend, x, weight), np.float32)
+    out = np.asarray(run(kind, backend, x, weight), np.float32)
     np.testing.assert_array_equal(out[:2], np.repeat([[0], [1024]], 64, axis=1))
 
 
@@ -117,6 +134,14 @@ def test_extreme_gates_saturate(backend):
 def test_lowers_to_one_kernel(kind, rows, inputs, tokens):
     shapes = (tokens, inputs), (rows, inputs), (rows,)
     specs = [spec(jnp.bfloat16, *shape) for shape in shapes]
+    assert_one_kernel(lower_for_cuda(functools.partial(run, kind, Backend.PALLAS), *specs))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "tokens"), [("gelu", 2 * 6912, 2048), ("float32", 262144, 8)]
+)
+def test_lowers_at_gemmas_size(kind, rows, tokens):
+    specs = spec(jnp.bfloat16, tokens, 1152), spec(jnp.bfloat16, rows, 1152)
     assert_one_kernel(lower_for_cuda(functools.partial(run, kind, Backend.PALLAS), *specs))
 
 

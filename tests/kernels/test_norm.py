@@ -19,10 +19,19 @@ from tests.kernels.arrays import (
 EPS = 1e-5
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def run(backend, residual, update, scale):
+@functools.partial(jax.jit, static_argnums=0, static_argnames="offset")
+def run(backend, residual, update, scale, update_scale=None, offset=0.0):
     live = jnp.int32(len(residual))
-    return add_rms_norm(residual, update, scale, eps=EPS, live=live, backend=backend)
+    return add_rms_norm(
+        residual,
+        update,
+        scale,
+        update_scale,
+        eps=EPS,
+        scale_offset=offset,
+        live=live,
+        backend=backend,
+    )
 
 
 def inputs(tokens, width, size=1.0):
@@ -41,13 +50,31 @@ def test_matches_float64(backend, width, size):
     assert_rounds_from(normed, exact)
 
 
-@pytest.mark.parametrize("width", [576, 4096])
-def test_a_row_ignores_the_batch_and_its_place_in_it(backend, width):
+@pytest.mark.parametrize("width", [64, 1152, 2560])
+def test_a_normed_update_and_scales_around_one(backend, width):
+    def norm(x, scale):
+        x, gain = x.astype(np.float64), 1 + scale.astype(np.float64)
+        return x * gain / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + EPS)
+
+    residual, update, scale = inputs(3, width)
+    update[0], update[1] = 0, update[1] * 64
+    update_scale = normal(3, width, scale=2**-10)  # Lost if 1 were added to it in bfloat16.
+    total, normed = run(backend, residual, update, scale, update_scale, offset=1.0)
+    exact = residual + norm(update, update_scale)
+    assert_same_bits(total[0], residual[0])
+    assert_rounds_from(total, exact)
+    assert_rounds_from(normed, norm(exact, scale))
+
+
+@pytest.mark.parametrize(("width", "gemma"), [(576, False), (4096, False), (1152, True)])
+def test_a_row_ignores_the_batch_and_its_place_in_it(backend, width, gemma):
     *rows, scale = inputs(1, width)
-    _, alone = run(backend, *rows, scale)
+    options = {"update_scale": normal(3, width), "offset": 1.0} if gemma else {}
+    alone = run(backend, *rows, scale, **options)
     for place, tokens in (5, 8), (18, 19):
-        _, normed = run(backend, *[among_nans(row, place, tokens) for row in rows], scale)
-        assert_same_bits(normed[place], alone[0])
+        among = run(backend, *[among_nans(row, place, tokens) for row in rows], scale, **options)
+        for actual, expected in zip(among, alone, strict=True):
+            assert_same_bits(actual[place], expected[0])
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 576), (8, 896), (256, 1024), (8192, 4096)])
@@ -55,6 +82,12 @@ def test_lowers_to_one_kernel(tokens, width):
     rows = spec(jnp.float32, tokens, width), spec(jnp.bfloat16, tokens, width)
     pallas = functools.partial(run, Backend.PALLAS)
     assert_one_kernel(lower_for_cuda(pallas, *rows, spec(jnp.bfloat16, width)))
+
+
+def test_two_norms_lower_to_one_kernel():
+    rows = spec(jnp.float32, 8, 1152), spec(jnp.bfloat16, 8, 1152)
+    pallas = functools.partial(run, Backend.PALLAS, offset=1.0)
+    assert_one_kernel(lower_for_cuda(pallas, *rows, *[spec(jnp.bfloat16, 1152)] * 2))
 
 
 def test_pallas_refuses_what_it_cannot_run():
@@ -65,5 +98,7 @@ def test_pallas_refuses_what_it_cannot_run():
         run(Backend.PALLAS, update, update, scale)
     with pytest.raises(ValueError, match="one width"):
         run(Backend.PALLAS, residual, update, scale[:64])
+    with pytest.raises(ValueError, match="one width"):
+        run(Backend.PALLAS, residual, update, scale, scale[:64])
     with pytest.raises(ValueError, match="multiple of 64"):
         run(Backend.PALLAS, *inputs(2, 96))

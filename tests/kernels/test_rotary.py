@@ -19,19 +19,20 @@ EPS = 1e-6
 UNITS, LAYERS, LAYER = 3, 2, 1
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="arena")
-def step(backend, qkv, qk_scale, cos_sin, arena, layer, unit, offset, live):
-    return rotate_and_store(
-        qkv, qk_scale, cos_sin, arena, layer, unit, offset, eps=EPS, live=live, backend=backend
-    )
+@functools.partial(
+    jax.jit, static_argnums=0, static_argnames="scale_offset", donate_argnames="arena"
+)
+def step(backend, qkv, qk_scale, cos_sin, arena, layer, unit, offset, live, scale_offset=0.0):
+    args = qkv, qk_scale, cos_sin, arena, layer, unit, offset
+    return rotate_and_store(*args, eps=EPS, scale_offset=scale_offset, live=live, backend=backend)
 
 
-def run(backend, qkv, qk_scale, angles, arena, slots, live):
+def run(backend, qkv, qk_scale, angles, arena, slots, live, **options):
     """Returns the queries and the new arena, both as bfloat16."""
     cos_sin = np.stack([np.cos(angles), np.sin(angles)], axis=1)
     stored = jnp.array(arena.view(storage_dtype(arena.dtype, backend)))
     unit, offset = np.divmod(np.asarray(slots, np.int32), arena.shape[4])
-    q, stored = step(backend, qkv, qk_scale, cos_sin, stored, LAYER, unit, offset, live)
+    q, stored = step(backend, qkv, qk_scale, cos_sin, stored, LAYER, unit, offset, live, **options)
     return np.asarray(q), np.asarray(stored).view(arena.dtype)
 
 
@@ -73,6 +74,15 @@ def test_matches_float64_and_writes_only_live_slots(
     assert_same_bits(new[written][:, 1], v)
     arena[written] = new[written]
     assert_same_bits(new, arena)
+
+
+def test_scales_around_one_keep_their_precision(backend):
+    qkv, qk_scale, angles, arena = inputs(2, 4, 1, 256)
+    qk_scale /= 64
+    queries, new = run(backend, qkv, qk_scale, angles, arena, [0, 1], 2, scale_offset=1.0)
+    q_scale, k_scale = 1 + qk_scale.astype(np.float64)
+    assert_rounds_from(queries, reference(qkv[:, :4], q_scale, angles))
+    assert_rounds_from(new[0, LAYER, 0, 0, :2], reference(qkv[:, 4:5], k_scale, angles)[:, 0])
 
 
 def test_a_unit_past_the_arena_stores_nothing(backend):

@@ -7,17 +7,24 @@ import pytest
 from safetensors.numpy import save_file
 
 import fnllm
+from fnllm.models import checkpoint, spec
 from tests import checkpoints
-from tests.checkpoints import CONFIG, VOCAB
+from tests.checkpoints import CONFIG, GEMMA, VOCAB
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 def assert_same(folder, other):
     (model, weights), (expected_model, expected) = fnllm.load(folder), fnllm.load(other)
     assert model == expected_model
     jax.tree.map(np.testing.assert_array_equal, weights, expected)
+
+
+def described(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return checkpoint.read_model(folder)
 
 
 def shard(folder):
@@ -83,6 +90,50 @@ def test_other_ways_to_give_rope(tiny, tmp_path, rope):
     assert_same(tmp_path, tiny)
 
 
+@pytest.mark.parametrize(
+    ("config", "windows"),
+    [
+        (GEMMA, [40, 40, None]),
+        (GEMMA | {"layer_types": [FULL, SLIDING, FULL]}, [None, 40, None]),
+        ({"model_type": "mistral"}, [7, 7, 7]),
+        ({"model_type": "mistral", "sliding_window": None}, [None] * 3),
+        ({"model_type": "mistral", "layer_types": [FULL, SLIDING, FULL]}, [None, 7, None]),
+        ({"model_type": "llama"}, [None] * 3),
+        ({"use_sliding_window": True, "max_window_layers": 1}, [None, 7, 7]),
+        ({"use_sliding_window": False, "max_window_layers": 1}, [None] * 3),
+    ],
+)
+def test_which_layers_have_a_window(tmp_path, config, windows):
+    model = described(tmp_path, CONFIG | {"sliding_window": 7} | config)
+    assert [layer.mixer.window for layer in model.layers] == windows
+
+
+@pytest.mark.parametrize("named", [{"model_type": "gemma3_text"}, {}])
+def test_a_sparse_gemma_config_gets_the_familys_defaults(tmp_path, named):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    text |= {"sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    model = described(tmp_path, {"model_type": "gemma3", "text_config": text | named})
+    assert (model.vocab_size, model.context_length, model.tied_head) == (262208, 131072, True)
+    assert [i for i, x in enumerate(model.layers) if not x.mixer.window] == [5, 11, 17, 23, 29]
+    local, whole = model.layers[0].mixer, model.layers[5].mixer
+    assert (local.heads, local.kv_heads, local.head_dim, local.score_scale) == (8, 4, 256, 1 / 16)
+    assert local.rope.frequencies[64] == pytest.approx(1e4**-0.5)
+    assert whole.rope.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
+
+
+def test_gemmas_norms_are_kept_as_stored(tmp_path):
+    _, weights = fnllm.load(checkpoints.write(tmp_path, model_type="gemma3_text"), "bfloat16")
+    stored = checkpoints.tensors("gemma3_text")["model.layers.1.post_attention_layernorm.weight"]
+    loaded = weights["layers"][1]["mixer_post_norm"]
+    np.testing.assert_array_equal(loaded, stored.astype(ml_dtypes.bfloat16))
+
+
+def test_gemmas_random_norms_have_gains_near_one(tmp_path):
+    model = described(tmp_path, GEMMA)
+    gains = spec.random_weights(model, np.float32)["final_norm"] + model.norm_offset
+    assert 0.2 < np.abs(gains - 1).max() <= 0.25
+
+
 def test_a_config_saved_on_windows(tiny, tmp_path):
     text = json.dumps(CONFIG, indent=2).replace("\n", "\r\n")
     (checkpoints.write(tmp_path) / "config.json").write_bytes(text.encode("utf-8-sig"))
@@ -99,7 +150,17 @@ def test_a_config_saved_on_windows(tiny, tmp_path):
         ({"rope_theta": 0.0}, {}, "rope_theta must be"),
         ({"rms_norm_eps": -1.0}, {}, "rms_norm_eps must be"),
         ({"hidden_act": "gelu"}, {}, "hidden_act"),
-        ({"use_sliding_window": True, "max_window_layers": 1}, {}, "sliding_attention"),
+        ({"layer_types": [SLIDING] * 3}, {}, "has no sliding_window"),
+        ({"layer_types": ["chunked_attention"] * 3}, {}, "'chunked_attention' are not"),
+        ({"layer_types": [FULL] * 2}, {}, "num_hidden_layers"),
+        (GEMMA | {"sliding_window": 0}, {}, "sliding_window must be"),
+        (GEMMA | {"query_pre_attn_scalar": 0}, {}, "query_pre_attn_scalar must be"),
+        (GEMMA | {"rms_norm_eps": 0.0}, {}, "rms_norm_eps must be"),
+        (GEMMA | {"hidden_activation": "gelu"}, {}, "hidden_activation must be"),
+        (GEMMA | {"attn_logit_softcapping": 50.0}, {}, "soft-capping is not supported"),
+        (GEMMA | {"final_logit_softcapping": 30.0}, {}, "soft-capping is not supported"),
+        (GEMMA | {"use_bidirectional_attention": True}, {}, "bidirectional attention is not"),
+        (GEMMA, {}, "no tensor layers.0.pre_feedforward_layernorm"),
         ({"num_hidden_layers": 2}, {}, "no place for tensor model.layers.2"),
         ({"num_hidden_layers": 0}, {}, "num_hidden_layers"),
         ({"vocab_size": 299}, {}, r"shape \(300, 64\), but config.json implies \(299, 64\)"),
