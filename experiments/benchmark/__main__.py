@@ -14,7 +14,7 @@ import numpy as np
 from absl import app, flags
 
 from experiments import shapes
-from experiments.benchmark import attention, decode, scheduler
+from experiments.benchmark import attention, decode, pools, scheduler, tier
 
 Table = Iterator[tuple[Any, ...]]
 DECODES = {"Llama-3.1-8B": [(1, 512), (64, 2048)], "Qwen3-0.6B": [(1, 512), (256, 1024)]}
@@ -72,6 +72,8 @@ def scheduler_table() -> Table:
             sizes = {"pages": 100_000, "max_model_len": 4096, "steps": 1024}
             ms = scheduler.step_times(device, **sizes, per_call=per_call)
             yield f"{device.device_kind}, {name}", ms.mean(), np.median(ms), ms.max()
+    ms = scheduler.step_times(jax.devices("cpu")[0], **sizes, per_call=1, host_pages=100_000)
+    yield "cpu, a call per step, with a host tier as large", ms.mean(), np.median(ms), ms.max()
 
 
 def scaling_table() -> Table:
@@ -87,6 +89,21 @@ def scaling_table() -> Table:
             ms = decode.step_ms(engine, batch, context)
         first = first or ms
         yield name, ms, ms / first
+
+
+def rebalancing_table() -> Table:
+    yield "window pool's share", "at the end", "output tokens/s", "speed"
+    first = None
+    for name, share, rate in pools.arms():
+        first = first or rate
+        yield name, share, rate, rate / first
+
+
+def restore_table() -> Table:
+    times = tier.first_token_ms()
+    yield "the prefix is", "first token, ms", "speed"
+    for name, ms in times.items():
+        yield name, ms, times["recomputed, with no tier"] / ms
 
 
 def cpu_table() -> Table:
@@ -114,13 +131,16 @@ TABLES = {
         cpu_table,
         scheduler_table,
         scaling_table,
+        rebalancing_table,
+        restore_table,
     )
 }
 PARTS = flags.DEFINE_multi_enum("part", None, list(TABLES), "A table to make; repeat for several.")
 
 
 def main(_: list[str]) -> None:
-    own = ["start", "cpu"] if jax.default_backend() == "cpu" else ["decode", "attention"]
+    on_gpu = ["decode", "attention", "rebalancing", "restore"]
+    own = ["start", "cpu"] if jax.default_backend() == "cpu" else on_gpu
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for part in PARTS.value or [*own, "scheduler", "scaling"]:
         rows = TABLES[part]()

@@ -62,11 +62,11 @@ SHAPES = {
 
 
 def measure_fnllm(shape: Shape) -> Figures:
-    tables = jnp.asarray(shape.tables())
+    tables = jnp.asarray(shape.tables()) * LAYERS
     q_key, kv_key = jax.random.split(jax.random.key(0))
     qs = [jax.random.normal(key, shape.q, jnp.bfloat16) for key in jax.random.split(q_key, LAYERS)]
-    pages = jax.random.normal(kv_key, (tables.size, 1, *shape.page), jnp.bfloat16)
-    arena = jnp.broadcast_to(pages, (tables.size, LAYERS, *shape.page))
+    pages = jax.random.normal(kv_key, (tables.size, *shape.page), jnp.bfloat16)
+    arena = jnp.repeat(pages, LAYERS, axis=0)
     size = jnp.full(shape.sequences, shape.queries)
     batch = Ragged(jnp.arange(shape.sequences), shape.context - size, size)
     work = jax.jit(plan_attention, static_argnames=("tokens", "heads", "backend"))(

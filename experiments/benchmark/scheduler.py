@@ -24,12 +24,13 @@ PAGE_SIZE = 16
 
 
 def step_times(
-    device: Any, *, pages: int, max_model_len: int, steps: int, per_call: int
+    device: Any, *, pages: int, max_model_len: int, steps: int, per_call: int, host_pages: int = 0
 ) -> np.ndarray:
     """Milliseconds a step in each call of a `lax.scan` over `per_call` steps, with no model."""
     config = SchedulerConfig(
         pages=(pages,),
         layout=Layout(((0,),), 1, 1, PAGE_SIZE),
+        host_pages=host_pages,
         max_model_len=max_model_len,
         rows=RUNNING + RUNNING // 4,
         slots=RUNNING,

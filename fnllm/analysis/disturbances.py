@@ -1,4 +1,4 @@
-"""What an engine can do to a request: how to bring each thing about, and to tell that it happened."""
+"""What an engine can do to a request: how to bring each about, and to tell that it happened."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,7 @@ Requests = Sequence[Completion]  # The reference runs, which say what to ask for
 Run = Callable[[Engine, Requests, str], list[Completion]]  # The text is a cache salt of its own.
 Count = Callable[[Sequence[Decision]], int]
 
-# A request of negative priority is an intruder. Once admitted, it claims pages for its whole length.
+# A request of negative priority is an intruder: once running, it claims pages for all its length.
 POLICY = max_utilization()._replace(
     reserve=lambda state, requests: jnp.where(
         (requests.priority < 0) & (requests.computed > 0), requests.limit, requests.length

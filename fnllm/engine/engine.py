@@ -181,7 +181,7 @@ class Engine:
         return tuple(x / sum(sheets) for x in sheets)
 
     def rebalance(self, ratio: abc.Sequence[float]) -> tuple[float, ...]:
-        """Shares the arena among its pools as near to `ratio` as promises allow. Returns the result.
+        """Shares the arena among its pools as near to `ratio` as promises allow, and says how.
 
         It takes a step or more, in which running requests go on; `step` returns what they gave.
         """

@@ -60,7 +60,7 @@ def _within_windows(
     size: Int32[Array, " rows"],
     undecided: Bool[Array, " rows"],
 ) -> tuple[Decisions, Int32[Array, " rows"]]:
-    """A window gives its pages back at commit, so a chunk behind one in flight needs spare pages."""
+    """A window gives pages back at commit, so a chunk behind one in flight needs spare ones."""
     planned, page = control.rows.planned, config.page_size
     end = ceil_div(planned, page)
     promised = (end + owed.min(axis=0)) * page - planned

@@ -58,17 +58,17 @@ class Sequences:
     def pages(self, runs, spare_pages):
         """An arena in random order that holds NaN wherever the runs have no business."""
         width = -(-max(self.lengths) // self.page_size) + spare_pages
-        units = self.rng.permutation(len(self.lengths) * width).reshape(-1, width)
-        shape = units.size + 1, LAYERS, 2, self.kv_heads, self.page_size, self.head_dim
-        arena, tables = np.full(shape, np.nan, jnp.bfloat16), np.full(units.shape, -1, np.int32)
+        sheets = LAYERS * self.rng.permutation(len(self.lengths) * width).reshape(-1, width)
+        shape = (sheets.size + 1) * LAYERS, 2, self.kv_heads, self.page_size, self.head_dim
+        arena, tables = np.full(shape, np.nan, jnp.bfloat16), np.full(sheets.shape, -1, np.int32)
         for row, first, size in runs:
             page, slot = np.divmod(np.arange(first + size if size else 0), self.page_size)
-            tables[row, page] = units[row, page]
-            arena[units[row, page], LAYER, :, :, slot] = self.kv[row][: len(page)]
+            tables[row, page] = sheets[row, page]
+            arena[sheets[row, page] + LAYER, :, :, slot] = self.kv[row][: len(page)]
             if size and self.window:
                 unseen = max(0, first + 1 - self.window)
-                arena[units[row, page[:unseen]], LAYER, :, :, slot[:unseen]] = np.nan
-                tables[row, : unseen // self.page_size] = units.size
+                arena[sheets[row, page[:unseen]] + LAYER, :, :, slot[:unseen]] = np.nan
+                tables[row, : unseen // self.page_size] = sheets.size * LAYERS
         return arena, tables
 
     def attend(self, runs, backend, tokens=None, spare_pages=0):
@@ -241,13 +241,13 @@ def test_a_full_step_has_the_bits_of_its_runs_alone(backend, kv_heads, head_dim,
     assert np.isfinite(prompt).all()
 
 
-def test_units_beyond_32_bit_offsets(backend):
+def test_sheets_beyond_32_bit_offsets(backend):
     if backend is not Backend.PALLAS:
         pytest.skip("takes 9 GB")
     sequences, run = Sequences((200,), kv_heads=8, head_dim=128), (0, 199, 1)
     arena, tables = sequences.pages([run], spare_pages=0)
     skipped = 2**32 // arena[0].size
-    arena = jnp.pad(arena, [(skipped, 0)] + [(0, 0)] * 5)
+    arena = jnp.pad(arena, [(skipped, 0)] + [(0, 0)] * 4)
     batch = Ragged(*np.array([run], np.int32).T)
     out = attention(sequences.q[0][-1:], arena, np.int32(LAYER), tables + skipped, batch, backend)
     np.testing.assert_array_equal(np.asarray(out, np.float32), sequences.attend([run], backend)[0])
@@ -310,7 +310,7 @@ def test_plan_stops_splitting_when_the_scratch_is_full():
 
 def lower(tokens, heads, kv_heads, head_dim, page_size, dtype=jnp.bfloat16, window=None):
     q = jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype)
-    arena = jax.ShapeDtypeStruct((7000, 32, 2, kv_heads, page_size, head_dim), dtype)
+    arena = jax.ShapeDtypeStruct((7000 * 32, 2, kv_heads, page_size, head_dim), dtype)
     batch = Ragged(*np.zeros((3, min(tokens, 256)), np.int32))
     tables = np.zeros((256, 512), np.int32)
     traced = attention.trace(q, arena, np.int32(0), tables, batch, Backend.PALLAS, window)

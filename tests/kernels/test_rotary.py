@@ -16,14 +16,14 @@ from tests.kernels.arrays import (
 )
 
 EPS = 1e-6
-UNITS, LAYERS, LAYER = 3, 2, 1
+PAGES, LAYERS, LAYER = 3, 2, 1
 
 
 @functools.partial(
     jax.jit, static_argnums=0, static_argnames="scale_offset", donate_argnames="arena"
 )
-def step(backend, qkv, qk_scale, cos_sin, arena, layer, unit, offset, live, scale_offset=0.0):
-    args = qkv, qk_scale, cos_sin, arena, layer, unit, offset
+def step(backend, qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live, scale_offset=0.0):
+    args = qkv, qk_scale, cos_sin, arena, layer, sheet, offset
     return rotate_and_store(*args, eps=EPS, scale_offset=scale_offset, live=live, backend=backend)
 
 
@@ -31,8 +31,9 @@ def run(backend, qkv, qk_scale, angles, arena, slots, live, **options):
     """Returns the queries and the new arena, both as bfloat16."""
     cos_sin = np.stack([np.cos(angles), np.sin(angles)], axis=1)
     stored = jnp.array(arena.view(storage_dtype(arena.dtype, backend)))
-    unit, offset = np.divmod(np.asarray(slots, np.int32), arena.shape[4])
-    q, stored = step(backend, qkv, qk_scale, cos_sin, stored, LAYER, unit, offset, live, **options)
+    page, offset = np.divmod(np.asarray(slots, np.int32), arena.shape[3])
+    sheet = page * LAYERS
+    q, stored = step(backend, qkv, qk_scale, cos_sin, stored, LAYER, sheet, offset, live, **options)
     return np.asarray(q), np.asarray(stored).view(arena.dtype)
 
 
@@ -41,7 +42,7 @@ def inputs(tokens, heads, kv_heads, head_dim, page_size=16):
         normal(0, tokens, heads + 2 * kv_heads, head_dim),
         normal(1, 2, head_dim),
         normal(2, tokens, head_dim // 2, dtype=np.float32, scale=3),
-        normal(3, UNITS, LAYERS, 2, kv_heads, page_size, head_dim),
+        normal(3, PAGES * LAYERS, 2, kv_heads, page_size, head_dim),
     )
 
 
@@ -67,8 +68,8 @@ def test_matches_float64_and_writes_only_live_slots(
 
     q, k, v = np.split(qkv[:live], [heads, heads + kv_heads], axis=1)
     q_scale, k_scale = qk_scale if normed else (None, None)
-    unit, offset = np.divmod(slots[:live], page_size)
-    written = np.s_[unit, LAYER, :, :, offset]
+    page, offset = np.divmod(slots[:live], page_size)
+    written = np.s_[page * LAYERS + LAYER, :, :, offset]
     assert_rounds_from(queries[:live], reference(q, q_scale, angles[:live]))
     assert_rounds_from(new[written][:, 0], reference(k, k_scale, angles[:live]))
     assert_same_bits(new[written][:, 1], v)
@@ -82,12 +83,12 @@ def test_scales_around_one_keep_their_precision(backend):
     queries, new = run(backend, qkv, qk_scale, angles, arena, [0, 1], 2, scale_offset=1.0)
     q_scale, k_scale = 1 + qk_scale.astype(np.float64)
     assert_rounds_from(queries, reference(qkv[:, :4], q_scale, angles))
-    assert_rounds_from(new[0, LAYER, 0, 0, :2], reference(qkv[:, 4:5], k_scale, angles)[:, 0])
+    assert_rounds_from(new[LAYER, 0, 0, :2], reference(qkv[:, 4:5], k_scale, angles)[:, 0])
 
 
-def test_a_unit_past_the_arena_stores_nothing(backend):
+def test_a_page_past_the_arena_stores_nothing(backend):
     qkv, qk_scale, angles, arena = inputs(1, 4, 2, 64)
-    _, new = run(backend, qkv, qk_scale, angles, arena, [UNITS * 16], 1)
+    _, new = run(backend, qkv, qk_scale, angles, arena, [PAGES * 16], 1)
     assert_same_bits(new, arena)
 
 
@@ -98,7 +99,7 @@ def test_a_token_ignores_the_batch_and_its_place_in_it(backend):
         batch, batch_angles = among_nans(qkv, place, tokens), among_nans(angles, place, tokens)
         q, new = run(backend, batch, qk_scale, batch_angles, arena, range(tokens), tokens)
         assert_same_bits(q[place], alone[0])
-        assert_same_bits(new[0, LAYER, :, :, place], arena_alone[0, LAYER, :, :, 0])
+        assert_same_bits(new[LAYER, :, :, place], arena_alone[LAYER, :, :, 0])
 
 
 def specs(tokens, heads, kv_heads, head_dim, dtype=jnp.bfloat16):
@@ -107,7 +108,7 @@ def specs(tokens, heads, kv_heads, head_dim, dtype=jnp.bfloat16):
         spec(dtype, tokens, heads + 2 * kv_heads, head_dim),
         spec(dtype, 2, head_dim),
         spec(jnp.float32, tokens, 2, head_dim // 2),
-        spec(dtype, 8000, 28, 2, kv_heads, 64, head_dim),
+        spec(dtype, 8000 * 28, 2, kv_heads, 64, head_dim),
         *(scalar, per_token, per_token, scalar),
     ]
 

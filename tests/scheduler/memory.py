@@ -1,4 +1,4 @@
-"""A model of the arena and the host tier that carries out plans, and checks what each token sees."""
+"""A model of the arena and the host tier. It carries out plans, and checks what tokens see."""
 
 import numpy as np
 
