@@ -82,12 +82,13 @@ def trials(
 
 
 def show_clean(clean: list[Trial], tokenizer: Any) -> bool:
-    """Prints the clean runs' figures and their first near tie. Returns whether there is one."""
+    """Prints the clean runs' figures, first near tie and failures. Returns whether one tied."""
     truth, outs = [x for run in clean for x in run.truth], [x for run in clean for x in run.outs]
     report = fnllm.compare(truth, outs)
     print("clean runs:", report)
-    ties = [(x, row) for x, row in zip(truth, report.rows, strict=True) if row.kind == "near_tie"]
-    for out, row in ties[:1]:
+    judged = list(zip(truth, report.rows, strict=True))
+    ties = [(out, row) for out, row in judged if row.kind == "near_tie"]
+    for out, row in ties[:1] + [(out, row) for out, row in judged if not row.ok]:
         before = tokenizer.decode((out.prompt_token_ids + out.token_ids[: row.position])[-16:])
         print(f"{row.kind} after {before!r}, with gaps {row.gaps}")
         for dtype, candidates in zip(["float32", "bfloat16"], row.candidates, strict=True):
@@ -101,6 +102,7 @@ def tabulate(runs: list[Trial], baseline: tuple[Outs, Outs]) -> dict[str, list[b
         "tie rule alone": lambda x: fnllm.compare(x.truth, x.outs, max_drift=np.inf),
         "defaults": lambda x: fnllm.compare(x.truth, x.outs),
         "baseline": lambda x: fnllm.compare(x.truth, x.outs, baseline=baseline),
+        "baseline, top 3": lambda x: fnllm.compare(x.truth, x.outs, baseline=baseline, top=3),
         "identical, to bfloat16": lambda x: fnllm.compare(x.clean, x.outs, identical=True),
     }
     print("| fault | rows hit |", " | ".join(f"{name}: runs, rows" for name in judges), "|")

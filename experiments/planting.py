@@ -38,7 +38,7 @@ class Runner:
             enable_prefix_caching=True,
         )
         self._params = fnllm.SamplingParams(
-            max_tokens=max_tokens, temperature=0, seed=0, logprobs=2, ignore_eos=True
+            max_tokens=max_tokens, temperature=0, seed=0, logprobs=3, ignore_eos=True
         )
         self._step = jax.jit(functools.partial(step.step, self._config), donate_argnums=1)
         self._arrive = functools.partial(

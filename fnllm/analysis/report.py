@@ -77,6 +77,7 @@ def settle(given: Mapping[str, Any], baseline: Run | None) -> Thresholds:
     for name, row in rows.items():
         if not row.ok:
             why = f": {row.reason}" if row.reason else ""
+            why += "; if that is a three-way tie, raise top" * (row.kind == "outside_top")
             raise InputError(f"the baseline is not clean, since its {name} is {row.kind}{why}")
     if not any(row.drifts for row in rows.values()):
         raise InputError("the baseline's runs share no token, so they show nothing about drift")

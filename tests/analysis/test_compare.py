@@ -83,6 +83,7 @@ def test_a_failed_completion_never_passes():
         ((OUT, OUT), {"tolerance": math.nan}, "tolerance must be"),
         ((OUT, OUT), {"top": 1}, "top must be"),
         ((OUT, OUT), {"baseline": [OUT]}, "baseline must be"),
+        ((OUT, OUT), {"baseline": [[completion(x)] for x in THREE_WAY]}, "raise top"),
         ((OUT, OUT), {"baseline": ([], [])}, "share no token"),
         ((OUT, OUT), {"baseline": ([OUT], [completion(START[:1])])}, "pair 0 is early_stop"),
         ((OUT, OUT), {"baseline": ([OUT], [drifted(math.nan)])}, "not clean"),
