@@ -19,7 +19,7 @@ from fnllm import step
 PAGE = 16
 SLOTS = 8  # One tile of the CPU's matmul, so that a run of few rows pays for little padding.
 
-Arena = Shaped[Array, "units layers 2 heads page head_dim"]
+Arena = Shaped[Array, "sheets 2 heads page head_dim"]
 Pages = Shaped[Array, "pages layers 2 heads page head_dim"]
 
 
@@ -53,8 +53,8 @@ class Runner:
     def clean(self, prompts: Sequence[list[int]]) -> list[fnllm.Completion]:
         """Runs the prompts, and keeps their KV for `faulty`."""
 
-        def keep(row: int, arena: Arena, units: Int32[Array, " pages"]) -> Arena:
-            self._kv[row] = arena[units]
+        def keep(row: int, arena: Arena, sheets: Int32[Array, "pages layers"]) -> Arena:
+            self._kv[row] = arena[sheets]
             return arena
 
         self._prompts = prompts
@@ -67,10 +67,10 @@ class Runner:
         """Reruns some rows of the last clean run. After its first token, each gets its donor's KV
         in `layers`, at the positions that both prompts have."""
 
-        def plant(row: int, arena: Arena, units: Int32[Array, " pages"]) -> Arena:
+        def plant(row: int, arena: Arena, sheets: Int32[Array, "pages layers"]) -> Arena:
             length = min(len(self._prompts[row]), len(self._prompts[donors[row]]))
             hit = np.isin(np.arange(self.layers), layers)
-            return _overwrite(arena, units, self._kv[donors[row]], hit, length)
+            return _overwrite(arena, sheets, self._kv[donors[row]], hit, length)
 
         self._spare, outs = self._run(_copy(self._state, self._spare), list(donors), plant)
         return outs
@@ -89,7 +89,8 @@ class Runner:
             for row in np.flatnonzero(new.token >= 0).tolist():
                 if not outs[row].token_ids:
                     device = state.device
-                    arena = at_first_token(row, device.arena, device.tables[0][row])
+                    sheets = device.tables[0][row, :, None] + np.arange(self.layers)
+                    arena = at_first_token(row, device.arena, sheets)
                     state = state._replace(device=device._replace(arena=arena))
                 _append(outs[row], new, row)
         return state, outs
@@ -134,13 +135,13 @@ def _append(out: fnllm.Completion, new: step.Output, row: int) -> None:
 @functools.partial(jax.jit, donate_argnums=0)
 def _overwrite(
     arena: Arena,
-    units: Int32[Array, " pages"],
+    sheets: Int32[Array, "pages layers"],
     foreign: Pages,
     layers: Bool[Array, " layers"],
     length: int,
 ) -> Arena:
-    inside = jnp.arange(len(units) * PAGE).reshape(-1, PAGE) < length
+    inside = jnp.arange(len(sheets) * PAGE).reshape(-1, PAGE) < length
     hit = layers[:, None, None, None, None] & inside[:, None, None, None, :, None]
     # The table's entries past the prompt may be stale, and name another row's pages.
-    own = jnp.where(inside[:, 0], units, len(arena))
-    return arena.at[own].set(jnp.where(hit, foreign, arena[units]), mode="drop")
+    own = jnp.where(inside[:, :1], sheets, len(arena))
+    return arena.at[own].set(jnp.where(hit, foreign, arena[sheets]), mode="drop")
