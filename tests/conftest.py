@@ -35,6 +35,12 @@ def tiny(tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def gemma(tmp_path_factory):
+    """The folder of a small random Gemma 3: two layers with a window of 40, and a full one."""
+    return checkpoints.write(tmp_path_factory.mktemp("gemma"), model_type="gemma3_text")
+
+
 @pytest.fixture
 def engine(tiny):
     """A fresh engine, which must be left with every page and row free or evictable."""

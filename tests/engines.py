@@ -65,7 +65,7 @@ class Reference:
     def __call__(self, prompt, params):
         key = repr((prompt, params))
         if key not in self.known:
-            with make(self.folder, **ALONE, **self.changes) as engine:
+            with make(self.folder, **ALONE | self.changes) as engine:
                 [self.known[key]] = engine.generate([prompt], params)
         return self.known[key]
 

@@ -78,9 +78,9 @@ class HostTier:
 
 def _pin(size: int, host: Any) -> None:
     """Pinning is slow, so it is done once: XLA's allocator keeps the region, for pages to reuse."""
-    # Two axes, as one could not hold the size in 32 bits.
+    # The allocator rounds up to `size`, or to what its cap leaves. One axis could not be so long.
     jax.jit(
-        lambda: lax.empty((size // 256, 256), np.uint8), out_shardings=host
+        lambda: lax.empty((size // 256, 240), np.uint8), out_shardings=host
     )().block_until_ready()
 
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -43,7 +44,7 @@ class Program:
 
 
 def compile_all(programs: Iterable[Any]) -> None:
-    with concurrent.futures.ThreadPoolExecutor() as threads:
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(lambda program: program.compile(), programs))
     # glibc would keep the hundreds of MiB that the compiler's threads have freed.
     with contextlib.suppress(OSError):

@@ -77,6 +77,7 @@ class Balance(NamedTuple):
     """Who owns the arena, what requests have been like, and the latest rebalance."""
 
     owners: Owners
+    due_after: Int32[Array, "2"]  # Samples and milliseconds. As state, they cost no compilation.
     squares: Average  # Of finished requests' mean lengths.
     samples: Int  # Since it began,
     began: Int  # by the clock.
@@ -128,8 +129,9 @@ def init(config: SchedulerConfig) -> Control:
 def _first_balance(config: SchedulerConfig) -> Balance:
     units = jnp.array(config.first_units, jnp.int32)
     owners, _ = locate(units, config.units)
+    due_after = jnp.array(config.rebalance_after or (INT_MAX, 0), jnp.int32)
     squares = Average(jnp.float32(0), jnp.float32(0))
-    return Balance(owners, squares, zeros(), zeros(), zeros(), units, jnp.bool(False))
+    return Balance(owners, due_after, squares, zeros(), zeros(), zeros(), units, jnp.bool(False))
 
 
 def view(control: Control) -> Requests:

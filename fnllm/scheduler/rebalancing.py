@@ -31,13 +31,11 @@ def force(config: SchedulerConfig, control: Control, ratio: Float32[Array, " poo
 
 
 def begin_if_due(config: SchedulerConfig, control: Control) -> Control:
-    if config.rebalance_after is None:
-        return control
-    (samples, milliseconds), state = config.rebalance_after, control.balance
+    state, (samples, milliseconds) = control.balance, control.balance.due_after
     length = jnp.sqrt(jnp.maximum(state.squares.value, 1))
     goal = _goal(config, balance.target(config.layout, length))
     # An unsigned difference stays right when the clock wraps.
-    rested = (control.clock - state.began).astype(jnp.uint32) >= milliseconds
+    rested = (control.clock - state.began).astype(jnp.uint32) >= milliseconds.astype(jnp.uint32)
     due = rested & (state.samples >= samples) & balance.is_due(goal, _units(config, control))
     return _begin(control, due & ~state.active, goal, jnp.round(length).astype(jnp.int32))
 

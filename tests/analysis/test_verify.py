@@ -1,0 +1,70 @@
+"""`fnllm verify`, and through it the Engine's exactness with windows, a host tier and rebalances."""
+
+import json
+
+import pytest
+
+from fnllm import cli
+from fnllm.analysis import verify
+from fnllm.analysis.disturbances import DISTURBANCES
+from fnllm.engine.host_tier import HostTier
+from tests import checkpoints
+
+BY_NAME = {x.name: x for x in DISTURBANCES}
+
+
+@pytest.mark.slow
+def test_every_disturbance_happens_and_changes_nothing(gemma, capsys):
+    assert cli.main(["verify", f"--model={gemma}", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rows = {x["disturbance"]: x for x in report["disturbances"]}
+    assert report["ok"]
+    assert list(rows) == list(BY_NAME)
+    assert {(x["happened"], x["verdict"]) for x in rows.values()} == {(True, "identical")}
+    assert rows["rebalance, overlap"]["evidence"]["live pages moved"] > 0
+
+
+@pytest.mark.slow
+def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
+    def corrupting(self, copies):
+        loads = begin_loads(self, copies)
+        for load in loads[-1:]:
+            load.pages[0] = load.pages[0].at[0, 1, 0, 0, 0].add(0.01)
+        return loads
+
+    begin_loads = HostTier.begin_loads
+    monkeypatch.setattr(HostTier, "begin_loads", corrupting)
+    assert cli.main(["verify", f"--model={gemma}"]) == 1
+    lines = {line[:24].strip(): line[24:].split() for line in capsys.readouterr().out.splitlines()}
+    assert lines["batching"][:2] == ["happened", "identical"]
+    for name in "host restore", "suspension, overlap":
+        assert lines[name][0] == "happened"
+        assert lines[name][1] != "identical"
+
+
+@pytest.mark.slow
+def test_a_disturbance_that_did_not_happen_is_no_pass(gemma):
+    [outcome] = verify.verify(gemma, [BY_NAME["suspension"]._replace(tier=False)])
+    assert (outcome.happened, outcome.verdict, outcome.ok) == (False, "untested", False)
+
+
+@pytest.mark.slow
+def test_a_model_whose_only_pool_has_a_window(tmp_path):
+    config = {"sliding_window_pattern": 9, "sliding_window": 11}
+    folder = checkpoints.write(tmp_path, config, model_type="gemma3_text")
+    chosen = [x for x in DISTURBANCES if x.overlap]
+    outcomes = verify.verify(folder, chosen, max_model_len=96, max_num_batched_tokens=8)
+    assert [x.verdict for x in outcomes] == [*["identical"] * 3, "not applicable"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--max_model_len=40"], "max_model_len of 64"),
+        (["--max_model_len=1000000"], "max_model_len for this model"),
+        (["--policy=static_batch"], "policy"),
+    ],
+)
+def test_bad_usage_is_refused(gemma, capsys, flags, cause):
+    assert cli.main(["verify", f"--model={gemma}", *flags]) == 2
+    assert cause in capsys.readouterr().err

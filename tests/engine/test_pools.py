@@ -1,0 +1,156 @@
+"""Windows, the host tier and rebalancing through the Engine, on a tiny Gemma 3 with a window of 40."""
+
+import jax.numpy as jnp
+import pytest
+
+import fnllm
+from tests import engines
+from tests.engines import completions, drain, greedy, prompt
+
+# Pages are 16 tokens. A unit is one page of the window pool, or two of the full pool.
+SIZES = {
+    "pages": 16,
+    "max_model_len": 192,
+    "max_num_batched_tokens": 16,
+    "num_scheduler_steps": 1,
+    "host_cache_bytes": "4MiB",
+    "enable_rebalancing": False,
+}
+SAMPLED = {"temperature": 0.9, "top_p": 0.95, "logprobs": 2}
+REQUESTS = [(prompt(70, 1), greedy(30, **SAMPLED)), (prompt(50, 2), greedy(40))]
+
+
+@pytest.fixture(scope="module")
+def reference(gemma):
+    return engines.Reference(gemma, max_model_len=192, max_num_batched_tokens=8, pages=16)
+
+
+def make(gemma, **changes):
+    return engines.make(gemma, **SIZES | changes)
+
+
+def fill(engine, seed):
+    """Leaves nothing else in the arena."""
+    for i in range(2):
+        engine.generate([prompt(191, seed + i)], greedy(1))
+
+
+def total(engine, field):
+    return sum(getattr(x, field) for x in engine.decisions)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_rebalance_in_mid_generation_changes_no_output(gemma, reference, overlap):
+    def run(ratio):
+        engine = make(gemma, overlap=overlap)
+        engine.warm_up()
+        with engines.Compilations() as compilations:
+            fill(engine, seed=10)
+            updates, arena = [], engines.runner(engine).device.arena.shape
+            for request in REQUESTS:
+                engine.submit(*request)
+            while len(updates) < 10:
+                updates += engine.step()
+            if ratio:
+                assert engine.rebalance(ratio) == engine.kv_pool_ratio
+            outs = list(completions(updates + drain(engine)).values())
+        assert (compilations.count, engines.runner(engine).device.arena.shape) == (0, arena)
+        engines.assert_clean(engine)
+        return outs, engine.kv_pool_ratio, total(engine, "moved")
+
+    (control, still, none), (outs, changed, moved) = run(None), run([1, 0])
+    assert (still, changed) == ((8 / 24, 16 / 24), (18 / 24, 6 / 24))
+    assert none == 0 < moved
+    assert fnllm.compare(control, outs).counts == {"identical": 2}
+    reference.check(*outs)
+
+
+def test_the_ratio_follows_the_requests_unless_told_not_to(gemma):
+    for enabled, ratio in (True, (16 / 24, 8 / 24)), (False, (8 / 24, 16 / 24)):
+        engine = make(gemma, enable_rebalancing=enabled, rebalance_cooldown=0)
+        engine.generate([prompt(9, i) for i in range(24)], greedy(2))
+        assert engine.kv_pool_ratio == ratio
+        assert {x.tokens for x in engine.decisions if x.reason == "resized"} == {10} or not enabled
+
+
+@pytest.mark.parametrize(
+    "ratio", [[1], [1, 1, 1], [-1, 2], [0, 0], [float("nan"), 1], "half", None]
+)
+def test_a_bad_ratio_is_refused(gemma, ratio):
+    with make(gemma) as engine, pytest.raises(fnllm.InputError, match="ratio must"):
+        engine.rebalance(ratio)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_requests_that_overflow_the_pool_are_suspended_and_resume(gemma, reference, overlap):
+    engine = make(gemma, overlap=overlap, kv_pool_ratio=(1, 0))
+    for i in range(3):
+        engine.submit(prompt(50, i), greedy(45, **SAMPLED))
+    updates = drain(engine, most_steps=150)
+    reference.check(*completions(updates).values())
+    assert len(updates) == 3 * 45
+    assert "suspended" in engines.reasons(engine)
+    assert "preempted" not in engines.reasons(engine)
+    assert total(engine, "restored")
+    engines.assert_clean(engine)
+
+
+def test_a_sequence_that_is_suspended_while_it_is_scored_keeps_its_scores(gemma):
+    [expected] = make(gemma).score([prompt(150)])
+    engine = make(gemma, kv_pool_ratio=(1, 0))
+    engine.submit(prompt(30, 1), greedy(30), priority=-1)
+    assert engine.score([prompt(150)]) == [expected]
+    assert "suspended" in engines.reasons(engine)
+
+
+def test_cancelling_at_any_step_leaves_both_tiers_clean(gemma):
+    engine, seen = make(gemma, overlap=True, kv_pool_ratio=(1, 0)), set()
+    for steps in range(1, 90, 6):
+        ids = [engine.submit(prompt(50, 3 * steps + i), greedy(45)) for i in range(3)]
+        for _ in range(steps):
+            engine.step()
+        seen.add(bool(engines.runner(engine).control.rows.suspended.any()))
+        for request_id in ids:
+            engine.cancel(request_id)
+        engines.assert_clean(engine)
+    assert seen == {False, True}
+
+
+def test_an_evicted_prefix_comes_back_under_its_own_salt_alone(gemma, reference):
+    engine = make(gemma, kv_pool_ratio=(1, 0))
+    engine.generate([prompt(75)], greedy(1), cache_salt="a")
+    fill(engine, seed=10)
+    outs = [engine.generate([prompt(75)], greedy(), cache_salt=salt)[0] for salt in "ba"]
+    assert [out.cached_tokens for out in outs] == [0, 74]
+    assert total(engine, "restored") == 3 + 5  # The window's pages, and all of full attention's.
+    assert "offloaded" in engines.reasons(engine)
+    reference.check(*outs)
+
+
+@pytest.mark.slow
+def test_a_first_turn_sent_again_after_the_window_has_moved_on(gemma, reference):
+    engine = make(gemma, kv_pool_ratio=(0, 1), host_cache_bytes=3 * 2**14 * 2)
+    [first] = engine.generate([prompt(60)], greedy(100))
+    [second] = engine.generate([prompt(60) + first.token_ids + [5]], greedy())
+    [again] = engine.generate([prompt(60)], greedy())
+    start = [x for x in engine.decisions if x.reason == "started"][-1]
+    assert (second.cached_tokens, start.matched, start.allowed, again.cached_tokens) == (
+        159,
+        48,
+        0,
+        0,
+    )
+    reference.check(first, second, again)
+
+
+def test_nan_in_every_page_that_a_window_has_left_changes_nothing(gemma, reference):
+    engine = make(gemma)
+    engine.submit(prompt(100), greedy(40))
+    runner, updates = engines.runner(engine), []
+    while engine.busy:
+        pool = runner.control.pools[0]
+        unheld = (pool.sheet[pool.holders == 0, None] + jnp.arange(2)).ravel()
+        arena = runner.device.arena.at[unheld].set(jnp.nan, mode="drop")
+        runner.device = runner.device._replace(arena=arena)
+        updates += engine.step()
+    reference.check(*completions(updates).values())
