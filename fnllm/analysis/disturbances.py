@@ -59,7 +59,7 @@ def _after_eviction(engine: Engine, requests: Requests, salt: str) -> list[Compl
 
 def _interrupted(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     """Each request meets intruders once it has its first token."""
-    steps = []
+    steps: list[list[Completion]] = []
     for x in requests:
         _submit(engine, [x], salt)
         while engine.busy and not engine.step():

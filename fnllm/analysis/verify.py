@@ -28,7 +28,10 @@ OPTIONS = (
     "load_format",
 )
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
-SAMPLED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1}
+SAMPLERS: tuple[dict[str, Any], ...] = (
+    {"temperature": 0},
+    {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1},
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,7 +103,7 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     prompts = _prompts(length - new_tokens, page, spec.vocab_size)
     params = [
         SamplingParams(max_tokens=new_tokens, ignore_eos=True, logprobs=2, seed=i, **how)
-        for i, how in zip(range(len(prompts)), itertools.cycle([{"temperature": 0}, SAMPLED]))
+        for i, how in zip(range(len(prompts)), itertools.cycle(SAMPLERS))
     ]
     return Trial(
         prompts,

@@ -28,8 +28,8 @@ def feed(average: Average, x: Float32[Array, ""]) -> Average:
 def target(layout: Layout, length: Any) -> Float[Any, " pools"]:
     """The share of bytes that a request of `length` tokens needs in each pool."""
     xp = length.__array_namespace__()
-    pages = xp.ceil(xp.minimum(length, np.float32(layout.spans)) / layout.page_size)
-    sheets = pages * np.float32(layout.depths)
+    pages = xp.ceil(xp.minimum(length, np.array(layout.spans, np.float32)) / layout.page_size)
+    sheets = pages * np.array(layout.depths, np.float32)
     return sheets / sheets.sum()
 
 
@@ -40,8 +40,8 @@ def is_due(target: Float[Array, " pools"], current: Float[Array, " pools"]) -> B
 
 def share(ratio: Float[Any, " pools"], units: int, least: tuple[int, ...]) -> Int32[Any, " pools"]:
     """`units` split as near to `ratio` as leaves each pool its `least`. Works in NumPy or JAX."""
-    xp, floor, rest = ratio.__array_namespace__(), np.int32(least), units - sum(least)
-    above = xp.cumsum(xp.maximum(ratio / ratio.sum() * units - np.float32(least), 1e-6))
+    xp, floor, rest = ratio.__array_namespace__(), np.array(least, np.int32), units - sum(least)
+    above = xp.cumsum(xp.maximum(ratio / ratio.sum() * units - np.array(least, np.float32), 1e-6))
     ends = xp.round(above / above[-1] * rest).astype(np.int32)
     return floor + xp.diff(ends, prepend=np.int32(0))
 

@@ -23,14 +23,14 @@ def refuse(
 ) -> tuple[Control, Decisions]:
     """Frees the rows of requests that would not fit even alone, however the arena is shared."""
     rows = control.rows
-    capacity = jnp.array(np.int32(config.least_units) * config.layout.pages_per_unit, jnp.int32)
+    capacity = jnp.array(np.multiply(config.least_units, config.layout.pages_per_unit), jnp.int32)
     whole = ceil_div(rows.limit - 1, config.page_size)
     need = jnp.minimum(whole, ledgers.most_held(config, rows.limit))
     tightest = jnp.argmin(capacity[:, None] - need, axis=0)
     need, capacity = need[tightest, arange(config.rows)], capacity[tightest]
     hopeless = (need > capacity) | (rows.limit > config.max_model_len)
     hopeless &= rows.status == Status.WAITING
-    why = {"ledger": Ledger.KV, "pool": tightest, "need": need, "free": capacity}
+    why: dict[str, Any] = {"ledger": Ledger.KV, "pool": tightest, "need": need, "free": capacity}
     decisions = record(decisions, hopeless, reason=Reason.REFUSED, **why)
     rows = rows._replace(status=jnp.where(hopeless, int(Status.FREE), rows.status))
     return control._replace(rows=rows), decisions

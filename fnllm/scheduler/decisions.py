@@ -1,7 +1,7 @@
 """What one step decided about each row, and why."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,8 +61,7 @@ class Decisions(NamedTuple):
 
 
 def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
-    columns = Decisions(*(zeros(rows) for _ in Decisions._fields))
-    return columns._replace(
+    return Decisions._make(zeros(rows) for _ in Decisions._fields)._replace(
         steps=jnp.int32(1),
         evicted=zeros(pools, most_evicted) + NOWHERE,
         stored=zeros(pools),
@@ -72,12 +71,11 @@ def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
 
 def record(decisions: Decisions, rows: ArrayLike, **values: ArrayLike) -> Decisions:
     """Sets columns where the mask `rows` holds."""
-    return decisions._replace(
-        **{
-            name: jnp.where(rows, jnp.asarray(value, jnp.int32), getattr(decisions, name))
-            for name, value in values.items()
-        }
-    )
+    columns: dict[str, Any] = {
+        name: jnp.where(rows, jnp.asarray(value, jnp.int32), getattr(decisions, name))
+        for name, value in values.items()
+    }
+    return decisions._replace(**columns)
 
 
 def record_evictions(decisions: Decisions, pages: Int32[Array, "pools n"]) -> Decisions:

@@ -1,5 +1,6 @@
 """Moves the pools toward their goal, a bounded number of units in each step."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
@@ -44,7 +45,7 @@ def shrink(
     config: SchedulerConfig, control: Control, decisions: Decisions, wanted: ledgers.Wanted
 ) -> tuple[Control, Decisions, Taken]:
     """Takes whole units' worth of unpromised pages from the pools that are above their goal."""
-    per_unit = np.int32(config.layout.pages_per_unit)
+    per_unit = np.array(config.layout.pages_per_unit, np.int32)
 
     def take(state: tuple[Control, Decisions, Taken]) -> tuple[Control, Decisions, Taken]:
         control, decisions, _ = state
@@ -84,7 +85,7 @@ def hand_over(
         has = _units(config, control)
         active = jnp.any(has != had) & jnp.any(has != old.goal)
         source, destination, live = map(jnp.stack, zip(*vacated, strict=True))
-        per_unit = np.int32(layout.pages_per_unit)
+        per_unit = np.array(layout.pages_per_unit, np.int32)
         return (
             control._replace(balance=old._replace(owners=owners, active=active)),
             decisions._replace(
@@ -100,7 +101,9 @@ def hand_over(
 
 
 def _units(config: SchedulerConfig, control: Control) -> Int32[Array, " pools"]:
-    return jnp.stack([x.size for x in control.pools]) // np.int32(config.layout.pages_per_unit)
+    return jnp.stack([x.size for x in control.pools]) // np.array(
+        config.layout.pages_per_unit, np.int32
+    )
 
 
 def _goal(config: SchedulerConfig, ratio: Float32[Array, " pools"]) -> Int32[Array, " pools"]:
@@ -111,6 +114,6 @@ def _begin(
     control: Control, now: Bool[Array, ""], goal: Int32[Array, " pools"], length: Int
 ) -> Control:
     old = control.balance
-    changes = {"goal": goal, "length": length, "active": True, "samples": 0, "began": control.clock}
-    new = {name: jnp.where(now, value, getattr(old, name)) for name, value in changes.items()}
-    return control._replace(balance=old._replace(**new))
+    new = old._replace(goal=goal, length=length, active=True, samples=0, began=control.clock)
+    chosen = jax.tree.map(lambda a, b: a if a is b else jnp.where(now, a, b), new, old)
+    return control._replace(balance=chosen)

@@ -95,10 +95,10 @@ def test_the_host_tier(machine, given, bound_by, quota, pinned, pages):
     ("machine", "given", "size"),
     [
         (gpu(), {"host_cache_bytes": "96MiB"}, 96 * MIB),
-        (gpu(), {"host_cache_bytes": "3MiB"}, 4 * GPU_PAGE),
+        (gpu(), {"host_cache_bytes": "3MiB"}, 16 * GPU_PAGE),
         (gpu(), {"kv_cache_memory_bytes": "2GiB"}, 256 * MIB),
         (gpu(), {"host_cache_bytes": 0}, 0),
-        (cpu(), {}, 4 * CPU_PAGE),
+        (cpu(), {}, 16 * CPU_PAGE),
     ],
 )
 def test_the_transfer_buffer_follows_the_tier_and_the_device(machine, given, size):
