@@ -9,10 +9,10 @@ import numpy as np
 import fnllm
 from experiments.benchmark import decode
 
-PHASES = (256, 128, 128), (192, 3584, 512)  # Requests, and their tokens in and out.
+PHASES = (256, 128, 128), (64, 7168, 1024)  # Requests, and their tokens in and out.
 # The window pool's shares. The first suits the short phase, where no request outgrows the window.
-FIXED = 22 / 26, 0.7, 0.55, 0.45, 0.35
-OPTIONS = {"kv_cache_memory_bytes": "1GiB", "max_model_len": 4096, "kv_pool_ratio": (22, 4)}
+FIXED = 22 / 26, 0.5, 0.4, 0.3
+OPTIONS = {"kv_cache_memory_bytes": "1GiB", "max_model_len": 8192, "kv_pool_ratio": (22, 4)}
 
 
 class Arm(NamedTuple):

@@ -2,40 +2,45 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
 import fnllm
 from experiments.benchmark import decode
 
-PREFIX, ROUNDS = 4096, 7
+Prompts = Sequence[list[int]]
+
+PREFIX, ROUNDS = 4096, 5
 # The arena holds two prompts, so every request below that computes or restores one evicts another.
 OPTIONS = {"kv_cache_memory_bytes": "1040MiB", "max_model_len": PREFIX + 64}
 
 
 def first_token_ms() -> dict[str, float]:
-    prompts = np.random.default_rng(0).integers(0, 100_000, (2 + 2 * ROUNDS, PREFIX + 1)).tolist()
-    old, new = prompts[: 2 + ROUNDS], prompts[2 + ROUNDS :]
+    prompts = iter(np.random.default_rng(0).integers(0, 100_000, (4 * ROUNDS, PREFIX + 1)).tolist())
+    old, older, new, newer = ([next(prompts) for _ in range(ROUNDS)] for _ in range(4))
     with decode.start("Llama-3.1-8B", host_cache_bytes=0, **OPTIONS) as engine:
-        _median_ms(engine, old, cached=0)
-        times = {"recomputed, with no tier": _median_ms(engine, new, cached=0)}
+        _median_ms(engine, computed=old)
+        times = {"recomputed, with no tier": _median_ms(engine, computed=new)}
     with decode.start("Llama-3.1-8B", host_cache_bytes="16GiB", **OPTIONS) as engine:
-        _median_ms(engine, old, cached=0)
-        times["recomputed, evicting to the tier"] = _median_ms(engine, new, cached=0)
-        times["restored from the host"] = _median_ms(engine, old[:ROUNDS], cached=PREFIX)
-        restored = [x.restored for x in engine.decisions if x.reason == "started"][-ROUNDS:]
-        if restored != [PREFIX // engine.sizing.page_size] * ROUNDS:
+        _median_ms(engine, computed=older + old)
+        times["recomputed, evicting to the tier"] = _median_ms(engine, computed=new)
+        times["restored from the host"] = _median_ms(engine, cached=old)
+        times["restored while another is recomputed, for both"] = _median_ms(engine, newer, older)
+        restored = sum(x.restored for x in engine.decisions)
+        if restored != 2 * ROUNDS * PREFIX // engine.sizing.page_size:
             raise RuntimeError("a prefix was not restored in full")
-        times["found in the arena"] = _median_ms(engine, [old[0]] * ROUNDS, cached=PREFIX)
+        times["found in the arena"] = _median_ms(engine, cached=older[-1:] * ROUNDS)
     return times
 
 
-def _median_ms(engine: fnllm.Engine, prompts: list[list[int]], cached: int) -> float:
+def _median_ms(engine: fnllm.Engine, computed: Prompts = (), cached: Prompts = ()) -> float:
+    """Each round takes one prompt of each kind that is given."""
     params, times = fnllm.SamplingParams(max_tokens=1, temperature=0), []
-    for prompt in prompts:
+    for prompts in zip(*filter(None, (computed, cached)), strict=True):
         began = time.perf_counter()
-        [out] = engine.generate([prompt], params, progress=False)
+        outs = engine.generate(prompts, params, progress=False)
         times.append(time.perf_counter() - began)
-        if out.cached_tokens != cached:
-            raise RuntimeError(f"{out.cached_tokens} tokens were cached, not {cached}")
+        if [x.cached_tokens for x in outs] != [0] * bool(computed) + [PREFIX] * bool(cached):
+            raise RuntimeError("a prompt was not cached as intended")
     return 1e3 * statistics.median(times)

@@ -48,7 +48,10 @@ class HostPrograms:
         self.progress_shape = len(plan.Progress._fields), config.burst, config.runs
         progress = jax.ShapeDtypeStruct(self.progress_shape, jnp.int32)
         batch = packed_batch(config)
-        self.commit = program(commit_steps, control, batch, progress, scalar, donate=0)
+        # Every array in a call costs time, and committing leaves the host tier alone.
+        self.commit = program(
+            commit_steps, control._replace(host=()), batch, progress, scalar, donate=0
+        )
 
 
 host_programs_for = functools.lru_cache(maxsize=32)(HostPrograms)

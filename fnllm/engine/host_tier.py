@@ -42,16 +42,14 @@ class HostTier:
             self._await_room(COPIES_AT_ONCE * read.traced.out_info[0].size * arena.dtype.itemsize)
             pages = read(arena, _padded(sheets))[: len(sheets)]
             keys = [(pool, number) for number in numbers.tolist()]
-            for key in keys:
-                self._pages.pop(
-                    key, None
-                )  # First, so that the new page takes the old one's memory.
+            for key in keys:  # First, so that the new pages take the old ones' memory.
+                self._pages.pop(key, None)
             stored = jax.device_put(pages, self._host)
             self._pages.update(zip(keys, stored, strict=True))
             self._leaving.append((stored[-1], sum(x.nbytes for x in stored)))
 
     def begin_loads(self, copies: Copies) -> list[Load]:
-        """Sets as many pages off as the buffer holds. Call it before the step's compute."""
+        """Sets as many pages off as the buffer holds. Call it just before the step's compute."""
         loads, room = [], self._room
         for pool, numbers, sheets in _groups(copies):
             pages = [self._pages[pool, number] for number in numbers.tolist()]

@@ -30,7 +30,7 @@ class Journal:
     def add(self, decisions: Any, sequences: Mapping[int, Sequence]) -> None:
         reason, ledger, tokens = decisions.reason, decisions.ledger, decisions.tokens
         steps = int(decisions.steps)
-        code = (steps * len(Reason) + reason) * len(Ledger) + ledger
+        code = (steps * (tokens > 0) * len(Reason) + reason) * len(Ledger) + ledger
         routine = (reason == Reason.CONTINUED) & (steps == 1)
         news = np.where(routine, tokens > 1, code != self._last)
         self._last = code

@@ -131,7 +131,9 @@ def _transfer_bytes(shape: Shape, draft: Quotas) -> int:
     page_bytes, host_pages = shape.layout.page_bytes(shape.dtype), _host_pages(shape, draft)
     if not host_pages:
         return 0
-    wanted = min(TRANSFER_BYTES, host_pages * page_bytes, draft.device_quota_bytes // 8)
+    memory = draft.readings.device_memory
+    memory = memory if isinstance(memory, int) else draft.device_quota_bytes
+    wanted = min(TRANSFER_BYTES, host_pages * page_bytes, memory // 32)
     return max(0 if draft.readings.on_cpu else wanted, 2 * COPIES_AT_ONCE * page_bytes)
 
 

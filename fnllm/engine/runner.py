@@ -89,18 +89,20 @@ class Runner:
         planned = self.host.schedule(self.control, arrivals.wrap(clock))
         self.control, moves, batch, copies, report = planned
         decisions, starts = report.on_host().unpack()
-        resizes, arriving = decisions.resizing.goal.any(), []
-        if decisions.stored.any() or decisions.restored.any() or resizes:
-            stores, loads, compaction = copies.on_host().unpack()
+        stores, loads, compaction = copies.on_host().unpack()
+        if decisions.stored.any():
             self._tier.store(self.device.arena, stores)
-            arriving = self._tier.begin_loads(loads)
         if starts:
             self.device = self.programs.move(self.device, jax.device_get(moves))
-        flight = self._compute(batch, decisions.steps)
+        given, arriving = batch.on_host(), []
+        if decisions.restored.any():
+            # The batch goes first, or it would queue behind the pages and hold the compute up.
+            given, arriving = jax.device_put(given), self._tier.begin_loads(loads)
+        flight = self._compute(batch, given, decisions.steps)
         if arriving:
             arena = self._tier.finish_loads(self.device.arena, arriving)
             self.device = self.device._replace(arena=arena)
-        if resizes:
+        if decisions.resizing.goal.any():
             self.device = self.programs.compact(self.device, compaction)
         return decisions, flight
 
@@ -110,7 +112,9 @@ class Runner:
         steps, runs = sampled.logprob.shape
         progress = np.zeros(host.progress_shape, np.int32)
         progress[:, :steps, :runs] = sampled.progress
-        self.control, current = host.commit(self.control, flight.packed, progress, np.int32(steps))
+        control = self.control._replace(host=())
+        control, current = host.commit(control, flight.packed, progress, np.int32(steps))
+        self.control = control._replace(host=self.control.host)
         scores = None if flight.scores is None else np.asarray(flight.scores)
         runs = np.flatnonzero(current).tolist()
         return Landed(
@@ -120,19 +124,19 @@ class Runner:
     def _send(self, **news: Any) -> None:
         self.control = self.host.receive(self.control, self.host.no_news._replace(**news))
 
-    def _compute(self, packed: Packed, steps: int) -> Flight | None:
-        run, on_host = self.programs, packed.on_host()
-        batch = on_host.unpack()
+    def _compute(self, packed: Packed, given: Packed, steps: int) -> Flight | None:
+        """`packed` is the batch as the scheduler made it, and `given` as the device gets it."""
+        run, batch = self.programs, packed.on_host().unpack()
         rows = batch.row[batch.size > 0]
         if not rows.size:
             return None
         plain, scores = not self._elaborate[rows].any(), None
         if steps > 1:
             burst = run.burst[_round_up(rows.size, run.burst_sizes), plain]
-            self.device, sampled = burst(self.weights, self.device, on_host)
+            self.device, sampled = burst(self.weights, self.device, given)
         else:
             size = _round_up(batch.size.sum(), run.sizes)
-            self.device, last, every = run.forward(size)(self.weights, self.device, on_host)
+            self.device, last, every = run.forward(size)(self.weights, self.device, given)
             if self._scored[rows].any():
                 scores = run.score[size](self.weights, self.device, every)
             sample = run.sample[len(last.states), plain]

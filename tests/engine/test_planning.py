@@ -96,7 +96,8 @@ def test_the_host_tier(machine, given, bound_by, quota, pinned, pages):
     [
         (gpu(), {"host_cache_bytes": "96MiB"}, 96 * MIB),
         (gpu(), {"host_cache_bytes": "3MiB"}, 16 * GPU_PAGE),
-        (gpu(), {"kv_cache_memory_bytes": "2GiB"}, 256 * MIB),
+        (gpu(), {"kv_cache_memory_bytes": "2GiB"}, 1024 * MIB),
+        (gpu(device_memory=8 * 1024 * MIB), {}, 256 * MIB),
         (gpu(), {"host_cache_bytes": 0}, 0),
         (cpu(), {}, 16 * CPU_PAGE),
     ],
