@@ -1,4 +1,4 @@
-"""`fnllm verify`, and through it the Engine's exactness with windows, a host tier and rebalances."""
+"""`fnllm verify`, and through it the exactness of windows, the host tier and rebalances."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Windows, the host tier and rebalancing through the Engine, on a tiny Gemma 3 with a window of 40."""
+"""Windows, the host tier and rebalancing in the Engine. The model is a tiny Gemma 3."""
 
 import jax.numpy as jnp
 import pytest
