@@ -104,10 +104,22 @@ def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Poo
 
 
 def extend(
-    eviction: Eviction, pool: Pool, rows: Int32[Array, " n"], places: Int32[Array, " n"]
+    eviction: Eviction,
+    pool: Pool,
+    rows: Int32[Array, " n"],
+    places: Int32[Array, " n"],
+    ahead: int = 0,
 ) -> tuple[Pool, Pages, Pages]:
-    """`take`s a page for each place in a row's table. `available` must cover them."""
-    pool, pages, evicted = take(eviction, pool, rows != NOWHERE)
+    """`take`s a page for each place in a row's table. `available` must cover them.
+
+    If that evicts any, up to `ahead` more are evicted with them, and left free.
+    """
+    wanted = rows != NOWHERE
+    wanted = jnp.append(wanted, jnp.full(ahead, count(wanted) > pool.num_free))
+    pool, pages, evicted = take(eviction, pool, wanted)
+    pages, early = pages[: len(rows)], pages[len(rows) :]
+    if ahead:
+        pool = add_free(assign(pool, early, holders=0), early)
     return assign(pool, (rows, places), table=pages), pages, evicted
 
 

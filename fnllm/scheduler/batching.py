@@ -107,7 +107,8 @@ def _add_pages(
     run, place = locate(ceil_div(end, config.page_size) - begun, config.new_pages)
     page_row, page_place = only(run < config.runs, row[run]), begun[run] + place
 
-    grown = [pool.extend(config.eviction, old, page_row, page_place) for old in control.pools]
+    wants = page_row, page_place, config.evicted_ahead
+    grown = [pool.extend(config.eviction, old, *wants) for old in control.pools]
     pools, pages, evicted = zip(*grown, strict=True)
     sheets = jnp.stack(list(map(pool.sheets_of, pools, pages)))
     batch = Batch(row, size, control.rows.admitted[row], page_row, page_place, sheets)

@@ -86,8 +86,14 @@ class SchedulerConfig:
         return self.max_pages if self.host_pages else 0
 
     @property
+    def evicted_ahead(self) -> int:
+        """Pages go to the host tier in batches, since a step that stores any pays for the trip."""
+        return min(PAGES_AT_ONCE, min(self.pages) // 32) if self.host_pages else 0
+
+    @property
     def most_evicted(self) -> int:
-        return self.slots + self.new_pages + self.most_loaded + self.resized_pages
+        for_rows = self.slots + self.new_pages + self.most_loaded
+        return for_rows + self.evicted_ahead + self.resized_pages
 
     @property
     def most_stored(self) -> int:

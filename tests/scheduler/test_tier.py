@@ -8,7 +8,7 @@ import pytest
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
-from tests.scheduler.harness import distinct, mixed
+from tests.scheduler.harness import Scheduler, distinct, mixed
 
 A, B, C = range(3)
 
@@ -60,6 +60,18 @@ def test_a_page_that_the_host_has_is_not_copied_again():
     assert scheduler.run(range(9)) == 8
     scheduler.run(distinct(7, 39))
     assert (len(scheduler.evicted(pool=1)), scheduler.decisions.stored[1]) == (4, 2)
+
+
+def test_a_large_pool_evicts_to_the_host_in_batches():
+    scheduler, stored = Scheduler(pages=(96,), host_pages=20), []
+    for i in range(24):
+        scheduler.run(distinct(i, 16))
+    scheduler.add(A, [7], 32)
+    for _ in range(32):
+        scheduler.step()
+        stored += [len(scheduler.evicted())] * bool(scheduler.decisions.stored[0])
+    assert stored == [4, 4]
+    assert scheduler.run(distinct(0, 17)) == 16
 
 
 def outgrow_the_full_pool(scheduler, **more):
