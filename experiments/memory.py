@@ -1,7 +1,7 @@
 """Peak resident memory on the CPU against the plan's, each run in a fresh process.
 
-Every size runs twice: with an empty compilation cache, and with the cache that this left. The exit
-status is 1 if a peak is more than 10% from its plan.
+Every size runs with an empty compilation cache, with the cache that this left, and with an empty
+one again and a `warm_up()`. The exit status is 1 if a peak is over 10% from its plan.
 """
 
 import concurrent.futures
@@ -39,20 +39,22 @@ def fill(engine: fnllm.Engine) -> None:
     engine.score([scored])
 
 
-def measure(model: str, arena: str | None, tier: str | None) -> tuple[int, int]:
+def measure(model: str, arena: str | None, tier: str | None, warm: bool) -> tuple[int, int]:
     """The plan's peak and the process's, in bytes."""
     with fnllm.Engine(model, kv_cache_memory_bytes=arena, host_cache_bytes=tier) as engine:
+        if warm:
+            engine.warm_up()
         fill(engine)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return engine.sizing.peak_bytes, peak * (1 if sys.platform == "darwin" else 1024)
 
 
-def in_fresh_process(arena: str, cache: str) -> tuple[int, int]:
+def in_fresh_process(arena: str, cache: str, warm: bool) -> tuple[int, int]:
     os.environ.update(JAX_PLATFORMS="cpu", JAX_COMPILATION_CACHE_DIR=cache)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # As the Engine sets it.
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         size = None if arena == "default" else arena
-        return pool.submit(measure, MODEL.value, size, TIER.value).result()
+        return pool.submit(measure, MODEL.value, size, TIER.value, warm).result()
 
 
 def main(_: list[str]) -> int:
@@ -61,8 +63,8 @@ def main(_: list[str]) -> int:
     errors = []
     for arena in ARENAS.value:
         with tempfile.TemporaryDirectory() as cache:
-            for state in "empty", "filled":
-                planned, peak = in_fresh_process(arena, cache)
+            for state, folder in ("empty", "a"), ("filled", "a"), ("empty, with warm_up", "b"):
+                planned, peak = in_fresh_process(arena, f"{cache}/{folder}", "warm_up" in state)
                 errors.append(peak / planned - 1)
                 figures = f"{planned >> 20:,} | {peak >> 20:,} | {errors[-1]:+.1%}"
                 print(f"| {arena} | {state} | {figures} |", flush=True)

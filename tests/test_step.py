@@ -36,10 +36,11 @@ def setting(tiny):
     ), weights
 
 
-def rollout(config, weights, events):
+def rollout(config, weights, events, rebalancing=False):
     def body(state, i):
         arrivals = events.arrivals._replace(total=events.arrivals.total * (i == 0))
-        return step.step(config, weights, state, events._replace(arrivals=arrivals))
+        ratio = jax.nn.one_hot(i % 2, 2) if rebalancing else None
+        return step.step(config, weights, state, events._replace(arrivals=arrivals, ratio=ratio))
 
     return lax.scan(body, step.init(config), np.arange(130, dtype=np.int32))
 
@@ -66,6 +67,7 @@ def test_under_jit_and_scan_with_no_host_callback(setting, reference):
     check(config, *lowered.compile()(weights, events), reference)
 
 
+@pytest.mark.slow
 def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
     config, weights = setting
     [layers] = config.device.layout.pools
@@ -80,11 +82,25 @@ def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
     check(config, *jax.jit(lambda: rollout(config, weights, events))(), reference)
 
 
-def test_the_state_keeps_its_types_when_x64_is_on(setting):
-    config, weights = setting
+@pytest.mark.slow
+def test_with_windows_and_a_rebalance_in_every_step(gemma):
+    model, weights = fnllm.load(gemma)
+    sizes = {"pages": 12, "max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 24}
+    config = step.configure(model, weights, rows=6, enable_prefix_caching=True, **sizes)
+    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
+    state, outs = jax.jit(rollout, static_argnums=(0, 3))(config, weights, events, True)
+    assert outs.decisions.resizing.moved.any()
+    reference = engines.Reference(gemma, max_model_len=192, max_num_batched_tokens=8, pages=16)
+    check(config, state, outs, reference)
+
+
+def test_the_state_keeps_its_types_when_x64_is_on(gemma):
+    model, weights = fnllm.load(gemma)
+    sizes = {"pages": 12, "max_model_len": 128, "max_num_seqs": 6}
+    config = step.configure(model, weights, enable_prefix_caching=True, **sizes)
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     with jax.enable_x64():
-        state, _ = jax.eval_shape(lambda: rollout(config, weights, events))
+        state, _ = jax.eval_shape(lambda: rollout(config, weights, events, rebalancing=True))
     assert max(x.dtype.itemsize for x in jax.tree.leaves(state)) == 4
 
 

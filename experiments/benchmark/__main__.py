@@ -55,6 +55,11 @@ def decode_table() -> Table:
                 floor = 1e3 * decode.step_bytes(shape, *size) / bandwidth
                 ms, base = decode.step_ms(engine, *size), theirs[shape, *size]
                 yield "{}, {} x {}".format(shape, *size), floor, base, ms, base / ms
+            if shape == "Qwen3-0.6B":  # Its last row has nearly filled the cache.
+                ms = decode.step_ms(engine, *size, seed=1)
+                if not any(x.reason == "offloaded" for x in engine.decisions):
+                    raise RuntimeError("nothing was evicted")
+                yield "the same, evicting to the host tier", floor, base, ms, base / ms
 
 
 def attention_table() -> Table:

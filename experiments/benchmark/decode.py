@@ -24,12 +24,12 @@ def start(shape: str, **options: Any) -> fnllm.Engine:
         return fnllm.Engine(folder, load_format="dummy", skip_tokenizer_init=True, **options)
 
 
-def step_ms(engine: fnllm.Engine, batch: int, context: int) -> float:
+def step_ms(engine: fnllm.Engine, batch: int, context: int, seed: int = 0) -> float:
     """The median over rounds of steps, during which the mean context passes through `context`."""
     timed = STEPS * ROUNDS
     # The first requests decode while the last are still in prefill, so all start short.
     lead = timed // 2 + batch * context // PREFILL_TOKENS + 24
-    prompts = np.random.default_rng(0).integers(0, 40_000, (batch, context - lead))
+    prompts = np.random.default_rng(seed).integers(0, 40_000, (batch, context - lead))
     params = fnllm.SamplingParams(max_tokens=2 * (lead + timed), temperature=0, ignore_eos=True)
     ids = [engine.submit(prompt, params) for prompt in prompts]
     tokens = prompts.size

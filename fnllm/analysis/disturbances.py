@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from fnllm.engine.engine import Engine
-from fnllm.engine.outputs import Completion, Decision
+from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.policies import max_utilization
 
@@ -62,8 +62,10 @@ def _interrupted(engine: Engine, requests: Requests, salt: str) -> list[Completi
     steps: list[list[Completion]] = []
     for x in requests:
         _submit(engine, [x], salt)
-        while engine.busy and not engine.step():
-            pass
+        updates: list[Update] = []
+        while not updates:
+            updates = engine.step()
+        steps.append(_finished(updates))
         params = SamplingParams(temperature=0, ignore_eos=True)
         intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
         steps += itertools.islice(_steps(engine), 3)  # In, computed, and with overlap committed.
@@ -86,11 +88,14 @@ def _rebalanced(engine: Engine, requests: Requests, salt: str) -> list[Completio
 
 
 def _scored(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
-    scores = engine.score([x.prompt_token_ids + x.token_ids for x in requests], progress=False)
-    return [
-        dataclasses.replace(x, logprobs=score[len(x.prompt_token_ids) - 1 :])
-        for x, score in zip(requests, scores, strict=True)
-    ]
+    def rescored(x: Completion) -> Completion:
+        try:
+            [scores] = engine.score([x.prompt_token_ids + x.token_ids], progress=False)
+        except FloatingPointError as error:
+            return dataclasses.replace(x, finish_reason="error", stop_reason=str(error))
+        return dataclasses.replace(x, logprobs=scores[len(x.prompt_token_ids) - 1 :])
+
+    return list(map(rescored, requests))
 
 
 def _prefill(engine: Engine, prompts: list[list[int]], salt: str) -> None:
@@ -105,7 +110,11 @@ def _submit(engine: Engine, requests: Requests, salt: str) -> None:
 
 def _steps(engine: Engine) -> Iterator[list[Completion]]:
     while engine.busy:
-        yield [x.completion for x in engine.step() if x.completion and _is_judged(x)]
+        yield _finished(engine.step())
+
+
+def _finished(updates: list[Update]) -> list[Completion]:
+    return [x.completion for x in updates if x.completion and _is_judged(x)]
 
 
 def _in_order(steps: list[list[Completion]]) -> list[Completion]:

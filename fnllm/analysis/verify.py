@@ -43,7 +43,8 @@ class Outcome:
     ok: bool | None  # None where this model's engine has no such thing.
     differing: int = 0  # Requests.
     request: int | None = None  # The first of them,
-    position: int | None = None  # and its first token whose bits differ.
+    position: int | None = None  # its first token whose bits differ,
+    reason: str | None = None  # and what else is known, such as which run ended in an error.
 
 
 class Trial(NamedTuple):
@@ -79,6 +80,8 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
         raise InputError(
             f"verify needs a max_model_len of 64 and of 4 pages of {page}, not {length}"
         )
+    if (given.max_num_seqs or INTRUDERS + 1) <= INTRUDERS:
+        raise InputError(f"verify needs a max_num_seqs of {INTRUDERS + 1}, to crowd a request out")
     chunk = given.max_num_batched_tokens or max(min(4 * page, length // 4), 8)
     new_tokens = max(page + 8, 24)
 
@@ -143,4 +146,5 @@ def _try(engine: Engine, references: list[Completion], disturbance: Disturbance)
         differing=len(failed),
         request=failed[0] if failed else None,
         position=rows[failed[0]].position if failed else None,
+        reason=rows[failed[0]].reason if failed else None,
     )

@@ -137,6 +137,13 @@ def drop(eviction: Eviction, pool: Pool, pages: Pages, use: Use) -> Pool:
     )
 
 
+def forget(pool: Pool, pages: Pages) -> Pool:
+    """Takes pages out of the index, which frees those that are idle."""
+    idle = index.is_cached(pool.prefixes, pages) & (holders_of(pool, pages) == 0)
+    prefixes, num_idle = index.forget(pool.prefixes, pages), pool.num_idle - count(idle)
+    return add_free(pool, only(idle, pages))._replace(prefixes=prefixes, num_idle=num_idle)
+
+
 def clear(
     pool: Pool, rows: Int32[Array, "*n"], places: Int32[Array, " n"]
 ) -> tuple[Pool, Int32[Array, " n"]]:

@@ -54,10 +54,13 @@ class Overrides:
 
     def __post_init__(self) -> None:
         check_options(self)
-        if self.device == "cpu" and (self.device_memory, self.integrated) != (None, None):
-            raise InputError(
-                "--device_memory and --[no]integrated describe a GPU, not --device cpu"
-            )
+        if self.device == "cpu" and self.of_gpu:
+            raise InputError(f"--{self.of_gpu[0]} describes a GPU, not --device cpu")
+
+    @property
+    def of_gpu(self) -> list[str]:
+        names = "device_memory", "integrated", "memlock", "pinned_limit"
+        return [name for name in names if getattr(self, name) is not None]
 
 
 def define(values: flags.FlagValues) -> None:
@@ -112,7 +115,7 @@ def _machine(given: Overrides) -> Machine:
     """This machine, less the readings that flags replace."""
     # Else merely asking JAX for its devices could take most of a GPU's memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    of_gpu = (given.device_memory, given.device_quota, given.integrated) != (None, None, None)
+    of_gpu = given.of_gpu or given.device_quota is not None
     machine = readings.read(given.device or ("gpu" if of_gpu else None))
     if given.device_quota is not None:
         machine = dataclasses.replace(machine, device_memory="unknown")

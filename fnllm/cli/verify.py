@@ -45,7 +45,8 @@ def _line(x: verify.Outcome) -> str:
     happened = "happened" if x.happened else "did not happen"
     notes = [f"{label}: {count}" for label, count in x.evidence.items()]
     if x.differing:
-        notes.append(
-            f"requests that differ: {x.differing}, first {x.request} at token {x.position}"
-        )
+        where = x.reason if x.position is None else f"at token {x.position}"
+        notes.append(f"requests that differ: {x.differing}, first {x.request} ({where})")
+    elif not x.happened:
+        notes.append("sizes that were given as flags may rule it out")
     return f"{x.disturbance:24}{happened:16}{x.verdict:12}{'; '.join(notes)}"

@@ -41,17 +41,14 @@ class HostPrograms:
         control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
         cancelled: Any = np.zeros(config.rows, bool)
         ratio: Any = np.zeros(len(config.pages), np.float32)
-        self.no_news = Events(None, cancelled, encode(config, [], ()), ratio)
+        self.no_news = Events(None, cancelled, encode(config, [], ()), ratio, cancelled)
         receive = functools.partial(events.receive, config)
         self.receive = program(receive, control, self.no_news, donate=0)
         self.schedule = program(plan_step, control, scalar, donate=0)
         self.progress_shape = len(plan.Progress._fields), config.burst, config.runs
         progress = jax.ShapeDtypeStruct(self.progress_shape, jnp.int32)
         batch = packed_batch(config)
-        # Every array in a call costs time, and committing leaves the host tier alone.
-        self.commit = program(
-            commit_steps, control._replace(host=()), batch, progress, scalar, donate=0
-        )
+        self.commit = program(commit_steps, control, batch, progress, scalar, donate=0)
 
 
 host_programs_for = functools.lru_cache(maxsize=32)(HostPrograms)

@@ -100,5 +100,5 @@ class Loop:
                 if not finish:
                     stopped.append(row)
         if stopped:
-            self.runner.cancel(stopped)
+            self.runner.stop(stopped)
         return updates, finished

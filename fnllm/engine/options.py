@@ -114,10 +114,12 @@ class Options(SizeOptions):
     )
     eviction: Any = option("lru", _plugin(Eviction, EVICTIONS), "lru, or module:name.")
     enable_rebalancing: bool = option(True, boolean, "Share the arena to suit recent requests.")
-    rebalance_min_samples: int = option(
-        16, integer(1, 2**30), "Requests that must finish between automatic rebalances."
+    rebalance_min_samples: int | None = option(
+        None, integer(1, 2**30), "Requests that must finish between automatic rebalances: 16."
     )
-    rebalance_cooldown: float = option(1.0, number(0, 2_000_000), "And seconds that must pass.")
+    rebalance_cooldown: float | None = option(
+        None, number(0, 2_000_000), "Seconds that must pass between automatic rebalances: 1."
+    )
     overlap: bool | None = option(None, boolean, "Schedule a step ahead: off on a CPU, or on.")
     num_scheduler_steps: int | None = option(
         None, integer(1, 64), "Decode steps per dispatch: 1 on a CPU, or up to 8 for small models."
@@ -132,6 +134,12 @@ class Options(SizeOptions):
         "auto", one_of("auto", "dummy"), "dummy makes random weights from the config alone."
     )
     skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in "rebalance_min_samples", "rebalance_cooldown":
+            if getattr(self, name) is not None and not self.enable_rebalancing:
+                raise InputError(f"{name} has no effect with enable_rebalancing off")
 
 
 ALIASES = {"block_size": "page_size"}

@@ -43,9 +43,9 @@ class Program:
         return self.compile()(*args)
 
 
-def compile_all(programs: Iterable[Any]) -> None:
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
-        list(threads.map(lambda program: program.compile(), programs))
+def compile_all(programs: Iterable[Any], threads: int | None = None) -> None:
+    with concurrent.futures.ThreadPoolExecutor(threads or os.cpu_count()) as pool:
+        list(pool.map(lambda program: program.compile(), programs))
     # glibc would keep the hundreds of MiB that the compiler's threads have freed.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)

@@ -62,7 +62,10 @@ class Runner:
     def warm_up(self) -> None:
         run, sizes = self.programs, self.config.scheduler
         copying = [*run.read, *run.write] if sizes.host_pages else []
-        compile_all([*run.every_size(), *copying, *([run.compact] if sizes.resized_pages else [])])
+        compacting = [run.compact] if sizes.resized_pages else []
+        # On a CPU the compiler shares memory with the arena, and the plan allows for one program.
+        threads = 1 if jax.default_backend() == "cpu" else None
+        compile_all([*run.every_size(), *copying, *compacting], threads)
 
     def enrol(self, new: list[Arrival]) -> None:
         sizes = self.config.scheduler
@@ -76,6 +79,9 @@ class Runner:
 
     def cancel(self, rows: list[int]) -> None:
         self._send(cancelled=np.isin(np.arange(self.config.scheduler.rows), rows))
+
+    def stop(self, rows: list[int]) -> None:
+        self._send(stopped=np.isin(np.arange(self.config.scheduler.rows), rows))
 
     def rebalance(self, ratio: Sequence[float]) -> None:
         self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
@@ -112,9 +118,7 @@ class Runner:
         steps, runs = sampled.logprob.shape
         progress = np.zeros(host.progress_shape, np.int32)
         progress[:, :steps, :runs] = sampled.progress
-        control = self.control._replace(host=())
-        control, current = host.commit(control, flight.packed, progress, np.int32(steps))
-        self.control = control._replace(host=self.control.host)
+        self.control, current = host.commit(self.control, flight.packed, progress, np.int32(steps))
         scores = None if flight.scores is None else np.asarray(flight.scores)
         runs = np.flatnonzero(current).tolist()
         return Landed(

@@ -74,7 +74,8 @@ def configure(model: Model, weights: Weights, options: Options, sizing: Sizing) 
     )
     if config.device.backend is Backend.PORTABLE and not on_cpu():
         log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
-    after = options.rebalance_min_samples, round(1000 * options.rebalance_cooldown)
+    cooldown = 1 if options.rebalance_cooldown is None else options.rebalance_cooldown
+    after = options.rebalance_min_samples or 16, round(1000 * cooldown)
     scheduler = dataclasses.replace(
         config.scheduler,
         burst=options.num_scheduler_steps or _default_burst(weights),

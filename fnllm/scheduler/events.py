@@ -38,17 +38,22 @@ class Events(NamedTuple):
     cancelled: Bool[Array, " rows"] | None = None
     arrivals: Arrivals | None = None
     ratio: Float32[Array, " pools"] | None = None  # Shares to rebalance to, unless all are 0.
+    stopped: Bool[Array, " rows"] | None = None  # By a stop string: cancelled, but finished.
 
 
 def receive(config: SchedulerConfig, control: Control, events: Events) -> Control:
-    clock, cancelled, arrivals, ratio = events
+    clock, cancelled, arrivals, ratio, stopped = events
     if clock is not None:
         control = control._replace(clock=jnp.asarray(clock, jnp.int32))
     if ratio is not None and control.balance:
         control = rebalancing.force(config, control, jnp.asarray(ratio, jnp.float32))
-    if cancelled is None and arrivals is None:
+    if cancelled is None and arrivals is None and stopped is None:
         return control
-    leaving = jnp.zeros(config.rows, bool) if cancelled is None else jnp.asarray(cancelled)
+    nobody, present = jnp.zeros(config.rows, bool), control.rows.status != Status.FREE
+    stopped = nobody if stopped is None else present & stopped
+    if control.balance:
+        control = for_each(stopped, lambda row, x: rebalancing.observe(x, row), control)
+    leaving = stopped | (nobody if cancelled is None else cancelled)
     if arrivals is not None:
         replaced = only(arange(len(arrivals.row)) < arrivals.total, arrivals.row)
         leaving = leaving.at[replaced].set(True, mode="drop")
@@ -56,7 +61,7 @@ def receive(config: SchedulerConfig, control: Control, events: Events) -> Contro
     def leave(row: Int, control: Control) -> Control:
         return reuse.release(config, tier.release(config, control, row), row, Status.FREE)
 
-    control = for_each(leaving & (control.rows.status != Status.FREE), leave, control)
+    control = for_each(leaving & present, leave, control)
     return control if arrivals is None else _enrol(config, control, arrivals)
 
 

@@ -29,9 +29,9 @@ def preempt(
         victim = jnp.lexsort((control.rows.admitted - control.serial, score, requests.admitted))[-1]
         need = count(ledgers.owed_pages(config, control, wanted), axis=1)
         free = ledgers.available_pages(control)
-        tightest, kept = jnp.argmin(free - need), jnp.bool(False)
         if control.host:
-            control, stores, kept = tier.suspend(config, control, stores, victim)
+            control, stores = tier.suspend(config, control, stores, victim)
+        tightest, kept = jnp.argmin(free - need), control.rows.suspended[victim] > 0
         decisions = record(
             decisions,
             arange(config.rows) == victim,

@@ -27,8 +27,10 @@ def observe(control: Control, row: Int) -> Control:
 
 
 def force(config: SchedulerConfig, control: Control, ratio: Float32[Array, " pools"]) -> Control:
-    """Begins a rebalance toward `ratio`, unless that is all zeros."""
-    return _begin(control, ratio.sum() > 0, _goal(config, ratio), zeros())
+    """Begins a rebalance toward `ratio`, if that has a positive and finite sum."""
+    return _begin(
+        control, (ratio.sum() > 0) & jnp.isfinite(ratio.sum()), _goal(config, ratio), zeros()
+    )
 
 
 def begin_if_due(config: SchedulerConfig, control: Control) -> Control:

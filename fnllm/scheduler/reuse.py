@@ -1,7 +1,7 @@
 """From rows to the prefix index: publishing their pages, and letting them go."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Int32
 
 from fnllm.arrays import NOWHERE, Int, arange, assign, count, in_chunks, locate, only
 from fnllm.cache import index, pool
@@ -11,7 +11,6 @@ from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
 from fnllm.scheduler.control import Control, Status, view
 
 ByRun = Int32[Array, " runs"]
-Flag = Bool[Array, ""]
 
 
 def publish(
@@ -58,21 +57,31 @@ def slide(config: SchedulerConfig, control: Control, row: ByRun, was: ByRun, now
     )
 
 
-def release(
-    config: SchedulerConfig, control: Control, row: Int, status: Status, spoilt: Flag | None = None
-) -> Control:
-    """Takes back a row's slot and its pages in the arena. `spoilt` pages leave the index."""
+def condemn(config: SchedulerConfig, control: Control, row: Int) -> Control:
+    """Takes the pages that a row was computed from out of the index, in both tiers."""
+    rows = control.rows
+    full = arange(config.max_pages) < rows.computed[row] // config.page_size
+
+    def purge(old: pool.Pool) -> pool.Pool:
+        old = pool.forget(old, old.table[row])
+        return pool.forget(old, only(full, index.find(old.prefixes, rows.page_keys[row])))
+
+    pools, host = (tuple(map(purge, tier)) for tier in (control.pools, control.host))
+    return control._replace(pools=pools, host=host)
+
+
+def release(config: SchedulerConfig, control: Control, row: Int, status: Status) -> Control:
+    """Takes back a row's slot and its pages in the arena."""
     rows, place = control.rows, arange(config.max_pages)
 
     def give_back(old: pool.Pool) -> pool.Pool:
         new, own = pool.clear(old, row, place)
-        prefixes = old.prefixes if spoilt is None else index.forget(old.prefixes, only(spoilt, own))
         # Where the row computed a page again, the cached twin counts as used, or it could be
         # evicted before the pages that the row put after it.
         full = (own != NOWHERE) & (place < rows.computed[row] // config.page_size)
-        twins = only(full, index.find(prefixes, rows.page_keys[row]))
-        use = _use(control, row, jnp.where(index.is_cached(prefixes, own), own, twins))
-        return pool.drop(config.eviction, new._replace(prefixes=prefixes), own, use)
+        twins = only(full, index.find(old.prefixes, rows.page_keys[row]))
+        use = _use(control, row, jnp.where(index.is_cached(old.prefixes, own), own, twins))
+        return pool.drop(config.eviction, new, own, use)
 
     return control._replace(
         rows=assign(rows, row, status=status, planned=0, computed=0),

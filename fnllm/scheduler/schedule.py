@@ -71,8 +71,11 @@ def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Pr
     def retire(run: Int, control: Control) -> Control:
         if control.balance:
             control = rebalancing.observe(control, row[run])
-        return reuse.release(config, control, row[run], Status.FREE, spoilt=failed[run])
+        return reuse.release(config, control, row[run], Status.FREE)
 
+    control = for_each(
+        finished & failed, lambda run, x: reuse.condemn(config, x, row[run]), control
+    )
     return for_each(finished, retire, control)
 
 

@@ -23,8 +23,8 @@ Storing = tuple[tuple[Pool, ...], Copies]
 
 def suspend(
     config: SchedulerConfig, control: Control, stores: Copies, row: Int
-) -> tuple[Control, Copies, Bool[Array, ""]]:
-    """Has the tier keep what a row has computed, if there is room, and says whether there was."""
+) -> tuple[Control, Copies]:
+    """Has the tier keep what a row has computed, if there is room."""
     computed = control.rows.computed[row]
     end = ceil_div(computed, config.page_size)
     pages = jnp.stack([only(arange(config.max_pages) < end, x.table[row]) for x in control.pools])
@@ -41,7 +41,7 @@ def suspend(
 
     host, stores = in_chunks(fits * end, PAGES_AT_ONCE, keep, (control.host, stores))
     rows = assign(control.rows, only(fits, row), suspended=computed)
-    return control._replace(rows=rows, host=host), stores, fits
+    return control._replace(rows=rows, host=host), stores
 
 
 def offload(control: Control, stores: Copies, evicted: ByPool) -> tuple[Control, Copies]:

@@ -11,11 +11,14 @@ from fnllm.engine.host_tier import HostTier
 from tests import checkpoints
 
 BY_NAME = {x.name: x for x in DISTURBANCES}
+# Few sizes of step, so there is little to compile.
+SIZES = {"max_model_len": 96, "max_num_batched_tokens": 8}
+FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 
 
 @pytest.mark.slow
 def test_every_disturbance_happens_and_changes_nothing(gemma, capsys):
-    assert cli.main(["verify", f"--model={gemma}", "--json"]) == 0
+    assert cli.main(["verify", f"--model={gemma}", "--json", *FLAGS]) == 0
     report = json.loads(capsys.readouterr().out)
     rows = {x["disturbance"]: x for x in report["disturbances"]}
     assert report["ok"]
@@ -34,7 +37,7 @@ def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
 
     begin_loads = HostTier.begin_loads
     monkeypatch.setattr(HostTier, "begin_loads", corrupting)
-    assert cli.main(["verify", f"--model={gemma}"]) == 1
+    assert cli.main(["verify", f"--model={gemma}", *FLAGS]) == 1
     lines = {line[:24].strip(): line[24:].split() for line in capsys.readouterr().out.splitlines()}
     assert lines["batching"][:2] == ["happened", "identical"]
     for name in "host restore", "suspension, overlap":
@@ -43,8 +46,19 @@ def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
 
 
 @pytest.mark.slow
+def test_logits_that_are_not_finite_fail_every_row(tmp_path, capsys):
+    weights = checkpoints.tensors("gemma3_text")
+    weights["model.embed_tokens.weight"][::8] = float("nan")
+    folder = checkpoints.write(tmp_path, weights=weights, model_type="gemma3_text")
+    assert cli.main(["verify", f"--model={folder}", *FLAGS]) == 1
+    *lines, summary = capsys.readouterr().out.splitlines()
+    assert all("logits were not finite" in line for line in lines)
+    assert summary == f"0 passed, {len(DISTURBANCES)} failed"
+
+
+@pytest.mark.slow
 def test_a_disturbance_that_did_not_happen_is_no_pass(gemma):
-    [outcome] = verify.verify(gemma, [BY_NAME["suspension"]._replace(tier=False)])
+    [outcome] = verify.verify(gemma, [BY_NAME["suspension"]._replace(tier=False)], **SIZES)
     assert (outcome.happened, outcome.verdict, outcome.ok) == (False, "untested", False)
 
 
@@ -53,7 +67,7 @@ def test_a_model_whose_only_pool_has_a_window(tmp_path):
     config = {"sliding_window_pattern": 9, "sliding_window": 11}
     folder = checkpoints.write(tmp_path, config, model_type="gemma3_text")
     chosen = [x for x in DISTURBANCES if x.overlap]
-    outcomes = verify.verify(folder, chosen, max_model_len=96, max_num_batched_tokens=8)
+    outcomes = verify.verify(folder, chosen, **SIZES)
     assert [x.verdict for x in outcomes] == [*["identical"] * 3, "not applicable"]
 
 
@@ -62,6 +76,7 @@ def test_a_model_whose_only_pool_has_a_window(tmp_path):
     [
         (["--max_model_len=40"], "max_model_len of 64"),
         (["--max_model_len=1000000"], "max_model_len for this model"),
+        (["--max_num_seqs=2"], "max_num_seqs of 8"),
         (["--policy=static_batch"], "policy"),
     ],
 )

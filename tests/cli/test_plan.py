@@ -59,9 +59,9 @@ def test_text_names_the_limit_that_bound(run):
 
 
 @pytest.mark.parametrize("limit", ["memlock", "pinned_limit"])
-def test_a_limit_that_is_given_counts_even_on_a_cpu(plan, limit):
-    made = plan(f"--device cpu --device_quota 9GiB --host_available 99GiB --{limit} 5GiB")
-    assert (made["host_bound_by"], made["pinned_bytes"]) == (limit, 0)
+def test_a_limit_that_is_given_counts_on_a_machine_without_a_gpu(plan, limit):
+    made = plan(f"--device_quota 9GiB --host_available 99GiB --{limit} 5GiB")
+    assert (made["host_bound_by"], made["pinned_bytes"]) == (limit, 2**32)
 
 
 def test_defaults_follow_the_machine_that_is_planned_for(plan):
@@ -111,7 +111,7 @@ def test_it_reads_a_gpu_without_preallocating(plan):
         (f"{SPARK} --host_cache_bytes 20GiB", "host_cache_bytes is 20.00 GiB, but only"),
         ("--model M --device_quota 1GiB --kv_cache_memory_bytes 1GiB", "give only one"),
         ("--model M --policy static_batch", "Unknown command line flag 'policy'"),
-        ("--model M --device cpu --integrated", "describe a GPU"),
+        ("--model M --device cpu --integrated", "describes a GPU"),
         ("--model M --device_memory unknown", "give --device_memory or --device_quota"),
         ("--model M --device_memory 1KiB", "the weights need"),
         ("--model M --request_length 5000", "request_length must be an integer from 1 to 4096"),

@@ -4,8 +4,11 @@ import jax.numpy as jnp
 import pytest
 
 import fnllm
-from tests import engines
+from fnllm.engine.host_tier import HostTier
+from tests import checkpoints, engines
 from tests.engines import completions, drain, greedy, prompt
+
+pytestmark = pytest.mark.slow
 
 # Pages are 16 tokens. A unit is one page of the window pool, or two of the full pool.
 SIZES = {
@@ -65,12 +68,24 @@ def test_a_rebalance_in_mid_generation_changes_no_output(gemma, reference, overl
     reference.check(*outs)
 
 
-def test_the_ratio_follows_the_requests_unless_told_not_to(gemma):
-    for enabled, ratio in (True, (16 / 24, 8 / 24)), (False, (8 / 24, 16 / 24)):
-        engine = make(gemma, enable_rebalancing=enabled, rebalance_cooldown=0)
-        engine.generate([prompt(9, i) for i in range(24)], greedy(2))
-        assert engine.kv_pool_ratio == ratio
-        assert {x.tokens for x in engine.decisions if x.reason == "resized"} == {10} or not enabled
+def test_the_ratio_follows_the_requests_however_they_finish_unless_told_not_to(gemma):
+    fixed, letter = (
+        make(gemma),
+        {"logit_bias": {checkpoints.byte_tokenizer().token_to_id("x"): 100}},
+    )
+    fixed.generate([prompt(9, i) for i in range(24)], greedy(2))
+    assert fixed.kv_pool_ratio == (8 / 24, 16 / 24)
+    for params in greedy(2), greedy(9, stop="xx", **letter):
+        engine = make(gemma, enable_rebalancing=True, rebalance_cooldown=0)
+        outs = engine.generate([prompt(9, i) for i in range(24)], params)
+        assert {len(out.token_ids) for out in outs} == {2}
+        assert engine.kv_pool_ratio == (16 / 24, 8 / 24)
+        assert {x.tokens for x in engine.decisions if x.reason == "resized"} == {10}
+
+
+def test_limits_on_rebalances_that_are_off_are_refused(gemma):
+    with pytest.raises(fnllm.InputError, match="rebalance_cooldown has no effect"):
+        make(gemma, rebalance_cooldown=5)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +107,15 @@ def test_requests_that_overflow_the_pool_are_suspended_and_resume(gemma, referen
     assert "suspended" in engines.reasons(engine)
     assert "preempted" not in engines.reasons(engine)
     assert total(engine, "restored")
+    engines.assert_clean(engine)
+
+
+def test_suspension_needs_no_prefix_cache(gemma, reference):
+    engine = make(gemma, kv_pool_ratio=(1, 0), enable_prefix_caching=False)
+    reference.check(*engine.generate([prompt(50)] * 3, greedy(45, **SAMPLED)))
+    resumed = [x for x in engine.decisions if x.reason == "started" and x.reused]
+    assert resumed
+    assert all(x.restored > x.reused // 16 for x in resumed)
     engines.assert_clean(engine)
 
 
@@ -127,7 +151,6 @@ def test_an_evicted_prefix_comes_back_under_its_own_salt_alone(gemma, reference)
     reference.check(*outs)
 
 
-@pytest.mark.slow
 def test_a_first_turn_sent_again_after_the_window_has_moved_on(gemma, reference):
     engine = make(gemma, kv_pool_ratio=(0, 1), host_cache_bytes=3 * 2**14 * 2)
     [first] = engine.generate([prompt(60)], greedy(100))
@@ -154,3 +177,35 @@ def test_nan_in_every_page_that_a_window_has_left_changes_nothing(gemma, referen
         runner.device = runner.device._replace(arena=arena)
         updates += engine.step()
     reference.check(*completions(updates).values())
+
+
+def test_a_page_that_gave_logits_that_are_not_finite_leaves_the_tier_too(gemma, reference):
+    engine = make(gemma, kv_pool_ratio=(1, 0))
+    engine.generate([prompt(65)], greedy(1))
+    runner = engines.runner(engine)
+    first = runner.control.pools[1].sheet[0]
+    runner.device = runner.device._replace(arena=runner.device.arena.at[first].set(jnp.nan))
+    fill(engine, seed=10)
+    failed, again = (engine.generate([prompt(65)], greedy())[0] for _ in range(2))
+    assert (failed.finish_reason, failed.cached_tokens, again.cached_tokens) == ("error", 64, 0)
+    reference.check(again)
+    engines.assert_clean(engine)
+
+
+def test_copies_beyond_the_transfer_buffer_wait_their_turn_in_pinned_memory(gemma, reference):
+    engine = make(gemma, kv_pool_ratio=(1, 0))
+    runner, on_device = engines.runner(engine), []
+    # The buffer holds 8 pages of the full pool each way.
+    tier = runner._tier = HostTier(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
+
+    def watching(arena, loads):
+        on_device.extend(x.pages[0].sharding.memory_kind != "pinned_host" for x in loads)
+        return HostTier.finish_loads(tier, arena, loads)
+
+    tier.finish_loads = watching
+    engine.generate([prompt(170)], greedy(1))
+    fill(engine, seed=10)
+    assert 0 < sum(size for _, size in tier._leaving) <= 2**17
+    [out] = engine.generate([prompt(170)], greedy())
+    assert (out.cached_tokens, on_device) == (169, [True, False, False])
+    reference.check(out)

@@ -74,14 +74,20 @@ class Scheduler:
         self.reasons.update(self.decisions.reason.tolist())
         self.moves, batch = plan.moves, plan.batch
         row = np.where(batch.row == NOWHERE, 0, batch.row)
-        end = rows.planned[row]
-        token = np.where(end >= rows.length[row], 1000 + end, NO_TOKEN)
-        finish = np.where(end + 1 == rows.limit[row], Finish.LENGTH, 0)
-        return batch, Progress(batch.size, np.int32(token), np.int32(finish))
+        steps, end, reports = self.decisions.steps, rows.planned[row] - batch.size, []
+        for step in range(steps):
+            size = batch.size if steps == 1 else np.int32(batch.size > step)
+            end = end + size
+            token = np.where((size > 0) & (end >= rows.length[row]), 1000 + end, NO_TOKEN)
+            finish = np.where((size > 0) & (end + 1 == rows.limit[row]), Finish.LENGTH, 0)
+            reports.append(Progress(size, np.int32(token), np.int32(finish)))
+        return batch, reports
 
     def commit(self, flight):
-        self.control = commit(self.config, self.control, *flight)
-        invariants.assert_conserved(self.config, self.control)
+        batch, reports = flight
+        for progress in reports:
+            self.control = commit(self.config, self.control, batch, progress)
+            invariants.assert_conserved(self.config, self.control)
 
     def step(self):
         """Returns the tokens that each row computed."""

@@ -65,6 +65,14 @@ def test_shrinking_evicts_and_moves_live_pages(in_flight):
     assert scheduler.run(distinct(1, 39)) >= 36  # From moved idle pages, and from the host.
 
 
+@pytest.mark.parametrize("ratio", [(0, 0), (np.inf, 1), (np.nan, 1)])
+def test_a_ratio_without_a_finite_positive_sum_begins_nothing(ratio):
+    scheduler = mixed()
+    scheduler.receive(ratio=ratio)
+    scheduler.step()
+    assert scheduler.sizes() == (12, 16)
+
+
 def test_no_pool_falls_below_what_admitted_requests_were_promised():
     scheduler = mixed("guaranteed_no_evict")
     for row in range(2):
