@@ -15,6 +15,7 @@ from fnllm.engine.engine import Engine
 from fnllm.engine.options import Options
 from fnllm.engine.outputs import Completion
 from fnllm.errors import InputError
+from fnllm.fields import integer
 from fnllm.models import checkpoint, hub
 from fnllm.sampling.params import SamplingParams
 
@@ -27,6 +28,7 @@ OPTIONS = (
     "kernels",
     "load_format",
 )
+LONGEST = 2**16  # A reference run is one chunk.
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
 SAMPLERS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
@@ -76,6 +78,7 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     layout = step.layout_of(spec, page)
     wanted = max(PAGES * page, *(x + 8 * page for x in layout.windows if x), 64)
     length = given.max_model_len or min(wanted, spec.context_length)
+    integer(2, min(spec.context_length, LONGEST))("max_model_len for this model", length)
     if length < max(4 * page, 64):
         raise InputError(
             f"verify needs a max_model_len of 64 and of 4 pages of {page}, not {length}"

@@ -195,7 +195,7 @@ def test_a_page_that_gave_logits_that_are_not_finite_leaves_the_tier_too(gemma, 
 def test_copies_beyond_the_transfer_buffer_wait_their_turn_in_pinned_memory(gemma, reference):
     engine = make(gemma, kv_pool_ratio=(1, 0))
     runner, on_device = engines.runner(engine), []
-    # The buffer holds 8 pages of the full pool each way.
+    # The buffer holds 16 sheets each way. The loads come in groups of 6, 8 and 3.
     tier = runner._tier = HostTier(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
 
     def watching(arena, loads):
@@ -207,5 +207,5 @@ def test_copies_beyond_the_transfer_buffer_wait_their_turn_in_pinned_memory(gemm
     fill(engine, seed=10)
     assert 0 < sum(size for _, size in tier._leaving) <= 2**17
     [out] = engine.generate([prompt(170)], greedy())
-    assert (out.cached_tokens, on_device) == (169, [True, False, False])
+    assert (out.cached_tokens, on_device) == (169, [True, True, False])
     reference.check(out)
