@@ -62,7 +62,7 @@ def step_times(
 
     with jax.default_device(device):
         control = control_state.init(config)
-        while control.pools[0].num_free > 0:
+        while control.pools[0].num_free > config.evicted_ahead:
             control = start(control, np.full(RUNNING, 1024), 1)
         control = start(control, rng.integers(16, 64, RUNNING), steps + 64 + per_call)
         times, evicted = [], 0
@@ -72,7 +72,8 @@ def step_times(
             control.serial.block_until_ready()
             times.append(time.perf_counter() - began)
             evicted += np.sum(np.asarray(decisions.evicted) < pages)
-    if np.sum(decisions.tokens[-1]) != RUNNING or evicted < (steps // PAGE_SIZE) * RUNNING:
+    needed = (steps // PAGE_SIZE) * RUNNING - config.evicted_ahead
+    if np.sum(decisions.tokens[-1]) != RUNNING or evicted < needed:
         raise RuntimeError("the measured steps were not all decoding and evicting")
     return 1e3 * np.array(times) / per_call
 

@@ -18,7 +18,9 @@ from fnllm.scheduler.events import Arrivals, Events
 
 ARRIVALS_AT_ONCE = 32
 # Beside a model on the CPU the scheduler's speed does not show, but the time to compile it does.
-_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # Which removed the older and quicker code generator.
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
 class HostPrograms:
@@ -35,7 +37,7 @@ class HostPrograms:
             batch = packed.unpack()
             return lax.fori_loop(0, steps, commit, control), schedule.is_current(control, batch)
 
-        options = _QUICK_TO_COMPILE if jax.default_backend() == "cpu" else {}
+        options = QUICK_TO_COMPILE if jax.default_backend() == "cpu" else {}
         program = functools.partial(Program, jax.devices("cpu")[0], options)
         self.init = program(functools.partial(control_state.init, config))
         control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)

@@ -9,6 +9,7 @@ import numpy as np
 import fnllm
 from fnllm.arrays import NOWHERE, only
 from fnllm.cache.layout import Layout
+from fnllm.engine.host_programs import QUICK_TO_COMPILE
 from fnllm.scheduler import arrivals, control, events, schedule
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Ledger, Reason
@@ -21,10 +22,7 @@ FULL = Layout(((0,),), 1, 1, page_size=4)
 # Two layers that see 6 tokens, and one that sees all. A unit is one page of theirs, or two of its.
 MIXED = Layout(((0, 1), (2,)), 1, 1, page_size=4, windows=(6, None))
 SIZES = {"layout": FULL, "pages": (7,), "max_model_len": 40, "rows": 6, "slots": 3, "budget": 24}
-# The code is all integers, so skipping optimisation changes nothing but the time to compile it.
-jit = functools.partial(
-    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
-)
+jit = functools.partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
 init, receive = jit(control.init), jit(events.receive)
 plan_step, commit = jit(schedule.schedule), jit(schedule.commit)
 
