@@ -78,7 +78,7 @@ def scheduler_table() -> Table:
             ms = scheduler.step_times(device, **sizes, per_call=per_call)
             yield f"{device.device_kind}, {name}", ms.mean(), np.median(ms), ms.max()
     ms = scheduler.step_times(jax.devices("cpu")[0], **sizes, per_call=1, host_pages=100_000)
-    yield "cpu, a call per step, with a host tier as large", ms.mean(), np.median(ms), ms.max()
+    yield "cpu, two calls a step, with a host tier as large", ms.mean(), np.median(ms), ms.max()
 
 
 def scaling_table() -> Table:

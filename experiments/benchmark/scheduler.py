@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,9 +45,8 @@ def step_times(
         control = commit(config, control, plan.batch, _stand_in(control, plan.batch))
         return control, (plan, decisions)
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(control: Control) -> tuple[Control, Any]:
-        return lax.scan(one, control, length=per_call)
+    scanned = jax.jit(lambda control: lax.scan(one, control, length=per_call), donate_argnums=0)
+    step = _in_two_calls(config) if host_pages else scanned
 
     def start(control: Control, lengths: np.ndarray, new_tokens: int) -> Control:
         """Runs prompts of these lengths until all are computed."""
@@ -73,9 +73,24 @@ def step_times(
             times.append(time.perf_counter() - began)
             evicted += np.sum(np.asarray(decisions.evicted) < pages)
     needed = (steps // PAGE_SIZE) * RUNNING - config.evicted_ahead
-    if np.sum(decisions.tokens[-1]) != RUNNING or evicted < needed:
+    if np.sum(np.atleast_2d(decisions.tokens)[-1]) != RUNNING or evicted < needed:
         raise RuntimeError("the measured steps were not all decoding and evicting")
     return 1e3 * np.array(times) / per_call
+
+
+def _in_two_calls(config: SchedulerConfig) -> Callable[[Control], tuple[Control, Any]]:
+    """One step as the Engine takes it, since only the Engine has a host tier."""
+    plan_step = jax.jit(lambda control: schedule(config, control, Events()), donate_argnums=0)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def commit_step(control: Control, batch: Batch) -> Control:
+        return commit(config, control, batch, _stand_in(control, batch))
+
+    def step(control: Control) -> tuple[Control, Any]:
+        control, plan, decisions = plan_step(control)
+        return commit_step(control, plan.batch), (plan, decisions)
+
+    return step
 
 
 def _stand_in(control: Control, batch: Batch) -> Progress:

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, ceil_div, only
+from fnllm.arrays import NOWHERE, Int, arange, ceil_div, only, pick
 from fnllm.cache import index, keys
-from fnllm.cache.pool import Pool
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status
@@ -26,69 +25,75 @@ class Match(NamedTuple):
     coming: Bool[Array, ""]  # Whether a running row is about to compute the next whole page.
 
 
+class Parts(NamedTuple):
+    """The pages that start with the most of a row's next tokens, and with how many."""
+
+    page: Int32[Array, "tiers pools"]
+    tokens: Int32[Array, "tiers pools"]
+
+
 def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
     rows, size, place = control.rows, config.page_size, arange(config.max_pages)
     # The last token must be computed for its logits, and scoring needs every token's.
     usable = jnp.where(config.prefix_caching & ~rows.scored[row], rows.length[row] - 1, 0)
     tiers = [control.pools, control.host] if control.host else [control.pools]
-    found = jnp.stack([_find(pools, rows.page_keys[row]) for pools in tiers])
+    found = jnp.array([[index.find(x.prefixes, rows.page_keys[row]) for x in xs] for xs in tiers])
     has = jnp.any(found != NOWHERE, axis=0) & (place < usable // size)
 
-    def part_after(whole: Int) -> tuple[Int32[Array, "tiers pools"], Int32[Array, "tiers pools"]]:
-        parent, tokens = rows.parent(row, whole), rows.page_tokens(row, whole, usable, size)
+    def parts_after(whole: Int) -> Parts:
+        wanted = rows.parent(row, whole), rows.page_tokens(row, whole, usable, size)
         closest = [
-            [
-                index.closest(x.prefixes, parent, tokens, known[i, whole])
-                for i, x in enumerate(pools)
-            ]
+            [index.closest(x.prefixes, *wanted, known[i, whole]) for i, x in enumerate(pools)]
             for pools, known in zip(tiers, found, strict=True)
         ]
-        return tuple(jnp.moveaxis(jnp.array(closest, jnp.int32), -1, 0))
+        return Parts(*jnp.moveaxis(jnp.array(closest, jnp.int32), -1, 0))
 
-    # A page's start may need a window page that its later positions do not, so both are tried.
-    offsets = (0, size - 1) if any(config.layout.windows) else (0,)
-    covered = _covered(config, has)
-    wholes = jnp.stack(
-        [jnp.max(place * ((place * size <= usable) & covered(place * size + x))) for x in offsets]
-    )
-    sources, shared = jax.vmap(part_after)(wholes)
-    depths = wholes * size + shared.max(axis=1).min(axis=1)
-    best = jnp.argmax(jnp.where(covered(depths), depths, -1))
-    reused, sources, shared = depths[best], sources[best], shared[best]
-    matched = jnp.maximum(jnp.max(has * (place + 1) * size), wholes[best] * size + shared.max())
-
-    source = only(shared[0] >= reused % size, sources[0])
-    stored = jnp.where(place == reused // size, sources[-1][:, None], found[-1])
+    matched, reused, parts = _deepest(config, has, usable, parts_after)
+    source = only(parts.tokens[0] >= reused % size, parts.page[0])
+    stored = jnp.where(place == reused // size, parts.page[-1][:, None], found[-1])
     if control.host:
         suspended = rows.suspended[row] > 0
         reused = jnp.where(suspended, rows.suspended[row], reused)
         source = only(~suspended, source)
         stored = jnp.where(suspended, jnp.stack([x.table[row] for x in control.host]), stored)
-    seen = (place >= ledgers.first_pages(config, reused)[:, None]) & (
-        place < ceil_div(reused, size)
-    )
-    pages = only(seen & has & (place < reused // size), found[0])
-    lacking = jnp.where(place == reused // size, source[:, None], pages) == NOWHERE
-    coming = _is_coming(config, control, row, reused // size, usable)
+
+    first, whole, end = ledgers.first_pages(config, reused), reused // size, ceil_div(reused, size)
+    seen = (place >= first[:, None]) & (place < end)
+    pages = only(seen & has & (place < whole), found[0])
+    lacking = jnp.where(place == whole, source[:, None], pages) == NOWHERE
+    coming = _is_coming(config, control, row, whole, usable)
     return Match(matched, reused, pages, source, only(seen & lacking, stored), coming)
 
 
-def _find(pools: tuple[Pool, ...], page_keys: Int32[Array, "max_pages 4"]) -> ByPlace:
-    return jnp.stack([index.find(x.prefixes, page_keys) for x in pools])
-
-
-def _covered(
-    config: SchedulerConfig, has: Bool[Array, "pools max_pages"]
-) -> Callable[[Int32[Array, " n"]], Bool[Array, " n"]]:
-    """Tells whether every pool has all the whole pages that the token after a length sees."""
+def _deepest(
+    config: SchedulerConfig,
+    has: Bool[Array, "pools max_pages"],
+    usable: Int,
+    parts_after: Callable[[Int], Parts],
+) -> tuple[Int, Int, Parts]:
+    """The raw match, the match cut back to what all pools can serve, and that one's last page."""
+    size, place = config.page_size, arange(config.max_pages)
     gaps = jnp.cumsum(~has, axis=1, dtype=jnp.int32) - ~has  # Before each place.
 
     def covered(lengths: Int32[Array, " n"]) -> Bool[Array, " n"]:
+        """Whether every pool has all the whole pages that the token after each length sees."""
         first = ledgers.first_pages(config, lengths)
         behind = jnp.take_along_axis(gaps, first, axis=1, mode="clip")
-        return jnp.all(gaps[:, lengths // config.page_size] <= behind, axis=0)
+        return jnp.all(gaps[:, lengths // size] <= behind, axis=0)
 
-    return covered
+    # A page's start may need a window page that its later positions do not, so both are tried.
+    offsets = (0, size - 1) if any(config.layout.windows) else (0,)
+    start = place * size
+    wholes = jnp.stack([jnp.max(place * ((start <= usable) & covered(start + x))) for x in offsets])
+    parts = jax.vmap(parts_after)(wholes)
+    depths = wholes * size + parts.tokens.max(axis=1).min(axis=1)
+    best = jnp.argmax(jnp.where(covered(depths), depths, -1))
+    whole, depth, parts = pick((wholes, depths, parts), best)
+    return (
+        jnp.maximum(jnp.max(has * (start + size)), whole * size + parts.tokens.max()),
+        depth,
+        parts,
+    )
 
 
 def _is_coming(

@@ -58,10 +58,8 @@ def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Pr
     rows = _append(config, rows, only(progress.token != NO_TOKEN, row), progress.token)
     control = control._replace(rows=rows)
 
-    finished, failed = (
-        current & (progress.finish != Finish.NOT_YET),
-        progress.finish == Finish.ERROR,
-    )
+    finished = current & (progress.finish != Finish.NOT_YET)
+    failed = current & (progress.finish == Finish.ERROR)
     if config.prefix_caching:
         # A row that has finished will write no more, so its last page goes too, full or not.
         stop = jnp.where(current, (now + finished * (size - 1)) // size, was // size)
@@ -73,9 +71,7 @@ def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Pr
             control = rebalancing.observe(control, row[run])
         return reuse.release(config, control, row[run], Status.FREE)
 
-    control = for_each(
-        finished & failed, lambda run, x: reuse.condemn(config, x, row[run]), control
-    )
+    control = for_each(failed, lambda run, x: reuse.condemn(config, x, row[run]), control)
     return for_each(finished, retire, control)
 
 
