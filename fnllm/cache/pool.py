@@ -60,6 +60,10 @@ def holders_of(pool: Pool, pages: Int32[Array, "*shape"]) -> Int32[Array, "*shap
     return pool.holders.at[pages].get(mode="fill", fill_value=0)
 
 
+def is_idle(pool: Pool, pages: Pages) -> Bool[Array, " n"]:
+    return index.is_cached(pool.prefixes, pages) & (holders_of(pool, pages) == 0)
+
+
 def sheets_of(pool: Pool, pages: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
     """For `NOWHERE` it gives sheet 0, which a kernel can read and ignore."""
     return pool.sheet.at[pages].get(mode="fill", fill_value=0)
@@ -88,7 +92,7 @@ def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Poo
     victims, evicted = ranking.take(
         pool.victims,
         functools.partial(eviction.score, pool.eviction_state),
-        lambda pages: index.is_cached(pool.prefixes, pages) & (holders_of(pool, pages) == 0),
+        functools.partial(is_idle, pool),
         total - popped,
         len(wanted),
     )
@@ -139,7 +143,7 @@ def drop(eviction: Eviction, pool: Pool, pages: Pages, use: Use) -> Pool:
 
 def forget(pool: Pool, pages: Pages) -> Pool:
     """Takes pages out of the index, which frees those that are idle."""
-    idle = index.is_cached(pool.prefixes, pages) & (holders_of(pool, pages) == 0)
+    idle = is_idle(pool, pages)
     prefixes, num_idle = index.forget(pool.prefixes, pages), pool.num_idle - count(idle)
     return add_free(pool, only(idle, pages))._replace(prefixes=prefixes, num_idle=num_idle)
 
