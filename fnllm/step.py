@@ -6,7 +6,6 @@ state, out = step(config, weights, init(config), events)
 state, outs = lax.scan(lambda state, _: step(config, weights, state), state, length=63)
 """
 
-import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from fnllm.device.compute import forward, sample
 from fnllm.device.state import Device, DeviceConfig, compact, enrol, move
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer, one_of
+from fnllm.models.placement import arrange
 from fnllm.models.spec import Model, Weights
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams
@@ -125,7 +125,7 @@ def configure(
         raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
     dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, NOWHERE // 2)
     page_size = default_page_size() if page_size is None else positive("page_size", page_size)
-    layout = layout_of(model, page_size)
+    layout, placements = arrange([model], page_size, dtype)
     slots = positive("max_num_seqs", max_num_seqs)
     budget = slots if max_num_batched_tokens is None else max_num_batched_tokens
     budget = positive("max_num_batched_tokens", budget)
@@ -141,7 +141,9 @@ def configure(
         policy=policy,
         eviction=eviction,
     )
-    return Config(scheduler, DeviceConfig(model, layout, dtype, choose_backend(kernels, dtype)))
+    return Config(
+        scheduler, DeviceConfig(layout, placements, dtype, choose_backend(kernels, dtype))
+    )
 
 
 def _pages_by_pool(layout: Layout, pages: Any, longest: int, budget: int) -> tuple[int, ...]:
@@ -154,8 +156,8 @@ def _pages_by_pool(layout: Layout, pages: Any, longest: int, budget: int) -> tup
             raise InputError(f"max_model_len needs {need} pages, but there are {pages}")
         units = pages * depth // layout.unit_sheets
         return balance.first_pages(layout, units, longest, budget, ratio=None)
-    if len(pages) != len(layout.pools):
-        raise InputError(f"pages must be a number, or one for each of {len(layout.pools)} pools")
+    if len(pages) != len(layout.depths):
+        raise InputError(f"pages must be a number, or one for each of {len(layout.depths)} pools")
     for given, need in zip(pages, layout.most_pages(longest, budget), strict=True):
         if positive("pages", given) < need:
             raise InputError(f"max_model_len needs {need} pages, but there are {given}")
@@ -189,15 +191,6 @@ def arrive(
         row = integer(0, sizes.rows - 1)("each row", row)
         new.append(arrivals.Arrival(row, ids, p, len(ids) + p.max_tokens, cache_salt=cache_salt))
     return Events(arrivals=arrivals.encode(new, eos, len(new), sum(len(x.prompt) for x in new)))
-
-
-def layout_of(model: Model, page_size: int) -> Layout:
-    """A pool for each window, and one for full attention, in the order that layers have them."""
-    mixer, pools = model.layers[0].mixer, collections.defaultdict(list)
-    for i, layer in enumerate(model.layers):
-        pools[layer.mixer.window].append(i)
-    layers = tuple(map(tuple, pools.values()))
-    return Layout(layers, mixer.kv_heads, mixer.head_dim, page_size, windows=tuple(pools))
 
 
 def default_page_size() -> int:

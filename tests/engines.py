@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 import fnllm
-from fnllm import step
 from fnllm.models import checkpoint
+from fnllm.models.placement import arrange
 from tests import checkpoints, invariants
 
 CHECKPOINT, PROMPTS = os.environ.get("FNLLM_TEST_MODEL"), os.environ.get("FNLLM_TEST_PROMPTS")
@@ -43,7 +43,7 @@ def make(folder, **changes):
 
 def options(folder, pages=PAGES, **changes):
     dtype = checkpoint.resolve_dtype("bfloat16" if changes.get("dtype") == "bfloat16" else "auto")
-    layout = step.layout_of(checkpoint.read_model(folder), PAGE)
+    layout, _ = arrange([checkpoint.read_model(folder)], PAGE, dtype)
     return {
         "page_size": PAGE,
         "max_model_len": LONGEST,

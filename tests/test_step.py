@@ -70,13 +70,14 @@ def test_under_jit_and_scan_with_no_host_callback(setting, reference):
 @pytest.mark.slow
 def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
     config, weights = setting
-    [layers] = config.device.layout.pools
-    layout = dataclasses.replace(
-        config.device.layout, pools=(layers[1::2], layers[::2]), windows=(None, None)
-    )
+    [placement], n = config.device.placements, len(config.device.model.layers)
+    homes = tuple((1 - i % 2, i // 2) for i in range(n))
+    placements = (dataclasses.replace(placement, homes=homes),)
+    depths = n // 2, n - n // 2
+    layout = dataclasses.replace(config.device.layout, depths=depths, windows=(None, None))
     config = step.Config(
         dataclasses.replace(config.scheduler, layout=layout, pages=(PAGES + 1, PAGES)),
-        dataclasses.replace(config.device, layout=layout),
+        dataclasses.replace(config.device, layout=layout, placements=placements),
     )
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     check(config, *jax.jit(lambda: rollout(config, weights, events))(), reference)

@@ -30,7 +30,7 @@ def step_times(
     """Milliseconds a step in each call of a `lax.scan` over `per_call` steps, with no model."""
     config = SchedulerConfig(
         pages=(pages,),
-        layout=Layout(((0,),), 1, 1, PAGE_SIZE),
+        layout=Layout((1,), 1, 1, PAGE_SIZE),
         host_pages=host_pages,
         max_model_len=max_model_len,
         rows=RUNNING + RUNNING // 4,

@@ -17,6 +17,7 @@ from fnllm.engine.outputs import Completion
 from fnllm.errors import InputError
 from fnllm.fields import integer
 from fnllm.models import checkpoint, hub
+from fnllm.models.placement import arrange
 from fnllm.sampling.params import SamplingParams
 
 OPTIONS = (
@@ -75,7 +76,7 @@ def verify(
 def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     given, spec = Options(**options), checkpoint.read_model(hub.find(model))
     page, dtype = given.page_size or step.default_page_size(), checkpoint.resolve_dtype(given.dtype)
-    layout = step.layout_of(spec, page)
+    layout, _ = arrange([spec], page, dtype)
     wanted = max(PAGES * page, *(x + 8 * page for x in layout.windows if x), 64)
     length = given.max_model_len or min(wanted, spec.context_length)
     integer(2, min(spec.context_length, LONGEST))("max_model_len for this model", length)

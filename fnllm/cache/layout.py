@@ -1,8 +1,11 @@
-"""How layers, pages and pools map onto the arena.
+"""How pages and pools map onto the arena.
 
 A sheet is one layer's keys and values for `page_size` tokens. A pool's page is a run of adjacent
-sheets, one for each of its layers, so a single number finds it and a single copy moves it. A unit
+sheets that serves all its layers, so a single number finds it and a single copy moves it. A unit
 is the shortest run that whole pages of any pool fill. Pools own sets of units.
+
+The attention pools come first. A hybrid model has one more, whose pages are states: each holds
+all the recurrent layers' memory of one prefix.
 """
 
 import dataclasses
@@ -22,20 +25,24 @@ def pages_touched(positions: Any, page_size: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    pools: tuple[tuple[int, ...], ...]  # The layers that each pool serves.
+    depths: tuple[int, ...]  # The sheets in one page of each pool.
     kv_heads: int
     head_dim: int
     page_size: int
-    windows: tuple[int | None, ...] = (None,)  # Of each pool.
+    windows: tuple[int | None, ...] = (None,)  # Of each attention pool.
 
     @property
-    def depths(self) -> tuple[int, ...]:
-        """The sheets in one page of each pool."""
-        return tuple(map(len, self.pools))
+    def paged(self) -> int:
+        """How many attention pools there are."""
+        return len(self.windows)
+
+    @property
+    def recurrent(self) -> bool:
+        return len(self.depths) > self.paged
 
     @property
     def spans(self) -> tuple[int, ...]:
-        """The most positions that a token sees in each pool."""
+        """The most positions that a token sees in each attention pool."""
         return tuple(window or NOWHERE for window in self.windows)
 
     @property
@@ -51,10 +58,6 @@ class Layout:
         """Keys before values. The head axis is the one to shard."""
         return 2, self.kv_heads, self.page_size, self.head_dim
 
-    def home(self, layer: int) -> tuple[int, int]:
-        """A layer's pool, and its sheet's place in that pool's pages."""
-        return next((i, pool.index(layer)) for i, pool in enumerate(self.pools) if layer in pool)
-
     def sheet_bytes(self, dtype: DTypeLike) -> int:
         return math.prod(self.sheet_shape) * np.dtype(dtype).itemsize
 
@@ -65,10 +68,15 @@ class Layout:
         """The size of one page in every pool."""
         return sum(self.depths) * self.sheet_bytes(dtype)
 
+    def bytes_of(self, pages: tuple[int, ...], dtype: DTypeLike) -> int:
+        """The size of so many pages in each pool."""
+        return int(np.dot(pages, self.depths)) * self.sheet_bytes(dtype)
+
     def most_pages(self, length: int, chunk: int) -> tuple[int, ...]:
         """What a request of `length` tokens, computed `chunk` at a time, needs of each pool."""
         whole = ceil_div(length, self.page_size)
-        return tuple(min(whole, pages_touched(x - 1 + chunk, self.page_size)) for x in self.spans)
+        pages = (min(whole, pages_touched(x - 1 + chunk, self.page_size)) for x in self.spans)
+        return *pages, *[1] * self.recurrent
 
     def least_units(self, length: int, chunk: int) -> tuple[int, ...]:
         """The units that hold `most_pages`."""

@@ -47,7 +47,7 @@ def forward(
     Returns the states of each run's last token, for `sample`, and of every token, for `score`.
     """
     tables, runs, stream, context = begin(config, weights, device, batch, tokens)
-    layers = model.stack(config.model, config.layout, config.backend)
+    layers = model.stack(config.placements[0], config.backend)
     for (kind, place), own in zip(layers, weights["layers"], strict=True):
         stream = model.layer(kind, own, place, tables[kind.pool], context, stream)
     return device._replace(arena=stream.arena, tables=tables), *end(config, weights, runs, stream)
@@ -67,11 +67,13 @@ def begin(
     runs = Ragged(row, sequences.computed[row], size)
     flat = model.spread(runs, tokens)
     ids = sequences.tokens[flat.row, flat.position]
-    static = config.model, config.layout, config.backend
+    static = config.model, config.backend
     return (
         tables,
         runs,
-        *model.embed(*static, weights, device.arena, tables, device.rope_tables, runs, ids),
+        *model.embed(
+            *static, weights, device.arena, tables, device.rope_tables, runs, ids, 0 * size, size
+        ),
     )
 
 

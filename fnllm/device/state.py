@@ -14,6 +14,7 @@ from fnllm.arrays import Int, arange, assign, locate, only, zeros
 from fnllm.cache.layout import Layout
 from fnllm.device import pages
 from fnllm.models import forward, rope
+from fnllm.models.placement import Placement
 from fnllm.models.spec import Model
 from fnllm.sampling import rules
 from fnllm.sampling.rules import Rules
@@ -27,10 +28,14 @@ from fnllm_kernels.paging import Arena, Tables
 
 @dataclasses.dataclass(frozen=True)
 class DeviceConfig:
-    model: Model
     layout: Layout
+    placements: tuple[Placement, ...]
     dtype: np.dtype
     backend: Backend
+
+    @property
+    def model(self) -> Model:
+        return self.placements[0].model
 
 
 class Sequences(NamedTuple):

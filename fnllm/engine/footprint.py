@@ -55,7 +55,7 @@ def state(shape: Shape) -> int:
     """The device's tokens, counts of those seen, page tables and RoPE tables."""
     rows = shape.rows * (shape.length + shape.model.padded_vocab + ROW_WORDS)
     ropes = shape.length * sum(2 * len(x.frequencies) for x in forward.ropes(shape.model))
-    return WORD * (rows + len(shape.layout.pools) * shape.table_words + ropes)
+    return WORD * (rows + len(shape.layout.depths) * shape.table_words + ropes)
 
 
 def scratch(shape: Shape) -> int:
@@ -68,7 +68,7 @@ def scratch(shape: Shape) -> int:
 
 def scheduler(shape: Shape, pages: int) -> int:
     """The scheduler's state, with so many pages in all the pools of both tiers."""
-    pools = len(shape.layout.pools)
+    pools = len(shape.layout.depths)
     rows = shape.rows * (shape.length + ROW_WORDS) + (keys.WORDS + pools) * shape.table_words
     least = pools * (index.MIN_HINTS + 2 * ranking.LONGEST_QUEUE)
     return WORD * (rows + least) + pages * page_upkeep(shape.layout.page_size)

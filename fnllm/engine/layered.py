@@ -41,7 +41,7 @@ class LayeredForward:
         self._end = program(functools.partial(compute.end, config), weights, runs, stream)
         self._kinds: dict[model.Kind, Program] = {}
         self._layers = []
-        stack = model.stack(config.model, config.layout, config.backend)
+        stack = model.stack(config.placements[0], config.backend)
         for (kind, place), own in zip(stack, weights["layers"], strict=True):
             if kind not in self._kinds:
                 args = own, place, device.tables[kind.pool], context, stream

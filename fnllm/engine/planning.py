@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fnllm import step
 from fnllm.arrays import ceil_div
 from fnllm.cache import balance
 from fnllm.cache.sizing import PARTS, Needs
@@ -17,6 +16,7 @@ from fnllm.engine.readings import Machine
 from fnllm.engine.sizing import Quotas, Sizing, readable
 from fnllm.errors import InputError
 from fnllm.fields import integer
+from fnllm.models.placement import arrange
 from fnllm.models.spec import Model
 
 TRANSFER_BYTES = 2**30  # Half for each direction.
@@ -65,14 +65,15 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     """Checks the options against the model, and fills in the defaults for the machine's device."""
     defaults = ("float32", 16, 32, 256) if machine.on_cpu else ("bfloat16", 64, 256, 2048)
     dtype, page_size, slots, budget = defaults
-    layout = step.layout_of(model, options.page_size or page_size)
+    dtype = dtype if options.dtype == "auto" else options.dtype
+    layout, _ = arrange([model], options.page_size or page_size, dtype)
     if options.kv_pool_ratio is not None:
-        check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.pools))
+        check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
     length = options.max_model_len or model.context_length
     return Shape(
         model,
         layout,
-        np.dtype(dtype if options.dtype == "auto" else options.dtype),
+        np.dtype(dtype),
         integer(2, model.context_length)("max_model_len for this model", length),
         options.max_num_seqs or slots,
         options.max_num_batched_tokens or budget,
@@ -162,7 +163,7 @@ def _uses(
 ) -> tuple[dict[str, int], dict[str, int]]:
     layout = shape.layout
     # Any pool may come to own every unit, so the scheduler has room for that.
-    pages = units * sum(layout.pages_per_unit) + host_pages * len(layout.pools)
+    pages = units * sum(layout.pages_per_unit) + host_pages * len(layout.depths)
     on_device = {
         "weights": footprint.weights(shape.model, shape.dtype),
         "state": footprint.state(shape),

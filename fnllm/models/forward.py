@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, locate
-from fnllm.cache.layout import Layout
+from fnllm.models.placement import Placement
 from fnllm.models.spec import Layer, Model, Rope, Weights
 from fnllm_kernels import AttentionPlan, Backend, Ragged
 from fnllm_kernels.paging import Arena, Tables
@@ -69,7 +69,6 @@ def spread(runs: Ragged, size: int) -> Tokens:
 
 def embed(
     model: Model,
-    layout: Layout,
     backend: Backend,
     weights: Weights,
     arena: Arena,
@@ -77,10 +76,13 @@ def embed(
     rope_tables: tuple[Float32[Array, "length 2 pairs"], ...],
     runs: Ragged,
     ids: Int32[Array, " tokens"],
+    replay: Int32[Array, " runs"],
+    keep: Int32[Array, " runs"],
 ) -> tuple[Stream, Context]:
+    """`replay` and `keep` are for recurrent layers, as in `Turns`."""
     live, _, row, position = spread(runs, len(ids))
     cos_sin = tuple(table[position] for table in rope_tables)
-    page, offset = jnp.divmod(position, layout.page_size)
+    page, offset = jnp.divmod(position, arena.shape[3])
     sheets = tuple(table[row, page] for table in tables)
     plan = functools.partial(kernels.plan_attention, tokens=len(ids), arena=arena, backend=backend)
     plans = tuple(plan(runs, heads=heads, window=window) for heads, window in _patterns(model))
@@ -92,12 +94,13 @@ def embed(
     return stream, Context(live, cos_sin, sheets, offset, plans)
 
 
-def stack(model: Model, layout: Layout, backend: Backend) -> list[tuple[Kind, np.int32]]:
+def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]:
     """Each layer's kind, and its place in the pages of its pool."""
+    model = placement.model
     rotations, patterns = ropes(model), _patterns(model)
 
     def describe(index: int, spec: Layer) -> tuple[Kind, np.int32]:
-        pool, place = layout.home(index)
+        pool, place = placement.homes[index]
         rope = rotations.index(spec.mixer.rope)
         plan = patterns.index((spec.mixer.heads, spec.mixer.window))
         kind = Kind(spec, model.norm_eps, model.norm_offset, rope, plan, pool, backend)

@@ -19,7 +19,7 @@ from tests.machines import GIB, MIB, cpu, gpu
 LAYER = Layer(Attention(16, 8, 128, Rope((1.0,) * 64)), GatedMlp(8192))
 MODEL = Model(2**16, 1536, (LAYER,) * 6, 1e-6, True, 32768)
 GPU_PAGE, CPU_PAGE = 3 * MIB // 2, 3 * MIB // 4
-WINDOWED = Layout(((0, 1, 2, 3, 4), (5,)), 8, 128, 32, windows=(512, None))
+WINDOWED = Layout((5, 1), 8, 128, 32, windows=(512, None))
 
 
 def plan(machine, **given):
@@ -163,7 +163,7 @@ def test_a_discrete_gpus_arena_is_not_the_hosts_memory():
 @pytest.fixture
 def windowed(monkeypatch):
     """Plans with two pools. A unit is a page of the window's layers, or five of the other's."""
-    monkeypatch.setattr(step, "layout_of", lambda *_: WINDOWED)
+    monkeypatch.setattr(planning, "arrange", lambda *_: (WINDOWED, ()))
     unit = WINDOWED.unit_bytes(np.float32)
 
     def with_units(units, **given):

@@ -18,9 +18,9 @@ from fnllm.scheduler.policies import POLICIES
 from tests import invariants
 from tests.scheduler.memory import Memory
 
-FULL = Layout(((0,),), 1, 1, page_size=4)
+FULL = Layout((1,), 1, 1, page_size=4)
 # Two layers that see 6 tokens, and one that sees all. A unit is one page of theirs, or two of its.
-MIXED = Layout(((0, 1), (2,)), 1, 1, page_size=4, windows=(6, None))
+MIXED = Layout((2, 1), 1, 1, page_size=4, windows=(6, None))
 SIZES = {"layout": FULL, "pages": (7,), "max_model_len": 40, "rows": 6, "slots": 3, "budget": 24}
 jit = functools.partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
 init, receive = jit(control.init), jit(events.receive)

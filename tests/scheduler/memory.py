@@ -50,14 +50,12 @@ class Memory:
             self.computed[row] += size
 
     def slots(self, row, first, size, with_window):
-        for pool, (layers, span) in enumerate(
-            zip(self.layout.pools, self.layout.spans, strict=True)
-        ):
+        for pool, span in enumerate(self.layout.spans):
             for position in range(max(first + 1 - span, 0) if with_window else first, first + size):
                 place, offset = divmod(position, self.layout.page_size)
                 prefix = self.tokens[row][: position + 1]
                 slot = self.page(pool, self.tables[pool, row, place])[:, offset]
-                yield slot, [hash((layer, prefix)) for layer in layers]
+                yield slot, [hash((pool, layer, prefix)) for layer in range(len(slot))]
 
 
 def listed(copies):

@@ -16,7 +16,7 @@ def test_the_average_is_bias_corrected():
 
 @pytest.mark.parametrize(("length", "shares"), [(256, (5 / 6, 1 / 6)), (4096, (5 / 13, 8 / 13))])
 def test_the_target_is_what_a_request_needs_of_each_pool(length, shares):
-    layout = Layout(((0, 1, 2, 3, 4), (5,)), 1, 1, page_size=32, windows=(512, None))
+    layout = Layout((5, 1), 1, 1, page_size=32, windows=(512, None))
     assert balance.target(layout, jnp.float32(length)).tolist() == pytest.approx(shares)
 
 

@@ -172,7 +172,7 @@ def test_pages_are_conserved_across_pools_tiers_and_rebalances(policy, host, see
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(**SCRIPTS)
 def test_so_they_are_with_bursts_three_pools_and_a_window_within_a_page(policy, seed, lag):
-    layout = Layout(((0, 1), (2,), (3, 4, 5)), 1, 1, page_size=4, windows=(3, None, 9))
+    layout = Layout((2, 1, 3), 1, 1, page_size=4, windows=(3, None, 9))
     sizes = {"pages": (9, 18, 8), "host_pages": 9, "budget": 7, "burst": 3, "slots": 4}
     at_random(
         Scheduler(policy, layout=layout, rebalance_after=(2, 300), **sizes), policy, seed, lag

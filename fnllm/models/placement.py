@@ -1,0 +1,69 @@
+"""Where in the arena each layer keeps its keys and values, or its state."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from jax.typing import DTypeLike
+
+import fnllm_kernels as kernels
+from fnllm.arrays import ceil_div
+from fnllm.cache.layout import Layout
+from fnllm.models.spec import Attention, Model
+from fnllm_kernels.paging import Arena, Tables
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A model in the arena, which it sees as cut into sheets of its own shape."""
+
+    model: Model
+    sheet_shape: tuple[int, ...]
+    homes: tuple[tuple[int, int], ...]  # Each layer's pool, and its first sheet's place in a page.
+    tape: int  # The drafts whose inputs a recurrent layer can keep.
+
+    def view(self, arena: Arena, tables: tuple[Tables, ...]) -> tuple[Arena, tuple[Tables, ...]]:
+        """The same memory, and the same pages by the numbers that their sheets have here."""
+        theirs, ours = math.prod(arena.shape[1:]), math.prod(self.sheet_shape)
+        grain = math.lcm(theirs, ours)
+        if ours != theirs:
+            tables = tuple(x // (grain // theirs) * (grain // ours) for x in tables)
+        return arena.reshape(-1, *self.sheet_shape), tables
+
+
+def arrange(
+    models: Sequence[Model], page_size: int, dtype: DTypeLike, tape: int = 0
+) -> tuple[Layout, tuple[Placement, ...]]:
+    """A pool for each window in the order that layers have them, and then one for states.
+
+    The arena has the first model's sheets. A draft model's layers follow in the same pages, so they
+    are cached, copied and moved with them.
+    """
+    attention = [[x.mixer for x in m.layers if isinstance(x.mixer, Attention)] for m in models]
+    windows = tuple(dict.fromkeys(x.window for mixers in attention for x in mixers))
+    shapes = [(2, x.kv_heads, page_size, x.head_dim) for x, *_ in attention]
+    grain = math.lcm(*map(math.prod, shapes))
+    ends, placements = [0] * (len(windows) + 1), []  # In elements.
+    for model, shape in zip(models, shapes, strict=True):
+        homes, size = [], math.prod(shape)
+        for mixer in (layer.mixer for layer in model.layers):
+            if isinstance(mixer, Attention):
+                pool, sheets = windows.index(mixer.window), 1
+            else:
+                pool, sheets = (
+                    len(windows),
+                    kernels.state_sheets(mixer.recurrence, tape, shape, dtype),
+                )
+            homes.append((pool, ends[pool] // size))
+            ends[pool] += sheets * size
+        ends = [_round_up(end, grain) for end in ends]
+        placements.append(Placement(model, shape, tuple(homes), tape))
+    *depths, state = (end // math.prod(shapes[0]) for end in ends)
+    if state:  # A little padding makes a unit one state, where it could be many.
+        depths.append(_round_up(state, math.lcm(*depths)))
+    _, kv_heads, _, head_dim = shapes[0]
+    return Layout(tuple(depths), kv_heads, head_dim, page_size, windows), tuple(placements)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
