@@ -10,6 +10,7 @@ from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul import Activation, gated_matmul, matmul
 from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.paging import Ragged, storage_dtype
+from fnllm_kernels.recurrent import Recurrence, Rule, Turns, plan_recurrence, recur, state_sheets
 from fnllm_kernels.rotary import rotate_and_store
 from fnllm_kernels.rows import map_rows
 from fnllm_kernels.softmax import cutoff, log_sum_exp
@@ -19,6 +20,9 @@ __all__ = [
     "AttentionPlan",
     "Backend",
     "Ragged",
+    "Recurrence",
+    "Rule",
+    "Turns",
     "add_rms_norm",
     "cutoff",
     "gated_matmul",
@@ -27,6 +31,9 @@ __all__ = [
     "matmul",
     "paged_attention",
     "plan_attention",
+    "plan_recurrence",
+    "recur",
     "rotate_and_store",
+    "state_sheets",
     "storage_dtype",
 ]

@@ -1,0 +1,69 @@
+"""Recurrent layers, token by token, for prefill, decode and replay in one ragged batch."""
+
+from typing import Any
+
+from jaxtyping import Array, Float, Int32
+
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.paging import Arena
+from fnllm_kernels.recurrent import portable
+from fnllm_kernels.recurrent.sheets import state_sheets
+from fnllm_kernels.recurrent.spec import Recurrence, Rule, Turns, Weights
+
+__all__ = ["Recurrence", "Rule", "Turns", "plan_recurrence", "recur", "state_sheets"]
+
+
+def plan_recurrence(turns: Turns, *, tokens: int, backend: Backend) -> Any:
+    """Lists a step's work, once for all layers."""
+    return portable.plan(turns)
+
+
+def recur(
+    spec: Recurrence,
+    x: Float[Array, "tokens columns"],
+    weights: Weights,
+    arena: Arena,
+    place: Int32[Array, ""],
+    plan: Any,
+    *,
+    tape: int,
+    backend: Backend,
+) -> tuple[Float[Array, "tokens heads*value_dim"], Arena]:
+    """Runs the convolution, the gates and the recurrence, on the states at `sheet + place`.
+
+    A token's output and the stored state have the same bits however the sequence is cut into runs,
+    and whether the token is kept at once or replayed. Rows past the last run are unspecified. A
+    run with no inputs touches nothing.
+
+    Args:
+        spec: The layer's rule and sizes.
+        x: The input projection's output. Columns past `spec.inputs` are ignored.
+        weights: "conv" [conv_width, conv_channels] with the oldest tap first, perhaps "conv_bias",
+            "log_rate" [heads], "step_bias" [decay_channels] and, for Mamba-2, "skip" [heads].
+        arena: Holds the states, in a format of the backend's own.
+        place: Where this layer's `state_sheets` begin in a state page.
+        plan: From `plan_recurrence`.
+        tape: The most inputs that a run replays, or leaves out of the stored state.
+        backend: Which version runs.
+    """
+    _check(spec, x, weights)
+    return portable.recur(spec, x, weights, arena, place, plan, tape=tape)
+
+
+def _check(spec: Recurrence, x: Array, weights: Weights) -> None:
+    if spec.heads % spec.groups:
+        raise ValueError(f"{spec.heads} heads do not divide into {spec.groups} groups.")
+    if x.shape[1] < spec.inputs:
+        raise ValueError(f"The recurrence needs {spec.inputs} columns, not {x.shape[1]}.")
+    expected = {
+        "conv": (spec.conv_width, spec.conv_channels),
+        "log_rate": (spec.heads,),
+        "step_bias": (spec.decay_channels,),
+    }
+    if "conv_bias" in weights:
+        expected["conv_bias"] = (spec.conv_channels,)
+    if spec.rule is Rule.MAMBA2:
+        expected["skip"] = (spec.heads,)
+    shapes = {name: weights[name].shape for name in expected if name in weights}
+    if shapes != expected:
+        raise ValueError(f"The recurrence needs weights of shapes {expected}, not {shapes}.")

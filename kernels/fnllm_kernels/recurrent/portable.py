@@ -1,0 +1,136 @@
+"""A loop over the live runs, around a loop over their inputs whose body has one shape."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int32
+
+from fnllm_kernels.paging import Arena
+from fnllm_kernels.recurrent.sheets import matrix_sheets, state_sheets
+from fnllm_kernels.recurrent.spec import L2_EPS, Recurrence, Rule, Turns, Weights
+from fnllm_kernels.rows import round_to
+
+State = Float32[Array, "heads key_dim value_dim"]
+Rows = Float32[Array, "rows inputs"]
+Index = Int32[Array, ""]
+
+
+class Runs(NamedTuple):
+    """The runs that have inputs come first, and there are `live` of them."""
+
+    live: Index
+    token: Int32[Array, " runs"]
+    turns: Turns
+
+
+def plan(turns: Turns) -> Runs:
+    busy = turns.replay + turns.size > 0
+    (order,) = jnp.nonzero(busy, size=len(busy))
+    token = jnp.cumsum(turns.size) - turns.size
+    return Runs(busy.sum(dtype=jnp.int32), *jax.tree.map(lambda x: x[order], (token, turns)))
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "tape"))
+def recur(
+    spec: Recurrence,
+    x: Float[Array, "tokens columns"],
+    weights: Weights,
+    arena: Arena,
+    place: Index,
+    runs: Runs,
+    *,
+    tape: int,
+) -> tuple[Float[Array, "tokens heads*value_dim"], Arena]:
+    tokens, dtype, sheet_shape = len(x), x.dtype, arena.shape[1:]
+    x = x[:, : spec.inputs].astype(jnp.float32)
+    # XLA would fold the arithmetic on constant weights with other roundings.
+    weights = lax.optimization_barrier({name: w.astype(jnp.float32) for name, w in weights.items()})
+    split = matrix_sheets(spec, sheet_shape, dtype)
+    sheets = state_sheets(spec, tape, sheet_shape, dtype)
+
+    def take_turn(run: Index, carry: tuple[Array, Arena]) -> tuple[Array, Arena]:
+        out, arena = carry
+        token, turn = jax.tree.map(lambda x: x[run], (runs.token, runs.turns))
+        page = lax.dynamic_slice_in_dim(arena, turn.sheet + place, sheets)
+        page = jnp.where(turn.fresh, 0, page)
+        state = _unpack(page[:split], (spec.heads, spec.key_dim, spec.value_dim), jnp.float32)
+        window = _unpack(page[split:], (spec.history + tape, spec.inputs), dtype)
+        window = window.astype(jnp.float32)
+        stored, total = spec.history + turn.replay, turn.replay + turn.size
+
+        def read(first: Index, count: int) -> Rows:
+            """Rows of the history, the replayed inputs and the run's tokens, end to end."""
+            row = first + jnp.arange(count)
+            own = jnp.where((row < stored + turn.size)[:, None], x[token + row - stored], 0)
+            return jnp.where((row < stored)[:, None], window[row], own) if len(window) else own
+
+        def step(i: Index, carry: tuple[Array, State, Rows]) -> tuple[Array, State, Rows]:
+            out, state, taps = carry
+            y, state = _advance(spec, weights, state, taps)
+            row = jnp.where(i < turn.replay, tokens, token + i - turn.replay)
+            # Reading a trip ahead keeps the shapes of `x` and `window` out of the arithmetic.
+            return out.at[row].set(y), state, read(i + 1, spec.conv_width)
+
+        def walk(leg: Index, carry: tuple[Array, State, State]) -> tuple[Array, State, State]:
+            """Takes the kept inputs, or the rest. One compiled loop serves both."""
+            out, _, before = carry
+            start, stop = leg * turn.keep, jnp.where(leg == 0, turn.keep, total)
+            taps = read(start, spec.conv_width)
+            out, after, _ = lax.fori_loop(start, stop, step, (out, before, taps))
+            return out, jnp.where(leg == 0, after, before), after
+
+        legs = 1 + (turn.keep < total).astype(jnp.int32)
+        out, state, _ = lax.fori_loop(0, legs, walk, (out, state, state))
+        window = read(turn.keep, len(window)).astype(dtype)
+        page = jnp.concatenate([_pack(state, page[:split]), _pack(window, page[split:])])
+        return out, lax.dynamic_update_slice_in_dim(arena, page, turn.sheet + place, 0)
+
+    # The spare last row takes the outputs of replayed inputs.
+    out = jnp.zeros((tokens + 1, spec.heads * spec.value_dim), jnp.float32)
+    out, arena = lax.fori_loop(0, lax.optimization_barrier(runs.live), take_turn, (out, arena))
+    return round_to(out[:tokens], dtype), arena
+
+
+def _advance(
+    spec: Recurrence, weights: Weights, state: State, taps: Float32[Array, "conv_width inputs"]
+) -> tuple[Float32[Array, " heads*value_dim"], State]:
+    """One token, which is the last of `taps`."""
+    mixed = sum(w * tap[: len(w)] for w, tap in zip(weights["conv"], taps, strict=True))
+    mixed = jax.nn.silu(mixed + weights.get("conv_bias", 0))
+    qk, v = jnp.split(mixed, [2 * spec.groups * spec.key_dim])
+    qk, v = qk.reshape(2, spec.groups, spec.key_dim, 1), v.reshape(spec.heads, 1, spec.value_dim)
+    if spec.rule is not Rule.MAMBA2:
+        qk *= lax.rsqrt(jnp.sum(qk * qk, axis=2, keepdims=True) + L2_EPS)
+    q, k = jnp.repeat(qk, spec.heads // spec.groups, axis=1)
+
+    raw_step, raw_beta = jnp.split(taps[-1, spec.conv_channels :], [spec.decay_channels])
+    step = jax.nn.softplus(raw_step + weights["step_bias"]).reshape(spec.heads, -1, 1)
+    state *= jnp.exp(-jnp.exp(weights["log_rate"])[:, None, None] * step)
+    if spec.rule is Rule.MAMBA2:
+        state += k * (step * v)
+        y = jnp.sum(q * state, axis=1) + weights["skip"][:, None] * v[:, 0]
+    else:
+        beta = jax.nn.sigmoid(raw_beta)[:, None, None]
+        state += k * (beta * (v - jnp.sum(k * state, axis=1, keepdims=True)))
+        y = jnp.sum(q * state, axis=1) * spec.key_dim**-0.5
+    return y.ravel(), state
+
+
+def _unpack(sheets: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Reads the first bits of `sheets` as an array."""
+    parts = jnp.dtype(dtype).itemsize // sheets.itemsize
+    bits = sheets.ravel()[: math.prod(shape) * parts]
+    return lax.bitcast_convert_type(bits.reshape(-1, parts) if parts > 1 else bits, dtype).reshape(
+        shape
+    )
+
+
+def _pack(x: Array, like: Array) -> Array:
+    """Sheets that hold the bits of `x`, then zeros."""
+    bits = lax.bitcast_convert_type(x, like.dtype).ravel()
+    return jnp.pad(bits, (0, like.size - bits.size)).reshape(like.shape)
