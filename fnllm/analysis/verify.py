@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnllm import step
 from fnllm.analysis.compare import compare
 from fnllm.analysis.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
 from fnllm.arrays import ceil_div
+from fnllm.configuration import default_page_size
 from fnllm.engine.engine import Engine
 from fnllm.engine.options import Options
 from fnllm.engine.outputs import Completion
@@ -75,7 +75,7 @@ def verify(
 
 def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     given, spec = Options(**options), checkpoint.read_model(hub.find(model))
-    page, dtype = given.page_size or step.default_page_size(), checkpoint.resolve_dtype(given.dtype)
+    page, dtype = given.page_size or default_page_size(), checkpoint.resolve_dtype(given.dtype)
     layout, _ = arrange([spec], page, dtype)
     wanted = max(PAGES * page, *(x + 8 * page for x in layout.windows if x), 64)
     length = given.max_model_len or min(wanted, spec.context_length)
@@ -117,7 +117,9 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
         params,
         alone=common | alone | arena(length, 1) | {"num_scheduler_steps": 1},
         disturbed=common | disturbed | arena(chunk, 2) | {"num_scheduler_steps": 3},
-        host_cache_bytes=8 * ceil_div(length, page) * layout.page_bytes(dtype),
+        host_cache_bytes=8
+        * ceil_div(length, page)
+        * layout.bytes_of((1,) * len(layout.depths), dtype),
     )
 
 

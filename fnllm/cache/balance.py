@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from fnllm.cache.layout import Layout
+from fnllm.cache.snapshots import Points
 
 DECAY = 0.9999
 # Until requests have been seen, the pools are shared as for this length.
@@ -25,10 +26,12 @@ def feed(average: Average, x: Float32[Array, ""]) -> Average:
     return Average(weight, average.value + (x - average.value) / weight)
 
 
-def target(layout: Layout, length: Any) -> Float[Any, " pools"]:
-    """The share of bytes that a request of `length` tokens needs in each pool."""
+def target(layout: Layout, points: Points, length: Any) -> Float[Any, " pools"]:
+    """The share of bytes that a request of `length` tokens needs in each pool, with snapshots."""
     xp = length.__array_namespace__()
     pages = xp.ceil(xp.minimum(length, np.array(layout.spans, np.float32)) / layout.page_size)
+    if layout.recurrent:
+        pages = xp.append(pages, 1 + points.per_request(length))
     sheets = pages * np.array(layout.depths, np.float32)
     return sheets / sheets.sum()
 
@@ -47,10 +50,15 @@ def share(ratio: Float[Any, " pools"], units: int, least: tuple[int, ...]) -> In
 
 
 def first_pages(
-    layout: Layout, units: int, max_model_len: int, chunk: int, ratio: tuple[float, ...] | None
+    layout: Layout,
+    points: Points,
+    units: int,
+    max_model_len: int,
+    chunk: int,
+    ratio: tuple[float, ...] | None,
 ) -> tuple[int, ...]:
     """The pages that each pool starts with, in an arena that holds one longest request."""
-    typical = target(layout, np.float64(min(max_model_len, TYPICAL_LENGTH)))
+    typical = target(layout, points, np.float64(min(max_model_len, TYPICAL_LENGTH)))
     least = layout.least_units(max_model_len, chunk)
     shares = share(typical if ratio is None else np.array(ratio, np.float64), units, least)
     return tuple((shares * layout.pages_per_unit).tolist())

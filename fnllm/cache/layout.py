@@ -10,6 +10,7 @@ all the recurrent layers' memory of one prefix.
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -64,13 +65,9 @@ class Layout:
     def unit_bytes(self, dtype: DTypeLike) -> int:
         return self.unit_sheets * self.sheet_bytes(dtype)
 
-    def page_bytes(self, dtype: DTypeLike) -> int:
-        """The size of one page in every pool."""
-        return sum(self.depths) * self.sheet_bytes(dtype)
-
     def bytes_of(self, pages: tuple[int, ...], dtype: DTypeLike) -> int:
         """The size of so many pages in each pool."""
-        return int(np.dot(pages, self.depths)) * self.sheet_bytes(dtype)
+        return sum(map(operator.mul, pages, self.depths)) * self.sheet_bytes(dtype)
 
     def most_pages(self, length: int, chunk: int) -> tuple[int, ...]:
         """What a request of `length` tokens, computed `chunk` at a time, needs of each pool."""

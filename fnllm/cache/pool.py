@@ -132,13 +132,14 @@ def drop(eviction: Eviction, pool: Pool, pages: Pages, use: Use) -> Pool:
     holders = pool.holders.at[pages].add(-1, mode="drop")
     let_go = (pages != NOWHERE) & (holders[pages] == 0)
     cached = index.is_cached(pool.prefixes, pages)
+    pool = add_free(touch(eviction, pool, use), only(let_go & ~cached, pages))
+    return pool._replace(holders=holders, num_idle=pool.num_idle + count(let_go & cached))
+
+
+def touch(eviction: Eviction, pool: Pool, use: Use) -> Pool:
     state = eviction.update(pool.eviction_state, use)
-    return add_free(pool, only(let_go & ~cached, pages))._replace(
-        holders=holders,
-        num_idle=pool.num_idle + count(let_go & cached),
-        victims=ranking.rescored(pool.victims, functools.partial(eviction.score, state), use.pages),
-        eviction_state=state,
-    )
+    victims = ranking.rescored(pool.victims, functools.partial(eviction.score, state), use.pages)
+    return pool._replace(victims=victims, eviction_state=state)
 
 
 def forget(pool: Pool, pages: Pages) -> Pool:

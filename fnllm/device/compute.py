@@ -1,26 +1,20 @@
-"""Runs a plan's batch through the model and the sampler."""
+"""Runs a plan's batch through the model, and through the draft model if there is one."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Int32
 
-import fnllm_kernels as kernels
-from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, only, pick
-from fnllm.device.state import Device, DeviceConfig, Sequences
+from fnllm.arrays import NOWHERE, Int, arange, count, locate, zeros
+from fnllm.device.state import Device, DeviceConfig
 from fnllm.models import forward as model
+from fnllm.models.placement import Placement
 from fnllm.models.spec import Weights
-from fnllm.sampling import sampler
-from fnllm.sampling.rules import Rules
-from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
-from fnllm_kernels import Backend, Ragged
+from fnllm.scheduler.plan import Batch
+from fnllm_kernels import Ragged, Turns
 from fnllm_kernels.paging import Tables
 
-Out = TypeVar("Out")
-
-HEAD_ROWS = 256  # Scoring holds the logits of this many tokens at a time.
+TARGET, DRAFT = 0, 1  # The models, in the order of their placements.
 
 
 class Hidden(NamedTuple):
@@ -30,13 +24,12 @@ class Hidden(NamedTuple):
     states: Float[Array, "n width"]
 
 
-class Sampled(NamedTuple):
-    """A batch's results, by run. Logprobs mean something only where a token was sampled."""
+class Work(NamedTuple):
+    """Runs, and what recurrent layers do with each besides. `Turns` explains the last two."""
 
-    progress: Progress
-    logprob: Float32[Array, " runs"]
-    top_ids: Int32[Array, "runs top"]
-    top_logprobs: Float32[Array, "runs top"]
+    runs: Ragged
+    replay: Int32[Array, " runs"]
+    keep: Int32[Array, " runs"]
 
 
 def forward(
@@ -44,127 +37,124 @@ def forward(
 ) -> tuple[Device, Hidden, Hidden]:
     """Computes the batch, padded to `tokens`. A row that has finished meanwhile is left out.
 
-    Returns the states of each run's last token, for `sample`, and of every token, for `score`.
+    Returns the states to `sample` from, of each run's last certain token and then its drafts, and
+    those of every token, for `score`.
     """
-    tables, runs, stream, context = begin(config, weights, device, batch, tokens)
-    layers = model.stack(config.placements[0], config.backend)
-    for (kind, place), own in zip(layers, weights["layers"], strict=True):
-        stream = model.layer(kind, own, place, tables[kind.pool], context, stream)
-    return device._replace(arena=stream.arena, tables=tables), *end(config, weights, runs, stream)
+    device = add_pages(device, batch)
+    for which in reversed(range(len(config.placements))):
+        work = work_for(which, device, batch, tokens)
+        device, stream = through(config, which, weights, device, work, tokens)
+    return device, *end(config, weights, device, work.runs, stream)
+
+
+def add_pages(device: Device, batch: Batch) -> Device:
+    grown = [
+        table.at[batch.page_row, batch.page_place].set(sheets, mode="drop")
+        for table, sheets in zip(device.tables, batch.page_sheets, strict=False)
+    ]
+    return device._replace(tables=(*grown, *device.tables[len(grown) :]))
+
+
+def live_rows(device: Device, batch: Batch, runs: int) -> tuple[Int32[Array, " runs"], Array]:
+    """The rows of the first `runs` runs, with 0 for padding, and which have work."""
+    row = jnp.where(batch.row == NOWHERE, 0, batch.row)[:runs]
+    return row, (batch.size[:runs] > 0) & ~device.sequences.done[row]
+
+
+def work_for(which: int, device: Device, batch: Batch, tokens: int) -> Work:
+    sequences, (row, live) = device.sequences, live_rows(device, batch, tokens)
+    certain, drafts = live * (batch.size - batch.drafts)[:tokens], live * sequences.drafts[row]
+    # A draft model that has just drafted has replayed already.
+    replay = live * sequences.accepted[row] * ((which == TARGET) | (drafts == 0))
+    return Work(Ragged(row, sequences.computed[row], certain + drafts), replay, replay + certain)
+
+
+def through(
+    config: DeviceConfig, which: int, weights: Weights, device: Device, work: Work, tokens: int
+) -> tuple[Device, model.Stream]:
+    """One model's layers."""
+    placement, (stream, context) = (
+        config.placements[which],
+        begin(config, which, weights, device, work, tokens),
+    )
+    layers = zip(
+        model.stack(placement, config.backend), weights_of(which, weights)["layers"], strict=True
+    )
+    for (kind, place), own in layers:
+        stream = layer(placement, kind, own, place, device.tables[kind.pool], context, stream)
+    return device._replace(arena=stream.arena), stream
 
 
 def begin(
-    config: DeviceConfig, weights: Weights, device: Device, batch: Batch, tokens: int
-) -> tuple[tuple[Tables, ...], Ragged, model.Stream, model.Context]:
-    """`forward` up to the first layer: adds the batch's new pages, and finds its tokens."""
-    tables = tuple(
-        table.at[batch.page_row, batch.page_place].set(sheets, mode="drop")
-        for table, sheets in zip(device.tables, batch.page_sheets, strict=True)
+    config: DeviceConfig, which: int, weights: Weights, device: Device, work: Work, tokens: int
+) -> tuple[model.Stream, model.Context]:
+    """`through` up to the first layer."""
+    placement, flat = config.placements[which], model.spread(work.runs, tokens)
+    stream, context = model.embed(
+        placement.model,
+        config.backend,
+        weights_of(which, weights),
+        *placement.view(device.arena, device.tables),
+        device.rope_tables[which],
+        work.runs,
+        device.sequences.tokens[flat.row, flat.position],
+        work.replay,
+        work.keep,
     )
-    sequences, row = device.sequences, batch.row[:tokens]
-    row = jnp.where(row == NOWHERE, 0, row)
-    size = jnp.where(sequences.done[row], 0, batch.size[:tokens])
-    runs = Ragged(row, sequences.computed[row], size)
-    flat = model.spread(runs, tokens)
-    ids = sequences.tokens[flat.row, flat.position]
-    static = config.model, config.backend
-    return (
-        tables,
-        runs,
-        *model.embed(
-            *static, weights, device.arena, tables, device.rope_tables, runs, ids, 0 * size, size
-        ),
-    )
+    return stream._replace(arena=device.arena), context
+
+
+def layer(
+    placement: Placement,
+    kind: model.Kind,
+    weights: Weights,
+    place: Int,
+    table: Tables,
+    context: model.Context,
+    stream: model.Stream,
+) -> model.Stream:
+    """A layer, on its own model's view of the arena."""
+    arena, (table,) = placement.view(stream.arena, (table,))
+    new = model.layer(kind, weights, place, table, context, stream._replace(arena=arena))
+    return new._replace(arena=new.arena.reshape(stream.arena.shape))
 
 
 def end(
-    config: DeviceConfig, weights: Weights, runs: Ragged, stream: model.Stream
+    config: DeviceConfig, weights: Weights, device: Device, runs: Ragged, stream: model.Stream
 ) -> tuple[Hidden, Hidden]:
     """`forward` from the last layer on."""
     every = model.final_norm(config.model, config.backend, weights, count(runs.size), stream)
-    return Hidden(runs, every[jnp.cumsum(runs.size) - 1]), Hidden(runs, every)
+    rows = config.sampled_rows(len(runs.row), len(every))
+    drafts, run, place = spread_samples(config, device, runs, rows)
+    last_certain = jnp.cumsum(runs.size) - drafts - 1
+    return Hidden(runs, every[last_certain[run] + place]), Hidden(runs, every)
 
 
-def sample(
-    config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden, plain: bool = False
-) -> tuple[Device, Sampled]:
-    """Appends a token to each row that is computed to its end, and finds those that finish.
-
-    `plain` promises that every row's options pass `rules.is_plain`. It changes no bit.
-    """
-    sequences, runs = device.sequences, hidden.runs
-
-    def choose(logits: sampler.Logits, row: Int32[Array, " n"]) -> sampler.Choice:
-        if plain:
-            return sampler.best(config.backend, logits)
-        rules, seen = pick(device.rules, row), sequences.seen[row]
-        return sampler.choose(config.backend, logits, rules, seen, sequences.length[row])
-
-    logits = model.logits(config.model, config.backend, weights, hidden.states)
-    live = jnp.max(jnp.where(runs.size > 0, jnp.arange(1, len(logits) + 1), 0))
-    choice = _by_row(config.backend, choose, live, logits, runs.row)
-    sequences, progress = _advance(sequences, device.rules, runs, choice)
-    sampled = Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
-    return device._replace(sequences=sequences), sampled
+def spread_samples(
+    config: DeviceConfig, device: Device, runs: Ragged, n: int
+) -> tuple[Int32[Array, " runs"], Int32[Array, " n"], Int32[Array, " n"]]:
+    """Each run's drafts, and for `n` samples their run and the drafts that come before them."""
+    if not config.speculation:
+        return zeros(n), arange(n), zeros(n)
+    drafts = (runs.size > 0) * device.sequences.drafts[runs.row]
+    run, place = locate(1 + drafts, n)
+    return drafts, run, place * (run < len(drafts))
 
 
-def burst(
-    config: DeviceConfig,
-    weights: Weights,
-    device: Device,
-    batch: Batch,
-    *,
-    runs: int,
-    steps: int,
-    plain: bool,
-) -> tuple[Device, Sampled]:
-    """Decodes a plan of several steps, a token per row at a time. The results are stacked."""
-
-    def one(device: Device, step: Int) -> tuple[Device, Sampled]:
-        due = batch._replace(size=(batch.size > step).astype(jnp.int32))
-        device, last, _ = forward(config, weights, device, due, runs)
-        return sample(config, weights, device, last, plain)
-
-    return lax.scan(one, device, arange(steps))
+def fold(
+    config: DeviceConfig, weights: Weights, device: Device, accepted: Int32[Array, " rows"]
+) -> Device:
+    """Advances each row's stored recurrent state by so many of its last drafts."""
+    arena = device.arena
+    for which, placement in enumerate(config.placements):
+        view, tables = placement.view(arena, device.tables)
+        turns = Turns(
+            tables[-1][:, 0], jnp.zeros(len(accepted), bool), accepted, 0 * accepted, accepted
+        )
+        view = model.fold(placement, config.backend, weights_of(which, weights), view, turns)
+        arena = view.reshape(arena.shape)
+    return device._replace(arena=arena)
 
 
-def score(
-    config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden
-) -> Float32[Array, " tokens"]:
-    """For each token of the batch, the raw logprob of the one after it, where that is known."""
-    tokens = len(hidden.states)
-    flat = model.spread(hidden.runs, tokens)
-    following = device.sequences.tokens[flat.row, flat.position + 1]
-
-    def tile(args: tuple[Array, Array]) -> Float32[Array, " n"]:
-        logits = model.logits(config.model, config.backend, weights, args[0])
-        return sampler.logprob_of(config.backend, logits, args[1])
-
-    size = min(tokens, HEAD_ROWS)
-    tiles = jnp.arange(ceil_div(tokens, size) * size).reshape(-1, size)
-    return lax.map(tile, (hidden.states[tiles], following[tiles])).reshape(-1)[:tokens]
-
-
-def _by_row(backend: Backend, fn: Callable[..., Out], live: Int, *args: Any) -> Out:
-    """On a CPU, XLA rounds even elementwise functions differently as shapes change."""
-    return kernels.map_rows(fn, live, *args) if backend is Backend.PORTABLE else fn(*args)
-
-
-def _advance(
-    sequences: Sequences, rules: Rules, runs: Ragged, choice: sampler.Choice
-) -> tuple[Sequences, Progress]:
-    row, ran, computed = runs.row, runs.size > 0, runs.first + runs.size
-    length = sequences.length[row]
-    failed = ran & ~choice.finite
-    emits = ran & ~failed & (computed == length)
-    stops = emits & jnp.any(rules.stop_ids[row] == choice.token[:, None], axis=1)
-    at_limit = ran & (computed + 1 == sequences.limit[row])
-    finish = jnp.select([failed, stops, at_limit], [Finish.ERROR, Finish.STOP, Finish.LENGTH])
-
-    writer = only(emits, row)
-    sequences = assign(sequences, only(ran, row), computed=computed, done=finish != Finish.NOT_YET)
-    sequences = assign(sequences, (writer, length), tokens=choice.token)
-    sequences = assign(sequences, writer, length=length + 1)
-    seen = sequences.seen.at[writer, choice.token].add(2, mode="drop")
-    token = jnp.where(emits, choice.token, NO_TOKEN)
-    return sequences._replace(seen=seen), Progress(runs.size, token, finish.astype(jnp.int32))
+def weights_of(which: int, weights: Weights) -> Weights:
+    return weights["draft"] if which == DRAFT else weights

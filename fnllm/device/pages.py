@@ -1,5 +1,6 @@
 """Copies of whole pages: within the arena, and out of and into it."""
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -24,25 +25,23 @@ def write(arena: Arena, sheets: Int32[Array, " n"], pages: Sequence[Page]) -> Ar
     return arena
 
 
-def copy(depth: int, arena: Arena, copies: Copies, total: Int) -> Arena:
-    """Makes the first `total` of one pool's copies, in order."""
+def copy(layout: Layout, arena: Arena, copies: Copies) -> Arena:
+    def one(pool: int, i: Int, arena: Arena) -> Arena:
+        source, destination = (sheets[pool, i, None] for sheets in copies)
+        return write(arena, destination, read(layout.depths[pool], arena, source))
 
-    def one(i: Int, arena: Arena) -> Arena:
-        return write(arena, copies.destination[i, None], read(depth, arena, copies.source[i, None]))
-
-    return lax.fori_loop(0, total, one, arena)
+    for pool, total in enumerate(count(copies.source != NOWHERE, axis=1)):
+        arena = lax.fori_loop(0, total, functools.partial(one, pool), arena)
+    return arena
 
 
 def relocate(
     layout: Layout, arena: Arena, tables: tuple[Tables, ...], copies: Copies
 ) -> tuple[Arena, tuple[Tables, ...]]:
-    """Copies pages, listed without gaps, and points the tables at their new sheets."""
-    pools = [Copies(*x) for x in zip(*copies, strict=True)]
-    for depth, own in zip(layout.depths, pools, strict=True):
-        arena = copy(depth, arena, own, count(own.source != NOWHERE))
+    """Copies pages, and points the tables at their new sheets."""
 
-    def follow(table: Tables, own: Copies) -> Tables:
-        moved = arange(len(arena)).at[own.source].set(own.destination, mode="drop")
-        return when(jnp.any(own.source != NOWHERE), lambda table: moved[table], table)
+    def follow(table: Tables, source: Array, destination: Array) -> Tables:
+        moved = arange(len(arena)).at[source].set(destination, mode="drop")
+        return when(jnp.any(source != NOWHERE), lambda table: moved[table], table)
 
-    return arena, tuple(map(follow, tables, pools))
+    return copy(layout, arena, copies), tuple(map(follow, tables, *copies))

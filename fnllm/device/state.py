@@ -1,6 +1,7 @@
 """What the accelerator keeps between steps, and how rows get there."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,12 +27,41 @@ from fnllm_kernels import Backend
 from fnllm_kernels.paging import Arena, Tables
 
 
+class Drafter(NamedTuple):
+    """Two pure functions.
+
+    Attributes:
+      offer: `(config, sequences, rows)`, after sampling, says how many drafts each row could have,
+        for the scheduler to make room.
+      propose: `(config, weights, device, batch, runs, plain)`, before `forward`, returns the device
+        with up to `batch.drafts` of them behind each row's tokens.
+    """
+
+    offer: Callable[..., Int32[Array, " runs"]]
+    propose: Callable[..., "Device"]
+
+
+class Speculation(NamedTuple):
+    drafter: Drafter
+    drafts: int  # As in `SchedulerConfig`.
+    budget: int
+
+
 @dataclasses.dataclass(frozen=True)
 class DeviceConfig:
     layout: Layout
-    placements: tuple[Placement, ...]
+    placements: tuple[Placement, ...]  # The model's, and the draft model's if there is one.
     dtype: np.dtype
     backend: Backend
+    speculation: Speculation | None = None
+
+    @property
+    def drafts(self) -> int:
+        return self.speculation.drafts if self.speculation else 0
+
+    def sampled_rows(self, runs: int, tokens: int) -> int:
+        """The most positions that a step of this size samples at."""
+        return min(tokens, max(runs, self.speculation.budget)) if self.speculation else runs
 
     @property
     def model(self) -> Model:
@@ -46,6 +76,8 @@ class Sequences(NamedTuple):
     length: Int32[Array, " rows"]
     limit: Int32[Array, " rows"]
     computed: Int32[Array, " rows"]
+    drafts: Int32[Array, " rows"]  # Behind `length`, from `propose` until `sample`.
+    accepted: Int32[Array, " rows"]  # Of the last ones. A stored recurrent state lacks them.
     done: Bool[Array, " rows"]
     seen: Seen
 
@@ -53,13 +85,14 @@ class Sequences(NamedTuple):
 class Device(NamedTuple):
     arena: Arena
     tables: tuple[Tables, ...]  # One for each pool.
-    rope_tables: tuple[Float32[Array, "max_model_len 2 pairs"], ...]
+    rope_tables: tuple[tuple[Float32[Array, "max_model_len 2 pairs"], ...], ...]  # By model.
     sequences: Sequences
     rules: Rules
 
 
-def rope_tables(config: DeviceConfig, sizes: SchedulerConfig) -> tuple[np.ndarray, ...]:
-    return tuple(rope.table(x, sizes.max_model_len) for x in forward.ropes(config.model))
+def rope_tables(config: DeviceConfig, sizes: SchedulerConfig, make: Any = rope.table) -> Any:
+    ropes = (forward.ropes(x.model) for x in config.placements)
+    return tuple(tuple(make(x, sizes.max_model_len) for x in own) for own in ropes)
 
 
 def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Device:
@@ -70,13 +103,15 @@ def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Devi
             (sizes.units * config.layout.unit_sheets, *config.layout.sheet_shape), dtype
         ),
         tables=tuple(zeros(rows, sizes.max_pages) for _ in sizes.pages),
-        rope_tables=tuple(map(jnp.array, rope_tables)),
+        rope_tables=jax.tree.map(jnp.array, rope_tables),
         sequences=Sequences(
             tokens=zeros(rows, length),
             prompt_length=zeros(rows),
             length=zeros(rows),
             limit=zeros(rows),
             computed=zeros(rows),
+            drafts=zeros(rows),
+            accepted=zeros(rows),
             done=jnp.zeros(rows, bool),
             seen=zeros(rows, config.model.padded_vocab),
         ),
@@ -98,26 +133,28 @@ def enrol(device: Device, new: Arrivals) -> Device:
 
 
 def move(config: DeviceConfig, device: Device, moves: Moves) -> Device:
-    """Starts rows: sets their lengths and page tables, and copies partly matching pages."""
+    """Starts rows: sets their lengths and page tables, and copies what they begin from."""
 
     def start(i: Int, state: tuple[Sequences, tuple[Tables, ...]]) -> tuple[Sequences, tuple]:
         sequences, tables = state
         row, length, width = moves.row[i], moves.length[i], tables[0].shape[1]
         sheets = lax.dynamic_slice_in_dim(moves.sheets, moves.at[i], width, axis=1)
-        seen = _seen(sequences, row, length)
+        known = {
+            "length": length,
+            "computed": moves.computed[i],
+            "seen": _seen(sequences, row, length),
+        }
         return (
-            assign(
-                sequences, row, length=length, computed=moves.computed[i], done=False, seen=seen
-            ),
+            assign(sequences, row, **known, accepted=0, done=False),
             tuple(table.at[row].set(own) for table, own in zip(tables, sheets, strict=True)),
         )
 
     sequences, tables = lax.fori_loop(0, moves.total, start, (device.sequences, device.tables))
-    arena = device.arena
-    for i, depth in enumerate(config.layout.depths):
-        copies = Copies(moves.source[:, i], moves.destination[:, i])
-        arena = pages.copy(depth, arena, copies, moves.copies)
-    return device._replace(arena=arena, tables=tables, sequences=sequences)
+    return copy(config, device._replace(tables=tables, sequences=sequences), moves.copies)
+
+
+def copy(config: DeviceConfig, device: Device, copies: Copies) -> Device:
+    return device._replace(arena=pages.copy(config.layout, device.arena, copies))
 
 
 def compact(config: DeviceConfig, device: Device, copies: Copies) -> Device:

@@ -47,9 +47,9 @@ class Engine:
             folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
         )
         setup.use_compile_cache()
-        spec, weights = setup.load(model, spec, given)
+        draft, weights = setup.load(model, spec, given)
         self.sizing = setup.size(spec, weights, given)
-        config = setup.configure(spec, weights, given, self.sizing)
+        config = setup.configure(spec, draft, weights, given, self.sizing)
         self.kernels, self.max_model_len = str(config.device.backend), self.sizing.max_model_len
         self._prompts = prompts.Prompts(self.tokenizer, spec.vocab_size, self.max_model_len)
         self._make_choices = functools.partial(sequence.choices, self._prompts, defaults)

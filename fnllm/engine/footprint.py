@@ -9,7 +9,8 @@ import numpy as np
 from fnllm.arrays import ceil_div
 from fnllm.cache import index, keys, ranking
 from fnllm.cache.layout import Layout
-from fnllm.device.compute import HEAD_ROWS
+from fnllm.cache.snapshots import Points
+from fnllm.device.decode import HEAD_ROWS
 from fnllm.models import forward
 from fnllm.models.spec import Model, weight_shapes
 
@@ -24,12 +25,14 @@ ROW_WORDS = 1024  # A row's lengths, flags and sampling rules.
 class Shape(NamedTuple):
     """All that an engine's memory depends on, with no default left open."""
 
-    model: Model
+    models: tuple[Model, ...]  # With the draft model, if there is one.
     layout: Layout
+    points: Points
     dtype: np.dtype
     length: int
     slots: int
     budget: int
+    draft_budget: int
 
     @property
     def rows(self) -> int:
@@ -38,7 +41,7 @@ class Shape(NamedTuple):
     @property
     def table_words(self) -> int:
         """Of one table with an entry for each page of each row."""
-        return self.rows * ceil_div(self.length, self.layout.page_size)
+        return self.rows * (ceil_div(self.length, self.layout.page_size) + self.layout.recurrent)
 
 
 def rows_for(slots: int) -> int:
@@ -46,23 +49,25 @@ def rows_for(slots: int) -> int:
     return slots + max(4, slots // 4)
 
 
-def weights(model: Model, dtype: np.dtype) -> int:
-    leaves = jax.tree.leaves(weight_shapes(model, dtype))
-    return sum(math.prod(x.shape) for x in leaves) * dtype.itemsize
+def weights(shape: Shape) -> int:
+    leaves = jax.tree.leaves([weight_shapes(model, shape.dtype) for model in shape.models])
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)
 
 
 def state(shape: Shape) -> int:
     """The device's tokens, counts of those seen, page tables and RoPE tables."""
-    rows = shape.rows * (shape.length + shape.model.padded_vocab + ROW_WORDS)
-    ropes = shape.length * sum(2 * len(x.frequencies) for x in forward.ropes(shape.model))
+    rows = shape.rows * (shape.length + shape.models[0].padded_vocab + ROW_WORDS)
+    ropes = shape.length * sum(
+        2 * len(x.frequencies) for m in shape.models for x in forward.ropes(m)
+    )
     return WORD * (rows + len(shape.layout.depths) * shape.table_words + ropes)
 
 
 def scratch(shape: Shape) -> int:
     """An upper estimate for the largest step: activations, and logits to sample or to score."""
-    model, budget = shape.model, shape.budget
+    model, budget = shape.models[0], shape.budget
     widest = max(2 * layer.feed_forward.width for layer in model.layers) + 8 * model.width
-    logits = max(6 * min(shape.slots, budget), min(budget, HEAD_ROWS))
+    logits = max(6 * min(max(shape.slots, shape.draft_budget), budget), min(budget, HEAD_ROWS))
     return WORD * (logits * model.padded_vocab + 2 * budget * widest)
 
 

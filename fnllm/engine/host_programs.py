@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import Program
@@ -27,15 +26,13 @@ class HostPrograms:
     def __init__(self, config: SchedulerConfig) -> None:
         def plan_step(control: Control, clock: jax.Array) -> tuple[Any, ...]:
             control, new, decisions = schedule.schedule(config, control, Events(clock))
-            copies = pack((new.stores, new.loads, new.compaction))
+            copies = pack((new.stores, new.snapshots, new.loads, new.compaction))
             return control, new.moves, pack(new.batch), copies, pack((decisions, new.moves.total))
 
-        def commit_steps(control: Control, packed: Packed, progress: Any, steps: Any) -> Any:
-            def commit(i: int, control: Control) -> Control:
-                return schedule.commit(config, control, batch, plan.Progress(*progress[:, i]))
-
+        def commit(control: Control, packed: Packed, progress: Any) -> Any:
             batch = packed.unpack()
-            return lax.fori_loop(0, steps, commit, control), schedule.is_current(control, batch)
+            new = schedule.commit(config, control, batch, plan.Progress(*progress))
+            return new, schedule.is_current(control, batch)
 
         options = QUICK_TO_COMPILE if jax.default_backend() == "cpu" else {}
         program = functools.partial(Program, jax.devices("cpu")[0], options)
@@ -47,10 +44,9 @@ class HostPrograms:
         receive = functools.partial(events.receive, config)
         self.receive = program(receive, control, self.no_news, donate=0)
         self.schedule = program(plan_step, control, scalar, donate=0)
-        self.progress_shape = len(plan.Progress._fields), config.burst, config.runs
-        progress = jax.ShapeDtypeStruct(self.progress_shape, jnp.int32)
-        batch = packed_batch(config)
-        self.commit = program(commit_steps, control, batch, progress, scalar, donate=0)
+        zero: Any = np.zeros((config.results, config.runs), np.int32)
+        self.no_progress = np.stack(plan.Progress(zero, zero + plan.NO_TOKEN, zero, zero, zero))
+        self.commit = program(commit, control, packed_batch(config), self.no_progress, donate=0)
 
 
 host_programs_for = functools.lru_cache(maxsize=32)(HostPrograms)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from fnllm.arrays import NOWHERE
-from fnllm.engine.programs import COPIES_AT_ONCE, Programs
+from fnllm.engine.programs import Programs
 from fnllm.scheduler.plan import Copies
 from fnllm_kernels.paging import Arena
 
@@ -37,10 +37,10 @@ class HostTier:
             _pin(pinned_bytes, self._host)
 
     def store(self, arena: Arena, copies: Copies) -> None:
-        for pool, sheets, numbers in _groups(copies):
+        for pool, sheets, numbers in self._groups(copies):
             read = self._programs.read[pool]
-            self._await_room(COPIES_AT_ONCE * read.traced.out_info[0].size * arena.dtype.itemsize)
-            pages = read(arena, _padded(sheets))[: len(sheets)]
+            self._await_room(sum(x.size for x in read.traced.out_info) * arena.dtype.itemsize)
+            pages = read(arena, self._padded(pool, sheets))[: len(sheets)]
             keys = [(pool, number) for number in numbers.tolist()]
             for key in keys:  # First, so that the new pages take the old ones' memory.
                 self._pages.pop(key, None)
@@ -51,7 +51,7 @@ class HostTier:
     def begin_loads(self, copies: Copies) -> list[Load]:
         """Sets as many pages off as the buffer holds. Call it just before the step's compute."""
         loads, room = [], self._room
-        for pool, numbers, sheets in _groups(copies):
+        for pool, numbers, sheets in self._groups(copies):
             pages = [self._pages[pool, number] for number in numbers.tolist()]
             room -= sum(x.nbytes for x in pages)
             loads.append(Load(pool, sheets, self._fetch(pages) if room >= 0 else pages))
@@ -62,8 +62,8 @@ class HostTier:
         while loads:
             pool, sheets, pages = loads.pop(0)
             pages = self._fetch(pages)
-            pages += pages[-1:] * (COPIES_AT_ONCE - len(pages))
-            arena = self._programs.write[pool](arena, _padded(sheets), pages)
+            pages += pages[-1:] * (self._programs.copies_at_once[pool] - len(pages))
+            arena = self._programs.write[pool](arena, self._padded(pool, sheets), pages)
         return arena
 
     def _fetch(self, pages: list[jax.Array]) -> list[jax.Array]:
@@ -73,6 +73,18 @@ class HostTier:
         while self._leaving and size + sum(nbytes for _, nbytes in self._leaving) > self._room:
             self._leaving.popleft()[0].block_until_ready()
 
+    def _groups(self, copies: Copies) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        for pool, (size, *columns) in enumerate(
+            zip(self._programs.copies_at_once, *copies, strict=True)
+        ):
+            source, destination = np.stack(columns)[:, columns[0] != NOWHERE]
+            for start in range(0, len(source), size):
+                yield pool, source[start : start + size], destination[start : start + size]
+
+    def _padded(self, pool: int, sheets: np.ndarray) -> np.ndarray:
+        """The last copy is made again, as often as it takes to fill a program's fixed size."""
+        return np.pad(sheets, (0, self._programs.copies_at_once[pool] - len(sheets)), mode="edge")
+
 
 def _pin(size: int, host: Any) -> None:
     """Pinning is slow, so it is done once: XLA's allocator keeps the region, for pages to reuse."""
@@ -80,16 +92,3 @@ def _pin(size: int, host: Any) -> None:
     jax.jit(
         lambda: lax.empty((size // 256, 240), np.uint8), out_shardings=host
     )().block_until_ready()
-
-
-def _groups(copies: Copies) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    for pool, columns in enumerate(zip(*copies, strict=True)):
-        source, destination = np.stack(columns)[:, columns[0] != NOWHERE]
-        for start in range(0, len(source), COPIES_AT_ONCE):
-            end = start + COPIES_AT_ONCE
-            yield pool, source[start:end], destination[start:end]
-
-
-def _padded(sheets: np.ndarray) -> np.ndarray:
-    """The last copy is made again, as often as it takes to fill a program's fixed size."""
-    return sheets[np.minimum(np.arange(COPIES_AT_ONCE), len(sheets) - 1)]

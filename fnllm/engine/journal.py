@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from fnllm.arrays import NOWHERE
+from fnllm.cache.snapshots import Why
 from fnllm.engine.outputs import Decision
 from fnllm.engine.sequence import Sequence
 from fnllm.scheduler.decisions import Ledger, Reason
+from fnllm.scheduler.plan import Progress
 
 KEPT = 10_000
 _NUMBERS = "pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens", "in_flight"
@@ -35,17 +37,39 @@ class Journal:
         news = np.where(routine, tokens > 1, code != self._last)
         self._last = code
         for row in np.flatnonzero(news & (reason != Reason.NONE)).tolist():
-            self._record(
-                request_id=sequences[row].request_id,
-                index=sequences[row].index,
+            self._about(
+                sequences[row],
                 reason=Reason(reason[row]).name.lower(),
                 ledger=Ledger(ledger[row]).name.lower(),
                 steps=steps,
                 **{name: int(getattr(decisions, name)[row]) for name in _NUMBERS},
             )
+        for row in np.flatnonzero(decisions.branch_why > Why.FINAL).tolist():
+            self.add_snapshot(sequences[row], decisions.branch[row], decisions.branch_why[row])
+        for row in np.flatnonzero(decisions.snapshot).tolist():
+            self.add_snapshot(sequences[row], decisions.snapshot[row], decisions.snapshot_why[row])
+        if folded := int(decisions.folded.sum()):
+            self._record(request_id=None, reason="folded", accepted=folded)
         for pool in range(len(decisions.evicted)):
             self._add_pool(decisions, pool)
         self._step += 1
+
+    def add_snapshot(self, sequence: Sequence, position: int, why: int) -> None:
+        self._about(
+            sequence,
+            reason="snapshot" if why <= Why.FINAL else "no_snapshot",
+            position=int(position),
+            why=Why(why).name.lower(),
+        )
+
+    def add_verdicts(self, progress: Progress, sequences: Mapping[int, Sequence]) -> None:
+        """`sequences` are by run."""
+        drafts = progress.drafted.sum(axis=0)
+        for run in sequences.keys() & np.flatnonzero(drafts).tolist():
+            accepted = int(progress.size[1:, run].sum())
+            self._about(
+                sequences[run], reason="verified", drafts=int(drafts[run]), accepted=accepted
+            )
 
     def _add_pool(self, decisions: Any, pool: int) -> None:
         record = functools.partial(self._record, request_id=None, ledger="kv", pool=pool)
@@ -57,6 +81,9 @@ class Journal:
         goal, size, moved = (int(column[pool]) for column in resizing)
         if goal:
             record(reason="resized", need=goal, free=size, moved=moved, tokens=int(length))
+
+    def _about(self, sequence: Sequence, **fields: Any) -> None:
+        self._record(request_id=sequence.request_id, index=sequence.index, **fields)
 
     def _record(self, **fields: Any) -> None:
         self.records.append(Decision(step=self._step, **fields))

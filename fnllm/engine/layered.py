@@ -29,33 +29,42 @@ class LayeredForward:
         device: Device,
         batch: Packed,
     ) -> None:
-        def begin(weights: Weights, device: Device, batch: Packed) -> Any:
-            tables, runs, stream, context = compute.begin(
-                config, weights, device, batch.unpack(), tokens
-            )
+        def begin(which: int, weights: Weights, device: Device, packed: Packed) -> Any:
+            device = compute.add_pages(device, packed.unpack())
+            work = compute.work_for(which, device, packed.unpack(), tokens)
+            stream, context = compute.begin(config, which, weights, device, work, tokens)
             # The arena travels in the stream. The rest was donated too, and must come back.
-            return device._replace(arena=None, tables=tables), runs, stream, context  # type: ignore[arg-type]
+            return device._replace(arena=None), work.runs, stream, context  # type: ignore[arg-type]
 
-        self._begin = program(begin, weights, device, batch, donate=1)
-        _, runs, stream, context = self._begin.traced.out_info
-        self._end = program(functools.partial(compute.end, config), weights, runs, stream)
-        self._kinds: dict[model.Kind, Program] = {}
-        self._layers = []
-        stack = model.stack(config.placements[0], config.backend)
-        for (kind, place), own in zip(stack, weights["layers"], strict=True):
-            if kind not in self._kinds:
-                args = own, place, device.tables[kind.pool], context, stream
-                self._kinds[kind] = program(functools.partial(model.layer, kind), *args, donate=4)
-            self._layers.append((self._kinds[kind], place, kind.pool))
+        self._programs: dict[Any, Program] = {}
+        self._models = []
+        for which, placement in reversed(list(enumerate(config.placements))):
+            first = program(functools.partial(begin, which), weights, device, batch, donate=1)
+            rest, runs, stream, context = first.traced.out_info
+            stack, layers = model.stack(placement, config.backend), []
+            for (kind, place), own in zip(
+                stack, compute.weights_of(which, weights)["layers"], strict=True
+            ):
+                if (which, kind) not in self._programs:
+                    layer = functools.partial(compute.layer, placement, kind)
+                    args = own, place, device.tables[kind.pool], context, stream
+                    self._programs[which, kind] = program(layer, *args, donate=4)
+                layers.append((self._programs[which, kind], place, kind.pool))
+            self._programs[which] = first
+            self._models.append((which, layers))
+        self._end = program(functools.partial(compute.end, config), weights, rest, runs, stream)
 
     def compile(self) -> None:
-        for program in self._begin, *self._kinds.values(), self._end:
+        for program in *self._programs.values(), self._end:
             program.compile()
 
     def __call__(
         self, weights: Weights, device: Device, batch: Packed
     ) -> tuple[Device, Hidden, Hidden]:
-        device, runs, stream, context = self._begin(weights, device, batch)
-        for (layer, place, pool), own in zip(self._layers, weights["layers"], strict=True):
-            stream = layer(own, place, device.tables[pool], context, stream)
-        return device._replace(arena=stream.arena), *self._end(weights, runs, stream)
+        for which, layers in self._models:
+            rest, runs, stream, context = self._programs[which](weights, device, batch)
+            own_weights = compute.weights_of(which, weights)["layers"]
+            for (layer, place, pool), own in zip(layers, own_weights, strict=True):
+                stream = layer(own, place, rest.tables[pool], context, stream)
+            device = rest._replace(arena=stream.arena)
+        return device, *self._end(weights, rest, runs, stream)

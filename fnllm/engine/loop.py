@@ -13,6 +13,7 @@ from fnllm.engine.runner import Flight, Landed, Runner
 from fnllm.engine.sequence import Sequence, top_tokens
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.plan import Finish
 
 
 class Loop:
@@ -82,12 +83,19 @@ class Loop:
 
     def _hand_out(self, landed: Landed) -> tuple[list[Update], list[Sequence]]:
         sampled, updates, finished, stopped = landed.sampled, [], [], []
-        sizes, tokens, finishes = (column.tolist() for column in sampled.progress)
-        logprobs, starts = sampled.logprob.tolist(), [0, *itertools.accumulate(sizes[0])]
+        self.journal.add_verdicts(
+            sampled.progress, {run: self._seated[row] for run, row in landed.rows.items()}
+        )
+        sizes, tokens, finishes = (column.tolist() for column in sampled.progress[:3])
+        logprobs, computed = (
+            sampled.logprob.tolist(),
+            sampled.progress.size[0] + sampled.progress.drafted.sum(0),
+        )
+        starts = [0, *itertools.accumulate(computed.tolist())]
         for step, (run, row) in itertools.product(range(len(sizes)), landed.rows.items()):
             if (sequence := self._seated.get(row)) is None:
-                continue  # It finished earlier in the burst.
-            if landed.scores is not None and sequence.scored:
+                continue  # An earlier result finished it.
+            if landed.scores is not None and sequence.scored and step == 0:
                 sequence.scores += landed.scores[starts[run] : starts[run + 1]].tolist()
             top, finish = {}, finishes[step][run]
             if n := sequence.params.logprobs:
@@ -97,8 +105,10 @@ class Loop:
             if sequence.completion:
                 finished.append(sequence)
                 self._vacate(sequence)
-                if not finish:
+                if not any(x[run] for x in finishes):
                     stopped.append(row)
+                elif finish != Finish.ERROR and (final := self.runner.final_state(row)):
+                    self.journal.add_snapshot(sequence, *final)
         if stopped:
             self.runner.stop(stopped)
         return updates, finished

@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import math
 import numbers
+import os
 import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from fnllm.cache.eviction import EVICTIONS, Eviction
+from fnllm.configuration import StepOptions
 from fnllm.errors import InputError, blame
-from fnllm.fields import Check, boolean, check_options, integer, number, one_of, option, show
+from fnllm.fields import Check, boolean, integer, number, one_of, option, show
 from fnllm.models.checkpoint import check_dtype
 from fnllm.scheduler.policies import POLICIES, Policy
 
@@ -56,6 +58,12 @@ def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float,
     return tuple(float(x) / total for x in shares)
 
 
+def _model_name(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} must be a Hub name or a folder, not {show(value)}")
+    return os.fspath(value)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
@@ -78,7 +86,7 @@ def _plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SizeOptions:
+class SizeOptions(StepOptions):
     """The options that a memory plan depends on."""
 
     dtype: str = option("auto", check_dtype, "float32 or bfloat16; auto is float32 on a CPU only.")
@@ -101,14 +109,14 @@ class SizeOptions:
     kv_pool_ratio: tuple[float, ...] | None = option(
         None, check_ratio, "The pools' first shares of the arena, such as 0.8,0.2."
     )
-
-    def __post_init__(self) -> None:
-        check_options(self)
+    enable_prefix_caching: bool = option(True, boolean, "Reuse the KV of earlier requests.")
+    draft_model: str = option(
+        "", _model_name, "A smaller model to draft with, in place of n-grams."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(SizeOptions):
-    enable_prefix_caching: bool = option(True, boolean, "Reuse the KV of earlier requests.")
     policy: Any = option(
         "max_utilization", _plugin(Policy, POLICIES), f"{', '.join(POLICIES)}, or module:name."
     )

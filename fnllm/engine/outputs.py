@@ -57,8 +57,8 @@ class Decision:
     request_id: Hashable | None  # None for what befalls a pool.
     index: int = 0
     reason: str
-    ledger: str
-    pool: int
+    ledger: str = "none"
+    pool: int = 0
     need: int = 0
     free: int = 0
     matched: int = 0
@@ -70,3 +70,17 @@ class Decision:
     steps: int = 1
     pages: tuple[int, ...] = ()  # Those evicted.
     moved: int = 0  # Pages of running requests, by a rebalance.
+    position: int = 0  # Of a snapshot,
+    why: str = "none"  # and why it was taken or left out.
+    drafts: int = 0
+    accepted: int = 0
+
+    @property
+    def lost_to_pages(self) -> int:
+        """The matching tokens that a starting request computes again for want of a page."""
+        return (self.reason == "started") * max(self.matched - self.allowed, 0)
+
+    @property
+    def lost_to_snapshots(self) -> int:
+        """Those that it computes again for want of a snapshot."""
+        return (self.reason == "started") * (self.allowed - self.reused)

@@ -8,14 +8,16 @@ import numpy as np
 from fnllm.arrays import ceil_div
 from fnllm.cache import balance
 from fnllm.cache.sizing import PARTS, Needs
+from fnllm.configuration import models_of
 from fnllm.engine import capacity, footprint, quotas
 from fnllm.engine.footprint import Shape
 from fnllm.engine.options import SizeOptions, check_ratio
-from fnllm.engine.programs import COPIES_AT_ONCE
+from fnllm.engine.programs import copies_at_once
 from fnllm.engine.readings import Machine
 from fnllm.engine.sizing import Quotas, Sizing, readable
-from fnllm.errors import InputError
+from fnllm.errors import InputError, blame
 from fnllm.fields import integer
+from fnllm.models import checkpoint, hub
 from fnllm.models.placement import arrange
 from fnllm.models.spec import Model
 
@@ -41,7 +43,9 @@ def plan(
         notice = f"max_model_len is {length}, since the KV cache holds no more"
         decided = dataclasses.replace(decided, warnings=(notice, *decided.warnings))
     shape = shape._replace(length=length)
-    pages = balance.first_pages(shape.layout, units, length, shape.budget, options.kv_pool_ratio)
+    pages = balance.first_pages(
+        shape.layout, shape.points, units, length, shape.budget, options.kv_pool_ratio
+    )
     on_device, on_host = _uses(shape, decided, units, host_pages, transfer)
     return Sizing(
         **vars(decided),
@@ -50,6 +54,7 @@ def plan(
         max_model_len=length,
         max_num_seqs=shape.slots,
         max_num_batched_tokens=shape.budget,
+        speculative_budget=min(shape.draft_budget, shape.budget),
         units=units,
         pages=pages,
         host_pages=host_pages,
@@ -63,31 +68,40 @@ def plan(
 
 def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     """Checks the options against the model, and fills in the defaults for the machine's device."""
-    defaults = ("float32", 16, 32, 256) if machine.on_cpu else ("bfloat16", 64, 256, 2048)
-    dtype, page_size, slots, budget = defaults
+    defaults = ("float32", 16, 32, 256, 8) if machine.on_cpu else ("bfloat16", 64, 256, 2048, 128)
+    dtype, page_size, slots, budget, draft_budget = defaults
     dtype = dtype if options.dtype == "auto" else options.dtype
-    layout, _ = arrange([model], options.page_size or page_size, dtype)
+    draft = read_draft_model(options)
+    models, drafts = models_of(model, draft), options.drafts(draft)
+    layout, _ = arrange(models, options.page_size or page_size, dtype, drafts)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
     length = options.max_model_len or model.context_length
     return Shape(
-        model,
+        models,
         layout,
+        options.points(layout, options.enable_prefix_caching),
         np.dtype(dtype),
         integer(2, model.context_length)("max_model_len for this model", length),
         options.max_num_seqs or slots,
         options.max_num_batched_tokens or budget,
+        (options.speculative_budget or max(draft_budget, 1 + drafts)) if drafts else 0,
     )
+
+
+def read_draft_model(options: SizeOptions) -> Model | None:
+    with blame("draft_model"):
+        return checkpoint.read_model(hub.find(options.draft_model)) if options.draft_model else None
 
 
 def after_loading(model: Model, options: SizeOptions, machine: Machine, ranks: int = 1) -> Machine:
     """What `machine` will read once so many ranks have loaded the weights, if those fit."""
-    dtype = shape_of(model, options, machine).dtype
-    weights, available = footprint.weights(model, dtype), machine.host_available
+    shape = shape_of(model, options, machine)
+    weights, available = footprint.weights(shape), machine.host_available
     taken = machine.shared * ranks * max(weights - machine.device_reserved, 0)
     for need, free, place in (weights, machine.device_memory, "device"), (taken, available, "host"):
         if isinstance(free, int) and need > free:
-            needs = f"the weights need {readable(need)} in {dtype}"
+            needs = f"the weights need {readable(need)} in {shape.dtype}"
             raise InputError(f"{needs}, but only {readable(free)} of {place} memory is free")
     return dataclasses.replace(
         machine,
@@ -98,7 +112,7 @@ def after_loading(model: Model, options: SizeOptions, machine: Machine, ranks: i
 
 def _decide(shape: Shape, options: SizeOptions, machines: Sequence[Machine]) -> tuple[Quotas, int]:
     """The quotas and the transfer buffer, which depends on them, and so is sized from a draft."""
-    needs, weights = _needs(shape, options), footprint.weights(shape.model, shape.dtype)
+    needs, weights = _needs(shape, options), footprint.weights(shape)
     transfer = _transfer_bytes(shape, quotas.decide(machines, needs, weights))
     needs = needs._replace(on_device=needs.on_device + transfer)
     quotas.check_arena(machines, needs, weights)
@@ -110,6 +124,7 @@ def _needs(shape: Shape, options: SizeOptions) -> Needs:
     layout, unit_bytes = shape.layout, shape.layout.unit_bytes(shape.dtype)
     one_request = capacity.units_for(layout, shape.length, shape.budget) * unit_bytes
     unit_upkeep = sum(layout.pages_per_unit) * footprint.page_upkeep(layout.page_size)
+    snapshots = shape.points.per_request(shape.length)
     return Needs(
         kv_cache_memory_bytes=quotas.as_size(options.kv_cache_memory_bytes),
         host_cache_bytes=quotas.as_size(options.host_cache_bytes),
@@ -117,25 +132,35 @@ def _needs(shape: Shape, options: SizeOptions) -> Needs:
         on_host=footprint.scheduler(shape, pages=0) + footprint.COMPILATION_BYTES,
         upkeep=ceil_div(PARTS * unit_upkeep, unit_bytes),
         one_request=one_request,
-        all_requests=shape.slots * one_request,
+        all_requests=shape.slots
+        * (one_request + snapshots * layout.depths[-1] * layout.sheet_bytes(shape.dtype)),
     )
 
 
-def _host_pages(shape: Shape, decided: Quotas) -> int:
+def _host_pages(shape: Shape, decided: Quotas) -> tuple[int, ...]:
+    """As many in each attention pool, and states to go with them. None if a pool would be empty."""
     size, region = decided.host_quota_bytes, decided.pinned_bytes
     # The slack is for copies in flight and fragments, so that XLA never pins a second region.
     usable = min(size, region - region // 16) if region else size
-    return usable // shape.layout.page_bytes(shape.dtype)
+    layout, length = shape.layout, min(shape.length, balance.TYPICAL_LENGTH)
+    sheets, depth = usable // layout.sheet_bytes(shape.dtype), sum(layout.depths[: layout.paged])
+    states: tuple[int, ...] = ()
+    if layout.recurrent:
+        share = balance.target(layout, shape.points, np.float64(length))[-1]
+        states = (max(int(share * sheets) // layout.depths[-1], 1),)
+        sheets -= states[0] * layout.depths[-1]
+    return (sheets // depth,) * layout.paged + states if sheets >= depth else ()
 
 
 def _transfer_bytes(shape: Shape, draft: Quotas) -> int:
-    page_bytes, host_pages = shape.layout.page_bytes(shape.dtype), _host_pages(shape, draft)
+    layout, host_pages = shape.layout, _host_pages(shape, draft)
     if not host_pages:
         return 0
     memory = draft.readings.device_memory
     memory = memory if isinstance(memory, int) else draft.device_quota_bytes
-    wanted = min(TRANSFER_BYTES, host_pages * page_bytes, memory // 32)
-    return max(0 if draft.readings.on_cpu else wanted, 2 * COPIES_AT_ONCE * page_bytes)
+    wanted = min(TRANSFER_BYTES, layout.bytes_of(host_pages, shape.dtype), memory // 32)
+    least = 2 * layout.bytes_of(copies_at_once(layout), shape.dtype)
+    return max(0 if draft.readings.on_cpu else wanted, least)
 
 
 def _length(shape: Shape, decided: Quotas, units: int, given: int | None) -> int:
@@ -159,13 +184,13 @@ def _requests(shape: Shape, units: int, given: int | None) -> dict[int, int]:
 
 
 def _uses(
-    shape: Shape, decided: Quotas, units: int, host_pages: int, transfer: int
+    shape: Shape, decided: Quotas, units: int, host_pages: tuple[int, ...], transfer: int
 ) -> tuple[dict[str, int], dict[str, int]]:
     layout = shape.layout
     # Any pool may come to own every unit, so the scheduler has room for that.
-    pages = units * sum(layout.pages_per_unit) + host_pages * len(layout.depths)
+    pages = units * sum(layout.pages_per_unit) + sum(host_pages)
     on_device = {
-        "weights": footprint.weights(shape.model, shape.dtype),
+        "weights": footprint.weights(shape),
         "state": footprint.state(shape),
         "scratch": footprint.scratch(shape),
         "transfer_buffer": transfer,
@@ -175,7 +200,7 @@ def _uses(
         "process": decided.readings.process_bytes,
         "compilation": footprint.COMPILATION_BYTES,
         "scheduler": footprint.scheduler(shape, pages),
-        "host_tier": decided.pinned_bytes or host_pages * layout.page_bytes(shape.dtype),
+        "host_tier": decided.pinned_bytes or layout.bytes_of(host_pages, shape.dtype),
     }
 
 

@@ -7,21 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnllm.device import compute, pages
+from fnllm.cache.layout import Layout
+from fnllm.configuration import Config
+from fnllm.device import compute, decode, pages
 from fnllm.device import state as device_state
 from fnllm.engine.host_programs import encode, packed_batch
 from fnllm.engine.layered import LayeredForward
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import Program
 from fnllm.models import rope
-from fnllm.models.forward import ropes as ropes_of
 from fnllm.models.spec import Weights, weight_shapes
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.step import Config
 from fnllm_kernels import Ragged
 
-COPIES_AT_ONCE = 8  # Pages, to or from the host tier.
 # This pass counts the arena once for each kernel that updates it in place, and then recomputes
 # small things in every layer to save the memory that it thinks is short. No bit depends on it.
 _NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
@@ -32,8 +31,9 @@ class Programs:
         sizes, core = config.scheduler, config.device
         batch = packed_batch(sizes)
         program = functools.partial(Program, jax.devices()[0], _NO_REMATERIALIZATION)
-        weights = weight_shapes(core.model, core.dtype)
-        ropes = tuple(rope.table_shape(x, sizes.max_model_len) for x in ropes_of(core.model))
+        weights, *draft = (weight_shapes(x.model, core.dtype) for x in core.placements)
+        weights |= {"draft": draft[0]} if draft else {}
+        ropes = device_state.rope_tables(core, sizes, rope.table_shape)
         self.init = program(functools.partial(device_state.init, core, sizes), ropes)
         state = self.init.traced.out_info
 
@@ -47,16 +47,25 @@ class Programs:
 
             return program(forward, weights, state, batch, donate=1)
 
-        def sample(runs: int, plain: bool) -> Program:
-            def sample(weights: Weights, state: Any, hidden: compute.Hidden) -> Any:
-                state, sampled = compute.sample(core, weights, state, hidden, plain)
-                return state, pack(jax.tree.map(lambda x: x[None], sampled))
+        def propose(runs: int, plain: bool) -> Program:
+            def propose(weights: Weights, state: Any, batch: Packed) -> Any:
+                assert core.speculation
+                return core.speculation.drafter.propose(
+                    core, weights, state, batch.unpack(), runs, plain
+                )
 
-            return program(sample, weights, state, hidden(runs, runs), donate=1)
+            return program(propose, weights, state, batch, donate=1)
+
+        def sample(runs: int, rows: int, plain: bool) -> Program:
+            def sample(weights: Weights, state: Any, hidden: compute.Hidden) -> Any:
+                state, sampled = decode.sample(core, weights, state, hidden, plain)
+                return state, pack(sampled)
+
+            return program(sample, weights, state, hidden(runs, rows), donate=1)
 
         def burst(runs: int, plain: bool) -> Program:
             def burst(weights: Weights, state: Any, batch: Packed) -> Any:
-                state, sampled = compute.burst(
+                state, sampled = decode.burst(
                     core, weights, state, batch.unpack(), runs=runs, steps=sizes.burst, plain=plain
                 )
                 return state, pack(sampled)
@@ -64,47 +73,62 @@ class Programs:
             return program(burst, weights, state, batch, donate=1)
 
         def hidden(runs: int, tokens: int) -> compute.Hidden:
-            column: Any = jax.ShapeDtypeStruct((runs,), jnp.int32)
             states: Any = jax.ShapeDtypeStruct((tokens, core.model.width), core.dtype)
-            return compute.Hidden(Ragged(column, column, column), states)
+            return compute.Hidden(Ragged(*[column(runs)] * 3), states)
+
+        def column(size: int) -> Any:
+            return jax.ShapeDtypeStruct((size,), jnp.int32)
+
+        def update(fn: Any, example: Any, *args: Any) -> Program:
+            given = jax.eval_shape(lambda: example(*args))
+            return program(functools.partial(fn, core), state, given, donate=0)
 
         self.sizes = step_sizes(sizes.budget)
         self.burst_sizes = sorted({min(8, sizes.runs), sizes.burst_runs}) if sizes.burst > 1 else []
         runs = {tokens: min(tokens, sizes.runs) for tokens in self.sizes}
-        score = functools.partial(compute.score, core)
+        score = functools.partial(decode.score, core)
         self.enrol = program(device_state.enrol, state, encode(sizes, [], ()), donate=0)
-        moves, compaction = jax.eval_shape(
-            lambda: (plan.no_moves(sizes), plan.no_copies(sizes, sizes.resized_pages))
+        self.move = update(device_state.move, plan.no_moves, sizes)
+        self.snapshot = update(device_state.copy, plan.no_copies, sizes, sizes.runs)
+        self.compact = update(device_state.compact, plan.no_copies, sizes, sizes.resized_pages)
+        self.fold = program(
+            functools.partial(compute.fold, core), weights, state, column(sizes.rows), donate=1
         )
-        self.move = program(functools.partial(device_state.move, core), state, moves, donate=0)
-        compact = functools.partial(device_state.compact, core)
-        self.compact = program(compact, state, compaction, donate=0)
-        sheets = jax.ShapeDtypeStruct((COPIES_AT_ONCE,), jnp.int32)
-        reads = (functools.partial(pages.read, depth) for depth in core.layout.depths)
-        self.read = [program(read, state.arena, sheets) for read in reads]
-        self.write = [
-            program(pages.write, state.arena, sheets, read.traced.out_info, donate=0)
-            for read in self.read
-        ]
-        self.forward = forward
-        self.sample = {(n, p): sample(n, p) for n in set(runs.values()) for p in (True, False)}
-        self.burst = {(n, p): burst(n, p) for n in self.burst_sizes for p in (True, False)}
+        self.copies_at_once, self.read, self.write = copies_at_once(core.layout), [], []
+        for depth, sheets in zip(core.layout.depths, map(column, self.copies_at_once), strict=True):
+            self.read.append(
+                read := program(functools.partial(pages.read, depth), state.arena, sheets)
+            )
+            self.write.append(
+                program(pages.write, state.arena, sheets, read.traced.out_info, donate=0)
+            )
+        self.forward, both = forward, (True, False)
+        samples = {(n, core.sampled_rows(n, tokens)) for tokens, n in runs.items()}
+        self.sample = {(*n, p): sample(*n, p) for n in samples for p in both}
+        self.burst = {(n, p): burst(n, p) for n in self.burst_sizes for p in both}
+        self.draft_sizes = step_sizes(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
+        self.propose = {(n, p): propose(n, p) for n in self.draft_sizes for p in both}
         self.score = {n: program(score, weights, state, hidden(runs[n], n)) for n in self.sizes}
 
     def every_size(self) -> list[Any]:
         """The programs for computing, of which a run may need only a few."""
-        tables: Any = self.burst, self.sample, self.score
+        tables: Any = self.burst, self.propose, self.sample, self.score
         return [*map(self.forward, self.sizes), *(x for table in tables for x in table.values())]
 
 
 def programs_for(config: Config) -> Programs:
     """Engines share their executables, which hold no arrays, whatever their schedulers decide."""
-    host_only = "policy", "eviction", "prefix_caching", "host_pages", "rebalance_after"
+    host_only = "policy", "eviction", "prefix_caching", "points", "host_pages", "rebalance_after"
     defaults = {name: getattr(SchedulerConfig, name) for name in host_only}
     return shared(Config(dataclasses.replace(config.scheduler, **defaults), config.device))
 
 
 shared = functools.lru_cache(maxsize=32)(Programs)
+
+
+def copies_at_once(layout: Layout) -> tuple[int, ...]:
+    """The pages of each pool that go to or from the host tier together. A state is large."""
+    return (8,) * layout.paged + (1,) * layout.recurrent
 
 
 def step_sizes(budget: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fnllm.configuration import Config
 from fnllm.device import state as device_state
 from fnllm.engine import host_programs, programs
 from fnllm.engine.host_tier import HostTier
@@ -19,7 +20,6 @@ from fnllm.models.spec import Weights
 from fnllm.sampling.rules import is_plain
 from fnllm.scheduler import arrivals
 from fnllm.scheduler.arrivals import Arrival
-from fnllm.step import Config
 from fnllm_kernels import Backend
 
 
@@ -36,7 +36,7 @@ class Landed(NamedTuple):
     """A committed plan, in NumPy."""
 
     rows: dict[int, int]  # Of each run whose results count.
-    sampled: Any  # With a leading axis of steps.
+    sampled: Any
     scores: np.ndarray | None
 
 
@@ -62,10 +62,14 @@ class Runner:
     def warm_up(self) -> None:
         run, sizes = self.programs, self.config.scheduler
         copying = [*run.read, *run.write] if sizes.host_pages else []
-        compacting = [run.compact] if sizes.resized_pages else []
+        rare = (
+            [run.compact] * bool(sizes.resized_pages)
+            + [run.snapshot] * sizes.snapshots
+            + [run.fold] * (sizes.layout.recurrent and sizes.drafts > 0)
+        )
         # On a CPU the compiler shares memory with the arena, and the plan allows for one program.
         threads = 1 if jax.default_backend() == "cpu" else None
-        compile_all([*run.every_size(), *copying, *compacting], threads)
+        compile_all([*run.every_size(), *copying, *rare], threads)
 
     def enrol(self, new: list[Arrival]) -> None:
         sizes = self.config.scheduler
@@ -86,6 +90,13 @@ class Runner:
     def rebalance(self, ratio: Sequence[float]) -> None:
         self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
 
+    def final_state(self, row: int) -> tuple[int, int] | None:
+        """The position of the state that a row just finished with, and whether it was kept."""
+        if not self.config.scheduler.snapshots:
+            return None
+        states = self.control.states
+        return int(np.array(states.final)[row]), int(np.array(states.final_why)[row])
+
     @property
     def rebalancing(self) -> bool:
         return bool(self.control.balance and self.control.balance.active)
@@ -95,7 +106,9 @@ class Runner:
         planned = self.host.schedule(self.control, arrivals.wrap(clock))
         self.control, moves, batch, copies, report = planned
         decisions, starts = report.on_host().unpack()
-        stores, loads, compaction = copies.on_host().unpack()
+        stores, snapshots, loads, compaction = copies.on_host().unpack()
+        if decisions.folded.any():
+            self.device = self.programs.fold(self.weights, self.device, decisions.folded)
         if decisions.stored.any():
             self._tier.store(self.device.arena, stores)
         if starts:
@@ -105,6 +118,8 @@ class Runner:
             # The batch goes first, or it would queue behind the pages and hold the compute up.
             given, arriving = jax.device_put(given), self._tier.begin_loads(loads)
         flight = self._compute(batch, given, decisions.steps)
+        if decisions.snapshot.any():
+            self.device = self.programs.snapshot(self.device, snapshots)
         if arriving:
             arena = self._tier.finish_loads(self.device.arena, arriving)
             self.device = self.device._replace(arena=arena)
@@ -115,10 +130,10 @@ class Runner:
     def land(self, flight: Flight) -> Landed:
         """Waits for a plan's results, and commits them."""
         host, sampled = self.host, flight.sampled.on_host().unpack()
-        steps, runs = sampled.logprob.shape
-        progress = np.zeros(host.progress_shape, np.int32)
-        progress[:, :steps, :runs] = sampled.progress
-        self.control, current = host.commit(self.control, flight.packed, progress, np.int32(steps))
+        results, runs = sampled.logprob.shape
+        progress = host.no_progress.copy()
+        progress[:, :results, :runs] = sampled.progress
+        self.control, current = host.commit(self.control, flight.packed, progress)
         scores = None if flight.scores is None else np.asarray(flight.scores)
         runs = np.flatnonzero(current).tolist()
         return Landed(
@@ -139,11 +154,14 @@ class Runner:
             burst = run.burst[_round_up(rows.size, run.burst_sizes), plain]
             self.device, sampled = burst(self.weights, self.device, given)
         else:
+            if batch.drafts.any():
+                propose = run.propose[_round_up(rows.size, run.draft_sizes), plain]
+                self.device = propose(self.weights, self.device, given)
             size = _round_up(batch.size.sum(), run.sizes)
             self.device, last, every = run.forward(size)(self.weights, self.device, given)
             if self._scored[rows].any():
                 scores = run.score[size](self.weights, self.device, every)
-            sample = run.sample[len(last.states), plain]
+            sample = run.sample[len(last.runs.row), len(last.states), plain]
             self.device, sampled = sample(self.weights, self.device, last)
         sampled.words.copy_to_host_async()
         return Flight(packed, batch, sampled, scores)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import jax
 
-from fnllm import step
+from fnllm import configuration
+from fnllm.configuration import Config, StepOptions
 from fnllm.engine import footprint, planning, readings
 from fnllm.engine.options import Options
 from fnllm.engine.sizing import Sizing
@@ -38,14 +39,19 @@ def use_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def load(name: hub.ModelName, model: Model, options: Options) -> tuple[Model, Weights]:
-    """The weights of `model`, once a plan from its config has shown that everything can fit."""
+def load(name: hub.ModelName, model: Model, options: Options) -> tuple[Model | None, Weights]:
+    """The draft model and all weights, once a plan from the configs has shown that they can fit."""
     dtype = checkpoint.resolve_dtype(options.dtype)
-    step.choose_backend(options.kernels, dtype)
+    configuration.choose_backend(options.kernels, dtype)
     planning.plan(model, options, [planning.after_loading(model, options, readings.read())])
-    if options.load_format == "dummy":
-        return model, spec.random_weights(model, dtype)
-    return checkpoint.load(name, dtype)
+
+    def read(name: hub.ModelName, model: Model) -> Weights:
+        if options.load_format == "dummy":
+            return spec.random_weights(model, dtype)
+        return checkpoint.load(name, dtype)[1]
+
+    draft, weights = planning.read_draft_model(options), read(name, model)
+    return draft, weights | {"draft": read(options.draft_model, draft)} if draft else weights
 
 
 def size(model: Model, weights: Weights, options: Options) -> Sizing:
@@ -57,8 +63,11 @@ def size(model: Model, weights: Weights, options: Options) -> Sizing:
     return sizing
 
 
-def configure(model: Model, weights: Weights, options: Options, sizing: Sizing) -> step.Config:
-    config = step.configure(
+def configure(
+    model: Model, draft: Model | None, weights: Weights, options: Options, sizing: Sizing
+) -> Config:
+    shared = {x.name: getattr(options, x.name) for x in dataclasses.fields(StepOptions)}
+    config = configuration.configure(
         model,
         weights,
         pages=sizing.pages,
@@ -71,6 +80,8 @@ def configure(model: Model, weights: Weights, options: Options, sizing: Sizing) 
         policy=options.policy,
         eviction=options.eviction,
         kernels=options.kernels,
+        draft_model=draft,
+        **shared | {"speculative_budget": sizing.speculative_budget or None},
     )
     if config.device.backend is Backend.PORTABLE and not on_cpu():
         log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
@@ -82,7 +93,7 @@ def configure(model: Model, weights: Weights, options: Options, sizing: Sizing) 
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
     )
-    return step.Config(scheduler, config.device)
+    return Config(scheduler, config.device)
 
 
 def _default_burst(weights: Weights) -> int:

@@ -47,9 +47,10 @@ class Sizing(Quotas):
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    speculative_budget: int  # 0 without speculation.
     units: int
     pages: tuple[int, ...]  # In each pool, at the start.
-    host_pages: int  # In every pool.
+    host_pages: tuple[int, ...]  # Empty if there is no tier.
     transfer_buffer_bytes: int
     requests: Mapping[int, int]  # How many of each length the arena holds at once.
     device_bytes: Mapping[str, int]  # By use.
@@ -59,8 +60,9 @@ class Sizing(Quotas):
     def _sections(self) -> Iterator[str]:
         yield from super()._sections()
         names = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
-        sizes = {name: getattr(self, name) for name in (*names, "units", "host_pages")}
-        yield _table("Engine", sizes | {"pages": ", ".join(map(str, self.pages))})
+        sizes = {name: getattr(self, name) for name in (*names, "speculative_budget", "units")}
+        pools = {x: ", ".join(map(str, getattr(self, x))) or 0 for x in ("pages", "host_pages")}
+        yield _table("Engine", sizes | pools)
         for place, uses in ("device", self.device_bytes), ("host", self.host_bytes):
             title = f"On the {place}: {readable(sum(uses.values()))}"
             yield _table(title, {name: readable(size) for name, size in uses.items()})

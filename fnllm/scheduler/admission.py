@@ -12,10 +12,11 @@ from fnllm.cache import pool
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status, view
-from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
 from fnllm.scheduler.ledgers import Wanted
 from fnllm.scheduler.lookup import Match, look_up
 from fnllm.scheduler.plan import Copies, Moves, no_copies, no_moves
+from fnllm.scheduler.starting import Starting, places_filled, start
 
 
 def refuse(
@@ -93,7 +94,7 @@ def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) 
     control, match = state.control, look_up(config, state.control, row)
     was_admitted = control.rows.status[row] == Status.ADMITTED
     pages, room = (
-        ceil_div(match.reused, config.page_size),
+        places_filled(config, match),
         config.attachable_pages - state.moves.pages,
     )
     restored = count(match.stored != NOWHERE)
@@ -119,7 +120,7 @@ def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) 
         need=need[tightest],
         free=free[tightest],
         matched=match.matched,
-        allowed=match.reused,
+        allowed=match.allowed,
         reused=starts * match.reused,
         restored=starts * restored,
     )
@@ -131,58 +132,17 @@ def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) 
     rows = assign(control.rows, admitted, status=Status.ADMITTED, admitted=control.serial)
     control = control._replace(rows=rows, serial=control.serial + count(admitted != NOWHERE))
     state = state._replace(control=control, decisions=decisions, open=state.open & fits)
-    return when(starts, lambda state: _start(config, state, row, match), state)
+    begun = when(starts, lambda x: start(config, x, row, match), Starting(*state[:4]))
+    return state._replace(**begun._asdict())
 
 
 def _cost(
     config: SchedulerConfig, control: Control, row: Int, wanted: Int, match: Match
 ) -> Int32[Array, " pools"]:
     """What starting a row takes from the spare pages. Those that others hold cost nothing."""
-    holders = jnp.stack(list(map(pool.holders_of, control.pools, match.pages)))
+    holders = jnp.stack(list(map(pool.holders_of, control.attention, match.pages)))
     unshared = wanted - ledgers.first_pages(config, match.reused) - count(holders > 0, axis=1)
     most = ledgers.most_held(config, control.rows.length[row] - match.reused)
     # A page's only holder was counting on getting it back, once its window had moved on.
     lent = count(holders == 1, axis=1) * np.array(list(map(bool, config.layout.windows)))
-    return jnp.minimum(unshared, most) + lent
-
-
-def _start(config: SchedulerConfig, state: _Round, row: Int, match: Match) -> _Round:
-    """Gives a row its cached pages, and new ones for those that are copied or loaded."""
-    control, moves, reused = state.control, state.moves, match.reused
-    whole, copies = reused // config.page_size, reused % config.page_size > 0
-    places = arange(config.max_pages) if control.host else whole[None]
-
-    def supply(old: pool.Pool, pages: Array, source: Int, stored: Array) -> tuple[Any, ...]:
-        lacks = (stored[places] != NOWHERE) | (copies & (places == whole))
-        new = pool.attach(old, row, pages)
-        new, _, evicted = pool.extend(config.eviction, new, only(lacks, row), places)
-        sheets = pool.sheets_of(new, new.table[row])
-        # A page that will be loaded is copied onto itself.
-        return new, evicted, sheets, jnp.where(source == NOWHERE, sheets[whole], new.sheet[source])
-
-    supplied = map(supply, control.pools, match.pages, match.source, match.stored)
-    pools, *columns = zip(*supplied, strict=True)
-    evicted, sheets, source = map(jnp.stack, columns)
-
-    length = control.rows.length[row]
-    moves = assign(moves, moves.total, row=row, computed=reused, length=length, at=moves.pages)
-    moves = assign(moves, moves.copies, source=source, destination=sheets[:, whole])._replace(
-        total=moves.total + 1,
-        sheets=lax.dynamic_update_slice_in_dim(moves.sheets, sheets, moves.pages, axis=1),
-        pages=moves.pages + whole + copies,
-        copies=moves.copies + copies,
-    )
-    host, loads = control.host, state.loads
-    if host:
-        # The row holds what it loads, or this step's evictions could take its place in the tier.
-        unheld = only(control.rows.suspended[row] == 0, match.stored)
-        host = tuple(pool.attach(x, row, pages) for x, pages in zip(host, unheld, strict=True))
-        mine = Copies(match.stored, only(match.stored != NOWHERE, sheets))
-        loads = Copies(*map(jnp.minimum, loads, mine))
-    rows = assign(control.rows, row, status=Status.RUNNING, planned=reused, computed=reused)
-    return state._replace(
-        control=control._replace(rows=rows, pools=pools, host=host),
-        decisions=record_evictions(state.decisions, evicted),
-        moves=moves,
-        loads=loads,
-    )
+    return ledgers.with_states(config, jnp.minimum(unshared, most[: len(lent)]) + lent, 1)

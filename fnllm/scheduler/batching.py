@@ -3,13 +3,25 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, before, ceil_div, count, gather_up, locate, only, zeros
+from fnllm.arrays import (
+    NOWHERE,
+    Int,
+    arange,
+    before,
+    ceil_div,
+    count,
+    gather_up,
+    locate,
+    only,
+    zeros,
+)
 from fnllm.cache import pool
-from fnllm.scheduler import ledgers
+from fnllm.scheduler import ledgers, states
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
 from fnllm.scheduler.plan import Batch
+from fnllm.scheduler.preemption import is_waiting
 
 
 def fill(
@@ -22,8 +34,9 @@ def fill(
     """Decodes come first; prompts take what is left, in the policy's order."""
     rows = control.rows
     # The pages that a row loads in this step arrive after its compute.
-    ready = (rows.status == Status.RUNNING) & (decisions.restored == 0)
-    gap = jnp.where(ready, rows.target - rows.planned, 0)
+    ready = (rows.status == Status.RUNNING) & (decisions.restored == 0) & ~is_waiting(decisions)
+    point, why = states.next_points(config, control) if config.snapshots else (NOWHERE, 0)
+    gap = jnp.where(ready, jnp.minimum(rows.target, point) - rows.planned, 0)
     in_order = gap[order]
     decodes = in_order == 1
     prompts = jnp.where(decodes, 0, jnp.minimum(in_order, config.budget))
@@ -41,10 +54,15 @@ def fill(
     reason = jnp.where(size > 0, int(Reason.CONTINUED), int(Reason.SHORT))
     decisions = record(decisions, undecided, reason=reason)
     decisions = decisions._replace(tokens=size, in_flight=rows.planned - rows.computed)
+    at_point = (size > 0) & (rows.planned + size == point)
+    decisions = record(decisions, at_point, snapshot=point, snapshot_why=why)
 
+    drafts = _drafts(config, control, owed, size, order)
+    decisions = decisions._replace(drafts=drafts)
     if config.burst > 1:
-        steps, size = _burst(config, control, owed, ready, gap, size)
+        steps, size = _burst(config, control, owed, ready & ~at_point & (drafts == 0), gap, size)
         decisions = decisions._replace(steps=steps)
+    size += drafts
 
     row = gather_up(only(size[order] > 0, order), config.runs)
     control = control._replace(rows=rows._replace(planned=rows.planned + size))
@@ -62,21 +80,43 @@ def _within_windows(
 ) -> tuple[Decisions, Int32[Array, " rows"]]:
     """A window gives pages back at commit, so a chunk behind one in flight needs spare ones."""
     planned, page = control.rows.planned, config.page_size
-    end = ceil_div(planned, page)
-    promised = (end + owed.min(axis=0)) * page - planned
+    end, pages = ceil_div(planned, page), owed[: config.layout.paged]
+    need, which, free = (
+        ceil_div(planned + size, page) - end,
+        pages.argmin(axis=0),
+        pages.min(axis=0),
+    )
+    promised = (end + free) * page - planned
     cut = ~ledgers.can_afford(config, control, owed, size) & (size > promised)
-    need, which, free = ceil_div(planned + size, page) - end, owed.argmin(axis=0), owed.min(axis=0)
     decisions = record(
         decisions, undecided & cut, ledger=Ledger.KV, pool=which, need=need, free=free
     )
     return decisions, jnp.where(cut, promised, size)
 
 
+def _drafts(
+    config: SchedulerConfig,
+    control: Control,
+    owed: Int32[Array, "pools rows"],
+    size: Int32[Array, " rows"],
+    order: Int32[Array, " rows"],
+) -> Int32[Array, " rows"]:
+    """Drafts take only spare tokens and pages: every row's first, then every row's second..."""
+    if not config.drafts:
+        return zeros(config.rows)
+    rows = control.rows
+    offer = size * jnp.minimum(rows.offer, rows.limit - 2 - rows.planned)
+    wants = offer[order] > arange(config.drafts)[:, None]
+    fits = before(wants.ravel()).reshape(wants.shape) < config.draft_budget - count(size)
+    drafts = zeros(config.rows).at[order].set(count(wants & fits, axis=0))
+    return drafts * ledgers.can_afford(config, control, owed, size + drafts)
+
+
 def _burst(
     config: SchedulerConfig,
     control: Control,
     owed: Int32[Array, "pools rows"],
-    ready: Bool[Array, " rows"],
+    may_go_on: Bool[Array, " rows"],
     gap: Int32[Array, " rows"],
     size: Int32[Array, " rows"],
 ) -> tuple[Int, Int32[Array, " rows"]]:
@@ -84,7 +124,7 @@ def _burst(
     rows = control.rows
     ahead = jnp.where(size > 0, jnp.minimum(config.burst, rows.limit - 1 - rows.planned), 0)
     not_decoding = (
-        (gap > 1) | ((gap > 0) & rows.scored) | ((rows.status >= Status.ADMITTED) & ~ready)
+        (gap > 1) | ((gap > 0) & rows.scored) | ((rows.status >= Status.ADMITTED) & ~may_go_on)
     )
     bursts = (
         ~jnp.any(not_decoding | (gap > size))
@@ -108,8 +148,12 @@ def _add_pages(
     page_row, page_place = only(run < config.runs, row[run]), begun[run] + place
 
     wants = page_row, page_place, config.evicted_ahead
-    grown = [pool.extend(config.eviction, old, *wants) for old in control.pools]
+    grown = [pool.extend(config.eviction, old, *wants) for old in control.attention]
     pools, pages, evicted = zip(*grown, strict=True)
     sheets = jnp.stack(list(map(pool.sheets_of, pools, pages)))
-    batch = Batch(row, size, control.rows.admitted[row], page_row, page_place, sheets)
-    return control._replace(pools=pools), record_evictions(decisions, jnp.stack(evicted)), batch
+    drafts, attempt = (size > 0) * decisions.drafts[row], control.rows.admitted[row]
+    batch = Batch(row, size, drafts, attempt, 0 * size, page_row, page_place, sheets)
+    decisions = record_evictions(
+        decisions, ledgers.with_states(config, jnp.stack(evicted), NOWHERE)
+    )
+    return control.with_attention(pools), decisions, batch

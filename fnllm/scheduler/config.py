@@ -5,6 +5,7 @@ import dataclasses
 from fnllm.arrays import ceil_div
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
+from fnllm.cache.snapshots import NO_POINTS, Points
 from fnllm.scheduler.policies import POLICIES, Policy
 
 PAGES_AT_ONCE = 32  # In each trip of a loop over pages.
@@ -15,13 +16,16 @@ RESIZED_AT_ONCE = 1024  # About the most pages that a pool gains or loses in a s
 class SchedulerConfig:
     layout: Layout
     pages: tuple[int, ...]  # In each pool at first. They fill whole units.
-    host_pages: int = 0  # In each of the host tier's pools.
+    host_pages: tuple[int, ...] = ()  # In each of the host tier's pools, if there is a tier.
     max_model_len: int
     rows: int  # Requests in sight, waiting or not.
     slots: int  # Requests admitted at once.
     budget: int  # Tokens per step.
     burst: int = 1  # The steps that one plan may cover while a few rows only decode.
+    drafts: int = 0  # The most that a row verifies in a step.
+    draft_budget: int = 0  # Drafts fill a step up to this many tokens.
     prefix_caching: bool = True
+    points: Points = NO_POINTS
     policy: Policy = POLICIES["max_utilization"]
     eviction: Eviction = EVICTIONS["lru"]
     # The finished requests and the milliseconds between rebalances. None leaves only forced ones.
@@ -33,7 +37,17 @@ class SchedulerConfig:
 
     @property
     def max_pages(self) -> int:
-        return ceil_div(self.max_model_len, self.page_size)
+        """The places in a row's tables. Its own recurrent state takes one more."""
+        return ceil_div(self.max_model_len, self.page_size) + self.layout.recurrent
+
+    @property
+    def snapshots(self) -> bool:
+        return self.layout.recurrent and self.prefix_caching
+
+    @property
+    def results(self) -> int:
+        """The most tokens that a row gains from one plan."""
+        return max(self.burst, 1 + self.drafts)
 
     @property
     def first_units(self) -> tuple[int, ...]:
@@ -88,7 +102,8 @@ class SchedulerConfig:
     @property
     def evicted_ahead(self) -> int:
         """Pages go to the host tier in batches, since a step that stores any pays for the trip."""
-        return min(PAGES_AT_ONCE, min(self.pages) // 32) if self.host_pages else 0
+        fewest = min(self.pages[: self.layout.paged])
+        return min(PAGES_AT_ONCE, fewest // 32) if self.host_pages else 0
 
     @property
     def most_evicted(self) -> int:

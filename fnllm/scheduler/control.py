@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Bool, Int32
 from fnllm.arrays import Int, arange, locate, zeros
 from fnllm.cache import keys, pool
 from fnllm.cache.balance import Average
-from fnllm.cache.eviction import EVICTIONS
+from fnllm.cache.eviction import EVICTIONS, Use
 from fnllm.cache.index import ABSENT
 from fnllm.cache.pool import Pool
 from fnllm.cache.units import Owners
@@ -43,6 +44,7 @@ class Rows(NamedTuple):
     planned: Int32[Array, " rows"]  # Tokens in plans, committed or not.
     computed: Int32[Array, " rows"]
     suspended: Int32[Array, " rows"]  # Tokens that the host tier keeps for a row that waits.
+    offer: Int32[Array, " rows"]  # The drafts that its drafter had at the last commit.
     scope: Int32[Array, "rows 4"]
     key: Int32[Array, "rows 4"]  # Of the tokens known.
     page_keys: Int32[Array, "rows max_pages 4"]
@@ -86,6 +88,16 @@ class Balance(NamedTuple):
     active: Bool[Array, ""]
 
 
+class States(NamedTuple):
+    """What a hybrid model's rows have besides."""
+
+    branch: Int32[Array, " rows"]  # The point for a branch snapshot, or 0.
+    accepted: Int32[Array, " rows"]  # Drafts that the stored state does not include yet.
+    unfolded: Int32[Array, " rows"]  # The same, where the next plan must see to that.
+    final: Int32[Array, " rows"]  # The position of the last state that the row finished with,
+    final_why: Int32[Array, " rows"]  # and whether that was kept.
+
+
 class Control(NamedTuple):
     """The scheduler's whole state. Its counters wrap, and only their differences are used."""
 
@@ -93,9 +105,22 @@ class Control(NamedTuple):
     pools: tuple[Pool, ...]
     host: tuple[Pool, ...]  # One behind each of `pools`, or none.
     balance: Any  # A `Balance`, or None where there is one pool.
+    states: Any  # A `States`, or None without recurrent layers.
     policy_state: Any
     serial: Int
     clock: Int
+
+    @property
+    def attention(self) -> tuple[Pool, ...]:
+        """The pools of keys and values. The one after them, if any, holds states."""
+        return self.pools[:-1] if self.states else self.pools
+
+    @property
+    def state_tiers(self) -> tuple[Pool, ...]:
+        return self.pools[-1], *self.host[-1:]
+
+    def with_attention(self, pools: Iterable[Pool]) -> "Control":
+        return self._replace(pools=(*pools, *self.pools[len(self.attention) :]))
 
 
 def init(config: SchedulerConfig) -> Control:
@@ -110,19 +135,23 @@ def init(config: SchedulerConfig) -> Control:
     create = functools.partial(
         pool.create,
         table_shape=(n, config.max_pages),
-        page_size=config.page_size,
         most_per_take=max(config.most_evicted, PAGES_AT_ONCE),
     )
+    # The index holds a snapshot's position before its page's tokens.
+    widths = [config.page_size + (i == layout.paged) for i in range(len(config.pages))]
     pools, movable = [], config.units - sum(config.least_units)
     for i, pages in enumerate(config.pages):
         sheet = sum(config.first_units[:i]) * layout.unit_sheets + arange(pages) * layout.depths[i]
         most = (config.least_units[i] + movable) * layout.pages_per_unit[i]
-        pools.append(create(config.eviction, sheet, most_pages=most))
-    size = config.host_pages
-    host = [create(HOST_EVICTION, arange(size), most_pages=size) for _ in pools if size]
+        pools.append(create(config.eviction, sheet, most_pages=most, page_size=widths[i]))
+    host = [
+        create(HOST_EVICTION, arange(size), most_pages=size, page_size=widths[i])
+        for i, size in enumerate(config.host_pages)
+    ]
+    states = States(*(zeros(n) for _ in States._fields)) if layout.recurrent else None
     balance = _first_balance(config) if len(pools) > 1 else None
     return Control(
-        rows, tuple(pools), tuple(host), balance, config.policy.init(n), zeros(), zeros()
+        rows, tuple(pools), tuple(host), balance, states, config.policy.init(n), zeros(), zeros()
     )
 
 
@@ -148,3 +177,9 @@ def view(control: Control) -> Requests:
         limit=rows.limit,
         computed=rows.computed,
     )
+
+
+def use_by(control: Control, row: Int32[Array, "*n"], pages: Int32[Array, " n"]) -> Use:
+    """What an eviction policy sees."""
+    requests = view(control)
+    return Use(*jnp.broadcast_arrays(pages, requests.priority[row], requests.time_left[row]))

@@ -22,6 +22,7 @@ class Reason(enum.IntEnum):
     PREEMPTED = 7  # It will be recomputed.
     REFUSED = 8  # It could never fit.
     SUSPENDED = 9  # Preempted to the host tier.
+    AWAITS_RESULTS = 10  # Its state can be suspended only once its plans in flight are committed.
 
 
 class Ledger(enum.IntEnum):
@@ -54,6 +55,12 @@ class Decisions(NamedTuple):
     restored: Int32[Array, " rows"]  # Pages loaded from the host tier, in all pools.
     tokens: Int32[Array, " rows"]  # To compute in each step.
     in_flight: Int32[Array, " rows"]  # Tokens in earlier plans that are not committed yet.
+    drafts: Int32[Array, " rows"]  # The most to verify besides.
+    branch: Int32[Array, " rows"]  # A starting row's branch point,
+    branch_why: Int32[Array, " rows"]  # and whether it gets a snapshot.
+    snapshot: Int32[Array, " rows"]  # The point that the row's chunk ends at,
+    snapshot_why: Int32[Array, " rows"]  # and why that is one, or that there was no room.
+    folded: Int32[Array, " rows"]  # Accepted drafts of a state that is kept or suspended.
     steps: Int  # That the plan covers: 1, or a burst.
     evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `NOWHERE`.
     stored: Int32[Array, " pools"]  # How many pages were copied to the host tier.

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import NOWHERE, arange, ceil_div, count
@@ -22,8 +23,8 @@ def wanted_pages(config: SchedulerConfig, control: Control) -> Wanted:
 
 def first_pages(
     config: SchedulerConfig, computed: Int32[Array, "*shape"]
-) -> Int32[Array, "pools *shape"]:
-    """The first page that the token after `computed` sees in each pool."""
+) -> Int32[Array, "attention_pools *shape"]:
+    """The first page that the token after `computed` sees in each attention pool."""
     return jnp.maximum(computed + 1 - _spans(config, computed.ndim), 0) // config.page_size
 
 
@@ -32,7 +33,16 @@ def most_held(
 ) -> Int32[Array, "pools *shape"]:
     """The pages that a window is promised at once: for its next chunk, and a token in flight."""
     chunk = jnp.minimum(uncomputed + 1, config.budget)
-    return pages_touched(_spans(config, chunk.ndim) - 1 + chunk, config.page_size)
+    pages = pages_touched(_spans(config, chunk.ndim) - 1 + chunk, config.page_size)
+    return with_states(config, pages, 1)
+
+
+def with_states(
+    config: SchedulerConfig, attention: Int32[Array, "attention_pools *shape"], states: ArrayLike
+) -> Int32[Array, "pools *shape"]:
+    """Adds the entry of the pool of states, if there is one."""
+    last = jnp.full((int(config.layout.recurrent), *attention.shape[1:]), states, jnp.int32)
+    return jnp.concatenate([attention, last])
 
 
 def owed_pages(
@@ -54,6 +64,7 @@ def owed_pages(
         return jnp.minimum(wanted - end, most[i] - own)
 
     by_pool = jnp.stack([owed(*x) for x in enumerate(config.layout.windows)])
+    by_pool = with_states(config, by_pool, rows.status == Status.ADMITTED)
     return jnp.where(rows.status >= Status.ADMITTED, jnp.maximum(by_pool, 0), 0)
 
 
@@ -78,7 +89,8 @@ def can_afford(
     """Whether rows can compute `tokens` more without a page that is promised to another."""
     planned, size = control.rows.planned, config.page_size
     begun = ceil_div(planned + tokens, size) - ceil_div(planned, size)
-    return jnp.all(count(jnp.maximum(owed, begun), axis=1) <= available_pages(control))
+    fits = count(jnp.maximum(owed, begun), axis=1) <= available_pages(control)
+    return jnp.all(fits[: config.layout.paged])
 
 
 def free_slots(config: SchedulerConfig, control: Control) -> Int32[Array, ""]:

@@ -1,5 +1,6 @@
 """How much of a waiting row is computed already, and where in the pools and tiers that lies."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,34 +10,35 @@ from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import NOWHERE, Int, arange, ceil_div, only, pick
 from fnllm.cache import index, keys
-from fnllm.scheduler import ledgers
+from fnllm.scheduler import ledgers, states
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status
 
-ByPlace = Int32[Array, "pools max_pages"]
+Has = Bool[Array, "attention_pools max_pages"]
 
 
 class Match(NamedTuple):
     matched: Int  # The furthest that any pool has.
-    reused: Int  # The furthest for which every pool has what the next token sees.
-    pages: ByPlace  # The whole pages among those, in the arena.
-    source: Int32[Array, " pools"]  # The arena's page that has the rest, if one does.
-    stored: ByPlace  # The host tier's pages, where the arena has none.
-    coming: Bool[Array, ""]  # Whether a running row is about to compute the next whole page.
+    allowed: Int  # The furthest for which every attention pool has what the next token sees.
+    reused: Int  # The same, with a snapshot if the model needs one.
+    pages: Int32[Array, "attention_pools max_pages"]  # The whole pages among those, in the arena.
+    source: Int32[Array, " pools"]  # The arena's page that has the rest, or the snapshot.
+    stored: Int32[Array, "pools max_pages"]  # The host tier's pages, where the arena has none.
+    coming: Bool[Array, ""]  # Whether a running row is about to compute more that it could use.
 
 
 class Parts(NamedTuple):
     """The pages that start with the most of a row's next tokens, and with how many."""
 
-    page: Int32[Array, "tiers pools"]
-    tokens: Int32[Array, "tiers pools"]
+    page: Int32[Array, "tiers attention_pools"]
+    tokens: Int32[Array, "tiers attention_pools"]
 
 
 def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
     rows, size, place = control.rows, config.page_size, arange(config.max_pages)
     # The last token must be computed for its logits, and scoring needs every token's.
     usable = jnp.where(config.prefix_caching & ~rows.scored[row], rows.length[row] - 1, 0)
-    tiers = [control.pools, control.host] if control.host else [control.pools]
+    tiers = [xs[: config.layout.paged] for xs in (control.pools, control.host) if xs]
     found = jnp.array([[index.find(x.prefixes, rows.page_keys[row]) for x in xs] for xs in tiers])
     has = jnp.any(found != NOWHERE, axis=0) & (place < usable // size)
 
@@ -48,38 +50,60 @@ def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
         ]
         return Parts(*jnp.moveaxis(jnp.array(closest, jnp.int32), -1, 0))
 
-    matched, reused, parts = _deepest(config, has, usable, parts_after)
-    source = only(parts.tokens[0] >= reused % size, parts.page[0])
+    matched, allowed, parts = _deepest(config, has, usable, parts_after)
+    reused, holders = allowed, jnp.full(len(tiers), NOWHERE)
+    if control.states:
+        furthest, reused, holders = _snapshot(config, control, row, has, usable, allowed)
+        matched, parts = jnp.maximum(matched, furthest), parts_after(reused // size)
+    source = only((reused % size > 0) & (parts.tokens[0] >= reused % size), parts.page[0])
+    source = ledgers.with_states(config, source, holders[0])
     stored = jnp.where(place == reused // size, parts.page[-1][:, None], found[-1])
+    stored = ledgers.with_states(config, stored, holders[-1])
     if control.host:
         suspended = rows.suspended[row] > 0
-        reused = jnp.where(suspended, rows.suspended[row], reused)
+        allowed, reused = (jnp.where(suspended, rows.suspended[row], x) for x in (allowed, reused))
         source = only(~suspended, source)
         stored = jnp.where(suspended, jnp.stack([x.table[row] for x in control.host]), stored)
 
     first, whole, end = ledgers.first_pages(config, reused), reused // size, ceil_div(reused, size)
     seen = (place >= first[:, None]) & (place < end)
     pages = only(seen & has & (place < whole), found[0])
-    lacking = jnp.where(place == whole, source[:, None], pages) == NOWHERE
-    coming = _is_coming(config, control, row, whole, usable)
-    return Match(matched, reused, pages, source, only(seen & lacking, stored), coming)
+    lacking = seen & (jnp.where(place == whole, source[: len(pages), None], pages) == NOWHERE)
+    no_state = (place == 0) & (reused > 0) & (source[-1] == NOWHERE)
+    stored = only(ledgers.with_states(config, lacking, no_state), stored)
+    coming = _is_coming(config, control, row, usable, allowed, reused)
+    return Match(matched, allowed, reused, pages, source, stored, coming)
+
+
+def _snapshot(
+    config: SchedulerConfig, control: Control, row: Int, has: Has, usable: Int, allowed: Int
+) -> tuple[Int, Int, Int32[Array, " tiers"]]:
+    """The furthest snapshot, the furthest that has its pages too, and where that one is kept."""
+    found = [states.along(config, control.rows, row, usable, x) for x in control.state_tiers]
+    at = jnp.concatenate(found)
+    whole, part = jnp.divmod(at, config.page_size)
+    has_part = (part == 0) | (whole == allowed // config.page_size) | jnp.all(has, axis=0)[whole]
+    reused = jnp.max(at * ((at <= allowed) & has_part & _covered(config, has, at)))
+    holders = [only((x == reused) & (reused > 0), arange(len(x))).min() for x in found]
+    return at.max(), reused, jnp.stack(holders)
+
+
+def _covered(config: SchedulerConfig, has: Has, lengths: Int32[Array, " n"]) -> Bool[Array, " n"]:
+    """Whether every pool has all the whole pages that the token after each length sees."""
+    gaps = jnp.cumsum(~has, axis=1, dtype=jnp.int32) - ~has  # Before each place.
+    behind = jnp.take_along_axis(gaps, ledgers.first_pages(config, lengths), axis=1, mode="clip")
+    return jnp.all(gaps[:, lengths // config.page_size] <= behind, axis=0)
 
 
 def _deepest(
     config: SchedulerConfig,
-    has: Bool[Array, "pools max_pages"],
+    has: Has,
     usable: Int,
     parts_after: Callable[[Int], Parts],
 ) -> tuple[Int, Int, Parts]:
     """The raw match, the match cut back to what all pools can serve, and that one's last page."""
     size, place = config.page_size, arange(config.max_pages)
-    gaps = jnp.cumsum(~has, axis=1, dtype=jnp.int32) - ~has  # Before each place.
-
-    def covered(lengths: Int32[Array, " n"]) -> Bool[Array, " n"]:
-        """Whether every pool has all the whole pages that the token after each length sees."""
-        first = ledgers.first_pages(config, lengths)
-        behind = jnp.take_along_axis(gaps, first, axis=1, mode="clip")
-        return jnp.all(gaps[:, lengths // size] <= behind, axis=0)
+    covered = functools.partial(_covered, config, has)
 
     # A page's start may need a window page that its later positions do not, so both are tried.
     offsets = (0, size - 1) if any(config.layout.windows) else (0,)
@@ -97,10 +121,16 @@ def _deepest(
 
 
 def _is_coming(
-    config: SchedulerConfig, control: Control, row: Int, place: Int, usable: Int
+    config: SchedulerConfig, control: Control, row: Int, usable: Int, allowed: Int, reused: Int
 ) -> Bool[Array, ""]:
-    rows, end = control.rows, (place + 1) * config.page_size
+    """Whether another row is on its way to the next page's end, or to a branch point in reach."""
+    rows, size = control.rows, config.page_size
+    ends = [jnp.full(config.rows, (allowed // size + 1) * size)]
+    if control.states:
+        ends.append(only(control.states.branch > reused, control.states.branch))
+    end = jnp.stack(ends)
     will_compute = (rows.status == Status.RUNNING) & (rows.computed < end)
     will_compute &= end <= jnp.minimum(rows.length, rows.limit - 1)
-    same = keys.equal(rows.page_keys[:, place], rows.page_keys[row, place])
-    return (end <= usable) & (rows.suspended[row] == 0) & jnp.any(will_compute & same)
+    place = end // size - 1
+    same = keys.equal(rows.page_keys[arange(config.rows), place], rows.page_keys[row, place])
+    return (rows.suspended[row] == 0) & jnp.any(will_compute & same & (end <= usable))

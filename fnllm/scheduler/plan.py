@@ -12,6 +12,13 @@ from fnllm.scheduler.config import SchedulerConfig
 NO_TOKEN = -1
 
 
+class Copies(NamedTuple):
+    """Pages to copy, in order, padded with `NOWHERE`. The host tier's go by their numbers."""
+
+    source: Int32[Array, "pools n"]
+    destination: Int32[Array, "pools n"]
+
+
 class Moves(NamedTuple):
     """The rows that start or restart in this step. Most steps have none."""
 
@@ -22,9 +29,7 @@ class Moves(NamedTuple):
     at: Int32[Array, " slots"]  # Where the row's table begins in `sheets`.
     sheets: Int32[Array, "pools pages"]  # The device knows a page by its first sheet.
     pages: Int  # Those of `sheets` in use.
-    copies: Int  # Partly matching pages, to be copied in order.
-    source: Int32[Array, "slots pools"]
-    destination: Int32[Array, "slots pools"]
+    copies: Copies  # Of partly matching pages, and of snapshots.
 
 
 class Batch(NamedTuple):
@@ -32,25 +37,22 @@ class Batch(NamedTuple):
 
     row: Int32[Array, " runs"]
     size: Int32[Array, " runs"]  # Over all the plan's steps. Runs of size 0 come last.
+    drafts: Int32[Array, " runs"]  # The most of `size` that are drafts.
     attempt: Int32[Array, " runs"]
+    snapshot: Int32[Array, " runs"]  # 1 where the plan takes one at the run's end.
     page_row: Int32[Array, " new_pages"]
     page_place: Int32[Array, " new_pages"]
-    page_sheets: Int32[Array, "pools new_pages"]
-
-
-class Copies(NamedTuple):
-    """Pages to copy, in order, with `NOWHERE` at any place. The host tier's go by their numbers."""
-
-    source: Int32[Array, "pools n"]
-    destination: Int32[Array, "pools n"]
+    page_sheets: Int32[Array, "attention_pools new_pages"]
 
 
 class Plan(NamedTuple):
     """A step's work for the device, in the order that it must be done."""
 
+    folds: Int32[Array, " rows"]  # Accepted drafts, to be folded into their rows' states.
     stores: Copies  # To the host tier.
     moves: Moves
     batch: Batch
+    snapshots: Copies
     loads: Copies  # From the host tier.
     compaction: Copies  # Within the arena. The page tables follow.
 
@@ -63,17 +65,19 @@ class Finish(enum.IntEnum):
 
 
 class Progress(NamedTuple):
-    """What became of each run of a batch."""
+    """What became of each run of a batch, a step of a burst or a draft at a time."""
 
-    size: Int32[Array, " runs"]  # Tokens computed: none if the row had finished meanwhile.
-    token: Int32[Array, " runs"]  # The token sampled, or `NO_TOKEN`.
-    finish: Int32[Array, " runs"]
+    size: Int32[Array, "results runs"]  # Tokens computed: none after a finish or a rejection.
+    token: Int32[Array, "results runs"]  # The token sampled, or `NO_TOKEN`.
+    finish: Int32[Array, "results runs"]
+    drafted: Int32[Array, "results runs"]  # 1 for a draft. It was accepted if it has a size.
+    offer: Int32[Array, "results runs"]  # How many drafts there are to follow.
 
 
 def no_batch(config: SchedulerConfig) -> Batch:
     runs, pages = zeros(config.runs), zeros(config.new_pages)
-    sheets = zeros(len(config.pages), config.new_pages)
-    return Batch(runs + NOWHERE, runs, runs, pages + NOWHERE, pages, sheets)
+    sheets = zeros(config.layout.paged, config.new_pages)
+    return Batch(runs + NOWHERE, runs, runs, runs, runs, pages + NOWHERE, pages, sheets)
 
 
 def no_copies(config: SchedulerConfig, most: int) -> Copies:
@@ -95,7 +99,5 @@ def no_moves(config: SchedulerConfig) -> Moves:
         # Whole tables are written and read, so the last one needs room to overhang.
         sheets=zeros(pools, config.attachable_pages + config.max_pages),
         pages=zeros(),
-        copies=zeros(),
-        source=zeros(slots, pools),
-        destination=zeros(slots, pools),
+        copies=no_copies(config, slots),
     )

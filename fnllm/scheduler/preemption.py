@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from fnllm.arrays import arange, count
+from fnllm.arrays import arange, count, only
 from fnllm.scheduler import ledgers, reuse, tier
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status, view
@@ -17,10 +17,14 @@ State = tuple[Control, Decisions, Copies]
 def preempt(
     config: SchedulerConfig, control: Control, decisions: Decisions, wanted: ledgers.Wanted
 ) -> State:
-    """Goes on until every promise to the rest can be kept. Returns the stores to the host tier."""
+    """Goes on until every promise to the rest can be kept. Returns the stores to the host tier.
+
+    A recurrent state is as far along as the last plan, not the last commit. So if the victim's is
+    in flight and the tier could keep it, the step waits for the results instead.
+    """
 
     def short(state: State) -> Bool[Array, ""]:
-        return jnp.any(ledgers.spare_pages(config, state[0], wanted) < 0)
+        return jnp.any(ledgers.spare_pages(config, state[0], wanted) < 0) & ~is_waiting(state[1])
 
     def once(state: State) -> State:
         control, decisions, stores = state
@@ -29,18 +33,28 @@ def preempt(
         victim = jnp.lexsort((control.rows.admitted - control.serial, score, requests.admitted))[-1]
         need = count(ledgers.owed_pages(config, control, wanted), axis=1)
         free = ledgers.available_pages(control)
+        rows = control.rows
+        waits = bool(control.host and control.states) & (rows.planned > rows.computed)[victim]
+        leaving = only(~waits, victim)
         if control.host:
-            control, stores = tier.suspend(config, control, stores, victim)
+            control, stores = tier.suspend(config, control, stores, leaving)
         tightest, kept = jnp.argmin(free - need), control.rows.suspended[victim] > 0
         decisions = record(
             decisions,
             arange(config.rows) == victim,
-            reason=jnp.where(kept, int(Reason.SUSPENDED), int(Reason.PREEMPTED)),
+            reason=jnp.select(
+                [waits, kept], [Reason.AWAITS_RESULTS, Reason.SUSPENDED], Reason.PREEMPTED
+            ),
             ledger=Ledger.KV,
             pool=tightest,
             need=need[tightest],
             free=free[tightest],
         )
-        return reuse.release(config, control, victim, Status.WAITING), decisions, stores
+        return reuse.release(config, control, leaving, Status.WAITING), decisions, stores
 
     return lax.while_loop(short, once, (control, decisions, no_copies(config, config.most_stored)))
+
+
+def is_waiting(decisions: Decisions) -> Bool[Array, ""]:
+    """Whether a shortage is left for the next step, so that this one may compute nothing."""
+    return jnp.any(decisions.reason == Reason.AWAITS_RESULTS)

@@ -36,7 +36,7 @@ def force(config: SchedulerConfig, control: Control, ratio: Float32[Array, " poo
 def begin_if_due(config: SchedulerConfig, control: Control) -> Control:
     state, (samples, milliseconds) = control.balance, control.balance.due_after
     length = jnp.sqrt(jnp.maximum(state.squares.value, 1))
-    goal = _goal(config, balance.target(config.layout, length))
+    goal = _goal(config, balance.target(config.layout, config.points, length))
     # An unsigned difference stays right when the clock wraps.
     rested = (control.clock - state.began).astype(jnp.uint32) >= milliseconds.astype(jnp.uint32)
     due = rested & (state.samples >= samples) & balance.is_due(goal, _units(config, control))

@@ -3,12 +3,11 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, count, in_chunks, locate, only
+from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, in_chunks, locate, only
 from fnllm.cache import index, pool
-from fnllm.cache.eviction import Use
-from fnllm.scheduler import ledgers
+from fnllm.scheduler import ledgers, states
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
-from fnllm.scheduler.control import Control, Status, view
+from fnllm.scheduler.control import Control, Status, use_by
 
 ByRun = Int32[Array, " runs"]
 
@@ -26,17 +25,28 @@ def publish(
         tokens = rows.page_tokens(owner, place, rows.computed[owner], config.page_size)
         return [
             index.publish(old, only(run < len(row), p.table[owner, place]), parent, key, tokens)
-            for old, p in zip(indices, control.pools, strict=True)
+            for old, p in zip(indices, control.attention, strict=True)
         ]
 
-    indices = in_chunks(count(sizes), PAGES_AT_ONCE, offer, [p.prefixes for p in control.pools])
-    pools = (p._replace(prefixes=new) for p, new in zip(control.pools, indices, strict=True))
-    return control._replace(pools=tuple(pools))
+    indices = in_chunks(count(sizes), PAGES_AT_ONCE, offer, [p.prefixes for p in control.attention])
+    pools = (p._replace(prefixes=new) for p, new in zip(control.attention, indices, strict=True))
+    return control.with_attention(pools)
 
 
-def slide(config: SchedulerConfig, control: Control, row: ByRun, was: ByRun, now: ByRun) -> Control:
-    """Lets go of the pages that rows' windows left behind as they advanced from `was` to `now`."""
+def slide(
+    config: SchedulerConfig, control: Control, row: ByRun, was: ByRun, now: ByRun, rejected: ByRun
+) -> Control:
+    """Lets go of the pages that windows left behind from `was` to `now`, and of rejected drafts'.
+
+    A plan in flight starts where the accepted drafts end, so it cannot reach the latter either.
+    """
     start, stop = ledgers.first_pages(config, was), ledgers.first_pages(config, now)
+    if config.drafts:
+        planned = control.rows.planned[row]
+        control = control._replace(rows=assign(control.rows, row, planned=planned - rejected))
+        ends = (ceil_div(x, config.page_size) + 0 * start for x in (planned - rejected, planned))
+        start, stop = (jnp.hstack(x) for x in zip((start, stop), ends, strict=True))
+        row = jnp.tile(row, 2)
 
     def trim(old: pool.Pool, start: ByRun, sizes: ByRun) -> pool.Pool:
         def let_go(items: Int32[Array, " n"], old: pool.Pool) -> pool.Pool:
@@ -47,13 +57,13 @@ def slide(config: SchedulerConfig, control: Control, row: ByRun, was: ByRun, now
             new = new._replace(holders=new.holders.at[only(repeated, pages)].add(-1, mode="drop"))
             pages = only(~repeated, pages)
             cached = only(index.is_cached(new.prefixes, pages), pages)
-            return pool.drop(config.eviction, new, pages, _use(control, row[run], cached))
+            return pool.drop(config.eviction, new, pages, use_by(control, row[run], cached))
 
         return in_chunks(count(sizes), PAGES_AT_ONCE, let_go, old)
 
-    pools = zip(control.pools, config.layout.windows, start, stop - start, strict=True)
-    return control._replace(
-        pools=tuple(trim(old, *reach) if window else old for old, window, *reach in pools)
+    pools = zip(control.attention, config.layout.windows, start, stop - start, strict=True)
+    return control.with_attention(
+        trim(old, *reach) if window or config.drafts else old for old, window, *reach in pools
     )
 
 
@@ -67,28 +77,26 @@ def condemn(config: SchedulerConfig, control: Control, row: Int) -> Control:
         return pool.forget(old, only(full, index.find(old.prefixes, rows.page_keys[row])))
 
     pools, host = (tuple(map(purge, tier)) for tier in (control.pools, control.host))
-    return control._replace(pools=pools, host=host)
+    control = control._replace(pools=pools, host=host)
+    return states.condemn(config, control, row) if config.snapshots else control
 
 
 def release(config: SchedulerConfig, control: Control, row: Int, status: Status) -> Control:
     """Takes back a row's slot and its pages in the arena."""
     rows, place = control.rows, arange(config.max_pages)
 
-    def give_back(old: pool.Pool) -> pool.Pool:
+    def give_back(which: int, old: pool.Pool) -> pool.Pool:
         new, own = pool.clear(old, row, place)
         # Where the row computed a page again, the cached twin counts as used, or it could be
         # evicted before the pages that the row put after it.
         full = (own != NOWHERE) & (place < rows.computed[row] // config.page_size)
-        twins = only(full, index.find(old.prefixes, rows.page_keys[row]))
-        use = _use(control, row, jnp.where(index.is_cached(old.prefixes, own), own, twins))
+        twins = only(
+            full & (which < config.layout.paged), index.find(old.prefixes, rows.page_keys[row])
+        )
+        use = use_by(control, row, jnp.where(index.is_cached(old.prefixes, own), own, twins))
         return pool.drop(config.eviction, new, own, use)
 
     return control._replace(
         rows=assign(rows, row, status=status, planned=0, computed=0),
-        pools=tuple(give_back(old) for old in control.pools),
+        pools=tuple(give_back(*x) for x in enumerate(control.pools)),
     )
-
-
-def _use(control: Control, row: Int32[Array, "*n"], pages: Int32[Array, " n"]) -> Use:
-    requests = view(control)
-    return Use(*jnp.broadcast_arrays(pages, requests.priority[row], requests.time_left[row]))

@@ -3,9 +3,18 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, assign, count, for_each, only
+from fnllm.arrays import NOWHERE, Int, arange, assign, count, for_each, only, zeros
 from fnllm.cache import keys
-from fnllm.scheduler import admission, batching, ledgers, preemption, rebalancing, reuse, tier
+from fnllm.scheduler import (
+    admission,
+    batching,
+    ledgers,
+    preemption,
+    rebalancing,
+    reuse,
+    states,
+    tier,
+)
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Rows, Status, view
 from fnllm.scheduler.decisions import Decisions, undecided
@@ -28,6 +37,14 @@ def schedule(
     control, decisions, stores = preemption.preempt(config, control, decisions, wanted)
     control, decisions, moves, loads = admission.admit(config, control, decisions, wanted, order)
     control, decisions, batch = batching.fill(config, control, decisions, wanted, order)
+    snapshots = no_copies(config, 0)
+    if config.snapshots:
+        control, decisions, batch, snapshots = states.take(
+            config, control, decisions, wanted, batch
+        )
+    if control.states:
+        decisions = decisions._replace(folded=control.states.unfolded)
+        control = control._replace(states=control.states._replace(unfolded=zeros(config.rows)))
 
     # Evicted pages go to the host tier once all are known, and before compaction forgets them.
     compaction = no_copies(config, 0)
@@ -44,27 +61,37 @@ def schedule(
         )
 
     state = policy.update(control.policy_state, view(control), decisions)
-    plan = Plan(stores, moves, batch, loads, compaction)
+    plan = Plan(decisions.folded, stores, moves, batch, snapshots, loads, compaction)
     return control._replace(policy_state=state), plan, decisions
 
 
 def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Progress) -> Control:
-    """Takes in a step's results: appends tokens, publishes pages, and frees what is done with."""
+    """Takes in a plan's results: appends tokens, publishes pages, and frees what is done with."""
     current = is_current(control, batch)
     row, size = only(current, batch.row), config.page_size
     was = control.rows.computed[row]
-    now = was + progress.size
-    rows = assign(control.rows, row, computed=now)
-    rows = _append(config, rows, only(progress.token != NO_TOKEN, row), progress.token)
-    control = control._replace(rows=rows)
+    now, ran = was + count(progress.size, axis=0), progress.size > 0
+    offer = progress.offer[count(ran, axis=0) - 1, arange(len(row))]
+    rows = assign(control.rows, row, computed=now, offer=offer)
+    control = control._replace(rows=_append(config, rows, row, progress.token))
 
-    finished = current & (progress.finish != Finish.NOT_YET)
-    failed = current & (progress.finish == Finish.ERROR)
+    finished = current & jnp.any(progress.finish != Finish.NOT_YET, axis=0)
+    failed = current & jnp.any(progress.finish == Finish.ERROR, axis=0)
+    if control.states:
+        accepted = count(ran * progress.drafted, axis=0)
+        control = control._replace(states=assign(control.states, row, accepted=accepted))
+    if config.snapshots:
+        control = states.fold_before_use(control, only(finished, row))
+        control = states.publish(
+            config, control, row, current & (batch.snapshot > 0), finished & ~failed
+        )
     if config.prefix_caching:
         # A row that has finished will write no more, so its last page goes too, full or not.
         stop = jnp.where(current, (now + finished * (size - 1)) // size, was // size)
         control = reuse.publish(config, control, row, was // size, stop)
-    control = reuse.slide(config, control, row, was, jnp.where(current & ~finished, now, was))
+    goes_on = current & ~finished
+    rejected = goes_on * (was + batch.size - now)
+    control = reuse.slide(config, control, row, was, jnp.where(goes_on, now, was), rejected)
 
     def retire(run: Int, control: Control) -> Control:
         if control.balance:
@@ -83,10 +110,17 @@ def is_current(control: Control, batch: Batch) -> Bool[Array, " runs"]:
 
 
 def _append(
-    config: SchedulerConfig, rows: Rows, row: Int32[Array, " runs"], token: Int32[Array, " runs"]
+    config: SchedulerConfig,
+    rows: Rows,
+    row: Int32[Array, " runs"],
+    token: Int32[Array, "results runs"],
 ) -> Rows:
-    position = rows.length[row]
-    key = rows.key[row] + keys.term(rows.scope[row], position, token)
-    rows = assign(rows, row, length=position + 1, key=key)
-    rows = assign(rows, (row, position), tokens=token)
-    return assign(rows, (row, position // config.page_size), page_keys=key)
+    real, size = token != NO_TOKEN, config.page_size
+    position = rows.length[row] + arange(len(token))[:, None]
+    length = position[0] + count(real, axis=0)
+    terms = real[..., None] * keys.term(rows.scope[row], position, token)
+    key = rows.key[row] + jnp.cumsum(terms, axis=0, dtype=jnp.int32)
+    rows = assign(rows, row, length=length, key=key[-1])
+    rows = assign(rows, (only(real, row), position), tokens=token)
+    last_of_page = real & ((position + 1 == length) | ((position + 1) % size == 0))
+    return assign(rows, (only(last_of_page, row), position // size), page_keys=key)

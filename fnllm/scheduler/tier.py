@@ -11,7 +11,7 @@ from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, for_each
 from fnllm.cache import index, pool
 from fnllm.cache.eviction import Use
 from fnllm.cache.pool import Pages, Pool
-from fnllm.scheduler import reuse
+from fnllm.scheduler import reuse, states
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
 from fnllm.scheduler.control import HOST_EVICTION, Control, Status
 from fnllm.scheduler.decisions import Decisions
@@ -25,7 +25,7 @@ def suspend(
     config: SchedulerConfig, control: Control, stores: Copies, row: Int
 ) -> tuple[Control, Copies]:
     """Has the tier keep what a row has computed, if there is room."""
-    computed = control.rows.computed[row]
+    computed = control.rows.computed.at[row].get(mode="fill", fill_value=0)
     end = ceil_div(computed, config.page_size)
     pages = jnp.stack([only(arange(config.max_pages) < end, x.table[row]) for x in control.pools])
     room = jnp.stack([x.available for x in control.host])
@@ -40,6 +40,8 @@ def suspend(
         return host, stores
 
     host, stores = in_chunks(fits * end, PAGES_AT_ONCE, keep, (control.host, stores))
+    if control.states:
+        control = states.fold_before_use(control, only(fits, row))
     rows = assign(control.rows, only(fits, row), suspended=computed)
     return control._replace(rows=rows, host=host), stores
 

@@ -1,0 +1,212 @@
+"""From options to everything that is static in a step."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnllm.arrays import NOWHERE, ceil_div
+from fnllm.cache import balance
+from fnllm.cache.eviction import EVICTIONS, Eviction
+from fnllm.cache.layout import Layout
+from fnllm.cache.snapshots import NO_POINTS, Points
+from fnllm.device import drafters
+from fnllm.device.state import DeviceConfig, Speculation
+from fnllm.errors import InputError
+from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show
+from fnllm.models.placement import arrange
+from fnllm.models.spec import Model, Weights
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.policies import POLICIES, Policy
+from fnllm_kernels import Backend
+
+MOST_OFFSETS = 64
+
+
+def _offsets(least: int) -> Check:
+    """Accepts a number, a sequence of them, or text such as `0,64`."""
+
+    def check(name: str, value: Any) -> tuple[int, ...]:
+        if isinstance(value, str):
+            value = [int(x) if re.fullmatch(r"\s*\d{1,10}\s*", x) else x for x in value.split(",")]
+        offsets = value if isinstance(value, list | tuple) else [value]
+        if len(offsets) > MOST_OFFSETS:
+            raise InputError(f"{name} can have {MOST_OFFSETS} offsets, not {len(offsets)}")
+        return tuple(sorted({integer(least, NOWHERE)(f"each of {name}", x) for x in offsets}))
+
+    return check
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """The options of speculation and of snapshots, which `configure` and the Engine share."""
+
+    speculative_tokens: int | None = option(
+        None,
+        integer(0, 16),
+        "Most drafts that a request verifies in a step: 0, or 4 with draft_model.",
+    )
+    speculative_budget: int | None = option(
+        None, integer(2, 2**16), "Drafts fill a step up to this many tokens: 8 on a CPU, or 128."
+    )
+    snapshot_interval: int | None = option(
+        None, integer(0, NOWHERE), "Keep a prompt's recurrent state at multiples of this; 0 is off."
+    )
+    snapshot_offsets_from_start: tuple[int, ...] | None = option(
+        None, _offsets(1), "Keep it after so many tokens, such as 512,1024."
+    )
+    snapshot_offsets_from_end: tuple[int, ...] | None = option(
+        None, _offsets(0), "Keep it so many tokens before the prompt's end, such as 0,2."
+    )
+    enable_branch_snapshot: bool | None = option(
+        None, boolean, "Keep it where a prompt leaves the cached ones: on."
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    def drafts(self, draft_model: Model | None) -> int:
+        drafts = (
+            4 * bool(draft_model) if self.speculative_tokens is None else self.speculative_tokens
+        )
+        for name, value in (
+            ("draft_model", draft_model),
+            ("speculative_budget", self.speculative_budget),
+        ):
+            if value and not drafts:
+                raise InputError(f"{name} has no effect with speculative_tokens 0")
+        return drafts
+
+    def points(self, layout: Layout, prefix_caching: bool) -> Points:
+        given = {
+            "snapshot_interval": self.snapshot_interval or 0,
+            "snapshot_offsets_from_start": self.snapshot_offsets_from_start or (),
+            "snapshot_offsets_from_end": self.snapshot_offsets_from_end or (),
+        }
+        if layout.recurrent and prefix_caching:
+            return Points(*given.values(), branch=self.enable_branch_snapshot is not False)  # type: ignore[arg-type,misc]
+        for name in *given, "enable_branch_snapshot":
+            if getattr(self, name):
+                cause = "enable_prefix_caching off" if layout.recurrent else "no recurrent layers"
+                raise InputError(f"{name} has no effect with {cause}")
+        return NO_POINTS
+
+
+def models_of(model: Model, draft_model: Model | None) -> tuple[Model, ...]:
+    if draft_model is None:
+        return (model,)
+    if not isinstance(draft_model, Model):
+        raise InputError(f"draft_model must be a model from fnllm.load, not {show(draft_model)}")
+    if draft_model.vocab_size != model.vocab_size:
+        sizes = f"{draft_model.vocab_size} tokens, but the model's has {model.vocab_size}"
+        raise InputError(f"the vocabulary of draft_model has {sizes}")
+    return model, draft_model
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Everything that is static in a step."""
+
+    scheduler: SchedulerConfig
+    device: DeviceConfig
+
+
+def configure(
+    model: Model,
+    weights: Weights,
+    *,
+    pages: int | Sequence[int],
+    max_model_len: int,
+    max_num_seqs: int,
+    max_num_batched_tokens: int | None = None,
+    rows: int | None = None,
+    page_size: int | None = None,
+    enable_prefix_caching: bool = False,
+    policy: Policy = POLICIES["max_utilization"],
+    eviction: Eviction = EVICTIONS["lru"],
+    kernels: str = "auto",
+    draft_model: Model | None = None,
+    **options: Any,
+) -> Config:
+    """The options are the Engine's, `StepOptions` among them. Of `weights`, only the dtype is read.
+
+    `pages` sizes the arena: in pages that have every attention layer, or a number for each pool. `rows` is
+    how many requests the table holds, running or waiting. It and `max_num_batched_tokens`, which
+    every step is padded to, default to `max_num_seqs`, the latter with room for drafts. Prefix
+    caching is off unless asked for, because `step` cannot tell when the weights have changed. A
+    `draft_model` has its weights in `weights["draft"]`.
+    """
+    if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
+        raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
+    dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, NOWHERE // 2)
+    page_size = default_page_size() if page_size is None else positive("page_size", page_size)
+    given, models = StepOptions(**options), models_of(model, draft_model)
+    if draft_model and ("draft" not in weights or weights["draft"]["embedding"].dtype != dtype):
+        raise InputError(f'draft_model needs its weights, in {dtype}, in weights["draft"]')
+    drafts, caching = (
+        given.drafts(draft_model),
+        boolean("enable_prefix_caching", enable_prefix_caching),
+    )
+    layout, placements = arrange(models, page_size, dtype, tape=drafts)
+    points = given.points(layout, caching)
+    slots = positive("max_num_seqs", max_num_seqs)
+    budget = slots * (1 + drafts) if max_num_batched_tokens is None else max_num_batched_tokens
+    budget = positive("max_num_batched_tokens", budget)
+    longest = integer(2, model.context_length)("max_model_len", max_model_len)
+    scheduler = SchedulerConfig(
+        layout=layout,
+        pages=_pages_by_pool(layout, points, pages, longest, budget),
+        max_model_len=longest,
+        rows=slots if rows is None else positive("rows", rows),
+        slots=slots,
+        budget=budget,
+        drafts=drafts,
+        draft_budget=min(given.speculative_budget or budget, budget) if drafts else 0,
+        prefix_caching=caching,
+        points=points,
+        policy=policy,
+        eviction=eviction,
+    )
+    drafter = drafters.DRAFT_MODEL if draft_model else drafters.NGRAM
+    speculation = Speculation(drafter, drafts, scheduler.draft_budget) if drafts else None
+    backend = choose_backend(kernels, dtype)
+    return Config(scheduler, DeviceConfig(layout, placements, dtype, backend, speculation))
+
+
+def _pages_by_pool(
+    layout: Layout, points: Points, pages: Any, longest: int, budget: int
+) -> tuple[int, ...]:
+    """Whole units, of which each pool has enough for one request."""
+    positive, depth = integer(1, NOWHERE // 2), sum(layout.depths[: layout.paged])
+    least = layout.least_units(longest, budget)
+    if not isinstance(pages, Sequence):
+        need = ceil_div(sum(least) * layout.unit_sheets, depth)
+        if positive("pages", pages) < need:
+            raise InputError(f"max_model_len needs {need} pages, but there are {pages}")
+        units = pages * depth // layout.unit_sheets
+        return balance.first_pages(layout, points, units, longest, budget, ratio=None)
+    if len(pages) != len(layout.depths):
+        raise InputError(f"pages must be a number, or one for each of {len(layout.depths)} pools")
+    for given, need in zip(pages, layout.most_pages(longest, budget), strict=True):
+        if positive("pages", given) < need:
+            raise InputError(f"max_model_len needs {need} pages, but there are {given}")
+    return tuple(ceil_div(int(x), n) * n for x, n in zip(pages, layout.pages_per_unit, strict=True))
+
+
+def default_page_size() -> int:
+    return 16 if jax.default_backend() == "cpu" else 64
+
+
+def choose_backend(kernels: str, dtype: np.dtype) -> Backend:
+    """Pallas where it can run, unless `kernels` says which."""
+    one_of("auto", "pallas", "portable")("kernels", kernels)
+    device = jax.devices()[0]
+    can_run = getattr(device, "compute_capability", None) == "9.0" and dtype == jnp.bfloat16
+    if kernels == "pallas" and not can_run:
+        here = f"{dtype} on {device.device_kind}"
+        raise InputError(f"the Pallas kernels need bfloat16 on a Hopper GPU, not {here}")
+    return Backend.PALLAS if can_run and kernels != "portable" else Backend.PORTABLE

@@ -1,0 +1,155 @@
+"""From hidden states to tokens: sampling, accepting drafts, finishing, and scoring."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+import fnllm_kernels as kernels
+from fnllm.arrays import Int, arange, assign, before, ceil_div, count, only, pick, zeros
+from fnllm.device.compute import Hidden, forward, spread_samples
+from fnllm.device.state import Device, DeviceConfig, Sequences
+from fnllm.models import forward as model
+from fnllm.models.spec import Weights
+from fnllm.sampling import sampler
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
+from fnllm_kernels import Backend, Ragged
+
+Out = TypeVar("Out")
+
+HEAD_ROWS = 256  # Scoring holds the logits of this many tokens at a time.
+
+
+class Sampled(NamedTuple):
+    """A plan's results. Logprobs mean something only where a token was sampled."""
+
+    progress: Progress
+    logprob: Float32[Array, "results runs"]
+    top_ids: Int32[Array, "results runs top"]
+    top_logprobs: Float32[Array, "results runs top"]
+
+
+def sample(
+    config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden, plain: bool = False
+) -> tuple[Device, Sampled]:
+    """Appends a token to each row that is computed to its end, and finds those that finish.
+
+    A draft is accepted exactly when it is the token sampled, and then the next sample counts too.
+    `plain` promises that every row's options pass `rules.is_plain`. It changes no bit.
+    """
+    runs, logits = hidden.runs, model.logits(config.model, config.backend, weights, hidden.states)
+    drafts, run, place = spread_samples(config, device, runs, len(logits))
+    real = runs.size.at[run].get(mode="fill", fill_value=0) > 0
+    choice = choose(config, device, logits, real, runs.row[run], place, plain)
+    choice = pick(choice, before(1 + drafts) + arange(1 + config.drafts)[:, None])
+    sequences, progress = _advance(device, runs, drafts, choice)
+    if config.speculation:
+        offer = config.speculation.drafter.offer(config, sequences, runs.row)
+        progress = progress._replace(offer=(progress.token != NO_TOKEN) * offer)
+    sampled = Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
+    return device._replace(sequences=sequences), sampled
+
+
+def choose(
+    config: DeviceConfig,
+    device: Device,
+    logits: sampler.Logits,
+    real: Array,
+    row: Int32[Array, " n"],
+    drafts: Int32[Array, " n"],
+    plain: bool,
+) -> sampler.Choice:
+    """Samples the token that follows each row's known ones and so many of its drafts."""
+    sequences, ahead = device.sequences, arange(config.drafts)
+
+    def choose(logits: sampler.Logits, row: Array, drafts: Array) -> sampler.Choice:
+        if plain:
+            return sampler.best(config.backend, logits)
+        length = sequences.length[row]
+        drafted = sequences.tokens[row[:, None], length[:, None] + ahead]
+        places = arange(len(row))[:, None], only(ahead < drafts[:, None], drafted)
+        seen = sequences.seen[row].at[places].add(2, mode="drop")
+        return sampler.choose(
+            config.backend, logits, pick(device.rules, row), seen, length + drafts
+        )
+
+    live = jnp.max(real * (arange(len(real)) + 1))
+    return _by_row(config.backend, choose, live, logits, row, drafts)
+
+
+def burst(
+    config: DeviceConfig,
+    weights: Weights,
+    device: Device,
+    batch: Batch,
+    *,
+    runs: int,
+    steps: int,
+    plain: bool,
+) -> tuple[Device, Sampled]:
+    """Decodes a plan of several steps, a token per row at a time."""
+
+    def one(device: Device, step: Int) -> tuple[Device, Sampled]:
+        due = batch._replace(size=(batch.size > step).astype(jnp.int32))
+        device, last, _ = forward(config, weights, device, due, runs)
+        device, sampled = sample(config, weights, device, last, plain)
+        return device, jax.tree.map(lambda x: x[0], sampled)
+
+    return lax.scan(one, device, arange(steps))
+
+
+def score(
+    config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden
+) -> Float32[Array, " tokens"]:
+    """For each token of the batch, the raw logprob of the one after it, where that is known."""
+    tokens = len(hidden.states)
+    flat = model.spread(hidden.runs, tokens)
+    following = device.sequences.tokens[flat.row, flat.position + 1]
+
+    def tile(args: tuple[Array, Array]) -> Float32[Array, " n"]:
+        logits = model.logits(config.model, config.backend, weights, args[0])
+        return sampler.logprob_of(config.backend, logits, args[1])
+
+    size = min(tokens, HEAD_ROWS)
+    tiles = jnp.arange(ceil_div(tokens, size) * size).reshape(-1, size)
+    return lax.map(tile, (hidden.states[tiles], following[tiles])).reshape(-1)[:tokens]
+
+
+def _by_row(backend: Backend, fn: Callable[..., Out], live: Int, *args: Any) -> Out:
+    """On a CPU, XLA rounds even elementwise functions differently as shapes change."""
+    return kernels.map_rows(fn, live, *args) if backend is Backend.PORTABLE else fn(*args)
+
+
+def _advance(
+    device: Device, runs: Ragged, drafts: Int32[Array, " runs"], choice: sampler.Choice
+) -> tuple[Sequences, Progress]:
+    """`choice` is by result and run. A result counts if all those before it lead to its draft."""
+    sequences, row, step = device.sequences, runs.row, arange(len(choice.token))[:, None]
+    certain = runs.size - drafts
+    computed, position = runs.first + certain + step, sequences.length[row] + step
+    emits = choice.finite & (computed == position)
+    stops = emits & jnp.any(device.rules.stop_ids[row] == choice.token[..., None], axis=-1)
+    endings = [~choice.finite, stops, computed + 1 == sequences.limit[row]]
+    finish = jnp.select(endings, [Finish.ERROR, Finish.STOP, Finish.LENGTH]).astype(jnp.int32)
+    accepts = (step < drafts) & (choice.token == sequences.tokens[row, position])
+    last = ~accepts | (finish != Finish.NOT_YET)
+    counts = (runs.size > 0) & (jnp.cumsum(last, axis=0) == last)
+    emits, finish, size = counts & emits, counts * finish, counts * jnp.where(step, 1, certain)
+
+    writer = only(emits, row)
+    sequences = assign(
+        assign(sequences, (writer, position), tokens=choice.token),
+        only(runs.size > 0, row),
+        length=position[0] + count(emits, axis=0),
+        computed=runs.first + count(size, axis=0),
+        done=jnp.any(finish != Finish.NOT_YET, axis=0),
+        accepted=count(counts[1:], axis=0),
+        drafts=0,
+    )
+    seen = sequences.seen.at[writer, choice.token].add(2, mode="drop")
+    token, drafted = jnp.where(emits, choice.token, NO_TOKEN), (step > 0) & (step <= drafts)
+    progress = Progress(size, token, finish, drafted.astype(jnp.int32), zeros(*size.shape))
+    return sequences._replace(seen=seen), progress

@@ -1,0 +1,101 @@
+"""Guesses at a row's next tokens. A guess can change the speed, and never a result."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+from fnllm.arrays import Int, arange, assign, count, only
+from fnllm.device import compute, decode
+from fnllm.device.compute import DRAFT
+from fnllm.device.state import Device, DeviceConfig, Drafter, Sequences
+from fnllm.models import forward as model
+from fnllm.models.spec import Weights
+from fnllm.scheduler.plan import Batch
+from fnllm_kernels import Ragged
+
+ByRun = Int32[Array, " runs"]
+
+
+def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
+    """Finds a row's last tokens earlier in it, and drafts what followed them there.
+
+    It takes the longest match and then the latest, among the last `reach` tokens.
+    """
+
+    def distance(sequences: Sequences, row: Int) -> Int:
+        """How far back the match is, or 0."""
+        length, size = sequences.length[row], min(reach, sequences.tokens.shape[1])
+        start = jnp.maximum(length - size, 0)
+        tokens = lax.dynamic_slice(sequences.tokens, (row, start), (1, size))[0]
+        place, last = arange(size), length - 1 - start
+        matches, matched = place < last, 0 * place
+        for back in range(longest):
+            matches &= (place >= back) & (jnp.roll(tokens, back) == tokens[last - back])
+            matched += matches
+        best = jnp.max(matched * size + place)
+        return (best >= shortest * size) * (last - best % size)
+
+    distances = jax.vmap(distance, in_axes=(None, 0))
+
+    def offer(config: DeviceConfig, sequences: Sequences, row: ByRun) -> ByRun:
+        return (distances(sequences, row) > 0) * jnp.int32(config.drafts)
+
+    def propose(
+        config: DeviceConfig, weights: Weights, device: Device, batch: Batch, runs: int, plain: bool
+    ) -> Device:
+        sequences, (row, live) = device.sequences, compute.live_rows(device, batch, runs)
+        back, length = distances(sequences, row), sequences.length[row]
+        drafts, step = (live & (back > 0)) * batch.drafts[:runs], arange(config.drafts)[:, None]
+        # A match that runs into the present repeats.
+        tokens = sequences.tokens[row, length - back + step % jnp.maximum(back, 1)]
+        return _write(device, step < drafts, row, step, tokens)
+
+    return Drafter(offer, propose)
+
+
+def draft_model() -> Drafter:
+    """Decodes with a second model, under the request's own options and random numbers.
+
+    `compute.forward` runs that model over every batch too, so its cache is always whole.
+    """
+
+    def offer(config: DeviceConfig, sequences: Sequences, row: ByRun) -> ByRun:
+        return jnp.full_like(row, config.drafts)
+
+    def propose(
+        config: DeviceConfig, weights: Weights, device: Device, batch: Batch, runs: int, plain: bool
+    ) -> Device:
+        sequences, (row, live) = device.sequences, compute.live_rows(device, batch, runs)
+        own = config.placements[DRAFT].model, config.backend, compute.weights_of(DRAFT, weights)
+
+        def guess(device: Device, step: Int) -> tuple[Device, None]:
+            due = live & (step < batch.drafts[:runs])
+            size = due.astype(jnp.int32)
+            # The first guess brings the stored state up to date. The others leave it there.
+            keep = size * (step == 0) * sequences.accepted[row]
+            ragged = Ragged(row, sequences.computed[row] + step, size)
+            work = compute.Work(ragged, keep + size * step, keep)
+            device, stream = compute.through(config, DRAFT, weights, device, work, len(row))
+            states = model.final_norm(*own, count(size), stream)[jnp.cumsum(size) - 1]
+            logits = model.logits(*own, states)
+            token = decode.choose(config, device, logits, due, row, size * step, plain).token
+            return _write(device, due, row, step, token), None
+
+        return lax.scan(guess, compute.add_pages(device, batch), arange(config.drafts))[0]
+
+    return Drafter(offer, propose)
+
+
+NGRAM, DRAFT_MODEL = ngram(), draft_model()
+
+
+def _write(
+    device: Device, real: Bool[Array, "*n"], row: ByRun, step: Array, token: Array
+) -> Device:
+    """Puts drafts behind their rows' known tokens."""
+    sequences, row = device.sequences, only(real, row)
+    sequences = assign(sequences, (row, sequences.length[row] + step), tokens=token)
+    return device._replace(
+        sequences=sequences._replace(drafts=sequences.drafts.at[row].add(1, mode="drop"))
+    )
