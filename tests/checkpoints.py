@@ -37,7 +37,80 @@ GEMMA = CONFIG | {
     "rope_local_base_freq": 1000.0,
     "query_pre_attn_scalar": 48,
 }
-CONFIGS = {config["model_type"]: config for config in (CONFIG, GEMMA)}
+
+# Recurrent, attention, recurrent.
+QWEN3_5 = CONFIG | {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
+GRANITE = CONFIG | {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "num_local_experts": 0,
+    "shared_intermediate_size": 128,
+    "mamba_n_heads": 2,
+    "mamba_d_state": 64,
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.9,
+}
+CONFIGS = {config["model_type"]: config for config in (CONFIG, GEMMA, QWEN3_5, GRANITE)}
+
+NORMS = {"input_layernorm.weight": (64,), "post_attention_layernorm.weight": (64,)}
+QK_NORMS = {"self_attn.q_norm.weight": (64,), "self_attn.k_norm.weight": (64,)}
+POST_NORMS = {"pre_feedforward_layernorm.weight": (64,), "post_feedforward_layernorm.weight": (64,)}
+ATTENTION = {
+    "self_attn.q_proj.weight": (128, 64),
+    "self_attn.k_proj.weight": (64, 64),
+    "self_attn.v_proj.weight": (64, 64),
+    "self_attn.o_proj.weight": (64, 128),
+}
+GATED_ATTENTION = QK_NORMS | ATTENTION | {"self_attn.q_proj.weight": (256, 64)}
+MLP = {
+    "mlp.gate_proj.weight": (128, 64),
+    "mlp.up_proj.weight": (128, 64),
+    "mlp.down_proj.weight": (64, 128),
+}
+SHARED_MLP = {
+    "shared_mlp.input_linear.weight": (256, 64),
+    "shared_mlp.output_linear.weight": (64, 128),
+}
+DELTA_NET = {
+    "linear_attn.in_proj_qkv.weight": (256, 64),
+    "linear_attn.in_proj_z.weight": (128, 64),
+    "linear_attn.in_proj_a.weight": (2, 64),
+    "linear_attn.in_proj_b.weight": (2, 64),
+    "linear_attn.conv1d.weight": (256, 1, 4),
+    "linear_attn.A_log": (2,),
+    "linear_attn.dt_bias": (2,),
+    "linear_attn.norm.weight": (64,),
+    "linear_attn.out_proj.weight": (64, 128),
+}
+MAMBA = {
+    "mamba.in_proj.weight": (386, 64),
+    "mamba.conv1d.weight": (256, 1, 4),
+    "mamba.conv1d.bias": (256,),
+    "mamba.A_log": (2,),
+    "mamba.dt_bias": (2,),
+    "mamba.D": (2,),
+    "mamba.norm.weight": (128,),
+    "mamba.out_proj.weight": (64, 128),
+}
+LAYERS = {
+    "qwen3": [NORMS | QK_NORMS | ATTENTION | MLP] * 3,
+    "gemma3_text": [NORMS | QK_NORMS | ATTENTION | MLP | POST_NORMS] * 3,
+    "qwen3_5_text": [NORMS | mixer | MLP for mixer in (DELTA_NET, GATED_ATTENTION, DELTA_NET)],
+    "granitemoehybrid": [NORMS | mixer | SHARED_MLP for mixer in (MAMBA, ATTENTION, MAMBA)],
+}
+# Vectors that are not around the norms' mean. The rates are so slow that a state lasts for hundreds
+# of tokens.
+MEANS = {"A_log": -6.5, "dt_bias": 0.0, "conv1d.bias": 0.0, "linear_attn.norm.weight": 1.3}
 
 
 def tensors(model_type="qwen3"):
@@ -47,27 +120,16 @@ def tensors(model_type="qwen3"):
         "lm_head.weight": (VOCAB, 64),
         "model.norm.weight": (64,),
     }
-    layer = {
-        "input_layernorm": (64,),
-        "post_attention_layernorm": (64,),
-        "self_attn.q_norm": (64,),
-        "self_attn.k_norm": (64,),
-        "self_attn.q_proj": (128, 64),
-        "self_attn.k_proj": (64, 64),
-        "self_attn.v_proj": (64, 64),
-        "self_attn.o_proj": (64, 128),
-        "mlp.gate_proj": (128, 64),
-        "mlp.up_proj": (128, 64),
-        "mlp.down_proj": (64, 128),
-    }
-    norm_mean = 1.3
-    if model_type == "gemma3_text":
-        layer |= {"pre_feedforward_layernorm": (64,), "post_feedforward_layernorm": (64,)}
-        norm_mean -= 1
-    for i in range(CONFIG["num_hidden_layers"]):
-        shapes |= {f"model.layers.{i}.{name}.weight": shape for name, shape in layer.items()}
-    noise = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    return {name: norm_mean + x / 4 if x.ndim == 1 else x / 6 for name, x in noise.items()}
+    for i, layer in enumerate(LAYERS[model_type]):
+        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
+    norm_mean = 1.3 - (model_type in ("gemma3_text", "qwen3_5_text"))
+
+    def draw(name, shape):
+        x = rng.standard_normal(shape, np.float32)
+        mean = next((mean for end, mean in MEANS.items() if name.endswith(end)), norm_mean)
+        return mean + x / 4 if x.ndim == 1 else x / 6
+
+    return {name: draw(name, shape) for name, shape in shapes.items()}
 
 
 def byte_tokenizer():

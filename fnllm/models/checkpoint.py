@@ -17,9 +17,8 @@ from fnllm.models.names import Source, sources
 from fnllm.models.spec import Model, Weights, weight_shapes
 
 _PREFIXES = re.compile(r"^(model\.|language_model\.)+")
-_TEXT_DECODERS: dict[Any, str] = {
-    "gemma3": "gemma3_text"
-}  # For a `text_config` that names no type.
+# For a `text_config` that names no type.
+_TEXT_DECODERS: dict[Any, str] = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
 _FLOATS = "F64", "F32", "F16", "BF16"
 
 # For each tensor's name without prefixes: its file, and its name there.
@@ -117,14 +116,14 @@ def _check(tensors: Tensors, sources: list[Source]) -> None:
 
 
 def _read(tensors: Tensors, source: Source, like: jax.ShapeDtypeStruct) -> jax.Array:
-    weight = np.zeros(like.shape, like.dtype)
-    rest = weight.reshape(-1)
-    for name in source.shapes:
-        part = _tensor(*tensors[name]).reshape(-1)
-        rest[: part.size] = part
-        rest = rest[part.size :]
+    weight = np.zeros(like.shape[::-1] if source.transposed else like.shape, like.dtype)
+    rows = slice(0, 0)
+    for name, (count, *row) in source.shapes.items():
+        rows = slice(rows.stop, rows.stop + count)
+        places = rows if source.places is None else source.places[rows]
+        weight.reshape(-1, *row)[places] = _tensor(*tensors[name])
     # Waiting lets the host's copy go before the next one is made.
-    return jax.device_put(weight).block_until_ready()
+    return jax.device_put(weight.T if source.transposed else weight).block_until_ready()
 
 
 def _tensor(file: Path, name: str) -> np.ndarray:

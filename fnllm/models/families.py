@@ -1,46 +1,34 @@
 """A family maps a Hugging Face config to a `Model`."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer, number, one_of
-from fnllm.models import rope
-from fnllm.models.spec import Attention, GatedMlp, Layer, Model
-from fnllm_kernels import Activation
+from fnllm.fields import number, one_of
+from fnllm.models.decoder import Config, decoder, size
+from fnllm.models.spec import Model, Recurrent
+from fnllm_kernels import Gate, Recurrence, Rule
 
-Config = Any  # A `transformers.PreTrainedConfig`, which has filled in the family's defaults.
-
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "max_position_embeddings",
-)
-_ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU_TANH}
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_POSITIVE = number(1e-6, 1e12)
 
 
 def _llama(config: Config) -> Model:
     bias = config.attention_bias
-    return _dense(config, mlp_bias=config.mlp_bias, qkv_bias=bias, out_bias=bias)
+    return decoder(config, mlp_bias=config.mlp_bias, qkv_bias=bias, out_bias=bias)
 
 
 def _mistral(config: Config) -> Model:
-    return _dense(config, window=config.sliding_window)
+    return decoder(config, window=config.sliding_window)
 
 
 def _qwen2(config: Config) -> Model:
-    return _dense(config, window=config.sliding_window, qkv_bias=True)
+    return decoder(config, window=config.sliding_window, qkv_bias=True)
 
 
 def _qwen3(config: Config) -> Model:
     bias = config.attention_bias
-    return _dense(config, window=config.sliding_window, qk_norm=True, qkv_bias=bias, out_bias=bias)
+    return decoder(config, window=config.sliding_window, qk_norm=True, qkv_bias=bias, out_bias=bias)
 
 
 def _gemma3(config: Config) -> Model:
@@ -49,12 +37,11 @@ def _gemma3(config: Config) -> Model:
             raise InputError(f"soft-capping is not supported, but {name} is set")
     if config.use_bidirectional_attention:
         raise InputError("bidirectional attention is not supported; the model must be causal")
-    model = _dense(
+    model = decoder(
         config,
         activation_field="hidden_activation",
         window=config.sliding_window,
-        score_scale=number(1e-6, 1e12)("query_pre_attn_scalar", config.query_pre_attn_scalar)
-        ** -0.5,
+        score_scale=_POSITIVE("query_pre_attn_scalar", config.query_pre_attn_scalar) ** -0.5,
         qk_norm=True,
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
@@ -64,70 +51,84 @@ def _gemma3(config: Config) -> Model:
     return dataclasses.replace(model, embedding_scale=scale, norm_offset=1.0, post_norms=True)
 
 
+def _granite_hybrid(config: Config) -> Model:
+    if config.num_local_experts:
+        raise InputError(
+            f"experts are not supported, but num_local_experts is {config.num_local_experts}"
+        )
+    limit = getattr(config, "time_step_limit", None)
+    if limit and tuple(limit) != (0, math.inf):
+        raise InputError(
+            f"a limit on the time step is not supported, but time_step_limit is {limit}"
+        )
+    _require(
+        config,
+        hidden_act=["silu"],
+        normalization_function=["rmsnorm"],
+        position_embedding_type=["nope", "rope"],
+    )
+    fields = "n_heads", "n_groups", "d_state", "d_head", "d_conv"
+    recurrence = _recurrence(config, Rule.MAMBA2, *(f"mamba_{name}" for name in fields))
+    biases = bool(config.mamba_proj_bias), bool(config.mamba_conv_bias)
+    model = decoder(
+        config,
+        recurrent=Recurrent(recurrence, Gate.SILU_THEN_NORM, *biases),
+        rotary="whole" if config.position_embedding_type == "rope" else "none",
+        mlp_field="shared_intermediate_size",
+        fused_mlp=True,
+        score_scale=_POSITIVE("attention_multiplier", config.attention_multiplier),
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+    )
+    return dataclasses.replace(
+        model,
+        embedding_scale=_POSITIVE("embedding_multiplier", config.embedding_multiplier),
+        update_gain=_POSITIVE("residual_multiplier", config.residual_multiplier),
+        logit_gain=1 / _POSITIVE("logits_scaling", config.logits_scaling),
+    )
+
+
+def _qwen3_5(config: Config) -> Model:
+    if not getattr(config, "attn_output_gate", True):
+        raise InputError("attention without its gate is not supported, but attn_output_gate is off")
+    _require(config, hidden_act=["silu"], output_gate_type=["silu", "swish"])
+    fields = "num_value_heads", "num_key_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+    recurrence = _recurrence(config, Rule.DELTA, *(f"linear_{name}" for name in fields))
+    # The three axes of its multimodal RoPE agree on text, which leaves the ordinary one.
+    model = decoder(
+        config,
+        recurrent=Recurrent(recurrence, Gate.NORM_THEN_SILU),
+        rotary="partial",
+        gated=True,
+        qk_norm=True,
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+    )
+    return dataclasses.replace(model, norm_offset=1.0)
+
+
 FAMILIES: dict[str, Callable[[Config], Model]] = {
     "gemma3_text": _gemma3,
+    "granitemoehybrid": _granite_hybrid,
     "llama": _llama,
     "ministral": _mistral,
     "mistral": _mistral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_5_text": _qwen3_5,
 }
 
 
-def _dense(
-    config: Config,
-    *,
-    window: int | None = None,
-    activation_field: str = "hidden_act",
-    mlp_bias: bool = False,
-    **attention: Any,
-) -> Model:
-    for name in _SIZES:
-        integer(1)(name, getattr(config, name))
-    activation = one_of(*_ACTIVATIONS)(activation_field, getattr(config, activation_field))
-    mlp = GatedMlp(config.intermediate_size, mlp_bias, _ACTIVATIONS[activation])
-    kinds = _layer_types(config, window)
-    layers = {x: Layer(_mixer(config, x, window, **attention), mlp) for x in dict.fromkeys(kinds)}
-    return Model(
-        vocab_size=config.vocab_size,
-        width=config.hidden_size,
-        layers=tuple(layers[kind] for kind in kinds),
-        norm_eps=number(0, 1)("rms_norm_eps", config.rms_norm_eps),
-        tied_head=boolean("tie_word_embeddings", config.tie_word_embeddings),
-        context_length=max(_context_length(config, kind) for kind in layers),
-    )
+def _recurrence(config: Config, rule: Rule, heads: str, groups: str, *others: str) -> Recurrence:
+    """Takes the names of the fields that hold a `Recurrence`'s sizes."""
+    sizes = Recurrence(rule, *(size(config, name) for name in (heads, groups, *others)))
+    if sizes.heads % sizes.groups:
+        raise InputError(f"{groups} ({sizes.groups}) must divide {heads} ({sizes.heads})")
+    return sizes
 
 
-def _layer_types(config: Config, window: int | None) -> list[str]:
-    """Where the config lists none, a window holds for every layer."""
-    count = config.num_hidden_layers
-    kinds = getattr(config, "layer_types", None) or [_FULL if window is None else _SLIDING] * count
-    if others := set(kinds) - {_FULL, _SLIDING}:
-        raise InputError(f"layers of type {min(others)!r} are not supported")
-    if _SLIDING in kinds and window is None:
-        raise InputError(f"layer_types has {_SLIDING!r}, but the model has no sliding_window")
-    if len(kinds) != count:
-        raise InputError(f"layer_types lists {len(kinds)} layers, but num_hidden_layers is {count}")
-    return kinds
-
-
-def _mixer(config: Config, kind: str, window: int | None, **attention: Any) -> Attention:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    if heads % kv_heads:
-        raise InputError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rotation = rope.from_parameters(_rope_parameters(config, kind), head_dim)
-    window = integer(1)("sliding_window", window) if kind == _SLIDING else None
-    return Attention(heads, kv_heads, head_dim, rotation, window=window, **attention)
-
-
-def _rope_parameters(config: Config, kind: str) -> rope.Parameters:
-    return config.rope_parameters.get(kind, config.rope_parameters)
-
-
-def _context_length(config: Config, kind: str) -> int:
-    stated, rotary = config.max_position_embeddings, _rope_parameters(config, kind)
-    if rotary.get("rope_type") != "yarn":
-        return stated
-    # Qwen's instructions for long contexts add YaRN and leave the stated maximum alone.
-    return max(stated, int(rotary["original_max_position_embeddings"] * rotary["factor"]))
+def _require(config: Config, **choices: list[str]) -> None:
+    """Each field must be unset, or one of its choices."""
+    for name, allowed in choices.items():
+        if getattr(config, name, None) is not None:
+            one_of(*allowed)(name, getattr(config, name))

@@ -1,22 +1,36 @@
 """The forward pass over a ragged batch and the paged arena."""
 
-import dataclasses
+import collections
 import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int, arange, count, locate
+from fnllm.arrays import Int, arange, ceil_div, count, locate
+from fnllm.models.mixers import Context, Hidden, Kind, mix
 from fnllm.models.placement import Placement
-from fnllm.models.spec import Layer, Model, Rope, Weights
-from fnllm_kernels import AttentionPlan, Backend, Ragged
+from fnllm.models.spec import PROJECTION_TILE, Attention, Layer, Model, Recurrent, Rope, Weights
+from fnllm_kernels import Backend, Ragged, Turns
 from fnllm_kernels.paging import Arena, Tables
 
-Hidden = Float[Array, "tokens width"]
+__all__ = [
+    "Context",
+    "Kind",
+    "Stream",
+    "embed",
+    "final_norm",
+    "fold",
+    "layer",
+    "logits",
+    "ropes",
+    "spread",
+    "stack",
+]
 
 
 class Tokens(NamedTuple):
@@ -28,16 +42,6 @@ class Tokens(NamedTuple):
     position: Int32[Array, " tokens"]
 
 
-class Context(NamedTuple):
-    """What the layers need to know about the batch."""
-
-    live: Int
-    cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
-    sheets: tuple[Int32[Array, " tokens"], ...]  # Where its page begins, for each pool.
-    offset: Int32[Array, " tokens"]
-    plans: tuple[AttentionPlan, ...]  # For each of `_patterns`.
-
-
 class Stream(NamedTuple):
     """What passes from layer to layer. The last update is kept apart, for the next norm to add."""
 
@@ -45,19 +49,6 @@ class Stream(NamedTuple):
     residual: Float32[Array, "tokens width"]
     update: Hidden
     update_scale: Float[Array, " width"] | None  # Of the update's own norm, if it has one.
-
-
-@dataclasses.dataclass(frozen=True)
-class Kind:
-    """All that is static in a layer. Layers of one kind are traced and lowered once."""
-
-    spec: Layer
-    eps: float
-    norm_offset: float
-    rope: int
-    plan: int
-    pool: int
-    backend: Backend
 
 
 def spread(runs: Ragged, size: int) -> Tokens:
@@ -86,12 +77,16 @@ def embed(
     sheets = tuple(table[row, page] for table in tables)
     plan = functools.partial(kernels.plan_attention, tokens=len(ids), arena=arena, backend=backend)
     plans = tuple(plan(runs, heads=heads, window=window) for heads, window in _patterns(model))
+    turns = None
+    if any(isinstance(x.mixer, Recurrent) for x in model.layers):
+        turns = Turns(tables[-1][runs.row, 0], runs.first == 0, replay, runs.size, keep)
+        turns = kernels.plan_recurrence(turns, tokens=len(ids), backend=backend)
     rows = weights["embedding"][ids]
     # An update of zero stays zero when normed, so the first layer is like any other.
     update_scale = jnp.zeros_like(weights["final_norm"]) if model.post_norms else None
     residual = rows.astype(jnp.float32) * model.embedding_scale
     stream = Stream(arena, residual, jnp.zeros_like(rows), update_scale)
-    return stream, Context(live, cos_sin, sheets, offset, plans)
+    return stream, Context(live, cos_sin, sheets, offset, plans, turns)
 
 
 def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]:
@@ -101,9 +96,12 @@ def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]
 
     def describe(index: int, spec: Layer) -> tuple[Kind, np.int32]:
         pool, place = placement.homes[index]
-        rope = rotations.index(spec.mixer.rope)
-        plan = patterns.index((spec.mixer.heads, spec.mixer.window))
-        kind = Kind(spec, model.norm_eps, model.norm_offset, rope, plan, pool, backend)
+        mixer, rope, plan = spec.mixer, None, None
+        if isinstance(mixer, Attention):
+            rope = None if mixer.rope is None else rotations.index(mixer.rope)
+            plan = patterns.index((mixer.heads, mixer.window))
+        norms = model.norm_eps, model.norm_offset, model.update_gain
+        kind = Kind(spec, *norms, rope, plan, pool, placement.tape, backend)
         return kind, np.int32(place)
 
     return [describe(index, spec) for index, spec in enumerate(model.layers)]
@@ -118,11 +116,12 @@ def layer(
         kernels.add_rms_norm,
         eps=kind.eps,
         scale_offset=kind.norm_offset,
+        update_gain=kind.update_gain,
         live=live,
         backend=backend,
     )
     residual, x = norm(stream.residual, stream.update, weights["mixer_norm"], stream.update_scale)
-    arena, update = _attention(kind, weights, place, table, context, stream.arena, x)
+    arena, update = mix(kind, weights, place, table, context, stream.arena, x)
     residual, x = norm(residual, update, weights["mlp_norm"], weights.get("mixer_post_norm"))
     activation = kind.spec.feed_forward.activation
     x = kernels.gated_matmul(
@@ -133,9 +132,21 @@ def layer(
 
 
 def final_norm(model: Model, backend: Backend, weights: Weights, live: Int, x: Stream) -> Hidden:
-    args = x.residual, x.update, weights["final_norm"], x.update_scale
-    eps, offset = model.norm_eps, model.norm_offset
-    return kernels.add_rms_norm(*args, eps=eps, scale_offset=offset, live=live, backend=backend)[1]
+    """The head's input. It carries the logits' gain, which saves a pass over them."""
+    scale, gain = weights["final_norm"], model.logit_gain
+    if gain != 1:
+        scale = (scale.astype(jnp.float32) + model.norm_offset) * gain - model.norm_offset
+    return kernels.add_rms_norm(
+        x.residual,
+        x.update,
+        scale,
+        x.update_scale,
+        eps=model.norm_eps,
+        scale_offset=model.norm_offset,
+        update_gain=model.update_gain,
+        live=live,
+        backend=backend,
+    )[1]
 
 
 def logits(
@@ -148,40 +159,44 @@ def logits(
     return jnp.where(arange(model.padded_vocab) < model.vocab_size, scores, -jnp.inf)
 
 
+def fold(
+    placement: Placement, backend: Backend, weights: Weights, arena: Arena, turns: Turns
+) -> Arena:
+    """Takes taped inputs into the states of all the recurrent layers. The turns have no tokens."""
+    runs, dtype = len(turns.size), weights["embedding"].dtype
+    plan = kernels.plan_recurrence(turns, tokens=runs, backend=backend)
+    alike = collections.defaultdict(list)
+    for spec, (_, place), own in zip(
+        placement.model.layers, placement.homes, weights["layers"], strict=True
+    ):
+        if isinstance(spec.mixer, Recurrent):
+            alike[spec.mixer].append((own["recurrence"], np.int32(place)))
+
+    def one(spec: Recurrent, arena: Arena, layer: tuple[Weights, Int]) -> tuple[Arena, None]:
+        unread, (own, place) = (
+            jnp.zeros(
+                (runs, ceil_div(spec.recurrence.inputs, PROJECTION_TILE) * PROJECTION_TILE), dtype
+            ),
+            layer,
+        )
+        args = spec.recurrence, unread, own, arena, place, plan
+        return kernels.recur(*args, tape=placement.tape, backend=backend)[1], None
+
+    for mixer, layers in alike.items():
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+        arena, _ = lax.scan(functools.partial(one, mixer), arena, stacked)
+    return arena
+
+
 def ropes(model: Model) -> tuple[Rope, ...]:
     """The model's distinct rotations, in the order that `embed` takes their tables."""
-    return tuple(dict.fromkeys(layer.mixer.rope for layer in model.layers))
+    return tuple(dict.fromkeys(x.rope for x in _attentions(model) if x.rope))
 
 
 def _patterns(model: Model) -> tuple[tuple[int, int | None], ...]:
     """The distinct pairs of heads and window. Layers that agree in both share a plan."""
-    return tuple(dict.fromkeys((x.mixer.heads, x.mixer.window) for x in model.layers))
+    return tuple(dict.fromkeys((x.heads, x.window) for x in _attentions(model)))
 
 
-def _attention(
-    kind: Kind,
-    weights: Weights,
-    place: Int,
-    table: Tables,
-    context: Context,
-    arena: Arena,
-    x: Hidden,
-) -> tuple[Arena, Hidden]:
-    spec, backend = kind.spec.mixer, kind.backend
-    linear = functools.partial(kernels.matmul, dtype=x.dtype, backend=backend)
-    q, arena = kernels.rotate_and_store(
-        linear(x, **weights["qkv"]).reshape(len(x), -1, spec.head_dim),
-        weights.get("qk_norm"),
-        context.cos_sin[kind.rope],
-        arena,
-        place,
-        context.sheets[kind.pool],
-        context.offset,
-        eps=kind.eps,
-        scale_offset=kind.norm_offset,
-        live=context.live,
-        backend=backend,
-    )
-    plan, scale = context.plans[kind.plan], spec.score_scale or spec.head_dim**-0.5
-    mixed = kernels.paged_attention(q, arena, place, table, plan, scale=scale, backend=backend)
-    return arena, linear(mixed.reshape(len(x), -1), **weights["out"])
+def _attentions(model: Model) -> list[Attention]:
+    return [x.mixer for x in model.layers if isinstance(x.mixer, Attention)]

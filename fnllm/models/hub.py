@@ -13,7 +13,8 @@ from fnllm.fields import show
 ModelName = str | os.PathLike[str]
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = ["model.safetensors", "model-*-of-*.safetensors"]
+# The shards of Qwen3.5 have names like "model.safetensors-00001-of-00004.safetensors".
+_WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors"]
 
 
 def find(name: ModelName, *, weights: bool = False) -> Path:
@@ -51,7 +52,12 @@ def fingerprint(folder: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     with blame(f"cannot read {path}"):
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_special_float)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
     return content
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity as `{"__float__": "Infinity"}`."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields

@@ -16,16 +16,21 @@ Frequencies = Float[np.ndarray, " pairs"]
 Parameters = Mapping[str, Any]
 
 
-def from_parameters(parameters: Parameters, head_dim: int) -> Rope:
+def from_parameters(parameters: Parameters, head_dim: int, partial: bool = False) -> Rope:
+    """`partial` says whether the family can rotate just the start of a head."""
     kind = parameters.get("rope_type", "default")
     if kind not in _SCALINGS:
         raise InputError(f"RoPE type {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
-    if parameters.get("partial_rotary_factor", 1) != 1:
-        raise InputError("a partial_rotary_factor other than 1 is not supported")
+    share = number(0, 1)("partial_rotary_factor", parameters.get("partial_rotary_factor", 1))
+    if share != 1 and not partial:
+        raise InputError("a partial_rotary_factor other than 1 is not supported in this family")
+    size = int(head_dim * share)
+    if size == 0 or size % 2:
+        raise InputError(f"RoPE needs pairs, but would rotate {size} elements of a head")
     theta = number(1, 1e30)("rope_theta", parameters.get("rope_theta"))
     number(1e-3, 1e6)("RoPE's factor", parameters.get("factor", 1))
     # Rounded where transformers rounds: a frequency's last bit shows at long positions.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, amplitude = _SCALINGS[kind](1 / periods, parameters)
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)

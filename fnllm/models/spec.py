@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fnllm.arrays import ceil_div
-from fnllm_kernels import Activation
+from fnllm_kernels import Activation, Gate, Recurrence, Rule
 
 Weights = dict[str, Any]
 
 VOCAB_TILE = 64
+PROJECTION_TILE = 128  # The outputs of the widest tile of the Pallas matmul.
 
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Radians per position for each pair of a head's elements, and the length of the rotation."""
+    """Radians per position for each pair of a head's first elements, and the rotation's length."""
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     amplitude: float = 1.0
@@ -29,12 +30,43 @@ class Attention:
     heads: int
     kv_heads: int
     head_dim: int
-    rope: Rope
+    rope: Rope | None
     qk_norm: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
     window: int | None = None  # The positions that a token sees, its own included. None is all.
     score_scale: float | None = None  # None is `head_dim ** -0.5`.
+    gated: bool = False  # By the sigmoid of columns that follow the values in the projection.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent:
+    """A recurrence and a gated norm. The projection holds its inputs, padding, then the gate."""
+
+    recurrence: Recurrence
+    gate: Gate
+    bias: bool = False  # Of the projections in and out.
+    conv_bias: bool = False
+    # If set, the projection has no decay, and ends in so many columns for it and for the gate. A
+    # second product widens each.
+    rank: int | None = None
+
+    @property
+    def width(self) -> int:
+        return self.recurrence.heads * self.recurrence.value_dim
+
+    @property
+    def columns(self) -> int:
+        inputs, gates = self.recurrence.inputs, self.width
+        if self.rank:
+            inputs, gates = inputs - self.recurrence.decay_channels, 2 * self.rank
+        return ceil_div(inputs + gates, PROJECTION_TILE) * PROJECTION_TILE
+
+    @property
+    def norm_groups(self) -> int:
+        """Mamba-2 norms the heads of a group together. The others' heads share one scale."""
+        sizes = self.recurrence
+        return sizes.groups if sizes.rule is Rule.MAMBA2 else sizes.heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +74,14 @@ class GatedMlp:
     width: int
     bias: bool = False
     activation: Activation = Activation.SILU
+    fused: bool = False  # Whether checkpoints hold the gate and up matrices as one.
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """A mixer and a feed-forward block, each behind an RMS norm and added to the residual."""
 
-    mixer: Attention
+    mixer: Attention | Recurrent
     feed_forward: GatedMlp
 
 
@@ -63,8 +96,10 @@ class Model:
     tied_head: bool
     context_length: int
     embedding_scale: float = 1.0
-    norm_offset: float = 0.0  # Every norm multiplies by its weight plus this.
+    norm_offset: float = 0.0  # Every norm but a gated one multiplies by its weight plus this.
     post_norms: bool = False  # Whether each block's output is normed too, before it is added.
+    update_gain: float = 1.0  # Multiplies each block's output.
+    logit_gain: float = 1.0
 
     @property
     def padded_vocab(self) -> int:
@@ -78,17 +113,43 @@ def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
     def array(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype)
 
+    def precise(size: int) -> jax.ShapeDtypeStruct:
+        """Some checkpoints keep these few in float32. An error in a decay compounds."""
+        return jax.ShapeDtypeStruct((size,), jnp.float32)
+
     def linear(outputs: int, inputs: int, bias: bool) -> Weights:
         return {"weight": array(outputs, inputs)} | ({"bias": array(outputs)} if bias else {})
 
-    def layer(mixer: Attention, mlp: GatedMlp) -> Weights:
-        qkv = (mixer.heads + 2 * mixer.kv_heads) * mixer.head_dim
+    def attention(mixer: Attention) -> Weights:
+        heads = (1 + mixer.gated) * mixer.heads + 2 * mixer.kv_heads
+        return {
+            "qkv": linear(heads * mixer.head_dim, model.width, mixer.qkv_bias),
+            **({"qk_norm": array(2, mixer.head_dim)} if mixer.qk_norm else {}),
+            "out": linear(model.width, mixer.heads * mixer.head_dim, mixer.out_bias),
+        }
+
+    def recurrent(mixer: Recurrent) -> Weights:
+        sizes, is_mamba = mixer.recurrence, mixer.recurrence.rule is Rule.MAMBA2
+        widened = {"decay": sizes.decay_channels, "gate": mixer.width}
+        return {
+            "in": linear(mixer.columns, model.width, mixer.bias),
+            **{name: array(size, mixer.rank) for name, size in widened.items() if mixer.rank},
+            "recurrence": {
+                "conv": array(sizes.conv_width, sizes.conv_channels),
+                **({"conv_bias": array(sizes.conv_channels)} if mixer.conv_bias else {}),
+                "log_rate": precise(sizes.heads),
+                "step_bias": precise(sizes.decay_channels),
+                **({"skip": precise(sizes.heads)} if is_mamba else {}),
+            },
+            "gate_norm": precise(mixer.width if is_mamba else sizes.value_dim),
+            "out": linear(model.width, mixer.width, mixer.bias),
+        }
+
+    def layer(mixer: Attention | Recurrent, mlp: GatedMlp) -> Weights:
         post_norms = ("mixer_post_norm", "mlp_post_norm") if model.post_norms else ()
         return {
             "mixer_norm": array(model.width),
-            "qkv": linear(qkv, model.width, mixer.qkv_bias),
-            **({"qk_norm": array(2, mixer.head_dim)} if mixer.qk_norm else {}),
-            "out": linear(model.width, mixer.heads * mixer.head_dim, mixer.out_bias),
+            **(attention(mixer) if isinstance(mixer, Attention) else recurrent(mixer)),
             "mlp_norm": array(model.width),
             "gate_up": linear(2 * mlp.width, model.width, mlp.bias),
             "down": linear(model.width, mlp.width, mlp.bias),
@@ -103,11 +164,23 @@ def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
     }
 
 
+# Centres and radii. With these rates and steps a state lasts from a few tokens to a thousand.
+_RANGES = {
+    "conv": (0, 0.9),
+    "gate_norm": (1, 0.25),
+    "log_rate": (0, 1.5),
+    "skip": (1, 0.25),
+    "step_bias": (-4.5, 2),
+}
+
+
 def random_weights(model: Model, dtype: DTypeLike) -> Weights:
     """The same random weights every time, scaled to keep activations near 1. For benchmarks."""
     draw, seeds = jax.jit(_draw, static_argnums=(1, 2, 3)), itertools.count()
 
     def weight(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        if path[-1].key in _RANGES:
+            return draw(next(seeds), like, *_RANGES[path[-1].key])
         if "norm" in jax.tree_util.keystr(path):
             return draw(next(seeds), like, 1 - model.norm_offset, 1 / 4)
         return draw(next(seeds), like, 0, (3 / like.shape[-1]) ** 0.5)

@@ -7,6 +7,7 @@ Mosaic is slow to import, so a Pallas version is imported when it is first calle
 
 from fnllm_kernels.attention import AttentionPlan, paged_attention, plan_attention
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.gate import Gate, gate_output
 from fnllm_kernels.matmul import Activation, gated_matmul, matmul
 from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.paging import Ragged, storage_dtype
@@ -19,12 +20,14 @@ __all__ = [
     "Activation",
     "AttentionPlan",
     "Backend",
+    "Gate",
     "Ragged",
     "Recurrence",
     "Rule",
     "Turns",
     "add_rms_norm",
     "cutoff",
+    "gate_output",
     "gated_matmul",
     "log_sum_exp",
     "map_rows",

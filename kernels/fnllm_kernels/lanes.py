@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
@@ -27,7 +28,7 @@ def row_layout(size: int) -> Any:
 
 
 def matrix_layout(rows: int, columns: int) -> Any:
-    """Gives each row, of 32, 64 or 128 elements, to one warp."""
+    """Gives each row, of a power of two from 8 to 128 elements, to one warp."""
     vector = max(2, columns // WARP_LANES)
     warps = math.gcd(rows, WARPS)
     return _tiled([(warps, columns), (vector,)], warps, columns // vector)
@@ -35,6 +36,16 @@ def matrix_layout(rows: int, columns: int) -> Any:
 
 def load(ref: Any, layout: Any) -> Float32[Array, "*shape"]:
     return mosaic.load(ref, layout).astype(jnp.float32)
+
+
+def load_for_all(ref: Any, shape: tuple[int, ...]) -> Float32[Array, "rows columns"]:
+    """Loads one vector into every row of a matrix."""
+    return spread(load(ref, matrix_layout(*shape).reduce(0)), 1, shape)
+
+
+def spread(x: Array, axis: int, shape: tuple[int, ...]) -> Float32[Array, "rows columns"]:
+    """Repeats a vector that lies along `axis` of a matrix."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), matrix_layout(*shape))
 
 
 def store(ref: Any, x: Float32[Array, "*shape"]) -> None:

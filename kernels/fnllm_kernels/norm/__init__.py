@@ -14,17 +14,21 @@ def add_rms_norm(
     *,
     eps: float,
     scale_offset: float = 0.0,
+    update_gain: float = 1.0,
     live: Int32[Array, ""],
     backend: Backend,
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
     """The sum, and its norm in `update`'s dtype. Rows from `live` on are unspecified.
 
-    With `update_scale`, the update is normed before it is added, and not rounded in between. A
-    norm multiplies by `scale_offset` plus its scale, summed in float32.
+    With `update_scale`, the update is normed before it is added, and not rounded in between. Then
+    `update_gain` multiplies it. A norm multiplies by `scale_offset` plus its scale, summed in
+    float32.
     """
     args = residual, update, scale, update_scale
     if backend is Backend.PORTABLE:
-        return portable.add_rms_norm(*args, eps, scale_offset, live)
+        return portable.add_rms_norm(*args, eps, scale_offset, update_gain, live)
     from fnllm_kernels.norm import pallas
 
-    return pallas.add_rms_norm(*args, eps=eps, scale_offset=scale_offset, backend=backend)
+    return pallas.add_rms_norm(
+        *args, eps=eps, scale_offset=scale_offset, update_gain=update_gain, backend=backend
+    )

@@ -12,7 +12,7 @@ from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.backend import Backend
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "scale_offset", "backend"))
+@functools.partial(jax.jit, static_argnames=("eps", "scale_offset", "update_gain", "backend"))
 def add_rms_norm(
     residual: Float32[Array, "tokens width"],
     update: BFloat16[Array, "tokens width"],
@@ -21,6 +21,7 @@ def add_rms_norm(
     *,
     eps: float,
     scale_offset: float,
+    update_gain: float,
     backend: Backend,
 ) -> tuple[Float32[Array, "tokens width"], BFloat16[Array, "tokens width"]]:
     tokens, width = residual.shape
@@ -43,7 +44,9 @@ def add_rms_norm(
     ) -> None:
         token = lax.axis_index("token")
         x, added, scale = load(residual.at[token]), load(update.at[token]), load(scale)
-        x += added if update_scale is None else norm(added, load(update_scale))
+        if update_scale is not None:
+            added = norm(added, load(update_scale))
+        x += added if update_gain == 1 else added * update_gain
         lanes.store(total.at[token], x)
         lanes.store(normed.at[token], norm(x, scale))
 

@@ -11,7 +11,7 @@ from fnllm_kernels.rows import map_rows, round_to
 
 def rms_norm(
     x: Float32[Array, "*batch width"],
-    scale: Float[Array, " width"],
+    scale: Float[Array, "*#batch width"],
     eps: float,
     scale_offset: float,
 ) -> Float32[Array, "*batch width"]:
@@ -26,12 +26,15 @@ def add_rms_norm(
     update_scale: Float[Array, " width"] | None,
     eps: float,
     scale_offset: float,
+    update_gain: float,
     live: Int32[Array, ""],
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
     norm = functools.partial(rms_norm, eps=eps, scale_offset=scale_offset)
     added = update.astype(jnp.float32)
     if update_scale is not None:
         added = map_rows(lambda row: norm(row, update_scale), live, added)
+    if update_gain != 1:  # In the loop, or XLA could fuse the product and the sum for some shapes.
+        added = map_rows(lambda row: row * update_gain, live, added)
     total = residual + added
     normed = map_rows(lambda row: norm(row, scale), live, total)
     return total, round_to(normed, update.dtype)

@@ -1,5 +1,7 @@
 """What lies between the QKV product and attention: QK norm, RoPE and the write to the arena."""
 
+from typing import Any
+
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.backend import Backend
@@ -8,9 +10,9 @@ from fnllm_kernels.rotary import portable
 
 
 def rotate_and_store(
-    qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
+    qkv: Float[Array, "tokens heads+2*kv_heads+spare_heads head_dim"],
     qk_scale: Float[Array, "2 head_dim"] | None,
-    cos_sin: Float32[Array, "tokens 2 head_dim/2"],
+    cos_sin: Float32[Array, "tokens 2 pairs"] | None,
     arena: Arena,
     layer: Int32[Array, ""],
     sheet: Int32[Array, " tokens"],
@@ -18,18 +20,21 @@ def rotate_and_store(
     *,
     eps: float,
     scale_offset: float = 0.0,
+    spare_heads: int = 0,
     live: Int32[Array, ""],
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     """Returns the queries, and the arena with keys and values at `[sheet + layer, :, :, offset]`.
 
     Queries and keys are RMS-normed per head if `qk_scale` is given, to which `scale_offset` is
-    added in float32. Then they are rotated, element `i` with element `i + head_dim / 2`. Rows from
-    `live` on store nothing; their queries are unspecified.
+    added in float32. Then element `i < pairs` is rotated with element `i + pairs`, and the rest of
+    the head is left as it is. The `spare_heads` after the values are ignored. Rows from `live` on
+    store nothing; their queries are unspecified.
     """
-    args = qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live
+    options: dict[str, Any] = {"eps": eps, "scale_offset": scale_offset}
+    args = qk_scale, cos_sin, arena, layer, sheet, offset, live
     if backend is Backend.PORTABLE:
-        return portable.rotate_and_store(*args, eps=eps, scale_offset=scale_offset)
+        return portable.rotate_and_store(qkv[:, : qkv.shape[1] - spare_heads], *args, **options)
     from fnllm_kernels.rotary import pallas
 
-    return pallas.rotate_and_store(*args, eps=eps, scale_offset=scale_offset, backend=backend)
+    return pallas.rotate_and_store(qkv, *args, **options, spare_heads=spare_heads, backend=backend)

@@ -12,7 +12,7 @@ from fnllm_kernels.rows import map_rows, round_to
 def rotate_and_store(
     qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
     qk_scale: Float[Array, "2 head_dim"] | None,
-    cos_sin: Float32[Array, "tokens 2 head_dim/2"],
+    cos_sin: Float32[Array, "tokens 2 pairs"] | None,
     arena: Arena,
     layer: Int32[Array, ""],
     sheet: Int32[Array, " tokens"],
@@ -27,14 +27,16 @@ def rotate_and_store(
     heads = all_heads - 2 * kv_heads
 
     def rotate(
-        x: Float32[Array, "1 heads+kv_heads head_dim"], angles: Float32[Array, "1 2 head_dim/2"]
+        x: Float32[Array, "1 heads+kv_heads head_dim"], angles: Float32[Array, "1 2 pairs"] | None
     ) -> Float32[Array, "1 heads+kv_heads head_dim"]:
         if qk_scale is not None:
             is_query = jnp.arange(heads + kv_heads)[:, None] < heads
             x = rms_norm(x, jnp.where(is_query, qk_scale[0], qk_scale[1]), eps, scale_offset)
-        cos, sin = angles[:, :1], angles[:, 1:]
-        low, high = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+        if angles is None:
+            return x
+        cos, sin, pairs = angles[:, :1], angles[:, 1:], angles.shape[2]
+        low, high, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
     qk, v = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
     qk = round_to(map_rows(rotate, live, qk.astype(jnp.float32), cos_sin), qkv.dtype)

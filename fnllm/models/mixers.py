@@ -1,0 +1,120 @@
+"""The part of a layer that looks at earlier tokens: attention, or a recurrence."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
+
+import fnllm_kernels as kernels
+from fnllm.arrays import Int
+from fnllm.models.spec import Attention, Layer, Recurrent, Weights
+from fnllm_kernels import AttentionPlan, Backend, Gate
+from fnllm_kernels.paging import Arena, Tables
+
+Hidden = Float[Array, "tokens width"]
+
+
+class Context(NamedTuple):
+    """What the layers need to know about the batch."""
+
+    live: Int
+    cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
+    sheets: tuple[Int32[Array, " tokens"], ...]  # Where its page begins, for each pool.
+    offset: Int32[Array, " tokens"]
+    plans: tuple[AttentionPlan, ...]  # For each distinct pair of heads and window.
+    turns: Any  # The plan of the recurrent layers, if there are any.
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """All that is static in a layer. Layers of one kind are traced and lowered once."""
+
+    spec: Layer
+    eps: float
+    norm_offset: float
+    update_gain: float
+    rope: int | None
+    plan: int | None
+    pool: int
+    tape: int
+    backend: Backend
+
+
+def mix(
+    kind: Kind,
+    weights: Weights,
+    place: Int,
+    table: Tables,
+    context: Context,
+    arena: Arena,
+    x: Hidden,
+) -> tuple[Arena, Hidden]:
+    spec = kind.spec.mixer
+    if isinstance(spec, Attention):
+        arena, mixed = _attend(spec, kind, weights, place, table, context, arena, x)
+    else:
+        arena, mixed = _recur(spec, kind, weights, place, context, arena, x)
+    return arena, _linear(kind, mixed.reshape(len(x), -1), **weights["out"])
+
+
+def _attend(
+    spec: Attention,
+    kind: Kind,
+    weights: Weights,
+    place: Int,
+    table: Tables,
+    context: Context,
+    arena: Arena,
+    x: Hidden,
+) -> tuple[Arena, Float[Array, "tokens heads head_dim"]]:
+    assert kind.plan is not None
+    projected, backend = _linear(kind, x, **weights["qkv"]), kind.backend
+    q, arena = kernels.rotate_and_store(
+        projected.reshape(len(x), -1, spec.head_dim),
+        weights.get("qk_norm"),
+        None if kind.rope is None else context.cos_sin[kind.rope],
+        arena,
+        place,
+        context.sheets[kind.pool],
+        context.offset,
+        eps=kind.eps,
+        scale_offset=kind.norm_offset,
+        spare_heads=spec.heads if spec.gated else 0,
+        live=context.live,
+        backend=backend,
+    )
+    plan, scale = context.plans[kind.plan], spec.score_scale or spec.head_dim**-0.5
+    mixed = kernels.paged_attention(q, arena, place, table, plan, scale=scale, backend=backend)
+    return arena, _gate(Gate.SIGMOID, kind, context, mixed, projected) if spec.gated else mixed
+
+
+def _recur(
+    spec: Recurrent,
+    kind: Kind,
+    weights: Weights,
+    place: Int,
+    context: Context,
+    arena: Arena,
+    x: Hidden,
+) -> tuple[Arena, Float[Array, "tokens groups size"]]:
+    inputs = gates = _linear(kind, x, **weights["in"])
+    if spec.rank:
+        low_decay, low_gate = jnp.split(inputs[:, -2 * spec.rank :], 2, axis=1)
+        qkv, rest = jnp.split(inputs, [spec.recurrence.conv_channels], axis=1)
+        inputs = jnp.concatenate([qkv, _linear(kind, low_decay, weights["decay"]), rest], axis=1)
+        gates = _linear(kind, low_gate, weights["gate"])
+    args = inputs, weights["recurrence"], arena, place, context.turns
+    mixed, arena = kernels.recur(spec.recurrence, *args, tape=kind.tape, backend=kind.backend)
+    mixed = mixed.reshape(len(x), spec.norm_groups, -1)
+    return arena, _gate(spec.gate, kind, context, mixed, gates, weights["gate_norm"])
+
+
+def _linear(kind: Kind, x: Hidden, weight: Array, bias: Array | None = None) -> Hidden:
+    return kernels.matmul(x, weight, bias, dtype=x.dtype, backend=kind.backend)
+
+
+def _gate(gate: Gate, kind: Kind, context: Context, *args: Array) -> Array:
+    return kernels.gate_output(
+        *args, gate=gate, eps=kind.eps, live=context.live, backend=kind.backend
+    )

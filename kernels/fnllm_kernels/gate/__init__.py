@@ -1,0 +1,41 @@
+"""What lies between a mixer and its output projection: a gate, and perhaps an RMS norm."""
+
+from jaxtyping import Array, Float, Int32
+
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.gate import portable
+from fnllm_kernels.gate.kinds import Gate
+
+__all__ = ["Gate", "gate_output"]
+
+
+def gate_output(
+    x: Float[Array, "tokens groups size"],
+    projected: Float[Array, "tokens columns"],
+    scale: Float[Array, " scales"] | None = None,
+    *,
+    gate: Gate,
+    eps: float,
+    live: Int32[Array, ""],
+    backend: Backend,
+) -> Float[Array, "tokens groups size"]:
+    """Gates `x` by the last columns of `projected`, in float32, and rounds once.
+
+    Each group is normed by itself. `scale` is as long as a group, or as all of them. Rows from
+    `live` on are unspecified.
+    """
+    _check(x, projected, scale, gate)
+    if backend is Backend.PORTABLE:
+        return portable.gate_output(x, projected, scale, gate, eps, live)
+    from fnllm_kernels.gate import pallas
+
+    return pallas.gate_output(x, projected, scale, gate=gate, eps=eps, backend=backend)
+
+
+def _check(x: Array, projected: Array, scale: Array | None, gate: Gate) -> None:
+    tokens, groups, size = x.shape
+    if len(projected) != tokens or projected.shape[1] < groups * size:
+        raise ValueError(f"Rows of shape {projected.shape} hold no gates for {x.shape}.")
+    shape = None if scale is None else scale.shape
+    if shape not in ([None] if gate is Gate.SIGMOID else [(size,), (groups * size,)]):
+        raise ValueError(f"The gate {gate} of {x.shape} cannot take a scale of shape {shape}.")

@@ -1,0 +1,84 @@
+"""One block per token and one warp per small group, or one block per large group."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, BFloat16, Float, Float32
+
+from fnllm_kernels import lanes, mosaic
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.gate.kinds import Gate
+
+SMALL_SIZES = (32, 64, 128)
+
+Values = Float32[Array, "*shape"]
+
+
+@functools.partial(jax.jit, static_argnames=("gate", "eps", "backend"))
+def gate_output(
+    x: BFloat16[Array, "tokens groups size"],
+    projected: BFloat16[Array, "tokens columns"],
+    scale: Float[Array, " scales"] | None,
+    *,
+    gate: Gate,
+    eps: float,
+    backend: Backend,
+) -> BFloat16[Array, "tokens groups size"]:
+    mosaic.require_dtype(jnp.bfloat16, x=x, projected=projected)
+    (tokens, groups, size), columns = x.shape, projected.shape[1]
+    launch = functools.partial(mosaic.launch, name="gate_output", backend=backend, approx_math=True)
+    if scale is not None and groups > 1 and size in SMALL_SIZES and columns % size == 0:
+        body = functools.partial(_small_groups, gate, eps)
+        return launch(
+            body, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype), grid={"token": tokens}
+        )(x, projected.reshape(tokens, -1, size), scale.reshape(-1, size))
+    if scale is None:  # With no norm, the groups do not matter.
+        groups, size = 1, groups * size
+    if size % 64 or columns % 64:
+        raise ValueError(
+            f"The Pallas gate needs groups and rows in multiples of 64, not {size} and {columns}."
+        )
+    rows = jax.ShapeDtypeStruct((tokens, groups * size), x.dtype)
+    body = functools.partial(_large_group, gate, eps, size)
+    return launch(body, out_type=rows, grid={"token": tokens, "group": groups})(
+        x.reshape(rows.shape), projected, scale
+    ).reshape(x.shape)
+
+
+def _small_groups(gate: Gate, eps: float, x: Any, projected: Any, scale: Any, out: Any) -> None:
+    token, shape = lax.axis_index("token"), x.shape[1:]
+    load = functools.partial(lanes.load, layout=lanes.matrix_layout(*shape))
+    gain = load(scale) if scale.shape == shape else lanes.load_for_all(scale.at[0], shape)
+
+    def norm(x: Values) -> Values:
+        return x * lanes.spread(lax.rsqrt((x * x).sum(axis=1) / shape[1] + eps), 0, shape) * gain
+
+    raw = load(projected.at[token, pl.ds(projected.shape[1] - shape[0], shape[0])])
+    lanes.store(out.at[token], _apply(gate, norm, load(x.at[token]), raw))
+
+
+def _large_group(
+    gate: Gate, eps: float, size: int, x: Any, projected: Any, scale: Any, out: Any
+) -> None:
+    token, first = lax.axis_index("token"), lax.axis_index("group") * size
+    load, own = functools.partial(lanes.load, layout=lanes.row_layout(size)), pl.ds(first, size)
+
+    def norm(x: Values) -> Values:
+        if scale is None:
+            return x
+        gain = load(scale if scale.shape == (size,) else scale.at[own])
+        return x * lax.rsqrt((x * x).sum() / size + eps) * gain
+
+    raw = load(projected.at[token, pl.ds(projected.shape[1] - x.shape[1] + first, size)])
+    lanes.store(out.at[token, own], _apply(gate, norm, load(x.at[token, own]), raw))
+
+
+def _apply(gate: Gate, norm: Callable[[Values], Values], x: Values, raw: Values) -> Values:
+    is_silu = gate in (Gate.SILU_THEN_NORM, Gate.NORM_THEN_SILU)
+    opening = (raw if is_silu else 1.0) / (1 + jnp.exp(-raw))
+    return norm(x * opening) if gate is Gate.SILU_THEN_NORM else norm(x) * opening

@@ -1,0 +1,33 @@
+"""The gate and its norm, a row at a time."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
+
+from fnllm_kernels.gate.kinds import Gate
+from fnllm_kernels.norm.portable import rms_norm
+from fnllm_kernels.rows import map_rows, round_to
+
+Row = Float32[Array, "1 groups size"]
+
+
+def gate_output(
+    x: Float[Array, "tokens groups size"],
+    projected: Float[Array, "tokens columns"],
+    scale: Float[Array, " scales"] | None,
+    gate: Gate,
+    eps: float,
+    live: Int32[Array, ""],
+) -> Float[Array, "tokens groups size"]:
+    _, groups, size = x.shape
+
+    def norm(x: Row) -> Row:
+        return x if scale is None else rms_norm(x, scale.reshape(-1, size), eps, 0.0)
+
+    def apply(x: Row, raw: Row) -> Row:
+        if gate is Gate.SILU_THEN_NORM:
+            return norm(x * jax.nn.silu(raw))
+        return norm(x) * (jax.nn.silu if gate is Gate.NORM_THEN_SILU else jax.nn.sigmoid)(raw)
+
+    raw = projected[:, -groups * size :].reshape(x.shape)
+    return round_to(map_rows(apply, live, x.astype(jnp.float32), raw.astype(jnp.float32)), x.dtype)
