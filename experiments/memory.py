@@ -30,7 +30,7 @@ def fill(engine: fnllm.Engine) -> None:
     greedy = fnllm.SamplingParams(max_tokens=1, temperature=0)
     engine.generate([first], greedy)
     # These differ in their last token alone, so a whole new page costs a copy and one token.
-    stem, pages = scored[: plan.page_size - 1], max(plan.pages) + plan.host_pages
+    stem, pages = scored[: plan.page_size - 1], max(plan.pages) + max(plan.host_pages, default=0)
     engine.generate([[*stem, last] for last in range(pages + plan.max_num_seqs)], greedy)
     if engine.generate([first], greedy)[0].cached_tokens >= plan.page_size:
         raise RuntimeError("the first prompt is still cached, so memory was not filled")

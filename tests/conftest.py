@@ -41,6 +41,18 @@ def gemma(tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("gemma"), model_type="gemma3_text")
 
 
+@pytest.fixture(scope="session")
+def qwen3_5(tmp_path_factory):
+    """A small random Qwen3.5: attention between two layers of the gated delta rule."""
+    return checkpoints.write(tmp_path_factory.mktemp("qwen3_5"), model_type="qwen3_5_text")
+
+
+@pytest.fixture(scope="session")
+def granite(tmp_path_factory):
+    """A small random Granite 4.0-H: attention between two Mamba-2 layers."""
+    return checkpoints.write(tmp_path_factory.mktemp("granite"), model_type="granitemoehybrid")
+
+
 @pytest.fixture
 def engine(tiny):
     """A fresh engine, which must be left with every page and row free or evictable."""

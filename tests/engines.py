@@ -22,7 +22,7 @@ from tests import checkpoints, invariants
 CHECKPOINT, PROMPTS = os.environ.get("FNLLM_TEST_MODEL"), os.environ.get("FNLLM_TEST_PROMPTS")
 PAGE, SLOTS, BUDGET = (64, 256, 2048) if CHECKPOINT else (16, 4, 256)
 LONGEST = 2304
-PAGES = 2560 // PAGE
+PAGES, STATES = 2560 // PAGE, 12
 ALONE = {
     "max_num_seqs": 1,
     "max_num_batched_tokens": LONGEST,
@@ -41,16 +41,17 @@ def make(folder, **changes):
         return fnllm.Engine(folder, **options(folder, **changes))
 
 
-def options(folder, pages=PAGES, **changes):
+def options(folder, pages=PAGES, states=STATES, **changes):
     dtype = checkpoint.resolve_dtype("bfloat16" if changes.get("dtype") == "bfloat16" else "auto")
-    layout, _ = arrange([checkpoint.read_model(folder)], PAGE, dtype)
+    models = [checkpoint.read_model(x) for x in (folder, changes.get("draft_model")) if x]
+    layout, _ = arrange(models, PAGE, dtype, changes.get("speculative_tokens", 0))
     return {
         "page_size": PAGE,
         "max_model_len": LONGEST,
         "max_num_seqs": SLOTS,
         "max_num_batched_tokens": BUDGET,
         "num_scheduler_steps": 8 if CHECKPOINT else 3,
-        "kv_cache_memory_bytes": pages * layout.page_bytes(dtype),
+        "kv_cache_memory_bytes": layout.bytes_of((pages,) * layout.paged + (states,), dtype),
         "host_cache_bytes": 0,
         "skip_tokenizer_init": bool(CHECKPOINT),
     } | changes

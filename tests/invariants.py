@@ -11,12 +11,14 @@ def assert_conserved(config, control):
     """In both tiers, every page is free, idle or held, in exactly one way, and counters agree."""
     control = jax.tree.map(np.array, control)  # Copies: a view would keep a buffer from donation.
     rows, layout = control.rows, config.layout
-    for pool, span in zip(control.pools, layout.spans, strict=True):
+    for pool in control.pools + control.host:
         assert_pool(pool)
+    for pool, span in zip(control.attention, layout.spans, strict=True):
         assert_holds(config, pool, span, rows.computed, rows.planned)
     for pool, span in zip(control.host, layout.spans, strict=False):
-        assert_pool(pool)
         assert_holds(config, pool, span, rows.suspended, rows.suspended)
+    if control.states:
+        assert_states(control)
     assert not rows.planned[rows.status != Status.RUNNING].any()
     assert not rows.suspended[np.isin(rows.status, [Status.FREE, Status.RUNNING])].any()
     assert_arena_is_shared_out(config, control)
@@ -41,6 +43,16 @@ def assert_holds(config, pool, span, computed, end):
         place < ceil_div(end, size)[:, None]
     )
     assert np.array_equal(pool.table != NOWHERE, needed)
+
+
+def assert_states(control):
+    """A running or suspended row has a state of its own, and holds others only while in flight."""
+    rows, owners = control.rows, (control.rows.status == Status.RUNNING, control.rows.suspended > 0)
+    for states, owner in zip(control.state_tiers, owners, strict=False):
+        held = states.table != NOWHERE
+        assert np.array_equal(held[:, 0], owner)
+        assert not held[rows.planned == rows.computed, 1:].any()
+        assert not states.prefixes.cached[states.holders > 0].any()
 
 
 def assert_arena_is_shared_out(config, control):

@@ -31,7 +31,7 @@ def step_times(
     config = SchedulerConfig(
         pages=(pages,),
         layout=Layout((1,), 1, 1, PAGE_SIZE),
-        host_pages=host_pages,
+        host_pages=(host_pages,) * bool(host_pages),
         max_model_len=max_model_len,
         rows=RUNNING + RUNNING // 4,
         slots=RUNNING,
@@ -98,4 +98,4 @@ def _stand_in(control: Control, batch: Batch) -> Progress:
     end = rows.planned[batch.row]
     token = jnp.where(end == rows.length[batch.row], (end * 7919 + batch.row) % 50_000, NO_TOKEN)
     finish = jnp.where(end + 1 == rows.limit[batch.row], int(Finish.LENGTH), 0)
-    return Progress(batch.size, token, finish)
+    return Progress(*jnp.stack([batch.size, token, finish, 0 * token, 0 * token])[:, None])

@@ -31,6 +31,7 @@ class Disturbance(NamedTuple):
     evidence: Mapping[str, Count]  # It happened if every count is above 0.
     tier: bool = False
     overlap: bool = False
+    speculation: bool = False
     pools: int = 1  # The fewest that a model must have.
 
 
@@ -46,13 +47,32 @@ def _together(engine: Engine, requests: Requests, salt: str) -> list[Completion]
 def _again(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     outs = []
     for x in requests:
-        _prefill(engine, [x.prompt_token_ids], salt)
+        _cache(engine, [x], salt)
         outs += _together(engine, [x], salt)
     return outs
 
 
+def _in_two_turns(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """A second request goes on from where a first one finished."""
+
+    def turn(x: Completion, known: list[int], tokens: int) -> Completion:
+        params = dataclasses.replace(x.params, max_tokens=tokens)
+        part = dataclasses.replace(x, prompt_token_ids=x.prompt_token_ids + known, params=params)
+        return _together(engine, [part], salt)[0]
+
+    def joined(x: Completion) -> Completion:
+        total = x.params.max_tokens or 0
+        head = turn(x, [], total // 2 + x.prompt_index)
+        tail = turn(x, head.token_ids, total - len(head.token_ids))
+        lists = "token_ids", "logprobs", "top_logprobs"
+        both = {name: getattr(head, name) + getattr(tail, name) for name in lists}
+        return dataclasses.replace(tail, prompt_token_ids=x.prompt_token_ids, **both)
+
+    return list(map(joined, requests))
+
+
 def _after_eviction(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
-    _prefill(engine, [x.prompt_token_ids for x in requests], salt)
+    _cache(engine, requests, salt)
     _prefill(engine, [[i] * (engine.max_model_len - 1) for i in range(2)], f"{salt}, evicting")
     return _together(engine, requests, salt)
 
@@ -68,7 +88,7 @@ def _interrupted(engine: Engine, requests: Requests, salt: str) -> list[Completi
         steps.append(_finished(updates))
         params = SamplingParams(temperature=0, ignore_eos=True)
         intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
-        steps += itertools.islice(_steps(engine), 3)  # In, computed, and with overlap committed.
+        steps += itertools.islice(_steps(engine), 4)  # In, computed, committed, and awaited.
         for intruder in intruders:
             engine.cancel(intruder)
         steps += _steps(engine)
@@ -96,6 +116,12 @@ def _scored(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
         return dataclasses.replace(x, logprobs=scores[len(x.prompt_token_ids) - 1 :])
 
     return list(map(rescored, requests))
+
+
+def _cache(engine: Engine, requests: Requests, salt: str) -> None:
+    """The second run of a prompt is the one that leaves a snapshot for its repeats."""
+    for x in requests:
+        _prefill(engine, [x.prompt_token_ids] * 2, salt)
 
 
 def _prefill(engine: Engine, prompts: list[list[int]], salt: str) -> None:
@@ -146,25 +172,42 @@ _AHEAD = {"plans made ahead": _sum(lambda x: x.in_flight > 0)}
 _RESTORED = {"pages restored": _sum(lambda x: x.restored)}
 _SUSPENDED = {"suspensions": _sum(lambda x: x.reason == "suspended")} | _RESTORED
 _MOVED = {"changes of ratio": _resizes, "live pages moved": lambda xs: sum(x.moved for x in xs)}
+_REUSED = {"tokens reused": _sum(lambda x: x.reused)}
+_VERDICTS = {
+    "drafts accepted": _sum(lambda x: x.accepted),
+    "drafts rejected": _sum(lambda x: x.drafts - x.accepted),
+}
+_NEXT_TURN = Disturbance("next turn", _in_two_turns, _REUSED, tier=True)
 _MEMORY = [
     Disturbance("host restore", _after_eviction, _RESTORED, tier=True),
     Disturbance("suspension", _interrupted, _SUSPENDED, tier=True),
     Disturbance("rebalance", _rebalanced, _MOVED, tier=True, pools=2),
 ]
+
+
+def _also(x: Disturbance, switch: str, evidence: Mapping[str, Count]) -> Disturbance:
+    changes: Any = {"name": f"{x.name}, {switch}", "evidence": {**x.evidence, **evidence}}
+    return x._replace(**changes, **{switch: True})
+
+
+_SPECULATIVE = [
+    Disturbance("speculation", _together, _VERDICTS, tier=True, speculation=True),
+    *(_also(x, "speculation", _VERDICTS) for x in [_NEXT_TURN, *_MEMORY]),
+]
 DISTURBANCES = [
     Disturbance("chunks and bursts", _alone, _CHUNKS | _BURSTS),
     Disturbance("batching", _together, {"shared steps": _shared_steps}),
-    Disturbance("prefix hit", _again, {"tokens reused": _sum(lambda x: x.reused)}),
+    Disturbance("prefix hit", _again, _REUSED),
     Disturbance(
         "preemption", _interrupted, {"preemptions": _sum(lambda x: x.reason == "preempted")}
     ),
     Disturbance(
         "scoring", _scored, {"sequences": lambda xs: sum(x.reason == "started" for x in xs)}
     ),
+    _NEXT_TURN,
     *_MEMORY,
     Disturbance("overlap", _together, _AHEAD, tier=True, overlap=True),
-    *(
-        x._replace(name=f"{x.name}, overlap", evidence={**x.evidence, **_AHEAD}, overlap=True)
-        for x in _MEMORY
-    ),
+    *(_also(x, "overlap", _AHEAD) for x in _MEMORY),
+    *_SPECULATIVE,
+    *(_also(x, "overlap", _AHEAD) for x in _SPECULATIVE),
 ]

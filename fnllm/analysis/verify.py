@@ -2,15 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fnllm.analysis.compare import compare
 from fnllm.analysis.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
-from fnllm.arrays import ceil_div
-from fnllm.configuration import default_page_size
+from fnllm.configuration import default_page_size, models_of
+from fnllm.engine import planning
 from fnllm.engine.engine import Engine
 from fnllm.engine.options import Options
 from fnllm.engine.outputs import Completion
@@ -20,7 +21,9 @@ from fnllm.models import checkpoint, hub
 from fnllm.models.placement import arrange
 from fnllm.sampling.params import SamplingParams
 
+DRAFTING = "speculative_tokens", "draft_model"
 OPTIONS = (
+    *DRAFTING,
     "dtype",
     "page_size",
     "max_model_len",
@@ -31,9 +34,14 @@ OPTIONS = (
 )
 LONGEST = 2**16  # A reference run is one chunk.
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
+STATES = 3  # For each request: its own, and two snapshots.
+# Output of only two tokens repeats itself, so that there are drafts both to accept and to reject.
+TWO_TOKENS = {"logit_bias": {0: 100, 1: 100}}
 SAMPLERS: tuple[dict[str, Any], ...] = (
+    {"temperature": 4, **TWO_TOKENS},
     {"temperature": 0},
     {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1},
+    {"temperature": 0, **TWO_TOKENS},
 )
 
 
@@ -56,8 +64,7 @@ class Trial(NamedTuple):
     prompts: list[list[int]]
     params: list[SamplingParams]
     alone: dict[str, Any]
-    disturbed: dict[str, Any]
-    host_cache_bytes: int
+    disturbed: Callable[[bool, bool, bool], dict[str, Any]]  # From tier, overlap and speculation.
 
 
 def verify(
@@ -67,17 +74,18 @@ def verify(
     trial = design(model, options)
     with Engine(model, **trial.alone) as engine:
         references = engine.generate(trial.prompts, trial.params, progress=False)
-    for (tier, overlap), group in itertools.groupby(disturbances, lambda x: (x.tier, x.overlap)):
-        changes = {"host_cache_bytes": tier * trial.host_cache_bytes, "overlap": overlap}
-        with Engine(model, **trial.disturbed | changes) as engine:
+    for switches, group in itertools.groupby(
+        disturbances, attrgetter("tier", "overlap", "speculation")
+    ):
+        with Engine(model, **trial.disturbed(*switches)) as engine:
             yield from (_try(engine, references, x) for x in group)
 
 
 def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     given, spec = Options(**options), checkpoint.read_model(hub.find(model))
     page, dtype = given.page_size or default_page_size(), checkpoint.resolve_dtype(given.dtype)
-    layout, _ = arrange([spec], page, dtype)
-    wanted = max(PAGES * page, *(x + 8 * page for x in layout.windows if x), 64)
+    windows = arrange([spec], page, dtype)[0].windows
+    wanted = max(PAGES * page, *(x + 8 * page for x in windows if x), 64)
     length = given.max_model_len or min(wanted, spec.context_length)
     integer(2, min(spec.context_length, LONGEST))("max_model_len for this model", length)
     if length < max(4 * page, 64):
@@ -89,38 +97,54 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     chunk = given.max_num_batched_tokens or max(min(4 * page, length // 4), 8)
     new_tokens = max(page + 8, 24)
 
-    def arena(chunk: int, requests: int) -> dict[str, Any]:
-        units = layout.least_units(length, chunk)
-        size = requests * sum(units) * layout.unit_bytes(dtype)
+    drafting = {"speculative_tokens": 3} | {x: options[x] for x in DRAFTING if x in options}
+    drafts = integer(1, 16)("speculative_tokens to verify", drafting["speculative_tokens"])
+    models = models_of(spec, planning.read_draft_model(given))
+
+    def sizes(chunk: int, requests: int, speculation: bool) -> dict[str, Any]:
+        layout, _ = arrange(models if speculation else [spec], page, dtype, speculation * drafts)
+        units = [requests * x for x in layout.least_units(length, chunk)]
+        units[layout.paged :] = [STATES * requests] * layout.recurrent
         return {
             "max_num_batched_tokens": chunk,
-            "kv_cache_memory_bytes": size,
+            "kv_cache_memory_bytes": sum(units) * layout.unit_bytes(dtype),
             "kv_pool_ratio": units,
         }
 
-    common = options | {
+    def disturbed(tier: bool, overlap: bool, speculation: bool) -> dict[str, Any]:
+        arena = sizes(chunk, 2, speculation)
+        return (
+            common
+            | arena
+            | (drafting if speculation else {})
+            | {
+                "max_num_seqs": given.max_num_seqs or INTRUDERS + 1,
+                "policy": POLICY,
+                "num_scheduler_steps": 3,
+                "overlap": overlap,
+                "host_cache_bytes": tier * 8 * arena["kv_cache_memory_bytes"],
+            }
+        )
+
+    common = {x: options[x] for x in options.keys() - DRAFTING} | {
         "max_model_len": length,
         "host_cache_bytes": 0,
         "enable_rebalancing": False,
         "generation_config": "none",
         "skip_tokenizer_init": True,
     }
-    alone = {"max_num_seqs": 1, "enable_prefix_caching": False, "overlap": False}
-    disturbed = {"max_num_seqs": given.max_num_seqs or INTRUDERS + 1, "policy": POLICY}
+    alone = {
+        "max_num_seqs": 1,
+        "enable_prefix_caching": False,
+        "overlap": False,
+        "num_scheduler_steps": 1,
+    }
     prompts = _prompts(length - new_tokens, page, spec.vocab_size)
     params = [
         SamplingParams(max_tokens=new_tokens, ignore_eos=True, logprobs=2, seed=i, **how)
         for i, how in zip(range(len(prompts)), itertools.cycle(SAMPLERS))
     ]
-    return Trial(
-        prompts,
-        params,
-        alone=common | alone | arena(length, 1) | {"num_scheduler_steps": 1},
-        disturbed=common | disturbed | arena(chunk, 2) | {"num_scheduler_steps": 3},
-        host_cache_bytes=8
-        * ceil_div(length, page)
-        * layout.bytes_of((1,) * len(layout.depths), dtype),
-    )
+    return Trial(prompts, params, common | alone | sizes(length, 1, False), disturbed)
 
 
 def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:

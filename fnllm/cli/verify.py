@@ -41,7 +41,7 @@ def run(values: flags.FlagValues) -> int:
 
 def _line(x: verify.Outcome) -> str:
     if x.ok is None:
-        return f"{x.disturbance:24}{x.verdict}: the model has one pool"
+        return f"{x.disturbance:36}{x.verdict}: the model has one pool"
     happened = "happened" if x.happened else "did not happen"
     notes = [f"{label}: {count}" for label, count in x.evidence.items()]
     if x.differing:
@@ -49,4 +49,4 @@ def _line(x: verify.Outcome) -> str:
         notes.append(f"requests that differ: {x.differing}, first {x.request} ({where})")
     elif not x.happened:
         notes.append("sizes that were given as flags may rule it out")
-    return f"{x.disturbance:24}{happened:16}{x.verdict:12}{'; '.join(notes)}"
+    return f"{x.disturbance:36}{happened:16}{x.verdict:12}{'; '.join(notes)}"

@@ -105,9 +105,9 @@ class Loop:
             if sequence.completion:
                 finished.append(sequence)
                 self._vacate(sequence)
-                if not any(x[run] for x in finishes):
+                if not (ending := max(x[run] for x in finishes)):
                     stopped.append(row)
-                elif finish != Finish.ERROR and (final := self.runner.final_state(row)):
+                elif ending != Finish.ERROR and (final := self.runner.final_state(row)):
                     self.journal.add_snapshot(sequence, *final)
         if stopped:
             self.runner.stop(stopped)

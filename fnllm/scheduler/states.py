@@ -105,19 +105,23 @@ def _offer(config: SchedulerConfig, control: Control, row: Int, final: Array) ->
     position = rows.computed[row]
     found = [along(config, rows, row, rows.length[row], x) for x in control.state_tiers]
     rivals = [x * ((x - 1) // size == (position - 1) // size) for x in found]
-    deeper = jnp.concatenate(rivals).max() >= position
+    deepest = jnp.concatenate(rivals).max()
     guarded = snapshots.would_displace(config.points, size, rows.prompt_length[row], position)
-    why = jnp.select([final & guarded, deeper], [Why.CONFIGURED, Why.DEEPER], Why.FINAL)
+    why = jnp.select(
+        [final & guarded, deepest >= position], [Why.CONFIGURED, Why.DEEPER], Why.FINAL
+    )
     keeps = why == Why.FINAL
 
-    control = _forget(control, [keeps & (x > 0) for x in rivals])
+    control = _forget(
+        control, [(x > 0) & (x < jnp.maximum(deepest, keeps * position)) for x in rivals]
+    )
     states, own = pool.clear(control.pools[-1], row, ~final * _place(config, position[None]))
     prefixes = index.publish(
         states.prefixes, only(keeps, own), *_entry(config, rows, row, position[None])
     )
     states = states._replace(prefixes=prefixes)
     # The snapshot that serves in its place counts as used.
-    stand_in = only(jnp.any(rivals[0] >= position), first(rivals[0] >= position))
+    stand_in = only(rivals[0].max() >= position, first(rivals[0] == rivals[0].max()))
     used = jnp.where(index.is_cached(prefixes, own), own, stand_in)
     states = pool.drop(config.eviction, states, own, use_by(control, row, used))
     return control._replace(

@@ -17,8 +17,9 @@ FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 
 
 @pytest.mark.slow
-def test_every_disturbance_happens_and_changes_nothing(gemma, capsys):
-    assert cli.main(["verify", f"--model={gemma}", "--json", *FLAGS]) == 0
+@pytest.mark.parametrize("model", ["gemma", "qwen3_5", "granite"])
+def test_every_disturbance_happens_and_changes_nothing(model, request, capsys):
+    assert cli.main(["verify", f"--model={request.getfixturevalue(model)}", "--json", *FLAGS]) == 0
     report = json.loads(capsys.readouterr().out)
     rows = {x["disturbance"]: x for x in report["disturbances"]}
     assert report["ok"]
@@ -38,7 +39,7 @@ def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
     begin_loads = HostTier.begin_loads
     monkeypatch.setattr(HostTier, "begin_loads", corrupting)
     assert cli.main(["verify", f"--model={gemma}", *FLAGS]) == 1
-    lines = {line[:24].strip(): line[24:].split() for line in capsys.readouterr().out.splitlines()}
+    lines = {line[:36].strip(): line[36:].split() for line in capsys.readouterr().out.splitlines()}
     assert lines["batching"][:2] == ["happened", "identical"]
     for name in "host restore", "suspension, overlap":
         assert lines[name][0] == "happened"
@@ -66,7 +67,7 @@ def test_a_disturbance_that_did_not_happen_is_no_pass(gemma):
 def test_a_model_whose_only_pool_has_a_window(tmp_path):
     config = {"sliding_window_pattern": 9, "sliding_window": 11}
     folder = checkpoints.write(tmp_path, config, model_type="gemma3_text")
-    chosen = [x for x in DISTURBANCES if x.overlap]
+    chosen = [x for x in DISTURBANCES if x.overlap and not x.speculation]
     outcomes = verify.verify(folder, chosen, **SIZES)
     assert [x.verdict for x in outcomes] == [*["identical"] * 3, "not applicable"]
 

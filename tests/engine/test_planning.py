@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from fnllm import InputError, step
+from fnllm import InputError, configuration, step
 from fnllm.cache.layout import Layout
 from fnllm.engine import capacity, footprint, planning, readings
 from fnllm.engine.options import SizeOptions
@@ -207,7 +207,7 @@ def test_a_plan_prints_and_converts_to_json():
 def test_the_defaults_are_those_of_the_pure_functions():
     shape = planning.shape_of(MODEL, SizeOptions(), readings.read())
     assert shape.dtype == checkpoint.resolve_dtype("auto")
-    assert shape.layout.page_size == step.default_page_size()
+    assert shape.layout.page_size == configuration.default_page_size()
 
 
 def size_of(tree):

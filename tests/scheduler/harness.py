@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import strategies as st
 
 import fnllm
 from fnllm.arrays import NOWHERE, only
@@ -13,7 +14,6 @@ from fnllm.engine.host_programs import QUICK_TO_COMPILE
 from fnllm.scheduler import arrivals, control, events, schedule
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Ledger, Reason
-from fnllm.scheduler.plan import NO_TOKEN, Finish, Progress
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
 from tests.scheduler.memory import Memory
@@ -67,25 +67,14 @@ class Scheduler:
         news = events.Events(arrivals.wrap(self.clock))
         self.control, plan, decisions = plan_step(self.config, self.control, news)
         invariants.assert_conserved(self.config, self.control)
-        plan, rows, self.decisions = jax.tree.map(np.array, (plan, self.control.rows, decisions))
-        self.memory.run(plan)
+        plan, self.decisions = jax.tree.map(np.array, (plan, decisions))
         self.reasons.update(self.decisions.reason.tolist())
-        self.moves, batch = plan.moves, plan.batch
-        row = np.where(batch.row == NOWHERE, 0, batch.row)
-        steps, end, reports = self.decisions.steps, rows.planned[row] - batch.size, []
-        for step in range(steps):
-            size = batch.size if steps == 1 else np.int32(batch.size > step)
-            end = end + size
-            token = np.where((size > 0) & (end >= rows.length[row]), 1000 + end, NO_TOKEN)
-            finish = np.where((size > 0) & (end + 1 == rows.limit[row]), Finish.LENGTH, 0)
-            reports.append(Progress(size, np.int32(token), np.int32(finish)))
-        return batch, reports
+        self.moves = plan.moves
+        return plan.batch, self.memory.run(plan, self.decisions.steps)
 
     def commit(self, flight):
-        batch, reports = flight
-        for progress in reports:
-            self.control = commit(self.config, self.control, batch, progress)
-            invariants.assert_conserved(self.config, self.control)
+        self.control = commit(self.config, self.control, *flight)
+        invariants.assert_conserved(self.config, self.control)
 
     def step(self):
         """Returns the tokens that each row computed."""
@@ -125,7 +114,12 @@ class Scheduler:
 
 def mixed(policy="max_utilization", host_pages=10):
     """12 pages for the window and 16 for full attention, which can shrink to 8 and to 10."""
-    sizes = {"layout": MIXED, "pages": (12, 16), "host_pages": 10, "rebalance_after": (4, 1000)}
+    sizes = {
+        "layout": MIXED,
+        "pages": (12, 16),
+        "host_pages": (10, 10),
+        "rebalance_after": (4, 1000),
+    }
     scheduler = Scheduler(policy, **sizes)
     # A smaller tier is the same one with pages taken out, which needs no compilation.
     size, number = jnp.int32(host_pages), jnp.arange(10, dtype=jnp.int32)
@@ -140,3 +134,32 @@ def mixed(policy="max_utilization", host_pages=10):
 def distinct(row, length):
     """A prompt that shares nothing with another row's."""
     return range(100 * row, 100 * row + length)
+
+
+def at_random(scheduler, policy, seed, lag):
+    rng, in_flight = np.random.default_rng(seed), []
+    for _ in range(70):
+        row, chance = rng.integers(6), rng.random()
+        if chance < 0.1:
+            scheduler.receive(ratio=rng.dirichlet([0.3] * len(scheduler.sizes())))
+        elif chance < 0.15:
+            scheduler.receive(cancelled=[row])
+        elif chance < 0.2 or not np.array(scheduler.control.rows.status)[row]:
+            stem, tail = (
+                [rng.integers(3)] * rng.integers(2, 22),
+                rng.integers(0, 2, rng.integers(4)),
+            )
+            scheduler.add(row, map(int, [*stem, *tail]), rng.integers(16))
+        scheduler.clock += 100
+        in_flight.append(scheduler.plan())
+        if len(in_flight) > lag:
+            scheduler.commit(in_flight.pop(0))
+    for flight in in_flight:
+        scheduler.commit(flight)
+    scheduler.finish(most_steps=6 * 20)
+    invariants.assert_idle(scheduler.config, scheduler.control)
+    if policy != "max_utilization":
+        assert not {Reason.PREEMPTED, Reason.SUSPENDED} & scheduler.reasons
+
+
+SCRIPTS = {"seed": st.integers(0, 2**32), "lag": st.booleans()}

@@ -1,59 +1,114 @@
-"""A model of the arena and the host tier. It carries out plans, and checks what tokens see."""
+"""A model of the device and the host tier. It carries out plans, and checks what tokens see."""
+
+import dataclasses
 
 import numpy as np
 
 from fnllm.arrays import NOWHERE
+from fnllm.scheduler.plan import NO_TOKEN, Finish, Progress
+
+
+@dataclasses.dataclass
+class Row:
+    tokens: tuple  # All that it will have, up to its limit.
+    length: int
+    computed: int
+    accepted: int = 0  # Drafts that its stored state lacks.
 
 
 class Memory:
-    """In place of keys and values, a slot holds a hash of its layer and of the tokens up to it."""
+    """In place of keys and values, or of a state, a slot holds a hash of the tokens up to it."""
 
     def __init__(self, config):
-        self.layout = config.layout
+        self.config, self.layout = config, config.layout
         self.arena = np.zeros((config.units * self.layout.unit_sheets, config.page_size), np.int64)
         self.tables = np.zeros((len(config.pages), config.rows, config.max_pages), int)
-        self.host, self.computed, self.tokens = {}, {}, {}
+        self.host, self.rows, self.tokens = {}, {}, {}
+        self.accept = np.random.default_rng(0).integers  # From the number of results to pick among.
+        self.offer = config.drafts
 
-    def run(self, plan):
+    def run(self, plan, steps):
+        for row in np.flatnonzero(plan.folds):
+            assert plan.folds[row] == self.rows[row].accepted
+            self.advance_state(row, 0)
         for pool, sheet, number in listed(plan.stores):
             self.host[pool, number] = self.page(pool, sheet).copy()
         self.move(plan.moves)
-        self.compute(plan.batch)
+        progress = self.compute(plan.batch, steps)
+        self.copy(plan.snapshots)
         for pool, number, sheet in listed(plan.loads):
             self.page(pool, sheet)[:] = self.host[pool, number]
+        self.copy(plan.compaction)
         for pool, source, destination in listed(plan.compaction):
-            self.page(pool, destination)[:] = self.page(pool, source)
             self.tables[pool][self.tables[pool] == source] = destination
+        return progress
 
     def page(self, pool, sheet):
         assert sheet + self.layout.depths[pool] <= len(self.arena)
         return self.arena[sheet : sheet + self.layout.depths[pool]]
 
+    def copy(self, copies):
+        for pool, source, destination in listed(copies):
+            self.page(pool, destination)[:] = self.page(pool, source)
+
     def move(self, moves):
-        for i in range(moves.total):
-            self.computed[moves.row[i]] = moves.computed[i]
-            self.tables[:, moves.row[i]] = moves.sheets[:, moves.at[i] :][:, : self.tables.shape[2]]
-        for i in range(moves.copies):
-            for pool, pair in enumerate(zip(moves.source[i], moves.destination[i], strict=True)):
-                self.page(pool, pair[1])[:] = self.page(pool, pair[0])
+        for i, row in enumerate(moves.row[: moves.total]):
+            self.rows[row] = Row(self.tokens[row], moves.length[i], moves.computed[i])
+            self.tables[:, row] = moves.sheets[:, moves.at[i] :][:, : self.tables.shape[2]]
+        self.copy(moves.copies)
 
-    def compute(self, batch):
-        new = batch.page_row != NOWHERE
-        self.tables[:, batch.page_row[new], batch.page_place[new]] = batch.page_sheets[:, new]
-        runs = [(row, size) for row, size in zip(batch.row, batch.size, strict=True) if size]
-        for row, size in runs:
-            for slot, content in self.slots(row, self.computed[row], size, with_window=False):
-                slot[:] = content
-        for row, size in runs:
-            for slot, content in self.slots(row, self.computed[row], size, with_window=True):
-                assert slot.tolist() == content
-            self.computed[row] += size
+    def compute(self, batch, steps):
+        new, paged = batch.page_row != NOWHERE, self.layout.paged
+        self.tables[:paged, batch.page_row[new], batch.page_place[new]] = batch.page_sheets[:, new]
+        progress = Progress(*np.zeros((5, self.config.results, len(batch.row)), np.int32))
+        progress.token[:] = NO_TOKEN
+        for step in range(steps):
+            sizes = batch.size if steps == 1 else np.int32(batch.size > step)
+            runs = [
+                (run, row, size)
+                for run, (row, size) in enumerate(zip(batch.row, sizes, strict=True))
+                if size and self.rows[row].computed + 1 < len(self.rows[row].tokens)
+            ]
+            for _, row, size in runs:
+                for slot, content in self.slots(row, size, with_window=False):
+                    slot[:] = content
+            for _, row, size in runs:
+                for slot, content in self.slots(row, size, with_window=True):
+                    assert slot.tolist() == content
+            for run, row, size in runs:
+                results = Progress(*(x[step:, run] for x in progress))
+                self.verify(row, size, batch.drafts[run], results)
+        return progress
 
-    def slots(self, row, first, size, with_window):
+    def verify(self, row, size, drafts, results):
+        """Accepts some of a run's drafts, spoils the slots of the rest, and fills in `results`."""
+        own, accepted = self.rows[row], self.accept(1 + drafts)
+        self.advance_state(row, size - drafts)
+        results.drafted[1 : 1 + drafts] = 1
+        for i, tokens in enumerate([size - drafts] + [1] * accepted):
+            own.computed += tokens
+            results.size[i] = tokens
+            if own.computed == own.length:
+                results.token[i], results.offer[i] = own.tokens[own.length], self.offer
+                own.length += 1
+            results.finish[i] = Finish.LENGTH * (own.computed + 1 == len(own.tokens))
+        own.accepted = accepted
+        for slot, _ in self.slots(row, drafts - accepted, with_window=False):
+            slot[:] = -1
+
+    def advance_state(self, row, certain):
+        own = self.rows[row]
+        if self.layout.recurrent:
+            state, stored = self.page(-1, self.tables[-1, row, 0]), own.computed - own.accepted
+            assert own.computed == 0 or (state == hash(own.tokens[:stored])).all()
+            state[:] = hash(own.tokens[: own.computed + certain])
+
+    def slots(self, row, size, with_window):
+        first = self.rows[row].computed
         for pool, span in enumerate(self.layout.spans):
             for position in range(max(first + 1 - span, 0) if with_window else first, first + size):
                 place, offset = divmod(position, self.layout.page_size)
-                prefix = self.tokens[row][: position + 1]
+                prefix = self.rows[row].tokens[: position + 1]
                 slot = self.page(pool, self.tables[pool, row, place])[:, offset]
                 yield slot, [hash((pool, layer, prefix)) for layer in range(len(slot))]
 

@@ -6,6 +6,7 @@ import pytest
 
 from fnllm.cache import balance
 from fnllm.cache.layout import Layout
+from fnllm.cache.snapshots import NO_POINTS
 from tests.scheduler.harness import distinct, mixed
 
 
@@ -17,7 +18,7 @@ def test_the_average_is_bias_corrected():
 @pytest.mark.parametrize(("length", "shares"), [(256, (5 / 6, 1 / 6)), (4096, (5 / 13, 8 / 13))])
 def test_the_target_is_what_a_request_needs_of_each_pool(length, shares):
     layout = Layout((5, 1), 1, 1, page_size=32, windows=(512, None))
-    assert balance.target(layout, jnp.float32(length)).tolist() == pytest.approx(shares)
+    assert balance.target(layout, NO_POINTS, jnp.float32(length)).tolist() == pytest.approx(shares)
 
 
 @pytest.mark.parametrize(("target", "due"), [((0.55, 0.45), False), ((0.6, 0.4), True)])

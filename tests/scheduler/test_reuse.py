@@ -7,6 +7,7 @@ import pytest
 
 import fnllm
 from tests.scheduler.harness import Scheduler, distinct
+from tests.scheduler.memory import listed
 
 ONE_TO_TEN = list(range(1, 11))
 
@@ -22,7 +23,7 @@ def test_a_partly_matching_page_is_copied(prompt, reused):
     scheduler.plan()
     moves = scheduler.moves
     assert (scheduler.decisions.matched[0], scheduler.decisions.reused[0]) == (reused, reused)
-    assert (moves.copies, moves.source[0, 0], moves.destination[0, 0]) == (1, reused // 4, 3)
+    assert list(listed(moves.copies)) == [(0, reused // 4, 3)]
 
 
 def test_generated_tokens_are_reused():

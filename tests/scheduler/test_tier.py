@@ -2,14 +2,13 @@
 
 import hypothesis
 import hypothesis.strategies as st
-import numpy as np
 import pytest
 
 from fnllm.cache.layout import Layout
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
-from tests.scheduler.harness import Scheduler, distinct, mixed
+from tests.scheduler.harness import SCRIPTS, Scheduler, at_random, distinct, mixed
 
 A, B, C = range(3)
 
@@ -65,7 +64,7 @@ def test_a_page_that_the_host_has_is_not_copied_again():
 
 @pytest.mark.slow
 def test_a_large_pool_evicts_to_the_host_in_batches():
-    scheduler, stored = Scheduler(pages=(96,), host_pages=20), []
+    scheduler, stored = Scheduler(pages=(96,), host_pages=(20,)), []
     for i in range(24):
         scheduler.run(distinct(i, 16))
     scheduler.add(A, [7], 32)
@@ -131,35 +130,6 @@ def test_two_offloaded_prefixes_that_do_not_fit_together_both_finish():
     assert scheduler.finish() <= 8
 
 
-def at_random(scheduler, policy, seed, lag):
-    rng, in_flight = np.random.default_rng(seed), []
-    for _ in range(70):
-        row, chance = rng.integers(6), rng.random()
-        if chance < 0.1:
-            scheduler.receive(ratio=rng.dirichlet([0.3] * len(scheduler.sizes())))
-        elif chance < 0.15:
-            scheduler.receive(cancelled=[row])
-        elif chance < 0.2 or not np.array(scheduler.control.rows.status)[row]:
-            stem, tail = (
-                [rng.integers(3)] * rng.integers(2, 22),
-                rng.integers(0, 2, rng.integers(4)),
-            )
-            scheduler.add(row, map(int, [*stem, *tail]), rng.integers(16))
-        scheduler.clock += 100
-        in_flight.append(scheduler.plan())
-        if len(in_flight) > lag:
-            scheduler.commit(in_flight.pop(0))
-    for flight in in_flight:
-        scheduler.commit(flight)
-    scheduler.finish(most_steps=6 * 20)
-    invariants.assert_idle(scheduler.config, scheduler.control)
-    if policy != "max_utilization":
-        assert not {Reason.PREEMPTED, Reason.SUSPENDED} & scheduler.reasons
-
-
-SCRIPTS = {"seed": st.integers(0, 2**32), "lag": st.booleans()}
-
-
 @pytest.mark.parametrize("policy", POLICIES)
 @hypothesis.settings(max_examples=6)
 @hypothesis.given(host=st.sampled_from([10, 4]), **SCRIPTS)
@@ -173,7 +143,7 @@ def test_pages_are_conserved_across_pools_tiers_and_rebalances(policy, host, see
 @hypothesis.given(**SCRIPTS)
 def test_so_they_are_with_bursts_three_pools_and_a_window_within_a_page(policy, seed, lag):
     layout = Layout((2, 1, 3), 1, 1, page_size=4, windows=(3, None, 9))
-    sizes = {"pages": (9, 18, 8), "host_pages": 9, "budget": 7, "burst": 3, "slots": 4}
+    sizes = {"pages": (9, 18, 8), "host_pages": (9, 9, 9), "budget": 7, "burst": 3, "slots": 4}
     at_random(
         Scheduler(policy, layout=layout, rebalance_after=(2, 300), **sizes), policy, seed, lag
     )
