@@ -23,6 +23,8 @@ CHECKPOINT, PROMPTS = os.environ.get("FNLLM_TEST_MODEL"), os.environ.get("FNLLM_
 PAGE, SLOTS, BUDGET = (64, 256, 2048) if CHECKPOINT else (16, 4, 256)
 LONGEST = 2304
 PAGES, STATES = 2560 // PAGE, 12
+# Output of only two tokens repeats itself, so that the n-gram drafter has guesses.
+TWO_TOKENS = {"logit_bias": {5: 100, 6: 100}}
 ALONE = {
     "max_num_seqs": 1,
     "max_num_batched_tokens": LONGEST,

@@ -84,6 +84,22 @@ def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
 
 
 @pytest.mark.slow
+def test_with_recurrent_layers_and_drafts(granite):
+    model, weights = fnllm.load(granite)
+    sizes = {"pages": (11, 5), "max_model_len": 128, "max_num_seqs": 3, "speculative_tokens": 3}
+    config = step.configure(model, weights, rows=6, enable_prefix_caching=True, **sizes)
+    events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
+    state, outs = jax.device_get(jax.jit(rollout, static_argnums=0)(config, weights, events))
+    assert (outs.token[:, 1:] >= 0).any()
+    assert outs.decisions.snapshot.any()
+    results = {x: np.concatenate(getattr(outs, x)) for x in outs._fields if x != "decisions"}
+    reference = engines.Reference(
+        granite, max_model_len=192, max_num_batched_tokens=8, pages=16, states=5
+    )
+    check(config, state, outs._replace(**results), reference)
+
+
+@pytest.mark.slow
 def test_with_windows_and_a_rebalance_in_every_step(gemma):
     model, weights = fnllm.load(gemma)
     sizes = {"pages": 12, "max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 24}

@@ -108,7 +108,7 @@ def _offer(config: SchedulerConfig, control: Control, row: Int, final: Array) ->
     deepest = jnp.concatenate(rivals).max()
     guarded = snapshots.would_displace(config.points, size, rows.prompt_length[row], position)
     why = jnp.select(
-        [final & guarded, deepest >= position], [Why.CONFIGURED, Why.DEEPER], Why.FINAL
+        [deepest >= position, final & guarded], [Why.DEEPER, Why.CONFIGURED], Why.FINAL
     )
     keeps = why == Why.FINAL
 

@@ -1,0 +1,143 @@
+"""Drafts change no output. The draft model is the model itself, or that with noise added."""
+
+import itertools
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+
+import fnllm
+from tests import checkpoints, engines
+from tests.engines import PAGE, TWO_TOKENS, completions, drain, greedy, prompt
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"max_model_len": 192, "max_num_batched_tokens": 8, "pages": 16}
+SIZES = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB"}
+STEM = prompt(90)
+REQUESTS = [
+    (STEM, greedy(60, temperature=4, logprobs=2, **TWO_TOKENS)),
+    (STEM[:50] + prompt(30, 1), greedy(70)),
+    (STEM[:57], greedy(60, temperature=5, presence_penalty=1, frequency_penalty=0.4, **TWO_TOKENS)),
+    (STEM[:9] * 5, greedy(50, temperature=0.7, top_k=5, repetition_penalty=1.2, seed=4)),
+    (prompt(1, 3), greedy(50, min_tokens=10, ignore_eos=False, logit_bias={checkpoints.EOS: 100})),
+]
+LETTERS = {
+    "logit_bias": {checkpoints.byte_tokenizer().token_to_id(x): 100 for x in "defghijklmnop"}
+}
+
+
+@pytest.fixture(scope="module")
+def reference(tiny):
+    return engines.Reference(tiny, **SMALL)
+
+
+@pytest.fixture(scope="module")
+def noisy(tmp_path_factory):
+    rng, weights = np.random.default_rng(0), checkpoints.tensors()
+    weights = {k: x + np.float32(rng.normal(0, 0.02, x.shape)) for k, x in weights.items()}
+    return checkpoints.write(tmp_path_factory.mktemp("noisy"), weights=weights)
+
+
+def make(tiny, **changes):
+    return engines.make(tiny, **SIZES | changes)
+
+
+def verdicts(engine):
+    return [(x.drafts, x.accepted) for x in engine.decisions if x.reason == "verified"]
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@hypothesis.settings(max_examples=6)
+@hypothesis.given(
+    script=st.lists(st.tuples(st.sampled_from(REQUESTS), st.integers(0, 20)), max_size=4),
+    overlap=st.booleans(),
+)
+def test_any_mix_of_requests_gives_reference_bits(tiny, noisy, reference, drafter, script, overlap):
+    engine, updates = (
+        make(tiny, draft_model=noisy if drafter == "model" else None, overlap=overlap),
+        [],
+    )
+    for request, pause in [*script, *((x, 0) for x in REQUESTS)]:
+        engine.submit(*request)
+        for _ in range(pause):
+            updates += engine.step()
+            engines.assert_conserved(engine)
+    updates += drain(engine)
+    for (request_id, _), out in completions(updates).items():
+        assert [
+            t for x in updates if x.request_id == request_id for t in x.token_ids
+        ] == out.token_ids
+        reference.check(out)
+    engines.assert_clean(engine)
+    drafts, accepted = np.sum(verdicts(engine), axis=0)
+    assert 0 < accepted < drafts
+    assert "suspended" in engines.reasons(engine)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("ending", ["max_tokens", "eos", "stop_token_ids", "stop"])
+def test_an_ending_at_each_offset_of_an_accepted_block(tiny, reference, tmp_path, ending, overlap):
+    how = {"temperature": 3, "frequency_penalty": 2, "ignore_eos": False, **LETTERS}
+    whole = next(
+        out
+        for seed in itertools.count()
+        if len(set((out := reference(STEM, greedy(12, **how, seed=seed))).token_ids[:10])) == 10
+    )
+    # One token comes from the prompt, with overlap one more before any offer, then four at a time.
+    for offset in range(5 + overlap, 9 + overlap):
+        token, model = whole.token_ids[offset], tiny
+        if ending == "eos":
+            model = checkpoints.write(tmp_path, generation={"eos_token_id": token})
+        stop = {
+            "max_tokens": {"max_tokens": offset + 1},
+            "stop_token_ids": {"stop_token_ids": [token]},
+            "stop": {"stop": whole.text[offset - 1 : offset + 1]},
+        }
+        params = greedy(**{"max_tokens": 12, "seed": whole.seed, **how} | stop.get(ending, {}))
+        engine = make(model, draft_model=tiny, overlap=overlap)
+        [out] = engine.generate([STEM], params)
+        engines.Reference(model, **SMALL).check(out)
+        assert len(out.token_ids) == offset + 1
+        assert out.finish_reason == ("length" if ending == "max_tokens" else "stop")
+        assert verdicts(engine)[0] == (3, 3)
+        engines.assert_clean(engine)
+
+
+def test_drafts_rejected_across_a_page_edge_do_not_reach_the_next_turn(tiny, reference, tmp_path):
+    weights = checkpoints.tensors()
+    weights["lm_head.weight"] *= -1
+    engine = make(tiny, draft_model=checkpoints.write(tmp_path, weights=weights))
+    how = {"frequency_penalty": 2}
+    stop = {"stop_token_ids": reference(STEM[: PAGE - 3], greedy(9, **how)).token_ids[4:5]}
+    [first] = engine.generate([STEM[: PAGE - 3]], greedy(9, **how, **stop))
+    assert verdicts(engine) == [(3, 0)] * 4
+    [second] = engine.generate([first.prompt_token_ids + first.token_ids + STEM], greedy())
+    assert second.cached_tokens == PAGE + 1
+    reference.check(first, second)
+
+
+def test_scoring_beside_drafts_returns_the_bits_of_generation(tiny, reference):
+    engine, out = make(tiny, draft_model=tiny), reference(STEM[:2], greedy(1))
+    engine.submit(*REQUESTS[1])
+    while not verdicts(engine):
+        engine.step()
+    [scores] = engine.score([out.prompt_token_ids + out.token_ids])
+    assert scores[1:] == out.logprobs
+    assert len(verdicts(engine)) > 1
+
+
+def test_after_a_warm_up_nothing_is_compiled(tiny):
+    engine = make(tiny)
+    engine.warm_up()
+    with engines.Compilations() as compilations:
+        engine.generate(*zip(*REQUESTS, strict=True))
+        engine.generate([STEM], greedy(99))
+    assert compilations.count == 0
+    assert verdicts(engine)
+
+
+def test_a_draft_model_of_another_vocabulary_is_refused(tiny, tmp_path):
+    with pytest.raises(fnllm.InputError, match="vocabulary of draft_model has 301 tokens"):
+        make(tiny, draft_model=checkpoints.write(tmp_path, {"vocab_size": 301}))
