@@ -1,20 +1,18 @@
 """The forward pass over a ragged batch and the paged arena."""
 
-import collections
 import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int, arange, ceil_div, count, locate
-from fnllm.models.mixers import Context, Hidden, Kind, mix
+from fnllm.arrays import Int, arange, count, locate
+from fnllm.models.mixers import Context, Hidden, Kind, fold, mix
 from fnllm.models.placement import Placement
-from fnllm.models.spec import PROJECTION_TILE, Attention, Layer, Model, Recurrent, Rope, Weights
+from fnllm.models.spec import Attention, Layer, Model, Recurrent, Rope, Weights
 from fnllm_kernels import Backend, Ragged, Turns
 from fnllm_kernels.paging import Arena, Tables
 
@@ -157,35 +155,6 @@ def logits(
     if model.padded_vocab == model.vocab_size:
         return scores
     return jnp.where(arange(model.padded_vocab) < model.vocab_size, scores, -jnp.inf)
-
-
-def fold(
-    placement: Placement, backend: Backend, weights: Weights, arena: Arena, turns: Turns
-) -> Arena:
-    """Takes taped inputs into the states of all the recurrent layers. The turns have no tokens."""
-    runs, dtype = len(turns.size), weights["embedding"].dtype
-    plan = kernels.plan_recurrence(turns, tokens=runs, backend=backend)
-    alike = collections.defaultdict(list)
-    for spec, (_, place), own in zip(
-        placement.model.layers, placement.homes, weights["layers"], strict=True
-    ):
-        if isinstance(spec.mixer, Recurrent):
-            alike[spec.mixer].append((own["recurrence"], np.int32(place)))
-
-    def one(spec: Recurrent, arena: Arena, layer: tuple[Weights, Int]) -> tuple[Arena, None]:
-        unread, (own, place) = (
-            jnp.zeros(
-                (runs, ceil_div(spec.recurrence.inputs, PROJECTION_TILE) * PROJECTION_TILE), dtype
-            ),
-            layer,
-        )
-        args = spec.recurrence, unread, own, arena, place, plan
-        return kernels.recur(*args, tape=placement.tape, backend=backend)[1], None
-
-    for mixer, layers in alike.items():
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-        arena, _ = lax.scan(functools.partial(one, mixer), arena, stacked)
-    return arena
 
 
 def ropes(model: Model) -> tuple[Rope, ...]:

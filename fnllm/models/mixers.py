@@ -1,15 +1,21 @@
 """The part of a layer that looks at earlier tokens: attention, or a recurrence."""
 
+import collections
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int
-from fnllm.models.spec import Attention, Layer, Recurrent, Weights
-from fnllm_kernels import AttentionPlan, Backend, Gate
+from fnllm.arrays import Int, ceil_div
+from fnllm.models.placement import Placement
+from fnllm.models.spec import PROJECTION_TILE, Attention, Layer, Recurrent, Weights
+from fnllm_kernels import AttentionPlan, Backend, Gate, Recurrence, Turns
 from fnllm_kernels.paging import Arena, Tables
 
 Hidden = Float[Array, "tokens width"]
@@ -56,6 +62,30 @@ def mix(
     else:
         arena, mixed = _recur(spec, kind, weights, place, context, arena, x)
     return arena, _linear(kind, mixed.reshape(len(x), -1), **weights["out"])
+
+
+def fold(
+    placement: Placement, backend: Backend, weights: Weights, arena: Arena, turns: Turns
+) -> Arena:
+    """Takes taped inputs into the states of all the recurrent layers. The turns have no tokens."""
+    runs, dtype = len(turns.size), weights["embedding"].dtype
+    plan = kernels.plan_recurrence(turns, tokens=runs, backend=backend)
+    alike = collections.defaultdict(list)
+    layers = zip(placement.model.layers, placement.homes, weights["layers"], strict=True)
+    for spec, (_, place), own in layers:
+        if isinstance(spec.mixer, Recurrent):
+            alike[spec.mixer].append((own["recurrence"], np.int32(place)))
+
+    def one(spec: Recurrence, arena: Arena, layer: tuple[Weights, Int]) -> tuple[Arena, None]:
+        unread = jnp.zeros((runs, ceil_div(spec.inputs, PROJECTION_TILE) * PROJECTION_TILE), dtype)
+        own, place = layer
+        args = spec, unread, own, arena, place, plan
+        return kernels.recur(*args, tape=placement.tape, backend=backend)[1], None
+
+    for mixer, group in alike.items():
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *group)
+        arena, _ = lax.scan(functools.partial(one, mixer.recurrence), arena, stacked)
+    return arena
 
 
 def _attend(

@@ -110,10 +110,10 @@ _RECURRENT = {Rule.MAMBA2: _mamba, Rule.DELTA: _delta_net}
 
 def _recurrence(block: str, mixer: Recurrent, places: Places | None = None) -> Weights:
     sizes, channels = mixer.recurrence, mixer.recurrence.conv_channels
-    conv = {f"{block}.conv1d.weight": (channels, 1, sizes.conv_width)}
+    taps = channels, 1, sizes.conv_width
     conv_bias = Source({f"{block}.conv1d.bias": (channels,)}, places)
     return {
-        "conv": Source(conv, places, transposed=True),
+        "conv": Source({f"{block}.conv1d.weight": taps}, places, transposed=True),
         **({"conv_bias": conv_bias} if mixer.conv_bias else {}),
         "log_rate": Source({f"{block}.A_log": (sizes.heads,)}),
         "step_bias": Source({f"{block}.dt_bias": (sizes.decay_channels,)}),
