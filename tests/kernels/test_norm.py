@@ -19,8 +19,8 @@ from tests.kernels.arrays import (
 EPS = 1e-5
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames="offset")
-def run(backend, residual, update, scale, update_scale=None, offset=0.0):
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("offset", "gain"))
+def run(backend, residual, update, scale, update_scale=None, offset=0.0, gain=1.0):
     live = jnp.int32(len(residual))
     return add_rms_norm(
         residual,
@@ -29,6 +29,7 @@ def run(backend, residual, update, scale, update_scale=None, offset=0.0):
         update_scale,
         eps=EPS,
         scale_offset=offset,
+        update_gain=gain,
         live=live,
         backend=backend,
     )
@@ -66,6 +67,14 @@ def test_a_normed_update_and_scales_around_one(backend, width):
     assert_rounds_from(normed, norm(exact, scale))
 
 
+def test_a_gain_on_the_update(backend):
+    residual, update, scale = inputs(3, 576)
+    total, _ = run(backend, residual, update, scale, gain=0.22)
+    assert_rounds_from(total, residual + 0.22 * update.astype(np.float64))
+    alone, _ = run(backend, residual[2:], update[2:], scale, gain=0.22)
+    assert_same_bits(alone[0], total[2])
+
+
 @pytest.mark.parametrize(("width", "gemma"), [(576, False), (4096, False), (1152, True)])
 def test_a_row_ignores_the_batch_and_its_place_in_it(backend, width, gemma):
     *rows, scale = inputs(1, width)
@@ -84,9 +93,9 @@ def test_lowers_to_one_kernel(tokens, width):
     assert_one_kernel(lower_for_cuda(pallas, *rows, spec(jnp.bfloat16, width)))
 
 
-def test_two_norms_lower_to_one_kernel():
+def test_two_norms_and_a_gain_lower_to_one_kernel():
     rows = spec(jnp.float32, 8, 1152), spec(jnp.bfloat16, 8, 1152)
-    pallas = functools.partial(run, Backend.PALLAS, offset=1.0)
+    pallas = functools.partial(run, Backend.PALLAS, offset=1.0, gain=0.22)
     assert_one_kernel(lower_for_cuda(pallas, *rows, *[spec(jnp.bfloat16, 1152)] * 2))
 
 

@@ -8,6 +8,7 @@ import pytest
 from fnllm_kernels import Backend, rotate_and_store, storage_dtype
 from tests.kernels.arrays import (
     among_nans,
+    assert_one_kernel,
     assert_rounds_from,
     assert_same_bits,
     lower_for_cuda,
@@ -20,16 +21,19 @@ PAGES, LAYERS, LAYER = 3, 2, 1
 
 
 @functools.partial(
-    jax.jit, static_argnums=0, static_argnames="scale_offset", donate_argnames="arena"
+    jax.jit,
+    static_argnums=0,
+    static_argnames=("scale_offset", "spare_heads"),
+    donate_argnames="arena",
 )
-def step(backend, qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live, scale_offset=0.0):
+def step(backend, qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live, **options):
     args = qkv, qk_scale, cos_sin, arena, layer, sheet, offset
-    return rotate_and_store(*args, eps=EPS, scale_offset=scale_offset, live=live, backend=backend)
+    return rotate_and_store(*args, eps=EPS, live=live, backend=backend, **options)
 
 
 def run(backend, qkv, qk_scale, angles, arena, slots, live, **options):
     """Returns the queries and the new arena, both as bfloat16."""
-    cos_sin = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    cos_sin = None if angles is None else np.stack([np.cos(angles), np.sin(angles)], axis=1)
     stored = jnp.array(arena.view(storage_dtype(arena.dtype, backend)))
     page, offset = np.divmod(np.asarray(slots, np.int32), arena.shape[3])
     sheet = page * LAYERS
@@ -50,9 +54,11 @@ def reference(x, scale, angles):
     x = x.astype(np.float64)
     if scale is not None:
         x *= scale.astype(np.float64) / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + EPS)
-    real, imaginary = np.split(x, 2, axis=-1)
+    if angles is None:
+        return x
+    real, imaginary, rest = np.split(x, [angles.shape[1], 2 * angles.shape[1]], axis=-1)
     turned = (real + 1j * imaginary) * np.exp(1j * angles[:, None].astype(np.float64))
-    return np.concatenate([turned.real, turned.imag], axis=-1)
+    return np.concatenate([turned.real, turned.imag, rest], axis=-1)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +90,21 @@ def test_scales_around_one_keep_their_precision(backend):
     q_scale, k_scale = 1 + qk_scale.astype(np.float64)
     assert_rounds_from(queries, reference(qkv[:, :4], q_scale, angles))
     assert_rounds_from(new[LAYER, 0, 0, :2], reference(qkv[:, 4:5], k_scale, angles)[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "head_dim", "pairs"), [(2, 256, 32), (1, 64, 8), (1, 128, 32), (2, 64, 0)]
+)
+def test_partial_or_no_rotation_and_spare_heads(backend, kv_heads, head_dim, pairs):
+    qkv, qk_scale, angles, arena = inputs(2, 4, kv_heads, head_dim)
+    angles = angles[:, :pairs] if pairs else None
+    wider = np.concatenate([qkv, np.full_like(qkv[:, :4], np.nan)], axis=1)
+    queries, new = run(backend, wider, qk_scale, angles, arena, [0, 1], 2, spare_heads=4)
+    q, k, v = np.split(qkv, [4, 4 + kv_heads], axis=1)
+    keys, values = new[LAYER, :, :, :2].swapaxes(1, 2)
+    assert_rounds_from(queries, reference(q, qk_scale[0], angles))
+    assert_rounds_from(keys, reference(k, qk_scale[1], angles))
+    assert_same_bits(values, v)
 
 
 def test_a_page_past_the_arena_stores_nothing(backend):
@@ -122,6 +143,16 @@ def test_lowers_to_one_kernel_that_aliases_the_arena(shape):
     assert program.count("#stablehlo.output_operand_alias<") == 1
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "pairs"), [(16, 4, 256, 32), (2, 1, 64, 8), (32, 8, 64, 0)]
+)
+def test_partial_or_no_rotation_lowers_with_no_copy(heads, kv_heads, head_dim, pairs):
+    args = specs(8, 2 * heads, kv_heads, head_dim)
+    args[2] = spec(jnp.float32, 8, 2, pairs) if pairs else None
+    pallas = functools.partial(step, Backend.PALLAS, spare_heads=heads)
+    assert_one_kernel(lower_for_cuda(pallas, *args))
+
+
 def test_pallas_refuses_what_it_cannot_run():
     with pytest.raises(ValueError, match="`qkv` in bfloat16"):
         step.trace(Backend.PALLAS, *specs(8, 4, 2, 64, jnp.float32))
@@ -129,3 +160,6 @@ def test_pallas_refuses_what_it_cannot_run():
         step.trace(Backend.PALLAS, *specs(8, 4, 2, 96))
     with pytest.raises(ValueError, match="do not match"):
         step.trace(Backend.PALLAS, *specs(8, 4, 2, 64)[:3], *specs(8, 4, 2, 128)[3:])
+    with pytest.raises(ValueError, match="all, half or a quarter"):
+        args = specs(8, 4, 2, 64)
+        step.trace(Backend.PALLAS, *args[:2], spec(jnp.float32, 8, 2, 24), *args[3:])

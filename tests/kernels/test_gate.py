@@ -1,0 +1,94 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnllm_kernels import Backend, Gate, gate_output
+from tests.kernels.arrays import (
+    among_nans,
+    assert_one_kernel,
+    assert_rounds_from,
+    assert_same_bits,
+    lower_for_cuda,
+    normal,
+    spec,
+)
+
+EPS = 1e-2
+# A gate, its groups and their size, and the length of the scale.
+CASES = [
+    (Gate.SIGMOID, 3, 64, None),
+    (Gate.SILU_THEN_NORM, 1, 1536, 1536),
+    (Gate.SILU_THEN_NORM, 2, 192, 384),
+    (Gate.SILU_THEN_NORM, 2, 64, 128),
+    (Gate.NORM_THEN_SILU, 4, 32, 32),
+    (Gate.NORM_THEN_SILU, 2, 256, 256),
+    (Gate.NORM_THEN_SIGMOID, 6, 128, 128),
+]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def run(backend, gate, x, projected, scale=None):
+    live = jnp.int32(len(x))
+    return gate_output(x, projected, scale, gate=gate, eps=EPS, live=live, backend=backend)
+
+
+def inputs(tokens, groups, size, scales):
+    projected = normal(1, tokens, 128 + groups * size, scale=3)
+    projected[:, :128] = np.nan
+    return normal(0, tokens, groups, size), projected, scales and normal(2, scales, dtype="f")
+
+
+@pytest.mark.parametrize(("gate", "groups", "size", "scales"), CASES)
+def test_matches_float64(backend, gate, groups, size, scales):
+    def norm(x):
+        return x * scale.reshape(-1, size) / np.sqrt(np.mean(x**2, axis=2, keepdims=True) + EPS)
+
+    x, projected, scale = inputs(3, groups, size, scales)
+    projected[0, -2:] = -200, 200  # Their exponentials are beyond float32.
+    exact, raw = x.astype(np.float64), projected[:, 128:].reshape(x.shape).astype(np.float64)
+    sigmoid = 1 / (1 + np.exp(-raw))
+    expected = {
+        Gate.SIGMOID: lambda: exact * sigmoid,
+        Gate.SILU_THEN_NORM: lambda: norm(exact * raw * sigmoid),
+        Gate.NORM_THEN_SILU: lambda: norm(exact) * raw * sigmoid,
+        Gate.NORM_THEN_SIGMOID: lambda: norm(exact) * sigmoid,
+    }[gate]()
+    gated = run(backend, gate, x, projected, scale)
+    assert gated.dtype == jnp.bfloat16
+    assert_rounds_from(gated, expected)
+
+
+@pytest.mark.parametrize(("gate", "groups", "size", "scales"), [CASES[0], CASES[1], CASES[-1]])
+def test_a_row_ignores_the_batch_and_its_place_in_it(backend, gate, groups, size, scales):
+    *rows, scale = inputs(1, groups, size, scales)
+    if backend is Backend.PORTABLE:  # Rounding to bfloat16 would hide most differences.
+        rows = [row.astype(np.float32) for row in rows]
+    among = run(backend, gate, *[among_nans(row, 9, 11) for row in rows], scale)
+    assert_same_bits(among[9], run(backend, gate, *rows, scale)[0])
+
+
+@pytest.mark.parametrize(
+    ("gate", "groups", "size", "scales"),
+    [*CASES, (Gate.SIGMOID, 16, 256, None), (Gate.NORM_THEN_SILU, 32, 128, 128)],
+)
+def test_lowers_to_one_kernel(gate, groups, size, scales):
+    rows = spec(jnp.bfloat16, 8, groups, size), spec(jnp.bfloat16, 8, 128 + groups * size)
+    pallas = functools.partial(run, Backend.PALLAS, gate)
+    assert_one_kernel(lower_for_cuda(pallas, *rows, scales and spec(jnp.float32, scales)))
+
+
+def test_what_cannot_run_is_refused():
+    x, projected, scale = inputs(2, 2, 48, 48)
+    with pytest.raises(ValueError, match="hold no gates"):
+        run(Backend.PORTABLE, Gate.SIGMOID, x, projected[:, :64])
+    with pytest.raises(ValueError, match="cannot take a scale"):
+        run(Backend.PORTABLE, Gate.SIGMOID, x, projected, scale)
+    with pytest.raises(ValueError, match="cannot take a scale"):
+        run(Backend.PORTABLE, Gate.NORM_THEN_SILU, x, projected)
+    with pytest.raises(ValueError, match="`x` in bfloat16"):
+        run(Backend.PALLAS, Gate.SIGMOID, x.astype(np.float32), projected)
+    with pytest.raises(ValueError, match="multiples of 64"):
+        run(Backend.PALLAS, Gate.NORM_THEN_SILU, x, projected, scale)
