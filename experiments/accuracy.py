@@ -5,6 +5,7 @@ of transformers in bfloat16. The exit status is 1 if the check fails.
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ def oracle(outs: list[fnllm.Completion], dtype: torch.dtype) -> np.ndarray:
     """What transformers gives the tokens that were generated."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan afresh for every length.
+    torch.backends.cudnn.allow_tf32 = False  # Convolutions in float32 would use it.
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL.value, dtype=dtype).to(device)
 
     def logprobs(out: fnllm.Completion) -> np.ndarray:
@@ -50,6 +52,7 @@ def oracle(outs: list[fnllm.Completion], dtype: torch.dtype) -> np.ndarray:
 
 
 def main(_: list[str]) -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
     lines = Path(PROMPTS.value).read_text("utf-8-sig").split("\n")
     outs = generate([json.loads(line) for line in lines if line.strip()])
     truth = oracle(outs, torch.float32)

@@ -9,6 +9,18 @@ from typing import Any
 
 from absl import app, flags
 
+_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rope_theta": 10_000_000.0,
+    "partial_rotary_factor": 0.25,
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "Gemma-3-1B": {
         "model_type": "gemma3_text",
@@ -25,6 +37,28 @@ SHAPES: dict[str, dict[str, Any]] = {
         "query_pre_attn_scalar": 256,
         "rope_theta": 1_000_000.0,
         "rope_local_base_freq": 10_000.0,
+        "tie_word_embeddings": True,
+    },
+    "Granite-4.0-H-Micro": {
+        "model_type": "granitemoehybrid",
+        "vocab_size": 100352,
+        "hidden_size": 2048,
+        "shared_intermediate_size": 8192,
+        "num_local_experts": 0,
+        "num_hidden_layers": 40,
+        "layer_types": ["attention" if i % 10 == 5 else "mamba" for i in range(40)],
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "mamba_n_heads": 64,
+        "mamba_d_state": 128,
+        "max_position_embeddings": 131072,
+        "position_embedding_type": "nope",
+        "attention_multiplier": 0.015625,
+        "embedding_multiplier": 12,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 8,
+        "rms_norm_eps": 1e-5,
         "tie_word_embeddings": True,
     },
     "Llama-3.1-8B": {
@@ -53,6 +87,26 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1_000_000.0,
         "tie_word_embeddings": True,
     },
+    "Qwen3.5-0.8B": {
+        **_QWEN3_5,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "Qwen3.5-9B": {
+        **_QWEN3_5,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 32,
+        "tie_word_embeddings": False,
+    },
     "SmolLM2-135M": {
         "model_type": "llama",
         "vocab_size": 49152,
@@ -75,6 +129,25 @@ def write_config(shape: str, folder: Path) -> Path:
     return folder
 
 
+def distribution(config: Any, name: str, inputs: int) -> tuple[float, float]:
+    """The mean and deviation of a tensor's elements."""
+    family = config.model_type
+    # With these rates and steps a state lasts from a few tokens to a thousand.
+    vectors = {"A_log": (0, 0.8), "dt_bias": (-4.5, 1.2), "D": (1, 0.2)}
+    if own := vectors.get(name.rpartition(".")[2]):
+        return own
+    if family == "granitemoehybrid" and name == "model.norm.weight":
+        # Mixed signs keep a token from predicting itself through the tied head.
+        return 0, config.logits_scaling
+    if "norm" in name:
+        adds_one = family in ("gemma3_text", "qwen3_5_text") and "linear_attn" not in name
+        return 1 - adds_one, 0.2
+    # The head is wider, to spread the logits. Gemma scales its embedding up, so with a wider tied
+    # head every token would predict itself.
+    is_wide = ("embed" in name or "lm_head" in name) and family != "gemma3_text"
+    return 0, (3 if is_wide else 1) * inputs**-0.5
+
+
 def main(_: list[str]) -> None:
     import torch
     import transformers
@@ -84,15 +157,8 @@ def main(_: list[str]) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # Gemma adds 1 to its norms' weights. It also scales its embedding up, so with a wider tied head
-    # every token would predict itself.
-    norm_mean, head_gain = (0, 1) if config.model_type == "gemma3_text" else (1, 3)
     for name, tensor in model.named_parameters():
-        if "norm" in name:
-            torch.nn.init.normal_(tensor, mean=norm_mean, std=0.2)
-        else:  # The head is wider, to spread the logits.
-            gain = head_gain if "embed" in name or "lm_head" in name else 1
-            torch.nn.init.normal_(tensor, std=gain * tensor.shape[-1] ** -0.5)
+        torch.nn.init.normal_(tensor, *distribution(config, name, tensor.shape[-1]))
     model.save_pretrained(folder)
 
 

@@ -1,4 +1,6 @@
 import json
+from fnmatch import fnmatch
+from unittest import mock
 
 import jax
 import ml_dtypes
@@ -7,9 +9,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import fnllm
-from fnllm.models import checkpoint, spec
+from experiments import shapes
+from fnllm.models import checkpoint, forward, hub, spec
 from tests import checkpoints
-from tests.checkpoints import CONFIG, GEMMA, VOCAB
+from tests.checkpoints import CONFIG, GEMMA, GRANITE, QWEN3_5, VOCAB
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -134,6 +137,41 @@ def test_gemmas_random_norms_have_gains_near_one(tmp_path):
     assert 0.2 < np.abs(gains - 1).max() <= 0.25
 
 
+def test_decays_keep_their_precision_in_bfloat16(tmp_path):
+    _, weights = fnllm.load(checkpoints.write(tmp_path, model_type="granitemoehybrid"), "bfloat16")
+    loaded, stored = weights["layers"][2]["recurrence"], checkpoints.tensors("granitemoehybrid")
+    for ours, theirs in ("log_rate", "A_log"), ("step_bias", "dt_bias"), ("skip", "D"):
+        np.testing.assert_array_equal(loaded[ours], stored[f"model.layers.2.mamba.{theirs}"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "attending", "pairs", "billions"),
+    [
+        ("Granite-4.0-H-Micro", [5, 15, 25, 35], [], 3.2),
+        ("Qwen3.5-0.8B", [3, 7, 11, 15, 19, 23], [32], 0.75),
+        ("Qwen3.5-9B", [3, 7, 11, 15, 19, 23, 27, 31], [32], 8.95),
+    ],
+)
+def test_published_hybrids(tmp_path, shape, attending, pairs, billions):
+    model = checkpoint.read_model(shapes.write_config(shape, tmp_path))
+    mixers = [layer.mixer for layer in model.layers]
+    assert [i for i, x in enumerate(mixers) if isinstance(x, spec.Attention)] == attending
+    assert [len(rope.frequencies) for rope in forward.ropes(model)] == pairs
+    size = sum(x.size for x in jax.tree.leaves(spec.weight_shapes(model, np.float32)))
+    assert size == pytest.approx(billions * 1e9, rel=0.01)
+
+
+def test_the_hub_is_asked_for_shards_named_as_qwens_are(tmp_path):
+    shards = ["model-00001-of-00002.safetensors", "model.safetensors-00001-of-00004.safetensors"]
+    with mock.patch("huggingface_hub.snapshot_download", return_value=tmp_path) as download:
+        hub.find("some/shards", weights=True)
+    files, patterns = (
+        [*shards, "consolidated.safetensors"],
+        download.call_args.kwargs["allow_patterns"],
+    )
+    assert [x for x in files if any(fnmatch(x, pattern) for pattern in patterns)] == shards
+
+
 def test_a_config_saved_on_windows(tiny, tmp_path):
     text = json.dumps(CONFIG, indent=2).replace("\n", "\r\n")
     (checkpoints.write(tmp_path) / "config.json").write_bytes(text.encode("utf-8-sig"))
@@ -161,6 +199,25 @@ def test_a_config_saved_on_windows(tiny, tmp_path):
         (GEMMA | {"final_logit_softcapping": 30.0}, {}, "soft-capping is not supported"),
         (GEMMA | {"use_bidirectional_attention": True}, {}, "bidirectional attention is not"),
         (GEMMA, {}, "no tensor layers.0.pre_feedforward_layernorm"),
+        ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor other than 1"),
+        ({"layer_types": ["linear_attention", FULL, FULL]}, {}, "'linear_attention' are not"),
+        (GRANITE | {"num_local_experts": 4}, {}, "experts are not supported"),
+        (GRANITE | {"layer_types": ["mamba"] * 3}, {}, "no attention layer"),
+        (GRANITE | {"time_step_limit": [0.0, 5.0]}, {}, "limit on the time step"),
+        (GRANITE | {"position_embedding_type": "alibi"}, {}, "position_embedding_type must be"),
+        (GRANITE | {"normalization_function": "layernorm"}, {}, "normalization_function must be"),
+        (GRANITE | {"hidden_act": "gelu_pytorch_tanh"}, {}, "hidden_act must be"),
+        (GRANITE | {"mamba_n_groups": 3}, {}, r"mamba_n_groups \(3\) must divide mamba_n_heads"),
+        (GRANITE | {"mamba_d_conv": 0}, {}, "mamba_d_conv must be"),
+        (GRANITE | {"logits_scaling": 0}, {}, "logits_scaling must be"),
+        (GRANITE | {"attention_multiplier": 0}, {}, "attention_multiplier must be"),
+        (GRANITE, {}, "no tensor layers.0.shared_mlp"),
+        (QWEN3_5 | {"model_type": "qwen3_5_moe_text"}, {}, "'qwen3_5_moe_text' is not supported"),
+        (QWEN3_5 | {"layer_types": ["linear_attention"] * 3}, {}, "no attention layer"),
+        (QWEN3_5 | {"layer_types": [SLIDING] * 3}, {}, "'sliding_attention' are not"),
+        (QWEN3_5 | {"attn_output_gate": False}, {}, "attention without its gate"),
+        (QWEN3_5 | {"output_gate_type": "sigmoid"}, {}, "output_gate_type must be"),
+        (QWEN3_5 | {"partial_rotary_factor": 0.05}, {}, "would rotate 3 elements"),
         ({"num_hidden_layers": 2}, {}, "no place for tensor model.layers.2"),
         ({"num_hidden_layers": 0}, {}, "num_hidden_layers"),
         ({"vocab_size": 299}, {}, r"shape \(300, 64\), but config.json implies \(299, 64\)"),

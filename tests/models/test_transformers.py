@@ -85,12 +85,13 @@ def random_model(family, fields, rope):
     return randomized(small_config(family, fields, rope))
 
 
-def randomized(config):
+def randomized(config, auto=transformers.AutoModelForCausalLM):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = auto.from_config(config, dtype=torch.float32)
     torch.manual_seed(0)
     for name, tensor in model.named_parameters():
-        is_gain = "norm" in name and "gemma" not in config.model_type
+        adds_one = config.model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+        is_gain = "norm" in name and not adds_one
         torch.nn.init.normal_(tensor, mean=float(is_gain), std=0.2)
     return model
 

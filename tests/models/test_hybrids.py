@@ -1,0 +1,159 @@
+"""Hybrid models against transformers in float32."""
+
+import dataclasses
+import json
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import fnllm
+from fnllm.models import spec
+from fnllm_kernels import Gate, Recurrence, Rule
+from tests.models import passes
+from tests.models.test_transformers import IDS, logprobs, randomized, small_config
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.oracle
+
+RECURRENT, FULL = "linear_attention", "full_attention"
+GRANITE = {
+    "layer_types": [RECURRENT, FULL],
+    "num_local_experts": 0,
+    "shared_intermediate_size": 80,
+    "mamba_n_heads": 6,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 32,
+    "attention_multiplier": 0.1,
+}
+MULTIPLIERS = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 0.6}
+QWEN = {
+    "layer_types": [RECURRENT, FULL],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+CASES = {
+    "granite": (
+        "granitemoehybrid",
+        GRANITE | MULTIPLIERS | {"position_embedding_type": "nope", "tie_word_embeddings": True},
+        {},
+    ),
+    "granite with groups, biases and rope": (
+        "granitemoehybrid",
+        GRANITE
+        | {"mamba_n_groups": 3, "mamba_d_conv": 3, "position_embedding_type": "rope"}
+        | {"mamba_proj_bias": True, "mamba_conv_bias": False, "attention_bias": True},
+        {},
+    ),
+    "granite with only attention": (
+        "granitemoehybrid",
+        GRANITE | MULTIPLIERS | {"layer_types": [FULL, FULL], "position_embedding_type": "rope"},
+        {},
+    ),
+    "qwen3.5": ("qwen3_5_text", QWEN, MROPE),
+    "qwen3.5 with biases and yarn": (
+        "qwen3_5_text",
+        QWEN | {"attention_bias": True, "linear_num_key_heads": 6, "tie_word_embeddings": True},
+        YARN | {"partial_rotary_factor": 0.5},
+    ),
+}
+
+
+def slowed(model):
+    """Spreads the rates, so that some heads remember the whole sequence."""
+    for name, tensor in model.named_parameters():
+        if name.endswith("A_log"):
+            torch.nn.init.uniform_(tensor, -6, 1)
+    return model
+
+
+def score(folder):
+    return passes.logprobs(*fnllm.load(folder, "float32"), IDS)
+
+
+def assert_matches(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_small_random_checkpoints(tmp_path, case):
+    model = slowed(randomized(small_config(*CASES[case])))
+    model.save_pretrained(tmp_path)
+    assert_matches(score(tmp_path), logprobs(model, IDS))
+
+
+def test_multimodal_qwen_as_it_is_published(tmp_path):
+    text = small_config("qwen3_5_text", QWEN | {"tie_word_embeddings": True}, MROPE)
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 96, "num_position_embeddings": 4, "patch_size": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=text, vision_config=vision, tie_word_embeddings=True
+    )
+    model = slowed(randomized(config, transformers.AutoModelForImageTextToText))
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert "model.language_model.layers.0.linear_attn.A_log" in tensors
+    assert any(name.startswith("model.visual.") for name in tensors)
+    tensors["mtp.layers.0.input_layernorm.weight"] = np.ones(96, "f")
+    shard = "model.safetensors-00001-of-00001.safetensors"
+    save_file(tensors, tmp_path / shard, {"format": "pt"})
+    (tmp_path / "model.safetensors").unlink()
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, shard)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert_matches(score(tmp_path), logprobs(model, IDS))
+
+
+def test_kimis_delta_attention_in_place_of_qwens_mixer(tmp_path):
+    heads, size = 3, 16
+    theirs = randomized(small_config("qwen3_5_text", QWEN, MROPE))
+    theirs.save_pretrained(tmp_path)
+    kimi = transformers.models.kimi_linear.modeling_kimi_linear
+    sizes = {"hidden_size": 96, "linear_num_heads": heads, "linear_head_dim": size}
+    mixer = kimi.KimiLinearDeltaAttention(
+        transformers.KimiLinearConfig(rms_norm_eps=1e-6, **sizes), 0
+    )
+    for tensor in mixer.parameters():
+        torch.nn.init.normal_(tensor, std=0.3)
+    theirs.model.layers[0].linear_attn = slowed(mixer)
+    theirs.config.use_cache = False
+
+    model, weights = fnllm.load(tmp_path, "float32")
+    recurrence = Recurrence(Rule.CHANNEL_DELTA, heads, heads, size, size, conv_width=4)
+    ours = spec.Recurrent(recurrence, Gate.NORM_THEN_SIGMOID, rank=size)
+    first = dataclasses.replace(model.layers[0], mixer=ours)
+    model = dataclasses.replace(model, layers=(first, model.layers[1]))
+    weights["layers"][0] |= kimi_weights(mixer, ours.columns)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
+    assert shapes == spec.weight_shapes(model, np.float32)
+
+    actual = passes.logprobs(model, weights, IDS)
+    assert_matches(actual, logprobs(theirs, IDS))
+    with mock.patch.object(kimi, "chunk_kimi_delta_attention", kimi.recurrent_kimi_delta_attention):
+        assert_matches(actual, logprobs(theirs, IDS))
+
+
+def kimi_weights(mixer, columns):
+    own = {k.removesuffix(".weight"): v.numpy() for k, v in mixer.state_dict().items()}
+    inputs = np.concatenate([own[f"{name}_proj"] for name in "qkvb"])
+    gates = np.concatenate([own["forget_gate.f_a_proj"], own["g_a_proj"]])
+    padding = np.zeros((columns - len(inputs) - len(gates), inputs.shape[1]), "f")
+    return {
+        "in": {"weight": np.concatenate([inputs, padding, gates])},
+        "decay": own["forget_gate.f_b_proj"],
+        "gate": own["g_b_proj"],
+        "recurrence": {
+            "conv": own["conv1d"][:, 0].T,
+            "log_rate": own["forget_gate.A_log"].ravel(),
+            "step_bias": own["forget_gate.dt_bias"],
+        },
+        "gate_norm": own["o_norm"],
+        "out": {"weight": own["o_proj"]},
+    }
