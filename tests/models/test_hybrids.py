@@ -13,7 +13,7 @@ import fnllm
 from fnllm.models import spec
 from fnllm_kernels import Gate, Recurrence, Rule
 from tests.models import passes
-from tests.models.test_transformers import IDS, logprobs, randomized, small_config
+from tests.models.test_transformers import IDS, logprobs, randomized, score, small_config
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -65,6 +65,7 @@ CASES = {
         YARN | {"partial_rotary_factor": 0.5},
     ),
 }
+THROUGH_THE_ENGINE = "granite", "qwen3.5"  # Each layout compiles a scheduler of its own.
 
 
 def slowed(model):
@@ -75,10 +76,6 @@ def slowed(model):
     return model
 
 
-def score(folder):
-    return passes.logprobs(*fnllm.load(folder, "float32"), IDS)
-
-
 def assert_matches(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
 
@@ -87,7 +84,11 @@ def assert_matches(actual, expected):
 def test_small_random_checkpoints(tmp_path, case):
     model = slowed(randomized(small_config(*CASES[case])))
     model.save_pretrained(tmp_path)
-    assert_matches(score(tmp_path), logprobs(model, IDS))
+    if case in THROUGH_THE_ENGINE:
+        actual = score(tmp_path)
+    else:
+        actual = passes.logprobs(*fnllm.load(tmp_path, "float32"), IDS)
+    assert_matches(actual, logprobs(model, IDS))
 
 
 def test_multimodal_qwen_as_it_is_published(tmp_path):
