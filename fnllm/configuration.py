@@ -132,13 +132,13 @@ def configure(
     draft_model: Model | None = None,
     **options: Any,
 ) -> Config:
-    """The options are the Engine's, `StepOptions` among them. Of `weights`, only the dtype is read.
+    """The options are the Engine's, with `StepOptions`. Of `weights`, only the dtype is read.
 
-    `pages` sizes the arena: in pages that have every attention layer, or a number for each pool. `rows` is
-    how many requests the table holds, running or waiting. It and `max_num_batched_tokens`, which
-    every step is padded to, default to `max_num_seqs`, the latter with room for drafts. Prefix
-    caching is off unless asked for, because `step` cannot tell when the weights have changed. A
-    `draft_model` has its weights in `weights["draft"]`.
+    `pages` sizes the arena: in pages that have every attention layer, or a number for each pool.
+    `rows` is how many requests the table holds, running or waiting. It defaults to `max_num_seqs`,
+    and so does `max_num_batched_tokens`, which every step is padded to, with room for drafts added.
+    Prefix caching is off unless asked for, because `step` cannot tell when the weights have
+    changed. A `draft_model` has its weights in `weights["draft"]`.
     """
     if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
         raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")

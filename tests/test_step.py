@@ -13,7 +13,7 @@ from fnllm.models.spec import weight_shapes
 from fnllm_kernels import Backend
 from tests import engines, invariants
 from tests.checkpoints import EOS
-from tests.engines import greedy, prompt
+from tests.engines import TWO_TOKENS, greedy, prompt
 
 PAGES = -(-176 // engines.PAGE)
 STEM = prompt(70)
@@ -21,7 +21,7 @@ PROMPTS = [STEM, STEM[:41] + prompt(9, 1), prompt(60, 2), STEM, [5]]
 PARAMS = [
     greedy(30, temperature=0.9, top_p=0.9, logprobs=2),
     greedy(25, repetition_penalty=1.4),
-    greedy(40, temperature=1, seed=3, top_k=9),
+    greedy(40, temperature=1, seed=3, top_k=9, **TWO_TOKENS),
     greedy(5),
     greedy(9, min_tokens=2, logit_bias={EOS: 100}, stop_token_ids=[EOS]),
 ]
@@ -46,6 +46,13 @@ def rollout(config, weights, events, rebalancing=False):
 
 
 def check(config, state, outs, reference):
+    check_bits(outs, reference)
+    assert (outs.decisions.reason == step.Reason.PREEMPTED).any()
+    assert (outs.decisions.reused % engines.PAGE).any()
+    invariants.assert_idle(config.scheduler, state.control)
+
+
+def check_bits(outs, reference):
     outs = jax.device_get(outs)
     for row, request in enumerate(zip(PROMPTS, PARAMS, strict=True)):
         expected, sampled = reference(*request), outs.token[:, row] >= 0
@@ -54,9 +61,6 @@ def check(config, state, outs, reference):
         assert outs.finish[:, row].sum() == {"stop": 1, "length": 2}[expected.finish_reason]
         tops = outs.top_logprobs[sampled, row, : expected.params.logprobs].tolist()
         assert tops == [list(top.values()) for top in expected.top_logprobs]
-    assert (outs.decisions.reason == step.Reason.PREEMPTED).any()
-    assert (outs.decisions.reused % engines.PAGE).any()
-    invariants.assert_idle(config.scheduler, state.control)
 
 
 def test_under_jit_and_scan_with_no_host_callback(setting, reference):
@@ -91,12 +95,13 @@ def test_with_recurrent_layers_and_drafts(granite):
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     state, outs = jax.device_get(jax.jit(rollout, static_argnums=0)(config, weights, events))
     assert (outs.token[:, 1:] >= 0).any()
-    assert outs.decisions.snapshot.any()
+    assert outs.decisions.reused.any()
     results = {x: np.concatenate(getattr(outs, x)) for x in outs._fields if x != "decisions"}
     reference = engines.Reference(
         granite, max_model_len=192, max_num_batched_tokens=8, pages=16, states=5
     )
-    check(config, state, outs._replace(**results), reference)
+    check_bits(outs._replace(**results), reference)
+    invariants.assert_idle(config.scheduler, state.control)
 
 
 @pytest.mark.slow

@@ -187,7 +187,7 @@ _MEMORY = [
 
 def _also(x: Disturbance, switch: str, evidence: Mapping[str, Count]) -> Disturbance:
     changes: Any = {"name": f"{x.name}, {switch}", "evidence": {**x.evidence, **evidence}}
-    return x._replace(**changes, **{switch: True})
+    return x._replace(**changes | {switch: True})
 
 
 _SPECULATIVE = [

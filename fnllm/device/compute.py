@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, count, locate, zeros
+from fnllm.arrays import NOWHERE, arange, count, locate, zeros
 from fnllm.device.state import Device, DeviceConfig
 from fnllm.models import forward as model
 from fnllm.models.placement import Placement
@@ -108,7 +109,7 @@ def layer(
     placement: Placement,
     kind: model.Kind,
     weights: Weights,
-    place: Int,
+    place: ArrayLike,
     table: Tables,
     context: model.Context,
     stream: model.Stream,

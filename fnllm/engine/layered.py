@@ -67,4 +67,5 @@ class LayeredForward:
             for (layer, place, pool), own in zip(layers, own_weights, strict=True):
                 stream = layer(own, place, rest.tables[pool], context, stream)
             device = rest._replace(arena=stream.arena)
-        return device, *self._end(weights, rest, runs, stream)
+        last, every = self._end(weights, rest, runs, stream)
+        return device, last, every

@@ -73,7 +73,8 @@ def test_any_mix_of_requests_and_rebalances_gives_reference_bits(
 @pytest.mark.parametrize("overlap", [False, True])
 def test_every_disturbance_happens_at_once_and_changes_nothing(granite, reference, overlap):
     engine = make(granite, overlap=overlap)
-    reference.check(*run(engine, STORMY * 2 + [(REQUESTS[1], 0.5, 40)] * 3))
+    calm = [((STEM[:9], greedy(n, **TWO_TOKENS)), 0.5, 20) for n in range(20, 24)]
+    reference.check(*run(engine, STORMY * 2 + calm))
     expected = {"snapshot", "suspended", "offloaded", "resized", "verified", "folded"}
     assert engines.reasons(engine) >= expected | ({"awaits_results"} if overlap else set())
     assert any(x.reason == "started" and x.reused == 48 for x in engine.decisions)

@@ -1,6 +1,7 @@
 """Drafts change no output. The draft model is the model itself, or that with noise added."""
 
 import itertools
+from string import ascii_uppercase
 
 import hypothesis
 import hypothesis.strategies as st
@@ -24,7 +25,7 @@ REQUESTS = [
     (prompt(1, 3), greedy(50, min_tokens=10, ignore_eos=False, logit_bias={checkpoints.EOS: 100})),
 ]
 LETTERS = {
-    "logit_bias": {checkpoints.byte_tokenizer().token_to_id(x): 100 for x in "defghijklmnop"}
+    "logit_bias": {checkpoints.byte_tokenizer().token_to_id(x): 100 for x in ascii_uppercase}
 }
 
 
@@ -83,10 +84,10 @@ def test_an_ending_at_each_offset_of_an_accepted_block(tiny, reference, tmp_path
     whole = next(
         out
         for seed in itertools.count()
-        if len(set((out := reference(STEM, greedy(12, **how, seed=seed))).token_ids[:10])) == 10
+        if len(set((out := reference(STEM, greedy(15, **how, seed=seed))).token_ids[:12])) == 12
     )
-    # One token comes from the prompt, with overlap one more before any offer, then four at a time.
-    for offset in range(5 + overlap, 9 + overlap):
+    # One token comes from the prompt, with overlap a burst before any offer, then four at a time.
+    for offset in range(8, 12) if overlap else range(5, 9):
         token, model = whole.token_ids[offset], tiny
         if ending == "eos":
             model = checkpoints.write(tmp_path, generation={"eos_token_id": token})
@@ -95,7 +96,7 @@ def test_an_ending_at_each_offset_of_an_accepted_block(tiny, reference, tmp_path
             "stop_token_ids": {"stop_token_ids": [token]},
             "stop": {"stop": whole.text[offset - 1 : offset + 1]},
         }
-        params = greedy(**{"max_tokens": 12, "seed": whole.seed, **how} | stop.get(ending, {}))
+        params = greedy(**{"max_tokens": 15, "seed": whole.seed, **how} | stop.get(ending, {}))
         engine = make(model, draft_model=tiny, overlap=overlap)
         [out] = engine.generate([STEM], params)
         engines.Reference(model, **SMALL).check(out)

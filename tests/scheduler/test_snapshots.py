@@ -1,4 +1,4 @@
-"""Recurrent state in the scheduler. The model of memory checks every state that a row starts from."""
+"""Recurrent state in the scheduler. The model of memory checks every state that is read."""
 
 import hypothesis
 import numpy as np

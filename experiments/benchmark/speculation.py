@@ -1,0 +1,51 @@
+"""N-gram speculation on the CPU, with real weights: where it should gain, and where it cannot."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import fnllm
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DRAFTS = 4
+ROUNDS = 3
+GREEDY = fnllm.SamplingParams(max_tokens=128, temperature=0)
+QUOTE = "Repeat the following text exactly, word for word.\n\n{}"
+
+
+def arms(questions: Path) -> Iterator[tuple[str, float, float, float]]:
+    """For each task: tokens a second without and with drafts, and the share that was accepted."""
+    lines = questions.read_text("utf-8-sig").split("\n")
+    turns = [json.loads(line)["turns"][0] for line in lines if line.strip()]
+    passages = sorted(turns, key=len)[-8:]
+    tasks = {
+        "quoting the 8 longest questions, one at a time": [[QUOTE.format(x)] for x in passages],
+        "MT-Bench, one at a time": [[x] for x in turns],
+        "MT-Bench, all at once": [turns] * ROUNDS,
+    }
+    options = {"max_model_len": 2048, "enable_prefix_caching": False}
+    engines = [fnllm.Engine(MODEL, speculative_tokens=n, **options) for n in (0, DRAFTS)]
+    for engine in engines:
+        engine.warm_up()
+    for name, batches in tasks.items():
+        runs = [_both(engines, batch, swap=i % 2 == 1) for i, batch in enumerate(batches)]
+        tokens, plain, drafting, drafts, accepted = map(math.fsum, zip(*runs, strict=True))
+        yield name, tokens / plain, tokens / drafting, accepted / drafts
+
+
+def _both(engines: list[fnllm.Engine], texts: list[str], swap: bool) -> tuple[float, ...]:
+    """The tokens, each engine's seconds with prefill, the drafts, and those accepted."""
+    seconds, outs = [0.0, 0.0], [[], []]
+    for i in (1, 0) if swap else (0, 1):
+        engines[i].decisions.clear()
+        chats, began = [[{"role": "user", "content": x}] for x in texts], time.perf_counter()
+        outs[i] = engines[i].chat(chats, GREEDY, progress=False)
+        seconds[i] = time.perf_counter() - began
+    if not fnllm.compare(*outs, identical=True).ok:
+        raise RuntimeError("speculation changed an output")
+    verdicts = (
+        sum(getattr(x, name) for x in engines[1].decisions) for name in ("drafts", "accepted")
+    )
+    return sum(len(x.token_ids) for x in outs[0]), *seconds, *verdicts
