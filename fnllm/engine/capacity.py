@@ -3,7 +3,8 @@
 import bisect
 from collections.abc import Callable
 
-from fnllm.arrays import ceil_div
+import numpy as np
+
 from fnllm.cache.layout import Layout
 
 
@@ -16,12 +17,15 @@ def longest(layout: Layout, units: int, chunk: int, most: int) -> int:
     return _last(lambda length: units_for(layout, length, chunk) <= units, most)
 
 
-def requests(layout: Layout, units: int, length: int, chunk: int) -> int:
+def requests(layout: Layout, units: int, length: int, chunk: int, max_model_len: int) -> int:
     """How many requests of `length` tokens fit at once, with the pools shared to suit them."""
-    pools = list(zip(layout.most_pages(length, chunk), layout.pages_per_unit, strict=True))
+    each, least = (
+        np.array(layout.most_pages(length, chunk)),
+        layout.least_units(max_model_len, chunk),
+    )
 
     def fit(count: int) -> bool:
-        return sum(ceil_div(count * pages, per_unit) for pages, per_unit in pools) <= units
+        return np.maximum(-(-count * each // layout.pages_per_unit), least).sum() <= units
 
     return _last(fit, units * max(layout.pages_per_unit))
 

@@ -12,7 +12,7 @@ from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points
 from fnllm.device.decode import HEAD_ROWS
 from fnllm.models import forward
-from fnllm.models.spec import Model, weight_shapes
+from fnllm.models.spec import Model, Recurrent, weight_shapes
 
 # What XLA's compiler and its executables keep resident, and what compiling the scheduler takes for
 # a moment, before the arena exists. experiments/memory.py checks both.
@@ -66,7 +66,8 @@ def state(shape: Shape) -> int:
 def scratch(shape: Shape) -> int:
     """An upper estimate for the largest step: activations, and logits to sample or to score."""
     model, budget = shape.models[0], shape.budget
-    widest = max(2 * layer.feed_forward.width for layer in model.layers) + 8 * model.width
+    mixers = (x.mixer.columns for x in model.layers if isinstance(x.mixer, Recurrent))
+    widest = 2 * max(*(x.feed_forward.width for x in model.layers), *mixers, 0) + 8 * model.width
     logits = max(6 * min(max(shape.slots, shape.draft_budget), budget), min(budget, HEAD_ROWS))
     return WORD * (logits * model.padded_vocab + 2 * budget * widest)
 

@@ -22,6 +22,7 @@ from fnllm.models.placement import arrange
 from fnllm.models.spec import Model
 
 TRANSFER_BYTES = 2**30  # Half for each direction.
+FEW_REQUESTS = 8  # Whose recurrent states a default size leaves room for.
 SHORTER_LENGTHS = 16384, 4096, 1024, 256
 
 
@@ -131,10 +132,15 @@ def _needs(shape: Shape, options: SizeOptions) -> Needs:
         on_device=footprint.state(shape) + footprint.scratch(shape),
         on_host=footprint.scheduler(shape, pages=0) + footprint.COMPILATION_BYTES,
         upkeep=ceil_div(PARTS * unit_upkeep, unit_bytes),
-        one_request=one_request,
-        all_requests=shape.slots
-        * (one_request + snapshots * layout.depths[-1] * layout.sheet_bytes(shape.dtype)),
+        one_request=one_request + _spare_states(shape) * unit_bytes,
+        all_requests=shape.slots * (one_request + snapshots * unit_bytes),
     )
+
+
+def _spare_states(shape: Shape) -> int:
+    """Those beyond the first that a few requests and their snapshots take. Each is a unit."""
+    each = 1 + shape.points.per_request(min(shape.length, balance.TYPICAL_LENGTH))
+    return (min(FEW_REQUESTS, shape.slots) * each - 1) * shape.layout.recurrent
 
 
 def _host_pages(shape: Shape, decided: Quotas) -> tuple[int, ...]:
@@ -164,6 +170,8 @@ def _transfer_bytes(shape: Shape, draft: Quotas) -> int:
 
 
 def _length(shape: Shape, decided: Quotas, units: int, given: int | None) -> int:
+    if given is None:  # Or the longest request would leave room for its own state alone.
+        units -= min(_spare_states(shape), max(units - 1, 0) // 2)
     fits = capacity.longest(shape.layout, units, shape.budget, shape.length)
     quota = f"the KV cache ({readable(decided.device_quota_bytes)}, bound by {decided.bound_by})"
     if fits < 2:
@@ -180,7 +188,9 @@ def _requests(shape: Shape, units: int, given: int | None) -> dict[int, int]:
     if given is not None:
         shorter = [integer(1, shape.length)("request_length", given)]
     lengths = shape.length, *shorter
-    return {x: capacity.requests(shape.layout, units, x, shape.budget) for x in lengths}
+    return {
+        x: capacity.requests(shape.layout, units, x, shape.budget, shape.length) for x in lengths
+    }
 
 
 def _uses(

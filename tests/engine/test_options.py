@@ -58,6 +58,12 @@ def test_other_spellings():
         ({"block_size": 16}, "another name for page_size"),
         ({"dtype": "float16"}, "dtype must be"),
         ({"max_num_seqs": 0}, "max_num_seqs must be"),
+        ({"snapshot_interval": 64}, "snapshot_interval has no effect with no recurrent layers"),
+        ({"snapshot_offsets_from_start": 0}, "each of snapshot_offsets_from_start must be"),
+        ({"snapshot_offsets_from_end": "2,x"}, "each of snapshot_offsets_from_end must be"),
+        ({"snapshot_offsets_from_end": [*range(65)]}, "can have 64 offsets"),
+        ({"speculative_tokens": 17}, "speculative_tokens must be"),
+        ({"speculative_budget": 8}, "speculative_budget has no effect"),
         ({"overlap": "no"}, "overlap must be"),
         ({"policy": "fastest"}, "policy must be max_utilization"),
         ({"eviction": "no_such_module:name"}, "cannot load eviction"),
@@ -72,6 +78,25 @@ def test_other_spellings():
 def test_bad_options_are_refused_at_the_start(tiny, given, cause):
     with pytest.raises(InputError, match=cause):
         engines.make(tiny, **given)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"draft_model": 7}, "draft_model must be a Hub name or a folder"),
+        ({"snapshot_interval": 8, "enable_prefix_caching": False}, "enable_prefix_caching off"),
+    ],
+)
+def test_so_they_are_for_a_hybrid_model(granite, given, cause):
+    with pytest.raises(InputError, match=cause):
+        fnllm.Engine(granite, **given)
+
+
+def test_a_draft_model_needs_drafts_and_a_checkpoint(tiny, tmp_path):
+    with pytest.raises(InputError, match="draft_model has no effect with speculative_tokens 0"):
+        fnllm.Engine(tiny, draft_model=tiny, speculative_tokens=0)
+    with pytest.raises(InputError, match=r"draft_model: .*config\.json"):
+        fnllm.Engine(tiny, draft_model=tmp_path)
 
 
 def test_an_unset_context_limit_is_lowered_to_the_cache(tiny, caplog):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from experiments import shapes
 from fnllm import InputError, configuration, step
 from fnllm.cache.layout import Layout
 from fnllm.engine import capacity, footprint, planning, readings
@@ -87,7 +88,7 @@ def test_an_integrated_gpu_stays_within_the_hosts_memory():
 def test_the_host_tier(machine, given, bound_by, quota, pinned, pages):
     made = plan(machine, host_cache_bytes=given)
     assert (made.host_bound_by, made.host_quota_bytes) == (bound_by, quota)
-    assert (made.pinned_bytes, made.host_pages, made.warnings) == (pinned, pages, ())
+    assert (made.pinned_bytes, sum(made.host_pages), made.warnings) == (pinned, pages, ())
     assert made.host_bytes["host_tier"] == (pinned or pages * CPU_PAGE)
 
 
@@ -109,7 +110,7 @@ def test_the_transfer_buffer_follows_the_tier_and_the_device(machine, given, siz
 @pytest.mark.parametrize(("machine", "given"), [(gpu(pinned_limit=0), None), (gpu(), "1MiB")])
 def test_a_tier_without_a_page_is_none_and_warns(machine, given):
     made = plan(machine, host_cache_bytes=given)
-    assert (made.host_pages, made.pinned_bytes, made.transfer_buffer_bytes) == (0, 0, 0)
+    assert (made.host_pages, made.pinned_bytes, made.transfer_buffer_bytes) == ((), 0, 0)
     [warning] = made.warnings
     assert re.search("no host tier.*recomputed; set host_cache_bytes", warning)
 
@@ -176,8 +177,9 @@ def test_windows_make_room_for_longer_requests(windowed):
     # The window and a chunk touch 25 pages, however long the request.
     made = windowed(125)
     assert (made.units, made.max_model_len, made.pages) == (125, 16000, (25, 500))
-    assert made.requests == {16000: 1, 4096: 2, 1024: 3, 256: 13}
-    assert made.host_pages == made.host_quota_bytes // (6 * WINDOWED.sheet_bytes(np.float32))
+    assert made.requests == {16000: 1, 4096: 1, 1024: 1, 256: 3}  # Neither pool can shrink.
+    assert windowed(125, max_model_len=4096).requests == {4096: 2, 1024: 3, 256: 12}
+    assert made.host_pages == (made.host_quota_bytes // (6 * WINDOWED.sheet_bytes(np.float32)),) * 2
     with pytest.raises(InputError, match="holds 16000 tokens"):
         windowed(125, max_model_len=16001)
     with pytest.raises(InputError, match="too small"):
@@ -187,6 +189,39 @@ def test_windows_make_room_for_longer_requests(windowed):
 @pytest.mark.parametrize(("ratio", "pages"), [("0.8,0.2", (800, 1000)), ((0, 3), (25, 4875))])
 def test_the_pools_start_at_a_given_ratio(windowed, ratio, pages):
     assert windowed(1000, max_model_len=4096, kv_pool_ratio=ratio).pages == pages
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("9B")
+    model = checkpoint.read_model(shapes.write_config("Qwen3.5-9B", folder))
+    return lambda machine, **given: planning.plan(model, SizeOptions(**given), [machine])
+
+
+def test_states_share_both_tiers_as_a_typical_request_and_its_snapshot_need(hybrid):
+    made = hybrid(gpu(), max_model_len=8192)
+    for pages, states in made.pages, made.host_pages:
+        assert pages / states == pytest.approx(2048 / 64 / 2, rel=0.01)
+    assert made.requests[256] < made.units
+    pages, states = hybrid(gpu(), max_model_len=8192, snapshot_interval=512).pages
+    assert pages / states == pytest.approx(2048 / 64 / 5, rel=0.01)
+
+
+@pytest.mark.parametrize("available", [16 * GIB, 400 * GIB])
+def test_a_default_size_leaves_states_for_several_requests_beside_the_longest(hybrid, available):
+    made = hybrid(cpu(host_available=available))
+    assert bool(made.warnings) == (available == 16 * GIB)
+    assert made.pages[-1] >= 16
+
+
+def test_the_plan_counts_a_draft_model(tiny, granite):
+    model = checkpoint.read_model(tiny)
+    alone, drafting = (
+        planning.plan(model, SizeOptions(draft_model=x), [gpu()]) for x in (None, granite)
+    )
+    assert drafting.device_bytes["weights"] > 1.9 * alone.device_bytes["weights"]
+    assert (len(alone.pages), len(drafting.pages)) == (1, 2)
+    assert (alone.speculative_budget, drafting.speculative_budget) == (0, 128)
 
 
 def test_the_longest_request_is_found_at_every_size():
