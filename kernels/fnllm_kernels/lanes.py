@@ -19,7 +19,9 @@ WARP_LANES = LANES // WARPS
 
 
 def row_layout(size: int) -> Any:
-    """Deals out a multiple of 64 elements, two or four neighbours to a lane."""
+    """Deals out a multiple of 64 elements or a power of two, two or four neighbours to a lane."""
+    if size < 2 * WARP_LANES:
+        return _tiled([(size,), (2,)], 1, size // 2)
     vector = 2 if size % (4 * LANES) else 4
     warps = math.gcd(size // (WARP_LANES * vector), WARPS)
     outer = [(warps * WARP_LANES * vector,)] if warps > 1 else []

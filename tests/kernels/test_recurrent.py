@@ -1,4 +1,7 @@
+import dataclasses
 import functools
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +18,33 @@ from fnllm_kernels import (
     state_sheets,
     storage_dtype,
 )
-from tests.kernels.arrays import assert_rounds_from, assert_same_bits, normal
+from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for_cuda, normal, spec
 
-PAGES, PLACE, RUNS = 3, 1, 4
+PLACE = 1
+RUNS = 20  # Steps of more tokens than this are laid out for prompts, and the rest for decodes.
+SHEET = 2, 3, 16, 64  # Three strips of the state, so that a tile spans sheets.
+SMALL = {
+    Rule.MAMBA2: Recurrence(Rule.MAMBA2, 4, 1, 128, 32, 4),
+    Rule.DELTA: Recurrence(Rule.DELTA, 4, 2, 128, 32, 4),
+    Rule.CHANNEL_DELTA: Recurrence(Rule.CHANNEL_DELTA, 4, 2, 128, 32, 4),
+}
+REAL = {
+    "Qwen3.5-0.8B": Recurrence(Rule.DELTA, 16, 16, 128, 128, 4),
+    "Qwen3.5-9B": Recurrence(Rule.DELTA, 32, 16, 128, 128, 4),
+    "Qwen3.5-27B": Recurrence(Rule.DELTA, 48, 16, 128, 128, 4),
+    "Granite-4.0-H-350M": Recurrence(Rule.MAMBA2, 48, 1, 128, 32, 4),
+    "Granite-4.0-H-Micro": Recurrence(Rule.MAMBA2, 64, 1, 128, 64, 4),
+    "Granite-4.0-H-Tiny": Recurrence(Rule.MAMBA2, 48, 1, 128, 64, 4),
+    "Kimi-Linear": Recurrence(Rule.CHANNEL_DELTA, 32, 32, 128, 128, 4),
+}
+
+
+class Run(NamedTuple):
+    page: int
+    x: np.ndarray
+    fresh: bool = False
+    replay: int = 0
+    drafts: int = 0  # The inputs that are not kept.
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="arena")
@@ -41,27 +68,27 @@ def make_weights(layer, dtype):
 class Pool:
     """State pages that start as NaN, each with a spare sheet on either side of the layer's."""
 
-    def __init__(self, backend, layer, sheet, dtype=jnp.bfloat16, tape=0):
+    def __init__(self, backend, layer, tape=0, tokens=24, pages=3, sheet=SHEET, dtype=jnp.bfloat16):
         self.step = functools.partial(step, backend, layer, tape)
-        self.weights, self.dtype = make_weights(layer, dtype), dtype
+        self.weights = make_weights(layer, dtype)
+        self.blank = np.full((tokens, layer.inputs // 64 * 64 + 64), np.nan, dtype)
         self.stride = state_sheets(layer, tape, sheet, dtype) + 2
-        arena = np.full((PAGES * self.stride, *sheet), np.nan, dtype)
+        arena = np.full((pages * self.stride, *sheet), np.nan, dtype)
         self.arena = jnp.array(arena.view(storage_dtype(dtype, backend)))
 
-    def run(self, *runs, tokens=16):
-        """Takes (page, fresh, replay, inputs, keep) for each run, and returns their outputs."""
-        page, fresh, replay, inputs, keep = zip(*runs, strict=True)
-        size = [len(x) for x in inputs]
-        x = np.full((tokens, inputs[0].shape[1] // 64 * 64 + 64), np.nan, self.dtype)
-        x[: sum(size), : inputs[0].shape[1]] = np.concatenate(inputs)
-        columns = np.array([page, fresh, replay, size, keep], np.int32)
-        page, fresh, *counts = np.pad(columns, ((0, 0), (0, RUNS - len(runs))))
-        turns = Turns(page * self.stride, fresh > 0, *counts)
+    def run(self, *runs):
+        """Returns each run's outputs. Empty runs that name page 0 fill up the batch."""
+        x, packed = self.blank.copy(), np.concatenate([run.x for run in runs])
+        x[: len(packed), : packed.shape[1]] = packed
+        table = np.zeros((RUNS, len(Turns._fields)), np.int32)
+        for i, (page, own, fresh, replay, drafts) in enumerate(runs):
+            table[i] = page * self.stride, fresh, replay, len(own), replay + len(own) - drafts
+        turns = Turns(*table.T)._replace(fresh=table[:, 1] > 0)
         y, self.arena = self.step(x, self.weights, self.arena, turns)
-        return np.split(np.asarray(y), np.cumsum(size))[:-1]
+        return np.split(np.asarray(y), np.cumsum(turns.size))[: len(runs)]
 
-    def page(self, page):
-        return np.array(self.arena[page * self.stride : (page + 1) * self.stride])
+    def pages(self):
+        return np.array(self.arena).reshape(-1, self.stride, *self.arena.shape[1:])
 
 
 def reference(layer, weights, x):
@@ -90,16 +117,178 @@ def reference(layer, weights, x):
     return y.reshape(len(x), -1)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@functools.cache
+def alone(backend, rule):
+    """A sequence's inputs, and its outputs as one run with no neighbours and no tape."""
+    x = normal(0, 24, SMALL[rule].inputs)
+    return x, *Pool(backend, SMALL[rule]).run(Run(1, x, fresh=True))
+
+
 @pytest.mark.parametrize("rule", Rule)
-def test_odd_shapes_match_float64_in_any_cut(rule, dtype):
-    layer = Recurrence(rule, heads=6, groups=2, key_dim=12, value_dim=5, conv_width=3)
+def test_matches_float64(backend, rule):
+    x, y = alone(backend, rule)
+    assert_rounds_from(y, reference(SMALL[rule], make_weights(SMALL[rule], x.dtype), x))
+
+
+@pytest.mark.parametrize("rule", Rule)
+def test_cuts_neighbours_drafts_and_folds_change_no_bit(backend, rule):
+    x, expected = alone(backend, rule)
+    wrong = np.full_like(x[:2], np.nan)
+    pool = Pool(backend, SMALL[rule], tape=3, tokens=RUNS)
+    _, a = pool.run(Run(0, wrong, fresh=True), Run(2, x[:2], fresh=True))
+    [b] = pool.run(Run(2, np.concatenate([x[2:5], wrong[:1]]), drafts=3))
+    _, _, c = pool.run(Run(2, x[:0]), Run(0, wrong[:1]), Run(2, x[5:8], replay=2, drafts=2))
+    pool.run(Run(2, x[:0], replay=1))
+    [d] = pool.run(Run(2, x[7:]))
+    assert_same_bits(np.concatenate([a, b[:3], c[:2], d]), expected)
+
+
+def test_a_draft_model_may_keep_nothing_or_only_what_it_replays(backend):
+    x, expected = alone(backend, Rule.MAMBA2)
+    pool = Pool(backend, SMALL[Rule.MAMBA2], tape=3, tokens=RUNS)
+    outputs = [
+        pool.run(Run(1, x[:1], fresh=True, drafts=1)),
+        pool.run(Run(1, x[1:2], replay=1, drafts=2)),
+        pool.run(Run(1, x[2:3], replay=2, drafts=1)),
+        pool.run(Run(1, x[3:4], replay=1)),
+    ]
+    assert_same_bits(np.concatenate(outputs, axis=1)[0], expected[:4])
+
+
+def test_a_folded_page_holds_only_what_was_accepted_and_no_other_sheet_changes(backend):
+    x, _ = alone(backend, Rule.DELTA)
+    pool = Pool(backend, SMALL[Rule.DELTA], tape=3, tokens=RUNS)
+    expected = pool.pages()
+    pool.run(Run(1, x[:2], fresh=True), Run(2, x[:4], fresh=True, drafts=3))
+    pool.run(Run(0, x[:0], fresh=True), Run(2, x[:0], replay=1))
+    expected[1:, PLACE:-1] = pool.pages()[1, PLACE:-1]
+    assert_same_bits(pool.pages(), expected)
+
+
+def test_the_scalar_case_of_replay(backend):
+    """S += (v - S) / 2 in every column: q and k are one unit vector, and nothing decays."""
+    layer, big = SMALL[Rule.DELTA], 64  # SiLU leaves a number this big alone.
+    pool = Pool(backend, layer, tape=3, tokens=RUNS)
+    pool.weights["conv"][:] = np.array([0, 0, 0, big])[:, None]
+    pool.weights["log_rate"][:] = -np.inf
+
+    def states(*values, **turn):
+        x = np.zeros((len(values), layer.inputs), jnp.bfloat16)
+        x[:, : 4 * 128 : 128], x[:, 4 * 128 : layer.conv_channels] = 1, np.array(values)[:, None]
+        [y] = pool.run(Run(0, x, **turn))
+        return y[:, 0].astype(np.float64) * 128**0.5 / big
+
+    assert states(2, 4, 8, fresh=True, drafts=2) == pytest.approx([1, 2.5, 5.25], rel=2**-8)
+    assert states(0.5, replay=1) == pytest.approx([1.5], rel=2**-8)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "conv_width"),
+    [
+        (Rule.MAMBA2, np.float32, 1),
+        (Rule.DELTA, np.float32, 4),
+        (Rule.CHANNEL_DELTA, jnp.bfloat16, 3),
+    ],
+)
+def test_portable_takes_any_shape(rule, dtype, conv_width):
+    layer = Recurrence(rule, heads=6, groups=2, key_dim=12, value_dim=5, conv_width=conv_width)
     x = normal(0, 9, layer.inputs, dtype=dtype)
-    plain = Pool(Backend.PORTABLE, layer, (2, 1, 3, 7), dtype)
-    [whole] = plain.run((1, True, 0, x, 9))
+    plain = Pool(Backend.PORTABLE, layer, sheet=(2, 1, 3, 7), dtype=dtype)
+    [whole] = plain.run(Run(1, x, fresh=True))
     assert_rounds_from(whole, reference(layer, plain.weights, x))
 
-    taped = Pool(Backend.PORTABLE, layer, (2, 1, 3, 7), dtype, tape=3)
-    _, first = taped.run((0, True, 0, x[5:], 4), (2, True, 0, x[:5], 2), tokens=11)
-    [second] = taped.run((2, False, 2, x[4:], 7), tokens=11)
+    taped = Pool(Backend.PORTABLE, layer, tape=3, tokens=11, sheet=(2, 3, 5, 1), dtype=dtype)
+    _, first = taped.run(Run(0, x[5:], fresh=True), Run(2, x[:5], fresh=True, drafts=3))
+    [second] = taped.run(Run(2, x[4:], replay=2))
     assert_same_bits(np.concatenate([first[:4], second]), whole)
+
+
+@pytest.mark.parametrize("backend", [Backend.PALLAS], indirect=True)
+@pytest.mark.parametrize("name", REAL)
+def test_real_shapes_match_float64_in_a_crowd_in_decode_and_under_speculation(backend, name):
+    layer, rng = REAL[name], np.random.default_rng(0)
+    x = normal(0, 300, layer.inputs)
+    crowd = Pool(backend, layer, tokens=512, pages=RUNS)
+    *starts, whole = crowd.run(
+        *(Run(size, x[:size], fresh=True) for size in range(1, RUNS)), Run(0, x, fresh=True)
+    )
+    assert_rounds_from(whole, reference(layer, crowd.weights, x))
+    assert_same_bits(np.concatenate([y[-1:] for y in starts]), whole[: RUNS - 1])
+
+    decodes = Pool(backend, layer, tokens=RUNS, pages=RUNS)
+    decodes.arena = crowd.arena
+    outputs = decodes.run(*(Run(size, x[size : size + 1]) for size in range(1, RUNS)))
+    assert_same_bits(np.concatenate(outputs), whole[1:RUNS])
+
+    pool, done, replay = Pool(backend, layer, tape=16, tokens=128), 0, 0
+    while done < 240:
+        certain, drafts, other = rng.choice([1, 1, 7, 40]), rng.integers(17), rng.integers(1, 50)
+        own = np.s_[done : done + certain + drafts]
+        run = Run(2, x[own], done == 0, replay, drafts)
+        _, y = pool.run(Run(0, x[:other], fresh=True), run)
+        assert_same_bits(y, whole[own])
+        replay = rng.integers(drafts + 1)
+        done += certain + replay
+
+
+@pytest.mark.parametrize("backend", [Backend.PALLAS], indirect=True)
+def test_a_page_may_lie_past_four_billion_elements(backend):
+    x, expected = alone(backend, Rule.DELTA)
+    pool = Pool(backend, SMALL[Rule.DELTA])
+    far = 2**32 // math.prod(SHEET) // pool.stride + 1
+    pool.arena = jnp.zeros(((far + 1) * pool.stride, *SHEET), jnp.bfloat16)
+    outputs = *pool.run(Run(far, x[:9], fresh=True)), *pool.run(Run(far, x[9:]))
+    assert_same_bits(np.concatenate(outputs), expected)
+    assert not jax.jit(lambda arena: arena[: far * pool.stride].any())(pool.arena)
+
+
+def specs(layer, dtype=jnp.bfloat16, sheet=(2, 4, 64, 256), storage=None):
+    weights = jax.tree.map(lambda w: spec(w.dtype, *w.shape), make_weights(layer, dtype))
+    counts = spec(jnp.int32, 256)
+    turns = Turns(counts, spec(bool, 256), counts, counts, counts)
+    return spec(dtype, 64, layer.inputs), weights, spec(storage or dtype, 400_000, *sheet), turns
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Granite-4.0-H-350M", "Kimi-Linear"])
+def test_lowers_to_two_kernels_that_alias_the_arena(name):
+    program = lower_for_cuda(
+        functools.partial(step, Backend.PALLAS, REAL[name], 2), *specs(REAL[name])
+    )
+    assert program.count("stablehlo.custom_call @mosaic_gpu") == 2
+    assert program.count("#stablehlo.output_operand_alias<") == 2
+
+
+def test_portable_needs_no_copy_of_the_arena():
+    layer = SMALL[Rule.DELTA]
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = step.lower(Backend.PORTABLE, layer, 2, *specs(layer, storage=np.uint16)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**24
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"dtype": jnp.float32}, "`x` in bfloat16"),
+        ({}, {"sheet": (2, 1, 8, 64)}, "sheets of a multiple"),
+        ({"key_dim": 64}, {}, "keys of size 128"),
+        ({"value_dim": 48}, {}, "multiple of 32"),
+        ({"heads": 6}, {}, "multiple of 4 heads"),
+        ({"groups": 1}, {}, "even number of groups"),
+        ({"conv_width": 18}, {}, "at most 17 taps"),
+        ({"groups": 3}, {}, "do not divide"),
+    ],
+)
+def test_pallas_refuses_what_it_cannot_run(changes, options, message):
+    layer = dataclasses.replace(SMALL[Rule.DELTA], **changes)
+    with pytest.raises(ValueError, match=message):
+        step.trace(Backend.PALLAS, layer, 0, *specs(layer, **options))
+
+
+def test_refuses_arrays_that_do_not_fit_the_layer():
+    layer = SMALL[Rule.MAMBA2]
+    x, weights, *rest = specs(layer)
+    with pytest.raises(ValueError, match="columns"):
+        step.trace(Backend.PORTABLE, layer, 0, spec(x.dtype, 64, layer.inputs - 1), weights, *rest)
+    del weights["skip"]
+    with pytest.raises(ValueError, match="weights of shapes"):
+        step.trace(Backend.PORTABLE, layer, 0, x, weights, *rest)

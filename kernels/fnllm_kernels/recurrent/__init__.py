@@ -15,7 +15,11 @@ __all__ = ["Recurrence", "Rule", "Turns", "plan_recurrence", "recur", "state_she
 
 def plan_recurrence(turns: Turns, *, tokens: int, backend: Backend) -> Any:
     """Lists a step's work, once for all layers."""
-    return portable.plan(turns)
+    if backend is Backend.PORTABLE:
+        return portable.plan(turns)
+    from fnllm_kernels.recurrent import pallas
+
+    return pallas.plan(turns, tokens)
 
 
 def recur(
@@ -47,7 +51,12 @@ def recur(
         backend: Which version runs.
     """
     _check(spec, x, weights)
-    return portable.recur(spec, x, weights, arena, place, plan, tape=tape)
+    args = spec, x, weights, arena, place, plan
+    if backend is Backend.PORTABLE:
+        return portable.recur(*args, tape=tape)
+    from fnllm_kernels.recurrent import pallas
+
+    return pallas.recur(*args, tape=tape, backend=backend)
 
 
 def _check(spec: Recurrence, x: Array, weights: Weights) -> None:

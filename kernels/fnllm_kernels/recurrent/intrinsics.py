@@ -1,0 +1,75 @@
+"""Operations that Pallas lacks, in inline Mosaic. The interpreter gets plain JAX in their place."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+from jaxtyping import Array, Float32
+
+from fnllm_kernels.attention.device import Ref
+from fnllm_kernels.backend import Backend
+
+Floats = Float32[Array, "*shape"]
+
+
+def fma(a: Floats, b: Floats, c: Floats, layout: Any, backend: Backend) -> Floats:
+    """`a * b + c`, rounded once.
+
+    Given a sum of two products, the compiler fuses either one, and is free to choose differently
+    in each copy of an unrolled loop. That would tie a token's bits to its place in the run.
+    """
+    if backend is Backend.INTERPRET:
+        return a * b + c
+    result = plgpu.ShapeDtypeStruct(c.shape, c.dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
+    def fuse(_: Any, *operands: Any) -> Any:
+        registers = zip(*(x.registers.flat for x in operands), strict=True)
+        return _assemble([llvm.intr_fma(*three) for three in registers], result)
+
+    return fuse(*(plgpu.layout_cast(x, layout) for x in (a, b, c)))
+
+
+def reinterpret(x: Array, layout: Any, result: Any, backend: Backend) -> Array:
+    """Takes each lane's registers for those of `result`, a `plgpu.ShapeDtypeStruct`, at no cost.
+
+    This is a bitcast and a reshape, but for an order of elements that the two layouts decide.
+    """
+    if backend is Backend.INTERPRET:
+        bits = lax.bitcast_convert_type(x, jnp.uint16)
+        halves = (2,) if result.dtype == jnp.float32 else ()
+        return lax.bitcast_convert_type(bits.reshape(*result.shape, *halves), result.dtype)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
+    def cast(_: Any, x: Any) -> Any:
+        element = mgpu.utils.dtype_to_ir_type(result.dtype)
+        vector = ir.VectorType.get((result.layout.to_mgpu().vector_length,), element)
+        return _assemble([llvm.bitcast(vector, register) for register in x.registers.flat], result)
+
+    return cast(x)
+
+
+def prefetch(ref: Ref, backend: Backend) -> None:
+    """Asks for a contiguous vector in global memory to be brought to the L2 cache."""
+    if backend is Backend.INTERPRET:
+        return
+    code = f"cp.async.bulk.prefetch.L2.global [$0], {ref.size * ref.dtype.itemsize};"
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def ask(_: Any, memory: Any) -> None:
+        void, address = ir.Type.parse("!llvm.void"), mgpu.utils.memref_ptr(memory)
+        with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
+            llvm.inline_asm(void, [address], code, "l", has_side_effects=True)
+
+    ask(ref)
+
+
+def _assemble(registers: list[Any], like: Any) -> Any:
+    layout = like.layout.to_mgpu()
+    array = np.fromiter(registers, object).reshape(layout.registers_shape(like.shape))
+    return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=None)

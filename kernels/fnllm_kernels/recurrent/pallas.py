@@ -1,0 +1,71 @@
+"""The recurrence for Hopper, in two launches that update the arena in place.
+
+`prepare` does all that is independent of the state, in parallel over tokens. `scan` then keeps
+each tile of the state in registers while a run's inputs go by.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, BFloat16, Int32
+
+from fnllm_kernels import mosaic
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.paging import Arena
+from fnllm_kernels.recurrent import work as planning
+from fnllm_kernels.recurrent.feed import GATES
+from fnllm_kernels.recurrent.prepare import prepare
+from fnllm_kernels.recurrent.scan import choose_geometry, scan
+from fnllm_kernels.recurrent.spec import Recurrence, Rule, Turns, Weights
+from fnllm_kernels.recurrent.tile import HALVES, KEYS, VALUES
+from fnllm_kernels.recurrent.work import PIECE, Work
+
+
+def plan(turns: Turns, tokens: int) -> Work:
+    with jax.enable_x64(False):  # The kernels read int32 tables.
+        return planning.plan(turns, tokens)
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "tape", "backend"))
+def recur(
+    spec: Recurrence,
+    x: BFloat16[Array, "tokens columns"],
+    weights: Weights,
+    arena: Arena,
+    place: Int32[Array, ""],
+    work: Work,
+    *,
+    tape: int,
+    backend: Backend,
+) -> tuple[BFloat16[Array, "tokens heads*value_dim"], Arena]:
+    mosaic.require_dtype(jnp.bfloat16, x=x, arena=arena)
+    _check_shapes(spec, x.shape[1], math.prod(arena.shape[1:]))
+    sheets = jax.new_ref(arena.reshape(len(arena), -1))
+    where = sheets, place.astype(jnp.int32)[None], work
+    skips = weights["skip"] if spec.rule is Rule.MAMBA2 else None
+    geometry = choose_geometry(spec, len(x), len(work.runs))
+    prepared = prepare(spec, x, weights, *where, tape=tape, spare=geometry.chunk, backend=backend)
+    out = scan(spec, prepared, skips, *where, tokens=len(x), geometry=geometry, backend=backend)
+    return out, jax.freeze(sheets).reshape(arena.shape)
+
+
+def _check_shapes(spec: Recurrence, columns: int, sheet: int) -> None:
+    if spec.key_dim != KEYS:
+        needs = f"keys of size {KEYS}, not {spec.key_dim}"
+    elif spec.value_dim % VALUES:
+        needs = f"values whose size is a multiple of {VALUES}, not {spec.value_dim}"
+    elif spec.heads % GATES:
+        needs = f"a multiple of {GATES} heads, not {spec.heads}"
+    elif spec.rule is not Rule.MAMBA2 and spec.groups % 2:
+        needs = f"an even number of groups for a delta rule, not {spec.groups}"
+    elif spec.history > PIECE:
+        needs = f"a convolution of at most {PIECE + 1} taps, not {spec.conv_width}"
+    elif columns % 4:
+        needs = f"a multiple of 4 input columns, not {columns}"
+    elif sheet % HALVES:
+        needs = f"sheets of a multiple of {HALVES} elements, not {sheet}"
+    else:
+        return
+    raise ValueError(f"The Pallas recurrent kernel needs {needs}.")
