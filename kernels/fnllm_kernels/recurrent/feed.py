@@ -46,7 +46,7 @@ class Feed(NamedTuple):
     def length(self) -> int:
         return self.rings[0].shape[1]
 
-    def count(self) -> tuple[Array, Array]:
+    def counts(self) -> tuple[Array, Array]:
         """How many chunks come before the store, and how many there are in all."""
         # A fresh state is stored even if nothing is kept, after an empty chunk.
         kept = jnp.maximum(pl.cdiv(self.run.keep, self.length), self.run.fresh)
@@ -54,13 +54,13 @@ class Feed(NamedTuple):
 
     def span(self, chunk: Array) -> tuple[Array, Array]:
         """A chunk's first input, and its size."""
-        run, (kept, _) = self.run, self.count()
+        run, (kept, _) = self.run, self.counts()
         start = chunk * self.length + jnp.where(chunk < kept, 0, run.keep - kept * self.length)
         stop = jnp.where(chunk < kept, run.keep, run.inputs)
         return start, jnp.minimum(stop - start, self.length)
 
     def fetch(self, chunk: Array) -> None:
-        (start, size), stage, exists = self.span(chunk), _stage(chunk), chunk < self.count()[1]
+        (start, size), stage, exists = self.span(chunk), _stage(chunk), chunk < self.counts()[1]
 
         def copy(inputs: int) -> None:
             plgpu.commit_smem()  # Every warp must be done with the stage.

@@ -125,9 +125,7 @@ def _unpack(sheets: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Reads the first bits of `sheets` as an array."""
     parts = jnp.dtype(dtype).itemsize // sheets.itemsize
     bits = sheets.ravel()[: math.prod(shape) * parts]
-    return lax.bitcast_convert_type(bits.reshape(-1, parts) if parts > 1 else bits, dtype).reshape(
-        shape
-    )
+    return lax.bitcast_convert_type(bits.reshape((*shape, parts) if parts > 1 else shape), dtype)
 
 
 def _pack(x: Array, like: Array) -> Array:

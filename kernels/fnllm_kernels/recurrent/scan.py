@@ -64,7 +64,7 @@ def scan(
 
         def visit(task: Array, total: Array) -> None:
             run, tile, places = find(task)
-            *_, later = find(jnp.minimum(task + AHEAD, total - 1))
+            later = find(jnp.minimum(task + AHEAD, total - 1))[2]
 
             @pl.when(task + AHEAD < total)
             def _() -> None:
@@ -93,7 +93,7 @@ def scan(
 def _walk(
     feed: Feed, places: list[Ref], skip: Array | None, out: Ref, unroll: int, backend: Backend
 ) -> None:
-    run, (kept, chunks) = feed.run, feed.count()
+    run, (kept, chunks) = feed.run, feed.counts()
 
     def take_chunk(chunk: Array, tile: Tile) -> Tile:
         start, size = feed.span(chunk)

@@ -67,8 +67,9 @@ class Tasks(NamedTuple):
         return [lax.rem(task, self.parts), *(self.table[row, field] for field in fields)]
 
     def share_out(self, visit: Callable[[Array, Array], None], long_rows: Array | int = 0) -> None:
-        """The warpgroups take turns to call `visit(task, total)`. Adjacent tasks go to different
-        blocks. If the long rows occupy no more than half of the warpgroups, those do nothing else.
+        """Warpgroups take turns at `visit(task, total)`, adjacent tasks in different blocks.
+
+        If the long rows occupy no more than half of the warpgroups, those do nothing else.
         """
         blocks, (rows, columns) = lax.axis_size("worker"), self.table.shape
         first = lax.axis_index("warpgroup") * blocks + lax.axis_index("worker")
