@@ -5,6 +5,7 @@ python -m experiments.benchmark    # the parts that suit this machine
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
@@ -14,7 +15,16 @@ import numpy as np
 from absl import app, flags
 
 from experiments import shapes
-from experiments.benchmark import attention, decode, pools, scheduler, tier
+from experiments.benchmark import (
+    attention,
+    decode,
+    hybrid,
+    pools,
+    recurrent,
+    scheduler,
+    speculation,
+    tier,
+)
 
 Table = Iterator[tuple[Any, ...]]
 DECODES = {"Llama-3.1-8B": [(1, 512), (64, 2048)], "Qwen3-0.6B": [(1, 512), (256, 1024)]}
@@ -68,6 +78,25 @@ def attention_table() -> Table:
     for name, shape in attention.SHAPES.items():
         ours, base = attention.measure_fnllm(shape), theirs[name].microseconds
         yield name, base, *ours, base / ours.microseconds
+
+
+def recurrent_table() -> Table:
+    return recurrent.table()
+
+
+def hybrid_table() -> Table:
+    yield "shape", "prefill, ms", "recurrence, ms", "its share", "decode step at 64 x 1024, ms"
+    for shape in hybrid.LAYERS:
+        with hybrid.start(shape) as engine:
+            prefill, step = hybrid.prefill_ms(engine), decode.step_ms(engine, 64, 1024)
+        recurrence = hybrid.recurrence_ms(shape)
+        yield shape, prefill, recurrence, recurrence / prefill, step
+
+
+def speculation_table() -> Table:
+    yield "task", "plain, tokens/s", "with drafts, tokens/s", "speed", "accepted"
+    for name, plain, drafting, accepted in speculation.arms(Path(PROMPTS.value)):
+        yield name, plain, drafting, drafting / plain, accepted
 
 
 def scheduler_table() -> Table:
@@ -132,6 +161,9 @@ TABLES = {
     for table in (
         decode_table,
         attention_table,
+        recurrent_table,
+        hybrid_table,
+        speculation_table,
         start_table,
         cpu_table,
         scheduler_table,
@@ -141,10 +173,16 @@ TABLES = {
     )
 }
 PARTS = flags.DEFINE_multi_enum("part", None, list(TABLES), "A table to make; repeat for several.")
+PROMPTS = flags.DEFINE_string("prompts", None, "JSON Lines with MT-Bench's `turns`.")
+flags.register_multi_flags_validator(
+    ["part", "prompts"],
+    lambda x: ("speculation" in (x["part"] or ())) == bool(x["prompts"]),
+    "--part speculation and --prompts go together",
+)
 
 
 def main(_: list[str]) -> None:
-    on_gpu = ["decode", "attention", "rebalancing", "restore"]
+    on_gpu = ["decode", "attention", "recurrent", "hybrid", "rebalancing", "restore"]
     own = ["start", "cpu"] if jax.default_backend() == "cpu" else on_gpu
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for part in PARTS.value or [*own, "scheduler", "scaling"]:
