@@ -27,8 +27,9 @@ MAX_TOKENS = flags.DEFINE_integer("max_tokens", 128, "The most tokens in an answ
 def generate(rows: list[dict[str, Any]]) -> list[fnllm.Completion]:
     chats = "turns" in rows[0]
     params = fnllm.SamplingParams(max_tokens=MAX_TOKENS.value, temperature=0)
-    options = {"max_model_len": 4096, "kv_cache_memory_bytes": "2GiB", "dtype": DTYPE.value}
-    with fnllm.Engine(MODEL.value, skip_tokenizer_init=not chats, **options) as engine:
+    options = {"max_model_len": 4096, "kv_cache_memory_bytes": "2GiB", "host_cache_bytes": 0}
+    options |= {"dtype": DTYPE.value, "skip_tokenizer_init": not chats}
+    with fnllm.Engine(MODEL.value, **options) as engine:
         print(f"{engine.kernels} kernels, {DTYPE.value}")
         if chats:
             return engine.chat([[{"role": "user", "content": x["turns"][0]}] for x in rows], params)

@@ -27,6 +27,13 @@ def compile_cache(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_executables():
+    """Those that `jax.jit` keeps would use up the process's memory mappings."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a small random Qwen3 with a byte-level tokenizer."""

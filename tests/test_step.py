@@ -90,7 +90,7 @@ def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
 @pytest.mark.slow
 def test_with_recurrent_layers_and_drafts(granite):
     model, weights = fnllm.load(granite)
-    sizes = {"pages": (11, 5), "max_model_len": 128, "max_num_seqs": 3, "speculative_tokens": 3}
+    sizes = {"pages": (11, 8), "max_model_len": 128, "max_num_seqs": 3, "speculative_tokens": 3}
     config = step.configure(model, weights, rows=6, enable_prefix_caching=True, **sizes)
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     state, outs = jax.device_get(jax.jit(rollout, static_argnums=0)(config, weights, events))

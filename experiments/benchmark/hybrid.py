@@ -10,11 +10,11 @@ from experiments.benchmark import decode, recurrent
 
 LAYERS = {"Qwen3.5-9B": 24, "Granite-4.0-H-Micro": 36}  # The recurrent ones.
 PROMPT, PROMPTS, ROUNDS = 4096, 8, 3
-OPTIONS = {"kv_cache_memory_bytes": "14GiB", "host_cache_bytes": 0, "max_model_len": 2 * PROMPT}
+OPTIONS = {"kv_cache_memory_bytes": "10GiB", "host_cache_bytes": 0, "max_model_len": 2 * PROMPT}
 
 
 def start(shape: str) -> fnllm.Engine:
-    return decode.start(shape, enable_rebalancing=False, **OPTIONS)
+    return decode.start(shape, enable_rebalancing=False, num_scheduler_steps=4, **OPTIONS)
 
 
 def prefill_ms(engine: fnllm.Engine) -> float:

@@ -10,8 +10,9 @@ import numpy as np
 
 from fnllm.analysis.compare import compare
 from fnllm.analysis.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
+from fnllm.arrays import ceil_div
 from fnllm.configuration import default_page_size, models_of
-from fnllm.engine import planning
+from fnllm.engine import planning, setup
 from fnllm.engine.engine import Engine
 from fnllm.engine.options import Options
 from fnllm.engine.outputs import Completion
@@ -78,6 +79,8 @@ def verify(
         disturbances, attrgetter("tier", "overlap", "speculation")
     ):
         with Engine(model, **trial.disturbed(*switches)) as engine:
+            if not setup.on_cpu():  # There the programs compile side by side.
+                engine.warm_up()
             yield from (_try(engine, references, x) for x in group)
 
 
@@ -103,9 +106,17 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
 
     def sizes(chunk: int, requests: int, speculation: bool) -> dict[str, Any]:
         layout, _ = arrange(models if speculation else [spec], page, dtype, speculation * drafts)
-        units = [requests * x for x in layout.least_units(length, chunk)]
-        units[layout.paged :] = [STATES * requests] * layout.recurrent
+        units, longest = [requests * x for x in layout.least_units(length, chunk)], length
+        if layout.recurrent:
+            # A unit is as large as a state, so it may take longer requests to fill one with pages.
+            per_unit = layout.pages_per_unit[0]
+            units[0] = ceil_div(requests * ceil_div(length, page), per_unit)
+            units[-1] = STATES * requests
+            if requests > 1:
+                contexts = (x.context_length for x in models)
+                longest = min(units[0] * per_unit // requests * page, *contexts)
         return {
+            "max_model_len": longest,
             "max_num_batched_tokens": chunk,
             "kv_cache_memory_bytes": sum(units) * layout.unit_bytes(dtype),
             "kv_pool_ratio": units,
@@ -127,7 +138,6 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
         )
 
     common = {x: options[x] for x in options.keys() - DRAFTING} | {
-        "max_model_len": length,
         "host_cache_bytes": 0,
         "enable_rebalancing": False,
         "generation_config": "none",

@@ -27,12 +27,16 @@ def feed(average: Average, x: Float32[Array, ""]) -> Average:
 
 
 def target(layout: Layout, points: Points, length: Any) -> Float[Any, " pools"]:
-    """The share of bytes that a request of `length` tokens needs in each pool, with snapshots."""
-    xp = length.__array_namespace__()
+    """The share of bytes that a request of `length` tokens needs in each pool.
+
+    Its snapshots count too, up to as much as all the rest, since it can run without them.
+    """
+    xp, depths = length.__array_namespace__(), np.array(layout.depths, np.float32)
     pages = xp.ceil(xp.minimum(length, np.array(layout.spans, np.float32)) / layout.page_size)
+    sheets = pages * depths[: layout.paged]
     if layout.recurrent:
-        pages = xp.append(pages, 1 + points.per_request(length))
-    sheets = pages * np.array(layout.depths, np.float32)
+        snapshots = points.per_request(length, layout.page_size) * depths[-1]
+        sheets = xp.append(sheets, depths[-1] + xp.minimum(snapshots, sheets.sum() + depths[-1]))
     return sheets / sheets.sum()
 
 

@@ -26,9 +26,10 @@ class Why(enum.IntEnum):
     NO_MATCH = 6  # Not even a page of the prompt was cached.
     REUSED = 7  # The request starts at the branch point or beyond it.
     PAST_PROMPT = 8
-    NO_ROOM = 9  # Every state is held or promised.
+    NO_ROOM = 9  # Every state is held, promised or, for a prompt's end, in the reserve.
     CONFIGURED = 10  # A final state would displace an interval's or an offset's snapshot.
     DEEPER = 11  # Its page has one that is at least as deep.
+    STOP_STRING = 12  # The host finds one, by when the state may have gone on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +39,15 @@ class Points:
     from_end: tuple[int, ...] = ()  # 0 is the prompt's end.
     branch: bool = True
 
-    def per_request(self, length: Any) -> Any:
+    def per_request(self, length: Any, page_size: int) -> Any:
         """About how many snapshots a request leaves besides its final state. NumPy or JAX."""
-        multiples = length // self.interval if self.interval else 0 * length
-        configured = multiples + len(self.from_start) + len(self.from_end)
+        multiples = length // max(self.interval, page_size) if self.interval else 0 * length
+        configured = multiples + sum(x <= length for x in self.from_start + self.from_end)
         return configured + (configured == 0) * self.branch
+
+    def reserve(self, states: Any) -> Any:
+        """Of a pool's states, those that admission leaves, or a queue would end all sharing."""
+        return ceil_div(states, 8) * ((states > 1) & (self != NO_POINTS))
 
 
 NO_POINTS = Points(branch=False)

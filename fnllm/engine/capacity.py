@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fnllm.cache.layout import Layout
+from fnllm.cache.snapshots import Points
 
 
 def units_for(layout: Layout, length: int, chunk: int) -> int:
@@ -17,15 +18,17 @@ def longest(layout: Layout, units: int, chunk: int, most: int) -> int:
     return _last(lambda length: units_for(layout, length, chunk) <= units, most)
 
 
-def requests(layout: Layout, units: int, length: int, chunk: int, max_model_len: int) -> int:
+def requests(
+    layout: Layout, points: Points, units: int, chunk: int, max_model_len: int, length: int
+) -> int:
     """How many requests of `length` tokens fit at once, with the pools shared to suit them."""
-    each, least = (
-        np.array(layout.most_pages(length, chunk)),
-        layout.least_units(max_model_len, chunk),
-    )
+    each = np.array(layout.most_pages(length, chunk))
+    least = layout.least_units(max_model_len, chunk)
 
     def fit(count: int) -> bool:
-        return np.maximum(-(-count * each // layout.pages_per_unit), least).sum() <= units
+        *others, last = np.maximum(-(-count * each // layout.pages_per_unit), least)
+        left = units - sum(others)
+        return last <= left - points.reserve(left)
 
     return _last(fit, units * max(layout.pages_per_unit))
 

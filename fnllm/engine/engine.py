@@ -47,7 +47,7 @@ class Engine:
             folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
         )
         setup.use_compile_cache()
-        draft, weights = setup.load(model, spec, given)
+        spec, draft, weights = setup.load(model, spec, given)
         self.sizing = setup.size(spec, weights, given)
         config = setup.configure(spec, draft, weights, given, self.sizing)
         self.kernels, self.max_model_len = str(config.device.backend), self.sizing.max_model_len

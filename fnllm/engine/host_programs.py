@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnllm.engine.packing import Packed, pack
-from fnllm.engine.program import Program
+from fnllm.engine.program import SETS_KEPT, Program
 from fnllm.scheduler import arrivals, events, plan, schedule
 from fnllm.scheduler import control as control_state
 from fnllm.scheduler.config import SchedulerConfig
@@ -49,7 +49,7 @@ class HostPrograms:
         self.commit = program(commit, control, packed_batch(config), self.no_progress, donate=0)
 
 
-host_programs_for = functools.lru_cache(maxsize=32)(HostPrograms)
+host_programs_for = functools.lru_cache(maxsize=SETS_KEPT)(HostPrograms)
 
 
 def encode(config: SchedulerConfig, new: list[arrivals.Arrival], eos: tuple[int, ...]) -> Arrivals:

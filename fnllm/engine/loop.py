@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from fnllm.cache.snapshots import Why
 from fnllm.engine.journal import Journal
 from fnllm.engine.outputs import Update
 from fnllm.engine.runner import Flight, Landed, Runner
@@ -107,7 +108,9 @@ class Loop:
                 self._vacate(sequence)
                 if not (ending := max(x[run] for x in finishes)):
                     stopped.append(row)
-                elif ending != Finish.ERROR and (final := self.runner.final_state(row)):
+                if self.runner.config.scheduler.snapshots and ending != Finish.ERROR:
+                    end = len(sequence.prompt) + len(sequence.completion.token_ids) - 1
+                    final = self.runner.final_state(row) if ending else (end, Why.STOP_STRING)
                     self.journal.add_snapshot(sequence, *final)
         if stopped:
             self.runner.stop(stopped)

@@ -77,6 +77,8 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     layout, _ = arrange(models, options.page_size or page_size, dtype, drafts)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
+    if drafts and options.max_num_batched_tokens == 1:
+        raise InputError("max_num_batched_tokens 1 leaves no room for speculative_tokens")
     length = options.max_model_len or model.context_length
     return Shape(
         models,
@@ -125,7 +127,7 @@ def _needs(shape: Shape, options: SizeOptions) -> Needs:
     layout, unit_bytes = shape.layout, shape.layout.unit_bytes(shape.dtype)
     one_request = capacity.units_for(layout, shape.length, shape.budget) * unit_bytes
     unit_upkeep = sum(layout.pages_per_unit) * footprint.page_upkeep(layout.page_size)
-    snapshots = shape.points.per_request(shape.length)
+    snapshots = shape.points.per_request(shape.length, layout.page_size)
     return Needs(
         kv_cache_memory_bytes=quotas.as_size(options.kv_cache_memory_bytes),
         host_cache_bytes=quotas.as_size(options.host_cache_bytes),
@@ -139,7 +141,8 @@ def _needs(shape: Shape, options: SizeOptions) -> Needs:
 
 def _spare_states(shape: Shape) -> int:
     """Those beyond the first that a few requests and their snapshots take. Each is a unit."""
-    each = 1 + shape.points.per_request(min(shape.length, balance.TYPICAL_LENGTH))
+    length = min(shape.length, balance.TYPICAL_LENGTH)
+    each = 1 + shape.points.per_request(length, shape.layout.page_size)
     return (min(FEW_REQUESTS, shape.slots) * each - 1) * shape.layout.recurrent
 
 
@@ -188,9 +191,8 @@ def _requests(shape: Shape, units: int, given: int | None) -> dict[int, int]:
     if given is not None:
         shorter = [integer(1, shape.length)("request_length", given)]
     lengths = shape.length, *shorter
-    return {
-        x: capacity.requests(shape.layout, units, x, shape.budget, shape.length) for x in lengths
-    }
+    sizes = shape.layout, shape.points, units, shape.budget, shape.length
+    return {x: capacity.requests(*sizes, length=x) for x in lengths}
 
 
 def _uses(

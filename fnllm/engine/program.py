@@ -10,6 +10,10 @@ from typing import Any
 
 import jax
 
+# For later engines of the same sizes. On a CPU a set takes thousands of memory mappings, and XLA
+# crashes at the 65,530 that Linux allows.
+SETS_KEPT = 6
+
 
 class Program:
     """Compiles on first use. Of `args`, only shapes and dtypes are read."""

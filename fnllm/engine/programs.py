@@ -14,7 +14,7 @@ from fnllm.device import state as device_state
 from fnllm.engine.host_programs import encode, packed_batch
 from fnllm.engine.layered import LayeredForward
 from fnllm.engine.packing import Packed, pack
-from fnllm.engine.program import Program
+from fnllm.engine.program import SETS_KEPT, Program
 from fnllm.models import rope
 from fnllm.models.spec import Weights, weight_shapes
 from fnllm.scheduler import plan
@@ -123,7 +123,7 @@ def programs_for(config: Config) -> Programs:
     return shared(Config(dataclasses.replace(config.scheduler, **defaults), config.device))
 
 
-shared = functools.lru_cache(maxsize=32)(Programs)
+shared = functools.lru_cache(maxsize=SETS_KEPT)(Programs)
 
 
 def copies_at_once(layout: Layout) -> tuple[int, ...]:

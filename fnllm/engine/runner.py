@@ -90,10 +90,8 @@ class Runner:
     def rebalance(self, ratio: Sequence[float]) -> None:
         self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
 
-    def final_state(self, row: int) -> tuple[int, int] | None:
+    def final_state(self, row: int) -> tuple[int, int]:
         """The position of the state that a row just finished with, and whether it was kept."""
-        if not self.config.scheduler.snapshots:
-            return None
         states = self.control.states
         return int(np.array(states.final)[row]), int(np.array(states.final_why)[row])
 

@@ -39,19 +39,27 @@ def use_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def load(name: hub.ModelName, model: Model, options: Options) -> tuple[Model | None, Weights]:
-    """The draft model and all weights, once a plan from the configs has shown that they can fit."""
+def load(
+    name: hub.ModelName, model: Model, options: Options
+) -> tuple[Model, Model | None, Weights]:
+    """Both models and their weights, once a plan from the configs has shown that they can fit.
+
+    The models are those of the files, which can overrule a config.
+    """
     dtype = checkpoint.resolve_dtype(options.dtype)
     configuration.choose_backend(options.kernels, dtype)
     planning.plan(model, options, [planning.after_loading(model, options, readings.read())])
 
-    def read(name: hub.ModelName, model: Model) -> Weights:
+    def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
-            return spec.random_weights(model, dtype)
-        return checkpoint.load(name, dtype)[1]
+            return model, spec.random_weights(model, dtype)
+        return checkpoint.load(name, dtype)
 
-    draft, weights = planning.read_draft_model(options), read(name, model)
-    return draft, weights | {"draft": read(options.draft_model, draft)} if draft else weights
+    draft, (model, weights) = planning.read_draft_model(options), read(name, model)
+    if draft:
+        draft, own = read(options.draft_model, draft)
+        weights = weights | {"draft": own}
+    return model, draft, weights
 
 
 def size(model: Model, weights: Weights, options: Options) -> Sizing:

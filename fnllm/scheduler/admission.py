@@ -104,7 +104,8 @@ def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) 
     # Only a row that starts now can count on what it found.
     promise = jnp.minimum(wanted[row], ledgers.most_held(config, control.rows.length[row]))
     need = jnp.where(may_start, _cost(config, control, row, wanted[row], match), promise)
-    free = ledgers.spare_pages(config, control, wanted) + jnp.where(was_admitted, promise, 0)
+    free = ledgers.spare_pages(config, control, wanted)
+    free += jnp.where(was_admitted, promise, -ledgers.reserve(config, control))
     tightest = jnp.argmin(free - need)
     fits = jnp.all(need <= free)
     starts = fits & may_start

@@ -5,7 +5,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, arange, ceil_div, count
+from fnllm.arrays import NOWHERE, arange, ceil_div, count, zeros
 from fnllm.cache import pool
 from fnllm.cache.layout import pages_touched
 from fnllm.scheduler.config import SchedulerConfig
@@ -78,6 +78,12 @@ def spare_pages(
 ) -> Int32[Array, " pools"]:
     """The available pages that are promised to no one. Below 0, someone must be preempted."""
     return available_pages(control) - count(owed_pages(config, control, wanted), axis=1)
+
+
+def reserve(config: SchedulerConfig, control: Control) -> Int32[Array, " pools"]:
+    """The spare pages that are kept for snapshots which other prompts are likely to use."""
+    states = config.points.reserve(control.pools[-1].size)
+    return with_states(config, zeros(config.layout.paged), states)
 
 
 def can_afford(

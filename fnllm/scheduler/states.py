@@ -10,7 +10,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, before, first, for_each, gather_up, only
+from fnllm.arrays import (
+    NOWHERE,
+    Int,
+    arange,
+    assign,
+    before,
+    count,
+    first,
+    for_each,
+    gather_up,
+    only,
+)
 from fnllm.cache import index, keys, pool, snapshots
 from fnllm.cache.pool import Pool
 from fnllm.cache.snapshots import Why
@@ -47,10 +58,16 @@ def take(
     wanted: ledgers.Wanted,
     batch: Batch,
 ) -> tuple[Control, Decisions, Batch, Copies]:
-    """Gives a spare state to each run that ends at a point, to be copied to after its compute."""
+    """Gives a spare state to each run that ends at a point, to be copied to after its compute.
+
+    Most prompts' ends are never used again. They come last, and leave the reserve alone.
+    """
     point = decisions.snapshot[batch.row]
     due = (batch.size > 0) & (point > 0)
-    row = only(due & (before(due) < ledgers.spare_pages(config, control, wanted)[-1]), batch.row)
+    ends = due & (decisions.snapshot_why[batch.row] == Why.PROMPT_END)
+    behind = count(due & ~ends) + ledgers.reserve(config, control)[-1]
+    turn = jnp.where(ends, behind + before(ends), before(due & ~ends))
+    row = only(due & (turn < ledgers.spare_pages(config, control, wanted)[-1]), batch.row)
     states, pages, evicted = pool.extend(
         config.eviction, control.pools[-1], row, _place(config, point)
     )

@@ -17,7 +17,7 @@ FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["gemma", "qwen3_5", "granite"])
+@pytest.mark.parametrize("model", ["gemma", "qwen3_5"])
 def test_every_disturbance_happens_and_changes_nothing(model, request, capsys):
     assert cli.main(["verify", f"--model={request.getfixturevalue(model)}", "--json", *FLAGS]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -72,8 +72,14 @@ def test_a_final_state_spares_a_configured_snapshot(points, final, displaces):
 
 
 @pytest.mark.parametrize(
-    ("points", "states"), [(NO_POINTS, 1), (Points(), 2), (Points(64, (9,)), 6)]
+    ("points", "states"),
+    [(NO_POINTS, 1), (Points(), 2), (Points(64, (9, 300)), 6), (Points(1), 9)],
 )
 def test_the_recurrent_pools_target_counts_snapshots(points, states):
-    share = balance.target(Layout((1, 4), 1, 1, page_size=32), points, np.float64(256))
-    np.testing.assert_allclose(share, np.array([8, 4 * states]) / (8 + 4 * states))
+    share = balance.target(Layout((4, 4), 1, 1, page_size=32), points, np.float64(256))
+    np.testing.assert_allclose(share, np.array([8, states]) / (8 + states))
+
+
+def test_but_gives_them_no_more_than_half_of_the_arena():
+    share = balance.target(Layout((1, 4), 1, 1, page_size=32), Points(32), np.float64(256))
+    np.testing.assert_allclose(share, np.array([8, 4 + 12]) / 24)

@@ -100,6 +100,29 @@ def test_a_state_that_ends_in_mid_block_is_the_one_that_plain_decoding_leaves(gr
     assert len(folded) > 1
 
 
+def test_so_is_one_that_a_stop_token_ends_among_accepted_drafts(granite, reference):
+    folded = set()
+    for least in range(20, 32):
+        stop = {"min_tokens": least, "stop_token_ids": [7], "ignore_eos": False}
+        params = greedy(40, logit_bias={5: 50, 7: 100}, **stop)
+        engine, sent = make(granite), [*STEM, *[5] * 9, 7, *[5] * 3]
+        [first] = engine.generate([sent], params)
+        [second] = engine.generate([sent + first.token_ids + [9]], greedy())
+        assert (first.finish_reason, second.cached_tokens) == ("stop", len(sent) + least)
+        reference.check(first, second)
+        folded.add(sum(x.accepted for x in engine.decisions if x.reason == "folded"))
+    assert folded == {0, 1, 2, 3}
+
+
+def test_a_stop_string_leaves_no_final_state_and_says_so(granite, reference):
+    engine, letter = make(granite), checkpoints.byte_tokenizer().token_to_id("A")
+    [first] = engine.generate([STEM], greedy(30, logit_bias={letter: 100}, stop="A" * 12))
+    assert records(engine, "no_snapshot")[-1] == ("no_snapshot", len(STEM) + 11, "stop_string")
+    [second] = engine.generate([STEM + first.token_ids + [9]], greedy())
+    assert second.cached_tokens == len(STEM)
+    reference.check(first, second)
+
+
 def test_a_used_state_and_nan_in_every_free_page_do_not_show(granite, reference):
     engine = make(granite)
     runner = engines.runner(engine)
@@ -162,6 +185,11 @@ def test_hits_with_default_options(qwen3_5):
     assert (warm.cached_tokens, cold.cached_tokens) == (59 + 8, 0)
     assert bits(warm) == bits(cold)
 
+    engine.rebalance([engine.sizing.units - 8, 8])
+    crowd = [STEM[:50] + [i] * 9 for i in range(40)]
+    assert hits(crowd, "crowd") == [0, 0] + [48] * 38
+    assert any(x.reason == "short" and x.pool == 1 for x in engine.decisions)
+
 
 @pytest.mark.parametrize(("offsets", "cached"), [([2], 254), ("2,0", 192)])
 def test_an_end_offset_serves_a_repeat_unless_the_end_displaces_it(granite, offsets, cached):
@@ -183,7 +211,8 @@ def test_a_recurrent_draft_model_with_other_sheets_keeps_up(granite, reference, 
     config = {"num_key_value_heads": 2}
     draft = checkpoints.write(tmp_path, config, weights, model_type="granitemoehybrid")
     engine = make(granite, draft_model=draft, overlap=True)
-    outs = run(engine, STORMY * 2)
+    overflowing = [((prompt(120, i), greedy(70)), 0, 0) for i in range(4, 8)]
+    outs = run(engine, STORMY + overflowing)
     [out] = engine.generate([STEM + next(iter(outs)).token_ids], greedy(20))
     reference.check(*outs, out)
     assert engines.reasons(engine) >= {"suspended", "folded", "resized"}

@@ -63,6 +63,7 @@ def test_other_spellings():
         ({"snapshot_offsets_from_end": "2,x"}, "each of snapshot_offsets_from_end must be"),
         ({"snapshot_offsets_from_end": [*range(65)]}, "can have 64 offsets"),
         ({"speculative_tokens": 17}, "speculative_tokens must be"),
+        ({"speculative_tokens": 2, "max_num_batched_tokens": 1}, "max_num_batched_tokens 1 leaves"),
         ({"speculative_budget": 8}, "speculative_budget has no effect"),
         ({"overlap": "no"}, "overlap must be"),
         ({"policy": "fastest"}, "policy must be max_utilization"),

@@ -202,9 +202,10 @@ def test_states_share_both_tiers_as_a_typical_request_and_its_snapshot_need(hybr
     made = hybrid(gpu(), max_model_len=8192)
     for pages, states in made.pages, made.host_pages:
         assert pages / states == pytest.approx(2048 / 64 / 2, rel=0.01)
-    assert made.requests[256] < made.units
-    pages, states = hybrid(gpu(), max_model_len=8192, snapshot_interval=512).pages
-    assert pages / states == pytest.approx(2048 / 64 / 5, rel=0.01)
+    assert made.requests[256] < made.units * 7 / 8
+    pages, states = hybrid(gpu(), max_model_len=8192, snapshot_interval=1024).pages
+    assert pages / states == pytest.approx(2048 / 64 / 3, rel=0.01)
+    assert hybrid(gpu(), max_model_len=8192, snapshot_interval=1).pages[0] > made.pages[0] / 2
 
 
 @pytest.mark.parametrize("available", [16 * GIB, 400 * GIB])

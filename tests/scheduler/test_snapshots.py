@@ -6,6 +6,7 @@ import pytest
 
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points, Why
+from fnllm.scheduler.control import Status
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
 from tests.scheduler.harness import SCRIPTS, Scheduler, at_random, distinct
@@ -50,6 +51,22 @@ def test_so_they_do_when_they_arrive_together():
         d = scheduler.decisions
         reused |= {row: d.reused[row] for row in np.flatnonzero(d.reason == Reason.STARTED)}
     assert reused == {0: 0, 1: 0, 2: 12, 3: 12, 4: 12}
+
+
+@pytest.mark.parametrize("states", [2, 3])
+def test_so_they_do_when_more_of_them_wait_than_there_are_states(states):
+    scheduler, reused, tails = hybrid(), [], iter(range(100))
+    scheduler.receive(ratio=(18 - states, states))
+    scheduler.step()
+    assert scheduler.sizes()[-1] == states
+    while len(reused) < 14:
+        for row in np.flatnonzero(np.array(scheduler.control.rows.status) == Status.FREE):
+            scheduler.add(row, [*STEM, *[next(tails)] * 4], 2 + row % 3)
+        scheduler.step()
+        d = scheduler.decisions
+        reused += d.reused[d.reason == Reason.STARTED].tolist()
+        assert not d.restored.any()
+    assert reused[:14] == [0, 0] + [12] * 12
 
 
 def test_a_repeated_prompt_hits_from_the_third_on():
