@@ -10,9 +10,9 @@ import numpy as np
 from fnllm.arrays import NOWHERE
 from fnllm.cache.snapshots import Why
 from fnllm.engine.outputs import Decision
+from fnllm.engine.runner import Landed
 from fnllm.engine.sequence import Sequence
 from fnllm.scheduler.decisions import Ledger, Reason
-from fnllm.scheduler.plan import Progress
 
 KEPT = 10_000
 _NUMBERS = "pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens", "in_flight"
@@ -62,13 +62,17 @@ class Journal:
             why=Why(why).name.lower(),
         )
 
-    def add_verdicts(self, progress: Progress, sequences: Mapping[int, Sequence]) -> None:
-        """`sequences` are by run."""
+    def add_verdicts(self, landed: Landed, sequences: Mapping[int, Sequence]) -> None:
+        progress = landed.sampled.progress
         drafts = progress.drafted.sum(axis=0)
-        for run in sequences.keys() & np.flatnonzero(drafts).tolist():
-            accepted = int(progress.size[1:, run].sum())
+        for run in sorted(landed.rows.keys() & np.flatnonzero(drafts).tolist()):
+            row = landed.rows[run]
             self._about(
-                sequences[run], reason="verified", drafts=int(drafts[run]), accepted=accepted
+                sequences[row],
+                reason="verified",
+                in_flight=int(landed.decisions.in_flight[row]),
+                drafts=int(drafts[run]),
+                accepted=int(progress.size[1:, run].sum()),
             )
 
     def _add_pool(self, decisions: Any, pool: int) -> None:

@@ -84,14 +84,10 @@ class Loop:
 
     def _hand_out(self, landed: Landed) -> tuple[list[Update], list[Sequence]]:
         sampled, updates, finished, stopped = landed.sampled, [], [], []
-        self.journal.add_verdicts(
-            sampled.progress, {run: self._seated[row] for run, row in landed.rows.items()}
-        )
+        self.journal.add_verdicts(landed, self._seated)
         sizes, tokens, finishes = (column.tolist() for column in sampled.progress[:3])
-        logprobs, computed = (
-            sampled.logprob.tolist(),
-            sampled.progress.size[0] + sampled.progress.drafted.sum(0),
-        )
+        logprobs = sampled.logprob.tolist()
+        computed = sampled.progress.size[0] + sampled.progress.drafted.sum(0)
         starts = [0, *itertools.accumulate(computed.tolist())]
         for step, (run, row) in itertools.product(range(len(sizes)), landed.rows.items()):
             if (sequence := self._seated.get(row)) is None:

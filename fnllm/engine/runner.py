@@ -28,6 +28,7 @@ class Flight(NamedTuple):
 
     packed: Packed
     batch: Any
+    decisions: Any
     sampled: Packed
     scores: jax.Array | None
 
@@ -36,6 +37,7 @@ class Landed(NamedTuple):
     """A committed plan, in NumPy."""
 
     rows: dict[int, int]  # Of each run whose results count.
+    decisions: Any
     sampled: Any
     scores: np.ndarray | None
 
@@ -115,7 +117,7 @@ class Runner:
         if decisions.restored.any():
             # The batch goes first, or it would queue behind the pages and hold the compute up.
             given, arriving = jax.device_put(given), self._tier.begin_loads(loads)
-        flight = self._compute(batch, given, decisions.steps)
+        flight = self._compute(batch, given, decisions)
         if decisions.snapshot.any():
             self.device = self.programs.snapshot(self.device, snapshots)
         if arriving:
@@ -134,21 +136,20 @@ class Runner:
         self.control, current = host.commit(self.control, flight.packed, progress)
         scores = None if flight.scores is None else np.asarray(flight.scores)
         runs = np.flatnonzero(current).tolist()
-        return Landed(
-            dict(zip(runs, flight.batch.row[runs].tolist(), strict=True)), sampled, scores
-        )
+        rows = dict(zip(runs, flight.batch.row[runs].tolist(), strict=True))
+        return Landed(rows, flight.decisions, sampled, scores)
 
     def _send(self, **news: Any) -> None:
         self.control = self.host.receive(self.control, self.host.no_news._replace(**news))
 
-    def _compute(self, packed: Packed, given: Packed, steps: int) -> Flight | None:
+    def _compute(self, packed: Packed, given: Packed, decisions: Any) -> Flight | None:
         """`packed` is the batch as the scheduler made it, and `given` as the device gets it."""
         run, batch = self.programs, packed.on_host().unpack()
         rows = batch.row[batch.size > 0]
         if not rows.size:
             return None
         plain, scores = not self._elaborate[rows].any(), None
-        if steps > 1:
+        if decisions.steps > 1:
             burst = run.burst[_round_up(rows.size, run.burst_sizes), plain]
             self.device, sampled = burst(self.weights, self.device, given)
         else:
@@ -162,7 +163,7 @@ class Runner:
             sample = run.sample[len(last.runs.row), len(last.states), plain]
             self.device, sampled = sample(self.weights, self.device, last)
         sampled.words.copy_to_host_async()
-        return Flight(packed, batch, sampled, scores)
+        return Flight(packed, batch, decisions, sampled, scores)
 
 
 def _round_up(size: int, sizes: Sequence[int]) -> int:

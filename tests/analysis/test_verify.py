@@ -1,14 +1,17 @@
 """`fnllm verify`, and through it the exactness of windows, the host tier and rebalances."""
 
+import dataclasses
 import json
+import random
 
 import pytest
 
+import fnllm
 from fnllm import cli
 from fnllm.analysis import verify
-from fnllm.analysis.disturbances import DISTURBANCES
+from fnllm.analysis.disturbances import DISTURBANCES, INTRUDERS
 from fnllm.engine.host_tier import HostTier
-from tests import checkpoints
+from tests import checkpoints, engines
 
 BY_NAME = {x.name: x for x in DISTURBANCES}
 # Few sizes of step, so there is little to compile.
@@ -16,16 +19,69 @@ SIZES = {"max_model_len": 96, "max_num_batched_tokens": 8}
 FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 
 
+@pytest.fixture(scope="module", params=["tiny"] if engines.CHECKPOINT else ["qwen3_5", "gemma"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["gemma", "qwen3_5"])
-def test_every_disturbance_happens_and_changes_nothing(model, request, capsys):
-    assert cli.main(["verify", f"--model={request.getfixturevalue(model)}", "--json", *FLAGS]) == 0
+def test_every_disturbance_happens_and_changes_nothing(model, capsys):
+    assert cli.main(["verify", f"--model={model}", "--json", *FLAGS]) == 0
     report = json.loads(capsys.readouterr().out)
     rows = {x["disturbance"]: x for x in report["disturbances"]}
     assert report["ok"]
     assert list(rows) == list(BY_NAME)
     assert {(x["happened"], x["verdict"]) for x in rows.values()} == {(True, "identical")}
     assert rows["rebalance, overlap"]["evidence"]["live pages moved"] > 0
+
+
+def at_random(engine, references, rng):
+    """Yields completions, of requests that go on from some token of a reference run."""
+    intruders, pools = [], len(engine.kv_pool_ratio)
+    for _ in range(120):
+        chance = rng.random()
+        if chance < 0.08:
+            x = rng.choice(references)
+            known = rng.choice([0, rng.randrange(len(x.token_ids))])
+            tokens = rng.randint(1, len(x.token_ids) - known)
+            params = dataclasses.replace(x.params, max_tokens=tokens)
+            engine.submit(x.prompt_token_ids + x.token_ids[:known], params)
+        elif chance < 0.13 and pools > 1:
+            engine.rebalance([rng.random() ** 3 for _ in range(pools)])
+        elif chance < 0.16 and not intruders:
+            params = engines.greedy(None)
+            intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
+        elif chance < 0.4 and intruders:
+            for intruder in intruders:
+                engine.cancel(intruder)
+            intruders = []
+        yield from engines.completions(engine.step()).values()
+        engines.assert_conserved(engine)
+    for intruder in intruders:
+        engine.cancel(intruder)
+    yield from engines.completions(engines.drain(engine)).values()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overlap", [False, True])
+def test_nor_does_any_mix_of_them(model, overlap):
+    weightless = {} if any(model.glob("*.safetensors")) else {"load_format": "dummy"}
+    trial = verify.design(model, weightless if engines.CHECKPOINT else SIZES)
+    with fnllm.Engine(model, **trial.alone) as engine:
+        references = engine.generate(trial.prompts, trial.params)
+    with fnllm.Engine(model, **trial.disturbed(True, overlap, True)) as engine:
+        for seed in range(6):
+            for out in at_random(engine, references, random.Random(seed)):
+                whole = references[out.seed]
+                known = len(out.prompt_token_ids) - len(whole.prompt_token_ids)
+                part = slice(known, known + out.params.max_tokens)
+                for name in "token_ids", "logprobs", "top_logprobs":
+                    assert getattr(out, name) == getattr(whole, name)[part]
+            engines.assert_clean(engine)
+        assert "suspended" in engines.reasons(engine)
+        for name in "reused", "restored", *["moved"] * (len(engine.kv_pool_ratio) > 1):
+            assert any(getattr(x, name) for x in engine.decisions)
+        assert any(0 < x.accepted < x.drafts for x in engine.decisions)
 
 
 @pytest.mark.slow

@@ -75,6 +75,7 @@ def test_any_mix_of_requests_gives_reference_bits(tiny, noisy, reference, drafte
     drafts, accepted = np.sum(verdicts(engine), axis=0)
     assert 0 < accepted < drafts
     assert "suspended" in engines.reasons(engine)
+    assert any(x.in_flight for x in engine.decisions if x.reason == "verified") == overlap
 
 
 @pytest.mark.parametrize("overlap", [False, True])
