@@ -10,6 +10,7 @@ import fnllm
 from fnllm import cli
 from fnllm.analysis import verify
 from fnllm.analysis.disturbances import DISTURBANCES, INTRUDERS
+from fnllm.engine import setup
 from fnllm.engine.host_tier import HostTier
 from tests import checkpoints, engines
 
@@ -70,6 +71,8 @@ def test_nor_does_any_mix_of_them(model, overlap):
     with fnllm.Engine(model, **trial.alone) as engine:
         references = engine.generate(trial.prompts, trial.params)
     with fnllm.Engine(model, **trial.disturbed(True, overlap, True)) as engine:
+        if not setup.on_cpu():  # There the programs compile side by side.
+            engine.warm_up()
         for seed in range(6):
             for out in at_random(engine, references, random.Random(seed)):
                 whole = references[out.seed]
