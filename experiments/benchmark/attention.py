@@ -5,8 +5,6 @@ queue of replays. Each layer has keys and values of its own, so none are found i
 launch overhead is what it would be in a model. Planning is done once a step, and is not timed.
 """
 
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from experiments.benchmark.timing import replay_seconds
 from fnllm_kernels import Backend, Ragged, paged_attention, plan_attention
 
 LAYERS = 16
@@ -129,16 +128,7 @@ def _plan_flashinfer(shape: Shape) -> Any:
 
 
 def _measure(shape: Shape, replay: Callable[[], Any], wait: Callable[[Any], Any]) -> Figures:
-    def seconds_per_replay(replays: int) -> float:
-        start = time.perf_counter()
-        for _ in range(replays - 1):
-            replay()
-        wait(replay())
-        return (time.perf_counter() - start) / replays
-
-    seconds_per_replay(2)  # Compiles, and warms up.
-    replays = max(2, round(0.1 / seconds_per_replay(2)))
-    seconds = statistics.median(seconds_per_replay(replays) for _ in range(3)) / LAYERS
+    seconds = replay_seconds(replay, wait) / LAYERS
     kv_bytes = shape.sequences * shape.context * shape.kv_heads * shape.head_dim * 4
     pairs = shape.sequences * shape.queries * (shape.context - (shape.queries - 1) / 2)
     flops = pairs * shape.heads * shape.head_dim * 4

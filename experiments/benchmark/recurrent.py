@@ -9,8 +9,6 @@ python -m experiments.benchmark.recurrent
 
 import functools
 import os
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from absl import app
 
+from experiments.benchmark.timing import replay_seconds
 from fnllm_kernels import Backend, Recurrence, Rule, Turns, plan_recurrence, recur, state_sheets
 
 LAYERS = 16
@@ -87,7 +86,7 @@ def measure_fnllm(shape: Shape, sequences: int, size: int) -> float:
         arena, _ = step(arena, xs, weights, work)
         return arena
 
-    return _seconds(replay, jax.block_until_ready) / LAYERS
+    return replay_seconds(replay, jax.block_until_ready) / LAYERS
 
 
 def measure_chunked(shape: Shape) -> float:
@@ -99,7 +98,7 @@ def measure_chunked(shape: Shape) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = [layer() for layer in layers]
-    seconds = _seconds(graph.replay, lambda _: torch.cuda.synchronize()) / LAYERS
+    seconds = replay_seconds(graph.replay, lambda _: torch.cuda.synchronize()) / LAYERS
     del layers, graph, outputs
     torch.cuda.empty_cache()
     return seconds
@@ -115,7 +114,7 @@ def copy_bandwidth() -> float:
         x = update(x)
         return x
 
-    return 2 * x.nbytes / _seconds(replay, jax.block_until_ready)
+    return 2 * x.nbytes / replay_seconds(replay, jax.block_until_ready)
 
 
 def table() -> Iterator[tuple[Any, ...]]:
@@ -160,19 +159,6 @@ def _chunked(layer: Recurrence) -> Callable[[], Any]:
         Rule.CHANNEL_DELTA: ops.chunk_kda,
     }[layer.rule]
     return functools.partial(kernel, *arguments, initial_state=state, output_final_state=True)
-
-
-def _seconds(replay: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    def seconds_per_replay(replays: int) -> float:
-        start = time.perf_counter()
-        for _ in range(replays - 1):
-            replay()
-        wait(replay())
-        return (time.perf_counter() - start) / replays
-
-    seconds_per_replay(2)  # Compiles, and warms up.
-    replays = max(2, round(0.1 / seconds_per_replay(2)))
-    return statistics.median(seconds_per_replay(replays) for _ in range(3))
 
 
 def main(_: list[str]) -> None:
