@@ -38,25 +38,32 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
 
 def at_random(engine, references, rng):
     """Yields completions, of requests that go on from some token of a reference run."""
-    intruders, pools = [], len(engine.kv_pool_ratio)
+    intruders, pools, salt = [], len(engine.kv_pool_ratio), str(rng.random())
+
+    def submit(x, start):
+        tokens = x.prompt_token_ids + x.token_ids
+        if start < len(tokens):
+            params = dataclasses.replace(x.params, max_tokens=rng.randint(1, len(tokens) - start))
+            engine.submit(tokens[:start], params, cache_salt=salt)
+
     for _ in range(120):
         chance = rng.random()
         if chance < 0.08:
             x = rng.choice(references)
-            known = rng.choice([0, rng.randrange(len(x.token_ids))])
-            tokens = rng.randint(1, len(x.token_ids) - known)
-            params = dataclasses.replace(x.params, max_tokens=tokens)
-            engine.submit(x.prompt_token_ids + x.token_ids[:known], params)
+            submit(x, len(x.prompt_token_ids) + rng.choice([0, rng.randrange(len(x.token_ids))]))
         elif chance < 0.13 and pools > 1:
             engine.rebalance([rng.random() ** 3 for _ in range(pools)])
-        elif chance < 0.16 and not intruders:
+        elif chance < 0.25 and not intruders:
             params = engines.greedy(None)
             intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
-        elif chance < 0.4 and intruders:
+        elif chance > 0.85:
             for intruder in intruders:
                 engine.cancel(intruder)
             intruders = []
-        yield from engines.completions(engine.step()).values()
+        for out in engines.completions(engine.step()).values():
+            yield out
+            # Its next turn starts from its final state, which may have ended among drafts.
+            submit(references[out.seed], len(out.prompt_token_ids) + len(out.token_ids))
         engines.assert_conserved(engine)
     for intruder in intruders:
         engine.cancel(intruder)
