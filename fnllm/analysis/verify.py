@@ -1,5 +1,6 @@
 """Checks the promise of exactness for one model on this machine."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -78,10 +79,17 @@ def verify(
     for switches, group in itertools.groupby(
         disturbances, attrgetter("tier", "overlap", "speculation")
     ):
-        with Engine(model, **trial.disturbed(*switches)) as engine:
-            if not setup.on_cpu():  # There the programs compile side by side.
-                engine.warm_up()
+        with started(model, trial.disturbed(*switches)) as engine:
             yield from (_try(engine, references, x) for x in group)
+
+
+@contextlib.contextmanager
+def started(model: hub.ModelName, options: dict[str, Any]) -> Iterator[Engine]:
+    """An engine, warmed up on an accelerator, where its programs then compile side by side."""
+    with Engine(model, **options) as engine:
+        if not setup.on_cpu():
+            engine.warm_up()
+        yield engine
 
 
 def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:

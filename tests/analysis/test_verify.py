@@ -10,7 +10,6 @@ import fnllm
 from fnllm import cli
 from fnllm.analysis import verify
 from fnllm.analysis.disturbances import DISTURBANCES, INTRUDERS
-from fnllm.engine import setup
 from fnllm.engine.host_tier import HostTier
 from tests import checkpoints, engines
 
@@ -77,9 +76,7 @@ def test_nor_does_any_mix_of_them(model, overlap):
     trial = verify.design(model, weightless if engines.CHECKPOINT else SIZES)
     with fnllm.Engine(model, **trial.alone) as engine:
         references = engine.generate(trial.prompts, trial.params)
-    with fnllm.Engine(model, **trial.disturbed(True, overlap, True)) as engine:
-        if not setup.on_cpu():  # There the programs compile side by side.
-            engine.warm_up()
+    with verify.started(model, trial.disturbed(True, overlap, True)) as engine:
         for seed in range(6):
             for out in at_random(engine, references, random.Random(seed)):
                 whole = references[out.seed]
