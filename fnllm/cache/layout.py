@@ -5,7 +5,8 @@ sheets that serves all its layers, so a single number finds it and a single copy
 is the shortest run that whole pages of any pool fill. Pools own sets of units.
 
 The attention pools come first. A hybrid model has one more, whose pages are states: each holds
-all the recurrent layers' memory of one prefix.
+all the recurrent layers' memory of one prefix. An encoder-decoder's last pool has the keys and
+values that its decoder's cross attention reads.
 """
 
 import dataclasses
@@ -31,6 +32,7 @@ class Layout:
     head_dim: int
     page_size: int
     windows: tuple[int | None, ...] = (None,)  # Of each attention pool.
+    cross: bool = False
 
     @property
     def paged(self) -> int:
@@ -39,7 +41,7 @@ class Layout:
 
     @property
     def recurrent(self) -> bool:
-        return len(self.depths) > self.paged
+        return len(self.depths) > self.paged + self.cross
 
     @property
     def spans(self) -> tuple[int, ...]:
@@ -73,7 +75,7 @@ class Layout:
         """What a request of `length` tokens, computed `chunk` at a time, needs of each pool."""
         whole = ceil_div(length, self.page_size)
         pages = (min(whole, pages_touched(x - 1 + chunk, self.page_size)) for x in self.spans)
-        return *pages, *[1] * self.recurrent
+        return *pages, *[1] * self.recurrent, *[whole] * self.cross
 
     def least_units(self, length: int, chunk: int) -> tuple[int, ...]:
         """The units that hold `most_pages`."""

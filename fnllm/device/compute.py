@@ -26,11 +26,12 @@ class Hidden(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Runs, and what recurrent layers do with each besides. `Turns` explains the last two."""
+    """Runs, and what recurrent layers do with each besides, as `Turns` explains."""
 
     runs: Ragged
     replay: Int32[Array, " runs"]
     keep: Int32[Array, " runs"]
+    slot: Int32[Array, " runs"] | None = None  # Of each one's adapter. A draft model has none.
 
 
 def forward(
@@ -67,7 +68,8 @@ def work_for(which: int, device: Device, batch: Batch, tokens: int) -> Work:
     certain, drafts = live * (batch.size - batch.drafts)[:tokens], live * sequences.drafts[row]
     # A draft model that has just drafted has replayed already.
     replay = live * sequences.accepted[row] * ((which == TARGET) | (drafts == 0))
-    return Work(Ragged(row, sequences.computed[row], certain + drafts), replay, replay + certain)
+    runs = Ragged(row, sequences.computed[row], certain + drafts)
+    return Work(runs, replay, replay + certain, batch.slot[:tokens] if which == TARGET else None)
 
 
 def through(
@@ -101,6 +103,7 @@ def begin(
         device.sequences.tokens[flat.row, flat.position],
         work.replay,
         work.keep,
+        work.slot,
     )
     return stream._replace(arena=device.arena), context
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, locate
-from fnllm.models.mixers import Context, Hidden, Kind, fold, mix
+from fnllm.models.mixers import Context, Hidden, Kind, fold, linear, mix
 from fnllm.models.placement import Placement
 from fnllm.models.spec import Attention, Layer, Model, Recurrent, Rope, Weights
 from fnllm_kernels import Backend, Ragged, Turns
@@ -67,9 +67,10 @@ def embed(
     ids: Int32[Array, " tokens"],
     replay: Int32[Array, " runs"],
     keep: Int32[Array, " runs"],
+    slot: Int32[Array, " runs"] | None = None,
 ) -> tuple[Stream, Context]:
-    """`replay` and `keep` are for recurrent layers, as in `Turns`."""
-    live, _, row, position = spread(runs, len(ids))
+    """`replay` and `keep` are for recurrent layers, as in `Turns`. `slot` is each run's adapter."""
+    live, run, row, position = spread(runs, len(ids))
     cos_sin = tuple(table[position] for table in rope_tables)
     page, offset = jnp.divmod(position, arena.shape[3])
     sheets = tuple(table[row, page] for table in tables)
@@ -84,7 +85,8 @@ def embed(
     update_scale = jnp.zeros_like(weights["final_norm"]) if model.post_norms else None
     residual = rows.astype(jnp.float32) * model.embedding_scale
     stream = Stream(arena, residual, jnp.zeros_like(rows), update_scale)
-    return stream, Context(live, cos_sin, sheets, offset, plans, turns)
+    slots = None if slot is None else slot[run]
+    return stream, Context(live, cos_sin, sheets, offset, plans, turns, slots)
 
 
 def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]:
@@ -123,9 +125,14 @@ def layer(
     residual, x = norm(residual, update, weights["mlp_norm"], weights.get("mixer_post_norm"))
     activation = kind.spec.feed_forward.activation
     x = kernels.gated_matmul(
-        x, **weights["gate_up"], activation=activation, live=live, backend=backend
+        x,
+        **weights["gate_up"],
+        activation=activation,
+        slot=context.slot,
+        live=live,
+        backend=backend,
     )
-    update = kernels.matmul(x, **weights["down"], dtype=x.dtype, backend=backend)
+    update = linear(kind, context, x, **weights["down"])
     return Stream(arena, residual, update, weights.get("mlp_post_norm"))
 
 

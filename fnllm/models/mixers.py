@@ -30,6 +30,7 @@ class Context(NamedTuple):
     offset: Int32[Array, " tokens"]
     plans: tuple[AttentionPlan, ...]  # For each distinct pair of heads and window.
     turns: Any  # The plan of the recurrent layers, if there are any.
+    slot: Int32[Array, " tokens"] | None  # Of each token's adapter. Past the last is none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ def mix(
         arena, mixed = _attend(spec, kind, weights, place, table, context, arena, x)
     else:
         arena, mixed = _recur(spec, kind, weights, place, context, arena, x)
-    return arena, _linear(kind, mixed.reshape(len(x), -1), **weights["out"])
+    return arena, linear(kind, context, mixed.reshape(len(x), -1), **weights["out"])
 
 
 def fold(
@@ -99,7 +100,7 @@ def _attend(
     x: Hidden,
 ) -> tuple[Arena, Float[Array, "tokens heads head_dim"]]:
     assert kind.plan is not None
-    projected, backend = _linear(kind, x, **weights["qkv"]), kind.backend
+    projected, backend = linear(kind, context, x, **weights["qkv"]), kind.backend
     q, arena = kernels.rotate_and_store(
         projected.reshape(len(x), -1, spec.head_dim),
         weights.get("qk_norm"),
@@ -128,20 +129,21 @@ def _recur(
     arena: Arena,
     x: Hidden,
 ) -> tuple[Arena, Float[Array, "tokens groups size"]]:
-    inputs = gates = _linear(kind, x, **weights["in"])
+    inputs = gates = linear(kind, context, x, **weights["in"])
     if spec.rank:
         low_decay, low_gate = jnp.split(inputs[:, -2 * spec.rank :], 2, axis=1)
         qkv, rest = jnp.split(inputs, [spec.recurrence.conv_channels], axis=1)
-        inputs = jnp.concatenate([qkv, _linear(kind, low_decay, weights["decay"]), rest], axis=1)
-        gates = _linear(kind, low_gate, weights["gate"])
+        decay = linear(kind, context, low_decay, weights["decay"])
+        inputs = jnp.concatenate([qkv, decay, rest], axis=1)
+        gates = linear(kind, context, low_gate, weights["gate"])
     args = inputs, weights["recurrence"], arena, place, context.turns
     mixed, arena = kernels.recur(spec.recurrence, *args, tape=kind.tape, backend=kind.backend)
     mixed = mixed.reshape(len(x), spec.norm_groups, -1)
     return arena, _gate(spec.gate, kind, context, mixed, gates, weights["gate_norm"])
 
 
-def _linear(kind: Kind, x: Hidden, weight: Array, bias: Array | None = None) -> Hidden:
-    return kernels.matmul(x, weight, bias, dtype=x.dtype, backend=kind.backend)
+def linear(kind: Kind, context: Context, x: Hidden, weight: Array, **more: Any) -> Hidden:
+    return kernels.matmul(x, weight, **more, slot=context.slot, dtype=x.dtype, backend=kind.backend)
 
 
 def _gate(gate: Gate, kind: Kind, context: Context, *args: Array) -> Array:

@@ -19,6 +19,7 @@ class Arrival(NamedTuple):
     priority: int = 0
     deadline: int | None = None  # On the clock of `Events`.
     cache_salt: str = ""
+    source: Sequence[int] = ()  # The encoder's input. `prompt` is then the decoder's.
 
 
 def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacity: int) -> Arrivals:
@@ -41,6 +42,7 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
         row=column([x.row for x in new]),
         length=column([len(x.prompt) for x in new]),
         limit=column([x.limit for x in new]),
+        source_length=column([len(x.source) for x in new]),
         priority=column([x.priority for x in new]),
         deadline=column([wrap(x.deadline or 0) for x in new]),
         has_deadline=column([x.deadline is not None for x in new], bool),

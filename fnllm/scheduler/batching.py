@@ -152,7 +152,9 @@ def _add_pages(
     pools, pages, evicted = zip(*grown, strict=True)
     sheets = jnp.stack(list(map(pool.sheets_of, pools, pages)))
     drafts, attempt = (size > 0) * decisions.drafts[row], control.rows.admitted[row]
-    batch = Batch(row, size, drafts, attempt, 0 * size, page_row, page_place, sheets)
+    batch = Batch(
+        row, size, drafts, attempt, 0 * size, 0 * size + NOWHERE, page_row, page_place, sheets
+    )
     decisions = record_evictions(
         decisions, ledgers.with_states(config, jnp.stack(evicted), NOWHERE)
     )

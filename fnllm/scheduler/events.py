@@ -23,6 +23,7 @@ class Arrivals(NamedTuple):
     row: Int32[Array, " n"]
     length: Int32[Array, " n"]
     limit: Int32[Array, " n"]
+    source_length: Int32[Array, " n"]  # Of the encoder's input, if the model has one.
     priority: Int32[Array, " n"]
     deadline: Int32[Array, " n"]
     has_deadline: Bool[Array, " n"]

@@ -40,6 +40,7 @@ class Batch(NamedTuple):
     drafts: Int32[Array, " runs"]  # The most of `size` that are drafts.
     attempt: Int32[Array, " runs"]
     snapshot: Int32[Array, " runs"]  # 1 where the plan takes one at the run's end.
+    slot: Int32[Array, " runs"]  # That holds the row's adapter, or `NOWHERE`.
     page_row: Int32[Array, " new_pages"]
     page_place: Int32[Array, " new_pages"]
     page_sheets: Int32[Array, "attention_pools new_pages"]
@@ -77,7 +78,8 @@ class Progress(NamedTuple):
 def no_batch(config: SchedulerConfig) -> Batch:
     runs, pages = zeros(config.runs), zeros(config.new_pages)
     sheets = zeros(config.layout.paged, config.new_pages)
-    return Batch(runs + NOWHERE, runs, runs, runs, runs, pages + NOWHERE, pages, sheets)
+    none = runs + NOWHERE
+    return Batch(none, runs, runs, runs, runs, none, pages + NOWHERE, pages, sheets)
 
 
 def no_copies(config: SchedulerConfig, most: int) -> Copies:

@@ -1,5 +1,7 @@
 """Matrix products with one accumulation order per weight shape."""
 
+from typing import Any
+
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
@@ -12,7 +14,9 @@ def matmul(
     x: Float[Array, "tokens inputs"],
     weight: Float[Array, "outputs inputs"],
     bias: Float[Array, " outputs"] | None = None,
+    lora: Any = None,
     *,
+    slot: Int32[Array, " tokens"] | None = None,
     dtype: DTypeLike,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
@@ -28,7 +32,9 @@ def gated_matmul(
     x: Float[Array, "tokens inputs"],
     weight: Float[Array, "2*outputs inputs"],
     bias: Float[Array, " 2*outputs"] | None = None,
+    lora: Any = None,
     *,
+    slot: Int32[Array, " tokens"] | None = None,
     activation: Activation = Activation.SILU,
     live: Int32[Array, ""],
     backend: Backend,
