@@ -26,10 +26,11 @@ def feed(average: Average, x: Float32[Array, ""]) -> Average:
     return Average(weight, average.value + (x - average.value) / weight)
 
 
-def target(layout: Layout, points: Points, length: Any) -> Float[Any, " pools"]:
+def target(layout: Layout, points: Points, length: Any, source: Any = None) -> Float[Any, " pools"]:
     """The share of bytes that a request of `length` tokens needs in each pool.
 
-    Its snapshots count too, up to as much as all the rest, since it can run without them.
+    Its snapshots count too, up to as much as all the rest, since it can run without them. An
+    encoder reads `source` tokens, by default as many.
     """
     xp, depths = length.__array_namespace__(), np.array(layout.depths, np.float32)
     pages = xp.ceil(xp.minimum(length, np.array(layout.spans, np.float32)) / layout.page_size)
@@ -37,6 +38,9 @@ def target(layout: Layout, points: Points, length: Any) -> Float[Any, " pools"]:
     if layout.recurrent:
         snapshots = points.per_request(length, layout.page_size) * depths[-1]
         sheets = xp.append(sheets, depths[-1] + xp.minimum(snapshots, sheets.sum() + depths[-1]))
+    if layout.cross:
+        pages = xp.ceil((length if source is None else source) / layout.page_size)
+        sheets = xp.append(sheets, pages * depths[-1])
     return sheets / sheets.sum()
 
 

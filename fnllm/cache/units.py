@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import NOWHERE, Int, arange, assign, before, count, gather_up, only
 from fnllm.cache import index
@@ -22,13 +22,19 @@ class Vacated(NamedTuple):
 
 
 def vacate(
-    layout: Layout, owners: Owners, which: int, pool: Pool, taken: Pages
+    layout: Layout,
+    owners: Owners,
+    pinned: Bool[Array, " units"],
+    which: int,
+    pool: Pool,
+    taken: Pages,
 ) -> tuple[Owners, Pool, Vacated]:
     """Ends the pages just `taken`, and gives up as many of the pool's last units as they fill.
 
-    The other pages in those units move to the sheets that the taken pages leave elsewhere.
+    The other pages in those units move to the sheets that the taken pages leave elsewhere. The
+    `pinned` units stay as they are.
     """
-    ended, owned = count(taken != NOWHERE), owners == which
+    ended, owned = count(taken != NOWHERE), (owners == which) & ~pinned
     going = owned & (before(owned) >= count(owned) - ended // layout.pages_per_unit[which])
 
     def is_going(sheet: Int32[Array, " n"]) -> Array:

@@ -1,49 +1,41 @@
-"""Refusal and admission. In a steady step, the loop makes no trip."""
+"""Refusal and admission. In a steady step, the loops make no trip."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, first, only, when
+from fnllm.arrays import NOWHERE, Int, arange, ceil_div, count, when
 from fnllm.cache import pool
-from fnllm.scheduler import ledgers
+from fnllm.scheduler import ledgers, queue, transfers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Status, view
+from fnllm.scheduler.control import Control, Route, Status, view
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
 from fnllm.scheduler.ledgers import Wanted
 from fnllm.scheduler.lookup import Match, look_up
-from fnllm.scheduler.plan import Copies, Moves, no_copies, no_moves
-from fnllm.scheduler.starting import Starting, places_filled, start
+from fnllm.scheduler.plan import no_copies, no_moves
+from fnllm.scheduler.starting import Starting, places_filled, start, to_encode
 
 
 def refuse(
     config: SchedulerConfig, control: Control, decisions: Decisions
 ) -> tuple[Control, Decisions]:
     """Frees the rows of requests that would not fit even alone, however the arena is shared."""
-    rows = control.rows
+    rows, fixed = control.rows, ledgers.fixed_pages(config, control)
     capacity = jnp.array(np.multiply(config.least_units, config.layout.pages_per_unit), jnp.int32)
     whole = ceil_div(rows.limit - 1, config.page_size)
     need = jnp.minimum(whole, ledgers.most_held(config, rows.limit))
+    need = ledgers.with_last(config, need, fixed)
     tightest = jnp.argmin(capacity[:, None] - need, axis=0)
     need, capacity = need[tightest, arange(config.rows)], capacity[tightest]
-    hopeless = (need > capacity) | (rows.limit > config.max_model_len)
+    hopeless = (need > capacity) | (rows.limit > config.max_model_len) | (fixed > config.max_pages)
     hopeless &= rows.status == Status.WAITING
-    why: dict[str, Any] = {"ledger": Ledger.KV, "pool": tightest, "need": need, "free": capacity}
-    decisions = record(decisions, hopeless, reason=Reason.REFUSED, **why)
+    why: dict[str, Any] = {"pool": tightest, "need": need, "free": capacity}
+    ledger = ledgers.of_pool(config, tightest)
+    decisions = record(decisions, hopeless, reason=Reason.REFUSED, ledger=ledger, **why)
     rows = rows._replace(status=jnp.where(hopeless, int(Status.FREE), rows.status))
     return control._replace(rows=rows), decisions
-
-
-class _Round(NamedTuple):
-    control: Control
-    decisions: Decisions
-    moves: Moves
-    loads: Copies
-    pending: Bool[Array, " rows"]  # In the policy's order.
-    open: Bool[Array, ""]  # Until a waiting request is short of something.
 
 
 def admit(
@@ -52,89 +44,93 @@ def admit(
     decisions: Decisions,
     wanted: Wanted,
     order: Int32[Array, " rows"],
-) -> tuple[Control, Decisions, Moves, Copies]:
+) -> Starting:
     """Takes waiting rows in order until one is short, and starts those that await nothing.
 
-    One row a step may load pages from the host tier.
+    Those that wait for a transfer come first. One row a step may load pages from the host tier.
     """
-    requests = view(control)
-    preempted = (decisions.reason == Reason.PREEMPTED) | (decisions.reason == Reason.SUSPENDED)
-    waiting = requests.waiting & ~preempted
+    requests, remote = view(control), control.takes(Route.RECEIVE)
+    is_open = ~jnp.any(jnp.isin(decisions.reason, np.array([Reason.PREEMPTED, Reason.SUSPENDED])))
+    waiting = requests.waiting & (decisions.reason == Reason.NONE)
     allowed = waiting & config.policy.admit(control.policy_state, requests)
     reason = jnp.where(allowed, int(Reason.QUEUED), int(Reason.HELD_BY_POLICY))
     decisions = record(decisions, waiting, reason=reason)
-    admitted = control.rows.status == Status.ADMITTED
+    if control.transfers:
+        control, decisions = transfers.resume(config, control, decisions, wanted, order)
+        is_open &= ~jnp.any(control.rows.status == Status.RECEIVED)
+        lists = allowed & remote, is_open, wanted, order
+        control, decisions = transfers.let_through(config, control, decisions, *lists)
+        is_open &= ~jnp.any(allowed & (decisions.ledger == Ledger.ADAPTERS) & _is_short(decisions))
+
+    admitted = (control.rows.status == Status.ADMITTED) & (decisions.reason != Reason.DEFERRED)
     # Once a row has taken the step's turn, those that may want it are not looked up again.
-    decisions = record(decisions, admitted, reason=Reason.SHORT, ledger=Ledger.RESTORES, need=1)
-
-    def candidates(state: _Round) -> Bool[Array, " rows"]:
-        may_admit = state.open & (ledgers.free_slots(config, state.control) > 0)
-        return state.pending & jnp.where(admitted[order], ~_has_restored(state), may_admit)
-
-    def consider(state: _Round) -> _Round:
-        turn = first(candidates(state))
-        return _consider(config, assign(state, turn, pending=False), order[turn], wanted)
-
-    plans = no_moves(config), no_copies(config, config.most_loaded)
-    state = _Round(control, decisions, *plans, (allowed | admitted)[order], ~jnp.any(preempted))
-    state = lax.while_loop(lambda state: jnp.any(candidates(state)), consider, state)
-
-    # Only a lack of slots leaves the list open with rows still on it.
-    left = state.pending & allowed[order]
-    is_next = state.open & jnp.any(left) & (arange(config.rows) == order[first(left)])
-    decisions = record(state.decisions, is_next, reason=Reason.SHORT, ledger=Ledger.SLOTS, need=1)
-    return state.control, decisions, state.moves, state.loads
+    why: dict[str, Any] = {"ledger": Ledger.RESTORES, "need": 1, "free": 0}
+    decisions = record(decisions, admitted, reason=Reason.SHORT, **why)
+    state = Starting(control, decisions, no_moves(config), no_copies(config, config.most_loaded))
+    state = queue.serve(
+        config,
+        state,
+        order,
+        waiting=allowed & ~remote,
+        is_open=is_open,
+        consider=lambda state, row: _consider(config, state, row, wanted),
+        admitted=lambda state: admitted & ~_has_restored(state),
+    )
+    if control.transfers:
+        state = state._replace(control=transfers.set_off(state.control, state.decisions))
+    return state
 
 
-def _has_restored(state: _Round) -> Bool[Array, ""]:
+def _is_short(decisions: Decisions) -> Bool[Array, " rows"]:
+    return decisions.reason == Reason.SHORT
+
+
+def _has_restored(state: Starting) -> Bool[Array, ""]:
     return jnp.any(state.decisions.restored > 0)
 
 
-def _consider(config: SchedulerConfig, state: _Round, row: Int, wanted: Wanted) -> _Round:
+def _consider(
+    config: SchedulerConfig, state: Starting, row: Int, wanted: Wanted
+) -> tuple[Starting, Bool[Array, ""]]:
     control, match = state.control, look_up(config, state.control, row)
     was_admitted = control.rows.status[row] == Status.ADMITTED
-    pages, room = (
-        places_filled(config, match),
-        config.attachable_pages - state.moves.pages,
-    )
+    pages = places_filled(config, control, row, match)
+    room = config.attachable_pages - state.moves.pages
     restored = count(match.stored != NOWHERE)
     busy = (restored > 0) & _has_restored(state)
-    may_start = ~match.coming & (pages <= room) & ~busy
+    # An encoder's input cannot be cut, so the step's first may be longer than its budget.
+    encoded, spent = to_encode(config, control, row, match), count(state.decisions.encoded)
+    tired = (encoded > 0) & (spent > 0) & (spent + encoded > config.budget)
+    may_start = ~match.coming & (pages <= room) & ~busy & ~tired
 
     # Only a row that starts now can count on what it found.
-    promise = jnp.minimum(wanted[row], ledgers.most_held(config, control.rows.length[row]))
+    promise = ledgers.promise(config, control, row, wanted[row])
     need = jnp.where(may_start, _cost(config, control, row, wanted[row], match), promise)
     free = ledgers.spare_pages(config, control, wanted)
     free += jnp.where(was_admitted, promise, -ledgers.reserve(config, control))
-    tightest = jnp.argmin(free - need)
-    fits = jnp.all(need <= free)
-    starts = fits & may_start
+    control, decisions, fits = queue.charge(config, control, state.decisions, row, need, free)
+    starts, this = fits & may_start, arange(config.rows) == row
 
-    this = arange(config.rows) == row
-    awaits = jnp.where(match.coming & fits, int(Reason.AWAITS_PREFIX), int(Reason.SHORT))
+    reasons = [Reason.IN_TRANSFER, Reason.STARTED, Reason.AWAITS_PREFIX]
     decisions = record(
-        state.decisions,
+        decisions,
         this,
-        reason=jnp.where(starts, int(Reason.STARTED), awaits),
-        ledger=Ledger.KV,
-        pool=tightest,
-        need=need[tightest],
-        free=free[tightest],
+        reason=jnp.select(
+            [starts & match.fetches, starts, fits & match.coming], reasons, Reason.SHORT
+        ),
         matched=match.matched,
         allowed=match.allowed,
         reused=starts * match.reused,
         restored=starts * restored,
+        fetched=starts * match.fetches * count(match.lacking),
+        encoded=starts * encoded,
     )
-    delayed = this & fits & ~match.coming & ~may_start
+    delayed, left = this & fits & ~match.coming & ~may_start, jnp.maximum(config.budget - spent, 0)
     decisions = record(decisions, delayed, ledger=Ledger.MOVES, need=pages, free=room)
     decisions = record(decisions, delayed & busy, ledger=Ledger.RESTORES, need=1, free=0)
-
-    admitted = only(fits & ~was_admitted, row)
-    rows = assign(control.rows, admitted, status=Status.ADMITTED, admitted=control.serial)
-    control = control._replace(rows=rows, serial=control.serial + count(admitted != NOWHERE))
-    state = state._replace(control=control, decisions=decisions, open=state.open & fits)
-    begun = when(starts, lambda x: start(config, x, row, match), Starting(*state[:4]))
-    return state._replace(**begun._asdict())
+    decisions = record(decisions, delayed & tired, ledger=Ledger.TOKENS, need=encoded, free=left)
+    state = state._replace(control=control, decisions=decisions)
+    return when(starts, lambda x: start(config, x, row, match), state), fits
 
 
 def _cost(
@@ -146,4 +142,6 @@ def _cost(
     most = ledgers.most_held(config, control.rows.length[row] - match.reused)
     # A page's only holder was counting on getting it back, once its window had moved on.
     lent = count(holders == 1, axis=1) * np.array(list(map(bool, config.layout.windows)))
-    return ledgers.with_states(config, jnp.minimum(unshared, most[: len(lent)]) + lent, 1)
+    return ledgers.with_last(
+        config, jnp.minimum(unshared, most) + lent, ledgers.fixed_pages(config, control)[row]
+    )

@@ -8,6 +8,7 @@ import numpy as np
 from fnllm.cache import keys
 from fnllm.sampling import rules
 from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.control import Route
 from fnllm.scheduler.events import Arrivals
 
 
@@ -20,6 +21,14 @@ class Arrival(NamedTuple):
     deadline: int | None = None  # On the clock of `Events`.
     cache_salt: str = ""
     source: Sequence[int] = ()  # The encoder's input. `prompt` is then the decoder's.
+    adapter: int = 0  # Its number,
+    adapter_digest: str = ""  # and what stands for its contents.
+    route: Route = Route.LOCAL
+
+    @property
+    def scope(self) -> np.ndarray:
+        """All that its keys and values depend on, besides its tokens."""
+        return keys.scope(self.cache_salt, self.adapter_digest, *map(str, self.source))
 
 
 def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacity: int) -> Arrivals:
@@ -43,10 +52,12 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
         length=column([len(x.prompt) for x in new]),
         limit=column([x.limit for x in new]),
         source_length=column([len(x.source) for x in new]),
+        adapter=column([x.adapter for x in new]),
+        route=column([x.route for x in new]),
         priority=column([x.priority for x in new]),
         deadline=column([wrap(x.deadline or 0) for x in new]),
         has_deadline=column([x.deadline is not None for x in new], bool),
-        scope=column([keys.scope(x.cache_salt) for x in new], np.int32, keys.WORDS),
+        scope=column([x.scope for x in new], np.int32, keys.WORDS),
         rules=columns,
         tokens=tokens,
     )

@@ -123,9 +123,8 @@ def _burst(
     """Several steps of decoding as one plan, if it delays no prompt and takes no promised page."""
     rows = control.rows
     ahead = jnp.where(size > 0, jnp.minimum(config.burst, rows.limit - 1 - rows.planned), 0)
-    not_decoding = (
-        (gap > 1) | ((gap > 0) & rows.scored) | ((rows.status >= Status.ADMITTED) & ~may_go_on)
-    )
+    begun = (rows.status == Status.ADMITTED) | (rows.status == Status.RUNNING)
+    not_decoding = (gap > 1) | ((gap > 0) & rows.scored) | (begun & ~may_go_on)
     bursts = (
         ~jnp.any(not_decoding | (gap > size))
         & (count(size) <= config.burst_runs)
@@ -153,9 +152,7 @@ def _add_pages(
     sheets = jnp.stack(list(map(pool.sheets_of, pools, pages)))
     drafts, attempt = (size > 0) * decisions.drafts[row], control.rows.admitted[row]
     batch = Batch(
-        row, size, drafts, attempt, 0 * size, 0 * size + NOWHERE, page_row, page_place, sheets
+        row, size, drafts, attempt, 0 * size, decisions.slot[row], page_row, page_place, sheets
     )
-    decisions = record_evictions(
-        decisions, ledgers.with_states(config, jnp.stack(evicted), NOWHERE)
-    )
+    decisions = record_evictions(decisions, ledgers.with_last(config, jnp.stack(evicted), NOWHERE))
     return control.with_attention(pools), decisions, batch

@@ -1,6 +1,7 @@
 """The scheduler's static configuration, and the bounds on a step that follow from it."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 from fnllm.arrays import ceil_div
 from fnllm.cache.eviction import EVICTIONS, Eviction
@@ -10,6 +11,14 @@ from fnllm.scheduler.policies import POLICIES, Policy
 
 PAGES_AT_ONCE = 32  # In each trip of a loop over pages.
 RESIZED_AT_ONCE = 1024  # About the most pages that a pool gains or loses in a step.
+
+
+class Gates(NamedTuple):
+    """A worker's rules for transfers. They are kept as state, so a change compiles nothing."""
+
+    charge_in_transfer: Any = True
+    budget: Any = 0  # In pages. 0 turns the second gate off.
+    timeout: Any = 60_000  # In milliseconds.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +39,9 @@ class SchedulerConfig:
     eviction: Eviction = EVICTIONS["lru"]
     # The finished requests and the milliseconds between rebalances. None leaves only forced ones.
     rebalance_after: tuple[int, int] | None = None
+    adapter_slots: int = 0
+    adapter_patience: int = 32  # The steps for which a lack of those lets others go ahead.
+    gates: Gates | None = None  # Of a prefill or a decode worker.
 
     @property
     def page_size(self) -> int:
@@ -108,7 +120,8 @@ class SchedulerConfig:
     @property
     def most_evicted(self) -> int:
         for_rows = self.slots + self.new_pages + self.most_loaded
-        return for_rows + self.evicted_ahead + self.resized_pages
+        fetched = self.attachable_pages if self.gates else 0
+        return for_rows + fetched + self.evicted_ahead + self.resized_pages
 
     @property
     def most_stored(self) -> int:

@@ -5,10 +5,11 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, locate, zeros
+from fnllm.arrays import NOWHERE, Int, arange, locate, zeros
 from fnllm.cache import keys, pool
 from fnllm.cache.balance import Average
 from fnllm.cache.eviction import EVICTIONS, Use
@@ -16,7 +17,7 @@ from fnllm.cache.index import ABSENT
 from fnllm.cache.pool import Pool
 from fnllm.cache.units import Owners
 from fnllm.fields import INT_MAX
-from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
+from fnllm.scheduler.config import PAGES_AT_ONCE, Gates, SchedulerConfig
 from fnllm.scheduler.policies import Requests
 
 HOST_EVICTION = EVICTIONS["lru"]
@@ -27,6 +28,16 @@ class Status(enum.IntEnum):
     WAITING = 1
     ADMITTED = 2  # Holds a slot and a reservation, but no pages yet.
     RUNNING = 3
+    IN_TRANSFER = 4  # Holds pages that a prefill worker is filling.
+    RECEIVED = 5  # They are full, and it runs as soon as the ledgers allow.
+    SENDING = 6  # Has finished, and holds its pages for a decode worker.
+
+
+class Route(enum.IntEnum):
+    LOCAL = 0
+    RECEIVE = 1  # A prefill worker computes all of its prompt but the last token.
+    TAKEN_OVER = 2  # That transfer has ended, well or not, and the rest is done here.
+    SEND = 3
 
 
 class Rows(NamedTuple):
@@ -80,7 +91,8 @@ class Balance(NamedTuple):
 
     owners: Owners
     due_after: Int32[Array, "2"]  # Samples and milliseconds. As state, they cost no compilation.
-    squares: Average  # Of finished requests' mean lengths.
+    squares: Average  # Of finished requests' mean lengths,
+    source_squares: Average  # and of what their encoder read.
     samples: Int  # Since it began,
     began: Int  # by the clock.
     length: Int  # That its goal suits; 0 if it was forced.
@@ -98,6 +110,22 @@ class States(NamedTuple):
     final_why: Int32[Array, " rows"]  # and whether that was kept.
 
 
+class Adapters(NamedTuple):
+    """An adapter is a positive number, and 0 is none."""
+
+    wanted: Int32[Array, " rows"]
+    skipped: Int32[Array, " rows"]  # Steps in which a row was passed over for want of a slot.
+    loaded: Int32[Array, " adapter_slots"]
+    idle: Int32[Array, " adapter_slots"]  # Steps since a slot was in use.
+
+
+class Transfers(NamedTuple):
+    gates: Gates
+    route: Int32[Array, " rows"]
+    since: Int32[Array, " rows"]  # The clock when a row's transfer began.
+    failed: Bool[Array, " rows"]
+
+
 class Control(NamedTuple):
     """The scheduler's whole state. Its counters wrap, and only their differences are used."""
 
@@ -106,14 +134,31 @@ class Control(NamedTuple):
     host: tuple[Pool, ...]  # One behind each of `pools`, or none.
     balance: Any  # A `Balance`, or None where there is one pool.
     states: Any  # A `States`, or None without recurrent layers.
+    sources: Any  # The length of each row's input to the encoder, or None if there is none.
+    adapters: Any  # An `Adapters`, or None without slots for them.
+    transfers: Any  # A `Transfers`, or None unless this is a prefill or a decode worker.
     policy_state: Any
     serial: Int
     clock: Int
 
     @property
     def attention(self) -> tuple[Pool, ...]:
-        """The pools of keys and values. The one after them, if any, holds states."""
-        return self.pools[:-1] if self.states else self.pools
+        """The pools of self attention. The one after them, if any, has states or cross KV."""
+        return self.pools[:-1] if self.states or self.sources is not None else self.pools
+
+    @property
+    def charged(self) -> Bool[Array, " rows"]:
+        """The rows that the four ledgers count."""
+        status = self.rows.status
+        if not self.transfers:
+            return status >= Status.ADMITTED
+        arriving = (status == Status.IN_TRANSFER) | (status == Status.RECEIVED)
+        return jnp.where(
+            arriving, self.transfers.gates.charge_in_transfer, status >= Status.ADMITTED
+        )
+
+    def takes(self, route: Route) -> Bool[Array, " rows"]:
+        return self.transfers.route == route if self.transfers else jnp.zeros_like(self.rows.scored)
 
     @property
     def state_tiers(self) -> tuple[Pool, ...]:
@@ -138,7 +183,10 @@ def init(config: SchedulerConfig) -> Control:
         most_per_take=max(config.most_evicted, PAGES_AT_ONCE),
     )
     # The index holds a snapshot's position before its page's tokens.
-    widths = [config.page_size + (i == layout.paged) for i in range(len(config.pages))]
+    widths = [
+        config.page_size + (layout.recurrent and i == layout.paged)
+        for i in range(len(config.pages))
+    ]
     pools, movable = [], config.units - sum(config.least_units)
     for i, pages in enumerate(config.pages):
         sheet = sum(config.first_units[:i]) * layout.unit_sheets + arange(pages) * layout.depths[i]
@@ -148,10 +196,19 @@ def init(config: SchedulerConfig) -> Control:
         create(HOST_EVICTION, arange(size), most_pages=size, page_size=widths[i])
         for i, size in enumerate(config.host_pages)
     ]
-    states = States(*(zeros(n) for _ in States._fields)) if layout.recurrent else None
-    balance = _first_balance(config) if len(pools) > 1 else None
+    slots, gates = zeros(config.adapter_slots), jax.tree.map(jnp.int32, config.gates)
     return Control(
-        rows, tuple(pools), tuple(host), balance, states, config.policy.init(n), zeros(), zeros()
+        rows,
+        tuple(pools),
+        tuple(host),
+        balance=_first_balance(config) if len(pools) > 1 else None,
+        states=States(*(zeros(n) for _ in States._fields)) if layout.recurrent else None,
+        sources=zeros(n) if layout.cross else None,
+        adapters=Adapters(zeros(n), zeros(n), slots, slots + NOWHERE) if len(slots) else None,
+        transfers=gates and Transfers(gates, zeros(n), zeros(n), jnp.zeros(n, bool)),
+        policy_state=config.policy.init(n),
+        serial=zeros(),
+        clock=zeros(),
     )
 
 
@@ -159,8 +216,8 @@ def _first_balance(config: SchedulerConfig) -> Balance:
     units = jnp.array(config.first_units, jnp.int32)
     owners, _ = locate(units, config.units)
     due_after = jnp.array(config.rebalance_after or (INT_MAX, 0), jnp.int32)
-    squares = Average(jnp.float32(0), jnp.float32(0))
-    return Balance(owners, due_after, squares, zeros(), zeros(), zeros(), units, jnp.bool(False))
+    none = Average(jnp.float32(0), jnp.float32(0))
+    return Balance(owners, due_after, none, none, zeros(), zeros(), zeros(), units, jnp.bool(False))
 
 
 def view(control: Control) -> Requests:
@@ -168,7 +225,7 @@ def view(control: Control) -> Requests:
     rows = control.rows
     return Requests(
         waiting=rows.status == Status.WAITING,
-        admitted=rows.status >= Status.ADMITTED,
+        admitted=control.charged,
         arrival=rows.arrived - control.serial,
         priority=rows.priority,
         time_left=jnp.where(rows.has_deadline, rows.deadline - control.clock, INT_MAX),

@@ -23,6 +23,13 @@ class Reason(enum.IntEnum):
     REFUSED = 8  # It could never fit.
     SUSPENDED = 9  # Preempted to the host tier.
     AWAITS_RESULTS = 10  # Its state can be suspended only once its plans in flight are committed.
+    SKIPPED = 11  # Its adapter has no slot, and those behind it may go ahead.
+    DEFERRED = 12  # Admission let it through, but the transfer gate did not.
+    IN_TRANSFER = 13
+    RECEIVED = 14  # It runs from here on.
+    STALLED = 15  # It was received, but not charged meanwhile, and `ledger` is short.
+    TIMED_OUT = 16
+    TRANSFER_FAILED = 17
 
 
 class Ledger(enum.IntEnum):
@@ -32,6 +39,9 @@ class Ledger(enum.IntEnum):
     TOKENS = 3  # The step's budget.
     MOVES = 4  # The cached pages that one step can attach.
     RESTORES = 5  # The one request that a step can bring back from the host tier.
+    CROSS_KV = 6
+    ADAPTERS = 7
+    TRANSFERS = 8  # The pages that may be on their way at once.
 
 
 class Resizing(NamedTuple):
@@ -61,7 +71,12 @@ class Decisions(NamedTuple):
     snapshot: Int32[Array, " rows"]  # The point that the row's chunk ends at,
     snapshot_why: Int32[Array, " rows"]  # and why that is one, or that there was no room.
     folded: Int32[Array, " rows"]  # Accepted drafts of a state that is kept or suspended.
+    fetched: Int32[Array, " rows"]  # Pages to come from a prefill worker, in all pools.
+    encoded: Int32[Array, " rows"]  # Tokens that the encoder reads.
+    slot: Int32[Array, " rows"]  # Of the row's adapter, or `NOWHERE`,
+    loaded: Int32[Array, " rows"]  # and 1 if it must be loaded there first.
     steps: Int  # That the plan covers: 1, or a burst.
+    blocked: Int  # 1 if the transfer gate let nothing pass because of active transfers.
     evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `NOWHERE`.
     stored: Int32[Array, " pools"]  # How many pages were copied to the host tier.
     resizing: Resizing
@@ -69,7 +84,9 @@ class Decisions(NamedTuple):
 
 def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
     return Decisions._make(zeros(rows) for _ in Decisions._fields)._replace(
+        slot=zeros(rows) + NOWHERE,
         steps=jnp.int32(1),
+        blocked=zeros(),
         evicted=zeros(pools, most_evicted) + NOWHERE,
         stored=zeros(pools),
         resizing=Resizing(zeros(), *zeros(3, pools)),

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 from fnllm.arrays import Int, arange, assign, before, ceil_div, count, for_each, in_chunks, only
 from fnllm.cache import keys
 from fnllm.sampling.rules import Rules
-from fnllm.scheduler import rebalancing, reuse, tier
+from fnllm.scheduler import rebalancing, reuse, tier, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Rows, Status
 
@@ -24,6 +24,8 @@ class Arrivals(NamedTuple):
     length: Int32[Array, " n"]
     limit: Int32[Array, " n"]
     source_length: Int32[Array, " n"]  # Of the encoder's input, if the model has one.
+    adapter: Int32[Array, " n"]
+    route: Int32[Array, " n"]
     priority: Int32[Array, " n"]
     deadline: Int32[Array, " n"]
     has_deadline: Bool[Array, " n"]
@@ -40,14 +42,20 @@ class Events(NamedTuple):
     arrivals: Arrivals | None = None
     ratio: Float32[Array, " pools"] | None = None  # Shares to rebalance to, unless all are 0.
     stopped: Bool[Array, " rows"] | None = None  # By a stop string: cancelled, but finished.
+    received: Bool[Array, " rows"] | None = None  # The transfer's last page is in the arena.
+    failed: Bool[Array, " rows"] | None = None  # It never will be.
 
 
 def receive(config: SchedulerConfig, control: Control, events: Events) -> Control:
-    clock, cancelled, arrivals, ratio, stopped = events
+    clock, cancelled, arrivals, ratio, stopped, received, failed = events
     if clock is not None:
         control = control._replace(clock=jnp.asarray(clock, jnp.int32))
     if ratio is not None and control.balance:
         control = rebalancing.force(config, control, jnp.asarray(ratio, jnp.float32))
+    if received is not None:
+        control = transfers.end(control, received, Status.RECEIVED)
+    if failed is not None:
+        control = transfers.fail(control, failed)
     if cancelled is None and arrivals is None and stopped is None:
         return control
     nobody, present = jnp.zeros(config.rows, bool), control.rows.status != Status.FREE
@@ -70,9 +78,16 @@ def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
     order = arange(len(new.row))
     # The rows are free by now. Asking orders this after their release, which spares XLA a copy.
     real = (order < new.total) & (control.rows.status[new.row] == Status.FREE)
+    row = only(real, new.row)
+    if control.sources is not None:
+        control = assign(control, row, sources=new.source_length)
+    control = control._replace(
+        adapters=control.adapters and assign(control.adapters, row, wanted=new.adapter, skipped=0),
+        transfers=control.transfers and assign(control.transfers, row, route=new.route),
+    )
     rows = assign(
         control.rows,
-        only(real, new.row),
+        row,
         status=Status.WAITING,
         arrived=control.serial + order,
         priority=new.priority,

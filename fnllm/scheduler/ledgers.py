@@ -1,15 +1,19 @@
-"""What admitted requests have been promised, and what is left."""
+"""What admitted requests have been promised, and what is left.
+
+There are four ledgers: slots, self KV (each pool, states included), cross KV, and adapter slots.
+"""
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, arange, ceil_div, count, zeros
+from fnllm.arrays import NOWHERE, Int, arange, ceil_div, count, zeros
 from fnllm.cache import pool
 from fnllm.cache.layout import pages_touched
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status, view
+from fnllm.scheduler.decisions import Ledger
 
 Wanted = Int32[Array, " rows"]
 
@@ -30,19 +34,38 @@ def first_pages(
 
 def most_held(
     config: SchedulerConfig, uncomputed: Int32[Array, "*shape"]
-) -> Int32[Array, "pools *shape"]:
+) -> Int32[Array, "attention_pools *shape"]:
     """The pages that a window is promised at once: for its next chunk, and a token in flight."""
     chunk = jnp.minimum(uncomputed + 1, config.budget)
-    pages = pages_touched(_spans(config, chunk.ndim) - 1 + chunk, config.page_size)
-    return with_states(config, pages, 1)
+    return pages_touched(_spans(config, chunk.ndim) - 1 + chunk, config.page_size)
 
 
-def with_states(
-    config: SchedulerConfig, attention: Int32[Array, "attention_pools *shape"], states: ArrayLike
+def fixed_pages(config: SchedulerConfig, control: Control) -> Int32[Array, " rows"]:
+    """What a row holds of the last pool from start to end: its cross KV, or one state."""
+    if config.layout.cross:
+        return ceil_div(control.sources, config.page_size)
+    return zeros(config.rows) + config.layout.recurrent
+
+
+def with_last(
+    config: SchedulerConfig, attention: Int32[Array, "attention_pools *shape"], last: ArrayLike
 ) -> Int32[Array, "pools *shape"]:
-    """Adds the entry of the pool of states, if there is one."""
-    last = jnp.full((int(config.layout.recurrent), *attention.shape[1:]), states, jnp.int32)
-    return jnp.concatenate([attention, last])
+    """Adds the entry of the pool of states or of cross KV, if there is one."""
+    shape = len(config.pages) - config.layout.paged, *attention.shape[1:]
+    return jnp.concatenate([attention, jnp.full(shape, last, attention.dtype)])
+
+
+def promise(
+    config: SchedulerConfig, control: Control, row: Int, wanted: Int
+) -> Int32[Array, " pools"]:
+    """What admitting a row takes from the spare pages, if it shares none."""
+    pages = jnp.minimum(wanted, most_held(config, control.rows.length[row]))
+    return with_last(config, pages, fixed_pages(config, control)[row])
+
+
+def of_pool(config: SchedulerConfig, pool: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    is_cross = config.layout.cross & (pool == config.layout.paged)
+    return jnp.where(is_cross, int(Ledger.CROSS_KV), int(Ledger.KV))
 
 
 def owed_pages(
@@ -64,8 +87,9 @@ def owed_pages(
         return jnp.minimum(wanted - end, most[i] - own)
 
     by_pool = jnp.stack([owed(*x) for x in enumerate(config.layout.windows)])
-    by_pool = with_states(config, by_pool, rows.status == Status.ADMITTED)
-    return jnp.where(rows.status >= Status.ADMITTED, jnp.maximum(by_pool, 0), 0)
+    unstarted = rows.status == Status.ADMITTED
+    by_pool = with_last(config, by_pool, unstarted * fixed_pages(config, control))
+    return jnp.where(control.charged, jnp.maximum(by_pool, 0), 0)
 
 
 def available_pages(control: Control) -> Int32[Array, " pools"]:
@@ -83,7 +107,7 @@ def spare_pages(
 def reserve(config: SchedulerConfig, control: Control) -> Int32[Array, " pools"]:
     """The spare pages that are kept for snapshots which other prompts are likely to use."""
     states = config.points.reserve(control.pools[-1].size)
-    return with_states(config, zeros(config.layout.paged), states)
+    return with_last(config, zeros(config.layout.paged), states)
 
 
 def can_afford(
@@ -100,7 +124,7 @@ def can_afford(
 
 
 def free_slots(config: SchedulerConfig, control: Control) -> Int32[Array, ""]:
-    return config.slots - count(control.rows.status >= Status.ADMITTED)
+    return config.slots - count(control.charged)
 
 
 def _spans(config: SchedulerConfig, more_axes: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from fnllm.arrays import NOWHERE, Int, arange, ceil_div, only, pick
 from fnllm.cache import index, keys
 from fnllm.scheduler import ledgers, states
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Status
+from fnllm.scheduler.control import Control, Route, Status
 
 Has = Bool[Array, "attention_pools max_pages"]
 
@@ -24,7 +24,9 @@ class Match(NamedTuple):
     pages: Int32[Array, "attention_pools max_pages"]  # The whole pages among those, in the arena.
     source: Int32[Array, " pools"]  # The arena's page that has the rest, or the snapshot.
     stored: Int32[Array, "pools max_pages"]  # The host tier's pages, where the arena has none.
-    coming: Bool[Array, ""]  # Whether a running row is about to compute more that it could use.
+    lacking: Bool[Array, "pools max_pages"]  # The places to be loaded, fetched or encoded.
+    fetches: Bool[Array, ""]  # Whether they come from a prefill worker.
+    coming: Bool[Array, ""]  # Whether another row is about to have more that it could use.
 
 
 class Parts(NamedTuple):
@@ -56,23 +58,29 @@ def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
         furthest, reused, holders = _snapshot(config, control, row, has, usable, allowed)
         matched, parts = jnp.maximum(matched, furthest), parts_after(reused // size)
     source = only((reused % size > 0) & (parts.tokens[0] >= reused % size), parts.page[0])
-    source = ledgers.with_states(config, source, holders[0])
+    source = ledgers.with_last(config, source, holders[0])
     stored = jnp.where(place == reused // size, parts.page[-1][:, None], found[-1])
-    stored = ledgers.with_states(config, stored, holders[-1])
+    stored = ledgers.with_last(config, stored, holders[-1])
+    coming = _is_coming(config, control, row, usable, allowed, reused)
+
+    # A suspended row goes on from where it was, and a fetching one from before its last token.
+    suspended, last = rows.suspended[row] > 0, rows.length[row] - 1
+    fetches = control.takes(Route.RECEIVE)[row] & (reused < last)
+    resumes, at = suspended | fetches, jnp.where(fetches, last, rows.suspended[row])
+    allowed, reused = (jnp.where(resumes, at, x) for x in (allowed, reused))
+    source = only(~resumes, source)
     if control.host:
-        suspended = rows.suspended[row] > 0
-        allowed, reused = (jnp.where(suspended, rows.suspended[row], x) for x in (allowed, reused))
-        source = only(~suspended, source)
         stored = jnp.where(suspended, jnp.stack([x.table[row] for x in control.host]), stored)
 
     first, whole, end = ledgers.first_pages(config, reused), reused // size, ceil_div(reused, size)
     seen = (place >= first[:, None]) & (place < end)
     pages = only(seen & has & (place < whole), found[0])
     lacking = seen & (jnp.where(place == whole, source[: len(pages), None], pages) == NOWHERE)
-    no_state = (place == 0) & (reused > 0) & (source[-1] == NOWHERE)
-    stored = only(ledgers.with_states(config, lacking, no_state), stored)
-    coming = _is_coming(config, control, row, usable, allowed, reused)
-    return Match(matched, allowed, reused, pages, source, stored, coming)
+    is_missing = config.layout.cross | ((reused > 0) & (source[-1] == NOWHERE))
+    fixed = is_missing & (place < ledgers.fixed_pages(config, control)[row])
+    lacking = ledgers.with_last(config, lacking, fixed)
+    stored = only(lacking & ~fetches, stored)
+    return Match(matched, allowed, reused, pages, source, stored, lacking, fetches, coming)
 
 
 def _snapshot(
@@ -131,6 +139,8 @@ def _is_coming(
     end = jnp.stack(ends)
     will_compute = (rows.status == Status.RUNNING) & (rows.computed < end)
     will_compute &= end <= jnp.minimum(rows.length, rows.limit - 1)
+    fetching = control.takes(Route.RECEIVE) & (rows.status >= Status.RUNNING)
+    will_compute |= fetching & (end <= rows.computed)
     place = end // size - 1
     same = keys.equal(rows.page_keys[arange(config.rows), place], rows.page_keys[row, place])
     return (rows.suspended[row] == 0) & jnp.any(will_compute & same & (end <= usable))

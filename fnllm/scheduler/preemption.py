@@ -8,7 +8,7 @@ from fnllm.arrays import arange, count, only
 from fnllm.scheduler import ledgers, reuse, tier
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status, view
-from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
+from fnllm.scheduler.decisions import Decisions, Reason, record
 from fnllm.scheduler.plan import Copies, no_copies
 
 State = tuple[Control, Decisions, Copies]
@@ -30,7 +30,8 @@ def preempt(
         control, decisions, stores = state
         requests = view(control)
         score = config.policy.victim(control.policy_state, requests)
-        victim = jnp.lexsort((control.rows.admitted - control.serial, score, requests.admitted))[-1]
+        can_go = requests.admitted & (control.rows.status != Status.SENDING)
+        victim = jnp.lexsort((control.rows.admitted - control.serial, score, can_go))[-1]
         need = count(ledgers.owed_pages(config, control, wanted), axis=1)
         free = ledgers.available_pages(control)
         rows = control.rows
@@ -45,7 +46,7 @@ def preempt(
             reason=jnp.select(
                 [waits, kept], [Reason.AWAITS_RESULTS, Reason.SUSPENDED], Reason.PREEMPTED
             ),
-            ledger=Ledger.KV,
+            ledger=ledgers.of_pool(config, tightest),
             pool=tightest,
             need=need[tightest],
             free=free[tightest],

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, when, zeros
+from fnllm.arrays import NOWHERE, Int, arange, count, only, when, zeros
 from fnllm.cache import balance, pool, units
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control
+from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Resizing, record_evictions
 from fnllm.scheduler.plan import Batch, Copies, no_copies
 
@@ -20,10 +20,13 @@ def observe(control: Control, row: Int) -> Control:
     """Takes note of a request that has finished."""
     rows, old = control.rows, control.balance
     mean = (rows.prompt_length[row] + rows.length[row]).astype(jnp.float32) / 2
-    samples = jnp.minimum(old.samples + 1, NOWHERE)
-    return control._replace(
-        balance=old._replace(squares=balance.feed(old.squares, mean**2), samples=samples)
+    source = mean if control.sources is None else control.sources[row].astype(jnp.float32)
+    new = old._replace(
+        squares=balance.feed(old.squares, mean**2),
+        source_squares=balance.feed(old.source_squares, source**2),
+        samples=jnp.minimum(old.samples + 1, NOWHERE),
     )
+    return control._replace(balance=new)
 
 
 def force(config: SchedulerConfig, control: Control, ratio: Float32[Array, " pools"]) -> Control:
@@ -35,8 +38,9 @@ def force(config: SchedulerConfig, control: Control, ratio: Float32[Array, " poo
 
 def begin_if_due(config: SchedulerConfig, control: Control) -> Control:
     state, (samples, milliseconds) = control.balance, control.balance.due_after
-    length = jnp.sqrt(jnp.maximum(state.squares.value, 1))
-    goal = _goal(config, balance.target(config.layout, config.points, length))
+    averages = state.squares, state.source_squares
+    length, source = (jnp.sqrt(jnp.maximum(x.value, 1)) for x in averages)
+    goal = _goal(config, balance.target(config.layout, config.points, length, source))
     # An unsigned difference stays right when the clock wraps.
     rested = (control.clock - state.began).astype(jnp.uint32) >= milliseconds.astype(jnp.uint32)
     due = rested & (state.samples >= samples) & balance.is_due(goal, _units(config, control))
@@ -52,6 +56,8 @@ def shrink(
     def take(state: tuple[Control, Decisions, Taken]) -> tuple[Control, Decisions, Taken]:
         control, decisions, _ = state
         spare = ledgers.spare_pages(config, control, wanted) // per_unit
+        loose = only(~_pinned(config, control), control.balance.owners)
+        spare = jnp.minimum(spare, count(loose == arange(len(spare))[:, None], axis=1))
         excess = jnp.minimum(_units(config, control) - control.balance.goal, spare)
         pages = jnp.clip(excess, 0, config.units_per_step) * per_unit
         wants = arange(config.resized_pages) < pages[:, None]
@@ -76,9 +82,9 @@ def hand_over(
     def exchange(state: tuple[Control, Decisions, Copies]) -> tuple[Control, Decisions, Copies]:
         control, decisions, _ = state
         old, pools, vacated = control.balance, list(control.pools), []
-        owners, had = old.owners, _units(config, control)
+        owners, had, pinned = old.owners, _units(config, control), _pinned(config, control)
         for i, pages in enumerate(taken):
-            owners, pools[i], moved = units.vacate(layout, owners, i, pools[i], pages)
+            owners, pools[i], moved = units.vacate(layout, owners, pinned, i, pools[i], pages)
             vacated.append(moved)
         for i, lacking in enumerate(old.goal - had):
             most = config.units_per_step
@@ -100,6 +106,18 @@ def hand_over(
     # Sheets are never negative. Asking orders this after the reads of them, which spares a copy.
     ready = jnp.minimum(batch.page_sheets.min(), decisions.stored.min()) >= 0
     return when(control.balance.active & ready, exchange, (control, decisions, nothing))
+
+
+def _pinned(config: SchedulerConfig, control: Control) -> Bool[Array, " units"]:
+    """The units that have a page under transfer."""
+    status, pinned = control.rows.status, jnp.zeros(config.units, bool)
+    moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
+    for x in control.pools if control.transfers else ():
+        unit = pool.sheets_of(x, x.table) // config.layout.unit_sheets
+        pinned = pinned.at[only(moving[:, None] & (x.table != NOWHERE), unit)].set(
+            True, mode="drop"
+        )
+    return pinned
 
 
 def _units(config: SchedulerConfig, control: Control) -> Int32[Array, " pools"]:

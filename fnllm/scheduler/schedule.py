@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Int32
 from fnllm.arrays import NOWHERE, Int, arange, assign, count, for_each, only, zeros
 from fnllm.cache import keys
 from fnllm.scheduler import (
+    adapters,
     admission,
     batching,
     ledgers,
@@ -14,9 +15,10 @@ from fnllm.scheduler import (
     reuse,
     states,
     tier,
+    transfers,
 )
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Rows, Status, view
+from fnllm.scheduler.control import Control, Route, Rows, Status, view
 from fnllm.scheduler.decisions import Decisions, undecided
 from fnllm.scheduler.events import Events, receive
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Plan, Progress, no_copies
@@ -34,8 +36,12 @@ def schedule(
 
     decisions = undecided(config.rows, len(config.pages), config.most_evicted)
     control, decisions = admission.refuse(config, control, decisions)
+    if control.transfers:
+        control, decisions = transfers.abandon(config, control, decisions)
     control, decisions, stores = preemption.preempt(config, control, decisions, wanted)
     control, decisions, moves, loads = admission.admit(config, control, decisions, wanted, order)
+    if control.adapters:
+        control, decisions = adapters.load(control, decisions)
     control, decisions, batch = batching.fill(config, control, decisions, wanted, order)
     snapshots = no_copies(config, 0)
     if config.snapshots:
@@ -77,27 +83,30 @@ def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Pr
 
     finished = current & jnp.any(progress.finish != Finish.NOT_YET, axis=0)
     failed = current & jnp.any(progress.finish == Finish.ERROR, axis=0)
+    sends = finished & ~failed & control.takes(Route.SEND)[row]
     if control.states:
         accepted = count(ran * progress.drafted, axis=0)
         control = control._replace(states=assign(control.states, row, accepted=accepted))
     if config.snapshots:
         control = states.fold_before_use(control, only(finished, row))
         control = states.publish(
-            config, control, row, current & (batch.snapshot > 0), finished & ~failed
+            config, control, row, current & (batch.snapshot > 0), finished & ~failed & ~sends
         )
     if config.prefix_caching:
         # A row that has finished will write no more, so its last page goes too, full or not.
         stop = jnp.where(current, (now + finished * (size - 1)) // size, was // size)
         control = reuse.publish(config, control, row, was // size, stop)
-    goes_on = current & ~finished
+    goes_on = (current & ~finished) | sends
     rejected = goes_on * (was + batch.size - now)
     control = reuse.slide(config, control, row, was, jnp.where(goes_on, now, was), rejected)
 
     def retire(run: Int, control: Control) -> Control:
         if control.balance:
             control = rebalancing.observe(control, row[run])
-        return reuse.release(config, control, row[run], Status.FREE)
+        return reuse.release(config, control, only(~sends[run], row[run]), Status.FREE)
 
+    if control.transfers:
+        control = transfers.begin(control, only(sends, row), Status.SENDING)
     control = for_each(failed, lambda run, x: reuse.condemn(config, x, row[run]), control)
     return for_each(finished, retire, control)
 

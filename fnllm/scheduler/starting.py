@@ -9,6 +9,7 @@ from jaxtyping import Array
 from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, only, zeros
 from fnllm.cache import pool, snapshots
 from fnllm.cache.snapshots import Why
+from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status, use_by
 from fnllm.scheduler.decisions import Decisions, record, record_evictions
@@ -23,13 +24,20 @@ class Starting(NamedTuple):
     loads: Copies
 
 
-def places_filled(config: SchedulerConfig, match: Match) -> Int:
+def places_filled(config: SchedulerConfig, control: Control, row: Int, match: Match) -> Int:
     """How much of its tables a row starts with."""
-    return jnp.maximum(ceil_div(match.reused, config.page_size), int(config.layout.recurrent))
+    fixed = ledgers.fixed_pages(config, control)[row]
+    return jnp.maximum(ceil_div(match.reused, config.page_size), fixed)
+
+
+def to_encode(config: SchedulerConfig, control: Control, row: Int, match: Match) -> Int:
+    if not config.layout.cross:
+        return zeros()
+    return control.sources[row] * (~match.fetches & (match.stored[-1, 0] == NOWHERE))
 
 
 def start(config: SchedulerConfig, state: Starting, row: Int, match: Match) -> Starting:
-    """Gives a row its cached pages, and new ones for those that are copied or loaded."""
+    """Gives a row its cached pages, and new ones for those that it copies or lacks."""
     (control, decisions, moves, loads), reused = state, match.reused
     whole, part = jnp.divmod(reused, config.page_size)
 
@@ -39,9 +47,10 @@ def start(config: SchedulerConfig, state: Starting, row: Int, match: Match) -> S
             new, own, is_needed = pool.attach(old, row, match.pages[i]), whole, part > 0
         else:  # A snapshot is copied and never held, so this is when it is used.
             new = pool.touch(config.eviction, old, use_by(control, row, source[None]))
-            own, is_needed = zeros(), jnp.bool(True)
-        places = arange(config.max_pages) if control.host else own[None]
-        lacks = (match.stored[i, places] != NOWHERE) | (is_needed & (places == own))
+            own, is_needed = zeros(), jnp.bool(config.layout.recurrent)
+        lacks_many = control.host or control.transfers or config.layout.cross
+        places = arange(config.max_pages) if lacks_many else own[None]
+        lacks = match.lacking[i, places] | (is_needed & (places == own))
         new, _, evicted = pool.extend(config.eviction, new, only(lacks, row), places)
         sheets = pool.sheets_of(new, new.table[row])
         return (
@@ -59,7 +68,7 @@ def start(config: SchedulerConfig, state: Starting, row: Int, match: Match) -> S
     moves = moves._replace(
         total=moves.total + 1,
         sheets=lax.dynamic_update_slice_in_dim(moves.sheets, sheets, moves.pages, axis=1),
-        pages=moves.pages + places_filled(config, match),
+        pages=moves.pages + places_filled(config, control, row, match),
         copies=add_copies(moves.copies, Copies(copied[:, :1], copied[:, 1:])),
     )
     host, resumes = control.host, control.rows.suspended[row] > 0

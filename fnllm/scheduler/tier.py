@@ -7,11 +7,22 @@ loads after, so they can overlap its compute, and no row reads in one plan what 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, for_each, in_chunks, only
+from fnllm.arrays import (
+    NOWHERE,
+    Int,
+    arange,
+    assign,
+    ceil_div,
+    count,
+    for_each,
+    in_chunks,
+    only,
+    zeros,
+)
 from fnllm.cache import index, pool
 from fnllm.cache.eviction import Use
 from fnllm.cache.pool import Pages, Pool
-from fnllm.scheduler import reuse, states
+from fnllm.scheduler import ledgers, reuse, states
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
 from fnllm.scheduler.control import HOST_EVICTION, Control, Status
 from fnllm.scheduler.decisions import Decisions
@@ -26,11 +37,14 @@ def suspend(
 ) -> tuple[Control, Copies]:
     """Has the tier keep what a row has computed, if there is room."""
     computed = control.rows.computed.at[row].get(mode="fill", fill_value=0)
-    end = ceil_div(computed, config.page_size)
-    pages = jnp.stack([only(arange(config.max_pages) < end, x.table[row]) for x in control.pools])
+    whole, fixed = ceil_div(computed, config.page_size), ledgers.fixed_pages(config, control)[row]
+    ends = ledgers.with_last(config, zeros(config.layout.paged) + whole, fixed)
+    pages = jnp.stack([x.table[row] for x in control.pools])
+    pages = only(arange(config.max_pages) < ends[:, None], pages)
     room = jnp.stack([x.available for x in control.host])
     room = jnp.minimum(room, config.attachable_pages - count(stores.source != NOWHERE, axis=1))
-    fits = (computed > 0) & jnp.all(count(pages != NOWHERE, axis=1) <= room)
+    is_whole = (computed > 0) & (control.rows.status[row] != Status.IN_TRANSFER)
+    fits = is_whole & jnp.all(count(pages != NOWHERE, axis=1) <= room)
 
     def keep(places: Int32[Array, " n"], state: Storing) -> Storing:
         some = pages.at[:, places].get(mode="fill", fill_value=NOWHERE)
@@ -39,7 +53,7 @@ def suspend(
         host = tuple(assign(x, (row, places), table=p) for x, p in zip(host, kept, strict=True))
         return host, stores
 
-    host, stores = in_chunks(fits * end, PAGES_AT_ONCE, keep, (control.host, stores))
+    host, stores = in_chunks(fits * ends.max(), PAGES_AT_ONCE, keep, (control.host, stores))
     if control.states:
         control = states.fold_before_use(control, only(fits, row))
     rows = assign(control.rows, only(fits, row), suspended=computed)

@@ -1,0 +1,55 @@
+"""The ledger of adapter slots, and which adapter each slot holds."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from fnllm.arrays import NOWHERE, Int, arange, assign, count, first, for_each, only
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Adapters, Control, Status
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
+
+Mask = Bool[Array, " rows"]
+
+
+def held(control: Control) -> Int32[Array, " adapter_slots"]:
+    """The adapters that the ledger is charged for, once each, and then `NOWHERE`."""
+    wanted, slots = control.adapters.wanted, len(control.adapters.loaded)
+    return jnp.unique(only(control.charged & (wanted > 0), wanted), size=slots, fill_value=NOWHERE)
+
+
+def lacking(config: SchedulerConfig, control: Control) -> tuple[Mask, Mask]:
+    """The rows whose adapter cannot have a slot now, and those skipped for long enough."""
+    if not control.adapters:
+        return (jnp.zeros(config.rows, bool),) * 2
+    wanted, others = control.adapters.wanted, held(control)
+    is_new = (wanted > 0) & jnp.all(wanted[:, None] != others, axis=1)
+    return is_new & (others[-1] != NOWHERE), control.adapters.skipped >= config.adapter_patience
+
+
+def skip(control: Control, decisions: Decisions, rows: Mask) -> tuple[Control, Decisions]:
+    adapters = control.adapters._replace(skipped=control.adapters.skipped + rows)
+    decisions = record(decisions, rows, reason=Reason.SKIPPED, ledger=Ledger.ADAPTERS, need=1)
+    return control._replace(adapters=adapters), decisions
+
+
+def load(control: Control, decisions: Decisions) -> tuple[Control, Decisions]:
+    """Gives each running row's adapter a slot: its own, or the one that has been idle longest."""
+    adapters = control.adapters
+    running = (control.rows.status == Status.RUNNING) & (adapters.wanted > 0)
+    in_use = (adapters.loaded[:, None] == held(control)).any(axis=1)
+    adapters = adapters._replace(idle=~in_use * jnp.minimum(adapters.idle + 1, NOWHERE))
+
+    def holds(adapters: Adapters) -> Bool[Array, "rows adapter_slots"]:
+        return running[:, None] & (adapters.wanted[:, None] == adapters.loaded)
+
+    def one(row: Int, state: tuple[Adapters, Decisions]) -> tuple[Adapters, Decisions]:
+        adapters, decisions = state
+        is_new = count(holds(adapters)[row]) == 0
+        slot = only(is_new, first(adapters.idle == adapters.idle.max()))
+        adapters = assign(adapters, slot, loaded=adapters.wanted[row], idle=0)
+        return adapters, assign(decisions, row, loaded=is_new)
+
+    missing = running & ~holds(adapters).any(axis=1)
+    adapters, decisions = for_each(missing, one, (adapters, decisions))
+    slot = only(holds(adapters), arange(len(adapters.loaded))).min(axis=1)
+    return control._replace(adapters=adapters), decisions._replace(slot=slot)
