@@ -10,7 +10,7 @@ from fnllm.scheduler.control import Status
 def assert_conserved(config, control):
     """In both tiers, every page is free, idle or held, in exactly one way, and counters agree."""
     control = jax.tree.map(np.array, control)  # Copies: a view would keep a buffer from donation.
-    rows, layout = control.rows, config.layout
+    rows, layout, started = control.rows, config.layout, control.rows.status >= Status.RUNNING
     for pool in control.pools + control.host:
         assert_pool(pool)
     for pool, span in zip(control.attention, layout.spans, strict=True):
@@ -19,8 +19,19 @@ def assert_conserved(config, control):
         assert_holds(config, pool, span, rows.suspended, rows.suspended)
     if control.states:
         assert_states(control)
-    assert not rows.planned[rows.status != Status.RUNNING].any()
-    assert not rows.suspended[np.isin(rows.status, [Status.FREE, Status.RUNNING])].any()
+    if layout.cross:
+        sources = ceil_div(control.sources, config.page_size)
+        for tier, holds in (control.pools, started), (control.host, rows.suspended > 0):
+            for pool in tier[-1:]:
+                assert np.array_equal(np.sum(pool.table != NOWHERE, axis=1), holds * sources)
+    assert not rows.planned[~started].any()
+    assert not rows.suspended[started | (rows.status == Status.FREE)].any()
+    charged = np.array(control.charged)
+    assert charged.sum() <= config.slots
+    if control.adapters:
+        wanted = control.adapters.wanted
+        assert len(set(wanted[charged]) - {0}) <= config.adapter_slots
+        assert set(wanted[rows.status == Status.RUNNING]) <= {0, *control.adapters.loaded}
     assert_arena_is_shared_out(config, control)
 
 
@@ -47,7 +58,7 @@ def assert_holds(config, pool, span, computed, end):
 
 def assert_states(control):
     """A running or suspended row has a state of its own, and holds others only while in flight."""
-    rows, owners = control.rows, (control.rows.status == Status.RUNNING, control.rows.suspended > 0)
+    rows, owners = control.rows, (control.rows.status >= Status.RUNNING, control.rows.suspended > 0)
     for states, owner in zip(control.state_tiers, owners, strict=False):
         held = states.table != NOWHERE
         assert np.array_equal(held[:, 0], owner)

@@ -150,12 +150,9 @@ class Control(NamedTuple):
     def charged(self) -> Bool[Array, " rows"]:
         """The rows that the four ledgers count."""
         status = self.rows.status
-        if not self.transfers:
-            return status >= Status.ADMITTED
         arriving = (status == Status.IN_TRANSFER) | (status == Status.RECEIVED)
-        return jnp.where(
-            arriving, self.transfers.gates.charge_in_transfer, status >= Status.ADMITTED
-        )
+        overlooked = bool(self.transfers) and self.transfers.gates.charge_in_transfer == 0
+        return (status >= Status.ADMITTED) & ~(arriving & overlooked)
 
     def takes(self, route: Route) -> Bool[Array, " rows"]:
         return self.transfers.route == route if self.transfers else jnp.zeros_like(self.rows.scored)

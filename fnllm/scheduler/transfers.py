@@ -9,7 +9,19 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, assign, before, ceil_div, count, for_each, only, zeros
+from fnllm.arrays import (
+    NOWHERE,
+    Int,
+    arange,
+    assign,
+    before,
+    ceil_div,
+    count,
+    for_each,
+    only,
+    zeros,
+)
+from fnllm.cache import index
 from fnllm.scheduler import adapters, ledgers, queue, reuse
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Status
@@ -19,6 +31,7 @@ from fnllm.scheduler.ledgers import Wanted
 
 Mask = Bool[Array, " rows"]
 Order = Int32[Array, " rows"]
+Sheets = Int32[Array, "pools max_pages"]
 
 
 class Deciding(NamedTuple):
@@ -119,10 +132,11 @@ def let_through(
         control, decisions, fits = queue.charge(config, *state, row, need, free)
         return Deciding(control, decisions), fits
 
-    # A row that was here once and waits again is not overtaken, or a steady flow could starve it.
-    again = control.takes(Route.TAKEN_OVER) & (control.rows.status == Status.WAITING)
-    again &= decisions.reason != Reason.HELD_BY_POLICY
-    waiting = waiting.at[order].min(before(again[order]) == 0)
+    # A steady flow must not starve a row that was here once, or that has waited for an adapter.
+    overdue = adapters.lacking(config, control)[1] & ~control.takes(Route.RECEIVE)
+    urgent = (control.takes(Route.TAKEN_OVER) | overdue) & (control.rows.status == Status.WAITING)
+    urgent &= decisions.reason != Reason.HELD_BY_POLICY
+    waiting = waiting.at[order].min(before(urgent[order]) == 0)
     control, decisions = queue.serve(
         config,
         Deciding(control, decisions),
@@ -149,6 +163,14 @@ def set_off(control: Control, decisions: Decisions) -> Control:
     transfers = assign(control.transfers, cached, route=Route.TAKEN_OVER)
     control = control._replace(rows=rows, transfers=transfers)
     return begin(control, _rows(decisions.reason == Reason.IN_TRANSFER), Status.IN_TRANSFER)
+
+
+def holdings(control: Control, row: Int) -> tuple[Sheets, Sheets]:
+    """The first sheet of each page that a row holds, and of those that it did not find cached."""
+    pools, tables = control.pools, [x.table[row] for x in control.pools]
+    held = jnp.stack([only(t != NOWHERE, x.sheet[t]) for x, t in zip(pools, tables, strict=True)])
+    cached = jnp.stack([index.is_cached(x.prefixes, t) for x, t in zip(pools, tables, strict=True)])
+    return held, only(~cached, held)
 
 
 def _left(config: SchedulerConfig, control: Control, wanted: Wanted) -> Int32[Array, " 2+pools"]:

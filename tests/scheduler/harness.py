@@ -11,8 +11,8 @@ import fnllm
 from fnllm.arrays import NOWHERE, only
 from fnllm.cache.layout import Layout
 from fnllm.engine.host_programs import QUICK_TO_COMPILE
-from fnllm.scheduler import arrivals, control, events, schedule
-from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler import arrivals, control, events, schedule, transfers
+from fnllm.scheduler.config import Gates, SchedulerConfig
 from fnllm.scheduler.decisions import Ledger, Reason
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
@@ -25,6 +25,7 @@ SIZES = {"layout": FULL, "pages": (7,), "max_model_len": 40, "rows": 6, "slots":
 jit = functools.partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
 init, receive = jit(control.init), jit(events.receive)
 plan_step, commit = jit(schedule.schedule), jit(schedule.commit)
+holdings = jax.jit(transfers.holdings)
 
 
 def _chosen(name):
@@ -40,27 +41,49 @@ BUILT_IN = fnllm.max_utilization()._replace(
 
 
 class Scheduler:
-    def __init__(self, policy="max_utilization", **changes):
+    def __init__(self, policy="max_utilization", gates=None, **changes):
+        changes["gates"] = gates and Gates()  # The real ones go into the state.
         own = isinstance(policy, fnllm.Policy)
         self.config = SchedulerConfig(policy=policy if own else BUILT_IN, **SIZES | changes)
         self.control, self.memory, self.clock = init(self.config), Memory(self.config), 0
         self.reasons = set()  # Of every decision so far.
+        if gates:
+            state = self.control.transfers._replace(gates=jax.tree.map(jnp.int32, gates))
+            self.control = self.control._replace(transfers=state)
         if not own:
             self.control = self.control._replace(
                 policy_state=jnp.int32(list(POLICIES).index(policy))
             )
 
-    def receive(self, new=(), cancelled=(), ratio=0):
-        mask = np.isin(np.arange(self.config.rows), cancelled)
+    def receive(self, new=(), cancelled=(), ratio=0, received=(), failed=()):
+        mask, *ends = (
+            np.isin(np.arange(self.config.rows), x) for x in (cancelled, received, failed)
+        )
         encoded = arrivals.encode(new, (), 1, self.config.max_model_len)
         ratio = np.full(len(self.config.pages), ratio, np.float32)
-        self.control = receive(self.config, self.control, events.Events(None, mask, encoded, ratio))
+        news = events.Events(None, mask, encoded, ratio, None, *ends if self.config.gates else ())
+        self.control = receive(self.config, self.control, news)
 
     def add(self, row, prompt, max_tokens=1, **more):
         prompt, params = list(prompt), fnllm.SamplingParams(temperature=0)
         generated = range(1000 + len(prompt), 1000 + len(prompt) + max_tokens)
         self.memory.tokens[row] = (*prompt, *generated)
-        self.receive([arrivals.Arrival(row, prompt, params, len(prompt) + max_tokens, **more)])
+        new = arrivals.Arrival(row, prompt, params, len(prompt) + max_tokens, **more)
+        self.memory.requests[row] = new
+        self.receive([new])
+
+    def holdings(self, row):
+        return jax.tree.map(np.array, holdings(self.control, row))
+
+    def deliver(self, row):
+        """Plays the prefill worker: fills the pages that a row lacks, and no other."""
+        for pool, sheets in enumerate(self.holdings(row)[1]):
+            for place in np.flatnonzero(sheets != NOWHERE):
+                self.memory.fill(row, pool, place)
+        self.receive(received=[row])
+
+    def rows_that_are(self, status):
+        return np.flatnonzero(np.array(self.control.rows.status) == status).tolist()
 
     def plan(self):
         """Schedules a step, and works out what the device will report for it."""
@@ -70,7 +93,7 @@ class Scheduler:
         plan, self.decisions = jax.tree.map(np.array, (plan, decisions))
         self.reasons.update(self.decisions.reason.tolist())
         self.moves = plan.moves
-        return plan.batch, self.memory.run(plan, self.decisions.steps)
+        return plan.batch, self.memory.run(plan, self.decisions)
 
     def commit(self, flight):
         self.control = commit(self.config, self.control, *flight)

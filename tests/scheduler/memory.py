@@ -26,15 +26,21 @@ class Memory:
         self.host, self.rows, self.tokens = {}, {}, {}
         self.accept = np.random.default_rng(0).integers  # From the number of results to pick among.
         self.offer = config.drafts
+        self.requests, self.adapters = {}, {}  # By row, and by slot.
 
-    def run(self, plan, steps):
+    def run(self, plan, decisions):
         for row in np.flatnonzero(plan.folds):
             assert plan.folds[row] == self.rows[row].accepted
             self.advance_state(row, 0)
         for pool, sheet, number in listed(plan.stores):
             self.host[pool, number] = self.page(pool, sheet).copy()
         self.move(plan.moves)
-        progress = self.compute(plan.batch, steps)
+        for row in np.flatnonzero(decisions.loaded):
+            self.adapters[decisions.slot[row]] = self.requests[row].adapter
+        for row in np.flatnonzero(decisions.encoded):
+            for page, content in self.cross_pages(row):
+                page[:] = content
+        progress = self.compute(plan.batch, decisions.steps)
         self.copy(plan.snapshots)
         for pool, number, sheet in listed(plan.loads):
             self.page(pool, sheet)[:] = self.host[pool, number]
@@ -76,6 +82,8 @@ class Memory:
                 for slot, content in self.slots(row, size, with_window=True):
                     assert slot.tolist() == content
             for run, row, size in runs:
+                assert self.adapters.get(batch.slot[run], 0) == self.requests[row].adapter
+                assert all((page == content).all() for page, content in self.cross_pages(row))
                 results = Progress(*(x[step:, run] for x in progress))
                 self.verify(row, size, batch.drafts[run], results)
         return progress
@@ -102,6 +110,24 @@ class Memory:
             state, stored = self.page(-1, self.tables[-1, row, 0]), own.computed - own.accepted
             assert own.computed == 0 or (state == hash(own.tokens[:stored])).all()
             state[:] = hash(own.tokens[: own.computed + certain])
+
+    def fill(self, row, pool, place):
+        """Gives a page what another worker would have computed for it."""
+        own, size = self.rows[row], self.layout.page_size
+        page = self.page(pool, self.tables[pool, row, place])
+        if pool < self.layout.paged:
+            for layer, offset in np.ndindex(page.shape):
+                end = place * size + offset + 1
+                page[layer, offset] = hash((pool, layer, own.tokens[:end])) * (end <= own.computed)
+        elif self.layout.cross:
+            page[:] = list(self.cross_pages(row))[place][1]
+        else:
+            page[:] = hash(own.tokens[: own.computed])
+
+    def cross_pages(self, row):
+        source = tuple(self.requests[row].source)
+        for place in range(-(-len(source) // self.layout.page_size)):
+            yield self.page(-1, self.tables[-1, row, place]), hash((place, source))
 
     def slots(self, row, size, with_window):
         first = self.rows[row].computed
