@@ -26,12 +26,19 @@ def faithful_interpreter(monkeypatch):
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "window"))
-def attention(q, arena, layer, tables, batch, backend, window=None):
+def attention(q, arena, layer, tables, batch, backend, window=None, lengths=None, bias=None):
     tokens, heads, _ = q.shape
     plan = plan_attention(
-        batch, tokens=tokens, heads=heads, arena=arena, window=window, backend=backend
+        batch,
+        tokens=tokens,
+        heads=heads,
+        arena=arena,
+        window=window,
+        lengths=lengths,
+        backend=backend,
     )
-    return paged_attention(q, arena, layer, tables, plan, scale=q.shape[2] ** -0.5, backend=backend)
+    scale = q.shape[2] ** -0.5
+    return paged_attention(q, arena, layer, tables, plan, scale=scale, bias=bias, backend=backend)
 
 
 @dataclasses.dataclass
@@ -44,6 +51,8 @@ class Sequences:
     head_dim: int = 64
     page_size: int = 64
     window: int | None = None
+    seen: tuple[int, ...] | None = None  # The keys of each sequence, if attention is not causal.
+    reach: int | None = None  # Of the bias, if there is one.
 
     def __post_init__(self):
         self.rng = np.random.default_rng(0)
@@ -51,6 +60,10 @@ class Sequences:
         # Large queries make the softmax peaked, so that one wrong key shows.
         self.q = [self.normal(2, n, heads, self.head_dim) for n in self.lengths]
         self.kv = [self.normal(1, n, 2, self.kv_heads, self.head_dim) for n in self.lengths]
+        self.bias = self.reach and self.normal(2, 2 * self.reach + 1, heads).astype(np.float32)
+
+    def stop(self, row, first, size):
+        return self.seen[row] if self.seen else first + size
 
     def normal(self, deviation, *shape):
         return self.rng.normal(0, deviation, shape).astype(jnp.bfloat16)
@@ -62,7 +75,8 @@ class Sequences:
         shape = (sheets.size + 1) * LAYERS, 2, self.kv_heads, self.page_size, self.head_dim
         arena, tables = np.full(shape, np.nan, jnp.bfloat16), np.full(sheets.shape, -1, np.int32)
         for row, first, size in runs:
-            page, slot = np.divmod(np.arange(first + size if size else 0), self.page_size)
+            stop = self.stop(row, first, size) if size else 0
+            page, slot = np.divmod(np.arange(stop), self.page_size)
             tables[row, page] = sheets[row, page]
             arena[sheets[row, page] + LAYER, :, :, slot] = self.kv[row][: len(page)]
             if size and self.window:
@@ -79,16 +93,21 @@ class Sequences:
         arena, tables = self.pages(runs, spare_pages)
         arena = arena.view(storage_dtype(jnp.bfloat16, backend))
         batch = Ragged(*np.array(runs, np.int32).T)
-        out = attention(q, arena, np.int32(LAYER), tables, batch, backend, self.window)
+        options = self.window, self.seen and np.array(self.seen, np.int32)[batch.row], self.bias
+        out = attention(q, arena, np.int32(LAYER), tables, batch, backend, *options)
         return np.split(np.asarray(out, np.float32), np.cumsum(batch.size))[:-1]
 
     def reference(self, row, first, size):
         q = self.q[row][first : first + size].astype(np.float64).swapaxes(0, 1)
-        kv = self.kv[row][: first + size].astype(np.float64)
+        kv = self.kv[row][: self.stop(row, first, size)].astype(np.float64)
         k, v = np.repeat(kv, self.group, axis=2).transpose(1, 2, 0, 3)
         scores = q @ k.swapaxes(1, 2) / np.sqrt(self.head_dim)
-        distance = np.arange(first, first + size)[:, None] - np.arange(first + size)
-        scores[:, (distance < 0) | (distance >= (self.window or np.inf))] = -np.inf
+        distance = np.arange(first, first + size)[:, None] - np.arange(len(kv))
+        if self.reach:
+            rows = self.reach - np.clip(distance, -self.reach, self.reach)
+            scores += self.bias[rows].transpose(2, 0, 1)
+        if not self.seen:
+            scores[:, (distance < 0) | (distance >= (self.window or np.inf))] = -np.inf
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return (weights @ v / weights.sum(axis=-1, keepdims=True)).swapaxes(0, 1)
 
@@ -223,6 +242,36 @@ def test_a_window_of_several_segments_among_neighbours(backend):
 def test_an_empty_window_is_refused():
     with pytest.raises(ValueError, match="at least the token itself"):
         Sequences((1,), window=0).attend([(0, 0, 1)], Backend.PORTABLE)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"reach": 9}, {"seen": (131, 1, 64)}, {"seen": (131, 1, 64), "reach": 70}],
+    ids=["bias", "lengths", "both"],
+)
+def test_a_bias_and_fixed_lengths_match_reference_in_any_chunk(options):
+    """With lengths, the runs lie before, across and beyond the last key."""
+    sequences = Sequences((150, 30, 100), group=3, kv_heads=2, page_size=16, **options)
+    sequences.q = [q / 8 for q in sequences.q]  # A flat softmax shows one key too many or too few.
+    runs = [(2, 0, 7), (1, 3, 0), (0, 120, 21), (1, 28, 2)]
+    with jax.default_device(jax.devices("cpu")[0]):
+        whole = sequences.check(runs, Backend.PORTABLE, tokens=32)[2]
+        for skipped, size in (1, 6), (11, 1):
+            [chunk] = sequences.attend([(0, 120 + skipped, size)], Backend.PORTABLE, 8, 5)
+            np.testing.assert_array_equal(chunk, whole[skipped : skipped + size])
+
+
+@pytest.mark.parametrize(
+    ("options", "asked", "message"),
+    [
+        ({"reach": 2}, Backend.PALLAS, "adds no bias"),
+        ({"seen": (1,)}, Backend.PALLAS, "is causal"),
+        ({"seen": (1,), "window": 4}, Backend.PORTABLE, "cannot have a window"),
+    ],
+)
+def test_a_bias_or_lengths_are_refused_where_they_cannot_hold(options, asked, message):
+    with pytest.raises(ValueError, match=message):
+        Sequences((1,), **options).attend([(0, 0, 1)], asked)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
-"""Causal attention over paged keys and values, for prefill and decode in one ragged batch."""
+"""Attention over paged keys and values, for prefill and decode in one ragged batch."""
 
 import dataclasses
 from typing import Any
 
 import jax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.attention import portable
 from fnllm_kernels.backend import Backend
@@ -27,16 +27,22 @@ def plan_attention(
     heads: int,
     arena: Arena,
     window: int | None = None,
+    lengths: Int32[Array, " runs"] | None = None,
     backend: Backend,
 ) -> AttentionPlan:
     """Cuts a batch into work items, once for all layers of a window. Reads `arena`'s shape.
 
-    With a `window`, a token sees that many positions, its own included.
+    With a `window`, a token sees that many positions, its own included. With `lengths`, attention
+    is not causal: every token of a run sees the first so many positions, at least one.
     """
     if window is not None and window < 1:
         raise ValueError(f"A window must hold at least the token itself, not {window} positions.")
+    if window is not None and lengths is not None:
+        raise ValueError("Attention to fixed lengths cannot have a window.")
     if backend is Backend.PORTABLE:
-        return AttentionPlan(portable.plan(batch, tokens), window)
+        return AttentionPlan(portable.plan(batch, tokens, lengths), window)
+    if lengths is not None:
+        raise ValueError("The Pallas attention kernel is causal. The portable one takes `lengths`.")
     from fnllm_kernels.attention import pallas
 
     return AttentionPlan(pallas.plan(batch, tokens, heads, arena.shape, window), window)
@@ -50,18 +56,24 @@ def paged_attention(
     plan: AttentionPlan,
     *,
     scale: float,
+    bias: Float32[Array, "2*reach+1 heads"] | None = None,
     backend: Backend,
 ) -> Float[Array, "tokens heads head_dim"]:
-    """Each token attends to its sequence up to itself; its own key must be in the arena already.
+    """Each token attends to its sequence up to itself, or to the length that the plan gives.
+
+    Those keys must be in the arena already. `bias[reach + d]` is added to the scaled score of a key
+    `d` positions after its query; the first and last rows also serve beyond `reach`.
 
     `tables[row, i] + layer` is the sheet for a sequence's page `i`. Keys are reduced in an order
     fixed by their positions, so a token gets the same bits in any chunk. What lies past a run's
-    end or before the window of its first token, NaN included, has no effect: pages before that
+    last key or before the window of its first token, NaN included, has no effect: pages before that
     window may name any page. Rows past the last run are unspecified.
     """
     args = q, arena, layer, tables, plan.work
     if backend is Backend.PORTABLE:
-        return portable.paged_attention(*args, scale, plan.window)
+        return portable.paged_attention(*args, scale, plan.window, bias)
+    if bias is not None:
+        raise ValueError("The Pallas attention kernel adds no bias. The portable one does.")
     from fnllm_kernels.attention import pallas
 
     return pallas.paged_attention(*args, scale=scale, window=plan.window, backend=backend)

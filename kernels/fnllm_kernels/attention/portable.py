@@ -20,9 +20,10 @@ class Blocks(NamedTuple):
     total: Int32[Array, ""]
     token: Int32[Array, " blocks"]
     runs: Ragged
+    length: Int32[Array, " blocks"] | None  # The keys that all its tokens see. None is causal.
 
 
-def plan(batch: Ragged, tokens: int) -> Blocks:
+def plan(batch: Ragged, tokens: int, lengths: Int32[Array, " runs"] | None) -> Blocks:
     per_run = -(-batch.size // QUERIES)
     ends = jnp.cumsum(per_run)
     block = jnp.arange(min(tokens, len(per_run) + tokens // QUERIES))
@@ -30,7 +31,8 @@ def plan(batch: Ragged, tokens: int) -> Blocks:
     skipped = (block - (ends - per_run)[run]) * QUERIES
     size = jnp.minimum(batch.size[run] - skipped, QUERIES)
     token = (jnp.cumsum(batch.size) - batch.size)[run] + skipped
-    return Blocks(ends[-1], token, Ragged(batch.row[run], batch.first[run] + skipped, size))
+    runs = Ragged(batch.row[run], batch.first[run] + skipped, size)
+    return Blocks(ends[-1], token, runs, None if lengths is None else lengths[run])
 
 
 def paged_attention(
@@ -41,6 +43,7 @@ def paged_attention(
     blocks: Blocks,
     scale: float,
     window: int | None,
+    bias: Float32[Array, "2*reach+1 heads"] | None,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, heads, head_dim = q.shape
     kv_heads, page_size = arena.shape[2:4]
@@ -56,6 +59,9 @@ def paged_attention(
         query = query.reshape(kv_heads, QUERIES * group, head_dim)
         position = first + jnp.repeat(jnp.arange(QUERIES), group)[:, None]
         start, stop = window_start(first, window), first + size
+        last = position
+        if blocks.length is not None:
+            stop, last = blocks.length[i], blocks.length[i] - 1
 
         def fold(tile: Int32[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
             # On a CPU, a slice for each page is twice as fast as one gather.
@@ -66,7 +72,9 @@ def paged_attention(
             # Outside the block's range lies anything, and a weight of zero would not cancel a NaN.
             k, v = jnp.where(((start <= key) & (key < stop))[:, None], kv, 0)
             scores = jnp.einsum("hqd,hkd->hqk", query, k, precision="highest")
-            visible = (window_start(position, window) <= key) & (key <= position)
+            if bias is not None:
+                scores += _tile_of(bias, key[0] - first, keys, kv_heads)
+            visible = (window_start(position, window) <= key) & (key <= last)
             return _online_softmax(state, jnp.where(visible, scores, -jnp.inf), v)
 
         column = jnp.zeros((kv_heads, QUERIES * group, 1), jnp.float32)
@@ -78,6 +86,15 @@ def paged_attention(
 
     out = lax.fori_loop(0, blocks.total, attend, jnp.zeros_like(grouped))
     return round_to(out[:, :tokens].swapaxes(0, 1).reshape(q.shape), q.dtype)
+
+
+def _tile_of(
+    bias: Float32[Array, "2*reach+1 heads"], corner: Int32[Array, ""], keys: int, kv_heads: int
+) -> Float32[Array, "kv_heads queries keys"]:
+    """The bias of a block whose first key is `corner` positions after its first query."""
+    reach, distance = len(bias) // 2, corner + jnp.arange(keys) - jnp.arange(QUERIES)[:, None]
+    tile = bias[reach + jnp.clip(distance, -reach, reach)].reshape(QUERIES, keys, kv_heads, -1)
+    return tile.transpose(2, 0, 3, 1).reshape(kv_heads, -1, keys)
 
 
 def _online_softmax(
