@@ -15,6 +15,7 @@ ModelName = str | os.PathLike[str]
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 # The shards of Qwen3.5 have names like "model.safetensors-00001-of-00004.safetensors".
 _WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors"]
+_ADAPTER_FILE = "adapter_model.safetensors"  # PEFT's.
 
 
 def find(name: ModelName, *, weights: bool = False) -> Path:
@@ -31,7 +32,7 @@ def _download(name: str, weights: bool) -> Path:
     import huggingface_hub
 
     with blame(f"model {name!r} is not a folder, and the Hub did not provide it"):
-        patterns = _WEIGHT_FILES if weights else _SMALL_FILES
+        patterns = [*_WEIGHT_FILES, _ADAPTER_FILE] if weights else _SMALL_FILES
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
 
