@@ -1,5 +1,6 @@
 """Small random checkpoints in Hugging Face's format, written without torch."""
 
+import itertools
 import json
 
 import numpy as np
@@ -60,7 +61,25 @@ GRANITE = CONFIG | {
     "residual_multiplier": 0.6,
     "logits_scaling": 0.9,
 }
-CONFIGS = {config["model_type"]: config for config in (CONFIG, GEMMA, QWEN3_5, GRANITE)}
+# Like Flan-T5. It runs on the portable kernels alone, so its heads can be small.
+T5 = {
+    "model_type": "t5",
+    "vocab_size": VOCAB,
+    "d_model": 64,
+    "d_ff": 128,
+    "d_kv": 16,
+    "num_heads": 3,
+    "num_layers": 2,
+    "num_decoder_layers": 3,
+    "n_positions": 512,
+    "relative_attention_num_buckets": 16,
+    "relative_attention_max_distance": 40,
+    "feed_forward_proj": "gated-gelu",
+    "tie_word_embeddings": False,
+    "decoder_start_token_id": 0,
+    "eos_token_id": EOS,
+}
+CONFIGS = {config["model_type"]: config for config in (CONFIG, GEMMA, QWEN3_5, GRANITE, T5)}
 
 NORMS = {"input_layernorm.weight": (64,), "post_attention_layernorm.weight": (64,)}
 QK_NORMS = {"self_attn.q_norm.weight": (64,), "self_attn.k_norm.weight": (64,)}
@@ -113,7 +132,32 @@ LAYERS = {
 MEANS = {"A_log": -6.5, "dt_bias": 0.0, "conv1d.bias": 0.0, "linear_attn.norm.weight": 1.3}
 
 
+def t5_tensors(gated=True):
+    rng = np.random.default_rng(0)
+    ups = dict.fromkeys(["wi_0", "wi_1"] if gated else ["wi"], (128, 64))
+    attention = dict.fromkeys("qkv", (48, 64)) | {"o": (64, 48)}
+    own, cross = ("SelfAttention", attention), ("EncDecAttention", attention)
+    mlp = "DenseReluDense", ups | {"wo": (64, 128)}
+    shapes = {"shared": (VOCAB, 64), "lm_head": (VOCAB, 64)}
+    for stack, depth, blocks in ("encoder", 2, [own, mlp]), ("decoder", 3, [own, cross, mlp]):
+        shapes[f"{stack}.final_layer_norm"] = (64,)
+        shapes[f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"] = 16, 3
+        for i, (j, (block, parts)) in itertools.product(range(depth), enumerate(blocks)):
+            shapes[f"{stack}.block.{i}.layer.{j}.layer_norm"] = (64,)
+            shapes |= {f"{stack}.block.{i}.layer.{j}.{block}.{x}": parts[x] for x in parts}
+    # Scores are not scaled, so queries are small. The embedding holds its own against the updates.
+    deviations = {"q": 1 / 32, "relative_attention_bias": 1, "shared": 1}
+
+    def draw(name, shape):
+        x = rng.standard_normal(shape, np.float32)
+        return 1.3 + x / 4 if x.ndim == 1 else x * deviations.get(name.split(".")[-1], 1 / 6)
+
+    return {f"{name}.weight": draw(name, shape) for name, shape in shapes.items()}
+
+
 def tensors(model_type="qwen3"):
+    if model_type == "t5":
+        return t5_tensors()
     rng = np.random.default_rng(0)
     shapes = {
         "model.embed_tokens.weight": (VOCAB, 64),

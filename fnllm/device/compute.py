@@ -104,6 +104,7 @@ def begin(
         work.replay,
         work.keep,
         work.slot,
+        device.sequences.source_length[work.runs.row],
     )
     return stream._replace(arena=device.arena), context
 

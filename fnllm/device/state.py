@@ -73,6 +73,7 @@ class Sequences(NamedTuple):
 
     tokens: Int32[Array, "rows max_model_len"]
     prompt_length: Int32[Array, " rows"]
+    source_length: Int32[Array, " rows"]  # Of the encoder's input, if the model has one.
     length: Int32[Array, " rows"]
     limit: Int32[Array, " rows"]
     computed: Int32[Array, " rows"]
@@ -107,6 +108,7 @@ def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Devi
         sequences=Sequences(
             tokens=zeros(rows, length),
             prompt_length=zeros(rows),
+            source_length=zeros(rows),
             length=zeros(rows),
             limit=zeros(rows),
             computed=zeros(rows),
@@ -126,8 +128,9 @@ def enrol(device: Device, new: Arrivals) -> Device:
     owner, position = locate(real * new.length, len(new.tokens))
     place = only(owner < len(row), row[owner]), position
     sequences = assign(device.sequences, place, tokens=new.tokens)
+    lengths = {"prompt_length": new.length, "source_length": new.source_length, "limit": new.limit}
     return device._replace(
-        sequences=assign(sequences, row, prompt_length=new.length, limit=new.limit),
+        sequences=assign(sequences, row, **lengths),
         rules=assign(device.rules, row, **new.rules._asdict()),
     )
 

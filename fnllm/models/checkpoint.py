@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from fnllm.errors import InputError, blame
 from fnllm.fields import one_of
 from fnllm.models import families, hub
-from fnllm.models.names import Source, sources
+from fnllm.models.names import Source, embedding_names, needs_a_place, sources
 from fnllm.models.spec import Model, Weights, weight_shapes
 
 _PREFIXES = re.compile(r"^(model\.|language_model\.)+")
@@ -31,12 +31,13 @@ def load(name: hub.ModelName, dtype: DTypeLike = "auto") -> tuple[Model, Weights
     `dtype` is float32 or bfloat16; "auto" is the former on a CPU and the latter elsewhere.
     """
     dtype, model = resolve_dtype(dtype), read_model(hub.find(name))
-    tensors = _list_tensors(hub.find(name, weights=True))
-    if model.tied_head and _has_own_head(tensors):
-        model = dataclasses.replace(model, tied_head=False)
+    embedding = embedding_names(model)
+    tensors = _merge_aliases(_list_tensors(hub.find(name, weights=True)), embedding)
+    if model.tied_head or model.encoder:  # transformers takes every T5 config to ask for the tie.
+        model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
     shapes = weight_shapes(model, dtype)
     wanted = sources(model)
-    _check(tensors, jax.tree.leaves(wanted))
+    _check(model, tensors, jax.tree.leaves(wanted))
     return model, jax.tree.map(lambda like, source: _read(tensors, source, like), shapes, wanted)
 
 
@@ -87,16 +88,26 @@ def _list_tensors(folder: Path) -> Tensors:
     return tensors
 
 
-def _has_own_head(tensors: Tensors) -> bool:
+def _merge_aliases(tensors: Tensors, names: tuple[str, ...]) -> Tensors:
+    """Lists a tensor that may be stored under any or all of `names` by the first alone."""
+    copies = [tensors[name] for name in names if name in tensors]
+    for copy in copies[1:]:
+        if not np.array_equal(_tensor(*copy), _tensor(*copies[0])):
+            raise InputError(f"tensor {copy[1]} must equal {copies[0][1]}, but differs")
+    others = {name: stored for name, stored in tensors.items() if name not in names}
+    return others | {names[0]: copies[0]} if copies else others
+
+
+def _has_own_head(tensors: Tensors, embedding_name: str) -> bool:
     """As in transformers, a stored head that differs from the embedding beats the config's tie."""
-    names = "lm_head.weight", "embed_tokens.weight"
+    names = "lm_head.weight", embedding_name
     if not all(name in tensors for name in names):
         return False
     head, embedding = (_tensor(*tensors[name]) for name in names)
     return not np.array_equal(head, embedding)
 
 
-def _check(tensors: Tensors, sources: list[Source]) -> None:
+def _check(model: Model, tensors: Tensors, sources: list[Source]) -> None:
     """Reads headers alone, so a bad checkpoint fails before any weight is loaded."""
     wanted = {name: shape for source in sources for name, shape in source.shapes.items()}
     for name, shape in wanted.items():
@@ -111,7 +122,7 @@ def _check(tensors: Tensors, sources: list[Source]) -> None:
         if found != shape:
             raise InputError(f"tensor {stored} has shape {found}, but config.json implies {shape}")
     for name in sorted(tensors.keys() - wanted.keys()):
-        if name.startswith("layers.") and not name.endswith("inv_freq"):
+        if needs_a_place(model, name):
             raise InputError(f"config.json has no place for tensor {tensors[name][1]}")
 
 

@@ -8,6 +8,7 @@ from fnllm.errors import InputError
 from fnllm.fields import number, one_of
 from fnllm.models.decoder import Config, decoder, size
 from fnllm.models.spec import Model, Recurrent
+from fnllm.models.t5 import t5
 from fnllm_kernels import Gate, Recurrence, Rule
 
 _POSITIVE = number(1e-6, 1e12)
@@ -113,9 +114,11 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "llama": _llama,
     "ministral": _mistral,
     "mistral": _mistral,
+    "mt5": t5,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
     "qwen3_5_text": _qwen3_5,
+    "t5": t5,
 }
 
 

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, locate
-from fnllm.models.mixers import Context, Hidden, Kind, fold, linear, mix
-from fnllm.models.placement import Placement
-from fnllm.models.spec import Attention, Layer, Model, Recurrent, Rope, Weights
+from fnllm.models.mixers import Context, Hidden, Kind, attend_to_source, fold, linear, mix
+from fnllm.models.placement import CROSS, Placement
+from fnllm.models.spec import Attention, Layer, Model, Recurrent, ReluMlp, Rope, Weights
 from fnllm_kernels import Backend, Ragged, Turns
 from fnllm_kernels.paging import Arena, Tables
 
@@ -49,6 +49,14 @@ class Stream(NamedTuple):
     update_scale: Float[Array, " width"] | None  # Of the update's own norm, if it has one.
 
 
+class Pattern(NamedTuple):
+    """Attention blocks that agree in these share a plan."""
+
+    heads: int
+    window: int | None
+    causal: bool
+
+
 def spread(runs: Ragged, size: int) -> Tokens:
     run, place = locate(runs.size, size)
     live = count(runs.size)
@@ -68,14 +76,21 @@ def embed(
     replay: Int32[Array, " runs"],
     keep: Int32[Array, " runs"],
     slot: Int32[Array, " runs"] | None = None,
+    source_length: Int32[Array, " runs"] | None = None,
 ) -> tuple[Stream, Context]:
-    """`replay` and `keep` are for recurrent layers, as in `Turns`. `slot` is each run's adapter."""
+    """`replay` and `keep` are for recurrent layers, as in `Turns`. `slot` is each run's adapter.
+
+    An encoder, and a decoder that has one, need `source_length`.
+    """
     live, run, row, position = spread(runs, len(ids))
     cos_sin = tuple(table[position] for table in rope_tables)
     page, offset = jnp.divmod(position, arena.shape[3])
     sheets = tuple(table[row, page] for table in tables)
     plan = functools.partial(kernels.plan_attention, tokens=len(ids), arena=arena, backend=backend)
-    plans = tuple(plan(runs, heads=heads, window=window) for heads, window in _patterns(model))
+    plans = tuple(
+        plan(runs, heads=heads, window=window, lengths=None if causal else source_length)
+        for heads, window, causal in _patterns(model)
+    )
     turns = None
     if any(isinstance(x.mixer, Recurrent) for x in model.layers):
         turns = Turns(tables[-1][runs.row, 0], runs.first == 0, replay, runs.size, keep)
@@ -86,7 +101,11 @@ def embed(
     residual = rows.astype(jnp.float32) * model.embedding_scale
     stream = Stream(arena, residual, jnp.zeros_like(rows), update_scale)
     slots = None if slot is None else slot[run]
-    return stream, Context(live, cos_sin, sheets, offset, plans, turns, slots)
+    bias = None
+    if model.position_bias:
+        bias = weights["position_bias"][np.array(model.position_bias.table, np.int32)]
+    cross_table = tables[CROSS] if model.encoder else None
+    return stream, Context(live, cos_sin, sheets, offset, plans, turns, slots, bias, cross_table)
 
 
 def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]:
@@ -99,9 +118,10 @@ def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]
         mixer, rope, plan = spec.mixer, None, None
         if isinstance(mixer, Attention):
             rope = None if mixer.rope is None else rotations.index(mixer.rope)
-            plan = patterns.index((mixer.heads, mixer.window))
+            plan = patterns.index(_pattern(mixer))
+        cross_plan = patterns.index(_pattern(spec.cross)) if spec.cross else None
         norms = model.norm_eps, model.norm_offset, model.update_gain
-        kind = Kind(spec, *norms, rope, plan, pool, placement.tape, backend)
+        kind = Kind(spec, *norms, rope, plan, cross_plan, pool, placement.tape, backend)
         return kind, np.int32(place)
 
     return [describe(index, spec) for index, spec in enumerate(model.layers)]
@@ -111,28 +131,21 @@ def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]
 def layer(
     kind: Kind, weights: Weights, place: Int, table: Tables, context: Context, stream: Stream
 ) -> Stream:
-    live, backend = context.live, kind.backend
     norm = functools.partial(
         kernels.add_rms_norm,
         eps=kind.eps,
         scale_offset=kind.norm_offset,
         update_gain=kind.update_gain,
-        live=live,
-        backend=backend,
+        live=context.live,
+        backend=kind.backend,
     )
     residual, x = norm(stream.residual, stream.update, weights["mixer_norm"], stream.update_scale)
     arena, update = mix(kind, weights, place, table, context, stream.arena, x)
+    if kind.spec.cross:
+        residual, x = norm(residual, update, weights["cross_norm"])
+        update = attend_to_source(kind, weights, place, context, arena, x)
     residual, x = norm(residual, update, weights["mlp_norm"], weights.get("mixer_post_norm"))
-    activation = kind.spec.feed_forward.activation
-    x = kernels.gated_matmul(
-        x,
-        **weights["gate_up"],
-        activation=activation,
-        slot=context.slot,
-        live=live,
-        backend=backend,
-    )
-    update = linear(kind, context, x, **weights["down"])
+    update = linear(kind, context, _widen(kind, weights, context, x), **weights["down"])
     return Stream(arena, residual, update, weights.get("mlp_post_norm"))
 
 
@@ -169,10 +182,28 @@ def ropes(model: Model) -> tuple[Rope, ...]:
     return tuple(dict.fromkeys(x.rope for x in _attentions(model) if x.rope))
 
 
-def _patterns(model: Model) -> tuple[tuple[int, int | None], ...]:
-    """The distinct pairs of heads and window. Layers that agree in both share a plan."""
-    return tuple(dict.fromkeys((x.heads, x.window) for x in _attentions(model)))
+def _widen(kind: Kind, weights: Weights, context: Context, x: Hidden) -> Float[Array, "tokens mlp"]:
+    """The feed-forward block up to its last product."""
+    mlp = kind.spec.feed_forward
+    if isinstance(mlp, ReluMlp):  # It rounds nothing, so needs no kernel.
+        return jax.nn.relu(linear(kind, context, x, **weights["up"]))
+    return kernels.gated_matmul(
+        x,
+        **weights["gate_up"],
+        activation=mlp.activation,
+        slot=context.slot,
+        live=context.live,
+        backend=kind.backend,
+    )
+
+
+def _pattern(spec: Attention) -> Pattern:
+    return Pattern(spec.heads, spec.window, spec.causal)
+
+
+def _patterns(model: Model) -> tuple[Pattern, ...]:
+    return tuple(dict.fromkeys(map(_pattern, _attentions(model))))
 
 
 def _attentions(model: Model) -> list[Attention]:
-    return [x.mixer for x in model.layers if isinstance(x.mixer, Attention)]
+    return [x for own in model.layers for x in (own.mixer, own.cross) if isinstance(x, Attention)]

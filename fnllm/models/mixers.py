@@ -1,4 +1,4 @@
-"""The part of a layer that looks at earlier tokens: attention, or a recurrence."""
+"""The part of a layer that looks at other tokens: attention, or a recurrence."""
 
 import collections
 import dataclasses
@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, ceil_div
-from fnllm.models.placement import Placement
+from fnllm.models.placement import CROSS, Placement
 from fnllm.models.spec import PROJECTION_TILE, Attention, Layer, Recurrent, Weights
 from fnllm_kernels import AttentionPlan, Backend, Gate, Recurrence, Turns
 from fnllm_kernels.paging import Arena, Tables
@@ -28,9 +28,11 @@ class Context(NamedTuple):
     cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
     sheets: tuple[Int32[Array, " tokens"], ...]  # Where its page begins, for each pool.
     offset: Int32[Array, " tokens"]
-    plans: tuple[AttentionPlan, ...]  # For each distinct pair of heads and window.
+    plans: tuple[AttentionPlan, ...]  # For each distinct pattern of attention.
     turns: Any  # The plan of the recurrent layers, if there are any.
     slot: Int32[Array, " tokens"] | None  # Of each token's adapter. Past the last is none.
+    bias: Float32[Array, "distances heads"] | None  # Of self attention's scores.
+    cross_table: Tables | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Kind:
     update_gain: float
     rope: int | None
     plan: int | None
+    cross_plan: int | None
     pool: int
     tape: int
     backend: Backend
@@ -63,6 +66,31 @@ def mix(
     else:
         arena, mixed = _recur(spec, kind, weights, place, context, arena, x)
     return arena, linear(kind, context, mixed.reshape(len(x), -1), **weights["out"])
+
+
+def attend_to_source(
+    kind: Kind, weights: Weights, place: Int, context: Context, arena: Arena, x: Hidden
+) -> Hidden:
+    """Cross attention, to what `store_source` has left in the arena."""
+    spec, table = kind.spec.cross, context.cross_table
+    assert spec and kind.cross_plan is not None and table is not None
+    q = linear(kind, context, x, **weights["cross_q"]).reshape(len(x), spec.heads, -1)
+    args = q, arena, place, table, context.plans[kind.cross_plan]
+    mixed = kernels.paged_attention(*args, scale=spec.scale, backend=kind.backend)
+    return linear(kind, context, mixed.reshape(len(x), -1), **weights["cross_out"])
+
+
+def store_source(
+    kind: Kind, weights: Weights, place: Int, context: Context, arena: Arena, encoded: Hidden
+) -> Arena:
+    """Writes a decoder layer's cross keys and values. `context` is the encoder's."""
+    assert kind.spec.cross
+    kv = linear(kind, context, encoded, **weights["cross_kv"])
+    kv = kv.reshape(len(kv), -1, kind.spec.cross.head_dim)
+    where = arena, place, context.sheets[CROSS], context.offset
+    return kernels.rotate_and_store(
+        kv, None, None, *where, eps=kind.eps, live=context.live, backend=kind.backend
+    )[1]
 
 
 def fold(
@@ -115,8 +143,8 @@ def _attend(
         live=context.live,
         backend=backend,
     )
-    plan, scale = context.plans[kind.plan], spec.score_scale or spec.head_dim**-0.5
-    mixed = kernels.paged_attention(q, arena, place, table, plan, scale=scale, backend=backend)
+    args = q, arena, place, table, context.plans[kind.plan]
+    mixed = kernels.paged_attention(*args, scale=spec.scale, bias=context.bias, backend=backend)
     return arena, _gate(Gate.SIGMOID, kind, context, mixed, projected) if spec.gated else mixed
 
 

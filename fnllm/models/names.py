@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Int
 
-from fnllm.models.spec import Attention, GatedMlp, Model, Recurrent, Weights
+from fnllm.models.spec import Attention, GatedMlp, Layer, Model, Recurrent, ReluMlp, Weights
 from fnllm_kernels import Rule
 
 _NORMS = {"mixer_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
@@ -17,6 +17,8 @@ _NORMS_WITH_POST_NORMS = {
     "mlp_post_norm": "post_feedforward_layernorm",
 }
 
+# T5's original weights have a bias for cross attention, which no implementation reads.
+_UNUSED = "inv_freq", "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
 Places = Int[np.ndarray, " rows"]
 
@@ -32,9 +34,37 @@ class Source:
 
 def sources(model: Model) -> Weights:
     """A `Source` for each weight, by names without the `model.` or `language_model.` prefixes."""
+    vocabulary = model.vocab_size, model.width
+    if model.encoder:
+        stacks = {"encoder": _t5_stack("encoder", model.encoder)} | _t5_stack("decoder", model)
+    else:
+        stacks = _stack(model)
+    return {
+        "embedding": Source({embedding_names(model)[0]: vocabulary}),
+        **stacks,
+        **({} if model.tied_head else {"head": Source({"lm_head.weight": vocabulary})}),
+    }
+
+
+def embedding_names(model: Model) -> tuple[str, ...]:
+    """The name that `sources` uses, and then the others that a checkpoint may have for it."""
+    if model.encoder:
+        return "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+    return ("embed_tokens.weight",)
+
+
+def needs_a_place(model: Model, name: str) -> bool:
+    """Whether to leave this tensor out would be to run another model than the checkpoint's."""
+    stacks = ("encoder.", "decoder.") if model.encoder else "layers."
+    return name.startswith(stacks) and not name.endswith(_UNUSED)
+
+
+def _stack(model: Model) -> Weights:
     norms = _NORMS_WITH_POST_NORMS if model.post_norms else _NORMS
 
-    def layer(prefix: str, mixer: Attention | Recurrent, mlp: GatedMlp) -> Weights:
+    def layer(prefix: str, spec: Layer) -> Weights:
+        mixer, mlp = spec.mixer, spec.feed_forward
+        assert isinstance(mlp, GatedMlp)
         if isinstance(mixer, Attention):
             mixing = _attention(f"{prefix}.self_attn", model.width, mixer)
         else:
@@ -42,13 +72,50 @@ def sources(model: Model) -> Weights:
         own = {x: Source({f"{prefix}.{name}.weight": (model.width,)}) for x, name in norms.items()}
         return own | mixing | _mlp(prefix, model.width, mlp)
 
-    vocabulary = model.vocab_size, model.width
+    return {
+        "layers": [layer(f"layers.{i}", spec) for i, spec in enumerate(model.layers)],
+        "final_norm": Source({"norm.weight": (model.width,)}),
+    }
+
+
+def _t5_stack(stack: str, model: Model) -> Weights:
+    bias, table = model.position_bias, "block.0.layer.0.SelfAttention.relative_attention_bias"
+    assert bias
     layers = enumerate(model.layers)
     return {
-        "embedding": Source({"embed_tokens.weight": vocabulary}),
-        "layers": [layer(f"layers.{i}", spec.mixer, spec.feed_forward) for i, spec in layers],
-        "final_norm": Source({"norm.weight": (model.width,)}),
-        **({} if model.tied_head else {"head": Source({"lm_head.weight": vocabulary})}),
+        "position_bias": Source({f"{stack}.{table}.weight": (bias.buckets, bias.heads)}),
+        "layers": [_t5_layer(f"{stack}.block.{i}.layer", model.width, x) for i, x in layers],
+        "final_norm": Source({f"{stack}.final_layer_norm.weight": (model.width,)}),
+    }
+
+
+def _t5_layer(prefix: str, width: int, spec: Layer) -> Weights:
+    """Its blocks are numbered, so cross attention moves the feed-forward from 1 to 2."""
+    assert isinstance(spec.mixer, Attention)
+    inner, hidden = spec.mixer.heads * spec.mixer.head_dim, spec.feed_forward.width
+    last = 2 if spec.cross else 1
+
+    def norm(block: int) -> Source:
+        return Source({f"{prefix}.{block}.layer_norm.weight": (width,)})
+
+    def linear(block: str, parts: str, outputs: int, inputs: int) -> Weights:
+        return _linear(f"{prefix}.{block}", dict.fromkeys(parts.split(), outputs), inputs, False)
+
+    cross = {
+        "cross_norm": norm(1),
+        "cross_q": linear("1.EncDecAttention", "q", inner, width),
+        "cross_kv": linear("1.EncDecAttention", "k v", inner, width),
+        "cross_out": linear("1.EncDecAttention", "o", width, inner),
+    }
+    up, parts = ("up", "wi") if isinstance(spec.feed_forward, ReluMlp) else ("gate_up", "wi_0 wi_1")
+    return {
+        "mixer_norm": norm(0),
+        "qkv": linear("0.SelfAttention", "q k v", inner, width),
+        "out": linear("0.SelfAttention", "o", width, inner),
+        **(cross if spec.cross else {}),
+        "mlp_norm": norm(last),
+        up: linear(f"{last}.DenseReluDense", parts, hidden, width),
+        "down": linear(f"{last}.DenseReluDense", "wo", width, hidden),
     }
 
 

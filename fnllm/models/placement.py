@@ -9,8 +9,11 @@ from jax.typing import DTypeLike
 import fnllm_kernels as kernels
 from fnllm.arrays import ceil_div
 from fnllm.cache.layout import Layout
+from fnllm.errors import InputError
 from fnllm.models.spec import Attention, Model
 from fnllm_kernels.paging import Arena, Tables
+
+CROSS = -1  # The pool of the source's keys and values.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,16 @@ class Placement:
             tables = tuple(x // (grain // theirs) * (grain // ours) for x in tables)
         return arena.reshape(-1, *self.sheet_shape), tables
 
+    @property
+    def encoder(self) -> "Placement":
+        """An encoder's layer needs its keys and values only while it runs.
+
+        So each in turn borrows the first sheet of the cross pages, which are filled after the last.
+        """
+        encoder = self.model.encoder
+        assert encoder
+        return dataclasses.replace(self, model=encoder, homes=((CROSS, 0),) * len(encoder.layers))
+
 
 def arrange(
     models: Sequence[Model], page_size: int, dtype: DTypeLike, tape: int = 0
@@ -38,7 +51,12 @@ def arrange(
 
     The arena has the first model's sheets. A draft model's layers follow in the same pages, so they
     are cached, copied and moved with them.
+
+    An encoder-decoder has a cross pool too, where a layer has the same place as in its own.
     """
+    cross = any(model.encoder for model in models)
+    if cross and len(models) > 1:
+        raise InputError("with draft_model, neither model can be an encoder-decoder")
     attention = [[x.mixer for x in m.layers if isinstance(x.mixer, Attention)] for m in models]
     windows = tuple(dict.fromkeys(x.window for mixers in attention for x in mixers))
     shapes = [(2, x.kv_heads, page_size, x.head_dim) for x, *_ in attention]
@@ -61,8 +79,10 @@ def arrange(
     *depths, state = (end // math.prod(shapes[0]) for end in ends)
     if state:  # A little padding makes a unit one state, where it could be many.
         depths.append(_round_up(state, math.lcm(*depths)))
+    if cross:
+        depths.append(len(models[0].layers))
     _, kv_heads, _, head_dim = shapes[0]
-    return Layout(tuple(depths), kv_heads, head_dim, page_size, windows), tuple(placements)
+    return Layout(tuple(depths), kv_heads, head_dim, page_size, windows, cross), tuple(placements)
 
 
 def _round_up(size: int, multiple: int) -> int:

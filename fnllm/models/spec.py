@@ -26,6 +26,16 @@ class Rope:
 
 
 @dataclasses.dataclass(frozen=True)
+class PositionBias:
+    """A learnt term in self attention's scores, for each head and each bucket of distances."""
+
+    buckets: int
+    heads: int
+    # The bucket of each distance from query to key, with 0 in the middle. The ends serve beyond.
+    table: tuple[int, ...] = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
 class Attention:
     heads: int
     kv_heads: int
@@ -37,6 +47,11 @@ class Attention:
     window: int | None = None  # The positions that a token sees, its own included. None is all.
     score_scale: float | None = None  # None is `head_dim ** -0.5`.
     gated: bool = False  # By the sigmoid of columns that follow the values in the projection.
+    causal: bool = True  # If not, a token sees all of the source.
+
+    @property
+    def scale(self) -> float:
+        return self.score_scale or self.head_dim**-0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +93,17 @@ class GatedMlp:
 
 
 @dataclasses.dataclass(frozen=True)
+class ReluMlp:
+    width: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Layer:
     """A mixer and a feed-forward block, each behind an RMS norm and added to the residual."""
 
     mixer: Attention | Recurrent
-    feed_forward: GatedMlp
+    feed_forward: GatedMlp | ReluMlp
+    cross: Attention | None = None  # A block between the two, which attends to the source.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +121,11 @@ class Model:
     post_norms: bool = False  # Whether each block's output is normed too, before it is added.
     update_gain: float = 1.0  # Multiplies each block's output.
     logit_gain: float = 1.0
+    position_bias: PositionBias | None = None  # One for all the layers.
+    # A stack that shares the embedding and has no head. Its input, the user's prompt, is called the
+    # source. `context_length` bounds that and the decoder's sequence separately.
+    encoder: "Model | None" = None
+    decoder_start: int = 0  # With an encoder, the first token of the decoder's sequence.
 
     @property
     def padded_vocab(self) -> int:
@@ -113,9 +139,9 @@ def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
     def array(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype)
 
-    def precise(size: int) -> jax.ShapeDtypeStruct:
+    def precise(*shape: int) -> jax.ShapeDtypeStruct:
         """Some checkpoints keep these few in float32. An error in a decay compounds."""
-        return jax.ShapeDtypeStruct((size,), jnp.float32)
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
 
     def linear(outputs: int, inputs: int, bias: bool) -> Weights:
         return {"weight": array(outputs, inputs)} | ({"bias": array(outputs)} if bias else {})
@@ -145,21 +171,45 @@ def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
             "out": linear(model.width, mixer.width, mixer.bias),
         }
 
-    def layer(mixer: Attention | Recurrent, mlp: GatedMlp) -> Weights:
+    def cross(spec: Attention) -> Weights:
+        return {
+            "cross_norm": array(model.width),
+            "cross_q": linear(spec.heads * spec.head_dim, model.width, spec.qkv_bias),
+            "cross_kv": linear(2 * spec.kv_heads * spec.head_dim, model.width, spec.qkv_bias),
+            "cross_out": linear(model.width, spec.heads * spec.head_dim, spec.out_bias),
+        }
+
+    def feed_forward(mlp: GatedMlp | ReluMlp) -> Weights:
+        if isinstance(mlp, ReluMlp):
+            up, bias = {"up": linear(mlp.width, model.width, False)}, False
+        else:
+            up, bias = {"gate_up": linear(2 * mlp.width, model.width, mlp.bias)}, mlp.bias
+        return up | {"down": linear(model.width, mlp.width, bias)}
+
+    def layer(spec: Layer) -> Weights:
+        mixer = spec.mixer
         post_norms = ("mixer_post_norm", "mlp_post_norm") if model.post_norms else ()
         return {
             "mixer_norm": array(model.width),
             **(attention(mixer) if isinstance(mixer, Attention) else recurrent(mixer)),
+            **(cross(spec.cross) if spec.cross else {}),
             "mlp_norm": array(model.width),
-            "gate_up": linear(2 * mlp.width, model.width, mlp.bias),
-            "down": linear(model.width, mlp.width, mlp.bias),
+            **feed_forward(spec.feed_forward),
             **{name: array(model.width) for name in post_norms},
+        }
+
+    def stack(own: Model) -> Weights:
+        bias = own.position_bias
+        return {
+            **({"position_bias": precise(bias.buckets, bias.heads)} if bias else {}),
+            "layers": [layer(spec) for spec in own.layers],
+            "final_norm": array(model.width),
         }
 
     return {
         "embedding": array(model.padded_vocab, model.width),
-        "layers": [layer(spec.mixer, spec.feed_forward) for spec in model.layers],
-        "final_norm": array(model.width),
+        **({"encoder": stack(model.encoder)} if model.encoder else {}),
+        **stack(model),
         **({} if model.tied_head else {"head": array(model.padded_vocab, model.width)}),
     }
 

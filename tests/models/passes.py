@@ -1,4 +1,4 @@
-"""One sequence through the forward pass, with no engine."""
+"""Sequences through the forward pass, with no engine."""
 
 import functools
 
@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fnllm
+from fnllm.arrays import NOWHERE
+from fnllm.device import state
+from fnllm.engine.encoding import Encoding
+from fnllm.engine.layered import LayeredForward
+from fnllm.engine.packing import pack
+from fnllm.engine.program import Program
 from fnllm.models import forward, placement, rope
+from fnllm.scheduler import arrivals, plan
+from fnllm.scheduler.config import SchedulerConfig
 from fnllm_kernels import Backend, Ragged, Turns, storage_dtype
 
 PAGE, PAGES, ROW = 16, 32, 1
@@ -47,11 +56,63 @@ class Sequence:
         self.arena = _fold(self.placement, BACKEND, self.weights, self.arena, turns)
 
 
+class EncoderDecoder:
+    """Two rows on a device, run by the engine's programs in steps of `tokens`."""
+
+    def __init__(self, model, weights, max_model_len, tokens):
+        dtype = weights["embedding"].dtype
+        layout, placements = placement.arrange([model], PAGE, dtype)
+        self.config = state.DeviceConfig(layout, placements, dtype, BACKEND)
+        pages = (2 * layout.most_pages(max_model_len, tokens)[0],) * 2
+        self.sizes = SchedulerConfig(
+            layout=layout, pages=pages, max_model_len=max_model_len, rows=2, slots=2, budget=tokens
+        )
+        self.weights, self.blank = (
+            weights,
+            jax.device_get(state.init(self.config, self.sizes, ((),))),
+        )
+        program = functools.partial(Program, jax.devices()[0], {})
+        self.encoding = Encoding(program, self.config, max_model_len, weights, self.blank)
+        batch = pack(plan.no_batch(self.sizes))
+        self.forward = LayeredForward(program, self.config, tokens, weights, self.blank, batch)
+
+    def start(self, sources, targets, seed=0, garbage=np.nan):
+        """A device whose rows have shuffled pages of garbage, and are yet to be encoded."""
+        pages = np.random.default_rng(seed).permutation(sum(self.sizes.pages)).astype(np.int32)
+        tables = tuple(pages.reshape(2, 2, -1) * self.config.layout.depths[0])
+        arena = np.full(self.blank.arena.shape, garbage, self.config.dtype)
+        device = self.blank._replace(arena=arena.view(self.blank.arena.dtype), tables=tables)
+        new = [
+            arrivals.Arrival(row, target, fnllm.SamplingParams(seed=0), len(target), source=source)
+            for row, (source, target) in enumerate(zip(sources, targets, strict=True))
+        ]
+        return _enrol(device, arrivals.encode(new, (), 2, 2 * self.sizes.max_model_len))
+
+    def logits(self, sources, targets, chunks=None, **memory):
+        """After each token of each row. A step computes up to `chunks[row]` of a row's tokens."""
+        device = self.start(sources, targets, **memory)
+        for row, source in enumerate(sources):
+            device = self.encoding(self.weights, device, source, row, NOWHERE)
+        lengths = np.array([*map(len, targets), 0][:2], np.int32)
+        computed, found = 0 * lengths, ([], [])
+        while (size := np.minimum(lengths - computed, chunks or self.sizes.budget)).any():
+            batch = plan.no_batch(self.sizes)._replace(row=np.int32([0, 1]), size=np.int32(size))
+            device = device._replace(sequences=device.sequences._replace(computed=computed))
+            device, _, every = self.forward(self.weights, device, pack(batch))
+            scores = np.asarray(_logits(self.config.model, BACKEND, self.weights, every.states))
+            for row, part in enumerate(np.split(scores, np.cumsum(size))[:2]):
+                found[row].append(part[:, : self.config.model.vocab_size])
+            computed = np.int32(computed + size)
+        return [np.concatenate(parts) for parts in found[: len(targets)]]
+
+
 def logprobs(model, weights, ids):
     every = jax.nn.log_softmax(Sequence(model, weights).feed(ids[:-1]))
     return np.asarray(every)[range(len(ids) - 1), ids[1:]]
 
 
+_enrol = jax.jit(state.enrol)
+_logits = jax.jit(forward.logits, static_argnums=(0, 1))
 _fold = jax.jit(forward.fold, static_argnums=(0, 1))
 
 
