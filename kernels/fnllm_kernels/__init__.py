@@ -8,7 +8,7 @@ Mosaic is slow to import, so a Pallas version is imported when it is first calle
 from fnllm_kernels.attention import AttentionPlan, paged_attention, plan_attention
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.gate import Gate, gate_output
-from fnllm_kernels.matmul import Activation, gated_matmul, matmul
+from fnllm_kernels.matmul import Activation, Lora, gated_matmul, lora_shapes, matmul
 from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.paging import Ragged, storage_dtype
 from fnllm_kernels.recurrent import Recurrence, Rule, Turns, plan_recurrence, recur, state_sheets
@@ -21,6 +21,7 @@ __all__ = [
     "AttentionPlan",
     "Backend",
     "Gate",
+    "Lora",
     "Ragged",
     "Recurrence",
     "Rule",
@@ -30,6 +31,7 @@ __all__ = [
     "gate_output",
     "gated_matmul",
     "log_sum_exp",
+    "lora_shapes",
     "map_rows",
     "matmul",
     "paged_attention",

@@ -1,7 +1,8 @@
 """A persistent matmul: one warpgroup fills a ring of stages, and one or two multiply them.
 
 The weights are `wgmma`'s 64-row operand and the tokens its columns, so eight tokens waste nothing.
-Whatever the tiles, each output is one float32 accumulator that takes the inputs in order.
+Whatever the tiles, each output is one float32 accumulator that takes the inputs in order, and
+then those of a `Tail`.
 """
 
 import dataclasses
@@ -35,53 +36,11 @@ class Ring(NamedTuple):
     emptied: Any
 
 
-def product(
-    x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "parts*outputs inputs"],
-    bias: Float[Array, " parts*outputs"] | None,
-    *,
-    parts: int,
-    combine: Callable[..., Accumulator],
-    dtype: DTypeLike,
-    tiles: Tiles,
-    backend: Backend,
-) -> Float[Array, "tokens outputs"]:
-    """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`."""
-    (tokens, inputs), outputs = x.shape, len(weight) // parts
-    walk = Walk(tiles, tokens, outputs, inputs)
+class Tail(NamedTuple):
+    """More inputs for the same sums. The previous kernel may still be writing `x`."""
 
-    def body(x: Any, weight: Any, bias: Any, out: Any, ring: Ring, staging: Any) -> None:
-        warpgroup = lax.axis_index("warpgroup")
-
-        def fill(turn: Index) -> None:
-            _fill(ring, x, weight, walk, turn)
-
-        def compute(turn: Index) -> None:
-            token, first_row = walk.corner(turn)
-            row = first_row + warpgroup * ROWS
-            sums = _multiply(ring, walk, turn, warpgroup)
-            if bias is not None:
-                sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
-            _store(combine(*sums).astype(dtype), staging.at[warpgroup], out, token, row)
-
-        each_turn = pl.loop(0, walk.turns())
-        lax.cond(warpgroup < tiles.warpgroups, lambda: each_turn(compute), lambda: each_turn(fill))
-        plgpu.wait_smem_to_gmem(0)
-
-    staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
-    return mosaic.launch(
-        body,
-        name="matmul",
-        backend=backend,
-        out_type=jax.ShapeDtypeStruct((tokens, outputs), dtype),
-        grid={"block": tiles.blocks},
-        scratch=[
-            _ring(tiles, parts),
-            plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype)),
-        ],
-        warpgroups=tiles.warpgroups + 1,
-        approx_math=True,
-    )(x, weight, bias)
+    x: BFloat16[Array, "tokens more"]
+    weight: BFloat16[Array, "parts*outputs more"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +51,7 @@ class Walk:
     tokens: int
     outputs: int
     inputs: int
+    tail_inputs: int = 0
 
     @property
     def rows(self) -> int:
@@ -102,8 +62,12 @@ class Walk:
         return pl.cdiv(self.tokens, self.tiles.tokens), self.outputs // self.rows
 
     @property
-    def steps(self) -> int:
+    def own_steps(self) -> int:
         return self.inputs // self.tiles.depth
+
+    @property
+    def steps(self) -> int:
+        return self.own_steps + pl.cdiv(self.tail_inputs, self.tiles.depth)
 
     def turns(self) -> Index:
         left = self.grid[0] * self.grid[1] - lax.axis_index("block")
@@ -114,6 +78,116 @@ class Walk:
         index = turn * self.tiles.blocks + lax.axis_index("block")
         down, across = plgpu.planar_snake(index, self.grid, 0, min(8, self.grid[0]))
         return down * self.tiles.tokens, across * self.rows
+
+
+def product(
+    x: BFloat16[Array, "tokens inputs"],
+    weight: BFloat16[Array, "parts*outputs inputs"],
+    bias: Float[Array, " parts*outputs"] | None,
+    tail: Tail | None = None,
+    *,
+    parts: int,
+    combine: Callable[..., Accumulator],
+    dtype: DTypeLike,
+    tiles: Tiles,
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`."""
+    (tokens, inputs), outputs = x.shape, len(weight) // parts
+    walk = Walk(tiles, tokens, outputs, inputs, 0 if tail is None else tail.x.shape[1])
+
+    def body(x: Any, weight: Any, bias: Any, tail: Any, out: Any, ring: Ring, staging: Any) -> None:
+        def fill(turn: Index) -> None:
+            _fill(ring, x, weight, walk, turn, range(walk.own_steps))
+            if tail is not None:
+                steps = range(walk.own_steps, walk.steps)
+                _fill(ring, tail.x, tail.weight, walk, turn, steps, backend is Backend.PALLAS)
+
+        def finish(sums: list[Accumulator], token: Index, row: Index) -> Accumulator:
+            if bias is not None:
+                sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
+            return combine(*sums)
+
+        _work(walk, fill, finish, out, ring, staging)
+
+    return _launch("matmul", body, walk, parts, dtype, backend)(x, weight, bias, tail)
+
+
+def shrink(
+    x: BFloat16[Array, "tokens inputs"],
+    a: BFloat16[Array, "slots rank inputs"],
+    slot: Int32[Array, " whole_tiles"],
+    *,
+    after: Any,
+    tiles: Tiles,
+    backend: Backend,
+) -> BFloat16[Array, "tokens slots*rank"]:
+    """Each token times its own slot's `a`, among zeros for the other slots.
+
+    The next kernel may start as soon as this one has. `after` holds the arrays that it reads
+    without waiting: as operands of this one, they are complete by then.
+    """
+    slots, rank, inputs = a.shape
+    walk = Walk(tiles, len(x), slots * rank, inputs)
+
+    def body(x: Any, a: Any, slot: Any, _: Any, out: Any, ring: Ring, staging: Any) -> None:
+        def fill(turn: Index) -> None:
+            _fill(ring, x, a, walk, turn, range(walk.steps))
+
+        def finish(sums: list[Accumulator], token: Index, row: Index) -> Accumulator:
+            layout, shape = plgpu.Layout.WGMMA, sums[0].shape
+            own = mosaic.load(slot.at[pl.ds(token, tiles.tokens)], layout.reduce(0))
+            first = lax.broadcast_in_dim(jnp.minimum(own, slots) * rank, shape, [1])
+            rows = row + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
+            place = rows - plgpu.layout_cast(first, layout)
+            return jnp.where((place >= 0) & (place < rank), sums[0], 0.0)
+
+        mosaic.await_inputs(backend)
+        _work(walk, fill, finish, out, ring, staging)
+
+    return _launch("shrink", body, walk, 1, x.dtype, backend)(x, a.reshape(-1, inputs), slot, after)
+
+
+def _work(
+    walk: Walk,
+    fill: Callable[[Index], None],
+    finish: Callable[[list[Accumulator], Index, Index], Accumulator],
+    out: Any,
+    ring: Ring,
+    staging: Any,
+) -> None:
+    """A block's life. `finish` turns sums into outputs, given their first token and row."""
+    warpgroup = lax.axis_index("warpgroup")
+
+    def compute(turn: Index) -> None:
+        token, first_row = walk.corner(turn)
+        row = first_row + warpgroup * ROWS
+        tile = finish(_multiply(ring, walk, turn, warpgroup), token, row)
+        _store(tile.astype(out.dtype), staging.at[warpgroup], out, token, row)
+
+    each_turn = pl.loop(0, walk.turns())
+    lax.cond(warpgroup < walk.tiles.warpgroups, lambda: each_turn(compute), lambda: each_turn(fill))
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _launch(
+    name: str, body: Callable[..., None], walk: Walk, parts: int, dtype: DTypeLike, backend: Backend
+) -> Callable[..., Array]:
+    tiles = walk.tiles
+    staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
+    return mosaic.launch(
+        body,
+        name=name,
+        backend=backend,
+        out_type=jax.ShapeDtypeStruct((walk.tokens, walk.outputs), dtype),
+        grid={"block": tiles.blocks},
+        scratch=[
+            _ring(tiles, parts),
+            plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype)),
+        ],
+        warpgroups=tiles.warpgroups + 1,
+        approx_math=True,
+    )
 
 
 def _ring(tiles: Tiles, parts: int) -> Ring:
@@ -129,19 +203,24 @@ def _ring(tiles: Tiles, parts: int) -> Ring:
     )
 
 
-def _fill(ring: Ring, x: Any, weight: Any, walk: Walk, turn: Index) -> None:
+def _fill(
+    ring: Ring, x: Any, weight: Any, walk: Walk, turn: Index, steps: range, await_x: bool = False
+) -> None:
+    """Loads some of a turn's steps. Inputs past the end are read as zeros."""
     tiles = walk.tiles
     token, row = walk.corner(turn)
 
-    @pl.loop(0, walk.steps)
+    @pl.loop(0, len(steps))
     def _(k: Index) -> None:
-        step = turn * walk.steps + k
+        step = turn * walk.steps + steps.start + k
         slot = lax.rem(step, tiles.stages)
         columns, filled = pl.ds(k * tiles.depth, tiles.depth), ring.filled.at[slot]
         pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
         for part, stages in enumerate(ring.weights):
             rows = pl.ds(part * walk.outputs + row, walk.rows)
             plgpu.copy_gmem_to_smem(weight.at[rows, columns], stages.at[slot], filled)
+        if await_x:
+            plgpu.griddepcontrol_wait()
         # Tokens past the end are read as zeros, and their results are dropped when stored.
         plgpu.copy_gmem_to_smem(x.at[pl.ds(token, tiles.tokens), columns], ring.x.at[slot], filled)
 

@@ -7,13 +7,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float
+from jaxtyping import Array, BFloat16, Float, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul import kernel
 from fnllm_kernels.matmul.activations import Activation
-from fnllm_kernels.matmul.tiles import ROWS, choose_tiles
+from fnllm_kernels.matmul.lora import Lora
+from fnllm_kernels.matmul.tiles import ROWS, choose_tiles, choose_tiles_beside
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
@@ -21,13 +22,15 @@ def matmul(
     x: BFloat16[Array, "tokens inputs"],
     weight: BFloat16[Array, "outputs inputs"],
     bias: Float[Array, " outputs"] | None,
+    lora: Lora | None,
+    slot: Int32[Array, " tokens"] | None,
     *,
     dtype: DTypeLike,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
         raise ValueError(f"The Pallas matmul returns bfloat16 or float32, not {jnp.dtype(dtype)}.")
-    return _product(x, weight, bias, 1, lambda sums: sums, dtype, backend)
+    return _product(x, weight, bias, lora, slot, 1, lambda sums: sums, dtype, backend)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -35,11 +38,13 @@ def gated_matmul(
     x: BFloat16[Array, "tokens inputs"],
     weight: BFloat16[Array, "2*outputs inputs"],
     bias: Float[Array, " 2*outputs"] | None,
+    lora: Lora | None,
+    slot: Int32[Array, " tokens"] | None,
     *,
     activation: Activation,
     backend: Backend,
 ) -> BFloat16[Array, "tokens outputs"]:
-    return _product(x, weight, bias, 2, _GATES[activation], x.dtype, backend)
+    return _product(x, weight, bias, lora, slot, 2, _GATES[activation], x.dtype, backend)
 
 
 def _swiglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
@@ -59,6 +64,8 @@ def _product(
     x: Array,
     weight: Array,
     bias: Array | None,
+    lora: Lora | None,
+    slot: Array | None,
     parts: int,
     combine: Callable[..., kernel.Accumulator],
     dtype: DTypeLike,
@@ -67,10 +74,19 @@ def _product(
     _check(x, weight, bias, parts)
     padded = jnp.pad(x, ((0, -len(x) % 8), (0, 0))) if len(x) % 8 else x
     tiles = choose_tiles(len(padded), len(weight) // parts, x.shape[1], parts)
+    tail = None
+    if lora is not None and slot is not None:
+        # Every slot's ranks become further inputs of the product, zero but for a token's own.
+        b = lora.b.reshape(len(weight), -1)
+        few = choose_tiles_beside(tiles, parts, len(padded), b.shape[1], x.shape[1])
+        slot = jnp.pad(slot, (0, -len(x) % few.tokens)) if len(x) % few.tokens else slot
+        low = kernel.shrink(padded, lora.a, slot, after=(weight, b), tiles=few, backend=backend)
+        tail = kernel.Tail(low, b)
     return kernel.product(
         padded,
         weight,
         bias,
+        tail,
         parts=parts,
         combine=combine,
         dtype=dtype,

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.lora import GROUP, Lora
 from fnllm_kernels.rows import map_rows, round_to
 
 TILE = 8
@@ -24,22 +25,15 @@ def matmul(
     x: Float[Array, "tokens inputs"],
     weight: Float[Array, "outputs inputs"],
     bias: Float[Array, " outputs"] | None,
+    lora: Lora | None,
+    slot: Int32[Array, " tokens"] | None,
     dtype: DTypeLike,
 ) -> Float[Array, "tokens outputs"]:
-    def multiply(tile: Float[Array, "tile inputs"]) -> Float[Array, "tile outputs"]:
-        # With the weights on the left XLA reads them where they lie, instead of repacking them. The
-        # barriers keep it from folding the padding or the transpose into the product.
-        product = lax.dot_general(
-            weight,
-            lax.optimization_barrier(tile),
-            (((1,), (1,)), ((), ())),
-            precision=lax.Precision.HIGHEST,
-            preferred_element_type=jnp.float32,
-        )
-        return lax.optimization_barrier(product).T
-
-    tiles = jnp.pad(x, ((0, -len(x) % TILE), (0, 0))).reshape(-1, TILE, x.shape[1])
-    product = lax.map(multiply, tiles).reshape(-1, len(weight))[: len(x)]
+    tiles = _tiles(x)
+    sums = lax.map(functools.partial(_multiply, weight), tiles)
+    if lora is not None and slot is not None:
+        sums = lax.map(lambda tile: _adapt(lora, *tile), (tiles, _tiles(slot, len(lora.a)), sums))
+    product = sums.reshape(-1, len(weight))[: len(x)]
     return round_to(product if bias is None else product + bias, dtype)
 
 
@@ -47,6 +41,8 @@ def gated_matmul(
     x: Float[Array, "tokens inputs"],
     weight: Float[Array, "2*outputs inputs"],
     bias: Float[Array, " 2*outputs"] | None,
+    lora: Lora | None,
+    slot: Int32[Array, " tokens"] | None,
     activation: Activation,
     live: Int32[Array, ""],
 ) -> Float[Array, "tokens outputs"]:
@@ -54,4 +50,49 @@ def gated_matmul(
         gate, up = jnp.split(row, 2, axis=-1)
         return _ACTIVATIONS[activation](gate) * up
 
-    return round_to(map_rows(activate, live, matmul(x, weight, bias, jnp.float32)), x.dtype)
+    sums = matmul(x, weight, bias, lora, slot, jnp.float32)
+    return round_to(map_rows(activate, live, sums), x.dtype)
+
+
+def _multiply(
+    weight: Float[Array, "outputs inputs"], tile: Float[Array, "tile inputs"]
+) -> Float32[Array, "tile outputs"]:
+    # With the weights on the left XLA reads them where they lie, instead of repacking them. The
+    # barriers keep it from folding the padding or the transpose into the product.
+    product = lax.dot_general(
+        weight,
+        lax.optimization_barrier(tile),
+        (((1,), (1,)), ((), ())),
+        precision=lax.Precision.HIGHEST,
+        preferred_element_type=jnp.float32,
+    )
+    return lax.optimization_barrier(product).T
+
+
+def _adapt(
+    lora: Lora,
+    tile: Float[Array, "tile inputs"],
+    slot: Int32[Array, " tile"],
+    sums: Float32[Array, "tile outputs"],
+) -> Float32[Array, "tile outputs"]:
+    """Visits the tile's slots a group of ranks at a time, so no shape follows the slots' sizes."""
+    (slots, rank, inputs), outputs = lora.a.shape, len(lora.b)
+    groups = rank // GROUP
+    used = (slot[:, None] == jnp.arange(slots, dtype=jnp.int32)).any(axis=0)
+    used_first = jnp.argsort(~used).astype(jnp.int32)
+
+    def add(i: Int32[Array, ""], sums: Array) -> Array:
+        which = used_first[i // groups]
+        first = which * rank + i % groups * GROUP
+        a = lax.dynamic_slice_in_dim(lora.a.reshape(-1, inputs), first, GROUP, axis=0)
+        b = lax.dynamic_slice_in_dim(lora.b.reshape(outputs, -1), first, GROUP, axis=1)
+        a, b = lax.optimization_barrier((a, b))
+        update = _multiply(b, round_to(_multiply(a, tile), tile.dtype))
+        return jnp.where(slot[:, None] == which, sums + update, sums)
+
+    return lax.fori_loop(jnp.int32(0), used.sum(dtype=jnp.int32) * groups, add, sums)
+
+
+def _tiles(x: Array, padding: int = 0) -> Array:
+    widths = [(0, -len(x) % TILE)] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, widths, constant_values=padding).reshape(-1, TILE, *x.shape[1:])
