@@ -37,7 +37,7 @@ class Ring(NamedTuple):
 
 
 class Tail(NamedTuple):
-    """More inputs for the same sums. The previous kernel may still be writing `x`."""
+    """More inputs for the same sums."""
 
     x: BFloat16[Array, "tokens more"]
     weight: BFloat16[Array, "parts*outputs more"]
@@ -100,69 +100,57 @@ def product(
         def fill(turn: Index) -> None:
             _fill(ring, x, weight, walk, turn, range(walk.own_steps))
             if tail is not None:
-                steps = range(walk.own_steps, walk.steps)
-                _fill(ring, tail.x, tail.weight, walk, turn, steps, backend is Backend.PALLAS)
+                _fill(ring, tail.x, tail.weight, walk, turn, range(walk.own_steps, walk.steps))
 
-        def finish(sums: list[Accumulator], token: Index, row: Index) -> Accumulator:
+        def finish(sums: list[Accumulator], row: Index) -> Accumulator:
             if bias is not None:
                 sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
             return combine(*sums)
 
         _work(walk, fill, finish, out, ring, staging)
 
-    return _launch("matmul", body, walk, parts, dtype, backend)(x, weight, bias, tail)
+    out = jax.ShapeDtypeStruct((tokens, outputs), dtype)
+    return _launch("matmul", body, out, tiles, parts, backend)(x, weight, bias, tail)
 
 
-def shrink(
+def segment_products(
     x: BFloat16[Array, "tokens inputs"],
-    a: BFloat16[Array, "slots rank inputs"],
-    slot: Int32[Array, " whole_tiles"],
+    weight: BFloat16[Array, "outputs inputs"],
+    length: int,
     *,
-    after: Any,
     tiles: Tiles,
     backend: Backend,
-) -> BFloat16[Array, "tokens slots*rank"]:
-    """Each token times its own slot's `a`, among zeros for the other slots.
+) -> Float32[Array, "segments tokens outputs"]:
+    """The product over each `length` inputs. Every segment has its own `tiles.blocks` blocks."""
+    walk, segments = Walk(tiles, len(x), len(weight), length), pl.cdiv(x.shape[1], length)
 
-    The next kernel may start as soon as this one has. `after` holds the arrays that it reads
-    without waiting: as operands of this one, they are complete by then.
-    """
-    slots, rank, inputs = a.shape
-    walk = Walk(tiles, len(x), slots * rank, inputs)
+    def body(x: Any, weight: Any, out: Any, ring: Ring, staging: Any) -> None:
+        segment = lax.axis_index("segment")
 
-    def body(x: Any, a: Any, slot: Any, _: Any, out: Any, ring: Ring, staging: Any) -> None:
         def fill(turn: Index) -> None:
-            _fill(ring, x, a, walk, turn, range(walk.steps))
+            _fill(ring, x, weight, walk, turn, range(walk.steps), segment * length)
 
-        def finish(sums: list[Accumulator], token: Index, row: Index) -> Accumulator:
-            layout, shape = plgpu.Layout.WGMMA, sums[0].shape
-            own = mosaic.load(slot.at[pl.ds(token, tiles.tokens)], layout.reduce(0))
-            first = lax.broadcast_in_dim(jnp.minimum(own, slots) * rank, shape, [1])
-            rows = row + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
-            place = rows - plgpu.layout_cast(first, layout)
-            return jnp.where((place >= 0) & (place < rank), sums[0], 0.0)
+        _work(walk, fill, lambda sums, _: sums[0], out.at[segment], ring, staging)
 
-        mosaic.await_inputs(backend)
-        _work(walk, fill, finish, out, ring, staging)
-
-    return _launch("shrink", body, walk, 1, x.dtype, backend)(x, a.reshape(-1, inputs), slot, after)
+    out = jax.ShapeDtypeStruct((segments, len(x), len(weight)), jnp.float32)
+    return _launch("segment_products", body, out, tiles, 1, backend, segment=segments)(x, weight)
 
 
 def _work(
     walk: Walk,
     fill: Callable[[Index], None],
-    finish: Callable[[list[Accumulator], Index, Index], Accumulator],
+    finish: Callable[[list[Accumulator], Index], Accumulator],
     out: Any,
     ring: Ring,
     staging: Any,
 ) -> None:
-    """A block's life. `finish` turns sums into outputs, given their first token and row."""
+    """A block's life. `finish` turns sums into outputs, given their first row."""
     warpgroup = lax.axis_index("warpgroup")
 
     def compute(turn: Index) -> None:
         token, first_row = walk.corner(turn)
         row = first_row + warpgroup * ROWS
-        tile = finish(_multiply(ring, walk, turn, warpgroup), token, row)
+        tile = finish(_multiply(ring, walk, turn, warpgroup), row)
         _store(tile.astype(out.dtype), staging.at[warpgroup], out, token, row)
 
     each_turn = pl.loop(0, walk.turns())
@@ -171,19 +159,24 @@ def _work(
 
 
 def _launch(
-    name: str, body: Callable[..., None], walk: Walk, parts: int, dtype: DTypeLike, backend: Backend
+    name: str,
+    body: Callable[..., None],
+    out: jax.ShapeDtypeStruct,
+    tiles: Tiles,
+    parts: int,
+    backend: Backend,
+    **outer_grid: int,
 ) -> Callable[..., Array]:
-    tiles = walk.tiles
     staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
     return mosaic.launch(
         body,
         name=name,
         backend=backend,
-        out_type=jax.ShapeDtypeStruct((walk.tokens, walk.outputs), dtype),
-        grid={"block": tiles.blocks},
+        out_type=out,
+        grid={**outer_grid, "block": tiles.blocks},
         scratch=[
             _ring(tiles, parts),
-            plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype)),
+            plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype)),
         ],
         warpgroups=tiles.warpgroups + 1,
         approx_math=True,
@@ -204,9 +197,9 @@ def _ring(tiles: Tiles, parts: int) -> Ring:
 
 
 def _fill(
-    ring: Ring, x: Any, weight: Any, walk: Walk, turn: Index, steps: range, await_x: bool = False
+    ring: Ring, x: Any, weight: Any, walk: Walk, turn: Index, steps: range, first: Index | int = 0
 ) -> None:
-    """Loads some of a turn's steps. Inputs past the end are read as zeros."""
+    """Loads some of a turn's steps, from input `first` on. Those past the end are zeros."""
     tiles = walk.tiles
     token, row = walk.corner(turn)
 
@@ -214,13 +207,11 @@ def _fill(
     def _(k: Index) -> None:
         step = turn * walk.steps + steps.start + k
         slot = lax.rem(step, tiles.stages)
-        columns, filled = pl.ds(k * tiles.depth, tiles.depth), ring.filled.at[slot]
+        columns, filled = pl.ds(first + k * tiles.depth, tiles.depth), ring.filled.at[slot]
         pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
         for part, stages in enumerate(ring.weights):
             rows = pl.ds(part * walk.outputs + row, walk.rows)
             plgpu.copy_gmem_to_smem(weight.at[rows, columns], stages.at[slot], filled)
-        if await_x:
-            plgpu.griddepcontrol_wait()
         # Tokens past the end are read as zeros, and their results are dropped when stored.
         plgpu.copy_gmem_to_smem(x.at[pl.ds(token, tiles.tokens), columns], ring.x.at[slot], filled)
 

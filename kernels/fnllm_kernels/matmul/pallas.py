@@ -14,7 +14,8 @@ from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul import kernel
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.lora import Lora
-from fnllm_kernels.matmul.tiles import ROWS, choose_tiles, choose_tiles_beside
+from fnllm_kernels.matmul.shrink import shrink
+from fnllm_kernels.matmul.tiles import ROWS, choose_tiles
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
@@ -72,16 +73,13 @@ def _product(
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
     _check(x, weight, bias, parts)
-    padded = jnp.pad(x, ((0, -len(x) % 8), (0, 0))) if len(x) % 8 else x
+    padded = _pad(x)
     tiles = choose_tiles(len(padded), len(weight) // parts, x.shape[1], parts)
     tail = None
     if lora is not None and slot is not None:
         # Every slot's ranks become further inputs of the product, zero but for a token's own.
-        b = lora.b.reshape(len(weight), -1)
-        few = choose_tiles_beside(tiles, parts, len(padded), b.shape[1], x.shape[1])
-        slot = jnp.pad(slot, (0, -len(x) % few.tokens)) if len(x) % few.tokens else slot
-        low = kernel.shrink(padded, lora.a, slot, after=(weight, b), tiles=few, backend=backend)
-        tail = kernel.Tail(low, b)
+        low = shrink(padded, lora.a, _pad(slot), backend)
+        tail = kernel.Tail(low, lora.b.reshape(len(weight), -1))
     return kernel.product(
         padded,
         weight,
@@ -93,6 +91,10 @@ def _product(
         tiles=tiles,
         backend=backend,
     )[: len(x)]
+
+
+def _pad(x: Array) -> Array:
+    return jnp.pad(x, [(0, -len(x) % 8)] + [(0, 0)] * (x.ndim - 1)) if len(x) % 8 else x
 
 
 def _check(x: Array, weight: Array, bias: Array | None, parts: int) -> None:

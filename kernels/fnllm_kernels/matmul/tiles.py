@@ -20,32 +20,15 @@ class Tiles(NamedTuple):
     blocks: int  # They take the tiles in turn.
 
 
-def choose_tiles(tokens: int, outputs: int, inputs: int, parts: int) -> Tiles:
+def choose_tiles(
+    tokens: int, outputs: int, inputs: int, parts: int, multiprocessors: int = MULTIPROCESSORS
+) -> Tiles:
     """The tiles with which the busiest multiprocessor loads least, as loading sets the pace."""
-    return _lightest(tokens, outputs, inputs, parts, MULTIPROCESSORS)[1]
-
-
-def choose_tiles_beside(main: Tiles, parts: int, tokens: int, outputs: int, inputs: int) -> Tiles:
-    """The tiles of a small product whose result `main` needs at the end of its first turn.
-
-    It either runs meanwhile on the multiprocessors that `main` leaves idle, or first on all.
-    """
-    options = [_lightest(tokens, outputs, inputs, 1, MULTIPROCESSORS)]
-    if idle := MULTIPROCESSORS - main.blocks:
-        load, tiles = _lightest(tokens, outputs, inputs, 1, idle)
-        options.append((load - _input_bytes(main.tokens, main.warpgroups, parts), tiles))
-    return min(options)[1]
-
-
-def _lightest(
-    tokens: int, outputs: int, inputs: int, parts: int, multiprocessors: int
-) -> tuple[int, Tiles]:
-    """The least that the busiest multiprocessor can load for each input, and with which tiles."""
 
     def tile(width: int, warpgroups: int) -> tuple[int, Tiles]:
         count = pl.cdiv(tokens, width) * outputs // (warpgroups * ROWS)
         turns = pl.cdiv(count, multiprocessors)
-        input_bytes = _input_bytes(width, warpgroups, parts)
+        input_bytes = 2 * (width + parts * warpgroups * ROWS)
         depths = range(128, STAGE_BYTES // input_bytes + 1, 64)
         depth = max((depth for depth in depths if inputs % depth == 0), default=64)
         stages = min(RING_BYTES // (depth * input_bytes), turns * inputs // depth + 1)
@@ -57,8 +40,4 @@ def _lightest(
         for warpgroups in (1, 2)
         if width * parts <= MAX_COLUMNS and outputs % (warpgroups * ROWS) == 0
     ]
-    return min(options)
-
-
-def _input_bytes(tokens: int, warpgroups: int, parts: int) -> int:
-    return 2 * (tokens + parts * warpgroups * ROWS)
+    return min(options)[1]

@@ -1,0 +1,35 @@
+"""The first half of LoRA on Hopper: from each token's inputs to its adapter's ranks."""
+
+import functools
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, BFloat16, Int32
+
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.matmul import kernel
+from fnllm_kernels.matmul.tiles import choose_tiles
+from fnllm_kernels.mosaic import MULTIPROCESSORS
+from fnllm_kernels.rows import round_to
+
+# One accumulator takes as long to walk the inputs for a few ranks as for the whole weight, so they
+# are cut into segments. These fix the order of the sum: changing them changes bits.
+SEGMENT_UNIT = 512
+MAX_SEGMENTS = 16
+
+
+def shrink(
+    x: BFloat16[Array, "tokens inputs"],
+    a: BFloat16[Array, "slots rank inputs"],
+    slot: Int32[Array, " tokens"],
+    backend: Backend,
+) -> BFloat16[Array, "tokens slots*rank"]:
+    """Each token times its own slot's `a`, among zeros for the other slots."""
+    slots, rank, inputs = a.shape
+    length = min(inputs, SEGMENT_UNIT * pl.cdiv(inputs, SEGMENT_UNIT * MAX_SEGMENTS))
+    share = MULTIPROCESSORS // pl.cdiv(inputs, length)
+    tiles = choose_tiles(len(x), slots * rank, length, 1, share)
+    sums = kernel.segment_products(x, a.reshape(-1, inputs), length, tiles=tiles, backend=backend)
+    total = functools.reduce(jnp.add, sums)  # Unlike `sum`, this has one order.
+    own = slot[:, None] == jnp.arange(slots * rank, dtype=jnp.int32) // rank
+    return round_to(jnp.where(own, total, 0), x.dtype)
