@@ -1,7 +1,8 @@
 """A persistent matmul: one warpgroup fills a ring of stages, and one or two multiply them.
 
 The weights are `wgmma`'s 64-row operand and the tokens its columns, so eight tokens waste nothing.
-Whatever the tiles, each output is one float32 accumulator that takes the inputs in order.
+Whatever the tiles, each output is one float32 accumulator that takes the inputs in order, and
+then those of a `Tail`.
 """
 
 import dataclasses
@@ -35,53 +36,11 @@ class Ring(NamedTuple):
     emptied: Any
 
 
-def product(
-    x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "parts*outputs inputs"],
-    bias: Float[Array, " parts*outputs"] | None,
-    *,
-    parts: int,
-    combine: Callable[..., Accumulator],
-    dtype: DTypeLike,
-    tiles: Tiles,
-    backend: Backend,
-) -> Float[Array, "tokens outputs"]:
-    """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`."""
-    (tokens, inputs), outputs = x.shape, len(weight) // parts
-    walk = Walk(tiles, tokens, outputs, inputs)
+class Tail(NamedTuple):
+    """More inputs for the same sums."""
 
-    def body(x: Any, weight: Any, bias: Any, out: Any, ring: Ring, staging: Any) -> None:
-        warpgroup = lax.axis_index("warpgroup")
-
-        def fill(turn: Index) -> None:
-            _fill(ring, x, weight, walk, turn)
-
-        def compute(turn: Index) -> None:
-            token, first_row = walk.corner(turn)
-            row = first_row + warpgroup * ROWS
-            sums = _multiply(ring, walk, turn, warpgroup)
-            if bias is not None:
-                sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
-            _store(combine(*sums).astype(dtype), staging.at[warpgroup], out, token, row)
-
-        each_turn = pl.loop(0, walk.turns())
-        lax.cond(warpgroup < tiles.warpgroups, lambda: each_turn(compute), lambda: each_turn(fill))
-        plgpu.wait_smem_to_gmem(0)
-
-    staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
-    return mosaic.launch(
-        body,
-        name="matmul",
-        backend=backend,
-        out_type=jax.ShapeDtypeStruct((tokens, outputs), dtype),
-        grid={"block": tiles.blocks},
-        scratch=[
-            _ring(tiles, parts),
-            plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype)),
-        ],
-        warpgroups=tiles.warpgroups + 1,
-        approx_math=True,
-    )(x, weight, bias)
+    x: BFloat16[Array, "tokens more"]
+    weight: BFloat16[Array, "parts*outputs more"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +51,7 @@ class Walk:
     tokens: int
     outputs: int
     inputs: int
+    tail_inputs: int = 0
 
     @property
     def rows(self) -> int:
@@ -102,8 +62,12 @@ class Walk:
         return pl.cdiv(self.tokens, self.tiles.tokens), self.outputs // self.rows
 
     @property
-    def steps(self) -> int:
+    def own_steps(self) -> int:
         return self.inputs // self.tiles.depth
+
+    @property
+    def steps(self) -> int:
+        return self.own_steps + pl.cdiv(self.tail_inputs, self.tiles.depth)
 
     def turns(self) -> Index:
         left = self.grid[0] * self.grid[1] - lax.axis_index("block")
@@ -114,6 +78,109 @@ class Walk:
         index = turn * self.tiles.blocks + lax.axis_index("block")
         down, across = plgpu.planar_snake(index, self.grid, 0, min(8, self.grid[0]))
         return down * self.tiles.tokens, across * self.rows
+
+
+def product(
+    x: BFloat16[Array, "tokens inputs"],
+    weight: BFloat16[Array, "parts*outputs inputs"],
+    bias: Float[Array, " parts*outputs"] | None,
+    tail: Tail | None = None,
+    *,
+    parts: int,
+    combine: Callable[..., Accumulator],
+    dtype: DTypeLike,
+    tiles: Tiles,
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`."""
+    (tokens, inputs), outputs = x.shape, len(weight) // parts
+    walk = Walk(tiles, tokens, outputs, inputs, 0 if tail is None else tail.x.shape[1])
+
+    def body(x: Any, weight: Any, bias: Any, tail: Any, out: Any, ring: Ring, staging: Any) -> None:
+        def fill(turn: Index) -> None:
+            _fill(ring, x, weight, walk, turn, range(walk.own_steps))
+            if tail is not None:
+                _fill(ring, tail.x, tail.weight, walk, turn, range(walk.own_steps, walk.steps))
+
+        def finish(sums: list[Accumulator], row: Index) -> Accumulator:
+            if bias is not None:
+                sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
+            return combine(*sums)
+
+        _work(walk, fill, finish, out, ring, staging)
+
+    out = jax.ShapeDtypeStruct((tokens, outputs), dtype)
+    return _launch("matmul", body, out, tiles, parts, backend)(x, weight, bias, tail)
+
+
+def segment_products(
+    x: BFloat16[Array, "tokens inputs"],
+    weight: BFloat16[Array, "outputs inputs"],
+    length: int,
+    *,
+    tiles: Tiles,
+    backend: Backend,
+) -> Float32[Array, "segments tokens outputs"]:
+    """The product over each `length` inputs. Every segment has its own `tiles.blocks` blocks."""
+    walk, segments = Walk(tiles, len(x), len(weight), length), pl.cdiv(x.shape[1], length)
+
+    def body(x: Any, weight: Any, out: Any, ring: Ring, staging: Any) -> None:
+        segment = lax.axis_index("segment")
+
+        def fill(turn: Index) -> None:
+            _fill(ring, x, weight, walk, turn, range(walk.steps), segment * length)
+
+        _work(walk, fill, lambda sums, _: sums[0], out.at[segment], ring, staging)
+
+    out = jax.ShapeDtypeStruct((segments, len(x), len(weight)), jnp.float32)
+    return _launch("segment_products", body, out, tiles, 1, backend, segment=segments)(x, weight)
+
+
+def _work(
+    walk: Walk,
+    fill: Callable[[Index], None],
+    finish: Callable[[list[Accumulator], Index], Accumulator],
+    out: Any,
+    ring: Ring,
+    staging: Any,
+) -> None:
+    """A block's life. `finish` turns sums into outputs, given their first row."""
+    warpgroup = lax.axis_index("warpgroup")
+
+    def compute(turn: Index) -> None:
+        token, first_row = walk.corner(turn)
+        row = first_row + warpgroup * ROWS
+        tile = finish(_multiply(ring, walk, turn, warpgroup), row)
+        _store(tile.astype(out.dtype), staging.at[warpgroup], out, token, row)
+
+    each_turn = pl.loop(0, walk.turns())
+    lax.cond(warpgroup < walk.tiles.warpgroups, lambda: each_turn(compute), lambda: each_turn(fill))
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _launch(
+    name: str,
+    body: Callable[..., None],
+    out: jax.ShapeDtypeStruct,
+    tiles: Tiles,
+    parts: int,
+    backend: Backend,
+    **outer_grid: int,
+) -> Callable[..., Array]:
+    staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
+    return mosaic.launch(
+        body,
+        name=name,
+        backend=backend,
+        out_type=out,
+        grid={**outer_grid, "block": tiles.blocks},
+        scratch=[
+            _ring(tiles, parts),
+            plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype)),
+        ],
+        warpgroups=tiles.warpgroups + 1,
+        approx_math=True,
+    )
 
 
 def _ring(tiles: Tiles, parts: int) -> Ring:
@@ -129,15 +196,18 @@ def _ring(tiles: Tiles, parts: int) -> Ring:
     )
 
 
-def _fill(ring: Ring, x: Any, weight: Any, walk: Walk, turn: Index) -> None:
+def _fill(
+    ring: Ring, x: Any, weight: Any, walk: Walk, turn: Index, steps: range, first: Index | int = 0
+) -> None:
+    """Loads some of a turn's steps, from input `first` on. Those past the end are zeros."""
     tiles = walk.tiles
     token, row = walk.corner(turn)
 
-    @pl.loop(0, walk.steps)
+    @pl.loop(0, len(steps))
     def _(k: Index) -> None:
-        step = turn * walk.steps + k
+        step = turn * walk.steps + steps.start + k
         slot = lax.rem(step, tiles.stages)
-        columns, filled = pl.ds(k * tiles.depth, tiles.depth), ring.filled.at[slot]
+        columns, filled = pl.ds(first + k * tiles.depth, tiles.depth), ring.filled.at[slot]
         pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
         for part, stages in enumerate(ring.weights):
             rows = pl.ds(part * walk.outputs + row, walk.rows)

@@ -20,12 +20,14 @@ class Tiles(NamedTuple):
     blocks: int  # They take the tiles in turn.
 
 
-def choose_tiles(tokens: int, outputs: int, inputs: int, parts: int) -> Tiles:
+def choose_tiles(
+    tokens: int, outputs: int, inputs: int, parts: int, multiprocessors: int = MULTIPROCESSORS
+) -> Tiles:
     """The tiles with which the busiest multiprocessor loads least, as loading sets the pace."""
 
     def tile(width: int, warpgroups: int) -> tuple[int, Tiles]:
         count = pl.cdiv(tokens, width) * outputs // (warpgroups * ROWS)
-        turns = pl.cdiv(count, MULTIPROCESSORS)
+        turns = pl.cdiv(count, multiprocessors)
         input_bytes = 2 * (width + parts * warpgroups * ROWS)
         depths = range(128, STAGE_BYTES // input_bytes + 1, 64)
         depth = max((depth for depth in depths if inputs % depth == 0), default=64)
