@@ -10,6 +10,7 @@ from fnllm.analysis.report import Report
 from fnllm.cache.eviction import Eviction, lru
 from fnllm.engine.engine import Engine
 from fnllm.engine.outputs import Completion, Decision, Update
+from fnllm.engine.workers.prefill import PrefillWorker
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import load
 from fnllm.sampling.params import SamplingParams
@@ -23,6 +24,7 @@ __all__ = [
     "Eviction",
     "InputError",
     "Policy",
+    "PrefillWorker",
     "Report",
     "SamplingParams",
     "Update",

@@ -173,7 +173,7 @@ def configure(
     )
     drafter = drafters.DRAFT_MODEL if draft_model else drafters.NGRAM
     speculation = Speculation(drafter, drafts, scheduler.draft_budget) if drafts else None
-    backend = choose_backend(kernels, dtype)
+    backend = choose_backend(kernels, dtype, model)
     return Config(scheduler, DeviceConfig(layout, placements, dtype, backend, speculation))
 
 
@@ -201,9 +201,13 @@ def default_page_size() -> int:
     return 16 if jax.default_backend() == "cpu" else 64
 
 
-def choose_backend(kernels: str, dtype: np.dtype) -> Backend:
+def choose_backend(kernels: str, dtype: np.dtype, model: Model) -> Backend:
     """Pallas where it can run, unless `kernels` says which."""
     one_of("auto", "pallas", "portable")("kernels", kernels)
+    if model.encoder:
+        if kernels == "pallas":
+            raise InputError("the Pallas kernels cannot run an encoder-decoder; use portable")
+        return Backend.PORTABLE
     device = jax.devices()[0]
     can_run = getattr(device, "compute_capability", None) == "9.0" and dtype == jnp.bfloat16
     if kernels == "pallas" and not can_run:

@@ -95,6 +95,8 @@ def step(
 
 def init(config: Config) -> State:
     sizes = config.scheduler
+    if sizes.layout.cross:
+        raise InputError("`step` has no encoder: an encoder-decoder model needs an Engine")
     device = device_state.init(config.device, sizes, device_state.rope_tables(config.device, sizes))
     return State(control_state.init(sizes), device)
 

@@ -6,11 +6,17 @@ import sys
 
 from absl import flags
 
-from fnllm.cli import compare, fields, generate, plan, verify
+from fnllm.cli import compare, fields, generate, plan, prefill, verify
 from fnllm.errors import InputError
 from fnllm.fields import show
 
-COMMANDS = {"generate": generate, "plan": plan, "verify": verify, "compare": compare}
+COMMANDS = {
+    "generate": generate,
+    "prefill": prefill,
+    "plan": plan,
+    "verify": verify,
+    "compare": compare,
+}
 
 
 def main(argv: list[str] | None = None) -> int:

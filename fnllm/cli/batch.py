@@ -9,7 +9,7 @@ from fnllm.cli import rows
 from fnllm.cli.results import Results
 from fnllm.cli.rows import Reader, Request
 from fnllm.engine import console
-from fnllm.engine.engine import Engine
+from fnllm.engine.engine import PATIENCE_SECONDS, Engine
 from fnllm.engine.outputs import Completion
 from fnllm.errors import InputError
 
@@ -76,7 +76,7 @@ class _Job:
         return None
 
     def step(self) -> None:
-        for update in self._engine.step():
+        for update in self._engine.step(PATIENCE_SECONDS):
             if update.completion and update.request_id in self._running:
                 self._finish(*self._running[update.request_id], update.completion)
 

@@ -2,8 +2,8 @@
        fnllm generate --model M --input FILE --output FILE
 
 The input is JSON Lines. A row has `prompt`, `prompt_token_ids` or `messages`, and may have an `id`
-and any sampling field, which beats the flag of that name. Results are appended as they finish; run
-the same command again to resume.
+and an `adapter` or any sampling field, which beats the flag of that name. Results are appended as
+they finish; run the same command again to resume.
 """
 
 import sys
@@ -14,7 +14,7 @@ from absl import flags
 
 from fnllm.cli import batch, fields, rows
 from fnllm.engine import options
-from fnllm.engine.engine import Engine
+from fnllm.engine.engine import PATIENCE_SECONDS, Engine
 from fnllm.errors import InputError
 from fnllm.models import checkpoint, hub
 from fnllm.sampling.params import SamplingParams
@@ -27,6 +27,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("prompt", None, "The text to complete.", values)
     flags.DEFINE_bool("chat", False, "Send each text prompt as a user's message.", values)
     flags.DEFINE_bool("json", False, "Print JSON: completions, or a file's counts.", values)
+    flags.DEFINE_string("adapter", None, "A PEFT LoRA folder, for rows that name none.", values)
     flags.DEFINE_string("input", None, "A JSON Lines file of requests.", values)
     flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
     fields.define(values, SamplingParams)
@@ -45,6 +46,8 @@ def run(values: flags.FlagValues) -> int:
         fields.read(values, SamplingParams),
         fields.read(values, options.Options),
     )
+    if values.adapter is not None:
+        engine_options.setdefault("max_loras", 1)
     params = SamplingParams(**sampling)
     parsed = options.parse(engine_options)
 
@@ -55,10 +58,10 @@ def run(values: flags.FlagValues) -> int:
 
     if values.prompt is not None:
         with start() as engine:
-            return _complete(
-                engine, rows.as_prompt(values.prompt, values.chat), params, values.json
-            )
-    reader = rows.Reader(sampling, values.chat, _identity(values.model, parsed))
+            prompt = rows.as_prompt(values.prompt, values.chat)
+            engine.submit(prompt, params, adapter=values.adapter)
+            return _print(engine, params, values.json)
+    reader = rows.Reader(sampling, values.chat, values.adapter, _identity(values.model, parsed))
     counts = batch.run(start, reader, Path(values.input), Path(values.output))
     summary = ", ".join(f"{number} {name}" for name, number in counts.items())
     print(rows.dumps(counts) if values.json else summary)
@@ -74,13 +77,12 @@ def _identity(model: str, given: options.Options) -> list[Any]:
     return [hub.fingerprint(folder), dtype, *switches]
 
 
-def _complete(engine: Engine, prompt: Any, params: SamplingParams, as_json: bool) -> int:
+def _print(engine: Engine, params: SamplingParams, as_json: bool) -> int:
     """Streams a single text as it comes. Several, or JSON, are printed in order at the end."""
     streams = params.n == 1 and not as_json
     completions = []
-    engine.submit(prompt, params)
     while engine.busy:
-        for update in engine.step():
+        for update in engine.step(PATIENCE_SECONDS):
             if streams:
                 print(update.text, end="", flush=True)
             if update.completion:

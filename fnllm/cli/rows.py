@@ -2,14 +2,17 @@
 
 import codecs
 import dataclasses
+import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from fnllm.engine.outputs import Completion
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
+from fnllm.models import hub
 from fnllm.sampling.params import SamplingParams
 
 MAX_ROW_BYTES = 2**24
@@ -18,7 +21,7 @@ RowId = str | int
 _PROMPTS = "prompt", "prompt_token_ids", "messages"
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _TEMPLATE = "tools", "chat_template_kwargs"
-_KEYWORDS = *_TEMPLATE, "priority", "cache_salt"
+_KEYWORDS = *_TEMPLATE, "priority", "cache_salt", "adapter"
 _FIELDS = "id", *_PROMPTS, *_SAMPLING, *_KEYWORDS
 
 
@@ -43,7 +46,12 @@ class BadRow(NamedTuple):
 class Reader:
     sampling: dict[str, Any]  # From the flags.
     chat: bool
+    adapter: str | None
     engine: list[Any]  # What identifies the model and its defaults.
+
+    @functools.cached_property
+    def _fingerprint(self) -> Callable[[Path], str]:
+        return functools.cache(hub.fingerprint)
 
     def read(self, file: BinaryIO) -> Iterator[Request | BadRow]:
         taken: dict[RowId, int] = {}
@@ -64,13 +72,17 @@ class Reader:
             raise InputError(
                 f"unknown field {show(unknown[0])}; a row takes {known}, in lower case"
             )
-        given = {name: value for name, value in fields.items() if value is not None}
+        stated = ("adapter", self.adapter), *fields.items()
+        given = {name: value for name, value in stated if value is not None}
         if len(forms := [name for name in _PROMPTS if name in given]) != 1:
             raise InputError(f"the row needs exactly one of {', '.join(_PROMPTS)}")
         prompt = _prompt(forms[0], given[forms[0]], self.chat)
         params = SamplingParams(**self.sampling | {x: given[x] for x in _SAMPLING if x in given})
         keywords: dict[str, Any] = {name: given[name] for name in _KEYWORDS if name in given}
         asked = [self.engine, prompt, *map(given.get, _TEMPLATE)]
+        if "adapter" in given:
+            with blame("adapter"):
+                asked.append(self._fingerprint(hub.find(given["adapter"], weights=True)))
         return _digest(asked, params), prompt, params, keywords
 
 

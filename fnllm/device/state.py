@@ -54,6 +54,8 @@ class DeviceConfig:
     dtype: np.dtype
     backend: Backend
     speculation: Speculation | None = None
+    adapter_slots: int = 0
+    adapter_rank: int = 0
 
     @property
     def drafts(self) -> int:

@@ -4,23 +4,29 @@ import collections
 import contextlib
 import functools
 import itertools
+import weakref
 from collections import abc
 from typing import Any, Self
 
 from fnllm.engine import console, options, prompts, sequence, setup
+from fnllm.engine.adapters import Named
 from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
-from fnllm.engine.runner import Runner
 from fnllm.engine.sequence import Sequence
+from fnllm.engine.workers import children
+from fnllm.engine.workers.receiver import Receiver
 from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, integer, number, show
 from fnllm.models import checkpoint, hub
 from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.control import Route
 
 Prompt = str | abc.Sequence[int]
 Conversation = abc.Sequence[prompts.Message]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
+Adapters = hub.ModelName | abc.Sequence[hub.ModelName | None] | None
 
+PATIENCE_SECONDS = 0.05  # Nothing can arrive during `generate`, so a wait there delays no one.
 MAX_DEADLINE_SECONDS = 2_000_000  # What a difference of int32 milliseconds can hold.
 
 
@@ -39,39 +45,61 @@ class Engine:
 
     def __init__(self, model: hub.ModelName, **keywords: Any) -> None:
         given = options.parse(keywords)
-        setup.check_devices()
-        folder = hub.find(model)
-        spec = checkpoint.read_model(folder)
-        self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
-        defaults, eos_ids = prompts.read_defaults(
-            folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
-        )
-        setup.use_compile_cache()
-        spec, draft, weights = setup.load(model, spec, given)
-        self.sizing = setup.size(spec, weights, given)
-        config = setup.configure(spec, draft, weights, given, self.sizing)
-        self.kernels, self.max_model_len = str(config.device.backend), self.sizing.max_model_len
-        self._prompts = prompts.Prompts(self.tokenizer, spec.vocab_size, self.max_model_len)
-        self._make_choices = functools.partial(sequence.choices, self._prompts, defaults)
-        overlap = not setup.on_cpu() if given.overlap is None else given.overlap
-        self._open_loop: Loop | None = Loop(Runner(config, weights, eos_ids, self.sizing), overlap)
+        with contextlib.ExitStack() as resources:
+            self._start(model, given, resources)
+            self._release = weakref.finalize(self, resources.pop_all().close)
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._outbox: list[Update] = []
         self._why_closed = ""
         self._ids = (f"request-{i}" for i in itertools.count())
-        setup.log.info("%s kernels\n%s", self.kernels, self.sizing)
+
+    def _start(
+        self,
+        model: hub.ModelName,
+        given: options.Options,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        folder = hub.find(model)
+        spec = checkpoint.read_model(folder)
+        find_workers = resources.enter_context(children.started(model, given))
+        setup.check_devices()
+        self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
+        defaults, eos_ids = prompts.read_defaults(
+            folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
+        )
+        runner, self.sizing, self._library, overlap = setup.start(model, spec, given, eos_ids)
+        self.kernels, self.max_model_len = (
+            str(runner.config.device.backend),
+            self.sizing.max_model_len,
+        )
+        self._prompts = prompts.Prompts(self.tokenizer, spec, self.max_model_len)
+        self._make_choices = functools.partial(
+            sequence.choices,
+            self._prompts,
+            defaults,
+            route=Route.RECEIVE if given.is_worker else Route.LOCAL,
+            recomputes=given.kv_load_failure_policy != "fail",
+        )
+        receiver = None
+        if given.is_worker:
+            host, buffer = given.transfer_host or options.LOOPBACK, self.sizing.link_buffer_bytes
+            receiver = Receiver(runner, find_workers(), host, buffer)
+            resources.callback(receiver.close)
+            receiver.meet()
+        self._open_loop: Loop | None = Loop(runner, overlap, receiver)
 
     def generate(
         self,
         prompts: str | abc.Iterable[Prompt],
         params: Params = None,
         *,
+        adapter: Adapters = None,
         cache_salt: str | None = None,
         progress: bool | None = None,
     ) -> list[Completion]:
         """Completes each prompt, `n` times over. A bad prompt raises before any is started."""
         listed = [prompts] if isinstance(prompts, str) else prompts
-        return self._complete(self._prompts.encode, listed, params, cache_salt, progress)
+        return self._complete(self._prompts.encode, listed, params, adapter, cache_salt, progress)
 
     def chat(
         self,
@@ -80,6 +108,7 @@ class Engine:
         *,
         tools: abc.Sequence[Any] | None = None,
         chat_template_kwargs: abc.Mapping[str, Any] | None = None,
+        adapter: Adapters = None,
         cache_salt: str | None = None,
         progress: bool | None = None,
     ) -> list[Completion]:
@@ -90,19 +119,30 @@ class Engine:
 
         listed: list[Any] = _as_list("conversations", conversations)
         listed = [listed] if listed and isinstance(listed[0], abc.Mapping) else listed
-        return self._complete(render, listed, params, cache_salt, progress)
+        return self._complete(render, listed, params, adapter, cache_salt, progress)
 
     def score(
-        self, sequences: str | abc.Iterable[Prompt], *, progress: bool | None = None
+        self,
+        sequences: str | abc.Iterable[Prompt],
+        *,
+        sources: str | abc.Iterable[Prompt] | None = None,
+        adapter: Adapters = None,
+        progress: bool | None = None,
     ) -> list[list[float]]:
-        """Per sequence, the raw logprob of each token after the first, as generation reports it."""
-        greedy = SamplingParams(temperature=0)
+        """Per sequence, the raw logprob of each token after the first, as generation reports it.
+
+        An encoder-decoder reads one of `sources` for each, and scores its first token too.
+        """
+        listed = [sequences] if isinstance(sequences, str) else _as_list("sequences", sequences)
+        sources = sources if isinstance(sources, str | None) else _as_list("sources", sources)
+        read, adapters = _each("sources", sources, listed), _each("adapters", adapter, listed)
 
         def prepare(i: int, tokens: Any) -> list[Sequence]:
-            ids = self._prompts.encode(tokens, to_extend=False)
-            return [Sequence(request_id=next(self._ids), prompt=ids, params=greedy, limit=len(ids))]
+            source, ids = self._prompts.for_scoring(tokens, read[i])
+            terms: Any = {"params": SamplingParams(temperature=0), "limit": len(ids)}
+            terms |= {"request_id": next(self._ids), "adapter": self._adapter(adapters[i])}
+            return [Sequence(prompt=ids, source=source, **terms)]
 
-        listed = [sequences] if isinstance(sequences, str) else _as_list("sequences", sequences)
         scored = _prepare_each(prepare, listed)
         self._run([x for x in scored if x.limit > 1], progress)
         for i, x in enumerate(scored):
@@ -120,6 +160,7 @@ class Engine:
         deadline: float | None = None,
         tools: abc.Sequence[Any] | None = None,
         chat_template_kwargs: abc.Mapping[str, Any] | None = None,
+        adapter: hub.ModelName | None = None,
         cache_salt: str | None = None,
     ) -> abc.Hashable:
         """Queues text, token ids or a conversation for `step`, and returns the request's id.
@@ -142,6 +183,7 @@ class Engine:
             request_id=request_id,
             priority=integer(-INT_MAX)("priority", priority),
             deadline=deadline,
+            adapter=self._adapter(adapter),
             streamed=True,
         )
         with self._whole_or_nothing():
@@ -149,10 +191,13 @@ class Engine:
             self._submitted[request_id] = set(choices)
         return request_id
 
-    def step(self) -> list[Update]:
-        """Runs one step, or one burst of them, and returns what is new for `submit`'s requests."""
+    def step(self, timeout: float = 0) -> list[Update]:
+        """Runs one step, or one burst of them, and returns what is new for `submit`'s requests.
+
+        If all of them wait for prefill workers, it may wait too, for up to `timeout` seconds.
+        """
         if self._loop and self._submitted and not self._outbox:
-            self._turn()
+            self._turn(number(0, MAX_DEADLINE_SECONDS)("timeout", timeout))
         updates, self._outbox = self._outbox, []
         return updates
 
@@ -200,6 +245,7 @@ class Engine:
     def close(self) -> None:
         """Drops every request, and frees the weights and the KV cache."""
         self._open_loop, self._submitted, self._outbox = None, {}, []
+        self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -218,21 +264,24 @@ class Engine:
         encode: abc.Callable[[Any], list[int]],
         items: abc.Iterable[Any],
         params: Params,
+        adapter: Adapters,
         cache_salt: str | None,
         progress: bool | None,
     ) -> list[Completion]:
         listed = _as_list("prompts", items)
-        each: Any = params if isinstance(params, list | tuple) else [params] * len(listed)
-        if len(each) != len(listed):
-            raise InputError(f"there are {len(listed)} prompts, but {len(each)} SamplingParams")
+        each, adapters = _each("SamplingParams", params, listed), _each("adapters", adapter, listed)
 
         def prepare(i: int, item: Any) -> list[Sequence]:
-            names = {"request_id": next(self._ids), "prompt_index": i}
+            names: Any = {"request_id": next(self._ids), "prompt_index": i}
+            names["adapter"] = self._adapter(adapters[i])
             return self._make_choices(encode(item), each[i], cache_salt, **names)
 
         sequences = _prepare_each(prepare, listed)
         self._run(sequences, progress)
         return [x.completion for x in sequences if x.completion]
+
+    def _adapter(self, name: hub.ModelName | None) -> Named | None:
+        return None if name is None else self._library.get(name)
 
     def _run(self, sequences: list[Sequence], progress: bool | None) -> None:
         unfinished = set(sequences)
@@ -240,7 +289,7 @@ class Engine:
             self._loop.add(sequences)
             with console.progress_bar(len(sequences), progress) as advance:
                 while unfinished:
-                    finished = unfinished.intersection(self._turn())
+                    finished = unfinished.intersection(self._turn(PATIENCE_SECONDS))
                     unfinished -= finished
                     advance(len(finished))
         finally:
@@ -260,9 +309,9 @@ class Engine:
                     self._why_closed = f", since {type(error).__name__} was raised in mid-step"
                 raise
 
-    def _turn(self) -> list[Sequence]:
+    def _turn(self, patience: float = 0) -> list[Sequence]:
         with self._whole_or_nothing():
-            updates, finished = self._loop.turn()
+            updates, finished = self._loop.turn(patience)
             self._outbox += updates
             for x in finished:
                 if x.streamed:
@@ -276,6 +325,14 @@ def _as_list(name: str, items: Any) -> list[Any]:
     if isinstance(items, str | bytes | abc.Mapping) or not isinstance(items, abc.Iterable):
         raise InputError(f"{name} must be a list, not {show(items)}")
     return list(items)
+
+
+def _each(name: str, given: Any, prompts: list[Any]) -> abc.Sequence[Any]:
+    """One for all the prompts, or a list with one for each."""
+    each = given if isinstance(given, list | tuple) else [given] * len(prompts)
+    if len(each) != len(prompts):
+        raise InputError(f"there are {len(prompts)} prompts, but {len(each)} {name}")
+    return each
 
 
 def _prepare_each(

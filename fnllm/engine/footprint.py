@@ -1,7 +1,7 @@
 """Estimates of the memory that an engine needs besides its KV, from shapes alone."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points
 from fnllm.device.decode import HEAD_ROWS
 from fnllm.models import forward
+from fnllm.models.adapters import slot_shapes
 from fnllm.models.spec import Model, Recurrent, weight_shapes
 
 # What XLA's compiler and its executables keep resident, and what compiling the scheduler takes for
@@ -33,6 +34,7 @@ class Shape(NamedTuple):
     slots: int
     budget: int
     draft_budget: int
+    adapters: tuple[int, int] = (0, 0)  # Slots, and their rank.
 
     @property
     def rows(self) -> int:
@@ -50,8 +52,13 @@ def rows_for(slots: int) -> int:
 
 
 def weights(shape: Shape) -> int:
-    leaves = jax.tree.leaves([weight_shapes(model, shape.dtype) for model in shape.models])
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)
+    return _bytes([weight_shapes(model, shape.dtype) for model in shape.models])
+
+
+def adapter_slots(shape: Shape) -> int:
+    """With room for one more adapter, on its way in."""
+    slots, rank = shape.adapters
+    return slots and _bytes(slot_shapes(shape.models[0], slots + 1, rank, shape.dtype))
 
 
 def state(shape: Shape) -> int:
@@ -69,7 +76,8 @@ def scratch(shape: Shape) -> int:
     mixers = (x.mixer.columns for x in model.layers if isinstance(x.mixer, Recurrent))
     widest = 2 * max(*(x.feed_forward.width for x in model.layers), *mixers, 0) + 8 * model.width
     logits = max(6 * min(max(shape.slots, shape.draft_budget), budget), min(budget, HEAD_ROWS))
-    return WORD * (logits * model.padded_vocab + 2 * budget * widest)
+    encoding = shape.length if model.encoder else 0  # A source is never cut into chunks.
+    return WORD * (logits * model.padded_vocab + 2 * max(budget, encoding) * widest)
 
 
 def scheduler(shape: Shape, pages: int) -> int:
@@ -83,3 +91,7 @@ def scheduler(shape: Shape, pages: int) -> int:
 def page_upkeep(page_size: int) -> int:
     """A page's keys, tokens and counters, and twice its share of the two hash tables."""
     return WORD * (2 * keys.WORDS + page_size + 8 + 2 * (index.WAYS + page_size))
+
+
+def _bytes(shapes: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))

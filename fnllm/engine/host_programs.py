@@ -9,7 +9,7 @@ import numpy as np
 
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import SETS_KEPT, Program
-from fnllm.scheduler import arrivals, events, plan, schedule
+from fnllm.scheduler import arrivals, events, plan, schedule, transfers
 from fnllm.scheduler import control as control_state
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control
@@ -38,9 +38,12 @@ class HostPrograms:
         program = functools.partial(Program, jax.devices("cpu")[0], options)
         self.init = program(functools.partial(control_state.init, config))
         control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
-        cancelled: Any = np.zeros(config.rows, bool)
+        nobody: Any = np.zeros(config.rows, bool)
         ratio: Any = np.zeros(len(config.pages), np.float32)
-        self.no_news = Events(None, cancelled, encode(config, [], ()), ratio, cancelled)
+        self.no_news = Events(None, nobody, encode(config, [], ()), ratio, nobody)
+        if config.gates:
+            self.no_news = self.no_news._replace(received=nobody, failed=nobody)
+        self.holdings = program(transfers.holdings, control, scalar)
         receive = functools.partial(events.receive, config)
         self.receive = program(receive, control, self.no_news, donate=0)
         self.schedule = program(plan_step, control, scalar, donate=0)

@@ -38,9 +38,9 @@ class HostTier:
 
     def store(self, arena: Arena, copies: Copies) -> None:
         for pool, sheets, numbers in self._groups(copies):
-            read = self._programs.read[pool]
-            self._await_room(sum(x.size for x in read.traced.out_info) * arena.dtype.itemsize)
-            pages = read(arena, self._padded(pool, sheets))[: len(sheets)]
+            most = self._programs.copies_at_once[pool]
+            self._await_room(most * self._programs.page(pool).size * arena.dtype.itemsize)
+            pages = self._programs.read_pages(arena, pool, sheets)
             keys = [(pool, number) for number in numbers.tolist()]
             for key in keys:  # First, so that the new pages take the old ones' memory.
                 self._pages.pop(key, None)
@@ -61,9 +61,7 @@ class HostTier:
         """Empties `loads` as it goes, which frees the buffer for the rest."""
         while loads:
             pool, sheets, pages = loads.pop(0)
-            pages = self._fetch(pages)
-            pages += pages[-1:] * (self._programs.copies_at_once[pool] - len(pages))
-            arena = self._programs.write[pool](arena, self._padded(pool, sheets), pages)
+            arena = self._programs.write_pages(arena, pool, sheets, self._fetch(pages))
         return arena
 
     def _fetch(self, pages: list[jax.Array]) -> list[jax.Array]:
@@ -80,10 +78,6 @@ class HostTier:
             source, destination = np.stack(columns)[:, columns[0] != NOWHERE]
             for start in range(0, len(source), size):
                 yield pool, source[start : start + size], destination[start : start + size]
-
-    def _padded(self, pool: int, sheets: np.ndarray) -> np.ndarray:
-        """The last copy is made again, as often as it takes to fill a program's fixed size."""
-        return np.pad(sheets, (0, self._programs.copies_at_once[pool] - len(sheets)), mode="edge")
 
 
 def _pin(size: int, host: Any) -> None:

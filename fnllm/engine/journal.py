@@ -15,7 +15,9 @@ from fnllm.engine.sequence import Sequence
 from fnllm.scheduler.decisions import Ledger, Reason
 
 KEPT = 10_000
-_NUMBERS = "pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens", "in_flight"
+_NUMBERS = ["pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens"]
+_NUMBERS += ["in_flight", "fetched", "encoded"]
+GIVEN_UP = Reason.TIMED_OUT, Reason.TRANSFER_FAILED
 
 
 class Journal:
@@ -23,7 +25,7 @@ class Journal:
 
     def __init__(self, rows: int) -> None:
         self.records: collections.deque[Decision] = collections.deque(maxlen=KEPT)
-        self._step = 0
+        self._step, self._was_blocked = 0, False
         self._last = np.full(rows, -1)
 
     def reset(self, row: int) -> None:
@@ -42,8 +44,15 @@ class Journal:
                 reason=Reason(reason[row]).name.lower(),
                 ledger=Ledger(ledger[row]).name.lower(),
                 steps=steps,
+                why=sequences[row].mishap if reason[row] in GIVEN_UP else "none",
                 **{name: int(getattr(decisions, name)[row]) for name in _NUMBERS},
             )
+        for row in np.flatnonzero(decisions.loaded).tolist():
+            slot = int(decisions.slot[row])
+            self._about(sequences[row], reason="loaded", ledger="adapters", slot=slot)
+        if decisions.blocked and not self._was_blocked:
+            self._record(request_id=None, reason="blocked", ledger="transfers")
+        self._was_blocked = bool(decisions.blocked)
         for row in np.flatnonzero(decisions.branch_why > Why.FINAL).tolist():
             self.add_snapshot(sequences[row], decisions.branch[row], decisions.branch_why[row])
         for row in np.flatnonzero(decisions.snapshot).tolist():

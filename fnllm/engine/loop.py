@@ -4,22 +4,29 @@ import heapq
 import itertools
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from fnllm.cache.snapshots import Why
-from fnllm.engine.journal import Journal
+from fnllm.engine.journal import GIVEN_UP, Journal
 from fnllm.engine.outputs import Update
 from fnllm.engine.runner import Flight, Landed, Runner
 from fnllm.engine.sequence import Sequence, top_tokens
-from fnllm.scheduler.arrivals import Arrival
+from fnllm.engine.workers.receiver import Receiver
+from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import Finish
 
+BLOCKED_SECONDS = 0.05
+# The decisions that move a row on, though they may compute nothing.
+_CHANGES = *GIVEN_UP, Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED
+
 
 class Loop:
-    def __init__(self, runner: Runner, overlap: bool) -> None:
-        self.runner, self._overlap = runner, overlap
+    def __init__(self, runner: Runner, overlap: bool, receiver: Receiver | None = None) -> None:
+        self.runner, self._overlap, self.receiver = runner, overlap, receiver
+        self.idle = False  # Whether the last turn left nothing to do but to wait for others.
         self.journal = Journal(runner.config.scheduler.rows)
         self._queue: list[tuple[int, int, Sequence]] = []  # A heap of those without a row.
         self._serial = itertools.count()
@@ -43,24 +50,49 @@ class Loop:
             if sequence.row is not None:
                 rows.append(self._vacate(sequence))
         if rows:
-            self.runner.cancel(rows)
+            self.runner.tell(cancelled=rows)
 
-    def turn(self) -> tuple[list[Update], list[Sequence]]:
+    def turn(self, patience: float = 0) -> tuple[list[Update], list[Sequence]]:
         """Launches a plan and lands one: the same one, or with overlap the one before.
 
-        Returns the updates of streamed sequences, and the sequences that finished.
+        Returns the updates of streamed sequences, and the sequences that finished. With nothing
+        to compute it waits for transfers: for `patience` seconds, or a little if they block it.
         """
         self._seat()
-        decisions, flight = self.runner.launch(self.now())
+        if self.receiver:
+            self.receiver.poll()
+        decisions, flight = self.runner.launch(self.now(), self._seated)
+        failed = self._follow_transfers(decisions) if self.runner.config.scheduler.gates else []
         self.journal.add(decisions, self._seated)
+        updates = [update for x in failed if (update := x.give_up())]
+        self.cancel(failed)
         for row in np.flatnonzero(decisions.reason == Reason.STARTED).tolist():
             sequence = self._seated[row]
             del sequence.scores[decisions.reused[row] :]
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = int(decisions.reused[row])
+        self.idle = not (flight or self._in_flight or np.isin(decisions.reason, _CHANGES).any())
+        if self.idle and self.receiver:
+            self.receiver.wait(max(patience, BLOCKED_SECONDS * int(decisions.blocked)))
         if self._overlap:
             flight, self._in_flight = self._in_flight, flight
-        return self._hand_out(self.runner.land(flight)) if flight else ([], [])
+        more, finished = self._hand_out(self.runner.land(flight)) if flight else ([], [])
+        return updates + more, failed + finished
+
+    def _follow_transfers(self, decisions: Any) -> list[Sequence]:
+        """Begins and ends them as the scheduler has. Returns the sequences that cannot go on."""
+        failed = []
+        for row in np.flatnonzero(np.isin(decisions.reason, _CHANGES)).tolist():
+            x, reason = self._seated[row], decisions.reason[row]
+            if reason == Reason.TIMED_OUT:
+                x.mishap = "its pages were not taken within transfer_timeout"
+            if self.receiver:
+                self.receiver.end(x, late=reason == Reason.TIMED_OUT)
+                if reason == Reason.IN_TRANSFER:
+                    self.receiver.begin(x)
+            if reason in GIVEN_UP and not x.recomputes:
+                failed.append(x)
+        return failed
 
     def _seat(self) -> None:
         new = []
@@ -70,12 +102,12 @@ class Loop:
                 x.row = row = self._vacant.pop()
                 self._seated[row] = x
                 self.journal.reset(row)
-                new.append(
-                    Arrival(row, x.prompt, x.params, x.limit, x.priority, x.deadline, x.cache_salt)
-                )
+                new.append(x.arrival(row))
         self.runner.enrol(new)
 
     def _vacate(self, sequence: Sequence) -> int:
+        if self.receiver:
+            self.receiver.end(sequence)
         row, sequence.row = sequence.row, None
         assert row is not None
         del self._seated[row]
@@ -90,7 +122,7 @@ class Loop:
         computed = sampled.progress.size[0] + sampled.progress.drafted.sum(0)
         starts = [0, *itertools.accumulate(computed.tolist())]
         for step, (run, row) in itertools.product(range(len(sizes)), landed.rows.items()):
-            if (sequence := self._seated.get(row)) is None:
+            if (sequence := self._seated.get(row)) is None or sequence.completion:
                 continue  # An earlier result finished it.
             if landed.scores is not None and sequence.scored and step == 0:
                 sequence.scores += landed.scores[starts[run] : starts[run + 1]].tolist()
@@ -101,13 +133,16 @@ class Loop:
                 updates.append(update)
             if sequence.completion:
                 finished.append(sequence)
+                ending = max(x[run] for x in finishes)
+                if sequence.route == Route.SEND and ending != Finish.ERROR:
+                    continue  # It keeps its row until it is cancelled.
                 self._vacate(sequence)
-                if not (ending := max(x[run] for x in finishes)):
+                if not ending:
                     stopped.append(row)
                 if self.runner.config.scheduler.snapshots and ending != Finish.ERROR:
                     end = len(sequence.prompt) + len(sequence.completion.token_ids) - 1
                     final = self.runner.final_state(row) if ending else (end, Why.STOP_STRING)
                     self.journal.add_snapshot(sequence, *final)
         if stopped:
-            self.runner.stop(stopped)
+            self.runner.tell(stopped=stopped)
         return updates, finished

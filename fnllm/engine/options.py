@@ -19,6 +19,11 @@ from fnllm.scheduler.policies import POLICIES, Policy
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _MOST_BYTES = 2**52
+_HOST = r"[\w.-]{1,253}"
+_ADDRESS = re.compile(_HOST + r":([0-9]{1,5})")
+LOOPBACK = "127.0.0.1"
+MOST_WORKERS = 64
+DEFAULT_RANK = 16
 
 
 def size(least: int) -> Check:
@@ -62,6 +67,25 @@ def _model_name(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{name} must be a Hub name or a folder, not {show(value)}")
     return os.fspath(value)
+
+
+def _workers(name: str, value: Any) -> int | tuple[str, ...]:
+    """Accepts how many to start, or addresses: a sequence of them, or text such as `a:1,b:2`."""
+    if isinstance(value, numbers.Integral):
+        return integer(0, MOST_WORKERS)(name, value)
+    listed = value.split(",") if isinstance(value, str) else value
+    if isinstance(listed, list | tuple) and 0 < len(listed) <= MOST_WORKERS:
+        found = [_ADDRESS.fullmatch(x.strip()) if isinstance(x, str) else None for x in listed]
+        if all(x and 0 < int(x[1]) < 2**16 for x in found):
+            return tuple(dict.fromkeys(x.strip() for x in listed))
+    forms = f"a number to start, or up to {MOST_WORKERS} addresses such as {LOOPBACK}:5555"
+    raise InputError(f"{name} must be {forms}, not {show(value)}")
+
+
+def _host(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(_HOST, value):
+        raise InputError(f"{name} must be a host's name or IPv4 address, not {show(value)}")
+    return value
 
 
 def _is_number(value: Any) -> bool:
@@ -113,6 +137,29 @@ class SizeOptions(StepOptions):
     draft_model: str = option(
         "", _model_name, "A smaller model to draft with, in place of n-grams."
     )
+    max_loras: int = option(0, integer(0, 64), "Device slots for LoRA adapters; 0 is none.")
+    max_lora_rank: int | None = option(None, integer(1, 512), "The largest adapter's rank: 16.")
+    prefill_workers: Any = option(
+        0, _workers, "How many prefill workers to start, or the HOST:PORT,... of running ones."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.need(self.max_loras, "max_loras 0", "max_lora_rank")
+
+    @property
+    def is_worker(self) -> bool:
+        return bool(self.prefill_workers)
+
+    @property
+    def adapter_rank(self) -> int:
+        return self.max_lora_rank or DEFAULT_RANK * bool(self.max_loras)
+
+    def need(self, condition: Any, otherwise: str, *names: str) -> None:
+        """Refuses options that would be ignored."""
+        for name in names:
+            if getattr(self, name) is not None and not condition:
+                raise InputError(f"{name} has no effect with {otherwise}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -142,22 +189,72 @@ class Options(SizeOptions):
         "auto", one_of("auto", "dummy"), "dummy makes random weights from the config alone."
     )
     skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
+    transfer_host: str | None = option(
+        None, _host, f"This machine's address, at which other workers reach it: {LOOPBACK}."
+    )
+    transfer_timeout: float | None = option(
+        None, number(0.001, 2_000_000), "Seconds after which a transfer is given up: 60."
+    )
+    kv_load_failure_policy: str | None = option(
+        None, one_of("recompute", "fail"), "What becomes of its request then: recompute, or fail."
+    )
+    charge_in_transfer: bool | None = option(
+        None, boolean, "Count requests in transfer on every ledger: on."
+    )
+    max_tokens_in_buffer: int | None = option(
+        None, integer(0), "Prompt tokens that may be in transfer at once; 0 is no limit."
+    )
+    transfer_budget_multiplier: float | None = option(
+        None, number(2**-10, 2**10), "Scales that limit: 1."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in "rebalance_min_samples", "rebalance_cooldown":
-            if getattr(self, name) is not None and not self.enable_rebalancing:
-                raise InputError(f"{name} has no effect with enable_rebalancing off")
+        rebalancing = "rebalance_min_samples", "rebalance_cooldown"
+        self.need(self.enable_rebalancing, "enable_rebalancing off", *rebalancing)
+        self.need(self.is_worker, "no prefill_workers", "transfer_timeout", "transfer_host", *GATES)
+        self.need(self.max_tokens_in_buffer, "no max_tokens_in_buffer", GATES[-1])
+
+
+GATES = (
+    "kv_load_failure_policy",
+    "charge_in_transfer",
+    "max_tokens_in_buffer",
+    "transfer_budget_multiplier",
+)
+# Of these a prefill worker has no use. It takes the other options of drafts, to lay out its pages.
+DECODE_ONLY = (
+    *GATES,
+    "prefill_workers",
+    "num_scheduler_steps",
+    "speculative_budget",
+    "generation_config",
+    "skip_tokenizer_init",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrefillOptions(Options):
+    transfer_port: int = option(0, integer(0, 2**16 - 1), "The port to listen on; 0 is any.")
+
+    @property
+    def is_worker(self) -> bool:
+        return True
+
+
+def names(kind: type[Options]) -> list[str]:
+    every = [field.name for field in dataclasses.fields(kind)]
+    return [name for name in every if kind is Options or name not in DECODE_ONLY]
 
 
 ALIASES = {"block_size": "page_size"}
 
 
-def parse(keywords: Mapping[str, Any]) -> Options:
-    known = [field.name for field in dataclasses.fields(Options)]
+def parse(keywords: Mapping[str, Any], kind: type[Options] = Options) -> Any:
+    known = names(kind)
     for name in keywords:
         if ALIASES.get(name, name) not in known:
             raise InputError(f"unknown option {show(name)}; the options are: {', '.join(known)}")
         if ALIASES.get(name) in keywords:
             raise InputError(f"{name} is another name for {ALIASES[name]}; give only one")
-    return Options(**{ALIASES.get(name, name): value for name, value in keywords.items()})
+    return kind(**{ALIASES.get(name, name): value for name, value in keywords.items()})

@@ -17,6 +17,7 @@ class Completion:
       finish_reason: "stop", "length" or "error".
       stop_reason: The stop string or stop token id, or an error's message. None for EOS and length.
       cached_tokens: The prompt tokens whose KV was reused.
+      adapter: As the request named it, or None.
       request_id: As in `Engine.decisions`.
       index: Which of the prompt's `n` choices this is.
     """
@@ -31,6 +32,7 @@ class Completion:
     cached_tokens: int
     seed: int
     params: SamplingParams
+    adapter: str | None = None
     request_id: Hashable
     prompt_index: int
     index: int
@@ -71,9 +73,12 @@ class Decision:
     pages: tuple[int, ...] = ()  # Those evicted.
     moved: int = 0  # Pages of running requests, by a rebalance.
     position: int = 0  # Of a snapshot,
-    why: str = "none"  # and why it was taken or left out.
+    why: str = "none"  # and why it was taken or left out, or why a transfer failed.
     drafts: int = 0
     accepted: int = 0
+    fetched: int = 0
+    encoded: int = 0
+    slot: int | None = None  # That an adapter was loaded into.
 
     @property
     def lost_to_pages(self) -> int:

@@ -34,7 +34,7 @@ def plan(
 ) -> Sizing:
     """The plan for ranks on `machines`, whose readings are of the time after the weights load."""
     shape = shape_of(model, options, machines[0])
-    decided, transfer = _decide(shape, options, machines)
+    decided, transfer, link = _decide(shape, options, machines)
     host_pages = _host_pages(shape, decided)
     if not host_pages:
         decided, transfer = quotas.without_tier(decided), 0
@@ -47,7 +47,7 @@ def plan(
     pages = balance.first_pages(
         shape.layout, shape.points, units, length, shape.budget, options.kv_pool_ratio
     )
-    on_device, on_host = _uses(shape, decided, units, host_pages, transfer)
+    on_device, on_host = _uses(shape, decided, units, host_pages, transfer + link)
     return Sizing(
         **vars(decided),
         dtype=shape.dtype.name,
@@ -60,6 +60,7 @@ def plan(
         pages=pages,
         host_pages=host_pages,
         transfer_buffer_bytes=transfer,
+        link_buffer_bytes=link,
         requests=_requests(shape, units, request_length),
         device_bytes=on_device,
         host_bytes=on_host,
@@ -79,6 +80,8 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
     if drafts and options.max_num_batched_tokens == 1:
         raise InputError("max_num_batched_tokens 1 leaves no room for speculative_tokens")
+    if model.encoder and options.is_worker:
+        raise InputError("an encoder-decoder model cannot be split between workers")
     length = options.max_model_len or model.context_length
     return Shape(
         models,
@@ -89,6 +92,7 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
         options.max_num_seqs or slots,
         options.max_num_batched_tokens or budget,
         (options.speculative_budget or max(draft_budget, 1 + drafts)) if drafts else 0,
+        (options.max_loras, options.adapter_rank),
     )
 
 
@@ -113,14 +117,17 @@ def after_loading(model: Model, options: SizeOptions, machine: Machine, ranks: i
     )
 
 
-def _decide(shape: Shape, options: SizeOptions, machines: Sequence[Machine]) -> tuple[Quotas, int]:
-    """The quotas and the transfer buffer, which depends on them, and so is sized from a draft."""
+def _decide(
+    shape: Shape, options: SizeOptions, machines: Sequence[Machine]
+) -> tuple[Quotas, int, int]:
+    """The quotas and the two buffers, which depend on them, and so are sized from a draft."""
     needs, weights = _needs(shape, options), footprint.weights(shape)
-    transfer = _transfer_bytes(shape, quotas.decide(machines, needs, weights))
-    needs = needs._replace(on_device=needs.on_device + transfer)
+    draft = quotas.decide(machines, needs, weights)
+    transfer, link = _transfer_bytes(shape, draft), options.is_worker * _link_bytes(shape, draft)
+    needs = needs._replace(on_device=needs.on_device + transfer + link)
     quotas.check_arena(machines, needs, weights)
     quotas.check_tier(machines, needs, weights)
-    return quotas.decide(machines, needs, weights), transfer
+    return quotas.decide(machines, needs, weights), transfer, link
 
 
 def _needs(shape: Shape, options: SizeOptions) -> Needs:
@@ -131,7 +138,9 @@ def _needs(shape: Shape, options: SizeOptions) -> Needs:
     return Needs(
         kv_cache_memory_bytes=quotas.as_size(options.kv_cache_memory_bytes),
         host_cache_bytes=quotas.as_size(options.host_cache_bytes),
-        on_device=footprint.state(shape) + footprint.scratch(shape),
+        on_device=footprint.adapter_slots(shape)
+        + footprint.state(shape)
+        + footprint.scratch(shape),
         on_host=footprint.scheduler(shape, pages=0) + footprint.COMPILATION_BYTES,
         upkeep=ceil_div(PARTS * unit_upkeep, unit_bytes),
         one_request=one_request + _spare_states(shape) * unit_bytes,
@@ -147,18 +156,19 @@ def _spare_states(shape: Shape) -> int:
 
 
 def _host_pages(shape: Shape, decided: Quotas) -> tuple[int, ...]:
-    """As many in each attention pool, and states to go with them. None if a pool would be empty."""
+    """As many in each pool of KV, and states to go with them. None if a pool would be empty."""
     size, region = decided.host_quota_bytes, decided.pinned_bytes
     # The slack is for copies in flight and fragments, so that XLA never pins a second region.
     usable = min(size, region - region // 16) if region else size
     layout, length = shape.layout, min(shape.length, balance.TYPICAL_LENGTH)
-    sheets, depth = usable // layout.sheet_bytes(shape.dtype), sum(layout.depths[: layout.paged])
+    pools = layout.paged + layout.cross
+    sheets, depth = usable // layout.sheet_bytes(shape.dtype), sum(layout.depths[:pools])
     states: tuple[int, ...] = ()
     if layout.recurrent:
         share = balance.target(layout, shape.points, np.float64(length))[-1]
         states = (max(int(share * sheets) // layout.depths[-1], 1),)
         sheets -= states[0] * layout.depths[-1]
-    return (sheets // depth,) * layout.paged + states if sheets >= depth else ()
+    return (sheets // depth,) * pools + states if sheets >= depth else ()
 
 
 def _transfer_bytes(shape: Shape, draft: Quotas) -> int:
@@ -170,6 +180,11 @@ def _transfer_bytes(shape: Shape, draft: Quotas) -> int:
     wanted = min(TRANSFER_BYTES, layout.bytes_of(host_pages, shape.dtype), memory // 32)
     least = 2 * layout.bytes_of(copies_at_once(layout), shape.dtype)
     return max(0 if draft.readings.on_cpu else wanted, least)
+
+
+def _link_bytes(shape: Shape, draft: Quotas) -> int:
+    least = shape.layout.bytes_of(copies_at_once(shape.layout), shape.dtype)
+    return max(min(TRANSFER_BYTES, draft.device_quota_bytes // 16), least)
 
 
 def _length(shape: Shape, decided: Quotas, units: int, given: int | None) -> int:
@@ -203,6 +218,7 @@ def _uses(
     pages = units * sum(layout.pages_per_unit) + sum(host_pages)
     on_device = {
         "weights": footprint.weights(shape),
+        "adapter_slots": footprint.adapter_slots(shape),
         "state": footprint.state(shape),
         "scratch": footprint.scratch(shape),
         "transfer_buffer": transfer,

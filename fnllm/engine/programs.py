@@ -2,24 +2,28 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnllm.cache.layout import Layout
 from fnllm.configuration import Config
 from fnllm.device import compute, decode, pages
 from fnllm.device import state as device_state
+from fnllm.engine.encoding import Encoding
 from fnllm.engine.host_programs import encode, packed_batch
 from fnllm.engine.layered import LayeredForward
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import SETS_KEPT, Program
-from fnllm.models import rope
+from fnllm.models import adapters, rope
 from fnllm.models.spec import Weights, weight_shapes
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm_kernels import Ragged
+from fnllm_kernels.paging import Arena
 
 # This pass counts the arena once for each kernel that updates it in place, and then recomputes
 # small things in every layer to save the memory that it thinks is short. No bit depends on it.
@@ -33,6 +37,14 @@ class Programs:
         program = functools.partial(Program, jax.devices()[0], _NO_REMATERIALIZATION)
         weights, *draft = (weight_shapes(x.model, core.dtype) for x in core.placements)
         weights |= {"draft": draft[0]} if draft else {}
+        if core.adapter_slots:
+            own = core.model, core.adapter_slots, core.adapter_rank, core.dtype
+            slots = adapters.slot_shapes(*own)
+            nothing = adapters.Adapter("", 0, Path(), {})
+            blank = adapters.padded(nothing, core.model, core.adapter_rank, core.dtype)
+            self.no_adapters = program(lambda: jax.tree.map(jnp.zeros_like, slots))
+            self.load = program(adapters.write, slots, np.int32(0), blank, donate=0)
+            weights = adapters.attach(weights, slots)
         ropes = device_state.rope_tables(core, sizes, rope.table_shape)
         self.init = program(functools.partial(device_state.init, core, sizes), ropes)
         state = self.init.traced.out_info
@@ -102,6 +114,8 @@ class Programs:
             self.write.append(
                 program(pages.write, state.arena, sheets, read.traced.out_info, donate=0)
             )
+        if core.layout.cross:
+            self.encode = Encoding(program, core, sizes.max_model_len, weights, state)
         self.forward, both = forward, (True, False)
         samples = {(n, core.sampled_rows(n, tokens)) for tokens, n in runs.items()}
         self.sample = {(*n, p): sample(*n, p) for n in samples for p in both}
@@ -109,6 +123,28 @@ class Programs:
         self.draft_sizes = step_sizes(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
         self.propose = {(n, p): propose(n, p) for n in self.draft_sizes for p in both}
         self.score = {n: program(score, weights, state, hidden(runs[n], n)) for n in self.sizes}
+
+    def page(self, pool: int) -> jax.ShapeDtypeStruct:
+        """A page out of the arena."""
+        like, here = self.read[pool].traced.out_info[0], jax.devices()[0]
+        sharding = jax.sharding.make_single_device_sharding(here)
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+
+    def read_pages(self, arena: Arena, pool: int, sheets: np.ndarray) -> list[jax.Array]:
+        """Copies of up to `copies_at_once` pages."""
+        return self.read[pool](arena, np.int32(self._padded(pool, list(sheets))))[: len(sheets)]
+
+    def write_pages(self, arena: Arena, pool: int, sheets: np.ndarray, new: list[Any]) -> Arena:
+        places = np.int32(self._padded(pool, list(sheets)))
+        return self.write[pool](arena, places, self._padded(pool, new))
+
+    def _padded(self, pool: int, items: list[Any]) -> Any:
+        """The last copy is made again, as often as it takes to fill a program's fixed size."""
+        return items + items[-1:] * (self.copies_at_once[pool] - len(items))
+
+    def for_prompts(self) -> list[Any]:
+        """The programs that a prefill worker computes with."""
+        return [*map(self.forward, self.sizes), *(x for k, x in self.sample.items() if k[-1])]
 
     def every_size(self) -> list[Any]:
         """The programs for computing, of which a run may need only a few."""
@@ -118,7 +154,8 @@ class Programs:
 
 def programs_for(config: Config) -> Programs:
     """Engines share their executables, which hold no arrays, whatever their schedulers decide."""
-    host_only = "policy", "eviction", "prefix_caching", "points", "host_pages", "rebalance_after"
+    host_only = ["policy", "eviction", "prefix_caching", "points", "host_pages"]
+    host_only += ["rebalance_after", "gates"]
     defaults = {name: getattr(SchedulerConfig, name) for name in host_only}
     return shared(Config(dataclasses.replace(config.scheduler, **defaults), config.device))
 
@@ -127,8 +164,8 @@ shared = functools.lru_cache(maxsize=SETS_KEPT)(Programs)
 
 
 def copies_at_once(layout: Layout) -> tuple[int, ...]:
-    """The pages of each pool that go to or from the host tier together. A state is large."""
-    return (8,) * layout.paged + (1,) * layout.recurrent
+    """The pages of each pool that leave or enter the arena together. A state is large."""
+    return (8,) * (layout.paged + layout.cross) + (1,) * layout.recurrent
 
 
 def step_sizes(budget: int) -> tuple[int, ...]:

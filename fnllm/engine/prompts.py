@@ -9,6 +9,7 @@ from typing import Any
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
 from fnllm.models import hub
+from fnllm.models.spec import Model
 from fnllm.sampling import request
 from fnllm.sampling.params import NEUTRAL, SamplingParams
 
@@ -54,13 +55,27 @@ def read_defaults(
 class Prompts:
     """Turns prompts and conversations into checked token ids."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
-        self.tokenizer, self.vocab_size, self.limit = tokenizer, vocab_size, max_model_len
+    def __init__(self, tokenizer: Any, model: Model, max_model_len: int) -> None:
+        self.tokenizer, self.vocab_size, self.limit = tokenizer, model.vocab_size, max_model_len
+        self.decoder_start = [model.decoder_start] if model.encoder else []
 
     def encode(self, prompt: Any, *, to_extend: bool = True) -> list[int]:
         if isinstance(prompt, str):
             prompt = self._tokenize(prompt, add_special_tokens=True) if prompt else []
-        return request.token_ids("prompt", prompt, self.vocab_size, self.limit - to_extend)
+        longest = self.limit - (to_extend and not self.decoder_start)
+        return request.token_ids("prompt", prompt, self.vocab_size, longest)
+
+    def split(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """What the encoder reads, and what the decoder starts from."""
+        return (ids, self.decoder_start) if self.decoder_start else ([], ids)
+
+    def for_scoring(self, sequence: Any, source: Any) -> tuple[list[int], list[int]]:
+        """The same, for a sequence that is known whole."""
+        if (source is None) == bool(self.decoder_start):
+            raise InputError("sources must be given for an encoder-decoder model, and for no other")
+        ids = self.encode(sequence, to_extend=False)
+        ids = request.token_ids("prompt", self.decoder_start + ids, self.vocab_size, self.limit)
+        return [] if source is None else self.encode(source), ids
 
     def render(self, messages: Sequence[Message], tools: Any, template_kwargs: Any) -> list[int]:
         tokenizer = self._need_tokenizer("a conversation")

@@ -2,7 +2,7 @@
 
 import bisect
 import concurrent.futures
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,17 +10,20 @@ import numpy as np
 
 from fnllm.configuration import Config
 from fnllm.device import state as device_state
-from fnllm.engine import host_programs, programs
+from fnllm.engine import host_programs, programs, sequence
 from fnllm.engine.host_tier import HostTier
 from fnllm.engine.packing import Packed
 from fnllm.engine.program import compile_all
 from fnllm.engine.sizing import Sizing
 from fnllm.errors import blame
+from fnllm.models import adapters
 from fnllm.models.spec import Weights
 from fnllm.sampling.rules import is_plain
 from fnllm.scheduler import arrivals
 from fnllm.scheduler.arrivals import Arrival
 from fnllm_kernels import Backend
+
+Seated = Mapping[int, sequence.Sequence]
 
 
 class Flight(NamedTuple):
@@ -46,7 +49,8 @@ class Runner:
     def __init__(
         self, config: Config, weights: Weights, eos_ids: tuple[int, ...], sizing: Sizing
     ) -> None:
-        self.config, self.weights, self._eos_ids = config, weights, eos_ids
+        self.config, self._eos_ids = config, eos_ids
+        self.weights = self.base_weights = weights
         self.programs = run = programs.programs_for(config)
         self.host = host = host_programs.host_programs_for(config.scheduler)
         if config.device.backend is Backend.PALLAS:
@@ -58,20 +62,27 @@ class Runner:
             compile_all([host.schedule, host.commit, host.receive, host.init, run.enrol, run.move])
         self.control, self._tier = host.init(), tier.result()
         self.device = run.init(device_state.rope_tables(config.device, config.scheduler))
+        if config.device.adapter_slots:
+            self._set_adapters(run.no_adapters())
         # By row: whether its request needs the whole sampler, and whether it is being scored.
         self._elaborate, self._scored = np.zeros((2, config.scheduler.rows), bool)
 
-    def warm_up(self) -> None:
+    def warm_up(self, prefill_only: bool = False) -> None:
         run, sizes = self.programs, self.config.scheduler
-        copying = [*run.read, *run.write] if sizes.host_pages else []
+        copying = [*run.read, *run.write] if sizes.host_pages or sizes.gates else []
         rare = (
             [run.compact] * bool(sizes.resized_pages)
             + [run.snapshot] * sizes.snapshots
             + [run.fold] * (sizes.layout.recurrent and sizes.drafts > 0)
+            + [self.host.holdings] * bool(sizes.gates)
+            + ([run.load] if sizes.adapter_slots else [])
+            + ([run.encode] if sizes.layout.cross else [])
         )
         # On a CPU the compiler shares memory with the arena, and the plan allows for one program.
         threads = 1 if jax.default_backend() == "cpu" else None
-        compile_all([*run.every_size(), *copying, *rare], threads)
+        compile_all(
+            [*(run.for_prompts() if prefill_only else run.every_size()), *copying, *rare], threads
+        )
 
     def enrol(self, new: list[Arrival]) -> None:
         sizes = self.config.scheduler
@@ -83,11 +94,20 @@ class Runner:
             self._elaborate[arrival.row] = not is_plain(arrival.params)
             self._scored[arrival.row] = arrival.limit == len(arrival.prompt)
 
-    def cancel(self, rows: list[int]) -> None:
-        self._send(cancelled=np.isin(np.arange(self.config.scheduler.rows), rows))
+    def tell(self, **rows: Any) -> None:
+        """Sends the scheduler events that name rows, such as `cancelled=[3]`."""
+        every = np.arange(self.config.scheduler.rows)
+        self._send(**{event: np.isin(every, these) for event, these in rows.items()})
 
-    def stop(self, rows: list[int]) -> None:
-        self._send(stopped=np.isin(np.arange(self.config.scheduler.rows), rows))
+    def holdings(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        return jax.device_get(self.host.holdings(self.control, np.int32(row)))
+
+    def read(self, pool: int, sheets: np.ndarray) -> list[jax.Array]:
+        return self.programs.read_pages(self.device.arena, pool, sheets)
+
+    def write(self, pool: int, sheets: np.ndarray, pages: list[jax.Array]) -> None:
+        arena = self.programs.write_pages(self.device.arena, pool, sheets, pages)
+        self.device = self.device._replace(arena=arena)
 
     def rebalance(self, ratio: Sequence[float]) -> None:
         self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
@@ -101,7 +121,7 @@ class Runner:
     def rebalancing(self) -> bool:
         return bool(self.control.balance and self.control.balance.active)
 
-    def launch(self, clock: int) -> tuple[Any, Flight | None]:
+    def launch(self, clock: int, seated: Seated) -> tuple[Any, Flight | None]:
         """Schedules a step and dispatches it without waiting. Returns the decisions too."""
         planned = self.host.schedule(self.control, arrivals.wrap(clock))
         self.control, moves, batch, copies, report = planned
@@ -113,6 +133,7 @@ class Runner:
             self._tier.store(self.device.arena, stores)
         if starts:
             self.device = self.programs.move(self.device, jax.device_get(moves))
+        self._prepare(decisions, seated)
         given, arriving = batch.on_host(), []
         if decisions.restored.any():
             # The batch goes first, or it would queue behind the pages and hold the compute up.
@@ -141,6 +162,21 @@ class Runner:
 
     def _send(self, **news: Any) -> None:
         self.control = self.host.receive(self.control, self.host.no_news._replace(**news))
+
+    def _prepare(self, decisions: Any, seated: Seated) -> None:
+        """Loads the adapters of rows that start, and then encodes their sources."""
+        run, core = self.programs, self.config.device
+        for row in np.flatnonzero(decisions.loaded).tolist():
+            adapter = seated[row].adapter
+            assert adapter
+            padded = adapters.padded(adapter.weights, core.model, core.adapter_rank, core.dtype)
+            self._set_adapters(run.load(self._slots, decisions.slot[row], padded))
+        for row in np.flatnonzero(decisions.encoded).tolist():
+            source, slot = seated[row].source, decisions.slot[row]
+            self.device = run.encode(self.weights, self.device, source, row, slot)
+
+    def _set_adapters(self, slots: adapters.Slots) -> None:
+        self._slots, self.weights = slots, adapters.attach(self.base_weights, slots)
 
     def _compute(self, packed: Packed, given: Packed, decisions: Any) -> Flight | None:
         """`packed` is the batch as the scheduler made it, and `given` as the device gets it."""

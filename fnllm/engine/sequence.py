@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from fnllm.engine.adapters import Named
 from fnllm.engine.outputs import Completion, Update
 from fnllm.engine.prompts import Prompts
 from fnllm.engine.text import TextStream
@@ -13,6 +14,8 @@ from fnllm.errors import InputError
 from fnllm.fields import show
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams, choice_seed
+from fnllm.scheduler.arrivals import Arrival
+from fnllm.scheduler.control import Route
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 
 NOT_FINITE = "the model's logits were not finite"
@@ -24,16 +27,21 @@ class Sequence:
     index: int = 0
     prompt_index: int = 0
     prompt: list[int]
+    source: list[int] = dataclasses.field(default_factory=list)  # The user's, for an encoder.
     params: SamplingParams  # Resolved, with this choice's seed.
     limit: int
     priority: int = 0
     deadline: int | None = None
     cache_salt: str = ""
+    adapter: Named | None = None
+    route: Route = Route.LOCAL
+    recomputes: bool = True  # Whether it goes on after a transfer that is given up.
     text: TextStream | None = None
     streamed: bool = False  # Whether anyone wants an `Update` for each token.
 
     row: int | None = None
     cached_tokens: int | None = None
+    mishap: str = ""  # What befell its transfer.
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
@@ -44,6 +52,15 @@ class Sequence:
     @property
     def scored(self) -> bool:
         return self.limit == len(self.prompt)
+
+    def arrival(self, row: int) -> Arrival:
+        number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
+        terms = self.params, self.limit, self.priority, self.deadline, self.cache_salt
+        return Arrival(row, self.prompt, *terms, self.source, number, digest, self.route)
+
+    def give_up(self) -> Update | None:
+        """Ends it with the error of its transfer."""
+        return self.take(NO_TOKEN, 0, {}, Finish.ERROR)
 
     def take(self, token: int, logprob: float, top: dict[int, float], finish: int) -> Update | None:
         """Adds a step's result. A stop string may finish it where the device has not."""
@@ -80,13 +97,13 @@ class Sequence:
     def _complete(self, finish: int) -> Completion:
         why: Any = None
         if finish == Finish.ERROR:
-            why = NOT_FINITE
+            why = NOT_FINITE if self.recomputes else self.mishap or NOT_FINITE
         elif self.text and self.text.stopped_by:
             finish, why = Finish.STOP, self.text.stopped_by
         elif finish == Finish.STOP and self.token_ids[-1] in self.params.stop_token_ids:
             why = self.token_ids[-1]
         return Completion(
-            prompt_token_ids=list(self.prompt),
+            prompt_token_ids=list(self.source or self.prompt),
             token_ids=self.token_ids,
             text=self.text.text if self.text else "",
             logprobs=self.logprobs,
@@ -96,6 +113,7 @@ class Sequence:
             cached_tokens=self.cached_tokens or 0,
             seed=self.params.seed or 0,
             params=self.params,
+            adapter=self.adapter.name if self.adapter else None,
             request_id=self.request_id,
             prompt_index=self.prompt_index,
             index=self.index,
@@ -117,7 +135,7 @@ def choices(
     **fields: Any,
 ) -> list[Sequence]:
     """A request's `n` sequences, with every option checked and settled."""
-    params = SamplingParams() if params is None else params
+    params, (source, ids) = SamplingParams() if params is None else params, prompts.split(ids)
     p: Any = request.resolve(params, defaults, prompts.vocab_size, prompts.limit - len(ids))
     if not isinstance(salt, str | None):
         raise InputError(f"cache_salt must be a string, not {show(salt)}")
@@ -129,6 +147,7 @@ def choices(
         Sequence(
             index=index,
             prompt=ids,
+            source=source,
             params=dataclasses.replace(
                 p, n=1, seed=choice_seed(seed, index), stop_token_ids=stop_ids
             ),

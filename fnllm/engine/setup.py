@@ -1,20 +1,25 @@
-"""From options and memory readings to weights and a step's configuration."""
+"""From options and memory readings to weights, a configuration and a `Runner`."""
 
 import dataclasses
 import logging
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
 from fnllm import configuration
 from fnllm.configuration import Config, StepOptions
 from fnllm.engine import footprint, planning, readings
+from fnllm.engine.adapters import Library
 from fnllm.engine.options import Options
+from fnllm.engine.runner import Runner
 from fnllm.engine.sizing import Sizing
 from fnllm.errors import blame
 from fnllm.models import checkpoint, hub, spec
 from fnllm.models.spec import Model, Weights
+from fnllm.scheduler import gate
+from fnllm.scheduler.config import Gates
 from fnllm_kernels import Backend
 
 log = logging.getLogger("fnllm")
@@ -39,6 +44,24 @@ def use_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+class Parts(NamedTuple):
+    runner: Runner
+    sizing: Sizing
+    library: Library
+    overlap: bool
+
+
+def start(name: hub.ModelName, model: Model, options: Options, eos_ids: tuple[int, ...]) -> Parts:
+    """Loads, plans and allocates."""
+    use_compile_cache()
+    model, draft, weights = load(name, model, options)
+    sizing = size(model, weights, options)
+    config = configure(model, draft, weights, options, sizing)
+    log.info("%s kernels\n%s", config.device.backend, sizing)
+    overlap = not on_cpu() if options.overlap is None else options.overlap
+    return Parts(Runner(config, weights, eos_ids, sizing), sizing, Library(config.device), overlap)
+
+
 def load(
     name: hub.ModelName, model: Model, options: Options
 ) -> tuple[Model, Model | None, Weights]:
@@ -47,7 +70,7 @@ def load(
     The models are those of the files, which can overrule a config.
     """
     dtype = checkpoint.resolve_dtype(options.dtype)
-    configuration.choose_backend(options.kernels, dtype)
+    configuration.choose_backend(options.kernels, dtype, model)
     planning.plan(model, options, [planning.after_loading(model, options, readings.read())])
 
     def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
@@ -100,8 +123,20 @@ def configure(
         burst=options.num_scheduler_steps or _default_burst(weights),
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
+        adapter_slots=options.max_loras,
+        gates=gates(options, sizing.page_size) if options.is_worker else None,
     )
-    return Config(scheduler, config.device)
+    adapters = {"adapter_slots": options.max_loras, "adapter_rank": options.adapter_rank}
+    return Config(scheduler, dataclasses.replace(config.device, **adapters))  # type: ignore[arg-type]
+
+
+def gates(options: Options, page_size: int) -> Gates:
+    multiplier, timeout = options.transfer_budget_multiplier or 1, options.transfer_timeout
+    return Gates(
+        charge_in_transfer=options.charge_in_transfer is not False,
+        budget=gate.budget(options.max_tokens_in_buffer, multiplier, page_size),
+        timeout=round(1000 * timeout) if timeout else Gates().timeout,
+    )
 
 
 def _default_burst(weights: Weights) -> int:

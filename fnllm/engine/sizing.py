@@ -51,7 +51,8 @@ class Sizing(Quotas):
     units: int
     pages: tuple[int, ...]  # In each pool, at the start.
     host_pages: tuple[int, ...]  # Empty if there is no tier.
-    transfer_buffer_bytes: int
+    transfer_buffer_bytes: int  # For pages on their way to or from the host tier,
+    link_buffer_bytes: int  # and another worker.
     requests: Mapping[int, int]  # How many of each length the arena holds at once.
     device_bytes: Mapping[str, int]  # By use.
     host_bytes: Mapping[str, int]

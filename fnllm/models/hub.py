@@ -14,8 +14,7 @@ ModelName = str | os.PathLike[str]
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 # The shards of Qwen3.5 have names like "model.safetensors-00001-of-00004.safetensors".
-_WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors"]
-_ADAPTER_FILE = "adapter_model.safetensors"  # PEFT's.
+_WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors", "adapter_model.safetensors"]
 
 
 def find(name: ModelName, *, weights: bool = False) -> Path:
@@ -32,14 +31,14 @@ def _download(name: str, weights: bool) -> Path:
     import huggingface_hub
 
     with blame(f"model {name!r} is not a folder, and the Hub did not provide it"):
-        patterns = [*_WEIGHT_FILES, _ADAPTER_FILE] if weights else _SMALL_FILES
+        patterns = _WEIGHT_FILES if weights else _SMALL_FILES
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
 
 def fingerprint(folder: Path) -> str:
     """Tells checkpoints apart by their settings and 256 samples of each shard, not by path."""
     digest = hashlib.blake2b(digest_size=16)
-    for name in "config.json", "generation_config.json":
+    for name in "config.json", "generation_config.json", "adapter_config.json":
         content = read_json(folder / name) if (folder / name).exists() else {}
         digest.update(json.dumps(content, sort_keys=True).encode())
     for path in sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):

@@ -1,4 +1,4 @@
-"""The rules of admission and of the transfer gate in plain Python, for requests that share nothing."""
+"""The rules of admission and of the transfer gate in plain Python, where nothing is shared."""
 
 import dataclasses
 import math

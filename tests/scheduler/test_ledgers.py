@@ -1,4 +1,4 @@
-"""The four ledgers and the two gates. Pages are 32 tokens, and there are 8 slots, 2 for adapters."""
+"""The four ledgers and the two gates. Pages are 32 tokens. There are 8 slots, 2 for adapters."""
 
 import collections
 
@@ -15,7 +15,7 @@ from tests import invariants
 from tests.scheduler import rules
 from tests.scheduler.harness import Scheduler, distinct
 
-T, PAGES, CROSS_PAGES, SLOTS, ROWS, PATIENCE = 32, 20, 14, 8, 14, 4
+T, PAGES, CROSS_PAGES, SLOTS, ROWS, PATIENCE = 32, 20, 14, 8, 14, 3
 SIZES = {
     "layout": Layout((1, 1), 1, 1, page_size=T, cross=True),
     "pages": (PAGES, CROSS_PAGES),
@@ -150,10 +150,12 @@ def test_if_all_stall_the_latest_is_recomputed():
     for row, prompt, new in (A, 6, 6), (B, 9, 5):
         worker.ask(row, prompt * T, new * T, remote=True)
         worker.step()
+    worker.receive(ratio=(PAGES - 1, CROSS_PAGES + 1))  # The page was promised to no one.
+    worker.step()
     for row in A, B:
         worker.deliver(row)
     assert not worker.step()
-    assert (worker.why(A), worker.reason(B)) == (("stalled", "kv", 6, 5), "preempted")
+    assert (worker.why(A), worker.reason(B)) == (("stalled", "kv", 6, 4), "preempted")
     assert worker.step() == {A: 1}
     worker.receive(cancelled=[A])
     assert worker.step() == {B: 9 * T}

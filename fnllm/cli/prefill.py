@@ -1,0 +1,29 @@
+"""usage: fnllm prefill --model M [--transfer_host HOST] [--transfer_port PORT]
+
+Computes prompts for other processes until it is interrupted. Once it listens it prints its address,
+which they give as --prefill_workers. It trusts whoever can reach it.
+"""
+
+from absl import flags
+
+from fnllm.cli import fields
+from fnllm.engine import options
+from fnllm.engine.workers.prefill import PrefillWorker
+from fnllm.errors import InputError
+
+SUMMARY = "Run a prefill worker."
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
+    fields.define(values, options.PrefillOptions, only=options.names(options.PrefillOptions))
+    flags.DEFINE_alias("block_size", "page_size", values)
+
+
+def run(values: flags.FlagValues) -> int:
+    if values.model is None:
+        raise InputError("--model is required")
+    with PrefillWorker(values.model, **fields.read(values, options.PrefillOptions)) as worker:
+        print(worker.address, flush=True)
+        worker.wait()
+    return 0

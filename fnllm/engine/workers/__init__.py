@@ -1,0 +1,1 @@
+"""Disaggregation: prefill workers compute prompts, and decode workers fetch their pages."""

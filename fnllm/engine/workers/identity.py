@@ -1,0 +1,55 @@
+"""All that two workers must share for one's pages to be what the other would have computed."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import platform
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, UInt32
+
+from fnllm.configuration import Config
+from fnllm.engine.workers import messages
+from fnllm.fields import show
+from fnllm.models.spec import Weights
+
+Identity = dict[str, Any]
+
+
+def of(config: Config, weights: Weights) -> Identity:
+    core, sums = config.device, [_checksum(x) for x in jax.tree.leaves(weights)]
+    return {
+        "protocol": messages.VERSION,
+        "fnllm": importlib.metadata.version("fnllm"),
+        "JAX": jax.__version__,
+        "device": f"{jax.devices()[0].device_kind} on {platform.machine()}",
+        "dtype": core.dtype.name,
+        "kernels": str(core.backend),
+        "page_size": core.layout.page_size,
+        "model or draft_model": _digest([dataclasses.astuple(x.model) for x in core.placements]),
+        # A recurrent state has room for the drafts' inputs.
+        "speculative_tokens": core.drafts if core.layout.recurrent else None,
+        "weights": _digest(list(map(int, sums))),
+    }
+
+
+def mismatch(ours: Identity, theirs: Identity) -> str | None:
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            return f"it differs in {name}: {show(theirs.get(name))} there, and {show(value)} here"
+    return None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+@jax.jit
+def _checksum(x: Array) -> UInt32[Array, ""]:
+    """Reads every element, since a fine-tuned model may differ in few."""
+    bits = x.view(f"uint{8 * x.dtype.itemsize}").ravel().astype(jnp.uint32)
+    golden = jnp.uint32(0x9E3779B1)
+    mixed = (bits + jnp.arange(x.size, dtype=jnp.uint32) * golden) * golden
+    return jnp.sum((mixed ^ (mixed >> 15)) * golden, dtype=jnp.uint32)

@@ -1,0 +1,98 @@
+"""A decode worker's connection to one prefill worker."""
+
+import collections
+import secrets
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import zmq
+
+from fnllm.engine.workers import identity, messages, wire
+from fnllm.engine.workers.messages import Failed, Hello, Message, Ready, Send, Welcome
+
+
+class Pull(NamedTuple):
+    request: Send
+    pages: list[Any]
+    connection: Any  # It must last as long.
+
+
+class Link:
+    """It connects again by itself, to whatever worker next listens at its address.
+
+    Attributes:
+      trouble: Why it takes no new job, or None.
+      has_answered: Whether a worker has ever said who it is.
+      window: The most bytes on their way at once, as the prefill worker last said.
+    """
+
+    def __init__(self, address: str, ours: identity.Identity, server: Any) -> None:
+        self.address, self._ours, self._server = address, ours, server
+        self.trouble: str | None = "it has not answered"
+        self.has_answered, self.window = False, 0
+        self.pulls: collections.deque[Pull] = collections.deque()
+        self._connect()
+
+    def _connect(self) -> None:
+        self.socket, self._connection = wire.open_socket(zmq.DEALER), None
+        self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self.socket.connect(f"tcp://{self.address}")
+        self.say(Hello())
+
+    def close(self) -> None:
+        self.pulls.clear()
+        self.socket.disable_monitor()
+        self.monitor.close(linger=0)
+        self.socket.close()
+
+    def say(self, message: Message) -> None:
+        self.socket.send(messages.encode(message))
+
+    def doubt(self, why: str) -> None:
+        """Takes no new job until the worker answers again."""
+        if not self.trouble:
+            self.trouble = why
+            self.say(Hello())
+
+    def was_cut(self) -> bool:
+        """If so, it starts afresh, so that nothing meant for one worker reaches the next."""
+        if cut := bool(self.monitor.poll(0)):
+            self.trouble = "it has gone"
+            self.close()
+            self._connect()
+        return cut
+
+    def news(self) -> Iterator[Ready | Failed]:
+        for _, message in wire.inbox(self.socket):
+            if isinstance(message, Welcome):
+                self.has_answered = True
+                self.trouble = identity.mismatch(self._ours, message.identity)
+                if not self.trouble and not self._connection:
+                    self._connection = self._server.connect(message.address)
+            elif isinstance(message, Ready | Failed):
+                yield message
+
+    def has_room(self, size: int) -> bool:
+        pending = sum(page.nbytes for pull in self.pulls for page in pull.pages)
+        return bool(self._connection) and (not pending or pending + size <= self.window)
+
+    def pull(self, job: int, pool: int, places: list[int], page: jax.ShapeDtypeStruct) -> None:
+        request, connection = Send(job, secrets.randbits(62), pool, places), self._connection
+        assert connection
+        pages = connection.pull(request.ticket, [page] * len(places))
+        self.pulls.append(Pull(request, pages, connection))
+        self.say(request)
+
+    def arrivals(self) -> Iterator[tuple[Send, list[jax.Array] | str]]:
+        """The pulls that have ended, each with its pages or with what went wrong."""
+        while self.pulls and all(page.is_ready() for page in self.pulls[0].pages):
+            request, pages, connection = self.pulls.popleft()
+            try:
+                result = jax.block_until_ready(pages)
+            except jax.errors.JaxRuntimeError as error:
+                result = " ".join(str(error).split())
+                if connection is self._connection:  # It may be broken for good.
+                    self._connection = None
+                    self.say(Hello())
+            yield request, result

@@ -1,0 +1,56 @@
+"""The prefill worker."""
+
+import concurrent.futures
+import threading
+from typing import Any, Self
+
+from fnllm.engine import options, setup
+from fnllm.engine.loop import Loop
+from fnllm.engine.workers.sender import Sender
+from fnllm.models import checkpoint, hub
+
+
+class PrefillWorker:
+    """Computes prompts for Engines that list its `address` in `prefill_workers`.
+
+    It serves from a thread of its own until it is closed. The options are in docs/workers.md.
+    """
+
+    def __init__(self, model: hub.ModelName, **keywords: Any) -> None:
+        given = options.parse(keywords, options.PrefillOptions)
+        setup.check_devices()
+        parts = setup.start(model, checkpoint.read_model(hub.find(model)), given, eos_ids=())
+        if not setup.on_cpu():  # Or the first requests would time out.
+            parts.runner.warm_up(prefill_only=True)
+        loop, buffer = Loop(parts.runner, parts.overlap), parts.sizing.link_buffer_bytes
+        place = given.transfer_host or options.LOOPBACK, given.transfer_port
+        sender = Sender(loop, parts.library, *place, buffer)
+        self.address, self.sizing, self._closing = sender.address, parts.sizing, threading.Event()
+        self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        threading.Thread(target=self._serve, args=[sender], daemon=True).start()
+
+    def wait(self) -> None:
+        """Returns once the worker is closed, or raises what stopped it."""
+        self._ended.result()
+
+    def close(self) -> None:
+        """Drops every job, and frees the weights and the KV cache."""
+        self._closing.set()
+        self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _serve(self, sender: Sender) -> None:
+        try:
+            while not self._closing.is_set():
+                sender.turn()
+        except Exception as error:
+            sender.close()
+            self._ended.set_exception(error)
+        else:
+            sender.close()
+            self._ended.set_result(None)

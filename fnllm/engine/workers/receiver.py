@@ -1,0 +1,167 @@
+"""A decode worker's side of transfers.
+
+Pages arrive in buffers of their own, and only the Engine's loop writes them to the arena. So once a
+transfer is dropped, nothing of it can reach pages that have been reused.
+"""
+
+import collections
+import dataclasses
+import itertools
+import time
+import zlib
+from collections import abc
+from typing import Any
+
+import jax
+import numpy as np
+import zmq
+
+from fnllm.arrays import NOWHERE
+from fnllm.engine.runner import Runner
+from fnllm.engine.sequence import Sequence
+from fnllm.engine.workers import identity, wire
+from fnllm.engine.workers.link import Link
+from fnllm.engine.workers.messages import Failed, Prefill, Ready, Release, Send
+from fnllm.errors import InputError
+
+Piece = tuple[int, list[int]]  # A pool, and some places in it.
+
+PAUSE = 2e-4  # Seconds between looks at pulls, whose end wakes no socket.
+
+
+@dataclasses.dataclass
+class Transfer:
+    sequence: Sequence
+    link: Link
+    sheets: np.ndarray  # By pool and place.
+    unasked: collections.deque[Piece]
+    missing: int  # Pieces, asked for or not.
+    ready: Ready | None = None
+
+
+class Receiver:
+    def __init__(
+        self, runner: Runner, addresses: abc.Sequence[str], host: str, buffer_bytes: int
+    ) -> None:
+        here, places = wire.resolve("transfer_host", host), []
+        for name, port in (x.rsplit(":", 1) for x in addresses):
+            there = wire.resolve("prefill worker", name)
+            if here.is_loopback and not there.is_loopback:
+                raise InputError(
+                    f"{name} cannot reach {here}: give transfer_host an address it can"
+                )
+            places.append(f"{there}:{port}")
+        ours, server = identity.of(runner.config, runner.base_weights), wire.page_server(here)
+        self.links = [Link(place, ours, server) for place in places]
+        self._runner, self._share = runner, buffer_bytes // len(places)
+        self._transfers: dict[int, Transfer] = {}
+        self._job_of: dict[Sequence, int] = {}
+        self._jobs = itertools.count()
+
+    def meet(self) -> None:
+        """Raises unless every prefill worker answers in time, and matches."""
+        gates = self._runner.config.scheduler.gates
+        assert gates
+        end = time.monotonic() + gates.timeout / 1000
+        while not all(x.has_answered for x in self.links) and time.monotonic() < end:
+            self._sleep(0.1)
+            self.poll()
+        for link in self.links:
+            if link.trouble:
+                raise InputError(f"cannot use the prefill worker at {link.address}: {link.trouble}")
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
+
+    def begin(self, x: Sequence) -> None:
+        """Has the least busy worker compute all of a prompt but its last token."""
+        assert x.row is not None
+        link, job = min(self.links, key=lambda y: self._rank(y, x)), next(self._jobs)
+        sheets, pieces = self._runner.holdings(x.row)[1], collections.deque[Piece]()
+        for pool, size in enumerate(self._runner.programs.copies_at_once):
+            places = np.flatnonzero(sheets[pool] != NOWHERE).tolist()
+            pieces += [(pool, places[i : i + size]) for i in range(0, len(places), size)]
+        self._transfers[job], self._job_of[x] = Transfer(x, link, sheets, pieces, len(pieces)), job
+        if link.trouble:
+            self._fail(job, link.trouble)
+        else:
+            adapter = (str(x.adapter.folder), x.adapter.digest) if x.adapter else ("", "")
+            link.say(Prefill(job, x.prompt[:-1], x.cache_salt, x.priority, *adapter))
+
+    def end(self, x: Sequence, late: bool = False) -> None:
+        """Drops its transfer, if it has one. A worker that was `late` must first answer again."""
+        if (job := self._job_of.pop(x, None)) is not None:
+            link = self._transfers.pop(job).link
+            link.say(Release(job))
+            if late:
+                x.mishap = f"the prefill worker at {link.address} exceeded transfer_timeout"
+                link.doubt("it has stopped answering")
+
+    def poll(self) -> bool:
+        """Does what can be done without waiting, and says whether any transfer ended."""
+        before = len(self._transfers)
+        for link in self.links:
+            if link.was_cut():
+                for job in [job for job, x in self._transfers.items() if x.link is link]:
+                    self._fail(job, "it has gone")
+            for message in link.news():
+                self._hear(link, message)
+            for request, result in link.arrivals():
+                self._take(request, result)
+        for job, transfer in self._transfers.items():
+            self._ask(job, transfer)
+        return len(self._transfers) < before
+
+    def wait(self, seconds: float) -> None:
+        """Polls until a transfer ends, if any is active, but no longer than that."""
+        end = time.monotonic() + seconds
+        while self._transfers and (left := end - time.monotonic()) > 0 and not self.poll():
+            self._sleep(left)
+
+    def _sleep(self, seconds: float) -> None:
+        if any(x.pulls for x in self.links):
+            time.sleep(PAUSE)
+        else:
+            zmq.select([s for x in self.links for s in (x.socket, x.monitor)], [], [], seconds)
+
+    def _rank(self, link: Link, x: Sequence) -> tuple[Any, ...]:
+        """Among equals, prompts that begin alike go to the same worker, which may have them."""
+        load = sum(len(y.sequence.prompt) for y in self._transfers.values() if y.link is link)
+        return bool(link.trouble), load, zlib.crc32(repr((x.prompt[:16], link.address)).encode())
+
+    def _hear(self, link: Link, message: Ready | Failed) -> None:
+        if not (transfer := self._transfers.get(message.job)):
+            return
+        if isinstance(message, Failed):
+            self._fail(message.job, message.why)
+        else:
+            transfer.ready, link.window = message, min(message.window, self._share)
+
+    def _ask(self, job: int, transfer: Transfer) -> None:
+        while transfer.ready and transfer.unasked:
+            pool, places = transfer.unasked[0]
+            page = self._runner.programs.page(pool)
+            if not transfer.link.has_room(len(places) * page.size * page.dtype.itemsize):
+                return
+            transfer.link.pull(job, *transfer.unasked.popleft(), page)
+
+    def _take(self, request: Send, result: list[jax.Array] | str) -> None:
+        if not (transfer := self._transfers.get(request.job)):
+            return
+        if isinstance(result, str):
+            self._fail(request.job, result)
+            return
+        x = transfer.sequence
+        self._runner.write(request.pool, transfer.sheets[request.pool, request.places], result)
+        transfer.missing -= 1
+        if transfer.ready and not transfer.missing:
+            x.cached_tokens = transfer.ready.cached_tokens
+            self.end(x)
+            self._runner.tell(received=[x.row])
+
+    def _fail(self, job: int, why: str) -> None:
+        x, link = self._transfers[job].sequence, self._transfers[job].link
+        x.mishap = f"the prefill worker at {link.address} failed: {why}"
+        self.end(x)
+        self._runner.tell(failed=[x.row])

@@ -1,0 +1,55 @@
+"""The sockets: ZeroMQ's for messages, and JAX's transfer server for pages. None of it blocks."""
+
+import ipaddress
+import logging
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import zmq
+from jax.experimental import transfer
+
+from fnllm.engine.workers import messages
+from fnllm.engine.workers.messages import Message
+from fnllm.errors import InputError, blame
+
+log = logging.getLogger("fnllm")
+
+# With several streams of small pieces, copies to and from a GPU overlap the sockets' work.
+STREAMS, PIECE_BYTES = 4, 4 * 2**20
+
+
+def resolve(name: str, host: str) -> ipaddress.IPv4Address:
+    with blame(f"{name} {host!r}"):
+        address = ipaddress.IPv4Address(socket.gethostbyname(host))
+    if address.is_unspecified:
+        raise InputError(f"{name} is given to peers, so it must be one address, not {host}")
+    return address
+
+
+def page_server(host: ipaddress.IPv4Address) -> Any:
+    # JAX would abort the process if it could not listen.
+    with blame(f"cannot listen on transfer_host {host}"):
+        socket.create_server((str(host), 0)).close()
+    anywhere, client = f"{host}:0", jax.devices()[0].client
+    return transfer.start_transfer_server(
+        client, anywhere, [anywhere] * STREAMS, transfer_size=PIECE_BYTES
+    )
+
+
+def open_socket(kind: int) -> zmq.Socket:
+    opened: zmq.Socket = zmq.Context.instance().socket(kind)
+    # What waits to be sent is bounded by the requests in transfer.
+    opened.linger, opened.sndhwm, opened.maxmsgsize = 0, 0, messages.MOST_BYTES
+    return opened
+
+
+def inbox(source: zmq.Socket) -> Iterator[tuple[bytes, Message]]:
+    """The messages that have arrived, each with its sender's name if the socket has many peers."""
+    while source.poll(0):
+        frames = source.recv_multipart()
+        try:
+            yield frames[0], messages.decode(frames[-1])
+        except InputError as error:
+            log.warning("%s", error)
