@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from fnllm.engine.engine import Engine
+from fnllm.cache.layout import Layout
+from fnllm.engine.engine import PATIENCE_SECONDS, Engine
 from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.policies import max_utilization
@@ -32,7 +33,15 @@ class Disturbance(NamedTuple):
     tier: bool = False
     overlap: bool = False
     speculation: bool = False
+    workers: bool = False
     pools: int = 1  # The fewest that a model must have.
+    causal: bool = False  # Whether it needs a prompt that no encoder reads.
+
+    def obstacle(self, layout: Layout) -> str | None:
+        """Why it cannot happen to a model."""
+        if len(layout.depths) < self.pools:
+            return "the model has one pool"
+        return "the model has an encoder" if self.causal and layout.cross else None
 
 
 def _alone(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
@@ -109,11 +118,14 @@ def _rebalanced(engine: Engine, requests: Requests, salt: str) -> list[Completio
 
 def _scored(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     def rescored(x: Completion) -> Completion:
+        known, source = x.prompt_token_ids + x.token_ids, None
+        if engine.is_encoder_decoder:
+            known, source = x.token_ids, [x.prompt_token_ids]
         try:
-            [scores] = engine.score([x.prompt_token_ids + x.token_ids], progress=False)
+            [scores] = engine.score([known], sources=source, progress=False)
         except FloatingPointError as error:
             return dataclasses.replace(x, finish_reason="error", stop_reason=str(error))
-        return dataclasses.replace(x, logprobs=scores[len(x.prompt_token_ids) - 1 :])
+        return dataclasses.replace(x, logprobs=scores[-len(x.token_ids) :])
 
     return list(map(rescored, requests))
 
@@ -136,7 +148,7 @@ def _submit(engine: Engine, requests: Requests, salt: str) -> None:
 
 def _steps(engine: Engine) -> Iterator[list[Completion]]:
     while engine.busy:
-        yield _finished(engine.step())
+        yield _finished(engine.step(PATIENCE_SECONDS))
 
 
 def _finished(updates: list[Update]) -> list[Completion]:
@@ -177,9 +189,9 @@ _VERDICTS = {
     "drafts accepted": _sum(lambda x: x.accepted),
     "drafts rejected": _sum(lambda x: x.drafts - x.accepted),
 }
-_NEXT_TURN = Disturbance("next turn", _in_two_turns, _REUSED, tier=True)
+_NEXT_TURN = Disturbance("next turn", _in_two_turns, _REUSED, tier=True, causal=True)
 _MEMORY = [
-    Disturbance("host restore", _after_eviction, _RESTORED, tier=True),
+    Disturbance("host restore", _after_eviction, _RESTORED, tier=True, causal=True),
     Disturbance("suspension", _interrupted, _SUSPENDED, tier=True),
     Disturbance("rebalance", _rebalanced, _MOVED, tier=True, pools=2),
 ]
@@ -194,10 +206,18 @@ _SPECULATIVE = [
     Disturbance("speculation", _together, _VERDICTS, tier=True, speculation=True),
     *(_also(x, "speculation", _VERDICTS) for x in [_NEXT_TURN, *_MEMORY]),
 ]
+_FETCHED = {
+    "pages fetched": _sum(lambda x: x.fetched),
+    "transfers completed": _sum(lambda x: x.reason == "received"),
+}
+_TRANSFER = Disturbance(
+    "transfer, overlap", _together, _FETCHED | _AHEAD, overlap=True, workers=True, causal=True
+)
 DISTURBANCES = [
-    Disturbance("chunks and bursts", _alone, _CHUNKS | _BURSTS),
+    Disturbance("chunks", _alone, _CHUNKS, causal=True),
+    Disturbance("bursts", _alone, _BURSTS),
     Disturbance("batching", _together, {"shared steps": _shared_steps}),
-    Disturbance("prefix hit", _again, _REUSED),
+    Disturbance("prefix hit", _again, _REUSED, causal=True),
     Disturbance(
         "preemption", _interrupted, {"preemptions": _sum(lambda x: x.reason == "preempted")}
     ),
@@ -210,4 +230,6 @@ DISTURBANCES = [
     *(_also(x, "overlap", _AHEAD) for x in _MEMORY),
     *_SPECULATIVE,
     *(_also(x, "overlap", _AHEAD) for x in _SPECULATIVE),
+    _TRANSFER,
+    _also(_TRANSFER, "speculation", _VERDICTS),
 ]

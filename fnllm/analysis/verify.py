@@ -12,6 +12,7 @@ import numpy as np
 from fnllm.analysis.compare import compare
 from fnllm.analysis.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
 from fnllm.arrays import ceil_div
+from fnllm.cache.layout import Layout
 from fnllm.configuration import default_page_size, models_of
 from fnllm.engine import planning, setup
 from fnllm.engine.engine import Engine
@@ -34,11 +35,14 @@ OPTIONS = (
     "kernels",
     "load_format",
 )
+SWITCHES = "tier", "overlap", "speculation", "workers"
 LONGEST = 2**16  # A reference run is one chunk.
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
 STATES = 3  # For each request: its own, and two snapshots.
 # Output of only two tokens repeats itself, so that there are drafts both to accept and to reject.
 TWO_TOKENS = {"logit_bias": {0: 100, 1: 100}}
+# A transfer that went wrong must not pass by being recomputed, nor fail for a slow compiler.
+WORKERS = {"prefill_workers": 1, "kv_load_failure_policy": "fail", "transfer_timeout": 600}
 SAMPLERS: tuple[dict[str, Any], ...] = (
     {"temperature": 4, **TWO_TOKENS},
     {"temperature": 0},
@@ -66,7 +70,8 @@ class Trial(NamedTuple):
     prompts: list[list[int]]
     params: list[SamplingParams]
     alone: dict[str, Any]
-    disturbed: Callable[[bool, bool, bool], dict[str, Any]]  # From tier, overlap and speculation.
+    disturbed: Callable[..., dict[str, Any]]  # From `SWITCHES`.
+    layout: Layout
 
 
 def verify(
@@ -74,13 +79,17 @@ def verify(
 ) -> Iterator[Outcome]:
     """Runs requests alone, and then under each disturbance. `options` are among `OPTIONS`."""
     trial = design(model, options)
-    with Engine(model, **trial.alone) as engine:
-        references = engine.generate(trial.prompts, trial.params, progress=False)
-    for switches, group in itertools.groupby(
-        disturbances, attrgetter("tier", "overlap", "speculation")
-    ):
-        with started(model, trial.disturbed(*switches)) as engine:
-            yield from (_try(engine, references, x) for x in group)
+    with Engine(model, **trial.alone) as alone:
+        references = alone.generate(trial.prompts, trial.params, progress=False)
+    for switches, group in itertools.groupby(disturbances, attrgetter(*SWITCHES)):
+        with contextlib.ExitStack() as stack:
+            engine: Any = None
+            for x in group:
+                if why := x.obstacle(trial.layout):
+                    yield Outcome(disturbance=x.name, verdict="not applicable", ok=None, reason=why)
+                    continue
+                engine = engine or stack.enter_context(started(model, trial.disturbed(*switches)))
+                yield _try(engine, references, x)
 
 
 @contextlib.contextmanager
@@ -95,8 +104,8 @@ def started(model: hub.ModelName, options: dict[str, Any]) -> Iterator[Engine]:
 def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     given, spec = Options(**options), checkpoint.read_model(hub.find(model))
     page, dtype = given.page_size or default_page_size(), checkpoint.resolve_dtype(given.dtype)
-    windows = arrange([spec], page, dtype)[0].windows
-    wanted = max(PAGES * page, *(x + 8 * page for x in windows if x), 64)
+    plain = arrange([spec], page, dtype)[0]
+    wanted = max(PAGES * page, *(x + 8 * page for x in plain.windows if x), 64)
     length = given.max_model_len or min(wanted, spec.context_length)
     integer(2, min(spec.context_length, LONGEST))("max_model_len for this model", length)
     if length < max(4 * page, 64):
@@ -130,12 +139,15 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
             "kv_pool_ratio": units,
         }
 
-    def disturbed(tier: bool, overlap: bool, speculation: bool) -> dict[str, Any]:
+    def disturbed(
+        tier: bool, overlap: bool, speculation: bool, workers: bool = False
+    ) -> dict[str, Any]:
         arena = sizes(chunk, 2, speculation)
         return (
             common
             | arena
             | (drafting if speculation else {})
+            | (WORKERS if workers else {})
             | {
                 "max_num_seqs": given.max_num_seqs or INTRUDERS + 1,
                 "policy": POLICY,
@@ -162,7 +174,7 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
         SamplingParams(max_tokens=new_tokens, ignore_eos=True, logprobs=2, seed=i, **how)
         for i, how in zip(range(len(prompts)), itertools.cycle(SAMPLERS))
     ]
-    return Trial(prompts, params, common | alone | sizes(length, 1, False), disturbed)
+    return Trial(prompts, params, common | alone | sizes(length, 1, False), disturbed, plain)
 
 
 def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:
@@ -176,8 +188,6 @@ def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:
 
 def _try(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
     name = disturbance.name
-    if len(engine.kv_pool_ratio) < disturbance.pools:
-        return Outcome(disturbance=name, verdict="not applicable", ok=None)
     engine.decisions.clear()
     outs = disturbance.run(engine, references, name)
     evidence = {

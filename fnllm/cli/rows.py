@@ -73,7 +73,7 @@ class Reader:
                 f"unknown field {show(unknown[0])}; a row takes {known}, in lower case"
             )
         stated = ("adapter", self.adapter), *fields.items()
-        given = {name: value for name, value in stated if value is not None}
+        given: Any = {name: value for name, value in stated if value is not None}
         if len(forms := [name for name in _PROMPTS if name in given]) != 1:
             raise InputError(f"the row needs exactly one of {', '.join(_PROMPTS)}")
         prompt = _prompt(forms[0], given[forms[0]], self.chat)

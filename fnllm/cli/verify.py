@@ -7,6 +7,7 @@ are given, the engine's sizes are small ones under which every disturbance can b
 
 import dataclasses
 import json
+import os
 import sys
 
 from absl import flags
@@ -29,6 +30,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     if values.model is None:
         raise InputError("--model is required")
+    # A prefill worker will need its share of a GPU, beside this process.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     outcomes = []
     for outcome in verify.verify(values.model, **fields.read(values, Options)):
         outcomes.append(outcome)
@@ -41,7 +44,7 @@ def run(values: flags.FlagValues) -> int:
 
 def _line(x: verify.Outcome) -> str:
     if x.ok is None:
-        return f"{x.disturbance:36}{x.verdict}: the model has one pool"
+        return f"{x.disturbance:36}{x.verdict}: {x.reason}"
     happened = "happened" if x.happened else "did not happen"
     notes = [f"{label}: {count}" for label, count in x.evidence.items()]
     if x.differing:

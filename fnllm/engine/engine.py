@@ -40,6 +40,7 @@ class Engine:
       tokenizer: The checkpoint's, from transformers.
       kernels: "pallas" or "portable".
       max_model_len: The most tokens in a prompt and its output.
+      is_encoder_decoder: Whether prompts go to an encoder.
       sizing: The memory plan: the readings, each limit, those that bound, and what they gave.
     """
 
@@ -72,6 +73,7 @@ class Engine:
             str(runner.config.device.backend),
             self.sizing.max_model_len,
         )
+        self.is_encoder_decoder = spec.encoder is not None
         self._prompts = prompts.Prompts(self.tokenizer, spec, self.max_model_len)
         self._make_choices = functools.partial(
             sequence.choices,

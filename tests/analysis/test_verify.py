@@ -130,7 +130,7 @@ def test_a_disturbance_that_did_not_happen_is_no_pass(gemma):
 def test_a_model_whose_only_pool_has_a_window(tmp_path):
     config = {"sliding_window_pattern": 9, "sliding_window": 11}
     folder = checkpoints.write(tmp_path, config, model_type="gemma3_text")
-    chosen = [x for x in DISTURBANCES if x.overlap and not x.speculation]
+    chosen = [x for x in DISTURBANCES if x.overlap and not x.speculation and not x.workers]
     outcomes = verify.verify(folder, chosen, **SIZES)
     assert [x.verdict for x in outcomes] == [*["identical"] * 3, "not applicable"]
 
