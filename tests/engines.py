@@ -25,6 +25,7 @@ LONGEST = 2304
 PAGES, STATES = 2560 // PAGE, 12
 # Output of only two tokens repeats itself, so that the n-gram drafter has guesses.
 TWO_TOKENS = {"logit_bias": {5: 100, 6: 100}}
+SMALL = {"max_model_len": 192, "max_num_batched_tokens": 8, "pages": 16}
 ALONE = {
     "max_num_seqs": 1,
     "max_num_batched_tokens": LONGEST,
@@ -65,16 +66,16 @@ class Reference:
     def __init__(self, folder, **changes):
         self.folder, self.changes, self.known = folder, changes, {}
 
-    def __call__(self, prompt, params):
-        key = repr((prompt, params))
+    def __call__(self, prompt, params, adapter=None):
+        key = repr((prompt, params, adapter))
         if key not in self.known:
             with make(self.folder, **ALONE | self.changes) as engine:
-                [self.known[key]] = engine.generate([prompt], params)
+                [self.known[key]] = engine.generate([prompt], params, adapter=adapter)
         return self.known[key]
 
     def check(self, *completions):
         for out in completions:
-            assert bits(out) == bits(self(out.prompt_token_ids, out.params))
+            assert bits(out) == bits(self(out.prompt_token_ids, out.params, out.adapter))
 
 
 def bits(out):
@@ -105,6 +106,10 @@ def greedy(max_tokens=4, **more):
     return fnllm.SamplingParams(
         **{"max_tokens": max_tokens, "temperature": 0, "seed": 0, "ignore_eos": True} | more
     )
+
+
+def compile_cache():
+    return jax.config.values["jax_compilation_cache_dir"]
 
 
 def runner(engine):

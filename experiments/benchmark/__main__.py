@@ -16,6 +16,7 @@ from absl import app, flags
 
 from experiments import shapes
 from experiments.benchmark import (
+    adapters,
     attention,
     decode,
     hybrid,
@@ -24,6 +25,7 @@ from experiments.benchmark import (
     scheduler,
     speculation,
     tier,
+    workers,
 )
 
 Table = Iterator[tuple[Any, ...]]
@@ -140,6 +142,17 @@ def restore_table() -> Table:
         yield name, ms, times["recomputed, with no tier"] / ms
 
 
+def adapters_table() -> Table:
+    yield "decode step", "base model, ms", f"over {adapters.ADAPTERS} adapters, ms", "speed"
+    for context, base, ms in adapters.steps_ms():
+        yield f"{adapters.SHAPE}, {adapters.BATCH} x {context}", base, ms, base / ms
+
+
+def workers_table() -> Table:
+    yield f"a prompt of {workers.PROMPT} tokens", "measured"
+    yield from workers.measure()
+
+
 def cpu_table() -> Table:
     from experiments.benchmark import cpu
 
@@ -170,6 +183,8 @@ TABLES = {
         scaling_table,
         rebalancing_table,
         restore_table,
+        adapters_table,
+        workers_table,
     )
 }
 PARTS = flags.DEFINE_multi_enum("part", None, list(TABLES), "A table to make; repeat for several.")
@@ -183,6 +198,7 @@ flags.register_multi_flags_validator(
 
 def main(_: list[str]) -> None:
     on_gpu = ["decode", "attention", "recurrent", "hybrid", "rebalancing", "restore"]
+    on_gpu += ["adapters", "workers"]
     own = ["start", "cpu"] if jax.default_backend() == "cpu" else on_gpu
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for part in PARTS.value or [*own, "scheduler", "scaling"]:

@@ -4,6 +4,7 @@ import collections
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,22 @@ def start(shape: str, **options: Any) -> fnllm.Engine:
         return fnllm.Engine(folder, load_format="dummy", skip_tokenizer_init=True, **options)
 
 
-def step_ms(engine: fnllm.Engine, batch: int, context: int, seed: int = 0) -> float:
+def step_ms(
+    engine: fnllm.Engine,
+    batch: int,
+    context: int,
+    seed: int = 0,
+    adapters: Sequence[Path | None] = (None,),
+) -> float:
     """The median over rounds of steps, during which the mean context passes through `context`."""
     timed = STEPS * ROUNDS
     # The first requests decode while the last are still in prefill, so all start short.
     lead = timed // 2 + batch * context // PREFILL_TOKENS + 24
     prompts = np.random.default_rng(seed).integers(0, 40_000, (batch, context - lead))
     params = fnllm.SamplingParams(max_tokens=2 * (lead + timed), temperature=0, ignore_eos=True)
-    ids = [engine.submit(prompt, params) for prompt in prompts]
+    ids = [
+        engine.submit(x, params, adapter=adapters[i % len(adapters)]) for i, x in enumerate(prompts)
+    ]
     tokens = prompts.size
     while tokens < batch * (context - timed // 2):
         tokens += len(engine.step())

@@ -10,11 +10,10 @@ import pytest
 
 import fnllm
 from tests import checkpoints, engines
-from tests.engines import PAGE, TWO_TOKENS, completions, drain, greedy, prompt
+from tests.engines import PAGE, SMALL, TWO_TOKENS, completions, drain, greedy, prompt
 
 pytestmark = pytest.mark.slow
 
-SMALL = {"max_model_len": 192, "max_num_batched_tokens": 8, "pages": 16}
 SIZES = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB"}
 STEM = prompt(90)
 REQUESTS = [

@@ -1,0 +1,299 @@
+"""Prefill and decode workers. A long prompt's pages go in two pieces, one after the other."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import zmq
+
+import fnllm
+from fnllm import cli
+from fnllm.engine.workers import messages, sender
+from fnllm.engine.workers.receiver import Receiver
+from tests import adapters, checkpoints, engines, workers
+from tests.engines import PAGE, SMALL, TWO_TOKENS, completions, greedy, prompt
+from tests.workers import drain, until
+
+pytestmark = pytest.mark.slow
+
+LONG = prompt(150)
+# Where a transfer has got to, by the pieces that were asked for and those that have arrived.
+STAGES = {"sent": None, "first asked": (1, 0), "last asked": (2, 1)}
+
+
+@pytest.fixture(autouse=True)
+def quick_turns(monkeypatch):
+    monkeypatch.setattr(sender, "PING_SECONDS", 0.005)
+
+
+@pytest.fixture(scope="module")
+def reference(tiny):
+    return engines.Reference(tiny, **SMALL, max_loras=1)
+
+
+@pytest.fixture
+def prefill(tiny):
+    made = workers.Prefill(tiny)
+    yield made
+    made.worker.close()
+
+
+@pytest.fixture
+def decode(tiny, prefill):
+    with connect(tiny, prefill) as made:
+        yield made
+        workers.assert_clean(made)
+
+
+def connect(folder, *prefills, **changes):
+    changes.setdefault("prefill_workers", [x.address for x in prefills])
+    return engines.make(folder, **workers.SIZES | {"transfer_timeout": 600} | changes)
+
+
+def story(engine, request_id):
+    kinds = "in_transfer", "received", "started", "timed_out", "transfer_failed", "deferred"
+    return [x.reason for x in engine.decisions if x.request_id == request_id and x.reason in kinds]
+
+
+def bring_to(stage, decode, prefill, request_id="it", **keywords):
+    """Leaves the prefill worker paused, with the decode worker's last word unread."""
+
+    def reached():
+        decode.step()
+        [transfer] = decode._loop.receiver._transfers.values()
+        if STAGES[stage] in (None, (2 - len(transfer.unasked), 2 - transfer.missing)):
+            return True
+        return prefill.turn()
+
+    prefill.pause()
+    decode.submit(LONG, greedy(), request_id=request_id, **keywords)
+    until(reached)
+
+
+def finish(decode):
+    [out] = completions(drain(decode)).values()
+    return out
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_each_token_comes_once_with_a_single_engines_bits(tiny, prefill, reference, overlap):
+    eos_first = greedy(5, ignore_eos=False, logit_bias={checkpoints.EOS: 100})
+    requests = [(prompt(n, n), greedy(1)) for n in (1, 2, PAGE, PAGE + 1)]
+    requests += [(prompt(9), eos_first), (LONG, greedy(30, temperature=4, **TWO_TOKENS))]
+    with connect(tiny, prefill, overlap=overlap) as decode:
+        ids = [decode.submit(*request) for request in requests]
+        updates = drain(decode)
+        assert [story(decode, x) for x in ids] == [["started"], *[["in_transfer", "received"]] * 5]
+        assert any(x.accepted for x in decode.decisions)
+        workers.assert_clean(decode)
+    for (request_id, _), out in completions(updates).items():
+        assert [
+            t for x in updates if x.request_id == request_id for t in x.token_ids
+        ] == out.token_ids
+        reference.check(out)
+    prefill.assert_clean()
+
+
+def test_several_of_each_with_choices_and_an_adapter(tiny, prefill, reference, tmp_path):
+    other, adapter = workers.Prefill(tiny), adapters.write(tmp_path, tiny)
+    with other.worker, connect(tiny, prefill, other) as a, connect(tiny, other, prefill) as b:
+        for decode in a, b:
+            decode.submit(prompt(40, 1), greedy(temperature=1, n=2))
+            decode.submit(prompt(40, 1), greedy(), adapter=adapter)
+        outs = [out for x in (a, b) for out in completions(drain(x)).values()]
+        reference.check(*outs)
+        assert sorted(x.fetched for x in a.decisions if x.reason == "in_transfer") == [1, 3, 3]
+        assert not {"started", "transfer_failed"} & (engines.reasons(a) | engines.reasons(b))
+        assert any(x.cached_tokens for x in outs)
+        for x in prefill, other:
+            assert any(record.reason == "started" for record in x.loop.journal.records)
+            x.assert_clean()
+
+
+def test_decodes_go_on_while_a_transfer_is_pending_and_only_a_blocked_worker_waits(
+    tiny, prefill, monkeypatch
+):
+    with connect(tiny, prefill, max_tokens_in_buffer=160) as decode:
+        decode.submit([5], greedy(20), request_id="running")
+        decode.step()
+        bring_to("sent", decode, prefill)
+        waits = []
+        monkeypatch.setattr(Receiver, "wait", lambda self, seconds: waits.append(seconds))
+        until(lambda: completions(decode.step()))
+        assert (waits, story(decode, "it")) == ([], ["in_transfer"])
+        decode.step()
+        decode.submit(prompt(20, 1), greedy(), request_id="next")
+        decode.step()
+        assert waits == [0, 0.05]
+        deferred, blocked = list(decode.decisions)[-2:]
+        assert (deferred.ledger, deferred.need, deferred.free) == ("transfers", 2, 0)
+        assert blocked.reason == "blocked"
+        prefill.running.set()
+        drain(decode)
+        assert story(decode, "next") == ["deferred", "in_transfer", "received"]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_late_data_after_a_cancel_reaches_no_one(decode, prefill, reference, stage):
+    bring_to(stage, decode, prefill)
+    decode.cancel("it")
+    decode.cancel("it")
+    decode.submit(prompt(180, 1), greedy(), request_id="it")  # It needs the same pages.
+    decode.step()
+    prefill.running.set()
+    reference.check(finish(decode))
+    prefill.assert_clean()
+
+
+def test_a_cancel_at_every_turn_of_the_prefill_worker(decode, prefill):
+    prefill.pause()
+    for turns in range(7):
+        decode.submit(prompt(30, turns), greedy(), request_id="it")
+        for _ in range(turns):
+            decode.step()
+            prefill.turn()
+        decode.cancel("it")
+        prefill.assert_clean()
+        workers.assert_clean(decode)
+        prefill.pause()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_silent_prefill_worker_costs_one_time_out(decode, prefill, reference, stage):
+    bring_to(stage, decode, prefill)  # At the last stage, only the last page is lost.
+    workers.skip_ahead(decode._loop, 600)
+    reference.check(finish(decode))
+    assert story(decode, "it") == ["in_transfer", "timed_out", "started"]
+    [out] = decode.generate([prompt(20, 1)], greedy())
+    assert story(decode, out.request_id) == ["in_transfer", "transfer_failed", "started"]
+    prefill.assert_clean()
+    until(lambda: decode._loop.receiver.poll() or not decode._loop.receiver.links[0].trouble)
+    [out] = decode.generate([prompt(20, 2)], greedy())
+    assert story(decode, out.request_id) == ["in_transfer", "received"]
+
+
+def test_a_request_can_fail_instead(tiny, prefill):
+    with connect(tiny, prefill, kv_load_failure_policy="fail") as decode:
+        bring_to("last asked", decode, prefill)
+        workers.skip_ahead(decode._loop, 600)
+        out = finish(decode)
+        assert (out.token_ids, out.text, out.finish_reason) == ([], "", "error")
+        assert f"{prefill.address} exceeded transfer_timeout" in out.stop_reason
+        prefill.assert_clean()
+        workers.assert_clean(decode)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_prefill_worker_outlives_its_peer(tiny, prefill, stage):
+    with connect(tiny, prefill) as decode:
+        bring_to(stage, decode, prefill)
+        until(lambda: prefill.turn() or prefill.sender.jobs or stage == "last asked")
+    prefill.assert_clean()
+
+
+def test_a_prefill_worker_gives_up_on_a_silent_peer(decode, prefill, reference):
+    bring_to("sent", decode, prefill)
+    until(lambda: prefill.turn() or any(x.completion for x in prefill.sender.jobs.values()))
+    workers.skip_ahead(prefill.loop, 60)
+    prefill.assert_clean()
+    reference.check(finish(decode))
+    assert "were not taken" in next(
+        x.why for x in decode.decisions if x.reason == "transfer_failed"
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({}, "weights"), ({"dtype": "bfloat16"}, "dtype"), ({"page_size": 32}, "page_size")],
+)
+def test_a_peer_that_does_not_match_is_refused_up_front(tiny, prefill, tmp_path, changes, cause):
+    weights = checkpoints.tensors()
+    weights["model.layers.1.mlp.up_proj.weight"][77, 5] *= -1
+    folder = tiny if changes else checkpoints.write(tmp_path, weights=weights)
+    with pytest.raises(fnllm.InputError, match=f"{prefill.address}: it differs in {cause}"):
+        connect(folder, prefill, **changes)
+
+
+def test_a_job_that_the_prefill_worker_cannot_do_is_recomputed(tiny, decode, reference, tmp_path):
+    decode.submit(LONG, greedy(), request_id="it", adapter=adapters.write(tmp_path, tiny))
+    adapters.write(tmp_path, tiny, seed=1)
+    out = finish(decode)
+    assert "has other weights" in next(x.why for x in decode.decisions if x.why != "none")
+    adapters.write(tmp_path, tiny)
+    reference.check(out)
+
+
+def test_bad_messages_stop_no_worker(decode, prefill, reference):
+    with zmq.Context.instance().socket(zmq.DEALER) as stranger:
+        stranger.connect(f"tcp://{prefill.address}")
+        for data in b"\x80\x04.", b"[]", b'{"kind": "Release", "job": []}', b'{"kind": "x"}':
+            stranger.send(data)
+        stranger.send(messages.encode(messages.Send(0, -1, 9, [None])))
+        stranger.send(messages.encode(messages.Prefill(0, [-1], "", 0, "", "")))
+        assert stranger.poll(120_000)
+        assert "token ids" in messages.decode(stranger.recv()).why
+    [out] = decode.generate([LONG], greedy())
+    assert story(decode, out.request_id) == ["in_transfer", "received"]
+    reference.check(out)
+
+
+def test_no_worker_at_an_address(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        address = "{}:{}".format(*mute.getsockname())
+        with pytest.raises(fnllm.InputError, match=f"{address}: it has not answered"):
+            connect(tiny, prefill_workers=address, transfer_timeout=0.2)
+        with pytest.raises(fnllm.InputError, match=f"cannot listen on {address}"):
+            workers.Prefill(tiny, transfer_port=mute.getsockname()[1])
+
+
+def test_a_worker_killed_in_mid_transfer_and_replaced(tiny, reference, monkeypatch):
+    flags = [f"--{name}={value}" for name, value in workers.options(tiny).items()]
+    command = [sys.executable, "-m", "fnllm", "prefill", f"--model={tiny}", *flags]
+    cache = {"JAX_COMPILATION_CACHE_DIR": engines.compile_cache()}
+
+    def take_and_kill(*args):
+        take(*args)
+        process.send_signal(signal.SIGKILL)
+        process.wait()
+
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | cache
+    ) as process:
+        try:
+            address, take = process.stdout.readline().strip(), Receiver._take
+            decode = connect(tiny, prefill_workers=address)
+            listening = [x for x in psutil.Process(process.pid).net_connections() if not x.raddr]
+            assert {x.laddr.ip for x in listening} == {"127.0.0.1"}
+            [whole] = decode.generate([prompt(40)], greedy(30, temperature=4, **TWO_TOKENS))
+            assert story(decode, whole.request_id) == ["in_transfer", "received"]
+            assert any(x.accepted for x in decode.decisions)
+            monkeypatch.setattr(Receiver, "_take", take_and_kill)
+            [cut] = decode.generate([prompt(150, 1)], greedy())
+            assert process.returncode == -signal.SIGKILL
+        finally:
+            process.kill()
+    with decode:
+        assert story(decode, cut.request_id) == ["in_transfer", "transfer_failed", "started"]
+        workers.assert_clean(decode)
+        with workers.Prefill(tiny, transfer_port=int(address.split(":")[1])).worker:
+            until(
+                lambda: decode._loop.receiver.poll() or not decode._loop.receiver.links[0].trouble
+            )
+            [again] = decode.generate([prompt(150, 2)], greedy())
+        assert story(decode, again.request_id) == ["in_transfer", "received"]
+    reference.check(whole, cut, again)
+
+
+def test_one_command_starts_a_pair(tiny, reference, capsys):
+    flags = engines.options(tiny, **workers.SIZES) | {"model": tiny, "prompt": "abc é", "seed": 3}
+    flags |= {"prefill_workers": 1, "kv_load_failure_policy": "fail", "max_tokens": 9}
+    assert cli.main(["generate", "--json", *(f"--{k}={v}" for k, v in flags.items())]) == 0
+    out = json.loads(capsys.readouterr().out)
+    expected = reference(out["prompt_token_ids"], fnllm.SamplingParams(**out["params"]))
+    assert out["logprobs"] == expected.logprobs
+    assert not psutil.Process().children()
