@@ -24,7 +24,7 @@ class Prefill:
     def __init__(self, folder, **changes):
         self.running, self._lock = threading.Event(), threading.Lock()
         self.running.set()
-        with mock.patch("fnllm.engine.workers.prefill.Sender", self._capture):
+        with mock.patch("fnllm.engine.workers.sender.Sender", self._capture):
             self.worker = fnllm.PrefillWorker(folder, **options(folder, **changes))
         self.address, self.loop = self.worker.address, self.sender._loop
 

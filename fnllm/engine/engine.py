@@ -14,7 +14,6 @@ from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.engine.sequence import Sequence
 from fnllm.engine.workers import children
-from fnllm.engine.workers.receiver import Receiver
 from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, integer, number, show
 from fnllm.models import checkpoint, hub
@@ -84,6 +83,8 @@ class Engine:
         )
         receiver = None
         if given.is_worker:
+            from fnllm.engine.workers.receiver import Receiver
+
             host, buffer = given.transfer_host or options.LOOPBACK, self.sizing.link_buffer_bytes
             receiver = Receiver(runner, find_workers(), host, buffer)
             resources.callback(receiver.close)

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from fnllm.engine.journal import GIVEN_UP, Journal
 from fnllm.engine.outputs import Update
 from fnllm.engine.runner import Flight, Landed, Runner
 from fnllm.engine.sequence import Sequence, top_tokens
-from fnllm.engine.workers.receiver import Receiver
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import Finish
+
+if TYPE_CHECKING:  # Only a worker imports the libraries for sockets.
+    from fnllm.engine.workers.receiver import Receiver
 
 BLOCKED_SECONDS = 0.05
 # The decisions that move a row on, though they may compute nothing.
@@ -24,7 +26,7 @@ _CHANGES = *GIVEN_UP, Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reas
 
 
 class Loop:
-    def __init__(self, runner: Runner, overlap: bool, receiver: Receiver | None = None) -> None:
+    def __init__(self, runner: Runner, overlap: bool, receiver: "Receiver | None" = None) -> None:
         self.runner, self._overlap, self.receiver = runner, overlap, receiver
         self.idle = False  # Whether the last turn left nothing to do but to wait for others.
         self.journal = Journal(runner.config.scheduler.rows)

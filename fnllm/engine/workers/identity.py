@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import importlib.metadata
 import platform
 from typing import Any
 
@@ -14,6 +13,7 @@ from fnllm.configuration import Config
 from fnllm.engine.workers import messages
 from fnllm.fields import show
 from fnllm.models.spec import Weights
+from fnllm.version import VERSION
 
 Identity = dict[str, Any]
 
@@ -22,7 +22,7 @@ def of(config: Config, weights: Weights) -> Identity:
     core, sums = config.device, [_checksum(x) for x in jax.tree.leaves(weights)]
     return {
         "protocol": messages.VERSION,
-        "fnllm": importlib.metadata.version("fnllm"),
+        "fnllm": VERSION,
         "JAX": jax.__version__,
         "device": f"{jax.devices()[0].device_kind} on {platform.machine()}",
         "dtype": core.dtype.name,

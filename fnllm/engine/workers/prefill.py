@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from fnllm.engine import options, setup
 from fnllm.engine.loop import Loop
-from fnllm.engine.workers.sender import Sender
 from fnllm.models import checkpoint, hub
 
 
@@ -17,6 +16,8 @@ class PrefillWorker:
     """
 
     def __init__(self, model: hub.ModelName, **keywords: Any) -> None:
+        from fnllm.engine.workers.sender import Sender
+
         given = options.parse(keywords, options.PrefillOptions)
         setup.check_devices()
         parts = setup.start(model, checkpoint.read_model(hub.find(model)), given, eos_ids=())
@@ -44,7 +45,7 @@ class PrefillWorker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _serve(self, sender: Sender) -> None:
+    def _serve(self, sender: Any) -> None:
         try:
             while not self._closing.is_set():
                 sender.turn()

@@ -1,0 +1,3 @@
+"""The release, which workers compare."""
+
+VERSION = "0.1.0"
