@@ -81,4 +81,4 @@ def assert_clean(engine):
 
 
 def skip_ahead(loop, seconds):
-    loop._began -= seconds * 10**9
+    loop._began -= round(seconds * 1e9)

@@ -17,14 +17,19 @@ READ_AHEAD = 4096  # Choices in the engine at once: the most that `max_num_seqs`
 READ_AHEAD_BYTES = 2**25
 
 
-def run(start: Callable[[], Engine], reader: Reader, source: Path, output: Path) -> dict[str, int]:
-    """Returns how many rows were completed, had been already, and failed."""
+def run(
+    start: Callable[[int], Engine], reader: Reader, source: Path, output: Path
+) -> dict[str, int]:
+    """Returns how many rows were completed, had been already, and failed.
+
+    `start` is told how many adapters the rows are known to name.
+    """
     if output.exists() and output.samefile(source):
         raise InputError(f"--output is the same file as --input, {source}")
-    results, total = Results(output), None
+    results, total, adapters = Results(output), None, 0
     if source.is_file():  # A pipe can be read only once.
-        total = _survey(reader, source, results)
-    with source.open("rb") as file, results.open() as sink, start() as engine:
+        total, adapters = _survey(reader, source, results)
+    with source.open("rb") as file, results.open() as sink, start(adapters) as engine:
         with console.progress_bar(total, None) as advance:
             job = _Job(engine, results, sink, advance)
             for row in reader.read(file):
@@ -34,20 +39,21 @@ def run(start: Callable[[], Engine], reader: Reader, source: Path, output: Path)
         return job.counts
 
 
-def _survey(reader: Reader, source: Path, results: Results) -> int:
-    """Counts the rows, and finds results that belong to another job before any work is done."""
-    total, unreadable, first_error = 0, 0, ""
+def _survey(reader: Reader, source: Path, results: Results) -> tuple[int, int]:
+    """Counts rows and adapters, and finds results of another job before any work is done."""
+    total, unreadable, first_error, adapters = 0, 0, "", set()
     with source.open("rb") as file:
         for row in reader.read(file):
             total += 1
             if isinstance(row, Request):
                 results.check(row)
+                adapters.add(row.keywords.get("adapter"))
             elif row.id is None:
                 unreadable += 1
                 first_error = first_error or row.error
     if total and unreadable == total:
         raise InputError(f"{source} must hold one JSON object per line, but {first_error}")
-    return total
+    return total, len(adapters - {None})
 
 
 class _Job:

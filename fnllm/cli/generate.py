@@ -13,13 +13,14 @@ from typing import Any
 from absl import flags
 
 from fnllm.cli import batch, fields, rows
-from fnllm.engine import options
+from fnllm.engine import adapters, options
 from fnllm.engine.engine import PATIENCE_SECONDS, Engine
 from fnllm.errors import InputError
 from fnllm.models import checkpoint, hub
 from fnllm.sampling.params import SamplingParams
 
 SUMMARY = "Complete one prompt, or a file of them."
+DEFAULT_SLOTS = 4  # The most for adapters, unless --max_loras says.
 
 
 def define(values: flags.FlagValues) -> None:
@@ -47,17 +48,18 @@ def run(values: flags.FlagValues) -> int:
         fields.read(values, options.Options),
     )
     if values.adapter is not None:
-        engine_options.setdefault("max_loras", 1)
+        adapters.find(values.adapter)
     params = SamplingParams(**sampling)
-    parsed = options.parse(engine_options)
+    parsed = options.parse({"max_loras": 1} | engine_options)
 
-    def start() -> Engine:
-        engine = Engine(values.model, **engine_options)
+    def start(adapters_named: int) -> Engine:
+        slots = min(max(adapters_named, values.adapter is not None), DEFAULT_SLOTS)
+        engine = Engine(values.model, **{"max_loras": int(slots)} | engine_options)
         print(f"fnllm: running the {engine.kernels} kernels", file=sys.stderr)
         return engine
 
     if values.prompt is not None:
-        with start() as engine:
+        with start(0) as engine:
             prompt = rows.as_prompt(values.prompt, values.chat)
             engine.submit(prompt, params, adapter=values.adapter)
             return _print(engine, params, values.json)

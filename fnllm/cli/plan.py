@@ -41,7 +41,9 @@ def _per_host(name: str, value: Any) -> tuple[Reading, ...]:
 class Overrides:
     device: str | None = option(None, one_of("cpu", "gpu"), "cpu or gpu, which sets the defaults.")
     device_memory: Reading | None = option(
-        None, _reading, "What JAX's allocator has, weights included: by default 0.75 of a GPU."
+        None,
+        _reading,
+        "What each process's allocator has, weights included: by default 0.75 of a GPU.",
     )
     device_quota: int | None = option(None, options.size(1), "The arena's size, taken as given.")
     integrated: bool | None = option(None, boolean, "Whether the GPU shares the host's memory.")
@@ -85,7 +87,8 @@ def run(values: flags.FlagValues) -> int:
 def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overrides) -> Quotas:
     sizes.setdefault("kv_cache_memory_bytes", given.device_quota)
     chosen = SizeOptions(**sizes)
-    model, machine = checkpoint.read_model(hub.find(values.model)), _machine(given)
+    with readings.shared_with(chosen.children):
+        model, machine = checkpoint.read_model(hub.find(values.model)), _machine(given)
     if (
         not machine.on_cpu
         and machine.device_memory == "unknown"

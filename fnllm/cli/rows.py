@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from fnllm.engine import adapters
 from fnllm.engine.outputs import Completion
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
@@ -81,8 +82,7 @@ class Reader:
         keywords: dict[str, Any] = {name: given[name] for name in _KEYWORDS if name in given}
         asked = [self.engine, prompt, *map(given.get, _TEMPLATE)]
         if "adapter" in given:
-            with blame("adapter"):
-                asked.append(self._fingerprint(hub.find(given["adapter"], weights=True)))
+            asked.append(self._fingerprint(adapters.find(given["adapter"])))
         return _digest(asked, params), prompt, params, keywords
 
 

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Hashable
 from pathlib import Path
 
 from fnllm.device.state import DeviceConfig
 from fnllm.errors import InputError, blame
-from fnllm.models import adapters, hub
+from fnllm.fields import show
+from fnllm.models import adapters, hub, peft
 from fnllm.models.adapters import Adapter
 
 
@@ -29,21 +31,36 @@ class Named:
         return self.weights.folder
 
 
+def find(name: hub.ModelName) -> Path:
+    """The folder of an adapter whose config is one that fnllm can run."""
+    if not isinstance(name, str | os.PathLike) or not name:
+        raise InputError(f"adapter must be a Hub name or a folder, not {show(name)}")
+    with blame(f"adapter {name}"):
+        peft.read_config(hub.find(name))
+        return hub.find(name, weights=True)
+
+
 class Library:
-    """Reads a folder again whenever its files have changed, and remembers the latest few."""
+    """Reads a folder again whenever its files have changed. Keeps those in use, and a few more."""
 
     def __init__(self, config: DeviceConfig) -> None:
         def read(name: str, stamps: Hashable) -> Adapter:
-            return adapters.read(name, config.model, config.dtype)
+            found = self._in_use.get((name, stamps)) or adapters.read(
+                name, config.model, config.dtype
+            )
+            self._in_use[name, stamps] = found
+            return found
 
         self._config, self._read = config, functools.lru_cache(4 * config.adapter_slots)(read)
+        self._in_use = weakref.WeakValueDictionary[Hashable, Adapter]()
         self._numbers: dict[str, int] = {}
 
     def get(self, name: hub.ModelName) -> Named:
         if not self._config.adapter_slots:
             raise InputError("an adapter needs slots: set max_loras")
+        folder = find(name)
         with blame("adapter"):
-            stats = map(os.stat, sorted(hub.find(name).glob("adapter_*")))
+            stats = map(os.stat, sorted(folder.glob("adapter_*")))
             stamps = tuple((x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats)
         weights, most = self._read(os.fspath(name), stamps), self._config.adapter_rank
         if weights.rank > most:

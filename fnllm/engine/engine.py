@@ -4,19 +4,22 @@ import collections
 import contextlib
 import functools
 import itertools
+import time
 import weakref
 from collections import abc
 from typing import Any, Self
 
-from fnllm.engine import console, options, prompts, sequence, setup
+from fnllm.engine import console, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
 from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
+from fnllm.engine.runner import Runner
 from fnllm.engine.sequence import Sequence
 from fnllm.engine.workers import children
 from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, integer, number, show
 from fnllm.models import checkpoint, hub
+from fnllm.models.spec import Model
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.control import Route
 
@@ -45,33 +48,41 @@ class Engine:
 
     def __init__(self, model: hub.ModelName, **keywords: Any) -> None:
         given = options.parse(keywords)
-        with contextlib.ExitStack() as resources:
-            self._start(model, given, resources)
+        with contextlib.ExitStack() as resources, readings.shared_with(given.children):
+            setup.use_compile_cache()
+            spec = checkpoint.read_model(hub.find(model))
+            find_workers = resources.enter_context(children.started(model, keywords))
+            runner, overlap = self._start(model, spec, given)
+            receiver = None
+            if given.is_worker:
+                from fnllm.engine.workers.receiver import Receiver
+
+                host, buffer = (
+                    given.transfer_host or options.LOOPBACK,
+                    self.sizing.link_buffer_bytes,
+                )
+                receiver = Receiver(runner, find_workers(), host, buffer)
+                resources.callback(receiver.close)
+                receiver.meet()
             self._release = weakref.finalize(self, resources.pop_all().close)
+        self._open_loop: Loop | None = Loop(runner, overlap, receiver)
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._outbox: list[Update] = []
         self._why_closed = ""
         self._ids = (f"request-{i}" for i in itertools.count())
 
     def _start(
-        self,
-        model: hub.ModelName,
-        given: options.Options,
-        resources: contextlib.ExitStack,
-    ) -> None:
+        self, model: hub.ModelName, spec: Model, given: options.Options
+    ) -> tuple[Runner, bool]:
         folder = hub.find(model)
-        spec = checkpoint.read_model(folder)
-        find_workers = resources.enter_context(children.started(model, given))
         setup.check_devices()
         self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
         defaults, eos_ids = prompts.read_defaults(
             folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
         )
         runner, self.sizing, self._library, overlap = setup.start(model, spec, given, eos_ids)
-        self.kernels, self.max_model_len = (
-            str(runner.config.device.backend),
-            self.sizing.max_model_len,
-        )
+        self.kernels = str(runner.config.device.backend)
+        self.max_model_len = self.sizing.max_model_len
         self.is_encoder_decoder = spec.encoder is not None
         self._prompts = prompts.Prompts(self.tokenizer, spec, self.max_model_len)
         self._make_choices = functools.partial(
@@ -81,15 +92,7 @@ class Engine:
             route=Route.RECEIVE if given.is_worker else Route.LOCAL,
             recomputes=given.kv_load_failure_policy != "fail",
         )
-        receiver = None
-        if given.is_worker:
-            from fnllm.engine.workers.receiver import Receiver
-
-            host, buffer = given.transfer_host or options.LOOPBACK, self.sizing.link_buffer_bytes
-            receiver = Receiver(runner, find_workers(), host, buffer)
-            resources.callback(receiver.close)
-            receiver.meet()
-        self._open_loop: Loop | None = Loop(runner, overlap, receiver)
+        return runner, overlap
 
     def generate(
         self,
@@ -199,8 +202,12 @@ class Engine:
 
         If all of them wait for prefill workers, it may wait too, for up to `timeout` seconds.
         """
-        if self._loop and self._submitted and not self._outbox:
-            self._turn(number(0, MAX_DEADLINE_SECONDS)("timeout", timeout))
+        end = time.monotonic() + number(0, MAX_DEADLINE_SECONDS)("timeout", timeout)
+        # Short waits let time-outs and Ctrl-C in.
+        while self._loop and self._submitted and not self._outbox:
+            self._turn(min(end - time.monotonic(), PATIENCE_SECONDS))
+            if not self._loop.idle or time.monotonic() >= end:
+                break
         updates, self._outbox = self._outbox, []
         return updates
 

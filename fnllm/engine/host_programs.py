@@ -1,5 +1,6 @@
 """The scheduler's executables, which run on the CPU device."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -52,7 +53,13 @@ class HostPrograms:
         self.commit = program(commit, control, packed_batch(config), self.no_progress, donate=0)
 
 
-host_programs_for = functools.lru_cache(maxsize=SETS_KEPT)(HostPrograms)
+def host_programs_for(config: SchedulerConfig) -> HostPrograms:
+    """The scheduler counts sheets, so models that differ in a sheet's shape share its programs."""
+    layout = dataclasses.replace(config.layout, kv_heads=1, head_dim=1)
+    return shared(dataclasses.replace(config, layout=layout))
+
+
+shared = functools.lru_cache(maxsize=SETS_KEPT)(HostPrograms)
 
 
 def encode(config: SchedulerConfig, new: list[arrivals.Arrival], eos: tuple[int, ...]) -> Arrivals:

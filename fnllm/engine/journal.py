@@ -17,7 +17,14 @@ from fnllm.scheduler.decisions import Ledger, Reason
 KEPT = 10_000
 _NUMBERS = ["pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens"]
 _NUMBERS += ["in_flight", "fetched", "encoded"]
-GIVEN_UP = Reason.TIMED_OUT, Reason.TRANSFER_FAILED
+
+
+def among(*reasons: Reason) -> np.ndarray:
+    """A mask to index with a column of reasons, which is quicker than `np.isin`."""
+    return np.isin(list(Reason), reasons)
+
+
+GIVEN_UP = among(Reason.TIMED_OUT, Reason.TRANSFER_FAILED)
 
 
 class Journal:
@@ -44,7 +51,7 @@ class Journal:
                 reason=Reason(reason[row]).name.lower(),
                 ledger=Ledger(ledger[row]).name.lower(),
                 steps=steps,
-                why=sequences[row].mishap if reason[row] in GIVEN_UP else "none",
+                why=sequences[row].mishap if GIVEN_UP[reason[row]] else "none",
                 **{name: int(getattr(decisions, name)[row]) for name in _NUMBERS},
             )
         for row in np.flatnonzero(decisions.loaded).tolist():

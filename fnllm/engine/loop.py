@@ -4,12 +4,12 @@ import heapq
 import itertools
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fnllm.cache.snapshots import Why
-from fnllm.engine.journal import GIVEN_UP, Journal
+from fnllm.engine.journal import GIVEN_UP, Journal, among
 from fnllm.engine.outputs import Update
 from fnllm.engine.runner import Flight, Landed, Runner
 from fnllm.engine.sequence import Sequence, top_tokens
@@ -21,8 +21,8 @@ if TYPE_CHECKING:  # Only a worker imports the libraries for sockets.
     from fnllm.engine.workers.receiver import Receiver
 
 BLOCKED_SECONDS = 0.05
-# The decisions that move a row on, though they may compute nothing.
-_CHANGES = *GIVEN_UP, Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED
+# By reason: whether a row has moved on, though it may have computed nothing.
+_MOVES_ON = GIVEN_UP | among(Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED)
 
 
 class Loop:
@@ -64,8 +64,11 @@ class Loop:
         if self.receiver:
             self.receiver.poll()
         decisions, flight = self.runner.launch(self.now(), self._seated)
-        failed = self._follow_transfers(decisions) if self.runner.config.scheduler.gates else []
+        if self.receiver:
+            self.receiver.follow(decisions.reason, self._seated)
         self.journal.add(decisions, self._seated)
+        given_up = np.flatnonzero(GIVEN_UP[decisions.reason]).tolist()
+        failed = [self._seated[row] for row in given_up if not self._seated[row].recomputes]
         updates = [update for x in failed if (update := x.give_up())]
         self.cancel(failed)
         for row in np.flatnonzero(decisions.reason == Reason.STARTED).tolist():
@@ -73,28 +76,13 @@ class Loop:
             del sequence.scores[decisions.reused[row] :]
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = int(decisions.reused[row])
-        self.idle = not (flight or self._in_flight or np.isin(decisions.reason, _CHANGES).any())
+        self.idle = not (flight or self._in_flight or _MOVES_ON[decisions.reason].any())
         if self.idle and self.receiver:
             self.receiver.wait(max(patience, BLOCKED_SECONDS * int(decisions.blocked)))
         if self._overlap:
             flight, self._in_flight = self._in_flight, flight
         more, finished = self._hand_out(self.runner.land(flight)) if flight else ([], [])
         return updates + more, failed + finished
-
-    def _follow_transfers(self, decisions: Any) -> list[Sequence]:
-        """Begins and ends them as the scheduler has. Returns the sequences that cannot go on."""
-        failed = []
-        for row in np.flatnonzero(np.isin(decisions.reason, _CHANGES)).tolist():
-            x, reason = self._seated[row], decisions.reason[row]
-            if reason == Reason.TIMED_OUT:
-                x.mishap = "its pages were not taken within transfer_timeout"
-            if self.receiver:
-                self.receiver.end(x, late=reason == Reason.TIMED_OUT)
-                if reason == Reason.IN_TRANSFER:
-                    self.receiver.begin(x)
-            if reason in GIVEN_UP and not x.recomputes:
-                failed.append(x)
-        return failed
 
     def _seat(self) -> None:
         new = []

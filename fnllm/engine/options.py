@@ -152,6 +152,11 @@ class SizeOptions(StepOptions):
         return bool(self.prefill_workers)
 
     @property
+    def children(self) -> int:
+        """The prefill workers to start on this device."""
+        return self.prefill_workers if isinstance(self.prefill_workers, int) else 0
+
+    @property
     def adapter_rank(self) -> int:
         return self.max_lora_rank or DEFAULT_RANK * bool(self.max_loras)
 
@@ -212,11 +217,15 @@ class Options(SizeOptions):
         super().__post_init__()
         rebalancing = "rebalance_min_samples", "rebalance_cooldown"
         self.need(self.enable_rebalancing, "enable_rebalancing off", *rebalancing)
-        self.need(self.is_worker, "no prefill_workers", "transfer_timeout", "transfer_host", *GATES)
-        self.need(self.max_tokens_in_buffer, "no max_tokens_in_buffer", GATES[-1])
+        self.need(
+            self.is_worker, "no prefill_workers", "transfer_timeout", "transfer_host", *_RECEIVING
+        )
+        self.need(
+            self.max_tokens_in_buffer, "no max_tokens_in_buffer", "transfer_budget_multiplier"
+        )
 
 
-GATES = (
+_RECEIVING = (
     "kv_load_failure_policy",
     "charge_in_transfer",
     "max_tokens_in_buffer",
@@ -224,7 +233,7 @@ GATES = (
 )
 # Of these a prefill worker has no use. It takes the other options of drafts, to lay out its pages.
 DECODE_ONLY = (
-    *GATES,
+    *_RECEIVING,
     "prefill_workers",
     "num_scheduler_steps",
     "speculative_budget",

@@ -1,10 +1,12 @@
 """What the machine says of its memory."""
 
+import contextlib
 import ctypes
 import dataclasses
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -66,6 +68,26 @@ def read(device: str | None = None, *, loaded: int = 0) -> Machine:
     found = _accelerator(jax.devices()[0], loaded) if device == jax.default_backend() else {}
     pinned_limit = _pinned_limit() if device == "gpu" else "unknown"
     return dataclasses.replace(machine, memlock=_memlock(), pinned_limit=pinned_limit, **found)
+
+
+@contextlib.contextmanager
+def shared_with(others: int) -> Iterator[None]:
+    """Has this process, and those that it starts meanwhile, each plan for a share of the machine.
+
+    The accelerator's share binds only a process in which JAX has not started yet.
+    """
+    fraction = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    shares = {
+        fraction: os.environ.get(fraction, f"{0.9 / (1 + others):.3f}"),
+        RANK_COUNTS[0]: str(_local_ranks() * (1 + others)),
+    }
+    before = {name: os.environ.get(name) for name in shares if others}
+    os.environ.update({name: shares[name] for name in before})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
 def _accelerator(device: Any, loaded: int) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class Sequence:
 
     row: int | None = None
     cached_tokens: int | None = None
-    mishap: str = ""  # What befell its transfer.
+    mishap: str = "its pages were not taken within transfer_timeout"  # If its transfer fails.
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
@@ -60,9 +60,16 @@ class Sequence:
 
     def give_up(self) -> Update | None:
         """Ends it with the error of its transfer."""
-        return self.take(NO_TOKEN, 0, {}, Finish.ERROR)
+        return self.take(NO_TOKEN, 0, {}, Finish.ERROR, self.mishap)
 
-    def take(self, token: int, logprob: float, top: dict[int, float], finish: int) -> Update | None:
+    def take(
+        self,
+        token: int,
+        logprob: float,
+        top: dict[int, float],
+        finish: int,
+        error: str = NOT_FINITE,
+    ) -> Update | None:
         """Adds a step's result. A stop string may finish it where the device has not."""
         old = len(self.token_ids)
         if token != NO_TOKEN:
@@ -73,7 +80,7 @@ class Sequence:
             return None
         piece = self._read_text(finish) if finish or self.streamed or self.params.stop else ""
         if finish or (self.text and self.text.stopped_by):
-            self.completion = self._complete(finish)
+            self.completion = self._complete(finish, error)
         if not self.streamed:
             return None
         return Update(
@@ -94,10 +101,10 @@ class Sequence:
         may_stop = len(self.token_ids) > self.params.min_tokens
         return self.text.advance(ids, may_stop=may_stop, last=bool(finish))
 
-    def _complete(self, finish: int) -> Completion:
+    def _complete(self, finish: int, error: str) -> Completion:
         why: Any = None
         if finish == Finish.ERROR:
-            why = NOT_FINITE if self.recomputes else self.mishap or NOT_FINITE
+            why = error
         elif self.text and self.text.stopped_by:
             finish, why = Finish.STOP, self.text.stopped_by
         elif finish == Finish.STOP and self.token_ids[-1] in self.params.stop_token_ids:

@@ -62,15 +62,10 @@ def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
     stored = jnp.where(place == reused // size, parts.page[-1][:, None], found[-1])
     stored = ledgers.with_last(config, stored, holders[-1])
     coming = _is_coming(config, control, row, usable, allowed, reused)
-
-    # A suspended row goes on from where it was, and a fetching one from before its last token.
-    suspended, last = rows.suspended[row] > 0, rows.length[row] - 1
-    fetches = control.takes(Route.RECEIVE)[row] & (reused < last)
-    resumes, at = suspended | fetches, jnp.where(fetches, last, rows.suspended[row])
-    allowed, reused = (jnp.where(resumes, at, x) for x in (allowed, reused))
-    source = only(~resumes, source)
-    if control.host:
-        stored = jnp.where(suspended, jnp.stack([x.table[row] for x in control.host]), stored)
+    fetches = control.takes(Route.RECEIVE)[row] & (reused < rows.length[row] - 1)
+    allowed, reused, source, stored = _resume(
+        control, row, fetches, allowed, reused, source, stored
+    )
 
     first, whole, end = ledgers.first_pages(config, reused), reused // size, ceil_div(reused, size)
     seen = (place >= first[:, None]) & (place < end)
@@ -81,6 +76,28 @@ def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
     lacking = ledgers.with_last(config, lacking, fixed)
     stored = only(lacking & ~fetches, stored)
     return Match(matched, allowed, reused, pages, source, stored, lacking, fetches, coming)
+
+
+def _resume(
+    control: Control,
+    row: Int,
+    fetches: Bool[Array, ""],
+    allowed: Int,
+    reused: Int,
+    source: Int32[Array, " pools"],
+    stored: Int32[Array, "pools max_pages"],
+) -> tuple[Array, ...]:
+    """A suspended row goes on from where it was, and a fetching one from before its last token."""
+    kept, last = control.rows.suspended[row], control.rows.length[row] - 1
+    resumes, at = (kept > 0) | fetches, jnp.where(fetches, last, kept)
+    if control.host:
+        stored = jnp.where(kept > 0, jnp.stack([x.table[row] for x in control.host]), stored)
+    return (
+        jnp.where(resumes, at, allowed),
+        jnp.where(resumes, at, reused),
+        only(~resumes, source),
+        stored,
+    )
 
 
 def _snapshot(
@@ -140,7 +157,10 @@ def _is_coming(
     will_compute = (rows.status == Status.RUNNING) & (rows.computed < end)
     will_compute &= end <= jnp.minimum(rows.length, rows.limit - 1)
     fetching = control.takes(Route.RECEIVE) & (rows.status >= Status.RUNNING)
-    will_compute |= fetching & (end <= rows.computed)
+    # It fetches only the last pages of a window, which serve no shorter prefix.
+    oldest = ledgers.first_pages(config, rows.computed[None])
+    has_window = jnp.all(oldest <= ledgers.first_pages(config, end), axis=0)
+    will_compute |= fetching & (end <= rows.computed) & has_window
     place = end // size - 1
     same = keys.equal(rows.page_keys[arange(config.rows), place], rows.page_keys[row, place])
     return (rows.suspended[row] == 0) & jnp.any(will_compute & same & (end <= usable))

@@ -4,7 +4,7 @@ On a decode worker it waits, is let through both gates, is in transfer, is recei
 prefill worker it runs like any other, and is sending from its finish until it is cancelled.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
@@ -80,22 +80,20 @@ def resume(
     def one(turn: Int, state: Deciding) -> Deciding:
         (control, decisions), row = state, order[turn]
         trial = control._replace(rows=assign(control.rows, row, status=Status.RUNNING))
-        free = _left(config, control, wanted)
-        need = free - _left(config, trial, wanted)
-        if control.adapters:
-            need = need.at[1].set(adapters.lacking(config, control)[0][row])
-        short = (need > 0) & (need > free)
-        entry, stalls, this = jnp.argmax(short), jnp.any(short), arange(config.rows) == row
-        pool = jnp.maximum(entry - 2, 0)
-        ledger = jnp.array([Ledger.SLOTS, Ledger.ADAPTERS, ledgers.of_pool(config, pool)])
-        why = {
-            "ledger": ledger[entry - pool],
-            "pool": pool,
-            "need": need[entry],
-            "free": free[entry],
-        }
-        decisions = record(decisions, this, reason=Reason.RECEIVED)
-        decisions = record(decisions, this & stalls, reason=Reason.STALLED, **why)
+        free = ledgers.spare_pages(config, control, wanted)
+        need = free - ledgers.spare_pages(config, trial, wanted)
+        pool = jnp.argmax((need > 0) & (need > free))
+        no_pages = (need[pool] > 0) & (need[pool] > free[pool])
+        no_slot = ledgers.free_slots(config, trial) < 0
+        no_adapter = adapters.lacking(config, control)[0][row]
+
+        this, stalls = arange(config.rows) == row, no_pages | no_slot | no_adapter
+        reason = jnp.where(stalls, int(Reason.STALLED), int(Reason.RECEIVED))
+        pages: Any = {"ledger": Ledger.KV, "pool": pool, "need": need[pool], "free": free[pool]}
+        ledger = jnp.where(no_slot, int(Ledger.SLOTS), int(Ledger.ADAPTERS))
+        decisions = record(decisions, this, reason=reason)
+        decisions = record(decisions, this & no_pages, **pages)
+        decisions = record(decisions, this & (no_slot | no_adapter), ledger=ledger, need=1, free=0)
         rows = assign(control.rows, only(~stalls, row), status=Status.RUNNING)
         return Deciding(control._replace(rows=rows), decisions)
 
@@ -171,12 +169,6 @@ def holdings(control: Control, row: Int) -> tuple[Sheets, Sheets]:
     held = jnp.stack([only(t != NOWHERE, x.sheet[t]) for x, t in zip(pools, tables, strict=True)])
     cached = jnp.stack([index.is_cached(x.prefixes, t) for x, t in zip(pools, tables, strict=True)])
     return held, only(~cached, held)
-
-
-def _left(config: SchedulerConfig, control: Control, wanted: Wanted) -> Int32[Array, " 2+pools"]:
-    """Slots, a place for adapter slots, and each pool's pages."""
-    slots = jnp.stack([ledgers.free_slots(config, control), zeros()])
-    return jnp.append(slots, ledgers.spare_pages(config, control, wanted))
 
 
 def _send_back(config: SchedulerConfig, control: Control, which: Mask) -> Control:

@@ -83,6 +83,14 @@ def test_a_request_keeps_the_adapter_that_it_was_submitted_with(engine, tiny, tm
     assert out.logprobs == engine.generate([STEM], greedy(), adapter=folders[0])[0].logprobs
 
 
+def test_queued_requests_share_one_copy_of_an_adapter(engine, tiny, tmp_path):
+    names = [adapters.write(tmp_path / str(i), tiny, seed=i) for i in range(9)]
+    ids = [engine.submit([3], greedy(), adapter=name) for name in names * 3]
+    assert len({id(x.adapter.weights) for *_, x in engine._loop._queue}) == len(names)
+    for request_id in ids:
+        engine.cancel(request_id)
+
+
 def test_the_adapter_ledger_binds_and_a_steady_flow_starves_no_one(engine, folders):
     new, patience = 4, engines.runner(engine).config.scheduler.adapter_patience
     for step in range(200):
@@ -117,7 +125,8 @@ def test_a_bad_adapter_is_refused_and_disturbs_no_one(engine, tiny, tmp_path, fo
         (adapters.write(tmp_path / "wide", tiny, rank=9), "rank 9, but max_lora_rank is 8"),
         (adapters.write(tmp_path / "dora", tiny, use_dora=True), "use_dora"),
         (tiny, "adapter_config.json"),
-        (7, "adapter"),
+        (7, "adapter must be"),
+        ("", "adapter must be"),
         (folders[:2], "1 prompts, but 2 adapters"),
     ]:
         with pytest.raises(fnllm.InputError, match=cause):

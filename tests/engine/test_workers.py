@@ -1,11 +1,13 @@
 """Prefill and decode workers. A long prompt's pages go in two pieces, one after the other."""
 
+import dataclasses
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,7 +15,7 @@ import zmq
 
 import fnllm
 from fnllm import cli
-from fnllm.engine.workers import messages, sender
+from fnllm.engine.workers import link, messages, sender, wire
 from fnllm.engine.workers.receiver import Receiver
 from tests import adapters, checkpoints, engines, workers
 from tests.engines import PAGE, SMALL, TWO_TOKENS, completions, greedy, prompt
@@ -164,7 +166,8 @@ def test_a_cancel_at_every_turn_of_the_prefill_worker(decode, prefill):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_silent_prefill_worker_costs_one_time_out(decode, prefill, reference, stage):
+def test_a_silent_prefill_worker_costs_one_time_out(decode, prefill, reference, monkeypatch, stage):
+    monkeypatch.setattr(link, "GRACE_IF_LATE", 0)
     bring_to(stage, decode, prefill)  # At the last stage, only the last page is lost.
     workers.skip_ahead(decode._loop, 600)
     reference.check(finish(decode))
@@ -177,13 +180,21 @@ def test_a_silent_prefill_worker_costs_one_time_out(decode, prefill, reference, 
     assert story(decode, out.request_id) == ["in_transfer", "received"]
 
 
-def test_a_request_can_fail_instead(tiny, prefill):
+def test_a_request_can_fail_instead_and_one_time_out_fails_no_other(
+    tiny, prefill, monkeypatch, caplog
+):
+    monkeypatch.setattr(link, "GRACE_IF_LATE", 600)
     with connect(tiny, prefill, kv_load_failure_policy="fail") as decode:
         bring_to("last asked", decode, prefill)
         workers.skip_ahead(decode._loop, 600)
         out = finish(decode)
         assert (out.token_ids, out.text, out.finish_reason) == ([], "", "error")
-        assert f"{prefill.address} exceeded transfer_timeout" in out.stop_reason
+        assert f"{prefill.address} failed: it exceeded transfer_timeout" in out.stop_reason
+        assert caplog.messages == [out.stop_reason]
+        decode.submit(prompt(20, 1), greedy())
+        assert not decode.step(0.1)
+        prefill.running.set()
+        assert finish(decode).finish_reason == "length"
         prefill.assert_clean()
         workers.assert_clean(decode)
 
@@ -228,6 +239,47 @@ def test_a_job_that_the_prefill_worker_cannot_do_is_recomputed(tiny, decode, ref
     reference.check(out)
 
 
+def test_a_request_for_pages_that_crosses_their_time_out_gets_an_error(decode, prefill, reference):
+    bring_to("first asked", decode, prefill)
+    workers.skip_ahead(prefill.loop, 60)
+    with (
+        mock.patch.object(wire, "inbox", lambda socket: ()),
+        mock.patch.object(prefill.sender, "_say"),
+    ):
+        prefill.turn()
+    prefill.running.set()
+    reference.check(finish(decode))
+    assert "no longer holds" in next(x.why for x in decode.decisions if x.why != "none")
+    [out] = decode.generate([prompt(20, 1)], greedy())
+    assert story(decode, out.request_id) == ["in_transfer", "received"]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [({"pool": 1}, "pool"), ({"places": [11] * 8}, "no such"), ({"places": [-1] * 8}, "place")],
+)
+def test_a_request_for_other_pages_gets_an_error(decode, monkeypatch, wrong, cause):
+    def garbled(self, message):
+        say(
+            self,
+            dataclasses.replace(message, **wrong) if type(message) is messages.Send else message,
+        )
+
+    say = link.Link.say
+    monkeypatch.setattr(link.Link, "say", garbled)
+    decode.generate([LONG], greedy())
+    assert cause in next(x.why for x in decode.decisions if x.why != "none").rpartition("failed")[2]
+
+
+def test_a_wait_ends_with_the_transfers_time_out(decode, prefill):
+    bring_to("sent", decode, prefill)
+    workers.skip_ahead(decode._loop, 599.8)
+    decode.step(timeout=2_000_000)
+    assert story(decode, "it") == ["in_transfer", "timed_out"]
+    decode.cancel("it")
+    prefill.assert_clean()
+
+
 def test_bad_messages_stop_no_worker(decode, prefill, reference):
     with zmq.Context.instance().socket(zmq.DEALER) as stranger:
         stranger.connect(f"tcp://{prefill.address}")
@@ -252,6 +304,7 @@ def test_no_worker_at_an_address(tiny):
 
 
 def test_a_worker_killed_in_mid_transfer_and_replaced(tiny, reference, monkeypatch):
+    monkeypatch.setattr(link, "GRACE_IF_CUT", 600)
     flags = [f"--{name}={value}" for name, value in workers.options(tiny).items()]
     command = [sys.executable, "-m", "fnllm", "prefill", f"--model={tiny}", *flags]
     cache = {"JAX_COMPILATION_CACHE_DIR": engines.compile_cache()}
@@ -281,9 +334,6 @@ def test_a_worker_killed_in_mid_transfer_and_replaced(tiny, reference, monkeypat
         assert story(decode, cut.request_id) == ["in_transfer", "transfer_failed", "started"]
         workers.assert_clean(decode)
         with workers.Prefill(tiny, transfer_port=int(address.split(":")[1])).worker:
-            until(
-                lambda: decode._loop.receiver.poll() or not decode._loop.receiver.links[0].trouble
-            )
             [again] = decode.generate([prompt(150, 2)], greedy())
         assert story(decode, again.request_id) == ["in_transfer", "received"]
     reference.check(whole, cut, again)
@@ -297,3 +347,4 @@ def test_one_command_starts_a_pair(tiny, reference, capsys):
     expected = reference(out["prompt_token_ids"], fnllm.SamplingParams(**out["params"]))
     assert out["logprobs"] == expected.logprobs
     assert not psutil.Process().children()
+    assert "LOCAL_WORLD_SIZE" not in os.environ

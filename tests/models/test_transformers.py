@@ -104,6 +104,7 @@ def logprobs(model, ids):
 
 def score(folder):
     sizes = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 128}
+    sizes |= {"enable_prefix_caching": False, "host_cache_bytes": 0}  # Scoring uses neither.
     with fnllm.Engine(folder, dtype="float32", skip_tokenizer_init=True, **sizes) as engine:
         return engine.score([IDS])[0]
 

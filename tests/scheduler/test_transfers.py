@@ -62,15 +62,23 @@ def test_only_what_the_cache_lacks_is_fetched():
     assert places(decode.holdings(A)[1]) == [[3, 4], [3, 4], [0]]
 
 
+def test_no_request_waits_for_a_page_that_anothers_window_has_left():
+    decode = worker()
+    for row in A, B:
+        decode.add(row, [*range(4), *distinct(1 + row, 11)], route=Route.RECEIVE)
+    decode.step()
+    assert decode.rows_that_are(Status.IN_TRANSFER) == [A, B]
+
+
 def test_a_request_waits_for_pages_that_another_is_fetching():
     decode = worker()
     for row in A, B:
-        decode.add(row, range(14), 9, route=Route.RECEIVE)
+        decode.add(row, range(7), 9, route=Route.RECEIVE)
     decode.step()
     assert decode.why(B)[0] == "awaits_prefix"
     decode.deliver(A)
     decode.step()
-    assert places(decode.holdings(B)[1]) == [[3], [3], [0]]
+    assert places(decode.holdings(B)[1]) == [[1], [1], [0]]
 
 
 def test_a_failed_transfer_leaves_nothing_to_reuse():

@@ -6,38 +6,33 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from fnllm.engine import options
-from fnllm.engine.options import Options, PrefillOptions
+from fnllm.engine.options import PrefillOptions
 from fnllm.engine.workers.prefill import PrefillWorker
 from fnllm.errors import InputError
 from fnllm.models import hub
 
-# A child has the built-in policies, as a user's own cannot be sent to it.
-_NOT_INHERITED = "policy", "eviction", "transfer_port"
-
 
 @contextlib.contextmanager
-def started(model: hub.ModelName, given: Options) -> Iterator[Callable[[], Sequence[str]]]:
-    """Starts the prefill workers that are asked for, and yields a way to wait for all addresses.
-
-    Enter it before JAX takes the accelerator's memory, which they all must share.
-    """
-    count = given.prefill_workers
-    if not isinstance(count, int) or not count:
-        yield lambda: count or ()
-        return
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.9 / (count + 1):.3f}")
-    names = [x for x in options.names(PrefillOptions) if x not in _NOT_INHERITED]
-    keywords = {name: getattr(given, name) for name in names if getattr(given, name) != ""}
-    keywords["host_cache_bytes"] = given.host_cache_bytes or 0
+def started(
+    model: hub.ModelName, keywords: Mapping[str, Any]
+) -> Iterator[Callable[[], Sequence[str]]]:
+    """Starts the prefill workers that the options ask for, and yields a wait for all addresses."""
+    given = options.parse(keywords)
+    names = [x for x in options.names(PrefillOptions) if getattr(given, x, "") != ""]
+    inherited = {name: getattr(given, name) for name in names}
+    for name in "policy", "eviction":  # Only a name can be sent.
+        inherited[name] = keywords[name] if isinstance(keywords.get(name), str) else None
+    inherited["host_cache_bytes"] = given.host_cache_bytes or 0
     with contextlib.ExitStack() as stack:
-        children = [stack.enter_context(_child([os.fspath(model), keywords])) for _ in range(count)]
-        yield lambda: list(map(_address, children))
+        orders = [os.fspath(model), inherited]
+        children = [stack.enter_context(_child(orders)) for _ in range(given.children)]
+        yield lambda: list(map(_address, children)) or given.prefill_workers
 
 
 @contextlib.contextmanager
@@ -63,7 +58,7 @@ def _address(child: subprocess.Popen[str]) -> str:
     assert child.stdout
     said = json.loads(child.stdout.readline() or "{}")
     if "address" not in said:
-        why = said.get("error") or f"its exit status was {child.wait()}"
+        why = said.get("error") or f"its exit status was {child.wait()}; is the memory taken?"
         raise InputError(f"a prefill worker did not start: {why}")
     return said["address"]
 

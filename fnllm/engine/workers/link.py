@@ -2,6 +2,7 @@
 
 import collections
 import secrets
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,10 @@ import zmq
 
 from fnllm.engine.workers import identity, messages, wire
 from fnllm.engine.workers.messages import Failed, Hello, Message, Ready, Send, Welcome
+
+GONE = "it has gone"
+# Seconds for which jobs wait for a worker in trouble to answer, before they fail at once.
+GRACE_IF_CUT, GRACE_IF_LATE = 1, 10
 
 
 class Pull(NamedTuple):
@@ -22,23 +27,19 @@ class Link:
     """It connects again by itself, to whatever worker next listens at its address.
 
     Attributes:
-      trouble: Why it takes no new job, or None.
+      trouble: What is wrong, or None.
       has_answered: Whether a worker has ever said who it is.
       window: The most bytes on their way at once, as the prefill worker last said.
     """
 
     def __init__(self, address: str, ours: identity.Identity, server: Any) -> None:
         self.address, self._ours, self._server = address, ours, server
-        self.trouble: str | None = "it has not answered"
-        self.has_answered, self.window = False, 0
+        self.has_answered, self.window, self._complaint = False, 0, ""
         self.pulls: collections.deque[Pull] = collections.deque()
-        self._connect()
-
-    def _connect(self) -> None:
         self.socket, self._connection = wire.open_socket(zmq.DEALER), None
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self.socket.connect(f"tcp://{self.address}")
-        self.say(Hello())
+        self.socket.connect(f"tcp://{address}")
+        self._greet("it has not answered", 0)
 
     def close(self) -> None:
         self.pulls.clear()
@@ -49,24 +50,42 @@ class Link:
     def say(self, message: Message) -> None:
         self.socket.send(messages.encode(message))
 
-    def doubt(self, why: str) -> None:
-        """Takes no new job until the worker answers again."""
+    @property
+    def is_down(self) -> bool:
+        """Whether it is in trouble, and the time that the worker had to answer has passed."""
+        return bool(self.trouble) and time.monotonic() >= self._grace
+
+    def doubt(self) -> None:
+        """If the worker is only busy, it will answer between two steps."""
         if not self.trouble:
-            self.trouble = why
-            self.say(Hello())
+            self._greet("it has stopped answering", GRACE_IF_LATE)
 
     def was_cut(self) -> bool:
-        """If so, it starts afresh, so that nothing meant for one worker reaches the next."""
-        if cut := bool(self.monitor.poll(0)):
-            self.trouble = "it has gone"
-            self.close()
-            self._connect()
+        """If so, all that the old worker said or owed is forgotten."""
+        if cut := bool(list(wire.frames(self.monitor))):
+            list(wire.frames(self.socket))
+            self.pulls.clear()
+            self._connection = None
+            self._greet(GONE, GRACE_IF_CUT * (not self.is_down))
         return cut
+
+    def complain(self, why: str) -> str:
+        """Words a failure, and logs it unless it repeats the last."""
+        complaint = f"the prefill worker at {self.address} failed: {why}"
+        if complaint != self._complaint:
+            wire.log.warning("%s", complaint)
+        self._complaint = complaint
+        return complaint
+
+    def _greet(self, trouble: str, grace: float) -> None:
+        self.trouble: str | None = trouble
+        self._grace = time.monotonic() + grace
+        self.say(Hello())
 
     def news(self) -> Iterator[Ready | Failed]:
         for _, message in wire.inbox(self.socket):
             if isinstance(message, Welcome):
-                self.has_answered = True
+                self.has_answered, self._grace = True, 0
                 self.trouble = identity.mismatch(self._ours, message.identity)
                 if not self.trouble and not self._connection:
                     self._connection = self._server.connect(message.address)

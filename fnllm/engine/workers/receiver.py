@@ -17,16 +17,19 @@ import numpy as np
 import zmq
 
 from fnllm.arrays import NOWHERE
+from fnllm.engine.journal import among
 from fnllm.engine.runner import Runner
 from fnllm.engine.sequence import Sequence
 from fnllm.engine.workers import identity, wire
-from fnllm.engine.workers.link import Link
+from fnllm.engine.workers.link import GONE, Link
 from fnllm.engine.workers.messages import Failed, Prefill, Ready, Release, Send
 from fnllm.errors import InputError
+from fnllm.scheduler.decisions import Reason
 
 Piece = tuple[int, list[int]]  # A pool, and some places in it.
 
 PAUSE = 2e-4  # Seconds between looks at pulls, whose end wakes no socket.
+_BEGINS_OR_ENDS = among(Reason.IN_TRANSFER, Reason.TIMED_OUT, Reason.PREEMPTED)
 
 
 @dataclasses.dataclass
@@ -74,39 +77,35 @@ class Receiver:
         for link in self.links:
             link.close()
 
-    def begin(self, x: Sequence) -> None:
-        """Has the least busy worker compute all of a prompt but its last token."""
-        assert x.row is not None
-        link, job = min(self.links, key=lambda y: self._rank(y, x)), next(self._jobs)
-        sheets, pieces = self._runner.holdings(x.row)[1], collections.deque[Piece]()
-        for pool, size in enumerate(self._runner.programs.copies_at_once):
-            places = np.flatnonzero(sheets[pool] != NOWHERE).tolist()
-            pieces += [(pool, places[i : i + size]) for i in range(0, len(places), size)]
-        self._transfers[job], self._job_of[x] = Transfer(x, link, sheets, pieces, len(pieces)), job
-        if link.trouble:
-            self._fail(job, link.trouble)
-        else:
-            adapter = (str(x.adapter.folder), x.adapter.digest) if x.adapter else ("", "")
-            link.say(Prefill(job, x.prompt[:-1], x.cache_salt, x.priority, *adapter))
+    def follow(self, reasons: np.ndarray, seated: abc.Mapping[int, Sequence]) -> None:
+        """Begins and ends transfers as the scheduler has."""
+        for row in np.flatnonzero(_BEGINS_OR_ENDS[reasons]).tolist():
+            x = seated[row]
+            if reasons[row] == Reason.IN_TRANSFER:
+                self._begin(x, row)
+            elif reasons[row] == Reason.TIMED_OUT:
+                link = self._transfers[self._job_of[x]].link
+                x.mishap = link.complain("it exceeded transfer_timeout")
+                link.doubt()
+                self.end(x)
+            else:
+                self.end(x)
 
-    def end(self, x: Sequence, late: bool = False) -> None:
-        """Drops its transfer, if it has one. A worker that was `late` must first answer again."""
+    def end(self, x: Sequence) -> None:
+        """Drops its transfer, if it has one."""
         if (job := self._job_of.pop(x, None)) is not None:
-            link = self._transfers.pop(job).link
-            link.say(Release(job))
-            if late:
-                x.mishap = f"the prefill worker at {link.address} exceeded transfer_timeout"
-                link.doubt("it has stopped answering")
+            self._transfers.pop(job).link.say(Release(job))
 
     def poll(self) -> bool:
         """Does what can be done without waiting, and says whether any transfer ended."""
         before = len(self._transfers)
         for link in self.links:
-            if link.was_cut():
-                for job in [job for job, x in self._transfers.items() if x.link is link]:
-                    self._fail(job, "it has gone")
+            was_cut = link.was_cut()
             for message in link.news():
                 self._hear(link, message)
+            if was_cut or link.is_down:
+                for x in [x for x in self._transfers.values() if x.link is link]:
+                    self._fail(x.sequence, link, link.trouble or GONE)
             for request, result in link.arrivals():
                 self._take(request, result)
         for job, transfer in self._transfers.items():
@@ -125,16 +124,31 @@ class Receiver:
         else:
             zmq.select([s for x in self.links for s in (x.socket, x.monitor)], [], [], seconds)
 
+    def _begin(self, x: Sequence, row: int) -> None:
+        """Has the least busy worker compute all of a prompt but its last token."""
+        link, job = min(self.links, key=lambda y: self._rank(y, x)), next(self._jobs)
+        if link.is_down:
+            self._fail(x, link, str(link.trouble))
+            return
+        sheets, pieces = self._runner.holdings(row)[1], collections.deque[Piece]()
+        for pool, size in enumerate(self._runner.programs.copies_at_once):
+            places = np.flatnonzero(sheets[pool] != NOWHERE).tolist()
+            pieces += [(pool, places[i : i + size]) for i in range(0, len(places), size)]
+        self._transfers[job], self._job_of[x] = Transfer(x, link, sheets, pieces, len(pieces)), job
+        adapter = (str(x.adapter.folder), x.adapter.digest) if x.adapter else ("", "")
+        link.say(Prefill(job, x.prompt[:-1], x.cache_salt, x.priority, *adapter))
+
     def _rank(self, link: Link, x: Sequence) -> tuple[Any, ...]:
         """Among equals, prompts that begin alike go to the same worker, which may have them."""
         load = sum(len(y.sequence.prompt) for y in self._transfers.values() if y.link is link)
-        return bool(link.trouble), load, zlib.crc32(repr((x.prompt[:16], link.address)).encode())
+        affinity = zlib.crc32(repr((x.prompt[:16], link.address)).encode())
+        return link.is_down, bool(link.trouble), load, affinity
 
     def _hear(self, link: Link, message: Ready | Failed) -> None:
         if not (transfer := self._transfers.get(message.job)):
             return
         if isinstance(message, Failed):
-            self._fail(message.job, message.why)
+            self._fail(transfer.sequence, link, message.why)
         else:
             transfer.ready, link.window = message, min(message.window, self._share)
 
@@ -150,7 +164,7 @@ class Receiver:
         if not (transfer := self._transfers.get(request.job)):
             return
         if isinstance(result, str):
-            self._fail(request.job, result)
+            self._fail(transfer.sequence, transfer.link, result)
             return
         x = transfer.sequence
         self._runner.write(request.pool, transfer.sheets[request.pool, request.places], result)
@@ -160,8 +174,7 @@ class Receiver:
             self.end(x)
             self._runner.tell(received=[x.row])
 
-    def _fail(self, job: int, why: str) -> None:
-        x, link = self._transfers[job].sequence, self._transfers[job].link
-        x.mishap = f"the prefill worker at {link.address} failed: {why}"
+    def _fail(self, x: Sequence, link: Link, why: str) -> None:
+        x.mishap = link.complain(why)
         self.end(x)
         self._runner.tell(failed=[x.row])

@@ -45,11 +45,16 @@ def open_socket(kind: int) -> zmq.Socket:
     return opened
 
 
-def inbox(source: zmq.Socket) -> Iterator[tuple[bytes, Message]]:
-    """The messages that have arrived, each with its sender's name if the socket has many peers."""
+def frames(source: zmq.Socket) -> Iterator[list[bytes]]:
+    """What has arrived."""
     while source.poll(0):
-        frames = source.recv_multipart()
+        yield source.recv_multipart()
+
+
+def inbox(source: zmq.Socket) -> Iterator[tuple[bytes, Message]]:
+    """The same as messages, each with its sender's name if the socket has many peers."""
+    for parts in frames(source):
         try:
-            yield frames[0], messages.decode(frames[-1])
+            yield parts[0], messages.decode(parts[-1])
         except InputError as error:
             log.warning("%s", error)
