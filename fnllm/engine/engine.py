@@ -9,8 +9,9 @@ import weakref
 from collections import abc
 from typing import Any, Self
 
-from fnllm.engine import console, options, prompts, readings, sequence, setup
+from fnllm.engine import checks, console, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
+from fnllm.engine.lists import as_list, one_each, prepare_each
 from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.engine.runner import Runner
@@ -123,7 +124,7 @@ class Engine:
         def render(messages: Any) -> list[int]:
             return self._prompts.render(messages, tools, chat_template_kwargs)
 
-        listed: list[Any] = _as_list("conversations", conversations)
+        listed: list[Any] = as_list("conversations", conversations)
         listed = [listed] if listed and isinstance(listed[0], abc.Mapping) else listed
         return self._complete(render, listed, params, adapter, cache_salt, progress)
 
@@ -139,9 +140,9 @@ class Engine:
 
         An encoder-decoder reads one of `sources` for each, and scores its first token too.
         """
-        listed = [sequences] if isinstance(sequences, str) else _as_list("sequences", sequences)
-        sources = sources if isinstance(sources, str | None) else _as_list("sources", sources)
-        read, adapters = _each("sources", sources, listed), _each("adapters", adapter, listed)
+        listed = [sequences] if isinstance(sequences, str) else as_list("sequences", sequences)
+        sources = sources if isinstance(sources, str | None) else as_list("sources", sources)
+        read, adapters = one_each("sources", sources, listed), one_each("adapters", adapter, listed)
 
         def prepare(i: int, tokens: Any) -> list[Sequence]:
             source, ids = self._prompts.for_scoring(tokens, read[i])
@@ -149,7 +150,7 @@ class Engine:
             terms |= {"request_id": next(self._ids), "adapter": self._adapter(adapters[i])}
             return [Sequence(prompt=ids, source=source, **terms)]
 
-        scored = _prepare_each(prepare, listed)
+        scored = prepare_each(prepare, listed)
         self._run([x for x in scored if x.limit > 1], progress)
         for i, x in enumerate(scored):
             if x.completion and x.completion.finish_reason == "error":
@@ -241,7 +242,7 @@ class Engine:
         It takes a step or more, in which running requests go on; `step` returns what they gave.
         """
         runner = self._loop.runner
-        ratio = options.check_ratio("ratio", ratio, len(runner.control.pools))
+        ratio = checks.check_ratio("ratio", ratio, len(runner.control.pools))
         with self._whole_or_nothing():
             runner.rebalance(ratio)
         while runner.rebalancing:
@@ -278,15 +279,18 @@ class Engine:
         cache_salt: str | None,
         progress: bool | None,
     ) -> list[Completion]:
-        listed = _as_list("prompts", items)
-        each, adapters = _each("SamplingParams", params, listed), _each("adapters", adapter, listed)
+        listed = as_list("prompts", items)
+        each, adapters = (
+            one_each("SamplingParams", params, listed),
+            one_each("adapters", adapter, listed),
+        )
 
         def prepare(i: int, item: Any) -> list[Sequence]:
             names: Any = {"request_id": next(self._ids), "prompt_index": i}
             names["adapter"] = self._adapter(adapters[i])
             return self._make_choices(encode(item), each[i], cache_salt, **names)
 
-        sequences = _prepare_each(prepare, listed)
+        sequences = prepare_each(prepare, listed)
         self._run(sequences, progress)
         return [x.completion for x in sequences if x.completion]
 
@@ -329,30 +333,3 @@ class Engine:
                     if not self._submitted[x.request_id]:
                         del self._submitted[x.request_id]
         return finished
-
-
-def _as_list(name: str, items: Any) -> list[Any]:
-    if isinstance(items, str | bytes | abc.Mapping) or not isinstance(items, abc.Iterable):
-        raise InputError(f"{name} must be a list, not {show(items)}")
-    return list(items)
-
-
-def _each(name: str, given: Any, prompts: list[Any]) -> abc.Sequence[Any]:
-    """One for all the prompts, or a list with one for each."""
-    each = given if isinstance(given, list | tuple) else [given] * len(prompts)
-    if len(each) != len(prompts):
-        raise InputError(f"there are {len(prompts)} prompts, but {len(each)} {name}")
-    return each
-
-
-def _prepare_each(
-    prepare: abc.Callable[[int, Any], list[Sequence]], items: list[Any]
-) -> list[Sequence]:
-    """Says which item is at fault, where there are several."""
-    sequences = []
-    for i, item in enumerate(items):
-        try:
-            sequences += prepare(i, item)
-        except InputError as error:
-            raise InputError(f"item {i}: {error}" if len(items) > 1 else str(error)) from None
-    return sequences

@@ -1,112 +1,19 @@
 """The Engine's options."""
 
-import contextlib
 import dataclasses
-import math
-import numbers
-import os
-import pkgutil
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.configuration import StepOptions
-from fnllm.errors import InputError, blame
-from fnllm.fields import Check, boolean, integer, number, one_of, option, show
+from fnllm.engine import checks
+from fnllm.engine.checks import LOOPBACK
+from fnllm.errors import InputError
+from fnllm.fields import boolean, integer, number, one_of, option, show
 from fnllm.models.checkpoint import check_dtype
 from fnllm.scheduler.policies import POLICIES, Policy
 
-_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_MOST_BYTES = 2**52
-_HOST = r"[\w.-]{1,253}"
-_ADDRESS = re.compile(_HOST + r":([0-9]{1,5})")
-LOOPBACK = "127.0.0.1"
-MOST_WORKERS = 64
 DEFAULT_RANK = 16
-
-
-def size(least: int) -> Check:
-    """Accepts a number of bytes, or text such as `8GiB`."""
-
-    def check(name: str, value: Any) -> int:
-        amount = value
-        if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
-            digits, prefix, binary = match.groups()
-            power = " kmgt".index((prefix or " ").lower())
-            amount = float(digits) * (1024 if binary else 1000) ** power
-        # Less than a byte is more likely meant as a share of the memory than as none of it.
-        if not _is_number(amount) or not least <= amount <= _MOST_BYTES or 0 < amount < 1:
-            forms = f"a size such as 8GiB, from {least} B to 4096TiB"
-            raise InputError(f"{name} must be {forms}, not {show(value)}")
-        return int(amount)
-
-    return check
-
-
-def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float, ...]:
-    """Each pool's share of the arena, as a sequence or text such as `4,1`, scaled to sum 1."""
-    shares = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(shares, str):
-        with contextlib.suppress(ValueError):
-            shares = [float(x) for x in shares.split(",")]
-    shares = shares if isinstance(shares, list | tuple) else [shares]
-    total = math.nan
-    if all(_is_number(x) and x >= 0 for x in shares):
-        with contextlib.suppress(OverflowError):
-            total = math.fsum(shares)
-    if not 0 < total < math.inf:
-        forms = "finite numbers that are not negative and have a positive sum, such as 0.8,0.2"
-        raise InputError(f"{name} must be {forms}, not {show(value)}")
-    if pools not in (None, len(shares)):
-        raise InputError(f"{name} must have one number per pool, {pools} here, not {len(shares)}")
-    return tuple(float(x) / total for x in shares)
-
-
-def _model_name(name: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{name} must be a Hub name or a folder, not {show(value)}")
-    return os.fspath(value)
-
-
-def _workers(name: str, value: Any) -> int | tuple[str, ...]:
-    """Accepts how many to start, or addresses: a sequence of them, or text such as `a:1,b:2`."""
-    if isinstance(value, numbers.Integral):
-        return integer(0, MOST_WORKERS)(name, value)
-    listed = value.split(",") if isinstance(value, str) else value
-    if isinstance(listed, list | tuple) and 0 < len(listed) <= MOST_WORKERS:
-        found = [_ADDRESS.fullmatch(x.strip()) if isinstance(x, str) else None for x in listed]
-        if all(x and 0 < int(x[1]) < 2**16 for x in found):
-            return tuple(dict.fromkeys(x.strip() for x in listed))
-    forms = f"a number to start, or up to {MOST_WORKERS} addresses such as {LOOPBACK}:5555"
-    raise InputError(f"{name} must be {forms}, not {show(value)}")
-
-
-def _host(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not re.fullmatch(_HOST, value):
-        raise InputError(f"{name} must be a host's name or IPv4 address, not {show(value)}")
-    return value
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
-    """Accepts an instance, a built-in's name, or the `module:name` of an instance or factory."""
-
-    def check(name: str, value: Any) -> Any:
-        found = built_in.get(value, value) if isinstance(value, str) else value
-        if isinstance(found, str) and ":" in found:
-            with blame(f"cannot load {name} {show(value)}"):
-                found = pkgutil.resolve_name(found)
-                found = found() if callable(found) else found
-        if not isinstance(found, kind):
-            forms = f"{', '.join(built_in)}, a fnllm.{kind.__name__} or the module:name of one"
-            raise InputError(f"{name} must be {forms}, not {show(value)}")
-        return found
-
-    return check
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,21 +33,25 @@ class SizeOptions(StepOptions):
     max_num_batched_tokens: int | None = option(
         None, integer(1, 2**16), "Most tokens in one step: 256 on a CPU, or 2048."
     )
-    kv_cache_memory_bytes: int | None = option(None, size(1), "The arena's size, such as 8GiB.")
+    kv_cache_memory_bytes: int | None = option(
+        None, checks.size(1), "The arena's size, such as 8GiB."
+    )
     host_cache_bytes: int | None = option(
-        None, size(0), "The host tier's size, such as 8GiB; 0 turns it off."
+        None, checks.size(0), "The host tier's size, such as 8GiB; 0 turns it off."
     )
     kv_pool_ratio: tuple[float, ...] | None = option(
-        None, check_ratio, "The pools' first shares of the arena, such as 0.8,0.2."
+        None, checks.check_ratio, "The pools' first shares of the arena, such as 0.8,0.2."
     )
     enable_prefix_caching: bool = option(True, boolean, "Reuse the KV of earlier requests.")
     draft_model: str = option(
-        "", _model_name, "A smaller model to draft with, in place of n-grams."
+        "", checks.model_name, "A smaller model to draft with, in place of n-grams."
     )
     max_loras: int = option(0, integer(0, 64), "Device slots for LoRA adapters; 0 is none.")
     max_lora_rank: int | None = option(None, integer(1, 512), "The largest adapter's rank: 16.")
     prefill_workers: Any = option(
-        0, _workers, "How many prefill workers to start, or the HOST:PORT,... of running ones."
+        0,
+        checks.workers,
+        "How many prefill workers to start, or the HOST:PORT,... of running ones.",
     )
 
     def __post_init__(self) -> None:
@@ -170,9 +81,11 @@ class SizeOptions(StepOptions):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(SizeOptions):
     policy: Any = option(
-        "max_utilization", _plugin(Policy, POLICIES), f"{', '.join(POLICIES)}, or module:name."
+        "max_utilization",
+        checks.plugin(Policy, POLICIES),
+        f"{', '.join(POLICIES)}, or module:name.",
     )
-    eviction: Any = option("lru", _plugin(Eviction, EVICTIONS), "lru, or module:name.")
+    eviction: Any = option("lru", checks.plugin(Eviction, EVICTIONS), "lru, or module:name.")
     enable_rebalancing: bool = option(True, boolean, "Share the arena to suit recent requests.")
     rebalance_min_samples: int | None = option(
         None, integer(1, 2**30), "Requests that must finish between automatic rebalances: 16."
@@ -195,7 +108,7 @@ class Options(SizeOptions):
     )
     skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
     transfer_host: str | None = option(
-        None, _host, f"This machine's address, at which other workers reach it: {LOOPBACK}."
+        None, checks.host, f"This machine's address, at which other workers reach it: {LOOPBACK}."
     )
     transfer_timeout: float | None = option(
         None, number(0.001, 2_000_000), "Seconds after which a transfer is given up: 60."

@@ -10,8 +10,9 @@ from fnllm.cache import balance
 from fnllm.cache.sizing import PARTS, Needs
 from fnllm.configuration import models_of
 from fnllm.engine import capacity, footprint, quotas
+from fnllm.engine.checks import check_ratio
 from fnllm.engine.footprint import Shape
-from fnllm.engine.options import SizeOptions, check_ratio
+from fnllm.engine.options import SizeOptions
 from fnllm.engine.programs import copies_at_once
 from fnllm.engine.readings import Machine
 from fnllm.engine.sizing import Quotas, Sizing, readable

@@ -28,6 +28,7 @@ from fnllm.scheduler.decisions import Reason
 
 Piece = tuple[int, list[int]]  # A pool, and some places in it.
 
+QUIET_SECONDS = 2  # A longer wait at the start is announced.
 PAUSE = 2e-4  # Seconds between looks at pulls, whose end wakes no socket.
 _BEGINS_OR_ENDS = among(Reason.IN_TRANSFER, Reason.TIMED_OUT, Reason.PREEMPTED)
 
@@ -65,10 +66,13 @@ class Receiver:
         """Raises unless every prefill worker answers in time, and matches."""
         gates = self._runner.config.scheduler.gates
         assert gates
-        end = time.monotonic() + gates.timeout / 1000
-        while not all(x.has_answered for x in self.links) and time.monotonic() < end:
-            self._sleep(0.1)
-            self.poll()
+        began = time.monotonic()
+        for seconds in min(QUIET_SECONDS, gates.timeout / 1000), gates.timeout / 1000:
+            if seconds > QUIET_SECONDS and (mute := self._mute()):
+                wire.log.warning("waiting for a prefill worker at %s", ", ".join(mute))
+            while self._mute() and time.monotonic() < began + seconds:
+                self._sleep(0.1)
+                self.poll()
         for link in self.links:
             if link.trouble:
                 raise InputError(f"cannot use the prefill worker at {link.address}: {link.trouble}")
@@ -117,6 +121,9 @@ class Receiver:
         end = time.monotonic() + seconds
         while self._transfers and (left := end - time.monotonic()) > 0 and not self.poll():
             self._sleep(left)
+
+    def _mute(self) -> list[str]:
+        return [x.address for x in self.links if not x.has_answered]
 
     def _sleep(self, seconds: float) -> None:
         if any(x.pulls for x in self.links):

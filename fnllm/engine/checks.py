@@ -1,0 +1,103 @@
+"""The forms that the Engine's options take: sizes, ratios, addresses and plugins."""
+
+import contextlib
+import math
+import numbers
+import os
+import pkgutil
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fnllm.errors import InputError, blame
+from fnllm.fields import Check, integer, show
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_MOST_BYTES = 2**52
+_HOST = r"[\w.-]{1,253}"
+_ADDRESS = re.compile(_HOST + r":([0-9]{1,5})")
+LOOPBACK = "127.0.0.1"
+MOST_WORKERS = 64
+
+
+def size(least: int) -> Check:
+    """Accepts a number of bytes, or text such as `8GiB`."""
+
+    def check(name: str, value: Any) -> int:
+        amount = value
+        if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+            digits, prefix, binary = match.groups()
+            power = " kmgt".index((prefix or " ").lower())
+            amount = float(digits) * (1024 if binary else 1000) ** power
+        # Less than a byte is more likely meant as a share of the memory than as none of it.
+        if not _is_number(amount) or not least <= amount <= _MOST_BYTES or 0 < amount < 1:
+            forms = f"a size such as 8GiB, from {least} B to 4096TiB"
+            raise InputError(f"{name} must be {forms}, not {show(value)}")
+        return int(amount)
+
+    return check
+
+
+def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float, ...]:
+    """Each pool's share of the arena, as a sequence or text such as `4,1`, scaled to sum 1."""
+    shares = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(shares, str):
+        with contextlib.suppress(ValueError):
+            shares = [float(x) for x in shares.split(",")]
+    shares = shares if isinstance(shares, list | tuple) else [shares]
+    total = math.nan
+    if all(_is_number(x) and x >= 0 for x in shares):
+        with contextlib.suppress(OverflowError):
+            total = math.fsum(shares)
+    if not 0 < total < math.inf:
+        forms = "finite numbers that are not negative and have a positive sum, such as 0.8,0.2"
+        raise InputError(f"{name} must be {forms}, not {show(value)}")
+    if pools not in (None, len(shares)):
+        raise InputError(f"{name} must have one number per pool, {pools} here, not {len(shares)}")
+    return tuple(float(x) / total for x in shares)
+
+
+def model_name(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} must be a Hub name or a folder, not {show(value)}")
+    return os.fspath(value)
+
+
+def workers(name: str, value: Any) -> int | tuple[str, ...]:
+    """Accepts how many to start, or addresses: a sequence of them, or text such as `a:1,b:2`."""
+    if isinstance(value, numbers.Integral):
+        return integer(0, MOST_WORKERS)(name, value)
+    listed = value.split(",") if isinstance(value, str) else value
+    if isinstance(listed, list | tuple) and 0 < len(listed) <= MOST_WORKERS:
+        found = [_ADDRESS.fullmatch(x.strip()) if isinstance(x, str) else None for x in listed]
+        if all(x and 0 < int(x[1]) < 2**16 for x in found):
+            return tuple(dict.fromkeys(x.strip() for x in listed))
+    forms = f"a number to start, or up to {MOST_WORKERS} addresses such as {LOOPBACK}:5555"
+    raise InputError(f"{name} must be {forms}, not {show(value)}")
+
+
+def host(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(_HOST, value):
+        raise InputError(f"{name} must be a host's name or IPv4 address, not {show(value)}")
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
+    """Accepts an instance, a built-in's name, or the `module:name` of an instance or factory."""
+
+    def check(name: str, value: Any) -> Any:
+        found = built_in.get(value, value) if isinstance(value, str) else value
+        if isinstance(found, str) and ":" in found:
+            with blame(f"cannot load {name} {show(value)}"):
+                found = pkgutil.resolve_name(found)
+                found = found() if callable(found) else found
+        if not isinstance(found, kind):
+            forms = f"{', '.join(built_in)}, a fnllm.{kind.__name__} or the module:name of one"
+            raise InputError(f"{name} must be {forms}, not {show(value)}")
+        return found
+
+    return check
