@@ -6,10 +6,15 @@ The public API is the names below and those in `fnllm.step.__all__`.
 from fnllm import step
 from fnllm.analysis.compare import compare
 from fnllm.analysis.comparison import Comparison
+from fnllm.analysis.replays.findings import Replay
+from fnllm.analysis.replays.replay import assert_replays, replay
 from fnllm.analysis.report import Report
 from fnllm.cache.eviction import Eviction, lru
 from fnllm.engine.engine import Engine
+from fnllm.engine.explanation import Explanation
 from fnllm.engine.outputs import Completion, Decision, Update
+from fnllm.engine.traces.stories import explain
+from fnllm.engine.verdicts import ShadowReport
 from fnllm.engine.workers.prefill import PrefillWorker
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import load
@@ -22,17 +27,23 @@ __all__ = [
     "Decision",
     "Engine",
     "Eviction",
+    "Explanation",
     "InputError",
     "Policy",
     "PrefillWorker",
+    "Replay",
     "Report",
     "SamplingParams",
+    "ShadowReport",
     "Update",
+    "assert_replays",
     "compare",
+    "explain",
     "guaranteed_no_evict",
     "load",
     "lru",
     "max_utilization",
+    "replay",
     "static_batch",
     "step",
 ]

@@ -1,6 +1,7 @@
 """Options that are declared once, and serve as checked keywords and as command-line flags."""
 
 import dataclasses
+import json
 import numbers
 import reprlib
 from collections.abc import Callable
@@ -49,6 +50,16 @@ boolean = one_of(True, False)
 def show(value: Any) -> str:
     """A user's value, short and on one line."""
     return " ".join(reprlib.repr(value).splitlines())
+
+
+def literal(text: str) -> Any:
+    """The value that a flag's text stands for."""
+    for parse in int, float, json.loads:
+        try:
+            return parse({"True": "true", "False": "false"}.get(text, text))
+        except (ValueError, RecursionError):
+            continue
+    return text  # The option's own check says what is wrong with it.
 
 
 def option(default: Any, check: Check, help: str) -> Any:

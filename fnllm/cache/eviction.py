@@ -1,5 +1,6 @@
 """Eviction policies, which rank the cached pages that no request holds."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class LruState(NamedTuple):
     stamp: Int32[Array, " pages"]
 
 
+@functools.cache
 def lru() -> Eviction:
     """Evicts the least recently used page, and a prefix's last page before its first."""
 

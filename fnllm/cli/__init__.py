@@ -6,7 +6,7 @@ import sys
 
 from absl import flags
 
-from fnllm.cli import compare, fields, generate, plan, prefill, verify
+from fnllm.cli import compare, fields, generate, plan, prefill, replay, verify
 from fnllm.errors import InputError
 from fnllm.fields import show
 
@@ -16,6 +16,7 @@ COMMANDS = {
     "plan": plan,
     "verify": verify,
     "compare": compare,
+    "replay": replay,
 }
 
 

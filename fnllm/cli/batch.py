@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +19,10 @@ READ_AHEAD_BYTES = 2**25
 
 
 def run(
-    start: Callable[[int], Engine], reader: Reader, source: Path, output: Path
+    start: Callable[[int], AbstractContextManager[Engine]],
+    reader: Reader,
+    source: Path,
+    output: Path,
 ) -> dict[str, int]:
     """Returns how many rows were completed, had been already, and failed.
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import re
 import textwrap
 from collections.abc import Container, Iterator
@@ -10,7 +9,7 @@ from typing import Any
 
 from absl import flags
 
-from fnllm.fields import boolean
+from fnllm.fields import boolean, literal
 
 
 class _Pair(flags.MultiFlag):
@@ -23,13 +22,18 @@ def define_pair(values: flags.FlagValues, name: str, help: str) -> None:
     flags.DEFINE_flag(flag, values)
 
 
-def define(values: flags.FlagValues, options: type, only: Container[str] | None = None) -> None:
+def define(
+    values: flags.FlagValues,
+    options: type,
+    only: Container[str] | None = None,
+    defaults: bool = True,
+) -> None:
     """Flags default to None, which the dataclasses take for their own default."""
     for field in dataclasses.fields(options):
         if only is not None and field.name not in only:
             continue
         default = field.default
-        help = field.metadata["help"] + (f" Default: {default}." if default else "")
+        help = field.metadata["help"] + (f" Default: {default}." if default and defaults else "")
         if field.metadata["check"] is boolean:
             flags.DEFINE_bool(field.name, None, help, values)
         elif default == ():
@@ -44,19 +48,10 @@ def read(values: flags.FlagValues, options: type) -> dict[str, Any]:
     def value(field: dataclasses.Field, given: Any) -> Any:
         if isinstance(given, bool) or field.name == "stop" or isinstance(field.default, str):
             return given
-        return [_literal(x) for x in given] if isinstance(given, list) else _literal(given)
+        return [literal(x) for x in given] if isinstance(given, list) else literal(given)
 
     given = ((x, values[x.name].value) for x in dataclasses.fields(options) if x.name in values)
     return {field.name: value(field, text) for field, text in given if text is not None}
-
-
-def _literal(text: str) -> Any:
-    for parse in int, float, json.loads:
-        try:
-            return parse(text)
-        except (ValueError, RecursionError):
-            continue
-    return text  # The field's own check says what is wrong with it.
 
 
 def parse(values: flags.FlagValues, arguments: list[str]) -> list[str]:

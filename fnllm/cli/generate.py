@@ -6,7 +6,9 @@ and an `adapter` or any sampling field, which beats the flag of that name. Resul
 they finish; run the same command again to resume.
 """
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +54,14 @@ def run(values: flags.FlagValues) -> int:
     params = SamplingParams(**sampling)
     parsed = options.parse({"max_loras": 1} | engine_options)
 
-    def start(adapters_named: int) -> Engine:
+    @contextlib.contextmanager
+    def start(adapters_named: int) -> Iterator[Engine]:
         slots = min(max(adapters_named, values.adapter is not None), DEFAULT_SLOTS)
-        engine = Engine(values.model, **{"max_loras": int(slots)} | engine_options)
-        print(f"fnllm: running the {engine.kernels} kernels", file=sys.stderr)
-        return engine
+        with Engine(values.model, **{"max_loras": int(slots)} | engine_options) as engine:
+            print(f"fnllm: running the {engine.kernels} kernels", file=sys.stderr)
+            yield engine
+        if parsed.shadow is not None:
+            print(engine.shadow_report, file=sys.stderr)
 
     if values.prompt is not None:
         with start(0) as engine:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, blame
-from fnllm.fields import Check, integer, show
+from fnllm.fields import Check, integer, literal, show
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _MOST_BYTES = 2**52
@@ -61,6 +61,21 @@ def model_name(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{name} must be a Hub name or a folder, not {show(value)}")
     return os.fspath(value)
+
+
+def folder(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} must be a folder's path, not {show(value)}")
+    return os.fspath(value)
+
+
+def assignments(text: str) -> dict[str, Any]:
+    """Reads `name=value,name=value`."""
+    pairs = [x.partition("=")[::2] for x in text.split(",")]
+    read = {name.strip().replace("-", "_"): literal(value.strip()) for name, value in pairs}
+    if len(read) < len(pairs):
+        raise InputError(f"{show(text)} sets an option twice")
+    return read
 
 
 def workers(name: str, value: Any) -> int | tuple[str, ...]:

@@ -11,11 +11,13 @@ from typing import Any, Self
 
 from fnllm.engine import checks, console, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
+from fnllm.engine.explanation import Explanation
 from fnllm.engine.lists import as_list, one_each, prepare_each
 from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
-from fnllm.engine.runner import Runner
 from fnllm.engine.sequence import Sequence
+from fnllm.engine.traces import recorder
+from fnllm.engine.verdicts import ShadowReport
 from fnllm.engine.workers import children
 from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, integer, number, show
@@ -52,37 +54,40 @@ class Engine:
         with contextlib.ExitStack() as resources, readings.shared_with(given.children):
             setup.use_compile_cache()
             spec = checkpoint.read_model(hub.find(model))
+            recorder.claim(given.trace)
             find_workers = resources.enter_context(children.started(model, keywords))
-            runner, overlap = self._start(model, spec, given)
-            receiver = None
+            loop = self._start(model, spec, given, resources)
             if given.is_worker:
                 from fnllm.engine.workers.receiver import Receiver
 
-                host, buffer = (
-                    given.transfer_host or options.LOOPBACK,
-                    self.sizing.link_buffer_bytes,
-                )
-                receiver = Receiver(runner, find_workers(), host, buffer)
-                resources.callback(receiver.close)
-                receiver.meet()
+                host = given.transfer_host or options.LOOPBACK
+                loop.receiver = Receiver(loop, find_workers(), host, self.sizing.link_buffer_bytes)
+                resources.callback(loop.receiver.close)
+                loop.receiver.meet()
             self._release = weakref.finalize(self, resources.pop_all().close)
-        self._open_loop: Loop | None = Loop(runner, overlap, receiver)
+        self._open_loop: Loop | None = loop
+        self._history, self._shadow = loop.history, loop.runner.scheduler.shadow
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._outbox: list[Update] = []
         self._why_closed = ""
         self._ids = (f"request-{i}" for i in itertools.count())
 
     def _start(
-        self, model: hub.ModelName, spec: Model, given: options.Options
-    ) -> tuple[Runner, bool]:
+        self,
+        model: hub.ModelName,
+        spec: Model,
+        given: options.Options,
+        resources: contextlib.ExitStack,
+    ) -> Loop:
         folder = hub.find(model)
         setup.check_devices()
         self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
         defaults, eos_ids = prompts.read_defaults(
             folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
         )
-        runner, self.sizing, self._library, overlap = setup.start(model, spec, given, eos_ids)
-        self.kernels = str(runner.config.device.backend)
+        parts = setup.start(model, spec, given, resources, eos_ids, self.tokenizer)
+        loop, self.sizing, self._library = parts
+        self.kernels = str(loop.runner.config.device.backend)
         self.max_model_len = self.sizing.max_model_len
         self.is_encoder_decoder = spec.encoder is not None
         self._prompts = prompts.Prompts(self.tokenizer, spec, self.max_model_len)
@@ -93,7 +98,7 @@ class Engine:
             route=Route.RECEIVE if given.is_worker else Route.LOCAL,
             recomputes=given.kv_load_failure_policy != "fail",
         )
-        return runner, overlap
+        return loop
 
     def generate(
         self,
@@ -228,6 +233,20 @@ class Engine:
         """The scheduler's latest 10,000 decisions, oldest first."""
         return self._loop.journal.records
 
+    def explain(self, request_id: abc.Hashable, index: int = 0) -> Explanation:
+        """Where a request waited and why, what it reused and what it lost, also after `close`."""
+        with blame("request_id"):
+            hash(request_id)
+        return self._history.explain(request_id, integer(0)("index", index))
+
+    @property
+    def shadow_report(self) -> ShadowReport:
+        """How the `shadow` option's decisions compare so far. It works after `close`."""
+        if self._shadow is None:
+            raise InputError("this engine has no shadow option")
+        history = self._history
+        return ShadowReport((self._shadow.report(0, history.failed, history.unfinished),))
+
     @property
     def kv_pool_ratio(self) -> tuple[float, ...]:
         """Each pool's share of the arena's bytes, now."""
@@ -244,7 +263,7 @@ class Engine:
         runner = self._loop.runner
         ratio = checks.check_ratio("ratio", ratio, len(runner.control.pools))
         with self._whole_or_nothing():
-            runner.rebalance(ratio)
+            self._loop.rebalance(ratio)
         while runner.rebalancing:
             self._turn()
         return self.kv_pool_ratio
@@ -254,7 +273,7 @@ class Engine:
         self._loop.runner.warm_up()
 
     def close(self) -> None:
-        """Drops every request, and frees the weights and the KV cache."""
+        """Drops every request, frees the weights and the KV cache, and completes the trace."""
         self._open_loop, self._submitted, self._outbox = None, {}, []
         self._release()
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ import numpy as np
 
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import SETS_KEPT, Program
-from fnllm.scheduler import arrivals, events, plan, schedule, transfers
+from fnllm.scheduler import arrivals, events, plan, schedule, shadow, transfers
 from fnllm.scheduler import control as control_state
-from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.config import Gates, SchedulerConfig
 from fnllm.scheduler.control import Control
 from fnllm.scheduler.events import Arrivals, Events
 
@@ -23,8 +23,13 @@ if jax.__version_info__ < (0, 11):  # Which removed the older and quicker code g
     QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
+class ShadowPrograms(NamedTuple):
+    ask: Program
+    compare: Program
+
+
 class HostPrograms:
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, quick: bool) -> None:
         def plan_step(control: Control, clock: jax.Array) -> tuple[Any, ...]:
             control, new, decisions = schedule.schedule(config, control, Events(clock))
             copies = pack((new.stores, new.snapshots, new.loads, new.compaction))
@@ -35,9 +40,20 @@ class HostPrograms:
             new = schedule.commit(config, control, batch, plan.Progress(*progress))
             return new, schedule.is_current(control, batch)
 
-        options = QUICK_TO_COMPILE if jax.default_backend() == "cpu" else {}
+        def beside(other: SchedulerConfig) -> ShadowPrograms:
+            def compare(control: Control, report: Packed, *rest: Any) -> shadow.Tally:
+                return shadow.compare(other, control, report.unpack()[0], *rest)
+
+            tally = jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
+            ask = program(functools.partial(shadow.ask, other), control, tally, scalar)
+            report, answer = self.schedule.traced.out_info[-1], ask.traced.out_info
+            return ShadowPrograms(ask, program(compare, control, report, tally, answer))
+
+        options = QUICK_TO_COMPILE if quick else {}
         program = functools.partial(Program, jax.devices("cpu")[0], options)
-        self.init = program(functools.partial(control_state.init, config))
+        self.shadow = functools.lru_cache(SETS_KEPT)(beside)
+        gates = jax.tree.map(np.int32, config.gates)
+        self.init = program(functools.partial(control_state.init, config), gates)
         control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
         nobody: Any = np.zeros(config.rows, bool)
         ratio: Any = np.zeros(len(config.pages), np.float32)
@@ -53,10 +69,14 @@ class HostPrograms:
         self.commit = program(commit, control, packed_batch(config), self.no_progress, donate=0)
 
 
-def host_programs_for(config: SchedulerConfig) -> HostPrograms:
-    """The scheduler counts sheets, so models that differ in a sheet's shape share its programs."""
+def host_programs_for(config: SchedulerConfig, quick: bool) -> HostPrograms:
+    return shared(canonical(config), quick)
+
+
+def canonical(config: SchedulerConfig) -> SchedulerConfig:
+    """Without what no program depends on: a sheet's shape, and the gates, which are state."""
     layout = dataclasses.replace(config.layout, kv_heads=1, head_dim=1)
-    return shared(dataclasses.replace(config, layout=layout))
+    return dataclasses.replace(config, layout=layout, gates=config.gates and Gates())
 
 
 shared = functools.lru_cache(maxsize=SETS_KEPT)(HostPrograms)

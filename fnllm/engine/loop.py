@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fnllm.cache.snapshots import Why
+from fnllm.engine.history import History
 from fnllm.engine.journal import GIVEN_UP, Journal, among
 from fnllm.engine.outputs import Update
 from fnllm.engine.runner import Flight, Landed, Runner
 from fnllm.engine.sequence import Sequence, top_tokens
+from fnllm.engine.traces.recorder import Recorder
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import Finish
@@ -26,12 +28,13 @@ _MOVES_ON = GIVEN_UP | among(Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTE
 
 
 class Loop:
-    def __init__(self, runner: Runner, overlap: bool, receiver: "Receiver | None" = None) -> None:
-        self.runner, self._overlap, self.receiver = runner, overlap, receiver
+    def __init__(self, runner: Runner, overlap: bool, trace: Recorder | None) -> None:
+        self.runner, self._overlap = runner, overlap
+        self.receiver: Receiver | None = None
         self.idle = False  # Whether the last turn left nothing to do but to wait for others.
         self.journal = Journal(runner.config.scheduler.rows)
+        self.history = History(runner.config.scheduler.rows, trace)
         self._queue: list[tuple[int, int, Sequence]] = []  # A heap of those without a row.
-        self._serial = itertools.count()
         self._seated: dict[int, Sequence] = {}
         self._vacant = list(reversed(range(runner.config.scheduler.rows)))
         self._in_flight: Flight | None = None
@@ -41,18 +44,32 @@ class Loop:
         """Milliseconds since the loop began."""
         return (time.monotonic_ns() - self._began) // 1_000_000
 
+    def seconds(self) -> float:
+        return (time.monotonic_ns() - self._began) / 1e9
+
     def add(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
-            heapq.heappush(self._queue, (sequence.priority, next(self._serial), sequence))
+            self.history.submit(self.seconds(), sequence)
+            heapq.heappush(self._queue, (sequence.priority, sequence.number, sequence))
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         rows = []
         for sequence in sequences:
+            if not (sequence.cancelled or sequence.completion):
+                self.history.end(self.seconds(), sequence)
             sequence.cancelled = True
             if sequence.row is not None:
                 rows.append(self._vacate(sequence))
         if rows:
-            self.runner.tell(cancelled=rows)
+            self.tell("cancelled", rows)
+
+    def tell(self, event: str, rows: list[int]) -> None:
+        self.runner.scheduler.tell(event, rows)
+        self.history.event(self.seconds(), event, rows)
+
+    def rebalance(self, ratio: tuple[float, ...]) -> None:
+        self.runner.scheduler.rebalance(ratio)
+        self.history.event(self.seconds(), "rebalanced", [], ratio=ratio)
 
     def turn(self, patience: float = 0) -> tuple[list[Update], list[Sequence]]:
         """Launches a plan and lands one: the same one, or with overlap the one before.
@@ -63,13 +80,17 @@ class Loop:
         self._seat()
         if self.receiver:
             self.receiver.poll()
-        decisions, flight = self.runner.launch(self.now(), self._seated)
+        step, clock, began = self.history.step, self.now(), self.seconds()
+        decisions, flight = self.runner.launch(step, clock, self._seated)
+        self.history.decide(began, clock, decisions, self._seated)
         if self.receiver:
             self.receiver.follow(decisions.reason, self._seated)
         self.journal.add(decisions, self._seated)
         given_up = np.flatnonzero(GIVEN_UP[decisions.reason]).tolist()
         failed = [self._seated[row] for row in given_up if not self._seated[row].recomputes]
         updates = [update for x in failed if (update := x.give_up())]
+        for sequence in failed:
+            self.history.end(self.seconds(), sequence)
         self.cancel(failed)
         for row in np.flatnonzero(decisions.reason == Reason.STARTED).tolist():
             sequence = self._seated[row]
@@ -85,14 +106,14 @@ class Loop:
         return updates + more, failed + finished
 
     def _seat(self) -> None:
-        new = []
+        new = {}
         while self._queue and self._vacant:
             _, _, x = heapq.heappop(self._queue)
             if not x.cancelled:
                 x.row = row = self._vacant.pop()
-                self._seated[row] = x
+                self._seated[row] = new[row] = x
                 self.journal.reset(row)
-                new.append(x.arrival(row))
+                self.history.seat(self.seconds(), x, row)
         self.runner.enrol(new)
 
     def _vacate(self, sequence: Sequence) -> int:
@@ -107,6 +128,8 @@ class Loop:
     def _hand_out(self, landed: Landed) -> tuple[list[Update], list[Sequence]]:
         sampled, updates, finished, stopped = landed.sampled, [], [], []
         self.journal.add_verdicts(landed, self._seated)
+        now = self.seconds()
+        self.history.commit(now, landed)
         sizes, tokens, finishes = (column.tolist() for column in sampled.progress[:3])
         logprobs = sampled.logprob.tolist()
         computed = sampled.progress.size[0] + sampled.progress.drafted.sum(0)
@@ -121,7 +144,9 @@ class Loop:
                 top = top_tokens(sampled.top_ids[step, run], sampled.top_logprobs[step, run], n)
             if update := sequence.take(tokens[step][run], logprobs[step][run], top, finish):
                 updates.append(update)
+            sequence.story.hear(now, len(sequence.token_ids))
             if sequence.completion:
+                self.history.end(now, sequence)
                 finished.append(sequence)
                 ending = max(x[run] for x in finishes)
                 if sequence.route == Route.SEND and ending != Finish.ERROR:
@@ -134,5 +159,5 @@ class Loop:
                     final = self.runner.final_state(row) if ending else (end, Why.STOP_STRING)
                     self.journal.add_snapshot(sequence, *final)
         if stopped:
-            self.runner.tell(stopped=stopped)
+            self.tell("stopped", stopped)
         return updates, finished

@@ -14,6 +14,11 @@ from fnllm.models.checkpoint import check_dtype
 from fnllm.scheduler.policies import POLICIES, Policy
 
 DEFAULT_RANK = 16
+# The options that a second scheduler can differ in while it shares the first one's state.
+CHANGEABLE = (
+    *("policy", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"),
+    *("charge_in_transfer", "max_tokens_in_buffer", "transfer_budget_multiplier"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,6 +83,16 @@ class SizeOptions(StepOptions):
                 raise InputError(f"{name} has no effect with {otherwise}")
 
 
+def check_changes(name: str, value: Any, allowed: tuple[str, ...] = CHANGEABLE) -> dict[str, Any]:
+    """Accepts options by name, text such as `policy=static_batch,max_num_seqs=8`, or a policy."""
+    given = checks.assignments(value) if isinstance(value, str) and "=" in value else value
+    given = given if isinstance(given, Mapping) else {"policy": given}
+    for key in given.keys() - set(allowed):
+        raise InputError(f"{name} cannot change {show(key)}, only: {', '.join(allowed)}")
+    fields = {x.name: x.metadata["check"] for x in dataclasses.fields(Options)}
+    return {key: fields[key](f"{key} of {name}", x) for key, x in given.items()}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(SizeOptions):
     policy: Any = option(
@@ -125,6 +140,16 @@ class Options(SizeOptions):
     transfer_budget_multiplier: float | None = option(
         None, number(2**-10, 2**10), "Scales that limit: 1."
     )
+    trace: str = option("", checks.folder, "A new folder to record the run in, prompts included.")
+    shadow: Any = option(
+        None, check_changes, "A policy to compare decisions with, or options: name=value,..."
+    )
+    shadow_when: str | None = option(
+        None,
+        one_of("always", "waiting", "transferring"),
+        "The steps to compare: always, or those with a request waiting or transferring.",
+    )
+    shadow_stop: bool | None = option(None, boolean, "Stop comparing at the first difference.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,6 +161,7 @@ class Options(SizeOptions):
         self.need(
             self.max_tokens_in_buffer, "no max_tokens_in_buffer", "transfer_budget_multiplier"
         )
+        self.need(self.shadow is not None, "no shadow", "shadow_when", "shadow_stop")
 
 
 _RECEIVING = (
@@ -152,6 +178,9 @@ DECODE_ONLY = (
     "speculative_budget",
     "generation_config",
     "skip_tokenizer_init",
+    "shadow",
+    "shadow_when",
+    "shadow_stop",
 )
 
 

@@ -1,4 +1,4 @@
-"""Owns the core's state, and calls its functions: the scheduler's on the host, the rest beyond."""
+"""Owns the device's state, and carries out the scheduler's plans there."""
 
 import bisect
 import concurrent.futures
@@ -10,17 +10,16 @@ import numpy as np
 
 from fnllm.configuration import Config
 from fnllm.device import state as device_state
-from fnllm.engine import host_programs, programs, sequence
+from fnllm.engine import programs, sequence
 from fnllm.engine.host_tier import HostTier
 from fnllm.engine.packing import Packed
 from fnllm.engine.program import compile_all
+from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
 from fnllm.errors import blame
 from fnllm.models import adapters
 from fnllm.models.spec import Weights
 from fnllm.sampling.rules import is_plain
-from fnllm.scheduler import arrivals
-from fnllm.scheduler.arrivals import Arrival
 from fnllm_kernels import Backend
 
 Seated = Mapping[int, sequence.Sequence]
@@ -29,6 +28,7 @@ Seated = Mapping[int, sequence.Sequence]
 class Flight(NamedTuple):
     """A plan that has been dispatched and not committed."""
 
+    step: int
     packed: Packed
     batch: Any
     decisions: Any
@@ -39,6 +39,7 @@ class Flight(NamedTuple):
 class Landed(NamedTuple):
     """A committed plan, in NumPy."""
 
+    step: int
     rows: dict[int, int]  # Of each run whose results count.
     decisions: Any
     sampled: Any
@@ -47,25 +48,34 @@ class Landed(NamedTuple):
 
 class Runner:
     def __init__(
-        self, config: Config, weights: Weights, eos_ids: tuple[int, ...], sizing: Sizing
+        self,
+        config: Config,
+        scheduler: Scheduler,
+        weights: Weights,
+        eos_ids: tuple[int, ...],
+        sizing: Sizing,
     ) -> None:
-        self.config, self._eos_ids = config, eos_ids
+        self.config, self.scheduler, self._eos_ids = config, scheduler, eos_ids
         self.weights = self.base_weights = weights
         self.programs = run = programs.programs_for(config)
-        self.host = host = host_programs.host_programs_for(config.scheduler)
         if config.device.backend is Backend.PALLAS:
             with blame("the Pallas kernels cannot run this model (kernels=portable can)"):
                 run.forward(run.sizes[0]).compile()
         # Pinning takes seconds, so it goes on meanwhile. The arena waits, or the peaks would add.
         with concurrent.futures.ThreadPoolExecutor() as threads:
             tier = threads.submit(HostTier, run, sizing.transfer_buffer_bytes, sizing.pinned_bytes)
-            compile_all([host.schedule, host.commit, host.receive, host.init, run.enrol, run.move])
-        self.control, self._tier = host.init(), tier.result()
+            compile_all([*scheduler.programs, run.enrol, run.move])
+        scheduler.start()
+        self._tier = tier.result()
         self.device = run.init(device_state.rope_tables(config.device, config.scheduler))
         if config.device.adapter_slots:
             self._set_adapters(run.no_adapters())
         # By row: whether its request needs the whole sampler, and whether it is being scored.
         self._elaborate, self._scored = np.zeros((2, config.scheduler.rows), bool)
+
+    @property
+    def control(self) -> Any:
+        return self.scheduler.control
 
     def warm_up(self, prefill_only: bool = False) -> None:
         run, sizes = self.programs, self.config.scheduler
@@ -74,7 +84,7 @@ class Runner:
             [run.compact] * bool(sizes.resized_pages)
             + [run.snapshot] * sizes.snapshots
             + [run.fold] * (sizes.layout.recurrent and sizes.drafts > 0)
-            + [self.host.holdings] * bool(sizes.gates)
+            + [self.scheduler.host.holdings] * bool(sizes.gates)
             + ([run.load] if sizes.adapter_slots else [])
             + ([run.encode] if sizes.layout.cross else [])
         )
@@ -84,23 +94,14 @@ class Runner:
             [*(run.for_prompts() if prefill_only else run.every_size()), *copying, *rare], threads
         )
 
-    def enrol(self, new: list[Arrival]) -> None:
-        sizes = self.config.scheduler
-        for group in _groups(new, host_programs.ARRIVALS_AT_ONCE, sizes.max_model_len):
-            encoded = host_programs.encode(sizes, group, self._eos_ids)
-            self._send(arrivals=encoded)
+    def enrol(self, seated: Seated) -> None:
+        new = [x.arrival(row) for row, x in seated.items()]
+        names = [x.request_id for x in seated.values()]
+        for encoded in self.scheduler.enrol(new, names, self._eos_ids):
             self.device = self.programs.enrol(self.device, encoded)
         for arrival in new:
             self._elaborate[arrival.row] = not is_plain(arrival.params)
             self._scored[arrival.row] = arrival.limit == len(arrival.prompt)
-
-    def tell(self, **rows: Any) -> None:
-        """Sends the scheduler events that name rows, such as `cancelled=[3]`."""
-        every = np.arange(self.config.scheduler.rows)
-        self._send(**{event: np.isin(every, these) for event, these in rows.items()})
-
-    def holdings(self, row: int) -> tuple[np.ndarray, np.ndarray]:
-        return jax.device_get(self.host.holdings(self.control, np.int32(row)))
 
     def read(self, pool: int, sheets: np.ndarray) -> list[jax.Array]:
         return self.programs.read_pages(self.device.arena, pool, sheets)
@@ -108,9 +109,6 @@ class Runner:
     def write(self, pool: int, sheets: np.ndarray, pages: list[jax.Array]) -> None:
         arena = self.programs.write_pages(self.device.arena, pool, sheets, pages)
         self.device = self.device._replace(arena=arena)
-
-    def rebalance(self, ratio: Sequence[float]) -> None:
-        self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
 
     def final_state(self, row: int) -> tuple[int, int]:
         """The position of the state that a row just finished with, and whether it was kept."""
@@ -121,11 +119,10 @@ class Runner:
     def rebalancing(self) -> bool:
         return bool(self.control.balance and self.control.balance.active)
 
-    def launch(self, clock: int, seated: Seated) -> tuple[Any, Flight | None]:
+    def launch(self, step: int, clock: int, seated: Seated) -> tuple[Any, Flight | None]:
         """Schedules a step and dispatches it without waiting. Returns the decisions too."""
-        planned = self.host.schedule(self.control, arrivals.wrap(clock))
-        self.control, moves, batch, copies, report = planned
-        decisions, starts = report.on_host().unpack()
+        report, moves, batch, copies = self.scheduler.schedule(clock)
+        decisions, starts = report.unpack()
         stores, snapshots, loads, compaction = copies.on_host().unpack()
         if decisions.folded.any():
             self.device = self.programs.fold(self.weights, self.device, decisions.folded)
@@ -138,7 +135,7 @@ class Runner:
         if decisions.restored.any():
             # The batch goes first, or it would queue behind the pages and hold the compute up.
             given, arriving = jax.device_put(given), self._tier.begin_loads(loads)
-        flight = self._compute(batch, given, decisions)
+        flight = self._compute(step, batch, given, decisions)
         if decisions.snapshot.any():
             self.device = self.programs.snapshot(self.device, snapshots)
         if arriving:
@@ -150,18 +147,11 @@ class Runner:
 
     def land(self, flight: Flight) -> Landed:
         """Waits for a plan's results, and commits them."""
-        host, sampled = self.host, flight.sampled.on_host().unpack()
-        results, runs = sampled.logprob.shape
-        progress = host.no_progress.copy()
-        progress[:, :results, :runs] = sampled.progress
-        self.control, current = host.commit(self.control, flight.packed, progress)
+        sampled = flight.sampled.on_host().unpack()
+        runs = self.scheduler.commit(flight.packed, sampled.progress)
         scores = None if flight.scores is None else np.asarray(flight.scores)
-        runs = np.flatnonzero(current).tolist()
         rows = dict(zip(runs, flight.batch.row[runs].tolist(), strict=True))
-        return Landed(rows, flight.decisions, sampled, scores)
-
-    def _send(self, **news: Any) -> None:
-        self.control = self.host.receive(self.control, self.host.no_news._replace(**news))
+        return Landed(flight.step, rows, flight.decisions, sampled, scores)
 
     def _prepare(self, decisions: Any, seated: Seated) -> None:
         """Loads the adapters of rows that start, and then encodes their sources."""
@@ -178,7 +168,7 @@ class Runner:
     def _set_adapters(self, slots: adapters.Slots) -> None:
         self._slots, self.weights = slots, adapters.attach(self.base_weights, slots)
 
-    def _compute(self, packed: Packed, given: Packed, decisions: Any) -> Flight | None:
+    def _compute(self, step: int, packed: Packed, given: Packed, decisions: Any) -> Flight | None:
         """`packed` is the batch as the scheduler made it, and `given` as the device gets it."""
         run, batch = self.programs, packed.on_host().unpack()
         rows = batch.row[batch.size > 0]
@@ -199,21 +189,8 @@ class Runner:
             sample = run.sample[len(last.runs.row), len(last.states), plain]
             self.device, sampled = sample(self.weights, self.device, last)
         sampled.words.copy_to_host_async()
-        return Flight(packed, batch, decisions, sampled, scores)
+        return Flight(step, packed, batch, decisions, sampled, scores)
 
 
 def _round_up(size: int, sizes: Sequence[int]) -> int:
     return sizes[bisect.bisect_left(sizes, size)]
-
-
-def _groups(new: list[Arrival], entries: int, capacity: int) -> list[list[Arrival]]:
-    """Cuts a list into pieces that each fit one event."""
-    groups: list[list[Arrival]] = []
-    room = 0
-    for arrival in new:
-        if len(arrival.prompt) > room or len(groups[-1]) == entries:
-            groups.append([])
-            room = capacity
-        groups[-1].append(arrival)
-        room -= len(arrival.prompt)
-    return groups

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from fnllm.engine.adapters import Named
+from fnllm.engine.explanation import Story
 from fnllm.engine.outputs import Completion, Update
 from fnllm.engine.prompts import Prompts
 from fnllm.engine.text import TextStream
@@ -39,6 +40,8 @@ class Sequence:
     text: TextStream | None = None
     streamed: bool = False  # Whether anyone wants an `Update` for each token.
 
+    number: int = -1  # In the order of submission.
+    story: Story = dataclasses.field(init=False)
     row: int | None = None
     cached_tokens: int | None = None
     mishap: str = "its pages were not taken within transfer_timeout"  # If its transfer fails.

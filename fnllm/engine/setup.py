@@ -1,20 +1,24 @@
 """From options and memory readings to weights, a configuration and a `Runner`."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from fnllm import configuration
 from fnllm.configuration import Config, StepOptions
-from fnllm.engine import footprint, planning, readings
+from fnllm.engine import changes, footprint, planning, readings
 from fnllm.engine.adapters import Library
+from fnllm.engine.loop import Loop
 from fnllm.engine.options import Options
 from fnllm.engine.runner import Runner
+from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
+from fnllm.engine.traces import header, recorder
 from fnllm.errors import blame
 from fnllm.models import checkpoint, hub, spec
 from fnllm.models.spec import Model, Weights
@@ -45,21 +49,38 @@ def use_compile_cache() -> None:
 
 
 class Parts(NamedTuple):
-    runner: Runner
+    loop: Loop
     sizing: Sizing
     library: Library
-    overlap: bool
 
 
-def start(name: hub.ModelName, model: Model, options: Options, eos_ids: tuple[int, ...]) -> Parts:
-    """Loads, plans and allocates."""
+def start(
+    name: hub.ModelName,
+    model: Model,
+    options: Options,
+    resources: contextlib.ExitStack,
+    eos_ids: tuple[int, ...] = (),
+    tokenizer: Any = None,
+) -> Parts:
+    """Loads, plans and allocates. `resources` will close the trace."""
     use_compile_cache()
     model, draft, weights = load(name, model, options)
     sizing = size(model, weights, options)
     config = configure(model, draft, weights, options, sizing)
-    log.info("%s kernels\n%s", config.device.backend, sizing)
+    kernels, trace = str(config.device.backend), None
+    log.info("%s kernels\n%s", kernels, sizing)
+    if config.device.backend is Backend.PORTABLE and not on_cpu():
+        log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
     overlap = not on_cpu() if options.overlap is None else options.overlap
-    return Parts(Runner(config, weights, eos_ids, sizing), sizing, Library(config.device), overlap)
+    arm = changes.arm(config.scheduler, vars(options))
+    scheduler = Scheduler(config.scheduler, arm, quick=on_cpu())
+    runner = Runner(config, scheduler, weights, eos_ids, sizing)
+    if options.trace:
+        about = header.describe(name, options, sizing, config.scheduler, kernels, overlap)
+        decode = None if tokenizer is None else tokenizer.backend_tokenizer.decode
+        trace = recorder.Recorder(options.trace, about, decode)
+        resources.callback(trace.close)
+    return Parts(Loop(runner, overlap, trace), sizing, Library(config.device))
 
 
 def load(
@@ -114,13 +135,11 @@ def configure(
         draft_model=draft,
         **shared | {"speculative_budget": sizing.speculative_budget or None},
     )
-    if config.device.backend is Backend.PORTABLE and not on_cpu():
-        log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
     cooldown = 1 if options.rebalance_cooldown is None else options.rebalance_cooldown
     after = options.rebalance_min_samples or 16, round(1000 * cooldown)
     scheduler = dataclasses.replace(
         config.scheduler,
-        burst=options.num_scheduler_steps or _default_burst(weights),
+        burst=options.num_scheduler_steps or default_burst(_bytes(weights), on_cpu()),
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,
@@ -139,10 +158,10 @@ def gates(options: Options, page_size: int) -> Gates:
     )
 
 
-def _default_burst(weights: Weights) -> int:
+def default_burst(weight_bytes: int, on_cpu: bool) -> int:
     """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
-    return 1 if on_cpu() else min(max(BURST_BYTES // _bytes(weights), 1), 8)
+    return 1 if on_cpu else min(max(BURST_BYTES // weight_bytes, 1), 8)
 
 
 def _bytes(weights: Weights) -> int:
-    return sum(x.nbytes for x in jax.tree.leaves(weights))
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weights))

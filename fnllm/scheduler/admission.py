@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, ceil_div, count, when
+from fnllm.arrays import NOWHERE, Int, arange, ceil_div, count, first, when
 from fnllm.cache import pool
 from fnllm.scheduler import ledgers, queue, transfers
 from fnllm.scheduler.config import SchedulerConfig
@@ -78,7 +78,17 @@ def admit(
     )
     if control.transfers:
         state = state._replace(control=transfers.set_off(state.control, state.decisions))
-    return state
+    return state._replace(decisions=_name_hold_up(state.control, state.decisions, order))
+
+
+def _name_hold_up(
+    control: Control, decisions: Decisions, order: Int32[Array, " rows"]
+) -> Decisions:
+    """Gives the queued rows the ledger of the first row that stopped a list."""
+    stops = np.array([Reason.SHORT, Reason.PREEMPTED, Reason.SUSPENDED, Reason.STALLED])
+    stopped = jnp.isin(decisions.reason, stops) & (control.rows.status != Status.ADMITTED)
+    row, queued = order[first(stopped[order])], (decisions.reason == Reason.QUEUED) & stopped.any()
+    return record(decisions, queued, ledger=decisions.ledger[row], pool=decisions.pool[row])
 
 
 def _is_short(decisions: Decisions) -> Bool[Array, " rows"]:

@@ -54,6 +54,7 @@ def fill(
     reason = jnp.where(size > 0, int(Reason.CONTINUED), int(Reason.SHORT))
     decisions = record(decisions, undecided, reason=reason)
     decisions = decisions._replace(tokens=size, in_flight=rows.planned - rows.computed)
+    decisions = record(decisions, size > 0, position=rows.planned)
     at_point = (size > 0) & (rows.planned + size == point)
     decisions = record(decisions, at_point, snapshot=point, snapshot_why=why)
 

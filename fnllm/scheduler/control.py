@@ -165,7 +165,8 @@ class Control(NamedTuple):
         return self._replace(pools=(*pools, *self.pools[len(self.attention) :]))
 
 
-def init(config: SchedulerConfig) -> Control:
+def init(config: SchedulerConfig, gates: Gates | None = None) -> Control:
+    """`gates` take the place of the config's."""
     n, layout = config.rows, config.layout
     rows = Rows(*(zeros(n) for _ in Rows._fields))._replace(
         has_deadline=jnp.zeros(n, bool),
@@ -193,7 +194,7 @@ def init(config: SchedulerConfig) -> Control:
         create(HOST_EVICTION, arange(size), most_pages=size, page_size=widths[i])
         for i, size in enumerate(config.host_pages)
     ]
-    slots, gates = zeros(config.adapter_slots), jax.tree.map(jnp.int32, config.gates)
+    slots, gates = zeros(config.adapter_slots), jax.tree.map(jnp.int32, gates or config.gates)
     return Control(
         rows,
         tuple(pools),

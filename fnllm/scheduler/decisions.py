@@ -16,7 +16,7 @@ class Reason(enum.IntEnum):
     STARTED = 1
     CONTINUED = 2
     SHORT = 3  # `ledger` has less than it needs.
-    QUEUED = 4  # Behind a request that is short or was just preempted.
+    QUEUED = 4  # Behind a request that is short of `ledger`, or was just preempted for it.
     HELD_BY_POLICY = 5
     AWAITS_PREFIX = 6  # Another request is about to compute its next page.
     PREEMPTED = 7  # It will be recomputed.
@@ -53,6 +53,14 @@ class Resizing(NamedTuple):
     moved: Int32[Array, " pools"]  # Those that running requests hold.
 
 
+class Usage(NamedTuple):
+    """The arena's pages once a step is planned."""
+
+    size: Int32[Array, " pools"]
+    held: Int32[Array, " pools"]
+    cached: Int32[Array, " pools"]  # And held by no one.
+
+
 class Decisions(NamedTuple):
     reason: Int32[Array, " rows"]
     ledger: Int32[Array, " rows"]  # The one that bound; for a start, the tightest KV pool.
@@ -63,7 +71,8 @@ class Decisions(NamedTuple):
     allowed: Int32[Array, " rows"]  # those for which every attention pool had its pages,
     reused: Int32[Array, " rows"]  # and those that were used.
     restored: Int32[Array, " rows"]  # Pages loaded from the host tier, in all pools.
-    tokens: Int32[Array, " rows"]  # To compute in each step.
+    tokens: Int32[Array, " rows"]  # To compute in each step,
+    position: Int32[Array, " rows"]  # from here on; or how far a preempted row had come.
     in_flight: Int32[Array, " rows"]  # Tokens in earlier plans that are not committed yet.
     drafts: Int32[Array, " rows"]  # The most to verify besides.
     branch: Int32[Array, " rows"]  # A starting row's branch point,
@@ -80,6 +89,7 @@ class Decisions(NamedTuple):
     evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `NOWHERE`.
     stored: Int32[Array, " pools"]  # How many pages were copied to the host tier.
     resizing: Resizing
+    usage: Usage
 
 
 def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
@@ -90,6 +100,7 @@ def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
         evicted=zeros(pools, most_evicted) + NOWHERE,
         stored=zeros(pools),
         resizing=Resizing(zeros(), *zeros(3, pools)),
+        usage=Usage(*zeros(3, pools)),
     )
 
 

@@ -43,28 +43,34 @@ class Policy(NamedTuple):
     update: Callable[[Any, Requests, Decisions], Any]
 
 
+# Made once, so that a built-in policy equals itself and can be known by its functions.
+_ONE_STEP_AHEAD = Policy(
+    init=lambda rows: (),
+    order=lambda state, requests: requests.priority,
+    admit=lambda state, requests: requests.waiting,
+    reserve=lambda state, requests: requests.length,
+    victim=lambda state, requests: requests.priority,
+    update=lambda state, requests, decisions: state,
+)
+_TO_COMPLETION = _ONE_STEP_AHEAD._replace(reserve=lambda state, requests: requests.limit)
+_IN_BATCHES = _TO_COMPLETION._replace(
+    admit=lambda state, requests: requests.waiting & ~jnp.any(requests.admitted)
+)
+
+
 def max_utilization() -> Policy:
     """Reserves one step ahead, and preempts the latest request when pages run short."""
-    return Policy(
-        init=lambda rows: (),
-        order=lambda state, requests: requests.priority,
-        admit=lambda state, requests: requests.waiting,
-        reserve=lambda state, requests: requests.length,
-        victim=lambda state, requests: requests.priority,
-        update=lambda state, requests, decisions: state,
-    )
+    return _ONE_STEP_AHEAD
 
 
 def guaranteed_no_evict() -> Policy:
     """Reserves up to each request's completion, so that none is ever preempted."""
-    return max_utilization()._replace(reserve=lambda state, requests: requests.limit)
+    return _TO_COMPLETION
 
 
 def static_batch() -> Policy:
     """Like `guaranteed_no_evict`, but admits only when no request holds a slot."""
-    return guaranteed_no_evict()._replace(
-        admit=lambda state, requests: requests.waiting & ~jnp.any(requests.admitted)
-    )
+    return _IN_BATCHES
 
 
 POLICIES: dict[str, Policy] = {

@@ -50,6 +50,7 @@ def preempt(
             pool=tightest,
             need=need[tightest],
             free=free[tightest],
+            position=rows.computed,
         )
         return reuse.release(config, control, leaving, Status.WAITING), decisions, stores
 

@@ -19,7 +19,7 @@ from fnllm.scheduler import (
 )
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Rows, Status, view
-from fnllm.scheduler.decisions import Decisions, undecided
+from fnllm.scheduler.decisions import Decisions, Usage, undecided
 from fnllm.scheduler.events import Events, receive
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Plan, Progress, no_copies
 
@@ -66,6 +66,8 @@ def schedule(
             config, control, decisions, taken, batch
         )
 
+    pages = jnp.array([[x.size, x.size - x.available, x.num_idle] for x in control.pools])
+    decisions = decisions._replace(usage=Usage(*pages.T))
     state = policy.update(control.policy_state, view(control), decisions)
     plan = Plan(decisions.folded, stores, moves, batch, snapshots, loads, compaction)
     return control._replace(policy_state=state), plan, decisions
@@ -79,7 +81,7 @@ def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Pr
     now, ran = was + count(progress.size, axis=0), progress.size > 0
     offer = progress.offer[count(ran, axis=0) - 1, arange(len(row))]
     rows = assign(control.rows, row, computed=now, offer=offer)
-    control = control._replace(rows=_append(config, rows, row, progress.token))
+    control = control._replace(rows=append(config, rows, row, progress.token))
 
     finished = current & jnp.any(progress.finish != Finish.NOT_YET, axis=0)
     failed = current & jnp.any(progress.finish == Finish.ERROR, axis=0)
@@ -118,12 +120,13 @@ def is_current(control: Control, batch: Batch) -> Bool[Array, " runs"]:
     return running & (rows.admitted[batch.row] == batch.attempt)
 
 
-def _append(
+def append(
     config: SchedulerConfig,
     rows: Rows,
     row: Int32[Array, " runs"],
     token: Int32[Array, "results runs"],
 ) -> Rows:
+    """Adds sampled tokens to rows, and to their keys."""
     real, size = token != NO_TOKEN, config.page_size
     position = rows.length[row] + arange(len(token))[:, None]
     length = position[0] + count(real, axis=0)

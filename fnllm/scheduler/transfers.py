@@ -108,7 +108,7 @@ def resume(
     latest = jnp.lexsort((rows.admitted - control.serial, stalled))[-1]
     stuck = stalled & jnp.all(stalled | (rows.status < Status.ADMITTED))
     victim = stuck & (arange(config.rows) == latest)
-    decisions = record(decisions, victim, reason=Reason.PREEMPTED)
+    decisions = record(decisions, victim, reason=Reason.PREEMPTED, position=rows.computed)
     return Deciding(_send_back(config, control, victim), decisions)
 
 

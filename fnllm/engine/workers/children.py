@@ -17,6 +17,8 @@ from fnllm.engine.workers.prefill import PrefillWorker
 from fnllm.errors import InputError
 from fnllm.models import hub
 
+FAREWELL = 5  # The seconds that a child has to complete its trace.
+
 
 @contextlib.contextmanager
 def started(
@@ -30,13 +32,16 @@ def started(
         inherited[name] = keywords[name] if isinstance(keywords.get(name), str) else None
     inherited["host_cache_bytes"] = given.host_cache_bytes or 0
     with contextlib.ExitStack() as stack:
-        orders = [os.fspath(model), inherited]
-        children = [stack.enter_context(_child(orders)) for _ in range(given.children)]
+        children = []
+        for i in range(given.children):
+            own = {"trace": given.trace and os.path.join(given.trace, f"prefill-{i}")}
+            orders = [os.fspath(model), inherited | own]
+            children.append(stack.enter_context(_child(orders, FAREWELL * bool(given.trace))))
         yield lambda: list(map(_address, children)) or given.prefill_workers
 
 
 @contextlib.contextmanager
-def _child(orders: list[Any]) -> Iterator[subprocess.Popen[str]]:
+def _child(orders: list[Any], farewell: float) -> Iterator[subprocess.Popen[str]]:
     settings = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
     variables = {x.upper(): str(jax.config.values[x]) for x in settings if jax.config.values[x]}
     with subprocess.Popen(
@@ -51,6 +56,8 @@ def _child(orders: list[Any]) -> Iterator[subprocess.Popen[str]]:
             print(json.dumps(orders), file=child.stdin, flush=True)
             yield child
         finally:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                child.communicate(timeout=farewell)  # Which closes its input.
             child.kill()
 
 
@@ -65,7 +72,18 @@ def _address(child: subprocess.Popen[str]) -> str:
 
 def main() -> None:
     model, keywords = json.loads(input())
-    threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
+    worker = None
+
+    def end_with_parent() -> None:
+        sys.stdin.read()
+        threading.Timer(FAREWELL, os._exit, [0]).start()
+        try:
+            if worker:
+                worker.close()
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
     try:
         with contextlib.redirect_stdout(sys.stderr):
             worker = PrefillWorker(model, **keywords)

@@ -1,11 +1,12 @@
 """The prefill worker."""
 
 import concurrent.futures
+import contextlib
 import threading
 from typing import Any, Self
 
 from fnllm.engine import options, setup
-from fnllm.engine.loop import Loop
+from fnllm.engine.traces import recorder
 from fnllm.models import checkpoint, hub
 
 
@@ -20,15 +21,19 @@ class PrefillWorker:
 
         given = options.parse(keywords, options.PrefillOptions)
         setup.check_devices()
-        parts = setup.start(model, checkpoint.read_model(hub.find(model)), given, eos_ids=())
-        if not setup.on_cpu():  # Or the first requests would time out.
-            parts.runner.warm_up(prefill_only=True)
-        loop, buffer = Loop(parts.runner, parts.overlap), parts.sizing.link_buffer_bytes
-        place = given.transfer_host or options.LOOPBACK, given.transfer_port
-        sender = Sender(loop, parts.library, *place, buffer)
-        self.address, self.sizing, self._closing = sender.address, parts.sizing, threading.Event()
+        spec = checkpoint.read_model(hub.find(model))
+        recorder.claim(given.trace)
+        with contextlib.ExitStack() as resources:
+            loop, self.sizing, library = setup.start(model, spec, given, resources)
+            if not setup.on_cpu():  # Or the first requests would time out.
+                loop.runner.warm_up(prefill_only=True)
+            place = given.transfer_host or options.LOOPBACK, given.transfer_port
+            sender = Sender(loop, library, *place, self.sizing.link_buffer_bytes)
+            resources.callback(sender.close)
+            serving = [sender, resources.pop_all()]
+        self.address, self._closing = sender.address, threading.Event()
         self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
-        threading.Thread(target=self._serve, args=[sender], daemon=True).start()
+        threading.Thread(target=self._serve, args=serving, daemon=True).start()
 
     def wait(self) -> None:
         """Returns once the worker is closed, or raises what stopped it."""
@@ -45,13 +50,12 @@ class PrefillWorker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _serve(self, sender: Any) -> None:
+    def _serve(self, sender: Any, resources: contextlib.ExitStack) -> None:
         try:
-            while not self._closing.is_set():
-                sender.turn()
+            with resources:
+                while not self._closing.is_set():
+                    sender.turn()
         except Exception as error:
-            sender.close()
             self._ended.set_exception(error)
         else:
-            sender.close()
             self._ended.set_result(None)

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import itertools
 import time
+import weakref
 import zlib
 from collections import abc
 from typing import Any
@@ -18,7 +19,7 @@ import zmq
 
 from fnllm.arrays import NOWHERE
 from fnllm.engine.journal import among
-from fnllm.engine.runner import Runner
+from fnllm.engine.loop import Loop
 from fnllm.engine.sequence import Sequence
 from fnllm.engine.workers import identity, wire
 from fnllm.engine.workers.link import GONE, Link
@@ -45,8 +46,9 @@ class Transfer:
 
 class Receiver:
     def __init__(
-        self, runner: Runner, addresses: abc.Sequence[str], host: str, buffer_bytes: int
+        self, loop: Loop, addresses: abc.Sequence[str], host: str, buffer_bytes: int
     ) -> None:
+        runner, self._loop = loop.runner, weakref.proxy(loop)  # Which owns this.
         here, places = wire.resolve("transfer_host", host), []
         for name, port in (x.rsplit(":", 1) for x in addresses):
             there = wire.resolve("prefill worker", name)
@@ -137,7 +139,7 @@ class Receiver:
         if link.is_down:
             self._fail(x, link, str(link.trouble))
             return
-        sheets, pieces = self._runner.holdings(row)[1], collections.deque[Piece]()
+        sheets, pieces = self._runner.scheduler.holdings(row)[1], collections.deque[Piece]()
         for pool, size in enumerate(self._runner.programs.copies_at_once):
             places = np.flatnonzero(sheets[pool] != NOWHERE).tolist()
             pieces += [(pool, places[i : i + size]) for i in range(0, len(places), size)]
@@ -179,9 +181,9 @@ class Receiver:
         if transfer.ready and not transfer.missing:
             x.cached_tokens = transfer.ready.cached_tokens
             self.end(x)
-            self._runner.tell(received=[x.row])
+            self._loop.tell("received", [x.row])
 
     def _fail(self, x: Sequence, link: Link, why: str) -> None:
         x.mishap = link.complain(why)
         self.end(x)
-        self._runner.tell(failed=[x.row])
+        self._loop.tell("failed", [x.row])

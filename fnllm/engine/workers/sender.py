@@ -111,7 +111,7 @@ class Sender:
         try:
             if not (x and x.completion and x.row is not None):
                 raise InputError("it no longer holds the pages")
-            held = runner.holdings(x.row)[0]
+            held = runner.scheduler.holdings(x.row)[0]
             pool = integer(0, len(held) - 1)("pool", asked.pool)
             integer(1, runner.programs.copies_at_once[pool])("pages at once", len(asked.places))
             check = functools.partial(integer(0, held.shape[1] - 1), "place")

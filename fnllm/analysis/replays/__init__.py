@@ -1,0 +1,1 @@
+"""Runs a trace again, and checks that the same comes of it."""

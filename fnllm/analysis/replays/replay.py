@@ -1,0 +1,85 @@
+"""The ways in: `replay`, and `assert_replays` for a test."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from fnllm.analysis.replays import tokens
+from fnllm.analysis.replays.decisions import Replayer
+from fnllm.analysis.replays.findings import Replay
+from fnllm.engine import changes, options, setup
+from fnllm.engine.scheduling import Scheduler
+from fnllm.engine.traces import header
+from fnllm.engine.traces.reader import Folder, Trace
+from fnllm.engine.verdicts import ShadowReport
+from fnllm.errors import InputError
+from fnllm.fields import boolean
+from fnllm.models import hub
+
+CHANGEABLE = *options.CHANGEABLE, "eviction"
+SHADOW = "shadow", "shadow_when", "shadow_stop"
+QUICK_STEPS = 10_000  # Fewer take less time to run unoptimised than to optimise.
+
+
+def replay(
+    trace: Folder, *, with_model: bool = False, model: hub.ModelName | None = None, **given: Any
+) -> Replay:
+    """Runs the scheduler on a trace's events and tokens, up to the first decision that differs.
+
+    Args:
+      trace: The folder that an Engine's `trace` option named.
+      with_model: Also computes the tokens and logprobs again.
+      model: Where that model is now, if it has moved.
+      **given: The Engine's `shadow` options, and scheduling options that replace the recorded ones.
+    """
+    if not boolean("with_model", with_model) and model is not None:
+        raise InputError("model has no effect without with_model")
+    given = {name: x for name, x in given.items() if x is not None}
+    shadow = options.parse({name: given.pop(name) for name in SHADOW if name in given})
+    changed, opened = options.check_changes("replay", given, CHANGEABLE), Trace(trace)
+    for name in "policy", "eviction":
+        if opened.header.scheduler[name] == header.CUSTOM and name not in changed:
+            raise InputError(
+                f"the run had a custom {name}, which a trace cannot hold; give it again"
+            )
+    setup.check_devices()
+    setup.use_compile_cache()
+    recorded = opened.header.options
+    config = changes.vary(opened.config, recorded, changed)
+    arm = changes.arm(config, {**recorded, **changed} | {x: getattr(shadow, x) for x in SHADOW})
+    quick = len(opened.whole("steps", ["step"])) < QUICK_STEPS
+    with opened.blaming():
+        scheduler = Scheduler(config, arm, quick=quick)
+    replayer = Replayer(opened, scheduler, with_grounds=config == opened.config)
+    difference = replayer.run()
+    found = Replay(steps=replayer.steps, decisions=replayer.decisions, difference=difference)
+    if found.ok and scheduler.shadow:
+        ends = opened.whole("outcomes", ["outcome"])["outcome"].to_pylist()
+        missing = len(opened.whole("requests", ["request"])) - len(ends)
+        rank = scheduler.shadow.report(0, ends.count("error"), missing)
+        found = dataclasses.replace(found, shadow=ShadowReport((rank,)))
+    if found.ok and with_model:
+        equal, difference = tokens.check(opened, model)
+        found = dataclasses.replace(found, tokens=equal, difference=difference)
+    return dataclasses.replace(found, notes=_notes(opened.header, with_model))
+
+
+def assert_replays(trace: Folder, **given: Any) -> Replay:
+    """Takes the arguments of `replay`, and fails a test with the first difference."""
+    __tracebackhide__ = True
+    found = replay(trace, **given)
+    if not found.ok:
+        raise AssertionError(str(found))
+    if not found.steps:
+        raise AssertionError(f"the trace in {trace} has no steps to check")
+    return found
+
+
+def _notes(recorded: header.Header, with_model: bool) -> tuple[str, ...]:
+    pairs = {name: (recorded.versions.get(name), x) for name, x in header.versions().items()}
+    if with_model:
+        pairs["device"] = recorded.device, jax.devices()[0].device_kind
+    return tuple(
+        f"The trace is from {k} {a}, and this is {b}." for k, (a, b) in pairs.items() if a != b
+    )

@@ -1,0 +1,104 @@
+"""Computes a trace's requests again on a fresh Engine, and compares their bits.
+
+Its schedule is another, and must make no difference.
+"""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from fnllm.analysis.replays.findings import Difference
+from fnllm.engine.engine import Engine
+from fnllm.engine.traces.reader import Trace
+from fnllm.models import hub
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.plan import NO_TOKEN
+
+AT_ONCE = 256
+_OPTIONS = "load_format", "max_loras", "max_lora_rank", "skip_tokenizer_init"
+_SIZES = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
+
+
+@dataclasses.dataclass
+class Recorded:
+    row: dict[str, Any]
+    params: SamplingParams
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)  # Or its scores.
+
+
+def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | None]:
+    """Returns how many tokens and scores were equal before the first difference, and that."""
+    header, equal = trace.header, 0
+    with trace.blaming():
+        options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in _SIZES}
+    options |= {"generation_config": "none", "host_cache_bytes": 0}
+    if header.kernels == "portable":
+        options["kernels"] = "portable"
+    recorded = (x for x in _recorded(trace) if x.logprobs)
+    with Engine(header.model if model is None else model, **options) as engine:
+        while some := list(itertools.islice(recorded, AT_ONCE)):
+            for x, again in zip(some, _compute(engine, some), strict=True):
+                if difference := _compare(x, *again):
+                    return equal + (difference.position or 0), difference
+                equal += len(x.logprobs)
+    return equal, None
+
+
+def _recorded(trace: Trace) -> Iterator[Recorded]:
+    going: dict[int, Recorded] = {}
+    for part in trace.parts:
+        requests, outcomes = (trace.read(x, part).to_pylist() for x in ("requests", "outcomes"))
+        sampled = trace.arrays("tokens", part, ["request", "token", "logprob"])
+        with trace.blaming():
+            going |= {
+                x["request"]: Recorded(x, SamplingParams(**json.loads(x["params"])))
+                for x in requests
+            }
+            for request, token, logprob in zip(
+                *(x.tolist() for x in sampled.values()), strict=True
+            ):
+                if token != NO_TOKEN:
+                    going[request].token_ids.append(token)
+                    going[request].logprobs.append(logprob)
+            ended = [going.pop(x["request"]) for x in outcomes]
+            for x, outcome in zip(ended, outcomes, strict=True):
+                x.logprobs += outcome["scores"]
+        yield from ended
+    yield from going.values()
+
+
+def _compute(engine: Engine, some: list[Recorded]) -> Iterator[tuple[list[int], list[float]]]:
+    """Generates as many tokens as each has, however it ended."""
+    asked = [x for x in some if x.token_ids]
+    params = [
+        dataclasses.replace(x.params, max_tokens=n, min_tokens=min(x.params.min_tokens, n), stop=())
+        for x, n in ((x, len(x.token_ids)) for x in asked)
+    ]
+    prompts = [x.row["source"] or x.row["prompt"] for x in asked]
+    made = iter(engine.generate(prompts, params, adapter=[x.row["adapter"] for x in asked]))
+    for x in some:
+        if x.token_ids:
+            completion = next(made)
+            yield completion.token_ids, completion.logprobs
+        else:
+            source, ids = x.row["source"], x.row["prompt"]
+            terms = {"sources": [source] if source else None, "adapter": x.row["adapter"]}
+            yield [], engine.score([ids[bool(source) :]], **terms, progress=False)[0]
+
+
+def _compare(x: Recorded, token_ids: list[int], logprobs: list[float]) -> Difference | None:
+    """A request that was cancelled while being scored has only its first scores."""
+
+    def at(position: int, token_ids: list[int], logprobs: list[float]) -> dict[str, Any]:
+        token = {"token": token_ids[position]} if position < len(token_ids) else {}
+        return token | {"logprob": logprobs[position] if position < len(logprobs) else None}
+
+    for i in range(len(x.logprobs)):
+        was, now = at(i, x.token_ids, x.logprobs), at(i, token_ids, logprobs)
+        if repr(was) != repr(now):  # Which tells 0 from -0.
+            who = {name: x.row[name] for name in ("request_id", "index")}
+            return Difference(**who, position=i, recorded=was, replayed=now)
+    return None

@@ -1,0 +1,45 @@
+"""usage: fnllm replay FOLDER [--with_model] [--policy P] [--shadow P] [--json]
+       fnllm replay FOLDER --explain REQUEST_ID [--index N] [--json]
+
+Runs the scheduler again on a trace, without the model, and checks every decision or names the first
+that differs. Scheduling flags replace the recorded options. The exit status is 1 for a difference.
+"""
+
+import dataclasses
+import json
+
+from absl import flags
+
+from fnllm.analysis.replays import replay
+from fnllm.cli import fields
+from fnllm.engine.options import Options
+from fnllm.engine.traces import stories
+from fnllm.errors import InputError
+
+SUMMARY = "Check a trace's decisions, or explain one of its requests."
+OPERANDS = ("FOLDER",)
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool("with_model", False, "Compute the tokens and logprobs again too.", values)
+    flags.DEFINE_string("model", None, "Where that model is, if it has moved.", values)
+    flags.DEFINE_string("explain", None, "Say where this request waited, and why.", values)
+    flags.DEFINE_integer("index", None, "Which of its n choices: 0.", 0, None, values)
+    flags.DEFINE_bool("json", False, "Print one JSON object.", values)
+    fields.define(values, Options, only=replay.CHANGEABLE + replay.SHADOW, defaults=False)
+
+
+def run(values: flags.FlagValues, folder: str) -> int:
+    given = fields.read(values, Options)
+    if values.explain is not None:
+        for name in *given, "with_model", "model":
+            if values[name].present:
+                raise InputError(f"--{name} has no effect with --explain")
+        told = stories.explain(folder, values.explain, values.index or 0)
+        print(json.dumps(dataclasses.asdict(told)) if values.json else told)
+        return 0
+    if values.index is not None:
+        raise InputError("--index has no effect without --explain")
+    found = replay.replay(folder, with_model=values.with_model, model=values.model, **given)
+    print(json.dumps(found.to_dict()) if values.json else found)
+    return 0 if found.ok else 1

@@ -1,0 +1,1 @@
+"""A run as Parquet tables: their format, their writer and their reader."""

@@ -1,0 +1,96 @@
+"""A trace's `run` table: one row about the whole run, with JSON for what is nested."""
+
+import dataclasses
+import datetime
+import json
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import pyarrow as pa
+
+from fnllm.cache.eviction import EVICTIONS, Eviction
+from fnllm.cache.layout import Layout
+from fnllm.cache.snapshots import Points
+from fnllm.engine.options import Options
+from fnllm.engine.sizing import Sizing
+from fnllm.engine.traces import tables
+from fnllm.scheduler.config import Gates, SchedulerConfig
+from fnllm.scheduler.policies import POLICIES, Policy
+from fnllm.version import VERSION
+
+CUSTOM = "custom"  # A user's policy or eviction. Its code is never in a trace.
+_NESTED = "versions", "options", "sizing", "scheduler"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Header:
+    format: int = tables.VERSION
+    started: datetime.datetime
+    model: str
+    device: str
+    kernels: str
+    overlap: bool
+    versions: Mapping[str, str]
+    options: Mapping[str, Any]  # As they were given.
+    sizing: Mapping[str, Any]
+    scheduler: Mapping[str, Any]
+
+    def to_table(self) -> pa.Table:
+        row = {k: json.dumps(v) if k in _NESTED else v for k, v in vars(self).items()}
+        return pa.Table.from_pylist([row])
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "Header":
+        return cls(**{**row, **{name: dict(json.loads(row[name])) for name in _NESTED}})  # type: ignore[arg-type]
+
+    def config(self) -> SchedulerConfig:
+        """With the default policy and eviction in place of custom ones."""
+        fields = _tuples(self.scheduler)
+        fields |= {
+            "layout": Layout(**_tuples(fields["layout"])),
+            "points": Points(**_tuples(fields["points"])),
+            "gates": fields["gates"] and Gates(**fields["gates"]),
+            "policy": (POLICIES | {CUSTOM: SchedulerConfig.policy})[fields["policy"]],
+            "eviction": (EVICTIONS | {CUSTOM: SchedulerConfig.eviction})[fields["eviction"]],
+        }
+        return SchedulerConfig(**fields)
+
+
+def describe(
+    model: object,
+    options: Options,
+    sizing: Sizing,
+    config: SchedulerConfig,
+    kernels: str,
+    overlap: bool,
+) -> Header:
+    return Header(
+        started=datetime.datetime.now(datetime.UTC),
+        model=tables.text(model),
+        device=jax.devices()[0].device_kind,
+        kernels=kernels,
+        overlap=overlap,
+        versions=versions(),
+        options=_plain(options),
+        sizing=dataclasses.asdict(sizing),
+        scheduler=_plain(config),
+    )
+
+
+def versions() -> dict[str, str]:
+    return {"fnllm": VERSION, "jax": jax.__version__, "python": platform.python_version()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Policy | Eviction):
+        return next((k for k, x in (POLICIES | EVICTIONS).items() if x == value), CUSTOM)
+    if isinstance(value, Gates):
+        return value._asdict()
+    fields = vars(value) if dataclasses.is_dataclass(value) else value
+    return {k: _plain(x) for k, x in fields.items()} if isinstance(fields, Mapping) else value
+
+
+def _tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}

@@ -1,0 +1,88 @@
+"""Explanations from a trace, by the same rules as in a running Engine."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fnllm.engine.explanation import COLUMNS, Explanation, Story
+from fnllm.engine.traces import tables
+from fnllm.engine.traces.reader import Folder, Trace
+from fnllm.errors import InputError
+from fnllm.fields import integer, show
+from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.plan import NO_TOKEN
+
+Row = dict[str, Any]
+
+
+def explain(trace: Folder, request_id: Hashable, index: int = 0) -> Explanation:
+    """Like `Engine.explain`. A trace has ids as text, so 7 and "7" are the same."""
+    key = tables.text(request_id), integer(0)("index", index)
+    found = dict(explanations(Trace(trace), lambda x: (x["request_id"], x["index"]) == key))
+    if not found:
+        which = show(request_id) + f" with index {index}" * bool(index)
+        raise InputError(f"the trace in {trace} has no request {which}")
+    return found[max(found)]
+
+
+def explanations(
+    trace: Trace, wanted: Callable[[Row], bool] = lambda row: True
+) -> Iterator[tuple[int, Explanation]]:
+    """With their requests' numbers, in the order that they ended. The unfinished come last."""
+    stories: dict[int, Story] = {}
+    step, time = 0, 0.0
+    for part in trace.parts:
+        requests, outcomes = trace.read("requests", part), trace.read("outcomes", part)
+        steps = trace.arrays("steps", part, ["step", "time"])
+        events = trace.read("events", part, ["plan", "time"])
+        said = trace.arrays("decisions", part, ["request", "step", *COLUMNS])
+        sampled = trace.arrays("tokens", part, ["request", "plan", "token"])
+        with trace.blaming():
+            _begin(stories, requests, wanted)
+            _decide(stories, said, dict(zip(steps["step"], steps["time"].tolist(), strict=True)))
+            _hear(stories, sampled, dict(zip(*events.to_pydict().values(), strict=True)))
+            step += len(steps["step"])
+            for table in requests, outcomes, steps, events:
+                time = float(np.max(np.asarray(table["time"]), initial=time))
+            ended = [
+                (x["request"], _end(stories.pop(x["request"]), x))
+                for x in outcomes.drop_columns("scores").to_pylist()
+                if x["request"] in stories
+            ]
+        yield from ended
+    yield from ((number, story.explain(step, time)) for number, story in stories.items())
+
+
+def _begin(stories: dict[int, Story], requests: Any, wanted: Callable[[Row], bool]) -> None:
+    rows = requests.select(["request", "request_id", "index", "step", "time"]).to_pylist()
+    for x, prompt, source in zip(rows, requests["prompt"], requests["source"], strict=True):
+        if wanted(x):
+            about = x["request_id"], x["index"], len(source) or len(prompt)
+            stories[x["request"]] = Story(*about, x["step"], x["time"])
+
+
+def _decide(
+    stories: dict[int, Story], said: dict[str, np.ndarray], times: dict[int, float]
+) -> None:
+    kept = np.flatnonzero(np.isin(said["request"], list(stories)) & (said["reason"] != Reason.NONE))
+    kept = kept[np.argsort(said["request"][kept], kind="stable")]
+    state = np.array([said[name][kept] for name in ("request", "reason", "ledger")])
+    for i in kept[np.diff(state, prepend=-1).any(axis=0)]:
+        x = {name: int(column[i]) for name, column in said.items()}
+        stories[x["request"]].decide(x["step"], times[x["step"]], x)
+
+
+def _hear(stories: dict[int, Story], sampled: dict[str, np.ndarray], at: dict[int, float]) -> None:
+    real = np.isin(sampled["request"], list(stories)) & (sampled["token"] != NO_TOKEN)
+    found = np.unique(sampled["request"][real], return_index=True, return_counts=True)
+    plans = sampled["plan"][real]
+    for request, first, tokens in zip(*(x.tolist() for x in found), strict=True):
+        story = stories[request]
+        story.hear(at[plans[first]], story.output_tokens + tokens)
+
+
+def _end(story: Story, outcome: Row) -> Explanation:
+    story.output_tokens = outcome["output_tokens"]  # Fewer than were sampled, after a stop string.
+    story.end(outcome["step"], outcome["time"], outcome["outcome"])
+    return story.explain(outcome["step"], outcome["time"])

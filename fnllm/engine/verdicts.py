@@ -1,0 +1,91 @@
+"""What a shadow comparison found."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+MEANINGS = {
+    "censored": "a request failed or is missing, or some rank never met the condition",
+    "nonbinding": "no decision differed, so the run says nothing about the change",
+    "masked": "only requests that the transfer gate then deferred differed",
+    "exercised": "a difference reached execution on every rank",
+    "partial": "a difference reached execution on some ranks only",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FirstDifference:
+    """Each arm's candidates, in order of admission.
+
+    Where these are equal, the arms gave them other tokens, or the transfer gate deferred others.
+    """
+
+    step: int
+    actual: tuple[Hashable, ...]
+    shadow: tuple[Hashable, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RankReport:
+    """One rank's comparison. The fields are in docs/shadow.md."""
+
+    rank: int
+    examined: int
+    differing: int
+    executed: int
+    first_difference: FirstDifference | None
+    ordered_subset: bool
+    only_actual: Mapping[str, int]
+    only_shadow: Mapping[str, int]
+    failed: int
+    missing: int
+
+    @property
+    def verdict(self) -> str:
+        if self.failed or self.missing or not self.examined:
+            return "censored"
+        return "exercised" if self.executed else "masked" if self.differing else "nonbinding"
+
+    def __str__(self) -> str:
+        steps = f"{self.examined} steps examined, {self.differing} differed"
+        lines = [f"rank {self.rank}: {self.verdict}; {steps}, {self.executed} in execution"]
+        if self.failed or self.missing:
+            lines.append(f"{self.failed} requests failed and {self.missing} are missing")
+        if first := self.first_difference:
+            lists = f"the run had {_short(first.actual)}, the shadow {_short(first.shadow)}"
+            lines.append(f"first at step {first.step}: {lists}")
+            always = "always" if self.ordered_subset else "not always"
+            lines.append(f"one list was {always} an ordered subset of the other")
+        for arm, counts in ("the run", self.only_actual), ("the shadow", self.only_shadow):
+            if some := ", ".join(f"{n} {kind}" for kind, n in counts.items() if n):
+                lines.append(f"only {arm} admitted: {some}")
+        return "\n  ".join(lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class ShadowReport:
+    """Whether a change of policy or options altered any decision."""
+
+    ranks: tuple[RankReport, ...]
+
+    @property
+    def verdict(self) -> str:
+        found = {x.verdict for x in self.ranks}
+        if "censored" in found:
+            return "censored"
+        if "exercised" in found:
+            return "exercised" if len(found) == 1 else "partial"
+        return "masked" if "masked" in found else "nonbinding"
+
+    def to_dict(self) -> dict[str, Any]:
+        ranks = [{"verdict": x.verdict} | dataclasses.asdict(x) for x in self.ranks]
+        return {"verdict": self.verdict, "ranks": ranks}
+
+    def __str__(self) -> str:
+        headline = f"Shadow verdict: {self.verdict} ({MEANINGS[self.verdict]})"
+        return "\n".join([headline, *map(str, self.ranks)])
+
+
+def _short(ids: tuple[Hashable, ...], most: int = 8) -> str:
+    """Lists begin with the oldest requests, on which the arms mostly agree."""
+    return f"[{'..., ' * (len(ids) > most)}{', '.join(map(repr, ids[-most:]))}]"

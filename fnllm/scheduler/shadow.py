@@ -1,0 +1,158 @@
+"""What another policy, or other options, would have decided on the same state.
+
+`ask` comes before a step's `schedule`, and `compare` after it. Neither changes the run.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+from fnllm.arrays import NOWHERE, Int, arange, count, gather_up, only, zeros
+from fnllm.scheduler.config import Gates, SchedulerConfig
+from fnllm.scheduler.control import Control, Route, Status, view
+from fnllm.scheduler.decisions import Decisions, Reason
+from fnllm.scheduler.events import Events
+from fnllm.scheduler.schedule import schedule
+
+Flag = Bool[Array, ""]
+
+
+class When(enum.IntEnum):
+    """The steps to examine."""
+
+    ALWAYS = 0  # That there is a request.
+    WAITING = 1
+    TRANSFERRING = 2
+
+
+class Kind(enum.IntEnum):
+    TRANSFER_INIT = 0
+    READY = 1  # To generate: its prompt is computed or received.
+    OTHER = 2
+
+
+class Choice(NamedTuple):
+    """What one arm decided."""
+
+    listed: Int32[Array, " rows"]  # The candidates in order of admission, then `NOWHERE`.
+    deferred: Bool[Array, " rows"]  # By the transfer gate.
+    tokens: Int32[Array, " rows"]
+
+
+class Answer(NamedTuple):
+    examined: Flag
+    choice: Choice
+    kind: Int32[Array, " rows"]
+
+
+class Counts(NamedTuple):
+    """Of steps. They stop at `NOWHERE`."""
+
+    steps: Int
+    examined: Int
+    differing: Int
+    executed: Int  # Those where the difference got past the transfer gate.
+    tangled: Int  # Those where neither list was an ordered subset of the other.
+
+
+class Tally(NamedTuple):
+    """Arms are in the order: the run's, the shadow's."""
+
+    when: Int
+    stops: Flag  # At the first difference.
+    gates: Any  # The shadow's, or None.
+    policy_state: Any
+    counts: Counts
+    first_step: Int
+    first_lists: Int32[Array, "2 rows"]
+    alone: Int32[Array, "2 kinds"]  # Requests that only that arm admitted, at some step.
+    counted: Int32[Array, "2 rows"]  # The arrival of the last request so counted in each row.
+
+
+def init(other: SchedulerConfig, when: When, stops: bool) -> Tally:
+    gates: Gates | None = jax.tree.map(jnp.int32, other.gates)
+    return Tally(
+        when=jnp.int32(when),
+        stops=jnp.bool(stops),
+        gates=gates,
+        policy_state=other.policy.init(other.rows),
+        counts=Counts(*zeros(len(Counts._fields))),
+        first_step=zeros(),
+        first_lists=zeros(2, other.rows),
+        alone=zeros(2, len(Kind)),
+        counted=zeros(2, other.rows) - 1,
+    )
+
+
+def ask(other: SchedulerConfig, control: Control, tally: Tally, clock: Int) -> Answer:
+    """Plans a step under `other`, and keeps nothing of it but the choice."""
+    rows, status = control.rows, control.rows.status
+    moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
+    conditions = jnp.stack([status != Status.FREE, status == Status.WAITING, moving])
+    examined = conditions[tally.when].any() & ~(tally.stops & (tally.counts.differing > 0))
+
+    def choose() -> Choice:
+        transfers = control.transfers and control.transfers._replace(gates=tally.gates)
+        theirs = control._replace(policy_state=tally.policy_state, transfers=transfers)
+        after, _, decisions = schedule(other, theirs, Events(clock))
+        return _choice(after, decisions)
+
+    nothing = Choice(zeros(other.rows), jnp.zeros(other.rows, bool), zeros(other.rows))
+    fetches = control.takes(Route.RECEIVE) & (status == Status.WAITING)
+    ready = (status >= Status.RUNNING) & (rows.planned >= rows.prompt_length - 1)
+    kind = jnp.select([fetches, ready], [Kind.TRANSFER_INIT, Kind.READY], Kind.OTHER)
+    return Answer(examined, lax.cond(examined, choose, lambda: nothing), kind.astype(jnp.int32))
+
+
+def compare(
+    other: SchedulerConfig, control: Control, decisions: Decisions, tally: Tally, answer: Answer
+) -> Tally:
+    """Takes the run's own `control` and `decisions`, as `schedule` returned them."""
+    arms = jax.tree.map(lambda *x: jnp.stack(x), _choice(control, decisions), answer.choice)
+    has = jax.vmap(lambda x: jnp.zeros(other.rows, bool).at[x].set(True, mode="drop"))(arms.listed)
+    alone = has & ~has[::-1] & answer.examined
+
+    def agree(kept: Bool[Array, "2 rows"]) -> Flag:
+        lists = jax.vmap(_filter)(arms.listed, kept)
+        return jnp.all(lists[0] == lists[1])
+
+    executed = ~agree(has & ~arms.deferred) | jnp.any(arms.tokens[0] != arms.tokens[1])
+    differs = executed | ~agree(has)
+    tangled = ~agree(has & has[::-1]) | alone.any(axis=1).all()
+    flags = (count(answer.examined & x) for x in (True, differs, executed, tangled))
+    is_first = answer.examined & differs & (tally.counts.differing == 0)
+    new = alone & (tally.counted != control.rows.arrived)
+    of_kind = answer.kind == arange(len(Kind))[:, None]
+    return tally._replace(
+        # The shadow's own state follows what really happened.
+        policy_state=other.policy.update(tally.policy_state, view(control), decisions),
+        counts=add(tally.counts, Counts(jnp.int32(1), *flags)),
+        first_step=jnp.where(is_first, tally.counts.steps, tally.first_step),
+        first_lists=jnp.where(is_first, arms.listed, tally.first_lists),
+        alone=tally.alone + count(new[:, None] & of_kind, axis=2),
+        counted=jnp.where(new, control.rows.arrived, tally.counted),
+    )
+
+
+def add(counts: Counts, more: Counts) -> Counts:
+    return jax.tree.map(lambda x, y: jnp.minimum(x + y, NOWHERE), counts, more)
+
+
+def _choice(control: Control, decisions: Decisions) -> Choice:
+    """The candidates are the rows that admission lets compute or begin a transfer."""
+    rows, reason = control.rows, decisions.reason
+    # A transfer that awaits another's pages is put off like a deferred one.
+    awaits = (reason == Reason.AWAITS_PREFIX) & (rows.status == Status.WAITING)
+    deferred = awaits | (reason == Reason.DEFERRED)
+    admitted = (rows.status == Status.ADMITTED) | (rows.status == Status.RUNNING)
+    candidate = admitted | deferred | (reason == Reason.IN_TRANSFER)
+    by_admission = jnp.argsort(rows.admitted - control.serial).astype(jnp.int32)
+    return Choice(_filter(by_admission, candidate), deferred, decisions.tokens)
+
+
+def _filter(listed: Int32[Array, " rows"], kept: Bool[Array, " rows"]) -> Int32[Array, " rows"]:
+    return gather_up(only((listed != NOWHERE) & kept[listed], listed), len(listed))
