@@ -9,6 +9,9 @@ from fnllm.analysis.comparison import Comparison
 from fnllm.analysis.replays.findings import Replay
 from fnllm.analysis.replays.replay import assert_replays, replay
 from fnllm.analysis.report import Report
+from fnllm.analysis.simulation.simulate import simulate
+from fnllm.analysis.workloads.real import run_workload
+from fnllm.analysis.workloads.results import Results
 from fnllm.cache.eviction import Eviction, lru
 from fnllm.engine.engine import Engine
 from fnllm.engine.explanation import Explanation
@@ -33,6 +36,7 @@ __all__ = [
     "PrefillWorker",
     "Replay",
     "Report",
+    "Results",
     "SamplingParams",
     "ShadowReport",
     "Update",
@@ -44,6 +48,8 @@ __all__ = [
     "lru",
     "max_utilization",
     "replay",
+    "run_workload",
+    "simulate",
     "static_batch",
     "step",
 ]

@@ -45,6 +45,7 @@ class Engine:
       tokenizer: The checkpoint's, from transformers.
       kernels: "pallas" or "portable".
       max_model_len: The most tokens in a prompt and its output.
+      vocab_size: Token ids are below this.
       is_encoder_decoder: Whether prompts go to an encoder.
       sizing: The memory plan: the readings, each limit, those that bound, and what they gave.
     """
@@ -89,6 +90,7 @@ class Engine:
         loop, self.sizing, self._library = parts
         self.kernels = str(loop.runner.config.device.backend)
         self.max_model_len = self.sizing.max_model_len
+        self.vocab_size = spec.vocab_size
         self.is_encoder_decoder = spec.encoder is not None
         self._prompts = prompts.Prompts(self.tokenizer, spec, self.max_model_len)
         self._make_choices = functools.partial(

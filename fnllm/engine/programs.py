@@ -96,7 +96,7 @@ class Programs:
             return program(functools.partial(fn, core), state, given, donate=0)
 
         self.sizes = step_sizes(sizes.budget)
-        self.burst_sizes = sorted({min(8, sizes.runs), sizes.burst_runs}) if sizes.burst > 1 else []
+        self.burst_sizes = burst_sizes(sizes) if sizes.burst > 1 else ()
         runs = {tokens: min(tokens, sizes.runs) for tokens in self.sizes}
         score = functools.partial(decode.score, core)
         self.enrol = program(device_state.enrol, state, encode(sizes, [], ()), donate=0)
@@ -166,6 +166,11 @@ shared = functools.lru_cache(maxsize=SETS_KEPT)(Programs)
 def copies_at_once(layout: Layout) -> tuple[int, ...]:
     """The pages of each pool that leave or enter the arena together. A state is large."""
     return (8,) * (layout.paged + layout.cross) + (1,) * layout.recurrent
+
+
+def burst_sizes(config: SchedulerConfig) -> tuple[int, ...]:
+    """The numbers of rows that bursts are padded to."""
+    return tuple(sorted({min(8, config.runs), config.burst_runs}))
 
 
 def step_sizes(budget: int) -> tuple[int, ...]:

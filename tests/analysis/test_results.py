@@ -7,11 +7,12 @@ import pytest
 from pyarrow import csv, parquet
 
 from fnllm import InputError
-from fnllm.analysis.simulation import real
-from fnllm.analysis.simulation.formats import read
-from fnllm.analysis.simulation.results import Results, blank_table, check_table_path, write_tables
+from fnllm.analysis.workloads import real
+from fnllm.analysis.workloads.formats import read
+from fnllm.analysis.workloads.load import Load
+from fnllm.analysis.workloads.results import Results, blank_table, check_table_path, write_tables
 from fnllm.sampling.params import NEUTRAL
-from tests import checkpoints, engines
+from tests import engines
 
 NAN = np.nan
 
@@ -134,7 +135,7 @@ def test_a_bad_path_for_a_table(tmp_path, name, cause):
 class Metronome:
     """An engine and its clock. A step takes a second and gives each request a token."""
 
-    max_model_len = 100
+    max_model_len, vocab_size = 100, 9
 
     def __init__(self, failing=()):
         self.now, self.steps, self.failing = 50.0, 0, failing
@@ -153,6 +154,9 @@ class Metronome:
         self.now, self.steps = self.now + 1, self.steps + 1
         return [self.advance(i) for i in list(self.busy)]
 
+    def explain(self, i):
+        return SimpleNamespace(preemptions=0)
+
     def advance(self, i):
         tokens = [] if i in self.failing else [1]
         self.busy[i] += tokens
@@ -165,7 +169,9 @@ class Metronome:
 
 def replay(monkeypatch, engine, requests, rate_scale=1, concurrency=None):
     monkeypatch.setattr(real, "time", engine)
-    table = real.run(engine, requests, vocab_size=9, rate_scale=rate_scale, concurrency=concurrency)
+    table = real.measure(
+        engine, requests, Load(rate_scale=rate_scale, concurrency=concurrency)
+    ).table
     return {name: column.tolist() for name, column in table.items()}
 
 
@@ -196,9 +202,7 @@ def test_a_place_is_freed_by_a_failure_and_not_taken_by_a_refusal(monkeypatch):
 def test_a_real_engine(tiny):
     requests = workload("prefix=20", input_length=[24, 190, 30], output_length=[4, 3, 1])
     with engines.make(tiny, **engines.SMALL) as engine:
-        table = real.run(
-            engine, requests, vocab_size=checkpoints.VOCAB, rate_scale=1, concurrency=1
-        )
+        table = real.measure(engine, requests, Load(concurrency=1)).table
         engines.assert_clean(engine)
     assert table["status"].tolist() == ["completed", "refused", "completed"]
     assert table["output_tokens"].tolist() == [4, 0, 1]

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fnllm import InputError
-from fnllm.analysis.simulation import formats
-from fnllm.analysis.simulation.formats import read
+from fnllm.analysis.workloads import formats
+from fnllm.analysis.workloads.formats import read
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 ROWS = [

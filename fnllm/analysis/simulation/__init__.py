@@ -1,1 +1,1 @@
-"""The scheduler on a workload, with a cost model in place of the network."""
+"""The real scheduler and cache, with a cost model in place of the network."""

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from fnllm.analysis.simulation.rows import Row, length, places, present
+from fnllm.analysis.workloads.rows import Row, length, places, present
 from fnllm.errors import InputError
 from fnllm.fields import show
 

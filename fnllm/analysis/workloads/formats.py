@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fnllm.analysis.simulation import azure, mooncake, synthetic
-from fnllm.analysis.simulation.rows import Row
-from fnllm.analysis.simulation.workload import MAX_DAYS, MAX_REQUESTS, MAX_SECONDS, Workload
+from fnllm.analysis.workloads import azure, mooncake, synthetic
+from fnllm.analysis.workloads.rows import Row
+from fnllm.analysis.workloads.workload import MAX_DAYS, MAX_REQUESTS, MAX_SECONDS, Workload
 from fnllm.errors import InputError
 
 MAX_FILE_BYTES = 2**30

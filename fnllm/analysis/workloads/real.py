@@ -1,38 +1,46 @@
 """Replays a workload on a real engine, against the clock."""
 
 import collections
-import math
+import os
 import time
 from typing import Any
 
 import numpy as np
 
-from fnllm.analysis.simulation.results import Table, blank_table
-from fnllm.analysis.simulation.workload import Workload
+from fnllm.analysis.workloads import formats
+from fnllm.analysis.workloads.load import Load
+from fnllm.analysis.workloads.results import Results, Table, blank_table
+from fnllm.analysis.workloads.workload import Workload
 from fnllm.engine.engine import Engine
 from fnllm.engine.outputs import Completion
-from fnllm.fields import integer, number
+from fnllm.errors import InputError
+from fnllm.fields import show
 from fnllm.sampling.params import NEUTRAL, SamplingParams, with_defaults
 
 # While every request waits for prefill workers, a new one is submitted at most this late.
 STEP_TIMEOUT_SECONDS = 0.002
 
 
-def run(
-    engine: Engine,
-    workload: Workload,
-    *,
-    vocab_size: int,
-    rate_scale: float,
-    concurrency: int | None,
-) -> Table:
-    """Fills a `blank_table`, but for `preemptions`. A request's id is its index.
+def run_workload(engine: Engine, workload: str | os.PathLike[str], **keywords: Any) -> Results:
+    """Measures what `simulate` predicts. A request's id is its place in the workload, from 0.
 
-    A request counts as sent when it is due and has a place. It may be submitted later, as a step
-    cannot be interrupted, and that wait is part of its latency, as it would be in a server.
+    The keywords are `rate_scale`, `concurrency`, `ttft_target` and `tpot_target`. Call
+    `engine.warm_up()` first, or the times include compilation.
     """
-    due = workload.time / number(1e-6, math.inf)("rate_scale", rate_scale)
-    most = len(workload) if concurrency is None else integer(1)("concurrency", concurrency)
+    for name in keywords.keys() - vars(Load()).keys():
+        raise InputError(f"unknown option {show(name)}; the options are: {', '.join(vars(Load()))}")
+    return measure(engine, formats.read(workload), Load(**keywords))
+
+
+def measure(engine: Engine, workload: Workload, load: Load) -> Results:
+    """A request counts as sent when it is due and has a place.
+
+    It may be submitted later, as a step cannot be interrupted, and that wait is part of its
+    latency, as it would be in a server.
+    """
+    if engine.busy:
+        raise InputError("the engine has other requests, whose results would be lost")
+    due, most = workload.time / load.rate_scale, load.concurrency or len(workload)
     table = blank_table(workload)
     fits = workload.input_length + workload.output_length <= engine.max_model_len
     table["status"][~fits], table["sent"][~fits] = "refused", due[~fits]
@@ -47,7 +55,7 @@ def run(
         while queue and places and due[queue[0]] <= now:
             i = queue.popleft()
             table["sent"][i] = max(due[i], places.popleft())
-            prompt = workload.prompt(i, vocab_size).tolist()
+            prompt = workload.prompt(i, engine.vocab_size).tolist()
             engine.submit(prompt, _greedy(workload.output_length[i]), request_id=i)
             silent.add(i)
         if not engine.busy:
@@ -62,8 +70,9 @@ def run(
                 table["first_token"][index] = now
             if update.completion:
                 _record(table, index, update.completion, now)
+                table["preemptions"][index] = engine.explain(index).preemptions
                 places.append(now)
-    return table
+    return Results(False, table, load.latency_target)
 
 
 def _greedy(tokens: int) -> SamplingParams:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fnllm.analysis.simulation.rows import length, whole
-from fnllm.analysis.simulation.workload import (
+from fnllm.analysis.workloads.rows import length, whole
+from fnllm.analysis.workloads.workload import (
     MAX_DAYS,
     MAX_LENGTH,
     MAX_REQUESTS,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fnllm.analysis.simulation.workload import MAX_LENGTH
+from fnllm.analysis.workloads.workload import MAX_LENGTH
 from fnllm.errors import InputError
 from fnllm.fields import integer
 

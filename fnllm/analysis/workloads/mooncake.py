@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fnllm.analysis.simulation.rows import Row, length, places, present, whole
+from fnllm.analysis.workloads.rows import Row, length, places, present, whole
 from fnllm.errors import InputError, blame
 from fnllm.fields import integer, show
 

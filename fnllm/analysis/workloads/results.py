@@ -1,7 +1,6 @@
 """What became of each request of a workload, simulated or measured, and the summary of it."""
 
 import dataclasses
-import importlib.util
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -9,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import csv, parquet
 
-from fnllm.analysis.simulation.workload import Workload
+from fnllm.analysis.workloads.workload import Workload
 from fnllm.errors import InputError, blame
 
 Table = dict[str, np.ndarray]
@@ -164,8 +165,6 @@ def check_table_path(path: str | os.PathLike[str]) -> None:
         raise InputError(f"cannot write {path}: it is a folder")
     if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: permission denied")
-    if importlib.util.find_spec("pyarrow") is None:
-        raise InputError(f"cannot write {path}: tables need pyarrow; pip install pyarrow")
 
 
 def write_tables(
@@ -173,9 +172,6 @@ def write_tables(
 ) -> None:
     """A row for each request of each run, led by the run's labels. NaN is written as null."""
     check_table_path(path)
-    import pyarrow as pa
-    from pyarrow import csv, parquet
-
     names, tables = dict.fromkeys(name for label in labels for name in label), []
     for run, label in zip(results, labels, strict=True):
         n, (ttft, tpot) = len(run.table["line"]), _latencies(run.table)

@@ -1,0 +1,132 @@
+"""From a model and options to what each simulated worker is made from."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnllm.analysis.simulation import costs
+from fnllm.analysis.simulation.anatomy import Anatomy
+from fnllm.analysis.simulation.costs import Costs
+from fnllm.analysis.simulation.options import OF_MODEL, OF_WORKER, Hardware
+from fnllm.analysis.workloads.workload import Workload
+from fnllm.arrays import ceil_div
+from fnllm.engine import changes, footprint, planning, setup
+from fnllm.engine.options import Options
+from fnllm.engine.readings import Machine
+from fnllm.engine.shadowing import Arm
+from fnllm.engine.sizing import Sizing, readable
+from fnllm.engine.traces.header import CUSTOM, Header
+from fnllm.errors import InputError
+from fnllm.models.spec import weight_shapes
+from fnllm.scheduler.config import SchedulerConfig
+
+ALLOCATOR_SHARE = 0.75  # Of a GPU's memory, by JAX's default.
+FEW_PAGES = 2**16  # A cache of no more is kept whole, so that runs share their programs.
+LONGEST_TURN = 9000  # Seconds. Their femtoseconds must fit in 63 bits.
+
+
+class Blueprint(NamedTuple):
+    """What the workers of one role have in common."""
+
+    config: SchedulerConfig
+    arm: Arm | None
+    stages: int
+    overlap: bool
+    costs: Costs
+    anatomy: Anatomy
+    sizing: Sizing
+    host_bytes: int  # What one of them takes on the machine that simulates it.
+
+    def describe(self) -> dict[str, Any]:
+        names = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
+        layout = self.config.layout
+        page = layout.bytes_of((1,) * layout.paged, self.sizing.dtype)
+        return {name: getattr(self.sizing, name) for name in names} | {
+            "num_scheduler_steps": self.config.burst,
+            "pipeline_stages": self.stages,
+            "overlap": self.overlap,
+            "kv_bytes_per_token": page // layout.page_size,
+            "pages": list(self.sizing.pages),
+            "host_pages": list(self.sizing.host_pages),
+            "costs": self.costs._asdict(),
+        }
+
+
+def draw(
+    anatomy: Anatomy, workload: Workload, options: Options, hardware: Hardware, fitted: Costs | None
+) -> Blueprint:
+    """Sizes a worker as an Engine on that hardware would size itself."""
+    model, device = anatomy.model, hardware.device or costs.DEVICES["h100"]
+    # Tables cost time in proportion to their length, so they are no longer than the workload needs.
+    longest = int(np.max(workload.input_length + workload.output_length))
+    length = options.max_model_len or min(model.context_length, 1 << (longest - 1).bit_length())
+    model = dataclasses.replace(model, context_length=length)
+    options = dataclasses.replace(options, host_cache_bytes=options.host_cache_bytes or 0)
+    shape = planning.shape_of(model, options, machine := Machine(device="gpu"))
+    weights = anatomy.stored * (anatomy.weight_bytes or shape.dtype.itemsize)
+    if options.kv_cache_memory_bytes is None:
+        memory = int(ALLOCATOR_SHARE * device.memory * hardware.pipeline_stages)
+        if weights >= memory:
+            raise InputError(
+                f"the weights need {readable(weights)}, but a worker has {readable(memory)}; give "
+                "more pipeline_stages, a larger device, or kv_cache_memory_bytes"
+            )
+        machine = Machine(device="gpu", device_memory=memory - weights + footprint.weights(shape))
+    sizing = planning.plan(model, options, [machine])
+    steps = options.num_scheduler_steps or setup.default_burst(weights, on_cpu=False)
+    options = dataclasses.replace(options, num_scheduler_steps=steps)
+    shapes = weight_shapes(model, sizing.dtype)
+    config = _trimmed(setup.configure(model, None, shapes, options, sizing).scheduler, workload)
+    known = fitted or costs.roofline(anatomy, config.layout, sizing.dtype, device)
+    known = known._replace(**hardware.costs or {})
+    _check_turn(config, known, anatomy.sparsity)
+    pages = config.units * sum(config.layout.pages_per_unit) + sum(config.host_pages)
+    return Blueprint(
+        config,
+        changes.arm(config, vars(options)),
+        hardware.pipeline_stages,
+        options.overlap is not False,
+        known,
+        anatomy,
+        sizing,
+        footprint.scheduler(shape._replace(length=sizing.max_model_len), pages),
+    )
+
+
+def recorded(header: Header, config: SchedulerConfig) -> dict[str, Any]:
+    """The options that make a worker like the engine that a trace is of."""
+    given = {name: header.options.get(name) for name in (*OF_MODEL, *OF_WORKER)}
+    given = {name: x for name, x in given.items() if x not in (None, CUSTOM)}
+    sizing = header.sizing
+    return (
+        given
+        | {name: sizing[name] for name in (*OF_MODEL, *OF_WORKER) if name in sizing}
+        | {
+            "kv_cache_memory_bytes": sizing["device_quota_bytes"],
+            "host_cache_bytes": sizing["host_quota_bytes"] * bool(config.host_pages),
+            "num_scheduler_steps": config.burst,
+            "overlap": header.overlap,
+        }
+    )
+
+
+def _trimmed(config: SchedulerConfig, workload: Workload) -> SchedulerConfig:
+    """Without the pages that the whole workload could not fill, which would only take memory."""
+    lengths = workload.input_length + workload.output_length
+    fillable = int(np.sum(ceil_div(lengths[lengths <= config.max_model_len], config.page_size)))
+    if len(config.pages) > 1:  # Then a pool's share of the arena matters too.
+        return config
+    most = max(fillable + config.max_pages, FEW_PAGES)
+    return dataclasses.replace(config, pages=(min(config.pages[0], most),))
+
+
+def _check_turn(config: SchedulerConfig, known: Costs, sparsity: int) -> None:
+    read = sum(config.layout.depths) * config.max_model_len
+    copied = len(config.pages) * (config.most_stored + config.most_loaded)
+    counts = config.runs, config.budget, sparsity, config.runs * read, config.budget * read
+    most = costs.Work(*map(float, (config.rows, copied, config.burst, *counts)))
+    if (seconds := costs.on_host(known, most) + costs.on_device(known, most)) > LONGEST_TURN:
+        raise InputError(
+            f"at these costs a step could take {seconds:.0f} s; the limit is {LONGEST_TURN}"
+        )

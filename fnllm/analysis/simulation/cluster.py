@@ -1,0 +1,188 @@
+"""Sends a workload to ranks, and carries their transfers, in the order of simulated time."""
+
+import collections
+import dataclasses
+import functools
+import heapq
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fnllm.analysis.simulation.timeline import NEVER, SECOND
+from fnllm.analysis.simulation.worker import Heard, Job, Worker
+from fnllm.analysis.workloads.load import Load
+from fnllm.analysis.workloads.results import Table, blank_table
+from fnllm.analysis.workloads.workload import Workload
+from fnllm.engine.journal import GIVEN_UP, among
+from fnllm.scheduler.control import Route
+from fnllm.scheduler.decisions import Reason
+
+_OF_TRANSFERS = GIVEN_UP | among(Reason.IN_TRANSFER, Reason.PREEMPTED)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rules:
+    load: Load
+    routing: str
+    link_bandwidth: float
+    recomputes: bool  # A request whose transfer is given up.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transfer:
+    receiver: Job
+    sender: Job
+    size: int  # In bytes.
+
+
+class Cluster:
+    """A worker's turn is taken whole when it begins. What it lands is an event of its own."""
+
+    def __init__(
+        self, workload: Workload, ranks: Sequence[Worker], prefill: Sequence[Worker], rules: Rules
+    ) -> None:
+        self._workload, self._ranks, self._prefill, self._rules = workload, ranks, prefill, rules
+        self.table: Table = blank_table(workload)
+        self.transfers = {"completed": 0, "given_up": 0, "bytes": 0}
+        self._now, self._order, self._sent = 0, itertools.count(), itertools.count()
+        self._events: list[tuple[int, int, Callable[[], None]]] = []
+        self._wakes = dict.fromkeys([*ranks, *prefill], NEVER)
+        self._free = dict.fromkeys(self._wakes, 0)  # When each worker's last turn landed.
+        self._load = dict.fromkeys(self._wakes, 0)  # A rank's requests, a prefill worker's tokens.
+        self._links = dict.fromkeys(prefill, 0)  # When each is free.
+        self._active: dict[Job, Transfer] = {}  # By either of its jobs.
+        self._due = np.round(workload.time / rules.load.rate_scale * SECOND).astype(np.int64)
+        fits = workload.input_length + workload.output_length <= ranks[0].plan.config.max_model_len
+        self.table["status"][~fits], self.table["sent"][~fits] = (
+            "refused",
+            self._due[~fits] / SECOND,
+        )
+        self._unsent = collections.deque(np.flatnonzero(fits).tolist())
+        self._places, self._expects = rules.load.concurrency or len(workload), False
+
+    def run(self, ended: Callable[[int], None]) -> None:
+        """Calls `ended` with how many more requests have."""
+        self._ended = ended
+        ended(len(self._workload) - len(self._unsent))
+        self._send()
+        while True:
+            worker = min(self._wakes, key=self._wakes.__getitem__)
+            wake, event = self._wakes[worker], self._events[0][0] if self._events else NEVER
+            if min(wake, event) == NEVER:
+                return
+            if event <= wake:
+                self._now, _, happen = heapq.heappop(self._events)
+                happen()
+                continue
+            self._wakes[worker] = NEVER
+            heard = worker.advance(wake, max(min(event, *self._wakes.values()), wake + 1))
+            self._wakes[worker], self._free[worker] = heard.wake, heard.landed
+            self._hear(worker, heard)
+
+    def _at(self, time: int, happen: Callable[..., None], *args: Any) -> None:
+        heapq.heappush(self._events, (time, next(self._order), functools.partial(happen, *args)))
+
+    def _rouse(self, worker: Worker) -> None:
+        self._wakes[worker] = min(self._wakes[worker], max(self._now, self._free[worker]))
+
+    def _send(self, expected: bool = False) -> None:
+        self._expects &= not expected
+        while self._unsent and self._places and self._due[self._unsent[0]] <= self._now:
+            request, rank = self._unsent.popleft(), next(self._sent) % len(self._ranks)
+            if self._rules.routing == "least_loaded":
+                rank = min(range(len(self._ranks)), key=lambda i: self._load[self._ranks[i]])
+            self.table["sent"][request], self.table["rank"][request] = self._now / SECOND, rank
+            worker, self._places = self._ranks[rank], self._places - 1
+            worker.add(request, Route.RECEIVE if self._prefill else Route.LOCAL)
+            self._load[worker] += 1
+            self._rouse(worker)
+        if self._unsent and self._places and not self._expects:
+            self._expects = True
+            self._at(int(self._due[self._unsent[0]]), self._send, True)
+
+    def _hear(self, worker: Worker, heard: Heard) -> None:
+        for row in np.flatnonzero(_OF_TRANSFERS[heard.reason]).tolist() if self._prefill else ():
+            job, reason = worker.seated[row], heard.reason[row]
+            if reason == Reason.IN_TRANSFER:
+                self._at(heard.began + 1, self._ask, job, worker.lacking_bytes(job))
+            elif job.route == Route.RECEIVE:
+                self._at(heard.began + 1, self._abandon, job, bool(GIVEN_UP[reason]))
+            elif GIVEN_UP[reason]:
+                self._at(heard.began + 1, self._expire, job)
+        for row in np.flatnonzero(heard.finished).tolist():
+            job, cached = worker.seated[row], int(heard.cached[row])
+            if job.route == Route.SEND:
+                self._at(heard.landed, self._offer, job, cached)
+            else:
+                figures = heard.first_token[row] / SECOND, cached, heard.preemptions[row]
+                self._at(heard.landed, self._finish, job, *figures)
+
+    def _finish(self, job: Job, first_token: float, cached: int, preemptions: int) -> None:
+        table, i = self.table, job.request
+        table["first_token"][i], table["preemptions"][i] = first_token, preemptions
+        table["output_tokens"][i] = self._workload.output_length[i]
+        # Like the Engine, a request that came by transfer reports what its prefill worker reused.
+        table["cached_tokens"][i] = table["cached_tokens"][i] if job.received else cached
+        self._end(job, "completed")
+
+    def _end(self, job: Job, status: str) -> None:
+        self.table["status"][job.request] = status
+        self.table["finished"][job.request] = self._now / SECOND
+        self._vacate(job)
+        self._load[job.worker] -= 1
+        self._places += 1
+        self._ended(1)
+        self._send()
+
+    def _vacate(self, job: Job) -> None:
+        job.worker.end(job)
+        if job.worker.seated:
+            self._rouse(job.worker)
+
+    def _ask(self, job: Job, size: int) -> None:
+        worker = min(self._prefill, key=self._load.__getitem__)
+        transfer = Transfer(job, worker.add(job.request, Route.SEND), size)
+        self._active[job] = self._active[transfer.sender] = transfer
+        self._load[worker] += int(self._workload.input_length[job.request])
+        self._rouse(worker)
+
+    def _offer(self, job: Job, cached: int) -> None:
+        """A prefill worker's link carries one request's pages at a time."""
+        if transfer := self._active.get(job):
+            start = max(self._now, self._links[job.worker])
+            end = start + round(transfer.size / self._rules.link_bandwidth * SECOND)
+            self._links[job.worker] = end
+            self._at(end, self._deliver, transfer, cached)
+
+    def _deliver(self, transfer: Transfer, cached: int) -> None:
+        if transfer.sender in self._active:
+            self._close(transfer, "received")
+            self.transfers["completed"] += 1
+            self.transfers["bytes"] += transfer.size
+            self.table["cached_tokens"][transfer.receiver.request] = cached
+            transfer.receiver.received = True
+
+    def _expire(self, job: Job) -> None:
+        """A prefill worker has held the pages for as long as it will."""
+        if transfer := self._active.get(job):
+            self._close(transfer, "failed")
+
+    def _abandon(self, job: Job, given_up: bool) -> None:
+        if transfer := self._active.get(job):
+            self._close(transfer, None)
+        self.transfers["given_up"] += given_up
+        if given_up and not self._rules.recomputes:
+            job.worker.tell("cancelled", job)
+            self._end(job, "failed")
+
+    def _close(self, transfer: Transfer, event: str | None) -> None:
+        receiver, sender = transfer.receiver, transfer.sender
+        del self._active[receiver], self._active[sender]
+        self._load[sender.worker] -= int(self._workload.input_length[sender.request])
+        sender.worker.tell("cancelled", sender)
+        self._vacate(sender)
+        if event:
+            receiver.worker.tell(event, receiver)
+            self._rouse(receiver.worker)

@@ -1,0 +1,119 @@
+"""The simulator's options: the cluster's, and those of the Engine that it follows."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fnllm.analysis.simulation.costs import DEVICES, Costs, Device
+from fnllm.analysis.workloads.load import Load
+from fnllm.engine import checks
+from fnllm.engine import options as engine_options
+from fnllm.engine.options import Options
+from fnllm.errors import InputError
+from fnllm.fields import boolean, check_options, integer, number, one_of, option, show
+
+MOST_RANKS = 256
+# Of one worker, and so open to `prefill_options` too.
+OF_WORKER = (
+    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "host_cache_bytes"),
+    *("kv_pool_ratio", "enable_prefix_caching", "policy", "eviction", "overlap"),
+    *("enable_rebalancing", "rebalance_min_samples", "rebalance_cooldown", "snapshot_interval"),
+    *("snapshot_offsets_from_start", "snapshot_offsets_from_end", "enable_branch_snapshot"),
+)
+OF_MODEL = "dtype", "page_size", "max_model_len", "num_scheduler_steps"
+OF_ENGINE = (
+    *OF_MODEL,
+    *OF_WORKER,
+    *("prefill_workers", "transfer_timeout", "kv_load_failure_policy", "charge_in_transfer"),
+    *("max_tokens_in_buffer", "transfer_budget_multiplier"),
+    *("shadow", "shadow_when", "shadow_stop"),
+)
+
+
+def _settings(name: str, value: Any, known: tuple[str, ...]) -> dict[str, Any]:
+    given = checks.assignments(value) if isinstance(value, str) and "=" in value else value
+    if not isinstance(given, Mapping):
+        raise InputError(f"{name} must be a dict, or text such as {known[0]}=…, not {show(value)}")
+    for key in given.keys() - set(known):
+        raise InputError(f"{name} has no {show(key)}, only: {', '.join(known)}")
+    return dict(given)
+
+
+def _device(name: str, value: Any) -> Device:
+    if isinstance(value, Device):
+        return value
+    if isinstance(value, str) and "=" not in value:
+        return DEVICES[one_of(*DEVICES)(name, value.lower())]
+    given = _settings(name, value, Device._fields)
+    forms: tuple[Callable[..., Any], ...] = number(1e6, 1e21), checks.size(10**6), checks.size(1)
+    return Device(
+        *(f(f"{x} of {name}", given.get(x)) for x, f in zip(Device._fields, forms, strict=True))
+    )
+
+
+def _costs(name: str, value: Any) -> dict[str, float]:
+    given = _settings(name, value, Costs._fields)
+    return {key: number(0, 1000)(f"{key} of {name}", x) for key, x in given.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Of one worker."""
+
+    device: Any = option(
+        None, _device, "h100 (the default), h200, or flops=1e15,bandwidth=3TB,memory=80GiB."
+    )
+    pipeline_stages: int = option(1, integer(1, 16), "The devices that share a worker's layers.")
+    costs: Any = option(None, _costs, "Seconds to use in place of the model's: turn=1e-3,...")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+def _of_prefill(name: str, value: Any) -> dict[str, Any]:
+    return _settings(name, value, (*OF_WORKER, *_names(Hardware)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SimulationOptions(Hardware):
+    fit: str = option("", checks.folder, "A trace to fit the costs to, and to take sizes from.")
+    ranks: int = option(1, integer(1, MOST_RANKS), "The engines that share the requests.")
+    routing: str | None = option(
+        None,
+        one_of("round_robin", "least_loaded"),
+        "round_robin (the default), or least_loaded: to the rank with the fewest unfinished.",
+    )
+    prefill_options: Any = option(
+        None, _of_prefill, "Those in which the prefill workers differ: pipeline_stages=4,..."
+    )
+    link_bandwidth: int | None = option(
+        None, checks.size(1000), "What each prefill worker can send in a second: 50GB."
+    )
+    jump: bool = option(True, boolean, "Take uneventful decode steps many at a time.")
+
+
+def parse(keywords: Mapping[str, Any]) -> tuple[SimulationOptions, Load, dict[str, Any]]:
+    """The last is the Engine's keywords, as they were given."""
+    given = {name: x for name, x in keywords.items() if x is not None}
+    own, load = (
+        kind(**{name: given.pop(name) for name in _names(kind) if name in given})
+        for kind in (SimulationOptions, Load)
+    )
+    for name in given:
+        if (meant := engine_options.ALIASES.get(name, name)) in OF_ENGINE:
+            continue
+        if meant in _names(Options):
+            raise InputError(f"{name} cannot be simulated")
+        known = ", ".join([*_names(SimulationOptions), *_names(Load), *OF_ENGINE])
+        raise InputError(f"unknown option {show(name)}; the options are: {known}")
+    workers = engine_options.parse(given).prefill_workers
+    if not isinstance(workers, int):
+        raise InputError("prefill_workers must be a number in a simulation, not addresses")
+    for name in "prefill_options", "link_bandwidth":
+        if getattr(own, name) is not None and not workers:
+            raise InputError(f"{name} has no effect with no prefill_workers")
+    return own, load, {engine_options.ALIASES.get(name, name): x for name, x in given.items()}
+
+
+def _names(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]

@@ -1,0 +1,139 @@
+"""The way in: `simulate`."""
+
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+
+from fnllm.analysis.simulation import anatomy, blueprints, costs, fitting, options
+from fnllm.analysis.simulation.blueprints import Blueprint
+from fnllm.analysis.simulation.cluster import Cluster, Rules
+from fnllm.analysis.simulation.options import Hardware, SimulationOptions
+from fnllm.analysis.simulation.worker import Worker
+from fnllm.analysis.workloads import formats
+from fnllm.analysis.workloads.load import Load
+from fnllm.analysis.workloads.results import Results, Table
+from fnllm.analysis.workloads.workload import Workload
+from fnllm.engine import console, readings, setup
+from fnllm.engine.options import DECODE_ONLY, Options, PrefillOptions
+from fnllm.engine.sizing import readable
+from fnllm.engine.traces.reader import Trace
+from fnllm.engine.verdicts import ShadowReport
+from fnllm.errors import InputError, blame
+from fnllm.models import hub
+from fnllm.models.placement import arrange
+
+LINK_BANDWIDTH = 50 * 10**9
+QUICK_TOKENS = 50_000  # A workload that generates fewer is over before its programs are optimised.
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """Checked and sized, and ready to run."""
+
+    workload: Workload
+    own: SimulationOptions
+    load: Load
+    engine: Options
+    rank: Blueprint
+    prefill: Blueprint | None
+    fit_error: float | None
+
+
+def simulate(
+    model: hub.ModelName,
+    workload: str | os.PathLike[str],
+    *,
+    progress: bool | None = None,
+    **keywords: Any,
+) -> Results:
+    """Runs a workload through the real scheduler and cache, with a cost model for the network.
+
+    Args:
+      model: A Hub name or a folder. Only its config is read.
+      workload: A Mooncake trace, an Azure trace, or text such as `synthetic:requests=8,...`.
+      progress: Whether to show a bar. By default, only to a person.
+      **keywords: The options of docs/simulation.md.
+    """
+    return run(prepare(model, formats.read(workload), **keywords), progress)
+
+
+def prepare(model: hub.ModelName, workload: Workload, **keywords: Any) -> Simulation:
+    own, load, given = options.parse(keywords)
+    setup.check_devices()
+    setup.use_compile_cache()
+    parts, fitted, error = anatomy.read(model), None, None
+    if own.fit:
+        trace = Trace(own.fit)
+        with trace.blaming():
+            given = blueprints.recorded(trace.header, trace.config) | given
+        with blame("fit"):
+            fitted, error = _fit(trace, parts, own)
+    engine = Options(**given)
+    rank, prefill = blueprints.draw(parts, workload, engine, own, fitted), None
+    if engine.prefill_workers:
+        given = {name: x for name, x in given.items() if name not in DECODE_ONLY}
+        given |= {"max_model_len": rank.config.max_model_len, **(own.prefill_options or {})}
+        names = (x.name for x in dataclasses.fields(Hardware))
+        with blame("a prefill worker"):
+            hardware = Hardware(**{x: given.pop(x, getattr(own, x)) for x in names})
+            theirs = PrefillOptions(**given, num_scheduler_steps=1)
+            prefill = blueprints.draw(parts, workload, theirs, hardware, fitted)
+    need = own.ranks * rank.host_bytes + engine.prefill_workers * (prefill or rank).host_bytes
+    if isinstance(free := readings.read("cpu").host_available, int) and need > free:
+        raise InputError(
+            f"the schedulers' tables would take {readable(need)}, but {readable(free)} is free; "
+            "give fewer workers, or a lower kv_cache_memory_bytes, max_model_len or max_num_seqs"
+        )
+    return Simulation(workload, own, load, engine, rank, prefill, error)
+
+
+def run(x: Simulation, progress: bool | None = None) -> Results:
+    quick = bool(np.sum(x.workload.output_length) < QUICK_TOKENS)
+    roles = (x.rank, x.own.ranks), (x.prefill or x.rank, x.engine.prefill_workers)
+    ranks, prefill = (
+        [Worker(role, x.workload, jump=x.own.jump, quick=quick) for _ in range(n)]
+        for role, n in roles
+    )
+    rules = Rules(
+        load=x.load,
+        routing=x.own.routing or "round_robin",
+        link_bandwidth=x.own.link_bandwidth or LINK_BANDWIDTH,
+        recomputes=x.engine.kv_load_failure_policy != "fail",
+    )
+    cluster = Cluster(x.workload, ranks, prefill, rules)
+    with console.progress_bar(len(x.workload), progress) as advance:
+        cluster.run(advance)
+    details = {
+        "ranks": len(ranks),
+        "routing": rules.routing,
+        "steps": sum(int(y.state.turns) for y in (*ranks, *prefill)),
+        "jumped_steps": sum(int(y.state.jumped) for y in ranks),
+        "fit_error": x.fit_error,
+        "rank": x.rank.describe(),
+    }
+    if x.prefill:
+        link = {"workers": len(prefill), "link_bandwidth": rules.link_bandwidth}
+        details |= {"prefill": link | x.prefill.describe(), "transfers": cluster.transfers}
+    shadow = x.rank.arm and _shadow_report(ranks, cluster.table)
+    return Results(True, cluster.table, x.load.latency_target, details, shadow)
+
+
+def _fit(trace: Trace, parts: anatomy.Anatomy, own: Hardware) -> tuple[costs.Costs, float]:
+    config, dtype = trace.config, trace.header.sizing["dtype"]
+    if config.drafts:
+        raise InputError("the run had speculative_tokens, which cannot be simulated")
+    if arrange([parts.model], config.page_size, dtype)[0] != config.layout:
+        raise InputError(f"the trace is of {trace.header.model}, which is another model")
+    start = costs.roofline(parts, config.layout, dtype, own.device or costs.DEVICES["h100"])
+    return fitting.fit(trace, parts.sparsity, start)
+
+
+def _shadow_report(ranks: list[Worker], table: Table) -> ShadowReport:
+    def report(i: int, rank: Worker) -> Any:
+        assert rank.shadow
+        status = table["status"][table["rank"] == i].tolist()
+        return rank.shadow.report(i, status.count("failed"), status.count("missing"))
+
+    return ShadowReport(tuple(report(*x) for x in enumerate(ranks)))

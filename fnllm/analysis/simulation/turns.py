@@ -1,0 +1,211 @@
+"""A worker's turns as one pure function: `schedule`, the cost model, and `commit`, in a loop."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int32, Int64
+
+from fnllm.analysis.simulation import jumps, timeline
+from fnllm.analysis.simulation.costs import Costs, Long, work_of
+from fnllm.analysis.simulation.state import UNKNOWN, Log, Lull, State, Static, is_stateless
+from fnllm.analysis.simulation.timeline import MILLISECOND, NEVER
+from fnllm.arrays import Int, arange, count, when, zeros
+from fnllm.scheduler import schedule, shadow
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control, Status
+from fnllm.scheduler.decisions import Decisions, Reason
+from fnllm.scheduler.events import Events
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
+
+PATIENCE = 10_000  # The idle turns after which a policy with a state is taken to have settled.
+# The reasons that another worker must hear of, and those that change anything at all.
+_OF_TRANSFERS = Reason.IN_TRANSFER, Reason.TIMED_OUT, Reason.TRANSFER_FAILED, Reason.PREEMPTED
+_CHANGES = *_OF_TRANSFERS, Reason.STARTED, Reason.RECEIVED, Reason.SUSPENDED
+
+
+class Given(NamedTuple):
+    """What a run fixes, and a program does not."""
+
+    costs: Costs
+    sparsity: Long
+    jumps: Bool[Array, ""]
+
+
+class News(NamedTuple):
+    """Of the last turn."""
+
+    began: Long
+    wake: Long  # When the next turn begins that cannot be jumped.
+    reason: Int32[Array, " rows"]
+    finished: Bool[Array, " rows"]
+
+
+class Going(NamedTuple):
+    control: Control
+    state: State
+    news: News
+
+
+def advance(
+    static: Static,
+    control: Control,
+    state: State,
+    given: Given,
+    token: Int32[Array, " rows"],
+    span: Int64[Array, "2"],
+) -> Going:
+    """Takes the turns that begin within `span`, up to the first that others must hear of.
+
+    A row whose `token` has changed has a new request. A lull that outlasts the span is left for
+    the next call, which may begin sooner than that one would end.
+    """
+    config, (start, end), new = static.config, span, token != state.log.token
+    blank = Log(token, jnp.int64(UNKNOWN), jnp.int32(UNKNOWN), jnp.int32(0))
+    log = jax.tree.map(lambda x, old: jnp.where(new, x, old), blank, state.log)
+    state = state._replace(log=log, arrivals=state.arrivals + count(new))
+
+    def goes_on(going: Going) -> Array:
+        heard = bool(config.gates) & jnp.any(_among(going.news.reason, _OF_TRANSFERS))
+        return (going.news.wake < end) & ~heard & ~going.news.finished.any()
+
+    def go(going: Going) -> Going:
+        control, state, news = going
+        if jumps.is_possible(static):
+            control, state = when(
+                state.lull.turns > 0,
+                lambda x: jumps.jump(config, *x, given.costs, news.wake),
+                (control, state),
+            )
+        now = jnp.maximum(state.timeline.now, news.wake)
+        state = state._replace(timeline=state.timeline._replace(now=now))
+        going = Going(control, state, news._replace(wake=now))
+        return when(now < end, lambda x: turn(static, x.control, x.state, given), going)
+
+    nothing = News(start, start, zeros(config.rows), jnp.zeros(config.rows, bool))
+    return lax.while_loop(goes_on, go, Going(control, state, nothing))
+
+
+def turn(static: Static, control: Control, state: State, given: Given) -> Going:
+    """Launches a plan, and commits the oldest in flight."""
+    config, began, tally = static.config, state.timeline.now, state.tally
+    clock = timeline.clock(began)
+    answer = static.shadow and shadow.ask(static.shadow, control, tally, clock)
+    control, plan, decisions = schedule.schedule(config, control, Events(clock))
+    if static.shadow and answer:
+        tally = shadow.compare(static.shadow, control, decisions, tally, answer)
+
+    sizes, copied = (decisions.tokens, decisions.position), decisions.stored.sum()
+    copied += decisions.restored.sum()
+    work = work_of(config, given.sparsity, *sizes, decisions.steps, state.arrivals, copied)
+    chained = jnp.any((decisions.tokens > 0) & (sum(sizes) > control.rows.length))
+    after = timeline.turn(state.timeline, given.costs, work, chained)
+
+    (batch, *flights), was = (*state.flights, plan.batch), control.rows
+    progress = _progress(config, control, batch, state.log.token)
+    control = schedule.commit(config, control, batch, progress)
+    sampled, finished = (
+        jnp.zeros(config.rows, bool).at[batch.row].set(x, mode="drop")
+        for x in (progress.token[0] != NO_TOKEN, progress.finish[0] != Finish.NOT_YET)
+    )
+    changed = jnp.any(_among(decisions.reason, _CHANGES) | finished)
+    changed |= decisions.resizing.goal.any()
+    busy = changed | jnp.any(jnp.stack([x.size[0] for x in (batch, *flights)]) > 0)
+    old, state = (
+        state,
+        state._replace(
+            timeline=after,
+            flights=tuple(flights),
+            log=_note(state.log, decisions, sampled, after.now),
+            tally=tally,
+            arrivals=zeros(),
+            idle=jnp.where(busy, 0, jnp.minimum(state.idle + 1, PATIENCE)),
+            turns=state.turns + 1,
+        ),
+    )
+    alarm = _alarm(control, began)
+    wake = after.now
+    if jumps.is_possible(static):
+        turns = (given.jumps & ~changed) * jumps.foresee(static, control, state, decisions, was)
+        lull = _lull(config, control, decisions, given, turns, alarm)
+        state = state._replace(lull=lull._replace(counts=_repeated(old, state)))
+        wake = jumps.elapse(after, given.costs, state.lull, alarm)[1].now
+    settled = state.idle >= (1 if is_stateless(config) else PATIENCE)
+    wake = jnp.where(settled, jnp.maximum(alarm, wake), wake)
+    wake = jnp.where(control.rows.status.any(), wake, NEVER)
+    return Going(control, state, News(began, wake, decisions.reason, finished))
+
+
+def _progress(
+    config: SchedulerConfig, control: Control, batch: Batch, token: Int32[Array, " rows"]
+) -> Progress:
+    """What the device would report. Every request runs to its limit."""
+    rows, row, result = control.rows, batch.row, arange(config.results)[:, None]
+    size = batch.size * schedule.is_current(control, batch)
+    new = (size > 0) * jnp.maximum(rows.computed[row] + size + 1 - rows.length[row], 0)
+    ends = (new > 0) & (rows.length[row] + new == rows.limit[row])
+    nothing = zeros(config.results, config.runs)
+    return Progress(
+        size=nothing.at[0].set(size),
+        token=jnp.where(result < new, token[row], NO_TOKEN),
+        finish=nothing.at[0].set(ends * jnp.int32(Finish.LENGTH)),
+        drafted=nothing,
+        offer=nothing,
+    )
+
+
+def _note(log: Log, decisions: Decisions, sampled: Bool[Array, " rows"], now: Long) -> Log:
+    is_first = (decisions.reason == Reason.STARTED) & (log.cached == UNKNOWN)
+    preempted = _among(decisions.reason, (Reason.PREEMPTED, Reason.SUSPENDED))
+    return log._replace(
+        first_token=jnp.where(sampled & (log.first_token == UNKNOWN), now, log.first_token),
+        cached=jnp.where(is_first, decisions.reused, log.cached),
+        preemptions=log.preemptions + preempted,
+    )
+
+
+def _alarm(control: Control, began: Long) -> Long:
+    """When the clock alone can next change a decision: by a time-out, or a cool-down's end."""
+
+    def ends(since: Array, span: Array, counts: Array | bool) -> Long:
+        left = span.astype(jnp.int64) - (control.clock - since).astype(jnp.uint32)
+        return jnp.where(counts & (left > 0), (began // MILLISECOND + left) * MILLISECOND, NEVER)
+
+    alarms, status = [jnp.int64(NEVER)], control.rows.status
+    if transfers := control.transfers:
+        moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
+        alarms.append(ends(transfers.since, transfers.gates.timeout, moving).min())
+    if balance := control.balance:
+        alarms.append(ends(balance.began, balance.due_after[1], True))
+    return jnp.stack(alarms).min()
+
+
+def _lull(
+    config: SchedulerConfig,
+    control: Control,
+    decisions: Decisions,
+    given: Given,
+    turns: Int,
+    until: Long,
+) -> Lull:
+    planned, steps = control.rows.planned, decisions.steps
+    first, second = (
+        work_of(config, given.sparsity, decisions.tokens, x, steps)
+        for x in (planned, planned + steps)
+    )
+    return Lull(turns, first, second.context - first.context, None, until)
+
+
+def _repeated(old: State, new: State) -> shadow.Counts:
+    """What the same turn again would add to the shadow's counts."""
+    if not new.tally:
+        return old.lull.counts
+    more = shadow.Counts(*map(jnp.subtract, new.tally.counts, old.tally.counts))
+    stopped = new.tally.stops & (new.tally.counts.differing > 0)
+    return shadow.Counts(more.steps, *(x * ~stopped for x in more[1:]))
+
+
+def _among(reason: Int32[Array, " rows"], reasons: tuple[Reason, ...]) -> Bool[Array, " rows"]:
+    return jnp.isin(reason, np.array(reasons, np.int32))

@@ -1,0 +1,1 @@
+"""Workloads: reading them, running them on an Engine, and what became of their requests."""
