@@ -6,7 +6,7 @@ import sys
 
 from absl import flags
 
-from fnllm.cli import compare, fields, generate, plan, prefill, replay, verify
+from fnllm.cli import compare, fields, generate, plan, prefill, replay, report, verify
 from fnllm.errors import InputError
 from fnllm.fields import show
 
@@ -17,6 +17,7 @@ COMMANDS = {
     "verify": verify,
     "compare": compare,
     "replay": replay,
+    "report": report,
 }
 
 

@@ -1,0 +1,1 @@
+"""A trace for the eye: one HTML page, and events for Perfetto."""

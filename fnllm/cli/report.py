@@ -1,0 +1,65 @@
+"""usage: fnllm report FOLDER --output PAGE.html [--perfetto FILE.json]
+
+Draws a trace as one HTML page that needs no script and no network: each request's timeline, the
+pools' occupancy, the reasons for waiting, reuse and latencies. It does not need the model.
+"""
+
+import os
+from pathlib import Path
+
+from absl import flags
+
+from fnllm.analysis.overview import page, perfetto
+from fnllm.analysis.overview.run import read
+from fnllm.engine.traces import tables
+from fnllm.engine.traces.reader import Trace
+from fnllm.errors import InputError
+
+SUMMARY = "Draw a trace as an HTML page, and export it for Perfetto."
+OPERANDS = ("FOLDER",)
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("output", None, "The HTML file to write.", values)
+    flags.DEFINE_string("perfetto", None, "Also write this JSON file, for ui.perfetto.dev.", values)
+
+
+def run(values: flags.FlagValues, folder: str) -> int:
+    if values.output is None:
+        raise InputError("--output is required")
+    trace = Trace(folder)
+    _check(trace, "--output", values.output)
+    if values.perfetto is not None:
+        _check(trace, "--perfetto", values.perfetto)
+        if _same(values.output, values.perfetto):
+            raise InputError(f"--perfetto is the same file as --output, {values.output}")
+    recorded = read(trace)
+    Path(values.output).write_text(page.render(recorded), encoding="utf-8")
+    if values.perfetto is not None:
+        with open(values.perfetto, "w", encoding="utf-8") as file:
+            perfetto.write(recorded, file)
+    return 0
+
+
+def _check(trace: Trace, flag: str, name: str) -> None:
+    """Before the work, and before either file is written."""
+    if not name:
+        raise InputError(f"{flag} needs the name of a file")
+    path, problem = Path(os.path.realpath(name)), f"cannot write {flag} {name}"
+    folders = [trace.folder / x for x in tables.SCHEMAS]
+    own = [trace.folder / tables.RUN, *(part for x in folders for part in x.glob("*"))]
+    # Any other file in a table's folder would break the readers of Parquet folders.
+    if any(_same(path, x) for x in own) or any(_same(path.parent, x) for x in folders):
+        raise InputError(f"{problem}: that is among the trace's own files")
+    if path.is_dir():
+        raise InputError(f"{problem}: it is a folder")
+    if not path.parent.is_dir():
+        raise InputError(f"{problem}: there is no folder {path.parent}")
+    if not os.access(name if os.path.exists(name) else path.parent, os.W_OK):
+        raise InputError(f"{problem}: permission denied")
+
+
+def _same(a: str | Path, b: str | Path) -> bool:
+    if os.path.exists(a) and os.path.exists(b):
+        return os.path.samefile(a, b)
+    return os.path.realpath(a) == os.path.realpath(b)
