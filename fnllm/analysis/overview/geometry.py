@@ -34,7 +34,7 @@ def axis(origin: float, end: float, most_strides: int, least_stride: float = 0) 
 
 
 def count_axis(most: int) -> Axis:
-    return axis(0, most, most_strides=4, least_stride=1)
+    return axis(0, most, most_strides=5, least_stride=1)
 
 
 def columns(time: Axis, times: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:

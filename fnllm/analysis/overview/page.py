@@ -41,7 +41,12 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": "{:,}".format, "duration": _duration, "abridged": _abridged}
+    environment.filters |= {
+        "number": "{:,}".format,
+        "duration": _duration,
+        "ends": _ends,
+        "abridged": _abridged,
+    }
     environment.globals |= {
         "KINDS": phases.KINDS,
         "COMPLETED": totals.COMPLETED,
@@ -54,6 +59,12 @@ def _environment() -> jinja2.Environment:
 def _duration(seconds: float) -> str:
     value, unit = (1000 * seconds, "ms") if 0 < seconds < 0.9995 else (seconds, "s")
     return f"{value:.3g} {unit}" if value < 100 else f"{value:,.0f} {unit}"
+
+
+def _ends(prompt: str) -> str:
+    """Chats begin alike, so the start alone would not tell them apart."""
+    words = prompt.split()
+    return " ".join(words if len(words) <= 20 else [*words[:7], "…", *words[-12:]])
 
 
 def _abridged(told: Explanation) -> str:

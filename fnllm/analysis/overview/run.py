@@ -10,15 +10,17 @@ from pyarrow import compute
 
 from fnllm.cache.layout import Layout
 from fnllm.engine.explanation import Explanation
-from fnllm.engine.traces import rows, stories
+from fnllm.engine.traces import stories
 from fnllm.engine.traces.reader import Trace
+
+END_IDS = 32  # At each end of a long prompt that has no text.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Request:
     number: int  # In the order of submission.
     told: Explanation
-    prompt: str  # An excerpt, or its first token ids.
+    prompt: str  # An excerpt, as text or as token ids.
     until: float  # When it ended, or the trace did.
 
     @property
@@ -87,8 +89,9 @@ def _prompts(trace: Trace) -> Iterator[tuple[int, str]]:
 
 
 def _ids(tokens: pa.ListScalar) -> str:
-    head = tokens.values[: rows.HEAD].to_pylist()
-    return " ".join(map(str, head)) + " …" * (len(tokens) > len(head))
+    ids = tokens.values
+    pieces = [ids] if len(ids) <= 2 * END_IDS else [ids[:END_IDS], ids[-END_IDS:]]
+    return " … ".join(" ".join(map(str, x.to_pylist())) for x in pieces)
 
 
 def _pools(steps: pa.Table, layout: Layout) -> list[Pool]:
