@@ -34,7 +34,9 @@ def run(values: flags.FlagValues, folder: str) -> int:
         if _same(values.output, values.perfetto):
             raise InputError(f"--perfetto is the same file as --output, {values.output}")
     recorded = read(trace)
-    Path(values.output).write_text(page.render(recorded), encoding="utf-8")
+    with trace.blaming():
+        text = page.render(recorded)
+    Path(values.output).write_text(text, encoding="utf-8")
     if values.perfetto is not None:
         with open(values.perfetto, "w", encoding="utf-8") as file:
             perfetto.write(recorded, file)

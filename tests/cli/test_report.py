@@ -54,7 +54,7 @@ def test_reuse_is_the_engines(run):
     shown, done = part(run.page, "reuse"), run.done.values()
     cached, every = sum(x.cached_tokens for x in done), sum(len(x.prompt_token_ids) for x in done)
     assert number(rows(shown)["reused from the cache"]["tokens"]) == cached > 0
-    assert number(rows(shown)["not in the cache"]["tokens"]) == every - cached
+    assert number(rows(shown)["computed"]["tokens"]) == every - cached
     assert {name: number(x) for name, x in figures(shown).items()} == {
         "tokens lost to preemption": sum(x.recomputed for x in run.told.values()),
         "pages evicted": sum(x.need for x in run.decisions if x.reason == "evicted"),

@@ -41,13 +41,13 @@ def _steps(trace: Trace) -> Iterator[Event]:
     for part in trace.parts:
         steps = trace.arrays("steps", part, ["step", "time", "steps"])
         said = trace.arrays("decisions", part, ["step", "tokens"])
-        place = np.searchsorted(steps["step"], said["step"])
-        work = (
-            np.bincount(place, x, len(steps["step"])) for x in (said["tokens"], said["tokens"] > 0)
-        )
-        columns = (x.tolist() for x in (*steps.values(), *work))
-        for step, time, burst, tokens, rows in zip(*columns, strict=True):
-            args = {"step": step, "burst": burst, "requests": int(rows), "tokens": int(tokens)}
+        place, computed = np.searchsorted(steps["step"], said["step"]), said["tokens"]
+        work = np.zeros((len(steps["step"]), 2), int)
+        with trace.blaming():
+            np.add.at(work, place, np.transpose([computed > 0, computed]))
+        columns = (x.tolist() for x in (*steps.values(), *work.T))
+        for step, time, burst, requests, tokens in zip(*columns, strict=True):
+            args = {"step": step, "burst": burst, "requests": requests, "tokens": tokens}
             track = {"pid": ENGINE, "tid": STEPS + step % len(names)}
             yield _slice("step", time, landed.get(step, time), args) | track
 
