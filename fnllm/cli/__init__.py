@@ -6,7 +6,7 @@ import sys
 
 from absl import flags
 
-from fnllm.cli import compare, fields, generate, plan, prefill, replay, simulate, verify
+from fnllm.cli import compare, fields, generate, plan, prefill, replay, report, simulate, verify
 from fnllm.errors import InputError
 from fnllm.fields import show
 
@@ -18,6 +18,7 @@ COMMANDS = {
     "compare": compare,
     "replay": replay,
     "simulate": simulate,
+    "report": report,
 }
 
 

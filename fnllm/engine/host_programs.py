@@ -17,10 +17,10 @@ from fnllm.scheduler.control import Control
 from fnllm.scheduler.events import Arrivals, Events
 
 ARRIVALS_AT_ONCE = 32
+# The older code generator takes half the time, and its code is no slower. JAX 0.11 removed it.
+QUICK_TO_RUN = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # Beside a model on the CPU the scheduler's speed does not show, but the time to compile it does.
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):  # Which removed the older and quicker code generator.
-    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+QUICK_TO_COMPILE = QUICK_TO_RUN | {"xla_backend_optimization_level": 0}
 
 
 class ShadowPrograms(NamedTuple):
@@ -49,8 +49,8 @@ class HostPrograms:
             report, answer = self.schedule.traced.out_info[-1], ask.traced.out_info
             return ShadowPrograms(ask, program(compare, control, report, tally, answer))
 
-        options = QUICK_TO_COMPILE if quick else {}
-        program = functools.partial(Program, jax.devices("cpu")[0], options)
+        self.options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
+        program = functools.partial(Program, jax.devices("cpu")[0], self.options)
         self.shadow = functools.lru_cache(SETS_KEPT)(beside)
         gates = jax.tree.map(np.int32, config.gates)
         self.init = program(functools.partial(control_state.init, config), gates)

@@ -70,14 +70,14 @@ class _Programs:
         def advance(both: Any, given: Any, token: Any, span: Any) -> Any:
             *costs, sparsity, jumps = given
             fixed = turns.Given(Costs(*costs), sparsity, jumps > 0)
-            control, new, news = turns.advance(static, *both, fixed, token, span)
+            control, new, news = turns.advance(static, both[0], both[1], fixed, token, span)
             times = jnp.stack([news.began, new.timeline.now, news.wake])
             return (control, new), jnp.concatenate([times, *news[2:], *new.log[1:]])
 
-        control = host_programs.host_programs_for(static.config, quick).init.traced.out_info
-        other, options = static.shadow, host_programs.QUICK_TO_COMPILE if quick else {}
+        host = host_programs.host_programs_for(static.config, quick)
+        control, other = host.init.traced.out_info, static.shadow
         tally = other and jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
-        program = functools.partial(_Wide, jax.devices("cpu")[0], options)
+        program = functools.partial(_Wide, jax.devices("cpu")[0], host.options)
         self.init = program(functools.partial(state.init, static), tally)
         with jax.enable_x64():
             both = control, self.init.traced.out_info
