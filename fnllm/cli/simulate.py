@@ -15,7 +15,7 @@ from typing import Any
 from absl import flags
 
 from fnllm.analysis.simulation import simulate
-from fnllm.analysis.simulation.options import OF_ENGINE, SimulationOptions
+from fnllm.analysis.simulation.options import OF_ENGINE, SimulationOptions, take
 from fnllm.analysis.workloads import formats, real, results, synthetic
 from fnllm.analysis.workloads.load import Load
 from fnllm.analysis.workloads.results import Results
@@ -60,7 +60,7 @@ def run(values: flags.FlagValues) -> int:
     given |= fields.read(values, SimulationOptions)
     labels, workload = _grid(values.sweep or [], given), formats.read(values.workload)
     arms = [given | {name: literal(x) for name, x in label.items()} for label in labels]
-    done = []
+    done: list[Results] = []
     runs = (_measured if values.real else _simulated)(values.model, workload, arms)
     for label, result in zip(labels, runs, strict=True):
         if values.json:
@@ -100,7 +100,7 @@ def _measured(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[
         raise InputError(f"--{name} has no effect with --real")
     if len(arms) > 1 and "trace" in arms[0] and len({x["trace"] for x in arms}) < len(arms):
         raise InputError("--trace holds one run, so it cannot go with --sweep")
-    loads = [Load(**{name: x.pop(name) for name in vars(Load()) if name in x}) for x in arms]
+    loads = [take(Load, arm) for arm in arms]
     for arm in arms:
         options.parse(arm)
     for arm, load in zip(arms, loads, strict=True):

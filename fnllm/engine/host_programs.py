@@ -49,8 +49,8 @@ class HostPrograms:
             report, answer = self.schedule.traced.out_info[-1], ask.traced.out_info
             return ShadowPrograms(ask, program(compare, control, report, tally, answer))
 
-        self.options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
-        program = functools.partial(Program, jax.devices("cpu")[0], self.options)
+        options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
+        program = functools.partial(Program, jax.devices("cpu")[0], options)
         self.shadow = functools.lru_cache(SETS_KEPT)(beside)
         gates = jax.tree.map(np.int32, config.gates)
         self.init = program(functools.partial(control_state.init, config), gates)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int32
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A pytree of 32-bit arrays."""
+    """A pytree of 32-bit and 64-bit arrays."""
 
     words: Int32[Array | np.ndarray, " n"]
     tree: Any = dataclasses.field(metadata={"static": True})
@@ -27,12 +27,12 @@ class Packed:
     def unpack(self) -> Any:
         arrays, end = [], 0
         for shape, dtype in self.leaves:
-            start, end = end, end + math.prod(shape)
+            start, end = end, end + math.prod(shape) * dtype.itemsize // 4
             arrays.append(self.words[start:end].view(dtype).reshape(shape))
         return self.tree.unflatten(arrays)
 
 
 def pack(arrays: Any) -> Packed:
     leaves, tree = jax.tree.flatten(arrays)
-    words = jnp.concatenate([x.view(jnp.int32).ravel() for x in leaves])
+    words = jnp.concatenate([x.ravel().view(jnp.int32) for x in leaves])
     return Packed(words, tree, tuple((x.shape, x.dtype) for x in leaves))

@@ -125,7 +125,7 @@ def _check_turn(config: SchedulerConfig, known: Costs, sparsity: int) -> None:
     read = sum(config.layout.depths) * config.max_model_len
     copied = len(config.pages) * (config.most_stored + config.most_loaded)
     counts = config.runs, config.budget, sparsity, config.runs * read, config.budget * read
-    most = costs.Work(*map(float, (config.rows, copied, config.burst, *counts)))
+    most = costs.Work._make(np.array([config.rows, copied, config.burst, *counts], float))
     if (seconds := costs.on_host(known, most) + costs.on_device(known, most)) > LONGEST_TURN:
         raise InputError(
             f"at these costs a step could take {seconds:.0f} s; the limit is {LONGEST_TURN}"

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fnllm.analysis.simulation.state import UNKNOWN
 from fnllm.analysis.simulation.timeline import NEVER, SECOND
 from fnllm.analysis.simulation.worker import Heard, Job, Worker
 from fnllm.analysis.workloads.load import Load
@@ -67,6 +68,7 @@ class Cluster:
         self._ended = ended
         ended(len(self._workload) - len(self._unsent))
         self._send()
+        eager = self._rules.load.concurrency is not None  # Then a finish sends a request.
         while True:
             worker = min(self._wakes, key=self._wakes.__getitem__)
             wake, event = self._wakes[worker], self._events[0][0] if self._events else NEVER
@@ -77,12 +79,14 @@ class Cluster:
                 happen()
                 continue
             self._wakes[worker] = NEVER
-            heard = worker.advance(wake, max(min(event, *self._wakes.values()), wake + 1))
+            end = max(min(event, *self._wakes.values()), wake + 1)
+            heard = worker.advance(wake, end, eager=eager or worker in self._links)
             self._wakes[worker], self._free[worker] = heard.wake, heard.landed
             self._hear(worker, heard)
 
     def _at(self, time: int, happen: Callable[..., None], *args: Any) -> None:
-        heapq.heappush(self._events, (time, next(self._order), functools.partial(happen, *args)))
+        call: Callable[[], None] = functools.partial(happen, *args)
+        heapq.heappush(self._events, (time, next(self._order), call))
 
     def _rouse(self, worker: Worker) -> None:
         self._wakes[worker] = min(self._wakes[worker], max(self._now, self._free[worker]))
@@ -106,18 +110,19 @@ class Cluster:
         for row in np.flatnonzero(_OF_TRANSFERS[heard.reason]).tolist() if self._prefill else ():
             job, reason = worker.seated[row], heard.reason[row]
             if reason == Reason.IN_TRANSFER:
-                self._at(heard.began + 1, self._ask, job, worker.lacking_bytes(job))
+                sheet = worker.plan.config.layout.sheet_bytes(worker.plan.sizing.dtype)
+                self._at(heard.began + 1, self._ask, job, int(heard.fetched[row]) * sheet)
             elif job.route == Route.RECEIVE:
                 self._at(heard.began + 1, self._abandon, job, bool(GIVEN_UP[reason]))
             elif GIVEN_UP[reason]:
                 self._at(heard.began + 1, self._expire, job)
-        for row in np.flatnonzero(heard.finished).tolist():
-            job, cached = worker.seated[row], int(heard.cached[row])
+        for row in np.flatnonzero(heard.finished != UNKNOWN).tolist():
+            job, time, cached = worker.seated[row], int(heard.finished[row]), heard.cached[row]
             if job.route == Route.SEND:
-                self._at(heard.landed, self._offer, job, cached)
+                self._at(time, self._offer, job, cached)
             else:
                 figures = heard.first_token[row] / SECOND, cached, heard.preemptions[row]
-                self._at(heard.landed, self._finish, job, *figures)
+                self._at(time, self._finish, job, *figures)
 
     def _finish(self, job: Job, first_token: float, cached: int, preemptions: int) -> None:
         table, i = self.table, job.request
@@ -130,16 +135,12 @@ class Cluster:
     def _end(self, job: Job, status: str) -> None:
         self.table["status"][job.request] = status
         self.table["finished"][job.request] = self._now / SECOND
-        self._vacate(job)
+        if job.worker.end(job):
+            self._rouse(job.worker)
         self._load[job.worker] -= 1
         self._places += 1
         self._ended(1)
         self._send()
-
-    def _vacate(self, job: Job) -> None:
-        job.worker.end(job)
-        if job.worker.seated:
-            self._rouse(job.worker)
 
     def _ask(self, job: Job, size: int) -> None:
         worker = min(self._prefill, key=self._load.__getitem__)
@@ -175,6 +176,7 @@ class Cluster:
         self.transfers["given_up"] += given_up
         if given_up and not self._rules.recomputes:
             job.worker.tell("cancelled", job)
+            self._rouse(job.worker)
             self._end(job, "failed")
 
     def _close(self, transfer: Transfer, event: str | None) -> None:
@@ -182,7 +184,8 @@ class Cluster:
         del self._active[receiver], self._active[sender]
         self._load[sender.worker] -= int(self._workload.input_length[sender.request])
         sender.worker.tell("cancelled", sender)
-        self._vacate(sender)
+        sender.worker.end(sender)
+        self._rouse(sender.worker)
         if event:
             receiver.worker.tell(event, receiver)
             self._rouse(receiver.worker)

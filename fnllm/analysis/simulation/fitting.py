@@ -96,6 +96,6 @@ def _read(trace: Trace, sparsity: int) -> tuple[Work, Float64[np.ndarray, " turn
     copied = np.array([sum(x) for x in steps["stored"]], int) + restored.sum(axis=1)
     each = jax.jit(jax.vmap(functools.partial(work_of, trace.config, sparsity)))
     work = each(tokens, position, np.array(steps["steps"], int), seated, copied)
-    computes = tokens.any(axis=1)
+    computes = tokens.sum(axis=1) > 0
     computes[1:] |= trace.header.overlap & computes[:-1]
     return work, np.diff(steps["time"]), computes[:-1] & (came[:-1] > left[1:])

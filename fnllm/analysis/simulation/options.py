@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from fnllm.analysis.simulation.costs import DEVICES, Costs, Device
 from fnllm.analysis.workloads.load import Load
@@ -11,6 +11,8 @@ from fnllm.engine import options as engine_options
 from fnllm.engine.options import Options
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, number, one_of, option, show
+
+Kind = TypeVar("Kind")
 
 MOST_RANKS = 256
 # Of one worker, and so open to `prefill_options` too.
@@ -95,10 +97,7 @@ class SimulationOptions(Hardware):
 def parse(keywords: Mapping[str, Any]) -> tuple[SimulationOptions, Load, dict[str, Any]]:
     """The last is the Engine's keywords, as they were given."""
     given = {name: x for name, x in keywords.items() if x is not None}
-    own, load = (
-        kind(**{name: given.pop(name) for name in _names(kind) if name in given})
-        for kind in (SimulationOptions, Load)
-    )
+    own, load = take(SimulationOptions, given), take(Load, given)
     for name in given:
         if (meant := engine_options.ALIASES.get(name, name)) in OF_ENGINE:
             continue
@@ -113,6 +112,11 @@ def parse(keywords: Mapping[str, Any]) -> tuple[SimulationOptions, Load, dict[st
         if getattr(own, name) is not None and not workers:
             raise InputError(f"{name} has no effect with no prefill_workers")
     return own, load, {engine_options.ALIASES.get(name, name): x for name, x in given.items()}
+
+
+def take(kind: type[Kind], given: dict[str, Any]) -> Kind:
+    """Makes options of the keywords that are theirs, which it removes."""
+    return kind(**{name: given.pop(name) for name in _names(kind) if name in given})
 
 
 def _names(kind: type) -> list[str]:

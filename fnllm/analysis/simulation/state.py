@@ -39,8 +39,10 @@ class Log(NamedTuple):
 
     token: Int32[Array, " rows"]  # The one that it generates, which is no other request's.
     first_token: Int64[Array, " rows"]
+    finished: Int64[Array, " rows"]  # If it has since the host last heard.
     cached: Int32[Array, " rows"]
     preemptions: Int32[Array, " rows"]
+    fetched: Int32[Array, " rows"]  # The sheets that its latest transfer brings.
 
 
 class Lull(NamedTuple):
@@ -71,7 +73,7 @@ def init(static: Static, tally: Any) -> State:
     return State(
         timeline=Timeline(zero, (zero,) * static.stages, (zero,) * static.lag),
         flights=(no_batch(static.config),) * static.lag,
-        log=Log(unknown, unknown.astype(jnp.int64), unknown, unknown),
+        log=Log(unknown, *[unknown.astype(jnp.int64)] * 2, *[unknown] * 3),
         lull=Lull(zeros(), work, zero, counts, zero),
         tally=tally,
         arrivals=zeros(),

@@ -2,23 +2,24 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32, Int64
 
 from fnllm.analysis.simulation import jumps, timeline
-from fnllm.analysis.simulation.costs import Costs, Long, work_of
+from fnllm.analysis.simulation.costs import Costs, Long, Work, work_of
 from fnllm.analysis.simulation.state import UNKNOWN, Log, Lull, State, Static, is_stateless
 from fnllm.analysis.simulation.timeline import MILLISECOND, NEVER
-from fnllm.arrays import Int, arange, count, when, zeros
-from fnllm.scheduler import schedule, shadow
+from fnllm.arrays import NOWHERE, Int, arange, assign, count, for_each, when, zeros
+from fnllm.scheduler import schedule, shadow, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
+
+Mask = Bool[Array, " rows"]
 
 PATIENCE = 10_000  # The idle turns after which a policy with a state is taken to have settled.
 # The reasons that another worker must hear of, and those that change anything at all.
@@ -40,7 +41,6 @@ class News(NamedTuple):
     began: Long
     wake: Long  # When the next turn begins that cannot be jumped.
     reason: Int32[Array, " rows"]
-    finished: Bool[Array, " rows"]
 
 
 class Going(NamedTuple):
@@ -55,21 +55,25 @@ def advance(
     state: State,
     given: Given,
     token: Int32[Array, " rows"],
-    span: Int64[Array, "2"],
+    span: Int64[Array, "3"],
 ) -> Going:
     """Takes the turns that begin within `span`, up to the first that others must hear of.
+
+    `span` is a start, an end, and whether they must hear of a finish, as of a transfer.
 
     A row whose `token` has changed has a new request. A lull that outlasts the span is left for
     the next call, which may begin sooner than that one would end.
     """
-    config, (start, end), new = static.config, span, token != state.log.token
-    blank = Log(token, jnp.int64(UNKNOWN), jnp.int32(UNKNOWN), jnp.int32(0))
-    log = jax.tree.map(lambda x, old: jnp.where(new, x, old), blank, state.log)
+    config, (start, end, eager), new = static.config, span, token != state.log.token
+    blank = token, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0
+    log = Log(*(jnp.where(new, x, old) for x, old in zip(blank, state.log, strict=True)))
+    log = log._replace(finished=jnp.full_like(log.finished, UNKNOWN))
     state = state._replace(log=log, arrivals=state.arrivals + count(new))
 
     def goes_on(going: Going) -> Array:
         heard = bool(config.gates) & jnp.any(_among(going.news.reason, _OF_TRANSFERS))
-        return (going.news.wake < end) & ~heard & ~going.news.finished.any()
+        heard |= (eager > 0) & jnp.any(going.state.log.finished != UNKNOWN)
+        return (going.news.wake < end) & ~heard
 
     def go(going: Going) -> Going:
         control, state, news = going
@@ -84,7 +88,7 @@ def advance(
         going = Going(control, state, news._replace(wake=now))
         return when(now < end, lambda x: turn(static, x.control, x.state, given), going)
 
-    nothing = News(start, start, zeros(config.rows), jnp.zeros(config.rows, bool))
+    nothing = News(start, start, zeros(config.rows))
     return lax.while_loop(goes_on, go, Going(control, state, nothing))
 
 
@@ -96,6 +100,7 @@ def turn(static: Static, control: Control, state: State, given: Given) -> Going:
     control, plan, decisions = schedule.schedule(config, control, Events(clock))
     if static.shadow and answer:
         tally = shadow.compare(static.shadow, control, decisions, tally, answer)
+    log = _size_transfers(config, control, decisions.reason == Reason.IN_TRANSFER, state.log)
 
     sizes, copied = (decisions.tokens, decisions.position), decisions.stored.sum()
     copied += decisions.restored.sum()
@@ -118,7 +123,7 @@ def turn(static: Static, control: Control, state: State, given: Given) -> Going:
         state._replace(
             timeline=after,
             flights=tuple(flights),
-            log=_note(state.log, decisions, sampled, after.now),
+            log=_note(log, decisions, sampled, finished, after.now),
             tally=tally,
             arrivals=zeros(),
             idle=jnp.where(busy, 0, jnp.minimum(state.idle + 1, PATIENCE)),
@@ -129,13 +134,13 @@ def turn(static: Static, control: Control, state: State, given: Given) -> Going:
     wake = after.now
     if jumps.is_possible(static):
         turns = (given.jumps & ~changed) * jumps.foresee(static, control, state, decisions, was)
-        lull = _lull(config, control, decisions, given, turns, alarm)
-        state = state._replace(lull=lull._replace(counts=_repeated(old, state)))
+        ahead = _work_ahead(config, control, decisions, given)
+        state = state._replace(lull=Lull(turns, *ahead, _repeated(old, state), alarm))
         wake = jumps.elapse(after, given.costs, state.lull, alarm)[1].now
     settled = state.idle >= (1 if is_stateless(config) else PATIENCE)
     wake = jnp.where(settled, jnp.maximum(alarm, wake), wake)
     wake = jnp.where(control.rows.status.any(), wake, NEVER)
-    return Going(control, state, News(began, wake, decisions.reason, finished))
+    return Going(control, state, News(began, wake, decisions.reason))
 
 
 def _progress(
@@ -156,11 +161,20 @@ def _progress(
     )
 
 
-def _note(log: Log, decisions: Decisions, sampled: Bool[Array, " rows"], now: Long) -> Log:
+def _size_transfers(config: SchedulerConfig, control: Control, begun: Mask, log: Log) -> Log:
+    def one(row: Int, log: Log) -> Log:
+        pages = count(transfers.holdings(control, row)[1] != NOWHERE, axis=1)
+        return assign(log, row, fetched=pages @ np.array(config.layout.depths))
+
+    return for_each(begun, one, log) if config.gates else log
+
+
+def _note(log: Log, decisions: Decisions, sampled: Mask, finished: Mask, now: Long) -> Log:
     is_first = (decisions.reason == Reason.STARTED) & (log.cached == UNKNOWN)
     preempted = _among(decisions.reason, (Reason.PREEMPTED, Reason.SUSPENDED))
     return log._replace(
         first_token=jnp.where(sampled & (log.first_token == UNKNOWN), now, log.first_token),
+        finished=jnp.where(finished, now, log.finished),
         cached=jnp.where(is_first, decisions.reused, log.cached),
         preemptions=log.preemptions + preempted,
     )
@@ -174,28 +188,23 @@ def _alarm(control: Control, began: Long) -> Long:
         return jnp.where(counts & (left > 0), (began // MILLISECOND + left) * MILLISECOND, NEVER)
 
     alarms, status = [jnp.int64(NEVER)], control.rows.status
-    if transfers := control.transfers:
+    if control.transfers:
         moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
-        alarms.append(ends(transfers.since, transfers.gates.timeout, moving).min())
+        alarms.append(ends(control.transfers.since, control.transfers.gates.timeout, moving).min())
     if balance := control.balance:
         alarms.append(ends(balance.began, balance.due_after[1], True))
     return jnp.stack(alarms).min()
 
 
-def _lull(
-    config: SchedulerConfig,
-    control: Control,
-    decisions: Decisions,
-    given: Given,
-    turns: Int,
-    until: Long,
-) -> Lull:
+def _work_ahead(
+    config: SchedulerConfig, control: Control, decisions: Decisions, given: Given
+) -> tuple[Work, Long]:
     planned, steps = control.rows.planned, decisions.steps
     first, second = (
         work_of(config, given.sparsity, decisions.tokens, x, steps)
         for x in (planned, planned + steps)
     )
-    return Lull(turns, first, second.context - first.context, None, until)
+    return first, second.context - first.context
 
 
 def _repeated(old: State, new: State) -> shadow.Counts:

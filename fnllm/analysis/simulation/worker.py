@@ -2,30 +2,20 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fnllm.analysis.simulation import state, turns
 from fnllm.analysis.simulation.blueprints import Blueprint
-from fnllm.analysis.simulation.costs import Costs
-from fnllm.analysis.simulation.state import UNKNOWN, Static
+from fnllm.analysis.simulation.program import TOLD, Kept, Mail, blank_mail, programs_for
+from fnllm.analysis.simulation.state import UNKNOWN, State, Static
 from fnllm.analysis.simulation.timeline import FEMTOSECONDS, SECOND
 from fnllm.analysis.workloads.workload import Workload
-from fnllm.arrays import NOWHERE
-from fnllm.engine import host_programs
-from fnllm.engine.program import SETS_KEPT, Program, compile_all
-from fnllm.engine.scheduling import Scheduler
-from fnllm.sampling.params import SamplingParams
-from fnllm.scheduler import shadow
-from fnllm.scheduler.arrivals import Arrival
+from fnllm.engine.host_programs import ARRIVALS_AT_ONCE, canonical
+from fnllm.engine.shadowing import Shadow
 from fnllm.scheduler.control import Route
-
-_UNREAD = SamplingParams(temperature=0)
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,72 +31,42 @@ class Job:
 
 
 class Heard(NamedTuple):
-    """The last turn's times, and columns by row."""
+    """The last turn's times and reasons, and the columns of the `Log`."""
 
     began: int
     landed: int
     wake: int
     reason: np.ndarray
-    finished: np.ndarray
     first_token: np.ndarray
+    finished: np.ndarray
     cached: np.ndarray
     preemptions: np.ndarray
-
-
-class _Wide(Program):
-    """A program with 64-bit integers, in a process that has not switched them on."""
-
-    def compile(self) -> Any:
-        with jax.enable_x64():
-            return super().compile()
-
-    def __call__(self, *args: Any) -> Any:
-        with jax.enable_x64():
-            return super().compile()(*args)
-
-
-class _Programs:
-    def __init__(self, static: Static, quick: bool) -> None:
-        def advance(both: Any, given: Any, token: Any, span: Any) -> Any:
-            *costs, sparsity, jumps = given
-            fixed = turns.Given(Costs(*costs), sparsity, jumps > 0)
-            control, new, news = turns.advance(static, both[0], both[1], fixed, token, span)
-            times = jnp.stack([news.began, new.timeline.now, news.wake])
-            return (control, new), jnp.concatenate([times, *news[2:], *new.log[1:]])
-
-        host = host_programs.host_programs_for(static.config, quick)
-        control, other = host.init.traced.out_info, static.shadow
-        tally = other and jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
-        program = functools.partial(_Wide, jax.devices("cpu")[0], host.options)
-        self.init = program(functools.partial(state.init, static), tally)
-        with jax.enable_x64():
-            both = control, self.init.traced.out_info
-        given, span = np.zeros(len(Costs._fields) + 2, np.int64), np.zeros(2, np.int64)
-        token = np.zeros(static.config.rows, np.int32)
-        self.advance = program(advance, both, given, token, span, donate=0)
-
-
-_programs_for = functools.lru_cache(SETS_KEPT)(_Programs)
+    fetched: np.ndarray
 
 
 class Worker:
+    """What it is told takes effect at its next turn."""
+
     def __init__(self, plan: Blueprint, workload: Workload, *, jump: bool, quick: bool) -> None:
-        self.plan, self._workload = plan, workload
-        self._scheduler = scheduler = Scheduler(plan.config, plan.arm, quick=quick)
-        other = plan.arm and host_programs.canonical(plan.arm.config)
-        static = Static(host_programs.canonical(plan.config), other, plan.stages, plan.overlap)
-        self._run = _programs_for(static, quick)
-        compile_all([self._run.advance, scheduler.host.receive, scheduler.host.init])
-        scheduler.start()
-        self.shadow = scheduler.shadow
-        self.state = self._run.init(self.shadow and self.shadow.tally)
+        self.plan, self._workload, config = plan, workload, plan.config
+        self.shadow, other = plan.arm and Shadow(plan.arm), plan.arm and canonical(plan.arm.config)
+        static = Static(canonical(config), other, plan.stages, plan.overlap)
+        with jax.enable_x64():
+            self._run = programs_for(static, quick)
+            gates = jax.tree.map(np.int32, config.gates)
+            self._kept = self._run.init(gates, self.shadow and self.shadow.tally)
+        self._words, self._prompts = blank_mail(config.rows), np.zeros(config.max_model_len, "i4")
+        self._mail = Mail.of(self._words)
         costs = [round(x * SECOND * FEMTOSECONDS) for x in plan.costs]
-        self._given = np.array([*costs, plan.anatomy.sparsity, jump], np.int64)
-        self._queue = collections.deque[Job]()
-        self._vacant = list(reversed(range(plan.config.rows)))
-        self.seated: dict[int, Job] = {}
-        self._token = np.full(plan.config.rows, UNKNOWN, np.int32)
+        self._mail.given[:], self._mail.token[:] = [*costs, plan.anatomy.sparsity, jump], UNKNOWN
         self._tokens = itertools.count(plan.anatomy.model.vocab_size)
+        self._queue, self._untold = collections.deque[Job](), collections.deque[Job]()
+        self._vacant = list(reversed(range(config.rows)))
+        self.seated: dict[int, Job] = {}
+
+    @property
+    def state(self) -> State:
+        return Kept(jax.tree.map(np.array, self._kept.small), self._kept.large).whole()[1]
 
     def add(self, request: int, route: Route) -> Job:
         self._queue.append(job := Job(request, route, self))
@@ -115,40 +75,57 @@ class Worker:
 
     def tell(self, event: str, job: Job) -> None:
         if job.row is not None:
-            self._scheduler.tell(event, [job.row])
+            self._mail.told[TOLD.index(event), job.row] = True
 
-    def end(self, job: Job) -> None:
-        """Gives the job's row, which the scheduler has freed, to the next in the queue."""
-        job.ended = True
-        if job.row is not None:
-            del self.seated[job.row]
-            self._vacant.append(job.row)
-            job.row = None
-            self._seat()
+    def end(self, job: Job) -> bool:
+        """Gives the job's row to the next in the queue, and says whether there was one."""
+        row, job.row, job.ended = job.row, None, True
+        if row is not None:
+            del self.seated[row]
+            self._vacant.append(row)
+        return self._seat()
 
-    def lacking_bytes(self, job: Job) -> int:
-        assert job.row is not None
-        pages = (self._scheduler.holdings(job.row)[1] != NOWHERE).sum(axis=1)
-        return self.plan.config.layout.bytes_of(tuple(pages.tolist()), self.plan.sizing.dtype)
-
-    def advance(self, start: int, end: int) -> Heard:
-        both, span = (self._scheduler.control, self.state), np.array([start, end], np.int64)
-        both, words = self._run.advance(both, self._given, self._token.copy(), span)
-        self._scheduler.control, self.state = both
+    def advance(self, start: int, end: int, *, eager: bool) -> Heard:
+        """Takes the turns that begin in that span. An `eager` caller hears of a finish at once."""
+        while self._post():
+            self._call(start, start, eager)
+        words = self._call(start, end, eager or bool(self._queue))
         if self.shadow:
             self.shadow.tally = self.state.tally
-        words = np.asarray(words)
-        return Heard(*words[:3].tolist(), *words[3:].reshape(-1, len(self._token)))
+        return Heard(*words[:3].tolist(), *words[3:].reshape(-1, self.plan.config.rows))
 
-    def _seat(self) -> None:
+    def _seat(self) -> bool:
+        before = len(self._untold)
         while self._queue and self._vacant:
-            if (job := self._queue.popleft()).ended:
-                continue
-            job.row = row = self._vacant.pop()
-            self.seated[row], self._token[row] = job, next(self._tokens)
-            prompt: Any = self._workload.prompt(job.request, self.plan.anatomy.model.vocab_size)
-            limit = len(prompt) + self._workload.output_length[job.request]
-            if job.route == Route.SEND:
-                prompt, limit = prompt[:-1], len(prompt)
-            arrival = Arrival(row, prompt, _UNREAD, limit, route=job.route)
-            self._scheduler.enrol([arrival], [job.request])
+            if not (job := self._queue.popleft()).ended:
+                job.row = row = self._vacant.pop()
+                self.seated[row], self._mail.token[row] = job, next(self._tokens)
+                self._untold.append(job)
+                if self.shadow:
+                    self.shadow.name({row: job.request})
+        return len(self._untold) > before
+
+    def _post(self) -> bool:
+        """Puts the new jobs in the mail, and says whether some did not fit."""
+        entry = used = 0
+        while self._untold:
+            job, workload = self._untold[0], self._workload
+            # A prefill worker computes all of a prompt but its last token, and samples once.
+            length = workload.input_length[job.request] - (sends := job.route == Route.SEND)
+            if entry == ARRIVALS_AT_ONCE or used + length > len(self._prompts):
+                return True
+            if not self._untold.popleft().ended:
+                limit = length + (1 if sends else workload.output_length[job.request])
+                self._mail.arrivals[:, entry] = job.row, length, limit, job.route
+                prompt = workload.prompt(job.request, self.plan.anatomy.model.vocab_size)
+                self._prompts[used : used + length] = prompt[:length]
+                entry, used = entry + 1, used + length
+        return False
+
+    def _call(self, start: int, end: int, eager: bool) -> np.ndarray:
+        self._mail.span[:] = start, end, eager
+        with jax.enable_x64():
+            self._kept, words = self._run.advance(self._kept, self._words, self._prompts)
+        heard = np.asarray(words)  # Which waits, so the mail has been read.
+        self._mail.arrivals[:], self._mail.told[:] = 0, 0
+        return heard
