@@ -319,7 +319,8 @@ class Engine:
     def _run(self, sequences: list[Sequence], progress: bool | None) -> None:
         unfinished = set(sequences)
         try:
-            self._loop.add(sequences)
+            with self._whole_or_nothing():
+                self._loop.add(sequences)
             with console.progress_bar(len(sequences), progress) as advance:
                 while unfinished:
                     finished = unfinished.intersection(self._turn(PATIENCE_SECONDS))

@@ -11,10 +11,11 @@ COLUMNS = (
     *("reason", "ledger", "pool", "need", "free", "position"),
     *("matched", "allowed", "reused", "restored", "fetched"),
 )
-RUNNING, NO_ROW = "running", "no_row"
+RUNNING, NO_ROW, OMITTED = "running", "no_row", "omitted"
 _RUNS = Reason.STARTED, Reason.CONTINUED, Reason.RECEIVED
 _WAITS = {
-    NO_ROW: "behind the scheduler's table",
+    NO_ROW: "waiting for a row in the scheduler's table, which was full",
+    OMITTED: "too many changes to keep",
     "short": "short of {ledger}: needed {need}, {free} free",
     "queued": "queued behind a request that was short of {ledger}",
     "held_by_policy": "held by the policy",
@@ -36,7 +37,7 @@ _WAITS = {
 class Span:
     """Steps in which a request ran, or waited for one reason. The figures are the first step's."""
 
-    reason: str  # That of a `Decision`; or "running", or "no_row" behind the scheduler's table.
+    reason: str  # That of a `Decision`; or `RUNNING`, `NO_ROW` or `OMITTED`.
     ledger: str = "none"
     pool: int = 0
     need: int = 0
@@ -86,7 +87,7 @@ class Explanation:
         lines = [
             f"{self.request_id!r}{f'[{self.index}]' * bool(self.index)}: {sizes}; {self.outcome}"
         ]
-        lines += [f"step {x.step}, for {x.steps} ({x.seconds:.3f} s): {x}" for x in self.spans]
+        lines += [f"{_when(x)} ({x.seconds:.3f} s): {x}" for x in self.spans]
         if self.first_token is not None:
             lines.append(f"first token after {self.first_token - self.submitted:.3f} s")
         if self.matched:
@@ -105,12 +106,21 @@ class Story:
     """Builds an `Explanation`. It need only hear of steps where the reason or ledger changes."""
 
     def __init__(
-        self, request_id: Hashable, index: int, prompt_tokens: int, step: int, time: float
+        self,
+        request_id: Hashable,
+        index: int,
+        prompt_tokens: int,
+        step: int,
+        time: float,
+        most_spans: int | None = None,
     ) -> None:
+        """Beyond `most_spans`, those in the middle become one."""
         self.key, self._prompt_tokens = (request_id, index), prompt_tokens
+        self._most_spans = most_spans
         self._submitted, self._spans = time, [Span(reason=NO_ROW, step=step, time=time)]
         self._counts: collections.Counter[str] = collections.Counter()
         self._had = 0  # Computed, when it was last preempted.
+        self._coming = 0  # Pages in transfer.
         self._end: tuple[int, float, str] | None = None
         self.first_token: float | None = None
         self.output_tokens = 0
@@ -121,6 +131,8 @@ class Story:
             self.first_token = time
 
     def decide(self, step: int, time: float, said: Mapping[str, int]) -> None:
+        if self._end and step >= self._end[0]:
+            return  # A prefill worker's request keeps its row after its end.
         reason, last = Reason(said["reason"]), self._spans[-1]
         self._count(reason, said)
         span = Span(reason=RUNNING, step=step, time=time)
@@ -131,7 +143,7 @@ class Story:
             figures = {name: said[name] for name in ("pool", "need", "free")}
             span = dataclasses.replace(span, **names, **figures)  # type: ignore[arg-type]
         if (span.reason, span.ledger) != (last.reason, last.ledger):
-            self._spans.append(span)
+            self._add(span)
 
     def end(self, step: int, time: float, outcome: str) -> None:
         self._end = step, time, outcome
@@ -157,12 +169,21 @@ class Story:
             spans=tuple(x for x in spans if x.steps),
         )
 
+    def _add(self, span: Span) -> None:
+        spans = self._spans
+        spans.append(span)
+        if self._most_spans and len(spans) > self._most_spans:
+            i = self._most_spans // 2
+            spans[i : i + 2] = [Span(reason=OMITTED, step=spans[i].step, time=spans[i].time)]
+
     def _count(self, reason: Reason, said: Mapping[str, int]) -> None:
         if reason in (Reason.PREEMPTED, Reason.SUSPENDED):
             self._had = said["position"] or self._had
             self._counts.update(preemptions=1)
         elif reason == Reason.IN_TRANSFER:
-            self._counts.update(fetched=said["fetched"])
+            self._coming = said["fetched"]
+        elif reason in (Reason.RECEIVED, Reason.STALLED):
+            self._counts["fetched"] = self._coming
         elif reason == Reason.STARTED:
             matched, allowed, reused = said["matched"], said["allowed"], said["reused"]
             if "reused" not in self._counts and not self._had:
@@ -171,3 +192,8 @@ class Story:
                 self._counts.update(lost_to_snapshots=allowed - reused)
             self._counts.update(restored=said["restored"], recomputed=max(self._had - reused, 0))
             self._had = 0
+
+
+def _when(span: Span) -> str:
+    last = span.step + span.steps - 1
+    return f"step {last}" if span.steps == 1 else f"steps {span.step} to {last}"

@@ -16,6 +16,7 @@ from fnllm.fields import show
 from fnllm.scheduler.decisions import Ledger, Reason
 
 KEPT = 10_000  # Stories of requests that have ended.
+MOST_SPANS = 256  # In each story. A trace has them all.
 
 
 class History:
@@ -41,7 +42,8 @@ class History:
 
     def submit(self, time: float, x: Sequence) -> None:
         x.number, self._time = next(self._requests), time
-        x.story = Story(x.request_id, x.index, len(x.source or x.prompt), self.step, time)
+        about = x.request_id, x.index, len(x.source or x.prompt)
+        x.story = Story(*about, self.step, time, MOST_SPANS)
         self._open[x.number] = x.story
         if self._trace:
             self._trace.note(requests=(self.step, time, x))
@@ -87,7 +89,8 @@ class History:
         if self._trace:
             detail = None if done is None or done.stop_reason is None else repr(done.stop_reason)
             row = {"request": x.number, "step": self.step, "time": time, "outcome": outcome}
-            row |= {"detail": detail, "first_token": x.story.first_token, "scores": x.scores}
+            row |= {"detail": detail, "first_token": x.story.first_token}
+            row["scores"] = x.scores.copy()  # The caller gets the list before it is written.
             row |= {"output_tokens": len(x.token_ids), "cached_tokens": x.cached_tokens}
             self._trace.note(outcomes=row)
 

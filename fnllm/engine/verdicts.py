@@ -1,8 +1,8 @@
 """What a shadow comparison found."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Self
 
 MEANINGS = {
     "censored": "a request failed or is missing, or some rank never met the condition",
@@ -53,6 +53,8 @@ class RankReport:
             lines.append(f"{self.failed} requests failed and {self.missing} are missing")
         if first := self.first_difference:
             lists = f"the run had {_short(first.actual)}, the shadow {_short(first.shadow)}"
+            if first.actual == first.shadow:
+                lists = f"both had {_short(first.actual)}, but differed in tokens or deferrals"
             lines.append(f"first at step {first.step}: {lists}")
             always = "always" if self.ordered_subset else "not always"
             lines.append(f"one list was {always} an ordered subset of the other")
@@ -68,10 +70,16 @@ class ShadowReport:
 
     ranks: tuple[RankReport, ...]
 
+    @classmethod
+    def join(cls, reports: Iterable["ShadowReport"]) -> Self:
+        """One report for several engines or traces, whose ranks are numbered in that order."""
+        ranks = (x for report in reports for x in report.ranks)
+        return cls(tuple(dataclasses.replace(x, rank=i) for i, x in enumerate(ranks)))
+
     @property
     def verdict(self) -> str:
         found = {x.verdict for x in self.ranks}
-        if "censored" in found:
+        if "censored" in found or not found:
             return "censored"
         if "exercised" in found:
             return "exercised" if len(found) == 1 else "partial"

@@ -40,7 +40,7 @@ class Choice(NamedTuple):
 
     listed: Int32[Array, " rows"]  # The candidates in order of admission, then `NOWHERE`.
     deferred: Bool[Array, " rows"]  # By the transfer gate.
-    tokens: Int32[Array, " rows"]
+    tokens: Int32[Array, " rows"]  # In the whole plan, with a burst's steps and drafts.
 
 
 class Answer(NamedTuple):
@@ -151,7 +151,8 @@ def _choice(control: Control, decisions: Decisions) -> Choice:
     admitted = (rows.status == Status.ADMITTED) | (rows.status == Status.RUNNING)
     candidate = admitted | deferred | (reason == Reason.IN_TRANSFER)
     by_admission = jnp.argsort(rows.admitted - control.serial).astype(jnp.int32)
-    return Choice(_filter(by_admission, candidate), deferred, decisions.tokens)
+    tokens = decisions.tokens * decisions.steps + decisions.drafts
+    return Choice(_filter(by_admission, candidate), deferred, tokens)
 
 
 def _filter(listed: Int32[Array, " rows"], kept: Bool[Array, " rows"]) -> Int32[Array, " rows"]:

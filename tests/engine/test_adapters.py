@@ -6,7 +6,7 @@ import pytest
 
 import fnllm
 from fnllm import cli
-from tests import adapters, engines
+from tests import adapters, engines, traces
 from tests.engines import SMALL, bits, completions, drain, greedy, prompt
 
 pytestmark = pytest.mark.slow
@@ -33,16 +33,17 @@ def about(engine, reason):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_bits_depend_on_a_requests_own_adapter_alone(tiny, folders, overlap):
+def test_bits_depend_on_a_requests_own_adapter_alone(tiny, folders, tmp_path, overlap):
     chosen = [*folders, None, *reversed(folders)]
     prompts = [STEM[: 20 + i % 3] for i in range(len(chosen))]
     params = greedy(12, temperature=0.8, logprobs=2)
-    with engines.make(tiny, **SIZES, overlap=overlap) as engine:
+    with engines.make(tiny, **SIZES, overlap=overlap, trace=tmp_path) as engine:
         outs = engine.generate(prompts, params, adapter=chosen)
         sequences = [x.prompt_token_ids + x.token_ids for x in outs]
         scores = engine.score(sequences, adapter=chosen)
         assert {x.slot for x in about(engine, "loaded")} == {0, 1}
         engines.assert_clean(engine)
+    traces.check(engine, tmp_path)
     assert [x.adapter for x in outs] == chosen
     assert [x[-12:] for x in scores] == [x.logprobs for x in outs]
     assert len({tuple(x.logprobs) for x in outs}) == 6  # One pair asks the same.

@@ -7,7 +7,7 @@ import fnllm
 from fnllm import step
 from fnllm.analysis import verify
 from fnllm.analysis.disturbances import DISTURBANCES
-from tests import adapters, checkpoints, engines
+from tests import adapters, checkpoints, engines, traces
 from tests.engines import SMALL, greedy, prompt
 
 pytestmark = pytest.mark.slow
@@ -44,12 +44,15 @@ def test_the_source_and_the_output_each_have_the_whole_length(engine):
         engine.generate([prompt(193)])
 
 
-def test_a_preempted_request_takes_no_hit_from_another_source(engine):
+def test_a_preempted_request_takes_no_hit_from_another_source(t5, tmp_path):
+    engine = engines.make(t5, **SIZES, max_loras=1, trace=tmp_path)
     sources = [prompt(9, seed) for seed in range(2)]
     outs = engine.generate(sources, greedy(180, logit_bias={7: 100}))
     assert outs[0].token_ids == outs[1].token_ids
     assert "preempted" in engines.reasons(engine)
     assert engine.score([x.token_ids for x in outs], sources=sources) == [x.logprobs for x in outs]
+    engines.assert_clean(engine)
+    assert traces.check(engine, tmp_path, with_model=True).tokens == 4 * 180
 
 
 def test_what_it_cannot_do_is_refused(t5, engine):

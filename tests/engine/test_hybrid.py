@@ -8,7 +8,7 @@ import pytest
 
 import fnllm
 from fnllm.scheduler.control import Status
-from tests import checkpoints, engines
+from tests import checkpoints, engines, traces
 from tests.engines import TWO_TOKENS, bits, completions, drain, greedy, prompt
 
 pytestmark = pytest.mark.slow
@@ -71,8 +71,10 @@ def test_any_mix_of_requests_and_rebalances_gives_reference_bits(
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_every_disturbance_happens_at_once_and_changes_nothing(granite, reference, overlap):
-    engine = make(granite, overlap=overlap)
+def test_every_disturbance_happens_at_once_and_changes_nothing(
+    granite, reference, tmp_path, overlap
+):
+    engine = make(granite, overlap=overlap, trace=tmp_path)
     calm = [((STEM[:9], greedy(n, **TWO_TOKENS)), 0.5, 20) for n in range(20, 24)]
     reference.check(*run(engine, STORMY * 2 + calm))
     expected = {"snapshot", "suspended", "offloaded", "resized", "verified", "folded"}
@@ -80,6 +82,7 @@ def test_every_disturbance_happens_at_once_and_changes_nothing(granite, referenc
     assert any(x.reason == "started" and x.reused == 48 for x in engine.decisions)
     assert any(0 < x.accepted < x.drafts for x in engine.decisions)
     assert any(x.moved for x in engine.decisions)
+    traces.check(engine, tmp_path)
 
 
 def test_without_a_tier_a_preempted_request_is_recomputed(granite, reference):
@@ -112,6 +115,14 @@ def test_so_is_one_that_a_stop_token_ends_among_accepted_drafts(granite, referen
         reference.check(first, second)
         folded.add(sum(x.accepted for x in engine.decisions if x.reason == "folded"))
     assert folded == {0, 1, 2, 3}
+
+
+def test_an_explanation_names_the_hit_that_lacked_a_snapshot(granite):
+    engine = make(granite)
+    _, out = (engine.generate([STEM[:50] + [i] * 9], greedy())[0] for i in (3, 4))
+    told = engine.explain(out.request_id)
+    assert (told.matched, told.reused, told.lost_to_pages, told.lost_to_snapshots) == (50, 0, 0, 50)
+    assert "computed 50 of them again for want of a snapshot" in str(told)
 
 
 def test_a_stop_string_leaves_no_final_state_and_says_so(granite, reference):

@@ -11,7 +11,7 @@ import pytest
 
 import fnllm
 from fnllm import InputError, SamplingParams
-from tests import engines
+from tests import engines, traces
 from tests.checkpoints import VOCAB
 from tests.engines import LONGEST, completions, drain, greedy, prompt
 
@@ -114,7 +114,8 @@ def test_a_policy_of_your_own_sees_deadlines(tiny):
     assert [x.request_id for x in drain(engine)] == ["soon", "late", "later", "none"]
 
 
-def test_ctrl_c_in_mid_step_leaves_the_engine_usable(engine, reference, monkeypatch):
+def test_ctrl_c_in_mid_step_leaves_the_engine_usable(tiny, reference, monkeypatch, tmp_path):
+    engine = engines.make(tiny, trace=tmp_path)
     runner = engines.runner(engine)
     land = runner.land
 
@@ -129,6 +130,9 @@ def test_ctrl_c_in_mid_step_leaves_the_engine_usable(engine, reference, monkeypa
     updates = drain(engine)
     assert [t for x in updates for t in x.token_ids] == reference(prompt(7), greedy(6)).token_ids
     reference.check(*engine.generate([prompt(30)], greedy(6)))
+    engines.assert_clean(engine)
+    traces.check(engine, tmp_path)
+    assert engine.explain("request-1").outcome == "cancelled"
 
 
 def test_the_progress_bar_goes_to_standard_error(engine, capsys):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fnllm
-from tests import checkpoints, engines
+from tests import checkpoints, engines, traces
 from tests.engines import PAGE, SMALL, TWO_TOKENS, completions, drain, greedy, prompt
 
 pytestmark = pytest.mark.slow
@@ -119,14 +119,16 @@ def test_drafts_rejected_across_a_page_edge_do_not_reach_the_next_turn(tiny, ref
     reference.check(first, second)
 
 
-def test_scoring_beside_drafts_returns_the_bits_of_generation(tiny, reference):
-    engine, out = make(tiny, draft_model=tiny), reference(STEM[:2], greedy(1))
+def test_scoring_beside_drafts_returns_the_bits_of_generation(tiny, reference, tmp_path):
+    engine, out = make(tiny, draft_model=tiny, trace=tmp_path), reference(STEM[:2], greedy(1))
     engine.submit(*REQUESTS[1])
     while not verdicts(engine):
         engine.step()
     [scores] = engine.score([out.prompt_token_ids + out.token_ids])
     assert scores[1:] == out.logprobs
     assert len(verdicts(engine)) > 1
+    drain(engine)
+    traces.check(engine, tmp_path)
 
 
 def test_after_a_warm_up_nothing_is_compiled(tiny):

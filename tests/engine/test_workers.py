@@ -15,9 +15,10 @@ import zmq
 
 import fnllm
 from fnllm import cli
+from fnllm.engine.traces.reader import Trace
 from fnllm.engine.workers import link, messages, sender, wire
 from fnllm.engine.workers.receiver import Receiver
-from tests import adapters, checkpoints, engines, workers
+from tests import adapters, checkpoints, engines, traces, workers
 from tests.engines import PAGE, SMALL, TWO_TOKENS, completions, greedy, prompt
 from tests.workers import drain, until
 
@@ -181,10 +182,10 @@ def test_a_silent_prefill_worker_costs_one_time_out(decode, prefill, reference, 
 
 
 def test_a_request_can_fail_instead_and_one_time_out_fails_no_other(
-    tiny, prefill, monkeypatch, caplog
+    tiny, prefill, monkeypatch, caplog, tmp_path
 ):
     monkeypatch.setattr(link, "GRACE_IF_LATE", 600)
-    with connect(tiny, prefill, kv_load_failure_policy="fail") as decode:
+    with connect(tiny, prefill, kv_load_failure_policy="fail", trace=tmp_path) as decode:
         bring_to("last asked", decode, prefill)
         workers.skip_ahead(decode._loop, 600)
         out = finish(decode)
@@ -197,6 +198,10 @@ def test_a_request_can_fail_instead_and_one_time_out_fails_no_other(
         assert finish(decode).finish_reason == "length"
         prefill.assert_clean()
         workers.assert_clean(decode)
+    traces.check(decode, tmp_path)
+    told = decode.explain("it")
+    assert [x.reason for x in told.spans] == ["in_transfer", "timed_out"]
+    assert (told.outcome, told.fetched) == ("error", 0)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -207,15 +212,24 @@ def test_a_prefill_worker_outlives_its_peer(tiny, prefill, stage):
     prefill.assert_clean()
 
 
-def test_a_prefill_worker_gives_up_on_a_silent_peer(decode, prefill, reference):
-    bring_to("sent", decode, prefill)
-    until(lambda: prefill.turn() or any(x.completion for x in prefill.sender.jobs.values()))
-    workers.skip_ahead(prefill.loop, 60)
-    prefill.assert_clean()
-    reference.check(finish(decode))
-    assert "were not taken" in next(
-        x.why for x in decode.decisions if x.reason == "transfer_failed"
-    )
+def test_a_prefill_worker_gives_up_on_a_silent_peer(tiny, reference, tmp_path):
+    prefill = workers.Prefill(tiny, trace=tmp_path / "prefill")
+    with prefill.worker, connect(tiny, prefill, trace=tmp_path / "decode") as decode:
+        bring_to("sent", decode, prefill)
+        until(lambda: prefill.turn() or any(x.completion for x in prefill.sender.jobs.values()))
+        workers.skip_ahead(prefill.loop, 60)
+        prefill.assert_clean()
+        reference.check(finish(decode))
+        assert "were not taken" in next(
+            x.why for x in decode.decisions if x.reason == "transfer_failed"
+        )
+        workers.assert_clean(decode)
+    traces.check(decode, tmp_path / "decode")
+    fnllm.assert_replays(tmp_path / "prefill")
+    [job] = traces.read(tmp_path / "prefill", "requests")
+    assert traces.read(tmp_path / "prefill", "decisions")[-1]["reason"] == "timed_out"
+    [span] = fnllm.explain(tmp_path / "prefill", job["request_id"]).spans
+    assert (span.reason, span.steps) == ("running", 19)  # For 149 tokens, and none after its end.
 
 
 @pytest.mark.parametrize(
@@ -339,12 +353,16 @@ def test_a_worker_killed_in_mid_transfer_and_replaced(tiny, reference, monkeypat
     reference.check(whole, cut, again)
 
 
-def test_one_command_starts_a_pair(tiny, reference, capsys):
+def test_one_command_starts_a_pair(tiny, reference, capsys, tmp_path):
     flags = engines.options(tiny, **workers.SIZES) | {"model": tiny, "prompt": "abc é", "seed": 3}
     flags |= {"prefill_workers": 1, "kv_load_failure_policy": "fail", "max_tokens": 9}
+    flags["trace"] = tmp_path
     assert cli.main(["generate", "--json", *(f"--{k}={v}" for k, v in flags.items())]) == 0
     out = json.loads(capsys.readouterr().out)
     expected = reference(out["prompt_token_ids"], fnllm.SamplingParams(**out["params"]))
     assert out["logprobs"] == expected.logprobs
     assert not psutil.Process().children()
     assert "LOCAL_WORLD_SIZE" not in os.environ
+    assert fnllm.assert_replays(tmp_path).closed
+    assert [x["outcome"] for x in traces.read(tmp_path / "prefill-0", "outcomes")] == ["length"]
+    assert Trace(tmp_path / "prefill-0").header.parts

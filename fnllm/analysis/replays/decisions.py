@@ -8,7 +8,6 @@ import numpy as np
 
 from fnllm.analysis.replays.findings import Difference
 from fnllm.engine.packing import Packed
-from fnllm.engine.program import compile_all
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.traces import rows
 from fnllm.engine.traces.reader import Trace
@@ -31,6 +30,7 @@ _TOLD = "cancelled", "stopped", "received", "failed"
 
 class Replayer:
     def __init__(self, trace: Trace, scheduler: Scheduler, with_grounds: bool) -> None:
+        """`scheduler` has been started."""
         self.steps = self.decisions = 0
         self._trace, self._scheduler = trace, scheduler
         self._ignored = set() if with_grounds else GROUNDS
@@ -40,9 +40,6 @@ class Replayer:
         self._in_flight: dict[int, Packed] = {}
 
     def run(self) -> Difference | None:
-        with self._trace.blaming():
-            compile_all(self._scheduler.programs)
-            self._scheduler.start()
         return next((x for part in self._trace.parts if (x := self._part(part))), None)
 
     def _part(self, part: int) -> Difference | None:
@@ -50,6 +47,7 @@ class Replayer:
         requests, steps = trace.read("requests", part), trace.read("steps", part).to_pylist()
         events = collections.deque(trace.read("events", part).to_pylist())
         decided, sampled = trace.arrays("decisions", part), trace.arrays("tokens", part)
+        ended = trace.arrays("outcomes", part, ["request"])["request"].tolist()
         with trace.blaming():
             self._unseated |= _arrivals(requests)
             for step in steps:
@@ -59,6 +57,8 @@ class Replayer:
                     return difference
             for event in events:
                 self._happen(event, sampled)
+        for request in ended:  # It may have been cancelled before it had a row.
+            self._unseated.pop(request, None)
         return None
 
     def _happen(self, event: Row, sampled: Columns) -> None:

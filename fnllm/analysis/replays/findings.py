@@ -44,6 +44,7 @@ class Replay:
     Attributes:
       tokens: With their logprobs, and scores. None unless the model was run.
       shadow: None unless one was asked for and the replay reached the end.
+      closed: False if the run was killed or is still going on, so that its end is missing.
       notes: How this machine differs from the one that recorded.
     """
 
@@ -52,6 +53,7 @@ class Replay:
     tokens: int | None = None
     difference: Difference | None = None
     shadow: ShadowReport | None = None
+    closed: bool = True
     notes: tuple[str, ...] = ()
 
     @property
@@ -67,4 +69,7 @@ class Replay:
         counts += "" if self.tokens is None else f", {self.tokens:,} tokens with their logprobs"
         if self.difference:
             return "\n".join([str(self.difference), f"Equal before that: {counts}.", *self.notes])
-        return f"No difference in {counts}." + (f"\n{self.shadow}" if self.shadow else "")
+        lines = [f"No difference in {counts}."]
+        if not self.closed:
+            lines.append("The trace lacks its end: the run was killed, or is still going on.")
+        return "\n".join([*lines, str(self.shadow)] if self.shadow else lines)

@@ -9,11 +9,12 @@ from fnllm.analysis.replays import tokens
 from fnllm.analysis.replays.decisions import Replayer
 from fnllm.analysis.replays.findings import Replay
 from fnllm.engine import changes, options, setup
+from fnllm.engine.program import compile_all
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.traces import header
 from fnllm.engine.traces.reader import Folder, Trace
 from fnllm.engine.verdicts import ShadowReport
-from fnllm.errors import InputError
+from fnllm.errors import InputError, blame
 from fnllm.fields import boolean
 from fnllm.models import hub
 
@@ -38,20 +39,23 @@ def replay(
     given = {name: x for name, x in given.items() if x is not None}
     shadow = options.parse({name: given.pop(name) for name in SHADOW if name in given})
     changed, opened = options.check_changes("replay", given, CHANGEABLE), Trace(trace)
-    for name in "policy", "eviction":
-        if opened.header.scheduler[name] == header.CUSTOM and name not in changed:
-            raise InputError(
-                f"the run had a custom {name}, which a trace cannot hold; give it again"
-            )
+    for name in opened.header.custom:
+        if name not in changed:
+            how = f"give it as {name}=, or --{name} module:name"
+            raise InputError(f"the run had a custom {name}, which a trace cannot hold; {how}")
     setup.check_devices()
     setup.use_compile_cache()
     recorded = opened.header.options
     config = changes.vary(opened.config, recorded, changed)
     arm = changes.arm(config, {**recorded, **changed} | {x: getattr(shadow, x) for x in SHADOW})
     quick = len(opened.whole("steps", ["step"])) < QUICK_STEPS
-    with opened.blaming():
+    with blame(f"cannot build a scheduler for the trace in {trace}"):
         scheduler = Scheduler(config, arm, quick=quick)
-    replayer = Replayer(opened, scheduler, with_grounds=config == opened.config)
+        compile_all(scheduler.programs)
+        scheduler.start()
+    # Nothing tells whether a custom policy is the one that was recorded.
+    is_same = config == opened.config and not opened.header.custom
+    replayer = Replayer(opened, scheduler, with_grounds=is_same)
     difference = replayer.run()
     found = Replay(steps=replayer.steps, decisions=replayer.decisions, difference=difference)
     if found.ok and scheduler.shadow:
@@ -62,7 +66,8 @@ def replay(
     if found.ok and with_model:
         equal, difference = tokens.check(opened, model)
         found = dataclasses.replace(found, tokens=equal, difference=difference)
-    return dataclasses.replace(found, notes=_notes(opened.header, with_model))
+    notes = _notes(opened.header, with_model)
+    return dataclasses.replace(found, closed=opened.header.parts is not None, notes=notes)
 
 
 def assert_replays(trace: Folder, **given: Any) -> Replay:

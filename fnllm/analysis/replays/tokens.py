@@ -12,12 +12,16 @@ from typing import Any
 from fnllm.analysis.replays.findings import Difference
 from fnllm.engine.engine import Engine
 from fnllm.engine.traces.reader import Trace
+from fnllm.errors import blame
 from fnllm.models import hub
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.plan import NO_TOKEN
 
 AT_ONCE = 256
-_OPTIONS = "load_format", "max_loras", "max_lora_rank", "skip_tokenizer_init"
+_OPTIONS = (
+    *("load_format", "max_loras", "max_lora_rank", "skip_tokenizer_init"),
+    *("kv_cache_memory_bytes", "num_scheduler_steps"),  # So that the run's compiled code serves.
+)
 _SIZES = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
 
 
@@ -37,8 +41,11 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     options |= {"generation_config": "none", "host_cache_bytes": 0}
     if header.kernels == "portable":
         options["kernels"] = "portable"
+    if model is None:
+        with blame("the trace's model has to be given, if it has moved"):
+            hub.find(model := header.model)
     recorded = (x for x in _recorded(trace) if x.logprobs)
-    with Engine(header.model if model is None else model, **options) as engine:
+    with Engine(model, **options) as engine:
         while some := list(itertools.islice(recorded, AT_ONCE)):
             for x, again in zip(some, _compute(engine, some), strict=True):
                 if difference := _compare(x, *again):

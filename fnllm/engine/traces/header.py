@@ -16,11 +16,13 @@ from fnllm.cache.snapshots import Points
 from fnllm.engine.options import Options
 from fnllm.engine.sizing import Sizing
 from fnllm.engine.traces import tables
+from fnllm.fields import one_of
 from fnllm.scheduler.config import Gates, SchedulerConfig
 from fnllm.scheduler.policies import POLICIES, Policy
 from fnllm.version import VERSION
 
 CUSTOM = "custom"  # A user's policy or eviction. Its code is never in a trace.
+_PLUGINS: dict[str, Mapping[str, Any]] = {"policy": POLICIES, "eviction": EVICTIONS}
 _NESTED = "versions", "options", "sizing", "scheduler"
 
 
@@ -28,6 +30,7 @@ _NESTED = "versions", "options", "sizing", "scheduler"
 class Header:
     format: int = tables.VERSION
     started: datetime.datetime
+    parts: int | None = None  # Known once the trace is closed.
     model: str
     device: str
     kernels: str
@@ -39,11 +42,16 @@ class Header:
 
     def to_table(self) -> pa.Table:
         row = {k: json.dumps(v) if k in _NESTED else v for k, v in vars(self).items()}
-        return pa.Table.from_pylist([row])
+        return pa.Table.from_pylist([row], tables.RUN_SCHEMA)
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Header":
         return cls(**{**row, **{name: dict(json.loads(row[name])) for name in _NESTED}})  # type: ignore[arg-type]
+
+    @property
+    def custom(self) -> list[str]:
+        """Which of "policy" and "eviction" were the user's own."""
+        return [name for name in _PLUGINS if self.scheduler[name] == CUSTOM]
 
     def config(self) -> SchedulerConfig:
         """With the default policy and eviction in place of custom ones."""
@@ -52,9 +60,10 @@ class Header:
             "layout": Layout(**_tuples(fields["layout"])),
             "points": Points(**_tuples(fields["points"])),
             "gates": fields["gates"] and Gates(**fields["gates"]),
-            "policy": (POLICIES | {CUSTOM: SchedulerConfig.policy})[fields["policy"]],
-            "eviction": (EVICTIONS | {CUSTOM: SchedulerConfig.eviction})[fields["eviction"]],
         }
+        for name, built_in in _PLUGINS.items():
+            known = {**built_in, CUSTOM: getattr(SchedulerConfig, name)}
+            fields[name] = known[one_of(*known)(f"its {name}", fields[name])]
         return SchedulerConfig(**fields)
 
 

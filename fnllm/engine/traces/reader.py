@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
+from fnllm.engine import checks
 from fnllm.engine.traces import tables
 from fnllm.engine.traces.header import Header
 from fnllm.errors import InputError, blame
@@ -25,24 +26,21 @@ class Trace:
     """
 
     def __init__(self, folder: Folder) -> None:
-        self.folder = Path(folder)
+        self.folder = Path(checks.folder("trace", folder))
         if not (run := self.folder / tables.RUN).is_file():
             cause = f"it has no {tables.RUN}" if self.folder.is_dir() else "it is not a folder"
             raise InputError(f"{folder} is not a trace: {cause}")
         with self.blaming(run):
-            [row] = _read(run).to_pylist()
-            if row["format"] != tables.VERSION:
-                formats = f"{row['format']}, and this fnllm reads {tables.VERSION}"
-                raise InputError(f"its format is {formats}; upgrade fnllm")
-            self.header = Header.from_row(row)
+            self.header = _read_header(run)
             self.config = self.header.config()
-        self.parts = range(max(len(list((self.folder / tables.LAST).glob("part-*.parquet"))), 1))
+        whole = len(list((self.folder / tables.LAST).glob("part-*.parquet")))
+        self.parts = range(self.header.parts or max(whole, 1))
 
     def read(self, table: str, part: int, columns: Sequence[str] | None = None) -> pa.Table:
         schema = tables.SCHEMAS[table]
         wanted = pa.schema(map(schema.field, columns or schema.names))
         with self.blaming(path := tables.path(self.folder, table, part)):
-            return _read(path, wanted.names).select(wanted.names).cast(wanted)
+            return _read(path, wanted)
 
     def arrays(
         self, table: str, part: int, columns: Sequence[str] | None = None
@@ -65,7 +63,23 @@ class Trace:
                 raise InputError(f"it lacks something that it refers to: {error}") from error
 
 
-def _read(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+def _read_header(path: Path) -> Header:
+    """The format comes first, as a later one may have other columns."""
+    formats = _read(path, pa.schema([tables.RUN_SCHEMA.field("format")]))["format"].to_pylist()
+    if len(formats) != 1:
+        raise InputError(f"it has {len(formats)} rows, and a trace's has one")
+    if formats[0] != tables.VERSION:
+        both = f"{formats[0]}, and this fnllm reads {tables.VERSION}"
+        raise InputError(f"its format is {both}; upgrade fnllm")
+    return Header.from_row(_read(path, tables.RUN_SCHEMA).to_pylist()[0])
+
+
+def _read(path: Path, wanted: pa.Schema) -> pa.Table:
+    if not path.exists():
+        raise InputError("it is missing")
     # Given a name, pyarrow might take it for the address of a remote file system.
     with open(path, "rb") as file:
-        return parquet.ParquetFile(file, page_checksum_verification=True).read(columns)
+        table = parquet.ParquetFile(file, page_checksum_verification=True).read(wanted.names)
+    if lacking := [name for name in wanted.names if name not in table.column_names]:
+        raise InputError(f"it is not from a trace, as it has no column {lacking[0]!r}")
+    return table.select(wanted.names).cast(wanted)

@@ -1,6 +1,7 @@
 """Writes a trace from a thread of its own, in parts that are closed as the run goes on."""
 
 import collections
+import dataclasses
 import functools
 import os
 import queue
@@ -38,7 +39,7 @@ def claim(folder: str) -> None:
 
 class Recorder:
     def __init__(self, folder: str, header: Header, decode: rows.Decode | None) -> None:
-        self._folder, self._part = Path(folder).resolve(), 0
+        self._folder, self._header, self._part = Path(folder).resolve(), header, 0
         self._builders: dict[str, Callable[[Any], pa.Table]] = {
             name: functools.partial(pa.Table.from_pylist, schema=schema)
             for name, schema in SCHEMAS.items()
@@ -53,7 +54,7 @@ class Recorder:
             for name in SCHEMAS:
                 (self._folder / name).mkdir()  # Which fails if another engine was quicker.
             self._write_part()  # An empty one, so that every table has its columns from the start.
-            _write(header.to_table(), self._folder / tables.RUN)
+            self._write_header(parts=None)
         self._thread = threading.Thread(target=self._serve, name="fnllm-trace", daemon=True)
         self._thread.start()
 
@@ -93,6 +94,8 @@ class Recorder:
                 if self._unwritten and (closing or is_due or size >= PART_BYTES):
                     self._write_part()
                     written = now
+                if closing:
+                    self._write_header(self._part)
             except Exception as error:
                 self._failure, broken = error, True
 
@@ -102,6 +105,9 @@ class Recorder:
             if some := [x[name] for x in notes if name in x]:
                 self._unwritten[name].append(build(some))
         return sum(x.nbytes for pieces in self._unwritten.values() for x in pieces)
+
+    def _write_header(self, parts: int | None) -> None:
+        _write(dataclasses.replace(self._header, parts=parts).to_table(), self._folder / tables.RUN)
 
     def _write_part(self) -> None:
         for name, schema in SCHEMAS.items():

@@ -1,5 +1,6 @@
 """Explanations from a trace, by the same rules as in a running Engine."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -19,11 +20,13 @@ Row = dict[str, Any]
 def explain(trace: Folder, request_id: Hashable, index: int = 0) -> Explanation:
     """Like `Engine.explain`. A trace has ids as text, so 7 and "7" are the same."""
     key = tables.text(request_id), integer(0)("index", index)
-    found = dict(explanations(Trace(trace), lambda x: (x["request_id"], x["index"]) == key))
+    opened = Trace(trace)
+    found = dict(explanations(opened, lambda x: (x["request_id"], x["index"]) == key))
     if not found:
         which = show(request_id) + f" with index {index}" * bool(index)
-        raise InputError(f"the trace in {trace} has no request {which}")
-    return found[max(found)]
+        ids = opened.whole("requests", ["request_id"])["request_id"].unique().to_pylist()
+        raise InputError(f"the trace in {trace} has no request {which}; its ids are {show(ids)}")
+    return dataclasses.replace(found[max(found)], request_id=request_id)
 
 
 def explanations(
@@ -40,16 +43,16 @@ def explanations(
         sampled = trace.arrays("tokens", part, ["request", "plan", "token"])
         with trace.blaming():
             _begin(stories, requests, wanted)
+            ends = outcomes.drop_columns("scores").to_pylist()
+            ends = [x for x in ends if x["request"] in stories]
+            for x in ends:
+                stories[x["request"]].end(x["step"], x["time"], x["outcome"])
             _decide(stories, said, dict(zip(steps["step"], steps["time"].tolist(), strict=True)))
             _hear(stories, sampled, dict(zip(*events.to_pydict().values(), strict=True)))
             step += len(steps["step"])
             for table in requests, outcomes, steps, events:
                 time = float(np.max(np.asarray(table["time"]), initial=time))
-            ended = [
-                (x["request"], _end(stories.pop(x["request"]), x))
-                for x in outcomes.drop_columns("scores").to_pylist()
-                if x["request"] in stories
-            ]
+            ended = [(x["request"], _tell(stories.pop(x["request"]), x)) for x in ends]
         yield from ended
     yield from ((number, story.explain(step, time)) for number, story in stories.items())
 
@@ -82,7 +85,6 @@ def _hear(stories: dict[int, Story], sampled: dict[str, np.ndarray], at: dict[in
         story.hear(at[plans[first]], story.output_tokens + tokens)
 
 
-def _end(story: Story, outcome: Row) -> Explanation:
+def _tell(story: Story, outcome: Row) -> Explanation:
     story.output_tokens = outcome["output_tokens"]  # Fewer than were sampled, after a stop string.
-    story.end(outcome["step"], outcome["time"], outcome["outcome"])
     return story.explain(outcome["step"], outcome["time"])

@@ -46,6 +46,19 @@ def _schema(*coded: str, **columns: pa.DataType) -> pa.Schema:
     return pa.schema(columns | {name: _TEXT if name in CODES else _INT for name in coded})
 
 
+RUN_SCHEMA = _schema(
+    format=_INT,
+    started=pa.timestamp("us", "UTC"),
+    parts=_INT,
+    model=_TEXT,
+    device=_TEXT,
+    kernels=_TEXT,
+    overlap=pa.bool_(),
+    versions=_TEXT,
+    options=_TEXT,
+    sizing=_TEXT,
+    scheduler=_TEXT,
+)
 # A part's tables are written in this order, so the part is whole once it has the last.
 SCHEMAS = {
     "requests": _schema(
