@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
 from pyarrow import parquet
 
 import fnllm
@@ -76,6 +77,13 @@ def check(engine, folder, **given):
 def read(folder, table):
     """A table's rows, as a user of pyarrow gets them."""
     return parquet.read_table(folder / table).to_pylist()
+
+
+def rewrite(path, change):
+    """Has `change` alter the rows of a file, in place."""
+    table = parquet.read_table(path)
+    change(rows := table.to_pylist())
+    parquet.write_table(pa.Table.from_pylist(rows, table.schema), path)
 
 
 def pin():
