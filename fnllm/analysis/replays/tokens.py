@@ -20,7 +20,8 @@ from fnllm.scheduler.plan import NO_TOKEN
 AT_ONCE = 256
 _OPTIONS = (
     *("load_format", "max_loras", "max_lora_rank", "skip_tokenizer_init"),
-    *("kv_cache_memory_bytes", "num_scheduler_steps"),  # So that the run's compiled code serves.
+    # These change no bit, but let the run's compiled code serve again.
+    *("kv_cache_memory_bytes", "kv_pool_ratio", "num_scheduler_steps"),
 )
 _SIZES = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
 
