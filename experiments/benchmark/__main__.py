@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from absl import app, flags
 
-from experiments import shapes
+from experiments import prediction, shapes
 from experiments.benchmark import (
     adapters,
     attention,
@@ -25,6 +25,7 @@ from experiments.benchmark import (
     scheduler,
     speculation,
     tier,
+    tracing,
     workers,
 )
 
@@ -153,6 +154,13 @@ def workers_table() -> Table:
     yield from workers.measure()
 
 
+def tracing_table() -> Table:
+    yield "shape", "no trace, tokens/s", "with a trace, tokens/s", "cost, %"
+    for shape in tracing.ROUNDS:
+        plain, traced = tracing.throughputs(shape, **prediction.OPTIONS)
+        yield shape, plain, traced, 100 * (1 - traced / plain)
+
+
 def cpu_table() -> Table:
     from experiments.benchmark import cpu
 
@@ -185,6 +193,7 @@ TABLES = {
         restore_table,
         adapters_table,
         workers_table,
+        tracing_table,
     )
 }
 PARTS = flags.DEFINE_multi_enum("part", None, list(TABLES), "A table to make; repeat for several.")
@@ -198,7 +207,7 @@ flags.register_multi_flags_validator(
 
 def main(_: list[str]) -> None:
     on_gpu = ["decode", "attention", "recurrent", "hybrid", "rebalancing", "restore"]
-    on_gpu += ["adapters", "workers"]
+    on_gpu += ["adapters", "workers", "tracing"]
     own = ["start", "cpu"] if jax.default_backend() == "cpu" else on_gpu
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for part in PARTS.value or [*own, "scheduler", "scaling"]:
