@@ -33,6 +33,7 @@ class Costs(NamedTuple):
 
     turn: Any  # On the host,
     result: Any
+    enrolment: Any
     arrival: Any
     plan: Any  # and on the device.
     weights: Any
@@ -87,7 +88,8 @@ def work_of(
 
 
 def on_host(costs: Costs, work: Work) -> Array:
-    return costs.turn + costs.result * work.steps * work.rows + costs.arrival * work.arrivals
+    arrivals = costs.enrolment * (work.arrivals > 0) + costs.arrival * work.arrivals
+    return costs.turn + costs.result * work.steps * work.rows + arrivals
 
 
 def on_device(costs: Costs, work: Work) -> Array:
@@ -106,6 +108,7 @@ def roofline(anatomy: Anatomy, layout: Layout, dtype: DTypeLike, device: Device)
     return Costs(
         turn=1e-3,
         result=5e-6,
+        enrolment=1e-3,
         arrival=5e-4,
         plan=5e-5,
         weights=(anatomy.dense + anatomy.head) * each / device.bandwidth,

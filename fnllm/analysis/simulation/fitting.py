@@ -89,6 +89,7 @@ def _read(trace: Trace, sparsity: int) -> tuple[Work, Float64[np.ndarray, " turn
 
     events = trace.whole("events", ["step", "event"])
     seated = per_step(events["step"].to_numpy()[events["event"].to_numpy() == "seated"])
+    seated = np.append(seated[1:], 0)  # A step's time is noted once its requests are seated.
     came, left = (
         per_step(trace.whole(x, ["step"])["step"].to_numpy()).cumsum()
         for x in ("requests", "outcomes")
