@@ -22,6 +22,26 @@ _QWEN3_5 = {
     "partial_rotary_factor": 0.25,
 }
 SHAPES: dict[str, dict[str, Any]] = {
+    "DeepSeek-R1": {  # For the simulator only.
+        "model_type": "deepseek_v3",
+        "vocab_size": 129280,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+        "num_hidden_layers": 61,
+        "first_k_dense_replace": 3,
+        "num_attention_heads": 128,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "max_position_embeddings": 163840,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    },
     "Gemma-3-1B": {
         "model_type": "gemma3_text",
         "vocab_size": 262144,
