@@ -55,8 +55,8 @@ def _latent(path: Path) -> Anatomy:
         if quantisation and quantisation.get("quant_method") != "fp8":
             raise InputError("of quantised checkpoints, only fp8 ones can be simulated")
         config = transformers.AutoConfig.for_model(**fields)
-        names: tuple[str, ...] = "vocab_size", "hidden_size", "num_hidden_layers"
-        names += ("num_attention_heads",)
+        names: tuple[str, ...]
+        names = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
         vocab, width, layers, heads = (size(config, x) for x in names)
         names = "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"
         latent, rotary, key, value = (size(config, x) for x in names)

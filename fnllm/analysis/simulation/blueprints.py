@@ -57,7 +57,7 @@ def draw(
     anatomy: Anatomy, workload: Workload, options: Options, hardware: Hardware, fitted: Costs | None
 ) -> Blueprint:
     """Sizes a worker as an Engine on that hardware would size itself."""
-    model, device = anatomy.model, hardware.device or costs.DEVICES["h100"]
+    model, device = anatomy.model, hardware.device or costs.DEFAULT_DEVICE
     # Tables cost time in proportion to their length, so they are no longer than the workload needs.
     longest = int(np.max(workload.input_length + workload.output_length))
     length = options.max_model_len or min(model.context_length, 1 << (longest - 1).bit_length())

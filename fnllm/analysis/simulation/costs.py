@@ -26,6 +26,7 @@ class Device(NamedTuple):
 
 
 DEVICES = {"h100": Device(989e12, 3.35e12, 80 * 2**30), "h200": Device(989e12, 4.8e12, 140 * 2**30)}
+DEFAULT_DEVICE = DEVICES["h100"]
 
 
 class Costs(NamedTuple):

@@ -111,6 +111,10 @@ def parse(keywords: Mapping[str, Any]) -> tuple[SimulationOptions, Load, dict[st
     for name in "prefill_options", "link_bandwidth":
         if getattr(own, name) is not None and not workers:
             raise InputError(f"{name} has no effect with no prefill_workers")
+    if own.routing and own.ranks == 1:
+        raise InputError("routing has no effect with one rank")
+    if own.device and own.fit:
+        raise InputError("device has no effect with fit, which gives the costs and the memory")
     return own, load, {engine_options.ALIASES.get(name, name): x for name, x in given.items()}
 
 

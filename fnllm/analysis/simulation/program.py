@@ -13,7 +13,7 @@ from fnllm.analysis.simulation.costs import Costs
 from fnllm.analysis.simulation.state import State, Static
 from fnllm.arrays import zeros
 from fnllm.cache import keys
-from fnllm.engine.host_programs import ARRIVALS_AT_ONCE, QUICK_TO_COMPILE, QUICK_TO_RUN
+from fnllm.engine.host_programs import ARRIVALS_AT_ONCE, QUICK_TO_RUN
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import SETS_KEPT, Program
 from fnllm.scheduler import control as control_state
@@ -23,6 +23,8 @@ from fnllm.scheduler.events import Arrivals, Events, receive
 
 LARGE = 4096  # An array with more elements is updated in place.
 TOLD = "cancelled", "received", "failed"
+# A turn is hundreds of tiny operations, which take longer to share out than to run in order.
+IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Mail(NamedTuple):
@@ -90,7 +92,7 @@ class Programs:
             times = jnp.stack([news.began, new.timeline.now, news.wake])
             return Kept.of((control, new)), jnp.concatenate([times, news.reason, *new.log[1:]])
 
-        options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
+        options = QUICK_TO_RUN | IN_ORDER | {"xla_backend_optimization_level": int(not quick)}
         program = functools.partial(Program, jax.devices("cpu")[0], options)
         with jax.enable_x64(False):
             tally = other and jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))

@@ -1,5 +1,6 @@
 """The way in: `simulate`."""
 
+import concurrent.futures
 import dataclasses
 import os
 from typing import Any
@@ -10,7 +11,7 @@ from fnllm.analysis.simulation import anatomy, blueprints, costs, fitting, optio
 from fnllm.analysis.simulation.blueprints import Blueprint
 from fnllm.analysis.simulation.cluster import Cluster, Rules
 from fnllm.analysis.simulation.options import Hardware, SimulationOptions
-from fnllm.analysis.simulation.worker import Worker
+from fnllm.analysis.simulation.worker import Worker, compile_for
 from fnllm.analysis.workloads import formats
 from fnllm.analysis.workloads.load import Load
 from fnllm.analysis.workloads.results import Results, Table
@@ -69,7 +70,7 @@ def prepare(model: hub.ModelName, workload: Workload, **keywords: Any) -> Simula
         with trace.blaming():
             given = blueprints.recorded(trace.header, trace.config) | given
         with blame("fit"):
-            fitted, error = _fit(trace, parts, own)
+            fitted, error = _fit(trace, parts)
     engine = Options(**given)
     rank, prefill = blueprints.draw(parts, workload, engine, own, fitted), None
     if engine.prefill_workers:
@@ -91,11 +92,16 @@ def prepare(model: hub.ModelName, workload: Workload, **keywords: Any) -> Simula
 
 def run(x: Simulation, progress: bool | None = None) -> Results:
     quick = bool(np.sum(x.workload.output_length) < QUICK_TOKENS)
-    roles = (x.rank, x.own.ranks), (x.prefill or x.rank, x.engine.prefill_workers)
-    ranks, prefill = (
-        [Worker(role, x.workload, jump=x.own.jump, quick=quick) for _ in range(n)]
-        for role, n in roles
-    )
+
+    def start(role: Blueprint | None, count: int) -> list[Worker]:
+        if role is None:
+            return []
+        programs = compile_for(role, quick)
+        return [Worker(role, programs, x.workload, x.own.jump) for _ in range(count)]
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        counts = x.own.ranks, x.engine.prefill_workers
+        ranks, prefill = pool.map(start, (x.rank, x.prefill), counts)
     rules = Rules(
         load=x.load,
         routing=x.own.routing or "round_robin",
@@ -120,13 +126,13 @@ def run(x: Simulation, progress: bool | None = None) -> Results:
     return Results(True, cluster.table, x.load.latency_target, details, shadow)
 
 
-def _fit(trace: Trace, parts: anatomy.Anatomy, own: Hardware) -> tuple[costs.Costs, float]:
+def _fit(trace: Trace, parts: anatomy.Anatomy) -> tuple[costs.Costs, float]:
     config, dtype = trace.config, trace.header.sizing["dtype"]
     if config.drafts:
         raise InputError("the run had speculative_tokens, which cannot be simulated")
     if arrange([parts.model], config.page_size, dtype)[0] != config.layout:
         raise InputError(f"the trace is of {trace.header.model}, which is another model")
-    start = costs.roofline(parts, config.layout, dtype, own.device or costs.DEVICES["h100"])
+    start = costs.roofline(parts, config.layout, dtype, costs.DEFAULT_DEVICE)
     return fitting.fit(trace, parts.sparsity, start)
 
 

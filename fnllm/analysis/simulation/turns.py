@@ -97,6 +97,9 @@ def turn(static: Static, control: Control, state: State, given: Given) -> Going:
     config, began, tally = static.config, state.timeline.now, state.tally
     clock = timeline.clock(began)
     answer = static.shadow and shadow.ask(static.shadow, control, tally, clock)
+    if answer:  # Adding 0 orders the run's writes after the shadow's reads, or XLA copies the rows.
+        status = control.rows.status + jnp.minimum(answer.choice.tokens, 0)
+        control = control._replace(rows=control.rows._replace(status=status))
     control, plan, decisions = schedule.schedule(config, control, Events(clock))
     if static.shadow and answer:
         tally = shadow.compare(static.shadow, control, decisions, tally, answer)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fnllm.analysis.simulation.blueprints import Blueprint
-from fnllm.analysis.simulation.program import TOLD, Kept, Mail, blank_mail, programs_for
+from fnllm.analysis.simulation.program import TOLD, Kept, Mail, Programs, blank_mail, programs_for
 from fnllm.analysis.simulation.state import UNKNOWN, State, Static
 from fnllm.analysis.simulation.timeline import FEMTOSECONDS, SECOND
 from fnllm.analysis.workloads.workload import Workload
@@ -44,15 +44,22 @@ class Heard(NamedTuple):
     fetched: np.ndarray
 
 
+def compile_for(plan: Blueprint, quick: bool) -> Programs:
+    other = plan.arm and canonical(plan.arm.config)
+    with jax.enable_x64():
+        made = programs_for(Static(canonical(plan.config), other, plan.stages, plan.overlap), quick)
+        made.init.compile()
+        made.advance.compile()
+    return made
+
+
 class Worker:
     """What it is told takes effect at its next turn."""
 
-    def __init__(self, plan: Blueprint, workload: Workload, *, jump: bool, quick: bool) -> None:
+    def __init__(self, plan: Blueprint, programs: Programs, workload: Workload, jump: bool) -> None:
         self.plan, self._workload, config = plan, workload, plan.config
-        self.shadow, other = plan.arm and Shadow(plan.arm), plan.arm and canonical(plan.arm.config)
-        static = Static(canonical(config), other, plan.stages, plan.overlap)
+        self._run, self.shadow = programs, plan.arm and Shadow(plan.arm)
         with jax.enable_x64():
-            self._run = programs_for(static, quick)
             gates = jax.tree.map(np.int32, config.gates)
             self._kept = self._run.init(gates, self.shadow and self.shadow.tally)
         self._words, self._prompts = blank_mail(config.rows), np.zeros(config.max_model_len, "i4")
