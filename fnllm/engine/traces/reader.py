@@ -77,8 +77,9 @@ def _read_header(path: Path) -> Header:
 def _read(path: Path, wanted: pa.Schema) -> pa.Table:
     if not path.exists():
         raise InputError("it is missing")
-    # Given a name, pyarrow might take it for the address of a remote file system.
-    with open(path, "rb") as file:
+    # Given a name, pyarrow might take it for the address of a remote file system. Given a
+    # Python file, its threads might release that after Python has ended, which aborts the process.
+    with pa.OSFile(os.fsencode(path)) as file:
         table = parquet.ParquetFile(file, page_checksum_verification=True).read(wanted.names)
     if lacking := [name for name in wanted.names if name not in table.column_names]:
         raise InputError(f"it is not from a trace, as it has no column {lacking[0]!r}")

@@ -1,0 +1,67 @@
+"""The simulator's time and memory on whole public traces, and its hit rates beside plain counts."""
+
+import collections
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from experiments import shapes
+
+SHAPE, TOKEN_BYTES = "Llama-3.1-8B", 2**17
+BLOCK_TOKENS = 512
+LRU_BLOCKS = 850, 10_000
+SYNTHETIC = "synthetic:requests={},input=256-2048,output=32-256,rate=10"
+
+
+def table(azure: Path, mooncake: Path) -> Iterator[tuple[Any, ...]]:
+    yield "workload", "requests", "seconds", "GiB", "prefix hits, %", "by a plain count, %"
+    yield "Azure", *simulate(azure), 0
+    ample = "--kv_cache_memory_bytes=13TB", "--ranks=1"
+    yield "Mooncake", *simulate(mooncake), math.nan
+    yield "Mooncake, an ample cache", *simulate(mooncake, ample[0]), lru_hits(mooncake, math.inf)
+    for blocks in LRU_BLOCKS:
+        size = f"--kv_cache_memory_bytes={blocks * BLOCK_TOKENS * TOKEN_BYTES}"
+        figures = simulate(mooncake, size, "--concurrency=1")
+        yield f"one at a time, {blocks:,} blocks", *figures, lru_hits(mooncake, blocks)
+    with tempfile.TemporaryDirectory() as cache:
+        for requests in 1000, 1, 2000, 20_000:
+            figures = simulate(SYNTHETIC.format(requests), cache=cache)
+            yield "synthetic, compiled already", *figures, 0
+
+
+def simulate(workload: Path | str, *flags: str, cache: str | None = None) -> tuple[float, ...]:
+    """The whole command in a new process, which compiles afresh unless it is given a cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = shapes.write_config(SHAPE, Path(folder))
+        command = [sys.executable, "-m", "fnllm", "simulate", "--json", *flags]
+        command += [f"--model={model}", f"--workload={workload}"]
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache or folder, "JAX_PLATFORMS": "cpu"}
+        began = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
+            assert process.stdout
+            found = json.load(process.stdout)
+            peak = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
+    seconds = time.perf_counter() - began
+    return found["completed"], seconds, peak, 100 * found["prefix_hit_rate"]
+
+
+def lru_hits(mooncake: Path, blocks: float) -> float:
+    """The share of prompt tokens in leading blocks that an LRU cache of ids holds, in percent."""
+    cache, hits, total = collections.OrderedDict[int, None](), 0, 0
+    for row in map(json.loads, mooncake.read_text().splitlines()):
+        ids, length = row["hash_ids"], row["input_length"]
+        found = next((i for i, x in enumerate(ids) if x not in cache), len(ids))
+        hits, total = hits + min(found * BLOCK_TOKENS, length), total + length
+        for x in reversed(ids):  # A prompt's end goes before its start.
+            cache[x] = None
+            cache.move_to_end(x)
+        while len(cache) > blocks:
+            cache.popitem(last=False)
+    return 100 * hits / total
