@@ -46,16 +46,22 @@ ASSUMED = {
     },
 }
 HELD = 16  # The requests that a decode rank's pool has room for.
-MAP_HELD = 1, 2, 3, 4, 6, 8, 16, 32, 33
-MAP_PREFILL_WORKERS = 1, 8
+# What to change, for the map. An output is 0.06 of a request.
+CHANGES: dict[str, dict[str, Any]] = {
+    **{f"{n} slots": {"max_num_seqs": n} for n in (17, 16, 8, 6, 4, 2)},
+    **{f"a pool of {n} requests": {"held": n} for n in (15.97, 15.9, 15.5, 3.97, 3.5, 1.97)},
+}
+PREFILL_WORKERS = 1, 8
 
 
-def run(model: Path, held: int, charged: bool, multiplier: int, **more: Any) -> dict[str, Any]:
+def run(
+    model: Path, charged: bool, multiplier: int, held: float = HELD, **more: Any
+) -> dict[str, Any]:
     keywords: dict[str, Any] = KNOWN | ASSUMED | more
     return fnllm.simulate(
         model,
         WORKLOAD,
-        kv_cache_memory_bytes=held * REQUEST_BYTES,
+        kv_cache_memory_bytes=round(held * REQUEST_BYTES),
         transfer_budget_multiplier=multiplier,
         charge_in_transfer=charged,
         shadow={"charge_in_transfer": not charged},
@@ -69,7 +75,7 @@ def print_arms(model: Path) -> None:
     for multiplier in MULTIPLIERS:
         for charged in True, False:
             began = time.perf_counter()
-            x = run(model, HELD, charged, multiplier)
+            x = run(model, charged, multiplier)
             ranks = x["shadow"]["ranks"]
             _row(
                 "charged" if charged else "skipped",
@@ -86,20 +92,20 @@ def print_arms(model: Path) -> None:
 
 
 def print_map(model: Path) -> None:
-    cells = [(n, x) for n in MAP_PREFILL_WORKERS for x in MULTIPLIERS]
-    _head("a rank's pool holds", *(f"{n} prefill, multiplier {x}" for n, x in cells))
-    for held in MAP_HELD:
-        _row(held, *(_cell(model, held, x, n) for n, x in cells))
+    cells = [(n, x) for n in PREFILL_WORKERS for x in MULTIPLIERS]
+    _head("each rank has", *(f"{n} prefill, multiplier {x}" for n, x in cells))
+    for name, change in CHANGES.items():
+        _row(name, *(_cell(model, x, prefill_workers=n, **change) for n, x in cells))
 
 
-def _cell(model: Path, held: int, multiplier: int, workers: int) -> str:
-    """The verdict, and where it is not moot, what the older accounting does to throughput."""
-    charged = run(model, held, True, multiplier, prefill_workers=workers)
+def _cell(model: Path, multiplier: int, **more: Any) -> str:
+    """The verdict, and unless it is moot, what the older accounting does to throughput."""
+    charged = run(model, True, multiplier, **more)
     if (verdict := charged["shadow"]["verdict"]) in ("nonbinding", "masked"):
         return f"`{verdict}`"
-    skipped = run(model, held, False, multiplier, prefill_workers=workers)
-    new, old = (x["throughput"]["output_tokens_per_second"] for x in (charged, skipped))
-    return f"`{verdict}`, {old / new - 1:+.0%}"
+    both = charged, run(model, False, multiplier, **more)
+    new, old = (x["throughput"]["output_tokens_per_second"] for x in both)
+    return f"`{verdict}`, {old / new - 1:+.1%}"
 
 
 def _head(*names: str) -> None:

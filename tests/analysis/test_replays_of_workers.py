@@ -77,8 +77,8 @@ def beside_four_transfers(gemma, prefill):
     """They take every slot and fill the gate. Each prompt waits behind them for one step."""
 
     def run(*prompts, finish=True, **options):
-        prefill.pause()
         with traces.decoder(gemma, prefill, shadow=OLDER, **options) as engine:
+            prefill.pause()
             for i in range(4):
                 engine.submit(prompt(9, i), greedy(2), request_id=str(i))
             engine.step()

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import fnllm
-from tests import engines, simulations
+from tests import engines, simulations, traces
 from tests.simulations import CROWDED, FREE
 
 pytestmark = pytest.mark.slow
@@ -86,12 +86,19 @@ def test_a_late_transfer_fails_its_request_if_asked_to(cluster):
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes"), [("gemma", {"host_cache_bytes": "1MiB"}), ("qwen3_5", {"overlap": False})]
+    ("family", "sizes"),
+    [
+        ("gemma", traces.SIZES | {"max_model_len": 192, "pages": 16}),
+        ("qwen3_5", engines.SMALL | {"states": 5, "overlap": False}),
+    ],
 )
 def test_windows_and_states_follow_the_engine_and_jump(request, tmp_path, family, sizes):
     folder = request.getfixturevalue(family)
-    assert simulations.assert_follows_the_engine(folder, CROWDED, tmp_path, sizes)["preemptions"]
-    simulations.assert_jumps_equal_steps(folder, f"{CROWDED},rate=20", sizes)
+    workload = "synthetic:requests=10,input=50-70,output=40-120,prefix=40,prefixes=2"
+    summary = simulations.assert_follows_the_engine(folder, workload, tmp_path, sizes)
+    assert summary["preemptions"] > 0
+    assert summary["prefix_hit_rate"] > 0
+    simulations.assert_jumps_equal_steps(folder, f"{workload},rate=20", sizes)
 
 
 def test_a_policy_with_a_state_sees_every_step(tiny):
