@@ -24,8 +24,9 @@ def scope(*names: str) -> Int32[np.ndarray, "4"]:
 def term(scope: Key, position: Int32[Array, "*batch"], token: Int32[Array, "*batch"]) -> Key:
     """What a token at a position adds to the key of the prefix before it."""
     operands = scope[..., :2], scope[..., 2:], position[..., None], token[..., None]
-    words = threefry2x32_p.bind(*(x.astype(jnp.uint32) for x in jnp.broadcast_arrays(*operands)))
-    return jnp.concatenate(words, axis=-1).astype(jnp.int32)
+    # With the short axis first, a CPU hashes many tokens in each instruction.
+    lanes = (jnp.moveaxis(x, -1, 0).astype(jnp.uint32) for x in jnp.broadcast_arrays(*operands))
+    return jnp.moveaxis(jnp.concatenate(threefry2x32_p.bind(*lanes)), 0, -1).astype(jnp.int32)
 
 
 def equal(a: Key, b: Key) -> Bool[Array, "*batch"]:

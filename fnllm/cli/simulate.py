@@ -5,17 +5,19 @@ Only the model's config is read. With --real, an Engine runs the same workload a
 The exit status is 1 if a request failed or never finished.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from absl import flags
 
 from fnllm.analysis.simulation import simulate
-from fnllm.analysis.simulation.options import OF_ENGINE, SimulationOptions, take
+from fnllm.analysis.simulation.options import OF_ENGINE, SimulationOptions, moot, take
 from fnllm.analysis.workloads import formats, real, results, synthetic
 from fnllm.analysis.workloads.load import Load
 from fnllm.analysis.workloads.results import Results
@@ -56,6 +58,9 @@ def run(values: flags.FlagValues) -> int:
             raise InputError(f"--{name} is missing")
     if values.output is not None:
         results.check_table_path(values.output)
+        with contextlib.suppress(OSError):  # Unless both exist, they are not the same.
+            if os.path.samefile(values.output, values.workload):
+                raise InputError(f"--output is the same file as --workload, {values.workload}")
     given = fields.read(values, Load) | fields.read(values, Options)
     given |= fields.read(values, SimulationOptions)
     labels, workload = _grid(values.sweep or [], given), formats.read(values.workload)
@@ -82,6 +87,8 @@ def _grid(sweeps: list[str], given: Keywords) -> list[dict[str, str]]:
         name, choices = name.strip().replace("-", "_"), [x.strip() for x in listed.split(",")]
         if not all(choices):
             raise InputError(f"--sweep must be like max_num_seqs=64,256, not {show(sweep)}")
+        if name in ("model", "workload"):
+            raise InputError(f"{name} cannot be swept; run the command once for each")
         if name in axes or name in given:
             raise InputError(f"{name} is swept and also given another way")
         axes[name] = choices
@@ -91,7 +98,9 @@ def _grid(sweeps: list[str], given: Keywords) -> list[dict[str, str]]:
 
 
 def _simulated(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[Results]:
-    """A bad arm is refused before the first one runs."""
+    """A bad arm is refused before the first one runs. An option need not matter in every arm."""
+    needed = {name for arm in arms for name in arm.keys() - moot(arm).keys()}
+    arms = [{k: x for k, x in arm.items() if k not in needed & moot(arm).keys()} for arm in arms]
     return map(simulate.run, [simulate.prepare(model, workload, **x) for x in arms])
 
 

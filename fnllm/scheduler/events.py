@@ -13,7 +13,8 @@ from fnllm.scheduler import rebalancing, reuse, tier, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Rows, Status
 
-CHUNK = 256  # Prompts are read this many tokens at a time, so that a short one costs little.
+# Prompts are read in chunks, so that a short one costs little.
+SHORTEST_CHUNK, MOST_CHUNKS = 256, 64
 
 
 class Arrivals(NamedTuple):
@@ -114,4 +115,5 @@ def _read_prompt(config: SchedulerConfig, rows: Rows, new: Arrivals, i: Int) -> 
         rows = assign(rows, (row, position[::size] // size), page_keys=running)
         return assign(assign(rows, (row, position), tokens=tokens), row, key=running[-1])
 
-    return in_chunks(new.length[i], ceil_div(CHUNK, size) * size, read, rows)
+    pages = max(ceil_div(SHORTEST_CHUNK, size), ceil_div(config.max_pages, MOST_CHUNKS))
+    return in_chunks(new.length[i], pages * size, read, rows)

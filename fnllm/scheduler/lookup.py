@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, ceil_div, only, pick
+from fnllm.arrays import NOWHERE, Int, arange, ceil_div, in_chunks, only, pick, zeros
 from fnllm.cache import index, keys
+from fnllm.cache.pool import Pool
 from fnllm.scheduler import ledgers, states
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Status
 
 Has = Bool[Array, "attention_pools max_pages"]
+
+KEYS_AT_ONCE = 256
 
 
 class Match(NamedTuple):
@@ -41,7 +44,7 @@ def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
     # The last token must be computed for its logits, and scoring needs every token's.
     usable = jnp.where(config.prefix_caching & ~rows.scored[row], rows.length[row] - 1, 0)
     tiers = [xs[: config.layout.paged] for xs in (control.pools, control.host) if xs]
-    found = jnp.array([[index.find(x.prefixes, rows.page_keys[row]) for x in xs] for xs in tiers])
+    found = _find(tiers, rows.page_keys[row], usable // size + 1)
     has = jnp.any(found != NOWHERE, axis=0) & (place < usable // size)
 
     def parts_after(whole: Int) -> Parts:
@@ -76,6 +79,23 @@ def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
     lacking = ledgers.with_last(config, lacking, fixed)
     stored = only(lacking & ~fetches, stored)
     return Match(matched, allowed, reused, pages, source, stored, lacking, fetches, coming)
+
+
+def _find(
+    tiers: list[tuple[Pool, ...]], page_keys: Int32[Array, "max_pages 4"], needed: Int
+) -> Int32[Array, "tiers attention_pools max_pages"]:
+    """The page with each key. A long table is searched only as far as is `needed`."""
+
+    def search(some: Int32[Array, "n 4"]) -> Int32[Array, "tiers attention_pools n"]:
+        return jnp.array([[index.find(x.prefixes, some) for x in xs] for xs in tiers])
+
+    def add(places: Int32[Array, " n"], found: Array) -> Array:
+        return found.at[..., places].set(search(page_keys[places]), mode="drop")
+
+    if len(page_keys) <= KEYS_AT_ONCE:
+        return search(page_keys)
+    nothing = zeros(len(tiers), len(tiers[0]), len(page_keys)) + NOWHERE
+    return in_chunks(needed, KEYS_AT_ONCE, add, nothing)
 
 
 def _resume(

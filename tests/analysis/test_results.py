@@ -50,6 +50,7 @@ def test_the_summary():
         "completed": 3,
         "refused": 1,
         "failed": 1,
+        "missing": 0,
         "input_tokens": 400,
         "output_tokens": 14,
         "duration_seconds": 10,

@@ -80,9 +80,18 @@ def test_a_pipeline_overlaps_a_prompts_chunks(cluster):
 
 def test_a_late_transfer_fails_its_request_if_asked_to(cluster):
     given = {"link_bandwidth": 4 * PAGE_BYTES, "transfer_timeout": 1.5}
-    found = cluster(short(2), kv_load_failure_policy="fail", **given)
-    assert found.table["status"].tolist() == ["completed", "failed"]
+    found = cluster(short(5), kv_load_failure_policy="fail", concurrency=4, **given)
+    assert found.table["status"].tolist() == ["completed"] + ["failed"] * 3 + ["completed"]
     assert found.shadow.verdict == "censored"
+
+
+def test_prompts_that_begin_alike_go_to_one_prefill_worker(cluster):
+    """One worker's pool holds three of the eight prefixes."""
+    workload = "synthetic:requests=40,input=760,output=2,prefix=740,prefixes=8"
+    one, many = (
+        cluster(workload, concurrency=1, prefill_workers=n, transfer_timeout=600) for n in (1, 8)
+    )
+    assert many.summary()["prefix_hit_rate"] > one.summary()["prefix_hit_rate"] + 0.1
 
 
 @pytest.mark.parametrize(
@@ -110,3 +119,10 @@ def test_a_policy_with_a_state_sees_every_step(tiny):
     found = simulations.simulate(tiny, short(1), policy=patient, costs=FREE | {"turn": 1})
     assert found.table["first_token"].tolist() == [52]
     assert found.summary()["jumped_steps"] == 0
+
+
+def test_a_request_that_is_never_admitted_is_missing(tiny):
+    never = fnllm.max_utilization()._replace(admit=lambda state, requests: requests.limit < 0)
+    found = simulations.simulate(tiny, short(2), policy=never)
+    assert found.summary()["missing"] == 2
+    assert "2 missing" in str(found)

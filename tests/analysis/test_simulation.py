@@ -16,7 +16,7 @@ from fnllm.analysis.simulation.options import OF_ENGINE
 from fnllm.analysis.workloads import formats
 from fnllm.engine.traces import tables
 from fnllm.engine.traces.reader import Trace
-from tests import engines, simulations, traces
+from tests import checkpoints, engines, simulations, traces
 from tests.simulations import CROWDED, FREE
 
 ONE = "synthetic:requests=1,input=10,output=7"
@@ -123,10 +123,15 @@ def test_a_fit_recovers_the_times_of_a_trace(tiny, followed, tmp_path):
 def test_a_fit_needs_a_trace_of_that_model_with_enough_steps(gemma, tiny, followed, tmp_path):
     with pytest.raises(fnllm.InputError, match="another model"):
         fnllm.simulate(gemma, ONE, fit=followed[0])
-    with engines.make(tiny, trace=tmp_path) as engine:
+    (tmp_path / "config.json").write_text(json.dumps(checkpoints.CONFIG | {"hidden_size": 128}))
+    with pytest.raises(fnllm.InputError, match="another model"):  # Though its cache is the same.
+        fnllm.simulate(tmp_path, ONE, fit=followed[0])
+    with pytest.raises(fnllm.InputError, match="no other dtype"):
+        fnllm.simulate(tiny, ONE, fit=followed[0], dtype="bfloat16")
+    with engines.make(tiny, trace=tmp_path / "short") as engine:
         fnllm.run_workload(engine, ONE)
     with pytest.raises(fnllm.InputError, match="a fit needs 16"):
-        fnllm.simulate(tiny, ONE, fit=tmp_path)
+        fnllm.simulate(tiny, ONE, fit=tmp_path / "short")
 
 
 def test_deepseek_r1_has_its_published_sizes(tmp_path):
@@ -159,6 +164,12 @@ def test_the_command_labels_its_figures_and_writes_a_row_for_each_request(run, t
     assert table["line"] == [2, 3, 4] * 4
     assert table["status"] == ["completed", "refused", "completed"] * 4
     assert run(f"--workload={path}")[1].startswith("Simulated figures")
+    assert "the same file" in run(f"--workload={path}", f"--output={path}")[2]
+
+
+def test_an_option_need_not_matter_in_every_run_of_a_sweep(run):
+    _, out, _ = run(f"--workload={ONE}", "--sweep=ranks=1,2", "--routing=least_loaded", "--json")
+    assert [json.loads(x)["routing"] for x in out.splitlines()] == ["round_robin", "least_loaded"]
 
 
 def test_the_command_runs_a_real_engine_too(run, monkeypatch):
@@ -174,6 +185,8 @@ def test_the_command_runs_a_real_engine_too(run, monkeypatch):
         ("--sweep=max_num_seqs=1,2", "also given another way"),
         ("--sweep=ranks=1,0", "ranks must be"),
         ("--sweep=rank=1,2", "unknown option 'rank'"),
+        ("--sweep=model=a,b", "cannot be swept"),
+        ("--prefill_workers=1 --link_bandwidth=400Gb", "may mean bits"),
         ("--sweep=ranks", "must be like"),
         ("--sweep=speculative_tokens=1,2", "cannot be simulated"),
         ("--trace=somewhere", "cannot be simulated"),

@@ -52,8 +52,9 @@ def _latent(path: Path) -> Anatomy:
     fields = hub.read_json(path)
     with blame(str(path)):
         quantisation = fields.pop("quantization_config", None)
-        if quantisation and quantisation.get("quant_method") != "fp8":
-            raise InputError("of quantised checkpoints, only fp8 ones can be simulated")
+        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+        if quantisation and method != "fp8":
+            raise InputError("quantization_config can be simulated only with the quant_method fp8")
         config = transformers.AutoConfig.for_model(**fields)
         names: tuple[str, ...]
         names = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"

@@ -16,7 +16,8 @@ from fnllm.engine.options import Options
 from fnllm.engine.readings import Machine
 from fnllm.engine.shadowing import Arm
 from fnllm.engine.sizing import Sizing, readable
-from fnllm.engine.traces.header import CUSTOM, Header
+from fnllm.engine.traces.header import CUSTOM
+from fnllm.engine.traces.reader import Trace
 from fnllm.errors import InputError
 from fnllm.models.spec import weight_shapes
 from fnllm.scheduler.config import SchedulerConfig
@@ -94,21 +95,23 @@ def draw(
     )
 
 
-def recorded(header: Header, config: SchedulerConfig) -> dict[str, Any]:
-    """The options that make a worker like the engine that a trace is of."""
-    given = {name: header.options.get(name) for name in (*OF_MODEL, *OF_WORKER)}
-    given = {name: x for name, x in given.items() if x not in (None, CUSTOM)}
-    sizing = header.sizing
-    return (
-        given
-        | {name: sizing[name] for name in (*OF_MODEL, *OF_WORKER) if name in sizing}
-        | {
-            "kv_cache_memory_bytes": sizing["device_quota_bytes"],
-            "host_cache_bytes": sizing["host_quota_bytes"] * bool(config.host_pages),
-            "num_scheduler_steps": config.burst,
+def like_the_traced(trace: Trace, given: dict[str, Any]) -> dict[str, Any]:
+    """The options that make a worker like the engine that a trace is of, unless they are given."""
+    header, names = trace.header, (*OF_MODEL, *OF_WORKER)
+    with trace.blaming():
+        known = header.options | header.sizing
+        recorded = {name: known[name] for name in names if known.get(name) is not None} | {
+            "kv_cache_memory_bytes": known["device_quota_bytes"],
+            "host_cache_bytes": known["host_quota_bytes"] * bool(trace.config.host_pages),
+            "num_scheduler_steps": trace.config.burst,
             "overlap": header.overlap,
         }
-    )
+    for name, value in recorded.items():
+        if value == CUSTOM and name not in given:
+            raise InputError(f"the run had a custom {name}; give {name} again, or a built-in one")
+    if (dtype := recorded.get("dtype")) != given.get("dtype", dtype):
+        raise InputError(f"the run was in {dtype}, so its costs hold for no other dtype")
+    return recorded | given
 
 
 def _trimmed(config: SchedulerConfig, workload: Workload) -> SchedulerConfig:

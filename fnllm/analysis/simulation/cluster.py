@@ -17,6 +17,7 @@ from fnllm.analysis.workloads.load import Load
 from fnllm.analysis.workloads.results import Table, blank_table
 from fnllm.analysis.workloads.workload import Workload
 from fnllm.engine.journal import GIVEN_UP, among
+from fnllm.engine.workers.affinity import PROMPT_START, affinity
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
 
@@ -31,11 +32,12 @@ class Rules:
     recomputes: bool  # A request whose transfer is given up.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Transfer:
     receiver: Job
     sender: Job
     size: int  # In bytes.
+    cached: int = 0  # The tokens that the sender reused.
 
 
 class Cluster:
@@ -51,8 +53,9 @@ class Cluster:
         self._events: list[tuple[int, int, Callable[[], None]]] = []
         self._wakes = dict.fromkeys([*ranks, *prefill], NEVER)
         self._free = dict.fromkeys(self._wakes, 0)  # When each worker's last turn landed.
-        self._load = dict.fromkeys(self._wakes, 0)  # A rank's requests, a prefill worker's tokens.
-        self._links = dict.fromkeys(prefill, 0)  # When each is free.
+        self._load = dict.fromkeys(ranks, 0)  # Unfinished requests.
+        self._asked = collections.Counter[tuple[Worker, Worker]]()  # Tokens, by rank and sender.
+        self._links: dict[Worker, list[Transfer]] = {x: [] for x in prefill}  # The first is moving.
         self._active: dict[Job, Transfer] = {}  # By either of its jobs.
         self._due = np.round(workload.time / rules.load.rate_scale * SECOND).astype(np.int64)
         fits = workload.input_length + workload.output_length <= ranks[0].plan.config.max_model_len
@@ -143,26 +146,36 @@ class Cluster:
         self._send()
 
     def _ask(self, job: Job, size: int) -> None:
-        worker = min(self._prefill, key=self._load.__getitem__)
+        """Like an Engine, a rank knows only what it has asked for itself."""
+        prompt = self._workload.prompt(job.request, job.worker.plan.anatomy.model.vocab_size)
+        start = prompt[:PROMPT_START].tolist()
+        _, worker = min(
+            enumerate(self._prefill),
+            key=lambda x: (self._asked[job.worker, x[1]], affinity(start, x[0])),
+        )
         transfer = Transfer(job, worker.add(job.request, Route.SEND), size)
         self._active[job] = self._active[transfer.sender] = transfer
-        self._load[worker] += int(self._workload.input_length[job.request])
+        self._asked[job.worker, worker] += len(prompt)
         self._rouse(worker)
 
     def _offer(self, job: Job, cached: int) -> None:
         """A prefill worker's link carries one request's pages at a time."""
         if transfer := self._active.get(job):
-            start = max(self._now, self._links[job.worker])
-            end = start + round(transfer.size / self._rules.link_bandwidth * SECOND)
-            self._links[job.worker] = end
-            self._at(end, self._deliver, transfer, cached)
+            transfer.cached = cached
+            (link := self._links[job.worker]).append(transfer)
+            if len(link) == 1:
+                self._carry(transfer)
 
-    def _deliver(self, transfer: Transfer, cached: int) -> None:
+    def _carry(self, transfer: Transfer) -> None:
+        seconds = transfer.size / self._rules.link_bandwidth
+        self._at(self._now + round(seconds * SECOND), self._deliver, transfer)
+
+    def _deliver(self, transfer: Transfer) -> None:
         if transfer.sender in self._active:
             self._close(transfer, "received")
             self.transfers["completed"] += 1
             self.transfers["bytes"] += transfer.size
-            self.table["cached_tokens"][transfer.receiver.request] = cached
+            self.table["cached_tokens"][transfer.receiver.request] = transfer.cached
             transfer.receiver.received = True
 
     def _expire(self, job: Job) -> None:
@@ -182,7 +195,13 @@ class Cluster:
     def _close(self, transfer: Transfer, event: str | None) -> None:
         receiver, sender = transfer.receiver, transfer.sender
         del self._active[receiver], self._active[sender]
-        self._load[sender.worker] -= int(self._workload.input_length[sender.request])
+        tokens = int(self._workload.input_length[sender.request])
+        self._asked[receiver.worker, sender.worker] -= tokens
+        if transfer in (link := self._links[sender.worker]):
+            was_moving = link[0] is transfer
+            link.remove(transfer)
+            if was_moving and link:
+                self._carry(link[0])
         sender.worker.tell("cancelled", sender)
         sender.worker.end(sender)
         self._rouse(sender.worker)

@@ -8,7 +8,7 @@ from fnllm.analysis.simulation.costs import DEVICES, Costs, Device
 from fnllm.analysis.workloads.load import Load
 from fnllm.engine import checks
 from fnllm.engine import options as engine_options
-from fnllm.engine.options import Options
+from fnllm.engine.options import DECODE_ONLY, Options, PrefillOptions
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, number, one_of, option, show
 
@@ -23,13 +23,12 @@ OF_WORKER = (
     *("snapshot_offsets_from_start", "snapshot_offsets_from_end", "enable_branch_snapshot"),
 )
 OF_MODEL = "dtype", "page_size", "max_model_len", "num_scheduler_steps"
-OF_ENGINE = (
-    *OF_MODEL,
-    *OF_WORKER,
-    *("prefill_workers", "transfer_timeout", "kv_load_failure_policy", "charge_in_transfer"),
+OF_TRANSFERS = (
+    *("transfer_timeout", "kv_load_failure_policy", "charge_in_transfer"),
     *("max_tokens_in_buffer", "transfer_budget_multiplier"),
-    *("shadow", "shadow_when", "shadow_stop"),
 )
+OF_SHADOW = "shadow", "shadow_when", "shadow_stop"
+OF_ENGINE = *OF_MODEL, *OF_WORKER, "prefill_workers", *OF_TRANSFERS, *OF_SHADOW
 
 
 def _settings(name: str, value: Any, known: tuple[str, ...]) -> dict[str, Any]:
@@ -47,10 +46,17 @@ def _device(name: str, value: Any) -> Device:
     if isinstance(value, str) and "=" not in value:
         return DEVICES[one_of(*DEVICES)(name, value.lower())]
     given = _settings(name, value, Device._fields)
-    forms: tuple[Callable[..., Any], ...] = number(1e6, 1e21), checks.size(10**6), checks.size(1)
+    forms: tuple[Callable[..., Any], ...] = number(1e6, 1e21), _bandwidth, checks.size(1)
     return Device(
         *(f(f"{x} of {name}", given.get(x)) for x, f in zip(Device._fields, forms, strict=True))
     )
+
+
+def _bandwidth(name: str, value: Any) -> int:
+    amount = value.strip().removesuffix("/s") if isinstance(value, str) else value
+    if isinstance(amount, str) and amount.endswith("b"):
+        raise InputError(f"{name} is in bytes, such as 50GB, but {show(value)} may mean bits")
+    return checks.size(1000)(name, amount)
 
 
 def _costs(name: str, value: Any) -> dict[str, float]:
@@ -89,7 +95,7 @@ class SimulationOptions(Hardware):
         None, _of_prefill, "Those in which the prefill workers differ: pipeline_stages=4,..."
     )
     link_bandwidth: int | None = option(
-        None, checks.size(1000), "What each prefill worker can send in a second: 50GB."
+        None, _bandwidth, "The bytes that each prefill worker can send in a second: 50GB."
     )
     jump: bool = option(True, boolean, "Take uneventful decode steps many at a time.")
 
@@ -105,17 +111,33 @@ def parse(keywords: Mapping[str, Any]) -> tuple[SimulationOptions, Load, dict[st
             raise InputError(f"{name} cannot be simulated")
         known = ", ".join([*_names(SimulationOptions), *_names(Load), *OF_ENGINE])
         raise InputError(f"unknown option {show(name)}; the options are: {known}")
-    workers = engine_options.parse(given).prefill_workers
-    if not isinstance(workers, int):
+    for name, cause in moot(keywords).items():
+        raise InputError(f"{name} has no effect with {cause}")
+    if not isinstance(engine_options.parse(given).prefill_workers, int):
         raise InputError("prefill_workers must be a number in a simulation, not addresses")
-    for name in "prefill_options", "link_bandwidth":
-        if getattr(own, name) is not None and not workers:
-            raise InputError(f"{name} has no effect with no prefill_workers")
-    if own.routing and own.ranks == 1:
-        raise InputError("routing has no effect with one rank")
-    if own.device and own.fit:
+    if own.fit and (own.device or "device" in (own.prefill_options or {})):
         raise InputError("device has no effect with fit, which gives the costs and the memory")
     return own, load, {engine_options.ALIASES.get(name, name): x for name, x in given.items()}
+
+
+def of_prefill_workers(
+    own: SimulationOptions, given: Mapping[str, Any]
+) -> tuple[PrefillOptions, Hardware]:
+    """A rank's, but for `prefill_options`."""
+    theirs = {name: x for name, x in given.items() if name not in DECODE_ONLY}
+    theirs |= {name: getattr(own, name) for name in _names(Hardware)} | (own.prefill_options or {})
+    hardware = take(Hardware, theirs)
+    hardware = dataclasses.replace(hardware, costs=(own.costs or {}) | (hardware.costs or {}))
+    return PrefillOptions(**theirs, num_scheduler_steps=1), hardware
+
+
+def moot(keywords: Mapping[str, Any]) -> dict[str, str]:
+    """The options that are given in vain, and why."""
+    causes = {} if keywords.get("ranks") not in (None, 1) else {"routing": "one rank"}
+    if not keywords.get("prefill_workers"):
+        names = *OF_TRANSFERS, "prefill_options", "link_bandwidth"
+        causes |= dict.fromkeys(names, "no prefill_workers")
+    return {name: x for name, x in causes.items() if keywords.get(name) is not None}
 
 
 def take(kind: type[Kind], given: dict[str, Any]) -> Kind:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import os
 from typing import Any
 
@@ -10,14 +11,14 @@ import numpy as np
 from fnllm.analysis.simulation import anatomy, blueprints, costs, fitting, options
 from fnllm.analysis.simulation.blueprints import Blueprint
 from fnllm.analysis.simulation.cluster import Cluster, Rules
-from fnllm.analysis.simulation.options import Hardware, SimulationOptions
+from fnllm.analysis.simulation.options import SimulationOptions
 from fnllm.analysis.simulation.worker import Worker, compile_for
 from fnllm.analysis.workloads import formats
 from fnllm.analysis.workloads.load import Load
 from fnllm.analysis.workloads.results import Results, Table
 from fnllm.analysis.workloads.workload import Workload
 from fnllm.engine import console, readings, setup
-from fnllm.engine.options import DECODE_ONLY, Options, PrefillOptions
+from fnllm.engine.options import Options
 from fnllm.engine.sizing import readable
 from fnllm.engine.traces.reader import Trace
 from fnllm.engine.verdicts import ShadowReport
@@ -60,27 +61,26 @@ def simulate(
     return run(prepare(model, formats.read(workload), **keywords), progress)
 
 
-def prepare(model: hub.ModelName, workload: Workload, **keywords: Any) -> Simulation:
+def prepare(model: hub.ModelName, workload: Workload, /, **keywords: Any) -> Simulation:
     own, load, given = options.parse(keywords)
     setup.check_devices()
     setup.use_compile_cache()
     parts, fitted, error = anatomy.read(model), None, None
     if own.fit:
-        trace = Trace(own.fit)
-        with trace.blaming():
-            given = blueprints.recorded(trace.header, trace.config) | given
         with blame("fit"):
+            trace = Trace(own.fit)
+            given = blueprints.like_the_traced(trace, given)
             fitted, error = _fit(trace, parts)
-    engine = Options(**given)
-    rank, prefill = blueprints.draw(parts, workload, engine, own, fitted), None
+    draw = functools.partial(blueprints.draw, parts, workload, fitted=fitted)
+    rank, prefill = draw(engine := Options(**given), own), None
     if engine.prefill_workers:
-        given = {name: x for name, x in given.items() if name not in DECODE_ONLY}
-        given |= {"max_model_len": rank.config.max_model_len, **(own.prefill_options or {})}
-        names = (x.name for x in dataclasses.fields(Hardware))
         with blame("a prefill worker"):
-            hardware = Hardware(**{x: given.pop(x, getattr(own, x)) for x in names})
-            theirs = PrefillOptions(**given, num_scheduler_steps=1)
-            prefill = blueprints.draw(parts, workload, theirs, hardware, fitted)
+            theirs, hardware = options.of_prefill_workers(own, given)
+            prefill = draw(theirs, hardware)
+        # Left to themselves, the roles may have found room for different lengths.
+        shared = {"max_model_len": min(x.config.max_model_len for x in (rank, prefill))}
+        rank = draw(dataclasses.replace(engine, **shared), own)
+        prefill = draw(dataclasses.replace(theirs, **shared), hardware)
     need = own.ranks * rank.host_bytes + engine.prefill_workers * (prefill or rank).host_bytes
     if isinstance(free := readings.read("cpu").host_available, int) and need > free:
         raise InputError(
@@ -130,7 +130,10 @@ def _fit(trace: Trace, parts: anatomy.Anatomy) -> tuple[costs.Costs, float]:
     config, dtype = trace.config, trace.header.sizing["dtype"]
     if config.drafts:
         raise InputError("the run had speculative_tokens, which cannot be simulated")
-    if arrange([parts.model], config.page_size, dtype)[0] != config.layout:
+    weights = parts.stored * np.dtype(dtype).itemsize
+    layout, _ = arrange([parts.model], config.page_size, dtype)
+    recorded = trace.header.sizing["device_bytes"]["weights"]
+    if layout != config.layout or weights != recorded:
         raise InputError(f"the trace is of {trace.header.model}, which is another model")
     start = costs.roofline(parts, config.layout, dtype, costs.DEFAULT_DEVICE)
     return fitting.fit(trace, parts.sparsity, start)

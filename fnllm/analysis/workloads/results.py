@@ -17,6 +17,7 @@ from fnllm.errors import InputError, blame
 Table = dict[str, np.ndarray]
 
 _STATISTICS = "mean", "p50", "p90", "p99"
+_STATUSES = "completed", "refused", "failed", "missing"
 _SUFFIXES = ".csv", ".parquet"
 
 
@@ -70,7 +71,7 @@ class Results:
         return {
             "simulated": bool(self.simulated),
             "requests": requests,
-            **{x: int(np.sum(table["status"] == x)) for x in ("completed", "refused", "failed")},
+            **{x: int(np.sum(table["status"] == x)) for x in _STATUSES},
             "input_tokens": read,
             "output_tokens": written,
             "duration_seconds": _finite(seconds),
@@ -131,7 +132,9 @@ def _text(figures: Mapping[str, Any]) -> str:
         else "Measured figures, from a real engine.",
         f"requests     {figures['completed']:,} of {figures['requests']:,} completed in "
         f"{_shown(figures['duration_seconds'])} s; "
-        f"{figures['refused']:,} refused, {figures['failed']:,} failed",
+        f"{figures['refused']:,} refused, {figures['failed']:,} failed"
+        + f", {figures['missing']:,} missing, as they never finished"
+        * bool(figures["missing"]),
         f"tokens       {figures['input_tokens']:,} in, {figures['output_tokens']:,} out",
         f"throughput   {_shown(rates['requests_per_second'])} requests/s, "
         f"{_shown(rates['output_tokens_per_second'], ',.1f')} output tokens/s, "

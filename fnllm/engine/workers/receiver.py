@@ -9,7 +9,6 @@ import dataclasses
 import itertools
 import time
 import weakref
-import zlib
 from collections import abc
 from typing import Any
 
@@ -22,6 +21,7 @@ from fnllm.engine.journal import among
 from fnllm.engine.loop import Loop
 from fnllm.engine.sequence import Sequence
 from fnllm.engine.workers import identity, wire
+from fnllm.engine.workers.affinity import affinity
 from fnllm.engine.workers.link import GONE, Link
 from fnllm.engine.workers.messages import Failed, Prefill, Ready, Release, Send
 from fnllm.errors import InputError
@@ -148,10 +148,8 @@ class Receiver:
         link.say(Prefill(job, x.prompt[:-1], x.cache_salt, x.priority, *adapter))
 
     def _rank(self, link: Link, x: Sequence) -> tuple[Any, ...]:
-        """Among equals, prompts that begin alike go to the same worker, which may have them."""
         load = sum(len(y.sequence.prompt) for y in self._transfers.values() if y.link is link)
-        affinity = zlib.crc32(repr((x.prompt[:16], link.address)).encode())
-        return link.is_down, bool(link.trouble), load, affinity
+        return link.is_down, bool(link.trouble), load, affinity(x.prompt, link.address)
 
     def _hear(self, link: Link, message: Ready | Failed) -> None:
         if not (transfer := self._transfers.get(message.job)):
