@@ -48,8 +48,8 @@ ASSUMED = {
 HELD = 16  # The requests that a decode rank's pool has room for.
 # What to change, for the map. An output is 0.06 of a request.
 CHANGES: dict[str, dict[str, Any]] = {
-    **{f"{n} slots": {"max_num_seqs": n} for n in (17, 16, 8, 6, 4, 2)},
-    **{f"a pool of {n} requests": {"held": n} for n in (15.97, 15.9, 15.5, 3.97, 3.5, 1.97)},
+    **{f"{n} slots": {"max_num_seqs": n} for n in (64, 16, 8, 4, 2)},
+    **{f"a pool of {n} requests": {"held": n} for n in (15.97, 15.85, 3.97)},
 }
 PREFILL_WORKERS = 1, 8
 
@@ -92,7 +92,7 @@ def print_arms(model: Path) -> None:
 
 
 def print_map(model: Path) -> None:
-    cells = [(n, x) for n in PREFILL_WORKERS for x in MULTIPLIERS]
+    cells = [(n, x) for n in PREFILL_WORKERS for x in (MULTIPLIERS[0], MULTIPLIERS[-1])]
     _head("each rank has", *(f"{n} prefill, multiplier {x}" for n, x in cells))
     for name, change in CHANGES.items():
         _row(name, *(_cell(model, x, prefill_workers=n, **change) for n, x in cells))

@@ -23,6 +23,7 @@ from experiments.benchmark import (
     pools,
     recurrent,
     scheduler,
+    simulation,
     speculation,
     tier,
     tracing,
@@ -161,6 +162,10 @@ def tracing_table() -> Table:
         yield shape, plain, traced, 100 * (1 - traced / plain)
 
 
+def simulation_table() -> Table:
+    return simulation.table(Path(AZURE.value), Path(MOONCAKE.value))
+
+
 def cpu_table() -> Table:
     from experiments.benchmark import cpu
 
@@ -194,15 +199,19 @@ TABLES = {
         adapters_table,
         workers_table,
         tracing_table,
+        simulation_table,
     )
 }
 PARTS = flags.DEFINE_multi_enum("part", None, list(TABLES), "A table to make; repeat for several.")
 PROMPTS = flags.DEFINE_string("prompts", None, "JSON Lines with MT-Bench's `turns`.")
-flags.register_multi_flags_validator(
-    ["part", "prompts"],
-    lambda x: ("speculation" in (x["part"] or ())) == bool(x["prompts"]),
-    "--part speculation and --prompts go together",
-)
+AZURE = flags.DEFINE_string("azure", None, "Azure's conversation trace, as CSV.")
+MOONCAKE = flags.DEFINE_string("mooncake", None, "Mooncake's conversation trace, as JSON Lines.")
+READERS = {"prompts": "speculation", "azure": "simulation", "mooncake": "simulation"}
+
+
+@flags.multi_flags_validator(["part", *READERS], f"each file goes with its --part: {READERS}")
+def has_files(given: dict[str, Any]) -> bool:
+    return all((part in (given["part"] or ())) == bool(given[x]) for x, part in READERS.items())
 
 
 def main(_: list[str]) -> None:
@@ -215,7 +224,8 @@ def main(_: list[str]) -> None:
         header = next(rows)
         print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
         for name, *figures in rows:
-            print(f"| {name} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
+            cells = (f"{x:,}" if isinstance(x, int) else f"{x:.2f}" for x in figures)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

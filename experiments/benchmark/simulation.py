@@ -18,22 +18,23 @@ SHAPE, TOKEN_BYTES = "Llama-3.1-8B", 2**17
 BLOCK_TOKENS = 512
 LRU_BLOCKS = 850, 10_000
 SYNTHETIC = "synthetic:requests={},input=256-2048,output=32-256,rate=10"
+SIZES = 400, 4000, 40_000
 
 
 def table(azure: Path, mooncake: Path) -> Iterator[tuple[Any, ...]]:
     yield "workload", "requests", "seconds", "GiB", "prefix hits, %", "by a plain count, %"
-    yield "Azure", *simulate(azure), 0
-    ample = "--kv_cache_memory_bytes=13TB", "--ranks=1"
-    yield "Mooncake", *simulate(mooncake), math.nan
-    yield "Mooncake, an ample cache", *simulate(mooncake, ample[0]), lru_hits(mooncake, math.inf)
+    yield "Azure", *simulate(azure)
+    yield "Mooncake", *simulate(mooncake)
+    figures = simulate(mooncake, "--kv_cache_memory_bytes=13TB")
+    yield "Mooncake, an ample cache", *figures, lru_hits(mooncake, math.inf)
     for blocks in LRU_BLOCKS:
         size = f"--kv_cache_memory_bytes={blocks * BLOCK_TOKENS * TOKEN_BYTES}"
         figures = simulate(mooncake, size, "--concurrency=1")
         yield f"one at a time, {blocks:,} blocks", *figures, lru_hits(mooncake, blocks)
     with tempfile.TemporaryDirectory() as cache:
-        for requests in 1000, 1, 2000, 20_000:
-            figures = simulate(SYNTHETIC.format(requests), cache=cache)
-            yield "synthetic, compiled already", *figures, 0
+        simulate(SYNTHETIC.format(SIZES[0]), cache=cache)
+        for requests in SIZES:
+            yield "synthetic, compiled already", *simulate(SYNTHETIC.format(requests), cache=cache)
 
 
 def simulate(workload: Path | str, *flags: str, cache: str | None = None) -> tuple[float, ...]:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import fnllm
+from fnllm.scheduler import lookup
 from tests.scheduler.harness import Scheduler, distinct
 from tests.scheduler.memory import listed
 
@@ -48,6 +49,16 @@ def test_a_roomy_cache_reuses_the_longest_common_prefix(prompts):
     for i, prompt in enumerate(prompts):
         shared = [n for old in prompts[:i] for n in range(len(prompt)) if old[:n] == prompt[:n]]
         assert scheduler.run(prompt) == max(shared, default=0)
+
+
+@pytest.mark.slow
+def test_a_prompt_that_is_looked_up_in_chunks_reuses_as_much():
+    chunk = 4 * lookup.KEYS_AT_ONCE
+    scheduler = Scheduler(pages=(600,), max_model_len=2 * chunk + 9, budget=chunk)
+    prompt = list(range(2 * chunk + 6))
+    scheduler.run(prompt)
+    for shared in 3, chunk - 1, chunk, chunk + 2, chunk + 4, 2 * chunk + 6:
+        assert scheduler.run([*prompt[:shared], 9999]) == shared
 
 
 def evictions_for(scheduler, pages):
