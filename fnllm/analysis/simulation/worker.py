@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import threading
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,9 @@ from fnllm.analysis.workloads.workload import Workload
 from fnllm.engine.host_programs import ARRIVALS_AT_ONCE, canonical
 from fnllm.engine.shadowing import Shadow
 from fnllm.scheduler.control import Route
+
+# Lowering holds the GIL. If threads take turns, XLA starts on the first one's program sooner.
+_LOWERING = threading.Lock()
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,8 +50,11 @@ class Heard(NamedTuple):
 
 def compile_for(plan: Blueprint, quick: bool) -> Programs:
     other = plan.arm and canonical(plan.arm.config)
+    static = Static(canonical(plan.config), other, plan.stages, plan.overlap)
     with jax.enable_x64():
-        made = programs_for(Static(canonical(plan.config), other, plan.stages, plan.overlap), quick)
+        with _LOWERING:
+            made = programs_for(static, quick)
+            made.advance.traced.lower()  # JAX keeps the result.
         made.init.compile()
         made.advance.compile()
     return made
