@@ -99,7 +99,7 @@ def like_the_traced(trace: Trace, given: dict[str, Any]) -> dict[str, Any]:
     """The options that make a worker like the engine that a trace is of, unless they are given."""
     header, names = trace.header, (*OF_MODEL, *OF_WORKER)
     with trace.blaming():
-        known = header.options | header.sizing
+        known = {**header.options, **header.sizing}
         recorded = {name: known[name] for name in names if known.get(name) is not None} | {
             "kv_cache_memory_bytes": known["device_quota_bytes"],
             "host_cache_bytes": known["host_quota_bytes"] * bool(trace.config.host_pages),

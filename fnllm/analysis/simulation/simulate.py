@@ -78,9 +78,9 @@ def prepare(model: hub.ModelName, workload: Workload, /, **keywords: Any) -> Sim
             theirs, hardware = options.of_prefill_workers(own, given)
             prefill = draw(theirs, hardware)
         # Left to themselves, the roles may have found room for different lengths.
-        shared = {"max_model_len": min(x.config.max_model_len for x in (rank, prefill))}
-        rank = draw(dataclasses.replace(engine, **shared), own)
-        prefill = draw(dataclasses.replace(theirs, **shared), hardware)
+        shared = min(x.config.max_model_len for x in (rank, prefill))
+        rank = draw(dataclasses.replace(engine, max_model_len=shared), own)
+        prefill = draw(dataclasses.replace(theirs, max_model_len=shared), hardware)
     need = own.ranks * rank.host_bytes + engine.prefill_workers * (prefill or rank).host_bytes
     if isinstance(free := readings.read("cpu").host_available, int) and need > free:
         raise InputError(

@@ -65,7 +65,7 @@ def advance(
     the next call, which may begin sooner than that one would end.
     """
     config, (start, end, eager), new = static.config, span, token != state.log.token
-    blank = token, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0
+    blank: tuple[Array | int, ...] = token, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0
     log = Log(*(jnp.where(new, x, old) for x, old in zip(blank, state.log, strict=True)))
     log = log._replace(finished=jnp.full_like(log.finished, UNKNOWN))
     state = state._replace(log=log, arrivals=state.arrivals + count(new))
