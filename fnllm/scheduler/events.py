@@ -11,7 +11,7 @@ from fnllm.cache import keys
 from fnllm.sampling.rules import Rules
 from fnllm.scheduler import rebalancing, reuse, tier, transfers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Rows, Status
+from fnllm.scheduler.control import Control, Route, Rows, Status
 
 # Prompts are read in chunks, so that a short one costs little.
 SHORTEST_CHUNK, MOST_CHUNKS = 256, 64
@@ -82,9 +82,11 @@ def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
     row = only(real, new.row)
     if control.sources is not None:
         control = assign(control, row, sources=new.source_length)
+    # The last token is computed here, so a prompt of one must not wait at the transfer gate.
+    route = jnp.where((new.route == Route.RECEIVE) & (new.length == 1), int(Route.LOCAL), new.route)
     control = control._replace(
         adapters=control.adapters and assign(control.adapters, row, wanted=new.adapter, skipped=0),
-        transfers=control.transfers and assign(control.transfers, row, route=new.route),
+        transfers=control.transfers and assign(control.transfers, row, route=route),
     )
     rows = assign(
         control.rows,

@@ -62,6 +62,14 @@ def test_only_what_the_cache_lacks_is_fetched():
     assert places(decode.holdings(A)[1]) == [[3, 4], [3, 4], [0]]
 
 
+def test_a_prompt_of_one_token_does_not_wait_at_the_gate():
+    decode = worker(budget=1)
+    for row, length in enumerate([4, 2, 1]):
+        decode.add(row, distinct(row, length), route=Route.RECEIVE)
+    assert decode.step() == {2: 1}
+    assert [decode.why(row)[0] for row in range(3)] == ["in_transfer", "deferred", "started"]
+
+
 def test_no_request_waits_for_a_page_that_anothers_window_has_left():
     decode = worker()
     for row in A, B:
