@@ -114,6 +114,15 @@ def test_a_policy_of_your_own_sees_deadlines(tiny):
     assert [x.request_id for x in drain(engine)] == ["soon", "late", "later", "none"]
 
 
+@pytest.fixture
+def foreground():
+    """A shell starts a background job with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("foreground")
 def test_ctrl_c_in_mid_step_leaves_the_engine_usable(tiny, reference, monkeypatch, tmp_path):
     engine = engines.make(tiny, trace=tmp_path)
     runner = engines.runner(engine)
