@@ -143,6 +143,15 @@ def test_cuts_neighbours_drafts_and_folds_change_no_bit(backend, rule):
     assert_same_bits(np.concatenate([a, b[:3], c[:2], d]), expected)
 
 
+def test_the_unrolled_loop_leaves_the_state_that_the_plain_one_does(backend):
+    """The state is float32, so it shows what the outputs' rounding would hide."""
+    x = normal(0, 9, SMALL[Rule.DELTA].inputs)
+    pool = Pool(backend, SMALL[Rule.DELTA])
+    pool.run(Run(1, x, fresh=True), Run(2, x[:5], fresh=True))
+    pool.run(Run(2, x[5:]))
+    assert_same_bits(*pool.pages()[1:])
+
+
 def test_a_draft_model_may_keep_nothing_or_only_what_it_replays(backend):
     x, expected = alone(backend, Rule.MAMBA2)
     pool = Pool(backend, SMALL[Rule.MAMBA2], tape=3, tokens=RUNS)

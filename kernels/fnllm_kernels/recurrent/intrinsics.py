@@ -35,6 +35,15 @@ def fma(a: Floats, b: Floats, c: Floats, layout: Any, backend: Backend) -> Float
     return fuse(*(plgpu.layout_cast(x, layout) for x in (a, b, c)))
 
 
+def sum_rows(x: Float32[Array, "rows width"], backend: Backend) -> Float32[Array, " rows"]:
+    """A sum in one order. On the GPU the layout fixes it; the CPU's compiler is free to choose."""
+    if backend is not Backend.INTERPRET:
+        return x.sum(axis=1)
+    while x.shape[1] > 1:
+        x = jnp.add(*jnp.split(x, 2, axis=1))
+    return x[:, 0]
+
+
 def reinterpret(x: Array, layout: Any, result: Any, backend: Backend) -> Array:
     """Takes each lane's registers for those of `result`, a `plgpu.ShapeDtypeStruct`, at no cost.
 

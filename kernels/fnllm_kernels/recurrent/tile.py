@@ -80,7 +80,7 @@ def advance(
         total = keys[0] * tile[0]
         for key, strip in zip(keys[1:], tile[1:], strict=True):
             total = fma(key, strip, total)
-        return total.sum(axis=1)
+        return intrinsics.sum_rows(total, backend)
 
     k, v = _per_key(token.k), mosaic.load(token.v, LAYOUT.reduce(1))
     decays = _per_key(token.decay) if rule is Rule.CHANNEL_DELTA else [token.decay] * len(tile)
