@@ -75,14 +75,8 @@ def read_model(folder: Path) -> Model:
 
 
 def _list_tensors(folder: Path) -> Tensors:
-    """Only the files that transformers would read count, so a stray one changes nothing."""
-    files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
-    if not files[0].exists() and index.exists():
-        listing = hub.read_json(index)
-        with blame(f"{index} has no usable weight_map"):
-            files = [folder / shard for shard in sorted(set(listing["weight_map"].values()))]
     tensors: Tensors = {}
-    for file in files:
+    for file in map(folder.joinpath, hub.weight_files(folder)):
         with blame(f"cannot read {file}"), safetensors.safe_open(file, "np") as opened:
             tensors |= {_PREFIXES.sub("", name): (file, name) for name in opened.keys()}  # noqa: SIM118
     return tensors

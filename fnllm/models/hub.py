@@ -1,9 +1,12 @@
 """Finds a checkpoint's files, and reads those that are JSON."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,22 @@ from fnllm.fields import show
 
 ModelName = str | os.PathLike[str]
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_INDEX, _ADAPTER = "model.safetensors.index.json", "adapter_model.safetensors"
+_SETTINGS = (
+    "adapter_config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
 # The shards of Qwen3.5 have names like "model.safetensors-00001-of-00004.safetensors".
-_WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors", "adapter_model.safetensors"]
+_WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors", _ADAPTER]
 
 
 def find(name: ModelName, *, weights: bool = False) -> Path:
@@ -23,16 +39,57 @@ def find(name: ModelName, *, weights: bool = False) -> Path:
         raise InputError(f"model must be a Hub name or a folder, not {show(name)}")
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
-    return _download(os.fspath(name), weights)
+    with blame(f"model {os.fspath(name)!r} is not a folder, and the Hub did not provide it"):
+        return (_download_weights if weights else _download_settings)(os.fspath(name))
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Only the files that transformers would read count, so a stray one changes nothing."""
+    if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
+        return ["model.safetensors"]
+    listing = read_json(folder / _INDEX)
+    with blame(f"{folder / _INDEX} has no usable weight_map"):
+        return sorted({os.fspath(shard) for shard in listing["weight_map"].values()})
+
+
+# Files are asked for by name, as in transformers: `snapshot_download` needs a listing of the
+# commit, which some mirrors do not serve.
+@functools.cache
+def _download_settings(name: str) -> Path:
+    import huggingface_hub.errors
+
+    try:
+        config = huggingface_hub.hf_hub_download(name, "config.json")
+    except huggingface_hub.errors.EntryNotFoundError:
+        with blame("found no config.json, nor an adapter's"):
+            config = huggingface_hub.hf_hub_download(name, "adapter_config.json")
+    _download(name, folder := Path(config).parent, _SETTINGS)
+    return folder
 
 
 @functools.cache
-def _download(name: str, weights: bool) -> Path:
-    import huggingface_hub
+def _download_weights(name: str) -> Path:
+    folder = _download_settings(name)
+    _download(name, folder, ["model.safetensors", _INDEX, _ADAPTER])
+    if not (folder / _ADAPTER).exists() or (folder / _INDEX).exists():
+        _download(name, folder, files := weight_files(folder))
+        if missing := [file for file in files if not (folder / file).exists()]:
+            raise FileNotFoundError(f"{missing[0]} is missing, or the Hub is out of reach")
+    return folder
 
-    with blame(f"model {name!r} is not a folder, and the Hub did not provide it"):
-        patterns = _WEIGHT_FILES if weights else _SMALL_FILES
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+
+def _download(name: str, snapshot: Path, files: Sequence[str]) -> None:
+    """Adds to a snapshot those of `files` that its commit has."""
+    import huggingface_hub.errors
+
+    def download(file: str) -> None:
+        # The cache also knows which files do not exist, so a second start needs no more requests.
+        if huggingface_hub.try_to_load_from_cache(name, file, revision=snapshot.name) is None:
+            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+                huggingface_hub.hf_hub_download(name, file, revision=snapshot.name)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(download, files))
 
 
 def fingerprint(folder: Path) -> str:

@@ -1,6 +1,4 @@
 import json
-from fnmatch import fnmatch
-from unittest import mock
 
 import jax
 import ml_dtypes
@@ -10,7 +8,7 @@ from safetensors.numpy import save_file
 
 import fnllm
 from experiments import shapes
-from fnllm.models import checkpoint, forward, hub, spec
+from fnllm.models import checkpoint, forward, spec
 from tests import checkpoints
 from tests.checkpoints import CONFIG, GEMMA, GRANITE, QWEN3_5, VOCAB
 
@@ -159,17 +157,6 @@ def test_published_hybrids(tmp_path, shape, attending, pairs, billions):
     assert [len(rope.frequencies) for rope in forward.ropes(model)] == pairs
     size = sum(x.size for x in jax.tree.leaves(spec.weight_shapes(model, np.float32)))
     assert size == pytest.approx(billions * 1e9, rel=0.01)
-
-
-def test_the_hub_is_asked_for_shards_named_as_qwens_are(tmp_path):
-    shards = ["model-00001-of-00002.safetensors", "model.safetensors-00001-of-00004.safetensors"]
-    with mock.patch("huggingface_hub.snapshot_download", return_value=tmp_path) as download:
-        hub.find("some/shards", weights=True)
-    files, patterns = (
-        [*shards, "consolidated.safetensors"],
-        download.call_args.kwargs["allow_patterns"],
-    )
-    assert [x for x in files if any(fnmatch(x, pattern) for pattern in patterns)] == shards
 
 
 def test_a_config_saved_on_windows(tiny, tmp_path):

@@ -3,8 +3,6 @@
 import itertools
 import json
 import types
-from fnmatch import fnmatch
-from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +12,7 @@ import fnllm
 import fnllm_kernels as kernels
 from fnllm.arrays import NOWHERE
 from fnllm.device import compute, encode
-from fnllm.models import checkpoint, hub, placement, spec, t5
+from fnllm.models import checkpoint, placement, spec, t5
 from fnllm.scheduler import plan
 from tests import checkpoints, engines
 from tests.checkpoints import T5
@@ -182,13 +180,6 @@ def test_other_ways_to_store_the_same_model(tmp_path, loaded, changes):
 def test_what_cannot_be_loaded_is_refused(tmp_path, config, changes, cause):
     with pytest.raises(fnllm.InputError, match=cause):
         fnllm.load(write(tmp_path, config, changes))
-
-
-def test_the_hub_is_asked_for_an_adapters_weights(tmp_path):
-    with mock.patch("huggingface_hub.snapshot_download", return_value=tmp_path) as download:
-        hub.find("some/adapter", weights=True)
-    patterns = download.call_args.kwargs["allow_patterns"]
-    assert any(fnmatch("adapter_model.safetensors", pattern) for pattern in patterns)
 
 
 def error_against_transformers(folder, source, target, dtype="float32"):
