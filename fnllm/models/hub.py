@@ -15,9 +15,10 @@ from fnllm.fields import show
 
 ModelName = str | os.PathLike[str]
 
-_INDEX, _ADAPTER = "model.safetensors.index.json", "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _SETTINGS = (
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -30,7 +31,7 @@ _SETTINGS = (
     "additional_chat_templates/tool_use.jinja",
 )
 # The shards of Qwen3.5 have names like "model.safetensors-00001-of-00004.safetensors".
-_WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors", _ADAPTER]
+_WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors", ADAPTER_WEIGHTS]
 
 
 def find(name: ModelName, *, weights: bool = False) -> Path:
@@ -62,7 +63,7 @@ def _download_settings(name: str) -> Path:
         config = huggingface_hub.hf_hub_download(name, "config.json")
     except huggingface_hub.errors.EntryNotFoundError:
         with blame("found no config.json, nor an adapter's"):
-            config = huggingface_hub.hf_hub_download(name, "adapter_config.json")
+            config = huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
     _download(name, folder := Path(config).parent, _SETTINGS)
     return folder
 
@@ -70,8 +71,8 @@ def _download_settings(name: str) -> Path:
 @functools.cache
 def _download_weights(name: str) -> Path:
     folder = _download_settings(name)
-    _download(name, folder, ["model.safetensors", _INDEX, _ADAPTER])
-    if not (folder / _ADAPTER).exists() or (folder / _INDEX).exists():
+    _download(name, folder, ["model.safetensors", _INDEX, ADAPTER_WEIGHTS])
+    if not (folder / ADAPTER_WEIGHTS).exists() or (folder / _INDEX).exists():
         _download(name, folder, files := weight_files(folder))
         if missing := [file for file in files if not (folder / file).exists()]:
             raise FileNotFoundError(f"{missing[0]} is missing, or the Hub is out of reach")
@@ -95,7 +96,7 @@ def _download(name: str, snapshot: Path, files: Sequence[str]) -> None:
 def fingerprint(folder: Path) -> str:
     """Tells checkpoints apart by their settings and 256 samples of each shard, not by path."""
     digest = hashlib.blake2b(digest_size=16)
-    for name in "config.json", "generation_config.json", "adapter_config.json":
+    for name in "config.json", "generation_config.json", ADAPTER_CONFIG:
         content = read_json(folder / name) if (folder / name).exists() else {}
         digest.update(json.dumps(content, sort_keys=True).encode())
     for path in sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):

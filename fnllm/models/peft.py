@@ -16,7 +16,7 @@ from fnllm.errors import InputError, blame
 from fnllm.fields import show
 from fnllm.models import hub
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS
 
 _HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _PREFIXES = re.compile(r"^(base_model\.|model\.|language_model\.)+")
