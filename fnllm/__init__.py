@@ -21,8 +21,12 @@ from fnllm.engine.verdicts import ShadowReport
 from fnllm.engine.workers.prefill import PrefillWorker
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import load
+from fnllm.models.lora import init_adapter, load_adapter
+from fnllm.models.saving import save, save_adapter
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.policies import Policy, guaranteed_no_evict, max_utilization, static_batch
+from fnllm.training.logprobs import logprobs
+from fnllm.training.rollout import Rollout, rollout
 
 __all__ = [
     "Comparison",
@@ -37,6 +41,7 @@ __all__ = [
     "Replay",
     "Report",
     "Results",
+    "Rollout",
     "SamplingParams",
     "ShadowReport",
     "Update",
@@ -44,11 +49,17 @@ __all__ = [
     "compare",
     "explain",
     "guaranteed_no_evict",
+    "init_adapter",
     "load",
+    "load_adapter",
+    "logprobs",
     "lru",
     "max_utilization",
     "replay",
+    "rollout",
     "run_workload",
+    "save",
+    "save_adapter",
     "simulate",
     "static_batch",
     "step",

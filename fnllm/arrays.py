@@ -48,6 +48,11 @@ def first(mask: Bool[Array, " n"]) -> Int:
     return jnp.min(jnp.where(mask, arange(len(mask)), len(mask)))
 
 
+def up_to_last(mask: Bool[Array, "*batch n"]) -> Int32[Array, "*batch"]:
+    """How many entries there are up to the last true one."""
+    return jnp.max(mask * (arange(mask.shape[-1]) + 1), axis=-1)
+
+
 def gather_up(items: Int32[Array, " n"], size: int) -> Int32[Array, " size"]:
     """The first `size` items that are not `NOWHERE`, then `NOWHERE`."""
     return append(zeros(size) + NOWHERE, items)

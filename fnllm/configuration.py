@@ -17,7 +17,7 @@ from fnllm.cache.snapshots import NO_POINTS, Points
 from fnllm.device import drafters
 from fnllm.device.state import DeviceConfig, Speculation
 from fnllm.errors import InputError
-from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show
+from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show, size
 from fnllm.models.placement import arrange
 from fnllm.models.spec import Model, Weights
 from fnllm.scheduler.config import SchedulerConfig
@@ -113,15 +113,17 @@ class Config:
 
     scheduler: SchedulerConfig
     device: DeviceConfig
+    sizes: tuple[int, ...] = ()  # If any, `step` pads to the least that will do, and can burst.
 
 
 def configure(
     model: Model,
     weights: Weights,
     *,
-    pages: int | Sequence[int],
     max_model_len: int,
     max_num_seqs: int,
+    pages: int | Sequence[int] | None = None,
+    kv_cache_memory_bytes: int | str | None = None,
     max_num_batched_tokens: int | None = None,
     rows: int | None = None,
     page_size: int | None = None,
@@ -135,6 +137,7 @@ def configure(
     """The options are the Engine's, with `StepOptions`. Of `weights`, only the dtype is read.
 
     `pages` sizes the arena: in pages that have every attention layer, or a number for each pool.
+    With neither it nor `kv_cache_memory_bytes`, `max_num_seqs` of the longest requests fit.
     `rows` is how many requests the table holds, running or waiting. It defaults to `max_num_seqs`,
     and so does `max_num_batched_tokens`, which every step is padded to, with room for drafts added.
     Prefix caching is off unless asked for, because `step` cannot tell when the weights have
@@ -157,6 +160,12 @@ def configure(
     budget = slots * (1 + drafts) if max_num_batched_tokens is None else max_num_batched_tokens
     budget = positive("max_num_batched_tokens", budget)
     longest = integer(2, model.context_length)("max_model_len", max_model_len)
+    if kv_cache_memory_bytes is not None:
+        if pages is not None:
+            raise InputError("give pages or kv_cache_memory_bytes, but not both")
+        pages = _pages_in(kv_cache_memory_bytes, layout, points, dtype, longest, budget)
+    elif pages is None:
+        pages = _pages_for(slots, layout, points, longest, budget)
     scheduler = SchedulerConfig(
         layout=layout,
         pages=_pages_by_pool(layout, points, pages, longest, budget),
@@ -175,6 +184,24 @@ def configure(
     speculation = Speculation(drafter, drafts, scheduler.draft_budget) if drafts else None
     backend = choose_backend(kernels, dtype, model)
     return Config(scheduler, DeviceConfig(layout, placements, dtype, backend, speculation))
+
+
+def _pages_for(
+    requests: int, layout: Layout, points: Points, longest: int, budget: int
+) -> list[int]:
+    pages = [requests * x for x in layout.most_pages(longest, budget)]
+    if points != NO_POINTS:  # Or the reserve for snapshots would cost requests their slots.
+        pages[-1] += 1 + requests // 4
+    return pages
+
+
+def _pages_in(
+    memory: Any, layout: Layout, points: Points, dtype: np.dtype, longest: int, budget: int
+) -> tuple[int, ...]:
+    memory, unit = size(1)("kv_cache_memory_bytes", memory), layout.unit_bytes(dtype)
+    if memory < (need := sum(layout.least_units(longest, budget)) * unit):
+        raise InputError(f"kv_cache_memory_bytes is {memory}, but one sequence can need {need}")
+    return balance.first_pages(layout, points, memory // unit, longest, budget, ratio=None)
 
 
 def _pages_by_pool(

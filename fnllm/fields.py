@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import numbers
+import re
 import reprlib
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,8 @@ import numpy as np
 from fnllm.errors import InputError
 
 INT_MAX = 2**31 - 1
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_MOST_BYTES = 2**52
 
 # Takes an option's name and value; returns the value in its normal form, or raises `InputError`.
 Check = Callable[[str, Any], Any]
@@ -32,6 +35,28 @@ def _bounded(kind: type, convert: Callable[[Any], Any], noun: str, low: Any, hig
         return convert(value)
 
     return check
+
+
+def size(least: int) -> Check:
+    """Accepts a number of bytes, or text such as `8GiB`."""
+
+    def check(name: str, value: Any) -> int:
+        amount = value
+        if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+            digits, prefix, binary = match.groups()
+            power = " kmgt".index((prefix or " ").lower())
+            amount = float(digits) * (1024 if binary else 1000) ** power
+        # Less than a byte is more likely meant as a share of the memory than as none of it.
+        if not is_number(amount) or not least <= amount <= _MOST_BYTES or 0 < amount < 1:
+            forms = f"a size such as 8GiB, from {least} B to 4096TiB"
+            raise InputError(f"{name} must be {forms}, not {show(value)}")
+        return int(amount)
+
+    return check
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def one_of(*choices: Any) -> Check:

@@ -17,19 +17,21 @@ from fnllm.cache.snapshots import Why
 from fnllm.configuration import Config, configure
 from fnllm.device import state as device_state
 from fnllm.device.compute import fold, forward
-from fnllm.device.decode import sample
+from fnllm.device.decode import Sampled, sample
+from fnllm.device.sizes import in_sizes
 from fnllm.device.state import Device, compact, copy, enrol, move
 from fnllm.errors import InputError
 from fnllm.fields import integer
 from fnllm.models.spec import Weights
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams
+from fnllm.sampling.processing import Processor
 from fnllm.scheduler import arrivals
 from fnllm.scheduler import control as control_state
 from fnllm.scheduler.control import Control
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason
 from fnllm.scheduler.events import Events
-from fnllm.scheduler.plan import NO_TOKEN
+from fnllm.scheduler.plan import NO_TOKEN, Batch
 from fnllm.scheduler.schedule import commit, schedule
 
 __all__ = ["Events", "Ledger", "Output", "Reason", "Why", "arrive", "configure", "init", "step"]
@@ -55,7 +57,11 @@ class Output(NamedTuple):
 
 
 def step(
-    config: Config, weights: Weights, state: State, events: Events | None = None
+    config: Config,
+    weights: Weights,
+    state: State,
+    events: Events | None = None,
+    logits_processor: Processor | None = None,
 ) -> tuple[State, Output]:
     events = Events() if events is None else jax.tree.map(jnp.asarray, events)
     control, plan, decisions = schedule(config.scheduler, state.control, events)
@@ -68,8 +74,7 @@ def step(
         device = speculation.drafter.propose(
             config.device, weights, device, plan.batch, runs, False
         )
-    device, hidden, _ = forward(config.device, weights, device, plan.batch, config.scheduler.budget)
-    device, sampled = sample(config.device, weights, device, hidden)
+    device, sampled = _compute(config, weights, device, plan.batch, decisions, logits_processor)
     if config.scheduler.snapshots:
         device = copy(config.device, device, plan.snapshots)
     if control.balance:
@@ -81,7 +86,7 @@ def step(
             (len(column), config.scheduler.rows, *column.shape[2:]), fill, column.dtype
         )
         results = empty.at[:, plan.batch.row].set(column, mode="drop")
-        return results if speculation else results[0]
+        return results if len(results) > 1 else results[0]
 
     return State(control, device), Output(
         token=by_row(sampled.progress.token, NO_TOKEN),
@@ -91,6 +96,24 @@ def step(
         top_logprobs=by_row(sampled.top_logprobs),
         decisions=decisions,
     )
+
+
+def _compute(
+    config: Config,
+    weights: Weights,
+    device: Device,
+    batch: Batch,
+    decisions: Decisions,
+    processor: Processor | None,
+) -> tuple[Device, Sampled]:
+    if config.device.adapter_slots:  # `step` cannot load one, so every row has the first.
+        batch = batch._replace(slot=jnp.zeros_like(batch.slot))
+    if config.sizes:
+        static: Any = {"most_steps": config.scheduler.burst, "sizes": config.sizes}
+        args = config.device, weights, device, batch, decisions.steps
+        return in_sizes(*args, **static, processor=processor)
+    device, hidden, _ = forward(config.device, weights, device, batch, config.scheduler.budget)
+    return sample(config.device, weights, device, hidden, processor=processor)
 
 
 def init(config: Config) -> State:

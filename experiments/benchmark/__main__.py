@@ -27,6 +27,7 @@ from experiments.benchmark import (
     speculation,
     tier,
     tracing,
+    training,
     workers,
 )
 
@@ -162,6 +163,17 @@ def tracing_table() -> Table:
         yield shape, plain, traced, 100 * (1 - traced / plain)
 
 
+def rollout_table() -> Table:
+    yield "256 rollouts", "Engine, tokens/s", "rollout, tokens/s", "speed", "first call, s"
+    for name, engine, pure, first in training.rollouts():
+        yield name, engine, pure, pure / engine, first
+
+
+def training_table() -> Table:
+    yield "a full-parameter step", "measured"
+    yield from training.full_step().items()
+
+
 def simulation_table() -> Table:
     return simulation.table(Path(AZURE.value), Path(MOONCAKE.value))
 
@@ -199,6 +211,8 @@ TABLES = {
         adapters_table,
         workers_table,
         tracing_table,
+        rollout_table,
+        training_table,
         simulation_table,
     )
 }
@@ -216,7 +230,7 @@ def has_files(given: dict[str, Any]) -> bool:
 
 def main(_: list[str]) -> None:
     on_gpu = ["decode", "attention", "recurrent", "hybrid", "rebalancing", "restore"]
-    on_gpu += ["adapters", "workers", "tracing"]
+    on_gpu += ["adapters", "workers", "tracing", "rollout", "training"]
     own = ["start", "cpu"] if jax.default_backend() == "cpu" else on_gpu
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for part in PARTS.value or [*own, "scheduler", "scaling"]:

@@ -57,7 +57,8 @@ def run(values: flags.FlagValues) -> int:
     @contextlib.contextmanager
     def start(adapters_named: int) -> Iterator[Engine]:
         slots = min(max(adapters_named, values.adapter is not None), DEFAULT_SLOTS)
-        with Engine(values.model, **{"max_loras": int(slots)} | engine_options) as engine:
+        keywords: dict[str, Any] = {"max_loras": int(slots)} | engine_options
+        with Engine(values.model, **keywords) as engine:
             print(f"fnllm: running the {engine.kernels} kernels", file=sys.stderr)
             yield engine
         if parsed.shadow is not None:

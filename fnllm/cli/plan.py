@@ -14,12 +14,12 @@ from absl import flags
 
 from fnllm.cache.sizing import Needs
 from fnllm.cli import fields
-from fnllm.engine import checks, options, planning, quotas, readings
+from fnllm.engine import options, planning, quotas, readings
 from fnllm.engine.options import SizeOptions
 from fnllm.engine.readings import Machine, Reading
 from fnllm.engine.sizing import Quotas
 from fnllm.errors import InputError
-from fnllm.fields import boolean, check_options, integer, one_of, option
+from fnllm.fields import boolean, check_options, integer, one_of, option, size
 from fnllm.models import checkpoint, hub
 
 SUMMARY = "Show how an Engine would size its memory."
@@ -28,7 +28,7 @@ SUMMARY = "Show how an Engine would size its memory."
 def _reading(name: str, value: Any) -> Reading:
     if value in ("unknown", "unlimited"):
         return value
-    return checks.size(0)(f"{name}, unless unknown or unlimited,", value)
+    return size(0)(f"{name}, unless unknown or unlimited,", value)
 
 
 def _per_host(name: str, value: Any) -> tuple[Reading, ...]:
@@ -45,7 +45,7 @@ class Overrides:
         _reading,
         "What each process's allocator has, weights included: by default 0.75 of a GPU.",
     )
-    device_quota: int | None = option(None, checks.size(1), "The arena's size, taken as given.")
+    device_quota: int | None = option(None, size(1), "The arena's size, taken as given.")
     integrated: bool | None = option(None, boolean, "Whether the GPU shares the host's memory.")
     host_available: tuple[Reading, ...] | None = option(
         None, _per_host, "Once the weights have loaded; or unknown. For two hosts: 440GiB,880GiB."

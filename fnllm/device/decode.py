@@ -9,12 +9,13 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int, arange, assign, before, ceil_div, count, only, pick, zeros
+from fnllm.arrays import Int, arange, assign, before, ceil_div, count, only, pick, up_to_last, zeros
 from fnllm.device.compute import Hidden, forward, spread_samples
 from fnllm.device.state import Device, DeviceConfig, Sequences
 from fnllm.models import forward as model
 from fnllm.models.spec import Weights
 from fnllm.sampling import sampler
+from fnllm.sampling.processing import Processor, process
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
 from fnllm_kernels import Backend, Ragged
 
@@ -33,17 +34,23 @@ class Sampled(NamedTuple):
 
 
 def sample(
-    config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden, plain: bool = False
+    config: DeviceConfig,
+    weights: Weights,
+    device: Device,
+    hidden: Hidden,
+    plain: bool = False,
+    processor: Processor | None = None,
 ) -> tuple[Device, Sampled]:
     """Appends a token to each row that is computed to its end, and finds those that finish.
 
     A draft is accepted exactly when it is the token sampled, and then the next sample counts too.
     `plain` promises that every row's options pass `rules.is_plain`. It changes no bit.
     """
-    runs, logits = hidden.runs, model.logits(config.model, config.backend, weights, hidden.states)
-    drafts, run, place = spread_samples(config, device, runs, len(logits))
-    real = runs.size.at[run].get(mode="fill", fill_value=0) > 0
-    choice = choose(config, device, logits, real, runs.row[run], place, plain)
+    runs, states = hidden
+    drafts, run, place = spread_samples(config, device, runs, len(states))
+    live = up_to_last(runs.size.at[run].get(mode="fill", fill_value=0) > 0)
+    logits = model.logits(config.model, config.backend, weights, states, live)
+    choice = choose(config, device, logits, live, runs.row[run], place, plain, processor)
     choice = pick(choice, before(1 + drafts) + arange(1 + config.drafts)[:, None])
     sequences, progress = _advance(device, runs, drafts, choice)
     if config.speculation:
@@ -57,10 +64,11 @@ def choose(
     config: DeviceConfig,
     device: Device,
     logits: sampler.Logits,
-    real: Array,
+    live: Int,
     row: Int32[Array, " n"],
     drafts: Int32[Array, " n"],
     plain: bool,
+    processor: Processor | None = None,
 ) -> sampler.Choice:
     """Samples the token that follows each row's known ones and so many of its drafts."""
     sequences, ahead = device.sequences, arange(config.drafts)
@@ -72,12 +80,12 @@ def choose(
         drafted = sequences.tokens[row[:, None], length[:, None] + ahead]
         places = arange(len(row))[:, None], only(ahead < drafts[:, None], drafted)
         seen = sequences.seen[row].at[places].add(2, mode="drop")
-        return sampler.choose(
-            config.backend, logits, pick(device.rules, row), seen, length + drafts
-        )
+        position, vocab = length + drafts, config.model.vocab_size
+        changed = process(processor, vocab, logits, sequences.tokens[row], position, row)
+        rules = pick(device.rules, row)
+        return sampler.choose(config.backend, logits, rules, seen, position, changed)
 
-    live = jnp.max(real * (arange(len(real)) + 1))
-    return _by_row(config.backend, choose, live, logits, row, drafts)
+    return by_row(config.backend, choose, live, logits, row, drafts)
 
 
 def burst(
@@ -118,7 +126,7 @@ def score(
     return lax.map(tile, (hidden.states[tiles], following[tiles])).reshape(-1)[:tokens]
 
 
-def _by_row(backend: Backend, fn: Callable[..., Out], live: Int, *args: Any) -> Out:
+def by_row(backend: Backend, fn: Callable[..., Out], live: Int | None, *args: Any) -> Out:
     """On a CPU, XLA rounds even elementwise functions differently as shapes change."""
     return kernels.map_rows(fn, live, *args) if backend is Backend.PORTABLE else fn(*args)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, assign, count, only
+from fnllm.arrays import Int, arange, assign, count, only, up_to_last
 from fnllm.device import compute, decode
 from fnllm.device.compute import DRAFT
 from fnllm.device.state import Device, DeviceConfig, Drafter, Sequences
@@ -78,8 +78,8 @@ def draft_model() -> Drafter:
             work = compute.Work(ragged, keep + size * step, keep)
             device, stream = compute.through(config, DRAFT, weights, device, work, len(row))
             states = model.final_norm(*own, count(size), stream)[jnp.cumsum(size) - 1]
-            logits = model.logits(*own, states)
-            token = decode.choose(config, device, logits, due, row, size * step, plain).token
+            args = model.logits(*own, states, up_to_last(due)), up_to_last(due), row, size * step
+            token = decode.choose(config, device, *args, plain).token
             return _write(device, due, row, step, token), None
 
         return lax.scan(guess, compute.add_pages(device, batch), arange(config.drafts))[0]

@@ -7,11 +7,15 @@ import weakref
 from collections.abc import Hashable
 from pathlib import Path
 
+import jax
+
 from fnllm.device.state import DeviceConfig
+from fnllm.engine.weights import require_values
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
-from fnllm.models import adapters, hub, peft
+from fnllm.models import adapters, hub, lora, peft
 from fnllm.models.adapters import Adapter
+from fnllm.models.peft import Update
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +25,14 @@ class Named:
     name: str
     number: int  # The scheduler's, one for each content.
     weights: Adapter
+    version: int = 0  # Of the update that gave it, if it came from memory.
 
     @property
     def digest(self) -> str:
         return self.weights.digest
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Path | None:
         return self.weights.folder
 
 
@@ -54,16 +59,37 @@ class Library:
         self._config, self._read = config, functools.lru_cache(4 * config.adapter_slots)(read)
         self._in_use = weakref.WeakValueDictionary[Hashable, Adapter]()
         self._numbers: dict[str, int] = {}
+        self._from_memory: dict[str, Named] = {}
+
+    def put(self, name: str, tree: lora.Tree, version: int) -> None:
+        """From now on the name means this adapter, and no folder."""
+        self._require_slots()
+        if not isinstance(name, str) or not name:
+            raise InputError(f"adapter must be a name, not {show(name)}")
+        require_values(tree)
+        given, dtype = jax.device_get(lora.updates(self._config.model, tree)), self._config.dtype
+        updates = {
+            matrix: Update._make(peft.rounded(f"the update of {matrix}", x, dtype) for x in halves)
+            for matrix, halves in given.items()
+        }
+        self._from_memory[name] = self._named(name, adapters.identified(updates), version)
 
     def get(self, name: hub.ModelName) -> Named:
-        if not self._config.adapter_slots:
-            raise InputError("an adapter needs slots: set max_loras")
+        self._require_slots()
+        if isinstance(name, str) and name in self._from_memory:
+            return self._from_memory[name]
         folder = find(name)
         with blame("adapter"):
             stats = map(os.stat, sorted(folder.glob("adapter_*")))
             stamps = tuple((x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats)
-        weights, most = self._read(os.fspath(name), stamps), self._config.adapter_rank
-        if weights.rank > most:
+        return self._named(os.fspath(name), self._read(os.fspath(name), stamps))
+
+    def _require_slots(self) -> None:
+        if not self._config.adapter_slots:
+            raise InputError("an adapter needs slots: set max_loras")
+
+    def _named(self, name: str, weights: Adapter, version: int = 0) -> Named:
+        if weights.rank > (most := self._config.adapter_rank):
             raise InputError(f"adapter {name} has rank {weights.rank}, but max_lora_rank is {most}")
         number = self._numbers.setdefault(weights.digest, len(self._numbers) + 1)
-        return Named(os.fspath(name), number, weights)
+        return Named(name, number, weights, version)

@@ -1,4 +1,4 @@
-"""The forms that the Engine's options take: sizes, ratios, addresses and plugins."""
+"""The forms that the Engine's options take: ratios, addresses and plugins."""
 
 import contextlib
 import math
@@ -10,32 +10,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, blame
-from fnllm.fields import Check, integer, literal, show
+from fnllm.fields import Check, integer, is_number, literal, show
 
-_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_MOST_BYTES = 2**52
 _HOST = r"[\w.-]{1,253}"
 _ADDRESS = re.compile(_HOST + r":([0-9]{1,5})")
 LOOPBACK = "127.0.0.1"
 MOST_WORKERS = 64
-
-
-def size(least: int) -> Check:
-    """Accepts a number of bytes, or text such as `8GiB`."""
-
-    def check(name: str, value: Any) -> int:
-        amount = value
-        if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
-            digits, prefix, binary = match.groups()
-            power = " kmgt".index((prefix or " ").lower())
-            amount = float(digits) * (1024 if binary else 1000) ** power
-        # Less than a byte is more likely meant as a share of the memory than as none of it.
-        if not _is_number(amount) or not least <= amount <= _MOST_BYTES or 0 < amount < 1:
-            forms = f"a size such as 8GiB, from {least} B to 4096TiB"
-            raise InputError(f"{name} must be {forms}, not {show(value)}")
-        return int(amount)
-
-    return check
 
 
 def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float, ...]:
@@ -46,7 +26,7 @@ def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float,
             shares = [float(x) for x in shares.split(",")]
     shares = shares if isinstance(shares, list | tuple) else [shares]
     total = math.nan
-    if all(_is_number(x) and x >= 0 for x in shares):
+    if all(is_number(x) and x >= 0 for x in shares):
         with contextlib.suppress(OverflowError):
             total = math.fsum(shares)
     if not 0 < total < math.inf:
@@ -95,10 +75,6 @@ def host(name: str, value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(_HOST, value):
         raise InputError(f"{name} must be a host's name or IPv4 address, not {show(value)}")
     return value
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def plugin(kind: type, built_in: Mapping[str, Any]) -> Check:

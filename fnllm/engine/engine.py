@@ -18,11 +18,12 @@ from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.engine.sequence import Sequence
 from fnllm.engine.traces import recorder
 from fnllm.engine.verdicts import ShadowReport
+from fnllm.engine.weights import checked
 from fnllm.engine.workers import children
 from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, integer, number, show
-from fnllm.models import checkpoint, hub
-from fnllm.models.spec import Model
+from fnllm.models import hub
+from fnllm.models.spec import Model, Weights
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.control import Route
 
@@ -39,7 +40,7 @@ class Engine:
     """Generates from a Hub model or a folder. The options are in docs/engine.md.
 
     A request's tokens and logprobs depend on nothing else that the engine does. Call it from one
-    thread at a time.
+    thread at a time. With `weights`, it starts from a copy of those, and `model` may be `load`'s.
 
     Attributes:
       tokenizer: The checkpoint's, from transformers.
@@ -48,16 +49,19 @@ class Engine:
       vocab_size: Token ids are below this.
       is_encoder_decoder: Whether prompts go to an encoder.
       sizing: The memory plan: the readings, each limit, those that bound, and what they gave.
+      weight_version: How many times `update_params` has been called.
     """
 
-    def __init__(self, model: hub.ModelName, **keywords: Any) -> None:
-        given = options.parse(keywords)
+    def __init__(
+        self, model: hub.ModelName | Model, *, weights: Weights | None = None, **keywords: Any
+    ) -> None:
+        given, self.weight_version = options.parse(keywords), 0
         with contextlib.ExitStack() as resources, readings.shared_with(given.children):
             setup.use_compile_cache()
-            spec = checkpoint.read_model(hub.find(model))
+            source = setup.find(model, weights, given)
             recorder.claim(given.trace)
-            find_workers = resources.enter_context(children.started(model, keywords))
-            loop = self._start(model, spec, given, resources)
+            find_workers = resources.enter_context(children.started(source.name, keywords))
+            loop = self._start(source, given, resources)
             if given.is_worker:
                 from fnllm.engine.workers.receiver import Receiver
 
@@ -74,19 +78,15 @@ class Engine:
         self._ids = (f"request-{i}" for i in itertools.count())
 
     def _start(
-        self,
-        model: hub.ModelName,
-        spec: Model,
-        given: options.Options,
-        resources: contextlib.ExitStack,
+        self, source: setup.Source, given: options.Options, resources: contextlib.ExitStack
     ) -> Loop:
-        folder = hub.find(model)
+        folder, spec = hub.find(source.name), source.model
         setup.check_devices()
         self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
         defaults, eos_ids = prompts.read_defaults(
             folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
         )
-        parts = setup.start(model, spec, given, resources, eos_ids, self.tokenizer)
+        parts = setup.start(source, given, resources, eos_ids, self.tokenizer)
         loop, self.sizing, self._library = parts
         self.kernels = str(loop.runner.config.device.backend)
         self.max_model_len = self.sizing.max_model_len
@@ -181,6 +181,7 @@ class Engine:
 
         A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
         """
+        self._require_awake()
         if request_id is None:
             request_id = next(x for x in self._ids if x not in self._submitted)
         with blame("request_id"):
@@ -262,6 +263,7 @@ class Engine:
 
         It takes a step or more, in which running requests go on; `step` returns what they gave.
         """
+        self._require_awake()
         runner = self._loop.runner
         ratio = checks.check_ratio("ratio", ratio, len(runner.control.pools))
         with self._whole_or_nothing():
@@ -269,6 +271,39 @@ class Engine:
         while runner.rebalancing:
             self._turn()
         return self.kv_pool_ratio
+
+    def update_params(self, params: Any, *, adapter: str | None = None) -> int:
+        """Takes a copy of new weights, or of the adapter of that name. Returns their version.
+
+        A request keeps the weights that it was submitted with. So before the model's own are
+        replaced, all requests run to their ends; `step` returns what they gave.
+        """
+        loop, version = self._loop_without_workers("update_params"), self.weight_version + 1
+        if adapter is None:
+            weights = checked(loop.runner.config.device.model, params)
+            self._finish_requests()
+            with self._whole_or_nothing():
+                loop.update(weights, version)
+                self.weight_version = version
+        else:
+            self._library.put(adapter, params, version)
+            self.weight_version = version
+        return version
+
+    def sleep(self) -> None:
+        """Runs all requests to their ends, and frees the KV cache until `wake_up`."""
+        loop = self._loop_without_workers("sleep")
+        self._finish_requests()
+        with self._whole_or_nothing():
+            loop.sleep()
+
+    def wake_up(self) -> None:
+        """Allocates an empty KV cache again. If there is no room, it raises and sleeps on."""
+        self._loop.runner.wake_up()
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._loop.runner.device is None
 
     def warm_up(self) -> None:
         """Compiles every size of step now, so that nothing is compiled later."""
@@ -290,6 +325,19 @@ class Engine:
         if self._open_loop is None:
             raise InputError(f"the engine is closed{self._why_closed}")
         return self._open_loop
+
+    def _loop_without_workers(self, method: str) -> Loop:
+        if self._loop.receiver:
+            raise InputError(f"{method} cannot reach prefill_workers, which have their own copies")
+        return self._loop
+
+    def _require_awake(self) -> None:
+        if self.is_sleeping:
+            raise InputError("the engine is asleep; call wake_up() first")
+
+    def _finish_requests(self) -> None:
+        while self._submitted:
+            self._turn()
 
     def _complete(
         self,
@@ -319,6 +367,7 @@ class Engine:
         return None if name is None else self._library.get(name)
 
     def _run(self, sequences: list[Sequence], progress: bool | None) -> None:
+        self._require_awake()
         unfinished = set(sequences)
         try:
             with self._whole_or_nothing():

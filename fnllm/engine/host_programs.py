@@ -63,6 +63,7 @@ class HostPrograms:
         self.holdings = program(transfers.holdings, control, scalar)
         receive = functools.partial(events.receive, config)
         self.receive = program(receive, control, self.no_news, donate=0)
+        self.flush = program(receive, control, Events(flushed=nobody[0]), donate=0)
         self.schedule = program(plan_step, control, scalar, donate=0)
         zero: Any = np.zeros((config.results, config.runs), np.int32)
         self.no_progress = np.stack(plan.Progress(zero, zero + plan.NO_TOKEN, zero, zero, zero))

@@ -48,6 +48,9 @@ class HostTier:
             self._pages.update(zip(keys, stored, strict=True))
             self._leaving.append((stored[-1], sum(x.nbytes for x in stored)))
 
+    def clear(self) -> None:
+        self._pages.clear()
+
     def begin_loads(self, copies: Copies) -> list[Load]:
         """Sets as many pages off as the buffer holds. Call it just before the step's compute."""
         loads, room = [], self._room

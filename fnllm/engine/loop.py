@@ -15,6 +15,7 @@ from fnllm.engine.outputs import Update
 from fnllm.engine.runner import Flight, Landed, Runner
 from fnllm.engine.sequence import Sequence, top_tokens
 from fnllm.engine.traces.recorder import Recorder
+from fnllm.models.spec import Weights
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import Finish
@@ -31,6 +32,7 @@ class Loop:
     def __init__(self, runner: Runner, overlap: bool, trace: Recorder | None) -> None:
         self.runner, self._overlap = runner, overlap
         self.receiver: Receiver | None = None
+        self._weight_version = 0  # Of the model's own weights.
         self.idle = False  # Whether the last turn left nothing to do but to wait for others.
         self.journal = Journal(runner.config.scheduler.rows)
         self.history = History(runner.config.scheduler.rows, trace)
@@ -49,6 +51,8 @@ class Loop:
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
+            own = sequence.adapter.version if sequence.adapter else 0
+            sequence.weight_version = max(self._weight_version, own)
             self.history.submit(self.seconds(), sequence)
             heapq.heappush(self._queue, (sequence.priority, sequence.number, sequence))
 
@@ -70,6 +74,21 @@ class Loop:
     def rebalance(self, ratio: tuple[float, ...]) -> None:
         self.runner.scheduler.rebalance(ratio)
         self.history.event(self.seconds(), "rebalanced", [], ratio=ratio)
+
+    def update(self, weights: Weights, version: int) -> None:
+        """No sequence may be left, here or in `sleep`."""
+        self._flush("updated")
+        self.runner.update(weights)
+        self._weight_version = version
+
+    def sleep(self) -> None:
+        if self.runner.device is not None:
+            self._flush("slept")
+            self.runner.sleep()
+
+    def _flush(self, event: str) -> None:
+        self.runner.flush()
+        self.history.event(self.seconds(), event, [])
 
     def turn(self, patience: float = 0) -> tuple[list[Update], list[Sequence]]:
         """Launches a plan and lands one: the same one, or with overlap the one before.

@@ -9,7 +9,8 @@ from fnllm.configuration import StepOptions
 from fnllm.engine import checks
 from fnllm.engine.checks import LOOPBACK
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer, number, one_of, option, show
+from fnllm.fields import boolean, integer, number, one_of, option, show, size
+from fnllm.models.adapters import MOST_RANK
 from fnllm.models.checkpoint import check_dtype
 from fnllm.scheduler.policies import POLICIES, Policy
 
@@ -38,11 +39,9 @@ class SizeOptions(StepOptions):
     max_num_batched_tokens: int | None = option(
         None, integer(1, 2**16), "Most tokens in one step: 256 on a CPU, or 2048."
     )
-    kv_cache_memory_bytes: int | None = option(
-        None, checks.size(1), "The arena's size, such as 8GiB."
-    )
+    kv_cache_memory_bytes: int | None = option(None, size(1), "The arena's size, such as 8GiB.")
     host_cache_bytes: int | None = option(
-        None, checks.size(0), "The host tier's size, such as 8GiB; 0 turns it off."
+        None, size(0), "The host tier's size, such as 8GiB; 0 turns it off."
     )
     kv_pool_ratio: tuple[float, ...] | None = option(
         None, checks.check_ratio, "The pools' first shares of the arena, such as 0.8,0.2."
@@ -52,7 +51,9 @@ class SizeOptions(StepOptions):
         "", checks.model_name, "A smaller model to draft with, in place of n-grams."
     )
     max_loras: int = option(0, integer(0, 64), "Device slots for LoRA adapters; 0 is none.")
-    max_lora_rank: int | None = option(None, integer(1, 512), "The largest adapter's rank: 16.")
+    max_lora_rank: int | None = option(
+        None, integer(1, MOST_RANK), "The largest adapter's rank: 16."
+    )
     prefill_workers: Any = option(
         0,
         checks.workers,

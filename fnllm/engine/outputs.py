@@ -18,6 +18,7 @@ class Completion:
       stop_reason: The stop string or stop token id, or an error's message. None for EOS and length.
       cached_tokens: The prompt tokens whose KV was reused.
       adapter: As the request named it, or None.
+      weight_version: The latest `update_params` of the model or of that adapter, or 0.
       request_id: As in `Engine.decisions`.
       index: Which of the prompt's `n` choices this is.
     """
@@ -33,6 +34,7 @@ class Completion:
     seed: int
     params: SamplingParams
     adapter: str | None = None
+    weight_version: int = 0
     request_id: Hashable
     prompt_index: int
     index: int

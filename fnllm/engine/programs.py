@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -40,7 +39,7 @@ class Programs:
         if core.adapter_slots:
             own = core.model, core.adapter_slots, core.adapter_rank, core.dtype
             slots = adapters.slot_shapes(*own)
-            nothing = adapters.Adapter("", 0, Path(), {})
+            nothing = adapters.Adapter("", 0, None, {})
             blank = adapters.padded(nothing, core.model, core.adapter_rank, core.dtype)
             self.no_adapters = program(lambda: jax.tree.map(jnp.zeros_like, slots))
             self.load = program(adapters.write, slots, np.int32(0), blank, donate=0)

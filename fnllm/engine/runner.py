@@ -11,6 +11,7 @@ import numpy as np
 from fnllm.configuration import Config
 from fnllm.device import state as device_state
 from fnllm.engine import programs, sequence
+from fnllm.engine import weights as in_memory
 from fnllm.engine.host_tier import HostTier
 from fnllm.engine.packing import Packed
 from fnllm.engine.program import compile_all
@@ -68,6 +69,7 @@ class Runner:
         scheduler.start()
         self._tier = tier.result()
         self.device = run.init(device_state.rope_tables(config.device, config.scheduler))
+        self._slots: adapters.Slots = {}
         if config.device.adapter_slots:
             self._set_adapters(run.no_adapters())
         # By row: whether its request needs the whole sampler, and whether it is being scored.
@@ -87,12 +89,37 @@ class Runner:
             + [self.scheduler.host.holdings] * bool(sizes.gates)
             + ([run.load] if sizes.adapter_slots else [])
             + ([run.encode] if sizes.layout.cross else [])
+            + ([] if sizes.gates else [self.scheduler.host.flush, *in_memory.programs(self._own)])
         )
         # On a CPU the compiler shares memory with the arena, and the plan allows for one program.
         threads = 1 if jax.default_backend() == "cpu" else None
         compile_all(
             [*(run.for_prompts() if prefill_only else run.every_size()), *copying, *rare], threads
         )
+
+    def flush(self) -> None:
+        """Forgets all that is cached, in both tiers."""
+        self.scheduler.flush()
+        self._tier.clear()
+
+    def update(self, weights: Weights) -> None:
+        self.base_weights = self.base_weights | in_memory.overwrite(self._own, weights)
+        self._set_adapters(self._slots)
+
+    def sleep(self) -> None:
+        # Memory that a step in flight still uses would not be free yet.
+        self._rope_tables = jax.block_until_ready(self.device).rope_tables
+        self.device = None
+
+    def wake_up(self) -> None:
+        if self.device is None:
+            self.device = jax.block_until_ready(self.programs.init(self._rope_tables))
+            del self._rope_tables
+
+    @property
+    def _own(self) -> Weights:
+        """Without a draft model's."""
+        return {name: x for name, x in self.base_weights.items() if name != "draft"}
 
     def enrol(self, seated: Seated) -> None:
         new = [x.arrival(row) for row, x in seated.items()]

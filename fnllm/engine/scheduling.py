@@ -12,7 +12,7 @@ from fnllm.engine.shadowing import Arm, Shadow
 from fnllm.scheduler import arrivals
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.events import Arrivals
+from fnllm.scheduler.events import Arrivals, Events
 
 
 class Planned(NamedTuple):
@@ -55,6 +55,9 @@ class Scheduler:
 
     def rebalance(self, ratio: Sequence[float]) -> None:
         self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
+
+    def flush(self) -> None:
+        self.control = self.host.flush(self.control, Events(flushed=np.True_))  # type: ignore[arg-type]
 
     def schedule(self, clock: int) -> Planned:
         now = arrivals.wrap(clock)

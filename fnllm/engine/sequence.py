@@ -41,6 +41,7 @@ class Sequence:
     streamed: bool = False  # Whether anyone wants an `Update` for each token.
 
     number: int = -1  # In the order of submission.
+    weight_version: int = 0
     story: Story = dataclasses.field(init=False)
     row: int | None = None
     cached_tokens: int | None = None
@@ -124,6 +125,7 @@ class Sequence:
             seed=self.params.seed or 0,
             params=self.params,
             adapter=self.adapter.name if self.adapter else None,
+            weight_version=self.weight_version,
             request_id=self.request_id,
             prompt_index=self.prompt_index,
             index=self.index,

@@ -12,6 +12,7 @@ import jax
 from fnllm import configuration
 from fnllm.configuration import Config, StepOptions
 from fnllm.engine import changes, footprint, planning, readings
+from fnllm.engine import weights as in_memory
 from fnllm.engine.adapters import Library
 from fnllm.engine.loop import Loop
 from fnllm.engine.options import Options
@@ -19,7 +20,7 @@ from fnllm.engine.runner import Runner
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
 from fnllm.engine.traces import header, recorder
-from fnllm.errors import blame
+from fnllm.errors import InputError, blame
 from fnllm.models import checkpoint, hub, spec
 from fnllm.models.spec import Model, Weights
 from fnllm.scheduler import gate
@@ -54,9 +55,29 @@ class Parts(NamedTuple):
     library: Library
 
 
+class Source(NamedTuple):
+    name: hub.ModelName
+    model: Model
+    weights: Weights | None  # The user's, to take in place of the checkpoint's.
+
+
+def find(model: hub.ModelName | Model, weights: Weights | None, options: Options) -> Source:
+    if isinstance(model, Model):
+        checkpoint.origin(model)
+        source = Source(model.name, model, None)
+    else:
+        source = Source(model, checkpoint.read_model(hub.find(model)), None)
+    if weights is None:
+        return source
+    if options.load_format == "dummy":
+        raise InputError("give weights or load_format dummy, but not both")
+    if options.children:
+        raise InputError("the prefill_workers that an Engine starts cannot take weights in memory")
+    return source._replace(weights=in_memory.checked(source.model, weights))
+
+
 def start(
-    name: hub.ModelName,
-    model: Model,
+    source: Source,
     options: Options,
     resources: contextlib.ExitStack,
     eos_ids: tuple[int, ...] = (),
@@ -64,7 +85,7 @@ def start(
 ) -> Parts:
     """Loads, plans and allocates. `resources` will close the trace."""
     use_compile_cache()
-    model, draft, weights = load(name, model, options)
+    model, draft, weights = load(source, options)
     sizing = size(model, weights, options)
     config = configure(model, draft, weights, options, sizing)
     kernels, trace = str(config.device.backend), None
@@ -76,21 +97,27 @@ def start(
     scheduler = Scheduler(config.scheduler, arm, quick=on_cpu())
     runner = Runner(config, scheduler, weights, eos_ids, sizing)
     if options.trace:
-        about = header.describe(name, options, sizing, config.scheduler, kernels, overlap)
+        about = header.describe(
+            source.name,
+            options,
+            sizing,
+            config.scheduler,
+            kernels,
+            overlap,
+            source.weights is not None,
+        )
         decode = None if tokenizer is None else tokenizer.backend_tokenizer.decode
         trace = recorder.Recorder(options.trace, about, decode)
         resources.callback(trace.close)
     return Parts(Loop(runner, overlap, trace), sizing, Library(config.device))
 
 
-def load(
-    name: hub.ModelName, model: Model, options: Options
-) -> tuple[Model, Model | None, Weights]:
+def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights]:
     """Both models and their weights, once a plan from the configs has shown that they can fit.
 
     The models are those of the files, which can overrule a config.
     """
-    dtype = checkpoint.resolve_dtype(options.dtype)
+    (name, model, given), dtype = source, checkpoint.resolve_dtype(options.dtype)
     configuration.choose_backend(options.kernels, dtype, model)
     planning.plan(model, options, [planning.after_loading(model, options, readings.read())])
 
@@ -99,7 +126,10 @@ def load(
             return model, spec.random_weights(model, dtype)
         return checkpoint.load(name, dtype)
 
-    draft, (model, weights) = planning.read_draft_model(options), read(name, model)
+    draft = planning.read_draft_model(options)
+    model, weights = (
+        read(name, model) if given is None else (model, in_memory.copy(model, given, dtype))
+    )
     if draft:
         draft, own = read(options.draft_model, draft)
         weights = weights | {"draft": own}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
@@ -17,11 +18,13 @@ from fnllm.models import hub, peft
 from fnllm.models.names import Source, sources
 from fnllm.models.peft import Update
 from fnllm.models.spec import Model, Weights, weight_shapes
-from fnllm_kernels import Lora, lora_shapes
+from fnllm_kernels import Backend, Lora, lora_shapes
 
 # Both are keyed by a product's path in the weights, such as "layers/0/qkv".
 Slots = dict[str, Lora]
 Padded = dict[str, Update]
+
+MOST_RANK = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,23 +33,29 @@ class Adapter:
 
     digest: str
     rank: int  # The largest of any update.
-    folder: Path = dataclasses.field(compare=False)
+    folder: Path | None = dataclasses.field(compare=False)  # None if it came from memory.
     updates: dict[str, Update] = dataclasses.field(compare=False, repr=False)  # By matrix name.
 
 
 def read(name: hub.ModelName, model: Model, dtype: DTypeLike) -> Adapter:
     """Reads a PEFT LoRA adapter for `model` from a folder or the Hub."""
-    parts = [source.shapes for _, source in _products(sources(model))]
-    shapes = {matrix: shape for part in parts for matrix, shape in part.items()}
     with blame(f"adapter {name}"):
         config = peft.read_config(hub.find(name))  # First, so that a refusal downloads no weights.
         folder = hub.find(name, weights=True).resolve()
-        updates = peft.read_updates(folder, config, shapes, dtype)
+        return identified(peft.read_updates(folder, config, matrices(model), dtype), folder)
+
+
+def identified(updates: dict[str, Update], folder: Path | None = None) -> Adapter:
     digest = hashlib.blake2b(digest_size=16)
     for matrix, (a, b) in sorted(updates.items()):
         digest.update(f"{matrix} {a.dtype} {a.shape} {b.shape}".encode())
         digest.update(a.tobytes() + b.tobytes())
     return Adapter(digest.hexdigest(), max(len(a) for a, _ in updates.values()), folder, updates)
+
+
+def matrices(model: Model) -> dict[str, tuple[int, ...]]:
+    """The name and the shape of each of a checkpoint's matrices that an adapter can update."""
+    return {x: shape for _, own in _products(sources(model)) for x, shape in own.shapes.items()}
 
 
 def slot_shapes(model: Model, slots: int, rank: int, dtype: DTypeLike) -> Slots:
@@ -74,7 +83,21 @@ def padded(adapter: Adapter, model: Model, rank: int, dtype: DTypeLike) -> Padde
     if adapter.rank > rank:
         raise InputError(f"adapter {adapter.folder} has rank {adapter.rank}; the slots take {rank}")
     shapes = slot_shapes(model, 1, rank, dtype)
-    return {path: _fuse(adapter, x, shapes[path]) for path, x in _products(sources(model))}
+    return {
+        path: _fuse(adapter.updates, x, shapes[path], np) for path, x in _products(sources(model))
+    }
+
+
+def alone(model: Model, updates: dict[str, Update], backend: Backend) -> Slots:
+    """Slots with one adapter in the first, for the products that it updates. It can be traced."""
+    weights, slots = dict(_products(weight_shapes(model, np.float32))), {}
+    for path, source in _products(sources(model)):
+        if own := [updates[x].a for x in source.shapes if x in updates]:
+            (outputs, inputs), tight = weights[path].shape, backend is Backend.PLAIN
+            like = lora_shapes(outputs, inputs, 1, sum(map(len, own)), own[0].dtype, tight)
+            a, b = _fuse(updates, source, like, jnp)
+            slots[path] = Lora(_pad(a[None], like.a), _pad(b[:, None], like.b))
+    return slots
 
 
 def write(slots: Slots, slot: Int, adapter: Padded) -> Slots:
@@ -87,21 +110,28 @@ def write(slots: Slots, slot: Int, adapter: Padded) -> Slots:
     return {path: put(lora, adapter[path]) for path, lora in slots.items()}
 
 
-def _fuse(adapter: Adapter, source: Source, like: Lora) -> Update:
+def _fuse(updates: dict[str, Update], source: Source, like: Lora, xp: Any) -> Update:
     """The updates of a product's matrices as one: their `a` stacked, their `b` on a diagonal.
 
-    The padding comes last, so where a rank lies depends on the adapter alone.
+    The padding comes last, so where a rank lies depends on the adapter alone. `xp` is NumPy or
+    JAX's.
     """
     (_, rank, inputs), outputs = like.a.shape, like.b.shape[0]
-    fused = Update(np.zeros((rank, inputs), like.a.dtype), np.zeros((outputs, rank), like.b.dtype))
-    rows = ranks = slice(0, 0)
-    for matrix, (count, _) in source.shapes.items():
-        rows = slice(rows.stop, rows.stop + count)
-        if update := adapter.updates.get(matrix):
-            ranks = slice(ranks.stop, ranks.stop + len(update.a))
-            fused.a[ranks] = update.a
-            fused.b[rows if source.places is None else source.places[rows], ranks] = update.b
-    return fused
+    own = {x: updates[x] for x in source.shapes if x in updates}
+
+    def spread(matrix: str) -> Any:
+        b, origin = own[matrix].b, np.full(outputs, -1)
+        origin[source.rows(matrix)] = range(len(b))
+        return xp.pad(b, ((0, 1), (0, 0)))[origin]
+
+    spare = rank - sum(len(x.a) for x in own.values())
+    a = [*(x.a for x in own.values()), xp.zeros((spare, inputs), like.a.dtype)]
+    b = [*map(spread, own), xp.zeros((outputs, spare), like.b.dtype)]
+    return Update(xp.concatenate(a), xp.concatenate(b, axis=1))
+
+
+def _pad(x: Any, like: Any) -> Any:
+    return jnp.pad(x, [(0, more) for more in np.subtract(like.shape, x.shape)])
 
 
 def _products(tree: Weights) -> Iterator[tuple[str, Any]]:

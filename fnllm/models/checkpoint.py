@@ -35,6 +35,7 @@ def load(name: hub.ModelName, dtype: DTypeLike = "auto") -> tuple[Model, Weights
     tensors = _merge_aliases(_list_tensors(hub.find(name, weights=True)), embedding)
     if model.tied_head or model.encoder:  # transformers takes every T5 config to ask for the tie.
         model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
+    model = dataclasses.replace(model, name=hub.lasting_name(name))
     shapes = weight_shapes(model, dtype)
     wanted = sources(model)
     _check(model, tensors, jax.tree.leaves(wanted))
@@ -59,19 +60,31 @@ def read_model(folder: Path) -> Model:
     path = folder / "config.json"
     outer = hub.read_json(path)
     with blame(str(path)):
-        fields = dict(outer.get("text_config") or outer)
+        family, fields = text_fields(outer)
         if outer.get("quantization_config") or fields.get("quantization_config"):
             raise InputError("quantised checkpoints are not supported; use the unquantised one")
-        family = fields.pop("model_type", None) or outer.get("model_type")
-        family = _TEXT_DECODERS.get(family, family)
         if family not in families.FAMILIES:
             known = ", ".join(families.FAMILIES)
             raise InputError(f"model_type {family!r} is not supported; these are: {known}")
-        if outer.get("tie_word_embeddings") is True:
-            fields["tie_word_embeddings"] = True
         import transformers
 
         return families.FAMILIES[family](transformers.AutoConfig.for_model(family, **fields))
+
+
+def text_fields(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The text decoder's family, and the rest of its config."""
+    fields = dict(config.get("text_config") or config)
+    family: Any = fields.pop("model_type", None) or config.get("model_type")
+    if config.get("tie_word_embeddings") is True:
+        fields["tie_word_embeddings"] = True
+    return _TEXT_DECODERS.get(family, family), fields
+
+
+def origin(model: Model) -> Path:
+    """The folder with the config and the tokenizer of a model from `load`."""
+    if not model.name:
+        raise InputError("the model has no config or tokenizer, as it is not from fnllm.load")
+    return hub.find(model.name)
 
 
 def _list_tensors(folder: Path) -> Tensors:
@@ -122,11 +135,8 @@ def _check(model: Model, tensors: Tensors, sources: list[Source]) -> None:
 
 def _read(tensors: Tensors, source: Source, like: jax.ShapeDtypeStruct) -> jax.Array:
     weight = np.zeros(like.shape[::-1] if source.transposed else like.shape, like.dtype)
-    rows = slice(0, 0)
-    for name, (count, *row) in source.shapes.items():
-        rows = slice(rows.stop, rows.stop + count)
-        places = rows if source.places is None else source.places[rows]
-        weight.reshape(-1, *row)[places] = _tensor(*tensors[name])
+    for name, (_, *row) in source.shapes.items():
+        weight.reshape(-1, *row)[source.rows(name)] = _tensor(*tensors[name])
     # Waiting lets the host's copy go before the next one is made.
     return jax.device_put(weight.T if source.transposed else weight).block_until_ready()
 

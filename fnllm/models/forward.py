@@ -1,7 +1,7 @@
 """The forward pass over a ragged batch and the paged arena."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ __all__ = [
     "Stream",
     "embed",
     "final_norm",
+    "first_stream",
     "fold",
     "layer",
     "logits",
@@ -95,17 +96,20 @@ def embed(
     if any(isinstance(x.mixer, Recurrent) for x in model.layers):
         turns = Turns(tables[-1][runs.row, 0], runs.first == 0, replay, runs.size, keep)
         turns = kernels.plan_recurrence(turns, tokens=len(ids), backend=backend)
-    rows = weights["embedding"][ids]
-    # An update of zero stays zero when normed, so the first layer is like any other.
-    update_scale = jnp.zeros_like(weights["final_norm"]) if model.post_norms else None
-    residual = rows.astype(jnp.float32) * model.embedding_scale
-    stream = Stream(arena, residual, jnp.zeros_like(rows), update_scale)
+    stream = first_stream(model, weights, arena, weights["embedding"][ids])
     slots = None if slot is None else slot[run]
     bias = None
     if model.position_bias:
         bias = weights["position_bias"][np.array(model.position_bias.table, np.int32)]
     cross_table = tables[CROSS] if model.encoder else None
-    return stream, Context(live, cos_sin, sheets, offset, plans, turns, slots, bias, cross_table)
+    return stream, Context(cos_sin, live, sheets, offset, plans, turns, slots, bias, cross_table)
+
+
+def first_stream(model: Model, weights: Weights, arena: Any, embedded: Hidden) -> Stream:
+    # An update of zero stays zero when normed, so the first layer is like any other.
+    update_scale = jnp.zeros_like(weights["final_norm"]) if model.post_norms else None
+    residual = embedded.astype(jnp.float32) * model.embedding_scale
+    return Stream(arena, residual, jnp.zeros_like(embedded), update_scale)
 
 
 def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]:
@@ -149,7 +153,9 @@ def layer(
     return Stream(arena, residual, update, weights.get("mlp_post_norm"))
 
 
-def final_norm(model: Model, backend: Backend, weights: Weights, live: Int, x: Stream) -> Hidden:
+def final_norm(
+    model: Model, backend: Backend, weights: Weights, live: Int | None, x: Stream
+) -> Hidden:
     """The head's input. It carries the logits' gain, which saves a pass over them."""
     scale, gain = weights["final_norm"], model.logit_gain
     if gain != 1:
@@ -168,10 +174,10 @@ def final_norm(model: Model, backend: Backend, weights: Weights, live: Int, x: S
 
 
 def logits(
-    model: Model, backend: Backend, weights: Weights, hidden: Hidden
+    model: Model, backend: Backend, weights: Weights, hidden: Hidden, live: Int | None = None
 ) -> Float32[Array, "tokens padded_vocab"]:
     head = weights["embedding" if model.tied_head else "head"]
-    scores = kernels.matmul(hidden, head, dtype=jnp.float32, backend=backend)
+    scores = kernels.matmul(hidden, head, dtype=jnp.float32, live=live, backend=backend)
     if model.padded_vocab == model.vocab_size:
         return scores
     return jnp.where(arange(model.padded_vocab) < model.vocab_size, scores, -jnp.inf)

@@ -16,9 +16,8 @@ from fnllm.fields import show
 ModelName = str | os.PathLike[str]
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_SETTINGS = (
-    ADAPTER_CONFIG,
+INDEX = "model.safetensors.index.json"
+SETTINGS = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -30,8 +29,6 @@ _SETTINGS = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-# The shards of Qwen3.5 have names like "model.safetensors-00001-of-00004.safetensors".
-_WEIGHT_FILES = ["model.safetensors", "model*-of-*.safetensors", ADAPTER_WEIGHTS]
 
 
 def find(name: ModelName, *, weights: bool = False) -> Path:
@@ -44,12 +41,23 @@ def find(name: ModelName, *, weights: bool = False) -> Path:
         return (_download_weights if weights else _download_settings)(os.fspath(name))
 
 
+def lasting_name(name: ModelName) -> str:
+    """One that `find` still takes once the working directory has changed."""
+    folder = Path(name).expanduser()
+    return os.fspath(folder.absolute() if folder.is_dir() else name)
+
+
+def checkpoint_files(folder: Path) -> list[str]:
+    """All that a model is read from. Some may not exist."""
+    return ["config.json", *SETTINGS, INDEX, *weight_files(folder)]
+
+
 def weight_files(folder: Path) -> list[str]:
     """Only the files that transformers would read count, so a stray one changes nothing."""
-    if (folder / "model.safetensors").exists() or not (folder / _INDEX).exists():
+    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return ["model.safetensors"]
-    listing = read_json(folder / _INDEX)
-    with blame(f"{folder / _INDEX} has no usable weight_map"):
+    listing = read_json(folder / INDEX)
+    with blame(f"{folder / INDEX} has no usable weight_map"):
         return sorted({os.fspath(shard) for shard in listing["weight_map"].values()})
 
 
@@ -64,15 +72,15 @@ def _download_settings(name: str) -> Path:
     except huggingface_hub.errors.EntryNotFoundError:
         with blame("found no config.json, nor an adapter's"):
             config = huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
-    _download(name, folder := Path(config).parent, _SETTINGS)
+    _download(name, folder := Path(config).parent, (ADAPTER_CONFIG, *SETTINGS))
     return folder
 
 
 @functools.cache
 def _download_weights(name: str) -> Path:
     folder = _download_settings(name)
-    _download(name, folder, ["model.safetensors", _INDEX, ADAPTER_WEIGHTS])
-    if not (folder / ADAPTER_WEIGHTS).exists() or (folder / _INDEX).exists():
+    _download(name, folder, ["model.safetensors", INDEX, ADAPTER_WEIGHTS])
+    if not (folder / ADAPTER_WEIGHTS).exists() or (folder / INDEX).exists():
         _download(name, folder, files := weight_files(folder))
         if missing := [file for file in files if not (folder / file).exists()]:
             raise FileNotFoundError(f"{missing[0]} is missing, or the Hub is out of reach")
@@ -99,7 +107,7 @@ def fingerprint(folder: Path) -> str:
     for name in "config.json", "generation_config.json", ADAPTER_CONFIG:
         content = read_json(folder / name) if (folder / name).exists() else {}
         digest.update(json.dumps(content, sort_keys=True).encode())
-    for path in sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
+    for path in filter(Path.exists, map(folder.joinpath, [*weight_files(folder), ADAPTER_WEIGHTS])):
         size = path.stat().st_size
         with path.open("rb") as file:
             for i in range(256):

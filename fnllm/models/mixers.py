@@ -22,17 +22,17 @@ Hidden = Float[Array, "tokens width"]
 
 
 class Context(NamedTuple):
-    """What the layers need to know about the batch."""
+    """What the layers need to know about the batch. One whole sequence needs only the first."""
 
-    live: Int
     cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
-    sheets: tuple[Int32[Array, " tokens"], ...]  # Where its page begins, for each pool.
-    offset: Int32[Array, " tokens"]
-    plans: tuple[AttentionPlan, ...]  # For each distinct pattern of attention.
-    turns: Any  # The plan of the recurrent layers, if there are any.
-    slot: Int32[Array, " tokens"] | None  # Of each token's adapter. Past the last is none.
-    bias: Float32[Array, "distances heads"] | None  # Of self attention's scores.
-    cross_table: Tables | None
+    live: Any = None  # How many tokens are real.
+    sheets: tuple[Int32[Array, " tokens"], ...] = ()  # Where its page begins, for each pool.
+    offset: Any = None  # Of each token in its page.
+    plans: tuple[AttentionPlan, ...] = ()  # For each distinct pattern of attention.
+    turns: Any = None  # The plan of the recurrent layers, if there are any.
+    slot: Int32[Array, " tokens"] | None = None  # Of each token's adapter. Past the last is none.
+    bias: Float32[Array, "distances heads"] | None = None  # Of self attention's scores.
+    cross_table: Tables | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,22 +129,19 @@ def _attend(
 ) -> tuple[Arena, Float[Array, "tokens heads head_dim"]]:
     assert kind.plan is not None
     projected, backend = linear(kind, context, x, **weights["qkv"]), kind.backend
-    q, arena = kernels.rotate_and_store(
-        projected.reshape(len(x), -1, spec.head_dim),
-        weights.get("qk_norm"),
-        None if kind.rope is None else context.cos_sin[kind.rope],
-        arena,
-        place,
-        context.sheets[kind.pool],
-        context.offset,
-        eps=kind.eps,
-        scale_offset=kind.norm_offset,
-        spare_heads=spec.heads if spec.gated else 0,
-        live=context.live,
-        backend=backend,
-    )
-    args = q, arena, place, table, context.plans[kind.plan]
-    mixed = kernels.paged_attention(*args, scale=spec.scale, bias=context.bias, backend=backend)
+    qkv, spare = projected.reshape(len(x), -1, spec.head_dim), spec.heads * spec.gated
+    rotation = weights.get("qk_norm"), None if kind.rope is None else context.cos_sin[kind.rope]
+    common: Any = {"eps": kind.eps, "scale_offset": kind.norm_offset, "live": context.live}
+    if backend is Backend.PLAIN:
+        heads = kernels.rotate(qkv[:, : -spare or None], *rotation, spec.kv_heads, **common)
+        mixed = kernels.whole_attention(*heads, scale=spec.scale, window=spec.window)
+    else:
+        where = arena, place, context.sheets[kind.pool], context.offset
+        q, arena = kernels.rotate_and_store(
+            qkv, *rotation, *where, **common, spare_heads=spare, backend=backend
+        )
+        args = q, arena, place, table, context.plans[kind.plan]
+        mixed = kernels.paged_attention(*args, scale=spec.scale, bias=context.bias, backend=backend)
     return arena, _gate(Gate.SIGMOID, kind, context, mixed, projected) if spec.gated else mixed
 
 
@@ -164,14 +161,18 @@ def _recur(
         decay = linear(kind, context, low_decay, weights["decay"])
         inputs = jnp.concatenate([qkv, decay, rest], axis=1)
         gates = linear(kind, context, low_gate, weights["gate"])
-    args = inputs, weights["recurrence"], arena, place, context.turns
-    mixed, arena = kernels.recur(spec.recurrence, *args, tape=kind.tape, backend=kind.backend)
+    if kind.backend is Backend.PLAIN:
+        mixed = kernels.whole_recurrence(spec.recurrence, inputs, weights["recurrence"])
+    else:
+        args = inputs, weights["recurrence"], arena, place, context.turns
+        mixed, arena = kernels.recur(spec.recurrence, *args, tape=kind.tape, backend=kind.backend)
     mixed = mixed.reshape(len(x), spec.norm_groups, -1)
     return arena, _gate(spec.gate, kind, context, mixed, gates, weights["gate_norm"])
 
 
 def linear(kind: Kind, context: Context, x: Hidden, weight: Array, **more: Any) -> Hidden:
-    return kernels.matmul(x, weight, **more, slot=context.slot, dtype=x.dtype, backend=kind.backend)
+    more |= {"slot": context.slot, "live": context.live}
+    return kernels.matmul(x, weight, **more, dtype=x.dtype, backend=kind.backend)
 
 
 def _gate(gate: Gate, kind: Kind, context: Context, *args: Array) -> Array:

@@ -31,6 +31,13 @@ class Source:
     places: Places | None = None  # Where each row goes. None lays them end to end.
     transposed: bool = False  # Whether their rows are the weight's columns.
 
+    def rows(self, name: str) -> slice | Places:
+        """Where that tensor's rows go."""
+        counts = [shape[0] for shape in self.shapes.values()]
+        start = sum(counts[: list(self.shapes).index(name)])
+        rows = slice(start, start + self.shapes[name][0])
+        return rows if self.places is None else self.places[rows]
+
 
 def sources(model: Model) -> Weights:
     """A `Source` for each weight, by names without the `model.` or `language_model.` prefixes."""

@@ -148,8 +148,12 @@ def _convert(
         raise InputError(f"{name} is missing")
     if (found := halves[half].shape) != shape:
         raise InputError(f"{name} has shape {found}, but the model and {CONFIG} imply {shape}")
+    return rounded(name, halves[half], dtype, scale)
+
+
+def rounded(name: str, half: np.ndarray, dtype: DTypeLike, scale: float = 1) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        tensor = (halves[half].astype(np.float32) * scale).astype(dtype)
+        tensor = (half.astype(np.float32) * scale).astype(dtype)
     # The kernels multiply other slots' tensors by zero, which would spread a NaN to their tokens.
     if not np.isfinite(tensor).all():
         raise InputError(f"{name} has values that are not finite in {tensor.dtype}")

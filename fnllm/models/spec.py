@@ -126,6 +126,8 @@ class Model:
     # source. `context_length` bounds that and the decoder's sequence separately.
     encoder: "Model | None" = None
     decoder_start: int = 0  # With an encoder, the first token of the decoder's sequence.
+    # The Hub name or the folder that it was read from, for its config and its tokenizer.
+    name: str = dataclasses.field(default="", compare=False)
 
     @property
     def padded_vocab(self) -> int:

@@ -14,6 +14,7 @@ MAX_LOGIT_BIAS = 300
 MAX_STOP_TOKENS = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MOST_TEMPERATURE = 1e6
 
 
 def _items(name: str, value: Any, most: int) -> list[Any]:
@@ -55,7 +56,9 @@ class SamplingParams:
         None, integer(1), "Most tokens to generate; unset, all that fit."
     )
     min_tokens: int = option(0, integer(0), "Tokens to generate before anything may stop the text.")
-    temperature: float | None = option(None, number(0, 1e6), "Divides the logits; 0 is greedy.")
+    temperature: float | None = option(
+        None, number(0, MOST_TEMPERATURE), "Divides the logits; 0 is greedy."
+    )
     top_k: int | None = option(None, integer(-1), "Keep this many tokens; 0 or -1 keeps all.")
     top_p: float | None = option(None, number(0, 1), "Keep the fewest tokens with this much mass.")
     min_p: float | None = option(None, number(0, 1), "Drop tokens below this share of the best.")

@@ -28,6 +28,8 @@ def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
 
 
 def eos_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
+    if not isinstance(ids, Sequence | np.ndarray):
+        raise InputError(f"{name} must be a list of token ids, not {show(ids)}")
     if len(ids) > MAX_EOS_TOKENS:
         raise InputError(f"{name} has {len(ids)} entries; the limit is {MAX_EOS_TOKENS}")
     _in_vocabulary(name, ids, vocab_size)

@@ -43,19 +43,43 @@ def logprob_of(
 
 
 def choose(
-    backend: Backend, logits: Logits, rules: Rules, seen: Seen, position: Int32[Array, " rows"]
+    backend: Backend,
+    logits: Logits,
+    rules: Rules,
+    seen: Seen,
+    position: Int32[Array, " rows"],
+    changed: Logits | None = None,
 ) -> Choice:
-    """Samples the token at `position` of each row's sequence."""
+    """Samples the token at `position` of each row's sequence, from `changed` if that is given."""
+    changed = logits if changed is None else changed
     # The barriers keep XLA from fusing one stage's rounding into the next.
-    adjusted = lax.optimization_barrier(_adjust(logits, rules, seen, position))
+    adjusted = lax.optimization_barrier(_adjust(changed, rules, seen, position))
     kept = lax.optimization_barrier(_truncate(backend, adjusted, rules))
     token = _argmax(kept + _gumbel(rules.seed, position, logits.shape[1]))
 
-    reported = jnp.where(rules.processed[:, None], kept, logits)
+    sampled = jnp.where(kept > -jnp.inf, _unless_neutral(kept, adjusted, rules.temperature), kept)
+    reported = jnp.where(rules.processed[:, None], sampled, logits)
     total = kernels.log_sum_exp(reported, backend=backend)
     top, top_ids = _top(reported)
     finite = jnp.isfinite(total) & jnp.isfinite(adjusted.max(axis=1))
     return Choice(token, _at(reported, token) - total, top_ids, top - total[:, None], finite)
+
+
+def tempered(logits: Logits, temperature: Float32[Array, " rows"]) -> Logits:
+    """What `choose` takes processed logprobs of, if nothing but a temperature above 0 is set."""
+    scaled = _scale(logits, lax.stop_gradient(logits.max(axis=1)), temperature)
+    return _unless_neutral(lax.optimization_barrier(scaled), logits, temperature)
+
+
+def _scale(
+    logits: Logits, peak: Float32[Array, " rows"], temperature: Float32[Array, " rows"]
+) -> Logits:
+    return (logits - peak[:, None]) / temperature[:, None]
+
+
+def _unless_neutral(scaled: Logits, logits: Logits, temperature: Float32[Array, " rows"]) -> Logits:
+    """At temperature 1 processed logprobs have the raw ones' bits, which the shift would change."""
+    return jnp.where(temperature[:, None] == 1, logits, scaled)
 
 
 def _adjust(logits: Logits, rules: Rules, seen: Seen, position: Int32[Array, " rows"]) -> Logits:
@@ -71,13 +95,11 @@ def _adjust(logits: Logits, rules: Rules, seen: Seen, position: Int32[Array, " r
 
 def _truncate(backend: Backend, logits: Logits, rules: Rules) -> Logits:
     """The logits of the distribution to sample. At temperature 0 that is a single token."""
-    greedy, token = rules.temperature[:, None] == 0, _argmax(logits)
-    scaled = (logits - _at(logits, token)[:, None]) / jnp.where(
-        greedy, 1, rules.temperature[:, None]
-    )
+    greedy, token = rules.temperature == 0, _argmax(logits)
+    scaled = _scale(logits, _at(logits, token), jnp.where(greedy, 1, rules.temperature))
     floor = kernels.cutoff(scaled, rules.top_k, rules.top_p, backend=backend)
     allowed = scaled >= jnp.maximum(floor, rules.log_min_p)[:, None]
-    allowed = jnp.where(greedy, arange(logits.shape[1]) == token[:, None], allowed)
+    allowed = jnp.where(greedy[:, None], arange(logits.shape[1]) == token[:, None], allowed)
     return jnp.where(allowed, scaled, -jnp.inf)
 
 

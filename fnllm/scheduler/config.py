@@ -31,6 +31,7 @@ class SchedulerConfig:
     slots: int  # Requests admitted at once.
     budget: int  # Tokens per step.
     burst: int = 1  # The steps that one plan may cover while a few rows only decode.
+    widest_burst: int = 64  # Those rows. With more, a step is long enough to hide its dispatch.
     drafts: int = 0  # The most that a row verifies in a step.
     draft_budget: int = 0  # Drafts fill a step up to this many tokens.
     prefix_caching: bool = True
@@ -82,8 +83,7 @@ class SchedulerConfig:
 
     @property
     def burst_runs(self) -> int:
-        """The most rows in a burst. With more, a step is long enough to hide its dispatch."""
-        return min(self.runs, 64)
+        return min(self.runs, self.widest_burst)
 
     @property
     def new_pages(self) -> int:

@@ -45,12 +45,15 @@ class Events(NamedTuple):
     stopped: Bool[Array, " rows"] | None = None  # By a stop string: cancelled, but finished.
     received: Bool[Array, " rows"] | None = None  # The transfer's last page is in the arena.
     failed: Bool[Array, " rows"] | None = None  # It never will be.
+    flushed: Bool[Array, ""] | None = None  # Forget every cached page that no row holds.
 
 
 def receive(config: SchedulerConfig, control: Control, events: Events) -> Control:
-    clock, cancelled, arrivals, ratio, stopped, received, failed = events
+    clock, cancelled, arrivals, ratio, stopped, received, failed, flushed = events
     if clock is not None:
         control = control._replace(clock=jnp.asarray(clock, jnp.int32))
+    if flushed is not None:
+        control = reuse.flush(control, flushed)
     if ratio is not None and control.balance:
         control = rebalancing.force(config, control, jnp.asarray(ratio, jnp.float32))
     if received is not None:

@@ -1,7 +1,7 @@
 """From rows to the prefix index: publishing their pages, and letting them go."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import NOWHERE, Int, arange, assign, ceil_div, count, in_chunks, locate, only
 from fnllm.cache import index, pool
@@ -79,6 +79,17 @@ def condemn(config: SchedulerConfig, control: Control, row: Int) -> Control:
     pools, host = (tuple(map(purge, tier)) for tier in (control.pools, control.host))
     control = control._replace(pools=pools, host=host)
     return states.condemn(config, control, row) if config.snapshots else control
+
+
+def flush(control: Control, wanted: Bool[Array, ""]) -> Control:
+    """Frees the idle pages of both tiers."""
+
+    def empty(old: pool.Pool) -> pool.Pool:
+        pages = arange(len(old.holders))
+        return pool.forget(old, only(wanted & pool.is_idle(old, pages), pages))
+
+    pools, host = (tuple(map(empty, tier)) for tier in (control.pools, control.host))
+    return control._replace(pools=pools, host=host)
 
 
 def release(config: SchedulerConfig, control: Control, row: Int, status: Status) -> Control:

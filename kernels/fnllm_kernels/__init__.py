@@ -3,17 +3,27 @@
 Each folder holds one operation: `portable.py` in plain JAX, `pallas.py` in Mosaic GPU for Hopper,
 and an entry point that takes a `Backend`. The two versions agree within rounding, not in bits.
 Mosaic is slow to import, so a Pallas version is imported when it is first called.
+
+Gradients go through `Backend.PLAIN` and the `whole_` operations, which fix no order.
 """
 
-from fnllm_kernels.attention import AttentionPlan, paged_attention, plan_attention
+from fnllm_kernels.attention import AttentionPlan, paged_attention, plan_attention, whole_attention
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.gate import Gate, gate_output
 from fnllm_kernels.matmul import Activation, Lora, gated_matmul, lora_shapes, matmul
 from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.paging import Ragged, storage_dtype
-from fnllm_kernels.recurrent import Recurrence, Rule, Turns, plan_recurrence, recur, state_sheets
-from fnllm_kernels.rotary import rotate_and_store
-from fnllm_kernels.rows import map_rows
+from fnllm_kernels.recurrent import (
+    Recurrence,
+    Rule,
+    Turns,
+    plan_recurrence,
+    recur,
+    state_sheets,
+    whole_recurrence,
+)
+from fnllm_kernels.rotary import rotate, rotate_and_store
+from fnllm_kernels.rows import map_rows, round_to
 from fnllm_kernels.softmax import cutoff, log_sum_exp
 
 __all__ = [
@@ -38,7 +48,11 @@ __all__ = [
     "plan_attention",
     "plan_recurrence",
     "recur",
+    "rotate",
     "rotate_and_store",
+    "round_to",
     "state_sheets",
     "storage_dtype",
+    "whole_attention",
+    "whole_recurrence",
 ]

@@ -9,3 +9,4 @@ class Backend(enum.StrEnum):
     PORTABLE = "portable"
     PALLAS = "pallas"
     INTERPRET = "interpret"  # The Pallas version in the Mosaic interpreter, on a CPU.
+    PLAIN = "plain"  # Whole arrays at once, for gradients. It has no arena, and is not invariant.

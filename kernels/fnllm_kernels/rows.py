@@ -12,12 +12,16 @@ from jaxtyping import Array, Float, Int32
 Out = TypeVar("Out")
 
 
-def map_rows(fn: Callable[..., Out], live: Int32[Array, ""], *args: Any) -> Out:
+def map_rows(fn: Callable[..., Out], live: Int32[Array, ""] | None, *args: Any) -> Out:
     """Applies `fn` to each of the first `live` rows, as a batch of one. Other rows are zero.
 
     XLA picks fusions and reduction orders by shape. The body of a loop whose trip count it cannot
     know has one shape and is fused with nothing outside, whatever the batch and the caller.
+
+    With no `live`, all rows are one batch. That fixes no order, but can be differentiated.
     """
+    if live is None:
+        return fn(*args)
     rows = len(jax.tree.leaves(args)[0])
 
     def apply(i: Int32[Array, ""] | int) -> Out:

@@ -73,6 +73,8 @@ class Replayer:
             self._commit(event["plan"], _where(sampled, "plan", event["plan"]))
         elif name == "rebalanced":
             scheduler.rebalance(event["ratio"])
+        elif name in ("updated", "slept"):
+            scheduler.flush()
         elif name in _TOLD:
             scheduler.tell(name, event["rows"])
         else:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import numpy as np
 
 from fnllm.analysis.replays import tokens
 from fnllm.analysis.replays.decisions import Replayer
@@ -67,6 +68,8 @@ def replay(
         equal, difference = tokens.check(opened, model)
         found = dataclasses.replace(found, tokens=equal, difference=difference)
     notes = _notes(opened.header, with_model)
+    if with_model and (later := np.count_nonzero(opened.whole("requests", ["weight_version"])[0])):
+        notes += (f"Requests on updated weights were not computed again: {later}.",)
     return dataclasses.replace(found, closed=opened.header.parts is not None, notes=notes)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from fnllm.analysis.replays.findings import Difference
 from fnllm.engine.engine import Engine
 from fnllm.engine.traces.reader import Trace
-from fnllm.errors import blame
+from fnllm.errors import InputError, blame
 from fnllm.models import hub
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.plan import NO_TOKEN
@@ -35,7 +35,10 @@ class Recorded:
 
 
 def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | None]:
-    """Returns how many tokens and scores were equal before the first difference, and that."""
+    """Returns how many tokens and scores were equal before the first difference, and that.
+
+    It leaves out the requests that followed an update of their weights, which no trace holds.
+    """
     header, equal = trace.header, 0
     with trace.blaming():
         options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in _SIZES}
@@ -43,9 +46,11 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     if header.kernels == "portable":
         options["kernels"] = "portable"
     if model is None:
+        if header.options.get("weights"):
+            raise InputError("the run began with weights in memory; give them, saved, as the model")
         with blame("the trace's model has to be given, if it has moved"):
             hub.find(model := header.model)
-    recorded = (x for x in _recorded(trace) if x.logprobs)
+    recorded = (x for x in _recorded(trace) if x.logprobs and not x.row["weight_version"])
     with Engine(model, **options) as engine:
         while some := list(itertools.islice(recorded, AT_ONCE)):
             for x, again in zip(some, _compute(engine, some), strict=True):

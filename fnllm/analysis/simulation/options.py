@@ -10,7 +10,7 @@ from fnllm.engine import checks
 from fnllm.engine import options as engine_options
 from fnllm.engine.options import DECODE_ONLY, Options, PrefillOptions
 from fnllm.errors import InputError
-from fnllm.fields import boolean, check_options, integer, number, one_of, option, show
+from fnllm.fields import boolean, check_options, integer, number, one_of, option, show, size
 
 Kind = TypeVar("Kind")
 
@@ -46,7 +46,7 @@ def _device(name: str, value: Any) -> Device:
     if isinstance(value, str) and "=" not in value:
         return DEVICES[one_of(*DEVICES)(name, value.lower())]
     given = _settings(name, value, Device._fields)
-    forms: tuple[Callable[..., Any], ...] = number(1e6, 1e21), _bandwidth, checks.size(1)
+    forms: tuple[Callable[..., Any], ...] = number(1e6, 1e21), _bandwidth, size(1)
     return Device(
         *(f(f"{x} of {name}", given.get(x)) for x, f in zip(Device._fields, forms, strict=True))
     )
@@ -56,7 +56,7 @@ def _bandwidth(name: str, value: Any) -> int:
     amount = value.strip().removesuffix("/s") if isinstance(value, str) else value
     if isinstance(amount, str) and amount.endswith("b"):
         raise InputError(f"{name} is in bytes, such as 50GB, but {show(value)} may mean bits")
-    return checks.size(1000)(name, amount)
+    return size(1000)(name, amount)
 
 
 def _costs(name: str, value: Any) -> dict[str, float]:

@@ -74,6 +74,7 @@ def describe(
     config: SchedulerConfig,
     kernels: str,
     overlap: bool,
+    given_weights: bool,
 ) -> Header:
     return Header(
         started=datetime.datetime.now(datetime.UTC),
@@ -82,7 +83,7 @@ def describe(
         kernels=kernels,
         overlap=overlap,
         versions=versions(),
-        options=_plain(options),
+        options=_plain(options) | {"weights": given_weights},
         sizing=dataclasses.asdict(sizing),
         scheduler=_plain(config),
     )

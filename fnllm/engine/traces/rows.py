@@ -46,6 +46,7 @@ def requests(noted: Sequence[Submitted], decode: Decode | None) -> pa.Table:
             "adapter_number": arrival.adapter,
             "adapter_digest": arrival.adapter_digest,
             "route": x.route.name.lower(),
+            "weight_version": x.weight_version,
         }
 
     return pa.Table.from_pylist([row(*x) for x in noted], SCHEMAS["requests"])

@@ -79,6 +79,7 @@ SCHEMAS = {
         adapter_number=_INT,
         adapter_digest=_TEXT,
         route=_TEXT,
+        weight_version=_LONG,
     ),
     "events": _schema(
         number=_LONG,

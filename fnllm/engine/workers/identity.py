@@ -20,6 +20,7 @@ Identity = dict[str, Any]
 
 def of(config: Config, weights: Weights) -> Identity:
     core, sums = config.device, [_checksum(x) for x in jax.tree.leaves(weights)]
+    unnamed = [dataclasses.replace(x.model, name="") for x in core.placements]
     return {
         "protocol": messages.VERSION,
         "fnllm": VERSION,
@@ -28,7 +29,7 @@ def of(config: Config, weights: Weights) -> Identity:
         "dtype": core.dtype.name,
         "kernels": str(core.backend),
         "page_size": core.layout.page_size,
-        "model or draft_model": _digest([dataclasses.astuple(x.model) for x in core.placements]),
+        "model or draft_model": _digest([dataclasses.astuple(x) for x in unnamed]),
         # A recurrent state has room for the drafts' inputs.
         "speculative_tokens": core.drafts if core.layout.recurrent else None,
         "weights": _digest(list(map(int, sums))),

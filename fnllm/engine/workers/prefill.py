@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from fnllm.engine import options, setup
 from fnllm.engine.traces import recorder
-from fnllm.models import checkpoint, hub
+from fnllm.models import hub
 
 
 class PrefillWorker:
@@ -21,10 +21,10 @@ class PrefillWorker:
 
         given = options.parse(keywords, options.PrefillOptions)
         setup.check_devices()
-        spec = checkpoint.read_model(hub.find(model))
+        source = setup.find(model, None, given)
         recorder.claim(given.trace)
         with contextlib.ExitStack() as resources:
-            loop, self.sizing, library = setup.start(model, spec, given, resources)
+            loop, self.sizing, library = setup.start(source, given, resources)
             if not setup.on_cpu():  # Or the first requests would time out.
                 loop.runner.warm_up(prefill_only=True)
             place = given.transfer_host or options.LOOPBACK, given.transfer_port

@@ -7,8 +7,11 @@ import jax
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.attention import portable
+from fnllm_kernels.attention.plain import whole_attention
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena, Ragged, Tables
+
+__all__ = ["AttentionPlan", "paged_attention", "plan_attention", "whole_attention"]
 
 
 @jax.tree_util.register_dataclass

@@ -16,7 +16,7 @@ def gate_output(
     *,
     gate: Gate,
     eps: float,
-    live: Int32[Array, ""],
+    live: Int32[Array, ""] | None,
     backend: Backend,
 ) -> Float[Array, "tokens groups size"]:
     """Gates `x` by the last columns of `projected`, in float32, and rounds once.
@@ -25,7 +25,7 @@ def gate_output(
     `live` on are unspecified.
     """
     _check(x, projected, scale, gate)
-    if backend is Backend.PORTABLE:
+    if backend in (Backend.PORTABLE, Backend.PLAIN):
         return portable.gate_output(x, projected, scale, gate, eps, live)
     from fnllm_kernels.gate import pallas
 

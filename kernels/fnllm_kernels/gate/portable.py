@@ -8,7 +8,7 @@ from fnllm_kernels.gate.kinds import Gate
 from fnllm_kernels.norm.portable import rms_norm
 from fnllm_kernels.rows import map_rows, round_to
 
-Row = Float32[Array, "1 groups size"]
+Row = Float32[Array, "rows groups size"]
 
 
 def gate_output(
@@ -17,7 +17,7 @@ def gate_output(
     scale: Float[Array, " scales"] | None,
     gate: Gate,
     eps: float,
-    live: Int32[Array, ""],
+    live: Int32[Array, ""] | None,
 ) -> Float[Array, "tokens groups size"]:
     _, groups, size = x.shape
 

@@ -28,9 +28,11 @@ def matmul(
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
     dtype: DTypeLike,
+    live: Int32[Array, ""] | None,
 ) -> Float[Array, "tokens outputs"]:
     tiles = _tiles(x)
-    sums = lax.map(functools.partial(_multiply, weight), tiles)
+    busy = jnp.int32(len(tiles)) if live is None else -(-live // TILE)
+    sums = map_rows(lambda tile: _multiply(weight, tile[0])[None], busy, tiles)
     if lora is not None and slot is not None:
         sums = lax.map(lambda tile: _adapt(lora, *tile), (tiles, _tiles(slot, len(lora.a)), sums))
     product = sums.reshape(-1, len(weight))[: len(x)]
@@ -44,14 +46,17 @@ def gated_matmul(
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
     activation: Activation,
-    live: Int32[Array, ""],
+    live: Int32[Array, ""] | None,
 ) -> Float[Array, "tokens outputs"]:
-    def activate(row: Float[Array, "1 2*outputs"]) -> Float[Array, "1 outputs"]:
-        gate, up = jnp.split(row, 2, axis=-1)
-        return _ACTIVATIONS[activation](gate) * up
+    sums = matmul(x, weight, bias, lora, slot, jnp.float32, live)
+    return round_to(map_rows(functools.partial(activate, activation), live, sums), x.dtype)
 
-    sums = matmul(x, weight, bias, lora, slot, jnp.float32)
-    return round_to(map_rows(activate, live, sums), x.dtype)
+
+def activate(
+    activation: Activation, sums: Float32[Array, "rows 2*outputs"]
+) -> Float32[Array, "rows outputs"]:
+    gate, up = jnp.split(sums, 2, axis=-1)
+    return _ACTIVATIONS[activation](gate) * up
 
 
 def _multiply(

@@ -15,7 +15,7 @@ def add_rms_norm(
     eps: float,
     scale_offset: float = 0.0,
     update_gain: float = 1.0,
-    live: Int32[Array, ""],
+    live: Int32[Array, ""] | None,
     backend: Backend,
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
     """The sum, and its norm in `update`'s dtype. Rows from `live` on are unspecified.
@@ -25,7 +25,7 @@ def add_rms_norm(
     float32.
     """
     args = residual, update, scale, update_scale
-    if backend is Backend.PORTABLE:
+    if backend in (Backend.PORTABLE, Backend.PLAIN):
         return portable.add_rms_norm(*args, eps, scale_offset, update_gain, live)
     from fnllm_kernels.norm import pallas
 

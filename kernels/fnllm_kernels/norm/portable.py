@@ -27,7 +27,7 @@ def add_rms_norm(
     eps: float,
     scale_offset: float,
     update_gain: float,
-    live: Int32[Array, ""],
+    live: Int32[Array, ""] | None,
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
     norm = functools.partial(rms_norm, eps=eps, scale_offset=scale_offset)
     added = update.astype(jnp.float32)

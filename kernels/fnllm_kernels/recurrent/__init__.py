@@ -7,10 +7,19 @@ from jaxtyping import Array, Float, Int32
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.recurrent import portable
+from fnllm_kernels.recurrent.plain import whole_recurrence
 from fnllm_kernels.recurrent.sheets import state_sheets
 from fnllm_kernels.recurrent.spec import Recurrence, Rule, Turns, Weights
 
-__all__ = ["Recurrence", "Rule", "Turns", "plan_recurrence", "recur", "state_sheets"]
+__all__ = [
+    "Recurrence",
+    "Rule",
+    "Turns",
+    "plan_recurrence",
+    "recur",
+    "state_sheets",
+    "whole_recurrence",
+]
 
 
 def plan_recurrence(turns: Turns, *, tokens: int, backend: Backend) -> Any:

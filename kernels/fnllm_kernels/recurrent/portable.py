@@ -28,6 +28,16 @@ class Runs(NamedTuple):
     turns: Turns
 
 
+class Token(NamedTuple):
+    """Shaped to broadcast against a `State`."""
+
+    q: Float32[Array, "heads key_dim 1"]
+    k: Float32[Array, "heads key_dim 1"]
+    v: Float32[Array, "heads 1 value_dim"]
+    log_decay: Float32[Array, "heads #key_dim 1"]
+    gain: Float32[Array, "heads 1 1"]  # Mamba-2's step, or a delta rule's beta.
+
+
 def plan(turns: Turns) -> Runs:
     busy = turns.replay + turns.size > 0
     (order,) = jnp.nonzero(busy, size=len(busy))
@@ -99,7 +109,19 @@ def recur(
 def _advance(
     spec: Recurrence, weights: Weights, state: State, taps: Float32[Array, "conv_width inputs"]
 ) -> tuple[Float32[Array, " heads*value_dim"], State]:
-    """One token, which is the last of `taps`."""
+    q, k, v, log_decay, gain = prepare(spec, weights, taps)
+    state *= jnp.exp(log_decay)
+    if spec.rule is Rule.MAMBA2:
+        state += k * (gain * v)
+        y = jnp.sum(q * state, axis=1) + weights["skip"][:, None] * v[:, 0]
+    else:
+        state += k * (gain * (v - jnp.sum(k * state, axis=1, keepdims=True)))
+        y = jnp.sum(q * state, axis=1) * spec.key_dim**-0.5
+    return y.ravel(), state
+
+
+def prepare(spec: Recurrence, weights: Weights, taps: Float32[Array, "conv_width inputs"]) -> Token:
+    """The convolution and the gates of one token, which is the last of `taps`."""
     mixed = sum(w * tap[: len(w)] for w, tap in zip(weights["conv"], taps, strict=True))
     mixed = jax.nn.silu(mixed + weights.get("conv_bias", 0))
     qk, v = jnp.split(mixed, [2 * spec.groups * spec.key_dim])
@@ -110,15 +132,8 @@ def _advance(
 
     raw_step, raw_beta = jnp.split(taps[-1, spec.conv_channels :], [spec.decay_channels])
     step = jax.nn.softplus(raw_step + weights["step_bias"]).reshape(spec.heads, -1, 1)
-    state *= jnp.exp(-jnp.exp(weights["log_rate"])[:, None, None] * step)
-    if spec.rule is Rule.MAMBA2:
-        state += k * (step * v)
-        y = jnp.sum(q * state, axis=1) + weights["skip"][:, None] * v[:, 0]
-    else:
-        beta = jax.nn.sigmoid(raw_beta)[:, None, None]
-        state += k * (beta * (v - jnp.sum(k * state, axis=1, keepdims=True)))
-        y = jnp.sum(q * state, axis=1) * spec.key_dim**-0.5
-    return y.ravel(), state
+    gain = step if spec.rule is Rule.MAMBA2 else jax.nn.sigmoid(raw_beta)[:, None, None]
+    return Token(q, k, v, -jnp.exp(weights["log_rate"])[:, None, None] * step, gain)
 
 
 def _unpack(sheets: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:

@@ -7,6 +7,9 @@ from jaxtyping import Array, Float, Float32, Int32
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.rotary import portable
+from fnllm_kernels.rotary.portable import rotate
+
+__all__ = ["rotate", "rotate_and_store"]
 
 
 def rotate_and_store(

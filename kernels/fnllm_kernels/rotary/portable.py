@@ -8,6 +8,8 @@ from fnllm_kernels.norm.portable import rms_norm
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.rows import map_rows, round_to
 
+Heads = Float[Array, "tokens heads head_dim"]
+
 
 def rotate_and_store(
     qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
@@ -22,13 +24,25 @@ def rotate_and_store(
     eps: float,
     scale_offset: float,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
-    tokens, all_heads, _ = qkv.shape
-    kv_heads = arena.shape[2]
-    heads = all_heads - 2 * kv_heads
+    q, k, v = rotate(qkv, qk_scale, cos_sin, arena.shape[2], live, eps, scale_offset)
+    kv = lax.bitcast_convert_type(jnp.stack([k, v], axis=1), arena.dtype)
+    sheet = jnp.where(jnp.arange(len(qkv)) < live, sheet + layer, len(arena))
+    return q, arena.at[sheet, :, :, offset].set(kv, mode="drop")
 
-    def rotate(
-        x: Float32[Array, "1 heads+kv_heads head_dim"], angles: Float32[Array, "1 2 pairs"] | None
-    ) -> Float32[Array, "1 heads+kv_heads head_dim"]:
+
+def rotate(
+    qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
+    qk_scale: Float[Array, "2 head_dim"] | None,
+    cos_sin: Float32[Array, "tokens 2 pairs"] | None,
+    kv_heads: int,
+    live: Int32[Array, ""] | None,
+    eps: float,
+    scale_offset: float,
+) -> tuple[Heads, Heads, Heads]:
+    """The queries, keys and values."""
+    heads = qkv.shape[1] - 2 * kv_heads
+
+    def turn(x: Heads, angles: Float32[Array, "tokens 2 pairs"] | None) -> Heads:
         if qk_scale is not None:
             is_query = jnp.arange(heads + kv_heads)[:, None] < heads
             x = rms_norm(x, jnp.where(is_query, qk_scale[0], qk_scale[1]), eps, scale_offset)
@@ -39,7 +53,5 @@ def rotate_and_store(
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
     qk, v = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
-    qk = round_to(map_rows(rotate, live, qk.astype(jnp.float32), cos_sin), qkv.dtype)
-    kv = lax.bitcast_convert_type(jnp.stack([qk[:, heads:], v], axis=1), arena.dtype)
-    sheet = jnp.where(jnp.arange(tokens) < live, sheet + layer, len(arena))
-    return qk[:, :heads], arena.at[sheet, :, :, offset].set(kv, mode="drop")
+    qk = round_to(map_rows(turn, live, qk.astype(jnp.float32), cos_sin), qkv.dtype)
+    return qk[:, :heads], qk[:, heads:], v

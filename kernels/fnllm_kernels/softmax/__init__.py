@@ -1,5 +1,6 @@
 """The sampler's sums over the vocabulary, in a fixed order. Its maxima need none."""
 
+import jax
 from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels.backend import Backend
@@ -10,6 +11,8 @@ def log_sum_exp(
     logits: Float32[Array, "rows vocab"], *, backend: Backend
 ) -> Float32[Array, " rows"]:
     """The log of each row's softmax denominator: not finite if the row holds NaN or +inf."""
+    if backend is Backend.PLAIN:
+        return jax.nn.logsumexp(logits, axis=1)
     if backend is Backend.PORTABLE:
         return portable.log_sum_exp(logits)
     from fnllm_kernels.softmax import pallas

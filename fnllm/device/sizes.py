@@ -1,0 +1,51 @@
+"""`forward` and `sample` at whichever of several sizes a plan needs, chosen on the device."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnllm.arrays import Int, count, zeros
+from fnllm.device.compute import forward
+from fnllm.device.decode import Sampled, sample
+from fnllm.device.state import Device, DeviceConfig
+from fnllm.models.spec import Weights
+from fnllm.sampling.params import MAX_LOGPROBS
+from fnllm.sampling.processing import Processor
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Progress
+
+
+def in_sizes(
+    config: DeviceConfig,
+    weights: Weights,
+    device: Device,
+    batch: Batch,
+    steps: Int,
+    *,
+    most_steps: int,
+    sizes: tuple[int, ...],
+    processor: Processor | None,
+) -> tuple[Device, Sampled]:
+    """A plan of one step or a burst, without drafts. Each size is a loop, and one makes trips."""
+
+    def due(step: Int | int) -> Batch:
+        return batch._replace(size=jnp.where(steps > 1, batch.size > step, batch.size))
+
+    def one(size: int, step: Int, carry: tuple[Device, Sampled]) -> tuple[Device, Sampled]:
+        device, last, _ = forward(config, weights, carry[0], due(step), size)
+        device, new = sample(config, weights, device, last, processor=processor)
+        return device, jax.tree.map(lambda x, y: x.at[step, : y.shape[1]].set(y[0]), carry[1], new)
+
+    tokens, carry = count(due(0).size), (device, _nothing(most_steps, len(batch.row)))
+    for smaller, size in itertools.pairwise((0, *sizes)):
+        trips = steps * ((smaller < tokens) & (tokens <= size))
+        carry = lax.fori_loop(jnp.int32(0), trips, functools.partial(one, size), carry)
+    return carry
+
+
+def _nothing(steps: int, runs: int) -> Sampled:
+    zero, top = zeros(steps, runs), zeros(steps, runs, MAX_LOGPROBS)
+    progress = Progress(zero, zero + NO_TOKEN, zero, zero, zero)
+    return Sampled(progress, zero.astype(jnp.float32), top, top.astype(jnp.float32))

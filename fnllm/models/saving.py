@@ -1,0 +1,138 @@
+"""Writes weights and adapters as checkpoints that transformers and PEFT load."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from safetensors.numpy import save_file
+
+from fnllm.errors import InputError, blame
+from fnllm.fields import show
+from fnllm.models import checkpoint, hub, lora, names, trees
+from fnllm.models.spec import Model, Weights
+
+Folder = str | os.PathLike[str]
+
+SHARD_BYTES = 5 * 10**9  # The host holds one shard at a time.
+
+
+class _Part(NamedTuple):
+    """One of the tensors that a weight was made from."""
+
+    weight: Any
+    source: names.Source
+    name: str
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.source.shapes[self.name])) * self.weight.dtype.itemsize
+
+    def fetch(self) -> np.ndarray:
+        # A copy on the device takes the host's cached one with it.
+        whole = np.asarray(self.weight.T if self.source.transposed else self.weight.copy())
+        _, *row = self.source.shapes[self.name]
+        return np.ascontiguousarray(whole.reshape(-1, *row)[self.source.rows(self.name)])
+
+
+def save(folder: Folder, model: Model, weights: Weights) -> None:
+    """Writes the weights in their own dtype, with the config and tokenizer that `load` found.
+
+    A checkpoint in the folder is replaced. Of a multimodal model, the text decoder is written.
+    """
+    import huggingface_hub
+
+    weights, origin = trees.checked(model, weights), checkpoint.origin(model)
+    config = _config(model, weights["embedding"].dtype)
+    pairs = zip(*map(jax.tree.leaves, (weights, names.sources(model))), strict=True)
+    parts = {_stored(model, x): _Part(w, source, x) for w, source in pairs for x in source.shapes}
+    shards = huggingface_hub.split_state_dict_into_shards_factory(
+        parts,
+        get_storage_size=lambda part: part.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    with _replacing(folder, hub.checkpoint_files) as new:
+        for file, listed in shards.filename_to_tensors.items():
+            save_file({x: parts[x].fetch() for x in listed}, new / file, {"format": "pt"})
+        if shards.is_sharded:
+            index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+            _write_json(new / hub.INDEX, index)
+        _write_json(new / "config.json", config)
+        for file in (x for x in hub.SETTINGS if (origin / x).exists()):
+            (new / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(origin / file, new / file)
+
+
+def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
+    """Writes a PEFT adapter whose alpha is its rank, so that nothing scales `b @ a`."""
+    updates = lora.updates(model, adapter)
+    # transformers keeps the vision tower of such a model, and nests the decoder beside it.
+    nested = hub.read_json(checkpoint.origin(model) / "config.json").get("model_type") == "gemma3"
+    tensors, ranks = {}, {}
+    for matrix, (a, b) in updates.items():
+        module = _stored(model, "language_model." * nested + matrix).removesuffix(".weight")
+        ranks[module] = len(a)
+        for half, x in ("A", a), ("B", b):
+            tensors[f"base_model.model.{module}.lora_{half}.weight"] = np.ascontiguousarray(x)
+    rank = max(ranks.values())
+    others = {module: own for module, own in ranks.items() if own != rank}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if model.encoder else "CAUSAL_LM",
+        "base_model_name_or_path": model.name,
+        "target_modules": list(ranks),
+        "r": rank,
+        "lora_alpha": rank,
+        "rank_pattern": others,
+        "alpha_pattern": others,
+    }
+    with _replacing(folder, lambda folder: []) as new:
+        save_file(tensors, new / hub.ADAPTER_WEIGHTS, {"format": "pt"})
+        _write_json(new / hub.ADAPTER_CONFIG, config)
+
+
+def _config(model: Model, dtype: np.dtype) -> dict[str, Any]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    outer = hub.read_json(checkpoint.origin(model) / "config.json")
+    family, fields = checkpoint.text_fields(outer)
+    fields.pop("torch_dtype", None)
+    if outer.get("text_config"):
+        fields["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+        fields |= {x: outer[x] for x in ["eos_token_id"] if outer.get(x) is not None}
+    if not model.encoder:  # There the field says whether the logits are scaled.
+        fields["tie_word_embeddings"] = model.tied_head
+    return fields | {"model_type": family, "dtype": dtype.name}
+
+
+def _stored(model: Model, name: str) -> str:
+    return name if model.encoder or name.startswith("lm_head.") else f"model.{name}"
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def _replacing(folder: Folder, outdated: Callable[[Path], list[str]]) -> Iterator[Path]:
+    """An empty folder, whose files take the place of `outdated(folder)` once all are written."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise InputError(f"folder must be a path, not {show(folder)}")
+    path = Path(folder).expanduser()
+    with blame(f"cannot save to {folder}"):
+        path.mkdir(parents=True, exist_ok=True)
+        old = [x for x in outdated(path) if ".." not in x and not os.path.isabs(x)]
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path) as new:
+            yield Path(new)
+            for name in old:
+                (path / name).unlink(missing_ok=True)
+            for file in [x.relative_to(new) for x in Path(new).rglob("*") if x.is_file()]:
+                (path / file).parent.mkdir(exist_ok=True)
+                os.replace(new / file, path / file)

@@ -1,0 +1,1 @@
+"""Generation and logprobs as pure functions, for training code."""

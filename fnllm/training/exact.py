@@ -1,0 +1,86 @@
+"""Scores through the step's own kernels. The work follows the tokens, and not the padding."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from fnllm.arrays import NOWHERE, arange, before, count, first, gather_up, in_chunks, only, zeros
+from fnllm.configuration import Config
+from fnllm.device import compute
+from fnllm.device import state as device_state
+from fnllm.device.decode import HEAD_ROWS
+from fnllm.models import forward
+from fnllm.models.spec import Weights
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.training.inputs import Parameters
+from fnllm.training.scores import Question, Scores, judge
+from fnllm_kernels import Ragged
+from fnllm_kernels.paging import Arena, Tables
+
+Lengths = Int32[Array, " batch"]
+Hidden = Float[Array, "batch length width"]
+
+
+# As a `jit` of its own, differentiation never looks inside.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def scores(
+    config: Config, with_entropy: bool, given: Parameters, question: Question, lengths: Lengths
+) -> Scores:
+    core, weights, mask = config.device, given.rounded(config), question.mask
+    hidden = _hidden_states(config, weights, question.tokens, lengths)
+    wanted = gather_up(only(mask.ravel(), arange(mask.size)), mask.size)
+
+    def tile(items: Int32[Array, " n"], results: tuple[Array, ...]) -> tuple[Array, ...]:
+        place = wanted.at[items].get(mode="fill", fill_value=NOWHERE)
+        (index, position), real = jnp.divmod(place, mask.shape[1]), place != NOWHERE
+        tokens = hidden[index, position - 1], index, position, count(real)
+        new = judge(core.model, core.backend, with_entropy, weights, question, *tokens)
+        return tuple(x.at[place].set(y, mode="drop") for x, y in zip(results, new, strict=True))
+
+    empty: tuple[Array, ...] = (jnp.zeros(mask.size, jnp.float32),) * 2
+    logprob, entropy = in_chunks(count(mask), min(HEAD_ROWS, mask.size), tile, empty)
+    return Scores(logprob.reshape(mask.shape), entropy.reshape(mask.shape), hidden)
+
+
+def _hidden_states(
+    config: Config, weights: Weights, tokens: Int32[Array, "batch length"], lengths: Lengths
+) -> Hidden:
+    """The sequences pass end to end, a budget of tokens at a time."""
+    core, sizes = config.device, config.scheduler
+    device = device_state.init(core, sizes, device_state.rope_tables(core, sizes))
+    sequences = device.sequences._replace(tokens=tokens)
+    device = device._replace(tables=_tables(sizes), sequences=sequences)
+
+    def one_pass(carry: tuple[Lengths, Arena, Hidden]) -> tuple[Lengths, Arena, Hidden]:
+        computed, arena, hidden = carry
+        row = first(computed < lengths) + arange(sizes.slots)
+        left = (lengths - computed).at[row].get(mode="fill", fill_value=0)
+        size, row = jnp.clip(sizes.budget - before(left), 0, left), row % sizes.rows
+        runs, none = Ragged(row, computed[row], size), zeros(sizes.slots)
+        work = compute.Work(runs, replay=none, keep=size, slot=none)
+        args = weights, device._replace(arena=arena), work, sizes.budget
+        _, stream = compute.through(core, compute.TARGET, *args)
+        flat = forward.spread(runs, sizes.budget)
+        states = forward.final_norm(core.model, core.backend, weights, flat.live, stream)
+        place = only(arange(sizes.budget) < flat.live, flat.row), flat.position
+        bits = states.view(hidden.dtype)
+        return computed.at[row].add(size), stream.arena, hidden.at[place].set(bits, mode="drop")
+
+    # In the arena's type, which is the one that a scatter is quick for.
+    empty = jnp.zeros((*tokens.shape, core.model.width), device.arena.dtype)
+    start = zeros(sizes.rows), device.arena, empty
+    return lax.while_loop(lambda x: jnp.any(x[0] < lengths), one_pass, start)[2].view(core.dtype)
+
+
+def _tables(sizes: SchedulerConfig) -> tuple[Tables, ...]:
+    """Sequences take turns at the slots' pages, and a window goes round within a slot's."""
+    layout, slot = sizes.layout, arange(sizes.rows)[:, None] % sizes.slots
+
+    def table(pool: int, pages: int) -> Tables:
+        page = slot * pages + arange(sizes.max_pages) % pages
+        return sum(sizes.first_units[:pool]) * layout.unit_sheets + page * layout.depths[pool]
+
+    return tuple(table(*x) for x in enumerate(layout.most_pages(sizes.max_model_len, sizes.budget)))

@@ -1,0 +1,114 @@
+"""The arguments that `rollout` and `logprobs` share.
+
+Shapes and options are checked while tracing. A value is refused if it is known by then. One that is
+traced cannot raise, so it marks its row as bad.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float32, Int32
+
+from fnllm.configuration import Config, configure
+from fnllm.errors import InputError, blame
+from fnllm.fields import show
+from fnllm.models import adapters, checkpoint, lora, trees
+from fnllm.models.peft import Update
+from fnllm.models.spec import Model, Weights, weight_shapes
+from fnllm.sampling.params import MOST_TEMPERATURE
+from fnllm_kernels import Backend
+
+Good = Bool[Array, " batch"]
+
+
+class Parameters(NamedTuple):
+    """As the user holds them, in any floating-point type."""
+
+    weights: Weights
+    updates: dict[str, Update]  # An adapter's, or none.
+
+    def rounded(self, config: Config) -> Weights:
+        """What an Engine would compute with."""
+        core = config.device
+        updates = jax.tree.map(lambda x: trees.cast(x, core.dtype), self.updates)
+        weights = trees.rounded(core.model, self.weights, core.dtype)
+        return adapters.attach(weights, adapters.alone(core.model, updates, core.backend))
+
+    def unrounded(self, model: Model) -> Weights:
+        """For gradients, which then add up in the user's own type."""
+        updates = jax.tree.map(lambda x: x.astype(jnp.float32), self.updates)
+        return adapters.attach(self.weights, adapters.alone(model, updates, Backend.PLAIN))
+
+
+def parameters(model: Model, weights: Weights, adapter: lora.Tree | None) -> Parameters:
+    weights = trees.checked(model, weights)
+    if model.encoder:
+        raise InputError("an encoder-decoder model needs an Engine")
+    return Parameters(weights, {} if adapter is None else lora.updates(model, adapter))
+
+
+def config(given: Parameters, model: Model, dtype: Any, length: int, **options: Any) -> Config:
+    if not 2 <= length <= model.context_length:
+        raise InputError(f"sequences must be 2 to {model.context_length} tokens, not {length}")
+    shapes = weight_shapes(model, checkpoint.resolve_dtype(dtype))
+    made = configure(model, shapes, max_model_len=length, **options)
+    device = dataclasses.replace(made.device, adapter_slots=int(bool(given.updates)))
+    return dataclasses.replace(made, device=device)
+
+
+def array(name: str, value: Any, kinds: str, *shapes: tuple[int, ...]) -> Any:
+    """In NumPy unless it is traced. `kinds` are NumPy's letters for the dtypes to accept."""
+    with blame(f"{name} must be one array, padded if its rows differ"):
+        x = jnp.asarray(value) if trees.is_traced(value) else np.asarray(value)
+    kind = "f" if jnp.issubdtype(x.dtype, jnp.floating) else getattr(x.dtype, "kind", "?")
+    if kind not in kinds:
+        noun = "booleans" if "b" in kinds else "numbers" if "f" in kinds else "integers"
+        raise InputError(f"{name} must be {noun}, not {x.dtype}")
+    if shapes and x.shape not in shapes:
+        raise InputError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {x.shape}")
+    return x
+
+
+def token_grid(name: str, value: Any) -> Any:
+    x = array(name, value, "iu")
+    if x.ndim != 2 or not x.size:
+        raise InputError(f"{name} must have shape (batch, width), not {x.shape}")
+    return x
+
+
+def mask(name: str, value: Any, shape: tuple[int, ...]) -> Bool[Any, "batch width"]:
+    return np.ones(shape, bool) if value is None else array(name, value, "biuf", shape) != 0
+
+
+def in_vocabulary(
+    name: str, tokens: Any, used: Bool[Any, "batch width"], vocab_size: int
+) -> tuple[Int32[Array, "batch width"], Good]:
+    """The tokens, with 0 for those that are unused or unknown, and the rows with none unknown."""
+    known = (tokens >= 0) & (tokens <= min(vocab_size - 1, jnp.iinfo(tokens.dtype).max))
+    good = require((known | ~used).all(axis=1), name, f"token ids are from 0 to {vocab_size - 1}")
+    return (tokens * (known & used)).astype(np.int32), good
+
+
+def temperatures(value: Any, batch: int, least: float) -> tuple[Float32[Array, " batch"], Good]:
+    x = array("temperature", value, "iuf", (), (batch,)).astype(np.float32)
+    x = x + np.zeros(batch, np.float32)
+    allowed = (x >= least) & (x <= MOST_TEMPERATURE)
+    good = require(allowed, "temperature", f"it must be from {least:g} to {MOST_TEMPERATURE:g}")
+    return jnp.where(good, x, 1), good
+
+
+def require(good: Any, name: str, rule: str) -> Good:
+    if not trees.is_traced(good) and not good.all():
+        raise InputError(f"{name} is wrong in row {np.argmin(good)}: {rule}")
+    return good
+
+
+def processor(value: Any) -> Partial | None:
+    """As a pytree, so that the arrays in a user's `Partial` can change without a new trace."""
+    if value is not None and not callable(value):
+        raise InputError(f"logits_processor must be a function, not {show(value)}")
+    return value if isinstance(value, Partial | None) else Partial(value)

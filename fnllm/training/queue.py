@@ -1,0 +1,97 @@
+"""A batch of requests as arrays, which become `Arrivals` inside `jit`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float32, Int32, UInt32
+
+from fnllm.arrays import NOWHERE, arange, count, gather_up, locate, only, pick, zeros
+from fnllm.errors import InputError
+from fnllm.fields import show
+from fnllm.models.spec import Model
+from fnllm.sampling import request
+from fnllm.sampling.params import SamplingParams
+from fnllm.sampling.rules import GREEDY_BELOW
+from fnllm.scheduler import arrivals
+from fnllm.scheduler.events import Arrivals
+from fnllm.training import inputs
+
+SAMPLING = (
+    *("min_tokens", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "logit_bias", "stop_token_ids", "logprobs_mode"),
+)
+
+
+class Queue(NamedTuple):
+    prompts: Int32[Array, "batch width"]
+    used: Bool[Array, "batch width"]
+    good: inputs.Good
+    seed: UInt32[Array, "batch 2"]
+    temperature: Float32[Array, " batch"]
+    like: Arrivals  # From `common_arrival`.
+
+    @property
+    def length(self) -> Int32[Array, " batch"]:
+        return count(self.used, axis=1)
+
+    def to_the_left(self) -> "Queue":
+        """With all the padding on the right, as `take` needs it."""
+        order = jnp.argsort(~self.used, axis=1, stable=True)
+        prompts, used = (jnp.take_along_axis(x, order, axis=1) for x in (self.prompts, self.used))
+        return self._replace(prompts=prompts, used=used)
+
+    def take(
+        self, waiting: Bool[Array, " batch"], free: Bool[Array, " rows"]
+    ) -> tuple[Arrivals, Int32[Array, " rows"]]:
+        """The first waiting prompts in the free rows, and their numbers, followed by `NOWHERE`."""
+        rows, total = len(free), jnp.minimum(count(waiting), count(free))
+        index = only(arange(rows) < total, gather_up(only(waiting, arange(len(waiting))), rows))
+        length, temperature = (index != NOWHERE) * self.length[index], self.temperature[index]
+        owner, position = locate(length, rows * self.prompts.shape[1])
+        new = pick(self.like._replace(total=None, tokens=None), zeros(rows))  # type: ignore[arg-type]
+        rules = new.rules._replace(
+            temperature=jnp.where(temperature < GREEDY_BELOW, 0, temperature),
+            min_length=length + new.rules.min_length,
+            seed=self.seed[index],
+        )
+        row, tokens = (
+            gather_up(only(free, arange(rows)), rows),
+            self.prompts[index[owner], position],
+        )
+        lengths = {"length": length, "limit": length + new.limit}
+        return new._replace(total=total, row=row, **lengths, rules=rules, tokens=tokens), index
+
+
+def line_up(
+    model: Model, prompts: Any, prompt_mask: Any, seeds: Any, temperature: Any, like: Arrivals
+) -> Queue:
+    prompts = inputs.token_grid("prompts", prompts)
+    used = inputs.mask("prompt_mask", prompt_mask, prompts.shape)
+    prompts, known = inputs.in_vocabulary("prompts", prompts, used, model.vocab_size)
+    temperature, allowed = inputs.temperatures(temperature, len(prompts), least=0)
+    good = known & allowed & inputs.require(used.any(axis=1), "prompt_mask", "the prompt is empty")
+    return Queue(prompts, used, good, _seed_words(seeds, len(prompts)), temperature, like)
+
+
+def common_arrival(
+    model: Model, max_tokens: int, eos_ids: Any, sampling: dict[str, Any]
+) -> Arrivals:
+    """What the requests share. Its prompt is empty, so its lengths count from a prompt's end."""
+    for name in sampling.keys() - set(SAMPLING):
+        raise InputError(
+            f"unknown option {show(name)}; those of sampling are: {', '.join(SAMPLING)}"
+        )
+    fields: Any = {"logprobs_mode": "processed_logprobs", "seed": 0, "max_tokens": max_tokens}
+    params = request.resolve(SamplingParams(**fields | sampling), {}, model.vocab_size, max_tokens)
+    eos = request.eos_ids("eos_token_ids", eos_ids, model.vocab_size)
+    return arrivals.encode([arrivals.Arrival(0, [], params, max_tokens)], eos, 1, 0)
+
+
+def _seed_words(seeds: Any, batch: int) -> UInt32[Array, "batch 2"]:
+    if jnp.issubdtype(getattr(seeds, "dtype", int), jax.dtypes.prng_key):
+        raise InputError(f"seeds must be integers, such as jax.random.bits(key, ({batch},))")
+    seeds = inputs.array("seeds", seeds, "iu", (batch,))
+    high = seeds >> 32 if seeds.dtype.itemsize == 8 else -(seeds < 0).astype(np.int32)
+    return jnp.stack([high.astype(np.uint32), seeds.astype(np.uint32)], axis=1)

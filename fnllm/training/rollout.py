@@ -1,0 +1,169 @@
+"""From padded prompts to sampled sequences: `step` in a loop, fed from a queue."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float32, Int32
+
+from fnllm import step
+from fnllm.arrays import NOWHERE, Int, arange, assign, count, only, zeros
+from fnllm.configuration import Config
+from fnllm.fields import integer
+from fnllm.models import lora
+from fnllm.models.spec import Model, Weights
+from fnllm.sampling.processing import Processor
+from fnllm.scheduler.control import Status
+from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.events import Events
+from fnllm.scheduler.plan import NO_TOKEN, Finish
+from fnllm.training import inputs
+from fnllm.training.queue import Queue, common_arrival, line_up
+
+BURST = 8  # On a GPU, scheduling takes a fifth as long as a small model's step.
+FEW = 32  # The last rows to finish are padded to so many.
+
+
+class Rollout(NamedTuple):
+    """In each row a prompt, what was sampled after it, and then zeros."""
+
+    tokens: Int32[Array, "batch width+max_tokens"]
+    logprobs: Float32[Array, "batch width+max_tokens"]  # Of the tokens that were sampled, or 0.
+    mask: Bool[Array, "batch width+max_tokens"]  # Which those are.
+    prompt_length: Int32[Array, " batch"]
+    length: Int32[Array, " batch"]
+    finish: Int32[Array, " batch"]  # 1 stop, 2 length, 3 error.
+    cached_tokens: Int32[Array, " batch"]  # Of the prompt, those whose KV came from another row.
+    preemptions: Int32[Array, " batch"]
+
+
+class _Loop(NamedTuple):
+    state: step.State
+    waiting: Bool[Array, " batch"]  # For a row.
+    holder: Int32[Array, " rows"]  # The prompt that is or was in each.
+    result: Rollout
+
+
+def rollout(
+    model: Model,
+    weights: Weights,
+    prompts: ArrayLike,
+    seeds: ArrayLike,
+    *,
+    max_tokens: int,
+    eos_token_ids: Sequence[int],
+    prompt_mask: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    logits_processor: Processor | None = None,
+    adapter: lora.Tree | None = None,
+    dtype: DTypeLike = "auto",
+    max_num_seqs: int | None = None,
+    max_num_batched_tokens: int | None = None,
+    kv_cache_memory_bytes: int | str | None = None,
+    page_size: int | None = None,
+    kernels: str = "auto",
+    **sampling: Any,
+) -> Rollout:
+    """Samples a completion of each prompt, with the Engine's bits. See docs/training.md.
+
+    Args:
+      model: From `load`.
+      weights: In any floating-point type. They are rounded to `dtype`.
+      prompts: Token ids, [batch, width].
+      seeds: An integer for each prompt, as in `SamplingParams`.
+      max_tokens: The most to sample for a prompt.
+      eos_token_ids: The tokens that end a completion. Give `[]` for none.
+      prompt_mask: Which of `prompts` are tokens, and not padding on either side.
+      temperature: One for all the prompts, or one for each.
+      logits_processor: A pure `(logits, tokens, position, index) -> logits`, for one sequence.
+      adapter: From `init_adapter` or `load_adapter`.
+      **sampling: Other fields of `SamplingParams`. The logprobs are those of the distribution that
+        was sampled, unless `logprobs_mode` is "raw_logprobs".
+
+    The rest are the Engine's options.
+    """
+    given, on_cpu = inputs.parameters(model, weights, adapter), jax.default_backend() == "cpu"
+    max_tokens = integer(1)("max_tokens", max_tokens)
+    like = common_arrival(model, max_tokens, eos_token_ids, sampling)
+    queue = line_up(model, prompts, prompt_mask, seeds, temperature, like)
+    batch, width = queue.prompts.shape
+    slots, budget = (32, 256) if on_cpu else (256, 2048)
+    slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
+    if max_num_batched_tokens is None:
+        max_num_batched_tokens = max(min(budget, slots * width), slots)
+    config = inputs.config(
+        given,
+        model,
+        dtype,
+        width + max_tokens,
+        max_num_seqs=slots,
+        max_num_batched_tokens=max_num_batched_tokens,
+        kv_cache_memory_bytes=kv_cache_memory_bytes,
+        page_size=page_size,
+        enable_prefix_caching=True,
+        kernels=kernels,
+    )
+    arguments = given, queue, inputs.processor(logits_processor)
+    return _run(config if on_cpu else _for_a_gpu(config), *lax.stop_gradient(arguments))
+
+
+def _for_a_gpu(config: Config) -> Config:
+    """There padding takes as long as tokens do, so steps come in a few sizes."""
+    runs = config.scheduler.runs
+    return dataclasses.replace(
+        config,
+        scheduler=dataclasses.replace(config.scheduler, burst=BURST, widest_burst=runs),
+        sizes=tuple(sorted({min(FEW, runs), runs, config.scheduler.budget})),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(
+    config: Config, given: inputs.Parameters, queue: Queue, processor: Processor | None
+) -> Rollout:
+    # XLA would turn a division by a constant temperature into a product, with other bits.
+    weights, queue = given.rounded(config), lax.optimization_barrier(queue.to_the_left())
+
+    def unfinished(loop: _Loop) -> Bool[Array, ""]:
+        return loop.waiting.any() | jnp.any(loop.state.control.rows.status != Status.FREE)
+
+    def turn(loop: _Loop) -> _Loop:
+        new, index = queue.take(loop.waiting, loop.state.control.rows.status == Status.FREE)
+        holder = loop.holder.at[only(index != NOWHERE, new.row)].set(index, mode="drop")
+
+        def by_prompt(logits: Array, tokens: Array, position: Int, row: Int) -> Array:
+            return processor(logits, tokens, position, holder[row])  # type: ignore[misc]
+
+        events = Events(arrivals=new)
+        state, out = step.step(config, weights, loop.state, events, processor and by_prompt)
+        waiting = loop.waiting.at[index].set(False, mode="drop")
+        return _Loop(state, waiting, holder, _record(loop.result, holder, out))
+
+    room = config.scheduler.max_model_len - queue.prompts.shape[1]
+    tokens, none = jnp.pad(queue.prompts, ((0, 0), (0, room))), zeros(len(queue.good))
+    blank = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(tokens.shape, bool)
+    finish = jnp.where(queue.good, none, int(Finish.ERROR))
+    result = Rollout(tokens, *blank, queue.length, queue.length, finish, none, none)
+    start = _Loop(step.init(config), queue.good, zeros(config.scheduler.rows) + NOWHERE, result)
+    return lax.while_loop(unfinished, turn, start).result
+
+
+def _record(result: Rollout, holder: Int32[Array, " rows"], out: step.Output) -> Rollout:
+    token, logprob, finish = map(jnp.atleast_2d, (out.token, out.logprob, out.finish))
+    sampled, reason = token != NO_TOKEN, out.decisions.reason
+    place = only(sampled, holder), result.length[holder] + arange(len(token))[:, None]
+    result = assign(result, place, tokens=token, logprobs=logprob, mask=True)
+    is_first_start = (reason == Reason.STARTED) & (result.preemptions[holder] == 0)
+    gains = {
+        "length": count(sampled, axis=0),
+        "finish": count(finish, axis=0),
+        "cached_tokens": is_first_start * out.decisions.reused,
+        "preemptions": (reason == Reason.PREEMPTED).astype(jnp.int32),
+    }
+    totals = {x: getattr(result, x).at[holder].add(y, mode="drop") for x, y in gains.items()}
+    return result._replace(**totals)

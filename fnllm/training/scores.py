@@ -1,0 +1,65 @@
+"""From hidden states to logprobs and entropies, on any backend."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+import fnllm_kernels as kernels
+from fnllm.arrays import Int
+from fnllm.device.decode import by_row
+from fnllm.models import forward
+from fnllm.models.spec import Model, Weights
+from fnllm.sampling import sampler
+from fnllm.sampling.processing import Processor, process
+from fnllm_kernels import Backend
+
+Column = Float32[Array, " n"]
+Indices = Int32[Array, " n"]
+
+
+class Question(NamedTuple):
+    tokens: Int32[Array, "batch length"]
+    mask: Bool[Array, "batch length"]
+    temperature: Float32[Array, " batch"]
+    processor: Processor | None
+
+
+class Scores(NamedTuple):
+    """Unspecified where they were not asked for."""
+
+    logprob: Float32[Array, "batch length"]
+    entropy: Float32[Array, "batch length"]
+    hidden: Float[Array, "batch length width"]
+
+
+def judge(
+    model: Model,
+    backend: Backend,
+    with_entropy: bool,
+    weights: Weights,
+    question: Question,
+    before: Float[Array, "n width"],
+    index: Indices,
+    position: Indices,
+    live: Int | None = None,
+) -> tuple[Column, Column]:
+    """The logprobs and entropies of some tokens, from the states of those before them."""
+    change = functools.partial(process, question.processor, model.vocab_size)
+
+    def judge(logits: sampler.Logits, index: Indices, position: Indices) -> tuple[Column, Column]:
+        logits = change(logits, question.tokens[index], position, index)
+        if backend is Backend.PLAIN:  # A processor may rule out all of a prompt's next tokens.
+            logits = jnp.where(question.mask[index, position, None], logits, 0)
+        logits = sampler.tempered(logits, question.temperature[index])
+        logprob = sampler.logprob_of(backend, logits, question.tokens[index, position])
+        return logprob, _entropy(backend, logits) if with_entropy else jnp.zeros_like(logprob)
+
+    logits = forward.logits(model, backend, weights, before, live)
+    return by_row(backend, judge, live, logits, index, position)
+
+
+def _entropy(backend: Backend, logits: sampler.Logits) -> Column:
+    every = logits - kernels.log_sum_exp(logits, backend=backend)[:, None]
+    return -jnp.sum(jnp.exp(every) * jnp.where(every == -jnp.inf, 0, every), axis=1)

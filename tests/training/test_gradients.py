@@ -1,0 +1,81 @@
+"""Gradients against torch's. They are saved like weights, which gives them torch's names."""
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import fnllm
+from tests import engines
+from tests.training import batches
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.oracle
+
+LENGTH, TEMPERATURE = 150, 0.8
+TOKENS = np.array([engines.prompt(LENGTH, i) for i in range(3)])
+MASK = (np.arange(LENGTH) >= [[1], [30], [9]]) & (np.arange(LENGTH) < [[150], [100], [12]])
+ADVANTAGE = np.random.default_rng(0).standard_normal(TOKENS.shape, np.float32)
+# The share of each tensor's gradient, by its norm, that may be wrong.
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15}
+
+
+def ours(model, weights, adapter, dtype):
+    def loss(weights, adapter):
+        options = {"temperature": TEMPERATURE, "dtype": dtype, "max_num_batched_tokens": 300}
+        given = model, weights, TOKENS, MASK
+        logprob, entropy = fnllm.logprobs(*given, adapter=adapter, return_entropy=True, **options)
+        return (ADVANTAGE * logprob + entropy).sum()
+
+    return jax.jit(jax.grad(loss, argnums=int(adapter is not None)))(weights, adapter)
+
+
+def theirs(model):
+    ids = torch.tensor(TOKENS)
+    policy = torch.distributions.Categorical(logits=model(ids).logits[:, :-1] / TEMPERATURE)
+    terms = torch.tensor(ADVANTAGE[:, 1:]) * policy.log_prob(ids[:, 1:]) + policy.entropy()
+    terms[torch.tensor(MASK[:, 1:])].sum().backward()
+    return {name: x.grad.numpy() for name, x in model.named_parameters() if x.requires_grad}
+
+
+def assert_close(found, expected, dtype):
+    assert found.keys() == expected.keys()
+    errors = {x: np.linalg.norm(found[x] - y) / np.linalg.norm(y) for x, y in expected.items()}
+    print(f"largest error in {dtype}: {max(errors.values()):.1e}")
+    assert not {name: x for name, x in errors.items() if not x < TOLERANCE[dtype]}
+
+
+def in_torch(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["tiny", "gemma", "qwen3_5", "granite"])
+def test_of_every_weight(request, family, dtype, tmp_path):
+    folder = request.getfixturevalue(family)
+    model, weights = fnllm.load(folder, "float32")
+    fnllm.save(tmp_path, model, ours(model, weights, None, dtype))
+    assert_close(load_file(tmp_path / "model.safetensors"), theirs(in_torch(folder)), dtype)
+
+
+def test_of_biases_and_a_tied_head(tmp_path):
+    from tests.models.test_transformers import random_model
+
+    random_model("qwen2", {"tie_word_embeddings": True}, {}).save_pretrained(tmp_path)
+    expected, (model, weights) = theirs(in_torch(tmp_path)), fnllm.load(tmp_path, "float32")
+    fnllm.save(tmp_path, model, ours(model, weights, None, "float32"))
+    assert_close(load_file(tmp_path / "model.safetensors"), expected, "float32")
+
+
+def test_of_an_adapter(qwen3_5, tmp_path):
+    model, weights = fnllm.load(qwen3_5, "float32")
+    adapter = batches.trained(model, rank=3) | batches.trained(model, rank=5, targets="k_proj")
+    fnllm.save_adapter(tmp_path, model, adapter)
+    expected = theirs(
+        peft.PeftModel.from_pretrained(in_torch(qwen3_5), tmp_path, is_trainable=True)
+    )
+    fnllm.save_adapter(tmp_path, model, ours(model, weights, adapter, "float32"))
+    expected = {name.replace(".default", ""): x for name, x in expected.items()}
+    assert_close(load_file(tmp_path / "adapter_model.safetensors"), expected, "float32")

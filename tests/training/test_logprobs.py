@@ -1,0 +1,118 @@
+"""The values of `logprobs`, its derivatives and its memory."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fnllm
+from fnllm.models import checkpoint, spec
+from tests import checkpoints, engines
+from tests.models import passes
+from tests.training import batches
+from tests.training.batches import PAGE
+
+LENGTHS = np.array([150, 0, 1, 70, 2, 149, 33])
+TOKENS = np.array([engines.prompt(150, i) for i in range(len(LENGTHS))])
+MASK = np.arange(150) < LENGTHS[:, None]
+
+
+@pytest.fixture(scope="module")
+def loaded(tiny):
+    return fnllm.load(tiny)
+
+
+@pytest.mark.parametrize("temperature", [0.8, 1])
+def test_the_ratio_to_the_engines_logprobs_is_one(loaded, reference, temperature):
+    each = [batches.params(x, temperature=temperature) for x in batches.SEEDS]
+    outs = list(map(reference, batches.PROMPTS, each))
+    tokens, mask = np.full((9, 90), -1), np.zeros((9, 90), bool)
+    for i, out in enumerate(outs):
+        ids = out.prompt_token_ids + out.token_ids
+        tokens[i, : len(ids)], mask[i, len(out.prompt_token_ids) : len(ids)] = ids, True
+    # Constants give the compiler most freedom.
+    found = jax.jit(
+        lambda: fnllm.logprobs(*loaded, tokens, mask, temperature=temperature, **PAGE)
+    )()
+    assert found[mask].tolist() == [x for out in outs for x in out.logprobs]
+    assert not found[~mask].any()
+
+
+def test_it_has_the_bits_of_score_in_passes_of_any_size(loaded, engine):
+    scores = engine.score([x[:n] for x, n in zip(TOKENS, LENGTHS, strict=True) if n])
+    for budget in 20, None:
+        found = fnllm.logprobs(*loaded, TOKENS, MASK, max_num_batched_tokens=budget, **PAGE)
+        assert found[:, 1:][MASK[:, 1:]].tolist() == [x for own in scores for x in own]
+        assert not found[:, 0].any()
+
+
+@pytest.mark.parametrize("family", ["tiny", "gemma", "qwen3_5", "granite"])
+def test_values_and_derivatives_in_every_family(request, family):
+    model, weights = fnllm.load(request.getfixturevalue(family), "float32")
+    options = {"return_entropy": True, "return_hidden": True, "max_num_batched_tokens": 40}
+    rng = np.random.default_rng(0)
+    direction = jax.tree.map(lambda x: x * rng.standard_normal(x.shape, np.float32), weights)
+
+    @jax.jit
+    def along(step):
+        def at(step):
+            moved = jax.tree.map(lambda x, y: x + step * y, weights, direction)
+            return fnllm.logprobs(model, moved, TOKENS, MASK, dtype="float32", **options, **PAGE)
+
+        return jax.jvp(at, (step,), (1.0,))
+
+    (logprob, entropy, hidden), slopes = jax.device_get(along(0.0))
+    logits = passes.Sequence(model, weights).feed(TOKENS[5, :149])
+    every, head = np.asarray(jax.nn.log_softmax(logits)), np.asarray(weights["head"][:300])
+    close = functools.partial(np.testing.assert_allclose, atol=2e-4, rtol=0)
+    close(logprob[5, 1:149], every[range(148), TOKENS[5, 1:149]])
+    close(entropy[5, 1:149], -(np.exp(every) * every).sum(axis=1)[:-1])
+    close(hidden[5, :149] @ head.T * model.logit_gain, logits)
+    assert not any(x[~MASK].any() for x in (logprob, entropy, hidden, *slopes))
+
+    for slope, above, below in zip(slopes, along(5e-4)[0], along(-5e-4)[0], strict=True):
+        assert np.linalg.norm((above - below) / 1e-3 - slope) < 0.01 * np.linalg.norm(slope)
+
+
+def test_a_traced_row_that_is_wrong_is_nan(loaded):
+    def run(tokens, temperature):
+        return fnllm.logprobs(*loaded, tokens, temperature=temperature, **PAGE)
+
+    found = jax.jit(run)(np.array([[5, 300], [5, 6], [5, 6]]), np.array([1.0, 0.0, 1.0]))
+    assert np.isnan(found).tolist() == [[True, True], [True, True], [False, False]]
+
+
+def test_memory_follows_a_pass_and_not_the_batch(tmp_path):
+    model = checkpoint.read_model(checkpoints.write(tmp_path, {"vocab_size": 32_000}))
+    batch, length = 64, 256
+
+    def loss(weights, tokens):
+        return sum(x.sum() for x in fnllm.logprobs(model, weights, tokens, return_entropy=True))
+
+    given = spec.weight_shapes(model, jnp.float32), jnp.zeros((batch, length), jnp.int32)
+    memory = jax.jit(jax.value_and_grad(loss)).lower(*given).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * batch * length * model.vocab_size / 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"tokens": [[5, 300]]}, "tokens is wrong in row 0"),
+        ({"tokens": [[5]]}, "must be 2 to 4096 tokens"),
+        ({"mask": [[1, 1, 1]]}, r"mask must have shape \(1, 2\)"),
+        ({"temperature": 0}, "temperature is wrong"),
+        ({"dtype": "float16"}, "dtype must be one of"),
+        ({"adapter": {"layers.9.mlp.up_proj": {}}}, "is not a linear module"),
+        ({"adapter": {"layers.0.mlp.up_proj": {"a": np.ones((2, 64))}}}, r"\['b'\] is missing"),
+    ],
+)
+def test_what_is_wrong_is_named(loaded, changes, cause):
+    with pytest.raises(fnllm.InputError, match=cause):
+        fnllm.logprobs(*loaded, **{"tokens": [[5, 6]]} | changes)
+
+
+def test_an_encoder_decoder_is_refused(tmp_path):
+    with pytest.raises(fnllm.InputError, match="needs an Engine"):
+        fnllm.logprobs(*fnllm.load(checkpoints.write(tmp_path, model_type="t5")), [[5, 6]])

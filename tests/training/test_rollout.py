@@ -1,0 +1,172 @@
+"""`rollout` gives the Engine's bits, and `logprobs` gives those of `rollout`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.tree_util import Partial
+
+import fnllm
+from fnllm.training import rollout as module
+from tests import engines
+from tests.checkpoints import VOCAB
+from tests.training import batches
+from tests.training.batches import NEW, PAGE, PROMPTS, SEEDS, SIZES, assert_rows, params
+
+
+@pytest.fixture(scope="module")
+def loaded(tiny):
+    return fnllm.load(tiny)
+
+
+@pytest.fixture(scope="module")
+def crowded(tiny, loaded):
+    """With eight pages, where four of the longest sequences would take 24."""
+    memory = engines.options(tiny, pages=8)["kv_cache_memory_bytes"]
+    sizes = {"kv_cache_memory_bytes": memory, "max_num_batched_tokens": 24}
+    return functools.partial(batches.rollout, *loaded, **sizes)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.8},
+        {"temperature": 0, "repetition_penalty": 1.3, "logprobs_mode": "raw_logprobs"},
+        {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "frequency_penalty": 0.5},
+        {"min_tokens": 20, "logit_bias": {5: 3}, "presence_penalty": 1},
+    ],
+)
+def test_it_has_the_bits_of_each_request_alone(crowded, reference, options):
+    batch = crowded(**options)
+    assert_rows(batch, map(reference, PROMPTS, (params(x, **options) for x in SEEDS)))
+    assert batch.cached_tokens.any() and batch.preemptions.any()
+
+
+def test_seeds_can_have_64_bits(crowded, reference):
+    seeds = np.array([2**32 + 7, 7, -(2**40), *range(6)])
+    assert_rows(crowded(seeds), map(reference, PROMPTS, map(params, seeds)))
+
+
+def test_in_a_users_scan_where_bad_values_mark_their_rows(loaded, reference):
+    tokens, mask = batches.padded()
+    tokens[6, 0], mask[7] = VOCAB, False
+    temperatures = np.array([[0.8] * 8 + [-1], [1.0] * 8 + [np.nan]], np.float32)
+
+    @jax.jit
+    def run(weights, tokens, mask, temperatures):
+        def one(seeds, temperature):
+            given = {"prompt_mask": mask, "temperature": temperature}
+            return seeds + 9, fnllm.rollout(loaded[0], weights, tokens, seeds, **given, **SIZES)
+
+        return lax.scan(one, jnp.arange(9), temperatures)[1]
+
+    lowered = run.lower(loaded[1], tokens, mask, temperatures)
+    assert "callback" not in lowered.as_text()
+    both = lowered.compile()(loaded[1], tokens, mask, temperatures)
+    for i, temperature in enumerate([0.8, 1.0]):
+        batch = jax.tree.map(lambda x, i=i: x[i], both)
+        each = [params(9 * i + row, temperature=temperature) for row in range(6)]
+        assert_rows(batch, map(reference, PROMPTS, each))
+        assert batch.finish[6:].tolist() == [3] * 3 and not batch.mask[6:].any()
+
+
+def avoid(banned, logits, tokens, position, index):
+    """Never a token that the sequence has, nor the one that is banned for its prompt."""
+    return (
+        (logits + 0.1 * (position % 3) * logits)
+        .at[tokens]
+        .set(-jnp.inf)
+        .at[banned[index]]
+        .set(-jnp.inf)
+    )
+
+
+def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor(tiny, monkeypatch):
+    (model, weights), run = fnllm.load(tiny, "float32"), module._run
+    monkeypatch.setattr(module, "FEW", 2)
+    monkeypatch.setattr(module, "_run", lambda x, *rest: run(module._for_a_gpu(x), *rest))
+    banned = np.arange(10, 280).reshape(9, 30)
+    shared = PAGE | {"dtype": "bfloat16", "temperature": 0.8, "adapter": batches.trained(model)}
+    shared["logits_processor"] = Partial(avoid, banned)
+    batch = jax.device_get(batches.rollout(model, weights, **shared))
+    for ids, mask, own in zip(batch.tokens, batch.mask, banned, strict=True):
+        assert len({*ids[mask]} - {*ids[~mask], *own}) == mask.sum() > 0
+    assert set(batch.finish) == {1, 2}
+
+    def ratio(adapter):
+        given = shared | {"adapter": adapter, "max_num_batched_tokens": 100}
+        new = fnllm.logprobs(model, weights, batch.tokens, batch.mask, **given)
+        return jnp.exp(new - batch.logprobs).sum(), jnp.exp(new - batch.logprobs)
+
+    differentiate = jax.jit(jax.grad(ratio, has_aux=True))
+    grads, ratios = differentiate(shared["adapter"])
+    assert (ratios == 1).all()
+    assert all(np.isfinite(x).all() and x.any() for x in jax.tree.leaves(grads))
+    stepped = jax.tree.map(lambda x, g: x + 1e-3 * jnp.sign(g), shared["adapter"], grads)
+    after = differentiate(stepped)[1][batch.mask]
+    assert (after != 1).mean() > 0.9 and after.mean() > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["tiny", "gemma", "qwen3_5", "granite"])
+def test_every_family_from_master_weights_with_an_adapter(request, family, tmp_path):
+    folder = request.getfixturevalue(family)
+    model, weights = fnllm.load(folder, "float32")
+    adapter = batches.trained(model, rank=5)
+    shared = {"dtype": "bfloat16", "temperature": 0.8, "adapter": adapter}
+    batch = batches.rollout(model, weights, **shared)
+    assert batch.cached_tokens.any()
+
+    fnllm.save_adapter(tmp_path, model, adapter)
+    with engines.make(folder, **engines.SMALL, dtype="bfloat16", max_loras=2) as engine:
+        each = [params(x, temperature=0.8) for x in SEEDS]
+        assert_rows(batch, engine.generate(PROMPTS, each, adapter=tmp_path))
+
+    def total(weights):
+        given = shared | PAGE | {"max_num_batched_tokens": 24}
+        new = fnllm.logprobs(model, weights, batch.tokens, batch.mask, **given)
+        return new.sum(), new
+
+    grads, new = jax.jit(jax.grad(total, has_aux=True))(weights)
+    assert (new == batch.logprobs).all()
+    assert all(x.dtype == np.float32 and np.isfinite(x).all() for x in jax.tree.leaves(grads))
+
+
+def test_it_traces_with_x64_on(loaded):
+    with jax.enable_x64():
+        batch = jax.eval_shape(lambda seeds: batches.rollout(*loaded, seeds), np.arange(9))
+    assert max(x.dtype.itemsize for x in batch) == 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"prompts": [[5, 6], [7]]}, "prompts must be one array, padded"),
+        ({"prompts": [5, 6]}, r"shape \(batch, width\)"),
+        ({"prompts": [[5.0], [6.0]]}, "prompts must be integers"),
+        ({"prompts": [[5], [VOCAB]]}, "prompts is wrong in row 1: token ids are from 0 to 299"),
+        ({"prompts": [[-1], [5]]}, "row 0"),
+        ({"prompt_mask": [[1], [0]]}, "row 1: the prompt is empty"),
+        ({"prompt_mask": [1, 1]}, r"prompt_mask must have shape \(2, 1\)"),
+        ({"seeds": 3}, r"seeds must have shape \(2,\)"),
+        ({"seeds": jax.random.key(0)}, "jax.random.bits"),
+        ({"temperature": [1, -1]}, "temperature is wrong in row 1"),
+        ({"max_tokens": 5000}, "must be 2 to 4096 tokens"),
+        ({"min_tokens": NEW + 1}, "exceeds max_tokens"),
+        ({"n": 2}, "unknown option 'n'"),
+        ({"eos_token_ids": 2}, "eos_token_ids must be a list"),
+        ({"kv_cache_memory_bytes": "1KiB"}, "one sequence can need"),
+        ({"logits_processor": 3}, "must be a function"),
+        ({"logits_processor": lambda logits, *_: logits[:5]}, "one array of 300 logits"),
+        ({"adapter": "a/folder"}, "like init_adapter's"),
+        ({"weights": {}}, r"weights\['embedding'\] is missing"),
+        ({"model": "a/name"}, "first result of fnllm.load"),
+    ],
+)
+def test_what_is_wrong_is_named(loaded, changes, cause):
+    given = {"model": loaded[0], "weights": loaded[1], "prompts": [[5], [6]], "seeds": [0, 1]}
+    with pytest.raises(fnllm.InputError, match=cause):
+        fnllm.rollout(**given | SIZES | changes)
