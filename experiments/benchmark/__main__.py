@@ -164,9 +164,9 @@ def tracing_table() -> Table:
 
 
 def rollout_table() -> Table:
-    yield "256 rollouts", "Engine, tokens/s", "rollout, tokens/s", "speed", "first call, s"
-    for name, engine, pure, first in training.rollouts():
-        yield name, engine, pure, pure / engine, first
+    yield "256 rollouts", "tokens", "Engine, tokens/s", "rollout, tokens/s", "speed"
+    for name, tokens, engine, pure in training.rollouts():
+        yield name, tokens, engine, pure, pure / engine
 
 
 def training_table() -> Table:

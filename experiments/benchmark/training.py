@@ -26,10 +26,11 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 }
 
 
-def rollouts(shape: str = "Qwen3-0.6B") -> Iterator[tuple[str, float, float, float]]:
-    """Output tokens a second of the Engine and of `rollout`, and the seconds of the first call."""
+def rollouts(shape: str = "Qwen3-0.6B") -> Iterator[tuple[str, int, float, float]]:
+    """The output tokens of a round, and how many a second the Engine and `rollout` make."""
     model, weights, engine = _start(shape, jnp.bfloat16, kv_cache_memory_bytes="24GiB")
     with engine:
+        engine.warm_up()
         for name, options in WORKLOADS.items():
             sample = functools.partial(
                 fnllm.rollout, model, eos_token_ids=[], temperature=TEMPERATURE, **options
@@ -44,8 +45,7 @@ def rollouts(shape: str = "Qwen3-0.6B") -> Iterator[tuple[str, float, float, flo
                 tokens = int(batch.mask.sum())
                 theirs.append(tokens / seconds)
                 ours.append(tokens / own_seconds)
-                first = own_seconds if round_ == 0 else first
-            yield name, statistics.median(theirs[1:]), statistics.median(ours[1:]), first
+            yield name, tokens, statistics.median(theirs[1:]), statistics.median(ours[1:])
 
 
 def full_step(shape: str = "Qwen2.5-1.5B", length: int = 256) -> dict[str, float]:

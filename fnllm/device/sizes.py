@@ -12,7 +12,6 @@ from fnllm.device.compute import forward
 from fnllm.device.decode import Sampled, sample
 from fnllm.device.state import Device, DeviceConfig
 from fnllm.models.spec import Weights
-from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm.sampling.processing import Processor
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Progress
 
@@ -28,7 +27,10 @@ def in_sizes(
     sizes: tuple[int, ...],
     processor: Processor | None,
 ) -> tuple[Device, Sampled]:
-    """A plan of one step or a burst, without drafts. Each size is a loop, and one makes trips."""
+    """A plan of one step or a burst, without drafts. It reports no top tokens.
+
+    Each size is a loop, and only one of them makes trips.
+    """
 
     def due(step: Int | int) -> Batch:
         return batch._replace(size=jnp.where(steps > 1, batch.size > step, batch.size))
@@ -36,6 +38,7 @@ def in_sizes(
     def one(size: int, step: Int, carry: tuple[Device, Sampled]) -> tuple[Device, Sampled]:
         device, last, _ = forward(config, weights, carry[0], due(step), size)
         device, new = sample(config, weights, device, last, processor=processor)
+        new = new._replace(top_ids=new.top_ids[..., :0], top_logprobs=new.top_logprobs[..., :0])
         return device, jax.tree.map(lambda x, y: x.at[step, : y.shape[1]].set(y[0]), carry[1], new)
 
     tokens, carry = count(due(0).size), (device, _nothing(most_steps, len(batch.row)))
@@ -46,6 +49,6 @@ def in_sizes(
 
 
 def _nothing(steps: int, runs: int) -> Sampled:
-    zero, top = zeros(steps, runs), zeros(steps, runs, MAX_LOGPROBS)
+    zero, top = zeros(steps, runs), zeros(steps, runs, 0)
     progress = Progress(zero, zero + NO_TOKEN, zero, zero, zero)
     return Sampled(progress, zero.astype(jnp.float32), top, top.astype(jnp.float32))

@@ -366,3 +366,9 @@ def test_one_command_starts_a_pair(tiny, reference, capsys, tmp_path):
     assert fnllm.assert_replays(tmp_path).closed
     assert [x["outcome"] for x in traces.read(tmp_path / "prefill-0", "outcomes")] == ["length"]
     assert Trace(tmp_path / "prefill-0").header.parts
+
+
+def test_it_can_neither_sleep_nor_take_new_weights(tiny, decode):
+    for change in decode.sleep, lambda: decode.update_params(fnllm.load(tiny)[1]):
+        with pytest.raises(fnllm.InputError, match="cannot reach prefill_workers"):
+            change()
