@@ -65,6 +65,7 @@ def grpo_loss(
 def main(_: list[str]) -> None:
     model, weights = fnllm.load(MODEL.value)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL.value)
+    tokenizer.pad_token = tokenizer.eos_token
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(LEARNING_RATE.value))
     rng = np.random.default_rng(SEED.value)
     training, held_out = split(rng)

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import transformers
 
 import fnllm
 from fnllm.engine import options
@@ -65,6 +66,10 @@ def stand_ins(request, monkeypatch):
 
     monkeypatch.setattr(hub, "_download_settings", download)
     monkeypatch.setattr(hub, "_download_weights", download)
+    read = transformers.AutoTokenizer.from_pretrained
+    monkeypatch.setattr(
+        transformers.AutoTokenizer, "from_pretrained", lambda x, **more: read(hub.find(x), **more)
+    )
 
 
 @pytest.fixture

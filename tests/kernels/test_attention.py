@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Backend, Ragged, paged_attention, plan_attention, storage_dtype
+from fnllm_kernels import (
+    Backend,
+    Ragged,
+    paged_attention,
+    plan_attention,
+    storage_dtype,
+    whole_attention,
+)
 from fnllm_kernels.attention import work
 from fnllm_kernels.attention.work import KV_SPLIT
 
@@ -237,6 +244,22 @@ def test_a_window_of_several_segments_among_neighbours(backend):
     [alone] = sequences.check([run], backend)
     among = sequences.attend([(1, 0, 21), run], backend, tokens=40, spare_pages=5)[1]
     np.testing.assert_array_equal(among, alone)
+
+
+@pytest.mark.parametrize(("tokens", "window"), [(9, None), (600, None), (600, 70)])
+def test_the_gradient_path_matches_jax(tokens, window):
+    q, k, v = (
+        np.random.default_rng(i).standard_normal((tokens, n, 8), "f")
+        for i, n in enumerate([6, 2, 2])
+    )
+    sides = window and (window - 1, 0)
+    with jax.default_matmul_precision("highest"):
+        expected = jax.nn.dot_product_attention(
+            q, k, v, scale=0.3, is_causal=True, local_window_size=sides
+        )
+    np.testing.assert_allclose(
+        whole_attention(q, k, v, scale=0.3, window=window), expected, atol=1e-5
+    )
 
 
 def test_an_empty_window_is_refused():

@@ -17,6 +17,7 @@ from fnllm_kernels import (
     recur,
     state_sheets,
     storage_dtype,
+    whole_recurrence,
 )
 from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for_cuda, normal, spec
 
@@ -265,6 +266,18 @@ def test_lowers_to_two_kernels_that_alias_the_arena(name):
     )
     assert program.count("stablehlo.custom_call @mosaic_gpu") == 2
     assert program.count("#stablehlo.output_operand_alias<") == 2
+
+
+@pytest.mark.parametrize("rule", Rule)
+def test_the_chunks_of_the_gradient_path_match_float64(rule):
+    layer = Recurrence(rule, heads=6, groups=2, key_dim=12, value_dim=5, conv_width=4)
+    weights = make_weights(layer, np.float32)
+    # From states that outlast a chunk to ones whose decay over a chunk is below float32's range.
+    weights["log_rate"] = np.linspace(-6, 3, 6, dtype=np.float32)
+    x = normal(0, 150, layer.inputs, dtype=np.float32)
+    y, pull_back = jax.vjp(jax.jit(functools.partial(whole_recurrence, layer)), x, weights)
+    np.testing.assert_allclose(y, reference(layer, weights, x), rtol=1e-3, atol=1e-3)
+    assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(pull_back(y)))
 
 
 def test_portable_needs_no_copy_of_the_arena():

@@ -1,0 +1,133 @@
+"""What `save` and `save_adapter` write, as fnllm, transformers and PEFT read it."""
+
+import dataclasses
+import json
+import os
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import fnllm
+from fnllm.models import saving
+from tests import adapters, checkpoints, engines
+from tests.training.batches import trained
+
+IDS = engines.prompt(60)
+
+
+def assert_same(found, expected):
+    jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, y, strict=True), found, expected)
+
+
+@pytest.mark.parametrize("family", checkpoints.CONFIGS)
+def test_it_writes_the_tensors_that_were_read(tmp_path, family):
+    folder = checkpoints.write(tmp_path / "a", model_type=family, generation={"top_k": 7})
+    model, weights = fnllm.load(folder, "float32")
+    fnllm.save(tmp_path / "b" / "c", model, weights)
+    assert_same(load_file(tmp_path / "b/c/model.safetensors"), checkpoints.tensors(family))
+    assert sorted(os.listdir(tmp_path / "b/c")) == sorted(os.listdir(folder))
+    assert fnllm.load(tmp_path / "b/c")[0] == model
+
+
+def test_a_new_checkpoint_replaces_all_of_the_old_one(tmp_path, monkeypatch):
+    (checkpoints.write(tmp_path) / "notes.txt").write_text("mine")
+    before, (model, weights) = sorted(os.listdir(tmp_path)), fnllm.load(tmp_path, "bfloat16")
+    for gain, size, shards in (2, 100_000, range(3, 9)), (3, 10**9, [1]):
+        monkeypatch.setattr(saving, "SHARD_BYTES", size)
+        fnllm.save(tmp_path, model, new := jax.tree.map(lambda x, gain=gain: x * gain, weights))
+        assert len(list(tmp_path.glob("*.safetensors"))) in shards
+        assert_same(fnllm.load(tmp_path, "bfloat16")[1], new)
+    assert sorted(os.listdir(tmp_path)) == before
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError("no space left")
+
+    model, weights = fnllm.load(checkpoints.write(tmp_path))
+    before = {x: x.read_bytes() for x in tmp_path.iterdir()}
+    monkeypatch.setattr(saving, "_write_json", full_disk)
+    with pytest.raises(fnllm.InputError, match=r"cannot save to .*: no space left"):
+        fnllm.save(tmp_path, model, jax.tree.map(lambda x: 2 * x, weights))
+    assert {x: x.read_bytes() for x in tmp_path.iterdir()} == before
+
+
+def test_mistakes_are_named(tiny, tmp_path):
+    model, weights = fnllm.load(tiny)
+    for call, cause in [
+        (lambda: fnllm.save(model, weights, tmp_path), "first result of fnllm.load"),
+        (lambda: fnllm.save("", model, weights), "folder must be a path"),
+        (lambda: fnllm.save(tmp_path, model, weights | {"head": None}), r"\['head'\] is missing"),
+        (lambda: fnllm.save(tmp_path, dataclasses.replace(model, name=""), weights), "no config"),
+        (lambda: fnllm.save_adapter(tmp_path, model, weights), "not a linear module"),
+        (lambda: trained(model, targets=["q_proj", "query"]), "such as: .*q_proj"),
+        (lambda: trained(model, rank=0), "rank must be"),
+    ]:
+        with pytest.raises(fnllm.InputError, match=cause):
+            call()
+    assert not os.listdir(tmp_path)
+
+
+def test_an_adapter_comes_back_as_it_was(tiny, tmp_path):
+    model, _ = fnllm.load(tiny)
+    read = fnllm.load_adapter(adapters.write(tmp_path, tiny, rank=4, alpha=8), model)
+    stored = load_file(tmp_path / "adapter_model.safetensors")
+    b = stored["base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"]
+    assert_same(read["layers.1.mlp.up_proj"]["b"], 2 * b)
+    adapter = read | trained(model, rank=9, targets="0.self_attn.k_proj")
+    fnllm.save_adapter(tmp_path, model, adapter)
+    assert_same(fnllm.load_adapter(tmp_path, model), adapter)
+
+
+def test_a_new_adapter_changes_nothing_and_follows_its_key(tiny):
+    model, _ = fnllm.load(tiny)
+    first, again, other = (
+        fnllm.init_adapter(model, jax.random.key(x), rank=2, targets="v_proj") for x in (0, 0, 1)
+    )
+    assert list(first) == [f"layers.{i}.self_attn.v_proj" for i in range(3)]
+    assert_same(first, again)
+    assert all(not x["b"].any() and (x["a"] != other[name]["a"]).all() for name, x in first.items())
+
+
+def multimodal_gemma(folder):
+    import transformers
+
+    from tests.models.test_transformers import GEMMA, randomized, small_config
+
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+    text = small_config("gemma3_text", GEMMA | {"sliding_window": 40}, {})
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    randomized(config).save_pretrained(folder)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("family", ["qwen3", "granitemoehybrid", "gemma3"])
+def test_transformers_and_peft_compute_the_same_from_them(tmp_path, family, monkeypatch):
+    peft = pytest.importorskip("peft")
+    from transformers import AutoModelForCausalLM
+
+    from tests.models.test_transformers import logprobs
+
+    base = tmp_path / "base"
+    multimodal_gemma(base) if family == "gemma3" else checkpoints.write(base, model_type=family)
+    model, weights = fnllm.load(base, "float32")
+    new, adapter = jax.tree.map(lambda x: x * 0.9, weights), trained(model, targets="v_proj")
+    adapter |= trained(model, rank=3, targets="o_proj")
+    monkeypatch.setattr(saving, "SHARD_BYTES", 300_000)
+    fnllm.save(tmp_path / "new", model, new)
+    fnllm.save_adapter(tmp_path / "adapter", model, adapter)
+
+    saved, report = AutoModelForCausalLM.from_pretrained(tmp_path / "new", output_loading_info=True)
+    assert not any(report.values())
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    for theirs, ours, own in (saved, new, None), (adapted, weights, adapter):
+        expected = fnllm.logprobs(model, ours, [IDS], adapter=own, dtype="float32")[0, 1:]
+        np.testing.assert_allclose(logprobs(theirs, IDS), expected, atol=1e-3, rtol=0)
+    with adapted.disable_adapter():
+        assert np.abs(logprobs(adapted, IDS) - expected).max() > 0.05
