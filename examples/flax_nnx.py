@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import transformers
-from absl import app, flags
+from absl import app, flags, logging
 from flax import nnx
 from jaxtyping import Array, Bool, Float32, Int32
 from matplotlib.figure import Figure
@@ -23,30 +23,30 @@ STEPS = flags.DEFINE_integer("steps", 12, "Updates.", lower_bound=1)
 
 PROMPT, BATCH, MAX_TOKENS = "The answer is", 16, 8
 
-
-class Frozen(nnx.Variable):
-    """Not a `Param`, so it has neither gradients nor an optimizer's state."""
+Prompts, ByToken = Int32[Array, "batch width"], Float32[Array, "batch length"]
 
 
 class ActorCritic(nnx.Module):
-    def __init__(self, model: Any, weights: Any, rngs: nnx.Rngs) -> None:
+    """An adapter and a value head. The frozen weights stay outside, or steps would copy them."""
+
+    def __init__(self, model: Any, width: int, rngs: nnx.Rngs) -> None:
         adapter = fnllm.init_adapter(model, rngs.params(), targets=["v_proj", "down_proj"])
-        self.model, self.weights, self.adapter = model, Frozen(weights), nnx.Param(adapter)
-        width = weights["embedding"].shape[1]
+        self.model, self.lora = model, nnx.data(jax.tree.map(nnx.Param, adapter))
         self.critic = nnx.Linear(width, 1, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
-    def sample(self, prompts: Int32[Array, "batch width"], key: Array) -> fnllm.Rollout:
-        seeds, options = jax.random.bits(key, (len(prompts),)), {"max_tokens": MAX_TOKENS}
-        weights, adapter = self.weights.get_value(), self.adapter.get_value()
-        return fnllm.rollout(
-            self.model, weights, prompts, seeds, adapter=adapter, eos_token_ids=[], **options
-        )
+    @property
+    def adapter(self) -> dict[str, dict[str, Array]]:
+        return {name: {x: own[x][...] for x in "ab"} for name, own in self.lora.items()}
 
-    def __call__(self, batch: fnllm.Rollout) -> tuple[Float32[Array, "batch length"], ...]:
+    def sample(self, weights: Any, prompts: Prompts, key: Array) -> fnllm.Rollout:
+        options = {"max_tokens": MAX_TOKENS, "eos_token_ids": [], "adapter": self.adapter}
+        seeds = jax.random.bits(key, (len(prompts),))
+        return fnllm.rollout(self.model, weights, prompts, seeds, **options)
+
+    def __call__(self, weights: Any, batch: fnllm.Rollout) -> tuple[ByToken, ByToken]:
         """Each token's logprob, and the value of the state that it was sampled in."""
-        weights, adapter = self.weights.get_value(), self.adapter.get_value()
         logprobs, hidden = fnllm.logprobs(
-            self.model, weights, batch.tokens, batch.mask, adapter=adapter, return_hidden=True
+            self.model, weights, batch.tokens, batch.mask, adapter=self.adapter, return_hidden=True
         )
         before = jax.lax.stop_gradient(jnp.roll(hidden, 1, axis=1).astype(jnp.float32))
         length = optax.safe_norm(before, 1, axis=-1, keepdims=True)
@@ -58,14 +58,15 @@ def train_step(
     agent: ActorCritic,
     optimizer: nnx.Optimizer,
     rngs: nnx.Rngs,
-    prompts: Int32[Array, "batch width"],
+    weights: Any,
+    prompts: Prompts,
     is_digit: Bool[Array, " vocab"],
 ) -> Array:
-    batch = agent.sample(prompts, rngs.sample())
+    batch = agent.sample(weights, prompts, rngs.sample())
     reward = jnp.mean(is_digit[batch.tokens], axis=1, where=batch.mask, keepdims=True)
 
     def loss(agent: ActorCritic) -> Array:
-        logprobs, value = agent(batch)
+        logprobs, value = agent(weights, batch)
         advantage = jax.lax.stop_gradient(reward - value)
         return jnp.mean((reward - value) ** 2 - advantage * logprobs, where=batch.mask)
 
@@ -78,10 +79,10 @@ def main(_: list[str]) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL.value)
     texts = tokenizer.batch_decode([[x] for x in range(len(weights["embedding"]))])
     is_digit, prompts = np.strings.isdigit(texts), np.array([tokenizer.encode(PROMPT)] * BATCH)
-    agent = ActorCritic(model, weights, rngs)
+    agent = ActorCritic(model, weights["embedding"].shape[1], rngs)
     optimizer, rewards = nnx.Optimizer(agent, optax.adam(3e-3), wrt=nnx.Param), []
     for step in range(STEPS.value):
-        rewards.append(float(train_step(agent, optimizer, rngs, prompts, is_digit)))
+        rewards.append(float(train_step(agent, optimizer, rngs, weights, prompts, is_digit)))
         print(f"step {step}: reward {rewards[-1]:.2f}", flush=True)
 
     figure = Figure(figsize=(6, 3), layout="constrained")
@@ -90,4 +91,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
     app.run(main)

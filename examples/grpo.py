@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import transformers
-from absl import app, flags
+from absl import app, flags, logging
 from jaxtyping import Array, Float, Int
 from matplotlib.figure import Figure
 
@@ -126,4 +126,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
     app.run(main)

@@ -6,7 +6,7 @@ python -m examples.policies --output policies.png
 import itertools
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from matplotlib.figure import Figure
 
 import fnllm
@@ -15,7 +15,7 @@ from examples.eviction import by_priority
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
 OUTPUT = flags.DEFINE_string("output", "policies.png", "The plot.")
-CACHE = flags.DEFINE_string("kv_cache_memory_bytes", "12MiB", "Too little for six prompts.")
+CACHE = flags.DEFINE_string("kv_cache_memory_bytes", "16MiB", "Too little for six prompts.")
 
 LENGTHS = 40, 32, 4, 24, 2, 8
 
@@ -68,4 +68,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
     app.run(main)

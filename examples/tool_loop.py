@@ -11,7 +11,7 @@ import operator
 import re
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -104,4 +104,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
     app.run(main)

@@ -39,7 +39,7 @@ def test_the_tool_loop_masks_the_tools_tokens(tiny, tmp_path):
 
 
 def test_both_policies_do_what_they_are_for(tiny, tmp_path):
-    printed = run("policies", tiny, tmp_path / "plot.png", "--kv_cache_memory_bytes=400KiB")
+    printed = run("policies", tiny, tmp_path / "plot.png", "--kv_cache_memory_bytes=528KiB")
     built_in, custom = re.findall(r"step ([\d.]+), cached tokens (.*)", printed)
     assert float(custom[0]) < float(built_in[0])
     assert (built_in[1], custom[1]) == ("[0, 0, 0]", "[0, 99, 99]")
