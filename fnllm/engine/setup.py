@@ -63,8 +63,7 @@ class Source(NamedTuple):
 
 def find(model: hub.ModelName | Model, weights: Weights | None, options: Options) -> Source:
     if isinstance(model, Model):
-        checkpoint.origin(model)
-        source = Source(model.name, model, None)
+        source = Source(checkpoint.origin(model).name, model, None)
     else:
         source = Source(model, checkpoint.read_model(hub.find(model)), None)
     if weights is None:

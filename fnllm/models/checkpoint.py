@@ -14,7 +14,7 @@ from fnllm.errors import InputError, blame
 from fnllm.fields import one_of
 from fnllm.models import families, hub
 from fnllm.models.names import Source, embedding_names, needs_a_place, sources
-from fnllm.models.spec import Model, Weights, weight_shapes
+from fnllm.models.spec import Model, Origin, Weights, weight_shapes
 
 _PREFIXES = re.compile(r"^(model\.|language_model\.)+")
 # For a `text_config` that names no type.
@@ -35,7 +35,8 @@ def load(name: hub.ModelName, dtype: DTypeLike = "auto") -> tuple[Model, Weights
     tensors = _merge_aliases(_list_tensors(hub.find(name, weights=True)), embedding)
     if model.tied_head or model.encoder:  # transformers takes every T5 config to ask for the tie.
         model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
-    model = dataclasses.replace(model, name=hub.lasting_name(name))
+    settings = hub.read_settings(hub.find(name))
+    model = dataclasses.replace(model, origin=Origin(hub.lasting_name(name), settings))
     shapes = weight_shapes(model, dtype)
     wanted = sources(model)
     _check(model, tensors, jax.tree.leaves(wanted))
@@ -80,11 +81,10 @@ def text_fields(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return _TEXT_DECODERS.get(family, family), fields
 
 
-def origin(model: Model) -> Path:
-    """The folder with the config and the tokenizer of a model from `load`."""
-    if not model.name:
+def origin(model: Model) -> Origin:
+    if not model.origin:
         raise InputError("the model has no config or tokenizer, as it is not from fnllm.load")
-    return hub.find(model.name)
+    return model.origin
 
 
 def _list_tensors(folder: Path) -> Tensors:

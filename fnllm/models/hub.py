@@ -17,7 +17,7 @@ ModelName = str | os.PathLike[str]
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 INDEX = "model.safetensors.index.json"
-SETTINGS = (
+_SETTINGS = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -47,9 +47,10 @@ def lasting_name(name: ModelName) -> str:
     return os.fspath(folder.absolute() if folder.is_dir() else name)
 
 
-def checkpoint_files(folder: Path) -> list[str]:
-    """All that a model is read from. Some may not exist."""
-    return ["config.json", *SETTINGS, INDEX, *weight_files(folder)]
+def read_settings(folder: Path) -> dict[str, bytes]:
+    with blame(f"cannot read {folder}"):
+        files = (x for x in (*_SETTINGS, "config.json") if (folder / x).exists())
+        return {x: (folder / x).read_bytes() for x in files}
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -72,7 +73,7 @@ def _download_settings(name: str) -> Path:
     except huggingface_hub.errors.EntryNotFoundError:
         with blame("found no config.json, nor an adapter's"):
             config = huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
-    _download(name, folder := Path(config).parent, (ADAPTER_CONFIG, *SETTINGS))
+    _download(name, folder := Path(config).parent, (ADAPTER_CONFIG, *_SETTINGS))
     return folder
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ class _Part(NamedTuple):
 def save(folder: Folder, model: Model, weights: Weights) -> None:
     """Writes the weights in their own dtype, with the config and tokenizer that `load` found.
 
-    A checkpoint in the folder is replaced. Of a multimodal model, the text decoder is written.
+    They replace a checkpoint in the folder. Of a multimodal model, the text decoder is written.
     """
     import huggingface_hub
 
@@ -58,23 +58,33 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
-    with _replacing(folder, hub.checkpoint_files) as new:
+    with _staged(folder) as (target, new):
+        if (target / "config.json").exists() and "text_config" in hub.read_json(
+            target / "config.json"
+        ):
+            raise InputError(
+                "it holds a multimodal model, of which only the text decoder would remain"
+            )
+        outdated = {hub.INDEX, *hub.weight_files(target)} & set(os.listdir(target))
+        for file, content in origin.settings.items():
+            (new / file).parent.mkdir(exist_ok=True)
+            (new / file).write_bytes(content)
         for file, listed in shards.filename_to_tensors.items():
             save_file({x: parts[x].fetch() for x in listed}, new / file, {"format": "pt"})
         if shards.is_sharded:
             index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
             _write_json(new / hub.INDEX, index)
         _write_json(new / "config.json", config)
-        for file in (x for x in hub.SETTINGS if (origin / x).exists()):
-            (new / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(origin / file, new / file)
+        outdated -= set(os.listdir(new))
+    for file in outdated:
+        (target / file).unlink()
 
 
 def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
     """Writes a PEFT adapter whose alpha is its rank, so that nothing scales `b @ a`."""
     updates = lora.updates(model, adapter)
     # transformers keeps the vision tower of such a model, and nests the decoder beside it.
-    nested = hub.read_json(checkpoint.origin(model) / "config.json").get("model_type") == "gemma3"
+    nested = _read_config(model).get("model_type") == "gemma3"
     tensors, ranks = {}, {}
     for matrix, (a, b) in updates.items():
         module = _stored(model, "language_model." * nested + matrix).removesuffix(".weight")
@@ -86,14 +96,14 @@ def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if model.encoder else "CAUSAL_LM",
-        "base_model_name_or_path": model.name,
+        "base_model_name_or_path": checkpoint.origin(model).name,
         "target_modules": list(ranks),
         "r": rank,
         "lora_alpha": rank,
         "rank_pattern": others,
         "alpha_pattern": others,
     }
-    with _replacing(folder, lambda folder: []) as new:
+    with _staged(folder) as (_, new):
         save_file(tensors, new / hub.ADAPTER_WEIGHTS, {"format": "pt"})
         _write_json(new / hub.ADAPTER_CONFIG, config)
 
@@ -101,7 +111,7 @@ def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
 def _config(model: Model, dtype: np.dtype) -> dict[str, Any]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    outer = hub.read_json(checkpoint.origin(model) / "config.json")
+    outer = _read_config(model)
     family, fields = checkpoint.text_fields(outer)
     fields.pop("torch_dtype", None)
     if outer.get("text_config"):
@@ -110,6 +120,10 @@ def _config(model: Model, dtype: np.dtype) -> dict[str, Any]:
     if not model.encoder:  # There the field says whether the logits are scaled.
         fields["tie_word_embeddings"] = model.tied_head
     return fields | {"model_type": family, "dtype": dtype.name}
+
+
+def _read_config(model: Model) -> dict[str, Any]:
+    return json.loads(checkpoint.origin(model).settings["config.json"])
 
 
 def _stored(model: Model, name: str) -> str:
@@ -121,18 +135,25 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(folder: Folder, outdated: Callable[[Path], list[str]]) -> Iterator[Path]:
-    """An empty folder, whose files take the place of `outdated(folder)` once all are written."""
+def _staged(folder: Folder) -> Iterator[tuple[Path, Path]]:
+    """The folder, and an empty one whose files move into it once all are written."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise InputError(f"folder must be a path, not {show(folder)}")
-    path = Path(folder).expanduser()
+    target = Path(folder).expanduser()
     with blame(f"cannot save to {folder}"):
-        path.mkdir(parents=True, exist_ok=True)
-        old = [x for x in outdated(path) if ".." not in x and not os.path.isabs(x)]
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path) as new:
-            yield Path(new)
-            for name in old:
-                (path / name).unlink(missing_ok=True)
-            for file in [x.relative_to(new) for x in Path(new).rglob("*") if x.is_file()]:
-                (path / file).parent.mkdir(exist_ok=True)
-                os.replace(new / file, path / file)
+        target.mkdir(parents=True, exist_ok=True)
+        new = Path(tempfile.mkdtemp(prefix=".saving-", dir=target))
+        try:
+            yield target, new
+        except BaseException:
+            shutil.rmtree(new)
+            raise
+        # From here on an interruption deletes nothing: each file is in one of the two folders.
+        files = sorted(
+            (x for x in new.rglob("*") if x.is_file()), key=lambda x: x.suffix == ".json"
+        )
+        for file in files:
+            shutil.copymode(files[-1], file)  # safetensors would let no one else read its files.
+            (moved := target / file.relative_to(new)).parent.mkdir(exist_ok=True)
+            file.replace(moved)
+        shutil.rmtree(new)

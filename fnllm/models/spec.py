@@ -107,6 +107,14 @@ class Layer:
 
 
 @dataclasses.dataclass(frozen=True)
+class Origin:
+    """The checkpoint that `load` read, which may be gone by the time its successor is saved."""
+
+    name: str  # On the Hub, or a folder's.
+    settings: dict[str, bytes]  # Its config and tokenizer, by file name.
+
+
+@dataclasses.dataclass(frozen=True)
 class Model:
     """A decoder's structure. It is hashable, so it can be a static argument of `jax.jit`."""
 
@@ -126,8 +134,7 @@ class Model:
     # source. `context_length` bounds that and the decoder's sequence separately.
     encoder: "Model | None" = None
     decoder_start: int = 0  # With an encoder, the first token of the decoder's sequence.
-    # The Hub name or the folder that it was read from, for its config and its tokenizer.
-    name: str = dataclasses.field(default="", compare=False)
+    origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def padded_vocab(self) -> int:

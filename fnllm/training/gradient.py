@@ -24,13 +24,17 @@ def scores(config: Config, with_entropy: bool, weights: Weights, question: Quest
     core, (batch, length) = config.device, question.tokens.shape
     layers = functools.partial(whole.hidden_states, core.placements[0], core.dtype, weights)
     head = functools.partial(judge, core.model, Backend.PLAIN, with_entropy, weights, question)
+    stand_in = jnp.argmax(question.mask.ravel()).astype(jnp.int32)
 
     def one_pass(index: Int32[Array, " sequences"]) -> Scores:
         hidden = jax.vmap(layers)(question.tokens[index])
 
         def tile(place: Int32[Array, " n"]) -> tuple[Array, Array]:
             which, position = jnp.divmod(place, length)
-            return head(hidden[which, position - 1], index[which], position)
+            # A processor may fail where no token is sampled, and 0 times NaN would spread.
+            scored = question.mask[index[which], position]
+            at = jnp.where(scored, index[which] * length + position, stand_in)
+            return head(hidden[which, position - 1], *jnp.divmod(at, length))
 
         by_token = _in_pieces(tile, len(index) * length, HEAD_ROWS)
         return Scores(*(x.reshape(-1, length) for x in by_token), hidden)  # type: ignore[call-arg]

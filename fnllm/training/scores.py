@@ -50,8 +50,6 @@ def judge(
 
     def judge(logits: sampler.Logits, index: Indices, position: Indices) -> tuple[Column, Column]:
         logits = change(logits, question.tokens[index], position, index)
-        if backend is Backend.PLAIN:  # A processor may rule out all of a prompt's next tokens.
-            logits = jnp.where(question.mask[index, position, None], logits, 0)
         logits = sampler.tempered(logits, question.temperature[index])
         logprob = sampler.logprob_of(backend, logits, question.tokens[index, position])
         return logprob, _entropy(backend, logits) if with_entropy else jnp.zeros_like(logprob)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fnllm
-from tests import engines
+from tests import checkpoints, engines
 from tests.engines import SMALL, TWO_TOKENS, bits, completions, drain, greedy, prompt
 from tests.training.batches import trained
 
@@ -252,3 +252,22 @@ def test_nothing_old_comes_back_from_the_host_tier(request, family, more):
     with fnllm.Engine(folder, weights=new, **options) as other:
         assert unversioned(out) == bits(other.generate([STEM], params)[0]) != bits(old)
     assert out.cached_tokens == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "t5"])
+def test_with_a_draft_model_or_an_encoder(tiny, tmp_path, family):
+    folder = checkpoints.write(tmp_path, model_type=family)
+    more = {"draft_model": tiny, "speculative_tokens": 3} if family == "qwen3" else {}
+    options = engines.options(folder, **SMALL | more, overlap=True)
+    new, params = nudged(fnllm.load(folder, "float32")[1]), greedy(30, **TWO_TOKENS)
+    with fnllm.Engine(folder, **options) as engine:
+        [old] = engine.generate([STEM], params)
+        engine.sleep()
+        engine.update_params(new)
+        engine.wake_up()
+        engine.decisions.clear()
+        [out] = engine.generate([STEM], params)
+        assert any(x.accepted for x in engine.decisions) == bool(more)
+    with fnllm.Engine(folder, weights=new, **options) as other:
+        assert unversioned(out) == bits(other.generate([STEM], params)[0]) != bits(old)

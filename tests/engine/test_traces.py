@@ -227,7 +227,7 @@ def newer(path):
         (tables.RUN, os.remove, "is not a trace: it has no run.parquet"),
         (tables.RUN, cut, "run.parquet: Parquet magic bytes not found"),
         (tables.RUN, foreign, "run.parquet: it is not from a trace"),
-        (tables.RUN, newer, "its format is 2, and this fnllm reads 1; upgrade"),
+        (tables.RUN, newer, "its format is 3, and this fnllm reads 1 to 2; upgrade"),
         (STEPS, os.remove, f"{STEPS}: it is missing"),
         (TOKENS, os.remove, f"{TOKENS}: it is missing"),
         (TOKENS, cut, f"{TOKENS}: Parquet magic bytes not found"),
@@ -241,3 +241,13 @@ def test_a_damaged_trace_exits_2_with_the_cause(short, capsys, flags, name, dama
     out, err = capsys.readouterr()
     assert (out, len(err.splitlines())) == ("", 1)
     assert cause in err
+
+
+def test_format_1_reads_as_a_run_with_no_updates():
+    old, new = Trace(PINNED.with_name("trace-v1")), Trace(PINNED)
+    assert old.header.format == 1
+    assert old.whole("requests").schema == new.whole("requests").schema
+    assert old.whole("requests", ["weight_version"])[0].to_pylist() == [0] * len(
+        old.whole("requests")
+    )
+    assert fnllm.explain(old.folder, 3).outcome == "stop"

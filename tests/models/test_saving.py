@@ -3,6 +3,9 @@
 import dataclasses
 import json
 import os
+import shutil
+from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -55,13 +58,45 @@ def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     assert {x: x.read_bytes() for x in tmp_path.iterdir()} == before
 
 
+def test_an_interruption_among_the_moves_loses_no_file(tmp_path, monkeypatch):
+    def once(source, target):
+        monkeypatch.setattr(Path, "replace", mock.Mock(side_effect=KeyboardInterrupt))
+        os.replace(source, target)
+
+    model, weights = fnllm.load(checkpoints.write(tmp_path))
+    before = set(os.listdir(tmp_path))
+    monkeypatch.setattr(Path, "replace", once)
+    with pytest.raises(KeyboardInterrupt):
+        fnllm.save(tmp_path, model, weights)
+    assert before < set(os.listdir(tmp_path))
+    assert len(list(tmp_path.glob(".saving-*/*"))) == len(before) - 1
+
+
+def test_it_needs_no_source_and_leaves_other_files_alone(tmp_path):
+    model, weights = fnllm.load(checkpoints.write(tmp_path / "source"))
+    shutil.rmtree(tmp_path / "source")
+    (mine := tmp_path / "chat_template.jinja").write_text("mine")
+    fnllm.save(tmp_path, model, weights)
+    assert fnllm.load(tmp_path)[0] == model and mine.read_text() == "mine"
+    assert {x.stat().st_mode for x in tmp_path.iterdir()} == {mine.stat().st_mode}
+
+
+def test_a_multimodal_checkpoint_is_not_overwritten(tmp_path):
+    checkpoints.write(tmp_path, {"text_config": checkpoints.CONFIG})
+    with pytest.raises(fnllm.InputError, match="holds a multimodal model"):
+        fnllm.save(tmp_path, *fnllm.load(tmp_path))
+
+
 def test_mistakes_are_named(tiny, tmp_path):
     model, weights = fnllm.load(tiny)
     for call, cause in [
         (lambda: fnllm.save(model, weights, tmp_path), "first result of fnllm.load"),
         (lambda: fnllm.save("", model, weights), "folder must be a path"),
         (lambda: fnllm.save(tmp_path, model, weights | {"head": None}), r"\['head'\] is missing"),
-        (lambda: fnllm.save(tmp_path, dataclasses.replace(model, name=""), weights), "no config"),
+        (
+            lambda: fnllm.save(tmp_path, dataclasses.replace(model, origin=None), weights),
+            "no config",
+        ),
         (lambda: fnllm.save_adapter(tmp_path, model, weights), "not a linear module"),
         (lambda: trained(model, targets=["q_proj", "query"]), "such as: .*q_proj"),
         (lambda: trained(model, rank=0), "rank must be"),

@@ -76,6 +76,19 @@ def test_values_and_derivatives_in_every_family(request, family):
         assert np.linalg.norm((above - below) / 1e-3 - slope) < 0.01 * np.linalg.norm(slope)
 
 
+def test_a_processor_may_fail_where_no_token_is_scored(loaded):
+    def anneal(gain, logits, tokens, position, index):
+        return jnp.where(index == 1, -jnp.inf, gain * logits / jnp.sqrt(position - 2.0))
+
+    def loss(weights, gain):
+        tokens, mask = TOKENS[:2, :6], [[0, 0, 0, 1, 1, 0], [0] * 6]
+        processor = jax.tree_util.Partial(anneal, gain)
+        return fnllm.logprobs(loaded[0], weights, tokens, mask, logits_processor=processor).sum()
+
+    grads = jax.tree.leaves(jax.grad(loss, argnums=(0, 1))(loaded[1], 0.5))
+    assert all(np.isfinite(x).all() and x.any() for x in grads)
+
+
 def test_a_traced_row_that_is_wrong_is_nan(loaded):
     def run(tokens, temperature):
         return fnllm.logprobs(*loaded, tokens, temperature=temperature, **PAGE)

@@ -39,8 +39,16 @@ class Trace:
     def read(self, table: str, part: int, columns: Sequence[str] | None = None) -> pa.Table:
         schema = tables.SCHEMAS[table]
         wanted = pa.schema(map(schema.field, columns or schema.names))
+        later = [x for x in wanted.names if tables.ADDED.get(x, 0) > self.header.format]
+        # With no column at all, there would be no rows.
+        stored = pa.schema([x for x in wanted if x.name not in later] or [schema.field(0)])
         with self.blaming(path := tables.path(self.folder, table, part)):
-            return _read(path, wanted)
+            found = _read(path, stored)
+        for name in later:
+            found = found.append_column(
+                name, pa.repeat(pa.scalar(0, schema.field(name).type), len(found))
+            )
+        return found.select(wanted.names)
 
     def arrays(
         self, table: str, part: int, columns: Sequence[str] | None = None
@@ -68,8 +76,8 @@ def _read_header(path: Path) -> Header:
     formats = _read(path, pa.schema([tables.RUN_SCHEMA.field("format")]))["format"].to_pylist()
     if len(formats) != 1:
         raise InputError(f"it has {len(formats)} rows, and a trace's has one")
-    if formats[0] != tables.VERSION:
-        both = f"{formats[0]}, and this fnllm reads {tables.VERSION}"
+    if formats[0] not in range(1, tables.VERSION + 1):
+        both = f"{formats[0]}, and this fnllm reads 1 to {tables.VERSION}"
         raise InputError(f"its format is {both}; upgrade fnllm")
     return Header.from_row(_read(path, tables.RUN_SCHEMA).to_pylist()[0])
 

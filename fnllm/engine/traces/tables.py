@@ -17,7 +17,8 @@ from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Ledger, Reason
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 
-VERSION = 1
+VERSION = 2
+ADDED = {"weight_version": 2}  # The format that a column came with. In earlier ones it reads as 0.
 RUN = "run.parquet"
 
 CODES: dict[str, type[enum.IntEnum]] = {

@@ -20,7 +20,7 @@ Identity = dict[str, Any]
 
 def of(config: Config, weights: Weights) -> Identity:
     core, sums = config.device, [_checksum(x) for x in jax.tree.leaves(weights)]
-    unnamed = [dataclasses.replace(x.model, name="") for x in core.placements]
+    unnamed = [dataclasses.replace(x.model, origin=None) for x in core.placements]
     return {
         "protocol": messages.VERSION,
         "fnllm": VERSION,
