@@ -250,4 +250,4 @@ def test_format_1_reads_as_a_run_with_no_updates():
     assert old.whole("requests", ["weight_version"])[0].to_pylist() == [0] * len(
         old.whole("requests")
     )
-    assert fnllm.explain(old.folder, 3).outcome == "stop"
+    assert fnllm.explain(old.folder, 3).first_token > 0
