@@ -130,6 +130,8 @@ def _digest(asked: list[Any], params: SamplingParams) -> str:
         for field in dataclasses.fields(params)
         if getattr(params, field.name) != field.default
     }
+    if params.structured_outputs:  # The order of a schema's properties is that of the output.
+        chosen["structured_outputs"] = json.dumps(params.structured_outputs)
     text = json.dumps([*asked, chosen], sort_keys=True)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 from fnllm.engine import checks, console, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
 from fnllm.engine.explanation import Explanation
+from fnllm.engine.grammars import Grammars
 from fnllm.engine.lists import as_list, one_each, prepare_each
 from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
@@ -96,6 +97,7 @@ class Engine:
         self._make_choices = functools.partial(
             sequence.choices,
             self._prompts,
+            Grammars(self.tokenizer, spec.vocab_size, eos_ids),
             defaults,
             route=Route.RECEIVE if given.is_worker else Route.LOCAL,
             recomputes=given.kv_load_failure_policy != "fail",

@@ -13,7 +13,7 @@ from fnllm.engine.history import History
 from fnllm.engine.journal import GIVEN_UP, Journal, among
 from fnllm.engine.outputs import Update
 from fnllm.engine.runner import Flight, Landed, Runner
-from fnllm.engine.sequence import Sequence, top_tokens
+from fnllm.engine.sequence import NOT_FINITE, Sequence, top_tokens
 from fnllm.engine.traces.recorder import Recorder
 from fnllm.models.spec import Weights
 from fnllm.scheduler.control import Route
@@ -141,6 +141,7 @@ class Loop:
         row, sequence.row = sequence.row, None
         assert row is not None
         del self._seated[row]
+        self.runner.guides.pop(row, None)
         self._vacant.append(row)
         return row
 
@@ -161,7 +162,10 @@ class Loop:
             top, finish = {}, finishes[step][run]
             if n := sequence.params.logprobs:
                 top = top_tokens(sampled.top_ids[step, run], sampled.top_logprobs[step, run], n)
-            if update := sequence.take(tokens[step][run], logprobs[step][run], top, finish):
+            error = NOT_FINITE
+            if finish == Finish.ERROR and (guide := self.runner.guides.get(row)):
+                error = guide.failure(len(sequence.token_ids)) or error
+            if update := sequence.take(tokens[step][run], logprobs[step][run], top, finish, error):
                 updates.append(update)
             sequence.story.hear(now, len(sequence.token_ids))
             if sequence.completion:

@@ -12,6 +12,7 @@ from fnllm.cache.layout import Layout
 from fnllm.configuration import Config
 from fnllm.device import compute, decode, pages
 from fnllm.device import state as device_state
+from fnllm.device.outlook import outlook
 from fnllm.engine.encoding import Encoding
 from fnllm.engine.host_programs import encode, packed_batch
 from fnllm.engine.layered import LayeredForward
@@ -19,6 +20,7 @@ from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import SETS_KEPT, Program
 from fnllm.models import adapters, rope
 from fnllm.models.spec import Weights, weight_shapes
+from fnllm.sampling import masks
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm_kernels import Ragged
@@ -74,6 +76,15 @@ class Programs:
 
             return program(sample, weights, state, hidden(runs, rows), donate=1)
 
+        def sample_masked(runs: int, rows: int) -> Program:
+            def sample(weights: Weights, state: Any, hidden: compute.Hidden, given: Any) -> Any:
+                processor = masks.processor(given, state.sequences.length)
+                state, sampled = decode.sample(core, weights, state, hidden, processor=processor)
+                return state, pack(sampled)
+
+            given = jax.eval_shape(lambda: self.blank_masks(rows))
+            return program(sample, weights, state, hidden(runs, rows), given, donate=1)
+
         def burst(runs: int, plain: bool) -> Program:
             def burst(weights: Weights, state: Any, batch: Packed) -> Any:
                 state, sampled = decode.burst(
@@ -118,6 +129,9 @@ class Programs:
         self.forward, both = forward, (True, False)
         samples = {(n, core.sampled_rows(n, tokens)) for tokens, n in runs.items()}
         self.sample = {(*n, p): sample(*n, p) for n in samples for p in both}
+        self.blank_masks = functools.partial(masks.blank, sizes.rows, core.model.vocab_size)
+        self.sample_masked = {n: sample_masked(*n) for n in samples}
+        self.outlook = program(lambda x, y: pack(outlook(core, x, y.unpack())), state, batch)
         self.burst = {(n, p): burst(n, p) for n in self.burst_sizes for p in both}
         self.draft_sizes = step_sizes(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
         self.propose = {(n, p): propose(n, p) for n in self.draft_sizes for p in both}
@@ -147,8 +161,9 @@ class Programs:
 
     def every_size(self) -> list[Any]:
         """The programs for computing, of which a run may need only a few."""
-        tables: Any = self.burst, self.propose, self.sample, self.score
-        return [*map(self.forward, self.sizes), *(x for table in tables for x in table.values())]
+        tables: Any = self.burst, self.propose, self.sample, self.sample_masked, self.score
+        listed = (x for table in tables for x in table.values())
+        return [*map(self.forward, self.sizes), *listed, self.outlook]
 
 
 def programs_for(config: Config) -> Programs:

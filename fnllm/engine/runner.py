@@ -10,7 +10,8 @@ import numpy as np
 
 from fnllm.configuration import Config
 from fnllm.device import state as device_state
-from fnllm.engine import programs, sequence
+from fnllm.device.compute import Hidden
+from fnllm.engine import guides, programs, sequence
 from fnllm.engine import weights as in_memory
 from fnllm.engine.host_tier import HostTier
 from fnllm.engine.packing import Packed
@@ -74,6 +75,7 @@ class Runner:
             self._set_adapters(run.no_adapters())
         # By row: whether its request needs the whole sampler, and whether it is being scored.
         self._elaborate, self._scored = np.zeros((2, config.scheduler.rows), bool)
+        self.guides: dict[int, guides.Guide] = {}  # Of the rows that have a grammar.
 
     @property
     def control(self) -> Any:
@@ -129,6 +131,9 @@ class Runner:
         for arrival in new:
             self._elaborate[arrival.row] = not is_plain(arrival.params)
             self._scored[arrival.row] = arrival.limit == len(arrival.prompt)
+        for row, x in seated.items():
+            if x.grammar:
+                self.guides[row] = guides.Guide(x.grammar, x.params.stop_token_ids)
 
     def read(self, pool: int, sheets: np.ndarray) -> list[jax.Array]:
         return self.programs.read_pages(self.device.arena, pool, sheets)
@@ -209,14 +214,34 @@ class Runner:
             if batch.drafts.any():
                 propose = run.propose[_round_up(rows.size, run.draft_sizes), plain]
                 self.device = propose(self.weights, self.device, given)
+            outlook = self._look_ahead(rows, given)
             size = _round_up(batch.size.sum(), run.sizes)
             self.device, last, every = run.forward(size)(self.weights, self.device, given)
             if self._scored[rows].any():
                 scores = run.score[size](self.weights, self.device, every)
-            sample = run.sample[len(last.runs.row), len(last.states), plain]
-            self.device, sampled = sample(self.weights, self.device, last)
+            sampled = self._sample(last, plain, rows, outlook)
         sampled.words.copy_to_host_async()
         return Flight(step, packed, batch, decisions, sampled, scores)
+
+    def _look_ahead(self, rows: np.ndarray, batch: Packed) -> Packed | None:
+        """Goes before `forward`, so that the host can make masks while that runs."""
+        if not self.guides or self.guides.keys().isdisjoint(rows.tolist()):
+            return None
+        outlook = self.programs.outlook(self.device, batch)
+        outlook.words.copy_to_host_async()
+        return outlook
+
+    def _sample(
+        self, last: Hidden, plain: bool, rows: np.ndarray, outlook: Packed | None
+    ) -> Packed:
+        run, size = self.programs, (len(last.runs.row), len(last.states))
+        if outlook is None:
+            self.device, sampled = run.sample[*size, plain](self.weights, self.device, last)
+        else:
+            masks = run.blank_masks(len(last.states))
+            guides.fill(masks, self.guides, rows.tolist(), outlook.on_host().unpack())
+            self.device, sampled = run.sample_masked[size](self.weights, self.device, last, masks)
+        return sampled
 
 
 def _round_up(size: int, sizes: Sequence[int]) -> int:

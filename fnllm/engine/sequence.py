@@ -8,6 +8,7 @@ from typing import Any
 
 from fnllm.engine.adapters import Named
 from fnllm.engine.explanation import Story
+from fnllm.engine.grammars import Grammar, Grammars
 from fnllm.engine.outputs import Completion, Update
 from fnllm.engine.prompts import Prompts
 from fnllm.engine.text import TextStream
@@ -37,6 +38,7 @@ class Sequence:
     adapter: Named | None = None
     route: Route = Route.LOCAL
     recomputes: bool = True  # Whether it goes on after a transfer that is given up.
+    grammar: Grammar | None = None
     text: TextStream | None = None
     streamed: bool = False  # Whether anyone wants an `Update` for each token.
 
@@ -60,7 +62,8 @@ class Sequence:
     def arrival(self, row: int) -> Arrival:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
         terms = self.params, self.limit, self.priority, self.deadline, self.cache_salt
-        return Arrival(row, self.prompt, *terms, self.source, number, digest, self.route)
+        more = self.source, number, digest, self.route, self.grammar is not None
+        return Arrival(row, self.prompt, *terms, *more)
 
     def give_up(self) -> Update | None:
         """Ends it with the error of its transfer."""
@@ -140,6 +143,7 @@ def top_tokens(ids: Any, logprobs: Any, wanted: int) -> dict[int, float]:
 
 def choices(
     prompts: Prompts,
+    grammars: Grammars,
     defaults: Mapping[str, Any],
     ids: list[int],
     params: SamplingParams | None,
@@ -155,6 +159,7 @@ def choices(
     stop_ids = tuple(dict.fromkeys([*p.stop_token_ids, *prompts.special_ids(p.stop)]))
     seed = secrets.randbits(53) if p.seed is None else p.seed
     decoder = None if prompts.tokenizer is None else prompts.tokenizer.backend_tokenizer
+    grammar = grammars.get(p.structured_outputs) if p.structured_outputs else None
     return [
         Sequence(
             index=index,
@@ -165,6 +170,7 @@ def choices(
             ),
             limit=len(ids) + p.max_tokens,
             cache_salt=salt or "",
+            grammar=grammar,
             text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output),
             **fields,
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, number, one_of, option, show
+from fnllm.sampling import constraints
 
 MAX_CHOICES = 4096
 MAX_LOGPROBS = 20
@@ -80,12 +81,23 @@ class SamplingParams:
         one_of("raw_logprobs", "processed_logprobs"),
         "Report the model's own distribution, or the one that was sampled.",
     )
+    structured_outputs: Mapping[str, Any] | None = option(
+        None,
+        constraints.check,
+        'The form of the output, as in {"regex": "[0-9]+"}: json, json_object, regex, choice or '
+        "grammar.",
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            )
+        if self.structured_outputs and (self.ignore_eos or self.min_tokens):
+            raise InputError(
+                "structured_outputs cannot go with ignore_eos or min_tokens: "
+                "a complete output may allow nothing but EOS"
             )
 
 

@@ -24,6 +24,7 @@ class Arrival(NamedTuple):
     adapter: int = 0  # Its number,
     adapter_digest: str = ""  # and what stands for its contents.
     route: Route = Route.LOCAL
+    constrained: bool = False
 
     @property
     def scope(self) -> np.ndarray:
@@ -57,6 +58,7 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
         priority=column([x.priority for x in new]),
         deadline=column([wrap(x.deadline or 0) for x in new]),
         has_deadline=column([x.deadline is not None for x in new], bool),
+        constrained=column([x.constrained for x in new], bool),
         scope=column([x.scope for x in new], np.int32, keys.WORDS),
         rules=columns,
         tokens=tokens,

@@ -61,7 +61,8 @@ def fill(
     drafts = _drafts(config, control, owed, size, order)
     decisions = decisions._replace(drafts=drafts)
     if config.burst > 1:
-        steps, size = _burst(config, control, owed, ready & ~at_point & (drafts == 0), gap, size)
+        may_go_on = ready & ~at_point & (drafts == 0) & ~rows.constrained
+        steps, size = _burst(config, control, owed, may_go_on, gap, size)
         decisions = decisions._replace(steps=steps)
     size += drafts
 

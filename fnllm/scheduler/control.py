@@ -49,6 +49,7 @@ class Rows(NamedTuple):
     priority: Int32[Array, " rows"]
     deadline: Int32[Array, " rows"]
     has_deadline: Bool[Array, " rows"]
+    constrained: Bool[Array, " rows"]  # The host masks each of its tokens, so it cannot burst.
     prompt_length: Int32[Array, " rows"]
     length: Int32[Array, " rows"]  # Tokens known.
     limit: Int32[Array, " rows"]  # The length to stop at. If it is the prompt's, the row is scored.
@@ -170,6 +171,7 @@ def init(config: SchedulerConfig, gates: Gates | None = None) -> Control:
     n, layout = config.rows, config.layout
     rows = Rows(*(zeros(n) for _ in Rows._fields))._replace(
         has_deadline=jnp.zeros(n, bool),
+        constrained=jnp.zeros(n, bool),
         scope=zeros(n, keys.WORDS),
         key=zeros(n, keys.WORDS),
         page_keys=zeros(n, config.max_pages, keys.WORDS),

@@ -30,6 +30,7 @@ class Arrivals(NamedTuple):
     priority: Int32[Array, " n"]
     deadline: Int32[Array, " n"]
     has_deadline: Bool[Array, " n"]
+    constrained: Bool[Array, " n"]
     scope: Int32[Array, "n 4"]
     rules: Rules
     tokens: Int32[Array, " capacity"]  # The prompts, end to end.
@@ -99,6 +100,7 @@ def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
         priority=new.priority,
         deadline=new.deadline,
         has_deadline=new.has_deadline,
+        constrained=new.constrained,
         prompt_length=new.length,
         length=new.length,
         limit=new.limit,

@@ -1,6 +1,7 @@
 """Gives a scheduler the recorded events and tokens, and compares each step's decisions."""
 
 import collections
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -136,16 +137,17 @@ class Replayer:
 
 
 def _arrivals(requests: Any) -> Iterator[tuple[int, tuple[Row, Arrival]]]:
-    """The scheduler reads no sampling option."""
+    """Of the sampling options, the scheduler hears only whether there is a constraint."""
     unread, listed = (
         SamplingParams(temperature=0),
-        requests.drop_columns(["prompt", "params"]).to_pylist(),
+        requests.drop_columns(["prompt"]).to_pylist(),
     )
     for x, prompt in zip(listed, requests["prompt"], strict=True):
         terms = {
             name: x[name] for name in ("limit", "priority", "deadline", "cache_salt", "source")
         }
         terms |= {"adapter": x["adapter_number"], "adapter_digest": x["adapter_digest"]}
+        terms["constrained"] = bool(json.loads(x["params"]).get("structured_outputs"))
         arrival = Arrival(
             0, prompt.values.to_numpy(), unread, route=Route[x["route"].upper()], **terms
         )

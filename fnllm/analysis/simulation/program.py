@@ -113,6 +113,7 @@ def _events(mail: Mail, tokens: Int32[Array, " n"], is_worker: bool) -> Events:
         limit=limit,
         route=route,
         has_deadline=none > 0,
+        constrained=none > 0,
         scope=jnp.tile(keys.scope("", ""), (ARRIVALS_AT_ONCE, 1)),
         tokens=tokens,
     )

@@ -1,0 +1,116 @@
+"""Compiles `structured_outputs` with llguidance, for one model's vocabulary."""
+
+import concurrent.futures
+import functools
+import json
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import UInt8
+
+from fnllm.errors import InputError, blame
+from fnllm.sampling import constraints
+
+Mask = UInt8[np.ndarray, " bytes"]
+
+GRAMMARS_KEPT = 32
+# Between two parts of JSON. A small model that is allowed any amount may never write anything else.
+WHITESPACE = r"[ \t\n\r]{1,20}"
+# Otherwise text that must come next is left to the tokenizer, which takes "<s>" for a token's name.
+NO_FORCING = '\n%llguidance {"no_forcing": true}'
+# llguidance recurses along a chain of references, and the longest that fits the limit on a
+# constraint's size would overflow an ordinary stack.
+STACK_BYTES = 2**28
+LONGEST_MESSAGE = 300
+NO_TOKEN_FITS = "no token fits the grammar"
+
+_stack_size = threading.Lock()
+
+
+class Grammar(NamedTuple):
+    start: Any  # An `LLMatcher`, only ever copied.
+    spelling: Mask  # The tokens that may spell the output: those with a name, but for EOS.
+    eos_ids: tuple[int, ...]
+
+
+class Grammars:
+    """Imports llguidance and indexes the vocabulary on first use, and keeps recent grammars."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
+        self._cached = functools.lru_cache(GRAMMARS_KEPT)(self._compile)
+
+    def get(self, constraint: Mapping[str, Any]) -> Grammar:
+        if self._tokenizer is None:
+            raise InputError("structured_outputs needs a tokenizer, and skip_tokenizer_init is set")
+        if not self._eos_ids:
+            raise InputError("structured_outputs needs an EOS token, and this checkpoint has none")
+        [(kind, value)] = constraint.items()
+        return self._cached(kind, constraints.as_text(value))
+
+    def _compile(self, kind: str, text: str) -> Grammar:
+        import llguidance
+
+        vocabulary, spelling = self._vocabulary
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+
+        def start() -> Any:
+            source = llguidance.LLMatcher.grammar_from_lark(_as_lark(kind, text) + NO_FORCING)
+            matcher = llguidance.LLMatcher(vocabulary, source, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # Which finds a grammar that nothing matches.
+            return matcher
+
+        with blame(f"structured_outputs.{kind} cannot be compiled"):
+            if (matcher := _on_deep_stack(start)).is_error():
+                raise ValueError(complaint(matcher))
+        return Grammar(matcher, spelling, self._eos_ids)
+
+    @functools.cached_property
+    def _vocabulary(self) -> tuple[Any, Mask]:
+        """The model may have more ids than the tokenizer, or fewer."""
+        import llguidance.hf
+
+        named = list(self._tokenizer.get_vocab().values())
+        size = max(self._vocab_size, max(named) + 1)
+        with blame("structured_outputs cannot use this tokenizer"):
+            vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, size, list(self._eos_ids))
+        spells = np.zeros(size, bool)
+        spells[named], spells[list(self._eos_ids)] = True, False
+        return vocabulary, np.packbits(spells[: self._vocab_size], bitorder="little")
+
+
+def complaint(matcher: Any) -> str:
+    """A failed matcher's error, short and on one line."""
+    if (message := matcher.get_error()).startswith("NoExtension"):
+        return NO_TOKEN_FITS
+    message = " ".join(message.replace("<non-verbose/>", "").split())
+    return message if len(message) <= LONGEST_MESSAGE else f"{message[:LONGEST_MESSAGE]}…"
+
+
+def _as_lark(kind: str, text: str) -> str:
+    import llguidance
+
+    match kind:
+        case "json" | "json_object":
+            schema = json.loads(text) if kind == "json" else {"type": "object"}
+            schema["x-guidance"] = {"whitespace_pattern": WHITESPACE} | schema.get("x-guidance", {})
+            return f"start: %json {json.dumps(schema)}"
+        case "regex":
+            return f"start: /{llguidance.regex_to_lark(text)}/"
+        case "choice":
+            options = (json.dumps(x, ensure_ascii=False) for x in json.loads(text))
+            return f"start: CHOICE\nCHOICE: {' | '.join(options)}"
+        case _:
+            return text
+
+
+def _on_deep_stack(fn: Callable[[], Any]) -> Any:
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, _stack_size:
+        usual = threading.stack_size(STACK_BYTES)
+        try:
+            result = thread.submit(fn)
+        finally:
+            threading.stack_size(usual)
+    return result.result()

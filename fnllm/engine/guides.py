@@ -1,0 +1,88 @@
+"""Follows constrained sequences through their grammars, and makes each step's masks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnllm.engine.grammars import NO_TOKEN_FITS, Grammar, Mask, complaint
+
+
+class _Place(NamedTuple):
+    """A point in the grammar. A failure allows no token, so the device ends the row there."""
+
+    matcher: Any
+    mask: Mask
+    failure: str | None
+
+
+class Guide:
+    """One sequence's way through a grammar.
+
+    Drafts are tried on copies of the matcher, and never rolled back: llguidance's errors are
+    permanent, and its limits count only work that it has not cached. So a rejected draft could
+    otherwise bring a failure about, or put one off.
+    """
+
+    def __init__(self, grammar: Grammar, stop_ids: Sequence[int]) -> None:
+        self._grammar, self._stops = grammar, {*grammar.eos_ids, *stop_ids}
+        self._generated = 0
+        self._place = self._survey(grammar.start.deep_copy())
+        self._ahead: list[tuple[int, _Place]] = []  # Each draft, and where it leads.
+
+    def advance(self, generated: int, latest: list[int]) -> None:
+        """Catches up with an output of so many tokens, which ends in `latest`."""
+        assert 0 <= generated - self._generated <= len(latest)
+        for token in latest[len(latest) - (generated - self._generated) :]:
+            if self._ahead and self._ahead[0][0] == token:
+                _, self._place = self._ahead.pop(0)
+            else:
+                self._place, self._ahead = self._after(self._place.matcher, token), []
+        self._generated = generated
+
+    def masks(self, drafts: list[int]) -> list[Mask]:
+        """For the next token, and behind each draft for as long as the output could go on."""
+        place, self._ahead = self._place, []
+        for token in drafts:
+            if token in self._stops or not place.mask[token // 8] >> token % 8 & 1:
+                break
+            place = self._after(place.matcher.deep_copy(), token)
+            self._ahead.append((token, place))
+        return [x.mask for x in self._places]
+
+    def failure(self, generated: int) -> str | None:
+        """Why no token could follow so many, if the grammar was the cause."""
+        places = dict(enumerate(self._places, self._generated))
+        why = places[generated].failure if generated in places else None
+        return why and f"structured_outputs failed: {why}"
+
+    @property
+    def _places(self) -> list[_Place]:
+        return [self._place, *(place for _, place in self._ahead)]
+
+    def _after(self, matcher: Any, token: int) -> _Place:
+        matcher.consume_token(token)
+        return self._survey(matcher)
+
+    def _survey(self, matcher: Any) -> _Place:
+        spelling = self._grammar.spelling
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(spelling)) & spelling
+        if matcher.is_error():
+            return _Place(matcher, np.zeros_like(mask), complaint(matcher))
+        if matcher.is_accepting():
+            for token in self._stops:
+                mask[token // 8] |= 1 << token % 8
+        return _Place(matcher, mask, None if mask.any() else NO_TOKEN_FITS)
+
+
+def fill(masks: Any, guides: Mapping[int, Guide], rows: list[int], outlook: Any) -> None:
+    """Writes into blank `Masks` those of a batch's `rows`, given its `Outlook` in NumPy."""
+    used = 0
+    for row, samples, generated, latest, drafts in zip(
+        rows, *(column.tolist() for column in outlook), strict=False
+    ):
+        if samples and (guide := guides.get(row)):
+            guide.advance(generated, latest)
+            own = guide.masks(drafts[: samples - 1])
+            masks.first[row], masks.bits[used : used + len(own)] = used, own
+            used += samples

@@ -1,0 +1,75 @@
+"""The form and size of `structured_outputs`. Whether it compiles is the Engine's to say."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fnllm.errors import InputError, blame
+from fnllm.fields import one_of, show
+
+MAX_CONSTRAINT_BYTES = 2**16
+
+_COMPACT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+
+
+class Constraint(dict[str, Any]):
+    """A checked copy of the user's mapping, which a request's `n` choices share."""
+
+
+def check(name: str, given: Any) -> Constraint:
+    if isinstance(given, Constraint):
+        return given
+    if not isinstance(given, Mapping) or len(given) != 1 or not given.keys() <= _KINDS.keys():
+        raise InputError(f"{name} must have exactly one of {', '.join(_KINDS)}, not {show(given)}")
+    [(kind, value)] = given.items()
+    return Constraint({kind: _KINDS[kind](f"{name}.{kind}", value)})
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else _COMPACT.encode(value)
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {show(value)}")
+    with blame(f"{name} is not valid text"):
+        size = len(value[: MAX_CONSTRAINT_BYTES + 1].encode())
+    if size > MAX_CONSTRAINT_BYTES:
+        raise InputError(f"{name} is larger than the limit of {MAX_CONSTRAINT_BYTES} bytes")
+    return value
+
+
+def _serialised(name: str, value: Any) -> str:
+    """Reads no further than the limit, however large the value is."""
+    pieces, length = [], 0
+    with blame(f"{name} is not JSON"):
+        for piece in _COMPACT.iterencode(value):
+            pieces.append(piece)
+            if (length := length + len(piece)) > MAX_CONSTRAINT_BYTES:
+                break
+    return _text(name, "".join(pieces))
+
+
+def _schema(name: str, value: Any) -> str | dict[str, Any]:
+    text = _text(name, value) if isinstance(value, str) else _serialised(name, value)
+    with blame(f"{name} is not JSON"):
+        schema = json.loads(text)
+    if not isinstance(schema, dict):
+        raise InputError(f"{name} must be a JSON Schema object, not {show(value)}")
+    return value if isinstance(value, str) else schema
+
+
+def _choices(name: str, value: Any) -> list[str]:
+    listed = json.loads(_serialised(name, value)) if isinstance(value, list | tuple) else None
+    if not listed or not all(isinstance(x, str) for x in listed):
+        raise InputError(f"{name} must be a list of one or more strings, not {show(value)}")
+    return listed
+
+
+_KINDS = {
+    "json": _schema,
+    "json_object": one_of(True),
+    "regex": _text,
+    "choice": _choices,
+    "grammar": _text,
+}

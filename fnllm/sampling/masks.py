@@ -1,0 +1,40 @@
+"""The tokens that grammars allow, as packed bits, and the processor that applies them."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32, UInt8
+
+from fnllm.arrays import NOWHERE, Int, arange, ceil_div, only
+from fnllm.sampling.processing import Processor
+
+EVERY_TOKEN = 0xFF
+
+
+class Masks(NamedTuple):
+    """A row's masks follow one another: that of its next token, then one behind each draft."""
+
+    first: Int32[Array, " rows"]  # `NOWHERE` for a row that may sample anything.
+    bits: UInt8[Array, "samples bytes"]  # Token 0 is the lowest bit of the first byte.
+
+
+def blank(rows: int, vocab_size: int, samples: int) -> Masks:
+    """NumPy arrays to fill. They forbid nothing."""
+    first: Any = np.full(rows, NOWHERE, np.int32)
+    bits: Any = np.full((samples, ceil_div(vocab_size, 8)), EVERY_TOKEN, np.uint8)
+    return Masks(first, bits)
+
+
+def processor(masks: Masks, length: Int32[Array, " rows"]) -> Processor:
+    """For rows that know `length` tokens. A logit that is allowed keeps its bits."""
+
+    def apply(
+        logits: Float32[Array, " vocab"], tokens: Array, position: Int, row: Int
+    ) -> Float32[Array, " vocab"]:
+        which = only(masks.first[row] != NOWHERE, masks.first[row] + position - length[row])
+        packed = masks.bits.at[which].get(mode="fill", fill_value=EVERY_TOKEN)
+        allowed = (packed[:, None] >> arange(8)) & 1
+        return jnp.where(allowed.ravel()[: len(logits)], logits, -jnp.inf)
+
+    return apply
