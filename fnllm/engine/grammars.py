@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from fnllm.sampling import constraints
 Mask = UInt8[np.ndarray, " bytes"]
 
 GRAMMARS_KEPT = 32
+COMPILE_SECONDS = 10
 # Between two parts of JSON. A small model that is allowed any amount may never write anything else.
 WHITESPACE = r"[ \t\n\r]{1,20}"
 # Otherwise text that must come next is left to the tokenizer, which takes "<s>" for a token's name.
@@ -26,6 +28,8 @@ STACK_BYTES = 2**28
 LONGEST_MESSAGE = 300
 NO_TOKEN_FITS = "no token fits the grammar"
 
+_QUOTED_SOURCE = re.compile(r"\n *\d+ \| .*", re.DOTALL)
+_POSITION = re.compile(r"^at \d+\(\d+\): ")
 _stack_size = threading.Lock()
 
 
@@ -63,8 +67,9 @@ class Grammars:
             return matcher
 
         with blame(f"structured_outputs.{kind} cannot be compiled"):
-            if (matcher := _on_deep_stack(start)).is_error():
-                raise ValueError(complaint(matcher))
+            if (matcher := _guarded(start)).is_error():
+                why = complaint(matcher)  # A position helps only in Lark that the user wrote.
+                raise ValueError(why if kind == "grammar" else _POSITION.sub("", why))
         return Grammar(matcher, spelling, self._eos_ids)
 
     @functools.cached_property
@@ -85,7 +90,7 @@ def complaint(matcher: Any) -> str:
     """A failed matcher's error, short and on one line."""
     if (message := matcher.get_error()).startswith("NoExtension"):
         return NO_TOKEN_FITS
-    message = " ".join(message.replace("<non-verbose/>", "").split())
+    message = " ".join(_QUOTED_SOURCE.sub("", message).replace("<non-verbose/>", "").split())
     return message if len(message) <= LONGEST_MESSAGE else f"{message[:LONGEST_MESSAGE]}…"
 
 
@@ -95,8 +100,7 @@ def _as_lark(kind: str, text: str) -> str:
     match kind:
         case "json" | "json_object":
             schema = json.loads(text) if kind == "json" else {"type": "object"}
-            schema["x-guidance"] = {"whitespace_pattern": WHITESPACE} | schema.get("x-guidance", {})
-            return f"start: %json {json.dumps(schema)}"
+            return f"start: %json {json.dumps(_bounded(schema))}"
         case "regex":
             return f"start: /{llguidance.regex_to_lark(text)}/"
         case "choice":
@@ -106,11 +110,30 @@ def _as_lark(kind: str, text: str) -> str:
             return text
 
 
-def _on_deep_stack(fn: Callable[[], Any]) -> Any:
-    with concurrent.futures.ThreadPoolExecutor(1) as thread, _stack_size:
+def _bounded(schema: dict[str, Any]) -> dict[str, Any]:
+    """With a limit on whitespace, unless the schema has its own rule."""
+    options = schema.get("x-guidance", {})
+    if not isinstance(options, dict) or options.get("whitespace_flexible") is False:
+        return schema
+    return schema | {"x-guidance": {"whitespace_pattern": WHITESPACE} | options}
+
+
+def _guarded(fn: Callable[[], Any]) -> Any:
+    """Calls it on a deep stack, and waits only so long. Nothing can stop a thread that is late."""
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(fn())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    with _stack_size:
         usual = threading.stack_size(STACK_BYTES)
         try:
-            result = thread.submit(fn)
+            threading.Thread(target=call, name="fnllm-grammar", daemon=True).start()
         finally:
             threading.stack_size(usual)
-    return result.result()
+    if not concurrent.futures.wait([outcome], COMPILE_SECONDS).done:
+        raise TimeoutError(f"it takes longer than the limit of {COMPILE_SECONDS} s")
+    return outcome.result()
