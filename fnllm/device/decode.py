@@ -14,7 +14,7 @@ from fnllm.device.compute import Hidden, forward, spread_samples
 from fnllm.device.state import Device, DeviceConfig, Sequences
 from fnllm.models import forward as model
 from fnllm.models.spec import Weights
-from fnllm.sampling import sampler
+from fnllm.sampling import masks, sampler
 from fnllm.sampling.processing import Processor, process
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
 from fnllm_kernels import Backend, Ragged
@@ -58,6 +58,18 @@ def sample(
         progress = progress._replace(offer=(progress.token != NO_TOKEN) * offer)
     sampled = Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
     return device._replace(sequences=sequences), sampled
+
+
+def sample_masked(
+    config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden, given: masks.Masks
+) -> tuple[Device, Sampled]:
+    """`sample`, among the tokens that each position's mask allows."""
+    processor = masks.processor(given, device.sequences.length)
+    device, sampled = sample(config, weights, device, hidden, processor=processor)
+    finish = sampled.progress.finish
+    barred = ~masks.at(given, hidden.runs.row, arange(len(finish))[:, None]).any(axis=-1)
+    finish = jnp.where(barred & (finish == Finish.ERROR), int(Finish.DEAD_END), finish)
+    return device, sampled._replace(progress=sampled.progress._replace(finish=finish))
 
 
 def choose(

@@ -79,8 +79,9 @@ class Grammars:
 
         named = list(self._tokenizer.get_vocab().values())
         size = max(self._vocab_size, max(named) + 1)
+        eos = [x for x in self._eos_ids if x in named]
         with blame("structured_outputs cannot use this tokenizer"):
-            vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, size, list(self._eos_ids))
+            vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, size, eos or None)
         spells = np.zeros(size, bool)
         spells[named], spells[list(self._eos_ids)] = True, False
         return vocabulary, np.packbits(spells[: self._vocab_size], bitorder="little")
@@ -104,8 +105,7 @@ def _as_lark(kind: str, text: str) -> str:
         case "regex":
             return f"start: /{llguidance.regex_to_lark(text)}/"
         case "choice":
-            options = (json.dumps(x, ensure_ascii=False) for x in json.loads(text))
-            return f"start: CHOICE\nCHOICE: {' | '.join(options)}"
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, json.loads(text)))}"
         case _:
             return text
 

@@ -13,7 +13,6 @@ class _Place(NamedTuple):
 
     matcher: Any
     mask: Mask
-    failure: str | None
 
 
 class Guide:
@@ -48,17 +47,14 @@ class Guide:
                 break
             place = self._after(place.matcher.deep_copy(), token)
             self._ahead.append((token, place))
-        return [x.mask for x in self._places]
-
-    def failure(self, generated: int) -> str | None:
-        """Why no token could follow so many, if the grammar was the cause."""
-        places = dict(enumerate(self._places, self._generated))
-        why = places[generated].failure if generated in places else None
-        return why and f"structured_outputs failed: {why}"
+        return [self._place.mask, *(place.mask for _, place in self._ahead)]
 
     @property
-    def _places(self) -> list[_Place]:
-        return [self._place, *(place for _, place in self._ahead)]
+    def failure(self) -> str:
+        """Why the last of those masks is empty."""
+        matcher = (self._ahead[-1][1] if self._ahead else self._place).matcher
+        why = complaint(matcher) if matcher.is_error() else NO_TOKEN_FITS
+        return f"structured_outputs failed: {why}"
 
     def _after(self, matcher: Any, token: int) -> _Place:
         matcher.consume_token(token)
@@ -68,11 +64,11 @@ class Guide:
         spelling = self._grammar.spelling
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(spelling)) & spelling
         if matcher.is_error():
-            return _Place(matcher, np.zeros_like(mask), complaint(matcher))
+            return _Place(matcher, np.zeros_like(mask))
         if matcher.is_accepting():
             for token in self._stops:
                 mask[token // 8] |= 1 << token % 8
-        return _Place(matcher, mask, None if mask.any() else NO_TOKEN_FITS)
+        return _Place(matcher, mask)
 
 
 def fill(masks: Any, guides: Mapping[int, Guide], rows: list[int], outlook: Any) -> None:

@@ -163,8 +163,8 @@ class Loop:
             if n := sequence.params.logprobs:
                 top = top_tokens(sampled.top_ids[step, run], sampled.top_logprobs[step, run], n)
             error = NOT_FINITE
-            if finish == Finish.ERROR and (guide := self.runner.guides.get(row)):
-                error = guide.failure(len(sequence.token_ids)) or error
+            if finish == Finish.DEAD_END:
+                finish, error = Finish.ERROR, self.runner.guides[row].failure
             if update := sequence.take(tokens[step][run], logprobs[step][run], top, finish, error):
                 updates.append(update)
             sequence.story.hear(now, len(sequence.token_ids))
@@ -177,7 +177,7 @@ class Loop:
                 self._vacate(sequence)
                 if not ending:
                     stopped.append(row)
-                if self.runner.config.scheduler.snapshots and ending != Finish.ERROR:
+                if self.runner.config.scheduler.snapshots and ending < Finish.ERROR:
                     end = len(sequence.prompt) + len(sequence.completion.token_ids) - 1
                     final = self.runner.final_state(row) if ending else (end, Why.STOP_STRING)
                     self.journal.add_snapshot(sequence, *final)

@@ -78,8 +78,7 @@ class Programs:
 
         def sample_masked(runs: int, rows: int) -> Program:
             def sample(weights: Weights, state: Any, hidden: compute.Hidden, given: Any) -> Any:
-                processor = masks.processor(given, state.sequences.length)
-                state, sampled = decode.sample(core, weights, state, hidden, processor=processor)
+                state, sampled = decode.sample_masked(core, weights, state, hidden, given)
                 return state, pack(sampled)
 
             given = jax.eval_shape(lambda: self.blank_masks(rows))

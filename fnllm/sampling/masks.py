@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt8
 
-from fnllm.arrays import NOWHERE, Int, arange, ceil_div, only
+from fnllm.arrays import NOWHERE, Int, arange, ceil_div
 from fnllm.sampling.processing import Processor
 
 EVERY_TOKEN = 0xFF
@@ -26,15 +26,20 @@ def blank(rows: int, vocab_size: int, samples: int) -> Masks:
     return Masks(first, bits)
 
 
+def at(
+    masks: Masks, row: Int32[Array, "*n"], drafts: Int32[Array, "*n"]
+) -> UInt8[Array, "*n bytes"]:
+    """A row's mask behind so many drafts."""
+    return masks.bits.at[masks.first[row] + drafts].get(mode="fill", fill_value=EVERY_TOKEN)
+
+
 def processor(masks: Masks, length: Int32[Array, " rows"]) -> Processor:
     """For rows that know `length` tokens. A logit that is allowed keeps its bits."""
 
     def apply(
         logits: Float32[Array, " vocab"], tokens: Array, position: Int, row: Int
     ) -> Float32[Array, " vocab"]:
-        which = only(masks.first[row] != NOWHERE, masks.first[row] + position - length[row])
-        packed = masks.bits.at[which].get(mode="fill", fill_value=EVERY_TOKEN)
-        allowed = (packed[:, None] >> arange(8)) & 1
+        allowed = (at(masks, row, position - length[row])[:, None] >> arange(8)) & 1
         return jnp.where(allowed.ravel()[: len(logits)], logits, -jnp.inf)
 
     return apply

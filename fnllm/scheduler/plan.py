@@ -63,6 +63,7 @@ class Finish(enum.IntEnum):
     STOP = 1
     LENGTH = 2
     ERROR = 3
+    DEAD_END = 4  # Its grammar allows no token. Unlike after an error, its pages are sound.
 
 
 class Progress(NamedTuple):

@@ -85,18 +85,18 @@ def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Pr
 
     finished = current & jnp.any(progress.finish != Finish.NOT_YET, axis=0)
     failed = current & jnp.any(progress.finish == Finish.ERROR, axis=0)
+    stuck = current & jnp.any(progress.finish == Finish.DEAD_END, axis=0)
     sends = finished & ~failed & control.takes(Route.SEND)[row]
     if control.states:
         accepted = count(ran * progress.drafted, axis=0)
         control = control._replace(states=assign(control.states, row, accepted=accepted))
     if config.snapshots:
         control = states.fold_before_use(control, only(finished, row))
-        control = states.publish(
-            config, control, row, current & (batch.snapshot > 0), finished & ~failed & ~sends
-        )
+        final = finished & ~failed & ~stuck & ~sends
+        control = states.publish(config, control, row, current & (batch.snapshot > 0), final)
     if config.prefix_caching:
         # A row that has finished will write no more, so its last page goes too, full or not.
-        stop = jnp.where(current, (now + finished * (size - 1)) // size, was // size)
+        stop = jnp.where(current, (now + (finished & ~stuck) * (size - 1)) // size, was // size)
         control = reuse.publish(config, control, row, was // size, stop)
     goes_on = (current & ~finished) | sends
     rejected = goes_on * (was + batch.size - now)

@@ -1,0 +1,163 @@
+"""Grammars and their masks, without a model."""
+
+import json
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import fnllm
+from fnllm.engine import grammars, prompts
+from fnllm.engine.guides import Guide
+from tests import checkpoints
+from tests.checkpoints import EOS, VOCAB
+from tests.constraints import TOO_WIDE
+
+TOKENIZER = checkpoints.byte_tokenizer()
+NAMED = TOKENIZER.get_vocab_size()
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = checkpoints.write(tmp_path_factory.mktemp("tokenizer"))
+    return prompts.load_tokenizer(folder)
+
+
+@pytest.fixture
+def compiler(tokenizer):
+    return grammars.Grammars(tokenizer, VOCAB, (EOS,))
+
+
+def ids(text):
+    return TOKENIZER.encode(text, add_special_tokens=False).ids
+
+
+def tokens_of(mask):
+    return set(np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist())
+
+
+def allowed(grammar, text="", stop_ids=()):
+    guide = Guide(grammar, stop_ids)
+    guide.advance(len(ids(text)), ids(text))
+    return tokens_of(*guide.masks([]))
+
+
+def test_every_token_that_fits_is_allowed(compiler):
+    assert allowed(compiler.get({"regex": "abc"})) == {*ids("a"), *ids("ab"), *ids("abc")}
+
+
+def test_each_eos_and_stop_token_is_allowed_only_once_the_output_is_complete(tokenizer):
+    [x], [y] = ids("x"), ids("y")
+    grammar = grammars.Grammars(tokenizer, VOCAB, (EOS, x, 299)).get({"regex": "[xy]{2,}"})
+    assert allowed(grammar, "y", [1]) == {y}
+    assert allowed(grammar, "yy", [1]) == {y, EOS, x, 299, 1}
+
+
+@pytest.mark.parametrize("vocab_size", [NAMED - 1, NAMED, VOCAB])
+def test_only_ids_that_both_model_and_tokenizer_have_are_allowed(tokenizer, vocab_size):
+    grammar = grammars.Grammars(tokenizer, vocab_size, (EOS,)).get({"grammar": "start: <[*]>"})
+    assert allowed(grammar) == set(range(min(vocab_size, NAMED))) - {EOS}
+
+
+def test_a_choice_may_hold_any_character(compiler):
+    choice = '"\\/\n\0\x7f\u2028😀'
+    assert allowed(compiler.get({"choice": [choice]}), choice) == {EOS}
+
+
+def test_text_that_looks_like_a_special_token_is_spelt_out(compiler):
+    assert allowed(compiler.get({"choice": ["x</s>"]}), "x") == set(ids("<"))
+
+
+@pytest.mark.parametrize("constraint", [{"json_object": True}, {"json": {"type": "object"}}])
+def test_whitespace_in_json_is_bounded(compiler, constraint):
+    grammar, blanks = compiler.get(constraint), set(ids(" \t\n\r"))
+    assert blanks <= allowed(grammar, "{" + " " * 19)
+    assert allowed(grammar, "{" + " " * 20) == set(ids('"}'))
+    assert not blanks & allowed(grammar)
+    assert allowed(grammar, "{}") == {EOS}
+
+
+def test_a_schema_may_have_its_own_rule_for_whitespace(compiler):
+    schema = {"type": "object", "x-guidance": {"whitespace_flexible": False}}
+    assert allowed(compiler.get({"json": schema}), "{") == set(ids('"}'))
+
+
+def test_each_draft_has_the_mask_of_its_place_until_one_does_not_fit(compiler):
+    grammar = compiler.get({"regex": "[x-z][0-2][X-Z]!"})
+    guide = Guide(grammar, ())
+    expected = [allowed(grammar, x) for x in ("", "x", "x0")]
+    assert list(map(tokens_of, guide.masks(ids("x0x!")))) == expected
+    guide.advance(2, ids("x1"))
+    masks = guide.masks([*ids("X!"), EOS, EOS])
+    assert list(map(tokens_of, masks)) == [set(ids("XYZ")), set(ids("!")), {EOS}]
+
+
+def test_a_failure_behind_a_draft_counts_only_if_the_draft_is_accepted(compiler):
+    wide = TOO_WIDE["grammar"].replace("/[d-z]{12}/", '"y" "z" | "x"')
+    guide = Guide(compiler.get({"grammar": wide}), ())
+    assert tokens_of(guide.masks(ids("x"))[1]) == set()
+    assert "max is 2000" in guide.failure
+    guide.advance(1, ids("y"))
+    assert tokens_of(*guide.masks([])) == set(ids("z"))
+
+
+@pytest.mark.parametrize(
+    ("constraint", "cause"),
+    [
+        ({"json": {"type": "thing"}}, "json cannot be compiled: .*Invalid type: thing$"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "#"}}, "no token fits"),
+        ({"regex": "(a"}, "regex cannot be compiled: invalid regex .* unclosed group"),
+        ({"regex": r"[^\s\S]"}, "no token fits"),
+        ({"grammar": "start: other"}, 'unknown name: "other"'),
+        ({"grammar": "start: <tool_call>"}, r'at 1\(8\): unknown special token: "<tool_call>"'),
+    ],
+)
+def test_a_grammar_that_does_not_compile_is_refused_in_a_short_line(compiler, constraint, cause):
+    with pytest.raises(fnllm.InputError, match=cause) as refusal:
+        compiler.get(constraint)
+    assert len(str(refusal.value)) < 400
+
+
+def test_a_reference_to_another_document_is_not_followed(compiler, tmp_path):
+    (path := tmp_path / "schema.json").write_text(json.dumps({"type": "integer"}))
+    with pytest.raises(fnllm.InputError, match="does not fetch"):
+        compiler.get({"json": {"$ref": path.as_uri()}})
+
+
+def test_the_longest_chain_of_rules_does_not_overflow_the_stack(compiler):
+    rules = "".join(f"A{i}:A{i + 1}\n" for i in range(5500))
+    assert allowed(compiler.get({"grammar": f'start: A0\n{rules}A5500:"x"'})) == set(ids("x"))
+
+
+def test_a_grammar_that_takes_too_long_is_refused(compiler, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(grammars, "COMPILE_SECONDS", 0.01)
+    monkeypatch.setattr(grammars, "_as_lark", lambda *_: release.wait() and 'start: "x"')
+    with pytest.raises(fnllm.InputError, match=r"longer than the limit of 0\.01 s"):
+        compiler.get({"regex": "x"})
+    release.set()
+
+
+def test_only_recent_grammars_are_kept(compiler):
+    first, second = (compiler.get({"regex": x}) for x in "xy")
+    for i in range(grammars.GRAMMARS_KEPT - 1):
+        assert compiler.get({"regex": "x"}) is first
+        compiler.get({"regex": str(i)})
+    assert compiler.get({"regex": "y"}) is not second
+
+
+def test_a_checkpoint_without_eos_is_refused(tokenizer):
+    with pytest.raises(fnllm.InputError, match="needs an EOS token"):
+        grammars.Grammars(tokenizer, VOCAB, ()).get({"regex": "x"})
+
+
+def test_llguidance_is_not_imported_before_a_grammar_is_compiled():
+    code = """
+import sys, fnllm
+fnllm.Engine, fnllm.SamplingParams(structured_outputs={"regex": "x"})
+print("llguidance" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
