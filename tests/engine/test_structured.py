@@ -11,6 +11,7 @@ import pytest
 import fnllm
 from fnllm import cli, step
 from fnllm.engine import grammars
+from fnllm.engine.traces.reader import Trace
 from tests import checkpoints, engines, workers
 from tests.checkpoints import EOS
 from tests.constraints import (
@@ -93,8 +94,9 @@ def test_a_mix_has_reference_bits_and_replays(tiny, reference, tmp_path, overlap
     with engines.make(tiny, overlap=overlap, trace=tmp_path) as engine:
         decisions = run_all(engine, reference)
         assert any(x.reused for x in decisions)
-        assert any(x.in_flight for x in engine.decisions) == overlap
         engines.assert_clean(engine)
+    decided = Trace(tmp_path).whole("decisions", ["request", "in_flight"]).to_pylist()
+    assert any(x["in_flight"] for x in decided if x["request"] == 0) == overlap
     assert fnllm.assert_replays(tmp_path, with_model=True).tokens > 300
 
 
@@ -193,7 +195,7 @@ def test_it_is_refused_without_a_tokenizer(tiny):
         step.arrive(config, [STEM], constrained(LOOSE), eos_token_ids=[EOS])
 
 
-def test_it_is_a_flag_and_a_field_of_a_row(tiny, tmp_path, capsys):
+def test_it_is_a_flag_and_a_field_of_a_row(tiny, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     flags = engines.options(tiny) | {"model": tiny, "input": source, "output": output, "seed": 0}
     flags["structured_outputs"] = json.dumps({"choice": ["flag"]})
@@ -218,27 +220,28 @@ def test_it_is_a_flag_and_a_field_of_a_row(tiny, tmp_path, capsys):
     assert generate("b", "a") == 2  # Another order is another request, which cannot resume.
 
 
+@pytest.fixture(scope="module")
+def alone(tiny):
+    return engines.Reference(tiny, **SMALL)
+
+
 @pytest.mark.slow
 class TestInASmallArena:
-    @pytest.fixture(scope="class")
-    def reference(self, tiny):
-        return engines.Reference(tiny, **SMALL)
-
     @pytest.mark.parametrize("overlap", [False, True])
     @pytest.mark.parametrize("host_cache_bytes", [0, "4MiB"])
-    def test_preemption(self, tiny, reference, overlap, host_cache_bytes):
+    def test_preemption(self, tiny, alone, overlap, host_cache_bytes):
         with engines.make(tiny, **SMALL, overlap=overlap, host_cache_bytes=host_cache_bytes) as x:
-            decisions = run_all(x, reference)
+            decisions = run_all(x, alone)
             engines.assert_clean(x)
         assert ("suspended" if host_cache_bytes else "preempted") in {x.reason for x in decisions}
 
     @pytest.mark.parametrize("overlap", [False, True])
     @pytest.mark.parametrize("drafter", ["ngram", "model"])
-    def test_speculation(self, tiny, reference, tmp_path, drafter, overlap):
+    def test_speculation(self, tiny, alone, tmp_path, drafter, overlap):
         sizes = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "overlap": overlap}
         draft_model = tiny if drafter == "model" else None
         with engines.make(tiny, **sizes, draft_model=draft_model, trace=tmp_path) as engine:
-            verdicts = [x for x in run_all(engine, reference) if x.reason == "verified"]
+            verdicts = [x for x in run_all(engine, alone) if x.reason == "verified"]
             engines.assert_clean(engine)
         drafts, accepted = np.sum([(x.drafts, x.accepted) for x in verdicts], axis=0)
         assert 0 < accepted < drafts
@@ -248,7 +251,7 @@ class TestInASmallArena:
 
     @pytest.mark.parametrize("overlap", [False, True])
     @pytest.mark.parametrize("constraint", [DEAD_END, TOO_WIDE])
-    def test_a_failure_behind_accepted_drafts(self, tiny, reference, constraint, overlap):
+    def test_a_failure_behind_accepted_drafts(self, tiny, alone, constraint, overlap):
         sizes = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "overlap": overlap}
         for letters in 10, 11, 12, 13:
             grammar = {"grammar": constraint["grammar"].replace("{12}", f"{{{letters}}}")}
@@ -256,7 +259,7 @@ class TestInASmallArena:
                 [out] = engine.generate([STEM], constrained(grammar, logit_bias={token("x"): 100}))
                 assert any(x.accepted == 3 for x in engine.decisions)
             assert out.stop_reason.startswith("structured_outputs failed")
-            reference.check(out)
+            alone.check(out)
 
     def test_recurrent_states(self, qwen3_5):
         sizes = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "overlap": True}
@@ -265,11 +268,11 @@ class TestInASmallArena:
             engines.assert_clean(engine)
         assert any(x.accepted for x in decisions)
 
-    def test_prefill_workers(self, tiny, reference):
+    def test_prefill_workers(self, tiny, alone):
         prefill, given = workers.Prefill(tiny), {"transfer_timeout": 600, "overlap": True}
         given["prefill_workers"] = [prefill.address]
         with prefill.worker, engines.make(tiny, **workers.SIZES | given) as engine:
-            decisions = run_all(engine, reference, workers.drain)
+            decisions = run_all(engine, alone, workers.drain)
             workers.assert_clean(engine)
         assert "received" in {x.reason for x in decisions}
 
