@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fnllm.analysis import choices
+from fnllm.analysis.choices import field
 from fnllm.analysis.outputs import Output
-from fnllm.cli import choices
-from fnllm.cli.choices import field
 from fnllm.cli.rows import RowId, row_id
 from fnllm.errors import InputError, blame
 from fnllm.fields import show

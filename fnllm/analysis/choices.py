@@ -1,4 +1,4 @@
-"""One saved choice as an `Output`: fnllm's own, or an OpenAI-style completion's or chat's."""
+"""One choice as an `Output`: fnllm's own, or an OpenAI-style completion's or chat's."""
 
 import codecs
 import re
