@@ -43,8 +43,7 @@ def run(values: flags.FlagValues, a: str, b: str) -> int:
 
     data = findings.as_data(summary, pairs, vocabulary)
     text = rows.dumps(findings.strict(data)) if values.json else "\n".join(findings.as_lines(data))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    findings.write(text, sys.stdout)
     report.require_judged(judged)  # Last, so that one such row does not hide the others.
     return 0 if summary.ok else 1
 

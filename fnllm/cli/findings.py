@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from fnllm.analysis.comparison import Comparison
 from fnllm.analysis.outputs import Output, Token
@@ -86,6 +86,12 @@ def as_lines(data: Data) -> Iterator[str]:
     yield f"thresholds: {applied}" + "; only identical passes" * limits["identical"]
     passed = sum(row["ok"] for row in rows)
     yield f"{'ok' if data['ok'] else 'FAILED'}: {passed} of {len(rows)} rows passed"
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Escapes what the stream's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def name(id: Any, index: int) -> str:

@@ -1,8 +1,13 @@
 """usage: fnllm verify --model M [--json]
+       fnllm verify --base_url URL [--model NAME] [--identical] [--json]
 
 Runs requests alone, then under each disturbance that the engine has, and prints for each whether it
 happened and the verdict. Only `identical` passes, and only if the disturbance happened. Unless they
 are given, the engine's sizes are small ones under which every disturbance can be brought about.
+
+With --base_url, it sends fresh prompts to an OpenAI-compatible server one by one, then again for
+its cache, then all at once, and judges them as `fnllm compare` does. Near ties pass, unless
+--identical is given. The flags from --base_url on are for this, and the engine's are not.
 """
 
 import dataclasses
@@ -13,23 +18,34 @@ import sys
 from absl import flags
 
 from fnllm.analysis import verify
-from fnllm.cli import fields
+from fnllm.cli import fields, verify_server
 from fnllm.engine.options import Options
 from fnllm.errors import InputError
 
-SUMMARY = "Check that a model's outputs are exact on this machine."
+SUMMARY = "Check that a model's outputs are exact, on this machine or a server."
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
+    flags.DEFINE_string("model", None, "A Hub name, a folder, or a server's name for it.", values)
     flags.DEFINE_bool("json", False, "Print one JSON object at the end.", values)
     fields.define(values, Options, only=verify.OPTIONS)
     flags.DEFINE_alias("block_size", "page_size", values)
+    verify_server.define(values)
 
 
 def run(values: flags.FlagValues) -> int:
+    if values.base_url is not None:
+        if local := list(fields.read(values, Options)):
+            raise InputError(f"--{local[0]} is for a local engine, and cannot go with --base_url")
+        return verify_server.run(values)
+    if remote := verify_server.given(values):
+        raise InputError(f"--{remote[0]} is for a server, and needs --base_url")
+    return _run_locally(values)
+
+
+def _run_locally(values: flags.FlagValues) -> int:
     if values.model is None:
-        raise InputError("--model is required")
+        raise InputError("--model is required, or --base_url for a server")
     # A prefill worker will need its share of a GPU, beside this process.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     outcomes = []

@@ -1,0 +1,1 @@
+"""`fnllm verify --base_url`: passes against an OpenAI-compatible server."""
