@@ -109,21 +109,20 @@ def burst(
     return lax.scan(one, device, arange(steps))
 
 
-def score(
-    config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden
-) -> Float32[Array, " tokens"]:
-    """For each token of the batch, the raw logprob of the one after it, where that is known."""
+def score(config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden) -> sampler.Choice:
+    """For each token of the batch, the raw logprobs of the one after it, where that is known."""
     tokens = len(hidden.states)
     flat = model.spread(hidden.runs, tokens)
     following = device.sequences.tokens[flat.row, flat.position + 1]
 
-    def tile(args: tuple[Array, Array]) -> Float32[Array, " n"]:
+    def tile(args: tuple[Array, Array]) -> sampler.Choice:
         logits = model.logits(config.model, config.backend, weights, args[0])
-        return sampler.logprob_of(config.backend, logits, args[1])
+        return sampler.rate(config.backend, logits, args[1])
 
     size = min(tokens, HEAD_ROWS)
     tiles = jnp.arange(ceil_div(tokens, size) * size).reshape(-1, size)
-    return lax.map(tile, (hidden.states[tiles], following[tiles])).reshape(-1)[:tokens]
+    rated = lax.map(tile, (hidden.states[tiles], following[tiles]))
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:tokens], rated)
 
 
 def by_row(backend: Backend, fn: Callable[..., Out], live: Int | None, *args: Any) -> Out:

@@ -49,6 +49,12 @@ def folder(name: str, value: Any) -> str:
     return os.fspath(value)
 
 
+def salt(value: Any) -> str:
+    if not isinstance(value, str | None):
+        raise InputError(f"cache_salt must be a string, not {show(value)}")
+    return value or ""
+
+
 def assignments(text: str) -> dict[str, Any]:
     """Reads `name=value,name=value`."""
     pairs = [x.partition("=")[::2] for x in text.split(",")]

@@ -19,7 +19,7 @@ from fnllm.engine.sequence import Sequence
 from fnllm.engine.traces import recorder
 from fnllm.engine.verdicts import ShadowReport
 from fnllm.engine.weights import checked
-from fnllm.engine.workers import children
+from fnllm.engine.workers import children, identity
 from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, integer, number, show
 from fnllm.models import hub
@@ -75,6 +75,7 @@ class Engine:
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._outbox: list[Update] = []
         self._why_closed = ""
+        self._conditions: identity.Identity | None = None
         self._ids = (f"request-{i}" for i in itertools.count())
 
     def _start(
@@ -181,18 +182,12 @@ class Engine:
 
         A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
         """
-        self._require_awake()
-        if request_id is None:
-            request_id = next(x for x in self._ids if x not in self._submitted)
-        with blame("request_id"):
-            hash(request_id)
-        if request_id in self._submitted or any(x.request_id == request_id for x in self._outbox):
-            raise InputError(f"request_id {show(request_id)} is in use")
+        request_id = self._free_id(request_id)
         if deadline is not None:
             seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
             deadline = self._loop.now() + round(1000 * seconds)
         choices = self._make_choices(
-            self._prompts.encode_any(prompt, tools, chat_template_kwargs),
+            self.tokenize(prompt, tools=tools, chat_template_kwargs=chat_template_kwargs),
             params,
             cache_salt,
             request_id=request_id,
@@ -201,10 +196,51 @@ class Engine:
             adapter=self._adapter(adapter),
             streamed=True,
         )
-        with self._whole_or_nothing():
-            self._loop.add(choices)
-            self._submitted[request_id] = set(choices)
-        return request_id
+        return self._queue(request_id, choices)
+
+    def submit_scoring(
+        self,
+        sequence: Prompt,
+        *,
+        logprobs: int = 0,
+        request_id: abc.Hashable | None = None,
+        priority: int = 0,
+        adapter: hub.ModelName | None = None,
+        cache_salt: str | None = None,
+    ) -> abc.Hashable:
+        """Queues a `score` for `step`. Its one `Update` has every token after the first."""
+        request_id, ids = self._free_id(request_id), self._prompts.encode(sequence, to_extend=False)
+        if self.is_encoder_decoder or len(ids) < 2:
+            raise InputError("submit_scoring needs a decoder-only model, and two tokens or more")
+        scored = Sequence(
+            request_id=request_id,
+            prompt=ids,
+            params=SamplingParams(temperature=0, logprobs=logprobs),
+            limit=len(ids),
+            priority=integer(-INT_MAX)("priority", priority),
+            cache_salt=checks.salt(cache_salt),
+            adapter=self._adapter(adapter),
+            streamed=True,
+        )
+        return self._queue(request_id, [scored])
+
+    def tokenize(
+        self,
+        prompt: Prompt | Conversation,
+        *,
+        tools: abc.Sequence[Any] | None = None,
+        chat_template_kwargs: abc.Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The checked token ids that `submit` would start from. Any thread may call this."""
+        return self._prompts.encode_any(prompt, tools, chat_template_kwargs)
+
+    def fingerprint(self, adapter: hub.ModelName | None = None) -> str:
+        """A digest of the conditions under which a request's bits are the same."""
+        if self._conditions is None:
+            runner = self._loop.runner
+            self._conditions = identity.conditions(runner.config, runner.base_weights)
+        named = self._adapter(adapter)
+        return identity.digest([self._conditions, named and named.digest])
 
     def step(self, timeout: float = 0) -> list[Update]:
         """Runs one step, or one burst of them, and returns what is new for `submit`'s requests.
@@ -258,6 +294,12 @@ class Engine:
         sheets = [int(pool.size) * depth for pool, depth in pools]
         return tuple(x / sum(sheets) for x in sheets)
 
+    @property
+    def kv_cache_usage(self) -> tuple[float, ...]:
+        """The share of each pool's pages that requests hold, now."""
+        pools = self._loop.runner.control.pools
+        return tuple(1 - (int(x.num_free) + int(x.num_idle)) / int(x.size) for x in pools)
+
     def rebalance(self, ratio: abc.Sequence[float]) -> tuple[float, ...]:
         """Shares the arena among its pools as near to `ratio` as promises allow, and says how.
 
@@ -284,7 +326,7 @@ class Engine:
             self._finish_requests()
             with self._whole_or_nothing():
                 loop.update(weights, version)
-                self.weight_version = version
+                self.weight_version, self._conditions = version, None
         else:
             self._library.put(adapter, params, version)
             self.weight_version = version
@@ -334,6 +376,22 @@ class Engine:
     def _require_awake(self) -> None:
         if self.is_sleeping:
             raise InputError("the engine is asleep; call wake_up() first")
+
+    def _free_id(self, request_id: abc.Hashable | None) -> abc.Hashable:
+        self._require_awake()
+        if request_id is None:
+            request_id = next(x for x in self._ids if x not in self._submitted)
+        with blame("request_id"):
+            hash(request_id)
+        if request_id in self._submitted or any(x.request_id == request_id for x in self._outbox):
+            raise InputError(f"request_id {show(request_id)} is in use")
+        return request_id
+
+    def _queue(self, request_id: abc.Hashable, choices: list[Sequence]) -> abc.Hashable:
+        with self._whole_or_nothing():
+            self._loop.add(choices)
+            self._submitted[request_id] = set(choices)
+        return request_id
 
     def _finish_requests(self) -> None:
         while self._submitted:

@@ -157,7 +157,7 @@ class Loop:
             if (sequence := self._seated.get(row)) is None or sequence.completion:
                 continue  # An earlier result finished it.
             if landed.scores is not None and sequence.scored and step == 0:
-                sequence.scores += landed.scores[starts[run] : starts[run + 1]].tolist()
+                sequence.add_scores(landed.scores, slice(starts[run], starts[run + 1]))
             top, finish = {}, finishes[step][run]
             if n := sequence.params.logprobs:
                 top = top_tokens(sampled.top_ids[step, run], sampled.top_logprobs[step, run], n)

@@ -21,6 +21,7 @@ from fnllm.errors import blame
 from fnllm.models import adapters
 from fnllm.models.spec import Weights
 from fnllm.sampling.rules import is_plain
+from fnllm.sampling.sampler import Choice
 from fnllm_kernels import Backend
 
 Seated = Mapping[int, sequence.Sequence]
@@ -34,7 +35,7 @@ class Flight(NamedTuple):
     batch: Any
     decisions: Any
     sampled: Packed
-    scores: jax.Array | None
+    scores: Choice | None
 
 
 class Landed(NamedTuple):
@@ -44,7 +45,7 @@ class Landed(NamedTuple):
     rows: dict[int, int]  # Of each run whose results count.
     decisions: Any
     sampled: Any
-    scores: np.ndarray | None
+    scores: Choice | None
 
 
 class Runner:
@@ -176,7 +177,7 @@ class Runner:
         """Waits for a plan's results, and commits them."""
         sampled = flight.sampled.on_host().unpack()
         runs = self.scheduler.commit(flight.packed, sampled.progress)
-        scores = None if flight.scores is None else np.asarray(flight.scores)
+        scores = flight.scores and jax.device_get(flight.scores)
         rows = dict(zip(runs, flight.batch.row[runs].tolist(), strict=True))
         return Landed(flight.step, rows, flight.decisions, sampled, scores)
 

@@ -6,15 +6,15 @@ import secrets
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from fnllm.engine import checks
 from fnllm.engine.adapters import Named
 from fnllm.engine.explanation import Story
 from fnllm.engine.outputs import Completion, Update
 from fnllm.engine.prompts import Prompts
 from fnllm.engine.text import TextStream
-from fnllm.errors import InputError
-from fnllm.fields import show
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams, choice_seed
+from fnllm.sampling.sampler import Choice
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.plan import NO_TOKEN, Finish
@@ -50,6 +50,7 @@ class Sequence:
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
+    top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
     cancelled: bool = False
     completion: Completion | None = None
 
@@ -65,6 +66,14 @@ class Sequence:
     def give_up(self) -> Update | None:
         """Ends it with the error of its transfer."""
         return self.take(NO_TOKEN, 0, {}, Finish.ERROR, self.mishap)
+
+    def add_scores(self, scores: Choice, own: slice) -> None:
+        """Those of the top tokens replace any that a preemption left behind."""
+        if self.streamed:
+            tops = zip(scores.top_ids[own], scores.top_logprobs[own], strict=True)
+            wanted = self.params.logprobs
+            self.top_scores[len(self.scores) :] = [top_tokens(*x, wanted) for x in tops]
+        self.scores += scores.logprob[own].tolist()
 
     def take(
         self,
@@ -87,12 +96,13 @@ class Sequence:
             self.completion = self._complete(finish, error)
         if not self.streamed:
             return None
+        scored = self.scored
         return Update(
             request_id=self.request_id,
             index=self.index,
-            token_ids=self.token_ids[old:],
-            logprobs=self.logprobs[old:],
-            top_logprobs=self.top_logprobs[old:],
+            token_ids=self.prompt[1 : 1 + len(self.scores)] if scored else self.token_ids[old:],
+            logprobs=self.scores if scored else self.logprobs[old:],
+            top_logprobs=self.top_scores if scored else self.top_logprobs[old:],
             text=piece,
             completion=self.completion,
         )
@@ -149,8 +159,6 @@ def choices(
     """A request's `n` sequences, with every option checked and settled."""
     params, (source, ids) = SamplingParams() if params is None else params, prompts.split(ids)
     p: Any = request.resolve(params, defaults, prompts.vocab_size, prompts.limit - len(ids))
-    if not isinstance(salt, str | None):
-        raise InputError(f"cache_salt must be a string, not {show(salt)}")
     # Special tokens never show in the text, so a stop string that names one stands for its id.
     stop_ids = tuple(dict.fromkeys([*p.stop_token_ids, *prompts.special_ids(p.stop)]))
     seed = secrets.randbits(53) if p.seed is None else p.seed
@@ -164,7 +172,7 @@ def choices(
                 p, n=1, seed=choice_seed(seed, index), stop_token_ids=stop_ids
             ),
             limit=len(ids) + p.max_tokens,
-            cache_salt=salt or "",
+            cache_salt=checks.salt(salt),
             text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output),
             **fields,
         )

@@ -42,6 +42,13 @@ def logprob_of(
     return _at(logits, token) - kernels.log_sum_exp(logits, backend=backend)
 
 
+def rate(backend: Backend, logits: Logits, token: Int32[Array, " rows"]) -> Choice:
+    """What `choose` reports as raw logprobs, had it sampled `token`."""
+    total, (top, top_ids) = kernels.log_sum_exp(logits, backend=backend), _top(logits)
+    logprob = _at(logits, token) - total
+    return Choice(token, logprob, top_ids, top - total[:, None], jnp.isfinite(total))
+
+
 def choose(
     backend: Backend,
     logits: Logits,

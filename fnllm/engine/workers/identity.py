@@ -10,30 +10,52 @@ import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
 from fnllm.configuration import Config
+from fnllm.device.state import DeviceConfig
 from fnllm.engine.workers import messages
 from fnllm.fields import show
-from fnllm.models.spec import Weights
+from fnllm.models.spec import Model, Weights
 from fnllm.version import VERSION
 
 Identity = dict[str, Any]
 
 
 def of(config: Config, weights: Weights) -> Identity:
-    core, sums = config.device, [_checksum(x) for x in jax.tree.leaves(weights)]
-    unnamed = [dataclasses.replace(x.model, name="") for x in core.placements]
+    core = config.device
     return {
         "protocol": messages.VERSION,
+        **_arithmetic(core),
+        "model or draft_model": _shapes([x.model for x in core.placements]),
+        # A recurrent state has room for the drafts' inputs.
+        "speculative_tokens": core.drafts if core.layout.recurrent else None,
+        "weights": _contents(weights),
+    }
+
+
+def conditions(config: Config, weights: Weights) -> Identity:
+    """The part that a request's bits depend on, which drafts are not in."""
+    own = {name: x for name, x in weights.items() if name != "draft"}
+    model = {"model": _shapes([config.device.model]), "weights": _contents(own)}
+    return _arithmetic(config.device) | model
+
+
+def _arithmetic(core: DeviceConfig) -> Identity:
+    return {
         "fnllm": VERSION,
         "JAX": jax.__version__,
         "device": f"{jax.devices()[0].device_kind} on {platform.machine()}",
         "dtype": core.dtype.name,
         "kernels": str(core.backend),
         "page_size": core.layout.page_size,
-        "model or draft_model": _digest([dataclasses.astuple(x) for x in unnamed]),
-        # A recurrent state has room for the drafts' inputs.
-        "speculative_tokens": core.drafts if core.layout.recurrent else None,
-        "weights": _digest(list(map(int, sums))),
     }
+
+
+def _shapes(models: list[Model]) -> str:
+    return digest([dataclasses.astuple(dataclasses.replace(x, name="")) for x in models])
+
+
+def _contents(weights: Weights) -> str:
+    sums = [_checksum(x) for x in jax.tree.leaves(weights)]
+    return digest(list(map(int, sums)))
 
 
 def mismatch(ours: Identity, theirs: Identity) -> str | None:
@@ -43,7 +65,7 @@ def mismatch(ours: Identity, theirs: Identity) -> str | None:
     return None
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 
