@@ -6,12 +6,24 @@ import sys
 
 from absl import flags
 
-from fnllm.cli import compare, fields, generate, plan, prefill, replay, report, simulate, verify
+from fnllm.cli import (
+    compare,
+    fields,
+    generate,
+    plan,
+    prefill,
+    replay,
+    report,
+    serve,
+    simulate,
+    verify,
+)
 from fnllm.errors import InputError
 from fnllm.fields import show
 
 COMMANDS = {
     "generate": generate,
+    "serve": serve,
     "prefill": prefill,
     "plan": plan,
     "verify": verify,

@@ -1,0 +1,52 @@
+"""usage: fnllm serve --model M [--host HOST] [--port PORT] [--api_key KEY]
+
+Serves OpenAI's completions and chat APIs. Once it is ready it prints its URL. After SIGTERM or
+Ctrl-C it lets the requests that it has finish. It needs the server extra.
+"""
+
+import os
+from typing import Any
+
+from absl import flags
+
+from fnllm.cli import fields
+from fnllm.engine import options, setup
+from fnllm.engine.engine import Engine
+from fnllm.errors import InputError
+from fnllm.server.options import ServerOptions
+
+SUMMARY = "Serve an OpenAI-compatible API."
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
+    fields.define(values, ServerOptions)
+    with_text = set(options.names(options.Options)) - {"skip_tokenizer_init"}
+    fields.define(values, options.Options, only=with_text)
+    flags.DEFINE_alias("block_size", "page_size", values)
+
+
+def run(values: flags.FlagValues) -> int:
+    if values.model is None:
+        raise InputError("--model is required")
+    given = _read(values)
+    try:
+        from fnllm.server import serving
+    except ModuleNotFoundError as error:
+        raise InputError(f"serve needs {error.name}: pip install 'fnllm[server]'") from None
+    # The port comes first, so that one in use is found before the model has been loaded.
+    with (
+        serving.listen(given) as listener,
+        Engine(values.model, **fields.read(values, options.Options)) as engine,
+    ):
+        if not setup.on_cpu() if given.warm_up is None else given.warm_up:
+            engine.warm_up()
+        return 0 if serving.serve(engine, listener, given) else 1
+
+
+def _read(values: flags.FlagValues) -> ServerOptions:
+    defaults: Any = {"api_key": os.environ.get("FNLLM_API_KEY"), "served_model_name": values.model}
+    given = defaults | fields.read(values, ServerOptions)
+    if given["api_key"] == "":  # As from a variable that was meant to be set.
+        raise InputError("the API key is empty; to serve without one, give none")
+    return ServerOptions(**given)

@@ -1,0 +1,132 @@
+"""The routes, the API key, and the error object that every failure becomes."""
+
+import dataclasses
+import hashlib
+import hmac
+from collections.abc import Mapping
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fnllm.errors import InputError
+from fnllm.fields import integer, literal
+from fnllm.server import chat, completions, jobs, tokens, wire
+from fnllm.server.body import Body
+from fnllm.server.driver import Driver
+from fnllm.server.metrics import Metrics
+from fnllm.server.options import ServerOptions
+from fnllm.server.served import Served
+from fnllm.server.service import JSON, Service
+from fnllm.server.wire import ApiError, Json
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
+    metrics = Metrics(driver)
+    service = Service(served, driver, metrics, options)
+    # A redirect would put the client's path and host in a header.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    for kind in ApiError, InputError, HTTPException, ClientDisconnect, Exception:
+        app.add_exception_handler(kind, _on_error)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await service.generate(completions.read, request)
+
+    @app.post("/v1/chat/completions")
+    async def converse(request: Request) -> Response:
+        return await service.generate(chat.read, request)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await service.compute(tokens.tokenize, request)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await service.compute(tokens.detokenize, request)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json({"object": "list", "data": [served.card(x) for x in served.adapters]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return _json(served.card(name))
+
+    @app.get("/v1/explanations/{reply_id}")
+    async def explain(reply_id: str, request: Request) -> Response:
+        query = Body({name: literal(x) for name, x in request.query_params.items()})
+        prompt, index = (query.take(name, integer(0), 0) for name in ("prompt", "index"))
+        query.close()
+        try:
+            found = await driver.call(lambda x: x.explain(jobs.request_id(reply_id, prompt), index))
+        except InputError as error:
+            raise ApiError(404, str(error)) from None
+        return _json({"object": "explanation", **dataclasses.asdict(found), "text": str(found)})
+
+    @app.get("/health")
+    async def health() -> Response:
+        driver.check()
+        return _json({"status": "ok"})
+
+    @app.get("/metrics")
+    async def measure() -> Response:
+        return Response(metrics.page(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    return _counted(_locked(app, options.api_key) if options.api_key else app, metrics)
+
+
+def _json(value: Json) -> Response:
+    return Response(wire.encode(value), media_type=JSON)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    match error:
+        case ApiError():
+            return _failed(error)
+        case InputError():
+            return _failed(ApiError(400, str(error)))
+        case ClientDisconnect():
+            return _failed(ApiError(400, "the body was cut short"))
+        case HTTPException():
+            return _failed(ApiError(error.status_code, error.detail), error.headers)
+    return _failed(ApiError(500, "the request failed; the server's log says why"))
+
+
+def _failed(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(
+        wire.encode(error.json), error.status, headers or _HEADERS.get(error.status), JSON
+    )
+
+
+def _locked(app: ASGIApp, key: str) -> ASGIApp:
+    """Digests are compared, so that the time taken says nothing of the key's length either."""
+    wanted = hashlib.sha256(key.encode()).digest()
+
+    async def locked(scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(hashlib.sha256(token.encode()).digest(), wanted)
+        if (matches and scheme.lower() == "bearer") or scope["path"] == "/health":
+            await app(scope, receive, send)
+        else:
+            refusal = ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+            await _failed(refusal)(scope, receive, send)
+
+    return locked
+
+
+def _counted(app: ASGIApp, metrics: Metrics) -> ASGIApp:
+    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+        async def count(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                metrics.responses.labels(message["status"]).inc()
+            await send(message)
+
+        await app(scope, receive, count)
+
+    return counted

@@ -1,0 +1,105 @@
+"""`/v1/chat/completions`: its request, and its choices."""
+
+import secrets
+from typing import Any
+
+from fnllm.engine.outputs import Update
+from fnllm.errors import InputError
+from fnllm.fields import boolean, integer, one_of
+from fnllm.sampling.params import MAX_LOGPROBS
+from fnllm.server import asks, conversations, tools
+from fnllm.server.body import Body
+from fnllm.server.served import Served
+from fnllm.server.wire import Json
+
+NEUTRAL = asks.NEUTRAL | {
+    "store": False,
+    "modalities": ["text"],
+    "echo": False,
+    "add_special_tokens": False,
+}
+
+
+def read(served: Served, body: Body) -> asks.Ask:
+    offered, choice = body.take("tools"), body.take("tool_choice")
+    parallel = body.take("parallel_tool_calls", boolean, True)
+    forced = tools.constraint(served.tool_format, offered, choice, parallel, served.tokenizer)
+    most = [body.take(name, integer(1)) for name in ("max_completion_tokens", "max_tokens")]
+    if None not in most and len(set(most)) > 1:
+        raise InputError("max_completion_tokens and max_tokens differ; give only one")
+    terms = asks.read_terms(
+        served, body, 1, _logprobs(body), max_tokens=most[0] or most[1], structured_outputs=forced
+    )
+    prompt = conversations.render(served, body, offered)
+    body.take("service_tier", one_of("auto", "default"))
+    body.close(**NEUTRAL)
+    format = served.tool_format if offered and choice != "none" else None
+
+    def writer(*_: Any) -> asks.Writer:
+        return _Choice(served, terms, format and tools.Reader(format, offered), parallel).write
+
+    head: Json = {"object": "chat.completion.chunk" if terms.stream else "chat.completion"}
+    head |= {"prompt_token_ids": prompt} if terms.return_token_ids else {}
+    return asks.Ask(terms=terms, prompts=[prompt], id_prefix="chatcmpl", head=head, writer=writer)
+
+
+def _logprobs(body: Body) -> int | None:
+    top = body.take("top_logprobs", integer(0, MAX_LOGPROBS), 0)
+    if body.take("logprobs", boolean):
+        return top
+    if top:
+        raise InputError("top_logprobs needs logprobs to be true")
+    return None
+
+
+class _Choice:
+    def __init__(
+        self, served: Served, terms: asks.Terms, reader: tools.Reader | None, parallel: bool
+    ) -> None:
+        self._bytes, self._spell, self._stream = served.spelling.bytes, terms.spell, terms.stream
+        self._shows_tokens = bool(terms.spell or terms.return_token_ids)
+        self._reader, self._parallel = reader, parallel
+        self._begun, self._calls = False, 0
+
+    def write(self, update: Update) -> Json | None:
+        text, calls = self._read(update)
+        if self._begun and not (text or calls or update.completion or self._shows_tokens):
+            return None
+        message: Json = {} if self._begun else {"role": "assistant"}
+        if text or not self._begun:
+            message["content"] = None if calls and not text else text
+        if calls:
+            message["tool_calls"] = calls
+        self._begun = True
+        choice = {"delta" if self._stream else "message": message, "logprobs": self._rate(update)}
+        if self._calls and update.completion and update.completion.finish_reason == "stop":
+            return choice | {"finish_reason": "tool_calls"}
+        return choice
+
+    def _read(self, update: Update) -> tuple[str, list[Json]]:
+        if self._reader is None:
+            return update.text, []
+        text, calls = "", []
+        for piece in self._reader.feed(update.text, update.completion is not None):
+            if isinstance(piece, str):
+                text += piece
+            elif self._parallel or not self._calls:
+                function = {"name": piece.name, "arguments": piece.arguments}
+                call = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                calls.append(call | {"index": self._calls, "function": function})
+                self._calls += 1
+        return text, calls
+
+    def _rate(self, update: Update) -> Json | None:
+        if (spell := self._spell) is None:
+            return None
+
+        def entry(token: int, logprob: float) -> Json:
+            return {"token": spell(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+
+        steps = zip(update.token_ids, update.logprobs, update.top_logprobs, strict=True)
+        content = [
+            entry(token, logprob) | {"top_logprobs": [entry(*x) for x in top.items()]}
+            for token, logprob, top in steps
+        ]
+        return {"content": content}

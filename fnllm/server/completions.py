@@ -1,0 +1,110 @@
+"""`/v1/completions`: its request, and its choices."""
+
+import codecs
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fnllm.engine.outputs import Update
+from fnllm.engine.text import TextStream
+from fnllm.errors import InputError
+from fnllm.fields import boolean, integer
+from fnllm.sampling.params import MAX_LOGPROBS
+from fnllm.server import asks
+from fnllm.server.body import Body
+from fnllm.server.served import Served
+from fnllm.server.wire import Json
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's.
+
+
+def read(served: Served, body: Body) -> asks.Ask:
+    given, echo = _listed(body.need("prompt")), body.take("echo", boolean, False)
+    logprobs = body.take("logprobs", integer(0, MAX_LOGPROBS))
+    most = body.take("max_tokens", integer(0 if echo else 1), DEFAULT_MAX_TOKENS)
+    terms = asks.read_terms(served, body, len(given), logprobs, max_tokens=most or 1)
+    body.close(**asks.NEUTRAL, suffix="", add_special_tokens=True)
+    if (scores := echo and logprobs is not None) and served.is_encoder_decoder:
+        raise InputError("echo cannot go with logprobs: an encoder gives its prompt none")
+    prompts = [served.tokenize(x) for x in given]
+
+    def writer(i: int, scored: Update | None) -> asks.Writer:
+        choice = _Choice(served, terms)
+        if echo:
+            text = given[i] if isinstance(given[i], str) else served.decoder.decode(prompts[i])
+            choice.echo(text, prompts[i], scored)
+        if terms.return_token_ids:
+            choice.opening["prompt_token_ids"] = prompts[i]
+        return choice.write
+
+    return asks.Ask(
+        terms=terms,
+        prompts=prompts,
+        id_prefix="cmpl",
+        head={"object": "text_completion"},
+        writer=writer,
+        scores=scores,
+        generates=most > 0,
+    )
+
+
+def _listed(prompt: Any) -> list[Any]:
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if several else [prompt]
+    # The library would take these for a conversation.
+    if any(isinstance(x, list) and x and isinstance(x[0], dict) for x in prompts):
+        raise InputError("prompt must be text or token ids; messages go to /v1/chat/completions")
+    return prompts
+
+
+class _Choice:
+    def __init__(self, served: Served, terms: asks.Terms) -> None:
+        self._spelling, self._spell = served.spelling, terms.spell
+        self._shows_tokens = bool(terms.spell or terms.return_token_ids)
+        self._text, self._rows = "", list[tuple[Any, ...]]()  # The prompt's, until they are sent.
+        self._start, self._seen = 0, list[int]()
+        self._stream = TextStream(served.decoder, (), False)
+        self.opening: Json = {}
+
+    def echo(self, text: str, ids: list[int], scored: Update | None) -> None:
+        self._text, self._start = text, len(text)
+        if self._spell:
+            offsets = list(_offsets(text, map(self._spelling.bytes, ids)))
+            self._rows = [(self._spell(ids[0]), None, None, 0)]
+            self._rows += _rows(self._spell, scored, offsets[1:]) if scored else []
+
+    def write(self, update: Update) -> Json | None:
+        text, self._text, logprobs = self._text + update.text, "", None
+        if not (text or update.completion or self._shows_tokens):
+            return None
+        if self._spell:
+            own = _rows(self._spell, update, map(self._offset, update.token_ids))
+            rows, self._rows = [*self._rows, *own], []
+            columns = "tokens", "token_logprobs", "top_logprobs", "text_offset"
+            logprobs = {name: [row[i] for row in rows] for i, name in enumerate(columns)}
+        opening, self.opening = self.opening, {}
+        return {"text": text, "logprobs": logprobs, **opening}
+
+    def _offset(self, token: int) -> int:
+        offset = self._start + len(self._stream.text)
+        self._seen.append(token)
+        self._stream.advance(self._seen, may_stop=False, last=False)
+        return offset
+
+
+def _rows(
+    spell: Callable[[int], str], update: Update, offsets: Iterable[int]
+) -> Iterator[tuple[Any, ...]]:
+    steps = zip(update.token_ids, update.logprobs, update.top_logprobs, offsets, strict=True)
+    for token, logprob, top, offset in steps:
+        named: dict[str, float] = {}
+        for candidate, value in (*top.items(), (token, logprob)):
+            named.setdefault(spell(candidate), value)  # Of two that read alike, the likelier.
+        yield spell(token), logprob, named, offset
+
+
+def _offsets(text: str, tokens: Iterable[bytes]) -> Iterator[int]:
+    """Where each token starts. The tokenizer may have added some, or a space to one."""
+    at = 0
+    for piece in map(codecs.getincrementaldecoder("utf-8")("replace").decode, tokens):
+        yield at
+        at += next((len(x) for x in (piece, piece.removeprefix(" ")) if text.startswith(x, at)), 0)

@@ -1,0 +1,51 @@
+"""From OpenAI's messages to token ids, through the checkpoint's chat template."""
+
+import inspect
+from typing import Any
+
+from fnllm.errors import InputError
+from fnllm.fields import boolean, show
+from fnllm.server import tools
+from fnllm.server.body import Body, a
+from fnllm.server.served import Served
+from fnllm.server.wire import Json
+
+_SWITCHES = "add_generation_prompt", "continue_final_message"
+
+
+def render(served: Served, body: Body, offered: Any) -> list[int]:
+    listed = body.need("messages", a(list))
+    if not listed:
+        raise InputError("messages is empty")
+    messages = tools.for_template([_message(f"messages[{i}]", x) for i, x in enumerate(listed)])
+    keywords = _keywords(served, body)
+    return served.tokenize(messages, tools=offered or None, chat_template_kwargs=keywords)
+
+
+def _keywords(served: Served, body: Body) -> Json:
+    keywords = body.take("chat_template_kwargs", a(dict), {})
+    # These are not the template's variables. `chat_template` would run the client's own program.
+    reserved = inspect.signature(served.tokenizer.apply_chat_template).parameters
+    for name in keywords.keys() & reserved.keys() - {*_SWITCHES, "documents"}:
+        raise InputError(f"chat_template_kwargs cannot set {name}")
+    keywords |= {name: body.take(name, boolean) for name in _SWITCHES if name in body}
+    return {"add_generation_prompt": not keywords.get("continue_final_message")} | keywords
+
+
+def _message(where: str, given: Any) -> Json:
+    """Clients send a reply back as they got it, with every field that was null."""
+    message = {name: x for name, x in a(dict)(where, given).items() if x is not None}
+    for name in message.keys() & {"audio", "function_call"}:
+        raise InputError(f"{where}.{name} is not supported")
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    if isinstance(parts := message.get("content"), list):
+        message["content"] = "\n".join(_text(f"{where}.content", x) for x in parts)
+    return message
+
+
+def _text(where: str, part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise InputError(f"{where} can only have parts of type text, not {show(part)}")

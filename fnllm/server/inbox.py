@@ -1,0 +1,73 @@
+"""Where a request's updates wait for its client. All of it runs on the event loop."""
+
+import asyncio
+import collections
+import time
+
+from fnllm.engine.outputs import Completion, Update
+from fnllm.server.wire import ApiError
+
+
+class Inbox:
+    """Never makes the engine wait. For a slow reader it holds at most the request's own output."""
+
+    def __init__(self, expected: int, *, eager: bool) -> None:
+        """If not `eager`, it gives out nothing until every choice has finished."""
+        self._eager, self._news = eager, asyncio.Event()
+        self._pending = collections.defaultdict[int, list[Update]](list)
+        self._failure: ApiError | None = None
+        self.expected = expected  # Choices.
+        self.finished: dict[int, Completion] = {}
+        self.tokens = 0
+        self.first_heard: float | None = None
+
+    def put(self, index: int, updates: list[Update]) -> None:
+        """Takes what one step gave one choice."""
+        self._pending[index] += updates
+        self.tokens += sum([len(x.token_ids) for x in updates])
+        self.first_heard = self.first_heard or time.monotonic()
+        if completion := updates[-1].completion:
+            self.finished[index] = completion
+            if completion.finish_reason == "error":
+                self.fail(ApiError(500, str(completion.stop_reason)))
+        if self._eager or len(self.finished) == self.expected:
+            self._news.set()
+
+    def fail(self, failure: ApiError) -> None:
+        self._failure = self._failure or failure
+        self._news.set()
+
+    @property
+    def is_spent(self) -> bool:
+        return len(self.finished) == self.expected and not (self._pending or self._failure)
+
+    @property
+    def cached_tokens(self) -> int:
+        """Of each prompt's first choice. The others reuse its pages."""
+        return sum(x.cached_tokens for x in self.finished.values() if x.index == 0)
+
+    async def take(self) -> dict[int, Update]:
+        """By choice, all that is pending as one update."""
+        if not self.is_spent:
+            await self._news.wait()
+        if self._failure:
+            raise self._failure.copy()
+        taken = {index: _joined(updates) for index, updates in sorted(self._pending.items())}
+        self._pending.clear()
+        self._news.clear()
+        return taken
+
+
+def _joined(updates: list[Update]) -> Update:
+    last = updates[-1]
+    if len(updates) == 1:
+        return last
+    return Update(
+        request_id=last.request_id,
+        index=last.index,
+        token_ids=[x for update in updates for x in update.token_ids],
+        logprobs=[x for update in updates for x in update.logprobs],
+        top_logprobs=[x for update in updates for x in update.top_logprobs],
+        text="".join([x.text for x in updates]),
+        completion=last.completion,
+    )

@@ -1,0 +1,54 @@
+"""The server's own options."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fnllm.engine import checks
+from fnllm.errors import InputError
+from fnllm.fields import boolean, check_options, integer, number, one_of, option, show, size
+from fnllm.sampling.params import MAX_CHOICES
+from fnllm.server.tool_formats import FORMATS
+
+
+def _key(name: str, value: Any) -> str:
+    """Its error does not show the value."""
+    if not isinstance(value, str) or not re.fullmatch("[!-~]*", value):
+        raise InputError(f"{name} must be printable ASCII without spaces")
+    return value
+
+
+def _adapters(name: str, value: Any) -> dict[str, str]:
+    pairs = [str(x).partition("=")[::2] for x in value]
+    if not all(map(all, pairs)) or len(dict(pairs)) < len(pairs):
+        raise InputError(f"each of {name} must be NAME=FOLDER with a new name, not {show(value)}")
+    return dict(pairs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class ServerOptions:
+    host: str = option(checks.LOOPBACK, checks.host, "The address to listen on; 0.0.0.0 is all.")
+    port: int = option(8000, integer(0, 2**16 - 1), "The port to listen on; 0 is any.")
+    api_key: str = option("", _key, "Require this bearer token. FNLLM_API_KEY sets it too.")
+    served_model_name: str = option("", checks.model_name, "What clients call it; unset, --model.")
+    lora_modules: Mapping[str, str] = option(
+        (), _adapters, "An adapter that clients may name as their model: NAME=FOLDER."
+    )
+    tool_call_parser: str = option(
+        "auto", one_of("auto", *FORMATS), f"{', '.join(FORMATS)}; auto reads the chat template."
+    )
+    max_body_bytes: int = option("8MiB", size(1), "The largest request.")
+    max_choices: int = option(
+        128, integer(1, MAX_CHOICES), "Most choices in a request: its prompts times n."
+    )
+    max_pending_choices: int = option(
+        4096, integer(1), "Most choices queued, running or being sent, in all requests."
+    )
+    shutdown_timeout: float = option(
+        30, number(0, 2_000_000), "Seconds that requests have to finish after SIGTERM."
+    )
+    warm_up: bool | None = option(None, boolean, "Compile before serving: off on a CPU, or on.")
+
+    def __post_init__(self) -> None:
+        check_options(self)

@@ -1,0 +1,93 @@
+"""A job's updates as one response, or as a stream of chunks."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import AsyncGenerator
+
+from fnllm.engine.outputs import Update
+from fnllm.server import wire
+from fnllm.server.asks import Ask, Writer
+from fnllm.server.jobs import Job
+from fnllm.server.wire import ApiError, Json
+
+
+class Reply:
+    def __init__(self, ask: Ask, job: Job, scores: dict[int, Update]) -> None:
+        self._ask, self._terms, self._inbox, self._scores = ask, ask.terms, job.choices, scores
+        self._writers: dict[int, Writer] = {}
+        self._head = ask.head | {
+            "id": job.id,
+            "created": int(time.time()),
+            "model": ask.terms.model,
+            "system_fingerprint": job.fingerprint,
+        }
+
+    async def whole(self) -> bytes:
+        def write(updates: dict[int, Update]) -> bytes:
+            return wire.encode(
+                self._head | {"choices": self._choices(updates), "usage": self._usage()}
+            )
+
+        return await asyncio.to_thread(write, await self._inbox.take())
+
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        """Each piece has all that arrived while the last one was being sent."""
+        try:
+            while not self._inbox.is_spent:
+                updates = await self._inbox.take()
+                if self._terms.spell:  # The logprobs of a prompt or of a backlog take long.
+                    yield await asyncio.to_thread(self._events, updates)
+                elif events := self._events(updates):
+                    yield events
+            if self._terms.include_usage:
+                yield wire.event(self._head | {"choices": [], "usage": self._usage()})
+        except ApiError as error:  # The status has been sent.
+            yield wire.event(error.json)
+        yield wire.DONE
+
+    def _events(self, updates: dict[int, Update]) -> bytes:
+        events = []
+        for choice in self._choices(updates):
+            events.append(wire.event(self._head | {"choices": [choice]}))
+            self._head.pop("prompt_token_ids", None)  # Once is enough.
+        return b"".join(events)
+
+    def _choices(self, updates: dict[int, Update]) -> list[Json]:
+        return [x for index, update in updates.items() if (x := self._choice(index, update))]
+
+    def _choice(self, index: int, update: Update) -> Json | None:
+        if index not in self._writers:
+            prompt = index // self._terms.params.n
+            self._writers[index] = self._ask.writer(prompt, self._scores.get(prompt))
+        if not self._ask.generates:
+            update = _without_tokens(update)
+        if (own := self._writers[index](update)) is None:
+            return None
+        choice: Json = {"index": index, "finish_reason": None}
+        if done := update.completion:
+            choice |= {"finish_reason": done.finish_reason, "stop_reason": done.stop_reason}
+            choice["seed"] = done.seed
+        if self._terms.return_token_ids:
+            choice["token_ids"] = update.token_ids
+        return choice | own
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        given, made = sum(map(len, self._ask.prompts)), self._inbox.tokens * self._ask.generates
+        return {
+            "prompt_tokens": given,
+            "completion_tokens": made,
+            "total_tokens": given + made,
+            "prompt_tokens_details": {"cached_tokens": self._inbox.cached_tokens},
+        }
+
+
+def _without_tokens(update: Update) -> Update:
+    """The engine makes at least one, even for a client that wants only its prompt back."""
+    done = update.completion and dataclasses.replace(
+        update.completion, finish_reason="length", stop_reason=None
+    )
+    return dataclasses.replace(
+        update, token_ids=[], logprobs=[], top_logprobs=[], text="", completion=done
+    )

@@ -1,0 +1,70 @@
+"""Runs the app under uvicorn, from the first connection to the end of the drain."""
+
+import asyncio
+import gc
+import math
+import signal
+import socket
+
+import uvicorn
+
+from fnllm.engine.engine import Engine
+from fnllm.errors import blame
+from fnllm.server import app
+from fnllm.server.driver import SHUTTING_DOWN, Driver
+from fnllm.server.options import ServerOptions
+from fnllm.server.served import Served
+
+BACKLOG = 2048
+FAREWELL_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
+
+
+def listen(options: ServerOptions) -> socket.socket:
+    with blame(f"cannot listen on {options.host}:{options.port}"):
+        listener = socket.create_server((options.host, options.port), backlog=BACKLOG)
+    # Connections inherit this. Without it, a chunk waits for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
+class Server(uvicorn.Server):
+    """Make it on the event loop that will run it. It has the engine until `serve` returns."""
+
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+        served, self.driver = Served(engine, options), Driver(engine)
+        self._drain_seconds = options.shutdown_timeout
+        config = uvicorn.Config(
+            app.create(served, self.driver, options),
+            ws="none",
+            lifespan="off",
+            backlog=BACKLOG,
+            log_level="warning",
+            access_log=False,  # Its lines would hold clients' text.
+            server_header=False,
+            # Longer than clients keep an idle connection, so that none is closed as it is reused.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=math.ceil(self._drain_seconds) + FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self.driver.fail, SHUTTING_DOWN)
+        try:
+            await super().shutdown(sockets)
+        finally:
+            await self.driver.close()
+
+
+def serve(engine: Engine, listener: socket.socket, options: ServerOptions) -> bool:
+    """Prints its URL, and serves until a signal. Returns whether the engine lasted."""
+
+    async def run() -> bool:
+        server = Server(engine, options)
+        # uvicorn raises the signal again after the drain, which must not end the process then.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        gc.freeze()  # A full collection of what JAX has loaded would pause every stream.
+        print("http://{}:{}".format(*listener.getsockname()), flush=True)
+        await server.serve([listener])
+        return not server.driver.crashed
+
+    return asyncio.run(run())

@@ -1,0 +1,29 @@
+"""`/tokenize` and `/detokenize`, in vLLM's forms."""
+
+from fnllm.fields import boolean
+from fnllm.sampling import request
+from fnllm.server import conversations
+from fnllm.server.body import Body, a
+from fnllm.server.served import Served
+from fnllm.server.wire import Json
+
+
+def tokenize(served: Served, body: Body) -> Json:
+    """Plain text may be longer than the context, so that a client can find where to cut it."""
+    served.model_of(body)
+    if "messages" in body:
+        ids = conversations.render(served, body, body.take("tools", a(list)))
+        body.close(add_special_tokens=False, return_token_strs=False)
+    else:
+        text, special = body.need("prompt", a(str)), body.take("add_special_tokens", boolean, True)
+        body.close(return_token_strs=False)
+        ids = served.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+    return {"count": len(ids), "max_model_len": served.max_model_len, "tokens": ids}
+
+
+def detokenize(served: Served, body: Body) -> Json:
+    served.model_of(body)
+    given = body.need("tokens", a(list))
+    body.close()
+    ids = given and request.token_ids("tokens", given, served.vocab_size, len(given))
+    return {"prompt": served.decoder.decode(ids, skip_special_tokens=False)}
