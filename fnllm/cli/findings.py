@@ -55,7 +55,8 @@ def _context(a: Output, b: Output, at: int, vocabulary: Vocabulary) -> list[Any]
     if None not in (texts := [vocabulary.text(span) for span in spans]):
         return texts
     if a.text == b.text or a.tokens[at : at + 1] == b.tokens[at : at + 1]:
-        return spans
+        # A server may give ids for just those tokens that have no text.
+        return [[x if isinstance(x, int) else vocabulary.text([x]) for x in span] for span in spans]
     # With no tokenizer, the texts still show where they part.
     cut = sum(itertools.takewhile(bool, map(operator.eq, a.text, b.text)))
     after = [x.text[cut : cut + CONTEXT_CHARACTERS] for x in (a, b)]

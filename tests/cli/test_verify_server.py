@@ -196,6 +196,16 @@ def test_a_failure_is_shown_as_compare_shows_it(serve, verify):
     assert out.endswith("2 passed, 1 failed\n")
 
 
+def test_ids_among_token_text_are_reported(serve, verify):
+    def change(name, response):
+        during("cached", moved(0.3))(name, response)
+        response["choices"][0]["logprobs"]["tokens"][1] = "token_id:7"
+
+    status, report, _ = verify(serve(change).url, "--json")
+    assert status == 1
+    assert report["disturbances"][1]["report"]["rows"][0]["arms"][0]["after"] == ["a", 7]
+
+
 def test_a_server_that_does_not_tell_of_its_cache(serve, verify):
     url = serve(lambda _, response: response.update(usage={"prompt_tokens_details": None})).url
     status, out, _ = verify(url)

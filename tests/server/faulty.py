@@ -1,0 +1,28 @@
+"""`fnllm`, with a fault in its prefix cache: in a hit's last page, layer 2 gets layer 1's KV.
+
+The first page is spared, as every prompt shares its BOS.
+"""
+
+import sys
+
+import numpy as np
+
+from fnllm import cli
+from fnllm.engine.runner import Runner
+
+prepare = Runner._prepare
+
+
+def plant(runner, decisions, seated):
+    prepare(runner, decisions, seated)
+    device = runner.device
+    pages = decisions.reused // runner.config.device.layout.page_size
+    for row in np.flatnonzero(pages > 1):
+        sheet = np.array(device.tables[0])[row, pages[row] - 1]
+        device = device._replace(arena=device.arena.at[sheet + 2].set(device.arena[sheet + 1]))
+    runner.device = device
+
+
+if __name__ == "__main__":
+    Runner._prepare = plant
+    sys.exit(cli.main())
