@@ -174,6 +174,14 @@ def training_table() -> Table:
     yield from training.full_step().items()
 
 
+def server_table() -> Table:
+    from experiments.benchmark import server
+
+    yield "256 clients, 256 tokens in, 512 out", "library, tokens/s", "server, tokens/s", "speed"
+    for name, library, streamed in server.throughputs(shapes.SHAPES["Qwen3-0.6B"]):
+        yield name, library, streamed, streamed / library
+
+
 def simulation_table() -> Table:
     return simulation.table(Path(AZURE.value), Path(MOONCAKE.value))
 
@@ -213,6 +221,7 @@ TABLES = {
         tracing_table,
         rollout_table,
         training_table,
+        server_table,
         simulation_table,
     )
 }
@@ -230,7 +239,7 @@ def has_files(given: dict[str, Any]) -> bool:
 
 def main(_: list[str]) -> None:
     on_gpu = ["decode", "attention", "recurrent", "hybrid", "rebalancing", "restore"]
-    on_gpu += ["adapters", "workers", "tracing", "rollout", "training"]
+    on_gpu += ["adapters", "workers", "tracing", "rollout", "training", "server"]
     own = ["start", "cpu"] if jax.default_backend() == "cpu" else on_gpu
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for part in PARTS.value or [*own, "scheduler", "scaling"]:

@@ -1,13 +1,12 @@
 """What comes in: a JSON object, each field of which is either used or refused."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, blame
 from fnllm.fields import Check, show
 
-_NOUNS = {str: "a string", list: "a list", dict: "an object"}
+_NOUNS: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 def a(kind: type) -> Check:
@@ -55,7 +54,7 @@ class Body:
 
 def parse(raw: bytes) -> Body:
     with blame("the body is not valid JSON"):
-        fields: Mapping[str, Any] = json.loads(raw)
+        fields = json.loads(raw)
         # Python reads NaN and lone surrogates, which JSON and UTF-8 cannot write.
         json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
     return Body(fields)

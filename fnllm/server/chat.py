@@ -36,7 +36,8 @@ def read(served: Served, body: Body) -> asks.Ask:
     format = served.tool_format if offered and choice != "none" else None
 
     def writer(*_: Any) -> asks.Writer:
-        return _Choice(served, terms, format and tools.Reader(format, offered), parallel).write
+        reader = tools.Reader(format, offered) if format else None
+        return _Choice(served, terms, reader, parallel).write
 
     head: Json = {"object": "chat.completion.chunk" if terms.stream else "chat.completion"}
     head |= {"prompt_token_ids": prompt} if terms.return_token_ids else {}

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from typing import Any
 
 import prometheus_client as prometheus
 
@@ -16,19 +17,18 @@ class Metrics:
     def __init__(self, driver: Driver) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        counter, gauge, histogram = (
-            functools.partial(kind, namespace="fnllm", registry=registry)
-            for kind in (prometheus.Counter, prometheus.Gauge, prometheus.Histogram)
-        )
+        ours: Any = {"namespace": "fnllm", "registry": registry}
+        counter = functools.partial(prometheus.Counter, **ours)
+        gauge = functools.partial(prometheus.Gauge, **ours)
+        histogram = functools.partial(prometheus.Histogram, buckets=SECONDS, **ours)
         self.responses = counter("responses", "HTTP responses begun.", ["status"])
         self.pending = gauge("pending_choices", "Choices queued, running or being sent.")
         self._choices = counter("choices", "Choices that have ended.", ["model", "outcome"])
         self._tokens = counter("tokens", "Tokens of requests that have ended.", ["model", "kind"])
-        self._first = histogram("first_token_seconds", "From a request's arrival.", buckets=SECONDS)
-        self._whole = histogram("request_seconds", "From arrival to the end.", buckets=SECONDS)
-        usage = gauge("kv_cache_usage", "The share of pages that requests hold.", ["pool"])
-        for pool in range(len(driver.kv_cache_usage)):
-            usage.labels(pool).set_function(lambda pool=pool: driver.kv_cache_usage[pool])
+        self._first = histogram("first_token_seconds", "From arrival to the first token.")
+        self._whole = histogram("request_seconds", "From arrival to the end.")
+        usage = gauge("kv_cache_usage", "The share of the fullest pool that requests hold.")
+        usage.set_function(lambda: max(driver.kv_cache_usage))
 
     def record(self, ask: Ask, inbox: Inbox, arrived: float) -> None:
         """Counts a request that the engine accepted, however it ended."""

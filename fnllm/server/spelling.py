@@ -31,9 +31,9 @@ class Spelling:
         return text.encode()
 
     def _text(self, token: int) -> str:
-        """Tokens that are not text have names that still tell them apart, as in OpenAI's API."""
+        """Tokens that are not text have names that still tell them apart."""
         try:
-            return self.bytes(token).decode() or by_id(token)
+            return self.bytes(token).decode() or f"<{token}>"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{x:02x}" for x in self.bytes(token))
 

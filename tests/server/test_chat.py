@@ -1,0 +1,143 @@
+"""`/v1/chat/completions` of a server process, with structured output and tools."""
+
+import json
+
+import jsonschema
+import pytest
+
+from fnllm import SamplingParams
+from tests.server.servers import HI, NAME
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}, "metric": {"type": "boolean"}},
+    "required": ["city", "metric"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": x, "parameters": SCHEMA}} for x in ("rain", "wind")
+]
+ARGUMENTS = '{"city": "Oslo", "metric": true}'
+
+
+def call(name):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {ARGUMENTS}}}\n</tool_call>'
+
+
+def saying(text):
+    """Makes the random model write this."""
+    return {"structured_outputs": {"choice": [text]}}
+
+
+def choice_of(client, stream, extra=None, **fields):
+    """The only choice. A stream is put together by the client's own code."""
+    fields |= {"model": NAME, "messages": HI, "extra_body": extra, "seed": 1}
+    if not stream:
+        return client.openai.chat.completions.create(**fields).choices[0]
+    with client.openai.chat.completions.stream(**fields) as chunks:
+        return chunks.until_done().current_completion_snapshot.choices[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_has_the_librarys_bits(client, library, stream):
+    [out] = library.chat(HI, SamplingParams(max_tokens=30, seed=1, logprobs=2))
+    choice = choice_of(client, stream, max_completion_tokens=30, logprobs=True, top_logprobs=2)
+    assert (choice.message.role, choice.message.content) == ("assistant", out.text)
+    assert choice.finish_reason == out.finish_reason
+    rated = choice.logprobs.content
+    assert [x.logprob for x in rated] == out.logprobs
+    tops = [[y.logprob for y in x.top_logprobs] for x in rated]
+    assert tops == [list(x.values()) for x in out.top_logprobs]
+    whole = library.tokenizer.decode(out.token_ids)
+    assert b"".join(bytes(x.bytes) for x in rated).decode(errors="replace") == whole
+
+
+def test_messages_become_transformers_token_ids(client, library):
+    parts = [{"type": "text", "text": x} for x in ("a", "b")]
+    given = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}]
+    meant = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "a\nb"}]
+    for extra, keywords in [
+        ({}, {"add_generation_prompt": True}),
+        ({"chat_template_kwargs": {"name": "bot"}}, {"add_generation_prompt": True, "name": "bot"}),
+        ({"add_generation_prompt": False}, {}),
+        ({"continue_final_message": True}, {"continue_final_message": True}),
+    ]:
+        reply = client.chat(given, extra | {"return_token_ids": True}, max_tokens=1)
+        expected = library.tokenizer.apply_chat_template(meant, **keywords)["input_ids"]
+        assert reply.prompt_token_ids == expected
+
+
+def test_each_streamed_choice_has_a_role_first_and_a_reason_last(client):
+    fields = {"n": 2, "max_tokens": 9, "stream_options": {"include_usage": True}}
+    *chunks, last = client.chat(HI, {"ignore_eos": True}, **fields, stream=True)
+    assert {x.object for x in chunks} == {"chat.completion.chunk"}
+    for index in 0, 1:
+        own = [x for chunk in chunks for x in chunk.choices if x.index == index]
+        assert [x.delta.role for x in own] == ["assistant"] + [None] * (len(own) - 1)
+        assert [x.finish_reason for x in own] == [None] * (len(own) - 1) + ["length"]
+    assert (last.choices, last.usage.completion_tokens) == ([], 18)
+
+
+def test_fields_that_ask_nothing_are_accepted(client):
+    harmless = {"user": "me", "store": False, "tools": [], "tool_choice": "none", "stop": None}
+    harmless |= {"response_format": {"type": "text"}, "audio": None, "logit_bias": {}, "n": 1}
+    plain, labelled = (client.chat(HI, x, seed=0, max_tokens=5) for x in ({}, harmless))
+    assert labelled.choices == plain.choices
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_json_schema_gives_the_librarys_json(client, library, stream):
+    format = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA, "strict": True}}
+    choice = choice_of(client, stream, response_format=format)
+    [out] = library.chat(HI, SamplingParams(seed=1, structured_outputs={"json": SCHEMA}))
+    assert (choice.message.content, choice.finish_reason) == (out.text, "stop")
+    jsonschema.validate(json.loads(out.text), SCHEMA)
+
+
+def test_json_object_and_regex(client):
+    choice = choice_of(client, False, response_format={"type": "json_object"}, max_tokens=4)
+    assert choice.message.content.startswith("{")
+    text = choice_of(client, False, {"structured_outputs": {"regex": "[0-9]{5}"}}).message.content
+    assert (len(text), text.isdecimal()) == (5, True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", [None, "wind"])
+def test_a_forced_call_fits_its_schema(client, stream, name):
+    forced = {"type": "function", "function": {"name": name}} if name else "required"
+    choice = choice_of(client, stream, tools=TOOLS, tool_choice=forced, parallel_tool_calls=False)
+    [made] = choice.message.tool_calls
+    assert made.function.name in ([name] if name else ["rain", "wind"])
+    jsonschema.validate(json.loads(made.function.arguments), SCHEMA)
+    assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", None)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_calls_that_the_model_chooses_to_make_are_read(client, stream):
+    text = f"Let me see.\n{call('rain')}\n{call('wind')}"
+    choice = choice_of(client, stream, saying(text), tools=TOOLS)
+    calls = choice.message.tool_calls
+    assert (choice.message.content, choice.finish_reason) == ("Let me see.", "tool_calls")
+    assert [(x.function.name, x.function.arguments) for x in calls] == [
+        ("rain", ARGUMENTS),
+        ("wind", ARGUMENTS),
+    ]
+    assert len({x.id for x in calls}) == 2
+    single = choice_of(client, stream, saying(text), tools=TOOLS, parallel_tool_calls=False)
+    assert [x.function.name for x in single.message.tool_calls] == ["rain"]
+
+
+def test_a_call_is_only_text_if_it_is_forbidden_or_cut_short(client):
+    forbidden = choice_of(client, False, saying(call("rain")), tools=TOOLS, tool_choice="none")
+    assert (forbidden.message.content, forbidden.message.tool_calls) == (call("rain"), None)
+    cut = choice_of(client, False, saying(call("rain")), tools=TOOLS, max_tokens=20)
+    assert (cut.message.content, cut.finish_reason) == (call("rain")[:20], "length")
+
+
+def test_a_conversation_goes_on_after_a_call(client, library):
+    message = choice_of(client, False, saying(call("rain")), tools=TOOLS).message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "wet"}
+    messages = [*HI, message.model_dump(), result]
+    reply = client.chat(messages, {"return_token_ids": True}, tools=TOOLS, max_tokens=1)
+    prompt = library.tokenizer.decode(reply.prompt_token_ids)
+    assert prompt == f"<s>{json.dumps(TOOLS)}user: Hi\nassistant: \ntool: wet\nassistant:"
