@@ -22,7 +22,7 @@ from fnllm.engine.verdicts import ShadowReport
 from fnllm.engine.weights import checked
 from fnllm.engine.workers import children, identity
 from fnllm.errors import InputError, blame
-from fnllm.fields import INT_MAX, integer, number, show
+from fnllm.fields import INT_MAX, boolean, integer, number, show
 from fnllm.models import hub
 from fnllm.models.spec import Model, Weights
 from fnllm.sampling.params import SamplingParams
@@ -179,10 +179,12 @@ class Engine:
         chat_template_kwargs: abc.Mapping[str, Any] | None = None,
         adapter: hub.ModelName | None = None,
         cache_salt: str | None = None,
+        coalesce: bool = False,
     ) -> abc.Hashable:
         """Queues text, token ids or a conversation for `step`, and returns the request's id.
 
         A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
+        With `coalesce`, one `Update` may hold all the tokens of a step, which costs less.
         """
         request_id = self._free_id(request_id)
         if deadline is not None:
@@ -197,6 +199,7 @@ class Engine:
             deadline=deadline,
             adapter=self._adapter(adapter),
             streamed=True,
+            coalesced=boolean("coalesce", coalesce),
         )
         return self._queue(request_id, choices)
 

@@ -18,7 +18,7 @@ from fnllm.engine.traces.recorder import Recorder
 from fnllm.models.spec import Weights
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
-from fnllm.scheduler.plan import Finish
+from fnllm.scheduler.plan import NO_TOKEN, Finish
 
 if TYPE_CHECKING:  # Only a worker imports the libraries for sockets.
     from fnllm.engine.workers.receiver import Receiver
@@ -165,7 +165,9 @@ class Loop:
             error = NOT_FINITE
             if finish == Finish.ERROR and (guide := self.runner.guides.get(row)):
                 error = guide.failure(len(sequence.token_ids)) or error
-            if update := sequence.take(tokens[step][run], logprobs[step][run], top, finish, error):
+            token, logprob = tokens[step][run], logprobs[step][run]
+            more = step + 1 < len(tokens) and tokens[step + 1][run] != NO_TOKEN
+            if update := sequence.take(token, logprob, top, finish, error, more):
                 updates.append(update)
             sequence.story.hear(now, len(sequence.token_ids))
             if sequence.completion:

@@ -40,7 +40,8 @@ class Sequence:
     recomputes: bool = True  # Whether it goes on after a transfer that is given up.
     grammar: Grammar | None = None
     text: TextStream | None = None
-    streamed: bool = False  # Whether anyone wants an `Update` for each token.
+    streamed: bool = False  # Whether anyone wants an `Update` for each token,
+    coalesced: bool = False  # or one for all of a plan's.
 
     number: int = -1  # In the order of submission.
     weight_version: int = 0
@@ -53,6 +54,7 @@ class Sequence:
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
     top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    reported: int = 0  # Tokens that have been in an `Update`.
     cancelled: bool = False
     completion: Completion | None = None
 
@@ -85,21 +87,26 @@ class Sequence:
         top: dict[int, float],
         finish: int,
         error: str = NOT_FINITE,
+        more: bool = False,
     ) -> Update | None:
-        """Adds a step's result. A stop string may finish it where the device has not."""
-        old = len(self.token_ids)
+        """Adds a step's result. A stop string may finish it where the device has not.
+
+        `more` says that the same plan has another token for it.
+        """
         if token != NO_TOKEN:
             self.token_ids.append(token)
             self.logprobs.append(logprob)
             self.top_logprobs.append(top)
         elif not finish:
             return None
+        if more and self.coalesced and not (finish or self.params.stop):
+            return None
         piece = self._read_text(finish) if finish or self.streamed or self.params.stop else ""
         if finish or (self.text and self.text.stopped_by):
             self.completion = self._complete(finish, error)
         if not self.streamed:
             return None
-        scored = self.scored
+        scored, old, self.reported = self.scored, self.reported, len(self.token_ids)
         return Update(
             request_id=self.request_id,
             index=self.index,

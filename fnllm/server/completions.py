@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fnllm.engine.outputs import Update
-from fnllm.engine.text import TextStream
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer
 from fnllm.sampling.params import MAX_LOGPROBS
@@ -15,6 +14,7 @@ from fnllm.server.served import Served
 from fnllm.server.wire import Json
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's.
+_Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 def read(served: Served, body: Body) -> asks.Ask:
@@ -61,12 +61,11 @@ class _Choice:
         self._spelling, self._spell = served.spelling, terms.spell
         self._shows_tokens = bool(terms.spell or terms.return_token_ids)
         self._text, self._rows = "", list[tuple[Any, ...]]()  # The prompt's, until they are sent.
-        self._start, self._seen = 0, list[int]()
-        self._stream = TextStream(served.decoder, (), False)
+        self._at, self._begun, self._utf8 = 0, False, _Utf8("replace")
         self.opening: Json = {}
 
     def echo(self, text: str, ids: list[int], scored: Update | None) -> None:
-        self._text, self._start = text, len(text)
+        self._text, self._at = text, len(text)
         if self._spell:
             offsets = list(_offsets(text, map(self._spelling.bytes, ids)))
             self._rows = [(self._spell(ids[0]), None, None, 0)]
@@ -85,9 +84,8 @@ class _Choice:
         return {"text": text, "logprobs": logprobs, **opening}
 
     def _offset(self, token: int) -> int:
-        offset = self._start + len(self._stream.text)
-        self._seen.append(token)
-        self._stream.advance(self._seen, may_stop=False, last=False)
+        shown = self._spelling.bytes(token, first=not self._begun, hide_special=True)
+        offset, self._at, self._begun = self._at, self._at + len(self._utf8.decode(shown)), True
         return offset
 
 
@@ -105,6 +103,6 @@ def _rows(
 def _offsets(text: str, tokens: Iterable[bytes]) -> Iterator[int]:
     """Where each token starts. The tokenizer may have added some, or a space to one."""
     at = 0
-    for piece in map(codecs.getincrementaldecoder("utf-8")("replace").decode, tokens):
+    for piece in map(_Utf8("replace").decode, tokens):
         yield at
         at += next((len(x) for x in (piece, piece.removeprefix(" ")) if text.startswith(x, at)), 0)

@@ -1,7 +1,6 @@
 """The one thread that calls the Engine, and the event loop's way to it."""
 
 import asyncio
-import collections
 import concurrent.futures
 import logging
 import time
@@ -83,12 +82,9 @@ class Driver:
         await asyncio.to_thread(self._thread.shutdown)
 
     def _deliver(self, updates: list[Update]) -> None:
-        by_choice = collections.defaultdict(list)
         for update in updates:
-            by_choice[update.request_id, update.index].append(update)
-        for (request_id, index), own in by_choice.items():
-            if address := self._addresses.get(request_id):
-                address.inbox.put(address.first + index, own)
+            if address := self._addresses.get(update.request_id):
+                address.inbox.put(address.first + update.index, update)
 
     # The rest runs on the thread.
 

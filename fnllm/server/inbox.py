@@ -21,12 +21,11 @@ class Inbox:
         self.tokens = 0
         self.first_heard: float | None = None
 
-    def put(self, index: int, updates: list[Update]) -> None:
-        """Takes what one step gave one choice."""
-        self._pending[index] += updates
-        self.tokens += sum([len(x.token_ids) for x in updates])
+    def put(self, index: int, update: Update) -> None:
+        self._pending[index].append(update)
+        self.tokens += len(update.token_ids)
         self.first_heard = self.first_heard or time.monotonic()
-        if completion := updates[-1].completion:
+        if completion := update.completion:
             self.finished[index] = completion
             if completion.finish_reason == "error":
                 self.fail(ApiError(500, str(completion.stop_reason)))

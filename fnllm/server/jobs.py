@@ -76,4 +76,4 @@ class Job:
                 prompts[i], logprobs=terms.params.logprobs, request_id=name, **shared
             )
         for prompt, name in zip(prompts, self._generated, strict=True):
-            engine.submit(prompt, terms.params, request_id=name, **shared)
+            engine.submit(prompt, terms.params, request_id=name, coalesce=True, **shared)

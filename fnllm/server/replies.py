@@ -11,6 +11,8 @@ from fnllm.server.asks import Ask, Writer
 from fnllm.server.jobs import Job
 from fnllm.server.wire import ApiError, Json
 
+QUICK_TOKENS = 64  # The logprobs of more would hold the event loop up, so a thread writes them.
+
 
 class Reply:
     def __init__(self, ask: Ask, job: Job, scores: dict[int, Update]) -> None:
@@ -36,7 +38,7 @@ class Reply:
         try:
             while not self._inbox.is_spent:
                 updates = await self._inbox.take()
-                if self._terms.spell:  # The logprobs of a prompt or of a backlog take long.
+                if self._terms.spell and self._tokens_in(updates) > QUICK_TOKENS:
                     yield await asyncio.to_thread(self._events, updates)
                 elif events := self._events(updates):
                     yield events
@@ -45,6 +47,11 @@ class Reply:
         except ApiError as error:  # The status has been sent.
             yield wire.event(error.json)
         yield wire.DONE
+
+    def _tokens_in(self, updates: dict[int, Update]) -> int:
+        """At most. A choice's first chunk may echo its prompt."""
+        echoed = self._scores.values() if updates.keys() - self._writers.keys() else ()
+        return sum(len(x.token_ids) for x in (*updates.values(), *echoed))
 
     def _events(self, updates: dict[int, Update]) -> bytes:
         events = []

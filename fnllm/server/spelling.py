@@ -18,10 +18,11 @@ class Spelling:
         self._lead = tokenizer.encode("a", add_special_tokens=False).ids
         self.bytes, self.text = functools.cache(self._bytes), functools.cache(self._text)
 
-    def _bytes(self, token: int) -> bytes:
-        """As it reads in the middle of a text. It may be part of a character."""
-        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=False)
-        text = decode([*self._lead, token])[len(decode(self._lead)) :]
+    def _bytes(self, token: int, *, first: bool = False, hide_special: bool = False) -> bytes:
+        """As it reads in the middle of a text, or `first` in one. It may be half a character."""
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=hide_special)
+        lead = [] if first else self._lead
+        text = decode([*lead, token])[len(decode(lead)) :]
         if "\ufffd" in text:
             name = self._tokenizer.id_to_token(token)
             if match := _BYTE_TOKEN.fullmatch(name):
