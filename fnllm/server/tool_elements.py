@@ -40,8 +40,7 @@ def parse(body: str, functions: Mapping[str, Schema]) -> tuple[str, str]:
     texts = dict(_groups(_PARAMETER, element) for element in elements)
     if rest.strip() or len(texts) < len(elements):
         raise ValueError("a parameter is unfinished or repeated")
-    known = schema.get("properties", {})
-    values = {k: _json(v.removesuffix("\n"), known.get(k), schema) for k, v in texts.items()}
+    values = {k: _json(v.removesuffix("\n"), k, schema) for k, v in texts.items()}
     return name, "{" + ", ".join(f"{_quoted(k)}: {v}" for k, v in values.items()) + "}"
 
 
@@ -49,7 +48,7 @@ def expression(name: str, schema: Schema) -> str:
     """The Lark expression for a call, which may refer to `TEXT_RULE`."""
     required = schema.get("required", [])
     properties = dict(schema.get("properties", {}))
-    properties |= {key: {} for key in required if key not in properties}
+    properties |= {key: _property(schema, key) for key in required}
     obstacles = [
         *(key for key in schema if key not in _FORCEABLE),
         *(key for key, value in properties.items() if value is False or re.search("[>\n]", key)),
@@ -65,6 +64,10 @@ def expression(name: str, schema: Schema) -> str:
         opening, rest = literal(f"{OPEN}{key}>\n"), _value_expression(value, schema)
         parts.append(f'({opening} {rest} "\\n"){"" if key in required else "?"}')
     return " ".join([*parts, literal("</function>")])
+
+
+def _property(root: Schema, key: str) -> Any:
+    return root.get("properties", {}).get(key, root.get("additionalProperties", {}))
 
 
 def _value_expression(schema: Any, root: Schema) -> str:
@@ -84,8 +87,8 @@ def _is_bare(schema: Any) -> bool:
     return _types(schema, {}) == {"string"} and schema.get("enum") != []
 
 
-def _json(text: str, schema: Any, root: Schema) -> str:
-    written = _PYTHON.get(text.strip(), text.strip())
+def _json(text: str, key: str, root: Schema) -> str:
+    schema, written = _property(root, key), _PYTHON.get(text.strip(), text.strip())
     try:
         fits = _TYPES[type(load(written))]
     except ValueError:

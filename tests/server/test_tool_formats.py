@@ -285,6 +285,12 @@ class TestGrammars:
             for x in calls:
                 jsonschema.validate(json.loads(x.arguments), BOOK if x.name == "book" else record())
 
+    def test_an_unlisted_argument_has_the_schema_of_the_rest(self, format, added):
+        tools = [tool("f", {"required": ["x"], "additionalProperties": {"enum": ["12"]}})]
+        assert accepts(format, added, written(format, "f", x="12"), tools=tools)
+        assert not accepts(format, added, written(format, "f", x=13), tools=tools)
+        assert read(format, written(format, "f", x="12"), tools) == [call("f", x="12")]
+
     def test_a_schema_stays_data(self, format, added):
         key, value = '" | /.*/ // \\ %json {}', '")\nstart: /.*/ <[2]>'
         schema = record([key], **{key: {"enum": [value], "description": value}})
