@@ -95,10 +95,11 @@ class Engine:
         self.vocab_size = spec.vocab_size
         self.is_encoder_decoder = spec.encoder is not None
         self._prompts = prompts.Prompts(self.tokenizer, spec, self.max_model_len)
+        self._grammars = Grammars(self.tokenizer, spec.vocab_size, eos_ids)
         self._make_choices = functools.partial(
             sequence.choices,
             self._prompts,
-            Grammars(self.tokenizer, spec.vocab_size, eos_ids),
+            self._grammars,
             defaults,
             route=Route.RECEIVE if given.is_worker else Route.LOCAL,
             recomputes=given.kv_load_failure_policy != "fail",
@@ -238,6 +239,11 @@ class Engine:
     ) -> list[int]:
         """The checked token ids that `submit` would start from. Any thread may call this."""
         return self._prompts.encode_any(prompt, tools, chat_template_kwargs)
+
+    def compile_grammar(self, params: SamplingParams) -> None:
+        """Spares `submit` the wait for `structured_outputs`. Any thread may call this."""
+        if params.structured_outputs:
+            self._grammars.get(params.structured_outputs)
 
     def fingerprint(self, adapter: hub.ModelName | None = None) -> str:
         """A digest of the conditions under which a request's bits are the same."""

@@ -24,7 +24,8 @@ class Served:
         }
         for adapter in self.adapters.values():
             engine.fingerprint(adapter)  # Which finds a bad adapter now, and reads the weights.
-        self.tokenize, self.max_model_len = engine.tokenize, engine.max_model_len
+        self.tokenize, self.compile_grammar = engine.tokenize, engine.compile_grammar
+        self.max_model_len = engine.max_model_len
         self.vocab_size, self.is_encoder_decoder = engine.vocab_size, engine.is_encoder_decoder
         assert engine.tokenizer is not None
         self.tokenizer, self.decoder = engine.tokenizer, engine.tokenizer.backend_tokenizer

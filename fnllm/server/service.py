@@ -55,7 +55,7 @@ class Service:
         arrived = time.monotonic()
         with contextlib.ExitStack() as held:
             with self._places(1):
-                ask = await asyncio.to_thread(lambda: read(self._served, body.parse(raw)))
+                ask = await asyncio.to_thread(self._prepare, read, raw)
             held.enter_context(self._places(ask.choices))
             job = Job(self._driver, ask, self._served.adapters[ask.terms.model])
             await held.enter_context(job).submit()
@@ -68,6 +68,12 @@ class Service:
                 async for piece in pieces:
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
             return await send({"type": "http.response.body"})
+
+    def _prepare(self, read: Callable[[Served, Body], Ask], raw: bytes) -> Ask:
+        """All that can take long, and needs neither the event loop nor the engine's thread."""
+        ask = read(self._served, body.parse(raw))
+        self._served.compile_grammar(ask.terms.params)
+        return ask
 
     async def _body(self, request: Request) -> bytes:
         most, raw = self._options.max_body_bytes, bytearray()

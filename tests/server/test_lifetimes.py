@@ -87,6 +87,7 @@ def test_the_server_answers_during_a_step_and_refuses_what_the_queue_cannot_hold
             assert client.http.get("/health").status_code == 200
             assert status("/tokenize", prompt="a") == 200
             assert status(prompt=[-1]) == status(**SHORT, n=4) == 400
+            assert status(**SHORT, structured_outputs={"regex": "("}) == 400
             with pytest.raises(openai.RateLimitError):
                 client.complete("a", n=2, stream=True)
         assert response_on(connection).status == 200
