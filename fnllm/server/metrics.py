@@ -1,10 +1,10 @@
 """Prometheus metrics. Every label's value is the server's or the operator's, never a client's."""
 
-import functools
 import time
 from typing import Any
 
-import prometheus_client as prometheus
+import prometheus_client
+from prometheus_client import Counter, Gauge, Histogram
 
 from fnllm.server.asks import Ask
 from fnllm.server.driver import Driver
@@ -15,19 +15,17 @@ SECONDS = [x * 10.0**power for power in range(-2, 3) for x in (1, 2.5, 5)]
 
 class Metrics:
     def __init__(self, driver: Driver) -> None:
-        self._registry = registry = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=registry)
-        ours: Any = {"namespace": "fnllm", "registry": registry}
-        counter = functools.partial(prometheus.Counter, **ours)
-        gauge = functools.partial(prometheus.Gauge, **ours)
-        histogram = functools.partial(prometheus.Histogram, buckets=SECONDS, **ours)
-        self.responses = counter("responses", "HTTP responses begun.", ["status"])
-        self.pending = gauge("pending_choices", "Choices queued, running or being sent.")
-        self._choices = counter("choices", "Choices that have ended.", ["model", "outcome"])
-        self._tokens = counter("tokens", "Tokens of requests that have ended.", ["model", "kind"])
-        self._first = histogram("first_token_seconds", "From arrival to the first token.")
-        self._whole = histogram("request_seconds", "From arrival to the end.")
-        usage = gauge("kv_cache_usage", "The share of the fullest pool that requests hold.")
+        self._registry = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=self._registry)
+        own: Any = {"namespace": "fnllm", "registry": self._registry}
+        timed = own | {"buckets": SECONDS}
+        self.responses = Counter("responses", "HTTP responses begun.", ["status"], **own)
+        self.pending = Gauge("pending_choices", "Choices queued, running or being sent.", **own)
+        self._choices = Counter("choices", "Choices that ended.", ["model", "outcome"], **own)
+        self._tokens = Counter("tokens", "Tokens of requests that ended.", ["model", "kind"], **own)
+        self._first = Histogram("first_token_seconds", "From arrival to the first token.", **timed)
+        self._whole = Histogram("request_seconds", "From arrival to the end.", **timed)
+        usage = Gauge("kv_cache_usage", "The share of the fullest pool that requests hold.", **own)
         usage.set_function(lambda: max(driver.kv_cache_usage))
 
     def record(self, ask: Ask, inbox: Inbox, arrived: float) -> None:
@@ -44,4 +42,4 @@ class Metrics:
         self._whole.observe(time.monotonic() - arrived)
 
     def page(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        return prometheus_client.generate_latest(self._registry)

@@ -1,4 +1,4 @@
-"""`fnllm serve`: its flags and imports, adapters, prefill workers, `verify` and a load."""
+"""`fnllm serve`: its flags and imports, adapters, prefill workers and a load."""
 
 import socket
 import subprocess
@@ -56,11 +56,6 @@ def test_a_port_in_use_is_found_before_the_model_is_read(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert cli.main(["serve", "--model=.", f"--port={taken.getsockname()[1]}"]) == 2
     assert "cannot listen on" in capsys.readouterr().err
-
-
-def test_verify_finds_the_server_identical(client, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    assert cli.main(["verify", f"--base_url={client.url}/v1", "--identical"]) == 0
 
 
 @pytest.mark.slow

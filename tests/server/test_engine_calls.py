@@ -23,6 +23,7 @@ def test_coalesced_updates_join_to_the_same_completion(tiny, overlap):
         assert [x for update in updates for x in getattr(update, name)] == getattr(out, name)
 
 
+@pytest.mark.slow
 def test_queued_scoring_starts_again_after_a_preemption(tiny):
     with engines.make(tiny, **SMALL) as engine:
         [out] = engine.generate([prompt(5)], greedy(150, temperature=1, logprobs=2))

@@ -20,18 +20,23 @@ SIZES = {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 32,
 
 
 def evaluate(folder, backend, **arguments):
-    """The scores by task, and the response to each (context, continuation or options)."""
     command = [sys.executable, "-m", "lm_eval", "--model", backend, "--device", "cpu"]
     command += ["--model_args", ",".join(f"{k}={v}" for k, v in arguments.items())]
     command += ["--include_path", "tests/server/tasks", "--tasks", "facts"]
     variables = os.environ | {"OPENAI_API_KEY": servers.KEY, "HF_DATASETS_OFFLINE": "1"}
     command += ["--log_samples", "--output_path", folder]
     subprocess.run(command, cwd=ROOT, env=variables, check=True)
+    return read(folder)
+
+
+def read(folder):
+    """The scores, and the response to each task, context, and continuation or options."""
     [results], responses = folder.glob("*/results_*.json"), {}
     for path in folder.glob("*/samples_*.jsonl"):
+        task = path.name.rpartition("_")[0]
         for row in map(json.loads, path.read_text("utf-8").splitlines()):
             for asked, [got] in zip(row["arguments"].values(), row["resps"], strict=True):
-                responses[asked["arg_0"], str(asked["arg_1"])] = got
+                responses[task, asked["arg_0"], str(asked["arg_1"])] = got
     return json.loads(results.read_text())["results"], responses
 
 
@@ -47,14 +52,18 @@ def test_scores_do_not_depend_on_concurrency_and_agree_with_transformers(tmp_pat
         )
     assert alone == together
     _, theirs = evaluate(tmp_path / "hf", "hf", pretrained=folder, dtype="float32")
-    encode, errors = prompts.load_tokenizer(folder).encode, []
-    assert theirs.keys() == alone[1].keys()
-    for (context, rest), ours in alone[1].items():
-        if isinstance(ours, str):
-            assert ours == theirs[context, rest]
+    assert_agree(alone[1], theirs, prompts.load_tokenizer(folder).encode)
+
+
+def assert_agree(ours, theirs, encode):
+    assert ours.keys() == theirs.keys()
+    errors = []
+    for key, response in ours.items():
+        if isinstance(response, str):
+            assert response == theirs[key]
         else:
-            (ours, greedy), (value, their_greedy) = ours, theirs[context, rest]
+            (value, greedy), (their_value, their_greedy) = response, theirs[key]
             assert greedy == their_greedy
-            errors.append(abs(float(ours) - float(value)) / len(encode(rest)))
+            errors.append(abs(float(value) - float(their_value)) / len(encode(key[-1])))
     print(f"{len(errors)} log-likelihoods differ by at most {max(errors):.1e} per token")
     assert max(errors) < 1e-3

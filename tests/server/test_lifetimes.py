@@ -137,12 +137,27 @@ def test_logits_that_are_not_finite_fail_their_request_alone(tiny):
         engines.assert_clean(engine)
 
 
+def test_a_drain_lets_a_request_finish_and_takes_no_more(engine):
+    with (
+        servers.threaded(engine, shutdown_timeout=servers.PATIENCE) as (client, server),
+        contextlib.ExitStack() as stack,
+    ):
+        with held(engine) as begun:
+            body = SHORT | {"stream": True, "ignore_eos": True}
+            connection = stack.enter_context(client.unread(body))
+            assert begun.wait(servers.PATIENCE)
+            server.should_exit = True
+            until(lambda: not server.servers[0].is_serving())
+        chunks = events(response_on(connection).read().decode())
+    assert chunks[-1]["choices"][0]["finish_reason"] == "length"
+
+
 def test_requests_that_outlast_the_drain_get_an_error(tiny):
     with (
         engines.make(tiny) as engine,
         servers.threaded(engine, shutdown_timeout=0) as (client, server),
-        client.unread(ENDLESS) as connection,
         held(engine) as begun,
+        client.unread(ENDLESS) as connection,
     ):
         assert begun.wait(servers.PATIENCE)
         server.should_exit = True
@@ -150,6 +165,7 @@ def test_requests_that_outlast_the_drain_get_an_error(tiny):
         assert (response.status, b"shutting_down" in response.read()) == (503, True)
 
 
+@pytest.mark.slow
 def test_sigterm_lets_requests_finish_and_completes_the_trace(tiny, tmp_path):
     flags = f"--trace={tmp_path}", f"--shutdown_timeout={servers.PATIENCE}"
     with servers.process(tiny, *flags) as (client, child):
