@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from fnllm.analysis.comparison import Comparison
 from fnllm.analysis.outputs import Output, Token
@@ -55,7 +55,8 @@ def _context(a: Output, b: Output, at: int, vocabulary: Vocabulary) -> list[Any]
     if None not in (texts := [vocabulary.text(span) for span in spans]):
         return texts
     if a.text == b.text or a.tokens[at : at + 1] == b.tokens[at : at + 1]:
-        return spans
+        # A server may give ids for just those tokens that have no text.
+        return [[x if isinstance(x, int) else vocabulary.text([x]) for x in span] for span in spans]
     # With no tokenizer, the texts still show where they part.
     cut = sum(itertools.takewhile(bool, map(operator.eq, a.text, b.text)))
     after = [x.text[cut : cut + CONTEXT_CHARACTERS] for x in (a, b)]
@@ -86,6 +87,12 @@ def as_lines(data: Data) -> Iterator[str]:
     yield f"thresholds: {applied}" + "; only identical passes" * limits["identical"]
     passed = sum(row["ok"] for row in rows)
     yield f"{'ok' if data['ok'] else 'FAILED'}: {passed} of {len(rows)} rows passed"
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Escapes what the stream's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def name(id: Any, index: int) -> str:

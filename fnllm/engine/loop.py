@@ -18,7 +18,7 @@ from fnllm.engine.traces.recorder import Recorder
 from fnllm.models.spec import Weights
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
-from fnllm.scheduler.plan import Finish
+from fnllm.scheduler.plan import NO_TOKEN, Finish
 
 if TYPE_CHECKING:  # Only a worker imports the libraries for sockets.
     from fnllm.engine.workers.receiver import Receiver
@@ -158,14 +158,16 @@ class Loop:
             if (sequence := self._seated.get(row)) is None or sequence.completion:
                 continue  # An earlier result finished it.
             if landed.scores is not None and sequence.scored and step == 0:
-                sequence.scores += landed.scores[starts[run] : starts[run + 1]].tolist()
+                sequence.add_scores(landed.scores, slice(starts[run], starts[run + 1]))
             top, finish = {}, finishes[step][run]
             if n := sequence.params.logprobs:
                 top = top_tokens(sampled.top_ids[step, run], sampled.top_logprobs[step, run], n)
             error = NOT_FINITE
             if finish == Finish.DEAD_END:
                 finish, error = Finish.ERROR, self.runner.guides[row].failure
-            if update := sequence.take(tokens[step][run], logprobs[step][run], top, finish, error):
+            token, logprob = tokens[step][run], logprobs[step][run]
+            more = step + 1 < len(tokens) and tokens[step + 1][run] != NO_TOKEN
+            if update := sequence.take(token, logprob, top, finish, error, more):
                 updates.append(update)
             sequence.story.hear(now, len(sequence.token_ids))
             if sequence.completion:

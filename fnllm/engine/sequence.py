@@ -6,16 +6,16 @@ import secrets
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from fnllm.engine import checks
 from fnllm.engine.adapters import Named
 from fnllm.engine.explanation import Story
 from fnllm.engine.grammars import Grammar, Grammars
 from fnllm.engine.outputs import Completion, Update
 from fnllm.engine.prompts import Prompts
 from fnllm.engine.text import TextStream
-from fnllm.errors import InputError
-from fnllm.fields import show
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams, choice_seed
+from fnllm.sampling.sampler import Choice
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.plan import NO_TOKEN, Finish
@@ -40,7 +40,8 @@ class Sequence:
     recomputes: bool = True  # Whether it goes on after a transfer that is given up.
     grammar: Grammar | None = None
     text: TextStream | None = None
-    streamed: bool = False  # Whether anyone wants an `Update` for each token.
+    streamed: bool = False  # Whether anyone wants an `Update` for each token,
+    coalesced: bool = False  # or one for all of a plan's.
 
     number: int = -1  # In the order of submission.
     weight_version: int = 0
@@ -52,6 +53,8 @@ class Sequence:
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
+    top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    reported: int = 0  # Tokens that have been in an `Update`.
     cancelled: bool = False
     completion: Completion | None = None
 
@@ -69,6 +72,14 @@ class Sequence:
         """Ends it with the error of its transfer."""
         return self.take(NO_TOKEN, 0, {}, Finish.ERROR, self.mishap)
 
+    def add_scores(self, scores: Choice, own: slice) -> None:
+        """Those of the top tokens replace any that a preemption left behind."""
+        if self.streamed:
+            tops = zip(scores.top_ids[own], scores.top_logprobs[own], strict=True)
+            wanted = self.params.logprobs
+            self.top_scores[len(self.scores) :] = [top_tokens(*x, wanted) for x in tops]
+        self.scores += scores.logprob[own].tolist()
+
     def take(
         self,
         token: int,
@@ -76,26 +87,32 @@ class Sequence:
         top: dict[int, float],
         finish: int,
         error: str = NOT_FINITE,
+        more: bool = False,
     ) -> Update | None:
-        """Adds a step's result. A stop string may finish it where the device has not."""
-        old = len(self.token_ids)
+        """Adds a step's result. A stop string may finish it where the device has not.
+
+        `more` says that the same plan has another token for it.
+        """
         if token != NO_TOKEN:
             self.token_ids.append(token)
             self.logprobs.append(logprob)
             self.top_logprobs.append(top)
         elif not finish:
             return None
+        if more and self.coalesced and not (finish or self.params.stop):
+            return None
         piece = self._read_text(finish) if finish or self.streamed or self.params.stop else ""
         if finish or (self.text and self.text.stopped_by):
             self.completion = self._complete(finish, error)
         if not self.streamed:
             return None
+        scored, old, self.reported = self.scored, self.reported, len(self.token_ids)
         return Update(
             request_id=self.request_id,
             index=self.index,
-            token_ids=self.token_ids[old:],
-            logprobs=self.logprobs[old:],
-            top_logprobs=self.top_logprobs[old:],
+            token_ids=self.prompt[1 : 1 + len(self.scores)] if scored else self.token_ids[old:],
+            logprobs=self.scores if scored else self.logprobs[old:],
+            top_logprobs=self.top_scores if scored else self.top_logprobs[old:],
             text=piece,
             completion=self.completion,
         )
@@ -153,8 +170,6 @@ def choices(
     """A request's `n` sequences, with every option checked and settled."""
     params, (source, ids) = SamplingParams() if params is None else params, prompts.split(ids)
     p: Any = request.resolve(params, defaults, prompts.vocab_size, prompts.limit - len(ids))
-    if not isinstance(salt, str | None):
-        raise InputError(f"cache_salt must be a string, not {show(salt)}")
     # Special tokens never show in the text, so a stop string that names one stands for its id.
     stop_ids = tuple(dict.fromkeys([*p.stop_token_ids, *prompts.special_ids(p.stop)]))
     seed = secrets.randbits(53) if p.seed is None else p.seed
@@ -169,7 +184,7 @@ def choices(
                 p, n=1, seed=choice_seed(seed, index), stop_token_ids=stop_ids
             ),
             limit=len(ids) + p.max_tokens,
-            cache_salt=salt or "",
+            cache_salt=checks.salt(salt),
             grammar=grammar,
             text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output),
             **fields,
