@@ -185,7 +185,7 @@ class Engine:
         """Queues text, token ids or a conversation for `step`, and returns the request's id.
 
         A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
-        With `coalesce`, one `Update` may hold all the tokens of a step, which costs less.
+        With `coalesce`, one `Update` may hold several tokens, which costs less in a crowd.
         """
         request_id = self._free_id(request_id)
         if deadline is not None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fnllm.arrays import ceil_div
 from fnllm.cache.snapshots import Why
 from fnllm.engine.history import History
 from fnllm.engine.journal import GIVEN_UP, Journal, among
@@ -24,6 +25,7 @@ if TYPE_CHECKING:  # Only a worker imports the libraries for sockets.
     from fnllm.engine.workers.receiver import Receiver
 
 BLOCKED_SECONDS = 0.05
+COALESCED_UPDATES = 32  # In a step. To decode and send more would keep a GPU waiting.
 # By reason: whether a row has moved on, though it may have computed nothing.
 _MOVES_ON = GIVEN_UP | among(Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED)
 
@@ -154,6 +156,7 @@ class Loop:
         logprobs = sampled.logprob.tolist()
         computed = sampled.progress.size[0] + sampled.progress.drafted.sum(0)
         starts = [0, *itertools.accumulate(computed.tolist())]
+        interval = ceil_div(len(landed.rows), COALESCED_UPDATES)
         for step, (run, row) in itertools.product(range(len(sizes)), landed.rows.items()):
             if (sequence := self._seated.get(row)) is None or sequence.completion:
                 continue  # An earlier result finished it.
@@ -167,7 +170,7 @@ class Loop:
                 finish, error = Finish.ERROR, self.runner.guides[row].failure
             token, logprob = tokens[step][run], logprobs[step][run]
             more = step + 1 < len(tokens) and tokens[step + 1][run] != NO_TOKEN
-            if update := sequence.take(token, logprob, top, finish, error, more):
+            if update := sequence.take(token, logprob, top, finish, error, more, interval):
                 updates.append(update)
             sequence.story.hear(now, len(sequence.token_ids))
             if sequence.completion:

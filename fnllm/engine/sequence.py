@@ -41,7 +41,7 @@ class Sequence:
     grammar: Grammar | None = None
     text: TextStream | None = None
     streamed: bool = False  # Whether anyone wants an `Update` for each token,
-    coalesced: bool = False  # or one for all of a plan's.
+    coalesced: bool = False  # or one for several.
 
     number: int = -1  # In the order of submission.
     weight_version: int = 0
@@ -54,7 +54,8 @@ class Sequence:
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
     top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
-    reported: int = 0  # Tokens that have been in an `Update`.
+    reported: int = 0  # Tokens that have been in an `Update`,
+    shown: int = 0  # and characters.
     cancelled: bool = False
     completion: Completion | None = None
 
@@ -88,10 +89,12 @@ class Sequence:
         finish: int,
         error: str = NOT_FINITE,
         more: bool = False,
+        interval: int = 1,
     ) -> Update | None:
         """Adds a step's result. A stop string may finish it where the device has not.
 
-        `more` says that the same plan has another token for it.
+        `more` says that the same plan has another token for it. If it is coalesced, it has an
+        update for its first plan, and then about every `interval` tokens.
         """
         if token != NO_TOKEN:
             self.token_ids.append(token)
@@ -99,14 +102,23 @@ class Sequence:
             self.top_logprobs.append(top)
         elif not finish:
             return None
-        if more and self.coalesced and not (finish or self.params.stop):
-            return None
-        piece = self._read_text(finish) if finish or self.streamed or self.params.stop else ""
+        is_due = self.streamed and (not self.coalesced or (not more and self._has_turn(interval)))
+        if self.text and (finish or is_due or self.params.stop):
+            self._read_text(self.text, finish)
         if finish or (self.text and self.text.stopped_by):
             self.completion = self._complete(finish, error)
-        if not self.streamed:
-            return None
+        return self._update() if is_due or (self.streamed and self.completion) else None
+
+    def _has_turn(self, interval: int) -> bool:
+        """Sequences that began together take turns, so that every step has as many updates."""
+        length = len(self.token_ids)
+        is_late = not self.reported or length - self.reported >= interval
+        return is_late or (length + self.number) % interval == 0
+
+    def _update(self) -> Update:
         scored, old, self.reported = self.scored, self.reported, len(self.token_ids)
+        piece = self.text.text[self.shown :] if self.text else ""
+        self.shown += len(piece)
         return Update(
             request_id=self.request_id,
             index=self.index,
@@ -117,13 +129,11 @@ class Sequence:
             completion=self.completion,
         )
 
-    def _read_text(self, finish: int) -> str:
-        if self.text is None:
-            return ""
+    def _read_text(self, text: TextStream, finish: int) -> None:
         hidden = finish == Finish.STOP and not self.params.include_stop_str_in_output
         ids = self.token_ids[:-1] if hidden else self.token_ids
         may_stop = len(self.token_ids) > self.params.min_tokens
-        return self.text.advance(ids, may_stop=may_stop, last=bool(finish))
+        text.advance(ids, may_stop=may_stop, last=bool(finish))
 
     def _complete(self, finish: int, error: str) -> Completion:
         why: Any = None

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import fnllm
+from fnllm.engine import loop
 from tests import checkpoints, engines
 from tests.engines import SMALL, drain, greedy, prompt
 
@@ -21,6 +22,20 @@ def test_coalesced_updates_join_to_the_same_completion(tiny, overlap):
     assert "".join(x.text for x in updates) == out.text
     for name in "token_ids", "logprobs", "top_logprobs":
         assert [x for update in updates for x in getattr(update, name)] == getattr(out, name)
+
+
+@pytest.mark.parametrize("stop", [(), "never written"])
+def test_in_a_crowd_coalesced_updates_take_turns(tiny, reference, monkeypatch, stop):
+    monkeypatch.setattr(loop, "COALESCED_UPDATES", 1)
+    with engines.make(tiny, num_scheduler_steps=1, overlap=False) as engine:
+        ids = [engine.submit(prompt(9, i), greedy(18, stop=stop), coalesce=True) for i in range(4)]
+        steps = [engine.step() for _ in range(18)]
+    assert list(map(len, steps)) == [4, *[1] * 16, 4]
+    for request_id in ids:
+        own = [x for step in steps for x in step if x.request_id == request_id]
+        reference.check(out := own[-1].completion)
+        assert "".join(x.text for x in own) == out.text
+        assert [y for x in own for y in x.logprobs] == out.logprobs
 
 
 @pytest.mark.slow
