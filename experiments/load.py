@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from prometheus_client.parser import text_string_to_metric_families
 
 import fnllm
@@ -156,6 +156,7 @@ def run(
 
 def main(_: list[str]) -> int:
     given = flags.FLAGS
+    logging.set_verbosity(logging.WARNING)  # Or there is a line for each request.
 
     def reference(prompt: list[int], params: fnllm.SamplingParams) -> fnllm.Completion:
         with fnllm.Engine(given.model, max_model_len=256, **ALONE) as engine:
