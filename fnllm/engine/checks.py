@@ -16,6 +16,7 @@ _HOST = r"[\w.-]{1,253}"
 _ADDRESS = re.compile(_HOST + r":([0-9]{1,5})")
 LOOPBACK = "127.0.0.1"
 MOST_WORKERS = 64
+LONGEST_SALT = 1024
 
 
 def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float, ...]:
@@ -52,7 +53,9 @@ def folder(name: str, value: Any) -> str:
 def salt(value: Any) -> str:
     if not isinstance(value, str | None):
         raise InputError(f"cache_salt must be a string, not {show(value)}")
-    return value or ""
+    if len(value := value or "") > LONGEST_SALT:
+        raise InputError(f"cache_salt has {len(value)} characters; the limit is {LONGEST_SALT}")
+    return value
 
 
 def assignments(text: str) -> dict[str, Any]:

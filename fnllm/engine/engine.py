@@ -240,10 +240,9 @@ class Engine:
         """The checked token ids that `submit` would start from. Any thread may call this."""
         return self._prompts.encode_any(prompt, tools, chat_template_kwargs)
 
-    def compile_grammar(self, params: SamplingParams) -> None:
-        """Spares `submit` the wait for `structured_outputs`. Any thread may call this."""
-        if params.structured_outputs:
-            self._grammars.get(params.structured_outputs)
+    def compile_grammar(self, params: SamplingParams) -> object:
+        """Spares `submit` the wait, for as long as the result is held. Any thread may call this."""
+        return params.structured_outputs and self._grammars.get(params.structured_outputs)
 
     def fingerprint(self, adapter: hub.ModelName | None = None) -> str:
         """A digest of the conditions under which a request's bits are the same."""

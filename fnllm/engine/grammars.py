@@ -1,12 +1,14 @@
 """Compiles `structured_outputs` with llguidance, for one model's vocabulary."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import json
 import re
 import threading
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
@@ -33,18 +35,23 @@ _POSITION = re.compile(r"^at \d+\(\d+\): ")
 _stack_size = threading.Lock()
 
 
-class Grammar(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grammar:
     start: Any  # An `LLMatcher`, only ever copied.
     spelling: Mask  # The tokens that may spell the output: those with a name, but for EOS.
     eos_ids: tuple[int, ...]
 
 
 class Grammars:
-    """Imports llguidance and indexes the vocabulary on first use, and keeps recent grammars."""
+    """Imports llguidance and indexes the vocabulary on first use, and keeps recent grammars.
+
+    It also finds an older one that someone still holds.
+    """
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
-        self._cached = functools.lru_cache(GRAMMARS_KEPT)(self._compile)
+        self._cached = functools.lru_cache(GRAMMARS_KEPT)(self._find)
+        self._held = weakref.WeakValueDictionary[tuple[str, str], Grammar]()
 
     def get(self, constraint: Mapping[str, Any]) -> Grammar:
         if self._tokenizer is None:
@@ -53,6 +60,10 @@ class Grammars:
             raise InputError("structured_outputs needs an EOS token, and this checkpoint has none")
         [(kind, value)] = constraint.items()
         return self._cached(kind, constraints.as_text(value))
+
+    def _find(self, kind: str, text: str) -> Grammar:
+        self._held[kind, text] = grammar = self._held.get((kind, text)) or self._compile(kind, text)
+        return grammar
 
     def _compile(self, kind: str, text: str) -> Grammar:
         import llguidance
@@ -103,6 +114,8 @@ def _as_lark(kind: str, text: str) -> str:
             schema = json.loads(text) if kind == "json" else {"type": "object"}
             return f"start: %json {json.dumps(_bounded(schema))}"
         case "regex":
+            if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it.
+                raise ValueError("it ends in a lone backslash")
             return f"start: /{llguidance.regex_to_lark(text)}/"
         case "choice":
             return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, json.loads(text)))}"

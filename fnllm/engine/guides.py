@@ -7,6 +7,8 @@ import numpy as np
 
 from fnllm.engine.grammars import NO_TOKEN_FITS, Grammar, Mask, complaint
 
+FAILED = "structured_outputs failed"
+
 
 class _Place(NamedTuple):
     """A point in the grammar. A failure allows no token, so the device ends the row there."""
@@ -54,7 +56,7 @@ class Guide:
         """Why the last of those masks is empty."""
         matcher = (self._ahead[-1][1] if self._ahead else self._place).matcher
         why = complaint(matcher) if matcher.is_error() else NO_TOKEN_FITS
-        return f"structured_outputs failed: {why}"
+        return f"{FAILED}: {why}"
 
     def _after(self, matcher: Any, token: int) -> _Place:
         matcher.consume_token(token)

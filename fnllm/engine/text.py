@@ -13,7 +13,6 @@ class TextStream:
     def __init__(self, tokenizer: Any, stops: Sequence[str], include_stop: bool) -> None:
         self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
         self._stops, self._include_stop = stops, include_stop
-        self._longest_stop = max(map(len, stops), default=1)
         self._settled = ""  # The text of `ids[:self._read]`, which no later token can change.
         self._context = self._read = 0
         self._searched = 0
@@ -30,7 +29,7 @@ class TextStream:
         if fresh and visible == whole and not self._ends_in_bytes(ids):
             self._settled, self._context, self._read = whole, self._read, len(ids)
 
-        end = len(whole) if last else max(len(self._settled) - self._longest_stop + 1, 0)
+        end = len(whole) if last else self._safe_end()
         if may_stop and (found := self._find_stop(visible)):
             stop_end, start, self.stopped_by = found
             end = stop_end if self._include_stop else start
@@ -38,6 +37,12 @@ class TextStream:
         piece = whole[len(self.text) : end]
         self.text += piece
         return piece
+
+    def _safe_end(self) -> int:
+        """Where the settled text could begin a stop string, or its end."""
+        held = self._settled[len(self.text) :] if self._stops else ""
+        starts = (i for i in range(len(held)) if any(x.startswith(held[i:]) for x in self._stops))
+        return len(self._settled) - len(held) + next(starts, len(held))
 
     def _ends_in_bytes(self, ids: list[int]) -> bool:
         """One bad byte token spoils the whole run of them, across tokens that show nothing."""

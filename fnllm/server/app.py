@@ -31,7 +31,7 @@ def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
     service = Service(served, driver, metrics, options)
     # A redirect would put the client's path and host in a header.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    for kind in ApiError, InputError, HTTPException, ClientDisconnect, Exception:
+    for kind in ApiError, InputError, RecursionError, HTTPException, ClientDisconnect, Exception:
         app.add_exception_handler(kind, _on_error)
 
     @app.post("/v1/completions")
@@ -69,7 +69,7 @@ def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
             raise ApiError(404, str(error)) from None
         return _json({"object": "explanation", **dataclasses.asdict(found), "text": str(found)})
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         driver.check()
         return _json({"status": "ok"})
@@ -91,6 +91,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
             return _failed(error)
         case InputError():
             return _failed(ApiError(400, str(error)))
+        case RecursionError():
+            return _failed(ApiError(400, "the body is nested too deeply"))
         case ClientDisconnect():
             return _failed(ApiError(400, "the body was cut short"))
         case HTTPException():

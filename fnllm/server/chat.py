@@ -1,5 +1,6 @@
 """`/v1/chat/completions`: its request, and its choices."""
 
+import dataclasses
 import secrets
 from typing import Any
 
@@ -34,6 +35,10 @@ def read(served: Served, body: Body) -> asks.Ask:
     body.take("service_tier", one_of("auto", "default"))
     body.close(**NEUTRAL)
     format = served.tool_format if offered and choice != "none" else None
+    if format and not forced and (answer := terms.params.structured_outputs):
+        either = tools.calls_or(answer, format, offered, parallel, served.tokenizer)
+        params = dataclasses.replace(terms.params, structured_outputs=either)
+        terms = dataclasses.replace(terms, params=params)
 
     def writer(*_: Any) -> asks.Writer:
         reader = tools.Reader(format, offered) if format else None

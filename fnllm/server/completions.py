@@ -26,6 +26,10 @@ def read(served: Served, body: Body) -> asks.Ask:
     if (scores := echo and logprobs is not None) and served.is_encoder_decoder:
         raise InputError("echo cannot go with logprobs: an encoder gives its prompt none")
     prompts = [served.tokenize(x) for x in given]
+    # Each choice repeats them, at no cost to the engine, so a few bytes could ask for gigabytes.
+    echoed = scores and sum(map(len, prompts)) * terms.params.n * (1 + logprobs)
+    if echoed > (limit := served.max_echo_logprobs):
+        raise InputError(f"echo, logprobs and n ask for {echoed} logprobs; the limit is {limit}")
 
     def writer(i: int, scored: Update | None) -> asks.Writer:
         choice = _Choice(served, terms)
@@ -61,7 +65,10 @@ class _Choice:
         self._spelling, self._spell = served.spelling, terms.spell
         self._shows_tokens = bool(terms.spell or terms.return_token_ids)
         self._text, self._rows = "", list[tuple[Any, ...]]()  # The prompt's, until they are sent.
-        self._at, self._begun, self._utf8 = 0, False, _Utf8("replace")
+        self._at, self._utf8 = 0, _Utf8("replace")
+        # What the decoder drops from the start of a text. An encoder-decoder's does start afresh.
+        self._space: str | None = "" if served.is_encoder_decoder else None
+        self._starts_afresh = served.is_encoder_decoder
         self.opening: Json = {}
 
     def echo(self, text: str, ids: list[int], scored: Update | None) -> None:
@@ -72,7 +79,7 @@ class _Choice:
             self._rows += _rows(self._spell, scored, offsets[1:]) if scored else []
 
     def write(self, update: Update) -> Json | None:
-        text, self._text, logprobs = self._text + update.text, "", None
+        text, self._text, logprobs = self._text + self._continuation(update), "", None
         if not (text or update.completion or self._shows_tokens):
             return None
         if self._spell:
@@ -83,9 +90,18 @@ class _Choice:
         opening, self.opening = self.opening, {}
         return {"text": text, "logprobs": logprobs, **opening}
 
+    def _continuation(self, update: Update) -> str:
+        if self._space is None:
+            self._space = self._spelling.dropped_from(update.token_ids)
+        if not (self._space and update.text):
+            return update.text
+        text, self._space = self._space + update.text, ""
+        return text
+
     def _offset(self, token: int) -> int:
-        shown = self._spelling.bytes(token, first=not self._begun, hide_special=True)
-        offset, self._at, self._begun = self._at, self._at + len(self._utf8.decode(shown)), True
+        shown = self._spelling.bytes(token, first=self._starts_afresh, hide_special=True)
+        offset, self._at = self._at, self._at + len(self._utf8.decode(shown))
+        self._starts_afresh = False
         return offset
 
 

@@ -37,6 +37,8 @@ def _message(where: str, given: Any) -> Json:
     message = {name: x for name, x in a(dict)(where, given).items() if x is not None}
     for name in message.keys() & {"audio", "function_call"}:
         raise InputError(f"{where}.{name} is not supported")
+    if message.get("role") == "assistant":
+        message.setdefault("content", "")
     if message.get("role") == "developer":
         message["role"] = "system"
     if isinstance(parts := message.get("content"), list):

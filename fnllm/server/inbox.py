@@ -4,6 +4,7 @@ import asyncio
 import collections
 import time
 
+from fnllm.engine import guides
 from fnllm.engine.outputs import Completion, Update
 from fnllm.server.wire import ApiError
 
@@ -28,7 +29,8 @@ class Inbox:
         if completion := update.completion:
             self.finished[index] = completion
             if completion.finish_reason == "error":
-                self.fail(ApiError(500, str(completion.stop_reason)))
+                why = str(completion.stop_reason)
+                self.fail(ApiError(422 if why.startswith(guides.FAILED) else 500, why))
         if self._eager or len(self.finished) == self.expected:
             self._news.set()
 

@@ -45,6 +45,12 @@ class ServerOptions:
     max_pending_choices: int = option(
         4096, integer(1), "Most choices queued, running or being sent, in all requests."
     )
+    max_echo_logprobs: int = option(
+        2**20, integer(1), "Most logprobs of prompts in a reply, the likeliest tokens' included."
+    )
+    client_timeout: float = option(
+        60, number(0.001, 2_000_000), "Seconds that a client may stall in sending or in reading."
+    )
     shutdown_timeout: float = option(
         30, number(0, 2_000_000), "Seconds that requests have to finish after SIGTERM."
     )

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 
 from fnllm.engine.outputs import Update
 from fnllm.server import wire
@@ -27,9 +27,10 @@ class Reply:
 
     async def whole(self) -> bytes:
         def write(updates: dict[int, Update]) -> bytes:
-            return wire.encode(
-                self._head | {"choices": self._choices(updates), "usage": self._usage()}
-            )
+            # A choice at a time, since the encoder holds the interpreter's lock throughout.
+            choices = b",".join(map(wire.encode, self._choices(updates)))
+            head = wire.encode(self._head | {"usage": self._usage()})
+            return b'%b,"choices":[%b]}' % (head[:-1], choices)
 
         return await asyncio.to_thread(write, await self._inbox.take())
 
@@ -60,8 +61,8 @@ class Reply:
             self._head.pop("prompt_token_ids", None)  # Once is enough.
         return b"".join(events)
 
-    def _choices(self, updates: dict[int, Update]) -> list[Json]:
-        return [x for index, update in updates.items() if (x := self._choice(index, update))]
+    def _choices(self, updates: dict[int, Update]) -> Iterator[Json]:
+        return (x for index, update in updates.items() if (x := self._choice(index, update)))
 
     def _choice(self, index: int, update: Update) -> Json | None:
         if index not in self._writers:

@@ -16,6 +16,7 @@ from fnllm.server.wire import ApiError, Json
 class Served:
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self.name, self.max_choices = options.served_model_name, options.max_choices
+        self.max_echo_logprobs = options.max_echo_logprobs
         if self.name in options.lora_modules:
             raise InputError(f"{show(self.name)} names both the model and an adapter")
         # By model name. A client's text is only ever a key of this, and never a path.

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
@@ -21,7 +23,9 @@ from fnllm.server.replies import Reply
 from fnllm.server.served import Served
 from fnllm.server.wire import ApiError, Json
 
-JSON = "application/json"
+T = TypeVar("T")
+
+JSON, SLICE_BYTES = "application/json", 2**16
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -31,59 +35,70 @@ class Service:
     ) -> None:
         self._served, self._driver, self._metrics, self._options = served, driver, metrics, options
         self._pending = 0
+        # Work that can take seconds queues apart, and holds up no other kind of request.
+        self._counting, self._compiling = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
         metrics.pending.set_function(lambda: self._pending)
 
     async def compute(self, fn: Callable[[Served, Body], Json], request: Request) -> Response:
         """Answers a request that does not need the engine."""
-        raw = await self._body(request)
         with self._places(1):
-            answer = await asyncio.to_thread(lambda: wire.encode(fn(self._served, body.parse(raw))))
+            raw = await self._body(request)
+            answer = await _on(
+                self._counting, lambda: wire.encode(fn(self._served, body.parse(raw)))
+            )
         return Response(answer, media_type=JSON)
 
     async def generate(self, read: Callable[[Served, Body], Ask], request: Request) -> Response:
-        raw = await self._body(request)
-        return _WhileConnected(lambda *connection: self._answer(read, raw, *connection))
+        with self._places(1):
+            raw = await self._body(request)
+        return _WhileConnected(functools.partial(self._answer, read, raw))
 
-    async def _answer(
-        self,
-        read: Callable[[Served, Body], Ask],
-        raw: bytes,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-    ) -> None:
-        arrived = time.monotonic()
+    async def _answer(self, read: Callable[[Served, Body], Ask], raw: bytes, send: Send) -> None:
+        arrived, served = time.monotonic(), self._served
         with contextlib.ExitStack() as held:
             with self._places(1):
-                ask = await asyncio.to_thread(self._prepare, read, raw)
+                ask = await asyncio.to_thread(lambda: read(served, body.parse(raw)))
+                if (params := ask.terms.params).structured_outputs:
+                    # For as long as it is held, the engine finds it compiled.
+                    _grammar = await _on(self._compiling, lambda: served.compile_grammar(params))
             held.enter_context(self._places(ask.choices))
-            job = Job(self._driver, ask, self._served.adapters[ask.terms.model])
+            job = Job(self._driver, ask, served.adapters[ask.terms.model])
             await held.enter_context(job).submit()
             held.callback(self._metrics.record, ask, job.choices, arrived)
             reply = Reply(ask, job, await job.scores())
-            if not ask.terms.stream:
-                return await Response(await reply.whole(), media_type=JSON)(scope, receive, send)
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
-            async with contextlib.aclosing(reply.stream()) as pieces:
-                async for piece in pieces:
-                    await send({"type": "http.response.body", "body": piece, "more_body": True})
-            return await send({"type": "http.response.body"})
+            held.enter_context(contextlib.suppress(TimeoutError))  # The server then disconnects.
+            if ask.terms.stream:
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+                async with contextlib.aclosing(reply.stream()) as pieces:
+                    async for piece in pieces:
+                        await self._send(send, piece)
+            else:
+                whole = Response(await reply.whole(), media_type=JSON)
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": whole.raw_headers}
+                )
+                await self._send(send, bytes(whole.body))
+            async with asyncio.timeout(self._options.client_timeout):
+                await send({"type": "http.response.body"})
 
-    def _prepare(self, read: Callable[[Served, Body], Ask], raw: bytes) -> Ask:
-        """All that can take long, and needs neither the event loop nor the engine's thread."""
-        ask = read(self._served, body.parse(raw))
-        self._served.compile_grammar(ask.terms.params)
-        return ask
+    async def _send(self, send: Send, data: bytes) -> None:
+        """In slices, or the connection's buffer would take all of it, uncounted."""
+        for start in range(0, len(data), SLICE_BYTES):
+            piece = data[start : start + SLICE_BYTES]
+            async with asyncio.timeout(self._options.client_timeout):
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
 
     async def _body(self, request: Request) -> bytes:
-        most, raw = self._options.max_body_bytes, bytearray()
-        if int(request.headers.get("content-length", 0)) <= most:
-            async for piece in request.stream():
-                raw += piece
-                if len(raw) > most:
-                    break
-            else:
+        most, raw, pieces = self._options.max_body_bytes, bytearray(), request.stream()
+        stated = int(request.headers.get("content-length", 0))
+        while max(stated, len(raw)) <= most:
+            try:
+                async with asyncio.timeout(self._options.client_timeout):
+                    raw += await anext(pieces)
+            except StopAsyncIteration:
                 return bytes(raw)
+            except TimeoutError:
+                raise ApiError(408, "the rest of the body did not come") from None
         raise ApiError(413, f"the body has more than {most} bytes")
 
     @contextlib.contextmanager
@@ -100,15 +115,19 @@ class Service:
             self._pending -= wanted
 
 
+async def _on(threads: ThreadPoolExecutor, fn: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(threads.submit(fn))
+
+
 class _WhileConnected(Response):
     """Cancels its work when the client leaves, whether or not anything has been sent."""
 
-    def __init__(self, work: Callable[[Scope, Receive, Send], Coroutine[Any, Any, None]]) -> None:
+    def __init__(self, work: Callable[[Send], Coroutine[Any, Any, None]]) -> None:
         super().__init__()
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        working = asyncio.create_task(self._work(scope, receive, send))
+        working = asyncio.create_task(self._work(send))
         leaving = asyncio.ensure_future(receive())  # After the body, nothing else can come.
         leaving.add_done_callback(lambda _: working.cancel())
         try:

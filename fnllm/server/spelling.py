@@ -18,6 +18,13 @@ class Spelling:
         self._lead = tokenizer.encode("a", add_special_tokens=False).ids
         self.bytes, self.text = functools.cache(self._bytes), functools.cache(self._text)
 
+    def dropped_from(self, tokens: list[int]) -> str | None:
+        """The space that they lose by starting a text, or "". None if they show nothing."""
+        for token in tokens:
+            if whole := self.bytes(token, hide_special=True):
+                return " " * (len(whole) - len(self.bytes(token, first=True, hide_special=True)))
+        return None
+
     def _bytes(self, token: int, *, first: bool = False, hide_special: bool = False) -> bytes:
         """As it reads in the middle of a text, or `first` in one. It may be half a character."""
         decode = functools.partial(self._tokenizer.decode, skip_special_tokens=hide_special)

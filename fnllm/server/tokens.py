@@ -1,11 +1,14 @@
 """`/tokenize` and `/detokenize`, in vLLM's forms."""
 
+from fnllm.errors import InputError
 from fnllm.fields import boolean
 from fnllm.sampling import request
 from fnllm.server import conversations
 from fnllm.server.body import Body, a
 from fnllm.server.served import Served
 from fnllm.server.wire import Json
+
+CHARACTERS_PER_TOKEN = 16  # Of the context. Tokenising takes hundreds of bytes for each.
 
 
 def tokenize(served: Served, body: Body) -> Json:
@@ -17,6 +20,8 @@ def tokenize(served: Served, body: Body) -> Json:
     else:
         text, special = body.need("prompt", a(str)), body.take("add_special_tokens", boolean, True)
         body.close(return_token_strs=False)
+        if len(text) > (most := CHARACTERS_PER_TOKEN * served.max_model_len):
+            raise InputError(f"prompt has {len(text)} characters; the limit is {most}")
         ids = served.tokenizer.encode(text, add_special_tokens=special, verbose=False)
     return {"count": len(ids), "max_model_len": served.max_model_len, "tokens": ids}
 

@@ -5,13 +5,23 @@ from typing import Any
 
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
+from fnllm.sampling import constraints
 from fnllm.server import tool_elements
 from fnllm.server.tool_definitions import forced, functions_of
 from fnllm.server.tool_formats import FORMATS, Format, ToolCall, detect
 from fnllm.server.tool_reader import Reader
 from fnllm.server.tool_values import Schema, literal, load, matching
 
-__all__ = ["FORMATS", "Format", "Reader", "ToolCall", "constraint", "detect", "for_template"]
+__all__ = [
+    "FORMATS",
+    "Format",
+    "Reader",
+    "ToolCall",
+    "calls_or",
+    "constraint",
+    "detect",
+    "for_template",
+]
 
 
 def constraint(
@@ -36,6 +46,22 @@ def constraint(
         *([tool_elements.TEXT_RULE] if format.key is None else []),
     ]
     return {"grammar": "\n".join(rules)}
+
+
+def calls_or(
+    answer: Mapping[str, Any], format: Format, tools: Any, parallel: bool, tokenizer: Any
+) -> dict[str, str]:
+    """`structured_outputs` that allow calls as well as the JSON that `answer` asks for."""
+    [(kind, value)], calls = (
+        answer.items(),
+        constraint(format, tools, "required", parallel, tokenizer),
+    )
+    if kind not in ("json", "json_object"):
+        return dict(answer)  # It spells out the whole reply, with any calls.
+    assert calls
+    schema = {"type": "object"} if kind == "json_object" else load(constraints.as_text(value))
+    rules = calls["grammar"].removeprefix("start:")
+    return {"grammar": f"start: calls | {matching(schema)}\ncalls:{rules}"}
 
 
 def for_template(messages: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -141,12 +142,14 @@ def test_a_grammar_that_takes_too_long_is_refused(compiler, monkeypatch):
     release.set()
 
 
-def test_only_recent_grammars_are_kept(compiler):
-    first, second = (compiler.get({"regex": x}) for x in "xy")
+def test_only_recent_grammars_and_those_held_are_kept(compiler):
+    held = compiler.get({"regex": "z"})
+    first, second = (weakref.ref(compiler.get({"regex": x})) for x in "xy")
     for i in range(grammars.GRAMMARS_KEPT - 1):
-        assert compiler.get({"regex": "x"}) is first
+        assert compiler.get({"regex": "x"}) is first()
         compiler.get({"regex": str(i)})
-    assert compiler.get({"regex": "y"}) is not second
+    assert second() is None
+    assert compiler.get({"regex": "z"}) is held
 
 
 def test_a_checkpoint_without_eos_is_refused(tokenizer):

@@ -76,6 +76,10 @@ def test_stop_strings(text, stops, include, expected, stopped_by):
     assert ("".join(pieces), found) == (expected, stopped_by)
 
 
+def test_only_what_could_begin_a_stop_string_is_held_back():
+    assert stream(BYTES, encode("1xy2xxy"), ["xyz" * 9])[0] == ["1", "", "", "xy2", "", "x", "xy"]
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_stop_string_ends_a_request_at_the_token_that_completes_it(tiny, reference, overlap):
     letters = dict.fromkeys(encode("defghijklm"), 50)

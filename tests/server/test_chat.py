@@ -141,3 +141,17 @@ def test_a_conversation_goes_on_after_a_call(client, library):
     reply = client.chat(messages, {"return_token_ids": True}, tools=TOOLS, max_tokens=1)
     prompt = library.tokenizer.decode(reply.prompt_token_ids)
     assert prompt == f"<s>{json.dumps(TOOLS)}user: Hi\nassistant: \ntool: wet\nassistant:"
+
+
+def test_with_a_response_format_the_reply_is_that_json_or_a_call(client):
+    empty = {"type": "object", "properties": {}, "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": empty}}]
+    format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": 7}}}
+
+    def begun_with(text):
+        [token] = client.http.post("/tokenize", json={"prompt": text}).json()["tokens"][1:]
+        given = {"tools": tools, "response_format": format, "logit_bias": {token: 100}}
+        return client.chat(HI, temperature=0, max_tokens=99, **given).choices[0].message
+
+    assert (begun_with("7").content, begun_with("7").tool_calls) == ("7", None)
+    assert [x.function.name for x in begun_with("<").tool_calls] == ["f"]

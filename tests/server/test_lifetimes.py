@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import socket
 import threading
 
 import numpy as np
@@ -175,3 +176,25 @@ def test_sigterm_lets_requests_finish_and_completes_the_trace(tiny, tmp_path):
         assert [x.choices[0].finish_reason for x in chunks].count("length") == 8
         assert child.wait(servers.PATIENCE) == 0
     assert fnllm.explain(tmp_path, chunks[0].id, 7).output_tokens == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_never_reads_loses_its_places(engine, stream):
+    body = {"prompt": engines.prompt(70), "n": 8, "echo": True, "logprobs": 20, "stream": stream}
+    with servers.threaded(engine, client_timeout=0.2, max_echo_logprobs=8 * 70 * 21) as (client, _):
+        assert client.http.post("/v1/completions", json=body | {"n": 9}).status_code == 400
+        with client.unread(body) as connection:
+            response = response_on(connection)
+            client.wait_until_idle()
+            with pytest.raises(http.client.IncompleteRead):
+                response.read()
+
+
+def test_a_body_that_stalls_times_out(engine):
+    with (
+        servers.threaded(engine, client_timeout=0.2) as (client, server),
+        socket.create_connection(server.servers[0].sockets[0].getsockname()) as connection,
+    ):
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        assert response_on(connection).status == 408
+        assert client.metric("pending_choices") == 0

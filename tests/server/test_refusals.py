@@ -49,6 +49,8 @@ def message_of(response, status=400):
         ({"stream": "yes"}, "stream"),
         ({"stream_options": {"continuous_usage_stats": True}}, "continuous_usage_stats"),
         ({"cache_salt": 5}, "cache_salt"),
+        ({"cache_salt": "a" * 1025}, "the limit is 1024"),
+        ({"structured_outputs": {"regex": "a\\"}}, "lone backslash"),
         ({"priority": 2**31}, "priority"),
         ({"best_of": 2}, "best_of can only be 1"),
         ({"suffix": "end"}, "suffix"),
@@ -144,3 +146,23 @@ def test_a_clients_text_reaches_no_header_and_no_metric(client):
     assert [x.status_code for x in responses] == [200, 404, 404, 404, 404]
     assert not any("marker" in str(x.headers.raw) for x in responses)
     assert "marker" not in client.http.get("/metrics").text
+
+
+def test_a_grammar_that_fails_midway_is_the_clients_fault(client):
+    body = {"prompt": "a", "structured_outputs": {"grammar": 'start: "a" </s>'}}
+    assert "structured_outputs failed" in message_of(
+        client.http.post("/v1/completions", json=body), 422
+    )
+
+
+def test_text_to_tokenize_has_a_limit(client):
+    response = client.http.post("/tokenize", json={"prompt": "a" * (16 * LONGEST + 1)})
+    assert f"the limit is {16 * LONGEST}" in message_of(response)
+
+
+def test_no_depth_of_nesting_is_the_servers_fault(client):
+    tool = json.dumps({"type": "function", "function": {"name": "f", "parameters": {"default": 0}}})
+    for depth in range(960, 1000):
+        deep = tool.replace("0", "[" * depth + "]" * depth)
+        raw = f'{{"messages": {json.dumps(HI)}, "tool_choice": "required", "tools": [{deep}]}}'
+        message_of(client.http.post("/v1/chat/completions", content=raw))

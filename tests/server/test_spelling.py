@@ -1,5 +1,8 @@
+import types
+
 import tokenizers
 
+from fnllm.server import completions
 from fnllm.server.spelling import Spelling
 from tests import checkpoints
 
@@ -23,3 +26,11 @@ def test_sentencepiece_tokens_keep_their_spaces_and_their_bytes():
     spelling = Spelling(tokenizer)
     assert list(map(spelling.text, range(5))) == ["a", " b", "é", "bytes:\\xc3", "\n"]
     assert spelling.bytes(1, first=True) == b"b"
+    assert [spelling.dropped_from(x) for x in ([1, 0], [0, 1], [])] == [" ", "", None]
+
+    served = types.SimpleNamespace(spelling=spelling, is_encoder_decoder=False)
+    choice = completions._Choice(served, types.SimpleNamespace(spell=None, return_token_ids=False))
+    choice.echo("a", [0], None)
+    pieces = [([1], ""), ([1], "b b"), ([1], " b")]
+    updates = (types.SimpleNamespace(token_ids=x, text=y, completion=None) for x, y in pieces)
+    assert [choice.write(x)["text"] for x in updates] == ["a", " b b", " b"]
