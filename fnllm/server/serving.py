@@ -38,6 +38,7 @@ class Server(uvicorn.Server):
             ws="none",
             lifespan="off",
             backlog=BACKLOG,
+            log_config=None,  # Its own would close every handler that the process has.
             log_level="warning",
             access_log=False,  # Its lines would hold clients' text.
             server_header=False,
