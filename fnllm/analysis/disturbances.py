@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from fnllm.cache.layout import Layout
-from fnllm.engine.engine import PATIENCE_SECONDS, Engine
+from fnllm.engine.desk import PATIENCE_SECONDS
+from fnllm.engine.engine import Engine
 from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.policies import max_utilization

@@ -10,7 +10,8 @@ from fnllm.cli import rows
 from fnllm.cli.results import Results
 from fnllm.cli.rows import Reader, Request
 from fnllm.engine import console
-from fnllm.engine.engine import PATIENCE_SECONDS, Engine
+from fnllm.engine.desk import PATIENCE_SECONDS
+from fnllm.engine.engine import Engine
 from fnllm.engine.outputs import Completion
 from fnllm.errors import InputError
 

@@ -16,7 +16,8 @@ from absl import flags
 
 from fnllm.cli import batch, fields, rows
 from fnllm.engine import adapters, options
-from fnllm.engine.engine import PATIENCE_SECONDS, Engine
+from fnllm.engine.desk import PATIENCE_SECONDS
+from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.models import checkpoint, hub
 from fnllm.sampling.params import SamplingParams

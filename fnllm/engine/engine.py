@@ -3,14 +3,12 @@
 import collections
 import contextlib
 import functools
-import itertools
-import time
-import weakref
 from collections import abc
 from typing import Any, Self
 
-from fnllm.engine import checks, console, options, prompts, readings, sequence, setup
+from fnllm.engine import checks, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
+from fnllm.engine.desk import Desk
 from fnllm.engine.explanation import Explanation
 from fnllm.engine.grammars import Grammars
 from fnllm.engine.lists import as_list, one_each, prepare_each
@@ -22,7 +20,7 @@ from fnllm.engine.verdicts import ShadowReport
 from fnllm.engine.weights import checked
 from fnllm.engine.workers import children, identity
 from fnllm.errors import InputError, blame
-from fnllm.fields import INT_MAX, boolean, integer, number, show
+from fnllm.fields import INT_MAX, boolean, integer, number
 from fnllm.models import hub
 from fnllm.models.spec import Model, Weights
 from fnllm.sampling.params import SamplingParams
@@ -33,7 +31,6 @@ Conversation = abc.Sequence[prompts.Message]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
 Adapters = hub.ModelName | abc.Sequence[hub.ModelName | None] | None
 
-PATIENCE_SECONDS = 0.05  # Nothing can arrive during `generate`, so a wait there delays no one.
 MAX_DEADLINE_SECONDS = 2_000_000  # What a difference of int32 milliseconds can hold.
 
 
@@ -70,14 +67,9 @@ class Engine:
                 loop.receiver = Receiver(loop, find_workers(), host, self.sizing.link_buffer_bytes)
                 resources.callback(loop.receiver.close)
                 loop.receiver.meet()
-            self._release = weakref.finalize(self, resources.pop_all().close)
-        self._open_loop: Loop | None = loop
+            self._desk = Desk(loop, resources.pop_all())
         self._history, self._shadow = loop.history, loop.runner.scheduler.shadow
-        self._submitted: dict[abc.Hashable, set[Sequence]] = {}
-        self._outbox: list[Update] = []
-        self._why_closed = ""
         self._conditions: identity.Identity | None = None
-        self._ids = (f"request-{i}" for i in itertools.count())
 
     def _start(
         self, source: setup.Source, given: options.Options, resources: contextlib.ExitStack
@@ -158,11 +150,11 @@ class Engine:
         def prepare(i: int, tokens: Any) -> list[Sequence]:
             source, ids = self._prompts.for_scoring(tokens, read[i])
             terms: Any = {"params": SamplingParams(temperature=0), "limit": len(ids)}
-            terms |= {"request_id": next(self._ids), "adapter": self._adapter(adapters[i])}
+            terms |= {"request_id": next(self._desk.ids), "adapter": self._adapter(adapters[i])}
             return [Sequence(prompt=ids, source=source, **terms)]
 
         scored = prepare_each(prepare, listed)
-        self._run([x for x in scored if x.limit > 1], progress)
+        self._desk.run([x for x in scored if x.limit > 1], progress)
         for i, x in enumerate(scored):
             if x.completion and x.completion.finish_reason == "error":
                 raise FloatingPointError(f"sequence {i}: {x.completion.stop_reason}")
@@ -187,7 +179,7 @@ class Engine:
         A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
         With `coalesce`, one `Update` may hold several tokens, which costs less in a crowd.
         """
-        request_id = self._free_id(request_id)
+        request_id = self._desk.free_id(request_id)
         if deadline is not None:
             seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
             deadline = self._loop.now() + round(1000 * seconds)
@@ -202,7 +194,7 @@ class Engine:
             streamed=True,
             coalesced=boolean("coalesce", coalesce),
         )
-        return self._queue(request_id, choices)
+        return self._desk.queue(request_id, choices)
 
     def submit_scoring(
         self,
@@ -215,7 +207,10 @@ class Engine:
         cache_salt: str | None = None,
     ) -> abc.Hashable:
         """Queues a `score` for `step`. Its one `Update` has every token after the first."""
-        request_id, ids = self._free_id(request_id), self._prompts.encode(sequence, to_extend=False)
+        request_id, ids = (
+            self._desk.free_id(request_id),
+            self._prompts.encode(sequence, to_extend=False),
+        )
         if self.is_encoder_decoder or len(ids) < 2:
             raise InputError("submit_scoring needs a decoder-only model, and two tokens or more")
         scored = Sequence(
@@ -228,7 +223,7 @@ class Engine:
             adapter=self._adapter(adapter),
             streamed=True,
         )
-        return self._queue(request_id, [scored])
+        return self._desk.queue(request_id, [scored])
 
     def tokenize(
         self,
@@ -257,25 +252,16 @@ class Engine:
 
         If all of them wait for prefill workers, it may wait too, for up to `timeout` seconds.
         """
-        end = time.monotonic() + number(0, MAX_DEADLINE_SECONDS)("timeout", timeout)
-        # Short waits let time-outs and Ctrl-C in.
-        while self._loop and self._submitted and not self._outbox:
-            self._turn(min(end - time.monotonic(), PATIENCE_SECONDS))
-            if not self._loop.idle or time.monotonic() >= end:
-                break
-        updates, self._outbox = self._outbox, []
-        return updates
+        return self._desk.step(number(0, MAX_DEADLINE_SECONDS)("timeout", timeout))
 
     def cancel(self, request_id: abc.Hashable) -> None:
         """Drops a request. Nothing more of it is returned, and its id is free at once."""
-        with self._whole_or_nothing():
-            self._loop.cancel(self._submitted.pop(request_id, ()))
-            self._outbox = [x for x in self._outbox if x.request_id != request_id]
+        self._desk.cancel(request_id)
 
     @property
     def busy(self) -> bool:
         """Whether `step` has more to return."""
-        return bool(self._submitted or self._outbox)
+        return self._desk.busy
 
     @property
     def decisions(self) -> collections.deque[Decision]:
@@ -315,13 +301,13 @@ class Engine:
 
         It takes a step or more, in which running requests go on; `step` returns what they gave.
         """
-        self._require_awake()
+        self._desk.require_awake()
         runner = self._loop.runner
         ratio = checks.check_ratio("ratio", ratio, len(runner.control.pools))
-        with self._whole_or_nothing():
+        with self._desk.whole_or_nothing():
             self._loop.rebalance(ratio)
         while runner.rebalancing:
-            self._turn()
+            self._desk.turn()
         return self.kv_pool_ratio
 
     def update_params(self, params: Any, *, adapter: str | None = None) -> int:
@@ -333,8 +319,8 @@ class Engine:
         loop, version = self._loop_without_workers("update_params"), self.weight_version + 1
         if adapter is None:
             weights = checked(loop.runner.config.device.model, params)
-            self._finish_requests()
-            with self._whole_or_nothing():
+            self._desk.finish_requests()
+            with self._desk.whole_or_nothing():
                 loop.update(weights, version)
                 self.weight_version, self._conditions = version, None
         else:
@@ -345,8 +331,8 @@ class Engine:
     def sleep(self) -> None:
         """Runs all requests to their ends, and frees the KV cache until `wake_up`."""
         loop = self._loop_without_workers("sleep")
-        self._finish_requests()
-        with self._whole_or_nothing():
+        self._desk.finish_requests()
+        with self._desk.whole_or_nothing():
             loop.sleep()
 
     def wake_up(self) -> None:
@@ -363,8 +349,7 @@ class Engine:
 
     def close(self) -> None:
         """Drops every request, frees the weights and the KV cache, and completes the trace."""
-        self._open_loop, self._submitted, self._outbox = None, {}, []
-        self._release()
+        self._desk.close()
 
     def __enter__(self) -> Self:
         return self
@@ -374,38 +359,12 @@ class Engine:
 
     @property
     def _loop(self) -> Loop:
-        if self._open_loop is None:
-            raise InputError(f"the engine is closed{self._why_closed}")
-        return self._open_loop
+        return self._desk.loop
 
     def _loop_without_workers(self, method: str) -> Loop:
         if self._loop.receiver:
             raise InputError(f"{method} cannot reach prefill_workers, which have their own copies")
         return self._loop
-
-    def _require_awake(self) -> None:
-        if self.is_sleeping:
-            raise InputError("the engine is asleep; call wake_up() first")
-
-    def _free_id(self, request_id: abc.Hashable | None) -> abc.Hashable:
-        self._require_awake()
-        if request_id is None:
-            request_id = next(x for x in self._ids if x not in self._submitted)
-        with blame("request_id"):
-            hash(request_id)
-        if request_id in self._submitted or any(x.request_id == request_id for x in self._outbox):
-            raise InputError(f"request_id {show(request_id)} is in use")
-        return request_id
-
-    def _queue(self, request_id: abc.Hashable, choices: list[Sequence]) -> abc.Hashable:
-        with self._whole_or_nothing():
-            self._loop.add(choices)
-            self._submitted[request_id] = set(choices)
-        return request_id
-
-    def _finish_requests(self) -> None:
-        while self._submitted:
-            self._turn()
 
     def _complete(
         self,
@@ -423,52 +382,13 @@ class Engine:
         )
 
         def prepare(i: int, item: Any) -> list[Sequence]:
-            names: Any = {"request_id": next(self._ids), "prompt_index": i}
+            names: Any = {"request_id": next(self._desk.ids), "prompt_index": i}
             names["adapter"] = self._adapter(adapters[i])
             return self._make_choices(encode(item), each[i], cache_salt, **names)
 
         sequences = prepare_each(prepare, listed)
-        self._run(sequences, progress)
+        self._desk.run(sequences, progress)
         return [x.completion for x in sequences if x.completion]
 
     def _adapter(self, name: hub.ModelName | None) -> Named | None:
         return None if name is None else self._library.get(name)
-
-    def _run(self, sequences: list[Sequence], progress: bool | None) -> None:
-        self._require_awake()
-        unfinished = set(sequences)
-        try:
-            with self._whole_or_nothing():
-                self._loop.add(sequences)
-            with console.progress_bar(len(sequences), progress) as advance:
-                while unfinished:
-                    finished = unfinished.intersection(self._turn(PATIENCE_SECONDS))
-                    unfinished -= finished
-                    advance(len(finished))
-        finally:
-            if self._open_loop:
-                with self._whole_or_nothing():
-                    self._loop.cancel(unfinished)
-
-    @contextlib.contextmanager
-    def _whole_or_nothing(self) -> abc.Iterator[None]:
-        """Ctrl-C waits. Anything else closes the engine, as half a step would give wrong text."""
-        with console.uninterrupted():
-            try:
-                yield
-            except BaseException as error:
-                if self._open_loop:
-                    self.close()
-                    self._why_closed = f", since {type(error).__name__} was raised in mid-step"
-                raise
-
-    def _turn(self, patience: float = 0) -> list[Sequence]:
-        with self._whole_or_nothing():
-            updates, finished = self._loop.turn(patience)
-            self._outbox += updates
-            for x in finished:
-                if x.streamed:
-                    self._submitted[x.request_id].remove(x)
-                    if not self._submitted[x.request_id]:
-                        del self._submitted[x.request_id]
-        return finished
