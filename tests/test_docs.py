@@ -28,7 +28,7 @@ STAND_INS = {
     "google/gemma-3-1b-it": "gemma",
     "ibm-granite/granite-4.0-h-350m": "granite",
 }
-# These pages' engines share no program with another test, so they get one size of step.
+# These pages' engines share no program with another test, so they are slow even at one size.
 APART = {f"docs/{x}.md" for x in ("adapters", "pools", "recurrent", "speculation", "workers")}
 FEW_PROGRAMS = {"max_model_len": 512, "max_num_batched_tokens": 8, "num_scheduler_steps": 1}
 
@@ -103,7 +103,9 @@ def run(path):
 
 
 @pytest.mark.usefixtures("stand_ins", "sizes")
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, marks=[pytest.mark.slow] * (x in APART)) for x in PAGES]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page in FILES:

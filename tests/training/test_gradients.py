@@ -22,6 +22,10 @@ ADVANTAGE = np.random.default_rng(0).standard_normal(TOKENS.shape, np.float32)
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15}
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def ours(model, weights, adapter, dtype):
     def loss(weights, adapter):
         options = {"temperature": TEMPERATURE, "dtype": dtype, "max_num_batched_tokens": 300}
@@ -51,8 +55,8 @@ def in_torch(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", ["tiny", "gemma", "qwen3_5", "granite"])
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
+@pytest.mark.parametrize("family", [slow("tiny"), slow("gemma"), "qwen3_5", "granite"])
 def test_of_every_weight(request, family, dtype, tmp_path):
     folder = request.getfixturevalue(family)
     model, weights = fnllm.load(folder, "float32")

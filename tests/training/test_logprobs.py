@@ -48,7 +48,9 @@ def test_it_has_the_bits_of_score_in_passes_of_any_size(loaded, engine):
         assert not found[:, 0].any()
 
 
-@pytest.mark.parametrize("family", ["tiny", "gemma", "qwen3_5", "granite"])
+@pytest.mark.parametrize(
+    "family", ["tiny", "gemma", pytest.param("qwen3_5", marks=pytest.mark.slow), "granite"]
+)
 def test_values_and_derivatives_in_every_family(request, family):
     model, weights = fnllm.load(request.getfixturevalue(family), "float32")
     options = {"return_entropy": True, "return_hidden": True, "max_num_batched_tokens": 40}
