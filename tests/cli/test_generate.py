@@ -190,7 +190,7 @@ def test_rows_are_read_only_a_little_ahead(run_file, monkeypatch):
     submit, waiting = Engine.submit, []
 
     def counted(engine, *args, **keywords):
-        waiting.append(len(engine._submitted))
+        waiting.append(len(engine._desk._submitted))
         return submit(engine, *args, **keywords)
 
     monkeypatch.setattr(Engine, "submit", counted)

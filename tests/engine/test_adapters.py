@@ -95,7 +95,7 @@ def test_queued_requests_share_one_copy_of_an_adapter(engine, tiny, tmp_path):
 def test_the_adapter_ledger_binds_and_a_steady_flow_starves_no_one(engine, folders):
     new, patience = 4, engines.runner(engine).config.scheduler.adapter_patience
     for step in range(200):
-        if step % 2 == 0 and len(engine._submitted) < 4:
+        if step % 2 == 0 and len(engine._desk._submitted) < 4:
             engine.submit([5 + step], greedy(3 * new), adapter=folders[0])
         if step == 0:
             engine.submit([3], greedy(190), adapter=folders[1])
