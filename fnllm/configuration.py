@@ -228,6 +228,11 @@ def default_page_size() -> int:
     return 16 if jax.default_backend() == "cpu" else 64
 
 
+def default_batch(on_cpu: bool) -> tuple[int, int]:
+    """`max_num_seqs` and `max_num_batched_tokens`."""
+    return (32, 256) if on_cpu else (256, 2048)
+
+
 def choose_backend(kernels: str, dtype: np.dtype, model: Model) -> Backend:
     """Pallas where it can run, unless `kernels` says which."""
     one_of("auto", "pallas", "portable")("kernels", kernels)

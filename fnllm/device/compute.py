@@ -163,3 +163,7 @@ def fold(
 
 def weights_of(which: int, weights: Weights) -> Weights:
     return weights["draft"] if which == DRAFT else weights
+
+
+def without_draft(weights: Weights) -> Weights:
+    return {name: x for name, x in weights.items() if name != "draft"}

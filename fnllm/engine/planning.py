@@ -8,7 +8,7 @@ import numpy as np
 from fnllm.arrays import ceil_div
 from fnllm.cache import balance
 from fnllm.cache.sizing import PARTS, Needs
-from fnllm.configuration import models_of
+from fnllm.configuration import default_batch, models_of
 from fnllm.engine import capacity, footprint, quotas
 from fnllm.engine.checks import check_ratio
 from fnllm.engine.footprint import Shape
@@ -71,8 +71,8 @@ def plan(
 
 def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     """Checks the options against the model, and fills in the defaults for the machine's device."""
-    defaults = ("float32", 16, 32, 256, 8) if machine.on_cpu else ("bfloat16", 64, 256, 2048, 128)
-    dtype, page_size, slots, budget, draft_budget = defaults
+    dtype, page_size, draft_budget = ("float32", 16, 8) if machine.on_cpu else ("bfloat16", 64, 128)
+    slots, budget = default_batch(machine.on_cpu)
     dtype = dtype if options.dtype == "auto" else options.dtype
     draft = read_draft_model(options)
     models, drafts = models_of(model, draft), options.drafts(draft)

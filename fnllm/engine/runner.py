@@ -10,7 +10,7 @@ import numpy as np
 
 from fnllm.configuration import Config
 from fnllm.device import state as device_state
-from fnllm.device.compute import Hidden
+from fnllm.device.compute import Hidden, without_draft
 from fnllm.engine import guides, programs, sequence
 from fnllm.engine import weights as in_memory
 from fnllm.engine.host_tier import HostTier
@@ -121,8 +121,7 @@ class Runner:
 
     @property
     def _own(self) -> Weights:
-        """Without a draft model's."""
-        return {name: x for name, x in self.base_weights.items() if name != "draft"}
+        return without_draft(self.base_weights)
 
     def enrol(self, seated: Seated) -> None:
         new = [x.arrival(row) for row, x in seated.items()]

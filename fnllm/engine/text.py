@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TextStream:
@@ -47,7 +47,7 @@ class TextStream:
     def _ends_in_bytes(self, ids: list[int]) -> bool:
         """One bad byte token spoils the whole run of them, across tokens that show nothing."""
         name = self._tokenizer.id_to_token(ids[-1]) or ""
-        return bool(_BYTE_TOKEN.fullmatch(name)) or not self._tokenizer.decode(ids[-1:])
+        return bool(BYTE_TOKEN.fullmatch(name)) or not self._tokenizer.decode(ids[-1:])
 
     def _find_stop(self, text: str) -> tuple[int, int, str] | None:
         """Of the stop strings that end in new text, the one that ends first."""

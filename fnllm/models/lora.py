@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fnllm.errors import InputError
 from fnllm.fields import integer, show
-from fnllm.models import adapters, hub, trees
+from fnllm.models import adapters, hub, peft, trees
 from fnllm.models.peft import Update
 from fnllm.models.spec import Model
 
@@ -27,7 +27,7 @@ def init_adapter(
     rank, shapes = integer(1, adapters.MOST_RANK)("rank", rank), _modules(model)
     if targets is not None:
         ends = [targets] if isinstance(targets, str) else list(targets)
-        found = [[x for x in shapes if f".{x}".endswith(f".{end}")] for end in ends]
+        found = [[x for x in shapes if peft.matches([str(end)], x)] for end in ends]
         if not found or not all(found):
             known = ", ".join(dict.fromkeys(x.rpartition(".")[2] for x in shapes))
             raise InputError(f"each of targets {show(ends)} must name a module, such as: {known}")

@@ -65,14 +65,14 @@ class Config:
 
     def selects(self, module: str) -> bool:
         targets, layers = self.target_modules, np.ravel(self.layers_to_transform).tolist()
-        if _names(self.exclude_modules, module):
+        if matches(self.exclude_modules, module):
             return False
         if layers and not isinstance(targets, str) and module not in targets:
             stack = "|".join(np.ravel(self.layers_pattern or "[^.]+"))
             found = re.search(rf"(?:^|\.)(?:{stack})\.(?P<layer>\d+)\.", module)
             if not found or int(found["layer"]) not in layers:
                 return False
-        return targets == "all-linear" or _names(targets, module)
+        return targets == "all-linear" or matches(targets, module)
 
 
 def read_config(folder: Path) -> Config:
@@ -165,7 +165,7 @@ def _first_match(patterns: dict[str, Any], module: str, default: Any) -> Any:
     return next(matches, default)
 
 
-def _names(modules: list[str] | str, module: str) -> bool:
+def matches(modules: list[str] | str, module: str) -> bool:
     """A string is a regular expression for a whole name, and a list holds the ends of names."""
     if isinstance(modules, str):
         return re.fullmatch(modules, module) is not None

@@ -43,7 +43,7 @@ def logprob_of(
 
 
 def rate(backend: Backend, logits: Logits, token: Int32[Array, " rows"]) -> Choice:
-    """What `choose` reports as raw logprobs, had it sampled `token`."""
+    """The logprobs of `token` and of the likeliest tokens."""
     total, (top, top_ids) = kernels.log_sum_exp(logits, backend=backend), _top(logits)
     logprob = _at(logits, token) - total
     return Choice(token, logprob, top_ids, top - total[:, None], jnp.isfinite(total))
@@ -66,10 +66,8 @@ def choose(
 
     sampled = jnp.where(kept > -jnp.inf, _unless_neutral(kept, adjusted, rules.temperature), kept)
     reported = jnp.where(rules.processed[:, None], sampled, logits)
-    total = kernels.log_sum_exp(reported, backend=backend)
-    top, top_ids = _top(reported)
-    finite = jnp.isfinite(total) & jnp.isfinite(adjusted.max(axis=1))
-    return Choice(token, _at(reported, token) - total, top_ids, top - total[:, None], finite)
+    choice = rate(backend, reported, token)
+    return choice._replace(finite=choice.finite & jnp.isfinite(adjusted.max(axis=1)))
 
 
 def tempered(logits: Logits, temperature: Float32[Array, " rows"]) -> Logits:

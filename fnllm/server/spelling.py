@@ -1,10 +1,10 @@
 """Single tokens as bytes and as text, for logprobs."""
 
 import functools
-import re
 from typing import Any
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+from fnllm.engine.text import BYTE_TOKEN
+
 # A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [x for x in range(256) if x not in _PRINTABLE]
@@ -32,7 +32,7 @@ class Spelling:
         text = decode([*lead, token])[len(decode(lead)) :]
         if "\ufffd" in text:
             name = self._tokenizer.id_to_token(token)
-            if match := _BYTE_TOKEN.fullmatch(name):
+            if match := BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(match[1])
             if _BYTES.keys() >= set(name):
                 return bytes(_BYTES[x] for x in name)

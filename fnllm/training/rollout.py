@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm import step
 from fnllm.arrays import NOWHERE, Int, arange, assign, count, only, zeros
-from fnllm.configuration import Config
+from fnllm.configuration import Config, default_batch
 from fnllm.fields import integer
 from fnllm.models import lora
 from fnllm.models.spec import Model, Weights
@@ -92,7 +92,7 @@ def rollout(
     like = common_arrival(model, max_tokens, eos_token_ids, sampling)
     queue = line_up(model, prompts, prompt_mask, seeds, temperature, like)
     batch, width = queue.prompts.shape
-    slots, budget = (32, 256) if on_cpu else (256, 2048)
+    slots, budget = default_batch(on_cpu)
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
     if max_num_batched_tokens is None:
         max_num_batched_tokens = max(min(budget, slots * width), slots)

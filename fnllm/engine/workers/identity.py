@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
 from fnllm.configuration import Config
+from fnllm.device.compute import without_draft
 from fnllm.device.state import DeviceConfig
 from fnllm.engine.workers import messages
 from fnllm.fields import show
@@ -33,8 +34,7 @@ def of(config: Config, weights: Weights) -> Identity:
 
 def conditions(config: Config, weights: Weights) -> Identity:
     """The part that a request's bits depend on, which drafts are not in."""
-    own = {name: x for name, x in weights.items() if name != "draft"}
-    model = {"model": _shapes([config.device.model]), "weights": _contents(own)}
+    model = {"model": _shapes([config.device.model]), "weights": _contents(without_draft(weights))}
     return _arithmetic(config.device) | model
 
 
