@@ -8,7 +8,7 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TextStream:
-    """Gives out pieces that join to the one-shot decoding, cut at the first stop string."""
+    """Text that only grows, to the one-shot decoding cut at the first stop string."""
 
     def __init__(self, tokenizer: Any, stops: Sequence[str], include_stop: bool) -> None:
         self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
@@ -16,11 +16,11 @@ class TextStream:
         self._settled = ""  # The text of `ids[:self._read]`, which no later token can change.
         self._context = self._read = 0
         self._searched = 0
-        self.text = ""  # All that has been given out.
+        self.text = ""
         self.stopped_by: str | None = None
 
-    def advance(self, ids: list[int], *, may_stop: bool, last: bool) -> str:
-        """The new text, given all the tokens so far. Until the `last` call, some is held back."""
+    def advance(self, ids: list[int], *, may_stop: bool, last: bool) -> None:
+        """Extends `text`, given all the tokens so far. Until the `last` call, some is held back."""
         # A token's text can depend on the one before it, so decode from the previous piece on.
         known = self._tokenizer.decode(ids[self._context : self._read])
         fresh = self._tokenizer.decode(ids[self._context :])[len(known) :]
@@ -34,9 +34,7 @@ class TextStream:
             stop_end, start, self.stopped_by = found
             end = stop_end if self._include_stop else start
         self._searched = len(visible)
-        piece = whole[len(self.text) : end]
-        self.text += piece
-        return piece
+        self.text += whole[len(self.text) : end]
 
     def _safe_end(self) -> int:
         """Where the settled text could begin a stop string, or its end."""

@@ -30,7 +30,9 @@ def byte_fallback_tokenizer():
 def stream(tokenizer, ids, stops=(), include=False):
     text, pieces = TextStream(tokenizer, stops, include), []
     for n in range(1, len(ids) + 1):
-        pieces.append(text.advance(ids[:n], may_stop=True, last=n == len(ids)))
+        shown = len(text.text)
+        text.advance(ids[:n], may_stop=True, last=n == len(ids))
+        pieces.append(text.text[shown:])
         if text.stopped_by:
             break
     return pieces, text.stopped_by
