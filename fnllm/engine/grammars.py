@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from fnllm.errors import InputError, blame
-from fnllm.sampling import constraints
+from fnllm.sampling import constraints, schemas
 
 Mask = UInt8[np.ndarray, " bytes"]
 
@@ -112,7 +112,7 @@ def _as_lark(kind: str, text: str) -> str:
     match kind:
         case "json" | "json_object":
             schema = json.loads(text) if kind == "json" else {"type": "object"}
-            return f"start: %json {json.dumps(_bounded(schema))}"
+            return f"start: %json {json.dumps(_bounded(schemas.enforceable(schema)))}"
         case "regex":
             if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it.
                 raise ValueError("it ends in a lone backslash")

@@ -85,6 +85,25 @@ def test_a_schema_may_have_its_own_rule_for_whitespace(compiler):
     assert allowed(compiler.get({"json": schema}), "{") == set(ids('"}'))
 
 
+@pytest.mark.parametrize(
+    ("bounds", "barred", "near"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, "0", "0.00001"),
+        ({"exclusiveMinimum": 1, "exclusiveMaximum": 1.001}, "1", "1.0000001"),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, "-1", "-1.00001"),
+    ],
+)
+def test_an_exclusive_bound_is_not_reached(compiler, bounds, barred, near):
+    grammar = compiler.get({"json": {"anyOf": [{"type": "number"} | bounds]}})
+    assert EOS not in allowed(grammar, barred) and EOS in allowed(grammar, near)
+
+
+@pytest.mark.parametrize("schema", [{"const": 2**53 + 1}, {"items": {"enum": [1, -(2**63) + 1]}}])
+def test_a_constant_that_would_be_rounded_is_refused(compiler, schema):
+    with pytest.raises(fnllm.InputError, match="would be rounded"):
+        compiler.get({"json": schema})
+
+
 def test_each_draft_has_the_mask_of_its_place_until_one_does_not_fit(compiler):
     grammar = compiler.get({"regex": "[x-z][0-2][X-Z]!"})
     guide = Guide(grammar, ())
