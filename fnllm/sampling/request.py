@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fnllm.errors import InputError
+from fnllm.errors import InputError, blame
 from fnllm.fields import show
 from fnllm.sampling.params import SamplingParams, with_defaults
 from fnllm.sampling.rules import MAX_EOS_TOKENS
@@ -28,7 +28,10 @@ def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
 
 
 def eos_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
-    if not isinstance(ids, Sequence | np.ndarray):
+    if hasattr(ids, "__array__"):
+        with blame(f"{name} cannot be traced"):
+            ids = np.asarray(ids).tolist()
+    if not isinstance(ids, Sequence):
         raise InputError(f"{name} must be a list of token ids, not {show(ids)}")
     if len(ids) > MAX_EOS_TOKENS:
         raise InputError(f"{name} has {len(ids)} entries; the limit is {MAX_EOS_TOKENS}")

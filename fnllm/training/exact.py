@@ -1,8 +1,5 @@
 """Scores through the step's own kernels. The work follows the tokens, and not the padding."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
@@ -24,8 +21,6 @@ Lengths = Int32[Array, " batch"]
 Hidden = Float[Array, "batch length width"]
 
 
-# As a `jit` of its own, differentiation never looks inside.
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def scores(
     config: Config, with_entropy: bool, given: Parameters, question: Question, lengths: Lengths
 ) -> Scores:

@@ -5,6 +5,7 @@ traced cannot raise, so it marks its row as bad.
 """
 
 import dataclasses
+import inspect
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +16,11 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm.configuration import Config, configure
 from fnllm.errors import InputError, blame
-from fnllm.fields import show
 from fnllm.models import adapters, checkpoint, lora, trees
 from fnllm.models.peft import Update
 from fnllm.models.spec import Model, Weights, weight_shapes
 from fnllm.sampling.params import MOST_TEMPERATURE
+from fnllm.sampling.processing import Processor
 from fnllm_kernels import Backend
 
 Good = Bool[Array, " batch"]
@@ -107,8 +108,14 @@ def require(good: Any, name: str, rule: str) -> Good:
     return good
 
 
-def processor(value: Any) -> Partial | None:
+def processor(value: Any) -> Processor | None:
     """As a pytree, so that the arrays in a user's `Partial` can change without a new trace."""
-    if value is not None and not callable(value):
-        raise InputError(f"logits_processor must be a function, not {show(value)}")
-    return value if isinstance(value, Partial | None) else Partial(value)
+    if value is None:
+        return None
+    with blame("logits_processor must be a function of (logits, tokens, position, index)"):
+        inspect.signature(value).bind(*range(4))
+    if not jax.tree_util.all_leaves([value]):
+        return value
+    with blame("logits_processor must be hashable, or a pytree such as jax.tree_util.Partial"):
+        hash(value)
+    return Partial(value)

@@ -18,6 +18,7 @@ from fnllm.sampling.processing import Processor
 from fnllm.sampling.rules import GREEDY_BELOW
 from fnllm.training import exact, gradient, inputs
 from fnllm.training.scores import Question, Scores
+from fnllm.training.sealing import sealed
 
 MOST_AT_ONCE = 64  # Sequences in a pass. Each needs pages, and perhaps a recurrent state.
 
@@ -97,7 +98,7 @@ def _answer(
     temperature = lax.optimization_barrier(lax.stop_gradient(question.temperature))
     question = question._replace(mask=question.mask & (position > 0), temperature=temperature)
     scores = _graft(
-        exact.scores(config, asked[1], *lax.stop_gradient((given, question)), lengths),
+        sealed(functools.partial(exact.scores, config, asked[1]), given, question, lengths),
         gradient.scores(config, asked[1], given.unrounded(model), question),
     )
     hidden = jnp.where((position < lengths[:, None])[..., None], scores.hidden, 0)

@@ -84,7 +84,8 @@ def common_arrival(
             f"unknown option {show(name)}; those of sampling are: {', '.join(SAMPLING)}"
         )
     fields: Any = {"logprobs_mode": "processed_logprobs", "seed": 0, "max_tokens": max_tokens}
-    params = request.resolve(SamplingParams(**fields | sampling), {}, model.vocab_size, max_tokens)
+    fields |= {name: x for name, x in sampling.items() if x is not None}
+    params = request.resolve(SamplingParams(**fields), {}, model.vocab_size, max_tokens)
     eos = request.eos_ids("eos_token_ids", eos_ids, model.vocab_size)
     return arrivals.encode([arrivals.Arrival(0, [], params, max_tokens)], eos, 1, 0)
 

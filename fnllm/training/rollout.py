@@ -24,6 +24,7 @@ from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.training import inputs
 from fnllm.training.queue import Queue, common_arrival, line_up
+from fnllm.training.sealing import sealed
 
 BURST = 8  # On a GPU, scheduling takes a fifth as long as a small model's step.
 FEW = 32  # The last rows to finish are padded to so many.
@@ -108,8 +109,8 @@ def rollout(
         enable_prefix_caching=True,
         kernels=kernels,
     )
-    arguments = given, queue, inputs.processor(logits_processor)
-    return _run(config if on_cpu else _for_a_gpu(config), *lax.stop_gradient(arguments))
+    config = config if on_cpu else _for_a_gpu(config)
+    return _run(config, given, queue, inputs.processor(logits_processor))
 
 
 def _for_a_gpu(config: Config) -> Config:
@@ -123,7 +124,11 @@ def _for_a_gpu(config: Config) -> Config:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(
+def _run(config: Config, *arguments: Any) -> Rollout:
+    return sealed(functools.partial(_serve, config), *arguments)
+
+
+def _serve(
     config: Config, given: inputs.Parameters, queue: Queue, processor: Processor | None
 ) -> Rollout:
     # XLA would turn a division by a constant temperature into a product, with other bits.

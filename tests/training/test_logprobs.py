@@ -1,5 +1,6 @@
 """The values of `logprobs`, its derivatives and its memory."""
 
+import dataclasses
 import functools
 
 import jax
@@ -46,6 +47,42 @@ def test_it_has_the_bits_of_score_in_passes_of_any_size(loaded, engine):
         found = fnllm.logprobs(*loaded, TOKENS, MASK, max_num_batched_tokens=budget, **PAGE)
         assert found[:, 1:][MASK[:, 1:]].tolist() == [x for own in scores for x in own]
         assert not found[:, 0].any()
+
+
+def test_gradients_by_example_under_vmap_keep_the_bits(loaded, engine):
+    def total(gain, tokens):
+        def scale(logits, *_):  # It closes over a value that is both mapped and differentiated.
+            return gain * logits
+
+        [found] = fnllm.logprobs(*loaded, tokens[None], logits_processor=scale, **PAGE)
+        return found.sum(), found
+
+    tokens = TOKENS[:3, :20]
+    slopes, found = jax.vmap(jax.grad(total, has_aux=True))(jnp.ones(3), tokens)
+    assert found[:, 1:].tolist() == engine.score(tokens)
+    assert len(set(slopes.tolist())) == 3 and np.isfinite(slopes).all()
+
+
+@dataclasses.dataclass
+class Ban:
+    token: np.ndarray
+
+    def __call__(self, logits, tokens, position, index):
+        return logits.at[self.token].set(-jnp.inf)
+
+
+def test_a_processor_that_is_an_object_must_be_a_pytree(loaded):
+    with pytest.raises(fnllm.InputError, match="must be hashable, or a pytree"):
+        fnllm.logprobs(*loaded, [[5, 6]], logits_processor=Ban(np.array(6)))
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Registered(Ban): ...
+
+    ban = Registered(np.array(6))
+    assert fnllm.logprobs(*loaded, [[5, 6]], logits_processor=ban)[0, 1] == -np.inf
+    ban.token = np.array(7)
+    assert fnllm.logprobs(*loaded, [[5, 6]], logits_processor=ban)[0, 1] > -np.inf
 
 
 @pytest.mark.parametrize(

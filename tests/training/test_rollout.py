@@ -45,6 +45,18 @@ def test_it_has_the_bits_of_each_request_alone(crowded, reference, options):
     assert batch.cached_tokens.any() and batch.preemptions.any()
 
 
+def test_none_is_the_default_and_eos_ids_may_be_an_array(crowded):
+    batch = crowded(temperature=0.8, logprobs_mode=None, eos_token_ids=jnp.array(batches.STOPS))
+    assert (batch.logprobs == crowded(temperature=0.8).logprobs).all()
+
+
+@pytest.mark.slow
+def test_under_vmap(crowded):
+    seeds = np.stack([SEEDS, SEEDS[::-1]])
+    for i, batch in enumerate(zip(*jax.vmap(crowded)(seeds), strict=True)):
+        assert all(map(np.array_equal, batch, crowded(seeds[i])))
+
+
 def test_seeds_can_have_64_bits(crowded, reference):
     seeds = np.array([2**32 + 7, 7, -(2**40), *range(6)])
     assert_rows(crowded(seeds), map(reference, PROMPTS, map(params, seeds)))
@@ -159,7 +171,9 @@ def test_it_traces_with_x64_on(loaded):
         ({"n": 2}, "unknown option 'n'"),
         ({"eos_token_ids": 2}, "eos_token_ids must be a list"),
         ({"kv_cache_memory_bytes": "1KiB"}, "one sequence can need"),
+        ({"eos_token_ids": np.array(2)}, "eos_token_ids must be a list"),
         ({"logits_processor": 3}, "must be a function"),
+        ({"logits_processor": lambda ids, scores: scores}, r"function of \(logits, tokens,"),
         ({"logits_processor": lambda logits, *_: logits[:5]}, "one array of 300 logits"),
         ({"adapter": "a/folder"}, "like init_adapter's"),
         ({"weights": {}}, r"weights\['embedding'\] is missing"),

@@ -1,0 +1,20 @@
+"""Keeps a user's transformations from changing the arithmetic that must have the Engine's bits."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.custom_batching import sequential_vmap
+
+Out = TypeVar("Out")
+
+
+def sealed(fn: Callable[..., Out], *args: Any) -> Out:
+    """`fn(*args)` with no derivative, and in a loop under `vmap`, which would reorder its sums."""
+    # Tracing first also finds the arrays that a user's processor closes over.
+    traced, like = jax.make_jaxpr(fn, return_shape=True)(*args)
+    run = sequential_vmap(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
+    consts, leaves = lax.stop_gradient((traced.consts, jax.tree.leaves(args)))
+    return jax.tree.unflatten(jax.tree.structure(like), run(consts, *leaves))
