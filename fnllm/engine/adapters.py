@@ -78,7 +78,12 @@ class Library:
         self._require_slots()
         if isinstance(name, str) and name in self._from_memory:
             return self._from_memory[name]
-        folder = find(name)
+        try:
+            folder = find(name)
+        except InputError as error:
+            if not self._from_memory:
+                raise
+            raise InputError(f"{error}; in memory are {show([*self._from_memory])}") from error
         with blame("adapter"):
             stats = map(os.stat, sorted(folder.glob("adapter_*")))
             stamps = tuple((x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +64,8 @@ class Source(NamedTuple):
 
 def find(model: hub.ModelName | Model, weights: Weights | None, options: Options) -> Source:
     if isinstance(model, Model):
+        if weights is None:
+            raise InputError("a model from fnllm.load needs its weights too: give weights=")
         source = Source(checkpoint.origin(model).name, model, None)
     else:
         source = Source(model, checkpoint.read_model(hub.find(model)), None)
@@ -72,6 +75,10 @@ def find(model: hub.ModelName | Model, weights: Weights | None, options: Options
         raise InputError("give weights or load_format dummy, but not both")
     if options.children:
         raise InputError("the prefill_workers that an Engine starts cannot take weights in memory")
+    by_config = not isinstance(model, Model) and checkpoint.asks_for_tie(source.model)
+    if by_config and isinstance(weights, Mapping):  # As in `load`, a head beats the config's tie.
+        tied = "head" not in weights
+        source = source._replace(model=dataclasses.replace(source.model, tied_head=tied))
     return source._replace(weights=in_memory.checked(source.model, weights))
 
 

@@ -33,7 +33,7 @@ def load(name: hub.ModelName, dtype: DTypeLike = "auto") -> tuple[Model, Weights
     dtype, model = resolve_dtype(dtype), read_model(hub.find(name))
     embedding = embedding_names(model)
     tensors = _merge_aliases(_list_tensors(hub.find(name, weights=True)), embedding)
-    if model.tied_head or model.encoder:  # transformers takes every T5 config to ask for the tie.
+    if asks_for_tie(model):
         model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
     settings = hub.read_settings(hub.find(name))
     model = dataclasses.replace(model, origin=Origin(hub.lasting_name(name), settings))
@@ -41,6 +41,11 @@ def load(name: hub.ModelName, dtype: DTypeLike = "auto") -> tuple[Model, Weights
     wanted = sources(model)
     _check(model, tensors, jax.tree.leaves(wanted))
     return model, jax.tree.map(lambda like, source: _read(tensors, source, like), shapes, wanted)
+
+
+def asks_for_tie(model: Model) -> bool:
+    """Whether the head may be absent. transformers takes every T5 config to ask for that."""
+    return model.tied_head or model.encoder is not None
 
 
 def check_dtype(name: str, value: Any) -> str:

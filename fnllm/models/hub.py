@@ -17,7 +17,7 @@ ModelName = str | os.PathLike[str]
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 INDEX = "model.safetensors.index.json"
-_SETTINGS = (
+SETTINGS = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -49,7 +49,7 @@ def lasting_name(name: ModelName) -> str:
 
 def read_settings(folder: Path) -> dict[str, bytes]:
     with blame(f"cannot read {folder}"):
-        files = (x for x in (*_SETTINGS, "config.json") if (folder / x).exists())
+        files = (x for x in (*SETTINGS, "config.json") if (folder / x).exists())
         return {x: (folder / x).read_bytes() for x in files}
 
 
@@ -73,7 +73,7 @@ def _download_settings(name: str) -> Path:
     except huggingface_hub.errors.EntryNotFoundError:
         with blame("found no config.json, nor an adapter's"):
             config = huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
-    _download(name, folder := Path(config).parent, (ADAPTER_CONFIG, *_SETTINGS))
+    _download(name, folder := Path(config).parent, (ADAPTER_CONFIG, *SETTINGS))
     return folder
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fnllm.errors import InputError
+from fnllm.errors import InputError, blame
 from fnllm.fields import integer, show
 from fnllm.models import adapters, hub, peft, trees
 from fnllm.models.peft import Update
@@ -26,7 +26,8 @@ def init_adapter(
     """
     rank, shapes = integer(1, adapters.MOST_RANK)("rank", rank), _modules(model)
     if targets is not None:
-        ends = [targets] if isinstance(targets, str) else list(targets)
+        with blame("targets"):
+            ends = [targets] if isinstance(targets, str) else list(targets)
         found = [[x for x in shapes if peft.matches([str(end)], x)] for end in ends]
         if not found or not all(found):
             known = ", ".join(dict.fromkeys(x.rpartition(".")[2] for x in shapes))
@@ -37,7 +38,8 @@ def init_adapter(
         a = jax.random.uniform(key, (rank, inputs), jnp.float32, -1, 1) * inputs**-0.5  # As PEFT's.
         return {"a": a, "b": jnp.zeros((outputs, rank), jnp.float32)}
 
-    keys = jax.random.split(key, len(shapes))
+    with blame("key must be one such as jax.random.key(0)"):
+        keys = jax.random.split(key, len(shapes))
     return {x: halves(own, *shapes[x]) for x, own in zip(sorted(shapes), keys, strict=True)}
 
 

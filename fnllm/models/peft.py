@@ -153,8 +153,11 @@ def _convert(
 
 def rounded(name: str, half: np.ndarray, dtype: DTypeLike, scale: float = 1) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        tensor = (half.astype(np.float32) * scale).astype(dtype)
-    # The kernels multiply other slots' tensors by zero, which would spread a NaN to their tokens.
+        return finite(name, (half.astype(np.float32) * scale).astype(dtype))
+
+
+def finite(name: str, tensor: np.ndarray) -> np.ndarray:
+    """The kernels multiply other slots' tensors by zero, which would spread a NaN to them."""
     if not np.isfinite(tensor).all():
         raise InputError(f"{name} has values that are not finite in {tensor.dtype}")
     return tensor

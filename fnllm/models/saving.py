@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -15,10 +16,12 @@ from safetensors.numpy import save_file
 
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
-from fnllm.models import checkpoint, hub, lora, names, trees
+from fnllm.models import checkpoint, hub, lora, names, peft, trees
 from fnllm.models.spec import Model, Weights
 
 Folder = str | os.PathLike[str]
+
+log = logging.getLogger("fnllm")
 
 SHARD_BYTES = 5 * 10**9  # The host holds one shard at a time.
 
@@ -78,10 +81,13 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
         outdated -= set(os.listdir(new))
     for file in outdated:
         (target / file).unlink()
+    for file in (*hub.SETTINGS, hub.ADAPTER_CONFIG):
+        if file not in origin.settings and (target / file).exists():
+            log.warning("%s was there before, and will be loaded with this model", target / file)
 
 
 def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
-    """Writes a PEFT adapter whose alpha is its rank, so that nothing scales `b @ a`."""
+    """Writes a PEFT adapter for the checkpoint that `load` read. Nothing scales its `b @ a`."""
     updates = lora.updates(model, adapter)
     # transformers keeps the vision tower of such a model, and nests the decoder beside it.
     nested = _read_config(model).get("model_type") == "gemma3"
@@ -90,7 +96,8 @@ def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
         module = _stored(model, "language_model." * nested + matrix).removesuffix(".weight")
         ranks[module] = len(a)
         for half, x in ("A", a), ("B", b):
-            tensors[f"base_model.model.{module}.lora_{half}.weight"] = np.ascontiguousarray(x)
+            name = f"base_model.model.{module}.lora_{half}.weight"
+            tensors[name] = np.ascontiguousarray(peft.finite(f"the update of {matrix}", x))
     rank = max(ranks.values())
     others = {module: own for module, own in ranks.items() if own != rank}
     config = {

@@ -97,6 +97,14 @@ def test_it_can_start_from_weights_in_memory(tiny, model, new, fresh):
     for option, cause in ({"load_format": "dummy"}, "not both"), ({"prefill_workers": 1}, "memory"):
         with pytest.raises(fnllm.InputError, match=cause):
             fnllm.Engine(tiny, weights=new, **option)
+    with pytest.raises(fnllm.InputError, match="needs its weights too"):
+        fnllm.Engine(model)
+
+
+def test_a_head_in_memory_beats_the_configs_tie(tmp_path, reference):
+    folder = checkpoints.write(tmp_path, {"tie_word_embeddings": True})
+    with fnllm.Engine(folder, weights=fnllm.load(folder)[1], **engines.options(folder)) as engine:
+        reference.check(*engine.generate([STEM], PARAMS))
 
 
 def deleted(x):
@@ -192,6 +200,12 @@ def test_a_trace_of_updates_and_sleep_replays(tiny, model, new, tmp_path):
     fnllm.save(tmp_path / "saved", model, new)
     assert fnllm.assert_replays(tmp_path / "own", with_model=True, model=tmp_path / "saved").tokens
 
+    with engines.make(tiny, trace=tmp_path / "late") as engine:
+        engine.update_params(new)
+        engine.generate([STEM], PARAMS)
+    with pytest.raises(fnllm.InputError, match="every request followed an update"):
+        fnllm.replay(tmp_path / "late", with_model=True)
+
 
 def test_an_adapter_from_memory(tiny, model, new, tmp_path):
     sizes = SMALL | {"max_loras": 2, "max_lora_rank": 8, "host_cache_bytes": "4MiB"}
@@ -205,6 +219,8 @@ def test_an_adapter_from_memory(tiny, model, new, tmp_path):
         outs = completions(drain(engine))
         assert [(x.weight_version, x.cached_tokens) for x in outs.values()] == [(1, 0), (2, 0)]
         assert engine.generate([STEM], PARAMS)[0].weight_version == 0
+        with pytest.raises(fnllm.InputError, match=r"in memory are \['policy'\]"):
+            engine.generate([STEM], PARAMS, adapter=tmp_path)
 
         broken = jax.tree.map(lambda x: x * jnp.inf, versions[0])
         for adapter, cause in (

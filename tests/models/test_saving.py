@@ -72,12 +72,13 @@ def test_an_interruption_among_the_moves_loses_no_file(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob(".saving-*/*"))) == len(before) - 1
 
 
-def test_it_needs_no_source_and_leaves_other_files_alone(tmp_path):
+def test_it_needs_no_source_and_leaves_other_files_alone(tmp_path, caplog):
     model, weights = fnllm.load(checkpoints.write(tmp_path / "source"))
     shutil.rmtree(tmp_path / "source")
     (mine := tmp_path / "chat_template.jinja").write_text("mine")
     fnllm.save(tmp_path, model, weights)
     assert fnllm.load(tmp_path)[0] == model and mine.read_text() == "mine"
+    assert [x.split()[0] for x in caplog.messages] == [str(mine)]
     assert {x.stat().st_mode for x in tmp_path.iterdir()} == {mine.stat().st_mode}
 
 
@@ -89,6 +90,7 @@ def test_a_multimodal_checkpoint_is_not_overwritten(tmp_path):
 
 def test_mistakes_are_named(tiny, tmp_path):
     model, weights = fnllm.load(tiny)
+    broken = jax.tree.map(lambda x: x * np.nan, trained(model))
     for call, cause in [
         (lambda: fnllm.save(model, weights, tmp_path), "first result of fnllm.load"),
         (lambda: fnllm.save("", model, weights), "folder must be a path"),
@@ -100,6 +102,9 @@ def test_mistakes_are_named(tiny, tmp_path):
         (lambda: fnllm.save_adapter(tmp_path, model, weights), "not a linear module"),
         (lambda: trained(model, targets=["q_proj", "query"]), "such as: .*q_proj"),
         (lambda: trained(model, rank=0), "rank must be"),
+        (lambda: trained(model, targets=3), "targets"),
+        (lambda: fnllm.init_adapter(model, 0), "key must be"),
+        (lambda: fnllm.save_adapter(tmp_path, model, broken), "not finite"),
     ]:
         with pytest.raises(fnllm.InputError, match=cause):
             call()

@@ -50,6 +50,9 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
             raise InputError("the run began with weights in memory; give them, saved, as the model")
         with blame("the trace's model has to be given, if it has moved"):
             hub.find(model := header.model)
+    versions = (x.row["weight_version"] for x in _recorded(trace) if x.logprobs)
+    if next(versions, 0) and all(versions):
+        raise InputError("every request followed an update, and a trace holds no weights")
     recorded = (x for x in _recorded(trace) if x.logprobs and not x.row["weight_version"])
     with Engine(model, **options) as engine:
         while some := list(itertools.islice(recorded, AT_ONCE)):
