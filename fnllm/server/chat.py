@@ -64,19 +64,17 @@ class _Choice:
     ) -> None:
         self._bytes, self._spell, self._stream = served.spelling.bytes, terms.spell, terms.stream
         self._shows_tokens = bool(terms.spell or terms.return_token_ids)
-        self._reader, self._parallel = reader, parallel
-        self._begun, self._calls = False, 0
+        self._reader, self._parallel, self._calls = reader, parallel, 0
 
     def write(self, update: Update) -> Json | None:
         text, calls = self._read(update)
-        if self._begun and not (text or calls or update.completion or self._shows_tokens):
+        if not (text or calls or update.completion or self._shows_tokens):
             return None
-        message: Json = {} if self._begun else {"role": "assistant"}
-        if text or not self._begun:
+        message: Json = {} if self._stream else {"role": "assistant"}  # A stream opens with it.
+        if text or not self._stream:
             message["content"] = None if calls and not text else text
         if calls:
             message["tool_calls"] = calls
-        self._begun = True
         choice = {"delta" if self._stream else "message": message, "logprobs": self._rate(update)}
         if self._calls and update.completion and update.completion.finish_reason == "stop":
             return choice | {"finish_reason": "tool_calls"}

@@ -56,10 +56,19 @@ class Reply:
 
     def _events(self, updates: dict[int, Update]) -> bytes:
         events = []
-        for choice in self._choices(updates):
+        for choice in [*self._openings(), *self._choices(updates)]:
             events.append(wire.event(self._head | {"choices": [choice]}))
             self._head.pop("prompt_token_ids", None)  # Once is enough.
         return b"".join(events)
+
+    def _openings(self) -> list[Json]:
+        """OpenAI's client needs a chat's choices to open in order, and with nothing to add up."""
+        if self._writers or self._head["object"] != "chat.completion.chunk":
+            return []
+        blank: Json = {"delta": {"role": "assistant", "content": ""}}
+        blank |= {"logprobs": None, "finish_reason": None}
+        blank |= {"token_ids": []} if self._terms.return_token_ids else {}
+        return [{"index": i} | blank for i in range(self._ask.choices)]
 
     def _choices(self, updates: dict[int, Update]) -> Iterator[Json]:
         return (x for index, update in updates.items() if (x := self._choice(index, update)))

@@ -78,6 +78,20 @@ def test_each_streamed_choice_has_a_role_first_and_a_reason_last(client):
     assert (last.choices, last.usage.completion_tokens) == ([], 18)
 
 
+def test_the_clients_helper_puts_several_choices_together(client):
+    fields = {"n": 3, "seed": 1, "max_tokens": 8, "logprobs": True}
+    with client.openai.chat.completions.stream(model=NAME, messages=HI, **fields) as stream:
+        chunks = [x.chunk.choices[0] for x in stream if x.type == "chunk"]
+        streamed = stream.current_completion_snapshot.choices
+    for ours, whole in zip(streamed, client.chat(HI, **fields).choices, strict=True):
+        assert ours.logprobs.content == whole.logprobs.content
+        assert (ours.message.role, ours.message.content) == ("assistant", whole.message.content)
+    opening = {"role": "assistant", "content": ""}
+    assert [(x.index, x.delta.to_dict(), x.logprobs) for x in chunks[:3]] == [
+        (i, opening, None) for i in range(3)
+    ]
+
+
 def test_fields_that_ask_nothing_are_accepted(client):
     harmless = {"user": "me", "store": False, "tools": [], "tool_choice": "none", "stop": None}
     harmless |= {"response_format": {"type": "text"}, "audio": None, "logit_bias": {}, "n": 1}
