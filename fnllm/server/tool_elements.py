@@ -84,7 +84,9 @@ def _is_bare(schema: Any) -> bool:
     """Whether a value is any string, or one of a list. Other strings are forced in quotes."""
     if not isinstance(schema, Mapping) or schema.keys() - _NOTES - {"type", "enum"}:
         return False
-    return _types(schema, {}) == {"string"} and schema.get("enum") != []
+    if "enum" in schema and not (isinstance(schema["enum"], list) and schema["enum"]):
+        return False  # If it is forced, llguidance says what is wrong.
+    return _types(schema, {}) == {"string"}
 
 
 def _json(text: str, key: str, root: Schema) -> str:

@@ -301,6 +301,14 @@ class TestGrammars:
         assert not accepts(format, added, written(format, "f", **{key: "else"}), tools=tools)
 
 
+@pytest.mark.parametrize("values", [None, "abc", 5, {"a": 1}])
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_enum_that_is_no_list_does_not_compile(format, values):
+    tools = [tool("f", record(x={"type": "string", "enum": values}))]
+    grammar = constraint(FORMATS[format], tools, "required", True, tokenizer(False))["grammar"]
+    assert "enum" in llguidance.LLMatcher.validate_grammar(grammar).splitlines()[0]
+
+
 @pytest.mark.parametrize("choice", [None, "auto", "none"])
 @pytest.mark.parametrize("tools", [None, [], TOOLS])
 def test_a_free_reply_has_no_grammar(tools, choice):
