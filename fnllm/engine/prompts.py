@@ -1,8 +1,9 @@
 """What the checkpoint says about text: its tokenizer, chat template, EOS and sampling defaults."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,11 +85,19 @@ class Prompts:
         if not (template := keywords.get("chat_template") or tokenizer.chat_template):
             raise InputError("this checkpoint has no chat template; give it a plain prompt")
         _check_conversation(messages, str(template))
-        apply = functools.partial(tokenizer.apply_chat_template, list(messages), tokenize=False)
-        with blame("the chat template failed"):
-            text = apply(tools=tools, **keywords)
-            ignores_tools = tools and text == apply(**keywords)
-        if ignores_tools:
+
+        def apply(messages: Sequence[Message], tools: Any = tools) -> Any:
+            with blame("the chat template failed"):
+                return tokenizer.apply_chat_template(
+                    list(messages), tools=tools, tokenize=False, **keywords
+                )
+
+        text = apply(messages)
+        if _ignores_calls(apply, messages, text):
+            raise InputError(
+                "messages have tool_calls, but this checkpoint's chat template ignores them"
+            )
+        if tools and text == apply(messages, None):
             raise InputError("tools were given, but this checkpoint's chat template ignores them")
         # The template writes BOS itself if the model has one.
         return self.encode(self._tokenize(text, add_special_tokens=False))
@@ -124,6 +133,14 @@ class Prompts:
         if self.tokenizer is None:
             raise InputError(f"{user} needs a tokenizer, and skip_tokenizer_init is set")
         return self.tokenizer
+
+
+def _ignores_calls(apply: Callable[..., str], messages: Sequence[Message], text: str) -> bool:
+    if any(x.get("tool_calls") for x in messages):
+        bare = [{k: v for k, v in x.items() if k != "tool_calls"} for x in messages]
+        with contextlib.suppress(InputError):  # A template that fails without them reads them.
+            return apply(bare) == text
+    return False
 
 
 def _check_conversation(messages: Any, template: str) -> None:

@@ -1,6 +1,7 @@
 """From OpenAI's messages to token ids, through the checkpoint's chat template."""
 
 import inspect
+import re
 from typing import Any
 
 from fnllm.errors import InputError
@@ -11,13 +12,22 @@ from fnllm.server.served import Served
 from fnllm.server.wire import Json
 
 _SWITCHES = "add_generation_prompt", "continue_final_message"
+# OpenAI's fields of a message. Its client adds `parsed`, which repeats the content.
+_FIELDS = {
+    *("role", "content", "name", "tool_calls", "tool_call_id"),
+    *("refusal", "annotations", "audio", "function_call", "parsed"),
+}
+_TEMPLATE_FIELD = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=\\?['"])""")  # m.x or m["x"]
 
 
 def render(served: Served, body: Body, offered: Any) -> list[int]:
     listed = body.need("messages", a(list))
     if not listed:
         raise InputError("messages is empty")
-    messages = tools.for_template([_message(f"messages[{i}]", x) for i, x in enumerate(listed)])
+    known = _FIELDS.union(_TEMPLATE_FIELD.findall(str(served.tokenizer.chat_template)))
+    messages = tools.for_template(
+        [_message(f"messages[{i}]", x, known) for i, x in enumerate(listed)]
+    )
     keywords = _keywords(served, body)
     return served.tokenize(messages, tools=offered or None, chat_template_kwargs=keywords)
 
@@ -28,15 +38,18 @@ def _keywords(served: Served, body: Body) -> Json:
     reserved = inspect.signature(served.tokenizer.apply_chat_template).parameters
     for name in keywords.keys() & reserved.keys() - {*_SWITCHES, "documents"}:
         raise InputError(f"chat_template_kwargs cannot set {name}")
-    keywords |= {name: body.take(name, boolean) for name in _SWITCHES if name in body}
+    inner = Body({name: keywords.pop(name, None) for name in _SWITCHES}, "chat_template_kwargs")
+    for source in inner, body:
+        keywords |= {name: source.take(name, boolean) for name in _SWITCHES if name in source}
     return {"add_generation_prompt": not keywords.get("continue_final_message")} | keywords
 
 
-def _message(where: str, given: Any) -> Json:
+def _message(where: str, given: Any, known: set[str]) -> Json:
     """Clients send a reply back as they got it, with every field that was null."""
     message = {name: x for name, x in a(dict)(where, given).items() if x is not None}
-    for name in message.keys() & {"audio", "function_call"}:
-        raise InputError(f"{where}.{name} is not supported")
+    for name, value in message.items():
+        if name not in known or (value and name in ("audio", "function_call")):
+            raise InputError(f"the field {show(f'{where}.{name}')} is not supported")
     if message.get("role") == "assistant":
         message.setdefault("content", "")
     if message.get("role") == "developer":

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import show
+from fnllm.fields import boolean, show
+from fnllm.server.body import Body, a
 from fnllm.server.tool_values import Schema
 
 MOST_TOOLS = 128
@@ -23,6 +24,7 @@ def functions_of(tools: Any) -> dict[str, Schema]:
         name = name_of(f"tools[{i}]", tool)
         if name in functions:
             raise InputError(f"tools has two functions named {name}")
+        _check_fields(f"tools[{i}]", tool)
         functions[name] = _schema(f"tools[{i}]", tool["function"].get("parameters"))
     return functions
 
@@ -52,6 +54,16 @@ def name_of(where: str, tool: Any) -> str:
             raise InputError(f"{where}.function.name must be {rule}, not {show(name)}")
     form = '{"type": "function", "function": {"name": ...}}'
     raise InputError(f"{where} must be {form}, not {show(tool)}")
+
+
+def _check_fields(where: str, tool: Any) -> None:
+    outer = Body(tool, where)
+    function = outer.inner("function")
+    outer.close(type="function")
+    checks = {"name": None, "description": a(str), "parameters": None, "strict": boolean}
+    for name, check in checks.items():
+        function.take(name, check)
+    function.close()
 
 
 def _schema(where: str, schema: Any) -> Schema:

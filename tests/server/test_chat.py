@@ -3,9 +3,16 @@
 import json
 
 import jsonschema
+import openai
 import pytest
 
 from fnllm import SamplingParams
+from fnllm.errors import InputError
+from fnllm.server import chat
+from fnllm.server.body import Body
+from fnllm.server.options import ServerOptions
+from fnllm.server.served import Served
+from tests import checkpoints
 from tests.server.servers import HI, NAME
 
 SCHEMA = {
@@ -36,6 +43,19 @@ def choice_of(client, stream, extra=None, **fields):
         return client.openai.chat.completions.create(**fields).choices[0]
     with client.openai.chat.completions.stream(**fields) as chunks:
         return chunks.until_done().current_completion_snapshot.choices[0]
+
+
+@pytest.fixture
+def prompt_of(library, monkeypatch):
+    """The prompt that the server makes of a request, under another chat template."""
+    served = Served(library, ServerOptions(served_model_name=NAME, tool_call_parser="qwen"))
+
+    def prompt(template, messages, **fields):
+        monkeypatch.setattr(library.tokenizer, "chat_template", template)
+        [ids] = chat.read(served, Body({"messages": messages} | fields)).prompts
+        return library.tokenizer.decode(ids)
+
+    return prompt
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -148,13 +168,41 @@ def test_a_call_is_only_text_if_it_is_forbidden_or_cut_short(client):
     assert (cut.message.content, cut.finish_reason) == (call("rain")[:20], "length")
 
 
-def test_a_conversation_goes_on_after_a_call(client, library):
+def test_a_conversation_goes_on_after_a_call(client, prompt_of):
     message = choice_of(client, False, saying(call("rain")), tools=TOOLS).message
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "wet"}
     messages = [*HI, message.model_dump(), result]
-    reply = client.chat(messages, {"return_token_ids": True}, tools=TOOLS, max_tokens=1)
-    prompt = library.tokenizer.decode(reply.prompt_token_ids)
-    assert prompt == f"<s>{json.dumps(TOOLS)}user: Hi\nassistant: \ntool: wet\nassistant:"
+    cities = "{% for x in m.tool_calls %}{{ x.function.arguments.city }}{% endfor %}"
+    template = checkpoints.TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + cities)
+    prompt = prompt_of(template, messages, tools=TOOLS)
+    assert prompt == f"<s>{json.dumps(TOOLS)}user: Hi\nassistant: Oslo\ntool: wet\nassistant:"
+    assert prompt_of("{{ messages[1].tool_calls[0].function.name }}", messages) == "rain"
+    with pytest.raises(openai.BadRequestError, match=r"tool_calls, but .* ignores them"):
+        client.chat(messages, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": [*HI, {"role": "assistant", "contnet": "x"}]}, r"messages\[1\].contnet"),
+        ({"messages": [HI[0] | {"images": ["abc"]}]}, r"messages\[0\].images"),
+        ({"messages": [HI[0] | {"audio": {"id": "a"}}]}, r"messages\[0\].audio"),
+        ({"chat_template_kwargs": {"add_generation_prompt": "false"}}, "prompt must be"),
+        ({"chat_template_kwargs": {"continue_final_message": "false"}}, "message must be"),
+    ],
+)
+def test_what_the_template_would_ignore_or_misread_is_refused(client, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        client.chat(HI, fields, max_tokens=1)
+
+
+def test_a_message_may_have_openais_fields_and_the_templates(prompt_of):
+    echoed = {"refusal": None, "annotations": [], "audio": {}, "function_call": {}, "parsed": {}}
+    message = {"role": "assistant", "content": "a", "name": "bob", "images": None} | echoed
+    for template in "{{ messages[0].thought }}", "{{ messages[0]['thought'] }}":
+        assert prompt_of(template, [message | {"thought": "b"}]) == "b"
+    with pytest.raises(InputError, match="thought"):
+        prompt_of("A thought: {{ messages[0].thoughts }}", [message | {"thought": "b"}])
 
 
 def test_with_a_response_format_the_reply_is_that_json_or_a_call(client):

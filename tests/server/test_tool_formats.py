@@ -21,8 +21,8 @@ TAGS = "<tool_call>", "</tool_call>"
 TAGGED = "qwen", "qwen3_5"
 
 
-def tool(name, parameters=None):
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+def tool(name, parameters=None, **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
 
 
 def named(name):
@@ -326,6 +326,10 @@ def test_a_free_reply_has_no_grammar(tools, choice):
         ("qwen", [tool("f", {"type": "array"})], "auto", "schema of an object"),
         ("qwen", [tool("f", {"properties": []})], "auto", "schema of an object"),
         ("qwen", [tool("f", {"required": [{}]})], "auto", "schema of an object"),
+        ("qwen", [tool("f", paramters=NOTE)], "auto", r"tools\[0\].function.paramters"),
+        ("qwen", [tool("f") | {"strict": True}], "auto", r"tools\[0\].strict"),
+        ("qwen", [tool("f", strict="yes")], "auto", "function.strict must be"),
+        ("qwen", [tool("f", description=5)], "none", "description must be a string"),
         ("qwen", None, "required", "no tools"),
         ("qwen", TOOLS, "any", "tool_choice must be"),
         ("qwen", TOOLS, {"type": "allowed_tools"}, "tool_choice must be"),
