@@ -20,6 +20,10 @@ _ROLES = "system", "user", "assistant", "tool"
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
+class IgnoredToolsError(InputError):
+    """The prompt would be the same without the tools."""
+
+
 def load_tokenizer(folder: Path) -> Any:
     # Without its files, transformers would make an empty tokenizer and say nothing.
     if not any((folder / name).exists() for name in _TOKENIZER_FILES):
@@ -98,7 +102,9 @@ class Prompts:
                 "messages have tool_calls, but this checkpoint's chat template ignores them"
             )
         if tools and text == apply(messages, None):
-            raise InputError("tools were given, but this checkpoint's chat template ignores them")
+            raise IgnoredToolsError(
+                "tools were given, but this checkpoint's chat template ignores them"
+            )
         # The template writes BOS itself if the model has one.
         return self.encode(self._tokenize(text, add_special_tokens=False))
 

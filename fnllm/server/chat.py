@@ -31,7 +31,7 @@ def read(served: Served, body: Body) -> asks.Ask:
     terms = asks.read_terms(
         served, body, 1, _logprobs(body), max_tokens=most[0] or most[1], structured_outputs=forced
     )
-    prompt = conversations.render(served, body, offered)
+    prompt = conversations.render(served, body, offered, may_call=choice != "none")
     body.take("service_tier", one_of("auto", "default"))
     body.close(**NEUTRAL)
     format = served.tool_format if offered and choice != "none" else None

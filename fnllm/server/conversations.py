@@ -4,6 +4,7 @@ import inspect
 import re
 from typing import Any
 
+from fnllm.engine.prompts import IgnoredToolsError
 from fnllm.errors import InputError
 from fnllm.fields import boolean, show
 from fnllm.server import tools
@@ -20,7 +21,7 @@ _FIELDS = {
 _TEMPLATE_FIELD = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=\\?['"])""")  # m.x or m["x"]
 
 
-def render(served: Served, body: Body, offered: Any) -> list[int]:
+def render(served: Served, body: Body, offered: Any, *, may_call: bool = True) -> list[int]:
     listed = body.need("messages", a(list))
     if not listed:
         raise InputError("messages is empty")
@@ -29,7 +30,12 @@ def render(served: Served, body: Body, offered: Any) -> list[int]:
         [_message(f"messages[{i}]", x, known) for i, x in enumerate(listed)]
     )
     keywords = _keywords(served, body)
-    return served.tokenize(messages, tools=offered or None, chat_template_kwargs=keywords)
+    try:
+        return served.tokenize(messages, tools=offered or None, chat_template_kwargs=keywords)
+    except IgnoredToolsError:
+        if may_call:
+            raise
+    return served.tokenize(messages, chat_template_kwargs=keywords)
 
 
 def _keywords(served: Served, body: Body) -> Json:

@@ -196,6 +196,14 @@ def test_what_the_template_would_ignore_or_misread_is_refused(client, fields, ca
         client.chat(HI, fields, max_tokens=1)
 
 
+def test_only_tools_that_may_be_called_need_the_template_to_show_them(prompt_of):
+    plain = "{{ messages[0].content }}"
+    assert prompt_of(plain, HI, tools=TOOLS, tool_choice="none") == "Hi"
+    assert json.dumps(TOOLS) in prompt_of(checkpoints.TEMPLATE, HI, tools=TOOLS, tool_choice="none")
+    with pytest.raises(InputError, match="ignores them"):
+        prompt_of(plain, HI, tools=TOOLS)
+
+
 def test_a_message_may_have_openais_fields_and_the_templates(prompt_of):
     echoed = {"refusal": None, "annotations": [], "audio": {}, "function_call": {}, "parsed": {}}
     message = {"role": "assistant", "content": "a", "name": "bob", "images": None} | echoed
