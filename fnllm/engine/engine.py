@@ -88,6 +88,7 @@ class Engine:
         self.is_encoder_decoder = spec.encoder is not None
         self._prompts = prompts.Prompts(self.tokenizer, spec, self.max_model_len)
         self._grammars = Grammars(self.tokenizer, spec.vocab_size, eos_ids)
+        self._eos_ids = eos_ids
         self._make_choices = functools.partial(
             sequence.choices,
             self._prompts,
@@ -243,7 +244,9 @@ class Engine:
         """A digest of the conditions under which a request's bits are the same."""
         if self._conditions is None:
             runner = self._loop.runner
-            self._conditions = identity.conditions(runner.config, runner.base_weights)
+            self._conditions = identity.conditions(
+                runner.config, runner.base_weights, self._eos_ids
+            )
         named = self._adapter(adapter)
         return identity.digest([self._conditions, named and named.digest])
 

@@ -1,5 +1,6 @@
 """What the Engine offers a server: coalesced updates, queued scoring and a fingerprint."""
 
+import importlib.metadata
 import shutil
 
 import jax
@@ -86,6 +87,19 @@ def test_the_fingerprint_follows_the_versions(tiny, library, monkeypatch):
     with engines.make(tiny) as engine:
         monkeypatch.setattr(jax, "__version__", "99")
         assert engine.fingerprint() != first
+
+
+def test_the_fingerprint_follows_llguidances_version(library, engine, monkeypatch):
+    first = library.fingerprint()
+    monkeypatch.setattr(importlib.metadata, "version", {"llguidance": "99"}.get)
+    assert engine.fingerprint() != first
+
+
+def test_the_fingerprint_follows_the_eos_ids_in_any_order(library, tmp_path):
+    def with_eos(*ids):
+        return fingerprint(checkpoints.write(tmp_path, generation={"eos_token_id": ids}))
+
+    assert with_eos(2) == library.fingerprint() != with_eos(2, 7) == with_eos(7, 2)
 
 
 @pytest.mark.slow

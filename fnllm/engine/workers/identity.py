@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib.metadata
 import platform
 from typing import Any
 
@@ -32,10 +33,11 @@ def of(config: Config, weights: Weights) -> Identity:
     }
 
 
-def conditions(config: Config, weights: Weights) -> Identity:
-    """The part that a request's bits depend on, which drafts are not in."""
+def conditions(config: Config, weights: Weights, eos_ids: tuple[int, ...]) -> Identity:
+    """What a request's bits depend on. Drafts are not in it, and what steers sampling is."""
     model = {"model": _shapes([config.device.model]), "weights": _contents(without_draft(weights))}
-    return _arithmetic(config.device) | model
+    sampling = {"EOS": sorted(eos_ids), "llguidance": importlib.metadata.version("llguidance")}
+    return _arithmetic(config.device) | model | sampling
 
 
 def _arithmetic(core: DeviceConfig) -> Identity:
