@@ -15,6 +15,7 @@ from fnllm.engine.lists import as_list, one_each, prepare_each
 from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
 from fnllm.engine.sequence import Sequence
+from fnllm.engine.text import lead_of
 from fnllm.engine.traces import recorder
 from fnllm.engine.verdicts import ShadowReport
 from fnllm.engine.weights import checked
@@ -94,6 +95,7 @@ class Engine:
             self._prompts,
             self._grammars,
             defaults,
+            [] if self.tokenizer is None else lead_of(self.tokenizer.backend_tokenizer),
             route=Route.RECEIVE if given.is_worker else Route.LOCAL,
             recomputes=given.kv_load_failure_policy != "fail",
         )
@@ -174,11 +176,13 @@ class Engine:
         adapter: hub.ModelName | None = None,
         cache_salt: str | None = None,
         coalesce: bool = False,
+        continues: bool = False,
     ) -> abc.Hashable:
         """Queues text, token ids or a conversation for `step`, and returns the request's id.
 
         A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
         With `coalesce`, one `Update` may hold several tokens, which costs less in a crowd.
+        With `continues`, the text keeps a first space that the tokenizer would drop.
         """
         request_id = self._desk.free_id(request_id)
         if deadline is not None:
@@ -188,6 +192,7 @@ class Engine:
             self.tokenize(prompt, tools=tools, chat_template_kwargs=chat_template_kwargs),
             params,
             cache_salt,
+            continues=boolean("continues", continues),
             request_id=request_id,
             priority=integer(-INT_MAX)("priority", priority),
             deadline=deadline,

@@ -172,9 +172,11 @@ def choices(
     prompts: Prompts,
     grammars: Grammars,
     defaults: Mapping[str, Any],
+    lead: list[int],
     ids: list[int],
     params: SamplingParams | None,
     salt: str | None,
+    continues: bool = False,
     **fields: Any,
 ) -> list[Sequence]:
     """A request's `n` sequences, with every option checked and settled."""
@@ -185,6 +187,7 @@ def choices(
     seed = secrets.randbits(53) if p.seed is None else p.seed
     decoder = None if prompts.tokenizer is None else prompts.tokenizer.backend_tokenizer
     grammar = grammars.get(p.structured_outputs) if p.structured_outputs else None
+    lead = lead if continues or grammar else []  # A grammar has matched the first space too.
     return [
         Sequence(
             index=index,
@@ -196,7 +199,7 @@ def choices(
             limit=len(ids) + p.max_tokens,
             cache_salt=checks.salt(salt),
             grammar=grammar,
-            text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output),
+            text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output, lead),
             **fields,
         )
         for index in range(p.n)

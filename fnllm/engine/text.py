@@ -7,14 +7,22 @@ from typing import Any
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
+def lead_of(tokenizer: Any) -> list[int]:
+    """Some tokenizers drop the space that starts a text. After these tokens, it stays."""
+    return tokenizer.encode("a", add_special_tokens=False).ids
+
+
 class TextStream:
     """Text that only grows, to the one-shot decoding cut at the first stop string."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], include_stop: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, stops: Sequence[str], include_stop: bool, lead: Sequence[int] = ()
+    ) -> None:
+        """The text reads as it would after the tokens of `lead`."""
         self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
         self._stops, self._include_stop = stops, include_stop
         self._settled = ""  # The text of `ids[:self._read]`, which no later token can change.
-        self._context = self._read = 0
+        self._context, self._read = list(lead), 0  # The piece before `ids[self._read:]`.
         self._searched = 0
         self.text = ""
         self.stopped_by: str | None = None
@@ -22,12 +30,12 @@ class TextStream:
     def advance(self, ids: list[int], *, may_stop: bool, last: bool) -> None:
         """Extends `text`, given all the tokens so far. Until the `last` call, some is held back."""
         # A token's text can depend on the one before it, so decode from the previous piece on.
-        known = self._tokenizer.decode(ids[self._context : self._read])
-        fresh = self._tokenizer.decode(ids[self._context :])[len(known) :]
+        known, new = self._tokenizer.decode(self._context), ids[self._read :]
+        fresh = self._tokenizer.decode(self._context + new)[len(known) :]
         whole = self._settled + fresh
         visible = whole if last else self._settled + fresh.rstrip("\ufffd")
         if fresh and visible == whole and not self._ends_in_bytes(ids):
-            self._settled, self._context, self._read = whole, self._read, len(ids)
+            self._settled, self._context, self._read = whole, new, len(ids)
 
         end = len(whole) if last else self._safe_end()
         if may_stop and (found := self._find_stop(visible)):

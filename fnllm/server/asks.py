@@ -52,6 +52,7 @@ class Ask:
     writer: Callable[[int, Update | None], Writer]  # Given a prompt's index and its scores.
     scores: bool = False  # Whether the prompts' logprobs are wanted.
     generates: bool = True
+    continues: bool = False  # Whether the text goes on from the prompt's.
 
     @property
     def choices(self) -> int:

@@ -48,6 +48,7 @@ def read(served: Served, body: Body) -> asks.Ask:
         writer=writer,
         scores=scores,
         generates=most > 0,
+        continues=not served.is_encoder_decoder,
     )
 
 
@@ -66,9 +67,7 @@ class _Choice:
         self._shows_tokens = bool(terms.spell or terms.return_token_ids)
         self._text, self._rows = "", list[tuple[Any, ...]]()  # The prompt's, until they are sent.
         self._at, self._utf8 = 0, _Utf8("replace")
-        # What the decoder drops from the start of a text. An encoder-decoder's does start afresh.
-        self._space: str | None = "" if served.is_encoder_decoder else None
-        self._starts_afresh = served.is_encoder_decoder
+        self._starts_afresh = served.is_encoder_decoder and not terms.params.structured_outputs
         self.opening: Json = {}
 
     def echo(self, text: str, ids: list[int], scored: Update | None) -> None:
@@ -79,7 +78,7 @@ class _Choice:
             self._rows += _rows(self._spell, scored, offsets[1:]) if scored else []
 
     def write(self, update: Update) -> Json | None:
-        text, self._text, logprobs = self._text + self._continuation(update), "", None
+        text, self._text, logprobs = self._text + update.text, "", None
         if not (text or update.completion or self._shows_tokens):
             return None
         if self._spell:
@@ -89,14 +88,6 @@ class _Choice:
             logprobs = {name: [row[i] for row in rows] for i, name in enumerate(columns)}
         opening, self.opening = self.opening, {}
         return {"text": text, "logprobs": logprobs, **opening}
-
-    def _continuation(self, update: Update) -> str:
-        if self._space is None:
-            self._space = self._spelling.dropped_from(update.token_ids)
-        if not (self._space and update.text):
-            return update.text
-        text, self._space = self._space + update.text, ""
-        return text
 
     def _offset(self, token: int) -> int:
         shown = self._spelling.bytes(token, first=self._starts_afresh, hide_special=True)

@@ -75,5 +75,6 @@ class Job:
             engine.submit_scoring(
                 prompts[i], logprobs=terms.params.logprobs, request_id=name, **shared
             )
+        shared |= {"coalesce": True, "continues": self._ask.continues}
         for prompt, name in zip(prompts, self._generated, strict=True):
-            engine.submit(prompt, terms.params, request_id=name, coalesce=True, **shared)
+            engine.submit(prompt, terms.params, request_id=name, **shared)

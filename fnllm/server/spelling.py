@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from fnllm.engine.text import BYTE_TOKEN
+from fnllm.engine.text import BYTE_TOKEN, lead_of
 
 # A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -14,16 +14,8 @@ _BYTES = {chr(x): x for x in _PRINTABLE} | {chr(256 + i): x for i, x in enumerat
 class Spelling:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
-        # Some tokenizers drop the space that starts a text, so another token goes first.
-        self._lead = tokenizer.encode("a", add_special_tokens=False).ids
+        self._lead = lead_of(tokenizer)
         self.bytes, self.text = functools.cache(self._bytes), functools.cache(self._text)
-
-    def dropped_from(self, tokens: list[int]) -> str | None:
-        """The space that they lose by starting a text, or "". None if they show nothing."""
-        for token in tokens:
-            if whole := self.bytes(token, hide_special=True):
-                return " " * (len(whole) - len(self.bytes(token, first=True, hide_special=True)))
-        return None
 
     def _bytes(self, token: int, *, first: bool = False, hide_special: bool = False) -> bytes:
         """As it reads in the middle of a text, or `first` in one. It may be half a character."""

@@ -27,8 +27,8 @@ def byte_fallback_tokenizer():
     return made
 
 
-def stream(tokenizer, ids, stops=(), include=False):
-    text, pieces = TextStream(tokenizer, stops, include), []
+def stream(tokenizer, ids, stops=(), include=False, lead=()):
+    text, pieces = TextStream(tokenizer, stops, include, lead), []
     for n in range(1, len(ids) + 1):
         shown = len(text.text)
         text.advance(ids[:n], may_stop=True, last=n == len(ids))
@@ -60,6 +60,7 @@ def test_byte_level_pieces_join_to_the_one_shot_decoding(ids):
 def test_byte_fallback_pieces_join_to_the_one_shot_decoding(ids):
     tokenizer = byte_fallback_tokenizer()
     assert "".join(stream(tokenizer, ids)[0]) == tokenizer.decode(ids)
+    assert "b" + "".join(stream(tokenizer, ids, lead=[3])[0]) == tokenizer.decode([3, *ids])
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
-import types
-
+import pytest
 import tokenizers
 
-from fnllm.server import completions
+from fnllm import SamplingParams
 from fnllm.server.spelling import Spelling
-from tests import checkpoints
+from tests import checkpoints, engines
+from tests.server import servers
+
+SPECIAL = ["<pad>", "<s>", "</s>"]
+NAMES = [*SPECIAL, *(f"<0x{x:02X}>" for x in range(256)), "▁", "a", "b", "▁a", "▁b"]
+PIECES = {name: i for i, name in enumerate(NAMES)}
 
 
 def test_byte_level_tokens_are_the_256_bytes():
@@ -26,11 +30,42 @@ def test_sentencepiece_tokens_keep_their_spaces_and_their_bytes():
     spelling = Spelling(tokenizer)
     assert list(map(spelling.text, range(5))) == ["a", " b", "é", "bytes:\\xc3", "\n"]
     assert spelling.bytes(1, first=True) == b"b"
-    assert [spelling.dropped_from(x) for x in ([1, 0], [0, 1], [])] == [" ", "", None]
 
-    served = types.SimpleNamespace(spelling=spelling, is_encoder_decoder=False)
-    choice = completions._Choice(served, types.SimpleNamespace(spell=None, return_token_ids=False))
-    choice.echo("a", [0], None)
-    pieces = [([1], ""), ([1], "b b"), ([1], " b")]
-    updates = (types.SimpleNamespace(token_ids=x, text=y, completion=None) for x, y in pieces)
-    assert [choice.write(x)["text"] for x in updates] == ["a", " b b", " b"]
+
+@pytest.fixture(scope="module")
+def pieces(tmp_path_factory):
+    """An engine with a tokenizer like Llama 2's."""
+    folder, steps = checkpoints.write(tmp_path_factory.mktemp("pieces")), tokenizers.decoders
+    model = tokenizers.models.BPE(PIECES, [("▁", "a"), ("▁", "b")], byte_fallback=True)
+    made = tokenizers.Tokenizer(model)
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    made.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    made.add_special_tokens(SPECIAL)
+    made.save(str(folder / "tokenizer.json"))
+    with engines.make(folder) as engine:
+        yield engine
+
+
+def only(name):
+    return {"logit_bias": {PIECES[name]: 100}, "max_tokens": 3}
+
+
+def test_a_completion_keeps_its_first_space_and_stop_strings_see_it(pieces):
+    def text(name, **fields):
+        whole = client.complete("a", **only(name) | fields).choices[0].text
+        chunks = client.complete("a", **only(name) | fields, stream=True)
+        assert "".join(x.choices[0].text for x in chunks) == whole
+        return whole
+
+    with servers.threaded(pieces) as (client, _):
+        assert [text("▁b", stop=x) for x in (None, " b", "b")] == [" b b b", "", " "]
+        assert (text("▁", max_tokens=1), text("b")) == (" ", "bbb")
+        assert client.chat(servers.HI, **only("▁b")).choices[0].message.content == "b b b"
+
+
+@pytest.mark.parametrize("constraint", [{"choice": [" a", " b"]}, {"regex": " [ab]"}])
+def test_constrained_text_keeps_its_first_space(pieces, constraint):
+    [out] = pieces.generate("a", SamplingParams(structured_outputs=constraint, seed=0))
+    assert out.text in (" a", " b")
