@@ -66,27 +66,18 @@ class Service:
             await held.enter_context(job).submit()
             held.callback(self._metrics.record, ask, job.choices, arrived)
             reply = Reply(ask, job, await job.scores())
-            held.enter_context(contextlib.suppress(TimeoutError))  # The server then disconnects.
             if ask.terms.stream:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
                 async with contextlib.aclosing(reply.stream()) as pieces:
                     async for piece in pieces:
-                        await self._send(send, piece)
+                        await _send(send, piece)
             else:
                 whole = Response(await reply.whole(), media_type=JSON)
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": whole.raw_headers}
                 )
-                await self._send(send, bytes(whole.body))
-            async with asyncio.timeout(self._options.client_timeout):
-                await send({"type": "http.response.body"})
-
-    async def _send(self, send: Send, data: bytes) -> None:
-        """In slices, or the connection's buffer would take all of it, uncounted."""
-        for start in range(0, len(data), SLICE_BYTES):
-            piece = data[start : start + SLICE_BYTES]
-            async with asyncio.timeout(self._options.client_timeout):
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
+                await _send(send, bytes(whole.body))
+            await send({"type": "http.response.body"})
 
     async def _body(self, request: Request) -> bytes:
         most, raw, pieces = self._options.max_body_bytes, bytearray(), request.stream()
@@ -113,6 +104,13 @@ class Service:
             yield
         finally:
             self._pending -= wanted
+
+
+async def _send(send: Send, data: bytes) -> None:
+    """In slices, or the connection's buffer would take all of it, uncounted."""
+    for start in range(0, len(data), SLICE_BYTES):
+        piece = data[start : start + SLICE_BYTES]
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
 
 
 async def _on(threads: ThreadPoolExecutor, fn: Callable[[], T]) -> T:

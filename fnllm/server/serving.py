@@ -1,12 +1,15 @@
 """Runs the app under uvicorn, from the first connection to the end of the drain."""
 
 import asyncio
+import contextlib
 import gc
 import math
 import signal
 import socket
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import blame
@@ -16,6 +19,7 @@ from fnllm.server.options import ServerOptions
 from fnllm.server.served import Served
 
 BACKLOG = 2048
+UNSENT_BYTES = 2**16
 FAREWELL_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
 
 
@@ -24,7 +28,45 @@ def listen(options: ServerOptions) -> socket.socket:
         listener = socket.create_server((options.host, options.port), backlog=BACKLOG)
     # Connections inherit this. Without it, a chunk waits for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    # Without this, the kernel takes megabytes, and no more until a third of them has been read.
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     return listener
+
+
+def _impatient(seconds: float) -> type[asyncio.Protocol]:
+    """uvicorn's protocol, but it drops a connection that takes none of its reply for so long."""
+
+    class Impatient(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+        _watch: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            transport.set_write_buffer_limits(0)  # So that a reply's last bytes are watched too.
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._check(math.inf)
+
+        def resume_writing(self) -> None:
+            self._stop_watching()
+            super().resume_writing()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._stop_watching()
+            super().connection_lost(exc)
+
+        def _check(self, before: float) -> None:
+            if (left := self.transport.get_write_buffer_size()) < before:
+                self._watch = self.loop.call_later(seconds, self._check, left)
+            else:
+                self.transport.abort()  # `close` would wait for the buffer to be sent.
+
+        def _stop_watching(self) -> None:
+            if self._watch:
+                self._watch.cancel()
+
+    return Impatient
 
 
 class Server(uvicorn.Server):
@@ -35,6 +77,7 @@ class Server(uvicorn.Server):
         self._drain_seconds = options.shutdown_timeout
         config = uvicorn.Config(
             app.create(served, self.driver, options),
+            http=_impatient(options.client_timeout),
             ws="none",
             lifespan="off",
             backlog=BACKLOG,

@@ -2,14 +2,19 @@
 
 import contextlib
 import http.client
+import json
 import socket
+import sys
 import threading
+import time
 
 import numpy as np
 import openai
 import pytest
 
 import fnllm
+from fnllm.server import serving
+from fnllm.server.options import ServerOptions
 from tests import engines
 from tests.engines import greedy
 from tests.server import servers
@@ -39,6 +44,10 @@ def response_on(connection):
     response = http.client.HTTPResponse(connection)
     response.begin()
     return response
+
+
+def is_served(connection, server):
+    return connection.getsockname() in [x.client for x in list(server.server_state.connections)]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -179,15 +188,53 @@ def test_sigterm_lets_requests_finish_and_completes_the_trace(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_never_reads_loses_its_places(engine, stream):
+def test_a_client_that_never_reads_loses_its_places_and_its_connection(engine, stream):
     body = {"prompt": engines.prompt(70), "n": 8, "echo": True, "logprobs": 20, "stream": stream}
-    with servers.threaded(engine, client_timeout=0.2, max_echo_logprobs=8 * 70 * 21) as (client, _):
+    limits = {"client_timeout": 0.2, "max_echo_logprobs": 8 * 70 * 21}
+    with servers.threaded(engine, **limits) as (client, server):
         assert client.http.post("/v1/completions", json=body | {"n": 9}).status_code == 400
         with client.unread(body) as connection:
             response = response_on(connection)
             client.wait_until_idle()
+            assert not is_served(connection, server)
             with pytest.raises(http.client.IncompleteRead):
                 response.read()
+
+
+def test_a_reply_whose_end_is_never_read_loses_its_connection(engine):
+    body = {"prompt": engines.prompt(50), "echo": True, "logprobs": 20}  # Less than a slice.
+    with (
+        servers.threaded(engine, client_timeout=0.2) as (client, server),
+        client.unread(body) as connection,
+    ):
+        response = response_on(connection)
+        until(lambda: not is_served(connection, server))
+        with pytest.raises(http.client.IncompleteRead):
+            response.read()
+
+
+def test_a_client_that_reads_less_than_a_slice_in_each_timeout_gets_everything(engine):
+    body = {"prompt": engines.prompt(70), "n": 8, "echo": True, "logprobs": 20}
+    with (
+        servers.threaded(engine, client_timeout=1) as (client, _),
+        client.unread(body) as connection,
+    ):
+        response, raw = response_on(connection), b""
+        for _ in range(30):
+            raw += response.read(2000)
+            time.sleep(0.05)
+        assert len(json.loads(raw + response.read())["choices"]) == 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack the option")
+def test_the_kernel_keeps_little_unsent_so_that_slow_reading_shows():
+    with (
+        serving.listen(ServerOptions(port=0, served_model_name=servers.NAME)) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        most = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT)
+    assert most == serving.UNSENT_BYTES
 
 
 def test_a_body_that_stalls_times_out(engine):
