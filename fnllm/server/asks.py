@@ -6,7 +6,7 @@ from typing import Any
 
 from fnllm.engine.outputs import Update
 from fnllm.errors import InputError
-from fnllm.fields import INT_MAX, boolean, integer, one_of
+from fnllm.fields import INT_MAX, boolean, integer, one_of, show
 from fnllm.sampling.params import SamplingParams
 from fnllm.server import spelling
 from fnllm.server.body import Body, a
@@ -20,7 +20,6 @@ Writer = Callable[[Update], Json | None]
 LABELS = "user", "metadata", "safety_identifier", "prompt_cache_key"
 # What the server does anyway, for fields of OpenAI's and vLLM's that it does not have.
 NEUTRAL = {
-    "best_of": 1,
     "use_beam_search": False,
     "length_penalty": 1,
     "skip_special_tokens": True,
@@ -53,6 +52,7 @@ class Ask:
     scores: bool = False  # Whether the prompts' logprobs are wanted.
     generates: bool = True
     continues: bool = False  # Whether the text goes on from the prompt's.
+    enforces_tools: bool = False  # Whether the grammar was made from them.
 
     @property
     def choices(self) -> int:
@@ -74,6 +74,8 @@ def read_terms(
         raise InputError(
             f"n and prompt ask for {choices} choices; the limit is {served.max_choices}"
         )
+    if (best_of := body.take("best_of", default=params.n)) != params.n:
+        raise InputError(f"best_of can only be {params.n}, as n is, not {show(best_of)}")
     for name in LABELS:
         body.take(name)
     streaming = body.inner("stream_options")

@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from fnllm.engine.outputs import Update
-from fnllm.errors import InputError
+from fnllm.errors import InputError, blame
 from fnllm.fields import boolean, integer, one_of
 from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm.server import asks, conversations, tools
@@ -35,9 +35,12 @@ def read(served: Served, body: Body) -> asks.Ask:
     body.take("service_tier", one_of("auto", "default"))
     body.close(**NEUTRAL)
     format = served.tool_format if offered and choice != "none" else None
-    if format and not forced and (answer := terms.params.structured_outputs):
+    answer, either = terms.params.structured_outputs, None
+    if format and not forced:
         either = tools.calls_or(answer, format, offered, parallel, served.tokenizer)
-        params = dataclasses.replace(terms.params, structured_outputs=either)
+    if either:
+        with blame("the tools need a grammar"):
+            params = dataclasses.replace(terms.params, structured_outputs=either)
         terms = dataclasses.replace(terms, params=params)
 
     def writer(*_: Any) -> asks.Writer:
@@ -46,7 +49,14 @@ def read(served: Served, body: Body) -> asks.Ask:
 
     head: Json = {"object": "chat.completion.chunk" if terms.stream else "chat.completion"}
     head |= {"prompt_token_ids": prompt} if terms.return_token_ids else {}
-    return asks.Ask(terms=terms, prompts=[prompt], id_prefix="chatcmpl", head=head, writer=writer)
+    return asks.Ask(
+        terms=terms,
+        prompts=[prompt],
+        id_prefix="chatcmpl",
+        head=head,
+        writer=writer,
+        enforces_tools=bool(forced or either),
+    )
 
 
 def _logprobs(body: Body) -> int | None:

@@ -30,12 +30,13 @@ def read(served: Served, body: Body) -> asks.Ask:
     echoed = scores and sum(map(len, prompts)) * terms.params.n * (1 + logprobs)
     if echoed > (limit := served.max_echo_logprobs):
         raise InputError(f"echo, logprobs and n ask for {echoed} logprobs; the limit is {limit}")
+    ends = [_ends(served, x) if scores else [] for x in given]
 
     def writer(i: int, scored: Update | None) -> asks.Writer:
         choice = _Choice(served, terms)
         if echo:
             text = given[i] if isinstance(given[i], str) else served.decoder.decode(prompts[i])
-            choice.echo(text, prompts[i], scored)
+            choice.echo(text, prompts[i], ends[i], scored)
         if terms.return_token_ids:
             choice.opening["prompt_token_ids"] = prompts[i]
         return choice.write
@@ -61,6 +62,14 @@ def _listed(prompt: Any) -> list[Any]:
     return prompts
 
 
+def _ends(served: Served, prompt: str | list[int]) -> list[int]:
+    """Where the tokenizer says that each token of a text ends."""
+    if not isinstance(prompt, str):
+        return [0] * len(prompt)
+    found = served.tokenizer(prompt, return_offsets_mapping=True, verbose=False)
+    return [end for _, end in found["offset_mapping"]]
+
+
 class _Choice:
     def __init__(self, served: Served, terms: asks.Terms) -> None:
         self._spelling, self._spell = served.spelling, terms.spell
@@ -70,10 +79,10 @@ class _Choice:
         self._starts_afresh = served.is_encoder_decoder and not terms.params.structured_outputs
         self.opening: Json = {}
 
-    def echo(self, text: str, ids: list[int], scored: Update | None) -> None:
+    def echo(self, text: str, ids: list[int], ends: list[int], scored: Update | None) -> None:
         self._text, self._at = text, len(text)
         if self._spell:
-            offsets = list(_offsets(text, map(self._spelling.bytes, ids)))
+            offsets = list(_offsets(text, map(self._spelling.bytes, ids), ends))
             self._rows = [(self._spell(ids[0]), None, None, 0)]
             self._rows += _rows(self._spell, scored, offsets[1:]) if scored else []
 
@@ -107,9 +116,10 @@ def _rows(
         yield spell(token), logprob, named, offset
 
 
-def _offsets(text: str, tokens: Iterable[bytes]) -> Iterator[int]:
-    """Where each token starts. The tokenizer may have added some, or a space to one."""
+def _offsets(text: str, tokens: Iterable[bytes], ends: list[int]) -> Iterator[int]:
+    """Where each token starts. The tokenizer may have added it, or a space, or normalised it."""
     at = 0
-    for piece in map(_Utf8("replace").decode, tokens):
+    for piece, end in zip(map(_Utf8("replace").decode, tokens), ends, strict=True):
         yield at
-        at += next((len(x) for x in (piece, piece.removeprefix(" ")) if text.startswith(x, at)), 0)
+        found = (at + len(x) for x in (piece, piece.removeprefix(" ")) if text.startswith(x, at))
+        at = next(found, max(at, end))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from fnllm.errors import InputError
+from fnllm.errors import InputError, blame
 from fnllm.server import body, wire
 from fnllm.server.asks import Ask
 from fnllm.server.body import Body
@@ -58,9 +58,9 @@ class Service:
         with contextlib.ExitStack() as held:
             with self._places(1):
                 ask = await asyncio.to_thread(lambda: read(served, body.parse(raw)))
-                if (params := ask.terms.params).structured_outputs:
+                if ask.terms.params.structured_outputs:
                     # For as long as it is held, the engine finds it compiled.
-                    _grammar = await _on(self._compiling, lambda: served.compile_grammar(params))
+                    _grammar = await _on(self._compiling, lambda: _compile(served, ask))
             held.enter_context(self._places(ask.choices))
             job = Job(self._driver, ask, served.adapters[ask.terms.model])
             await held.enter_context(job).submit()
@@ -104,6 +104,11 @@ class Service:
             yield
         finally:
             self._pending -= wanted
+
+
+def _compile(served: Served, ask: Ask) -> object:
+    with blame("the tools cannot be enforced") if ask.enforces_tools else contextlib.nullcontext():
+        return served.compile_grammar(ask.terms.params)
 
 
 async def _send(send: Send, data: bytes) -> None:

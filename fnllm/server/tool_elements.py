@@ -56,7 +56,7 @@ def expression(name: str, schema: Schema) -> str:
     ]
     if obstacles:
         raise InputError(
-            f"tool_choice cannot force {name} in Qwen3.5's format, "
+            f"{name} cannot be enforced in Qwen3.5's format, "
             f"because of {show(obstacles[0])} in its parameters"
         )
     parts = [literal(f"<function={name}>\n")]

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from fnllm.sampling.schemas import enforceable
+
 Schema = Mapping[str, Any]
 
 _PUNCTUATION = re.compile(r"\s*[{:,]?\s*")
@@ -38,7 +40,7 @@ def literal(text: str) -> str:
 
 def matching(schema: Schema) -> str:
     """The Lark expression for the JSON that fits a schema."""
-    return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+    return "%json " + json.dumps(enforceable(dict(schema)) | {"x-guidance": _SPACING})
 
 
 def _next_value(text: str, position: int) -> int:

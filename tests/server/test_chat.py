@@ -173,7 +173,7 @@ def test_a_conversation_goes_on_after_a_call(client, prompt_of):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "wet"}
     messages = [*HI, message.model_dump(), result]
     cities = "{% for x in m.tool_calls %}{{ x.function.arguments.city }}{% endfor %}"
-    template = checkpoints.TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + cities)
+    template = checkpoints.TEMPLATE.replace("{{ m.content }}", cities + "{{ m.content }}")
     prompt = prompt_of(template, messages, tools=TOOLS)
     assert prompt == f"<s>{json.dumps(TOOLS)}user: Hi\nassistant: Oslo\ntool: wet\nassistant:"
     assert prompt_of("{{ messages[1].tool_calls[0].function.name }}", messages) == "rain"
@@ -225,3 +225,18 @@ def test_with_a_response_format_the_reply_is_that_json_or_a_call(client):
 
     assert (begun_with("7").content, begun_with("7").tool_calls) == ("7", None)
     assert [x.function.name for x in begun_with("<").tool_calls] == ["f"]
+
+
+def test_a_strict_function_is_enforced_once_the_model_begins_a_call(client):
+    def ask(parameters=SCHEMA, extra=None, **more):
+        function = {"name": "f", "parameters": parameters, **more}
+        tools = [{"type": "function", "function": function}]
+        return client.chat(HI, extra, tools=tools, max_tokens=3, logit_bias={255: 100}, seed=0)
+
+    # The model would write one byte that is no UTF-8, which only a grammar forbids.
+    first = [ask(strict=x).choices[0].message.content[0] == "\ufffd" for x in (False, True)]
+    assert first == [True, False]
+    with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*uniqueItems"):
+        ask({"properties": {"x": {"type": "array", "uniqueItems": True}}}, strict=True)
+    with pytest.raises(openai.BadRequestError, match=r"strict function cannot go with.*choice"):
+        ask(extra=saying("Hi"), strict=True)

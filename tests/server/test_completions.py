@@ -57,7 +57,7 @@ def test_concurrent_requests_have_the_librarys_bits(client, library):
 
 def test_choices_go_by_prompt_and_each_has_a_seed_that_repeats_it(client):
     prompts, fields = ["one", "three"], SAMPLED | {"seed": None}
-    reply = client.complete(prompts, IDS, n=2, **fields)
+    reply = client.complete(prompts, IDS, n=2, best_of=2, **fields)
     assert [x.index for x in reply.choices] == [0, 1, 2, 3]
     assert len({x.seed for x in reply.choices}) == 4
     assert reply.usage.prompt_tokens == 4 + 6

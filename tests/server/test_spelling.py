@@ -38,6 +38,7 @@ def pieces(tmp_path_factory):
     folder, steps = checkpoints.write(tmp_path_factory.mktemp("pieces")), tokenizers.decoders
     model = tokenizers.models.BPE(PIECES, [("▁", "a"), ("▁", "b")], byte_fallback=True)
     made = tokenizers.Tokenizer(model)
+    made.normalizer = tokenizers.normalizers.NFC()
     made.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     made.decoder = steps.Sequence(
         [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
@@ -69,3 +70,9 @@ def test_a_completion_keeps_its_first_space_and_stop_strings_see_it(pieces):
 def test_constrained_text_keeps_its_first_space(pieces, constraint):
     [out] = pieces.generate("a", SamplingParams(structured_outputs=constraint, seed=0))
     assert out.text in (" a", " b")
+
+
+def test_echoed_offsets_go_on_after_a_character_that_was_normalised(pieces):
+    with servers.threaded(pieces) as (client, _):
+        reply = client.complete("a e\u0301 a b b", echo=True, logprobs=0, max_tokens=0)
+    assert reply.choices[0].logprobs.text_offset[-2:] == [6, 8]

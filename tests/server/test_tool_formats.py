@@ -14,7 +14,7 @@ import transformers
 from hypothesis import strategies as st
 
 from fnllm.errors import InputError
-from fnllm.server.tools import FORMATS, Reader, ToolCall, constraint, detect, for_template
+from fnllm.server.tools import FORMATS, Reader, ToolCall, calls_or, constraint, detect, for_template
 from tests import checkpoints
 
 TAGS = "<tool_call>", "</tool_call>"
@@ -235,12 +235,16 @@ def test_held_text_is_not_read_again(format, unit):
 @functools.cache
 def tokenizer(added, special=False):
     made = checkpoints.byte_tokenizer()
-    made.add_tokens([tokenizers.AddedToken(x, special=special) for x in TAGS if added])
+    made.add_tokens(
+        [tokenizers.AddedToken(x, special=special) for x in (*TAGS, "<think>") if added]
+    )
     return transformers.PreTrainedTokenizerFast(tokenizer_object=made, eos_token="</s>")
 
 
 def matcher(format, added, choice="required", parallel=True, tools=TOOLS):
-    grammar = constraint(FORMATS[format], tools, choice, parallel, tokenizer(added))["grammar"]
+    shared = parallel, tokenizer(added)
+    forced = constraint(FORMATS[format], tools, choice, *shared)
+    grammar = (forced or calls_or(None, FORMATS[format], tools, *shared))["grammar"]
     made = llguidance.LLMatcher(
         llguidance.hf.from_tokenizer(tokenizer(added)), grammar, log_level=0
     )
@@ -284,6 +288,24 @@ class TestGrammars:
             assert calls
             for x in calls:
                 jsonschema.validate(json.loads(x.arguments), BOOK if x.name == "book" else record())
+
+    def test_a_strict_function_leaves_text_free_and_calls_not(self, format, added):
+        tools = [tool("note", NOTE, strict=True), tool("ping")]
+        check = functools.partial(accepts, format, added, choice="auto", tools=tools)
+        good, bad = written(format, "note", text="a"), written(format, "note", text="a", stars="x")
+        assert all(map(check, ["", "Hi {é🙂}\n", "a <tool_ca", "<think>So", good]))
+        assert not any(map(check, [bad, written(format, "other"), good[:-1]]))
+        if format in TAGGED:
+            assert check(f"<think>a < b\n{good}\n{written(format, 'ping')} Done.")
+            assert not check(f"So. {good} And {bad}")
+            made = matcher(format, added, choice="auto", tools=tools)
+            ids = tokenizer(added).convert_tokens_to_ids(list("a<tool_call>x"))
+            assert made.try_consume_tokens(ids) == len(ids) - 1  # A tag that is spelled counts too.
+
+    def test_an_exclusive_bound_holds(self, format, added):
+        tools = [tool("f", record(x={"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}))]
+        found = [accepts(format, added, written(format, "f", x=x), tools=tools) for x in (0, 0.1)]
+        assert found == [False, True]
 
     def test_an_unlisted_argument_has_the_schema_of_the_rest(self, format, added):
         tools = [tool("f", {"required": ["x"], "additionalProperties": {"enum": ["12"]}})]
