@@ -111,8 +111,8 @@ def _as_lark(kind: str, text: str) -> str:
 
     match kind:
         case "json" | "json_object":
-            schema = json.loads(text) if kind == "json" else {"type": "object"}
-            return f"start: %json {json.dumps(_bounded(schemas.enforceable(schema)))}"
+            schema = schemas.enforceable(text) if kind == "json" else {"type": "object"}
+            return f"start: %json {json.dumps(_bounded(schema))}"
         case "regex":
             if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it.
                 raise ValueError("it ends in a lone backslash")

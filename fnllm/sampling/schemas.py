@@ -1,5 +1,6 @@
 """Mends the JSON Schemas that llguidance would accept, and then not enforce."""
 
+import json
 import math
 from typing import Any
 
@@ -11,17 +12,17 @@ _BOUNDS = {
 }
 
 
-def enforceable(schema: Any) -> Any:
-    """The same, or a little narrower."""
-    if isinstance(schema, list):
-        return list(map(enforceable, schema))
-    if not isinstance(schema, dict):
-        return schema
+def enforceable(text: str) -> dict[str, Any]:
+    """The schema that the text is, or one a little narrower."""
+    return json.loads(text, object_hook=_mended)
+
+
+def _mended(schema: dict[str, Any]) -> dict[str, Any]:
     listed = schema.get("enum")
     for x in schema.get("const"), *(listed if isinstance(listed, list) else ()):
         if isinstance(x, int) and abs(x) > 2**53:
             raise InputError(f"{x} would be rounded, as it is beyond 2**53; make it a string")
-    return {key: enforceable(x) for key, x in schema.items()} | _moved_bounds(schema)
+    return schema | _moved_bounds(schema)
 
 
 def _moved_bounds(schema: dict[str, Any]) -> dict[str, float]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from fnllm.errors import blame
 from fnllm.sampling.schemas import enforceable
 
 Schema = Mapping[str, Any]
@@ -40,7 +41,8 @@ def literal(text: str) -> str:
 
 def matching(schema: Schema) -> str:
     """The Lark expression for the JSON that fits a schema."""
-    return "%json " + json.dumps(enforceable(dict(schema)) | {"x-guidance": _SPACING})
+    with blame("a schema cannot be enforced"):
+        return "%json " + json.dumps(enforceable(json.dumps(schema)) | {"x-guidance": _SPACING})
 
 
 def _next_value(text: str, position: int) -> int:
