@@ -12,6 +12,21 @@ from jaxtyping import Array, Float, Int32
 Out = TypeVar("Out")
 
 
+def steady_loop(
+    start: Int32[Array, ""] | int, stop: Int32[Array, ""], body: Callable[..., Out], carry: Out
+) -> Out:
+    """`lax.fori_loop`, for a body whose bits must not depend on the program around it.
+
+    On a CPU, XLA compiles a loop that touches few bytes as one function, and then its rounding can
+    change with the rest of that loop. A sort prevents this, here and in every loop around it.
+    """
+
+    def trip(i: Int32[Array, ""], carry: Out) -> Out:
+        return body(lax.sort(jnp.stack([i, stop]), is_stable=False)[0], carry)
+
+    return lax.fori_loop(start, stop, trip, carry)
+
+
 def map_rows(fn: Callable[..., Out], live: Int32[Array, ""] | None, *args: Any) -> Out:
     """Applies `fn` to each of the first `live` rows, as a batch of one. Other rows are zero.
 
@@ -32,7 +47,7 @@ def map_rows(fn: Callable[..., Out], live: Int32[Array, ""] | None, *args: Any) 
 
     shapes = jax.eval_shape(apply, 0)
     empty = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), shapes)
-    return lax.fori_loop(0, lax.optimization_barrier(live), store, empty)
+    return steady_loop(0, lax.optimization_barrier(live), store, empty)
 
 
 def round_to(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.paging import Arena, Ragged, Tables, window_start
-from fnllm_kernels.rows import round_to
+from fnllm_kernels.rows import round_to, steady_loop
 
 QUERIES = 4
 KEYS = 64  # Rounded to whole pages, and at most 8 of them.
@@ -78,8 +78,8 @@ def paged_attention(
             return _online_softmax(state, jnp.where(visible, scores, -jnp.inf), v)
 
         column = jnp.zeros((kv_heads, QUERIES * group, 1), jnp.float32)
-        empty = column + NOTHING, column, jnp.zeros_like(query)
-        _, mass, weighted = lax.fori_loop(start // keys, -(-stop // keys), fold, empty)
+        empty: tuple[Array, ...] = column + NOTHING, column, jnp.zeros_like(query)
+        _, mass, weighted = steady_loop(start // keys, -(-stop // keys), fold, empty)
         # Surplus rows land on later tokens, which their own blocks then overwrite.
         result = (weighted / mass).reshape(kv_heads, QUERIES, group, head_dim)
         return lax.dynamic_update_slice_in_dim(out, result, blocks.token[i], axis=1)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.lora import GROUP, Lora
-from fnllm_kernels.rows import map_rows, round_to
+from fnllm_kernels.rows import map_rows, round_to, steady_loop
 
 TILE = 8
 
@@ -95,7 +95,7 @@ def _adapt(
         update = _multiply(b, round_to(_multiply(a, tile), tile.dtype))
         return jnp.where(slot[:, None] == which, sums + update, sums)
 
-    return lax.fori_loop(jnp.int32(0), used.sum(dtype=jnp.int32) * groups, add, sums)
+    return steady_loop(jnp.int32(0), used.sum(dtype=jnp.int32) * groups, add, sums)
 
 
 def _tiles(x: Array, padding: int = 0) -> Array:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.recurrent.sheets import matrix_sheets, state_sheets
 from fnllm_kernels.recurrent.spec import L2_EPS, Recurrence, Rule, Turns, Weights
-from fnllm_kernels.rows import round_to
+from fnllm_kernels.rows import round_to, steady_loop
 
 State = Float32[Array, "heads key_dim value_dim"]
 Rows = Float32[Array, "rows inputs"]
@@ -91,7 +91,7 @@ def recur(
             out, _, before = carry
             start, stop = leg * turn.keep, jnp.where(leg == 0, turn.keep, total)
             taps = read(start, spec.conv_width)
-            out, after, _ = lax.fori_loop(start, stop, step, (out, before, taps))
+            out, after, _ = steady_loop(start, stop, step, (out, before, taps))
             return out, jnp.where(leg == 0, after, before), after
 
         legs = 1 + (turn.keep < total).astype(jnp.int32)
