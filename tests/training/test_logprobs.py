@@ -57,10 +57,10 @@ def test_gradients_by_example_under_vmap_keep_the_bits(loaded, engine):
         [found] = fnllm.logprobs(*loaded, tokens[None], logits_processor=scale, **PAGE)
         return found.sum(), found
 
-    tokens = TOKENS[:3, :20]
-    slopes, found = jax.vmap(jax.grad(total, has_aux=True))(jnp.ones(3), tokens)
+    tokens = TOKENS[:4, :40]
+    slopes, found = jax.vmap(jax.grad(total, has_aux=True))(jnp.ones(4), tokens)
     assert found[:, 1:].tolist() == engine.score(tokens)
-    assert len(set(slopes.tolist())) == 3 and np.isfinite(slopes).all()
+    assert len(set(slopes.tolist())) == 4 and np.isfinite(slopes).all()
 
 
 @dataclasses.dataclass
