@@ -9,8 +9,9 @@ Gradients go through `Backend.PLAIN` and the `whole_` operations, which fix no o
 
 from fnllm_kernels.attention import AttentionPlan, paged_attention, plan_attention, whole_attention
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.experts import Choice, Routing, mix_experts, route
 from fnllm_kernels.gate import Gate, gate_output
-from fnllm_kernels.matmul import Activation, Lora, gated_matmul, lora_shapes, matmul
+from fnllm_kernels.matmul import Activation, Lora, gated_matmul, head_matmul, lora_shapes, matmul
 from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.paging import Ragged, storage_dtype
 from fnllm_kernels.recurrent import (
@@ -22,7 +23,7 @@ from fnllm_kernels.recurrent import (
     state_sheets,
     whole_recurrence,
 )
-from fnllm_kernels.rotary import rotate, rotate_and_store
+from fnllm_kernels.rotary import rotate, rotate_and_store, rotate_and_store_latent, rotate_latent
 from fnllm_kernels.rows import map_rows, round_to
 from fnllm_kernels.softmax import cutoff, log_sum_exp
 
@@ -30,27 +31,34 @@ __all__ = [
     "Activation",
     "AttentionPlan",
     "Backend",
+    "Choice",
     "Gate",
     "Lora",
     "Ragged",
     "Recurrence",
+    "Routing",
     "Rule",
     "Turns",
     "add_rms_norm",
     "cutoff",
     "gate_output",
     "gated_matmul",
+    "head_matmul",
     "log_sum_exp",
     "lora_shapes",
     "map_rows",
     "matmul",
+    "mix_experts",
     "paged_attention",
     "plan_attention",
     "plan_recurrence",
     "recur",
     "rotate",
     "rotate_and_store",
+    "rotate_and_store_latent",
+    "rotate_latent",
     "round_to",
+    "route",
     "state_sheets",
     "storage_dtype",
     "whole_attention",

@@ -29,6 +29,11 @@ def row_layout(size: int) -> Any:
     return _tiled([*outer, (WARP_LANES * vector,), (vector,)], warps, WARP_LANES)
 
 
+def warp_layout() -> Any:
+    """Gives every warp all of a multiple of 64 elements, so that a reduction needs no barrier."""
+    return _tiled([(2 * WARP_LANES,), (2,)], 1, WARP_LANES)
+
+
 def matrix_layout(rows: int, columns: int) -> Any:
     """Gives each row, of a power of two from 8 to 128 elements, to one warp."""
     vector = max(2, columns // WARP_LANES)

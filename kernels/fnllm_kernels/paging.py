@@ -9,8 +9,9 @@ from jaxtyping import Array, Int32, Shaped
 
 from fnllm_kernels.backend import Backend
 
-# A sheet is one layer's part of a page. A page's sheets are adjacent.
-Arena = Shaped[Array, "sheets 2 kv_heads page_size head_dim"]
+# A sheet is one layer's part of a page. A page's sheets are adjacent. Its parts are keys and
+# values, or one latent key whose start is the value.
+Arena = Shaped[Array, "sheets parts kv_heads page_size head_dim"]
 Tables = Int32[Array, "rows max_pages"]  # The first sheet of each page.
 
 

@@ -1,6 +1,7 @@
 """Runs a kernel's tests on every backend that this machine has."""
 
 import jax
+import numpy as np
 import pytest
 
 from fnllm_kernels import Backend
@@ -25,3 +26,13 @@ def backend(request):
         pytest.skip("the Mosaic GPU interpreter needs JAX 0.12")
     with jax.default_device(jax.devices("gpu" if request.param is Backend.PALLAS else "cpu")[0]):
         yield request.param
+
+
+@pytest.fixture
+def faithful_interpreter(monkeypatch):
+    """`wgmma` treats all rows alike. The BLAS behind the interpreter's `np.matmul` may not."""
+
+    def matmul(a, b, dtype):
+        return np.einsum("ik,kj->ij", a.astype(dtype), b.astype(dtype))
+
+    monkeypatch.setattr(np, "matmul", matmul)

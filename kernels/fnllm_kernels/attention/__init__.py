@@ -60,23 +60,29 @@ def paged_attention(
     *,
     scale: float,
     bias: Float32[Array, "2*reach+1 heads"] | None = None,
+    value_dim: int | None = None,
     backend: Backend,
-) -> Float[Array, "tokens heads head_dim"]:
+) -> Float[Array, "tokens heads value_dim"]:
     """Each token attends to its sequence up to itself, or to the length that the plan gives.
 
     Those keys must be in the arena already. `bias[reach + d]` is added to the scaled score of a key
-    `d` positions after its query; the first and last rows also serve beyond `reach`.
+    `d` positions after its query; the first and last rows also serve beyond `reach`. A latent
+    arena has no values but the first `value_dim` elements of its keys.
 
     `tables[row, i] + layer` is the sheet for a sequence's page `i`. Keys are reduced in an order
     fixed by their positions, so a token gets the same bits in any chunk. What lies past a run's
     last key or before the window of its first token, NaN included, has no effect: pages before that
     window may name any page. Rows past the last run are unspecified.
     """
+    if (value_dim is None) == (arena.shape[1] == 1):
+        raise ValueError("A latent arena, and no other, needs `value_dim`.")
     args = q, arena, layer, tables, plan.work
     if backend is Backend.PORTABLE:
-        return portable.paged_attention(*args, scale, plan.window, bias)
+        return portable.paged_attention(*args, scale, plan.window, bias, value_dim or q.shape[2])
     if bias is not None:
         raise ValueError("The Pallas attention kernel adds no bias. The portable one does.")
     from fnllm_kernels.attention import pallas
 
-    return pallas.paged_attention(*args, scale=scale, window=plan.window, backend=backend)
+    return pallas.paged_attention(
+        *args, scale=scale, window=plan.window, value_dim=value_dim, backend=backend
+    )

@@ -27,6 +27,14 @@ class Results(NamedTuple):
     log_masses: Any  # A whole tile's rows, at the slot of the block's first token.
 
 
+def result_shapes(out: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return (
+        jax.ShapeDtypeStruct(out, jnp.bfloat16),
+        jax.ShapeDtypeStruct((SLOTS, *out[1:]), jnp.bfloat16),
+        jax.ShapeDtypeStruct((SLOTS, out[1], ROWS), jnp.float32),
+    )
+
+
 def attend(
     q: BFloat16[Array, "tokens kv_heads group head_dim"],
     arena: Arena,
@@ -37,11 +45,6 @@ def attend(
     backend: Backend,
 ) -> Results:
     tokens, kv_heads, group, head_dim = q.shape
-    results = (
-        jax.ShapeDtypeStruct(q.shape, q.dtype),
-        jax.ShapeDtypeStruct((SLOTS, *q.shape[1:]), q.dtype),
-        jax.ShapeDtypeStruct((SLOTS, kv_heads, ROWS), jnp.float32),
-    )
     scratch = {
         "rows": plgpu.SMEM((ROWS, head_dim), q.dtype),
         "arrived": plgpu.Barrier(num_arrivals=block_size(tokens, group)),
@@ -60,7 +63,7 @@ def attend(
         body,
         name="paged_attention",
         backend=backend,
-        out_type=results,
+        out_type=result_shapes(q.shape),
         grid=workers(len(items) * kv_heads, backend),
         scratch=scratch,
         approx_math=True,

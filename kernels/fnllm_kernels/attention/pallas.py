@@ -11,9 +11,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
+from fnllm_kernels.attention import latent
 from fnllm_kernels.attention import work as planning
 from fnllm_kernels.attention.attend import attend
 from fnllm_kernels.attention.combine import combine
@@ -23,16 +25,18 @@ from fnllm_kernels.attention.work import ROWS, Work
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
+LONGEST_LATENT_KEY = 576  # Three tiles of these fill shared memory.
+
 
 def plan(
     batch: Ragged, tokens: int, heads: int, arena_shape: tuple[int, ...], window: int | None
 ) -> Work:
-    _check_shapes(heads, arena_shape)
+    parts, group = _grouping(heads, arena_shape)
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        return planning.plan(batch, tokens, heads, kv_heads=arena_shape[2], window=window)
+        return planning.plan(batch, tokens, parts * group, kv_heads=parts, window=window)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "backend"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "value_dim", "backend"))
 def paged_attention(
     q: BFloat16[Array, "tokens heads head_dim"],
     arena: Arena,
@@ -42,29 +46,46 @@ def paged_attention(
     *,
     scale: float,
     window: int | None,
+    value_dim: int | None,
     backend: Backend,
-) -> BFloat16[Array, "tokens heads head_dim"]:
+) -> BFloat16[Array, "tokens heads value_dim"]:
     tokens, heads, head_dim = q.shape
     mosaic.require_dtype(jnp.bfloat16, q=q, arena=arena)
-    _check_shapes(heads, arena.shape)
+    parts, group = _grouping(heads, arena.shape)
     if head_dim != arena.shape[-1]:
         raise ValueError(f"Queries have head size {head_dim}, but the arena has {arena.shape[-1]}.")
     if scale <= 0:
         raise ValueError(f"The Pallas attention kernel needs a positive scale, not {scale}.")
-    grouped = q.reshape(tokens, arena.shape[2], -1, head_dim)
-    scoring = Scoring(grouped.shape[2], scale, window)
-    results = attend(grouped, arena, layer, tables, work.items, scoring, backend)
-    return combine(results, work.merges, backend).reshape(q.shape)
+    grouped = (
+        jnp.pad(q, ((0, 0), (0, parts * group - heads), (0, 0))) if parts * group > heads else q
+    )
+    grouped = grouped.reshape(tokens, parts, group, head_dim)
+    args = grouped, arena, layer, tables, work.items, Scoring(group, scale, window)
+    if value_dim is None:
+        results = attend(*args, backend)
+    elif value_dim in (128, 256, 512) and window is None:
+        results = latent.attend(*args, value_dim, backend)
+    else:
+        raise ValueError(
+            "The Pallas attention kernel needs a latent of 128, 256 or 512 and no window, "
+            f"not {value_dim} and {window}."
+        )
+    return combine(results, work.merges, backend).reshape(tokens, parts * group, -1)[:, :heads]
 
 
-def _check_shapes(heads: int, arena_shape: tuple[int, ...]) -> None:
-    kv_heads, page_size, head_dim = arena_shape[2:]
-    if head_dim not in (64, 128, 256):
-        needs = f"a head size of 64, 128 or 256, not {head_dim}"
-    elif page_size not in (16, 32) and page_size % KEYS:
+def _grouping(heads: int, arena_shape: tuple[int, ...]) -> tuple[int, int]:
+    """How many sets of heads there are that share keys and a tile of rows, and how large."""
+    _, parts, kv_heads, page_size, head_dim = arena_shape
+    if page_size not in (16, 32) and page_size % KEYS:
         needs = f"a page size of 16, 32 or a multiple of {KEYS}, not {page_size}"
+    elif parts == 1:
+        if head_dim % 64 == 0 and head_dim <= LONGEST_LATENT_KEY:
+            return pl.cdiv(heads, ROWS), min(heads + -heads % latent.STRIP, ROWS)
+        needs = f"latent keys of a multiple of 64 up to {LONGEST_LATENT_KEY}, not {head_dim}"
+    elif head_dim not in (64, 128, 256):
+        needs = f"a head size of 64, 128 or 256, not {head_dim}"
     elif heads % kv_heads or heads > ROWS * kv_heads:
         needs = f"1 to {ROWS} query heads for each KV head, not {heads} for {kv_heads}"
     else:
-        return
+        return kv_heads, heads // kv_heads
     raise ValueError(f"The Pallas attention kernel needs {needs}.")

@@ -14,11 +14,11 @@ QUERIES = 512  # The scores of so many are held at a time, in the backward pass 
 def whole_attention(
     q: Float[Array, "tokens heads head_dim"],
     k: Float[Array, "tokens kv_heads head_dim"],
-    v: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads value_dim"],
     *,
     scale: float,
     window: int | None,
-) -> Float[Array, "tokens heads head_dim"]:
+) -> Float[Array, "tokens heads value_dim"]:
     tokens, kv_heads, head_dim = k.shape
     grouped, key = q.reshape(tokens, kv_heads, -1, head_dim), jnp.arange(tokens)
 
@@ -28,6 +28,6 @@ def whole_attention(
         return einsum("hgk,khd->hgd", weights.astype(v.dtype), v).astype(v.dtype)
 
     if tokens <= QUERIES:
-        return jax.vmap(attend)(grouped, key).reshape(q.shape)
+        return jax.vmap(attend)(grouped, key).reshape(*q.shape[:2], -1)
     again = jax.checkpoint(lambda pair: attend(*pair))
-    return lax.map(again, (grouped, key), batch_size=QUERIES).reshape(q.shape)
+    return lax.map(again, (grouped, key), batch_size=QUERIES).reshape(*q.shape[:2], -1)

@@ -44,7 +44,8 @@ def paged_attention(
     scale: float,
     window: int | None,
     bias: Float32[Array, "2*reach+1 heads"] | None,
-) -> Float[Array, "tokens heads head_dim"]:
+    value_dim: int,
+) -> Float[Array, "tokens heads value_dim"]:
     tokens, heads, head_dim = q.shape
     kv_heads, page_size = arena.shape[2:4]
     pages = min(max(1, KEYS // page_size), 8)
@@ -67,10 +68,11 @@ def paged_attention(
             # On a CPU, a slice for each page is twice as fast as one gather.
             kv = jnp.stack([arena[tables[row, tile * pages + j] + layer] for j in range(pages)])
             kv = lax.bitcast_convert_type(kv, q.dtype).astype(jnp.float32)
-            kv = jnp.moveaxis(kv, 0, 2).reshape(2, kv_heads, keys, head_dim)
+            kv = jnp.moveaxis(kv, 0, 2).reshape(-1, kv_heads, keys, head_dim)
             key = tile * keys + jnp.arange(keys)
             # Outside the block's range lies anything, and a weight of zero would not cancel a NaN.
-            k, v = jnp.where(((start <= key) & (key < stop))[:, None], kv, 0)
+            kv = jnp.where(((start <= key) & (key < stop))[:, None], kv, 0)
+            k, v = kv[0], kv[-1, ..., :value_dim]
             scores = jnp.einsum("hqd,hkd->hqk", query, k, precision="highest")
             if bias is not None:
                 scores += _tile_of(bias, key[0] - first, keys, kv_heads)
@@ -78,14 +80,14 @@ def paged_attention(
             return _online_softmax(state, jnp.where(visible, scores, -jnp.inf), v)
 
         column = jnp.zeros((kv_heads, QUERIES * group, 1), jnp.float32)
-        empty: tuple[Array, ...] = column + NOTHING, column, jnp.zeros_like(query)
+        empty: tuple[Array, ...] = column + NOTHING, column, jnp.zeros_like(query[..., :value_dim])
         _, mass, weighted = steady_loop(start // keys, -(-stop // keys), fold, empty)
         # Surplus rows land on later tokens, which their own blocks then overwrite.
-        result = (weighted / mass).reshape(kv_heads, QUERIES, group, head_dim)
+        result = (weighted / mass).reshape(kv_heads, QUERIES, group, value_dim)
         return lax.dynamic_update_slice_in_dim(out, result, blocks.token[i], axis=1)
 
-    out = lax.fori_loop(0, blocks.total, attend, jnp.zeros_like(grouped))
-    return round_to(out[:, :tokens].swapaxes(0, 1).reshape(q.shape), q.dtype)
+    out = lax.fori_loop(0, blocks.total, attend, jnp.zeros_like(grouped[..., :value_dim]))
+    return round_to(out[:, :tokens].swapaxes(0, 1).reshape(tokens, heads, value_dim), q.dtype)
 
 
 def _tile_of(

@@ -30,7 +30,7 @@ class Stream(NamedTuple):
     """Tile `t` holds the positions from `t * KEYS` on, and lands in stage `t % STAGES`."""
 
     arena: Ref
-    within_page: tuple[Array, int, Array]  # The layer, 0 for keys or 1 for values, and the head.
+    within_page: tuple[Array, int, Array | int]  # The layer, the sheet's part, and the head.
     tables: Ref
     item: Items
     ring: Ref

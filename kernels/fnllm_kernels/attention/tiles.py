@@ -36,25 +36,31 @@ def attend_to_segment(
         ahead = keys.look_ahead(tile)  # While the tensor cores are busy.
         return scores[...], ahead
 
-    def add_values(tile: Array, weights: BFloat16[Array, "rows keys"], weighted: Array) -> Array:
-        ready = values.wait(tile)
-        _zero_outside(item, tile, ready, windowed)
-        return pl.run_state(lambda acc: plgpu.wgmma(acc, weights, ready))(plgpu.ACC.init(weighted))
-
     def fold(tile: Array, state: Softmax) -> Softmax:
         accumulator = plgpu.ACC((ROWS, KEYS), jnp.float32)
         scores, ahead = pl.run_scoped(lambda acc: score(tile, acc), accumulator)
         keys.refill(tile, ahead)
-        state, weights = online.weigh(state, _mask(scores, item, tile, scoring), scoring.scale)
-        weighted = add_values(tile, weights, state.weighted)
+        state, weights = online.weigh(state, mask(scores, item, tile, scoring), scoring.scale)
+        ready = values.wait(tile)
+        _zero_outside(item, tile, ready, windowed)
+        weighted = add_values(state.weighted, weights, ready)
         values.refill(tile, ahead)
         return state._replace(weighted=weighted)
 
-    start = index * (KV_SPLIT // KEYS)
-    stop = jnp.minimum(start + KV_SPLIT // KEYS, pl.cdiv(item.stop, KEYS))
+    start, stop = of_segment(index, item)
     if windowed:
         start = jnp.maximum(start, lax.div(item.start, KEYS))
     return online.close(lax.fori_loop(start, stop, fold, empty(queries.shape[1])))
+
+
+def of_segment(index: Array, item: Items) -> tuple[Array, Array]:
+    """The range of a segment's tiles, up to the item's last."""
+    start = index * (KV_SPLIT // KEYS)
+    return start, jnp.minimum(start + KV_SPLIT // KEYS, pl.cdiv(item.stop, KEYS))
+
+
+def add_values(weighted: Array, weights: BFloat16[Array, "rows keys"], values: Ref) -> Array:
+    return pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values))(plgpu.ACC.init(weighted))
 
 
 def empty(head_dim: int) -> Softmax:
@@ -85,7 +91,7 @@ def _zero_outside(item: Items, tile: Array, values: Ref, windowed: bool) -> None
         pl.when(stop < KEYS)(lambda: keep_rows(values, values[...], stop))
 
 
-def _mask(scores: Float32[Array, "rows keys"], item: Items, tile: Array, scoring: Scoring) -> Array:
+def mask(scores: Float32[Array, "rows keys"], item: Items, tile: Array, scoring: Scoring) -> Array:
     """Hides the keys after each row's token, and those before its window."""
     group, _, window = scoring
     first = item.first - tile * KEYS  # The first token's position, counted from the first key's.

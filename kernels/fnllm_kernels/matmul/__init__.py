@@ -6,9 +6,19 @@ from jaxtyping import Array, Float, Int32
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul import plain, portable
 from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, check, lora_shapes
 
-__all__ = ["Activation", "Lora", "gated_matmul", "lora_shapes", "matmul"]
+__all__ = [
+    "Activation",
+    "Groups",
+    "Lora",
+    "gated_matmul",
+    "grouped_matmul",
+    "head_matmul",
+    "lora_shapes",
+    "matmul",
+]
 
 
 def matmul(
@@ -59,3 +69,52 @@ def gated_matmul(
     from fnllm_kernels.matmul import pallas
 
     return pallas.gated_matmul(x, weight, bias, lora, slot, activation=activation, backend=backend)
+
+
+def grouped_matmul(
+    x: Float[Array, "rows inputs"],
+    weights: Float[Array, "matrices parts*outputs inputs"],
+    groups: Groups,
+    *,
+    activation: Activation | None = None,
+    backend: Backend,
+) -> Float[Array, "tiles*size outputs"]:
+    """Each tile of rows times its own matrix, gated if there is an `activation`.
+
+    The cost follows the real tiles, and the others' rows are unspecified. The Pallas version also
+    takes an `x` of one tile, which then serves for all.
+    """
+    if backend is Backend.PLAIN:
+        tiles = x.reshape(len(groups.owner), groups.size, -1)
+        sums = plain.einsum("gti,goi->gto", tiles, weights[groups.owner]).reshape(len(x), -1)
+        return (portable.activate(activation, sums) if activation else sums).astype(x.dtype)
+    if backend is Backend.PORTABLE:
+        return portable.grouped_matmul(x, weights, groups, activation)
+    from fnllm_kernels.matmul import pallas
+
+    return pallas.grouped_matmul(x, weights, groups, activation=activation, backend=backend)
+
+
+def head_matmul(
+    x: Float[Array, "tokens heads columns"],
+    weights: Float[Array, "heads all_rows width"],
+    rows: range,
+    *,
+    transposed: bool = False,
+    live: Int32[Array, ""] | None,
+    backend: Backend,
+) -> Float[Array, "tokens heads outputs"]:
+    """The first columns of each head times those `rows` of the head's own matrix.
+
+    The rows are the outputs, or if `transposed` the inputs. Rows from `live` on are unspecified.
+    """
+    if backend in (Backend.PALLAS, Backend.INTERPRET):
+        from fnllm_kernels.matmul import pallas
+
+        return pallas.head_matmul(x, weights, rows=rows, transposed=transposed, backend=backend)
+    own = weights[:, rows.start : rows.stop]
+    own = own.swapaxes(1, 2) if transposed else own
+    x = x[..., : own.shape[2]]
+    if backend is Backend.PLAIN:
+        return plain.einsum("thi,hoi->tho", x, own).astype(x.dtype)
+    return portable.head_matmul(x, own, live)

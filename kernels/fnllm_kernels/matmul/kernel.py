@@ -5,7 +5,6 @@ Whatever the tiles, each output is one float32 accumulator that takes the inputs
 then those of a `Tail`.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,15 +14,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float, Float32, Int32
+from jaxtyping import Array, BFloat16, Float, Float32
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul.tiles import ROWS, Tiles
+from fnllm_kernels.matmul.walks import Index, Walk
 
 STORE_TOKENS = 64
 
-Index = Int32[Array, ""]
 Accumulator = Float32[Array, "rows tokens"]
 
 
@@ -41,43 +40,6 @@ class Tail(NamedTuple):
 
     x: BFloat16[Array, "tokens more"]
     weight: BFloat16[Array, "parts*outputs more"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Walk:
-    """The order in which blocks visit the tiles of the output: one each turn."""
-
-    tiles: Tiles
-    tokens: int
-    outputs: int
-    inputs: int
-    tail_inputs: int = 0
-
-    @property
-    def rows(self) -> int:
-        return self.tiles.warpgroups * ROWS
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        return pl.cdiv(self.tokens, self.tiles.tokens), self.outputs // self.rows
-
-    @property
-    def own_steps(self) -> int:
-        return self.inputs // self.tiles.depth
-
-    @property
-    def steps(self) -> int:
-        return self.own_steps + pl.cdiv(self.tail_inputs, self.tiles.depth)
-
-    def turns(self) -> Index:
-        left = self.grid[0] * self.grid[1] - lax.axis_index("block")
-        return lax.div(left + self.tiles.blocks - 1, self.tiles.blocks)
-
-    def corner(self, turn: Index) -> tuple[Index, Index]:
-        """A tile's first token and output. Tiles that run together are close, to share the L2."""
-        index = turn * self.tiles.blocks + lax.axis_index("block")
-        down, across = plgpu.planar_snake(index, self.grid, 0, min(8, self.grid[0]))
-        return down * self.tiles.tokens, across * self.rows
 
 
 def product(
@@ -110,7 +72,7 @@ def product(
         _work(walk, fill, finish, out, ring, staging)
 
     out = jax.ShapeDtypeStruct((tokens, outputs), dtype)
-    return _launch("matmul", body, out, tiles, parts, backend)(x, weight, bias, tail)
+    return _launch("matmul", body, out, walk, parts, backend)(x, weight, bias, tail)
 
 
 def segment_products(
@@ -133,7 +95,34 @@ def segment_products(
         _work(walk, fill, lambda sums, _: sums[0], out.at[segment], ring, staging)
 
     out = jax.ShapeDtypeStruct((segments, len(x), len(weight)), jnp.float32)
-    return _launch("segment_products", body, out, tiles, 1, backend, segment=segments)(x, weight)
+    return _launch("segment_products", body, out, walk, 1, backend, segment=segments)(x, weight)
+
+
+def walked_product(
+    name: str,
+    x: BFloat16[Array, "rows columns"],
+    weight: BFloat16[Array, "weight_rows weight_columns"],
+    walk: Walk,
+    *,
+    tables: Any = (),
+    bind: Callable[..., Walk] = lambda walk: walk,
+    parts: int = 1,
+    combine: Callable[..., Accumulator] = lambda sums: sums,
+    backend: Backend,
+) -> BFloat16[Array, "tokens outputs"]:
+    """A product whose walk picks each tile's operands. `bind(walk, *tables)` lets it read those."""
+
+    def body(x: Any, weight: Any, tables: Any, out: Any, ring: Ring, staging: Any) -> None:
+        mosaic.await_inputs(backend)
+        bound = bind(walk, *tables)
+
+        def fill(turn: Index) -> None:
+            _fill(ring, x, weight, bound, turn, range(walk.steps))
+
+        _work(bound, fill, lambda sums, _: combine(*sums), out, ring, staging)
+
+    out = jax.ShapeDtypeStruct((walk.tokens, walk.outputs), x.dtype)
+    return _launch(name, body, out, walk, parts, backend)(x, weight, tables)
 
 
 def _work(
@@ -162,11 +151,12 @@ def _launch(
     name: str,
     body: Callable[..., None],
     out: jax.ShapeDtypeStruct,
-    tiles: Tiles,
+    walk: Walk,
     parts: int,
     backend: Backend,
     **outer_grid: int,
 ) -> Callable[..., Array]:
+    tiles = walk.tiles
     staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
     return mosaic.launch(
         body,
@@ -175,7 +165,7 @@ def _launch(
         out_type=out,
         grid={**outer_grid, "block": tiles.blocks},
         scratch=[
-            _ring(tiles, parts),
+            _ring(walk, parts),
             plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype)),
         ],
         warpgroups=tiles.warpgroups + 1,
@@ -183,14 +173,17 @@ def _launch(
     )
 
 
-def _ring(tiles: Tiles, parts: int) -> Ring:
+def _ring(walk: Walk, parts: int) -> Ring:
+    tiles = walk.tiles
+
     def stages(*shape: int) -> Any:
         transforms = mosaic.swizzled(jnp.bfloat16)
-        return plgpu.SMEM((tiles.stages, *shape, tiles.depth), jnp.bfloat16, transforms=transforms)
+        return plgpu.SMEM((tiles.stages, *shape), jnp.bfloat16, transforms=transforms)
 
+    weights = (tiles.depth, walk.rows) if walk.transposed else (walk.rows, tiles.depth)
     return Ring(
-        x=stages(tiles.tokens),
-        weights=[stages(tiles.warpgroups * ROWS)] * parts,
+        x=stages(tiles.tokens, tiles.depth),
+        weights=[stages(*weights)] * parts,
         filled=plgpu.Barrier(num_arrivals=1 + parts, num_barriers=tiles.stages),
         emptied=plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=tiles.stages),
     )
@@ -201,19 +194,25 @@ def _fill(
 ) -> None:
     """Loads some of a turn's steps, from input `first` on. Those past the end are zeros."""
     tiles = walk.tiles
-    token, row = walk.corner(turn)
+    (token, x_input), (row, weight_input) = walk.origins(turn)
 
     @pl.loop(0, len(steps))
     def _(k: Index) -> None:
-        step = turn * walk.steps + steps.start + k
+        step, done = turn * walk.steps + steps.start + k, first + k * tiles.depth
         slot = lax.rem(step, tiles.stages)
-        columns, filled = pl.ds(first + k * tiles.depth, tiles.depth), ring.filled.at[slot]
+        filled = ring.filled.at[slot]
         pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
         for part, stages in enumerate(ring.weights):
-            rows = pl.ds(part * walk.outputs + row, walk.rows)
-            plgpu.copy_gmem_to_smem(weight.at[rows, columns], stages.at[slot], filled)
+            at = (
+                pl.ds(part * walk.outputs + row, walk.rows),
+                pl.ds(weight_input + done, tiles.depth),
+            )
+            plgpu.copy_gmem_to_smem(
+                weight.at[at[::-1] if walk.transposed else at], stages.at[slot], filled
+            )
         # Tokens past the end are read as zeros, and their results are dropped when stored.
-        plgpu.copy_gmem_to_smem(x.at[pl.ds(token, tiles.tokens), columns], ring.x.at[slot], filled)
+        at = pl.ds(token, tiles.tokens), pl.ds(x_input + done, tiles.depth)
+        plgpu.copy_gmem_to_smem(x.at[at], ring.x.at[slot], filled)
 
 
 def _multiply(ring: Ring, walk: Walk, turn: Index, warpgroup: Index) -> list[Accumulator]:
@@ -230,7 +229,11 @@ def _multiply(ring: Ring, walk: Walk, turn: Index, warpgroup: Index) -> list[Acc
             slot = lax.rem(first + k, tiles.stages)
             plgpu.barrier_wait(ring.filled.at[slot])
             for accumulator, stages in zip(accumulators, ring.weights, strict=True):
-                weights = stages.at[slot, pl.ds(warpgroup * ROWS, ROWS)]
+                own = pl.ds(warpgroup * ROWS, ROWS)
+                if walk.transposed:
+                    weights = stages.at[slot, :, own].transpose((1, 0))
+                else:
+                    weights = stages.at[slot, own]
                 plgpu.wgmma(accumulator, weights, ring.x.at[slot].transpose((1, 0)))
             plgpu.wgmma_wait(len(accumulators))  # This step runs on; the one before is done.
             pl.when(k > 0)(lambda: release(first + k - 1))

@@ -1,8 +1,9 @@
-"""The plain and the gated product, as two epilogues of one kernel."""
+"""The products for Hopper, as walks and epilogues of one kernel."""
 
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,11 @@ from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul import kernel
 from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora
 from fnllm_kernels.matmul.shrink import shrink
 from fnllm_kernels.matmul.tiles import ROWS, choose_tiles
+from fnllm_kernels.matmul.walks import GroupWalk, HeadWalk
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
@@ -31,7 +34,7 @@ def matmul(
 ) -> Float[Array, "tokens outputs"]:
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
         raise ValueError(f"The Pallas matmul returns bfloat16 or float32, not {jnp.dtype(dtype)}.")
-    return _product(x, weight, bias, lora, slot, 1, lambda sums: sums, dtype, backend)
+    return _product(x, weight, bias, lora, slot, 1, _unchanged, dtype, backend)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -46,6 +49,74 @@ def gated_matmul(
     backend: Backend,
 ) -> BFloat16[Array, "tokens outputs"]:
     return _product(x, weight, bias, lora, slot, 2, _GATES[activation], x.dtype, backend)
+
+
+@functools.partial(jax.jit, static_argnames=("activation", "backend"))
+def grouped_matmul(
+    x: BFloat16[Array, "rows inputs"],
+    weights: BFloat16[Array, "matrices parts*outputs inputs"],
+    groups: Groups,
+    *,
+    activation: Activation | None,
+    backend: Backend,
+) -> BFloat16[Array, "tiles*size outputs"]:
+    parts, (_, rows, inputs) = 2 if activation else 1, weights.shape
+    _check(x, jax.ShapeDtypeStruct((rows, inputs), weights.dtype), None, parts)
+    outputs, tokens = rows // parts, len(groups.owner) * groups.size
+    # Shaped for the fewest tiles that there can be, with blocks and stages for the most.
+    tiles = choose_tiles(groups.least * groups.size, outputs, inputs, parts, widths=(groups.size,))
+    tiles = tiles.for_any_count(parts)
+    if backend is Backend.INTERPRET:  # It pays for idle blocks.
+        tiles = tiles._replace(blocks=3)
+    walk = GroupWalk(tiles, tokens, outputs, inputs, matrix_rows=rows, shares_x=len(x) < tokens)
+    return kernel.walked_product(
+        "grouped_matmul",
+        x,
+        weights.reshape(-1, inputs),
+        walk,
+        tables=(groups.owner, groups.count[None]),
+        bind=GroupWalk.reading,
+        parts=parts,
+        combine=_GATES[activation] if activation else _unchanged,
+        backend=backend,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("rows", "transposed", "backend"))
+def head_matmul(
+    x: BFloat16[Array, "tokens heads columns"],
+    weights: BFloat16[Array, "heads all_rows width"],
+    *,
+    rows: range,
+    transposed: bool,
+    backend: Backend,
+) -> BFloat16[Array, "tokens heads outputs"]:
+    mosaic.require_dtype(jnp.bfloat16, x=x, weights=weights)
+    (heads, all_rows, width), padded = weights.shape, pad(x)
+    inputs, outputs = (len(rows), width) if transposed else (width, len(rows))
+    if outputs % (2 * ROWS) or any(n % 64 for n in (inputs, rows.start, all_rows, x.shape[2])):
+        raise ValueError(
+            "The Pallas product by heads needs outputs in multiples of 128 and other sizes in "
+            f"multiples of 64, not {x.shape} times {rows} of {weights.shape}."
+        )
+    walk = HeadWalk(
+        choose_tiles(len(padded), heads * outputs, inputs, 1),
+        len(padded),
+        heads * outputs,
+        inputs,
+        heads=heads,
+        x_columns=x.shape[2],
+        weight_rows=all_rows,
+        first_row=rows.start,
+        from_rows=transposed,
+    )
+    flat = padded.reshape(len(padded), -1), weights.reshape(-1, width)
+    product = kernel.walked_product("head_matmul", *flat, walk, backend=backend)
+    return product[: len(x)].reshape(len(x), heads, outputs)
+
+
+def _unchanged(sums: kernel.Accumulator) -> kernel.Accumulator:
+    return sums
 
 
 def _swiglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
@@ -73,12 +144,12 @@ def _product(
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
     _check(x, weight, bias, parts)
-    padded = _pad(x)
+    padded = pad(x)
     tiles = choose_tiles(len(padded), len(weight) // parts, x.shape[1], parts)
     tail = None
     if lora is not None and slot is not None:
         # Every slot's ranks become further inputs of the product, zero but for a token's own.
-        low = shrink(padded, lora.a, _pad(slot), backend)
+        low = shrink(padded, lora.a, pad(slot), backend)
         tail = kernel.Tail(low, lora.b.reshape(len(weight), -1))
     return kernel.product(
         padded,
@@ -93,11 +164,12 @@ def _product(
     )[: len(x)]
 
 
-def _pad(x: Array) -> Array:
+def pad(x: Array) -> Array:
+    """To whole tiles of tokens."""
     return jnp.pad(x, [(0, -len(x) % 8)] + [(0, 0)] * (x.ndim - 1)) if len(x) % 8 else x
 
 
-def _check(x: Array, weight: Array, bias: Array | None, parts: int) -> None:
+def _check(x: Array, weight: Any, bias: Array | None, parts: int) -> None:
     mosaic.require_dtype(jnp.bfloat16, x=x, weight=weight)
     rows, inputs = weight.shape
     if rows % (parts * ROWS) or inputs % 64:

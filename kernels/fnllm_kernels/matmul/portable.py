@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import GROUP, Lora
 from fnllm_kernels.rows import map_rows, round_to, steady_loop
 
@@ -31,8 +32,7 @@ def matmul(
     live: Int32[Array, ""] | None,
 ) -> Float[Array, "tokens outputs"]:
     tiles = _tiles(x)
-    busy = jnp.int32(len(tiles)) if live is None else -(-live // TILE)
-    sums = map_rows(lambda tile: _multiply(weight, tile[0])[None], busy, tiles)
+    sums = map_rows(lambda tile: _multiply(weight, tile[0])[None], _busy(tiles, live), tiles)
     if lora is not None and slot is not None:
         sums = lax.map(lambda tile: _adapt(lora, *tile), (tiles, _tiles(slot, len(lora.a)), sums))
     product = sums.reshape(-1, len(weight))[: len(x)]
@@ -50,6 +50,35 @@ def gated_matmul(
 ) -> Float[Array, "tokens outputs"]:
     sums = matmul(x, weight, bias, lora, slot, jnp.float32, live)
     return round_to(map_rows(functools.partial(activate, activation), live, sums), x.dtype)
+
+
+def grouped_matmul(
+    x: Float[Array, "tiles*size inputs"],
+    weights: Float[Array, "matrices parts*outputs inputs"],
+    groups: Groups,
+    activation: Activation | None,
+) -> Float[Array, "tiles*size outputs"]:
+    def one(tile: Float[Array, "1 size inputs"], owner: Int32[Array, "1"]) -> Array:
+        sums = _multiply(lax.optimization_barrier(weights[owner[0]]), tile[0])
+        if activation:  # By rows, since XLA's last few elements of a loop may round differently.
+            sums = map_rows(functools.partial(activate, activation), jnp.int32(TILE), sums)
+        return round_to(sums, x.dtype)[None]
+
+    tiles = x.reshape(len(groups.owner), TILE, -1)
+    return map_rows(one, groups.count, tiles, groups.owner).reshape(len(x), -1)
+
+
+def head_matmul(
+    x: Float[Array, "tokens heads inputs"],
+    weights: Float[Array, "heads outputs inputs"],
+    live: Int32[Array, ""] | None,
+) -> Float[Array, "tokens heads outputs"]:
+    def one(tile: Float[Array, "1 tile heads inputs"]) -> Array:
+        return jax.vmap(_multiply, in_axes=(0, 1), out_axes=1)(weights, tile[0])[None]
+
+    tiles, weights = _tiles(x), lax.optimization_barrier(weights)
+    sums = map_rows(one, _busy(tiles, live), tiles)
+    return round_to(lax.collapse(sums, 0, 2)[: len(x)], x.dtype)
 
 
 def activate(
@@ -96,6 +125,10 @@ def _adapt(
         return jnp.where(slot[:, None] == which, sums + update, sums)
 
     return steady_loop(jnp.int32(0), used.sum(dtype=jnp.int32) * groups, add, sums)
+
+
+def _busy(tiles: Array, live: Int32[Array, ""] | None) -> Int32[Array, ""]:
+    return jnp.int32(len(tiles)) if live is None else -(-live // TILE)
 
 
 def _tiles(x: Array, padding: int = 0) -> Array:

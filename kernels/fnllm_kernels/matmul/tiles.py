@@ -19,9 +19,19 @@ class Tiles(NamedTuple):
     stages: int
     blocks: int  # They take the tiles in turn.
 
+    def for_any_count(self, parts: int) -> "Tiles":
+        """With every block and stage, for a product whose size is known only when it runs."""
+        stage_bytes = 2 * self.depth * (self.tokens + parts * self.warpgroups * ROWS)
+        return self._replace(stages=RING_BYTES // stage_bytes, blocks=MULTIPROCESSORS)
+
 
 def choose_tiles(
-    tokens: int, outputs: int, inputs: int, parts: int, multiprocessors: int = MULTIPROCESSORS
+    tokens: int,
+    outputs: int,
+    inputs: int,
+    parts: int,
+    multiprocessors: int = MULTIPROCESSORS,
+    widths: tuple[int, ...] = (8, 16, 32, 64, 128, 256),
 ) -> Tiles:
     """The tiles with which the busiest multiprocessor loads least, as loading sets the pace."""
 
@@ -36,7 +46,7 @@ def choose_tiles(
 
     options = [
         tile(width, warpgroups)
-        for width in (8, 16, 32, 64, 128, 256)
+        for width in widths
         for warpgroups in (1, 2)
         if width * parts <= MAX_COLUMNS and outputs % (warpgroups * ROWS) == 0
     ]

@@ -7,9 +7,9 @@ from jaxtyping import Array, Float, Float32, Int32
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.rotary import portable
-from fnllm_kernels.rotary.portable import rotate
+from fnllm_kernels.rotary.portable import rotate, rotate_latent
 
-__all__ = ["rotate", "rotate_and_store"]
+__all__ = ["rotate", "rotate_and_store", "rotate_and_store_latent", "rotate_latent"]
 
 
 def rotate_and_store(
@@ -41,3 +41,32 @@ def rotate_and_store(
     from fnllm_kernels.rotary import pallas
 
     return pallas.rotate_and_store(qkv, *args, **options, spare_heads=spare_heads, backend=backend)
+
+
+def rotate_and_store_latent(
+    q: Float[Array, "tokens heads query_dim"],
+    projected: Float[Array, "tokens columns"],
+    scale: Float[Array, " rank"],
+    cos_sin: Float32[Array, "tokens 2 pairs"] | None,
+    arena: Arena,
+    layer: Int32[Array, ""],
+    sheet: Int32[Array, " tokens"],
+    offset: Int32[Array, " tokens"],
+    *,
+    eps: float,
+    live: Int32[Array, ""],
+    backend: Backend,
+) -> tuple[Float[Array, "tokens heads rotary_dim"], Arena]:
+    """The same for a latent cache. `projected` ends in a token's latent and its rotary key.
+
+    The latent is RMS-normed and the key rotated, and they are stored end to end. The queries end in
+    parts as long as the key, which are rotated and returned.
+    """
+    if arena.shape[1:3] != (1, 1) or not len(scale) < arena.shape[-1] <= projected.shape[1]:
+        raise ValueError(f"An arena of shape {arena.shape} holds no latent of {len(scale)}.")
+    args = q, projected, scale, cos_sin, arena, layer, sheet, offset, live
+    if backend is Backend.PORTABLE:
+        return portable.rotate_and_store_latent(*args, eps=eps)
+    from fnllm_kernels.rotary import latent
+
+    return latent.rotate_and_store(*args, eps=eps, backend=backend)

@@ -51,20 +51,20 @@ def rotate_and_store(
         # A store waits for the whole block, so all the loads come first and overlap.
         layer, live = (ref[0] for ref in scalars)
         first, offset = (ref[token] for ref in slots)
-        q = _load(qkv.at[token, :heads], pieces)
-        k = _load(qkv.at[token, heads : heads + kv_heads], pieces)
-        v = _load(qkv.at[token, heads + kv_heads : heads + 2 * kv_heads], 2)
+        q = load_pieces(qkv.at[token, :heads], pieces)
+        k = load_pieces(qkv.at[token, heads : heads + kv_heads], pieces)
+        v = load_pieces(qkv.at[token, heads + kv_heads : heads + 2 * kv_heads], 2)
         if qk_scale is not None:
             q = _normalize(q, qk_scale.at[0], eps, scale_offset)
             k = _normalize(k, qk_scale.at[1], eps, scale_offset)
         if cos_sin is not None:
-            q, k = _rotate(q, cos_sin.at[token]), _rotate(k, cos_sin.at[token])
-        _store(queries.at[token], q)
+            q, k = rotate_pieces(q, cos_sin.at[token]), rotate_pieces(k, cos_sin.at[token])
+        store_pieces(queries.at[token], q)
 
         @pl.when((token < live) & (first >= 0) & (first < sheets - layer))
         def _() -> None:
-            _store(pages.at[first + layer, 0, :, offset], k)
-            _store(pages.at[first + layer, 1, :, offset], v)
+            store_pieces(pages.at[first + layer, 0, :, offset], k)
+            store_pieces(pages.at[first + layer, 1, :, offset], v)
 
     queries = mosaic.launch(
         body,
@@ -85,7 +85,7 @@ def _normalize(x: Pieces, scale: Any, eps: float, scale_offset: float) -> Pieces
     return [part * factor * gain for part, gain in zip(x, gains, strict=True)]
 
 
-def _rotate(x: Pieces, cos_sin: Any) -> Pieces:
+def rotate_pieces(x: Pieces, cos_sin: Any) -> Pieces:
     low, high, *rest = x
     cos, sin = (lanes.load_for_all(cos_sin.at[i], low.shape) for i in range(2))
     return [low * cos - high * sin, high * cos + low * sin, *rest]
@@ -96,7 +96,7 @@ def _cut(ref: Any, pieces: int) -> list[slice]:
     return [slice(i * size, (i + 1) * size) for i in range(pieces)]
 
 
-def _load(ref: Any, pieces: int) -> Pieces:
+def load_pieces(ref: Any, pieces: int) -> Pieces:
     heads, size = ref.shape[0], ref.shape[1] // pieces
     if heads == 1:  # JAX 0.10 cannot address a strided matrix of one row, so it goes as a vector.
         return [lanes.load_for_all(ref.at[0, piece], (1, size)) for piece in _cut(ref, pieces)]
@@ -104,7 +104,7 @@ def _load(ref: Any, pieces: int) -> Pieces:
     return [lanes.load(ref.at[:, piece], layout) for piece in _cut(ref, pieces)]
 
 
-def _store(ref: Any, x: Pieces) -> None:
+def store_pieces(ref: Any, x: Pieces) -> None:
     for piece, part in zip(_cut(ref, len(x)), x, strict=True):
         if len(part) == 1:
             lanes.store(ref.at[0, piece], part.max(axis=0))

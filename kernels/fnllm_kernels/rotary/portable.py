@@ -25,9 +25,41 @@ def rotate_and_store(
     scale_offset: float,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     q, k, v = rotate(qkv, qk_scale, cos_sin, arena.shape[2], live, eps, scale_offset)
-    kv = lax.bitcast_convert_type(jnp.stack([k, v], axis=1), arena.dtype)
-    sheet = jnp.where(jnp.arange(len(qkv)) < live, sheet + layer, len(arena))
-    return q, arena.at[sheet, :, :, offset].set(kv, mode="drop")
+    return q, _store(jnp.stack([k, v], axis=1), arena, layer, sheet, offset, live)
+
+
+def rotate_and_store_latent(
+    q: Heads,
+    projected: Float[Array, "tokens columns"],
+    scale: Float[Array, " rank"],
+    cos_sin: Float32[Array, "tokens 2 pairs"] | None,
+    arena: Arena,
+    layer: Int32[Array, ""],
+    sheet: Int32[Array, " tokens"],
+    offset: Int32[Array, " tokens"],
+    live: Int32[Array, ""],
+    *,
+    eps: float,
+) -> tuple[Heads, Arena]:
+    q, key = rotate_latent(q, projected, scale, cos_sin, arena.shape[-1] - len(scale), live, eps)
+    return q, _store(key[:, None], arena, layer, sheet, offset, live)
+
+
+def rotate_latent(
+    q: Heads,
+    projected: Float[Array, "tokens columns"],
+    scale: Float[Array, " rank"],
+    cos_sin: Float32[Array, "tokens 2 pairs"] | None,
+    rotary_dim: int,
+    live: Int32[Array, ""] | None,
+    eps: float,
+) -> tuple[Heads, Heads]:
+    """The queries' rotary parts, and the one key: the normed latent, then its rotary part."""
+    latent, key = jnp.split(projected[:, None, -len(scale) - rotary_dim :], [len(scale)], axis=-1)
+    latent = map_rows(lambda row: rms_norm(row, scale, eps, 0), live, latent.astype(jnp.float32))
+    both = jnp.concatenate([q[..., -rotary_dim:], key], axis=1).astype(jnp.float32)
+    both = round_to(map_rows(_turn, live, both, cos_sin), q.dtype)
+    return both[:, :-1], jnp.concatenate([round_to(latent, q.dtype), both[:, -1:]], axis=-1)
 
 
 def rotate(
@@ -46,12 +78,29 @@ def rotate(
         if qk_scale is not None:
             is_query = jnp.arange(heads + kv_heads)[:, None] < heads
             x = rms_norm(x, jnp.where(is_query, qk_scale[0], qk_scale[1]), eps, scale_offset)
-        if angles is None:
-            return x
-        cos, sin, pairs = angles[:, :1], angles[:, 1:], angles.shape[2]
-        low, high, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+        return _turn(x, angles)
 
     qk, v = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
     qk = round_to(map_rows(turn, live, qk.astype(jnp.float32), cos_sin), qkv.dtype)
     return qk[:, :heads], qk[:, heads:], v
+
+
+def _turn(x: Heads, angles: Float32[Array, "tokens 2 pairs"] | None) -> Heads:
+    if angles is None:
+        return x
+    cos, sin, pairs = angles[:, :1], angles[:, 1:], angles.shape[2]
+    low, high, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+
+
+def _store(
+    new: Float[Array, "tokens parts kv_heads head_dim"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    sheet: Int32[Array, " tokens"],
+    offset: Int32[Array, " tokens"],
+    live: Int32[Array, ""],
+) -> Arena:
+    sheet = jnp.where(jnp.arange(len(new)) < live, sheet + layer, len(arena))
+    bits = lax.bitcast_convert_type(new, arena.dtype)
+    return arena.at[sheet, :, :, offset].set(bits, mode="drop")

@@ -1,0 +1,159 @@
+"""The main kernel for a latent cache, where all heads share one key and its start is the value.
+
+A row's result is too wide for one warpgroup's registers. So two read the same tiles, weigh the keys
+alike, and sum half of the values each. The queries and two tiles fill shared memory, so results
+leave through the stage of the tile that was used last.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16, Int32
+
+from fnllm_kernels import mosaic
+from fnllm_kernels.attention import online, tiles
+from fnllm_kernels.attention.attend import Results, result_shapes
+from fnllm_kernels.attention.device import Ref, share_out, workers
+from fnllm_kernels.attention.online import Softmax
+from fnllm_kernels.attention.stream import KEYS, STAGES, Stream, stream_buffers
+from fnllm_kernels.attention.work import KV_SPLIT, ROWS, Items
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.paging import Arena, Tables
+
+WARPGROUPS = 2
+STRIP = 8  # The rows of which a half is contiguous in shared memory.
+
+
+def attend(
+    q: BFloat16[Array, "tokens parts group key_dim"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    tables: Tables,
+    items: Int32[Array, "items fields"],
+    scoring: tiles.Scoring,
+    value_dim: int,
+    backend: Backend,
+) -> Results:
+    _, parts, _, key_dim = q.shape
+    scratch = {
+        "queries": plgpu.SMEM((ROWS, key_dim), q.dtype, transforms=mosaic.swizzled(q.dtype)),
+        "arrived": plgpu.Barrier(),
+        "met": plgpu.Barrier(num_arrivals=WARPGROUPS),
+        "buffers": stream_buffers(arena.shape),
+    }
+
+    def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
+        mosaic.await_inputs(backend)
+        visit = functools.partial(_visit, q, arena, layer[0], tables, Results(*out), scoring, **kw)
+        share_out(items, parts, visit)
+        plgpu.wait_smem_to_gmem(0)
+
+    kernel = mosaic.launch(
+        body,
+        name="latent_attention",
+        backend=backend,
+        out_type=result_shapes((*q.shape[:3], value_dim)),
+        grid=workers(len(items) * parts, backend),
+        scratch=scratch,
+        warpgroups=WARPGROUPS,
+        approx_math=True,
+        reduction_scratch_bytes=0,
+    )
+    return Results(*kernel(q.reshape(-1, key_dim), arena, layer[None], tables, items))
+
+
+def _visit(
+    q: Ref,
+    arena: Ref,
+    layer: Array,
+    tables: Ref,
+    results: Results,
+    scoring: tiles.Scoring,
+    part: Array,
+    *fields: Array,
+    queries: Ref,
+    arrived: Ref,
+    met: Ref,
+    buffers: tuple[Ref, Ref],
+) -> None:
+    """Does one item for one part of the heads. Rows past its tokens hold others', and go unused."""
+    item, warpgroup = Items(*fields), lax.axis_index("warpgroup")
+    _, parts, group, value_dim = results.out.shape
+    width, leading = value_dim // WARPGROUPS, pl.when(warpgroup == 0)
+    keys, half = (
+        Stream(arena, (layer, 0, 0), tables, item, *buffers),
+        pl.ds(warpgroup * width, width),
+    )
+
+    def meet() -> None:
+        plgpu.barrier_arrive(met)
+        plgpu.barrier_wait(met)
+
+    def fold_tile(tile: Array, state: Softmax) -> Softmax:
+        following = keys.sheets(tile + 1)
+        meet()  # Both have left the other stage.
+        leading(lambda: keys.fetch(tile + 1, following))
+        ready = keys.wait(tile)
+        values = ready.at[:, half]
+
+        @pl.when(item.stop - tile * KEYS < KEYS)
+        def _() -> None:
+            tiles.keep_rows(values, values[...], item.stop - tile * KEYS)
+            meet()
+
+        def score(scores: Ref) -> Array:
+            plgpu.wgmma(scores, queries, ready.transpose((1, 0)))
+            return scores[...]
+
+        scores = pl.run_scoped(score, plgpu.ACC((ROWS, KEYS), jnp.float32))
+        state, weights = online.weigh(state, tiles.mask(scores, item, tile, scoring), scoring.scale)
+        return state._replace(weighted=tiles.add_values(state.weighted, weights, values))
+
+    def send(mean: BFloat16[Array, "rows width"], last: Array, target: Ref, at: Array) -> None:
+        stage = keys.ring.at[lax.rem(last, STAGES)]
+        meet()
+        stage[:, half] = mean
+        plgpu.commit_smem()
+
+        @pl.loop(0, item.size * (group // STRIP))
+        def _(i: Array) -> None:
+            token, strip = lax.div(i, group // STRIP), lax.rem(i, group // STRIP)
+            there = target.at[at + token, part, pl.ds(strip * STRIP, STRIP), half]
+            plgpu.copy_smem_to_gmem(stage.at[pl.ds(i * STRIP, STRIP), half], there)
+
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def segment(index: Array) -> tuple[online.Segment, Array]:
+        start, stop = tiles.of_segment(index, item)
+        return online.close(lax.fori_loop(start, stop, fold_tile, tiles.empty(width))), stop - 1
+
+    def fold(index: Array, total: Softmax) -> Softmax:
+        own, last = segment(index)
+
+        @pl.when(item.stride > 0)
+        def _() -> None:
+            slot = item.slot + index * item.stride
+            send(own.mean, last, results.means, slot)
+            leading(lambda: mosaic.store(results.log_masses.at[slot, part], own.log_mass))
+
+        return lax.cond(item.stride > 0, lambda: total, lambda: online.merge(total, own))
+
+    first = lax.div(item.start, KEYS)
+    sheets = keys.sheets(first)
+    meet()  # Both have left the item before.
+
+    @leading
+    def _() -> None:
+        rows = pl.ds((item.token * parts + part) * group, ROWS)
+        plgpu.copy_gmem_to_smem(q.at[rows], queries, arrived)
+        keys.fetch(first, sheets)
+
+    plgpu.barrier_wait(arrived)
+    segments = lax.div(item.start, KV_SPLIT), pl.cdiv(item.stop, KV_SPLIT)
+    total = lax.fori_loop(*segments, fold, tiles.empty(width))
+    last = lax.div(item.stop - 1, KEYS)
+    pl.when(item.stride == 0)(lambda: send(online.mean(total), last, results.out, item.token))

@@ -1,0 +1,79 @@
+"""Routing and the sum over a token's experts, with a block for each token."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, BFloat16, Float32, Int32
+
+from fnllm_kernels import lanes, mosaic
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.experts.routing import Choice, Routing, choose
+from fnllm_kernels.matmul.pallas import pad
+from fnllm_kernels.matmul.shrink import in_segments
+
+
+@functools.partial(jax.jit, static_argnames=("routing", "backend"))
+def route(
+    routing: Routing,
+    x: BFloat16[Array, "tokens width"],
+    router: BFloat16[Array, "outputs width"],
+    bias: Float32[Array, " outputs"] | None,
+    *,
+    backend: Backend,
+) -> Choice:
+    mosaic.require_dtype(jnp.bfloat16, x=x, router=router)
+    if any(side % 64 for side in router.shape):
+        raise ValueError(f"The Pallas router needs sides in multiples of 64, not {router.shape}.")
+    load = functools.partial(lanes.load, layout=lanes.warp_layout())
+
+    def body(terms: Any, bias: Any, index: Any, *results: Any) -> None:
+        mosaic.await_inputs(backend)
+        token = lax.axis_index("token")
+        logits = functools.reduce(
+            jnp.add, [load(terms.at[i, token]) for i in range(terms.shape[0])]
+        )
+        choice = choose(routing, logits, None if bias is None else load(bias), load(index))
+        for result, scalars in zip(results, choice, strict=True):
+            for i, scalar in enumerate(scalars):
+                result[token, i] = scalar
+
+    results = (
+        jax.ShapeDtypeStruct((len(x), routing.chosen), jnp.int32),
+        jax.ShapeDtypeStruct((len(x), routing.chosen + 1), jnp.float32),
+    )
+    kernel = mosaic.launch(
+        body, name="route", backend=backend, out_type=results, grid={"token": len(x)}
+    )
+    index = np.arange(len(router), dtype=np.float32)
+    return Choice(*kernel(in_segments(pad(x), router, backend), bias, index))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def combine(
+    outputs: BFloat16[Array, "rows width"],
+    row: Int32[Array, "tokens chosen"],
+    weight: Float32[Array, "tokens chosen+1"],
+    shared: BFloat16[Array, "tokens width"] | None,
+    *,
+    backend: Backend,
+) -> BFloat16[Array, "tokens width"]:
+    (tokens, chosen), width = row.shape, outputs.shape[1]
+    load = functools.partial(lanes.load, layout=lanes.row_layout(width))
+
+    def body(outputs: Any, row: Any, weight: Any, shared: Any, total: Any) -> None:
+        mosaic.await_inputs(backend)
+        token = lax.axis_index("token")
+        rows = [row[token, i] for i in range(chosen)]
+        terms = [jnp.where(at >= 0, load(outputs.at[jnp.maximum(at, 0)]), 0) for at in rows]
+        terms += [] if shared is None else [load(shared.at[token])]
+        weighted = (term * weight[token, i] for i, term in enumerate(terms))
+        lanes.store(total.at[token], functools.reduce(jnp.add, weighted))
+
+    total = jax.ShapeDtypeStruct((tokens, width), outputs.dtype)
+    return mosaic.launch(
+        body, name="combine_experts", backend=backend, out_type=total, grid={"token": tokens}
+    )(outputs, row, weight, shared)

@@ -1,0 +1,90 @@
+"""How a token's experts and their weights follow from the router's logits."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float32, Int32
+
+Vector = Float32[Array, " outputs"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    experts: int
+    chosen: int
+    sigmoid: bool = False  # Whether an expert's score is its logit's sigmoid, and not the softmax.
+    normalized: bool = True  # Whether the chosen scores are scaled to sum to 1.
+    gain: float = 1.0
+    groups: int = 1  # Of adjacent experts. Each is ranked by the sum of its best two.
+    kept_groups: int = 1
+    gates_shared: bool = False  # Whether one more logit's sigmoid weighs the shared expert.
+
+
+class Choice(NamedTuple):
+    """Best first. Of equal experts, the lower number wins."""
+
+    expert: Int32[Array, "tokens chosen"]
+    weight: Float32[Array, "tokens chosen+1"]  # The last is the shared expert's.
+
+
+def choose(
+    routing: Routing, logits: Vector, bias: Vector | None, index: Vector
+) -> tuple[list[Any], list[Any]]:
+    """One token's experts and weights, as scalars. `bias` steers the choice, and not the weights.
+
+    Every version runs this, so it keeps to what Mosaic has. `index` counts from 0, in floats.
+    """
+    real = index < routing.experts
+    keys = jnp.where(real, logits, -jnp.inf)
+    scores = _sigmoid(logits) if routing.sigmoid else jnp.exp(keys - keys.max())
+    if bias is not None:
+        keys = jnp.where(real, scores + bias, -jnp.inf)
+    if routing.kept_groups < routing.groups:
+        keys = _within_best_groups(routing, keys, index)
+
+    experts, weights = [], []
+    for _ in range(routing.chosen):
+        _, expert, keys = _take_best(routing, keys, index)
+        experts.append(expert.astype(jnp.int32))
+        weights.append(_at(scores, index, expert))
+    total: Any = 1.0 if routing.sigmoid else scores.sum()
+    if routing.normalized:
+        total = functools.reduce(jnp.add, weights) + 1e-20
+    shared = jnp.float32(1)
+    if routing.gates_shared:
+        shared = _at(_sigmoid(logits), index, routing.experts)
+    return experts, [*(x / total * routing.gain for x in weights), shared]
+
+
+def _within_best_groups(routing: Routing, keys: Vector, index: Vector) -> Vector:
+    size = routing.experts // routing.groups
+    members = [(index >= i * size) & (index < (i + 1) * size) for i in range(routing.groups)]
+
+    def worth(member: Array) -> Array:
+        best, _, rest = _take_best(routing, jnp.where(member, keys, -jnp.inf), index)
+        return best + rest.max()
+
+    worths = list(map(worth, members))
+    for i, (member, own) in enumerate(zip(members, worths, strict=True)):
+        ahead = [x >= own for x in worths[:i]] + [x > own for x in worths[i + 1 :]]
+        dropped = sum(x.astype(jnp.int32) for x in ahead) >= routing.kept_groups
+        keys = jnp.where(member & dropped, -jnp.inf, keys)
+    return keys
+
+
+def _take_best(routing: Routing, keys: Vector, index: Vector) -> tuple[Array, Array, Vector]:
+    """The best key, its place, and the keys without it. NaN too gives the place of an expert."""
+    best = keys.max()
+    place = -jnp.where(keys == best, -index, 1 - routing.experts).max()
+    return best, place, jnp.where(index == place, -jnp.inf, keys)
+
+
+def _at(x: Vector, index: Vector, place: Array | int) -> Array:
+    return jnp.where(index == place, x, 0).sum()
+
+
+def _sigmoid(x: Vector) -> Vector:
+    # The clip keeps the gradient finite.
+    return 1 / (1 + jnp.exp(-jnp.maximum(x, -80)))
