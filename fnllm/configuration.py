@@ -18,6 +18,7 @@ from fnllm.device import drafters
 from fnllm.device.state import DeviceConfig, Speculation
 from fnllm.errors import InputError
 from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show, size
+from fnllm.models import mesh
 from fnllm.models.placement import arrange
 from fnllm.models.spec import Model, Weights
 from fnllm.scheduler.config import SchedulerConfig
@@ -148,6 +149,8 @@ def configure(
     dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, NOWHERE // 2)
     page_size = default_page_size() if page_size is None else positive("page_size", page_size)
     given, models = StepOptions(**options), models_of(model, draft_model)
+    if draft_model and draft_model.mesh != model.mesh:
+        raise InputError("draft_model must be loaded with the same mesh as the model")
     if draft_model and ("draft" not in weights or weights["draft"]["embedding"].dtype != dtype):
         raise InputError(f'draft_model needs its weights, in {dtype}, in weights["draft"]')
     drafts, caching = (
@@ -240,7 +243,7 @@ def choose_backend(kernels: str, dtype: np.dtype, model: Model) -> Backend:
         if kernels == "pallas":
             raise InputError("the Pallas kernels cannot run an encoder-decoder; use portable")
         return Backend.PORTABLE
-    device = jax.devices()[0]
+    device = mesh.first_device(model.mesh)
     can_run = getattr(device, "compute_capability", None) == "9.0" and dtype == jnp.bfloat16
     if kernels == "pallas" and not can_run:
         here = f"{dtype} on {device.device_kind}"

@@ -6,6 +6,7 @@ state, out = step(config, weights, init(config), events)
 state, outs = lax.scan(lambda state, _: step(config, weights, state), state, length=63)
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
+from fnllm.arrays import Int
 from fnllm.cache.snapshots import Why
 from fnllm.configuration import Config, configure
 from fnllm.device import state as device_state
@@ -22,6 +24,7 @@ from fnllm.device.sizes import in_sizes
 from fnllm.device.state import Device, compact, copy, enrol, move
 from fnllm.errors import InputError
 from fnllm.fields import integer
+from fnllm.models import mesh
 from fnllm.models.spec import Weights
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams
@@ -30,8 +33,8 @@ from fnllm.scheduler import arrivals
 from fnllm.scheduler import control as control_state
 from fnllm.scheduler.control import Control
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason
-from fnllm.scheduler.events import Events
-from fnllm.scheduler.plan import NO_TOKEN, Batch
+from fnllm.scheduler.events import Arrivals, Events
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Plan
 from fnllm.scheduler.schedule import commit, schedule
 
 __all__ = ["Events", "Ledger", "Output", "Reason", "Why", "arrive", "configure", "init", "step"]
@@ -65,20 +68,10 @@ def step(
 ) -> tuple[State, Output]:
     events = Events() if events is None else jax.tree.map(jnp.asarray, events)
     control, plan, decisions = schedule(config.scheduler, state.control, events)
-    device = state.device if events.arrivals is None else enrol(state.device, events.arrivals)
-    speculation, runs = config.device.speculation, config.scheduler.runs
-    if speculation and control.states:
-        device = fold(config.device, weights, device, plan.folds)
-    device = move(config.device, device, plan.moves)
-    if speculation:
-        device = speculation.drafter.propose(
-            config.device, weights, device, plan.batch, runs, False
-        )
-    device, sampled = _compute(config, weights, device, plan.batch, decisions, logits_processor)
-    if config.scheduler.snapshots:
-        device = copy(config.device, device, plan.snapshots)
-    if control.balance:
-        device = compact(config.device, device, plan.compaction)
+    carry_out = mesh.on_each(
+        config.device.mesh, functools.partial(_carry_out, config, logits_processor)
+    )
+    device, sampled = carry_out(weights, state.device, events.arrivals, plan, decisions.steps)
     control = commit(config.scheduler, control, plan.batch, sampled.progress)
 
     def by_row(column: Array, fill: int = 0) -> Array:
@@ -98,19 +91,46 @@ def step(
     )
 
 
+def _carry_out(
+    config: Config,
+    processor: Processor | None,
+    weights: Weights,
+    device: Device,
+    new: Arrivals | None,
+    plan: Plan,
+    steps: Int,
+) -> tuple[Device, Sampled]:
+    """The accelerator's half of a step."""
+    device = device if new is None else enrol(device, new)
+    speculation, runs = config.device.speculation, config.scheduler.runs
+    if speculation and config.scheduler.layout.recurrent:
+        device = fold(config.device, weights, device, plan.folds)
+    device = move(config.device, device, plan.moves)
+    if speculation:
+        device = speculation.drafter.propose(
+            config.device, weights, device, plan.batch, runs, False
+        )
+    device, sampled = _compute(config, weights, device, plan.batch, steps, processor)
+    if config.scheduler.snapshots:
+        device = copy(config.device, device, plan.snapshots)
+    if len(config.scheduler.pages) > 1:
+        device = compact(config.device, device, plan.compaction)
+    return device, sampled
+
+
 def _compute(
     config: Config,
     weights: Weights,
     device: Device,
     batch: Batch,
-    decisions: Decisions,
+    steps: Int,
     processor: Processor | None,
 ) -> tuple[Device, Sampled]:
     if config.device.adapter_slots:  # `step` cannot load one, so every row has the first.
         batch = batch._replace(slot=jnp.zeros_like(batch.slot))
     if config.sizes:
         static: Any = {"most_steps": config.scheduler.burst, "sizes": config.sizes}
-        args = config.device, weights, device, batch, decisions.steps
+        args = config.device, weights, device, batch, steps
         return in_sizes(*args, **static, processor=processor)
     device, hidden, _ = forward(config.device, weights, device, batch, config.scheduler.budget)
     return sample(config.device, weights, device, hidden, processor=processor)
@@ -120,7 +140,12 @@ def init(config: Config) -> State:
     sizes = config.scheduler
     if sizes.layout.cross:
         raise InputError("`step` has no encoder: an encoder-decoder model needs an Engine")
-    device = device_state.init(config.device, sizes, device_state.rope_tables(config.device, sizes))
+    make = mesh.on_each(
+        config.device.mesh, functools.partial(device_state.init, config.device, sizes)
+    )
+    device = (jax.jit(make) if config.device.mesh else make)(
+        device_state.rope_tables(config.device, sizes)
+    )
     return State(control_state.init(sizes), device)
 
 

@@ -3,9 +3,12 @@
 import itertools
 import json
 
+import jax
 import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
+
+from fnllm.models import checkpoint, names
 
 BOS, EOS, VOCAB = 1, 2, 300
 TEMPLATE = (
@@ -79,7 +82,53 @@ T5 = {
     "decoder_start_token_id": 0,
     "eos_token_id": EOS,
 }
-CONFIGS = {config["model_type"]: config for config in (CONFIG, GEMMA, QWEN3_5, GRANITE, T5)}
+# These have four heads and more, so that four devices can share them.
+QWEN3_MOE = CONFIG | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts": 16,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "mlp_only_layers": [0],
+}
+QWEN3_5_MOE = QWEN3_5 | {
+    "model_type": "qwen3_5_moe_text",
+    "num_attention_heads": 4,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+}
+LATENT = {name: x for name, x in CONFIG.items() if name != "head_dim"} | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 128,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "first_k_dense_replace": 1,
+}
+DEEPSEEK = LATENT | {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 2,
+    "q_lora_rank": 64,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+}
+KIMI = LATENT | {
+    "model_type": "kimi_linear",
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_heads": 4,
+    "num_experts": 8,
+    "pad_token_id": 0,
+    "bos_token_id": BOS,
+}
+CONFIGS = {
+    config["model_type"]: config
+    for config in (CONFIG, GEMMA, QWEN3_5, GRANITE, T5, QWEN3_MOE, QWEN3_5_MOE, DEEPSEEK, KIMI)
+}
 
 NORMS = {"input_layernorm.weight": (64,), "post_attention_layernorm.weight": (64,)}
 QK_NORMS = {"self_attn.q_norm.weight": (64,), "self_attn.k_norm.weight": (64,)}
@@ -129,7 +178,13 @@ LAYERS = {
 }
 # Vectors that are not around the norms' mean. The rates are so slow that a state lasts for hundreds
 # of tokens.
-MEANS = {"A_log": -6.5, "dt_bias": 0.0, "conv1d.bias": 0.0, "linear_attn.norm.weight": 1.3}
+MEANS = {
+    "correction_bias": 0.0,
+    "A_log": -6.5,
+    "dt_bias": 0.0,
+    "conv1d.bias": 0.0,
+    "linear_attn.norm.weight": 1.3,
+}
 
 
 def t5_tensors(gated=True):
@@ -158,7 +213,6 @@ def t5_tensors(gated=True):
 def tensors(model_type="qwen3"):
     if model_type == "t5":
         return t5_tensors()
-    rng = np.random.default_rng(0)
     shapes = {
         "model.embed_tokens.weight": (VOCAB, 64),
         "lm_head.weight": (VOCAB, 64),
@@ -166,12 +220,25 @@ def tensors(model_type="qwen3"):
     }
     for i, layer in enumerate(LAYERS[model_type]):
         shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
-    norm_mean = 1.3 - (model_type in ("gemma3_text", "qwen3_5_text"))
+    return drawn(model_type, shapes)
+
+
+def tensors_for(folder):
+    """Those that fnllm expects. The oracle's tests hold its names to transformers'."""
+    sources = jax.tree.leaves(names.sources(checkpoint.read_model(folder)))
+    shapes = {
+        x if "lm_head" in x else f"model.{x}": y for own in sources for x, y in own.shapes.items()
+    }
+    return drawn(json.loads((folder / "config.json").read_text())["model_type"], shapes)
+
+
+def drawn(model_type, shapes):
+    rng, norm_mean = np.random.default_rng(0), 1.3 - model_type.startswith(("gemma3", "qwen3_5"))
 
     def draw(name, shape):
         x = rng.standard_normal(shape, np.float32)
         mean = next((mean for end, mean in MEANS.items() if name.endswith(end)), norm_mean)
-        return mean + x / 4 if x.ndim == 1 else x / 6
+        return mean + x / 4 if x.ndim == 1 or "A_log" in name else x / 6
 
     return {name: draw(name, shape) for name, shape in shapes.items()}
 
@@ -179,12 +246,12 @@ def tensors(model_type="qwen3"):
 def byte_tokenizer():
     """Ids 0 to 2 are special and 3 to 258 are bytes; the model's last ids have no text."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    names = ["<pad>", "<s>", "</s>", *alphabet, "ab", "abc"]
-    vocab = {name: i for i, name in enumerate(names)}
+    pieces = ["<pad>", "<s>", "</s>", *alphabet, "ab", "abc"]
+    vocab = {piece: i for i, piece in enumerate(pieces)}
     made = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("a", "b"), ("ab", "c")]))
     made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     made.decoder = tokenizers.decoders.ByteLevel()
-    made.add_special_tokens(names[:3])
+    made.add_special_tokens(pieces[:3])
     made.post_processor = tokenizers.processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", BOS)]
     )
@@ -195,7 +262,9 @@ def write(folder, config=None, weights=None, generation=None, model_type="qwen3"
     """`config` overrides fields of the family's, as in `{"sliding_window": 24}`."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[model_type] | (config or {})))
-    save_file(tensors(model_type) if weights is None else weights, folder / "model.safetensors")
+    if weights is None:
+        weights = tensors(model_type) if model_type in ("t5", *LAYERS) else tensors_for(folder)
+    save_file(weights, folder / "model.safetensors")
     if generation is not None:
         (folder / "generation_config.json").write_text(json.dumps(generation))
     write_tokenizer(folder)

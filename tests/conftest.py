@@ -7,6 +7,8 @@ import pytest
 
 from tests import checkpoints, engines
 
+# For meshes, here and in the processes that tests start.
+jax.config.update("jax_num_cpu_devices", int(os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")))
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

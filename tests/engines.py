@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import fnllm
-from fnllm.models import checkpoint
+from fnllm.models import checkpoint, shares
 from fnllm.models.placement import arrange
 from tests import checkpoints, invariants
 
@@ -47,6 +47,7 @@ def make(folder, **changes):
 def options(folder, pages=PAGES, states=STATES, **changes):
     dtype = checkpoint.resolve_dtype("bfloat16" if changes.get("dtype") == "bfloat16" else "auto")
     models = [checkpoint.read_model(x) for x in (folder, changes.get("draft_model")) if x]
+    models = [shares.planned(x, changes.get("tensor_parallel_size", 1)) for x in models]
     layout, _ = arrange(models, PAGE, dtype, changes.get("speculative_tokens", 0))
     return {
         "page_size": PAGE,

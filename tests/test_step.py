@@ -9,7 +9,7 @@ from jax import lax
 
 import fnllm
 from fnllm import step
-from fnllm.models.spec import weight_shapes
+from fnllm.models.shapes import weight_shapes
 from fnllm_kernels import Backend
 from tests import engines, invariants
 from tests.checkpoints import EOS

@@ -15,7 +15,7 @@ import optax
 
 import fnllm
 from experiments import shapes
-from fnllm.models import checkpoint, spec
+from fnllm.models import checkpoint, trees
 
 PROMPTS, GROUP, TEMPERATURE, ROUNDS = 32, 8, 0.8, 3
 EOS = 2
@@ -95,7 +95,7 @@ def full_step(shape: str = "Qwen2.5-1.5B", length: int = 256) -> dict[str, float
 def _start(shape: str, dtype: Any, **options: Any) -> tuple[Any, Any, fnllm.Engine]:
     with tempfile.TemporaryDirectory() as folder:
         model = checkpoint.read_model(shapes.write_config(shape, Path(folder)))
-        weights = spec.random_weights(model, dtype)
+        weights = trees.random_weights(model, dtype)
         options |= {"skip_tokenizer_init": True, "max_model_len": 1024, "host_cache_bytes": 0}
         return model, weights, fnllm.Engine(folder, weights=weights, **options)
 

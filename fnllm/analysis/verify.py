@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -20,7 +21,7 @@ from fnllm.engine.options import Options
 from fnllm.engine.outputs import Completion
 from fnllm.errors import InputError
 from fnllm.fields import integer
-from fnllm.models import checkpoint, hub
+from fnllm.models import checkpoint, hub, shares
 from fnllm.models.placement import arrange
 from fnllm.sampling.params import SamplingParams
 
@@ -28,6 +29,7 @@ DRAFTING = "speculative_tokens", "draft_model"
 OPTIONS = (
     *DRAFTING,
     "dtype",
+    "tensor_parallel_size",
     "page_size",
     "max_model_len",
     "max_num_seqs",
@@ -102,7 +104,9 @@ def started(model: hub.ModelName, options: dict[str, Any]) -> Iterator[Engine]:
 
 
 def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
-    given, spec = Options(**options), checkpoint.read_model(hub.find(model))
+    given = Options(**options)
+    share = functools.partial(shares.planned, devices=given.tensor_parallel_size or 1)
+    spec = share(checkpoint.read_model(hub.find(model)))
     page, dtype = given.page_size or default_page_size(), checkpoint.resolve_dtype(given.dtype)
     plain = arrange([spec], page, dtype)[0]
     wanted = max(PAGES * page, *(x + 8 * page for x in plain.windows if x), 64)
@@ -119,7 +123,7 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
 
     drafting = {"speculative_tokens": 3} | {x: options[x] for x in DRAFTING if x in options}
     drafts = integer(1, 16)("speculative_tokens to verify", drafting["speculative_tokens"])
-    models = models_of(spec, planning.read_draft_model(given))
+    models = list(map(share, models_of(spec, planning.read_draft_model(given))))
 
     def sizes(chunk: int, requests: int, speculation: bool) -> dict[str, Any]:
         layout, _ = arrange(models if speculation else [spec], page, dtype, speculation * drafts)

@@ -1,8 +1,9 @@
 """How pages and pools map onto the arena.
 
-A sheet is one layer's keys and values for `page_size` tokens. A pool's page is a run of adjacent
-sheets that serves all its layers, so a single number finds it and a single copy moves it. A unit
-is the shortest run that whole pages of any pool fill. Pools own sets of units.
+A sheet is one layer's keys and values, or latents, for `page_size` tokens. A pool's page is a run
+of adjacent sheets that serves all its layers, so a single number finds it and a single copy moves
+it. A unit is the shortest run that whole pages of any pool fill. Pools own sets of units. On a
+mesh, all this describes one device's share.
 
 The attention pools come first. A hybrid model has one more, whose pages are states: each holds
 all the recurrent layers' memory of one prefix. An encoder-decoder's last pool has the keys and
@@ -33,6 +34,7 @@ class Layout:
     page_size: int
     windows: tuple[int | None, ...] = (None,)  # Of each attention pool.
     cross: bool = False
+    parts: int = 2  # Keys and values, or 1 for latents.
 
     @property
     def paged(self) -> int:
@@ -59,7 +61,7 @@ class Layout:
     @property
     def sheet_shape(self) -> tuple[int, ...]:
         """Keys before values. The head axis is the one to shard."""
-        return 2, self.kv_heads, self.page_size, self.head_dim
+        return self.parts, self.kv_heads, self.page_size, self.head_dim
 
     def sheet_bytes(self, dtype: DTypeLike) -> int:
         return math.prod(self.sheet_shape) * np.dtype(dtype).itemsize

@@ -12,6 +12,7 @@ from typing import Any
 
 from absl import flags
 
+from fnllm.arrays import ceil_div
 from fnllm.cache.sizing import Needs
 from fnllm.cli import fields
 from fnllm.engine import options, planning, quotas, readings
@@ -43,7 +44,7 @@ class Overrides:
     device_memory: Reading | None = option(
         None,
         _reading,
-        "What each process's allocator has, weights included: by default 0.75 of a GPU.",
+        "What each device's allocator has, weights included: by default 0.75 of a GPU.",
     )
     device_quota: int | None = option(None, size(1), "The arena's size, taken as given.")
     integrated: bool | None = option(None, boolean, "Whether the GPU shares the host's memory.")
@@ -52,7 +53,11 @@ class Overrides:
     )
     memlock: Reading | None = option(None, _reading, "The limit on locked memory; or unlimited.")
     pinned_limit: Reading | None = option(None, _reading, "XLA's cap on pinned host memory.")
-    local_ranks: int | None = option(None, integer(1, 2**20), "The ranks on each host.")
+    local_ranks: int | None = option(
+        None,
+        integer(1, 2**20),
+        "The devices in use on each host: tensor_parallel_size over the hosts.",
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -89,6 +94,10 @@ def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Override
     chosen = SizeOptions(**sizes)
     with readings.shared_with(chosen.children):
         model, machine = checkpoint.read_model(hub.find(values.model)), _machine(given)
+    if given.local_ranks is None:
+        hosts = len(given.host_available or [None])
+        ranks = machine.local_ranks * ceil_div(chosen.tensor_parallel_size or 1, hosts)
+        machine = dataclasses.replace(machine, local_ranks=ranks)
     if (
         not machine.on_cpu
         and machine.device_memory == "unknown"

@@ -12,7 +12,7 @@ from fnllm.cache.layout import Layout
 from fnllm.scheduler.plan import Copies
 from fnllm_kernels.paging import Arena, Tables
 
-Page = Shaped[Array, "depth 2 kv_heads page_size head_dim"]
+Page = Shaped[Array, "depth parts kv_heads page_size head_dim"]
 
 
 def read(depth: int, arena: Arena, sheets: Int32[Array, " n"]) -> list[Page]:

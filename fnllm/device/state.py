@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32, Int32
 
 import fnllm_kernels as kernels
@@ -68,6 +69,10 @@ class DeviceConfig:
     @property
     def model(self) -> Model:
         return self.placements[0].model
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.model.mesh
 
 
 class Sequences(NamedTuple):

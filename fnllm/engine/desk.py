@@ -102,6 +102,7 @@ class Desk:
                 yield
             except BaseException as error:
                 if self._open_loop:
+                    self._open_loop.peers.fail(error)
                     self.close()
                     self._why_closed = f", since {type(error).__name__} was raised in mid-step"
                 raise

@@ -3,8 +3,12 @@
 import collections
 import contextlib
 import functools
+import random
+import secrets
 from collections import abc
 from typing import Any, Self
+
+from jax.sharding import Mesh
 
 from fnllm.engine import checks, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
@@ -40,6 +44,7 @@ class Engine:
 
     A request's tokens and logprobs depend on nothing else that the engine does. Call it from one
     thread at a time. With `weights`, it starts from a copy of those, and `model` may be `load`'s.
+    With a `mesh`, its devices share the model, and each of its processes makes the same calls.
 
     Attributes:
       tokenizer: The checkpoint's, from transformers.
@@ -52,12 +57,18 @@ class Engine:
     """
 
     def __init__(
-        self, model: hub.ModelName | Model, *, weights: Weights | None = None, **keywords: Any
+        self,
+        model: hub.ModelName | Model,
+        *,
+        weights: Weights | None = None,
+        mesh: Mesh | None = None,
+        **keywords: Any,
     ) -> None:
         given, self.weight_version = options.parse(keywords), 0
         with contextlib.ExitStack() as resources, readings.shared_with(given.children):
             setup.use_compile_cache()
-            source = setup.find(model, weights, given)
+            source = setup.find(model, weights, given, setup.choose_mesh(model, mesh, given))
+            keywords["tensor_parallel_size"] = source.model.devices
             recorder.claim(given.trace)
             find_workers = resources.enter_context(children.started(source.name, keywords))
             loop = self._start(source, given, resources)
@@ -96,6 +107,7 @@ class Engine:
             self._grammars,
             defaults,
             [] if self.tokenizer is None else lead_of(self.tokenizer.backend_tokenizer),
+            random.Random(loop.peers.gather(secrets.randbits(256))[0]),
             route=Route.RECEIVE if given.is_worker else Route.LOCAL,
             recomputes=given.kv_load_failure_policy != "fail",
         )

@@ -13,7 +13,9 @@ from fnllm.cache.snapshots import Points
 from fnllm.device.decode import HEAD_ROWS
 from fnllm.models import forward
 from fnllm.models.adapters import slot_shapes
-from fnllm.models.spec import Model, Recurrent, weight_shapes
+from fnllm.models.shapes import weight_shapes
+from fnllm.models.spec import Experts, LatentAttention, Layer, Model, Recurrent
+from fnllm_kernels.attention.work import SLOTS
 
 # What XLA's compiler and its executables keep resident, and what compiling the scheduler takes for
 # a moment, before the arena exists. experiments/memory.py checks both.
@@ -24,7 +26,7 @@ ROW_WORDS = 1024  # A row's lengths, flags and sampling rules.
 
 
 class Shape(NamedTuple):
-    """All that an engine's memory depends on, with no default left open."""
+    """All that one device's memory depends on, with no default left open."""
 
     models: tuple[Model, ...]  # With the draft model, if there is one.
     layout: Layout
@@ -73,11 +75,12 @@ def state(shape: Shape) -> int:
 def scratch(shape: Shape) -> int:
     """An upper estimate for the largest step: activations, and logits to sample or to score."""
     model, budget = shape.models[0], shape.budget
-    mixers = (x.mixer.columns for x in model.layers if isinstance(x.mixer, Recurrent))
-    widest = 2 * max(*(x.feed_forward.width for x in model.layers), *mixers, 0) + 8 * model.width
+    widest = 2 * max(_widest(x, model.width) for x in model.layers) + 8 * model.width
+    latents = (x.mixer for x in model.layers if isinstance(x.mixer, LatentAttention))
+    segments = max((SLOTS * x.heads * x.rank // 2 for x in latents), default=0)
     logits = max(6 * min(max(shape.slots, shape.draft_budget), budget), min(budget, HEAD_ROWS))
     encoding = shape.length if model.encoder else 0  # A source is never cut into chunks.
-    return WORD * (logits * model.padded_vocab + 2 * max(budget, encoding) * widest)
+    return WORD * (logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments)
 
 
 def scheduler(shape: Shape, pages: int) -> int:
@@ -91,6 +94,18 @@ def scheduler(shape: Shape, pages: int) -> int:
 def page_upkeep(page_size: int) -> int:
     """A page's keys, tokens and counters, and twice its share of the two hash tables."""
     return WORD * (2 * keys.WORDS + page_size + 8 + 2 * (index.WAYS + page_size))
+
+
+def _widest(layer: Layer, width: int) -> int:
+    """Half the elements that a token has in the larger of a layer's two blocks."""
+    mixer, mlp, mixing = layer.mixer, layer.feed_forward, 0
+    if isinstance(mixer, Recurrent):
+        mixing = mixer.columns
+    elif isinstance(mixer, LatentAttention):
+        mixing = mixer.heads * (mixer.rank + mixer.rotary_dim) // 2
+    if isinstance(mlp, Experts):
+        return max(mixing, mlp.routing.chosen * (width + mlp.width) // 2)
+    return max(mixing, mlp.width)
 
 
 def _bytes(shapes: Any) -> int:

@@ -50,7 +50,7 @@ class HostPrograms:
             return ShadowPrograms(ask, program(compare, control, report, tally, answer))
 
         options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
-        program = functools.partial(Program, jax.devices("cpu")[0], options)
+        program = functools.partial(Program, jax.local_devices(backend="cpu")[0], options)
         self.shadow = functools.lru_cache(SETS_KEPT)(beside)
         gates = jax.tree.map(np.int32, config.gates)
         self.init = program(functools.partial(control_state.init, config), gates)
@@ -76,7 +76,7 @@ def host_programs_for(config: SchedulerConfig, quick: bool) -> HostPrograms:
 
 def canonical(config: SchedulerConfig) -> SchedulerConfig:
     """Without what no program depends on: a sheet's shape, and the gates, which are state."""
-    layout = dataclasses.replace(config.layout, kv_heads=1, head_dim=1)
+    layout = dataclasses.replace(config.layout, kv_heads=1, head_dim=1, parts=1)
     return dataclasses.replace(config, layout=layout, gates=config.gates and Gates())
 
 

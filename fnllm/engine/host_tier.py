@@ -25,11 +25,15 @@ class Load(NamedTuple):
 
 
 class HostTier:
-    """At most half of `buffer_bytes` on the accelerator is on its way out, and half in."""
+    """At most half of `buffer_bytes` on the accelerator is on its way out, and half in.
+
+    Both sizes are for each device.
+    """
 
     def __init__(self, programs: Programs, buffer_bytes: int, pinned_bytes: int) -> None:
-        self._programs, self._room = programs, buffer_bytes // 2
-        self._device = jax.sharding.make_single_device_sharding(jax.devices()[0])
+        self._programs = programs
+        self._device = programs.page(0).sharding
+        self._room = self._device.num_devices * buffer_bytes // 2
         self._host = self._device.with_memory_kind("pinned_host") if pinned_bytes else self._device
         self._pages: dict[tuple[int, int], jax.Array] = {}
         self._leaving: collections.deque[tuple[jax.Array, int]] = collections.deque()
@@ -68,7 +72,11 @@ class HostTier:
         return arena
 
     def _fetch(self, pages: list[jax.Array]) -> list[jax.Array]:
-        return pages if pages[0].sharding == self._device else jax.device_put(pages, self._device)
+        return (
+            pages
+            if pages[0].sharding.memory_kind == self._device.memory_kind
+            else jax.device_put(pages, self._device)
+        )
 
     def _await_room(self, size: int) -> None:
         while self._leaving and size + sum(nbytes for _, nbytes in self._leaving) > self._room:
@@ -86,6 +94,5 @@ class HostTier:
 def _pin(size: int, host: Any) -> None:
     """Pinning is slow, so it is done once: XLA's allocator keeps the region, for pages to reuse."""
     # The allocator rounds up to `size`, or to what its cap leaves. One axis could not be so long.
-    jax.jit(
-        lambda: lax.empty((size // 256, 240), np.uint8), out_shardings=host
-    )().block_until_ready()
+    shape = size // 256, 240, host.num_devices
+    jax.jit(lambda: lax.empty(shape, np.uint8), out_shardings=host)().block_until_ready()

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import operator
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from fnllm.cache.snapshots import Why
 from fnllm.engine.history import History
 from fnllm.engine.journal import GIVEN_UP, Journal, among
 from fnllm.engine.outputs import Update
+from fnllm.engine.peers import Peers
 from fnllm.engine.runner import Flight, Landed, Runner
 from fnllm.engine.sequence import NOT_FINITE, Sequence, top_tokens
 from fnllm.engine.traces.recorder import Recorder
@@ -31,8 +33,8 @@ _MOVES_ON = GIVEN_UP | among(Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTE
 
 
 class Loop:
-    def __init__(self, runner: Runner, overlap: bool, trace: Recorder | None) -> None:
-        self.runner, self._overlap = runner, overlap
+    def __init__(self, runner: Runner, overlap: bool, trace: Recorder | None, peers: Peers) -> None:
+        self.runner, self._overlap, self.peers = runner, overlap, peers
         self.receiver: Receiver | None = None
         self._weight_version = 0  # Of the model's own weights.
         self.idle = False  # Whether the last turn left nothing to do but to wait for others.
@@ -45,8 +47,8 @@ class Loop:
         self._began = time.monotonic_ns()
 
     def now(self) -> int:
-        """Milliseconds since the loop began."""
-        return (time.monotonic_ns() - self._began) // 1_000_000
+        """Milliseconds since the loop began. Several processes meet here, to agree on it."""
+        return self.peers.clock((time.monotonic_ns() - self._began) // 1_000_000)
 
     def seconds(self) -> float:
         return (time.monotonic_ns() - self._began) / 1e9
@@ -56,12 +58,15 @@ class Loop:
             own = sequence.adapter.version if sequence.adapter else 0
             sequence.weight_version = max(self._weight_version, own)
             self.history.submit(self.seconds(), sequence)
+            self.peers.note(*sequence.terms())
             heapq.heappush(self._queue, (sequence.priority, sequence.number, sequence))
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         rows = []
-        for sequence in sequences:
+        # In order, so that every process frees the same rows for the same requests.
+        for sequence in sorted(sequences, key=operator.attrgetter("number")):
             if not (sequence.cancelled or sequence.completion):
+                self.peers.note("cancelled", sequence.number)
                 self.history.end(self.seconds(), sequence)
             sequence.cancelled = True
             if sequence.row is not None:
@@ -74,21 +79,23 @@ class Loop:
         self.history.event(self.seconds(), event, rows)
 
     def rebalance(self, ratio: tuple[float, ...]) -> None:
+        self.peers.note(ratio)
         self.runner.scheduler.rebalance(ratio)
         self.history.event(self.seconds(), "rebalanced", [], ratio=ratio)
 
     def update(self, weights: Weights, version: int) -> None:
         """No sequence may be left, here or in `sleep`."""
         self._flush("updated")
-        self.runner.update(weights)
+        self.peers.watched(lambda: self.runner.update(weights))
         self._weight_version = version
 
     def sleep(self) -> None:
         if self.runner.device is not None:
             self._flush("slept")
-            self.runner.sleep()
+            self.peers.watched(self.runner.sleep)
 
     def _flush(self, event: str) -> None:
+        self.peers.note(event)
         self.runner.flush()
         self.history.event(self.seconds(), event, [])
 
@@ -98,6 +105,9 @@ class Loop:
         Returns the updates of streamed sequences, and the sequences that finished. With nothing
         to compute it waits for transfers: for `patience` seconds, or a little if they block it.
         """
+        return self.peers.watched(lambda: self._turn(patience))
+
+    def _turn(self, patience: float) -> tuple[list[Update], list[Sequence]]:
         self._seat()
         if self.receiver:
             self.receiver.poll()

@@ -27,6 +27,9 @@ class SizeOptions(StepOptions):
     """The options that a memory plan depends on."""
 
     dtype: str = option("auto", check_dtype, "float32 or bfloat16; auto is float32 on a CPU only.")
+    tensor_parallel_size: int | None = option(
+        None, integer(1, 1024), "The devices that share the model, its experts and its KV: 1."
+    )
     page_size: int | None = option(
         None, integer(1, 1024), "Tokens per KV page: 16 on a CPU, or 64."
     )
@@ -141,6 +144,9 @@ class Options(SizeOptions):
     transfer_budget_multiplier: float | None = option(
         None, number(2**-10, 2**10), "Scales that limit: 1."
     )
+    peer_timeout: float | None = option(
+        None, number(0.1, 2_000_000), "Seconds of silence after which another process is lost: 60."
+    )
     trace: str = option("", checks.folder, "A new folder to record the run in, prompts included.")
     shadow: Any = option(
         None, check_changes, "A policy to compare decisions with, or options: name=value,..."
@@ -179,6 +185,7 @@ DECODE_ONLY = (
     "speculative_budget",
     "generation_config",
     "skip_tokenizer_init",
+    "peer_timeout",
     "shadow",
     "shadow_when",
     "shadow_stop",

@@ -18,7 +18,7 @@ from fnllm.engine.readings import Machine
 from fnllm.engine.sizing import Quotas, Sizing, readable
 from fnllm.errors import InputError, blame
 from fnllm.fields import integer
-from fnllm.models import checkpoint, hub
+from fnllm.models import checkpoint, hub, shares
 from fnllm.models.placement import arrange
 from fnllm.models.spec import Model
 
@@ -51,6 +51,7 @@ def plan(
     on_device, on_host = _uses(shape, decided, units, host_pages, transfer + link)
     return Sizing(
         **vars(decided),
+        tensor_parallel_size=shape.models[0].devices,
         dtype=shape.dtype.name,
         page_size=shape.layout.page_size,
         max_model_len=length,
@@ -75,7 +76,8 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     slots, budget = default_batch(machine.on_cpu)
     dtype = dtype if options.dtype == "auto" else options.dtype
     draft = read_draft_model(options)
-    models, drafts = models_of(model, draft), options.drafts(draft)
+    devices, drafts = options.tensor_parallel_size or 1, options.drafts(draft)
+    models = tuple(shares.planned(x, devices) for x in models_of(model, draft))
     layout, _ = arrange(models, options.page_size or page_size, dtype, drafts)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
@@ -109,7 +111,8 @@ def after_loading(model: Model, options: SizeOptions, machine: Machine, ranks: i
     taken = machine.shared * ranks * max(weights - machine.device_reserved, 0)
     for need, free, place in (weights, machine.device_memory, "device"), (taken, available, "host"):
         if isinstance(free, int) and need > free:
-            needs = f"the weights need {readable(need)} in {shape.dtype}"
+            each = " on each device" * (place == "device" and shape.models[0].devices > 1)
+            needs = f"the weights need {readable(need)}{each} in {shape.dtype}"
             raise InputError(f"{needs}, but only {readable(free)} of {place} memory is free")
     return dataclasses.replace(
         machine,

@@ -1,4 +1,4 @@
-"""A function compiled ahead of time for one device, so that no call can recompile it."""
+"""A function compiled ahead of time for a device or a mesh, so that no call can recompile it."""
 
 import concurrent.futures
 import contextlib
@@ -10,27 +10,33 @@ from typing import Any
 
 import jax
 
+from fnllm.models import mesh
+
 # For later engines of the same sizes. On a CPU a set takes thousands of memory mappings, and XLA
 # crashes at the 65,530 that Linux allows.
 SETS_KEPT = 6
 
 
 class Program:
-    """Compiles on first use. Of `args`, only shapes and dtypes are read."""
+    """Compiles on first use. Of `args`, only shapes and dtypes are read.
+
+    On a mesh, `fn` is each device's function and `args` are the whole mesh's arrays.
+    """
 
     def __init__(
         self,
-        device: Any,
+        place: Any,
         options: Mapping[str, Any],
         fn: Callable[..., Any],
         *args: Any,
         donate: int | tuple[()] = (),
     ) -> None:
-        sharding = jax.sharding.make_single_device_sharding(device)
-        self._jitted = jax.jit(fn, donate_argnums=donate, out_shardings=sharding)
-        self._args = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args
-        )
+        if isinstance(place, jax.sharding.Mesh):
+            self._jitted = jax.jit(mesh.on_each(place, fn), donate_argnums=donate)
+        else:
+            there = jax.sharding.make_single_device_sharding(place)
+            self._jitted = jax.jit(fn, donate_argnums=donate, out_shardings=there)
+        self._args = mesh.placed(place, args)
         self._options = dict(options)
         self._compiled: Any = None
 

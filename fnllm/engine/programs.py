@@ -18,8 +18,9 @@ from fnllm.engine.host_programs import encode, packed_batch
 from fnllm.engine.layered import LayeredForward
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import SETS_KEPT, Program
-from fnllm.models import adapters, rope
-from fnllm.models.spec import Weights, weight_shapes
+from fnllm.models import adapters, mesh, rope
+from fnllm.models.spec import Weights
+from fnllm.models.trees import held_shapes
 from fnllm.sampling import masks
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
@@ -35,15 +36,16 @@ class Programs:
     def __init__(self, config: Config) -> None:
         sizes, core = config.scheduler, config.device
         batch = packed_batch(sizes)
-        program = functools.partial(Program, jax.devices()[0], _NO_REMATERIALIZATION)
-        weights, *draft = (weight_shapes(x.model, core.dtype) for x in core.placements)
+        self.place = mesh.home(core.mesh)
+        program = functools.partial(Program, self.place, _NO_REMATERIALIZATION)
+        weights, *draft = (held_shapes(x.model, core.dtype) for x in core.placements)
         weights |= {"draft": draft[0]} if draft else {}
         if core.adapter_slots:
             own = core.model, core.adapter_slots, core.adapter_rank, core.dtype
-            slots = adapters.slot_shapes(*own)
+            slots = mesh.end_to_end(core.mesh, each := adapters.slot_shapes(*own))
             nothing = adapters.Adapter("", 0, None, {})
             blank = adapters.padded(nothing, core.model, core.adapter_rank, core.dtype)
-            self.no_adapters = program(lambda: jax.tree.map(jnp.zeros_like, slots))
+            self.no_adapters = program(lambda: jax.tree.map(jnp.zeros_like, each))
             self.load = program(adapters.write, slots, np.int32(0), blank, donate=0)
             weights = adapters.attach(weights, slots)
         ropes = device_state.rope_tables(core, sizes, rope.table_shape)
@@ -138,9 +140,7 @@ class Programs:
 
     def page(self, pool: int) -> jax.ShapeDtypeStruct:
         """A page out of the arena."""
-        like, here = self.read[pool].traced.out_info[0], jax.devices()[0]
-        sharding = jax.sharding.make_single_device_sharding(here)
-        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+        return mesh.placed(self.place, self.read[pool].traced.out_info[0])
 
     def read_pages(self, arena: Arena, pool: int, sheets: np.ndarray) -> list[jax.Array]:
         """Copies of up to `copies_at_once` pages."""

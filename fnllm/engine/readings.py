@@ -52,8 +52,11 @@ class Machine:
         return self.on_cpu or self.integrated
 
 
-def read(device: str | None = None, *, loaded: int = 0) -> Machine:
-    """This machine now, with `loaded` bytes of weights. A `device` that it lacks has no figures."""
+def read(device: str | None = None, *, loaded: int = 0, which: Any = None) -> Machine:
+    """This machine now, with `loaded` bytes of weights on its first device, or on `which`.
+
+    A kind of `device` that it lacks has no figures.
+    """
     device = device or jax.default_backend()
     free, allowed = psutil.virtual_memory().available, cgroups.available()
     machine = Machine(
@@ -65,7 +68,8 @@ def read(device: str | None = None, *, loaded: int = 0) -> Machine:
     )
     if machine.on_cpu:
         return machine
-    found = _accelerator(jax.devices()[0], loaded) if device == jax.default_backend() else {}
+    which = which or jax.local_devices()[0]
+    found = _accelerator(which, loaded) if device == jax.default_backend() else {}
     pinned_limit = _pinned_limit() if device == "gpu" else "unknown"
     return dataclasses.replace(machine, memlock=_memlock(), pinned_limit=pinned_limit, **found)
 

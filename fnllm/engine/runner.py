@@ -2,6 +2,7 @@
 
 import bisect
 import concurrent.futures
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from fnllm.engine.program import compile_all
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
 from fnllm.errors import blame
-from fnllm.models import adapters
+from fnllm.models import adapters, mesh
 from fnllm.models.spec import Weights
 from fnllm.sampling.rules import is_plain
 from fnllm.sampling.sampler import Choice
@@ -92,7 +93,14 @@ class Runner:
             + [self.scheduler.host.holdings] * bool(sizes.gates)
             + ([run.load] if sizes.adapter_slots else [])
             + ([run.encode] if sizes.layout.cross else [])
-            + ([] if sizes.gates else [self.scheduler.host.flush, *in_memory.programs(self._own)])
+            + (
+                []
+                if sizes.gates
+                else [
+                    self.scheduler.host.flush,
+                    *in_memory.programs(self.config.device.model, self._own),
+                ]
+            )
         )
         # On a CPU the compiler shares memory with the arena, and the plan allows for one program.
         threads = 1 if jax.default_backend() == "cpu" else None
@@ -106,7 +114,9 @@ class Runner:
         self._tier.clear()
 
     def update(self, weights: Weights) -> None:
-        self.base_weights = self.base_weights | in_memory.overwrite(self._own, weights)
+        self.base_weights = self.base_weights | in_memory.overwrite(
+            self.config.device.model, self._own, weights
+        )
         self._set_adapters(self._slots)
 
     def sleep(self) -> None:
@@ -166,7 +176,7 @@ class Runner:
         given, arriving = batch.on_host(), []
         if decisions.restored.any():
             # The batch goes first, or it would queue behind the pages and hold the compute up.
-            given, arriving = jax.device_put(given), self._tier.begin_loads(loads)
+            given, arriving = self._send_ahead(given), self._tier.begin_loads(loads)
         flight = self._compute(step, batch, given, decisions)
         if decisions.snapshot.any():
             self.device = self.programs.snapshot(self.device, snapshots)
@@ -184,6 +194,11 @@ class Runner:
         scores = flight.scores and jax.device_get(flight.scores)
         rows = dict(zip(runs, flight.batch.row[runs].tolist(), strict=True))
         return Landed(flight.step, rows, flight.decisions, sampled, scores)
+
+    def _send_ahead(self, batch: Packed) -> Packed:
+        sharding = mesh.placed(self.programs.place, batch.words).sharding
+        words = jax.make_array_from_process_local_data(sharding, batch.words)
+        return dataclasses.replace(batch, words=words)
 
     def _prepare(self, decisions: Any, seated: Seated) -> None:
         """Loads the adapters of rows that start, and then encodes their sources."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-import secrets
+import random
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -62,6 +62,11 @@ class Sequence:
     @property
     def scored(self) -> bool:
         return self.limit == len(self.prompt)
+
+    def terms(self) -> tuple[Any, ...]:
+        """All that was asked for."""
+        adapter, rank = self.adapter and self.adapter.digest, (self.priority, self.deadline)
+        return self.prompt, self.source, self.params, self.limit, self.cache_salt, adapter, rank
 
     def arrival(self, row: int) -> Arrival:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
@@ -173,6 +178,7 @@ def choices(
     grammars: Grammars,
     defaults: Mapping[str, Any],
     lead: list[int],
+    seeds: random.Random,
     ids: list[int],
     params: SamplingParams | None,
     salt: str | None,
@@ -184,7 +190,7 @@ def choices(
     p: Any = request.resolve(params, defaults, prompts.vocab_size, prompts.limit - len(ids))
     # Special tokens never show in the text, so a stop string that names one stands for its id.
     stop_ids = tuple(dict.fromkeys([*p.stop_token_ids, *prompts.special_ids(p.stop)]))
-    seed = secrets.randbits(53) if p.seed is None else p.seed
+    seed = seeds.getrandbits(53) if p.seed is None else p.seed
     decoder = None if prompts.tokenizer is None else prompts.tokenizer.backend_tokenizer
     grammar = grammars.get(p.structured_outputs) if p.structured_outputs else None
     lead = lead if continues or grammar else []  # A grammar has matched the first space too.

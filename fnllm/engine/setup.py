@@ -1,14 +1,17 @@
 """From options and memory readings to weights, a configuration and a `Runner`."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
 import os
+import socket
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from fnllm import configuration
 from fnllm.configuration import Config, StepOptions
@@ -17,12 +20,14 @@ from fnllm.engine import weights as in_memory
 from fnllm.engine.adapters import Library
 from fnllm.engine.loop import Loop
 from fnllm.engine.options import Options
+from fnllm.engine.peers import Peers, joined
 from fnllm.engine.runner import Runner
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
 from fnllm.engine.traces import header, recorder
 from fnllm.errors import InputError, blame
-from fnllm.models import checkpoint, hub, spec
+from fnllm.models import checkpoint, hub, shares, trees
+from fnllm.models import mesh as meshes
 from fnllm.models.spec import Model, Weights
 from fnllm.scheduler import gate
 from fnllm.scheduler.config import Gates
@@ -62,15 +67,31 @@ class Source(NamedTuple):
     weights: Weights | None  # The user's, to take in place of the checkpoint's.
 
 
-def find(model: hub.ModelName | Model, weights: Weights | None, options: Options) -> Source:
+def choose_mesh(model: Any, mesh: Any, options: Options) -> Mesh | None:
+    """The user's, or that of a model from `load`, or else as many devices as are asked for."""
+    own, size = model.mesh if isinstance(model, Model) else None, options.tensor_parallel_size
+    mesh = own if mesh is None else meshes.check("mesh", mesh)
+    if own and own != mesh:
+        raise InputError("mesh differs from the one that the model was loaded with")
+    if mesh and size not in (None, mesh.size):
+        raise InputError(f"tensor_parallel_size is {size}, but the mesh has {mesh.size} devices")
+    mesh = mesh or (meshes.of_size(size) if size and size > 1 else None)
+    if mesh and mesh.is_multi_process and options.is_worker:
+        raise InputError("a mesh of several processes cannot be a prefill worker, or use any")
+    return mesh
+
+
+def find(
+    model: hub.ModelName | Model, weights: Weights | None, options: Options, mesh: Mesh | None
+) -> Source:
     if isinstance(model, Model):
         if weights is None:
             raise InputError("a model from fnllm.load needs its weights too: give weights=")
-        source = Source(checkpoint.origin(model).name, model, None)
+        source = Source(checkpoint.origin(model).name, model.whole, None)
     else:
         source = Source(model, checkpoint.read_model(hub.find(model)), None)
     if weights is None:
-        return source
+        return source._replace(model=shares.on_mesh(source.model, mesh))
     if options.load_format == "dummy":
         raise InputError("give weights or load_format dummy, but not both")
     if options.children:
@@ -79,7 +100,8 @@ def find(model: hub.ModelName | Model, weights: Weights | None, options: Options
     if by_config and isinstance(weights, Mapping):  # As in `load`, a head beats the config's tie.
         tied = "head" not in weights
         source = source._replace(model=dataclasses.replace(source.model, tied_head=tied))
-    return source._replace(weights=in_memory.checked(source.model, weights))
+    model = shares.on_mesh(source.model, mesh)
+    return Source(source.name, model, in_memory.checked(model, weights))
 
 
 def start(
@@ -91,8 +113,14 @@ def start(
 ) -> Parts:
     """Loads, plans and allocates. `resources` will close the trace."""
     use_compile_cache()
+    options = dataclasses.replace(options, tensor_parallel_size=source.model.devices)
+    peers = resources.enter_context(joined(source.model.mesh, options.peer_timeout))
+    if source.model.mesh and source.model.mesh.is_multi_process:
+        files = {"the model's files": hub.fingerprint(hub.find(source.name))}
+        paths = dict.fromkeys(["trace", "draft_model"])
+        peers.require_equal(header.versions() | files | header.plain(options) | paths)
     model, draft, weights = load(source, options)
-    sizing = size(model, weights, options)
+    sizing = size(model, weights, options, peers)
     config = configure(model, draft, weights, options, sizing)
     kernels, trace = str(config.device.backend), None
     log.info("%s kernels\n%s", kernels, sizing)
@@ -115,7 +143,7 @@ def start(
         decode = None if tokenizer is None else tokenizer.backend_tokenizer.decode
         trace = recorder.Recorder(options.trace, about, decode)
         resources.callback(trace.close)
-    return Parts(Loop(runner, overlap, trace), sizing, Library(config.device))
+    return Parts(Loop(runner, overlap, trace, peers), sizing, Library(config.device))
 
 
 def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights]:
@@ -125,27 +153,40 @@ def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights
     """
     (name, model, given), dtype = source, checkpoint.resolve_dtype(options.dtype)
     configuration.choose_backend(options.kernels, dtype, model)
-    planning.plan(model, options, [planning.after_loading(model, options, readings.read())])
+    devices = len(model.mesh.local_devices) if model.mesh else 1
+    machine = readings.read(which=meshes.first_device(model.mesh))
+    machine = dataclasses.replace(machine, local_ranks=machine.local_ranks * devices)
+    planning.plan(model, options, [planning.after_loading(model, options, machine, devices)])
 
     def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
-            return model, spec.random_weights(model, dtype)
-        return checkpoint.load(name, dtype)
+            return model, trees.random_weights(model, dtype)
+        return checkpoint.load(name, dtype, mesh=model.mesh)
 
     draft = planning.read_draft_model(options)
     model, weights = (
         read(name, model) if given is None else (model, in_memory.copy(model, given, dtype))
     )
     if draft:
-        draft, own = read(options.draft_model, draft)
+        draft, own = read(options.draft_model, shares.on_mesh(draft, model.mesh))
         weights = weights | {"draft": own}
     return model, draft, weights
 
 
-def size(model: Model, weights: Weights, options: Options) -> Sizing:
-    """The plan, from readings taken now that the weights are in place and the arena is not."""
-    loaded = _bytes(jax.block_until_ready(weights))
-    sizing = planning.plan(model, options, [readings.read(loaded=loaded)])
+def size(model: Model, weights: Weights, options: Options, peers: Peers) -> Sizing:
+    """The plan, from every device's readings now that the weights are there and the arena not."""
+    loaded = _bytes(jax.block_until_ready(weights)) // model.devices
+    devices = model.mesh.local_devices if model.mesh else [None]
+    own = [vars(readings.read(loaded=loaded, which=x)) for x in devices]
+    processes, on_host = peers.gather([socket.gethostname(), own]), collections.Counter[str]()
+    for host, theirs in processes:
+        on_host[host] += len(theirs)
+    machines = [
+        readings.Machine(**x | {"local_ranks": max(x["local_ranks"] * len(theirs), on_host[host])})
+        for host, theirs in processes
+        for x in theirs
+    ]
+    sizing = planning.plan(model, options, machines)
     for warning in sizing.warnings:
         log.warning("%s", warning)
     return sizing
@@ -175,7 +216,8 @@ def configure(
     after = options.rebalance_min_samples or 16, round(1000 * cooldown)
     scheduler = dataclasses.replace(
         config.scheduler,
-        burst=options.num_scheduler_steps or default_burst(_bytes(weights), on_cpu()),
+        burst=options.num_scheduler_steps
+        or default_burst(_bytes(weights) // model.devices, on_cpu()),
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,

@@ -24,7 +24,7 @@ class Arm(NamedTuple):
 
 class Shadow:
     def __init__(self, arm: Arm) -> None:
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
             self.tally = shadow.init(*arm)
         self._names: dict[int, Hashable] = {}
         self._first: FirstDifference | None = None

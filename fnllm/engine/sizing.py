@@ -42,6 +42,7 @@ class Quotas:
 class Sizing(Quotas):
     """What an Engine allocates, and why. The fields are in docs/sizing.md."""
 
+    tensor_parallel_size: int  # Every size here is for one of so many devices.
     dtype: str
     page_size: int
     max_model_len: int
@@ -63,7 +64,9 @@ class Sizing(Quotas):
         names = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
         sizes = {name: getattr(self, name) for name in (*names, "speculative_budget", "units")}
         pools = {x: ", ".join(map(str, getattr(self, x))) or 0 for x in ("pages", "host_pages")}
-        yield _table("Engine", sizes | pools)
+        yield _table("Engine", {"tensor_parallel_size": self.tensor_parallel_size} | sizes | pools)
+        if self.tensor_parallel_size > 1:
+            yield f"Every size here is for each of the {self.tensor_parallel_size} devices."
         for place, uses in ("device", self.device_bytes), ("host", self.host_bytes):
             title = f"On the {place}: {readable(sum(uses.values()))}"
             yield _table(title, {name: readable(size) for name, size in uses.items()})

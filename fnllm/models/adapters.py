@@ -15,9 +15,11 @@ from jax.typing import DTypeLike
 from fnllm.arrays import Int
 from fnllm.errors import InputError, blame
 from fnllm.models import hub, peft
+from fnllm.models.cuts import Cut, cuts
 from fnllm.models.names import Source, sources
 from fnllm.models.peft import Update
-from fnllm.models.spec import Model, Weights, weight_shapes
+from fnllm.models.shapes import weight_shapes
+from fnllm.models.spec import Model, Weights
 from fnllm_kernels import Backend, Lora, lora_shapes
 
 # Both are keyed by a product's path in the weights, such as "layers/0/qkv".
@@ -59,7 +61,7 @@ def matrices(model: Model) -> dict[str, tuple[int, ...]]:
 
 
 def slot_shapes(model: Model, slots: int, rank: int, dtype: DTypeLike) -> Slots:
-    """`ShapeDtypeStruct`s for so many adapters of up to that rank. Zeros are empty slots."""
+    """One device's `ShapeDtypeStruct`s for so many adapters of up to that rank. Zeros are empty."""
     weights = dict(_products(weight_shapes(model, dtype)))
 
     def shapes(path: str, source: Source) -> Lora:
@@ -82,22 +84,20 @@ def padded(adapter: Adapter, model: Model, rank: int, dtype: DTypeLike) -> Padde
     """What `write` puts in one slot. Its shapes do not depend on the adapter."""
     if adapter.rank > rank:
         raise InputError(f"adapter {adapter.folder} has rank {adapter.rank}; the slots take {rank}")
-    shapes = slot_shapes(model, 1, rank, dtype)
-    return {
-        path: _fuse(adapter.updates, x, shapes[path], np) for path, x in _products(sources(model))
-    }
+    shapes, products = slot_shapes(model.whole, 1, rank, dtype), _products(sources(model))
+    return _held(model, {path: _fuse(adapter.updates, x, shapes[path], np) for path, x in products})
 
 
 def alone(model: Model, updates: dict[str, Update], backend: Backend) -> Slots:
     """Slots with one adapter in the first, for the products that it updates. It can be traced."""
-    weights, slots = dict(_products(weight_shapes(model, np.float32))), {}
+    weights, slots = dict(_products(weight_shapes(model.whole, np.float32))), {}
     for path, source in _products(sources(model)):
         if own := [updates[x].a for x in source.shapes if x in updates]:
             (outputs, inputs), tight = weights[path].shape, backend is Backend.PLAIN
             like = lora_shapes(outputs, inputs, 1, sum(map(len, own)), own[0].dtype, tight)
             a, b = _fuse(updates, source, like, jnp)
             slots[path] = Lora(_pad(a[None], like.a), _pad(b[:, None], like.b))
-    return slots
+    return _held(model, slots)
 
 
 def write(slots: Slots, slot: Int, adapter: Padded) -> Slots:
@@ -108,6 +108,20 @@ def write(slots: Slots, slot: Int, adapter: Padded) -> Slots:
         return Lora(a, lax.dynamic_update_index_in_dim(lora.b, update.b, slot, axis=1))
 
     return {path: put(lora, adapter[path]) for path, lora in slots.items()}
+
+
+def _held(model: Model, pairs: dict[str, Any]) -> dict[str, Any]:
+    """On a mesh, `a` is cut as the product's inputs are, and `b` as its outputs."""
+    if model.mesh is None:
+        return pairs
+    by_path, mesh = dict(_products(cuts(model))), model.mesh
+
+    def held(cut: Cut, pair: Any) -> Any:
+        a, b = (Cut.copies(len(x), mesh.size) for x in pair)
+        a, b = (Cut(pair.a.ndim - 1, cut.indices), b) if cut.axis else (a, cut)
+        return type(pair)(a.held(pair.a, mesh), b.held(pair.b, mesh))
+
+    return {path: held(by_path[path], pair) for path, pair in pairs.items()}
 
 
 def _fuse(updates: dict[str, Update], source: Source, like: Lora, xp: Any) -> Update:

@@ -1,46 +1,59 @@
 """Reads a Hugging Face checkpoint, one tensor at a time."""
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import safetensors
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from fnllm.errors import InputError, blame
 from fnllm.fields import one_of
-from fnllm.models import families, hub
+from fnllm.models import cuts, families, hub, shares
+from fnllm.models import mesh as meshes
 from fnllm.models.names import Source, embedding_names, needs_a_place, sources
-from fnllm.models.spec import Model, Origin, Weights, weight_shapes
+from fnllm.models.shapes import weight_shapes
+from fnllm.models.spec import Model, Origin, Weights
+from fnllm.models.tensors import Block, Tensors, block_size, listed
 
-_PREFIXES = re.compile(r"^(model\.|language_model\.)+")
+_QUANTISATION = "quantization_config"
 # For a `text_config` that names no type.
-_TEXT_DECODERS: dict[Any, str] = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
-_FLOATS = "F64", "F32", "F16", "BF16"
-
-# For each tensor's name without prefixes: its file, and its name there.
-Tensors = dict[str, tuple[Path, str]]
+_TEXT_DECODERS: dict[Any, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
 
 
-def load(name: hub.ModelName, dtype: DTypeLike = "auto") -> tuple[Model, Weights]:
-    """Reads a Hub model or a folder of safetensors onto the default device.
+def load(
+    name: hub.ModelName, dtype: DTypeLike = "auto", *, mesh: Mesh | None = None
+) -> tuple[Model, Weights]:
+    """Reads a Hub model or a folder of safetensors onto the default device, or shared by a `mesh`.
 
     `dtype` is float32 or bfloat16; "auto" is the former on a CPU and the latter elsewhere.
     """
-    dtype, model = resolve_dtype(dtype), read_model(hub.find(name))
-    embedding = embedding_names(model)
-    tensors = _merge_aliases(_list_tensors(hub.find(name, weights=True)), embedding)
+    dtype, mesh = resolve_dtype(dtype), None if mesh is None else meshes.check("mesh", mesh)
+    model = read_model(folder := hub.find(name))
+    shares.on_mesh(model, mesh)  # So that a refusal downloads no weights.
+    embedding, block = embedding_names(model), fp8_block(folder)
+    tensors = _merge_aliases(listed(hub.find(name, weights=True), block), embedding)
     if asks_for_tie(model):
         model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
-    settings = hub.read_settings(hub.find(name))
-    model = dataclasses.replace(model, origin=Origin(hub.lasting_name(name), settings))
-    shapes = weight_shapes(model, dtype)
-    wanted = sources(model)
+    origin = Origin(hub.lasting_name(name), hub.read_settings(folder))
+    model = shares.on_mesh(dataclasses.replace(model, origin=origin), mesh)
+    wanted, shapes = sources(model), weight_shapes(model.whole, dtype)
     _check(model, tensors, jax.tree.leaves(wanted))
-    return model, jax.tree.map(lambda like, source: _read(tensors, source, like), shapes, wanted)
+
+    def whole(source: Source, like: jax.ShapeDtypeStruct) -> jax.Array:
+        # Waiting lets the host's copy go before the next one is made.
+        return jax.device_put(_read(tensors, source, like)).block_until_ready()
+
+    def shared(source: Source, like: jax.ShapeDtypeStruct, cut: cuts.Cut) -> jax.Array:
+        assert mesh
+        rows = cut.indices[cuts.local(mesh)] if cut.axis == 0 else None
+        return cut.held(_read(tensors, source, like, rows), mesh)
+
+    if mesh:
+        return model, jax.tree.map(shared, wanted, shapes, cuts.cuts(model))
+    return model, jax.tree.map(whole, wanted, shapes)
 
 
 def asks_for_tie(model: Model) -> bool:
@@ -67,8 +80,7 @@ def read_model(folder: Path) -> Model:
     outer = hub.read_json(path)
     with blame(str(path)):
         family, fields = text_fields(outer)
-        if outer.get("quantization_config") or fields.get("quantization_config"):
-            raise InputError("quantised checkpoints are not supported; use the unquantised one")
+        _block_of(outer)
         if family not in families.FAMILIES:
             known = ", ".join(families.FAMILIES)
             raise InputError(f"model_type {family!r} is not supported; these are: {known}")
@@ -77,9 +89,15 @@ def read_model(folder: Path) -> Model:
         return families.FAMILIES[family](transformers.AutoConfig.for_model(family, **fields))
 
 
+def fp8_block(folder: Path) -> Block | None:
+    """The elements that share a scale, if the checkpoint's matrices are FP8."""
+    return _block_of(hub.read_json(folder / "config.json"))
+
+
 def text_fields(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The text decoder's family, and the rest of its config."""
+    """The text decoder's family, and the rest of its config once it is in floats."""
     fields = dict(config.get("text_config") or config)
+    fields.pop(_QUANTISATION, None)
     family: Any = fields.pop("model_type", None) or config.get("model_type")
     if config.get("tie_word_embeddings") is True:
         fields["tie_word_embeddings"] = True
@@ -92,20 +110,20 @@ def origin(model: Model) -> Origin:
     return model.origin
 
 
-def _list_tensors(folder: Path) -> Tensors:
-    tensors: Tensors = {}
-    for file in map(folder.joinpath, hub.weight_files(folder)):
-        with blame(f"cannot read {file}"), safetensors.safe_open(file, "np") as opened:
-            tensors |= {_PREFIXES.sub("", name): (file, name) for name in opened.keys()}  # noqa: SIM118
-    return tensors
+def _block_of(config: dict[str, Any]) -> Block | None:
+    return block_size(
+        config.get(_QUANTISATION) or (config.get("text_config") or {}).get(_QUANTISATION)
+    )
 
 
 def _merge_aliases(tensors: Tensors, names: tuple[str, ...]) -> Tensors:
     """Lists a tensor that may be stored under any or all of `names` by the first alone."""
     copies = [tensors[name] for name in names if name in tensors]
+    for copy in copies:
+        copy.check(copy.shape)
     for copy in copies[1:]:
-        if not np.array_equal(_tensor(*copy), _tensor(*copies[0])):
-            raise InputError(f"tensor {copy[1]} must equal {copies[0][1]}, but differs")
+        if not np.array_equal(copy.read(), copies[0].read()):
+            raise InputError(f"tensor {copy.name} must equal {copies[0].name}, but differs")
     others = {name: stored for name, stored in tensors.items() if name not in names}
     return others | {names[0]: copies[0]} if copies else others
 
@@ -115,38 +133,33 @@ def _has_own_head(tensors: Tensors, embedding_name: str) -> bool:
     names = "lm_head.weight", embedding_name
     if not all(name in tensors for name in names):
         return False
-    head, embedding = (_tensor(*tensors[name]) for name in names)
-    return not np.array_equal(head, embedding)
+    head, embedding = (tensors[name] for name in names)
+    head.check(embedding.shape)
+    return not np.array_equal(head.read(), embedding.read())
 
 
 def _check(model: Model, tensors: Tensors, sources: list[Source]) -> None:
-    """Reads headers alone, so a bad checkpoint fails before any weight is loaded."""
+    """A bad checkpoint fails before any weight is loaded."""
     wanted = {name: shape for source in sources for name, shape in source.shapes.items()}
     for name, shape in wanted.items():
         if name not in tensors:
             raise InputError(f"the checkpoint has no tensor {name}")
-        file, stored = tensors[name]
-        with safetensors.safe_open(file, "np") as opened:
-            header = opened.get_slice(stored)
-            dtype, found = header.get_dtype(), tuple(header.get_shape())
-        if dtype not in _FLOATS:
-            raise InputError(f"tensor {stored} is {dtype}: quantised weights are not supported")
-        if found != shape:
-            raise InputError(f"tensor {stored} has shape {found}, but config.json implies {shape}")
+        tensors[name].check(shape)
     for name in sorted(tensors.keys() - wanted.keys()):
         if needs_a_place(model, name):
-            raise InputError(f"config.json has no place for tensor {tensors[name][1]}")
+            raise InputError(f"config.json has no place for tensor {tensors[name].name}")
 
 
-def _read(tensors: Tensors, source: Source, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _read(
+    tensors: Tensors, source: Source, like: jax.ShapeDtypeStruct, rows: np.ndarray | None = None
+) -> np.ndarray:
+    """A whole weight. Experts outside `rows` are not read, and their zeros take no memory."""
     weight = np.zeros(like.shape[::-1] if source.transposed else like.shape, like.dtype)
     for name, (_, *row) in source.shapes.items():
-        weight.reshape(-1, *row)[source.rows(name)] = _tensor(*tensors[name])
-    # Waiting lets the host's copy go before the next one is made.
-    return jax.device_put(weight.T if source.transposed else weight).block_until_ready()
-
-
-def _tensor(file: Path, name: str) -> np.ndarray:
-    # A file that stayed open would keep every page read from it resident.
-    with safetensors.safe_open(file, "np") as opened:
-        return opened.get_tensor(name)
+        flat, places = weight.reshape(-1, *row), source.rows(name)
+        if rows is not None and weight.ndim == 3 and isinstance(places, slice):
+            first, last = (x * len(weight) // len(flat) for x in (places.start, places.stop - 1))
+            if not ((first <= rows) & (rows <= last)).any():
+                continue
+        flat[places] = tensors[name].read()
+    return weight.T if source.transposed else weight

@@ -1,11 +1,13 @@
 """Reads the fields of a Hugging Face config that all the families have."""
 
+import itertools
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer, number, one_of
 from fnllm.models import rope
-from fnllm.models.spec import Attention, GatedMlp, Layer, Model, Recurrent
+from fnllm.models.spec import Attention, Experts, GatedMlp, LatentAttention, Layer, Model, Recurrent
 from fnllm_kernels import Activation
 
 Config = Any  # A `transformers.PreTrainedConfig`, which has filled in the family's defaults.
@@ -33,22 +35,30 @@ def decoder(
     mlp_field: str = "intermediate_size",
     mlp_bias: bool = False,
     fused_mlp: bool = False,
+    latent: LatentAttention | None = None,
+    experts: Mapping[int, Experts] = {},
     **attention: Any,
 ) -> Model:
-    """`recurrent` is the mixer of the layers that have no attention. `attention` is of the rest."""
+    """`recurrent` is the mixer of the layers without attention. The rest have `latent`, or else
+    the usual kind, with the fields in `attention`. `experts` replace some layers' MLPs.
+    """
     for name in _SIZES:
         size(config, name)
-    activation = one_of(*_ACTIVATIONS)(activation_field, getattr(config, activation_field))
-    mlp = GatedMlp(size(config, mlp_field), mlp_bias, _ACTIVATIONS[activation], fused_mlp)
     kinds = _layer_types(config, window, hybrid=recurrent is not None)
     attending = [kind for kind in dict.fromkeys(kinds) if kind != _RECURRENT]
-    layers = {x: Layer(_attention(config, x, window, rotary, **attention), mlp) for x in attending}
-    if recurrent:
-        layers[_RECURRENT] = Layer(recurrent, mlp)
+    mixers: Any = {
+        x: latent or _attention(config, x, window, rotary, **attention) for x in attending
+    }
+
+    def layer(index: int, kind: str) -> Layer:
+        mixer, own = mixers.get(kind, recurrent), activation(config, activation_field)
+        mlp = experts.get(index) or GatedMlp(size(config, mlp_field), mlp_bias, own, fused_mlp)
+        return Layer(mixer, mlp)
+
     return Model(
         vocab_size=config.vocab_size,
         width=config.hidden_size,
-        layers=tuple(layers[kind] for kind in kinds),
+        layers=tuple(itertools.starmap(layer, enumerate(kinds))),
         norm_eps=number(0, 1)("rms_norm_eps", config.rms_norm_eps),
         tied_head=boolean("tie_word_embeddings", config.tie_word_embeddings),
         context_length=max(_context_length(config, kind) for kind in attending),
@@ -57,6 +67,10 @@ def decoder(
 
 def size(config: Config, name: str) -> int:
     return integer(1)(name, getattr(config, name))
+
+
+def activation(config: Config, field: str = "hidden_act") -> Activation:
+    return _ACTIVATIONS[one_of(*_ACTIVATIONS)(field, getattr(config, field))]
 
 
 def _layer_types(config: Config, window: int | None, hybrid: bool) -> list[str]:
@@ -92,7 +106,8 @@ def _attention(
 
 
 def _rope_parameters(config: Config, kind: str) -> rope.Parameters:
-    return config.rope_parameters.get(kind, config.rope_parameters)
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return parameters.get(kind, parameters)
 
 
 def _context_length(config: Config, kind: str) -> int:

@@ -10,9 +10,12 @@ from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, locate
-from fnllm.models.mixers import Context, Hidden, Kind, attend_to_source, fold, linear, mix
+from fnllm.models import mesh
+from fnllm.models.context import Context, Hidden, Kind
+from fnllm.models.feed_forward import feed_forward
+from fnllm.models.mixers import attend_to_source, fold, mix
 from fnllm.models.placement import CROSS, Placement
-from fnllm.models.spec import Attention, Layer, Model, Recurrent, ReluMlp, Rope, Weights
+from fnllm.models.spec import Attention, LatentAttention, Layer, Model, Recurrent, Rope, Weights
 from fnllm_kernels import Backend, Ragged, Turns
 from fnllm_kernels.paging import Arena, Tables
 
@@ -96,7 +99,7 @@ def embed(
     if any(isinstance(x.mixer, Recurrent) for x in model.layers):
         turns = Turns(tables[-1][runs.row, 0], runs.first == 0, replay, runs.size, keep)
         turns = kernels.plan_recurrence(turns, tokens=len(ids), backend=backend)
-    stream = first_stream(model, weights, arena, weights["embedding"][ids])
+    stream = first_stream(model, weights, arena, _look_up(model, weights["embedding"], ids))
     slots = None if slot is None else slot[run]
     bias = None
     if model.position_bias:
@@ -120,12 +123,14 @@ def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]
     def describe(index: int, spec: Layer) -> tuple[Kind, np.int32]:
         pool, place = placement.homes[index]
         mixer, rope, plan = spec.mixer, None, None
-        if isinstance(mixer, Attention):
+        if not isinstance(mixer, Recurrent):
             rope = None if mixer.rope is None else rotations.index(mixer.rope)
             plan = patterns.index(_pattern(mixer))
         cross_plan = patterns.index(_pattern(spec.cross)) if spec.cross else None
         norms = model.norm_eps, model.norm_offset, model.update_gain
-        kind = Kind(spec, *norms, rope, plan, cross_plan, pool, placement.tape, backend)
+        kind = Kind(
+            spec, *norms, rope, plan, cross_plan, pool, placement.tape, model.devices, backend
+        )
         return kind, np.int32(place)
 
     return [describe(index, spec) for index, spec in enumerate(model.layers)]
@@ -149,7 +154,7 @@ def layer(
         residual, x = norm(residual, update, weights["cross_norm"])
         update = attend_to_source(kind, weights, place, context, arena, x)
     residual, x = norm(residual, update, weights["mlp_norm"], weights.get("mixer_post_norm"))
-    update = linear(kind, context, _widen(kind, weights, context, x), **weights["down"])
+    update = feed_forward(kind, weights, context, x)
     return Stream(arena, residual, update, weights.get("mlp_post_norm"))
 
 
@@ -178,6 +183,7 @@ def logits(
 ) -> Float32[Array, "tokens padded_vocab"]:
     head = weights["embedding" if model.tied_head else "head"]
     scores = kernels.matmul(hidden, head, dtype=jnp.float32, live=live, backend=backend)
+    scores = mesh.side_by_side(scores, model.devices)[:, : model.padded_vocab]
     if model.padded_vocab == model.vocab_size:
         return scores
     return jnp.where(arange(model.padded_vocab) < model.vocab_size, scores, -jnp.inf)
@@ -188,22 +194,15 @@ def ropes(model: Model) -> tuple[Rope, ...]:
     return tuple(dict.fromkeys(x.rope for x in _attentions(model) if x.rope))
 
 
-def _widen(kind: Kind, weights: Weights, context: Context, x: Hidden) -> Float[Array, "tokens mlp"]:
-    """The feed-forward block up to its last product."""
-    mlp = kind.spec.feed_forward
-    if isinstance(mlp, ReluMlp):  # It rounds nothing, so needs no kernel.
-        return jax.nn.relu(linear(kind, context, x, **weights["up"]))
-    return kernels.gated_matmul(
-        x,
-        **weights["gate_up"],
-        activation=mlp.activation,
-        slot=context.slot,
-        live=context.live,
-        backend=kind.backend,
-    )
+def _look_up(model: Model, embedding: Array, ids: Int32[Array, " tokens"]) -> Hidden:
+    if model.devices == 1:
+        return embedding[ids]
+    own = ids - mesh.index(model.devices) * len(embedding)
+    held = (own >= 0) & (own < len(embedding))
+    return mesh.total(jnp.where(held[:, None], embedding[own], 0), model.devices)
 
 
-def _pattern(spec: Attention) -> Pattern:
+def _pattern(spec: Attention | LatentAttention) -> Pattern:
     return Pattern(spec.heads, spec.window, spec.causal)
 
 
@@ -211,5 +210,6 @@ def _patterns(model: Model) -> tuple[Pattern, ...]:
     return tuple(dict.fromkeys(map(_pattern, _attentions(model))))
 
 
-def _attentions(model: Model) -> list[Attention]:
-    return [x for own in model.layers for x in (own.mixer, own.cross) if isinstance(x, Attention)]
+def _attentions(model: Model) -> list[Attention | LatentAttention]:
+    blocks = (x for own in model.layers for x in (own.mixer, own.cross))
+    return [x for x in blocks if isinstance(x, Attention | LatentAttention)]

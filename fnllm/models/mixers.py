@@ -1,54 +1,23 @@
 """The part of a layer that looks at other tokens: attention, or a recurrence."""
 
 import collections
-import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, ceil_div
+from fnllm.models import mesh
+from fnllm.models.context import Context, Hidden, Kind, linear
 from fnllm.models.placement import CROSS, Placement
-from fnllm.models.spec import PROJECTION_TILE, Attention, Layer, Recurrent, Weights
-from fnllm_kernels import AttentionPlan, Backend, Gate, Recurrence, Turns
+from fnllm.models.spec import PROJECTION_TILE, Attention, LatentAttention, Recurrent, Weights
+from fnllm_kernels import Backend, Gate, Recurrence, Turns
 from fnllm_kernels.paging import Arena, Tables
-
-Hidden = Float[Array, "tokens width"]
-
-
-class Context(NamedTuple):
-    """What the layers need to know about the batch. One whole sequence needs only the first."""
-
-    cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
-    live: Any = None  # How many tokens are real.
-    sheets: tuple[Int32[Array, " tokens"], ...] = ()  # Where its page begins, for each pool.
-    offset: Any = None  # Of each token in its page.
-    plans: tuple[AttentionPlan, ...] = ()  # For each distinct pattern of attention.
-    turns: Any = None  # The plan of the recurrent layers, if there are any.
-    slot: Int32[Array, " tokens"] | None = None  # Of each token's adapter. Past the last is none.
-    bias: Float32[Array, "distances heads"] | None = None  # Of self attention's scores.
-    cross_table: Tables | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Kind:
-    """All that is static in a layer. Layers of one kind are traced and lowered once."""
-
-    spec: Layer
-    eps: float
-    norm_offset: float
-    update_gain: float
-    rope: int | None
-    plan: int | None
-    cross_plan: int | None
-    pool: int
-    tape: int
-    backend: Backend
 
 
 def mix(
@@ -63,9 +32,11 @@ def mix(
     spec = kind.spec.mixer
     if isinstance(spec, Attention):
         arena, mixed = _attend(spec, kind, weights, place, table, context, arena, x)
+    elif isinstance(spec, LatentAttention):
+        arena, mixed = _attend_to_latents(spec, kind, weights, place, table, context, arena, x)
     else:
         arena, mixed = _recur(spec, kind, weights, place, context, arena, x)
-    return arena, linear(kind, context, mixed.reshape(len(x), -1), **weights["out"])
+    return arena, _project_out(kind, context, mixed, weights["out"])
 
 
 def attend_to_source(
@@ -77,7 +48,7 @@ def attend_to_source(
     q = linear(kind, context, x, **weights["cross_q"]).reshape(len(x), spec.heads, -1)
     args = q, arena, place, table, context.plans[kind.cross_plan]
     mixed = kernels.paged_attention(*args, scale=spec.scale, backend=kind.backend)
-    return linear(kind, context, mixed.reshape(len(x), -1), **weights["cross_out"])
+    return _project_out(kind, context, mixed, weights["cross_out"])
 
 
 def store_source(
@@ -145,6 +116,51 @@ def _attend(
     return arena, _gate(Gate.SIGMOID, kind, context, mixed, projected) if spec.gated else mixed
 
 
+def _attend_to_latents(
+    spec: LatentAttention,
+    kind: Kind,
+    weights: Weights,
+    place: Int,
+    table: Tables,
+    context: Context,
+    arena: Arena,
+    x: Hidden,
+) -> tuple[Arena, Float[Array, "tokens heads value_dim"]]:
+    assert kind.plan is not None
+    common: Any = {"live": context.live, "backend": kind.backend}
+    projected = linear(kind, context, x, **weights["in"])
+    q = projected[:, : spec.query_rank or spec.query_width]
+    if spec.query_rank:
+        nothing = jnp.zeros(q.shape, jnp.float32)
+        _, q = kernels.add_rms_norm(nothing, q, weights["query_norm"], eps=spec.norm_eps, **common)
+        q = linear(kind, context, q, **weights["query"])
+    q, up = q.reshape(len(x), spec.heads, -1), weights["kv_up"]
+    absorbed = kernels.head_matmul(q, up, range(spec.key_dim), transposed=True, **common)
+    cos_sin = None if kind.rope is None else context.cos_sin[kind.rope]
+    args = q, projected, weights["latent_norm"], cos_sin
+    if kind.backend is Backend.PLAIN:
+        rotated, key = kernels.rotate_latent(*args, spec.rotary_dim, None, spec.norm_eps)
+        q = jnp.concatenate([absorbed, rotated], axis=2)
+        mixed = kernels.whole_attention(
+            q, key, key[..., : spec.rank], scale=spec.scale, window=None
+        )
+    else:
+        where = arena, place, context.sheets[kind.pool], context.offset
+        rotated, arena = kernels.rotate_and_store_latent(*args, *where, eps=spec.norm_eps, **common)
+        q, plan = jnp.concatenate([absorbed, rotated], axis=2), context.plans[kind.plan]
+        mixed = kernels.paged_attention(
+            q,
+            arena,
+            place,
+            table,
+            plan,
+            scale=spec.scale,
+            value_dim=spec.rank,
+            backend=kind.backend,
+        )
+    return arena, kernels.head_matmul(mixed, up, range(spec.key_dim, up.shape[1]), **common)
+
+
 def _recur(
     spec: Recurrent,
     kind: Kind,
@@ -153,7 +169,7 @@ def _recur(
     context: Context,
     arena: Arena,
     x: Hidden,
-) -> tuple[Arena, Float[Array, "tokens groups size"]]:
+) -> tuple[Arena, Float[Array, "tokens heads*value_dim"]]:
     inputs = gates = linear(kind, context, x, **weights["in"])
     if spec.rank:
         low_decay, low_gate = jnp.split(inputs[:, -2 * spec.rank :], 2, axis=1)
@@ -166,13 +182,20 @@ def _recur(
     else:
         args = inputs, weights["recurrence"], arena, place, context.turns
         mixed, arena = kernels.recur(spec.recurrence, *args, tape=kind.tape, backend=kind.backend)
-    mixed = mixed.reshape(len(x), spec.norm_groups, -1)
-    return arena, _gate(spec.gate, kind, context, mixed, gates, weights["gate_norm"])
+
+    def gated(mixed: Array, gates: Array) -> Array:
+        mixed = mixed.reshape(len(x), spec.norm_groups, -1)
+        return _gate(spec.gate, kind, context, mixed, gates, weights["gate_norm"]).reshape(
+            len(x), -1
+        )
+
+    if spec.sharers > 1:
+        return arena, mesh.jointly(gated, spec.sharers, mixed, gates[:, -spec.width :])
+    return arena, gated(mixed, gates)
 
 
-def linear(kind: Kind, context: Context, x: Hidden, weight: Array, **more: Any) -> Hidden:
-    more |= {"slot": context.slot, "live": context.live}
-    return kernels.matmul(x, weight, **more, dtype=x.dtype, backend=kind.backend)
+def _project_out(kind: Kind, context: Context, mixed: Array, weights: Weights) -> Hidden:
+    return mesh.total(linear(kind, context, mixed.reshape(len(mixed), -1), **weights), kind.devices)
 
 
 def _gate(gate: Gate, kind: Kind, context: Context, *args: Array) -> Array:

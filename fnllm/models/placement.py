@@ -10,7 +10,7 @@ import fnllm_kernels as kernels
 from fnllm.arrays import ceil_div
 from fnllm.cache.layout import Layout
 from fnllm.errors import InputError
-from fnllm.models.spec import Attention, Model
+from fnllm.models.spec import Model, Recurrent
 from fnllm_kernels.paging import Arena, Tables
 
 CROSS = -1  # The pool of the source's keys and values.
@@ -57,15 +57,15 @@ def arrange(
     cross = any(model.encoder for model in models)
     if cross and len(models) > 1:
         raise InputError("with draft_model, neither model can be an encoder-decoder")
-    attention = [[x.mixer for x in m.layers if isinstance(x.mixer, Attention)] for m in models]
+    attention = [[x.mixer for x in m.layers if not isinstance(x.mixer, Recurrent)] for m in models]
     windows = tuple(dict.fromkeys(x.window for mixers in attention for x in mixers))
-    shapes = [(2, x.kv_heads, page_size, x.head_dim) for x, *_ in attention]
+    shapes = [x.sheet_shape(page_size) for x, *_ in attention]
     grain = math.lcm(*map(math.prod, shapes))
     ends, placements = [0] * (len(windows) + 1), []  # In elements.
     for model, shape in zip(models, shapes, strict=True):
         homes, size = [], math.prod(shape)
         for mixer in (layer.mixer for layer in model.layers):
-            if isinstance(mixer, Attention):
+            if not isinstance(mixer, Recurrent):
                 pool, sheets = windows.index(mixer.window), 1
             else:
                 pool, sheets = (
@@ -81,8 +81,9 @@ def arrange(
         depths.append(_round_up(state, math.lcm(*depths)))
     if cross:
         depths.append(len(models[0].layers))
-    _, kv_heads, _, head_dim = shapes[0]
-    return Layout(tuple(depths), kv_heads, head_dim, page_size, windows, cross), tuple(placements)
+    parts, kv_heads, _, head_dim = shapes[0]
+    layout = Layout(tuple(depths), kv_heads, head_dim, page_size, windows, cross, parts)
+    return layout, tuple(placements)
 
 
 def _round_up(size: int, multiple: int) -> int:

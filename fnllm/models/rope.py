@@ -36,6 +36,14 @@ def from_parameters(parameters: Parameters, head_dim: int, partial: bool = False
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
 
 
+def score_gain(parameters: Parameters) -> float:
+    """What DeepSeek multiplies all of a score by, when it stretches the rotation."""
+    if parameters.get("rope_type", "default") == "default":
+        return 1
+    weight = number(0, 1e3)("mscale_all_dim", parameters.get("mscale_all_dim") or 0)
+    return _gain(parameters, weight) ** 2
+
+
 def table(rope: Rope, length: int) -> Float32[np.ndarray, "length 2 pairs"]:
     """Cosines and sines by position. A lookup has the same bits in any program; `cos` need not."""
     angles = np.arange(length, dtype=np.float32)[:, None] * np.array(rope.frequencies, np.float32)
@@ -59,13 +67,14 @@ def _llama3(base: Frequencies, p: Parameters) -> tuple[Frequencies, float]:
     return _slow_down(base, p["factor"], (high - turns) / (high - low)), 1.0
 
 
+def _gain(p: Parameters, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(p["factor"], 1))
+
+
 def _yarn(base: Frequencies, p: Parameters) -> tuple[Frequencies, float]:
     def pair_that_turns(times: float) -> float:
         period = p["original_max_position_embeddings"] / (2 * math.pi * times)
         return len(base) * math.log(period, p["rope_theta"])
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(p["factor"], 1))
 
     low, high = pair_that_turns(p.get("beta_fast") or 32), pair_that_turns(p.get("beta_slow") or 1)
     if p.get("truncate", True):
@@ -76,7 +85,7 @@ def _yarn(base: Frequencies, p: Parameters) -> tuple[Frequencies, float]:
     amplitude = p.get("attention_factor")
     if amplitude is None:
         weighted = p.get("mscale") and p.get("mscale_all_dim")
-        amplitude = gain(p["mscale"]) / gain(p["mscale_all_dim"]) if weighted else gain(1)
+        amplitude = _gain(p, p["mscale"]) / _gain(p, p["mscale_all_dim"]) if weighted else _gain(p)
     return _slow_down(base, p["factor"], share), amplitude
 
 

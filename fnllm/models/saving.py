@@ -1,12 +1,13 @@
 """Writes weights and adapters as checkpoints that transformers and PEFT load."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from safetensors.numpy import save_file
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
 from fnllm.models import checkpoint, hub, lora, names, peft, trees
+from fnllm.models.cuts import cuts
+from fnllm.models.shapes import weight_shapes
 from fnllm.models.spec import Model, Weights
 
 Folder = str | os.PathLike[str]
@@ -29,19 +32,21 @@ SHARD_BYTES = 5 * 10**9  # The host holds one shard at a time.
 class _Part(NamedTuple):
     """One of the tensors that a weight was made from."""
 
-    weight: Any
+    weight: int  # Its place among the leaves.
     source: names.Source
     name: str
+    itemsize: int
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.source.shapes[self.name])) * self.weight.dtype.itemsize
+        return int(np.prod(self.source.shapes[self.name])) * self.itemsize
 
-    def fetch(self) -> np.ndarray:
-        # A copy on the device takes the host's cached one with it.
-        whole = np.asarray(self.weight.T if self.source.transposed else self.weight.copy())
-        _, *row = self.source.shapes[self.name]
-        return np.ascontiguousarray(whole.reshape(-1, *row)[self.source.rows(self.name)])
+    def out_of(self, whole: np.ndarray) -> np.ndarray:
+        whole, (_, *row) = (
+            whole.T if self.source.transposed else whole,
+            self.source.shapes[self.name],
+        )
+        return whole.reshape(-1, *row)[self.source.rows(self.name)].copy()
 
 
 def save(folder: Folder, model: Model, weights: Weights) -> None:
@@ -53,8 +58,12 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
 
     weights, origin = trees.checked(model, weights), checkpoint.origin(model)
     config = _config(model, weights["embedding"].dtype)
-    pairs = zip(*map(jax.tree.leaves, (weights, names.sources(model))), strict=True)
-    parts = {_stored(model, x): _Part(w, source, x) for w, source in pairs for x in source.shapes}
+    leaves, fetch = jax.tree.leaves(weights), _fetcher(model, weights)
+    parts = {
+        _stored(model, name): _Part(i, source, name, leaves[i].dtype.itemsize)
+        for i, source in enumerate(jax.tree.leaves(names.sources(model)))
+        for name in source.shapes
+    }
     shards = huggingface_hub.split_state_dict_into_shards_factory(
         parts,
         get_storage_size=lambda part: part.nbytes,
@@ -73,7 +82,9 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
             (new / file).parent.mkdir(exist_ok=True)
             (new / file).write_bytes(content)
         for file, listed in shards.filename_to_tensors.items():
-            save_file({x: parts[x].fetch() for x in listed}, new / file, {"format": "pt"})
+            tensors = {x: parts[x].out_of(fetch(parts[x].weight)) for x in listed}
+            save_file(tensors, new / file, {"format": "pt"})
+            del tensors
         if shards.is_sharded:
             index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
             _write_json(new / hub.INDEX, index)
@@ -113,6 +124,21 @@ def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
     with _staged(folder) as (_, new):
         save_file(tensors, new / hub.ADAPTER_WEIGHTS, {"format": "pt"})
         _write_json(new / hub.ADAPTER_CONFIG, config)
+
+
+def _fetcher(model: Model, weights: Weights) -> Callable[[int], np.ndarray]:
+    """Brings a weight to the host, whole, and keeps it for the other tensors that it makes."""
+    if model.mesh and model.mesh.is_multi_process:
+        raise InputError("weights that several processes share cannot be saved")
+    leaves, shapes = map(jax.tree.leaves, (weights, weight_shapes(model.whole, np.float32)))
+    each = jax.tree.leaves(cuts(model)) if model.mesh else None
+
+    @functools.lru_cache(1)
+    def fetch(i: int) -> np.ndarray:
+        held = np.asarray(leaves[i].copy())  # A copy takes the host's cached one with it.
+        return each[i].whole(held, shapes[i].shape) if each else held
+
+    return fetch
 
 
 def _config(model: Model, dtype: np.dtype) -> dict[str, Any]:

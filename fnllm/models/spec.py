@@ -1,20 +1,16 @@
-"""A model is a tuple of layer specs and a pytree of weights whose shapes follow from them."""
+"""A model's structure: a tuple of layer specs."""
 
 import dataclasses
-import itertools
-from typing import Any
+from typing import Any, ClassVar, Literal
 
-import jax
-import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.sharding import Mesh
 
 from fnllm.arrays import ceil_div
-from fnllm_kernels import Activation, Gate, Recurrence, Rule
+from fnllm_kernels import Activation, Gate, Recurrence, Routing, Rule
 
 Weights = dict[str, Any]
 
-VOCAB_TILE = 64
-PROJECTION_TILE = 128  # The outputs of the widest tile of the Pallas matmul.
+ROW_TILE, PROJECTION_TILE = 64, 128  # The outputs of the Pallas matmul's tiles.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +49,41 @@ class Attention:
     def scale(self) -> float:
         return self.score_scale or self.head_dim**-0.5
 
+    def sheet_shape(self, page_size: int) -> tuple[int, ...]:
+        return 2, self.kv_heads, page_size, self.head_dim
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentAttention:
+    """A token leaves one latent and one rotary key, which all the heads share.
+
+    A head's key is a matrix times the latent, then the rotary key; its value is another matrix
+    times the latent. Neither is ever formed: the first matrix goes to the query, and the second to
+    the mean of the latents.
+    """
+
+    heads: int
+    rank: int  # Of the latent.
+    key_dim: int  # Without the rotary part.
+    rotary_dim: int
+    value_dim: int
+    query_rank: int | None  # If set, queries come through a normed latent too.
+    rope: Rope | None
+    scale: float
+    bias: bool = False  # Of the projections to latents, and out.
+    interleaved: bool = False  # Whether checkpoints keep the two elements of a pair adjacent.
+
+    window: ClassVar[None] = None
+    causal: ClassVar[bool] = True
+    norm_eps: ClassVar[float] = 1e-6  # Of the latents, whatever the model's other norms have.
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * (self.key_dim + self.rotary_dim)
+
+    def sheet_shape(self, page_size: int) -> tuple[int, ...]:
+        return 1, 1, page_size, self.rank + self.rotary_dim
+
 
 @dataclasses.dataclass(frozen=True)
 class Recurrent:
@@ -65,6 +96,7 @@ class Recurrent:
     # If set, the projection has no decay, and ends in so many columns for it and for the gate. A
     # second product widens each.
     rank: int | None = None
+    sharers: int = 1  # The devices over which the heads of one norm are spread.
 
     @property
     def width(self) -> int:
@@ -98,11 +130,31 @@ class ReluMlp:
 
 
 @dataclasses.dataclass(frozen=True)
+class Experts:
+    """Gated MLPs of which each token takes a few, and perhaps one more that all take."""
+
+    routing: Routing
+    width: int
+    held: int  # By one device.
+    naming: Literal["deepseek", "granite", "kimi", "qwen"]  # Of a checkpoint's tensors.
+    shared: GatedMlp | None = None
+    activation: Activation = Activation.SILU
+
+    @property
+    def router_rows(self) -> int:
+        return ceil_div(self.routing.experts + self.routing.gates_shared, ROW_TILE) * ROW_TILE
+
+
+Mixer = Attention | LatentAttention | Recurrent
+FeedForward = GatedMlp | ReluMlp | Experts
+
+
+@dataclasses.dataclass(frozen=True)
 class Layer:
     """A mixer and a feed-forward block, each behind an RMS norm and added to the residual."""
 
-    mixer: Attention | Recurrent
-    feed_forward: GatedMlp | ReluMlp
+    mixer: Mixer
+    feed_forward: FeedForward
     cross: Attention | None = None  # A block between the two, which attends to the source.
 
 
@@ -115,8 +167,20 @@ class Origin:
 
 
 @dataclasses.dataclass(frozen=True)
+class Split:
+    """What a model is one device's share of."""
+
+    whole: "Model"
+    devices: int
+    mesh: Mesh | None = dataclasses.field(default=None, repr=False)  # None in a plan.
+
+
+@dataclasses.dataclass(frozen=True)
 class Model:
-    """A decoder's structure. It is hashable, so it can be a static argument of `jax.jit`."""
+    """A decoder's structure. It is hashable, so it can be a static argument of `jax.jit`.
+
+    With a `split`, the layers have the sizes of one device's share.
+    """
 
     vocab_size: int
     width: int
@@ -134,119 +198,28 @@ class Model:
     # source. `context_length` bounds that and the decoder's sequence separately.
     encoder: "Model | None" = None
     decoder_start: int = 0  # With an encoder, the first token of the decoder's sequence.
+    unused_layers: int = 0  # That a checkpoint may have after the last, to predict further tokens.
+    split: Split | None = None
     origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def padded_vocab(self) -> int:
-        """The rows of the embedding and the head, a whole number of kernel tiles."""
-        return ceil_div(self.vocab_size, VOCAB_TILE) * VOCAB_TILE
+        """The logits of a token, a whole number of kernel tiles."""
+        return ceil_div(self.vocab_size, ROW_TILE) * ROW_TILE
 
+    @property
+    def vocab_rows(self) -> int:
+        """Those of the embedding and the head that one device holds."""
+        return ceil_div(self.vocab_size, ROW_TILE * self.devices) * ROW_TILE
 
-def weight_shapes(model: Model, dtype: DTypeLike) -> Weights:
-    """The weights as `ShapeDtypeStruct`s. Matrices are [outputs, inputs]."""
+    @property
+    def whole(self) -> "Model":
+        return self.split.whole if self.split else self
 
-    def array(*shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype)
+    @property
+    def devices(self) -> int:
+        return self.split.devices if self.split else 1
 
-    def precise(*shape: int) -> jax.ShapeDtypeStruct:
-        """Some checkpoints keep these few in float32. An error in a decay compounds."""
-        return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-    def linear(outputs: int, inputs: int, bias: bool) -> Weights:
-        return {"weight": array(outputs, inputs)} | ({"bias": array(outputs)} if bias else {})
-
-    def attention(mixer: Attention) -> Weights:
-        heads = (1 + mixer.gated) * mixer.heads + 2 * mixer.kv_heads
-        return {
-            "qkv": linear(heads * mixer.head_dim, model.width, mixer.qkv_bias),
-            **({"qk_norm": array(2, mixer.head_dim)} if mixer.qk_norm else {}),
-            "out": linear(model.width, mixer.heads * mixer.head_dim, mixer.out_bias),
-        }
-
-    def recurrent(mixer: Recurrent) -> Weights:
-        sizes, is_mamba = mixer.recurrence, mixer.recurrence.rule is Rule.MAMBA2
-        widened = {"decay": sizes.decay_channels, "gate": mixer.width}
-        return {
-            "in": linear(mixer.columns, model.width, mixer.bias),
-            **{name: array(size, mixer.rank) for name, size in widened.items() if mixer.rank},
-            "recurrence": {
-                "conv": array(sizes.conv_width, sizes.conv_channels),
-                **({"conv_bias": array(sizes.conv_channels)} if mixer.conv_bias else {}),
-                "log_rate": precise(sizes.heads),
-                "step_bias": precise(sizes.decay_channels),
-                **({"skip": precise(sizes.heads)} if is_mamba else {}),
-            },
-            "gate_norm": precise(mixer.width if is_mamba else sizes.value_dim),
-            "out": linear(model.width, mixer.width, mixer.bias),
-        }
-
-    def cross(spec: Attention) -> Weights:
-        return {
-            "cross_norm": array(model.width),
-            "cross_q": linear(spec.heads * spec.head_dim, model.width, spec.qkv_bias),
-            "cross_kv": linear(2 * spec.kv_heads * spec.head_dim, model.width, spec.qkv_bias),
-            "cross_out": linear(model.width, spec.heads * spec.head_dim, spec.out_bias),
-        }
-
-    def feed_forward(mlp: GatedMlp | ReluMlp) -> Weights:
-        if isinstance(mlp, ReluMlp):
-            up, bias = {"up": linear(mlp.width, model.width, False)}, False
-        else:
-            up, bias = {"gate_up": linear(2 * mlp.width, model.width, mlp.bias)}, mlp.bias
-        return up | {"down": linear(model.width, mlp.width, bias)}
-
-    def layer(spec: Layer) -> Weights:
-        mixer = spec.mixer
-        post_norms = ("mixer_post_norm", "mlp_post_norm") if model.post_norms else ()
-        return {
-            "mixer_norm": array(model.width),
-            **(attention(mixer) if isinstance(mixer, Attention) else recurrent(mixer)),
-            **(cross(spec.cross) if spec.cross else {}),
-            "mlp_norm": array(model.width),
-            **feed_forward(spec.feed_forward),
-            **{name: array(model.width) for name in post_norms},
-        }
-
-    def stack(own: Model) -> Weights:
-        bias = own.position_bias
-        return {
-            **({"position_bias": precise(bias.buckets, bias.heads)} if bias else {}),
-            "layers": [layer(spec) for spec in own.layers],
-            "final_norm": array(model.width),
-        }
-
-    return {
-        "embedding": array(model.padded_vocab, model.width),
-        **({"encoder": stack(model.encoder)} if model.encoder else {}),
-        **stack(model),
-        **({} if model.tied_head else {"head": array(model.padded_vocab, model.width)}),
-    }
-
-
-# Centres and radii. With these rates and steps a state lasts from a few tokens to a thousand.
-_RANGES = {
-    "conv": (0, 0.9),
-    "gate_norm": (1, 0.25),
-    "log_rate": (0, 1.5),
-    "skip": (1, 0.25),
-    "step_bias": (-4.5, 2),
-}
-
-
-def random_weights(model: Model, dtype: DTypeLike) -> Weights:
-    """The same random weights every time, scaled to keep activations near 1. For benchmarks."""
-    draw, seeds = jax.jit(_draw, static_argnums=(1, 2, 3)), itertools.count()
-
-    def weight(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-        if path[-1].key in _RANGES:
-            return draw(next(seeds), like, *_RANGES[path[-1].key])
-        if "norm" in jax.tree_util.keystr(path):
-            return draw(next(seeds), like, 1 - model.norm_offset, 1 / 4)
-        return draw(next(seeds), like, 0, (3 / like.shape[-1]) ** 0.5)
-
-    return jax.tree.map_with_path(weight, weight_shapes(model, dtype))
-
-
-def _draw(seed: int, like: jax.ShapeDtypeStruct, centre: float, radius: float) -> jax.Array:
-    noise = jax.random.uniform(jax.random.key(seed), like.shape, jnp.float32, -1, 1)
-    return (centre + noise * radius).astype(like.dtype)
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.split.mesh if self.split else None

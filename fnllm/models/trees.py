@@ -1,4 +1,4 @@
-"""Weights that a user hands over: checking them against a model, and rounding them."""
+"""Weights that come from no file: a user's, to check and to round, and random ones."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ from jaxtyping import Array, Float
 import fnllm_kernels as kernels
 from fnllm.errors import InputError
 from fnllm.fields import show
-from fnllm.models.spec import Model, Weights, weight_shapes
+from fnllm.models import mesh
+from fnllm.models.cuts import cuts
+from fnllm.models.shapes import random_makers, weight_shapes
+from fnllm.models.spec import Model, Weights
 
 
 def check_model(model: Any) -> None:
@@ -20,10 +23,23 @@ def check_model(model: Any) -> None:
         raise InputError(f"model must be the first result of fnllm.load, not {show(model)}")
 
 
+def held_shapes(model: Model, dtype: DTypeLike) -> Weights:
+    """Of the weights that go with the model: on a mesh, all the devices' shares."""
+    return mesh.end_to_end(model.mesh, weight_shapes(model, dtype))
+
+
+def random_weights(model: Model, dtype: DTypeLike) -> Weights:
+    """For benchmarks. They are the same on any mesh."""
+    makers, devices = random_makers(model.whole, dtype), model.mesh
+    if devices is None:
+        return jax.tree.map(lambda make: make(), makers)
+    return jax.tree.map(lambda make, cut: cut.held(make(), devices), makers, cuts(model))
+
+
 def checked(model: Model, weights: Any) -> Weights:
     """The same arrays, in the containers that `load` gives."""
     check_model(model)
-    return matching("weights", weights, weight_shapes(model, jnp.float32))
+    return matching("weights", weights, held_shapes(model, jnp.float32))
 
 
 def matching(name: str, tree: Any, like: Any) -> Any:

@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Int32
 
 from fnllm.models import forward, rope
-from fnllm.models.mixers import Context, Hidden
+from fnllm.models.context import Context, Hidden
 from fnllm.models.placement import Placement
 from fnllm.models.spec import Weights
 from fnllm_kernels import Backend

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int32
 from fnllm.arrays import arange, ceil_div
 from fnllm.configuration import Config
 from fnllm.models import whole
-from fnllm.models.spec import Weights
+from fnllm.models.spec import Experts, Weights
 from fnllm.training.scores import Question, Scores, judge
 from fnllm_kernels import Backend
 
@@ -39,7 +39,9 @@ def scores(config: Config, with_entropy: bool, weights: Weights, question: Quest
         by_token = _in_pieces(tile, len(index) * length, HEAD_ROWS)
         return Scores(*(x.reshape(-1, length) for x in by_token), hidden)  # type: ignore[call-arg]
 
-    return _in_pieces(one_pass, batch, max(config.scheduler.budget // length, 1))
+    # Each sequence of a pass would have a copy of the experts that it uses.
+    alone = any(isinstance(x.feed_forward, Experts) for x in core.model.layers)
+    return _in_pieces(one_pass, batch, 1 if alone else max(config.scheduler.budget // length, 1))
 
 
 def _in_pieces(fn: Callable[[Int32[Array, " n"]], Any], total: int, most: int) -> Any:

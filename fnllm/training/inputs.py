@@ -18,7 +18,8 @@ from fnllm.configuration import Config, configure
 from fnllm.errors import InputError, blame
 from fnllm.models import adapters, checkpoint, lora, trees
 from fnllm.models.peft import Update
-from fnllm.models.spec import Model, Weights, weight_shapes
+from fnllm.models.shapes import weight_shapes
+from fnllm.models.spec import Model, Weights
 from fnllm.sampling.params import MOST_TEMPERATURE
 from fnllm.sampling.processing import Processor
 from fnllm_kernels import Backend

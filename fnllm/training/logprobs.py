@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool
 
 from fnllm.arrays import arange, ceil_div, up_to_last
 from fnllm.configuration import Config
+from fnllm.errors import InputError
 from fnllm.fields import boolean, integer
 from fnllm.models import lora
 from fnllm.models.spec import Model, Weights
@@ -57,6 +58,10 @@ def logprobs(
       entropies or hidden states, a tuple in that order. See docs/training.md.
     """
     given = inputs.parameters(model, weights, adapter)
+    if model.mesh:
+        raise InputError(
+            "logprobs needs a model that was loaded without a mesh; an Engine can score"
+        )
     tokens = inputs.token_grid("tokens", tokens)
     (batch, length), mask = tokens.shape, inputs.mask("mask", mask, tokens.shape)
     used = mask[:, ::-1].cumsum(axis=1)[:, ::-1] > 0

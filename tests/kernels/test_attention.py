@@ -1,6 +1,5 @@
 """Paged attention against a float64 reference, and its invariance bit for bit."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import fnllm
 from fnllm.errors import InputError
-from fnllm.models import adapters, checkpoint, forward, rope, spec
+from fnllm.models import adapters, checkpoint, forward, rope
+from fnllm.models.shapes import weight_shapes
 from fnllm_kernels import Ragged
 from tests import engines
 from tests.adapters import write
@@ -222,11 +223,11 @@ def test_a_write_replaces_one_slot_and_is_traced_once(tmp_path, tiny, read):
 
 def test_attach_adds_to_the_models_own_products(tiny):
     model = checkpoint.read_model(tiny)
-    own, slots = spec.weight_shapes(model, jnp.float32), empty_slots(model, 1, 4)
+    own, slots = weight_shapes(model, jnp.float32), empty_slots(model, 1, 4)
     attached = adapters.attach(own | {"draft": own}, slots)
     assert attached["layers"][2]["down"]["lora"] is slots["layers/2/down"]
     assert len(jax.tree.leaves(attached)) == 2 * len(jax.tree.leaves(own)) + 2 * 4 * 3
-    assert attached["draft"] == own == spec.weight_shapes(model, jnp.float32)
+    assert attached["draft"] == own == weight_shapes(model, jnp.float32)
 
 
 def test_logprobs_ignore_the_slot_and_the_padding(tmp_path, tiny):

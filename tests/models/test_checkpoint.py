@@ -8,7 +8,8 @@ from safetensors.numpy import save_file
 
 import fnllm
 from experiments import shapes
-from fnllm.models import checkpoint, forward, spec
+from fnllm.models import checkpoint, forward, spec, trees
+from fnllm.models.shapes import weight_shapes
 from tests import checkpoints
 from tests.checkpoints import CONFIG, GEMMA, GRANITE, QWEN3_5, VOCAB
 
@@ -131,7 +132,7 @@ def test_gemmas_norms_are_kept_as_stored(tmp_path):
 
 def test_gemmas_random_norms_have_gains_near_one(tmp_path):
     model = described(tmp_path, GEMMA)
-    gains = spec.random_weights(model, np.float32)["final_norm"] + model.norm_offset
+    gains = trees.random_weights(model, np.float32)["final_norm"] + model.norm_offset
     assert 0.2 < np.abs(gains - 1).max() <= 0.25
 
 
@@ -155,7 +156,7 @@ def test_published_hybrids(tmp_path, shape, attending, pairs, billions):
     mixers = [layer.mixer for layer in model.layers]
     assert [i for i, x in enumerate(mixers) if isinstance(x, spec.Attention)] == attending
     assert [len(rope.frequencies) for rope in forward.ropes(model)] == pairs
-    size = sum(x.size for x in jax.tree.leaves(spec.weight_shapes(model, np.float32)))
+    size = sum(x.size for x in jax.tree.leaves(weight_shapes(model, np.float32)))
     assert size == pytest.approx(billions * 1e9, rel=0.01)
 
 

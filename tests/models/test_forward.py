@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fnllm
-from fnllm.models import spec
+from fnllm.models import trees
 from tests import checkpoints, engines
 from tests.kernels.arrays import assert_same_bits
 from tests.models.passes import Sequence
@@ -42,7 +42,7 @@ def test_a_wrong_state_shows_hundreds_of_tokens_later(folder):
 
 def test_random_weights_give_moderate_logits_and_decays(folder):
     model, _ = fnllm.load(folder)
-    weights = spec.random_weights(model, "bfloat16")
+    weights = trees.random_weights(model, "bfloat16")
     assert 0.5 < feed(Sequence(model, weights), IDS[:64]).std() < 2
     own = weights["layers"][0]["recurrence"]
     lifetimes = 1 / (np.exp(own["log_rate"]) * np.logaddexp(0, own["step_bias"]))

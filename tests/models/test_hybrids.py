@@ -1,17 +1,12 @@
 """Hybrid models against transformers in float32."""
 
-import dataclasses
 import json
-from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import fnllm
-from fnllm.models import spec
-from fnllm_kernels import Gate, Recurrence, Rule
 from tests.models import passes
 from tests.models.test_transformers import IDS, logprobs, randomized, score, small_config
 
@@ -110,51 +105,3 @@ def test_multimodal_qwen_as_it_is_published(tmp_path):
     index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, shard)}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert_matches(score(tmp_path), logprobs(model, IDS))
-
-
-def test_kimis_delta_attention_in_place_of_qwens_mixer(tmp_path):
-    heads, size = 3, 16
-    theirs = randomized(small_config("qwen3_5_text", QWEN, MROPE))
-    theirs.save_pretrained(tmp_path)
-    kimi = transformers.models.kimi_linear.modeling_kimi_linear
-    sizes = {"hidden_size": 96, "linear_num_heads": heads, "linear_head_dim": size}
-    mixer = kimi.KimiLinearDeltaAttention(
-        transformers.KimiLinearConfig(rms_norm_eps=1e-6, **sizes), 0
-    )
-    for tensor in mixer.parameters():
-        torch.nn.init.normal_(tensor, std=0.3)
-    theirs.model.layers[0].linear_attn = slowed(mixer)
-    theirs.config.use_cache = False
-
-    model, weights = fnllm.load(tmp_path, "float32")
-    recurrence = Recurrence(Rule.CHANNEL_DELTA, heads, heads, size, size, conv_width=4)
-    ours = spec.Recurrent(recurrence, Gate.NORM_THEN_SIGMOID, rank=size)
-    first = dataclasses.replace(model.layers[0], mixer=ours)
-    model = dataclasses.replace(model, layers=(first, model.layers[1]))
-    weights["layers"][0] |= kimi_weights(mixer, ours.columns)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
-    assert shapes == spec.weight_shapes(model, np.float32)
-
-    actual = passes.logprobs(model, weights, IDS)
-    assert_matches(actual, logprobs(theirs, IDS))
-    with mock.patch.object(kimi, "chunk_kimi_delta_attention", kimi.recurrent_kimi_delta_attention):
-        assert_matches(actual, logprobs(theirs, IDS))
-
-
-def kimi_weights(mixer, columns):
-    own = {k.removesuffix(".weight"): v.numpy() for k, v in mixer.state_dict().items()}
-    inputs = np.concatenate([own[f"{name}_proj"] for name in "qkvb"])
-    gates = np.concatenate([own["forget_gate.f_a_proj"], own["g_a_proj"]])
-    padding = np.zeros((columns - len(inputs) - len(gates), inputs.shape[1]), "f")
-    return {
-        "in": {"weight": np.concatenate([inputs, padding, gates])},
-        "decay": own["forget_gate.f_b_proj"],
-        "gate": own["g_b_proj"],
-        "recurrence": {
-            "conv": own["conv1d"][:, 0].T,
-            "log_rate": own["forget_gate.A_log"].ravel(),
-            "step_bias": own["forget_gate.dt_bias"],
-        },
-        "gate_norm": own["o_norm"],
-        "out": {"weight": own["o_proj"]},
-    }

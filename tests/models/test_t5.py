@@ -12,7 +12,7 @@ import fnllm
 import fnllm_kernels as kernels
 from fnllm.arrays import NOWHERE
 from fnllm.device import compute, encode
-from fnllm.models import checkpoint, placement, spec, t5
+from fnllm.models import checkpoint, placement, t5, trees
 from fnllm.scheduler import plan
 from tests import checkpoints, engines
 from tests.checkpoints import T5
@@ -123,7 +123,7 @@ def test_bfloat16_is_close_and_as_exact(tmp_path, alone):
 
 
 def test_random_weights_give_moderate_logits(loaded, rows, monkeypatch):
-    monkeypatch.setattr(rows, "weights", spec.random_weights(loaded[0], np.float32))
+    monkeypatch.setattr(rows, "weights", trees.random_weights(loaded[0], np.float32))
     assert 0.5 < rows.logits([SOURCE], [TARGET])[0].std() < 2
 
 

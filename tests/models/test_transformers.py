@@ -16,6 +16,15 @@ pytestmark = pytest.mark.oracle
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDS = engines.prompt(200)
+SIZES = {
+    "vocab_size": checkpoints.VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
 ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 64}
 CASES = {
     "llama": ("llama", {"tie_word_embeddings": True}, {}),
@@ -70,14 +79,7 @@ def small_config(family, fields, rope):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0} | rope}
     return transformers.AutoConfig.for_model(
         family,
-        vocab_size=checkpoints.VOCAB,
-        hidden_size=96,
-        intermediate_size=100,
-        num_hidden_layers=2,
-        num_attention_heads=6,
-        num_key_value_heads=2,
-        max_position_embeddings=512,
-        **copy.deepcopy(rope | fields),
+        **copy.deepcopy(SIZES | rope | fields),
     )
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import fnllm
-from fnllm.models import checkpoint, spec
+from fnllm.models import checkpoint
+from fnllm.models.shapes import weight_shapes
 from tests import checkpoints, engines
 from tests.models import passes
 from tests.training import batches
@@ -143,7 +144,7 @@ def test_memory_follows_a_pass_and_not_the_batch(tmp_path):
     def loss(weights, tokens):
         return sum(x.sum() for x in fnllm.logprobs(model, weights, tokens, return_entropy=True))
 
-    given = spec.weight_shapes(model, jnp.float32), jnp.zeros((batch, length), jnp.int32)
+    given = weight_shapes(model, jnp.float32), jnp.zeros((batch, length), jnp.int32)
     memory = jax.jit(jax.value_and_grad(loss)).lower(*given).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * batch * length * model.vocab_size / 3
 

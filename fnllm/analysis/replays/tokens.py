@@ -24,6 +24,7 @@ _OPTIONS = (
     *("kv_cache_memory_bytes", "kv_pool_ratio", "num_scheduler_steps"),
 )
 _SIZES = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
+_MESH = "tensor_parallel_size"
 
 
 @dataclasses.dataclass
@@ -42,7 +43,7 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     header, equal = trace.header, 0
     with trace.blaming():
         options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in _SIZES}
-    options |= {"generation_config": "none", "host_cache_bytes": 0}
+    options |= {"generation_config": "none", "host_cache_bytes": 0, _MESH: header.sizing.get(_MESH)}
     if header.kernels == "portable":
         options["kernels"] = "portable"
     if model is None:

@@ -1,24 +1,20 @@
 """What the simulator needs of a model, from its config alone."""
 
 import math
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
-from fnllm.errors import InputError, blame
-from fnllm.fields import integer
+from fnllm.errors import InputError
 from fnllm.models import checkpoint, hub
-from fnllm.models.decoder import size
-from fnllm.models.spec import Attention, GatedMlp, Layer, Model, weight_shapes
-
-LATENT = "deepseek_v3"
+from fnllm.models.shapes import weight_shapes
+from fnllm.models.spec import Attention, Experts, LatentAttention, Model, Recurrent
 
 
 class Anatomy(NamedTuple):
     """Weights are counted in parameters."""
 
-    model: Model  # Or a stand-in that has its cache geometry.
+    model: Model
     stored: int
     dense: int  # Those that every token is multiplied by, the head's left out.
     head: int
@@ -29,60 +25,33 @@ class Anatomy(NamedTuple):
 
 
 def read(name: hub.ModelName) -> Anatomy:
-    folder = hub.find(name)
-    if hub.read_json(folder / "config.json").get("model_type") == LATENT:
-        return _latent(folder / "config.json")
-    model = checkpoint.read_model(folder)
+    """An FP8 checkpoint counts a byte for each weight, as where its publisher serves it."""
+    model = checkpoint.read_model(folder := hub.find(name))
     if model.encoder:
         raise InputError("an encoder-decoder model cannot be simulated")
     shapes = weight_shapes(model, "float32")
-    stored, dense = (
-        sum(math.prod(x.shape) for x in jax.tree.leaves(part))
-        for part in (shapes, shapes["layers"])
-    )
-    mixer = next(x.mixer for x in model.layers if isinstance(x.mixer, Attention))
-    head = model.padded_vocab * model.width
-    return Anatomy(model, stored, dense, head, pair_flops=4 * mixer.heads * mixer.head_dim)
-
-
-def _latent(path: Path) -> Anatomy:
-    """DeepSeek-V3 and R1. A layer caches one latent and one rotary key for each token."""
-    import transformers
-
-    fields = hub.read_json(path)
-    with blame(str(path)):
-        quantisation = fields.pop("quantization_config", None)
-        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
-        if quantisation and method != "fp8":
-            raise InputError("quantization_config can be simulated only with the quant_method fp8")
-        config = transformers.AutoConfig.for_model(**fields)
-        names: tuple[str, ...]
-        names = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
-        vocab, width, layers, heads = (size(config, x) for x in names)
-        names = "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"
-        latent, rotary, key, value = (size(config, x) for x in names)
-        names = "intermediate_size", "moe_intermediate_size", "n_routed_experts"
-        mlp, expert, experts = (size(config, x) for x in names)
-        chosen = integer(1, experts)("num_experts_per_tok", config.num_experts_per_tok)
-        names = "q_lora_rank", "n_shared_experts", "first_k_dense_replace"
-        rank, shared, first = (integer(0)(x, getattr(config, x) or 0) for x in names)
-        context = size(config, "max_position_embeddings")
-
-    queries = heads * (key + rotary)
-    attention = (width + queries) * rank if rank else width * queries
-    attention += width * (latent + rotary) + heads * (latent * (key + value) + value * width)
-    sparse = max(layers - first, 0)
-    dense = layers * attention + 3 * width * ((layers - sparse) * mlp + sparse * shared * expert)
-    dense, each = dense + sparse * width * experts, sparse * 3 * width * expert
-    # A sheet has keys and values, so each stands for half of what is cached.
-    layer = Layer(Attention(1, 1, math.ceil((latent + rotary) / 2), rope=None), GatedMlp(mlp))
+    in_experts = _count([x.get("experts") for x in shapes["layers"]])
+    routings = (x.feed_forward.routing for x in model.layers if isinstance(x.feed_forward, Experts))
+    experts, chosen = next(((x.experts, x.chosen) for x in routings), (1, 1))
     return Anatomy(
-        Model(vocab, width, (layer,) * layers, 0, False, context),
-        stored=dense + experts * each + 2 * vocab * width,
-        dense=dense,
-        head=vocab * width,
-        pair_flops=2 * heads * (2 * latent + rotary),
-        routed=chosen * each,
+        model,
+        stored=_count(shapes),
+        dense=_count(shapes["layers"]) - in_experts,
+        head=model.padded_vocab * model.width,
+        pair_flops=next(
+            _pair_flops(x.mixer) for x in model.layers if not isinstance(x.mixer, Recurrent)
+        ),
+        routed=in_experts // experts * chosen,
         sparsity=math.ceil(experts / chosen),
-        weight_bytes=1 if quantisation else None,
+        weight_bytes=1 if checkpoint.fp8_block(folder) else None,
     )
+
+
+def _count(shapes: Any) -> int:
+    return sum(math.prod(x.shape) for x in jax.tree.leaves(shapes))
+
+
+def _pair_flops(mixer: Attention | LatentAttention) -> int:
+    if isinstance(mixer, Attention):
+        return 4 * mixer.heads * mixer.head_dim
+    return 2 * mixer.heads * (2 * mixer.rank + mixer.rotary_dim)

@@ -19,7 +19,7 @@ from fnllm.engine.sizing import Sizing, readable
 from fnllm.engine.traces.header import CUSTOM
 from fnllm.engine.traces.reader import Trace
 from fnllm.errors import InputError
-from fnllm.models.spec import weight_shapes
+from fnllm.models.shapes import weight_shapes
 from fnllm.scheduler.config import SchedulerConfig
 
 ALLOCATOR_SHARE = 0.75  # Of a GPU's memory, by JAX's default.

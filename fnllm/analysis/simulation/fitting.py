@@ -25,7 +25,7 @@ Spans = Int64[np.ndarray, "spans SPAN"]
 
 def fit(trace: Trace, sparsity: int, start: Costs) -> tuple[Costs, float]:
     """Returns the costs, and the median relative error that they leave in a span of turns."""
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]), trace.blaming():
+    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]), trace.blaming():
         work, seconds, busy = _read(trace, sparsity)
         timed = np.flatnonzero(busy & (seconds > 0))
         spans = timed[: len(timed) // SPAN * SPAN].reshape(-1, SPAN)

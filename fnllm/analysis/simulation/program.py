@@ -93,7 +93,7 @@ class Programs:
             return Kept.of((control, new)), jnp.concatenate([times, news.reason, *new.log[1:]])
 
         options = QUICK_TO_RUN | IN_ORDER | {"xla_backend_optimization_level": int(not quick)}
-        program = functools.partial(Program, jax.devices("cpu")[0], options)
+        program = functools.partial(Program, jax.local_devices(backend="cpu")[0], options)
         with jax.enable_x64(False):
             tally = other and jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
         self.init = program(init, jax.tree.map(np.int32, config.gates), tally)

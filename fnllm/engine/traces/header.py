@@ -83,9 +83,9 @@ def describe(
         kernels=kernels,
         overlap=overlap,
         versions=versions(),
-        options=_plain(options) | {"weights": given_weights},
+        options=plain(options) | {"weights": given_weights},
         sizing=dataclasses.asdict(sizing),
-        scheduler=_plain(config),
+        scheduler=plain(config),
     )
 
 
@@ -93,13 +93,13 @@ def versions() -> dict[str, str]:
     return {"fnllm": VERSION, "jax": jax.__version__, "python": platform.python_version()}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Policy | Eviction):
         return next((k for k, x in (POLICIES | EVICTIONS).items() if x == value), CUSTOM)
     if isinstance(value, Gates):
         return value._asdict()
     fields = vars(value) if dataclasses.is_dataclass(value) else value
-    return {k: _plain(x) for k, x in fields.items()} if isinstance(fields, Mapping) else value
+    return {k: plain(x) for k, x in fields.items()} if isinstance(fields, Mapping) else value
 
 
 def _tuples(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,11 +48,12 @@ def _arithmetic(core: DeviceConfig) -> Identity:
         "dtype": core.dtype.name,
         "kernels": str(core.backend),
         "page_size": core.layout.page_size,
+        "tensor_parallel_size": core.model.devices,
     }
 
 
 def _shapes(models: list[Model]) -> str:
-    return digest([dataclasses.astuple(dataclasses.replace(x, origin=None)) for x in models])
+    return digest([dataclasses.astuple(dataclasses.replace(x.whole, origin=None)) for x in models])
 
 
 def _contents(weights: Weights) -> str:

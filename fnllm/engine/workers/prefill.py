@@ -21,7 +21,7 @@ class PrefillWorker:
 
         given = options.parse(keywords, options.PrefillOptions)
         setup.check_devices()
-        source = setup.find(model, None, given)
+        source = setup.find(model, None, given, setup.choose_mesh(model, None, given))
         recorder.claim(given.trace)
         with contextlib.ExitStack() as resources:
             loop, self.sizing, library = setup.start(source, given, resources)

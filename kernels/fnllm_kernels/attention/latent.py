@@ -147,7 +147,7 @@ def _visit(
     meet()  # Both have left the item before.
 
     @leading
-    def _() -> None:
+    def _prime() -> None:
         rows = pl.ds((item.token * parts + part) * group, ROWS)
         plgpu.copy_gmem_to_smem(q.at[rows], queries, arrived)
         keys.fetch(first, sheets)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.experts.routing import Choice, Routing, choose
@@ -24,7 +25,7 @@ def route(
 
 def combine(
     outputs: Float[Array, "rows width"],
-    row: Int32[Array, "tokens chosen"],
+    row: Int32[Array | np.ndarray, "tokens chosen"],
     weight: Float32[Array, "tokens chosen+1"],
     shared: Float[Array, "tokens width"] | None,
     live: Int32[Array, ""] | None,

@@ -1,0 +1,177 @@
+"""The processes that share a mesh: what they tell each other, and the watch that each keeps.
+
+They talk through the key-value store of `jax.distributed`, which leaves the devices' queues alone.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import hashlib
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import Mesh
+
+from fnllm.errors import InputError
+from fnllm.fields import show
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 60.0
+_FOREVER_MS = 2**31 - 1
+# Processes start their engines in the same order, so a count names the same one in all.
+_ENGINES: Mapping[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+
+
+class Peers:
+    """For a process that is alone."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """What each process gives at this point, in their order. It must be JSON's to carry."""
+        return [value]
+
+    def watched(self, fn: Callable[[], T]) -> T:
+        """`fn()`, which may wait for the others. It raises `ConnectionError` if one is lost."""
+        return fn()
+
+    def note(self, *events: Any) -> None:
+        """Has `clock` check that all the processes have had the same."""
+
+    def clock(self, own: int) -> int:
+        """The first process's."""
+        return own
+
+    def fail(self, error: BaseException) -> None:
+        """Spares the others their time-out, once this process has closed."""
+
+    def require_equal(self, facts: Mapping[str, Any]) -> None:
+        first, *others = self.gather(facts)
+        for other, name in itertools.product(others, facts):
+            if other.get(name) != first.get(name):
+                values = f"{show(first.get(name))} and {show(other.get(name))}"
+                raise InputError(f"the processes must agree on {name}, but have {values}")
+
+
+class Several(Peers):
+    def __init__(self, processes: tuple[int, ...], timeout: float) -> None:
+        from jax._src.distributed import global_state  # JAX has no public way to the store.
+
+        self._store: Any = global_state.client
+        self._processes, self._own, self._timeout = processes, jax.process_index(), timeout
+        self._prefix = f"fnllm/{'-'.join(map(str, processes))}/{next(_ENGINES[processes])}"
+        self._round, self._events = 0, hashlib.blake2b(digest_size=16)
+        self._heard = {x: ("", time.monotonic()) for x in processes if x != self._own}
+        self._closed, self._farewell, self._watching = threading.Event(), "", threading.Lock()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart.start()
+
+    def gather(self, value: Any) -> list[Any]:
+        def key(process: int, round: int) -> str:
+            return f"{self._prefix}/rounds/{round}/{process}"
+
+        def exchange() -> list[Any]:
+            round, self._round = self._round, self._round + 1
+            self._store.key_value_set(key(self._own, round), json.dumps(value))
+            keys = (key(process, round) for process in self._processes)
+            values = [self._store.blocking_key_value_get(x, _FOREVER_MS) for x in keys]
+            if round:  # All have come to this round, so all have read the one before.
+                self._store.key_value_delete(key(self._own, round - 1))
+            return list(map(json.loads, values))
+
+        return self.watched(exchange)
+
+    def watched(self, fn: Callable[[], T]) -> T:
+        """A collective cannot be interrupted, so `fn` gets a thread that can be left behind."""
+        if not self._watching.acquire(blocking=False):
+            return fn()
+        try:
+            result, began = _in_thread(fn), time.monotonic()
+            while not concurrent.futures.wait([result], 0.05).done:
+                self._check(began)
+            return result.result()
+        finally:
+            self._watching.release()
+
+    def note(self, *events: Any) -> None:
+        self._events.update(repr(events).encode())
+
+    def clock(self, own: int) -> int:
+        clocks, digests = zip(*self.gather([own, self._events.hexdigest()]), strict=True)
+        if len(set(digests)) > 1:
+            raise InputError(
+                "every process must make the same calls to its Engine, but they differ"
+            )
+        return clocks[0]
+
+    def fail(self, error: BaseException) -> None:
+        self._farewell = f"{type(error).__name__}: {error}"
+
+    def close(self) -> None:
+        self._closed.set()
+        self._heart.join(1)
+
+    def _check(self, began: float) -> None:
+        for process, (said, when) in list(self._heard.items()):
+            if said and not said.isdigit():
+                raise ConnectionError(f"process {process} has failed with {said}")
+            if time.monotonic() > max(when, began) + self._timeout:
+                silence = f"{self._timeout:g} s (peer_timeout)"
+                raise ConnectionError(
+                    f"process {process} is lost: it has been silent for {silence}"
+                )
+
+    def _beat(self) -> None:
+        def say(text: str) -> None:
+            self._store.key_value_set(
+                f"{self._prefix}/beats/{self._own}", text, allow_overwrite=True
+            )
+
+        # If the store is gone, then so are the others' beats, and `_check` says so.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            for count in itertools.count():
+                say(str(count))
+                for key, said in self._store.key_value_dir_get(f"{self._prefix}/beats/"):
+                    process = int(key.rpartition("/")[2])
+                    if process != self._own and said != self._heard[process][0]:
+                        self._heard[process] = said, time.monotonic()
+                if self._closed.wait(min(self._timeout / 8, 1)):
+                    break
+            if self._farewell:
+                say(self._farewell)
+
+
+@contextlib.contextmanager
+def joined(mesh: Mesh | None, timeout: float | None) -> Iterator[Peers]:
+    if mesh is None or not mesh.is_multi_process:
+        if timeout is not None:
+            raise InputError("peer_timeout has no effect with a single process")
+        yield Peers()
+        return
+    processes = tuple(sorted({x.process_index for x in mesh.devices.flat}))
+    peers = Several(processes, timeout or DEFAULT_TIMEOUT)
+    try:
+        yield peers
+    except BaseException as error:
+        peers.fail(error)
+        raise
+    finally:
+        peers.close()
+
+
+def _in_thread(fn: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """An executor's thread would keep the process from ending."""
+    result = concurrent.futures.Future[T]()
+
+    def run() -> None:
+        try:
+            result.set_result(fn())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result

@@ -1,0 +1,148 @@
+"""Arrays on a mesh of devices, and what the devices compute together.
+
+Each device runs the program of its own share of the model. There are three kinds of array:
+
+- weights, which always come in dicts, are the devices' shares end to end along the first axis;
+- sheets, which alone have five axes, are the devices' side by side along the axis of heads;
+- everything else is the same on every device.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
+from jaxtyping import Array, Float
+
+from fnllm.arrays import Int
+from fnllm.errors import InputError
+from fnllm.fields import show
+from fnllm_kernels import round_to
+
+AXIS = "fnllm"
+SHARES, SHEETS, COPIES = _SPECS = (
+    PartitionSpec(AXIS),
+    PartitionSpec(None, None, AXIS),
+    PartitionSpec(),
+)
+FEW_TOKENS = 32  # For so many, one exchange is quicker than two that move less.
+
+
+def check(name: str, value: Any) -> Mesh:
+    """A user's mesh as a line of the same devices, whatever its axes."""
+    if not isinstance(value, Mesh) or value.empty:
+        raise InputError(f"{name} must be a jax.sharding.Mesh, not {show(value)}")
+    if not value.local_devices:
+        raise InputError(f"{name} has no device of this process")
+    return Mesh(value.devices.ravel(), (AXIS,))
+
+
+def of_size(devices: int) -> Mesh:
+    """This process's first devices if it has enough, or else the first of all."""
+    found = jax.local_devices() if devices <= jax.local_device_count() else jax.devices()
+    if devices > len(found):
+        raise InputError(
+            f"tensor_parallel_size is {devices}, but JAX has {len(found)} {found[0].platform} "
+            "device(s); for several hosts, call jax.distributed.initialize() first"
+        )
+    return check(f"the mesh of the first {devices} devices", Mesh(found[:devices], (AXIS,)))
+
+
+def home(mesh: Mesh | None) -> Any:
+    """Where a model runs: its mesh, or a device."""
+    return mesh or jax.local_devices()[0]
+
+
+def first_device(mesh: Mesh | None) -> Any:
+    """Of those that this process has."""
+    return (mesh.local_devices if mesh else jax.local_devices())[0]
+
+
+def placed(place: Any, tree: Any) -> Any:
+    """The arrays' `ShapeDtypeStruct`s, with the shardings that they have on a mesh or a device."""
+
+    def like(x: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+        on_mesh = isinstance(place, Mesh)
+        sharding = NamedSharding(place, spec) if on_mesh else make_single_device_sharding(place)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(like, tree, _specs(tree))
+
+
+def end_to_end(mesh: Mesh | None, shapes: Any) -> Any:
+    """From the shapes of one device's weights to those of all."""
+    if mesh is None:
+        return shapes
+
+    def whole(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        shape = mesh.size * x.shape[0], *x.shape[1:]
+        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=NamedSharding(mesh, SHARES))
+
+    return jax.tree.map(whole, shapes)
+
+
+def on_each(mesh: Mesh | None, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function of one device's arrays a function of the mesh's."""
+
+    def on_all(*args: Any) -> Any:
+        found: list[Any] = []
+
+        def by_kind(*args: Any) -> tuple[list[Array], ...]:
+            """`shard_map` wants the results' specs before it traces, so they go in three lists."""
+            leaves, tree = jax.tree.flatten(out := fn(*args))
+            found[:] = tree, (specs := jax.tree.leaves(_specs(out)))
+            return tuple([x for x, y in zip(leaves, specs, strict=True) if y == z] for z in _SPECS)
+
+        specs: Any = {"in_specs": _specs(args), "out_specs": _SPECS}
+        lists = jax.shard_map(by_kind, mesh=mesh, **specs, check_vma=False)(*args)
+        tree, specs = found
+        return tree.unflatten([lists[_SPECS.index(spec)].pop(0) for spec in specs])
+
+    return fn if mesh is None else on_all
+
+
+def index(devices: int) -> Int | int:
+    return lax.axis_index(AXIS) if devices > 1 else 0
+
+
+def total(x: Float[Array, "tokens width"], devices: int) -> Float[Array, "tokens width"]:
+    """The sum over devices, from the first to the last in float32.
+
+    An all-reduce picks its order by size and topology. So the exchanges here only move data.
+    """
+    if devices == 1:
+        return x
+
+    def add(terms: Array) -> Array:
+        return round_to(functools.reduce(jnp.add, terms.astype(jnp.float32)), x.dtype)
+
+    if len(x) <= FEW_TOKENS or len(x) % devices:
+        return add(lax.all_gather(x, AXIS))
+    own = lax.all_to_all(x.reshape(devices, -1, x.shape[1]), AXIS, 0, 0)
+    return lax.all_gather(add(own), AXIS, tiled=True)
+
+
+def side_by_side(x: Float[Array, "tokens n"], devices: int) -> Float[Array, "tokens devices*n"]:
+    return lax.all_gather(x, AXIS, axis=1, tiled=True) if devices > 1 else x
+
+
+def jointly(fn: Callable[..., Array], sharers: int, *columns: Float[Array, "tokens n"]) -> Array:
+    """This device's columns of `fn`, which takes those of so many neighbours side by side."""
+    groups, n = np.arange(lax.axis_size(AXIS)).reshape(-1, sharers).tolist(), columns[0].shape[1]
+    joined = (
+        lax.all_gather(x, AXIS, axis_index_groups=groups, axis=1, tiled=True) for x in columns
+    )
+    return lax.dynamic_slice_in_dim(fn(*joined), lax.axis_index(AXIS) % sharers * n, n, axis=1)
+
+
+def _specs(tree: Any) -> Any:
+    def spec(node: Any) -> Any:
+        if isinstance(node, dict):
+            return jax.tree.map(lambda _: SHARES, node)
+        return SHEETS if getattr(node, "ndim", 0) == 5 else COPIES
+
+    return jax.tree.map(spec, tree, is_leaf=lambda node: isinstance(node, dict))
