@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -73,3 +74,9 @@ def engine(tiny):
 @pytest.fixture(scope="session")
 def reference(tiny):
     return engines.Reference(tiny)
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    """Gives the folder of a small random checkpoint of a `model_type`."""
+    return functools.cache(lambda x: checkpoints.write(tmp_path_factory.mktemp(x), model_type=x))

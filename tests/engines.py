@@ -7,6 +7,7 @@ FNLLM_TEST_PROMPTS names JSON Lines with `prompt_token_ids`, to use in place of 
 import dataclasses
 import functools
 import json
+import math
 import os
 from pathlib import Path
 from unittest import mock
@@ -47,7 +48,8 @@ def make(folder, **changes):
 def options(folder, pages=PAGES, states=STATES, **changes):
     dtype = checkpoint.resolve_dtype("bfloat16" if changes.get("dtype") == "bfloat16" else "auto")
     models = [checkpoint.read_model(x) for x in (folder, changes.get("draft_model")) if x]
-    models = [shares.planned(x, changes.get("tensor_parallel_size", 1)) for x in models]
+    devices = changes["mesh"].size if "mesh" in changes else changes.get("tensor_parallel_size", 1)
+    models = [shares.planned(x, devices) for x in models]
     layout, _ = arrange(models, PAGE, dtype, changes.get("speculative_tokens", 0))
     return {
         "page_size": PAGE,
@@ -107,6 +109,11 @@ def greedy(max_tokens=4, **more):
     return fnllm.SamplingParams(
         **{"max_tokens": max_tokens, "temperature": 0, "seed": 0, "ignore_eos": True} | more
     )
+
+
+def mesh(*shape):
+    devices = np.array(jax.devices("cpu")[: math.prod(shape)]).reshape(shape)
+    return jax.sharding.Mesh(devices, tuple("xyz"[: len(shape)]))
 
 
 def compile_cache():

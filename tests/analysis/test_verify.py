@@ -35,6 +35,23 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
     assert rows["rebalance, overlap"]["evidence"]["live pages moved"] > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "devices"),
+    [
+        ("qwen3_moe", 1),
+        ("deepseek_v3", 1),
+        ("kimi_linear", 1),
+        ("qwen3_5_moe_text", 2),
+        ("kimi_linear", 4),
+    ],
+)
+def test_experts_latents_and_meshes_are_exact(checkpoint_of, model_type, devices):
+    outcomes = list(verify.verify(checkpoint_of(model_type), tensor_parallel_size=devices, **SIZES))
+    assert [x for x in outcomes if x.ok is False] == []
+    assert {x.reason for x in outcomes if x.ok is None} <= {"the model has one pool"}
+
+
 def at_random(engine, references, rng):
     """Yields completions, of requests that go on from some token of a reference run."""
     intruders, pools, salt = [], len(engine.kv_pool_ratio), str(rng.random())

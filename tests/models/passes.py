@@ -13,7 +13,7 @@ from fnllm.engine.encoding import Encoding
 from fnllm.engine.layered import LayeredForward
 from fnllm.engine.packing import pack
 from fnllm.engine.program import Program
-from fnllm.models import forward, placement, rope
+from fnllm.models import forward, mesh, placement, rope
 from fnllm.scheduler import arrivals, plan
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm_kernels import Backend, Ragged, Turns, storage_dtype
@@ -37,7 +37,8 @@ class Sequence:
             pages = sheets + depth * np.arange(PAGES, dtype=np.int32)
             self.tables.append(np.stack([0 * pages, pages]))
             sheets += depth * PAGES
-        shape = sheets, *self.placement.sheet_shape
+        parts, kv_heads, *rest = self.placement.sheet_shape
+        shape = sheets, parts, model.devices * kv_heads, *rest
         self.arena = jnp.full(shape, jnp.nan, dtype).view(storage_dtype(dtype, BACKEND))
         self.weights, self.length = weights, 0
 
@@ -117,7 +118,11 @@ _fold = jax.jit(forward.fold, static_argnums=(0, 1))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _feed(placed, weights, arena, tables, *batch):
+def _feed(placed, *args):
+    return mesh.on_each(placed.model.mesh, functools.partial(_through, placed))(*args)
+
+
+def _through(placed, weights, arena, tables, *batch):
     static = placed.model, BACKEND, weights
     ropes = tuple(jnp.array(rope.table(x, PAGE * PAGES)) for x in forward.ropes(placed.model))
     stream, context = forward.embed(*static, arena, tables, ropes, *batch)

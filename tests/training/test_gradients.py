@@ -64,6 +64,19 @@ def test_of_every_weight(request, family, dtype, tmp_path):
     assert_close(load_file(tmp_path / "model.safetensors"), theirs(in_torch(folder)), dtype)
 
 
+@pytest.mark.parametrize("case", ["deepseek", slow("kimi"), slow("qwen3.5"), slow("granite")])
+def test_of_experts_and_latents(tmp_path, case):
+    from tests.models.test_large_families import random_model
+
+    random_model(case).save_pretrained(tmp_path)
+    torch_model, (model, weights) = in_torch(tmp_path), fnllm.load(tmp_path, "float32")
+    names = theirs(torch_model).keys()
+    fnllm.save(tmp_path, model, ours(model, weights, None, "float32"))
+    found = {name: x.detach().numpy() for name, x in in_torch(tmp_path).named_parameters()}
+    expected = {name: torch_model.get_parameter(name).grad.numpy() for name in names}
+    assert_close(found, expected, "float32")
+
+
 def test_of_biases_and_a_tied_head(tmp_path):
     from tests.models.test_transformers import random_model
 

@@ -1,0 +1,141 @@
+"""An Engine, `step` and `rollout` on a mesh of one process's devices."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import fnllm
+from fnllm import step
+from tests import adapters, checkpoints, engines, meshes
+from tests.engines import bits, greedy, prompt
+from tests.training import batches
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint_of):
+    return checkpoint_of(meshes.MODEL_TYPE)
+
+
+@pytest.fixture(scope="module")
+def on_one_device(folder):
+    return meshes.alone(folder)
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device, devices):
+    with meshes.start(folder, tensor_parallel_size=devices, overlap=devices == 4) as engine:
+        outs = meshes.crowd(engine)
+        [scores] = engine.score([outs[0].prompt_token_ids + outs[0].token_ids])
+        engines.assert_clean(engine)
+    alone = meshes.alone(folder, tensor_parallel_size=devices)
+    assert list(map(bits, outs)) == list(map(bits, alone))
+    assert scores[-20:] == outs[0].logprobs
+    meshes.assert_near(outs, on_one_device)
+
+
+def test_each_device_holds_only_its_share(folder):
+    def held(tree):
+        shards = [x for leaf in jax.tree.leaves(tree) for x in leaf.addressable_shards]
+        return [sum(x.data.nbytes for x in shards if x.device == y) for y in jax.devices()]
+
+    with meshes.start(folder) as one, meshes.start(folder, tensor_parallel_size=2) as two:
+        whole, shared = engines.runner(one), engines.runner(two)
+        assert two.sizing.pages == one.sizing.pages
+        assert held(shared.device.arena) == [whole.device.arena.nbytes // 2] * 2 + [0, 0]
+        assert held(shared.weights) == [two.sizing.device_bytes["weights"]] * 2 + [0, 0]
+        assert held(shared.weights)[0] < 0.53 * held(whole.weights)[0]
+        assert two.sizing.readings.local_ranks == 2
+        assert two.fingerprint() != one.fingerprint()
+
+
+def test_weights_in_memory_may_be_whole_or_shares(folder):
+    mesh, request = engines.mesh(1, 2), ([prompt(5)], greedy(3))
+    (model, weights), (shared, shares) = fnllm.load(folder), fnllm.load(folder, mesh=mesh)
+    options = engines.options(folder, **meshes.SIZES, mesh=mesh, host_cache_bytes="8MiB")
+    doubled = jax.tree.map(lambda x: 2 * np.asarray(x), weights)
+
+    def logprobs(engine):
+        return engine.generate(*request)[0].logprobs
+
+    with meshes.start(folder, tensor_parallel_size=2) as engine:
+        expected = logprobs(engine)
+    with fnllm.Engine(shared, weights=shares, **options) as engine:
+        assert logprobs(engine) == expected
+    with fnllm.Engine(model, weights=doubled, **options) as engine:
+        assert logprobs(engine) != expected
+        engine.update_params(weights)
+        engine.sleep()
+        engine.wake_up()
+        assert logprobs(engine) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel_size": 8}, "JAX has 4 cpu device"),
+        ({"tensor_parallel_size": 3}, "3 devices cannot share the model's 4 heads"),
+        ({"tensor_parallel_size": 4, "mesh": (2,)}, "but the mesh has 2 devices"),
+        ({"peer_timeout": 5}, "no effect with a single process"),
+    ],
+)
+def test_refusals(folder, options, message):
+    mesh = {"mesh": engines.mesh(*options["mesh"])} if "mesh" in options else {}
+    with pytest.raises(fnllm.InputError, match=message):
+        fnllm.Engine(folder, **options | mesh)
+
+
+def test_the_pure_step_has_the_engines_bits(folder):
+    mesh = jax.make_mesh((2,), ("model",))
+    model, weights = fnllm.load(folder, mesh=mesh)
+    config = step.configure(model, weights, max_model_len=128, max_num_seqs=2, pages=16)
+    events = step.arrive(config, meshes.PROMPTS[2:4], meshes.PARAMS[2:4], eos_token_ids=[])
+    advance = jax.jit(functools.partial(step.step, config), donate_argnums=1)
+    state, logprobs = step.init(config), []
+    with jax.set_mesh(mesh):
+        for i in range(70):
+            arrivals = events.arrivals._replace(total=events.arrivals.total * np.int32(i == 0))
+            state, out = advance(weights, state, events._replace(arrivals=arrivals))
+            logprobs += np.asarray(out.logprob)[:1][np.asarray(out.token)[:1] >= 0].tolist()
+        assert logprobs == meshes.alone(folder, mesh=mesh)[2].logprobs
+
+
+@pytest.mark.slow
+def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
+    folder = checkpoint_of("kimi_linear")
+    model, weights = fnllm.load(folder, mesh=engines.mesh(2))
+    fnllm.save_adapter(tmp_path, model, adapter := batches.trained(model, rank=4))
+    params = [batches.params(seed, ignore_eos=True, logprobs=2) for seed in batches.SEEDS]
+
+    def generate(**options):
+        with engines.make(folder, max_loras=1, **engines.SMALL, **options) as engine:
+            scores = engine.score(batches.PROMPTS[:1], adapter=tmp_path)
+            return engine.generate(batches.PROMPTS, params, adapter=tmp_path), scores
+
+    outs, scores = generate(tensor_parallel_size=2)
+    batches.assert_rows(batches.rollout(model, weights, adapter=adapter), outs)
+    np.testing.assert_allclose(scores, generate()[1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_draft_model_is_shared_too(folder, tiny):
+    drafting = {"draft_model": tiny, "speculative_tokens": 2}
+    outs = meshes.alone(folder, tensor_parallel_size=2, **drafting)
+    assert list(map(bits, outs)) == list(map(bits, meshes.alone(folder, tensor_parallel_size=2)))
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_with_an_adapter(tmp_path):
+    folder = checkpoints.write(tmp_path / "t5", model_type="t5")
+    adapter = adapters.write(tmp_path / "adapter", folder)
+
+    def generate(**options):
+        with fnllm.Engine(
+            folder, max_model_len=64, max_num_seqs=2, max_loras=1, **options
+        ) as engine:
+            return engine.generate([prompt(40)], greedy(12, logprobs=2), adapter=adapter)
+
+    meshes.assert_near(generate(tensor_parallel_size=3), generate())

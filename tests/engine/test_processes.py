@@ -1,0 +1,83 @@
+"""Two real processes, with a CPU device each, joined by `jax.distributed`."""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from tests import engines, meshes, processes
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
+
+
+def run(folder, *acts, victim):
+    """What each process said of each act. The victim says nothing of the last."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    variables = {"JAX_NUM_CPU_DEVICES": "1", "JAX_COMPILATION_CACHE_DIR": engines.compile_cache()}
+    with contextlib.ExitStack() as stack:
+        said = []
+        for rank in range(2):
+            command = [
+                sys.executable,
+                "-m",
+                "tests.processes",
+                *map(str, (port, rank, folder, *acts)),
+            ]
+            root, env = Path(__file__).parents[2], os.environ | variables
+            child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env, cwd=root)
+            stack.enter_context(child)
+            stack.callback(child.kill)
+            lines = (json.loads(x[5:]) for x in child.stdout if x.startswith("said "))
+            said.append(itertools.islice(lines, len(acts) - (rank == victim)))
+        return [dict(zip(acts, lines, strict=False)) for lines in said]
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint_of):
+    return checkpoint_of(meshes.MODEL_TYPE)
+
+
+@pytest.fixture(scope="module")
+def said(folder):
+    return run(folder, "crowd", "other_options", "other_calls", "loss:1:SIGSTOP", victim=1)
+
+
+def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
+    first, second = (x["crowd"] for x in said)
+    assert first == second
+    alone = meshes.alone(folder, tensor_parallel_size=2)
+    assert first["outs"] == [[x.token_ids, x.logprobs] for x in alone]
+    meshes.assert_near(alone, meshes.alone(folder))
+    assert first["unseeded"][0] != first["unseeded"][1]
+    assert 2 * first["held"] == first["all"]
+
+
+def test_options_and_calls_that_differ_are_refused_by_both(said):
+    for own in said:
+        assert "must agree on max_num_seqs, but have 2 and 3" in own["other_options"]["error"]
+        assert "must make the same calls" in own["other_calls"]["error"]
+
+
+def test_a_silent_peer_ends_the_run(said):
+    end = said[0]["loss:1:SIGSTOP"]
+    assert end["lost"] == "process 1 is lost: it has been silent for 4 s (peer_timeout)"
+    assert not end["busy"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "how"), [(1, "SIGKILL"), (0, "SIGSTOP")])
+def test_quotas_are_agreed_and_other_losses_end_the_run(folder, victim, how):
+    said = run(folder, "quotas", act := f"loss:{victim}:{how}", victim=victim)
+    first, second = (x["quotas"] for x in said)
+    assert first == second
+    assert first["readings"]["local_ranks"] == 2
+    assert first["host_limits"]["host_memory"] < processes.AVAILABLE[1] / 4
+    assert f"process {victim} " in said[1 - victim][act]["lost"]

@@ -1,0 +1,99 @@
+"""A model on a mesh computes what the whole does, and each device holds only its share."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import fnllm
+from fnllm.models import checkpoint, cuts, mesh, tensors, trees
+from tests import checkpoints, engines
+from tests.models import passes
+
+IDS = engines.prompt(41)
+BIASES = {"attention_bias": True, "num_attention_heads": 4}
+CASES = {
+    "uneven MLP": ("qwen3", BIASES | {"intermediate_size": 90, "tie_word_embeddings": True}),
+    "post norms": ("gemma3_text", BIASES | {"num_key_value_heads": 4}),
+    "uneven experts": ("qwen3_5_moe_text", {}),
+    "latents": ("deepseek_v3", {"attention_bias": True}),
+    "low-rank gates": ("kimi_linear", {}),
+    "norms across devices": (
+        "granitemoehybrid",
+        BIASES | {"mamba_n_groups": 2, "mamba_proj_bias": True, "num_local_experts": 8},
+    ),
+}
+
+
+def write(folder, case):
+    model_type, config = CASES[case]
+    checkpoints.write(folder, config, {}, model_type=model_type)
+    save_file(checkpoints.tensors_for(folder), folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_four_devices_compute_and_save_what_one_does(tmp_path, case):
+    whole = fnllm.load(write(tmp_path, case), "float32")
+    shared = fnllm.load(tmp_path, "float32", mesh=engines.mesh(2, 2))
+    expected = passes.logprobs(*whole, IDS)
+    np.testing.assert_allclose(passes.logprobs(*shared, IDS), expected, atol=1e-4, rtol=0)
+
+    fnllm.save(tmp_path / "saved", *shared)
+    saved, stored = (load_file(x / "model.safetensors") for x in (tmp_path / "saved", tmp_path))
+    jax.tree.map(np.testing.assert_array_equal, saved, stored)
+
+
+def test_weights_from_a_device_are_cut_as_those_from_a_file(tmp_path):
+    _, weights = fnllm.load(write(tmp_path, "norms across devices"), "float32")
+    model, expected = fnllm.load(tmp_path, "float32", mesh=engines.mesh(4))
+    held = jax.tree.map(lambda x, cut: cut.held(x, model.mesh), weights, cuts.cuts(model))
+    jax.tree.map(np.testing.assert_array_equal, held, expected)
+
+
+def test_a_process_reads_only_the_experts_of_its_devices(checkpoint_of, monkeypatch):
+    read, original = [], tensors.Tensor.read
+    monkeypatch.setattr(tensors.Tensor, "read", lambda x: read.append(x.name) or original(x))
+    monkeypatch.setattr(cuts, "local", lambda mesh: [2])
+    monkeypatch.setattr(cuts.Cut, "held", lambda *_: None)
+    fnllm.load(checkpoint_of("qwen3_moe"), mesh=engines.mesh(4))
+    experts = [int(name.split(".")[5]) for name in read if ".experts." in name]
+    assert sorted(experts) == sorted([8, 9, 10, 11] * 3)
+
+
+@pytest.mark.parametrize("tokens", [8, 40, 41])
+def test_the_sum_over_devices_has_one_order_at_any_size(tokens):
+    devices, rng = mesh.check("mesh", engines.mesh(4)), np.random.default_rng(0)
+    terms = rng.standard_normal((4, tokens, 64), np.float32)
+    add = jax.jit(mesh.on_each(devices, lambda own: {"": mesh.total(own[""][0], 4)}))
+    expected = ((terms[0] + terms[1]) + terms[2]) + terms[3]
+    np.testing.assert_array_equal(add({"": terms})[""], np.tile(expected, (4, 1)))
+    assert (expected != (terms[0] + terms[1]) + (terms[2] + terms[3])).any()
+    assert "all_reduce" not in add.lower({"": terms}).as_text()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "devices", "message"),
+    [
+        ("qwen3", {}, 4, "4 devices cannot share the model's 2 heads"),
+        ("qwen3", {"num_attention_heads": 6, "num_key_value_heads": 3}, 2, "3 KV heads"),
+        ("kimi_linear", {"linear_num_heads": 3}, 2, "3 recurrent heads"),
+    ],
+)
+def test_heads_must_divide(tmp_path, model_type, changes, devices, message):
+    (tmp_path / "config.json").write_text(json.dumps(checkpoints.CONFIGS[model_type] | changes))
+    with pytest.raises(fnllm.InputError, match=message):
+        fnllm.load(tmp_path, mesh=engines.mesh(devices))
+
+
+def test_shares_and_whole_weights_are_not_taken_for_each_other(tiny):
+    (model, weights), shared = fnllm.load(tiny), fnllm.load(tiny, mesh=engines.mesh(2))
+    for mixed in (model, shared[1]), (shared[0], weights):
+        with pytest.raises(fnllm.InputError, match="has shape"):
+            trees.checked(*mixed)
+    with pytest.raises(fnllm.InputError, match="loaded without a mesh"):
+        fnllm.logprobs(*shared, [[1, 2]])
+    with pytest.raises(fnllm.InputError, match=r"mesh must be a jax\.sharding\.Mesh"):
+        checkpoint.load(tiny, mesh=2)

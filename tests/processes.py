@@ -1,0 +1,87 @@
+"""One of two processes that share a mesh. It prints a line of JSON for each of its acts."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import jax
+
+import fnllm
+from fnllm.engine import cgroups
+from tests import engines, meshes
+
+TIMEOUT = 4
+AVAILABLE = 6 * 2**30, 3 * 2**30  # What each finds of its host's memory.
+
+
+def crowd(folder):
+    with start(folder) as engine:
+        outs = meshes.crowd(engine)
+        unseeded = engine.generate([[5, 6]] * 2, fnllm.SamplingParams(max_tokens=4))
+        engine.update_params(fnllm.load(folder)[1])
+        engine.submit([7], engines.greedy(2), deadline=1)
+        engines.drain(engine)
+        weights = jax.tree.leaves(engines.runner(engine).weights)
+        return {
+            "outs": [(x.token_ids, x.logprobs) for x in outs],
+            "unseeded": [(x.seed, x.token_ids) for x in unseeded],
+            "held": sum(y.data.nbytes for x in weights for y in x.addressable_shards),
+            "all": sum(x.nbytes for x in weights),
+            "fingerprint": engine.fingerprint(),
+        }
+
+
+def quotas(folder):
+    with (
+        mock.patch.object(cgroups, "available", lambda: AVAILABLE[jax.process_index()]),
+        start(folder, kv_cache_memory_bytes=None, host_cache_bytes=None) as engine,
+    ):
+        return json.loads(engine.sizing.to_json())
+
+
+def other_options(folder):
+    start(folder, max_num_seqs=2 + jax.process_index())
+
+
+def other_calls(folder):
+    with start(folder) as engine:
+        engine.generate([[5 + jax.process_index()]], engines.greedy(2))
+
+
+def loss(folder, victim, how):
+    """The victim stops between agreeing on a step and computing it."""
+    engine = start(folder)
+    engine.submit([5], engines.greedy(100))
+    engine.step(), engine.step()
+    if jax.process_index() == int(victim):
+        engines.runner(engine).launch = lambda *_: (
+            os.kill(os.getpid(), signal.Signals[how]) or time.sleep(600)
+        )
+    began = time.monotonic()
+    try:
+        engines.drain(engine)
+    except ConnectionError as error:
+        return {"lost": str(error), "seconds": time.monotonic() - began, "busy": engine.busy}
+    return {}
+
+
+def start(folder, **changes):
+    return meshes.start(folder, tensor_parallel_size=2, peer_timeout=TIMEOUT, **changes)
+
+
+if __name__ == "__main__":
+    port, rank, folder, *acts = sys.argv[1:]
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    for act in acts:
+        name, *args = act.split(":")
+        try:
+            result = globals()[name](Path(folder), *args)
+        except (fnllm.InputError, ConnectionError) as error:
+            result = {"error": str(error)}
+        print("said", json.dumps(result), flush=True)
+    time.sleep(600)  # The test ends it.
