@@ -9,6 +9,28 @@ from typing import Any
 
 from absl import app, flags
 
+_GRANITE = {
+    "model_type": "granitemoehybrid",
+    "vocab_size": 100352,
+    "num_hidden_layers": 40,
+    "layer_types": ["attention" if i % 10 == 5 else "mamba" for i in range(40)],
+    "mamba_d_state": 128,
+    "max_position_embeddings": 131072,
+    "position_embedding_type": "nope",
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500_000.0,
+    "tie_word_embeddings": False,
+}
 _QWEN3_5 = {
     "model_type": "qwen3_5_text",
     "vocab_size": 248320,
@@ -22,7 +44,7 @@ _QWEN3_5 = {
     "partial_rotary_factor": 0.25,
 }
 SHAPES: dict[str, dict[str, Any]] = {
-    "DeepSeek-R1": {  # For the simulator only.
+    "DeepSeek-R1": {
         "model_type": "deepseek_v3",
         "vocab_size": 129280,
         "hidden_size": 7168,
@@ -34,12 +56,21 @@ SHAPES: dict[str, dict[str, Any]] = {
         "n_routed_experts": 256,
         "n_shared_experts": 1,
         "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
         "q_lora_rank": 1536,
         "kv_lora_rank": 512,
         "qk_rope_head_dim": 64,
         "qk_nope_head_dim": 128,
         "v_head_dim": 128,
         "max_position_embeddings": 163840,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 40,
+            "original_max_position_embeddings": 4096,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
         "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     },
     "Gemma-3-1B": {
@@ -60,39 +91,61 @@ SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
     "Granite-4.0-H-Micro": {
-        "model_type": "granitemoehybrid",
-        "vocab_size": 100352,
+        **_GRANITE,
         "hidden_size": 2048,
         "shared_intermediate_size": 8192,
         "num_local_experts": 0,
-        "num_hidden_layers": 40,
-        "layer_types": ["attention" if i % 10 == 5 else "mamba" for i in range(40)],
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
         "head_dim": 64,
         "mamba_n_heads": 64,
-        "mamba_d_state": 128,
-        "max_position_embeddings": 131072,
-        "position_embedding_type": "nope",
         "attention_multiplier": 0.015625,
-        "embedding_multiplier": 12,
-        "residual_multiplier": 0.22,
         "logits_scaling": 8,
-        "rms_norm_eps": 1e-5,
-        "tie_word_embeddings": True,
+    },
+    "Granite-4.0-H-Tiny": {
+        **_GRANITE,
+        "hidden_size": 1536,
+        "intermediate_size": 512,
+        "shared_intermediate_size": 1024,
+        "num_local_experts": 64,
+        "num_experts_per_tok": 6,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "mamba_n_heads": 48,
+        "attention_multiplier": 0.0078125,
+        "logits_scaling": 6,
+    },
+    "Kimi-Linear-48B-A3B": {
+        "model_type": "kimi_linear",
+        "vocab_size": 163840,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "moe_intermediate_size": 1024,
+        "num_hidden_layers": 27,
+        "layer_types": [
+            "full_attention" if i % 4 == 3 or i == 26 else "linear_attention" for i in range(27)
+        ],
+        "first_k_dense_replace": 1,
+        "num_attention_heads": 32,
+        "linear_num_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "kv_lora_rank": 512,
+        "max_position_embeddings": 1048576,
+    },
+    "Llama-3.1-70B": {
+        **_LLAMA,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
     },
     "Llama-3.1-8B": {
-        "model_type": "llama",
-        "vocab_size": 128256,
+        **_LLAMA,
         "hidden_size": 4096,
         "intermediate_size": 14336,
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "max_position_embeddings": 131072,
-        "rope_theta": 500_000.0,
-        "tie_word_embeddings": False,
     },
     "Qwen2.5-1.5B": {
         "model_type": "qwen2",
@@ -120,6 +173,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1_000_000.0,
         "tie_word_embeddings": True,
     },
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1_000_000.0,
+        "tie_word_embeddings": False,
+    },
     "Qwen3.5-0.8B": {
         **_QWEN3_5,
         "hidden_size": 1024,
@@ -140,6 +210,20 @@ SHAPES: dict[str, dict[str, Any]] = {
         "linear_num_value_heads": 32,
         "tie_word_embeddings": False,
     },
+    "Qwen3.5-35B-A3B": {
+        **_QWEN3_5,
+        "model_type": "qwen3_5_moe_text",
+        "hidden_size": 2048,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 32,
+        "tie_word_embeddings": False,
+    },
     "SmolLM2-135M": {
         "model_type": "llama",
         "vocab_size": 49152,
@@ -156,9 +240,14 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_config(shape: str, folder: Path) -> Path:
+def write_config(shape: str, folder: Path, layers: int | None = None) -> Path:
+    """With `layers`, the model ends after so many."""
+    config = dict(SHAPES[shape])
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][:layers]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -173,7 +262,7 @@ def distribution(config: Any, name: str, inputs: int) -> tuple[float, float]:
         # Mixed signs keep a token from predicting itself through the tied head.
         return 0, config.logits_scaling
     if "norm" in name:
-        adds_one = family in ("gemma3_text", "qwen3_5_text") and "linear_attn" not in name
+        adds_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
         return 1 - adds_one, 0.2
     # The head is wider, to spread the logits. Gemma scales its embedding up, so with a wider tied
     # head every token would predict itself.
@@ -185,7 +274,7 @@ def main(_: list[str]) -> None:
     import torch
     import transformers
 
-    folder = write_config(flags.FLAGS.shape, Path(flags.FLAGS.folder))
+    folder = write_config(flags.FLAGS.shape, Path(flags.FLAGS.folder), flags.FLAGS.layers)
     config = transformers.AutoConfig.from_pretrained(folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
@@ -198,4 +287,5 @@ def main(_: list[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_enum("shape", None, list(SHAPES), "The model to imitate.", required=True)
     flags.DEFINE_string("folder", None, "Where to write it.", required=True)
+    flags.DEFINE_integer("layers", None, "Keep only the first so many.", lower_bound=1)
     app.run(main)

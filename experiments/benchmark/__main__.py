@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # The experts take 57 GiB.
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from experiments.benchmark import (
     adapters,
     attention,
     decode,
+    experts,
     hybrid,
     pools,
     recurrent,
@@ -83,6 +85,26 @@ def attention_table() -> Table:
     for name, shape in attention.SHAPES.items():
         ours, base = attention.measure_fnllm(shape), theirs[name].microseconds
         yield name, base, *ours, base / ours.microseconds
+
+
+def latent_table() -> Table:
+    theirs = {
+        name: [attention.measure_flashinfer(shape, x).microseconds for x in ("fa2", "fa3")]
+        for name, shape in attention.LATENT_SHAPES.items()
+    }
+    yield "latent decode", "fa2, µs", "fa3, µs", "fnllm, µs", "TB/s", "TFLOP/s", "speed"
+    for name, shape in attention.LATENT_SHAPES.items():
+        ours = attention.measure_fnllm(shape)
+        yield name, *theirs[name], *ours, min(theirs[name]) / ours.microseconds
+
+
+def experts_table() -> Table:
+    bandwidth = decode.read_bandwidth()
+    floor = f"floor at {bandwidth / 1e12:.2f} TB/s, ms"
+    yield experts.SHAPE, "experts touched", "GB read", floor, "fnllm, ms", "of bandwidth, %"
+    for step in experts.steps():
+        least, name = 1e3 * step.bytes / bandwidth, f"{step.batch} x {experts.CONTEXT}"
+        yield name, step.experts, step.bytes / 1e9, least, step.ms, 100 * least / step.ms
 
 
 def recurrent_table() -> Table:
@@ -207,6 +229,8 @@ TABLES = {
     for table in (
         decode_table,
         attention_table,
+        latent_table,
+        experts_table,
         recurrent_table,
         hybrid_table,
         speculation_table,
@@ -238,8 +262,8 @@ def has_files(given: dict[str, Any]) -> bool:
 
 
 def main(_: list[str]) -> None:
-    on_gpu = ["decode", "attention", "recurrent", "hybrid", "rebalancing", "restore"]
-    on_gpu += ["adapters", "workers", "tracing", "rollout", "training", "server"]
+    on_gpu = ["decode", "attention", "latent", "experts", "recurrent", "hybrid", "rebalancing"]
+    on_gpu += ["restore", "adapters", "workers", "tracing", "rollout", "training", "server"]
     own = ["start", "cpu"] if jax.default_backend() == "cpu" else on_gpu
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for part in PARTS.value or [*own, "scheduler", "scaling"]:

@@ -5,6 +5,7 @@ queue of replays. Each layer has keys and values of its own, so none are found i
 launch overhead is what it would be in a model. Planning is done once a step, and is not timed.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
+    latent: int | None = None  # If the values are so many of the keys' first elements.
 
     @property
     def q(self) -> tuple[int, ...]:
@@ -35,7 +37,7 @@ class Shape(NamedTuple):
 
     @property
     def page(self) -> tuple[int, ...]:
-        return 2, self.kv_heads, PAGE_SIZE, self.head_dim
+        return 1 if self.latent else 2, self.kv_heads, PAGE_SIZE, self.head_dim
 
     def tables(self) -> np.ndarray:
         pages = self.sequences * -(-self.context // PAGE_SIZE)
@@ -58,6 +60,12 @@ SHAPES = {
     "decode 1 x 32768": Shape(1, 32768),
     "prefill 4 x 4096": Shape(4, 4096, queries=4096),
 }
+# DeepSeek-R1 has 128 heads, which is 16 on each of eight devices.
+LATENT_SHAPES = {
+    f"{heads} heads, {sequences} x {context}": Shape(sequences, context, 1, heads, 1, 576, 512)
+    for heads in (16, 128)
+    for sequences, context in [(64, 4096), (256, 1024), (1, 32768)]
+}
 
 
 def measure_fnllm(shape: Shape) -> Figures:
@@ -75,6 +83,7 @@ def measure_fnllm(shape: Shape) -> Figures:
     @jax.jit
     def step(qs: list[jax.Array], arena: jax.Array, tables: jax.Array, work: Any) -> Any:
         options: dict[str, Any] = {"scale": shape.head_dim**-0.5, "backend": Backend.PALLAS}
+        options["value_dim"] = shape.latent
         return [
             paged_attention(q, arena, jnp.int32(layer), tables, work, **options)
             for layer, q in enumerate(qs)
@@ -83,27 +92,31 @@ def measure_fnllm(shape: Shape) -> Figures:
     return _measure(shape, lambda: step(qs, arena, tables, work), jax.block_until_ready)
 
 
-def measure_flashinfer(shape: Shape) -> Figures:
-    """FlashInfer's fa2 kernels, with tensor cores in decode too. Their first use compiles them."""
+def measure_flashinfer(shape: Shape, kernels: str = "fa2") -> Figures:
+    """With tensor cores in decode too. The first use of a kernel compiles it."""
     import torch
 
     def normal(*dimensions: int) -> Any:
         return torch.randn(dimensions, dtype=torch.bfloat16, device="cuda")
 
     pages = normal(shape.tables().size, *shape.page)
-    layers = [(normal(*shape.q), pages.clone()) for _ in range(LAYERS)]
-    wrapper = _plan_flashinfer(shape)
+    layers: list[Any] = [(normal(*shape.q), pages.clone()) for _ in range(LAYERS)]
+    if shape.latent:  # It takes the rotated parts as views of their own.
+        layers = [
+            (*q.split(shape.latent, -1), *kv[:, 0, 0].split(shape.latent, -1)) for q, kv in layers
+        ]
+    wrapper = _plan_flashinfer(shape, kernels)
     wrapper.run(*layers[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        outputs = [wrapper.run(q, kv) for q, kv in layers]
+        outputs = [wrapper.run(*arrays) for arrays in layers]
     figures = _measure(shape, graph.replay, lambda _: torch.cuda.synchronize())
     del pages, layers, wrapper, graph, outputs
     torch.cuda.empty_cache()
     return figures
 
 
-def _plan_flashinfer(shape: Shape) -> Any:
+def _plan_flashinfer(shape: Shape, kernels: str) -> Any:
     import flashinfer
     import torch
 
@@ -116,20 +129,26 @@ def _plan_flashinfer(shape: Shape) -> Any:
     arguments = *paging, shape.heads, shape.kv_heads, shape.head_dim, PAGE_SIZE
     dtypes = {"q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
     workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
-    if shape.queries == 1:
+    if shape.latent:
+        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace, backend=kernels)
+        lengths = integers([shape.context] * shape.sequences)
+        sizes = shape.heads, shape.latent, shape.head_dim - shape.latent, PAGE_SIZE
+        scoring: Any = {"causal": False, "sm_scale": shape.head_dim**-0.5}
+        wrapper.plan(integers(edges), *arguments[:2], lengths, *sizes, **scoring, **dtypes)
+    elif shape.queries == 1:
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-            workspace, "HND", use_tensor_cores=True, backend="fa2"
+            workspace, "HND", use_tensor_cores=True, backend=kernels
         )
         wrapper.plan(*arguments, **dtypes)
     else:
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2")
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=kernels)
         wrapper.plan(integers(edges * shape.queries), *arguments, causal=True, **dtypes)
     return wrapper
 
 
 def _measure(shape: Shape, replay: Callable[[], Any], wait: Callable[[Any], Any]) -> Figures:
     seconds = replay_seconds(replay, wait) / LAYERS
-    kv_bytes = shape.sequences * shape.context * shape.kv_heads * shape.head_dim * 4
+    kv_bytes = 2 * shape.sequences * shape.context * math.prod(shape.page) // PAGE_SIZE
     pairs = shape.sequences * shape.queries * (shape.context - (shape.queries - 1) / 2)
-    flops = pairs * shape.heads * shape.head_dim * 4
+    flops = 2 * pairs * shape.heads * (shape.head_dim + (shape.latent or shape.head_dim))
     return Figures(seconds * 1e6, kv_bytes / seconds / 1e12, flops / seconds / 1e12)

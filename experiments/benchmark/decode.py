@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +25,22 @@ def start(shape: str, **options: Any) -> fnllm.Engine:
         return fnllm.Engine(folder, load_format="dummy", skip_tokenizer_init=True, **options)
 
 
-def step_ms(
+class Timing(NamedTuple):
+    ms: float
+    sequences: list[list[int]]  # What each request has computed, ending with the timed steps.
+
+
+def step_ms(*args: Any, **options: Any) -> float:
+    return time_steps(*args, **options).ms
+
+
+def time_steps(
     engine: fnllm.Engine,
     batch: int,
     context: int,
     seed: int = 0,
     adapters: Sequence[Path | None] = (None,),
-) -> float:
+) -> Timing:
     """The median over rounds of steps, during which the mean context passes through `context`."""
     timed = STEPS * ROUNDS
     # The first requests decode while the last are still in prefill, so all start short.
@@ -41,14 +50,15 @@ def step_ms(
     ids = [
         engine.submit(x, params, adapter=adapters[i % len(adapters)]) for i, x in enumerate(prompts)
     ]
-    tokens = prompts.size
-    while tokens < batch * (context - timed // 2):
-        tokens += len(engine.step())
+    updates: list[fnllm.Update] = []
+    while prompts.size + len(updates) < batch * (context - timed // 2):
+        updates += engine.step()
 
     def one_round() -> float:
-        began, counts = time.perf_counter(), collections.Counter()
-        while counts.total() < STEPS * batch:
-            counts.update(update.request_id for update in engine.step())
+        began, before = time.perf_counter(), len(updates)
+        while len(updates) < before + STEPS * batch:
+            updates.extend(engine.step())
+        counts = collections.Counter(update.request_id for update in updates[before:])
         if any(counts[request_id] != STEPS for request_id in ids):
             raise RuntimeError("not every request decoded in every step")
         return 1e3 * (time.perf_counter() - began) / STEPS
@@ -56,14 +66,22 @@ def step_ms(
     median = statistics.median(one_round() for _ in range(ROUNDS))
     for request_id in ids:
         engine.cancel(request_id)
-    return median
+    sequences = dict(zip(ids, prompts.tolist(), strict=True))
+    for update in updates:
+        sequences[update.request_id] += update.token_ids
+    return Timing(median, [x[:-1] for x in sequences.values()])
 
 
-def step_bytes(shape: str, batch: int, context: int) -> int:
-    """What a step must read: every matrix but an untied embedding, and all the keys and values."""
+def step_bytes(shape: str, batch: int, context: int, experts: float = 0) -> float:
+    """What a step must read: every matrix but an untied embedding, and all the keys and values.
+
+    Of a mixture, it reads the router and so many `experts` in each layer.
+    """
     c = shapes.SHAPES[shape]
-    kv = 2 * c["num_key_value_heads"] * c["head_dim"]
-    per_input = 2 * c["num_attention_heads"] * c["head_dim"] + kv + 3 * c["intermediate_size"]
+    kv, mlp = 2 * c["num_key_value_heads"] * c["head_dim"], 3 * c["intermediate_size"]
+    if experts:
+        mlp = c["num_experts"] + experts * 3 * c["moe_intermediate_size"]
+    per_input = 2 * c["num_attention_heads"] * c["head_dim"] + kv + mlp
     layer = c["hidden_size"] * per_input + batch * context * kv
     return 2 * (c["num_hidden_layers"] * layer + c["vocab_size"] * c["hidden_size"])
 

@@ -1,0 +1,75 @@
+"""A decode step of a mixture of experts, beside the time that it takes to read what it touches."""
+
+import functools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int32
+
+import fnllm_kernels as kernels
+from experiments import shapes
+from experiments.benchmark import decode
+from fnllm.configuration import choose_backend
+from fnllm.models import checkpoint, forward, placement, rope, trees
+from fnllm.models.spec import Model, Weights
+
+SHAPE, CONTEXT, BATCHES = "Qwen3-30B-A3B", 1024, (1, 64)
+OPTIONS = {"kv_cache_memory_bytes": "8GiB", "host_cache_bytes": 0, "max_num_seqs": 64}
+LONGEST, PAGE = 2048, 64
+
+
+class Step(NamedTuple):
+    batch: int
+    experts: float  # That a layer touches, on average.
+    bytes: float
+    ms: float
+
+
+def steps() -> Iterator[Step]:
+    with decode.start(SHAPE, max_model_len=LONGEST, **OPTIONS) as engine:
+        timings = [decode.time_steps(engine, batch, CONTEXT) for batch in BATCHES]
+    with tempfile.TemporaryDirectory() as folder:
+        model = checkpoint.read_model(shapes.write_config(SHAPE, Path(folder)))
+    weights = trees.random_weights(model, jnp.bfloat16)  # The engine's, drawn again.
+    for batch, (ms, sequences) in zip(BATCHES, timings, strict=True):
+        timed = [routes(model, weights, x)[:, -decode.STEPS * decode.ROUNDS :] for x in sequences]
+        by_step = np.concatenate(timed, axis=2).reshape(-1, batch * timed[0].shape[2])
+        experts = float(np.mean([len(set(chosen)) for chosen in by_step.tolist()]))
+        yield Step(batch, experts, decode.step_bytes(SHAPE, batch, CONTEXT, experts), ms)
+
+
+def routes(
+    model: Model, weights: Weights, ids: list[int]
+) -> Int32[np.ndarray, "layers tokens chosen"]:
+    """Routing is invariant, so one pass over a sequence finds the experts that decoded it."""
+    dtype = weights["embedding"].dtype
+    layout, (placed,) = placement.arrange([model], PAGE, dtype)
+    backend = choose_backend("auto", dtype, model)
+    table = layout.depths[0] * np.arange(LONGEST // PAGE, dtype=np.int32)[None]
+    arena = jnp.zeros((table.size * layout.depths[0], *placed.sheet_shape), dtype)
+    arena = arena.view(kernels.storage_dtype(dtype, backend))
+    ropes = tuple(rope.table(x, LONGEST) for x in forward.ropes(model))
+    zero, size = np.int32([0]), np.int32([len(ids)])
+    batch = kernels.Ragged(zero, zero, size), np.resize(np.int32(ids), LONGEST), zero, size
+    stream, context = _embed(model, backend, weights, arena, (table,), ropes, *batch)
+    found = []
+    for (kind, place), own in zip(forward.stack(placed, backend), weights["layers"], strict=True):
+        stream, chosen = _layer(kind, own, place, table, context, stream)
+        found += chosen
+    return np.asarray(jnp.stack(found))[:, : len(ids)]
+
+
+_embed = jax.jit(forward.embed, static_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=5)
+def _layer(kind: forward.Kind, *args: Any) -> tuple[forward.Stream, list[jax.Array]]:
+    with mock.patch.object(kernels, "mix_experts", wraps=kernels.mix_experts) as spy:
+        stream = forward.layer.__wrapped__(kind, *args)  # type: ignore[attr-defined]
+    return stream, [call.args[2].expert for call in spy.call_args_list]
