@@ -2,12 +2,14 @@
 
 A row's result is too wide for one warpgroup's registers. So two read the same tiles, weigh the keys
 alike, and sum half of the values each. The queries and two tiles fill shared memory, so results
-leave through the stage of the tile that was used last.
+leave through the stage of the tile that was used last, and the total of the segments so far waits
+in global memory.
 """
 
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -25,7 +27,10 @@ from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena, Tables
 
 WARPGROUPS = 2
+BLOCKS = mosaic.MULTIPROCESSORS  # That run at once.
 STRIP = 8  # The rows of which a half is contiguous in shared memory.
+
+Statistics = tuple[Array, Array]  # A `Softmax`'s peak and mass.
 
 
 def attend(
@@ -48,22 +53,25 @@ def attend(
 
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
         mosaic.await_inputs(backend)
-        visit = functools.partial(_visit, q, arena, layer[0], tables, Results(*out), scoring, **kw)
+        inputs, total = (q, arena, layer[0], tables), out[-1].at[lax.axis_index("worker")]
+        visit = functools.partial(_visit, *inputs, Results(*out[:-1]), total, scoring, **kw)
         share_out(items, parts, visit)
         plgpu.wait_smem_to_gmem(0)
 
+    grid = workers(min(len(items) * parts, BLOCKS), backend)
+    totals = jax.ShapeDtypeStruct((grid["worker"], ROWS, value_dim), jnp.float32)
     kernel = mosaic.launch(
         body,
         name="latent_attention",
         backend=backend,
-        out_type=result_shapes((*q.shape[:3], value_dim)),
-        grid=workers(len(items) * parts, backend),
+        out_type=(*result_shapes((*q.shape[:3], value_dim)), totals),
+        grid=grid,
         scratch=scratch,
         warpgroups=WARPGROUPS,
         approx_math=True,
         reduction_scratch_bytes=0,
     )
-    return Results(*kernel(q.reshape(-1, key_dim), arena, layer[None], tables, items))
+    return Results(*kernel(q.reshape(-1, key_dim), arena, layer[None], tables, items)[:-1])
 
 
 def _visit(
@@ -72,6 +80,7 @@ def _visit(
     layer: Array,
     tables: Ref,
     results: Results,
+    running: Ref,
     scoring: tiles.Scoring,
     part: Array,
     *fields: Array,
@@ -88,6 +97,9 @@ def _visit(
         Stream(arena, (layer, 0, 0), tables, item, *buffers),
         pl.ds(warpgroup * width, width),
     )
+
+    segments = lax.div(item.start, KV_SPLIT), pl.cdiv(item.stop, KV_SPLIT)
+    nothing = tiles.empty(width)
 
     def meet() -> None:
         plgpu.barrier_arrive(met)
@@ -127,20 +139,28 @@ def _visit(
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def segment(index: Array) -> tuple[online.Segment, Array]:
+    def fold(index: Array, total: Statistics) -> Statistics:
         start, stop = tiles.of_segment(index, item)
-        return online.close(lax.fori_loop(start, stop, fold_tile, tiles.empty(width))), stop - 1
+        own = online.close(lax.fori_loop(start, stop, fold_tile, nothing))
 
-    def fold(index: Array, total: Softmax) -> Softmax:
-        own, last = segment(index)
-
-        @pl.when(item.stride > 0)
-        def _() -> None:
+        def keep_apart() -> Statistics:
             slot = item.slot + index * item.stride
-            send(own.mean, last, results.means, slot)
+            send(own.mean, stop - 1, results.means, slot)
             leading(lambda: mosaic.store(results.log_masses.at[slot, part], own.log_mass))
+            return total
 
-        return lax.cond(item.stride > 0, lambda: total, lambda: online.merge(total, own))
+        def merge() -> Statistics:
+            so_far = functools.partial(mosaic.load, running.at[:, half], tiles.LAYOUT)
+            weighted = lax.cond(index > segments[0], so_far, lambda: nothing.weighted)
+            new = online.merge(Softmax(*total, weighted), own)
+            lax.cond(
+                index + 1 < segments[1],
+                lambda: mosaic.store(running.at[:, half], new.weighted),
+                lambda: send(online.mean(new), stop - 1, results.out, item.token),
+            )
+            return new.peak, new.mass
+
+        return lax.cond(item.stride > 0, keep_apart, merge)
 
     first = lax.div(item.start, KEYS)
     sheets = keys.sheets(first)
@@ -153,7 +173,4 @@ def _visit(
         keys.fetch(first, sheets)
 
     plgpu.barrier_wait(arrived)
-    segments = lax.div(item.start, KV_SPLIT), pl.cdiv(item.stop, KV_SPLIT)
-    total = lax.fori_loop(*segments, fold, tiles.empty(width))
-    last = lax.div(item.stop - 1, KEYS)
-    pl.when(item.stride == 0)(lambda: send(online.mean(total), last, results.out, item.token))
+    lax.fori_loop(*segments, fold, (nothing.peak, nothing.mass))

@@ -32,8 +32,9 @@ def plan(
     batch: Ragged, tokens: int, heads: int, arena_shape: tuple[int, ...], window: int | None
 ) -> Work:
     parts, group = _grouping(heads, arena_shape)
+    at_once = latent.BLOCKS if arena_shape[1] == 1 else planning.SHARES
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        return planning.plan(batch, tokens, parts * group, kv_heads=parts, window=window)
+        return planning.plan(batch, tokens, parts * group, parts, window, at_once)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "value_dim", "backend"))

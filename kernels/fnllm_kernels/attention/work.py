@@ -52,13 +52,20 @@ def block_size(tokens: int, group: int) -> int:
     return min(tokens, ROWS // group)
 
 
-def plan(batch: Ragged, tokens: int, heads: int, kv_heads: int, window: int | None = None) -> Work:
+def plan(
+    batch: Ragged,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    window: int | None = None,
+    at_once: int = SHARES,
+) -> Work:
     """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
     runs, block = len(batch.size), block_size(tokens, heads // kv_heads)
     begin, end = window_start(batch.first, window), batch.first + batch.size
     behind = begin // KV_SPLIT  # The segments that the window has left.
     blocks, segments = -(-batch.size // block), -(-end // KV_SPLIT) - behind
-    shares = max(1, SHARES // kv_heads)
+    shares = max(1, at_once // kv_heads)
     load = jnp.sum(blocks * _segments_per_block(batch, segments, block, window))
     share = jnp.maximum(1, -(-load // shares))
 
