@@ -11,11 +11,11 @@ from unittest import mock
 import jax
 
 import fnllm
-from fnllm.engine import cgroups
+from fnllm.engine import cgroups, options, peers, setup
 from tests import engines, meshes
 
 TIMEOUT = 4
-AVAILABLE = 6 * 2**30, 3 * 2**30  # What each finds of its host's memory.
+AVAILABLE = 8 * 2**30, 4 * 2**30  # What each finds of its host's memory.
 
 
 def crowd(folder):
@@ -36,11 +36,15 @@ def crowd(folder):
 
 
 def quotas(folder):
+    """What this process would take alone, and what it takes with the other."""
+    model, weights = fnllm.load(folder, mesh=jax.make_mesh((2,), ("model",)))
+    given = options.parse({"max_num_seqs": 4096, "tensor_parallel_size": 2})
     with (
         mock.patch.object(cgroups, "available", lambda: AVAILABLE[jax.process_index()]),
-        start(folder, kv_cache_memory_bytes=None, host_cache_bytes=None) as engine,
+        peers.joined(model.mesh, TIMEOUT) as both,
     ):
-        return json.loads(engine.sizing.to_json())
+        plans = (setup.size(model, weights, given, x) for x in (peers.Peers(), both))
+        return [json.loads(x.to_json()) for x in plans]
 
 
 def other_options(folder):

@@ -27,6 +27,7 @@ def start(shape: str, **options: Any) -> fnllm.Engine:
 
 class Timing(NamedTuple):
     ms: float
+    steps: int  # That were timed.
     sequences: list[list[int]]  # What each request has computed, ending with the timed steps.
 
 
@@ -59,17 +60,18 @@ def time_steps(
         while len(updates) < before + STEPS * batch:
             updates.extend(engine.step())
         counts = collections.Counter(update.request_id for update in updates[before:])
-        if any(counts[request_id] != STEPS for request_id in ids):
+        if len({counts[request_id] for request_id in ids}) > 1:
             raise RuntimeError("not every request decoded in every step")
-        return 1e3 * (time.perf_counter() - began) / STEPS
+        return 1e3 * (time.perf_counter() - began) / counts[ids[0]]
 
+    untimed = len(updates)
     median = statistics.median(one_round() for _ in range(ROUNDS))
     for request_id in ids:
         engine.cancel(request_id)
     sequences = dict(zip(ids, prompts.tolist(), strict=True))
     for update in updates:
         sequences[update.request_id] += update.token_ids
-    return Timing(median, [x[:-1] for x in sequences.values()])
+    return Timing(median, (len(updates) - untimed) // batch, [x[:-1] for x in sequences.values()])
 
 
 def step_bytes(shape: str, batch: int, context: int, experts: float = 0) -> float:

@@ -37,8 +37,8 @@ def steps() -> Iterator[Step]:
     with tempfile.TemporaryDirectory() as folder:
         model = checkpoint.read_model(shapes.write_config(SHAPE, Path(folder)))
     weights = trees.random_weights(model, jnp.bfloat16)  # The engine's, drawn again.
-    for batch, (ms, sequences) in zip(BATCHES, timings, strict=True):
-        timed = [routes(model, weights, x)[:, -decode.STEPS * decode.ROUNDS :] for x in sequences]
+    for batch, (ms, count, sequences) in zip(BATCHES, timings, strict=True):
+        timed = [routes(model, weights, x)[:, -count:] for x in sequences]
         by_step = np.concatenate(timed, axis=2).reshape(-1, batch * timed[0].shape[2])
         experts = float(np.mean([len(set(chosen)) for chosen in by_step.tolist()]))
         yield Step(batch, experts, decode.step_bytes(SHAPE, batch, CONTEXT, experts), ms)

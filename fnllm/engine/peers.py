@@ -67,6 +67,7 @@ class Several(Peers):
         self._round, self._events = 0, hashlib.blake2b(digest_size=16)
         self._heard = {x: ("", time.monotonic()) for x in processes if x != self._own}
         self._closed, self._farewell, self._watching = threading.Event(), "", threading.Lock()
+        self._period = min(timeout / 8, 1)
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
 
@@ -93,6 +94,8 @@ class Several(Peers):
             result, began = _in_thread(fn), time.monotonic()
             while not concurrent.futures.wait([result], 0.05).done:
                 self._check(began)
+            if isinstance(result.exception(), jax.errors.JaxRuntimeError):
+                self._await_signs_of_life()
             return result.result()
         finally:
             self._watching.release()
@@ -125,6 +128,13 @@ class Several(Peers):
                     f"process {process} is lost: it has been silent for {silence}"
                 )
 
+    def _await_signs_of_life(self) -> None:
+        """A collective may fail as soon as a process dies. Only its silence tells that apart."""
+        failed = time.monotonic()
+        while min(when for _, when in self._heard.values()) < failed + 2 * self._period:
+            self._check(failed)
+            time.sleep(0.05)
+
     def _beat(self) -> None:
         def say(text: str) -> None:
             self._store.key_value_set(
@@ -139,7 +149,7 @@ class Several(Peers):
                     process = int(key.rpartition("/")[2])
                     if process != self._own and said != self._heard[process][0]:
                         self._heard[process] = said, time.monotonic()
-                if self._closed.wait(min(self._timeout / 8, 1)):
+                if self._closed.wait(self._period):
                     break
             if self._farewell:
                 say(self._farewell)

@@ -26,7 +26,7 @@ from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
 from fnllm.engine.traces import header, recorder
 from fnllm.errors import InputError, blame
-from fnllm.models import checkpoint, hub, shares, trees
+from fnllm.models import checkpoint, hub, shapes, shares, trees
 from fnllm.models import mesh as meshes
 from fnllm.models.spec import Model, Weights
 from fnllm.scheduler import gate
@@ -217,7 +217,7 @@ def configure(
     scheduler = dataclasses.replace(
         config.scheduler,
         burst=options.num_scheduler_steps
-        or default_burst(_bytes(weights) // model.devices, on_cpu()),
+        or default_burst(model, _bytes(weights) // model.devices, on_cpu()),
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,
@@ -236,9 +236,10 @@ def gates(options: Options, page_size: int) -> Gates:
     )
 
 
-def default_burst(weight_bytes: int, on_cpu: bool) -> int:
+def default_burst(model: Model, weight_bytes: int, on_cpu: bool) -> int:
     """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
-    return 1 if on_cpu else min(max(BURST_BYTES // weight_bytes, 1), 8)
+    idle = shapes.idle_parameters(model) / shapes.count(shapes.weight_shapes(model, "float32"))
+    return 1 if on_cpu else min(max(int(BURST_BYTES / (weight_bytes * (1 - idle))), 1), 8)
 
 
 def _bytes(weights: Weights) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -137,6 +138,20 @@ _RANGES = {
     "skip": (1, 0.25),
     "step_bias": (-4.5, 2),
 }
+
+
+def count(shapes: Any) -> int:
+    return sum(math.prod(x.shape) for x in jax.tree.leaves(shapes))
+
+
+def idle_parameters(model: Model) -> int:
+    """Those of the experts that a token is not sent to."""
+    layers = zip(model.layers, weight_shapes(model, jnp.float32)["layers"], strict=True)
+    mixtures = [(x.feed_forward, y) for x, y in layers if isinstance(x.feed_forward, Experts)]
+    return sum(
+        count(own["experts"]) * (x.routing.experts - x.routing.chosen) // x.routing.experts
+        for x, own in mixtures
+    )
 
 
 def random_makers(model: Model, dtype: DTypeLike) -> Weights:

@@ -47,7 +47,7 @@ def folder(checkpoint_of):
 
 @pytest.fixture(scope="module")
 def said(folder):
-    return run(folder, "crowd", "other_options", "other_calls", "loss:1:SIGSTOP", victim=1)
+    return run(folder, "crowd", "quotas", "other_options", "other_calls", "loss:1:SIGSTOP", victim=1)
 
 
 def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
@@ -58,6 +58,15 @@ def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
     meshes.assert_near(alone, meshes.alone(folder))
     assert first["unseeded"][0] != first["unseeded"][1]
     assert 2 * first["held"] == first["all"]
+
+
+def test_both_take_the_quotas_of_the_one_with_less_memory(said):
+    (roomy, first), (tight, second) = (x["quotas"] for x in said)
+    assert first == second
+    assert first["readings"]["host_available"] == processes.AVAILABLE[1]
+    assert first["readings"]["local_ranks"] == 2  # They have found that they share a host.
+    for name in "device_quota_bytes", "host_quota_bytes":
+        assert 0 < first[name] < tight[name] < roomy[name]
 
 
 def test_options_and_calls_that_differ_are_refused_by_both(said):
@@ -74,10 +83,6 @@ def test_a_silent_peer_ends_the_run(said):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("victim", "how"), [(1, "SIGKILL"), (0, "SIGSTOP")])
-def test_quotas_are_agreed_and_other_losses_end_the_run(folder, victim, how):
-    said = run(folder, "quotas", act := f"loss:{victim}:{how}", victim=victim)
-    first, second = (x["quotas"] for x in said)
-    assert first == second
-    assert first["readings"]["local_ranks"] == 2
-    assert first["host_limits"]["host_memory"] < processes.AVAILABLE[1] / 4
-    assert f"process {victim} " in said[1 - victim][act]["lost"]
+def test_other_losses_end_the_run(folder, victim, how):
+    said = run(folder, act := f"loss:{victim}:{how}", victim=victim)
+    assert f"process {victim} is lost" in said[1 - victim][act]["lost"]

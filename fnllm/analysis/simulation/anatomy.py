@@ -1,13 +1,11 @@
 """What the simulator needs of a model, from its config alone."""
 
 import math
-from typing import Any, NamedTuple
-
-import jax
+from typing import NamedTuple
 
 from fnllm.errors import InputError
 from fnllm.models import checkpoint, hub
-from fnllm.models.shapes import weight_shapes
+from fnllm.models.shapes import count, idle_parameters, weight_shapes
 from fnllm.models.spec import Attention, Experts, LatentAttention, Model, Recurrent
 
 
@@ -30,25 +28,21 @@ def read(name: hub.ModelName) -> Anatomy:
     if model.encoder:
         raise InputError("an encoder-decoder model cannot be simulated")
     shapes = weight_shapes(model, "float32")
-    in_experts = _count([x.get("experts") for x in shapes["layers"]])
+    in_experts = count([x.get("experts") for x in shapes["layers"]])
     routings = (x.feed_forward.routing for x in model.layers if isinstance(x.feed_forward, Experts))
     experts, chosen = next(((x.experts, x.chosen) for x in routings), (1, 1))
     return Anatomy(
         model,
-        stored=_count(shapes),
-        dense=_count(shapes["layers"]) - in_experts,
+        stored=count(shapes),
+        dense=count(shapes["layers"]) - in_experts,
         head=model.padded_vocab * model.width,
         pair_flops=next(
             _pair_flops(x.mixer) for x in model.layers if not isinstance(x.mixer, Recurrent)
         ),
-        routed=in_experts // experts * chosen,
+        routed=in_experts - idle_parameters(model),
         sparsity=math.ceil(experts / chosen),
         weight_bytes=1 if checkpoint.fp8_block(folder) else None,
     )
-
-
-def _count(shapes: Any) -> int:
-    return sum(math.prod(x.shape) for x in jax.tree.leaves(shapes))
 
 
 def _pair_flops(mixer: Attention | LatentAttention) -> int:

@@ -75,7 +75,7 @@ def draw(
             )
         machine = Machine(device="gpu", device_memory=memory - weights + footprint.weights(shape))
     sizing = planning.plan(model, options, [machine])
-    steps = options.num_scheduler_steps or setup.default_burst(weights, on_cpu=False)
+    steps = options.num_scheduler_steps or setup.default_burst(model, weights, on_cpu=False)
     options = dataclasses.replace(options, num_scheduler_steps=steps)
     shapes = weight_shapes(model, sizing.dtype)
     config = _trimmed(setup.configure(model, None, shapes, options, sizing).scheduler, workload)

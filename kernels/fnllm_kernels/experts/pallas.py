@@ -36,7 +36,7 @@ def route(
         logits = functools.reduce(
             jnp.add, [load(terms.at[i, token]) for i in range(terms.shape[0])]
         )
-        choice = choose(routing, logits, None if bias is None else load(bias), load(index))
+        choice = choose(routing, logits, None if bias is None else load(bias), load(index.at[0]))
         for result, scalars in zip(results, choice, strict=True):
             for i, scalar in enumerate(scalars):
                 result[token, i] = scalar
@@ -48,7 +48,8 @@ def route(
     kernel = mosaic.launch(
         body, name="route", backend=backend, out_type=results, grid={"token": len(x)}
     )
-    index = np.arange(len(router), dtype=np.float32)
+    # XLA would make a vector of these anew in each layer, with a kernel of its own.
+    index = np.arange(len(router), dtype=np.float32)[None]
     return Choice(*kernel(in_segments(pad(x), router, backend), bias, index))
 
 
