@@ -15,7 +15,7 @@ from fnllm.engine import cgroups, options, peers, setup
 from tests import engines, meshes
 
 TIMEOUT = 4
-AVAILABLE = 8 * 2**30, 4 * 2**30  # What each finds of its host's memory.
+AVAILABLE = 8 * 2**30, 2 * 2**30  # What each finds of its host's memory.
 
 
 def crowd(folder):
@@ -38,7 +38,7 @@ def crowd(folder):
 def quotas(folder):
     """What this process would take alone, and what it takes with the other."""
     model, weights = fnllm.load(folder, mesh=jax.make_mesh((2,), ("model",)))
-    given = options.parse({"max_num_seqs": 4096, "tensor_parallel_size": 2})
+    given = options.parse({"max_num_seqs": 1024, "tensor_parallel_size": 2})
     with (
         mock.patch.object(cgroups, "available", lambda: AVAILABLE[jax.process_index()]),
         peers.joined(model.mesh, TIMEOUT) as both,

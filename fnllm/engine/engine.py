@@ -8,6 +8,7 @@ import secrets
 from collections import abc
 from typing import Any, Self
 
+import jax
 from jax.sharding import Mesh
 
 from fnllm.engine import checks, options, prompts, readings, sequence, setup
@@ -65,7 +66,11 @@ class Engine:
         **keywords: Any,
     ) -> None:
         given, self.weight_version = options.parse(keywords), 0
-        with contextlib.ExitStack() as resources, readings.shared_with(given.children):
+        with (
+            jax.set_mesh(None),
+            contextlib.ExitStack() as resources,
+            readings.shared_with(given.children),
+        ):
             setup.use_compile_cache()
             source = setup.find(model, weights, given, setup.choose_mesh(model, mesh, given))
             keywords["tensor_parallel_size"] = source.model.devices

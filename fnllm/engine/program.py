@@ -42,11 +42,13 @@ class Program:
 
     @functools.cached_property
     def traced(self) -> Any:
-        return self._jitted.trace(*self._args)
+        with jax.set_mesh(None):  # The caller's is for the caller's own arrays.
+            return self._jitted.trace(*self._args)
 
     def compile(self) -> Any:
         if self._compiled is None:
-            self._compiled = self.traced.lower().compile(self._options)
+            with jax.set_mesh(None):
+                self._compiled = self.traced.lower().compile(self._options)
         return self._compiled
 
     def __call__(self, *args: Any) -> Any:

@@ -44,7 +44,8 @@ def overwrite(model: Model, own: Weights, new: Weights) -> Weights:
         return result if isinstance(new, jax.Array) and not cut else result.block_until_ready()
 
     to_cut = [cuts(model)] if model.mesh and not _are_shares(model, new) else []
-    return jax.block_until_ready(jax.tree.map(one, own, new, *to_cut))
+    with jax.set_mesh(None):
+        return jax.block_until_ready(jax.tree.map(one, own, new, *to_cut))
 
 
 def programs(model: Model, own: Weights) -> set[Program]:

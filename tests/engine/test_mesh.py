@@ -73,6 +73,17 @@ def test_weights_in_memory_may_be_whole_or_shares(folder):
         assert logprobs(engine) == expected
 
 
+def test_an_engine_works_beside_a_trainer_that_has_set_a_mesh(folder):
+    def life(weights):
+        with meshes.start(folder, tensor_parallel_size=2) as engine:
+            engine.update_params(weights)
+            return engine.fingerprint(), bits(engine.generate([prompt(5)], greedy(3, seed=0))[0])
+
+    expected = life(weights := fnllm.load(folder)[1])
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        assert life(jax.device_put(weights, jax.sharding.PartitionSpec("data"))) == expected
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -95,7 +106,7 @@ def test_the_pure_step_has_the_engines_bits(folder):
     events = step.arrive(config, meshes.PROMPTS[2:4], meshes.PARAMS[2:4], eos_token_ids=[])
     advance = jax.jit(functools.partial(step.step, config), donate_argnums=1)
     state, logprobs = step.init(config), []
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(model.mesh):
         for i in range(70):
             arrivals = events.arrivals._replace(total=events.arrivals.total * np.int32(i == 0))
             state, out = advance(weights, state, events._replace(arrivals=arrivals))

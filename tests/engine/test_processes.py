@@ -47,7 +47,9 @@ def folder(checkpoint_of):
 
 @pytest.fixture(scope="module")
 def said(folder):
-    return run(folder, "crowd", "quotas", "other_options", "other_calls", "loss:1:SIGSTOP", victim=1)
+    return run(
+        folder, "crowd", "quotas", "other_options", "other_calls", "loss:1:SIGSTOP", victim=1
+    )
 
 
 def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):

@@ -57,7 +57,8 @@ def _shapes(models: list[Model]) -> str:
 
 
 def _contents(weights: Weights) -> str:
-    sums = [_checksum(x) for x in jax.tree.leaves(weights)]
+    with jax.set_mesh(None):
+        sums = [_checksum(x) for x in jax.tree.leaves(weights)]
     return digest(list(map(int, sums)))
 
 
