@@ -277,3 +277,10 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(
         json.dumps(settings | {"chat_template": TEMPLATE})
     )
+
+
+def write_any(folder, model_type, config):
+    """Like `write`, with the tensors that a changed config calls for."""
+    write(folder, config, {}, model_type=model_type)
+    save_file(tensors_for(folder), folder / "model.safetensors")
+    return folder

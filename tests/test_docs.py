@@ -25,11 +25,14 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STAND_INS = {
     SMOL: "tiny",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "tiny",
+    "Qwen/Qwen3-30B-A3B": "tiny",
     "google/gemma-3-1b-it": "gemma",
     "ibm-granite/granite-4.0-h-350m": "granite",
 }
 # These pages' engines share no program with another test, so they are slow even at one size.
-APART = {f"docs/{x}.md" for x in ("adapters", "pools", "recurrent", "speculation", "workers")}
+APART = {
+    f"docs/{x}.md" for x in ("adapters", "meshes", "pools", "recurrent", "speculation", "workers")
+}
 FEW_PROGRAMS = {"max_model_len": 512, "max_num_batched_tokens": 8, "num_scheduler_steps": 1}
 
 

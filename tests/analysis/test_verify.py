@@ -39,15 +39,16 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
 @pytest.mark.parametrize(
     ("model_type", "devices"),
     [
-        ("qwen3_moe", 1),
-        ("deepseek_v3", 1),
-        ("kimi_linear", 1),
-        ("qwen3_5_moe_text", 2),
+        *((x, 1) for x in ("qwen3_moe", "deepseek_v3", "kimi_linear", "qwen3_5_moe_text")),
+        ("granitemoehybrid", 1),
+        ("deepseek_v3", 2),
         ("kimi_linear", 4),
     ],
 )
-def test_experts_latents_and_meshes_are_exact(checkpoint_of, model_type, devices):
-    outcomes = list(verify.verify(checkpoint_of(model_type), tensor_parallel_size=devices, **SIZES))
+def test_experts_latents_and_meshes_are_exact(tmp_path, model_type, devices):
+    experts = {"num_local_experts": 8} if model_type == "granitemoehybrid" else {}
+    folder = checkpoints.write_any(tmp_path, model_type, experts)
+    outcomes = list(verify.verify(folder, tensor_parallel_size=devices, **SIZES))
     assert [x for x in outcomes if x.ok is False] == []
     assert {x.reason for x in outcomes if x.ok is None} <= {"the model has one pool"}
 

@@ -124,6 +124,20 @@ def test_bad_usage_is_one_line(run, line, cause):
     assert cause in err
 
 
+def test_deepseek_r1_over_a_cluster(run, plan, tmp_path):
+    shapes.write_config("DeepSeek-R1", tmp_path)
+    cluster = "--model M --device_memory 126GiB --memlock unlimited --host_available 1800GiB,400GiB"
+    found = plan(f"{cluster} --tensor_parallel_size 16")
+    assert found["readings"]["local_ranks"] == 8
+    # A sixteenth of 671 billion parameters, and copies of what leads into the latents.
+    assert 1 < found["device_bytes"]["weights"] / (2 * 671e9 / 16) < 1.03
+    assert found["device_bytes"]["arena"] == found["pages"][0] * 64 * 61 * (512 + 64) * 2
+    assert (found["host_bound_by"], found["host_quota_bytes"]) == ("host_memory", 400 * GIB // 16)
+
+    status, _, err = run(f"{cluster} --tensor_parallel_size 8")
+    assert status == 2 and "on each device in bfloat16, but only 126.00 GiB" in err
+
+
 def test_importing_and_help_start_no_backend():
     script = "from fnllm import cli; raise SystemExit(cli.main(['plan', '--help']))"
     environ = os.environ | {"JAX_PLATFORMS": "none_such"}  # Starting any backend would raise.

@@ -11,10 +11,13 @@ from experiments import shapes
 from fnllm.models import checkpoint, forward, spec, trees
 from fnllm.models.shapes import weight_shapes
 from tests import checkpoints
-from tests.checkpoints import CONFIG, GEMMA, GRANITE, QWEN3_5, VOCAB
+from tests.checkpoints import CONFIG, CONFIGS, GEMMA, GRANITE, QWEN3_5, VOCAB
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
+SCALES, BYTES = f"{UP}_scale_inv", np.ones((128, 64), ml_dtypes.float8_e4m3fn)
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+DEEPSEEK = CONFIGS["deepseek_v3"]
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
@@ -189,7 +192,7 @@ def test_a_config_saved_on_windows(tiny, tmp_path):
         (GEMMA, {}, "no tensor layers.0.pre_feedforward_layernorm"),
         ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor other than 1"),
         ({"layer_types": ["linear_attention", FULL, FULL]}, {}, "'linear_attention' are not"),
-        (GRANITE | {"num_local_experts": 4}, {}, "experts are not supported"),
+        (GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 5}, {}, "from 1 to 4"),
         (GRANITE | {"layer_types": ["mamba"] * 3}, {}, "no attention layer"),
         (GRANITE | {"time_step_limit": [0.0, 5.0]}, {}, "limit on the time step"),
         (GRANITE | {"position_embedding_type": "alibi"}, {}, "position_embedding_type must be"),
@@ -200,7 +203,13 @@ def test_a_config_saved_on_windows(tiny, tmp_path):
         (GRANITE | {"logits_scaling": 0}, {}, "logits_scaling must be"),
         (GRANITE | {"attention_multiplier": 0}, {}, "attention_multiplier must be"),
         (GRANITE, {}, "no tensor layers.0.shared_mlp"),
-        (QWEN3_5 | {"model_type": "qwen3_5_moe_text"}, {}, "'qwen3_5_moe_text' is not supported"),
+        (DEEPSEEK | {"scoring_func": "softmax"}, {}, "scoring_func must be"),
+        (DEEPSEEK | {"topk_method": "greedy"}, {}, "topk_method must be"),
+        (DEEPSEEK | {"n_group": 7}, {}, r"n_group \(7\) must divide"),
+        (DEEPSEEK | {"topk_group": 9}, {}, "topk_group must be"),
+        (DEEPSEEK | {"n_routed_experts": 2**20}, {}, "n_routed_experts must be"),
+        (DEEPSEEK | {"kv_lora_rank": 0}, {}, "kv_lora_rank must be"),
+        (CONFIGS["kimi_linear"] | {"mla_use_nope": False}, {}, "mla_use_nope must be"),
         (QWEN3_5 | {"layer_types": ["linear_attention"] * 3}, {}, "no attention layer"),
         (QWEN3_5 | {"layer_types": [SLIDING] * 3}, {}, "'sliding_attention' are not"),
         (QWEN3_5 | {"attn_output_gate": False}, {}, "attention without its gate"),
@@ -211,6 +220,10 @@ def test_a_config_saved_on_windows(tiny, tmp_path):
         ({"vocab_size": 299}, {}, r"shape \(300, 64\), but config.json implies \(299, 64\)"),
         ({}, {HEAD: None}, "no tensor lm_head.weight"),
         ({}, {UP: np.zeros((128, 64), np.int8)}, "up_proj.weight is I8: quantised"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "and a weight_block_size"),
+        ({}, {UP: BYTES, SCALES: np.ones((4, 2), "f")}, "up_proj.weight is F8_E4M3"),
+        (FP8, {UP: BYTES}, "with a weight_scale_inv"),
+        (FP8, {UP: BYTES, SCALES: np.ones((2, 4), "f")}, r"scale_inv has shape \(2, 4\)"),
     ],
 )
 def test_what_cannot_be_loaded_is_refused_in_one_line(tmp_path, config, tensors, cause):

@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import fnllm
 from fnllm.models import checkpoint, cuts, mesh, tensors, trees
@@ -28,10 +28,7 @@ CASES = {
 
 
 def write(folder, case):
-    model_type, config = CASES[case]
-    checkpoints.write(folder, config, {}, model_type=model_type)
-    save_file(checkpoints.tensors_for(folder), folder / "model.safetensors")
-    return folder
+    return checkpoints.write_any(folder, *CASES[case])
 
 
 @pytest.mark.parametrize("case", CASES)
