@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from experiments import shapes
 from fnllm import cli
 from fnllm.engine import readings
 from tests import checkpoints, engines
