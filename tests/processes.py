@@ -56,6 +56,22 @@ def other_calls(folder):
         engine.generate([[5 + jax.process_index()]], engines.greedy(2))
 
 
+def other_weights(folder):
+    weights = fnllm.load(folder)[1]
+    weights["final_norm"] += jax.process_index()
+    with start(folder) as engine:
+        engine.update_params(weights)
+
+
+def leaving(folder, how):
+    """The second process goes, where the first expects it to take part."""
+    with start(folder) as engine:
+        if jax.process_index() == 0:
+            engine.fingerprint()
+        elif how == "raising":
+            engine.generate([[-1]])
+
+
 def loss(folder, victim, how):
     """The victim stops between agreeing on a step and computing it."""
     engine = start(folder)

@@ -96,8 +96,7 @@ def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Override
         model, machine = checkpoint.read_model(hub.find(values.model)), _machine(given)
     if given.local_ranks is None:
         hosts = len(given.host_available or [None])
-        ranks = machine.local_ranks * ceil_div(chosen.tensor_parallel_size or 1, hosts)
-        machine = dataclasses.replace(machine, local_ranks=ranks)
+        machine = machine.among(ceil_div(chosen.tensor_parallel_size or 1, hosts))
     if (
         not machine.on_cpu
         and machine.device_memory == "unknown"

@@ -21,7 +21,7 @@ SUMMARY = "Serve an OpenAI-compatible API."
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
     fields.define(values, ServerOptions)
-    with_text = set(options.names(options.Options)) - {"skip_tokenizer_init"}
+    with_text = set(options.names(options.Options)) - {"skip_tokenizer_init", "peer_timeout"}
     fields.define(values, options.Options, only=with_text)
     flags.DEFINE_alias("block_size", "page_size", values)
 

@@ -35,7 +35,9 @@ class Desk:
     def busy(self) -> bool:
         return bool(self._submitted or self._outbox)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        if self._open_loop and error:
+            self._open_loop.peers.fail(error)
         self._open_loop, self._submitted, self._outbox = None, {}, []
         self._release()
 
@@ -64,7 +66,7 @@ class Desk:
         # Short waits let time-outs and Ctrl-C in.
         while self.loop and self._submitted and not self._outbox:
             self.turn(min(end - time.monotonic(), PATIENCE_SECONDS))
-            if not self.loop.idle or time.monotonic() >= end:
+            if not (self.loop.idle and self.loop.receiver) or time.monotonic() >= end:
                 break
         updates, self._outbox = self._outbox, []
         return updates
@@ -102,8 +104,7 @@ class Desk:
                 yield
             except BaseException as error:
                 if self._open_loop:
-                    self._open_loop.peers.fail(error)
-                    self.close()
+                    self.close(error)
                     self._why_closed = f", since {type(error).__name__} was raised in mid-step"
                 raise
 

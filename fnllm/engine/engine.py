@@ -266,8 +266,8 @@ class Engine:
         """A digest of the conditions under which a request's bits are the same."""
         if self._conditions is None:
             runner = self._loop.runner
-            self._conditions = identity.conditions(
-                runner.config, runner.base_weights, self._eos_ids
+            self._conditions = self._loop.together(
+                identity.conditions, runner.config, runner.base_weights, self._eos_ids
             )
         named = self._adapter(adapter)
         return identity.digest([self._conditions, named and named.digest])
@@ -362,7 +362,7 @@ class Engine:
 
     def wake_up(self) -> None:
         """Allocates an empty KV cache again. If there is no room, it raises and sleeps on."""
-        self._loop.runner.wake_up()
+        self._loop.together(self._loop.runner.wake_up)
 
     @property
     def is_sleeping(self) -> bool:
@@ -379,8 +379,8 @@ class Engine:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._desk.close(error)
 
     @property
     def _loop(self) -> Loop:

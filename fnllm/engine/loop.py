@@ -4,8 +4,8 @@ import heapq
 import itertools
 import operator
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from fnllm.engine.peers import Peers
 from fnllm.engine.runner import Flight, Landed, Runner
 from fnllm.engine.sequence import NOT_FINITE, Sequence, top_tokens
 from fnllm.engine.traces.recorder import Recorder
+from fnllm.engine.workers import identity
 from fnllm.models.spec import Weights
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
@@ -25,6 +26,8 @@ from fnllm.scheduler.plan import NO_TOKEN, Finish
 
 if TYPE_CHECKING:  # Only a worker imports the libraries for sockets.
     from fnllm.engine.workers.receiver import Receiver
+
+T = TypeVar("T")
 
 BLOCKED_SECONDS = 0.05
 COALESCED_UPDATES = 32  # In a step. To decode and send more would keep a GPU waiting.
@@ -49,6 +52,12 @@ class Loop:
     def now(self) -> int:
         """Milliseconds since the loop began. Several processes meet here, to agree on it."""
         return self.peers.clock((time.monotonic_ns() - self._began) // 1_000_000)
+
+    def together(self, fn: Callable[..., T], *args: Any) -> T:
+        """Work of all the devices, between steps. It starts once every process has asked for it."""
+        self.peers.note(fn.__name__)
+        self.now()
+        return self.peers.watched(lambda: fn(*args))
 
     def seconds(self) -> float:
         return (time.monotonic_ns() - self._began) / 1e9
@@ -86,17 +95,17 @@ class Loop:
     def update(self, weights: Weights, version: int) -> None:
         """No sequence may be left, here or in `sleep`."""
         self._flush("updated")
-        self.peers.watched(lambda: self.runner.update(weights))
+        self.together(self.runner.update, weights)
+        self.peers.require_equal(identity.copies(self.runner.config, self.runner.base_weights))
         self._weight_version = version
 
     def sleep(self) -> None:
         if self.runner.device is not None:
             self._flush("slept")
-            self.peers.watched(self.runner.sleep)
+            self.together(self.runner.sleep)
 
     def _flush(self, event: str) -> None:
-        self.peers.note(event)
-        self.runner.flush()
+        self.together(self.runner.flush)
         self.history.event(self.seconds(), event, [])
 
     def turn(self, patience: float = 0) -> tuple[list[Update], list[Sequence]]:

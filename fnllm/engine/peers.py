@@ -12,7 +12,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.sharding import Mesh
@@ -57,6 +57,11 @@ class Peers:
                 raise InputError(f"the processes must agree on {name}, but have {values}")
 
 
+class _Farewell(NamedTuple):
+    how: str
+    rounds: int  # It has done its part in so many, which the others may still finish.
+
+
 class Several(Peers):
     def __init__(self, processes: tuple[int, ...], timeout: float) -> None:
         from jax._src.distributed import global_state  # JAX has no public way to the store.
@@ -66,7 +71,8 @@ class Several(Peers):
         self._prefix = f"fnllm/{'-'.join(map(str, processes))}/{next(_ENGINES[processes])}"
         self._round, self._events = 0, hashlib.blake2b(digest_size=16)
         self._heard = {x: ("", time.monotonic()) for x in processes if x != self._own}
-        self._closed, self._farewell, self._watching = threading.Event(), "", threading.Lock()
+        self._closed, self._watching = threading.Event(), threading.Lock()
+        self._farewell: _Farewell | None = None
         self._period = min(timeout / 8, 1)
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
@@ -112,16 +118,18 @@ class Several(Peers):
         return clocks[0]
 
     def fail(self, error: BaseException) -> None:
-        self._farewell = f"{type(error).__name__}: {error}"
+        self._farewell = _Farewell(f"has failed with {type(error).__name__}: {error}", rounds=0)
 
     def close(self) -> None:
+        self._farewell = self._farewell or _Farewell("has closed its Engine", self._round)
         self._closed.set()
         self._heart.join(1)
 
     def _check(self, began: float) -> None:
         for process, (said, when) in list(self._heard.items()):
-            if said and not said.isdigit():
-                raise ConnectionError(f"process {process} has failed with {said}")
+            farewell = _Farewell(*json.loads(said)) if said.startswith("[") else None
+            if farewell and farewell.rounds < self._round:
+                raise ConnectionError(f"process {process} {farewell.how}")
             if time.monotonic() > max(when, began) + self._timeout:
                 silence = f"{self._timeout:g} s (peer_timeout)"
                 raise ConnectionError(
@@ -151,8 +159,7 @@ class Several(Peers):
                         self._heard[process] = said, time.monotonic()
                 if self._closed.wait(self._period):
                     break
-            if self._farewell:
-                say(self._farewell)
+            say(json.dumps(self._farewell))
 
 
 @contextlib.contextmanager

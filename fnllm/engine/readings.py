@@ -51,6 +51,12 @@ class Machine:
         """Whether the device's memory is the host's."""
         return self.on_cpu or self.integrated
 
+    def among(self, devices: int) -> "Machine":
+        """For each of a process's devices, which share its limits on pinned memory."""
+        limits = {"memlock": self.memlock, "pinned_limit": self.pinned_limit}
+        each: Any = {name: x // devices for name, x in limits.items() if isinstance(x, int)}
+        return dataclasses.replace(self, local_ranks=self.local_ranks * devices, **each)
+
 
 def read(device: str | None = None, *, loaded: int = 0, which: Any = None) -> Machine:
     """This machine now, with `loaded` bytes of weights on its first device, or on `which`.

@@ -25,6 +25,7 @@ from fnllm.engine.runner import Runner
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
 from fnllm.engine.traces import header, recorder
+from fnllm.engine.workers import identity
 from fnllm.errors import InputError, blame
 from fnllm.models import checkpoint, hub, shapes, shares, trees
 from fnllm.models import mesh as meshes
@@ -115,13 +116,16 @@ def start(
     use_compile_cache()
     options = dataclasses.replace(options, tensor_parallel_size=source.model.devices)
     peers = resources.enter_context(joined(source.model.mesh, options.peer_timeout))
-    if source.model.mesh and source.model.mesh.is_multi_process:
-        files = {"the model's files": hub.fingerprint(hub.find(source.name))}
-        paths = dict.fromkeys(["trace", "draft_model"])
-        peers.require_equal(header.versions() | files | header.plain(options) | paths)
-    model, draft, weights = load(source, options)
+    if shared := source.model.mesh and source.model.mesh.is_multi_process:
+        paths = {"trace": None, "draft_model": bool(options.draft_model)}
+        given = {"weights=": source.weights is not None}
+        peers.require_equal(header.versions() | header.plain(options) | paths | given)
+    model, draft, weights = peers.watched(lambda: load(source, options))
+    if shared:
+        peers.require_equal(_files(source, options))
     sizing = size(model, weights, options, peers)
     config = configure(model, draft, weights, options, sizing)
+    peers.require_equal(identity.copies(config, weights))
     kernels, trace = str(config.device.backend), None
     log.info("%s kernels\n%s", kernels, sizing)
     if config.device.backend is Backend.PORTABLE and not on_cpu():
@@ -129,7 +133,7 @@ def start(
     overlap = not on_cpu() if options.overlap is None else options.overlap
     arm = changes.arm(config.scheduler, vars(options))
     scheduler = Scheduler(config.scheduler, arm, quick=on_cpu())
-    runner = Runner(config, scheduler, weights, eos_ids, sizing)
+    runner = peers.watched(lambda: Runner(config, scheduler, weights, eos_ids, sizing))
     if options.trace:
         about = header.describe(
             source.name,
@@ -154,8 +158,7 @@ def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights
     (name, model, given), dtype = source, checkpoint.resolve_dtype(options.dtype)
     configuration.choose_backend(options.kernels, dtype, model)
     devices = len(model.mesh.local_devices) if model.mesh else 1
-    machine = readings.read(which=meshes.first_device(model.mesh))
-    machine = dataclasses.replace(machine, local_ranks=machine.local_ranks * devices)
+    machine = readings.read(which=meshes.first_device(model.mesh)).among(devices)
     planning.plan(model, options, [planning.after_loading(model, options, machine, devices)])
 
     def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
@@ -173,16 +176,25 @@ def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights
     return model, draft, weights
 
 
+def _files(source: Source, options: Options) -> dict[str, str]:
+    """Digests of what `load` has read. Of other files, a host may have any or none."""
+    is_real = options.load_format != "dummy"
+    names = {"the model's files": (source.name, is_real and source.weights is None)}
+    if options.draft_model:
+        names["the draft model's files"] = options.draft_model, is_real
+    return {x: hub.fingerprint(hub.find(name), weights) for x, (name, weights) in names.items()}
+
+
 def size(model: Model, weights: Weights, options: Options, peers: Peers) -> Sizing:
     """The plan, from every device's readings now that the weights are there and the arena not."""
     loaded = _bytes(jax.block_until_ready(weights)) // model.devices
     devices = model.mesh.local_devices if model.mesh else [None]
-    own = [vars(readings.read(loaded=loaded, which=x)) for x in devices]
+    own = [vars(readings.read(loaded=loaded, which=x).among(len(devices))) for x in devices]
     processes, on_host = peers.gather([socket.gethostname(), own]), collections.Counter[str]()
     for host, theirs in processes:
         on_host[host] += len(theirs)
     machines = [
-        readings.Machine(**x | {"local_ranks": max(x["local_ranks"] * len(theirs), on_host[host])})
+        readings.Machine(**x | {"local_ranks": max(x["local_ranks"], on_host[host])})
         for host, theirs in processes
         for x in theirs
     ]

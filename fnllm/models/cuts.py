@@ -42,6 +42,10 @@ class Cut:
     def copies(rows: int, devices: int) -> "Cut":
         return Cut(0, np.broadcast_to(np.arange(rows), (devices, rows)))
 
+    @property
+    def is_copied(self) -> bool:
+        return bool((self.indices == self.indices[0]).all())
+
     def share(self, whole: np.ndarray, device: int) -> np.ndarray:
         own = whole.take(self.indices[device], self.axis)
         own.swapaxes(0, self.axis)[self.indices[device] == ZERO] = 0
@@ -50,6 +54,9 @@ class Cut:
     def held(self, whole: Any, mesh: Mesh) -> jax.Array:
         """The shares on their devices. From the host's memory, each gets no more than its own."""
         if isinstance(whole, jax.core.Tracer) or _can_travel(whole, mesh):
+            if not self.axis and np.array_equal(self.indices.ravel(), np.arange(len(whole))):
+                # So go the experts, of which a whole copy might not fit beside the arena.
+                return jax.device_put(whole, NamedSharding(mesh, SHARES))
             copies = jax.device_put(whole, NamedSharding(mesh, COPIES))
             return _take(copies, self.indices.astype(np.int32), self.axis, mesh)
         shares = [

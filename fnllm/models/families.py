@@ -59,7 +59,7 @@ def _deepseek_v3(config: Config) -> Model:
 
 def _kimi_linear(config: Config) -> Model:
     _require(config, hidden_act=["silu"], mla_use_nope=[True], moe_layer_freq=[1])
-    _require(config, moe_router_activation_func=["sigmoid"])
+    _require(config, moe_router_activation_func=["sigmoid"], use_grouped_topk=[True])
     fields = "num_heads", "num_heads", "head_dim", "head_dim", "conv_kernel_dim"
     recurrence = _recurrence(config, Rule.CHANNEL_DELTA, *(f"linear_{name}" for name in fields))
     kinds = [

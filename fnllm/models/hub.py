@@ -102,13 +102,14 @@ def _download(name: str, snapshot: Path, files: Sequence[str]) -> None:
         list(pool.map(download, files))
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path, weights: bool = True) -> str:
     """Tells checkpoints apart by their settings and 256 samples of each shard, not by path."""
     digest = hashlib.blake2b(digest_size=16)
     for name in "config.json", "generation_config.json", ADAPTER_CONFIG:
         content = read_json(folder / name) if (folder / name).exists() else {}
         digest.update(json.dumps(content, sort_keys=True).encode())
-    for path in filter(Path.exists, map(folder.joinpath, [*weight_files(folder), ADAPTER_WEIGHTS])):
+    shards = [*weight_files(folder), ADAPTER_WEIGHTS] if weights else []
+    for path in filter(Path.exists, map(folder.joinpath, shards)):
         size = path.stat().st_size
         with path.open("rb") as file:
             for i in range(256):

@@ -47,7 +47,7 @@ def of_size(devices: int) -> Mesh:
     if devices > len(found):
         raise InputError(
             f"tensor_parallel_size is {devices}, but JAX has {len(found)} {found[0].platform} "
-            "device(s); for several hosts, call jax.distributed.initialize() first"
+            "device(s); several hosts need a script that calls jax.distributed.initialize() first"
         )
     return check(f"the mesh of the first {devices} devices", Mesh(found[:devices], (AXIS,)))
 

@@ -21,6 +21,11 @@ CONFIG, WEIGHTS = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS
 _HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _PREFIXES = re.compile(r"^(base_model\.|model\.|language_model\.)+")
 _VISION = "vision_tower.", "visual.", "multi_modal_projector."  # No text passes through these.
+# transformers calls two of Kimi Linear's modules otherwise than its checkpoint does.
+_RENAMED = {
+    ".block_sparse_moe.shared_experts.": ".mlp.shared_experts.",
+    ".self_attn.f_a_proj": ".self_attn.forget_gate.f_a_proj",
+}
 _FLOATS = "F64", "F32", "F16", "BF16"
 
 # These describe the adapter or its training. PEFT adds a field for each new variant of LoRA, so
@@ -97,10 +102,9 @@ def read_updates(
     folder: Path, config: Config, shapes: dict[str, tuple[int, ...]], dtype: DTypeLike
 ) -> dict[str, Update]:
     """The updates, by the name in `shapes` of the matrix that each adds to."""
-    updates = {}
+    updates, known = {}, {module_of(matrix): matrix for matrix in shapes}
     for module, halves in _read_halves(folder).items():
-        matrix = f"{_PREFIXES.sub('', module)}.weight"
-        if matrix not in shapes:
+        if not (matrix := known.get(module_of(_PREFIXES.sub("", module)))):
             raise InputError(f"{module} is not a linear module in one of this model's layers")
         if matrix in updates:
             raise InputError(f"{module} is stored twice, with different prefixes")
@@ -114,6 +118,13 @@ def read_updates(
     if not updates:
         raise InputError(f"{WEIGHTS} has no LoRA tensors for a text model")
     return updates
+
+
+def module_of(matrix: str) -> str:
+    """The name in transformers of the module that has one of a checkpoint's matrices."""
+    for stored, name in _RENAMED.items():
+        matrix = matrix.replace(stored, name)
+    return matrix.removesuffix(".weight")
 
 
 def _read_halves(folder: Path) -> dict[str, dict[str, np.ndarray]]:

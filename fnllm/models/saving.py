@@ -104,7 +104,7 @@ def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
     nested = _read_config(model).get("model_type") == "gemma3"
     tensors, ranks = {}, {}
     for matrix, (a, b) in updates.items():
-        module = _stored(model, "language_model." * nested + matrix).removesuffix(".weight")
+        module = peft.module_of(_stored(model, "language_model." * nested + matrix))
         ranks[module] = len(a)
         for half, x in ("A", a), ("B", b):
             name = f"base_model.model.{module}.lora_{half}.weight"

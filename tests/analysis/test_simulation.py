@@ -132,6 +132,9 @@ def test_a_fit_needs_a_trace_of_that_model_with_enough_steps(gemma, tiny, follow
         fnllm.run_workload(engine, ONE)
     with pytest.raises(fnllm.InputError, match="a fit needs 16"):
         fnllm.simulate(tiny, ONE, fit=tmp_path / "short")
+    engines.make(tiny, trace=tmp_path / "mesh", tensor_parallel_size=2).close()
+    with pytest.raises(fnllm.InputError, match="tensor_parallel_size above 1"):
+        fnllm.simulate(tiny, ONE, fit=tmp_path / "mesh")
 
 
 def test_deepseek_r1_has_its_published_sizes(tmp_path):

@@ -133,6 +133,8 @@ def test_deepseek_r1_over_a_cluster(run, plan, tmp_path):
     # A sixteenth of 671 billion parameters, and copies of what leads into the latents.
     assert 1 < found["device_bytes"]["weights"] / (2 * 671e9 / 16) < 1.03
     assert found["device_bytes"]["arena"] == found["pages"][0] * 64 * 61 * (512 + 64) * 2
+    assert (found["host_bound_by"], found["host_quota_bytes"]) == ("pinned_limit", 64 * GIB // 8)
+    found = plan(f"{cluster} --tensor_parallel_size 16 --pinned_limit 1024GiB")
     assert (found["host_bound_by"], found["host_quota_bytes"]) == ("host_memory", 400 * GIB // 16)
 
     status, _, err = run(f"{cluster} --tensor_parallel_size 8")

@@ -99,6 +99,12 @@ def test_refusals(folder, options, message):
         fnllm.Engine(folder, **options | mesh)
 
 
+def test_a_draft_model_that_cannot_be_shared_is_named(folder, tmp_path):
+    draft = checkpoints.write(tmp_path, {"num_attention_heads": 3, "num_key_value_heads": 1})
+    with pytest.raises(fnllm.InputError, match="draft_model: 2 devices cannot share"):
+        fnllm.Engine(folder, tensor_parallel_size=2, draft_model=draft)
+
+
 def test_the_pure_step_has_the_engines_bits(folder):
     mesh = jax.make_mesh((2,), ("model",))
     model, weights = fnllm.load(folder, mesh=mesh)

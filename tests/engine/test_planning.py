@@ -278,8 +278,8 @@ def test_a_refusal_comes_before_the_weights_are_read(tiny, monkeypatch):
 def test_the_engine_reads_memory_after_the_weights_and_warns(tiny, monkeypatch, caplog):
     read = readings.read
 
-    def marked(loaded=0):
-        return dataclasses.replace(read(loaded=loaded), process_bytes=loaded)
+    def marked(loaded=0, which=None):
+        return dataclasses.replace(read(loaded=loaded, which=which), process_bytes=loaded)
 
     monkeypatch.setattr(readings, "read", marked)
     made = engines.make(tiny, host_cache_bytes=1).sizing

@@ -47,9 +47,8 @@ def folder(checkpoint_of):
 
 @pytest.fixture(scope="module")
 def said(folder):
-    return run(
-        folder, "crowd", "quotas", "other_options", "other_calls", "loss:1:SIGSTOP", victim=1
-    )
+    others = "other_options", "other_calls", "other_weights", "leaving:raising", "leaving:quietly"
+    return run(folder, "crowd", "quotas", *others, "loss:1:SIGSTOP", victim=1)
 
 
 def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
@@ -71,10 +70,16 @@ def test_both_take_the_quotas_of_the_one_with_less_memory(said):
         assert 0 < first[name] < tight[name] < roomy[name]
 
 
-def test_options_and_calls_that_differ_are_refused_by_both(said):
+def test_options_calls_and_weights_that_differ_are_refused_by_both(said):
     for own in said:
         assert "must agree on max_num_seqs, but have 2 and 3" in own["other_options"]["error"]
         assert "must make the same calls" in own["other_calls"]["error"]
+        assert "must agree on the weights" in own["other_weights"]["error"]
+
+
+def test_one_that_leaves_tells_the_other(said):
+    assert said[0]["leaving:quietly"] == {"error": "process 1 has closed its Engine"}
+    assert said[0]["leaving:raising"]["error"].startswith("process 1 has failed with InputError")
 
 
 def test_a_silent_peer_ends_the_run(said):
@@ -88,3 +93,11 @@ def test_a_silent_peer_ends_the_run(said):
 def test_other_losses_end_the_run(folder, victim, how):
     said = run(folder, act := f"loss:{victim}:{how}", victim=victim)
     assert f"process {victim} is lost" in said[1 - victim][act]["lost"]
+
+
+@pytest.mark.slow
+def test_killing_the_coordinator_ends_the_other(folder):
+    """`run` reads until a process has said it all or has ended."""
+    _, second = run(folder, "other_options", act := "loss:0:SIGKILL", victim=0)
+    assert "other_options" in second
+    assert act not in second or "process 0 is lost" in second[act]["lost"]

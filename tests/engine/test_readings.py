@@ -141,7 +141,7 @@ def read_gpu(monkeypatch):
         )
         with monkeypatch.context() as patch:
             patch.setattr(jax, "default_backend", lambda: "gpu")
-            patch.setattr(jax, "devices", lambda: [device])
+            patch.setattr(jax, "local_devices", lambda: [device])
             patch.setattr(ctypes, "CDLL", library)
             patch.setattr(resource, "getrlimit", lambda _: (memlock, memlock))
             return readings.read(loaded=loaded)

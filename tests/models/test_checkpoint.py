@@ -210,6 +210,7 @@ def test_a_config_saved_on_windows(tiny, tmp_path):
         (DEEPSEEK | {"n_routed_experts": 2**20}, {}, "n_routed_experts must be"),
         (DEEPSEEK | {"kv_lora_rank": 0}, {}, "kv_lora_rank must be"),
         (CONFIGS["kimi_linear"] | {"mla_use_nope": False}, {}, "mla_use_nope must be"),
+        (CONFIGS["kimi_linear"] | {"use_grouped_topk": False}, {}, "use_grouped_topk must be"),
         (QWEN3_5 | {"layer_types": ["linear_attention"] * 3}, {}, "no attention layer"),
         (QWEN3_5 | {"layer_types": [SLIDING] * 3}, {}, "'sliding_attention' are not"),
         (QWEN3_5 | {"attn_output_gate": False}, {}, "attention without its gate"),

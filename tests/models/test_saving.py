@@ -29,7 +29,7 @@ def test_it_writes_the_tensors_that_were_read(tmp_path, family):
     folder = checkpoints.write(tmp_path / "a", model_type=family, generation={"top_k": 7})
     model, weights = fnllm.load(folder, "float32")
     fnllm.save(tmp_path / "b" / "c", model, weights)
-    assert_same(load_file(tmp_path / "b/c/model.safetensors"), checkpoints.tensors(family))
+    assert_same(*(load_file(x / "model.safetensors") for x in (tmp_path / "b/c", folder)))
     assert sorted(os.listdir(tmp_path / "b/c")) == sorted(os.listdir(folder))
     assert fnllm.load(tmp_path / "b/c")[0] == model
 
@@ -171,3 +171,15 @@ def test_transformers_and_peft_compute_the_same_from_them(tmp_path, family, monk
         np.testing.assert_allclose(logprobs(theirs, IDS), expected, atol=1e-3, rtol=0)
     with adapted.disable_adapter():
         assert np.abs(logprobs(adapted, IDS) - expected).max() > 0.05
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3", "kimi_linear"])
+def test_an_adapter_of_every_module_goes_to_peft_and_back(tmp_path, family):
+    peft = pytest.importorskip("peft")
+
+    model, _ = fnllm.load(checkpoints.write(tmp_path / "base", model_type=family), "float32")
+    fnllm.save_adapter(tmp_path / "ours", model, adapter := trained(model))
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours")
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert_same(fnllm.load_adapter(tmp_path / "theirs", model), adapter)

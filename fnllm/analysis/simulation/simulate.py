@@ -130,6 +130,8 @@ def _fit(trace: Trace, parts: anatomy.Anatomy) -> tuple[costs.Costs, float]:
     config, dtype = trace.config, trace.header.sizing["dtype"]
     if config.drafts:
         raise InputError("the run had speculative_tokens, which cannot be simulated")
+    if trace.header.options["tensor_parallel_size"] > 1:
+        raise InputError("the run had a tensor_parallel_size above 1, which cannot be fitted")
     weights = parts.stored * np.dtype(dtype).itemsize
     layout, _ = arrange([parts.model], config.page_size, dtype)
     recorded = trace.header.sizing["device_bytes"]["weights"]

@@ -15,6 +15,7 @@ from fnllm.device.compute import without_draft
 from fnllm.device.state import DeviceConfig
 from fnllm.engine.workers import messages
 from fnllm.fields import show
+from fnllm.models.cuts import cuts
 from fnllm.models.spec import Model, Weights
 from fnllm.version import VERSION
 
@@ -38,6 +39,19 @@ def conditions(config: Config, weights: Weights, eos_ids: tuple[int, ...]) -> Id
     model = {"model": _shapes([config.device.model]), "weights": _contents(without_draft(weights))}
     sampling = {"EOS": sorted(eos_ids), "llguidance": importlib.metadata.version("llguidance")}
     return _arithmetic(config.device) | model | sampling
+
+
+def copies(config: Config, weights: Weights) -> Identity:
+    """The weights that several processes each hold whole, which are all that they can compare."""
+    model = config.device.model
+    if not (model.mesh and model.mesh.is_multi_process):
+        return {}
+    own = jax.tree.map(
+        lambda x, cut: x.addressable_data(0) if cut.is_copied else None,
+        without_draft(weights),
+        cuts(model),
+    )
+    return {"the weights": _contents(own)}
 
 
 def _arithmetic(core: DeviceConfig) -> Identity:
