@@ -78,9 +78,9 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     draft = read_draft_model(options)
     devices, drafts = options.tensor_parallel_size or 1, options.drafts(draft)
     own, *drafting = models_of(model, draft)
-    models = (shares.planned(own, devices),)
+    own = shares.planned(own, devices)
     with blame("draft_model"):
-        models += tuple(shares.planned(x, devices) for x in drafting)
+        models = own, *(shares.planned(x, devices) for x in drafting)
     layout, _ = arrange(models, options.page_size or page_size, dtype, drafts)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
