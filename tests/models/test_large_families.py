@@ -9,12 +9,20 @@ from safetensors.numpy import load_file, save_file
 
 import fnllm
 from tests.models import passes
-from tests.models.test_hybrids import GRANITE, MROPE, MULTIPLIERS, QWEN, assert_matches, slowed
 from tests.models.test_transformers import IDS, logprobs, randomized, small_config
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.oracle
+
+from tests.models.test_hybrids import (  # noqa: E402  Its names exist only with torch.
+    GRANITE,
+    MROPE,
+    MULTIPLIERS,
+    QWEN,
+    assert_matches,
+    slowed,
+)
 
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 24}
 LATENT = EXPERTS | {
