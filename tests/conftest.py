@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from tests import checkpoints, engines
 
 # For meshes, here and in the processes that tests start.
 jax.config.update("jax_num_cpu_devices", int(os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")))
+# Tracing takes much of a run, and these make it cheaper.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 20, 100)
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

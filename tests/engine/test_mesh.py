@@ -73,6 +73,7 @@ def test_weights_in_memory_may_be_whole_or_shares(folder):
         assert logprobs(engine) == expected
 
 
+@pytest.mark.slow
 def test_an_engine_works_beside_a_trainer_that_has_set_a_mesh(folder):
     def life(weights):
         with meshes.start(folder, tensor_parallel_size=2) as engine:
@@ -105,6 +106,7 @@ def test_a_draft_model_that_cannot_be_shared_is_named(folder, tmp_path):
         fnllm.Engine(folder, tensor_parallel_size=2, draft_model=draft)
 
 
+@pytest.mark.slow
 def test_the_pure_step_has_the_engines_bits(folder):
     mesh = jax.make_mesh((2,), ("model",))
     model, weights = fnllm.load(folder, mesh=mesh)

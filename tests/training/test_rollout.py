@@ -96,6 +96,7 @@ def avoid(banned, logits, tokens, position, index):
     )
 
 
+@pytest.mark.slow
 def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor(tiny, monkeypatch):
     (model, weights), run = fnllm.load(tiny, "float32"), module._run
     monkeypatch.setattr(module, "FEW", 2)
