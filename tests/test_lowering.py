@@ -23,7 +23,6 @@ def test_the_70b_shape_lowers_for_eight_gpus():
 @pytest.mark.parametrize(
     "shape", ["DeepSeek-R1", "Granite-4.0-H-Tiny", "Kimi-Linear-48B-A3B", "Qwen3.5-35B-A3B"]
 )
-@pytest.mark.slow
 def test_shares_of_experts_and_latents_suit_the_kernels(shape):
     found = lowering.lower(shape, devices=4, tokens=8, layers=6)
     assert found.keys() == {"devices", "weight_bytes_each", "mosaic_gpu", "all_gather"}
