@@ -15,12 +15,18 @@ from fnllm.engine import cgroups, options, peers, setup
 from tests import engines, meshes
 
 TIMEOUT = 4
+ONE_SIZE = {"max_num_batched_tokens": 8}  # Each process compiles for itself.
 AVAILABLE = 8 * 2**30, 2 * 2**30  # What each finds of its host's memory.
 
 
 def crowd(folder):
+    with meshes.start(folder, tensor_parallel_size=2, peer_timeout=TIMEOUT) as engine:
+        return [(x.token_ids, x.logprobs) for x in meshes.crowd(engine)]
+
+
+def life(folder):
     with start(folder) as engine:
-        outs = meshes.crowd(engine)
+        outs = engine.generate(meshes.PROMPTS, meshes.PARAMS)
         unseeded = engine.generate([[5, 6]] * 2, fnllm.SamplingParams(max_tokens=4))
         engine.update_params(fnllm.load(folder)[1])
         engine.submit([7], engines.greedy(2), deadline=1)
@@ -90,7 +96,7 @@ def loss(folder, victim, how):
 
 
 def start(folder, **changes):
-    return meshes.start(folder, tensor_parallel_size=2, peer_timeout=TIMEOUT, **changes)
+    return meshes.start(folder, tensor_parallel_size=2, peer_timeout=TIMEOUT, **ONE_SIZE | changes)
 
 
 if __name__ == "__main__":

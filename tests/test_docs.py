@@ -33,6 +33,7 @@ STAND_INS = {
 APART = {
     f"docs/{x}.md" for x in ("adapters", "meshes", "pools", "recurrent", "speculation", "workers")
 }
+SLOW = APART | {"docs/training.md"}
 FEW_PROGRAMS = {"max_model_len": 512, "max_num_batched_tokens": 8, "num_scheduler_steps": 1}
 
 
@@ -107,7 +108,7 @@ def run(path):
 
 @pytest.mark.usefixtures("stand_ins", "sizes")
 @pytest.mark.parametrize(
-    "page", [pytest.param(x, marks=[pytest.mark.slow] * (x in APART)) for x in PAGES]
+    "page", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in PAGES]
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

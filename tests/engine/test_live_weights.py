@@ -207,6 +207,7 @@ def test_a_trace_of_updates_and_sleep_replays(tiny, model, new, tmp_path):
         fnllm.replay(tmp_path / "late", with_model=True)
 
 
+@pytest.mark.slow
 def test_an_adapter_from_memory(tiny, model, new, tmp_path):
     sizes = SMALL | {"max_loras": 2, "max_lora_rank": 8, "host_cache_bytes": "4MiB"}
     versions = [trained(model, seed) for seed in range(2)]

@@ -48,17 +48,23 @@ def folder(checkpoint_of):
 @pytest.fixture(scope="module")
 def said(folder):
     others = "other_options", "other_calls", "other_weights", "leaving:raising", "leaving:quietly"
-    return run(folder, "crowd", "quotas", *others, "loss:1:SIGSTOP", victim=1)
+    return run(folder, "life", "quotas", *others, "loss:1:SIGSTOP", victim=1)
 
 
 def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
-    first, second = (x["crowd"] for x in said)
+    first, second = (x["life"] for x in said)
     assert first == second
-    alone = meshes.alone(folder, tensor_parallel_size=2)
+    alone = meshes.alone(folder, tensor_parallel_size=2, **processes.ONE_SIZE)
     assert first["outs"] == [[x.token_ids, x.logprobs] for x in alone]
-    meshes.assert_near(alone, meshes.alone(folder))
+    meshes.assert_near(alone, meshes.alone(folder, **processes.ONE_SIZE))
     assert first["unseeded"][0] != first["unseeded"][1]
     assert 2 * first["held"] == first["all"]
+
+
+@pytest.mark.slow
+def test_a_crowd_is_exact_through_the_host_tier_and_in_large_steps(folder):
+    alone = [[x.token_ids, x.logprobs] for x in meshes.alone(folder, tensor_parallel_size=2)]
+    assert run(folder, "crowd", victim=None) == [{"crowd": alone}] * 2
 
 
 def test_both_take_the_quotas_of_the_one_with_less_memory(said):

@@ -40,6 +40,7 @@ def test_a_wrong_state_shows_hundreds_of_tokens_later(folder):
     assert np.abs(feed(right, IDS[STEP:]) - feed(wrong, IDS[STEP:]))[-STEP:].max() > 0.01
 
 
+@pytest.mark.slow
 def test_random_weights_give_moderate_logits_and_decays(folder):
     model, _ = fnllm.load(folder)
     weights = trees.random_weights(model, "bfloat16")

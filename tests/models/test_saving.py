@@ -147,7 +147,10 @@ def multimodal_gemma(folder):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", ["qwen3", "granitemoehybrid", "gemma3"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3", *(pytest.param(x, marks=pytest.mark.slow) for x in ("granitemoehybrid", "gemma3"))],
+)
 def test_transformers_and_peft_compute_the_same_from_them(tmp_path, family, monkeypatch):
     peft = pytest.importorskip("peft")
     from transformers import AutoModelForCausalLM

@@ -152,6 +152,7 @@ def test_multimodal_gemma(tmp_path, prefix):
     np.testing.assert_allclose(score(tmp_path), logprobs(model, IDS), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_gemma_with_an_old_config_and_its_own_head(tmp_path):
     scaling = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     checkpoints.write(tmp_path, scaling, model_type="gemma3_text")

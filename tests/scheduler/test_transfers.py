@@ -109,7 +109,7 @@ def test_pages_that_no_one_takes_are_given_up():
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-@pytest.mark.parametrize("charge", [True, False])
+@pytest.mark.parametrize("charge", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_pages_under_transfer_are_neither_moved_nor_reused(charge, lag):
     seen = collections.Counter()
     for seed in range(8):

@@ -56,7 +56,7 @@ def in_torch(folder):
 
 
 @pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
-@pytest.mark.parametrize("family", [slow("tiny"), slow("gemma"), "qwen3_5", "granite"])
+@pytest.mark.parametrize("family", [slow("tiny"), slow("gemma"), "qwen3_5", slow("granite")])
 def test_of_every_weight(request, family, dtype, tmp_path):
     folder = request.getfixturevalue(family)
     model, weights = fnllm.load(folder, "float32")

@@ -50,6 +50,7 @@ def test_it_has_the_bits_of_score_in_passes_of_any_size(loaded, engine):
         assert not found[:, 0].any()
 
 
+@pytest.mark.slow
 def test_gradients_by_example_under_vmap_keep_the_bits(loaded, engine):
     def total(gain, tokens):
         def scale(logits, *_):  # It closes over a value that is both mapped and differentiated.
@@ -87,7 +88,8 @@ def test_a_processor_that_is_an_object_must_be_a_pytree(loaded):
 
 
 @pytest.mark.parametrize(
-    "family", ["tiny", "gemma", pytest.param("qwen3_5", marks=pytest.mark.slow), "granite"]
+    "family",
+    ["tiny", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gemma", "qwen3_5", "granite"))],
 )
 def test_values_and_derivatives_in_every_family(request, family):
     model, weights = fnllm.load(request.getfixturevalue(family), "float32")
@@ -137,6 +139,7 @@ def test_a_traced_row_that_is_wrong_is_nan(loaded):
     assert np.isnan(found).tolist() == [[True, True], [True, True], [False, False]]
 
 
+@pytest.mark.slow
 def test_memory_follows_a_pass_and_not_the_batch(tmp_path):
     model = checkpoint.read_model(checkpoints.write(tmp_path, {"vocab_size": 32_000}))
     batch, length = 64, 256

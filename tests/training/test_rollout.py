@@ -62,6 +62,7 @@ def test_seeds_can_have_64_bits(crowded, reference):
     assert_rows(crowded(seeds), map(reference, PROMPTS, map(params, seeds)))
 
 
+@pytest.mark.slow
 def test_in_a_users_scan_where_bad_values_mark_their_rows(loaded, reference):
     tokens, mask = batches.padded()
     tokens[6, 0], mask[7] = VOCAB, False
