@@ -18,7 +18,7 @@ from fnllm.device import drafters
 from fnllm.device.state import DeviceConfig, Speculation
 from fnllm.errors import InputError
 from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show, size
-from fnllm.models import mesh
+from fnllm.models import mesh, quantization
 from fnllm.models.placement import arrange
 from fnllm.models.spec import Model, Weights
 from fnllm.scheduler.config import SchedulerConfig
@@ -44,8 +44,11 @@ def _offsets(least: int) -> Check:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepOptions:
-    """The options of speculation and of snapshots, which `configure` and the Engine share."""
+    """The options that `configure` and the Engine share."""
 
+    kv_cache_dtype: str = option(
+        "auto", one_of("auto", "fp8"), "fp8 holds keys and values in a byte; auto is the dtype."
+    )
     speculative_tokens: int | None = option(
         None,
         integer(0, 16),
@@ -69,6 +72,10 @@ class StepOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp8"
 
     def drafts(self, draft_model: Model | None) -> int:
         drafts = (
@@ -135,7 +142,7 @@ def configure(
     draft_model: Model | None = None,
     **options: Any,
 ) -> Config:
-    """The options are the Engine's, with `StepOptions`. Of `weights`, only the dtype is read.
+    """The options are the Engine's, with `StepOptions`. Of `weights`, only the types are read.
 
     `pages` sizes the arena: in pages that have every attention layer, or a number for each pool.
     With neither it nor `kv_cache_memory_bytes`, `max_num_seqs` of the longest requests fit.
@@ -157,7 +164,7 @@ def configure(
         given.drafts(draft_model),
         boolean("enable_prefix_caching", enable_prefix_caching),
     )
-    layout, placements = arrange(models, page_size, dtype, tape=drafts)
+    layout, placements = arrange(models, page_size, dtype, drafts, given.fp8_cache)
     points = given.points(layout, caching)
     slots = positive("max_num_seqs", max_num_seqs)
     budget = slots * (1 + drafts) if max_num_batched_tokens is None else max_num_batched_tokens
@@ -186,7 +193,10 @@ def configure(
     drafter = drafters.DRAFT_MODEL if draft_model else drafters.NGRAM
     speculation = Speculation(drafter, drafts, scheduler.draft_budget) if drafts else None
     backend = choose_backend(kernels, dtype, model)
-    return Config(scheduler, DeviceConfig(layout, placements, dtype, backend, speculation))
+    device = DeviceConfig(
+        layout, placements, dtype, backend, speculation, quantized=quantization.found_in(weights)
+    )
+    return Config(scheduler, device)
 
 
 def _pages_for(

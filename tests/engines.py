@@ -50,7 +50,8 @@ def options(folder, pages=PAGES, states=STATES, **changes):
     models = [checkpoint.read_model(x) for x in (folder, changes.get("draft_model")) if x]
     devices = changes["mesh"].size if "mesh" in changes else changes.get("tensor_parallel_size", 1)
     models = [shares.planned(x, devices) for x in models]
-    layout, _ = arrange(models, PAGE, dtype, changes.get("speculative_tokens", 0))
+    fp8 = changes.get("kv_cache_dtype") == "fp8"
+    layout, _ = arrange(models, PAGE, dtype, changes.get("speculative_tokens", 0), fp8)
     return {
         "page_size": PAGE,
         "max_model_len": LONGEST,

@@ -31,7 +31,8 @@ STAND_INS = {
 }
 # These pages' engines share no program with another test, so they are slow even at one size.
 APART = {
-    f"docs/{x}.md" for x in ("adapters", "meshes", "pools", "recurrent", "speculation", "workers")
+    f"docs/{x}.md"
+    for x in ("adapters", "fp8", "meshes", "pools", "recurrent", "speculation", "workers")
 }
 SLOW = APART | {"docs/training.md"}
 FEW_PROGRAMS = {"max_model_len": 512, "max_num_batched_tokens": 8, "num_scheduler_steps": 1}

@@ -19,6 +19,7 @@ from fnllm.engine import planning, setup
 from fnllm.engine.engine import Engine
 from fnllm.engine.options import Options
 from fnllm.engine.outputs import Completion
+from fnllm.engine.sizing import FORMATS
 from fnllm.errors import InputError
 from fnllm.fields import integer
 from fnllm.models import checkpoint, hub, shares
@@ -28,7 +29,7 @@ from fnllm.sampling.params import SamplingParams
 DRAFTING = "speculative_tokens", "draft_model"
 OPTIONS = (
     *DRAFTING,
-    "dtype",
+    *FORMATS,
     "tensor_parallel_size",
     "page_size",
     "max_model_len",
@@ -126,7 +127,8 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     models = list(map(share, models_of(spec, planning.read_draft_model(given))))
 
     def sizes(chunk: int, requests: int, speculation: bool) -> dict[str, Any]:
-        layout, _ = arrange(models if speculation else [spec], page, dtype, speculation * drafts)
+        own = models if speculation else [spec]
+        layout, _ = arrange(own, page, dtype, speculation * drafts, given.fp8_cache)
         units, longest = [requests * x for x in layout.least_units(length, chunk)], length
         if layout.recurrent:
             # A unit is as large as a state, so it may take longer requests to fill one with pages.

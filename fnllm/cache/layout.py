@@ -35,6 +35,7 @@ class Layout:
     windows: tuple[int | None, ...] = (None,)  # Of each attention pool.
     cross: bool = False
     parts: int = 2  # Keys and values, or 1 for latents.
+    fp8: bool = False  # Whether they take a byte each, whatever the model's dtype.
 
     @property
     def paged(self) -> int:
@@ -64,7 +65,7 @@ class Layout:
         return self.parts, self.kv_heads, self.page_size, self.head_dim
 
     def sheet_bytes(self, dtype: DTypeLike) -> int:
-        return math.prod(self.sheet_shape) * np.dtype(dtype).itemsize
+        return math.prod(self.sheet_shape) * (1 if self.fp8 else np.dtype(dtype).itemsize)
 
     def unit_bytes(self, dtype: DTypeLike) -> int:
         return self.unit_sheets * self.sheet_bytes(dtype)

@@ -83,7 +83,8 @@ def _identity(model: str, given: options.Options) -> list[Any]:
     hub.find(model, weights=given.load_format != "dummy")
     dtype = checkpoint.resolve_dtype(given.dtype).name
     switches = given.generation_config, given.load_format, given.skip_tokenizer_init
-    return [hub.fingerprint(folder), dtype, *switches]
+    fp8 = [x for x in ("quantization", "kv_cache_dtype") if getattr(given, x) == "fp8"]
+    return [hub.fingerprint(folder), dtype, *switches, *fp8]
 
 
 def _print(engine: Engine, params: SamplingParams, as_json: bool) -> int:

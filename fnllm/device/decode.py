@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, assign, before, ceil_div, count, only, pick, up_to_last, zeros
@@ -14,10 +14,11 @@ from fnllm.device.compute import Hidden, forward, spread_samples
 from fnllm.device.state import Device, DeviceConfig, Sequences
 from fnllm.models import forward as model
 from fnllm.models.spec import Weights
-from fnllm.sampling import masks, sampler
+from fnllm.sampling import masks
+from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm.sampling.processing import Processor, process
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
-from fnllm_kernels import Backend, Ragged
+from fnllm_kernels import Backend, Logits, Ragged, Rating, Samples
 
 Out = TypeVar("Out")
 
@@ -48,11 +49,11 @@ def sample(
     """
     runs, states = hidden
     drafts, run, place = spread_samples(config, device, runs, len(states))
-    live = up_to_last(runs.size.at[run].get(mode="fill", fill_value=0) > 0)
-    logits = model.logits(config.model, config.backend, weights, states, live)
-    choice = choose(config, device, logits, live, runs.row[run], place, plain, processor)
+    due = runs.size.at[run].get(mode="fill", fill_value=0) > 0
+    logits = model.logits(config.model, config.backend, weights, states, up_to_last(due))
+    choice = choose(config, device, logits, due, runs.row[run], place, plain, processor)
     choice = pick(choice, before(1 + drafts) + arange(1 + config.drafts)[:, None])
-    sequences, progress = _advance(device, runs, drafts, choice)
+    sequences, progress = _advance(device, runs, drafts, choice, plain)
     if config.speculation:
         offer = config.speculation.drafter.offer(config, sequences, runs.row)
         progress = progress._replace(offer=(progress.token != NO_TOKEN) * offer)
@@ -75,29 +76,30 @@ def sample_masked(
 def choose(
     config: DeviceConfig,
     device: Device,
-    logits: sampler.Logits,
-    live: Int,
+    logits: Logits,
+    due: Bool[Array, " n"],
     row: Int32[Array, " n"],
     drafts: Int32[Array, " n"],
     plain: bool,
     processor: Processor | None = None,
-) -> sampler.Choice:
+) -> Rating:
     """Samples the token that follows each row's known ones and so many of its drafts."""
     sequences, ahead = device.sequences, arange(config.drafts)
 
-    def choose(logits: sampler.Logits, row: Array, drafts: Array) -> sampler.Choice:
+    def choose(logits: Logits, due: Array, row: Array, drafts: Array) -> Rating:
         if plain:
-            return sampler.best(config.backend, logits)
-        length = sequences.length[row]
+            return kernels.rate(logits, backend=config.backend)
+        length, changed = sequences.length[row], None
         drafted = sequences.tokens[row[:, None], length[:, None] + ahead]
-        places = arange(len(row))[:, None], only(ahead < drafts[:, None], drafted)
-        seen = sequences.seen[row].at[places].add(2, mode="drop")
-        position, vocab = length + drafts, config.model.vocab_size
-        changed = process(processor, vocab, logits, sequences.tokens[row], position, row)
-        rules = pick(device.rules, row)
-        return sampler.choose(config.backend, logits, rules, seen, position, changed)
+        position = jnp.where(due, length + drafts, -1)
+        samples = Samples(row, position, only(ahead < drafts[:, None], drafted))
+        if processor is not None:
+            known = sequences.tokens[row], length + drafts, row
+            changed = process(processor, config.model.vocab_size, logits, *known)
+        given = logits, device.rules, sequences.seen, samples
+        return kernels.sample(*given, changed=changed, top=MAX_LOGPROBS, backend=config.backend)
 
-    return by_row(config.backend, choose, live, logits, row, drafts)
+    return by_row(config.backend, choose, up_to_last(due), logits, due, row, drafts)
 
 
 def burst(
@@ -121,15 +123,15 @@ def burst(
     return lax.scan(one, device, arange(steps))
 
 
-def score(config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden) -> sampler.Choice:
+def score(config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden) -> Rating:
     """For each token of the batch, the raw logprobs of the one after it, where that is known."""
     tokens = len(hidden.states)
     flat = model.spread(hidden.runs, tokens)
     following = device.sequences.tokens[flat.row, flat.position + 1]
 
-    def tile(args: tuple[Array, Array]) -> sampler.Choice:
+    def tile(args: tuple[Array, Array]) -> Rating:
         logits = model.logits(config.model, config.backend, weights, args[0])
-        return sampler.rate(config.backend, logits, args[1])
+        return kernels.rate(logits, args[1], top=MAX_LOGPROBS, backend=config.backend)
 
     size = min(tokens, HEAD_ROWS)
     tiles = jnp.arange(ceil_div(tokens, size) * size).reshape(-1, size)
@@ -143,7 +145,7 @@ def by_row(backend: Backend, fn: Callable[..., Out], live: Int | None, *args: An
 
 
 def _advance(
-    device: Device, runs: Ragged, drafts: Int32[Array, " runs"], choice: sampler.Choice
+    device: Device, runs: Ragged, drafts: Int32[Array, " runs"], choice: Rating, plain: bool
 ) -> tuple[Sequences, Progress]:
     """`choice` is by result and run. A result counts if all those before it lead to its draft."""
     sequences, row, step = device.sequences, runs.row, arange(len(choice.token))[:, None]
@@ -151,24 +153,27 @@ def _advance(
     computed, position = runs.first + certain + step, sequences.length[row] + step
     emits = choice.finite & (computed == position)
     stops = emits & jnp.any(device.rules.stop_ids[row] == choice.token[..., None], axis=-1)
-    endings = [~choice.finite, stops, computed + 1 == sequences.limit[row]]
-    finish = jnp.select(endings, [Finish.ERROR, Finish.STOP, Finish.LENGTH]).astype(jnp.int32)
+    finish = (computed + 1 == sequences.limit[row]) * jnp.int32(Finish.LENGTH)
+    finish = jnp.where(choice.finite, jnp.where(stops, int(Finish.STOP), finish), int(Finish.ERROR))
     accepts = (step < drafts) & (choice.token == sequences.tokens[row, position])
     last = ~accepts | (finish != Finish.NOT_YET)
     counts = (runs.size > 0) & (jnp.cumsum(last, axis=0) == last)
     emits, finish, size = counts & emits, counts * finish, counts * jnp.where(step, 1, certain)
 
-    writer = only(emits, row)
+    writer, runner = only(emits, row), only(runs.size > 0, row)
     sequences = assign(
         assign(sequences, (writer, position), tokens=choice.token),
-        only(runs.size > 0, row),
+        runner,
         length=position[0] + count(emits, axis=0),
         computed=runs.first + count(size, axis=0),
         done=jnp.any(finish != Finish.NOT_YET, axis=0),
-        accepted=count(counts[1:], axis=0),
-        drafts=0,
     )
-    seen = sequences.seen.at[writer, choice.token].add(2, mode="drop")
+    # On a GPU each column takes a launch, so those that nothing will read are left alone.
+    if len(step) > 1:
+        sequences = assign(sequences, runner, accepted=count(counts[1:], axis=0), drafts=0)
+    if not plain:
+        seen = sequences.seen.at[writer, choice.token].add(2, mode="drop")
+        sequences = sequences._replace(seen=seen)
     token, drafted = jnp.where(emits, choice.token, NO_TOKEN), (step > 0) & (step <= drafts)
     progress = Progress(size, token, finish, drafted.astype(jnp.int32), zeros(*size.shape))
-    return sequences._replace(seen=seen), progress
+    return sequences, progress

@@ -78,7 +78,7 @@ def draft_model() -> Drafter:
             work = compute.Work(ragged, keep + size * step, keep)
             device, stream = compute.through(config, DRAFT, weights, device, work, len(row))
             states = model.final_norm(*own, count(size), stream)[jnp.cumsum(size) - 1]
-            args = model.logits(*own, states, up_to_last(due)), up_to_last(due), row, size * step
+            args = model.logits(*own, states, up_to_last(due)), due, row, size * step
             token = decode.choose(config, device, *args, plain).token
             return _write(device, due, row, step, token), None
 

@@ -19,12 +19,10 @@ from fnllm.models import forward, rope
 from fnllm.models.placement import Placement
 from fnllm.models.spec import Model
 from fnllm.sampling import rules
-from fnllm.sampling.rules import Rules
-from fnllm.sampling.sampler import Seen
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Copies, Moves
-from fnllm_kernels import Backend
+from fnllm_kernels import Backend, Rules, Seen
 from fnllm_kernels.paging import Arena, Tables
 
 
@@ -57,6 +55,7 @@ class DeviceConfig:
     speculation: Speculation | None = None
     adapter_slots: int = 0
     adapter_rank: int = 0
+    quantized: bool = False  # Whether the matrices are FP8.
 
     @property
     def drafts(self) -> int:
@@ -105,7 +104,9 @@ def rope_tables(config: DeviceConfig, sizes: SchedulerConfig, make: Any = rope.t
 
 def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Device:
     rows, length = sizes.rows, sizes.max_model_len
-    dtype = kernels.storage_dtype(config.dtype, config.backend)
+    dtype = kernels.storage_dtype(
+        kernels.FP8 if config.layout.fp8 else config.dtype, config.backend
+    )
     return Device(
         arena=jnp.zeros(
             (sizes.units * config.layout.unit_sheets, *config.layout.sheet_shape), dtype

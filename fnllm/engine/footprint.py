@@ -11,9 +11,9 @@ from fnllm.cache import index, keys, ranking
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points
 from fnllm.device.decode import HEAD_ROWS
-from fnllm.models import forward
+from fnllm.models import forward, quantization
 from fnllm.models.adapters import slot_shapes
-from fnllm.models.shapes import weight_shapes
+from fnllm.models.shapes import count, weight_shapes
 from fnllm.models.spec import Experts, LatentAttention, Layer, Model, Recurrent
 from fnllm_kernels.attention.work import SLOTS
 
@@ -37,6 +37,8 @@ class Shape(NamedTuple):
     budget: int
     draft_budget: int
     adapters: tuple[int, int] = (0, 0)  # Slots, and their rank.
+    quantized: bool = False
+    on_cpu: bool = False
 
     @property
     def rows(self) -> int:
@@ -54,7 +56,11 @@ def rows_for(slots: int) -> int:
 
 
 def weights(shape: Shape) -> int:
-    return _bytes([weight_shapes(model, shape.dtype) for model in shape.models])
+    return sum(model_bytes(model, shape.dtype, shape.quantized) for model in shape.models)
+
+
+def model_bytes(model: Model, dtype: np.dtype, quantized: bool) -> int:
+    return _bytes(quantization.shapes(weight_shapes(model, dtype), quantized))
 
 
 def adapter_slots(shape: Shape) -> int:
@@ -80,7 +86,8 @@ def scratch(shape: Shape) -> int:
     segments = max((SLOTS * x.heads * x.rank // 2 for x in latents), default=0)
     logits = max(6 * min(max(shape.slots, shape.draft_budget), budget), min(budget, HEAD_ROWS))
     encoding = shape.length if model.encoder else 0  # A source is never cut into chunks.
-    return WORD * (logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments)
+    words = logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments
+    return WORD * (words + (_widened(model) if shape.quantized and shape.on_cpu else 0))
 
 
 def scheduler(shape: Shape, pages: int) -> int:
@@ -106,6 +113,13 @@ def _widest(layer: Layer, width: int) -> int:
     if isinstance(mlp, Experts):
         return max(mixing, mlp.routing.chosen * (width + mlp.width) // 2)
     return max(mixing, mlp.width)
+
+
+def _widened(model: Model) -> int:
+    """A bound on the FP8 weights that the portable kernels widen at once: a layer, or the head."""
+    shapes = weight_shapes(model, np.float32)
+    dense = (count(x) - count(x.get("experts")) for x in shapes["layers"])
+    return max(*dense, count(shapes.get("head")))
 
 
 def _bytes(shapes: Any) -> int:

@@ -10,6 +10,7 @@ from fnllm.engine import checks
 from fnllm.engine.checks import LOOPBACK
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer, number, one_of, option, show, size
+from fnllm.models import quantization as quantizations
 from fnllm.models.adapters import MOST_RANK
 from fnllm.models.checkpoint import check_dtype
 from fnllm.scheduler.policies import POLICIES, Policy
@@ -27,6 +28,9 @@ class SizeOptions(StepOptions):
     """The options that a memory plan depends on."""
 
     dtype: str = option("auto", check_dtype, "float32 or bfloat16; auto is float32 on a CPU only.")
+    quantization: str | None = option(
+        None, quantizations.check, "fp8 holds the weight matrices in a byte for each weight."
+    )
     tensor_parallel_size: int | None = option(
         None, integer(1, 1024), "The devices that share the model, its experts and its KV: 1."
     )

@@ -53,6 +53,8 @@ def plan(
         **vars(decided),
         tensor_parallel_size=shape.models[0].devices,
         dtype=shape.dtype.name,
+        quantization=options.quantization,
+        kv_cache_dtype=options.kv_cache_dtype,
         page_size=shape.layout.page_size,
         max_model_len=length,
         max_num_seqs=shape.slots,
@@ -81,7 +83,7 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     own = shares.planned(own, devices)
     with blame("draft_model"):
         models = own, *(shares.planned(x, devices) for x in drafting)
-    layout, _ = arrange(models, options.page_size or page_size, dtype, drafts)
+    layout, _ = arrange(models, options.page_size or page_size, dtype, drafts, options.fp8_cache)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
     if drafts and options.max_num_batched_tokens == 1:
@@ -99,6 +101,8 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
         options.max_num_batched_tokens or budget,
         (options.speculative_budget or max(draft_budget, 1 + drafts)) if drafts else 0,
         (options.max_loras, options.adapter_rank),
+        bool(options.quantization),
+        machine.on_cpu,
     )
 
 
@@ -115,7 +119,9 @@ def after_loading(model: Model, options: SizeOptions, machine: Machine, ranks: i
     for need, free, place in (weights, machine.device_memory, "device"), (taken, available, "host"):
         if isinstance(free, int) and need > free:
             each = " on each device" * (place == "device" and shape.models[0].devices > 1)
-            needs = f"the weights need {readable(need)}{each} in {shape.dtype}"
+            needs = (
+                f"the weights need {readable(need)}{each} in {options.quantization or shape.dtype}"
+            )
             raise InputError(f"{needs}, but only {readable(free)} of {place} memory is free")
     return dataclasses.replace(
         machine,

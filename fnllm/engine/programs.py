@@ -38,7 +38,9 @@ class Programs:
         batch = packed_batch(sizes)
         self.place = mesh.home(core.mesh)
         program = functools.partial(Program, self.place, _NO_REMATERIALIZATION)
-        weights, *draft = (held_shapes(x.model, core.dtype) for x in core.placements)
+        weights, *draft = (
+            held_shapes(x.model, core.dtype, core.quantized) for x in core.placements
+        )
         weights |= {"draft": draft[0]} if draft else {}
         if core.adapter_slots:
             own = core.model, core.adapter_slots, core.adapter_rank, core.dtype

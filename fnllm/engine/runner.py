@@ -23,8 +23,7 @@ from fnllm.errors import blame
 from fnllm.models import adapters, mesh
 from fnllm.models.spec import Weights
 from fnllm.sampling.rules import is_plain
-from fnllm.sampling.sampler import Choice
-from fnllm_kernels import Backend
+from fnllm_kernels import Backend, Rating
 
 Seated = Mapping[int, sequence.Sequence]
 
@@ -37,7 +36,7 @@ class Flight(NamedTuple):
     batch: Any
     decisions: Any
     sampled: Packed
-    scores: Choice | None
+    scores: Rating | None
 
 
 class Landed(NamedTuple):
@@ -47,7 +46,7 @@ class Landed(NamedTuple):
     rows: dict[int, int]  # Of each run whose results count.
     decisions: Any
     sampled: Any
-    scores: Choice | None
+    scores: Rating | None
 
 
 class Runner:

@@ -15,10 +15,10 @@ from fnllm.engine.prompts import Prompts
 from fnllm.engine.text import TextStream
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams, choice_seed
-from fnllm.sampling.sampler import Choice
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.plan import NO_TOKEN, Finish
+from fnllm_kernels import Rating
 
 NOT_FINITE = "the model's logits were not finite"
 
@@ -78,7 +78,7 @@ class Sequence:
         """Ends it with the error of its transfer."""
         return self.take(NO_TOKEN, 0, {}, Finish.ERROR, self.mishap)
 
-    def add_scores(self, scores: Choice, own: slice) -> None:
+    def add_scores(self, scores: Rating, own: slice) -> None:
         """Those of the top tokens replace any that a preemption left behind."""
         if self.streamed:
             tops = zip(scores.top_ids[own], scores.top_logprobs[own], strict=True)

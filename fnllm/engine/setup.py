@@ -157,18 +157,21 @@ def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights
     """
     (name, model, given), dtype = source, checkpoint.resolve_dtype(options.dtype)
     configuration.choose_backend(options.kernels, dtype, model)
+    quantized = bool(options.quantization)
     devices = len(model.mesh.local_devices) if model.mesh else 1
     machine = readings.read(which=meshes.first_device(model.mesh)).among(devices)
     planning.plan(model, options, [planning.after_loading(model, options, machine, devices)])
 
     def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
-            return model, trees.random_weights(model, dtype)
-        return checkpoint.load(name, dtype, mesh=model.mesh)
+            return model, trees.random_weights(model, dtype, quantized)
+        return checkpoint.load(name, dtype, mesh=model.mesh, quantization=options.quantization)
 
     draft = planning.read_draft_model(options)
     model, weights = (
-        read(name, model) if given is None else (model, in_memory.copy(model, given, dtype))
+        read(name, model)
+        if given is None
+        else (model, in_memory.copy(model, given, dtype, quantized))
     )
     if draft:
         draft, own = read(options.draft_model, shares.on_mesh(draft, model.mesh))

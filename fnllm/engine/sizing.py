@@ -6,6 +6,10 @@ from collections.abc import Iterator, Mapping
 
 from fnllm.engine.readings import Machine, Reading
 
+# The options whose values a plan settles.
+FORMATS = "dtype", "quantization", "kv_cache_dtype"
+IN_FORCE = *FORMATS, "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Quotas:
@@ -44,6 +48,8 @@ class Sizing(Quotas):
 
     tensor_parallel_size: int  # Every size here is for one of so many devices.
     dtype: str
+    quantization: str | None
+    kv_cache_dtype: str
     page_size: int
     max_model_len: int
     max_num_seqs: int
@@ -61,8 +67,7 @@ class Sizing(Quotas):
 
     def _sections(self) -> Iterator[str]:
         yield from super()._sections()
-        names = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
-        sizes = {name: getattr(self, name) for name in (*names, "speculative_budget", "units")}
+        sizes = {name: getattr(self, name) for name in (*IN_FORCE, "speculative_budget", "units")}
         pools = {x: ", ".join(map(str, getattr(self, x))) or 0 for x in ("pages", "host_pages")}
         yield _table("Engine", {"tensor_parallel_size": self.tensor_parallel_size} | sizes | pools)
         if self.tensor_parallel_size > 1:

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import fnllm_kernels as kernels
 from fnllm.engine.program import Program
 from fnllm.errors import InputError
 from fnllm.models import mesh, trees
 from fnllm.models.cuts import Cut, cuts
+from fnllm.models.quantization import is_quantized
 from fnllm.models.spec import Model, Weights
 
 
@@ -26,8 +28,8 @@ def require_values(tree: Any) -> None:
         raise InputError("an Engine cannot take weights inside jit; use fnllm.rollout there")
 
 
-def copy(model: Model, weights: Weights, dtype: np.dtype) -> Weights:
-    shapes = trees.held_shapes(model, dtype)
+def copy(model: Model, weights: Weights, dtype: np.dtype, quantized: bool) -> Weights:
+    shapes = trees.held_shapes(model, dtype, quantized)
     empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
     return overwrite(model, empty, weights)
 
@@ -36,22 +38,28 @@ def overwrite(model: Model, own: Weights, new: Weights) -> Weights:
     """`own` is donated. Once it returns, the caller may do as it likes with `new`."""
     place = mesh.home(model.mesh)
 
-    def one(own: jax.Array, new: Any, cut: Cut | None = None) -> jax.Array:
-        there = cut.held(new, place) if cut else jax.device_put(new, own.sharding)
-        program = _overwriting(place, own.shape, there.dtype, own.dtype)
+    def one(own: Any, like: jax.ShapeDtypeStruct, new: Any, cut: Cut | None = None) -> Any:
+        sharding = jax.tree.leaves(own)[0].sharding
+        there = cut.held(new, place) if cut else jax.device_put(new, sharding)
+        program = _overwriting(place, like.shape, there.dtype, like.dtype, is_quantized(own))
         [result] = program({"": own}, {"": there}).values()
         # Or all of a host's arrays, or all the shares, could be on the device at once.
-        return result if isinstance(new, jax.Array) and not cut else result.block_until_ready()
+        return result if isinstance(new, jax.Array) and not cut else jax.block_until_ready(result)
 
     to_cut = [cuts(model)] if model.mesh and not _are_shares(model, new) else []
     with jax.set_mesh(None):
-        return jax.block_until_ready(jax.tree.map(one, own, new, *to_cut))
+        arrays = own, trees.held_shapes(model, own["embedding"].dtype), new, *to_cut
+        return jax.block_until_ready(jax.tree.map(one, *arrays, is_leaf=is_quantized))
 
 
 def programs(model: Model, own: Weights) -> set[Program]:
     """Those that `overwrite` needs for weights in float32, or in the engine's own types."""
-    place, leaves, wide = mesh.home(model.mesh), jax.tree.leaves(own), np.dtype(np.float32)
-    return {_overwriting(place, x.shape, y, x.dtype) for x in leaves for y in (wide, x.dtype)}
+    place, shapes = mesh.home(model.mesh), trees.held_shapes(model, own["embedding"].dtype)
+    return {
+        _overwriting(place, like.shape, given, like.dtype, is_quantized(x))
+        for x, like in zip(jax.tree.leaves(own, is_quantized), jax.tree.leaves(shapes), strict=True)
+        for given in (np.dtype(np.float32), like.dtype)
+    }
 
 
 def _are_shares(model: Model, weights: Any) -> bool:
@@ -60,10 +68,18 @@ def _are_shares(model: Model, weights: Any) -> bool:
 
 
 @functools.lru_cache(256)
-def _overwriting(place: Any, shape: tuple[int, ...], given: np.dtype, own: np.dtype) -> Program:
-    def overwrite(old: jax.Array, new: jax.Array) -> jax.Array:
-        # An argument that is not read cannot be donated.
-        return jax.lax.dynamic_update_slice(old, trees.cast(new, own), (0,) * len(shape))
+def _overwriting(
+    place: Any, shape: tuple[int, ...], given: np.dtype, own: np.dtype, quantized: bool
+) -> Program:
+    def hold(new: jax.Array) -> Any:
+        return kernels.quantize(trees.cast(new, own)) if quantized else trees.cast(new, own)
 
-    likes = ({"": jax.ShapeDtypeStruct(shape, x)} for x in (own, given))  # Weights come in dicts.
-    return Program(place, {}, functools.partial(jax.tree.map, overwrite), *likes, donate=0)
+    def write(old: jax.Array, new: jax.Array) -> jax.Array:
+        # An argument that is not read cannot be donated.
+        return jax.lax.dynamic_update_slice(old, new, (0,) * old.ndim)
+
+    def overwrite(old: Weights, new: Weights) -> Weights:
+        return jax.tree.map(write, old, jax.tree.map(hold, new))
+
+    like = jax.ShapeDtypeStruct(shape, given)  # Weights come in dicts.
+    return Program(place, {}, overwrite, {"": jax.eval_shape(hold, like)}, {"": like}, donate=0)

@@ -1,6 +1,7 @@
 """Reads a Hugging Face checkpoint, one tensor at a time."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fnllm.errors import InputError, blame
 from fnllm.fields import one_of
 from fnllm.models import cuts, families, hub, shares
 from fnllm.models import mesh as meshes
+from fnllm.models import quantization as quantizations
 from fnllm.models.names import Source, embedding_names, needs_a_place, sources
 from fnllm.models.shapes import weight_shapes
 from fnllm.models.spec import Model, Origin, Weights
@@ -24,12 +26,18 @@ _TEXT_DECODERS: dict[Any, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", 
 
 
 def load(
-    name: hub.ModelName, dtype: DTypeLike = "auto", *, mesh: Mesh | None = None
+    name: hub.ModelName,
+    dtype: DTypeLike = "auto",
+    *,
+    mesh: Mesh | None = None,
+    quantization: str | None = None,
 ) -> tuple[Model, Weights]:
     """Reads a Hub model or a folder of safetensors onto the default device, or shared by a `mesh`.
 
-    `dtype` is float32 or bfloat16; "auto" is the former on a CPU and the latter elsewhere.
+    `dtype` is float32 or bfloat16; "auto" is the former on a CPU and the latter elsewhere. With
+    `quantization="fp8"` the matrices are as an Engine holds them, and serve `fnllm.step` alone.
     """
+    quantized = bool(quantizations.check("quantization", quantization))
     dtype, mesh = resolve_dtype(dtype), None if mesh is None else meshes.check("mesh", mesh)
     model = read_model(folder := hub.find(name))
     shares.on_mesh(model, mesh)  # So that a refusal downloads no weights.
@@ -51,9 +59,10 @@ def load(
         rows = cut.indices[cuts.local(mesh)] if cut.axis == 0 else None
         return cut.held(_read(tensors, source, like, rows), mesh)
 
+    build = functools.partial(quantizations.build, mesh=mesh, quantized=quantized)
     if mesh:
-        return model, jax.tree.map(shared, wanted, shapes, cuts.cuts(model))
-    return model, jax.tree.map(whole, wanted, shapes)
+        return model, build(shared, wanted, shapes, cuts.cuts(model))
+    return model, build(whole, wanted, shapes)
 
 
 def asks_for_tie(model: Model) -> bool:

@@ -45,7 +45,7 @@ class Placement:
 
 
 def arrange(
-    models: Sequence[Model], page_size: int, dtype: DTypeLike, tape: int = 0
+    models: Sequence[Model], page_size: int, dtype: DTypeLike, tape: int = 0, fp8: bool = False
 ) -> tuple[Layout, tuple[Placement, ...]]:
     """A pool for each window in the order that layers have them, and then one for states.
 
@@ -57,6 +57,13 @@ def arrange(
     cross = any(model.encoder for model in models)
     if cross and len(models) > 1:
         raise InputError("with draft_model, neither model can be an encoder-decoder")
+    if fp8 and cross:
+        raise InputError("kv_cache_dtype fp8 is not supported for an encoder-decoder model")
+    if fp8 and any(isinstance(x.mixer, Recurrent) for model in models for x in model.layers):
+        raise InputError(
+            "kv_cache_dtype fp8 is not supported with recurrent layers, whose float32 state lies "
+            "in the same arena"
+        )
     attention = [[x.mixer for x in m.layers if not isinstance(x.mixer, Recurrent)] for m in models]
     windows = tuple(dict.fromkeys(x.window for mixers in attention for x in mixers))
     shapes = [x.sheet_shape(page_size) for x, *_ in attention]
@@ -82,7 +89,7 @@ def arrange(
     if cross:
         depths.append(len(models[0].layers))
     parts, kv_heads, _, head_dim = shapes[0]
-    layout = Layout(tuple(depths), kv_heads, head_dim, page_size, windows, cross, parts)
+    layout = Layout(tuple(depths), kv_heads, head_dim, page_size, windows, cross, parts, fp8)
     return layout, tuple(placements)
 
 

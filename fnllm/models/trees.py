@@ -1,5 +1,6 @@
 """Weights that come from no file: a user's, to check and to round, and random ones."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 import fnllm_kernels as kernels
 from fnllm.errors import InputError
 from fnllm.fields import show
-from fnllm.models import mesh
+from fnllm.models import mesh, quantization
 from fnllm.models.cuts import cuts
 from fnllm.models.shapes import random_makers, weight_shapes
 from fnllm.models.spec import Model, Weights
@@ -23,22 +24,28 @@ def check_model(model: Any) -> None:
         raise InputError(f"model must be the first result of fnllm.load, not {show(model)}")
 
 
-def held_shapes(model: Model, dtype: DTypeLike) -> Weights:
+def held_shapes(model: Model, dtype: DTypeLike, quantized: bool = False) -> Weights:
     """Of the weights that go with the model: on a mesh, all the devices' shares."""
-    return mesh.end_to_end(model.mesh, weight_shapes(model, dtype))
+    return mesh.end_to_end(model.mesh, quantization.shapes(weight_shapes(model, dtype), quantized))
 
 
-def random_weights(model: Model, dtype: DTypeLike) -> Weights:
+def random_weights(model: Model, dtype: DTypeLike, quantized: bool = False) -> Weights:
     """For benchmarks. They are the same on any mesh."""
     makers, devices = random_makers(model.whole, dtype), model.mesh
+    build = functools.partial(quantization.build, mesh=devices, quantized=quantized)
     if devices is None:
-        return jax.tree.map(lambda make: make(), makers)
-    return jax.tree.map(lambda make, cut: cut.held(make(), devices), makers, cuts(model))
+        return build(lambda make: make(), makers)
+    return build(lambda make, cut: cut.held(make(), devices), makers, cuts(model))
 
 
 def checked(model: Model, weights: Any) -> Weights:
     """The same arrays, in the containers that `load` gives."""
     check_model(model)
+    if quantization.found_in(weights):
+        raise InputError(
+            "weights that were loaded with quantization serve fnllm.step alone; load them without "
+            "it, and an Engine with quantization will quantise its own copy"
+        )
     return matching("weights", weights, held_shapes(model, jnp.float32))
 
 

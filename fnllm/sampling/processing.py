@@ -9,7 +9,7 @@ from jaxtyping import Array, Float32, Int32
 
 from fnllm.arrays import Int, arange
 from fnllm.errors import InputError
-from fnllm.sampling.sampler import Logits
+from fnllm_kernels import Logits
 
 # From one sequence's logits, its tokens, the position to fill and the sequence's number.
 Processor = Callable[

@@ -1,10 +1,9 @@
 """Sampling options as arrays, a row per request."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from fnllm.arrays import NOWHERE
 from fnllm.errors import InputError
@@ -15,25 +14,10 @@ from fnllm.sampling.params import (
     SamplingParams,
     with_defaults,
 )
+from fnllm_kernels import Rules
 
 MAX_EOS_TOKENS = 16
 GREEDY_BELOW = 1e-20  # Lower temperatures would be lost to float32.
-
-
-class Rules(NamedTuple):
-    temperature: Float32[Array, " rows"]
-    top_k: Int32[Array, " rows"]
-    top_p: Float32[Array, " rows"]
-    log_min_p: Float32[Array, " rows"]
-    presence_penalty: Float32[Array, " rows"]
-    frequency_penalty: Float32[Array, " rows"]
-    repetition_penalty: Float32[Array, " rows"]
-    bias_ids: Int32[Array, "rows max_bias"]
-    bias: Float32[Array, "rows max_bias"]
-    stop_ids: Int32[Array, "rows max_stops"]
-    min_length: Int32[Array, " rows"]  # Nothing stops a sequence shorter than this.
-    seed: UInt32[Array, "rows 2"]
-    processed: Bool[Array, " rows"]
 
 
 def blank(rows: int) -> Rules:
@@ -51,7 +35,8 @@ def blank(rows: int) -> Rules:
         stop_ids=column(np.int32, MAX_STOP_TOKENS + MAX_EOS_TOKENS, fill=NOWHERE),
         min_length=column(np.int32),
         seed=column(np.uint32, 2),
-        processed=column(bool),
+        processed=column(np.int32),
+        logprobs=column(np.int32),
     )
 
 
@@ -78,6 +63,7 @@ def encode(
     rules.min_length[row] = prompt_length + p.min_tokens
     rules.seed[row] = divmod((p.seed or 0) % 2**64, 2**32)
     rules.processed[row] = p.logprobs_mode == "processed_logprobs"
+    rules.logprobs[row] = p.logprobs
 
 
 def is_plain(params: SamplingParams) -> bool:

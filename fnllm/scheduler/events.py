@@ -8,10 +8,10 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm.arrays import Int, arange, assign, before, ceil_div, count, for_each, in_chunks, only
 from fnllm.cache import keys
-from fnllm.sampling.rules import Rules
 from fnllm.scheduler import rebalancing, reuse, tier, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Rows, Status
+from fnllm_kernels import Rules
 
 # Prompts are read in chunks, so that a short one costs little.
 SHORTEST_CHUNK, MOST_CHUNKS = 256, 64

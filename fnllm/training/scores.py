@@ -11,9 +11,8 @@ from fnllm.arrays import Int
 from fnllm.device.decode import by_row
 from fnllm.models import forward
 from fnllm.models.spec import Model, Weights
-from fnllm.sampling import sampler
 from fnllm.sampling.processing import Processor, process
-from fnllm_kernels import Backend
+from fnllm_kernels import Backend, Logits
 
 Column = Float32[Array, " n"]
 Indices = Int32[Array, " n"]
@@ -48,16 +47,16 @@ def judge(
     """The logprobs and entropies of some tokens, from the states of those before them."""
     change = functools.partial(process, question.processor, model.vocab_size)
 
-    def judge(logits: sampler.Logits, index: Indices, position: Indices) -> tuple[Column, Column]:
+    def judge(logits: Logits, index: Indices, position: Indices) -> tuple[Column, Column]:
         logits = change(logits, question.tokens[index], position, index)
-        logits = sampler.tempered(logits, question.temperature[index])
-        logprob = sampler.logprob_of(backend, logits, question.tokens[index, position])
+        logits = kernels.temper(logits, question.temperature[index], backend=backend)
+        logprob = kernels.rate(logits, question.tokens[index, position], backend=backend).logprob
         return logprob, _entropy(backend, logits) if with_entropy else jnp.zeros_like(logprob)
 
     logits = forward.logits(model, backend, weights, before, live)
     return by_row(backend, judge, live, logits, index, position)
 
 
-def _entropy(backend: Backend, logits: sampler.Logits) -> Column:
+def _entropy(backend: Backend, logits: Logits) -> Column:
     every = logits - kernels.log_sum_exp(logits, backend=backend)[:, None]
     return -jnp.sum(jnp.exp(every) * jnp.where(every == -jnp.inf, 0, every), axis=1)

@@ -10,6 +10,7 @@ Gradients go through `Backend.PLAIN` and the `whole_` operations, which fix no o
 from fnllm_kernels.attention import AttentionPlan, paged_attention, plan_attention, whole_attention
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.experts import Choice, Routing, mix_experts, route
+from fnllm_kernels.fp8 import FP8, Quantized, quantize
 from fnllm_kernels.gate import Gate, gate_output
 from fnllm_kernels.matmul import Activation, Lora, gated_matmul, head_matmul, lora_shapes, matmul
 from fnllm_kernels.norm import add_rms_norm
@@ -25,22 +26,29 @@ from fnllm_kernels.recurrent import (
 )
 from fnllm_kernels.rotary import rotate, rotate_and_store, rotate_and_store_latent, rotate_latent
 from fnllm_kernels.rows import map_rows, round_to
-from fnllm_kernels.softmax import cutoff, log_sum_exp
+from fnllm_kernels.softmax import log_sum_exp, rate, sample, temper
+from fnllm_kernels.softmax.spec import Logits, Rating, Rules, Samples, Seen
 
 __all__ = [
+    "FP8",
     "Activation",
     "AttentionPlan",
     "Backend",
     "Choice",
     "Gate",
+    "Logits",
     "Lora",
+    "Quantized",
     "Ragged",
+    "Rating",
     "Recurrence",
     "Routing",
     "Rule",
+    "Rules",
+    "Samples",
+    "Seen",
     "Turns",
     "add_rms_norm",
-    "cutoff",
     "gate_output",
     "gated_matmul",
     "head_matmul",
@@ -52,6 +60,8 @@ __all__ = [
     "paged_attention",
     "plan_attention",
     "plan_recurrence",
+    "quantize",
+    "rate",
     "recur",
     "rotate",
     "rotate_and_store",
@@ -59,8 +69,10 @@ __all__ = [
     "rotate_latent",
     "round_to",
     "route",
+    "sample",
     "state_sheets",
     "storage_dtype",
+    "temper",
     "whole_attention",
     "whole_recurrence",
 ]

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int32, Shaped
+from jaxtyping import Array, Float, Int32, Shaped
 
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.fp8 import FP8, to_fp8
 
 # A sheet is one layer's part of a page. A page's sheets are adjacent. Its parts are keys and
 # values, or one latent key whose start is the value.
@@ -30,7 +32,17 @@ def window_start(position: Int32[Array, "*shape"], window: int | None) -> Int32[
 
 def storage_dtype(dtype: DTypeLike, backend: Backend) -> np.dtype:
     """The arena's element type for keys and values of `dtype`."""
-    # XLA's CPU backend converts a whole bfloat16 array to scatter into it, so store raw bits.
-    if backend is Backend.PORTABLE and dtype == jnp.bfloat16:
-        return np.dtype(np.uint16)
+    # XLA's CPU backend converts a whole narrow array to scatter into it, so store raw bits.
+    if backend is Backend.PORTABLE and dtype in (jnp.bfloat16, FP8):
+        return np.dtype(f"uint{8 * np.dtype(dtype).itemsize}")
     return np.dtype(dtype)
+
+
+def to_stored(x: Float[Array, "*shape"], arena: Arena) -> Shaped[Array, "*shape"]:
+    """As a portable kernel writes keys and values. An arena of bytes holds FP8."""
+    return lax.bitcast_convert_type(to_fp8(x) if arena.itemsize == 1 else x, arena.dtype)
+
+
+def from_stored(bits: Shaped[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    """The way back, to FP8 or to the `dtype` that they came in."""
+    return lax.bitcast_convert_type(bits, FP8 if bits.itemsize == 1 else dtype)

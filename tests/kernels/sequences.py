@@ -43,6 +43,7 @@ class Sequences:
     seen: tuple[int, ...] | None = None  # The keys of each sequence, if attention is not causal.
     reach: int | None = None  # Of the bias, if there is one.
     latent: int | None = None  # How much of the key is the value, if there is no other.
+    kv_dtype: type = jnp.bfloat16
 
     def __post_init__(self):
         self.rng = np.random.default_rng(0)
@@ -51,6 +52,7 @@ class Sequences:
         self.q = [self.normal(2, n, heads, self.head_dim) for n in self.lengths]
         self.token = 1 if self.latent else 2, self.kv_heads
         self.kv = [self.normal(1, n, *self.token, self.head_dim) for n in self.lengths]
+        self.kv = [x.astype(self.kv_dtype) for x in self.kv]
         self.bias = self.reach and self.normal(2, 2 * self.reach + 1, heads).astype(np.float32)
 
     def stop(self, row, first, size):
@@ -64,7 +66,7 @@ class Sequences:
         width = -(-max(self.lengths) // self.page_size) + spare_pages
         sheets = LAYERS * self.rng.permutation(len(self.lengths) * width).reshape(-1, width)
         shape = (sheets.size + 1) * LAYERS, *self.token, self.page_size, self.head_dim
-        arena, tables = np.full(shape, np.nan, jnp.bfloat16), np.full(sheets.shape, -1, np.int32)
+        arena, tables = np.full(shape, np.nan, self.kv_dtype), np.full(sheets.shape, -1, np.int32)
         for row, first, size in runs:
             stop = self.stop(row, first, size) if size else 0
             page, slot = np.divmod(np.arange(stop), self.page_size)
@@ -82,7 +84,7 @@ class Sequences:
         q = np.full((tokens or len(live), *live.shape[1:]), np.nan, jnp.bfloat16)
         q[: len(live)] = live
         arena, tables = self.pages(runs, spare_pages)
-        arena = arena.view(storage_dtype(jnp.bfloat16, backend))
+        arena = arena.view(storage_dtype(self.kv_dtype, backend))
         batch = Ragged(*np.array(runs, np.int32).T)
         options = self.window, self.seen and np.array(self.seen, np.int32)[batch.row], self.bias
         out = attention(q, arena, np.int32(LAYER), tables, batch, backend, *options, self.latent)

@@ -1,5 +1,7 @@
 """Paged attention against a float64 reference, and its invariance bit for bit."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from fnllm_kernels.attention import work
 from fnllm_kernels.attention.work import KV_SPLIT
 from tests.kernels.sequences import LAYER, Sequences, attention
 
+FP8 = jnp.float8_e4m3fn
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
 
@@ -73,6 +76,18 @@ def test_chunks_do_not_change_bits(backend, group, head_dim):
         [chunk] = sequences.attend([(0, first + skipped, size)], backend, tokens=tokens)
         np.testing.assert_array_equal(chunk, whole[skipped : skipped + size])
     assert np.isfinite(whole).all()
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (128, None), (256, 70)])
+def test_fp8_gives_the_bits_of_the_same_numbers_in_bfloat16(backend, head_dim, window):
+    narrow = Sequences((150, KV_SPLIT + 9), 4, 1, head_dim, window=window, kv_dtype=FP8)
+    wide = dataclasses.replace(narrow, kv_dtype=jnp.bfloat16)
+    wide.kv = [x.astype(jnp.bfloat16) for x in narrow.kv]
+    runs = [(0, 120, 20), (1, KV_SPLIT + 8, 1)]
+    for found, expected in zip(
+        narrow.check(runs, backend), wide.attend(runs, backend), strict=True
+    ):
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_neighbours_and_shapes_do_not_change_bits(backend):

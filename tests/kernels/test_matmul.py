@@ -7,7 +7,7 @@ import pytest
 
 from fnllm_kernels import Activation, Backend, gated_matmul, matmul
 from fnllm_kernels.matmul import kernel
-from fnllm_kernels.matmul.tiles import Tiles
+from fnllm_kernels.matmul.tiles import Tiles, choose_tiles
 from tests.kernels.arrays import (
     among_nans,
     assert_one_kernel,
@@ -97,6 +97,22 @@ def test_any_tiles_give_the_same_product(backend, tiles):
     assert_rounds_from(out, reference("float32", x, weight, bias))
     if backend is Backend.PALLAS:
         assert_same_bits(out, run("float32", backend, x, weight, bias))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "height"), [("bfloat16", 8, 16), ("float32", 8, 16), ("gated", 32, 32)]
+)
+def test_thin_tiles_give_the_same_product(backend, kind, tokens, height):
+    if backend is Backend.PORTABLE:
+        pytest.skip("only the Pallas version has tiles")
+    outputs, parts = 1024 if height == 32 else 128, 1 + (kind in GATES)
+    tiles = choose_tiles(tokens, outputs, 256, parts).thinned()
+    assert tiles.height == height
+    x, (weight, bias) = normal(0, tokens, 256), weights(kind, outputs, 256)
+    thin = run(kind, backend, x, weight)
+    assert_rounds_from(thin, reference(kind, x, weight, None))
+    if backend is Backend.PALLAS:  # A bias keeps the tiles whole.
+        assert_same_bits(thin, run(kind, backend, x, weight, 0 * bias))
 
 
 def test_gelu_at_gemmas_size(backend):

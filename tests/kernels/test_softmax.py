@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import fnllm_kernels
-from fnllm_kernels import Backend
+from fnllm import SamplingParams
+from fnllm.arrays import NOWHERE, pick
+from fnllm.sampling import rules
+from fnllm_kernels import Backend, Samples
+from fnllm_kernels.softmax import pallas, portable
 from tests.kernels.arrays import (
     among_nans,
-    assert_one_kernel,
     assert_rounds_from,
     assert_same_bits,
     lower_for_cuda,
@@ -17,10 +20,25 @@ from tests.kernels.arrays import (
     spec,
 )
 
-log_sum_exp = jax.jit(fnllm_kernels.log_sum_exp, static_argnames="backend")
-cutoff = jax.jit(fnllm_kernels.cutoff, static_argnames="backend")
+TOP = 5
 
-RAGGED = 2 * 8192 + 2048 + 512 + 64  # Two of the Pallas version's chunks, and every remainder.
+log_sum_exp = jax.jit(fnllm_kernels.log_sum_exp, static_argnames="backend")
+rate = jax.jit(fnllm_kernels.rate, static_argnames=("top", "backend"))
+sample = jax.jit(functools.partial(fnllm_kernels.sample, top=TOP), static_argnames="backend")
+temper = jax.jit(fnllm_kernels.temper, static_argnames="backend")
+
+RAGGED = 2 * 8192 + 2048 + 512 + 64  # The Pallas version's last tile overlaps its neighbour.
+SHORT = 4096 + 3 * 64
+PROCESSED = {"logprobs_mode": "processed_logprobs"}
+PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.5, "presence_penalty": -0.25}
+OPTIONS = [
+    {"temperature": 0, "logprobs": 0},
+    {"temperature": 0, "logit_bias": {SHORT - 1: 50}, **PROCESSED},
+    {"temperature": 0.6, "logprobs": 2},
+    {"temperature": 3, "min_p": 0.1, **PROCESSED},
+    {"temperature": 2, "top_k": 50, "top_p": 0.9, **PENALTIES},
+    {"top_k": 3, "logit_bias": {7: 1, 200: 2}, "min_tokens": 9, **PENALTIES, **PROCESSED},
+]
 
 
 def shifted_logits(rows, vocab):
@@ -28,10 +46,43 @@ def shifted_logits(rows, vocab):
     return logits - logits.max(axis=1, keepdims=True)
 
 
+def requests(options, vocab):
+    """Rules, the tokens seen and a sample for each of `options`, whose rows lie in reverse."""
+    n, columns = len(options), rules.blank(len(options))
+    for i, own in enumerate(options):
+        params = SamplingParams(**{"seed": 2**40 + i, "logprobs": TOP} | own)
+        rules.encode(columns, n - 1 - i, params, prompt_length=1, eos_ids=[300, 2])
+    seen = np.random.default_rng(0).integers(6, size=(n, vocab), dtype=np.int32)
+    drafted = np.tile(np.int32([200, 200, NOWHERE]), (n, 1))
+    return columns, seen, Samples(np.arange(n, dtype=np.int32)[::-1], np.full(n, 5, "i4"), drafted)
+
+
+def mixed_logits():
+    logits = normal(1, len(OPTIONS), SHORT, dtype=np.float32, scale=3)
+    logits[:, [7, 200, 300]] = 20, 21, 22  # Those that the options name matter.
+    logits[2:4] = normal(2, 2, SHORT, dtype=np.float32)
+    return logits
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def cutoff(logits, columns, seen, samples, backend):
+    if backend is Backend.PORTABLE:
+        return portable.cutoff(logits, columns.top_k[samples.row], columns.top_p[samples.row])
+    return pallas.prepare(logits, None, columns, seen, samples, backend)[-1].floor
+
+
 def kept(backend, logits, settings):
-    top_k, top_p = zip(*settings, strict=True)
-    floor = cutoff(logits, np.int32(top_k), np.float32(top_p), backend=backend)
-    return logits >= np.asarray(floor)[:, None]
+    given = requests([{"top_k": k, "top_p": p} for k, p in settings], logits.shape[1])
+    return logits >= np.asarray(cutoff(logits, *given, backend))[:, None]
+
+
+def assert_agree(actual, expected):
+    for name in "token", "finite":
+        np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name))
+    listed = np.isfinite(expected.top_logprobs)
+    np.testing.assert_array_equal(actual.top_ids * listed, expected.top_ids * listed)
+    for name in "logprob", "top_logprobs":
+        np.testing.assert_allclose(getattr(actual, name), getattr(expected, name), 1e-5, 1e-5)
 
 
 def kept_by_sorting(row, top_k, top_p):
@@ -88,25 +139,86 @@ def test_cutoff_keeps_ties_and_tells_neighbouring_floats_apart(backend):
     assert counts.tolist() == [3, 4, 5, 128, 3, 4, 3, 1]
 
 
-def test_a_row_ignores_the_batch_and_its_place_in_it(backend):
-    def both(logits, truncates):
-        top_k, top_p = np.int32(truncates * 900), np.float32(1 - truncates * 0.1)
-        floor = cutoff(logits, top_k, top_p, backend=backend)
-        return np.stack([log_sum_exp(logits, backend=backend), floor], axis=1)
+def test_cutoff_finds_a_wide_nucleus(backend):
+    settings = [(0, 0.9), (9000, 0.7), (0, 0.6), (0, 0.01)] * 2
+    logits = np.tile(shifted_logits(1, RAGGED) / 8, (len(settings), 1))
+    logits[4:] = logits[4:].round(1)
+    expected = [kept_by_sorting(row, *how) for row, how in zip(logits, settings, strict=True)]
+    np.testing.assert_array_equal(kept(backend, logits, settings), expected)
 
-    row = shifted_logits(1, RAGGED)
-    alone = both(row, np.array([True]))
-    for place, rows in (1, 2), (5, 8):
-        truncates = np.isin(np.arange(rows), [0, place])
-        assert_same_bits(both(among_nans(row, place, rows), truncates)[place], alone[0])
+
+def test_the_likeliest_tokens_are_those_of_a_stable_sort(backend):
+    logits = normal(1, 3, SHORT, dtype=np.float32).round(1)
+    logits[0, 110:140], logits[1, -3:] = 9, 9
+    order = np.argsort(-logits, kind="stable")[:, :20]
+    found, total = rate(logits, top=20, backend=backend), log_sum_exp(logits, backend=backend)
+    np.testing.assert_array_equal(found.token, order[:, 0])
+    np.testing.assert_array_equal(found.top_ids, order)
+    assert_same_bits(found.top_logprobs, np.take_along_axis(logits, order, 1) - total[:, None])
+
+
+def test_samples_agree_with_the_portable_version(backend):
+    logits, given = mixed_logits(), requests(OPTIONS, SHORT)
+    expected = sample(logits, *given, backend=Backend.PORTABLE)
+    assert np.isfinite(expected.top_logprobs).sum(axis=1)[:5].tolist() == [0, 1, 2, 5, 5]
+    assert_agree(sample(logits, *given, backend=backend), expected)
+
+
+@pytest.mark.slow
+def test_changed_logits_are_drawn_from_and_raw_ones_reported(backend):
+    logits, given = mixed_logits(), requests(OPTIONS, SHORT)
+    changed = np.where(np.arange(SHORT) % 3, -np.inf, logits)
+    changed[3] = -np.inf
+    drawn, raw = sample(logits, *given, changed=changed, backend=backend), np.array([0, 2, 4])
+    assert drawn.finite.tolist() == [1, 1, 1, 0, 1, 1]
+    expected = sample(changed, *given, backend=backend)
+    assert_same_bits(drawn.token[drawn.finite], expected.token[drawn.finite])
+    assert_same_bits(drawn.logprob[1::4], expected.logprob[1::4])
+    assert_same_bits(drawn.logprob[raw], rate(logits, drawn.token, backend=backend).logprob[raw])
+
+
+def test_rating_a_sample_gives_its_bits(backend):
+    warm = [{"temperature": x, **PROCESSED} for x in (1, 0.7, 1e-5, 30)]
+    options = [{"temperature": 0}, {"temperature": 2}, *warm]
+    logits = normal(3, len(options), SHORT, dtype=np.float32)
+    drawn = sample(logits, *requests(options, SHORT), backend=backend)
+    tempered = temper(logits, np.float32([1, 1, 1, 0.7, 1e-5, 30]), backend=backend)
+    jax.tree.map(assert_same_bits, rate(tempered, drawn.token, top=TOP, backend=backend), drawn)
+    best = rate(logits, backend=backend)
+    assert (best.token[0], best.logprob[0]) == (drawn.token[0], drawn.logprob[0])
+
+
+def test_broken_rows_are_flagged_and_end(backend):
+    logits = shifted_logits(len(OPTIONS), SHORT)
+    logits[0, 7], logits[1, 300], logits[2] = np.nan, np.inf, -np.inf
+    given = requests([{"top_k": 9, "top_p": 0.5}] * len(logits), SHORT)
+    assert sample(logits, *given, backend=backend).finite.tolist() == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("rows", [len(OPTIONS), pytest.param(1, marks=pytest.mark.slow)])
+def test_a_row_ignores_the_batch_and_its_place_in_it(backend, rows):
+    logits, (columns, seen, samples) = mixed_logits(), requests(OPTIONS, SHORT)
+    together = sample(logits, columns, seen, samples, backend=backend)
+    for i in 2, 3, 5:
+        own, others = (
+            pick(samples, (i + np.arange(rows)) % len(logits)),
+            among_nans(logits[[i]], 0, rows),
+        )
+        apart = sample(others, columns, seen, own, backend=backend)
+        jax.tree.map(assert_same_bits, pick(apart, 0), pick(together, i))
 
 
 @pytest.mark.parametrize(("rows", "vocab"), [(1, 49152), (8, 128256), (256, 151936), (8, 262144)])
-def test_lowers_to_one_kernel(rows, vocab):
-    logits = spec(jnp.float32, rows, vocab)
-    settings = spec(jnp.int32, rows), spec(jnp.float32, rows)
-    for fn, specs in (log_sum_exp, [logits]), (cutoff, [logits, *settings]):
-        assert_one_kernel(lower_for_cuda(functools.partial(fn, backend=Backend.PALLAS), *specs))
+def test_the_likeliest_token_takes_two_launches(rows, vocab):
+    fn = functools.partial(rate, backend=Backend.PALLAS)
+    assert lower_for_cuda(fn, spec(jnp.float32, rows, vocab)).count("@mosaic_gpu") == 2
+
+
+def test_a_sample_takes_four_launches():
+    fn = functools.partial(sample, backend=Backend.PALLAS)
+    program = lower_for_cuda(fn, spec(jnp.float32, 8, 151936), *requests([{}] * 8, 151936))
+    assert program.count("@mosaic_gpu") == 4
+    assert "stablehlo.pad" not in program
 
 
 def test_pallas_refuses_what_it_cannot_run():
@@ -116,4 +228,4 @@ def test_pallas_refuses_what_it_cannot_run():
     with pytest.raises(ValueError, match="multiple of 64"):
         log_sum_exp(logits[:, :100], backend=Backend.PALLAS)
     with pytest.raises(ValueError, match="each of 2 rows"):
-        cutoff(logits, np.int32([1]), np.float32([1]), backend=Backend.PALLAS)
+        sample(logits, *requests([{}], 128), backend=Backend.PALLAS)

@@ -7,12 +7,12 @@ import pytest
 
 from fnllm import SamplingParams
 from fnllm.arrays import pick
-from fnllm.sampling import rules, sampler
-from fnllm_kernels import Backend
+from fnllm.sampling import rules
+from fnllm_kernels import Backend, Samples, rate, sample
 
 VOCAB, DRAWS = 64, 8192
 LOGITS = np.random.default_rng(0).standard_normal(VOCAB).astype(np.float32)
-choose = jax.jit(functools.partial(sampler.choose, Backend.PORTABLE))
+choose = jax.jit(functools.partial(sample, top=20, backend=Backend.PORTABLE))
 
 
 def draw(logits=LOGITS, seen=0, positions=None, **options):
@@ -24,7 +24,8 @@ def draw(logits=LOGITS, seen=0, positions=None, **options):
     if positions is None:
         many.seed[:, 1], positions = np.arange(DRAWS), np.ones(DRAWS, np.int32)
     tile = functools.partial(np.broadcast_to, shape=(DRAWS, VOCAB))
-    return jax.device_get(choose(tile(logits), many, tile(np.int32(seen)), positions))
+    samples = Samples(np.arange(DRAWS), positions, np.zeros((DRAWS, 0), np.int32))
+    return jax.device_get(choose(tile(logits), many, tile(np.int32(seen)), samples))
 
 
 def softmax(x):
@@ -100,12 +101,4 @@ def test_logits_that_are_not_finite_are_flagged(value):
     logits = np.where(np.arange(VOCAB) == 9, np.float32(value), LOGITS)
     assert draw().finite.all()
     assert not draw(logits).finite.any()
-    assert not sampler.best(Backend.PORTABLE, jnp.array([logits])).finite.any()
-
-
-def test_top_tokens_of_a_large_vocabulary_are_those_of_a_stable_sort():
-    logits = np.random.default_rng(1).standard_normal((3, 64 * 50)).round(1).astype(np.float32)
-    logits[0, 130:160] = 9
-    values, ids = sampler._top(jnp.array(logits))
-    np.testing.assert_array_equal(ids, np.argsort(-logits, kind="stable")[:, :20])
-    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :20])
+    assert not rate(jnp.array([logits]), backend=Backend.PORTABLE).finite.any()

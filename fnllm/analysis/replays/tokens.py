@@ -11,6 +11,7 @@ from typing import Any
 
 from fnllm.analysis.replays.findings import Difference
 from fnllm.engine.engine import Engine
+from fnllm.engine.sizing import IN_FORCE
 from fnllm.engine.traces.reader import Trace
 from fnllm.errors import InputError, blame
 from fnllm.models import hub
@@ -23,7 +24,6 @@ _OPTIONS = (
     # These change no bit, but let the run's compiled code serve again.
     *("kv_cache_memory_bytes", "kv_pool_ratio", "num_scheduler_steps"),
 )
-_SIZES = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
 _MESH = "tensor_parallel_size"
 
 
@@ -42,7 +42,7 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     """
     header, equal = trace.header, 0
     with trace.blaming():
-        options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in _SIZES}
+        options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in IN_FORCE}
     options |= {"generation_config": "none", "host_cache_bytes": 0, _MESH: header.sizing.get(_MESH)}
     if header.kernels == "portable":
         options["kernels"] = "portable"

@@ -15,7 +15,7 @@ from fnllm.engine import changes, footprint, planning, setup
 from fnllm.engine.options import Options
 from fnllm.engine.readings import Machine
 from fnllm.engine.shadowing import Arm
-from fnllm.engine.sizing import Sizing, readable
+from fnllm.engine.sizing import FORMATS, IN_FORCE, Sizing, readable
 from fnllm.engine.traces.header import CUSTOM
 from fnllm.engine.traces.reader import Trace
 from fnllm.errors import InputError
@@ -40,10 +40,9 @@ class Blueprint(NamedTuple):
     host_bytes: int  # What one of them takes on the machine that simulates it.
 
     def describe(self) -> dict[str, Any]:
-        names = "dtype", "page_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
         layout = self.config.layout
         page = layout.bytes_of((1,) * layout.paged, self.sizing.dtype)
-        return {name: getattr(self.sizing, name) for name in names} | {
+        return {name: getattr(self.sizing, name) for name in IN_FORCE} | {
             "num_scheduler_steps": self.config.burst,
             "pipeline_stages": self.stages,
             "overlap": self.overlap,
@@ -66,6 +65,7 @@ def draw(
     options = dataclasses.replace(options, host_cache_bytes=options.host_cache_bytes or 0)
     shape = planning.shape_of(model, options, machine := Machine(device="gpu"))
     weights = anatomy.stored * (anatomy.weight_bytes or shape.dtype.itemsize)
+    weights = footprint.weights(shape) if shape.quantized else weights
     if options.kv_cache_memory_bytes is None:
         memory = int(ALLOCATOR_SHARE * device.memory * hardware.pipeline_stages)
         if weights >= memory:
@@ -79,7 +79,7 @@ def draw(
     options = dataclasses.replace(options, num_scheduler_steps=steps)
     shapes = weight_shapes(model, sizing.dtype)
     config = _trimmed(setup.configure(model, None, shapes, options, sizing).scheduler, workload)
-    known = fitted or costs.roofline(anatomy, config.layout, sizing.dtype, device)
+    known = fitted or costs.roofline(anatomy, config.layout, sizing.dtype, device, shape.quantized)
     known = known._replace(**hardware.costs or {})
     _check_turn(config, known, anatomy.sparsity)
     pages = config.units * sum(config.layout.pages_per_unit) + sum(config.host_pages)
@@ -109,8 +109,9 @@ def like_the_traced(trace: Trace, given: dict[str, Any]) -> dict[str, Any]:
     for name, value in recorded.items():
         if value == CUSTOM and name not in given:
             raise InputError(f"the run had a custom {name}; give {name} again, or a built-in one")
-    if (dtype := recorded.get("dtype")) != given.get("dtype", dtype):
-        raise InputError(f"the run was in {dtype}, so its costs hold for no other dtype")
+    for name in FORMATS:
+        if (was := recorded.get(name)) != given.get(name, was):
+            raise InputError(f"the run's {name} was {was}, so its costs hold for no other {name}")
     return recorded | given
 
 

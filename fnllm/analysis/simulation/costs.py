@@ -100,10 +100,13 @@ def on_device(costs: Costs, work: Work) -> Array:
     return costs.plan * (work.steps > 0) + step * work.steps + costs.copy * work.copied
 
 
-def roofline(anatomy: Anatomy, layout: Layout, dtype: DTypeLike, device: Device) -> Costs:
+def roofline(
+    anatomy: Anatomy, layout: Layout, dtype: DTypeLike, device: Device, quantized: bool = False
+) -> Costs:
     """Every kernel at the device's peak, beside a host like the Engine's."""
     itemsize, model = np.dtype(dtype).itemsize, anatomy.model
-    each, sheet = anatomy.weight_bytes or itemsize, layout.sheet_bytes(dtype)
+    each, sheet = 1 if quantized else anatomy.weight_bytes or itemsize, layout.sheet_bytes(dtype)
+    head = anatomy.head * (itemsize if quantized and model.tied_head else each)
     state = layout.recurrent * layout.depths[-1] * sheet
     pair = anatomy.pair_flops / device.flops
     return Costs(
@@ -112,7 +115,7 @@ def roofline(anatomy: Anatomy, layout: Layout, dtype: DTypeLike, device: Device)
         enrolment=1e-3,
         arrival=5e-4,
         plan=5e-5,
-        weights=(anatomy.dense + anatomy.head) * each / device.bandwidth,
+        weights=(anatomy.dense * each + head) / device.bandwidth,
         expert=anatomy.routed * each / device.bandwidth,
         token=2 * (anatomy.dense + anatomy.routed) / device.flops,
         activation=ACTIVATIONS * model.width * len(model.layers) * itemsize / device.bandwidth,

@@ -9,6 +9,7 @@ from fnllm.analysis.workloads.load import Load
 from fnllm.engine import checks
 from fnllm.engine import options as engine_options
 from fnllm.engine.options import DECODE_ONLY, Options, PrefillOptions
+from fnllm.engine.sizing import FORMATS
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, number, one_of, option, show, size
 
@@ -22,7 +23,7 @@ OF_WORKER = (
     *("enable_rebalancing", "rebalance_min_samples", "rebalance_cooldown", "snapshot_interval"),
     *("snapshot_offsets_from_start", "snapshot_offsets_from_end", "enable_branch_snapshot"),
 )
-OF_MODEL = "dtype", "page_size", "max_model_len", "num_scheduler_steps"
+OF_MODEL = *FORMATS, "page_size", "max_model_len", "num_scheduler_steps"
 OF_TRANSFERS = (
     *("transfer_timeout", "kv_load_failure_policy", "charge_in_transfer"),
     *("max_tokens_in_buffer", "transfer_budget_multiplier"),

@@ -17,7 +17,7 @@ from fnllm.analysis.workloads import formats
 from fnllm.analysis.workloads.load import Load
 from fnllm.analysis.workloads.results import Results, Table
 from fnllm.analysis.workloads.workload import Workload
-from fnllm.engine import console, readings, setup
+from fnllm.engine import console, footprint, readings, setup
 from fnllm.engine.options import Options
 from fnllm.engine.sizing import readable
 from fnllm.engine.traces.reader import Trace
@@ -132,12 +132,13 @@ def _fit(trace: Trace, parts: anatomy.Anatomy) -> tuple[costs.Costs, float]:
         raise InputError("the run had speculative_tokens, which cannot be simulated")
     if trace.header.options["tensor_parallel_size"] > 1:
         raise InputError("the run had a tensor_parallel_size above 1, which cannot be fitted")
-    weights = parts.stored * np.dtype(dtype).itemsize
-    layout, _ = arrange([parts.model], config.page_size, dtype)
+    quantized = bool(trace.header.sizing["quantization"])
+    weights = footprint.model_bytes(parts.model, np.dtype(dtype), quantized)
+    layout, _ = arrange([parts.model], config.page_size, dtype, fp8=config.layout.fp8)
     recorded = trace.header.sizing["device_bytes"]["weights"]
     if layout != config.layout or weights != recorded:
         raise InputError(f"the trace is of {trace.header.model}, which is another model")
-    start = costs.roofline(parts, config.layout, dtype, costs.DEFAULT_DEVICE)
+    start = costs.roofline(parts, config.layout, dtype, costs.DEFAULT_DEVICE, quantized)
     return fitting.fit(trace, parts.sparsity, start)
 
 

@@ -24,6 +24,7 @@ from fnllm.version import VERSION
 CUSTOM = "custom"  # A user's policy or eviction. Its code is never in a trace.
 _PLUGINS: dict[str, Mapping[str, Any]] = {"policy": POLICIES, "eviction": EVICTIONS}
 _NESTED = "versions", "options", "sizing", "scheduler"
+_BEFORE_FP8 = {"quantization": None, "kv_cache_dtype": "auto"}  # What older traces do not say.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,9 @@ class Header:
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Header":
-        return cls(**{**row, **{name: dict(json.loads(row[name])) for name in _NESTED}})  # type: ignore[arg-type]
+        nested = {name: dict(json.loads(row[name])) for name in _NESTED}
+        nested["sizing"] = _BEFORE_FP8 | nested["sizing"]
+        return cls(**{**row, **nested})  # type: ignore[arg-type]
 
     @property
     def custom(self) -> list[str]:

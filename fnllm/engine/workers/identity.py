@@ -47,11 +47,9 @@ def copies(config: Config, weights: Weights) -> Identity:
     if not (model.mesh and model.mesh.is_multi_process):
         return {}
     own = jax.tree.map(
-        lambda x, cut: x.addressable_data(0) if cut.is_copied else None,
-        without_draft(weights),
-        cuts(model),
+        lambda cut, x: x if cut.is_copied else None, cuts(model), without_draft(weights)
     )
-    return {"the weights": _contents(own)}
+    return {"the weights": _contents(jax.tree.map(lambda x: x.addressable_data(0), own))}
 
 
 def _arithmetic(core: DeviceConfig) -> Identity:
@@ -60,6 +58,8 @@ def _arithmetic(core: DeviceConfig) -> Identity:
         "JAX": jax.__version__,
         "device": f"{jax.devices()[0].device_kind} on {platform.machine()}",
         "dtype": core.dtype.name,
+        "quantization": "fp8" if core.quantized else None,
+        "kv_cache_dtype": "fp8" if core.layout.fp8 else "auto",
         "kernels": str(core.backend),
         "page_size": core.layout.page_size,
         "tensor_parallel_size": core.model.devices,

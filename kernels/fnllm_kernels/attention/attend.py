@@ -50,7 +50,7 @@ def attend(
         "arrived": plgpu.Barrier(num_arrivals=block_size(tokens, group)),
         # Not in registers, where ptxas 13.0 overwrites them at head size 64.
         "queries": plgpu.SMEM((ROWS, head_dim), q.dtype, transforms=mosaic.swizzled(q.dtype)),
-        "buffers": [stream_buffers(arena.shape), stream_buffers(arena.shape)],
+        "buffers": [stream_buffers(arena)] * 2,
     }
 
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:

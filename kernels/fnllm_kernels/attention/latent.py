@@ -48,7 +48,7 @@ def attend(
         "queries": plgpu.SMEM((ROWS, key_dim), q.dtype, transforms=mosaic.swizzled(q.dtype)),
         "arrived": plgpu.Barrier(),
         "met": plgpu.Barrier(num_arrivals=WARPGROUPS),
-        "buffers": stream_buffers(arena.shape),
+        "buffers": stream_buffers(arena),
     }
 
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:

@@ -23,6 +23,7 @@ from fnllm_kernels.attention.stream import KEYS
 from fnllm_kernels.attention.tiles import Scoring
 from fnllm_kernels.attention.work import ROWS, Work
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
 LONGEST_LATENT_KEY = 576  # Three tiles of these fill shared memory.
@@ -51,7 +52,8 @@ def paged_attention(
     backend: Backend,
 ) -> BFloat16[Array, "tokens heads value_dim"]:
     tokens, heads, head_dim = q.shape
-    mosaic.require_dtype(jnp.bfloat16, q=q, arena=arena)
+    is_fp8 = arena.dtype == FP8 and value_dim is None
+    mosaic.require_dtype(jnp.bfloat16, q=q, arena=None if is_fp8 else arena)
     parts, group = _grouping(heads, arena.shape)
     if head_dim != arena.shape[-1]:
         raise ValueError(f"Queries have head size {head_dim}, but the arena has {arena.shape[-1]}.")

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.paging import Arena, Ragged, Tables, window_start
+from fnllm_kernels.paging import Arena, Ragged, Tables, from_stored, window_start
 from fnllm_kernels.rows import round_to, steady_loop
 
 QUERIES = 4
@@ -67,7 +67,7 @@ def paged_attention(
         def fold(tile: Int32[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
             # On a CPU, a slice for each page is twice as fast as one gather.
             kv = jnp.stack([arena[tables[row, tile * pages + j] + layer] for j in range(pages)])
-            kv = lax.bitcast_convert_type(kv, q.dtype).astype(jnp.float32)
+            kv = from_stored(kv, q.dtype).astype(jnp.float32)
             kv = jnp.moveaxis(kv, 0, 2).reshape(-1, kv_heads, keys, head_dim)
             key = tile * keys + jnp.arange(keys)
             # Outside the block's range lies anything, and a weight of zero would not cancel a NaN.

@@ -7,6 +7,7 @@ from fnllm_kernels.backend import Backend
 from fnllm_kernels.experts import portable
 from fnllm_kernels.experts.routing import Choice, Routing
 from fnllm_kernels.experts.seating import seat
+from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul import Activation, grouped_matmul, matmul
 
 __all__ = ["Choice", "Routing", "mix_experts", "route"]
@@ -39,8 +40,8 @@ def mix_experts(
     routing: Routing,
     x: Float[Array, "tokens width"],
     choice: Choice,
-    gate_up: Float[Array, "held 2*inner width"],
-    down: Float[Array, "held width inner"],
+    gate_up: Float[Array, "held 2*inner width"] | Quantized,
+    down: Float[Array, "held width inner"] | Quantized,
     shared: Float[Array, "tokens width"] | None = None,
     *,
     first: Int32[Array, ""] | int = 0,

@@ -4,6 +4,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.fp8 import Quantized, widened
 from fnllm_kernels.matmul import plain, portable
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
@@ -23,7 +24,7 @@ __all__ = [
 
 def matmul(
     x: Float[Array, "tokens inputs"],
-    weight: Float[Array, "outputs inputs"],
+    weight: Float[Array, "outputs inputs"] | Quantized,
     bias: Float[Array, " outputs"] | None = None,
     lora: Lora | None = None,
     *,
@@ -38,7 +39,7 @@ def matmul(
     last gets the bits that it would without `lora`. Rows from `live` on are unspecified.
     """
     if backend is Backend.PLAIN:
-        return plain.matmul(x, weight, bias, lora).astype(dtype)
+        return plain.matmul(x, widened(weight, x.dtype), bias, lora).astype(dtype)
     if lora is not None:
         check(x, weight, lora, slot)
     if backend is Backend.PORTABLE:
@@ -50,7 +51,7 @@ def matmul(
 
 def gated_matmul(
     x: Float[Array, "tokens inputs"],
-    weight: Float[Array, "2*outputs inputs"],
+    weight: Float[Array, "2*outputs inputs"] | Quantized,
     bias: Float[Array, " 2*outputs"] | None = None,
     lora: Lora | None = None,
     *,
@@ -61,7 +62,8 @@ def gated_matmul(
 ) -> Float[Array, "tokens outputs"]:
     """`activation(gate) * up`, the halves of one product. Rows from `live` on are unspecified."""
     if backend is Backend.PLAIN:
-        return portable.activate(activation, plain.matmul(x, weight, bias, lora)).astype(x.dtype)
+        sums = plain.matmul(x, widened(weight, x.dtype), bias, lora)
+        return portable.activate(activation, sums).astype(x.dtype)
     if lora is not None:
         check(x, weight, lora, slot)
     if backend is Backend.PORTABLE:
@@ -73,7 +75,7 @@ def gated_matmul(
 
 def grouped_matmul(
     x: Float[Array, "rows inputs"],
-    weights: Float[Array, "matrices parts*outputs inputs"],
+    weights: Float[Array, "matrices parts*outputs inputs"] | Quantized,
     groups: Groups,
     *,
     activation: Activation | None = None,
@@ -86,7 +88,8 @@ def grouped_matmul(
     """
     if backend is Backend.PLAIN:
         tiles = x.reshape(len(groups.owner), groups.size, -1)
-        sums = plain.einsum("gti,goi->gto", tiles, weights[groups.owner]).reshape(len(x), -1)
+        own = widened(weights, x.dtype)[groups.owner]
+        sums = plain.einsum("gti,goi->gto", tiles, own).reshape(len(x), -1)
         return (portable.activate(activation, sums) if activation else sums).astype(x.dtype)
     if backend is Backend.PORTABLE:
         return portable.grouped_matmul(x, weights, groups, activation)

@@ -2,9 +2,10 @@
 
 The weights are `wgmma`'s 64-row operand and the tokens its columns, so eight tokens waste nothing.
 Whatever the tiles, each output is one float32 accumulator that takes the inputs in order, and
-then those of a `Tail`.
+then those of a `Tail`. FP8 weights pass through registers, where they are widened.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from jaxtyping import Array, BFloat16, Float, Float32
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.fp8 import FP8, Quantized
+from fnllm_kernels.matmul import widen
 from fnllm_kernels.matmul.tiles import ROWS, Tiles
 from fnllm_kernels.matmul.walks import Index, Walk
 
@@ -44,7 +47,7 @@ class Tail(NamedTuple):
 
 def product(
     x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "parts*outputs inputs"],
+    weight: BFloat16[Array, "parts*outputs inputs"] | Quantized,
     bias: Float[Array, " parts*outputs"] | None,
     tail: Tail | None = None,
     *,
@@ -59,17 +62,21 @@ def product(
     walk = Walk(tiles, tokens, outputs, inputs, 0 if tail is None else tail.x.shape[1])
 
     def body(x: Any, weight: Any, bias: Any, tail: Any, out: Any, ring: Ring, staging: Any) -> None:
+        weight, narrow = widen.split(weight, tail and tail.weight, backend)
+
         def fill(turn: Index) -> None:
             _fill(ring, x, weight, walk, turn, range(walk.own_steps))
             if tail is not None:
-                _fill(ring, tail.x, tail.weight, walk, turn, range(walk.own_steps, walk.steps))
+                # With FP8 the tail's weights go past the ring, whose barriers still expect some.
+                more = weight if narrow else tail.weight
+                _fill(ring, tail.x, more, walk, turn, range(walk.own_steps, walk.steps))
 
         def finish(sums: list[Accumulator], row: Index) -> Accumulator:
             if bias is not None:
                 sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
             return combine(*sums)
 
-        _work(walk, fill, finish, out, ring, staging)
+        _work(walk, fill, finish, out, ring, staging, narrow)
 
     out = jax.ShapeDtypeStruct((tokens, outputs), dtype)
     return _launch("matmul", body, out, walk, parts, backend)(x, weight, bias, tail)
@@ -101,7 +108,7 @@ def segment_products(
 def walked_product(
     name: str,
     x: BFloat16[Array, "rows columns"],
-    weight: BFloat16[Array, "weight_rows weight_columns"],
+    weight: BFloat16[Array, "weight_rows weight_columns"] | Quantized,
     walk: Walk,
     *,
     tables: Any = (),
@@ -114,12 +121,12 @@ def walked_product(
 
     def body(x: Any, weight: Any, tables: Any, out: Any, ring: Ring, staging: Any) -> None:
         mosaic.await_inputs(backend)
-        bound = bind(walk, *tables)
+        bound, (weight, narrow) = bind(walk, *tables), widen.split(weight, None, backend)
 
         def fill(turn: Index) -> None:
             _fill(ring, x, weight, bound, turn, range(walk.steps))
 
-        _work(bound, fill, lambda sums, _: combine(*sums), out, ring, staging)
+        _work(bound, fill, lambda sums, _: combine(*sums), out, ring, staging, narrow)
 
     out = jax.ShapeDtypeStruct((walk.tokens, walk.outputs), x.dtype)
     return _launch(name, body, out, walk, parts, backend)(x, weight, tables)
@@ -132,6 +139,7 @@ def _work(
     out: Any,
     ring: Ring,
     staging: Any,
+    narrow: widen.Narrow | None = None,
 ) -> None:
     """A block's life. `finish` turns sums into outputs, given their first row."""
     warpgroup = lax.axis_index("warpgroup")
@@ -139,11 +147,18 @@ def _work(
     def compute(turn: Index) -> None:
         token, first_row = walk.corner(turn)
         row = first_row + warpgroup * ROWS
-        tile = finish(_multiply(ring, walk, turn, warpgroup), row)
-        _store(tile.astype(out.dtype), staging.at[warpgroup], out, token, row)
+        tile = finish(_multiply(ring, walk, turn, warpgroup, narrow), row)
+        _store(
+            tile.astype(out.dtype), staging.at[warpgroup], out, token, pl.ds(row, walk.tiles.height)
+        )
 
-    each_turn = pl.loop(0, walk.turns())
-    lax.cond(warpgroup < walk.tiles.warpgroups, lambda: each_turn(compute), lambda: each_turn(fill))
+    def run(turn: Callable[[Index], None], registers: int, action: Any) -> None:
+        if narrow and walk.tiles.warpgroups == 2:  # An equal third would not hold the weights too.
+            plgpu.set_max_registers(registers, action=action)
+        pl.loop(0, walk.turns())(turn)
+
+    roles = (lambda: run(compute, 232, "increase")), (lambda: run(fill, 40, "decrease"))
+    lax.cond(warpgroup < walk.tiles.warpgroups, *roles)
     plgpu.wait_smem_to_gmem(0)
 
 
@@ -158,6 +173,7 @@ def _launch(
 ) -> Callable[..., Array]:
     tiles = walk.tiles
     staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
+    swizzle = min(128, tiles.height * out.dtype.itemsize)
     return mosaic.launch(
         body,
         name=name,
@@ -166,7 +182,7 @@ def _launch(
         grid={**outer_grid, "block": tiles.blocks},
         scratch=[
             _ring(walk, parts),
-            plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype)),
+            plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype, swizzle)),
         ],
         warpgroups=tiles.warpgroups + 1,
         approx_math=True,
@@ -176,14 +192,15 @@ def _launch(
 def _ring(walk: Walk, parts: int) -> Ring:
     tiles = walk.tiles
 
-    def stages(*shape: int) -> Any:
-        transforms = mosaic.swizzled(jnp.bfloat16)
-        return plgpu.SMEM((tiles.stages, *shape), jnp.bfloat16, transforms=transforms)
+    def stages(rows: int, columns: int, dtype: Any = jnp.bfloat16) -> Any:
+        transforms = mosaic.swizzled(dtype, math.gcd(128, columns * jnp.dtype(dtype).itemsize))
+        return plgpu.SMEM((tiles.stages, rows, columns), dtype, transforms=transforms)
 
-    weights = (tiles.depth, walk.rows) if walk.transposed else (walk.rows, tiles.depth)
+    rows = tiles.warpgroups * ROWS
+    weights = (tiles.depth, rows) if walk.transposed else (rows, tiles.depth)
     return Ring(
         x=stages(tiles.tokens, tiles.depth),
-        weights=[stages(*weights)] * parts,
+        weights=[stages(*weights, FP8 if tiles.weight_bytes == 1 else jnp.bfloat16)] * parts,
         filled=plgpu.Barrier(num_arrivals=1 + parts, num_barriers=tiles.stages),
         emptied=plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=tiles.stages),
     )
@@ -207,15 +224,16 @@ def _fill(
                 pl.ds(part * walk.outputs + row, walk.rows),
                 pl.ds(weight_input + done, tiles.depth),
             )
-            plgpu.copy_gmem_to_smem(
-                weight.at[at[::-1] if walk.transposed else at], stages.at[slot], filled
-            )
+            stage = stages.at[slot] if tiles.height == ROWS else stages.at[slot, : tiles.height]
+            plgpu.copy_gmem_to_smem(weight.at[at[::-1] if walk.transposed else at], stage, filled)
         # Tokens past the end are read as zeros, and their results are dropped when stored.
         at = pl.ds(token, tiles.tokens), pl.ds(x_input + done, tiles.depth)
         plgpu.copy_gmem_to_smem(x.at[at], ring.x.at[slot], filled)
 
 
-def _multiply(ring: Ring, walk: Walk, turn: Index, warpgroup: Index) -> list[Accumulator]:
+def _multiply(
+    ring: Ring, walk: Walk, turn: Index, warpgroup: Index, narrow: widen.Narrow | None
+) -> list[Accumulator]:
     tiles, first = walk.tiles, turn * walk.steps
     last_refilled = walk.turns() * walk.steps - tiles.stages
 
@@ -242,8 +260,31 @@ def _multiply(ring: Ring, walk: Walk, turn: Index, warpgroup: Index) -> list[Acc
         release(first + walk.steps - 1)
         return sums
 
+    def accumulate_narrow(*accumulators: Any) -> list[Accumulator]:
+        assert narrow
+        own, row = pl.ds(warpgroup * ROWS, ROWS), walk.origins(turn)[1][0] + warpgroup * ROWS
+        rows = [row + part * walk.outputs for part in range(len(accumulators))]
+        parts = list(zip(ring.weights, map(narrow.scales, rows), strict=True))
+
+        def step(k: Index, in_tail: bool = False) -> None:
+            slot, done = lax.rem(first + k, tiles.stages), (k - walk.own_steps) * tiles.depth
+            plgpu.barrier_wait(ring.filled.at[slot])
+            if in_tail:
+                chunks = [narrow.tail_chunks(row, done, tiles.depth) for row in rows]
+            else:
+                chunks = [narrow.chunks(stages.at[slot, own], scales) for stages, scales in parts]
+            widen.multiply(accumulators, chunks, ring.x.at[slot])
+            release(first + k)
+
+        pl.loop(0, walk.own_steps)(step)
+        if walk.tail_inputs:
+            pl.loop(walk.own_steps, walk.steps)(lambda k: step(k, in_tail=True))
+        return [accumulator[...] for accumulator in accumulators]
+
     accumulator = plgpu.ACC((ROWS, tiles.tokens), jnp.float32)
-    return pl.run_scoped(accumulate, *[accumulator] * len(ring.weights))
+    return pl.run_scoped(
+        accumulate_narrow if narrow else accumulate, *[accumulator] * len(ring.weights)
+    )
 
 
 def _add_bias(sums: Accumulator, bias: Any, row: Index) -> Accumulator:
@@ -252,7 +293,7 @@ def _add_bias(sums: Accumulator, bias: Any, row: Index) -> Accumulator:
     return sums + plgpu.layout_cast(lax.broadcast_in_dim(column, sums.shape, [0]), layout)
 
 
-def _store(tile: Array, staging: Any, out: Any, token: Index, row: Index) -> None:
+def _store(tile: Array, staging: Any, out: Any, token: Index, rows: Any) -> None:
     """Transposes a tile through shared memory, a few tokens at a time."""
     size = staging.shape[0]
     for start in range(0, tile.shape[1], size):
@@ -260,4 +301,6 @@ def _store(tile: Array, staging: Any, out: Any, token: Index, row: Index) -> Non
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         staging.transpose((1, 0))[...] = piece
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staging, out.at[pl.ds(token + start, size), pl.ds(row, ROWS)])
+        plgpu.copy_smem_to_gmem(
+            staging.at[:, : rows.size], out.at[pl.ds(token + start, size), rows]
+        )

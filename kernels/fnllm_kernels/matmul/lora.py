@@ -7,6 +7,8 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from fnllm_kernels.fp8 import Matrix
+
 # Ranks are summed in groups of this many, as `wgmma` takes them. A slot holds whole groups, so
 # neither its place nor its padding changes which terms meet.
 GROUP = 16
@@ -34,11 +36,11 @@ def lora_shapes(
     return Lora._make(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
 
 
-def check(x: Array, weight: Array, lora: Lora, slot: Any) -> None:
+def check(x: Array, weight: Matrix, lora: Lora, slot: Any) -> None:
     if slot is None or slot.shape != (len(x),) or slot.dtype != "int32":
         raise ValueError(f"`lora` needs a `slot` for each of the {len(x)} tokens, in int32.")
     outputs, inputs = weight.shape
-    wanted = lora_shapes(outputs, inputs, len(lora.a), lora.a.shape[1], weight.dtype)
+    wanted = lora_shapes(outputs, inputs, len(lora.a), lora.a.shape[1], x.dtype)
     found, expected = ([f"{y.dtype}{list(y.shape)}" for y in pair] for pair in (lora, wanted))
     if found != expected:
         raise ValueError(f"`lora` holds {found}, where `lora_shapes` gives {expected}.")

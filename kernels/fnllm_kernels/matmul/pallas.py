@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxtyping import Array, BFloat16, Float, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.fp8 import FP8, Matrix, Quantized
 from fnllm_kernels.matmul import kernel
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
@@ -24,7 +24,7 @@ from fnllm_kernels.matmul.walks import GroupWalk, HeadWalk
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
 def matmul(
     x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "outputs inputs"],
+    weight: BFloat16[Array, "outputs inputs"] | Quantized,
     bias: Float[Array, " outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
@@ -40,7 +40,7 @@ def matmul(
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
 def gated_matmul(
     x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "2*outputs inputs"],
+    weight: BFloat16[Array, "2*outputs inputs"] | Quantized,
     bias: Float[Array, " 2*outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
@@ -54,17 +54,24 @@ def gated_matmul(
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
 def grouped_matmul(
     x: BFloat16[Array, "rows inputs"],
-    weights: BFloat16[Array, "matrices parts*outputs inputs"],
+    weights: BFloat16[Array, "matrices parts*outputs inputs"] | Quantized,
     groups: Groups,
     *,
     activation: Activation | None,
     backend: Backend,
 ) -> BFloat16[Array, "tiles*size outputs"]:
     parts, (_, rows, inputs) = 2 if activation else 1, weights.shape
-    _check(x, jax.ShapeDtypeStruct((rows, inputs), weights.dtype), None, parts)
+    _check(x, weights, None, parts)
     outputs, tokens = rows // parts, len(groups.owner) * groups.size
     # Shaped for the fewest tiles that there can be, with blocks and stages for the most.
-    tiles = choose_tiles(groups.least * groups.size, outputs, inputs, parts, widths=(groups.size,))
+    tiles = choose_tiles(
+        groups.least * groups.size,
+        outputs,
+        inputs,
+        parts,
+        widths=(groups.size,),
+        weight_bytes=_bytes(weights),
+    )
     tiles = tiles.for_any_count(parts)
     if backend is Backend.INTERPRET:  # It pays for idle blocks.
         tiles = tiles._replace(blocks=3)
@@ -72,7 +79,7 @@ def grouped_matmul(
     return kernel.walked_product(
         "grouped_matmul",
         x,
-        weights.reshape(-1, inputs),
+        jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), weights),
         walk,
         tables=(groups.owner, groups.count[None]),
         bind=GroupWalk.reading,
@@ -134,7 +141,7 @@ _GATES = {Activation.SILU: _swiglu, Activation.GELU_TANH: _geglu}
 
 def _product(
     x: Array,
-    weight: Array,
+    weight: Matrix,
     bias: Array | None,
     lora: Lora | None,
     slot: Array | None,
@@ -145,7 +152,11 @@ def _product(
 ) -> Float[Array, "tokens outputs"]:
     _check(x, weight, bias, parts)
     padded = pad(x)
-    tiles = choose_tiles(len(padded), len(weight) // parts, x.shape[1], parts)
+    tiles = choose_tiles(
+        len(padded), len(weight) // parts, x.shape[1], parts, weight_bytes=_bytes(weight)
+    )
+    if bias is None and not isinstance(weight, Quantized):  # Those are read `ROWS` at a time.
+        tiles = tiles.thinned()
     tail = None
     if lora is not None and slot is not None:
         # Every slot's ranks become further inputs of the product, zero but for a token's own.
@@ -169,9 +180,17 @@ def pad(x: Array) -> Array:
     return jnp.pad(x, [(0, -len(x) % 8)] + [(0, 0)] * (x.ndim - 1)) if len(x) % 8 else x
 
 
-def _check(x: Array, weight: Any, bias: Array | None, parts: int) -> None:
-    mosaic.require_dtype(jnp.bfloat16, x=x, weight=weight)
-    rows, inputs = weight.shape
+def _bytes(weight: Matrix) -> int:
+    return 1 if isinstance(weight, Quantized) else 2
+
+
+def _check(x: Array, weight: Matrix, bias: Array | None, parts: int) -> None:
+    mosaic.require_dtype(jnp.bfloat16, x=x)
+    if isinstance(weight, Quantized):
+        mosaic.require_dtype(FP8, weight=weight.values)
+    else:
+        mosaic.require_dtype(jnp.bfloat16, weight=weight)
+    rows, inputs = weight.shape[-2:]
     if rows % (parts * ROWS) or inputs % 64:
         raise ValueError(
             "The Pallas matmul needs inputs and outputs in multiples of 64, "

@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
+from fnllm_kernels.fp8 import Quantized, widened
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import GROUP, Lora
@@ -24,15 +25,15 @@ _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 
 def matmul(
     x: Float[Array, "tokens inputs"],
-    weight: Float[Array, "outputs inputs"],
+    weight: Float[Array, "outputs inputs"] | Quantized,
     bias: Float[Array, " outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
     dtype: DTypeLike,
     live: Int32[Array, ""] | None,
 ) -> Float[Array, "tokens outputs"]:
-    tiles = _tiles(x)
-    sums = map_rows(lambda tile: _multiply(weight, tile[0])[None], _busy(tiles, live), tiles)
+    tiles, wide = _tiles(x), _widened_for(x, weight)
+    sums = map_rows(lambda tile: _multiply(wide, tile[0])[None], _busy(tiles, live), tiles)
     if lora is not None and slot is not None:
         sums = lax.map(lambda tile: _adapt(lora, *tile), (tiles, _tiles(slot, len(lora.a)), sums))
     product = sums.reshape(-1, len(weight))[: len(x)]
@@ -41,7 +42,7 @@ def matmul(
 
 def gated_matmul(
     x: Float[Array, "tokens inputs"],
-    weight: Float[Array, "2*outputs inputs"],
+    weight: Float[Array, "2*outputs inputs"] | Quantized,
     bias: Float[Array, " 2*outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
@@ -54,12 +55,13 @@ def gated_matmul(
 
 def grouped_matmul(
     x: Float[Array, "tiles*size inputs"],
-    weights: Float[Array, "matrices parts*outputs inputs"],
+    weights: Float[Array, "matrices parts*outputs inputs"] | Quantized,
     groups: Groups,
     activation: Activation | None,
 ) -> Float[Array, "tiles*size outputs"]:
     def one(tile: Float[Array, "1 size inputs"], owner: Int32[Array, "1"]) -> Array:
-        sums = _multiply(lax.optimization_barrier(weights[owner[0]]), tile[0])
+        own = widened(jax.tree.map(lambda part: part[owner[0]], weights), x.dtype)
+        sums = _multiply(lax.optimization_barrier(own), tile[0])
         if activation:  # By rows, since XLA's last few elements of a loop may round differently.
             sums = map_rows(functools.partial(activate, activation), jnp.int32(TILE), sums)
         return round_to(sums, x.dtype)[None]
@@ -86,6 +88,20 @@ def activate(
 ) -> Float32[Array, "rows outputs"]:
     gate, up = jnp.split(sums, 2, axis=-1)
     return _ACTIVATIONS[activation](gate) * up
+
+
+def _widened_for(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"] | Quantized
+) -> Float[Array, "outputs inputs"]:
+    """Made to depend on `x`, or XLA would widen every layer's first and hold them all.
+
+    The barrier keeps that within a loop, and the select keeps it in order.
+    """
+    if not isinstance(weight, Quantized):
+        return weight
+    values, _ = lax.optimization_barrier((weight.values, x))
+    bits = jnp.where(x[0, 0] < -jnp.inf, 0, values.view(jnp.uint8))
+    return widened(Quantized(bits.view(values.dtype), weight.scale), x.dtype)
 
 
 def _multiply(

@@ -7,9 +7,13 @@ from jax.experimental import pallas as pl
 from fnllm_kernels.mosaic import MULTIPROCESSORS
 
 ROWS = 64  # The weight rows that one warpgroup multiplies at a time.
+LEAST_HEIGHT = 16  # A row of results is then the narrowest swizzle.
 MAX_COLUMNS = 256  # What a warpgroup's registers can accumulate for those rows.
 RING_BYTES = 192 * 1024
-STAGE_BYTES = 36 * 1024  # Deeper stages pay fewer barriers, but the ring needs five or so.
+# By the bytes of a weight. Deeper stages pay fewer barriers, but the ring needs five or so. FP8 is
+# bound by its widening, which pauses after each stage.
+STAGE_BYTES = {2: 36 * 1024, 1: 64 * 1024}
+MAX_STAGES = 32  # Mosaic's limit on an array of barriers.
 
 
 class Tiles(NamedTuple):
@@ -18,11 +22,22 @@ class Tiles(NamedTuple):
     depth: int  # The inputs in one stage of the pipeline.
     stages: int
     blocks: int  # They take the tiles in turn.
+    weight_bytes: int = 2  # Of one weight.
+    height: int = ROWS  # The rows that a warpgroup loads. Its others hold anything, and go unused.
 
     def for_any_count(self, parts: int) -> "Tiles":
         """With every block and stage, for a product whose size is known only when it runs."""
-        stage_bytes = 2 * self.depth * (self.tokens + parts * self.warpgroups * ROWS)
-        return self._replace(stages=RING_BYTES // stage_bytes, blocks=MULTIPROCESSORS)
+        rows = parts * self.warpgroups * ROWS
+        stage_bytes = self.depth * (2 * self.tokens + self.weight_bytes * rows)
+        stages = min(RING_BYTES // stage_bytes, MAX_STAGES)
+        return self._replace(stages=stages, blocks=MULTIPROCESSORS)
+
+    def thinned(self) -> "Tiles":
+        """Spreads a product that would leave most multiprocessors idle over more of them."""
+        can_halve = self.warpgroups == 1 and self.height > max(self.tokens, LEAST_HEIGHT)
+        if not can_halve or 2 * self.blocks > MULTIPROCESSORS:
+            return self
+        return self._replace(height=self.height // 2, blocks=2 * self.blocks).thinned()
 
 
 def choose_tiles(
@@ -32,17 +47,19 @@ def choose_tiles(
     parts: int,
     multiprocessors: int = MULTIPROCESSORS,
     widths: tuple[int, ...] = (8, 16, 32, 64, 128, 256),
+    weight_bytes: int = 2,
 ) -> Tiles:
     """The tiles with which the busiest multiprocessor loads least, as loading sets the pace."""
 
     def tile(width: int, warpgroups: int) -> tuple[int, Tiles]:
         count = pl.cdiv(tokens, width) * outputs // (warpgroups * ROWS)
         turns = pl.cdiv(count, multiprocessors)
-        input_bytes = 2 * (width + parts * warpgroups * ROWS)
-        depths = range(128, STAGE_BYTES // input_bytes + 1, 64)
+        input_bytes = 2 * width + weight_bytes * parts * warpgroups * ROWS
+        depths = range(128, STAGE_BYTES[weight_bytes] // input_bytes + 1, 128 // weight_bytes)
         depth = max((depth for depth in depths if inputs % depth == 0), default=64)
-        stages = min(RING_BYTES // (depth * input_bytes), turns * inputs // depth + 1)
-        return turns * input_bytes, Tiles(width, warpgroups, depth, stages, pl.cdiv(count, turns))
+        stages = min(RING_BYTES // (depth * input_bytes), turns * inputs // depth + 1, MAX_STAGES)
+        blocks = pl.cdiv(count, turns)
+        return turns * input_bytes, Tiles(width, warpgroups, depth, stages, blocks, weight_bytes)
 
     options = [
         tile(width, warpgroups)

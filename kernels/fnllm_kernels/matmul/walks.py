@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
-from fnllm_kernels.matmul.tiles import ROWS, Tiles
+from fnllm_kernels.matmul.tiles import Tiles
 
 Index = Int32[Array, ""]
 Corner = tuple[Index | int, Index | int]
@@ -26,7 +26,7 @@ class Walk:
 
     @property
     def rows(self) -> int:
-        return self.tiles.warpgroups * ROWS
+        return self.tiles.warpgroups * self.tiles.height
 
     @property
     def transposed(self) -> bool:

@@ -32,7 +32,7 @@ def rotate_and_store(
     Queries and keys are RMS-normed per head if `qk_scale` is given, to which `scale_offset` is
     added in float32. Then element `i < pairs` is rotated with element `i + pairs`, and the rest of
     the head is left as it is. The `spare_heads` after the values are ignored. Rows from `live` on
-    store nothing; their queries are unspecified.
+    store nothing; their queries are unspecified. In an FP8 arena, what is too large becomes ±448.
     """
     options: dict[str, Any] = {"eps": eps, "scale_offset": scale_offset}
     args = qk_scale, cos_sin, arena, layer, sheet, offset, live

@@ -11,6 +11,7 @@ from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.fp8 import FP8, to_fp8
 from fnllm_kernels.paging import Arena
 
 HEAD_DIMS = (64, 128, 256)
@@ -107,13 +108,17 @@ def load_pieces(ref: Any, pieces: int) -> Pieces:
 def store_pieces(ref: Any, x: Pieces) -> None:
     for piece, part in zip(_cut(ref, len(x)), x, strict=True):
         if len(part) == 1:
-            lanes.store(ref.at[0, piece], part.max(axis=0))
+            _store(ref.at[0, piece], part.max(axis=0))
         else:
-            lanes.store(ref.at[:, piece], part)
+            _store(ref.at[:, piece], part)
+
+
+def _store(ref: Any, x: Float32[Array, "*shape"]) -> None:
+    lanes.store(ref, to_fp8(x) if ref.dtype == FP8 else x)
 
 
 def _check(qkv: Array, cos_sin: Array | None, arena: Arena, spare_heads: int) -> None:
-    mosaic.require_dtype(jnp.bfloat16, qkv=qkv, arena=arena)
+    mosaic.require_dtype(jnp.bfloat16, qkv=qkv, arena=None if arena.dtype == FP8 else arena)
     mosaic.require_dtype(jnp.float32, cos_sin=cos_sin)
     tokens, all_heads, head_dim = qkv.shape
     if head_dim not in HEAD_DIMS:

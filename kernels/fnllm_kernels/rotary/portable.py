@@ -1,11 +1,10 @@
 """QK norm and RoPE a token at a time, then one scatter."""
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.norm.portable import rms_norm
-from fnllm_kernels.paging import Arena
+from fnllm_kernels.paging import Arena, to_stored
 from fnllm_kernels.rows import map_rows, round_to
 
 Heads = Float[Array, "tokens heads head_dim"]
@@ -102,5 +101,4 @@ def _store(
     live: Int32[Array, ""],
 ) -> Arena:
     sheet = jnp.where(jnp.arange(len(new)) < live, sheet + layer, len(arena))
-    bits = lax.bitcast_convert_type(new, arena.dtype)
-    return arena.at[sheet, :, :, offset].set(bits, mode="drop")
+    return arena.at[sheet, :, :, offset].set(to_stored(new, arena), mode="drop")

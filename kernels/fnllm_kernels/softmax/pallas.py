@@ -1,8 +1,6 @@
-"""One block per row, which sweeps over the vocabulary in chunks of a fixed size."""
+"""The sampler's launches, in order. docs/kernels.md says what each is for."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,63 +9,97 @@ from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
-from fnllm_kernels.softmax.search import truncate
-from fnllm_kernels.softmax.sweep import Chunk, Scalar, sweep
-
-LOWEST = float(jnp.finfo(jnp.float32).min)
-
-
-@functools.partial(jax.jit, static_argnames="backend")
-def log_sum_exp(
-    logits: Float32[Array, "rows vocab"], *, backend: Backend
-) -> Float32[Array, " rows"]:
-    def fold(state: tuple[Scalar, Scalar], x: Chunk) -> tuple[Scalar, Scalar]:
-        peak, mass = state
-        new_peak = jnp.maximum(peak, x.max())
-        return new_peak, mass * jnp.exp(peak - new_peak) + jnp.exp(x - new_peak).sum()
-
-    def one(row: Any) -> Scalar:
-        # A finite first peak keeps a chunk of -inf from making NaN.
-        peak, mass = sweep(row, fold, (jnp.float32(LOWEST), jnp.float32(0)))
-        return peak + jnp.log(mass)
-
-    return _map_rows(one, logits, name="log_sum_exp", backend=backend)
+from fnllm_kernels.softmax import draw, report, search, survey
+from fnllm_kernels.softmax.job import Cut, Job, gain
+from fnllm_kernels.softmax.spec import BLOCK, Logits, Rating, Rules, Samples, Seen, unless_neutral
+from fnllm_kernels.softmax.summary import Summary
+from fnllm_kernels.softmax.tiles import TILE, Ref
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def cutoff(
-    logits: Float32[Array, "rows vocab"],
-    top_k: Int32[Array, " rows"],
-    top_p: Float32[Array, " rows"],
-    *,
+@functools.partial(jax.jit, static_argnames=("top", "backend"))
+def sample(
+    logits: Logits,
+    changed: Logits | None,
+    rules: Rules,
+    seen: Seen,
+    samples: Samples,
+    top: int,
     backend: Backend,
-) -> Float32[Array, " rows"]:
-    mosaic.require_dtype(jnp.int32, top_k=top_k)
-    mosaic.require_dtype(jnp.float32, top_p=top_p)
-
-    def one(row: Any, k: Int32[Array, ""], p: Scalar) -> Scalar:
-        truncates = (k > 0) | (p < 1)
-        return lax.cond(truncates, lambda: truncate(row, k, p), lambda: jnp.float32(-jnp.inf))
-
-    return _map_rows(one, logits, top_k, top_p, name="cutoff", backend=backend)
+) -> Rating:
+    job, raw, peaks, cut = prepare(logits, changed, rules, seen, samples, backend)
+    finalists, processed = draw.draw(job, peaks, cut, backend)
+    rating = _rating(report.of_drawn(job, cut, finalists, (raw, processed), top, backend))
+    return rating._replace(finite=rating.finite & jnp.isfinite(cut.peak))
 
 
-def _map_rows(
-    fn: Callable[..., Scalar], logits: Array, *settings: Array, name: str, backend: Backend
-) -> Float32[Array, " rows"]:
-    """Calls `fn` with a reference to each row of logits, and that row's settings."""
+def prepare(
+    logits: Logits,
+    changed: Logits | None,
+    rules: Rules,
+    seen: Seen,
+    samples: Samples,
+    backend: Backend,
+) -> tuple[Job, Summary, Array, Cut]:
+    """All that comes before the noise."""
+    mosaic.require_dtype(jnp.float32, logits=logits, changed=changed)
+    if any(len(x) != len(logits) for x in samples):
+        raise ValueError(f"The Pallas sampler needs one sample for each of {len(logits)} rows.")
+    job = Job(
+        _in_blocks(logits),
+        None if changed is None else _in_blocks(changed),
+        rules,
+        samples if samples.drafted.size else samples._replace(drafted=None),  # type: ignore[arg-type]
+    )
+    job, raw, peaks = survey.adjust(job, _in_blocks(seen, 0), backend)
+    cut = search.cut(job, peaks, backend)
+    return job, raw, peaks, cut
+
+
+@functools.partial(jax.jit, static_argnames=("top", "backend"))
+def rate(logits: Logits, token: Int32[Array, " n"] | None, top: int, backend: Backend) -> Rating:
+    return _rating(_report(logits, token, top, backend))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def log_sum_exp(logits: Logits, backend: Backend) -> Float32[Array, " n"]:
+    return _report(logits, None, 0, backend).total
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def temper(logits: Logits, temperature: Float32[Array, " n"], backend: Backend) -> Logits:
+    mosaic.require_dtype(jnp.float32, logits=logits, temperature=temperature)
+
+    def invert(temperature: Ref, out: Ref) -> None:
+        """XLA's division need not round as the sampler's does."""
+        sample = lax.axis_index("sample")
+        out[sample] = gain(temperature[sample])
+
+    like, grid = jax.ShapeDtypeStruct(temperature.shape, jnp.float32), {"sample": len(logits)}
+    gains = mosaic.launch(
+        invert, name="gain", backend=backend, out_type=like, grid=grid, approx_math=True
+    )(temperature)
+    scaled = (logits - logits.max(axis=1, keepdims=True)) * gains[:, None]
+    return unless_neutral(scaled, logits, temperature[:, None])
+
+
+def _report(logits: Logits, token: Array | None, top: int, backend: Backend) -> report.Report:
     mosaic.require_dtype(jnp.float32, logits=logits)
-    rows, vocab = logits.shape
-    if vocab % 64:
-        raise ValueError(f"The Pallas {name} needs a multiple of 64 logits a row, not {vocab}.")
-    if any(setting.shape != (rows,) for setting in settings):
-        raise ValueError(f"The Pallas {name} needs one of each setting for each of {rows} rows.")
+    blocks = _in_blocks(logits)
+    return report.of_given(blocks, survey.survey(blocks, backend), token, top, backend)
 
-    def body(logits: Any, settings: Any, out: Any) -> None:
-        row = lax.axis_index("row")
-        out[row] = fn(logits.at[row], *(setting[row] for setting in settings))
 
-    out_type = jax.ShapeDtypeStruct((rows,), jnp.float32)
-    return mosaic.launch(
-        body, name=name, backend=backend, out_type=out_type, grid={"row": rows}, approx_math=True
-    )(logits, settings)
+def _rating(found: report.Report) -> Rating:
+    token, logit, total, ids, logits = found
+    if ids is None:
+        ids, logits = token[:, None][:, :0], logit[:, None][:, :0]
+    return Rating(token, logit - total, ids, logits - total[:, None], jnp.isfinite(total))
+
+
+def _in_blocks(x: Array, fill: float = -jnp.inf) -> Array:
+    """Only a vocabulary of less than a tile is copied."""
+    rows, vocab = x.shape
+    if vocab % BLOCK:
+        raise ValueError(f"The Pallas sampler needs a multiple of 64 logits a row, not {vocab}.")
+    if vocab < TILE * BLOCK:
+        x = jnp.pad(x, ((0, 0), (0, TILE * BLOCK - vocab)), constant_values=fill)
+    return x.reshape(rows, -1, BLOCK)

@@ -1,0 +1,121 @@
+"""The last launch: a block for each row finds its token, its sum and its largest logits."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from fnllm_kernels import mosaic
+from fnllm_kernels.backend import Backend
+from fnllm_kernels.softmax import summary
+from fnllm_kernels.softmax.draw import Finalists, winner
+from fnllm_kernels.softmax.job import Cut, Job
+from fnllm_kernels.softmax.summary import Descent, ReadBlock, Summary, Vector
+from fnllm_kernels.softmax.tiles import Int, Ref, Row, Scalar
+
+
+class Report(NamedTuple):
+    """By row. The last two are None without `top`, and written only as far as a row asks."""
+
+    token: Any
+    logit: Any
+    total: Any
+    top_ids: Any
+    top_logits: Any
+
+
+def of_given(
+    logits: Array, raw: Summary, token: Array | None, top: int, backend: Backend
+) -> Report:
+    def body(sample: Int, logits: Ref, raw: Summary, given: Ref | None, out: Report) -> None:
+        row = Row(logits.at[sample])
+        peaks, masses = _load(raw, sample, row.slots)
+        if given is None:
+            logit, token, _ = summary.descend(row.block, summary.above_all(peaks))
+        else:
+            token = given[sample]
+            logit = row.logit(jnp.minimum(jnp.maximum(token, 0), row.vocab - 1))
+        _write(out, sample, token, logit, peaks, masses, row.block, top)
+
+    return _over_rows(body, len(logits), top, "rate_tokens", backend, logits, raw, token)
+
+
+def of_drawn(
+    job: Job,
+    cut: Cut,
+    finalists: Finalists,
+    summaries: tuple[Summary, Summary],
+    top: int,
+    backend: Backend,
+) -> Report:
+    """`summaries` are of the raw logits and of the processed ones."""
+
+    def body(
+        sample: Int, job: Job, cut: Cut, finalists: Finalists, summaries: Any, out: Report
+    ) -> None:
+        row, cut, processed = job.row(sample), cut.at(sample), job.rule("processed", sample) != 0
+        row = row._replace(is_adjusted=row.is_adjusted & processed)
+
+        def reported(x: Array, ids: Array) -> Array:
+            return jnp.where(processed, cut.processed(x, ids), x)
+
+        def read(slot: Int) -> tuple[Array, Array]:
+            x, ids = row.block(slot)
+            return reported(x, ids), ids
+
+        peaks, masses = lax.cond(
+            processed,
+            lambda: _load(summaries[1], sample, row.slots),
+            lambda: _load(summaries[0], sample, row.slots),
+        )
+        token = winner(finalists, sample, row.tiles)
+        wanted = jnp.minimum(job.rule("logprobs", sample), top)
+        _write(out, sample, token, reported(row.logit(token), token), peaks, masses, read, wanted)
+
+    inputs = job, cut, finalists, summaries
+    return _over_rows(body, len(job.logits), top, "rate_draws", backend, *inputs)
+
+
+def _load(given: Summary, sample: Int, slots: int) -> tuple[Vector, Vector]:
+    peaks, masses = (x.at[sample] for x in given)
+    return summary.load(peaks, slots, -jnp.inf), summary.load(masses, slots, 0)
+
+
+def _write(
+    out: Report,
+    sample: Int,
+    token: Int,
+    logit: Scalar,
+    peaks: Vector,
+    masses: Vector,
+    read: ReadBlock,
+    top: Int | int,
+) -> None:
+    total = summary.log_sum_exp(peaks, masses)
+    out.token[sample], out.logit[sample], out.total[sample] = token, logit, total
+
+    def list_next(rank: Int, last: Descent) -> Descent:
+        found = summary.descend(read, last)
+        out.top_ids[sample, rank], out.top_logits[sample, rank] = found.token, found.logit
+        return found
+
+    if out.top_ids is not None:
+        lax.fori_loop(0, top, list_next, summary.above_all(peaks))
+
+
+def _over_rows(
+    body: Callable[..., None], rows: int, top: int, name: str, backend: Backend, *inputs: Any
+) -> Report:
+    def on_row(*refs: Any) -> None:
+        body(lax.axis_index("sample"), *refs)
+
+    like, types = jax.ShapeDtypeStruct, (jnp.int32, jnp.float32)
+    token, scalar = (like((rows,), x) for x in types)
+    out = Report(token, scalar, scalar, *(like((rows, top), x) if top else None for x in types))
+    [report] = mosaic.launch(
+        on_row, name=name, backend=backend, out_type=(out,), grid={"sample": rows}, approx_math=True
+    )(*inputs)
+    return report
