@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +10,14 @@ from safetensors.numpy import save_file
 import fnllm
 from experiments import shapes
 from experiments.benchmark import decode
+from experiments.benchmark.tables import Rows
 
 SHAPE, BATCH, CONTEXTS, ADAPTERS, RANK = "Llama-3.1-8B", 64, (512, 1024), 8, 16
 OPTIONS = {"kv_cache_memory_bytes": "10GiB", "host_cache_bytes": 0, "max_model_len": 8320}
 
 
-def steps_ms() -> Iterator[tuple[int, float, float]]:
-    """For each context, the base model's time and that with adapters."""
+def table() -> Rows:
+    yield "decode step", "base model, ms", f"over {ADAPTERS} adapters, ms", "speed"
     with decode.start(SHAPE, **OPTIONS) as engine:
         base = [decode.step_ms(engine, BATCH, context) for context in CONTEXTS]
     with (
@@ -26,7 +26,8 @@ def steps_ms() -> Iterator[tuple[int, float, float]]:
     ):
         adapters = [_write(Path(folder, str(seed)), seed) for seed in range(ADAPTERS)]
         for context, ms in zip(CONTEXTS, base, strict=True):
-            yield context, ms, decode.step_ms(engine, BATCH, context, adapters=adapters)
+            adapted = decode.step_ms(engine, BATCH, context, adapters=adapters)
+            yield f"{SHAPE}, {BATCH} x {context}", ms, adapted, ms / adapted
         _check(engine, [None, *adapters])
 
 

@@ -1,18 +1,18 @@
-"""Paged attention alone: fnllm's kernel against FlashInfer's, on one Hopper GPU.
+"""Paged attention alone: fnllm's kernel against FlashInfer's and cuDNN's, on one Hopper GPU.
 
-Both arms attend over `LAYERS` layers in one CUDA graph, and are timed by the host's clock over a
+All arms attend over `LAYERS` layers in one CUDA graph, and are timed by the host's clock over a
 queue of replays. Each layer has keys and values of its own, so none are found in the L2 cache, and
 launch overhead is what it would be in a model. Planning is done once a step, and is not timed.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from experiments.benchmark.tables import Rows
 from experiments.benchmark.timing import replay_seconds
 from fnllm_kernels import Backend, Ragged, paged_attention, plan_attention
 
@@ -53,6 +53,7 @@ class Figures(NamedTuple):
     teraflops: float
 
 
+COLUMNS = "fnllm, µs", "TB/s", "TFLOP/s", "speed"
 SHAPES = {
     "decode 64 x 4096": Shape(64, 4096),
     "decode 256 x 1024": Shape(256, 1024),
@@ -66,6 +67,40 @@ LATENT_SHAPES = {
     for heads in (16, 128)
     for sequences, context in [(64, 4096), (256, 1024), (1, 32768)]
 }
+
+
+def baseline() -> dict[str, tuple[float, float | None]]:
+    from experiments.benchmark import baseline_attention as theirs
+
+    def unpaged(shape: Shape) -> float | None:
+        return theirs.unpaged_microseconds(shape, "cuDNN") if shape.queries > 1 else None
+
+    return {name: (theirs.paged_microseconds(x), unpaged(x)) for name, x in SHAPES.items()}
+
+
+def latent_baseline() -> dict[str, list[float]]:
+    from experiments.benchmark import baseline_attention as theirs
+
+    return {
+        name: [theirs.paged_microseconds(shape, kernels) for kernels in ("fa2", "fa3")]
+        for name, shape in LATENT_SHAPES.items()
+    }
+
+
+def table(theirs: dict[str, Any]) -> Rows:
+    yield "attention, one layer", "FlashInfer fa2, µs", "cuDNN, unpaged, µs", *COLUMNS
+    yield from _rows(SHAPES, theirs)
+
+
+def latent_table(theirs: dict[str, Any]) -> Rows:
+    yield "latent decode, one layer", "FlashInfer fa2, µs", "fa3, µs", *COLUMNS
+    yield from _rows(LATENT_SHAPES, theirs)
+
+
+def _rows(shapes: dict[str, Shape], theirs: dict[str, Any]) -> Rows:
+    for name, shape in shapes.items():
+        ours = measure_fnllm(shape)
+        yield name, *theirs[name], *ours, min(filter(None, theirs[name])) / ours.microseconds
 
 
 def measure_fnllm(shape: Shape) -> Figures:
@@ -89,65 +124,7 @@ def measure_fnllm(shape: Shape) -> Figures:
             for layer, q in enumerate(qs)
         ]
 
-    return _measure(shape, lambda: step(qs, arena, tables, work), jax.block_until_ready)
-
-
-def measure_flashinfer(shape: Shape, kernels: str = "fa2") -> Figures:
-    """With tensor cores in decode too. The first use of a kernel compiles it."""
-    import torch
-
-    def normal(*dimensions: int) -> Any:
-        return torch.randn(dimensions, dtype=torch.bfloat16, device="cuda")
-
-    pages = normal(shape.tables().size, *shape.page)
-    layers: list[Any] = [(normal(*shape.q), pages.clone()) for _ in range(LAYERS)]
-    if shape.latent:  # It takes the rotated parts as views of their own.
-        layers = [
-            (*q.split(shape.latent, -1), *kv[:, 0, 0].split(shape.latent, -1)) for q, kv in layers
-        ]
-    wrapper = _plan_flashinfer(shape, kernels)
-    wrapper.run(*layers[0])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = [wrapper.run(*arrays) for arrays in layers]
-    figures = _measure(shape, graph.replay, lambda _: torch.cuda.synchronize())
-    del pages, layers, wrapper, graph, outputs
-    torch.cuda.empty_cache()
-    return figures
-
-
-def _plan_flashinfer(shape: Shape, kernels: str) -> Any:
-    import flashinfer
-    import torch
-
-    def integers(values: Any) -> Any:
-        return torch.tensor(values, dtype=torch.int32, device="cuda")
-
-    tables, edges = shape.tables(), np.arange(shape.sequences + 1)
-    last_page = [(shape.context - 1) % PAGE_SIZE + 1] * shape.sequences
-    paging = map(integers, (edges * tables.shape[1], tables.ravel(), last_page))
-    arguments = *paging, shape.heads, shape.kv_heads, shape.head_dim, PAGE_SIZE
-    dtypes = {"q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
-    workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
-    if shape.latent:
-        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace, backend=kernels)
-        lengths = integers([shape.context] * shape.sequences)
-        sizes = shape.heads, shape.latent, shape.head_dim - shape.latent, PAGE_SIZE
-        scoring: Any = {"causal": False, "sm_scale": shape.head_dim**-0.5}
-        wrapper.plan(integers(edges), *arguments[:2], lengths, *sizes, **scoring, **dtypes)
-    elif shape.queries == 1:
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-            workspace, "HND", use_tensor_cores=True, backend=kernels
-        )
-        wrapper.plan(*arguments, **dtypes)
-    else:
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=kernels)
-        wrapper.plan(integers(edges * shape.queries), *arguments, causal=True, **dtypes)
-    return wrapper
-
-
-def _measure(shape: Shape, replay: Callable[[], Any], wait: Callable[[Any], Any]) -> Figures:
-    seconds = replay_seconds(replay, wait) / LAYERS
+    seconds = replay_seconds(lambda: step(qs, arena, tables, work), jax.block_until_ready) / LAYERS
     kv_bytes = 2 * shape.sequences * shape.context * math.prod(shape.page) // PAGE_SIZE
     pairs = shape.sequences * shape.queries * (shape.context - (shape.queries - 1) / 2)
     flops = 2 * pairs * shape.heads * (shape.head_dim + (shape.latent or shape.head_dim))

@@ -1,67 +1,70 @@
-"""SmolLM2-135M in float32 on the CPU: throughput beside transformers, and the time to start."""
+"""SmolLM2-135M on the CPU, beside transformers and llama.cpp, each in both dtypes."""
 
-import os
-import subprocess
-import sys
+import functools
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import fnllm
+from experiments.benchmark.tables import Rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 64
-ROUNDS = 3
+BATCHES, TOKENS, ROUNDS = (1, 16), 64, 3
+DTYPES, ENGINES = ("float32", "bfloat16"), ("llama.cpp", "transformers", "fnllm")
+
+Arm = Callable[[np.ndarray], float]  # From prompts to seconds, prefill included.
 
 
-def throughputs(batches: tuple[int, ...]) -> dict[int, tuple[float, float]]:
-    """Tokens a second, prefill included, of fnllm and of transformers. The arms take turns."""
+def table(llama_cpp: Path) -> Rows:
+    """`speed` is of fnllm's better dtype over transformers' better one. The arms take turns."""
+    rng = np.random.default_rng(0)
+
+    def rate(arm: Arm, batch: int) -> float:
+        # The prompts are new, so that none is cached.
+        return batch * TOKENS / arm(rng.integers(100, 49_000, (batch, TOKENS)))
+
+    columns = (f"{engine}, {dtype}" for dtype in DTYPES for engine in ENGINES)
+    yield f"{TOKENS} in, {TOKENS} out, tokens/s", *columns, "speed"
+    with tempfile.TemporaryDirectory() as folder:
+        arms = [_arms(dtype, llama_cpp, Path(folder)) for dtype in DTYPES]
+        for batch in BATCHES:
+            rounds = [[[rate(x, batch) for x in own] for own in arms] for _ in range(1 + ROUNDS)]
+            rates = np.median(rounds[1:], axis=0)
+            _, theirs, ours = rates.max(axis=0)
+            yield f"batch {batch}", *rates.flat, ours / theirs
+
+
+def _arms(dtype: str, llama_cpp: Path, folder: Path) -> tuple[Arm, Arm, Arm]:
     import torch
     import transformers
 
-    engine = fnllm.Engine(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    from experiments.benchmark import baseline_llama
+
+    engine = fnllm.Engine(MODEL, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    file = baseline_llama.write(model, dtype, folder / f"{dtype}.gguf")
     params = fnllm.SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True)
-    rng = np.random.default_rng(0)
 
-    def ours(prompts: np.ndarray) -> None:
-        engine.generate(prompts, params, progress=False)
+    def llama(prompts: np.ndarray) -> float:
+        return baseline_llama.seconds(llama_cpp, file, dtype, *prompts.shape)
 
-    def theirs(prompts: np.ndarray) -> None:
+    def theirs(prompts: np.ndarray) -> float:
         ids, lengths = torch.tensor(prompts), {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
-        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+        mask = torch.ones_like(ids)
+        return _seconds(model.generate, ids, attention_mask=mask, do_sample=False, **lengths)
 
-    def rate(arm: Callable[[np.ndarray], None], batch: int) -> float:
-        prompts = rng.integers(100, 49_000, (batch, TOKENS))  # New ones, so that none is cached.
-        began = time.perf_counter()
-        arm(prompts)
-        return batch * TOKENS / (time.perf_counter() - began)
-
-    def medians(batch: int) -> tuple[float, float]:
-        rounds = [(rate(ours, batch), rate(theirs, batch)) for _ in range(1 + ROUNDS)]
-        return tuple(np.median(rounds[1:], axis=0))
-
-    return {batch: medians(batch) for batch in batches}
+    return (
+        llama,
+        theirs,
+        functools.partial(_seconds, engine.generate, params=params, progress=False),
+    )
 
 
-def start_ups() -> list[tuple[float, float]]:
-    """Seconds to the first text of `fnllm generate`, and its peak GiB: cold, then cached."""
-    prompt = "--chat", "--prompt", "Why is the sky blue?", "--max_tokens=16", "--seed=0"
-    command = [sys.executable, "-m", "fnllm", "generate", "--model", MODEL, *prompt]
-
-    def once(cache: str) -> tuple[float, float]:
-        began, env = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
-        env.pop("JAX_COMPILATION_CACHE_DIR", None)
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
-            process.stdout.read(1)
-            seconds = time.perf_counter() - began
-            process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError("fnllm generate failed")
-        return seconds, usage.ru_maxrss / 2**20
-
-    with tempfile.TemporaryDirectory() as cache:
-        return [once(cache), once(cache)]
+def _seconds(fn: Callable[..., Any], *args: Any, **keywords: Any) -> float:
+    began = time.perf_counter()
+    fn(*args, **keywords)
+    return time.perf_counter() - began

@@ -1,15 +1,13 @@
-"""The Engine's decode step, scheduling and streaming included, and the floor beneath it."""
+"""The Engine's decode step, scheduling and streaming included."""
 
 import collections
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 import fnllm
@@ -17,6 +15,7 @@ from experiments import shapes
 
 STEPS, ROUNDS = 16, 7
 PREFILL_TOKENS = 2048
+GREEDY = {"temperature": 0}
 
 
 def start(shape: str, **options: Any) -> fnllm.Engine:
@@ -41,13 +40,14 @@ def time_steps(
     context: int,
     seed: int = 0,
     adapters: Sequence[Path | None] = (None,),
+    sampling: Mapping[str, Any] = GREEDY,
 ) -> Timing:
     """The median over rounds of steps, during which the mean context passes through `context`."""
     timed = STEPS * ROUNDS
     # The first requests decode while the last are still in prefill, so all start short.
     lead = timed // 2 + batch * context // PREFILL_TOKENS + 24
     prompts = np.random.default_rng(seed).integers(0, 40_000, (batch, context - lead))
-    params = fnllm.SamplingParams(max_tokens=2 * (lead + timed), temperature=0, ignore_eos=True)
+    params = fnllm.SamplingParams(max_tokens=2 * (lead + timed), ignore_eos=True, **sampling)
     ids = [
         engine.submit(x, params, adapter=adapters[i % len(adapters)]) for i, x in enumerate(prompts)
     ]
@@ -72,26 +72,3 @@ def time_steps(
     for update in updates:
         sequences[update.request_id] += update.token_ids
     return Timing(median, (len(updates) - untimed) // batch, [x[:-1] for x in sequences.values()])
-
-
-def step_bytes(shape: str, batch: int, context: int, experts: float = 0) -> float:
-    """What a step must read: every matrix but an untied embedding, and all the keys and values.
-
-    Of a mixture, it reads the router and so many `experts` in each layer.
-    """
-    c = shapes.SHAPES[shape]
-    kv, mlp = 2 * c["num_key_value_heads"] * c["head_dim"], 3 * c["intermediate_size"]
-    if experts:
-        mlp = c["num_experts"] + experts * 3 * c["moe_intermediate_size"]
-    per_input = 2 * c["num_attention_heads"] * c["head_dim"] + kv + mlp
-    layer = c["hidden_size"] * per_input + batch * context * kv
-    return 2 * (c["num_hidden_layers"] * layer + c["vocab_size"] * c["hidden_size"])
-
-
-def read_bandwidth() -> float:
-    """Bytes a second, from summing 4 GiB of random numbers."""
-    x, total = jax.random.uniform(jax.random.key(0), (2**15, 2**15)), jax.jit(jnp.sum)
-    total(x).block_until_ready()
-    began = time.perf_counter()
-    jax.block_until_ready([total(x) for _ in range(100)])
-    return 100 * x.nbytes / (time.perf_counter() - began)

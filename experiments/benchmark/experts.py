@@ -14,7 +14,8 @@ from jaxtyping import Int32
 
 import fnllm_kernels as kernels
 from experiments import shapes
-from experiments.benchmark import decode
+from experiments.benchmark import decode, roofline
+from experiments.benchmark.tables import Rows
 from fnllm.configuration import choose_backend
 from fnllm.models import checkpoint, forward, placement, rope, trees
 from fnllm.models.spec import Model, Weights
@@ -31,6 +32,15 @@ class Step(NamedTuple):
     ms: float
 
 
+def table() -> Rows:
+    bandwidth = roofline.read_bandwidth()
+    floor = f"floor at {bandwidth / 1e12:.2f} TB/s, ms"
+    yield SHAPE, "experts touched", "GB read", floor, "fnllm, ms", "of bandwidth, %"
+    for step in steps():
+        least, name = 1e3 * step.bytes / bandwidth, f"{step.batch} x {CONTEXT}"
+        yield name, step.experts, step.bytes / 1e9, least, step.ms, 100 * least / step.ms
+
+
 def steps() -> Iterator[Step]:
     with decode.start(SHAPE, max_model_len=LONGEST, **OPTIONS) as engine:
         timings = [decode.time_steps(engine, batch, CONTEXT) for batch in BATCHES]
@@ -41,7 +51,7 @@ def steps() -> Iterator[Step]:
         timed = [routes(model, weights, x)[:, -count:] for x in sequences]
         by_step = np.concatenate(timed, axis=2).reshape(-1, batch * timed[0].shape[2])
         experts = float(np.mean([len(set(chosen)) for chosen in by_step.tolist()]))
-        yield Step(batch, experts, decode.step_bytes(SHAPE, batch, CONTEXT, experts), ms)
+        yield Step(batch, experts, roofline.step_bytes(SHAPE, batch, CONTEXT, experts), ms)
 
 
 def routes(

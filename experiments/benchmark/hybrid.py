@@ -1,34 +1,22 @@
 """Hybrid models through the Engine, and the share of a prefill that their recurrence takes."""
 
-import statistics
-import time
-
-import numpy as np
-
-import fnllm
-from experiments.benchmark import decode, recurrent
+from experiments.benchmark import decode, prefill, recurrent
+from experiments.benchmark.tables import Rows
 
 LAYERS = {"Qwen3.5-9B": 24, "Granite-4.0-H-Micro": 36}  # The recurrent ones.
-PROMPT, PROMPTS, ROUNDS = 4096, 8, 3
+PROMPT, PROMPTS = 4096, 8  # Several are queued, so that the host's delays do not count.
 OPTIONS = {"kv_cache_memory_bytes": "10GiB", "host_cache_bytes": 0, "max_model_len": 2 * PROMPT}
+OPTIONS |= {"enable_rebalancing": False, "num_scheduler_steps": 4}
 
 
-def start(shape: str) -> fnllm.Engine:
-    return decode.start(shape, enable_rebalancing=False, num_scheduler_steps=4, **OPTIONS)
-
-
-def prefill_ms(engine: fnllm.Engine) -> float:
-    """For each of several queued prompts, so that the host's delays do not count."""
-    params = fnllm.SamplingParams(max_tokens=1, temperature=0)
-
-    def once() -> float:
-        prompts = np.random.default_rng().integers(0, 100_000, (PROMPTS, PROMPT))
-        began = time.perf_counter()
-        engine.generate(prompts, params, progress=False)
-        return 1e3 * (time.perf_counter() - began) / PROMPTS
-
-    once()
-    return statistics.median(once() for _ in range(ROUNDS))
+def table() -> Rows:
+    yield "shape", "prefill, ms", "recurrence, ms", "its share", "decode step at 64 x 1024, ms"
+    for shape in LAYERS:
+        with decode.start(shape, **OPTIONS) as engine:
+            each = prefill.prefill_ms(engine, PROMPTS, PROMPT) / PROMPTS
+            step = decode.step_ms(engine, 64, 1024)
+        recurrence = recurrence_ms(shape)
+        yield shape, each, recurrence, recurrence / each, step
 
 
 def recurrence_ms(shape: str) -> float:

@@ -1,13 +1,12 @@
 """Throughput of the Gemma-3-1B shape in a tight quota, as short requests give way to long ones."""
 
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 import fnllm
 from experiments.benchmark import decode
+from experiments.benchmark.tables import Rows
 
 PHASES = (256, 128, 128), (64, 7168, 1024)  # Requests, and their tokens in and out.
 # The window pool's shares. The first suits the short phase, where no request outgrows the window.
@@ -15,17 +14,12 @@ FIXED = 22 / 26, 0.5, 0.4, 0.3
 OPTIONS = {"kv_cache_memory_bytes": "1GiB", "max_model_len": 8192, "kv_pool_ratio": (22, 4)}
 
 
-class Arm(NamedTuple):
-    name: str
-    last_share: float
-    tokens_per_second: float  # Of output, over both phases.
-
-
-def arms() -> Iterator[Arm]:
+def table() -> Rows:
+    yield "window pool's share", "at the end", "output tokens/s", "speed"
     fixed = decode.start("Gemma-3-1B", enable_rebalancing=False, **OPTIONS)
     automatic = decode.start("Gemma-3-1B", **OPTIONS)
     fixed.warm_up()
-    expected = None
+    expected = first = None
     for share in (*FIXED, None):
         engine = automatic if share is None else fixed
         if share is not None:
@@ -35,7 +29,9 @@ def arms() -> Iterator[Arm]:
         expected = expected or outs
         if not fnllm.compare(expected, outs, identical=True).ok:
             raise RuntimeError(f"{name} changed an output")
-        yield Arm(name, engine.kv_pool_ratio[0], sum(len(x.token_ids) for x in outs) / seconds)
+        rate = sum(len(x.token_ids) for x in outs) / seconds
+        first = first or rate
+        yield name, engine.kv_pool_ratio[0], rate, rate / first
 
 
 def _run(engine: fnllm.Engine, salt: str) -> tuple[list[fnllm.Completion], float]:

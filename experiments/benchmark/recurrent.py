@@ -3,21 +3,16 @@
 Each arm runs `LAYERS` layers in one CUDA graph, and is timed by the host's clock over a queue of
 replays. Each layer has inputs and states of its own, so none are found in the L2 cache. fnllm's
 time includes the convolution and the gates; the chunked kernels are given their results.
-
-python -m experiments.benchmark.recurrent
 """
 
 import functools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
 import jax
 import jax.numpy as jnp
-from absl import app
 
+from experiments.benchmark.tables import Rows
 from experiments.benchmark.timing import replay_seconds
 from fnllm_kernels import Backend, Recurrence, Rule, Turns, plan_recurrence, recur, state_sheets
 
@@ -117,8 +112,11 @@ def copy_bandwidth() -> float:
     return 2 * x.nbytes / replay_seconds(replay, jax.block_until_ready)
 
 
-def table() -> Iterator[tuple[Any, ...]]:
-    theirs = {name: measure_chunked(shape) for name, shape in SHAPES.items()}
+def baseline() -> dict[str, float]:
+    return {name: measure_chunked(shape) for name, shape in SHAPES.items()}
+
+
+def table(theirs: dict[str, float]) -> Rows:
     copy = copy_bandwidth()
     yield (
         "recurrent layer",
@@ -159,12 +157,3 @@ def _chunked(layer: Recurrence) -> Callable[[], Any]:
         Rule.CHANNEL_DELTA: ops.chunk_kda,
     }[layer.rule]
     return functools.partial(kernel, *arguments, initial_state=state, output_final_state=True)
-
-
-def main(_: list[str]) -> None:
-    for row in table():
-        print(" | ".join(x if isinstance(x, str) else f"{x:.2f}" for x in row), flush=True)
-
-
-if __name__ == "__main__":
-    app.run(main)

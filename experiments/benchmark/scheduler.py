@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 import fnllm
+from experiments.benchmark.tables import Rows
 from fnllm.cache.layout import Layout
 from fnllm.scheduler import arrivals
 from fnllm.scheduler import control as control_state
@@ -22,6 +23,20 @@ from fnllm.scheduler.schedule import commit, schedule
 
 RUNNING = 256
 PAGE_SIZE = 16
+
+
+def table() -> Rows:
+    def figures(device: Any, **more: int) -> tuple[float, ...]:
+        ms = step_times(device, pages=100_000, max_model_len=4096, steps=1024, **more)
+        return ms.mean(), np.median(ms), ms.max()
+
+    yield "schedule + commit", "mean, ms", "median, ms", "slowest, ms"
+    host = jax.devices("cpu")[0]
+    for device in dict.fromkeys([host, jax.devices()[0]]):
+        for name, per_call in {"a call per step": 1, "16 steps under scan": 16}.items():
+            yield f"{device.device_kind}, {name}", *figures(device, per_call=per_call)
+    tiered = figures(host, per_call=1, host_pages=100_000)
+    yield "cpu, two calls a step, with a host tier as large", *tiered
 
 
 def step_times(

@@ -19,13 +19,19 @@ import numpy as np
 import tokenizers
 
 import fnllm
+from experiments import shapes
 from experiments.benchmark import clients
-from fnllm.server import serving
-from fnllm.server.options import ServerOptions
+from experiments.benchmark.tables import Rows
 
 ROUNDS, PROCESSES = 3, 8
 ARMS: dict[str, dict[str, Any]] = {"text": {}, "text and logprobs": {"logprobs": 0}}
 SIZES = {"kv_cache_memory_bytes": "24GiB", "max_model_len": 1024, "host_cache_bytes": 0}
+
+
+def table() -> Rows:
+    yield "256 clients, 256 tokens in, 512 out", "library, tokens/s", "server, tokens/s", "speed"
+    for name, library, streamed in throughputs(shapes.SHAPES["Qwen3-0.6B"]):
+        yield name, library, streamed, streamed / library
 
 
 def throughputs(
@@ -61,6 +67,9 @@ def throughputs(
 
 
 async def _serve(engine: fnllm.Engine, bodies: list[Any]) -> tuple[list[Any], float]:
+    from fnllm.server import serving  # It needs the `server` extra.
+    from fnllm.server.options import ServerOptions
+
     options = ServerOptions(port=0, served_model_name="random")
     with serving.listen(options) as listener:
         server, port = serving.Server(engine, options), listener.getsockname()[1]

@@ -8,11 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from experiments import shapes
+from experiments.benchmark.tables import Rows
 
 SHAPE, TOKEN_BYTES = "Llama-3.1-8B", 2**17
 BLOCK_TOKENS = 512
@@ -21,7 +20,7 @@ SYNTHETIC = "synthetic:requests={},input=256-2048,output=32-256,rate=10"
 SIZES = 400, 4000, 40_000
 
 
-def table(azure: Path, mooncake: Path) -> Iterator[tuple[Any, ...]]:
+def table(azure: Path, mooncake: Path) -> Rows:
     yield "workload", "requests", "seconds", "GiB", "prefix hits, %", "by a plain count, %"
     yield "Azure", *simulate(azure)
     yield "Mooncake", *simulate(mooncake)

@@ -3,10 +3,10 @@
 import json
 import math
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import fnllm
+from experiments.benchmark.tables import Rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFTS = 4
@@ -15,9 +15,9 @@ GREEDY = fnllm.SamplingParams(max_tokens=128, temperature=0)
 QUOTE = "Repeat the following text exactly, word for word.\n\n{}"
 
 
-def arms(questions: Path) -> Iterator[tuple[str, float, float, float]]:
-    """For each task: tokens a second without and with drafts, and the share that was accepted."""
-    lines = questions.read_text("utf-8-sig").split("\n")
+def table(prompts: Path) -> Rows:
+    yield "task", "no drafts, tokens/s", "drafts, tokens/s", "speed", "drafts accepted"
+    lines = prompts.read_text("utf-8-sig").split("\n")
     turns = [json.loads(line)["turns"][0] for line in lines if line.strip()]
     passages = sorted(turns, key=len)[-8:]
     tasks = {
@@ -32,7 +32,7 @@ def arms(questions: Path) -> Iterator[tuple[str, float, float, float]]:
     for name, batches in tasks.items():
         runs = [_both(engines, batch, swap=i % 2 == 1) for i, batch in enumerate(batches)]
         tokens, plain, drafting, drafts, accepted = map(math.fsum, zip(*runs, strict=True))
-        yield name, tokens / plain, tokens / drafting, accepted / drafts
+        yield name, tokens / plain, tokens / drafting, plain / drafting, accepted / drafts
 
 
 def _both(engines: list[fnllm.Engine], texts: list[str], swap: bool) -> tuple[float, ...]:

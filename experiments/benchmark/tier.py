@@ -8,12 +8,21 @@ import numpy as np
 
 import fnllm
 from experiments.benchmark import decode
+from experiments.benchmark.tables import Rows
 
 Prompts = Sequence[list[int]]
 
 PREFIX, ROUNDS = 4096, 5
+BOTH = "restored while another is recomputed, for both"
 # The arena holds two prompts, so every request below that computes or restores one evicts another.
 OPTIONS = {"kv_cache_memory_bytes": "1040MiB", "max_model_len": PREFIX + 64}
+
+
+def table() -> Rows:
+    times = first_token_ms()
+    yield "the prefix is", "first token, ms", "speed"
+    for name, ms in times.items():
+        yield name, ms, None if name == BOTH else times["recomputed, with no tier"] / ms
 
 
 def first_token_ms() -> dict[str, float]:
@@ -26,7 +35,7 @@ def first_token_ms() -> dict[str, float]:
         _median_ms(engine, computed=older + old)
         times["recomputed, evicting to the tier"] = _median_ms(engine, computed=new)
         times["restored from the host"] = _median_ms(engine, cached=old)
-        times["restored while another is recomputed, for both"] = _median_ms(engine, newer, older)
+        times[BOTH] = _median_ms(engine, newer, older)
         restored = sum(x.restored for x in engine.decisions)
         if restored != 2 * ROUNDS * PREFIX // engine.sizing.page_size:
             raise RuntimeError("a prefix was not restored in full")

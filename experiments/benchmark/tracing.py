@@ -4,11 +4,20 @@ import tempfile
 from typing import Any
 
 import fnllm
+from experiments import prediction
 from experiments.benchmark import decode
+from experiments.benchmark.tables import Rows
 
 ROUNDS = {"Llama-3.1-8B": 2, "Qwen3-0.6B": 5}  # About 6 s, in which several parts are written.
 WORKLOAD = "synthetic:requests=128,input=256,output=64-192"
 CONCURRENCY = 64
+
+
+def table() -> Rows:
+    yield "shape", "no trace, tokens/s", "with a trace, tokens/s", "cost, %"
+    for shape in ROUNDS:
+        plain, traced = throughputs(shape, **prediction.OPTIONS)
+        yield shape, plain, traced, 100 * (1 - traced / plain)
 
 
 def throughputs(shape: str, **options: Any) -> tuple[float, float]:

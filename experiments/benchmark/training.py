@@ -15,6 +15,7 @@ import optax
 
 import fnllm
 from experiments import shapes
+from experiments.benchmark.tables import Rows
 from fnllm.models import checkpoint, trees
 
 PROMPTS, GROUP, TEMPERATURE, ROUNDS = 32, 8, 0.8, 3
@@ -24,6 +25,17 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "256 tokens in, 512 out": {"max_tokens": 512, "stop_token_ids": []},
     "256 in, 1 to 512 out": {"max_tokens": 512, "stop_token_ids": [EOS], "logit_bias": {EOS: 6.5}},
 }
+
+
+def rollout_table() -> Rows:
+    yield "256 rollouts", "tokens", "Engine, tokens/s", "rollout, tokens/s", "speed"
+    for name, tokens, engine, pure in rollouts():
+        yield name, tokens, engine, pure, pure / engine
+
+
+def step_table() -> Rows:
+    yield "a full-parameter step", "measured"
+    yield from full_step().items()
 
 
 def rollouts(shape: str = "Qwen3-0.6B") -> Iterator[tuple[str, int, float, float]]:

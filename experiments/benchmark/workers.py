@@ -15,13 +15,15 @@ import fnllm
 from experiments import shapes
 from experiments.benchmark import decode
 from experiments.benchmark.adapters import OPTIONS, SHAPE
+from experiments.benchmark.tables import Rows
 
 PROMPT, BATCH, ROUNDS = 8192, 32, 5
 ONE_TOKEN = fnllm.SamplingParams(max_tokens=1, temperature=0)
 
 
-def measure() -> Iterator[tuple[str, float]]:
+def table() -> Rows:
     """The decode worker has no prefix cache, so a repeated prompt costs its transfer alone."""
+    yield f"a prompt of {PROMPT} tokens", "measured"
     rng, vocab = np.random.default_rng(0), shapes.SHAPES[SHAPE]["vocab_size"]
     prompts = rng.integers(vocab, size=(ROUNDS + 1, PROMPT + 1)).tolist()
     with _prefill_worker() as address:

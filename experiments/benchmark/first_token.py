@@ -1,0 +1,35 @@
+"""Starts an Engine with default options and random weights, on the config in a given folder.
+
+As soon as it has a token, it prints the seconds that making the weights took.
+"""
+
+import sys
+import time
+from typing import Any
+from unittest import mock
+
+import jax
+
+import fnllm
+from fnllm.models import trees
+
+PROMPT = list(range(32))
+
+
+def main(folder: str) -> None:
+    make, seconds = trees.random_weights, []
+
+    def timed(*args: Any, **keywords: Any) -> Any:
+        began = time.perf_counter()
+        weights = jax.block_until_ready(make(*args, **keywords))
+        seconds.append(time.perf_counter() - began)
+        return weights
+
+    with mock.patch.object(trees, "random_weights", timed):
+        engine = fnllm.Engine(folder, load_format="dummy", skip_tokenizer_init=True)
+    engine.generate([PROMPT], fnllm.SamplingParams(max_tokens=1), progress=False)
+    print(*seconds, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,66 @@
+"""The benchmark's parts, in the order in which they run."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from experiments.benchmark import (
+    adapters,
+    attention,
+    cpu,
+    experts,
+    hybrid,
+    nano_vllm,
+    pools,
+    prefill,
+    recurrent,
+    scheduler,
+    server,
+    simulation,
+    speculation,
+    start,
+    steps,
+    tier,
+    tracing,
+    training,
+    workers,
+)
+from experiments.benchmark.tables import Rows
+
+CPU, ANY = ("cpu",), ("cpu", "gpu")
+
+
+class Part(NamedTuple):
+    table: Callable[..., Rows]  # Takes the baseline's result, if there is one, and the paths.
+    baseline: Callable[[], Any] | None = None  # Runs PyTorch on the GPU.
+    platforms: tuple[str, ...] = ("gpu",)
+    paths: tuple[str, ...] = ()  # The flags that name the files it needs.
+    shares: bool = False  # Whether it runs in one process with its neighbours that do.
+
+
+# In this order, each of the shared engines starts once.
+PARTS = {
+    "attention": Part(attention.table, attention.baseline, shares=True),
+    "fp8": Part(steps.fp8_table, shares=True),
+    "prefill": Part(prefill.table, prefill.baseline, shares=True),
+    "decode": Part(steps.decode_table, steps.baseline, shares=True),
+    "sampling": Part(steps.sampling_table, shares=True),
+    "nano_vllm": Part(nano_vllm.table, nano_vllm.baseline, shares=True),
+    "start": Part(start.table, platforms=ANY),
+    "latent": Part(attention.latent_table, attention.latent_baseline),
+    "experts": Part(experts.table),
+    "recurrent": Part(recurrent.table, recurrent.baseline),
+    "hybrid": Part(hybrid.table),
+    "rebalancing": Part(pools.table),
+    "restore": Part(tier.table),
+    "adapters": Part(adapters.table),
+    "workers": Part(workers.table),
+    "tracing": Part(tracing.table),
+    "rollout": Part(training.rollout_table),
+    "training": Part(training.step_table),
+    "server": Part(server.table),
+    "cpu": Part(cpu.table, platforms=CPU, paths=("llama_cpp",)),
+    "speculation": Part(speculation.table, platforms=CPU, paths=("prompts",)),
+    "scheduler": Part(scheduler.table, platforms=ANY),
+    "scaling": Part(steps.scaling_table, platforms=ANY),
+    "simulation": Part(simulation.table, platforms=CPU, paths=("azure", "mooncake")),
+}
