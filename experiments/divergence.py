@@ -11,10 +11,8 @@ The exit status is 1 unless a near tie is found and, under the baseline's thresh
 
 import collections
 import itertools
-import json
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +20,7 @@ import transformers
 from absl import app, flags, logging
 
 import fnllm
+from experiments import mt_bench
 from experiments.planting import Runner
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
@@ -48,8 +47,7 @@ class Trial(NamedTuple):
 
 def split(tokenizer: Any, rng: np.random.Generator) -> tuple[list[list[int]], ...]:
     """The shortest turns, each as a chat of its own, dealt at random to baseline and trials."""
-    lines = Path(PROMPTS.value).read_text("utf-8-sig").split("\n")
-    turns = dict.fromkeys(x for line in lines if line.strip() for x in json.loads(line)["turns"])
+    turns = dict.fromkeys(x for question in mt_bench.read(PROMPTS.value) for x in question)
     if len(turns) < 2 * ROWS.value:
         raise app.UsageError(f"--prompts has {len(turns)} distinct turns, not {2 * ROWS.value}")
     chats = [[{"role": "user", "content": turn}] for turn in turns]

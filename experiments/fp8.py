@@ -7,14 +7,13 @@ answers from the tokens before it, and scores the questions' own text. float32 s
 bfloat16 itself is from the model.
 """
 
-import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from absl import app, flags
 
 import fnllm
+from experiments import mt_bench
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
 PROMPTS = flags.DEFINE_string("prompts", None, "JSON Lines with MT-Bench's `turns`.", required=True)
@@ -68,8 +67,7 @@ def row(name: str, reference: Reading, arm: Reading) -> str:
 
 
 def main(_: list[str]) -> None:
-    lines = Path(PROMPTS.value).read_text("utf-8-sig").split("\n")
-    turns = [json.loads(line)["turns"] for line in lines if line.strip()]
+    turns = mt_bench.read(PROMPTS.value)
     texts, greedy = ["\n\n".join(x) for x in turns], {"temperature": 0}
     with start({}) as engine:
         chats = [[{"role": "user", "content": x[0]}] for x in turns]

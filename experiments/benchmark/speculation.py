@@ -1,11 +1,11 @@
 """N-gram speculation on the CPU, with real weights: where it should gain, and where it cannot."""
 
-import json
 import math
 import time
 from pathlib import Path
 
 import fnllm
+from experiments import mt_bench
 from experiments.benchmark.tables import Rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,8 +17,7 @@ QUOTE = "Repeat the following text exactly, word for word.\n\n{}"
 
 def table(prompts: Path) -> Rows:
     yield "task", "no drafts, tokens/s", "drafts, tokens/s", "speed", "drafts accepted"
-    lines = prompts.read_text("utf-8-sig").split("\n")
-    turns = [json.loads(line)["turns"][0] for line in lines if line.strip()]
+    turns = [question[0] for question in mt_bench.read(prompts)]
     passages = sorted(turns, key=len)[-8:]
     tasks = {
         "quoting the 8 longest questions, one at a time": [[QUOTE.format(x)] for x in passages],
