@@ -36,30 +36,34 @@ def copy(model: Model, weights: Weights, dtype: np.dtype, quantized: bool) -> We
 
 def overwrite(model: Model, own: Weights, new: Weights) -> Weights:
     """`own` is donated. Once it returns, the caller may do as it likes with `new`."""
-    place = mesh.home(model.mesh)
+    place, dtype = mesh.home(model.mesh), own["embedding"].dtype
 
-    def one(own: Any, like: jax.ShapeDtypeStruct, new: Any, cut: Cut | None = None) -> Any:
+    def one(own: Any, new: Any, cut: Cut | None = None) -> Any:
         sharding = jax.tree.leaves(own)[0].sharding
         there = cut.held(new, place) if cut else jax.device_put(new, sharding)
-        program = _overwriting(place, like.shape, there.dtype, like.dtype, is_quantized(own))
+        program = _overwriting(place, own.shape, there.dtype, _wide(own, dtype), is_quantized(own))
         [result] = program({"": own}, {"": there}).values()
         # Or all of a host's arrays, or all the shares, could be on the device at once.
         return result if isinstance(new, jax.Array) and not cut else jax.block_until_ready(result)
 
     to_cut = [cuts(model)] if model.mesh and not _are_shares(model, new) else []
     with jax.set_mesh(None):
-        arrays = own, trees.held_shapes(model, own["embedding"].dtype), new, *to_cut
-        return jax.block_until_ready(jax.tree.map(one, *arrays, is_leaf=is_quantized))
+        return jax.block_until_ready(jax.tree.map(one, own, new, *to_cut, is_leaf=is_quantized))
 
 
 def programs(model: Model, own: Weights) -> set[Program]:
     """Those that `overwrite` needs for weights in float32, or in the engine's own types."""
-    place, shapes = mesh.home(model.mesh), trees.held_shapes(model, own["embedding"].dtype)
+    place, dtype = mesh.home(model.mesh), own["embedding"].dtype
     return {
-        _overwriting(place, like.shape, given, like.dtype, is_quantized(x))
-        for x, like in zip(jax.tree.leaves(own, is_quantized), jax.tree.leaves(shapes), strict=True)
-        for given in (np.dtype(np.float32), like.dtype)
+        _overwriting(place, x.shape, given, _wide(x, dtype), is_quantized(x))
+        for x in jax.tree.leaves(own, is_quantized)
+        for given in (np.dtype(np.float32), _wide(x, dtype))
     }
+
+
+def _wide(own: Any, dtype: np.dtype) -> np.dtype:
+    """A weight's type before it is quantised, given the engine's."""
+    return dtype if is_quantized(own) else own.dtype
 
 
 def _are_shares(model: Model, weights: Any) -> bool:
