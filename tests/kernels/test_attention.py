@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fnllm_kernels import (
+    FP8,
     Backend,
     Ragged,
     whole_attention,
@@ -16,7 +17,6 @@ from fnllm_kernels.attention import work
 from fnllm_kernels.attention.work import KV_SPLIT
 from tests.kernels.sequences import LAYER, Sequences, attention
 
-FP8 = jnp.float8_e4m3fn
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
 

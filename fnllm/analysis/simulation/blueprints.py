@@ -64,8 +64,8 @@ def draw(
     model = dataclasses.replace(model, context_length=length)
     options = dataclasses.replace(options, host_cache_bytes=options.host_cache_bytes or 0)
     shape = planning.shape_of(model, options, machine := Machine(device="gpu"))
-    weights = anatomy.stored * (anatomy.weight_bytes or shape.dtype.itemsize)
-    weights = footprint.weights(shape) if shape.quantized else weights
+    planned, each = footprint.weights(shape), anatomy.weight_bytes or shape.dtype.itemsize
+    weights = planned if shape.quantized else anatomy.stored * each
     if options.kv_cache_memory_bytes is None:
         memory = int(ALLOCATOR_SHARE * device.memory * hardware.pipeline_stages)
         if weights >= memory:
@@ -73,7 +73,7 @@ def draw(
                 f"the weights need {readable(weights)}, but a worker has {readable(memory)}; give "
                 "more pipeline_stages, a larger device, or kv_cache_memory_bytes"
             )
-        machine = Machine(device="gpu", device_memory=memory - weights + footprint.weights(shape))
+        machine = Machine(device="gpu", device_memory=memory - weights + planned)
     sizing = planning.plan(model, options, [machine])
     steps = options.num_scheduler_steps or setup.default_burst(model, weights, on_cpu=False)
     options = dataclasses.replace(options, num_scheduler_steps=steps)
