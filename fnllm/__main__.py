@@ -1,5 +1,19 @@
+"""A process that runs one command."""
+
 import sys
 
 from fnllm.cli import main
 
-sys.exit(main())
+
+def hide_torch() -> None:
+    """transformers would spend seconds importing it, for models that fnllm never asks for."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def run() -> int:
+    hide_torch()
+    return main()
+
+
+if __name__ == "__main__":
+    sys.exit(run())

@@ -11,12 +11,14 @@ from unittest import mock
 import jax
 
 import fnllm
+from fnllm.__main__ import hide_torch
 from fnllm.models import trees
 
 PROMPT = list(range(32))
 
 
 def main(folder: str) -> None:
+    hide_torch()
     make, seconds = trees.random_weights, []
 
     def timed(*args: Any, **keywords: Any) -> Any:

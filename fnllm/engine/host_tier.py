@@ -37,10 +37,16 @@ class HostTier:
         self._host = self._device.with_memory_kind("pinned_host") if pinned_bytes else self._device
         self._pages: dict[tuple[int, int], jax.Array] = {}
         self._leaving: collections.deque[tuple[jax.Array, int]] = collections.deque()
-        if pinned_bytes:
-            _pin(pinned_bytes, self._host)
+        self._unpinned = pinned_bytes
+
+    def pin(self) -> None:
+        """This takes seconds, and most short runs store no page, so it waits for the first."""
+        if self._unpinned:
+            _pin(self._unpinned, self._host)
+            self._unpinned = 0
 
     def store(self, arena: Arena, copies: Copies) -> None:
+        self.pin()
         for pool, sheets, numbers in self._groups(copies):
             most = self._programs.copies_at_once[pool]
             self._await_room(most * self._programs.page(pool).size * arena.dtype.itemsize)
@@ -92,7 +98,7 @@ class HostTier:
 
 
 def _pin(size: int, host: Any) -> None:
-    """Pinning is slow, so it is done once: XLA's allocator keeps the region, for pages to reuse."""
+    """XLA's allocator keeps the region, for pages to reuse."""
     # The allocator rounds up to `size`, or to what its cap leaves. One axis could not be so long.
     shape = size // 256, 240, host.num_devices
     jax.jit(lambda: lax.empty(shape, np.uint8), out_shardings=host)().block_until_ready()

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from fnllm.models import mesh
 # For later engines of the same sizes. On a CPU a set takes thousands of memory mappings, and XLA
 # crashes at the 65,530 that Linux allows.
 SETS_KEPT = 6
+# Tracing and lowering are Python's work. Threads that take turns at them lose no time contending.
+_LOWERING = threading.Lock()
 
 
 class Program:
@@ -48,7 +51,9 @@ class Program:
     def compile(self) -> Any:
         if self._compiled is None:
             with jax.set_mesh(None):
-                self._compiled = self.traced.lower().compile(self._options)
+                with _LOWERING:
+                    lowered = self.traced.lower()
+                self._compiled = lowered.compile(self._options)
         return self._compiled
 
     def __call__(self, *args: Any) -> Any:

@@ -140,6 +140,11 @@ class Programs:
         self.propose = {(n, p): propose(n, p) for n in self.draft_sizes for p in both}
         self.score = {n: program(score, weights, state, hidden(runs[n], n)) for n in self.sizes}
 
+    def check_kernels(self) -> None:
+        """A kernel refuses a shape as it is traced."""
+        smallest: Any = self.forward(self.sizes[0])
+        _ = smallest.traced
+
     def page(self, pool: int) -> jax.ShapeDtypeStruct:
         """A page out of the arena."""
         return mesh.placed(self.place, self.read[pool].traced.out_info[0])

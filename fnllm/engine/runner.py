@@ -1,7 +1,6 @@
 """Owns the device's state, and carries out the scheduler's plans there."""
 
 import bisect
-import concurrent.futures
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -63,13 +62,11 @@ class Runner:
         self.programs = run = programs.programs_for(config)
         if config.device.backend is Backend.PALLAS:
             with blame("the Pallas kernels cannot run this model (kernels=portable can)"):
-                run.forward(run.sizes[0]).compile()
-        # Pinning takes seconds, so it goes on meanwhile. The arena waits, or the peaks would add.
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            tier = threads.submit(HostTier, run, sizing.transfer_buffer_bytes, sizing.pinned_bytes)
-            compile_all([*scheduler.programs, run.enrol, run.move])
+                run.check_kernels()
+        # The arena waits for the compiler, or their peaks would add.
+        compile_all([*scheduler.programs, run.enrol, run.move])
         scheduler.start()
-        self._tier = tier.result()
+        self._tier = HostTier(run, sizing.transfer_buffer_bytes, sizing.pinned_bytes)
         self.device = run.init(device_state.rope_tables(config.device, config.scheduler))
         self._slots: adapters.Slots = {}
         if config.device.adapter_slots:
@@ -106,6 +103,7 @@ class Runner:
         compile_all(
             [*(run.for_prompts() if prefill_only else run.every_size()), *copying, *rare], threads
         )
+        self._tier.pin()
 
     def flush(self) -> None:
         """Forgets all that is cached, in both tiers."""
