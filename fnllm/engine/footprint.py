@@ -1,9 +1,7 @@
 """Estimates of the memory that an engine needs besides its KV, from shapes alone."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from fnllm.arrays import ceil_div
@@ -13,7 +11,7 @@ from fnllm.cache.snapshots import Points
 from fnllm.device.decode import HEAD_ROWS
 from fnllm.models import forward, quantization
 from fnllm.models.adapters import slot_shapes
-from fnllm.models.shapes import count, weight_shapes
+from fnllm.models.shapes import count, nbytes, weight_shapes
 from fnllm.models.spec import Experts, LatentAttention, Layer, Model, Recurrent
 from fnllm_kernels.attention.work import SLOTS
 
@@ -60,13 +58,13 @@ def weights(shape: Shape) -> int:
 
 
 def model_bytes(model: Model, dtype: np.dtype, quantized: bool) -> int:
-    return _bytes(quantization.shapes(weight_shapes(model, dtype), quantized))
+    return nbytes(quantization.shapes(weight_shapes(model, dtype), quantized))
 
 
 def adapter_slots(shape: Shape) -> int:
     """With room for one more adapter, on its way in."""
     slots, rank = shape.adapters
-    return slots and _bytes(slot_shapes(shape.models[0], slots + 1, rank, shape.dtype))
+    return slots and nbytes(slot_shapes(shape.models[0], slots + 1, rank, shape.dtype))
 
 
 def state(shape: Shape) -> int:
@@ -120,7 +118,3 @@ def _widened(model: Model) -> int:
     shapes = weight_shapes(model, np.float32)
     dense = (count(x) - count(x.get("experts")) for x in shapes["layers"])
     return max(*dense, count(shapes.get("head")))
-
-
-def _bytes(shapes: Any) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))

@@ -190,7 +190,7 @@ def _files(source: Source, options: Options) -> dict[str, str]:
 
 def size(model: Model, weights: Weights, options: Options, peers: Peers) -> Sizing:
     """The plan, from every device's readings now that the weights are there and the arena not."""
-    loaded = _bytes(jax.block_until_ready(weights)) // model.devices
+    loaded = shapes.nbytes(jax.block_until_ready(weights)) // model.devices
     devices = model.mesh.local_devices if model.mesh else [None]
     own = [vars(readings.read(loaded=loaded, which=x).among(len(devices))) for x in devices]
     processes, on_host = peers.gather([socket.gethostname(), own]), collections.Counter[str]()
@@ -232,7 +232,7 @@ def configure(
     scheduler = dataclasses.replace(
         config.scheduler,
         burst=options.num_scheduler_steps
-        or default_burst(model, _bytes(weights) // model.devices, on_cpu()),
+        or default_burst(model, shapes.nbytes(weights) // model.devices, on_cpu()),
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,
@@ -255,7 +255,3 @@ def default_burst(model: Model, weight_bytes: int, on_cpu: bool) -> int:
     """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
     idle = shapes.idle_parameters(model) / shapes.count(shapes.weight_shapes(model, "float32"))
     return 1 if on_cpu else min(max(int(BURST_BYTES / (weight_bytes * (1 - idle))), 1), 8)
-
-
-def _bytes(weights: Weights) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weights))

@@ -144,6 +144,10 @@ def count(shapes: Any) -> int:
     return sum(math.prod(x.shape) for x in jax.tree.leaves(shapes))
 
 
+def nbytes(shapes: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+
+
 def idle_parameters(model: Model) -> int:
     """Those of the experts that a token is not sent to."""
     layers = zip(model.layers, weight_shapes(model, jnp.float32)["layers"], strict=True)
