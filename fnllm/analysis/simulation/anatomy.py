@@ -3,6 +3,10 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+from jax.typing import DTypeLike
+
+from fnllm.engine import footprint
 from fnllm.errors import InputError
 from fnllm.models import checkpoint, hub
 from fnllm.models.shapes import count, idle_parameters, weight_shapes
@@ -19,11 +23,20 @@ class Anatomy(NamedTuple):
     pair_flops: int  # For a query and a key in one layer, over all the heads.
     routed: int = 0  # Those of the experts that one token is sent to.
     sparsity: int = 1  # The tokens that it takes to reach every expert.
-    weight_bytes: int | None = None  # If not the dtype's.
+    published_in_fp8: bool = False
+
+    def weight_bytes(self, dtype: DTypeLike, quantized: bool) -> int:
+        """Of one weight of a matrix."""
+        return 1 if quantized or self.published_in_fp8 else np.dtype(dtype).itemsize
+
+    def held_bytes(self, dtype: DTypeLike, quantized: bool) -> int:
+        """As an Engine plans them, but an FP8 checkpoint stays so, as where it is served."""
+        if self.published_in_fp8 and not quantized:
+            return self.stored
+        return footprint.model_bytes(self.model, np.dtype(dtype), quantized)
 
 
 def read(name: hub.ModelName) -> Anatomy:
-    """An FP8 checkpoint counts a byte for each weight, as where its publisher serves it."""
     model = checkpoint.read_model(folder := hub.find(name))
     if model.encoder:
         raise InputError("an encoder-decoder model cannot be simulated")
@@ -41,7 +54,7 @@ def read(name: hub.ModelName) -> Anatomy:
         ),
         routed=in_experts - idle_parameters(model),
         sparsity=math.ceil(experts / chosen),
-        weight_bytes=1 if checkpoint.fp8_block(folder) else None,
+        published_in_fp8=bool(checkpoint.fp8_block(folder)),
     )
 
 

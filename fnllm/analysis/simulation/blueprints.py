@@ -64,8 +64,7 @@ def draw(
     model = dataclasses.replace(model, context_length=length)
     options = dataclasses.replace(options, host_cache_bytes=options.host_cache_bytes or 0)
     shape = planning.shape_of(model, options, machine := Machine(device="gpu"))
-    planned, each = footprint.weights(shape), anatomy.weight_bytes or shape.dtype.itemsize
-    weights = planned if shape.quantized else anatomy.stored * each
+    weights = anatomy.held_bytes(shape.dtype, shape.quantized)
     if options.kv_cache_memory_bytes is None:
         memory = int(ALLOCATOR_SHARE * device.memory * hardware.pipeline_stages)
         if weights >= memory:
@@ -73,7 +72,8 @@ def draw(
                 f"the weights need {readable(weights)}, but a worker has {readable(memory)}; give "
                 "more pipeline_stages, a larger device, or kv_cache_memory_bytes"
             )
-        machine = Machine(device="gpu", device_memory=memory - weights + planned)
+        # The plan takes an Engine's weights out of this again.
+        machine = Machine(device="gpu", device_memory=memory - weights + footprint.weights(shape))
     sizing = planning.plan(model, options, [machine])
     steps = options.num_scheduler_steps or setup.default_burst(model, weights, on_cpu=False)
     options = dataclasses.replace(options, num_scheduler_steps=steps)

@@ -105,7 +105,7 @@ def roofline(
 ) -> Costs:
     """Every kernel at the device's peak, beside a host like the Engine's."""
     itemsize, model = np.dtype(dtype).itemsize, anatomy.model
-    each, sheet = 1 if quantized else anatomy.weight_bytes or itemsize, layout.sheet_bytes(dtype)
+    each, sheet = anatomy.weight_bytes(dtype, quantized), layout.sheet_bytes(dtype)
     head = anatomy.head * (itemsize if quantized and model.tied_head else each)
     state = layout.recurrent * layout.depths[-1] * sheet
     pair = anatomy.pair_flops / device.flops
