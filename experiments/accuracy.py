@@ -4,7 +4,6 @@ In float32 no logprob may be off by more than 1e-3. In bfloat16 the error may be
 of transformers in bfloat16. The exit status is 1 if the check fails.
 """
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import transformers
 from absl import app, flags
 
 import fnllm
+from fnllm.cli import saved
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
 PROMPTS = flags.DEFINE_string(
@@ -54,8 +54,7 @@ def oracle(outs: list[fnllm.Completion], dtype: torch.dtype) -> np.ndarray:
 
 def main(_: list[str]) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
-    lines = Path(PROMPTS.value).read_text("utf-8-sig").split("\n")
-    outs = generate([json.loads(line) for line in lines if line.strip()])
+    outs = generate([row for _, row in saved.records(Path(PROMPTS.value))])
     truth = oracle(outs, torch.float32)
     errors = {"fnllm": np.abs(np.concatenate([out.logprobs for out in outs]) - truth)}
     if DTYPE.value == "bfloat16":

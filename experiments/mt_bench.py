@@ -1,10 +1,16 @@
 """Reads MT-Bench's questions."""
 
-import json
 from pathlib import Path
+
+from fnllm.analysis.choices import field
+from fnllm.cli import saved
+from fnllm.errors import blame
 
 
 def read(path: Path | str) -> list[list[str]]:
     """The turns of each question, from JSON Lines."""
-    lines = Path(path).read_text("utf-8-sig").split("\n")
-    return [json.loads(line)["turns"] for line in lines if line.strip()]
+    questions = []
+    for place, row in saved.records(Path(path)):
+        with blame(f"{path}, {place} is not a question"):
+            questions.append(field(dict(row), "turns", list))
+    return questions

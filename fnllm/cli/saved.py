@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 def read(path: Path) -> list[Row]:
     rows: list[Row] = []
-    for place, record in _records(path):
+    for place, record in records(path):
         with blame(f"{path}, {place}"):
             rows += _rows(record, rows[-1].request if rows else -1)
     if not rows:
@@ -35,8 +35,8 @@ def read(path: Path) -> list[Row]:
     return rows
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    """The JSON documents that follow one another in the file, with any array taken apart."""
+def records(path: Path) -> Iterator[tuple[str, Any]]:
+    """The JSON documents in a file, with any array taken apart, and where each one is."""
     data = path.read_bytes()
     with blame(f"{path} is not text in UTF-8 or UTF-16"):
         text = data.decode(json.detect_encoding(data))
