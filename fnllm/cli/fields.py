@@ -9,6 +9,7 @@ from typing import Any
 
 from absl import flags
 
+from fnllm.engine.options import ALIASES
 from fnllm.fields import boolean, literal
 
 
@@ -40,6 +41,9 @@ def define(
             flags.DEFINE_multi_string(field.name, None, f"{help} Repeat it for several.", values)
         else:
             flags.DEFINE_string(field.name, None, help, values)
+    for alias, name in ALIASES.items():
+        if name in values and alias not in values:
+            flags.DEFINE_alias(alias, name, values)
 
 
 def read(values: flags.FlagValues, options: type) -> dict[str, Any]:

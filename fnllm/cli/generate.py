@@ -36,8 +36,6 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
     fields.define(values, SamplingParams)
     fields.define(values, options.Options, set(options.names(options.Options)) - {"peer_timeout"})
-    for alias, name in options.ALIASES.items():
-        flags.DEFINE_alias(alias, name, values)
 
 
 def run(values: flags.FlagValues) -> int:

@@ -15,7 +15,7 @@ from absl import flags
 from fnllm.arrays import ceil_div
 from fnllm.cache.sizing import Needs
 from fnllm.cli import fields
-from fnllm.engine import options, planning, quotas, readings
+from fnllm.engine import planning, quotas, readings
 from fnllm.engine.options import SizeOptions
 from fnllm.engine.readings import Machine, Reading
 from fnllm.engine.sizing import Quotas
@@ -75,8 +75,6 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "Print the plan as one JSON object.", values)
     flags.DEFINE_integer("request_length", None, "Count requests of this length.", 1, None, values)
     fields.define(values, SizeOptions)
-    for alias, name in options.ALIASES.items():
-        flags.DEFINE_alias(alias, name, values)
     fields.define(values, Overrides)
 
 

@@ -17,7 +17,6 @@ SUMMARY = "Run a prefill worker."
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
     fields.define(values, options.PrefillOptions, only=options.names(options.PrefillOptions))
-    flags.DEFINE_alias("block_size", "page_size", values)
 
 
 def run(values: flags.FlagValues) -> int:

@@ -12,7 +12,7 @@ from absl import flags
 
 from fnllm.analysis.replays import replay
 from fnllm.cli import fields
-from fnllm.engine.options import Options
+from fnllm.engine.options import SHADOW, Options
 from fnllm.engine.traces import stories
 from fnllm.errors import InputError
 
@@ -26,7 +26,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("explain", None, "Say where this request waited, and why.", values)
     flags.DEFINE_integer("index", None, "Which of its n choices: 0.", 0, None, values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
-    fields.define(values, Options, only=replay.CHANGEABLE + replay.SHADOW, defaults=False)
+    fields.define(values, Options, only=replay.CHANGEABLE + SHADOW, defaults=False)
 
 
 def run(values: flags.FlagValues, folder: str) -> int:

@@ -23,7 +23,6 @@ def define(values: flags.FlagValues) -> None:
     fields.define(values, ServerOptions)
     with_text = set(options.names(options.Options)) - {"skip_tokenizer_init", "peer_timeout"}
     fields.define(values, options.Options, only=with_text)
-    flags.DEFINE_alias("block_size", "page_size", values)
 
 
 def run(values: flags.FlagValues) -> int:

@@ -48,8 +48,6 @@ def define(values: flags.FlagValues) -> None:
     fields.define(values, Load)
     fields.define(values, SimulationOptions)
     fields.define(values, Options, only=(*OF_ENGINE, *_ONLY_REAL))
-    for alias, name in options.ALIASES.items():
-        flags.DEFINE_alias(alias, name, values)
 
 
 def run(values: flags.FlagValues) -> int:

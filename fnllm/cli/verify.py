@@ -29,7 +29,6 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, a folder, or a server's name for it.", values)
     flags.DEFINE_bool("json", False, "Print one JSON object at the end.", values)
     fields.define(values, Options, only=verify.OPTIONS)
-    flags.DEFINE_alias("block_size", "page_size", values)
     verify_server.define(values)
 
 

@@ -167,7 +167,7 @@ class Options(SizeOptions):
         rebalancing = "rebalance_min_samples", "rebalance_cooldown"
         self.need(self.enable_rebalancing, "enable_rebalancing off", *rebalancing)
         self.need(
-            self.is_worker, "no prefill_workers", "transfer_timeout", "transfer_host", *_RECEIVING
+            self.is_worker, "no prefill_workers", "transfer_timeout", "transfer_host", *RECEIVING
         )
         self.need(
             self.max_tokens_in_buffer, "no max_tokens_in_buffer", "transfer_budget_multiplier"
@@ -175,7 +175,8 @@ class Options(SizeOptions):
         self.need(self.shadow is not None, "no shadow", "shadow_when", "shadow_stop")
 
 
-_RECEIVING = (
+SHADOW = "shadow", "shadow_when", "shadow_stop"
+RECEIVING = (
     "kv_load_failure_policy",
     "charge_in_transfer",
     "max_tokens_in_buffer",
@@ -183,16 +184,14 @@ _RECEIVING = (
 )
 # Of these a prefill worker has no use. It takes the other options of drafts, to lay out its pages.
 DECODE_ONLY = (
-    *_RECEIVING,
+    *RECEIVING,
     "prefill_workers",
     "num_scheduler_steps",
     "speculative_budget",
     "generation_config",
     "skip_tokenizer_init",
     "peer_timeout",
-    "shadow",
-    "shadow_when",
-    "shadow_stop",
+    *SHADOW,
 )
 
 

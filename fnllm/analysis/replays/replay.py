@@ -10,6 +10,7 @@ from fnllm.analysis.replays import tokens
 from fnllm.analysis.replays.decisions import Replayer
 from fnllm.analysis.replays.findings import Replay
 from fnllm.engine import changes, options, setup
+from fnllm.engine.options import SHADOW
 from fnllm.engine.program import compile_all
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.traces import header
@@ -20,7 +21,6 @@ from fnllm.fields import boolean
 from fnllm.models import hub
 
 CHANGEABLE = *options.CHANGEABLE, "eviction"
-SHADOW = "shadow", "shadow_when", "shadow_stop"
 QUICK_STEPS = 10_000  # Fewer take less time to run unoptimised than to optimise.
 
 

@@ -8,7 +8,7 @@ from fnllm.analysis.simulation.costs import DEVICES, Costs, Device
 from fnllm.analysis.workloads.load import Load
 from fnllm.engine import checks
 from fnllm.engine import options as engine_options
-from fnllm.engine.options import DECODE_ONLY, Options, PrefillOptions
+from fnllm.engine.options import DECODE_ONLY, RECEIVING, SHADOW, Options, PrefillOptions
 from fnllm.engine.sizing import FORMATS
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, number, one_of, option, show, size
@@ -24,12 +24,8 @@ OF_WORKER = (
     *("snapshot_offsets_from_start", "snapshot_offsets_from_end", "enable_branch_snapshot"),
 )
 OF_MODEL = *FORMATS, "page_size", "max_model_len", "num_scheduler_steps"
-OF_TRANSFERS = (
-    *("transfer_timeout", "kv_load_failure_policy", "charge_in_transfer"),
-    *("max_tokens_in_buffer", "transfer_budget_multiplier"),
-)
-OF_SHADOW = "shadow", "shadow_when", "shadow_stop"
-OF_ENGINE = *OF_MODEL, *OF_WORKER, "prefill_workers", *OF_TRANSFERS, *OF_SHADOW
+OF_TRANSFERS = "transfer_timeout", *RECEIVING
+OF_ENGINE = *OF_MODEL, *OF_WORKER, "prefill_workers", *OF_TRANSFERS, *SHADOW
 
 
 def _settings(name: str, value: Any, known: tuple[str, ...]) -> dict[str, Any]:
