@@ -7,6 +7,7 @@ from typing import Any
 
 from fnllm.analysis.outputs import Output, Token
 from fnllm.engine import prompts
+from fnllm.engine.text import lead_of
 from fnllm.errors import InputError
 from fnllm.fields import INT_MAX
 from fnllm.models import hub
@@ -24,9 +25,8 @@ class Vocabulary:
         known = all(isinstance(x, int) and 0 <= x <= INT_MAX for x in tokens)
         if self._tokenizer is None or not known:
             return None
-        # Some tokenizers drop the space that starts a text, so another token goes first.
         tokenizer = self._tokenizer.backend_tokenizer
-        lead = tokenizer.encode("a", add_special_tokens=False).ids
+        lead = lead_of(tokenizer)
         whole = tokenizer.decode([*lead, *tokens], skip_special_tokens=False)
         return whole[len(tokenizer.decode(lead, skip_special_tokens=False)) :]
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.sharding import Mesh
 
+from fnllm.engine.threads import in_background
 from fnllm.errors import InputError
 from fnllm.fields import show
 
@@ -97,7 +98,7 @@ class Several(Peers):
         if not self._watching.acquire(blocking=False):
             return fn()
         try:
-            result, began = _in_thread(fn), time.monotonic()
+            result, began = in_background(fn), time.monotonic()
             while not concurrent.futures.wait([result], 0.05).done:
                 self._check(began)
             if isinstance(result.exception(), jax.errors.JaxRuntimeError):
@@ -178,17 +179,3 @@ def joined(mesh: Mesh | None, timeout: float | None) -> Iterator[Peers]:
         raise
     finally:
         peers.close()
-
-
-def _in_thread(fn: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """An executor's thread would keep the process from ending."""
-    result = concurrent.futures.Future[T]()
-
-    def run() -> None:
-        try:
-            result.set_result(fn())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result

@@ -1,6 +1,5 @@
 """Sends the same prompts cold, cached and concurrently, and judges each pass against the first."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import math
@@ -15,6 +14,7 @@ from fnllm.analysis.remote import probes
 from fnllm.analysis.remote.client import Client
 from fnllm.analysis.remote.probes import Probing, Reply
 from fnllm.analysis.report import Report
+from fnllm.engine.threads import in_background
 from fnllm.errors import InputError
 
 # The most tokens that unrelated prompts share: BOS and a lucky start of their noise, or the head of
@@ -84,20 +84,12 @@ def run(
 
 def _at_once(requests: Sequence[Callable[[], Reply]]) -> list[Reply]:
     barrier = threading.Barrier(len(requests))
-    replies: list[concurrent.futures.Future[Reply]] = [
-        concurrent.futures.Future() for _ in requests
-    ]
 
-    def send(i: int) -> None:
+    def send(request: Callable[[], Reply]) -> Reply:
         barrier.wait()
-        try:
-            replies[i].set_result(requests[i]())
-        except Exception as error:
-            replies[i].set_exception(error)
+        return request()
 
-    for i in range(len(requests)):
-        # Ctrl-C would have to wait for an executor's threads, and so for a server that hangs.
-        threading.Thread(target=send, args=[i], daemon=True).start()
+    replies = [in_background(functools.partial(send, x)) for x in requests]
     return [reply.result() for reply in replies]
 
 
