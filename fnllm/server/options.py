@@ -9,7 +9,7 @@ from fnllm.engine import checks
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, number, one_of, option, show, size
 from fnllm.sampling.params import MAX_CHOICES
-from fnllm.server.tool_formats import FORMATS
+from fnllm.server.tools import FORMATS
 
 
 def _key(name: str, value: Any) -> str:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fnllm.server import tool_elements
-from fnllm.server.tool_definitions import functions_of
-from fnllm.server.tool_formats import Format, ToolCall, parse
+from fnllm.server.tools import elements
+from fnllm.server.tools.definitions import functions_of
+from fnllm.server.tools.formats import Format, ToolCall, parse
 
 Piece = str | ToolCall
 
@@ -99,7 +99,7 @@ def _moves(format: Format) -> dict[str, dict[str, str]]:
         return {}
     opening, closing = format.tags
     if format.key is None:
-        enter, value = tool_elements.OPEN, {tool_elements.CLOSE: "call"}
+        enter, value = elements.OPEN, {elements.CLOSE: "call"}
     else:
         # No JSON string spans lines, so a missing quote does not swallow the next call.
         enter, value = '"', {"\\\\": "value", '\\"': "value", '"': "call", "\n": "call"}

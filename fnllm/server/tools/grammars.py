@@ -5,10 +5,10 @@ from typing import Any
 
 from fnllm.errors import InputError
 from fnllm.sampling import constraints
-from fnllm.server import tool_elements
-from fnllm.server.tool_definitions import forced, functions_of
-from fnllm.server.tool_formats import FORMATS, Format
-from fnllm.server.tool_values import Schema, literal, load, matching
+from fnllm.server.tools import elements
+from fnllm.server.tools.definitions import forced, functions_of
+from fnllm.server.tools.formats import FORMATS, Format
+from fnllm.server.tools.values import Schema, literal, load, matching
 
 
 def constraint(
@@ -30,7 +30,7 @@ def constraint(
         'start: call ("\\n" call)*' if several else "start: call",
         'call: {} "\\n" body "\\n" {}'.format(*tags) if tags else "call: body",
         "body: " + "\n  | ".join(_body(format, *choice) for choice in choices.items()),
-        *([tool_elements.TEXT_RULE] if format.key is None else []),
+        *([elements.TEXT_RULE] if format.key is None else []),
     ]
     return {"grammar": "\n".join(rules)}
 
@@ -73,7 +73,7 @@ def _among_text(format: Format, tokenizer: Any) -> str:
 
 def _body(format: Format, name: str, schema: Schema) -> str:
     if format.key is None:
-        return tool_elements.expression(name, schema)
+        return elements.expression(name, schema)
     head = f'{{"name": {literal(name)}, "{format.key}": '
     return f'{literal(head)} {matching(schema)} "}}"'
 

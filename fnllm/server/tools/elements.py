@@ -10,7 +10,7 @@ from typing import Any
 
 from fnllm.errors import InputError
 from fnllm.fields import show
-from fnllm.server.tool_values import Schema, literal, load, matching
+from fnllm.server.tools.values import Schema, literal, load, matching
 
 OPEN, CLOSE = "<parameter=", "</parameter>"
 TEXT_RULE = f"text[lazy]: /(?s:.*)/ {literal(CLOSE)}"

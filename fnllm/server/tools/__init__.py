@@ -5,10 +5,10 @@ from typing import Any
 
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
-from fnllm.server.tool_formats import FORMATS, Format, ToolCall, detect
-from fnllm.server.tool_grammars import calls_or, constraint
-from fnllm.server.tool_reader import Reader
-from fnllm.server.tool_values import load
+from fnllm.server.tools.formats import FORMATS, Format, ToolCall, detect
+from fnllm.server.tools.grammars import calls_or, constraint
+from fnllm.server.tools.reader import Reader
+from fnllm.server.tools.values import load
 
 __all__ = [
     "FORMATS",
