@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from fnllm.engine import checks, options, prompts, readings, sequence, setup
+from fnllm.engine import checks, loading, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
 from fnllm.engine.desk import Desk
 from fnllm.engine.explanation import Explanation
@@ -72,7 +72,7 @@ class Engine:
             readings.shared_with(given.children),
         ):
             setup.use_compile_cache()
-            source = setup.find(model, weights, given, setup.choose_mesh(model, mesh, given))
+            source = loading.find(model, given, weights, mesh)
             keywords["tensor_parallel_size"] = source.model.devices
             recorder.claim(given.trace)
             find_workers = resources.enter_context(children.started(source.name, keywords))
@@ -89,7 +89,7 @@ class Engine:
         self._conditions: identity.Identity | None = None
 
     def _start(
-        self, source: setup.Source, given: options.Options, resources: contextlib.ExitStack
+        self, source: loading.Source, given: options.Options, resources: contextlib.ExitStack
     ) -> Loop:
         folder, spec = hub.find(source.name), source.model
         setup.check_devices()

@@ -1,4 +1,4 @@
-"""From options and memory readings to weights, a configuration and a `Runner`."""
+"""From a model, options and memory readings to a configuration and a `Loop`."""
 
 import collections
 import contextlib
@@ -6,17 +6,14 @@ import dataclasses
 import logging
 import os
 import socket
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh
 
 from fnllm import configuration
 from fnllm.configuration import Config, StepOptions
-from fnllm.engine import changes, footprint, planning, readings
-from fnllm.engine import weights as in_memory
+from fnllm.engine import changes, footprint, loading, planning, readings
 from fnllm.engine.adapters import Library
 from fnllm.engine.loop import Loop
 from fnllm.engine.options import Options
@@ -26,9 +23,8 @@ from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
 from fnllm.engine.traces import header, recorder
 from fnllm.engine.workers import identity
-from fnllm.errors import InputError, blame
-from fnllm.models import checkpoint, hub, shapes, shares, trees
-from fnllm.models import mesh as meshes
+from fnllm.errors import blame
+from fnllm.models import shapes
 from fnllm.models.spec import Model, Weights
 from fnllm.scheduler import gate
 from fnllm.scheduler.config import Gates
@@ -62,51 +58,8 @@ class Parts(NamedTuple):
     library: Library
 
 
-class Source(NamedTuple):
-    name: hub.ModelName
-    model: Model
-    weights: Weights | None  # The user's, to take in place of the checkpoint's.
-
-
-def choose_mesh(model: Any, mesh: Any, options: Options) -> Mesh | None:
-    """The user's, or that of a model from `load`, or else as many devices as are asked for."""
-    own, size = model.mesh if isinstance(model, Model) else None, options.tensor_parallel_size
-    mesh = own if mesh is None else meshes.check("mesh", mesh)
-    if own and own != mesh:
-        raise InputError("mesh differs from the one that the model was loaded with")
-    if mesh and size not in (None, mesh.size):
-        raise InputError(f"tensor_parallel_size is {size}, but the mesh has {mesh.size} devices")
-    mesh = mesh or (meshes.of_size(size) if size and size > 1 else None)
-    if mesh and mesh.is_multi_process and options.is_worker:
-        raise InputError("a mesh of several processes cannot be a prefill worker, or use any")
-    return mesh
-
-
-def find(
-    model: hub.ModelName | Model, weights: Weights | None, options: Options, mesh: Mesh | None
-) -> Source:
-    if isinstance(model, Model):
-        if weights is None:
-            raise InputError("a model from fnllm.load needs its weights too: give weights=")
-        source = Source(checkpoint.origin(model).name, model.whole, None)
-    else:
-        source = Source(model, checkpoint.read_model(hub.find(model)), None)
-    if weights is None:
-        return source._replace(model=shares.on_mesh(source.model, mesh))
-    if options.load_format == "dummy":
-        raise InputError("give weights or load_format dummy, but not both")
-    if options.children:
-        raise InputError("the prefill_workers that an Engine starts cannot take weights in memory")
-    by_config = not isinstance(model, Model) and checkpoint.asks_for_tie(source.model)
-    if by_config and isinstance(weights, Mapping):  # As in `load`, a head beats the config's tie.
-        tied = "head" not in weights
-        source = source._replace(model=dataclasses.replace(source.model, tied_head=tied))
-    model = shares.on_mesh(source.model, mesh)
-    return Source(source.name, model, in_memory.checked(model, weights))
-
-
 def start(
-    source: Source,
+    source: loading.Source,
     options: Options,
     resources: contextlib.ExitStack,
     eos_ids: tuple[int, ...] = (),
@@ -120,9 +73,9 @@ def start(
         paths = {"trace": None, "draft_model": bool(options.draft_model)}
         given = {"weights=": source.weights is not None}
         peers.require_equal(header.versions() | header.plain(options) | paths | given)
-    model, draft, weights = peers.watched(lambda: load(source, options))
+    model, draft, weights = peers.watched(lambda: loading.load(source, options))
     if shared:
-        peers.require_equal(_files(source, options))
+        peers.require_equal(loading.digests(source, options))
     sizing = size(model, weights, options, peers)
     config = configure(model, draft, weights, options, sizing)
     peers.require_equal(identity.copies(config, weights))
@@ -148,44 +101,6 @@ def start(
         trace = recorder.Recorder(options.trace, about, decode)
         resources.callback(trace.close)
     return Parts(Loop(runner, overlap, trace, peers), sizing, Library(config.device))
-
-
-def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights]:
-    """Both models and their weights, once a plan from the configs has shown that they can fit.
-
-    The models are those of the files, which can overrule a config.
-    """
-    (name, model, given), dtype = source, checkpoint.resolve_dtype(options.dtype)
-    configuration.choose_backend(options.kernels, dtype, model)
-    quantized = bool(options.quantization)
-    devices = len(model.mesh.local_devices) if model.mesh else 1
-    machine = readings.read(which=meshes.first_device(model.mesh)).among(devices)
-    planning.plan(model, options, [planning.after_loading(model, options, machine, devices)])
-
-    def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
-        if options.load_format == "dummy":
-            return model, trees.random_weights(model, dtype, quantized)
-        return checkpoint.load(name, dtype, mesh=model.mesh, quantization=options.quantization)
-
-    draft = planning.read_draft_model(options)
-    model, weights = (
-        read(name, model)
-        if given is None
-        else (model, in_memory.copy(model, given, dtype, quantized))
-    )
-    if draft:
-        draft, own = read(options.draft_model, shares.on_mesh(draft, model.mesh))
-        weights = weights | {"draft": own}
-    return model, draft, weights
-
-
-def _files(source: Source, options: Options) -> dict[str, str]:
-    """Digests of what `load` has read. Of other files, a host may have any or none."""
-    is_real = options.load_format != "dummy"
-    names = {"the model's files": (source.name, is_real and source.weights is None)}
-    if options.draft_model:
-        names["the draft model's files"] = options.draft_model, is_real
-    return {x: hub.fingerprint(hub.find(name), weights) for x, (name, weights) in names.items()}
 
 
 def size(model: Model, weights: Weights, options: Options, peers: Peers) -> Sizing:

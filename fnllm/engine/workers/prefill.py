@@ -5,7 +5,7 @@ import contextlib
 import threading
 from typing import Any, Self
 
-from fnllm.engine import options, setup
+from fnllm.engine import loading, options, setup
 from fnllm.engine.traces import recorder
 from fnllm.models import hub
 
@@ -21,7 +21,7 @@ class PrefillWorker:
 
         given = options.parse(keywords, options.PrefillOptions)
         setup.check_devices()
-        source = setup.find(model, None, given, setup.choose_mesh(model, None, given))
+        source = loading.find(model, given)
         recorder.claim(given.trace)
         with contextlib.ExitStack() as resources:
             loop, self.sizing, library = setup.start(source, given, resources)

@@ -1,0 +1,101 @@
+"""Finds the model that an Engine is given, and puts its weights on the devices."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jax.sharding import Mesh
+
+from fnllm import configuration
+from fnllm.engine import planning, readings
+from fnllm.engine import weights as in_memory
+from fnllm.engine.options import Options
+from fnllm.errors import InputError
+from fnllm.models import checkpoint, hub, shares, trees
+from fnllm.models import mesh as meshes
+from fnllm.models.spec import Model, Weights
+
+
+class Source(NamedTuple):
+    name: hub.ModelName
+    model: Model
+    weights: Weights | None  # The user's, to take in place of the checkpoint's.
+
+
+def find(
+    model: hub.ModelName | Model,
+    options: Options,
+    weights: Weights | None = None,
+    mesh: Mesh | None = None,
+) -> Source:
+    mesh = _choose_mesh(model, mesh, options)
+    if isinstance(model, Model):
+        if weights is None:
+            raise InputError("a model from fnllm.load needs its weights too: give weights=")
+        source = Source(checkpoint.origin(model).name, model.whole, None)
+    else:
+        source = Source(model, checkpoint.read_model(hub.find(model)), None)
+    if weights is None:
+        return source._replace(model=shares.on_mesh(source.model, mesh))
+    if options.load_format == "dummy":
+        raise InputError("give weights or load_format dummy, but not both")
+    if options.children:
+        raise InputError("the prefill_workers that an Engine starts cannot take weights in memory")
+    by_config = not isinstance(model, Model) and checkpoint.asks_for_tie(source.model)
+    if by_config and isinstance(weights, Mapping):  # As in `load`, a head beats the config's tie.
+        tied = "head" not in weights
+        source = source._replace(model=dataclasses.replace(source.model, tied_head=tied))
+    model = shares.on_mesh(source.model, mesh)
+    return Source(source.name, model, in_memory.checked(model, weights))
+
+
+def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights]:
+    """Both models and their weights, once a plan from the configs has shown that they can fit.
+
+    The models are those of the files, which can overrule a config.
+    """
+    (name, model, given), dtype = source, checkpoint.resolve_dtype(options.dtype)
+    configuration.choose_backend(options.kernels, dtype, model)
+    quantized = bool(options.quantization)
+    devices = len(model.mesh.local_devices) if model.mesh else 1
+    machine = readings.read(which=meshes.first_device(model.mesh)).among(devices)
+    planning.plan(model, options, [planning.after_loading(model, options, machine, devices)])
+
+    def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
+        if options.load_format == "dummy":
+            return model, trees.random_weights(model, dtype, quantized)
+        return checkpoint.load(name, dtype, mesh=model.mesh, quantization=options.quantization)
+
+    draft = planning.read_draft_model(options)
+    model, weights = (
+        read(name, model)
+        if given is None
+        else (model, in_memory.copy(model, given, dtype, quantized))
+    )
+    if draft:
+        draft, own = read(options.draft_model, shares.on_mesh(draft, model.mesh))
+        weights = weights | {"draft": own}
+    return model, draft, weights
+
+
+def digests(source: Source, options: Options) -> dict[str, str]:
+    """Digests of what `load` has read. Of other files, a host may have any or none."""
+    is_real = options.load_format != "dummy"
+    names = {"the model's files": (source.name, is_real and source.weights is None)}
+    if options.draft_model:
+        names["the draft model's files"] = options.draft_model, is_real
+    return {x: hub.fingerprint(hub.find(name), weights) for x, (name, weights) in names.items()}
+
+
+def _choose_mesh(model: Any, mesh: Any, options: Options) -> Mesh | None:
+    """The user's, or that of a model from `load`, or else as many devices as are asked for."""
+    own, size = model.mesh if isinstance(model, Model) else None, options.tensor_parallel_size
+    mesh = own if mesh is None else meshes.check("mesh", mesh)
+    if own and own != mesh:
+        raise InputError("mesh differs from the one that the model was loaded with")
+    if mesh and size not in (None, mesh.size):
+        raise InputError(f"tensor_parallel_size is {size}, but the mesh has {mesh.size} devices")
+    mesh = mesh or (meshes.of_size(size) if size and size > 1 else None)
+    if mesh and mesh.is_multi_process and options.is_worker:
+        raise InputError("a mesh of several processes cannot be a prefill worker, or use any")
+    return mesh
