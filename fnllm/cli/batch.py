@@ -81,7 +81,8 @@ class _Job:
         except InputError as error:
             return self._fail(row, str(error))
         self._running[row.line] = row, missing
-        self._choices, self._bytes = self._choices + row.params.n, self._bytes + row.size
+        self._choices += row.params.n
+        self._bytes += row.size
         while self._choices >= READ_AHEAD or self._bytes >= READ_AHEAD_BYTES:
             self.step()
         return None
@@ -104,10 +105,8 @@ class _Job:
         if failed or not missing:
             self._engine.cancel(request.line)
             del self._running[request.line]
-            self._choices, self._bytes = (
-                self._choices - request.params.n,
-                self._bytes - request.size,
-            )
+            self._choices -= request.params.n
+            self._bytes -= request.size
 
     def _fail(self, row: Request | rows.BadRow, error: str) -> None:
         print(f"fnllm: line {row.line}: {error}", file=sys.stderr)

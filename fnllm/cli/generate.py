@@ -44,10 +44,8 @@ def run(values: flags.FlagValues) -> int:
     given = [values.prompt is not None, values.input is not None, values.output is not None]
     if given not in ([True, False, False], [False, True, True]):
         raise InputError("give either --prompt, or both --input and --output")
-    sampling, engine_options = (
-        fields.read(values, SamplingParams),
-        fields.read(values, options.Options),
-    )
+    sampling = fields.read(values, SamplingParams)
+    engine_options = fields.read(values, options.Options)
     if values.adapter is not None:
         adapters.find(values.adapter)
     params = SamplingParams(**sampling)

@@ -230,10 +230,8 @@ class Engine:
         cache_salt: str | None = None,
     ) -> abc.Hashable:
         """Queues a `score` for `step`. Its one `Update` has every token after the first."""
-        request_id, ids = (
-            self._desk.free_id(request_id),
-            self._prompts.encode(sequence, to_extend=False),
-        )
+        request_id = self._desk.free_id(request_id)
+        ids = self._prompts.encode(sequence, to_extend=False)
         if self.is_encoder_decoder or len(ids) < 2:
             raise InputError("submit_scoring needs a decoder-only model, and two tokens or more")
         scored = Sequence(
@@ -401,10 +399,8 @@ class Engine:
         progress: bool | None,
     ) -> list[Completion]:
         listed = as_list("prompts", items)
-        each, adapters = (
-            one_each("SamplingParams", params, listed),
-            one_each("adapters", adapter, listed),
-        )
+        each = one_each("SamplingParams", params, listed)
+        adapters = one_each("adapters", adapter, listed)
 
         def prepare(i: int, item: Any) -> list[Sequence]:
             names: Any = {"request_id": next(self._desk.ids), "prompt_index": i}

@@ -94,10 +94,8 @@ def _too_large(machine: Machine, quota: rules.Quota) -> str:
 
 
 def _no_room_for_tier(machine: Machine, plan: rules.Plan) -> str:
-    message, cause = (
-        _too_large(machine, plan.host),
-        plan.host.limits._fields[plan.host.room_bound_by],
-    )
+    message = _too_large(machine, plan.host)
+    cause = plan.host.limits._fields[plan.host.room_bound_by]
     if plan.host.allocated > plan.host.size:
         message += f"; it would pin {readable(int(plan.host.allocated))}, a power of two"
     if cause == "pinned_limit":

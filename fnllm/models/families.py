@@ -38,10 +38,8 @@ def _qwen3_moe(config: Config) -> Model:
     if integer(0)("num_experts", config.num_experts) == 0:
         return _qwen3(config)
     normalized = boolean("norm_topk_prob", config.norm_topk_prob)
-    own, step = (
-        blocks.experts(config, "qwen", normalized=normalized),
-        size(config, "decoder_sparse_step"),
-    )
+    own = blocks.experts(config, "qwen", normalized=normalized)
+    step = size(config, "decoder_sparse_step")
     sparse = set(_layers(config)[step - 1 :: step]) - set(config.mlp_only_layers)
     return _qwen3(config, experts=dict.fromkeys(sparse, own))
 

@@ -75,10 +75,8 @@ def arrange(
             if not isinstance(mixer, Recurrent):
                 pool, sheets = windows.index(mixer.window), 1
             else:
-                pool, sheets = (
-                    len(windows),
-                    kernels.state_sheets(mixer.recurrence, tape, shape, dtype),
-                )
+                pool = len(windows)
+                sheets = kernels.state_sheets(mixer.recurrence, tape, shape, dtype)
             homes.append((pool, ends[pool] // size))
             ends[pool] += sheets * size
         ends = [_round_up(end, grain) for end in ends]

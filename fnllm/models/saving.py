@@ -42,10 +42,8 @@ class _Part(NamedTuple):
         return int(np.prod(self.source.shapes[self.name])) * self.itemsize
 
     def out_of(self, whole: np.ndarray) -> np.ndarray:
-        whole, (_, *row) = (
-            whole.T if self.source.transposed else whole,
-            self.source.shapes[self.name],
-        )
+        whole = whole.T if self.source.transposed else whole
+        _, *row = self.source.shapes[self.name]
         return whole.reshape(-1, *row)[self.source.rows(self.name)].copy()
 
 

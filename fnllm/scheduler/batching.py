@@ -83,11 +83,9 @@ def _within_windows(
     """A window gives pages back at commit, so a chunk behind one in flight needs spare ones."""
     planned, page = control.rows.planned, config.page_size
     end, pages = ceil_div(planned, page), owed[: config.layout.paged]
-    need, which, free = (
-        ceil_div(planned + size, page) - end,
-        pages.argmin(axis=0),
-        pages.min(axis=0),
-    )
+    need = ceil_div(planned + size, page) - end
+    which = pages.argmin(axis=0)
+    free = pages.min(axis=0)
     promised = (end + free) * page - planned
     cut = ~ledgers.can_afford(config, control, owed, size) & (size > promised)
     decisions = record(

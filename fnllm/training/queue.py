@@ -56,10 +56,8 @@ class Queue(NamedTuple):
             min_length=length + new.rules.min_length,
             seed=self.seed[index],
         )
-        row, tokens = (
-            gather_up(only(free, arange(rows)), rows),
-            self.prompts[index[owner], position],
-        )
+        row = gather_up(only(free, arange(rows)), rows)
+        tokens = self.prompts[index[owner], position]
         lengths = {"length": length, "limit": length + new.limit}
         return new._replace(total=total, row=row, **lengths, rules=rules, tokens=tokens), index
 

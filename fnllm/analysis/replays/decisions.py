@@ -138,10 +138,8 @@ class Replayer:
 
 def _arrivals(requests: Any) -> Iterator[tuple[int, tuple[Row, Arrival]]]:
     """Of the sampling options, the scheduler hears only whether there is a constraint."""
-    unread, listed = (
-        SamplingParams(temperature=0),
-        requests.drop_columns(["prompt"]).to_pylist(),
-    )
+    unread = SamplingParams(temperature=0)
+    listed = requests.drop_columns(["prompt"]).to_pylist()
     for x, prompt in zip(listed, requests["prompt"], strict=True):
         terms = {
             name: x[name] for name in ("limit", "priority", "deadline", "cache_salt", "source")

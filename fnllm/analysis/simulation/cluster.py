@@ -59,10 +59,8 @@ class Cluster:
         self._active: dict[Job, Transfer] = {}  # By either of its jobs.
         self._due = np.round(workload.time / rules.load.rate_scale * SECOND).astype(np.int64)
         fits = workload.input_length + workload.output_length <= ranks[0].plan.config.max_model_len
-        self.table["status"][~fits], self.table["sent"][~fits] = (
-            "refused",
-            self._due[~fits] / SECOND,
-        )
+        self.table["status"][~fits] = "refused"
+        self.table["sent"][~fits] = self._due[~fits] / SECOND
         self._unsent = collections.deque(np.flatnonzero(fits).tolist())
         self._places, self._expects = rules.load.concurrency or len(workload), False
 

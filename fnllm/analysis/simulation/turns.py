@@ -121,17 +121,15 @@ def turn(static: Static, control: Control, state: State, given: Given) -> Going:
     changed = jnp.any(_among(decisions.reason, _CHANGES) | finished)
     changed |= decisions.resizing.goal.any()
     busy = changed | jnp.any(jnp.stack([x.size[0] for x in (batch, *flights)]) > 0)
-    old, state = (
-        state,
-        state._replace(
-            timeline=after,
-            flights=tuple(flights),
-            log=_note(log, decisions, sampled, finished, after.now),
-            tally=tally,
-            arrivals=zeros(),
-            idle=jnp.where(busy, 0, jnp.minimum(state.idle + 1, PATIENCE)),
-            turns=state.turns + 1,
-        ),
+    old = state
+    state = state._replace(
+        timeline=after,
+        flights=tuple(flights),
+        log=_note(log, decisions, sampled, finished, after.now),
+        tally=tally,
+        arrivals=zeros(),
+        idle=jnp.where(busy, 0, jnp.minimum(state.idle + 1, PATIENCE)),
+        turns=state.turns + 1,
     )
     alarm = _alarm(control, began)
     wake = after.now

@@ -38,11 +38,9 @@ def _latent(block: str, width: int, mixer: LatentAttention) -> Weights:
             np.arange(heads)[:, None] * (plain + len(rotary)) + np.r_[:plain, plain + rotary]
         ).ravel()
 
-    rank, queries, key = (
-        mixer.query_rank,
-        unpaired(mixer.heads, mixer.key_dim),
-        unpaired(1, mixer.rank),
-    )
+    rank = mixer.query_rank
+    queries = unpaired(mixer.heads, mixer.key_dim)
+    key = unpaired(1, mixer.rank)
     name, first = ("q_a_proj", np.arange(rank)) if rank else ("q_proj", queries)
     latent, places = {"kv_a_proj_with_mqa": len(key)}, np.r_[first, len(first) + key]
     up = mixer.heads * (mixer.key_dim + mixer.value_dim), mixer.rank
