@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from fnllm.engine import checks, options, prompts, readings, sequence, setup
+from fnllm.engine import checks, loading, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
 from fnllm.engine.desk import Desk
 from fnllm.engine.explanation import Explanation
@@ -72,7 +72,7 @@ class Engine:
             readings.shared_with(given.children),
         ):
             setup.use_compile_cache()
-            source = setup.find(model, weights, given, setup.choose_mesh(model, mesh, given))
+            source = loading.find(model, given, weights, mesh)
             keywords["tensor_parallel_size"] = source.model.devices
             recorder.claim(given.trace)
             find_workers = resources.enter_context(children.started(source.name, keywords))
@@ -89,7 +89,7 @@ class Engine:
         self._conditions: identity.Identity | None = None
 
     def _start(
-        self, source: setup.Source, given: options.Options, resources: contextlib.ExitStack
+        self, source: loading.Source, given: options.Options, resources: contextlib.ExitStack
     ) -> Loop:
         folder, spec = hub.find(source.name), source.model
         setup.check_devices()
@@ -230,10 +230,8 @@ class Engine:
         cache_salt: str | None = None,
     ) -> abc.Hashable:
         """Queues a `score` for `step`. Its one `Update` has every token after the first."""
-        request_id, ids = (
-            self._desk.free_id(request_id),
-            self._prompts.encode(sequence, to_extend=False),
-        )
+        request_id = self._desk.free_id(request_id)
+        ids = self._prompts.encode(sequence, to_extend=False)
         if self.is_encoder_decoder or len(ids) < 2:
             raise InputError("submit_scoring needs a decoder-only model, and two tokens or more")
         scored = Sequence(
@@ -401,10 +399,8 @@ class Engine:
         progress: bool | None,
     ) -> list[Completion]:
         listed = as_list("prompts", items)
-        each, adapters = (
-            one_each("SamplingParams", params, listed),
-            one_each("adapters", adapter, listed),
-        )
+        each = one_each("SamplingParams", params, listed)
+        adapters = one_each("adapters", adapter, listed)
 
         def prepare(i: int, item: Any) -> list[Sequence]:
             names: Any = {"request_id": next(self._desk.ids), "prompt_index": i}
