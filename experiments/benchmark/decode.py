@@ -14,7 +14,6 @@ import fnllm
 from experiments import shapes
 
 STEPS, ROUNDS = 16, 7
-PREFILL_TOKENS = 2048
 GREEDY = {"temperature": 0}
 
 
@@ -45,7 +44,7 @@ def time_steps(
     """The median over rounds of steps, during which the mean context passes through `context`."""
     timed = STEPS * ROUNDS
     # The first requests decode while the last are still in prefill, so all start short.
-    lead = timed // 2 + batch * context // PREFILL_TOKENS + 24
+    lead = timed // 2 + batch * context // engine.sizing.max_num_batched_tokens + 24
     prompts = np.random.default_rng(seed).integers(0, 40_000, (batch, context - lead))
     params = fnllm.SamplingParams(max_tokens=2 * (lead + timed), ignore_eos=True, **sampling)
     ids = [

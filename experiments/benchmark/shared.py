@@ -6,7 +6,11 @@ import fnllm
 from experiments.benchmark import decode
 
 LARGE, SMALL = "Llama-3.1-8B", "Qwen3-0.6B"
-OPTIONS = {"kv_cache_memory_bytes": "36GiB", "host_cache_bytes": "8GiB"}
+OPTIONS = {
+    "kv_cache_memory_bytes": "36GiB",
+    "host_cache_bytes": "8GiB",
+    "max_num_batched_tokens": 8192,
+}
 
 _open: dict[tuple[Any, ...], fnllm.Engine] = {}  # A GPU has room for one.
 

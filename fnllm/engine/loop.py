@@ -1,7 +1,6 @@
 """Seats sequences in the scheduler's rows, turns the steps, and hands out their results."""
 
 import heapq
-import itertools
 import operator
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +15,7 @@ from fnllm.engine.journal import GIVEN_UP, Journal, among
 from fnllm.engine.outputs import Update
 from fnllm.engine.peers import Peers
 from fnllm.engine.runner import Flight, Landed, Runner
-from fnllm.engine.sequence import NOT_FINITE, Sequence, top_tokens
+from fnllm.engine.sequence import NOT_FINITE, Gain, Sequence, top_tokens
 from fnllm.engine.traces.recorder import Recorder
 from fnllm.engine.workers import identity
 from fnllm.models.spec import Weights
@@ -128,7 +127,7 @@ class Loop:
         self.journal.add(decisions, self._seated)
         given_up = np.flatnonzero(GIVEN_UP[decisions.reason]).tolist()
         failed = [self._seated[row] for row in given_up if not self._seated[row].recomputes]
-        updates = [update for x in failed if (update := x.give_up())]
+        updates = [update for x in failed for update in x.give_up()]
         for sequence in failed:
             self.history.end(self.seconds(), sequence)
         self.cancel(failed)
@@ -167,44 +166,48 @@ class Loop:
         return row
 
     def _hand_out(self, landed: Landed) -> tuple[list[Update], list[Sequence]]:
-        sampled, updates, finished, stopped = landed.sampled, [], [], []
+        sampled, progress, now = landed.sampled, landed.sampled.progress, self.seconds()
         self.journal.add_verdicts(landed, self._seated)
-        now = self.seconds()
         self.history.commit(now, landed)
-        sizes, tokens, finishes = (column.tolist() for column in sampled.progress[:3])
-        logprobs = sampled.logprob.tolist()
-        computed = sampled.progress.size[0] + sampled.progress.drafted.sum(0)
-        starts = [0, *itertools.accumulate(computed.tolist())]
+        # By run, and in lists, which Python reads faster than arrays.
+        tokens, logprobs = progress.token.T.tolist(), sampled.logprob.T.tolist()
+        counts, endings = (
+            (progress.token != NO_TOKEN).sum(0).tolist(),
+            progress.finish.max(0).tolist(),
+        )
+        starts = [0, *np.cumsum(progress.size[0] + progress.drafted.sum(0)).tolist()]
         interval = ceil_div(len(landed.rows), COALESCED_UPDATES)
-        for step, (run, row) in itertools.product(range(len(sizes)), landed.rows.items()):
+        updates, finished, stopped = [], [], []
+        for run, row in landed.rows.items():
             if (sequence := self._seated.get(row)) is None or sequence.completion:
-                continue  # An earlier result finished it.
-            if landed.scores is not None and sequence.scored and step == 0:
+                continue  # An earlier plan finished it.
+            if landed.scores is not None and sequence.scored:
                 sequence.add_scores(landed.scores, slice(starts[run], starts[run + 1]))
-            top, finish = {}, finishes[step][run]
-            if n := sequence.params.logprobs:
-                top = top_tokens(sampled.top_ids[step, run], sampled.top_logprobs[step, run], n)
-            error = NOT_FINITE
+            n, finish, error = counts[run], endings[run], NOT_FINITE
+            if not (n or finish):
+                continue
             if finish == Finish.DEAD_END:
                 finish, error = Finish.ERROR, self.runner.guides[row].failure
-            token, logprob = tokens[step][run], logprobs[step][run]
-            more = step + 1 < len(tokens) and tokens[step + 1][run] != NO_TOKEN
-            if update := sequence.take(token, logprob, top, finish, error, more, interval):
-                updates.append(update)
+            likeliest = sampled.top_ids[:n, run], sampled.top_logprobs[:n, run]
+            tops = top_tokens(*likeliest, sequence.params.logprobs)
+            gain = Gain(tokens[run][:n], logprobs[run][:n], tops, finish, error)
+            updates += sequence.take(gain, interval)
             sequence.story.hear(now, len(sequence.token_ids))
             if sequence.completion:
                 self.history.end(now, sequence)
                 finished.append(sequence)
-                ending = max(x[run] for x in finishes)
-                if sequence.route == Route.SEND and ending != Finish.ERROR:
+                if sequence.route == Route.SEND and endings[run] != Finish.ERROR:
                     continue  # It keeps its row until it is cancelled.
-                self._vacate(sequence)
-                if not ending:
-                    stopped.append(row)
-                if self.runner.config.scheduler.snapshots and ending < Finish.ERROR:
-                    end = len(sequence.prompt) + len(sequence.completion.token_ids) - 1
-                    final = self.runner.final_state(row) if ending else (end, Why.STOP_STRING)
-                    self.journal.add_snapshot(sequence, *final)
+                self._retire(sequence, endings[run])
+                stopped += [] if finish else [row]
         if stopped:
             self.tell("stopped", stopped)
         return updates, finished
+
+    def _retire(self, sequence: Sequence, ending: int) -> None:
+        """`ending` is the device's, which knows nothing of stop strings."""
+        row = self._vacate(sequence)
+        if self.runner.config.scheduler.snapshots and ending < Finish.ERROR:
+            end = len(sequence.prompt) + len(sequence.token_ids) - 1
+            final = self.runner.final_state(row) if ending else (end, Why.STOP_STRING)
+            self.journal.add_snapshot(sequence, *final)

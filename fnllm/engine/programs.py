@@ -189,8 +189,8 @@ def copies_at_once(layout: Layout) -> tuple[int, ...]:
 
 
 def burst_sizes(config: SchedulerConfig) -> tuple[int, ...]:
-    """The numbers of rows that bursts are padded to."""
-    return tuple(sorted({min(8, config.runs), config.burst_runs}))
+    """The numbers of rows that bursts are padded to. Up to 64, padding costs next to nothing."""
+    return tuple(x for x in step_sizes(config.runs) if x in (8, config.runs) or x >= 64)
 
 
 def step_sizes(budget: int) -> tuple[int, ...]:

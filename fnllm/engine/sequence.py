@@ -4,7 +4,9 @@ import dataclasses
 import math
 import random
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from jaxtyping import Float32, Int32
 
 from fnllm.engine import checks
 from fnllm.engine.adapters import Named
@@ -17,10 +19,20 @@ from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams, choice_seed
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.control import Route
-from fnllm.scheduler.plan import NO_TOKEN, Finish
+from fnllm.scheduler.plan import Finish
 from fnllm_kernels import Rating
 
 NOT_FINITE = "the model's logits were not finite"
+
+
+class Gain(NamedTuple):
+    """What a plan has for one sequence: some tokens, and perhaps its end."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    tops: list[dict[int, float]]
+    finish: int
+    error: str = NOT_FINITE
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -74,45 +86,41 @@ class Sequence:
         more = self.source, number, digest, self.route, self.grammar is not None
         return Arrival(row, self.prompt, *terms, *more)
 
-    def give_up(self) -> Update | None:
+    def give_up(self) -> list[Update]:
         """Ends it with the error of its transfer."""
-        return self.take(NO_TOKEN, 0, {}, Finish.ERROR, self.mishap)
+        return self.take(Gain([], [], [], Finish.ERROR, self.mishap))
 
     def add_scores(self, scores: Rating, own: slice) -> None:
         """Those of the top tokens replace any that a preemption left behind."""
         if self.streamed:
-            tops = zip(scores.top_ids[own], scores.top_logprobs[own], strict=True)
-            wanted = self.params.logprobs
-            self.top_scores[len(self.scores) :] = [top_tokens(*x, wanted) for x in tops]
+            tops = top_tokens(scores.top_ids[own], scores.top_logprobs[own], self.params.logprobs)
+            self.top_scores[len(self.scores) :] = tops
         self.scores += scores.logprob[own].tolist()
 
-    def take(
-        self,
-        token: int,
-        logprob: float,
-        top: dict[int, float],
-        finish: int,
-        error: str = NOT_FINITE,
-        more: bool = False,
-        interval: int = 1,
-    ) -> Update | None:
-        """Adds a step's result. A stop string may finish it where the device has not.
+    def take(self, gain: Gain, interval: int = 1) -> list[Update]:
+        """Adds a plan's results. A stop string may finish it where the device has not.
 
-        `more` says that the same plan has another token for it. If it is coalesced, it has an
-        update for its first plan, and then about every `interval` tokens.
+        If it is coalesced, it has an update for its first plan, and then about every `interval`
+        tokens.
         """
-        if token != NO_TOKEN:
-            self.token_ids.append(token)
-            self.logprobs.append(logprob)
-            self.top_logprobs.append(top)
-        elif not finish:
-            return None
-        is_due = self.streamed and (not self.coalesced or (not more and self._has_turn(interval)))
-        if self.text and (finish or is_due or self.params.stop):
-            self._read_text(self.text, finish)
-        if finish or (self.text and self.text.stopped_by):
-            self.completion = self._complete(finish, error)
-        return self._update() if is_due or (self.streamed and self.completion) else None
+        updates: list[Update] = []
+        each, start, n = self.streamed and not self.coalesced, 0, len(gain.tokens)
+        # An error comes after the last token, and any other finish with it.
+        cuts = range(1, n + (gain.finish == Finish.ERROR)) if each or self.params.stop else ()
+        for cut in *cuts, None:
+            self.token_ids += gain.tokens[start:cut]
+            self.logprobs += gain.logprobs[start:cut]
+            self.top_logprobs += gain.tops[start:cut]
+            start, finish = cut or n, 0 if cut else gain.finish
+            is_due = each or (self.streamed and not cut and self._has_turn(interval))
+            if self.text and (finish or is_due or self.params.stop):
+                self._read_text(self.text, finish)
+            if finish or (self.text and self.text.stopped_by):
+                self.completion = self._complete(finish, gain.error)
+                return [*updates, self._update()] if self.streamed else []
+            if is_due:
+                updates.append(self._update())
+        return updates
 
     def _has_turn(self, interval: int) -> bool:
         """Sequences that began together take turns, so that every step has as many updates."""
@@ -167,10 +175,14 @@ class Sequence:
         )
 
 
-def top_tokens(ids: Any, logprobs: Any, wanted: int) -> dict[int, float]:
-    """Leaves out tokens that have no chance, as JSON has no -inf."""
-    pairs = zip(ids[:wanted].tolist(), logprobs[:wanted].tolist(), strict=True)
-    return {token: logprob for token, logprob in pairs if logprob > -math.inf}
+def top_tokens(
+    ids: Int32[Any, "positions top"], logprobs: Float32[Any, "positions top"], wanted: int
+) -> list[dict[int, float]]:
+    """For each position. It leaves out tokens that have no chance, as JSON has no -inf."""
+    if not wanted:
+        return [{} for _ in range(len(ids))]
+    rows = map(zip, ids[:, :wanted].tolist(), logprobs[:, :wanted].tolist())
+    return [{token: logprob for token, logprob in row if logprob > -math.inf} for row in rows]
 
 
 def choices(

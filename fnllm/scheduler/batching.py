@@ -127,7 +127,6 @@ def _burst(
     not_decoding = (gap > 1) | ((gap > 0) & rows.scored) | (begun & ~may_go_on)
     bursts = (
         ~jnp.any(not_decoding | (gap > size))
-        & (count(size) <= config.burst_runs)
         & (ahead.max() == config.burst)
         & ledgers.can_afford(config, control, owed, ahead)
     )

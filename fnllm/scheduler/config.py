@@ -30,8 +30,7 @@ class SchedulerConfig:
     rows: int  # Requests in sight, waiting or not.
     slots: int  # Requests admitted at once.
     budget: int  # Tokens per step.
-    burst: int = 1  # The steps that one plan may cover while a few rows only decode.
-    widest_burst: int = 64  # Those rows. With more, a step is long enough to hide its dispatch.
+    burst: int = 1  # The steps that one plan may cover while the rows only decode.
     drafts: int = 0  # The most that a row verifies in a step.
     draft_budget: int = 0  # Drafts fill a step up to this many tokens.
     prefix_caching: bool = True
@@ -82,14 +81,10 @@ class SchedulerConfig:
         return min(self.slots, self.budget)
 
     @property
-    def burst_runs(self) -> int:
-        return min(self.runs, self.widest_burst)
-
-    @property
     def new_pages(self) -> int:
         """The most pages that one plan's tokens can begin in a pool."""
         in_a_step = self.runs + (self.budget - self.runs) // self.page_size
-        return max(in_a_step, self.burst_runs * ceil_div(self.burst, self.page_size))
+        return max(in_a_step, self.runs * ceil_div(self.burst, self.page_size))
 
     @property
     def attachable_pages(self) -> int:

@@ -118,7 +118,7 @@ def _for_a_gpu(config: Config) -> Config:
     runs = config.scheduler.runs
     return dataclasses.replace(
         config,
-        scheduler=dataclasses.replace(config.scheduler, burst=BURST, widest_burst=runs),
+        scheduler=dataclasses.replace(config.scheduler, burst=BURST),
         sizes=tuple(sorted({min(FEW, runs), runs, config.scheduler.budget})),
     )
 

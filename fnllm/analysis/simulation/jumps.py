@@ -41,7 +41,7 @@ def foresee(static: Static, control: Control, state: State, decisions: Decisions
     for batch in state.flights:
         steady &= jnp.all(batch.size == steps * (arange(config.runs) < count(running)))
     # If a burst was put off, the next turn may have one.
-    steady &= (steps == config.burst) | (count(running) > config.burst_runs)
+    steady &= steps == config.burst
     # The pages of a prompt that were just published may let a waiting row in.
     published = jnp.any(running & (was.computed < rows.prompt_length))
     waiting = (rows.status == Status.WAITING) | (rows.status == Status.RECEIVED)
