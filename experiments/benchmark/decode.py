@@ -1,6 +1,5 @@
 """The Engine's decode step, scheduling and streaming included."""
 
-import collections
 import statistics
 import tempfile
 import time
@@ -47,27 +46,29 @@ def time_steps(
     lead = timed // 2 + batch * context // engine.sizing.max_num_batched_tokens + 24
     prompts = np.random.default_rng(seed).integers(0, 40_000, (batch, context - lead))
     params = fnllm.SamplingParams(max_tokens=2 * (lead + timed), ignore_eos=True, **sampling)
-    ids = [
-        engine.submit(x, params, adapter=adapters[i % len(adapters)]) for i, x in enumerate(prompts)
-    ]
-    updates: list[fnllm.Update] = []
-    while prompts.size + len(updates) < batch * (context - timed // 2):
-        updates += engine.step()
+    sequences = {
+        engine.submit(x, params, adapter=adapters[i % len(adapters)], coalesce=True): x
+        for i, x in enumerate(prompts.tolist())
+    }
 
-    def one_round() -> float:
-        began, before = time.perf_counter(), len(updates)
-        while len(updates) < before + STEPS * batch:
-            updates.extend(engine.step())
-        counts = collections.Counter(update.request_id for update in updates[before:])
-        if len({counts[request_id] for request_id in ids}) > 1:
+    def advance(tokens: int) -> np.ndarray:
+        """Steps until there are at least so many more, and returns how many each request gained."""
+        before = [len(x) for x in sequences.values()]
+        while tokens > 0:
+            for update in engine.step():
+                sequences[update.request_id] += update.token_ids
+                tokens -= len(update.token_ids)
+        return np.subtract([len(x) for x in sequences.values()], before)
+
+    def one_round() -> tuple[float, int]:
+        began = time.perf_counter()
+        steps, *others = set(advance(STEPS * batch).tolist())
+        if others:
             raise RuntimeError("not every request decoded in every step")
-        return 1e3 * (time.perf_counter() - began) / counts[ids[0]]
+        return 1e3 * (time.perf_counter() - began) / steps, steps
 
-    untimed = len(updates)
-    median = statistics.median(one_round() for _ in range(ROUNDS))
-    for request_id in ids:
+    advance(batch * (lead - timed // 2))
+    ms, steps = zip(*(one_round() for _ in range(ROUNDS)), strict=True)
+    for request_id in sequences:
         engine.cancel(request_id)
-    sequences = dict(zip(ids, prompts.tolist(), strict=True))
-    for update in updates:
-        sequences[update.request_id] += update.token_ids
-    return Timing(median, (len(updates) - untimed) // batch, [x[:-1] for x in sequences.values()])
+    return Timing(statistics.median(ms), sum(steps), [x[:-1] for x in sequences.values()])
