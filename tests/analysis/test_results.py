@@ -201,8 +201,10 @@ def test_a_place_is_freed_by_a_failure_and_not_taken_by_a_refusal(monkeypatch):
 
 
 def test_a_real_engine(tiny):
-    requests = workload("prefix=20", input_length=[24, 190, 30], output_length=[4, 3, 1])
-    with engines.make(tiny, **engines.SMALL) as engine:
+    requests = workload(
+        "prefix=20", input_length=[24, engines.LONGEST - 2, 30], output_length=[4, 3, 1]
+    )
+    with engines.make(tiny) as engine:
         table = real.measure(engine, requests, Load(concurrency=1)).table
         engines.assert_clean(engine)
     assert table["status"].tolist() == ["completed", "refused", "completed"]

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import fnllm
@@ -39,7 +38,7 @@ class Sequence:
             sheets += depth * PAGES
         parts, kv_heads, *rest = self.placement.sheet_shape
         shape = sheets, parts, model.devices * kv_heads, *rest
-        self.arena = jnp.full(shape, jnp.nan, dtype).view(storage_dtype(dtype, BACKEND))
+        self.arena = np.full(shape, np.nan, dtype).view(storage_dtype(dtype, BACKEND))
         self.weights, self.length = weights, 0
 
     def feed(self, ids, replay=0, keep=None):
@@ -47,7 +46,8 @@ class Sequence:
         runs = Ragged(one(ROW), one(self.length), one(len(ids)))
         turn = one(replay), one(replay + len(ids) if keep is None else keep)
         args = self.weights, self.arena, tuple(self.tables), runs, np.array(ids, np.int32), *turn
-        self.arena, logits = _feed(self.placement, *args)
+        run = _on_mesh if self.placement.model.mesh else through
+        self.arena, logits = run(self.placement, *args)
         self.length += len(ids)
         return np.asarray(logits)[:, : self.placement.model.vocab_size]
 
@@ -115,17 +115,25 @@ def logprobs(model, weights, ids):
 _enrol = jax.jit(state.enrol)
 _logits = jax.jit(forward.logits, static_argnums=(0, 1))
 _fold = jax.jit(forward.fold, static_argnums=(0, 1))
+_embed = jax.jit(forward.embed, static_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _head(model, backend, weights, *stream):
+    hidden = forward.final_norm(model, backend, weights, *stream)
+    return forward.logits(model, backend, weights, hidden)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _feed(placed, *args):
-    return mesh.on_each(placed.model.mesh, functools.partial(_through, placed))(*args)
+def _on_mesh(placed, *args):
+    return mesh.on_each(placed.model.mesh, functools.partial(through, placed))(*args)
 
 
-def _through(placed, weights, arena, tables, *batch):
+def through(placed, weights, arena, tables, *batch):
+    """The arena and the logits. Outside `jit`, layers of one kind compile once."""
     static = placed.model, BACKEND, weights
-    ropes = tuple(jnp.array(rope.table(x, PAGE * PAGES)) for x in forward.ropes(placed.model))
-    stream, context = forward.embed(*static, arena, tables, ropes, *batch)
+    ropes = tuple(rope.table(x, PAGE * PAGES) for x in forward.ropes(placed.model))
+    stream, context = _embed(*static, arena, tables, ropes, *batch)
     for (kind, place), own in zip(forward.stack(placed, BACKEND), weights["layers"], strict=True):
         stream = forward.layer(kind, own, place, tables[kind.pool], context, stream)
-    return stream.arena, forward.logits(*static, forward.final_norm(*static, context.live, stream))
+    return stream.arena, _head(*static, context.live, stream)

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import fnllm
 from fnllm.errors import InputError
-from fnllm.models import adapters, checkpoint, forward, rope
+from fnllm.models import adapters, checkpoint
 from fnllm.models.shapes import weight_shapes
 from fnllm_kernels import Ragged
 from tests import engines
@@ -44,30 +44,16 @@ def empty_slots(model, slots, rank):
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
 
-embed = jax.jit(forward.embed, static_argnums=(0, 1))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def head(model, backend, weights, *stream):
-    hidden = forward.final_norm(model, backend, weights, *stream)
-    return forward.logits(model, backend, weights, hidden)
-
-
 def logprobs(model, weights, folder, slots=2, rank=8, slot=1):
     """Of `IDS`, with the adapter in `slot`."""
     adapter = adapters.padded(adapters.read(folder, model, jnp.float32), model, rank, jnp.float32)
     held = jax.jit(adapters.write)(empty_slots(model, slots, rank), slot, adapter)
     weights, sequence = adapters.attach(weights, held), passes.Sequence(model, weights)
-    static, tables = (model, passes.BACKEND, weights), tuple(sequence.tables)
-    ropes = tuple(rope.table(x, len(IDS)) for x in forward.ropes(model))
     runs = Ragged(passes.one(passes.ROW), passes.one(0), passes.one(len(IDS) - 1))
     batch = runs, np.int32(IDS[:-1]), passes.one(0), runs.size, passes.one(slot)
-    stream, context = embed(*static, sequence.arena, tables, ropes, *batch)
-    # A call for each layer, so that those of one kind compile once.
-    stack = forward.stack(sequence.placement, passes.BACKEND)
-    for (kind, place), own in zip(stack, weights["layers"], strict=True):
-        stream = forward.layer(kind, own, place, tables[kind.pool], context, stream)
-    logits = head(*static, context.live, stream)
+    _, logits = passes.through(
+        sequence.placement, weights, sequence.arena, tuple(sequence.tables), *batch
+    )
     return np.asarray(jax.nn.log_softmax(logits))[range(len(IDS) - 1), IDS[1:]]
 
 
