@@ -117,10 +117,6 @@ def mesh(*shape):
     return jax.sharding.Mesh(devices, tuple("xyz"[: len(shape)]))
 
 
-def compile_cache():
-    return jax.config.values["jax_compilation_cache_dir"]
-
-
 def runner(engine):
     return engine._loop.runner
 

@@ -35,6 +35,9 @@ APART = {
     for x in ("adapters", "fp8", "meshes", "pools", "recurrent", "speculation", "workers")
 }
 SLOW = APART | {"docs/training.md"}
+# These compile a pure step or a scheduler of their own.
+EXTENDED = {"docs/shadow.md", "docs/simulation.md", "docs/step.md"}
+MARKS = dict.fromkeys(SLOW, pytest.mark.slow) | dict.fromkeys(EXTENDED, pytest.mark.extended)
 FEW_PROGRAMS = {"max_model_len": 512, "max_num_batched_tokens": 8, "num_scheduler_steps": 1}
 
 
@@ -108,9 +111,7 @@ def run(path):
 
 
 @pytest.mark.usefixtures("stand_ins", "sizes")
-@pytest.mark.parametrize(
-    "page", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in PAGES]
-)
+@pytest.mark.parametrize("page", [pytest.param(x, marks=MARKS.get(x, ())) for x in PAGES])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page in FILES:

@@ -10,6 +10,19 @@ import pytest
 from experiments import lowering
 
 
+def test_a_layer_of_the_70b_shape_lowers_for_four_gpus():
+    found = lowering.lower("Llama-3.1-70B", devices=4, tokens=256, layers=1)
+    assert found["devices"] == 4
+    assert found.keys() == {
+        "devices",
+        "weight_bytes_each",
+        "mosaic_gpu",
+        "all_gather",
+        "all_to_all",
+    }
+
+
+@pytest.mark.extended
 def test_the_70b_shape_lowers_for_eight_gpus():
     command = sys.executable, "-m", "experiments.lowering", "--shape=Llama-3.1-70B", "--devices=8"
     found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))

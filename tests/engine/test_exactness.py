@@ -15,6 +15,7 @@ from fnllm.engine import programs
 from fnllm_kernels.attention.work import KV_SPLIT
 from tests import engines
 from tests.engines import PAGE, bits, completions, drain, greedy, prompt
+from tests.marks import slow
 
 LONG = max(2 * KV_SPLIT, engines.BUDGET) + 40
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "min_p": 0.01, "logprobs": 3}
@@ -31,7 +32,7 @@ REQUESTS = [
     (prompt(1, 5), greedy(35, **PENALISED, ignore_eos=False)),
     (prompt(9, 6), greedy(1)),
 ]
-POLICIES = "max_utilization", "guaranteed_no_evict", "static_batch"
+POLICIES = "max_utilization", "guaranteed_no_evict", slow("static_batch")
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -108,6 +109,7 @@ def test_the_compilation_counter_counts():
     assert compilations.count == 1
 
 
+@pytest.mark.extended
 def test_other_sizes_and_context_limits_give_reference_bits(tiny, reference):
     sizes = {
         "max_model_len": 4096,
@@ -130,6 +132,18 @@ def test_scoring_returns_the_bits_that_generation_reported(engine):
     assert len(completions(drain(engine))) == 1
 
 
+def test_in_bfloat16_chunks_neighbours_and_a_prefix_hit_change_no_bit(tiny):
+    """In steps of one size and with no burst, which need few programs."""
+    params = greedy(3, **SAMPLED)
+    with engines.make(tiny, dtype="bfloat16") as engine:
+        [alone] = engine.generate([STEM[:7]], params, cache_salt="alone")
+        engine.generate([STEM[:4]], greedy(1, **SAMPLED))
+        _, out = engine.generate([prompt(3, 1), STEM[:7]], params)
+    assert bits(out) == bits(alone)
+    assert out.cached_tokens
+
+
+@pytest.mark.extended
 def test_bfloat16_is_exact_too(tiny):
     requests = [REQUESTS[0], REQUESTS[4], REQUESTS[4]]
     with engines.make(tiny, dtype="bfloat16") as engine:
@@ -138,6 +152,7 @@ def test_bfloat16_is_exact_too(tiny):
     assert outs[1].cached_tokens
 
 
+@pytest.mark.extended
 def test_a_new_process_that_compiles_afresh_gives_the_same_bits(tiny, reference, tmp_path):
     ids, params = REQUESTS[0]
     (tmp_path / "in").write_text(json.dumps({"prompt_token_ids": ids, **vars(params)}))

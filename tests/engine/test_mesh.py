@@ -10,6 +10,7 @@ import fnllm
 from fnllm import step
 from tests import adapters, checkpoints, engines, meshes
 from tests.engines import bits, greedy, prompt
+from tests.marks import extended, slow
 from tests.training import batches
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
@@ -21,11 +22,18 @@ def folder(checkpoint_of):
 
 
 @pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """As deep as `tiny`, so that at the usual sizes its engines share their scheduler."""
+    config = {"num_hidden_layers": checkpoints.CONFIG["num_hidden_layers"]}
+    return checkpoints.write_any(tmp_path_factory.mktemp("deep"), meshes.MODEL_TYPE, config)
+
+
+@pytest.fixture(scope="module")
 def on_one_device(folder):
     return meshes.alone(folder, max_num_batched_tokens=8)
 
 
-@pytest.mark.parametrize("devices", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("devices", [extended(2), slow(4)])
 def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device, devices):
     with meshes.start(folder, tensor_parallel_size=devices, overlap=devices == 4) as engine:
         outs = meshes.crowd(engine)
@@ -37,12 +45,21 @@ def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device
     meshes.assert_near(outs, on_one_device)
 
 
-def test_each_device_holds_only_its_share(folder):
+def test_a_request_has_the_same_bits_beside_another(deep):
+    prompts, params = [prompt(5), prompt(3, 1)], greedy(3, logprobs=2)
+    with engines.make(deep, tensor_parallel_size=2) as engine:
+        together = engine.generate(prompts, params)
+        alone = [engine.generate([x], params, cache_salt="alone")[0] for x in prompts]
+        engines.assert_clean(engine)
+    assert list(map(bits, together)) == list(map(bits, alone))
+
+
+def test_each_device_holds_only_its_share(deep):
     def held(tree):
         shards = [x for leaf in jax.tree.leaves(tree) for x in leaf.addressable_shards]
         return [sum(x.data.nbytes for x in shards if x.device == y) for y in jax.devices()]
 
-    with meshes.start(folder) as one, meshes.start(folder, tensor_parallel_size=2) as two:
+    with engines.make(deep) as one, engines.make(deep, tensor_parallel_size=2) as two:
         whole, shared = engines.runner(one), engines.runner(two)
         assert two.sizing.pages == one.sizing.pages
         assert held(shared.device.arena) == [whole.device.arena.nbytes // 2] * 2 + [0, 0]
@@ -52,16 +69,16 @@ def test_each_device_holds_only_its_share(folder):
         assert two.fingerprint() != one.fingerprint()
 
 
-def test_weights_in_memory_may_be_whole_or_shares(folder):
+def test_weights_in_memory_may_be_whole_or_shares(deep):
     mesh, request = engines.mesh(1, 2), ([prompt(5)], greedy(3))
-    (model, weights), (shared, shares) = fnllm.load(folder), fnllm.load(folder, mesh=mesh)
-    options = engines.options(folder, **meshes.SIZES, mesh=mesh, host_cache_bytes="8MiB")
+    (model, weights), (shared, shares) = fnllm.load(deep), fnllm.load(deep, mesh=mesh)
+    options = engines.options(deep, mesh=mesh)
     doubled = jax.tree.map(lambda x: 2 * np.asarray(x), weights)
 
     def logprobs(engine):
         return engine.generate(*request)[0].logprobs
 
-    with meshes.start(folder, tensor_parallel_size=2) as engine:
+    with engines.make(deep, tensor_parallel_size=2) as engine:
         expected = logprobs(engine)
     with fnllm.Engine(shared, weights=shares, **options) as engine:
         assert logprobs(engine) == expected

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests import engines, meshes, processes
+from tests import meshes, processes
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
 
@@ -21,7 +21,6 @@ def run(folder, *acts, victim):
     """What each process said of each act. The victim says nothing of the last."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    variables = {"JAX_NUM_CPU_DEVICES": "1", "JAX_COMPILATION_CACHE_DIR": engines.compile_cache()}
     with contextlib.ExitStack() as stack:
         said = []
         for rank in range(2):
@@ -31,7 +30,7 @@ def run(folder, *acts, victim):
                 "tests.processes",
                 *map(str, (port, rank, folder, *acts)),
             ]
-            root, env = Path(__file__).parents[2], os.environ | variables
+            root, env = Path(__file__).parents[2], os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
             child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env, cwd=root)
             stack.enter_context(child)
             stack.callback(child.kill)
@@ -46,11 +45,18 @@ def folder(checkpoint_of):
 
 
 @pytest.fixture(scope="module")
+def planned(folder):
+    """The acts that end before an engine is compiled."""
+    return run(folder, "quotas", "other_options", victim=None)
+
+
+@pytest.fixture(scope="module")
 def said(folder):
     others = "other_options", "other_calls", "other_weights", "leaving:raising", "leaving:quietly"
-    return run(folder, "life", "quotas", *others, "loss:1:SIGSTOP", victim=1)
+    return run(folder, "life", *others, "loss:1:SIGSTOP", victim=1)
 
 
+@pytest.mark.extended
 def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
     first, second = (x["life"] for x in said)
     assert first == second
@@ -67,8 +73,8 @@ def test_a_crowd_is_exact_through_the_host_tier_and_in_large_steps(folder):
     assert run(folder, "crowd", victim=None) == [{"crowd": alone}] * 2
 
 
-def test_both_take_the_quotas_of_the_one_with_less_memory(said):
-    (roomy, first), (tight, second) = (x["quotas"] for x in said)
+def test_both_take_the_quotas_of_the_one_with_less_memory(planned):
+    (roomy, first), (tight, second) = (x["quotas"] for x in planned)
     assert first == second
     assert first["readings"]["host_available"] == processes.AVAILABLE[1]
     assert first["readings"]["local_ranks"] == 2  # They have found that they share a host.
@@ -76,6 +82,12 @@ def test_both_take_the_quotas_of_the_one_with_less_memory(said):
         assert 0 < first[name] < tight[name] < roomy[name]
 
 
+def test_options_that_differ_are_refused_at_the_start(planned):
+    for own in planned:
+        assert "must agree on max_num_seqs, but have 2 and 3" in own["other_options"]["error"]
+
+
+@pytest.mark.extended
 def test_options_calls_and_weights_that_differ_are_refused_by_both(said):
     for own in said:
         assert "must agree on max_num_seqs, but have 2 and 3" in own["other_options"]["error"]
@@ -83,11 +95,13 @@ def test_options_calls_and_weights_that_differ_are_refused_by_both(said):
         assert "must agree on the weights" in own["other_weights"]["error"]
 
 
+@pytest.mark.extended
 def test_one_that_leaves_tells_the_other(said):
     assert said[0]["leaving:quietly"] == {"error": "process 1 has closed its Engine"}
     assert said[0]["leaving:raising"]["error"].startswith("process 1 has failed with InputError")
 
 
+@pytest.mark.extended
 def test_a_silent_peer_ends_the_run(said):
     end = said[0]["loss:1:SIGSTOP"]
     assert end["lost"] == "process 1 is lost: it has been silent for 4 s (peer_timeout)"

@@ -104,14 +104,13 @@ def test_a_run_that_is_killed_leaves_a_trace(tiny, tmp_path):
     flags = engines.options(tiny) | {"model": tiny, "prompt": "a", "n": 200, "max_tokens": 500}
     flags |= {"temperature": 0, "ignore_eos": True, "trace": tmp_path}
     command = [sys.executable, "-m", "fnllm", "generate", *(f"--{k}={v}" for k, v in flags.items())]
-    cache = {"JAX_COMPILATION_CACHE_DIR": engines.compile_cache()}
 
     def has_tokens():
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.2)
         return (tmp_path / tables.RUN).exists() and len(Trace(tmp_path).whole("tokens"))
 
-    with subprocess.Popen(command, env=os.environ | cache) as process:
+    with subprocess.Popen(command) as process:
         try:
             until(has_tokens, 600)
         finally:

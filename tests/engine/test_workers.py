@@ -321,16 +321,13 @@ def test_a_worker_killed_in_mid_transfer_and_replaced(tiny, reference, monkeypat
     monkeypatch.setattr(link, "GRACE_IF_CUT", 600)
     flags = [f"--{name}={value}" for name, value in workers.options(tiny).items()]
     command = [sys.executable, "-m", "fnllm", "prefill", f"--model={tiny}", *flags]
-    cache = {"JAX_COMPILATION_CACHE_DIR": engines.compile_cache()}
 
     def take_and_kill(*args):
         take(*args)
         process.send_signal(signal.SIGKILL)
         process.wait()
 
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | cache
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             address, take = process.stdout.readline().strip(), Receiver._take
             decode = connect(tiny, prefill_workers=address)

@@ -7,6 +7,13 @@ import pytest
 from fnllm_kernels import Backend
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marked = item.get_closest_marker("slow_if_portable")
+        if marked and item.callspec.params["backend"] is Backend.PORTABLE:
+            item.add_marker(pytest.mark.slow)
+
+
 def on_hopper():
     return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 

@@ -1,12 +1,14 @@
 """Paged attention against a float64 reference, and its invariance bit for bit."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from fnllm.engine.host_programs import QUICK_TO_COMPILE
 from fnllm_kernels import (
     FP8,
     Backend,
@@ -16,13 +18,16 @@ from fnllm_kernels import (
 from fnllm_kernels.attention import work
 from fnllm_kernels.attention.work import KV_SPLIT
 from tests.kernels.sequences import LAYER, Sequences, attention
+from tests.marks import for_pallas, slow
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
+
+plan = jax.jit(work.plan, static_argnums=(1, 2, 3, 4), compiler_options=QUICK_TO_COMPILE)
 
 
 def planned(first, size, tokens, window=None):
     batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
-    tables = jax.jit(work.plan, static_argnums=(1, 2, 3, 4))(batch, tokens, 32, 8, window)
+    tables = plan(batch, tokens, 32, 8, window)
     items, merges = (np.asarray(table)[: table[0, -1], :-1].T for table in tables)
     return work.Items(*items), work.Merges(*merges)
 
@@ -31,14 +36,14 @@ def planned(first, size, tokens, window=None):
     ("group", "kv_heads", "head_dim", "page_size"),
     [
         (1, 2, 64, 64),
-        (2, 2, 128, 64),
+        for_pallas(2, 2, 128, 64),
         (3, 1, 64, 16),
-        (4, 1, 256, 64),
-        (5, 1, 128, 32),
-        (6, 1, 64, 128),
+        for_pallas(4, 1, 256, 64),
+        for_pallas(5, 1, 128, 32),
+        for_pallas(6, 1, 64, 128),
         (7, 1, 128, 192),
-        (8, 1, 256, 16),
-        (16, 1, 128, 64),
+        for_pallas(8, 1, 256, 16),
+        for_pallas(16, 1, 128, 64),
     ],
 )
 def test_mixed_batch_matches_reference(backend, group, kv_heads, head_dim, page_size):
@@ -64,7 +69,7 @@ def test_empty_batch_has_no_work_and_returns(backend):
     assert len(Sequences((5,)).attend([(0, 0, 0), (0, 3, 0)], backend, tokens=8)) == 2
 
 
-@pytest.mark.parametrize(("group", "head_dim"), [(2, 128), (7, 64)])
+@pytest.mark.parametrize(("group", "head_dim"), [(2, 128), for_pallas(7, 64)])
 def test_chunks_do_not_change_bits(backend, group, head_dim):
     """On Hopper the whole is merged by the first kernel, and the chunks by the second."""
     first, tokens = 2 * KV_SPLIT - 11, work.LONGEST_SPLIT_RUN + 1
@@ -78,7 +83,9 @@ def test_chunks_do_not_change_bits(backend, group, head_dim):
     assert np.isfinite(whole).all()
 
 
-@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (128, None), (256, 70)])
+@pytest.mark.parametrize(
+    ("head_dim", "window"), [for_pallas(64, None), for_pallas(128, None), (256, 70)]
+)
 def test_fp8_gives_the_bits_of_the_same_numbers_in_bfloat16(backend, head_dim, window):
     narrow = Sequences((150, KV_SPLIT + 9), 4, 1, head_dim, window=window, kv_dtype=FP8)
     wide = dataclasses.replace(narrow, kv_dtype=jnp.bfloat16)
@@ -105,8 +112,8 @@ def test_neighbours_and_shapes_do_not_change_bits(backend):
     [
         (1, 1, 2, 64, 64),
         (5, 7, 1, 64, 16),
-        (40, 2, 1, 128, 128),
-        (512, 4, 1, 256, 64),
+        for_pallas(40, 2, 1, 128, 128),
+        for_pallas(512, 4, 1, 256, 64),
     ],
 )
 def test_a_window_matches_reference(backend, window, group, kv_heads, head_dim, page_size):
@@ -126,7 +133,7 @@ def test_a_window_beyond_the_sequence_changes_no_bit(backend):
 
 @pytest.mark.parametrize(
     ("window", "group", "head_dim", "page_size"),
-    [(13, 2, 128, 32), (512, 4, 256, 64)],
+    [(13, 2, 128, 32), for_pallas(512, 4, 256, 64)],
 )
 def test_chunks_do_not_change_bits_in_a_window(backend, window, group, head_dim, page_size):
     """From the 12th token on, the window has left a segment that its block still visits."""
@@ -157,13 +164,13 @@ def test_the_gradient_path_matches_jax(tokens, window):
         for i, n in enumerate([6, 2, 2])
     )
     sides = window and (window - 1, 0)
-    with jax.default_matmul_precision("highest"):
-        expected = jax.nn.dot_product_attention(
-            q, k, v, scale=0.3, is_causal=True, local_window_size=sides
-        )
-    np.testing.assert_allclose(
-        whole_attention(q, k, v, scale=0.3, window=window), expected, atol=1e-5
+    theirs = functools.partial(
+        jax.nn.dot_product_attention, scale=0.3, is_causal=True, local_window_size=sides
     )
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(theirs)(q, k, v)
+    found = jax.jit(functools.partial(whole_attention, scale=0.3, window=window))(q, k, v)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_an_empty_window_is_refused():
@@ -173,7 +180,7 @@ def test_an_empty_window_is_refused():
 
 @pytest.mark.parametrize(
     "options",
-    [{"reach": 9}, {"seen": (131, 1, 64)}, {"seen": (131, 1, 64), "reach": 70}],
+    [slow({"reach": 9}), slow({"seen": (131, 1, 64)}), {"seen": (131, 1, 64), "reach": 70}],
     ids=["bias", "lengths", "both"],
 )
 def test_a_bias_and_fixed_lengths_match_reference_in_any_chunk(options):

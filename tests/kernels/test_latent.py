@@ -18,6 +18,7 @@ from tests.kernels.arrays import (
     spec,
 )
 from tests.kernels.sequences import Sequences, attention
+from tests.marks import for_pallas
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 EPS = 1e-6
@@ -28,7 +29,8 @@ def sequences(lengths, heads, latent=128, **more):
 
 
 @pytest.mark.parametrize(
-    ("heads", "latent", "page_size"), [(16, 512, 64), (4, 128, 16), (24, 256, 128), (128, 128, 32)]
+    ("heads", "latent", "page_size"),
+    [(16, 512, 64), (4, 128, 16), for_pallas(24, 256, 128), for_pallas(128, 128, 32)],
 )
 def test_a_mixed_batch_matches_reference(backend, heads, latent, page_size):
     runs = [(0, 61, 5 if heads < 64 else 1), (1, 0, 0), (2, 130, 1), (1, 0, 2)]

@@ -8,6 +8,7 @@ import pytest
 from fnllm_kernels import Backend, Lora, gated_matmul, lora_shapes, matmul
 from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for_cuda, normal, spec
 from tests.kernels.test_matmul import activate
+from tests.marks import for_pallas
 
 NONE = 2**30
 ROWS, INPUTS = 256, 1216  # On Hopper the shrink has two whole segments and a short one.
@@ -75,7 +76,7 @@ def test_a_token_with_no_adapter_gets_the_plain_product(backend, dtype, gated):
     assert (out != plain)[slot == 1].mean() > 0.9
 
 
-@pytest.mark.parametrize("rank", [5, 24])
+@pytest.mark.parametrize("rank", [5, for_pallas(24)])
 def test_a_token_ignores_the_batch_and_the_slots(backend, dtype, rank):
     own, other = update(0, rank, dtype), update(1, 16, dtype)
     x = normal(0, 1, INPUTS, dtype=dtype)

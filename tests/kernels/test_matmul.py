@@ -17,6 +17,7 @@ from tests.kernels.arrays import (
     normal,
     spec,
 )
+from tests.marks import extended, for_pallas
 
 GATES = {"gated": Activation.SILU, "gelu": Activation.GELU_TANH}
 KINDS = ["bfloat16", "float32", *GATES]
@@ -52,7 +53,7 @@ def weights(kind, outputs, inputs):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs", "biased"),
-    [(1, 64, 64, False), (24, 192, 704, True), (133, 128, 256, True)],
+    [(1, 64, 64, False), (24, 192, 704, True), for_pallas(133, 128, 256, True)],
 )
 def test_matches_float64(backend, kind, tokens, outputs, inputs, biased):
     x, (weight, bias) = normal(0, tokens, inputs), weights(kind, outputs, inputs)
@@ -135,7 +136,7 @@ def test_extreme_gates_saturate(backend, kind):
     np.testing.assert_array_equal(out[:2], np.repeat([[0], [1024]], 64, axis=1))
 
 
-@pytest.mark.parametrize("tokens", [8, 64, 200, 8192])
+@pytest.mark.parametrize("tokens", [8, extended(64), extended(200), 8192])
 @pytest.mark.parametrize(
     ("kind", "rows", "inputs"),
     [

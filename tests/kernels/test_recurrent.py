@@ -20,6 +20,7 @@ from fnllm_kernels import (
     whole_recurrence,
 )
 from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for_cuda, normal, spec
+from tests.marks import extended, slow
 
 PLACE = 1
 RUNS = 20  # Steps of more tokens than this are laid out for prompts, and the rest for decodes.
@@ -196,8 +197,8 @@ def test_the_scalar_case_of_replay(backend):
     ("rule", "dtype", "conv_width"),
     [
         (Rule.MAMBA2, np.float32, 1),
-        (Rule.DELTA, np.float32, 4),
-        (Rule.CHANNEL_DELTA, jnp.bfloat16, 3),
+        slow(Rule.DELTA, np.float32, 4),
+        extended(Rule.CHANNEL_DELTA, jnp.bfloat16, 3),
     ],
 )
 def test_portable_takes_any_shape(rule, dtype, conv_width):
@@ -268,16 +269,22 @@ def test_lowers_to_two_kernels_that_alias_the_arena(name):
     assert program.count("#stablehlo.output_operand_alias<") == 2
 
 
-@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("rule", [Rule.MAMBA2, Rule.DELTA, extended(Rule.CHANNEL_DELTA)])
 def test_the_chunks_of_the_gradient_path_match_float64(rule):
     layer = Recurrence(rule, heads=6, groups=2, key_dim=12, value_dim=5, conv_width=4)
     weights = make_weights(layer, np.float32)
     # From states that outlast a chunk to ones whose decay over a chunk is below float32's range.
     weights["log_rate"] = np.linspace(-6, 3, 6, dtype=np.float32)
     x = normal(0, 150, layer.inputs, dtype=np.float32)
-    y, pull_back = jax.vjp(jax.jit(functools.partial(whole_recurrence, layer)), x, weights)
+
+    @jax.jit
+    def both(x, weights):
+        y, pull_back = jax.vjp(functools.partial(whole_recurrence, layer), x, weights)
+        return y, pull_back(y)
+
+    y, grads = both(x, weights)
     np.testing.assert_allclose(y, reference(layer, weights, x), rtol=1e-3, atol=1e-3)
-    assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(pull_back(y)))
+    assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(grads))
 
 
 def test_portable_needs_no_copy_of_the_arena():

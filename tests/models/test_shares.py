@@ -25,7 +25,7 @@ CASES = {
         BIASES | {"mamba_n_groups": 2, "mamba_proj_bias": True, "num_local_experts": 8},
     ),
 }
-QUICK = "uneven experts", "latents"
+MARKS = {"latents": [], "uneven experts": [pytest.mark.extended]}
 
 
 def write(folder, case):
@@ -33,7 +33,7 @@ def write(folder, case):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in CASES]
+    "case", [pytest.param(x, marks=MARKS.get(x, [pytest.mark.slow])) for x in CASES]
 )
 def test_four_devices_compute_and_save_what_one_does(tmp_path, case):
     whole = fnllm.load(write(tmp_path, case), "float32")

@@ -56,6 +56,7 @@ def test_chunks_neighbours_pages_and_garbage_change_no_bit(rows, alone):
         assert_same_bits(logits, alone)
 
 
+@pytest.mark.extended
 def test_padding_and_max_model_len_change_no_bit(loaded, rows, alone):
     roomy = EncoderDecoder(*loaded, max_model_len=256, tokens=8)
     assert (rows.encoding.sizes, roomy.encoding.sizes) == ((32, 64, 80), (32, 64, 128, 256))
@@ -115,6 +116,7 @@ def test_every_product_of_both_stacks_gets_its_adapter_and_slots(rows, monkeypat
     assert set(shapes) == {x["weight"].shape for x in products}
 
 
+@pytest.mark.slow
 def test_bfloat16_is_close_and_as_exact(tmp_path, alone):
     rows = EncoderDecoder(*fnllm.load(write(tmp_path), "bfloat16"), max_model_len=80, tokens=16)
     [logits] = rows.logits([SOURCE], [TARGET])

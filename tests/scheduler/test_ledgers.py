@@ -1,6 +1,7 @@
 """The four ledgers and the two gates. Pages are 32 tokens. There are 8 slots, 2 for adapters."""
 
 import collections
+import itertools
 
 import jax
 import numpy as np
@@ -12,8 +13,10 @@ from fnllm.scheduler.config import Gates
 from fnllm.scheduler.control import Route, Status
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
+from tests.marks import slow
 from tests.scheduler import rules
 from tests.scheduler.harness import Scheduler, distinct
+from tests.scheduler.memory import listed
 
 T, PAGES, CROSS_PAGES, SLOTS, ROWS, PATIENCE = 32, 20, 14, 8, 14, 3
 SIZES = {
@@ -204,6 +207,22 @@ def test_the_budget_for_long_prompts(multiplier, pages, at_once):
     assert jax.jit(gate.gate)(pages, 0, np.full(4, 131_072 // 64)).passes.sum() == at_once
 
 
+def test_a_prefill_worker_holds_the_pages_that_a_decode_worker_lacks():
+    prefill, decode, prompt = Worker(), Worker(), distinct(A, 2 * T + 6)
+    decode.add(B, prompt, 9, source=range(3), route=Route.RECEIVE)
+    prefill.add(A, prompt[:-1], source=range(3), route=Route.SEND)
+    assert [decode.step(), prefill.step(), prefill.step()] == [{}, {A: 2 * T + 5}, {}]
+    assert prefill.rows_that_are(Status.SENDING) == [A]
+    for pool, source, destination in listed((prefill.holdings(A)[0], decode.holdings(B)[1])):
+        decode.memory.page(pool, destination)[:] = prefill.memory.page(pool, source)
+    prefill.receive(cancelled=[A])
+    decode.receive(received=[B])
+    assert (decode.step(), decode.reason(B)) == ({B: 1}, "received")
+    for x in prefill, decode:
+        x.finish()
+        invariants.assert_idle(x.config, x.control)
+
+
 def test_a_transfer_times_out_after_a_minute_even_across_the_clocks_wrap():
     worker = Worker()
     worker.clock = 2**31 - 1000
@@ -217,8 +236,14 @@ def test_a_transfer_times_out_after_a_minute_even_across_the_clocks_wrap():
     assert worker.step() == {A: 40}
 
 
-@pytest.mark.parametrize("charge", [True, False])
-@pytest.mark.parametrize("policy", POLICIES)
+# Each policy and each accounting is among these.
+QUICK = {("max_utilization", True), ("guaranteed_no_evict", False), ("static_batch", True)}
+
+
+@pytest.mark.parametrize(
+    ("policy", "charge"),
+    [x if x in QUICK else slow(*x) for x in itertools.product(POLICIES, [True, False])],
+)
 def test_the_policies_follow_the_rules(policy, charge):
     seen = collections.Counter()
     # The most pages in a prompt and in a source, and how many adapters there are.

@@ -8,6 +8,7 @@ from fnllm.cache.layout import Layout
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
+from tests.marks import slow_but
 from tests.scheduler.harness import SCRIPTS, Scheduler, at_random, distinct, mixed
 
 A, B, C = range(3)
@@ -130,7 +131,7 @@ def test_two_offloaded_prefixes_that_do_not_fit_together_both_finish():
     assert scheduler.finish() <= 8
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", slow_but("max_utilization", POLICIES))
 @hypothesis.settings(max_examples=6)
 @hypothesis.given(host=st.sampled_from([10, 4]), **SCRIPTS)
 def test_pages_are_conserved_across_pools_tiers_and_rebalances(policy, host, seed, lag):

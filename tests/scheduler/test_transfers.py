@@ -12,8 +12,12 @@ from fnllm.scheduler.config import Gates
 from fnllm.scheduler.control import Route, Status
 from fnllm.scheduler.decisions import Reason
 from tests import invariants
+from tests.marks import slow
 from tests.scheduler.harness import Scheduler, distinct
 from tests.scheduler.memory import listed
+
+# With every feature at once, the scheduler takes several times as long to compile.
+pytestmark = pytest.mark.extended
 
 SIZES = {
     "layout": Layout((2, 1, 2), 1, 1, page_size=4, windows=(6, None)),
@@ -109,7 +113,7 @@ def test_pages_that_no_one_takes_are_given_up():
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-@pytest.mark.parametrize("charge", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("charge", [True, slow(False)])
 def test_pages_under_transfer_are_neither_moved_nor_reused(charge, lag):
     seen = collections.Counter()
     for seed in range(8):

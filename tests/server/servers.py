@@ -97,11 +97,7 @@ def process(folder, *flags, stderr=None, **changes):
     command = [sys.executable, "-m", "fnllm", "serve", f"--model={folder}", "--port=0", *flags]
     command += [f"--served_model_name={NAME}"]
     command += [f"--{k}={v}" for k, v in sizes.items() if k != "skip_tokenizer_init"]
-    variables = os.environ | {
-        "FNLLM_API_KEY": KEY,
-        "JAX_COMPILATION_CACHE_DIR": engines.compile_cache(),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
-    }
+    variables = os.environ | {"FNLLM_API_KEY": KEY}
     pipes = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
     with subprocess.Popen(command, env=variables, **pipes) as child:
         try:

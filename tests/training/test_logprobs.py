@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import fnllm
+from fnllm.engine.host_programs import QUICK_TO_COMPILE
 from fnllm.models import checkpoint
 from fnllm.models.shapes import weight_shapes
 from tests import checkpoints, engines
+from tests.marks import slow
 from tests.models import passes
 from tests.training import batches
 from tests.training.batches import PAGE
@@ -26,7 +28,7 @@ def loaded(tiny):
     return fnllm.load(tiny)
 
 
-@pytest.mark.parametrize("temperature", [0.8, 1])
+@pytest.mark.parametrize("temperature", [0.8, slow(1)])
 def test_the_ratio_to_the_engines_logprobs_is_one(loaded, reference, temperature):
     each = [batches.params(x, temperature=temperature) for x in batches.SEEDS]
     outs = list(map(reference, batches.PROMPTS, each))
@@ -118,6 +120,7 @@ def test_values_and_derivatives_in_every_family(request, family):
         assert np.linalg.norm((above - below) / 1e-3 - slope) < 0.01 * np.linalg.norm(slope)
 
 
+@pytest.mark.extended
 def test_a_processor_may_fail_where_no_token_is_scored(loaded):
     def anneal(gain, logits, tokens, position, index):
         return jnp.where(index == 1, -jnp.inf, gain * logits / jnp.sqrt(position - 2.0))
@@ -135,7 +138,9 @@ def test_a_traced_row_that_is_wrong_is_nan(loaded):
     def run(tokens, temperature):
         return fnllm.logprobs(*loaded, tokens, temperature=temperature, **PAGE)
 
-    found = jax.jit(run)(np.array([[5, 300], [5, 6], [5, 6]]), np.array([1.0, 0.0, 1.0]))
+    found = jax.jit(run, compiler_options=QUICK_TO_COMPILE)(
+        np.array([[5, 300], [5, 6], [5, 6]]), np.array([1.0, 0.0, 1.0])
+    )
     assert np.isnan(found).tolist() == [[True, True], [True, True], [False, False]]
 
 

@@ -1,0 +1,20 @@
+"""Cases of a parametrised test that a plain run leaves out."""
+
+import pytest
+
+
+def extended(*values):
+    return pytest.param(*values, marks=pytest.mark.extended)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_but(quick, cases):
+    return [x if x == quick else slow(x) for x in cases]
+
+
+def for_pallas(*values):
+    """A case that is there for the Pallas kernel. The portable one has a cheaper twin."""
+    return pytest.param(*values, marks=pytest.mark.slow_if_portable)
