@@ -44,6 +44,7 @@ def test_the_ratio_to_the_engines_logprobs_is_one(loaded, reference, temperature
     assert not found[~mask].any()
 
 
+@pytest.mark.extended
 def test_it_has_the_bits_of_score_in_passes_of_any_size(loaded, engine):
     scores = engine.score([x[:n] for x, n in zip(TOKENS, LENGTHS, strict=True) if n])
     for budget in 20, None:
