@@ -12,7 +12,7 @@ import pytest
 
 import fnllm
 from fnllm.engine import programs
-from fnllm_kernels.attention.work import KV_SPLIT
+from fnllm_kernels.attention.segments import KV_SPLIT
 from tests import engines
 from tests.engines import PAGE, bits, completions, drain, greedy, prompt
 from tests.marks import slow

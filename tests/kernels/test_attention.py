@@ -15,8 +15,9 @@ from fnllm_kernels import (
     Ragged,
     whole_attention,
 )
-from fnllm_kernels.attention import work
-from fnllm_kernels.attention.work import KV_SPLIT
+from fnllm_kernels.attention import segments, work
+from fnllm_kernels.attention.segments import KV_SPLIT
+from fnllm_kernels.attention.stream import KEYS
 from tests.kernels.sequences import LAYER, Sequences, attention
 from tests.marks import for_pallas, slow
 
@@ -236,11 +237,30 @@ def test_sheets_beyond_32_bit_offsets(backend):
     np.testing.assert_array_equal(np.asarray(out, np.float32), sequences.attend([run], backend)[0])
 
 
+def count_segments(length):
+    return int(segments.holding(length - 1)) + 1
+
+
+def test_segments_are_whole_tiles_that_grow_to_spans():
+    starts = np.asarray(segments.start_of(np.arange(20, dtype=np.int32)))
+    lengths, positions = np.diff(starts), np.arange(starts[-1], dtype=np.int32)
+    assert starts[0] == 0 and lengths[-1] == KV_SPLIT
+    assert (np.diff(lengths) >= 0).all() and not (lengths % KEYS).any()
+    assert set(positions[::KV_SPLIT]) <= set(starts)
+    np.testing.assert_array_equal(segments.holding(positions), np.repeat(np.arange(19), lengths))
+
+
+def test_plan_spreads_a_lone_short_decode_by_segments():
+    items, merges = planned(first=[KV_SPLIT - 1], size=[1], tokens=8)
+    assert len(items.row) == merges.segments.item() == count_segments(KV_SPLIT) > 1
+
+
 def test_plan_splits_a_long_decode_but_no_prompt():
     items, merges = planned(first=[0, 16 * KV_SPLIT], size=[2 * KV_SPLIT, 1], tokens=2048)
     assert not items.stride[items.row == 0].any()
     assert np.sum(items.row == 1) > 1
-    assert (merges.token.tolist(), merges.segments.tolist()) == ([2 * KV_SPLIT], [17])
+    assert merges.token.tolist() == [2 * KV_SPLIT]
+    assert merges.segments.tolist() == [count_segments(16 * KV_SPLIT + 1)]
 
 
 def test_plan_follows_the_window_and_not_the_context():
@@ -278,7 +298,7 @@ def test_plan_gives_each_token_its_keys_once(seed, window):
         item.slot + place + segment * item.stride
         for item in map(work.Items._make, np.transpose(items))
         for place in range(item.size if item.stride else 0)
-        for segment in range(item.start // KV_SPLIT, -(-item.stop // KV_SPLIT))
+        for segment in range(*segments.between(item.start, item.stop))
     ]
     assert sorted(written) == sorted(slots)
 

@@ -11,10 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.attention import online, tiles
+from fnllm_kernels.attention import online, segments, tiles
 from fnllm_kernels.attention.device import Ref, share_out, workers
 from fnllm_kernels.attention.stream import Stream, prime, stream_buffers
-from fnllm_kernels.attention.work import KV_SPLIT, ROWS, SLOTS, Items, block_size
+from fnllm_kernels.attention.work import ROWS, SLOTS, Items, block_size
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena, Tables
 
@@ -127,7 +127,6 @@ def _visit(
     plgpu.barrier_wait(arrived)
     tiles.keep_rows(queries, mosaic.load(rows, tiles.LAYOUT), stop=item.size * group)
 
-    segments = lax.div(item.start, KV_SPLIT), pl.cdiv(item.stop, KV_SPLIT)
-    total = lax.fori_loop(*segments, fold, tiles.empty(head_dim))
+    total = lax.fori_loop(*segments.between(item.start, item.stop), fold, tiles.empty(head_dim))
     pl.when(item.stride == 0)(lambda: send(online.mean(total), results.out, item.token))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -21,8 +21,9 @@ from fnllm_kernels.attention import online, tiles
 from fnllm_kernels.attention.attend import Results, result_shapes
 from fnllm_kernels.attention.device import Ref, share_out, workers
 from fnllm_kernels.attention.online import Softmax
+from fnllm_kernels.attention.segments import between
 from fnllm_kernels.attention.stream import KEYS, STAGES, Stream, stream_buffers
-from fnllm_kernels.attention.work import KV_SPLIT, ROWS, Items
+from fnllm_kernels.attention.work import ROWS, Items
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.paging import Arena, Tables
 
@@ -98,7 +99,7 @@ def _visit(
         pl.ds(warpgroup * width, width),
     )
 
-    segments = lax.div(item.start, KV_SPLIT), pl.cdiv(item.stop, KV_SPLIT)
+    segments = between(item.start, item.stop)
     nothing = tiles.empty(width)
 
     def meet() -> None:

@@ -1,8 +1,8 @@
 """Paged attention for Hopper, in two launches.
 
-A row's keys are taken in tiles of `KEYS` and segments of `KV_SPLIT`, both fixed by position. Each
+A row's keys are taken in tiles of `KEYS` and in `segments`, both fixed by position. Each
 segment is attended to from scratch, and the results are merged from left to right. `attend` does
-all of that for most tokens; for a few long decodes it spreads the segments over the GPU, and
+all of that for most tokens; for a few decodes it spreads the segments over the GPU, and
 `combine` merges them. The bits are the same either way. A window skips the tiles and segments
 before it, and moves none of the others.
 """

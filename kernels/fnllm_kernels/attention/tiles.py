@@ -8,11 +8,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Int32
 
-from fnllm_kernels.attention import online
+from fnllm_kernels.attention import online, segments
 from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.attention.online import Segment, Softmax
 from fnllm_kernels.attention.stream import KEYS, Stream
-from fnllm_kernels.attention.work import KV_SPLIT, ROWS, Items
+from fnllm_kernels.attention.work import ROWS, Items
 
 LAYOUT = plgpu.Layout.WGMMA
 
@@ -55,8 +55,8 @@ def attend_to_segment(
 
 def of_segment(index: Array, item: Items) -> tuple[Array, Array]:
     """The range of a segment's tiles, up to the item's last."""
-    start = index * (KV_SPLIT // KEYS)
-    return start, jnp.minimum(start + KV_SPLIT // KEYS, pl.cdiv(item.stop, KEYS))
+    stop = jnp.minimum(segments.start_of(index + 1), item.stop)
+    return lax.div(segments.start_of(index), KEYS), pl.cdiv(stop, KEYS)
 
 
 def add_values(weighted: Array, weights: BFloat16[Array, "rows keys"], values: Ref) -> Array:

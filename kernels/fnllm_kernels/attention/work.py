@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
+from fnllm_kernels.attention.segments import KV_SPLIT, between, start_of
 from fnllm_kernels.mosaic import MULTIPROCESSORS
 from fnllm_kernels.paging import Ragged, window_start
 
 ROWS = 64  # The height of a `wgmma`. A row is one query head of one token.
-KV_SPLIT = 512  # The keys in a segment. Changing it changes bits.
 SLOTS = 4096  # Scratch capacity. A slot holds one token's result over one segment.
 SHARES = 2 * MULTIPROCESSORS  # The thread blocks that run at once.
 LONGEST_SPLIT_RUN = 64  # Longer runs have enough blocks as it is, and many tokens to merge.
@@ -63,20 +63,23 @@ def plan(
     """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
     runs, block = len(batch.size), block_size(tokens, heads // kv_heads)
     begin, end = window_start(batch.first, window), batch.first + batch.size
-    behind = begin // KV_SPLIT  # The segments that the window has left.
-    blocks, segments = -(-batch.size // block), -(-end // KV_SPLIT) - behind
+    behind, after = between(begin, end)  # The window has left the segments `behind`.
+    blocks, segments = -(-batch.size // block), after - behind
     shares = max(1, at_once // kv_heads)
-    load = jnp.sum(blocks * _segments_per_block(batch, segments, block, window))
+    # Keys are shared out in spans of `KV_SPLIT`, or if there is room a segment at a time.
+    singly = jnp.sum(blocks * segments) <= shares
+    spans = jnp.where(singly, segments, -(-end // KV_SPLIT) - begin // KV_SPLIT)
+    load = jnp.sum(blocks * _spans_per_block(batch, spans, block, window))
     share = jnp.maximum(1, -(-load // shares))
 
     slots = segments * batch.size
-    wanted = (segments > share) & (batch.size <= LONGEST_SPLIT_RUN) & (slots <= SLOTS)
+    wanted = (spans > share) & (batch.size <= LONGEST_SPLIT_RUN) & (slots <= SLOTS)
     slots = jnp.where(wanted, slots, 0)
     token, slot = _starts(jnp.stack([batch.size, slots]), priority=jnp.zeros_like(end))
     split = wanted & (slot + slots <= SLOTS)
     stride = jnp.where(split, batch.size, 0)
-    pieces = jnp.where(split, -(-segments // share), 1)
-    keys = -(-segments // pieces) * KV_SPLIT
+    pieces = jnp.where(split, -(-spans // share), 1)
+    keys = -(-spans // pieces) * KV_SPLIT
 
     # The longest items go first, so that short ones fill the gaps at the end.
     capacity = min(tokens, runs + tokens // block) + shares
@@ -86,9 +89,11 @@ def plan(
     first = batch.first[run] + skipped
     size = jnp.minimum(batch.size[run] - skipped, block)
     # Each block of a split run visits all the run's segments, since the merge reads them all.
-    edge = behind[run] * KV_SPLIT + piece * keys[run]
-    start = jnp.where(split[run], jnp.maximum(edge, begin[run]), window_start(first, window))
-    stop = jnp.where(split[run], jnp.minimum(edge + keys[run], end[run]), first + size)
+    sides = piece + jnp.arange(2)[:, None]
+    by_spans = (begin - begin % KV_SPLIT)[run] + sides * keys[run]
+    edges = jnp.where(singly, start_of(behind[run] + sides), by_spans)
+    whole = jnp.stack([window_start(first, window), first + size])
+    start, stop = jnp.where(split[run], edges.clip(begin[run], end[run]), whole)
     items = Items(
         batch.row[run],
         token[run] + skipped,
@@ -105,14 +110,14 @@ def plan(
     return Work(jnp.stack([*items, total], axis=1), jnp.stack([*merges, merged], axis=1))
 
 
-def _segments_per_block(
-    batch: Ragged, segments: Int32[Array, " runs"], block: int, window: int | None
+def _spans_per_block(
+    batch: Ragged, spans: Int32[Array, " runs"], block: int, window: int | None
 ) -> Int32[Array, " runs"]:
     """An upper bound. Where a run is too long to split, a block visits its own window alone."""
     if window is None:
-        return segments
+        return spans
     reach = -(-(window + block) // KV_SPLIT) + 1
-    return jnp.where(batch.size > LONGEST_SPLIT_RUN, jnp.minimum(segments, reach), segments)
+    return jnp.where(batch.size > LONGEST_SPLIT_RUN, jnp.minimum(spans, reach), spans)
 
 
 def _starts(

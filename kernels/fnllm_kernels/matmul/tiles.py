@@ -61,10 +61,12 @@ def choose_tiles(
         blocks = pl.cdiv(count, turns)
         return turns * input_bytes, Tiles(width, warpgroups, depth, stages, blocks, weight_bytes)
 
+    # For so few tokens, a second warpgroup saves little loading and halves the stages' depth.
+    most = 1 if tokens <= 8 and weight_bytes == 2 else 2
     options = [
         tile(width, warpgroups)
         for width in widths
-        for warpgroups in (1, 2)
+        for warpgroups in range(1, most + 1)
         if width * parts <= MAX_COLUMNS and outputs % (warpgroups * ROWS) == 0
     ]
     return min(options)[1]
