@@ -65,15 +65,17 @@ def paged_attention(
             stop, last = blocks.length[i], blocks.length[i] - 1
 
         def fold(tile: Int32[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
-            # On a CPU, a slice for each page is twice as fast as one gather.
-            kv = jnp.stack([arena[tables[row, tile * pages + j] + layer] for j in range(pages)])
-            kv = from_stored(kv, q.dtype).astype(jnp.float32)
-            kv = jnp.moveaxis(kv, 0, 2).reshape(-1, kv_heads, keys, head_dim)
+            sheets = [tables[row, tile * pages + j] + layer for j in range(pages)]
+
+            def read(part: int) -> Float32[Array, "kv_heads keys head_dim"]:
+                # On a CPU, a slice for each page is twice as fast as one gather.
+                stored = jnp.concatenate([arena[sheet, part] for sheet in sheets], axis=1)
+                return from_stored(stored, q.dtype).astype(jnp.float32)
+
             key = tile * keys + jnp.arange(keys)
             # Outside the block's range lies anything, and a weight of zero would not cancel a NaN.
-            kv = jnp.where(((start <= key) & (key < stop))[:, None], kv, 0)
-            k, v = kv[0], kv[-1, ..., :value_dim]
-            scores = jnp.einsum("hqd,hkd->hqk", query, k, precision="highest")
+            v = jnp.where(((start <= key) & (key < stop))[:, None], read(-1)[..., :value_dim], 0)
+            scores = jnp.einsum("hqd,hkd->hqk", query, read(0), precision="highest")
             if bias is not None:
                 scores += _tile_of(bias, key[0] - first, keys, kv_heads)
             visible = (window_start(position, window) <= key) & (key <= last)
