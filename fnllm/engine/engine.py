@@ -367,7 +367,7 @@ class Engine:
         return self._loop.runner.device is None
 
     def warm_up(self) -> None:
-        """Compiles every size of step now, so that nothing is compiled later."""
+        """Compiles every size of step and pins the host tier now, so that no request waits."""
         self._loop.runner.warm_up()
 
     def close(self) -> None:

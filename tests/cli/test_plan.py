@@ -141,6 +141,15 @@ def test_deepseek_r1_over_a_cluster(run, plan, tmp_path):
     assert status == 2 and "on each device in bfloat16, but only 126.00 GiB" in err
 
 
+def test_a_command_leaves_an_installed_torch_alone(tiny, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    (about := tmp_path / "torch-2.13.0.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: torch\nVersion: 2.13.0\n")
+    command = [sys.executable, "-m", "fnllm", "plan", f"--model={tiny}", "--json"]
+    shown = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert json.loads(shown)["pages"]
+
+
 def test_importing_and_help_start_no_backend():
     script = "from fnllm import cli; raise SystemExit(cli.main(['plan', '--help']))"
     environ = os.environ | {"JAX_PLATFORMS": "none_such"}  # Starting any backend would raise.

@@ -192,6 +192,22 @@ def test_a_page_that_gave_logits_that_are_not_finite_leaves_the_tier_too(gemma, 
     engines.assert_clean(engine)
 
 
+@pytest.mark.parametrize("warmed", [False, True])
+def test_the_tier_is_pinned_once_by_warming_up_or_by_its_first_page(gemma, monkeypatch, warmed):
+    engine, pinned = make(gemma, kv_pool_ratio=(1, 0)), []
+    monkeypatch.setattr("fnllm.engine.host_tier._pin", lambda size, _: pinned.append(size))
+    monkeypatch.setattr("fnllm.engine.runner.compile_all", lambda *_: None)
+    runner = engines.runner(engine)
+    runner._tier = HostTier(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
+    if warmed:
+        engine.warm_up()
+    engine.generate([prompt(10)], greedy(1))
+    assert pinned == [2**22] * warmed
+    fill(engine, seed=10)
+    fill(engine, seed=11)
+    assert pinned == [2**22]
+
+
 def test_copies_beyond_the_transfer_buffer_wait_their_turn_in_pinned_memory(gemma, reference):
     engine = make(gemma, kv_pool_ratio=(1, 0))
     runner, on_device = engines.runner(engine), []
