@@ -154,16 +154,16 @@ def configure(
     if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
         raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
     dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, NOWHERE // 2)
-    page_size = default_page_size() if page_size is None else positive("page_size", page_size)
+    if page_size is None:
+        page_size = default_page_size(jax.default_backend() == "cpu")
+    page_size = positive("page_size", page_size)
     given, models = StepOptions(**options), models_of(model, draft_model)
     if draft_model and draft_model.mesh != model.mesh:
         raise InputError("draft_model must be loaded with the same mesh as the model")
     if draft_model and ("draft" not in weights or weights["draft"]["embedding"].dtype != dtype):
         raise InputError(f'draft_model needs its weights, in {dtype}, in weights["draft"]')
-    drafts, caching = (
-        given.drafts(draft_model),
-        boolean("enable_prefix_caching", enable_prefix_caching),
-    )
+    drafts = given.drafts(draft_model)
+    caching = boolean("enable_prefix_caching", enable_prefix_caching)
     layout, placements = arrange(models, page_size, dtype, drafts, given.fp8_cache)
     points = given.points(layout, caching)
     slots = positive("max_num_seqs", max_num_seqs)
@@ -237,8 +237,8 @@ def _pages_by_pool(
     return tuple(ceil_div(int(x), n) * n for x, n in zip(pages, layout.pages_per_unit, strict=True))
 
 
-def default_page_size() -> int:
-    return 16 if jax.default_backend() == "cpu" else 64
+def default_page_size(on_cpu: bool) -> int:
+    return 16 if on_cpu else 64
 
 
 def default_batch(on_cpu: bool) -> tuple[int, int]:

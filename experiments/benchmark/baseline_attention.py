@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from experiments.benchmark.attention import LAYERS, PAGE_SIZE, Shape
-from experiments.benchmark.timing import replay_seconds
+from experiments.benchmark.timing import graph_seconds
 
 UNPAGED = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash SDPA": SDPBackend.FLASH_ATTENTION}
 WORKSPACE_BYTES = 512 << 20
@@ -80,11 +80,7 @@ def plan(shape: Shape, kernels: str = "fa2") -> Callable[..., Tensor]:
 
 
 def _microseconds(attend: Callable[..., Tensor], layers: Sequence[Any]) -> float:
-    attend(*layers[0])
-    graph, outputs = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        outputs.extend(attend(*arrays) for arrays in layers)
-    return 1e6 * replay_seconds(graph.replay, lambda _: torch.cuda.synchronize()) / len(layers)
+    return 1e6 * graph_seconds([functools.partial(attend, *arrays) for arrays in layers])
 
 
 def _normal(*dimensions: int) -> Tensor:

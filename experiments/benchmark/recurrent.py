@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from experiments.benchmark.tables import Rows
-from experiments.benchmark.timing import replay_seconds
+from experiments.benchmark.timing import graph_seconds, replay_seconds
 from fnllm_kernels import Backend, Recurrence, Rule, Turns, plan_recurrence, recur, state_sheets
 
 LAYERS = 16
@@ -88,13 +88,7 @@ def measure_chunked(shape: Shape) -> float:
     """A layer's seconds for `PROMPT` tokens. The first use of a kernel tunes it, for minutes."""
     import torch
 
-    layers = [_chunked(shape.layer) for _ in range(LAYERS)]
-    layers[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = [layer() for layer in layers]
-    seconds = replay_seconds(graph.replay, lambda _: torch.cuda.synchronize()) / LAYERS
-    del layers, graph, outputs
+    seconds = graph_seconds([_chunked(shape.layer) for _ in range(LAYERS)])
     torch.cuda.empty_cache()
     return seconds
 

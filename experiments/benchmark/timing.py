@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -19,3 +19,14 @@ def replay_seconds(replay: Callable[[], Any], wait: Callable[[Any], Any]) -> flo
     queued(2)  # Compiles, and warms up.
     replays = max(2, round(0.1 / queued(2)))
     return statistics.median(queued(replays) for _ in range(3))
+
+
+def graph_seconds(layers: Sequence[Callable[[], Any]]) -> float:
+    """For each of PyTorch's `layers`, replayed as one CUDA graph."""
+    import torch
+
+    layers[0]()
+    graph, outputs = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        outputs.extend(layer() for layer in layers)
+    return replay_seconds(graph.replay, lambda _: torch.cuda.synchronize()) / len(layers)

@@ -108,7 +108,8 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Trial:
     given = Options(**options)
     share = functools.partial(shares.planned, devices=given.tensor_parallel_size or 1)
     spec = share(checkpoint.read_model(hub.find(model)))
-    page, dtype = given.page_size or default_page_size(), checkpoint.resolve_dtype(given.dtype)
+    page = given.page_size or default_page_size(setup.on_cpu())
+    dtype = checkpoint.resolve_dtype(given.dtype)
     plain = arrange([spec], page, dtype)[0]
     wanted = max(PAGES * page, *(x + 8 * page for x in plain.windows if x), 64)
     length = given.max_model_len or min(wanted, spec.context_length)

@@ -11,6 +11,7 @@ from absl import flags
 
 from fnllm.analysis.overview import page, perfetto
 from fnllm.analysis.overview.run import read
+from fnllm.analysis.paths import check_writable
 from fnllm.engine.traces import tables
 from fnllm.engine.traces.reader import Trace
 from fnllm.errors import InputError
@@ -53,12 +54,7 @@ def _check(trace: Trace, flag: str, name: str) -> None:
     # Any other file in a table's folder would break the readers of Parquet folders.
     if any(_same(path, x) for x in own) or any(_same(path.parent, x) for x in folders):
         raise InputError(f"{problem}: that is among the trace's own files")
-    if path.is_dir():
-        raise InputError(f"{problem}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"{problem}: there is no folder {path.parent}")
-    if not os.access(name if os.path.exists(name) else path.parent, os.W_OK):
-        raise InputError(f"{problem}: permission denied")
+    check_writable(name, problem)
 
 
 def _same(a: str | Path, b: str | Path) -> bool:

@@ -76,10 +76,8 @@ def through(
     config: DeviceConfig, which: int, weights: Weights, device: Device, work: Work, tokens: int
 ) -> tuple[Device, model.Stream]:
     """One model's layers."""
-    placement, (stream, context) = (
-        config.placements[which],
-        begin(config, which, weights, device, work, tokens),
-    )
+    placement = config.placements[which]
+    stream, context = begin(config, which, weights, device, work, tokens)
     layers = zip(
         model.stack(placement, config.backend), weights_of(which, weights)["layers"], strict=True
     )

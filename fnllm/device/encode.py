@@ -22,24 +22,12 @@ Source = Int32[Array | np.ndarray, " padded"]
 
 
 class Stages(NamedTuple):
-    """The parts of `encode`, which a caller may compile one by one."""
+    """The parts of `run`, which a caller may compile one by one."""
 
     begin: Callable[..., tuple[Stream, Context]]
     layer: Callable[..., Stream]  # Any of the encoder's: they are all of one kind.
     end: Callable[..., mixers.Hidden]
     store: Callable[..., Arena]  # For any of the decoder's layers.
-
-
-def encode(
-    config: DeviceConfig,
-    weights: Weights,
-    device: Device,
-    tokens: Source,
-    row: ArrayLike,
-    slot: ArrayLike,
-) -> Device:
-    """`enrol` must have stored the source's length, and `move` its pages. `slot` is its adapter."""
-    return run(stages(config), weights, device, tokens, row, slot)
 
 
 def run(
@@ -50,6 +38,7 @@ def run(
     row: ArrayLike,
     slot: ArrayLike,
 ) -> Device:
+    """`enrol` must have stored the source's length, and `move` its pages. `slot` is its adapter."""
     stream, context = stages.begin(weights, device, tokens, row, slot)
     stream = stream._replace(arena=device.arena)
     for own in weights["encoder"]["layers"]:

@@ -39,7 +39,7 @@ class Encoding:
     def __call__(
         self, weights: Weights, device: Device, source: Sequence[int], row: int, slot: int
     ) -> Device:
-        """As `encode.encode`. The device's arena is donated."""
+        """As `encode.run`. The device's arena is donated."""
         tokens = np.zeros(min(x for x in self.sizes if x >= len(source)), np.int32)
         tokens[: len(source)] = source
         stages = self._stages(len(tokens))

@@ -8,7 +8,7 @@ import numpy as np
 from fnllm.arrays import ceil_div
 from fnllm.cache import balance
 from fnllm.cache.sizing import PARTS, Needs
-from fnllm.configuration import default_batch, models_of
+from fnllm.configuration import default_batch, default_page_size, models_of
 from fnllm.engine import capacity, footprint, quotas
 from fnllm.engine.checks import check_ratio
 from fnllm.engine.footprint import Shape
@@ -74,7 +74,8 @@ def plan(
 
 def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     """Checks the options against the model, and fills in the defaults for the machine's device."""
-    dtype, page_size, draft_budget = ("float32", 16, 8) if machine.on_cpu else ("bfloat16", 64, 128)
+    dtype, draft_budget = ("float32", 8) if machine.on_cpu else ("bfloat16", 128)
+    page_size = options.page_size or default_page_size(machine.on_cpu)
     slots, budget = default_batch(machine.on_cpu)
     dtype = dtype if options.dtype == "auto" else options.dtype
     draft = read_draft_model(options)
@@ -83,7 +84,7 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
     own = shares.planned(own, devices)
     with blame("draft_model"):
         models = own, *(shares.planned(x, devices) for x in drafting)
-    layout, _ = arrange(models, options.page_size or page_size, dtype, drafts, options.fp8_cache)
+    layout, _ = arrange(models, page_size, dtype, drafts, options.fp8_cache)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
     if drafts and options.max_num_batched_tokens == 1:

@@ -243,7 +243,7 @@ def test_a_plan_prints_and_converts_to_json():
 def test_the_defaults_are_those_of_the_pure_functions():
     shape = planning.shape_of(MODEL, SizeOptions(), readings.read())
     assert shape.dtype == checkpoint.resolve_dtype("auto")
-    assert shape.layout.page_size == configuration.default_page_size()
+    assert shape.layout.page_size == configuration.default_page_size(readings.read().on_cpu)
 
 
 def size_of(tree):

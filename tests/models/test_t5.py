@@ -75,8 +75,8 @@ def test_encode_under_one_jit_has_the_same_bits_and_fills_just_the_sources_place
         return rows.start([SOURCE, SOURCE[:21]], [TARGET, TARGET])
 
     padded = np.int32(SOURCE[:40])  # Whatever follows the source is padding.
-    pure = jax.jit(encode.encode, static_argnums=0)
-    device = pure(rows.config, rows.weights, start(), padded, 1, NOWHERE)
+    pure = jax.jit(encode.run, static_argnums=0)
+    device = pure(encode.stages(rows.config), rows.weights, start(), padded, 1, NOWHERE)
     donated = start()
     assert_same_bits(
         rows.encoding(rows.weights, donated, SOURCE[:21], 1, NOWHERE).arena, device.arena
@@ -105,7 +105,9 @@ def test_every_product_of_both_stacks_gets_its_adapter_and_slots(rows, monkeypat
         monkeypatch.setattr(kernels, name, product)
 
     def both(weights, device):
-        device = encode.encode(rows.config, weights, device, np.zeros(8, np.int32), 0, 0)
+        device = encode.run(
+            encode.stages(rows.config), weights, device, np.zeros(8, np.int32), 0, 0
+        )
         return compute.forward(rows.config, weights, device, plan.no_batch(rows.sizes), 8)
 
     shapes = []

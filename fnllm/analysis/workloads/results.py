@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv, parquet
 
+from fnllm.analysis.paths import check_writable
 from fnllm.analysis.workloads.workload import Workload
 from fnllm.errors import InputError, blame
 
@@ -162,12 +163,7 @@ def check_table_path(path: str | os.PathLike[str]) -> None:
     path = Path(path)
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"cannot write {path}: a table's name ends in {' or '.join(_SUFFIXES)}")
-    if not os.path.isdir(path.parent):
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if os.path.isdir(path):
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: permission denied")
+    check_writable(path, f"cannot write {path}")
 
 
 def write_tables(
