@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ from fnllm.models.tensors import Block, Tensors, block_size, listed
 _QUANTISATION = "quantization_config"
 # For a `text_config` that names no type.
 _TEXT_DECODERS: dict[Any, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
+
+# It says that "models won't be available", and means its own.
+logging.getLogger("transformers").addFilter(lambda x: "PyTorch was not found" not in str(x.msg))
 
 
 def load(

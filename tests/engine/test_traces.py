@@ -1,5 +1,6 @@
 """Writing a trace, its format, and what becomes of one that is damaged."""
 
+import dataclasses
 import gc
 import json
 import os
@@ -240,6 +241,22 @@ def test_a_damaged_trace_exits_2_with_the_cause(short, capsys, flags, name, dama
     out, err = capsys.readouterr()
     assert (out, len(err.splitlines())) == ("", 1)
     assert cause in err
+
+
+EVER_WRITTEN = """
+    adapter_patience adapter_slots budget burst draft_budget drafts eviction gates
+    host_pages layout max_model_len pages points policy prefix_caching rebalance_after rows
+    slots widest_burst
+"""
+
+
+def test_every_field_that_a_scheduler_ever_had_is_read():
+    header = Trace(PINNED).header
+    today = vars(header.config())
+    assert today.keys() <= set(EVER_WRITTEN.split()), "list the new field, for the day it goes"
+    retired = dict.fromkeys(set(EVER_WRITTEN.split()) - today.keys(), 1)
+    older = dataclasses.replace(header, scheduler=header.scheduler | retired)
+    assert retired and older.config() == header.config()
 
 
 def test_format_1_reads_as_a_run_with_no_updates():

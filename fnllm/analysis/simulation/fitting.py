@@ -25,13 +25,14 @@ Spans = Int64[np.ndarray, "spans SPAN"]
 
 def fit(trace: Trace, sparsity: int, start: Costs) -> tuple[Costs, float]:
     """Returns the costs, and the median relative error that they leave in a span of turns."""
-    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]), trace.blaming():
-        work, seconds, busy = _read(trace, sparsity)
+    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with trace.blaming():
+            work, seconds, busy = _read(trace, sparsity)
         timed = np.flatnonzero(busy & (seconds > 0))
         spans = timed[: len(timed) // SPAN * SPAN].reshape(-1, SPAN)
         if len(spans) < FEWEST_SPANS:
             least = SPAN * FEWEST_SPANS
-            raise InputError(f"it has {len(timed)} busy steps, and a fit needs {least}")
+            raise InputError(f"{trace.folder} has {len(timed)} busy steps, and a fit needs {least}")
         costs, errors = _descend(start, work, seconds, spans, trace.header.overlap)
         return Costs(*costs.tolist()), float(np.median(np.abs(np.expm1(errors))))
 

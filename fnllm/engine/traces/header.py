@@ -25,6 +25,7 @@ CUSTOM = "custom"  # A user's policy or eviction. Its code is never in a trace.
 _PLUGINS: dict[str, Mapping[str, Any]] = {"policy": POLICIES, "eviction": EVICTIONS}
 _NESTED = "versions", "options", "sizing", "scheduler"
 _BEFORE_FP8 = {"quantization": None, "kv_cache_dtype": "auto"}  # What older traces do not say.
+_RETIRED = {"widest_burst"}  # What they say of the scheduler, and it no longer has.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,7 @@ class Header:
 
     def config(self) -> SchedulerConfig:
         """With the default policy and eviction in place of custom ones."""
-        fields = _tuples(self.scheduler)
+        fields = {k: x for k, x in _tuples(self.scheduler).items() if k not in _RETIRED}
         fields |= {
             "layout": Layout(**_tuples(fields["layout"])),
             "points": Points(**_tuples(fields["points"])),
