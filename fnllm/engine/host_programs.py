@@ -40,13 +40,14 @@ class HostPrograms:
             new = schedule.commit(config, control, batch, plan.Progress(*progress))
             return new, schedule.is_current(control, batch)
 
+        # It must not hold `self`: in a cycle, a dropped set keeps its memory mappings for long.
         def beside(other: SchedulerConfig) -> ShadowPrograms:
             def compare(control: Control, report: Packed, *rest: Any) -> shadow.Tally:
                 return shadow.compare(other, control, report.unpack()[0], *rest)
 
             tally = jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
             ask = program(functools.partial(shadow.ask, other), control, tally, scalar)
-            report, answer = self.schedule.traced.out_info[-1], ask.traced.out_info
+            report, answer = planning.traced.out_info[-1], ask.traced.out_info
             return ShadowPrograms(ask, program(compare, control, report, tally, answer))
 
         options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
@@ -64,7 +65,7 @@ class HostPrograms:
         receive = functools.partial(events.receive, config)
         self.receive = program(receive, control, self.no_news, donate=0)
         self.flush = program(receive, control, Events(flushed=nobody[0]), donate=0)
-        self.schedule = program(plan_step, control, scalar, donate=0)
+        self.schedule = planning = program(plan_step, control, scalar, donate=0)
         zero: Any = np.zeros((config.results, config.runs), np.int32)
         self.no_progress = np.stack(plan.Progress(zero, zero + plan.NO_TOKEN, zero, zero, zero))
         self.commit = program(commit, control, packed_batch(config), self.no_progress, donate=0)
