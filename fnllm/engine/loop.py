@@ -15,7 +15,7 @@ from fnllm.engine.journal import GIVEN_UP, Journal, among
 from fnllm.engine.outputs import Update
 from fnllm.engine.peers import Peers
 from fnllm.engine.runner import Flight, Landed, Runner
-from fnllm.engine.sequence import NOT_FINITE, Gain, Sequence, top_tokens
+from fnllm.engine.sequence import Gain, Sequence, top_tokens
 from fnllm.engine.traces.recorder import Recorder
 from fnllm.engine.workers import identity
 from fnllm.models.spec import Weights
@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 BLOCKED_SECONDS = 0.05
 COALESCED_UPDATES = 32  # In a step. To decode and send more would keep a GPU waiting.
+NOT_FINITE = "the model's logits were not finite"
 # By reason: whether a row has moved on, though it may have computed nothing.
 _MOVES_ON = GIVEN_UP | among(Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED)
 
@@ -171,10 +172,8 @@ class Loop:
         self.history.commit(now, landed)
         # By run, and in lists, which Python reads faster than arrays.
         tokens, logprobs = progress.token.T.tolist(), sampled.logprob.T.tolist()
-        counts, endings = (
-            (progress.token != NO_TOKEN).sum(0).tolist(),
-            progress.finish.max(0).tolist(),
-        )
+        counts = (progress.token != NO_TOKEN).sum(0).tolist()
+        endings = progress.finish.max(0).tolist()
         starts = [0, *np.cumsum(progress.size[0] + progress.drafted.sum(0)).tolist()]
         interval = ceil_div(len(landed.rows), COALESCED_UPDATES)
         updates, finished, stopped = [], [], []
@@ -199,7 +198,8 @@ class Loop:
                 if sequence.route == Route.SEND and endings[run] != Finish.ERROR:
                     continue  # It keeps its row until it is cancelled.
                 self._retire(sequence, endings[run])
-                stopped += [] if finish else [row]
+                if not finish:
+                    stopped.append(row)
         if stopped:
             self.tell("stopped", stopped)
         return updates, finished

@@ -22,8 +22,6 @@ from fnllm.scheduler.control import Route
 from fnllm.scheduler.plan import Finish
 from fnllm_kernels import Rating
 
-NOT_FINITE = "the model's logits were not finite"
-
 
 class Gain(NamedTuple):
     """What a plan has for one sequence: some tokens, and perhaps its end."""
@@ -32,7 +30,7 @@ class Gain(NamedTuple):
     logprobs: list[float]
     tops: list[dict[int, float]]
     finish: int
-    error: str = NOT_FINITE
+    error: str
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
