@@ -17,7 +17,7 @@ from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora
 from fnllm_kernels.matmul.shrink import shrink
-from fnllm_kernels.matmul.tiles import ROWS, choose_tiles
+from fnllm_kernels.matmul.tiles import MEASURED, ROWS, choose_tiles
 from fnllm_kernels.matmul.walks import GroupWalk, HeadWalk
 
 
@@ -152,11 +152,10 @@ def _product(
 ) -> Float[Array, "tokens outputs"]:
     _check(x, weight, bias, parts)
     padded = pad(x)
-    tiles = choose_tiles(
-        len(padded), len(weight) // parts, x.shape[1], parts, weight_bytes=_bytes(weight)
-    )
+    sizes = len(padded), len(weight) // parts, x.shape[1], parts
+    tiles = choose_tiles(*sizes, weight_bytes=_bytes(weight))
     if bias is None and not isinstance(weight, Quantized):  # Those are read `ROWS` at a time.
-        tiles = tiles.thinned()
+        tiles = MEASURED.get(sizes, tiles.thinned())
     tail = None
     if lora is not None and slot is not None:
         # Every slot's ranks become further inputs of the product, zero but for a token's own.

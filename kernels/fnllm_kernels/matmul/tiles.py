@@ -12,7 +12,7 @@ MAX_COLUMNS = 256  # What a warpgroup's registers can accumulate for those rows.
 RING_BYTES = 192 * 1024
 # By the bytes of a weight. Deeper stages pay fewer barriers, but the ring needs five or so. FP8 is
 # bound by its widening, which pauses after each stage.
-STAGE_BYTES = {2: 36 * 1024, 1: 64 * 1024}
+STAGE_BYTES = {2: 36 * 1024, 1: 68 * 1024}
 MAX_STAGES = 32  # Mosaic's limit on an array of barriers.
 
 
@@ -40,6 +40,13 @@ class Tiles(NamedTuple):
         return self._replace(height=self.height // 2, blocks=2 * self.blocks).thinned()
 
 
+# By tokens, outputs, inputs and parts: tiles that beat `choose_tiles` on an H200, in bfloat16.
+MEASURED = {
+    (8, 14336, 4096, 2): Tiles(8, warpgroups=2, depth=128, stages=3, blocks=112),
+    (64, 14336, 4096, 2): Tiles(64, warpgroups=1, depth=128, stages=4, blocks=112),
+}
+
+
 def choose_tiles(
     tokens: int,
     outputs: int,
@@ -59,7 +66,8 @@ def choose_tiles(
         depth = max((depth for depth in depths if inputs % depth == 0), default=64)
         stages = min(RING_BYTES // (depth * input_bytes), turns * inputs // depth + 1, MAX_STAGES)
         blocks = pl.cdiv(count, turns)
-        return turns * input_bytes, Tiles(width, warpgroups, depth, stages, blocks, weight_bytes)
+        pace = turns * (width + parts * warpgroups * ROWS)  # To widen a weight costs what it saves.
+        return pace, Tiles(width, warpgroups, depth, stages, blocks, weight_bytes)
 
     # For so few tokens, a second warpgroup saves little loading and halves the stages' depth.
     most = 1 if tokens <= 8 and weight_bytes == 2 else 2

@@ -19,7 +19,7 @@ from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul.tiles import ROWS
 from fnllm_kernels.matmul.walks import Index
 
-CHUNK = 64  # The inputs that are widened while those before them are multiplied.
+CHUNK = 64  # The fewest inputs that are widened while those before them are multiplied.
 LAYOUT = plgpu.Layout.WGMMA
 
 # Hopper has no conversion from FP8 to bfloat16, so this moves the bits of two numbers into place:
@@ -47,9 +47,10 @@ class Narrow(NamedTuple):
         return lanes.load(self.scale.at[pl.ds(row, ROWS)], LAYOUT.reduce(1))
 
     def chunks(self, stage: Any, scales: Float32[Array, " rows"]) -> Iterator[Chunk]:
-        values = mosaic.load(stage, LAYOUT)
-        for first in range(0, stage.shape[1], CHUNK):
-            yield _widen(values[:, first : first + CHUNK], scales, self.backend)
+        values, depth = mosaic.load(stage, LAYOUT), stage.shape[1]
+        width = 2 * CHUNK if depth >= 8 * CHUNK else CHUNK
+        for first in range(0, depth, width):
+            yield _widen(values[:, first : first + width], scales, self.backend)
 
     def tail_chunks(self, row: Index, first: Index, depth: int) -> Iterator[Chunk]:
         """Past the tail's end the tokens are zeros, so any weights will do."""
@@ -68,7 +69,8 @@ def split(weight: Any, tail: Any, backend: Backend) -> tuple[Any, Narrow | None]
 def multiply(accumulators: Any, parts: list[Iterator[Chunk]], x: Any) -> None:
     """Adds a stage of `x` times each part's chunks, and waits until the stage has been read."""
     for i, chunks in enumerate(zip(*parts, strict=True)):
-        tokens = x.at[:, pl.ds(i * CHUNK, CHUNK)].transpose((1, 0))
+        width = chunks[0].shape[1]
+        tokens = x.at[:, pl.ds(i * width, width)].transpose((1, 0))
         for accumulator, chunk in zip(accumulators, chunks, strict=True):
             plgpu.wgmma(accumulator, chunk, tokens)
         plgpu.wgmma_wait(len(parts))
