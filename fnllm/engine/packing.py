@@ -32,7 +32,8 @@ class Packed:
         return self.tree.unflatten(arrays)
 
 
-def pack(arrays: Any) -> Packed:
+def pack(arrays: Any, xp: Any = jnp) -> Packed:
+    """`xp` is NumPy outside `jit`."""
     leaves, tree = jax.tree.flatten(arrays)
-    words = jnp.concatenate([x.ravel().view(jnp.int32) for x in leaves])
+    words = xp.concatenate([x.ravel().view(jnp.int32) for x in leaves])
     return Packed(words, tree, tuple((x.shape, x.dtype) for x in leaves))

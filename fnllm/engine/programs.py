@@ -24,6 +24,7 @@ from fnllm.models.trees import held_shapes
 from fnllm.sampling import masks
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.events import Arrivals
 from fnllm_kernels import Ragged
 from fnllm_kernels.paging import Arena
 
@@ -108,12 +109,16 @@ class Programs:
             given = jax.eval_shape(lambda: example(*args))
             return program(functools.partial(fn, core), state, given, donate=0)
 
+        def from_host(fn: Any, example: Packed) -> Program:
+            return program(lambda state, x: fn(state, x.unpack()), state, example, donate=0)
+
         self.sizes = step_sizes(sizes.budget)
         self.burst_sizes = burst_sizes(sizes) if sizes.burst > 1 else ()
         runs = {tokens: min(tokens, sizes.runs) for tokens in self.sizes}
         score = functools.partial(decode.score, core)
-        self.enrol = program(device_state.enrol, state, encode(sizes, [], ()), donate=0)
-        self.move = update(device_state.move, plan.no_moves, sizes)
+        self.enrol = from_host(device_state.enrol, packed_arrivals(encode(sizes, [], ())))
+        no_moves = jax.eval_shape(lambda: pack(plan.no_moves(sizes)))
+        self.move = from_host(functools.partial(device_state.move, core), no_moves)
         self.snapshot = update(device_state.copy, plan.no_copies, sizes, sizes.runs)
         self.compact = update(device_state.compact, plan.no_copies, sizes, sizes.resized_pages)
         self.fold = program(
@@ -170,6 +175,11 @@ class Programs:
         tables: Any = self.burst, self.propose, self.sample, self.sample_masked, self.score
         listed = (x for table in tables for x in table.values())
         return [*map(self.forward, self.sizes), *listed, self.outlook]
+
+
+def packed_arrivals(new: Arrivals) -> Packed:
+    """Without the flags, which the scheduler alone reads."""
+    return pack(new._replace(has_deadline=None, constrained=None), np)  # type: ignore[arg-type]
 
 
 def programs_for(config: Config) -> Programs:

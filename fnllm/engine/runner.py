@@ -14,7 +14,7 @@ from fnllm.device.compute import Hidden, without_draft
 from fnllm.engine import guides, programs, sequence
 from fnllm.engine import weights as in_memory
 from fnllm.engine.host_tier import HostTier
-from fnllm.engine.packing import Packed
+from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import compile_all
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
@@ -134,7 +134,7 @@ class Runner:
         new = [x.arrival(row) for row, x in seated.items()]
         names = [x.request_id for x in seated.values()]
         for encoded in self.scheduler.enrol(new, names, self._eos_ids):
-            self.device = self.programs.enrol(self.device, encoded)
+            self.device = self.programs.enrol(self.device, programs.packed_arrivals(encoded))
         for arrival in new:
             self._elaborate[arrival.row] = not is_plain(arrival.params)
             self._scored[arrival.row] = arrival.limit == len(arrival.prompt)
@@ -168,7 +168,7 @@ class Runner:
         if decisions.stored.any():
             self._tier.store(self.device.arena, stores)
         if starts:
-            self.device = self.programs.move(self.device, jax.device_get(moves))
+            self.device = self.programs.move(self.device, pack(jax.device_get(moves), np))
         self._prepare(decisions, seated)
         given, arriving = batch.on_host(), []
         if decisions.restored.any():

@@ -107,7 +107,7 @@ NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetiti
 def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
     """Fills the unset fields from `defaults`, and the rest with values that change nothing."""
     unset = {k: v for k, v in {**NEUTRAL, **defaults}.items() if getattr(params, k) is None}
-    return dataclasses.replace(params, **unset)
+    return dataclasses.replace(params, **unset) if unset else params
 
 
 def choice_seed(seed: int, index: int) -> int:

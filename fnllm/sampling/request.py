@@ -23,6 +23,9 @@ def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
         raise InputError(f"{name} is empty")
     if len(ids) > longest:
         raise InputError(f"{name} has {len(ids)} tokens; max_model_len leaves room for {longest}")
+    # The usual prompt passes without a loop in Python, for which the GPU would wait.
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+        return list(ids)
     _in_vocabulary(name, ids, vocab_size)
     return list(map(int, ids))
 
