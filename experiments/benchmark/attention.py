@@ -5,6 +5,7 @@ queue of replays. Each layer has keys and values of its own, so none are found i
 launch overhead is what it would be in a model. Planning is done once a step, and is not timed.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -111,8 +112,9 @@ def measure_fnllm(shape: Shape) -> Figures:
     arena = jnp.repeat(pages, LAYERS, axis=0)
     size = jnp.full(shape.sequences, shape.queries)
     batch = Ragged(jnp.arange(shape.sequences), shape.context - size, size)
-    work = jax.jit(plan_attention, static_argnames=("tokens", "heads", "backend"))(
-        batch, tokens=shape.q[0], heads=shape.heads, arena=arena, backend=Backend.PALLAS
+    static = {"tokens": shape.q[0], "heads": shape.heads, "decoding": shape.queries == 1}
+    work = jax.jit(functools.partial(plan_attention, **static, backend=Backend.PALLAS))(
+        batch, arena=arena
     )
 
     @jax.jit

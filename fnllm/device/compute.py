@@ -32,10 +32,16 @@ class Work(NamedTuple):
     replay: Int32[Array, " runs"]
     keep: Int32[Array, " runs"]
     slot: Int32[Array, " runs"] | None = None  # Of each one's adapter. A draft model has none.
+    decoding: bool = False  # Whether to favour runs of one token. It changes no bit.
 
 
 def forward(
-    config: DeviceConfig, weights: Weights, device: Device, batch: Batch, tokens: int
+    config: DeviceConfig,
+    weights: Weights,
+    device: Device,
+    batch: Batch,
+    tokens: int,
+    decoding: bool = False,
 ) -> tuple[Device, Hidden, Hidden]:
     """Computes the batch, padded to `tokens`. A row that has finished meanwhile is left out.
 
@@ -44,7 +50,7 @@ def forward(
     """
     device = add_pages(device, batch)
     for which in reversed(range(len(config.placements))):
-        work = work_for(which, device, batch, tokens)
+        work = work_for(which, device, batch, tokens)._replace(decoding=decoding)
         device, stream = through(config, which, weights, device, work, tokens)
     return device, *end(config, weights, device, work.runs, stream)
 
@@ -103,6 +109,7 @@ def begin(
         work.keep,
         work.slot,
         device.sequences.source_length[work.runs.row],
+        work.decoding,
     )
     return stream._replace(arena=device.arena), context
 

@@ -116,7 +116,7 @@ def burst(
 
     def one(device: Device, step: Int) -> tuple[Device, Sampled]:
         due = batch._replace(size=(batch.size > step).astype(jnp.int32))
-        device, last, _ = forward(config, weights, device, due, runs)
+        device, last, _ = forward(config, weights, device, due, runs, decoding=True)
         device, sampled = sample(config, weights, device, last, plain)
         return device, jax.tree.map(lambda x: x[0], sampled)
 

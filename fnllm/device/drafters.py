@@ -75,7 +75,7 @@ def draft_model() -> Drafter:
             # The first guess brings the stored state up to date. The others leave it there.
             keep = size * (step == 0) * sequences.accepted[row]
             ragged = Ragged(row, sequences.computed[row] + step, size)
-            work = compute.Work(ragged, keep + size * step, keep)
+            work = compute.Work(ragged, keep + size * step, keep, decoding=True)
             device, stream = compute.through(config, DRAFT, weights, device, work, len(row))
             states = model.final_norm(*own, count(size), stream)[jnp.cumsum(size) - 1]
             args = model.logits(*own, states, up_to_last(due)), due, row, size * step

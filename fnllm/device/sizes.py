@@ -36,7 +36,8 @@ def in_sizes(
         return batch._replace(size=jnp.where(steps > 1, batch.size > step, batch.size))
 
     def one(size: int, step: Int, carry: tuple[Device, Sampled]) -> tuple[Device, Sampled]:
-        device, last, _ = forward(config, weights, carry[0], due(step), size)
+        decoding = size <= len(batch.row) and size < sizes[-1]  # Few prompts come to such a size.
+        device, last, _ = forward(config, weights, carry[0], due(step), size, decoding)
         device, new = sample(config, weights, device, last, processor=processor)
         new = new._replace(top_ids=new.top_ids[..., :0], top_logprobs=new.top_logprobs[..., :0])
         return device, jax.tree.map(lambda x, y: x.at[step, : y.shape[1]].set(y[0]), carry[1], new)

@@ -81,16 +81,19 @@ def embed(
     keep: Int32[Array, " runs"],
     slot: Int32[Array, " runs"] | None = None,
     source_length: Int32[Array, " runs"] | None = None,
+    decoding: bool = False,
 ) -> tuple[Stream, Context]:
     """`replay` and `keep` are for recurrent layers, as in `Turns`. `slot` is each run's adapter.
 
-    An encoder, and a decoder that has one, need `source_length`.
+    An encoder, and a decoder that has one, need `source_length`. `decoding` is `plan_attention`'s.
     """
     live, run, row, position = spread(runs, len(ids))
     cos_sin = tuple(table[position] for table in rope_tables)
     page, offset = jnp.divmod(position, arena.shape[3])
     sheets = tuple(table[row, page] for table in tables)
-    plan = functools.partial(kernels.plan_attention, tokens=len(ids), arena=arena, backend=backend)
+    plan = functools.partial(
+        kernels.plan_attention, tokens=len(ids), arena=arena, decoding=decoding, backend=backend
+    )
     plans = tuple(
         plan(runs, heads=heads, window=window, lengths=None if causal else source_length)
         for heads, window, causal in _patterns(model)

@@ -12,9 +12,19 @@ from fnllm_kernels import Ragged, paged_attention, plan_attention, storage_dtype
 LAYERS, LAYER = 2, 1
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "window", "value_dim"))
+@functools.partial(jax.jit, static_argnames=("backend", "window", "value_dim", "decoding"))
 def attention(
-    q, arena, layer, tables, batch, backend, window=None, lengths=None, bias=None, value_dim=None
+    q,
+    arena,
+    layer,
+    tables,
+    batch,
+    backend,
+    window=None,
+    lengths=None,
+    bias=None,
+    value_dim=None,
+    decoding=False,
 ):
     tokens, heads, _ = q.shape
     plan = plan_attention(
@@ -24,6 +34,7 @@ def attention(
         arena=arena,
         window=window,
         lengths=lengths,
+        decoding=decoding,
         backend=backend,
     )
     options = {"scale": q.shape[2] ** -0.5, "bias": bias, "value_dim": value_dim}
@@ -78,7 +89,7 @@ class Sequences:
                 tables[row, : unseen // self.page_size] = sheets.size * LAYERS
         return arena, tables
 
-    def attend(self, runs, backend, tokens=None, spare_pages=0):
+    def attend(self, runs, backend, tokens=None, spare_pages=0, decoding=False):
         """The output of each run."""
         live = np.concatenate([self.q[row][first : first + size] for row, first, size in runs])
         q = np.full((tokens or len(live), *live.shape[1:]), np.nan, jnp.bfloat16)
@@ -87,7 +98,9 @@ class Sequences:
         arena = arena.view(storage_dtype(self.kv_dtype, backend))
         batch = Ragged(*np.array(runs, np.int32).T)
         options = self.window, self.seen and np.array(self.seen, np.int32)[batch.row], self.bias
-        out = attention(q, arena, np.int32(LAYER), tables, batch, backend, *options, self.latent)
+        out = attention(
+            q, arena, np.int32(LAYER), tables, batch, backend, *options, self.latent, decoding
+        )
         return np.split(np.asarray(out, np.float32), np.cumsum(batch.size))[:-1]
 
     def reference(self, row, first, size):

@@ -16,6 +16,7 @@ from fnllm_kernels import (
     whole_attention,
 )
 from fnllm_kernels.attention import segments, work
+from fnllm_kernels.attention.blocks import Blocks
 from fnllm_kernels.attention.segments import KV_SPLIT
 from fnllm_kernels.attention.stream import KEYS
 from tests.kernels.sequences import LAYER, Sequences, attention
@@ -23,12 +24,12 @@ from tests.marks import for_pallas, slow
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
-plan = jax.jit(work.plan, static_argnums=(1, 2, 3, 4), compiler_options=QUICK_TO_COMPILE)
+plan = jax.jit(work.plan, static_argnums=(1, 2, 3, 4, 5), compiler_options=QUICK_TO_COMPILE)
 
 
 def planned(first, size, tokens, window=None):
     batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
-    tables = plan(batch, tokens, 32, 8, window)
+    tables = plan(batch, tokens, 32, 8, window, Blocks())
     items, merges = (np.asarray(table)[: table[0, -1], :-1].T for table in tables)
     return work.Items(*items), work.Merges(*merges)
 
@@ -85,17 +86,49 @@ def test_chunks_do_not_change_bits(backend, group, head_dim):
 
 
 @pytest.mark.parametrize(
+    ("group", "kv_heads", "head_dim", "page_size", "window", "kv_dtype"),
+    [
+        (4, 2, 128, 64, None, jnp.bfloat16),
+        (7, 1, 64, 16, 70, jnp.bfloat16),
+        (16, 1, 256, 128, None, jnp.bfloat16),
+        (2, 2, 128, 64, None, FP8),
+        (3, 1, 64, 32, 300, FP8),
+        (12, 1, 256, 64, None, FP8),
+    ],
+)
+def test_a_plan_for_decoding_changes_no_bit(
+    backend, group, kv_heads, head_dim, page_size, window, kv_dtype
+):
+    """The last run is too long to split, so that each kind of block merges segments too."""
+    if backend is Backend.PORTABLE:
+        pytest.skip("it has one kind of plan")
+    lengths = 75, KV_SPLIT + 2, 1, 170
+    sequences = Sequences(lengths, group, kv_heads, head_dim, page_size, window, kv_dtype=kv_dtype)
+    runs = [(0, 70, 5), (2, 9, 0), (1, KV_SPLIT + 1, 1), (2, 0, 1)]
+    if backend is Backend.PALLAS or group == 2:
+        runs += [(3, 100, work.LONGEST_SPLIT_RUN + 1)]
+    found = sequences.check(runs, backend, decoding=True)
+    np.testing.assert_array_equal(*map(np.concatenate, (found, sequences.attend(runs, backend))))
+
+
+@pytest.mark.parametrize(
     ("head_dim", "window"), [for_pallas(64, None), for_pallas(128, None), (256, 70)]
 )
-def test_fp8_gives_the_bits_of_the_same_numbers_in_bfloat16(backend, head_dim, window):
+def test_fp8_matches_reference_with_the_same_bits_in_any_chunk(backend, head_dim, window):
     narrow = Sequences((150, KV_SPLIT + 9), 4, 1, head_dim, window=window, kv_dtype=FP8)
-    wide = dataclasses.replace(narrow, kv_dtype=jnp.bfloat16)
-    wide.kv = [x.astype(jnp.bfloat16) for x in narrow.kv]
     runs = [(0, 120, 20), (1, KV_SPLIT + 8, 1)]
-    for found, expected in zip(
-        narrow.check(runs, backend), wide.attend(runs, backend), strict=True
-    ):
-        np.testing.assert_array_equal(found, expected)
+    whole = narrow.check(runs, backend)
+    np.testing.assert_array_equal(narrow.attend([(0, 127, 2)], backend, 21)[0], whole[0][7:9])
+    if backend is Backend.PORTABLE:  # The Pallas kernel's weights are float16, and finer.
+        wide = dataclasses.replace(narrow, kv_dtype=jnp.bfloat16)
+        wide.kv = [x.astype(jnp.bfloat16) for x in narrow.kv]
+        np.testing.assert_array_equal(*map(np.concatenate, (whole, wide.attend(runs, backend))))
+
+
+def test_a_query_too_large_for_float16_stays_finite_with_fp8(backend):
+    sequences = Sequences((9,), kv_dtype=FP8)
+    sequences.q[0][..., 0] = 1e6
+    assert np.isfinite(sequences.attend([(0, 8, 1)], backend)).all()
 
 
 def test_neighbours_and_shapes_do_not_change_bits(backend):
@@ -222,6 +255,8 @@ def test_a_full_step_has_the_bits_of_its_runs_alone(backend, kv_heads, head_dim,
     expected = [*decodes[::12], prompt[1500:1501], prompt[2999:]]
     for run, out in zip([*runs[1::12], (0, 1500, 1), (0, 2999, 1)], expected, strict=True):
         np.testing.assert_array_equal(sequences.attend([run], backend)[0], out)
+    turned = sequences.attend(runs[1:], backend, decoding=True)
+    np.testing.assert_array_equal(*map(np.concatenate, (turned, decodes)))
     assert np.isfinite(prompt).all()
 
 
@@ -311,18 +346,27 @@ def test_plan_stops_splitting_when_the_scratch_is_full():
     assert np.bincount(items.row, items.stop - items.start).tolist() == [length] * 4
 
 
-def lower(tokens, heads, kv_heads, head_dim, page_size, dtype=jnp.bfloat16, window=None):
-    q = jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype)
+def lower(tokens, heads, kv_heads, head_dim, page_size, dtype=jnp.bfloat16, window=None, **options):
+    q = jax.ShapeDtypeStruct((tokens, heads, head_dim), jnp.bfloat16 if dtype == FP8 else dtype)
     arena = jax.ShapeDtypeStruct((7000 * 32, 2, kv_heads, page_size, head_dim), dtype)
     batch = Ragged(*np.zeros((3, min(tokens, 256)), np.int32))
     tables = np.zeros((256, 512), np.int32)
-    traced = attention.trace(q, arena, np.int32(0), tables, batch, Backend.PALLAS, window)
+    traced = attention.trace(
+        q, arena, np.int32(0), tables, batch, Backend.PALLAS, window, **options
+    )
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("shape", [(8192, 32, 8, 128, 64), (1, 9, 3, 64, 16), (64, 8, 1, 256, 128)])
 def test_lowers_for_cuda_to_two_launches(shape):
     assert lower(*shape).count("custom_call @mosaic_gpu") == 2
+
+
+@pytest.mark.parametrize(
+    "shape", [(64, 28, 4, 128, 64), (8, 16, 1, 256, 16, jnp.bfloat16, 512), (8, 3, 3, 64, 64, FP8)]
+)
+def test_a_plan_for_decoding_lowers_for_cuda_to_two_launches(shape):
+    assert lower(*shape, decoding=True).count("custom_call @mosaic_gpu") == 2
 
 
 def test_a_window_lowers_for_cuda_to_two_launches():

@@ -17,10 +17,11 @@ __all__ = ["AttentionPlan", "paged_attention", "plan_attention", "whole_attentio
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AttentionPlan:
-    """A backend's work items, with the window that they were cut for."""
+    """A backend's work items, with what they were cut for."""
 
     work: Any
     window: int | None = dataclasses.field(metadata={"static": True})
+    decoding: bool = dataclasses.field(metadata={"static": True})
 
 
 def plan_attention(
@@ -31,24 +32,29 @@ def plan_attention(
     arena: Arena,
     window: int | None = None,
     lengths: Int32[Array, " runs"] | None = None,
+    decoding: bool = False,
     backend: Backend,
 ) -> AttentionPlan:
-    """Cuts a batch into work items, once for all layers of a window. Reads `arena`'s shape.
+    """Cuts a batch into work items, once for all layers of a window. Reads `arena`'s type.
 
     With a `window`, a token sees that many positions, its own included. With `lengths`, attention
     is not causal: every token of a run sees the first so many positions, at least one.
+
+    `decoding` says that most runs are single tokens. It changes speed alone.
     """
     if window is not None and window < 1:
         raise ValueError(f"A window must hold at least the token itself, not {window} positions.")
     if window is not None and lengths is not None:
         raise ValueError("Attention to fixed lengths cannot have a window.")
     if backend is Backend.PORTABLE:
-        return AttentionPlan(portable.plan(batch, tokens, lengths), window)
+        return AttentionPlan(portable.plan(batch, tokens, lengths), window, decoding)
     if lengths is not None:
         raise ValueError("The Pallas attention kernel is causal. The portable one takes `lengths`.")
     from fnllm_kernels.attention import pallas
 
-    return AttentionPlan(pallas.plan(batch, tokens, heads, arena.shape, window), window)
+    return AttentionPlan(
+        pallas.plan(batch, tokens, heads, arena, window, decoding), window, decoding
+    )
 
 
 def paged_attention(
@@ -83,6 +89,5 @@ def paged_attention(
         raise ValueError("The Pallas attention kernel adds no bias. The portable one does.")
     from fnllm_kernels.attention import pallas
 
-    return pallas.paged_attention(
-        *args, scale=scale, window=plan.window, value_dim=value_dim, backend=backend
-    )
+    options = {"window": plan.window, "decoding": plan.decoding, "value_dim": value_dim}
+    return pallas.paged_attention(*args, scale=scale, **options, backend=backend)

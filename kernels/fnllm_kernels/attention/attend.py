@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Int32
+from jaxtyping import Array, BFloat16, Float, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online, segments, tiles
+from fnllm_kernels.attention.blocks import ROWS, Blocks
 from fnllm_kernels.attention.device import Ref, share_out, workers
-from fnllm_kernels.attention.stream import Stream, prime, stream_buffers
-from fnllm_kernels.attention.work import ROWS, SLOTS, Items, block_size
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.attention.products import Products, product_buffers
+from fnllm_kernels.attention.stream import KEYS, operand_dtype, start_streams, stream_buffers
+from fnllm_kernels.attention.work import SLOTS, Items
 from fnllm_kernels.paging import Arena, Tables
 
 
@@ -42,20 +43,22 @@ def attend(
     tables: Tables,
     items: Int32[Array, "items fields"],
     scoring: tiles.Scoring,
-    backend: Backend,
+    blocks: Blocks,
 ) -> Results:
-    tokens, kv_heads, group, head_dim = q.shape
+    (tokens, kv_heads, group, head_dim), backend = q.shape, scoring.backend
+    rows, upright = blocks.rows, blocks.rows == ROWS
     scratch = {
-        "rows": plgpu.SMEM((ROWS, head_dim), q.dtype),
-        "arrived": plgpu.Barrier(num_arrivals=block_size(tokens, group)),
-        # Not in registers, where ptxas 13.0 overwrites them at head size 64.
-        "queries": plgpu.SMEM((ROWS, head_dim), q.dtype, transforms=mosaic.swizzled(q.dtype)),
-        "buffers": [stream_buffers(arena)] * 2,
+        "rows": plgpu.SMEM((rows, head_dim), q.dtype),
+        "arrived": plgpu.Barrier(num_arrivals=blocks.tokens(tokens, group)),
+        "products": product_buffers(rows, head_dim, operand_dtype(arena)),
+        "buffers": [stream_buffers(arena, blocks.stages, widened) for widened in (upright, True)],
     }
 
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
         mosaic.await_inputs(backend)
-        visit = functools.partial(_visit, q, arena, layer[0], tables, Results(*out), scoring, **kw)
+        visit = functools.partial(
+            _visit, q, arena, layer[0], tables, Results(*out), scoring, blocks, **kw
+        )
         share_out(items, kv_heads, visit)
         plgpu.wait_smem_to_gmem(0)
 
@@ -67,7 +70,7 @@ def attend(
         grid=workers(len(items) * kv_heads, backend),
         scratch=scratch,
         approx_math=True,
-        reduction_scratch_bytes=0,
+        reduction_scratch_bytes=0 if upright else 128 * rows,
     )
     return Results(*kernel(q, arena, layer[None], tables, items))
 
@@ -79,21 +82,21 @@ def _visit(
     tables: Ref,
     results: Results,
     scoring: tiles.Scoring,
+    blocks: Blocks,
     head: Array,
     *fields: Array,
     rows: Ref,
     arrived: Ref,
-    queries: Ref,
+    products: Products,
     buffers: list[Any],
 ) -> None:
     """Does one item for one KV head.
 
     Queries and results pass through `rows` a token at a time, so that any group size packs densely
-    and no neighbour's token is touched.
+    and no neighbour's token is touched. The rows past the last token hold anything, and go unused.
     """
     item = Items(*fields)
-    tokens, _, group, head_dim = q.shape
-    keys, values = (Stream(arena, (layer, i, head), tables, item, *buffers[i]) for i in (0, 1))
+    tokens, _, group, _ = q.shape
 
     def rows_of(i: Array) -> Ref:
         return rows.at[pl.ds(i * group, group)]
@@ -103,30 +106,39 @@ def _visit(
 
     def send(mean: BFloat16[Array, "rows head_dim"], target: Ref, at: Array) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        mosaic.store(rows, mean)
+        products.store(rows, mean)
         plgpu.commit_smem()
         pl.loop(0, item.size)(
             lambda i: plgpu.copy_smem_to_gmem(rows_of(i), target.at[at + i, head])
         )
 
     def fold(index: Array, total: online.Softmax) -> online.Softmax:
-        segment = tiles.attend_to_segment(index, queries, keys, values, scoring)
+        segment = tiles.attend_to_segment(index, products, keys, values, scoring)
 
         @pl.when(item.stride > 0)
         def _() -> None:
             slot = item.slot + index * item.stride
             send(segment.mean, results.means, slot)
-            mosaic.store(results.log_masses.at[slot, head], segment.log_mass)
+            mosaic.store(results.log_masses.at[slot, head, : blocks.rows], segment.log_mass)
 
         return online.merge(total, segment)
 
     pl.loop(0, item.size)(fetch)
-    prime(keys, values)
+    keys, values = start_streams(arena, layer, head, tables, item, buffers)
     # The barrier counts on a full block.
-    pl.loop(item.size, block_size(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
+    pl.loop(item.size, blocks.tokens(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
     plgpu.barrier_wait(arrived)
-    tiles.keep_rows(queries, mosaic.load(rows, tiles.LAYOUT), stop=item.size * group)
+    products.begin(_saturated(products.load(rows), products.queries.dtype))
+    keys.prepare(lax.div(item.start, KEYS))
 
-    total = lax.fori_loop(*segments.between(item.start, item.stop), fold, tiles.empty(head_dim))
+    total = lax.fori_loop(*segments.between(item.start, item.stop), fold, products.empty())
     pl.when(item.stride == 0)(lambda: send(online.mean(total), results.out, item.token))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _saturated(x: BFloat16[Array, "*shape"], dtype: Any) -> Float[Array, "*shape"]:
+    """As the keys have been, where those are FP8."""
+    if x.dtype == dtype:
+        return x
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(x.astype(jnp.float32), -largest, largest).astype(dtype)

@@ -1,6 +1,7 @@
 """The second kernel: merges the segments of the tokens whose keys were split over several items."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Int32
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.attention import online
 from fnllm_kernels.attention.attend import Results
 from fnllm_kernels.attention.device import Ref, share_out, workers
@@ -17,7 +18,7 @@ from fnllm_kernels.attention.online import Segment, Softmax
 from fnllm_kernels.attention.work import Merges
 from fnllm_kernels.backend import Backend
 
-IN_FLIGHT = 8  # Segments read at once. The merges are cheap, but each read waits for memory.
+IN_FLIGHT = 16  # The segments that are read while those before them are merged.
 WORKERS = 8 * mosaic.MULTIPROCESSORS
 
 
@@ -40,26 +41,29 @@ def combine(
 
 def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backend) -> None:
     _, kv_heads, group, head_dim = out.shape
-    layout = plgpu.Layout.WGMMA.reduce(1)
+    layout = lanes.row_layout(head_dim)
 
     def visit(head: Array, *fields: Array) -> None:
         merge = Merges(*fields)
         kv_head, member = lax.div(head, group), lax.rem(head, group)
 
-        def read(index: Array) -> Segment:
+        def read(index: Array | int) -> Segment:
             slot = merge.slot + jnp.minimum(index, merge.segments - 1) * merge.stride
             log_mass = log_masses[slot - merge.place, kv_head, merge.place * group + member]
             mean = mosaic.load(means.at[slot, kv_head, member], layout)
             return Segment(jnp.where(index < merge.segments, log_mass, online.NOTHING), mean)
 
-        def fold(step: Array, total: Softmax) -> Softmax:
-            for segment in [read(step * IN_FLIGHT + i) for i in range(IN_FLIGHT)]:
-                total = online.merge(total, segment)
-            return total
+        def batch(step: Array | int) -> list[Segment]:
+            return [read(step * IN_FLIGHT + i) for i in range(IN_FLIGHT)]
+
+        def fold(step: Array, carry: tuple[Softmax, list[Segment]]) -> Any:
+            following, (total, segments) = batch(step), carry
+            return functools.reduce(online.merge, segments, total), following
 
         zeros = plgpu.layout_cast(jnp.zeros(head_dim, jnp.float32), layout)
         empty = Softmax(jnp.float32(online.NOTHING), jnp.float32(0), zeros)
-        total = lax.fori_loop(0, pl.cdiv(merge.segments, IN_FLIGHT), fold, empty)
+        total, last = lax.fori_loop(1, pl.cdiv(merge.segments, IN_FLIGHT), fold, (empty, batch(0)))
+        total = functools.reduce(online.merge, last, total)
         mosaic.store(out.at[merge.token, kv_head, member], online.mean(total))
 
     mosaic.await_inputs(backend)

@@ -24,8 +24,12 @@ def share_out(table: Ref, copies: int, visit: Callable[..., None]) -> None:
     # Every row has the count. Reading it from this one brings the first fields into the cache.
     tasks = table[lax.div(worker, copies), fields] * copies
 
-    @pl.loop(0, pl.cdiv(tasks - worker, stride))
-    def _(turn: Array) -> None:
+    def take(turn: Array | int) -> None:
         task = turn * stride + worker
         row = lax.div(task, copies)
         visit(lax.rem(task, copies), *(table[row, field] for field in range(fields)))
+
+    if stride >= table.shape[0] * copies:  # Values hoisted out of a loop would hold registers.
+        pl.when(worker < tasks)(lambda: take(0))
+    else:
+        pl.loop(0, pl.cdiv(tasks - worker, stride))(take)

@@ -17,18 +17,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.attention import online, tiles
+from fnllm_kernels.attention import online, products, tiles
 from fnllm_kernels.attention.attend import Results, result_shapes
+from fnllm_kernels.attention.blocks import ROWS, Blocks
 from fnllm_kernels.attention.device import Ref, share_out, workers
-from fnllm_kernels.attention.online import Softmax
+from fnllm_kernels.attention.online import LAYOUT, Softmax
 from fnllm_kernels.attention.segments import between
-from fnllm_kernels.attention.stream import KEYS, STAGES, Stream, stream_buffers
-from fnllm_kernels.attention.work import ROWS, Items
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.attention.stream import KEYS, Stream, stream_buffers
+from fnllm_kernels.attention.work import Items
 from fnllm_kernels.paging import Arena, Tables
 
 WARPGROUPS = 2
-BLOCKS = mosaic.MULTIPROCESSORS  # That run at once.
 STRIP = 8  # The rows of which a half is contiguous in shared memory.
 
 Statistics = tuple[Array, Array]  # A `Softmax`'s peak and mass.
@@ -41,15 +40,15 @@ def attend(
     tables: Tables,
     items: Int32[Array, "items fields"],
     scoring: tiles.Scoring,
+    blocks: Blocks,
     value_dim: int,
-    backend: Backend,
 ) -> Results:
-    _, parts, _, key_dim = q.shape
+    (_, parts, _, key_dim), backend = q.shape, scoring.backend
     scratch = {
         "queries": plgpu.SMEM((ROWS, key_dim), q.dtype, transforms=mosaic.swizzled(q.dtype)),
         "arrived": plgpu.Barrier(),
         "met": plgpu.Barrier(num_arrivals=WARPGROUPS),
-        "buffers": stream_buffers(arena),
+        "buffers": stream_buffers(arena, blocks.stages),
     }
 
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
@@ -59,7 +58,7 @@ def attend(
         share_out(items, parts, visit)
         plgpu.wait_smem_to_gmem(0)
 
-    grid = workers(min(len(items) * parts, BLOCKS), backend)
+    grid = workers(min(len(items) * parts, blocks.at_once), backend)
     totals = jax.ShapeDtypeStruct((grid["worker"], ROWS, value_dim), jnp.float32)
     kernel = mosaic.launch(
         body,
@@ -100,7 +99,7 @@ def _visit(
     )
 
     segments = between(item.start, item.stop)
-    nothing = tiles.empty(width)
+    nothing = products.empty((ROWS, width), rows_axis=0)
 
     def meet() -> None:
         plgpu.barrier_arrive(met)
@@ -115,19 +114,17 @@ def _visit(
 
         @pl.when(item.stop - tile * KEYS < KEYS)
         def _() -> None:
-            tiles.keep_rows(values, values[...], item.stop - tile * KEYS)
+            tiles.keep_rows(values, item.stop - tile * KEYS)
             meet()
 
-        def score(scores: Ref) -> Array:
-            plgpu.wgmma(scores, queries, ready.transpose((1, 0)))
-            return scores[...]
-
-        scores = pl.run_scoped(score, plgpu.ACC((ROWS, KEYS), jnp.float32))
-        state, weights = online.weigh(state, tiles.mask(scores, item, tile, scoring), scoring.scale)
-        return state._replace(weighted=tiles.add_values(state.weighted, weights, values))
+        scores = products.product(queries, ready.transpose((1, 0)))
+        state, weights = tiles.weigh(state, scores, item, tile, scoring)
+        rounded, so_far = weights.astype(values.dtype), plgpu.ACC.init(state.weighted)
+        weighted = pl.run_state(lambda sums: plgpu.wgmma(sums, rounded, values))(so_far)
+        return Softmax(state.peak, state.mass + weights.sum(axis=1), weighted)
 
     def send(mean: BFloat16[Array, "rows width"], last: Array, target: Ref, at: Array) -> None:
-        stage = keys.ring.at[lax.rem(last, STAGES)]
+        stage = keys.ring.at[lax.rem(last, keys.stages)]
         meet()
         stage[:, half] = mean
         plgpu.commit_smem()
@@ -151,7 +148,7 @@ def _visit(
             return total
 
         def merge() -> Statistics:
-            so_far = functools.partial(mosaic.load, running.at[:, half], tiles.LAYOUT)
+            so_far = functools.partial(mosaic.load, running.at[:, half], LAYOUT)
             weighted = lax.cond(index > segments[0], so_far, lambda: nothing.weighted)
             new = online.merge(Softmax(*total, weighted), own)
             lax.cond(

@@ -1,6 +1,8 @@
 """The arithmetic that fixes a row's bits: tiles fold into a segment, and segments into a total.
 
-Scores are in base 2. Every function takes a tile of rows, or one row with scalar statistics.
+Scores are in base 2. Every function takes a tile whose rows lie along either axis, or one row with
+scalar statistics. Several kernels do this, and a compiler may fuse a product into a sum in only
+some of them. So each such product is exact, or fused or rounded explicitly.
 """
 
 import math
@@ -8,17 +10,22 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
+
+from fnllm_kernels import intrinsics
+from fnllm_kernels.backend import Backend
 
 LOG2_E = math.log2(math.e)
 NOTHING = -1e30  # The peak of no scores: finite, so that it can be subtracted from itself.
+LAYOUT = plgpu.Layout.WGMMA
 
 
 class Softmax(NamedTuple):
     """A weighted sum of values under way. The weights are relative to `2 ** peak`."""
 
     peak: Float32[Array, "*rows"]
-    mass: Float32[Array, "*rows"]
+    mass: Float32[Array, "*rows"]  # Or a tile of its copies, if the tensor cores sum it.
     weighted: Float32[Array, "*rows head_dim"]
 
 
@@ -30,36 +37,31 @@ class Segment(NamedTuple):
 
 
 def weigh(
-    state: Softmax, scores: Float32[Array, "rows keys"], scale: float
-) -> tuple[Softmax, BFloat16[Array, "rows keys"]]:
-    """Takes in a tile's scores, leaving the caller to add its values with the weights returned.
+    state: Softmax, scores: Float32[Array, "rows keys"], scale: float, backend: Backend
+) -> tuple[Softmax, Float32[Array, "rows keys"]]:
+    """Takes in a tile's scores, leaving the caller to add the weights returned, and its values.
 
     A row whose scores are all -inf keeps its bits.
     """
-    peak = jnp.maximum(state.peak, scores.max(axis=1) * (scale * LOG2_E))
+    factor = scale * LOG2_E
+    peak = jnp.maximum(state.peak, _greatest(scores, state.peak) * factor)
     decay = jnp.exp2(state.peak - peak)
-    weights = jnp.exp2(scores * (scale * LOG2_E) - _along(peak, scores))
-    mass = state.mass * decay + weights.sum(axis=1)
-    weighted = state.weighted * _along(decay, state.weighted)
-    return Softmax(peak, mass, weighted), weights.astype(jnp.bfloat16)
+    terms = scores, jnp.full_like(scores, factor), _along(-peak, scores)
+    weights = jnp.exp2(intrinsics.fma(*terms, LAYOUT, backend))
+    return Softmax(peak, *(x * _along(decay, x) for x in state[1:])), weights
 
 
 def close(state: Softmax) -> Segment:
     """A row that saw no key gets a segment that `merge` ignores, before a real one or after."""
-    state = state._replace(mass=jnp.maximum(state.mass, 1e-30))
-    return Segment(state.peak + jnp.log(state.mass) * LOG2_E, mean(state))
+    state = state._replace(mass=jnp.maximum(_greatest(state.mass, state.peak), 1e-30))
+    return Segment(state.peak + _shortened(jnp.log(state.mass) * LOG2_E, 1), mean(state))
 
 
 def merge(total: Softmax, segment: Segment) -> Softmax:
-    """Adds the next segment.
-
-    Two kernels do this, and a compiler may fuse a product into a sum in only one of them. So every
-    product here is exact: `decay` is a power of two, and 16 bits of weight meet 8 bits of value.
-    """
+    """Adds the next segment. `decay` is a power of two, and 16 bits of weight meet 8 of value."""
     peak = jnp.maximum(total.peak, lax.round(segment.log_mass, lax.RoundingMethod.TO_NEAREST_EVEN))
     decay = jnp.exp2(total.peak - peak)
-    bits = lax.bitcast_convert_type(jnp.exp2(segment.log_mass - peak), jnp.int32)
-    weight = lax.bitcast_convert_type(bits & -256, jnp.float32)
+    weight = _shortened(jnp.exp2(segment.log_mass - peak), 8)
     values = segment.mean.astype(jnp.float32)
     weighted = total.weighted * _along(decay, values) + values * _along(weight, values)
     return Softmax(peak, total.mass * decay + weight, weighted)
@@ -69,5 +71,18 @@ def mean(state: Softmax) -> BFloat16[Array, "*rows head_dim"]:
     return (state.weighted * _along(1 / state.mass, state.weighted)).astype(jnp.bfloat16)
 
 
-def _along(column: Float32[Array, "*rows"], like: Array) -> Float32[Array, "*rows width"]:
-    return lax.broadcast_in_dim(column, like.shape, range(column.ndim))
+def _shortened(x: Float32[Array, "*shape"], bits: int) -> Float32[Array, "*shape"]:
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -(2**bits), x.dtype)
+
+
+def _axes_of(rows: Array, tile: Array) -> list[int]:
+    """Rows lie along the first axis of their size: there are 64, or else fewer than any width."""
+    return [tile.shape.index(size) for size in rows.shape]
+
+
+def _along(rows: Float32[Array, "*rows"], tile: Array) -> Float32[Array, "*rows width"]:
+    return lax.broadcast_in_dim(rows, tile.shape, _axes_of(rows, tile))
+
+
+def _greatest(tile: Float32[Array, "rows *width"], rows: Array) -> Float32[Array, " rows"]:
+    return tile if tile.ndim == 1 else tile.max(axis=1 - _axes_of(rows, tile)[0])

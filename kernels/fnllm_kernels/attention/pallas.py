@@ -18,10 +18,11 @@ from fnllm_kernels import mosaic
 from fnllm_kernels.attention import latent
 from fnllm_kernels.attention import work as planning
 from fnllm_kernels.attention.attend import attend
+from fnllm_kernels.attention.blocks import ROWS, choose_blocks
 from fnllm_kernels.attention.combine import combine
 from fnllm_kernels.attention.stream import KEYS
 from fnllm_kernels.attention.tiles import Scoring
-from fnllm_kernels.attention.work import ROWS, Work
+from fnllm_kernels.attention.work import Work
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.paging import Arena, Ragged, Tables
@@ -30,15 +31,15 @@ LONGEST_LATENT_KEY = 576  # Three tiles of these fill shared memory.
 
 
 def plan(
-    batch: Ragged, tokens: int, heads: int, arena_shape: tuple[int, ...], window: int | None
+    batch: Ragged, tokens: int, heads: int, arena: Arena, window: int | None, decoding: bool
 ) -> Work:
-    parts, group = _grouping(heads, arena_shape)
-    at_once = latent.BLOCKS if arena_shape[1] == 1 else planning.SHARES
+    parts, group = _grouping(heads, arena.shape)
+    blocks = choose_blocks(tokens, group, arena, decoding)
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        return planning.plan(batch, tokens, parts * group, parts, window, at_once)
+        return planning.plan(batch, tokens, parts * group, parts, window, blocks)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "value_dim", "backend"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "decoding", "value_dim", "backend"))
 def paged_attention(
     q: BFloat16[Array, "tokens heads head_dim"],
     arena: Arena,
@@ -48,6 +49,7 @@ def paged_attention(
     *,
     scale: float,
     window: int | None,
+    decoding: bool,
     value_dim: int | None,
     backend: Backend,
 ) -> BFloat16[Array, "tokens heads value_dim"]:
@@ -63,11 +65,12 @@ def paged_attention(
         jnp.pad(q, ((0, 0), (0, parts * group - heads), (0, 0))) if parts * group > heads else q
     )
     grouped = grouped.reshape(tokens, parts, group, head_dim)
-    args = grouped, arena, layer, tables, work.items, Scoring(group, scale, window)
+    args = grouped, arena, layer, tables, work.items, Scoring(group, scale, window, backend)
+    blocks = choose_blocks(tokens, group, arena, decoding)
     if value_dim is None:
-        results = attend(*args, backend)
+        results = attend(*args, blocks)
     elif value_dim in (128, 256, 512) and window is None:
-        results = latent.attend(*args, value_dim, backend)
+        results = latent.attend(*args, blocks, value_dim)
     else:
         raise ValueError(
             "The Pallas attention kernel needs a latent of 128, 256 or 512 and no window, "

@@ -1,7 +1,8 @@
 """Brings an item's keys, or its values, from their pages into a ring of tiles in shared memory."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,26 +13,32 @@ from jaxtyping import Array
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.attention.work import Items
+from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.paging import Arena
 
 KEYS = 64  # In a tile. Changing it changes bits.
-STAGES = 2  # Two thread blocks then fit on a multiprocessor, and fill each other's waits.
 
 
-def stream_buffers(arena: Arena) -> tuple[Any, ...]:
-    """A `Stream`'s ring and barriers, and for FP8 its wide tile."""
-    page_size, head_dim = arena.shape[-2:]
-    arrived = plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, page_size), num_barriers=STAGES)
-    wide = functools.partial(
-        plgpu.SMEM, dtype=jnp.bfloat16, transforms=mosaic.swizzled(jnp.bfloat16)
-    )
-    if arena.dtype == jnp.bfloat16:
-        return wide((STAGES, KEYS, head_dim)), arrived
-    return plgpu.SMEM((STAGES, KEYS, head_dim), arena.dtype), arrived, wide((KEYS, head_dim))
+def operand_dtype(arena: Arena) -> Any:
+    """What the tensor cores take. Hopper converts FP8 to float16 alone."""
+    return jnp.float16 if arena.dtype == FP8 else jnp.bfloat16
 
 
-class Stream(NamedTuple):
-    """Tile `t` holds the positions from `t * KEYS` on, and lands in stage `t % STAGES`."""
+def stream_buffers(arena: Arena, stages: int, widened: bool = False) -> tuple[Any, ...]:
+    """A `Stream`'s ring and barriers, and if FP8 is to be `widened` in shared memory, its tile."""
+    (page_size, head_dim), dtype = arena.shape[-2:], operand_dtype(arena)
+    arrived = plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, page_size), num_barriers=stages)
+    ring = functools.partial(plgpu.SMEM, (stages, KEYS, head_dim), arena.dtype)
+    if widened and arena.dtype == FP8:
+        wide = plgpu.SMEM((KEYS, head_dim), dtype, transforms=mosaic.swizzled(dtype))
+        return ring(), arrived, wide
+    swizzle = min(128, head_dim * arena.dtype.itemsize)
+    return ring(transforms=mosaic.swizzled(arena.dtype, swizzle)), arrived
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """Tile `t` holds the positions from `t * KEYS` on, and lands in stage `t % stages`."""
 
     arena: Ref
     within_page: tuple[Array, int, Array | int]  # The layer, the sheet's part, and the head.
@@ -39,23 +46,26 @@ class Stream(NamedTuple):
     item: Items
     ring: Ref
     arrived: Ref
-    wide: Ref | None = None  # Where the tensor cores read a tile, if the ring holds FP8.
+
+    @property
+    def stages(self) -> int:
+        return self.ring.shape[0]
 
     def look_ahead(self, tile: Array) -> list[Array]:
         """What `refill` needs from the page table. Reading it early hides the latency."""
-        return self.sheets(tile + STAGES)
+        return self.sheets(tile + self.stages)
+
+    def prepare(self, tile: Array) -> None:
+        """Comes before `wait`, while the tensor cores are busy with the other stream."""
 
     def wait(self, tile: Array) -> Ref:
-        stage = lax.rem(tile, STAGES)
+        stage = lax.rem(tile, self.stages)
         plgpu.barrier_wait(self.arrived.at[stage])
-        if self.wide is None:
-            return self.ring.at[stage]
-        _widen(self.ring.at[stage], self.wide)
-        return self.wide
+        return self.ring.at[stage]
 
     def refill(self, tile: Array, sheets: list[Array]) -> None:
         """Gives the stage of a tile that has been used to the next tile in line."""
-        self.fetch(tile + STAGES, sheets)
+        self.fetch(tile + self.stages, sheets)
 
     def sheets(self, tile: Array) -> list[Array]:
         """Where a tile's pages are. The last key's page stands in for any past it."""
@@ -65,27 +75,61 @@ class Stream(NamedTuple):
         return [self.tables[self.item.row, page] for page in pages]
 
     def fetch(self, tile: Array, sheets: list[Array]) -> None:
-        page_size = self.arena.shape[-2]
-        piece = KEYS // len(sheets)
-        stage, (layer, half, head) = lax.rem(tile, STAGES), self.within_page
-        slots = pl.ds(lax.rem(tile * KEYS, page_size), KEYS) if page_size > KEYS else slice(None)
+        page_size, piece = self.arena.shape[-2], KEYS // len(sheets)
+        stage, (layer, half, head) = lax.rem(tile, self.stages), self.within_page
+        first = lax.rem(tile * KEYS, page_size) if page_size > KEYS else 0
+        left = self.item.stop - tile * KEYS
 
-        @pl.when(tile * KEYS < self.item.stop)
-        def _() -> None:
+        def copy(height: int) -> None:
             for i, sheet in enumerate(sheets):
                 plgpu.copy_gmem_to_smem(
-                    self.arena.at[sheet + layer, half, head, slots],
-                    self.ring.at[stage, pl.ds(i * piece, piece)],
+                    self.arena.at[sheet + layer, half, head, pl.ds(first, height)],
+                    self.ring.at[stage, pl.ds(i * piece, height)],
                     self.arrived.at[stage],
                 )
 
+        @pl.when(left > 0)
+        def _() -> None:
+            # A last tile's second half may be empty. With FP8, asking costs more than reading it.
+            if piece == KEYS and self.ring.dtype != FP8:
+                lax.cond(left > KEYS // 2, lambda: copy(KEYS), lambda: copy(KEYS // 2))
+            else:
+                copy(piece)
 
-def prime(keys: Stream, values: Stream) -> None:
-    """Fills the rings of an item's two streams."""
-    tiles = [lax.div(keys.item.start, KEYS) + stage for stage in range(STAGES)]
+
+@dataclasses.dataclass(frozen=True)
+class NarrowStream(Stream):
+    """The ring holds FP8. A tile leaves it as it is prepared, for where the tensor cores read."""
+
+    wide: Ref
+
+    def prepare(self, tile: Array) -> None:
+        @pl.when(tile * KEYS < self.item.stop)
+        def _() -> None:
+            ahead = self.look_ahead(tile)
+            _widen(Stream.wait(self, tile), self.wide)
+            Stream.refill(self, tile, ahead)
+
+    def wait(self, tile: Array) -> Ref:
+        return self.wide
+
+    def refill(self, tile: Array, sheets: list[Array]) -> None:
+        """`prepare` has done that."""
+
+
+def start_streams(
+    arena: Ref, layer: Array, head: Array, tables: Ref, item: Items, buffers: list[Any]
+) -> tuple[Stream, Stream]:
+    """An item's keys and values, with their rings on the way to being full."""
+    keys, values = (
+        (NarrowStream if len(own) == 3 else Stream)(arena, (layer, i, head), tables, item, *own)
+        for i, own in enumerate(buffers)
+    )
+    tiles = [lax.div(item.start, KEYS) + stage for stage in range(keys.stages)]
     for tile, sheets in [(tile, keys.sheets(tile)) for tile in tiles]:
         keys.fetch(tile, sheets)
         values.fetch(tile, sheets)
+    return keys, values
 
 
 def _widen(narrow: Ref, wide: Ref) -> None:
@@ -94,5 +138,5 @@ def _widen(narrow: Ref, wide: Ref) -> None:
     tiling = plgpu.Tiling(((16 // across, 64 * across), (8, 64), (4 // across, 64), (8,)))
     warps, lanes = ((-7, -5), (-3, -2)) if across == 1 else ((-5,), (-3, -6, -2))
     layout = plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=lanes, vector_dim=-1)
-    wide[...] = mosaic.load(narrow, layout).astype(jnp.float16).astype(wide.dtype)
+    wide[...] = mosaic.load(narrow, layout).astype(wide.dtype)
     plgpu.commit_smem()

@@ -1,4 +1,4 @@
-"""The inner loop: a tile of query rows meets one segment's keys and values on the tensor cores."""
+"""The inner loop: a block's query rows meet one segment's keys and values, a tile at a time."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels.attention import online, segments
+from fnllm_kernels.attention.blocks import ROWS
 from fnllm_kernels.attention.device import Ref
-from fnllm_kernels.attention.online import Segment, Softmax
+from fnllm_kernels.attention.online import LAYOUT, Segment, Softmax
+from fnllm_kernels.attention.products import Products
 from fnllm_kernels.attention.stream import KEYS, Stream
-from fnllm_kernels.attention.work import ROWS, Items
-
-LAYOUT = plgpu.Layout.WGMMA
+from fnllm_kernels.attention.work import Items
+from fnllm_kernels.backend import Backend
 
 
 class Scoring(NamedTuple):
@@ -23,34 +24,33 @@ class Scoring(NamedTuple):
     group: int  # The rows of one token.
     scale: float
     window: int | None
+    backend: Backend
 
 
 def attend_to_segment(
-    index: Array, queries: Ref, keys: Stream, values: Stream, scoring: Scoring
+    index: Array, products: Products, keys: Stream, values: Stream, scoring: Scoring
 ) -> Segment:
-    """Prefill and decode share this one loop, so that a compiler cannot round them differently."""
     item, windowed = keys.item, scoring.window is not None
 
-    def score(tile: Array, scores: Ref) -> tuple[Float32[Array, "rows keys"], list[Array]]:
-        plgpu.wgmma(scores, queries, keys.wait(tile).transpose((1, 0)))
-        ahead = keys.look_ahead(tile)  # While the tensor cores are busy.
-        return scores[...], ahead
-
     def fold(tile: Array, state: Softmax) -> Softmax:
-        accumulator = plgpu.ACC((ROWS, KEYS), jnp.float32)
-        scores, ahead = pl.run_scoped(lambda acc: score(tile, acc), accumulator)
-        keys.refill(tile, ahead)
-        state, weights = online.weigh(state, mask(scores, item, tile, scoring), scoring.scale)
+        def next_keys() -> None:
+            keys.refill(tile, ahead)
+            keys.prepare(tile + 1)
+
+        ahead = keys.look_ahead(tile)
+        scores = products.score(keys.wait(tile), lambda: values.prepare(tile))
+        state, weights = weigh(state, scores, item, tile, scoring)
         ready = values.wait(tile)
         _zero_outside(item, tile, ready, windowed)
-        weighted = add_values(state.weighted, weights, ready)
+        state = products.add(state, weights, ready, next_keys)
         values.refill(tile, ahead)
-        return state._replace(weighted=weighted)
+        return state
 
     start, stop = of_segment(index, item)
     if windowed:
         start = jnp.maximum(start, lax.div(item.start, KEYS))
-    return online.close(lax.fori_loop(start, stop, fold, empty(queries.shape[1])))
+    empty = products.empty()._replace(mass=products.no_mass())
+    return online.close(lax.fori_loop(start, stop, fold, empty))
 
 
 def of_segment(index: Array, item: Items) -> tuple[Array, Array]:
@@ -59,25 +59,35 @@ def of_segment(index: Array, item: Items) -> tuple[Array, Array]:
     return lax.div(segments.start_of(index), KEYS), pl.cdiv(stop, KEYS)
 
 
-def add_values(weighted: Array, weights: BFloat16[Array, "rows keys"], values: Ref) -> Array:
-    return pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values))(plgpu.ACC.init(weighted))
+def weigh(
+    state: Softmax, scores: Float32[Array, "rows keys"], item: Items, tile: Array, scoring: Scoring
+) -> tuple[Softmax, Float32[Array, "rows keys"]]:
+    """`online.weigh`, without the keys after each row's token and those before its window."""
+    group, scale, window, backend = scoring
+    first = item.first - tile * KEYS  # The first token's position, counted from the first key's.
+
+    def hide() -> Array:
+        row, key = (_iota(scores, axis) for axis in ((0, 1) if len(state.peak) == ROWS else (1, 0)))
+        position = first + lax.div(row, group)
+        causal = jnp.where(key <= position, scores, -jnp.inf)
+        return causal if window is None else jnp.where(position - key < window, causal, -jnp.inf)
+
+    at_edge = first < KEYS - 1
+    if window is not None:
+        at_edge |= first + item.size > window
+    return online.weigh(state, lax.cond(at_edge, hide, lambda: scores), scale, backend)
 
 
-def empty(head_dim: int) -> Softmax:
-    def full(value: float, *width: int) -> Array:
-        layout = LAYOUT if width else LAYOUT.reduce(1)
-        return plgpu.layout_cast(jnp.full((ROWS, *width), value, jnp.float32), layout)
+def keep_rows(target: Ref, stop: Array, start: Array | None = None) -> None:
+    """Zeroes a tile outside its rows `start:stop`, for the tensor cores to read."""
 
-    return Softmax(full(online.NOTHING), full(0), full(0, head_dim))
+    @pl.loop(0, target.shape[1] // 64)  # In strips, to spare registers.
+    def _(i: Array) -> None:
+        strip = target.at[:, pl.ds(i * 64, 64)]
+        row = _iota(strip, 0)
+        inside = row < stop if start is None else (row >= start) & (row < stop)
+        strip[...] = jnp.where(inside, strip[...], 0)
 
-
-def keep_rows(
-    target: Ref, tile: BFloat16[Array, "rows head_dim"], stop: Array, start: Array | None = None
-) -> None:
-    """Stores `tile` for the tensor cores to read, with zeros outside its rows `start:stop`."""
-    row = _iota(tile, 0)
-    kept = jnp.where(row < stop, tile, 0)
-    target[...] = kept if start is None else jnp.where(row >= start, kept, 0)
     plgpu.commit_smem()
 
 
@@ -86,25 +96,9 @@ def _zero_outside(item: Items, tile: Array, values: Ref, windowed: bool) -> None
     stop = item.stop - tile * KEYS
     if windowed:
         start = item.start - tile * KEYS
-        pl.when((start > 0) | (stop < KEYS))(lambda: keep_rows(values, values[...], stop, start))
+        pl.when((start > 0) | (stop < KEYS))(lambda: keep_rows(values, stop, start))
     else:
-        pl.when(stop < KEYS)(lambda: keep_rows(values, values[...], stop))
-
-
-def mask(scores: Float32[Array, "rows keys"], item: Items, tile: Array, scoring: Scoring) -> Array:
-    """Hides the keys after each row's token, and those before its window."""
-    group, _, window = scoring
-    first = item.first - tile * KEYS  # The first token's position, counted from the first key's.
-
-    def hide() -> Array:
-        position, key = first + lax.div(_iota(scores, 0), group), _iota(scores, 1)
-        causal = jnp.where(key <= position, scores, -jnp.inf)
-        return causal if window is None else jnp.where(position - key < window, causal, -jnp.inf)
-
-    at_edge = first < KEYS - 1
-    if window is not None:
-        at_edge |= first + item.size > window
-    return lax.cond(at_edge, hide, lambda: scores)
+        pl.when(stop < KEYS)(lambda: keep_rows(values, stop))
 
 
 def _iota(like: Array, axis: int) -> Int32[Array, "rows width"]:

@@ -5,13 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
+from fnllm_kernels.attention.blocks import Blocks
 from fnllm_kernels.attention.segments import KV_SPLIT, between, start_of
-from fnllm_kernels.mosaic import MULTIPROCESSORS
 from fnllm_kernels.paging import Ragged, window_start
 
-ROWS = 64  # The height of a `wgmma`. A row is one query head of one token.
 SLOTS = 4096  # Scratch capacity. A slot holds one token's result over one segment.
-SHARES = 2 * MULTIPROCESSORS  # The thread blocks that run at once.
 LONGEST_SPLIT_RUN = 64  # Longer runs have enough blocks as it is, and many tokens to merge.
 
 
@@ -47,25 +45,20 @@ class Work(NamedTuple):
     merges: Int32[Array, "merges 6"]
 
 
-def block_size(tokens: int, group: int) -> int:
-    """The tokens whose query heads fit in one tile of rows."""
-    return min(tokens, ROWS // group)
-
-
 def plan(
     batch: Ragged,
     tokens: int,
     heads: int,
     kv_heads: int,
-    window: int | None = None,
-    at_once: int = SHARES,
+    window: int | None,
+    shape: Blocks,
 ) -> Work:
     """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
-    runs, block = len(batch.size), block_size(tokens, heads // kv_heads)
+    runs, block = len(batch.size), shape.tokens(tokens, heads // kv_heads)
     begin, end = window_start(batch.first, window), batch.first + batch.size
     behind, after = between(begin, end)  # The window has left the segments `behind`.
     blocks, segments = -(-batch.size // block), after - behind
-    shares = max(1, at_once // kv_heads)
+    shares = max(1, shape.at_once // kv_heads)
     # Keys are shared out in spans of `KV_SPLIT`, or if there is room a segment at a time.
     singly = jnp.sum(blocks * segments) <= shares
     spans = jnp.where(singly, segments, -(-end // KV_SPLIT) - begin // KV_SPLIT)

@@ -9,12 +9,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import intrinsics, mosaic
 from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.backend import Backend
-from fnllm_kernels.recurrent import intrinsics
+from fnllm_kernels.intrinsics import reinterpret
 from fnllm_kernels.recurrent.columns import stretch
-from fnllm_kernels.recurrent.intrinsics import reinterpret
 from fnllm_kernels.recurrent.spec import Rule
 
 KEYS = 128
