@@ -11,8 +11,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float32
 
-from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 
 Floats = Float32[Array, "*shape"]
 

@@ -11,6 +11,8 @@ from jaxtyping import Array
 
 from fnllm_kernels.backend import Backend
 
+Ref = Any  # A kernel's reference to memory.
+
 LANES = 128  # The CUDA threads in a warpgroup, which Pallas treats as one thread.
 MULTIPROCESSORS = 132  # Guides the choice of tiles, and never changes a result.
 

@@ -90,6 +90,7 @@ def test_chunks_do_not_change_bits(backend, group, head_dim):
     [
         (4, 2, 128, 64, None, jnp.bfloat16),
         (7, 1, 64, 16, 70, jnp.bfloat16),
+        (3, 1, 64, 64, None, jnp.bfloat16),
         (16, 1, 256, 128, None, jnp.bfloat16),
         (2, 2, 128, 64, None, FP8),
         (3, 1, 64, 32, 300, FP8),
@@ -99,16 +100,16 @@ def test_chunks_do_not_change_bits(backend, group, head_dim):
 def test_a_plan_for_decoding_changes_no_bit(
     backend, group, kv_heads, head_dim, page_size, window, kv_dtype
 ):
-    """The last run is too long to split, so that each kind of block merges segments too."""
+    """The last run is too long to split, and makes a step whose blocks have fewer stages."""
     if backend is Backend.PORTABLE:
         pytest.skip("it has one kind of plan")
     lengths = 75, KV_SPLIT + 2, 1, 170
     sequences = Sequences(lengths, group, kv_heads, head_dim, page_size, window, kv_dtype=kv_dtype)
     runs = [(0, 70, 5), (2, 9, 0), (1, KV_SPLIT + 1, 1), (2, 0, 1)]
-    if backend is Backend.PALLAS or group == 2:
-        runs += [(3, 100, work.LONGEST_SPLIT_RUN + 1)]
-    found = sequences.check(runs, backend, decoding=True)
-    np.testing.assert_array_equal(*map(np.concatenate, (found, sequences.attend(runs, backend))))
+    steps = [runs, [*runs, (3, 100, work.LONGEST_SPLIT_RUN + 1)]]
+    for step in steps if backend is Backend.PALLAS or group == 4 else steps[:1]:
+        both = sequences.check(step, backend, decoding=True), sequences.attend(step, backend)
+        np.testing.assert_array_equal(*map(np.concatenate, both))
 
 
 @pytest.mark.parametrize(

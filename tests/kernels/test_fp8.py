@@ -18,6 +18,7 @@ from tests.kernels.arrays import (
     normal,
     spec,
 )
+from tests.marks import slow
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
@@ -60,7 +61,12 @@ def test_every_fp8_number_is_widened_exactly(backend):
 
 @pytest.mark.parametrize(
     ("kind", "tokens", "outputs", "inputs"),
-    [("bfloat16", 1, 64, 512), ("float32", 24, 192, 704), ("gated", 133, 128, 256)],
+    [
+        ("bfloat16", 1, 64, 512),
+        ("float32", 24, 192, 704),
+        ("gated", 133, 128, 256),
+        slow("gated", 8, 14336, 768),  # Two warpgroups, and a ring of two stages.
+    ],
 )
 def test_a_product_matches_float64_and_has_the_widened_matrixs_bits(
     backend, kind, tokens, outputs, inputs

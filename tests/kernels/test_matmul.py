@@ -7,7 +7,7 @@ import pytest
 
 from fnllm_kernels import Activation, Backend, gated_matmul, matmul
 from fnllm_kernels.matmul import kernel
-from fnllm_kernels.matmul.tiles import Tiles, choose_tiles
+from fnllm_kernels.matmul.tiles import MEASURED, Tiles, choose_tiles
 from tests.kernels.arrays import (
     among_nans,
     assert_one_kernel,
@@ -152,6 +152,22 @@ def test_lowers_to_one_kernel(kind, rows, inputs, tokens):
     shapes = (tokens, inputs), (rows, inputs), (rows,)
     specs = [spec(jnp.bfloat16, *shape) for shape in shapes]
     assert_one_kernel(lower_for_cuda(functools.partial(run, kind, Backend.PALLAS), *specs))
+
+
+@pytest.mark.parametrize(("tokens", "outputs", "inputs", "parts"), MEASURED)
+def test_measured_tiles_lower(tokens, outputs, inputs, parts):
+    specs = spec(jnp.bfloat16, tokens, inputs), spec(jnp.bfloat16, parts * outputs, inputs)
+    kind = "gated" if parts == 2 else "bfloat16"
+    assert_one_kernel(lower_for_cuda(functools.partial(run, kind, Backend.PALLAS), *specs))
+
+
+@pytest.mark.parametrize(("tokens", "outputs", "inputs", "parts"), MEASURED)
+def test_measured_tiles_change_no_bit(backend, tokens, outputs, inputs, parts):
+    if backend is not Backend.PALLAS:
+        pytest.skip("only Hopper takes them, at sizes too large for the interpreter")
+    x, weight = normal(0, 200, inputs), normal(1, parts * outputs, inputs)
+    product = functools.partial(run, "gated" if parts == 2 else "bfloat16", backend, weight=weight)
+    assert_same_bits(product(x[:tokens]), np.asarray(product(x))[:tokens])
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,11 @@ from jaxtyping import Array, BFloat16, Float, Int32
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online, segments, tiles
 from fnllm_kernels.attention.blocks import ROWS, Blocks
-from fnllm_kernels.attention.device import Ref, share_out, workers
+from fnllm_kernels.attention.device import share_out, workers
 from fnllm_kernels.attention.products import Products, product_buffers
 from fnllm_kernels.attention.stream import KEYS, operand_dtype, start_streams, stream_buffers
 from fnllm_kernels.attention.work import SLOTS, Items
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena, Tables
 
 
@@ -25,7 +26,7 @@ class Results(NamedTuple):
 
     out: Any
     means: Any  # By slot.
-    log_masses: Any  # A whole tile's rows, at the slot of the block's first token.
+    log_masses: Any  # All of a block's rows, at the slot of its first token.
 
 
 def result_shapes(out: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -51,7 +52,10 @@ def attend(
         "rows": plgpu.SMEM((rows, head_dim), q.dtype),
         "arrived": plgpu.Barrier(num_arrivals=blocks.tokens(tokens, group)),
         "products": product_buffers(rows, head_dim, operand_dtype(arena)),
-        "buffers": [stream_buffers(arena, blocks.stages, widened) for widened in (upright, True)],
+        "buffers": [
+            stream_buffers(arena, blocks.stages, widened=upright),  # Of the keys,
+            stream_buffers(arena, blocks.stages, widened=True),  # and of the values.
+        ],
     }
 
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
@@ -137,7 +141,7 @@ def _visit(
 
 
 def _saturated(x: BFloat16[Array, "*shape"], dtype: Any) -> Float[Array, "*shape"]:
-    """As the keys have been, where those are FP8."""
+    """A plain cast to float16 would make infinity of what is too large."""
     if x.dtype == dtype:
         return x
     largest = float(jnp.finfo(dtype).max)

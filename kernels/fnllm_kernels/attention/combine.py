@@ -13,10 +13,11 @@ from jaxtyping import Array, BFloat16, Int32
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.attention import online
 from fnllm_kernels.attention.attend import Results
-from fnllm_kernels.attention.device import Ref, share_out, workers
+from fnllm_kernels.attention.device import share_out, workers
 from fnllm_kernels.attention.online import Segment, Softmax
 from fnllm_kernels.attention.work import Merges
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 
 IN_FLIGHT = 16  # The segments that are read while those before them are merged.
 WORKERS = 8 * mosaic.MULTIPROCESSORS

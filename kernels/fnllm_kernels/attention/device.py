@@ -1,15 +1,13 @@
 """Small tools for the bodies of both attention kernels."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from fnllm_kernels.backend import Backend
-
-Ref = Any
+from fnllm_kernels.mosaic import Ref
 
 
 def workers(wanted: int, backend: Backend) -> dict[str, int]:

@@ -20,11 +20,12 @@ from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online, products, tiles
 from fnllm_kernels.attention.attend import Results, result_shapes
 from fnllm_kernels.attention.blocks import ROWS, Blocks
-from fnllm_kernels.attention.device import Ref, share_out, workers
+from fnllm_kernels.attention.device import share_out, workers
 from fnllm_kernels.attention.online import LAYOUT, Softmax
 from fnllm_kernels.attention.segments import between
 from fnllm_kernels.attention.stream import KEYS, Stream, stream_buffers
 from fnllm_kernels.attention.work import Items
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena, Tables
 
 WARPGROUPS = 2

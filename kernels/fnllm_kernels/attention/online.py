@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
 from fnllm_kernels import intrinsics
+from fnllm_kernels.attention.blocks import ROWS
 from fnllm_kernels.backend import Backend
 
 LOG2_E = math.log2(math.e)
@@ -71,18 +72,18 @@ def mean(state: Softmax) -> BFloat16[Array, "*rows head_dim"]:
     return (state.weighted * _along(1 / state.mass, state.weighted)).astype(jnp.bfloat16)
 
 
+def axis_of(rows: Float32[Array, " rows"]) -> int:
+    """Where they lie in a tile: too few for a `wgmma`'s height are its columns."""
+    return int(len(rows) < ROWS)
+
+
 def _shortened(x: Float32[Array, "*shape"], bits: int) -> Float32[Array, "*shape"]:
     return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -(2**bits), x.dtype)
 
 
-def _axes_of(rows: Array, tile: Array) -> list[int]:
-    """Rows lie along the first axis of their size: there are 64, or else fewer than any width."""
-    return [tile.shape.index(size) for size in rows.shape]
-
-
 def _along(rows: Float32[Array, "*rows"], tile: Array) -> Float32[Array, "*rows width"]:
-    return lax.broadcast_in_dim(rows, tile.shape, _axes_of(rows, tile))
+    return lax.broadcast_in_dim(rows, tile.shape, [axis_of(rows)] if rows.ndim else [])
 
 
 def _greatest(tile: Float32[Array, "rows *width"], rows: Array) -> Float32[Array, " rows"]:
-    return tile if tile.ndim == 1 else tile.max(axis=1 - _axes_of(rows, tile)[0])
+    return tile if tile.ndim == 1 else tile.max(axis=1 - axis_of(rows))

@@ -16,9 +16,9 @@ from jaxtyping import Array, Float, Float32
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online
 from fnllm_kernels.attention.blocks import FEWEST_ROWS, ROWS
-from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.attention.online import LAYOUT, Softmax
 from fnllm_kernels.attention.stream import KEYS
+from fnllm_kernels.mosaic import Ref
 
 Weights = Float32[Array, "rows keys"]
 Meanwhile = Callable[[], None]  # What to do while the tensor cores are busy.

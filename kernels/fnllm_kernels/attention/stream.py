@@ -11,9 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.attention.work import Items
 from fnllm_kernels.fp8 import FP8
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena
 
 KEYS = 64  # In a tile. Changing it changes bits.
@@ -76,14 +76,14 @@ class Stream:
 
     def fetch(self, tile: Array, sheets: list[Array]) -> None:
         page_size, piece = self.arena.shape[-2], KEYS // len(sheets)
-        stage, (layer, half, head) = lax.rem(tile, self.stages), self.within_page
+        stage, (layer, part, head) = lax.rem(tile, self.stages), self.within_page
         first = lax.rem(tile * KEYS, page_size) if page_size > KEYS else 0
         left = self.item.stop - tile * KEYS
 
         def copy(height: int) -> None:
             for i, sheet in enumerate(sheets):
                 plgpu.copy_gmem_to_smem(
-                    self.arena.at[sheet + layer, half, head, pl.ds(first, height)],
+                    self.arena.at[sheet + layer, part, head, pl.ds(first, height)],
                     self.ring.at[stage, pl.ds(i * piece, height)],
                     self.arrived.at[stage],
                 )
@@ -121,10 +121,12 @@ def start_streams(
     arena: Ref, layer: Array, head: Array, tables: Ref, item: Items, buffers: list[Any]
 ) -> tuple[Stream, Stream]:
     """An item's keys and values, with their rings on the way to being full."""
-    keys, values = (
-        (NarrowStream if len(own) == 3 else Stream)(arena, (layer, i, head), tables, item, *own)
-        for i, own in enumerate(buffers)
-    )
+
+    def stream(part: int, ring: Ref, arrived: Ref, wide: Ref | None = None) -> Stream:
+        fields = arena, (layer, part, head), tables, item, ring, arrived
+        return Stream(*fields) if wide is None else NarrowStream(*fields, wide)
+
+    keys, values = stream(0, *buffers[0]), stream(1, *buffers[1])
     tiles = [lax.div(item.start, KEYS) + stage for stage in range(keys.stages)]
     for tile, sheets in [(tile, keys.sheets(tile)) for tile in tiles]:
         keys.fetch(tile, sheets)

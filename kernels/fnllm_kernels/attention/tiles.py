@@ -9,13 +9,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels.attention import online, segments
-from fnllm_kernels.attention.blocks import ROWS
-from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.attention.online import LAYOUT, Segment, Softmax
 from fnllm_kernels.attention.products import Products
 from fnllm_kernels.attention.stream import KEYS, Stream
 from fnllm_kernels.attention.work import Items
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 
 
 class Scoring(NamedTuple):
@@ -67,8 +66,8 @@ def weigh(
     first = item.first - tile * KEYS  # The first token's position, counted from the first key's.
 
     def hide() -> Array:
-        row, key = (_iota(scores, axis) for axis in ((0, 1) if len(state.peak) == ROWS else (1, 0)))
-        position = first + lax.div(row, group)
+        axis = online.axis_of(state.peak)
+        position, key = first + lax.div(_iota(scores, axis), group), _iota(scores, 1 - axis)
         causal = jnp.where(key <= position, scores, -jnp.inf)
         return causal if window is None else jnp.where(position - key < window, causal, -jnp.inf)
 

@@ -10,8 +10,8 @@ ROWS = 64  # The weight rows that one warpgroup multiplies at a time.
 LEAST_HEIGHT = 16  # A row of results is then the narrowest swizzle.
 MAX_COLUMNS = 256  # What a warpgroup's registers can accumulate for those rows.
 RING_BYTES = 192 * 1024
-# By the bytes of a weight. Deeper stages pay fewer barriers, but the ring needs five or so. FP8 is
-# bound by its widening, which pauses after each stage.
+# By the bytes of a weight. Deeper stages pay fewer barriers, but the ring needs five or so. FP8
+# does better with as few as two, since its widening pauses after each.
 STAGE_BYTES = {2: 36 * 1024, 1: 68 * 1024}
 MAX_STAGES = 32  # Mosaic's limit on an array of barriers.
 
@@ -56,7 +56,7 @@ def choose_tiles(
     widths: tuple[int, ...] = (8, 16, 32, 64, 128, 256),
     weight_bytes: int = 2,
 ) -> Tiles:
-    """The tiles with which the busiest multiprocessor loads least, as loading sets the pace."""
+    """The tiles with which the busiest multiprocessor takes in fewest numbers."""
 
     def tile(width: int, warpgroups: int) -> tuple[int, Tiles]:
         count = pl.cdiv(tokens, width) * outputs // (warpgroups * ROWS)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from fnllm_kernels.attention.device import Ref
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.spec import Recurrence
 
 WIDEST = 1024

@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from fnllm_kernels.attention.device import Ref
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.columns import sections
 from fnllm_kernels.recurrent.spec import Recurrence, Rule
 from fnllm_kernels.recurrent.tile import KEYS, VALUES, Token

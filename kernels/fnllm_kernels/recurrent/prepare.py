@@ -12,9 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
-from fnllm_kernels.attention.device import Ref, workers
+from fnllm_kernels.attention.device import workers
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.intrinsics import fma, reinterpret
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.columns import sections
 from fnllm_kernels.recurrent.sheets import matrix_sheets
 from fnllm_kernels.recurrent.spec import L2_EPS, Recurrence, Rule, Weights

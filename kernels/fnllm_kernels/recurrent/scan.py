@@ -9,8 +9,9 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
 from fnllm_kernels import intrinsics, lanes, mosaic
-from fnllm_kernels.attention.device import Ref, workers
+from fnllm_kernels.attention.device import workers
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent import tile as tiles
 from fnllm_kernels.recurrent.feed import STAGES, Feed, feed_buffers
 from fnllm_kernels.recurrent.spec import Recurrence, Rule

@@ -10,9 +10,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
 from fnllm_kernels import intrinsics, mosaic
-from fnllm_kernels.attention.device import Ref
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.intrinsics import reinterpret
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.columns import stretch
 from fnllm_kernels.recurrent.spec import Rule
 

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16
 
 from fnllm_kernels import lanes, mosaic
-from fnllm_kernels.attention.device import Ref
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.columns import Section, sections, stretch
 from fnllm_kernels.recurrent.spec import Recurrence
 from fnllm_kernels.recurrent.work import PIECE, Run

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from fnllm_kernels.attention.device import Ref
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.spec import Turns
 
 PIECE = 16  # Tokens that a warpgroup convolves in one go. No fewer than the history.

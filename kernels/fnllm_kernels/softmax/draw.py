@@ -9,12 +9,13 @@ from jaxtyping import Array, Float32, UInt32
 
 from fnllm_kernels import lanes
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import summary, tiles
 from fnllm_kernels.softmax.job import Cut, Job, scale
 from fnllm_kernels.softmax.spec import BLOCK, uniform
 from fnllm_kernels.softmax.summary import Summary
 from fnllm_kernels.softmax.survey import blank_summary, like, over_tiles
-from fnllm_kernels.softmax.tiles import TILE, Int, Ref, Tile
+from fnllm_kernels.softmax.tiles import TILE, Int, Tile
 
 PIECE = 16  # The slots that are drawn for, or skipped, together.
 HOPELESS = -26.0  # Noise lies between -2.9 and 22.9, and the peak's scaled logit is 0.

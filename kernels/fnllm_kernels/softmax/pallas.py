@@ -9,11 +9,12 @@ from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import draw, report, search, survey
 from fnllm_kernels.softmax.job import Cut, Job, gain
 from fnllm_kernels.softmax.spec import BLOCK, Logits, Rating, Rules, Samples, Seen, unless_neutral
 from fnllm_kernels.softmax.summary import Summary
-from fnllm_kernels.softmax.tiles import TILE, Ref
+from fnllm_kernels.softmax.tiles import TILE
 
 
 @functools.partial(jax.jit, static_argnames=("top", "backend"))

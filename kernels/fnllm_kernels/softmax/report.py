@@ -10,11 +10,12 @@ from jaxtyping import Array
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import summary
 from fnllm_kernels.softmax.draw import Finalists, winner
 from fnllm_kernels.softmax.job import Cut, Job
 from fnllm_kernels.softmax.summary import Descent, ReadBlock, Summary, Vector
-from fnllm_kernels.softmax.tiles import Int, Ref, Row, Scalar
+from fnllm_kernels.softmax.tiles import Int, Row, Scalar
 
 
 class Report(NamedTuple):

@@ -15,10 +15,11 @@ from jaxtyping import Array
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import summary, tiles
 from fnllm_kernels.softmax.job import Cut, Job, scale
 from fnllm_kernels.softmax.spec import BLOCK, INFINITY_BITS
-from fnllm_kernels.softmax.tiles import PATCH, TILE, Int, Ref, Row, Scalar, Tile
+from fnllm_kernels.softmax.tiles import PATCH, TILE, Int, Row, Scalar, Tile
 
 SPAN = 32  # A shortlist has the `RANKS` largest logits at each place in so many slots.
 RANKS = 3

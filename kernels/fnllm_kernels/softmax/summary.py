@@ -11,9 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import tiles
 from fnllm_kernels.softmax.spec import BLOCK
-from fnllm_kernels.softmax.tiles import Int, Ref, Row, Scalar, Tile
+from fnllm_kernels.softmax.tiles import Int, Row, Scalar, Tile
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
 

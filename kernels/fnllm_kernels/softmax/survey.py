@@ -11,11 +11,12 @@ from jaxtyping import Array, Float32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import tiles
 from fnllm_kernels.softmax.job import Job
 from fnllm_kernels.softmax.spec import BLOCK, penalize
 from fnllm_kernels.softmax.summary import Summary, summarize, table
-from fnllm_kernels.softmax.tiles import TILE, Int, Ref, Row, Tile
+from fnllm_kernels.softmax.tiles import TILE, Int, Row, Tile
 
 Blocks = Float32[Array, "n blocks 64"]
 

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
+from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax.spec import BLOCK
 
 TILE = 64  # In slots.
@@ -24,7 +25,6 @@ LAYOUT = plgpu.Layout.TILED(
 )
 BY_SLOT = LAYOUT.reduce(1)
 
-Ref = Any
 Int = Int32[Array, ""]
 Scalar = Float32[Array, ""]
 Tile = Float32[Array, "slots 64"]
