@@ -1,5 +1,6 @@
 """What the Mosaic GPU kernels share: how they are launched, and how tiles are laid out."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -68,10 +69,16 @@ def await_inputs(backend: Backend) -> None:
         plgpu.griddepcontrol_launch_dependents()
 
 
-def swizzled(dtype: DTypeLike, swizzle: int = 128) -> tuple[Any, ...]:
-    """The transforms of a tile that `wgmma` reads: 8 rows by `swizzle` bytes at a time."""
-    columns = swizzle // jnp.dtype(dtype).itemsize
-    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(swizzle)
+def swizzled(dtype: DTypeLike, columns: int = 128) -> tuple[Any, ...]:
+    """The transforms of a tile that `wgmma` reads: 8 rows by up to 128 bytes of its `columns`."""
+    size = jnp.dtype(dtype).itemsize
+    swizzle = math.gcd(128, columns * size)
+    return plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+
+
+def full(shape: Any, value: Any, layout: Any, dtype: DTypeLike = jnp.float32) -> Array:
+    """A constant in registers of that layout."""
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
 
 
 def load(ref: Any, layout: Any) -> Array:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import lanes, mosaic
@@ -61,7 +60,7 @@ def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backen
             following, (total, segments) = batch(step), carry
             return functools.reduce(online.merge, segments, total), following
 
-        zeros = plgpu.layout_cast(jnp.zeros(head_dim, jnp.float32), layout)
+        zeros = mosaic.full(head_dim, 0, layout)
         empty = Softmax(jnp.float32(online.NOTHING), jnp.float32(0), zeros)
         total, last = lax.fori_loop(1, pl.cdiv(merge.segments, IN_FLIGHT), fold, (empty, batch(0)))
         total = functools.reduce(online.merge, last, total)

@@ -34,7 +34,7 @@ class Upright(NamedTuple):
         return empty(self.queries.shape, rows_axis=0)
 
     def no_mass(self) -> Float32[Array, "rows copies"]:
-        return _full(0, (ROWS, FEWEST_ROWS))
+        return mosaic.full((ROWS, FEWEST_ROWS), 0, LAYOUT)
 
     def load(self, rows: Ref) -> Float[Array, "rows width"]:
         return mosaic.load(rows, LAYOUT)
@@ -44,7 +44,8 @@ class Upright(NamedTuple):
 
     def begin(self, queries: Float[Array, "rows head_dim"]) -> None:
         self.queries[...] = queries
-        _store_transposed(self.ones, _full(1, (KEYS, FEWEST_ROWS)).astype(self.ones.dtype))
+        ones = mosaic.full((KEYS, FEWEST_ROWS), 1, LAYOUT).astype(self.ones.dtype)
+        _store_transposed(self.ones, ones)
         plgpu.commit_smem()
 
     def score(self, keys: Ref, meanwhile: Meanwhile) -> Float32[Array, "rows keys"]:
@@ -65,7 +66,7 @@ class Turned(NamedTuple):
         return empty(self.queries.shape[::-1], rows_axis=1)
 
     def no_mass(self) -> Float32[Array, "copies rows"]:
-        return _full(0, (ROWS, self.queries.shape[0]))
+        return mosaic.full((ROWS, self.queries.shape[0]), 0, LAYOUT)
 
     def load(self, rows: Ref) -> Float[Array, "width rows"]:
         tile = mosaic.load(rows.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED)
@@ -88,7 +89,8 @@ class Turned(NamedTuple):
     def add(self, state: Softmax, weights: Weights, values: Ref, meanwhile: Meanwhile) -> Softmax:
         self.store(self.weights, weights.astype(values.dtype))
         plgpu.commit_smem()
-        ones, stored = _full(1, (ROWS, KEYS)).astype(values.dtype), self.weights.transpose((1, 0))
+        ones = mosaic.full((ROWS, KEYS), 1, LAYOUT).astype(values.dtype)
+        stored = self.weights.transpose((1, 0))
         return _add(state, (ones, stored), (values.transpose((1, 0)), stored), meanwhile)
 
 
@@ -115,12 +117,9 @@ def product(a: Any, b: Ref, meanwhile: Meanwhile = lambda: None) -> Float32[Arra
 
 def empty(shape: tuple[int, ...], rows_axis: int) -> Softmax:
     """Of no keys, with values of that shape."""
-    rows = shape[rows_axis], LAYOUT.reduce(1 - rows_axis)
-    return Softmax(_full(online.NOTHING, *rows), _full(0, *rows), _full(0, shape))
-
-
-def _full(value: float, shape: Any, layout: Any = LAYOUT) -> Float32[Array, "*shape"]:
-    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+    rows, layout = shape[rows_axis], LAYOUT.reduce(1 - rows_axis)
+    peak, mass = mosaic.full(rows, online.NOTHING, layout), mosaic.full(rows, 0, layout)
+    return Softmax(peak, mass, mosaic.full(shape, 0, LAYOUT))
 
 
 def _add(state: Softmax, mass: Any, weighted: Any, meanwhile: Meanwhile) -> Softmax:

@@ -32,8 +32,7 @@ def stream_buffers(arena: Arena, stages: int, widened: bool = False) -> tuple[An
     if widened and arena.dtype == FP8:
         wide = plgpu.SMEM((KEYS, head_dim), dtype, transforms=mosaic.swizzled(dtype))
         return ring(), arrived, wide
-    swizzle = min(128, head_dim * arena.dtype.itemsize)
-    return ring(transforms=mosaic.swizzled(arena.dtype, swizzle)), arrived
+    return ring(transforms=mosaic.swizzled(arena.dtype, head_dim)), arrived
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Stream:
         return self.sheets(tile + self.stages)
 
     def prepare(self, tile: Array) -> None:
-        """Comes before `wait`, while the tensor cores are busy with the other stream."""
+        """Comes before `wait`. The tensor cores may still be busy with the other stream."""
 
     def wait(self, tile: Array) -> Ref:
         stage = lax.rem(tile, self.stages)

@@ -5,7 +5,6 @@ Whatever the tiles, each output is one float32 accumulator that takes the inputs
 then those of a `Tail`. FP8 weights pass through registers, where they are widened.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -173,7 +172,6 @@ def _launch(
 ) -> Callable[..., Array]:
     tiles = walk.tiles
     staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
-    swizzle = min(128, tiles.height * out.dtype.itemsize)
     return mosaic.launch(
         body,
         name=name,
@@ -182,7 +180,7 @@ def _launch(
         grid={**outer_grid, "block": tiles.blocks},
         scratch=[
             _ring(walk, parts),
-            plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype, swizzle)),
+            plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype, tiles.height)),
         ],
         warpgroups=tiles.warpgroups + 1,
         approx_math=True,
@@ -193,7 +191,7 @@ def _ring(walk: Walk, parts: int) -> Ring:
     tiles = walk.tiles
 
     def stages(rows: int, columns: int, dtype: Any = jnp.bfloat16) -> Any:
-        transforms = mosaic.swizzled(dtype, math.gcd(128, columns * jnp.dtype(dtype).itemsize))
+        transforms = mosaic.swizzled(dtype, columns)
         return plgpu.SMEM((tiles.stages, rows, columns), dtype, transforms=transforms)
 
     rows = tiles.warpgroups * ROWS

@@ -58,7 +58,7 @@ def load(places: list[Ref], fresh: Array, backend: Backend) -> Tile:
     strip = plgpu.ShapeDtypeStruct((VALUES, STRIP), jnp.float32, layout=LAYOUT)
     return lax.cond(
         fresh,
-        lambda: [plgpu.layout_cast(jnp.zeros(strip.shape, strip.dtype), LAYOUT)] * len(places),
+        lambda: [mosaic.full(strip.shape, 0, LAYOUT, strip.dtype)] * len(places),
         lambda: [reinterpret(mosaic.load(at, STORED), STORED, strip, backend) for at in places],
     )
 

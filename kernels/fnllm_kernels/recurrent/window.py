@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16
 
 from fnllm_kernels import lanes, mosaic
@@ -68,7 +67,7 @@ class Patch(NamedTuple):
         run = self.run
         own = row - self.spec.history - run.replay
         token = self.x.at[run.token + own, self.columns(self.section.start)]
-        value = plgpu.layout_cast(jnp.zeros(self.section.width, self.x.dtype), self.layout)
+        value = mosaic.full(self.section.width, 0, self.layout, self.x.dtype)
         value = self._load_if((own < 0) & (run.fresh == 0), self._window(row), value)
         return self._load_if((own >= 0) & (own < run.size), token, value)
 

@@ -99,7 +99,7 @@ def store(ref: Ref, start: Int, value: Array) -> None:
 
 
 def full(shape: tuple[int, int], value: Any, dtype: Any = jnp.float32) -> Array:
-    return plgpu.layout_cast(jnp.full(shape, value, dtype), LAYOUT)
+    return mosaic.full(shape, value, LAYOUT, dtype)
 
 
 def patches(x: Array) -> list[Array]:
