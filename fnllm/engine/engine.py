@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from fnllm.engine import checks, loading, options, prompts, readings, sequence, setup
+from fnllm.engine import checks, compile_cache, loading, options, prompts, readings, sequence, setup
 from fnllm.engine.adapters import Named
 from fnllm.engine.desk import Desk
 from fnllm.engine.explanation import Explanation
@@ -71,7 +71,7 @@ class Engine:
             contextlib.ExitStack() as resources,
             readings.shared_with(given.children),
         ):
-            setup.use_compile_cache()
+            compile_cache.enable()
             source = loading.find(model, given, weights, mesh)
             keywords["tensor_parallel_size"] = source.model.devices
             recorder.claim(given.trace)

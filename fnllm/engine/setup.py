@@ -4,16 +4,14 @@ import collections
 import contextlib
 import dataclasses
 import logging
-import os
 import socket
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from fnllm import configuration
 from fnllm.configuration import Config, StepOptions
-from fnllm.engine import changes, footprint, loading, planning, readings
+from fnllm.engine import changes, compile_cache, footprint, loading, planning, readings
 from fnllm.engine.adapters import Library
 from fnllm.engine.loop import Loop
 from fnllm.engine.options import Options
@@ -44,14 +42,6 @@ def check_devices() -> None:
         jax.devices("cpu")
 
 
-def use_compile_cache() -> None:
-    """Gives JAX's persistent cache a folder, unless the user has."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "fnllm"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
 class Parts(NamedTuple):
     loop: Loop
     sizing: Sizing
@@ -66,7 +56,7 @@ def start(
     tokenizer: Any = None,
 ) -> Parts:
     """Loads, plans and allocates. `resources` will close the trace."""
-    use_compile_cache()
+    compile_cache.enable()
     options = dataclasses.replace(options, tensor_parallel_size=source.model.devices)
     peers = resources.enter_context(joined(source.model.mesh, options.peer_timeout))
     if shared := source.model.mesh and source.model.mesh.is_multi_process:

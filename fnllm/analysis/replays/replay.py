@@ -9,7 +9,7 @@ import numpy as np
 from fnllm.analysis.replays import tokens
 from fnllm.analysis.replays.decisions import Replayer
 from fnllm.analysis.replays.findings import Replay
-from fnllm.engine import changes, options, setup
+from fnllm.engine import changes, compile_cache, options, setup
 from fnllm.engine.options import SHADOW
 from fnllm.engine.program import compile_all
 from fnllm.engine.scheduling import Scheduler
@@ -45,7 +45,7 @@ def replay(
             how = f"give it as {name}=, or --{name} module:name"
             raise InputError(f"the run had a custom {name}, which a trace cannot hold; {how}")
     setup.check_devices()
-    setup.use_compile_cache()
+    compile_cache.enable()
     recorded = opened.header.options
     config = changes.vary(opened.config, recorded, changed)
     arm = changes.arm(config, {**recorded, **changed} | {x: getattr(shadow, x) for x in SHADOW})

@@ -17,7 +17,7 @@ from fnllm.analysis.workloads import formats
 from fnllm.analysis.workloads.load import Load
 from fnllm.analysis.workloads.results import Results, Table
 from fnllm.analysis.workloads.workload import Workload
-from fnllm.engine import console, footprint, readings, setup
+from fnllm.engine import compile_cache, console, footprint, readings, setup
 from fnllm.engine.options import Options
 from fnllm.engine.sizing import readable
 from fnllm.engine.traces.reader import Trace
@@ -64,7 +64,7 @@ def simulate(
 def prepare(model: hub.ModelName, workload: Workload, /, **keywords: Any) -> Simulation:
     own, load, given = options.parse(keywords)
     setup.check_devices()
-    setup.use_compile_cache()
+    compile_cache.enable()
     parts, fitted, error = anatomy.read(model), None, None
     if own.fit:
         with blame("fit"):
