@@ -26,6 +26,8 @@ RANK_COUNTS = (
     "MPI_LOCALNRANKS",
     "MV2_COMM_WORLD_LOCAL_SIZE",
 )
+# JAX's name for its share of a GPU, and the older one. It refuses to start with both.
+MEMORY_FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 CU_DEVICE_ATTRIBUTE_INTEGRATED = 18
 
 
@@ -86,11 +88,9 @@ def shared_with(others: int) -> Iterator[None]:
 
     The accelerator's share binds only a process in which JAX has not started yet.
     """
-    fraction = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-    shares = {
-        fraction: os.environ.get(fraction, f"{0.9 / (1 + others):.3f}"),
-        RANK_COUNTS[0]: str(_local_ranks() * (1 + others)),
-    }
+    shares = {RANK_COUNTS[0]: str(_local_ranks() * (1 + others))}
+    if not any(map(os.environ.get, MEMORY_FRACTIONS)):
+        shares[MEMORY_FRACTIONS[0]] = f"{0.9 / (1 + others):.3f}"
     before = {name: os.environ.get(name) for name in shares if others}
     os.environ.update({name: shares[name] for name in before})
     try:

@@ -1,11 +1,13 @@
 import ctypes
 import functools
+import os
 import resource
 import types
 
 import jax
 import psutil
 import pytest
+from jaxlib import xla_client
 
 from fnllm import InputError
 from fnllm.engine import cgroups, planning, readings
@@ -176,3 +178,19 @@ def test_only_a_pinned_tier_has_limits_on_pinning(read_gpu, environ):
     assert read_gpu(None).pinned_limit == 16 * GIB
     environ({"XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": "200"})
     assert read_gpu(None).pinned_limit == 200 * GIB
+
+
+@pytest.mark.parametrize(
+    ("given", "fraction"),
+    [
+        ({}, 0.3),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.2"}, 0.2),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2"}, 0.2),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ""}, 0.3),
+    ],
+)
+def test_workers_share_a_gpu_under_either_name_of_the_memory_fraction(monkeypatch, given, fraction):
+    monkeypatch.setattr(os, "environ", dict(given))
+    with readings.shared_with(2):
+        assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == fraction
+    assert os.environ == given
