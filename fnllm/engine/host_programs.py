@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnllm.engine.packing import Packed, pack
-from fnllm.engine.program import SETS_KEPT, Program
+from fnllm.engine.program import Program, ProgramFactory
+from fnllm.engine.program_cache import ProgramCache
 from fnllm.scheduler import arrivals, events, plan, schedule, shadow, transfers
 from fnllm.scheduler import control as control_state
 from fnllm.scheduler.config import Gates, SchedulerConfig
@@ -17,6 +18,7 @@ from fnllm.scheduler.control import Control
 from fnllm.scheduler.events import Arrivals, Events
 
 ARRIVALS_AT_ONCE = 32
+SHADOWS_KEPT = 4
 # The older code generator takes half the time, and its code is no slower. JAX 0.11 removed it.
 QUICK_TO_RUN = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # Beside a model on the CPU the scheduler's speed does not show, but the time to compile it does.
@@ -51,8 +53,8 @@ class HostPrograms:
             return ShadowPrograms(ask, program(compare, control, report, tally, answer))
 
         options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
-        program = functools.partial(Program, jax.local_devices(backend="cpu")[0], options)
-        self.shadow = functools.lru_cache(SETS_KEPT)(beside)
+        self.factory = program = ProgramFactory(jax.local_devices(backend="cpu")[0], options)
+        self.shadow = functools.lru_cache(SHADOWS_KEPT)(beside)
         gates = jax.tree.map(np.int32, config.gates)
         self.init = program(functools.partial(control_state.init, config), gates)
         control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
@@ -81,7 +83,7 @@ def canonical(config: SchedulerConfig) -> SchedulerConfig:
     return dataclasses.replace(config, layout=layout, gates=config.gates and Gates())
 
 
-shared = functools.lru_cache(maxsize=SETS_KEPT)(HostPrograms)
+shared = ProgramCache(HostPrograms)
 
 
 def encode(config: SchedulerConfig, new: list[arrivals.Arrival], eos: tuple[int, ...]) -> Arrivals:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,9 +14,6 @@ import jax
 
 from fnllm.models import mesh
 
-# For later engines of the same sizes. On a CPU a set takes thousands of memory mappings, and XLA
-# crashes at the 65,530 that Linux allows.
-SETS_KEPT = 6
 # Tracing and lowering are Python's work. Threads that take turns at them lose no time contending.
 _LOWERING = threading.Lock()
 
@@ -34,6 +32,8 @@ class Program:
         *args: Any,
         donate: int | tuple[()] = (),
     ) -> None:
+        # JAX keeps an executable for as long as its function lives, and a module's lives for ever.
+        fn = functools.partial(fn)
         if isinstance(place, jax.sharding.Mesh):
             self._jitted = jax.jit(mesh.on_each(place, fn), donate_argnums=donate)
         else:
@@ -42,6 +42,7 @@ class Program:
         self._args = mesh.placed(place, args)
         self._options = dict(options)
         self._compiled: Any = None
+        self._kernels = 0
 
     @functools.cached_property
     def traced(self) -> Any:
@@ -58,6 +59,31 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         return self.compile()(*args)
+
+    @property
+    def kernels(self) -> int:
+        """About how many XLA has made of it so far. Memory and memory maps grow with this."""
+        if self._compiled is not None and not self._kernels:
+            modules = self._compiled.runtime_executable().hlo_modules()
+            self._kernels = sum(len(x.computations()) for x in modules)
+        return self._kernels
+
+
+class ProgramFactory:
+    """Makes the programs of one set, and adds up their kernels."""
+
+    def __init__(self, place: Any, options: Mapping[str, Any]) -> None:
+        self._place, self._options = place, options
+        self._made: list[weakref.ref[Program]] = []
+
+    def __call__(self, fn: Callable[..., Any], *args: Any, donate: int | tuple[()] = ()) -> Program:
+        program = Program(self._place, self._options, fn, *args, donate=donate)
+        self._made.append(weakref.ref(program))
+        return program
+
+    @property
+    def kernels(self) -> int:
+        return sum(program.kernels for ref in self._made if (program := ref()))
 
 
 def compile_all(programs: Iterable[Any], threads: int | None = None) -> None:

@@ -17,7 +17,8 @@ from fnllm.engine.encoding import Encoding
 from fnllm.engine.host_programs import encode, packed_batch
 from fnllm.engine.layered import LayeredForward
 from fnllm.engine.packing import Packed, pack
-from fnllm.engine.program import SETS_KEPT, Program
+from fnllm.engine.program import Program, ProgramFactory
+from fnllm.engine.program_cache import ProgramCache
 from fnllm.models import adapters, mesh, rope
 from fnllm.models.spec import Weights
 from fnllm.models.trees import held_shapes
@@ -38,7 +39,7 @@ class Programs:
         sizes, core = config.scheduler, config.device
         batch = packed_batch(sizes)
         self.place = mesh.home(core.mesh)
-        program = functools.partial(Program, self.place, _NO_REMATERIALIZATION)
+        self.factory = program = ProgramFactory(self.place, _NO_REMATERIALIZATION)
         weights, *draft = (
             held_shapes(x.model, core.dtype, core.quantized) for x in core.placements
         )
@@ -190,7 +191,7 @@ def programs_for(config: Config) -> Programs:
     return shared(Config(dataclasses.replace(config.scheduler, **defaults), config.device))
 
 
-shared = functools.lru_cache(maxsize=SETS_KEPT)(Programs)
+shared = ProgramCache(Programs)
 
 
 def copies_at_once(layout: Layout) -> tuple[int, ...]:

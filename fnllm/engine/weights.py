@@ -1,6 +1,7 @@
 """Copies a user's weights into the engine's own buffers, a tensor at a time."""
 
 import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from fnllm.models import mesh, trees
 from fnllm.models.cuts import Cut, cuts
 from fnllm.models.quantization import is_quantized
 from fnllm.models.spec import Model, Weights
+
+_alive = weakref.WeakValueDictionary[tuple[Any, ...], Program]()
 
 
 def checked(model: Model, weights: Any) -> Weights:
@@ -52,13 +55,18 @@ def overwrite(model: Model, own: Weights, new: Weights) -> Weights:
 
 
 def programs(model: Model, own: Weights) -> set[Program]:
-    """Those that `overwrite` needs for weights in float32, or in the engine's own types."""
+    """Those that `overwrite` needs for weights in float32, or in the engine's own types.
+
+    They are kept for as long as `model` is, however many other shapes are written meanwhile.
+    """
     place, dtype = mesh.home(model.mesh), own["embedding"].dtype
-    return {
+    needed = {
         _overwriting(place, x.shape, given, _wide(x, dtype), is_quantized(x))
         for x in jax.tree.leaves(own, is_quantized)
         for given in (np.dtype(np.float32), _wide(x, dtype))
     }
+    weakref.finalize(model, set(needed).clear)
+    return needed
 
 
 def _wide(own: Any, dtype: np.dtype) -> np.dtype:
@@ -72,7 +80,12 @@ def _are_shares(model: Model, weights: Any) -> bool:
 
 
 @functools.lru_cache(256)
-def _overwriting(
+def _overwriting(*key: Any) -> Program:
+    _alive[key] = program = _alive.get(key) or _make_program(*key)
+    return program
+
+
+def _make_program(
     place: Any, shape: tuple[int, ...], given: np.dtype, own: np.dtype, quantized: bool
 ) -> Program:
     def hold(new: jax.Array) -> Any:

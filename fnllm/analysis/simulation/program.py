@@ -1,6 +1,5 @@
 """A simulated worker's executables. A call costs time for each array, so most travel as one."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,8 @@ from fnllm.arrays import zeros
 from fnllm.cache import keys
 from fnllm.engine.host_programs import ARRIVALS_AT_ONCE, QUICK_TO_RUN
 from fnllm.engine.packing import Packed, pack
-from fnllm.engine.program import SETS_KEPT, Program
+from fnllm.engine.program import ProgramFactory
+from fnllm.engine.program_cache import ProgramCache
 from fnllm.scheduler import control as control_state
 from fnllm.scheduler import shadow
 from fnllm.scheduler.control import Control
@@ -93,7 +93,7 @@ class Programs:
             return Kept.of((control, new)), jnp.concatenate([times, news.reason, *new.log[1:]])
 
         options = QUICK_TO_RUN | IN_ORDER | {"xla_backend_optimization_level": int(not quick)}
-        program = functools.partial(Program, jax.local_devices(backend="cpu")[0], options)
+        self.factory = program = ProgramFactory(jax.local_devices(backend="cpu")[0], options)
         with jax.enable_x64(False):
             tally = other and jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
         self.init = program(init, jax.tree.map(np.int32, config.gates), tally)
@@ -101,7 +101,7 @@ class Programs:
         self.advance = program(advance, self.init.traced.out_info, *mail, donate=0)
 
 
-programs_for = functools.lru_cache(SETS_KEPT)(Programs)
+programs_for = ProgramCache(Programs)
 
 
 def _events(mail: Mail, tokens: Int32[Array, " n"], is_worker: bool) -> Events:
