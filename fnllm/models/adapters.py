@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from fnllm.arrays import Int
 from fnllm.errors import InputError, blame
-from fnllm.models import hub, peft
+from fnllm.models import hub, peft, stamps
 from fnllm.models.cuts import Cut, cuts
 from fnllm.models.names import Source, sources
 from fnllm.models.peft import Update
@@ -42,9 +42,14 @@ class Adapter:
 def read(name: hub.ModelName, model: Model, dtype: DTypeLike) -> Adapter:
     """Reads a PEFT LoRA adapter for `model` from a folder or the Hub."""
     with blame(f"adapter {name}"):
-        config = peft.read_config(hub.find(name))  # First, so that a refusal downloads no weights.
+        peft.read_config(hub.find(name))  # First, so that a refusal downloads no weights.
         folder = hub.find(name, weights=True).resolve()
-        return identified(peft.read_updates(folder, config, matrices(model), dtype), folder)
+        updates = stamps.read_unchanged(
+            folder,
+            stamps.of_adapter,
+            lambda: peft.read_updates(folder, peft.read_config(folder), matrices(model), dtype),
+        )
+        return identified(updates, folder)
 
 
 def identified(updates: dict[str, Update], folder: Path | None = None) -> Adapter:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,20 @@ from jax.typing import DTypeLike
 
 from fnllm.errors import InputError, blame
 from fnllm.fields import one_of
-from fnllm.models import cuts, families, hub, shares
+from fnllm.models import cuts, families, hub, shares, stamps
 from fnllm.models import mesh as meshes
 from fnllm.models import quantization as quantizations
-from fnllm.models.names import Source, embedding_names, needs_a_place, sources
+from fnllm.models.names import Source, embedding_names, is_skipped, sources
 from fnllm.models.shapes import weight_shapes
 from fnllm.models.spec import Model, Origin, Weights
 from fnllm.models.tensors import Block, Tensors, block_size, listed
 
+log = logging.getLogger("fnllm")
+
 _QUANTISATION = "quantization_config"
 # For a `text_config` that names no type.
 _TEXT_DECODERS: dict[Any, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
+_GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHead")  # In transformers' class names.
 
 # It says that "models won't be available", and means its own.
 logging.getLogger("transformers").addFilter(lambda x: "PyTorch was not found" not in str(x.msg))
@@ -43,16 +47,26 @@ def load(
     """
     quantized = bool(quantizations.check("quantization", quantization))
     dtype, mesh = resolve_dtype(dtype), None if mesh is None else meshes.check("mesh", mesh)
-    model = read_model(folder := hub.find(name))
-    shares.on_mesh(model, mesh)  # So that a refusal downloads no weights.
-    embedding, block = embedding_names(model), fp8_block(folder)
-    tensors = _merge_aliases(listed(hub.find(name, weights=True), block), embedding)
+    shares.on_mesh(read_model(hub.find(name)), mesh)  # So that a refusal downloads no weights.
+    if ((folder := hub.find(name, weights=True)) / hub.ADAPTER_WEIGHTS).exists():
+        log.warning("%s also holds an adapter, which applies only if named as one", folder)
+    read = functools.partial(_load, hub.lasting_name(name), folder, dtype, mesh, quantized)
+    return stamps.read_unchanged(folder, stamps.of_model, read)
+
+
+def _load(
+    name: str, folder: Path, dtype: np.dtype, mesh: Mesh | None, quantized: bool
+) -> tuple[Model, Weights]:
+    model = read_model(folder)
+    embedding = embedding_names(model)
+    tensors = _merge_aliases(listed(folder, fp8_block(folder)), embedding)
     if asks_for_tie(model):
         model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
-    origin = Origin(hub.lasting_name(name), hub.read_settings(folder))
+    origin = Origin(name, hub.read_settings(folder))
     model = shares.on_mesh(dataclasses.replace(model, origin=origin), mesh)
     wanted, shapes = sources(model), weight_shapes(model.whole, dtype)
-    _check(model, tensors, jax.tree.leaves(wanted))
+    is_multimodal = "text_config" in hub.read_json(folder / hub.CONFIG)
+    _check(model, tensors, jax.tree.leaves(wanted), is_multimodal)
 
     def whole(source: Source, like: jax.ShapeDtypeStruct) -> jax.Array:
         # Waiting lets the host's copy go before the next one is made.
@@ -89,14 +103,21 @@ def resolve_dtype(dtype: DTypeLike) -> np.dtype:
 
 def read_model(folder: Path) -> Model:
     """The structure that `config.json` describes. Of a multimodal model, the text decoder."""
-    path = folder / "config.json"
-    outer = hub.read_json(path)
+    if hub.holds_only_an_adapter(folder):
+        base = hub.read_json(folder / hub.ADAPTER_CONFIG).get("base_model_name_or_path")
+        raise InputError(
+            f"{folder} holds an adapter, not a model; give its base model"
+            f"{f', {base},' if base else ''} as the model, and this as adapter= or --adapter, "
+            "with max_loras"
+        )
+    outer = hub.read_json(path := folder / hub.CONFIG)
     with blame(str(path)):
         family, fields = text_fields(outer)
         _block_of(outer)
         if family not in families.FAMILIES:
             known = ", ".join(families.FAMILIES)
             raise InputError(f"model_type {family!r} is not supported; these are: {known}")
+        _check_architectures(outer.get("architectures") or [])
         import transformers
 
         return families.FAMILIES[family](transformers.AutoConfig.for_model(family, **fields))
@@ -121,6 +142,16 @@ def origin(model: Model) -> Origin:
     if not model.origin:
         raise InputError("the model has no config or tokenizer, as it is not from fnllm.load")
     return model.origin
+
+
+def _check_architectures(classes: Any) -> None:
+    classes = classes if isinstance(classes, list) else [classes]
+    if classes and not any(_GENERATING.search(str(x)) for x in classes):
+        raise InputError(
+            f"architectures names {classes[0]!r}, which does not generate text: fnllm runs "
+            "language models, and has no place for another head, such as score.weight; if these "
+            "are a language model's weights, name its class there"
+        )
 
 
 def _block_of(config: dict[str, Any]) -> Block | None:
@@ -151,16 +182,26 @@ def _has_own_head(tensors: Tensors, embedding_name: str) -> bool:
     return not np.array_equal(head.read(), embedding.read())
 
 
-def _check(model: Model, tensors: Tensors, sources: list[Source]) -> None:
+def _check(model: Model, tensors: Tensors, sources: list[Source], is_multimodal: bool) -> None:
     """A bad checkpoint fails before any weight is loaded."""
     wanted = {name: shape for source in sources for name, shape in source.shapes.items()}
+    strays = [
+        x for x in sorted(tensors.keys() - wanted.keys()) if not is_skipped(model, x, is_multimodal)
+    ]
+    # Another head comes first, since it explains a missing `lm_head`.
+    stacks = ("encoder.", "decoder.") if model.encoder else "layers."
+    if heads := [x for x in strays if not x.startswith(stacks)]:
+        raise InputError(
+            f"config.json has no place for tensor {tensors[heads[0]].name}: it is no part of a "
+            "language model, and fnllm runs no other head, such as a classifier's or a value "
+            "head; to run without it, save the checkpoint without it"
+        )
     for name, shape in wanted.items():
         if name not in tensors:
             raise InputError(f"the checkpoint has no tensor {name}")
         tensors[name].check(shape)
-    for name in sorted(tensors.keys() - wanted.keys()):
-        if needs_a_place(model, name):
-            raise InputError(f"config.json has no place for tensor {tensors[name].name}")
+    if strays:
+        raise InputError(f"config.json has no place for tensor {tensors[strays[0]].name}")
 
 
 def _read(

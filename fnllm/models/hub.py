@@ -1,33 +1,35 @@
 """Finds a checkpoint's files, and reads those that are JSON."""
 
-import contextlib
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
+from fnllm.models import atomic, download
 
 ModelName = str | os.PathLike[str]
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-INDEX = "model.safetensors.index.json"
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+TEMPLATES = "additional_chat_templates"
 SETTINGS = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
+    "tekken.json",
     "vocab.json",
     "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
+    f"{TEMPLATES}/default.jinja",
+    f"{TEMPLATES}/tool_use.jinja",
 )
 
 
@@ -35,8 +37,10 @@ def find(name: ModelName, *, weights: bool = False) -> Path:
     """The folder of that name, or else the Hub model's, downloaded once, its weights on request."""
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"model must be a Hub name or a folder, not {show(name)}")
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
+    if (folder := Path(name).expanduser()).is_dir():
+        with blame(f"cannot finish the interrupted save in {folder}"):
+            atomic.recover(folder)
+        return folder
     with blame(f"model {os.fspath(name)!r} is not a folder, and the Hub did not provide it"):
         return (_download_weights if weights else _download_settings)(os.fspath(name))
 
@@ -47,59 +51,63 @@ def lasting_name(name: ModelName) -> str:
     return os.fspath(folder.absolute() if folder.is_dir() else name)
 
 
+def settings_in(folder: Path) -> list[str]:
+    """The files, other than configs and weights, that are loaded with a folder's model."""
+    templates = (f"{TEMPLATES}/{x.name}" for x in folder.glob(f"{TEMPLATES}/*.jinja"))
+    return sorted(x for x in {*SETTINGS, *templates} if (folder / x).exists())
+
+
 def read_settings(folder: Path) -> dict[str, bytes]:
     with blame(f"cannot read {folder}"):
-        files = (x for x in (*SETTINGS, "config.json") if (folder / x).exists())
-        return {x: (folder / x).read_bytes() for x in files}
+        return {x: (folder / x).read_bytes() for x in (*settings_in(folder), CONFIG)}
+
+
+def holds_only_an_adapter(folder: Path) -> bool:
+    """Some adapters come with a copy of their base model's config."""
+    has = {
+        x
+        for x in (CONFIG, WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+        if (folder / x).exists()
+    }
+    return ADAPTER_CONFIG in has and (
+        CONFIG not in has or (ADAPTER_WEIGHTS in has and not has & {WEIGHTS, INDEX})
+    )
 
 
 def weight_files(folder: Path) -> list[str]:
     """Only the files that transformers would read count, so a stray one changes nothing."""
-    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
-        return ["model.safetensors"]
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
     listing = read_json(folder / INDEX)
     with blame(f"{folder / INDEX} has no usable weight_map"):
         return sorted({os.fspath(shard) for shard in listing["weight_map"].values()})
 
 
-# Files are asked for by name, as in transformers: `snapshot_download` needs a listing of the
-# commit, which some mirrors do not serve.
 @functools.cache
 def _download_settings(name: str) -> Path:
-    import huggingface_hub.errors
-
-    try:
-        config = huggingface_hub.hf_hub_download(name, "config.json")
-    except huggingface_hub.errors.EntryNotFoundError:
-        with blame("found no config.json, nor an adapter's"):
-            config = huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)
-    _download(name, folder := Path(config).parent, (ADAPTER_CONFIG, *SETTINGS))
+    if not (folder := download.snapshot_with(name, [CONFIG, ADAPTER_CONFIG])):
+        raise FileNotFoundError("found no config.json, nor an adapter's")
+    download.complete(name, folder, [CONFIG, ADAPTER_CONFIG, *SETTINGS])
+    if (folder / CONFIG).exists() and (folder / ADAPTER_CONFIG).exists():
+        # Only its weights tell an adapter from a model that has kept an adapter's files.
+        download.complete(name, folder, [ADAPTER_WEIGHTS, INDEX])
+        download.complete(name, folder, [WEIGHTS] * holds_only_an_adapter(folder))
     return folder
 
 
 @functools.cache
 def _download_weights(name: str) -> Path:
     folder = _download_settings(name)
-    _download(name, folder, ["model.safetensors", INDEX, ADAPTER_WEIGHTS])
-    if not (folder / ADAPTER_WEIGHTS).exists() or (folder / INDEX).exists():
-        _download(name, folder, files := weight_files(folder))
+    if (folder / ADAPTER_CONFIG).exists():
+        download.complete(name, folder, [ADAPTER_WEIGHTS])
+    if (folder / CONFIG).exists():
+        download.complete(name, folder, [WEIGHTS])
+        download.complete(name, folder, [] if (folder / WEIGHTS).exists() else [INDEX])
+    if not holds_only_an_adapter(folder):
+        download.complete(name, folder, files := weight_files(folder))
         if missing := [file for file in files if not (folder / file).exists()]:
-            raise FileNotFoundError(f"{missing[0]} is missing, or the Hub is out of reach")
+            raise FileNotFoundError(f"{missing[0]} is missing")
     return folder
-
-
-def _download(name: str, snapshot: Path, files: Sequence[str]) -> None:
-    """Adds to a snapshot those of `files` that its commit has."""
-    import huggingface_hub.errors
-
-    def download(file: str) -> None:
-        # The cache also knows which files do not exist, so a second start needs no more requests.
-        if huggingface_hub.try_to_load_from_cache(name, file, revision=snapshot.name) is None:
-            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
-                huggingface_hub.hf_hub_download(name, file, revision=snapshot.name)
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(download, files))
 
 
 def fingerprint(folder: Path, weights: bool = True) -> str:

@@ -15,12 +15,12 @@ from fnllm import fields
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
 from fnllm.models import hub
+from fnllm.models.names import TOWERS
 
 CONFIG, WEIGHTS = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS
 
 _HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _PREFIXES = re.compile(r"^(base_model\.|model\.|language_model\.)+")
-_VISION = "vision_tower.", "visual.", "multi_modal_projector."  # No text passes through these.
 # transformers calls two of Kimi Linear's modules otherwise than its checkpoint does.
 _RENAMED = {
     ".block_sparse_moe.shared_experts.": ".mlp.shared_experts.",
@@ -31,7 +31,7 @@ _FLOATS = "F64", "F32", "F16", "BF16"
 # These describe the adapter or its training. PEFT adds a field for each new variant of LoRA, so
 # any that is neither here nor in `Config` must be off.
 _HARMLESS = {
-    *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "task_type"),
+    *("auto_mapping", "base_model_name_or_path", "peft_version", "revision"),
     *("inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
     *("ensure_weight_tying", "fan_in_fan_out"),
@@ -81,10 +81,19 @@ class Config:
 
 
 def read_config(folder: Path) -> Config:
+    if not (folder / CONFIG).exists() and (folder / hub.CONFIG).exists():
+        raise InputError(
+            f"it holds a model, not an adapter, as it has {hub.CONFIG} and no {CONFIG}; "
+            "give it as the model, with no adapter"
+        )
     given = {key: x for key, x in hub.read_json(folder / CONFIG).items() if x is not None}
     known = {field.name for field in dataclasses.fields(Config)}
     if (kind := given.pop("peft_type", None)) != "LORA":
         raise InputError(f"peft_type {show(kind)} is not supported, only 'LORA'")
+    if (task := given.pop("task_type", "CAUSAL_LM")) not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        raise InputError(
+            f"task_type {show(task)} does not generate text; only 'CAUSAL_LM' and 'SEQ_2_SEQ_LM' do"
+        )
     if (bias := given.pop("bias", "none")) != "none":
         raise InputError(f"bias {show(bias)} is not supported, only 'none'")
     if (init := given.pop("init_lora_weights", True)) not in _PLAIN_INITS:
@@ -136,12 +145,14 @@ def _read_halves(folder: Path) -> dict[str, dict[str, np.ndarray]]:
     modules: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     with file:
         for name in file.keys():  # noqa: SIM118
-            if _PREFIXES.sub("", name).startswith(_VISION):
+            if _PREFIXES.sub("", name).startswith(TOWERS):
                 continue
             if not (half := _HALF.fullmatch(name)):
                 raise InputError(f"tensor {name} is not the lora_A or lora_B of a linear module")
             if (stored := file.get_slice(name).get_dtype()) not in _FLOATS:
                 raise InputError(f"tensor {name} is {stored}: quantised adapters are not supported")
+            if half[2] in modules[half[1]]:
+                raise InputError(f"{half[1]} is stored twice, with different prefixes")
             modules[half[1]][half[2]] = file.get_tensor(name)
     return modules
 

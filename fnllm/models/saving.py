@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
-from fnllm.models import checkpoint, hub, lora, names, peft, trees
+from fnllm.models import atomic, checkpoint, hub, lora, names, peft, trees
 from fnllm.models.cuts import cuts
 from fnllm.models.shapes import weight_shapes
 from fnllm.models.spec import Model, Weights
@@ -27,6 +27,7 @@ Folder = str | os.PathLike[str]
 log = logging.getLogger("fnllm")
 
 SHARD_BYTES = 5 * 10**9  # The host holds one shard at a time.
+_ADAPTER_FILES = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS, "adapter_model.bin"
 
 
 class _Part(NamedTuple):
@@ -50,7 +51,8 @@ class _Part(NamedTuple):
 def save(folder: Folder, model: Model, weights: Weights) -> None:
     """Writes the weights in their own dtype, with the config and tokenizer that `load` found.
 
-    They replace a checkpoint in the folder. Of a multimodal model, the text decoder is written.
+    They replace a checkpoint in the folder, all at once. Other files that would be loaded with
+    them move to a subfolder. Of a multimodal model, the text decoder is written.
     """
     import huggingface_hub
 
@@ -68,14 +70,12 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
-    with _staged(folder) as (target, new):
-        if (target / "config.json").exists() and "text_config" in hub.read_json(
-            target / "config.json"
-        ):
+    with _staged(folder) as (target, new, removed):
+        if (target / hub.CONFIG).exists() and "text_config" in hub.read_json(target / hub.CONFIG):
             raise InputError(
                 "it holds a multimodal model, of which only the text decoder would remain"
             )
-        outdated = {hub.INDEX, *hub.weight_files(target)} & set(os.listdir(target))
+        removed.update({hub.INDEX, *hub.weight_files(target)} & set(os.listdir(target)))
         for file, content in origin.settings.items():
             (new / file).parent.mkdir(exist_ok=True)
             (new / file).write_bytes(content)
@@ -86,13 +86,14 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
         if shards.is_sharded:
             index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
             _write_json(new / hub.INDEX, index)
-        _write_json(new / "config.json", config)
-        outdated -= set(os.listdir(new))
-    for file in outdated:
-        (target / file).unlink()
-    for file in (*hub.SETTINGS, hub.ADAPTER_CONFIG):
-        if file not in origin.settings and (target / file).exists():
-            log.warning("%s was there before, and will be loaded with this model", target / file)
+        _write_json(new / hub.CONFIG, config)
+        strays = [x for x in hub.settings_in(target) if x not in origin.settings]
+        if (target / hub.ADAPTER_CONFIG).exists():  # transformers would add it to the new weights.
+            strays += (x for x in _ADAPTER_FILES if (target / x).exists())
+        kept = _keep_copies(target, new, strays)
+        removed.update(strays)
+    if strays:
+        log.warning("%s now holds %s, which this model does not have", kept, ", ".join(strays))
 
 
 def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
@@ -119,7 +120,7 @@ def save_adapter(folder: Folder, model: Model, adapter: lora.Tree) -> None:
         "rank_pattern": others,
         "alpha_pattern": others,
     }
-    with _staged(folder) as (_, new):
+    with _staged(folder) as (_, new, _):
         save_file(tensors, new / hub.ADAPTER_WEIGHTS, {"format": "pt"})
         _write_json(new / hub.ADAPTER_CONFIG, config)
 
@@ -145,6 +146,7 @@ def _config(model: Model, dtype: np.dtype) -> dict[str, Any]:
     outer = _read_config(model)
     family, fields = checkpoint.text_fields(outer)
     fields.pop("torch_dtype", None)
+    fields.pop("transformers_weights", None)  # It would name a file of the source's.
     if outer.get("text_config"):
         fields["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
         fields |= {x: outer[x] for x in ["eos_token_id"] if outer.get(x) is not None}
@@ -165,26 +167,26 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
+def _keep_copies(target: Path, new: Path, files: list[str]) -> Path:
+    """Makes copies of the target's files part of the save, in a subfolder that it returns."""
+    names = (f"previous-{i}" for i in itertools.count(1))
+    name = next(x for x in names if not os.path.lexists(target / x))
+    for file in files:
+        (new / name / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(target / file, new / name / file)
+    return target / name
+
+
 @contextlib.contextmanager
-def _staged(folder: Folder) -> Iterator[tuple[Path, Path]]:
-    """The folder, and an empty one whose files move into it once all are written."""
+def _staged(folder: Folder) -> Iterator[tuple[Path, Path, set[str]]]:
+    """The folder, and what `atomic.replacing` gives for it."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise InputError(f"folder must be a path, not {show(folder)}")
     target = Path(folder).expanduser()
     with blame(f"cannot save to {folder}"):
         target.mkdir(parents=True, exist_ok=True)
-        new = Path(tempfile.mkdtemp(prefix=".saving-", dir=target))
-        try:
-            yield target, new
-        except BaseException:
-            shutil.rmtree(new)
-            raise
-        # From here on an interruption deletes nothing: each file is in one of the two folders.
-        files = sorted(
-            (x for x in new.rglob("*") if x.is_file()), key=lambda x: x.suffix == ".json"
-        )
-        for file in files:
-            shutil.copymode(files[-1], file)  # safetensors would let no one else read its files.
-            (moved := target / file.relative_to(new)).parent.mkdir(exist_ok=True)
-            file.replace(moved)
-        shutil.rmtree(new)
+        with atomic.replacing(target) as (new, removed):
+            yield target, new, removed
+            config = next(new.glob("*config.json"))
+            for file in new.glob("*.safetensors"):
+                shutil.copymode(config, file)  # safetensors would let no one else read its files.

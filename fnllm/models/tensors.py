@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,15 +83,31 @@ def block_size(quantisation: Any) -> Block | None:
 
 
 def listed(folder: Path, block: Block | None) -> Tensors:
-    """Reads headers alone."""
-    tensors: Tensors = {}
+    """Reads headers alone, unless a tensor is stored twice."""
+    stored: list[Tensor] = []
     for file in map(folder.joinpath, hub.weight_files(folder)):
         with blame(f"cannot read {file}"):
-            tensors |= {_DENSE.sub(".mlp", _PREFIXES.sub("", x.name)): x for x in _in_file(file)}
+            stored += _in_file(file)
+    tensors = _by_name((_DENSE.sub(".mlp", _PREFIXES.sub("", x.name)), x) for x in stored)
     if block:
         for name in [x for x in tensors if x + _SCALES in tensors]:
             tensors[name] = tensors[name]._replace(scales=(tensors.pop(name + _SCALES), block))
-    return dict(pair for name, x in tensors.items() for pair in _unstacked(name, x))
+    return _by_name(pair for name, x in tensors.items() for pair in _unstacked(name, x))
+
+
+def _by_name(pairs: Iterable[tuple[str, Tensor]]) -> Tensors:
+    tensors: Tensors = {}
+    for name, tensor in pairs:
+        first = tensors.setdefault(name, tensor)
+        if first is not tensor and not (
+            {first.dtype, tensor.dtype} <= _DTYPES.keys()
+            and np.array_equal(first.read(), tensor.read())
+        ):
+            raise InputError(
+                f"tensor {name} is stored twice with different values: as {first.name} in "
+                f"{first.file.name}, and as {tensor.name} in {tensor.file.name}"
+            )
+    return tensors
 
 
 def _in_file(file: Path) -> Iterator[Tensor]:

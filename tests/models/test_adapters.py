@@ -143,6 +143,7 @@ UNSUPPORTED = {
             for init in ("pissa", "pissa_niter_4", "olora", "corda", "loftq", "lora_ga")
         ],
         ({"r": 8}, r"lora_A has shape \(4, 64\), but .* imply \(8, 64\)"),
+        ({"task_type": "SEQ_CLS"}, "task_type 'SEQ_CLS' does not generate text"),
         ({"r": 0}, "r must be an integer"),
         ({"lora_alpha": "8"}, "lora_alpha must be a number"),
         ({"use_rslora": "false"}, "use_rslora must be one of"),
@@ -164,6 +165,8 @@ def test_refuses_a_config(tmp_path, tiny, read, config, cause):
         (renamed(A, "model.embed_tokens.lora_embedding_A"), "embed_tokens.* is not the lora_A"),
         (lambda x: x | {f"{Q}.lora_magnitude_vector": x[A]}, "lora_magnitude_vector is not"),
         (lambda x: x | renamed("model.layers", "language_model.layers")(x), "stored twice"),
+        (lambda x: x | renamed("base_model.model.", "")(x), "stored twice"),
+        (lambda x: x | {"base_model.model.score.weight": x[A]}, "score.weight is not"),
         (lambda x: x | {B: None}, "q_proj.lora_B is missing"),
         (lambda x: x | {B: x[B][:64]}, r"lora_B has shape \(64, 4\)"),
         (lambda x: x | {A: x[A].astype(np.int8)}, "is I8"),
@@ -177,7 +180,8 @@ def test_refuses_tensors(tmp_path, tiny, read, change, cause):
 
 
 def test_refuses_files(tmp_path, tiny, read):
-    assert_refused(read, tiny, "cannot read .*adapter_config.json")
+    assert_refused(read, tiny, "holds a model, not an adapter.*give it as the model")
+    assert_refused(read, tmp_path, "cannot read .*adapter_config.json")
     path = write(tmp_path, tiny) / "adapter_model.safetensors"
     path.write_bytes(path.read_bytes()[:-1])
     assert_refused(read, tmp_path, "cannot read adapter_model.safetensors")

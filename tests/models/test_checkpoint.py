@@ -10,7 +10,7 @@ import fnllm
 from experiments import shapes
 from fnllm.models import checkpoint, forward, spec, trees
 from fnllm.models.shapes import weight_shapes
-from tests import checkpoints
+from tests import adapters, checkpoints
 from tests.checkpoints import CONFIG, CONFIGS, GEMMA, GRANITE, QWEN3_5, VOCAB
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -219,6 +219,9 @@ def test_a_config_saved_on_windows(tiny, tmp_path):
         ({"num_hidden_layers": 2}, {}, "no place for tensor model.layers.2"),
         ({"num_hidden_layers": 0}, {}, "num_hidden_layers"),
         ({"vocab_size": 299}, {}, r"shape \(300, 64\), but config.json implies \(299, 64\)"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, {}, "Classification', which does"),
+        ({"architectures": ["Qwen3Model"]}, {}, "'Qwen3Model', which does not generate text"),
+        ({}, {"norm.weight": np.ones(64, "f")}, "norm.weight is stored twice"),
         ({}, {HEAD: None}, "no tensor lm_head.weight"),
         ({}, {UP: np.zeros((128, 64), np.int8)}, "up_proj.weight is I8: quantised"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "and a weight_block_size"),
@@ -232,6 +235,36 @@ def test_what_cannot_be_loaded_is_refused_in_one_line(tmp_path, config, tensors,
     with pytest.raises(fnllm.InputError, match=cause) as raised:
         fnllm.load(checkpoints.write(tmp_path, config, tensors))
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("tied", "has_head"), [(True, False), (False, False), (False, True)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("score.weight", "classifier.weight", "qa_outputs.bias", "v_head.summary.weight"),
+        *("lm_head.bias", "projector.0.weight", "model.unheard_of"),
+    ],
+)
+def test_no_head_is_dropped(tmp_path, name, tied, has_head):
+    tensors = {k: v for k, v in checkpoints.tensors().items() if has_head or k != HEAD}
+    tensors[name] = np.ones((2, 64), "f")
+    with pytest.raises(fnllm.InputError, match=f"no place for tensor {name}: .*no other head"):
+        fnllm.load(checkpoints.write(tmp_path, {"tie_word_embeddings": tied}, tensors))
+
+
+def test_towers_mtp_layers_and_buffers_are_skipped(tiny, tmp_path):
+    skipped = "model.visual.blocks.0.attn.qkv.weight", "multi_modal_projector.linear_1.weight"
+    skipped += "audio_tower.conv1.weight", "mtp.fc.weight", "model.rotary_emb.inv_freq"
+    tensors = checkpoints.tensors() | {x: np.ones(3, "f") for x in skipped}
+    checkpoints.write(tmp_path, {"architectures": ["Qwen3ForCausalLM"]}, tensors)
+    assert_same(tmp_path, tiny)
+
+
+def test_an_adapter_given_as_the_model_names_its_base(tiny, tmp_path):
+    adapters.write(tmp_path, tiny, base_model_name_or_path="some/base")
+    for start in fnllm.load, fnllm.Engine:
+        with pytest.raises(fnllm.InputError, match=r"an adapter, not a model.*some/base.*adapter="):
+            start(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

@@ -2,15 +2,19 @@
 
 import hashlib
 import http.server
+import itertools
 import json
 import threading
 import types
+from unittest import mock
 
 import huggingface_hub.constants
+import huggingface_hub.utils._http
 import pytest
 
 import fnllm
 from fnllm.models import hub
+from tests import checkpoints
 
 COMMIT = "c0ffee" + "0" * 34
 INDEX = "model.safetensors.index.json"
@@ -28,18 +32,20 @@ def forget():
 
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
-    state = types.SimpleNamespace(files={}, asked=[])
+    state = types.SimpleNamespace(files={}, asked=[], failures={}, is_bare=False)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             state.asked.append(file := self.path.split("/", 5)[-1])
-            body = state.files.get(file, "").encode()
-            self.send_response(200 if body else 404)
-            self.send_header("X-Repo-Commit", COMMIT)
+            failure = next(state.failures.get(file, iter(())), None)
+            body = b"" if failure else state.files.get(file, "").encode()
+            self.send_response(failure or (200 if body else 404))
+            if body or not (failure or state.is_bare):
+                self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("Content-Length", len(body))
             if body:
                 self.send_header("ETag", hashlib.sha1(file.encode() + body).hexdigest())
-            else:
+            elif not (failure or state.is_bare):
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             return body
@@ -50,7 +56,10 @@ def mirror(tmp_path, monkeypatch):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -58,8 +67,16 @@ def mirror(tmp_path, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.utils._http, "time", mock.Mock())  # No pauses.
+        state.server = server
         yield state
         server.shutdown()
+    forget()
+
+
+def disconnect(mirror):
+    mirror.server.shutdown()
+    mirror.server.server_close()
     forget()
 
 
@@ -117,3 +134,82 @@ def test_what_is_missing_is_named(mirror, files, cause):
     mirror.files = files
     with pytest.raises(fnllm.InputError, match=f"'some/model' is not a folder.*{cause}"):
         hub.find("some/model", weights=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "status"),
+    [
+        ("generation_config.json", 503),
+        ("generation_config.json", 429),
+        ("chat_template.jinja", 403),
+        ("config.json", 503),
+        ("model.safetensors", 500),
+    ],
+)
+def test_a_file_out_of_reach_is_not_taken_to_be_absent(mirror, file, status):
+    mirror.files = SETTINGS | sharded("stale") | {file: "{}", "adapter_config.json": ""}
+    mirror.failures[file] = itertools.repeat(status)
+    with pytest.raises(fnllm.InputError, match=f"cannot fetch {file}.*{status}"):
+        hub.find("some/model", weights=True)
+    assert mirror.asked.count(file) in ([1] if status == 403 else range(3, 10))
+    mirror.failures[file] = iter([] if status == 403 else [status] * 3)
+    assert file in names(hub.find("some/model", weights=True))
+
+
+def test_every_template_and_tokenizer_file_arrives(mirror):
+    templates = [f"additional_chat_templates/{x}.jinja" for x in ("default", "tool_use")]
+    mirror.files = SETTINGS | dict.fromkeys([*templates, "tekken.json", "chat_template.json"], "{}")
+    assert hub.read_settings(hub.find("some/model")).keys() == mirror.files.keys()
+
+
+@pytest.mark.parametrize("is_bare", [False, True], ids=["the Hub's 404", "a mirror's bare 404"])
+@pytest.mark.parametrize(
+    "files",
+    [SETTINGS | sharded("one"), {"adapter_config.json": "{}", "adapter_model.safetensors": "lora"}],
+    ids=["model", "adapter"],
+)
+def test_a_warm_cache_needs_no_network(mirror, files, is_bare):
+    mirror.files, mirror.is_bare = files, is_bare
+    folder = hub.find("some/model", weights=True)
+    disconnect(mirror)
+    assert hub.find("some/model", weights=True) == folder
+    assert names(folder) == set(files)
+    huggingface_hub.utils._http.time.sleep.assert_not_called()
+
+
+def test_a_file_that_a_mirror_gains_arrives(mirror):
+    mirror.files, mirror.is_bare = SETTINGS, True
+    hub.find("some/model")
+    forget()
+    mirror.files = SETTINGS | {"chat_template.jinja": "new"}
+    assert names(hub.find("some/model")) == set(mirror.files)
+
+
+def test_another_librarys_cache_is_taken_as_whole_only_on_request(mirror, monkeypatch):
+    mirror.files = SETTINGS
+    huggingface_hub.hf_hub_download("some/model", "config.json")
+    disconnect(mirror)
+    with pytest.raises(fnllm.InputError, match=r"cannot fetch .*HF_HUB_OFFLINE=1"):
+        hub.find("some/model")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert names(hub.find("some/model")) == {"config.json"}
+
+
+def test_a_cached_listing_says_what_the_cache_lacks(mirror, monkeypatch):
+    mirror.files = SETTINGS
+    listing = [types.SimpleNamespace(path=x) for x in SETTINGS]
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *_, **__: listing)
+    (folder := hub.find("some/model")).joinpath("generation_config.json").unlink()
+    assert set(mirror.asked) == set(SETTINGS) == names(folder) | {"generation_config.json"}
+    forget()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(fnllm.InputError, match=r"cannot fetch generation_config\.json"):
+        hub.find("some/model")
+
+
+@pytest.mark.parametrize("beside", [{}, {"config.json": json.dumps(checkpoints.CONFIG)}])
+def test_an_adapter_given_as_the_model_names_its_base(mirror, beside):
+    config = json.dumps({"base_model_name_or_path": "some/base"})
+    mirror.files = {"adapter_config.json": config, "adapter_model.safetensors": "lora"} | beside
+    with pytest.raises(fnllm.InputError, match=r"an adapter, not a model.*some/base.*--adapter"):
+        fnllm.Engine("some/adapter")

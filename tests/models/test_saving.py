@@ -4,8 +4,6 @@ import dataclasses
 import json
 import os
 import shutil
-from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
@@ -58,28 +56,27 @@ def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     assert {x: x.read_bytes() for x in tmp_path.iterdir()} == before
 
 
-def test_an_interruption_among_the_moves_loses_no_file(tmp_path, monkeypatch):
-    def once(source, target):
-        monkeypatch.setattr(Path, "replace", mock.Mock(side_effect=KeyboardInterrupt))
-        os.replace(source, target)
-
-    model, weights = fnllm.load(checkpoints.write(tmp_path))
-    before = set(os.listdir(tmp_path))
-    monkeypatch.setattr(Path, "replace", once)
-    with pytest.raises(KeyboardInterrupt):
-        fnllm.save(tmp_path, model, weights)
-    assert before < set(os.listdir(tmp_path))
-    assert len(list(tmp_path.glob(".saving-*/*"))) == len(before) - 1
-
-
-def test_it_needs_no_source_and_leaves_other_files_alone(tmp_path, caplog):
+def test_it_needs_no_source_and_sets_aside_what_would_be_loaded_with_it(tiny, tmp_path, caplog):
     model, weights = fnllm.load(checkpoints.write(tmp_path / "source"))
     shutil.rmtree(tmp_path / "source")
-    (mine := tmp_path / "chat_template.jinja").write_text("mine")
+    (adapters.write(tmp_path, tiny) / "additional_chat_templates").mkdir()
+    for name in "chat_template.jinja", "additional_chat_templates/rag.jinja":
+        (tmp_path / name).write_text("mine")
+    before = {x.relative_to(tmp_path): x.read_bytes() for x in tmp_path.rglob("*.*")}
+    (mine := tmp_path / "notes.txt").write_text("mine")
     fnllm.save(tmp_path, model, weights)
     assert fnllm.load(tmp_path)[0] == model and mine.read_text() == "mine"
-    assert [x.split()[0] for x in caplog.messages] == [str(mine)]
-    assert {x.stat().st_mode for x in tmp_path.iterdir()} == {mine.stat().st_mode}
+    assert sorted(os.listdir(tmp_path)) == sorted([*os.listdir(tiny), "notes.txt", "previous-1"])
+    assert {x: (tmp_path / "previous-1" / x).read_bytes() for x in before} == before
+    assert [x.split()[0] for x in caplog.messages] == [str(tmp_path / "previous-1")]
+    assert {x.stat().st_mode for x in tmp_path.glob("*.*")} == {mine.stat().st_mode}
+
+
+def test_a_tokenizer_beside_an_adapter_stays(tiny, tmp_path):
+    (mine := adapters.write(tmp_path, tiny) / "chat_template.jinja").write_text("mine")
+    model, _ = fnllm.load(tiny)
+    fnllm.save_adapter(tmp_path, model, trained(model))
+    assert mine.read_text() == "mine"
 
 
 def test_a_multimodal_checkpoint_is_not_overwritten(tmp_path):

@@ -6,7 +6,7 @@ from fnllm.models.names.source import Source
 from fnllm.models.names.t5 import t5_stack
 from fnllm.models.spec import Layer, Model, Weights
 
-__all__ = ["Source", "embedding_names", "needs_a_place", "sources"]
+__all__ = ["TOWERS", "Source", "embedding_names", "is_skipped", "sources"]
 
 _NORMS = {"mixer_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 # Here "post_attention" means what it says, and the norm before the MLP has another name.
@@ -17,8 +17,17 @@ _NORMS_WITH_POST_NORMS = {
     "mlp_post_norm": "post_feedforward_layernorm",
 }
 
+# The parts of a multimodal model through which no text passes.
+TOWERS = (
+    *("vision_tower.", "vision_model.", "visual.", "image_tower.", "video_tower.", "audio_tower."),
+    *("multi_modal_projector.", "mm_projector.", "vision_resampler.", "image_newline"),
+    *("high_res_vision_", "visual_embeddings_table."),
+)
+# In a model of text alone, these names could be a head's.
+_PROJECTORS = "aligner.", "connector.", "merger.", "projector."
+_BUFFERS = "inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"  # The config implies them.
 # T5's original weights have a bias for cross attention, which no implementation reads.
-_UNUSED = "inv_freq", "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+_CROSS_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
 
 def sources(model: Model) -> Weights:
@@ -42,11 +51,15 @@ def embedding_names(model: Model) -> tuple[str, ...]:
     return ("embed_tokens.weight",)
 
 
-def needs_a_place(model: Model, name: str) -> bool:
-    """Whether to leave this tensor out would be to run another model than the checkpoint's."""
-    stacks = ("encoder.", "decoder.") if model.encoder else "layers."
-    further = tuple(f"layers.{len(model.layers) + i}." for i in range(model.unused_layers))
-    return name.startswith(stacks) and not name.startswith(further) and not name.endswith(_UNUSED)
+def is_skipped(model: Model, name: str, is_multimodal: bool) -> bool:
+    """Whether the checkpoint's model computes the same from text without this tensor."""
+    mtp = "mtp.", *(f"layers.{len(model.layers) + i}." for i in range(model.unused_layers))
+    return (
+        name.startswith((*TOWERS, *mtp, *_PROJECTORS * is_multimodal))
+        or name.endswith(_BUFFERS)
+        or name == _CROSS_BIAS
+        or (name == "lm_head.weight" and model.tied_head)  # A copy of the embedding.
+    )
 
 
 def _stack(model: Model) -> Weights:
