@@ -246,16 +246,21 @@ def default_batch(on_cpu: bool) -> tuple[int, int]:
     return (32, 256) if on_cpu else (256, 2048)
 
 
-def choose_backend(kernels: str, dtype: np.dtype, model: Model) -> Backend:
-    """Pallas where it can run, unless `kernels` says which."""
+def choose_backend(
+    kernels: str, dtype: np.dtype, model: Model, on_hopper: bool | None = None
+) -> Backend:
+    """Pallas where it can run, unless `kernels` says which. `on_hopper` is for another machine."""
     one_of("auto", "pallas", "portable")("kernels", kernels)
     if model.encoder:
         if kernels == "pallas":
             raise InputError("the Pallas kernels cannot run an encoder-decoder; use portable")
         return Backend.PORTABLE
-    device = mesh.first_device(model.mesh)
-    can_run = getattr(device, "compute_capability", None) == "9.0" and dtype == jnp.bfloat16
+    kind = "the planned device"
+    if on_hopper is None:
+        device = mesh.first_device(model.mesh)
+        on_hopper, kind = getattr(device, "compute_capability", None) == "9.0", device.device_kind
+    can_run = on_hopper and dtype == jnp.bfloat16
     if kernels == "pallas" and not can_run:
-        here = f"{dtype} on {device.device_kind}"
+        here = f"{dtype} on {kind}"
         raise InputError(f"the Pallas kernels need bfloat16 on a Hopper GPU, not {here}")
     return Backend.PALLAS if can_run and kernels != "portable" else Backend.PORTABLE

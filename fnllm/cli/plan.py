@@ -3,18 +3,21 @@
 
 Prints what an Engine would allocate and which limits decide that, from the model's config alone.
 The readings are this machine's. Give any of them to plan for another; a flag that describes a GPU
-implies --device gpu.
+implies --device gpu, and that GPU is taken to be a Hopper.
 """
 
 import dataclasses
 import os
 from typing import Any
 
+import jax
+import numpy as np
 from absl import flags
 
 from fnllm.arrays import ceil_div
 from fnllm.cache.sizing import Needs
 from fnllm.cli import fields
+from fnllm.configuration import choose_backend
 from fnllm.engine import planning, quotas, readings
 from fnllm.engine.options import SizeOptions
 from fnllm.engine.readings import Machine, Reading
@@ -22,6 +25,8 @@ from fnllm.engine.sizing import Quotas
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, one_of, option, size
 from fnllm.models import checkpoint, hub
+from fnllm.models.spec import Model
+from fnllm_kernels import Backend
 
 SUMMARY = "Show how an Engine would size its memory."
 
@@ -41,6 +46,9 @@ def _per_host(name: str, value: Any) -> tuple[Reading, ...]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Overrides:
     device: str | None = option(None, one_of("cpu", "gpu"), "cpu or gpu, which sets the defaults.")
+    kernels: str = option(
+        "auto", one_of("auto", "pallas", "portable"), "auto is pallas for bfloat16 on Hopper."
+    )
     device_memory: Reading | None = option(
         None,
         _reading,
@@ -102,13 +110,21 @@ def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Override
     ):
         raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")
     machine = planning.after_loading(model, chosen, machine, machine.local_ranks)
-    return planning.plan(model, chosen, _hosts(machine, given), values.request_length)
+    plan = planning.plan(model, chosen, _hosts(machine, given), values.request_length)
+    if _backend(model, np.dtype(plan.dtype), machine, given) is Backend.PALLAS:
+        planning.check_kernels(model, chosen, machine)
+    return plan
+
+
+def _backend(model: Model, dtype: np.dtype, machine: Machine, given: Overrides) -> Backend:
+    is_here = machine.device == jax.default_backend() and not given.of_gpu
+    return choose_backend(given.kernels, dtype, model, None if is_here else not machine.on_cpu)
 
 
 def _without_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overrides) -> Quotas:
     if given.device_quota is None:
         raise InputError("give --model, or --device_quota")
-    for name in *sizes, "request_length", "device_memory":
+    for name in *sizes, "request_length", "device_memory", "kernels":
         if name != "host_cache_bytes" and values[name].present:
             raise InputError(f"--{name} needs --model")
     tier = SizeOptions(**sizes).host_cache_bytes

@@ -1,7 +1,9 @@
 """From a model's structure, options and readings to the plan that an Engine allocates."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from fnllm.engine.readings import Machine
 from fnllm.engine.sizing import Quotas, Sizing, readable
 from fnllm.errors import InputError, blame
 from fnllm.fields import integer
-from fnllm.models import checkpoint, hub, shares
+from fnllm.models import checkpoint, hub, kernel_check, shares
 from fnllm.models.placement import arrange
 from fnllm.models.spec import Model
 
@@ -105,6 +107,36 @@ def shape_of(model: Model, options: SizeOptions, machine: Machine) -> Shape:
         bool(options.quantization),
         machine.on_cpu,
     )
+
+
+def check_kernels(model: Model, options: SizeOptions, machine: Machine) -> None:
+    """Refuses what the Pallas kernels cannot run, and names the other options that they can."""
+
+    def refusal(**changes: Any) -> str | None:
+        changed = dataclasses.replace(options, **changes)
+        shape = shape_of(model, changed, machine)
+        page_size, drafts = shape.layout.page_size, changed.drafts(read_draft_model(changed))
+        _, placements = arrange(shape.models, page_size, shape.dtype, drafts, changed.fp8_cache)
+        for name, placement in zip(["this model", "draft_model"], placements, strict=False):
+            if cause := kernel_check.refusal(placement, changed.fp8_cache, shape.quantized):
+                return f"{name}{_on(placement.model.devices)}: {cause}"
+        return None
+
+    if not (cause := refusal()):
+        return
+    remedy, devices = "", options.tensor_parallel_size or 1
+    for fewer in (x for x in range(devices // 2, 0, -1) if devices % x == 0):
+        with contextlib.suppress(InputError):
+            if not refusal(tensor_parallel_size=fewer):
+                remedy = f"tensor_parallel_size={fewer}, or "
+                break
+    raise InputError(
+        f"the Pallas kernels cannot run {cause}; use {remedy}kernels=portable, which is slow"
+    )
+
+
+def _on(devices: int) -> str:
+    return f" as a share on each of {devices} devices" * (devices > 1)
 
 
 def read_draft_model(options: SizeOptions) -> Model | None:

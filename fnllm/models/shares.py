@@ -49,7 +49,10 @@ def _block(spec: Any, devices: int) -> Any:
     def each(count: int, noun: str, copied: bool = False) -> int:
         """If `copied`, several devices may hold the same one."""
         if count % devices and not (copied and devices % count == 0):
-            raise InputError(f"{devices} devices cannot share the model's {count} {noun} equally")
+            raise InputError(
+                f"{devices} devices cannot share the model's {count} {noun} equally; "
+                f"use a tensor_parallel_size that divides {count}"
+            )
         return max(count // devices, 1)
 
     if isinstance(spec, Attention):

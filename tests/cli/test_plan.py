@@ -116,6 +116,8 @@ def test_it_reads_a_gpu_without_preallocating(plan):
         ("--model M --device_memory unknown", "give --device_memory or --device_quota"),
         ("--model M --device_memory 1KiB", "the weights need"),
         ("--model M --request_length 5000", "request_length must be an integer from 1 to 4096"),
+        ("--model M --device_memory 8GiB --page_size 24", "a page size of 16, 32 or"),
+        ("--model M --device cpu --kernels pallas", "need bfloat16 on a Hopper GPU"),
         ("--model M --kv_pool_ratio 0.8,0.2", "one number per pool"),
     ],
 )
@@ -139,6 +141,17 @@ def test_deepseek_r1_over_a_cluster(run, plan, tmp_path):
 
     status, _, err = run(f"{cluster} --tensor_parallel_size 8")
     assert status == 2 and "on each device in bfloat16, but only 126.00 GiB" in err
+
+
+def test_what_the_pallas_kernels_refuse_is_refused_with_a_remedy(run, plan, tmp_path):
+    config = json.loads((shapes.write_config("Qwen3.5-9B", tmp_path) / "config.json").read_text())
+    config.get("text_config", config)["linear_num_value_heads"] = 48  # As in Qwen3.5-27B.
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    line = "--model M --device_memory 60GiB --host_available 900GiB --tensor_parallel_size 8"
+    status, _, err = run(line)
+    assert status == 2 and "each of 8 devices" in err and "a multiple of 4 heads, not 6" in err
+    assert "use tensor_parallel_size=4, or kernels=portable" in err
+    assert plan(f"{line} --kernels portable")["tensor_parallel_size"] == 8
 
 
 def test_a_command_leaves_an_installed_torch_alone(tiny, tmp_path):
