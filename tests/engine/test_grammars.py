@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 
+import jsonschema
 import numpy as np
 import pytest
 
@@ -98,7 +99,88 @@ def test_an_exclusive_bound_is_not_reached(compiler, bounds, barred, near):
     assert EOS not in allowed(grammar, barred) and EOS in allowed(grammar, near)
 
 
-@pytest.mark.parametrize("schema", [{"const": 2**53 + 1}, {"items": {"enum": [1, -(2**63) + 1]}}])
+def accepts(grammar, value):
+    text = (
+        np.format_float_positional(value, trim="-") if type(value) is float else json.dumps(value)
+    )
+    matcher, tokens = grammar.start.deep_copy(), ids(text)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("type", ["number", "integer"])
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"minimum": 0.5, "maximum": 5, "exclusiveMaximum": True},
+        {"minimum": 0.5, "maximum": 5, "exclusiveMaximum": False},
+        {"minimum": 0, "exclusiveMinimum": False, "maximum": 0.5},
+        {"minimum": 1, "exclusiveMinimum": True, "maximum": 3},
+        {"minimum": -0.5, "maximum": 1, "exclusiveMinimum": True, "exclusiveMaximum": True},
+        {"exclusiveMinimum": True, "maximum": 1.5},
+    ],
+)
+def test_a_boolean_exclusive_bound_has_the_meaning_of_draft_4(compiler, type, bounds):
+    schema, values = {"type": type} | bounds, [-1, -0.5, 0, 0.25, 0.5, 1, 1.25, 3, 4.99, 5, 6]
+    grammar, validator = compiler.get({"json": schema}), jsonschema.Draft4Validator(schema)
+    assert [x for x in values if accepts(grammar, x)] == list(filter(validator.is_valid, values))
+
+
+@pytest.mark.parametrize("type", ["number", "integer"])
+@pytest.mark.parametrize("key", ["minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"])
+def test_no_output_is_beyond_a_large_bound(compiler, type, key):
+    for bound in 10**15, 2**53, 2**53 + 1, 2**53 + 3, -(2**53) - 3, 2**59, -(2**59) - 1:
+        schema = {"type": type, key: bound}
+        grammar, validator = compiler.get({"json": schema}), jsonschema.Draft202012Validator(schema)
+        near = [bound + x for x in (-300, -20, -2, -1, 0, 1, 2, 20, 300)]
+        accepted = [x for x in near if accepts(grammar, x)]
+        assert accepted and all(map(validator.is_valid, accepted))
+
+
+def test_bounds_are_held_within_64_bits(compiler):
+    grammar = compiler.get({"json": {"type": "integer", "minimum": -(2**63), "maximum": 10**400}})
+    assert [accepts(grammar, x) for x in (-(2**63) - 1, 0, 2**62)] == [False, True, True]
+    with pytest.raises(fnllm.InputError, match=r"beyond 2\*\*63"):
+        compiler.get({"json": {"type": "integer", "minimum": 2**64, "maximum": 2**65}})
+
+
+def test_an_exclusive_bound_holds_beside_another_schemas_bound(compiler):
+    grammar = compiler.get({"json": {"exclusiveMinimum": 0, "allOf": [{"maximum": 0.5}]}})
+    assert [accepts(grammar, x) for x in (0, 1e-9, 0.5)] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_null_allowed"),
+    [
+        ({"type": "string", "nullable": True}, True),
+        ({"type": "string", "nullable": False}, False),
+        ({"type": "string", "nullable": True, "enum": ["a"]}, False),
+        (
+            {"$ref": "#/components/a", "components": {"a": {"type": "string", "nullable": True}}},
+            True,
+        ),
+    ],
+)
+def test_nullable_adds_null_to_the_type(compiler, schema, is_null_allowed):
+    grammar = compiler.get({"json": schema})
+    assert [accepts(grammar, x) for x in ("a", 1, None)] == [True, False, is_null_allowed]
+
+
+def test_data_and_names_are_not_taken_for_keywords(compiler):
+    data = {"exclusiveMinimum": 0, "maximum": 0.5, "type": "a", "nullable": True}
+    schema = {
+        "properties": {"const": {"const": data}, "exclusiveMaximum": True, "minimum": False},
+        "required": ["const", "exclusiveMaximum"],
+        "additionalProperties": False,
+        "default": {"const": 2**60},
+        "examples": [{"enum": [2**60]}],
+    }
+    assert accepts(compiler.get({"json": schema}), {"const": data, "exclusiveMaximum": 1})
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"const": 2**53 + 1}, {"items": {"enum": [1, -(2**63) + 1]}}, {"const": {"a": [2**53 + 1]}}],
+)
 def test_a_constant_that_would_be_rounded_is_refused(compiler, schema):
     with pytest.raises(fnllm.InputError, match="would be rounded"):
         compiler.get({"json": schema})
