@@ -401,3 +401,121 @@ def test_templates_get_arguments_as_objects():
 def test_a_bad_earlier_call_is_refused(message):
     with pytest.raises(InputError, match=r"messages\[0\].tool_calls"):
         for_template([message])
+
+
+STRING, INTEGER, NULL = ({"type": x} for x in ("string", "integer", "null"))
+SHORT = STRING | {"maxLength": 9}
+PATH = r'"C:\temp"'
+
+
+def either(*schemas):
+    return {"anyOf": list(schemas)}
+
+
+def one_argument(schema):
+    return [tool("f", record(["x"], x=schema) | {"$defs": {"short": SHORT}})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "values", "barred"),
+    [
+        (either(STRING, NULL), [PATH, '""', "12", "True", " None", None], []),
+        ({"type": ["string", "null"], "maxLength": 9}, [PATH, "", None], ["0123456789"]),
+        (SHORT | {"nullable": True}, [PATH, None], ["0123456789"]),
+        ({"$ref": "#/$defs/short"}, [PATH, "None", "é猫🙂\n" * 2], ["0123456789"]),
+        ({"allOf": [{"$ref": "#/$defs/short"}, {"minLength": 2}]}, [PATH, "12"], ["a"]),
+        ({}, [PATH, "a", 12, 1.5, True, None, ["a"], {"a": "\t"}], []),
+        (either(STRING, INTEGER), [PATH, 12, "1.5", "1e3", "007", " 12", "[1]"], []),
+        (either(SHORT, INTEGER | {"maximum": 5}), [PATH, 3, "12 a", "1.5"], ["12"]),
+        (either(SHORT, {"type": "array", "items": INTEGER}), [PATH, [1, 2], "1"], ['["a"]']),
+        ({"enum": [PATH, "1", 2, "None", False]}, [PATH, "1", 2, "None", False], ["3", "True"]),
+        (either({"enum": ["a", PATH]}, NULL), [PATH, "a", None], ['"a"']),
+        ({"const": PATH}, [PATH], ["a"]),
+        (STRING | {"pattern": r"[\^$]\d"}, ['"a^1b"'], ["a1", "^٣"]),
+        (STRING | {"pattern": "^a/b$"}, ["a/b"], ['"a/b"', "a/b\n"]),
+        (STRING | {"format": "date"}, ["2024-02-29"], ["2023-02-29", '"2024-01-01"']),
+        (either(INTEGER, {"type": "boolean"}, NULL), [1, True, False, None], ['"1"', "a"]),
+    ],
+)
+def test_an_element_means_what_the_template_writes_whether_free_or_forced(schema, values, barred):
+    tools = one_argument(schema)
+    for value in values:
+        text = json.dumps(value) if isinstance(value, list | dict) else str(value)
+        reply = written("qwen3_5", "f", x=text)
+        assert read("qwen3_5", reply, tools) == [call("f", x=value)]
+        assert accepts("qwen3_5", True, reply, tools=tools), value
+    for text in barred:
+        assert not accepts("qwen3_5", True, written("qwen3_5", "f", x=text), tools=tools), text
+
+
+@pytest.mark.parametrize(
+    ("parameters", "text"),
+    [
+        (record(x=STRING | {"format": "path"}), PATH),
+        (record(x=INTEGER), PATH),
+        ({"$ref": "#/$defs/own", "$defs": {"own": record(x=STRING)}}, "12"),
+        (either(record(y=INTEGER), record(x=STRING)), "12"),
+    ],
+)
+def test_a_free_element_is_the_text_as_written(parameters, text):
+    reply = written("qwen3_5", "f", x=text)
+    assert read("qwen3_5", reply, [tool("f", parameters)]) == [call("f", x=text)]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        *(STRING | {"format": x} for x in ("date", "ipv4", "ipv6", "uuid", "email")),
+        either(STRING | {"pattern": "^[0-9.e-]{1,3}$"}, INTEGER | {"minimum": 5, "maximum": 7}),
+        either(STRING | {"pattern": r"^[\[\]1]{1,3}$"}, {"const": [2]}, {"const": True}),
+    ],
+)
+def test_every_forced_element_fits_its_schema(schema):
+    tools, rng = one_argument(schema), np.random.default_rng(0)
+    start = matcher("qwen3_5", True, parallel=False, tools=tools)
+    for _ in range(15):
+        made, ids = start.deep_copy(), []
+        while checkpoints.EOS not in ids:
+            ids.append(int(rng.choice(np.flatnonzero(list(made.compute_logit_bias())))))
+            assert made.consume_token(ids[-1])
+        [found] = read("qwen3_5", tokenizer(True).decode(ids, skip_special_tokens=True), tools)
+        value = json.loads(found.arguments)["x"]
+        jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize(
+    ("format", "good", "bad"),
+    [
+        ("time", "23:59:01.5+01:00", "24:00:00Z"),
+        ("date-time", "2000-02-29T10:00:00Z", "1900-02-29T10:00:00Z"),
+        ("duration", "P1Y2MT3H", "PT"),
+        ("email", "a.b+c@example.org", "a..b@example.org"),
+        ("hostname", "a-b.example.org", "-a.org"),
+        ("ipv6", "fe80::1", "1::2::3"),
+        ("uri", "https://example.org:80/a%20b?c=d#e", "https://example.org/a b"),
+    ],
+)
+def test_a_forced_element_has_its_format(format, good, bad):
+    tools = one_argument(STRING | {"format": format})
+    replies = (written("qwen3_5", "f", x=x) for x in (good, bad))
+    assert [accepts("qwen3_5", True, x, tools=tools) for x in replies] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (STRING | {"not": {"const": "a"}}, "not"),
+        ({"$ref": "#/$defs/absent"}, "absent"),
+        ({"oneOf": [STRING, SHORT]}, "oneOf"),
+        ({"oneOf": [STRING, SHORT, NULL]}, "oneOf"),
+    ],
+)
+def test_an_element_that_cannot_be_enforced_does_not_compile(schema, cause):
+    forced = constraint(FORMATS["qwen3_5"], one_argument(schema), "required", True, tokenizer(True))
+    assert cause in llguidance.LLMatcher.validate_grammar(forced["grammar"]).splitlines()[0]
+
+
+def test_a_schema_with_too_many_alternatives_is_refused():
+    tools = one_argument({"allOf": [either(STRING, SHORT)] * 40})
+    with pytest.raises(InputError, match="too many alternatives"):
+        constraint(FORMATS["qwen3_5"], tools, "required", True, tokenizer(True))

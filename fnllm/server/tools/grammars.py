@@ -26,11 +26,12 @@ def constraint(
         return None
     # Llama's template refuses a turn with two calls, so the conversation could not go on.
     several = parallel and tool_choice == "required" and tags
+    bodies = [_body(format, *choice) for choice in choices.items()]
     rules = [
         'start: call ("\\n" call)*' if several else "start: call",
         'call: {} "\\n" body "\\n" {}'.format(*tags) if tags else "call: body",
-        "body: " + "\n  | ".join(_body(format, *choice) for choice in choices.items()),
-        *([elements.TEXT_RULE] if format.key is None else []),
+        "body: " + "\n  | ".join(body for body, _ in bodies),
+        *dict.fromkeys(rule for _, own in bodies for rule in own),
     ]
     return {"grammar": "\n".join(rules)}
 
@@ -71,11 +72,12 @@ def _among_text(format: Format, tokenizer: Any) -> str:
     return f"start: {start}\nTEXT: /(?s:.+)/"
 
 
-def _body(format: Format, name: str, schema: Schema) -> str:
+def _body(format: Format, name: str, schema: Schema) -> tuple[str, list[str]]:
+    """The expression for a call without its tags, and the rules that it refers to."""
     if format.key is None:
         return elements.expression(name, schema)
     head = f'{{"name": {literal(name)}, "{format.key}": '
-    return f'{literal(head)} {matching(schema)} "}}"'
+    return f'{literal(head)} {matching(schema)} "}}"', []
 
 
 def _tag(tag: str, tokenizer: Any) -> str:
