@@ -1,5 +1,6 @@
 """Options that are declared once, and serve as checked keywords and as command-line flags."""
 
+import contextlib
 import dataclasses
 import json
 import numbers
@@ -20,6 +21,14 @@ _MOST_BYTES = 2**52
 Check = Callable[[str, Any], Any]
 
 
+def scalar(value: Any) -> Any:
+    """Python's value for a NumPy or JAX scalar. Anything else, a tracer too, is left as it is."""
+    if getattr(value, "shape", None) == ():
+        with contextlib.suppress(TypeError):
+            return np.asarray(value).item()
+    return value
+
+
 def integer(low: int, high: int = INT_MAX) -> Check:
     return _bounded(numbers.Integral, int, "an integer", low, high)
 
@@ -30,6 +39,7 @@ def number(low: float, high: float) -> Check:
 
 def _bounded(kind: type, convert: Callable[[Any], Any], noun: str, low: Any, high: Any) -> Check:
     def check(name: str, value: Any) -> Any:
+        value = scalar(value)
         if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
             raise InputError(f"{name} must be {noun} from {low} to {high}, not {show(value)}")
         return convert(value)
@@ -41,7 +51,7 @@ def size(least: int) -> Check:
     """Accepts a number of bytes, or text such as `8GiB`."""
 
     def check(name: str, value: Any) -> int:
-        amount = value
+        amount = scalar(value)
         if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
             digits, prefix, binary = match.groups()
             power = " kmgt".index((prefix or " ").lower())
@@ -61,7 +71,7 @@ def is_number(value: Any) -> bool:
 
 def one_of(*choices: Any) -> Check:
     def check(name: str, value: Any) -> Any:
-        value = value.item() if isinstance(value, np.generic) else value
+        value = scalar(value)
         if not any(type(value) is type(choice) and value == choice for choice in choices):
             raise InputError(f"{name} must be one of {list(choices)}, not {show(value)}")
         return value

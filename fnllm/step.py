@@ -175,6 +175,8 @@ def arrive(
             )
         if p.structured_outputs:
             raise InputError("`step` has no tokenizer: structured_outputs needs an Engine")
+        if p.bad_words_ids:
+            raise InputError("`step` has no masks: bad_words_ids needs an Engine")
         row = integer(0, sizes.rows - 1)("each row", row)
         new.append(arrivals.Arrival(row, ids, p, len(ids) + p.max_tokens, cache_salt=cache_salt))
     return Events(arrivals=arrivals.encode(new, eos, len(new), sum(len(x.prompt) for x in new)))

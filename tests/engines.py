@@ -27,6 +27,9 @@ PAGES, STATES = 2560 // PAGE, 12
 # Output of only two tokens repeats itself, so that the n-gram drafter has guesses.
 TWO_TOKENS = {"logit_bias": {5: 100, 6: 100}}
 SMALL = {"max_model_len": 192, "max_num_batched_tokens": 8, "pages": 16}
+# For a hybrid model with every feature on. The tests of adapters in a plain run share its programs.
+HYBRID = SMALL | {"states": 5, "max_loras": 2, "max_lora_rank": 8}
+COMBINED = HYBRID | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "num_scheduler_steps": 1}
 ALONE = {
     "max_num_seqs": 1,
     "max_num_batched_tokens": LONGEST,

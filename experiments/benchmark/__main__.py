@@ -11,7 +11,8 @@ from typing import Any
 
 # This process shares the GPU with those that it starts.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # The experts take 57 GiB.
+os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses it beside its newer name.
+os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")  # The experts take 57 GiB.
 
 import jax
 from absl import app, flags, logging

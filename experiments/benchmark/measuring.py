@@ -15,7 +15,7 @@ from experiments.benchmark.parts import Part
 from experiments.benchmark.processes import Jobs, in_turn
 
 # A pool that grew piece by piece might have no room in one piece for the next engine's arena.
-ONE_POOL = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.85"}
+ONE_POOL = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": "0.85"}
 
 
 def measure(parts: dict[str, Part], paths: dict[str, Path]) -> Iterator[tuple[str, tables.Table]]:

@@ -1,15 +1,19 @@
 """Runs a file of requests: streamed in, written as they finish, and resumable."""
 
+import datetime
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
-from fnllm.cli import rows
-from fnllm.cli.results import Results
-from fnllm.cli.rows import Reader, Request
-from fnllm.engine import console
+from fnllm.analysis.paths import check_writable
+from fnllm.cli import resuming, rows
+from fnllm.cli.results import Results, locked
+from fnllm.cli.results_v1 import FormatOneChecker
+from fnllm.cli.rows import BadRow, Reader, Request
+from fnllm.engine import adapters, console, identity
 from fnllm.engine.desk import PATIENCE_SECONDS
 from fnllm.engine.engine import Engine
 from fnllm.engine.outputs import Completion
@@ -17,77 +21,123 @@ from fnllm.errors import InputError
 
 READ_AHEAD = 4096  # Choices in the engine at once: the most that `max_num_seqs` can be.
 READ_AHEAD_BYTES = 2**25
+ADAPTERS_KEPT = 16
 
 
 def run(
-    start: Callable[[int], AbstractContextManager[Engine]],
+    start: Callable[[int, str], AbstractContextManager[Engine]],
     reader: Reader,
     source: Path,
     output: Path,
+    format_one: FormatOneChecker,
 ) -> dict[str, int]:
     """Returns how many rows were completed, had been already, and failed.
 
-    `start` is told how many adapters the rows are known to name.
+    `start` is told how many adapters the rows are known to name, and a date for chat templates.
     """
     if output.exists() and output.samefile(source):
         raise InputError(f"--output is the same file as --input, {source}")
-    results, total, adapters = Results(output), None, 0
-    if source.is_file():  # A pipe can be read only once.
-        total, adapters = _survey(reader, source, results)
-    with source.open("rb") as file, results.open() as sink, start(adapters) as engine:
-        with console.progress_bar(total, None) as advance:
-            job = _Job(engine, results, sink, advance)
-            for row in reader.read(file):
-                job.add(row)
-            while engine.busy:
-                job.step()
-        return job.counts
-
-
-def _survey(reader: Reader, source: Path, results: Results) -> tuple[int, int]:
-    """Counts rows and adapters, and finds results of another job before any work is done."""
-    total, unreadable, first_error, adapters = 0, 0, "", set()
     with source.open("rb") as file:
-        for row in reader.read(file):
-            total += 1
-            if isinstance(row, Request):
-                results.check(row)
-                adapters.add(row.keywords.get("adapter"))
-            elif row.id is None:
-                unreadable += 1
-                first_error = first_error or row.error
+        check_writable(output, f"cannot write --output {output}")
+        with locked(output):
+            results = Results(output)
+            # A pipe can be read only once.
+            total, named = _survey(reader, source) if source.is_file() else (None, 0)
+            # One date for all the rows, however many days they take.
+            date = resuming.date_of(results) or datetime.date.today().isoformat()
+            with start(named, date) as engine:
+                job = _Job(engine, results, format_one)
+                job.check(_read(reader, source) if total and results.stored else iter(()))
+                job.run(reader.read(file), total)
+                return job.counts
+
+
+def _read(reader: Reader, source: Path) -> Iterator[Request | BadRow]:
+    with source.open("rb") as file:
+        yield from reader.read(file)
+
+
+def _survey(reader: Reader, source: Path) -> tuple[int, int]:
+    """Counts rows and adapters."""
+    total, unreadable, first_error, named = 0, 0, "", set()
+    for row in _read(reader, source):
+        total += 1
+        if isinstance(row, Request):
+            named.add(row.keywords.get("adapter"))
+        elif row.id is None:
+            unreadable += 1
+            first_error = first_error or row.error
     if total and unreadable == total:
         raise InputError(f"{source} must hold one JSON object per line, but {first_error}")
-    return total, len(adapters - {None})
+    return total, len(named - {None})
+
+
+class _Adapters:
+    """A name means the contents that it had when the run first read it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._read = engine, functools.lru_cache(ADAPTERS_KEPT)(engine.read_adapter)
+        self._identities: dict[str | None, identity.Identity] = {}
+
+    def identity(self, request: Request) -> identity.Identity:
+        if (name := request.keywords.get("adapter")) not in self._identities:
+            self._identities[name] = self._engine.identity(name and self._read(name))
+        return self._identities[name]
+
+    def get(self, request: Request) -> adapters.Named | None:
+        if (name := request.keywords.get("adapter")) is None:
+            return None
+        if self._engine.identity(adapter := self._read(name)) != self.identity(request):
+            raise InputError(f"adapter {name} has changed since this run first read it")
+        return adapter
+
+
+class _Running(NamedTuple):
+    request: Request
+    missing: set[int]  # The choices to write.
 
 
 class _Job:
-    def __init__(
-        self, engine: Engine, results: Results, sink: BinaryIO, advance: Callable[[int], None]
-    ) -> None:
-        self._engine, self._results, self._sink, self._advance = engine, results, sink, advance
-        self._running: dict[Any, tuple[Request, set[int]]] = {}  # With the choices to write.
+    def __init__(self, engine: Engine, results: Results, format_one: FormatOneChecker) -> None:
+        self._engine, self._results, self._adapters = engine, results, _Adapters(engine)
+        self._checker = resuming.Checker(results, engine, self._adapters.identity, format_one)
+        self._running: dict[Any, _Running] = {}
         self._choices = self._bytes = 0
         self.counts = {"completed": 0, "resumed": 0, "failed": 0}
 
-    def add(self, row: Request | rows.BadRow) -> None:
-        if isinstance(row, rows.BadRow):
+    def check(self, listed: Iterator[Request | BadRow]) -> None:
+        """Finds results of another computation before anything is written."""
+        self._checker.check_file()
+        for row in listed:
+            if isinstance(row, Request):
+                self._checker.check(row)
+
+    def run(self, listed: Iterator[Request | BadRow], total: int | None) -> None:
+        with self._results.open() as self._sink, console.progress_bar(total, None) as self._advance:
+            for row in listed:
+                self._add(row)
+            while self._engine.busy:
+                self._step()
+
+    def _add(self, row: Request | BadRow) -> None:
+        if isinstance(row, BadRow):
             return self._fail(row, row.error)
-        self._results.check(row)
-        if not (missing := self._results.missing(row)):
+        self._checker.check(row)
+        if not (missing := set(range(row.params.n)) - self._results.stored.get(row.id, {}).keys()):
             return self._count("resumed")
         try:
-            self._engine.submit(row.prompt, row.params, request_id=row.line, **row.keywords)
+            keywords: Any = row.keywords | {"adapter": self._adapters.get(row), "coalesce": True}
+            self._engine.submit(row.prompt, row.params, request_id=row.line, **keywords)
         except InputError as error:
             return self._fail(row, str(error))
-        self._running[row.line] = row, missing
+        self._running[row.line] = _Running(row, missing)
         self._choices += row.params.n
         self._bytes += row.size
         while self._choices >= READ_AHEAD or self._bytes >= READ_AHEAD_BYTES:
-            self.step()
+            self._step()
         return None
 
-    def step(self) -> None:
+    def _step(self) -> None:
         for update in self._engine.step(PATIENCE_SECONDS):
             if update.completion and update.request_id in self._running:
                 self._finish(*self._running[update.request_id], update.completion)
@@ -99,7 +149,10 @@ class _Job:
         elif completion.index in missing:
             missing.remove(completion.index)
             fields = rows.result(completion) | {"prompt_index": request.number}
-            self._write(request, **fields, request_digest=request.digest)
+            model = self._engine.max_model_len, self._engine.is_encoder_decoder
+            own = self._adapters.identity(request) | identity.of_limit(completion, *model)
+            digest = resuming.request_digest(request, own)
+            self._write(request, **fields, request_digest=digest, identity=own)
             if not missing:
                 self._count("completed")
         if failed or not missing:
@@ -108,12 +161,13 @@ class _Job:
             self._choices -= request.params.n
             self._bytes -= request.size
 
-    def _fail(self, row: Request | rows.BadRow, error: str) -> None:
+    def _fail(self, row: Request | BadRow, error: str) -> None:
         print(f"fnllm: line {row.line}: {error}", file=sys.stderr)
         self._write(row, error=error)
         self._count("failed")
 
-    def _write(self, row: Request | rows.BadRow, **fields: Any) -> None:
+    def _write(self, row: Request | BadRow, **fields: Any) -> None:
+        self._results.require_in_place(self._sink)
         self._sink.write(rows.dumps({"line": row.line, "id": row.id, **fields}).encode() + b"\n")
         self._sink.flush()
 

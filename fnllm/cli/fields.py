@@ -50,7 +50,8 @@ def read(values: flags.FlagValues, options: type) -> dict[str, Any]:
     """The options that were given. A value is JSON, unless its field takes it as text."""
 
     def value(field: dataclasses.Field, given: Any) -> Any:
-        if isinstance(given, bool) or field.name == "stop" or isinstance(field.default, str):
+        is_text = field.name in ("stop", "api_key") or isinstance(field.default, str)
+        if isinstance(given, bool) or is_text:
             return given
         return [literal(x) for x in given] if isinstance(given, list) else literal(given)
 

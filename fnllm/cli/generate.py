@@ -15,11 +15,11 @@ from typing import Any
 from absl import flags
 
 from fnllm.cli import batch, fields, rows
+from fnllm.cli.results_v1 import FormatOneChecker
 from fnllm.engine import adapters, options
 from fnllm.engine.desk import PATIENCE_SECONDS
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.models import checkpoint, hub
 from fnllm.sampling.params import SamplingParams
 
 SUMMARY = "Complete one prompt, or a file of them."
@@ -52,9 +52,11 @@ def run(values: flags.FlagValues) -> int:
     parsed = options.parse({"max_loras": 1} | engine_options)
 
     @contextlib.contextmanager
-    def start(adapters_named: int) -> Iterator[Engine]:
+    def start(adapters_named: int, date: str = "") -> Iterator[Engine]:
         slots = min(max(adapters_named, values.adapter is not None), DEFAULT_SLOTS)
         keywords: dict[str, Any] = {"max_loras": int(slots)} | engine_options
+        if not parsed.skip_tokenizer_init:
+            keywords.setdefault("chat_template_date", date)
         with Engine(values.model, **keywords) as engine:
             print(f"fnllm: running the {engine.kernels} kernels", file=sys.stderr)
             yield engine
@@ -66,21 +68,12 @@ def run(values: flags.FlagValues) -> int:
             prompt = rows.as_prompt(values.prompt, values.chat)
             engine.submit(prompt, params, adapter=values.adapter)
             return _print(engine, params, values.json)
-    reader = rows.Reader(sampling, values.chat, values.adapter, _identity(values.model, parsed))
-    counts = batch.run(start, reader, Path(values.input), Path(values.output))
+    reader = rows.Reader(sampling, values.chat, values.adapter)
+    format_one = FormatOneChecker(values.model, parsed)
+    counts = batch.run(start, reader, Path(values.input), Path(values.output), format_one)
     summary = ", ".join(f"{number} {name}" for name, number in counts.items())
     print(rows.dumps(counts) if values.json else summary)
     return 1 if counts["failed"] else 0
-
-
-def _identity(model: str, given: options.Options) -> list[Any]:
-    """What makes the engine one whose results another run can continue."""
-    checkpoint.read_model(folder := hub.find(model))  # Refuses before it downloads any weights.
-    hub.find(model, weights=given.load_format != "dummy")
-    dtype = checkpoint.resolve_dtype(given.dtype).name
-    switches = given.generation_config, given.load_format, given.skip_tokenizer_init
-    fp8 = [x for x in ("quantization", "kv_cache_dtype") if getattr(given, x) == "fp8"]
-    return [hub.fingerprint(folder), dtype, *switches, *fp8]
 
 
 def _print(engine: Engine, params: SamplingParams, as_json: bool) -> int:

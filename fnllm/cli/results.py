@@ -1,26 +1,41 @@
 """A batch's output file, which is also its record of what is done."""
 
-import collections
+import contextlib
 import json
+import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from fnllm.cli.rows import Request, RowId
+import filelock
+
+from fnllm.cli.rows import RowId
+from fnllm.engine import identity
 from fnllm.errors import InputError
-from fnllm.fields import show
 
 _START = b'{"line": '  # Of every row written, so that the stump of one can be told from other text.
+
+
+class Stored(NamedTuple):
+    """What resuming needs to know of a finished choice."""
+
+    request_digest: str
+    identity: identity.Identity | None  # None in a row of format 1.
+    prompt_digest: str
+    prompt_length: int
+    output_length: int
+    ended_by_length: bool
 
 
 class Results:
     """Reads what an earlier run left, and changes nothing before `open`."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._done: dict[RowId, set[int]] = collections.defaultdict(set)
-        self._digests: dict[RowId, str] = {}
+        self.path = path
+        self.stored: dict[RowId, dict[int, Stored]] = {}  # By id and choice.
+        self.identities: dict[str, identity.Identity] = {}  # Each that some row has, once.
         self._dropped: set[int] = set()  # Lines that hold an error, or were cut short.
         if path.is_file():
             with path.open("rb") as file:
@@ -28,25 +43,26 @@ class Results:
                     if text.strip() and not self._remember(line, text):
                         self._dropped.add(line)
 
-    def missing(self, request: Request) -> set[int]:
-        """The indices of the request's choices that have no result yet."""
-        return set(range(request.params.n)) - self._done.get(request.id, set())
-
-    def check(self, request: Request) -> None:
-        if self._digests.get(request.id, request.digest) != request.digest:
-            other = f"a result for id {show(request.id)} from another prompt, model or options"
-            raise InputError(f"--output {self._path} has {other}; name a new file, or delete it")
-
     def open(self) -> BinaryIO:
         """Opens the file for appending, rid of the rows that will be tried again."""
         if self._dropped:
-            path = self._path.resolve()
-            new = tempfile.NamedTemporaryFile(dir=path.parent, delete=False)  # noqa: SIM115
-            with new, path.open("rb") as old:
+            self._rewrite()
+        return self.path.open("ab")
+
+    def require_in_place(self, file: BinaryIO) -> None:
+        """Rows that go to a file without a name are lost."""
+        if not (self.path.exists() and os.path.samestat(self.path.stat(), os.fstat(file.fileno()))):
+            raise OSError(f"--output {self.path} was moved, replaced or deleted during the run")
+
+    def _rewrite(self) -> None:
+        path = self.path.resolve()
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            with open(copy := Path(folder, path.name), "wb") as new, path.open("rb") as old:
                 new.writelines(x for line, x in enumerate(old, 1) if line not in self._dropped)
-            shutil.copymode(path, new.name)
-            Path(new.name).replace(path)
-        return self._path.open("ab")
+                new.flush()
+                os.fsync(new.fileno())  # Or a crash could leave an empty file under the name.
+            shutil.copymode(path, copy)
+            copy.replace(path)
 
     def _remember(self, line: int, text: bytes) -> bool:
         """Whether the line is a finished choice."""
@@ -57,11 +73,37 @@ class Results:
             row = json.loads(text)
             if row.keys() >= {"line", "id", "error"}:
                 return False
-            id, digest, index = row["id"], row["request_digest"], row["index"]
+            stored = self._read(row)
             if ends:
-                self._digests[id] = digest
-                self._done[id].add(index)
+                self.stored.setdefault(row["id"], {})[row["index"]] = stored
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             problem = f"exists, and its line {line} is not a result of fnllm"
-            raise InputError(f"--output {self._path} {problem}; name a new file") from None
+            raise InputError(f"--output {self.path} {problem}; name a new file") from None
         return ends
+
+    def _read(self, row: dict[str, Any]) -> Stored:
+        own, prompt = row.get("identity"), row["prompt_token_ids"]
+        return Stored(
+            row["request_digest"],
+            own and self.identities.setdefault(identity.digest(own), {**own}),
+            "" if own else identity.digest(prompt),
+            len(prompt),
+            len(row["token_ids"]),
+            row["finish_reason"] == "length",
+        )
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Refuses a second writer. The lock ends with the process, however that ends."""
+    if path.exists() and not path.is_file():  # A pipe or a device is no record.
+        yield
+        return
+    real = path.resolve()
+    try:
+        lock = filelock.FileLock(real.with_name(f".{real.name}.lock")).acquire(blocking=False)
+    except filelock.Timeout:
+        remedy = "wait for it to end, or name another file"
+        raise InputError(f"another command is writing --output {path}; {remedy}") from None
+    with lock:
+        yield

@@ -2,18 +2,14 @@
 
 import codecs
 import dataclasses
-import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from fnllm.engine import adapters
 from fnllm.engine.outputs import Completion
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
-from fnllm.models import hub
 from fnllm.sampling.params import SamplingParams
 
 MAX_ROW_BYTES = 2**24
@@ -31,10 +27,13 @@ class Request(NamedTuple):
     id: RowId
     number: int  # From 0, not counting blank lines.
     size: int
-    digest: str  # Of all that was asked, to tell on resuming whether it is the same.
     prompt: Any
     params: SamplingParams
     keywords: dict[str, Any]
+
+    @property
+    def template_inputs(self) -> list[Any]:
+        return [self.keywords.get(name) for name in _TEMPLATE]
 
 
 class BadRow(NamedTuple):
@@ -48,11 +47,6 @@ class Reader:
     sampling: dict[str, Any]  # From the flags.
     chat: bool
     adapter: str | None
-    engine: list[Any]  # What identifies the model and its defaults.
-
-    @functools.cached_property
-    def _fingerprint(self) -> Callable[[Path], str]:
-        return functools.cache(hub.fingerprint)
 
     def read(self, file: BinaryIO) -> Iterator[Request | BadRow]:
         taken: dict[RowId, int] = {}
@@ -67,7 +61,7 @@ class Reader:
             except InputError as error:
                 yield BadRow(line, id, str(error))
 
-    def _request(self, fields: dict[str, Any]) -> tuple[str, Any, SamplingParams, dict[str, Any]]:
+    def _request(self, fields: dict[str, Any]) -> tuple[Any, SamplingParams, dict[str, Any]]:
         if unknown := [name for name in fields if name not in _FIELDS]:
             known = f"{', '.join(_PROMPTS)}, id, {', '.join(_KEYWORDS)} and the sampling fields"
             raise InputError(
@@ -80,10 +74,9 @@ class Reader:
         prompt = _prompt(forms[0], given[forms[0]], self.chat)
         params = SamplingParams(**self.sampling | {x: given[x] for x in _SAMPLING if x in given})
         keywords: dict[str, Any] = {name: given[name] for name in _KEYWORDS if name in given}
-        asked = [self.engine, prompt, *map(given.get, _TEMPLATE)]
-        if "adapter" in given:
-            asked.append(self._fingerprint(adapters.find(given["adapter"])))
-        return _digest(asked, params), prompt, params, keywords
+        if not isinstance(adapter := keywords.get("adapter", ""), str):
+            raise InputError(f"adapter must be a Hub name or a folder, not {show(adapter)}")
+        return prompt, params, keywords
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
@@ -123,7 +116,7 @@ def _prompt(form: str, value: Any, chat: bool) -> Any:
     return value
 
 
-def _digest(asked: list[Any], params: SamplingParams) -> str:
+def digest(asked: list[Any], params: SamplingParams) -> str:
     """Covers only fields that are set, so that a new field leaves old digests as they are."""
     chosen = {
         field.name: getattr(params, field.name)

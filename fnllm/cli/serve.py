@@ -44,8 +44,7 @@ def run(values: flags.FlagValues) -> int:
 
 
 def _read(values: flags.FlagValues) -> ServerOptions:
-    defaults: Any = {"api_key": os.environ.get("FNLLM_API_KEY"), "served_model_name": values.model}
-    given = defaults | fields.read(values, ServerOptions)
-    if given["api_key"] == "":  # As from a variable that was meant to be set.
-        raise InputError("the API key is empty; to serve without one, give none")
-    return ServerOptions(**given)
+    defaults: Any = {"served_model_name": values.model}
+    if (keys := os.environ.get("FNLLM_API_KEY")) is not None:
+        defaults["api_key"] = keys.split() or ""
+    return ServerOptions(**defaults | fields.read(values, ServerOptions))

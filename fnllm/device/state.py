@@ -136,7 +136,8 @@ def enrol(device: Device, new: Arrivals) -> Device:
     owner, position = locate(real * new.length, len(new.tokens))
     place = only(owner < len(row), row[owner]), position
     sequences = assign(device.sequences, place, tokens=new.tokens)
-    lengths = {"prompt_length": new.length, "source_length": new.source_length, "limit": new.limit}
+    lengths = {"source_length": new.source_length, "limit": new.limit}
+    lengths["prompt_length"] = new.length - new.given_output
     return device._replace(
         sequences=assign(sequences, row, **lengths),
         rules=assign(device.rules, row, **new.rules._asdict()),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Hashable
 from pathlib import Path
@@ -10,22 +11,25 @@ from pathlib import Path
 import jax
 
 from fnllm.device.state import DeviceConfig
+from fnllm.engine import chat_template
+from fnllm.engine.chat_template import ChatTemplate
 from fnllm.engine.weights import require_values
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
-from fnllm.models import adapters, hub, lora, peft
+from fnllm.models import adapters, hub, lora, peft, stamps
 from fnllm.models.adapters import Adapter
 from fnllm.models.peft import Update
 
 
 @dataclasses.dataclass(frozen=True)
 class Named:
-    """A request's adapter. It stays as it was when submitted, whatever becomes of its folder."""
+    """An adapter as it was when it was read, whatever becomes of its folder."""
 
     name: str
     number: int  # The scheduler's, one for each content.
     weights: Adapter
     version: int = 0  # Of the update that gave it, if it came from memory.
+    template: ChatTemplate | None = None  # If its folder has one, or names special tokens.
 
     @property
     def digest(self) -> str:
@@ -46,18 +50,21 @@ def find(name: hub.ModelName) -> Path:
 
 
 class Library:
-    """Reads a folder again whenever its files have changed. Keeps those in use, and a few more."""
+    """Reads a folder again whenever its files have changed. Keeps those in use, and a few more.
+
+    Any thread may call it.
+    """
 
     def __init__(self, config: DeviceConfig) -> None:
-        def read(name: str, stamps: Hashable) -> Adapter:
-            found = self._in_use.get((name, stamps)) or adapters.read(
-                name, config.model, config.dtype
-            )
-            self._in_use[name, stamps] = found
-            return found
+        self._config, self._lock = config, threading.Lock()
+        in_use = weakref.WeakValueDictionary[Hashable, Adapter]()
 
-        self._config, self._read = config, functools.lru_cache(4 * config.adapter_slots)(read)
-        self._in_use = weakref.WeakValueDictionary[Hashable, Adapter]()
+        def read(name: str, version: Hashable) -> tuple[Adapter, ChatTemplate | None]:
+            found = in_use.get((name, version)) or adapters.read(name, config.model, config.dtype)
+            in_use[name, version] = found
+            return found, chat_template.of_adapter(hub.find(name))
+
+        self._read = functools.lru_cache(4 * config.adapter_slots)(read)
         self._numbers: dict[str, int] = {}
         self._from_memory: dict[str, Named] = {}
 
@@ -74,8 +81,12 @@ class Library:
         }
         self._from_memory[name] = self._named(name, adapters.identified(updates), version)
 
-    def get(self, name: hub.ModelName) -> Named:
+    def get(self, name: hub.ModelName | Named) -> Named:
         self._require_slots()
+        if isinstance(name, Named):
+            if self._numbers.get(name.digest) != name.number:
+                raise InputError(f"adapter {name.name} was read by another engine")
+            return name
         if isinstance(name, str) and name in self._from_memory:
             return self._from_memory[name]
         try:
@@ -84,10 +95,12 @@ class Library:
             if not self._from_memory:
                 raise
             raise InputError(f"{error}; in memory are {show([*self._from_memory])}") from error
-        with blame("adapter"):
-            stats = map(os.stat, sorted(folder.glob("adapter_*")))
-            stamps = tuple((x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats)
-        return self._named(os.fspath(name), self._read(os.fspath(name), stamps))
+
+        def read() -> tuple[Adapter, ChatTemplate | None]:
+            return self._read(os.fspath(name), tuple(stamps.of_adapter(folder).items()))
+
+        weights, template = stamps.read_unchanged(folder, stamps.of_adapter, read)
+        return dataclasses.replace(self._named(os.fspath(name), weights), template=template)
 
     def _require_slots(self) -> None:
         if not self._config.adapter_slots:
@@ -96,5 +109,6 @@ class Library:
     def _named(self, name: str, weights: Adapter, version: int = 0) -> Named:
         if weights.rank > (most := self._config.adapter_rank):
             raise InputError(f"adapter {name} has rank {weights.rank}, but max_lora_rank is {most}")
-        number = self._numbers.setdefault(weights.digest, len(self._numbers) + 1)
+        with self._lock:
+            number = self._numbers.setdefault(weights.digest, len(self._numbers) + 1)
         return Named(name, number, weights, version)

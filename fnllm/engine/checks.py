@@ -1,6 +1,7 @@
-"""The forms that the Engine's options take: ratios, addresses and plugins."""
+"""The forms that the Engine's options take: ratios, dates, addresses and plugins."""
 
 import contextlib
+import datetime
 import math
 import numbers
 import os
@@ -48,6 +49,16 @@ def folder(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{name} must be a folder's path, not {show(value)}")
     return os.fspath(value)
+
+
+def date(name: str, value: Any) -> str:
+    """Accepts a date, or text such as `2025-01-31`. An empty one means that none is set."""
+    with contextlib.suppress(TypeError, ValueError):
+        day = value if isinstance(value, datetime.date) else datetime.date.fromisoformat(value)
+        return day.isoformat()[:10]
+    if value != "":
+        raise InputError(f"{name} must be a date such as 2025-01-31, not {show(value)}")
+    return ""
 
 
 def salt(value: Any) -> str:

@@ -1,7 +1,12 @@
-"""Takes an Engine's requests to the loop and their results back, a whole step or none at a time."""
+"""Takes an Engine's requests to the loop and their results back, a whole step or none at a time.
+
+Any thread may call it. Of those that wait in `run`, one at a time takes the steps for all.
+"""
 
 import contextlib
+import dataclasses
 import itertools
+import threading
 import time
 import weakref
 from collections import abc
@@ -10,10 +15,19 @@ from fnllm.engine import console
 from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Update
 from fnllm.engine.sequence import Sequence
+from fnllm.engine.threads import FairLock
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
 
-PATIENCE_SECONDS = 0.05  # Nothing can arrive during `generate`, so a wait there delays no one.
+PATIENCE_SECONDS = 0.05  # An idle step's wait for prefill workers, for which other calls wait too.
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    """One call of `run`."""
+
+    unfinished: set[Sequence]
+    error: str = ""
 
 
 class Desk:
@@ -22,8 +36,12 @@ class Desk:
         self._release = weakref.finalize(self, resources.close)
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._outbox: list[Update] = []
+        self._calls: dict[Sequence, _Call] = {}
+        self._stepping: _Call | None = None  # The one that takes the steps.
+        self._progress = threading.Condition()  # A sequence has finished, or no call is stepping.
         self._why_closed = ""
-        self.ids = (f"request-{i}" for i in itertools.count())
+        self.lock = FairLock()  # For the loop, and all that it owns.
+        self.ids = map("request-{}".format, itertools.count())
 
     @property
     def loop(self) -> Loop:
@@ -36,10 +54,11 @@ class Desk:
         return bool(self._submitted or self._outbox)
 
     def close(self, error: BaseException | None = None) -> None:
-        if self._open_loop and error:
-            self._open_loop.peers.fail(error)
-        self._open_loop, self._submitted, self._outbox = None, {}, []
-        self._release()
+        with self.lock:
+            if self._open_loop and error:
+                self._open_loop.peers.fail(error)
+            self._open_loop, self._submitted, self._outbox, self._calls = None, {}, [], {}
+            self._release()
 
     def require_awake(self) -> None:
         if self.loop.runner.device is None:
@@ -56,19 +75,22 @@ class Desk:
         return request_id
 
     def queue(self, request_id: abc.Hashable, choices: list[Sequence]) -> abc.Hashable:
-        with self.whole_or_nothing():
-            self.loop.add(choices)
-            self._submitted[request_id] = set(choices)
+        with self.lock:
+            self.free_id(request_id)  # Another thread may have taken it since.
+            with self.whole_or_nothing():
+                self.loop.add(choices)
+                self._submitted[request_id] = set(choices)
         return request_id
 
     def step(self, timeout: float) -> list[Update]:
         end = time.monotonic() + timeout
         # Short waits let time-outs and Ctrl-C in.
-        while self.loop and self._submitted and not self._outbox:
+        while (loop := self.loop) and self._submitted and not self._outbox:
             self.turn(min(end - time.monotonic(), PATIENCE_SECONDS))
-            if not (self.loop.idle and self.loop.receiver) or time.monotonic() >= end:
+            if not (loop.idle and loop.receiver) or time.monotonic() >= end:
                 break
-        updates, self._outbox = self._outbox, []
+        with self.lock:
+            updates, self._outbox = self._outbox, []
         return updates
 
     def cancel(self, request_id: abc.Hashable) -> None:
@@ -77,44 +99,75 @@ class Desk:
             self._outbox = [x for x in self._outbox if x.request_id != request_id]
 
     def finish_requests(self) -> None:
-        while self._submitted:
-            self.turn()
+        """Those of other threads too. The caller holds the lock, so no new one comes."""
+        while self._submitted or self._calls:
+            self.turn(PATIENCE_SECONDS)
 
     def run(self, sequences: list[Sequence], progress: bool | None) -> None:
-        self.require_awake()
-        unfinished = set(sequences)
+        call, left = _Call(set(sequences)), len(sequences)
         try:
-            with self.whole_or_nothing():
-                self.loop.add(sequences)
-            with console.progress_bar(len(sequences), progress) as advance:
-                while unfinished:
-                    finished = unfinished.intersection(self.turn(PATIENCE_SECONDS))
-                    unfinished -= finished
-                    advance(len(finished))
-        finally:
-            if self._open_loop:
+            with self.lock:
+                self.require_awake()
                 with self.whole_or_nothing():
-                    self.loop.cancel(unfinished)
+                    self._calls |= dict.fromkeys(sequences, call)
+                    self.loop.add(sequences)
+            with console.progress_bar(len(sequences), progress) as advance:
+                while left:
+                    self._await_fewer(call, left)
+                    if call.error:
+                        raise InputError(call.error)
+                    advance(left - (left := len(call.unfinished)))
+        finally:
+            with self._progress:
+                self._stepping = None if self._stepping is call else self._stepping
+                self._progress.notify_all()
+            if call.unfinished:
+                self._abandon(call)
 
     @contextlib.contextmanager
     def whole_or_nothing(self) -> abc.Iterator[None]:
         """Ctrl-C waits. Anything else closes the engine, as half a step would give wrong text."""
-        with console.uninterrupted():
+        with console.uninterrupted(), self.lock:
             try:
                 yield
             except BaseException as error:
                 if self._open_loop:
-                    self.close(error)
                     self._why_closed = f", since {type(error).__name__} was raised in mid-step"
+                    self.close(error)
                 raise
 
-    def turn(self, patience: float = 0) -> list[Sequence]:
+    def turn(self, patience: float = 0) -> None:
         with self.whole_or_nothing():
             updates, finished = self.loop.turn(patience)
             self._outbox += updates
             for x in finished:
-                if x.streamed:
-                    self._submitted[x.request_id].remove(x)
-                    if not self._submitted[x.request_id]:
-                        del self._submitted[x.request_id]
-        return finished
+                self._finish(x)
+            if finished:
+                with self._progress:
+                    self._progress.notify_all()
+
+    def _await_fewer(self, call: _Call, left: int) -> None:
+        """Returns once fewer than `left` of the call's sequences are unfinished."""
+        with self._progress:
+            self._progress.wait_for(
+                lambda: len(call.unfinished) < left or self._stepping in (None, call)
+            )
+            self._stepping = self._stepping or call
+        while len(call.unfinished) == left:
+            self.turn(PATIENCE_SECONDS)
+
+    def _finish(self, x: Sequence) -> None:
+        if call := self._calls.pop(x, None):
+            if x.never_admitted and x.completion:
+                call.error = str(x.completion.stop_reason)
+            call.unfinished.remove(x)
+        else:
+            self._submitted[x.request_id].remove(x)
+            if not self._submitted[x.request_id]:
+                del self._submitted[x.request_id]
+
+    def _abandon(self, call: _Call) -> None:
+        with self.whole_or_nothing():
+            added = [x for x in call.unfinished if self._calls.pop(x, None)]
+            if self._open_loop:
+                self.loop.cancel(added)

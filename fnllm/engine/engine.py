@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
+import os
 import random
 import secrets
 from collections import abc
@@ -11,20 +13,34 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from fnllm.engine import checks, compile_cache, loading, options, prompts, readings, sequence, setup
+from fnllm.engine import (
+    checks,
+    compile_cache,
+    generation_config,
+    identity,
+    loading,
+    options,
+    prompts,
+    readings,
+    setup,
+)
 from fnllm.engine.adapters import Named
+from fnllm.engine.chat import ChatRenderer
+from fnllm.engine.chat_template import Message
+from fnllm.engine.choices import ChoiceBuilder
 from fnllm.engine.desk import Desk
 from fnllm.engine.explanation import Explanation
 from fnllm.engine.grammars import Grammars
+from fnllm.engine.identity import Identity
 from fnllm.engine.lists import as_list, one_each, prepare_each
 from fnllm.engine.loop import Loop
 from fnllm.engine.outputs import Completion, Decision, Update
+from fnllm.engine.prompts import RenderedPrompt
 from fnllm.engine.sequence import Sequence
-from fnllm.engine.text import lead_of
 from fnllm.engine.traces import recorder
 from fnllm.engine.verdicts import ShadowReport
 from fnllm.engine.weights import checked
-from fnllm.engine.workers import children, identity
+from fnllm.engine.workers import children
 from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, boolean, integer, number
 from fnllm.models import hub
@@ -33,9 +49,10 @@ from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.control import Route
 
 Prompt = str | abc.Sequence[int]
-Conversation = abc.Sequence[prompts.Message]
+Conversation = abc.Sequence[Message]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
-Adapters = hub.ModelName | abc.Sequence[hub.ModelName | None] | None
+Adapter = hub.ModelName | Named | None
+Adapters = Adapter | abc.Sequence[Adapter]
 
 MAX_DEADLINE_SECONDS = 2_000_000  # What a difference of int32 milliseconds can hold.
 
@@ -43,9 +60,10 @@ MAX_DEADLINE_SECONDS = 2_000_000  # What a difference of int32 milliseconds can 
 class Engine:
     """Generates from a Hub model or a folder. The options are in docs/engine.md.
 
-    A request's tokens and logprobs depend on nothing else that the engine does. Call it from one
-    thread at a time. With `weights`, it starts from a copy of those, and `model` may be `load`'s.
-    With a `mesh`, its devices share the model, and each of its processes makes the same calls.
+    A request's tokens and logprobs depend on nothing else that the engine does. Any thread may call
+    it, and concurrent calls share its batches. With `weights`, it starts from a copy of those, and
+    `model` may be `load`'s. With a `mesh`, its devices share the model, and each of its processes
+    makes the same calls.
 
     Attributes:
       tokenizer: The checkpoint's, from transformers.
@@ -72,11 +90,12 @@ class Engine:
             readings.shared_with(given.children),
         ):
             compile_cache.enable()
-            source = loading.find(model, given, weights, mesh)
-            keywords["tensor_parallel_size"] = source.model.devices
-            recorder.claim(given.trace)
-            find_workers = resources.enter_context(children.started(source.name, keywords))
-            loop = self._start(source, given, resources)
+            with loading.unchanged(model):
+                source = loading.find(model, given, weights, mesh)
+                keywords["tensor_parallel_size"] = source.model.devices
+                recorder.claim(given.trace)
+                find_workers = resources.enter_context(children.started(source.name, keywords))
+                loop = self._start(source, given, resources)
             if given.is_worker:
                 from fnllm.engine.workers.receiver import Receiver
 
@@ -86,7 +105,6 @@ class Engine:
                 loop.receiver.meet()
             self._desk = Desk(loop, resources.pop_all())
         self._history, self._shadow = loop.history, loop.runner.scheduler.shadow
-        self._conditions: identity.Identity | None = None
 
     def _start(
         self, source: loading.Source, given: options.Options, resources: contextlib.ExitStack
@@ -94,28 +112,33 @@ class Engine:
         folder, spec = hub.find(source.name), source.model
         setup.check_devices()
         self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
-        defaults, eos_ids = prompts.read_defaults(
+        defaults, eos_ids = generation_config.read(
             folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
         )
+        self._settings = identity.of_settings(folder, spec, self.tokenizer is not None)
+        self._settings["generation_config.json"] = identity.digest([defaults, sorted(eos_ids)])
         parts = setup.start(source, given, resources, eos_ids, self.tokenizer)
         loop, self.sizing, self._library = parts
         self.kernels = str(loop.runner.config.device.backend)
         self.max_model_len = self.sizing.max_model_len
         self.vocab_size = spec.vocab_size
         self.is_encoder_decoder = spec.encoder is not None
-        self._prompts = prompts.Prompts(self.tokenizer, spec, self.max_model_len)
+        allow = bool(given.allow_special_tokens_in_messages)
+        self._chat = self.tokenizer and ChatRenderer(
+            self.tokenizer, given.chat_template_date, allow
+        )
+        self._prompts = prompts.Prompts(self.tokenizer, self._chat, spec, self.max_model_len)
         self._grammars = Grammars(self.tokenizer, spec.vocab_size, eos_ids)
-        self._eos_ids = eos_ids
-        self._make_choices = functools.partial(
-            sequence.choices,
+        self._choices = ChoiceBuilder(
             self._prompts,
             self._grammars,
             defaults,
-            [] if self.tokenizer is None else lead_of(self.tokenizer.backend_tokenizer),
-            random.Random(loop.peers.gather(secrets.randbits(256))[0]),
+            eos_ids,
+            seeds=random.Random(loop.peers.gather(secrets.randbits(256))[0]),
             route=Route.RECEIVE if given.is_worker else Route.LOCAL,
             recomputes=given.kv_load_failure_policy != "fail",
         )
+        loop.peers.require_equal(self._identity_of_inputs(None))
         return loop
 
     def generate(
@@ -128,8 +151,12 @@ class Engine:
         progress: bool | None = None,
     ) -> list[Completion]:
         """Completes each prompt, `n` times over. A bad prompt raises before any is started."""
+
+        def render(prompt: Any, adapter: Named | None) -> RenderedPrompt:
+            return RenderedPrompt(self._prompts.encode(prompt))
+
         listed = [prompts] if isinstance(prompts, str) else prompts
-        return self._complete(self._prompts.encode, listed, params, adapter, cache_salt, progress)
+        return self._complete(render, listed, params, adapter, cache_salt, progress)
 
     def chat(
         self,
@@ -138,14 +165,19 @@ class Engine:
         *,
         tools: abc.Sequence[Any] | None = None,
         chat_template_kwargs: abc.Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         adapter: Adapters = None,
         cache_salt: str | None = None,
         progress: bool | None = None,
     ) -> list[Completion]:
         """Like `generate`, for one conversation or several, through the chat template."""
+        keywords = chat_template_kwargs
+        if boolean("continue_final_message", continue_final_message):
+            with blame("chat_template_kwargs"):
+                keywords = {**(keywords or {}), "continue_final_message": True}
 
-        def render(messages: Any) -> list[int]:
-            return self._prompts.render(messages, tools, chat_template_kwargs)
+        def render(messages: Any, adapter: Named | None) -> RenderedPrompt:
+            return self._prompts.render_chat(messages, tools, keywords, adapter)
 
         listed: list[Any] = as_list("conversations", conversations)
         listed = [listed] if listed and isinstance(listed[0], abc.Mapping) else listed
@@ -166,11 +198,12 @@ class Engine:
         listed = [sequences] if isinstance(sequences, str) else as_list("sequences", sequences)
         sources = sources if isinstance(sources, str | None) else as_list("sources", sources)
         read, adapters = one_each("sources", sources, listed), one_each("adapters", adapter, listed)
+        read_adapter = self._adapter_reader()
 
         def prepare(i: int, tokens: Any) -> list[Sequence]:
             source, ids = self._prompts.for_scoring(tokens, read[i])
             terms: Any = {"params": SamplingParams(temperature=0), "limit": len(ids)}
-            terms |= {"request_id": next(self._desk.ids), "adapter": self._adapter(adapters[i])}
+            terms |= {"request_id": next(self._desk.ids), "adapter": read_adapter(adapters[i])}
             return [Sequence(prompt=ids, source=source, **terms)]
 
         scored = prepare_each(prepare, listed)
@@ -182,38 +215,47 @@ class Engine:
 
     def submit(
         self,
-        prompt: Prompt | Conversation,
+        prompt: Prompt | Conversation | RenderedPrompt,
         params: SamplingParams | None = None,
         *,
+        output_token_ids: abc.Sequence[int] | None = None,
         request_id: abc.Hashable | None = None,
         priority: int = 0,
         deadline: float | None = None,
         tools: abc.Sequence[Any] | None = None,
         chat_template_kwargs: abc.Mapping[str, Any] | None = None,
-        adapter: hub.ModelName | None = None,
+        adapter: Adapter = None,
         cache_salt: str | None = None,
         coalesce: bool = False,
         continues: bool = False,
     ) -> abc.Hashable:
         """Queues text, token ids or a conversation for `step`, and returns the request's id.
 
+        With `output_token_ids`, the output carries on from those tokens.
         A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
         With `coalesce`, one `Update` may hold several tokens, which costs less in a crowd.
         With `continues`, the text keeps a first space that the tokenizer would drop.
         """
-        request_id = self._desk.free_id(request_id)
-        if deadline is not None:
-            seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
-            deadline = self._loop.now() + round(1000 * seconds)
-        choices = self._make_choices(
-            self.tokenize(prompt, tools=tools, chat_template_kwargs=chat_template_kwargs),
+        with self._desk.lock:
+            request_id = self._desk.free_id(request_id)
+            if deadline is not None:
+                seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
+                deadline = self._loop.now() + round(1000 * seconds)
+        named = self._adapter(adapter)
+        rendered = self.render(
+            prompt, tools=tools, chat_template_kwargs=chat_template_kwargs, adapter=named
+        )
+        if boolean("continues", continues):
+            rendered = dataclasses.replace(rendered, continues=True)
+        choices = self._choices.build(
+            rendered,
             params,
-            cache_salt,
-            continues=boolean("continues", continues),
+            named,
+            output_token_ids,
             request_id=request_id,
             priority=integer(-INT_MAX)("priority", priority),
             deadline=deadline,
-            adapter=self._adapter(adapter),
+            cache_salt=checks.salt(cache_salt),
             streamed=True,
             coalesced=boolean("coalesce", coalesce),
         )
@@ -226,11 +268,12 @@ class Engine:
         logprobs: int = 0,
         request_id: abc.Hashable | None = None,
         priority: int = 0,
-        adapter: hub.ModelName | None = None,
+        adapter: Adapter = None,
         cache_salt: str | None = None,
     ) -> abc.Hashable:
         """Queues a `score` for `step`. Its one `Update` has every token after the first."""
-        request_id = self._desk.free_id(request_id)
+        with self._desk.lock:
+            request_id = self._desk.free_id(request_id)
         ids = self._prompts.encode(sequence, to_extend=False)
         if self.is_encoder_decoder or len(ids) < 2:
             raise InputError("submit_scoring needs a decoder-only model, and two tokens or more")
@@ -246,29 +289,41 @@ class Engine:
         )
         return self._desk.queue(request_id, [scored])
 
-    def tokenize(
+    def render(
         self,
-        prompt: Prompt | Conversation,
+        prompt: Prompt | Conversation | RenderedPrompt,
         *,
         tools: abc.Sequence[Any] | None = None,
         chat_template_kwargs: abc.Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """The checked token ids that `submit` would start from. Any thread may call this."""
-        return self._prompts.encode_any(prompt, tools, chat_template_kwargs)
+        adapter: Adapter = None,
+    ) -> RenderedPrompt:
+        """What `submit` would start from, and takes for a prompt. It waits for no step."""
+        named = self._adapter(adapter)
+        return self._prompts.render(prompt, tools, chat_template_kwargs, named)
+
+    def tokenize(self, prompt: Prompt | Conversation, **keywords: Any) -> list[int]:
+        """The `token_ids` of `render`, whose keywords it takes."""
+        return self.render(prompt, **keywords).token_ids
 
     def compile_grammar(self, params: SamplingParams) -> object:
-        """Spares `submit` the wait, for as long as the result is held. Any thread may call this."""
+        """Spares `submit` the wait, for as long as the result is held. It waits for no step."""
         return params.structured_outputs and self._grammars.get(params.structured_outputs)
 
-    def fingerprint(self, adapter: hub.ModelName | None = None) -> str:
-        """A digest of the conditions under which a request's bits are the same."""
-        if self._conditions is None:
-            runner = self._loop.runner
-            self._conditions = self._loop.together(
-                identity.conditions, runner.config, runner.base_weights, self._eos_ids
-            )
-        named = self._adapter(adapter)
-        return identity.digest([self._conditions, named and named.digest])
+    def read_adapter(self, adapter: hub.ModelName) -> Named:
+        """The adapter as it is now, to give as `adapter=` whatever becomes of its folder."""
+        return self._library.get(adapter)
+
+    def identity(self, adapter: Adapter = None) -> Identity:
+        """By name, the conditions under which a request's result is the same."""
+        inputs = self._identity_of_inputs(self._adapter(adapter))
+        if (model := self._loop.known_identity) is None:
+            with self._desk.lock:
+                model = self._loop.identity()
+        return self._libraries | model | inputs
+
+    def fingerprint(self, adapter: Adapter = None) -> str:
+        """A digest of `identity`."""
+        return identity.digest(self.identity(adapter))
 
     def step(self, timeout: float = 0) -> list[Update]:
         """Runs one step, or one burst of them, and returns what is new for `submit`'s requests.
@@ -295,7 +350,8 @@ class Engine:
         """Where a request waited and why, what it reused and what it lost, also after `close`."""
         with blame("request_id"):
             hash(request_id)
-        return self._history.explain(request_id, integer(0)("index", index))
+        with self._desk.lock:
+            return self._history.explain(request_id, integer(0)("index", index))
 
     @property
     def shadow_report(self) -> ShadowReport:
@@ -303,35 +359,39 @@ class Engine:
         if self._shadow is None:
             raise InputError("this engine has no shadow option")
         history = self._history
-        return ShadowReport((self._shadow.report(0, history.failed, history.unfinished),))
+        with self._desk.lock:
+            return ShadowReport((self._shadow.report(0, history.failed, history.unfinished),))
 
     @property
     def kv_pool_ratio(self) -> tuple[float, ...]:
         """Each pool's share of the arena's bytes, now."""
-        runner = self._loop.runner
-        pools = zip(runner.control.pools, runner.config.device.layout.depths, strict=True)
-        sheets = [int(pool.size) * depth for pool, depth in pools]
+        with self._desk.lock:
+            runner = self._loop.runner
+            pools = zip(runner.control.pools, runner.config.device.layout.depths, strict=True)
+            sheets = [int(pool.size) * depth for pool, depth in pools]
         return tuple(x / sum(sheets) for x in sheets)
 
     @property
     def kv_cache_usage(self) -> tuple[float, ...]:
         """The share of each pool's pages that requests hold, now."""
-        pools = self._loop.runner.control.pools
-        return tuple(1 - (int(x.num_free) + int(x.num_idle)) / int(x.size) for x in pools)
+        with self._desk.lock:
+            pools = self._loop.runner.control.pools
+            return tuple(1 - (int(x.num_free) + int(x.num_idle)) / int(x.size) for x in pools)
 
     def rebalance(self, ratio: abc.Sequence[float]) -> tuple[float, ...]:
         """Shares the arena among its pools as near to `ratio` as promises allow, and says how.
 
         It takes a step or more, in which running requests go on; `step` returns what they gave.
         """
-        self._desk.require_awake()
-        runner = self._loop.runner
-        ratio = checks.check_ratio("ratio", ratio, len(runner.control.pools))
-        with self._desk.whole_or_nothing():
-            self._loop.rebalance(ratio)
-        while runner.rebalancing:
-            self._desk.turn()
-        return self.kv_pool_ratio
+        with self._desk.lock:
+            self._desk.require_awake()
+            runner = self._loop.runner
+            ratio = checks.check_ratio("ratio", ratio, len(runner.control.pools))
+            with self._desk.whole_or_nothing():
+                self._loop.rebalance(ratio)
+            while runner.rebalancing:
+                self._desk.turn()
+            return self.kv_pool_ratio
 
     def update_params(self, params: Any, *, adapter: str | None = None) -> int:
         """Takes a copy of new weights, or of the adapter of that name. Returns their version.
@@ -339,28 +399,31 @@ class Engine:
         A request keeps the weights that it was submitted with. So before the model's own are
         replaced, all requests run to their ends; `step` returns what they gave.
         """
-        loop, version = self._loop_without_workers("update_params"), self.weight_version + 1
-        if adapter is None:
-            weights = checked(loop.runner.config.device.model, params)
-            self._desk.finish_requests()
-            with self._desk.whole_or_nothing():
-                loop.update(weights, version)
-                self.weight_version, self._conditions = version, None
-        else:
-            self._library.put(adapter, params, version)
-            self.weight_version = version
+        with self._desk.lock:
+            loop, version = self._loop_without_workers("update_params"), self.weight_version + 1
+            if adapter is None:
+                weights = checked(loop.runner.config.device.model, params)
+                self._desk.finish_requests()
+                with self._desk.whole_or_nothing():
+                    loop.update(weights, version)
+                    self.weight_version = version
+            else:
+                self._library.put(adapter, params, version)
+                self.weight_version = version
         return version
 
     def sleep(self) -> None:
         """Runs all requests to their ends, and frees the KV cache until `wake_up`."""
-        loop = self._loop_without_workers("sleep")
-        self._desk.finish_requests()
-        with self._desk.whole_or_nothing():
-            loop.sleep()
+        with self._desk.lock:
+            loop = self._loop_without_workers("sleep")
+            self._desk.finish_requests()
+            with self._desk.whole_or_nothing():
+                loop.sleep()
 
     def wake_up(self) -> None:
         """Allocates an empty KV cache again. If there is no room, it raises and sleeps on."""
-        self._loop.together(self._loop.runner.wake_up)
+        with self._desk.lock:
+            self._loop.together(self._loop.runner.wake_up)
 
     @property
     def is_sleeping(self) -> bool:
@@ -368,7 +431,8 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles every size of step and pins the host tier now, so that no request waits."""
-        self._loop.runner.warm_up()
+        with self._desk.lock:
+            self._loop.runner.warm_up()
 
     def close(self) -> None:
         """Drops every request, frees the weights and the KV cache, and completes the trace."""
@@ -391,7 +455,7 @@ class Engine:
 
     def _complete(
         self,
-        encode: abc.Callable[[Any], list[int]],
+        render: abc.Callable[[Any, Named | None], RenderedPrompt],
         items: abc.Iterable[Any],
         params: Params,
         adapter: Adapters,
@@ -400,16 +464,33 @@ class Engine:
     ) -> list[Completion]:
         listed = as_list("prompts", items)
         each = one_each("SamplingParams", params, listed)
-        adapters = one_each("adapters", adapter, listed)
+        adapters, read = one_each("adapters", adapter, listed), self._adapter_reader()
+        salt = checks.salt(cache_salt)
 
         def prepare(i: int, item: Any) -> list[Sequence]:
             names: Any = {"request_id": next(self._desk.ids), "prompt_index": i}
-            names["adapter"] = self._adapter(adapters[i])
-            return self._make_choices(encode(item), each[i], cache_salt, **names)
+            named = read(adapters[i])
+            return self._choices.build(
+                render(item, named), each[i], named, cache_salt=salt, **names
+            )
 
         sequences = prepare_each(prepare, listed)
         self._desk.run(sequences, progress)
         return [x.completion for x in sequences if x.completion]
 
-    def _adapter(self, name: hub.ModelName | None) -> Named | None:
+    def _adapter(self, name: Adapter) -> Named | None:
         return None if name is None else self._library.get(name)
+
+    def _adapter_reader(self) -> abc.Callable[[Adapter], Named | None]:
+        """Within one call a name means one adapter, even if its folder changes meanwhile."""
+        once: Any = functools.cache(self._adapter)
+        return lambda name: (once if isinstance(name, str | os.PathLike) else self._adapter)(name)
+
+    def _identity_of_inputs(self, adapter: Named | None) -> Identity:
+        """The parts that decide which tokens and options a request stands for."""
+        chat = self._chat.identity(adapter.template if adapter else None) if self._chat else {}
+        return self._settings | chat | {"adapter": adapter and adapter.digest}
+
+    @functools.cached_property
+    def _libraries(self) -> Identity:
+        return identity.of_libraries()

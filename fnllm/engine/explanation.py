@@ -126,9 +126,9 @@ class Story:
         self.output_tokens = 0
 
     def hear(self, time: float, output_tokens: int) -> None:
-        self.output_tokens = output_tokens
-        if output_tokens and self.first_token is None:
+        if output_tokens > self.output_tokens and self.first_token is None:
             self.first_token = time
+        self.output_tokens = output_tokens
 
     def decide(self, step: int, time: float, said: Mapping[str, int]) -> None:
         if self._end and step >= self._end[0]:

@@ -116,7 +116,7 @@ def _as_lark(kind: str, text: str) -> str:
         case "regex":
             if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it.
                 raise ValueError("it ends in a lone backslash")
-            return f"start: /{llguidance.regex_to_lark(text)}/"
+            return f"start: /{llguidance.regex_to_lark(text, 'd')}/"
         case "choice":
             return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, json.loads(text)))}"
         case _:

@@ -1,35 +1,50 @@
-"""Follows constrained sequences through their grammars, and makes each step's masks."""
+"""Follows sequences through their grammars and bad words, and makes each step's masks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fnllm.engine.bad_words import BadWordMasks
 from fnllm.engine.grammars import NO_TOKEN_FITS, Grammar, Mask, complaint
 
 FAILED = "structured_outputs failed"
 
 
 class _Place(NamedTuple):
-    """A point in the grammar. A failure allows no token, so the device ends the row there."""
+    """A point in the output. A failure allows no token, so the device ends the row there."""
 
-    matcher: Any
+    matcher: Any  # None without a grammar.
+    latest: tuple[int, ...]  # The tokens that a bad word could begin with.
     mask: Mask
+
+    def allows(self, token: int) -> bool:
+        return bool(self.mask[token // 8] >> token % 8 & 1)
 
 
 class Guide:
-    """One sequence's way through a grammar.
+    """One sequence's way through a grammar, past bad words, or both.
 
     Drafts are tried on copies of the matcher, and never rolled back: llguidance's errors are
     permanent, and its limits count only work that it has not cached. So a rejected draft could
     otherwise bring a failure about, or put one off.
     """
 
-    def __init__(self, grammar: Grammar, stop_ids: Sequence[int]) -> None:
-        self._grammar, self._stops = grammar, {*grammar.eos_ids, *stop_ids}
+    def __init__(
+        self,
+        grammar: Grammar | None,
+        stop_ids: Sequence[int],
+        bad_words: BadWordMasks | None = None,
+        prompt: Sequence[int] = (),
+    ) -> None:
+        self._grammar, self._bad_words = grammar, bad_words
+        self._stops = {*(grammar.eos_ids if grammar else ()), *stop_ids}
         self._generated = 0
-        self._place = self._survey(grammar.start.deep_copy())
+        self._place = self._survey(grammar and grammar.start.deep_copy(), prompt)
         self._ahead: list[tuple[int, _Place]] = []  # Each draft, and where it leads.
+
+    def allows(self, token: int) -> bool:
+        return self._place.allows(token)
 
     def advance(self, generated: int, latest: list[int]) -> None:
         """Catches up with an output of so many tokens, which ends in `latest`."""
@@ -38,39 +53,48 @@ class Guide:
             if self._ahead and self._ahead[0][0] == token:
                 _, self._place = self._ahead.pop(0)
             else:
-                self._place, self._ahead = self._after(self._place.matcher, token), []
+                self._place, self._ahead = self._after(self._place, token), []
         self._generated = generated
 
     def masks(self, drafts: list[int]) -> list[Mask]:
         """For the next token, and behind each draft for as long as the output could go on."""
         place, self._ahead = self._place, []
         for token in drafts:
-            if token in self._stops or not place.mask[token // 8] >> token % 8 & 1:
+            if token in self._stops or not place.allows(token):
                 break
-            place = self._after(place.matcher.deep_copy(), token)
-            self._ahead.append((token, place))
+            copy = place._replace(matcher=place.matcher and place.matcher.deep_copy())
+            self._ahead.append((token, place := self._after(copy, token)))
         return [self._place.mask, *(place.mask for _, place in self._ahead)]
 
     @property
     def failure(self) -> str:
         """Why the last of those masks is empty."""
-        matcher = (self._ahead[-1][1] if self._ahead else self._place).matcher
-        why = complaint(matcher) if matcher.is_error() else NO_TOKEN_FITS
-        return f"{FAILED}: {why}"
+        if not (matcher := (self._ahead[-1][1] if self._ahead else self._place).matcher):
+            return "bad_words_ids allows no token"
+        return f"{FAILED}: {complaint(matcher) if matcher.is_error() else NO_TOKEN_FITS}"
 
-    def _after(self, matcher: Any, token: int) -> _Place:
-        matcher.consume_token(token)
-        return self._survey(matcher)
+    def _after(self, place: _Place, token: int) -> _Place:
+        if place.matcher:
+            place.matcher.consume_token(token)
+        return self._survey(place.matcher, (*place.latest, token))
 
-    def _survey(self, matcher: Any) -> _Place:
+    def _survey(self, matcher: Any, tokens: Sequence[int]) -> _Place:
+        if not self._bad_words:
+            return _Place(matcher, (), self._grammar_mask(matcher))
+        latest = tuple(tokens[max(len(tokens) - self._bad_words.context, 0) :])
+        mask = self._bad_words.after(latest)
+        return _Place(matcher, latest, mask & self._grammar_mask(matcher) if matcher else mask)
+
+    def _grammar_mask(self, matcher: Any) -> Mask:
+        assert self._grammar
         spelling = self._grammar.spelling
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(spelling)) & spelling
         if matcher.is_error():
-            return _Place(matcher, np.zeros_like(mask))
+            return np.zeros_like(mask)
         if matcher.is_accepting():
             for token in self._stops:
                 mask[token // 8] |= 1 << token % 8
-        return _Place(matcher, mask)
+        return mask
 
 
 def fill(masks: Any, guides: Mapping[int, Guide], rows: list[int], outlook: Any) -> None:

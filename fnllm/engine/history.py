@@ -44,6 +44,7 @@ class History:
         x.number, self._time = next(self._requests), time
         about = x.request_id, x.index, len(x.source or x.prompt)
         x.story = Story(*about, self.step, time, MOST_SPANS)
+        x.story.output_tokens = x.given_output
         self._open[x.number] = x.story
         if self._trace:
             self._trace.note(requests=(self.step, time, x))

@@ -11,7 +11,8 @@ import numpy as np
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import Program, ProgramFactory
 from fnllm.engine.program_cache import ProgramCache
-from fnllm.scheduler import arrivals, events, plan, schedule, shadow, transfers
+from fnllm.engine.request_table import blank_columns
+from fnllm.scheduler import arrivals, events, plan, queue_order, schedule, shadow, transfers
 from fnllm.scheduler import control as control_state
 from fnllm.scheduler.config import Gates, SchedulerConfig
 from fnllm.scheduler.control import Control
@@ -42,6 +43,9 @@ class HostPrograms:
             new = schedule.commit(config, control, batch, plan.Progress(*progress))
             return new, schedule.is_current(control, batch)
 
+        def order(control: Control, columns: jax.Array) -> queue_order.Order:
+            return queue_order.order(config.policy, control, queue_order.Queued(*columns))
+
         # It must not hold `self`: in a cycle, a dropped set keeps its memory mappings for long.
         def beside(other: SchedulerConfig) -> ShadowPrograms:
             def compare(control: Control, report: Packed, *rest: Any) -> shadow.Tally:
@@ -63,6 +67,7 @@ class HostPrograms:
         self.no_news = Events(None, nobody, encode(config, [], ()), ratio, nobody)
         if config.gates:
             self.no_news = self.no_news._replace(received=nobody, failed=nobody)
+        self.order = program(order, control, blank_columns())
         self.holdings = program(transfers.holdings, control, scalar)
         receive = functools.partial(events.receive, config)
         self.receive = program(receive, control, self.no_news, donate=0)

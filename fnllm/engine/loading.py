@@ -1,7 +1,10 @@
 """Finds the model that an Engine is given, and puts its weights on the devices."""
 
+import contextlib
 import dataclasses
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
@@ -11,9 +14,10 @@ from fnllm.engine import planning, readings
 from fnllm.engine import weights as in_memory
 from fnllm.engine.options import Options
 from fnllm.errors import InputError
-from fnllm.models import checkpoint, hub, shares, trees
+from fnllm.models import checkpoint, hub, shares, stamps, trees
 from fnllm.models import mesh as meshes
 from fnllm.models.spec import Model, Weights
+from fnllm_kernels import Backend
 
 
 class Source(NamedTuple):
@@ -49,17 +53,26 @@ def find(
     return Source(source.name, model, in_memory.checked(model, weights))
 
 
+def unchanged(model: hub.ModelName | Model) -> contextlib.AbstractContextManager[None]:
+    """Raises if a folder is saved over during a start, which reads its files one after another."""
+    if isinstance(model, str | os.PathLike) and Path(model).expanduser().is_dir():
+        return stamps.unchanged(hub.find(model))
+    return contextlib.nullcontext()
+
+
 def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights]:
     """Both models and their weights, once a plan from the configs has shown that they can fit.
 
     The models are those of the files, which can overrule a config.
     """
     (name, model, given), dtype = source, checkpoint.resolve_dtype(options.dtype)
-    configuration.choose_backend(options.kernels, dtype, model)
+    backend = configuration.choose_backend(options.kernels, dtype, model)
     quantized = bool(options.quantization)
     devices = len(model.mesh.local_devices) if model.mesh else 1
     machine = readings.read(which=meshes.first_device(model.mesh)).among(devices)
     planning.plan(model, options, [planning.after_loading(model, options, machine, devices)])
+    if backend is Backend.PALLAS:
+        planning.check_kernels(model, options, machine)
 
     def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
@@ -76,15 +89,6 @@ def load(source: Source, options: Options) -> tuple[Model, Model | None, Weights
         draft, own = read(options.draft_model, shares.on_mesh(draft, model.mesh))
         weights = weights | {"draft": own}
     return model, draft, weights
-
-
-def digests(source: Source, options: Options) -> dict[str, str]:
-    """Digests of what `load` has read. Of other files, a host may have any or none."""
-    is_real = options.load_format != "dummy"
-    names = {"the model's files": (source.name, is_real and source.weights is None)}
-    if options.draft_model:
-        names["the draft model's files"] = options.draft_model, is_real
-    return {x: hub.fingerprint(hub.find(name), weights) for x, (name, weights) in names.items()}
 
 
 def _choose_mesh(model: Any, mesh: Any, options: Options) -> Mesh | None:

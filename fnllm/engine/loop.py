@@ -1,6 +1,5 @@
 """Seats sequences in the scheduler's rows, turns the steps, and hands out their results."""
 
-import heapq
 import operator
 import time
 from collections.abc import Callable, Iterable
@@ -11,14 +10,17 @@ import numpy as np
 from fnllm.arrays import ceil_div
 from fnllm.cache.snapshots import Why
 from fnllm.engine.history import History
+from fnllm.engine.identity import Identity, of_model
 from fnllm.engine.journal import GIVEN_UP, Journal, among
 from fnllm.engine.outputs import Update
 from fnllm.engine.peers import Peers
+from fnllm.engine.request_table import RequestTable
 from fnllm.engine.runner import Flight, Landed, Runner
+from fnllm.engine.same_weights import require_same_weights
 from fnllm.engine.sequence import Gain, Sequence, top_tokens
 from fnllm.engine.traces.recorder import Recorder
-from fnllm.engine.workers import identity
 from fnllm.models.spec import Weights
+from fnllm.scheduler import policies
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import NO_TOKEN, Finish
@@ -43,9 +45,10 @@ class Loop:
         self.idle = False  # Whether the last turn left nothing to do but to wait for others.
         self.journal = Journal(runner.config.scheduler.rows)
         self.history = History(runner.config.scheduler.rows, trace)
-        self._queue: list[tuple[int, int, Sequence]] = []  # A heap of those without a row.
-        self._seated: dict[int, Sequence] = {}
-        self._vacant = list(reversed(range(runner.config.scheduler.rows)))
+        self.table = RequestTable[Sequence](runner.config.scheduler)
+        self._seated = self.table.by_row
+        self._held_steps = 0  # In a row, in which the policy has held every request back.
+        self.known_identity: Identity | None = None
         self._in_flight: Flight | None = None
         self._began = time.monotonic_ns()
 
@@ -59,6 +62,13 @@ class Loop:
         self.now()
         return self.peers.watched(lambda: fn(*args))
 
+    def identity(self) -> Identity:
+        """That of the model. The weights are read once for each version."""
+        if self.known_identity is None:
+            model = self.runner.config.device, self.runner.base_weights
+            self.known_identity = self.together(of_model, *model)
+        return self.known_identity
+
     def seconds(self) -> float:
         return (time.monotonic_ns() - self._began) / 1e9
 
@@ -68,7 +78,10 @@ class Loop:
             sequence.weight_version = max(self._weight_version, own)
             self.history.submit(self.seconds(), sequence)
             self.peers.note(*sequence.terms())
-            heapq.heappush(self._queue, (sequence.priority, sequence.number, sequence))
+            lengths = sequence.start_length, sequence.limit
+            self.table.add(
+                sequence, sequence.number, *lengths, sequence.priority, sequence.deadline
+            )
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         rows = []
@@ -80,6 +93,7 @@ class Loop:
             sequence.cancelled = True
             if sequence.row is not None:
                 rows.append(self._vacate(sequence))
+            self.table.remove(sequence.number)
         if rows:
             self.tell("cancelled", rows)
 
@@ -95,9 +109,9 @@ class Loop:
     def update(self, weights: Weights, version: int) -> None:
         """No sequence may be left, here or in `sleep`."""
         self._flush("updated")
+        require_same_weights(self.peers, self.runner.config.device.model, weights)
         self.together(self.runner.update, weights)
-        self.peers.require_equal(identity.copies(self.runner.config, self.runner.base_weights))
-        self._weight_version = version
+        self._weight_version, self.known_identity = version, None
 
     def sleep(self) -> None:
         if self.runner.device is not None:
@@ -128,7 +142,10 @@ class Loop:
         self.journal.add(decisions, self._seated)
         given_up = np.flatnonzero(GIVEN_UP[decisions.reason]).tolist()
         failed = [self._seated[row] for row in given_up if not self._seated[row].recomputes]
-        updates = [update for x in failed for update in x.give_up()]
+        updates = [update for x in failed for update in x.fail(x.mishap)]
+        if held := self._held_for_good(decisions.reason, clock):
+            updates += self._fail_held(held)
+            failed += held
         for sequence in failed:
             self.history.end(self.seconds(), sequence)
         self.cancel(failed)
@@ -146,24 +163,44 @@ class Loop:
         return updates + more, failed + finished
 
     def _seat(self) -> None:
-        new = {}
-        while self._queue and self._vacant:
-            _, _, x = heapq.heappop(self._queue)
-            if not x.cancelled:
-                x.row = row = self._vacant.pop()
-                self._seated[row] = new[row] = x
-                self.journal.reset(row)
-                self.history.seat(self.seconds(), x, row)
-        self.runner.enrol(new)
+        requeued, assigned = self.table.assign(self.runner.scheduler.order)
+        if requeued:
+            self.history.event(self.seconds(), "requeued", list(requeued))
+        for row, x in requeued.items():
+            x.row = None
+            self.runner.guides.pop(row, None)
+        for row, x in assigned.items():
+            x.row = row
+            self.journal.reset(row)
+            self.history.seat(self.seconds(), x, row)
+        self.runner.enrol(assigned)  # An arrival replaces what its row held.
+
+    def _held_for_good(self, reasons: np.ndarray, clock: int) -> list[Sequence]:
+        """The rows' sequences, once nothing has run for long and no deadline is still to come."""
+        is_held = np.count_nonzero(reasons == Reason.HELD_BY_POLICY) == len(self._seated) > 0
+        rows = self._seated.values()
+        is_held = is_held and all(x.deadline is None or x.deadline < clock for x in rows)
+        self._held_steps = is_held * (self._held_steps + 1)
+        if self._held_steps < policies.MOST_IDLE_STEPS:
+            return []
+        self._held_steps *= self.table.has_queue  # The rest of the queue need not wait as long.
+        return list(rows)
+
+    def _fail_held(self, held: list[Sequence]) -> list[Update]:
+        name = policies.name_of(self.runner.config.scheduler.policy)
+        steps = f"{policies.MOST_IDLE_STEPS} steps, while none was running"
+        for x in held:
+            x.never_admitted = True
+        error = f"the policy admitted no request in {steps}; its admit is {name}"
+        return [update for x in held for update in x.fail(error)]
 
     def _vacate(self, sequence: Sequence) -> int:
         if self.receiver:
             self.receiver.end(sequence)
         row, sequence.row = sequence.row, None
         assert row is not None
-        del self._seated[row]
+        self.table.free(row)
         self.runner.guides.pop(row, None)
-        self._vacant.append(row)
         return row
 
     def _hand_out(self, landed: Landed) -> tuple[list[Update], list[Sequence]]:
@@ -180,8 +217,12 @@ class Loop:
         for run, row in landed.rows.items():
             if (sequence := self._seated.get(row)) is None or sequence.completion:
                 continue  # An earlier plan finished it.
-            if landed.scores is not None and sequence.scored:
-                sequence.add_scores(landed.scores, slice(starts[run], starts[run + 1]))
+            if landed.scores is not None:
+                own, position = slice(starts[run], starts[run + 1]), landed.decisions.position[row]
+                if sequence.scored:
+                    sequence.add_scores(landed.scores, own)
+                elif sequence.given_output:
+                    sequence.score_given_output(landed.scores, own, int(position))
             n, finish, error = counts[run], endings[run], NOT_FINITE
             if not (n or finish):
                 continue

@@ -87,7 +87,7 @@ class SizeOptions(StepOptions):
     def need(self, condition: Any, otherwise: str, *names: str) -> None:
         """Refuses options that would be ignored."""
         for name in names:
-            if getattr(self, name) is not None and not condition:
+            if getattr(self, name) not in (None, "") and not condition:
                 raise InputError(f"{name} has no effect with {otherwise}")
 
 
@@ -130,6 +130,12 @@ class Options(SizeOptions):
         "auto", one_of("auto", "dummy"), "dummy makes random weights from the config alone."
     )
     skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
+    chat_template_date: str = option(
+        "", checks.date, "The date for chat templates that write one, as YYYY-MM-DD: today's."
+    )
+    allow_special_tokens_in_messages: bool | None = option(
+        None, boolean, "Let a special token's name in a user's or tool's message be that token."
+    )
     transfer_host: str | None = option(
         None, checks.host, f"This machine's address, at which other workers reach it: {LOOPBACK}."
     )
@@ -172,6 +178,8 @@ class Options(SizeOptions):
         self.need(
             self.max_tokens_in_buffer, "no max_tokens_in_buffer", "transfer_budget_multiplier"
         )
+        for_chats = "chat_template_date", "allow_special_tokens_in_messages"
+        self.need(not self.skip_tokenizer_init, "skip_tokenizer_init", *for_chats)
         self.need(self.shadow is not None, "no shadow", "shadow_when", "shadow_stop")
 
 
@@ -190,6 +198,8 @@ DECODE_ONLY = (
     "speculative_budget",
     "generation_config",
     "skip_tokenizer_init",
+    "chat_template_date",
+    "allow_special_tokens_in_messages",
     "peer_timeout",
     *SHADOW,
 )

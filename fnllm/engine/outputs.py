@@ -11,7 +11,8 @@ class Completion:
     """One finished choice. Generating from `prompt_token_ids` with `params` gives it again.
 
     Attributes:
-      token_ids: Every token sampled, a final EOS or stop included.
+      token_ids: Those given as `output_token_ids`, then every token sampled, a final EOS or stop
+        included.
       logprobs: One for each of `token_ids`.
       top_logprobs: For each token, the `params.logprobs` likeliest ids, best first.
       finish_reason: "stop", "length" or "error".
@@ -19,6 +20,7 @@ class Completion:
       cached_tokens: The prompt tokens whose KV was reused.
       adapter: As the request named it, or None.
       weight_version: The latest `update_params` of the model or of that adapter, or 0.
+      chat_template_date: The date that the chat template was given, if it reads one.
       request_id: As in `Engine.decisions`.
       index: Which of the prompt's `n` choices this is.
     """
@@ -35,6 +37,7 @@ class Completion:
     params: SamplingParams
     adapter: str | None = None
     weight_version: int = 0
+    chat_template_date: str | None = None
     request_id: Hashable
     prompt_index: int
     index: int

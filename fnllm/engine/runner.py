@@ -71,9 +71,10 @@ class Runner:
         self._slots: adapters.Slots = {}
         if config.device.adapter_slots:
             self._set_adapters(run.no_adapters())
-        # By row: whether its request needs the whole sampler, and whether it is being scored.
-        self._elaborate, self._scored = np.zeros((2, config.scheduler.rows), bool)
-        self.guides: dict[int, guides.Guide] = {}  # Of the rows that have a grammar.
+        # By row: whether its request needs the whole sampler, and where its scoring ends.
+        self._elaborate = np.zeros(config.scheduler.rows, bool)
+        self._scored_until = np.zeros(config.scheduler.rows, np.int32)
+        self.guides: dict[int, guides.Guide] = {}  # Of the rows whose tokens the host masks.
 
     @property
     def control(self) -> Any:
@@ -83,7 +84,8 @@ class Runner:
         run, sizes = self.programs, self.config.scheduler
         copying = [*run.read, *run.write] if sizes.host_pages or sizes.gates else []
         rare = (
-            [run.compact] * bool(sizes.resized_pages)
+            [self.scheduler.host.order]
+            + [run.compact] * bool(sizes.resized_pages)
             + [run.snapshot] * sizes.snapshots
             + [run.fold] * (sizes.layout.recurrent and sizes.drafts > 0)
             + [self.scheduler.host.holdings] * bool(sizes.gates)
@@ -137,10 +139,10 @@ class Runner:
             self.device = self.programs.enrol(self.device, programs.packed_arrivals(encoded))
         for arrival in new:
             self._elaborate[arrival.row] = not is_plain(arrival.params)
-            self._scored[arrival.row] = arrival.limit == len(arrival.prompt)
         for row, x in seated.items():
-            if x.grammar:
-                self.guides[row] = guides.Guide(x.grammar, x.params.stop_token_ids)
+            self._scored_until[row] = x.start_length - 1 if x.scored or x.given_output else 0
+            if x.constrained:
+                self.guides[row] = x.guide()
 
     def read(self, pool: int, sheets: np.ndarray) -> list[jax.Array]:
         return self.programs.read_pages(self.device.arena, pool, sheets)
@@ -229,7 +231,7 @@ class Runner:
             outlook = self._look_ahead(rows, given)
             size = _round_up(batch.size.sum(), run.sizes)
             self.device, last, every = run.forward(size)(self.weights, self.device, given)
-            if self._scored[rows].any():
+            if (decisions.position[rows] < self._scored_until[rows]).any():
                 scores = run.score[size](self.weights, self.device, every)
             sampled = self._sample(last, plain, rows, outlook)
         sampled.words.copy_to_host_async()

@@ -8,8 +8,9 @@ import numpy as np
 
 from fnllm.engine import host_programs
 from fnllm.engine.packing import Packed
+from fnllm.engine.request_table import Columns
 from fnllm.engine.shadowing import Arm, Shadow
-from fnllm.scheduler import arrivals
+from fnllm.scheduler import arrivals, queue_order
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import Arrivals, Events
@@ -46,6 +47,10 @@ class Scheduler:
         for encoded in sent:
             self._send(arrivals=encoded)
         return sent
+
+    def order(self, queued: Columns) -> queue_order.Order:
+        """The policy's scores for the table's rows and for queued requests."""
+        return self.host.order(self.control, queued)
 
     def tell(self, event: str, rows: Sequence[int]) -> None:
         """Sends an event that names rows, such as "cancelled"."""

@@ -2,21 +2,19 @@
 
 import dataclasses
 import math
-import random
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from jaxtyping import Float32, Int32
 
-from fnllm.engine import checks
 from fnllm.engine.adapters import Named
+from fnllm.engine.bad_words import BadWordMasks
 from fnllm.engine.explanation import Story
-from fnllm.engine.grammars import Grammar, Grammars
+from fnllm.engine.grammars import Grammar
+from fnllm.engine.guides import Guide
 from fnllm.engine.outputs import Completion, Update
-from fnllm.engine.prompts import Prompts
 from fnllm.engine.text import TextStream
-from fnllm.sampling import request
-from fnllm.sampling.params import SamplingParams, choice_seed
+from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.control import Route
 from fnllm.scheduler.plan import Finish
@@ -40,6 +38,9 @@ class Sequence:
     prompt_index: int = 0
     prompt: list[int]
     source: list[int] = dataclasses.field(default_factory=list)  # The user's, for an encoder.
+    given_output: int = 0  # The first of `token_ids`, which the user gave. They are scored.
+    given_finish: int = Finish.NOT_YET  # If those end the output already.
+    chat_template_date: str | None = None
     params: SamplingParams  # Resolved, with this choice's seed.
     limit: int
     priority: int = 0
@@ -49,6 +50,7 @@ class Sequence:
     route: Route = Route.LOCAL
     recomputes: bool = True  # Whether it goes on after a transfer that is given up.
     grammar: Grammar | None = None
+    bad_words: BadWordMasks | None = None
     text: TextStream | None = None
     streamed: bool = False  # Whether anyone wants an `Update` for each token,
     coalesced: bool = False  # or one for several.
@@ -67,26 +69,48 @@ class Sequence:
     reported: int = 0  # Tokens that have been in an `Update`,
     shown: int = 0  # and characters.
     cancelled: bool = False
+    never_admitted: bool = False  # Whether it failed because the policy held it back for good.
     completion: Completion | None = None
 
     @property
     def scored(self) -> bool:
         return self.limit == len(self.prompt)
 
+    @property
+    def constrained(self) -> bool:
+        return bool(self.grammar or self.bad_words)
+
+    @property
+    def start_length(self) -> int:
+        return len(self.prompt) + self.given_output
+
+    @property
+    def start_tokens(self) -> list[int]:
+        """What the scheduler takes for its prompt."""
+        given = self.token_ids[: self.given_output]
+        return self.prompt + given if given else self.prompt
+
+    def guide(self) -> Guide:
+        """A new one, at the end of the given output."""
+        guide = Guide(self.grammar, self.params.stop_token_ids, self.bad_words, self.prompt)
+        if not self.given_finish:
+            guide.advance(self.given_output, self.token_ids[: self.given_output])
+        return guide
+
     def terms(self) -> tuple[Any, ...]:
         """All that was asked for."""
         adapter, rank = self.adapter and self.adapter.digest, (self.priority, self.deadline)
-        return self.prompt, self.source, self.params, self.limit, self.cache_salt, adapter, rank
+        tokens = self.start_tokens, self.given_output, self.source
+        return *tokens, self.params, self.limit, self.cache_salt, adapter, rank
 
     def arrival(self, row: int) -> Arrival:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
         terms = self.params, self.limit, self.priority, self.deadline, self.cache_salt
-        more = self.source, number, digest, self.route, self.grammar is not None
-        return Arrival(row, self.prompt, *terms, *more)
+        more = self.source, number, digest, self.route, self.constrained
+        return Arrival(row, self.start_tokens, *terms, *more, self.given_output, self.number)
 
-    def give_up(self) -> list[Update]:
-        """Ends it with the error of its transfer."""
-        return self.take(Gain([], [], [], Finish.ERROR, self.mishap))
+    def fail(self, error: str) -> list[Update]:
+        return self.take(Gain([], [], [], Finish.ERROR, error))
 
     def add_scores(self, scores: Rating, own: slice) -> None:
         """Those of the top tokens replace any that a preemption left behind."""
@@ -95,12 +119,24 @@ class Sequence:
             self.top_scores[len(self.scores) :] = tops
         self.scores += scores.logprob[own].tolist()
 
+    def score_given_output(self, scores: Rating, own: slice, position: int) -> None:
+        """`own` are the scores of the tokens that follow those from `position` on."""
+        shift = position + 1 - len(self.prompt) - own.start  # From a score to its output token.
+        start, stop = max(own.start, -shift), min(own.stop, self.given_output - shift)
+        if start < stop and self.params.logprobs_mode == "raw_logprobs":
+            rated, given = slice(start, stop), slice(start + shift, stop + shift)
+            self.logprobs[given] = scores.logprob[rated].tolist()
+            likeliest = scores.top_ids[rated], scores.top_logprobs[rated]
+            self.top_logprobs[given] = top_tokens(*likeliest, self.params.logprobs)
+
     def take(self, gain: Gain, interval: int = 1) -> list[Update]:
         """Adds a plan's results. A stop string may finish it where the device has not.
 
         If it is coalesced, it has an update for its first plan, and then about every `interval`
         tokens.
         """
+        if self.given_finish and gain.finish == Finish.LENGTH:  # The device only scored it.
+            gain = gain._replace(finish=self.given_finish)
         updates: list[Update] = []
         each, start, n = self.streamed and not self.coalesced, 0, len(gain.tokens)
         # An error comes after the last token, and any other finish with it.
@@ -123,7 +159,7 @@ class Sequence:
     def _has_turn(self, interval: int) -> bool:
         """Sequences that began together take turns, so that every step has as many updates."""
         length = len(self.token_ids)
-        is_late = not self.reported or length - self.reported >= interval
+        is_late = self.reported == self.given_output or length - self.reported >= interval
         return is_late or (length + self.number) % interval == 0
 
     def _update(self) -> Update:
@@ -141,6 +177,8 @@ class Sequence:
         )
 
     def _read_text(self, text: TextStream, finish: int) -> None:
+        if text.stopped_by:  # By the given output.
+            return
         hidden = finish == Finish.STOP and not self.params.include_stop_str_in_output
         ids = self.token_ids[:-1] if hidden else self.token_ids
         may_stop = len(self.token_ids) > self.params.min_tokens
@@ -167,6 +205,7 @@ class Sequence:
             params=self.params,
             adapter=self.adapter.name if self.adapter else None,
             weight_version=self.weight_version,
+            chat_template_date=self.chat_template_date,
             request_id=self.request_id,
             prompt_index=self.prompt_index,
             index=self.index,
@@ -181,42 +220,3 @@ def top_tokens(
         return [{} for _ in range(len(ids))]
     rows = map(zip, ids[:, :wanted].tolist(), logprobs[:, :wanted].tolist())
     return [{token: logprob for token, logprob in row if logprob > -math.inf} for row in rows]
-
-
-def choices(
-    prompts: Prompts,
-    grammars: Grammars,
-    defaults: Mapping[str, Any],
-    lead: list[int],
-    seeds: random.Random,
-    ids: list[int],
-    params: SamplingParams | None,
-    salt: str | None,
-    continues: bool = False,
-    **fields: Any,
-) -> list[Sequence]:
-    """A request's `n` sequences, with every option checked and settled."""
-    params, (source, ids) = SamplingParams() if params is None else params, prompts.split(ids)
-    p: Any = request.resolve(params, defaults, prompts.vocab_size, prompts.limit - len(ids))
-    # Special tokens never show in the text, so a stop string that names one stands for its id.
-    stop_ids = tuple(dict.fromkeys([*p.stop_token_ids, *prompts.special_ids(p.stop)]))
-    seed = seeds.getrandbits(53) if p.seed is None else p.seed
-    decoder = None if prompts.tokenizer is None else prompts.tokenizer.backend_tokenizer
-    grammar = grammars.get(p.structured_outputs) if p.structured_outputs else None
-    lead = lead if continues or grammar else []  # A grammar has matched the first space too.
-    return [
-        Sequence(
-            index=index,
-            prompt=ids,
-            source=source,
-            params=dataclasses.replace(
-                p, n=1, seed=choice_seed(seed, index), stop_token_ids=stop_ids
-            ),
-            limit=len(ids) + p.max_tokens,
-            cache_salt=checks.salt(salt),
-            grammar=grammar,
-            text=decoder and TextStream(decoder, p.stop, p.include_stop_str_in_output, lead),
-            **fields,
-        )
-        for index in range(p.n)
-    ]

@@ -11,16 +11,16 @@ import jax
 
 from fnllm import configuration
 from fnllm.configuration import Config, StepOptions
-from fnllm.engine import changes, compile_cache, footprint, loading, planning, readings
+from fnllm.engine import changes, compile_cache, footprint, identity, loading, planning, readings
 from fnllm.engine.adapters import Library
 from fnllm.engine.loop import Loop
 from fnllm.engine.options import Options
 from fnllm.engine.peers import Peers, joined
 from fnllm.engine.runner import Runner
+from fnllm.engine.same_weights import require_same_files, require_same_weights
 from fnllm.engine.scheduling import Scheduler
 from fnllm.engine.sizing import Sizing
 from fnllm.engine.traces import header, recorder
-from fnllm.engine.workers import identity
 from fnllm.errors import blame
 from fnllm.models import shapes
 from fnllm.models.spec import Model, Weights
@@ -62,13 +62,19 @@ def start(
     if shared := source.model.mesh and source.model.mesh.is_multi_process:
         paths = {"trace": None, "draft_model": bool(options.draft_model)}
         given = {"weights=": source.weights is not None}
-        peers.require_equal(header.versions() | header.plain(options) | paths | given)
+        versions = header.versions() | identity.of_libraries()
+        peers.require_equal(versions | header.plain(options) | paths | given)
     model, draft, weights = peers.watched(lambda: loading.load(source, options))
     if shared:
-        peers.require_equal(loading.digests(source, options))
+        is_real = options.load_format != "dummy"
+        from_files = is_real and source.weights is None
+        require_same_files(peers, "the model", source.name, model, from_files)
+        if draft:
+            require_same_files(peers, "the draft model", options.draft_model, draft, is_real)
+        if source.weights is not None:
+            require_same_weights(peers, model, source.weights)
     sizing = size(model, weights, options, peers)
     config = configure(model, draft, weights, options, sizing)
-    peers.require_equal(identity.copies(config, weights))
     kernels, trace = str(config.device.backend), None
     log.info("%s kernels\n%s", kernels, sizing)
     if config.device.backend is Backend.PORTABLE and not on_cpu():

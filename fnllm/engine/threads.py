@@ -1,5 +1,6 @@
-"""Calls that may never return, such as a wait for another process or for a server."""
+"""Threads for calls that may never return, and a lock that a busy thread cannot hog."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,3 +21,21 @@ def in_background(fn: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return result
+
+
+class FairLock:
+    """A re-entrant lock. A thread that takes it again and again still lets a waiting one in."""
+
+    def __init__(self) -> None:
+        self._lock, self._next_in_line = threading.RLock(), threading.Lock()
+        self._held = threading.local()
+
+    def __enter__(self) -> None:
+        depth = getattr(self._held, "depth", 0)
+        with contextlib.nullcontext() if depth else self._next_in_line:
+            self._lock.acquire()
+        self._held.depth = depth + 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.depth -= 1
+        self._lock.release()

@@ -1,7 +1,6 @@
 """Finds a checkpoint's files, and reads those that are JSON."""
 
 import functools
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -108,22 +107,6 @@ def _download_weights(name: str) -> Path:
         if missing := [file for file in files if not (folder / file).exists()]:
             raise FileNotFoundError(f"{missing[0]} is missing")
     return folder
-
-
-def fingerprint(folder: Path, weights: bool = True) -> str:
-    """Tells checkpoints apart by their settings and 256 samples of each shard, not by path."""
-    digest = hashlib.blake2b(digest_size=16)
-    for name in "config.json", "generation_config.json", ADAPTER_CONFIG:
-        content = read_json(folder / name) if (folder / name).exists() else {}
-        digest.update(json.dumps(content, sort_keys=True).encode())
-    shards = [*weight_files(folder), ADAPTER_WEIGHTS] if weights else []
-    for path in filter(Path.exists, map(folder.joinpath, shards)):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for i in range(256):
-                file.seek(i * size // 256)
-                digest.update(file.read(4096))
-    return digest.hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:

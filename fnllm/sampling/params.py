@@ -9,6 +9,8 @@ from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, number, one_of, option, show
 from fnllm.sampling import constraints
 
+MAX_BAD_WORDS = 2**16
+MAX_BAD_WORD_TOKENS = 64
 MAX_CHOICES = 4096
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
@@ -28,6 +30,20 @@ def _items(name: str, value: Any, most: int) -> list[Any]:
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(integer(0)(f"each of {name}", x) for x in _items(name, value, MAX_STOP_TOKENS))
+
+
+class BadWords(tuple[tuple[int, ...], ...]):
+    """A checked copy of the user's lists, which a request's `n` choices share."""
+
+
+def _bad_words(name: str, value: Any) -> BadWords:
+    if isinstance(value, BadWords):
+        return value
+    each, token = f"each of {name}", integer(0)
+    words = [_items(each, x, MAX_BAD_WORD_TOKENS) for x in _items(name, value, MAX_BAD_WORDS)]
+    if not all(words):
+        raise InputError(f"{each} must have at least one token id")
+    return BadWords(tuple(token(f"each id in {name}", x) for x in word) for word in words)
 
 
 def _strings(name: str, value: Any) -> tuple[str, ...]:
@@ -69,6 +85,9 @@ class SamplingParams:
         None, number(0.001, 1000), "Scales down the logits of tokens in the prompt or the output."
     )
     logit_bias: Mapping[int, float] | None = option(None, _biases, "Added to logits, by token id.")
+    bad_words_ids: Sequence[Sequence[int]] | None = option(
+        None, _bad_words, "Sequences of token ids that may not be completed, as in [[5], [7, 8]]."
+    )
     seed: int | None = option(None, integer(-(2**63), 2**64 - 1), "Unset, one is drawn.")
     n: int = option(1, integer(1, MAX_CHOICES), "Completions per prompt.")
     stop: str | Sequence[str] = option((), _strings, "Strings that end the text.")

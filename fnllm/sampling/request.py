@@ -1,6 +1,7 @@
 """Checks a prompt and its options against a model, and settles what was left open."""
 
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fnllm.errors import InputError, blame
-from fnllm.fields import show
+from fnllm.fields import scalar, show
 from fnllm.sampling.params import SamplingParams, with_defaults
 from fnllm.sampling.rules import MAX_EOS_TOKENS
 
@@ -39,7 +40,7 @@ def eos_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
     if len(ids) > MAX_EOS_TOKENS:
         raise InputError(f"{name} has {len(ids)} entries; the limit is {MAX_EOS_TOKENS}")
     _in_vocabulary(name, ids, vocab_size)
-    return tuple(ids)
+    return tuple(map(int, ids))
 
 
 def resolve(
@@ -48,16 +49,26 @@ def resolve(
     """Sets every field but `seed`, for a prompt that leaves `room` tokens of the context."""
     if not isinstance(params, SamplingParams):
         raise InputError(f"params must be a SamplingParams, not {show(params)}")
-    _in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
-    _in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
+    check_ids(params, vocab_size)
     if params.min_tokens > room:
         raise InputError(f"min_tokens is {params.min_tokens}; max_model_len leaves room for {room}")
     most = params.max_tokens or max(defaults.get("max_tokens", room), params.min_tokens)
-    return with_defaults(dataclasses.replace(params, max_tokens=min(most, room)), defaults)
+    most = min(most, room)
+    # An output that a grammar has completed may allow nothing but EOS.
+    least = 0 if params.structured_outputs else min(defaults.get("min_tokens", 0), most)
+    settled: dict[str, Any] = {"max_tokens": most, "min_tokens": params.min_tokens or least}
+    settled["stop"] = params.stop or defaults.get("stop", ())
+    return with_defaults(dataclasses.replace(params, **settled), defaults)
+
+
+def check_ids(params: SamplingParams, vocab_size: int) -> None:
+    _in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
+    _in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
+    _in_vocabulary("bad_words_ids", itertools.chain(*params.bad_words_ids or ()), vocab_size)
 
 
 def _in_vocabulary(name: str, ids: Iterable[Any], vocab_size: int) -> None:
-    for x in ids:
+    for x in map(scalar, ids):
         whole = type(x) is int or (isinstance(x, numbers.Integral) and not isinstance(x, bool))
         if not whole or not 0 <= x < vocab_size:
             raise InputError(f"{name} holds {show(x)}; token ids are from 0 to {vocab_size - 1}")

@@ -25,6 +25,8 @@ class Arrival(NamedTuple):
     adapter_digest: str = ""  # and what stands for its contents.
     route: Route = Route.LOCAL
     constrained: bool = False
+    given_output: int = 0  # The last tokens of `prompt` that count as output.
+    number: int | None = None  # In the order of submission, if that is not the order of arrival.
 
     @property
     def scope(self) -> np.ndarray:
@@ -43,14 +45,18 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
     tokens: Any = np.zeros(capacity, np.int32)
     columns, start = rules.blank(entries), 0
     for i, arrival in enumerate(new):
-        rules.encode(columns, i, arrival.params, len(arrival.prompt), eos_ids)
+        prompt_length = len(arrival.prompt) - arrival.given_output
+        rules.encode(columns, i, arrival.params, prompt_length, eos_ids)
         tokens[start : start + len(arrival.prompt)] = arrival.prompt
         start += len(arrival.prompt)
     total: Any = np.int32(len(new))
+    numbers = [wrap(x.number) for x in new if x.number is not None]
     return Arrivals(
         total=total,
         row=column([x.row for x in new]),
+        number=column(numbers) if len(numbers) == len(new) else None,
         length=column([len(x.prompt) for x in new]),
+        given_output=column([x.given_output for x in new]),
         limit=column([x.limit for x in new]),
         source_length=column([len(x.source) for x in new]),
         adapter=column([x.adapter for x in new]),
@@ -65,5 +71,5 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
     )
 
 
-def wrap(milliseconds: int) -> np.int32:
-    return np.int32((milliseconds + 2**31) % 2**32 - 2**31)
+def wrap(counter: int) -> np.int32:
+    return np.int32((counter + 2**31) % 2**32 - 2**31)

@@ -44,13 +44,14 @@ class Rows(NamedTuple):
     """A request per row. `computed <= planned`, and `length <= limit`."""
 
     status: Int32[Array, " rows"]
-    arrived: Int32[Array, " rows"]  # `Control.serial` at arrival,
-    admitted: Int32[Array, " rows"]  # and at admission, which also names the attempt.
+    arrived: Int32[Array, " rows"]  # The request's number, in the order of submission.
+    admitted: Int32[Array, " rows"]  # `Control.serial` at admission, which also names the attempt.
     priority: Int32[Array, " rows"]
     deadline: Int32[Array, " rows"]
     has_deadline: Bool[Array, " rows"]
     constrained: Bool[Array, " rows"]  # The host masks each of its tokens, so it cannot burst.
     prompt_length: Int32[Array, " rows"]
+    given_output: Int32[Array, " rows"]  # The prompt's last tokens that count as output.
     length: Int32[Array, " rows"]  # Tokens known.
     limit: Int32[Array, " rows"]  # The length to stop at. If it is the prompt's, the row is scored.
     planned: Int32[Array, " rows"]  # Tokens in plans, committed or not.
@@ -65,6 +66,12 @@ class Rows(NamedTuple):
     @property
     def scored(self) -> Bool[Array, " rows"]:
         return self.limit == self.prompt_length
+
+    @property
+    def reusable(self) -> Int32[Array, " rows"]:
+        """The tokens before the first whose logits are needed: for a score, or for the sampler."""
+        unscored = jnp.where(self.length == self.prompt_length, self.given_output, 0)
+        return jnp.where(self.scored, 0, self.length - 1 - unscored)
 
     @property
     def target(self) -> Int32[Array, " rows"]:
@@ -139,6 +146,7 @@ class Control(NamedTuple):
     adapters: Any  # An `Adapters`, or None without slots for them.
     transfers: Any  # A `Transfers`, or None unless this is a prefill or a decode worker.
     policy_state: Any
+    arrivals: Int  # One more than the highest number that a request has had.
     serial: Int
     clock: Int
 
@@ -207,6 +215,7 @@ def init(config: SchedulerConfig, gates: Gates | None = None) -> Control:
         adapters=Adapters(zeros(n), zeros(n), slots, slots + NOWHERE) if len(slots) else None,
         transfers=gates and Transfers(gates, zeros(n), zeros(n), jnp.zeros(n, bool)),
         policy_state=config.policy.init(n),
+        arrivals=zeros(),
         serial=zeros(),
         clock=zeros(),
     )
@@ -226,7 +235,7 @@ def view(control: Control) -> Requests:
     return Requests(
         waiting=rows.status == Status.WAITING,
         admitted=control.charged,
-        arrival=rows.arrived - control.serial,
+        arrival=rows.arrived - control.arrivals,
         priority=rows.priority,
         time_left=jnp.where(rows.has_deadline, rows.deadline - control.clock, INT_MAX),
         prompt_length=rows.prompt_length,

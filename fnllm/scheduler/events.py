@@ -22,7 +22,9 @@ class Arrivals(NamedTuple):
 
     total: Int
     row: Int32[Array, " n"]
+    number: Int32[Array, " n"] | None  # In the order of submission. None counts them as they come.
     length: Int32[Array, " n"]
+    given_output: Int32[Array, " n"]  # The prompt's last tokens that count as output.
     limit: Int32[Array, " n"]
     source_length: Int32[Array, " n"]  # Of the encoder's input, if the model has one.
     adapter: Int32[Array, " n"]
@@ -92,23 +94,26 @@ def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
         adapters=control.adapters and assign(control.adapters, row, wanted=new.adapter, skipped=0),
         transfers=control.transfers and assign(control.transfers, row, route=route),
     )
+    number = control.arrivals + order if new.number is None else new.number
     rows = assign(
         control.rows,
         row,
         status=Status.WAITING,
-        arrived=control.serial + order,
+        arrived=number,
         priority=new.priority,
         deadline=new.deadline,
         has_deadline=new.has_deadline,
         constrained=new.constrained,
         prompt_length=new.length,
+        given_output=new.given_output,
         length=new.length,
         limit=new.limit,
         scope=new.scope,
         key=new.scope,
     )
     rows = lax.fori_loop(0, count(real), lambda i, rows: _read_prompt(config, rows, new, i), rows)
-    return control._replace(rows=rows, serial=control.serial + new.total)
+    ahead = jnp.max(number + 1 - control.arrivals, where=real, initial=0)
+    return control._replace(rows=rows, arrivals=control.arrivals + ahead)
 
 
 def _read_prompt(config: SchedulerConfig, rows: Rows, new: Arrivals, i: Int) -> Rows:

@@ -41,8 +41,7 @@ class Parts(NamedTuple):
 
 def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
     rows, size, place = control.rows, config.page_size, arange(config.max_pages)
-    # The last token must be computed for its logits, and scoring needs every token's.
-    usable = jnp.where(config.prefix_caching & ~rows.scored[row], rows.length[row] - 1, 0)
+    usable = jnp.where(config.prefix_caching, rows.reusable[row], 0)
     tiers = [xs[: config.layout.paged] for xs in (control.pools, control.host) if xs]
     found = _find(tiers, rows.page_keys[row], usable // size + 1)
     has = jnp.any(found != NOWHERE, axis=0) & (place < usable // size)

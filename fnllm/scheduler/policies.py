@@ -8,6 +8,9 @@ from jaxtyping import Array, Bool, Int32, Real
 
 from fnllm.scheduler.decisions import Decisions
 
+# A policy that has admitted no request in so many steps, with none running, is taken never to.
+MOST_IDLE_STEPS = 10_000
+
 
 class Requests(NamedTuple):
     """The table as a policy sees it. Rows that are neither waiting nor admitted hold leftovers."""
@@ -28,7 +31,8 @@ class Policy(NamedTuple):
 
     Attributes:
       init: The state, for a table of that many rows.
-      order: Lowest is admitted, and given tokens, first. Ties go by arrival.
+      order: Lowest is admitted, and given tokens, first. Ties go by arrival. It also orders the
+        queue, whose requests it sees as further rows, with the state that `init` gives those.
       admit: The waiting rows to consider in this step.
       reserve: The length to set pages aside for. The next step's tokens are always covered.
       victim: Highest is preempted first when pages run short. Ties go to the latest admitted.
@@ -71,6 +75,18 @@ def guaranteed_no_evict() -> Policy:
 def static_batch() -> Policy:
     """Like `guaranteed_no_evict`, but admits only when no request holds a slot."""
     return _IN_BATCHES
+
+
+def orders_by_priority(policy: Policy) -> bool:
+    return policy.order is _ONE_STEP_AHEAD.order
+
+
+def name_of(policy: Policy) -> str:
+    """For messages. A user's policy is known by the function that holds requests back."""
+    admit = getattr(policy.admit, "func", policy.admit)
+    if code := getattr(admit, "__code__", None):
+        return f"{admit.__module__}:{admit.__qualname__} (line {code.co_firstlineno})"
+    return repr(admit)
 
 
 POLICIES: dict[str, Policy] = {

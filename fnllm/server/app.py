@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import hmac
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnllm.errors import InputError
-from fnllm.fields import integer, literal
-from fnllm.server import chat, completions, jobs, tokens, wire
+from fnllm.fields import integer, literal, show
+from fnllm.server import callers, chat, completions, jobs, tokens, wire
 from fnllm.server.body import Body
 from fnllm.server.driver import Driver
 from fnllm.server.metrics import Metrics
@@ -63,10 +63,13 @@ def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
         query = Body({name: literal(x) for name, x in request.query_params.items()})
         prompt, index = (query.take(name, integer(0), 0) for name in ("prompt", "index"))
         query.close()
+        if (is_named := callers.is_named_in(reply_id, request.state.api_key)) is None:
+            raise ApiError(404, f"no request {show(reply_id)} was answered under this API key")
         try:
             found = await driver.call(lambda x: x.explain(jobs.request_id(reply_id, prompt), index))
         except InputError as error:
             raise ApiError(404, str(error)) from None
+        found = found if is_named else callers.in_whole_pages(found, served.page_size)
         return _json({"object": "explanation", **dataclasses.asdict(found), "text": str(found)})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -78,7 +81,7 @@ def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
     async def measure() -> Response:
         return Response(metrics.page(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    return _counted(_locked(app, options.api_key) if options.api_key else app, metrics)
+    return _counted(_locked(app, options.api_key), metrics)
 
 
 def _json(value: Json) -> Response:
@@ -106,14 +109,19 @@ def _failed(error: ApiError, headers: Mapping[str, str] | None = None) -> Respon
     )
 
 
-def _locked(app: ASGIApp, key: str) -> ASGIApp:
-    """Digests are compared, so that the time taken says nothing of the key's length either."""
-    wanted = hashlib.sha256(key.encode()).digest()
+def _locked(app: ASGIApp, keys: Sequence[str]) -> ASGIApp:
+    """Gives each request the place of its key among `keys`, as `state.api_key`.
+
+    Digests are compared, so that the time taken says nothing of a key's length either.
+    """
+    digests = [hashlib.sha256(x.encode()).digest() for x in keys]
 
     async def locked(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(hashlib.sha256(token.encode()).digest(), wanted)
-        if (matches and scheme.lower() == "bearer") or scope["path"] == "/health":
+        given = hashlib.sha256(token.encode()).digest()
+        matches = [i for i, x in enumerate(digests) if hmac.compare_digest(given, x)]
+        if not keys or (matches and scheme.lower() == "bearer") or scope["path"] == "/health":
+            scope["state"] = {"api_key": min(matches, default=0)}
             await app(scope, receive, send)
         else:
             refusal = ApiError(401, "the API key is missing or wrong", "invalid_api_key")

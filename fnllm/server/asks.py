@@ -8,16 +8,14 @@ from fnllm.engine.outputs import Update
 from fnllm.errors import InputError
 from fnllm.fields import INT_MAX, boolean, integer, one_of, show
 from fnllm.sampling.params import SamplingParams
-from fnllm.server import spelling
+from fnllm.server import callers, spelling
 from fnllm.server.body import Body, a
-from fnllm.server.served import Served
+from fnllm.server.served import Served, ServedModel
 from fnllm.server.wire import Json
 
 # Gives a choice's own fields for each of its updates in turn, or None if there is nothing to say.
 Writer = Callable[[Update], Json | None]
 
-# Fields that label a request, and ask nothing of its reply.
-LABELS = "user", "metadata", "safety_identifier", "prompt_cache_key"
 # What the server does anyway, for fields of OpenAI's and vLLM's that it does not have.
 NEUTRAL = {
     "use_beam_search": False,
@@ -32,10 +30,10 @@ NEUTRAL = {
 class Terms:
     """How to compute a request, and how to send its reply."""
 
-    model: str
+    model: ServedModel
+    caller: callers.Caller
     params: SamplingParams
     priority: int
-    cache_salt: str | None
     stream: bool
     include_usage: bool
     return_token_ids: bool
@@ -52,6 +50,7 @@ class Ask:
     scores: bool = False  # Whether the prompts' logprobs are wanted.
     generates: bool = True
     continues: bool = False  # Whether the text goes on from the prompt's.
+    chat_template_date: str | None = None
     enforces_tools: bool = False  # Whether the grammar was made from them.
 
     @property
@@ -60,7 +59,13 @@ class Ask:
 
 
 def read_terms(
-    served: Served, body: Body, prompts: int, logprobs: int | None, **sampling: Any
+    served: Served,
+    model: ServedModel,
+    api_key: int,
+    body: Body,
+    prompts: int,
+    logprobs: int | None,
+    **sampling: Any,
 ) -> Terms:
     """`sampling` has the fields of `SamplingParams` that the caller has read in its own way."""
     sampling |= {"logprobs": logprobs}
@@ -76,17 +81,16 @@ def read_terms(
         )
     if (best_of := body.take("best_of", default=params.n)) != params.n:
         raise InputError(f"best_of can only be {params.n}, as n is, not {show(best_of)}")
-    for name in LABELS:
-        body.take(name)
+    body.take("metadata")  # It labels a request, and asks nothing of its reply.
     streaming = body.inner("stream_options")
     include_usage = streaming.take("include_usage", boolean, False)
     streaming.close(include_obfuscation=False, continuous_usage_stats=False)
     by_id = body.take("return_tokens_as_token_ids", boolean)
     return Terms(
-        model=served.model_of(body),
+        model=model,
+        caller=callers.read(api_key, body),
         params=params,
         priority=body.take("priority", integer(-INT_MAX), 0),
-        cache_salt=body.take("cache_salt", a(str)),
         stream=body.take("stream", boolean, False),
         include_usage=include_usage,
         return_token_ids=body.take("return_token_ids", boolean, False),

@@ -21,20 +21,20 @@ NEUTRAL = asks.NEUTRAL | {
 }
 
 
-def read(served: Served, body: Body) -> asks.Ask:
+def read(served: Served, api_key: int, body: Body) -> asks.Ask:
+    model = served.model_of(body)
     offered, choice = body.take("tools"), body.take("tool_choice")
     parallel = body.take("parallel_tool_calls", boolean, True)
-    forced = tools.constraint(served.tool_format, offered, choice, parallel, served.tokenizer)
+    forced = tools.constraint(model.tool_format, offered, choice, parallel, served.tokenizer)
     most = [body.take(name, integer(1)) for name in ("max_completion_tokens", "max_tokens")]
     if None not in most and len(set(most)) > 1:
         raise InputError("max_completion_tokens and max_tokens differ; give only one")
-    terms = asks.read_terms(
-        served, body, 1, _logprobs(body), max_tokens=most[0] or most[1], structured_outputs=forced
-    )
-    prompt = conversations.render(served, body, offered, may_call=choice != "none")
+    sampling = {"max_tokens": most[0] or most[1], "structured_outputs": forced}
+    terms = asks.read_terms(served, model, api_key, body, 1, _logprobs(body), **sampling)
+    prompt = conversations.render(served, model, body, offered, may_call=choice != "none")
     body.take("service_tier", one_of("auto", "default"))
     body.close(**NEUTRAL)
-    format = served.tool_format if offered and choice != "none" else None
+    format = model.tool_format if offered and choice != "none" else None
     answer, either = terms.params.structured_outputs, None
     if format and not forced:
         either = tools.calls_or(answer, format, offered, parallel, served.tokenizer)
@@ -48,13 +48,16 @@ def read(served: Served, body: Body) -> asks.Ask:
         return _Choice(served, terms, reader, parallel).write
 
     head: Json = {"object": "chat.completion.chunk" if terms.stream else "chat.completion"}
-    head |= {"prompt_token_ids": prompt} if terms.return_token_ids else {}
+    head |= {"prompt_token_ids": prompt.token_ids} if terms.return_token_ids else {}
+    head |= {"chat_template_date": date} if (date := prompt.chat_template_date) else {}
     return asks.Ask(
         terms=terms,
-        prompts=[prompt],
+        prompts=[prompt.token_ids],
         id_prefix="chatcmpl",
         head=head,
         writer=writer,
+        continues=prompt.continues,
+        chat_template_date=date,
         enforces_tools=bool(forced or either),
     )
 

@@ -17,15 +17,18 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
-def read(served: Served, body: Body) -> asks.Ask:
+def read(served: Served, api_key: int, body: Body) -> asks.Ask:
     given, echo = _listed(body.need("prompt")), body.take("echo", boolean, False)
     logprobs = body.take("logprobs", integer(0, MAX_LOGPROBS))
     most = body.take("max_tokens", integer(0 if echo else 1), DEFAULT_MAX_TOKENS)
-    terms = asks.read_terms(served, body, len(given), logprobs, max_tokens=most or 1)
+    model = served.model_of(body)
+    terms = asks.read_terms(
+        served, model, api_key, body, len(given), logprobs, max_tokens=most or 1
+    )
     body.close(**asks.NEUTRAL, suffix="", add_special_tokens=True)
     if (scores := echo and logprobs is not None) and served.is_encoder_decoder:
         raise InputError("echo cannot go with logprobs: an encoder gives its prompt none")
-    prompts = [served.tokenize(x) for x in given]
+    prompts = [served.render(x).token_ids for x in given]
     # Each choice repeats them, at no cost to the engine, so a few bytes could ask for gigabytes.
     echoed = scores and sum(map(len, prompts)) * terms.params.n * (1 + logprobs)
     if echoed > (limit := served.max_echo_logprobs):

@@ -4,12 +4,13 @@ import inspect
 import re
 from typing import Any
 
-from fnllm.engine.prompts import IgnoredToolsError
+from fnllm.engine.chat_template import IgnoredToolsError
+from fnllm.engine.prompts import RenderedPrompt
 from fnllm.errors import InputError
 from fnllm.fields import boolean, show
 from fnllm.server import tools
 from fnllm.server.body import Body, a
-from fnllm.server.served import Served
+from fnllm.server.served import Served, ServedModel
 from fnllm.server.wire import Json
 
 _SWITCHES = "add_generation_prompt", "continue_final_message"
@@ -21,21 +22,23 @@ _FIELDS = {
 _TEMPLATE_FIELD = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=\\?['"])""")  # m.x or m["x"]
 
 
-def render(served: Served, body: Body, offered: Any, *, may_call: bool = True) -> list[int]:
+def render(
+    served: Served, model: ServedModel, body: Body, offered: Any, *, may_call: bool = True
+) -> RenderedPrompt:
     listed = body.need("messages", a(list))
     if not listed:
         raise InputError("messages is empty")
-    known = _FIELDS.union(_TEMPLATE_FIELD.findall(str(served.tokenizer.chat_template)))
+    known = _FIELDS.union(_TEMPLATE_FIELD.findall(str(model.template.chat_template)))
     messages = tools.for_template(
         [_message(f"messages[{i}]", x, known) for i, x in enumerate(listed)]
     )
-    keywords = _keywords(served, body)
+    keywords: Any = {"chat_template_kwargs": _keywords(served, body), "adapter": model.adapter}
     try:
-        return served.tokenize(messages, tools=offered or None, chat_template_kwargs=keywords)
+        return served.render(messages, tools=offered or None, **keywords)
     except IgnoredToolsError:
         if may_call:
             raise
-    return served.tokenize(messages, chat_template_kwargs=keywords)
+    return served.render(messages, **keywords)
 
 
 def _keywords(served: Served, body: Body) -> Json:
@@ -47,7 +50,7 @@ def _keywords(served: Served, body: Body) -> Json:
     inner = Body({name: keywords.pop(name, None) for name in _SWITCHES}, "chat_template_kwargs")
     for source in inner, body:
         keywords |= {name: source.take(name, boolean) for name in _SWITCHES if name in source}
-    return {"add_generation_prompt": not keywords.get("continue_final_message")} | keywords
+    return keywords
 
 
 def _message(where: str, given: Any, known: set[str]) -> Json:

@@ -12,9 +12,12 @@ from fnllm.server.wire import ApiError
 class Inbox:
     """Never makes the engine wait. For a slow reader it holds at most the request's own output."""
 
-    def __init__(self, expected: int, *, eager: bool) -> None:
-        """If not `eager`, it gives out nothing until every choice has finished."""
-        self._eager, self._news = eager, asyncio.Event()
+    def __init__(self, expected: int, *, eager: bool, reuse_unit: int = 1) -> None:
+        """If not `eager`, it gives out nothing until every choice has finished.
+
+        `cached_tokens` counts only whole multiples of `reuse_unit` in each prompt.
+        """
+        self._eager, self._reuse_unit, self._news = eager, reuse_unit, asyncio.Event()
         self._pending = collections.defaultdict[int, list[Update]](list)
         self._failure: ApiError | None = None
         self.expected = expected  # Choices.
@@ -45,7 +48,8 @@ class Inbox:
     @property
     def cached_tokens(self) -> int:
         """Of each prompt's first choice. The others reuse its pages."""
-        return sum(x.cached_tokens for x in self.finished.values() if x.index == 0)
+        counts = (x.cached_tokens for x in self.finished.values() if x.index == 0)
+        return sum(x - x % self._reuse_unit for x in counts)
 
     async def take(self) -> dict[int, Update]:
         """By choice, all that is pending as one update."""

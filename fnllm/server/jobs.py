@@ -1,20 +1,17 @@
 """A request's work in the engine, from its submission to its end or its cancellation."""
 
-import logging
 import math
-import secrets
-from pathlib import Path
 from typing import Any, Self
 
+from fnllm.engine import identity
+from fnllm.engine.chat_template import DATE
 from fnllm.engine.engine import Engine
-from fnllm.engine.outputs import Update
-from fnllm.errors import InputError
+from fnllm.engine.outputs import Completion, Update
 from fnllm.server.asks import Ask
 from fnllm.server.driver import Address, Driver
 from fnllm.server.inbox import Inbox
+from fnllm.server.served import Served
 from fnllm.server.wire import ApiError
-
-log = logging.getLogger("fnllm")
 
 
 def request_id(reply_id: str, prompt: int) -> str:
@@ -25,17 +22,18 @@ def request_id(reply_id: str, prompt: int) -> str:
 class Job:
     """Leaving its `with` block cancels whatever is unfinished."""
 
-    def __init__(self, driver: Driver, ask: Ask, adapter: Path | None) -> None:
-        self._driver, self._ask, self._adapter = driver, ask, adapter
-        # Whoever knows the id can fetch the explanation.
-        self.id, self.fingerprint = f"{ask.id_prefix}-{secrets.token_hex(16)}", ""
+    def __init__(self, driver: Driver, served: Served, ask: Ask) -> None:
+        self._driver, self._served, self._ask = driver, served, ask
+        self.id = ask.terms.caller.reply_id(ask.id_prefix)
+        self._identity: identity.Identity = {}  # Known once it is submitted.
         self._generated = [request_id(self.id, i) for i in range(len(ask.prompts))]
         self._scored = {
             i: f"{self._generated[i]}.echo"
             for i, prompt in enumerate(ask.prompts)
             if ask.scores and len(prompt) > 1
         }
-        self.choices = Inbox(ask.choices, eager=ask.terms.stream)
+        unit = 1 if ask.terms.caller.is_named else served.page_size
+        self.choices = Inbox(ask.choices, eager=ask.terms.stream, reuse_unit=unit)
         self._scores = Inbox(len(self._scored), eager=False)
 
     def __enter__(self) -> Self:
@@ -50,6 +48,13 @@ class Job:
         unfinished = any(len(x.finished) < x.expected for x in (self.choices, self._scores))
         self._driver.forget([*self._generated, *self._scored.values()], cancel=unfinished)
 
+    def fingerprint(self, finished: Completion | None = None) -> str:
+        """It stays the same, unless `max_model_len` has ended a choice."""
+        if finished:
+            model = self._served.max_model_len, self._served.is_encoder_decoder
+            self._identity |= identity.of_limit(finished, *model)
+        return f"fp_{identity.digest(self._identity)}"
+
     async def submit(self) -> None:
         """Raises if the engine refuses any of it."""
         await self._driver.call(self._submit)
@@ -62,14 +67,12 @@ class Job:
         return scores
 
     def _submit(self, engine: Engine) -> None:
-        try:
-            self.fingerprint = f"fp_{engine.fingerprint(self._adapter)}"
-        except InputError as error:  # Its folder has changed, and the message has the path.
-            log.error("%s", error)
-            raise ApiError(503, "the adapter cannot be read; the server's log says why") from None
         prompts, terms = self._ask.prompts, self._ask.terms
-        shared: Any = {"priority": terms.priority, "adapter": self._adapter}
-        shared |= {"cache_salt": terms.cache_salt}
+        self._identity = engine.identity(terms.model.adapter)
+        if date := self._ask.chat_template_date:  # The request may have its own.
+            self._identity[DATE] = date
+        shared: Any = {"priority": terms.priority, "adapter": terms.model.adapter}
+        shared |= {"cache_salt": terms.caller.cache_salt}
         # Scoring reuses nothing, so it goes first and generation reuses its pages.
         for i, name in self._scored.items():
             engine.submit_scoring(

@@ -30,7 +30,7 @@ class Metrics:
 
     def record(self, ask: Ask, inbox: Inbox, arrived: float) -> None:
         """Counts a request that the engine accepted, however it ended."""
-        model, finished = ask.terms.model, inbox.finished.values()
+        model, finished = ask.terms.model.name, inbox.finished.values()
         for completion in finished:
             self._choices.labels(model, completion.finish_reason).inc()
         self._choices.labels(model, "cancelled").inc(ask.choices - len(finished))

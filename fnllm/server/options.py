@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnllm.engine import checks
@@ -12,11 +12,14 @@ from fnllm.sampling.params import MAX_CHOICES
 from fnllm.server.tools import FORMATS
 
 
-def _key(name: str, value: Any) -> str:
-    """Its error does not show the value."""
-    if not isinstance(value, str) or not re.fullmatch("[!-~]*", value):
+def _keys(name: str, value: Any) -> tuple[str, ...]:
+    """Its errors do not show the value."""
+    keys = tuple([value] if isinstance(value, str) else value)
+    if "" in keys:  # As from a variable that was meant to be set.
+        raise InputError("the API key is empty; to serve without one, give none")
+    if not all(isinstance(x, str) and re.fullmatch("[!-~]+", x) for x in keys):
         raise InputError(f"{name} must be printable ASCII without spaces")
-    return value
+    return keys
 
 
 def _adapters(name: str, value: Any) -> dict[str, str]:
@@ -30,7 +33,9 @@ def _adapters(name: str, value: Any) -> dict[str, str]:
 class ServerOptions:
     host: str = option(checks.LOOPBACK, checks.host, "The address to listen on; 0.0.0.0 is all.")
     port: int = option(8000, integer(0, 2**16 - 1), "The port to listen on; 0 is any.")
-    api_key: str = option("", _key, "Require this bearer token. FNLLM_API_KEY sets it too.")
+    api_key: Sequence[str] = option(
+        (), _keys, "A bearer token to require. FNLLM_API_KEY sets them too, between spaces."
+    )
     served_model_name: str = option("", checks.model_name, "What clients call it; unset, --model.")
     lora_modules: Mapping[str, str] = option(
         (), _adapters, "An adapter that clients may name as their model: NAME=FOLDER."

@@ -17,12 +17,13 @@ QUICK_TOKENS = 64  # The logprobs of more would hold the event loop up, so a thr
 class Reply:
     def __init__(self, ask: Ask, job: Job, scores: dict[int, Update]) -> None:
         self._ask, self._terms, self._inbox, self._scores = ask, ask.terms, job.choices, scores
+        self._fingerprint = job.fingerprint
         self._writers: dict[int, Writer] = {}
         self._head = ask.head | {
             "id": job.id,
             "created": int(time.time()),
-            "model": ask.terms.model,
-            "system_fingerprint": job.fingerprint,
+            "model": ask.terms.model.name,
+            "system_fingerprint": job.fingerprint(),
         }
 
     async def whole(self) -> bytes:
@@ -71,6 +72,9 @@ class Reply:
         return [{"index": i} | blank for i in range(self._ask.choices)]
 
     def _choices(self, updates: dict[int, Update]) -> Iterator[Json]:
+        for update in updates.values():
+            if update.completion and self._ask.generates:
+                self._head["system_fingerprint"] = self._fingerprint(update.completion)
         return (x for index, update in updates.items() if (x := self._choice(index, update)))
 
     def _choice(self, index: int, update: Update) -> Json | None:

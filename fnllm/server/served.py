@@ -1,8 +1,10 @@
-"""What is served: the models' names, and the parts of the engine that any thread may use."""
+"""What is served: the models by name, and the calls of the engine that wait for no step."""
 
+import logging
 import time
+from typing import NamedTuple
 
-from fnllm.engine import adapters
+from fnllm.engine import adapters, chat_template
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.fields import show
@@ -11,6 +13,17 @@ from fnllm.server.body import Body, a
 from fnllm.server.options import ServerOptions
 from fnllm.server.spelling import Spelling
 from fnllm.server.wire import ApiError, Json
+
+log = logging.getLogger("fnllm")
+
+
+class ServedModel(NamedTuple):
+    """The model that a request names, as it is when the request is read."""
+
+    name: str
+    adapter: adapters.Named | None
+    template: chat_template.ChatTemplate
+    tool_format: tools.Format | None
 
 
 class Served:
@@ -24,20 +37,27 @@ class Served:
             name: adapters.find(folder) for name, folder in options.lora_modules.items()
         }
         for adapter in self.adapters.values():
-            engine.fingerprint(adapter)  # Which finds a bad adapter now, and reads the weights.
-        self.tokenize, self.compile_grammar = engine.tokenize, engine.compile_grammar
-        self.max_model_len = engine.max_model_len
+            engine.identity(adapter)  # Which finds a bad adapter now, and reads the weights.
+        self.render, self.compile_grammar = engine.render, engine.compile_grammar
+        self._read_adapter = engine.read_adapter
+        self.max_model_len, self.page_size = engine.max_model_len, engine.sizing.page_size
         self.vocab_size, self.is_encoder_decoder = engine.vocab_size, engine.is_encoder_decoder
         assert engine.tokenizer is not None
         self.tokenizer, self.decoder = engine.tokenizer, engine.tokenizer.backend_tokenizer
         self.spelling = Spelling(self.decoder)
-        self.tool_format = tools.FORMATS.get(options.tool_call_parser) or tools.detect(
-            self.tokenizer
-        )
+        self._template = chat_template.of_tokenizer(self.tokenizer)
+        self._tool_format = tools.FORMATS.get(options.tool_call_parser)
         self._created = int(time.time())
 
-    def model_of(self, body: Body) -> str:
-        return self._known(body.take("model", a(str), self.name))
+    def model_of(self, body: Body) -> ServedModel:
+        name = self._known(body.take("model", a(str), self.name))
+        try:
+            adapter = self._read_adapter(folder) if (folder := self.adapters[name]) else None
+        except InputError as error:  # Its folder has changed, and the message has the path.
+            log.error("%s", error)
+            raise ApiError(503, "the adapter cannot be read; the server's log says why") from None
+        template = self._template.overridden_by(adapter.template if adapter else None)
+        return ServedModel(name, adapter, template, self._tool_format or tools.detect(template))
 
     def card(self, name: str) -> Json:
         return {

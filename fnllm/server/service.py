@@ -24,6 +24,7 @@ from fnllm.server.served import Served
 from fnllm.server.wire import ApiError, Json
 
 T = TypeVar("T")
+Reader = Callable[[Served, int, Body], Ask]  # Given the place of the API key.
 
 JSON, SLICE_BYTES = "application/json", 2**16
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -48,21 +49,21 @@ class Service:
             )
         return Response(answer, media_type=JSON)
 
-    async def generate(self, read: Callable[[Served, Body], Ask], request: Request) -> Response:
+    async def generate(self, read: Reader, request: Request) -> Response:
         with self._places(1):
             raw = await self._body(request)
-        return _WhileConnected(functools.partial(self._answer, read, raw))
+        return _WhileConnected(functools.partial(self._answer, read, request.state.api_key, raw))
 
-    async def _answer(self, read: Callable[[Served, Body], Ask], raw: bytes, send: Send) -> None:
+    async def _answer(self, read: Reader, api_key: int, raw: bytes, send: Send) -> None:
         arrived, served = time.monotonic(), self._served
         with contextlib.ExitStack() as held:
             with self._places(1):
-                ask = await asyncio.to_thread(lambda: read(served, body.parse(raw)))
+                ask = await asyncio.to_thread(lambda: read(served, api_key, body.parse(raw)))
                 if ask.terms.params.structured_outputs:
                     # For as long as it is held, the engine finds it compiled.
                     _grammar = await _on(self._compiling, lambda: _compile(served, ask))
             held.enter_context(self._places(ask.choices))
-            job = Job(self._driver, ask, served.adapters[ask.terms.model])
+            job = Job(self._driver, served, ask)
             await held.enter_context(job).submit()
             held.callback(self._metrics.record, ask, job.choices, arrived)
             reply = Reply(ask, job, await job.scores())

@@ -13,9 +13,9 @@ CHARACTERS_PER_TOKEN = 16  # Of the context. Tokenising takes hundreds of bytes 
 
 def tokenize(served: Served, body: Body) -> Json:
     """Plain text may be longer than the context, so that a client can find where to cut it."""
-    served.model_of(body)
+    model = served.model_of(body)
     if "messages" in body:
-        ids = conversations.render(served, body, body.take("tools", a(list)))
+        ids = conversations.render(served, model, body, body.take("tools", a(list))).token_ids
         body.close(add_special_tokens=False, return_token_strs=False)
     else:
         text, special = body.need("prompt", a(str)), body.take("add_special_tokens", boolean, True)

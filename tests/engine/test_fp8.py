@@ -8,8 +8,8 @@ import pytest
 import fnllm
 from fnllm import cli, step
 from fnllm.analysis import verify
+from fnllm.engine import identity
 from fnllm.engine.traces.reader import Trace
-from fnllm.engine.workers import identity
 from fnllm.models.quantization import is_quantized
 from fnllm_kernels import fp8
 from tests import adapters, engines, meshes, test_step, traces, workers
@@ -98,7 +98,7 @@ def test_workers_that_differ_in_either_option_are_told_apart(tiny):
     def of(quantization=None, **options):
         model, weights = fnllm.load(tiny, quantization=quantization)
         config = step.configure(model, weights, max_model_len=64, max_num_seqs=1, **options)
-        return identity.of(config, weights)
+        return identity.of_model(config.device, weights)
 
     for name, value in BOTH.items():
         assert f"differs in {name}" in identity.mismatch(of(), of(**{name: value}))

@@ -265,3 +265,9 @@ fnllm.Engine, fnllm.SamplingParams(structured_outputs={"regex": "x"})
 print("llguidance" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_digit_in_a_regex_is_one_of_ascii(engine):
+    arabic = engine.tokenizer.encode("\u0663", add_special_tokens=False)
+    only = {"structured_outputs": {"regex": r"\d"}, "logit_bias": dict.fromkeys(arabic, 100)}
+    assert engine.generate([[5]], fnllm.SamplingParams(seed=0, **only))[0].text in set("0123456789")

@@ -76,3 +76,9 @@ def test_echoed_offsets_go_on_after_a_character_that_was_normalised(pieces):
     with servers.threaded(pieces) as (client, _):
         reply = client.complete("a e\u0301 a b b", echo=True, logprobs=0, max_tokens=0)
     assert reply.choices[0].logprobs.text_offset[-2:] == [6, 8]
+
+
+def test_a_continued_message_keeps_its_first_space(pieces):
+    with servers.threaded(pieces) as (client, _):
+        reply = client.chat(servers.HI, {"continue_final_message": True}, **only("▁b"))
+    assert reply.choices[0].message.content == " b b b"

@@ -1,6 +1,7 @@
 """Gives a scheduler the recorded events and tokens, and compares each step's decisions."""
 
 import collections
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -37,7 +38,10 @@ class Replayer:
         self._ignored = set() if with_grounds else GROUNDS
         self._unseated: dict[int, tuple[Row, Arrival]] = {}
         self._seated: dict[int, Row] = {}
+        self._arrivals: dict[int, Arrival] = {}  # Of those.
         self._arriving: list[Arrival] = []
+        # Before format 3, requests were numbered as they got their rows.
+        self._numbers = itertools.count() if trace.header.format < 3 else None
         self._in_flight: dict[int, Packed] = {}
 
     def run(self) -> Difference | None:
@@ -67,10 +71,15 @@ class Replayer:
         if name == "seated":
             [row], [request] = event["rows"], event["requests"]
             self._seated[row], arrival = self._unseated.pop(request)
-            self._arriving.append(arrival._replace(row=row))
+            number = next(self._numbers) if self._numbers else request
+            self._arrivals[row] = arrival._replace(row=row, number=number)
+            self._arriving.append(self._arrivals[row])
             return
         self._enrol()
-        if name == "committed":
+        if name == "requeued":  # The scheduler hears only of those that take their rows.
+            for row, request in zip(event["rows"], event["requests"], strict=True):
+                self._unseated[request] = self._seated[row], self._arrivals[row]
+        elif name == "committed":
             self._commit(event["plan"], _where(sampled, "plan", event["plan"]))
         elif name == "rebalanced":
             scheduler.rebalance(event["ratio"])
@@ -141,11 +150,10 @@ def _arrivals(requests: Any) -> Iterator[tuple[int, tuple[Row, Arrival]]]:
     unread = SamplingParams(temperature=0)
     listed = requests.drop_columns(["prompt"]).to_pylist()
     for x, prompt in zip(listed, requests["prompt"], strict=True):
-        terms = {
-            name: x[name] for name in ("limit", "priority", "deadline", "cache_salt", "source")
-        }
+        names = "limit", "priority", "deadline", "cache_salt", "source", "given_output"
+        terms, params = {name: x[name] for name in names}, json.loads(x["params"])
         terms |= {"adapter": x["adapter_number"], "adapter_digest": x["adapter_digest"]}
-        terms["constrained"] = bool(json.loads(x["params"]).get("structured_outputs"))
+        terms["constrained"] = any(map(params.get, ("structured_outputs", "bad_words_ids")))
         arrival = Arrival(
             0, prompt.values.to_numpy(), unread, route=Route[x["route"].upper()], **terms
         )

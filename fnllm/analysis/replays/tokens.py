@@ -11,6 +11,7 @@ from typing import Any
 
 from fnllm.analysis.replays.findings import Difference
 from fnllm.engine.engine import Engine
+from fnllm.engine.outputs import Completion
 from fnllm.engine.sizing import IN_FORCE
 from fnllm.engine.traces.reader import Trace
 from fnllm.errors import InputError, blame
@@ -89,17 +90,26 @@ def _recorded(trace: Trace) -> Iterator[Recorded]:
 
 def _compute(engine: Engine, some: list[Recorded]) -> Iterator[tuple[list[int], list[float]]]:
     """Generates as many tokens as each has, however it ended."""
-    asked = [x for x in some if x.token_ids]
-    params = [
-        dataclasses.replace(x.params, max_tokens=n, min_tokens=min(x.params.min_tokens, n), stop=())
-        for x, n in ((x, len(x.token_ids)) for x in asked)
-    ]
-    prompts = [x.row["source"] or x.row["prompt"] for x in asked]
-    made = iter(engine.generate(prompts, params, adapter=[x.row["adapter"] for x in asked]))
-    for x in some:
+    for i, x in enumerate(some):
         if x.token_ids:
-            completion = next(made)
-            yield completion.token_ids, completion.logprobs
+            ids, start = x.row["prompt"], len(x.row["prompt"]) - x.row["given_output"]
+            length = x.row["given_output"] + len(x.token_ids)
+            lengths = {"max_tokens": length, "min_tokens": min(x.params.min_tokens, length)}
+            engine.submit(
+                x.row["source"] or ids[:start],
+                dataclasses.replace(x.params, **lengths, stop=()),
+                output_token_ids=ids[start:],
+                request_id=i,
+                adapter=x.row["adapter"],
+                coalesce=True,
+            )
+    made: dict[Any, Completion] = {}
+    while engine.busy:
+        made |= {x.request_id: x.completion for x in engine.step() if x.completion}
+    for i, x in enumerate(some):
+        if x.token_ids:
+            given = x.row["given_output"]
+            yield made[i].token_ids[given:], made[i].logprobs[given:]
         else:
             source, ids = x.row["source"], x.row["prompt"]
             terms = {"sources": [source] if source else None, "adapter": x.row["adapter"]}

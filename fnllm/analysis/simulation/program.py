@@ -16,8 +16,9 @@ from fnllm.engine.host_programs import ARRIVALS_AT_ONCE, QUICK_TO_RUN
 from fnllm.engine.packing import Packed, pack
 from fnllm.engine.program import ProgramFactory
 from fnllm.engine.program_cache import ProgramCache
+from fnllm.engine.request_table import blank_columns
 from fnllm.scheduler import control as control_state
-from fnllm.scheduler import shadow
+from fnllm.scheduler import queue_order, shadow
 from fnllm.scheduler.control import Control
 from fnllm.scheduler.events import Arrivals, Events, receive
 
@@ -32,22 +33,22 @@ class Mail(NamedTuple):
 
     span: Int64[Array, "3"]  # Its start and end, and whether to stop at a finish.
     given: Int64[Array, " costs+2"]  # The costs, the sparsity, and whether to jump.
-    arrivals: Int64[Array, "4 n"]  # The row, length, limit and route of each. Then zeros.
+    arrivals: Int64[Array, "5 n"]  # The row, number, length, limit and route of each. Then zeros.
     token: Int64[Array, " rows"]
     told: Int64[Array, "3 rows"]
 
     @classmethod
     def of(cls, words: Any) -> "Mail":
-        ends = np.cumsum([3, len(Costs._fields) + 2, 4 * ARRIVALS_AT_ONCE]).tolist()
+        ends = np.cumsum([3, len(Costs._fields) + 2, 5 * ARRIVALS_AT_ONCE]).tolist()
         span, given, new, rest = (
             words[a:b] for a, b in zip([0, *ends], [*ends, None], strict=True)
         )
         by_row = rest.reshape(1 + len(TOLD), -1)
-        return cls(span, given, new.reshape(4, -1), by_row[0], by_row[1:])
+        return cls(span, given, new.reshape(5, -1), by_row[0], by_row[1:])
 
 
 def blank_mail(rows: int) -> np.ndarray:
-    size = 5 + len(Costs._fields) + 4 * ARRIVALS_AT_ONCE + (1 + len(TOLD)) * rows
+    size = 5 + len(Costs._fields) + 5 * ARRIVALS_AT_ONCE + (1 + len(TOLD)) * rows
     return np.zeros(size, np.int64)
 
 
@@ -92,6 +93,9 @@ class Programs:
             times = jnp.stack([news.began, new.timeline.now, news.wake])
             return Kept.of((control, new)), jnp.concatenate([times, news.reason, *new.log[1:]])
 
+        def order(kept: Kept, columns: Array) -> queue_order.Order:
+            return queue_order.order(config.policy, kept.whole()[0], queue_order.Queued(*columns))
+
         options = QUICK_TO_RUN | IN_ORDER | {"xla_backend_optimization_level": int(not quick)}
         self.factory = program = ProgramFactory(jax.local_devices(backend="cpu")[0], options)
         with jax.enable_x64(False):
@@ -99,16 +103,19 @@ class Programs:
         self.init = program(init, jax.tree.map(np.int32, config.gates), tally)
         mail = blank_mail(config.rows), np.zeros(config.max_model_len, np.int32)
         self.advance = program(advance, self.init.traced.out_info, *mail, donate=0)
+        self.order = program(order, self.init.traced.out_info, blank_columns())
 
 
 programs_for = ProgramCache(Programs)
 
 
 def _events(mail: Mail, tokens: Int32[Array, " n"], is_worker: bool) -> Events:
-    (row, length, limit, route), none = mail.arrivals.astype(jnp.int32), zeros(ARRIVALS_AT_ONCE)
+    row, number, length, limit, route = mail.arrivals.astype(jnp.int32)
+    none = zeros(ARRIVALS_AT_ONCE)
     new = Arrivals._make(none for _ in Arrivals._fields)._replace(
         total=jnp.count_nonzero(length).astype(jnp.int32),
         row=row,
+        number=number,
         length=length,
         limit=limit,
         route=route,

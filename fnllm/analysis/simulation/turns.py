@@ -18,10 +18,10 @@ from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
+from fnllm.scheduler.policies import MOST_IDLE_STEPS
 
 Mask = Bool[Array, " rows"]
 
-PATIENCE = 10_000  # The idle turns after which a policy with a state is taken to have settled.
 # The reasons that another worker must hear of, and those that change anything at all.
 _OF_TRANSFERS = Reason.IN_TRANSFER, Reason.TIMED_OUT, Reason.TRANSFER_FAILED, Reason.PREEMPTED
 _CHANGES = *_OF_TRANSFERS, Reason.STARTED, Reason.RECEIVED, Reason.SUSPENDED
@@ -128,7 +128,7 @@ def turn(static: Static, control: Control, state: State, given: Given) -> Going:
         log=_note(log, decisions, sampled, finished, after.now),
         tally=tally,
         arrivals=zeros(),
-        idle=jnp.where(busy, 0, jnp.minimum(state.idle + 1, PATIENCE)),
+        idle=jnp.where(busy, 0, jnp.minimum(state.idle + 1, MOST_IDLE_STEPS)),
         turns=state.turns + 1,
     )
     alarm = _alarm(control, began)
@@ -138,7 +138,7 @@ def turn(static: Static, control: Control, state: State, given: Given) -> Going:
         ahead = _work_ahead(config, control, decisions, given)
         state = state._replace(lull=Lull(turns, *ahead, _repeated(old, state), alarm))
         wake = jumps.elapse(after, given.costs, state.lull, alarm)[1].now
-    settled = state.idle >= (1 if is_stateless(config) else PATIENCE)
+    settled = state.idle >= (1 if is_stateless(config) else MOST_IDLE_STEPS)
     wake = jnp.where(settled, jnp.maximum(alarm, wake), wake)
     wake = jnp.where(control.rows.status.any(), wake, NEVER)
     return Going(control, state, News(began, wake, decisions.reason))

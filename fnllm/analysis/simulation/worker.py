@@ -15,8 +15,10 @@ from fnllm.analysis.simulation.state import UNKNOWN, State, Static
 from fnllm.analysis.simulation.timeline import FEMTOSECONDS, SECOND
 from fnllm.analysis.workloads.workload import Workload
 from fnllm.engine.host_programs import ARRIVALS_AT_ONCE, canonical
+from fnllm.engine.request_table import Columns, RequestTable
 from fnllm.engine.shadowing import Shadow
 from fnllm.scheduler.control import Route
+from fnllm.scheduler.queue_order import Order
 
 # Lowering holds the GIL. If threads take turns, XLA starts on the first one's program sooner.
 _LOWERING = threading.Lock()
@@ -29,9 +31,11 @@ class Job:
     request: int
     route: Route
     worker: "Worker"
+    number: int  # In the order of submission to that worker.
+    length: int
+    limit: int
     row: int | None = None
     received: bool = False
-    ended: bool = False
 
 
 class Heard(NamedTuple):
@@ -73,18 +77,19 @@ class Worker:
         self._mail = Mail.of(self._words)
         costs = [round(x * SECOND * FEMTOSECONDS) for x in plan.costs]
         self._mail.given[:], self._mail.token[:] = [*costs, plan.anatomy.sparsity, jump], UNKNOWN
-        self._tokens = itertools.count(plan.anatomy.model.vocab_size)
-        self._queue, self._untold = collections.deque[Job](), collections.deque[Job]()
-        self._vacant = list(reversed(range(config.rows)))
-        self.seated: dict[int, Job] = {}
+        self._table, self._numbers = RequestTable[Job](config), itertools.count()
+        self._untold, self.seated = collections.deque[Job](), self._table.by_row
 
     @property
     def state(self) -> State:
         return Kept(jax.tree.map(np.array, self._kept.small), self._kept.large).whole()[1]
 
     def add(self, request: int, route: Route) -> Job:
-        self._queue.append(job := Job(request, route, self))
-        self._seat()
+        # A prefill worker computes all of a prompt but its last token, and samples once.
+        length = self._workload.input_length[request] - (sends := route == Route.SEND)
+        limit = length + (1 if sends else self._workload.output_length[request])
+        job = Job(request, route, self, next(self._numbers), length, limit)
+        self._table.add(job, job.number, length, limit)
         return job
 
     def tell(self, event: str, job: Job) -> None:
@@ -92,48 +97,48 @@ class Worker:
             self._mail.told[TOLD.index(event), job.row] = True
 
     def end(self, job: Job) -> bool:
-        """Gives the job's row to the next in the queue, and says whether there was one."""
-        row, job.row, job.ended = job.row, None, True
+        """Frees the job's row, and says whether another waits for one."""
+        row, job.row = job.row, None
         if row is not None:
-            del self.seated[row]
-            self._vacant.append(row)
-        return self._seat()
+            self._table.free(row)
+        self._table.remove(job.number)
+        return self._table.has_queue
 
     def advance(self, start: int, end: int, *, eager: bool) -> Heard:
         """Takes the turns that begin in that span. An `eager` caller hears of a finish at once."""
+        self._seat()
         while self._post():
             self._call(start, start, eager)
-        words = self._call(start, end, eager or bool(self._queue))
+        words = self._call(start, end, eager or self._table.has_queue)
         if self.shadow:
             self.shadow.tally = self.state.tally
         return Heard(*words[:3].tolist(), *words[3:].reshape(-1, self.plan.config.rows))
 
-    def _seat(self) -> bool:
-        before = len(self._untold)
-        while self._queue and self._vacant:
-            if not (job := self._queue.popleft()).ended:
-                job.row = row = self._vacant.pop()
-                self.seated[row], self._mail.token[row] = job, next(self._tokens)
-                self._untold.append(job)
-                if self.shadow:
-                    self.shadow.name({row: job.request})
-        return len(self._untold) > before
+    def _seat(self) -> None:
+        requeued, assigned = self._table.assign(self._order)
+        for job in requeued.values():
+            job.row = None
+        for row, job in assigned.items():
+            job.row, self._mail.token[row] = row, self.plan.anatomy.model.vocab_size + job.number
+            self._untold.append(job)
+            if self.shadow:
+                self.shadow.name({row: job.request})
+
+    def _order(self, queued: Columns) -> Order:
+        with jax.enable_x64():
+            return self._run.order(self._kept, queued)
 
     def _post(self) -> bool:
         """Puts the new jobs in the mail, and says whether some did not fit."""
         entry = used = 0
         while self._untold:
-            job, workload = self._untold[0], self._workload
-            # A prefill worker computes all of a prompt but its last token, and samples once.
-            length = workload.input_length[job.request] - (sends := job.route == Route.SEND)
-            if entry == ARRIVALS_AT_ONCE or used + length > len(self._prompts):
+            if entry == ARRIVALS_AT_ONCE or used + self._untold[0].length > len(self._prompts):
                 return True
-            if not self._untold.popleft().ended:
-                limit = length + (1 if sends else workload.output_length[job.request])
-                self._mail.arrivals[:, entry] = job.row, length, limit, job.route
-                prompt = workload.prompt(job.request, self.plan.anatomy.model.vocab_size)
-                self._prompts[used : used + length] = prompt[:length]
-                entry, used = entry + 1, used + length
+            job = self._untold.popleft()
+            self._mail.arrivals[:, entry] = job.row, job.number, job.length, job.limit, job.route
+            prompt = self._workload.prompt(job.request, self.plan.anatomy.model.vocab_size)
+            self._prompts[used : used + job.length] = prompt[: job.length]
+            entry, used = entry + 1, used + job.length
         return False
 
     def _call(self, start: int, end: int, eager: bool) -> np.ndarray:

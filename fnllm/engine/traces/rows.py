@@ -35,7 +35,7 @@ def requests(noted: Sequence[Submitted], decode: Decode | None) -> pa.Table:
             "step": step,
             "time": time,
             "excerpt": decode and " … ".join(map(decode, pieces)),
-            "prompt": x.prompt,
+            "prompt": arrival.prompt,
             "source": x.source,
             "params": json.dumps(vars(x.params)),
             "limit": x.limit,
@@ -47,6 +47,7 @@ def requests(noted: Sequence[Submitted], decode: Decode | None) -> pa.Table:
             "adapter_digest": arrival.adapter_digest,
             "route": x.route.name.lower(),
             "weight_version": x.weight_version,
+            "given_output": x.given_output,
         }
 
     return pa.Table.from_pylist([row(*x) for x in noted], SCHEMAS["requests"])

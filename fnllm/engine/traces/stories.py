@@ -58,11 +58,14 @@ def explanations(
 
 
 def _begin(stories: dict[int, Story], requests: Any, wanted: Callable[[Row], bool]) -> None:
-    rows = requests.select(["request", "request_id", "index", "step", "time"]).to_pylist()
-    for x, prompt, source in zip(rows, requests["prompt"], requests["source"], strict=True):
+    rows = requests.select(["request", "request_id", "index", "step", "time", "given_output"])
+    for x, prompt, source in zip(
+        rows.to_pylist(), requests["prompt"], requests["source"], strict=True
+    ):
         if wanted(x):
-            about = x["request_id"], x["index"], len(source) or len(prompt)
-            stories[x["request"]] = Story(*about, x["step"], x["time"])
+            about = x["request_id"], x["index"], len(source) or len(prompt) - x["given_output"]
+            stories[x["request"]] = story = Story(*about, x["step"], x["time"])
+            story.output_tokens = x["given_output"]
 
 
 def _decide(

@@ -17,8 +17,9 @@ from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Ledger, Reason
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 
-VERSION = 2
-ADDED = {"weight_version": 2}  # The format that a column came with. In earlier ones it reads as 0.
+VERSION = 3
+# The format that a column came with. In earlier ones it reads as 0.
+ADDED = {"weight_version": 2, "given_output": 3}
 RUN = "run.parquet"
 
 CODES: dict[str, type[enum.IntEnum]] = {
@@ -81,6 +82,7 @@ SCHEMAS = {
         adapter_digest=_TEXT,
         route=_TEXT,
         weight_version=_LONG,
+        given_output=_INT,
     ),
     "events": _schema(
         number=_LONG,

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import zmq
 
-from fnllm.engine.workers import identity, messages, wire
+from fnllm.engine import identity
+from fnllm.engine.workers import messages, wire
 from fnllm.engine.workers.messages import Failed, Hello, Message, Ready, Send, Welcome
 
 GONE = "it has gone"

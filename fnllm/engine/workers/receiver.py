@@ -20,7 +20,7 @@ from fnllm.arrays import NOWHERE
 from fnllm.engine.journal import among
 from fnllm.engine.loop import Loop
 from fnllm.engine.sequence import Sequence
-from fnllm.engine.workers import identity, wire
+from fnllm.engine.workers import handshake, wire
 from fnllm.engine.workers.affinity import affinity
 from fnllm.engine.workers.link import GONE, Link
 from fnllm.engine.workers.messages import Failed, Prefill, Ready, Release, Send
@@ -57,7 +57,7 @@ class Receiver:
                     f"{name} cannot reach {here}: give transfer_host an address it can"
                 )
             places.append(f"{there}:{port}")
-        ours, server = identity.of(runner.config, runner.base_weights), wire.page_server(here)
+        ours, server = handshake.identity_of(loop), wire.page_server(here)
         self.links = [Link(place, ours, server) for place in places]
         self._runner, self._share = runner, buffer_bytes // len(places)
         self._transfers: dict[int, Transfer] = {}

@@ -13,7 +13,7 @@ from fnllm.arrays import NOWHERE
 from fnllm.engine.adapters import Library
 from fnllm.engine.loop import Loop
 from fnllm.engine.sequence import Sequence
-from fnllm.engine.workers import identity, messages, wire
+from fnllm.engine.workers import handshake, messages, wire
 from fnllm.engine.workers.messages import Failed, Message, Prefill, Ready, Send
 from fnllm.errors import InputError, blame
 from fnllm.fields import INT_MAX, integer
@@ -29,10 +29,10 @@ _ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0, seed=0)  # Which no one
 
 class Sender:
     def __init__(self, loop: Loop, library: Library, host: str, port: int, buffer: int) -> None:
-        runner, here = loop.runner, wire.resolve("transfer_host", host)
+        here = wire.resolve("transfer_host", host)
         self._loop, self._library, self._buffer = loop, library, buffer
         self._server = wire.page_server(here)
-        self._identity = identity.of(runner.config, runner.base_weights)
+        self._identity = handshake.identity_of(loop)
         self.jobs: dict[Job, Sequence] = {}
         self._pinged = time.monotonic()
         self._socket = wire.open_socket(zmq.ROUTER)

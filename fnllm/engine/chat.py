@@ -1,0 +1,115 @@
+"""From a conversation to token ids, in which users' and tools' text stays text."""
+
+import contextlib
+import datetime
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fnllm.engine import chat_template, checks, special_tokens
+from fnllm.engine.chat_template import DATE, ChatTemplate, Message
+from fnllm.engine.identity import Identity
+from fnllm.errors import InputError, blame
+from fnllm.fields import show
+
+_TRUSTED_ROLES = "system", "developer", "assistant"
+_PLAIN_CHAT = [{"role": x, "content": "Hi"} for x in ("user", "assistant", "user")]
+
+
+class Rendered(NamedTuple):
+    text: str
+    escaper: special_tokens.Escaper | None  # To encode it with, if it has placeholders.
+    continues: bool
+    date: str | None
+
+
+class _Markup(NamedTuple):
+    """The names of the added tokens that a message may not give."""
+
+    for_users: frozenset[str]
+    for_tools: frozenset[str]
+
+
+class ChatRenderer:
+    def __init__(self, tokenizer: Any, date: str, allow_special_tokens: bool) -> None:
+        """Without a `date`, templates read today's."""
+        self._tokenizer, self._date, self._allow = tokenizer, date, allow_special_tokens
+        self._own = chat_template.of_tokenizer(tokenizer)
+        self._escaper = functools.lru_cache(8)(
+            functools.partial(special_tokens.Escaper, tokenizer.backend_tokenizer)
+        )
+        self._markups: dict[str, _Markup] = {}  # By the template's digest.
+
+    def identity(self, of_adapter: ChatTemplate | None) -> Identity:
+        template = self._own.overridden_by(of_adapter)
+        return {
+            "chat_template": template.digest,
+            DATE: self._today() if template.reads_date else None,
+            "allow_special_tokens_in_messages": self._allow,
+        }
+
+    def render(
+        self, messages: Sequence[Message], tools: Any, given: Any, of_adapter: ChatTemplate | None
+    ) -> Rendered:
+        with blame("chat_template_kwargs"):
+            keywords, template = {**(given or {})}, self._own.overridden_by(of_adapter)
+        date = checks.date(DATE, keywords.pop(DATE, None) or self._today())
+        if other := keywords.pop("chat_template", None):
+            named = template.chat_template if isinstance(template.chat_template, Mapping) else {}
+            if not isinstance(other, str) or not (other in named or "{" in other):
+                forms = f"a template, or the name of one of the checkpoint's, {list(named)}"
+                raise InputError(f"chat_template must be {forms}, not {show(other)}")
+            template = template.overridden_by(ChatTemplate(named.get(other, other), {}))
+        escaper = None
+        if not self._allow and isinstance(messages, list | tuple):
+            markup = self._markup(template)
+            escaper = self._escaper(markup.for_tools)
+            messages = [escaper.escape(x, _names_for(x, markup)) for x in messages]
+            tools = escaper.escape(tools, markup.for_users)
+            if "documents" in keywords:
+                keywords["documents"] = escaper.escape(keywords["documents"], markup.for_tools)
+        text = template.render(self._tokenizer, messages, tools, keywords, date)
+        if of_adapter:
+            self._check_token_ids(of_adapter, text)
+        return Rendered(
+            text,
+            escaper if special_tokens.has_placeholders(text) else None,
+            continues=bool(keywords.get("continue_final_message")),
+            date=date if template.reads_date else None,
+        )
+
+    def _check_token_ids(self, of_adapter: ChatTemplate, text: str) -> None:
+        """A trainer may have added a token to its tokenizer, or renamed one."""
+        for name, id in of_adapter.token_ids.items():
+            if self._tokenizer.backend_tokenizer.token_to_id(name) != id and name in text:
+                raise InputError(
+                    f"the adapter's tokenizer has {show(name)} as token {id}, and the model's has "
+                    "not; put the adapter's tokenizer in a copy of the model's folder"
+                )
+
+    def _today(self) -> str:
+        return self._date or datetime.date.today().isoformat()
+
+    def _markup(self, template: ChatTemplate) -> _Markup:
+        """Some tokenizers, such as DeepSeek's, do not call the tokens that open a turn special.
+
+        A user may write of other markup, such as `<think>`. A tool's result has no cause to.
+        """
+        if markup := self._markups.get(template.digest):
+            return markup
+        added, plain = self._tokenizer.added_tokens_decoder.values(), ""
+        with contextlib.suppress(InputError):  # The request itself will say what is wrong.
+            closed = {"add_generation_prompt": False}
+            plain = template.render(self._tokenizer, _PLAIN_CHAT, None, closed, self._today())
+        others = [x.content for x in added if not (x.special or x.content.isspace())]
+        for_users = {x.content for x in added if x.special} | {x for x in others if x in plain}
+        written = {x for x in others if any(x in source for source in template.sources)}
+        markup = _Markup(frozenset(for_users), frozenset(for_users | written))
+        return self._markups.setdefault(template.digest, markup)
+
+
+def _names_for(message: Any, markup: _Markup) -> frozenset[str]:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if role in _TRUSTED_ROLES:
+        return frozenset()
+    return markup.for_users if role == "user" else markup.for_tools

@@ -1,0 +1,127 @@
+"""Which requests have a row in the scheduler's table, for the Engine and the simulator.
+
+The others wait in a queue. The table's waiting rows hold those that the policy puts first.
+"""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Int32
+
+from fnllm.scheduler.arrivals import wrap
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.policies import orders_by_priority
+from fnllm.scheduler.queue_order import Order, Queued
+
+T = TypeVar("T")
+Columns = Int32[np.ndarray, "columns n"]  # Those of `Queued`.
+
+ORDERED_AT_ONCE = 4096  # The queued requests that one call of the policy sees.
+_NUMBER, _PRIORITY = map(Queued._fields.index, ("number", "priority"))
+
+
+class Assignment(NamedTuple, Generic[T]):
+    """Both are by row. A row whose request was requeued is given to another."""
+
+    requeued: dict[int, T]
+    assigned: dict[int, T]
+
+
+def blank_columns() -> Columns:
+    return np.zeros((len(Queued._fields), ORDERED_AT_ONCE), np.int32)
+
+
+class RequestTable(Generic[T]):
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.by_row: dict[int, T] = {}
+        self._by_priority = orders_by_priority(config.policy)
+        self._free_rows = list(reversed(range(config.rows)))
+        self._row_columns = np.zeros((len(Queued._fields), config.rows), np.int32)
+        self._queued: dict[int, T] = {}  # By number.
+        self._columns = self._row_columns[:, :0]  # Of the queue, in the order last found.
+        self._added: list[tuple[int, ...]] = []  # These two have not reached `_columns` yet.
+        self._removed: list[int] = []
+
+    @property
+    def queued(self) -> list[T]:
+        return list(self._queued.values())
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._queued)
+
+    def add(
+        self,
+        request: T,
+        number: int,
+        length: int,
+        limit: int,
+        priority: int = 0,
+        deadline: int | None = None,
+    ) -> None:
+        """`number` counts the requests in the order of submission."""
+        self._queued[key := int(wrap(number))] = request
+        has_deadline = deadline is not None
+        self._added.append((key, priority, int(wrap(deadline or 0)), has_deadline, length, limit))
+
+    def remove(self, number: int) -> None:
+        """Drops a request from the queue, if it is there."""
+        if self._queued.pop(key := int(wrap(number)), None) is not None:
+            self._removed.append(key)
+
+    def free(self, row: int) -> None:
+        del self.by_row[row]
+        self._free_rows.append(row)
+
+    def assign(self, order: Callable[[Columns], Order]) -> Assignment[T]:
+        """Fills the free rows. `order` is asked only after a request has come or gone."""
+        has_changed = bool(self._added or self._free_rows)
+        is_sorted = self._update_columns()
+        if not (has_changed and self._queued):
+            return Assignment({}, {})
+        all_fit = len(self._queued) <= len(self._free_rows)
+        requeued = {} if all_fit or (self._by_priority and is_sorted) else self._sort(order)
+        taken, self._columns = np.split(self._columns, [len(self._free_rows)], axis=1)
+        assigned = {}
+        for column in taken.T:
+            row = self._free_rows.pop()
+            self.by_row[row] = assigned[row] = self._queued.pop(int(column[_NUMBER]))
+            self._row_columns[:, row] = column
+        return Assignment(requeued, assigned)
+
+    def _update_columns(self) -> bool:
+        """Returns whether no new request has a lower priority than one that came before it."""
+        is_sorted = True
+        if self._added:
+            added, self._added = np.array(self._added, np.int32).T, []
+            earlier = self._row_columns[_PRIORITY, list(self.by_row)], self._columns[_PRIORITY, -1:]
+            highest = np.concatenate(earlier).max(initial=added[_PRIORITY, 0])
+            is_sorted = bool((np.diff(added[_PRIORITY].astype(int), prepend=highest) >= 0).all())
+            self._columns = np.concatenate([self._columns, added], axis=1)
+        if self._removed:
+            self._columns = self._columns[:, ~np.isin(self._columns[_NUMBER], self._removed)]
+            self._removed = []
+        return is_sorted
+
+    def _sort(self, order: Callable[[Columns], Order]) -> dict[int, T]:
+        """Sorts the queue, and requeues the waiting rows that come after too many others."""
+        scores, length = [], self._columns.shape[1]
+        for start in range(0, length, ORDERED_AT_ONCE):
+            some, padded = self._columns[:, start : start + ORDERED_AT_ONCE], blank_columns()
+            padded[:, : some.shape[1]] = some
+            found = Order._make(map(np.asarray, order(padded)))
+            scores.append(found.of_queued[: some.shape[1]])
+        rows = np.array([x for x in self.by_row if found.can_requeue[x]], int)
+        columns = np.concatenate([self._row_columns[:, rows], self._columns], axis=1)
+        arrival = columns[_NUMBER] - columns[_NUMBER, 0]  # Numbers wrap.
+        ranking = np.lexsort((arrival, np.concatenate([found.of_rows[rows], *scores])))
+        stays = np.zeros(len(ranking), bool)
+        stays[ranking[: len(rows) + len(self._free_rows)]] = True
+        stays[len(rows) :] = False
+        self._columns = columns[:, ranking[~stays[ranking]]]
+        requeued = {row: self.by_row[row] for row in rows[~stays[: len(rows)]].tolist()}
+        for row, request in requeued.items():
+            self._queued[int(self._row_columns[_NUMBER, row])] = request
+            self.free(row)
+        return requeued

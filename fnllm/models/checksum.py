@@ -1,0 +1,96 @@
+"""A checksum of every weight, computed on the devices that hold them.
+
+Each element counts by its value and by its place in the checkpoint's tensors. So the result does
+not depend on files, padding, fusing or the mesh, and stored results can name it across releases.
+"""
+
+import math
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int64, UInt32
+
+from fnllm.models.cuts import ZERO, Cut, cuts
+from fnllm.models.names import Source, sources
+from fnllm.models.shapes import weight_shapes
+from fnllm.models.spec import Model, Weights
+from fnllm_kernels.fp8 import widened
+
+Keys = Int64[np.ndarray, "..."]  # An element's key is that of its row plus that of its column.
+SKIPPED = -1  # The key of padding, and of a copy that another device has too.
+
+
+def checksum(model: Model, weights: Weights) -> str:
+    """Of weights as `model` holds them. Those that are None are left out."""
+
+    def one(source: Source, like: jax.ShapeDtypeStruct, held: Any, cut: Cut | None = None) -> Any:
+        if held is None:
+            return None
+        keys = [_shared(x, cut) if cut else x[None] for x in _keys(source, like.shape)]
+        return _sums(held, *(np.stack([x, x != SKIPPED]).astype(np.uint32) for x in keys))
+
+    trees = sources(model), weight_shapes(model.whole, np.float32), weights
+    with jax.set_mesh(None):
+        sums = jax.tree.leaves(jax.tree.map(one, *trees, *([cuts(model)] if model.mesh else [])))
+        total = np.sum(jax.device_get(sums), axis=0, dtype=np.uint32)
+    return total.astype(">u4").tobytes().hex()
+
+
+def local_checksum(model: Model, weights: Weights, are_shares: bool) -> str:
+    """Of the weights that this process has whole, which other processes' can be compared with."""
+
+    def whole(cut: Cut, like: jax.ShapeDtypeStruct, x: Any) -> Any:
+        if are_shares:
+            has_copy = cut.is_copied and x.shape[0] == model.devices * like.shape[0]
+            return x.addressable_data(0) if has_copy and isinstance(x, jax.Array) else None
+        if not isinstance(x, jax.Array) or x.is_fully_addressable:
+            return x
+        return x.addressable_data(0) if x.is_fully_replicated else None
+
+    shapes = weight_shapes(model.whole, np.float32)
+    return checksum(model.whole, jax.tree.map(whole, cuts(model), shapes, weights))
+
+
+def _keys(source: Source, shape: tuple[int, ...]) -> tuple[Keys, Keys]:
+    """For the rows and the columns of a whole weight. Both broadcast to its shape."""
+    stored = shape[::-1] if source.transposed else shape
+    has_rows = all(math.prod(own[1:]) % stored[-1] == 0 for own in source.shapes.values())
+    width = stored[-1] if has_rows else 1  # In a vector, each element is a row.
+    rows = np.full((*stored[:-1], stored[-1] // width), SKIPPED)
+    for name, own in source.shapes.items():
+        starts = np.arange(0, math.prod(own), width).reshape(own[0], -1)
+        rows.reshape(-1, starts.shape[1])[source.rows(name)] = zlib.crc32(name.encode()) + starts
+    columns = np.arange(width).reshape(*[1] * (len(stored) - 1), width)
+    return (rows.T, columns.T) if source.transposed else (rows, columns)
+
+
+def _shared(keys: Keys, cut: Cut) -> Keys:
+    """Each device's keys. An axis of length 1 is the same for all of them."""
+    places, first = np.unique(cut.indices, return_index=True)
+    counts = np.zeros(cut.indices.shape, bool)
+    counts.flat[first[places != ZERO]] = True
+    if keys.shape[cut.axis] == 1 and places.max() > 0:
+        return keys[None]
+    by_device = np.moveaxis(keys.take(cut.indices, cut.axis), (cut.axis, cut.axis + 1), (-2, -1))
+    return np.moveaxis(np.where(counts, by_device, SKIPPED), (-2, -1), (0, cut.axis + 1))
+
+
+@jax.jit
+def _sums(
+    held: Any, rows: UInt32[Array, "2 devices ..."], columns: UInt32[Array, "2 devices ..."]
+) -> UInt32[Array, "2"]:
+    """`rows` and `columns` are keys, and whether they count. Any one changed element shows."""
+    bits = widened(held, jnp.float32).astype(jnp.float32).view(jnp.uint32)
+    bits = bits.reshape(jnp.broadcast_shapes(rows.shape[1:], columns.shape[1:]))
+    first = _mix(bits ^ _mix(rows[0] + columns[0])) * (rows[1] & columns[1])
+    return jnp.stack([jnp.sum(x, dtype=jnp.uint32) for x in (first, _mix(first))])
+
+
+def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """One-to-one, and 0 stays 0. The factors are MurmurHash3's."""
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        x = (x ^ (x >> shift)) * jnp.uint32(factor)
+    return x ^ (x >> 16)
