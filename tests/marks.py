@@ -3,10 +3,6 @@
 import pytest
 
 
-def extended(*values):
-    return pytest.param(*values, marks=pytest.mark.extended)
-
-
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 

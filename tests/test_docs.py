@@ -10,7 +10,7 @@ import transformers
 import fnllm
 from fnllm.engine import options
 from fnllm.models import hub
-from tests import adapters, engines
+from tests import adapters, engines, marks
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^ *```python\b.*\n((?s:.*?))(?:^ *```|\Z)", re.MULTILINE)
@@ -34,10 +34,8 @@ APART = {
     f"docs/{x}.md"
     for x in ("adapters", "fp8", "meshes", "pools", "recurrent", "speculation", "workers")
 }
-SLOW = APART | {"docs/training.md"}
-# These compile a pure step or a scheduler of their own.
-EXTENDED = {"docs/shadow.md", "docs/simulation.md", "docs/step.md"}
-MARKS = dict.fromkeys(SLOW, pytest.mark.slow) | dict.fromkeys(EXTENDED, pytest.mark.extended)
+# So are those that compile a pure step or a scheduler of their own.
+SLOW = APART | {f"docs/{x}.md" for x in ("shadow", "simulation", "step", "training")}
 FEW_PROGRAMS = {"max_model_len": 512, "max_num_batched_tokens": 8, "num_scheduler_steps": 1}
 
 
@@ -111,7 +109,7 @@ def run(path):
 
 
 @pytest.mark.usefixtures("stand_ins", "sizes")
-@pytest.mark.parametrize("page", [pytest.param(x, marks=MARKS.get(x, ())) for x in PAGES])
+@pytest.mark.parametrize("page", [marks.slow(x) if x in SLOW else x for x in PAGES])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page in FILES:

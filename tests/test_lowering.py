@@ -22,7 +22,7 @@ def test_a_layer_of_the_70b_shape_lowers_for_four_gpus():
     }
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_70b_shape_lowers_for_eight_gpus():
     command = sys.executable, "-m", "experiments.lowering", "--shape=Llama-3.1-70B", "--devices=8"
     found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))

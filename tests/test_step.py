@@ -14,7 +14,7 @@ from fnllm_kernels import Backend
 from tests import engines, invariants
 from tests.checkpoints import EOS
 from tests.engines import TWO_TOKENS, greedy, prompt
-from tests.marks import extended
+from tests.marks import slow
 
 PAGES = -(-176 // engines.PAGE)
 STEM = prompt(70)
@@ -142,7 +142,7 @@ def test_what_the_step_cannot_do_is_refused(setting, params, rows, cause):
         step.arrive(setting[0], [[5]], params, rows=rows, eos_token_ids=[])
 
 
-@pytest.mark.parametrize("x64", [False, extended(True)])
+@pytest.mark.parametrize("x64", [False, slow(True)])
 def test_the_step_lowers_for_a_gpu_through_the_pallas_kernels(setting, x64):
     config, _ = setting
     device = dataclasses.replace(config.device, dtype=np.dtype("bfloat16"), backend=Backend.PALLAS)

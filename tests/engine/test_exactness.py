@@ -109,7 +109,7 @@ def test_the_compilation_counter_counts():
     assert compilations.count == 1
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_other_sizes_and_context_limits_give_reference_bits(tiny, reference):
     sizes = {
         "max_model_len": 4096,
@@ -143,7 +143,7 @@ def test_in_bfloat16_chunks_neighbours_and_a_prefix_hit_change_no_bit(tiny):
     assert out.cached_tokens
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_bfloat16_is_exact_too(tiny):
     requests = [REQUESTS[0], REQUESTS[4], REQUESTS[4]]
     with engines.make(tiny, dtype="bfloat16") as engine:
@@ -152,7 +152,7 @@ def test_bfloat16_is_exact_too(tiny):
     assert outs[1].cached_tokens
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_new_process_that_compiles_afresh_gives_the_same_bits(tiny, reference, tmp_path):
     ids, params = REQUESTS[0]
     (tmp_path / "in").write_text(json.dumps({"prompt_token_ids": ids, **vars(params)}))

@@ -10,7 +10,7 @@ import fnllm
 from fnllm import step
 from tests import adapters, checkpoints, engines, meshes
 from tests.engines import bits, greedy, prompt
-from tests.marks import extended, slow
+from tests.marks import slow
 from tests.training import batches
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
@@ -33,7 +33,7 @@ def on_one_device(folder):
     return meshes.alone(folder, max_num_batched_tokens=8)
 
 
-@pytest.mark.parametrize("devices", [extended(2), slow(4)])
+@pytest.mark.parametrize("devices", [slow(2), slow(4)])
 def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device, devices):
     with meshes.start(folder, tensor_parallel_size=devices, overlap=devices == 4) as engine:
         outs = meshes.crowd(engine)

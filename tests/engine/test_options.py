@@ -100,7 +100,7 @@ def test_a_draft_model_needs_drafts_and_a_checkpoint(tiny, tmp_path):
         fnllm.Engine(tiny, draft_model=tmp_path)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_an_unset_context_limit_is_lowered_to_the_cache(tiny, caplog):
     engine = engines.make(tiny, max_model_len=None, pages=10)
     assert (engine.max_model_len, engine.sizing.bound_by) == (160, "kv_cache_memory_bytes")

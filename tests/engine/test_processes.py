@@ -56,7 +56,7 @@ def said(folder):
     return run(folder, "life", *others, "loss:1:SIGSTOP", victim=1)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
     first, second = (x["life"] for x in said)
     assert first == second
@@ -87,7 +87,7 @@ def test_options_that_differ_are_refused_at_the_start(planned):
         assert "must agree on max_num_seqs, but have 2 and 3" in own["other_options"]["error"]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_options_calls_and_weights_that_differ_are_refused_by_both(said):
     for own in said:
         assert "must agree on max_num_seqs, but have 2 and 3" in own["other_options"]["error"]
@@ -95,13 +95,13 @@ def test_options_calls_and_weights_that_differ_are_refused_by_both(said):
         assert "must agree on the weights" in own["other_weights"]["error"]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_one_that_leaves_tells_the_other(said):
     assert said[0]["leaving:quietly"] == {"error": "process 1 has closed its Engine"}
     assert said[0]["leaving:raising"]["error"].startswith("process 1 has failed with InputError")
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_silent_peer_ends_the_run(said):
     end = said[0]["loss:1:SIGSTOP"]
     assert end["lost"] == "process 1 is lost: it has been silent for 4 s (peer_timeout)"

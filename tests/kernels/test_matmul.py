@@ -17,7 +17,7 @@ from tests.kernels.arrays import (
     normal,
     spec,
 )
-from tests.marks import extended, for_pallas
+from tests.marks import for_pallas, slow
 
 GATES = {"gated": Activation.SILU, "gelu": Activation.GELU_TANH}
 KINDS = ["bfloat16", "float32", *GATES]
@@ -136,7 +136,7 @@ def test_extreme_gates_saturate(backend, kind):
     np.testing.assert_array_equal(out[:2], np.repeat([[0], [1024]], 64, axis=1))
 
 
-@pytest.mark.parametrize("tokens", [8, extended(64), extended(200), 8192])
+@pytest.mark.parametrize("tokens", [8, slow(64), slow(200), 8192])
 @pytest.mark.parametrize(
     ("kind", "rows", "inputs"),
     [

@@ -20,7 +20,7 @@ from fnllm_kernels import (
     whole_recurrence,
 )
 from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for_cuda, normal, spec
-from tests.marks import extended, slow
+from tests.marks import slow
 
 PLACE = 1
 RUNS = 20  # Steps of more tokens than this are laid out for prompts, and the rest for decodes.
@@ -198,7 +198,7 @@ def test_the_scalar_case_of_replay(backend):
     [
         (Rule.MAMBA2, np.float32, 1),
         slow(Rule.DELTA, np.float32, 4),
-        extended(Rule.CHANNEL_DELTA, jnp.bfloat16, 3),
+        slow(Rule.CHANNEL_DELTA, jnp.bfloat16, 3),
     ],
 )
 def test_portable_takes_any_shape(rule, dtype, conv_width):
@@ -269,7 +269,7 @@ def test_lowers_to_two_kernels_that_alias_the_arena(name):
     assert program.count("#stablehlo.output_operand_alias<") == 2
 
 
-@pytest.mark.parametrize("rule", [Rule.MAMBA2, Rule.DELTA, extended(Rule.CHANNEL_DELTA)])
+@pytest.mark.parametrize("rule", [Rule.MAMBA2, Rule.DELTA, slow(Rule.CHANNEL_DELTA)])
 def test_the_chunks_of_the_gradient_path_match_float64(rule):
     layer = Recurrence(rule, heads=6, groups=2, key_dim=12, value_dim=5, conv_width=4)
     weights = make_weights(layer, np.float32)

@@ -25,7 +25,7 @@ CASES = {
         BIASES | {"mamba_n_groups": 2, "mamba_proj_bias": True, "num_local_experts": 8},
     ),
 }
-MARKS = {"latents": [], "uneven experts": [pytest.mark.extended]}
+MARKS = {"latents": [], "uneven experts": [pytest.mark.slow]}
 
 
 def write(folder, case):

@@ -56,7 +56,7 @@ def test_chunks_neighbours_pages_and_garbage_change_no_bit(rows, alone):
         assert_same_bits(logits, alone)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_padding_and_max_model_len_change_no_bit(loaded, rows, alone):
     roomy = EncoderDecoder(*loaded, max_model_len=256, tokens=8)
     assert (rows.encoding.sizes, roomy.encoding.sizes) == ((32, 64, 80), (32, 64, 128, 256))

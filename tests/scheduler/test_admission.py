@@ -120,7 +120,7 @@ def test_pages_that_another_request_holds_are_not_charged_again():
     assert scheduler.why(B) == ("started", "kv", 1, 1)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_step_attaches_a_bounded_number_of_cached_pages():
     scheduler = Scheduler(pages=(200,), max_model_len=400, budget=400)
     scheduler.run(range(397))

@@ -17,7 +17,7 @@ from tests.scheduler.harness import Scheduler, distinct
 from tests.scheduler.memory import listed
 
 # With every feature at once, the scheduler takes several times as long to compile.
-pytestmark = pytest.mark.extended
+pytestmark = pytest.mark.slow
 
 SIZES = {
     "layout": Layout((2, 1, 2), 1, 1, page_size=4, windows=(6, None)),

@@ -25,7 +25,7 @@ def test_coalesced_updates_join_to_the_same_completion(tiny, overlap):
         assert [x for update in updates for x in getattr(update, name)] == getattr(out, name)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [(), "never written"])
 def test_in_a_crowd_coalesced_updates_take_turns(tiny, reference, monkeypatch, stop):
     monkeypatch.setattr(loop, "COALESCED_UPDATES", 1)

@@ -44,7 +44,7 @@ def test_the_ratio_to_the_engines_logprobs_is_one(loaded, reference, temperature
     assert not found[~mask].any()
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_it_has_the_bits_of_score_in_passes_of_any_size(loaded, engine):
     scores = engine.score([x[:n] for x, n in zip(TOKENS, LENGTHS, strict=True) if n])
     for budget in 20, None:
@@ -121,7 +121,7 @@ def test_values_and_derivatives_in_every_family(request, family):
         assert np.linalg.norm((above - below) / 1e-3 - slope) < 0.01 * np.linalg.norm(slope)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_processor_may_fail_where_no_token_is_scored(loaded):
     def anneal(gain, logits, tokens, position, index):
         return jnp.where(index == 1, -jnp.inf, gain * logits / jnp.sqrt(position - 2.0))
