@@ -1,3 +1,3 @@
 """The release, which workers compare."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
