@@ -38,6 +38,7 @@ def read_results():
     return [json.loads(x) for x in Path("results.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_the_trace_has_every_row_and_replays():
     trace = Trace(RELEASED / "trace")
     assert trace.header.format == 2
@@ -87,6 +88,13 @@ def test_they_are_not_mixed_with_another_chat_template(resume):
     status, said = resume()
     assert (status, read_results()) == (2, RESULTS)
     assert "another tokenizer or chat_template" in said
+
+
+def test_they_take_no_rows_that_cannot_be_checked_against_them(resume):
+    Path("requests.jsonl").write_text(json.dumps({"id": "another", "prompt": "x"}))
+    status, said = resume()
+    assert (status, read_results()) == (2, RESULTS)
+    assert "their model is not known" in said
 
 
 @pytest.mark.slow

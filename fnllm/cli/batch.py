@@ -47,7 +47,8 @@ def run(
             date = resuming.date_of(results) or datetime.date.today().isoformat()
             with start(named, date) as engine:
                 job = _Job(engine, results, format_one)
-                job.check(_read(reader, source) if total and results.stored else iter(()))
+                requests = (x for x in _read(reader, source) if isinstance(x, Request))
+                job.checker.check_file(requests if total else None)  # Before anything is written.
                 job.run(reader.read(file), total)
                 return job.counts
 
@@ -100,17 +101,10 @@ class _Running(NamedTuple):
 class _Job:
     def __init__(self, engine: Engine, results: Results, format_one: FormatOneChecker) -> None:
         self._engine, self._results, self._adapters = engine, results, _Adapters(engine)
-        self._checker = resuming.Checker(results, engine, self._adapters.identity, format_one)
+        self.checker = resuming.Checker(results, engine, self._adapters.identity, format_one)
         self._running: dict[Any, _Running] = {}
         self._choices = self._bytes = 0
         self.counts = {"completed": 0, "resumed": 0, "failed": 0}
-
-    def check(self, listed: Iterator[Request | BadRow]) -> None:
-        """Finds results of another computation before anything is written."""
-        self._checker.check_file()
-        for row in listed:
-            if isinstance(row, Request):
-                self._checker.check(row)
 
     def run(self, listed: Iterator[Request | BadRow], total: int | None) -> None:
         with self._results.open() as self._sink, console.progress_bar(total, None) as self._advance:
@@ -122,10 +116,12 @@ class _Job:
     def _add(self, row: Request | BadRow) -> None:
         if isinstance(row, BadRow):
             return self._fail(row, row.error)
-        self._checker.check(row)
-        if not (missing := set(range(row.params.n)) - self._results.stored.get(row.id, {}).keys()):
-            return self._count("resumed")
+        self.checker.check(row)
+        missing = set(range(row.params.n)) - self._results.stored.get(row.id, {}).keys()
         try:
+            self._adapters.identity(row)  # Without it, the row's results were not checked.
+            if not missing:
+                return self._count("resumed")
             keywords: Any = row.keywords | {"adapter": self._adapters.get(row), "coalesce": True}
             self._engine.submit(row.prompt, row.params, request_id=row.line, **keywords)
         except InputError as error:
@@ -149,8 +145,10 @@ class _Job:
         elif completion.index in missing:
             missing.remove(completion.index)
             fields = rows.result(completion) | {"prompt_index": request.number}
-            model = self._engine.max_model_len, self._engine.is_encoder_decoder
-            own = self._adapters.identity(request) | identity.of_limit(completion, *model)
+            own = self._adapters.identity(request)
+            if len(completion.token_ids) != request.params.max_tokens:
+                model = self._engine.max_model_len, self._engine.is_encoder_decoder
+                own = own | identity.of_limit(completion, *model)
             digest = resuming.request_digest(request, own)
             self._write(request, **fields, request_digest=digest, identity=own)
             if not missing:

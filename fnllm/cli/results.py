@@ -86,7 +86,7 @@ class Results:
         return Stored(
             row["request_digest"],
             own and self.identities.setdefault(identity.digest(own), {**own}),
-            "" if own else identity.digest(prompt),
+            identity.digest(prompt),
             len(prompt),
             len(row["token_ids"]),
             row["finish_reason"] == "length",

@@ -30,10 +30,7 @@ class FormatOneChecker:
         """What has changed, if anything, and whether `max_model_len` had ended the output."""
         asked = [self._engine_part, request.prompt, *request.template_inputs]
         if adapter := request.keywords.get("adapter"):
-            try:
-                asked.append(self._sample(adapters.find(adapter)))
-            except InputError:  # It is gone, so nothing more can be computed with it.
-                return None, False
+            asked.append(self._sample(adapters.find(adapter)))
         if rows.digest(asked, request.params) != stored.request_digest:
             return "another prompt, model or options", False
         if _has_other_tokens(engine, request, stored):
@@ -60,9 +57,8 @@ class FormatOneChecker:
 
 def _has_other_tokens(engine: Engine, request: rows.Request, stored: Stored) -> bool:
     """These rows do not say which date they had, and made tokens of the names in their messages."""
-    keywords = {k: x for k, x in request.keywords.items() if k not in ("priority", "cache_salt")}
     try:
-        rendered = engine.render(request.prompt, **keywords)
+        rendered = request.render(engine)
     except InputError:  # Such as for a keyword that the template ignores.
         return False
     if rendered.chat_template_date or identity.digest(rendered.token_ids) == stored.prompt_digest:

@@ -1,7 +1,8 @@
 """Decides whether the rows in an output file are results of the computation that is to go on."""
 
+import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from fnllm.cli import rows
@@ -15,12 +16,14 @@ from fnllm.errors import InputError
 from fnllm.fields import show
 
 _OF_AN_ADAPTER = "adapter", "chat_template", DATE  # These may differ from row to row.
+_TOKENIZING = "fnllm", "tokenizers", "transformers"  # An upgrade of these could change a prompt.
 
 
 def request_digest(request: rows.Request, own: Identity) -> str:
     """Of all that was asked, and of the identity but for its platform."""
     parts = {name: x for name, x in own.items() if name not in identity.PLATFORM}
-    return rows.digest([parts, request.prompt, *request.template_inputs], request.params)
+    in_order = json.dumps([request.prompt, *request.template_inputs])  # A template keeps the order.
+    return rows.digest([parts, in_order], request.params)
 
 
 def date_of(results: Results) -> str | None:
@@ -39,47 +42,58 @@ class Checker:
         self._results, self._engine = results, engine
         self._identity_of, self._format_one = identity_of, format_one
 
-    def check_file(self) -> None:
-        """Rows that the input does not have count too, or one file could mix two models."""
-        ours, platform = self._engine.identity(), set()
+    def check_file(self, requests: Iterable[rows.Request] | None) -> None:
+        """Rows that the input lacks count too, or one file could mix two models.
+
+        `requests` is None if the input can be read only once, and each must be `check`ed later.
+        """
+        ours = self._engine.identity() | {"max_model_len": self._engine.max_model_len}
+        platform = set[str]()
         for theirs in self._results.identities.values():
-            differing = _differing(ours, theirs)
+            differing = _differing(ours, {"max_model_len": ours["max_model_len"]} | theirs)
             platform |= set(differing) & set(identity.PLATFORM)
-            own = _OF_AN_ADAPTER if theirs.get("adapter") else ()
-            allowed = *identity.PLATFORM, "max_model_len", *own
+            allowed = identity.PLATFORM + (_OF_AN_ADAPTER if theirs.get("adapter") else ())
             if changed := [x for x in differing if x not in allowed]:
                 self._refuse("results", _describe(changed, ours, theirs))
+        if requests is not None and self._results.stored:
+            checked = sum(map(self.check, requests))
+            if not (checked or self._results.identities):
+                self._refuse("results", "fnllm 0.1 for other ids, so their model is not known")
         if platform:
             names = ", ".join(sorted(platform))
             print(f"fnllm: earlier rows differ in {names}, so may round otherwise", file=sys.stderr)
 
-    def check(self, request: rows.Request) -> None:
-        for stored in self._results.stored.get(request.id, {}).values():
-            if change := self._change(request, stored):
+    def check(self, request: rows.Request) -> bool:
+        """Returns whether it has a result."""
+        choices = self._results.stored.get(request.id, {}).values()
+        try:
+            ours = self._identity_of(request) if choices else {}
+        except InputError:  # Its adapter cannot be read, which fails the row.
+            return True
+        for stored in choices:
+            if change := self._change(request, stored, ours):
                 self._refuse(f"a result for id {show(request.id)}", change)
+        return bool(choices)
 
-    def _change(self, request: rows.Request, stored: Stored) -> str | None:
-        engine, theirs = self._engine, stored.identity
+    def _change(self, request: rows.Request, stored: Stored, ours: Identity) -> str | None:
+        engine, theirs, was_cut = self._engine, stored.identity, False
         if theirs is None:
             change, was_cut = self._format_one.check(engine, request, stored)
-        else:
-            try:
-                ours = self._identity_of(request)
-            except InputError:  # Its adapter is gone, so nothing more can be computed with it.
-                ours = theirs
-            parts = [x for x in _differing(ours, theirs) if x in _OF_AN_ADAPTER]
-            change = _describe(parts, ours, theirs) if parts else None
-            if request_digest(request, theirs) != stored.request_digest:
-                change = "another prompt, or other sampling fields"
-            was_cut = (
-                "max_model_len" in theirs and request.params.max_tokens != stored.output_length
-            )
+            if change:
+                return change
+        elif request_digest(request, theirs) != stored.request_digest:
+            return "another prompt, or other sampling fields"
+        elif parts := [x for x in _differing(ours, theirs) if x in _OF_AN_ADAPTER]:
+            return _describe(parts, ours, theirs)
+        elif upgraded := [x for x in _differing(ours, theirs) if x in _TOKENIZING]:
+            tokens = identity.digest(request.render(engine).token_ids)
+            if tokens != stored.prompt_digest:
+                return _describe(upgraded, ours, theirs) + ", and so in the prompt's tokens"
         length = stored.output_length + (1 if engine.is_encoder_decoder else stored.prompt_length)
-        would_differ = length != engine.max_model_len if was_cut else length > engine.max_model_len
-        if would_differ and not change:
+        if length > engine.max_model_len or (was_cut and length < engine.max_model_len):
             then = f"was {length}" if was_cut else f"was at least {length}"
             return f"another max_model_len ({then}, and is {engine.max_model_len})"
-        return change
+        return None
 
     def _refuse(self, what: str, change: str) -> NoReturn:
         remedy = "go back to that, name a new file, or delete it"

@@ -7,7 +7,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from fnllm.engine.engine import Engine
 from fnllm.engine.outputs import Completion
+from fnllm.engine.prompts import RenderedPrompt
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
 from fnllm.sampling.params import SamplingParams
@@ -34,6 +36,10 @@ class Request(NamedTuple):
     @property
     def template_inputs(self) -> list[Any]:
         return [self.keywords.get(name) for name in _TEMPLATE]
+
+    def render(self, engine: Engine) -> RenderedPrompt:
+        keywords = {k: x for k, x in self.keywords.items() if k in (*_TEMPLATE, "adapter")}
+        return engine.render(self.prompt, **keywords)
 
 
 class BadRow(NamedTuple):

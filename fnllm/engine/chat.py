@@ -12,8 +12,11 @@ from fnllm.engine.identity import Identity
 from fnllm.errors import InputError, blame
 from fnllm.fields import show
 
-_TRUSTED_ROLES = "system", "developer", "assistant"
-_PLAIN_CHAT = [{"role": x, "content": "Hi"} for x in ("user", "assistant", "user")]
+# Between them, these conversations show the tokens that open and close each kind of turn.
+_PROBES = [
+    [{"role": role, "content": "Hi"} for role in roles.split()]
+    for roles in ("user assistant user", "system user", "user assistant tool")
+]
 
 
 class Rendered(NamedTuple):
@@ -26,6 +29,7 @@ class Rendered(NamedTuple):
 class _Markup(NamedTuple):
     """The names of the added tokens that a message may not give."""
 
+    for_assistants: frozenset[str]
     for_users: frozenset[str]
     for_tools: frozenset[str]
 
@@ -34,14 +38,13 @@ class ChatRenderer:
     def __init__(self, tokenizer: Any, date: str, allow_special_tokens: bool) -> None:
         """Without a `date`, templates read today's."""
         self._tokenizer, self._date, self._allow = tokenizer, date, allow_special_tokens
-        self._own = chat_template.of_tokenizer(tokenizer)
         self._escaper = functools.lru_cache(8)(
             functools.partial(special_tokens.Escaper, tokenizer.backend_tokenizer)
         )
         self._markups: dict[str, _Markup] = {}  # By the template's digest.
 
     def identity(self, of_adapter: ChatTemplate | None) -> Identity:
-        template = self._own.overridden_by(of_adapter)
+        template = self._template(of_adapter)
         return {
             "chat_template": template.digest,
             DATE: self._today() if template.reads_date else None,
@@ -52,7 +55,7 @@ class ChatRenderer:
         self, messages: Sequence[Message], tools: Any, given: Any, of_adapter: ChatTemplate | None
     ) -> Rendered:
         with blame("chat_template_kwargs"):
-            keywords, template = {**(given or {})}, self._own.overridden_by(of_adapter)
+            keywords, template = {**(given or {})}, self._template(of_adapter)
         date = checks.date(DATE, keywords.pop(DATE, None) or self._today())
         if other := keywords.pop("chat_template", None):
             named = template.chat_template if isinstance(template.chat_template, Mapping) else {}
@@ -64,10 +67,18 @@ class ChatRenderer:
         if not self._allow and isinstance(messages, list | tuple):
             markup = self._markup(template)
             escaper = self._escaper(markup.for_tools)
-            messages = [escaper.escape(x, _names_for(x, markup)) for x in messages]
+            names = [_names_for(x, markup) for x in messages]
+            if (
+                names
+                and keywords.get("continue_final_message")
+                and names[-1] is markup.for_assistants
+            ):
+                names[-1] = frozenset()  # The caller wrote it.
+            messages = list(map(escaper.escape, messages, names))
             tools = escaper.escape(tools, markup.for_users)
-            if "documents" in keywords:
-                keywords["documents"] = escaper.escape(keywords["documents"], markup.for_tools)
+            for name in keywords:
+                if name == "documents" or str(name).endswith("_tools"):
+                    keywords[name] = escaper.escape(keywords[name], markup.for_users)
         text = template.render(self._tokenizer, messages, tools, keywords, date)
         if of_adapter:
             self._check_token_ids(of_adapter, text)
@@ -77,6 +88,10 @@ class ChatRenderer:
             continues=bool(keywords.get("continue_final_message")),
             date=date if template.reads_date else None,
         )
+
+    def _template(self, of_adapter: ChatTemplate | None) -> ChatTemplate:
+        """It is read anew, since users assign to `engine.tokenizer.chat_template`."""
+        return chat_template.of_tokenizer(self._tokenizer).overridden_by(of_adapter)
 
     def _check_token_ids(self, of_adapter: ChatTemplate, text: str) -> None:
         """A trainer may have added a token to its tokenizer, or renamed one."""
@@ -97,19 +112,28 @@ class ChatRenderer:
         """
         if markup := self._markups.get(template.digest):
             return markup
-        added, plain = self._tokenizer.added_tokens_decoder.values(), ""
-        with contextlib.suppress(InputError):  # The request itself will say what is wrong.
-            closed = {"add_generation_prompt": False}
-            plain = template.render(self._tokenizer, _PLAIN_CHAT, None, closed, self._today())
-        others = [x.content for x in added if not (x.special or x.content.isspace())]
-        for_users = {x.content for x in added if x.special} | {x for x in others if x in plain}
-        written = {x for x in others if any(x in source for source in template.sources)}
-        markup = _Markup(frozenset(for_users), frozenset(for_users | written))
-        return self._markups.setdefault(template.digest, markup)
+        added, rendered = self._tokenizer.added_tokens_decoder.values(), []
+        for messages in _PROBES:
+            with contextlib.suppress(InputError):  # Not every template takes every role.
+                closed = {"add_generation_prompt": False}
+                rendered += [
+                    template.render(self._tokenizer, messages, None, closed, self._today())
+                ]
+        special = {x.content for x in added if x.special}
+        names = special | {x.content for x in added if not x.content.isspace()}
+        of_turns = {x for x in names if not rendered or any(x in text for text in rendered)}
+        written = {x for x in names if any(x in source for source in template.sources)}
+        sets = special & of_turns, special | of_turns, special | of_turns | written
+        return self._markups.setdefault(template.digest, _Markup(*map(frozenset, sets)))
 
 
 def _names_for(message: Any, markup: _Markup) -> frozenset[str]:
-    role = message.get("role") if isinstance(message, Mapping) else None
-    if role in _TRUSTED_ROLES:
-        return frozenset()
-    return markup.for_users if role == "user" else markup.for_tools
+    """A user can have the model spell a name, which then comes back in an assistant's message."""
+    match message:
+        case {"role": "system" | "developer"}:
+            return frozenset()
+        case {"role": "assistant"}:
+            return markup.for_assistants
+        case {"role": "user"}:
+            return markup.for_users
+    return markup.for_tools

@@ -24,7 +24,7 @@ Message = Mapping[str, Any]
 DATE = "chat_template_date"
 _ROLES = "system", "user", "assistant", "tool"
 _FUNCTIONS = "raise_exception", "strftime_now"  # Those that transformers gives a template.
-_SWITCHES = "add_generation_prompt", "continue_final_message"
+SWITCHES = "add_generation_prompt", "continue_final_message"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")  # transformers' own.
 # It hides transformers' function, which reads the clock. A template can be given only data.
 _FIXED_DATE = (
@@ -85,8 +85,8 @@ class ChatTemplate:
             "tools",
             *_FUNCTIONS,
         }
-        for name in keywords.keys() - {*known, *_SWITCHES}:
-            takes = ", ".join(sorted(known - {*self.special_tokens, *_SWITCHES}))
+        for name in keywords.keys() - {*known, *SWITCHES}:
+            takes = ", ".join(sorted(known - {*self.special_tokens, *SWITCHES}))
             raise InputError(
                 f"chat_template_kwargs has {show(name)}, which the chat template does not read; "
                 f"it reads {takes or 'no keyword of its own'}"

@@ -138,13 +138,16 @@ class Desk:
 
     def turn(self, patience: float = 0) -> None:
         with self.whole_or_nothing():
-            updates, finished = self.loop.turn(patience)
-            self._outbox += updates
-            for x in finished:
-                self._finish(x)
-            if finished:
-                with self._progress:
-                    self._progress.notify_all()
+            self._turn(patience)
+
+    def _turn(self, patience: float) -> None:
+        updates, finished = self.loop.turn(patience)
+        self._outbox += updates
+        for x in finished:
+            self._finish(x)
+        if finished:
+            with self._progress:
+                self._progress.notify_all()
 
     def _await_fewer(self, call: _Call, left: int) -> None:
         """Returns once fewer than `left` of the call's sequences are unfinished."""
@@ -154,7 +157,9 @@ class Desk:
             )
             self._stepping = self._stepping or call
         while len(call.unfinished) == left:
-            self.turn(PATIENCE_SECONDS)
+            with self.whole_or_nothing():
+                if len(call.unfinished) == left:  # Another thread may have taken steps meanwhile.
+                    self._turn(PATIENCE_SECONDS)
 
     def _finish(self, x: Sequence) -> None:
         if call := self._calls.pop(x, None):

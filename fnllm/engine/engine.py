@@ -228,6 +228,7 @@ class Engine:
         cache_salt: str | None = None,
         coalesce: bool = False,
         continues: bool = False,
+        reuse_whole_pages: bool = False,
     ) -> abc.Hashable:
         """Queues text, token ids or a conversation for `step`, and returns the request's id.
 
@@ -235,6 +236,7 @@ class Engine:
         A lower `priority` goes first. `deadline`, in seconds from now, is for your own policy.
         With `coalesce`, one `Update` may hold several tokens, which costs less in a crowd.
         With `continues`, the text keeps a first space that the tokenizer would drop.
+        With `reuse_whole_pages`, a hit ends at a page's end, so it cannot confirm a guessed token.
         """
         with self._desk.lock:
             request_id = self._desk.free_id(request_id)
@@ -256,6 +258,7 @@ class Engine:
             priority=integer(-INT_MAX)("priority", priority),
             deadline=deadline,
             cache_salt=checks.salt(cache_salt),
+            whole_pages=boolean("reuse_whole_pages", reuse_whole_pages),
             streamed=True,
             coalesced=boolean("coalesce", coalesce),
         )

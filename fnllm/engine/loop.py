@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # Only a worker imports the libraries for sockets.
 T = TypeVar("T")
 
 BLOCKED_SECONDS = 0.05
+LATER_HELD_STEPS = 100  # For those that were queued behind requests that a policy never admitted.
 COALESCED_UPDATES = 32  # In a step. To decode and send more would keep a GPU waiting.
 NOT_FINITE = "the model's logits were not finite"
 # By reason: whether a row has moved on, though it may have computed nothing.
@@ -183,7 +184,7 @@ class Loop:
         self._held_steps = is_held * (self._held_steps + 1)
         if self._held_steps < policies.MOST_IDLE_STEPS:
             return []
-        self._held_steps *= self.table.has_queue  # The rest of the queue need not wait as long.
+        self._held_steps = self.table.has_queue * (self._held_steps - LATER_HELD_STEPS)
         return list(rows)
 
     def _fail_held(self, held: list[Sequence]) -> list[Update]:

@@ -12,7 +12,7 @@ from fnllm.errors import InputError, blame
 from fnllm.models.spec import Model
 from fnllm.sampling import request
 
-_TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
+_VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class RenderedPrompt:
 
 def load_tokenizer(folder: Path) -> Any:
     # Without its files, transformers would make an empty tokenizer and say nothing.
-    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
         raise InputError(f"{folder} has no tokenizer.json; for token ids, set skip_tokenizer_init")
     import transformers
 

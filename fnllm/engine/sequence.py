@@ -46,6 +46,7 @@ class Sequence:
     priority: int = 0
     deadline: int | None = None
     cache_salt: str = ""
+    whole_pages: bool = False  # Whether it may reuse no part of a page.
     adapter: Named | None = None
     route: Route = Route.LOCAL
     recomputes: bool = True  # Whether it goes on after a transfer that is given up.
@@ -101,13 +102,15 @@ class Sequence:
         """All that was asked for."""
         adapter, rank = self.adapter and self.adapter.digest, (self.priority, self.deadline)
         tokens = self.start_tokens, self.given_output, self.source
-        return *tokens, self.params, self.limit, self.cache_salt, adapter, rank
+        reuse = self.cache_salt, self.whole_pages
+        return *tokens, self.params, self.limit, reuse, adapter, rank
 
     def arrival(self, row: int) -> Arrival:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
         terms = self.params, self.limit, self.priority, self.deadline, self.cache_salt
         more = self.source, number, digest, self.route, self.constrained
-        return Arrival(row, self.start_tokens, *terms, *more, self.given_output, self.number)
+        rest = self.given_output, self.whole_pages, self.number
+        return Arrival(row, self.start_tokens, *terms, *more, *rest)
 
     def fail(self, error: str) -> list[Update]:
         return self.take(Gain([], [], [], Finish.ERROR, error))

@@ -26,6 +26,7 @@ class Arrival(NamedTuple):
     route: Route = Route.LOCAL
     constrained: bool = False
     given_output: int = 0  # The last tokens of `prompt` that count as output.
+    whole_pages: bool = False  # Whether it may reuse no part of a page.
     number: int | None = None  # In the order of submission, if that is not the order of arrival.
 
     @property
@@ -57,6 +58,7 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
         number=column(numbers) if len(numbers) == len(new) else None,
         length=column([len(x.prompt) for x in new]),
         given_output=column([x.given_output for x in new]),
+        whole_pages=column([x.whole_pages for x in new]),
         limit=column([x.limit for x in new]),
         source_length=column([len(x.source) for x in new]),
         adapter=column([x.adapter for x in new]),

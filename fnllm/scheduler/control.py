@@ -52,6 +52,7 @@ class Rows(NamedTuple):
     constrained: Bool[Array, " rows"]  # The host masks each of its tokens, so it cannot burst.
     prompt_length: Int32[Array, " rows"]
     given_output: Int32[Array, " rows"]  # The prompt's last tokens that count as output.
+    whole_pages: Int32[Array, " rows"]  # 1 if it may reuse no part of a page.
     length: Int32[Array, " rows"]  # Tokens known.
     limit: Int32[Array, " rows"]  # The length to stop at. If it is the prompt's, the row is scored.
     planned: Int32[Array, " rows"]  # Tokens in plans, committed or not.

@@ -25,6 +25,7 @@ class Arrivals(NamedTuple):
     number: Int32[Array, " n"] | None  # In the order of submission. None counts them as they come.
     length: Int32[Array, " n"]
     given_output: Int32[Array, " n"]  # The prompt's last tokens that count as output.
+    whole_pages: Int32[Array, " n"]  # 1 if it may reuse no part of a page.
     limit: Int32[Array, " n"]
     source_length: Int32[Array, " n"]  # Of the encoder's input, if the model has one.
     adapter: Int32[Array, " n"]
@@ -106,6 +107,7 @@ def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
         constrained=new.constrained,
         prompt_length=new.length,
         given_output=new.given_output,
+        whole_pages=new.whole_pages,
         length=new.length,
         limit=new.limit,
         scope=new.scope,

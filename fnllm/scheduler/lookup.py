@@ -52,7 +52,9 @@ def look_up(config: SchedulerConfig, control: Control, row: Int) -> Match:
             [index.closest(x.prefixes, *wanted, known[i, whole]) for i, x in enumerate(pools)]
             for pools, known in zip(tiers, found, strict=True)
         ]
-        return Parts(*jnp.moveaxis(jnp.array(closest, jnp.int32), -1, 0))
+        page, tokens = jnp.moveaxis(jnp.array(closest, jnp.int32), -1, 0)
+        # A snapshot needs a match all the way to it, so it cannot confirm one guessed token.
+        return Parts(page, tokens if control.states else tokens * (1 - rows.whole_pages[row]))
 
     matched, allowed, parts = _deepest(config, has, usable, parts_after)
     reused, holders = allowed, jnp.full(len(tiers), NOWHERE)

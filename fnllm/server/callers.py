@@ -41,7 +41,7 @@ def is_named_in(reply_id: str, api_key: int) -> bool | None:
 
 
 def in_whole_pages(found: Explanation, page_size: int) -> Explanation:
-    """Exact counts would let a caller guess a stranger's prompt a token at a time."""
+    """A hybrid model matches to the token, which would let a caller guess a stranger's prompt."""
     depths = found.matched, found.matched - found.lost_to_pages, found.reused
     matched, allowed, reused = (x - x % page_size for x in depths)
     lost = {"lost_to_pages": matched - allowed, "lost_to_snapshots": allowed - reused}

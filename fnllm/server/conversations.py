@@ -4,7 +4,7 @@ import inspect
 import re
 from typing import Any
 
-from fnllm.engine.chat_template import IgnoredToolsError
+from fnllm.engine.chat_template import SWITCHES, IgnoredToolsError
 from fnllm.engine.prompts import RenderedPrompt
 from fnllm.errors import InputError
 from fnllm.fields import boolean, show
@@ -13,7 +13,6 @@ from fnllm.server.body import Body, a
 from fnllm.server.served import Served, ServedModel
 from fnllm.server.wire import Json
 
-_SWITCHES = "add_generation_prompt", "continue_final_message"
 # OpenAI's fields of a message. Its client adds `parsed`, which repeats the content.
 _FIELDS = {
     *("role", "content", "name", "tool_calls", "tool_call_id"),
@@ -45,11 +44,11 @@ def _keywords(served: Served, body: Body) -> Json:
     keywords = body.take("chat_template_kwargs", a(dict), {})
     # These are not the template's variables. `chat_template` would run the client's own program.
     reserved = inspect.signature(served.tokenizer.apply_chat_template).parameters
-    for name in keywords.keys() & reserved.keys() - {*_SWITCHES, "documents"}:
+    for name in keywords.keys() & reserved.keys() - {*SWITCHES, "documents"}:
         raise InputError(f"chat_template_kwargs cannot set {name}")
-    inner = Body({name: keywords.pop(name, None) for name in _SWITCHES}, "chat_template_kwargs")
+    inner = Body({name: keywords.pop(name, None) for name in SWITCHES}, "chat_template_kwargs")
     for source in inner, body:
-        keywords |= {name: source.take(name, boolean) for name in _SWITCHES if name in source}
+        keywords |= {name: source.take(name, boolean) for name in SWITCHES if name in source}
     return keywords
 
 

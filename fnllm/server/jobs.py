@@ -79,5 +79,6 @@ class Job:
                 prompts[i], logprobs=terms.params.logprobs, request_id=name, **shared
             )
         shared |= {"coalesce": True, "continues": self._ask.continues}
+        shared["reuse_whole_pages"] = not terms.caller.is_named
         for prompt, name in zip(prompts, self._generated, strict=True):
             engine.submit(prompt, terms.params, request_id=name, **shared)

@@ -45,7 +45,6 @@ class Served:
         assert engine.tokenizer is not None
         self.tokenizer, self.decoder = engine.tokenizer, engine.tokenizer.backend_tokenizer
         self.spelling = Spelling(self.decoder)
-        self._template = chat_template.of_tokenizer(self.tokenizer)
         self._tool_format = tools.FORMATS.get(options.tool_call_parser)
         self._created = int(time.time())
 
@@ -56,7 +55,9 @@ class Served:
         except InputError as error:  # Its folder has changed, and the message has the path.
             log.error("%s", error)
             raise ApiError(503, "the adapter cannot be read; the server's log says why") from None
-        template = self._template.overridden_by(adapter.template if adapter else None)
+        template = chat_template.of_tokenizer(self.tokenizer).overridden_by(
+            adapter.template if adapter else None
+        )
         return ServedModel(name, adapter, template, self._tool_format or tools.detect(template))
 
     def card(self, name: str) -> Json:

@@ -109,9 +109,28 @@ def test_the_limit_counts_only_for_rows_that_it_ended(run):
     assert "1 resumed" in run(rows[:1]).said
     first = run(rows, **engines.SMALL)
     assert "2 resumed" in run(rows, **engines.SMALL).said
-    refused = run(rows)
-    assert (refused.status, refused.rows) == (2, first.rows)
-    assert "max_model_len (was 192, and is 2304)" in refused.said
+    for refused in run(rows), run([{"id": "another", "prompt": "x"}]):
+        assert (refused.status, refused.rows) == (2, first.rows)
+        assert "max_model_len (was 192, and is 2304)" in refused.said
+
+
+def test_a_row_whose_adapter_cannot_be_read_fails_and_is_not_resumed(run, tmp_path):
+    run(ROWS[:1])
+    done = run([ROWS[0] | {"adapter": str(tmp_path / "missing")}], max_loras=0)
+    assert (done.status, "0 resumed, 1 failed" in done.said) == (1, True)
+
+
+def test_the_order_of_a_tools_fields_counts(run):
+    tool = {"type": "function", "function": {"name": "f"}}
+    run([CHAT | {"tools": [tool]}])
+    assert "another prompt" in run([CHAT | {"tools": [dict(reversed(tool.items()))]}]).said
+
+
+def test_an_upgrade_that_tokenises_otherwise_is_refused(run, monkeypatch):
+    run()
+    monkeypatch.setattr("fnllm.engine.identity.VERSION", "99")
+    monkeypatch.setattr("fnllm.engine.prompts.Prompts._tokenize", lambda *_, **__: [5])
+    assert "and so in the prompt's tokens" in run().said
 
 
 def test_a_lower_limit_that_would_have_cut_a_row_is_refused(run):
@@ -141,6 +160,7 @@ def test_a_resume_keeps_the_date_that_the_template_was_given(run, model):
     assert second["prompt_token_ids"] == first["prompt_token_ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [16, 0])
 def test_a_row_is_computed_with_the_adapter_that_it_names(
     run, qwen3_5, tmp_path, monkeypatch, kept

@@ -88,7 +88,7 @@ def test_a_name_is_split_like_the_text_around_it(tmp_path):
 
 
 def test_other_messages_and_raw_prompts_keep_transformers_ids(chatml):
-    messages = said(FORGED, "system") + said("Use <think>, é.") + said(FORGED, "assistant")
+    messages = said(FORGED, "system") + said("Use <think>, é.") + said("<pad>", "assistant")
     assert chatml.tokenize(messages) == theirs(chatml, messages)
     assert chatml.tokenize(FORGED) == chatml.tokenizer.encode(FORGED)
     with_a_name = chatml.tokenize(messages + said("<s>"))
@@ -103,6 +103,32 @@ def test_tools_and_their_results_stay_text_too(chatml):
         return chatml.tokenize(said("Hi") + said(result, "tool"), tools=[tool])
 
     assert markup(chatml, ids(FORGED)) == markup(chatml, ids("Hi"))
+
+
+def test_an_assistant_that_repeats_a_user_opens_no_turn(chatml):
+    def ids(text, **keywords):
+        return chatml.tokenize(said("Hi") + said(text, "assistant"), chat_template_kwargs=keywords)
+
+    assert markup(chatml, ids(FORGED)) == markup(chatml, ids("Hi"))
+    assert markup(chatml, ids(FORGED, continue_final_message=True)).count(SPECIAL[0]) == 3
+
+
+@pytest.mark.parametrize("needs", ["", "{{ must.be_given }}"], ids=["plain", "with a keyword"])
+def test_a_marker_that_the_template_builds_from_the_role_stays_text(tmp_path, needs):
+    tokenizer, markers = checkpoints.byte_tokenizer(), ["<|system|>", "<|user|>", "<|tool|>"]
+    tokenizer.add_tokens(markers)
+    template = needs + "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
+    with engines.make(write(tmp_path, tokenizer, template)) as engine:
+        keywords = {"must": {}} if needs else {}
+        ids = engine.tokenize(said("".join(markers)), chat_template_kwargs=keywords)
+        assert markup(engine, ids) == ["<|user|>"]
+
+
+def test_a_template_that_is_assigned_to_the_tokenizer_is_used(engine):
+    before = engine.fingerprint()
+    engine.tokenizer.chat_template = "New {{ messages[0].content }}"
+    assert engine.tokenizer.decode(engine.tokenize(said("Hi"))) == "New Hi"
+    assert engine.fingerprint() != before
 
 
 def test_an_option_gives_transformers_ids_for_any_message(tmp_path):
@@ -180,6 +206,7 @@ def test_the_date_is_reported_and_can_be_fixed(tmp_path, engine):
     assert chat(engine)[1] is engine.identity()["chat_template_date"] is None
 
 
+@pytest.mark.slow
 def test_an_adapters_own_template_and_eos_are_followed(qwen3_5, tmp_path):
     folder = adapters.write(tmp_path, qwen3_5)
     with engines.make(qwen3_5, **engines.COMBINED) as engine:

@@ -38,6 +38,7 @@ def rounded(folder):
     return jax.tree.map(lambda x: fp8.widened(x, dtype), weights, is_leaf=is_quantized)
 
 
+@pytest.mark.slow
 def test_a_crowd_is_exact_and_takes_the_memory_that_was_planned(tiny):
     requests = [(STEM, PARAMS), (STEM[:21] + prompt(9, 1), PARAMS), (prompt(3, 2), PARAMS)] * 2
     with start(tiny, **BOTH) as engine:

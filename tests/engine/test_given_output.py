@@ -50,6 +50,7 @@ def test_it_gives_the_uninterrupted_run_from_any_point(engine, kind):
         assert json.loads(expected.text).keys() == {"city"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 def test_chunks_preemptions_and_hits_change_nothing(tiny, reference, tmp_path, overlap):
     params = [greedy(90, temperature=0.9, seed=i, presence_penalty=1, logprobs=1) for i in range(4)]

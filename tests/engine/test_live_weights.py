@@ -241,11 +241,12 @@ def test_an_adapter_from_memory(tiny, model, new, tmp_path):
     assert last.weight_version == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "more"),
     [
         ("tiny", {"max_loras": 2, "max_lora_rank": 8}),
-        pytest.param("granite", {"speculative_tokens": 3, "states": 5}, marks=pytest.mark.slow),
+        ("granite", {"speculative_tokens": 3, "states": 5}),
     ],
 )
 def test_nothing_old_comes_back_from_the_host_tier(request, family, more):

@@ -109,6 +109,7 @@ def test_an_unset_context_limit_is_lowered_to_the_cache(tiny, caplog):
         engine.submit(prompt(200))
 
 
+@pytest.mark.slow
 def test_a_request_beats_the_checkpoint_which_beats_the_engine(tmp_path):
     stated = {"temperature": 0.6, "top_k": 20, "max_new_tokens": 3}
     folder = checkpoints.write(tmp_path, generation=stated)

@@ -73,6 +73,7 @@ def test_a_crowd_is_exact_through_the_host_tier_and_in_large_steps(folder):
     assert run(folder, "crowd", victim=None) == [{"crowd": alone}] * 2
 
 
+@pytest.mark.slow
 def test_both_take_the_quotas_of_the_one_with_less_memory(planned):
     (roomy, first), (tight, second) = (x["quotas"] for x in planned)
     assert first == second
@@ -82,6 +83,7 @@ def test_both_take_the_quotas_of_the_one_with_less_memory(planned):
         assert 0 < first[name] < tight[name] < roomy[name]
 
 
+@pytest.mark.slow
 def test_options_that_differ_are_refused_at_the_start(planned):
     for own in planned:
         assert "must agree on max_num_seqs, but have 2 and 3" in own["other_options"]["error"]

@@ -101,6 +101,7 @@ def test_parts_may_end_anywhere(tiny, tmp_path, monkeypatch, quick_parts):
     assert traces.check(engine, tmp_path).steps < len(Trace(tmp_path).parts) / 2
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_leaves_a_trace(tiny, tmp_path):
     flags = engines.options(tiny) | {"model": tiny, "prompt": "a", "n": 200, "max_tokens": 500}
     flags |= {"temperature": 0, "ignore_eos": True, "trace": tmp_path}
@@ -227,7 +228,7 @@ def newer(path):
         (tables.RUN, os.remove, "is not a trace: it has no run.parquet"),
         (tables.RUN, cut, "run.parquet: Parquet magic bytes not found"),
         (tables.RUN, foreign, "run.parquet: it is not from a trace"),
-        (tables.RUN, newer, "its format is 3, and this fnllm reads 1 to 2; upgrade"),
+        (tables.RUN, newer, "its format is 4, and this fnllm reads 1 to 3; upgrade"),
         (STEPS, os.remove, f"{STEPS}: it is missing"),
         (TOKENS, os.remove, f"{TOKENS}: it is missing"),
         (TOKENS, cut, f"{TOKENS}: Parquet magic bytes not found"),

@@ -300,7 +300,7 @@ def test_bad_messages_stop_no_worker(decode, prefill, reference):
         for data in b"\x80\x04.", b"[]", b'{"kind": "Release", "job": []}', b'{"kind": "x"}':
             stranger.send(data)
         stranger.send(messages.encode(messages.Send(0, -1, 9, [None])))
-        stranger.send(messages.encode(messages.Prefill(0, [-1], "", 0, "", "")))
+        stranger.send(messages.encode(messages.Prefill(0, [-1], "", 0, "", "", False)))
         assert stranger.poll(120_000)
         assert "token ids" in messages.decode(stranger.recv()).why
     [out] = decode.generate([LONG], greedy())

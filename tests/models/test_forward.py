@@ -5,7 +5,7 @@ import pytest
 
 import fnllm
 from fnllm.models import trees
-from tests import checkpoints, engines
+from tests import checkpoints, engines, marks
 from tests.kernels.arrays import assert_same_bits
 from tests.models.passes import Sequence
 
@@ -13,7 +13,7 @@ IDS = engines.prompt(320)
 STEP, TAPE = 8, 4
 
 
-@pytest.fixture(scope="module", params=["granitemoehybrid", "qwen3_5_text"])
+@pytest.fixture(scope="module", params=["granitemoehybrid", marks.slow("qwen3_5_text")])
 def folder(request, tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("hybrid"), model_type=request.param)
 

@@ -25,16 +25,14 @@ CASES = {
         BIASES | {"mamba_n_groups": 2, "mamba_proj_bias": True, "num_local_experts": 8},
     ),
 }
-MARKS = {"latents": [], "uneven experts": [pytest.mark.slow]}
 
 
 def write(folder, case):
     return checkpoints.write_any(folder, *CASES[case])
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(x, marks=MARKS.get(x, [pytest.mark.slow])) for x in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_four_devices_compute_and_save_what_one_does(tmp_path, case):
     whole = fnllm.load(write(tmp_path, case), "float32")
     shared = fnllm.load(tmp_path, "float32", mesh=engines.mesh(2, 2))

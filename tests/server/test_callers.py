@@ -112,3 +112,15 @@ def test_a_reply_has_the_date_that_its_template_was_given(tmp_path):
         )
     assert (usual.chat_template_date, own.chat_template_date) == ("2020-02-29", "1999-12-31")
     assert usual.system_fingerprint != own.system_fingerprint
+
+
+def test_nor_does_the_work_done_tell_a_right_guess(client):
+    def steps(guess):
+        """With one token more reused, the rest would fit in one step."""
+        reply = ask(client, [*known, guess] + [9] * engines.BUDGET)
+        told = client.http.get(f"/v1/explanations/{reply['id']}", headers=bearer(0)).json()
+        return [x["steps"] for x in told["spans"]]
+
+    known = prompt(PAGE + 4, 13)
+    ask(client, [*known, 77, 78])
+    assert steps(76) == steps(77) == [2]

@@ -52,7 +52,7 @@ def prompt_of(library, monkeypatch):
 
     def prompt(template, messages, **fields):
         monkeypatch.setattr(library.tokenizer, "chat_template", template)
-        [ids] = chat.read(served, Body({"messages": messages} | fields)).prompts
+        [ids] = chat.read(served, 0, Body({"messages": messages} | fields)).prompts
         return library.tokenizer.decode(ids)
 
     return prompt

@@ -150,7 +150,15 @@ def _arrivals(requests: Any) -> Iterator[tuple[int, tuple[Row, Arrival]]]:
     unread = SamplingParams(temperature=0)
     listed = requests.drop_columns(["prompt"]).to_pylist()
     for x, prompt in zip(listed, requests["prompt"], strict=True):
-        names = "limit", "priority", "deadline", "cache_salt", "source", "given_output"
+        names = (
+            "limit",
+            "priority",
+            "deadline",
+            "cache_salt",
+            "source",
+            "given_output",
+            "whole_pages",
+        )
         terms, params = {name: x[name] for name in names}, json.loads(x["params"])
         terms |= {"adapter": x["adapter_number"], "adapter_digest": x["adapter_digest"]}
         terms["constrained"] = any(map(params.get, ("structured_outputs", "bad_words_ids")))

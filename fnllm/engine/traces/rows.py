@@ -48,6 +48,7 @@ def requests(noted: Sequence[Submitted], decode: Decode | None) -> pa.Table:
             "route": x.route.name.lower(),
             "weight_version": x.weight_version,
             "given_output": x.given_output,
+            "whole_pages": int(x.whole_pages),
         }
 
     return pa.Table.from_pylist([row(*x) for x in noted], SCHEMAS["requests"])

@@ -19,7 +19,7 @@ from fnllm.scheduler.plan import NO_TOKEN, Finish
 
 VERSION = 3
 # The format that a column came with. In earlier ones it reads as 0.
-ADDED = {"weight_version": 2, "given_output": 3}
+ADDED = {"weight_version": 2, "given_output": 3, "whole_pages": 3}
 RUN = "run.parquet"
 
 CODES: dict[str, type[enum.IntEnum]] = {
@@ -83,6 +83,7 @@ SCHEMAS = {
         route=_TEXT,
         weight_version=_LONG,
         given_output=_INT,
+        whole_pages=_INT,
     ),
     "events": _schema(
         number=_LONG,

@@ -6,7 +6,7 @@ from typing import Any
 
 from fnllm.errors import InputError, blame
 
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2**25  # In a message: a prompt of a few million tokens.
 
 
@@ -29,6 +29,7 @@ class Prefill:
     priority: int
     adapter: str  # A folder, or empty.
     adapter_digest: str
+    whole_pages: bool
 
 
 @dataclasses.dataclass(frozen=True)

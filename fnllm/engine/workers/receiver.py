@@ -145,7 +145,7 @@ class Receiver:
             pieces += [(pool, places[i : i + size]) for i in range(0, len(places), size)]
         self._transfers[job], self._job_of[x] = Transfer(x, link, sheets, pieces, len(pieces)), job
         adapter = (str(x.adapter.folder), x.adapter.digest) if x.adapter else ("", "")
-        link.say(Prefill(job, x.prompt[:-1], x.cache_salt, x.priority, *adapter))
+        link.say(Prefill(job, x.prompt[:-1], x.cache_salt, x.priority, *adapter, x.whole_pages))
 
     def _rank(self, link: Link, x: Sequence) -> tuple[Any, ...]:
         load = sum(len(y.sequence.prompt) for y in self._transfers.values() if y.link is link)

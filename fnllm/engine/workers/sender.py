@@ -88,6 +88,7 @@ class Sender:
             limit=len(tokens) + 1,
             priority=integer(-INT_MAX)("priority", asked.priority),
             cache_salt=asked.cache_salt,
+            whole_pages=asked.whole_pages,
             adapter=adapter,
             route=Route.SEND,
             recomputes=False,
