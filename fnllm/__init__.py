@@ -4,29 +4,32 @@ The public API is the names below and those in `fnllm.step.__all__`.
 """
 
 from fnllm import step
-from fnllm.analysis.compare import compare
-from fnllm.analysis.comparison import Comparison
-from fnllm.analysis.replays.findings import Replay
-from fnllm.analysis.replays.replay import assert_replays, replay
-from fnllm.analysis.report import Report
-from fnllm.analysis.simulation.simulate import simulate
-from fnllm.analysis.workloads.real import run_workload
-from fnllm.analysis.workloads.results import Results
 from fnllm.cache.eviction import Eviction, lru
+from fnllm.disagg.prefill_worker import PrefillWorker
 from fnllm.engine.engine import Engine
-from fnllm.engine.explanation import Explanation
-from fnllm.engine.outputs import Completion, Decision, Update
-from fnllm.engine.traces.stories import explain
-from fnllm.engine.verdicts import ShadowReport
-from fnllm.engine.workers.prefill import PrefillWorker
 from fnllm.errors import InputError
-from fnllm.models.checkpoint import load
-from fnllm.models.lora import init_adapter, load_adapter
-from fnllm.models.saving import save, save_adapter
+from fnllm.models.checkpoint.loader import load
+from fnllm.models.checkpoint.saving import save, save_adapter
+from fnllm.models.lora.lora_params import init_adapter, load_adapter
+from fnllm.outputs import Completion, Decision, Update
+from fnllm.requests.explanation import Explanation
+from fnllm.runtime.shadow_report import ShadowReport
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.policies import Policy, guaranteed_no_evict, max_utilization, static_batch
+from fnllm.tools.compare.api import compare
+from fnllm.tools.compare.comparison import Comparison
+from fnllm.tools.compare.report import Report
+from fnllm.tools.replay.api import assert_replays, replay
+from fnllm.tools.replay.results import Replay
+from fnllm.tools.simulate.api import simulate
+from fnllm.tools.workloads.results import Results
+from fnllm.tools.workloads.run_on_engine import run_workload
+from fnllm.tracing.explain import explain
 from fnllm.training.logprobs import logprobs
 from fnllm.training.rollout import Rollout, rollout
+from fnllm.version import VERSION
+
+__version__ = VERSION
 
 __all__ = [
     "Comparison",

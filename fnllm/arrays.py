@@ -13,16 +13,16 @@ State = TypeVar("State")
 Int = Int32[Array, ""]
 
 # An index past any array: writes to it are dropped. -1 would wrap around instead.
-NOWHERE = 2**30
+OUT_OF_RANGE = 2**30
 
 
 def ceil_div(a: Any, b: int) -> Any:
     return (a + b - 1) // b
 
 
-def only(mask: ArrayLike, index: ArrayLike) -> Int32[Array, "*shape"]:
-    """`index` where `mask` holds, and `NOWHERE` elsewhere."""
-    return jnp.where(mask, index, NOWHERE)
+def mask_index(mask: ArrayLike, index: ArrayLike) -> Int32[Array, "*shape"]:
+    """`index` where `mask` holds, and `OUT_OF_RANGE` elsewhere."""
+    return jnp.where(mask, index, OUT_OF_RANGE)
 
 
 def arange(size: int) -> Int32[Array, " size"]:
@@ -38,7 +38,7 @@ def count(x: Array, axis: int | None = None) -> Int32[Array, "*shape"]:
     return jnp.sum(x, axis, dtype=jnp.int32)
 
 
-def before(sizes: Array) -> Int32[Array, " n"]:
+def exclusive_cumsum(sizes: Array) -> Int32[Array, " n"]:
     """The sum of the entries ahead of each entry."""
     return jnp.cumsum(sizes, dtype=jnp.int32) - sizes
 
@@ -53,25 +53,27 @@ def up_to_last(mask: Bool[Array, "*batch n"]) -> Int32[Array, "*batch"]:
     return jnp.max(mask * (arange(mask.shape[-1]) + 1), axis=-1)
 
 
-def gather_up(items: Int32[Array, " n"], size: int) -> Int32[Array, " size"]:
-    """The first `size` items that are not `NOWHERE`, then `NOWHERE`."""
-    return append(zeros(size) + NOWHERE, items)
+def compact_indices(items: Int32[Array, " n"], size: int) -> Int32[Array, " size"]:
+    """The first `size` items that are not `OUT_OF_RANGE`, then `OUT_OF_RANGE`."""
+    return append(zeros(size) + OUT_OF_RANGE, items)
 
 
 def append(listed: Int32[Array, " size"], items: Int32[Array, " n"]) -> Int32[Array, " size"]:
-    """Adds the items that are not `NOWHERE` to a list that is padded with it."""
-    real = items != NOWHERE
-    return listed.at[only(real, count(listed != NOWHERE) + before(real))].set(items, mode="drop")
+    """Adds the items that are not `OUT_OF_RANGE` to a list that is padded with it."""
+    real = items != OUT_OF_RANGE
+    return listed.at[mask_index(real, count(listed != OUT_OF_RANGE) + exclusive_cumsum(real))].set(
+        items, mode="drop"
+    )
 
 
-def locate(
+def segment_ids(
     sizes: Int32[Array, " groups"], n: int, start: ArrayLike = 0
 ) -> tuple[Int32[Array, " n"], Int32[Array, " n"]]:
     """With groups laid end to end: the group of `n` items from `start` on, and their places in it.
 
     Items past the end get the group `groups`.
     """
-    starts = before(sizes)
+    starts = exclusive_cumsum(sizes)
     ends = zeros(n).at[jnp.maximum(starts + sizes - start, 0)].add(1, mode="drop")
     group = jnp.cumsum(ends, dtype=jnp.int32)
     return group, start + arange(n) - starts[group]

@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 @contextlib.contextmanager
-def blame(what: str) -> Iterator[None]:
+def error_context(what: str) -> Iterator[None]:
     """Turns any failure into an `InputError` about `what`, for libraries that read users' input."""
     try:
         yield

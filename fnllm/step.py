@@ -16,12 +16,12 @@ from jaxtyping import Array, Float32, Int32
 
 from fnllm.arrays import Int
 from fnllm.cache.snapshots import Why
-from fnllm.configuration import Config, configure
+from fnllm.config.static import Config, configure
 from fnllm.device import state as device_state
+from fnllm.device.buckets import bucketed_step
 from fnllm.device.compute import fold, forward
 from fnllm.device.decode import Sampled, sample
-from fnllm.device.sizes import in_sizes
-from fnllm.device.state import Device, compact, copy, enrol, move
+from fnllm.device.state import DeviceState, add_requests, compact, copy, move
 from fnllm.errors import InputError
 from fnllm.fields import integer
 from fnllm.models import mesh
@@ -42,7 +42,7 @@ __all__ = ["Events", "Ledger", "Output", "Reason", "Why", "arrive", "configure",
 
 class State(NamedTuple):
     control: Control
-    device: Device
+    device: DeviceState
 
 
 class Output(NamedTuple):
@@ -95,13 +95,13 @@ def _carry_out(
     config: Config,
     processor: Processor | None,
     weights: Weights,
-    device: Device,
+    device: DeviceState,
     new: Arrivals | None,
     plan: Plan,
     steps: Int,
-) -> tuple[Device, Sampled]:
+) -> tuple[DeviceState, Sampled]:
     """The accelerator's half of a step."""
-    device = device if new is None else enrol(device, new)
+    device = device if new is None else add_requests(device, new)
     speculation, runs = config.device.speculation, config.scheduler.runs
     if speculation and config.scheduler.layout.recurrent:
         device = fold(config.device, weights, device, plan.folds)
@@ -121,17 +121,17 @@ def _carry_out(
 def _compute(
     config: Config,
     weights: Weights,
-    device: Device,
+    device: DeviceState,
     batch: Batch,
     steps: Int,
     processor: Processor | None,
-) -> tuple[Device, Sampled]:
+) -> tuple[DeviceState, Sampled]:
     if config.device.adapter_slots:  # `step` cannot load one, so every row has the first.
         batch = batch._replace(slot=jnp.zeros_like(batch.slot))
     if config.sizes:
         static: Any = {"most_steps": config.scheduler.burst, "sizes": config.sizes}
         args = config.device, weights, device, batch, steps
-        return in_sizes(*args, **static, processor=processor)
+        return bucketed_step(*args, **static, processor=processor)
     device, hidden, _ = forward(config.device, weights, device, batch, config.scheduler.budget)
     return sample(config.device, weights, device, hidden, processor=processor)
 

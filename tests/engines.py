@@ -16,7 +16,8 @@ import jax
 import numpy as np
 
 import fnllm
-from fnllm.models import checkpoint, shares
+from fnllm.models import shares
+from fnllm.models.checkpoint import loader
 from fnllm.models.placement import arrange
 from tests import checkpoints, invariants
 
@@ -40,17 +41,17 @@ ALONE = {
 
 
 # Weights never change, so a large checkpoint is read only once.
-load = functools.cache(checkpoint.load) if CHECKPOINT else checkpoint.load
+load = functools.cache(loader.load) if CHECKPOINT else loader.load
 
 
 def make(folder, **changes):
-    with mock.patch.object(checkpoint, "load", load):
+    with mock.patch.object(loader, "load", load):
         return fnllm.Engine(folder, **options(folder, **changes))
 
 
 def options(folder, pages=PAGES, states=STATES, **changes):
-    dtype = checkpoint.resolve_dtype("bfloat16" if changes.get("dtype") == "bfloat16" else "auto")
-    models = [checkpoint.read_model(x) for x in (folder, changes.get("draft_model")) if x]
+    dtype = loader.resolve_dtype("bfloat16" if changes.get("dtype") == "bfloat16" else "auto")
+    models = [loader.read_model(x) for x in (folder, changes.get("draft_model")) if x]
     devices = changes["mesh"].size if "mesh" in changes else changes.get("tensor_parallel_size", 1)
     models = [shares.planned(x, devices) for x in models]
     fp8 = changes.get("kv_cache_dtype") == "fp8"
@@ -121,7 +122,11 @@ def mesh(*shape):
 
 
 def runner(engine):
-    return engine._loop.runner
+    return engine._core.model_runner
+
+
+def scheduler(engine):
+    return engine._core.scheduler
 
 
 def drain(engine, most_steps=2000):
@@ -144,12 +149,12 @@ def reasons(engine):
 
 
 def assert_conserved(engine):
-    invariants.assert_conserved(runner(engine).config.scheduler, runner(engine).control)
+    invariants.assert_conserved(runner(engine).config.scheduler, scheduler(engine).control)
 
 
 def assert_clean(engine):
     assert not engine.busy
-    invariants.assert_idle(runner(engine).config.scheduler, runner(engine).control)
+    invariants.assert_idle(runner(engine).config.scheduler, scheduler(engine).control)
 
 
 class Compilations:

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from fnllm.arrays import NOWHERE, ceil_div
+from fnllm.arrays import OUT_OF_RANGE, ceil_div
 from fnllm.scheduler.control import Status
 
 
@@ -23,7 +23,7 @@ def assert_conserved(config, control):
         sources = ceil_div(control.sources, config.page_size)
         for tier, holds in (control.pools, started), (control.host, rows.suspended > 0):
             for pool in tier[-1:]:
-                assert np.array_equal(np.sum(pool.table != NOWHERE, axis=1), holds * sources)
+                assert np.array_equal(np.sum(pool.table != OUT_OF_RANGE, axis=1), holds * sources)
     assert not rows.planned[~started].any()
     assert not rows.suspended[started | (rows.status == Status.FREE)].any()
     charged = np.array(control.charged)
@@ -36,8 +36,8 @@ def assert_conserved(config, control):
 
 
 def assert_pool(pool):
-    exists, cached, holders = pool.sheet != NOWHERE, pool.prefixes.cached, pool.holders
-    in_tables = np.bincount(pool.table[pool.table != NOWHERE], minlength=len(holders))
+    exists, cached, holders = pool.sheet != OUT_OF_RANGE, pool.prefixes.cached, pool.holders
+    in_tables = np.bincount(pool.table[pool.table != OUT_OF_RANGE], minlength=len(holders))
     assert np.array_equal(in_tables, holders)
     free = np.flatnonzero(exists & (holders == 0) & ~cached)
     assert np.array_equal(np.sort(pool.free[: pool.num_free]), free)
@@ -53,14 +53,14 @@ def assert_holds(config, pool, span, computed, end):
     needed = (place >= (computed[:, None] + 1 - span) // size) & (
         place < ceil_div(end, size)[:, None]
     )
-    assert np.array_equal(pool.table != NOWHERE, needed)
+    assert np.array_equal(pool.table != OUT_OF_RANGE, needed)
 
 
 def assert_states(control):
     """A running or suspended row has a state of its own, and holds others only while in flight."""
     rows, owners = control.rows, (control.rows.status >= Status.RUNNING, control.rows.suspended > 0)
     for states, owner in zip(control.state_tiers, owners, strict=False):
-        held = states.table != NOWHERE
+        held = states.table != OUT_OF_RANGE
         assert np.array_equal(held[:, 0], owner)
         assert not held[rows.planned == rows.computed, 1:].any()
         assert not states.prefixes.cached[states.holders > 0].any()
@@ -71,12 +71,12 @@ def assert_arena_is_shared_out(config, control):
     layout, uses = config.layout, np.zeros((config.units, config.layout.unit_sheets), int)
     owners = control.balance.owners if control.balance else np.zeros(config.units)
     for i, (pool, depth) in enumerate(zip(control.pools, layout.depths, strict=True)):
-        sheets = pool.sheet[pool.sheet != NOWHERE, None] + np.arange(depth)
+        sheets = pool.sheet[pool.sheet != OUT_OF_RANGE, None] + np.arange(depth)
         np.add.at(uses.reshape(-1), sheets, 1)
         assert (owners[sheets // layout.unit_sheets] == i).all()
         assert np.sum(owners == i) >= config.least_units[i]
-    assert (uses == (owners != NOWHERE)[:, None]).all()
-    assert (owners != NOWHERE).all() or control.balance.active
+    assert (uses == (owners != OUT_OF_RANGE)[:, None]).all()
+    assert (owners != OUT_OF_RANGE).all() or control.balance.active
 
 
 def assert_idle(config, control):

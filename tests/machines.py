@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fnllm.engine.readings import Machine
+from fnllm.memory.probe import MemoryInfo
 
 MIB, GIB = 2**20, 2**30
 
@@ -34,9 +34,9 @@ TABLE = [
 
 
 def cpu(**changes):
-    return Machine(**{"device": "cpu", "host_available": 16 * GIB} | changes)
+    return MemoryInfo(**{"device": "cpu", "host_available": 16 * GIB} | changes)
 
 
 def gpu(**changes):
     sizes = {"device_memory": 60 * GIB, "host_available": 100 * GIB, "pinned_limit": 64 * GIB}
-    return Machine(**{"device": "gpu", "memlock": "unlimited", **sizes} | changes)
+    return MemoryInfo(**{"device": "gpu", "memlock": "unlimited", **sizes} | changes)

@@ -11,7 +11,10 @@ from unittest import mock
 import jax
 
 import fnllm
-from fnllm.engine import cgroups, options, peers, setup
+from fnllm.config import options
+from fnllm.core import startup
+from fnllm.memory import cgroups
+from fnllm.runtime import multihost
 from tests import engines, meshes
 
 TIMEOUT = 4
@@ -47,9 +50,9 @@ def quotas(folder):
     given = options.parse({"max_num_seqs": 1024, "tensor_parallel_size": 2})
     with (
         mock.patch.object(cgroups, "available", lambda: AVAILABLE[jax.process_index()]),
-        peers.joined(model.mesh, TIMEOUT) as both,
+        multihost.joined(model.mesh, TIMEOUT) as both,
     ):
-        plans = (setup.size(model, weights, given, x) for x in (peers.Peers(), both))
+        plans = (startup.size(model, weights, given, x) for x in (multihost.SingleHost(), both))
         return [json.loads(x.to_json()) for x in plans]
 
 
@@ -84,7 +87,7 @@ def loss(folder, victim, how):
     engine.submit([5], engines.greedy(100))
     engine.step(), engine.step()
     if jax.process_index() == int(victim):
-        engines.runner(engine).launch = lambda *_: (
+        engines.runner(engine).execute = lambda *_: (
             os.kill(os.getpid(), signal.Signals[how]) or time.sleep(600)
         )
     began = time.monotonic()

@@ -3,8 +3,8 @@
 import numpy as np
 
 import fnllm
-from fnllm.analysis.simulation.costs import Costs
-from fnllm.analysis.simulation.options import OF_ENGINE
+from fnllm.tools.simulate.cost_model import Costs
+from fnllm.tools.simulate.options import OF_ENGINE
 from tests import engines, traces
 
 FREE = dict.fromkeys(Costs._fields, 0)

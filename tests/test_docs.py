@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 import fnllm
-from fnllm.engine import options
-from fnllm.models import hub
+from fnllm.config import options
+from fnllm.models.checkpoint import hub
 from tests import adapters, engines, marks
 
 ROOT = Path(__file__).parent.parent
@@ -84,7 +84,7 @@ def sizes(page, tiny, monkeypatch):
     defaults = engines.options(tiny, **FEW_PROGRAMS if page in APART else {})
     original = options.parse
 
-    def parse(keywords, kind=options.Options):
+    def parse(keywords, kind=options.EngineOptions):
         known = {name: x for name, x in defaults.items() if name in options.names(kind)}
         return original(known | keywords, kind)
 

@@ -11,8 +11,8 @@ from pyarrow import parquet
 
 import fnllm
 from fnllm import cli
-from fnllm.engine.traces import tables
-from fnllm.engine.traces.reader import Trace
+from fnllm.tracing import trace_format
+from fnllm.tracing.reader import Trace
 from tests import engines
 
 RELEASED = Path(__file__).parent / "data" / "eb23bd8"
@@ -42,7 +42,7 @@ def read_results():
 def test_the_trace_has_every_row_and_replays():
     trace = Trace(RELEASED / "trace")
     assert trace.header.format == 2
-    for name in tables.SCHEMAS:
+    for name in trace_format.SCHEMAS:
         stored = parquet.read_table(RELEASED / "trace" / name)
         assert trace.whole(name, stored.column_names).to_pylist() == stored.to_pylist() != []
     found = fnllm.assert_replays(RELEASED / "trace")

@@ -14,12 +14,12 @@ import pyarrow as pa
 from pyarrow import parquet
 
 import fnllm
-from fnllm.engine.traces import recorder, stories, tables
-from fnllm.engine.traces.reader import Trace
+from fnllm.tracing import explain, recorder, trace_format
+from fnllm.tracing.reader import Trace
 from tests import checkpoints, engines, workers
 from tests.engines import greedy, prompt
 
-PINNED = Path(__file__).parent / "data" / f"trace-v{tables.VERSION}"
+PINNED = Path(__file__).parent / "data" / f"trace-v{trace_format.VERSION}"
 # Both workers have one scheduler program, and the device programs of engine/test_pools.py.
 SIZES = {
     "speculative_tokens": 0,
@@ -66,7 +66,7 @@ def check(engine, folder, **given):
     """Closes the engine. Its trace must replay, and explain each request as the engine does."""
     engine.close()
     found = fnllm.assert_replays(folder, **given)
-    told = [x for _, x in sorted(stories.explanations(Trace(folder)), key=lambda x: x[0])]
+    told = [x for _, x in sorted(explain.explanations(Trace(folder)), key=lambda x: x[0])]
     live = {(str(x.key[0]), x.key[1]): x.key for x in engine._history._ended}
     assert live
     for key, x in {(x.request_id, x.index): x for x in told}.items():

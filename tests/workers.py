@@ -5,7 +5,7 @@ import time
 from unittest import mock
 
 import fnllm
-from fnllm.engine.workers.sender import Sender
+from fnllm.disagg.kv_producer import KvProducer
 from tests import engines, invariants
 
 SIZES = engines.SMALL | {"speculative_tokens": 3, "max_loras": 1}
@@ -24,20 +24,20 @@ class Prefill:
     def __init__(self, folder, **changes):
         self.running, self._lock = threading.Event(), threading.Lock()
         self.running.set()
-        with mock.patch("fnllm.engine.workers.sender.Sender", self._capture):
+        with mock.patch("fnllm.disagg.kv_producer.KvProducer", self._capture):
             self.worker = fnllm.PrefillWorker(folder, **options(folder, **changes))
-        self.address, self.loop = self.worker.address, self.sender._loop
+        self.address, self.core = self.worker.address, self.sender._core
 
     def _capture(self, *args):
-        self.sender = Sender(*args)
-        self.turn, self.sender.turn = self.sender.turn, self._turn_if_running
+        self.sender = KvProducer(*args)
+        self.step, self.sender.step = self.sender.step, self._step_if_running
         return self.sender
 
-    def _turn_if_running(self):
+    def _step_if_running(self):
         self.running.wait(0.01)
         with self._lock:
             if self.running.is_set():
-                self.turn()
+                self.step()
 
     def pause(self):
         self.running.clear()
@@ -46,9 +46,9 @@ class Prefill:
 
     def assert_clean(self):
         self.pause()
-        until(lambda: self.turn() or not self.sender.jobs)
-        self.turn()
-        invariants.assert_idle(self.loop.runner.config.scheduler, self.loop.runner.control)
+        until(lambda: self.step() or not self.sender.jobs)
+        self.step()
+        invariants.assert_idle(self.core.model_runner.config.scheduler, self.core.scheduler.control)
         self.running.set()
 
 
@@ -73,12 +73,12 @@ def drain(engine):
 
 
 def assert_clean(engine):
-    receiver = engine._loop.receiver
+    receiver = engine._core.kv_connector
     until(lambda: receiver.poll() or not any(link.pulls for link in receiver.links))
     assert not receiver._transfers
     assert not receiver._job_of
     engines.assert_clean(engine)
 
 
-def skip_ahead(loop, seconds):
-    loop._began -= round(seconds * 1e9)
+def skip_ahead(core, seconds):
+    core._began -= round(seconds * 1e9)

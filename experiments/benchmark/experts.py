@@ -16,8 +16,9 @@ import fnllm_kernels as kernels
 from experiments import shapes
 from experiments.benchmark import decode, roofline
 from experiments.benchmark.tables import Rows
-from fnllm.configuration import choose_backend
-from fnllm.models import checkpoint, forward, placement, rope, trees
+from fnllm.config.static import choose_backend
+from fnllm.models import forward, placement, rope, trees
+from fnllm.models.checkpoint import loader
 from fnllm.models.spec import Model, Weights
 
 SHAPE, CONTEXT, BATCHES = "Qwen3-30B-A3B", 1024, (1, 64)
@@ -45,7 +46,7 @@ def steps() -> Iterator[Step]:
     with decode.start(SHAPE, max_model_len=LONGEST, **OPTIONS) as engine:
         timings = [decode.time_steps(engine, batch, CONTEXT) for batch in BATCHES]
     with tempfile.TemporaryDirectory() as folder:
-        model = checkpoint.read_model(shapes.write_config(SHAPE, Path(folder)))
+        model = loader.read_model(shapes.write_config(SHAPE, Path(folder)))
     weights = trees.random_weights(model, jnp.bfloat16)  # The engine's, drawn again.
     for batch, (ms, count, sequences) in zip(BATCHES, timings, strict=True):
         timed = [routes(model, weights, x)[:, -count:] for x in sequences]
@@ -79,7 +80,7 @@ _embed = jax.jit(forward.embed, static_argnums=(0, 1))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=5)
-def _layer(kind: forward.Kind, *args: Any) -> tuple[forward.Stream, list[jax.Array]]:
+def _layer(kind: forward.LayerConfig, *args: Any) -> tuple[forward.ResidualState, list[jax.Array]]:
     with mock.patch.object(kernels, "mix_experts", wraps=kernels.mix_experts) as spy:
         stream = forward.layer.__wrapped__(kind, *args)  # type: ignore[attr-defined]
     return stream, [call.args[2].expert for call in spy.call_args_list]

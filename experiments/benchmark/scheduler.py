@@ -53,7 +53,7 @@ def step_times(
         budget=2048,
     )
     rng = np.random.default_rng(0)
-    enrol = jax.jit(functools.partial(receive, config), donate_argnums=0)
+    add_requests = jax.jit(functools.partial(receive, config), donate_argnums=0)
 
     def one(control: Control, _: None) -> tuple[Control, Any]:
         control, plan, decisions = schedule(config, control, Events())
@@ -70,7 +70,9 @@ def step_times(
             arrivals.Arrival(row, rng.integers(0, 50_000, n), greedy, n + new_tokens)
             for row, n in enumerate(lengths)
         ]
-        control = enrol(control, Events(arrivals=arrivals.encode(new, (), RUNNING, RUNNING * 1024)))
+        control = add_requests(
+            control, Events(arrivals=arrivals.encode(new, (), RUNNING, RUNNING * 1024))
+        )
         for _ in range(lengths.sum() // (config.budget - RUNNING) // per_call + 1):
             control, _ = step(control)
         return control

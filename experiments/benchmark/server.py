@@ -67,12 +67,12 @@ def throughputs(
 
 
 async def _serve(engine: fnllm.Engine, bodies: list[Any]) -> tuple[list[Any], float]:
-    from fnllm.server import serving  # It needs the `server` extra.
+    from fnllm.server import launcher  # It needs the `server` extra.
     from fnllm.server.options import ServerOptions
 
     options = ServerOptions(port=0, served_model_name="random")
-    with serving.listen(options) as listener:
-        server, port = serving.Server(engine, options), listener.getsockname()[1]
+    with launcher.listen(options) as listener:
+        server, port = launcher.Server(engine, options), listener.getsockname()[1]
         running = asyncio.create_task(server.serve([listener]))
         try:
             return await asyncio.to_thread(_ask, port, bodies)

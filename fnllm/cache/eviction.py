@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int32, Real
 
-from fnllm.arrays import NOWHERE, Int, count, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, count, zeros
 
 
 class Use(NamedTuple):
@@ -39,7 +39,7 @@ def lru() -> Eviction:
     """Evicts the least recently used page, and a prefix's last page before its first."""
 
     def update(state: LruState, use: Use) -> LruState:
-        real = use.pages != NOWHERE
+        real = use.pages != OUT_OF_RANGE
         clock = state.clock + count(real)
         stamps = clock - jnp.cumsum(real, dtype=jnp.int32)
         return LruState(clock, state.stamp.at[use.pages].set(stamps, mode="drop"))

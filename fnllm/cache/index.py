@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, count, only, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, mask_index, zeros
 from fnllm.cache import keys
 from fnllm.cache.keys import Key
 
@@ -35,16 +35,16 @@ def empty(pages: int, page_size: int) -> Index:
         key=zeros(pages, keys.WORDS),
         parent=zeros(pages, keys.WORDS),
         tokens=zeros(pages, page_size),
-        buckets=zeros(_power_of_two(pages), WAYS) + NOWHERE,
-        hints=zeros(_power_of_two(max(pages * page_size, MIN_HINTS))) + NOWHERE,
+        buckets=zeros(_power_of_two(pages), WAYS) + OUT_OF_RANGE,
+        hints=zeros(_power_of_two(max(pages * page_size, MIN_HINTS))) + OUT_OF_RANGE,
     )
 
 
 def find(index: Index, key: Int32[Array, "n 4"]) -> Int32[Array, " n"]:
-    """The full page with each key, or `NOWHERE`."""
+    """The full page with each key, or `OUT_OF_RANGE`."""
     pages = index.buckets[_bucket(index, key)]
     same = is_cached(index, pages) & keys.equal(index.key[pages], key[:, None])
-    return only(same, pages).min(axis=-1)
+    return mask_index(same, pages).min(axis=-1)
 
 
 def closest(
@@ -69,10 +69,10 @@ def publish(
     tokens: Int32[Array, "n page_size"],
 ) -> Index:
     """Offers computed pages for reuse. A full page that is there already is not added again."""
-    full = (pages != NOWHERE) & (tokens[:, -1] != ABSENT)
+    full = (pages != OUT_OF_RANGE) & (tokens[:, -1] != ABSENT)
     earlier = jnp.tri(len(pages), k=-1, dtype=bool)
     repeated = jnp.any(earlier & full & keys.equal(key[:, None], key), axis=-1)
-    new = full & ~repeated & (find(index, key) == NOWHERE)
+    new = full & ~repeated & (find(index, key) == OUT_OF_RANGE)
 
     # Pages that want the same bucket take its vacant ways in turn.
     bucket = _bucket(index, key)
@@ -83,13 +83,13 @@ def publish(
     way = count(jnp.cumsum(~taken, axis=-1) <= turn[:, None], axis=-1)
     placed = new & (way < WAYS)
 
-    pages = only(placed | ~full, pages)
-    slots = only(pages[:, None] != NOWHERE, _hint_slots(index, parent, tokens))
+    pages = mask_index(placed | ~full, pages)
+    slots = mask_index(pages[:, None] != OUT_OF_RANGE, _hint_slots(index, parent, tokens))
     # `max` settles a slot that two pages want; `set` would leave that to the hardware.
     hints = index.hints.at[slots].set(0, mode="drop").at[slots].max(pages[:, None], mode="drop")
     key = jnp.where(full[:, None], key, 0)
     index = assign(index, pages, cached=True, key=key, parent=parent, tokens=tokens)
-    return assign(index, (only(placed, bucket), way), buckets=pages)._replace(hints=hints)
+    return assign(index, (mask_index(placed, bucket), way), buckets=pages)._replace(hints=hints)
 
 
 def forget(index: Index, pages: Int32[Array, " n"]) -> Index:

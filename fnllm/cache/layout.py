@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from fnllm.arrays import NOWHERE, ceil_div
+from fnllm.arrays import OUT_OF_RANGE, ceil_div
 
 
 def pages_touched(positions: Any, page_size: int) -> Any:
@@ -49,7 +49,7 @@ class Layout:
     @property
     def spans(self) -> tuple[int, ...]:
         """The most positions that a token sees in each attention pool."""
-        return tuple(window or NOWHERE for window in self.windows)
+        return tuple(window or OUT_OF_RANGE for window in self.windows)
 
     @property
     def unit_sheets(self) -> int:

@@ -6,18 +6,27 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, before, count, only, zeros
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    Int,
+    arange,
+    assign,
+    count,
+    exclusive_cumsum,
+    mask_index,
+    zeros,
+)
 from fnllm.cache import index, ranking
 from fnllm.cache.eviction import Eviction, Use
 
-Pages = Int32[Array, " n"]  # Distinct, with `NOWHERE` at any place.
+Pages = Int32[Array, " n"]  # Distinct, with `OUT_OF_RANGE` at any place.
 
 
 class Pool(NamedTuple):
     """It has numbers for as many pages as it could ever grow to, and `size` of them exist."""
 
     size: Int
-    sheet: Int32[Array, " pages"]  # Where each page begins; `NOWHERE` if it does not exist.
+    sheet: Int32[Array, " pages"]  # Where each page begins; `OUT_OF_RANGE` if it does not exist.
     holders: Int32[Array, " pages"]
     free: Int32[Array, " pages"]  # A stack.
     num_free: Int
@@ -44,12 +53,12 @@ def create(
     size = len(sheet)
     return Pool(
         size=jnp.int32(size),
-        sheet=jnp.pad(sheet, (0, most_pages - size), constant_values=NOWHERE),
+        sheet=jnp.pad(sheet, (0, most_pages - size), constant_values=OUT_OF_RANGE),
         holders=zeros(most_pages),
         free=size - 1 - arange(most_pages),
         num_free=jnp.int32(size),
         num_idle=zeros(),
-        table=zeros(*table_shape) + NOWHERE,
+        table=zeros(*table_shape) + OUT_OF_RANGE,
         prefixes=index.empty(most_pages, page_size),
         victims=ranking.empty(most_pages, most_per_take),
         eviction_state=eviction.init(most_pages),
@@ -65,20 +74,23 @@ def is_idle(pool: Pool, pages: Pages) -> Bool[Array, " n"]:
 
 
 def sheets_of(pool: Pool, pages: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
-    """For `NOWHERE` it gives sheet 0, which a kernel can read and ignore."""
+    """For `OUT_OF_RANGE` it gives sheet 0, which a kernel can read and ignore."""
     return pool.sheet.at[pages].get(mode="fill", fill_value=0)
 
 
 def hold(pool: Pool, pages: Pages) -> Pool:
     """Adds a holder to cached pages."""
     holders = pool.holders.at[pages].add(1, mode="drop")
-    woken = count((pages != NOWHERE) & (holders[pages] == 1))
+    woken = count((pages != OUT_OF_RANGE) & (holders[pages] == 1))
     return pool._replace(holders=holders, num_idle=pool.num_idle - woken)
 
 
 def attach(pool: Pool, row: Int, pages: Int32[Array, " max_pages"]) -> Pool:
     """Gives cached pages to a row, at places where it has none."""
-    return hold(assign(pool, (row, only(pages != NOWHERE, arange(len(pages)))), table=pages), pages)
+    return hold(
+        assign(pool, (row, mask_index(pages != OUT_OF_RANGE, arange(len(pages)))), table=pages),
+        pages,
+    )
 
 
 def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Pool, Pages, Pages]:
@@ -87,7 +99,7 @@ def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Poo
     Returns the pages by want, and those that were evicted in order.
     """
     # The minimum also orders this after earlier reads of `holders`, which spares XLA a copy of it.
-    i, total = before(wanted), jnp.minimum(count(wanted), pool.available)
+    i, total = exclusive_cumsum(wanted), jnp.minimum(count(wanted), pool.available)
     popped = jnp.minimum(total, pool.num_free)
     victims, evicted = ranking.take(
         pool.victims,
@@ -97,7 +109,7 @@ def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Poo
         len(wanted),
     )
     pages = jnp.where(i < popped, pool.free[pool.num_free - 1 - i], evicted[i - popped])
-    pages = only(wanted & (i < total), pages)
+    pages = mask_index(wanted & (i < total), pages)
     pool = assign(pool, pages, holders=1)._replace(
         num_free=pool.num_free - popped,
         num_idle=pool.num_idle - (total - popped),
@@ -118,7 +130,7 @@ def extend(
 
     If that evicts any, up to `ahead` more are evicted with them, and left free.
     """
-    wanted = rows != NOWHERE
+    wanted = rows != OUT_OF_RANGE
     wanted = jnp.append(wanted, jnp.full(ahead, count(wanted) > pool.num_free))
     pool, pages, evicted = take(eviction, pool, wanted)
     pages, early = pages[: len(rows)], pages[len(rows) :]
@@ -130,9 +142,9 @@ def extend(
 def drop(eviction: Eviction, pool: Pool, pages: Pages, use: Use) -> Pool:
     """Takes a holder from each page, and tells the eviction policy of `use`."""
     holders = pool.holders.at[pages].add(-1, mode="drop")
-    let_go = (pages != NOWHERE) & (holders[pages] == 0)
+    let_go = (pages != OUT_OF_RANGE) & (holders[pages] == 0)
     cached = index.is_cached(pool.prefixes, pages)
-    pool = add_free(touch(eviction, pool, use), only(let_go & ~cached, pages))
+    pool = add_free(touch(eviction, pool, use), mask_index(let_go & ~cached, pages))
     return pool._replace(holders=holders, num_idle=pool.num_idle + count(let_go & cached))
 
 
@@ -146,19 +158,21 @@ def forget(pool: Pool, pages: Pages) -> Pool:
     """Takes pages out of the index, which frees those that are idle."""
     idle = is_idle(pool, pages)
     prefixes, num_idle = index.forget(pool.prefixes, pages), pool.num_idle - count(idle)
-    return add_free(pool, only(idle, pages))._replace(prefixes=prefixes, num_idle=num_idle)
+    return add_free(pool, mask_index(idle, pages))._replace(prefixes=prefixes, num_idle=num_idle)
 
 
 def clear(
     pool: Pool, rows: Int32[Array, "*n"], places: Int32[Array, " n"]
 ) -> tuple[Pool, Int32[Array, " n"]]:
     """Empties places in rows' tables, and returns the pages that were there, for `drop`."""
-    pages = pool.table.at[rows, places].get(mode="fill", fill_value=NOWHERE)
+    pages = pool.table.at[rows, places].get(mode="fill", fill_value=OUT_OF_RANGE)
     # An index that depends on the read orders the write after it, which spares XLA a copy.
-    return assign(pool, (rows, only(pages != NOWHERE, places)), table=NOWHERE), pages
+    return assign(
+        pool, (rows, mask_index(pages != OUT_OF_RANGE, places)), table=OUT_OF_RANGE
+    ), pages
 
 
 def add_free(pool: Pool, pages: Pages) -> Pool:
-    real = pages != NOWHERE
-    pool = assign(pool, only(real, pool.num_free + before(real)), free=pages)
+    real = pages != OUT_OF_RANGE
+    pool = assign(pool, mask_index(real, pool.num_free + exclusive_cumsum(real)), free=pages)
     return pool._replace(num_free=pool.num_free + count(real))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, before, count, only, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, count, exclusive_cumsum, mask_index, zeros
 
 Score = Callable[[Int32[Array, " n"]], Array]
 IsIdle = Callable[[Int32[Array, " n"]], Bool[Array, " n"]]
@@ -15,7 +15,7 @@ IsIdle = Callable[[Int32[Array, " n"]], Bool[Array, " n"]]
 LONGEST_QUEUE = 4096
 
 
-class Queue(NamedTuple):
+class EvictionQueue(NamedTuple):
     pages: Int32[Array, " length"]  # Lowest score first.
     uses: Int32[Array, " length"]  # Of each page, when it was ranked.
     head: Int
@@ -23,45 +23,51 @@ class Queue(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    queue: Queue
+    queue: EvictionQueue
     uses: Int32[Array, " pages"]  # An entry is stale once its page has been used again.
 
 
 def empty(pages: int, most_per_take: int) -> Ranking:
     length = min(pages, max(most_per_take, LONGEST_QUEUE))
-    return Ranking(Queue(zeros(length) + NOWHERE, zeros(length), zeros(), zeros()), zeros(pages))
+    return Ranking(
+        EvictionQueue(zeros(length) + OUT_OF_RANGE, zeros(length), zeros(), zeros()), zeros(pages)
+    )
 
 
 def take(
     ranking: Ranking, score: Score, is_idle: IsIdle, wanted: Int, size: int
 ) -> tuple[Ranking, Int32[Array, " size"]]:
-    """The `wanted` idle pages with the lowest scores, then `NOWHERE`. That many must be idle."""
+    """The `wanted` idle pages with the lowest scores, and padding. That many must be idle."""
 
-    def window(queue: Queue) -> Int32[Array, " window"]:
+    def window(queue: EvictionQueue) -> Int32[Array, " window"]:
         # Wider than a take, so that a few stale entries force no new ranking.
         places = queue.head + arange(size + 64)
-        pages = queue.pages.at[places].get(mode="fill", fill_value=NOWHERE)
-        return only(is_idle(pages) & (ranking.uses[pages] == queue.uses[places]), pages)
+        pages = queue.pages.at[places].get(mode="fill", fill_value=OUT_OF_RANGE)
+        return mask_index(is_idle(pages) & (ranking.uses[pages] == queue.uses[places]), pages)
 
-    def rank() -> Queue:
+    def rank() -> EvictionQueue:
         every = arange(len(ranking.uses))
         # Whatever a policy returns, an idle page ranks ahead of one that is held.
         urgency = jnp.where(is_idle(every), -jnp.nan_to_num(score(every).astype("f")), -jnp.inf)
         _, pages = lax.top_k(urgency, len(ranking.queue.pages))
         idle = is_idle(pages)
-        return Queue(only(idle, pages), ranking.uses[pages], zeros(), pages[count(idle) - 1])
+        return EvictionQueue(
+            mask_index(idle, pages), ranking.uses[pages], zeros(), pages[count(idle) - 1]
+        )
 
-    short = count(window(ranking.queue) != NOWHERE) < wanted
+    short = count(window(ranking.queue) != OUT_OF_RANGE) < wanted
     queue = lax.cond(short, rank, lambda: ranking.queue)
     pages = window(queue)
-    ahead = before(pages != NOWHERE)
-    victims = (zeros(size) + NOWHERE).at[only(ahead < wanted, ahead)].min(pages, mode="drop")
+    ahead = exclusive_cumsum(pages != OUT_OF_RANGE)
+    victims = (
+        (zeros(size) + OUT_OF_RANGE).at[mask_index(ahead < wanted, ahead)].min(pages, mode="drop")
+    )
     return Ranking(queue._replace(head=queue.head + count(ahead < wanted)), ranking.uses), victims
 
 
 def rescored(ranking: Ranking, score: Score, pages: Int32[Array, " n"]) -> Ranking:
     """Notes new scores. One that belongs inside the queue empties it; under LRU that is rare."""
     queue = ranking.queue
-    jumps = jnp.any((pages != NOWHERE) & (score(pages) <= score(queue.last[None])))
+    jumps = jnp.any((pages != OUT_OF_RANGE) & (score(pages) <= score(queue.last[None])))
     head = jnp.where(jumps, len(queue.pages), queue.head)
     return Ranking(queue._replace(head=head), ranking.uses.at[pages].add(1, mode="drop"))

@@ -76,26 +76,26 @@ class Quota(NamedTuple):
         return (self.room < 0) | (self.size <= self.room)
 
 
-class Plan(NamedTuple):
+class MemoryBudget(NamedTuple):
     device: Quota
     host: Quota
 
 
-def plan(readings: Readings, needs: Needs, gib: int) -> Plan:
+def plan(readings: Readings, needs: Needs, gib: int) -> MemoryBudget:
     """One rank's quotas. `gib` is a GiB in the caller's unit."""
     xp = readings.host_available.__array_namespace__()
     readings, needs = jax.tree.map(xp.asarray, (readings, needs))
     device = _device_quota(xp, readings, needs, gib)
-    return Plan(device, _host_quota(xp, readings, needs, gib, device.size))
+    return MemoryBudget(device, _host_quota(xp, readings, needs, gib, device.size))
 
 
-def agree(plans: Plan) -> Plan:
+def agree(plans: MemoryBudget) -> MemoryBudget:
     """Of plans stacked by rank, the smallest of each quota, with that rank's limits."""
 
     def smallest(quotas: Quota) -> Quota:
         return jax.tree.map(lambda column: column[quotas.size.argmin()], quotas)
 
-    return Plan(smallest(plans.device), smallest(plans.host))
+    return MemoryBudget(smallest(plans.device), smallest(plans.host))
 
 
 def _device_quota(xp: ModuleType, has: Readings, needs: Needs, gib: int) -> Quota:

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, Int, ceil_div, only
+from fnllm.arrays import OUT_OF_RANGE, Int, ceil_div, mask_index
 
 
 class Why(enum.IntEnum):
@@ -66,7 +66,10 @@ def branch_point(
 def next_point(
     points: Points, page_size: int, prompt_length: Int, branch: Int, computed: Int
 ) -> tuple[Int, Int]:
-    """The next snapshot beyond `computed` and its reason, or `NOWHERE`. A `branch` of 0 is none."""
+    """The next snapshot beyond `computed` and its reason, or `OUT_OF_RANGE`.
+
+    A `branch` of 0 is none.
+    """
 
     def candidates(multiple: Int) -> tuple[Int32[Array, " n"], Int32[Array, " n"]]:
         configured, reasons = _configured(points, prompt_length, multiple)
@@ -75,19 +78,19 @@ def next_point(
         at = jnp.append(configured, jnp.stack([end, branch]))
         return at, jnp.array([*reasons, Why.PROMPT_END, Why.BRANCH], jnp.int32)
 
-    interval = points.interval or NOWHERE
+    interval = points.interval or OUT_OF_RANGE
     at, _ = candidates(computed // interval + 1)
-    nearest = only(at > computed, at).min()
+    nearest = mask_index(at > computed, at).min()
     # The deepest of its page would only displace it.
     reach = jnp.minimum(ceil_div(nearest, page_size) * page_size, prompt_length)
     at, reasons = candidates(reach // interval)
     best = jnp.argmax(at * (at <= reach))
-    return only(nearest != NOWHERE, at[best]), reasons[best] * (nearest != NOWHERE)
+    return mask_index(nearest != OUT_OF_RANGE, at[best]), reasons[best] * (nearest != OUT_OF_RANGE)
 
 
 def would_displace(points: Points, page_size: int, prompt_length: Int, position: Int) -> Array:
     """Whether a final state's page has a configured point before it."""
-    at, _ = _configured(points, prompt_length, prompt_length // (points.interval or NOWHERE))
+    at, _ = _configured(points, prompt_length, prompt_length // (points.interval or OUT_OF_RANGE))
     return jnp.any((at > (position - 1) // page_size * page_size) & (at < position))
 
 

@@ -13,12 +13,13 @@ from pathlib import Path
 
 from absl import flags
 
-from fnllm.analysis import report
-from fnllm.analysis.comparison import Comparison, Thresholds
-from fnllm.cli import fields, findings, pairing, rows, saved
-from fnllm.cli.pairing import Pair
+from fnllm.cli import compare_files, compare_output, compare_pairs, fields
+from fnllm.cli.batch import rows
+from fnllm.cli.compare_pairs import Pair
 from fnllm.cli.vocabulary import Vocabulary
 from fnllm.errors import InputError
+from fnllm.tools.compare import report
+from fnllm.tools.compare.comparison import Comparison, Thresholds
 
 SUMMARY = "Judge whether two saved runs differ by more than rounding."
 OPERANDS = "A", "B"
@@ -41,20 +42,24 @@ def run(values: flags.FlagValues, a: str, b: str) -> int:
     judged = _judge(pairs, thresholds)
     summary = report.summarise(list(judged.values()), thresholds)
 
-    data = findings.as_data(summary, pairs, vocabulary)
-    text = rows.dumps(findings.strict(data)) if values.json else "\n".join(findings.as_lines(data))
-    findings.write(text, sys.stdout)
+    data = compare_output.as_data(summary, pairs, vocabulary)
+    text = (
+        rows.dumps(compare_output.strict(data))
+        if values.json
+        else "\n".join(compare_output.as_lines(data))
+    )
+    compare_output.write(text, sys.stdout)
     report.require_judged(judged)  # Last, so that one such row does not hide the others.
     return 0 if summary.ok else 1
 
 
 def _read(paths: list[str], vocabulary: Vocabulary) -> list[Pair]:
     a, b = paths
-    runs = saved.read(Path(a)), saved.read(Path(b))
-    if pairing.in_order(*runs) and any(row.id is not None for run in runs for row in run):
+    runs = compare_files.read(Path(a)), compare_files.read(Path(b))
+    if compare_pairs.in_order(*runs) and any(row.id is not None for run in runs for row in run):
         print(f"fnllm: {a} and {b} share no id, so their rows pair in order", file=sys.stderr)
-    return [pairing.align(pair, vocabulary) for pair in pairing.pair(*runs)]
+    return [compare_pairs.align(pair, vocabulary) for pair in compare_pairs.pair(*runs)]
 
 
 def _judge(pairs: list[Pair], thresholds: Thresholds) -> dict[str, Comparison]:
-    return {findings.name(x.id, x.choice): pairing.judge(x, thresholds) for x in pairs}
+    return {compare_output.name(x.id, x.choice): compare_pairs.judge(x, thresholds) for x in pairs}

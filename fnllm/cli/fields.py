@@ -9,7 +9,7 @@ from typing import Any
 
 from absl import flags
 
-from fnllm.engine.options import ALIASES
+from fnllm.config.options import ALIASES
 from fnllm.fields import boolean, literal
 
 

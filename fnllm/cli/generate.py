@@ -14,12 +14,14 @@ from typing import Any
 
 from absl import flags
 
-from fnllm.cli import batch, fields, rows
-from fnllm.cli.results_v1 import FormatOneChecker
-from fnllm.engine import adapters, options
-from fnllm.engine.desk import PATIENCE_SECONDS
+from fnllm.cli import fields
+from fnllm.cli.batch import batch_runner, rows
+from fnllm.cli.batch.results_v1 import FormatOneChecker
+from fnllm.config import options
+from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
+from fnllm.inputs import lora_registry
 from fnllm.sampling.params import SamplingParams
 
 SUMMARY = "Complete one prompt, or a file of them."
@@ -35,7 +37,9 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("input", None, "A JSON Lines file of requests.", values)
     flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
     fields.define(values, SamplingParams)
-    fields.define(values, options.Options, set(options.names(options.Options)) - {"peer_timeout"})
+    fields.define(
+        values, options.EngineOptions, set(options.names(options.EngineOptions)) - {"peer_timeout"}
+    )
 
 
 def run(values: flags.FlagValues) -> int:
@@ -45,9 +49,9 @@ def run(values: flags.FlagValues) -> int:
     if given not in ([True, False, False], [False, True, True]):
         raise InputError("give either --prompt, or both --input and --output")
     sampling = fields.read(values, SamplingParams)
-    engine_options = fields.read(values, options.Options)
+    engine_options = fields.read(values, options.EngineOptions)
     if values.adapter is not None:
-        adapters.find(values.adapter)
+        lora_registry.find(values.adapter)
     params = SamplingParams(**sampling)
     parsed = options.parse({"max_loras": 1} | engine_options)
 
@@ -68,9 +72,9 @@ def run(values: flags.FlagValues) -> int:
             prompt = rows.as_prompt(values.prompt, values.chat)
             engine.submit(prompt, params, adapter=values.adapter)
             return _print(engine, params, values.json)
-    reader = rows.Reader(sampling, values.chat, values.adapter)
+    reader = rows.RowReader(sampling, values.chat, values.adapter)
     format_one = FormatOneChecker(values.model, parsed)
-    counts = batch.run(start, reader, Path(values.input), Path(values.output), format_one)
+    counts = batch_runner.run(start, reader, Path(values.input), Path(values.output), format_one)
     summary = ", ".join(f"{number} {name}" for name, number in counts.items())
     print(rows.dumps(counts) if values.json else summary)
     return 1 if counts["failed"] else 0
@@ -81,7 +85,7 @@ def _print(engine: Engine, params: SamplingParams, as_json: bool) -> int:
     streams = params.n == 1 and not as_json
     completions = []
     while engine.busy:
-        for update in engine.step(PATIENCE_SECONDS):
+        for update in engine.step(IDLE_WAIT_SECONDS):
             if streams:
                 print(update.text, end="", flush=True)
             if update.completion:

@@ -17,14 +17,14 @@ from absl import flags
 from fnllm.arrays import ceil_div
 from fnllm.cache.sizing import Needs
 from fnllm.cli import fields
-from fnllm.configuration import choose_backend
-from fnllm.engine import planning, quotas, readings
-from fnllm.engine.options import SizeOptions
-from fnllm.engine.readings import Machine, Reading
-from fnllm.engine.sizing import Quotas
+from fnllm.config.options import SizeOptions
+from fnllm.config.static import choose_backend
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, one_of, option, size
-from fnllm.models import checkpoint, hub
+from fnllm.memory import planner, probe, quotas
+from fnllm.memory.memory_plan import Quotas
+from fnllm.memory.probe import MemoryInfo, Reading
+from fnllm.models.checkpoint import hub, loader
 from fnllm.models.spec import Model
 from fnllm_kernels import Backend
 
@@ -98,8 +98,8 @@ def run(values: flags.FlagValues) -> int:
 def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overrides) -> Quotas:
     sizes.setdefault("kv_cache_memory_bytes", given.device_quota)
     chosen = SizeOptions(**sizes)
-    with readings.shared_with(chosen.children):
-        model, machine = checkpoint.read_model(hub.find(values.model)), _machine(given)
+    with probe.shared_with(chosen.children):
+        model, machine = loader.read_model(hub.find(values.model)), _machine(given)
     if given.local_ranks is None:
         hosts = len(given.host_available or [None])
         machine = machine.among(ceil_div(chosen.tensor_parallel_size or 1, hosts))
@@ -109,14 +109,14 @@ def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Override
         and not chosen.kv_cache_memory_bytes
     ):
         raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")
-    machine = planning.after_loading(model, chosen, machine, machine.local_ranks)
-    plan = planning.plan(model, chosen, _hosts(machine, given), values.request_length)
+    machine = planner.after_loading(model, chosen, machine, machine.local_ranks)
+    plan = planner.plan(model, chosen, _hosts(machine, given), values.request_length)
     if _backend(model, np.dtype(plan.dtype), machine, given) is Backend.PALLAS:
-        planning.check_kernels(model, chosen, machine)
+        planner.check_kernels(model, chosen, machine)
     return plan
 
 
-def _backend(model: Model, dtype: np.dtype, machine: Machine, given: Overrides) -> Backend:
+def _backend(model: Model, dtype: np.dtype, machine: MemoryInfo, given: Overrides) -> Backend:
     is_here = machine.device == jax.default_backend() and not given.of_gpu
     return choose_backend(given.kernels, dtype, model, None if is_here else not machine.on_cpu)
 
@@ -136,12 +136,12 @@ def _without_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overr
     return quotas.decide(hosts, needs)
 
 
-def _machine(given: Overrides) -> Machine:
+def _machine(given: Overrides) -> MemoryInfo:
     """This machine, less the readings that flags replace."""
     # Else merely asking JAX for its devices could take most of a GPU's memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     of_gpu = given.of_gpu or given.device_quota is not None
-    machine = readings.read(given.device or ("gpu" if of_gpu else None))
+    machine = probe.read(given.device or ("gpu" if of_gpu else None))
     if given.device_quota is not None:
         machine = dataclasses.replace(machine, device_memory="unknown")
     if given.host_available is not None:
@@ -151,6 +151,6 @@ def _machine(given: Overrides) -> Machine:
     return dataclasses.replace(machine, **changes)
 
 
-def _hosts(machine: Machine, given: Overrides) -> list[Machine]:
+def _hosts(machine: MemoryInfo, given: Overrides) -> list[MemoryInfo]:
     each = given.host_available or (machine.host_available,)
     return [dataclasses.replace(machine, host_available=x) for x in each]

@@ -7,8 +7,8 @@ which they give as --prefill_workers. It trusts whoever can reach it.
 from absl import flags
 
 from fnllm.cli import fields
-from fnllm.engine import options
-from fnllm.engine.workers.prefill import PrefillWorker
+from fnllm.config import options
+from fnllm.disagg.prefill_worker import PrefillWorker
 from fnllm.errors import InputError
 
 SUMMARY = "Run a prefill worker."

@@ -10,11 +10,11 @@ import json
 
 from absl import flags
 
-from fnllm.analysis.replays import replay
 from fnllm.cli import fields
-from fnllm.engine.options import SHADOW, Options
-from fnllm.engine.traces import stories
+from fnllm.config.options import SHADOW, EngineOptions
 from fnllm.errors import InputError
+from fnllm.tools.replay import api
+from fnllm.tracing import explain
 
 SUMMARY = "Check a trace's decisions, or explain one of its requests."
 OPERANDS = ("FOLDER",)
@@ -26,20 +26,20 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("explain", None, "Say where this request waited, and why.", values)
     flags.DEFINE_integer("index", None, "Which of its n choices: 0.", 0, None, values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
-    fields.define(values, Options, only=replay.CHANGEABLE + SHADOW, defaults=False)
+    fields.define(values, EngineOptions, only=api.CHANGEABLE + SHADOW, defaults=False)
 
 
 def run(values: flags.FlagValues, folder: str) -> int:
-    given = fields.read(values, Options)
+    given = fields.read(values, EngineOptions)
     if values.explain is not None:
         for name in *given, "with_model", "model":
             if values[name].present:
                 raise InputError(f"--{name} has no effect with --explain")
-        told = stories.explain(folder, values.explain, values.index or 0)
+        told = explain.explain(folder, values.explain, values.index or 0)
         print(json.dumps(dataclasses.asdict(told)) if values.json else told)
         return 0
     if values.index is not None:
         raise InputError("--index has no effect without --explain")
-    found = replay.replay(folder, with_model=values.with_model, model=values.model, **given)
+    found = api.replay(folder, with_model=values.with_model, model=values.model, **given)
     print(json.dumps(found.to_dict()) if values.json else found)
     return 0 if found.ok else 1

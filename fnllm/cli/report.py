@@ -9,12 +9,12 @@ from pathlib import Path
 
 from absl import flags
 
-from fnllm.analysis.overview import page, perfetto
-from fnllm.analysis.overview.run import read
-from fnllm.analysis.paths import check_writable
-from fnllm.engine.traces import tables
-from fnllm.engine.traces.reader import Trace
 from fnllm.errors import InputError
+from fnllm.tools.paths import check_writable
+from fnllm.tools.report import html_page, perfetto
+from fnllm.tools.report.data import read
+from fnllm.tracing import trace_format
+from fnllm.tracing.reader import Trace
 
 SUMMARY = "Draw a trace as an HTML page, and export it for Perfetto."
 OPERANDS = ("FOLDER",)
@@ -36,7 +36,7 @@ def run(values: flags.FlagValues, folder: str) -> int:
             raise InputError(f"--perfetto is the same file as --output, {values.output}")
     recorded = read(trace)
     with trace.blaming():
-        text = page.render(recorded)
+        text = html_page.render(recorded)
     Path(values.output).write_text(text, encoding="utf-8")
     if values.perfetto is not None:
         with open(values.perfetto, "w", encoding="utf-8") as file:
@@ -49,8 +49,8 @@ def _check(trace: Trace, flag: str, name: str) -> None:
     if not name:
         raise InputError(f"{flag} needs the name of a file")
     path, problem = Path(os.path.realpath(name)), f"cannot write {flag} {name}"
-    folders = [trace.folder / x for x in tables.SCHEMAS]
-    own = [trace.folder / tables.RUN, *(part for x in folders for part in x.glob("*"))]
+    folders = [trace.folder / x for x in trace_format.SCHEMAS]
+    own = [trace.folder / trace_format.RUN, *(part for x in folders for part in x.glob("*"))]
     # Any other file in a table's folder would break the readers of Parquet folders.
     if any(_same(path, x) for x in own) or any(_same(path.parent, x) for x in folders):
         raise InputError(f"{problem}: that is among the trace's own files")

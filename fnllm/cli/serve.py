@@ -10,7 +10,8 @@ from typing import Any
 from absl import flags
 
 from fnllm.cli import fields
-from fnllm.engine import options, setup
+from fnllm.config import options
+from fnllm.core import startup
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.server.options import ServerOptions
@@ -21,8 +22,8 @@ SUMMARY = "Serve an OpenAI-compatible API."
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
     fields.define(values, ServerOptions)
-    with_text = set(options.names(options.Options)) - {"skip_tokenizer_init", "peer_timeout"}
-    fields.define(values, options.Options, only=with_text)
+    with_text = set(options.names(options.EngineOptions)) - {"skip_tokenizer_init", "peer_timeout"}
+    fields.define(values, options.EngineOptions, only=with_text)
 
 
 def run(values: flags.FlagValues) -> int:
@@ -30,17 +31,17 @@ def run(values: flags.FlagValues) -> int:
         raise InputError("--model is required")
     given = _read(values)
     try:
-        from fnllm.server import serving
+        from fnllm.server import launcher
     except ModuleNotFoundError as error:
         raise InputError(f"serve needs {error.name}: pip install 'fnllm[server]'") from None
     # The port comes first, so that one in use is found before the model has been loaded.
     with (
-        serving.listen(given) as listener,
-        Engine(values.model, **fields.read(values, options.Options)) as engine,
+        launcher.listen(given) as listener,
+        Engine(values.model, **fields.read(values, options.EngineOptions)) as engine,
     ):
-        if not setup.on_cpu() if given.warm_up is None else given.warm_up:
+        if not startup.on_cpu() if given.warm_up is None else given.warm_up:
             engine.warm_up()
-        return 0 if serving.serve(engine, listener, given) else 1
+        return 0 if launcher.serve(engine, listener, given) else 1
 
 
 def _read(values: flags.FlagValues) -> ServerOptions:

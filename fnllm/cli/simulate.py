@@ -16,18 +16,18 @@ from typing import Any
 
 from absl import flags
 
-from fnllm.analysis.simulation import simulate
-from fnllm.analysis.simulation.options import OF_ENGINE, SimulationOptions, moot, take
-from fnllm.analysis.workloads import formats, real, results, synthetic
-from fnllm.analysis.workloads.load import Load
-from fnllm.analysis.workloads.results import Results
-from fnllm.analysis.workloads.workload import Workload
 from fnllm.cli import fields
-from fnllm.engine import options
+from fnllm.config import options
+from fnllm.config.options import EngineOptions
 from fnllm.engine.engine import Engine
-from fnllm.engine.options import Options
 from fnllm.errors import InputError
 from fnllm.fields import literal, show
+from fnllm.tools.simulate import api
+from fnllm.tools.simulate.options import OF_ENGINE, SimulationOptions, moot, take
+from fnllm.tools.workloads import formats, results, run_on_engine, synthetic
+from fnllm.tools.workloads.results import Results
+from fnllm.tools.workloads.traffic import TrafficOptions
+from fnllm.tools.workloads.workload import Workload
 
 SUMMARY = "Predict what the scheduler does with a workload."
 MOST_RUNS = 1000
@@ -45,9 +45,9 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "A .csv or .parquet file for a row per request.", values)
     flags.DEFINE_bool("json", False, "Print one JSON object for each run.", values)
     flags.DEFINE_bool("real", False, "Run an Engine, which needs the weights.", values)
-    fields.define(values, Load)
+    fields.define(values, TrafficOptions)
     fields.define(values, SimulationOptions)
-    fields.define(values, Options, only=(*OF_ENGINE, *_ONLY_REAL))
+    fields.define(values, EngineOptions, only=(*OF_ENGINE, *_ONLY_REAL))
 
 
 def run(values: flags.FlagValues) -> int:
@@ -59,7 +59,7 @@ def run(values: flags.FlagValues) -> int:
         with contextlib.suppress(OSError):  # Unless both exist, they are not the same.
             if os.path.samefile(values.output, values.workload):
                 raise InputError(f"--output is the same file as --workload, {values.workload}")
-    given = fields.read(values, Load) | fields.read(values, Options)
+    given = fields.read(values, TrafficOptions) | fields.read(values, EngineOptions)
     given |= fields.read(values, SimulationOptions)
     labels, workload = _grid(values.sweep or [], given), formats.read(values.workload)
     arms = [given | {name: literal(x) for name, x in label.items()} for label in labels]
@@ -99,7 +99,7 @@ def _simulated(model: str, workload: Workload, arms: list[Keywords]) -> Iterator
     """A bad arm is refused before the first one runs. An option need not matter in every arm."""
     needed = {name for arm in arms for name in arm.keys() - moot(arm).keys()}
     arms = [{k: x for k, x in arm.items() if k not in needed & moot(arm).keys()} for arm in arms]
-    return map(simulate.run, [simulate.prepare(model, workload, **x) for x in arms])
+    return map(api.run, [api.prepare(model, workload, **x) for x in arms])
 
 
 def _measured(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[Results]:
@@ -107,11 +107,11 @@ def _measured(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[
         raise InputError(f"--{name} has no effect with --real")
     if len(arms) > 1 and "trace" in arms[0] and len({x["trace"] for x in arms}) < len(arms):
         raise InputError("--trace holds one run, so it cannot go with --sweep")
-    loads = [take(Load, arm) for arm in arms]
+    loads = [take(TrafficOptions, arm) for arm in arms]
     for arm in arms:
         options.parse(arm)
     for arm, load in zip(arms, loads, strict=True):
         with Engine(model, skip_tokenizer_init=True, **arm) as engine:
             engine.warm_up()
-            found = real.measure(engine, workload, load)
+            found = run_on_engine.measure(engine, workload, load)
         yield dataclasses.replace(found, shadow=engine.shadow_report if "shadow" in arm else None)

@@ -17,10 +17,10 @@ import sys
 
 from absl import flags
 
-from fnllm.analysis import verify
 from fnllm.cli import fields, verify_server
-from fnllm.engine.options import Options
+from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
+from fnllm.tools.verify import local
 
 SUMMARY = "Check that a model's outputs are exact, on this machine or a server."
 
@@ -28,13 +28,13 @@ SUMMARY = "Check that a model's outputs are exact, on this machine or a server."
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, a folder, or a server's name for it.", values)
     flags.DEFINE_bool("json", False, "Print one JSON object at the end.", values)
-    fields.define(values, Options, only=verify.OPTIONS)
+    fields.define(values, EngineOptions, only=local.OPTIONS)
     verify_server.define(values)
 
 
 def run(values: flags.FlagValues) -> int:
     if values.base_url is not None:
-        if local := list(fields.read(values, Options)):
+        if local := list(fields.read(values, EngineOptions)):
             raise InputError(f"--{local[0]} is for a local engine, and cannot go with --base_url")
         return verify_server.run(values)
     if remote := verify_server.given(values):
@@ -48,7 +48,7 @@ def _run_locally(values: flags.FlagValues) -> int:
     # A prefill worker will need its share of a GPU, beside this process.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     outcomes = []
-    for outcome in verify.verify(values.model, **fields.read(values, Options)):
+    for outcome in local.verify(values.model, **fields.read(values, EngineOptions)):
         outcomes.append(outcome)
         print(_line(outcome), file=sys.stderr if values.json else sys.stdout, flush=True)
     passed, failed = (sum(x.ok is ok for x in outcomes) for ok in (True, False))
@@ -57,7 +57,7 @@ def _run_locally(values: flags.FlagValues) -> int:
     return 1 if failed else 0
 
 
-def _line(x: verify.Outcome) -> str:
+def _line(x: local.Outcome) -> str:
     if x.ok is None:
         return f"{x.disturbance:36}{x.verdict}: {x.reason}"
     happened = "happened" if x.happened else "did not happen"

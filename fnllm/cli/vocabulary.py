@@ -5,17 +5,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fnllm.analysis.outputs import Output, Token
-from fnllm.engine import prompts
-from fnllm.engine.text import lead_of
 from fnllm.errors import InputError
 from fnllm.fields import INT_MAX
-from fnllm.models import hub
+from fnllm.inputs import input_processor
+from fnllm.models.checkpoint import hub
+from fnllm.requests.detokenizer import lead_of
+from fnllm.tools.compare.outputs import ComparedOutput, Token
 
 
 class Vocabulary:
     def __init__(self, model: str | None) -> None:
-        self._tokenizer = None if model is None else prompts.load_tokenizer(hub.find(model))
+        self._tokenizer = None if model is None else input_processor.load_tokenizer(hub.find(model))
         self._piece: Callable[[Token], Any] = functools.cache(lambda token: self.text([token]))
 
     def text(self, tokens: Sequence[Token]) -> str | None:
@@ -30,7 +30,9 @@ class Vocabulary:
         whole = tokenizer.decode([*lead, *tokens], skip_special_tokens=False)
         return whole[len(tokenizer.decode(lead, skip_special_tokens=False)) :]
 
-    def in_common(self, a: Output, b: Output) -> tuple[Output, Output]:
+    def in_common(
+        self, a: ComparedOutput, b: ComparedOutput
+    ) -> tuple[ComparedOutput, ComparedOutput]:
         """The two as they are, or both as text if one has ids and the other does not."""
         if len({type(token) for output in (a, b) for token in output.tokens}) < 2:
             return a, b
@@ -41,7 +43,7 @@ class Vocabulary:
             )
         return self._as_text(a), self._as_text(b)
 
-    def _as_text(self, output: Output) -> Output:
+    def _as_text(self, output: ComparedOutput) -> ComparedOutput:
         def spell(token: Token) -> bytes:
             # Ids past the tokenizer's size have no text, but still differ from one another.
             text = self._piece(token)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int32
 
-from fnllm.arrays import NOWHERE, arange, count, locate, zeros
-from fnllm.device.state import Device, DeviceConfig
+from fnllm.arrays import OUT_OF_RANGE, arange, count, segment_ids, zeros
+from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models import forward as model
 from fnllm.models.placement import Placement
 from fnllm.models.spec import Weights
@@ -25,7 +25,7 @@ class Hidden(NamedTuple):
     states: Float[Array, "n width"]
 
 
-class Work(NamedTuple):
+class ForwardInputs(NamedTuple):
     """Runs, and what recurrent layers do with each besides, as `Turns` explains."""
 
     runs: Ragged
@@ -38,11 +38,11 @@ class Work(NamedTuple):
 def forward(
     config: DeviceConfig,
     weights: Weights,
-    device: Device,
+    device: DeviceState,
     batch: Batch,
     tokens: int,
     decoding: bool = False,
-) -> tuple[Device, Hidden, Hidden]:
+) -> tuple[DeviceState, Hidden, Hidden]:
     """Computes the batch, padded to `tokens`. A row that has finished meanwhile is left out.
 
     Returns the states to `sample` from, of each run's last certain token and then its drafts, and
@@ -55,7 +55,7 @@ def forward(
     return device, *end(config, weights, device, work.runs, stream)
 
 
-def add_pages(device: Device, batch: Batch) -> Device:
+def add_pages(device: DeviceState, batch: Batch) -> DeviceState:
     grown = [
         table.at[batch.page_row, batch.page_place].set(sheets, mode="drop")
         for table, sheets in zip(device.tables, batch.page_sheets, strict=False)
@@ -63,24 +63,31 @@ def add_pages(device: Device, batch: Batch) -> Device:
     return device._replace(tables=(*grown, *device.tables[len(grown) :]))
 
 
-def live_rows(device: Device, batch: Batch, runs: int) -> tuple[Int32[Array, " runs"], Array]:
+def live_rows(device: DeviceState, batch: Batch, runs: int) -> tuple[Int32[Array, " runs"], Array]:
     """The rows of the first `runs` runs, with 0 for padding, and which have work."""
-    row = jnp.where(batch.row == NOWHERE, 0, batch.row)[:runs]
+    row = jnp.where(batch.row == OUT_OF_RANGE, 0, batch.row)[:runs]
     return row, (batch.size[:runs] > 0) & ~device.sequences.done[row]
 
 
-def work_for(which: int, device: Device, batch: Batch, tokens: int) -> Work:
+def work_for(which: int, device: DeviceState, batch: Batch, tokens: int) -> ForwardInputs:
     sequences, (row, live) = device.sequences, live_rows(device, batch, tokens)
     certain, drafts = live * (batch.size - batch.drafts)[:tokens], live * sequences.drafts[row]
     # A draft model that has just drafted has replayed already.
     replay = live * sequences.accepted[row] * ((which == TARGET) | (drafts == 0))
     runs = Ragged(row, sequences.computed[row], certain + drafts)
-    return Work(runs, replay, replay + certain, batch.slot[:tokens] if which == TARGET else None)
+    return ForwardInputs(
+        runs, replay, replay + certain, batch.slot[:tokens] if which == TARGET else None
+    )
 
 
 def through(
-    config: DeviceConfig, which: int, weights: Weights, device: Device, work: Work, tokens: int
-) -> tuple[Device, model.Stream]:
+    config: DeviceConfig,
+    which: int,
+    weights: Weights,
+    device: DeviceState,
+    work: ForwardInputs,
+    tokens: int,
+) -> tuple[DeviceState, model.ResidualState]:
     """One model's layers."""
     placement = config.placements[which]
     stream, context = begin(config, which, weights, device, work, tokens)
@@ -93,8 +100,13 @@ def through(
 
 
 def begin(
-    config: DeviceConfig, which: int, weights: Weights, device: Device, work: Work, tokens: int
-) -> tuple[model.Stream, model.Context]:
+    config: DeviceConfig,
+    which: int,
+    weights: Weights,
+    device: DeviceState,
+    work: ForwardInputs,
+    tokens: int,
+) -> tuple[model.ResidualState, model.Context]:
     """`through` up to the first layer."""
     placement, flat = config.placements[which], model.spread(work.runs, tokens)
     stream, context = model.embed(
@@ -116,13 +128,13 @@ def begin(
 
 def layer(
     placement: Placement,
-    kind: model.Kind,
+    kind: model.LayerConfig,
     weights: Weights,
     place: ArrayLike,
     table: Tables,
     context: model.Context,
-    stream: model.Stream,
-) -> model.Stream:
+    stream: model.ResidualState,
+) -> model.ResidualState:
     """A layer, on its own model's view of the arena."""
     arena, (table,) = placement.view(stream.arena, (table,))
     new = model.layer(kind, weights, place, table, context, stream._replace(arena=arena))
@@ -130,7 +142,11 @@ def layer(
 
 
 def end(
-    config: DeviceConfig, weights: Weights, device: Device, runs: Ragged, stream: model.Stream
+    config: DeviceConfig,
+    weights: Weights,
+    device: DeviceState,
+    runs: Ragged,
+    stream: model.ResidualState,
 ) -> tuple[Hidden, Hidden]:
     """`forward` from the last layer on."""
     every = model.final_norm(config.model, config.backend, weights, count(runs.size), stream)
@@ -141,19 +157,19 @@ def end(
 
 
 def spread_samples(
-    config: DeviceConfig, device: Device, runs: Ragged, n: int
+    config: DeviceConfig, device: DeviceState, runs: Ragged, n: int
 ) -> tuple[Int32[Array, " runs"], Int32[Array, " n"], Int32[Array, " n"]]:
     """Each run's drafts, and for `n` samples their run and the drafts that come before them."""
     if not config.speculation:
         return zeros(n), arange(n), zeros(n)
     drafts = (runs.size > 0) * device.sequences.drafts[runs.row]
-    run, place = locate(1 + drafts, n)
+    run, place = segment_ids(1 + drafts, n)
     return drafts, run, place * (run < len(drafts))
 
 
 def fold(
-    config: DeviceConfig, weights: Weights, device: Device, accepted: Int32[Array, " rows"]
-) -> Device:
+    config: DeviceConfig, weights: Weights, device: DeviceState, accepted: Int32[Array, " rows"]
+) -> DeviceState:
     """Advances each row's stored recurrent state by so many of its last drafts."""
     arena = device.arena
     for which, placement in enumerate(config.placements):

@@ -9,9 +9,20 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int, arange, assign, before, ceil_div, count, only, pick, up_to_last, zeros
+from fnllm.arrays import (
+    Int,
+    arange,
+    assign,
+    ceil_div,
+    count,
+    exclusive_cumsum,
+    mask_index,
+    pick,
+    up_to_last,
+    zeros,
+)
 from fnllm.device.compute import Hidden, forward, spread_samples
-from fnllm.device.state import Device, DeviceConfig, Sequences
+from fnllm.device.state import DeviceConfig, DeviceState, Sequences
 from fnllm.models import forward as model
 from fnllm.models.spec import Weights
 from fnllm.sampling import masks
@@ -37,11 +48,11 @@ class Sampled(NamedTuple):
 def sample(
     config: DeviceConfig,
     weights: Weights,
-    device: Device,
+    device: DeviceState,
     hidden: Hidden,
     plain: bool = False,
     processor: Processor | None = None,
-) -> tuple[Device, Sampled]:
+) -> tuple[DeviceState, Sampled]:
     """Appends a token to each row that is computed to its end, and finds those that finish.
 
     A draft is accepted exactly when it is the token sampled, and then the next sample counts too.
@@ -52,7 +63,7 @@ def sample(
     due = runs.size.at[run].get(mode="fill", fill_value=0) > 0
     logits = model.logits(config.model, config.backend, weights, states, up_to_last(due))
     choice = choose(config, device, logits, due, runs.row[run], place, plain, processor)
-    choice = pick(choice, before(1 + drafts) + arange(1 + config.drafts)[:, None])
+    choice = pick(choice, exclusive_cumsum(1 + drafts) + arange(1 + config.drafts)[:, None])
     sequences, progress = _advance(device, runs, drafts, choice, plain)
     if config.speculation:
         offer = config.speculation.drafter.offer(config, sequences, runs.row)
@@ -62,8 +73,8 @@ def sample(
 
 
 def sample_masked(
-    config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden, given: masks.Masks
-) -> tuple[Device, Sampled]:
+    config: DeviceConfig, weights: Weights, device: DeviceState, hidden: Hidden, given: masks.Masks
+) -> tuple[DeviceState, Sampled]:
     """`sample`, among the tokens that each position's mask allows."""
     processor = masks.processor(given, device.sequences.length)
     device, sampled = sample(config, weights, device, hidden, processor=processor)
@@ -75,7 +86,7 @@ def sample_masked(
 
 def choose(
     config: DeviceConfig,
-    device: Device,
+    device: DeviceState,
     logits: Logits,
     due: Bool[Array, " n"],
     row: Int32[Array, " n"],
@@ -92,7 +103,7 @@ def choose(
         length, changed = sequences.length[row], None
         drafted = sequences.tokens[row[:, None], length[:, None] + ahead]
         position = jnp.where(due, length + drafts, -1)
-        samples = Samples(row, position, only(ahead < drafts[:, None], drafted))
+        samples = Samples(row, position, mask_index(ahead < drafts[:, None], drafted))
         if processor is not None:
             known = sequences.tokens[row], length + drafts, row
             changed = process(processor, config.model.vocab_size, logits, *known)
@@ -105,16 +116,16 @@ def choose(
 def burst(
     config: DeviceConfig,
     weights: Weights,
-    device: Device,
+    device: DeviceState,
     batch: Batch,
     *,
     runs: int,
     steps: int,
     plain: bool,
-) -> tuple[Device, Sampled]:
+) -> tuple[DeviceState, Sampled]:
     """Decodes a plan of several steps, a token per row at a time."""
 
-    def one(device: Device, step: Int) -> tuple[Device, Sampled]:
+    def one(device: DeviceState, step: Int) -> tuple[DeviceState, Sampled]:
         due = batch._replace(size=(batch.size > step).astype(jnp.int32))
         device, last, _ = forward(config, weights, device, due, runs, decoding=True)
         device, sampled = sample(config, weights, device, last, plain)
@@ -123,7 +134,7 @@ def burst(
     return lax.scan(one, device, arange(steps))
 
 
-def score(config: DeviceConfig, weights: Weights, device: Device, hidden: Hidden) -> Rating:
+def score(config: DeviceConfig, weights: Weights, device: DeviceState, hidden: Hidden) -> Rating:
     """For each token of the batch, the raw logprobs of the one after it, where that is known."""
     tokens = len(hidden.states)
     flat = model.spread(hidden.runs, tokens)
@@ -145,7 +156,7 @@ def by_row(backend: Backend, fn: Callable[..., Out], live: Int | None, *args: An
 
 
 def _advance(
-    device: Device, runs: Ragged, drafts: Int32[Array, " runs"], choice: Rating, plain: bool
+    device: DeviceState, runs: Ragged, drafts: Int32[Array, " runs"], choice: Rating, plain: bool
 ) -> tuple[Sequences, Progress]:
     """`choice` is by result and run. A result counts if all those before it lead to its draft."""
     sequences, row, step = device.sequences, runs.row, arange(len(choice.token))[:, None]
@@ -160,7 +171,7 @@ def _advance(
     counts = (runs.size > 0) & (jnp.cumsum(last, axis=0) == last)
     emits, finish, size = counts & emits, counts * finish, counts * jnp.where(step, 1, certain)
 
-    writer, runner = only(emits, row), only(runs.size > 0, row)
+    writer, runner = mask_index(emits, row), mask_index(runs.size > 0, row)
     sequences = assign(
         assign(sequences, (writer, position), tokens=choice.token),
         runner,

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, assign, count, only, up_to_last
+from fnllm.arrays import Int, arange, assign, count, mask_index, up_to_last
 from fnllm.device import compute, decode
 from fnllm.device.compute import DRAFT
-from fnllm.device.state import Device, DeviceConfig, Drafter, Sequences
+from fnllm.device.state import DeviceConfig, DeviceState, Drafter, Sequences
 from fnllm.models import forward as model
 from fnllm.models.spec import Weights
 from fnllm.scheduler.plan import Batch
@@ -42,8 +42,13 @@ def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
         return (distances(sequences, row) > 0) * jnp.int32(config.drafts)
 
     def propose(
-        config: DeviceConfig, weights: Weights, device: Device, batch: Batch, runs: int, plain: bool
-    ) -> Device:
+        config: DeviceConfig,
+        weights: Weights,
+        device: DeviceState,
+        batch: Batch,
+        runs: int,
+        plain: bool,
+    ) -> DeviceState:
         sequences, (row, live) = device.sequences, compute.live_rows(device, batch, runs)
         back, length = distances(sequences, row), sequences.length[row]
         drafts, step = (live & (back > 0)) * batch.drafts[:runs], arange(config.drafts)[:, None]
@@ -64,18 +69,23 @@ def draft_model() -> Drafter:
         return jnp.full_like(row, config.drafts)
 
     def propose(
-        config: DeviceConfig, weights: Weights, device: Device, batch: Batch, runs: int, plain: bool
-    ) -> Device:
+        config: DeviceConfig,
+        weights: Weights,
+        device: DeviceState,
+        batch: Batch,
+        runs: int,
+        plain: bool,
+    ) -> DeviceState:
         sequences, (row, live) = device.sequences, compute.live_rows(device, batch, runs)
         own = config.placements[DRAFT].model, config.backend, compute.weights_of(DRAFT, weights)
 
-        def guess(device: Device, step: Int) -> tuple[Device, None]:
+        def guess(device: DeviceState, step: Int) -> tuple[DeviceState, None]:
             due = live & (step < batch.drafts[:runs])
             size = due.astype(jnp.int32)
             # The first guess brings the stored state up to date. The others leave it there.
             keep = size * (step == 0) * sequences.accepted[row]
             ragged = Ragged(row, sequences.computed[row] + step, size)
-            work = compute.Work(ragged, keep + size * step, keep, decoding=True)
+            work = compute.ForwardInputs(ragged, keep + size * step, keep, decoding=True)
             device, stream = compute.through(config, DRAFT, weights, device, work, len(row))
             states = model.final_norm(*own, count(size), stream)[jnp.cumsum(size) - 1]
             args = model.logits(*own, states, up_to_last(due)), due, row, size * step
@@ -91,10 +101,10 @@ NGRAM, DRAFT_MODEL = ngram(), draft_model()
 
 
 def _write(
-    device: Device, real: Bool[Array, "*n"], row: ByRun, step: Array, token: Array
-) -> Device:
+    device: DeviceState, real: Bool[Array, "*n"], row: ByRun, step: Array, token: Array
+) -> DeviceState:
     """Puts drafts behind their rows' known tokens."""
-    sequences, row = device.sequences, only(real, row)
+    sequences, row = device.sequences, mask_index(real, row)
     sequences = assign(sequences, (row, sequences.length[row] + step), tokens=token)
     return device._replace(
         sequences=sequences._replace(drafts=sequences.drafts.at[row].add(1, mode="drop"))

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
 from fnllm.arrays import zeros
-from fnllm.device.state import Device, DeviceConfig
+from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models import forward, mixers
-from fnllm.models.forward import Context, Stream
+from fnllm.models.forward import Context, ResidualState
 from fnllm.models.placement import CROSS
 from fnllm.models.spec import Weights
 from fnllm_kernels import Ragged
@@ -24,8 +24,8 @@ Source = Int32[Array | np.ndarray, " padded"]
 class Stages(NamedTuple):
     """The parts of `run`, which a caller may compile one by one."""
 
-    begin: Callable[..., tuple[Stream, Context]]
-    layer: Callable[..., Stream]  # Any of the encoder's: they are all of one kind.
+    begin: Callable[..., tuple[ResidualState, Context]]
+    layer: Callable[..., ResidualState]  # Any of the encoder's: they are all of one kind.
     end: Callable[..., mixers.Hidden]
     store: Callable[..., Arena]  # For any of the decoder's layers.
 
@@ -33,12 +33,15 @@ class Stages(NamedTuple):
 def run(
     stages: Stages,
     weights: Weights,
-    device: Device,
+    device: DeviceState,
     tokens: Source,
     row: ArrayLike,
     slot: ArrayLike,
-) -> Device:
-    """`enrol` must have stored the source's length, and `move` its pages. `slot` is its adapter."""
+) -> DeviceState:
+    """`add_requests` must have stored the source's length, and `move` its pages.
+
+    `slot` is that of its adapter.
+    """
     stream, context = stages.begin(weights, device, tokens, row, slot)
     stream = stream._replace(arena=device.arena)
     for own in weights["encoder"]["layers"]:
@@ -56,8 +59,8 @@ def stages(config: DeviceConfig) -> Stages:
     [decoder_kind] = {kind for kind, _ in forward.stack(placement, backend)}
 
     def begin(
-        weights: Weights, device: Device, tokens: Source, row: ArrayLike, slot: ArrayLike
-    ) -> tuple[Stream, Context]:
+        weights: Weights, device: DeviceState, tokens: Source, row: ArrayLike, slot: ArrayLike
+    ) -> tuple[ResidualState, Context]:
         row, slot, zero = jnp.full(1, row, jnp.int32), jnp.full(1, slot, jnp.int32), zeros(1)
         length = device.sequences.source_length[row]
         stream, context = forward.embed(
@@ -77,10 +80,12 @@ def stages(config: DeviceConfig) -> Stages:
         # Compiled alone, this would copy an arena that it returned.
         return stream._replace(arena=None), context  # type: ignore[arg-type]
 
-    def layer(weights: Weights, table: Tables, context: Context, stream: Stream) -> Stream:
+    def layer(
+        weights: Weights, table: Tables, context: Context, stream: ResidualState
+    ) -> ResidualState:
         return forward.layer(kind, weights, place, table, context, stream)
 
-    def end(weights: Weights, context: Context, stream: Stream) -> mixers.Hidden:
+    def end(weights: Weights, context: Context, stream: ResidualState) -> mixers.Hidden:
         return forward.final_norm(encoder, backend, weights["encoder"], context.live, stream)
 
     return Stages(begin, layer, end, functools.partial(mixers.store_source, decoder_kind))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32, Shaped
 
-from fnllm.arrays import NOWHERE, Int, arange, count, when
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, count, when
 from fnllm.cache.layout import Layout
 from fnllm.scheduler.plan import Copies
 from fnllm_kernels.paging import Arena, Tables
@@ -30,7 +30,7 @@ def copy(layout: Layout, arena: Arena, copies: Copies) -> Arena:
         source, destination = (sheets[pool, i, None] for sheets in copies)
         return write(arena, destination, read(layout.depths[pool], arena, source))
 
-    for pool, total in enumerate(count(copies.source != NOWHERE, axis=1)):
+    for pool, total in enumerate(count(copies.source != OUT_OF_RANGE, axis=1)):
         arena = lax.fori_loop(0, total, functools.partial(one, pool), arena)
     return arena
 
@@ -42,6 +42,6 @@ def relocate(
 
     def follow(table: Tables, source: Array, destination: Array) -> Tables:
         moved = arange(len(arena)).at[source].set(destination, mode="drop")
-        return when(jnp.any(source != NOWHERE), lambda table: moved[table], table)
+        return when(jnp.any(source != OUT_OF_RANGE), lambda table: moved[table], table)
 
     return copy(layout, arena, copies), tuple(map(follow, tables, *copies))

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int, arange, assign, locate, only, zeros
+from fnllm.arrays import Int, arange, assign, mask_index, segment_ids, zeros
 from fnllm.cache.layout import Layout
 from fnllm.device import pages
 from fnllm.models import forward, rope
@@ -22,7 +22,7 @@ from fnllm.sampling import rules
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Copies, Moves
-from fnllm_kernels import Backend, Rules, Seen
+from fnllm_kernels import Backend, SamplingTensors, Seen
 from fnllm_kernels.paging import Arena, Tables
 
 
@@ -37,7 +37,7 @@ class Drafter(NamedTuple):
     """
 
     offer: Callable[..., Int32[Array, " runs"]]
-    propose: Callable[..., "Device"]
+    propose: Callable[..., "DeviceState"]
 
 
 class Speculation(NamedTuple):
@@ -89,12 +89,12 @@ class Sequences(NamedTuple):
     seen: Seen
 
 
-class Device(NamedTuple):
+class DeviceState(NamedTuple):
     arena: Arena
     tables: tuple[Tables, ...]  # One for each pool.
     rope_tables: tuple[tuple[Float32[Array, "max_model_len 2 pairs"], ...], ...]  # By model.
     sequences: Sequences
-    rules: Rules
+    rules: SamplingTensors
 
 
 def rope_tables(config: DeviceConfig, sizes: SchedulerConfig, make: Any = rope.table) -> Any:
@@ -102,12 +102,12 @@ def rope_tables(config: DeviceConfig, sizes: SchedulerConfig, make: Any = rope.t
     return tuple(tuple(make(x, sizes.max_model_len) for x in own) for own in ropes)
 
 
-def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Device:
+def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> DeviceState:
     rows, length = sizes.rows, sizes.max_model_len
     dtype = kernels.storage_dtype(
         kernels.FP8 if config.layout.fp8 else config.dtype, config.backend
     )
-    return Device(
+    return DeviceState(
         arena=jnp.zeros(
             (sizes.units * config.layout.unit_sheets, *config.layout.sheet_shape), dtype
         ),
@@ -129,12 +129,12 @@ def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Devi
     )
 
 
-def enrol(device: Device, new: Arrivals) -> Device:
+def add_requests(device: DeviceState, new: Arrivals) -> DeviceState:
     """Stores the prompts and sampling rules of new requests."""
     real = arange(len(new.row)) < new.total
-    row = only(real, new.row)
-    owner, position = locate(real * new.length, len(new.tokens))
-    place = only(owner < len(row), row[owner]), position
+    row = mask_index(real, new.row)
+    owner, position = segment_ids(real * new.length, len(new.tokens))
+    place = mask_index(owner < len(row), row[owner]), position
     sequences = assign(device.sequences, place, tokens=new.tokens)
     lengths = {"source_length": new.source_length, "limit": new.limit}
     lengths["prompt_length"] = new.length - new.given_output
@@ -144,7 +144,7 @@ def enrol(device: Device, new: Arrivals) -> Device:
     )
 
 
-def move(config: DeviceConfig, device: Device, moves: Moves) -> Device:
+def move(config: DeviceConfig, device: DeviceState, moves: Moves) -> DeviceState:
     """Starts rows: sets their lengths and page tables, and copies what they begin from."""
 
     def start(i: Int, state: tuple[Sequences, tuple[Tables, ...]]) -> tuple[Sequences, tuple]:
@@ -165,11 +165,11 @@ def move(config: DeviceConfig, device: Device, moves: Moves) -> Device:
     return copy(config, device._replace(tables=tables, sequences=sequences), moves.copies)
 
 
-def copy(config: DeviceConfig, device: Device, copies: Copies) -> Device:
+def copy(config: DeviceConfig, device: DeviceState, copies: Copies) -> DeviceState:
     return device._replace(arena=pages.copy(config.layout, device.arena, copies))
 
 
-def compact(config: DeviceConfig, device: Device, copies: Copies) -> Device:
+def compact(config: DeviceConfig, device: DeviceState, copies: Copies) -> DeviceState:
     """Moves pages out of the units that their pool is giving up."""
     arena, tables = pages.relocate(config.layout, device.arena, device.tables, copies)
     return device._replace(arena=arena, tables=tables)
@@ -178,7 +178,7 @@ def compact(config: DeviceConfig, device: Device, copies: Copies) -> Device:
 def _seen(sequences: Sequences, row: Int, length: Int) -> Int32[Array, " vocab"]:
     tokens, prompt_length = sequences.tokens[row], sequences.prompt_length[row]
     position = arange(len(tokens))
-    prompt = only(position < prompt_length, tokens)
-    output = only((position >= prompt_length) & (position < length), tokens)
+    prompt = mask_index(position < prompt_length, tokens)
+    output = mask_index((position >= prompt_length) & (position < length), tokens)
     empty = zeros(sequences.seen.shape[1])
     return empty.at[prompt].set(1, mode="drop").at[output].add(2, mode="drop")

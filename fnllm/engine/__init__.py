@@ -1,1 +1,1 @@
-"""The stateful shell around the pure core."""
+"""`Engine`, the class that users call."""

@@ -13,45 +13,40 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from fnllm.engine import (
-    checks,
-    compile_cache,
-    generation_config,
-    identity,
-    loading,
-    options,
-    prompts,
-    readings,
-    setup,
-)
-from fnllm.engine.adapters import Named
-from fnllm.engine.chat import ChatRenderer
-from fnllm.engine.chat_template import Message
-from fnllm.engine.choices import ChoiceBuilder
-from fnllm.engine.desk import Desk
-from fnllm.engine.explanation import Explanation
-from fnllm.engine.grammars import Grammars
-from fnllm.engine.identity import Identity
-from fnllm.engine.lists import as_list, one_each, prepare_each
-from fnllm.engine.loop import Loop
-from fnllm.engine.outputs import Completion, Decision, Update
-from fnllm.engine.prompts import RenderedPrompt
-from fnllm.engine.sequence import Sequence
-from fnllm.engine.traces import recorder
-from fnllm.engine.verdicts import ShadowReport
-from fnllm.engine.weights import checked
-from fnllm.engine.workers import children
-from fnllm.errors import InputError, blame
+from fnllm import identity
+from fnllm.config import options, validators
+from fnllm.core import model_source, startup
+from fnllm.core.engine_core import EngineCore
+from fnllm.disagg import launcher
+from fnllm.engine.arguments import as_list, one_each, prepare_each
+from fnllm.engine.core_client import EngineCoreClient
+from fnllm.errors import InputError, error_context
 from fnllm.fields import INT_MAX, boolean, integer, number
-from fnllm.models import hub
+from fnllm.identity import Identity
+from fnllm.inputs import generation_config, input_processor
+from fnllm.inputs.chat_renderer import ChatRenderer
+from fnllm.inputs.chat_template import Message
+from fnllm.inputs.input_processor import RenderedPrompt
+from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.memory import probe
+from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model, Weights
+from fnllm.outputs import Completion, Decision, Update
+from fnllm.requests.explanation import Explanation
+from fnllm.requests.sequence import Sequence
+from fnllm.requests.sequence_builder import SequenceBuilder
+from fnllm.runtime import compile_cache
+from fnllm.runtime.shadow_report import ShadowReport
+from fnllm.runtime.weight_update import checked
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.control import Route
+from fnllm.structured_output.grammar_compiler import GrammarCompiler
+from fnllm.tracing import recorder
 
 Prompt = str | abc.Sequence[int]
 Conversation = abc.Sequence[Message]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
-Adapter = hub.ModelName | Named | None
+Adapter = hub.ModelName | LoraRequest | None
 Adapters = Adapter | abc.Sequence[Adapter]
 
 MAX_DEADLINE_SECONDS = 2_000_000  # What a difference of int32 milliseconds can hold.
@@ -87,39 +82,46 @@ class Engine:
         with (
             jax.set_mesh(None),
             contextlib.ExitStack() as resources,
-            readings.shared_with(given.children),
+            probe.shared_with(given.children),
         ):
             compile_cache.enable()
-            with loading.unchanged(model):
-                source = loading.find(model, given, weights, mesh)
+            with model_source.unchanged(model):
+                source = model_source.find(model, given, weights, mesh)
                 keywords["tensor_parallel_size"] = source.model.devices
                 recorder.claim(given.trace)
-                find_workers = resources.enter_context(children.started(source.name, keywords))
-                loop = self._start(source, given, resources)
+                find_workers = resources.enter_context(launcher.started(source.name, keywords))
+                core = self._start(source, given, resources)
             if given.is_worker:
-                from fnllm.engine.workers.receiver import Receiver
+                from fnllm.disagg.kv_consumer import KvConsumer
 
                 host = given.transfer_host or options.LOOPBACK
-                loop.receiver = Receiver(loop, find_workers(), host, self.sizing.link_buffer_bytes)
-                resources.callback(loop.receiver.close)
-                loop.receiver.meet()
-            self._desk = Desk(loop, resources.pop_all())
-        self._history, self._shadow = loop.history, loop.runner.scheduler.shadow
+                consumer = core.kv_connector = KvConsumer(
+                    core, find_workers(), host, self.sizing.link_buffer_bytes
+                )
+                resources.callback(consumer.close)
+                consumer.meet()
+            self._client = EngineCoreClient(core, resources.pop_all())
+        self._history, self._shadow = core.history, core.scheduler.shadow
 
     def _start(
-        self, source: loading.Source, given: options.Options, resources: contextlib.ExitStack
-    ) -> Loop:
+        self,
+        source: model_source.ModelSource,
+        given: options.EngineOptions,
+        resources: contextlib.ExitStack,
+    ) -> EngineCore:
         folder, spec = hub.find(source.name), source.model
-        setup.check_devices()
-        self.tokenizer = None if given.skip_tokenizer_init else prompts.load_tokenizer(folder)
+        startup.check_devices()
+        self.tokenizer = (
+            None if given.skip_tokenizer_init else input_processor.load_tokenizer(folder)
+        )
         defaults, eos_ids = generation_config.read(
             folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
         )
         self._settings = identity.of_settings(folder, spec, self.tokenizer is not None)
         self._settings["generation_config.json"] = identity.digest([defaults, sorted(eos_ids)])
-        parts = setup.start(source, given, resources, eos_ids, self.tokenizer)
-        loop, self.sizing, self._library = parts
-        self.kernels = str(loop.runner.config.device.backend)
+        parts = startup.start(source, given, resources, eos_ids, self.tokenizer)
+        core, self.sizing, self._lora_registry = parts
+        self.kernels = str(core.model_runner.config.device.backend)
         self.max_model_len = self.sizing.max_model_len
         self.vocab_size = spec.vocab_size
         self.is_encoder_decoder = spec.encoder is not None
@@ -127,19 +129,21 @@ class Engine:
         self._chat = self.tokenizer and ChatRenderer(
             self.tokenizer, given.chat_template_date, allow
         )
-        self._prompts = prompts.Prompts(self.tokenizer, self._chat, spec, self.max_model_len)
-        self._grammars = Grammars(self.tokenizer, spec.vocab_size, eos_ids)
-        self._choices = ChoiceBuilder(
+        self._prompts = input_processor.InputProcessor(
+            self.tokenizer, self._chat, spec, self.max_model_len
+        )
+        self._grammars = GrammarCompiler(self.tokenizer, spec.vocab_size, eos_ids)
+        self._choices = SequenceBuilder(
             self._prompts,
             self._grammars,
             defaults,
             eos_ids,
-            seeds=random.Random(loop.peers.gather(secrets.randbits(256))[0]),
+            seeds=random.Random(core.hosts.gather(secrets.randbits(256))[0]),
             route=Route.RECEIVE if given.is_worker else Route.LOCAL,
             recomputes=given.kv_load_failure_policy != "fail",
         )
-        loop.peers.require_equal(self._identity_of_inputs(None))
-        return loop
+        core.hosts.require_equal(self._identity_of_inputs(None))
+        return core
 
     def generate(
         self,
@@ -152,7 +156,7 @@ class Engine:
     ) -> list[Completion]:
         """Completes each prompt, `n` times over. A bad prompt raises before any is started."""
 
-        def render(prompt: Any, adapter: Named | None) -> RenderedPrompt:
+        def render(prompt: Any, adapter: LoraRequest | None) -> RenderedPrompt:
             return RenderedPrompt(self._prompts.encode(prompt))
 
         listed = [prompts] if isinstance(prompts, str) else prompts
@@ -173,10 +177,10 @@ class Engine:
         """Like `generate`, for one conversation or several, through the chat template."""
         keywords = chat_template_kwargs
         if boolean("continue_final_message", continue_final_message):
-            with blame("chat_template_kwargs"):
+            with error_context("chat_template_kwargs"):
                 keywords = {**(keywords or {}), "continue_final_message": True}
 
-        def render(messages: Any, adapter: Named | None) -> RenderedPrompt:
+        def render(messages: Any, adapter: LoraRequest | None) -> RenderedPrompt:
             return self._prompts.render_chat(messages, tools, keywords, adapter)
 
         listed: list[Any] = as_list("conversations", conversations)
@@ -203,11 +207,11 @@ class Engine:
         def prepare(i: int, tokens: Any) -> list[Sequence]:
             source, ids = self._prompts.for_scoring(tokens, read[i])
             terms: Any = {"params": SamplingParams(temperature=0), "limit": len(ids)}
-            terms |= {"request_id": next(self._desk.ids), "adapter": read_adapter(adapters[i])}
+            terms |= {"request_id": next(self._client.ids), "adapter": read_adapter(adapters[i])}
             return [Sequence(prompt=ids, source=source, **terms)]
 
         scored = prepare_each(prepare, listed)
-        self._desk.run([x for x in scored if x.limit > 1], progress)
+        self._client.run([x for x in scored if x.limit > 1], progress)
         for i, x in enumerate(scored):
             if x.completion and x.completion.finish_reason == "error":
                 raise FloatingPointError(f"sequence {i}: {x.completion.stop_reason}")
@@ -238,11 +242,11 @@ class Engine:
         With `continues`, the text keeps a first space that the tokenizer would drop.
         With `reuse_whole_pages`, a hit ends at a page's end, so it cannot confirm a guessed token.
         """
-        with self._desk.lock:
-            request_id = self._desk.free_id(request_id)
+        with self._client.lock:
+            request_id = self._client.free_id(request_id)
             if deadline is not None:
                 seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
-                deadline = self._loop.now() + round(1000 * seconds)
+                deadline = self._core.now() + round(1000 * seconds)
         named = self._adapter(adapter)
         rendered = self.render(
             prompt, tools=tools, chat_template_kwargs=chat_template_kwargs, adapter=named
@@ -257,12 +261,12 @@ class Engine:
             request_id=request_id,
             priority=integer(-INT_MAX)("priority", priority),
             deadline=deadline,
-            cache_salt=checks.salt(cache_salt),
+            cache_salt=validators.salt(cache_salt),
             whole_pages=boolean("reuse_whole_pages", reuse_whole_pages),
             streamed=True,
             coalesced=boolean("coalesce", coalesce),
         )
-        return self._desk.queue(request_id, choices)
+        return self._client.queue(request_id, choices)
 
     def submit_scoring(
         self,
@@ -275,8 +279,8 @@ class Engine:
         cache_salt: str | None = None,
     ) -> abc.Hashable:
         """Queues a `score` for `step`. Its one `Update` has every token after the first."""
-        with self._desk.lock:
-            request_id = self._desk.free_id(request_id)
+        with self._client.lock:
+            request_id = self._client.free_id(request_id)
         ids = self._prompts.encode(sequence, to_extend=False)
         if self.is_encoder_decoder or len(ids) < 2:
             raise InputError("submit_scoring needs a decoder-only model, and two tokens or more")
@@ -286,11 +290,11 @@ class Engine:
             params=SamplingParams(temperature=0, logprobs=logprobs),
             limit=len(ids),
             priority=integer(-INT_MAX)("priority", priority),
-            cache_salt=checks.salt(cache_salt),
+            cache_salt=validators.salt(cache_salt),
             adapter=self._adapter(adapter),
             streamed=True,
         )
-        return self._desk.queue(request_id, [scored])
+        return self._client.queue(request_id, [scored])
 
     def render(
         self,
@@ -312,16 +316,16 @@ class Engine:
         """Spares `submit` the wait, for as long as the result is held. It waits for no step."""
         return params.structured_outputs and self._grammars.get(params.structured_outputs)
 
-    def read_adapter(self, adapter: hub.ModelName) -> Named:
+    def read_adapter(self, adapter: hub.ModelName) -> LoraRequest:
         """The adapter as it is now, to give as `adapter=` whatever becomes of its folder."""
-        return self._library.get(adapter)
+        return self._lora_registry.get(adapter)
 
     def identity(self, adapter: Adapter = None) -> Identity:
         """By name, the conditions under which a request's result is the same."""
         inputs = self._identity_of_inputs(self._adapter(adapter))
-        if (model := self._loop.known_identity) is None:
-            with self._desk.lock:
-                model = self._loop.identity()
+        if (model := self._core.known_identity) is None:
+            with self._client.lock:
+                model = self._core.identity()
         return self._libraries | model | inputs
 
     def fingerprint(self, adapter: Adapter = None) -> str:
@@ -333,27 +337,27 @@ class Engine:
 
         If all of them wait for prefill workers, it may wait too, for up to `timeout` seconds.
         """
-        return self._desk.step(number(0, MAX_DEADLINE_SECONDS)("timeout", timeout))
+        return self._client.get_updates(number(0, MAX_DEADLINE_SECONDS)("timeout", timeout))
 
     def cancel(self, request_id: abc.Hashable) -> None:
         """Drops a request. Nothing more of it is returned, and its id is free at once."""
-        self._desk.cancel(request_id)
+        self._client.cancel(request_id)
 
     @property
     def busy(self) -> bool:
         """Whether `step` has more to return."""
-        return self._desk.busy
+        return self._client.busy
 
     @property
     def decisions(self) -> collections.deque[Decision]:
         """The scheduler's latest 10,000 decisions, oldest first."""
-        return self._loop.journal.records
+        return self._core.decision_log.records
 
     def explain(self, request_id: abc.Hashable, index: int = 0) -> Explanation:
         """Where a request waited and why, what it reused and what it lost, also after `close`."""
-        with blame("request_id"):
+        with error_context("request_id"):
             hash(request_id)
-        with self._desk.lock:
+        with self._client.lock:
             return self._history.explain(request_id, integer(0)("index", index))
 
     @property
@@ -362,23 +366,23 @@ class Engine:
         if self._shadow is None:
             raise InputError("this engine has no shadow option")
         history = self._history
-        with self._desk.lock:
+        with self._client.lock:
             return ShadowReport((self._shadow.report(0, history.failed, history.unfinished),))
 
     @property
     def kv_pool_ratio(self) -> tuple[float, ...]:
         """Each pool's share of the arena's bytes, now."""
-        with self._desk.lock:
-            runner = self._loop.runner
-            pools = zip(runner.control.pools, runner.config.device.layout.depths, strict=True)
+        with self._client.lock:
+            scheduler = self._core.scheduler
+            pools = zip(scheduler.control.pools, scheduler.config.layout.depths, strict=True)
             sheets = [int(pool.size) * depth for pool, depth in pools]
         return tuple(x / sum(sheets) for x in sheets)
 
     @property
     def kv_cache_usage(self) -> tuple[float, ...]:
         """The share of each pool's pages that requests hold, now."""
-        with self._desk.lock:
-            pools = self._loop.runner.control.pools
+        with self._client.lock:
+            pools = self._core.scheduler.control.pools
             return tuple(1 - (int(x.num_free) + int(x.num_idle)) / int(x.size) for x in pools)
 
     def rebalance(self, ratio: abc.Sequence[float]) -> tuple[float, ...]:
@@ -386,14 +390,14 @@ class Engine:
 
         It takes a step or more, in which running requests go on; `step` returns what they gave.
         """
-        with self._desk.lock:
-            self._desk.require_awake()
-            runner = self._loop.runner
-            ratio = checks.check_ratio("ratio", ratio, len(runner.control.pools))
-            with self._desk.whole_or_nothing():
-                self._loop.rebalance(ratio)
-            while runner.rebalancing:
-                self._desk.turn()
+        with self._client.lock:
+            self._client.require_awake()
+            scheduler = self._core.scheduler
+            ratio = validators.check_ratio("ratio", ratio, len(scheduler.control.pools))
+            with self._client.atomic_step():
+                self._core.rebalance(ratio)
+            while scheduler.rebalancing:
+                self._client.step()
             return self.kv_pool_ratio
 
     def update_params(self, params: Any, *, adapter: str | None = None) -> int:
@@ -402,63 +406,63 @@ class Engine:
         A request keeps the weights that it was submitted with. So before the model's own are
         replaced, all requests run to their ends; `step` returns what they gave.
         """
-        with self._desk.lock:
-            loop, version = self._loop_without_workers("update_params"), self.weight_version + 1
+        with self._client.lock:
+            core, version = self._core_without_workers("update_params"), self.weight_version + 1
             if adapter is None:
-                weights = checked(loop.runner.config.device.model, params)
-                self._desk.finish_requests()
-                with self._desk.whole_or_nothing():
-                    loop.update(weights, version)
+                weights = checked(core.model_runner.config.device.model, params)
+                self._client.finish_requests()
+                with self._client.atomic_step():
+                    core.update_weights(weights, version)
                     self.weight_version = version
             else:
-                self._library.put(adapter, params, version)
+                self._lora_registry.put(adapter, params, version)
                 self.weight_version = version
         return version
 
     def sleep(self) -> None:
         """Runs all requests to their ends, and frees the KV cache until `wake_up`."""
-        with self._desk.lock:
-            loop = self._loop_without_workers("sleep")
-            self._desk.finish_requests()
-            with self._desk.whole_or_nothing():
-                loop.sleep()
+        with self._client.lock:
+            core = self._core_without_workers("sleep")
+            self._client.finish_requests()
+            with self._client.atomic_step():
+                core.sleep()
 
     def wake_up(self) -> None:
         """Allocates an empty KV cache again. If there is no room, it raises and sleeps on."""
-        with self._desk.lock:
-            self._loop.together(self._loop.runner.wake_up)
+        with self._client.lock:
+            self._core.collective(self._core.model_runner.wake_up)
 
     @property
     def is_sleeping(self) -> bool:
-        return self._loop.runner.device is None
+        return self._core.model_runner.device is None
 
     def warm_up(self) -> None:
         """Compiles every size of step and pins the host tier now, so that no request waits."""
-        with self._desk.lock:
-            self._loop.runner.warm_up()
+        with self._client.lock:
+            self._core.warm_up()
 
     def close(self) -> None:
         """Drops every request, frees the weights and the KV cache, and completes the trace."""
-        self._desk.close()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._desk.close(error)
+        self._client.close(error)
 
     @property
-    def _loop(self) -> Loop:
-        return self._desk.loop
+    def _core(self) -> EngineCore:
+        return self._client.core
 
-    def _loop_without_workers(self, method: str) -> Loop:
-        if self._loop.receiver:
+    def _core_without_workers(self, method: str) -> EngineCore:
+        if self._core.kv_connector:
             raise InputError(f"{method} cannot reach prefill_workers, which have their own copies")
-        return self._loop
+        return self._core
 
     def _complete(
         self,
-        render: abc.Callable[[Any, Named | None], RenderedPrompt],
+        render: abc.Callable[[Any, LoraRequest | None], RenderedPrompt],
         items: abc.Iterable[Any],
         params: Params,
         adapter: Adapters,
@@ -468,28 +472,28 @@ class Engine:
         listed = as_list("prompts", items)
         each = one_each("SamplingParams", params, listed)
         adapters, read = one_each("adapters", adapter, listed), self._adapter_reader()
-        salt = checks.salt(cache_salt)
+        salt = validators.salt(cache_salt)
 
         def prepare(i: int, item: Any) -> list[Sequence]:
-            names: Any = {"request_id": next(self._desk.ids), "prompt_index": i}
+            names: Any = {"request_id": next(self._client.ids), "prompt_index": i}
             named = read(adapters[i])
             return self._choices.build(
                 render(item, named), each[i], named, cache_salt=salt, **names
             )
 
         sequences = prepare_each(prepare, listed)
-        self._desk.run(sequences, progress)
+        self._client.run(sequences, progress)
         return [x.completion for x in sequences if x.completion]
 
-    def _adapter(self, name: Adapter) -> Named | None:
-        return None if name is None else self._library.get(name)
+    def _adapter(self, name: Adapter) -> LoraRequest | None:
+        return None if name is None else self._lora_registry.get(name)
 
-    def _adapter_reader(self) -> abc.Callable[[Adapter], Named | None]:
+    def _adapter_reader(self) -> abc.Callable[[Adapter], LoraRequest | None]:
         """Within one call a name means one adapter, even if its folder changes meanwhile."""
         once: Any = functools.cache(self._adapter)
         return lambda name: (once if isinstance(name, str | os.PathLike) else self._adapter)(name)
 
-    def _identity_of_inputs(self, adapter: Named | None) -> Identity:
+    def _identity_of_inputs(self, adapter: LoraRequest | None) -> Identity:
         """The parts that decide which tokens and options a request stands for."""
         chat = self._chat.identity(adapter.template if adapter else None) if self._chat else {}
         return self._settings | chat | {"adapter": adapter and adapter.digest}

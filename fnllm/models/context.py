@@ -28,7 +28,7 @@ class Context(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Kind:
+class LayerConfig:
     """All that is static in a layer. Layers of one kind are traced and lowered once."""
 
     spec: Layer
@@ -44,6 +44,6 @@ class Kind:
     backend: Backend
 
 
-def linear(kind: Kind, context: Context, x: Hidden, weight: Array, **more: Any) -> Hidden:
+def linear(kind: LayerConfig, context: Context, x: Hidden, weight: Array, **more: Any) -> Hidden:
     more |= {"slot": context.slot, "live": context.live}
     return kernels.matmul(x, weight, **more, dtype=x.dtype, backend=kind.backend)

@@ -4,11 +4,11 @@ import jax
 
 import fnllm_kernels as kernels
 from fnllm.models import mesh
-from fnllm.models.context import Context, Hidden, Kind, linear
+from fnllm.models.context import Context, Hidden, LayerConfig, linear
 from fnllm.models.spec import Experts, GatedMlp, ReluMlp, Weights
 
 
-def feed_forward(kind: Kind, weights: Weights, context: Context, x: Hidden) -> Hidden:
+def feed_forward(kind: LayerConfig, weights: Weights, context: Context, x: Hidden) -> Hidden:
     spec = kind.spec.feed_forward
     if isinstance(spec, Experts):
         return mesh.total(_mixture(spec, kind, weights, context, x), kind.devices)
@@ -16,7 +16,7 @@ def feed_forward(kind: Kind, weights: Weights, context: Context, x: Hidden) -> H
 
 
 def _mlp(
-    spec: GatedMlp | ReluMlp, kind: Kind, weights: Weights, context: Context, x: Hidden
+    spec: GatedMlp | ReluMlp, kind: LayerConfig, weights: Weights, context: Context, x: Hidden
 ) -> Hidden:
     if isinstance(spec, ReluMlp):  # It rounds nothing, so needs no kernel.
         inner = jax.nn.relu(linear(kind, context, x, **weights["up"]))
@@ -32,7 +32,9 @@ def _mlp(
     return linear(kind, context, inner, **weights["down"])
 
 
-def _mixture(spec: Experts, kind: Kind, weights: Weights, context: Context, x: Hidden) -> Hidden:
+def _mixture(
+    spec: Experts, kind: LayerConfig, weights: Weights, context: Context, x: Hidden
+) -> Hidden:
     """Every device routes every token, and adds up the experts that it holds."""
     router = weights["router"], weights.get("router_bias")
     return kernels.mix_experts(

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int, arange, count, locate
+from fnllm.arrays import Int, arange, count, segment_ids
 from fnllm.models import mesh
-from fnllm.models.context import Context, Hidden, Kind
+from fnllm.models.context import Context, Hidden, LayerConfig
 from fnllm.models.feed_forward import feed_forward
 from fnllm.models.mixers import attend_to_source, fold, mix
 from fnllm.models.placement import CROSS, Placement
@@ -21,8 +21,8 @@ from fnllm_kernels.paging import Arena, Tables
 
 __all__ = [
     "Context",
-    "Kind",
-    "Stream",
+    "LayerConfig",
+    "ResidualState",
     "embed",
     "final_norm",
     "first_stream",
@@ -44,7 +44,7 @@ class Tokens(NamedTuple):
     position: Int32[Array, " tokens"]
 
 
-class Stream(NamedTuple):
+class ResidualState(NamedTuple):
     """What passes from layer to layer. The last update is kept apart, for the next norm to add."""
 
     arena: Arena
@@ -62,7 +62,7 @@ class Pattern(NamedTuple):
 
 
 def spread(runs: Ragged, size: int) -> Tokens:
-    run, place = locate(runs.size, size)
+    run, place = segment_ids(runs.size, size)
     live = count(runs.size)
     position = jnp.where(arange(size) < live, runs.first[run] + place, 0)
     return Tokens(live, run, runs.row[run], position)
@@ -82,7 +82,7 @@ def embed(
     slot: Int32[Array, " runs"] | None = None,
     source_length: Int32[Array, " runs"] | None = None,
     decoding: bool = False,
-) -> tuple[Stream, Context]:
+) -> tuple[ResidualState, Context]:
     """`replay` and `keep` are for recurrent layers, as in `Turns`. `slot` is each run's adapter.
 
     An encoder, and a decoder that has one, need `source_length`. `decoding` is `plan_attention`'s.
@@ -111,19 +111,19 @@ def embed(
     return stream, Context(cos_sin, live, sheets, offset, plans, turns, slots, bias, cross_table)
 
 
-def first_stream(model: Model, weights: Weights, arena: Any, embedded: Hidden) -> Stream:
+def first_stream(model: Model, weights: Weights, arena: Any, embedded: Hidden) -> ResidualState:
     # An update of zero stays zero when normed, so the first layer is like any other.
     update_scale = jnp.zeros_like(weights["final_norm"]) if model.post_norms else None
     residual = embedded.astype(jnp.float32) * model.embedding_scale
-    return Stream(arena, residual, jnp.zeros_like(embedded), update_scale)
+    return ResidualState(arena, residual, jnp.zeros_like(embedded), update_scale)
 
 
-def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]:
+def stack(placement: Placement, backend: Backend) -> list[tuple[LayerConfig, np.int32]]:
     """Each layer's kind, and its place in the pages of its pool."""
     model = placement.model
     rotations, patterns = ropes(model), _patterns(model)
 
-    def describe(index: int, spec: Layer) -> tuple[Kind, np.int32]:
+    def describe(index: int, spec: Layer) -> tuple[LayerConfig, np.int32]:
         pool, place = placement.homes[index]
         mixer, rope, plan = spec.mixer, None, None
         if not isinstance(mixer, Recurrent):
@@ -131,7 +131,7 @@ def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]
             plan = patterns.index(_pattern(mixer))
         cross_plan = patterns.index(_pattern(spec.cross)) if spec.cross else None
         norms = model.norm_eps, model.norm_offset, model.update_gain
-        kind = Kind(
+        kind = LayerConfig(
             spec, *norms, rope, plan, cross_plan, pool, placement.tape, model.devices, backend
         )
         return kind, np.int32(place)
@@ -141,8 +141,13 @@ def stack(placement: Placement, backend: Backend) -> list[tuple[Kind, np.int32]]
 
 @functools.partial(jax.jit, static_argnums=0)
 def layer(
-    kind: Kind, weights: Weights, place: Int, table: Tables, context: Context, stream: Stream
-) -> Stream:
+    kind: LayerConfig,
+    weights: Weights,
+    place: Int,
+    table: Tables,
+    context: Context,
+    stream: ResidualState,
+) -> ResidualState:
     norm = functools.partial(
         kernels.add_rms_norm,
         eps=kind.eps,
@@ -158,11 +163,11 @@ def layer(
         update = attend_to_source(kind, weights, place, context, arena, x)
     residual, x = norm(residual, update, weights["mlp_norm"], weights.get("mixer_post_norm"))
     update = feed_forward(kind, weights, context, x)
-    return Stream(arena, residual, update, weights.get("mlp_post_norm"))
+    return ResidualState(arena, residual, update, weights.get("mlp_post_norm"))
 
 
 def final_norm(
-    model: Model, backend: Backend, weights: Weights, live: Int | None, x: Stream
+    model: Model, backend: Backend, weights: Weights, live: Int | None, x: ResidualState
 ) -> Hidden:
     """The head's input. It carries the logits' gain, which saves a pass over them."""
     scale, gain = weights["final_norm"], model.logit_gain

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, ceil_div
 from fnllm.models import mesh
-from fnllm.models.context import Context, Hidden, Kind, linear
+from fnllm.models.context import Context, Hidden, LayerConfig, linear
 from fnllm.models.placement import CROSS, Placement
 from fnllm.models.spec import PROJECTION_TILE, Attention, LatentAttention, Recurrent, Weights
 from fnllm_kernels import Backend, Gate, Recurrence, Turns
@@ -21,7 +21,7 @@ from fnllm_kernels.paging import Arena, Tables
 
 
 def mix(
-    kind: Kind,
+    kind: LayerConfig,
     weights: Weights,
     place: Int,
     table: Tables,
@@ -40,7 +40,7 @@ def mix(
 
 
 def attend_to_source(
-    kind: Kind, weights: Weights, place: Int, context: Context, arena: Arena, x: Hidden
+    kind: LayerConfig, weights: Weights, place: Int, context: Context, arena: Arena, x: Hidden
 ) -> Hidden:
     """Cross attention, to what `store_source` has left in the arena."""
     spec, table = kind.spec.cross, context.cross_table
@@ -52,7 +52,7 @@ def attend_to_source(
 
 
 def store_source(
-    kind: Kind, weights: Weights, place: Int, context: Context, arena: Arena, encoded: Hidden
+    kind: LayerConfig, weights: Weights, place: Int, context: Context, arena: Arena, encoded: Hidden
 ) -> Arena:
     """Writes a decoder layer's cross keys and values. `context` is the encoder's."""
     assert kind.spec.cross
@@ -90,7 +90,7 @@ def fold(
 
 def _attend(
     spec: Attention,
-    kind: Kind,
+    kind: LayerConfig,
     weights: Weights,
     place: Int,
     table: Tables,
@@ -118,7 +118,7 @@ def _attend(
 
 def _attend_to_latents(
     spec: LatentAttention,
-    kind: Kind,
+    kind: LayerConfig,
     weights: Weights,
     place: Int,
     table: Tables,
@@ -163,7 +163,7 @@ def _attend_to_latents(
 
 def _recur(
     spec: Recurrent,
-    kind: Kind,
+    kind: LayerConfig,
     weights: Weights,
     place: Int,
     context: Context,
@@ -194,11 +194,11 @@ def _recur(
     return arena, gated(mixed, gates)
 
 
-def _project_out(kind: Kind, context: Context, mixed: Array, weights: Weights) -> Hidden:
+def _project_out(kind: LayerConfig, context: Context, mixed: Array, weights: Weights) -> Hidden:
     return mesh.total(linear(kind, context, mixed.reshape(len(mixed), -1), **weights), kind.devices)
 
 
-def _gate(gate: Gate, kind: Kind, context: Context, *args: Array) -> Array:
+def _gate(gate: Gate, kind: LayerConfig, context: Context, *args: Array) -> Array:
     return kernels.gate_output(
         *args, gate=gate, eps=kind.eps, live=context.live, backend=kind.backend
     )

@@ -72,6 +72,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
+def require_values(tree: Any) -> None:
+    if is_traced(tree):
+        raise InputError("an Engine cannot take weights inside jit; use fnllm.rollout there")
+
+
 def rounded(model: Model, weights: Weights, dtype: DTypeLike) -> Weights:
     """The weights as an engine of that dtype holds them."""
     return jax.tree.map(lambda x, like: cast(x, like.dtype), weights, weight_shapes(model, dtype))

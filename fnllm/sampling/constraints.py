@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fnllm.errors import InputError, blame
+from fnllm.errors import InputError, error_context
 from fnllm.fields import one_of, show
 
 MAX_CONSTRAINT_BYTES = 2**16
@@ -32,7 +32,7 @@ def as_text(value: Any) -> str:
 def _text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise InputError(f"{name} must be a string, not {show(value)}")
-    with blame(f"{name} is not valid text"):
+    with error_context(f"{name} is not valid text"):
         size = len(value[: MAX_CONSTRAINT_BYTES + 1].encode())
     if size > MAX_CONSTRAINT_BYTES:
         raise InputError(f"{name} is larger than the limit of {MAX_CONSTRAINT_BYTES} bytes")
@@ -42,7 +42,7 @@ def _text(name: str, value: Any) -> str:
 def _serialised(name: str, value: Any) -> str:
     """Reads no further than the limit, however large the value is."""
     pieces, length = [], 0
-    with blame(f"{name} is not JSON"):
+    with error_context(f"{name} is not JSON"):
         for piece in _COMPACT.iterencode(value):
             pieces.append(piece)
             if (length := length + len(piece)) > MAX_CONSTRAINT_BYTES:
@@ -52,7 +52,7 @@ def _serialised(name: str, value: Any) -> str:
 
 def _schema(name: str, value: Any) -> str | dict[str, Any]:
     text = _text(name, value) if isinstance(value, str) else _serialised(name, value)
-    with blame(f"{name} is not JSON"):
+    with error_context(f"{name} is not JSON"):
         schema = json.loads(text)
     if not isinstance(schema, dict):
         raise InputError(f"{name} must be a JSON Schema object, not {show(value)}")

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt8
 
-from fnllm.arrays import NOWHERE, Int, arange, ceil_div
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div
 from fnllm.sampling.processing import Processor
 
 EVERY_TOKEN = 0xFF
@@ -15,13 +15,13 @@ EVERY_TOKEN = 0xFF
 class Masks(NamedTuple):
     """A row's masks follow one another: that of its next token, then one behind each draft."""
 
-    first: Int32[Array, " rows"]  # `NOWHERE` for a row that may sample anything.
+    first: Int32[Array, " rows"]  # `OUT_OF_RANGE` for a row that may sample anything.
     bits: UInt8[Array, "samples bytes"]  # Token 0 is the lowest bit of the first byte.
 
 
 def blank(rows: int, vocab_size: int, samples: int) -> Masks:
     """NumPy arrays to fill. They forbid nothing."""
-    first: Any = np.full(rows, NOWHERE, np.int32)
+    first: Any = np.full(rows, OUT_OF_RANGE, np.int32)
     bits: Any = np.full((samples, ceil_div(vocab_size, 8)), EVERY_TOKEN, np.uint8)
     return Masks(first, bits)
 

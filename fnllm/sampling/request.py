@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fnllm.errors import InputError, blame
+from fnllm.errors import InputError, error_context
 from fnllm.fields import scalar, show
 from fnllm.sampling.params import SamplingParams, with_defaults
 from fnllm.sampling.rules import MAX_EOS_TOKENS
@@ -33,7 +33,7 @@ def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
 
 def eos_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
     if hasattr(ids, "__array__"):
-        with blame(f"{name} cannot be traced"):
+        with error_context(f"{name} cannot be traced"):
             ids = np.asarray(ids).tolist()
     if not isinstance(ids, Sequence):
         raise InputError(f"{name} must be a list of token ids, not {show(ids)}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import OUT_OF_RANGE
 from fnllm.errors import InputError
 from fnllm.sampling.params import (
     MAX_LOGIT_BIAS,
@@ -14,25 +14,25 @@ from fnllm.sampling.params import (
     SamplingParams,
     with_defaults,
 )
-from fnllm_kernels import Rules
+from fnllm_kernels import SamplingTensors
 
 MAX_EOS_TOKENS = 16
 GREEDY_BELOW = 1e-20  # Lower temperatures would be lost to float32.
 
 
-def blank(rows: int) -> Rules:
+def blank(rows: int) -> SamplingTensors:
     """NumPy columns, for `encode` to fill."""
 
     def column(dtype: type, *width: int, fill: int = 0) -> Any:
         return np.full((rows, *width), fill, dtype)
 
     floats = "temperature top_p log_min_p presence_penalty frequency_penalty repetition_penalty"
-    return Rules(
+    return SamplingTensors(
         **{name: column(np.float32) for name in floats.split()},
         top_k=column(np.int32),
-        bias_ids=column(np.int32, MAX_LOGIT_BIAS, fill=NOWHERE),
+        bias_ids=column(np.int32, MAX_LOGIT_BIAS, fill=OUT_OF_RANGE),
         bias=column(np.float32, MAX_LOGIT_BIAS),
-        stop_ids=column(np.int32, MAX_STOP_TOKENS + MAX_EOS_TOKENS, fill=NOWHERE),
+        stop_ids=column(np.int32, MAX_STOP_TOKENS + MAX_EOS_TOKENS, fill=OUT_OF_RANGE),
         min_length=column(np.int32),
         seed=column(np.uint32, 2),
         processed=column(np.int32),

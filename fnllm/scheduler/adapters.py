@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, count, first, for_each, only
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, first, for_each, mask_index
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Adapters, Control, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
@@ -12,9 +12,11 @@ Mask = Bool[Array, " rows"]
 
 
 def held(control: Control) -> Int32[Array, " adapter_slots"]:
-    """The adapters that the ledger is charged for, once each, and then `NOWHERE`."""
+    """The adapters that the ledger is charged for, once each, and then `OUT_OF_RANGE`."""
     wanted, slots = control.adapters.wanted, len(control.adapters.loaded)
-    return jnp.unique(only(control.charged & (wanted > 0), wanted), size=slots, fill_value=NOWHERE)
+    return jnp.unique(
+        mask_index(control.charged & (wanted > 0), wanted), size=slots, fill_value=OUT_OF_RANGE
+    )
 
 
 def lacking(config: SchedulerConfig, control: Control) -> tuple[Mask, Mask]:
@@ -23,7 +25,9 @@ def lacking(config: SchedulerConfig, control: Control) -> tuple[Mask, Mask]:
         return (jnp.zeros(config.rows, bool),) * 2
     wanted, others = control.adapters.wanted, held(control)
     is_new = (wanted > 0) & jnp.all(wanted[:, None] != others, axis=1)
-    return is_new & (others[-1] != NOWHERE), control.adapters.skipped >= config.adapter_patience
+    return is_new & (
+        others[-1] != OUT_OF_RANGE
+    ), control.adapters.skipped >= config.adapter_patience
 
 
 def skip(control: Control, decisions: Decisions, rows: Mask) -> tuple[Control, Decisions]:
@@ -37,7 +41,7 @@ def load(control: Control, decisions: Decisions) -> tuple[Control, Decisions]:
     adapters = control.adapters
     running = (control.rows.status == Status.RUNNING) & (adapters.wanted > 0)
     in_use = (adapters.loaded[:, None] == held(control)).any(axis=1)
-    adapters = adapters._replace(idle=~in_use * jnp.minimum(adapters.idle + 1, NOWHERE))
+    adapters = adapters._replace(idle=~in_use * jnp.minimum(adapters.idle + 1, OUT_OF_RANGE))
 
     def holds(adapters: Adapters) -> Bool[Array, "rows adapter_slots"]:
         return running[:, None] & (adapters.wanted[:, None] == adapters.loaded)
@@ -45,11 +49,11 @@ def load(control: Control, decisions: Decisions) -> tuple[Control, Decisions]:
     def one(row: Int, state: tuple[Adapters, Decisions]) -> tuple[Adapters, Decisions]:
         adapters, decisions = state
         is_new = count(holds(adapters)[row]) == 0
-        slot = only(is_new, first(adapters.idle == adapters.idle.max()))
+        slot = mask_index(is_new, first(adapters.idle == adapters.idle.max()))
         adapters = assign(adapters, slot, loaded=adapters.wanted[row], idle=0)
         return adapters, assign(decisions, row, loaded=is_new)
 
     missing = running & ~holds(adapters).any(axis=1)
     adapters, decisions = for_each(missing, one, (adapters, decisions))
-    slot = only(holds(adapters), arange(len(adapters.loaded))).min(axis=1)
+    slot = mask_index(holds(adapters), arange(len(adapters.loaded))).min(axis=1)
     return control._replace(adapters=adapters), decisions._replace(slot=slot)

@@ -6,16 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, ceil_div, count, first, when
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div, count, first, when
 from fnllm.cache import pool
-from fnllm.scheduler import ledgers, queue, transfers
+from fnllm.scheduler import ledgers, transfers, waiting_list
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Status, view
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
+from fnllm.scheduler.kv_cache.allocate import Starting, places_filled, start, to_encode
+from fnllm.scheduler.kv_cache.prefix_match import PrefixMatch, look_up
 from fnllm.scheduler.ledgers import Wanted
-from fnllm.scheduler.lookup import Match, look_up
 from fnllm.scheduler.plan import no_copies, no_moves
-from fnllm.scheduler.starting import Starting, places_filled, start, to_encode
 
 
 def refuse(
@@ -59,7 +59,7 @@ def admit(
         control, decisions = transfers.resume(config, control, decisions, wanted, order)
         is_open &= ~jnp.any(control.rows.status == Status.RECEIVED)
         lists = allowed & remote, is_open, wanted, order
-        control, decisions = transfers.let_through(config, control, decisions, *lists)
+        control, decisions = transfers.admit_remote(config, control, decisions, *lists)
         is_open &= ~jnp.any(allowed & (decisions.ledger == Ledger.ADAPTERS) & _is_short(decisions))
 
     admitted = (control.rows.status == Status.ADMITTED) & (decisions.reason != Reason.DEFERRED)
@@ -67,7 +67,7 @@ def admit(
     why: dict[str, Any] = {"ledger": Ledger.RESTORES, "need": 1, "free": 0}
     decisions = record(decisions, admitted, reason=Reason.SHORT, **why)
     state = Starting(control, decisions, no_moves(config), no_copies(config, config.most_loaded))
-    state = queue.serve(
+    state = waiting_list.serve(
         config,
         state,
         order,
@@ -77,7 +77,7 @@ def admit(
         admitted=lambda state: admitted & ~_has_restored(state),
     )
     if control.transfers:
-        state = state._replace(control=transfers.set_off(state.control, state.decisions))
+        state = state._replace(control=transfers.start_transfers(state.control, state.decisions))
     return state._replace(decisions=_name_hold_up(state.control, state.decisions, order))
 
 
@@ -106,7 +106,7 @@ def _consider(
     was_admitted = control.rows.status[row] == Status.ADMITTED
     pages = places_filled(config, control, row, match)
     room = config.attachable_pages - state.moves.pages
-    restored = count(match.stored != NOWHERE)
+    restored = count(match.stored != OUT_OF_RANGE)
     busy = (restored > 0) & _has_restored(state)
     # An encoder's input cannot be cut, so the step's first may be longer than its budget.
     encoded, spent = to_encode(config, control, row, match), count(state.decisions.encoded)
@@ -118,7 +118,9 @@ def _consider(
     need = jnp.where(may_start, _cost(config, control, row, wanted[row], match), promise)
     free = ledgers.spare_pages(config, control, wanted)
     free += jnp.where(was_admitted, promise, -ledgers.reserve(config, control))
-    control, decisions, fits = queue.charge(config, control, state.decisions, row, need, free)
+    control, decisions, fits = waiting_list.charge(
+        config, control, state.decisions, row, need, free
+    )
     starts, this = fits & may_start, arange(config.rows) == row
 
     reasons = [Reason.IN_TRANSFER, Reason.STARTED, Reason.AWAITS_PREFIX]
@@ -144,7 +146,7 @@ def _consider(
 
 
 def _cost(
-    config: SchedulerConfig, control: Control, row: Int, wanted: Int, match: Match
+    config: SchedulerConfig, control: Control, row: Int, wanted: Int, match: PrefixMatch
 ) -> Int32[Array, " pools"]:
     """What starting a row takes from the spare pages. Those that others hold cost nothing."""
     holders = jnp.stack(list(map(pool.holders_of, control.attention, match.pages)))

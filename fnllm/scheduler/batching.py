@@ -4,22 +4,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import (
-    NOWHERE,
+    OUT_OF_RANGE,
     Int,
     arange,
-    before,
     ceil_div,
+    compact_indices,
     count,
-    gather_up,
-    locate,
-    only,
+    exclusive_cumsum,
+    mask_index,
+    segment_ids,
     zeros,
 )
 from fnllm.cache import pool
-from fnllm.scheduler import ledgers, states
+from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
+from fnllm.scheduler.kv_cache import recurrent_cache
 from fnllm.scheduler.plan import Batch
 from fnllm.scheduler.preemption import is_waiting
 
@@ -35,12 +36,16 @@ def fill(
     rows = control.rows
     # The pages that a row loads in this step arrive after its compute.
     ready = (rows.status == Status.RUNNING) & (decisions.restored == 0) & ~is_waiting(decisions)
-    point, why = states.next_points(config, control) if config.snapshots else (NOWHERE, 0)
+    point, why = (
+        recurrent_cache.next_points(config, control) if config.snapshots else (OUT_OF_RANGE, 0)
+    )
     gap = jnp.where(ready, jnp.minimum(rows.target, point) - rows.planned, 0)
     in_order = gap[order]
     decodes = in_order == 1
     prompts = jnp.where(decodes, 0, jnp.minimum(in_order, config.budget))
-    ahead = jnp.where(decodes, before(decodes), count(decodes) + before(prompts))
+    ahead = jnp.where(
+        decodes, exclusive_cumsum(decodes), count(decodes) + exclusive_cumsum(prompts)
+    )
     left = zeros(config.rows).at[order].set(jnp.maximum(config.budget - ahead, 0))
     size = jnp.minimum(gap, left)
 
@@ -66,9 +71,9 @@ def fill(
         decisions = decisions._replace(steps=steps)
     size += drafts
 
-    row = gather_up(only(size[order] > 0, order), config.runs)
+    row = compact_indices(mask_index(size[order] > 0, order), config.runs)
     control = control._replace(rows=rows._replace(planned=rows.planned + size))
-    run_size = jnp.where(row != NOWHERE, size[row], 0)
+    run_size = jnp.where(row != OUT_OF_RANGE, size[row], 0)
     return _add_pages(config, control, decisions, row, run_size)
 
 
@@ -107,7 +112,7 @@ def _drafts(
     rows = control.rows
     offer = size * jnp.minimum(rows.offer, rows.limit - 2 - rows.planned)
     wants = offer[order] > arange(config.drafts)[:, None]
-    fits = before(wants.ravel()).reshape(wants.shape) < config.draft_budget - count(size)
+    fits = exclusive_cumsum(wants.ravel()).reshape(wants.shape) < config.draft_budget - count(size)
     drafts = zeros(config.rows).at[order].set(count(wants & fits, axis=0))
     return drafts * ledgers.can_afford(config, control, owed, size + drafts)
 
@@ -142,8 +147,8 @@ def _add_pages(
 ) -> tuple[Control, Decisions, Batch]:
     end = control.rows.planned[row]
     begun = ceil_div(end - size, config.page_size)
-    run, place = locate(ceil_div(end, config.page_size) - begun, config.new_pages)
-    page_row, page_place = only(run < config.runs, row[run]), begun[run] + place
+    run, place = segment_ids(ceil_div(end, config.page_size) - begun, config.new_pages)
+    page_row, page_place = mask_index(run < config.runs, row[run]), begun[run] + place
 
     wants = page_row, page_place, config.evicted_ahead
     grown = [pool.extend(config.eviction, old, *wants) for old in control.attention]
@@ -153,5 +158,7 @@ def _add_pages(
     batch = Batch(
         row, size, drafts, attempt, 0 * size, decisions.slot[row], page_row, page_place, sheets
     )
-    decisions = record_evictions(decisions, ledgers.with_last(config, jnp.stack(evicted), NOWHERE))
+    decisions = record_evictions(
+        decisions, ledgers.with_last(config, jnp.stack(evicted), OUT_OF_RANGE)
+    )
     return control.with_attention(pools), decisions, batch

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, locate, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, segment_ids, zeros
 from fnllm.cache import keys, pool
 from fnllm.cache.balance import Average
 from fnllm.cache.eviction import EVICTIONS, Use
@@ -213,7 +213,7 @@ def init(config: SchedulerConfig, gates: Gates | None = None) -> Control:
         balance=_first_balance(config) if len(pools) > 1 else None,
         states=States(*(zeros(n) for _ in States._fields)) if layout.recurrent else None,
         sources=zeros(n) if layout.cross else None,
-        adapters=Adapters(zeros(n), zeros(n), slots, slots + NOWHERE) if len(slots) else None,
+        adapters=Adapters(zeros(n), zeros(n), slots, slots + OUT_OF_RANGE) if len(slots) else None,
         transfers=gates and Transfers(gates, zeros(n), zeros(n), jnp.zeros(n, bool)),
         policy_state=config.policy.init(n),
         arrivals=zeros(),
@@ -224,7 +224,7 @@ def init(config: SchedulerConfig, gates: Gates | None = None) -> Control:
 
 def _first_balance(config: SchedulerConfig) -> Balance:
     units = jnp.array(config.first_units, jnp.int32)
-    owners, _ = locate(units, config.units)
+    owners, _ = segment_ids(units, config.units)
     due_after = jnp.array(config.rebalance_after or (INT_MAX, 0), jnp.int32)
     none = Average(jnp.float32(0), jnp.float32(0))
     return Balance(owners, due_after, none, none, zeros(), zeros(), zeros(), units, jnp.bool(False))

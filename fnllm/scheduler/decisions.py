@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, Int, append, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, append, zeros
 
 
 class Reason(enum.IntEnum):
@@ -82,11 +82,11 @@ class Decisions(NamedTuple):
     folded: Int32[Array, " rows"]  # Accepted drafts of a state that is kept or suspended.
     fetched: Int32[Array, " rows"]  # Pages to come from a prefill worker, in all pools.
     encoded: Int32[Array, " rows"]  # Tokens that the encoder reads.
-    slot: Int32[Array, " rows"]  # Of the row's adapter, or `NOWHERE`,
+    slot: Int32[Array, " rows"]  # Of the row's adapter, or `OUT_OF_RANGE`,
     loaded: Int32[Array, " rows"]  # and 1 if it must be loaded there first.
     steps: Int  # That the plan covers: 1, or a burst.
     blocked: Int  # 1 if the transfer gate let nothing pass because of active transfers.
-    evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `NOWHERE`.
+    evicted: Int32[Array, "pools most"]  # Pages, in order, followed by `OUT_OF_RANGE`.
     stored: Int32[Array, " pools"]  # How many pages were copied to the host tier.
     resizing: Resizing
     usage: Usage
@@ -94,10 +94,10 @@ class Decisions(NamedTuple):
 
 def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
     return Decisions._make(zeros(rows) for _ in Decisions._fields)._replace(
-        slot=zeros(rows) + NOWHERE,
+        slot=zeros(rows) + OUT_OF_RANGE,
         steps=jnp.int32(1),
         blocked=zeros(),
-        evicted=zeros(pools, most_evicted) + NOWHERE,
+        evicted=zeros(pools, most_evicted) + OUT_OF_RANGE,
         stored=zeros(pools),
         resizing=Resizing(zeros(), *zeros(3, pools)),
         usage=Usage(*zeros(3, pools)),

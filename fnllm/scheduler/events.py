@@ -6,12 +6,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from fnllm.arrays import Int, arange, assign, before, ceil_div, count, for_each, in_chunks, only
+from fnllm.arrays import (
+    Int,
+    arange,
+    assign,
+    ceil_div,
+    count,
+    exclusive_cumsum,
+    for_each,
+    in_chunks,
+    mask_index,
+)
 from fnllm.cache import keys
-from fnllm.scheduler import rebalancing, reuse, tier, transfers
+from fnllm.scheduler import transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Rows, Status
-from fnllm_kernels import Rules
+from fnllm.scheduler.kv_cache import offload, prefix_cache, rebalancing
+from fnllm_kernels import SamplingTensors
 
 # Prompts are read in chunks, so that a short one costs little.
 SHORTEST_CHUNK, MOST_CHUNKS = 256, 64
@@ -35,7 +46,7 @@ class Arrivals(NamedTuple):
     has_deadline: Bool[Array, " n"]
     constrained: Bool[Array, " n"]
     scope: Int32[Array, "n 4"]
-    rules: Rules
+    rules: SamplingTensors
     tokens: Int32[Array, " capacity"]  # The prompts, end to end.
 
 
@@ -57,7 +68,7 @@ def receive(config: SchedulerConfig, control: Control, events: Events) -> Contro
     if clock is not None:
         control = control._replace(clock=jnp.asarray(clock, jnp.int32))
     if flushed is not None:
-        control = reuse.flush(control, flushed)
+        control = prefix_cache.flush(control, flushed)
     if ratio is not None and control.balance:
         control = rebalancing.force(config, control, jnp.asarray(ratio, jnp.float32))
     if received is not None:
@@ -72,21 +83,21 @@ def receive(config: SchedulerConfig, control: Control, events: Events) -> Contro
         control = for_each(stopped, lambda row, x: rebalancing.observe(x, row), control)
     leaving = stopped | (nobody if cancelled is None else cancelled)
     if arrivals is not None:
-        replaced = only(arange(len(arrivals.row)) < arrivals.total, arrivals.row)
+        replaced = mask_index(arange(len(arrivals.row)) < arrivals.total, arrivals.row)
         leaving = leaving.at[replaced].set(True, mode="drop")
 
     def leave(row: Int, control: Control) -> Control:
-        return reuse.release(config, tier.release(config, control, row), row, Status.FREE)
+        return prefix_cache.release(config, offload.release(config, control, row), row, Status.FREE)
 
     control = for_each(leaving & present, leave, control)
-    return control if arrivals is None else _enrol(config, control, arrivals)
+    return control if arrivals is None else _add_requests(config, control, arrivals)
 
 
-def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
+def _add_requests(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
     order = arange(len(new.row))
     # The rows are free by now. Asking orders this after their release, which spares XLA a copy.
     real = (order < new.total) & (control.rows.status[new.row] == Status.FREE)
-    row = only(real, new.row)
+    row = mask_index(real, new.row)
     if control.sources is not None:
         control = assign(control, row, sources=new.source_length)
     # The last token is computed here, so a prompt of one must not wait at the transfer gate.
@@ -119,7 +130,7 @@ def _enrol(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
 
 
 def _read_prompt(config: SchedulerConfig, rows: Rows, new: Arrivals, i: Int) -> Rows:
-    row, start, size = new.row[i], before(new.length)[i], config.page_size
+    row, start, size = new.row[i], exclusive_cumsum(new.length)[i], config.page_size
 
     def read(position: Int32[Array, " chunk"], rows: Rows) -> Rows:
         real, tokens = position < new.length[i], new.tokens[start + position]

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, ceil_div, count, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div, count, zeros
 from fnllm.cache import pool
 from fnllm.cache.layout import pages_touched
 from fnllm.scheduler.config import SchedulerConfig
@@ -82,7 +82,7 @@ def owed_pages(
         # A shared page frees nothing when the window leaves it, so it does not count as held.
         places = first[i][:, None] + arange(min(pages_touched(window, size), config.max_pages))
         table = control.pools[i].table.at[arange(config.rows)[:, None], places]
-        holders = pool.holders_of(control.pools[i], table.get(mode="fill", fill_value=NOWHERE))
+        holders = pool.holders_of(control.pools[i], table.get(mode="fill", fill_value=OUT_OF_RANGE))
         own = end - first[i] - count(holders > 1, axis=1)
         return jnp.minimum(wanted - end, most[i] - own)
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import NOWHERE, Int, append, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, append, zeros
 from fnllm.scheduler.config import SchedulerConfig
 
 NO_TOKEN = -1
 
 
 class Copies(NamedTuple):
-    """Pages to copy, in order, padded with `NOWHERE`. The host tier's go by their numbers."""
+    """Pages to copy, in order, padded with `OUT_OF_RANGE`. The host tier's go by their numbers."""
 
     source: Int32[Array, "pools n"]
     destination: Int32[Array, "pools n"]
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     drafts: Int32[Array, " runs"]  # The most of `size` that are drafts.
     attempt: Int32[Array, " runs"]
     snapshot: Int32[Array, " runs"]  # 1 where the plan takes one at the run's end.
-    slot: Int32[Array, " runs"]  # That holds the row's adapter, or `NOWHERE`.
+    slot: Int32[Array, " runs"]  # That holds the row's adapter, or `OUT_OF_RANGE`.
     page_row: Int32[Array, " new_pages"]
     page_place: Int32[Array, " new_pages"]
     page_sheets: Int32[Array, "attention_pools new_pages"]
@@ -79,12 +79,12 @@ class Progress(NamedTuple):
 def no_batch(config: SchedulerConfig) -> Batch:
     runs, pages = zeros(config.runs), zeros(config.new_pages)
     sheets = zeros(config.layout.paged, config.new_pages)
-    none = runs + NOWHERE
-    return Batch(none, runs, runs, runs, runs, none, pages + NOWHERE, pages, sheets)
+    none = runs + OUT_OF_RANGE
+    return Batch(none, runs, runs, runs, runs, none, pages + OUT_OF_RANGE, pages, sheets)
 
 
 def no_copies(config: SchedulerConfig, most: int) -> Copies:
-    return Copies(*zeros(2, len(config.pages), most) + NOWHERE)
+    return Copies(*zeros(2, len(config.pages), most) + OUT_OF_RANGE)
 
 
 def add_copies(listed: Copies, more: Copies) -> Copies:

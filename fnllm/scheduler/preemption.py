@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from fnllm.arrays import arange, count, only
-from fnllm.scheduler import ledgers, reuse, tier
+from fnllm.arrays import arange, count, mask_index
+from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Status, view
 from fnllm.scheduler.decisions import Decisions, Reason, record
+from fnllm.scheduler.kv_cache import offload, prefix_cache
 from fnllm.scheduler.plan import Copies, no_copies
 
 State = tuple[Control, Decisions, Copies]
@@ -36,9 +37,9 @@ def preempt(
         free = ledgers.available_pages(control)
         rows = control.rows
         waits = bool(control.host and control.states) & (rows.planned > rows.computed)[victim]
-        leaving = only(~waits, victim)
+        leaving = mask_index(~waits, victim)
         if control.host:
-            control, stores = tier.suspend(config, control, stores, leaving)
+            control, stores = offload.suspend(config, control, stores, leaving)
         tightest, kept = jnp.argmin(free - need), control.rows.suspended[victim] > 0
         decisions = record(
             decisions,
@@ -52,7 +53,7 @@ def preempt(
             free=free[tightest],
             position=rows.computed,
         )
-        return reuse.release(config, control, leaving, Status.WAITING), decisions, stores
+        return prefix_cache.release(config, control, leaving, Status.WAITING), decisions, stores
 
     return lax.while_loop(short, once, (control, decisions, no_copies(config, config.most_stored)))
 

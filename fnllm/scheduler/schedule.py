@@ -3,24 +3,14 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, assign, count, for_each, only, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, for_each, mask_index, zeros
 from fnllm.cache import keys
-from fnllm.scheduler import (
-    adapters,
-    admission,
-    batching,
-    ledgers,
-    preemption,
-    rebalancing,
-    reuse,
-    states,
-    tier,
-    transfers,
-)
+from fnllm.scheduler import adapters, admission, batching, ledgers, preemption, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Rows, Status, view
 from fnllm.scheduler.decisions import Decisions, Usage, undecided
 from fnllm.scheduler.events import Events, receive
+from fnllm.scheduler.kv_cache import offload, prefix_cache, rebalancing, recurrent_cache
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Plan, Progress, no_copies
 
 
@@ -45,7 +35,7 @@ def schedule(
     control, decisions, batch = batching.fill(config, control, decisions, wanted, order)
     snapshots = no_copies(config, 0)
     if config.snapshots:
-        control, decisions, batch, snapshots = states.take(
+        control, decisions, batch, snapshots = recurrent_cache.take(
             config, control, decisions, wanted, batch
         )
     if control.states:
@@ -58,9 +48,9 @@ def schedule(
         control = rebalancing.begin_if_due(config, control)
         control, decisions, taken = rebalancing.shrink(config, control, decisions, wanted)
     if control.host:
-        control, stores = tier.offload(control, stores, decisions.evicted)
-        control = tier.settle(config, control, decisions)
-        decisions = decisions._replace(stored=count(stores.source != NOWHERE, axis=1))
+        control, stores = offload.offload(control, stores, decisions.evicted)
+        control = offload.settle(config, control, decisions)
+        decisions = decisions._replace(stored=count(stores.source != OUT_OF_RANGE, axis=1))
     if control.balance:
         control, decisions, compaction = rebalancing.hand_over(
             config, control, decisions, taken, batch
@@ -76,7 +66,7 @@ def schedule(
 def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Progress) -> Control:
     """Takes in a plan's results: appends tokens, publishes pages, and frees what is done with."""
     current = is_current(control, batch)
-    row, size = only(current, batch.row), config.page_size
+    row, size = mask_index(current, batch.row), config.page_size
     was = control.rows.computed[row]
     now, ran = was + count(progress.size, axis=0), progress.size > 0
     offer = progress.offer[count(ran, axis=0) - 1, arange(len(row))]
@@ -91,32 +81,36 @@ def commit(config: SchedulerConfig, control: Control, batch: Batch, progress: Pr
         accepted = count(ran * progress.drafted, axis=0)
         control = control._replace(states=assign(control.states, row, accepted=accepted))
     if config.snapshots:
-        control = states.fold_before_use(control, only(finished, row))
+        control = recurrent_cache.fold_before_use(control, mask_index(finished, row))
         final = finished & ~failed & ~stuck & ~sends
-        control = states.publish(config, control, row, current & (batch.snapshot > 0), final)
+        control = recurrent_cache.publish(
+            config, control, row, current & (batch.snapshot > 0), final
+        )
     if config.prefix_caching:
         # A row that has finished will write no more, so its last page goes too, full or not.
         stop = jnp.where(current, (now + (finished & ~stuck) * (size - 1)) // size, was // size)
-        control = reuse.publish(config, control, row, was // size, stop)
+        control = prefix_cache.publish(config, control, row, was // size, stop)
     goes_on = (current & ~finished) | sends
     rejected = goes_on * (was + batch.size - now)
-    control = reuse.slide(config, control, row, was, jnp.where(goes_on, now, was), rejected)
+    control = prefix_cache.release_out_of_window(
+        config, control, row, was, jnp.where(goes_on, now, was), rejected
+    )
 
     def retire(run: Int, control: Control) -> Control:
         if control.balance:
             control = rebalancing.observe(control, row[run])
-        return reuse.release(config, control, only(~sends[run], row[run]), Status.FREE)
+        return prefix_cache.release(config, control, mask_index(~sends[run], row[run]), Status.FREE)
 
     if control.transfers:
-        control = transfers.begin(control, only(sends, row), Status.SENDING)
-    control = for_each(failed, lambda run, x: reuse.condemn(config, x, row[run]), control)
+        control = transfers.begin(control, mask_index(sends, row), Status.SENDING)
+    control = for_each(failed, lambda run, x: prefix_cache.invalidate(config, x, row[run]), control)
     return for_each(finished, retire, control)
 
 
 def is_current(control: Control, batch: Batch) -> Bool[Array, " runs"]:
     """The runs whose results count: the row has not finished, left or restarted since the plan."""
     rows = control.rows
-    running = (batch.row != NOWHERE) & (rows.status[batch.row] == Status.RUNNING)
+    running = (batch.row != OUT_OF_RANGE) & (rows.status[batch.row] == Status.RUNNING)
     return running & (rows.admitted[batch.row] == batch.attempt)
 
 
@@ -133,6 +127,6 @@ def append(
     terms = real[..., None] * keys.term(rows.scope[row], position, token)
     key = rows.key[row] + jnp.cumsum(terms, axis=0, dtype=jnp.int32)
     rows = assign(rows, row, length=length, key=key[-1])
-    rows = assign(rows, (only(real, row), position), tokens=token)
+    rows = assign(rows, (mask_index(real, row), position), tokens=token)
     last_of_page = real & ((position + 1 == length) | ((position + 1) % size == 0))
-    return assign(rows, (only(last_of_page, row), position // size), page_keys=key)
+    return assign(rows, (mask_index(last_of_page, row), position // size), page_keys=key)

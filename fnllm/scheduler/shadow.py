@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import NOWHERE, Int, arange, count, gather_up, only, zeros
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, compact_indices, count, mask_index, zeros
 from fnllm.scheduler.config import Gates, SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Status, view
 from fnllm.scheduler.decisions import Decisions, Reason
@@ -29,28 +29,28 @@ class When(enum.IntEnum):
     TRANSFERRING = 2
 
 
-class Kind(enum.IntEnum):
+class RequestPhase(enum.IntEnum):
     TRANSFER_INIT = 0
     READY = 1  # To generate: its prompt is computed or received.
     OTHER = 2
 
 
-class Choice(NamedTuple):
+class PolicyChoice(NamedTuple):
     """What one arm decided."""
 
-    listed: Int32[Array, " rows"]  # The candidates in order of admission, then `NOWHERE`.
+    listed: Int32[Array, " rows"]  # The candidates in order of admission, then `OUT_OF_RANGE`.
     deferred: Bool[Array, " rows"]  # By the transfer gate.
     tokens: Int32[Array, " rows"]  # In the whole plan, with a burst's steps and drafts.
 
 
 class Answer(NamedTuple):
     examined: Flag
-    choice: Choice
+    choice: PolicyChoice
     kind: Int32[Array, " rows"]
 
 
 class Counts(NamedTuple):
-    """Of steps. They stop at `NOWHERE`."""
+    """Of steps. They stop at `OUT_OF_RANGE`."""
 
     steps: Int
     examined: Int
@@ -59,7 +59,7 @@ class Counts(NamedTuple):
     tangled: Int  # Those where neither list was an ordered subset of the other.
 
 
-class Tally(NamedTuple):
+class ShadowTally(NamedTuple):
     """Arms are in the order: the run's, the shadow's."""
 
     when: Int
@@ -73,9 +73,9 @@ class Tally(NamedTuple):
     counted: Int32[Array, "2 rows"]  # The arrival of the last request so counted in each row.
 
 
-def init(other: SchedulerConfig, when: When, stops: bool) -> Tally:
+def init(other: SchedulerConfig, when: When, stops: bool) -> ShadowTally:
     gates: Gates | None = jax.tree.map(jnp.int32, other.gates)
-    return Tally(
+    return ShadowTally(
         when=jnp.int32(when),
         stops=jnp.bool(stops),
         gates=gates,
@@ -83,34 +83,40 @@ def init(other: SchedulerConfig, when: When, stops: bool) -> Tally:
         counts=Counts(*zeros(len(Counts._fields))),
         first_step=zeros(),
         first_lists=zeros(2, other.rows),
-        alone=zeros(2, len(Kind)),
+        alone=zeros(2, len(RequestPhase)),
         counted=zeros(2, other.rows) - 1,
     )
 
 
-def ask(other: SchedulerConfig, control: Control, tally: Tally, clock: Int) -> Answer:
+def ask(other: SchedulerConfig, control: Control, tally: ShadowTally, clock: Int) -> Answer:
     """Plans a step under `other`, and keeps nothing of it but the choice."""
     rows, status = control.rows, control.rows.status
     moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
     conditions = jnp.stack([status != Status.FREE, status == Status.WAITING, moving])
     examined = conditions[tally.when].any() & ~(tally.stops & (tally.counts.differing > 0))
 
-    def choose() -> Choice:
+    def choose() -> PolicyChoice:
         transfers = control.transfers and control.transfers._replace(gates=tally.gates)
         theirs = control._replace(policy_state=tally.policy_state, transfers=transfers)
         after, _, decisions = schedule(other, theirs, Events(clock))
         return _choice(after, decisions)
 
-    nothing = Choice(zeros(other.rows), jnp.zeros(other.rows, bool), zeros(other.rows))
+    nothing = PolicyChoice(zeros(other.rows), jnp.zeros(other.rows, bool), zeros(other.rows))
     fetches = control.takes(Route.RECEIVE) & (status == Status.WAITING)
     ready = (status >= Status.RUNNING) & (rows.planned >= rows.prompt_length - 1)
-    kind = jnp.select([fetches, ready], [Kind.TRANSFER_INIT, Kind.READY], Kind.OTHER)
+    kind = jnp.select(
+        [fetches, ready], [RequestPhase.TRANSFER_INIT, RequestPhase.READY], RequestPhase.OTHER
+    )
     return Answer(examined, lax.cond(examined, choose, lambda: nothing), kind.astype(jnp.int32))
 
 
 def compare(
-    other: SchedulerConfig, control: Control, decisions: Decisions, tally: Tally, answer: Answer
-) -> Tally:
+    other: SchedulerConfig,
+    control: Control,
+    decisions: Decisions,
+    tally: ShadowTally,
+    answer: Answer,
+) -> ShadowTally:
     """Takes the run's own `control` and `decisions`, as `schedule` returned them."""
     arms = jax.tree.map(lambda *x: jnp.stack(x), _choice(control, decisions), answer.choice)
     has = jax.vmap(lambda x: jnp.zeros(other.rows, bool).at[x].set(True, mode="drop"))(arms.listed)
@@ -126,7 +132,7 @@ def compare(
     flags = (count(answer.examined & x) for x in (True, differs, executed, tangled))
     is_first = answer.examined & differs & (tally.counts.differing == 0)
     new = alone & (tally.counted != control.rows.arrived)
-    of_kind = answer.kind == arange(len(Kind))[:, None]
+    of_kind = answer.kind == arange(len(RequestPhase))[:, None]
     return tally._replace(
         # The shadow's own state follows what really happened.
         policy_state=other.policy.update(tally.policy_state, view(control), decisions),
@@ -139,10 +145,10 @@ def compare(
 
 
 def add(counts: Counts, more: Counts) -> Counts:
-    return jax.tree.map(lambda x, y: jnp.minimum(x + y, NOWHERE), counts, more)
+    return jax.tree.map(lambda x, y: jnp.minimum(x + y, OUT_OF_RANGE), counts, more)
 
 
-def _choice(control: Control, decisions: Decisions) -> Choice:
+def _choice(control: Control, decisions: Decisions) -> PolicyChoice:
     """The candidates are the rows that admission lets compute or begin a transfer."""
     rows, reason = control.rows, decisions.reason
     # A transfer that awaits another's pages is put off like a deferred one.
@@ -152,8 +158,8 @@ def _choice(control: Control, decisions: Decisions) -> Choice:
     candidate = admitted | deferred | (reason == Reason.IN_TRANSFER)
     by_admission = jnp.argsort(rows.admitted - control.serial).astype(jnp.int32)
     tokens = decisions.tokens * decisions.steps + decisions.drafts
-    return Choice(_filter(by_admission, candidate), deferred, tokens)
+    return PolicyChoice(_filter(by_admission, candidate), deferred, tokens)
 
 
 def _filter(listed: Int32[Array, " rows"], kept: Bool[Array, " rows"]) -> Int32[Array, " rows"]:
-    return gather_up(only((listed != NOWHERE) & kept[listed], listed), len(listed))
+    return compact_indices(mask_index((listed != OUT_OF_RANGE) & kept[listed], listed), len(listed))

@@ -10,24 +10,25 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import (
-    NOWHERE,
+    OUT_OF_RANGE,
     Int,
     arange,
     assign,
-    before,
     ceil_div,
     count,
+    exclusive_cumsum,
     for_each,
-    only,
+    mask_index,
     zeros,
 )
 from fnllm.cache import index
-from fnllm.scheduler import adapters, ledgers, queue, reuse
+from fnllm.scheduler import adapters, ledgers, waiting_list
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.control import Control, Route, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
-from fnllm.scheduler.gate import gate
+from fnllm.scheduler.kv_cache import prefix_cache
 from fnllm.scheduler.ledgers import Wanted
+from fnllm.scheduler.transfer_gate import gate
 
 Mask = Bool[Array, " rows"]
 Order = Int32[Array, " rows"]
@@ -94,7 +95,7 @@ def resume(
         decisions = record(decisions, this, reason=reason)
         decisions = record(decisions, this & no_pages, **pages)
         decisions = record(decisions, this & (no_slot | no_adapter), ledger=ledger, need=1, free=0)
-        rows = assign(control.rows, only(~stalls, row), status=Status.RUNNING)
+        rows = assign(control.rows, mask_index(~stalls, row), status=Status.RUNNING)
         return Deciding(control._replace(rows=rows), decisions)
 
     received = control.rows.status == Status.RECEIVED
@@ -102,7 +103,9 @@ def resume(
     rows, stalled = control.rows, decisions.reason == Reason.STALLED
     if config.prefix_caching:
         whole = (received & ~stalled) * (rows.computed // config.page_size)
-        control = reuse.publish(config, control, arange(config.rows), zeros(config.rows), whole)
+        control = prefix_cache.publish(
+            config, control, arange(config.rows), zeros(config.rows), whole
+        )
 
     # With all stalled, nothing would ever be given back.
     latest = jnp.lexsort((rows.admitted - control.serial, stalled))[-1]
@@ -112,7 +115,7 @@ def resume(
     return Deciding(_send_back(config, control, victim), decisions)
 
 
-def let_through(
+def admit_remote(
     config: SchedulerConfig,
     control: Control,
     decisions: Decisions,
@@ -121,21 +124,21 @@ def let_through(
     wanted: Wanted,
     order: Order,
 ) -> Deciding:
-    """Both gates. The rows that the second defers stay admitted until `set_off`."""
+    """Both gates. The rows that the second defers stay admitted until `start_transfers`."""
 
     def consider(state: Deciding, row: Int) -> tuple[Deciding, Bool[Array, ""]]:
         control = state.control
         need = ledgers.promise(config, control, row, wanted[row])
         free = ledgers.spare_pages(config, control, wanted) - ledgers.reserve(config, control)
-        control, decisions, fits = queue.charge(config, *state, row, need, free)
+        control, decisions, fits = waiting_list.charge(config, *state, row, need, free)
         return Deciding(control, decisions), fits
 
     # A steady flow must not starve a row that was here once, or that has waited for an adapter.
     overdue = adapters.lacking(config, control)[1] & ~control.takes(Route.RECEIVE)
     urgent = (control.takes(Route.TAKEN_OVER) | overdue) & (control.rows.status == Status.WAITING)
     urgent &= decisions.reason != Reason.HELD_BY_POLICY
-    waiting = waiting.at[order].min(before(urgent[order]) == 0)
-    control, decisions = queue.serve(
+    waiting = waiting.at[order].min(exclusive_cumsum(urgent[order]) == 0)
+    control, decisions = waiting_list.serve(
         config,
         Deciding(control, decisions),
         order,
@@ -153,7 +156,7 @@ def let_through(
     return Deciding(control, decisions._replace(blocked=count(verdict.blocked)))
 
 
-def set_off(control: Control, decisions: Decisions) -> Control:
+def start_transfers(control: Control, decisions: Decisions) -> Control:
     """Begins the transfers of the rows that got their pages, and reverts the others' admission."""
     remote, status = control.takes(Route.RECEIVE), control.rows.status
     rows = assign(control.rows, _rows(remote & (status == Status.ADMITTED)), status=Status.WAITING)
@@ -166,14 +169,18 @@ def set_off(control: Control, decisions: Decisions) -> Control:
 def holdings(control: Control, row: Int) -> tuple[Sheets, Sheets]:
     """The first sheet of each page that a row holds, and of those that it did not find cached."""
     pools, tables = control.pools, [x.table[row] for x in control.pools]
-    held = jnp.stack([only(t != NOWHERE, x.sheet[t]) for x, t in zip(pools, tables, strict=True)])
+    held = jnp.stack(
+        [mask_index(t != OUT_OF_RANGE, x.sheet[t]) for x, t in zip(pools, tables, strict=True)]
+    )
     cached = jnp.stack([index.is_cached(x.prefixes, t) for x, t in zip(pools, tables, strict=True)])
-    return held, only(~cached, held)
+    return held, mask_index(~cached, held)
 
 
 def _send_back(config: SchedulerConfig, control: Control, which: Mask) -> Control:
-    return for_each(which, lambda row, x: reuse.release(config, x, row, Status.WAITING), control)
+    return for_each(
+        which, lambda row, x: prefix_cache.release(config, x, row, Status.WAITING), control
+    )
 
 
 def _rows(mask: Mask) -> Int32[Array, " rows"]:
-    return only(mask, arange(len(mask)))
+    return mask_index(mask, arange(len(mask)))

@@ -14,21 +14,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnllm.errors import InputError
 from fnllm.fields import integer, literal, show
-from fnllm.server import callers, chat, completions, jobs, tokens, wire
-from fnllm.server.body import Body
-from fnllm.server.driver import Driver
+from fnllm.server import callers, chat, completions, request_handle, serialization, tokenization
+from fnllm.server.engine_thread import EngineThread
+from fnllm.server.handlers import JSON, Handlers
 from fnllm.server.metrics import Metrics
 from fnllm.server.options import ServerOptions
-from fnllm.server.served import Served
-from fnllm.server.service import JSON, Service
-from fnllm.server.wire import ApiError, Json
+from fnllm.server.request_body import RequestBody
+from fnllm.server.serialization import ApiError, Json
+from fnllm.server.served_models import ServedModels
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
-    metrics = Metrics(driver)
-    service = Service(served, driver, metrics, options)
+def create(served: ServedModels, engine_thread: EngineThread, options: ServerOptions) -> ASGIApp:
+    metrics = Metrics(engine_thread)
+    service = Handlers(served, engine_thread, metrics, options)
     # A redirect would put the client's path and host in a header.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in ApiError, InputError, RecursionError, HTTPException, ClientDisconnect, Exception:
@@ -44,11 +44,11 @@ def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await service.compute(tokens.tokenize, request)
+        return await service.compute(tokenization.tokenize, request)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return await service.compute(tokens.detokenize, request)
+        return await service.compute(tokenization.detokenize, request)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -60,13 +60,15 @@ def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
 
     @app.get("/v1/explanations/{reply_id}")
     async def explain(reply_id: str, request: Request) -> Response:
-        query = Body({name: literal(x) for name, x in request.query_params.items()})
+        query = RequestBody({name: literal(x) for name, x in request.query_params.items()})
         prompt, index = (query.take(name, integer(0), 0) for name in ("prompt", "index"))
         query.close()
         if (is_named := callers.is_named_in(reply_id, request.state.api_key)) is None:
             raise ApiError(404, f"no request {show(reply_id)} was answered under this API key")
         try:
-            found = await driver.call(lambda x: x.explain(jobs.request_id(reply_id, prompt), index))
+            found = await engine_thread.call(
+                lambda x: x.explain(request_handle.request_id(reply_id, prompt), index)
+            )
         except InputError as error:
             raise ApiError(404, str(error)) from None
         found = found if is_named else callers.in_whole_pages(found, served.page_size)
@@ -74,7 +76,7 @@ def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        driver.check()
+        engine_thread.check()
         return _json({"status": "ok"})
 
     @app.get("/metrics")
@@ -85,7 +87,7 @@ def create(served: Served, driver: Driver, options: ServerOptions) -> ASGIApp:
 
 
 def _json(value: Json) -> Response:
-    return Response(wire.encode(value), media_type=JSON)
+    return Response(serialization.encode(value), media_type=JSON)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -105,7 +107,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 def _failed(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
     return Response(
-        wire.encode(error.json), error.status, headers or _HEADERS.get(error.status), JSON
+        serialization.encode(error.json), error.status, headers or _HEADERS.get(error.status), JSON
     )
 
 

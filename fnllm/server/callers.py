@@ -5,9 +5,9 @@ import hmac
 import json
 import secrets
 
-from fnllm.engine import checks
-from fnllm.engine.explanation import Explanation
-from fnllm.server.body import Body, a
+from fnllm.config import validators
+from fnllm.requests.explanation import Explanation
+from fnllm.server.request_body import RequestBody, a
 
 NAMING_FIELDS = "safety_identifier", "user", "prompt_cache_key", "cache_salt"
 # Keys of prefixes are sums. Whoever knew a scope could search for two prompts with one key.
@@ -27,9 +27,9 @@ class Caller:
         return start + _tag(start, self.api_key, self.is_named)
 
 
-def read(api_key: int, body: Body) -> Caller:
+def read(api_key: int, body: RequestBody) -> Caller:
     names = {x: body.take(x, a(str)) or None for x in NAMING_FIELDS}
-    checks.salt(names["cache_salt"])
+    validators.salt(names["cache_salt"])
     return Caller(api_key, _sign(api_key, names), any(names.values()))
 
 

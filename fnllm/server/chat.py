@@ -4,16 +4,16 @@ import dataclasses
 import secrets
 from typing import Any
 
-from fnllm.engine.outputs import Update
-from fnllm.errors import InputError, blame
+from fnllm.errors import InputError, error_context
 from fnllm.fields import boolean, integer, one_of
+from fnllm.outputs import Update
 from fnllm.sampling.params import MAX_LOGPROBS
-from fnllm.server import asks, conversations, tools
-from fnllm.server.body import Body
-from fnllm.server.served import Served
-from fnllm.server.wire import Json
+from fnllm.server import conversations, protocol, tools
+from fnllm.server.request_body import RequestBody
+from fnllm.server.serialization import Json
+from fnllm.server.served_models import ServedModels
 
-NEUTRAL = asks.NEUTRAL | {
+NEUTRAL = protocol.NEUTRAL | {
     "store": False,
     "modalities": ["text"],
     "echo": False,
@@ -21,7 +21,7 @@ NEUTRAL = asks.NEUTRAL | {
 }
 
 
-def read(served: Served, api_key: int, body: Body) -> asks.Ask:
+def read(served: ServedModels, api_key: int, body: RequestBody) -> protocol.GenerationRequest:
     model = served.model_of(body)
     offered, choice = body.take("tools"), body.take("tool_choice")
     parallel = body.take("parallel_tool_calls", boolean, True)
@@ -30,7 +30,7 @@ def read(served: Served, api_key: int, body: Body) -> asks.Ask:
     if None not in most and len(set(most)) > 1:
         raise InputError("max_completion_tokens and max_tokens differ; give only one")
     sampling = {"max_tokens": most[0] or most[1], "structured_outputs": forced}
-    terms = asks.read_terms(served, model, api_key, body, 1, _logprobs(body), **sampling)
+    terms = protocol.read_options(served, model, api_key, body, 1, _logprobs(body), **sampling)
     prompt = conversations.render(served, model, body, offered, may_call=choice != "none")
     body.take("service_tier", one_of("auto", "default"))
     body.close(**NEUTRAL)
@@ -39,18 +39,18 @@ def read(served: Served, api_key: int, body: Body) -> asks.Ask:
     if format and not forced:
         either = tools.calls_or(answer, format, offered, parallel, served.tokenizer)
     if either:
-        with blame("the tools need a grammar"):
+        with error_context("the tools need a grammar"):
             params = dataclasses.replace(terms.params, structured_outputs=either)
         terms = dataclasses.replace(terms, params=params)
 
-    def writer(*_: Any) -> asks.Writer:
-        reader = tools.Reader(format, offered) if format else None
-        return _Choice(served, terms, reader, parallel).write
+    def writer(*_: Any) -> protocol.Writer:
+        reader = tools.StreamParser(format, offered) if format else None
+        return _ChatChoice(served, terms, reader, parallel).write
 
     head: Json = {"object": "chat.completion.chunk" if terms.stream else "chat.completion"}
     head |= {"prompt_token_ids": prompt.token_ids} if terms.return_token_ids else {}
     head |= {"chat_template_date": date} if (date := prompt.chat_template_date) else {}
-    return asks.Ask(
+    return protocol.GenerationRequest(
         terms=terms,
         prompts=[prompt.token_ids],
         id_prefix="chatcmpl",
@@ -62,7 +62,7 @@ def read(served: Served, api_key: int, body: Body) -> asks.Ask:
     )
 
 
-def _logprobs(body: Body) -> int | None:
+def _logprobs(body: RequestBody) -> int | None:
     top = body.take("top_logprobs", integer(0, MAX_LOGPROBS), 0)
     if body.take("logprobs", boolean):
         return top
@@ -71,9 +71,13 @@ def _logprobs(body: Body) -> int | None:
     return None
 
 
-class _Choice:
+class _ChatChoice:
     def __init__(
-        self, served: Served, terms: asks.Terms, reader: tools.Reader | None, parallel: bool
+        self,
+        served: ServedModels,
+        terms: protocol.RequestOptions,
+        reader: tools.StreamParser | None,
+        parallel: bool,
     ) -> None:
         self._bytes, self._spell, self._stream = served.spelling.bytes, terms.spell, terms.stream
         self._shows_tokens = bool(terms.spell or terms.return_token_ids)

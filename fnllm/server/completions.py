@@ -4,28 +4,28 @@ import codecs
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fnllm.engine.outputs import Update
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer
+from fnllm.outputs import Update
 from fnllm.sampling.params import MAX_LOGPROBS
-from fnllm.server import asks
-from fnllm.server.body import Body
-from fnllm.server.served import Served
-from fnllm.server.wire import Json
+from fnllm.server import protocol
+from fnllm.server.request_body import RequestBody
+from fnllm.server.serialization import Json
+from fnllm.server.served_models import ServedModels
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
-def read(served: Served, api_key: int, body: Body) -> asks.Ask:
+def read(served: ServedModels, api_key: int, body: RequestBody) -> protocol.GenerationRequest:
     given, echo = _listed(body.need("prompt")), body.take("echo", boolean, False)
     logprobs = body.take("logprobs", integer(0, MAX_LOGPROBS))
     most = body.take("max_tokens", integer(0 if echo else 1), DEFAULT_MAX_TOKENS)
     model = served.model_of(body)
-    terms = asks.read_terms(
+    terms = protocol.read_options(
         served, model, api_key, body, len(given), logprobs, max_tokens=most or 1
     )
-    body.close(**asks.NEUTRAL, suffix="", add_special_tokens=True)
+    body.close(**protocol.NEUTRAL, suffix="", add_special_tokens=True)
     if (scores := echo and logprobs is not None) and served.is_encoder_decoder:
         raise InputError("echo cannot go with logprobs: an encoder gives its prompt none")
     prompts = [served.render(x).token_ids for x in given]
@@ -35,8 +35,8 @@ def read(served: Served, api_key: int, body: Body) -> asks.Ask:
         raise InputError(f"echo, logprobs and n ask for {echoed} logprobs; the limit is {limit}")
     ends = [_ends(served, x) if scores else [] for x in given]
 
-    def writer(i: int, scored: Update | None) -> asks.Writer:
-        choice = _Choice(served, terms)
+    def writer(i: int, scored: Update | None) -> protocol.Writer:
+        choice = _CompletionChoice(served, terms)
         if echo:
             text = given[i] if isinstance(given[i], str) else served.decoder.decode(prompts[i])
             choice.echo(text, prompts[i], ends[i], scored)
@@ -44,7 +44,7 @@ def read(served: Served, api_key: int, body: Body) -> asks.Ask:
             choice.opening["prompt_token_ids"] = prompts[i]
         return choice.write
 
-    return asks.Ask(
+    return protocol.GenerationRequest(
         terms=terms,
         prompts=prompts,
         id_prefix="cmpl",
@@ -65,7 +65,7 @@ def _listed(prompt: Any) -> list[Any]:
     return prompts
 
 
-def _ends(served: Served, prompt: str | list[int]) -> list[int]:
+def _ends(served: ServedModels, prompt: str | list[int]) -> list[int]:
     """Where the tokenizer says that each token of a text ends."""
     if not isinstance(prompt, str):
         return [0] * len(prompt)
@@ -73,8 +73,8 @@ def _ends(served: Served, prompt: str | list[int]) -> list[int]:
     return [end for _, end in found["offset_mapping"]]
 
 
-class _Choice:
-    def __init__(self, served: Served, terms: asks.Terms) -> None:
+class _CompletionChoice:
+    def __init__(self, served: ServedModels, terms: protocol.RequestOptions) -> None:
         self._spelling, self._spell = served.spelling, terms.spell
         self._shows_tokens = bool(terms.spell or terms.return_token_ids)
         self._text, self._rows = "", list[tuple[Any, ...]]()  # The prompt's, until they are sent.

@@ -4,14 +4,14 @@ import inspect
 import re
 from typing import Any
 
-from fnllm.engine.chat_template import SWITCHES, IgnoredToolsError
-from fnllm.engine.prompts import RenderedPrompt
 from fnllm.errors import InputError
 from fnllm.fields import boolean, show
+from fnllm.inputs.chat_template import SWITCHES, IgnoredToolsError
+from fnllm.inputs.input_processor import RenderedPrompt
 from fnllm.server import tools
-from fnllm.server.body import Body, a
-from fnllm.server.served import Served, ServedModel
-from fnllm.server.wire import Json
+from fnllm.server.request_body import RequestBody, a
+from fnllm.server.serialization import Json
+from fnllm.server.served_models import ServedModel, ServedModels
 
 # OpenAI's fields of a message. Its client adds `parsed`, which repeats the content.
 _FIELDS = {
@@ -22,7 +22,12 @@ _TEMPLATE_FIELD = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=\\?['"])""")  # m.x o
 
 
 def render(
-    served: Served, model: ServedModel, body: Body, offered: Any, *, may_call: bool = True
+    served: ServedModels,
+    model: ServedModel,
+    body: RequestBody,
+    offered: Any,
+    *,
+    may_call: bool = True,
 ) -> RenderedPrompt:
     listed = body.need("messages", a(list))
     if not listed:
@@ -40,13 +45,15 @@ def render(
     return served.render(messages, **keywords)
 
 
-def _keywords(served: Served, body: Body) -> Json:
+def _keywords(served: ServedModels, body: RequestBody) -> Json:
     keywords = body.take("chat_template_kwargs", a(dict), {})
     # These are not the template's variables. `chat_template` would run the client's own program.
     reserved = inspect.signature(served.tokenizer.apply_chat_template).parameters
     for name in keywords.keys() & reserved.keys() - {*SWITCHES, "documents"}:
         raise InputError(f"chat_template_kwargs cannot set {name}")
-    inner = Body({name: keywords.pop(name, None) for name in SWITCHES}, "chat_template_kwargs")
+    inner = RequestBody(
+        {name: keywords.pop(name, None) for name in SWITCHES}, "chat_template_kwargs"
+    )
     for source in inner, body:
         keywords |= {name: source.take(name, boolean) for name in SWITCHES if name in source}
     return keywords

@@ -6,15 +6,15 @@ from typing import Any
 import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram
 
-from fnllm.server.asks import Ask
-from fnllm.server.driver import Driver
-from fnllm.server.inbox import Inbox
+from fnllm.server.engine_thread import EngineThread
+from fnllm.server.output_queue import OutputQueue
+from fnllm.server.protocol import GenerationRequest
 
 SECONDS = [x * 10.0**power for power in range(-2, 3) for x in (1, 2.5, 5)]
 
 
 class Metrics:
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, engine_thread: EngineThread) -> None:
         self._registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=self._registry)
         own: Any = {"namespace": "fnllm", "registry": self._registry}
@@ -26,19 +26,19 @@ class Metrics:
         self._first = Histogram("first_token_seconds", "From arrival to the first token.", **timed)
         self._whole = Histogram("request_seconds", "From arrival to the end.", **timed)
         usage = Gauge("kv_cache_usage", "The share of the fullest pool that requests hold.", **own)
-        usage.set_function(lambda: max(driver.kv_cache_usage))
+        usage.set_function(lambda: max(engine_thread.kv_cache_usage))
 
-    def record(self, ask: Ask, inbox: Inbox, arrived: float) -> None:
+    def record(self, ask: GenerationRequest, output_queue: OutputQueue, arrived: float) -> None:
         """Counts a request that the engine accepted, however it ended."""
-        model, finished = ask.terms.model.name, inbox.finished.values()
+        model, finished = ask.terms.model.name, output_queue.finished.values()
         for completion in finished:
             self._choices.labels(model, completion.finish_reason).inc()
         self._choices.labels(model, "cancelled").inc(ask.choices - len(finished))
         self._tokens.labels(model, "prompt").inc(sum(map(len, ask.prompts)))
-        self._tokens.labels(model, "cached").inc(inbox.cached_tokens)
-        self._tokens.labels(model, "output").inc(inbox.tokens)
-        if inbox.first_heard is not None:
-            self._first.observe(inbox.first_heard - arrived)
+        self._tokens.labels(model, "cached").inc(output_queue.cached_tokens)
+        self._tokens.labels(model, "output").inc(output_queue.tokens)
+        if output_queue.first_heard is not None:
+            self._first.observe(output_queue.first_heard - arrived)
         self._whole.observe(time.monotonic() - arrived)
 
     def page(self) -> bytes:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fnllm.engine import checks
+from fnllm.config import validators
 from fnllm.errors import InputError
 from fnllm.fields import boolean, check_options, integer, number, one_of, option, show, size
 from fnllm.sampling.params import MAX_CHOICES
@@ -31,12 +31,16 @@ def _adapters(name: str, value: Any) -> dict[str, str]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class ServerOptions:
-    host: str = option(checks.LOOPBACK, checks.host, "The address to listen on; 0.0.0.0 is all.")
+    host: str = option(
+        validators.LOOPBACK, validators.host, "The address to listen on; 0.0.0.0 is all."
+    )
     port: int = option(8000, integer(0, 2**16 - 1), "The port to listen on; 0 is any.")
     api_key: Sequence[str] = option(
         (), _keys, "A bearer token to require. FNLLM_API_KEY sets them too, between spaces."
     )
-    served_model_name: str = option("", checks.model_name, "What clients call it; unset, --model.")
+    served_model_name: str = option(
+        "", validators.model_name, "What clients call it; unset, --model."
+    )
     lora_modules: Mapping[str, str] = option(
         (), _adapters, "An adapter that clients may name as their model: NAME=FOLDER."
     )

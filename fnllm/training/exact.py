@@ -4,8 +4,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from fnllm.arrays import NOWHERE, arange, before, count, first, gather_up, in_chunks, only, zeros
-from fnllm.configuration import Config
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    arange,
+    compact_indices,
+    count,
+    exclusive_cumsum,
+    first,
+    in_chunks,
+    mask_index,
+    zeros,
+)
+from fnllm.config.static import Config
 from fnllm.device import compute
 from fnllm.device import state as device_state
 from fnllm.device.decode import HEAD_ROWS
@@ -13,7 +23,7 @@ from fnllm.models import forward
 from fnllm.models.spec import Weights
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.training.inputs import Parameters
-from fnllm.training.scores import Question, Scores, judge
+from fnllm.training.scores import ScoreInputs, Scores, score_tokens
 from fnllm_kernels import Ragged
 from fnllm_kernels.paging import Arena, Tables
 
@@ -22,17 +32,17 @@ Hidden = Float[Array, "batch length width"]
 
 
 def scores(
-    config: Config, with_entropy: bool, given: Parameters, question: Question, lengths: Lengths
+    config: Config, with_entropy: bool, given: Parameters, question: ScoreInputs, lengths: Lengths
 ) -> Scores:
     core, weights, mask = config.device, given.rounded(config), question.mask
     hidden = _hidden_states(config, weights, question.tokens, lengths)
-    wanted = gather_up(only(mask.ravel(), arange(mask.size)), mask.size)
+    wanted = compact_indices(mask_index(mask.ravel(), arange(mask.size)), mask.size)
 
     def tile(items: Int32[Array, " n"], results: tuple[Array, ...]) -> tuple[Array, ...]:
-        place = wanted.at[items].get(mode="fill", fill_value=NOWHERE)
-        (index, position), real = jnp.divmod(place, mask.shape[1]), place != NOWHERE
+        place = wanted.at[items].get(mode="fill", fill_value=OUT_OF_RANGE)
+        (index, position), real = jnp.divmod(place, mask.shape[1]), place != OUT_OF_RANGE
         tokens = hidden[index, position - 1], index, position, count(real)
-        new = judge(core.model, core.backend, with_entropy, weights, question, *tokens)
+        new = score_tokens(core.model, core.backend, with_entropy, weights, question, *tokens)
         return tuple(x.at[place].set(y, mode="drop") for x, y in zip(results, new, strict=True))
 
     empty: tuple[Array, ...] = (jnp.zeros(mask.size, jnp.float32),) * 2
@@ -53,14 +63,14 @@ def _hidden_states(
         computed, arena, hidden = carry
         row = first(computed < lengths) + arange(sizes.slots)
         left = (lengths - computed).at[row].get(mode="fill", fill_value=0)
-        size, row = jnp.clip(sizes.budget - before(left), 0, left), row % sizes.rows
+        size, row = jnp.clip(sizes.budget - exclusive_cumsum(left), 0, left), row % sizes.rows
         runs, none = Ragged(row, computed[row], size), zeros(sizes.slots)
-        work = compute.Work(runs, replay=none, keep=size, slot=none)
+        work = compute.ForwardInputs(runs, replay=none, keep=size, slot=none)
         args = weights, device._replace(arena=arena), work, sizes.budget
         _, stream = compute.through(core, compute.TARGET, *args)
         flat = forward.spread(runs, sizes.budget)
         states = forward.final_norm(core.model, core.backend, weights, flat.live, stream)
-        place = only(arange(sizes.budget) < flat.live, flat.row), flat.position
+        place = mask_index(arange(sizes.budget) < flat.live, flat.row), flat.position
         bits = states.view(hidden.dtype)
         return computed.at[row].add(size), stream.arena, hidden.at[place].set(bits, mode="drop")
 

@@ -10,20 +10,24 @@ from jax import lax
 from jaxtyping import Array, Int32
 
 from fnllm.arrays import arange, ceil_div
-from fnllm.configuration import Config
-from fnllm.models import whole
+from fnllm.config.static import Config
+from fnllm.models import uncached_forward
 from fnllm.models.spec import Experts, Weights
-from fnllm.training.scores import Question, Scores, judge
+from fnllm.training.scores import ScoreInputs, Scores, score_tokens
 from fnllm_kernels import Backend
 
 # Each tile of logits adds to the whole gradient of the head, so a tile should not be small.
 HEAD_ROWS = 1024
 
 
-def scores(config: Config, with_entropy: bool, weights: Weights, question: Question) -> Scores:
+def scores(config: Config, with_entropy: bool, weights: Weights, question: ScoreInputs) -> Scores:
     core, (batch, length) = config.device, question.tokens.shape
-    layers = functools.partial(whole.hidden_states, core.placements[0], core.dtype, weights)
-    head = functools.partial(judge, core.model, Backend.PLAIN, with_entropy, weights, question)
+    layers = functools.partial(
+        uncached_forward.hidden_states, core.placements[0], core.dtype, weights
+    )
+    head = functools.partial(
+        score_tokens, core.model, Backend.PLAIN, with_entropy, weights, question
+    )
     stand_in = jnp.argmax(question.mask.ravel()).astype(jnp.int32)
 
     def one_pass(index: Int32[Array, " sequences"]) -> Scores:

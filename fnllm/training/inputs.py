@@ -14,10 +14,12 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float32, Int32
 
-from fnllm.configuration import Config, configure
-from fnllm.errors import InputError, blame
-from fnllm.models import adapters, checkpoint, lora, trees
-from fnllm.models.peft import Update
+from fnllm.config.static import Config, configure
+from fnllm.errors import InputError, error_context
+from fnllm.models import trees
+from fnllm.models.checkpoint import loader
+from fnllm.models.lora import lora_params, lora_slots
+from fnllm.models.lora.peft import LoraUpdate
 from fnllm.models.shapes import weight_shapes
 from fnllm.models.spec import Model, Weights
 from fnllm.sampling.params import MOST_TEMPERATURE
@@ -31,32 +33,32 @@ class Parameters(NamedTuple):
     """As the user holds them, in any floating-point type."""
 
     weights: Weights
-    updates: dict[str, Update]  # An adapter's, or none.
+    updates: dict[str, LoraUpdate]  # An adapter's, or none.
 
     def rounded(self, config: Config) -> Weights:
         """What an Engine would compute with."""
         core = config.device
         updates = jax.tree.map(lambda x: trees.cast(x, core.dtype), self.updates)
         weights = trees.rounded(core.model, self.weights, core.dtype)
-        return adapters.attach(weights, adapters.alone(core.model, updates, core.backend))
+        return lora_slots.attach(weights, lora_slots.alone(core.model, updates, core.backend))
 
     def unrounded(self, model: Model) -> Weights:
         """For gradients, which then add up in the user's own type."""
         updates = jax.tree.map(lambda x: x.astype(jnp.float32), self.updates)
-        return adapters.attach(self.weights, adapters.alone(model, updates, Backend.PLAIN))
+        return lora_slots.attach(self.weights, lora_slots.alone(model, updates, Backend.PLAIN))
 
 
-def parameters(model: Model, weights: Weights, adapter: lora.Tree | None) -> Parameters:
+def parameters(model: Model, weights: Weights, adapter: lora_params.Tree | None) -> Parameters:
     weights = trees.checked(model, weights)
     if model.encoder:
         raise InputError("an encoder-decoder model needs an Engine")
-    return Parameters(weights, {} if adapter is None else lora.updates(model, adapter))
+    return Parameters(weights, {} if adapter is None else lora_params.updates(model, adapter))
 
 
 def config(given: Parameters, model: Model, dtype: Any, length: int, **options: Any) -> Config:
     if not 2 <= length <= model.context_length:
         raise InputError(f"sequences must be 2 to {model.context_length} tokens, not {length}")
-    shapes = weight_shapes(model, checkpoint.resolve_dtype(dtype))
+    shapes = weight_shapes(model, loader.resolve_dtype(dtype))
     made = configure(model, shapes, max_model_len=length, **options)
     device = dataclasses.replace(made.device, adapter_slots=int(bool(given.updates)))
     return dataclasses.replace(made, device=device)
@@ -64,7 +66,7 @@ def config(given: Parameters, model: Model, dtype: Any, length: int, **options: 
 
 def array(name: str, value: Any, kinds: str, *shapes: tuple[int, ...]) -> Any:
     """In NumPy unless it is traced. `kinds` are NumPy's letters for the dtypes to accept."""
-    with blame(f"{name} must be one array, padded if its rows differ"):
+    with error_context(f"{name} must be one array, padded if its rows differ"):
         x = jnp.asarray(value) if trees.is_traced(value) else np.asarray(value)
     kind = "f" if jnp.issubdtype(x.dtype, jnp.floating) else getattr(x.dtype, "kind", "?")
     if kind not in kinds:
@@ -113,10 +115,12 @@ def processor(value: Any) -> Processor | None:
     """As a pytree, so that the arrays in a user's `Partial` can change without a new trace."""
     if value is None:
         return None
-    with blame("logits_processor must be a function of (logits, tokens, position, index)"):
+    with error_context("logits_processor must be a function of (logits, tokens, position, index)"):
         inspect.signature(value).bind(*range(4))
     if not jax.tree_util.all_leaves([value]):
         return value
-    with blame("logits_processor must be hashable, or a pytree such as jax.tree_util.Partial"):
+    with error_context(
+        "logits_processor must be hashable, or a pytree such as jax.tree_util.Partial"
+    ):
         hash(value)
     return Partial(value)

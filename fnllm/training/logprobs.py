@@ -10,16 +10,16 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool
 
 from fnllm.arrays import arange, ceil_div, up_to_last
-from fnllm.configuration import Config
+from fnllm.config.static import Config
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer
-from fnllm.models import lora
+from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model, Weights
 from fnllm.sampling.processing import Processor
 from fnllm.sampling.rules import GREEDY_BELOW
 from fnllm.training import exact, gradient, inputs
-from fnllm.training.scores import Question, Scores
-from fnllm.training.sealing import sealed
+from fnllm.training.scores import ScoreInputs, Scores
+from fnllm.training.transform_barrier import sealed
 
 MOST_AT_ONCE = 64  # Sequences in a pass. Each needs pages, and perhaps a recurrent state.
 
@@ -32,7 +32,7 @@ def logprobs(
     *,
     temperature: ArrayLike = 1.0,
     logits_processor: Processor | None = None,
-    adapter: lora.Tree | None = None,
+    adapter: lora_params.Tree | None = None,
     return_entropy: bool = False,
     return_hidden: bool = False,
     dtype: DTypeLike = "auto",
@@ -84,7 +84,7 @@ def logprobs(
         page_size=page_size,
         kernels=kernels,
     )
-    question = Question(tokens, mask, temperature, inputs.processor(logits_processor))
+    question = ScoreInputs(tokens, mask, temperature, inputs.processor(logits_processor))
     results = _answer(config, asked, given, question, known & allowed)
     return results if len(results) > 1 else results[0]
 
@@ -94,7 +94,7 @@ def _answer(
     config: Config,
     asked: tuple[bool, ...],
     given: inputs.Parameters,
-    question: Question,
+    question: ScoreInputs,
     good: Bool[Array, " batch"],
 ) -> tuple[Array, ...]:
     model, lengths = config.device.model, up_to_last(question.mask)

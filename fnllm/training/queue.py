@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
-from fnllm.arrays import NOWHERE, arange, count, gather_up, locate, only, pick, zeros
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    arange,
+    compact_indices,
+    count,
+    mask_index,
+    pick,
+    segment_ids,
+    zeros,
+)
 from fnllm.errors import InputError
 from fnllm.fields import show
 from fnllm.models.spec import Model
@@ -24,7 +33,7 @@ SAMPLING = (
 )
 
 
-class Queue(NamedTuple):
+class PromptQueue(NamedTuple):
     prompts: Int32[Array, "batch width"]
     used: Bool[Array, "batch width"]
     good: inputs.Good
@@ -36,7 +45,7 @@ class Queue(NamedTuple):
     def length(self) -> Int32[Array, " batch"]:
         return count(self.used, axis=1)
 
-    def to_the_left(self) -> "Queue":
+    def to_the_left(self) -> "PromptQueue":
         """With all the padding on the right, as `take` needs it."""
         order = jnp.argsort(~self.used, axis=1, stable=True)
         prompts, used = (jnp.take_along_axis(x, order, axis=1) for x in (self.prompts, self.used))
@@ -45,32 +54,34 @@ class Queue(NamedTuple):
     def take(
         self, waiting: Bool[Array, " batch"], free: Bool[Array, " rows"]
     ) -> tuple[Arrivals, Int32[Array, " rows"]]:
-        """The first waiting prompts in the free rows, and their numbers, followed by `NOWHERE`."""
+        """The first waiting prompts in the free rows, and their numbers, then `OUT_OF_RANGE`."""
         rows, total = len(free), jnp.minimum(count(waiting), count(free))
-        index = only(arange(rows) < total, gather_up(only(waiting, arange(len(waiting))), rows))
-        length, temperature = (index != NOWHERE) * self.length[index], self.temperature[index]
-        owner, position = locate(length, rows * self.prompts.shape[1])
+        index = mask_index(
+            arange(rows) < total, compact_indices(mask_index(waiting, arange(len(waiting))), rows)
+        )
+        length, temperature = (index != OUT_OF_RANGE) * self.length[index], self.temperature[index]
+        owner, position = segment_ids(length, rows * self.prompts.shape[1])
         new = pick(self.like._replace(total=None, tokens=None), zeros(rows))  # type: ignore[arg-type]
         rules = new.rules._replace(
             temperature=jnp.where(temperature < GREEDY_BELOW, 0, temperature),
             min_length=length + new.rules.min_length,
             seed=self.seed[index],
         )
-        row = gather_up(only(free, arange(rows)), rows)
+        row = compact_indices(mask_index(free, arange(rows)), rows)
         tokens = self.prompts[index[owner], position]
         lengths = {"length": length, "limit": length + new.limit}
         return new._replace(total=total, row=row, **lengths, rules=rules, tokens=tokens), index
 
 
-def line_up(
+def make_queue(
     model: Model, prompts: Any, prompt_mask: Any, seeds: Any, temperature: Any, like: Arrivals
-) -> Queue:
+) -> PromptQueue:
     prompts = inputs.token_grid("prompts", prompts)
     used = inputs.mask("prompt_mask", prompt_mask, prompts.shape)
     prompts, known = inputs.in_vocabulary("prompts", prompts, used, model.vocab_size)
     temperature, allowed = inputs.temperatures(temperature, len(prompts), least=0)
     good = known & allowed & inputs.require(used.any(axis=1), "prompt_mask", "the prompt is empty")
-    return Queue(prompts, used, good, _seed_words(seeds, len(prompts)), temperature, like)
+    return PromptQueue(prompts, used, good, _seed_words(seeds, len(prompts)), temperature, like)
 
 
 def common_arrival(

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm import step
-from fnllm.arrays import NOWHERE, Int, arange, assign, count, only, zeros
-from fnllm.configuration import Config, default_batch
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, mask_index, zeros
+from fnllm.config.static import Config, default_batch
 from fnllm.fields import integer
-from fnllm.models import lora
+from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model, Weights
 from fnllm.sampling.processing import Processor
 from fnllm.scheduler.control import Status
@@ -23,8 +23,8 @@ from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.training import inputs
-from fnllm.training.queue import Queue, common_arrival, line_up
-from fnllm.training.sealing import sealed
+from fnllm.training.queue import PromptQueue, common_arrival, make_queue
+from fnllm.training.transform_barrier import sealed
 
 BURST = 8  # On a GPU, scheduling takes a fifth as long as a small model's step.
 FEW = 32  # The last rows to finish are padded to so many.
@@ -61,7 +61,7 @@ def rollout(
     prompt_mask: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     logits_processor: Processor | None = None,
-    adapter: lora.Tree | None = None,
+    adapter: lora_params.Tree | None = None,
     dtype: DTypeLike = "auto",
     max_num_seqs: int | None = None,
     max_num_batched_tokens: int | None = None,
@@ -91,7 +91,7 @@ def rollout(
     given, on_cpu = inputs.parameters(model, weights, adapter), jax.default_backend() == "cpu"
     max_tokens = integer(1)("max_tokens", max_tokens)
     like = common_arrival(model, max_tokens, eos_token_ids, sampling)
-    queue = line_up(model, prompts, prompt_mask, seeds, temperature, like)
+    queue = make_queue(model, prompts, prompt_mask, seeds, temperature, like)
     batch, width = queue.prompts.shape
     slots, budget = default_batch(on_cpu)
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
@@ -129,7 +129,7 @@ def _run(config: Config, *arguments: Any) -> Rollout:
 
 
 def _serve(
-    config: Config, given: inputs.Parameters, queue: Queue, processor: Processor | None
+    config: Config, given: inputs.Parameters, queue: PromptQueue, processor: Processor | None
 ) -> Rollout:
     # XLA would turn a division by a constant temperature into a product, with other bits.
     weights, queue = given.rounded(config), lax.optimization_barrier(queue.to_the_left())
@@ -139,7 +139,7 @@ def _serve(
 
     def turn(loop: _Loop) -> _Loop:
         new, index = queue.take(loop.waiting, loop.state.control.rows.status == Status.FREE)
-        holder = loop.holder.at[only(index != NOWHERE, new.row)].set(index, mode="drop")
+        holder = loop.holder.at[mask_index(index != OUT_OF_RANGE, new.row)].set(index, mode="drop")
 
         def by_prompt(logits: Array, tokens: Array, position: Int, row: Int) -> Array:
             return processor(logits, tokens, position, holder[row])  # type: ignore[misc]
@@ -154,14 +154,16 @@ def _serve(
     blank = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(tokens.shape, bool)
     finish = jnp.where(queue.good, none, int(Finish.ERROR))
     result = Rollout(tokens, *blank, queue.length, queue.length, finish, none, none)
-    start = _Loop(step.init(config), queue.good, zeros(config.scheduler.rows) + NOWHERE, result)
+    start = _Loop(
+        step.init(config), queue.good, zeros(config.scheduler.rows) + OUT_OF_RANGE, result
+    )
     return lax.while_loop(unfinished, turn, start).result
 
 
 def _record(result: Rollout, holder: Int32[Array, " rows"], out: step.Output) -> Rollout:
     token, logprob, finish = map(jnp.atleast_2d, (out.token, out.logprob, out.finish))
     sampled, reason = token != NO_TOKEN, out.decisions.reason
-    place = only(sampled, holder), result.length[holder] + arange(len(token))[:, None]
+    place = mask_index(sampled, holder), result.length[holder] + arange(len(token))[:, None]
     result = assign(result, place, tokens=token, logprobs=logprob, mask=True)
     is_first_start = (reason == Reason.STARTED) & (result.preemptions[holder] == 0)
     gains = {

@@ -18,7 +18,7 @@ Column = Float32[Array, " n"]
 Indices = Int32[Array, " n"]
 
 
-class Question(NamedTuple):
+class ScoreInputs(NamedTuple):
     tokens: Int32[Array, "batch length"]
     mask: Bool[Array, "batch length"]
     temperature: Float32[Array, " batch"]
@@ -33,12 +33,12 @@ class Scores(NamedTuple):
     hidden: Float[Array, "batch length width"]
 
 
-def judge(
+def score_tokens(
     model: Model,
     backend: Backend,
     with_entropy: bool,
     weights: Weights,
-    question: Question,
+    question: ScoreInputs,
     before: Float[Array, "n width"],
     index: Indices,
     position: Indices,

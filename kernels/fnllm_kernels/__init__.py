@@ -27,7 +27,7 @@ from fnllm_kernels.recurrent import (
 from fnllm_kernels.rotary import rotate, rotate_and_store, rotate_and_store_latent, rotate_latent
 from fnllm_kernels.rows import map_rows, round_to
 from fnllm_kernels.softmax import log_sum_exp, rate, sample, temper
-from fnllm_kernels.softmax.spec import Logits, Rating, Rules, Samples, Seen
+from fnllm_kernels.softmax.spec import Logits, Rating, Samples, SamplingTensors, Seen
 
 __all__ = [
     "FP8",
@@ -44,8 +44,8 @@ __all__ = [
     "Recurrence",
     "Routing",
     "Rule",
-    "Rules",
     "Samples",
+    "SamplingTensors",
     "Seen",
     "Turns",
     "add_rms_norm",

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache import index, keys
 
 N = 12
@@ -19,11 +19,11 @@ def keys_in_one_bucket(first=0):
 
 def test_a_full_bucket_turns_pages_away_until_some_are_forgotten():
     table = offer(index.empty(32, 4), range(N), keys_in_one_bucket())
-    assert find(table, keys_in_one_bucket()).tolist() == [*range(8), *[NOWHERE] * 4]
+    assert find(table, keys_in_one_bucket()).tolist() == [*range(8), *[OUT_OF_RANGE] * 4]
     assert table.cached.sum() == 8
     table = offer(index.forget(table, jnp.array([2, 6])), range(20, 32), keys_in_one_bucket(50))
-    assert find(table, keys_in_one_bucket(50)).tolist() == [20, 21, *[NOWHERE] * 10]
-    assert find(table, keys_in_one_bucket()).tolist()[:4] == [0, 1, NOWHERE, 3]
+    assert find(table, keys_in_one_bucket(50)).tolist() == [20, 21, *[OUT_OF_RANGE] * 10]
+    assert find(table, keys_in_one_bucket()).tolist()[:4] == [0, 1, OUT_OF_RANGE, 3]
 
 
 def test_a_key_is_kept_once():

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache import balance, snapshots
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import NO_POINTS, Points, Why
@@ -14,7 +14,7 @@ def pending(points=Points(), page=32, prompt=256, match=0, reused=0, computed=No
     branch, why = snapshots.branch_point(points, page, prompt, jnp.int32(match), jnp.int32(reused))
     while True:
         at, reason = snapshots.next_point(points, page, prompt, branch * (why == Why.BRANCH), at)
-        if at == NOWHERE:
+        if at == OUT_OF_RANGE:
             return found
         found[int(at)] = Why(int(reason))
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fnllm import cli, compare
-from fnllm.cli import rows
+from fnllm.cli.batch import rows
 from tests import checkpoints, engines
 from tests.outputs import EOS, START, THREE_WAY, TIE, completion, fork, sure
 

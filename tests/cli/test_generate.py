@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fnllm import cli
-from fnllm.cli import batch, rows
+from fnllm.cli.batch import batch_runner, rows
 from fnllm.engine.engine import Engine
 from tests import checkpoints, engines
 from tests.engines import greedy
@@ -186,11 +186,11 @@ def test_files_that_are_not_results_are_never_overwritten(run, tmp_path):
 
 
 def test_rows_are_read_only_a_little_ahead(run_file, monkeypatch):
-    monkeypatch.setattr(batch, "READ_AHEAD", 3)
+    monkeypatch.setattr(batch_runner, "READ_AHEAD", 3)
     submit, waiting = Engine.submit, []
 
     def counted(engine, *args, **keywords):
-        waiting.append(len(engine._desk._submitted))
+        waiting.append(len(engine._client._submitted))
         return submit(engine, *args, **keywords)
 
     monkeypatch.setattr(Engine, "submit", counted)

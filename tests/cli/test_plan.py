@@ -8,7 +8,7 @@ import pytest
 
 from experiments import shapes
 from fnllm import cli
-from fnllm.engine import readings
+from fnllm.memory import probe
 from tests import checkpoints, engines
 from tests.machines import GIB, TABLE, gpu
 
@@ -83,7 +83,7 @@ def test_it_agrees_with_the_engine(plan, engine, tiny):
     del given["num_scheduler_steps"], given["skip_tokenizer_init"]
     found = engine.sizing.readings
     flags = " ".join(f"--{name}={value}" for name, value in given.items())
-    with mock.patch.object(readings, "read", return_value=found):
+    with mock.patch.object(probe, "read", return_value=found):
         made = plan(f"--model {tiny} {flags} --host_available {found.host_available}")
     expected = json.loads(engine.sizing.to_json())
     assert made == expected | {"readings": expected["readings"] | {"in_container": False}}
@@ -94,7 +94,7 @@ def test_it_reads_a_gpu_without_preallocating(plan):
         assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
         return gpu()
 
-    with mock.patch.object(readings, "read", read):
+    with mock.patch.object(probe, "read", read):
         assert plan("--model M")["bound_by"] == "device_memory"
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fnllm import cli
-from fnllm.engine.traces.reader import Trace
+from fnllm.tracing.reader import Trace
 from tests import engines, pages, traces
 from tests.engines import greedy, prompt
 from tests.pages import figures, number, part, rows, seconds, share, text

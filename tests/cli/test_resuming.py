@@ -7,7 +7,7 @@ import types
 import pytest
 
 from fnllm import cli
-from fnllm.cli import batch
+from fnllm.cli.batch import batch_runner
 from fnllm.engine.engine import Engine
 from tests import adapters, checkpoints, engines
 
@@ -128,8 +128,10 @@ def test_the_order_of_a_tools_fields_counts(run):
 
 def test_an_upgrade_that_tokenises_otherwise_is_refused(run, monkeypatch):
     run()
-    monkeypatch.setattr("fnllm.engine.identity.VERSION", "99")
-    monkeypatch.setattr("fnllm.engine.prompts.Prompts._tokenize", lambda *_, **__: [5])
+    monkeypatch.setattr("fnllm.identity.VERSION", "99")
+    monkeypatch.setattr(
+        "fnllm.inputs.input_processor.InputProcessor._tokenize", lambda *_, **__: [5]
+    )
     assert "and so in the prompt's tokens" in run().said
 
 
@@ -141,7 +143,7 @@ def test_a_lower_limit_that_would_have_cut_a_row_is_refused(run):
 
 def test_another_release_goes_on_and_says_so(run, monkeypatch):
     run(ROWS[:1])
-    monkeypatch.setattr("fnllm.engine.identity.VERSION", "99")
+    monkeypatch.setattr("fnllm.identity.VERSION", "99")
     done = run()
     assert "2 completed, 1 resumed" in done.said
     assert "earlier rows differ in fnllm" in done.said
@@ -167,8 +169,8 @@ def test_a_row_is_computed_with_the_adapter_that_it_names(
 ):
     folder = adapters.write(tmp_path / "adapter", qwen3_5)
     rows, sizes = [{"prompt": "abc", "adapter": str(folder)}] * 3, engines.COMBINED
-    monkeypatch.setattr(batch, "READ_AHEAD", 1)
-    monkeypatch.setattr(batch, "ADAPTERS_KEPT", kept, raising=False)
+    monkeypatch.setattr(batch_runner, "READ_AHEAD", 1)
+    monkeypatch.setattr(batch_runner, "ADAPTERS_KEPT", kept, raising=False)
     at_the_first_step(monkeypatch, lambda: adapters.write(folder, qwen3_5, seed=1))
     first, *others = run(rows, model=qwen3_5, **sizes).rows
     for x in others:

@@ -87,7 +87,7 @@ def test_a_request_keeps_the_adapter_that_it_was_submitted_with(engine, tiny, tm
 def test_queued_requests_share_one_copy_of_an_adapter(engine, tiny, tmp_path):
     names = [adapters.write(tmp_path / str(i), tiny, seed=i) for i in range(9)]
     ids = [engine.submit([3], greedy(), adapter=name) for name in names * 3]
-    assert len({id(x.adapter.weights) for x in engine._loop.table.queued}) == len(names)
+    assert len({id(x.adapter.weights) for x in engine._core.table.queued}) == len(names)
     for request_id in ids:
         engine.cancel(request_id)
 
@@ -95,7 +95,7 @@ def test_queued_requests_share_one_copy_of_an_adapter(engine, tiny, tmp_path):
 def test_the_adapter_ledger_binds_and_a_steady_flow_starves_no_one(engine, folders):
     new, patience = 4, engines.runner(engine).config.scheduler.adapter_patience
     for step in range(200):
-        if step % 2 == 0 and len(engine._desk._submitted) < 4:
+        if step % 2 == 0 and len(engine._client._submitted) < 4:
             engine.submit([5 + step], greedy(3 * new), adapter=folders[0])
         if step == 0:
             engine.submit([3], greedy(190), adapter=folders[1])

@@ -5,8 +5,8 @@ import pytest
 
 import fnllm
 from fnllm import step
-from fnllm.analysis import verify
-from fnllm.analysis.disturbances import DISTURBANCES
+from fnllm.tools.verify import local
+from fnllm.tools.verify.disturbances import DISTURBANCES
 from tests import adapters, checkpoints, engines, traces
 from tests.engines import SMALL, greedy, prompt
 
@@ -67,7 +67,7 @@ def test_what_it_cannot_do_is_refused(t5, engine):
 
 def test_it_is_exact_in_the_host_tier_and_across_rebalances(t5):
     chosen = [x for x in DISTURBANCES if x.overlap and not x.speculation]
-    outcomes = verify.verify(t5, chosen, max_model_len=64, max_num_batched_tokens=8)
+    outcomes = local.verify(t5, chosen, max_model_len=64, max_num_batched_tokens=8)
     verdicts = {x.disturbance: x.verdict for x in outcomes}
     assert {x for x in verdicts if verdicts[x] == "identical"} == {
         "overlap",

@@ -6,16 +6,14 @@ import jax
 import pytest
 
 import fnllm
-from fnllm import cli, step
-from fnllm.analysis import verify
-from fnllm.engine import identity
-from fnllm.engine.traces.reader import Trace
+from fnllm import cli, identity, step
 from fnllm.models.quantization import is_quantized
+from fnllm.tools.verify import local
 from fnllm_kernels import fp8
-from tests import adapters, engines, meshes, test_step, traces, workers
-from tests.analysis.test_simulation import CROWDED
-from tests.engine.test_live_weights import nudged, unversioned
+from tests import adapters, engines, meshes, test_step, workers
+from tests.engine.test_weight_updates import nudged, unversioned
 from tests.engines import bits, greedy, prompt
+from tests.tools.test_simulate import CROWDED
 
 WEIGHTS, KV = {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}
 BOTH = WEIGHTS | KV
@@ -105,11 +103,6 @@ def test_workers_that_differ_in_either_option_are_told_apart(tiny):
         assert f"differs in {name}" in identity.mismatch(of(), of(**{name: value}))
 
 
-def test_a_trace_from_before_the_options_has_neither():
-    trace = Trace(traces.PINNED.with_name("trace-v1"))
-    assert not trace.header.sizing["quantization"] and not trace.config.layout.fp8
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type", ["qwen3", "deepseek_v3", "granitemoehybrid", "kimi_linear", "t5"]
@@ -129,7 +122,7 @@ def test_fp8_weights_give_the_bits_of_a_wide_engine_on_the_rounded_weights(
     [("qwen3", "bfloat16"), ("gemma3_text", "auto"), ("deepseek_v3", "auto")],
 )
 def test_every_disturbance_is_passed(checkpoint_of, model_type, dtype):
-    outcomes = list(verify.verify(checkpoint_of(model_type), dtype=dtype, **BOTH))
+    outcomes = list(local.verify(checkpoint_of(model_type), dtype=dtype, **BOTH))
     assert [x for x in outcomes if x.ok is False] == []
     assert sum(x.ok is True for x in outcomes) > 8
 

@@ -4,7 +4,7 @@ import pytest
 
 import fnllm
 from fnllm import InputError, SamplingParams
-from fnllm.engine import checks, options
+from fnllm.config import options, validators
 from tests import checkpoints, engines
 from tests.checkpoints import BOS, EOS
 from tests.engines import greedy, prompt
@@ -41,7 +41,7 @@ def test_ratios(given):
 )
 def test_bad_ratios(given):
     with pytest.raises(InputError, match="ratio must be finite numbers"):
-        checks.check_ratio("ratio", given)
+        validators.check_ratio("ratio", given)
 
 
 def test_other_spellings():

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import fnllm
-from fnllm.engine.host_tier import HostTier
+from fnllm.runtime.cpu_offload import CpuOffloader
 from tests import checkpoints, engines
 from tests.engines import completions, drain, greedy, prompt
 
@@ -133,7 +133,7 @@ def test_cancelling_at_any_step_leaves_both_tiers_clean(gemma):
         ids = [engine.submit(prompt(50, 3 * steps + i), greedy(45)) for i in range(3)]
         for _ in range(steps):
             engine.step()
-        seen.add(bool(engines.runner(engine).control.rows.suspended.any()))
+        seen.add(bool(engines.scheduler(engine).control.rows.suspended.any()))
         for request_id in ids:
             engine.cancel(request_id)
         engines.assert_clean(engine)
@@ -171,7 +171,7 @@ def test_nan_in_every_page_that_a_window_has_left_changes_nothing(gemma, referen
     engine.submit(prompt(100), greedy(40))
     runner, updates = engines.runner(engine), []
     while engine.busy:
-        pool = runner.control.pools[0]
+        pool = engines.scheduler(engine).control.pools[0]
         unheld = (pool.sheet[pool.holders == 0, None] + jnp.arange(2)).ravel()
         arena = runner.device.arena.at[unheld].set(jnp.nan, mode="drop")
         runner.device = runner.device._replace(arena=arena)
@@ -183,7 +183,7 @@ def test_a_page_that_gave_logits_that_are_not_finite_leaves_the_tier_too(gemma, 
     engine = make(gemma, kv_pool_ratio=(1, 0))
     engine.generate([prompt(65)], greedy(1))
     runner = engines.runner(engine)
-    first = runner.control.pools[1].sheet[0]
+    first = engines.scheduler(engine).control.pools[1].sheet[0]
     runner.device = runner.device._replace(arena=runner.device.arena.at[first].set(jnp.nan))
     fill(engine, seed=10)
     failed, again = (engine.generate([prompt(65)], greedy())[0] for _ in range(2))
@@ -195,10 +195,10 @@ def test_a_page_that_gave_logits_that_are_not_finite_leaves_the_tier_too(gemma, 
 @pytest.mark.parametrize("warmed", [False, True])
 def test_the_tier_is_pinned_once_by_warming_up_or_by_its_first_page(gemma, monkeypatch, warmed):
     engine, pinned = make(gemma, kv_pool_ratio=(1, 0)), []
-    monkeypatch.setattr("fnllm.engine.host_tier._pin", lambda size, _: pinned.append(size))
-    monkeypatch.setattr("fnllm.engine.runner.compile_all", lambda *_: None)
+    monkeypatch.setattr("fnllm.runtime.cpu_offload._pin", lambda size, _: pinned.append(size))
+    monkeypatch.setattr("fnllm.runtime.model_runner.compile_all", lambda *_: None)
     runner = engines.runner(engine)
-    runner._tier = HostTier(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
+    runner._tier = CpuOffloader(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
     if warmed:
         engine.warm_up()
     engine.generate([prompt(10)], greedy(1))
@@ -212,11 +212,11 @@ def test_copies_beyond_the_transfer_buffer_wait_their_turn_in_pinned_memory(gemm
     engine = make(gemma, kv_pool_ratio=(1, 0))
     runner, on_device = engines.runner(engine), []
     # The buffer holds 16 sheets each way. The loads come in groups of 6, 8 and 3.
-    tier = runner._tier = HostTier(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
+    tier = runner._tier = CpuOffloader(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
 
     def watching(arena, loads):
         on_device.extend(x.pages[0].sharding.memory_kind != "pinned_host" for x in loads)
-        return HostTier.finish_loads(tier, arena, loads)
+        return CpuOffloader.finish_loads(tier, arena, loads)
 
     tier.finish_loads = watching
     engine.generate([prompt(170)], greedy(1))

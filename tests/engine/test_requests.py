@@ -126,15 +126,15 @@ def foreground():
 def test_ctrl_c_in_mid_step_leaves_the_engine_usable(tiny, reference, monkeypatch, tmp_path):
     engine = engines.make(tiny, trace=tmp_path)
     runner = engines.runner(engine)
-    land = runner.land
+    collect = runner.collect
 
-    def interrupted(flight):
+    def interrupted(pending):
         signal.raise_signal(signal.SIGINT)
-        return land(flight)
+        return collect(pending)
 
     engine.submit(prompt(7), greedy(6))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runner, "land", interrupted)
+        patch.setattr(runner, "collect", interrupted)
         engine.generate([prompt(30)], greedy(50))
     updates = drain(engine)
     assert [t for x in updates for t in x.token_ids] == reference(prompt(7), greedy(6)).token_ids
@@ -177,7 +177,7 @@ def test_a_burst_returns_several_tokens_from_one_call(engine, reference):
 
 def test_an_exception_in_mid_step_closes_the_engine(tiny, monkeypatch):
     engine = engines.make(tiny)
-    monkeypatch.setattr(engines.runner(engine), "land", lambda flight: 1 / 0)
+    monkeypatch.setattr(engines.runner(engine), "collect", lambda pending: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         engine.generate([[5]], greedy())
     with pytest.raises(InputError, match="closed, since ZeroDivisionError"):

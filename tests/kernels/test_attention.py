@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm.engine.host_programs import QUICK_TO_COMPILE
+from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from fnllm_kernels import (
     FP8,
     Backend,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fnllm_kernels import Backend, Choice, Routing, mix_experts, route
-from fnllm_kernels.experts.seating import seat
+from fnllm_kernels.experts.alignment import align_to_tiles
 from tests.kernels.arrays import among_nans, assert_same_bits, lower_for_cuda, normal, spec
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
@@ -126,7 +126,9 @@ def test_every_size_of_step_has_the_same_bits_at_real_widths(backend):
 def test_the_tiles_follow_the_experts_in_use(version, tokens, used):
     rng, live = np.random.default_rng(0), tokens - 3
     expert = np.int32([rng.permutation(used)[:4] for _ in range(tokens)])
-    groups, token, row = jax.jit(seat, static_argnums=(2, 3, 4))(expert, live, 32, 32, version)
+    groups, token, row = jax.jit(align_to_tiles, static_argnums=(2, 3, 4))(
+        expert, live, 32, 32, version
+    )
     needed = -(-np.bincount(expert[:live].ravel()) // groups.size)
     assert groups.count == needed.sum() <= len(groups.owner)
     assert (row[live:] == -1).all() and len(np.unique(row[:live])) == 4 * live

@@ -7,7 +7,7 @@ import pytest
 
 import fnllm_kernels
 from fnllm import SamplingParams
-from fnllm.arrays import NOWHERE, pick
+from fnllm.arrays import OUT_OF_RANGE, pick
 from fnllm.sampling import rules
 from fnllm_kernels import Backend, Samples
 from fnllm_kernels.softmax import pallas, portable
@@ -53,7 +53,7 @@ def requests(options, vocab):
         params = SamplingParams(**{"seed": 2**40 + i, "logprobs": TOP} | own)
         rules.encode(columns, n - 1 - i, params, prompt_length=1, eos_ids=[300, 2])
     seen = np.random.default_rng(0).integers(6, size=(n, vocab), dtype=np.int32)
-    drafted = np.tile(np.int32([200, 200, NOWHERE]), (n, 1))
+    drafted = np.tile(np.int32([200, 200, OUT_OF_RANGE]), (n, 1))
     return columns, seen, Samples(np.arange(n, dtype=np.int32)[::-1], np.full(n, 5, "i4"), drafted)
 
 

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 
 import fnllm
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import OUT_OF_RANGE
 from fnllm.device import state
-from fnllm.engine.encoding import Encoding
-from fnllm.engine.layered import LayeredForward
-from fnllm.engine.packing import pack
-from fnllm.engine.program import Program
 from fnllm.models import forward, mesh, placement, rope
+from fnllm.runtime.aot import Executable
+from fnllm.runtime.encoder_runner import EncoderRunner
+from fnllm.runtime.flat_buffer import pack
+from fnllm.runtime.layerwise import LayerwiseForward
 from fnllm.scheduler import arrivals, plan
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm_kernels import Backend, Ragged, Turns, storage_dtype
@@ -72,10 +72,10 @@ class EncoderDecoder:
             weights,
             jax.device_get(state.init(self.config, self.sizes, ((),))),
         )
-        program = functools.partial(Program, jax.devices()[0], {})
-        self.encoding = Encoding(program, self.config, max_model_len, weights, self.blank)
+        program = functools.partial(Executable, jax.devices()[0], {})
+        self.encoding = EncoderRunner(program, self.config, max_model_len, weights, self.blank)
         batch = pack(plan.no_batch(self.sizes))
-        self.forward = LayeredForward(program, self.config, tokens, weights, self.blank, batch)
+        self.forward = LayerwiseForward(program, self.config, tokens, weights, self.blank, batch)
 
     def start(self, sources, targets, seed=0, garbage=np.nan):
         """A device whose rows have shuffled pages of garbage, and are yet to be encoded."""
@@ -87,13 +87,13 @@ class EncoderDecoder:
             arrivals.Arrival(row, target, fnllm.SamplingParams(seed=0), len(target), source=source)
             for row, (source, target) in enumerate(zip(sources, targets, strict=True))
         ]
-        return _enrol(device, arrivals.encode(new, (), 2, 2 * self.sizes.max_model_len))
+        return _add_requests(device, arrivals.encode(new, (), 2, 2 * self.sizes.max_model_len))
 
     def logits(self, sources, targets, chunks=None, **memory):
         """After each token of each row. A step computes up to `chunks[row]` of a row's tokens."""
         device = self.start(sources, targets, **memory)
         for row, source in enumerate(sources):
-            device = self.encoding(self.weights, device, source, row, NOWHERE)
+            device = self.encoding(self.weights, device, source, row, OUT_OF_RANGE)
         lengths = np.array([*map(len, targets), 0][:2], np.int32)
         computed, found = 0 * lengths, ([], [])
         while (size := np.minimum(lengths - computed, chunks or self.sizes.budget)).any():
@@ -112,7 +112,7 @@ def logprobs(model, weights, ids):
     return np.asarray(every)[range(len(ids) - 1), ids[1:]]
 
 
-_enrol = jax.jit(state.enrol)
+_add_requests = jax.jit(state.add_requests)
 _logits = jax.jit(forward.logits, static_argnums=(0, 1))
 _fold = jax.jit(forward.fold, static_argnums=(0, 1))
 _embed = jax.jit(forward.embed, static_argnums=(0, 1))

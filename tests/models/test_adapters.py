@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import fnllm
 from fnllm.errors import InputError
-from fnllm.models import adapters, checkpoint
+from fnllm.models.checkpoint import loader
+from fnllm.models.lora import lora_slots
 from fnllm.models.shapes import weight_shapes
 from fnllm_kernels import Ragged
 from tests import engines
@@ -26,7 +27,7 @@ IDS = engines.prompt(33)
 
 @pytest.fixture
 def read(tiny):
-    return functools.partial(adapters.read, model=checkpoint.read_model(tiny), dtype=jnp.float32)
+    return functools.partial(lora_slots.read, model=loader.read_model(tiny), dtype=jnp.float32)
 
 
 def rewrite(folder, change):
@@ -40,15 +41,17 @@ def renamed(old, new):
 
 
 def empty_slots(model, slots, rank):
-    shapes = adapters.slot_shapes(model, slots, rank, jnp.float32)
+    shapes = lora_slots.slot_shapes(model, slots, rank, jnp.float32)
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
 
 def logprobs(model, weights, folder, slots=2, rank=8, slot=1):
     """Of `IDS`, with the adapter in `slot`."""
-    adapter = adapters.padded(adapters.read(folder, model, jnp.float32), model, rank, jnp.float32)
-    held = jax.jit(adapters.write)(empty_slots(model, slots, rank), slot, adapter)
-    weights, sequence = adapters.attach(weights, held), passes.Sequence(model, weights)
+    adapter = lora_slots.padded(
+        lora_slots.read(folder, model, jnp.float32), model, rank, jnp.float32
+    )
+    held = jax.jit(lora_slots.write)(empty_slots(model, slots, rank), slot, adapter)
+    weights, sequence = lora_slots.attach(weights, held), passes.Sequence(model, weights)
     runs = Ragged(passes.one(passes.ROW), passes.one(0), passes.one(len(IDS) - 1))
     batch = runs, np.int32(IDS[:-1]), passes.one(0), runs.size, passes.one(slot)
     _, logits = passes.through(
@@ -192,16 +195,16 @@ def test_refuses_files(tmp_path, tiny, read):
 def test_a_slot_takes_ranks_up_to_its_own(tmp_path, tiny, read):
     adapter = read(write(tmp_path, tiny, rank_pattern={"up_proj": 9}))
     with pytest.raises(InputError, match="has rank 9; the slots take 8"):
-        adapters.padded(adapter, checkpoint.read_model(tiny), 8, jnp.float32)
+        lora_slots.padded(adapter, loader.read_model(tiny), 8, jnp.float32)
 
 
 def test_a_write_replaces_one_slot_and_is_traced_once(tmp_path, tiny, read):
-    model, traces = checkpoint.read_model(tiny), []
+    model, traces = loader.read_model(tiny), []
     large, small = (
-        adapters.padded(read(write(tmp_path, tiny, **options)), model, 8, jnp.float32)
+        lora_slots.padded(read(write(tmp_path, tiny, **options)), model, 8, jnp.float32)
         for options in ({"rank": 8}, {"rank": 2, "targets": ["1.mlp.up_proj"]})
     )
-    put = jax.jit(lambda *args: traces.append(None) or adapters.write(*args))
+    put = jax.jit(lambda *args: traces.append(None) or lora_slots.write(*args))
     slots = jax.device_put(empty_slots(model, 3, 8))
     for slot, adapter in (0, large), (2, large), (0, small):
         slots = put(slots, np.int32(slot), adapter)
@@ -212,9 +215,9 @@ def test_a_write_replaces_one_slot_and_is_traced_once(tmp_path, tiny, read):
 
 
 def test_attach_adds_to_the_models_own_products(tiny):
-    model = checkpoint.read_model(tiny)
+    model = loader.read_model(tiny)
     own, slots = weight_shapes(model, jnp.float32), empty_slots(model, 1, 4)
-    attached = adapters.attach(own | {"draft": own}, slots)
+    attached = lora_slots.attach(own | {"draft": own}, slots)
     assert attached["layers"][2]["down"]["lora"] is slots["layers/2/down"]
     assert len(jax.tree.leaves(attached)) == 2 * len(jax.tree.leaves(own)) + 2 * 4 * 3
     assert attached["draft"] == own == weight_shapes(model, jnp.float32)

@@ -13,7 +13,8 @@ import jax
 import pytest
 
 import fnllm
-from fnllm.models import atomic, hub, peft, saving, tensors
+from fnllm.models.checkpoint import atomic, hub, saving, tensors
+from fnllm.models.lora import peft
 from tests.models.test_saving import assert_same
 from tests.training.batches import trained
 

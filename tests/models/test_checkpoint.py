@@ -8,7 +8,8 @@ from safetensors.numpy import save_file
 
 import fnllm
 from experiments import shapes
-from fnllm.models import checkpoint, forward, spec, trees
+from fnllm.models import forward, spec, trees
+from fnllm.models.checkpoint import loader
 from fnllm.models.shapes import weight_shapes
 from tests import adapters, checkpoints
 from tests.checkpoints import CONFIG, CONFIGS, GEMMA, GRANITE, QWEN3_5, VOCAB
@@ -29,7 +30,7 @@ def assert_same(folder, other):
 
 def described(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    return checkpoint.read_model(folder)
+    return loader.read_model(folder)
 
 
 def shard(folder):
@@ -155,7 +156,7 @@ def test_decays_keep_their_precision_in_bfloat16(tmp_path):
     ],
 )
 def test_published_hybrids(tmp_path, shape, attending, pairs, billions):
-    model = checkpoint.read_model(shapes.write_config(shape, tmp_path))
+    model = loader.read_model(shapes.write_config(shape, tmp_path))
     mixers = [layer.mixer for layer in model.layers]
     assert [i for i, x in enumerate(mixers) if isinstance(x, spec.Attention)] == attending
     assert [len(rope.frequencies) for rope in forward.ropes(model)] == pairs

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fnllm
-from fnllm.models.checksum import checksum
+from fnllm.models.checkpoint.checksum import checksum
 from tests import checkpoints, engines, marks
 
 

@@ -13,7 +13,7 @@ import huggingface_hub.utils._http
 import pytest
 
 import fnllm
-from fnllm.models import hub
+from fnllm.models.checkpoint import hub
 from tests import checkpoints
 
 COMMIT = "c0ffee" + "0" * 34

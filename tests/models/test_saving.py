@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import fnllm
-from fnllm.models import saving
+from fnllm.models.checkpoint import saving
 from tests import adapters, checkpoints, engines
 from tests.training.batches import trained
 

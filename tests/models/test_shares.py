@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import fnllm
-from fnllm.models import checkpoint, cuts, mesh, tensors, trees
+from fnllm.models import cuts, mesh, trees
+from fnllm.models.checkpoint import loader, tensors
 from tests import checkpoints, engines
 from tests.models import passes
 
@@ -94,4 +95,4 @@ def test_shares_and_whole_weights_are_not_taken_for_each_other(tiny):
     with pytest.raises(fnllm.InputError, match="loaded without a mesh"):
         fnllm.logprobs(*shared, [[1, 2]])
     with pytest.raises(fnllm.InputError, match=r"mesh must be a jax\.sharding\.Mesh"):
-        checkpoint.load(tiny, mesh=2)
+        loader.load(tiny, mesh=2)

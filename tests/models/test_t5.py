@@ -10,9 +10,11 @@ import pytest
 
 import fnllm
 import fnllm_kernels as kernels
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import OUT_OF_RANGE
 from fnllm.device import compute, encode
-from fnllm.models import checkpoint, placement, t5, trees
+from fnllm.models import placement, trees
+from fnllm.models.checkpoint import loader
+from fnllm.models.families import t5
 from fnllm.scheduler import plan
 from tests import checkpoints, engines
 from tests.checkpoints import T5
@@ -76,10 +78,10 @@ def test_encode_under_one_jit_has_the_same_bits_and_fills_just_the_sources_place
 
     padded = np.int32(SOURCE[:40])  # Whatever follows the source is padding.
     pure = jax.jit(encode.run, static_argnums=0)
-    device = pure(encode.stages(rows.config), rows.weights, start(), padded, 1, NOWHERE)
+    device = pure(encode.stages(rows.config), rows.weights, start(), padded, 1, OUT_OF_RANGE)
     donated = start()
     assert_same_bits(
-        rows.encoding(rows.weights, donated, SOURCE[:21], 1, NOWHERE).arena, device.arena
+        rows.encoding(rows.weights, donated, SOURCE[:21], 1, OUT_OF_RANGE).arena, device.arena
     )
     assert donated.arena.is_deleted()
     expected = np.zeros(device.arena.shape, bool)
@@ -137,16 +139,16 @@ def test_the_cross_pool_is_last_and_as_deep_as_the_decoder(loaded):
 
 
 def test_a_draft_model_is_refused(loaded, tiny):
-    for models in itertools.permutations([loaded[0], checkpoint.read_model(tiny)]):
+    for models in itertools.permutations([loaded[0], loader.read_model(tiny)]):
         with pytest.raises(fnllm.InputError, match="neither model can be an encoder-decoder"):
             placement.arrange(models, PAGE, np.float32)
 
 
 def test_fields_that_a_config_may_leave_out(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "pad_token_id": 5}))
-    model = checkpoint.read_model(tmp_path)
+    model = loader.read_model(tmp_path)
     assert (model.context_length, model.decoder_start, model.tied_head) == (512, 5, True)
-    model = checkpoint.read_model(write(tmp_path, {"n_positions": 99, "decoder_start_token_id": 7}))
+    model = loader.read_model(write(tmp_path, {"n_positions": 99, "decoder_start_token_id": 7}))
     assert (model.context_length, model.decoder_start, model.tied_head) == (99, 7, False)
 
 

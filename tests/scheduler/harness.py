@@ -8,9 +8,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 import fnllm
-from fnllm.arrays import NOWHERE, only
+from fnllm.arrays import OUT_OF_RANGE, mask_index
 from fnllm.cache.layout import Layout
-from fnllm.engine.host_programs import QUICK_TO_COMPILE
+from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from fnllm.scheduler import arrivals, control, events, schedule, transfers
 from fnllm.scheduler.config import Gates, SchedulerConfig
 from fnllm.scheduler.decisions import Ledger, Reason
@@ -78,7 +78,7 @@ class Scheduler:
     def deliver(self, row):
         """Plays the prefill worker: fills the pages that a row lacks, and no other."""
         for pool, sheets in enumerate(self.holdings(row)[1]):
-            for place in np.flatnonzero(sheets != NOWHERE):
+            for place in np.flatnonzero(sheets != OUT_OF_RANGE):
                 self.memory.fill(row, pool, place)
         self.receive(received=[row])
 
@@ -126,13 +126,15 @@ class Scheduler:
 
     def held(self, row, pool=0):
         """The places at which a row has a page."""
-        return np.flatnonzero(np.array(self.control.pools[pool].table[row]) != NOWHERE).tolist()
+        return np.flatnonzero(
+            np.array(self.control.pools[pool].table[row]) != OUT_OF_RANGE
+        ).tolist()
 
     def sizes(self):
         return tuple(int(pool.size) for pool in self.control.pools)
 
     def evicted(self, pool=0):
-        return [page for page in self.decisions.evicted[pool].tolist() if page != NOWHERE]
+        return [page for page in self.decisions.evicted[pool].tolist() if page != OUT_OF_RANGE]
 
 
 def mixed(policy="max_utilization", host_pages=10):
@@ -146,7 +148,7 @@ def mixed(policy="max_utilization", host_pages=10):
     scheduler = Scheduler(policy, **sizes)
     # A smaller tier is the same one with pages taken out, which needs no compilation.
     size, number = jnp.int32(host_pages), jnp.arange(10, dtype=jnp.int32)
-    sheet, free = only(number < size, number), size - 1 - number
+    sheet, free = mask_index(number < size, number), size - 1 - number
     host = (
         x._replace(size=size, num_free=size, sheet=sheet, free=free) for x in scheduler.control.host
     )

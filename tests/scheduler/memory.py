@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import OUT_OF_RANGE
 from fnllm.scheduler.plan import NO_TOKEN, Finish, Progress
 
 
@@ -64,7 +64,7 @@ class Memory:
         self.copy(moves.copies)
 
     def compute(self, batch, steps):
-        new, paged = batch.page_row != NOWHERE, self.layout.paged
+        new, paged = batch.page_row != OUT_OF_RANGE, self.layout.paged
         self.tables[:paged, batch.page_row[new], batch.page_place[new]] = batch.page_sheets[:, new]
         progress = Progress(*np.zeros((5, self.config.results, len(batch.row)), np.int32))
         progress.token[:] = NO_TOKEN
@@ -142,5 +142,5 @@ class Memory:
 def listed(copies):
     for pool, columns in enumerate(zip(*copies, strict=True)):
         for source, destination in zip(*columns, strict=True):
-            if source != NOWHERE:
+            if source != OUT_OF_RANGE:
                 yield pool, source, destination

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from fnllm.arrays import NOWHERE
+from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points
 from fnllm.scheduler.config import Gates
@@ -36,7 +36,7 @@ def worker(policy="max_utilization", **gates):
 
 
 def places(sheets):
-    return [np.flatnonzero(x != NOWHERE).tolist() for x in sheets]
+    return [np.flatnonzero(x != OUT_OF_RANGE).tolist() for x in sheets]
 
 
 def test_pages_go_from_one_worker_to_the_other():

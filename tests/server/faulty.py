@@ -8,9 +8,9 @@ import sys
 import numpy as np
 
 from fnllm import cli
-from fnllm.engine.runner import Runner
+from fnllm.runtime.model_runner import ModelRunner
 
-prepare = Runner._prepare
+prepare = ModelRunner._prepare
 
 
 def plant(runner, decisions, seated):
@@ -24,5 +24,5 @@ def plant(runner, decisions, seated):
 
 
 if __name__ == "__main__":
-    Runner._prepare = plant
+    ModelRunner._prepare = plant
     sys.exit(cli.main())

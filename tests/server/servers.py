@@ -14,7 +14,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from fnllm.server import serving
+from fnllm.server import launcher
 from fnllm.server.options import ServerOptions
 from tests import engines
 
@@ -119,10 +119,10 @@ def threaded(engine, **options):
     made = concurrent.futures.Future()
 
     async def run():
-        made.set_result(serving.Server(engine, options))
+        made.set_result(launcher.Server(engine, options))
         await made.result().serve([listener])
 
-    with serving.listen(options) as listener, concurrent.futures.ThreadPoolExecutor() as threads:
+    with launcher.listen(options) as listener, concurrent.futures.ThreadPoolExecutor() as threads:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         url = "http://{}:{}".format(*listener.getsockname())
         running = threads.submit(asyncio.run, run())

@@ -9,9 +9,9 @@ import pytest
 from fnllm import SamplingParams
 from fnllm.errors import InputError
 from fnllm.server import chat
-from fnllm.server.body import Body
 from fnllm.server.options import ServerOptions
-from fnllm.server.served import Served
+from fnllm.server.request_body import RequestBody
+from fnllm.server.served_models import ServedModels
 from tests import checkpoints
 from tests.server.servers import HI, NAME
 
@@ -48,11 +48,11 @@ def choice_of(client, stream, extra=None, **fields):
 @pytest.fixture
 def prompt_of(library, monkeypatch):
     """The prompt that the server makes of a request, under another chat template."""
-    served = Served(library, ServerOptions(served_model_name=NAME, tool_call_parser="qwen"))
+    served = ServedModels(library, ServerOptions(served_model_name=NAME, tool_call_parser="qwen"))
 
     def prompt(template, messages, **fields):
         monkeypatch.setattr(library.tokenizer, "chat_template", template)
-        [ids] = chat.read(served, 0, Body({"messages": messages} | fields)).prompts
+        [ids] = chat.read(served, 0, RequestBody({"messages": messages} | fields)).prompts
         return library.tokenizer.decode(ids)
 
     return prompt

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import fnllm
-from fnllm.engine import loop
+from fnllm.core import output_processor
 from tests import checkpoints, engines
 from tests.engines import SMALL, drain, greedy, prompt
 
@@ -28,7 +28,7 @@ def test_coalesced_updates_join_to_the_same_completion(tiny, overlap):
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [(), "never written"])
 def test_in_a_crowd_coalesced_updates_take_turns(tiny, reference, monkeypatch, stop):
-    monkeypatch.setattr(loop, "COALESCED_UPDATES", 1)
+    monkeypatch.setattr(output_processor, "COALESCED_UPDATES", 1)
     with engines.make(tiny, num_scheduler_steps=1, overlap=False) as engine:
         ids = [engine.submit(prompt(9, i), greedy(18, stop=stop), coalesce=True) for i in range(4)]
         steps = [engine.step() for _ in range(18)]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from fnllm.engine import prompts
-from fnllm.models import hub
+from fnllm.inputs import input_processor
+from fnllm.models.checkpoint import hub
 from tests.server import servers
 
 pytestmark = [pytest.mark.slow, pytest.mark.oracle]
@@ -52,7 +52,7 @@ def test_scores_do_not_depend_on_concurrency_and_agree_with_transformers(tmp_pat
         )
     assert alone == together
     _, theirs = evaluate(tmp_path / "hf", "hf", pretrained=folder, dtype="float32")
-    assert_agree(alone[1], theirs, prompts.load_tokenizer(folder).encode)
+    assert_agree(alone[1], theirs, input_processor.load_tokenizer(folder).encode)
 
 
 def assert_agree(ours, theirs, encode):

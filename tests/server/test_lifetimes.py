@@ -13,7 +13,7 @@ import openai
 import pytest
 
 import fnllm
-from fnllm.server import serving
+from fnllm.server import launcher
 from fnllm.server.options import ServerOptions
 from tests import engines
 from tests.engines import greedy
@@ -121,13 +121,13 @@ def test_an_engine_failure_fails_health_and_every_waiting_request(tiny, caplog):
                 stack.enter_context(client.unread(SHORT | {"stream": x})) for x in (True, False)
             ]
             until(lambda: client.metric("pending_choices") == 3)
-            engines.runner(engine).launch = fail
+            engines.runner(engine).execute = fail
         [event] = events(streaming.read().decode())
         assert event["error"]["code"] == "engine_failed"
         assert [response_on(x).status for x in queued] == [503, 503]
         health, later = client.http.get("/health"), client.http.post("/v1/completions", json=SHORT)
         assert health.status_code == later.status_code == 503
-        assert server.driver.crashed
+        assert server.engine_thread.crashed
         assert "secret" in caplog.text
         assert "secret" not in f"{event} {health.text} {later.text}"
 
@@ -229,12 +229,12 @@ def test_a_client_that_reads_less_than_a_slice_in_each_timeout_gets_everything(e
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack the option")
 def test_the_kernel_keeps_little_unsent_so_that_slow_reading_shows():
     with (
-        serving.listen(ServerOptions(port=0, served_model_name=servers.NAME)) as listener,
+        launcher.listen(ServerOptions(port=0, served_model_name=servers.NAME)) as listener,
         socket.create_connection(listener.getsockname()),
         listener.accept()[0] as accepted,
     ):
         most = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT)
-    assert most == serving.UNSENT_BYTES
+    assert most == launcher.UNSENT_BYTES
 
 
 def test_a_body_that_stalls_times_out(engine):

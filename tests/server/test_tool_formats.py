@@ -14,7 +14,15 @@ import transformers
 from hypothesis import strategies as st
 
 from fnllm.errors import InputError
-from fnllm.server.tools import FORMATS, Reader, ToolCall, calls_or, constraint, detect, for_template
+from fnllm.server.tools import (
+    FORMATS,
+    StreamParser,
+    ToolCall,
+    calls_or,
+    constraint,
+    detect,
+    for_template,
+)
 from tests import checkpoints
 
 TAGS = "<tool_call>", "</tool_call>"
@@ -63,7 +71,7 @@ def call(name, **arguments):
 
 
 def read(format, pieces, tools=TOOLS):
-    reader, found = Reader(FORMATS[format], tools), []
+    reader, found = StreamParser(FORMATS[format], tools), []
     pieces = [pieces] if isinstance(pieces, str) else pieces
     for i, piece in enumerate(pieces):
         for x in reader.feed(piece, last=i == len(pieces) - 1):
@@ -113,7 +121,7 @@ def test_content_and_calls_keep_their_order(format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_content_is_given_out_at_once(format):
-    reader = Reader(FORMATS[format], TOOLS)
+    reader = StreamParser(FORMATS[format], TOOLS)
     assert [reader.feed(x, False) for x in ("It", " is {", "<b>")] == [["It"], [" is {"], ["<b>"]]
 
 
@@ -214,7 +222,7 @@ def test_held_text_is_not_read_again(format, unit):
     """Counts the characters of every string that the reader's functions are called with."""
 
     def work(repeats):
-        sizes, reader = [], Reader(FORMATS[format], TOOLS)
+        sizes, reader = [], StreamParser(FORMATS[format], TOOLS)
         pieces = [written(format, "ping")[:14], *unit * repeats]
 
         def count(frame, event, _):

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from fnllm import cli
-from fnllm.analysis.remote import probes
-from fnllm.engine.runner import Runner
+from fnllm.runtime.model_runner import ModelRunner
+from fnllm.tools.verify import server_requests
 from tests.server import faulty, servers
 
 PROMPTS = 4
@@ -38,7 +38,7 @@ def test_every_pass_happens_and_is_identical_run_after_run(client, verify):
 
 
 def test_a_fault_in_the_cache_shows_only_once_it_is_used(client, engine, verify, monkeypatch):
-    ask = probes.ask
+    ask = server_requests.ask
 
     def run(client):
         """With the same noise every time. Also returns the outputs, as they came."""
@@ -48,13 +48,13 @@ def test_a_fault_in_the_cache_shows_only_once_it_is_used(client, engine, verify,
             outputs.append((reply := ask(*args)).output)
             return reply
 
-        monkeypatch.setattr(probes, "noise", lambda: rng.randbytes(12).hex())
-        monkeypatch.setattr(probes, "ask", recorded)
+        monkeypatch.setattr(server_requests, "noise", lambda: rng.randbytes(12).hex())
+        monkeypatch.setattr(server_requests, "ask", recorded)
         return *verify(client, "--max_drift=0.02"), outputs  # A random model is nearly flat.
 
     status, _, right = run(client)
     assert status == 0
-    monkeypatch.setattr(Runner, "_prepare", faulty.plant)
+    monkeypatch.setattr(ModelRunner, "_prepare", faulty.plant)
     with servers.threaded(engine) as (broken, _):
         status, (cold, cached, _), outputs = run(broken)
     assert outputs[:PROMPTS] == right[:PROMPTS]

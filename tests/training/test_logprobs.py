@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import fnllm
-from fnllm.engine.host_programs import QUICK_TO_COMPILE
-from fnllm.models import checkpoint
+from fnllm.models.checkpoint import loader
 from fnllm.models.shapes import weight_shapes
+from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from tests import checkpoints, engines
 from tests.marks import slow
 from tests.models import passes
@@ -147,7 +147,7 @@ def test_a_traced_row_that_is_wrong_is_nan(loaded):
 
 @pytest.mark.slow
 def test_memory_follows_a_pass_and_not_the_batch(tmp_path):
-    model = checkpoint.read_model(checkpoints.write(tmp_path, {"vocab_size": 32_000}))
+    model = loader.read_model(checkpoints.write(tmp_path, {"vocab_size": 32_000}))
     batch, length = 64, 256
 
     def loss(weights, tokens):

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fnllm.errors import InputError, blame
+from fnllm.errors import InputError, error_context
 from fnllm.fields import show
 from fnllm.server.tools.formats import FORMATS, Format, ToolCall, detect
 from fnllm.server.tools.grammars import calls_or, constraint
-from fnllm.server.tools.reader import Reader
+from fnllm.server.tools.stream_parser import StreamParser
 from fnllm.server.tools.values import load
 
 __all__ = [
     "FORMATS",
     "Format",
-    "Reader",
+    "StreamParser",
     "ToolCall",
     "calls_or",
     "constraint",
@@ -42,7 +42,7 @@ def _message(where: str, message: Any) -> Any:
 def _call(where: str, call: Any) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(), "arguments": arguments} as function}:
-            with blame(f"{where}.function.arguments is not JSON"):
+            with error_context(f"{where}.function.arguments is not JSON"):
                 arguments = load(arguments or "{}") if isinstance(arguments, str) else arguments
             if isinstance(arguments, Mapping):
                 return {**call, "function": {**function, "arguments": arguments}}

@@ -6,7 +6,7 @@ from typing import Any
 
 from fnllm.errors import InputError
 from fnllm.fields import boolean, show
-from fnllm.server.body import Body, a
+from fnllm.server.request_body import RequestBody, a
 from fnllm.server.tools.values import Schema
 
 MOST_TOOLS = 128
@@ -57,7 +57,7 @@ def name_of(where: str, tool: Any) -> str:
 
 
 def _check_fields(where: str, tool: Any) -> None:
-    outer = Body(tool, where)
+    outer = RequestBody(tool, where)
     function = outer.inner("function")
     outer.close(type="function")
     checks = {"name": None, "description": a(str), "parameters": None, "strict": boolean}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fnllm.server.tools import elements
+from fnllm.server.tools import qwen_xml_parser
 from fnllm.server.tools.values import Schema, members
 
 
@@ -44,7 +44,7 @@ def parse(format: Format, body: str, functions: Mapping[str, Schema]) -> ToolCal
     """The call that the text between the tags makes, if it is a whole call of a known function."""
     try:
         if format.key is None:
-            return ToolCall(*elements.parse(body, functions))
+            return ToolCall(*qwen_xml_parser.parse(body, functions))
         fields = members(body)
         name, arguments = json.loads(fields.pop("name")), fields.pop(format.key)
     except (KeyError, ValueError):

@@ -5,7 +5,7 @@ from typing import Any
 
 from fnllm.errors import InputError
 from fnllm.sampling import constraints
-from fnllm.server.tools import elements
+from fnllm.server.tools import qwen_xml_parser
 from fnllm.server.tools.definitions import forced, functions_of
 from fnllm.server.tools.formats import FORMATS, Format
 from fnllm.server.tools.values import Schema, literal, load, matching
@@ -75,7 +75,7 @@ def _among_text(format: Format, tokenizer: Any) -> str:
 def _body(format: Format, name: str, schema: Schema) -> tuple[str, list[str]]:
     """The expression for a call without its tags, and the rules that it refers to."""
     if format.key is None:
-        return elements.expression(name, schema)
+        return qwen_xml_parser.expression(name, schema)
     head = f'{{"name": {literal(name)}, "{format.key}": '
     return f'{literal(head)} {matching(schema)} "}}"', []
 

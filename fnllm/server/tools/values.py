@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from fnllm.errors import blame
+from fnllm.errors import error_context
 from fnllm.sampling.schemas import enforceable
 
 Schema = Mapping[str, Any]
@@ -41,7 +41,7 @@ def literal(text: str) -> str:
 
 def matching(schema: Schema) -> str:
     """The Lark expression for the JSON that fits a schema."""
-    with blame("a schema cannot be enforced"):
+    with error_context("a schema cannot be enforced"):
         return "%json " + json.dumps(enforceable(json.dumps(schema)) | {"x-guidance": _SPACING})
 
 

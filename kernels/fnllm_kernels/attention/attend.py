@@ -21,7 +21,7 @@ from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena, Tables
 
 
-class Results(NamedTuple):
+class AttentionResults(NamedTuple):
     """The output of the runs that are not split, and the segments of those that are."""
 
     out: Any
@@ -45,7 +45,7 @@ def attend(
     items: Int32[Array, "items fields"],
     scoring: tiles.Scoring,
     blocks: Blocks,
-) -> Results:
+) -> AttentionResults:
     (tokens, kv_heads, group, head_dim), backend = q.shape, scoring.backend
     rows, upright = blocks.rows, blocks.rows == ROWS
     scratch = {
@@ -61,7 +61,7 @@ def attend(
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
         mosaic.await_inputs(backend)
         visit = functools.partial(
-            _visit, q, arena, layer[0], tables, Results(*out), scoring, blocks, **kw
+            _visit, q, arena, layer[0], tables, AttentionResults(*out), scoring, blocks, **kw
         )
         share_out(items, kv_heads, visit)
         plgpu.wait_smem_to_gmem(0)
@@ -76,7 +76,7 @@ def attend(
         approx_math=True,
         reduction_scratch_bytes=0 if upright else 128 * rows,
     )
-    return Results(*kernel(q, arena, layer[None], tables, items))
+    return AttentionResults(*kernel(q, arena, layer[None], tables, items))
 
 
 def _visit(
@@ -84,7 +84,7 @@ def _visit(
     arena: Ref,
     layer: Array,
     tables: Ref,
-    results: Results,
+    results: AttentionResults,
     scoring: tiles.Scoring,
     blocks: Blocks,
     head: Array,

@@ -11,7 +11,7 @@ from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.attention import online
-from fnllm_kernels.attention.attend import Results
+from fnllm_kernels.attention.attend import AttentionResults
 from fnllm_kernels.attention.device import share_out, workers
 from fnllm_kernels.attention.online import Segment, Softmax
 from fnllm_kernels.attention.work import Merges
@@ -23,7 +23,7 @@ WORKERS = 8 * mosaic.MULTIPROCESSORS
 
 
 def combine(
-    results: Results, merges: Int32[Array, "merges fields"], backend: Backend
+    results: AttentionResults, merges: Int32[Array, "merges fields"], backend: Backend
 ) -> BFloat16[Array, "tokens kv_heads group head_dim"]:
     """Completes `results.out` in place."""
     _, kv_heads, group, _ = results.out.shape

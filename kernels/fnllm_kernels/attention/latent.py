@@ -18,7 +18,7 @@ from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online, products, tiles
-from fnllm_kernels.attention.attend import Results, result_shapes
+from fnllm_kernels.attention.attend import AttentionResults, result_shapes
 from fnllm_kernels.attention.blocks import ROWS, Blocks
 from fnllm_kernels.attention.device import share_out, workers
 from fnllm_kernels.attention.online import LAYOUT, Softmax
@@ -43,7 +43,7 @@ def attend(
     scoring: tiles.Scoring,
     blocks: Blocks,
     value_dim: int,
-) -> Results:
+) -> AttentionResults:
     (_, parts, _, key_dim), backend = q.shape, scoring.backend
     scratch = {
         "queries": plgpu.SMEM((ROWS, key_dim), q.dtype, transforms=mosaic.swizzled(q.dtype)),
@@ -55,7 +55,9 @@ def attend(
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
         mosaic.await_inputs(backend)
         inputs, total = (q, arena, layer[0], tables), out[-1].at[lax.axis_index("worker")]
-        visit = functools.partial(_visit, *inputs, Results(*out[:-1]), total, scoring, **kw)
+        visit = functools.partial(
+            _visit, *inputs, AttentionResults(*out[:-1]), total, scoring, **kw
+        )
         share_out(items, parts, visit)
         plgpu.wait_smem_to_gmem(0)
 
@@ -72,7 +74,7 @@ def attend(
         approx_math=True,
         reduction_scratch_bytes=0,
     )
-    return Results(*kernel(q.reshape(-1, key_dim), arena, layer[None], tables, items)[:-1])
+    return AttentionResults(*kernel(q.reshape(-1, key_dim), arena, layer[None], tables, items)[:-1])
 
 
 def _visit(
@@ -80,7 +82,7 @@ def _visit(
     arena: Ref,
     layer: Array,
     tables: Ref,
-    results: Results,
+    results: AttentionResults,
     running: Ref,
     scoring: tiles.Scoring,
     part: Array,

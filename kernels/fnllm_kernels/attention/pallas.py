@@ -22,7 +22,7 @@ from fnllm_kernels.attention.blocks import ROWS, choose_blocks
 from fnllm_kernels.attention.combine import combine
 from fnllm_kernels.attention.stream import KEYS
 from fnllm_kernels.attention.tiles import Scoring
-from fnllm_kernels.attention.work import Work
+from fnllm_kernels.attention.work import AttentionWork
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.paging import Arena, Ragged, Tables
@@ -32,7 +32,7 @@ LONGEST_LATENT_KEY = 576  # Three tiles of these fill shared memory.
 
 def plan(
     batch: Ragged, tokens: int, heads: int, arena: Arena, window: int | None, decoding: bool
-) -> Work:
+) -> AttentionWork:
     parts, group = _grouping(heads, arena.shape)
     blocks = choose_blocks(tokens, group, arena, decoding)
     with jax.enable_x64(False):  # The kernels read int32 tables.
@@ -45,7 +45,7 @@ def paged_attention(
     arena: Arena,
     layer: Int32[Array, ""],
     tables: Tables,
-    work: Work,
+    work: AttentionWork,
     *,
     scale: float,
     window: int | None,

@@ -14,7 +14,7 @@ KEYS = 64  # Rounded to whole pages, and at most 8 of them.
 NOTHING = -1e30  # The peak of no scores: finite, so that it can be subtracted from itself.
 
 
-class Blocks(NamedTuple):
+class PortableBlocks(NamedTuple):
     """Up to `QUERIES` consecutive tokens each. The first `total` blocks are real."""
 
     total: Int32[Array, ""]
@@ -23,7 +23,7 @@ class Blocks(NamedTuple):
     length: Int32[Array, " blocks"] | None  # The keys that all its tokens see. None is causal.
 
 
-def plan(batch: Ragged, tokens: int, lengths: Int32[Array, " runs"] | None) -> Blocks:
+def plan(batch: Ragged, tokens: int, lengths: Int32[Array, " runs"] | None) -> PortableBlocks:
     per_run = -(-batch.size // QUERIES)
     ends = jnp.cumsum(per_run)
     block = jnp.arange(min(tokens, len(per_run) + tokens // QUERIES))
@@ -32,7 +32,7 @@ def plan(batch: Ragged, tokens: int, lengths: Int32[Array, " runs"] | None) -> B
     size = jnp.minimum(batch.size[run] - skipped, QUERIES)
     token = (jnp.cumsum(batch.size) - batch.size)[run] + skipped
     runs = Ragged(batch.row[run], batch.first[run] + skipped, size)
-    return Blocks(ends[-1], token, runs, None if lengths is None else lengths[run])
+    return PortableBlocks(ends[-1], token, runs, None if lengths is None else lengths[run])
 
 
 def paged_attention(
@@ -40,7 +40,7 @@ def paged_attention(
     arena: Arena,
     layer: Int32[Array, ""],
     tables: Tables,
-    blocks: Blocks,
+    blocks: PortableBlocks,
     scale: float,
     window: int | None,
     bias: Float32[Array, "2*reach+1 heads"] | None,

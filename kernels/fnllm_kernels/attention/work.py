@@ -38,7 +38,7 @@ class Merges(NamedTuple):
     segments: Int32[Array, " merges"]  # The first is at `slot`.
 
 
-class Work(NamedTuple):
+class AttentionWork(NamedTuple):
     """Tables with a row per item or merge: its fields, and then the number of real rows."""
 
     items: Int32[Array, "items 9"]
@@ -52,7 +52,7 @@ def plan(
     kv_heads: int,
     window: int | None,
     shape: Blocks,
-) -> Work:
+) -> AttentionWork:
     """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
     runs, block = len(batch.size), shape.tokens(tokens, heads // kv_heads)
     begin, end = window_start(batch.first, window), batch.first + batch.size
@@ -100,7 +100,7 @@ def plan(
 
     run, nth, merged = _spread(stride, segments, min(tokens, SLOTS // 2))
     merges = Merges(token[run] + nth, nth % block, slot[run] + nth, stride[run], segments[run])
-    return Work(jnp.stack([*items, total], axis=1), jnp.stack([*merges, merged], axis=1))
+    return AttentionWork(jnp.stack([*items, total], axis=1), jnp.stack([*merges, merged], axis=1))
 
 
 def _spans_per_block(

@@ -5,8 +5,8 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.experts import portable
+from fnllm_kernels.experts.alignment import align_to_tiles
 from fnllm_kernels.experts.routing import Choice, Routing
-from fnllm_kernels.experts.seating import seat
 from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul import Activation, grouped_matmul, matmul
 
@@ -56,9 +56,11 @@ def mix_experts(
     `live` on cost nothing, and are unspecified.
     """
     real = len(x) if live is None else live
-    groups, token, row = seat(choice.expert - first, real, len(down), routing.experts, backend)
-    seated = x if token is None else x[token]
-    inner = grouped_matmul(seated, gate_up, groups, activation=activation, backend=backend)
+    groups, token, row = align_to_tiles(
+        choice.expert - first, real, len(down), routing.experts, backend
+    )
+    aligned = x if token is None else x[token]
+    inner = grouped_matmul(aligned, gate_up, groups, activation=activation, backend=backend)
     args = grouped_matmul(inner, down, groups, backend=backend), row, choice.weight, shared
     if backend in (Backend.PORTABLE, Backend.PLAIN):
         return portable.combine(*args, live)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
-from fnllm_kernels.recurrent.portable import Token, prepare
+from fnllm_kernels.recurrent.portable import TokenInputs, prepare
 from fnllm_kernels.recurrent.spec import Recurrence, Rule, Weights
 
 CHUNK = 64
@@ -45,7 +45,7 @@ def whole_recurrence(
 
 
 def _advance(
-    rule: Rule, state: State, chunk: Token
+    rule: Rule, state: State, chunk: TokenInputs
 ) -> tuple[State, Float32[Array, "chunk value_dim"]]:
     """One head. Each of the chunk's arrays has a row per token."""
     q, k, v, log_decay, gain = chunk

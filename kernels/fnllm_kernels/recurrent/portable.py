@@ -28,7 +28,7 @@ class Runs(NamedTuple):
     turns: Turns
 
 
-class Token(NamedTuple):
+class TokenInputs(NamedTuple):
     """Shaped to broadcast against a `State`."""
 
     q: Float32[Array, "heads key_dim 1"]
@@ -120,7 +120,9 @@ def _advance(
     return y.ravel(), state
 
 
-def prepare(spec: Recurrence, weights: Weights, taps: Float32[Array, "conv_width inputs"]) -> Token:
+def prepare(
+    spec: Recurrence, weights: Weights, taps: Float32[Array, "conv_width inputs"]
+) -> TokenInputs:
     """The convolution and the gates of one token, which is the last of `taps`."""
     mixed = sum(w * tap[: len(w)] for w, tap in zip(weights["conv"], taps, strict=True))
     mixed = jax.nn.silu(mixed + weights.get("conv_bias", 0))
@@ -133,7 +135,7 @@ def prepare(spec: Recurrence, weights: Weights, taps: Float32[Array, "conv_width
     raw_step, raw_beta = jnp.split(taps[-1, spec.conv_channels :], [spec.decay_channels])
     step = jax.nn.softplus(raw_step + weights["step_bias"]).reshape(spec.heads, -1, 1)
     gain = step if spec.rule is Rule.MAMBA2 else jax.nn.sigmoid(raw_beta)[:, None, None]
-    return Token(q, k, v, -jnp.exp(weights["log_rate"])[:, None, None] * step, gain)
+    return TokenInputs(q, k, v, -jnp.exp(weights["log_rate"])[:, None, None] * step, gain)
 
 
 def _unpack(sheets: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:

@@ -57,7 +57,7 @@ def prepare(
             locate = functools.partial(Patch, spec, tape, x, sheets, run.sheet + window, run, piece)
             for section, treat in zip(sections(spec), TREATMENTS, strict=True):
                 if section.size:
-                    job = Job(locate(section, part * section.width), weights, out, backend)
+                    job = PrepareArgs(locate(section, part * section.width), weights, out, backend)
                     pl.when((part >= 0) & (part < section.parts))(functools.partial(treat, job))
                     part -= section.parts
 
@@ -74,7 +74,7 @@ def prepare(
     )(x, weights, place, work.pieces)
 
 
-class Job(NamedTuple):
+class PrepareArgs(NamedTuple):
     """A patch, with what it takes to treat it."""
 
     patch: Patch
@@ -151,7 +151,12 @@ class Job(NamedTuple):
         return reinterpret(matrix, heads.layout, flat, self.backend)
 
 
-TREATMENTS = Job.keys, Job.values, Job.decays, Job.betas  # One for each of the `Sections`.
+TREATMENTS = (
+    PrepareArgs.keys,
+    PrepareArgs.values,
+    PrepareArgs.decays,
+    PrepareArgs.betas,
+)  # One for each of the `Sections`.
 
 
 def _softplus(x: Vector) -> Vector:

@@ -8,12 +8,12 @@ from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.softmax import portable
-from fnllm_kernels.softmax.spec import Logits, Rating, Rules, Samples, Seen
+from fnllm_kernels.softmax.spec import Logits, Rating, Samples, SamplingTensors, Seen
 
 
 def sample(
     logits: Logits,
-    rules: Rules,
+    rules: SamplingTensors,
     seen: Seen,
     samples: Samples,
     *,

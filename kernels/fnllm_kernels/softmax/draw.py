@@ -11,7 +11,7 @@ from fnllm_kernels import lanes
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import summary, tiles
-from fnllm_kernels.softmax.job import Cut, Job, scale
+from fnllm_kernels.softmax.job import SamplerArgs, SamplingCutoff, scale
 from fnllm_kernels.softmax.spec import BLOCK, uniform
 from fnllm_kernels.softmax.summary import Summary
 from fnllm_kernels.softmax.survey import blank_summary, like, over_tiles
@@ -32,11 +32,19 @@ class Finalists(NamedTuple):
     token: Any
 
 
-def draw(job: Job, peaks: Array, cut: Cut, backend: Backend) -> tuple[Finalists, Summary]:
+def draw(
+    job: SamplerArgs, peaks: Array, cut: SamplingCutoff, backend: Backend
+) -> tuple[Finalists, Summary]:
     """The summary is of processed logits, and written only for the samples that report those."""
 
     def body(
-        sample: Int, start: Int, job: Job, peaks: Ref, cut: Cut, out: Finalists, processed: Summary
+        sample: Int,
+        start: Int,
+        job: SamplerArgs,
+        peaks: Ref,
+        cut: SamplingCutoff,
+        out: Finalists,
+        processed: Summary,
     ) -> None:
         row, cut = job.row(sample), cut.at(sample)
         seed = [job.rules.seed[job.samples.row[sample], i] for i in range(2)]

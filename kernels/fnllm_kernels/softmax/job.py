@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from fnllm_kernels.softmax.spec import BLOCK, Rules, Samples, unless_neutral
-from fnllm_kernels.softmax.tiles import Int, Row, Scalar
+from fnllm_kernels.softmax.spec import BLOCK, Samples, SamplingTensors, unless_neutral
+from fnllm_kernels.softmax.tiles import Int, LogitsRow, Scalar
 
 
-class Job(NamedTuple):
+class SamplerArgs(NamedTuple):
     """Arrays, or in a kernel references to them. Logits come in blocks."""
 
     logits: Any
     changed: Any
-    rules: Rules
+    rules: SamplingTensors
     samples: Samples
     adjusted: Any = None  # From `survey`, and written only where `adjusts`.
 
@@ -36,11 +36,11 @@ class Job(NamedTuple):
         biased = self.rules.bias_ids[self.samples.row[sample], 0] < self.logits.shape[1] * BLOCK
         return biased | self.too_soon(sample) | self.penalizes(sample) | (self.changed is not None)
 
-    def row(self, sample: Int) -> Row:
-        return Row(self.logits.at[sample], self.adjusted.at[sample], self.adjusts(sample))
+    def row(self, sample: Int) -> LogitsRow:
+        return LogitsRow(self.logits.at[sample], self.adjusted.at[sample], self.adjusts(sample))
 
 
-class Cut(NamedTuple):
+class SamplingCutoff(NamedTuple):
     """From a sample's adjusted logits to the distribution that it is drawn from."""
 
     temperature: Any
@@ -48,8 +48,8 @@ class Cut(NamedTuple):
     best: Any  # The first token at the peak.
     floor: Any  # The least scaled logit that is kept.
 
-    def at(self, sample: Int) -> "Cut":
-        return Cut(*(column[sample] for column in self))
+    def at(self, sample: Int) -> "SamplingCutoff":
+        return SamplingCutoff(*(column[sample] for column in self))
 
     def kept(self, x: Array, ids: Array) -> Array:
         """Scaled logits, with -inf for the tokens that have no chance."""

@@ -11,8 +11,16 @@ from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import draw, report, search, survey
-from fnllm_kernels.softmax.job import Cut, Job, gain
-from fnllm_kernels.softmax.spec import BLOCK, Logits, Rating, Rules, Samples, Seen, unless_neutral
+from fnllm_kernels.softmax.job import SamplerArgs, SamplingCutoff, gain
+from fnllm_kernels.softmax.spec import (
+    BLOCK,
+    Logits,
+    Rating,
+    Samples,
+    SamplingTensors,
+    Seen,
+    unless_neutral,
+)
 from fnllm_kernels.softmax.summary import Summary
 from fnllm_kernels.softmax.tiles import TILE
 
@@ -21,7 +29,7 @@ from fnllm_kernels.softmax.tiles import TILE
 def sample(
     logits: Logits,
     changed: Logits | None,
-    rules: Rules,
+    rules: SamplingTensors,
     seen: Seen,
     samples: Samples,
     top: int,
@@ -36,16 +44,16 @@ def sample(
 def prepare(
     logits: Logits,
     changed: Logits | None,
-    rules: Rules,
+    rules: SamplingTensors,
     seen: Seen,
     samples: Samples,
     backend: Backend,
-) -> tuple[Job, Summary, Array, Cut]:
+) -> tuple[SamplerArgs, Summary, Array, SamplingCutoff]:
     """All that comes before the noise."""
     mosaic.require_dtype(jnp.float32, logits=logits, changed=changed)
     if any(len(x) != len(logits) for x in samples):
         raise ValueError(f"The Pallas sampler needs one sample for each of {len(logits)} rows.")
-    job = Job(
+    job = SamplerArgs(
         _in_blocks(logits),
         None if changed is None else _in_blocks(changed),
         rules,
@@ -83,13 +91,15 @@ def temper(logits: Logits, temperature: Float32[Array, " n"], backend: Backend) 
     return unless_neutral(scaled, logits, temperature[:, None])
 
 
-def _report(logits: Logits, token: Array | None, top: int, backend: Backend) -> report.Report:
+def _report(
+    logits: Logits, token: Array | None, top: int, backend: Backend
+) -> report.SamplerOutput:
     mosaic.require_dtype(jnp.float32, logits=logits)
     blocks = _in_blocks(logits)
     return report.of_given(blocks, survey.survey(blocks, backend), token, top, backend)
 
 
-def _rating(found: report.Report) -> Rating:
+def _rating(found: report.SamplerOutput) -> Rating:
     token, logit, total, ids, logits = found
     if ids is None:
         ids, logits = token[:, None][:, :0], logit[:, None][:, :0]

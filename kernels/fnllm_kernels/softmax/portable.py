@@ -8,13 +8,26 @@ from jaxtyping import Array, Float32, Int32, UInt32
 
 from fnllm_kernels.rows import map_rows
 from fnllm_kernels.softmax import spec
-from fnllm_kernels.softmax.spec import BLOCK, INFINITY_BITS, Logits, Rating, Rules, Samples, Seen
+from fnllm_kernels.softmax.spec import (
+    BLOCK,
+    INFINITY_BITS,
+    Logits,
+    Rating,
+    Samples,
+    SamplingTensors,
+    Seen,
+)
 
 Column = Float32[Array, " n"]
 
 
 def sample(
-    logits: Logits, changed: Logits | None, rules: Rules, seen: Seen, samples: Samples, top: int
+    logits: Logits,
+    changed: Logits | None,
+    rules: SamplingTensors,
+    seen: Seen,
+    samples: Samples,
+    top: int,
 ) -> Rating:
     rules, seen = jax.tree.map(lambda column: column[samples.row], (rules, seen))
     changed = logits if changed is None else changed
@@ -86,7 +99,7 @@ def _search(
     return threshold(lax.fori_loop(0, jnp.where(wanted, 31, 0), halve, bounds)[1])
 
 
-def _adjust(logits: Logits, rules: Rules, seen: Seen, samples: Samples) -> Logits:
+def _adjust(logits: Logits, rules: SamplingTensors, seen: Seen, samples: Samples) -> Logits:
     row = _arange(len(logits))[:, None]
     x = logits.at[row, rules.bias_ids].add(rules.bias, mode="drop")
     too_soon = (samples.position < rules.min_length)[:, None]
@@ -96,7 +109,7 @@ def _adjust(logits: Logits, rules: Rules, seen: Seen, samples: Samples) -> Logit
     return spec.penalize(x, seen, *(penalty[:, None] for penalty in penalties))
 
 
-def _truncate(logits: Logits, rules: Rules) -> Logits:
+def _truncate(logits: Logits, rules: SamplingTensors) -> Logits:
     """The logits of the distribution to sample. At temperature 0 that is a single token."""
     greedy, token = rules.temperature == 0, _argmax(logits)
     scaled = _scale(logits, _at(logits, token), jnp.where(greedy, 1, rules.temperature))

@@ -13,12 +13,12 @@ from fnllm_kernels.backend import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import summary
 from fnllm_kernels.softmax.draw import Finalists, winner
-from fnllm_kernels.softmax.job import Cut, Job
+from fnllm_kernels.softmax.job import SamplerArgs, SamplingCutoff
 from fnllm_kernels.softmax.summary import Descent, ReadBlock, Summary, Vector
-from fnllm_kernels.softmax.tiles import Int, Row, Scalar
+from fnllm_kernels.softmax.tiles import Int, LogitsRow, Scalar
 
 
-class Report(NamedTuple):
+class SamplerOutput(NamedTuple):
     """By row. The last two are None without `top`, and written only as far as a row asks."""
 
     token: Any
@@ -30,9 +30,9 @@ class Report(NamedTuple):
 
 def of_given(
     logits: Array, raw: Summary, token: Array | None, top: int, backend: Backend
-) -> Report:
-    def body(sample: Int, logits: Ref, raw: Summary, given: Ref | None, out: Report) -> None:
-        row = Row(logits.at[sample])
+) -> SamplerOutput:
+    def body(sample: Int, logits: Ref, raw: Summary, given: Ref | None, out: SamplerOutput) -> None:
+        row = LogitsRow(logits.at[sample])
         peaks, masses = _load(raw, sample, row.slots)
         if given is None:
             logit, token, _ = summary.descend(row.block, summary.above_all(peaks))
@@ -45,17 +45,22 @@ def of_given(
 
 
 def of_drawn(
-    job: Job,
-    cut: Cut,
+    job: SamplerArgs,
+    cut: SamplingCutoff,
     finalists: Finalists,
     summaries: tuple[Summary, Summary],
     top: int,
     backend: Backend,
-) -> Report:
+) -> SamplerOutput:
     """`summaries` are of the raw logits and of the processed ones."""
 
     def body(
-        sample: Int, job: Job, cut: Cut, finalists: Finalists, summaries: Any, out: Report
+        sample: Int,
+        job: SamplerArgs,
+        cut: SamplingCutoff,
+        finalists: Finalists,
+        summaries: Any,
+        out: SamplerOutput,
     ) -> None:
         row, cut, processed = job.row(sample), cut.at(sample), job.rule("processed", sample) != 0
         row = row._replace(is_adjusted=row.is_adjusted & processed)
@@ -86,7 +91,7 @@ def _load(given: Summary, sample: Int, slots: int) -> tuple[Vector, Vector]:
 
 
 def _write(
-    out: Report,
+    out: SamplerOutput,
     sample: Int,
     token: Int,
     logit: Scalar,
@@ -109,13 +114,15 @@ def _write(
 
 def _over_rows(
     body: Callable[..., None], rows: int, top: int, name: str, backend: Backend, *inputs: Any
-) -> Report:
+) -> SamplerOutput:
     def on_row(*refs: Any) -> None:
         body(lax.axis_index("sample"), *refs)
 
     like, types = jax.ShapeDtypeStruct, (jnp.int32, jnp.float32)
     token, scalar = (like((rows,), x) for x in types)
-    out = Report(token, scalar, scalar, *(like((rows, top), x) if top else None for x in types))
+    out = SamplerOutput(
+        token, scalar, scalar, *(like((rows, top), x) if top else None for x in types)
+    )
     [report] = mosaic.launch(
         on_row, name=name, backend=backend, out_type=(out,), grid={"sample": rows}, approx_math=True
     )(*inputs)

@@ -17,9 +17,9 @@ from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import summary, tiles
-from fnllm_kernels.softmax.job import Cut, Job, scale
+from fnllm_kernels.softmax.job import SamplerArgs, SamplingCutoff, scale
 from fnllm_kernels.softmax.spec import BLOCK, INFINITY_BITS
-from fnllm_kernels.softmax.tiles import PATCH, TILE, Int, Row, Scalar, Tile
+from fnllm_kernels.softmax.tiles import PATCH, TILE, Int, LogitsRow, Scalar, Tile
 
 SPAN = 32  # A shortlist has the `RANKS` largest logits at each place in so many slots.
 RANKS = 3
@@ -43,8 +43,8 @@ class Shortlist(NamedTuple):
     tally: Scalar
 
 
-def cut(job: Job, peaks: Array, backend: Backend) -> Cut:
-    def body(job: Job, peaks: Ref, out: Cut) -> None:
+def cut(job: SamplerArgs, peaks: Array, backend: Backend) -> SamplingCutoff:
+    def body(job: SamplerArgs, peaks: Ref, out: SamplingCutoff) -> None:
         sample = lax.axis_index("sample")
         row, rule = job.row(sample), functools.partial(job.rule, sample=sample)
         temperature, top_k, top_p = map(rule, ("temperature", "top_k", "top_p"))
@@ -58,7 +58,7 @@ def cut(job: Job, peaks: Array, backend: Backend) -> Cut:
             lambda: jnp.float32(-jnp.inf),
         )
         floor = jnp.where(draws, jnp.maximum(floor, rule("log_min_p")), jnp.inf)
-        for column, value in zip(out, Cut(temperature, peak, best, floor), strict=True):
+        for column, value in zip(out, SamplingCutoff(temperature, peak, best, floor), strict=True):
             column[sample] = value
 
     floats, ints = (jax.ShapeDtypeStruct((len(peaks),), x) for x in (jnp.float32, jnp.int32))
@@ -66,7 +66,7 @@ def cut(job: Job, peaks: Array, backend: Backend) -> Cut:
         body,
         name="cut_logits",
         backend=backend,
-        out_type=(Cut(floats, floats, ints, floats),),
+        out_type=(SamplingCutoff(floats, floats, ints, floats),),
         grid={"sample": len(peaks)},
         approx_math=True,
     )(job, peaks)
@@ -161,7 +161,7 @@ def _weights(sweep: Sweep, weigh: Weigh, thresholds: list[Scalar]) -> list[Scala
     return list(map(tiles.total, sweep(add, [tiles.full(PATCH, 0)] * len(thresholds))))
 
 
-def _sweep(row: Row, scaled: Weigh, fold: Callable[[Any, Tile], Any], state: Any) -> Any:
+def _sweep(row: LogitsRow, scaled: Weigh, fold: Callable[[Any, Tile], Any], state: Any) -> Any:
     """Folds each logit into `state` once. A tile is on its way while the last is worked on."""
 
     def visit(tile: Int, carry: tuple[Any, Tile]) -> tuple[Any, Tile]:

@@ -13,7 +13,7 @@ BLOCK = 64  # A vocabulary is a whole number of these.
 INFINITY_BITS = 0x7F800000
 
 
-class Rules(NamedTuple):
+class SamplingTensors(NamedTuple):
     """Sampling options, a row per request. A list of ids is padded with ids past the vocabulary."""
 
     temperature: Float32[Array, " rows"]  # 0 is greedy.
@@ -35,7 +35,7 @@ class Rules(NamedTuple):
 class Samples(NamedTuple):
     """Where each row of logits belongs."""
 
-    row: Int32[Array, " n"]  # Of `Rules` and `Seen`, and within them even for padding.
+    row: Int32[Array, " n"]  # Of `SamplingTensors` and `Seen`, and within them even for padding.
     position: Int32[Array, " n"]  # Negative for padding, whose results mean nothing.
     drafted: Int32[Array, "n drafts"]  # A list of the tokens before it that `Seen` lacks.
 

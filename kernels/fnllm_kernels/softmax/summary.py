@@ -14,7 +14,7 @@ from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import tiles
 from fnllm_kernels.softmax.spec import BLOCK
-from fnllm_kernels.softmax.tiles import Int, Row, Scalar, Tile
+from fnllm_kernels.softmax.tiles import Int, LogitsRow, Scalar, Tile
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
@@ -49,7 +49,7 @@ def load(ref: Ref, entries: int, fill: Any) -> Array:
     return jnp.where(_index(size) < entries, mosaic.load(ref, lanes.row_layout(size)), fill)
 
 
-def summarize(summary: Summary, sample: Int, row: Row, start: Int, x: Tile) -> None:
+def summarize(summary: Summary, sample: Int, row: LogitsRow, start: Int, x: Tile) -> None:
     peak = x.max(axis=1)
     # A finite shift keeps a block of -inf from making NaN.
     shift = lax.broadcast_in_dim(jnp.maximum(peak, LOWEST), x.shape, [0])

@@ -13,35 +13,41 @@ from fnllm_kernels import mosaic
 from fnllm_kernels.backend import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.softmax import tiles
-from fnllm_kernels.softmax.job import Job
+from fnllm_kernels.softmax.job import SamplerArgs
 from fnllm_kernels.softmax.spec import BLOCK, penalize
 from fnllm_kernels.softmax.summary import Summary, summarize, table
-from fnllm_kernels.softmax.tiles import TILE, Int, Row, Tile
+from fnllm_kernels.softmax.tiles import TILE, Int, LogitsRow, Tile
 
 Blocks = Float32[Array, "n blocks 64"]
 
 
 def survey(logits: Blocks, backend: Backend) -> Summary:
     def body(sample: Int, start: Int, logits: Ref, raw: Summary) -> None:
-        row = Row(logits.at[sample])
+        row = LogitsRow(logits.at[sample])
         summarize(raw, sample, row, start, row.tile(start))
 
     [raw] = over_tiles(body, logits, [blank_summary(logits)], "survey_logits", backend)(logits)
     return raw
 
 
-def adjust(job: Job, seen: Array, backend: Backend) -> tuple[Job, Summary, Array]:
+def adjust(job: SamplerArgs, seen: Array, backend: Backend) -> tuple[SamplerArgs, Summary, Array]:
     """`survey`, and besides the job with its adjusted logits, and the peaks of their blocks."""
 
     def body(
-        sample: Int, start: Int, job: Job, seen: Ref, raw: Summary, adjusted: Ref, peaks: Ref
+        sample: Int,
+        start: Int,
+        job: SamplerArgs,
+        seen: Ref,
+        raw: Summary,
+        adjusted: Ref,
+        peaks: Ref,
     ) -> None:
-        row = Row(job.logits.at[sample])
+        row = LogitsRow(job.logits.at[sample])
         x, adjusts = row.tile(start), job.adjusts(sample)
         summarize(raw, sample, row, start, x)
 
         def rewrite() -> Array:
-            new = x if job.changed is None else Row(job.changed.at[sample]).tile(start)
+            new = x if job.changed is None else LogitsRow(job.changed.at[sample]).tile(start)
             new = _adjust(job, seen, sample, start, new)
             tiles.store(adjusted.at[sample], start, new)
             return new.max(axis=1)
@@ -61,9 +67,9 @@ def blank_summary(logits: Blocks) -> Summary:
     return Summary(*[table(len(logits), like(logits).slots)] * 2)
 
 
-def like(logits: Blocks) -> Row:
+def like(logits: Blocks) -> LogitsRow:
     """For its sizes alone."""
-    return Row(jax.ShapeDtypeStruct(logits.shape[1:], logits.dtype))
+    return LogitsRow(jax.ShapeDtypeStruct(logits.shape[1:], logits.dtype))
 
 
 def over_tiles(
@@ -80,14 +86,14 @@ def over_tiles(
     )
 
 
-def _adjust(job: Job, seen: Ref, sample: Int, start: Int, x: Tile) -> Tile:
+def _adjust(job: SamplerArgs, seen: Ref, sample: Int, start: Int, x: Tile) -> Tile:
     rules, row = job.rules, job.samples.row[sample]
-    edit = functools.partial(_edit, Row(job.logits.at[sample]), start)
+    edit = functools.partial(_edit, LogitsRow(job.logits.at[sample]), start)
     x = edit(rules.bias_ids.at[row], x, lambda i, x: x + rules.bias[row, i])
     x = edit(rules.stop_ids.at[row], x, lambda i, x: -jnp.inf, job.too_soon(sample))
 
     def penalized() -> Tile:
-        counts = Row(seen.at[row]).tile(start)
+        counts = LogitsRow(seen.at[row]).tile(start)
         if job.samples.drafted is not None:
             counts = edit(job.samples.drafted.at[sample], counts, lambda i, counts: counts + 2)
         return penalize(x, counts, *job.penalties(sample))
@@ -96,7 +102,7 @@ def _adjust(job: Job, seen: Ref, sample: Int, start: Int, x: Tile) -> Tile:
 
 
 def _edit(
-    row: Row, start: Int, listed: Ref, x: Array, new: Callable[..., Any], wanted: Any = True
+    row: LogitsRow, start: Int, listed: Ref, x: Array, new: Callable[..., Any], wanted: Any = True
 ) -> Array:
     """Gives the `i`th listed token the value `new(i, x)`, where it lies in this tile."""
     [size] = listed.shape

@@ -30,7 +30,7 @@ Scalar = Float32[Array, ""]
 Tile = Float32[Array, "slots 64"]
 
 
-class Row(NamedTuple):
+class LogitsRow(NamedTuple):
     """A row's logits in global memory: those of `adjusted` if `is_adjusted`."""
 
     raw: Ref  # By block.

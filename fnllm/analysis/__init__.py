@@ -1,1 +1,0 @@
-"""Judgements of what the engine, or another one, has produced."""

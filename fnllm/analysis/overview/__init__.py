@@ -1,1 +1,0 @@
-"""A trace for the eye: one HTML page, and events for Perfetto."""

@@ -1,1 +1,0 @@
-"""`fnllm verify --base_url`: passes against an OpenAI-compatible server."""

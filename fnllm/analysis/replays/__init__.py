@@ -1,1 +1,0 @@
-"""Runs a trace again, and checks that the same comes of it."""

@@ -1,0 +1,148 @@
+"""The rows of batch files: requests in, results out."""
+
+import codecs
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from fnllm.engine.engine import Engine
+from fnllm.errors import InputError, error_context
+from fnllm.fields import show
+from fnllm.inputs.input_processor import RenderedPrompt
+from fnllm.outputs import Completion
+from fnllm.sampling.params import SamplingParams
+
+MAX_ROW_BYTES = 2**24
+
+RowId = str | int
+_PROMPTS = "prompt", "prompt_token_ids", "messages"
+_SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_TEMPLATE = "tools", "chat_template_kwargs"
+_KEYWORDS = *_TEMPLATE, "priority", "cache_salt", "adapter"
+_FIELDS = "id", *_PROMPTS, *_SAMPLING, *_KEYWORDS
+
+
+class RowRequest(NamedTuple):
+    line: int  # From 1.
+    id: RowId
+    number: int  # From 0, not counting blank lines.
+    size: int
+    prompt: Any
+    params: SamplingParams
+    keywords: dict[str, Any]
+
+    @property
+    def template_inputs(self) -> list[Any]:
+        return [self.keywords.get(name) for name in _TEMPLATE]
+
+    def render(self, engine: Engine) -> RenderedPrompt:
+        keywords = {k: x for k, x in self.keywords.items() if k in (*_TEMPLATE, "adapter")}
+        return engine.render(self.prompt, **keywords)
+
+
+class BadRow(NamedTuple):
+    line: int
+    id: RowId | None
+    error: str
+
+
+@dataclasses.dataclass(frozen=True)
+class RowReader:
+    sampling: dict[str, Any]  # From the flags.
+    chat: bool
+    adapter: str | None
+
+    def read(self, file: BinaryIO) -> Iterator[RowRequest | BadRow]:
+        taken: dict[RowId, int] = {}
+        for number, (line, text) in enumerate(_lines(file)):
+            id = None
+            try:
+                fields = _fields(text)
+                id = number if fields.get("id") is None else row_id(fields["id"])
+                if taken.setdefault(id, line) != line:
+                    raise InputError(f"id {show(id)} is also that of line {taken[id]}")
+                yield RowRequest(line, id, number, len(text), *self._request(fields))
+            except InputError as error:
+                yield BadRow(line, id, str(error))
+
+    def _request(self, fields: dict[str, Any]) -> tuple[Any, SamplingParams, dict[str, Any]]:
+        if unknown := [name for name in fields if name not in _FIELDS]:
+            known = f"{', '.join(_PROMPTS)}, id, {', '.join(_KEYWORDS)} and the sampling fields"
+            raise InputError(
+                f"unknown field {show(unknown[0])}; a row takes {known}, in lower case"
+            )
+        stated = ("adapter", self.adapter), *fields.items()
+        given: Any = {name: value for name, value in stated if value is not None}
+        if len(forms := [name for name in _PROMPTS if name in given]) != 1:
+            raise InputError(f"the row needs exactly one of {', '.join(_PROMPTS)}")
+        prompt = _prompt(forms[0], given[forms[0]], self.chat)
+        params = SamplingParams(**self.sampling | {x: given[x] for x in _SAMPLING if x in given})
+        keywords: dict[str, Any] = {name: given[name] for name in _KEYWORDS if name in given}
+        if not isinstance(adapter := keywords.get("adapter", ""), str):
+            raise InputError(f"adapter must be a Hub name or a folder, not {show(adapter)}")
+        return prompt, params, keywords
+
+
+def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank. Of one past the limit, only the start is kept."""
+    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
+        rest = text
+        while len(rest) > MAX_ROW_BYTES and not rest.endswith(b"\n"):
+            rest = file.readline(MAX_ROW_BYTES + 1)
+        if len(text) > MAX_ROW_BYTES or text.removeprefix(codecs.BOM_UTF8).strip():
+            yield line, text
+
+
+def _fields(text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_ROW_BYTES:
+        raise InputError(f"the row is longer than {MAX_ROW_BYTES} bytes")
+    with error_context("the row is not JSON in UTF-8"):
+        fields = json.loads(text.decode("utf-8-sig").rstrip())
+    if not isinstance(fields, dict):
+        raise InputError(f"the row must be a JSON object, not {show(fields)}")
+    return fields
+
+
+def row_id(given: Any) -> RowId:
+    if type(given) not in (str, int):
+        raise InputError(f"id must be a string or an integer, not {show(given)}")
+    return given
+
+
+def _prompt(form: str, value: Any, chat: bool) -> Any:
+    if form == "prompt":
+        if not isinstance(value, str):
+            raise InputError(f"prompt must be text, not {show(value)}")
+        return as_prompt(value, chat)
+    kind, noun = (dict, "objects") if form == "messages" else (int, "integers")
+    if not isinstance(value, list) or not value or not all(isinstance(x, kind) for x in value):
+        raise InputError(f"{form} must be a list of one or more {noun}, not {show(value)}")
+    return value
+
+
+def digest(asked: list[Any], params: SamplingParams) -> str:
+    """Covers only fields that are set, so that a new field leaves old digests as they are."""
+    chosen = {
+        field.name: getattr(params, field.name)
+        for field in dataclasses.fields(params)
+        if getattr(params, field.name) != field.default
+    }
+    if params.structured_outputs:  # The order of a schema's properties is that of the output.
+        chosen["structured_outputs"] = json.dumps(params.structured_outputs)
+    text = json.dumps([*asked, chosen], sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def as_prompt(text: str, chat: bool) -> Any:
+    return [{"role": "user", "content": text}] if chat else text
+
+
+def result(completion: Completion) -> dict[str, Any]:
+    fields = vars(completion) | {"params": vars(completion.params)}
+    return {name: value for name, value in fields.items() if name != "request_id"}
+
+
+def dumps(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, allow_nan=False)

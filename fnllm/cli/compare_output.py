@@ -1,0 +1,122 @@
+"""What `fnllm compare` prints: first as data, which is its JSON, and from that as text."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from fnllm.cli.compare_pairs import Pair
+from fnllm.cli.vocabulary import Vocabulary
+from fnllm.tools.compare.comparison import Comparison
+from fnllm.tools.compare.outputs import ComparedOutput, Token
+from fnllm.tools.compare.report import Report
+
+CONTEXT_TOKENS = 12
+CONTEXT_CHARACTERS = 48
+CANDIDATES = 5  # In text, unless `top` is more. JSON has them all.
+
+Data = dict[str, Any]
+
+
+def as_data(report: Report, pairs: list[Pair], vocabulary: Vocabulary) -> Data:
+    rows = [_row(*both, vocabulary) for both in zip(pairs, report.rows, strict=True)]
+    return vars(report) | {"thresholds": vars(report.thresholds), "rows": rows}
+
+
+def _row(pair: Pair, found: Comparison, vocabulary: Vocabulary) -> Data:
+    names = "kind", "ok", "position", "compared", "drift", "reason"
+    row = {"id": pair.id, "index": pair.choice} | {name: getattr(found, name) for name in names}
+    if (at := found.position) is None:
+        return row | {"before": None, "arms": None}
+
+    def token(token: Token, logprob: float) -> Data:
+        id = token if isinstance(token, int) else None
+        return {"id": id, "text": vocabulary.text([token]), "logprob": logprob}
+
+    [a], [b] = pair.a, pair.b
+    before, *after = _context(a, b, at, vocabulary)
+    arms = [
+        {
+            "token": token(x.tokens[at], x.logprobs[at]) if at < len(x.tokens) else None,
+            "after": after[i],
+            "gap": found.gaps[i],
+            "candidates": [token(*candidate) for candidate in found.candidates[i]],
+        }
+        for i, x in enumerate([a, b])
+    ]
+    return row | {"before": before, "arms": arms}
+
+
+def _context(a: ComparedOutput, b: ComparedOutput, at: int, vocabulary: Vocabulary) -> list[Any]:
+    """What comes before the token `at`, and each arm's text from it on; failing that, the ids."""
+    spans = [a.tokens[max(at - CONTEXT_TOKENS, 0) : at]]
+    spans += [x.tokens[at : at + CONTEXT_TOKENS] for x in (a, b)]
+    if None not in (texts := [vocabulary.text(span) for span in spans]):
+        return texts
+    if a.text == b.text or a.tokens[at : at + 1] == b.tokens[at : at + 1]:
+        # A server may give ids for just those tokens that have no text.
+        return [[x if isinstance(x, int) else vocabulary.text([x]) for x in span] for span in spans]
+    # With no tokenizer, the texts still show where they part.
+    cut = sum(itertools.takewhile(bool, map(operator.eq, a.text, b.text)))
+    after = [x.text[cut : cut + CONTEXT_CHARACTERS] for x in (a, b)]
+    return [a.text[:cut][-CONTEXT_CHARACTERS:], *after]
+
+
+def strict(data: Any) -> Any:
+    """With null for the numbers that JSON lacks."""
+    if isinstance(data, dict):
+        return {name: strict(value) for name, value in data.items()}
+    if isinstance(data, list):
+        return [strict(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def as_lines(data: Data) -> Iterator[str]:
+    """Users' text goes through `repr`, so none of it can drive a terminal or fake a line."""
+    limits, rows = data["thresholds"], data["rows"]
+    for row in rows:
+        if row["position"] is not None or not row["ok"]:
+            yield from _row_lines(row, max(CANDIDATES, limits["top"]))
+            yield ""
+    yield "rows: " + ", ".join(f"{number} {kind}" for kind, number in data["counts"].items())
+    yield f"tokens compared: {data['tokens_compared']}"
+    yield f"tie rate: {data['tie_rate']:.2%} of tokens"
+    yield "drift: " + ", ".join(f"{name} {x:.3g}" for name, x in data["drift"].items())
+    applied = ", ".join(f"{x} {limits[x]:.3g}" for x in ("tolerance", "max_drift", "top"))
+    yield f"thresholds: {applied}" + "; only identical passes" * limits["identical"]
+    passed = sum(row["ok"] for row in rows)
+    yield f"{'ok' if data['ok'] else 'FAILED'}: {passed} of {len(rows)} rows passed"
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Escapes what the stream's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def name(id: Any, index: int) -> str:
+    return f"row {id!r}" + f", choice {index}" * (index != 0)
+
+
+def _row_lines(row: Data, most: int) -> Iterator[str]:
+    where = "" if row["position"] is None else f" at token {row['position']}"
+    verdict = "ok" if row["ok"] else "FAILED"
+    yield f"{name(row['id'], row['index'])}: {row['kind']}{where} ({verdict})"
+    if row["reason"]:
+        yield "  " + "".join(x if x.isprintable() else repr(x)[1:-1] for x in row["reason"])
+    if row["arms"]:
+        yield f"  before  {row['before']!r}, with drift up to {row['drift']:.3g}"
+        for label, arm in zip("AB", row["arms"], strict=True):
+            if arm["token"] is None:
+                yield f"  {label}       ends here"
+                continue
+            gap = "" if arm["gap"] is None else f", gap {arm['gap']:.3g}"
+            listed = ", ".join(map(_scored, arm["candidates"][:most])) or "none listed"
+            yield f"  {label}       {arm['after']!r}"
+            yield f"          took {_scored(arm['token'])}{gap}; candidates {listed}"
+
+
+def _scored(token: Data) -> str:
+    label = f"#{token['id']}" if token["text"] is None else repr(token["text"])
+    return f"{label} {token['logprob']:.4g}"

@@ -1,0 +1,1 @@
+"""The Engine's options, and the static configuration of a step."""

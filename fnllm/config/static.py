@@ -1,0 +1,268 @@
+"""From options to everything that is static in a step."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnllm.arrays import OUT_OF_RANGE, ceil_div
+from fnllm.cache import balance
+from fnllm.cache.eviction import EVICTIONS, Eviction
+from fnllm.cache.layout import Layout
+from fnllm.cache.snapshots import NO_POINTS, Points
+from fnllm.device import drafters
+from fnllm.device.state import DeviceConfig, Speculation
+from fnllm.errors import InputError
+from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show, size
+from fnllm.models import mesh, quantization
+from fnllm.models.placement import arrange
+from fnllm.models.spec import Model, Weights
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.policies import POLICIES, Policy
+from fnllm_kernels import Backend
+
+MOST_OFFSETS = 64
+
+
+def _offsets(least: int) -> Check:
+    """Accepts a number, a sequence of them, or text such as `0,64`."""
+
+    def check(name: str, value: Any) -> tuple[int, ...]:
+        if isinstance(value, str):
+            value = [int(x) if re.fullmatch(r"\s*\d{1,10}\s*", x) else x for x in value.split(",")]
+        offsets = value if isinstance(value, list | tuple) else [value]
+        if len(offsets) > MOST_OFFSETS:
+            raise InputError(f"{name} can have {MOST_OFFSETS} offsets, not {len(offsets)}")
+        return tuple(sorted({integer(least, OUT_OF_RANGE)(f"each of {name}", x) for x in offsets}))
+
+    return check
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """The options that `configure` and the Engine share."""
+
+    kv_cache_dtype: str = option(
+        "auto", one_of("auto", "fp8"), "fp8 holds keys and values in a byte; auto is the dtype."
+    )
+    speculative_tokens: int | None = option(
+        None,
+        integer(0, 16),
+        "Most drafts that a request verifies in a step: 0, or 4 with draft_model.",
+    )
+    speculative_budget: int | None = option(
+        None, integer(2, 2**16), "Drafts fill a step up to this many tokens: 8 on a CPU, or 128."
+    )
+    snapshot_interval: int | None = option(
+        None,
+        integer(0, OUT_OF_RANGE),
+        "Keep a prompt's recurrent state at multiples of this; 0 is off.",
+    )
+    snapshot_offsets_from_start: tuple[int, ...] | None = option(
+        None, _offsets(1), "Keep it after so many tokens, such as 512,1024."
+    )
+    snapshot_offsets_from_end: tuple[int, ...] | None = option(
+        None, _offsets(0), "Keep it so many tokens before the prompt's end, such as 0,2."
+    )
+    enable_branch_snapshot: bool | None = option(
+        None, boolean, "Keep it where a prompt leaves the cached ones: on."
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp8"
+
+    def drafts(self, draft_model: Model | None) -> int:
+        drafts = (
+            4 * bool(draft_model) if self.speculative_tokens is None else self.speculative_tokens
+        )
+        for name, value in (
+            ("draft_model", draft_model),
+            ("speculative_budget", self.speculative_budget),
+        ):
+            if value and not drafts:
+                raise InputError(f"{name} has no effect with speculative_tokens 0")
+        return drafts
+
+    def points(self, layout: Layout, prefix_caching: bool) -> Points:
+        given = {
+            "snapshot_interval": self.snapshot_interval or 0,
+            "snapshot_offsets_from_start": self.snapshot_offsets_from_start or (),
+            "snapshot_offsets_from_end": self.snapshot_offsets_from_end or (),
+        }
+        if layout.recurrent and prefix_caching:
+            return Points(*given.values(), branch=self.enable_branch_snapshot is not False)  # type: ignore[arg-type,misc]
+        for name in *given, "enable_branch_snapshot":
+            if getattr(self, name):
+                cause = "enable_prefix_caching off" if layout.recurrent else "no recurrent layers"
+                raise InputError(f"{name} has no effect with {cause}")
+        return NO_POINTS
+
+
+def models_of(model: Model, draft_model: Model | None) -> tuple[Model, ...]:
+    if draft_model is None:
+        return (model,)
+    if not isinstance(draft_model, Model):
+        raise InputError(f"draft_model must be a model from fnllm.load, not {show(draft_model)}")
+    if draft_model.vocab_size != model.vocab_size:
+        sizes = f"{draft_model.vocab_size} tokens, but the model's has {model.vocab_size}"
+        raise InputError(f"the vocabulary of draft_model has {sizes}")
+    return model, draft_model
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Everything that is static in a step."""
+
+    scheduler: SchedulerConfig
+    device: DeviceConfig
+    sizes: tuple[int, ...] = ()  # If any, `step` pads to the least that will do, and can burst.
+
+
+def configure(
+    model: Model,
+    weights: Weights,
+    *,
+    max_model_len: int,
+    max_num_seqs: int,
+    pages: int | Sequence[int] | None = None,
+    kv_cache_memory_bytes: int | str | None = None,
+    max_num_batched_tokens: int | None = None,
+    rows: int | None = None,
+    page_size: int | None = None,
+    enable_prefix_caching: bool = False,
+    policy: Policy = POLICIES["max_utilization"],
+    eviction: Eviction = EVICTIONS["lru"],
+    kernels: str = "auto",
+    draft_model: Model | None = None,
+    **options: Any,
+) -> Config:
+    """The options are the Engine's, with `StepOptions`. Of `weights`, only the types are read.
+
+    `pages` sizes the arena: in pages that have every attention layer, or a number for each pool.
+    With neither it nor `kv_cache_memory_bytes`, `max_num_seqs` of the longest requests fit.
+    `rows` is how many requests the table holds, running or waiting. It defaults to `max_num_seqs`,
+    and so does `max_num_batched_tokens`, which every step is padded to, with room for drafts added.
+    Prefix caching is off unless asked for, because `step` cannot tell when the weights have
+    changed. A `draft_model` has its weights in `weights["draft"]`.
+    """
+    if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
+        raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
+    dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, OUT_OF_RANGE // 2)
+    if page_size is None:
+        page_size = default_page_size(jax.default_backend() == "cpu")
+    page_size = positive("page_size", page_size)
+    given, models = StepOptions(**options), models_of(model, draft_model)
+    if draft_model and draft_model.mesh != model.mesh:
+        raise InputError("draft_model must be loaded with the same mesh as the model")
+    if draft_model and ("draft" not in weights or weights["draft"]["embedding"].dtype != dtype):
+        raise InputError(f'draft_model needs its weights, in {dtype}, in weights["draft"]')
+    drafts = given.drafts(draft_model)
+    caching = boolean("enable_prefix_caching", enable_prefix_caching)
+    layout, placements = arrange(models, page_size, dtype, drafts, given.fp8_cache)
+    points = given.points(layout, caching)
+    slots = positive("max_num_seqs", max_num_seqs)
+    budget = slots * (1 + drafts) if max_num_batched_tokens is None else max_num_batched_tokens
+    budget = positive("max_num_batched_tokens", budget)
+    longest = integer(2, model.context_length)("max_model_len", max_model_len)
+    if kv_cache_memory_bytes is not None:
+        if pages is not None:
+            raise InputError("give pages or kv_cache_memory_bytes, but not both")
+        pages = _pages_in(kv_cache_memory_bytes, layout, points, dtype, longest, budget)
+    elif pages is None:
+        pages = _pages_for(slots, layout, points, longest, budget)
+    scheduler = SchedulerConfig(
+        layout=layout,
+        pages=_pages_by_pool(layout, points, pages, longest, budget),
+        max_model_len=longest,
+        rows=slots if rows is None else positive("rows", rows),
+        slots=slots,
+        budget=budget,
+        drafts=drafts,
+        draft_budget=min(given.speculative_budget or budget, budget) if drafts else 0,
+        prefix_caching=caching,
+        points=points,
+        policy=policy,
+        eviction=eviction,
+    )
+    drafter = drafters.DRAFT_MODEL if draft_model else drafters.NGRAM
+    speculation = Speculation(drafter, drafts, scheduler.draft_budget) if drafts else None
+    backend = choose_backend(kernels, dtype, model)
+    device = DeviceConfig(
+        layout, placements, dtype, backend, speculation, quantized=quantization.found_in(weights)
+    )
+    return Config(scheduler, device)
+
+
+def _pages_for(
+    requests: int, layout: Layout, points: Points, longest: int, budget: int
+) -> list[int]:
+    pages = [requests * x for x in layout.most_pages(longest, budget)]
+    if points != NO_POINTS:  # Or the reserve for snapshots would cost requests their slots.
+        pages[-1] += 1 + requests // 4
+    return pages
+
+
+def _pages_in(
+    memory: Any, layout: Layout, points: Points, dtype: np.dtype, longest: int, budget: int
+) -> tuple[int, ...]:
+    memory, unit = size(1)("kv_cache_memory_bytes", memory), layout.unit_bytes(dtype)
+    if memory < (need := sum(layout.least_units(longest, budget)) * unit):
+        raise InputError(f"kv_cache_memory_bytes is {memory}, but one sequence can need {need}")
+    return balance.first_pages(layout, points, memory // unit, longest, budget, ratio=None)
+
+
+def _pages_by_pool(
+    layout: Layout, points: Points, pages: Any, longest: int, budget: int
+) -> tuple[int, ...]:
+    """Whole units, of which each pool has enough for one request."""
+    positive, depth = integer(1, OUT_OF_RANGE // 2), sum(layout.depths[: layout.paged])
+    least = layout.least_units(longest, budget)
+    if not isinstance(pages, Sequence):
+        need = ceil_div(sum(least) * layout.unit_sheets, depth)
+        if positive("pages", pages) < need:
+            raise InputError(f"max_model_len needs {need} pages, but there are {pages}")
+        units = pages * depth // layout.unit_sheets
+        return balance.first_pages(layout, points, units, longest, budget, ratio=None)
+    if len(pages) != len(layout.depths):
+        raise InputError(f"pages must be a number, or one for each of {len(layout.depths)} pools")
+    for given, need in zip(pages, layout.most_pages(longest, budget), strict=True):
+        if positive("pages", given) < need:
+            raise InputError(f"max_model_len needs {need} pages, but there are {given}")
+    return tuple(ceil_div(int(x), n) * n for x, n in zip(pages, layout.pages_per_unit, strict=True))
+
+
+def default_page_size(on_cpu: bool) -> int:
+    return 16 if on_cpu else 64
+
+
+def default_batch(on_cpu: bool) -> tuple[int, int]:
+    """`max_num_seqs` and `max_num_batched_tokens`."""
+    return (32, 256) if on_cpu else (256, 2048)
+
+
+def choose_backend(
+    kernels: str, dtype: np.dtype, model: Model, on_hopper: bool | None = None
+) -> Backend:
+    """Pallas where it can run, unless `kernels` says which. `on_hopper` is for another machine."""
+    one_of("auto", "pallas", "portable")("kernels", kernels)
+    if model.encoder:
+        if kernels == "pallas":
+            raise InputError("the Pallas kernels cannot run an encoder-decoder; use portable")
+        return Backend.PORTABLE
+    kind = "the planned device"
+    if on_hopper is None:
+        device = mesh.first_device(model.mesh)
+        on_hopper, kind = getattr(device, "compute_capability", None) == "9.0", device.device_kind
+    can_run = on_hopper and dtype == jnp.bfloat16
+    if kernels == "pallas" and not can_run:
+        here = f"{dtype} on {kind}"
+        raise InputError(f"the Pallas kernels need bfloat16 on a Hopper GPU, not {here}")
+    return Backend.PALLAS if can_run and kernels != "portable" else Backend.PORTABLE

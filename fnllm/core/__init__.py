@@ -1,0 +1,1 @@
+"""The loop that joins the scheduler to the model, and how it is started."""

@@ -1,0 +1,273 @@
+"""The engine's loop. Each step receives events, schedules, executes and commits."""
+
+import operator
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from fnllm.cache.snapshots import Why
+from fnllm.core.multihost_checks import require_same_weights
+from fnllm.core.output_processor import process_outputs
+from fnllm.core.starvation import StarvationCheck
+from fnllm.identity import Identity, of_model
+from fnllm.models.spec import Weights
+from fnllm.outputs import Update
+from fnllm.requests.sequence import Sequence
+from fnllm.runtime.model_runner import ModelRunner, PendingStep, StepResult
+from fnllm.runtime.multihost import SingleHost
+from fnllm.runtime.request_table import RequestTable
+from fnllm.runtime.scheduler_runner import SchedulerOutput, SchedulerRunner
+from fnllm.scheduler.control import Route
+from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.plan import Finish
+from fnllm.tracing.decision_log import GIVEN_UP, DecisionLog, among
+from fnllm.tracing.recorder import Recorder
+from fnllm.tracing.request_history import RequestHistory
+
+T = TypeVar("T")
+
+BLOCKED_SECONDS = 0.05
+# By reason: whether a row has moved on, though it may have computed nothing.
+_MOVES_ON = GIVEN_UP | among(Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED)
+
+
+class KvConnector(Protocol):
+    """Fetches the KV of prompts from prefill workers."""
+
+    def poll(self) -> bool:
+        """Does what can be done without waiting, and says whether any transfer ended."""
+
+    def wait(self, seconds: float) -> None:
+        """Polls until a transfer ends, if any is active, but no longer than that."""
+
+    def follow(self, reasons: np.ndarray, sequences: Mapping[int, Sequence]) -> None:
+        """Begins and ends transfers as the scheduler has decided for each row."""
+
+    def end(self, x: Sequence) -> None:
+        """Drops the sequence's transfer, if it has one."""
+
+    def take_events(self) -> list[tuple[str, Sequence]]:
+        """The transfers that were "received" or have "failed" since the last call."""
+
+
+class CoreOutputs(NamedTuple):
+    updates: list[Update]  # Of the sequences that are streamed.
+    finished: list[Sequence]
+
+
+class EngineCore:
+    def __init__(
+        self,
+        scheduler: SchedulerRunner,
+        model_runner: ModelRunner,
+        overlap: bool,
+        trace: Recorder | None,
+        hosts: SingleHost,
+    ) -> None:
+        self.scheduler, self.model_runner, self.hosts = scheduler, model_runner, hosts
+        self.kv_connector: KvConnector | None = None
+        self.table = RequestTable[Sequence](scheduler.config)
+        self.decision_log = DecisionLog(scheduler.config.rows)
+        self.history = RequestHistory(scheduler.config.rows, trace)
+        self.idle = False  # Whether the last step left nothing to do but to wait for others.
+        self.known_identity: Identity | None = None
+        self._sequences = self.table.by_row
+        self._starvation = StarvationCheck(scheduler.config.policy)
+        self._overlap = overlap
+        self._in_flight: PendingStep | None = None
+        self._weight_version = 0  # Of the model's own weights.
+        self._began = time.monotonic_ns()
+
+    def step(self, timeout: float = 0) -> CoreOutputs:
+        """With nothing to compute it waits for transfers, for up to `timeout` seconds."""
+        return self.hosts.watched(lambda: self._step(timeout))
+
+    def _step(self, timeout: float) -> CoreOutputs:
+        outputs = CoreOutputs([], [])
+        self._receive()
+        clock, began = self.now(), self.seconds()
+        scheduled = self.scheduler.schedule(clock)
+        pending = self.model_runner.execute(self.history.step, scheduled, self._sequences)
+        # The host's bookkeeping comes after the dispatch, so that the device does not wait for it.
+        self._record(scheduled, clock, began)
+        self._fail_hopeless(scheduled, clock, outputs)
+        self._wait_if_idle(scheduled, pending, timeout)
+        if self._overlap:  # Commit the step before, while this one runs.
+            pending, self._in_flight = self._in_flight, pending
+        if pending:
+            self._commit(pending, outputs)
+        return outputs
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        for x in sequences:
+            x.weight_version = max(self._weight_version, x.adapter.version if x.adapter else 0)
+            self.history.submit(self.seconds(), x)
+            self.hosts.note(*x.digest_fields())
+            self.table.add(x, x.number, x.start_length, x.limit, x.priority, x.deadline)
+
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
+        rows = []
+        # In order, so that every process frees the same rows for the same requests.
+        for sequence in sorted(sequences, key=operator.attrgetter("number")):
+            if not (sequence.cancelled or sequence.completion):
+                self.hosts.note("cancelled", sequence.number)
+                self.history.end(self.seconds(), sequence)
+            sequence.cancelled = True
+            if sequence.row is not None:
+                rows.append(self._free_row(sequence))
+            self.table.remove(sequence.number)
+        if rows:
+            self._send_event("cancelled", rows)
+
+    def rebalance(self, ratio: tuple[float, ...]) -> None:
+        self.hosts.note(ratio)
+        self.scheduler.rebalance(ratio)
+        self.history.event(self.seconds(), "rebalanced", [], ratio=ratio)
+
+    def update_weights(self, weights: Weights, version: int) -> None:
+        """No sequence may be left, here or in `sleep`."""
+        self._flush("updated")
+        require_same_weights(self.hosts, self.model_runner.config.device.model, weights)
+        self.collective(self.model_runner.update, weights)
+        self._weight_version, self.known_identity = version, None
+
+    def sleep(self) -> None:
+        if self.model_runner.device is not None:
+            self._flush("slept")
+            self.collective(self.model_runner.sleep)
+
+    def warm_up(self, prefill_only: bool = False) -> None:
+        self.model_runner.warm_up(self.scheduler.rare_executables, prefill_only)
+
+    def identity(self) -> Identity:
+        """That of the model. The weights are read once for each version."""
+        if self.known_identity is None:
+            model = self.model_runner.config.device, self.model_runner.base_weights
+            self.known_identity = self.collective(of_model, *model)
+        return self.known_identity
+
+    def now(self) -> int:
+        """Milliseconds since the start. Several processes meet here, to agree on it."""
+        return self.hosts.clock((time.monotonic_ns() - self._began) // 1_000_000)
+
+    def seconds(self) -> float:
+        return (time.monotonic_ns() - self._began) / 1e9
+
+    def collective(self, fn: Callable[..., T], *args: object) -> T:
+        """Work of all the devices, between steps. It starts once every process has asked for it."""
+        self.hosts.note(fn.__name__)
+        self.now()
+        return self.hosts.watched(lambda: fn(*args))
+
+    def _receive(self) -> None:
+        """Gives rows to queued requests, and tells the scheduler of transfers that have ended."""
+        requeued, assigned = self.table.assign(self.scheduler.order)
+        if requeued:
+            self.history.event(self.seconds(), "requeued", list(requeued))
+        for row, x in requeued.items():
+            x.row = None
+            self.model_runner.token_maskers.pop(row, None)
+        for row, x in assigned.items():
+            x.row = row
+            self.decision_log.reset(row)
+            self.history.assign_row(self.seconds(), x, row)
+        if assigned:  # An arrival replaces what its row held.
+            arrivals = [x.arrival(row) for row, x in assigned.items()]
+            names = [x.request_id for x in assigned.values()]
+            events = self.scheduler.add_requests(arrivals, names, self.model_runner.eos_ids)
+            self.model_runner.add_requests(assigned, events)
+        if self.kv_connector:
+            self.kv_connector.poll()
+            self._send_transfer_events(self.kv_connector)
+
+    def _record(self, scheduled: SchedulerOutput, clock: int, began: float) -> None:
+        decisions = scheduled.decisions
+        self.history.decide(began, clock, decisions, self._sequences)
+        if self.kv_connector:
+            self.kv_connector.follow(decisions.reason, self._sequences)
+            self._send_transfer_events(self.kv_connector)
+        self.decision_log.add(decisions, self._sequences)
+        for row in np.flatnonzero(decisions.reason == Reason.STARTED).tolist():
+            sequence = self._sequences[row]
+            del sequence.scores[decisions.reused[row] :]
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = int(decisions.reused[row])
+
+    def _fail_hopeless(self, scheduled: SchedulerOutput, clock: int, outputs: CoreOutputs) -> None:
+        """Ends those that lost a transfer which they need, or that the policy never admits."""
+        reasons = scheduled.decisions.reason
+        given_up = (self._sequences[row] for row in np.flatnonzero(GIVEN_UP[reasons]).tolist())
+        errors = {x: x.transfer_error for x in given_up if not x.recomputes}
+        if self._starvation.is_starved(reasons, clock, self.table):
+            for x in self._sequences.values():
+                x.never_admitted, errors[x] = True, self._starvation.error
+        for x, error in errors.items():
+            outputs.updates.extend(x.fail(error))
+            outputs.finished.append(x)
+            self.history.end(self.seconds(), x)
+        self.cancel(errors)
+
+    def _wait_if_idle(
+        self, scheduled: SchedulerOutput, pending: PendingStep | None, timeout: float
+    ) -> None:
+        decisions = scheduled.decisions
+        self.idle = not (pending or self._in_flight or _MOVES_ON[decisions.reason].any())
+        if self.idle and self.kv_connector:
+            self.kv_connector.wait(max(timeout, BLOCKED_SECONDS * int(decisions.blocked)))
+            self._send_transfer_events(self.kv_connector)
+
+    def _commit(self, pending: PendingStep, outputs: CoreOutputs) -> None:
+        """Waits for a step's results, and gives them to the scheduler and to the sequences."""
+        sampled, scores = self.model_runner.collect(pending)
+        runs = self.scheduler.commit(pending.packed, sampled.progress)
+        rows = dict(zip(runs, pending.batch.row[runs].tolist(), strict=True))
+        result = StepResult(pending.step, rows, pending.decisions, sampled, scores)
+        now, stopped = self.seconds(), []
+        self.decision_log.add_verdicts(result, self._sequences)
+        self.history.commit(now, result)
+        maskers = self.model_runner.token_maskers
+        for x, finish in process_outputs(result, self._sequences, maskers, now, outputs.updates):
+            self.history.end(now, x)
+            outputs.finished.append(x)
+            if x.route == Route.SEND and finish != Finish.ERROR:
+                continue  # It keeps its row until it is cancelled.
+            row = self._free_finished(x, finish)
+            if not finish:
+                stopped.append(row)
+        if stopped:
+            self._send_event("stopped", stopped)
+
+    def _free_finished(self, sequence: Sequence, finish: int) -> int:
+        """`finish` is the device's, which knows nothing of stop strings."""
+        row = self._free_row(sequence)
+        if self.scheduler.config.snapshots and finish < Finish.ERROR:
+            end = len(sequence.prompt) + len(sequence.token_ids) - 1
+            final = self.scheduler.final_state(row) if finish else (end, Why.STOP_STRING)
+            self.decision_log.add_snapshot(sequence, *final)
+        return row
+
+    def _free_row(self, sequence: Sequence) -> int:
+        if self.kv_connector:
+            self.kv_connector.end(sequence)
+        row, sequence.row = sequence.row, None
+        assert row is not None
+        self.table.free(row)
+        self.model_runner.token_maskers.pop(row, None)
+        return row
+
+    def _send_event(self, event: str, rows: list[int]) -> None:
+        self.scheduler.send_event(event, rows)
+        self.history.event(self.seconds(), event, rows)
+
+    def _send_transfer_events(self, connector: KvConnector) -> None:
+        for event, sequence in connector.take_events():
+            if sequence.row is not None:
+                self._send_event(event, [sequence.row])
+
+    def _flush(self, event: str) -> None:
+        """Forgets all that is cached, in both tiers."""
+        self.collective(self.model_runner.clear_offloaded)
+        self.scheduler.flush()
+        self.history.event(self.seconds(), event, [])

@@ -1,0 +1,106 @@
+"""Finds the model that an Engine is given, and puts its weights on the devices."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax.sharding import Mesh
+
+from fnllm.config import static
+from fnllm.config.options import EngineOptions
+from fnllm.errors import InputError
+from fnllm.memory import planner, probe
+from fnllm.models import mesh as meshes
+from fnllm.models import shares, trees
+from fnllm.models.checkpoint import hub, loader, stamps
+from fnllm.models.spec import Model, Weights
+from fnllm.runtime import weight_update as in_memory
+from fnllm_kernels import Backend
+
+
+class ModelSource(NamedTuple):
+    name: hub.ModelName
+    model: Model
+    weights: Weights | None  # The user's, to take in place of the checkpoint's.
+
+
+def find(
+    model: hub.ModelName | Model,
+    options: EngineOptions,
+    weights: Weights | None = None,
+    mesh: Mesh | None = None,
+) -> ModelSource:
+    mesh = _choose_mesh(model, mesh, options)
+    if isinstance(model, Model):
+        if weights is None:
+            raise InputError("a model from fnllm.load needs its weights too: give weights=")
+        source = ModelSource(loader.origin(model).name, model.whole, None)
+    else:
+        source = ModelSource(model, loader.read_model(hub.find(model)), None)
+    if weights is None:
+        return source._replace(model=shares.on_mesh(source.model, mesh))
+    if options.load_format == "dummy":
+        raise InputError("give weights or load_format dummy, but not both")
+    if options.children:
+        raise InputError("the prefill_workers that an Engine starts cannot take weights in memory")
+    by_config = not isinstance(model, Model) and loader.asks_for_tie(source.model)
+    if by_config and isinstance(weights, Mapping):  # As in `load`, a head beats the config's tie.
+        tied = "head" not in weights
+        source = source._replace(model=dataclasses.replace(source.model, tied_head=tied))
+    model = shares.on_mesh(source.model, mesh)
+    return ModelSource(source.name, model, in_memory.checked(model, weights))
+
+
+def unchanged(model: hub.ModelName | Model) -> contextlib.AbstractContextManager[None]:
+    """Raises if a folder is saved over during a start, which reads its files one after another."""
+    if isinstance(model, str | os.PathLike) and Path(model).expanduser().is_dir():
+        return stamps.unchanged(hub.find(model))
+    return contextlib.nullcontext()
+
+
+def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | None, Weights]:
+    """Both models and their weights, once a plan from the configs has shown that they can fit.
+
+    The models are those of the files, which can overrule a config.
+    """
+    (name, model, given), dtype = source, loader.resolve_dtype(options.dtype)
+    backend = static.choose_backend(options.kernels, dtype, model)
+    quantized = bool(options.quantization)
+    devices = len(model.mesh.local_devices) if model.mesh else 1
+    machine = probe.read(which=meshes.first_device(model.mesh)).among(devices)
+    planner.plan(model, options, [planner.after_loading(model, options, machine, devices)])
+    if backend is Backend.PALLAS:
+        planner.check_kernels(model, options, machine)
+
+    def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
+        if options.load_format == "dummy":
+            return model, trees.random_weights(model, dtype, quantized)
+        return loader.load(name, dtype, mesh=model.mesh, quantization=options.quantization)
+
+    draft = planner.read_draft_model(options)
+    model, weights = (
+        read(name, model)
+        if given is None
+        else (model, in_memory.copy(model, given, dtype, quantized))
+    )
+    if draft:
+        draft, own = read(options.draft_model, shares.on_mesh(draft, model.mesh))
+        weights = weights | {"draft": own}
+    return model, draft, weights
+
+
+def _choose_mesh(model: Any, mesh: Any, options: EngineOptions) -> Mesh | None:
+    """The user's, or that of a model from `load`, or else as many devices as are asked for."""
+    own, size = model.mesh if isinstance(model, Model) else None, options.tensor_parallel_size
+    mesh = own if mesh is None else meshes.check("mesh", mesh)
+    if own and own != mesh:
+        raise InputError("mesh differs from the one that the model was loaded with")
+    if mesh and size not in (None, mesh.size):
+        raise InputError(f"tensor_parallel_size is {size}, but the mesh has {mesh.size} devices")
+    mesh = mesh or (meshes.of_size(size) if size and size > 1 else None)
+    if mesh and mesh.is_multi_process and options.is_worker:
+        raise InputError("a mesh of several processes cannot be a prefill worker, or use any")
+    return mesh

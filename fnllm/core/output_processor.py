@@ -1,0 +1,53 @@
+"""Gives each sequence its part of a step's results."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fnllm.arrays import ceil_div
+from fnllm.outputs import Update
+from fnllm.requests.sequence import Sequence, StepOutput, top_tokens
+from fnllm.runtime.model_runner import StepResult
+from fnllm.scheduler.plan import NO_TOKEN, Finish
+from fnllm.structured_output.token_masker import TokenMasker
+
+COALESCED_UPDATES = 32  # In a step. To decode and send more would keep a GPU waiting.
+NOT_FINITE = "the model's logits were not finite"
+
+
+def process_outputs(
+    result: StepResult,
+    sequences: Mapping[int, Sequence],
+    maskers: Mapping[int, TokenMasker],
+    now: float,
+    updates: list[Update],
+) -> Iterator[tuple[Sequence, int]]:
+    """Appends to `updates`. Yields each sequence that finishes, with the device's `Finish`."""
+    sampled, progress = result.sampled, result.sampled.progress
+    # By run, and in lists, which Python reads faster than arrays.
+    tokens, logprobs = progress.token.T.tolist(), sampled.logprob.T.tolist()
+    counts = (progress.token != NO_TOKEN).sum(0).tolist()
+    finishes = progress.finish.max(0).tolist()
+    starts = [0, *np.cumsum(progress.size[0] + progress.drafted.sum(0)).tolist()]
+    interval = ceil_div(len(result.rows), COALESCED_UPDATES)
+    for run, row in result.rows.items():
+        if (sequence := sequences.get(row)) is None or sequence.completion:
+            continue  # An earlier step finished it.
+        if result.scores is not None:
+            own, position = slice(starts[run], starts[run + 1]), result.decisions.position[row]
+            if sequence.scored:
+                sequence.add_scores(result.scores, own)
+            elif sequence.given_output:
+                sequence.score_given_output(result.scores, own, int(position))
+        n, finish, error = counts[run], finishes[run], NOT_FINITE
+        if not (n or finish):
+            continue
+        if finish == Finish.DEAD_END:
+            finish, error = Finish.ERROR, maskers[row].failure
+        likeliest = sampled.top_ids[:n, run], sampled.top_logprobs[:n, run]
+        tops = top_tokens(*likeliest, sequence.params.logprobs)
+        output = StepOutput(tokens[run][:n], logprobs[run][:n], tops, finish, error)
+        updates += sequence.append(output, interval)
+        sequence.timeline.on_tokens(now, len(sequence.token_ids))
+        if sequence.completion:
+            yield sequence, finishes[run]

@@ -1,0 +1,1 @@
+"""Disaggregated prefill: workers that compute prompts, and the transfer of their KV."""

@@ -1,0 +1,118 @@
+"""A decode worker's connection to one prefill worker."""
+
+import collections
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import zmq
+
+from fnllm import identity
+from fnllm.disagg import protocol, transport
+from fnllm.disagg.protocol import Failed, Hello, Message, Ready, Send, Welcome
+
+GONE = "it has gone"
+# Seconds for which jobs wait for a worker in trouble to answer, before they fail at once.
+GRACE_IF_CUT, GRACE_IF_LATE = 1, 10
+
+
+class Pull(NamedTuple):
+    request: Send
+    pages: list[Any]
+    connection: Any  # It must last as long.
+
+
+class Connection:
+    """It connects again by itself, to whatever worker next listens at its address.
+
+    Attributes:
+      trouble: What is wrong, or None.
+      has_answered: Whether a worker has ever said who it is.
+      window: The most bytes on their way at once, as the prefill worker last said.
+    """
+
+    def __init__(self, address: str, ours: identity.Identity, server: Any) -> None:
+        self.address, self._ours, self._server = address, ours, server
+        self.has_answered, self.window, self._complaint = False, 0, ""
+        self.pulls: collections.deque[Pull] = collections.deque()
+        self.socket, self._connection = transport.open_socket(zmq.DEALER), None
+        self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self.socket.connect(f"tcp://{address}")
+        self._greet("it has not answered", 0)
+
+    def close(self) -> None:
+        self.pulls.clear()
+        self.socket.disable_monitor()
+        self.monitor.close(linger=0)
+        self.socket.close()
+
+    def say(self, message: Message) -> None:
+        self.socket.send(protocol.encode(message))
+
+    @property
+    def is_down(self) -> bool:
+        """Whether it is in trouble, and the time that the worker had to answer has passed."""
+        return bool(self.trouble) and time.monotonic() >= self._grace
+
+    def doubt(self) -> None:
+        """If the worker is only busy, it will answer between two steps."""
+        if not self.trouble:
+            self._greet("it has stopped answering", GRACE_IF_LATE)
+
+    def was_cut(self) -> bool:
+        """If so, all that the old worker said or owed is forgotten."""
+        if cut := bool(list(transport.frames(self.monitor))):
+            list(transport.frames(self.socket))
+            self.pulls.clear()
+            self._connection = None
+            self._greet(GONE, GRACE_IF_CUT * (not self.is_down))
+        return cut
+
+    def complain(self, why: str) -> str:
+        """Words a failure, and logs it unless it repeats the last."""
+        complaint = f"the prefill worker at {self.address} failed: {why}"
+        if complaint != self._complaint:
+            transport.log.warning("%s", complaint)
+        self._complaint = complaint
+        return complaint
+
+    def _greet(self, trouble: str, grace: float) -> None:
+        self.trouble: str | None = trouble
+        self._grace = time.monotonic() + grace
+        self.say(Hello())
+
+    def news(self) -> Iterator[Ready | Failed]:
+        for _, message in transport.inbox(self.socket):
+            if isinstance(message, Welcome):
+                self.has_answered, self._grace = True, 0
+                self.trouble = identity.mismatch(self._ours, message.identity)
+                if not self.trouble and not self._connection:
+                    self._connection = self._server.connect(message.address)
+            elif isinstance(message, Ready | Failed):
+                yield message
+
+    def has_room(self, size: int) -> bool:
+        pending = sum(page.nbytes for pull in self.pulls for page in pull.pages)
+        return bool(self._connection) and (not pending or pending + size <= self.window)
+
+    def pull(self, job: int, pool: int, places: list[int], page: jax.ShapeDtypeStruct) -> None:
+        request, connection = Send(job, secrets.randbits(62), pool, places), self._connection
+        assert connection
+        pages = connection.pull(request.ticket, [page] * len(places))
+        self.pulls.append(Pull(request, pages, connection))
+        self.say(request)
+
+    def arrivals(self) -> Iterator[tuple[Send, list[jax.Array] | str]]:
+        """The pulls that have ended, each with its pages or with what went wrong."""
+        while self.pulls and all(page.is_ready() for page in self.pulls[0].pages):
+            request, pages, connection = self.pulls.popleft()
+            try:
+                result = jax.block_until_ready(pages)
+            except jax.errors.JaxRuntimeError as error:
+                result = " ".join(str(error).split())
+                if connection is self._connection:  # It may be broken for good.
+                    self._connection = None
+                    self.say(Hello())
+            yield request, result

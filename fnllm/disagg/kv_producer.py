@@ -1,0 +1,144 @@
+"""A prefill worker's side of transfers."""
+
+import datetime
+import functools
+import time
+from pathlib import Path
+
+import numpy as np
+import zmq
+from jax.experimental import transfer
+
+from fnllm.arrays import OUT_OF_RANGE
+from fnllm.core.engine_core import EngineCore
+from fnllm.disagg import handshake, protocol, transport
+from fnllm.disagg.protocol import Failed, Message, Prefill, Ready, Send
+from fnllm.errors import InputError, error_context
+from fnllm.fields import INT_MAX, integer
+from fnllm.inputs.lora_registry import LoraRegistry
+from fnllm.requests.sequence import Sequence
+from fnllm.sampling import request
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.control import Route
+
+Job = tuple[bytes, int]  # A decode worker, and its number for the job.
+
+PING_SECONDS = 0.25
+_ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0, seed=0)  # Which no one reads.
+
+
+class KvProducer:
+    def __init__(
+        self, core: EngineCore, lora_registry: LoraRegistry, host: str, port: int, buffer: int
+    ) -> None:
+        here = transport.resolve("transfer_host", host)
+        self._core, self._lora_registry, self._buffer = core, lora_registry, buffer
+        self._server = transport.page_server(here)
+        self._identity = handshake.identity_of(core)
+        self.jobs: dict[Job, Sequence] = {}
+        self._pinged = time.monotonic()
+        self._socket = transport.open_socket(zmq.ROUTER)
+        self._socket.router_mandatory = True
+        with error_context(f"cannot listen on {here}:{port}"):
+            self._socket.bind(f"tcp://{here}:{port or '*'}")
+        self.address = self._socket.get_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def step(self) -> None:
+        """Answers what has arrived, and then computes a step, or waits a little for more."""
+        for peer, message in transport.inbox(self._socket):
+            self._hear(peer, message)
+        if time.monotonic() - self._pinged > PING_SECONDS:
+            self._pinged = time.monotonic()
+            for peer in self._peers():
+                self._say(peer, protocol.Ping())
+        for x in self._core.step().finished if self.jobs else ():
+            self._report(x)
+        if not self.jobs or self._core.idle:
+            self._socket.poll(round(1000 * PING_SECONDS))
+
+    def _hear(self, peer: bytes, message: Message) -> None:
+        match message:
+            case protocol.Hello():
+                self._say(peer, protocol.Welcome(self._identity, self._server.address()))
+            case Prefill() if (peer, message.job) not in self.jobs:
+                try:
+                    self.jobs[peer, message.job] = x = self._sequence(peer, message)
+                    self._core.add([x])
+                except InputError as error:
+                    self._say(peer, Failed(message.job, str(error)))
+            case Send():
+                self._offer(peer, message)
+            case protocol.Release():
+                self._drop((peer, message.job))
+
+    def _sequence(self, peer: bytes, asked: Prefill) -> Sequence:
+        config, adapter = self._core.model_runner.config, None
+        vocab, longest = config.device.model.vocab_size, config.scheduler.max_model_len - 1
+        tokens = request.token_ids("prompt", asked.tokens, vocab, longest)
+        if asked.adapter:
+            with error_context("adapter"):  # A peer's word downloads nothing.
+                adapter = self._lora_registry.get(Path(asked.adapter).resolve(strict=True))
+            if adapter.digest != asked.adapter_digest:
+                raise InputError(f"its adapter {asked.adapter} has other weights")
+        return Sequence(
+            request_id=(peer, asked.job),
+            prompt=tokens,
+            params=_ONE_TOKEN,
+            limit=len(tokens) + 1,
+            priority=integer(-INT_MAX)("priority", asked.priority),
+            cache_salt=asked.cache_salt,
+            whole_pages=asked.whole_pages,
+            adapter=adapter,
+            route=Route.SEND,
+            recomputes=False,
+        )
+
+    def _report(self, x: Sequence) -> None:
+        job: Job = x.request_id  # type: ignore[assignment]
+        assert x.completion
+        if job not in self.jobs:
+            return
+        if x.completion.finish_reason == "error":
+            del self.jobs[job]
+            self._say(job[0], Failed(job[1], str(x.completion.stop_reason)))
+        else:
+            window = self._buffer // len(self._peers())
+            self._say(job[0], Ready(job[1], x.completion.cached_tokens, window))
+
+    def _offer(self, peer: bytes, asked: Send) -> None:
+        """A pull that is never answered keeps its memory, so even a bad one gets an error."""
+        runner, x = self._core.model_runner, self.jobs.get((peer, asked.job))
+        try:
+            if not (x and x.completion and x.row is not None):
+                raise InputError("it no longer holds the pages")
+            held = self._core.scheduler.holdings(x.row)[0]
+            pool = integer(0, len(held) - 1)("pool", asked.pool)
+            integer(1, runner.programs.copies_at_once[pool])("pages at once", len(asked.places))
+            check = functools.partial(integer(0, held.shape[1] - 1), "place")
+            sheets = held[pool, list(map(check, asked.places))]
+            if np.any(sheets == OUT_OF_RANGE):
+                raise InputError("it has no such pages")
+            pages = runner.read(pool, sheets)
+        except InputError as error:
+            pages = [transfer.make_error_array(runner.programs.page(0), error)]
+        expiry = datetime.datetime.now() + datetime.timedelta(minutes=1)
+        self._server.await_pull(asked.ticket % 2**62, pages, timeout=expiry)
+
+    def _peers(self) -> set[bytes]:
+        return {peer for peer, _ in self.jobs}
+
+    def _say(self, peer: bytes, message: Message) -> None:
+        try:
+            self._socket.send_multipart([peer, protocol.encode(message)])
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            for job in [job for job in self.jobs if job[0] == peer]:
+                self._drop(job)
+
+    def _drop(self, job: Job) -> None:
+        if x := self.jobs.pop(job, None):
+            self._core.cancel([x])

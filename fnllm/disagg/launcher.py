@@ -1,0 +1,94 @@
+"""Prefill workers in processes of their own, which end when their parent does."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from fnllm.config import options
+from fnllm.config.options import PrefillOptions
+from fnllm.disagg.prefill_worker import PrefillWorker
+from fnllm.errors import InputError
+from fnllm.models.checkpoint import hub
+
+FAREWELL = 5  # The seconds that a child has to complete its trace.
+
+
+@contextlib.contextmanager
+def started(
+    model: hub.ModelName, keywords: Mapping[str, Any]
+) -> Iterator[Callable[[], Sequence[str]]]:
+    """Starts the prefill workers that the options ask for, and yields a wait for all addresses."""
+    given = options.parse(keywords)
+    names = [x for x in options.names(PrefillOptions) if getattr(given, x, "") != ""]
+    inherited = {name: getattr(given, name) for name in names}
+    for name in "policy", "eviction":  # Only a name can be sent.
+        inherited[name] = keywords[name] if isinstance(keywords.get(name), str) else None
+    inherited["host_cache_bytes"] = given.host_cache_bytes or 0
+    with contextlib.ExitStack() as stack:
+        children = []
+        for i in range(given.children):
+            own = {"trace": given.trace and os.path.join(given.trace, f"prefill-{i}")}
+            orders = [os.fspath(model), inherited | own]
+            children.append(stack.enter_context(_child(orders, FAREWELL * bool(given.trace))))
+        yield lambda: list(map(_address, children)) or given.prefill_workers
+
+
+@contextlib.contextmanager
+def _child(orders: list[Any], farewell: float) -> Iterator[subprocess.Popen[str]]:
+    settings = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+    variables = {x.upper(): str(jax.config.values[x]) for x in settings if jax.config.values[x]}
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,  # Ctrl-C is for the parent, which may survive it.
+    ) as child:
+        try:
+            print(json.dumps(orders), file=child.stdin, flush=True)
+            yield child
+        finally:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                child.communicate(timeout=farewell)  # Which closes its input.
+            child.kill()
+
+
+def _address(child: subprocess.Popen[str]) -> str:
+    assert child.stdout
+    said = json.loads(child.stdout.readline() or "{}")
+    if "address" not in said:
+        why = said.get("error") or f"its exit status was {child.wait()}; is the memory taken?"
+        raise InputError(f"a prefill worker did not start: {why}")
+    return said["address"]
+
+
+def main() -> None:
+    model, keywords = json.loads(input())
+    worker = None
+
+    def end_with_parent() -> None:
+        sys.stdin.read()
+        threading.Timer(FAREWELL, os._exit, [0]).start()
+        try:
+            if worker:
+                worker.close()
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            worker = PrefillWorker(model, **keywords)
+    except InputError as error:
+        print(json.dumps({"error": str(error)}), flush=True)
+    else:
+        print(json.dumps({"address": worker.address}), flush=True)
+        worker.wait()

@@ -1,1 +1,0 @@
-"""A run as Parquet tables: their format, their writer and their reader."""

@@ -1,1 +1,0 @@
-"""Disaggregation: prefill workers compute prompts, and decode workers fetch their pages."""

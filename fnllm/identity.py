@@ -1,0 +1,128 @@
+"""The one definition of "the same computation".
+
+An identity names its parts, so that a refusal can say which one differs. `Engine.fingerprint` is
+a digest of all of them. Workers compare those of the model, and a batch that is resumed compares
+all but those of the platform.
+"""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnllm.device.compute import without_draft
+from fnllm.device.state import DeviceConfig
+from fnllm.fields import show
+from fnllm.models.checkpoint import hub, loader
+from fnllm.models.checkpoint.checksum import checksum
+from fnllm.models.spec import Model, Weights
+from fnllm.outputs import Completion
+from fnllm.version import VERSION
+
+Identity = dict[str, Any]
+
+_LIBRARIES = "llguidance", "tokenizers", "transformers"
+# These can change how a result is rounded, but not which model answers which request.
+PLATFORM = (
+    *("fnllm", "JAX", *_LIBRARIES, "architecture"),
+    *("device", "kernels", "page_size", "tensor_parallel_size"),
+)
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+# Saving a checkpoint again may change these. Those that matter show in another part.
+_CONFIG_NOTES = {
+    *("_name_or_path", "architectures", "transformers_version", "use_cache"),
+    *("dtype", "torch_dtype", "eos_token_id"),
+}
+
+
+def of_model(config: DeviceConfig, weights: Weights) -> Identity:
+    """All that the logits of given token ids depend on. It reads every weight."""
+    return {
+        "fnllm": VERSION,
+        "JAX": jax.__version__,
+        "device": _device(),
+        "dtype": config.dtype.name,
+        "quantization": "fp8" if config.quantized else None,
+        "kv_cache_dtype": "fp8" if config.layout.fp8 else "auto",
+        "kernels": str(config.backend),
+        "page_size": config.layout.page_size,
+        "tensor_parallel_size": config.model.devices,
+        "architecture": _architecture(config.model),
+        "weights": checksum(config.model, without_draft(weights)),
+    }
+
+
+def of_drafts(config: DeviceConfig, weights: Weights) -> Identity:
+    """Drafts change no result, but they are in the pages that workers exchange."""
+    drafts = [x.model for x in config.placements[1:]]
+    return {
+        "draft_model": [[_architecture(x), checksum(x, weights["draft"])] for x in drafts],
+        # A recurrent state has room for the drafts' inputs.
+        "speculative_tokens": config.drafts if config.layout.recurrent else None,
+    }
+
+
+def of_settings(folder: Path, model: Model, with_tokenizer: bool) -> Identity:
+    """Of the checkpoint's files besides its weights, as far as no other part has them."""
+    family, fields = loader.text_fields(hub.read_json(folder / "config.json"))
+    # For a decoder the weights show whether the head is tied. For T5 the field scales the logits.
+    notes = _CONFIG_NOTES | (set() if model.encoder else {"tie_word_embeddings"})
+    config = {name: x for name, x in fields.items() if name not in notes}
+    tokenizer = _tokenizer(folder) if with_tokenizer else None
+    return {"config.json": digest([family, config]), "tokenizer": tokenizer}
+
+
+def of_libraries() -> Identity:
+    return {name: importlib.metadata.version(name) for name in _LIBRARIES}
+
+
+def of_limit(completion: Completion, max_model_len: int, is_encoder_decoder: bool) -> Identity:
+    """`max_model_len` is a part only of the results that it has ended."""
+    before = 1 if is_encoder_decoder else len(completion.prompt_token_ids)
+    is_full = before + len(completion.token_ids) == max_model_len
+    is_cut = is_full and completion.finish_reason == "length"
+    return {"max_model_len": max_model_len} if is_cut else {}
+
+
+def mismatch(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            return f"it differs in {name}: {show(theirs.get(name))} there, and {show(value)} here"
+    return None
+
+
+def digest(value: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def _device() -> str:
+    """XLA's code for a CPU follows its vector instructions."""
+    kind = f"{jax.devices()[0].device_kind} on {platform.machine()}"
+    if jax.default_backend() != "cpu":
+        return kind
+    build: Any = np.show_config("dicts")
+    return " ".join([kind, *build["SIMD Extensions"].get("found", [])])
+
+
+def _architecture(model: Model) -> str:
+    """The layers as this release reads them from the config."""
+    return digest(repr(dataclasses.astuple(dataclasses.replace(model.whole, origin=None))))
+
+
+def _tokenizer(folder: Path) -> str:
+    files = hub.read_settings(folder)
+    settings = json.loads(files.get("tokenizer_config.json", "{}"))
+    settings.pop("chat_template", None)
+    contents = {x: hashlib.sha256(files[x]).hexdigest() for x in _TOKENIZER_FILES if x in files}
+    return digest([settings, contents])

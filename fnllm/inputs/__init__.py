@@ -1,0 +1,1 @@
+"""From users' prompts, conversations and adapter names to token ids and weights."""

@@ -1,0 +1,187 @@
+"""Renders conversations with a checkpoint's or an adapter's chat template."""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import jinja2.meta
+import jinja2.nodes
+
+from fnllm import identity
+from fnllm.errors import InputError, error_context
+from fnllm.fields import show
+from fnllm.models.checkpoint import hub
+
+Message = Mapping[str, Any]
+
+DATE = "chat_template_date"
+_ROLES = "system", "user", "assistant", "tool"
+_FUNCTIONS = "raise_exception", "strftime_now"  # Those that transformers gives a template.
+SWITCHES = "add_generation_prompt", "continue_final_message"
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")  # transformers' own.
+# It hides transformers' function, which reads the clock. A template can be given only data.
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ formatted_dates[format] if format in formatted_dates "
+    "else raise_exception('the date format must be a literal') }}{% endmacro %}\n"
+)
+
+
+class IgnoredToolsError(InputError):
+    """The prompt would be the same without the tools."""
+
+
+class _Inputs(NamedTuple):
+    variables: frozenset[str]
+    date_formats: frozenset[str]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ChatTemplate:
+    """A template, and the special tokens that it writes by name, such as `eos_token`."""
+
+    chat_template: str | Mapping[str, str] | None  # Several have names, as in transformers.
+    special_tokens: Mapping[str, str]
+    token_ids: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Those it was made for.
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return identity.digest([self.chat_template, self.special_tokens])
+
+    @property
+    def sources(self) -> list[str]:
+        own = self.chat_template or {}
+        return [own] if isinstance(own, str) else list(own.values())
+
+    @property
+    def reads_date(self) -> bool:
+        return any("strftime_now" in x for x in self.sources)
+
+    def overridden_by(self, other: "ChatTemplate | None") -> "ChatTemplate":
+        if other is None:
+            return self
+        tokens = {**self.special_tokens, **other.special_tokens}
+        return ChatTemplate(other.chat_template or self.chat_template, tokens)
+
+    def render(
+        self,
+        tokenizer: Any,
+        messages: Sequence[Message],
+        tools: Any,
+        keywords: Mapping[str, Any],
+        date: str,
+    ) -> str:
+        """`keywords` are the template's variables, and transformers' two switches."""
+        source = self._choose(tools)
+        _check_conversation(messages, source)
+        known = set().union(*(_inputs(x).variables for x in self.sources)) - {
+            "messages",
+            "tools",
+            *_FUNCTIONS,
+        }
+        for name in keywords.keys() - {*known, *SWITCHES}:
+            takes = ", ".join(sorted(known - {*self.special_tokens, *SWITCHES}))
+            raise InputError(
+                f"chat_template_kwargs has {show(name)}, which the chat template does not read; "
+                f"it reads {takes or 'no keyword of its own'}"
+            )
+        opens_turn = not keywords.get("continue_final_message")
+        keywords = {"add_generation_prompt": opens_turn, **self.special_tokens, **keywords}
+        if self.reads_date:
+            day = datetime.date.fromisoformat(date)
+            keywords["formatted_dates"] = {x: day.strftime(x) for x in _inputs(source).date_formats}
+            source = _FIXED_DATE + source
+
+        def apply(messages: Sequence[Message], tools: Any = tools) -> str:
+            with error_context("the chat template failed"):
+                return tokenizer.apply_chat_template(
+                    list(messages), tools=tools, chat_template=source, tokenize=False, **keywords
+                )
+
+        text = apply(messages)
+        if _ignores_calls(apply, messages, text):
+            raise InputError(
+                "messages have tool_calls, but this checkpoint's chat template ignores them"
+            )
+        if tools and text == apply(messages, None):
+            raise IgnoredToolsError(
+                "tools were given, but this checkpoint's chat template ignores them"
+            )
+        return text
+
+    def _choose(self, tools: Any) -> str:
+        own = self.chat_template
+        if isinstance(own, Mapping):
+            own = (tools is not None and own.get("tool_use")) or own.get("default")
+        if not own:
+            raise InputError("this checkpoint has no chat template; give it a plain prompt")
+        return own
+
+
+def of_tokenizer(tokenizer: Any) -> ChatTemplate:
+    named = {k: x for k, x in tokenizer.special_tokens_map.items() if isinstance(x, str)}
+    return ChatTemplate(tokenizer.chat_template, named)
+
+
+def of_adapter(folder: Path) -> ChatTemplate | None:
+    """What a trainer saved beside an adapter. Its whole tokenizer would take a second to load."""
+    with error_context(f"cannot read the chat template in {folder}"):
+        files = {
+            x: (folder / x).read_text("utf-8-sig") for x in hub.settings_in(folder) if _is_text(x)
+        }
+        settings = json.loads(files.get("tokenizer_config.json", "{}"))
+        own = settings.get("chat_template")
+        own = {x["name"]: x["template"] for x in own} if isinstance(own, list) else own
+        jinja = {Path(k).stem: x for k, x in files.items() if k.endswith(".jinja")}
+        if "chat_template" in jinja:
+            jinja["default"] = jinja.pop("chat_template")
+        own = jinja["default"] if jinja.keys() == {"default"} else jinja or own
+        named = {k: x for k, x in settings.items() if k.endswith("_token")}
+        named = {k: x["content"] if isinstance(x, dict) else x for k, x in named.items()}
+        named = {k: x for k, x in named.items() if isinstance(x, str)}
+        added = json.loads(files.get("tokenizer.json", "{}")).get("added_tokens", [])
+        token_ids = {x["content"]: x["id"] for x in added}
+    return ChatTemplate(own, named, token_ids) if own or named else None
+
+
+def _is_text(file: str) -> bool:
+    return file.endswith(".jinja") or file in ("tokenizer.json", "tokenizer_config.json")
+
+
+@functools.lru_cache(64)
+def _inputs(source: str) -> _Inputs:
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    with error_context("the chat template failed"):
+        tree = environment.parse(_GENERATION_TAG.sub(r"\1with", source))
+        literals = (x.value for x in tree.find_all(jinja2.nodes.Const))
+        formats = frozenset(x for x in literals if isinstance(x, str) and "%" in x)
+        return _Inputs(frozenset(jinja2.meta.find_undeclared_variables(tree)), formats)
+
+
+def _ignores_calls(apply: Callable[..., str], messages: Sequence[Message], text: str) -> bool:
+    if any(x.get("tool_calls") for x in messages):
+        bare = [{k: v for k, v in x.items() if k != "tool_calls"} for x in messages]
+        with contextlib.suppress(InputError):  # A template that fails without them reads them.
+            return apply(bare) == text
+    return False
+
+
+def _check_conversation(messages: Any, template: str) -> None:
+    """Templates print whatever they are given, or drop it, so a mistake would go unseen."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError(f"messages must be a list of one or more messages, not {show(messages)}")
+    for message in messages:
+        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not has_role or not (
+            isinstance(message.get("content"), str) or message.get("tool_calls")
+        ):
+            raise InputError(f"each of messages needs a role and text content, not {show(message)}")
+        role = message["role"]
+        if role not in _ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", template):
+            raise InputError(f"a message's role must be {', '.join(_ROLES)}, not {show(role)}")

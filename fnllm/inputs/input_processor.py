@@ -1,0 +1,127 @@
+"""Turns prompts and conversations into checked token ids."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fnllm.errors import InputError, error_context
+from fnllm.inputs.chat_renderer import ChatRenderer
+from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.models.spec import Model
+from fnllm.sampling import request
+
+_VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class RenderedPrompt:
+    """What `Engine.render` gives, and `submit` takes in place of the prompt.
+
+    Attributes:
+      continues: Whether the output goes on with the conversation's last message.
+      chat_template_date: The date that the chat template was given, if it reads one.
+    """
+
+    token_ids: list[int]
+    continues: bool = False
+    chat_template_date: str | None = None
+
+
+def load_tokenizer(folder: Path) -> Any:
+    # Without its files, transformers would make an empty tokenizer and say nothing.
+    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+        raise InputError(f"{folder} has no tokenizer.json; for token ids, set skip_tokenizer_init")
+    import transformers
+
+    with error_context(f"cannot load the tokenizer in {folder}"):
+        # With mistral-common installed, it would otherwise give a class with another interface.
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
+
+
+class InputProcessor:
+    def __init__(
+        self, tokenizer: Any, chat: ChatRenderer | None, model: Model, max_model_len: int
+    ) -> None:
+        self.tokenizer, self.vocab_size, self.limit = tokenizer, model.vocab_size, max_model_len
+        self.chat, self.decoder_start = chat, [model.decoder_start] if model.encoder else []
+
+    def encode(self, prompt: Any, *, to_extend: bool = True) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self._tokenize(prompt, add_special_tokens=True) if prompt else []
+        longest = self.limit - (to_extend and not self.decoder_start)
+        return request.token_ids("prompt", prompt, self.vocab_size, longest)
+
+    def split(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """What the encoder reads, and what the decoder starts from."""
+        return (ids, self.decoder_start) if self.decoder_start else ([], ids)
+
+    def for_scoring(self, sequence: Any, source: Any) -> tuple[list[int], list[int]]:
+        """The same, for a sequence that is known whole."""
+        if (source is None) == bool(self.decoder_start):
+            raise InputError("sources must be given for an encoder-decoder model, and for no other")
+        ids = self.encode(sequence, to_extend=False)
+        ids = request.token_ids("prompt", self.decoder_start + ids, self.vocab_size, self.limit)
+        return [] if source is None else self.encode(source), ids
+
+    def render_chat(
+        self, messages: Any, tools: Any, keywords: Any, adapter: LoraRequest | None
+    ) -> RenderedPrompt:
+        self._need_tokenizer("a conversation")
+        assert self.chat
+        template = adapter.template if adapter else None
+        text, escaper, continues, date = self.chat.render(messages, tools, keywords, template)
+        if escaper:
+            self._check_text(escaper.unescape(text))
+        # The template writes BOS itself if the model has one.
+        ids = escaper.encode(text) if escaper else self._tokenize(text, add_special_tokens=False)
+        return RenderedPrompt(self.encode(ids), continues and not self.decoder_start, date)
+
+    def render(
+        self, prompt: Any, tools: Any, keywords: Any, adapter: LoraRequest | None
+    ) -> RenderedPrompt:
+        """Takes any form of prompt."""
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self.render_chat(prompt, tools, keywords, adapter)
+        if tools or keywords:
+            raise InputError("tools and chat_template_kwargs need a conversation")
+        if isinstance(prompt, RenderedPrompt):
+            return dataclasses.replace(prompt, token_ids=self.encode(prompt.token_ids))
+        return RenderedPrompt(self.encode(prompt))
+
+    def special_ids(self, stops: Sequence[str]) -> list[int]:
+        """Of the stop strings that are a special token's name."""
+        return [self._specials[x] for x in stops if x in self._specials]
+
+    def specials_within(self, stops: Sequence[str]) -> dict[int, str]:
+        """The special tokens that are named in a part of a stop string, by id."""
+        longer = "\0".join(x for x in stops if x not in self._specials)
+        return {i: name for name, i in self._specials.items() if name in longer} if longer else {}
+
+    @functools.cached_property
+    def _specials(self) -> dict[str, int]:
+        added = self._need_tokenizer("stop").added_tokens_decoder
+        return {x.content: i for i, x in added.items() if x.special and i < self.vocab_size}
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._need_tokenizer("text")
+        self._check_text(text)
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _check_text(self, text: str) -> None:
+        if len(text) > self.limit and len(text) > self.limit * self._longest_token:
+            raise InputError(f"prompt has {len(text)} characters, too many for max_model_len")
+        with error_context("prompt is not valid text"):
+            text.encode()
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def _need_tokenizer(self, user: str) -> Any:
+        if self.tokenizer is None:
+            raise InputError(f"{user} needs a tokenizer, and skip_tokenizer_init is set")
+        return self.tokenizer

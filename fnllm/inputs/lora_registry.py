@@ -1,0 +1,120 @@
+"""The adapters that requests name, on the host."""
+
+import dataclasses
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Hashable
+from pathlib import Path
+
+import jax
+
+from fnllm.device.state import DeviceConfig
+from fnllm.errors import InputError, error_context
+from fnllm.fields import show
+from fnllm.inputs import chat_template
+from fnllm.inputs.chat_template import ChatTemplate
+from fnllm.models.checkpoint import hub, stamps
+from fnllm.models.lora import lora_params, lora_slots, peft
+from fnllm.models.lora.lora_slots import Adapter
+from fnllm.models.lora.peft import LoraUpdate
+from fnllm.models.trees import require_values
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraRequest:
+    """An adapter as it was when it was read, whatever becomes of its folder."""
+
+    name: str
+    number: int  # The scheduler's, one for each content.
+    weights: Adapter
+    version: int = 0  # Of the update that gave it, if it came from memory.
+    template: ChatTemplate | None = None  # If its folder has one, or names special tokens.
+
+    @property
+    def digest(self) -> str:
+        return self.weights.digest
+
+    @property
+    def folder(self) -> Path | None:
+        return self.weights.folder
+
+
+def find(name: hub.ModelName) -> Path:
+    """The folder of an adapter whose config is one that fnllm can run."""
+    if not isinstance(name, str | os.PathLike) or not name:
+        raise InputError(f"adapter must be a Hub name or a folder, not {show(name)}")
+    with error_context(f"adapter {name}"):
+        peft.read_config(hub.find(name))
+        return hub.find(name, weights=True)
+
+
+class LoraRegistry:
+    """Reads a folder again whenever its files have changed. Keeps those in use, and a few more.
+
+    Any thread may call it.
+    """
+
+    def __init__(self, config: DeviceConfig) -> None:
+        self._config, self._lock = config, threading.Lock()
+        in_use = weakref.WeakValueDictionary[Hashable, Adapter]()
+
+        def read(name: str, version: Hashable) -> tuple[Adapter, ChatTemplate | None]:
+            found = in_use.get((name, version)) or lora_slots.read(name, config.model, config.dtype)
+            in_use[name, version] = found
+            return found, chat_template.of_adapter(hub.find(name))
+
+        self._read = functools.lru_cache(4 * config.adapter_slots)(read)
+        self._numbers: dict[str, int] = {}
+        self._from_memory: dict[str, LoraRequest] = {}
+
+    def put(self, name: str, tree: lora_params.Tree, version: int) -> None:
+        """From now on the name means this adapter, and no folder."""
+        self._require_slots()
+        if not isinstance(name, str) or not name:
+            raise InputError(f"adapter must be a name, not {show(name)}")
+        require_values(tree)
+        given, dtype = (
+            jax.device_get(lora_params.updates(self._config.model, tree)),
+            self._config.dtype,
+        )
+        updates = {
+            matrix: LoraUpdate._make(
+                peft.rounded(f"the update of {matrix}", x, dtype) for x in halves
+            )
+            for matrix, halves in given.items()
+        }
+        self._from_memory[name] = self._named(name, lora_slots.identified(updates), version)
+
+    def get(self, name: hub.ModelName | LoraRequest) -> LoraRequest:
+        self._require_slots()
+        if isinstance(name, LoraRequest):
+            if self._numbers.get(name.digest) != name.number:
+                raise InputError(f"adapter {name.name} was read by another engine")
+            return name
+        if isinstance(name, str) and name in self._from_memory:
+            return self._from_memory[name]
+        try:
+            folder = find(name)
+        except InputError as error:
+            if not self._from_memory:
+                raise
+            raise InputError(f"{error}; in memory are {show([*self._from_memory])}") from error
+
+        def read() -> tuple[Adapter, ChatTemplate | None]:
+            return self._read(os.fspath(name), tuple(stamps.of_adapter(folder).items()))
+
+        weights, template = stamps.read_unchanged(folder, stamps.of_adapter, read)
+        return dataclasses.replace(self._named(os.fspath(name), weights), template=template)
+
+    def _require_slots(self) -> None:
+        if not self._config.adapter_slots:
+            raise InputError("an adapter needs slots: set max_loras")
+
+    def _named(self, name: str, weights: Adapter, version: int = 0) -> LoraRequest:
+        if weights.rank > (most := self._config.adapter_rank):
+            raise InputError(f"adapter {name} has rank {weights.rank}, but max_lora_rank is {most}")
+        with self._lock:
+            number = self._numbers.setdefault(weights.digest, len(self._numbers) + 1)
+        return LoraRequest(name, number, weights, version)

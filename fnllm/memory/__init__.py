@@ -1,0 +1,1 @@
+"""From memory readings and a model's shape to the sizes of the KV cache."""

@@ -1,0 +1,284 @@
+"""From a model's structure, options and readings to the plan that an Engine allocates."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fnllm.arrays import ceil_div
+from fnllm.cache import balance
+from fnllm.cache.sizing import PARTS, Needs
+from fnllm.config.options import SizeOptions
+from fnllm.config.static import default_batch, default_page_size, models_of
+from fnllm.config.validators import check_ratio
+from fnllm.errors import InputError, error_context
+from fnllm.fields import integer
+from fnllm.memory import capacity, estimate, quotas
+from fnllm.memory.estimate import WorkloadShape
+from fnllm.memory.memory_plan import MemoryPlan, Quotas, readable
+from fnllm.memory.probe import MemoryInfo
+from fnllm.models import kernel_check, shares
+from fnllm.models.checkpoint import hub, loader
+from fnllm.models.placement import arrange
+from fnllm.models.spec import Model
+from fnllm.runtime.model_executables import copies_at_once
+
+TRANSFER_BYTES = 2**30  # Half for each direction.
+FEW_REQUESTS = 8  # Whose recurrent states a default size leaves room for.
+SHORTER_LENGTHS = 16384, 4096, 1024, 256
+
+
+def plan(
+    model: Model,
+    options: SizeOptions,
+    machines: Sequence[MemoryInfo],
+    request_length: int | None = None,
+) -> MemoryPlan:
+    """The plan for ranks on `machines`, whose readings are of the time after the weights load."""
+    shape = shape_of(model, options, machines[0])
+    decided, transfer, link = _decide(shape, options, machines)
+    host_pages = _host_pages(shape, decided)
+    if not host_pages:
+        decided, transfer = quotas.without_tier(decided), 0
+    units = decided.device_quota_bytes // shape.layout.unit_bytes(shape.dtype)
+    length = _length(shape, decided, units, options.max_model_len)
+    if length < shape.length:
+        notice = f"max_model_len is {length}, since the KV cache holds no more"
+        decided = dataclasses.replace(decided, warnings=(notice, *decided.warnings))
+    shape = shape._replace(length=length)
+    pages = balance.first_pages(
+        shape.layout, shape.points, units, length, shape.budget, options.kv_pool_ratio
+    )
+    on_device, on_host = _uses(shape, decided, units, host_pages, transfer + link)
+    return MemoryPlan(
+        **vars(decided),
+        tensor_parallel_size=shape.models[0].devices,
+        dtype=shape.dtype.name,
+        quantization=options.quantization,
+        kv_cache_dtype=options.kv_cache_dtype,
+        page_size=shape.layout.page_size,
+        max_model_len=length,
+        max_num_seqs=shape.slots,
+        max_num_batched_tokens=shape.budget,
+        speculative_budget=min(shape.draft_budget, shape.budget),
+        units=units,
+        pages=pages,
+        host_pages=host_pages,
+        transfer_buffer_bytes=transfer,
+        link_buffer_bytes=link,
+        requests=_requests(shape, units, request_length),
+        device_bytes=on_device,
+        host_bytes=on_host,
+        peak_bytes=_peak(on_device, on_host, decided.readings.shared),
+    )
+
+
+def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> WorkloadShape:
+    """Checks the options against the model, and fills in the defaults for the machine's device."""
+    dtype, draft_budget = ("float32", 8) if machine.on_cpu else ("bfloat16", 128)
+    page_size = options.page_size or default_page_size(machine.on_cpu)
+    slots, budget = default_batch(machine.on_cpu)
+    dtype = dtype if options.dtype == "auto" else options.dtype
+    draft = read_draft_model(options)
+    devices, drafts = options.tensor_parallel_size or 1, options.drafts(draft)
+    own, *drafting = models_of(model, draft)
+    own = shares.planned(own, devices)
+    with error_context("draft_model"):
+        models = own, *(shares.planned(x, devices) for x in drafting)
+    layout, _ = arrange(models, page_size, dtype, drafts, options.fp8_cache)
+    if options.kv_pool_ratio is not None:
+        check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
+    if drafts and options.max_num_batched_tokens == 1:
+        raise InputError("max_num_batched_tokens 1 leaves no room for speculative_tokens")
+    if model.encoder and options.is_worker:
+        raise InputError("an encoder-decoder model cannot be split between workers")
+    length = options.max_model_len or model.context_length
+    return WorkloadShape(
+        models,
+        layout,
+        options.points(layout, options.enable_prefix_caching),
+        np.dtype(dtype),
+        integer(2, model.context_length)("max_model_len for this model", length),
+        options.max_num_seqs or slots,
+        options.max_num_batched_tokens or budget,
+        (options.speculative_budget or max(draft_budget, 1 + drafts)) if drafts else 0,
+        (options.max_loras, options.adapter_rank),
+        bool(options.quantization),
+        machine.on_cpu,
+    )
+
+
+def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> None:
+    """Refuses what the Pallas kernels cannot run, and names the other options that they can."""
+
+    def refusal(**changes: Any) -> str | None:
+        changed = dataclasses.replace(options, **changes)
+        shape = shape_of(model, changed, machine)
+        page_size, drafts = shape.layout.page_size, changed.drafts(read_draft_model(changed))
+        _, placements = arrange(shape.models, page_size, shape.dtype, drafts, changed.fp8_cache)
+        for name, placement in zip(["this model", "draft_model"], placements, strict=False):
+            if cause := kernel_check.refusal(placement, changed.fp8_cache, shape.quantized):
+                return f"{name}{_on(placement.model.devices)}: {cause}"
+        return None
+
+    if not (cause := refusal()):
+        return
+    remedy, devices = "", options.tensor_parallel_size or 1
+    for fewer in (x for x in range(devices // 2, 0, -1) if devices % x == 0):
+        with contextlib.suppress(InputError):
+            if not refusal(tensor_parallel_size=fewer):
+                remedy = f"tensor_parallel_size={fewer}, or "
+                break
+    raise InputError(
+        f"the Pallas kernels cannot run {cause}; use {remedy}kernels=portable, which is slow"
+    )
+
+
+def _on(devices: int) -> str:
+    return f" as a share on each of {devices} devices" * (devices > 1)
+
+
+def read_draft_model(options: SizeOptions) -> Model | None:
+    with error_context("draft_model"):
+        return loader.read_model(hub.find(options.draft_model)) if options.draft_model else None
+
+
+def after_loading(
+    model: Model, options: SizeOptions, machine: MemoryInfo, ranks: int = 1
+) -> MemoryInfo:
+    """What `machine` will read once so many ranks have loaded the weights, if those fit."""
+    shape = shape_of(model, options, machine)
+    weights, available = estimate.weights(shape), machine.host_available
+    taken = machine.shared * ranks * max(weights - machine.device_reserved, 0)
+    for need, free, place in (weights, machine.device_memory, "device"), (taken, available, "host"):
+        if isinstance(free, int) and need > free:
+            each = " on each device" * (place == "device" and shape.models[0].devices > 1)
+            needs = (
+                f"the weights need {readable(need)}{each} in {options.quantization or shape.dtype}"
+            )
+            raise InputError(f"{needs}, but only {readable(free)} of {place} memory is free")
+    return dataclasses.replace(
+        machine,
+        host_available=available - taken if isinstance(available, int) else available,
+        device_reserved=max(machine.device_reserved - weights, 0),
+    )
+
+
+def _decide(
+    shape: WorkloadShape, options: SizeOptions, machines: Sequence[MemoryInfo]
+) -> tuple[Quotas, int, int]:
+    """The quotas and the two buffers, which depend on them, and so are sized from a draft."""
+    needs, weights = _needs(shape, options), estimate.weights(shape)
+    draft = quotas.decide(machines, needs, weights)
+    transfer, link = _transfer_bytes(shape, draft), options.is_worker * _link_bytes(shape, draft)
+    needs = needs._replace(on_device=needs.on_device + transfer + link)
+    quotas.check_arena(machines, needs, weights)
+    quotas.check_tier(machines, needs, weights)
+    return quotas.decide(machines, needs, weights), transfer, link
+
+
+def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
+    layout, unit_bytes = shape.layout, shape.layout.unit_bytes(shape.dtype)
+    one_request = capacity.units_for(layout, shape.length, shape.budget) * unit_bytes
+    unit_upkeep = sum(layout.pages_per_unit) * estimate.page_upkeep(layout.page_size)
+    snapshots = shape.points.per_request(shape.length, layout.page_size)
+    return Needs(
+        kv_cache_memory_bytes=quotas.as_size(options.kv_cache_memory_bytes),
+        host_cache_bytes=quotas.as_size(options.host_cache_bytes),
+        on_device=estimate.adapter_slots(shape) + estimate.state(shape) + estimate.scratch(shape),
+        on_host=estimate.scheduler(shape, pages=0) + estimate.COMPILATION_BYTES,
+        upkeep=ceil_div(PARTS * unit_upkeep, unit_bytes),
+        one_request=one_request + _spare_states(shape) * unit_bytes,
+        all_requests=shape.slots * (one_request + snapshots * unit_bytes),
+    )
+
+
+def _spare_states(shape: WorkloadShape) -> int:
+    """Those beyond the first that a few requests and their snapshots take. Each is a unit."""
+    length = min(shape.length, balance.TYPICAL_LENGTH)
+    each = 1 + shape.points.per_request(length, shape.layout.page_size)
+    return (min(FEW_REQUESTS, shape.slots) * each - 1) * shape.layout.recurrent
+
+
+def _host_pages(shape: WorkloadShape, decided: Quotas) -> tuple[int, ...]:
+    """As many in each pool of KV, and states to go with them. None if a pool would be empty."""
+    size, region = decided.host_quota_bytes, decided.pinned_bytes
+    # The slack is for copies in flight and fragments, so that XLA never pins a second region.
+    usable = min(size, region - region // 16) if region else size
+    layout, length = shape.layout, min(shape.length, balance.TYPICAL_LENGTH)
+    pools = layout.paged + layout.cross
+    sheets, depth = usable // layout.sheet_bytes(shape.dtype), sum(layout.depths[:pools])
+    states: tuple[int, ...] = ()
+    if layout.recurrent:
+        share = balance.target(layout, shape.points, np.float64(length))[-1]
+        states = (max(int(share * sheets) // layout.depths[-1], 1),)
+        sheets -= states[0] * layout.depths[-1]
+    return (sheets // depth,) * pools + states if sheets >= depth else ()
+
+
+def _transfer_bytes(shape: WorkloadShape, draft: Quotas) -> int:
+    layout, host_pages = shape.layout, _host_pages(shape, draft)
+    if not host_pages:
+        return 0
+    memory = draft.readings.device_memory
+    memory = memory if isinstance(memory, int) else draft.device_quota_bytes
+    wanted = min(TRANSFER_BYTES, layout.bytes_of(host_pages, shape.dtype), memory // 32)
+    least = 2 * layout.bytes_of(copies_at_once(layout), shape.dtype)
+    return max(0 if draft.readings.on_cpu else wanted, least)
+
+
+def _link_bytes(shape: WorkloadShape, draft: Quotas) -> int:
+    least = shape.layout.bytes_of(copies_at_once(shape.layout), shape.dtype)
+    return max(min(TRANSFER_BYTES, draft.device_quota_bytes // 16), least)
+
+
+def _length(shape: WorkloadShape, decided: Quotas, units: int, given: int | None) -> int:
+    if given is None:  # Or the longest request would leave room for its own state alone.
+        units -= min(_spare_states(shape), max(units - 1, 0) // 2)
+    fits = capacity.longest(shape.layout, units, shape.budget, shape.length)
+    quota = f"the KV cache ({readable(decided.device_quota_bytes)}, bound by {decided.bound_by})"
+    if fits < 2:
+        least = capacity.units_for(shape.layout, 2, shape.budget)
+        needed = least * shape.layout.unit_bytes(shape.dtype)
+        raise InputError(f"{quota} is too small: it needs {needed} bytes")
+    if given is not None and fits < given:
+        raise InputError(f"max_model_len is {given}, but {quota} holds {fits} tokens")
+    return fits
+
+
+def _requests(shape: WorkloadShape, units: int, given: int | None) -> dict[int, int]:
+    shorter = [x for x in SHORTER_LENGTHS if x < shape.length]
+    if given is not None:
+        shorter = [integer(1, shape.length)("request_length", given)]
+    lengths = shape.length, *shorter
+    sizes = shape.layout, shape.points, units, shape.budget, shape.length
+    return {x: capacity.requests(*sizes, length=x) for x in lengths}
+
+
+def _uses(
+    shape: WorkloadShape, decided: Quotas, units: int, host_pages: tuple[int, ...], transfer: int
+) -> tuple[dict[str, int], dict[str, int]]:
+    layout = shape.layout
+    # Any pool may come to own every unit, so the scheduler has room for that.
+    pages = units * sum(layout.pages_per_unit) + sum(host_pages)
+    on_device = {
+        "weights": estimate.weights(shape),
+        "adapter_slots": estimate.adapter_slots(shape),
+        "state": estimate.state(shape),
+        "scratch": estimate.scratch(shape),
+        "transfer_buffer": transfer,
+        "arena": units * layout.unit_bytes(shape.dtype),
+    }
+    return on_device, {
+        "process": decided.readings.process_bytes,
+        "compilation": estimate.COMPILATION_BYTES,
+        "scheduler": estimate.scheduler(shape, pages),
+        "host_tier": decided.pinned_bytes or layout.bytes_of(host_pages, shape.dtype),
+    }
+
+
+def _peak(on_device: dict[str, int], on_host: dict[str, int], shared: bool) -> int:
+    starting = on_host["process"] + shared * on_device["weights"] + estimate.START_UP_BYTES
+    return max(starting, sum(on_host.values()) + shared * sum(on_device.values()))

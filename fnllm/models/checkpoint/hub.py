@@ -1,0 +1,124 @@
+"""Finds a checkpoint's files, and reads those that are JSON."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from fnllm.errors import InputError, error_context
+from fnllm.fields import show
+from fnllm.models.checkpoint import atomic, download
+
+ModelName = str | os.PathLike[str]
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+TEMPLATES = "additional_chat_templates"
+SETTINGS = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    f"{TEMPLATES}/default.jinja",
+    f"{TEMPLATES}/tool_use.jinja",
+)
+
+
+def find(name: ModelName, *, weights: bool = False) -> Path:
+    """The folder of that name, or else the Hub model's, downloaded once, its weights on request."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"model must be a Hub name or a folder, not {show(name)}")
+    if (folder := Path(name).expanduser()).is_dir():
+        with error_context(f"cannot finish the interrupted save in {folder}"):
+            atomic.recover(folder)
+        return folder
+    with error_context(
+        f"model {os.fspath(name)!r} is not a folder, and the Hub did not provide it"
+    ):
+        return (_download_weights if weights else _download_settings)(os.fspath(name))
+
+
+def lasting_name(name: ModelName) -> str:
+    """One that `find` still takes once the working directory has changed."""
+    folder = Path(name).expanduser()
+    return os.fspath(folder.absolute() if folder.is_dir() else name)
+
+
+def settings_in(folder: Path) -> list[str]:
+    """The files, other than configs and weights, that are loaded with a folder's model."""
+    templates = (f"{TEMPLATES}/{x.name}" for x in folder.glob(f"{TEMPLATES}/*.jinja"))
+    return sorted(x for x in {*SETTINGS, *templates} if (folder / x).exists())
+
+
+def read_settings(folder: Path) -> dict[str, bytes]:
+    with error_context(f"cannot read {folder}"):
+        return {x: (folder / x).read_bytes() for x in (*settings_in(folder), CONFIG)}
+
+
+def holds_only_an_adapter(folder: Path) -> bool:
+    """Some adapters come with a copy of their base model's config."""
+    has = {
+        x
+        for x in (CONFIG, WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+        if (folder / x).exists()
+    }
+    return ADAPTER_CONFIG in has and (
+        CONFIG not in has or (ADAPTER_WEIGHTS in has and not has & {WEIGHTS, INDEX})
+    )
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Only the files that transformers would read count, so a stray one changes nothing."""
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    listing = read_json(folder / INDEX)
+    with error_context(f"{folder / INDEX} has no usable weight_map"):
+        return sorted({os.fspath(shard) for shard in listing["weight_map"].values()})
+
+
+@functools.cache
+def _download_settings(name: str) -> Path:
+    if not (folder := download.snapshot_with(name, [CONFIG, ADAPTER_CONFIG])):
+        raise FileNotFoundError("found no config.json, nor an adapter's")
+    download.complete(name, folder, [CONFIG, ADAPTER_CONFIG, *SETTINGS])
+    if (folder / CONFIG).exists() and (folder / ADAPTER_CONFIG).exists():
+        # Only its weights tell an adapter from a model that has kept an adapter's files.
+        download.complete(name, folder, [ADAPTER_WEIGHTS, INDEX])
+        download.complete(name, folder, [WEIGHTS] * holds_only_an_adapter(folder))
+    return folder
+
+
+@functools.cache
+def _download_weights(name: str) -> Path:
+    folder = _download_settings(name)
+    if (folder / ADAPTER_CONFIG).exists():
+        download.complete(name, folder, [ADAPTER_WEIGHTS])
+    if (folder / CONFIG).exists():
+        download.complete(name, folder, [WEIGHTS])
+        download.complete(name, folder, [] if (folder / WEIGHTS).exists() else [INDEX])
+    if not holds_only_an_adapter(folder):
+        download.complete(name, folder, files := weight_files(folder))
+        if missing := [file for file in files if not (folder / file).exists()]:
+            raise FileNotFoundError(f"{missing[0]} is missing")
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with error_context(f"cannot read {path}"):
+        content = json.loads(path.read_bytes(), object_hook=_special_float)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity as `{"__float__": "Infinity"}`."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields

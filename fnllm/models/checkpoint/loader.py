@@ -1,0 +1,221 @@
+"""Reads a Hugging Face checkpoint, one tensor at a time."""
+
+import dataclasses
+import functools
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from fnllm.errors import InputError, error_context
+from fnllm.fields import one_of
+from fnllm.models import cuts, shares
+from fnllm.models import mesh as meshes
+from fnllm.models import quantization as quantizations
+from fnllm.models.checkpoint import hub, stamps
+from fnllm.models.checkpoint.tensors import Block, Tensors, block_size, listed
+from fnllm.models.families import registry
+from fnllm.models.names import Source, embedding_names, is_skipped, sources
+from fnllm.models.shapes import weight_shapes
+from fnllm.models.spec import Model, Origin, Weights
+
+log = logging.getLogger("fnllm")
+
+_QUANTISATION = "quantization_config"
+# For a `text_config` that names no type.
+_TEXT_DECODERS: dict[Any, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
+_GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHead")  # In transformers' class names.
+
+# It says that "models won't be available", and means its own.
+logging.getLogger("transformers").addFilter(lambda x: "PyTorch was not found" not in str(x.msg))
+
+
+def load(
+    name: hub.ModelName,
+    dtype: DTypeLike = "auto",
+    *,
+    mesh: Mesh | None = None,
+    quantization: str | None = None,
+) -> tuple[Model, Weights]:
+    """Reads a Hub model or a folder of safetensors onto the default device, or shared by a `mesh`.
+
+    `dtype` is float32 or bfloat16; "auto" is the former on a CPU and the latter elsewhere. With
+    `quantization="fp8"` the matrices are as an Engine holds them, and serve `fnllm.step` alone.
+    """
+    quantized = bool(quantizations.check("quantization", quantization))
+    dtype, mesh = resolve_dtype(dtype), None if mesh is None else meshes.check("mesh", mesh)
+    shares.on_mesh(read_model(hub.find(name)), mesh)  # So that a refusal downloads no weights.
+    if ((folder := hub.find(name, weights=True)) / hub.ADAPTER_WEIGHTS).exists():
+        log.warning("%s also holds an adapter, which applies only if named as one", folder)
+    read = functools.partial(_load, hub.lasting_name(name), folder, dtype, mesh, quantized)
+    return stamps.read_unchanged(folder, stamps.of_model, read)
+
+
+def _load(
+    name: str, folder: Path, dtype: np.dtype, mesh: Mesh | None, quantized: bool
+) -> tuple[Model, Weights]:
+    model = read_model(folder)
+    embedding = embedding_names(model)
+    tensors = _merge_aliases(listed(folder, fp8_block(folder)), embedding)
+    if asks_for_tie(model):
+        model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
+    origin = Origin(name, hub.read_settings(folder))
+    model = shares.on_mesh(dataclasses.replace(model, origin=origin), mesh)
+    wanted, shapes = sources(model), weight_shapes(model.whole, dtype)
+    is_multimodal = "text_config" in hub.read_json(folder / hub.CONFIG)
+    _check(model, tensors, jax.tree.leaves(wanted), is_multimodal)
+
+    def whole(source: Source, like: jax.ShapeDtypeStruct) -> jax.Array:
+        # Waiting lets the host's copy go before the next one is made.
+        return jax.device_put(_read(tensors, source, like)).block_until_ready()
+
+    def shared(source: Source, like: jax.ShapeDtypeStruct, cut: cuts.Cut) -> jax.Array:
+        assert mesh
+        rows = cut.indices[cuts.local(mesh)] if cut.axis == 0 else None
+        return cut.held(_read(tensors, source, like, rows), mesh)
+
+    build = functools.partial(quantizations.build, mesh=mesh, quantized=quantized)
+    if mesh:
+        return model, build(shared, wanted, shapes, cuts.cuts(model))
+    return model, build(whole, wanted, shapes)
+
+
+def asks_for_tie(model: Model) -> bool:
+    """Whether the head may be absent. transformers takes every T5 config to ask for that."""
+    return model.tied_head or model.encoder is not None
+
+
+def check_dtype(name: str, value: Any) -> str:
+    with error_context(name):
+        value = value if isinstance(value, str) else np.dtype(value).name
+    return one_of("auto", "float32", "bfloat16")(name, value)
+
+
+def resolve_dtype(dtype: DTypeLike) -> np.dtype:
+    name = check_dtype("dtype", dtype)
+    if name == "auto":
+        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return np.dtype(name)
+
+
+def read_model(folder: Path) -> Model:
+    """The structure that `config.json` describes. Of a multimodal model, the text decoder."""
+    if hub.holds_only_an_adapter(folder):
+        base = hub.read_json(folder / hub.ADAPTER_CONFIG).get("base_model_name_or_path")
+        raise InputError(
+            f"{folder} holds an adapter, not a model; give its base model"
+            f"{f', {base},' if base else ''} as the model, and this as adapter= or --adapter, "
+            "with max_loras"
+        )
+    outer = hub.read_json(path := folder / hub.CONFIG)
+    with error_context(str(path)):
+        family, fields = text_fields(outer)
+        _block_of(outer)
+        if family not in registry.FAMILIES:
+            known = ", ".join(registry.FAMILIES)
+            raise InputError(f"model_type {family!r} is not supported; these are: {known}")
+        _check_architectures(outer.get("architectures") or [])
+        import transformers
+
+        return registry.FAMILIES[family](transformers.AutoConfig.for_model(family, **fields))
+
+
+def fp8_block(folder: Path) -> Block | None:
+    """The elements that share a scale, if the checkpoint's matrices are FP8."""
+    return _block_of(hub.read_json(folder / "config.json"))
+
+
+def text_fields(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The text decoder's family, and the rest of its config once it is in floats."""
+    fields = dict(config.get("text_config") or config)
+    fields.pop(_QUANTISATION, None)
+    family: Any = fields.pop("model_type", None) or config.get("model_type")
+    if config.get("tie_word_embeddings") is True:
+        fields["tie_word_embeddings"] = True
+    return _TEXT_DECODERS.get(family, family), fields
+
+
+def origin(model: Model) -> Origin:
+    if not model.origin:
+        raise InputError("the model has no config or tokenizer, as it is not from fnllm.load")
+    return model.origin
+
+
+def _check_architectures(classes: Any) -> None:
+    classes = classes if isinstance(classes, list) else [classes]
+    if classes and not any(_GENERATING.search(str(x)) for x in classes):
+        raise InputError(
+            f"architectures names {classes[0]!r}, which does not generate text: fnllm runs "
+            "language models, and has no place for another head, such as score.weight; if these "
+            "are a language model's weights, name its class there"
+        )
+
+
+def _block_of(config: dict[str, Any]) -> Block | None:
+    return block_size(
+        config.get(_QUANTISATION) or (config.get("text_config") or {}).get(_QUANTISATION)
+    )
+
+
+def _merge_aliases(tensors: Tensors, names: tuple[str, ...]) -> Tensors:
+    """Lists a tensor that may be stored under any or all of `names` by the first alone."""
+    copies = [tensors[name] for name in names if name in tensors]
+    for copy in copies:
+        copy.check(copy.shape)
+    for copy in copies[1:]:
+        if not np.array_equal(copy.read(), copies[0].read()):
+            raise InputError(f"tensor {copy.name} must equal {copies[0].name}, but differs")
+    others = {name: stored for name, stored in tensors.items() if name not in names}
+    return others | {names[0]: copies[0]} if copies else others
+
+
+def _has_own_head(tensors: Tensors, embedding_name: str) -> bool:
+    """As in transformers, a stored head that differs from the embedding beats the config's tie."""
+    names = "lm_head.weight", embedding_name
+    if not all(name in tensors for name in names):
+        return False
+    head, embedding = (tensors[name] for name in names)
+    head.check(embedding.shape)
+    return not np.array_equal(head.read(), embedding.read())
+
+
+def _check(model: Model, tensors: Tensors, sources: list[Source], is_multimodal: bool) -> None:
+    """A bad checkpoint fails before any weight is loaded."""
+    wanted = {name: shape for source in sources for name, shape in source.shapes.items()}
+    strays = [
+        x for x in sorted(tensors.keys() - wanted.keys()) if not is_skipped(model, x, is_multimodal)
+    ]
+    # Another head comes first, since it explains a missing `lm_head`.
+    stacks = ("encoder.", "decoder.") if model.encoder else "layers."
+    if heads := [x for x in strays if not x.startswith(stacks)]:
+        raise InputError(
+            f"config.json has no place for tensor {tensors[heads[0]].name}: it is no part of a "
+            "language model, and fnllm runs no other head, such as a classifier's or a value "
+            "head; to run without it, save the checkpoint without it"
+        )
+    for name, shape in wanted.items():
+        if name not in tensors:
+            raise InputError(f"the checkpoint has no tensor {name}")
+        tensors[name].check(shape)
+    if strays:
+        raise InputError(f"config.json has no place for tensor {tensors[strays[0]].name}")
+
+
+def _read(
+    tensors: Tensors, source: Source, like: jax.ShapeDtypeStruct, rows: np.ndarray | None = None
+) -> np.ndarray:
+    """A whole weight. Experts outside `rows` are not read, and their zeros take no memory."""
+    weight = np.zeros(like.shape[::-1] if source.transposed else like.shape, like.dtype)
+    for name, (_, *row) in source.shapes.items():
+        flat, places = weight.reshape(-1, *row), source.rows(name)
+        if rows is not None and weight.ndim == 3 and isinstance(places, slice):
+            first, last = (x * len(weight) // len(flat) for x in (places.start, places.stop - 1))
+            if not ((first <= rows) & (rows <= last)).any():
+                continue
+        flat[places] = tensors[name].read()
+    return weight.T if source.transposed else weight

@@ -1,0 +1,194 @@
+"""Writes weights and adapters as checkpoints that transformers and PEFT load."""
+
+import contextlib
+import functools
+import itertools
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from safetensors.numpy import save_file
+
+from fnllm.errors import InputError, error_context
+from fnllm.fields import show
+from fnllm.models import names, trees
+from fnllm.models.checkpoint import atomic, hub, loader
+from fnllm.models.cuts import cuts
+from fnllm.models.lora import lora_params, peft
+from fnllm.models.shapes import weight_shapes
+from fnllm.models.spec import Model, Weights
+
+Folder = str | os.PathLike[str]
+
+log = logging.getLogger("fnllm")
+
+SHARD_BYTES = 5 * 10**9  # The host holds one shard at a time.
+_ADAPTER_FILES = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS, "adapter_model.bin"
+
+
+class _Part(NamedTuple):
+    """One of the tensors that a weight was made from."""
+
+    weight: int  # Its place among the leaves.
+    source: names.Source
+    name: str
+    itemsize: int
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.source.shapes[self.name])) * self.itemsize
+
+    def out_of(self, whole: np.ndarray) -> np.ndarray:
+        whole = whole.T if self.source.transposed else whole
+        _, *row = self.source.shapes[self.name]
+        return whole.reshape(-1, *row)[self.source.rows(self.name)].copy()
+
+
+def save(folder: Folder, model: Model, weights: Weights) -> None:
+    """Writes the weights in their own dtype, with the config and tokenizer that `load` found.
+
+    They replace a checkpoint in the folder, all at once. Other files that would be loaded with
+    them move to a subfolder. Of a multimodal model, the text decoder is written.
+    """
+    import huggingface_hub
+
+    weights, origin = trees.checked(model, weights), loader.origin(model)
+    config = _config(model, weights["embedding"].dtype)
+    leaves, fetch = jax.tree.leaves(weights), _fetcher(model, weights)
+    parts = {
+        _stored(model, name): _Part(i, source, name, leaves[i].dtype.itemsize)
+        for i, source in enumerate(jax.tree.leaves(names.sources(model)))
+        for name in source.shapes
+    }
+    shards = huggingface_hub.split_state_dict_into_shards_factory(
+        parts,
+        get_storage_size=lambda part: part.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    with _staged(folder) as (target, new, removed):
+        if (target / hub.CONFIG).exists() and "text_config" in hub.read_json(target / hub.CONFIG):
+            raise InputError(
+                "it holds a multimodal model, of which only the text decoder would remain"
+            )
+        removed.update({hub.INDEX, *hub.weight_files(target)} & set(os.listdir(target)))
+        for file, content in origin.settings.items():
+            (new / file).parent.mkdir(exist_ok=True)
+            (new / file).write_bytes(content)
+        for file, listed in shards.filename_to_tensors.items():
+            tensors = {x: parts[x].out_of(fetch(parts[x].weight)) for x in listed}
+            save_file(tensors, new / file, {"format": "pt"})
+            del tensors
+        if shards.is_sharded:
+            index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+            _write_json(new / hub.INDEX, index)
+        _write_json(new / hub.CONFIG, config)
+        strays = [x for x in hub.settings_in(target) if x not in origin.settings]
+        if (target / hub.ADAPTER_CONFIG).exists():  # transformers would add it to the new weights.
+            strays += (x for x in _ADAPTER_FILES if (target / x).exists())
+        kept = _keep_copies(target, new, strays)
+        removed.update(strays)
+    if strays:
+        log.warning("%s now holds %s, which this model does not have", kept, ", ".join(strays))
+
+
+def save_adapter(folder: Folder, model: Model, adapter: lora_params.Tree) -> None:
+    """Writes a PEFT adapter for the checkpoint that `load` read. Nothing scales its `b @ a`."""
+    updates = lora_params.updates(model, adapter)
+    # transformers keeps the vision tower of such a model, and nests the decoder beside it.
+    nested = _read_config(model).get("model_type") == "gemma3"
+    tensors, ranks = {}, {}
+    for matrix, (a, b) in updates.items():
+        module = peft.module_of(_stored(model, "language_model." * nested + matrix))
+        ranks[module] = len(a)
+        for half, x in ("A", a), ("B", b):
+            name = f"base_model.model.{module}.lora_{half}.weight"
+            tensors[name] = np.ascontiguousarray(peft.finite(f"the update of {matrix}", x))
+    rank = max(ranks.values())
+    others = {module: own for module, own in ranks.items() if own != rank}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if model.encoder else "CAUSAL_LM",
+        "base_model_name_or_path": loader.origin(model).name,
+        "target_modules": list(ranks),
+        "r": rank,
+        "lora_alpha": rank,
+        "rank_pattern": others,
+        "alpha_pattern": others,
+    }
+    with _staged(folder) as (_, new, _):
+        save_file(tensors, new / hub.ADAPTER_WEIGHTS, {"format": "pt"})
+        _write_json(new / hub.ADAPTER_CONFIG, config)
+
+
+def _fetcher(model: Model, weights: Weights) -> Callable[[int], np.ndarray]:
+    """Brings a weight to the host, whole, and keeps it for the other tensors that it makes."""
+    if model.mesh and model.mesh.is_multi_process:
+        raise InputError("weights that several processes share cannot be saved")
+    leaves, shapes = map(jax.tree.leaves, (weights, weight_shapes(model.whole, np.float32)))
+    each = jax.tree.leaves(cuts(model)) if model.mesh else None
+
+    @functools.lru_cache(1)
+    def fetch(i: int) -> np.ndarray:
+        held = np.asarray(leaves[i].copy())  # A copy takes the host's cached one with it.
+        return each[i].whole(held, shapes[i].shape) if each else held
+
+    return fetch
+
+
+def _config(model: Model, dtype: np.dtype) -> dict[str, Any]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    outer = _read_config(model)
+    family, fields = loader.text_fields(outer)
+    fields.pop("torch_dtype", None)
+    fields.pop("transformers_weights", None)  # It would name a file of the source's.
+    if outer.get("text_config"):
+        fields["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+        fields |= {x: outer[x] for x in ["eos_token_id"] if outer.get(x) is not None}
+    if not model.encoder:  # There the field says whether the logits are scaled.
+        fields["tie_word_embeddings"] = model.tied_head
+    return fields | {"model_type": family, "dtype": dtype.name}
+
+
+def _read_config(model: Model) -> dict[str, Any]:
+    return json.loads(loader.origin(model).settings["config.json"])
+
+
+def _stored(model: Model, name: str) -> str:
+    return name if model.encoder or name.startswith("lm_head.") else f"model.{name}"
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _keep_copies(target: Path, new: Path, files: list[str]) -> Path:
+    """Makes copies of the target's files part of the save, in a subfolder that it returns."""
+    names = (f"previous-{i}" for i in itertools.count(1))
+    name = next(x for x in names if not os.path.lexists(target / x))
+    for file in files:
+        (new / name / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(target / file, new / name / file)
+    return target / name
+
+
+@contextlib.contextmanager
+def _staged(folder: Folder) -> Iterator[tuple[Path, Path, set[str]]]:
+    """The folder, and what `atomic.replacing` gives for it."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise InputError(f"folder must be a path, not {show(folder)}")
+    target = Path(folder).expanduser()
+    with error_context(f"cannot save to {folder}"):
+        target.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(target) as (new, removed):
+            yield target, new, removed
+            config = next(new.glob("*config.json"))
+            for file in new.glob("*.safetensors"):
+                shutil.copymode(config, file)  # safetensors would let no one else read its files.

@@ -1,0 +1,132 @@
+"""The tensors in a checkpoint's files, as floats and by the names that `names` uses."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from fnllm.arrays import ceil_div
+from fnllm.errors import InputError, error_context
+from fnllm.fields import integer, show
+from fnllm.models.checkpoint import hub
+
+Block = tuple[int, int]
+
+_PREFIXES = re.compile(r"^(model\.|language_model\.)+")
+# When transformers saves Kimi Linear, it gives the dense MLP the name of the experts' block.
+_DENSE = re.compile(r"\.block_sparse_moe(?=\.(gate|up|down)_proj\.)")
+_STACKED = re.compile(r"(.*\.mlp\.experts)\.(gate_up_proj|down_proj)")
+_FP8, _SCALES = "F8_E4M3", "_scale_inv"
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_DTYPES = {name: np.dtype(x) for name, x in (_FLOATS | {_FP8: jnp.float8_e4m3fn}).items()}
+
+
+class Tensor(NamedTuple):
+    file: Path
+    name: str  # In the file.
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # In bytes.
+    scales: "tuple[Tensor, Block] | None" = None  # One for each block of an FP8 matrix.
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        if self.dtype not in _FLOATS and not (self.dtype == _FP8 and self.scales):
+            raise InputError(
+                f"tensor {self.name} is {self.dtype}: quantised weights are supported only as "
+                f"{_FP8}, with a weight{_SCALES} and a weight_block_size"
+            )
+        if self.scales and len(shape) < 2:
+            raise InputError(f"tensor {self.name} has scales for blocks, but is no matrix")
+        if self.shape != shape:
+            implied = f"config.json implies {shape}"
+            raise InputError(f"tensor {self.name} has shape {self.shape}, but {implied}")
+        if self.scales:
+            scales, block = self.scales
+            scales.check((*shape[:-2], *map(ceil_div, shape[-2:], block)))
+
+    def read(self) -> np.ndarray:
+        # safetensors' own reader gives NumPy no FP8.
+        stored = np.fromfile(
+            self.file, _DTYPES[self.dtype], math.prod(self.shape), offset=self.offset
+        )
+        stored = stored.reshape(self.shape)
+        if not self.scales:
+            return stored
+        (scales, (height, width)), (rows, columns) = self.scales, self.shape[-2:]
+        each = scales.read().astype(np.float32).repeat(width, -1)[..., :columns]
+        return stored.astype(np.float32) * each.repeat(height, -2)[..., :rows, :]
+
+
+Tensors = dict[str, Tensor]
+
+
+def block_size(quantisation: Any) -> Block | None:
+    """From a config's `quantization_config`. None if there is none."""
+    if not quantisation:
+        return None
+    method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+    block = quantisation.get("weight_block_size") if method == "fp8" else None
+    if not isinstance(block, list) or len(block) != 2:
+        raise InputError(
+            "quantised checkpoints are supported only with the quant_method fp8 and a "
+            f"weight_block_size, not {show(quantisation)}; use the unquantised one"
+        )
+    height, width = (integer(1, 2**16)("each of weight_block_size", x) for x in block)
+    return height, width
+
+
+def listed(folder: Path, block: Block | None) -> Tensors:
+    """Reads headers alone, unless a tensor is stored twice."""
+    stored: list[Tensor] = []
+    for file in map(folder.joinpath, hub.weight_files(folder)):
+        with error_context(f"cannot read {file}"):
+            stored += _in_file(file)
+    tensors = _by_name((_DENSE.sub(".mlp", _PREFIXES.sub("", x.name)), x) for x in stored)
+    if block:
+        for name in [x for x in tensors if x + _SCALES in tensors]:
+            tensors[name] = tensors[name]._replace(scales=(tensors.pop(name + _SCALES), block))
+    return _by_name(pair for name, x in tensors.items() for pair in _unstacked(name, x))
+
+
+def _by_name(pairs: Iterable[tuple[str, Tensor]]) -> Tensors:
+    tensors: Tensors = {}
+    for name, tensor in pairs:
+        first = tensors.setdefault(name, tensor)
+        if first is not tensor and not (
+            {first.dtype, tensor.dtype} <= _DTYPES.keys()
+            and np.array_equal(first.read(), tensor.read())
+        ):
+            raise InputError(
+                f"tensor {name} is stored twice with different values: as {first.name} in "
+                f"{first.file.name}, and as {tensor.name} in {tensor.file.name}"
+            )
+    return tensors
+
+
+def _in_file(file: Path) -> Iterator[Tensor]:
+    with safetensors.safe_open(file, "np") as checked, file.open("rb") as opened:
+        header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+        for name in checked.keys():  # noqa: SIM118
+            dtype, shape, (start, _) = (header[name][x] for x in ("dtype", "shape", "data_offsets"))
+            yield Tensor(file, name, dtype, tuple(shape), opened.tell() + start)
+
+
+def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Some checkpoints have all the experts in two tensors."""
+    match = _STACKED.fullmatch(name)
+    if not match or len(tensor.shape) != 3 or tensor.dtype not in _FLOATS:
+        yield name, tensor
+        return
+    (count, rows, columns), matrices = tensor.shape, match[2].removesuffix("_proj").split("_")
+    shape = rows // len(matrices), columns
+    size = math.prod(shape) * _DTYPES[tensor.dtype].itemsize
+    for i, (expert, matrix) in enumerate(itertools.product(range(count), matrices)):
+        own = tensor._replace(shape=shape, offset=tensor.offset + i * size)
+        yield f"{match[1]}.{expert}.{matrix}_proj.weight", own

@@ -1,0 +1,1 @@
+"""LoRA adapters: PEFT's files, pytrees to train, and slots on the device."""

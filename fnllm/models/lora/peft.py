@@ -1,0 +1,199 @@
+"""Reads the two files of a PEFT LoRA adapter, and refuses what plain LoRA would get wrong."""
+
+import collections
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+from jax.typing import DTypeLike
+from jaxtyping import Float
+
+from fnllm import fields
+from fnllm.errors import InputError, error_context
+from fnllm.fields import show
+from fnllm.models.checkpoint import hub
+from fnllm.models.names import TOWERS
+
+CONFIG, WEIGHTS = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS
+
+_HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_PREFIXES = re.compile(r"^(base_model\.|model\.|language_model\.)+")
+# transformers calls two of Kimi Linear's modules otherwise than its checkpoint does.
+_RENAMED = {
+    ".block_sparse_moe.shared_experts.": ".mlp.shared_experts.",
+    ".self_attn.f_a_proj": ".self_attn.forget_gate.f_a_proj",
+}
+_FLOATS = "F64", "F32", "F16", "BF16"
+
+# These describe the adapter or its training. PEFT adds a field for each new variant of LoRA, so
+# any that is neither here nor in `PeftConfig` must be off.
+_HARMLESS = {
+    *("auto_mapping", "base_model_name_or_path", "peft_version", "revision"),
+    *("inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
+    *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
+    *("ensure_weight_tying", "fan_in_fan_out"),
+}
+# The others, such as PiSSA and OLoRA, subtract their starting point from the base weights.
+_PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal", "nora", "mica"
+
+_rank, _alpha = fields.integer(1), fields.number(-1e30, 1e30)
+
+
+class LoraUpdate(NamedTuple):
+    """Adds `b @ a` to one of the checkpoint's matrices. `b` includes the scale."""
+
+    a: Float[np.ndarray, "rank inputs"]
+    b: Float[np.ndarray, "outputs rank"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PeftConfig:
+    """The fields that decide each module's update, with PEFT's names and defaults."""
+
+    r: int = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, int] = dataclasses.field(default_factory=dict)
+    alpha_pattern: dict[str, float] = dataclasses.field(default_factory=dict)
+    target_modules: list[str] | str = ".*"
+    exclude_modules: list[str] | str = ""
+    layers_to_transform: list[int] | int = dataclasses.field(default_factory=list)
+    layers_pattern: list[str] | str = ""
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        rank = _rank("r", _first_match(self.rank_pattern, module, self.r))
+        alpha = _alpha("lora_alpha", _first_match(self.alpha_pattern, module, self.lora_alpha))
+        return rank, alpha / (rank**0.5 if fields.boolean("use_rslora", self.use_rslora) else rank)
+
+    def selects(self, module: str) -> bool:
+        targets, layers = self.target_modules, np.ravel(self.layers_to_transform).tolist()
+        if matches(self.exclude_modules, module):
+            return False
+        if layers and not isinstance(targets, str) and module not in targets:
+            stack = "|".join(np.ravel(self.layers_pattern or "[^.]+"))
+            found = re.search(rf"(?:^|\.)(?:{stack})\.(?P<layer>\d+)\.", module)
+            if not found or int(found["layer"]) not in layers:
+                return False
+        return targets == "all-linear" or matches(targets, module)
+
+
+def read_config(folder: Path) -> PeftConfig:
+    if not (folder / CONFIG).exists() and (folder / hub.CONFIG).exists():
+        raise InputError(
+            f"it holds a model, not an adapter, as it has {hub.CONFIG} and no {CONFIG}; "
+            "give it as the model, with no adapter"
+        )
+    given = {key: x for key, x in hub.read_json(folder / CONFIG).items() if x is not None}
+    known = {field.name for field in dataclasses.fields(PeftConfig)}
+    if (kind := given.pop("peft_type", None)) != "LORA":
+        raise InputError(f"peft_type {show(kind)} is not supported, only 'LORA'")
+    if (task := given.pop("task_type", "CAUSAL_LM")) not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        raise InputError(
+            f"task_type {show(task)} does not generate text; only 'CAUSAL_LM' and 'SEQ_2_SEQ_LM' do"
+        )
+    if (bias := given.pop("bias", "none")) != "none":
+        raise InputError(f"bias {show(bias)} is not supported, only 'none'")
+    if (init := given.pop("init_lora_weights", True)) not in _PLAIN_INITS:
+        raise InputError(
+            f"init_lora_weights {show(init)} is not supported, as it may change the base weights; "
+            "convert the adapter to plain LoRA with PEFT"
+        )
+    for key, value in given.items():
+        if value and key not in known | _HARMLESS:
+            raise InputError(f"{key} is not supported, and {CONFIG} sets it to {show(value)}")
+    return PeftConfig(**{key: given[key] for key in known & given.keys()})
+
+
+def read_updates(
+    folder: Path, config: PeftConfig, shapes: dict[str, tuple[int, ...]], dtype: DTypeLike
+) -> dict[str, LoraUpdate]:
+    """The updates, by the name in `shapes` of the matrix that each adds to."""
+    updates, known = {}, {module_of(matrix): matrix for matrix in shapes}
+    for module, halves in _read_halves(folder).items():
+        if not (matrix := known.get(module_of(_PREFIXES.sub("", module)))):
+            raise InputError(f"{module} is not a linear module in one of this model's layers")
+        if matrix in updates:
+            raise InputError(f"{module} is stored twice, with different prefixes")
+        with error_context(CONFIG):
+            selected, (rank, scale) = config.selects(module), config.rank_and_scale(module)
+        if not selected:
+            raise InputError(f"{module} has tensors, but {CONFIG} does not target it")
+        outputs, inputs = shapes[matrix]
+        a = _convert(module, "A", halves, (rank, inputs), 1, dtype)
+        updates[matrix] = LoraUpdate(
+            a, _convert(module, "B", halves, (outputs, rank), scale, dtype)
+        )
+    if not updates:
+        raise InputError(f"{WEIGHTS} has no LoRA tensors for a text model")
+    return updates
+
+
+def module_of(matrix: str) -> str:
+    """The name in transformers of the module that has one of a checkpoint's matrices."""
+    for stored, name in _RENAMED.items():
+        matrix = matrix.replace(stored, name)
+    return matrix.removesuffix(".weight")
+
+
+def _read_halves(folder: Path) -> dict[str, dict[str, np.ndarray]]:
+    """For each module's name in PEFT, its tensors "A" and "B"."""
+    if not (folder / WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
+        raise InputError("adapter_model.bin is a pickle; save it with safe_serialization=True")
+    with error_context(f"cannot read {WEIGHTS}"):
+        file = safetensors.safe_open(folder / WEIGHTS, "np")
+    modules: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    with file:
+        for name in file.keys():  # noqa: SIM118
+            if _PREFIXES.sub("", name).startswith(TOWERS):
+                continue
+            if not (half := _HALF.fullmatch(name)):
+                raise InputError(f"tensor {name} is not the lora_A or lora_B of a linear module")
+            if (stored := file.get_slice(name).get_dtype()) not in _FLOATS:
+                raise InputError(f"tensor {name} is {stored}: quantised adapters are not supported")
+            if half[2] in modules[half[1]]:
+                raise InputError(f"{half[1]} is stored twice, with different prefixes")
+            modules[half[1]][half[2]] = file.get_tensor(name)
+    return modules
+
+
+def _convert(
+    module: str,
+    half: str,
+    halves: dict[str, np.ndarray],
+    shape: tuple[int, int],
+    scale: float,
+    dtype: DTypeLike,
+) -> np.ndarray:
+    name = f"{module}.lora_{half}"
+    if half not in halves:
+        raise InputError(f"{name} is missing")
+    if (found := halves[half].shape) != shape:
+        raise InputError(f"{name} has shape {found}, but the model and {CONFIG} imply {shape}")
+    return rounded(name, halves[half], dtype, scale)
+
+
+def rounded(name: str, half: np.ndarray, dtype: DTypeLike, scale: float = 1) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return finite(name, (half.astype(np.float32) * scale).astype(dtype))
+
+
+def finite(name: str, tensor: np.ndarray) -> np.ndarray:
+    """The kernels multiply other slots' tensors by zero, which would spread a NaN to them."""
+    if not np.isfinite(tensor).all():
+        raise InputError(f"{name} has values that are not finite in {tensor.dtype}")
+    return tensor
+
+
+def _first_match(patterns: dict[str, Any], module: str, default: Any) -> Any:
+    matches = (x for key, x in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(matches, default)
+
+
+def matches(modules: list[str] | str, module: str) -> bool:
+    """A string is a regular expression for a whole name, and a list holds the ends of names."""
+    if isinstance(modules, str):
+        return re.fullmatch(modules, module) is not None
+    return any(f".{module}".endswith(f".{end}") for end in modules)

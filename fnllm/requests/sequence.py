@@ -1,0 +1,229 @@
+"""The host's record of one choice of one request."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from jaxtyping import Float32, Int32
+
+from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.outputs import Completion, Update
+from fnllm.requests.detokenizer import IncrementalDetokenizer
+from fnllm.requests.explanation import RequestTimeline
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.arrivals import Arrival
+from fnllm.scheduler.control import Route
+from fnllm.scheduler.plan import Finish
+from fnllm.structured_output.bad_words import BadWordMasks
+from fnllm.structured_output.grammar_compiler import Grammar
+from fnllm.structured_output.token_masker import TokenMasker
+from fnllm_kernels import Rating
+
+
+class StepOutput(NamedTuple):
+    """What a plan has for one sequence: some tokens, and perhaps its end."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    tops: list[dict[int, float]]
+    finish: int
+    error: str
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Sequence:
+    request_id: Hashable
+    index: int = 0
+    prompt_index: int = 0
+    prompt: list[int]
+    source: list[int] = dataclasses.field(default_factory=list)  # The user's, for an encoder.
+    given_output: int = 0  # The first of `token_ids`, which the user gave. They are scored.
+    given_finish: int = Finish.NOT_YET  # If those end the output already.
+    chat_template_date: str | None = None
+    params: SamplingParams  # Resolved, with this choice's seed.
+    limit: int
+    priority: int = 0
+    deadline: int | None = None
+    cache_salt: str = ""
+    whole_pages: bool = False  # Whether it may reuse no part of a page.
+    adapter: LoraRequest | None = None
+    route: Route = Route.LOCAL
+    recomputes: bool = True  # Whether it goes on after a transfer that is given up.
+    grammar: Grammar | None = None
+    bad_words: BadWordMasks | None = None
+    text: IncrementalDetokenizer | None = None
+    streamed: bool = False  # Whether anyone wants an `Update` for each token,
+    coalesced: bool = False  # or one for several.
+
+    number: int = -1  # In the order of submission.
+    weight_version: int = 0
+    timeline: RequestTimeline = dataclasses.field(init=False)
+    row: int | None = None
+    cached_tokens: int | None = None
+    transfer_error: str = (
+        "its pages were not taken within transfer_timeout"  # If its transfer fails.
+    )
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    scores: list[float] = dataclasses.field(default_factory=list)
+    top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    reported: int = 0  # Tokens that have been in an `Update`,
+    shown: int = 0  # and characters.
+    cancelled: bool = False
+    never_admitted: bool = False  # Whether it failed because the policy held it back for good.
+    completion: Completion | None = None
+
+    @property
+    def scored(self) -> bool:
+        return self.limit == len(self.prompt)
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.grammar or self.bad_words)
+
+    @property
+    def start_length(self) -> int:
+        return len(self.prompt) + self.given_output
+
+    @property
+    def start_tokens(self) -> list[int]:
+        """What the scheduler takes for its prompt."""
+        given = self.token_ids[: self.given_output]
+        return self.prompt + given if given else self.prompt
+
+    def token_masker(self) -> TokenMasker:
+        """A new one, at the end of the given output."""
+        token_masker = TokenMasker(
+            self.grammar, self.params.stop_token_ids, self.bad_words, self.prompt
+        )
+        if not self.given_finish:
+            token_masker.advance(self.given_output, self.token_ids[: self.given_output])
+        return token_masker
+
+    def digest_fields(self) -> tuple[Any, ...]:
+        """All that was asked for."""
+        adapter, rank = self.adapter and self.adapter.digest, (self.priority, self.deadline)
+        tokens = self.start_tokens, self.given_output, self.source
+        reuse = self.cache_salt, self.whole_pages
+        return *tokens, self.params, self.limit, reuse, adapter, rank
+
+    def arrival(self, row: int) -> Arrival:
+        number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
+        terms = self.params, self.limit, self.priority, self.deadline, self.cache_salt
+        more = self.source, number, digest, self.route, self.constrained
+        rest = self.given_output, self.whole_pages, self.number
+        return Arrival(row, self.start_tokens, *terms, *more, *rest)
+
+    def fail(self, error: str) -> list[Update]:
+        return self.append(StepOutput([], [], [], Finish.ERROR, error))
+
+    def add_scores(self, scores: Rating, own: slice) -> None:
+        """Those of the top tokens replace any that a preemption left behind."""
+        if self.streamed:
+            tops = top_tokens(scores.top_ids[own], scores.top_logprobs[own], self.params.logprobs)
+            self.top_scores[len(self.scores) :] = tops
+        self.scores += scores.logprob[own].tolist()
+
+    def score_given_output(self, scores: Rating, own: slice, position: int) -> None:
+        """`own` are the scores of the tokens that follow those from `position` on."""
+        shift = position + 1 - len(self.prompt) - own.start  # From a score to its output token.
+        start, stop = max(own.start, -shift), min(own.stop, self.given_output - shift)
+        if start < stop and self.params.logprobs_mode == "raw_logprobs":
+            rated, given = slice(start, stop), slice(start + shift, stop + shift)
+            self.logprobs[given] = scores.logprob[rated].tolist()
+            likeliest = scores.top_ids[rated], scores.top_logprobs[rated]
+            self.top_logprobs[given] = top_tokens(*likeliest, self.params.logprobs)
+
+    def append(self, output: StepOutput, interval: int = 1) -> list[Update]:
+        """Adds a plan's results. A stop string may finish it where the device has not.
+
+        If it is coalesced, it has an update for its first plan, and then about every `interval`
+        tokens.
+        """
+        if self.given_finish and output.finish == Finish.LENGTH:  # The device only scored it.
+            output = output._replace(finish=self.given_finish)
+        updates: list[Update] = []
+        each, start, n = self.streamed and not self.coalesced, 0, len(output.tokens)
+        # An error comes after the last token, and any other finish with it.
+        cuts = range(1, n + (output.finish == Finish.ERROR)) if each or self.params.stop else ()
+        for cut in *cuts, None:
+            self.token_ids += output.tokens[start:cut]
+            self.logprobs += output.logprobs[start:cut]
+            self.top_logprobs += output.tops[start:cut]
+            start, finish = cut or n, 0 if cut else output.finish
+            is_due = each or (self.streamed and not cut and self._has_turn(interval))
+            if self.text and (finish or is_due or self.params.stop):
+                self._read_text(self.text, finish)
+            if finish or (self.text and self.text.stopped_by):
+                self.completion = self._complete(finish, output.error)
+                return [*updates, self._update()] if self.streamed else []
+            if is_due:
+                updates.append(self._update())
+        return updates
+
+    def _has_turn(self, interval: int) -> bool:
+        """Sequences that began together take turns, so that every step has as many updates."""
+        length = len(self.token_ids)
+        is_late = self.reported == self.given_output or length - self.reported >= interval
+        return is_late or (length + self.number) % interval == 0
+
+    def _update(self) -> Update:
+        scored, old, self.reported = self.scored, self.reported, len(self.token_ids)
+        piece = self.text.text[self.shown :] if self.text else ""
+        self.shown += len(piece)
+        return Update(
+            request_id=self.request_id,
+            index=self.index,
+            token_ids=self.prompt[1 : 1 + len(self.scores)] if scored else self.token_ids[old:],
+            logprobs=self.scores if scored else self.logprobs[old:],
+            top_logprobs=self.top_scores if scored else self.top_logprobs[old:],
+            text=piece,
+            completion=self.completion,
+        )
+
+    def _read_text(self, text: IncrementalDetokenizer, finish: int) -> None:
+        if text.stopped_by:  # By the given output.
+            return
+        hidden = finish == Finish.STOP and not self.params.include_stop_str_in_output
+        ids = self.token_ids[:-1] if hidden else self.token_ids
+        may_stop = len(self.token_ids) > self.params.min_tokens
+        text.advance(ids, may_stop=may_stop, last=bool(finish))
+
+    def _complete(self, finish: int, error: str) -> Completion:
+        why: Any = None
+        if finish == Finish.ERROR:
+            why = error
+        elif self.text and self.text.stopped_by:
+            finish, why = Finish.STOP, self.text.stopped_by
+        elif finish == Finish.STOP and self.token_ids[-1] in self.params.stop_token_ids:
+            why = self.token_ids[-1]
+        return Completion(
+            prompt_token_ids=list(self.source or self.prompt),
+            token_ids=self.token_ids,
+            text=self.text.text if self.text else "",
+            logprobs=self.logprobs,
+            top_logprobs=self.top_logprobs,
+            finish_reason=Finish(finish).name.lower(),
+            stop_reason=why,
+            cached_tokens=self.cached_tokens or 0,
+            seed=self.params.seed or 0,
+            params=self.params,
+            adapter=self.adapter.name if self.adapter else None,
+            weight_version=self.weight_version,
+            chat_template_date=self.chat_template_date,
+            request_id=self.request_id,
+            prompt_index=self.prompt_index,
+            index=self.index,
+        )
+
+
+def top_tokens(
+    ids: Int32[Any, "positions top"], logprobs: Float32[Any, "positions top"], wanted: int
+) -> list[dict[int, float]]:
+    """For each position. It leaves out tokens that have no chance, as JSON has no -inf."""
+    if not wanted:
+        return [{} for _ in range(len(ids))]
+    rows = map(zip, ids[:, :wanted].tolist(), logprobs[:, :wanted].tolist())
+    return [{token: logprob for token, logprob in row if logprob > -math.inf} for row in rows]

@@ -1,0 +1,134 @@
+"""Makes a request's sequences, one for each of its `n` choices, with every option settled."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from fnllm.errors import InputError
+from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt
+from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.requests.detokenizer import IncrementalDetokenizer, lead_of
+from fnllm.requests.sequence import Sequence
+from fnllm.sampling import request
+from fnllm.sampling.params import SamplingParams, choice_seed
+from fnllm.scheduler.control import Route
+from fnllm.scheduler.plan import Finish
+from fnllm.structured_output import bad_words
+from fnllm.structured_output.grammar_compiler import GrammarCompiler
+from fnllm.structured_output.token_masker import TokenMasker
+
+
+@dataclasses.dataclass
+class SequenceBuilder:
+    prompts: InputProcessor
+    grammars: GrammarCompiler
+    defaults: Mapping[str, Any]
+    eos_ids: tuple[int, ...]
+    seeds: random.Random
+    route: Route
+    recomputes: bool
+
+    def __post_init__(self) -> None:
+        self._decoder = self.prompts.tokenizer and self.prompts.tokenizer.backend_tokenizer
+        self._lead = lead_of(self._decoder) if self._decoder else []
+
+    def build(
+        self,
+        prompt: RenderedPrompt,
+        params: SamplingParams | None,
+        adapter: LoraRequest | None,
+        output_token_ids: Any = None,
+        **fields: Any,
+    ) -> list[Sequence]:
+        """`fields` are those of `Sequence` that the choices share."""
+        prompts, (source, ids) = self.prompts, self.prompts.split(prompt.token_ids)
+        p: Any = self._settle(SamplingParams() if params is None else params, len(ids), adapter)
+        seed = self.seeds.getrandbits(53) if p.seed is None else p.seed
+        grammar = self.grammars.get(p.structured_outputs) if p.structured_outputs else None
+        masks = p.bad_words_ids and bad_words.masks_for(p.bad_words_ids, prompts.vocab_size)
+        # A grammar has matched the first space too.
+        lead = self._lead if prompt.continues or grammar else []
+        text = p.stop, p.include_stop_str_in_output, lead, prompts.specials_within(p.stop)
+        choices = [
+            Sequence(
+                index=index,
+                prompt=ids,
+                source=source,
+                chat_template_date=prompt.chat_template_date,
+                params=dataclasses.replace(p, n=1, seed=choice_seed(seed, index)),
+                limit=len(ids) + p.max_tokens,
+                adapter=adapter,
+                route=self.route,
+                recomputes=self.recomputes,
+                grammar=grammar,
+                bad_words=masks or None,
+                text=self._decoder and IncrementalDetokenizer(self._decoder, *text),
+                **fields,
+            )
+            for index in range(p.n)
+        ]
+        if output_token_ids is not None and (given := self._output(output_token_ids, p.max_tokens)):
+            finish = self._check_output(choices[0], given)
+            for choice in choices:
+                _start_from(choice, given, finish)
+        return choices
+
+    def _settle(
+        self, params: SamplingParams, length: int, adapter: LoraRequest | None
+    ) -> SamplingParams:
+        prompts = self.prompts
+        p = request.resolve(params, self.defaults, prompts.vocab_size, prompts.limit - length)
+        # Special tokens never show in the text, so a stop string that names one stands for its id.
+        stops = [*p.stop_token_ids, *prompts.special_ids(p.stop)]
+        if adapter and adapter.template and prompts.tokenizer and not p.ignore_eos:
+            eos = adapter.template.special_tokens.get("eos_token", "")
+            stops += [x for x in prompts.special_ids([eos]) if x not in self.eos_ids]
+        return dataclasses.replace(p, stop_token_ids=tuple(dict.fromkeys(stops)))
+
+    def _output(self, ids: Any, max_tokens: int) -> list[int]:
+        if hasattr(ids, "__len__") and not isinstance(ids, str):
+            if len(ids) > max_tokens:
+                limit = f"max_tokens, or what max_model_len leaves, is {max_tokens}"
+                raise InputError(f"output_token_ids has {len(ids)} tokens, but {limit}")
+            if not len(ids):
+                return []
+        elif isinstance(ids, str):
+            raise InputError("output_token_ids must be a list of token ids, not text")
+        return request.token_ids("output_token_ids", ids, self.prompts.vocab_size, max_tokens)
+
+    def _check_output(self, choice: Sequence, given: list[int]) -> Finish:
+        """Refuses tokens that the request could not have gone on from. Says if they end it."""
+        p = choice.params
+        stops = {*p.stop_token_ids, *(() if p.ignore_eos else self.eos_ids)}
+        if early := [i for i, x in enumerate(given[:-1]) if x in stops]:
+            raise InputError(f"output_token_ids goes on after the stop token at index {early[0]}")
+        if choice.grammar:
+            token_masker = TokenMasker(choice.grammar, p.stop_token_ids)
+            for i, token in enumerate(given):
+                if not token_masker.allows(token):
+                    raise InputError(f"output_token_ids leaves structured_outputs at index {i}")
+                token_masker.advance(i + 1, [token])
+        if given[-1] in stops:
+            return Finish.STOP
+        return Finish.LENGTH if len(given) == p.max_tokens else Finish.NOT_YET
+
+
+def _start_from(choice: Sequence, given: list[int], finish: Finish) -> None:
+    """Its updates will have only what an earlier stream of these tokens had not shown."""
+    text, p = choice.text, choice.params
+    if text:
+        # The text of an output's last token is read with its finish.
+        for i, token in enumerate(given[:-1] if finish else given):
+            choice.token_ids.append(token)
+            text.advance(choice.token_ids, may_stop=i >= p.min_tokens, last=False)
+            if text.stopped_by and i + 1 < len(given):
+                raise InputError(f"output_token_ids goes on after the stop at index {i}")
+        finish = Finish.STOP if text.stopped_by else finish
+        choice.shown = len(text.text)
+    choice.token_ids, choice.given_output, choice.reported = list(given), len(given), len(given)
+    choice.logprobs, choice.top_logprobs = [math.nan] * len(given), [{} for _ in given]
+    choice.route, choice.given_finish = Route.LOCAL, finish  # A prefill worker gives no scores.
+    if finish:
+        choice.limit = choice.start_length

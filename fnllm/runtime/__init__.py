@@ -1,0 +1,1 @@
+"""Compiles the scheduler's and the model's functions, and owns their state."""

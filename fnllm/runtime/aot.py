@@ -1,0 +1,96 @@
+"""A function compiled ahead of time for a device or a mesh, so that no call can recompile it."""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+
+from fnllm.models import mesh
+
+# Tracing and lowering are Python's work. Threads that take turns at them lose no time contending.
+_LOWERING = threading.Lock()
+
+
+class Executable:
+    """Compiles on first use. Of `args`, only shapes and dtypes are read.
+
+    On a mesh, `fn` is each device's function and `args` are the whole mesh's arrays.
+    """
+
+    def __init__(
+        self,
+        place: Any,
+        options: Mapping[str, Any],
+        fn: Callable[..., Any],
+        *args: Any,
+        donate: int | tuple[()] = (),
+    ) -> None:
+        # JAX keeps an executable for as long as its function lives, and a module's lives for ever.
+        fn = functools.partial(fn)
+        if isinstance(place, jax.sharding.Mesh):
+            self._jitted = jax.jit(mesh.on_each(place, fn), donate_argnums=donate)
+        else:
+            there = jax.sharding.make_single_device_sharding(place)
+            self._jitted = jax.jit(fn, donate_argnums=donate, out_shardings=there)
+        self._args = mesh.placed(place, args)
+        self._options = dict(options)
+        self._compiled: Any = None
+        self._kernels = 0
+
+    @functools.cached_property
+    def traced(self) -> Any:
+        with jax.set_mesh(None):  # The caller's is for the caller's own arrays.
+            return self._jitted.trace(*self._args)
+
+    def compile(self) -> Any:
+        if self._compiled is None:
+            with jax.set_mesh(None):
+                with _LOWERING:
+                    lowered = self.traced.lower()
+                self._compiled = lowered.compile(self._options)
+        return self._compiled
+
+    def __call__(self, *args: Any) -> Any:
+        return self.compile()(*args)
+
+    @property
+    def kernels(self) -> int:
+        """About how many XLA has made of it so far. Memory and memory maps grow with this."""
+        if self._compiled is not None and not self._kernels:
+            modules = self._compiled.runtime_executable().hlo_modules()
+            self._kernels = sum(len(x.computations()) for x in modules)
+        return self._kernels
+
+
+class ExecutableFactory:
+    """Makes the programs of one set, and adds up their kernels."""
+
+    def __init__(self, place: Any, options: Mapping[str, Any]) -> None:
+        self._place, self._options = place, options
+        self._made: list[weakref.ref[Executable]] = []
+
+    def __call__(
+        self, fn: Callable[..., Any], *args: Any, donate: int | tuple[()] = ()
+    ) -> Executable:
+        program = Executable(self._place, self._options, fn, *args, donate=donate)
+        self._made.append(weakref.ref(program))
+        return program
+
+    @property
+    def kernels(self) -> int:
+        return sum(program.kernels for ref in self._made if (program := ref()))
+
+
+def compile_all(programs: Iterable[Any], threads: int | None = None) -> None:
+    with concurrent.futures.ThreadPoolExecutor(threads or os.cpu_count()) as pool:
+        list(pool.map(lambda program: program.compile(), programs))
+    # glibc would keep the hundreds of MiB that the compiler's threads have freed.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)

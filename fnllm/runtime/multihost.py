@@ -1,0 +1,181 @@
+"""The processes that share a mesh: what they tell each other, and the watch that each keeps.
+
+They talk through the key-value store of `jax.distributed`, which leaves the devices' queues alone.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import hashlib
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax.sharding import Mesh
+
+from fnllm.errors import InputError
+from fnllm.fields import show
+from fnllm.threads import in_background
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 60.0
+_FOREVER_MS = 2**31 - 1
+# Processes start their engines in the same order, so a count names the same one in all.
+_ENGINES: Mapping[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+
+
+class SingleHost:
+    """For a process that is alone."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """What each process gives at this point, in their order. It must be JSON's to carry."""
+        return [value]
+
+    def watched(self, fn: Callable[[], T]) -> T:
+        """`fn()`, which may wait for the others. It raises `ConnectionError` if one is lost."""
+        return fn()
+
+    def note(self, *events: Any) -> None:
+        """Has `clock` check that all the processes have had the same."""
+
+    def clock(self, own: int) -> int:
+        """The first process's."""
+        return own
+
+    def fail(self, error: BaseException) -> None:
+        """Spares the others their time-out, once this process has closed."""
+
+    def require_equal(self, facts: Mapping[str, Any]) -> None:
+        first, *others = self.gather(facts)
+        for other, name in itertools.product(others, facts):
+            if other.get(name) != first.get(name):
+                values = f"{show(first.get(name))} and {show(other.get(name))}"
+                raise InputError(f"the processes must agree on {name}, but have {values}")
+
+
+class _Shutdown(NamedTuple):
+    how: str
+    rounds: int  # It has done its part in so many, which the others may still finish.
+
+
+class MultiHost(SingleHost):
+    def __init__(self, processes: tuple[int, ...], timeout: float) -> None:
+        from jax._src.distributed import global_state  # JAX has no public way to the store.
+
+        self._store: Any = global_state.client
+        self._processes, self._own, self._timeout = processes, jax.process_index(), timeout
+        self._prefix = f"fnllm/{'-'.join(map(str, processes))}/{next(_ENGINES[processes])}"
+        self._round, self._events = 0, hashlib.blake2b(digest_size=16)
+        self._heard = {x: ("", time.monotonic()) for x in processes if x != self._own}
+        self._closed, self._watching = threading.Event(), threading.Lock()
+        self._farewell: _Shutdown | None = None
+        self._period = min(timeout / 8, 1)
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart.start()
+
+    def gather(self, value: Any) -> list[Any]:
+        def key(process: int, round: int) -> str:
+            return f"{self._prefix}/rounds/{round}/{process}"
+
+        def exchange() -> list[Any]:
+            round, self._round = self._round, self._round + 1
+            self._store.key_value_set(key(self._own, round), json.dumps(value))
+            keys = (key(process, round) for process in self._processes)
+            values = [self._store.blocking_key_value_get(x, _FOREVER_MS) for x in keys]
+            if round:  # All have come to this round, so all have read the one before.
+                self._store.key_value_delete(key(self._own, round - 1))
+            return list(map(json.loads, values))
+
+        return self.watched(exchange)
+
+    def watched(self, fn: Callable[[], T]) -> T:
+        """A collective cannot be interrupted, so `fn` gets a thread that can be left behind."""
+        if not self._watching.acquire(blocking=False):
+            return fn()
+        try:
+            result, began = in_background(fn), time.monotonic()
+            while not concurrent.futures.wait([result], 0.05).done:
+                self._check(began)
+            if isinstance(result.exception(), jax.errors.JaxRuntimeError):
+                self._await_signs_of_life()
+            return result.result()
+        finally:
+            self._watching.release()
+
+    def note(self, *events: Any) -> None:
+        self._events.update(repr(events).encode())
+
+    def clock(self, own: int) -> int:
+        clocks, digests = zip(*self.gather([own, self._events.hexdigest()]), strict=True)
+        if len(set(digests)) > 1:
+            raise InputError(
+                "every process must make the same calls to its Engine, but they differ"
+            )
+        return clocks[0]
+
+    def fail(self, error: BaseException) -> None:
+        self._farewell = _Shutdown(f"has failed with {type(error).__name__}: {error}", rounds=0)
+
+    def close(self) -> None:
+        self._farewell = self._farewell or _Shutdown("has closed its Engine", self._round)
+        self._closed.set()
+        self._heart.join(1)
+
+    def _check(self, began: float) -> None:
+        for process, (said, when) in list(self._heard.items()):
+            farewell = _Shutdown(*json.loads(said)) if said.startswith("[") else None
+            if farewell and farewell.rounds < self._round:
+                raise ConnectionError(f"process {process} {farewell.how}")
+            if time.monotonic() > max(when, began) + self._timeout:
+                silence = f"{self._timeout:g} s (peer_timeout)"
+                raise ConnectionError(
+                    f"process {process} is lost: it has been silent for {silence}"
+                )
+
+    def _await_signs_of_life(self) -> None:
+        """A collective may fail as soon as a process dies. Only its silence tells that apart."""
+        failed = time.monotonic()
+        while min(when for _, when in self._heard.values()) < failed + 2 * self._period:
+            self._check(failed)
+            time.sleep(0.05)
+
+    def _beat(self) -> None:
+        def say(text: str) -> None:
+            self._store.key_value_set(
+                f"{self._prefix}/beats/{self._own}", text, allow_overwrite=True
+            )
+
+        # If the store is gone, then so are the others' beats, and `_check` says so.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            for count in itertools.count():
+                say(str(count))
+                for key, said in self._store.key_value_dir_get(f"{self._prefix}/beats/"):
+                    process = int(key.rpartition("/")[2])
+                    if process != self._own and said != self._heard[process][0]:
+                        self._heard[process] = said, time.monotonic()
+                if self._closed.wait(self._period):
+                    break
+            say(json.dumps(self._farewell))
+
+
+@contextlib.contextmanager
+def joined(mesh: Mesh | None, timeout: float | None) -> Iterator[SingleHost]:
+    if mesh is None or not mesh.is_multi_process:
+        if timeout is not None:
+            raise InputError("peer_timeout has no effect with a single process")
+        yield SingleHost()
+        return
+    processes = tuple(sorted({x.process_index for x in mesh.devices.flat}))
+    hosts = MultiHost(processes, timeout or DEFAULT_TIMEOUT)
+    try:
+        yield hosts
+    except BaseException as error:
+        hosts.fail(error)
+        raise
+    finally:
+        hosts.close()

@@ -1,0 +1,1 @@
+"""What the scheduler does with pages: matching, allocating, caching and moving them."""

@@ -1,0 +1,174 @@
+"""The pool of recurrent states: each running row's own, and the snapshots that rows leave.
+
+In that pool's table a row has its own state at place 0, and from place 1 on the snapshots that
+plans in flight are taking for it. The index knows a snapshot by its position and its page's tokens.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    Int,
+    arange,
+    assign,
+    compact_indices,
+    count,
+    exclusive_cumsum,
+    first,
+    for_each,
+    mask_index,
+)
+from fnllm.cache import index, keys, pool, snapshots
+from fnllm.cache.pool import Pool
+from fnllm.cache.snapshots import Why
+from fnllm.scheduler import ledgers
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control, Rows, use_by
+from fnllm.scheduler.decisions import Decisions, record, record_evictions
+from fnllm.scheduler.plan import Batch, Copies
+
+ByRow = Int32[Array, " rows"]
+
+
+def along(
+    config: SchedulerConfig, rows: Rows, row: Int, most: Int, states: Pool
+) -> Int32[Array, " states"]:
+    """The position of each snapshot that is of the row's first `most` tokens or fewer, else 0."""
+    entries = states.prefixes
+    position = entries.tokens[:, 0]
+    parent, _, tokens = _entry(config, rows, row, position)
+    same = keys.equal(entries.parent, parent) & jnp.all(entries.tokens == tokens, axis=1)
+    return position * (entries.cached & same & (position <= most))
+
+
+def next_points(config: SchedulerConfig, control: Control) -> tuple[ByRow, ByRow]:
+    """Where each row's next chunk must end at the latest, and why."""
+    point = functools.partial(snapshots.next_point, config.points, config.page_size)
+    return jax.vmap(point)(control.rows.prompt_length, control.states.branch, control.rows.planned)
+
+
+def take(
+    config: SchedulerConfig,
+    control: Control,
+    decisions: Decisions,
+    wanted: ledgers.Wanted,
+    batch: Batch,
+) -> tuple[Control, Decisions, Batch, Copies]:
+    """Gives a spare state to each run that ends at a point, to be copied to after its compute.
+
+    Most prompts' ends are never used again. They come last, and leave the reserve alone.
+    """
+    point = decisions.snapshot[batch.row]
+    due = (batch.size > 0) & (point > 0)
+    ends = due & (decisions.snapshot_why[batch.row] == Why.PROMPT_END)
+    behind = count(due & ~ends) + ledgers.reserve(config, control)[-1]
+    turn = jnp.where(ends, behind + exclusive_cumsum(ends), exclusive_cumsum(due & ~ends))
+    row = mask_index(due & (turn < ledgers.spare_pages(config, control, wanted)[-1]), batch.row)
+    states, pages, evicted = pool.extend(
+        config.eviction, control.pools[-1], row, _place(config, point)
+    )
+    unlucky = (
+        jnp.zeros(config.rows, bool)
+        .at[mask_index(row == OUT_OF_RANGE, batch.row)]
+        .set(due, mode="drop")
+    )
+    decisions = record(decisions, unlucky, snapshot_why=Why.NO_ROOM)
+
+    def in_last_pool(items: Int32[Array, " runs"]) -> Int32[Array, "pools runs"]:
+        listed = compact_indices(items, config.runs)[None]
+        return jnp.pad(listed, ((config.layout.paged, 0), (0, 0)), constant_values=OUT_OF_RANGE)
+
+    sheets = (
+        mask_index(row != OUT_OF_RANGE, states.sheet[x]) for x in (states.table[row, 0], pages)
+    )
+    return (
+        control._replace(pools=(*control.attention, states)),
+        record_evictions(decisions, in_last_pool(evicted)),
+        batch._replace(snapshot=(row != OUT_OF_RANGE).astype(jnp.int32)),
+        Copies(*map(in_last_pool, sheets)),
+    )
+
+
+def publish(
+    config: SchedulerConfig,
+    control: Control,
+    row: Int32[Array, " runs"],
+    taken: Bool[Array, " runs"],
+    finished: Bool[Array, " runs"],
+) -> Control:
+    """Offers the snapshots that runs have taken, and then the states that rows finished with."""
+
+    def one(item: Int, control: Control) -> Control:
+        final, run = jnp.divmod(item, len(row))
+        return _offer(config, control, row[run], final == 1)
+
+    return for_each(jnp.append(taken, finished), one, control)
+
+
+def condemn(config: SchedulerConfig, control: Control, row: Int) -> Control:
+    """Takes the snapshots of what a row has computed out of the index, in both tiers."""
+    rows = control.rows
+    found = [along(config, rows, row, rows.computed[row], x) for x in control.state_tiers]
+    return _forget(control, [x > 0 for x in found])
+
+
+def fold_before_use(control: Control, row: Int32[Array, "*n"]) -> Control:
+    """Has the next plan bring the rows' states up to date with the drafts that they accepted."""
+    return control._replace(
+        states=assign(control.states, row, unfolded=control.states.accepted[row])
+    )
+
+
+def _offer(config: SchedulerConfig, control: Control, row: Int, final: Array) -> Control:
+    rows, size = control.rows, config.page_size
+    position = rows.computed[row]
+    found = [along(config, rows, row, rows.length[row], x) for x in control.state_tiers]
+    rivals = [x * ((x - 1) // size == (position - 1) // size) for x in found]
+    deepest = jnp.concatenate(rivals).max()
+    guarded = snapshots.would_displace(config.points, size, rows.prompt_length[row], position)
+    why = jnp.select(
+        [deepest >= position, final & guarded], [Why.DEEPER, Why.CONFIGURED], Why.FINAL
+    )
+    keeps = why == Why.FINAL
+
+    control = _forget(
+        control, [(x > 0) & (x < jnp.maximum(deepest, keeps * position)) for x in rivals]
+    )
+    states, own = pool.clear(control.pools[-1], row, ~final * _place(config, position[None]))
+    prefixes = index.publish(
+        states.prefixes, mask_index(keeps, own), *_entry(config, rows, row, position[None])
+    )
+    states = states._replace(prefixes=prefixes)
+    # The snapshot that serves in its place counts as used.
+    stand_in = mask_index(rivals[0].max() >= position, first(rivals[0] == rivals[0].max()))
+    used = jnp.where(index.is_cached(prefixes, own), own, stand_in)
+    states = pool.drop(config.eviction, states, own, use_by(control, row, used))
+    return control._replace(
+        pools=(*control.attention, states),
+        states=assign(control.states, mask_index(final, row), final=position, final_why=why),
+    )
+
+
+def _forget(control: Control, masks: list[Bool[Array, " states"]]) -> Control:
+    device, *host = (
+        pool.forget(states, mask_index(mask, arange(len(mask))))
+        for states, mask in zip(control.state_tiers, masks, strict=True)
+    )
+    return control._replace(pools=(*control.attention, device), host=(*control.host[:-1], *host))
+
+
+def _entry(
+    config: SchedulerConfig, rows: Rows, row: Int, position: Int32[Array, " n"]
+) -> tuple[keys.Key, keys.Key, Int32[Array, "n 1+page_size"]]:
+    """What the index holds for the row's snapshots at these positions."""
+    place = (position - 1) // config.page_size
+    tokens = rows.page_tokens(row, place, position, config.page_size)
+    return rows.parent(row, place), rows.page_keys[row, place], jnp.c_[position, tokens]
+
+
+def _place(config: SchedulerConfig, position: Int32[Array, " n"]) -> Int32[Array, " n"]:
+    return 1 + (position - 1) // config.page_size

@@ -1,0 +1,103 @@
+"""Takes a list of waiting rows in order, for as long as the ledgers allow."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+from fnllm.arrays import Int, arange, assign, count, first, mask_index
+from fnllm.scheduler import adapters, ledgers
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.control import Control, Status
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
+
+Mask = Bool[Array, " rows"]
+Flag = Bool[Array, ""]
+
+
+class _Round(NamedTuple):
+    state: Any
+    pending: Mask  # In the policy's order.
+    latest: Int  # The turn of the last waiting row that was considered.
+    open: Flag  # Until a row is short of pages.
+
+
+def serve(
+    config: SchedulerConfig,
+    state: Any,
+    order: Int32[Array, " rows"],
+    *,
+    waiting: Mask,
+    is_open: Flag,
+    consider: Callable[[Any, Int], tuple[Any, Flag]],
+    admitted: Callable[[Any], Mask | bool] = lambda state: False,
+) -> Any:
+    """Has each row in turn `consider`ed, if there is a slot for it and one for its adapter.
+
+    `state` has a `control` and `decisions`. `consider` says whether the row's pages fit. A shortage
+    stops the list, but one of adapter slots does so only once the row has lost its patience. Rows
+    that are `admitted` already get their turn regardless.
+    """
+    listed, turns = waiting[order], arange(config.rows)
+
+    def standing(now: _Round) -> tuple[Mask, Mask, Flag]:
+        """The rows that are free to go, those to be skipped, and whether there is a slot."""
+        lacking, overdue = (x[order] for x in adapters.lacking(config, now.state.control))
+        left = now.pending & listed
+        left &= turns < first(left & lacking & overdue)
+        return left & ~lacking, left & lacking, ledgers.free_slots(config, now.state.control) > 0
+
+    def candidates(now: _Round) -> Mask:
+        unhindered, _, has_slot = standing(now)
+        others = now.pending & jnp.broadcast_to(admitted(now.state), config.rows)[order]
+        return others | (unhindered & now.open & has_slot)
+
+    def visit(now: _Round) -> _Round:
+        turn = first(candidates(now))
+        state, fits = consider(now.state, order[turn])
+        latest = jnp.where(listed[turn], turn, now.latest)
+        return _Round(state, now.pending.at[turn].set(False), latest, now.open & fits)
+
+    start = _Round(state, jnp.ones(config.rows, bool), jnp.int32(-1), is_open)
+    end = lax.while_loop(lambda now: jnp.any(candidates(now)), visit, start)
+
+    def by_row(mask: Mask) -> Mask:
+        return jnp.zeros_like(mask).at[order].set(mask)
+
+    _, skipped, has_slot = standing(end)
+    skipped &= (turns < end.latest) | (end.open & has_slot)
+    is_next = end.open & (turns == first(end.pending & listed & ~skipped))
+    ledger = jnp.where(has_slot, int(Ledger.ADAPTERS), int(Ledger.SLOTS))
+    control, decisions = end.state.control, end.state.decisions
+    decisions = record(decisions, by_row(is_next), reason=Reason.SHORT, ledger=ledger, need=1)
+    if control.adapters:
+        control, decisions = adapters.skip(control, decisions, by_row(skipped))
+    return end.state._replace(control=control, decisions=decisions)
+
+
+def charge(
+    config: SchedulerConfig,
+    control: Control,
+    decisions: Decisions,
+    row: Int,
+    need: Int32[Array, " pools"],
+    free: Int32[Array, " pools"],
+) -> tuple[Control, Decisions, Flag]:
+    """Admits a row if its pages fit, and records the tightest pool either way."""
+    tightest, fits = jnp.argmin(free - need), jnp.all(need <= free)
+    decisions = record(
+        decisions,
+        arange(config.rows) == row,
+        reason=Reason.SHORT,
+        ledger=ledgers.of_pool(config, tightest),
+        pool=tightest,
+        need=need[tightest],
+        free=free[tightest],
+    )
+    new = fits & (control.rows.status[row] == Status.WAITING)
+    rows = assign(
+        control.rows, mask_index(new, row), status=Status.ADMITTED, admitted=control.serial
+    )
+    return control._replace(rows=rows, serial=control.serial + count(new)), decisions, fits

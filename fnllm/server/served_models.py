@@ -1,0 +1,77 @@
+"""What is served: the models by name, and the calls of the engine that wait for no step."""
+
+import logging
+import time
+from typing import NamedTuple
+
+from fnllm.engine.engine import Engine
+from fnllm.errors import InputError
+from fnllm.fields import show
+from fnllm.inputs import chat_template, lora_registry
+from fnllm.server import tools
+from fnllm.server.options import ServerOptions
+from fnllm.server.request_body import RequestBody, a
+from fnllm.server.serialization import ApiError, Json
+from fnllm.server.token_text import TokenText
+
+log = logging.getLogger("fnllm")
+
+
+class ServedModel(NamedTuple):
+    """The model that a request names, as it is when the request is read."""
+
+    name: str
+    adapter: lora_registry.LoraRequest | None
+    template: chat_template.ChatTemplate
+    tool_format: tools.Format | None
+
+
+class ServedModels:
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+        self.name, self.max_choices = options.served_model_name, options.max_choices
+        self.max_echo_logprobs = options.max_echo_logprobs
+        if self.name in options.lora_modules:
+            raise InputError(f"{show(self.name)} names both the model and an adapter")
+        # By model name. A client's text is only ever a key of this, and never a path.
+        self.adapters = {self.name: None} | {
+            name: lora_registry.find(folder) for name, folder in options.lora_modules.items()
+        }
+        for adapter in self.adapters.values():
+            engine.identity(adapter)  # Which finds a bad adapter now, and reads the weights.
+        self.render, self.compile_grammar = engine.render, engine.compile_grammar
+        self._read_adapter = engine.read_adapter
+        self.max_model_len, self.page_size = engine.max_model_len, engine.sizing.page_size
+        self.vocab_size, self.is_encoder_decoder = engine.vocab_size, engine.is_encoder_decoder
+        assert engine.tokenizer is not None
+        self.tokenizer, self.decoder = engine.tokenizer, engine.tokenizer.backend_tokenizer
+        self.spelling = TokenText(self.decoder)
+        self._tool_format = tools.FORMATS.get(options.tool_call_parser)
+        self._created = int(time.time())
+
+    def model_of(self, body: RequestBody) -> ServedModel:
+        name = self._known(body.take("model", a(str), self.name))
+        try:
+            adapter = self._read_adapter(folder) if (folder := self.adapters[name]) else None
+        except InputError as error:  # Its folder has changed, and the message has the path.
+            log.error("%s", error)
+            raise ApiError(503, "the adapter cannot be read; the server's log says why") from None
+        template = chat_template.of_tokenizer(self.tokenizer).overridden_by(
+            adapter.template if adapter else None
+        )
+        return ServedModel(name, adapter, template, self._tool_format or tools.detect(template))
+
+    def card(self, name: str) -> Json:
+        return {
+            "id": self._known(name),
+            "object": "model",
+            "created": self._created,
+            "owned_by": "fnllm",
+            "parent": None if name == self.name else self.name,
+            "max_model_len": self.max_model_len,
+        }
+
+    def _known(self, name: str) -> str:
+        if name not in self.adapters:
+            message = f"there is no model {show(name)}; /v1/models lists them"
+            raise ApiError(404, message, "model_not_found")
+        return name

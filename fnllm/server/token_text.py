@@ -1,0 +1,42 @@
+"""Single tokens as bytes and as text, for logprobs."""
+
+import functools
+from typing import Any
+
+from fnllm.requests.detokenizer import BYTE_TOKEN, lead_of
+
+# A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [x for x in range(256) if x not in _PRINTABLE]
+_BYTES = {chr(x): x for x in _PRINTABLE} | {chr(256 + i): x for i, x in enumerate(_OTHERS)}
+
+
+class TokenText:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
+        self._lead = lead_of(tokenizer)
+        self.bytes, self.text = functools.cache(self._bytes), functools.cache(self._text)
+
+    def _bytes(self, token: int, *, first: bool = False, hide_special: bool = False) -> bytes:
+        """As it reads in the middle of a text, or `first` in one. It may be half a character."""
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=hide_special)
+        lead = [] if first else self._lead
+        text = decode([*lead, token])[len(decode(lead)) :]
+        if "\ufffd" in text:
+            name = self._tokenizer.id_to_token(token)
+            if match := BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(match[1])
+            if _BYTES.keys() >= set(name):
+                return bytes(_BYTES[x] for x in name)
+        return text.encode()
+
+    def _text(self, token: int) -> str:
+        """Tokens that are not text have names that still tell them apart."""
+        try:
+            return self.bytes(token).decode() or f"<{token}>"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{x:02x}" for x in self.bytes(token))
+
+
+def by_id(token: int) -> str:
+    return f"token_id:{token}"

@@ -1,0 +1,110 @@
+"""Follows sequences through their grammars and bad words, and makes each step's masks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnllm.structured_output.bad_words import BadWordMasks
+from fnllm.structured_output.grammar_compiler import NO_TOKEN_FITS, Grammar, Mask, complaint
+
+FAILED = "structured_outputs failed"
+
+
+class _MaskState(NamedTuple):
+    """A point in the output. A failure allows no token, so the device ends the row there."""
+
+    matcher: Any  # None without a grammar.
+    latest: tuple[int, ...]  # The tokens that a bad word could begin with.
+    mask: Mask
+
+    def allows(self, token: int) -> bool:
+        return bool(self.mask[token // 8] >> token % 8 & 1)
+
+
+class TokenMasker:
+    """One sequence's way through a grammar, past bad words, or both.
+
+    Drafts are tried on copies of the matcher, and never rolled back: llguidance's errors are
+    permanent, and its limits count only work that it has not cached. So a rejected draft could
+    otherwise bring a failure about, or put one off.
+    """
+
+    def __init__(
+        self,
+        grammar: Grammar | None,
+        stop_ids: Sequence[int],
+        bad_words: BadWordMasks | None = None,
+        prompt: Sequence[int] = (),
+    ) -> None:
+        self._grammar, self._bad_words = grammar, bad_words
+        self._stops = {*(grammar.eos_ids if grammar else ()), *stop_ids}
+        self._generated = 0
+        self._place = self._survey(grammar and grammar.start.deep_copy(), prompt)
+        self._ahead: list[tuple[int, _MaskState]] = []  # Each draft, and where it leads.
+
+    def allows(self, token: int) -> bool:
+        return self._place.allows(token)
+
+    def advance(self, generated: int, latest: list[int]) -> None:
+        """Catches up with an output of so many tokens, which ends in `latest`."""
+        assert 0 <= generated - self._generated <= len(latest)
+        for token in latest[len(latest) - (generated - self._generated) :]:
+            if self._ahead and self._ahead[0][0] == token:
+                _, self._place = self._ahead.pop(0)
+            else:
+                self._place, self._ahead = self._after(self._place, token), []
+        self._generated = generated
+
+    def masks(self, drafts: list[int]) -> list[Mask]:
+        """For the next token, and behind each draft for as long as the output could go on."""
+        place, self._ahead = self._place, []
+        for token in drafts:
+            if token in self._stops or not place.allows(token):
+                break
+            copy = place._replace(matcher=place.matcher and place.matcher.deep_copy())
+            self._ahead.append((token, place := self._after(copy, token)))
+        return [self._place.mask, *(place.mask for _, place in self._ahead)]
+
+    @property
+    def failure(self) -> str:
+        """Why the last of those masks is empty."""
+        if not (matcher := (self._ahead[-1][1] if self._ahead else self._place).matcher):
+            return "bad_words_ids allows no token"
+        return f"{FAILED}: {complaint(matcher) if matcher.is_error() else NO_TOKEN_FITS}"
+
+    def _after(self, place: _MaskState, token: int) -> _MaskState:
+        if place.matcher:
+            place.matcher.consume_token(token)
+        return self._survey(place.matcher, (*place.latest, token))
+
+    def _survey(self, matcher: Any, tokens: Sequence[int]) -> _MaskState:
+        if not self._bad_words:
+            return _MaskState(matcher, (), self._grammar_mask(matcher))
+        latest = tuple(tokens[max(len(tokens) - self._bad_words.context, 0) :])
+        mask = self._bad_words.after(latest)
+        return _MaskState(matcher, latest, mask & self._grammar_mask(matcher) if matcher else mask)
+
+    def _grammar_mask(self, matcher: Any) -> Mask:
+        assert self._grammar
+        spelling = self._grammar.spelling
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(spelling)) & spelling
+        if matcher.is_error():
+            return np.zeros_like(mask)
+        if matcher.is_accepting():
+            for token in self._stops:
+                mask[token // 8] |= 1 << token % 8
+        return mask
+
+
+def fill(masks: Any, guides: Mapping[int, TokenMasker], rows: list[int], mask_inputs: Any) -> None:
+    """Writes into blank `Masks` those of a batch's `rows`, given its `Outlook` in NumPy."""
+    used = 0
+    for row, samples, generated, latest, drafts in zip(
+        rows, *(column.tolist() for column in mask_inputs), strict=False
+    ):
+        if samples and (guide := guides.get(row)):
+            guide.advance(generated, latest)
+            own = guide.masks(drafts[: samples - 1])
+            masks.first[row], masks.bits[used : used + len(own)] = used, own
+            used += samples

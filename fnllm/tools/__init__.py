@@ -1,0 +1,1 @@
+"""Tools that examine an engine or its runs."""

@@ -1,0 +1,1 @@
+"""Tells a near tie from a fault in two engines' outputs."""

@@ -1,0 +1,1 @@
+"""Runs a trace again, and finds the first difference."""

@@ -1,0 +1,1 @@
+"""Draws a trace as an HTML page, or exports it for Perfetto."""

@@ -1,0 +1,104 @@
+"""What the page and the export read from a trace."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Float, Int
+from pyarrow import compute
+
+from fnllm.cache.layout import Layout
+from fnllm.requests.explanation import Explanation
+from fnllm.tracing import explain
+from fnllm.tracing.reader import Trace
+
+END_IDS = 32  # At each end of a long prompt that has no text.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class RequestData:
+    number: int  # In the order of submission.
+    told: Explanation
+    prompt: str  # An excerpt, as text or as token ids.
+    until: float  # When it ended, or the trace did.
+
+    @property
+    def name(self) -> str:
+        return f"{self.told.request_id}{f'[{self.told.index}]' * bool(self.told.index)}"
+
+    @property
+    def waited(self) -> float:
+        return sum(x.seconds for x in self.told.waits)
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolData:
+    name: str
+    size: Int[np.ndarray, " steps"]
+    held: Int[np.ndarray, " steps"]
+    cached: Int[np.ndarray, " steps"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunData:
+    """Times are the trace's: seconds since the engine's loop began."""
+
+    trace: Trace
+    requests: list[RequestData]
+    decoded: bool  # Whether the run had a tokenizer.
+    times: Float[np.ndarray, " steps"]
+    pools: list[PoolData]
+    evicted: int  # Pages, in all pools.
+    start: float
+    end: float
+
+
+def read(trace: Trace) -> RunData:
+    told, prompts = dict(explain.explanations(trace)), dict(_prompts(trace))
+    steps = trace.whole("steps", ["time", "pages", "held", "cached"])
+    evictions = (trace.read("steps", part, ["evicted"])["evicted"] for part in trace.parts)
+    evicted = sum(len(compute.list_flatten(compute.list_flatten(x))) for x in evictions)
+    times = [trace.whole(x, ["time"]) for x in ("requests", "events", "outcomes", "steps")]
+    with trace.blaming():
+        every = pa.concat_tables(times)["time"].to_numpy()
+        if not np.isfinite(every).all():
+            raise ValueError("it has a time that is missing or not finite")
+        start, end = (float(every.min()), float(every.max())) if len(every) else (0.0, 0.0)
+        return RunData(
+            trace=trace,
+            requests=[
+                RequestData(number, x, prompts[number], end if x.ended is None else x.ended)
+                for number, x in sorted(told.items())
+            ],
+            decoded=not trace.header.options["skip_tokenizer_init"],
+            times=steps["time"].to_numpy(),
+            pools=_pools(steps, trace.config.layout),
+            evicted=evicted,
+            start=start,
+            end=end,
+        )
+
+
+def _prompts(trace: Trace) -> Iterator[tuple[int, str]]:
+    for part in trace.parts:
+        table = trace.read("requests", part, ["request", "excerpt", "source", "prompt"])
+        for number, excerpt, source, prompt in zip(*table.columns, strict=True):
+            text = excerpt.as_py()
+            yield number.as_py(), _ids(source or prompt) if text is None else text
+
+
+def _ids(tokens: pa.ListScalar) -> str:
+    ids = tokens.values
+    pieces = [ids] if len(ids) <= 2 * END_IDS else [ids[:END_IDS], ids[-END_IDS:]]
+    return " … ".join(" ".join(map(str, x.to_pylist())) for x in pieces)
+
+
+def _pools(steps: pa.Table, layout: Layout) -> list[PoolData]:
+    kinds = [f"window of {x} tokens" if x else "full attention" for x in layout.windows]
+    kinds += ["recurrent states"] * layout.recurrent + ["cross attention"] * layout.cross
+    size, held, cached = (
+        compute.list_flatten(steps[name]).to_numpy().reshape(len(steps), len(kinds)).T
+        for name in ("pages", "held", "cached")
+    )
+    return [PoolData(f"Pool {i}, {x}", size[i], held[i], cached[i]) for i, x in enumerate(kinds)]

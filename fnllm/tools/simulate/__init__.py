@@ -1,0 +1,1 @@
+"""Runs the real scheduler on a cost model, with no weights."""

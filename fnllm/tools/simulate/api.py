@@ -1,0 +1,154 @@
+"""The way in: `simulate`."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import os
+from typing import Any
+
+import numpy as np
+
+from fnllm.config.options import EngineOptions
+from fnllm.core import startup
+from fnllm.engine import console
+from fnllm.errors import InputError, error_context
+from fnllm.memory import estimate, probe
+from fnllm.memory.memory_plan import readable
+from fnllm.models.checkpoint import hub
+from fnllm.models.placement import arrange
+from fnllm.runtime import compile_cache
+from fnllm.runtime.shadow_report import ShadowReport
+from fnllm.tools.simulate import calibrate, cost_model, model_profile, options, worker_config
+from fnllm.tools.simulate.cluster import Cluster, ClusterConfig
+from fnllm.tools.simulate.options import SimulationOptions
+from fnllm.tools.simulate.worker import Worker, compile_for
+from fnllm.tools.simulate.worker_config import WorkerConfig
+from fnllm.tools.workloads import formats
+from fnllm.tools.workloads.results import Results, Table
+from fnllm.tools.workloads.traffic import TrafficOptions
+from fnllm.tools.workloads.workload import Workload
+from fnllm.tracing.reader import Trace
+
+LINK_BANDWIDTH = 50 * 10**9
+QUICK_TOKENS = 50_000  # A workload that generates fewer is over before its programs are optimised.
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """Checked and sized, and ready to run."""
+
+    workload: Workload
+    own: SimulationOptions
+    load: TrafficOptions
+    engine: EngineOptions
+    rank: WorkerConfig
+    prefill: WorkerConfig | None
+    fit_error: float | None
+
+
+def simulate(
+    model: hub.ModelName,
+    workload: str | os.PathLike[str],
+    *,
+    progress: bool | None = None,
+    **keywords: Any,
+) -> Results:
+    """Runs a workload through the real scheduler and cache, with a cost model for the network.
+
+    Args:
+      model: A Hub name or a folder. Only its config is read.
+      workload: A Mooncake trace, an Azure trace, or text such as `synthetic:requests=8,...`.
+      progress: Whether to show a bar. By default, only to a person.
+      **keywords: The options of docs/simulation.md.
+    """
+    return run(prepare(model, formats.read(workload), **keywords), progress)
+
+
+def prepare(model: hub.ModelName, workload: Workload, /, **keywords: Any) -> Simulation:
+    own, load, given = options.parse(keywords)
+    startup.check_devices()
+    compile_cache.enable()
+    parts, fitted, error = model_profile.read(model), None, None
+    if own.fit:
+        with error_context("fit"):
+            trace = Trace(own.fit)
+            given = worker_config.like_the_traced(trace, given)
+            fitted, error = _fit(trace, parts)
+    draw = functools.partial(worker_config.build, parts, workload, fitted=fitted)
+    rank, prefill = draw(engine := EngineOptions(**given), own), None
+    if engine.prefill_workers:
+        with error_context("a prefill worker"):
+            theirs, hardware = options.of_prefill_workers(own, given)
+            prefill = draw(theirs, hardware)
+        # Left to themselves, the roles may have found room for different lengths.
+        shared = min(x.config.max_model_len for x in (rank, prefill))
+        rank = draw(dataclasses.replace(engine, max_model_len=shared), own)
+        prefill = draw(dataclasses.replace(theirs, max_model_len=shared), hardware)
+    need = own.ranks * rank.host_bytes + engine.prefill_workers * (prefill or rank).host_bytes
+    if isinstance(free := probe.read("cpu").host_available, int) and need > free:
+        raise InputError(
+            f"the schedulers' tables would take {readable(need)}, but {readable(free)} is free; "
+            "give fewer workers, or a lower kv_cache_memory_bytes, max_model_len or max_num_seqs"
+        )
+    return Simulation(workload, own, load, engine, rank, prefill, error)
+
+
+def run(x: Simulation, progress: bool | None = None) -> Results:
+    quick = bool(np.sum(x.workload.output_length) < QUICK_TOKENS)
+
+    def start(role: WorkerConfig | None, count: int) -> list[Worker]:
+        if role is None:
+            return []
+        programs = compile_for(role, quick)
+        return [Worker(role, programs, x.workload, x.own.jump) for _ in range(count)]
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        counts = x.own.ranks, x.engine.prefill_workers
+        ranks, prefill = pool.map(start, (x.rank, x.prefill), counts)
+    rules = ClusterConfig(
+        load=x.load,
+        routing=x.own.routing or "round_robin",
+        link_bandwidth=x.own.link_bandwidth or LINK_BANDWIDTH,
+        recomputes=x.engine.kv_load_failure_policy != "fail",
+    )
+    cluster = Cluster(x.workload, ranks, prefill, rules)
+    with console.progress_bar(len(x.workload), progress) as advance:
+        cluster.run(advance)
+    details = {
+        "ranks": len(ranks),
+        "routing": rules.routing,
+        "steps": sum(int(y.state.turns) for y in (*ranks, *prefill)),
+        "jumped_steps": sum(int(y.state.jumped) for y in ranks),
+        "fit_error": x.fit_error,
+        "rank": x.rank.describe(),
+    }
+    if x.prefill:
+        link = {"workers": len(prefill), "link_bandwidth": rules.link_bandwidth}
+        details |= {"prefill": link | x.prefill.describe(), "transfers": cluster.transfers}
+    shadow = x.rank.arm and _shadow_report(ranks, cluster.table)
+    return Results(True, cluster.table, x.load.latency_target, details, shadow)
+
+
+def _fit(trace: Trace, parts: model_profile.ModelProfile) -> tuple[cost_model.Costs, float]:
+    config, dtype = trace.config, trace.header.sizing["dtype"]
+    if config.drafts:
+        raise InputError("the run had speculative_tokens, which cannot be simulated")
+    if trace.header.options["tensor_parallel_size"] > 1:
+        raise InputError("the run had a tensor_parallel_size above 1, which cannot be fitted")
+    quantized = bool(trace.header.sizing["quantization"])
+    weights = estimate.model_bytes(parts.model, np.dtype(dtype), quantized)
+    layout, _ = arrange([parts.model], config.page_size, dtype, fp8=config.layout.fp8)
+    recorded = trace.header.sizing["device_bytes"]["weights"]
+    if layout != config.layout or weights != recorded:
+        raise InputError(f"the trace is of {trace.header.model}, which is another model")
+    start = cost_model.roofline(parts, config.layout, dtype, cost_model.DEFAULT_DEVICE, quantized)
+    return calibrate.fit(trace, parts.sparsity, start)
+
+
+def _shadow_report(ranks: list[Worker], table: Table) -> ShadowReport:
+    def report(i: int, rank: Worker) -> Any:
+        assert rank.shadow
+        status = table["status"][table["rank"] == i].tolist()
+        return rank.shadow.report(i, status.count("failed"), status.count("missing"))
+
+    return ShadowReport(tuple(report(*x) for x in enumerate(ranks)))

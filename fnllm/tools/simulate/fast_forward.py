@@ -1,0 +1,173 @@
+"""Takes many uneventful decode turns at once, with the result that stepping would have."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    Int,
+    arange,
+    ceil_div,
+    compact_indices,
+    count,
+    in_chunks,
+    mask_index,
+    segment_ids,
+)
+from fnllm.cache import pool
+from fnllm.scheduler import ledgers, schedule, shadow
+from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
+from fnllm.scheduler.control import Control, Route, Rows, Status
+from fnllm.scheduler.decisions import Decisions
+from fnllm.scheduler.kv_cache import prefix_cache
+from fnllm.scheduler.plan import NO_TOKEN
+from fnllm.scheduler.policies import POLICIES
+from fnllm.tools.simulate import timeline
+from fnllm.tools.simulate.cost_model import Costs, Long
+from fnllm.tools.simulate.state import SimConfig, SimState, SteadyDecode, is_stateless
+from fnllm.tools.simulate.timeline import Timeline
+
+ROWS_AT_ONCE, TOKENS_AT_ONCE = 8, 32
+_TO_COMPLETION = POLICIES["guaranteed_no_evict"].reserve
+
+
+def is_possible(static: SimConfig) -> bool:
+    """A policy with a state or a reservation of its own could act in any turn."""
+    reserves = [x.reserve for x in POLICIES.values()]
+    return all(is_stateless(x) and x.policy.reserve in reserves for x in static.arms)
+
+
+def steady_steps(
+    static: SimConfig, control: Control, state: SimState, decisions: Decisions, was: Rows
+) -> Int:
+    """How many turns will repeat the one just taken, unless something comes from outside.
+
+    `was` has the rows before its commit. It must have started, stopped and finished no request.
+    """
+    config, rows, steps = static.config, control.rows, decisions.steps
+    running = rows.status == Status.RUNNING
+    decodes = (decisions.tokens == 1) & (rows.length == rows.computed + 1)
+    decodes &= rows.computed >= rows.prompt_length
+    steady = jnp.all(decodes == running) & running.any() & ~jnp.any(rows.status == Status.ADMITTED)
+    for batch in state.flights:
+        steady &= jnp.all(batch.size == steps * (arange(config.runs) < count(running)))
+    # If a burst was put off, the next turn may have one.
+    steady &= steps == config.burst
+    # The pages of a prompt that were just published may let a waiting row in.
+    published = jnp.any(running & (was.computed < rows.prompt_length))
+    waiting = (rows.status == Status.WAITING) | (rows.status == Status.RECEIVED)
+    steady &= ~waiting.any() | (~published & _stay_put(static, control, waiting))
+    left = (
+        rows.limit - 1 - rows.planned - (static.lag == 0)
+    )  # A finish is no part of steady decoding.
+    tokens = jnp.minimum(_room(config, control, running), left)
+    return jnp.where(steady, jnp.maximum(mask_index(running, tokens).min(), 0) // steps, 0)
+
+
+def _stay_put(static: SimConfig, control: Control, waiting: Bool[Array, " rows"]) -> Array | bool:
+    """Whether rows that wait now will go on waiting, in every arm, as the others take pages."""
+    policies = [x.policy for x in static.arms]
+    if any(static.config.layout.windows) or any(x not in POLICIES.values() for x in policies):
+        return False
+    if all(x.reserve is _TO_COMPLETION for x in policies):  # Then no ledger changes at all.
+        return True
+    # A transfer that is no longer even deferred leaves its pages to the list behind it.
+    remote = control.takes(Route.RECEIVE)
+    return not static.shadow and ~(jnp.any(waiting & remote) & jnp.any(waiting & ~remote))
+
+
+def _room(
+    config: SchedulerConfig, control: Control, running: Bool[Array, " rows"]
+) -> Int32[Array, " rows"]:
+    """The tokens that each row can compute with no shortage, and no page dropped or offloaded."""
+    rows, size, layout = control.rows, config.page_size, config.layout
+    wanted = ledgers.wanted_pages(config, control)
+    spare = ledgers.spare_pages(config, control, wanted).min(
+        where=_paged(config), initial=OUT_OF_RANGE
+    )
+    if not (config.host_pages or any(layout.windows)):
+        share = jnp.minimum(spare // jnp.maximum(count(running), 1), config.max_pages)
+        return (spare >= 0) * ((wanted + share) * size - rows.planned)
+    spans = np.array(layout.spans, np.int32)[:, None]
+    slides = (ledgers.first_pages(config, rows.computed) + 1) * size + spans - 2 - rows.computed
+    # What a row reads stops growing once it has filled a window.
+    fills = mask_index(rows.planned < spans, spans - rows.planned)
+    held = ceil_div(rows.planned, size) * size - rows.planned
+    return (spare >= 0) * jnp.minimum(held, jnp.minimum(slides, fills).min(axis=0))
+
+
+def _paged(config: SchedulerConfig) -> np.ndarray:
+    return np.arange(len(config.pages)) < config.layout.paged
+
+
+def elapse(
+    start: Timeline, costs: Costs, steady_decode: SteadyDecode, until: Long
+) -> tuple[Int, Timeline]:
+    """The steady turns that begin before `until`: how many, and the times after them."""
+
+    def goes_on(carry: tuple[Int, Timeline]) -> Array:
+        return (carry[0] < steady_decode.turns) & (
+            carry[1].now < jnp.minimum(until, steady_decode.until)
+        )
+
+    def one(carry: tuple[Int, Timeline]) -> tuple[Int, Timeline]:
+        work = steady_decode.work._replace(
+            context=steady_decode.work.context + carry[0] * steady_decode.growth
+        )
+        return carry[0] + 1, timeline.turn(carry[1], costs, work, chained=True)
+
+    return lax.while_loop(goes_on, one, (jnp.int32(0), start))
+
+
+def jump(
+    config: SchedulerConfig, control: Control, state: SimState, costs: Costs, until: Long
+) -> tuple[Control, SimState]:
+    """Takes the steady turns that begin before `until`, and ends that stretch."""
+    steady_decode, tally = state.steady_decode, state.tally
+    turns, after = elapse(state.timeline, costs, steady_decode, until)
+    tokens = turns * steady_decode.work.steps.astype(jnp.int32)
+    if tally:
+        more = shadow.Counts(*(turns * x for x in steady_decode.counts))
+        tally = tally._replace(counts=shadow.add(tally.counts, more))
+    return _decode(config, control, state.log.token, tokens), state._replace(
+        timeline=after,
+        steady_decode=steady_decode._replace(turns=jnp.int32(0)),
+        tally=tally,
+        turns=state.turns + turns,
+        jumped=state.jumped + turns,
+    )
+
+
+def _decode(
+    config: SchedulerConfig, control: Control, token: Int32[Array, " rows"], tokens: Int
+) -> Control:
+    """Plans and commits so many more tokens for each running row."""
+    was, size = control.rows, config.page_size
+    gain = tokens * (was.status == Status.RUNNING)
+    held = ceil_div(was.planned, size)
+    begun = ceil_div(was.planned + gain, size) - held
+
+    def extend(items: Int32[Array, " n"], pools: list[pool.Pool]) -> list[pool.Pool]:
+        row, place = segment_ids(begun, len(items), items[0])
+        wants = mask_index(row < config.rows, row), held[row] + place
+        return [pool.extend(config.eviction, x, *wants)[0] for x in pools]
+
+    listed = compact_indices(mask_index(gain > 0, arange(config.rows)), config.rows + ROWS_AT_ONCE)
+
+    def append_to(turns: Int32[Array, " n"], rows: Rows) -> Rows:
+        def append(steps: Int32[Array, " m"], rows: Rows) -> Rows:
+            sampled = jnp.where(steps[:, None] < tokens, token[listed[turns]], NO_TOKEN)
+            return schedule.append(config, rows, listed[turns], sampled)
+
+        return in_chunks(tokens, TOKENS_AT_ONCE, append, rows)
+
+    pools = in_chunks(count(begun), PAGES_AT_ONCE, extend, list(control.attention))
+    rows = in_chunks(count(gain > 0), ROWS_AT_ONCE, append_to, was)
+    rows = rows._replace(planned=was.planned + gain, computed=was.computed + gain)
+    control = control.with_attention(pools)._replace(rows=rows)
+    if not config.prefix_caching:
+        return control
+    whole = was.computed // size, rows.computed // size
+    return prefix_cache.publish(config, control, arange(config.rows), *whole)

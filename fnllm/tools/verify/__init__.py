@@ -1,0 +1,1 @@
+"""Checks exactness, on this machine or against a server."""

@@ -1,0 +1,236 @@
+"""What an engine can do to a request: how to bring each about, and to tell that it happened."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from fnllm.cache.layout import Layout
+from fnllm.engine.core_client import IDLE_WAIT_SECONDS
+from fnllm.engine.engine import Engine
+from fnllm.outputs import Completion, Decision, Update
+from fnllm.sampling.params import SamplingParams
+from fnllm.scheduler.policies import max_utilization
+
+Requests = Sequence[Completion]  # The reference runs, which say what to ask for.
+Run = Callable[[Engine, Requests, str], list[Completion]]  # The text is a cache salt of its own.
+Count = Callable[[Sequence[Decision]], int]
+
+# A request of negative priority is an intruder: once running, it claims pages for all its length.
+POLICY = max_utilization()._replace(
+    reserve=lambda state, requests: jnp.where(
+        (requests.priority < 0) & (requests.computed > 0), requests.limit, requests.length
+    )
+)
+INTRUDERS = 7
+
+
+class Disturbance(NamedTuple):
+    name: str
+    run: Run
+    evidence: Mapping[str, Count]  # It happened if every count is above 0.
+    tier: bool = False
+    overlap: bool = False
+    speculation: bool = False
+    workers: bool = False
+    pools: int = 1  # The fewest that a model must have.
+    causal: bool = False  # Whether it needs a prompt that no encoder reads.
+
+    def obstacle(self, layout: Layout) -> str | None:
+        """Why it cannot happen to a model."""
+        if len(layout.depths) < self.pools:
+            return "the model has one pool"
+        return "the model has an encoder" if self.causal and layout.cross else None
+
+
+def _alone(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    return [out for x in requests for out in _together(engine, [x], salt)]
+
+
+def _together(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    _submit(engine, requests, salt)
+    return _in_order(list(_steps(engine)))
+
+
+def _again(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    outs = []
+    for x in requests:
+        _cache(engine, [x], salt)
+        outs += _together(engine, [x], salt)
+    return outs
+
+
+def _in_two_turns(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """A second request goes on from where a first one finished."""
+
+    def turn(x: Completion, known: list[int], tokens: int) -> Completion:
+        params = dataclasses.replace(x.params, max_tokens=tokens)
+        part = dataclasses.replace(x, prompt_token_ids=x.prompt_token_ids + known, params=params)
+        return _together(engine, [part], salt)[0]
+
+    def joined(x: Completion) -> Completion:
+        total = x.params.max_tokens or 0
+        head = turn(x, [], total // 2 + x.prompt_index)
+        tail = turn(x, head.token_ids, total - len(head.token_ids))
+        lists = "token_ids", "logprobs", "top_logprobs"
+        both = {name: getattr(head, name) + getattr(tail, name) for name in lists}
+        return dataclasses.replace(tail, prompt_token_ids=x.prompt_token_ids, **both)
+
+    return list(map(joined, requests))
+
+
+def _after_eviction(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    _cache(engine, requests, salt)
+    _prefill(engine, [[i] * (engine.max_model_len - 1) for i in range(2)], f"{salt}, evicting")
+    return _together(engine, requests, salt)
+
+
+def _interrupted(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """Each request meets intruders once it has its first token."""
+    steps: list[list[Completion]] = []
+    for x in requests:
+        _submit(engine, [x], salt)
+        updates: list[Update] = []
+        while not updates:
+            updates = engine.step()
+        steps.append(_finished(updates))
+        params = SamplingParams(temperature=0, ignore_eos=True)
+        intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
+        steps += itertools.islice(_steps(engine), 4)  # In, computed, committed, and awaited.
+        for intruder in intruders:
+            engine.cancel(intruder)
+        steps += _steps(engine)
+    return _in_order(steps)
+
+
+def _rebalanced(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """After every step, another pool gets all that it can."""
+    first, steps = engine.kv_pool_ratio, []
+    _submit(engine, requests, salt)
+    for turn, step in enumerate(_steps(engine)):
+        steps.append(step)
+        if turn % 2:  # The other turns hand out what the rebalance's own step gave.
+            engine.rebalance([float(i == turn // 2 % len(first)) for i in range(len(first))])
+    engine.rebalance(first)
+    return _in_order(steps)
+
+
+def _scored(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    def rescored(x: Completion) -> Completion:
+        known, source = x.prompt_token_ids + x.token_ids, None
+        if engine.is_encoder_decoder:
+            known, source = x.token_ids, [x.prompt_token_ids]
+        try:
+            [scores] = engine.score([known], sources=source, progress=False)
+        except FloatingPointError as error:
+            return dataclasses.replace(x, finish_reason="error", stop_reason=str(error))
+        return dataclasses.replace(x, logprobs=scores[-len(x.token_ids) :])
+
+    return list(map(rescored, requests))
+
+
+def _cache(engine: Engine, requests: Requests, salt: str) -> None:
+    """The second run of a prompt is the one that leaves a snapshot for its repeats."""
+    for x in requests:
+        _prefill(engine, [x.prompt_token_ids] * 2, salt)
+
+
+def _prefill(engine: Engine, prompts: list[list[int]], salt: str) -> None:
+    params = SamplingParams(max_tokens=1, temperature=0)
+    engine.generate(prompts, params, cache_salt=salt, progress=False)
+
+
+def _submit(engine: Engine, requests: Requests, salt: str) -> None:
+    for x in requests:
+        engine.submit(x.prompt_token_ids, x.params, request_id=x.prompt_index, cache_salt=salt)
+
+
+def _steps(engine: Engine) -> Iterator[list[Completion]]:
+    while engine.busy:
+        yield _finished(engine.step(IDLE_WAIT_SECONDS))
+
+
+def _finished(updates: list[Update]) -> list[Completion]:
+    return [x.completion for x in updates if x.completion and _is_judged(x)]
+
+
+def _in_order(steps: list[list[Completion]]) -> list[Completion]:
+    return sorted(itertools.chain(*steps), key=lambda x: x.request_id)  # type: ignore[arg-type,return-value]
+
+
+def _is_judged(record: Any) -> bool:
+    """The others have the names that the engine makes up."""
+    return isinstance(record.request_id, int)
+
+
+def _sum(value: Callable[[Decision], int]) -> Count:
+    return lambda decisions: sum(value(x) for x in decisions if _is_judged(x))
+
+
+def _shared_steps(decisions: Sequence[Decision]) -> int:
+    steps = [x.step for x in decisions if x.tokens and _is_judged(x)]
+    return len({step for step, following in itertools.pairwise(steps) if step == following})
+
+
+def _resizes(decisions: Sequence[Decision]) -> int:
+    sizes = [x.free for x in decisions if x.reason == "resized" and x.pool == 0]
+    return sum(old != new for old, new in itertools.pairwise(sizes))
+
+
+_CHUNKS = {"further chunks": _sum(lambda x: x.reason == "continued" and x.tokens > 1)}
+_BURSTS = {"runs of bursts": _sum(lambda x: x.steps > 1)}
+_AHEAD = {"plans made ahead": _sum(lambda x: x.in_flight > 0)}
+_RESTORED = {"pages restored": _sum(lambda x: x.restored)}
+_SUSPENDED = {"suspensions": _sum(lambda x: x.reason == "suspended")} | _RESTORED
+_MOVED = {"changes of ratio": _resizes, "live pages moved": lambda xs: sum(x.moved for x in xs)}
+_REUSED = {"tokens reused": _sum(lambda x: x.reused)}
+_VERDICTS = {
+    "drafts accepted": _sum(lambda x: x.accepted),
+    "drafts rejected": _sum(lambda x: x.drafts - x.accepted),
+}
+_NEXT_TURN = Disturbance("next turn", _in_two_turns, _REUSED, tier=True, causal=True)
+_MEMORY = [
+    Disturbance("host restore", _after_eviction, _RESTORED, tier=True, causal=True),
+    Disturbance("suspension", _interrupted, _SUSPENDED, tier=True),
+    Disturbance("rebalance", _rebalanced, _MOVED, tier=True, pools=2),
+]
+
+
+def _also(x: Disturbance, switch: str, evidence: Mapping[str, Count]) -> Disturbance:
+    changes: Any = {"name": f"{x.name}, {switch}", "evidence": {**x.evidence, **evidence}}
+    return x._replace(**changes | {switch: True})
+
+
+_SPECULATIVE = [
+    Disturbance("speculation", _together, _VERDICTS, tier=True, speculation=True),
+    *(_also(x, "speculation", _VERDICTS) for x in [_NEXT_TURN, *_MEMORY]),
+]
+_FETCHED = {
+    "pages fetched": _sum(lambda x: x.fetched),
+    "transfers completed": _sum(lambda x: x.reason == "received"),
+}
+_TRANSFER = Disturbance(
+    "transfer, overlap", _together, _FETCHED | _AHEAD, overlap=True, workers=True, causal=True
+)
+DISTURBANCES = [
+    Disturbance("chunks", _alone, _CHUNKS, causal=True),
+    Disturbance("bursts", _alone, _BURSTS),
+    Disturbance("batching", _together, {"shared steps": _shared_steps}),
+    Disturbance("prefix hit", _again, _REUSED, causal=True),
+    Disturbance(
+        "preemption", _interrupted, {"preemptions": _sum(lambda x: x.reason == "preempted")}
+    ),
+    Disturbance(
+        "scoring", _scored, {"sequences": lambda xs: sum(x.reason == "started" for x in xs)}
+    ),
+    _NEXT_TURN,
+    *_MEMORY,
+    Disturbance("overlap", _together, _AHEAD, tier=True, overlap=True),
+    *(_also(x, "overlap", _AHEAD) for x in _MEMORY),
+    *_SPECULATIVE,
+    *(_also(x, "overlap", _AHEAD) for x in _SPECULATIVE),
+    _TRANSFER,
+    _also(_TRANSFER, "speculation", _VERDICTS),
+]

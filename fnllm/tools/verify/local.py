@@ -1,0 +1,217 @@
+"""Checks the promise of exactness for one model on this machine."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnllm.arrays import ceil_div
+from fnllm.cache.layout import Layout
+from fnllm.config.options import EngineOptions
+from fnllm.config.static import default_page_size, models_of
+from fnllm.core import startup
+from fnllm.engine.engine import Engine
+from fnllm.errors import InputError
+from fnllm.fields import integer
+from fnllm.memory import planner
+from fnllm.memory.memory_plan import FORMATS
+from fnllm.models import shares
+from fnllm.models.checkpoint import hub, loader
+from fnllm.models.placement import arrange
+from fnllm.outputs import Completion
+from fnllm.sampling.params import SamplingParams
+from fnllm.tools.compare.api import compare
+from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
+
+DRAFTING = "speculative_tokens", "draft_model"
+OPTIONS = (
+    *DRAFTING,
+    *FORMATS,
+    "tensor_parallel_size",
+    "page_size",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kernels",
+    "load_format",
+)
+SWITCHES = "tier", "overlap", "speculation", "workers"
+LONGEST = 2**16  # A reference run is one chunk.
+PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
+STATES = 3  # For each request: its own, and two snapshots.
+# Output of only two tokens repeats itself, so that there are drafts both to accept and to reject.
+TWO_TOKENS = {"logit_bias": {0: 100, 1: 100}}
+# A transfer that went wrong must not pass by being recomputed, nor fail for a slow compiler.
+WORKERS = {"prefill_workers": 1, "kv_load_failure_policy": "fail", "transfer_timeout": 600}
+SAMPLERS: tuple[dict[str, Any], ...] = (
+    {"temperature": 4, **TWO_TOKENS},
+    {"temperature": 0},
+    {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1},
+    {"temperature": 0, **TWO_TOKENS},
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Outcome:
+    disturbance: str
+    happened: bool = False
+    evidence: dict[str, int] = dataclasses.field(default_factory=dict)
+    verdict: str  # The kind of the first request that is not identical, or why there is none.
+    ok: bool | None  # None where this model's engine has no such thing.
+    differing: int = 0  # Requests.
+    request: int | None = None  # The first of them,
+    position: int | None = None  # its first token whose bits differ,
+    reason: str | None = None  # and what else is known, such as which run ended in an error.
+
+
+class Verifier(NamedTuple):
+    """Requests, and the options of an engine that holds just two of the longest."""
+
+    prompts: list[list[int]]
+    params: list[SamplingParams]
+    alone: dict[str, Any]
+    disturbed: Callable[..., dict[str, Any]]  # From `SWITCHES`.
+    layout: Layout
+
+
+def verify(
+    model: hub.ModelName, disturbances: Sequence[Disturbance] = DISTURBANCES, **options: Any
+) -> Iterator[Outcome]:
+    """Runs requests alone, and then under each disturbance. `options` are among `OPTIONS`."""
+    trial = design(model, options)
+    with Engine(model, **trial.alone) as alone:
+        references = alone.generate(trial.prompts, trial.params, progress=False)
+    for switches, group in itertools.groupby(disturbances, attrgetter(*SWITCHES)):
+        with contextlib.ExitStack() as stack:
+            engine: Any = None
+            for x in group:
+                if why := x.obstacle(trial.layout):
+                    yield Outcome(disturbance=x.name, verdict="not applicable", ok=None, reason=why)
+                    continue
+                engine = engine or stack.enter_context(started(model, trial.disturbed(*switches)))
+                yield _try(engine, references, x)
+
+
+@contextlib.contextmanager
+def started(model: hub.ModelName, options: dict[str, Any]) -> Iterator[Engine]:
+    """An engine, warmed up on an accelerator, where its programs then compile side by side."""
+    with Engine(model, **options) as engine:
+        if not startup.on_cpu():
+            engine.warm_up()
+        yield engine
+
+
+def design(model: hub.ModelName, options: dict[str, Any]) -> Verifier:
+    given = EngineOptions(**options)
+    share = functools.partial(shares.planned, devices=given.tensor_parallel_size or 1)
+    spec = share(loader.read_model(hub.find(model)))
+    page = given.page_size or default_page_size(startup.on_cpu())
+    dtype = loader.resolve_dtype(given.dtype)
+    plain = arrange([spec], page, dtype)[0]
+    wanted = max(PAGES * page, *(x + 8 * page for x in plain.windows if x), 64)
+    length = given.max_model_len or min(wanted, spec.context_length)
+    integer(2, min(spec.context_length, LONGEST))("max_model_len for this model", length)
+    if length < max(4 * page, 64):
+        raise InputError(
+            f"verify needs a max_model_len of 64 and of 4 pages of {page}, not {length}"
+        )
+    if (given.max_num_seqs or INTRUDERS + 1) <= INTRUDERS:
+        raise InputError(f"verify needs a max_num_seqs of {INTRUDERS + 1}, to crowd a request out")
+    chunk = given.max_num_batched_tokens or max(min(4 * page, length // 4), 8)
+    new_tokens = max(page + 8, 24)
+
+    drafting = {"speculative_tokens": 3} | {x: options[x] for x in DRAFTING if x in options}
+    drafts = integer(1, 16)("speculative_tokens to verify", drafting["speculative_tokens"])
+    models = list(map(share, models_of(spec, planner.read_draft_model(given))))
+
+    def sizes(chunk: int, requests: int, speculation: bool) -> dict[str, Any]:
+        own = models if speculation else [spec]
+        layout, _ = arrange(own, page, dtype, speculation * drafts, given.fp8_cache)
+        units, longest = [requests * x for x in layout.least_units(length, chunk)], length
+        if layout.recurrent:
+            # A unit is as large as a state, so it may take longer requests to fill one with pages.
+            per_unit = layout.pages_per_unit[0]
+            units[0] = ceil_div(requests * ceil_div(length, page), per_unit)
+            units[-1] = STATES * requests
+            if requests > 1:
+                contexts = (x.context_length for x in models)
+                longest = min(units[0] * per_unit // requests * page, *contexts)
+        return {
+            "max_model_len": longest,
+            "max_num_batched_tokens": chunk,
+            "kv_cache_memory_bytes": sum(units) * layout.unit_bytes(dtype),
+            "kv_pool_ratio": units,
+        }
+
+    def disturbed(
+        tier: bool, overlap: bool, speculation: bool, workers: bool = False
+    ) -> dict[str, Any]:
+        arena = sizes(chunk, 2, speculation)
+        return (
+            common
+            | arena
+            | (drafting if speculation else {})
+            | (WORKERS if workers else {})
+            | {
+                "max_num_seqs": given.max_num_seqs or INTRUDERS + 1,
+                "policy": POLICY,
+                "num_scheduler_steps": 3,
+                "overlap": overlap,
+                "host_cache_bytes": tier * 8 * arena["kv_cache_memory_bytes"],
+            }
+        )
+
+    common = {x: options[x] for x in options.keys() - DRAFTING} | {
+        "host_cache_bytes": 0,
+        "enable_rebalancing": False,
+        "generation_config": "none",
+        "skip_tokenizer_init": True,
+    }
+    alone = {
+        "max_num_seqs": 1,
+        "enable_prefix_caching": False,
+        "overlap": False,
+        "num_scheduler_steps": 1,
+    }
+    prompts = _prompts(length - new_tokens, page, spec.vocab_size)
+    params = [
+        SamplingParams(max_tokens=new_tokens, ignore_eos=True, logprobs=2, seed=i, **how)
+        for i, how in zip(range(len(prompts)), itertools.cycle(SAMPLERS))
+    ]
+    return Verifier(prompts, params, common | alone | sizes(length, 1, False), disturbed, plain)
+
+
+def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:
+    """Random tokens, as bits need no meaning. The second parts from the first within a page."""
+    rng = np.random.default_rng(0)
+    lengths = longest, longest // 2 + 1, longest // 4, page, 1
+    prompts = [rng.integers(vocab, size=length).tolist() for length in lengths]
+    prompts[1][: longest // 4 + 3] = prompts[0][: longest // 4 + 3]
+    return prompts
+
+
+def _try(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
+    name = disturbance.name
+    engine.decisions.clear()
+    outs = disturbance.run(engine, references, name)
+    evidence = {
+        label: count(list(engine.decisions)) for label, count in disturbance.evidence.items()
+    }
+    happened, rows = all(evidence.values()), compare(references, outs, identical=True).rows
+    failed = [i for i, row in enumerate(rows) if not row.ok]
+    return Outcome(
+        disturbance=name,
+        happened=happened,
+        evidence=evidence,
+        verdict=rows[failed[0]].kind if failed else "identical" if happened else "untested",
+        ok=happened and not failed,
+        differing=len(failed),
+        request=failed[0] if failed else None,
+        position=rows[failed[0]].position if failed else None,
+        reason=rows[failed[0]].reason if failed else None,
+    )

@@ -1,0 +1,1 @@
+"""Workload files, runs of them on an Engine, and their results."""

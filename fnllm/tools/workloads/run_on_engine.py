@@ -1,0 +1,90 @@
+"""Replays a workload on a real engine, against the clock."""
+
+import collections
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from fnllm.engine.engine import Engine
+from fnllm.errors import InputError
+from fnllm.fields import show
+from fnllm.outputs import Completion
+from fnllm.sampling.params import NEUTRAL, SamplingParams, with_defaults
+from fnllm.tools.workloads import formats
+from fnllm.tools.workloads.results import Results, Table, blank_table
+from fnllm.tools.workloads.traffic import TrafficOptions
+from fnllm.tools.workloads.workload import Workload
+
+# While every request waits for prefill workers, a new one is submitted at most this late.
+STEP_TIMEOUT_SECONDS = 0.002
+
+
+def run_workload(engine: Engine, workload: str | os.PathLike[str], **keywords: Any) -> Results:
+    """Measures what `simulate` predicts. A request's id is its place in the workload, from 0.
+
+    The keywords are `rate_scale`, `concurrency`, `ttft_target` and `tpot_target`. Call
+    `engine.warm_up()` first, or the times include compilation.
+    """
+    for name in keywords.keys() - vars(TrafficOptions()).keys():
+        raise InputError(
+            f"unknown option {show(name)}; the options are: {', '.join(vars(TrafficOptions()))}"
+        )
+    return measure(engine, formats.read(workload), TrafficOptions(**keywords))
+
+
+def measure(engine: Engine, workload: Workload, load: TrafficOptions) -> Results:
+    """A request counts as sent when it is due and has a place.
+
+    It may be submitted later, as a step cannot be interrupted, and that wait is part of its
+    latency, as it would be in a server.
+    """
+    if engine.busy:
+        raise InputError("the engine has other requests, whose results would be lost")
+    due, most = workload.time / load.rate_scale, load.concurrency or len(workload)
+    table = blank_table(workload)
+    fits = workload.input_length + workload.output_length <= engine.max_model_len
+    table["status"][~fits], table["sent"][~fits] = "refused", due[~fits]
+    table["rank"][fits] = 0
+
+    queue = collections.deque(np.flatnonzero(fits).tolist())
+    places = collections.deque([0.0] * min(most, len(queue)))  # When each came free.
+    silent: set[int] = set()  # Those that have had no token yet.
+    start = time.perf_counter()
+    while queue or engine.busy:
+        now = time.perf_counter() - start
+        while queue and places and due[queue[0]] <= now:
+            i = queue.popleft()
+            table["sent"][i] = max(due[i], places.popleft())
+            prompt = workload.prompt(i, engine.vocab_size).tolist()
+            engine.submit(prompt, _greedy(workload.output_length[i]), request_id=i)
+            silent.add(i)
+        if not engine.busy:
+            time.sleep(min(due[queue[0]] - now, 60))
+            continue
+        updates = engine.step(STEP_TIMEOUT_SECONDS)
+        now = time.perf_counter() - start
+        for update in updates:
+            index: Any = update.request_id
+            if index in silent and update.token_ids:
+                silent.remove(index)
+                table["first_token"][index] = now
+            if update.completion:
+                _record(table, index, update.completion, now)
+                table["preemptions"][index] = engine.explain(index).preemptions
+                places.append(now)
+    return Results(False, table, load.latency_target)
+
+
+def _greedy(tokens: int) -> SamplingParams:
+    """Leaves no field for the checkpoint's defaults to fill."""
+    params = SamplingParams(max_tokens=tokens, temperature=0, seed=0, ignore_eos=True)
+    return with_defaults(params, NEUTRAL)
+
+
+def _record(table: Table, i: int, completion: Completion, now: float) -> None:
+    table["status"][i] = "failed" if completion.finish_reason == "error" else "completed"
+    table["finished"][i] = now
+    table["output_tokens"][i] = len(completion.token_ids)
+    table["cached_tokens"][i] = completion.cached_tokens

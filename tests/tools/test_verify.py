@@ -1,0 +1,174 @@
+"""`fnllm verify`, and through it the exactness of windows, the host tier and rebalances."""
+
+import dataclasses
+import json
+import random
+
+import pytest
+
+import fnllm
+from fnllm import cli
+from fnllm.runtime.cpu_offload import CpuOffloader
+from fnllm.tools.verify import local
+from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS
+from tests import checkpoints, engines
+
+BY_NAME = {x.name: x for x in DISTURBANCES}
+# Few sizes of step, so there is little to compile.
+SIZES = {"max_model_len": 96, "max_num_batched_tokens": 8}
+FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
+
+
+@pytest.fixture(scope="module", params=["tiny"] if engines.CHECKPOINT else ["qwen3_5", "gemma"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.slow
+def test_every_disturbance_happens_and_changes_nothing(model, capsys):
+    assert cli.main(["verify", f"--model={model}", "--json", *FLAGS]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rows = {x["disturbance"]: x for x in report["disturbances"]}
+    assert report["ok"]
+    assert list(rows) == list(BY_NAME)
+    assert {(x["happened"], x["verdict"]) for x in rows.values()} == {(True, "identical")}
+    assert rows["rebalance, overlap"]["evidence"]["live pages moved"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "devices"),
+    [
+        *((x, 1) for x in ("qwen3_moe", "deepseek_v3", "kimi_linear", "qwen3_5_moe_text")),
+        ("granitemoehybrid", 1),
+        ("deepseek_v3", 2),
+        ("kimi_linear", 4),
+    ],
+)
+def test_experts_latents_and_meshes_are_exact(tmp_path, model_type, devices):
+    experts = {"num_local_experts": 8} if model_type == "granitemoehybrid" else {}
+    folder = checkpoints.write_any(tmp_path, model_type, experts)
+    # Each set of switches is an engine to compile, so here they are all on at once.
+    on = {"tier": True, "overlap": True, "speculation": True}
+    some = [BY_NAME[x]._replace(**on) for x in ("chunks", "batching", "prefix hit", "scoring")]
+    some += [x for x in DISTURBANCES if x._replace(**on) == x]
+    some += [BY_NAME["transfer, overlap, speculation"]] * (
+        model_type == "deepseek_v3" and devices == 1
+    )
+    outcomes = list(local.verify(folder, some, tensor_parallel_size=devices, **SIZES))
+    assert [x for x in outcomes if x.ok is False] == []
+    assert {x.reason for x in outcomes if x.ok is None} <= {"the model has one pool"}
+
+
+def at_random(engine, references, rng):
+    """Yields completions, of requests that go on from some token of a reference run."""
+    intruders, pools, salt = [], len(engine.kv_pool_ratio), str(rng.random())
+
+    def submit(x, start):
+        tokens = x.prompt_token_ids + x.token_ids
+        if start < len(tokens):
+            params = dataclasses.replace(x.params, max_tokens=rng.randint(1, len(tokens) - start))
+            engine.submit(tokens[:start], params, cache_salt=salt)
+
+    for _ in range(120):
+        chance = rng.random()
+        if chance < 0.08:
+            x = rng.choice(references)
+            submit(x, len(x.prompt_token_ids) + rng.choice([0, rng.randrange(len(x.token_ids))]))
+        elif chance < 0.13 and pools > 1:
+            engine.rebalance([rng.random() ** 3 for _ in range(pools)])
+        elif chance < 0.25 and not intruders:
+            params = engines.greedy(None)
+            intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
+        elif chance > 0.85:
+            for intruder in intruders:
+                engine.cancel(intruder)
+            intruders = []
+        for out in engines.completions(engine.step()).values():
+            yield out
+            # Its next turn starts from its final state, which may have ended among drafts.
+            submit(references[out.seed], len(out.prompt_token_ids) + len(out.token_ids))
+        engines.assert_conserved(engine)
+    for intruder in intruders:
+        engine.cancel(intruder)
+    yield from engines.completions(engines.drain(engine)).values()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overlap", [False, True])
+def test_nor_does_any_mix_of_them(model, overlap):
+    weightless = {} if any(model.glob("*.safetensors")) else {"load_format": "dummy"}
+    trial = local.design(model, weightless if engines.CHECKPOINT else SIZES)
+    with fnllm.Engine(model, **trial.alone) as engine:
+        references = engine.generate(trial.prompts, trial.params)
+    with local.started(model, trial.disturbed(True, overlap, True)) as engine:
+        for seed in range(6):
+            for out in at_random(engine, references, random.Random(seed)):
+                whole = references[out.seed]
+                known = len(out.prompt_token_ids) - len(whole.prompt_token_ids)
+                part = slice(known, known + out.params.max_tokens)
+                for name in "token_ids", "logprobs", "top_logprobs":
+                    assert getattr(out, name) == getattr(whole, name)[part]
+            engines.assert_clean(engine)
+        assert "suspended" in engines.reasons(engine)
+        for name in "reused", "restored", *["moved"] * (len(engine.kv_pool_ratio) > 1):
+            assert any(getattr(x, name) for x in engine.decisions)
+        assert any(0 < x.accepted < x.drafts for x in engine.decisions)
+
+
+@pytest.mark.slow
+def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
+    def corrupting(self, copies):
+        loads = begin_loads(self, copies)
+        for load in loads[-1:]:
+            load.pages[0] = load.pages[0].at[0, 1, 0, 0, 0].add(0.01)
+        return loads
+
+    begin_loads = CpuOffloader.begin_loads
+    monkeypatch.setattr(CpuOffloader, "begin_loads", corrupting)
+    assert cli.main(["verify", f"--model={gemma}", *FLAGS]) == 1
+    lines = {line[:36].strip(): line[36:].split() for line in capsys.readouterr().out.splitlines()}
+    assert lines["batching"][:2] == ["happened", "identical"]
+    for name in "host restore", "suspension, overlap":
+        assert lines[name][0] == "happened"
+        assert lines[name][1] != "identical"
+
+
+@pytest.mark.slow
+def test_logits_that_are_not_finite_fail_every_row(tmp_path, capsys):
+    weights = checkpoints.tensors("gemma3_text")
+    weights["model.embed_tokens.weight"][::8] = float("nan")
+    folder = checkpoints.write(tmp_path, weights=weights, model_type="gemma3_text")
+    assert cli.main(["verify", f"--model={folder}", *FLAGS]) == 1
+    *lines, summary = capsys.readouterr().out.splitlines()
+    assert all("logits were not finite" in line for line in lines)
+    assert summary == f"0 passed, {len(DISTURBANCES)} failed"
+
+
+@pytest.mark.slow
+def test_a_disturbance_that_did_not_happen_is_no_pass(gemma):
+    [outcome] = local.verify(gemma, [BY_NAME["suspension"]._replace(tier=False)], **SIZES)
+    assert (outcome.happened, outcome.verdict, outcome.ok) == (False, "untested", False)
+
+
+@pytest.mark.slow
+def test_a_model_whose_only_pool_has_a_window(tmp_path):
+    config = {"sliding_window_pattern": 9, "sliding_window": 11}
+    folder = checkpoints.write(tmp_path, config, model_type="gemma3_text")
+    chosen = [x for x in DISTURBANCES if x.overlap and not x.speculation and not x.workers]
+    outcomes = local.verify(folder, chosen, **SIZES)
+    assert [x.verdict for x in outcomes] == [*["identical"] * 3, "not applicable"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--max_model_len=40"], "max_model_len of 64"),
+        (["--max_model_len=1000000"], "max_model_len for this model"),
+        (["--max_num_seqs=2"], "max_num_seqs of 8"),
+        (["--policy=static_batch"], "policy"),
+    ],
+)
+def test_bad_usage_is_refused(gemma, capsys, flags, cause):
+    assert cli.main(["verify", f"--model={gemma}", *flags]) == 2
+    assert cause in capsys.readouterr().err
