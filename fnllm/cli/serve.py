@@ -33,7 +33,7 @@ def run(values: flags.FlagValues) -> int:
     try:
         from fnllm.server import launcher
     except ModuleNotFoundError as error:
-        raise InputError(f"serve needs {error.name}: pip install 'fnllm[server]'") from None
+        raise InputError(f"serve needs {error.name}: in a clone, pip install '.[server]'") from None
     # The port comes first, so that one in use is found before the model has been loaded.
     with (
         launcher.listen(given) as listener,

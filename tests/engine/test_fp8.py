@@ -15,6 +15,8 @@ from tests.engine.test_weight_updates import nudged, unversioned
 from tests.engines import bits, greedy, prompt
 from tests.tools.test_simulate import CROWDED
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS, KV = {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}
 BOTH = WEIGHTS | KV
 STEM, PARAMS = prompt(40), greedy(8, temperature=0.8, logprobs=2)
@@ -36,7 +38,6 @@ def rounded(folder):
     return jax.tree.map(lambda x: fp8.widened(x, dtype), weights, is_leaf=is_quantized)
 
 
-@pytest.mark.slow
 def test_a_crowd_is_exact_and_takes_the_memory_that_was_planned(tiny):
     requests = [(STEM, PARAMS), (STEM[:21] + prompt(9, 1), PARAMS), (prompt(3, 2), PARAMS)] * 2
     with start(tiny, **BOTH) as engine:
@@ -103,7 +104,6 @@ def test_workers_that_differ_in_either_option_are_told_apart(tiny):
         assert f"differs in {name}" in identity.mismatch(of(), of(**{name: value}))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type", ["qwen3", "deepseek_v3", "granitemoehybrid", "kimi_linear", "t5"]
 )
@@ -116,7 +116,6 @@ def test_fp8_weights_give_the_bits_of_a_wide_engine_on_the_rounded_weights(
     assert narrow != sample(engines.make(folder, **sizes))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "dtype"),
     [("qwen3", "bfloat16"), ("gemma3_text", "auto"), ("deepseek_v3", "auto")],
@@ -127,7 +126,6 @@ def test_every_disturbance_is_passed(checkpoint_of, model_type, dtype):
     assert sum(x.ok is True for x in outcomes) > 8
 
 
-@pytest.mark.slow
 def test_an_adapter_a_draft_model_and_a_trace(tiny, tmp_path):
     adapter = adapters.write(tmp_path / "adapter", tiny)
     sizes = workers.SIZES | KV | {"draft_model": tiny}
@@ -139,7 +137,6 @@ def test_an_adapter_a_draft_model_and_a_trace(tiny, tmp_path):
     assert fnllm.replay(tmp_path / "trace", with_model=True).ok
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
 def test_a_mesh_is_exact_and_takes_updates(checkpoint_of):
     folder, options = checkpoint_of(meshes.MODEL_TYPE), BOTH | {"tensor_parallel_size": 2}
@@ -151,7 +148,6 @@ def test_a_mesh_is_exact_and_takes_updates(checkpoint_of):
     assert list(map(unversioned, outs)) == list(map(bits, meshes.alone(folder, **options)))
 
 
-@pytest.mark.slow
 def test_the_pure_step_gives_the_engines_bits(tiny):
     model, weights = fnllm.load(tiny, **WEIGHTS)
     sizes = {"pages": test_step.PAGES, "max_model_len": 128, "page_size": engines.PAGE}
@@ -163,7 +159,6 @@ def test_the_pure_step_gives_the_engines_bits(tiny):
     test_step.check_bits(jax.device_get(outs), engines.Reference(tiny, **BOTH))
 
 
-@pytest.mark.slow
 def test_a_simulation_reads_fewer_bytes_and_fits_a_trace(tiny, tmp_path):
     def rank(**options):
         return fnllm.simulate(tiny, CROWDED, **options).summary()["rank"]

@@ -10,7 +10,8 @@ from fnllm_kernels import Backend
 def pytest_collection_modifyitems(items):
     for item in items:
         marked = item.get_closest_marker("slow_if_portable")
-        if marked and item.callspec.params["backend"] is Backend.PORTABLE:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if marked and params.get("backend", Backend.PORTABLE) is Backend.PORTABLE:
             item.add_marker(pytest.mark.slow)
 
 

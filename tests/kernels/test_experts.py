@@ -11,7 +11,7 @@ from fnllm_kernels import Backend, Choice, Routing, mix_experts, route
 from fnllm_kernels.experts.alignment import align_to_tiles
 from tests.kernels.arrays import among_nans, assert_same_bits, lower_for_cuda, normal, spec
 
-pytestmark = pytest.mark.usefixtures("faithful_interpreter")
+pytestmark = [pytest.mark.slow_if_portable, pytest.mark.usefixtures("faithful_interpreter")]
 
 ROUTINGS = {
     "softmax": Routing(72, 3, normalized=False),

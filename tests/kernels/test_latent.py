@@ -20,7 +20,7 @@ from tests.kernels.arrays import (
 from tests.kernels.sequences import Sequences, attention
 from tests.marks import for_pallas
 
-pytestmark = pytest.mark.usefixtures("faithful_interpreter")
+pytestmark = [pytest.mark.slow_if_portable, pytest.mark.usefixtures("faithful_interpreter")]
 EPS = 1e-6
 
 

@@ -10,6 +10,8 @@ from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for
 from tests.kernels.test_matmul import activate
 from tests.marks import for_pallas
 
+pytestmark = pytest.mark.slow_if_portable
+
 NONE = 2**30
 ROWS, INPUTS = 256, 1216  # On Hopper the shrink has two whole segments and a short one.
 

@@ -22,6 +22,8 @@ from fnllm_kernels import (
 from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for_cuda, normal, spec
 from tests.marks import slow
 
+pytestmark = pytest.mark.slow_if_portable
+
 PLACE = 1
 RUNS = 20  # Steps of more tokens than this are laid out for prompts, and the rest for decodes.
 SHEET = 2, 3, 16, 64  # Three strips of the state, so that a tile spans sheets.

@@ -5,15 +5,17 @@ import pytest
 
 import fnllm
 from fnllm.models import trees
-from tests import checkpoints, engines, marks
+from tests import checkpoints, engines
 from tests.kernels.arrays import assert_same_bits
 from tests.models.passes import Sequence
+
+pytestmark = pytest.mark.slow
 
 IDS = engines.prompt(320)
 STEP, TAPE = 8, 4
 
 
-@pytest.fixture(scope="module", params=["granitemoehybrid", marks.slow("qwen3_5_text")])
+@pytest.fixture(scope="module", params=["granitemoehybrid", "qwen3_5_text"])
 def folder(request, tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("hybrid"), model_type=request.param)
 
@@ -40,7 +42,6 @@ def test_a_wrong_state_shows_hundreds_of_tokens_later(folder):
     assert np.abs(feed(right, IDS[STEP:]) - feed(wrong, IDS[STEP:]))[-STEP:].max() > 0.01
 
 
-@pytest.mark.slow
 def test_random_weights_give_moderate_logits_and_decays(folder):
     model, _ = fnllm.load(folder)
     weights = trees.random_weights(model, "bfloat16")

@@ -52,6 +52,7 @@ def alone(rows):
     return logits
 
 
+@pytest.mark.slow
 def test_chunks_neighbours_pages_and_garbage_change_no_bit(rows, alone):
     for chunks, seed in ((9, 7), 1), ((3, 1), 2):
         _, logits = rows.logits([SOURCE[:5], SOURCE], [TARGET[:30], TARGET], chunks, seed=seed)

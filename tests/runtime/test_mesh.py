@@ -10,10 +10,12 @@ import fnllm
 from fnllm import step
 from tests import adapters, checkpoints, engines, meshes
 from tests.engines import bits, greedy, prompt
-from tests.marks import slow
 from tests.training import batches
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +35,7 @@ def on_one_device(folder):
     return meshes.alone(folder, max_num_batched_tokens=8)
 
 
-@pytest.mark.parametrize("devices", [slow(2), slow(4)])
+@pytest.mark.parametrize("devices", [2, 4])
 def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device, devices):
     with meshes.start(folder, tensor_parallel_size=devices, overlap=devices == 4) as engine:
         outs = meshes.crowd(engine)
@@ -90,7 +92,6 @@ def test_weights_in_memory_may_be_whole_or_shares(deep):
         assert logprobs(engine) == expected
 
 
-@pytest.mark.slow
 def test_an_engine_works_beside_a_trainer_that_has_set_a_mesh(folder):
     def life(weights):
         with meshes.start(folder, tensor_parallel_size=2) as engine:
@@ -123,7 +124,6 @@ def test_a_draft_model_that_cannot_be_shared_is_named(folder, tmp_path):
         fnllm.Engine(folder, tensor_parallel_size=2, draft_model=draft)
 
 
-@pytest.mark.slow
 def test_the_pure_step_has_the_engines_bits(folder):
     mesh = jax.make_mesh((2,), ("model",))
     model, weights = fnllm.load(folder, mesh=mesh)
@@ -139,7 +139,6 @@ def test_the_pure_step_has_the_engines_bits(folder):
         assert logprobs == meshes.alone(folder, mesh=mesh)[2].logprobs
 
 
-@pytest.mark.slow
 def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
     folder = checkpoint_of("kimi_linear")
     model, weights = fnllm.load(folder, mesh=engines.mesh(2))
@@ -156,14 +155,12 @@ def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
     np.testing.assert_allclose(scores, generate()[1], atol=1e-3, rtol=0)
 
 
-@pytest.mark.slow
 def test_a_draft_model_is_shared_too(folder, tiny):
     drafting = {"draft_model": tiny, "speculative_tokens": 2}
     outs = meshes.alone(folder, tensor_parallel_size=2, **drafting)
     assert list(map(bits, outs)) == list(map(bits, meshes.alone(folder, tensor_parallel_size=2)))
 
 
-@pytest.mark.slow
 def test_an_encoder_decoder_with_an_adapter(tmp_path):
     folder = checkpoints.write(tmp_path / "t5", model_type="t5")
     adapter = adapters.write(tmp_path / "adapter", folder)

@@ -9,6 +9,8 @@ from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import NO_POINTS
 from tests.scheduler.harness import distinct, mixed
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_average_is_bias_corrected():
     average = balance.Average(jnp.float32(0), jnp.float32(0))

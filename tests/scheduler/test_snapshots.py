@@ -9,8 +9,9 @@ from fnllm.cache.snapshots import Points, Why
 from fnllm.scheduler.control import Status
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
-from tests.marks import slow_but
 from tests.scheduler.harness import SCRIPTS, Scheduler, at_random, distinct
+
+pytestmark = pytest.mark.slow
 
 A, B, C = range(3)
 # Pages of 4 tokens. A unit is two of them, or one state.
@@ -209,7 +210,7 @@ def test_drafts_share_the_spare_tokens_evenly_and_rejected_ones_give_their_pages
     assert scheduler.held(A) == [0]
 
 
-@pytest.mark.parametrize("policy", slow_but("max_utilization", POLICIES))
+@pytest.mark.parametrize("policy", POLICIES)
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(offer=hypothesis.strategies.sampled_from([3, 0]), **SCRIPTS)
 def test_every_state_is_right_under_drafts_tiers_and_rebalances(policy, offer, seed, lag):
@@ -218,7 +219,6 @@ def test_every_state_is_right_under_drafts_tiers_and_rebalances(policy, offer, s
     at_random(scheduler, policy, seed, lag)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(**SCRIPTS)

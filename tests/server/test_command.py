@@ -30,7 +30,7 @@ def test_without_the_extra_help_works_and_serve_says_how_to_install_it():
         "sys.exit(cli.main(['serve', '--model', 'any']))"
     )
     assert (done.returncode, "--api_key" in done.stdout) == (2, True)
-    assert done.stderr.endswith(": pip install 'fnllm[server]'\n")
+    assert done.stderr.endswith(": in a clone, pip install '.[server]'\n")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from fnllm.tracing.reader import Trace
 from tests import checkpoints, engines, simulations, traces
 from tests.simulations import CROWDED, FREE
 
+pytestmark = pytest.mark.slow
+
 ONE = "synthetic:requests=1,input=10,output=7"
 
 
