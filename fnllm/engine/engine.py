@@ -125,10 +125,8 @@ class Engine:
         self.max_model_len = self.sizing.max_model_len
         self.vocab_size = spec.vocab_size
         self.is_encoder_decoder = spec.encoder is not None
-        allow = bool(given.allow_special_tokens_in_messages)
-        self._chat = self.tokenizer and ChatRenderer(
-            self.tokenizer, given.chat_template_date, allow
-        )
+        chat = given.chat_template_date, bool(given.allow_special_tokens_in_messages)
+        self._chat = None if self.tokenizer is None else ChatRenderer(self.tokenizer, *chat)
         self._prompts = input_processor.InputProcessor(
             self.tokenizer, self._chat, spec, self.max_model_len
         )

@@ -31,7 +31,7 @@ class SequenceBuilder:
     recomputes: bool
 
     def __post_init__(self) -> None:
-        self._decoder = self.prompts.tokenizer and self.prompts.tokenizer.backend_tokenizer
+        self._decoder: Any = getattr(self.prompts.tokenizer, "backend_tokenizer", None)
         self._lead = lead_of(self._decoder) if self._decoder else []
 
     def build(
@@ -82,7 +82,7 @@ class SequenceBuilder:
         p = request.resolve(params, self.defaults, prompts.vocab_size, prompts.limit - length)
         # Special tokens never show in the text, so a stop string that names one stands for its id.
         stops = [*p.stop_token_ids, *prompts.special_ids(p.stop)]
-        if adapter and adapter.template and prompts.tokenizer and not p.ignore_eos:
+        if adapter and adapter.template and self._decoder and not p.ignore_eos:
             eos = adapter.template.special_tokens.get("eos_token", "")
             stops += [x for x in prompts.special_ids([eos]) if x not in self.eos_ids]
         return dataclasses.replace(p, stop_token_ids=tuple(dict.fromkeys(stops)))

@@ -65,7 +65,9 @@ def _has_other_tokens(engine: Engine, request: rows.RowRequest, stored: StoredCh
     if rendered.chat_template_date or identity.digest(rendered.token_ids) == stored.prompt_digest:
         return False
     text = json.dumps([request.prompt, *request.template_inputs], ensure_ascii=False)
-    return not (engine.tokenizer and any(x in text for x in engine.tokenizer.get_added_vocab()))
+    return engine.tokenizer is None or not any(
+        x in text for x in engine.tokenizer.get_added_vocab()
+    )
 
 
 def _sample(folder: Path) -> str:
