@@ -13,6 +13,7 @@ from fnllm_kernels import fp8
 from tests import adapters, engines, meshes, test_step, workers
 from tests.engine.test_weight_updates import nudged, unversioned
 from tests.engines import bits, greedy, prompt
+from tests.marks import exhaustive
 from tests.tools.test_simulate import CROWDED
 
 pytestmark = pytest.mark.slow
@@ -105,7 +106,8 @@ def test_workers_that_differ_in_either_option_are_told_apart(tiny):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["qwen3", "deepseek_v3", "granitemoehybrid", "kimi_linear", "t5"]
+    "model_type",
+    ["qwen3", "deepseek_v3", *map(exhaustive, ["granitemoehybrid", "kimi_linear", "t5"])],
 )
 def test_fp8_weights_give_the_bits_of_a_wide_engine_on_the_rounded_weights(
     checkpoint_of, model_type
@@ -120,6 +122,7 @@ def test_fp8_weights_give_the_bits_of_a_wide_engine_on_the_rounded_weights(
     ("model_type", "dtype"),
     [("qwen3", "bfloat16"), ("gemma3_text", "auto"), ("deepseek_v3", "auto")],
 )
+@pytest.mark.exhaustive
 def test_every_disturbance_is_passed(checkpoint_of, model_type, dtype):
     outcomes = list(local.verify(checkpoint_of(model_type), dtype=dtype, **BOTH))
     assert [x for x in outcomes if x.ok is False] == []
@@ -138,6 +141,7 @@ def test_an_adapter_a_draft_model_and_a_trace(tiny, tmp_path):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
+@pytest.mark.exhaustive
 def test_a_mesh_is_exact_and_takes_updates(checkpoint_of):
     folder, options = checkpoint_of(meshes.MODEL_TYPE), BOTH | {"tensor_parallel_size": 2}
     with meshes.start(folder, **options) as engine:

@@ -10,6 +10,7 @@ import fnllm
 from fnllm import step
 from tests import adapters, checkpoints, engines, meshes
 from tests.engines import bits, greedy, prompt
+from tests.marks import exhaustive
 from tests.training import batches
 
 pytestmark = [
@@ -35,7 +36,7 @@ def on_one_device(folder):
     return meshes.alone(folder, max_num_batched_tokens=8)
 
 
-@pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.parametrize("devices", [2, exhaustive(4)])
 def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device, devices):
     with meshes.start(folder, tensor_parallel_size=devices, overlap=devices == 4) as engine:
         outs = meshes.crowd(engine)
@@ -139,6 +140,7 @@ def test_the_pure_step_has_the_engines_bits(folder):
         assert logprobs == meshes.alone(folder, mesh=mesh)[2].logprobs
 
 
+@pytest.mark.exhaustive
 def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
     folder = checkpoint_of("kimi_linear")
     model, weights = fnllm.load(folder, mesh=engines.mesh(2))
@@ -161,6 +163,7 @@ def test_a_draft_model_is_shared_too(folder, tiny):
     assert list(map(bits, outs)) == list(map(bits, meshes.alone(folder, tensor_parallel_size=2)))
 
 
+@pytest.mark.exhaustive
 def test_an_encoder_decoder_with_an_adapter(tmp_path):
     folder = checkpoints.write(tmp_path / "t5", model_type="t5")
     adapter = adapters.write(tmp_path / "adapter", folder)

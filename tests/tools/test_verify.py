@@ -12,6 +12,7 @@ from fnllm.runtime.cpu_offload import CpuOffloader
 from fnllm.tools.verify import local
 from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS
 from tests import checkpoints, engines
+from tests.marks import exhaustive
 
 BY_NAME = {x.name: x for x in DISTURBANCES}
 # Few sizes of step, so there is little to compile.
@@ -19,7 +20,9 @@ SIZES = {"max_model_len": 96, "max_num_batched_tokens": 8}
 FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 
 
-@pytest.fixture(scope="module", params=["tiny"] if engines.CHECKPOINT else ["qwen3_5", "gemma"])
+@pytest.fixture(
+    scope="module", params=["tiny"] if engines.CHECKPOINT else ["qwen3_5", exhaustive("gemma")]
+)
 def model(request):
     return request.getfixturevalue(request.param)
 
@@ -39,10 +42,11 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
 @pytest.mark.parametrize(
     ("model_type", "devices"),
     [
-        *((x, 1) for x in ("qwen3_moe", "deepseek_v3", "kimi_linear", "qwen3_5_moe_text")),
-        ("granitemoehybrid", 1),
-        ("deepseek_v3", 2),
-        ("kimi_linear", 4),
+        ("deepseek_v3", 1),
+        *(exhaustive(x, 1) for x in ("qwen3_moe", "kimi_linear", "qwen3_5_moe_text")),
+        exhaustive("granitemoehybrid", 1),
+        exhaustive("deepseek_v3", 2),
+        exhaustive("kimi_linear", 4),
     ],
 )
 def test_experts_latents_and_meshes_are_exact(tmp_path, model_type, devices):

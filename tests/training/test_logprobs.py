@@ -13,7 +13,7 @@ from fnllm.models.checkpoint import loader
 from fnllm.models.shapes import weight_shapes
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from tests import checkpoints, engines
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 from tests.models import passes
 from tests.training import batches
 from tests.training.batches import PAGE
@@ -92,7 +92,7 @@ def test_a_processor_that_is_an_object_must_be_a_pytree(loaded):
 
 @pytest.mark.parametrize(
     "family",
-    ["tiny", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gemma", "qwen3_5", "granite"))],
+    ["tiny", slow("qwen3_5"), exhaustive("gemma"), exhaustive("granite")],
 )
 def test_values_and_derivatives_in_every_family(request, family):
     model, weights = fnllm.load(request.getfixturevalue(family), "float32")
