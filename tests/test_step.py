@@ -106,6 +106,7 @@ def test_with_recurrent_layers_and_drafts(granite):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_with_windows_and_a_rebalance_in_every_step(gemma):
     model, weights = fnllm.load(gemma)
     sizes = {"pages": 12, "max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 24}

@@ -129,6 +129,7 @@ def test_every_disturbance_is_passed(checkpoint_of, model_type, dtype):
     assert sum(x.ok is True for x in outcomes) > 8
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_a_draft_model_and_a_trace(tiny, tmp_path):
     adapter = adapters.write(tmp_path / "adapter", tiny)
     sizes = workers.SIZES | KV | {"draft_model": tiny}
@@ -152,6 +153,7 @@ def test_a_mesh_is_exact_and_takes_updates(checkpoint_of):
     assert list(map(unversioned, outs)) == list(map(bits, meshes.alone(folder, **options)))
 
 
+@pytest.mark.exhaustive
 def test_the_pure_step_gives_the_engines_bits(tiny):
     model, weights = fnllm.load(tiny, **WEIGHTS)
     sizes = {"pages": test_step.PAGES, "max_model_len": 128, "page_size": engines.PAGE}

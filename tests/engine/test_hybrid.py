@@ -64,6 +64,7 @@ def run(engine, script):
     ),
     overlap=st.booleans(),
 )
+@pytest.mark.exhaustive
 def test_any_mix_of_requests_and_rebalances_gives_reference_bits(
     granite, reference, script, overlap
 ):
@@ -213,6 +214,7 @@ def test_an_end_offset_serves_a_repeat_unless_the_end_displaces_it(granite, offs
     assert (("no_snapshot", 256, "configured") in records(engine, "no_snapshot")) == (cached == 254)
 
 
+@pytest.mark.exhaustive
 def test_a_recurrent_draft_model_with_other_sheets_keeps_up(granite, reference, tmp_path):
     """It computes the same function, so a rejection would mean that its cache was wrong."""
     weights = checkpoints.tensors("granitemoehybrid")

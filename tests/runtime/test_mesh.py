@@ -93,6 +93,7 @@ def test_weights_in_memory_may_be_whole_or_shares(deep):
         assert logprobs(engine) == expected
 
 
+@pytest.mark.exhaustive
 def test_an_engine_works_beside_a_trainer_that_has_set_a_mesh(folder):
     def life(weights):
         with meshes.start(folder, tensor_parallel_size=2) as engine:
@@ -125,6 +126,7 @@ def test_a_draft_model_that_cannot_be_shared_is_named(folder, tmp_path):
         fnllm.Engine(folder, tensor_parallel_size=2, draft_model=draft)
 
 
+@pytest.mark.exhaustive
 def test_the_pure_step_has_the_engines_bits(folder):
     mesh = jax.make_mesh((2,), ("model",))
     model, weights = fnllm.load(folder, mesh=mesh)
@@ -157,6 +159,7 @@ def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
     np.testing.assert_allclose(scores, generate()[1], atol=1e-3, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_a_draft_model_is_shared_too(folder, tiny):
     drafting = {"draft_model": tiny, "speculative_tokens": 2}
     outs = meshes.alone(folder, tensor_parallel_size=2, **drafting)

@@ -43,6 +43,7 @@ def short(requests):
     ],
 )
 @pytest.mark.parametrize("rate", ["", ",rate=6,seed=1"])
+@pytest.mark.exhaustive
 def test_jumping_equals_stepping_with_transfers(tiny, more, rate):
     summary = simulations.assert_jumps_equal_steps(tiny, CROWDED + rate, **CLUSTER | more)
     assert summary["completed"] == 14

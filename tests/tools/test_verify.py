@@ -42,13 +42,13 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
 @pytest.mark.parametrize(
     ("model_type", "devices"),
     [
-        ("deepseek_v3", 1),
-        *(exhaustive(x, 1) for x in ("qwen3_moe", "kimi_linear", "qwen3_5_moe_text")),
-        exhaustive("granitemoehybrid", 1),
-        exhaustive("deepseek_v3", 2),
-        exhaustive("kimi_linear", 4),
+        *((x, 1) for x in ("qwen3_moe", "deepseek_v3", "kimi_linear", "qwen3_5_moe_text")),
+        ("granitemoehybrid", 1),
+        ("deepseek_v3", 2),
+        ("kimi_linear", 4),
     ],
 )
+@pytest.mark.exhaustive
 def test_experts_latents_and_meshes_are_exact(tmp_path, model_type, devices):
     experts = {"num_local_experts": 8} if model_type == "granitemoehybrid" else {}
     folder = checkpoints.write_any(tmp_path, model_type, experts)
@@ -100,6 +100,7 @@ def at_random(engine, references, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.exhaustive
 def test_nor_does_any_mix_of_them(model, overlap):
     weightless = {} if any(model.glob("*.safetensors")) else {"load_format": "dummy"}
     trial = local.design(model, weightless if engines.CHECKPOINT else SIZES)
@@ -156,6 +157,7 @@ def test_a_disturbance_that_did_not_happen_is_no_pass(gemma):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_whose_only_pool_has_a_window(tmp_path):
     config = {"sliding_window_pattern": 9, "sliding_window": 11}
     folder = checkpoints.write(tmp_path, config, model_type="gemma3_text")

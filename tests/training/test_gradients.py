@@ -56,7 +56,9 @@ def in_torch(folder):
 
 
 @pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
-@pytest.mark.parametrize("family", [slow("tiny"), slow("gemma"), "qwen3_5", slow("granite")])
+@pytest.mark.parametrize(
+    "family", [exhaustive("tiny"), exhaustive("gemma"), "qwen3_5", exhaustive("granite")]
+)
 def test_of_every_weight(request, family, dtype, tmp_path):
     folder = request.getfixturevalue(family)
     model, weights = fnllm.load(folder, "float32")
@@ -64,7 +66,9 @@ def test_of_every_weight(request, family, dtype, tmp_path):
     assert_close(load_file(tmp_path / "model.safetensors"), theirs(in_torch(folder)), dtype)
 
 
-@pytest.mark.parametrize("case", ["deepseek", slow("kimi"), slow("qwen3.5"), slow("granite")])
+@pytest.mark.parametrize(
+    "case", ["deepseek", exhaustive("kimi"), exhaustive("qwen3.5"), exhaustive("granite")]
+)
 def test_of_experts_and_latents(tmp_path, case):
     from tests.models.test_large_families import random_model
 

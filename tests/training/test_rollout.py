@@ -13,7 +13,6 @@ import fnllm
 from fnllm.training import rollout as module
 from tests import engines
 from tests.checkpoints import VOCAB
-from tests.marks import exhaustive
 from tests.training import batches
 from tests.training.batches import NEW, PAGE, PROMPTS, SEEDS, SIZES, assert_rows, params
 
@@ -99,6 +98,7 @@ def avoid(banned, logits, tokens, position, index):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor(tiny, monkeypatch):
     (model, weights), run = fnllm.load(tiny, "float32"), module._run
     monkeypatch.setattr(module, "FEW", 2)
@@ -126,7 +126,8 @@ def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5", *map(exhaustive, ["tiny", "gemma", "granite"])])
+@pytest.mark.parametrize("family", ["tiny", "gemma", "qwen3_5", "granite"])
+@pytest.mark.exhaustive
 def test_every_family_from_master_weights_with_an_adapter(request, family, tmp_path):
     folder = request.getfixturevalue(family)
     model, weights = fnllm.load(folder, "float32")
