@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 import fnllm
 from tests import engines
+from tests.marks import exhaustive, slow
 from tests.training import batches
 
 torch = pytest.importorskip("torch")
@@ -20,10 +21,6 @@ MASK = (np.arange(LENGTH) >= [[1], [30], [9]]) & (np.arange(LENGTH) < [[150], [1
 ADVANTAGE = np.random.default_rng(0).standard_normal(TOKENS.shape, np.float32)
 # The share of each tensor's gradient, by its norm, that may be wrong.
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15}
-
-
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def ours(model, weights, adapter, dtype):
