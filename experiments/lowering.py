@@ -20,8 +20,9 @@ from absl import app, flags
 
 from experiments import shapes
 from fnllm import step
-from fnllm.models import mesh, shares, trees
+from fnllm.models import mesh
 from fnllm.models.checkpoint import loader
+from fnllm.models.weights import global_shapes
 from fnllm_kernels import Backend
 
 OPERATIONS = "mosaic_gpu", "dot_general", "all_gather", "all_to_all", "all_reduce", "reduce_scatter"
@@ -30,8 +31,8 @@ OPERATIONS = "mosaic_gpu", "dot_general", "all_gather", "all_to_all", "all_reduc
 def lower(shape: str, devices: int, tokens: int, layers: int | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         whole = loader.read_model(shapes.write_config(shape, Path(folder), layers))
-    model = shares.on_mesh(whole, mesh.of_size(devices) if devices > 1 else None)
-    weights = trees.held_shapes(model, jnp.bfloat16)
+    model = whole.on_mesh(mesh.of_size(devices) if devices > 1 else None)
+    weights = global_shapes(model, jnp.bfloat16)
     sizes: Any = {"max_model_len": 4096, "max_num_seqs": 8, "max_num_batched_tokens": tokens}
     config = step.configure(model, weights, page_size=64, **sizes)
     config = dataclasses.replace(

@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
 State = TypeVar("State")
+HostOrDevice = Array | np.ndarray
 Int = Int32[Array, ""]
 
 # An index past any array: writes to it are dropped. -1 would wrap around instead.
@@ -84,7 +86,7 @@ def pick(tree: State, index: ArrayLike) -> State:
     return jax.tree.map(lambda column: column[index], tree)
 
 
-def assign(table: State, index: Any, /, **values: ArrayLike) -> State:
+def assign(table: State, index: ArrayLike | tuple[ArrayLike, ...], /, **values: ArrayLike) -> State:
     """A named tuple of columns with the given ones set at `index`."""
     columns = {name: getattr(table, name) for name in values}
     updated = {

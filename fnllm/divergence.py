@@ -5,6 +5,7 @@ NumPy arrays it stays in NumPy, so float64 keeps its bits and a new length compi
 """
 
 import enum
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +38,7 @@ class Limits(NamedTuple):
     top: Int[ArrayLike, "*#batch"] = 2
 
 
-class Arm(NamedTuple):
+class ScoredOutput(NamedTuple):
     """An output with its raw logprobs. Whatever lies past `length` is ignored."""
 
     length: Int[Array, "*batch"]
@@ -59,7 +60,7 @@ class Verdict(NamedTuple):
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def judge(a: Arm, b: Arm, limits: Limits = Limits()) -> Verdict:  # noqa: B008
+def judge(a: ScoredOutput, b: ScoredOutput, limits: Limits = Limits()) -> Verdict:  # noqa: B008
     """Compares two arms up to their first differing token, and no further."""
     xp: Any = jnp if any(isinstance(x, jax.Array) for x in (*a, *b, *limits)) else np
     tolerance, max_drift, top = map(xp.asarray, limits)
@@ -95,7 +96,7 @@ def judge(a: Arm, b: Arm, limits: Limits = Limits()) -> Verdict:  # noqa: B008
 
 
 def _drift(
-    xp: Any, x: Float[Array, "*shape"], y: Float[Array, "*shape"]
+    xp: ModuleType, x: Float[Array, "*shape"], y: Float[Array, "*shape"]
 ) -> tuple[Bool[Array, "*shape"], Float[Array, "*shape"]]:
     """Whether the bits are the same, which `==` gets wrong for NaN and -0, and the distance."""
     dtype = xp.promote_types(xp.result_type(x, y), xp.float32)
@@ -105,17 +106,21 @@ def _drift(
 
 
 def _fork(
-    xp: Any, a: Arm, b: Arm, at: Int[Array, "*batch"], top: Int[Array, "*#batch"]
+    xp: ModuleType,
+    a: ScoredOutput,
+    b: ScoredOutput,
+    at: Int[Array, "*batch"],
+    top: Int[Array, "*#batch"],
 ) -> tuple[Array, ...]:
     """For each arm, along a last axis: was it greedy up to the token `at`, does it list `top`
     candidates there, are both arms' tokens among those, and how far apart does it have them?"""
 
-    def here(arm: Arm) -> Bool[Array, "*batch width"]:
+    def here(arm: ScoredOutput) -> Bool[Array, "*batch width"]:
         return xp.arange(arm.tokens.shape[-1]) == at[..., None]
 
     tokens = [xp.where(here(arm), arm.tokens, 0).sum(-1)[..., None, None] for arm in (a, b)]
 
-    def examine(arm: Arm) -> tuple[Array, ...]:
+    def examine(arm: ScoredOutput) -> tuple[Array, ...]:
         later = xp.arange(arm.tokens.shape[-1]) > at[..., None]
         real = here(arm)[..., None] & (arm.top_ids != NO_CANDIDATE)
         best = real & (xp.arange(arm.top_ids.shape[-1]) < top[..., None, None])

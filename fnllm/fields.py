@@ -1,7 +1,6 @@
-"""Options that are declared once, and serve as checked keywords and as command-line flags."""
+"""Checks of the values that users give, each of which fails with one line that names the value."""
 
 import contextlib
-import dataclasses
 import json
 import numbers
 import re
@@ -17,11 +16,12 @@ INT_MAX = 2**31 - 1
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _MOST_BYTES = 2**52
 
-# Takes an option's name and value; returns the value in its normal form, or raises `InputError`.
-Check = Callable[[str, Any], Any]
+JsonObject = dict[str, Any]
+# Takes a field's name and value; returns the value in its normal form, or raises `InputError`.
+Check = Callable[[str, object], Any]
 
 
-def scalar(value: Any) -> Any:
+def scalar(value: object) -> Any:
     """Python's value for a NumPy or JAX scalar. Anything else, a tracer too, is left as it is."""
     if getattr(value, "shape", None) == ():
         with contextlib.suppress(TypeError):
@@ -37,10 +37,10 @@ def number(low: float, high: float) -> Check:
     return _bounded(numbers.Real, float, "a number", low, high)
 
 
-def _bounded(kind: type, convert: Callable[[Any], Any], noun: str, low: Any, high: Any) -> Check:
-    def check(name: str, value: Any) -> Any:
-        value = scalar(value)
-        if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
+def _bounded(kind: type, convert: type, noun: str, low: float, high: float) -> Check:
+    def check(name: str, given: object) -> float:
+        value = scalar(given)
+        if isinstance(value, bool) or not issubclass(type(value), kind) or not low <= value <= high:
             raise InputError(f"{name} must be {noun} from {low} to {high}, not {show(value)}")
         return convert(value)
 
@@ -50,7 +50,7 @@ def _bounded(kind: type, convert: Callable[[Any], Any], noun: str, low: Any, hig
 def size(least: int) -> Check:
     """Accepts a number of bytes, or text such as `8GiB`."""
 
-    def check(name: str, value: Any) -> int:
+    def check(name: str, value: object) -> int:
         amount = scalar(value)
         if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
             digits, prefix, binary = match.groups()
@@ -65,12 +65,12 @@ def size(least: int) -> Check:
     return check
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def one_of(*choices: Any) -> Check:
-    def check(name: str, value: Any) -> Any:
+def one_of(*choices: object) -> Check:
+    def check(name: str, value: object) -> object:
         value = scalar(value)
         if not any(type(value) is type(choice) and value == choice for choice in choices):
             raise InputError(f"{name} must be one of {list(choices)}, not {show(value)}")
@@ -82,7 +82,18 @@ def one_of(*choices: Any) -> Check:
 boolean = one_of(True, False)
 
 
-def show(value: Any) -> str:
+def instance_of(kind: type[str | list | dict]) -> Check:
+    noun = {str: "a string", list: "a list", dict: "an object"}[kind]
+
+    def check(name: str, value: object) -> object:
+        if not isinstance(value, kind):
+            raise InputError(f"{name} must be {noun}, not {show(value)}")
+        return value
+
+    return check
+
+
+def show(value: object) -> str:
     """A user's value, short and on one line."""
     return " ".join(reprlib.repr(value).splitlines())
 
@@ -95,18 +106,3 @@ def literal(text: str) -> Any:
         except (ValueError, RecursionError):
             continue
     return text  # The option's own check says what is wrong with it.
-
-
-def option(default: Any, check: Check, help: str) -> Any:
-    """A dataclass field that also serves as a command-line flag."""
-    return dataclasses.field(default=default, metadata={"check": check, "help": help})
-
-
-def check_options(options: Any) -> None:
-    """Checks and normalises a frozen dataclass of `option`s. None stands for the default."""
-    for field in dataclasses.fields(options):
-        value = getattr(options, field.name)
-        value = field.default if value is None else value
-        if value is not None:
-            value = field.metadata["check"](field.name, value)
-        object.__setattr__(options, field.name, value)

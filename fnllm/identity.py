@@ -17,12 +17,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnllm.device.compute import without_draft
+from fnllm import platforms
+from fnllm.device.forward import without_draft
 from fnllm.device.state import DeviceConfig
 from fnllm.fields import show
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.checkpoint.checksum import checksum
-from fnllm.models.spec import Model, Weights
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Completion
 from fnllm.version import VERSION
 
@@ -52,7 +54,7 @@ def of_model(config: DeviceConfig, weights: Weights) -> Identity:
         "JAX": jax.__version__,
         "device": _device(),
         "dtype": config.dtype.name,
-        "quantization": "fp8" if config.quantized else None,
+        "quantization": config.weight_format and config.weight_format.name,
         "kv_cache_dtype": "fp8" if config.layout.fp8 else "auto",
         "kernels": str(config.backend),
         "page_size": config.layout.page_size,
@@ -64,7 +66,7 @@ def of_model(config: DeviceConfig, weights: Weights) -> Identity:
 
 def of_drafts(config: DeviceConfig, weights: Weights) -> Identity:
     """Drafts change no result, but they are in the pages that workers exchange."""
-    drafts = [x.model for x in config.placements[1:]]
+    drafts = [x.model for x in config.model_layouts[1:]]
     return {
         "draft_model": [[_architecture(x), checksum(x, weights["draft"])] for x in drafts],
         # A recurrent state has room for the drafts' inputs.
@@ -88,20 +90,25 @@ def of_libraries() -> Identity:
 
 def of_limit(completion: Completion, max_model_len: int, is_encoder_decoder: bool) -> Identity:
     """`max_model_len` is a part only of the results that it has ended."""
-    before = 1 if is_encoder_decoder else len(completion.prompt_token_ids)
-    is_full = before + len(completion.token_ids) == max_model_len
+    lengths = len(completion.prompt_token_ids), len(completion.token_ids)
+    is_full = sequence_length(*lengths, is_encoder_decoder) == max_model_len
     is_cut = is_full and completion.finish_reason == "length"
     return {"max_model_len": max_model_len} if is_cut else {}
 
 
-def mismatch(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+def sequence_length(prompt: int, output: int, is_encoder_decoder: bool) -> int:
+    """What `max_model_len` bounds. A decoder with an encoder begins from one token."""
+    return (1 if is_encoder_decoder else prompt) + output
+
+
+def mismatch(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
     for name, value in ours.items():
         if theirs.get(name) != value:
             return f"it differs in {name}: {show(theirs.get(name))} there, and {show(value)} here"
     return None
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """Of anything that JSON can hold."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
 
@@ -109,7 +116,7 @@ def digest(value: Any) -> str:
 def _device() -> str:
     """XLA's code for a CPU follows its vector instructions."""
     kind = f"{jax.devices()[0].device_kind} on {platform.machine()}"
-    if jax.default_backend() != "cpu":
+    if not platforms.current().is_cpu:
         return kind
     build: Any = np.show_config("dicts")
     return " ".join([kind, *build["SIMD Extensions"].get("found", [])])
@@ -117,7 +124,7 @@ def _device() -> str:
 
 def _architecture(model: Model) -> str:
     """The layers as this release reads them from the config."""
-    return digest(repr(dataclasses.astuple(dataclasses.replace(model.whole, origin=None))))
+    return digest(repr(dataclasses.astuple(dataclasses.replace(model.unsharded, origin=None))))
 
 
 def _tokenizer(folder: Path) -> str:

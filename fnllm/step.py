@@ -7,8 +7,8 @@ state, outs = lax.scan(lambda state, _: step(config, weights, state), state, len
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,31 +17,33 @@ from jaxtyping import Array, Float32, Int32
 from fnllm.arrays import Int
 from fnllm.cache.snapshots import Why
 from fnllm.config.static import Config, configure
+from fnllm.device import rows as device_rows
 from fnllm.device import state as device_state
-from fnllm.device.buckets import bucketed_step
-from fnllm.device.compute import fold, forward
-from fnllm.device.decode import Sampled, sample
-from fnllm.device.state import DeviceState, add_requests, compact, copy, move
+from fnllm.device.forward import commit_drafts
+from fnllm.device.multi_step import bucketed_steps, forward_and_sample
+from fnllm.device.sampling import Sampled
+from fnllm.device.stages import Stage, possible_stages
+from fnllm.device.state import DeviceState
 from fnllm.errors import InputError
 from fnllm.fields import integer
 from fnllm.models import mesh
-from fnllm.models.spec import Weights
+from fnllm.models.weight_spec import Weights
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams
 from fnllm.sampling.processing import Processor
 from fnllm.scheduler import arrivals
-from fnllm.scheduler import control as control_state
-from fnllm.scheduler.control import Control
+from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason
 from fnllm.scheduler.events import Arrivals, Events
-from fnllm.scheduler.plan import NO_TOKEN, Batch, Plan
+from fnllm.scheduler.plan import NO_TOKEN, Plan
 from fnllm.scheduler.schedule import commit, schedule
+from fnllm.scheduler.state import SchedulerState
 
 __all__ = ["Events", "Ledger", "Output", "Reason", "Why", "arrive", "configure", "init", "step"]
 
 
 class State(NamedTuple):
-    control: Control
+    scheduler: SchedulerState
     device: DeviceState
 
 
@@ -67,12 +69,12 @@ def step(
     logits_processor: Processor | None = None,
 ) -> tuple[State, Output]:
     events = Events() if events is None else jax.tree.map(jnp.asarray, events)
-    control, plan, decisions = schedule(config.scheduler, state.control, events)
-    carry_out = mesh.on_each(
-        config.device.mesh, functools.partial(_carry_out, config, logits_processor)
+    scheduler, plan, decisions = schedule(config.scheduler, state.scheduler, events)
+    execute = mesh.shard_map(
+        config.device.mesh, functools.partial(_execute, config, logits_processor)
     )
-    device, sampled = carry_out(weights, state.device, events.arrivals, plan, decisions.steps)
-    control = commit(config.scheduler, control, plan.batch, sampled.progress)
+    device, sampled = execute(weights, state.device, events.arrivals, plan, decisions.steps)
+    scheduler = commit(config.scheduler, scheduler, plan.batch, sampled.progress)
 
     def by_row(column: Array, fill: int = 0) -> Array:
         empty = jnp.full(
@@ -81,7 +83,7 @@ def step(
         results = empty.at[:, plan.batch.row].set(column, mode="drop")
         return results if len(results) > 1 else results[0]
 
-    return State(control, device), Output(
+    return State(scheduler, device), Output(
         token=by_row(sampled.progress.token, NO_TOKEN),
         finish=by_row(sampled.progress.finish),
         logprob=by_row(sampled.logprob),
@@ -91,7 +93,7 @@ def step(
     )
 
 
-def _carry_out(
+def _execute(
     config: Config,
     processor: Processor | None,
     weights: Weights,
@@ -101,52 +103,49 @@ def _carry_out(
     steps: Int,
 ) -> tuple[DeviceState, Sampled]:
     """The accelerator's half of a step."""
-    device = device if new is None else add_requests(device, new)
-    speculation, runs = config.device.speculation, config.scheduler.runs
-    if speculation and config.scheduler.layout.recurrent:
-        device = fold(config.device, weights, device, plan.folds)
-    device = move(config.device, device, plan.moves)
-    if speculation:
-        device = speculation.drafter.propose(
-            config.device, weights, device, plan.batch, runs, False
-        )
-    device, sampled = _compute(config, weights, device, plan.batch, steps, processor)
-    if config.scheduler.snapshots:
-        device = copy(config.device, device, plan.snapshots)
-    if len(config.scheduler.pages) > 1:
-        device = compact(config.device, device, plan.compaction)
-    return device, sampled
-
-
-def _compute(
-    config: Config,
-    weights: Weights,
-    device: DeviceState,
-    batch: Batch,
-    steps: Int,
-    processor: Processor | None,
-) -> tuple[DeviceState, Sampled]:
-    if config.device.adapter_slots:  # `step` cannot load one, so every row has the first.
+    static, sizes, batch, results = config.device, config.scheduler, plan.batch, []
+    if static.adapter_slots:  # `step` cannot load an adapter, so every row has the first.
         batch = batch._replace(slot=jnp.zeros_like(batch.slot))
-    if config.sizes:
-        static: Any = {"most_steps": config.scheduler.burst, "sizes": config.sizes}
-        args = config.device, weights, device, batch, steps
-        return bucketed_step(*args, **static, processor=processor)
-    device, hidden, _ = forward(config.device, weights, device, batch, config.scheduler.budget)
-    return sample(config.device, weights, device, hidden, processor=processor)
+
+    def propose_drafts(device: DeviceState) -> DeviceState:
+        assert static.speculation
+        return static.speculation.drafter.propose(static, weights, device, batch, sizes.runs, False)
+
+    def compute(device: DeviceState) -> DeviceState:
+        args = static, weights, device, batch
+        if config.buckets:
+            device, sampled = bucketed_steps(*args, steps, sizes.burst, config.buckets, processor)
+        else:
+            device, sampled = forward_and_sample(*args, sizes.token_budget, processor=processor)
+        results.append(sampled)
+        return device
+
+    stages: dict[Stage, Callable[[DeviceState], DeviceState]] = {
+        Stage.COMMIT_DRAFTS: lambda x: commit_drafts(static, weights, x, plan.folds),
+        Stage.START_ROWS: lambda x: device_rows.start_rows(static, x, plan.new_rows),
+        Stage.PROPOSE_DRAFTS: propose_drafts,
+        Stage.FORWARD_AND_SAMPLE: compute,
+        Stage.SNAPSHOT: lambda x: device_rows.copy_pages(static, x, plan.snapshots),
+        Stage.COMPACT: lambda x: device_rows.compact(static, x, plan.compaction),
+    }
+    device = device if new is None else device_rows.add_requests(static, device, new)
+    for stage in possible_stages(sizes):
+        with jax.named_scope(stage.name.lower()):
+            device = stages[stage](device)
+    return device, results[0]
 
 
 def init(config: Config) -> State:
     sizes = config.scheduler
     if sizes.layout.cross:
         raise InputError("`step` has no encoder: an encoder-decoder model needs an Engine")
-    make = mesh.on_each(
+    make = mesh.shard_map(
         config.device.mesh, functools.partial(device_state.init, config.device, sizes)
     )
     device = (jax.jit(make) if config.device.mesh else make)(
         device_state.rope_tables(config.device, sizes)
     )
-    return State(control_state.init(sizes), device)
+    return State(scheduler_state.init(sizes), device)
 
 
 def arrive(
@@ -168,7 +167,7 @@ def arrive(
     longest, new = sizes.max_model_len, []
     for row, prompt, given in zip(rows, prompts, each, strict=True):
         ids = request.token_ids("prompt", prompt, vocab, longest - 1)
-        p: Any = request.resolve(given, {}, vocab, longest - len(ids))
+        p = request.resolve(given, {}, vocab, longest - len(ids))
         if p.stop or p.n > 1:
             raise InputError(
                 "`step` has no text and one sequence per row: stop and n need an Engine"
@@ -178,5 +177,7 @@ def arrive(
         if p.bad_words_ids:
             raise InputError("`step` has no masks: bad_words_ids needs an Engine")
         row = integer(0, sizes.rows - 1)("each row", row)
-        new.append(arrivals.Arrival(row, ids, p, len(ids) + p.max_tokens, cache_salt=cache_salt))
+        new.append(
+            arrivals.Arrival(row, ids, p, len(ids) + (p.max_tokens or 0), cache_salt=cache_salt)
+        )
     return Events(arrivals=arrivals.encode(new, eos, len(new), sum(len(x.prompt) for x in new)))

@@ -16,9 +16,8 @@ import jax
 import numpy as np
 
 import fnllm
-from fnllm.models import shares
 from fnllm.models.checkpoint import loader
-from fnllm.models.placement import arrange
+from fnllm.models.kv_layout import arrange
 from tests import checkpoints, invariants
 
 CHECKPOINT, PROMPTS = os.environ.get("FNLLM_TEST_MODEL"), os.environ.get("FNLLM_TEST_PROMPTS")
@@ -53,7 +52,7 @@ def options(folder, pages=PAGES, states=STATES, **changes):
     dtype = loader.resolve_dtype("bfloat16" if changes.get("dtype") == "bfloat16" else "auto")
     models = [loader.read_model(x) for x in (folder, changes.get("draft_model")) if x]
     devices = changes["mesh"].size if "mesh" in changes else changes.get("tensor_parallel_size", 1)
-    models = [shares.planned(x, devices) for x in models]
+    models = [x.for_devices(devices) for x in models]
     fp8 = changes.get("kv_cache_dtype") == "fp8"
     layout, _ = arrange(models, PAGE, dtype, changes.get("speculative_tokens", 0), fp8)
     return {
@@ -149,12 +148,12 @@ def reasons(engine):
 
 
 def assert_conserved(engine):
-    invariants.assert_conserved(runner(engine).config.scheduler, scheduler(engine).control)
+    invariants.assert_conserved(runner(engine).config.scheduler, scheduler(engine).state)
 
 
 def assert_clean(engine):
     assert not engine.busy
-    invariants.assert_idle(runner(engine).config.scheduler, scheduler(engine).control)
+    invariants.assert_idle(runner(engine).config.scheduler, scheduler(engine).state)
 
 
 class Compilations:

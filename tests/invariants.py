@@ -4,35 +4,35 @@ import jax
 import numpy as np
 
 from fnllm.arrays import OUT_OF_RANGE, ceil_div
-from fnllm.scheduler.control import Status
+from fnllm.scheduler.state import Status
 
 
-def assert_conserved(config, control):
+def assert_conserved(config, state):
     """In both tiers, every page is free, idle or held, in exactly one way, and counters agree."""
-    control = jax.tree.map(np.array, control)  # Copies: a view would keep a buffer from donation.
-    rows, layout, started = control.rows, config.layout, control.rows.status >= Status.RUNNING
-    for pool in control.pools + control.host:
+    state = jax.tree.map(np.array, state)  # Copies: a view would keep a buffer from donation.
+    rows, layout, started = state.rows, config.layout, state.rows.status >= Status.RUNNING
+    for pool in state.pools + state.host:
         assert_pool(pool)
-    for pool, span in zip(control.attention, layout.spans, strict=True):
+    for pool, span in zip(state.attention, layout.spans, strict=True):
         assert_holds(config, pool, span, rows.computed, rows.planned)
-    for pool, span in zip(control.host, layout.spans, strict=False):
+    for pool, span in zip(state.host, layout.spans, strict=False):
         assert_holds(config, pool, span, rows.suspended, rows.suspended)
-    if control.states:
-        assert_states(control)
+    if state.states:
+        assert_states(state)
     if layout.cross:
-        sources = ceil_div(control.sources, config.page_size)
-        for tier, holds in (control.pools, started), (control.host, rows.suspended > 0):
+        sources = ceil_div(state.sources, config.page_size)
+        for tier, holds in (state.pools, started), (state.host, rows.suspended > 0):
             for pool in tier[-1:]:
                 assert np.array_equal(np.sum(pool.table != OUT_OF_RANGE, axis=1), holds * sources)
     assert not rows.planned[~started].any()
     assert not rows.suspended[started | (rows.status == Status.FREE)].any()
-    charged = np.array(control.charged)
-    assert charged.sum() <= config.slots
-    if control.adapters:
-        wanted = control.adapters.wanted
+    charged = np.array(state.charged)
+    assert charged.sum() <= config.max_num_seqs
+    if state.adapters:
+        wanted = state.adapters.wanted
         assert len(set(wanted[charged]) - {0}) <= config.adapter_slots
-        assert set(wanted[rows.status == Status.RUNNING]) <= {0, *control.adapters.loaded}
-    assert_arena_is_shared_out(config, control)
+        assert set(wanted[rows.status == Status.RUNNING]) <= {0, *state.adapters.loaded}
+    assert_arena_is_shared_out(config, state)
 
 
 def assert_pool(pool):
@@ -56,31 +56,31 @@ def assert_holds(config, pool, span, computed, end):
     assert np.array_equal(pool.table != OUT_OF_RANGE, needed)
 
 
-def assert_states(control):
+def assert_states(state):
     """A running or suspended row has a state of its own, and holds others only while in flight."""
-    rows, owners = control.rows, (control.rows.status >= Status.RUNNING, control.rows.suspended > 0)
-    for states, owner in zip(control.state_tiers, owners, strict=False):
+    rows, owners = state.rows, (state.rows.status >= Status.RUNNING, state.rows.suspended > 0)
+    for states, owner in zip(state.state_tiers, owners, strict=False):
         held = states.table != OUT_OF_RANGE
         assert np.array_equal(held[:, 0], owner)
         assert not held[rows.planned == rows.computed, 1:].any()
         assert not states.prefixes.cached[states.holders > 0].any()
 
 
-def assert_arena_is_shared_out(config, control):
+def assert_arena_is_shared_out(config, state):
     """No sheet is in two pages, and each is in a page or in a unit that is changing hands."""
     layout, uses = config.layout, np.zeros((config.units, config.layout.unit_sheets), int)
-    owners = control.balance.owners if control.balance else np.zeros(config.units)
-    for i, (pool, depth) in enumerate(zip(control.pools, layout.depths, strict=True)):
+    owners = state.balance.owners if state.balance else np.zeros(config.units)
+    for i, (pool, depth) in enumerate(zip(state.pools, layout.depths, strict=True)):
         sheets = pool.sheet[pool.sheet != OUT_OF_RANGE, None] + np.arange(depth)
         np.add.at(uses.reshape(-1), sheets, 1)
         assert (owners[sheets // layout.unit_sheets] == i).all()
         assert np.sum(owners == i) >= config.least_units[i]
     assert (uses == (owners != OUT_OF_RANGE)[:, None]).all()
-    assert (owners != OUT_OF_RANGE).all() or control.balance.active
+    assert (owners != OUT_OF_RANGE).all() or state.balance.active
 
 
-def assert_idle(config, control):
-    assert_conserved(config, control)
-    assert (np.array(control.rows.status) == Status.FREE).all()
-    for pool in control.pools + control.host:
+def assert_idle(config, state):
+    assert_conserved(config, state)
+    assert (np.array(state.rows.status) == Status.FREE).all()
+    for pool in state.pools + state.host:
         assert int(pool.available) == int(pool.size)

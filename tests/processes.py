@@ -50,7 +50,7 @@ def quotas(folder):
     given = options.parse({"max_num_seqs": 1024, "tensor_parallel_size": 2})
     with (
         mock.patch.object(cgroups, "available", lambda: AVAILABLE[jax.process_index()]),
-        multihost.joined(model.mesh, TIMEOUT) as both,
+        multihost.joined(model.mesh, given.replace(peer_timeout=TIMEOUT)) as both,
     ):
         plans = (startup.size(model, weights, given, x) for x in (multihost.SingleHost(), both))
         return [json.loads(x.to_json()) for x in plans]

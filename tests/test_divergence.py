@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from fnllm.divergence import NO_CANDIDATE, Arm, Kind, Limits, judge
+from fnllm.divergence import NO_CANDIDATE, Kind, Limits, ScoredOutput, judge
 from tests.outputs import CASES, PASSING, THREE_WAY, TIE
 
 
@@ -16,7 +16,7 @@ def arm(steps, greedy=True, width=6):
     for i, (token, top) in enumerate(steps):
         tokens[i], logprobs[i] = token, top[token]
         ids[i, : len(top)], tops[i, : len(top)] = list(top), list(top.values())
-    return Arm(np.int32(len(steps)), tokens, logprobs, np.full(width, greedy), ids, tops)
+    return ScoredOutput(np.int32(len(steps)), tokens, logprobs, np.full(width, greedy), ids, tops)
 
 
 def stack(trees):

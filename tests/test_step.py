@@ -9,7 +9,8 @@ from jax import lax
 
 import fnllm
 from fnllm import step
-from fnllm.models.shapes import weight_shapes
+from fnllm.models.kv_layout import LayerSlot
+from fnllm.models.weights import weight_shapes
 from fnllm_kernels import Backend
 from tests import engines, invariants
 from tests.checkpoints import EOS
@@ -50,7 +51,7 @@ def check(config, state, outs, reference):
     check_bits(outs, reference)
     assert (outs.decisions.reason == step.Reason.PREEMPTED).any()
     assert (outs.decisions.reused % engines.PAGE).any()
-    invariants.assert_idle(config.scheduler, state.control)
+    invariants.assert_idle(config.scheduler, state.scheduler)
 
 
 def check_bits(outs, reference):
@@ -75,14 +76,14 @@ def test_under_jit_and_scan_with_no_host_callback(setting, reference):
 @pytest.mark.slow
 def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
     config, weights = setting
-    [placement], n = config.device.placements, len(config.device.model.layers)
-    homes = tuple((1 - i % 2, i // 2) for i in range(n))
-    placements = (dataclasses.replace(placement, homes=homes),)
+    [model_layout], n = config.device.model_layouts, len(config.device.model.layers)
+    layer_slots = tuple(LayerSlot(1 - i % 2, i // 2) for i in range(n))
+    model_layouts = (dataclasses.replace(model_layout, layer_slots=layer_slots),)
     depths = n // 2, n - n // 2
     layout = dataclasses.replace(config.device.layout, depths=depths, windows=(None, None))
     config = step.Config(
         dataclasses.replace(config.scheduler, layout=layout, pages=(PAGES + 1, PAGES)),
-        dataclasses.replace(config.device, layout=layout, placements=placements),
+        dataclasses.replace(config.device, layout=layout, model_layouts=model_layouts),
     )
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     check(config, *jax.jit(lambda: rollout(config, weights, events))(), reference)
@@ -102,7 +103,7 @@ def test_with_recurrent_layers_and_drafts(granite):
         granite, max_model_len=192, max_num_batched_tokens=8, pages=16, states=5
     )
     check_bits(outs._replace(**results), reference)
-    invariants.assert_idle(config.scheduler, state.control)
+    invariants.assert_idle(config.scheduler, state.scheduler)
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ class Prefill:
         self.pause()
         until(lambda: self.step() or not self.sender.jobs)
         self.step()
-        invariants.assert_idle(self.core.model_runner.config.scheduler, self.core.scheduler.control)
+        invariants.assert_idle(self.core.model_runner.config.scheduler, self.core.scheduler.state)
         self.running.set()
 
 

@@ -17,9 +17,12 @@ from experiments import shapes
 from experiments.benchmark import decode, roofline
 from experiments.benchmark.tables import Rows
 from fnllm.config.static import choose_backend
-from fnllm.models import forward, placement, rope, trees
+from fnllm.models import kv_layout, rope, transformer
 from fnllm.models.checkpoint import loader
-from fnllm.models.spec import Model, Weights
+from fnllm.models.layers.base import ForwardBatch
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import dummy_weights
 
 SHAPE, CONTEXT, BATCHES = "Qwen3-30B-A3B", 1024, (1, 64)
 OPTIONS = {"kv_cache_memory_bytes": "8GiB", "host_cache_bytes": 0, "max_num_seqs": 64}
@@ -47,7 +50,7 @@ def steps() -> Iterator[Step]:
         timings = [decode.time_steps(engine, batch, CONTEXT) for batch in BATCHES]
     with tempfile.TemporaryDirectory() as folder:
         model = loader.read_model(shapes.write_config(SHAPE, Path(folder)))
-    weights = trees.random_weights(model, jnp.bfloat16)  # The engine's, drawn again.
+    weights = dummy_weights(model, jnp.bfloat16)  # The engine's, drawn again.
     for batch, (ms, count, sequences) in zip(BATCHES, timings, strict=True):
         timed = [routes(model, weights, x)[:, -count:] for x in sequences]
         by_step = np.concatenate(timed, axis=2).reshape(-1, batch * timed[0].shape[2])
@@ -60,27 +63,29 @@ def routes(
 ) -> Int32[np.ndarray, "layers tokens chosen"]:
     """Routing is invariant, so one pass over a sequence finds the experts that decoded it."""
     dtype = weights["embedding"].dtype
-    layout, (placed,) = placement.arrange([model], PAGE, dtype)
+    layout, (placed,) = kv_layout.arrange([model], PAGE, dtype)
     backend = choose_backend("auto", dtype, model)
     table = layout.depths[0] * np.arange(LONGEST // PAGE, dtype=np.int32)[None]
     arena = jnp.zeros((table.size * layout.depths[0], *placed.sheet_shape), dtype)
     arena = arena.view(kernels.storage_dtype(dtype, backend))
-    ropes = tuple(rope.table(x, LONGEST) for x in forward.ropes(model))
+    ropes = tuple(rope.table(x, LONGEST) for x in transformer.ropes(model))
     zero, size = np.int32([0]), np.int32([len(ids)])
-    batch = kernels.Ragged(zero, zero, size), np.resize(np.int32(ids), LONGEST), zero, size
-    stream, context = _embed(model, backend, weights, arena, (table,), ropes, *batch)
-    found = []
-    for (kind, place), own in zip(forward.stack(placed, backend), weights["layers"], strict=True):
-        stream, chosen = _layer(kind, own, place, table, context, stream)
+    batch = ForwardBatch(kernels.Ragged(zero, zero, size), zero, size)
+    padded, found = np.resize(np.int32(ids), LONGEST), []
+    metadata, state = _embed(placed, backend, weights, arena, (table,), ropes, batch, padded)
+    configs = transformer.layer_configs(placed, backend)
+    for config, slot, own in zip(configs, placed.layer_slots, weights["layers"], strict=True):
+        args = own, np.int32(slot.offset), (table,), metadata, arena, state
+        (arena, state), chosen = _layer(config, *args)
         found += chosen
     return np.asarray(jnp.stack(found))[:, : len(ids)]
 
 
-_embed = jax.jit(forward.embed, static_argnums=(0, 1))
+_embed = jax.jit(transformer.embed, static_argnums=(0, 1))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=5)
-def _layer(kind: forward.LayerConfig, *args: Any) -> tuple[forward.ResidualState, list[jax.Array]]:
+def _layer(config: transformer.LayerConfig, *args: Any) -> tuple[Any, list[jax.Array]]:
     with mock.patch.object(kernels, "mix_experts", wraps=kernels.mix_experts) as spy:
-        stream = forward.layer.__wrapped__(kind, *args)  # type: ignore[attr-defined]
-    return stream, [call.args[2].expert for call in spy.call_args_list]
+        result = transformer.apply_layer.__wrapped__(config, *args)  # type: ignore[attr-defined]
+    return result, [call.args[2].expert for call in spy.call_args_list]

@@ -12,14 +12,15 @@ import jax
 
 import fnllm
 from fnllm.__main__ import hide_torch
-from fnllm.models import trees
+from fnllm.models import user_weights
+from fnllm.models.weights import dummy_weights
 
 PROMPT = list(range(32))
 
 
 def main(folder: str) -> None:
     hide_torch()
-    make, seconds = trees.random_weights, []
+    make, seconds = dummy_weights, []
 
     def timed(*args: Any, **keywords: Any) -> Any:
         began = time.perf_counter()
@@ -27,7 +28,7 @@ def main(folder: str) -> None:
         seconds.append(time.perf_counter() - began)
         return weights
 
-    with mock.patch.object(trees, "random_weights", timed):
+    with mock.patch.object(user_weights, "random_weights", timed):
         engine = fnllm.Engine(folder, load_format="dummy", skip_tokenizer_init=True)
     engine.generate([PROMPT], fnllm.SamplingParams(max_tokens=1), progress=False)
     print(*seconds, flush=True)

@@ -14,7 +14,15 @@ import jax.numpy as jnp
 
 from experiments.benchmark.tables import Rows
 from experiments.benchmark.timing import graph_seconds, replay_seconds
-from fnllm_kernels import Backend, Recurrence, Rule, Turns, plan_recurrence, recur, state_sheets
+from fnllm_kernels import (
+    Backend,
+    Recurrence,
+    RecurrentRuns,
+    Rule,
+    plan_recurrence,
+    recur,
+    state_sheets,
+)
 
 LAYERS = 16
 RUNS = 256  # Most are empty, as in an engine.
@@ -60,7 +68,7 @@ def measure_fnllm(shape: Shape, sequences: int, size: int) -> float:
     def plan(fresh: bool) -> Any:
         run = jnp.arange(RUNS)
         sizes = jnp.where(run < sequences, size, 0)
-        turns = Turns(run * LAYERS * sheets, jnp.full(RUNS, fresh), 0 * run, sizes, sizes)
+        turns = RecurrentRuns(run * LAYERS * sheets, jnp.full(RUNS, fresh), 0 * run, sizes, sizes)
         return plan_recurrence(turns, tokens=tokens, backend=Backend.PALLAS)
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -68,7 +76,9 @@ def measure_fnllm(shape: Shape, sequences: int, size: int) -> float:
         outputs = []
         for i, x in enumerate(xs):
             place = jnp.int32(i * sheets)
-            y, arena = recur(layer, x, weights, arena, place, work, tape=0, backend=Backend.PALLAS)
+            y, arena = recur(
+                layer, x, weights, arena, place, work, max_drafts=0, backend=Backend.PALLAS
+            )
             outputs.append(y)
         return arena, outputs
 

@@ -14,12 +14,12 @@ import fnllm
 from experiments.benchmark.tables import Rows
 from fnllm.cache.layout import Layout
 from fnllm.scheduler import arrivals
-from fnllm.scheduler import control as control_state
+from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control
 from fnllm.scheduler.events import Events, receive
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
 from fnllm.scheduler.schedule import commit, schedule
+from fnllm.scheduler.state import SchedulerState
 
 RUNNING = 256
 PAGE_SIZE = 16
@@ -49,44 +49,44 @@ def step_times(
         host_pages=(host_pages,) * bool(host_pages),
         max_model_len=max_model_len,
         rows=RUNNING + RUNNING // 4,
-        slots=RUNNING,
-        budget=2048,
+        max_num_seqs=RUNNING,
+        token_budget=2048,
     )
     rng = np.random.default_rng(0)
     add_requests = jax.jit(functools.partial(receive, config), donate_argnums=0)
 
-    def one(control: Control, _: None) -> tuple[Control, Any]:
-        control, plan, decisions = schedule(config, control, Events())
-        control = commit(config, control, plan.batch, _stand_in(control, plan.batch))
-        return control, (plan, decisions)
+    def one(state: SchedulerState, _: None) -> tuple[SchedulerState, Any]:
+        state, plan, decisions = schedule(config, state, Events())
+        state = commit(config, state, plan.batch, _stand_in(state, plan.batch))
+        return state, (plan, decisions)
 
-    scanned = jax.jit(lambda control: lax.scan(one, control, length=per_call), donate_argnums=0)
+    scanned = jax.jit(lambda state: lax.scan(one, state, length=per_call), donate_argnums=0)
     step = _in_two_calls(config) if host_pages else scanned
 
-    def start(control: Control, lengths: np.ndarray, new_tokens: int) -> Control:
+    def start(state: SchedulerState, lengths: np.ndarray, new_tokens: int) -> SchedulerState:
         """Runs prompts of these lengths until all are computed."""
         greedy = fnllm.SamplingParams(temperature=0)
         new = [
             arrivals.Arrival(row, rng.integers(0, 50_000, n), greedy, n + new_tokens)
             for row, n in enumerate(lengths)
         ]
-        control = add_requests(
-            control, Events(arrivals=arrivals.encode(new, (), RUNNING, RUNNING * 1024))
+        state = add_requests(
+            state, Events(arrivals=arrivals.encode(new, (), RUNNING, RUNNING * 1024))
         )
-        for _ in range(lengths.sum() // (config.budget - RUNNING) // per_call + 1):
-            control, _ = step(control)
-        return control
+        for _ in range(lengths.sum() // (config.token_budget - RUNNING) // per_call + 1):
+            state, _ = step(state)
+        return state
 
     with jax.default_device(device):
-        control = control_state.init(config)
-        while control.pools[0].num_free > config.evicted_ahead:
-            control = start(control, np.full(RUNNING, 1024), 1)
-        control = start(control, rng.integers(16, 64, RUNNING), steps + 64 + per_call)
+        state = scheduler_state.init(config)
+        while state.pools[0].num_free > config.evicted_ahead:
+            state = start(state, np.full(RUNNING, 1024), 1)
+        state = start(state, rng.integers(16, 64, RUNNING), steps + 64 + per_call)
         times, evicted = [], 0
         for _ in range(steps // per_call):
             began = time.perf_counter()
-            control, (_, decisions) = step(control)
-            control.serial.block_until_ready()
+            state, (_, decisions) = step(state)
+            state.serial.block_until_ready()
             times.append(time.perf_counter() - began)
             evicted += np.sum(np.asarray(decisions.evicted) < pages)
     needed = (steps // PAGE_SIZE) * RUNNING - config.evicted_ahead
@@ -95,23 +95,25 @@ def step_times(
     return 1e3 * np.array(times) / per_call
 
 
-def _in_two_calls(config: SchedulerConfig) -> Callable[[Control], tuple[Control, Any]]:
+def _in_two_calls(
+    config: SchedulerConfig,
+) -> Callable[[SchedulerState], tuple[SchedulerState, Any]]:
     """One step as the Engine takes it, since only the Engine has a host tier."""
-    plan_step = jax.jit(lambda control: schedule(config, control, Events()), donate_argnums=0)
+    plan_step = jax.jit(lambda state: schedule(config, state, Events()), donate_argnums=0)
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def commit_step(control: Control, batch: Batch) -> Control:
-        return commit(config, control, batch, _stand_in(control, batch))
+    def commit_step(state: SchedulerState, batch: Batch) -> SchedulerState:
+        return commit(config, state, batch, _stand_in(state, batch))
 
-    def step(control: Control) -> tuple[Control, Any]:
-        control, plan, decisions = plan_step(control)
-        return commit_step(control, plan.batch), (plan, decisions)
+    def step(state: SchedulerState) -> tuple[SchedulerState, Any]:
+        state, plan, decisions = plan_step(state)
+        return commit_step(state, plan.batch), (plan, decisions)
 
     return step
 
 
-def _stand_in(control: Control, batch: Batch) -> Progress:
-    rows = control.rows
+def _stand_in(state: SchedulerState, batch: Batch) -> Progress:
+    rows = state.rows
     end = rows.planned[batch.row]
     token = jnp.where(end == rows.length[batch.row], (end * 7919 + batch.row) % 50_000, NO_TOKEN)
     finish = jnp.where(end + 1 == rows.limit[batch.row], int(Finish.LENGTH), 0)

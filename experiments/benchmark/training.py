@@ -16,8 +16,8 @@ import optax
 import fnllm
 from experiments import shapes
 from experiments.benchmark.tables import Rows
-from fnllm.models import trees
 from fnllm.models.checkpoint import loader
+from fnllm.models.weights import dummy_weights
 
 PROMPTS, GROUP, TEMPERATURE, ROUNDS = 32, 8, 0.8, 3
 EOS = 2
@@ -108,7 +108,7 @@ def full_step(shape: str = "Qwen2.5-1.5B", length: int = 256) -> dict[str, float
 def _start(shape: str, dtype: Any, **options: Any) -> tuple[Any, Any, fnllm.Engine]:
     with tempfile.TemporaryDirectory() as folder:
         model = loader.read_model(shapes.write_config(shape, Path(folder)))
-        weights = trees.random_weights(model, dtype)
+        weights = dummy_weights(model, dtype)
         options |= {"skip_tokenizer_init": True, "max_model_len": 1024, "host_cache_bytes": 0}
         return model, weights, fnllm.Engine(folder, weights=weights, **options)
 

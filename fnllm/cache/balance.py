@@ -21,7 +21,7 @@ class Average(NamedTuple):
     value: Float32[Array, ""]
 
 
-def feed(average: Average, x: Float32[Array, ""]) -> Average:
+def update_average(average: Average, x: Float32[Array, ""]) -> Average:
     weight = 1 + DECAY * average.weight
     return Average(weight, average.value + (x - average.value) / weight)
 

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int32, Real
+from jaxtyping import Array, Int32, PyTree, Real
 
 from fnllm.arrays import OUT_OF_RANGE, Int, count, zeros
 
@@ -24,9 +24,9 @@ class Eviction(NamedTuple):
     The ranking is kept between steps, so `update` may reorder only the pages that it is given.
     """
 
-    init: Callable[[int], Any]  # From the number of pages.
-    update: Callable[[Any, Use], Any]
-    score: Callable[[Any, Int32[Array, " n"]], Real[Array, " n"]]
+    init: Callable[[int], PyTree]  # From the number of pages.
+    update: Callable[[PyTree, Use], PyTree]
+    score: Callable[[PyTree, Int32[Array, " n"]], Real[Array, " n"]]
 
 
 class LruState(NamedTuple):

@@ -1,10 +1,10 @@
 """A pool of pages. Each is free, held by one or more rows, or idle: cached, and held by none."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import (
     OUT_OF_RANGE,
@@ -34,7 +34,7 @@ class Pool(NamedTuple):
     table: Int32[Array, "rows max_pages"]  # The pages that each row holds, by position.
     prefixes: index.Index
     victims: ranking.Ranking
-    eviction_state: Any
+    eviction_state: PyTree
 
     @property
     def available(self) -> Int:

@@ -8,8 +8,8 @@ from absl import flags
 
 from fnllm.cli import (
     compare,
-    fields,
     generate,
+    option_flags,
     plan,
     prefill,
     replay,
@@ -60,9 +60,9 @@ def _run(name: str, arguments: list[str]) -> int:
     command, values = COMMANDS[name], flags.FlagValues()
     command.define(values)
     flags.DEFINE_bool("help", False, "Show this.", values, short_name="h")
-    operands = fields.parse(values, arguments)
+    operands = option_flags.parse(values, arguments)
     if values.help:
-        print(command.__doc__, fields.describe(values), sep="\n")
+        print(command.__doc__, option_flags.describe(values), sep="\n")
         return 0
     _check_operands(name, getattr(command, "OPERANDS", ()), operands)
     _quieten_libraries()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from absl import flags
 
-from fnllm.cli import compare_files, compare_output, compare_pairs, fields
+from fnllm.cli import compare_files, compare_output, compare_pairs, option_flags
 from fnllm.cli.batch import rows
 from fnllm.cli.compare_pairs import Pair
 from fnllm.cli.vocabulary import Vocabulary
@@ -26,8 +26,10 @@ OPERANDS = "A", "B"
 
 
 def define(values: flags.FlagValues) -> None:
-    fields.define(values, Thresholds)
-    fields.define_pair(values, "baseline", "Two clean runs, which set the thresholds not given.")
+    option_flags.define(values, Thresholds)
+    option_flags.define_pair(
+        values, "baseline", "Two clean runs, which set the thresholds not given."
+    )
     flags.DEFINE_string("model", None, "Whose tokenizer turns token ids into text.", values)
     flags.DEFINE_bool("json", False, "Print the report as JSON.", values)
 
@@ -37,7 +39,7 @@ def run(values: flags.FlagValues, a: str, b: str) -> int:
         raise InputError("--baseline takes two files, as in --baseline C D")
     vocabulary = Vocabulary(values.model)
     baseline = values.baseline and functools.partial(_judge, _read(values.baseline, vocabulary))
-    thresholds = report.settle(fields.read(values, Thresholds), baseline)
+    thresholds = report.resolve_thresholds(option_flags.read(values, Thresholds), baseline)
     pairs = _read([a, b], vocabulary)
     judged = _judge(pairs, thresholds)
     summary = report.summarise(list(judged.values()), thresholds)

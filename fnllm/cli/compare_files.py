@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fnllm.cli.batch.rows import RowId, row_id
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.tools.compare import choices
 from fnllm.tools.compare.choices import field
 from fnllm.tools.compare.outputs import ComparedOutput
@@ -78,7 +78,7 @@ def _rows(record: Any, previous: int) -> list[SavedRow]:
     )
 
 
-def _unwrap(record: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+def _unwrap(record: JsonObject) -> tuple[JsonObject, str | None]:
     """The response inside a row of a batch's output, or else the row; and its error, if any."""
     response = record["response"] if isinstance(record.get("response"), dict) else record
     body = field(response, "body", dict, response)

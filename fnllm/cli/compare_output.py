@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from fnllm.cli.compare_pairs import Pair
 from fnllm.cli.vocabulary import Vocabulary
+from fnllm.fields import JsonObject
 from fnllm.tools.compare.comparison import Comparison
 from fnllm.tools.compare.outputs import ComparedOutput, Token
 from fnllm.tools.compare.report import Report
@@ -16,7 +17,7 @@ CONTEXT_TOKENS = 12
 CONTEXT_CHARACTERS = 48
 CANDIDATES = 5  # In text, unless `top` is more. JSON has them all.
 
-Data = dict[str, Any]
+Data = JsonObject
 
 
 def as_data(report: Report, pairs: list[Pair], vocabulary: Vocabulary) -> Data:

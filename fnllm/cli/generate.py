@@ -10,17 +10,17 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from absl import flags
 
-from fnllm.cli import fields
+from fnllm.cli import option_flags
 from fnllm.cli.batch import batch_runner, rows
 from fnllm.cli.batch.results_v1 import FormatOneChecker
 from fnllm.config import options
 from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
+from fnllm.fields import JsonObject
 from fnllm.inputs import lora_registry
 from fnllm.sampling.params import SamplingParams
 
@@ -36,8 +36,8 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("adapter", None, "A PEFT LoRA folder, for rows that name none.", values)
     flags.DEFINE_string("input", None, "A JSON Lines file of requests.", values)
     flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
-    fields.define(values, SamplingParams)
-    fields.define(
+    option_flags.define(values, SamplingParams)
+    option_flags.define(
         values, options.EngineOptions, set(options.names(options.EngineOptions)) - {"peer_timeout"}
     )
 
@@ -48,8 +48,8 @@ def run(values: flags.FlagValues) -> int:
     given = [values.prompt is not None, values.input is not None, values.output is not None]
     if given not in ([True, False, False], [False, True, True]):
         raise InputError("give either --prompt, or both --input and --output")
-    sampling = fields.read(values, SamplingParams)
-    engine_options = fields.read(values, options.EngineOptions)
+    sampling = option_flags.read(values, SamplingParams)
+    engine_options = option_flags.read(values, options.EngineOptions)
     if values.adapter is not None:
         lora_registry.find(values.adapter)
     params = SamplingParams(**sampling)
@@ -58,7 +58,7 @@ def run(values: flags.FlagValues) -> int:
     @contextlib.contextmanager
     def start(adapters_named: int, date: str = "") -> Iterator[Engine]:
         slots = min(max(adapters_named, values.adapter is not None), DEFAULT_SLOTS)
-        keywords: dict[str, Any] = {"max_loras": int(slots)} | engine_options
+        keywords: JsonObject = {"max_loras": int(slots)} | engine_options
         if not parsed.skip_tokenizer_init:
             keywords.setdefault("chat_template_date", date)
         with Engine(values.model, **keywords) as engine:

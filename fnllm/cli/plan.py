@@ -8,47 +8,48 @@ implies --device gpu, and that GPU is taken to be a Hopper.
 
 import dataclasses
 import os
-from typing import Any
 
 import jax
 import numpy as np
 from absl import flags
 
 from fnllm.arrays import ceil_div
-from fnllm.cache.sizing import Needs
-from fnllm.cli import fields
+from fnllm.cache.budget import Needs
+from fnllm.cli import option_flags
 from fnllm.config.options import SizeOptions
-from fnllm.config.static import choose_backend
+from fnllm.config.static import check_kernels, choose_backend
 from fnllm.errors import InputError
-from fnllm.fields import boolean, check_options, integer, one_of, option, size
+from fnllm.fields import JsonObject, boolean, integer, one_of, size
 from fnllm.memory import planner, probe, quotas
 from fnllm.memory.memory_plan import Quotas
 from fnllm.memory.probe import MemoryInfo, Reading
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.spec import Model
+from fnllm.validation import (
+    Options,
+    option,
+)
 from fnllm_kernels import Backend
 
 SUMMARY = "Show how an Engine would size its memory."
+HOPPER = "9.0"  # The compute capability of a GPU that flags describe.
 
 
-def _reading(name: str, value: Any) -> Reading:
+def _reading(name: str, value: object) -> Reading:
     if value in ("unknown", "unlimited"):
-        return value
+        return str(value)
     return size(0)(f"{name}, unless unknown or unlimited,", value)
 
 
-def _per_host(name: str, value: Any) -> tuple[Reading, ...]:
+def _per_host(name: str, value: object) -> tuple[Reading, ...]:
     return tuple(
         _reading(name, x) for x in (value.split(",") if isinstance(value, str) else [value])
     )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Overrides:
+class MachineOptions(Options, frozen=True):
     device: str | None = option(None, one_of("cpu", "gpu"), "cpu or gpu, which sets the defaults.")
-    kernels: str = option(
-        "auto", one_of("auto", "pallas", "portable"), "auto is pallas for bfloat16 on Hopper."
-    )
+    kernels: str = option("auto", check_kernels, "auto is pallas for bfloat16 on Hopper.")
     device_memory: Reading | None = option(
         None,
         _reading,
@@ -67,8 +68,7 @@ class Overrides:
         "The devices in use on each host: tensor_parallel_size over the hosts.",
     )
 
-    def __post_init__(self) -> None:
-        check_options(self)
+    def model_post_init(self, context: object, /) -> None:
         if self.device == "cpu" and self.of_gpu:
             raise InputError(f"--{self.of_gpu[0]} describes a GPU, not --device cpu")
 
@@ -82,12 +82,15 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder with a config.json.", values)
     flags.DEFINE_bool("json", False, "Print the plan as one JSON object.", values)
     flags.DEFINE_integer("request_length", None, "Count requests of this length.", 1, None, values)
-    fields.define(values, SizeOptions)
-    fields.define(values, Overrides)
+    option_flags.define(values, SizeOptions)
+    option_flags.define(values, MachineOptions)
 
 
 def run(values: flags.FlagValues) -> int:
-    sizes, given = fields.read(values, SizeOptions), Overrides(**fields.read(values, Overrides))
+    sizes, given = (
+        option_flags.read(values, SizeOptions),
+        MachineOptions(**option_flags.read(values, MachineOptions)),
+    )
     if given.device_quota is not None and "kv_cache_memory_bytes" in sizes:
         raise InputError("--device_quota and --kv_cache_memory_bytes are one size; give only one")
     plan = (_without_model if values.model is None else _with_model)(values, sizes, given)
@@ -95,14 +98,14 @@ def run(values: flags.FlagValues) -> int:
     return 0
 
 
-def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overrides) -> Quotas:
+def _with_model(values: flags.FlagValues, sizes: JsonObject, given: MachineOptions) -> Quotas:
     sizes.setdefault("kv_cache_memory_bytes", given.device_quota)
     chosen = SizeOptions(**sizes)
     with probe.shared_with(chosen.children):
         model, machine = loader.read_model(hub.find(values.model)), _machine(given)
     if given.local_ranks is None:
         hosts = len(given.host_available or [None])
-        machine = machine.among(ceil_div(chosen.tensor_parallel_size or 1, hosts))
+        machine = machine.among(ceil_div(chosen.tensor_parallel_size, hosts))
     if (
         not machine.on_cpu
         and machine.device_memory == "unknown"
@@ -116,12 +119,13 @@ def _with_model(values: flags.FlagValues, sizes: dict[str, Any], given: Override
     return plan
 
 
-def _backend(model: Model, dtype: np.dtype, machine: MemoryInfo, given: Overrides) -> Backend:
+def _backend(model: Model, dtype: np.dtype, machine: MemoryInfo, given: MachineOptions) -> Backend:
     is_here = machine.device == jax.default_backend() and not given.of_gpu
-    return choose_backend(given.kernels, dtype, model, None if is_here else not machine.on_cpu)
+    planned = "" if machine.on_cpu else HOPPER
+    return choose_backend(given.kernels, dtype, model, None if is_here else planned)
 
 
-def _without_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overrides) -> Quotas:
+def _without_model(values: flags.FlagValues, sizes: JsonObject, given: MachineOptions) -> Quotas:
     if given.device_quota is None:
         raise InputError("give --model, or --device_quota")
     for name in *sizes, "request_length", "device_memory", "kernels":
@@ -136,7 +140,7 @@ def _without_model(values: flags.FlagValues, sizes: dict[str, Any], given: Overr
     return quotas.decide(hosts, needs)
 
 
-def _machine(given: Overrides) -> MemoryInfo:
+def _machine(given: MachineOptions) -> MemoryInfo:
     """This machine, less the readings that flags replace."""
     # Else merely asking JAX for its devices could take most of a GPU's memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -147,10 +151,10 @@ def _machine(given: Overrides) -> MemoryInfo:
     if given.host_available is not None:
         machine = dataclasses.replace(machine, host_available="unknown", in_container=False)
     names = "device_memory", "integrated", "memlock", "pinned_limit", "local_ranks"
-    changes = {name: getattr(given, name) for name in names if getattr(given, name) is not None}
+    changes = {name: getattr(given, name) for name in names if name in given.given()}
     return dataclasses.replace(machine, **changes)
 
 
-def _hosts(machine: MemoryInfo, given: Overrides) -> list[MemoryInfo]:
+def _hosts(machine: MemoryInfo, given: MachineOptions) -> list[MemoryInfo]:
     each = given.host_available or (machine.host_available,)
     return [dataclasses.replace(machine, host_available=x) for x in each]

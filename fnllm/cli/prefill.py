@@ -6,7 +6,7 @@ which they give as --prefill_workers. It trusts whoever can reach it.
 
 from absl import flags
 
-from fnllm.cli import fields
+from fnllm.cli import option_flags
 from fnllm.config import options
 from fnllm.disagg.prefill_worker import PrefillWorker
 from fnllm.errors import InputError
@@ -16,13 +16,13 @@ SUMMARY = "Run a prefill worker."
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
-    fields.define(values, options.PrefillOptions, only=options.names(options.PrefillOptions))
+    option_flags.define(values, options.PrefillOptions, only=options.names(options.PrefillOptions))
 
 
 def run(values: flags.FlagValues) -> int:
     if values.model is None:
         raise InputError("--model is required")
-    with PrefillWorker(values.model, **fields.read(values, options.PrefillOptions)) as worker:
+    with PrefillWorker(values.model, **option_flags.read(values, options.PrefillOptions)) as worker:
         print(worker.address, flush=True)
         worker.wait()
     return 0

@@ -10,7 +10,7 @@ import json
 
 from absl import flags
 
-from fnllm.cli import fields
+from fnllm.cli import option_flags
 from fnllm.config.options import SHADOW, EngineOptions
 from fnllm.errors import InputError
 from fnllm.tools.replay import api
@@ -26,11 +26,11 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("explain", None, "Say where this request waited, and why.", values)
     flags.DEFINE_integer("index", None, "Which of its n choices: 0.", 0, None, values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
-    fields.define(values, EngineOptions, only=api.CHANGEABLE + SHADOW, defaults=False)
+    option_flags.define(values, EngineOptions, only=api.CHANGEABLE + SHADOW, defaults=False)
 
 
 def run(values: flags.FlagValues, folder: str) -> int:
-    given = fields.read(values, EngineOptions)
+    given = option_flags.read(values, EngineOptions)
     if values.explain is not None:
         for name in *given, "with_model", "model":
             if values[name].present:

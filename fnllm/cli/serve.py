@@ -5,13 +5,12 @@ Ctrl-C it lets the requests that it has finish. It needs the server extra.
 """
 
 import os
-from typing import Any
 
 from absl import flags
 
-from fnllm.cli import fields
+from fnllm import platforms
+from fnllm.cli import option_flags
 from fnllm.config import options
-from fnllm.core import startup
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.server.options import ServerOptions
@@ -21,9 +20,9 @@ SUMMARY = "Serve an OpenAI-compatible API."
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
-    fields.define(values, ServerOptions)
+    option_flags.define(values, ServerOptions)
     with_text = set(options.names(options.EngineOptions)) - {"skip_tokenizer_init", "peer_timeout"}
-    fields.define(values, options.EngineOptions, only=with_text)
+    option_flags.define(values, options.EngineOptions, only=with_text)
 
 
 def run(values: flags.FlagValues) -> int:
@@ -37,15 +36,15 @@ def run(values: flags.FlagValues) -> int:
     # The port comes first, so that one in use is found before the model has been loaded.
     with (
         launcher.listen(given) as listener,
-        Engine(values.model, **fields.read(values, options.EngineOptions)) as engine,
+        Engine(values.model, **option_flags.read(values, options.EngineOptions)) as engine,
     ):
-        if not startup.on_cpu() if given.warm_up is None else given.warm_up:
+        if platforms.current().warm_up if given.warm_up is None else given.warm_up:
             engine.warm_up()
         return 0 if launcher.serve(engine, listener, given) else 1
 
 
 def _read(values: flags.FlagValues) -> ServerOptions:
-    defaults: Any = {"served_model_name": values.model}
+    defaults = {"served_model_name": values.model}
     if (keys := os.environ.get("FNLLM_API_KEY")) is not None:
         defaults["api_key"] = keys.split() or ""
-    return ServerOptions(**defaults | fields.read(values, ServerOptions))
+    return ServerOptions(**defaults | option_flags.read(values, ServerOptions))

@@ -12,28 +12,28 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from absl import flags
 
-from fnllm.cli import fields
+from fnllm.cli import option_flags
 from fnllm.config import options
 from fnllm.config.options import EngineOptions
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import literal, show
+from fnllm.fields import JsonObject, literal, show
 from fnllm.tools.simulate import api
-from fnllm.tools.simulate.options import OF_ENGINE, SimulationOptions, moot, take
+from fnllm.tools.simulate.options import OF_ENGINE, SimulationOptions, take, without_effect
 from fnllm.tools.workloads import formats, results, run_on_engine, synthetic
 from fnllm.tools.workloads.results import Results
 from fnllm.tools.workloads.traffic import TrafficOptions
 from fnllm.tools.workloads.workload import Workload
+from fnllm.validation import declared
 
 SUMMARY = "Predict what the scheduler does with a workload."
 MOST_RUNS = 1000
 _ONLY_REAL = "trace", "load_format", "kernels"
 
-Keywords = dict[str, Any]
+Keywords = JsonObject
 
 
 def define(values: flags.FlagValues) -> None:
@@ -45,9 +45,9 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "A .csv or .parquet file for a row per request.", values)
     flags.DEFINE_bool("json", False, "Print one JSON object for each run.", values)
     flags.DEFINE_bool("real", False, "Run an Engine, which needs the weights.", values)
-    fields.define(values, TrafficOptions)
-    fields.define(values, SimulationOptions)
-    fields.define(values, EngineOptions, only=(*OF_ENGINE, *_ONLY_REAL))
+    option_flags.define(values, TrafficOptions)
+    option_flags.define(values, SimulationOptions)
+    option_flags.define(values, EngineOptions, only=(*OF_ENGINE, *_ONLY_REAL))
 
 
 def run(values: flags.FlagValues) -> int:
@@ -59,8 +59,8 @@ def run(values: flags.FlagValues) -> int:
         with contextlib.suppress(OSError):  # Unless both exist, they are not the same.
             if os.path.samefile(values.output, values.workload):
                 raise InputError(f"--output is the same file as --workload, {values.workload}")
-    given = fields.read(values, TrafficOptions) | fields.read(values, EngineOptions)
-    given |= fields.read(values, SimulationOptions)
+    given = option_flags.read(values, TrafficOptions) | option_flags.read(values, EngineOptions)
+    given |= option_flags.read(values, SimulationOptions)
     labels, workload = _grid(values.sweep or [], given), formats.read(values.workload)
     arms = [given | {name: literal(x) for name, x in label.items()} for label in labels]
     done: list[Results] = []
@@ -97,13 +97,16 @@ def _grid(sweeps: list[str], given: Keywords) -> list[dict[str, str]]:
 
 def _simulated(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[Results]:
     """A bad arm is refused before the first one runs. An option need not matter in every arm."""
-    needed = {name for arm in arms for name in arm.keys() - moot(arm).keys()}
-    arms = [{k: x for k, x in arm.items() if k not in needed & moot(arm).keys()} for arm in arms]
+    needed = {name for arm in arms for name in arm.keys() - without_effect(arm).keys()}
+    arms = [
+        {k: x for k, x in arm.items() if k not in needed & without_effect(arm).keys()}
+        for arm in arms
+    ]
     return map(api.run, [api.prepare(model, workload, **x) for x in arms])
 
 
 def _measured(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[Results]:
-    for name in arms[0].keys() & vars(SimulationOptions()).keys():
+    for name in arms[0].keys() & declared(SimulationOptions).keys():
         raise InputError(f"--{name} has no effect with --real")
     if len(arms) > 1 and "trace" in arms[0] and len({x["trace"] for x in arms}) < len(arms):
         raise InputError("--trace holds one run, so it cannot go with --sweep")

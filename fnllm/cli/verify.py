@@ -17,7 +17,7 @@ import sys
 
 from absl import flags
 
-from fnllm.cli import fields, verify_server
+from fnllm.cli import option_flags, verify_server
 from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
 from fnllm.tools.verify import local
@@ -28,13 +28,13 @@ SUMMARY = "Check that a model's outputs are exact, on this machine or a server."
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, a folder, or a server's name for it.", values)
     flags.DEFINE_bool("json", False, "Print one JSON object at the end.", values)
-    fields.define(values, EngineOptions, only=local.OPTIONS)
+    option_flags.define(values, EngineOptions, only=local.OPTIONS)
     verify_server.define(values)
 
 
 def run(values: flags.FlagValues) -> int:
     if values.base_url is not None:
-        if local := list(fields.read(values, EngineOptions)):
+        if local := list(option_flags.read(values, EngineOptions)):
             raise InputError(f"--{local[0]} is for a local engine, and cannot go with --base_url")
         return verify_server.run(values)
     if remote := verify_server.given(values):
@@ -48,7 +48,7 @@ def _run_locally(values: flags.FlagValues) -> int:
     # A prefill worker will need its share of a GPU, beside this process.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     outcomes = []
-    for outcome in local.verify(values.model, **fields.read(values, EngineOptions)):
+    for outcome in local.verify(values.model, **option_flags.read(values, EngineOptions)):
         outcomes.append(outcome)
         print(_line(outcome), file=sys.stderr if values.json else sys.stdout, flush=True)
     passed, failed = (sum(x.ok is ok for x in outcomes) for ok in (True, False))

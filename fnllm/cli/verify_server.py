@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from absl import flags
 
-from fnllm.cli import compare_output, fields
+from fnllm.cli import compare_output, option_flags
 from fnllm.cli.batch import rows
 from fnllm.cli.compare_output import Data
 from fnllm.cli.compare_pairs import Pair
@@ -22,8 +22,8 @@ _HAPPENED = {True: "happened", False: "did not happen", None: "not told"}
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("base_url", None, "A server to check, as http://HOST:PORT/v1.", values)
     flags.DEFINE_string("api_key", None, "Its key. Default: $OPENAI_API_KEY.", values)
-    fields.define(values, Thresholds)
-    fields.define(values, server_requests.ServerCheckOptions)
+    option_flags.define(values, Thresholds)
+    option_flags.define(values, server_requests.ServerCheckOptions)
 
 
 def given(values: flags.FlagValues) -> list[str]:
@@ -31,15 +31,15 @@ def given(values: flags.FlagValues) -> list[str]:
     key = [] if values.api_key is None else ["api_key"]
     return [
         *key,
-        *fields.read(values, Thresholds),
-        *fields.read(values, server_requests.ServerCheckOptions),
+        *option_flags.read(values, Thresholds),
+        *option_flags.read(values, server_requests.ServerCheckOptions),
     ]
 
 
 def run(values: flags.FlagValues) -> int:
-    thresholds = Thresholds(**fields.read(values, Thresholds))
+    thresholds = Thresholds(**option_flags.read(values, Thresholds))
     probing = server_requests.ServerCheckOptions(
-        **fields.read(values, server_requests.ServerCheckOptions)
+        **option_flags.read(values, server_requests.ServerCheckOptions)
     )
     key = os.environ.get("OPENAI_API_KEY") if values.api_key is None else values.api_key
     client = Client(values.base_url, key, probing.timeout)

@@ -9,7 +9,7 @@ from fnllm.errors import InputError
 from fnllm.fields import INT_MAX
 from fnllm.inputs import input_processor
 from fnllm.models.checkpoint import hub
-from fnllm.requests.detokenizer import lead_of
+from fnllm.requests.detokenizer import prefix_tokens
 from fnllm.tools.compare.outputs import ComparedOutput, Token
 
 
@@ -26,7 +26,7 @@ class Vocabulary:
         if self._tokenizer is None or not known:
             return None
         tokenizer = self._tokenizer.backend_tokenizer
-        lead = lead_of(tokenizer)
+        lead = prefix_tokens(tokenizer)
         whole = tokenizer.decode([*lead, *tokens], skip_special_tokens=False)
         return whole[len(tokenizer.decode(lead, skip_special_tokens=False)) :]
 

@@ -1,38 +1,67 @@
-"""The Engine's options."""
+"""The Engine's options. One whose default is None gets it from the platform or from the model."""
 
-import dataclasses
-from collections.abc import Mapping
+import datetime
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from jax.typing import DTypeLike
 
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.config import validators
-from fnllm.config.static import StepOptions
+from fnllm.config.static import StepOptions, check_kernels
 from fnllm.config.validators import LOOPBACK
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer, number, one_of, option, show, size
-from fnllm.models import quantization as quantizations
+from fnllm.fields import JsonObject, boolean, integer, number, one_of, show, size
+from fnllm.models import weight_formats
 from fnllm.models.checkpoint.loader import check_dtype
 from fnllm.models.lora.lora_slots import MOST_RANK
 from fnllm.scheduler.policies import POLICIES, Policy
+from fnllm.validation import Converted, Requirement, check_of, declared, option, refuse_unknown
 
-DEFAULT_RANK = 16
+Size = Converted[int | str | None, int | None]
+PathOption = Converted[str | os.PathLike[str], str]
+
+ALIASES = {"block_size": "page_size"}
 # The options that a second scheduler can differ in while it shares the first one's state.
 CHANGEABLE = (
     *("policy", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"),
     *("charge_in_transfer", "max_tokens_in_buffer", "transfer_budget_multiplier"),
 )
+SHADOW = "shadow", "shadow_when", "shadow_stop"
+RECEIVING = (
+    "kv_load_failure_policy",
+    "charge_in_transfer",
+    "max_tokens_in_buffer",
+    "transfer_budget_multiplier",
+)
+# Of these a prefill worker has no use. It takes the other options of drafts, to lay out its pages.
+DECODE_ONLY = (
+    *(*RECEIVING, *SHADOW, "prefill_workers", "num_scheduler_steps", "speculative_budget"),
+    *("generation_config", "skip_tokenizer_init", "chat_template_date"),
+    *("allow_special_tokens_in_messages", "peer_timeout"),
+)
+
+_ADAPTERS = Requirement(lambda x: x.max_loras, "max_loras 0")
+_REBALANCING = Requirement(lambda x: x.enable_rebalancing, "enable_rebalancing off")
+_TOKENIZER = Requirement(lambda x: not x.skip_tokenizer_init, "skip_tokenizer_init")
+_WORKERS = Requirement(lambda x: x.is_worker, "no prefill_workers")
+_BUFFER = Requirement(lambda x: x.max_tokens_in_buffer, "no max_tokens_in_buffer")
+_SHADOW = Requirement(lambda x: x.shadow is not None, "no shadow")
+_LONGEST_WAIT = 2_000_000  # Seconds: what a difference of int32 milliseconds can hold.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SizeOptions(StepOptions):
+class SizeOptions(StepOptions, frozen=True):
     """The options that a memory plan depends on."""
 
-    dtype: str = option("auto", check_dtype, "float32 or bfloat16; auto is float32 on a CPU only.")
-    quantization: str | None = option(
-        None, quantizations.check, "fp8 holds the weight matrices in a byte for each weight."
+    dtype: Converted[DTypeLike, str] = option(
+        "auto", check_dtype, "float32 or bfloat16; auto is float32 on a CPU only."
     )
-    tensor_parallel_size: int | None = option(
-        None, integer(1, 1024), "The devices that share the model, its experts and its KV: 1."
+    quantization: str | None = option(
+        None, weight_formats.check, "fp8 holds the weight matrices in a byte for each weight."
+    )
+    tensor_parallel_size: int = option(
+        1, integer(1, 1024), "The devices that share the model, its experts and its KV."
     )
     page_size: int | None = option(
         None, integer(1, 1024), "Tokens per KV page: 16 on a CPU, or 64."
@@ -46,30 +75,24 @@ class SizeOptions(StepOptions):
     max_num_batched_tokens: int | None = option(
         None, integer(1, 2**16), "Most tokens in one step: 256 on a CPU, or 2048."
     )
-    kv_cache_memory_bytes: int | None = option(None, size(1), "The arena's size, such as 8GiB.")
-    host_cache_bytes: int | None = option(
+    kv_cache_memory_bytes: Size = option(None, size(1), "The arena's size, such as 8GiB.")
+    host_cache_bytes: Size = option(
         None, size(0), "The host tier's size, such as 8GiB; 0 turns it off."
     )
-    kv_pool_ratio: tuple[float, ...] | None = option(
+    kv_pool_ratio: Converted[str | Sequence[float] | None, tuple[float, ...] | None] = option(
         None, validators.check_ratio, "The pools' first shares of the arena, such as 0.8,0.2."
     )
     enable_prefix_caching: bool = option(True, boolean, "Reuse the KV of earlier requests.")
-    draft_model: str = option(
+    draft_model: PathOption = option(
         "", validators.model_name, "A smaller model to draft with, in place of n-grams."
     )
     max_loras: int = option(0, integer(0, 64), "Device slots for LoRA adapters; 0 is none.")
-    max_lora_rank: int | None = option(
-        None, integer(1, MOST_RANK), "The largest adapter's rank: 16."
-    )
-    prefill_workers: Any = option(
+    max_lora_rank: int = option(16, integer(1, MOST_RANK), "The largest adapter's rank.", _ADAPTERS)
+    prefill_workers: Converted[int | str | Sequence[str], int | tuple[str, ...]] = option(
         0,
         validators.workers,
         "How many prefill workers to start, or the HOST:PORT,... of running ones.",
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.need(self.max_loras, "max_loras 0", "max_lora_rank")
 
     @property
     def is_worker(self) -> bool:
@@ -82,47 +105,43 @@ class SizeOptions(StepOptions):
 
     @property
     def adapter_rank(self) -> int:
-        return self.max_lora_rank or DEFAULT_RANK * bool(self.max_loras)
-
-    def need(self, condition: Any, otherwise: str, *names: str) -> None:
-        """Refuses options that would be ignored."""
-        for name in names:
-            if getattr(self, name) not in (None, "") and not condition:
-                raise InputError(f"{name} has no effect with {otherwise}")
+        return self.max_lora_rank if self.max_loras else 0
 
 
-def check_changes(name: str, value: Any, allowed: tuple[str, ...] = CHANGEABLE) -> dict[str, Any]:
+def check_changes(name: str, value: object, allowed: tuple[str, ...] = CHANGEABLE) -> JsonObject:
     """Accepts options by name, text such as `policy=static_batch,max_num_seqs=8`, or a policy."""
     given = validators.assignments(value) if isinstance(value, str) and "=" in value else value
     given = given if isinstance(given, Mapping) else {"policy": given}
     for key in given.keys() - set(allowed):
         raise InputError(f"{name} cannot change {show(key)}, only: {', '.join(allowed)}")
-    fields = {x.name: x.metadata["check"] for x in dataclasses.fields(EngineOptions)}
-    return {key: fields[key](f"{key} of {name}", x) for key, x in given.items()}
+    fields = declared(EngineOptions)
+    return {key: check_of(fields[key]).check(f"{key} of {name}", x) for key, x in given.items()}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EngineOptions(SizeOptions):
-    policy: Any = option(
+class EngineOptions(SizeOptions, frozen=True):
+    policy: Converted[str | Policy, Policy] = option(
         "max_utilization",
         validators.plugin(Policy, POLICIES),
         f"{', '.join(POLICIES)}, or module:name.",
     )
-    eviction: Any = option("lru", validators.plugin(Eviction, EVICTIONS), "lru, or module:name.")
-    enable_rebalancing: bool = option(True, boolean, "Share the arena to suit recent requests.")
-    rebalance_min_samples: int | None = option(
-        None, integer(1, 2**30), "Requests that must finish between automatic rebalances: 16."
+    eviction: Converted[str | Eviction, Eviction] = option(
+        "lru", validators.plugin(Eviction, EVICTIONS), "lru, or module:name."
     )
-    rebalance_cooldown: float | None = option(
-        None, number(0, 2_000_000), "Seconds that must pass between automatic rebalances: 1."
+    enable_rebalancing: bool = option(True, boolean, "Share the arena to suit recent requests.")
+    rebalance_min_samples: int = option(
+        16,
+        integer(1, 2**30),
+        "Requests that must finish between automatic rebalances.",
+        _REBALANCING,
+    )
+    rebalance_cooldown: float = option(
+        1, number(0, _LONGEST_WAIT), "Seconds between automatic rebalances.", _REBALANCING
     )
     overlap: bool | None = option(None, boolean, "Schedule a step ahead: off on a CPU, or on.")
     num_scheduler_steps: int | None = option(
         None, integer(1, 64), "Decode steps per dispatch: 1 on a CPU, or up to 8 for small models."
     )
-    kernels: str = option(
-        "auto", one_of("auto", "pallas", "portable"), "auto is pallas for bfloat16 on Hopper."
-    )
+    kernels: str = option("auto", check_kernels, "auto is pallas for bfloat16 on Hopper.")
     generation_config: str = option(
         "auto", one_of("auto", "none"), "none ignores the checkpoint's sampling defaults."
     )
@@ -130,87 +149,55 @@ class EngineOptions(SizeOptions):
         "auto", one_of("auto", "dummy"), "dummy makes random weights from the config alone."
     )
     skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
-    chat_template_date: str = option(
-        "", validators.date, "The date for chat templates that write one, as YYYY-MM-DD: today's."
+    chat_template_date: Converted[str | datetime.date, str] = option(
+        "", validators.date, "The date for chat templates, as YYYY-MM-DD: today's.", _TOKENIZER
     )
-    allow_special_tokens_in_messages: bool | None = option(
-        None, boolean, "Let a special token's name in a user's or tool's message be that token."
+    allow_special_tokens_in_messages: bool = option(
+        False,
+        boolean,
+        "Let a special token's name in a user's or tool's message be that token.",
+        _TOKENIZER,
     )
-    transfer_host: str | None = option(
-        None,
-        validators.host,
-        f"This machine's address, at which other workers reach it: {LOOPBACK}.",
+    transfer_host: str = option(
+        LOOPBACK, validators.host, "The address at which other workers reach this one.", _WORKERS
     )
-    transfer_timeout: float | None = option(
-        None, number(0.001, 2_000_000), "Seconds after which a transfer is given up: 60."
+    transfer_timeout: float = option(
+        60, number(0.001, _LONGEST_WAIT), "Seconds after which a transfer is given up.", _WORKERS
     )
-    kv_load_failure_policy: str | None = option(
-        None, one_of("recompute", "fail"), "What becomes of its request then: recompute, or fail."
+    kv_load_failure_policy: str = option(
+        "recompute",
+        one_of("recompute", "fail"),
+        "What becomes of its request then: recompute, or fail.",
+        _WORKERS,
     )
-    charge_in_transfer: bool | None = option(
-        None, boolean, "Count requests in transfer on every ledger: on."
+    charge_in_transfer: bool = option(
+        True, boolean, "Count requests in transfer on every ledger.", _WORKERS
     )
-    max_tokens_in_buffer: int | None = option(
-        None, integer(0), "Prompt tokens that may be in transfer at once; 0 is no limit."
+    max_tokens_in_buffer: int = option(
+        0, integer(0), "Prompt tokens that may be in transfer at once; 0 is no limit.", _WORKERS
     )
-    transfer_budget_multiplier: float | None = option(
-        None, number(2**-10, 2**10), "Scales that limit: 1."
+    transfer_budget_multiplier: float = option(
+        1, number(2**-10, 2**10), "Scales that limit.", _BUFFER
     )
-    peer_timeout: float | None = option(
-        None, number(0.1, 2_000_000), "Seconds of silence after which another process is lost: 60."
+    peer_timeout: float = option(
+        60, number(0.1, _LONGEST_WAIT), "Seconds of silence after which another process is lost."
     )
-    trace: str = option(
+    trace: PathOption = option(
         "", validators.folder, "A new folder to record the run in, prompts included."
     )
-    shadow: Any = option(
+    shadow: Converted[str | Policy | Mapping[str, object] | None, JsonObject | None] = option(
         None, check_changes, "A policy to compare decisions with, or options: name=value,..."
     )
-    shadow_when: str | None = option(
-        None,
+    shadow_when: str = option(
+        "always",
         one_of("always", "waiting", "transferring"),
         "The steps to compare: always, or those with a request waiting or transferring.",
+        _SHADOW,
     )
-    shadow_stop: bool | None = option(None, boolean, "Stop comparing at the first difference.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        rebalancing = "rebalance_min_samples", "rebalance_cooldown"
-        self.need(self.enable_rebalancing, "enable_rebalancing off", *rebalancing)
-        self.need(
-            self.is_worker, "no prefill_workers", "transfer_timeout", "transfer_host", *RECEIVING
-        )
-        self.need(
-            self.max_tokens_in_buffer, "no max_tokens_in_buffer", "transfer_budget_multiplier"
-        )
-        for_chats = "chat_template_date", "allow_special_tokens_in_messages"
-        self.need(not self.skip_tokenizer_init, "skip_tokenizer_init", *for_chats)
-        self.need(self.shadow is not None, "no shadow", "shadow_when", "shadow_stop")
+    shadow_stop: bool = option(False, boolean, "Stop comparing at the first difference.", _SHADOW)
 
 
-SHADOW = "shadow", "shadow_when", "shadow_stop"
-RECEIVING = (
-    "kv_load_failure_policy",
-    "charge_in_transfer",
-    "max_tokens_in_buffer",
-    "transfer_budget_multiplier",
-)
-# Of these a prefill worker has no use. It takes the other options of drafts, to lay out its pages.
-DECODE_ONLY = (
-    *RECEIVING,
-    "prefill_workers",
-    "num_scheduler_steps",
-    "speculative_budget",
-    "generation_config",
-    "skip_tokenizer_init",
-    "chat_template_date",
-    "allow_special_tokens_in_messages",
-    "peer_timeout",
-    *SHADOW,
-)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PrefillOptions(EngineOptions):
+class PrefillOptions(EngineOptions, frozen=True):
     transfer_port: int = option(0, integer(0, 2**16 - 1), "The port to listen on; 0 is any.")
 
     @property
@@ -219,18 +206,13 @@ class PrefillOptions(EngineOptions):
 
 
 def names(kind: type[EngineOptions]) -> list[str]:
-    every = [field.name for field in dataclasses.fields(kind)]
-    return [name for name in every if kind is EngineOptions or name not in DECODE_ONLY]
+    return [name for name in declared(kind) if kind is EngineOptions or name not in DECODE_ONLY]
 
 
-ALIASES = {"block_size": "page_size"}
-
-
-def parse(keywords: Mapping[str, Any], kind: type[EngineOptions] = EngineOptions) -> Any:
-    known = names(kind)
-    for name in keywords:
-        if ALIASES.get(name, name) not in known:
-            raise InputError(f"unknown option {show(name)}; the options are: {', '.join(known)}")
-        if ALIASES.get(name) in keywords:
-            raise InputError(f"{name} is another name for {ALIASES[name]}; give only one")
-    return kind(**{ALIASES.get(name, name): value for name, value in keywords.items()})
+def parse(keywords: Mapping[str, Any], kind: type[EngineOptions] = EngineOptions) -> EngineOptions:
+    for alias, name in ALIASES.items():
+        if alias in keywords and name in keywords:
+            raise InputError(f"{alias} is another name for {name}; give only one")
+    given = {ALIASES.get(name, name): value for name, value in keywords.items()}
+    refuse_unknown(given, names(kind))
+    return kind(**given)

@@ -5,10 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from fnllm import platforms
 from fnllm.arrays import OUT_OF_RANGE, ceil_div
 from fnllm.cache import balance
 from fnllm.cache.eviction import EVICTIONS, Eviction
@@ -17,21 +16,32 @@ from fnllm.cache.snapshots import NO_POINTS, Points
 from fnllm.device import drafters
 from fnllm.device.state import DeviceConfig, Speculation
 from fnllm.errors import InputError
-from fnllm.fields import Check, boolean, check_options, integer, one_of, option, show, size
-from fnllm.models import mesh, quantization
-from fnllm.models.placement import arrange
-from fnllm.models.spec import Model, Weights
+from fnllm.fields import Check, boolean, integer, one_of, show, size
+from fnllm.models import mesh, weight_formats
+from fnllm.models.kv_layout import arrange
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.policies import POLICIES, Policy
-from fnllm_kernels import Backend
+from fnllm.validation import (
+    Converted,
+    Options,
+    option,
+)
+from fnllm_kernels import Backend, unsupported
 
 MOST_OFFSETS = 64
+_BACKENDS = Backend.PALLAS, Backend.PORTABLE  # In order of preference.
+
+Offsets = Converted[int | str | Sequence[int], tuple[int, ...]]
+
+check_kernels = one_of("auto", *map(str, _BACKENDS))
 
 
 def _offsets(least: int) -> Check:
     """Accepts a number, a sequence of them, or text such as `0,64`."""
 
-    def check(name: str, value: Any) -> tuple[int, ...]:
+    def check(name: str, value: object) -> tuple[int, ...]:
         if isinstance(value, str):
             value = [int(x) if re.fullmatch(r"\s*\d{1,10}\s*", x) else x for x in value.split(",")]
         offsets = value if isinstance(value, list | tuple) else [value]
@@ -42,8 +52,7 @@ def _offsets(least: int) -> Check:
     return check
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StepOptions:
+class StepOptions(Options, frozen=True):
     """The options that `configure` and the Engine share."""
 
     kv_cache_dtype: str = option(
@@ -57,23 +66,20 @@ class StepOptions:
     speculative_budget: int | None = option(
         None, integer(2, 2**16), "Drafts fill a step up to this many tokens: 8 on a CPU, or 128."
     )
-    snapshot_interval: int | None = option(
-        None,
+    snapshot_interval: int = option(
+        0,
         integer(0, OUT_OF_RANGE),
         "Keep a prompt's recurrent state at multiples of this; 0 is off.",
     )
-    snapshot_offsets_from_start: tuple[int, ...] | None = option(
-        None, _offsets(1), "Keep it after so many tokens, such as 512,1024."
+    snapshot_offsets_from_start: Offsets = option(
+        (), _offsets(1), "Keep it after so many tokens, such as 512,1024."
     )
-    snapshot_offsets_from_end: tuple[int, ...] | None = option(
-        None, _offsets(0), "Keep it so many tokens before the prompt's end, such as 0,2."
+    snapshot_offsets_from_end: Offsets = option(
+        (), _offsets(0), "Keep it so many tokens before the prompt's end, such as 0,2."
     )
-    enable_branch_snapshot: bool | None = option(
-        None, boolean, "Keep it where a prompt leaves the cached ones: on."
+    enable_branch_snapshot: bool = option(
+        True, boolean, "Keep it where a prompt leaves the cached ones."
     )
-
-    def __post_init__(self) -> None:
-        check_options(self)
 
     @property
     def fp8_cache(self) -> bool:
@@ -92,15 +98,11 @@ class StepOptions:
         return drafts
 
     def points(self, layout: Layout, prefix_caching: bool) -> Points:
-        given = {
-            "snapshot_interval": self.snapshot_interval or 0,
-            "snapshot_offsets_from_start": self.snapshot_offsets_from_start or (),
-            "snapshot_offsets_from_end": self.snapshot_offsets_from_end or (),
-        }
         if layout.recurrent and prefix_caching:
-            return Points(*given.values(), branch=self.enable_branch_snapshot is not False)  # type: ignore[arg-type,misc]
-        for name in *given, "enable_branch_snapshot":
-            if getattr(self, name):
+            offsets = self.snapshot_offsets_from_start, self.snapshot_offsets_from_end
+            return Points(self.snapshot_interval, *offsets, branch=self.enable_branch_snapshot)
+        for name, value in self.given().items():
+            if "snapshot" in name and value:
                 cause = "enable_prefix_caching off" if layout.recurrent else "no recurrent layers"
                 raise InputError(f"{name} has no effect with {cause}")
         return NO_POINTS
@@ -123,7 +125,7 @@ class Config:
 
     scheduler: SchedulerConfig
     device: DeviceConfig
-    sizes: tuple[int, ...] = ()  # If any, `step` pads to the least that will do, and can burst.
+    buckets: tuple[int, ...] = ()  # If any, `step` pads to the least that will do, and can burst.
 
 
 def configure(
@@ -156,9 +158,9 @@ def configure(
     if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
         raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
     dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, OUT_OF_RANGE // 2)
-    if page_size is None:
-        page_size = default_page_size(jax.default_backend() == "cpu")
-    page_size = positive("page_size", page_size)
+    page_size = positive(
+        "page_size", platforms.current().page_size if page_size is None else page_size
+    )
     given, models = StepOptions(**options), models_of(model, draft_model)
     if draft_model and draft_model.mesh != model.mesh:
         raise InputError("draft_model must be loaded with the same mesh as the model")
@@ -166,7 +168,7 @@ def configure(
         raise InputError(f'draft_model needs its weights, in {dtype}, in weights["draft"]')
     drafts = given.drafts(draft_model)
     caching = boolean("enable_prefix_caching", enable_prefix_caching)
-    layout, placements = arrange(models, page_size, dtype, drafts, given.fp8_cache)
+    layout, model_layouts = arrange(models, page_size, dtype, drafts, given.fp8_cache)
     points = given.points(layout, caching)
     slots = positive("max_num_seqs", max_num_seqs)
     budget = slots * (1 + drafts) if max_num_batched_tokens is None else max_num_batched_tokens
@@ -183,8 +185,8 @@ def configure(
         pages=_pages_by_pool(layout, points, pages, longest, budget),
         max_model_len=longest,
         rows=slots if rows is None else positive("rows", rows),
-        slots=slots,
-        budget=budget,
+        max_num_seqs=slots,
+        token_budget=budget,
         drafts=drafts,
         draft_budget=min(given.speculative_budget or budget, budget) if drafts else 0,
         prefix_caching=caching,
@@ -196,7 +198,12 @@ def configure(
     speculation = Speculation(drafter, drafts, scheduler.draft_budget) if drafts else None
     backend = choose_backend(kernels, dtype, model)
     device = DeviceConfig(
-        layout, placements, dtype, backend, speculation, quantized=quantization.found_in(weights)
+        layout,
+        model_layouts,
+        dtype,
+        backend,
+        speculation,
+        weight_format=weight_formats.of_weights(weights),
     )
     return Config(scheduler, device)
 
@@ -211,16 +218,16 @@ def _pages_for(
 
 
 def _pages_in(
-    memory: Any, layout: Layout, points: Points, dtype: np.dtype, longest: int, budget: int
+    memory: int | str, layout: Layout, points: Points, dtype: np.dtype, longest: int, budget: int
 ) -> tuple[int, ...]:
-    memory, unit = size(1)("kv_cache_memory_bytes", memory), layout.unit_bytes(dtype)
-    if memory < (need := sum(layout.least_units(longest, budget)) * unit):
-        raise InputError(f"kv_cache_memory_bytes is {memory}, but one sequence can need {need}")
-    return balance.first_pages(layout, points, memory // unit, longest, budget, ratio=None)
+    given, unit = size(1)("kv_cache_memory_bytes", memory), layout.unit_bytes(dtype)
+    if given < (need := sum(layout.least_units(longest, budget)) * unit):
+        raise InputError(f"kv_cache_memory_bytes is {given}, but one sequence can need {need}")
+    return balance.first_pages(layout, points, given // unit, longest, budget, ratio=None)
 
 
 def _pages_by_pool(
-    layout: Layout, points: Points, pages: Any, longest: int, budget: int
+    layout: Layout, points: Points, pages: int | Sequence[int], longest: int, budget: int
 ) -> tuple[int, ...]:
     """Whole units, of which each pool has enough for one request."""
     positive, depth = integer(1, OUT_OF_RANGE // 2), sum(layout.depths[: layout.paged])
@@ -239,30 +246,17 @@ def _pages_by_pool(
     return tuple(ceil_div(int(x), n) * n for x, n in zip(pages, layout.pages_per_unit, strict=True))
 
 
-def default_page_size(on_cpu: bool) -> int:
-    return 16 if on_cpu else 64
-
-
-def default_batch(on_cpu: bool) -> tuple[int, int]:
-    """`max_num_seqs` and `max_num_batched_tokens`."""
-    return (32, 256) if on_cpu else (256, 2048)
-
-
 def choose_backend(
-    kernels: str, dtype: np.dtype, model: Model, on_hopper: bool | None = None
+    kernels: str, dtype: np.dtype, model: Model, compute_capability: str | None = None
 ) -> Backend:
-    """Pallas where it can run, unless `kernels` says which. `on_hopper` is for another machine."""
-    one_of("auto", "pallas", "portable")("kernels", kernels)
-    if model.encoder:
-        if kernels == "pallas":
-            raise InputError("the Pallas kernels cannot run an encoder-decoder; use portable")
-        return Backend.PORTABLE
-    kind = "the planned device"
-    if on_hopper is None:
-        device = mesh.first_device(model.mesh)
-        on_hopper, kind = getattr(device, "compute_capability", None) == "9.0", device.device_kind
-    can_run = on_hopper and dtype == jnp.bfloat16
-    if kernels == "pallas" and not can_run:
-        here = f"{dtype} on {kind}"
-        raise InputError(f"the Pallas kernels need bfloat16 on a Hopper GPU, not {here}")
-    return Backend.PALLAS if can_run and kernels != "portable" else Backend.PORTABLE
+    """The fastest back end that can run, unless `kernels` names one.
+
+    `compute_capability` is for another machine's device, and empty for one that has none.
+    """
+    if compute_capability is None:
+        compute_capability = getattr(mesh.first_device(model.mesh), "compute_capability", "")
+    named = _BACKENDS if check_kernels("kernels", kernels) == "auto" else [Backend(kernels)]
+    for backend in named:
+        if not (cause := unsupported(backend, dtype, compute_capability, model.kernel_features)):
+            return backend
+    raise InputError(f"kernels={named[-1]} cannot run this model in {dtype} here. {cause}")

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import Check, integer, is_number, literal, show
+from fnllm.fields import Check, JsonObject, integer, is_number, literal, show
 
 _HOST = r"[\w.-]{1,253}"
 _ADDRESS = re.compile(_HOST + r":([0-9]{1,5})")
@@ -39,13 +39,13 @@ def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float,
     return tuple(float(x) / total for x in shares)
 
 
-def model_name(name: str, value: Any) -> str:
+def model_name(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{name} must be a Hub name or a folder, not {show(value)}")
     return os.fspath(value)
 
 
-def folder(name: str, value: Any) -> str:
+def folder(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{name} must be a folder's path, not {show(value)}")
     return os.fspath(value)
@@ -61,7 +61,7 @@ def date(name: str, value: Any) -> str:
     return ""
 
 
-def salt(value: Any) -> str:
+def salt(value: object) -> str:
     if not isinstance(value, str | None):
         raise InputError(f"cache_salt must be a string, not {show(value)}")
     if len(value := value or "") > LONGEST_SALT:
@@ -69,7 +69,7 @@ def salt(value: Any) -> str:
     return value
 
 
-def assignments(text: str) -> dict[str, Any]:
+def assignments(text: str) -> JsonObject:
     """Reads `name=value,name=value`."""
     pairs = [x.partition("=")[::2] for x in text.split(",")]
     read = {name.strip().replace("-", "_"): literal(value.strip()) for name, value in pairs}
@@ -78,7 +78,7 @@ def assignments(text: str) -> dict[str, Any]:
     return read
 
 
-def workers(name: str, value: Any) -> int | tuple[str, ...]:
+def workers(name: str, value: object) -> int | tuple[str, ...]:
     """Accepts how many to start, or addresses: a sequence of them, or text such as `a:1,b:2`."""
     if isinstance(value, numbers.Integral):
         return integer(0, MOST_WORKERS)(name, value)
@@ -91,16 +91,16 @@ def workers(name: str, value: Any) -> int | tuple[str, ...]:
     raise InputError(f"{name} must be {forms}, not {show(value)}")
 
 
-def host(name: str, value: Any) -> str:
+def host(name: str, value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(_HOST, value):
         raise InputError(f"{name} must be a host's name or IPv4 address, not {show(value)}")
     return value
 
 
-def plugin(kind: type, built_in: Mapping[str, Any]) -> Check:
+def plugin(kind: type, built_in: Mapping[str, object]) -> Check:
     """Accepts an instance, a built-in's name, or the `module:name` of an instance or factory."""
 
-    def check(name: str, value: Any) -> Any:
+    def check(name: str, value: object) -> object:
         found = built_in.get(value, value) if isinstance(value, str) else value
         if isinstance(found, str) and ":" in found:
             with error_context(f"cannot load {name} {show(value)}"):

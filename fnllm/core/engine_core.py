@@ -12,16 +12,16 @@ from fnllm.core.multihost_checks import require_same_weights
 from fnllm.core.output_processor import process_outputs
 from fnllm.core.starvation import StarvationCheck
 from fnllm.identity import Identity, of_model
-from fnllm.models.spec import Weights
+from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Update
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime.model_runner import ModelRunner, PendingStep, StepResult
 from fnllm.runtime.multihost import SingleHost
 from fnllm.runtime.request_table import RequestTable
 from fnllm.runtime.scheduler_runner import SchedulerOutput, SchedulerRunner
-from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import Finish
+from fnllm.scheduler.state import Route
 from fnllm.tracing.decision_log import GIVEN_UP, DecisionLog, among
 from fnllm.tracing.recorder import Recorder
 from fnllm.tracing.request_history import RequestHistory
@@ -186,7 +186,7 @@ class EngineCore:
         decisions = scheduled.decisions
         self.history.decide(began, clock, decisions, self._sequences)
         if self.kv_connector:
-            self.kv_connector.follow(decisions.reason, self._sequences)
+            self.kv_connector.follow(np.asarray(decisions.reason), self._sequences)
             self._send_transfer_events(self.kv_connector)
         self.decision_log.add(decisions, self._sequences)
         for row in np.flatnonzero(decisions.reason == Reason.STARTED).tolist():
@@ -197,7 +197,7 @@ class EngineCore:
 
     def _fail_hopeless(self, scheduled: SchedulerOutput, clock: int, outputs: CoreOutputs) -> None:
         """Ends those that lost a transfer which they need, or that the policy never admits."""
-        reasons = scheduled.decisions.reason
+        reasons = np.asarray(scheduled.decisions.reason)
         given_up = (self._sequences[row] for row in np.flatnonzero(GIVEN_UP[reasons]).tolist())
         errors = {x: x.transfer_error for x in given_up if not x.recomputes}
         if self._starvation.is_starved(reasons, clock, self.table):
@@ -221,9 +221,9 @@ class EngineCore:
     def _commit(self, pending: PendingStep, outputs: CoreOutputs) -> None:
         """Waits for a step's results, and gives them to the scheduler and to the sequences."""
         sampled, scores = self.model_runner.collect(pending)
-        runs = self.scheduler.commit(pending.packed, sampled.progress)
+        runs = self.scheduler.commit(pending.scheduled.batch, sampled.progress)
         rows = dict(zip(runs, pending.batch.row[runs].tolist(), strict=True))
-        result = StepResult(pending.step, rows, pending.decisions, sampled, scores)
+        result = StepResult(pending.step, rows, pending.scheduled.decisions, sampled, scores)
         now, stopped = self.seconds(), []
         self.decision_log.add_verdicts(result, self._sequences)
         self.history.commit(now, result)

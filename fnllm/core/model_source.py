@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
@@ -14,10 +14,12 @@ from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
 from fnllm.memory import planner, probe
 from fnllm.models import mesh as meshes
-from fnllm.models import shares, trees
-from fnllm.models.checkpoint import hub, loader, stamps
-from fnllm.models.spec import Model, Weights
-from fnllm.runtime import weight_update as in_memory
+from fnllm.models import weight_formats
+from fnllm.models.checkpoint import file_stats, hub, loader
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import dummy_weights
+from fnllm.runtime import weight_update
 from fnllm_kernels import Backend
 
 
@@ -37,11 +39,11 @@ def find(
     if isinstance(model, Model):
         if weights is None:
             raise InputError("a model from fnllm.load needs its weights too: give weights=")
-        source = ModelSource(loader.origin(model).name, model.whole, None)
+        source = ModelSource(loader.origin(model).name, model.unsharded, None)
     else:
         source = ModelSource(model, loader.read_model(hub.find(model)), None)
     if weights is None:
-        return source._replace(model=shares.on_mesh(source.model, mesh))
+        return source._replace(model=source.model.on_mesh(mesh))
     if options.load_format == "dummy":
         raise InputError("give weights or load_format dummy, but not both")
     if options.children:
@@ -50,14 +52,14 @@ def find(
     if by_config and isinstance(weights, Mapping):  # As in `load`, a head beats the config's tie.
         tied = "head" not in weights
         source = source._replace(model=dataclasses.replace(source.model, tied_head=tied))
-    model = shares.on_mesh(source.model, mesh)
-    return ModelSource(source.name, model, in_memory.checked(model, weights))
+    model = source.model.on_mesh(mesh)
+    return ModelSource(source.name, model, weight_update.checked(model, weights))
 
 
 def unchanged(model: hub.ModelName | Model) -> contextlib.AbstractContextManager[None]:
     """Raises if a folder is saved over during a start, which reads its files one after another."""
     if isinstance(model, str | os.PathLike) and Path(model).expanduser().is_dir():
-        return stamps.unchanged(hub.find(model))
+        return file_stats.unchanged(hub.find(model))
     return contextlib.nullcontext()
 
 
@@ -68,7 +70,7 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
     """
     (name, model, given), dtype = source, loader.resolve_dtype(options.dtype)
     backend = static.choose_backend(options.kernels, dtype, model)
-    quantized = bool(options.quantization)
+    format = weight_formats.named(options.quantization)
     devices = len(model.mesh.local_devices) if model.mesh else 1
     machine = probe.read(which=meshes.first_device(model.mesh)).among(devices)
     planner.plan(model, options, [planner.after_loading(model, options, machine, devices)])
@@ -77,24 +79,27 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
 
     def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
-            return model, trees.random_weights(model, dtype, quantized)
+            return model, dummy_weights(model, dtype, format)
         return loader.load(name, dtype, mesh=model.mesh, quantization=options.quantization)
 
     draft = planner.read_draft_model(options)
     model, weights = (
         read(name, model)
         if given is None
-        else (model, in_memory.copy(model, given, dtype, quantized))
+        else (model, weight_update.copy(model, given, dtype, format))
     )
     if draft:
-        draft, own = read(options.draft_model, shares.on_mesh(draft, model.mesh))
+        draft, own = read(options.draft_model, draft.on_mesh(model.mesh))
         weights = weights | {"draft": own}
     return model, draft, weights
 
 
-def _choose_mesh(model: Any, mesh: Any, options: EngineOptions) -> Mesh | None:
+def _choose_mesh(model: object, mesh: Mesh | None, options: EngineOptions) -> Mesh | None:
     """The user's, or that of a model from `load`, or else as many devices as are asked for."""
-    own, size = model.mesh if isinstance(model, Model) else None, options.tensor_parallel_size
+    own, size = (
+        model.mesh if isinstance(model, Model) else None,
+        options.given().get("tensor_parallel_size"),
+    )
     mesh = own if mesh is None else meshes.check("mesh", mesh)
     if own and own != mesh:
         raise InputError("mesh differs from the one that the model was loaded with")

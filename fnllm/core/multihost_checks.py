@@ -7,7 +7,8 @@ from pathlib import Path
 from fnllm import identity
 from fnllm.models.checkpoint import hub
 from fnllm.models.checkpoint.checksum import local_checksum
-from fnllm.models.spec import Model, Weights
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
 from fnllm.runtime.multihost import SingleHost
 
 

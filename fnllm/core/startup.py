@@ -1,15 +1,15 @@
-"""From a model, options and memory readings to a configuration and a `EngineCore`."""
+"""From a model, options and memory readings to a configuration and an `EngineCore`."""
 
 import collections
 import contextlib
 import dataclasses
 import logging
 import socket
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from fnllm import identity
+from fnllm import identity, platforms
 from fnllm.config import static
 from fnllm.config.options import EngineOptions
 from fnllm.config.static import Config, StepOptions
@@ -17,27 +17,26 @@ from fnllm.core import model_source
 from fnllm.core.engine_core import EngineCore
 from fnllm.core.multihost_checks import require_same_files, require_same_weights
 from fnllm.errors import error_context
+from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.inputs.lora_registry import LoraRegistry
 from fnllm.memory import estimate, planner, probe
 from fnllm.memory.memory_plan import MemoryPlan
-from fnllm.models import shapes
-from fnllm.models.spec import Model, Weights
-from fnllm.runtime import compile_cache, overrides
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import nbytes, num_parameters, weight_shapes
+from fnllm.runtime import compile_cache, scheduler_overrides
 from fnllm.runtime.model_runner import ModelRunner
 from fnllm.runtime.multihost import SingleHost, joined
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.scheduler import transfer_gate
 from fnllm.scheduler.config import Gates
 from fnllm.tracing import header, recorder
+from fnllm.validation import declared
 from fnllm_kernels import Backend
 
 log = logging.getLogger("fnllm")
 
 BURST_BYTES = 2**35  # What a Hopper GPU reads in about 10 ms.
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def check_devices() -> None:
@@ -58,17 +57,20 @@ def start(
     options: EngineOptions,
     resources: contextlib.ExitStack,
     eos_ids: tuple[int, ...] = (),
-    tokenizer: Any = None,
+    tokenizer: HfTokenizer = None,
 ) -> Started:
     """Loads, plans and allocates. `resources` will close the trace."""
     compile_cache.enable()
-    options = dataclasses.replace(options, tensor_parallel_size=source.model.devices)
-    hosts = resources.enter_context(joined(source.model.mesh, options.peer_timeout))
+    options, platform = (
+        options.replace(tensor_parallel_size=source.model.devices),
+        platforms.current(),
+    )
+    hosts = resources.enter_context(joined(source.model.mesh, options))
     if shared := source.model.mesh and source.model.mesh.is_multi_process:
         paths = {"trace": None, "draft_model": bool(options.draft_model)}
         given = {"weights=": source.weights is not None}
         versions = header.versions() | identity.of_libraries()
-        hosts.require_equal(versions | header.plain(options) | paths | given)
+        hosts.require_equal(versions | header.to_json(vars(options)) | paths | given)
     model, draft, weights = hosts.watched(lambda: model_source.load(source, options))
     if shared:
         is_real = options.load_format != "dummy"
@@ -82,14 +84,14 @@ def start(
     config = configure(model, draft, weights, options, sizing)
     kernels, trace = str(config.device.backend), None
     log.info("%s kernels\n%s", kernels, sizing)
-    if config.device.backend is Backend.PORTABLE and not on_cpu():
+    if config.device.backend is Backend.PORTABLE and not platform.is_cpu:
         log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
-    overlap = not on_cpu() if options.overlap is None else options.overlap
-    arm = overrides.shadow_config(config.scheduler, vars(options))
-    scheduler = SchedulerRunner(config.scheduler, arm, quick=on_cpu())
+    overlap = platform.overlap if options.overlap is None else options.overlap
+    shadow = scheduler_overrides.shadow_config(config.scheduler, options)
+    scheduler = SchedulerRunner(config.scheduler, shadow, quick=not platform.optimize_scheduler)
     buffers = sizing.transfer_buffer_bytes, sizing.pinned_bytes
     runner = hosts.watched(
-        lambda: ModelRunner(config, weights, eos_ids, *buffers, scheduler.programs)
+        lambda: ModelRunner(config, weights, eos_ids, *buffers, scheduler.needed_at_start)
     )
     scheduler.start()
     if options.trace:
@@ -112,7 +114,7 @@ def start(
 
 def size(model: Model, weights: Weights, options: EngineOptions, hosts: SingleHost) -> MemoryPlan:
     """The plan, from every device's readings now that the weights are there and the arena not."""
-    loaded = shapes.nbytes(jax.block_until_ready(weights)) // model.devices
+    loaded = nbytes(jax.block_until_ready(weights)) // model.devices
     devices = model.mesh.local_devices if model.mesh else [None]
     own = [vars(probe.read(loaded=loaded, which=x).among(len(devices))) for x in devices]
     processes, on_host = hosts.gather([socket.gethostname(), own]), collections.Counter[str]()
@@ -132,7 +134,7 @@ def size(model: Model, weights: Weights, options: EngineOptions, hosts: SingleHo
 def configure(
     model: Model, draft: Model | None, weights: Weights, options: EngineOptions, sizing: MemoryPlan
 ) -> Config:
-    shared = {x.name: getattr(options, x.name) for x in dataclasses.fields(StepOptions)}
+    shared = {name: x for name, x in options.given().items() if name in declared(StepOptions)}
     config = static.configure(
         model,
         weights,
@@ -149,31 +151,32 @@ def configure(
         draft_model=draft,
         **shared | {"speculative_budget": sizing.speculative_budget or None},
     )
-    cooldown = 1 if options.rebalance_cooldown is None else options.rebalance_cooldown
-    after = options.rebalance_min_samples or 16, round(1000 * cooldown)
+    after = options.rebalance_min_samples, round(1000 * options.rebalance_cooldown)
+    weight_bytes = nbytes(weights) // model.devices
     scheduler = dataclasses.replace(
         config.scheduler,
         burst=options.num_scheduler_steps
-        or default_burst(model, shapes.nbytes(weights) // model.devices, on_cpu()),
+        or default_burst(model, weight_bytes, platforms.current()),
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,
         gates=gates(options, sizing.page_size) if options.is_worker else None,
     )
-    adapters = {"adapter_slots": options.max_loras, "adapter_rank": options.adapter_rank}
-    return Config(scheduler, dataclasses.replace(config.device, **adapters))  # type: ignore[arg-type]
+    device = dataclasses.replace(
+        config.device, adapter_slots=options.max_loras, adapter_rank=options.adapter_rank
+    )
+    return Config(scheduler, device)
 
 
 def gates(options: EngineOptions, page_size: int) -> Gates:
-    multiplier, timeout = options.transfer_budget_multiplier or 1, options.transfer_timeout
-    return Gates(
-        charge_in_transfer=options.charge_in_transfer is not False,
-        budget=transfer_gate.budget(options.max_tokens_in_buffer, multiplier, page_size),
-        timeout=round(1000 * timeout) if timeout else Gates().timeout,
-    )
+    buffer = options.max_tokens_in_buffer, options.transfer_budget_multiplier
+    budget = transfer_gate.budget(*buffer, page_size)
+    return Gates(options.charge_in_transfer, budget, round(1000 * options.transfer_timeout))
 
 
-def default_burst(model: Model, weight_bytes: int, on_cpu: bool) -> int:
+def default_burst(model: Model, weight_bytes: int, platform: platforms.Platform) -> int:
     """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
-    idle = shapes.idle_parameters(model) / shapes.count(shapes.weight_shapes(model, "float32"))
-    return 1 if on_cpu else min(max(int(BURST_BYTES / (weight_bytes * (1 - idle))), 1), 8)
+    idle = sum(x.idle_parameters for x in model.costs) / num_parameters(
+        weight_shapes(model, "float32")
+    )
+    return min(max(int(BURST_BYTES / (weight_bytes * (1 - idle))), 1), platform.max_scheduler_steps)

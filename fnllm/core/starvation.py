@@ -7,7 +7,8 @@ from fnllm.runtime.request_table import RequestTable
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import MOST_IDLE_STEPS, Policy, name_of
 
-LATER_STEPS = 100  # For requests that were queued behind some that it never admitted.
+# Once some requests have failed, those queued behind them get this many steps to be admitted.
+STEPS_FOR_THE_QUEUE = 100
 
 
 class StarvationCheck:
@@ -21,8 +22,8 @@ class StarvationCheck:
         rows = table.by_row.values()
         is_held = np.count_nonzero(reasons == Reason.HELD_BY_POLICY) == len(rows) > 0
         is_held = is_held and all(x.deadline is None or x.deadline < clock for x in rows)
-        self._steps = is_held * (self._steps + 1)
+        self._steps = self._steps + 1 if is_held else 0
         if self._steps < MOST_IDLE_STEPS:
             return False
-        self._steps = table.has_queue * (self._steps - LATER_STEPS)
+        self._steps = self._steps - STEPS_FOR_THE_QUEUE if table.has_queue else 0
         return True

@@ -1,16 +1,17 @@
-"""Guesses at a row's next tokens. A guess can change the speed, and never a result."""
+"""The built-in drafters. A draft can change the speed, and never a result."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, assign, count, mask_index, up_to_last
-from fnllm.device import compute, decode
-from fnllm.device.compute import DRAFT
+from fnllm.arrays import Int, arange, assign, mask_index, up_to_last
+from fnllm.device import forward, sampling
+from fnllm.device.forward import DRAFT
 from fnllm.device.state import DeviceConfig, DeviceState, Drafter, Sequences
-from fnllm.models import forward as model
-from fnllm.models.spec import Weights
+from fnllm.models import transformer
+from fnllm.models.layers.base import ForwardBatch
+from fnllm.models.weight_spec import Weights
 from fnllm.scheduler.plan import Batch
 from fnllm_kernels import Ragged
 
@@ -38,8 +39,8 @@ def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
 
     distances = jax.vmap(distance, in_axes=(None, 0))
 
-    def offer(config: DeviceConfig, sequences: Sequences, row: ByRun) -> ByRun:
-        return (distances(sequences, row) > 0) * jnp.int32(config.drafts)
+    def offer(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
+        return (distances(device.sequences, row) > 0) * jnp.int32(config.drafts)
 
     def propose(
         config: DeviceConfig,
@@ -47,14 +48,14 @@ def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
         device: DeviceState,
         batch: Batch,
         runs: int,
-        plain: bool,
+        greedy: bool,
     ) -> DeviceState:
-        sequences, (row, live) = device.sequences, compute.live_rows(device, batch, runs)
+        sequences, (row, live) = device.sequences, forward.live_rows(device, batch, runs)
         back, length = distances(sequences, row), sequences.length[row]
         drafts, step = (live & (back > 0)) * batch.drafts[:runs], arange(config.drafts)[:, None]
         # A match that runs into the present repeats.
         tokens = sequences.tokens[row, length - back + step % jnp.maximum(back, 1)]
-        return _write(device, step < drafts, row, step, tokens)
+        return write_drafts(device, step < drafts, row, step, tokens)
 
     return Drafter(offer, propose)
 
@@ -62,10 +63,10 @@ def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
 def draft_model() -> Drafter:
     """Decodes with a second model, under the request's own options and random numbers.
 
-    `compute.forward` runs that model over every batch too, so its cache is always whole.
+    The forward pass runs that model over every batch too, so its cache is always whole.
     """
 
-    def offer(config: DeviceConfig, sequences: Sequences, row: ByRun) -> ByRun:
+    def offer(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
         return jnp.full_like(row, config.drafts)
 
     def propose(
@@ -74,10 +75,10 @@ def draft_model() -> Drafter:
         device: DeviceState,
         batch: Batch,
         runs: int,
-        plain: bool,
+        greedy: bool,
     ) -> DeviceState:
-        sequences, (row, live) = device.sequences, compute.live_rows(device, batch, runs)
-        own = config.placements[DRAFT].model, config.backend, compute.weights_of(DRAFT, weights)
+        sequences, (row, live) = device.sequences, forward.live_rows(device, batch, runs)
+        own = config.model_layouts[DRAFT].model, config.backend, forward.weights_of(DRAFT, weights)
 
         def guess(device: DeviceState, step: Int) -> tuple[DeviceState, None]:
             due = live & (step < batch.drafts[:runs])
@@ -85,14 +86,14 @@ def draft_model() -> Drafter:
             # The first guess brings the stored state up to date. The others leave it there.
             keep = size * (step == 0) * sequences.accepted[row]
             ragged = Ragged(row, sequences.computed[row] + step, size)
-            work = compute.ForwardInputs(ragged, keep + size * step, keep, decoding=True)
-            device, stream = compute.through(config, DRAFT, weights, device, work, len(row))
-            states = model.final_norm(*own, count(size), stream)[jnp.cumsum(size) - 1]
-            args = model.logits(*own, states, up_to_last(due)), due, row, size * step
-            token = decode.choose(config, device, *args, plain).token
-            return _write(device, due, row, step, token), None
+            guessing = ForwardBatch(ragged, keep + size * step, keep, decoding=True)
+            device, hidden = forward.run_model(config, DRAFT, weights, device, guessing, len(row))
+            states = hidden[jnp.cumsum(size) - 1]
+            args = transformer.logits(*own, states, up_to_last(due)), due, row, size * step
+            token = sampling.choose(config, device, *args, greedy).token
+            return write_drafts(device, due, row, step, token), None
 
-        return lax.scan(guess, compute.add_pages(device, batch), arange(config.drafts))[0]
+        return lax.scan(guess, forward.add_pages(device, batch), arange(config.drafts))[0]
 
     return Drafter(offer, propose)
 
@@ -100,7 +101,7 @@ def draft_model() -> Drafter:
 NGRAM, DRAFT_MODEL = ngram(), draft_model()
 
 
-def _write(
+def write_drafts(
     device: DeviceState, real: Bool[Array, "*n"], row: ByRun, step: Array, token: Array
 ) -> DeviceState:
     """Puts drafts behind their rows' known tokens."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxtyping import Array, Int32
 
 from fnllm.arrays import arange
-from fnllm.device.compute import live_rows
+from fnllm.device.forward import live_rows
 from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.scheduler.plan import Batch
 

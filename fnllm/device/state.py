@@ -1,43 +1,77 @@
-"""What the accelerator keeps between steps, and how rows get there."""
+"""What the accelerator keeps between steps, and the static config that goes with it."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int, arange, assign, mask_index, segment_ids, zeros
+from fnllm.arrays import zeros
 from fnllm.cache.layout import Layout
-from fnllm.device import pages
-from fnllm.models import forward, rope
-from fnllm.models.placement import Placement
+from fnllm.models import rope, transformer
+from fnllm.models.kv_layout import ModelLayout
+from fnllm.models.rope import Rope
 from fnllm.models.spec import Model
-from fnllm.sampling import rules
+from fnllm.models.weight_formats import WeightFormat
+from fnllm.models.weight_spec import Weights
+from fnllm.sampling import tensors
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.events import Arrivals
-from fnllm.scheduler.plan import Copies, Moves
-from fnllm_kernels import Backend, SamplingTensors, Seen
+from fnllm.scheduler.plan import Batch
+from fnllm_kernels import Backend, Ragged, SamplingTensors, TokenCounts
 from fnllm_kernels.paging import Arena, Tables
 
 
+class HiddenStates(NamedTuple):
+    """Outputs of the final norm, and the runs that they came from."""
+
+    runs: Ragged
+    states: Float[Array, "n width"]
+
+
+class InitFn(Protocol):
+    def __call__(self, config: "DeviceConfig", rows: int) -> PyTree:
+        """The drafter's first state. On a mesh it is replicated, so it must hold no dict."""
+
+
+class ObserveFn(Protocol):
+    def __call__(
+        self, config: "DeviceConfig", weights: Weights, device: "DeviceState", hidden: HiddenStates
+    ) -> PyTree:
+        """After each forward pass: the next state, given the hidden state of every token in it."""
+
+
+class OfferFn(Protocol):
+    def __call__(
+        self, config: "DeviceConfig", device: "DeviceState", row: Int32[Array, " runs"]
+    ) -> Int32[Array, " runs"]:
+        """After sampling: how many drafts each row could have, for the scheduler to make room."""
+
+
+class ProposeFn(Protocol):
+    def __call__(
+        self,
+        config: "DeviceConfig",
+        weights: Weights,
+        device: "DeviceState",
+        batch: Batch,
+        runs: int,
+        greedy: bool,
+    ) -> "DeviceState":
+        """Before the forward pass: adds up to `batch.drafts` drafts to the first `runs` rows."""
+
+
 class Drafter(NamedTuple):
-    """Two pure functions.
+    """Guesses at a row's next tokens, as four pure functions. Its state is `device.drafter`."""
 
-    Attributes:
-      offer: `(config, sequences, rows)`, after sampling, says how many drafts each row could have,
-        for the scheduler to make room.
-      propose: `(config, weights, device, batch, runs, plain)`, before `forward`, returns the device
-        with up to `batch.drafts` of them behind each row's tokens.
-    """
-
-    offer: Callable[..., Int32[Array, " runs"]]
-    propose: Callable[..., "DeviceState"]
+    offer: OfferFn
+    propose: ProposeFn
+    init: InitFn = lambda config, rows: ()
+    observe: ObserveFn = lambda config, weights, device, hidden: device.drafter
 
 
 class Speculation(NamedTuple):
@@ -49,13 +83,13 @@ class Speculation(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class DeviceConfig:
     layout: Layout
-    placements: tuple[Placement, ...]  # The model's, and the draft model's if there is one.
+    model_layouts: tuple[ModelLayout, ...]  # The model's, and the draft model's if there is one.
     dtype: np.dtype
     backend: Backend
     speculation: Speculation | None = None
     adapter_slots: int = 0
     adapter_rank: int = 0
-    quantized: bool = False  # Whether the matrices are FP8.
+    weight_format: WeightFormat | None = None
 
     @property
     def drafts(self) -> int:
@@ -67,7 +101,7 @@ class DeviceConfig:
 
     @property
     def model(self) -> Model:
-        return self.placements[0].model
+        return self.model_layouts[0].model
 
     @property
     def mesh(self) -> Mesh | None:
@@ -86,7 +120,7 @@ class Sequences(NamedTuple):
     drafts: Int32[Array, " rows"]  # Behind `length`, from `propose` until `sample`.
     accepted: Int32[Array, " rows"]  # Of the last ones. A stored recurrent state lacks them.
     done: Bool[Array, " rows"]
-    seen: Seen
+    seen: TokenCounts
 
 
 class DeviceState(NamedTuple):
@@ -95,14 +129,17 @@ class DeviceState(NamedTuple):
     rope_tables: tuple[tuple[Float32[Array, "max_model_len 2 pairs"], ...], ...]  # By model.
     sequences: Sequences
     rules: SamplingTensors
+    drafter: PyTree = ()
 
 
-def rope_tables(config: DeviceConfig, sizes: SchedulerConfig, make: Any = rope.table) -> Any:
-    ropes = (forward.ropes(x.model) for x in config.placements)
+def rope_tables(
+    config: DeviceConfig, sizes: SchedulerConfig, make: Callable[[Rope, int], PyTree] = rope.table
+) -> PyTree:
+    ropes = (transformer.ropes(x.model) for x in config.model_layouts)
     return tuple(tuple(make(x, sizes.max_model_len) for x in own) for own in ropes)
 
 
-def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> DeviceState:
+def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: PyTree) -> DeviceState:
     rows, length = sizes.rows, sizes.max_model_len
     dtype = kernels.storage_dtype(
         kernels.FP8 if config.layout.fp8 else config.dtype, config.backend
@@ -125,60 +162,6 @@ def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: Any) -> Devi
             done=jnp.zeros(rows, bool),
             seen=zeros(rows, config.model.padded_vocab),
         ),
-        rules=jax.tree.map(jnp.array, rules.blank(rows)),
+        rules=jax.tree.map(jnp.array, tensors.blank(rows)),
+        drafter=config.speculation.drafter.init(config, rows) if config.speculation else (),
     )
-
-
-def add_requests(device: DeviceState, new: Arrivals) -> DeviceState:
-    """Stores the prompts and sampling rules of new requests."""
-    real = arange(len(new.row)) < new.total
-    row = mask_index(real, new.row)
-    owner, position = segment_ids(real * new.length, len(new.tokens))
-    place = mask_index(owner < len(row), row[owner]), position
-    sequences = assign(device.sequences, place, tokens=new.tokens)
-    lengths = {"source_length": new.source_length, "limit": new.limit}
-    lengths["prompt_length"] = new.length - new.given_output
-    return device._replace(
-        sequences=assign(sequences, row, **lengths),
-        rules=assign(device.rules, row, **new.rules._asdict()),
-    )
-
-
-def move(config: DeviceConfig, device: DeviceState, moves: Moves) -> DeviceState:
-    """Starts rows: sets their lengths and page tables, and copies what they begin from."""
-
-    def start(i: Int, state: tuple[Sequences, tuple[Tables, ...]]) -> tuple[Sequences, tuple]:
-        sequences, tables = state
-        row, length, width = moves.row[i], moves.length[i], tables[0].shape[1]
-        sheets = lax.dynamic_slice_in_dim(moves.sheets, moves.at[i], width, axis=1)
-        known = {
-            "length": length,
-            "computed": moves.computed[i],
-            "seen": _seen(sequences, row, length),
-        }
-        return (
-            assign(sequences, row, **known, accepted=0, done=False),
-            tuple(table.at[row].set(own) for table, own in zip(tables, sheets, strict=True)),
-        )
-
-    sequences, tables = lax.fori_loop(0, moves.total, start, (device.sequences, device.tables))
-    return copy(config, device._replace(tables=tables, sequences=sequences), moves.copies)
-
-
-def copy(config: DeviceConfig, device: DeviceState, copies: Copies) -> DeviceState:
-    return device._replace(arena=pages.copy(config.layout, device.arena, copies))
-
-
-def compact(config: DeviceConfig, device: DeviceState, copies: Copies) -> DeviceState:
-    """Moves pages out of the units that their pool is giving up."""
-    arena, tables = pages.relocate(config.layout, device.arena, device.tables, copies)
-    return device._replace(arena=arena, tables=tables)
-
-
-def _seen(sequences: Sequences, row: Int, length: Int) -> Int32[Array, " vocab"]:
-    tokens, prompt_length = sequences.tokens[row], sequences.prompt_length[row]
-    position = arange(len(tokens))
-    prompt = mask_index(position < prompt_length, tokens)
-    output = mask_index((position >= prompt_length) & (position < length), tokens)
-    empty = zeros(sequences.seen.shape[1])
-    return empty.at[prompt].set(1, mode="drop").at[output].add(2, mode="drop")

@@ -35,12 +35,12 @@ class Connection:
 
     def __init__(self, address: str, ours: identity.Identity, server: Any) -> None:
         self.address, self._ours, self._server = address, ours, server
-        self.has_answered, self.window, self._complaint = False, 0, ""
+        self.has_answered, self.window, self._last_failure = False, 0, ""
         self.pulls: collections.deque[Pull] = collections.deque()
         self.socket, self._connection = transport.open_socket(zmq.DEALER), None
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self.socket.connect(f"tcp://{address}")
-        self._greet("it has not answered", 0)
+        self._send_hello("it has not answered", 0)
 
     def close(self) -> None:
         self.pulls.clear()
@@ -48,47 +48,47 @@ class Connection:
         self.monitor.close(linger=0)
         self.socket.close()
 
-    def say(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         self.socket.send(protocol.encode(message))
 
     @property
     def is_down(self) -> bool:
         """Whether it is in trouble, and the time that the worker had to answer has passed."""
-        return bool(self.trouble) and time.monotonic() >= self._grace
+        return bool(self.problem) and time.monotonic() >= self._grace
 
     def doubt(self) -> None:
         """If the worker is only busy, it will answer between two steps."""
-        if not self.trouble:
-            self._greet("it has stopped answering", GRACE_IF_LATE)
+        if not self.problem:
+            self._send_hello("it has stopped answering", GRACE_IF_LATE)
 
-    def was_cut(self) -> bool:
+    def was_disconnected(self) -> bool:
         """If so, all that the old worker said or owed is forgotten."""
         if cut := bool(list(transport.frames(self.monitor))):
             list(transport.frames(self.socket))
             self.pulls.clear()
             self._connection = None
-            self._greet(GONE, GRACE_IF_CUT * (not self.is_down))
+            self._send_hello(GONE, GRACE_IF_CUT * (not self.is_down))
         return cut
 
-    def complain(self, why: str) -> str:
+    def log_failure(self, why: str) -> str:
         """Words a failure, and logs it unless it repeats the last."""
-        complaint = f"the prefill worker at {self.address} failed: {why}"
-        if complaint != self._complaint:
-            transport.log.warning("%s", complaint)
-        self._complaint = complaint
-        return complaint
+        failure = f"the prefill worker at {self.address} failed: {why}"
+        if failure != self._last_failure:
+            transport.log.warning("%s", failure)
+        self._last_failure = failure
+        return failure
 
-    def _greet(self, trouble: str, grace: float) -> None:
-        self.trouble: str | None = trouble
+    def _send_hello(self, problem: str, grace: float) -> None:
+        self.problem: str | None = problem
         self._grace = time.monotonic() + grace
-        self.say(Hello())
+        self.send(Hello())
 
-    def news(self) -> Iterator[Ready | Failed]:
+    def replies(self) -> Iterator[Ready | Failed]:
         for _, message in transport.inbox(self.socket):
             if isinstance(message, Welcome):
                 self.has_answered, self._grace = True, 0
-                self.trouble = identity.mismatch(self._ours, message.identity)
-                if not self.trouble and not self._connection:
+                self.problem = identity.mismatch(self._ours, message.identity)
+                if not self.problem and not self._connection:
                     self._connection = self._server.connect(message.address)
             elif isinstance(message, Ready | Failed):
                 yield message
@@ -98,11 +98,14 @@ class Connection:
         return bool(self._connection) and (not pending or pending + size <= self.window)
 
     def pull(self, job: int, pool: int, places: list[int], page: jax.ShapeDtypeStruct) -> None:
-        request, connection = Send(job, secrets.randbits(62), pool, places), self._connection
+        request, connection = (
+            Send(job=job, ticket=secrets.randbits(62), pool=pool, places=places),
+            self._connection,
+        )
         assert connection
         pages = connection.pull(request.ticket, [page] * len(places))
         self.pulls.append(Pull(request, pages, connection))
-        self.say(request)
+        self.send(request)
 
     def arrivals(self) -> Iterator[tuple[Send, list[jax.Array] | str]]:
         """The pulls that have ended, each with its pages or with what went wrong."""
@@ -114,5 +117,5 @@ class Connection:
                 result = " ".join(str(error).split())
                 if connection is self._connection:  # It may be broken for good.
                     self._connection = None
-                    self.say(Hello())
+                    self.send(Hello())
             yield request, result

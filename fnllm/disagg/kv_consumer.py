@@ -69,7 +69,7 @@ class KvConsumer:
         self._jobs = itertools.count()
         self._events: list[tuple[str, Sequence]] = []
 
-    def meet(self) -> None:
+    def connect(self) -> None:
         """Raises unless every prefill worker answers in time, and matches."""
         gates = self._runner.config.scheduler.gates
         assert gates
@@ -81,8 +81,8 @@ class KvConsumer:
                 self._sleep(0.1)
                 self.poll()
         for link in self.links:
-            if link.trouble:
-                raise InputError(f"cannot use the prefill worker at {link.address}: {link.trouble}")
+            if link.problem:
+                raise InputError(f"cannot use the prefill worker at {link.address}: {link.problem}")
 
     def close(self) -> None:
         for link in self.links:
@@ -95,7 +95,7 @@ class KvConsumer:
                 self._begin(x, row)
             elif reasons[row] == Reason.TIMED_OUT:
                 link = self._transfers[self._job_of[x]].link
-                x.transfer_error = link.complain("it exceeded transfer_timeout")
+                x.transfer_error = link.log_failure("it exceeded transfer_timeout")
                 link.doubt()
                 self.end(x)
             else:
@@ -103,17 +103,17 @@ class KvConsumer:
 
     def end(self, x: Sequence) -> None:
         if (job := self._job_of.pop(x, None)) is not None:
-            self._transfers.pop(job).link.say(Release(job))
+            self._transfers.pop(job).link.send(Release(job=job))
 
     def poll(self) -> bool:
         before = len(self._transfers)
         for link in self.links:
-            was_cut = link.was_cut()
-            for message in link.news():
+            was_disconnected = link.was_disconnected()
+            for message in link.replies():
                 self._hear(link, message)
-            if was_cut or link.is_down:
+            if was_disconnected or link.is_down:
                 for x in [x for x in self._transfers.values() if x.link is link]:
-                    self._fail(x.sequence, link, link.trouble or GONE)
+                    self._fail(x.sequence, link, link.problem or GONE)
             for request, result in link.arrivals():
                 self._take(request, result)
         for job, transfer in self._transfers.items():
@@ -142,19 +142,29 @@ class KvConsumer:
         """Has the least busy worker compute all of a prompt but its last token."""
         link, job = min(self.links, key=lambda y: self._rank(y, x)), next(self._jobs)
         if link.is_down:
-            self._fail(x, link, str(link.trouble))
+            self._fail(x, link, str(link.problem))
             return
         sheets, pieces = self._scheduler.holdings(row)[1], collections.deque[Piece]()
-        for pool, size in enumerate(self._runner.programs.copies_at_once):
+        for pool, size in enumerate(self._runner.executables.copies_at_once):
             places = np.flatnonzero(sheets[pool] != OUT_OF_RANGE).tolist()
             pieces += [(pool, places[i : i + size]) for i in range(0, len(places), size)]
         self._transfers[job], self._job_of[x] = Transfer(x, link, sheets, pieces, len(pieces)), job
         adapter = (str(x.adapter.folder), x.adapter.digest) if x.adapter else ("", "")
-        link.say(Prefill(job, x.prompt[:-1], x.cache_salt, x.priority, *adapter, x.whole_pages))
+        link.send(
+            Prefill(
+                job=job,
+                tokens=x.prompt[:-1],
+                cache_salt=x.cache_salt,
+                priority=x.priority,
+                adapter=adapter[0],
+                adapter_digest=adapter[1],
+                whole_pages=x.whole_pages,
+            )
+        )
 
     def _rank(self, link: Connection, x: Sequence) -> tuple[Any, ...]:
         load = sum(len(y.sequence.prompt) for y in self._transfers.values() if y.link is link)
-        return link.is_down, bool(link.trouble), load, affinity(x.prompt, link.address)
+        return link.is_down, bool(link.problem), load, affinity(x.prompt, link.address)
 
     def _hear(self, link: Connection, message: Ready | Failed) -> None:
         if not (transfer := self._transfers.get(message.job)):
@@ -167,7 +177,7 @@ class KvConsumer:
     def _ask(self, job: int, transfer: Transfer) -> None:
         while transfer.ready and transfer.unasked:
             pool, places = transfer.unasked[0]
-            page = self._runner.programs.page(pool)
+            page = self._runner.executables.page(pool)
             if not transfer.link.has_room(len(places) * page.size * page.dtype.itemsize):
                 return
             transfer.link.pull(job, *transfer.unasked.popleft(), page)
@@ -187,6 +197,6 @@ class KvConsumer:
             self._events.append(("received", x))
 
     def _fail(self, x: Sequence, link: Connection, why: str) -> None:
-        x.transfer_error = link.complain(why)
+        x.transfer_error = link.log_failure(why)
         self.end(x)
         self._events.append(("failed", x))

@@ -19,7 +19,7 @@ from fnllm.inputs.lora_registry import LoraRegistry
 from fnllm.requests.sequence import Sequence
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams
-from fnllm.scheduler.control import Route
+from fnllm.scheduler.state import Route
 
 Job = tuple[bytes, int]  # A decode worker, and its number for the job.
 
@@ -49,26 +49,28 @@ class KvProducer:
     def step(self) -> None:
         """Answers what has arrived, and then computes a step, or waits a little for more."""
         for peer, message in transport.inbox(self._socket):
-            self._hear(peer, message)
+            self._handle(peer, message)
         if time.monotonic() - self._pinged > PING_SECONDS:
             self._pinged = time.monotonic()
             for peer in self._peers():
-                self._say(peer, protocol.Ping())
+                self._send(peer, protocol.Ping())
         for x in self._core.step().finished if self.jobs else ():
             self._report(x)
         if not self.jobs or self._core.idle:
             self._socket.poll(round(1000 * PING_SECONDS))
 
-    def _hear(self, peer: bytes, message: Message) -> None:
+    def _handle(self, peer: bytes, message: Message) -> None:
         match message:
             case protocol.Hello():
-                self._say(peer, protocol.Welcome(self._identity, self._server.address()))
+                self._send(
+                    peer, protocol.Welcome(identity=self._identity, address=self._server.address())
+                )
             case Prefill() if (peer, message.job) not in self.jobs:
                 try:
                     self.jobs[peer, message.job] = x = self._sequence(peer, message)
                     self._core.add([x])
                 except InputError as error:
-                    self._say(peer, Failed(message.job, str(error)))
+                    self._send(peer, Failed(job=message.job, why=str(error)))
             case Send():
                 self._offer(peer, message)
             case protocol.Release():
@@ -103,10 +105,12 @@ class KvProducer:
             return
         if x.completion.finish_reason == "error":
             del self.jobs[job]
-            self._say(job[0], Failed(job[1], str(x.completion.stop_reason)))
+            self._send(job[0], Failed(job=job[1], why=str(x.completion.stop_reason)))
         else:
             window = self._buffer // len(self._peers())
-            self._say(job[0], Ready(job[1], x.completion.cached_tokens, window))
+            self._send(
+                job[0], Ready(job=job[1], cached_tokens=x.completion.cached_tokens, window=window)
+            )
 
     def _offer(self, peer: bytes, asked: Send) -> None:
         """A pull that is never answered keeps its memory, so even a bad one gets an error."""
@@ -116,21 +120,21 @@ class KvProducer:
                 raise InputError("it no longer holds the pages")
             held = self._core.scheduler.holdings(x.row)[0]
             pool = integer(0, len(held) - 1)("pool", asked.pool)
-            integer(1, runner.programs.copies_at_once[pool])("pages at once", len(asked.places))
+            integer(1, runner.executables.copies_at_once[pool])("pages at once", len(asked.places))
             check = functools.partial(integer(0, held.shape[1] - 1), "place")
             sheets = held[pool, list(map(check, asked.places))]
             if np.any(sheets == OUT_OF_RANGE):
                 raise InputError("it has no such pages")
             pages = runner.read(pool, sheets)
         except InputError as error:
-            pages = [transfer.make_error_array(runner.programs.page(0), error)]
+            pages = [transfer.make_error_array(runner.executables.page(0), error)]
         expiry = datetime.datetime.now() + datetime.timedelta(minutes=1)
         self._server.await_pull(asked.ticket % 2**62, pages, timeout=expiry)
 
     def _peers(self) -> set[bytes]:
         return {peer for peer, _ in self.jobs}
 
-    def _say(self, peer: bytes, message: Message) -> None:
+    def _send(self, peer: bytes, message: Message) -> None:
         try:
             self._socket.send_multipart([peer, protocol.encode(message)])
         except zmq.ZMQError as error:

@@ -7,41 +7,40 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 
 from fnllm.config import options
-from fnllm.config.options import PrefillOptions
 from fnllm.disagg.prefill_worker import PrefillWorker
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import hub
 
-FAREWELL = 5  # The seconds that a child has to complete its trace.
+SHUTDOWN_SECONDS = 5  # For a child to complete its trace.
 
 
 @contextlib.contextmanager
 def started(
-    model: hub.ModelName, keywords: Mapping[str, Any]
+    model: hub.ModelName, given: options.EngineOptions, keywords: Mapping[str, object]
 ) -> Iterator[Callable[[], Sequence[str]]]:
     """Starts the prefill workers that the options ask for, and yields a wait for all addresses."""
-    given = options.parse(keywords)
-    names = [x for x in options.names(PrefillOptions) if getattr(given, x, "") != ""]
-    inherited = {name: getattr(given, name) for name in names}
+    inherited = {name: x for name, x in given.given().items() if name not in options.DECODE_ONLY}
     for name in "policy", "eviction":  # Only a name can be sent.
         inherited[name] = keywords[name] if isinstance(keywords.get(name), str) else None
     inherited["host_cache_bytes"] = given.host_cache_bytes or 0
+    running = () if isinstance(given.prefill_workers, int) else given.prefill_workers
     with contextlib.ExitStack() as stack:
         children = []
         for i in range(given.children):
             own = {"trace": given.trace and os.path.join(given.trace, f"prefill-{i}")}
-            orders = [os.fspath(model), inherited | own]
-            children.append(stack.enter_context(_child(orders, FAREWELL * bool(given.trace))))
-        yield lambda: list(map(_address, children)) or given.prefill_workers
+            arguments = [os.fspath(model), inherited | own]
+            children.append(
+                stack.enter_context(_child(arguments, SHUTDOWN_SECONDS * bool(given.trace)))
+            )
+        yield lambda: list(map(_address, children)) or running
 
 
 @contextlib.contextmanager
-def _child(orders: list[Any], farewell: float) -> Iterator[subprocess.Popen[str]]:
+def _child(arguments: Sequence[object], shutdown_seconds: float) -> Iterator[subprocess.Popen[str]]:
     settings = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
     variables = {x.upper(): str(jax.config.values[x]) for x in settings if jax.config.values[x]}
     with subprocess.Popen(
@@ -53,21 +52,21 @@ def _child(orders: list[Any], farewell: float) -> Iterator[subprocess.Popen[str]
         start_new_session=True,  # Ctrl-C is for the parent, which may survive it.
     ) as child:
         try:
-            print(json.dumps(orders), file=child.stdin, flush=True)
+            print(json.dumps(arguments), file=child.stdin, flush=True)
             yield child
         finally:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                child.communicate(timeout=farewell)  # Which closes its input.
+                child.communicate(timeout=shutdown_seconds)  # Which closes its input.
             child.kill()
 
 
 def _address(child: subprocess.Popen[str]) -> str:
     assert child.stdout
-    said = json.loads(child.stdout.readline() or "{}")
-    if "address" not in said:
-        why = said.get("error") or f"its exit status was {child.wait()}; is the memory taken?"
+    reply = json.loads(child.stdout.readline() or "{}")
+    if "address" not in reply:
+        why = reply.get("error") or f"its exit status was {child.wait()}; is the memory taken?"
         raise InputError(f"a prefill worker did not start: {why}")
-    return said["address"]
+    return reply["address"]
 
 
 def main() -> None:
@@ -76,7 +75,7 @@ def main() -> None:
 
     def end_with_parent() -> None:
         sys.stdin.read()
-        threading.Timer(FAREWELL, os._exit, [0]).start()
+        threading.Timer(SHUTDOWN_SECONDS, os._exit, [0]).start()
         try:
             if worker:
                 worker.close()

@@ -1,30 +1,35 @@
 """What workers say to each other, as JSON. The pages themselves go by another way."""
 
-import dataclasses
 import json
-from typing import Any
+from typing import Annotated, Literal
 
-from fnllm.errors import InputError, error_context
+import pydantic
+
+from fnllm.errors import error_context
+from fnllm.validation import one_line
 
 VERSION = 2
 MOST_BYTES = 2**25  # In a message: a prompt of a few million tokens.
 
 
-@dataclasses.dataclass(frozen=True)
-class Hello:
+class _Message(pydantic.BaseModel, frozen=True, strict=True, extra="forbid", defer_build=True):
     pass
 
 
-@dataclasses.dataclass(frozen=True)
-class Welcome:
-    identity: dict
+class Hello(_Message, frozen=True):
+    kind: Literal["Hello"] = "Hello"
+
+
+class Welcome(_Message, frozen=True):
+    kind: Literal["Welcome"] = "Welcome"
+    identity: dict[str, object]
     address: str  # To pull pages from.
 
 
-@dataclasses.dataclass(frozen=True)
-class Prefill:
+class Prefill(_Message, frozen=True):
+    kind: Literal["Prefill"] = "Prefill"
     job: int
-    tokens: list
+    tokens: list[int]
     cache_salt: str
     priority: int
     adapter: str  # A folder, or empty.
@@ -32,52 +37,52 @@ class Prefill:
     whole_pages: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Ready:
+class Ready(_Message, frozen=True):
+    kind: Literal["Ready"] = "Ready"
     job: int
     cached_tokens: int
     window: int  # The bytes that this decode worker may have asked for at once.
 
 
-@dataclasses.dataclass(frozen=True)
-class Send:
+class Send(_Message, frozen=True):
     """Comes after the pull that it answers, so no pages are ever offered and left."""
 
+    kind: Literal["Send"] = "Send"
     job: int
     ticket: int
     pool: int
-    places: list
+    places: list[int]
 
 
-@dataclasses.dataclass(frozen=True)
-class Release:
+class Release(_Message, frozen=True):
+    kind: Literal["Release"] = "Release"
     job: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Failed:
+class Failed(_Message, frozen=True):
+    kind: Literal["Failed"] = "Failed"
     job: int
     why: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Ping:
+class Ping(_Message, frozen=True):
     """It needs no answer: that it can be sent shows that the peer is there."""
+
+    kind: Literal["Ping"] = "Ping"
 
 
 Message = Hello | Welcome | Prefill | Ready | Send | Release | Failed | Ping
-_KINDS = {kind.__name__: kind for kind in Message.__args__}
+_TAGGED = pydantic.TypeAdapter[Message](Annotated[Message, pydantic.Field(discriminator="kind")])
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps({"kind": type(message).__name__, **vars(message)}).encode()
+    # pydantic's own JSON refuses the lone surrogates that a salt or a path may have.
+    return json.dumps(vars(message)).encode()
 
 
 def decode(data: bytes) -> Message:
     with error_context("a message is not fnllm's"):
-        fields: dict[str, Any] = json.loads(data)
-        message = _KINDS[fields.pop("kind")](**fields)
-        for field in dataclasses.fields(message):
-            if type(fields[field.name]) is not field.type:
-                raise InputError(f"its {field.name} has the wrong type")
-    return message
+        try:
+            return _TAGGED.validate_python(json.loads(data))
+        except pydantic.ValidationError as error:
+            raise one_line(error, "it") from None

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import jax
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from fnllm import identity
 from fnllm.config import options, validators
@@ -20,6 +21,7 @@ from fnllm.core.engine_core import EngineCore
 from fnllm.disagg import launcher
 from fnllm.engine.arguments import as_list, one_each, prepare_each
 from fnllm.engine.core_client import EngineCoreClient
+from fnllm.engine.signature import EngineArguments, with_keywords_of
 from fnllm.errors import InputError, error_context
 from fnllm.fields import INT_MAX, boolean, integer, number
 from fnllm.identity import Identity
@@ -30,7 +32,8 @@ from fnllm.inputs.input_processor import RenderedPrompt
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.memory import probe
 from fnllm.models.checkpoint import hub
-from fnllm.models.spec import Model, Weights
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Completion, Decision, Update
 from fnllm.requests.explanation import Explanation
 from fnllm.requests.sequence import Sequence
@@ -39,7 +42,7 @@ from fnllm.runtime import compile_cache
 from fnllm.runtime.shadow_report import ShadowReport
 from fnllm.runtime.weight_update import checked
 from fnllm.sampling.params import SamplingParams
-from fnllm.scheduler.control import Route
+from fnllm.scheduler.state import Route
 from fnllm.structured_output.grammar_compiler import GrammarCompiler
 from fnllm.tracing import recorder
 
@@ -70,13 +73,14 @@ class Engine:
       weight_version: How many times `update_params` has been called.
     """
 
+    @with_keywords_of(EngineArguments)
     def __init__(
         self,
         model: hub.ModelName | Model,
         *,
         weights: Weights | None = None,
         mesh: Mesh | None = None,
-        **keywords: Any,
+        **keywords: object,
     ) -> None:
         given, self.weight_version = options.parse(keywords), 0
         with (
@@ -87,19 +91,20 @@ class Engine:
             compile_cache.enable()
             with model_source.unchanged(model):
                 source = model_source.find(model, given, weights, mesh)
-                keywords["tensor_parallel_size"] = source.model.devices
+                given = given.replace(tensor_parallel_size=source.model.devices)
                 recorder.claim(given.trace)
-                find_workers = resources.enter_context(launcher.started(source.name, keywords))
+                find_workers = resources.enter_context(
+                    launcher.started(source.name, given, keywords)
+                )
                 core = self._start(source, given, resources)
             if given.is_worker:
                 from fnllm.disagg.kv_consumer import KvConsumer
 
-                host = given.transfer_host or options.LOOPBACK
                 consumer = core.kv_connector = KvConsumer(
-                    core, find_workers(), host, self.sizing.link_buffer_bytes
+                    core, find_workers(), given.transfer_host, self.sizing.link_buffer_bytes
                 )
                 resources.callback(consumer.close)
-                consumer.meet()
+                consumer.connect()
             self._client = EngineCoreClient(core, resources.pop_all())
         self._history, self._shadow = core.history, core.scheduler.shadow
 
@@ -125,15 +130,15 @@ class Engine:
         self.max_model_len = self.sizing.max_model_len
         self.vocab_size = spec.vocab_size
         self.is_encoder_decoder = spec.encoder is not None
-        chat = given.chat_template_date, bool(given.allow_special_tokens_in_messages)
+        chat = given.chat_template_date, given.allow_special_tokens_in_messages
         self._chat = None if self.tokenizer is None else ChatRenderer(self.tokenizer, *chat)
-        self._prompts = input_processor.InputProcessor(
+        self._input_processor = input_processor.InputProcessor(
             self.tokenizer, self._chat, spec, self.max_model_len
         )
-        self._grammars = GrammarCompiler(self.tokenizer, spec.vocab_size, eos_ids)
-        self._choices = SequenceBuilder(
-            self._prompts,
-            self._grammars,
+        self._grammar_compiler = GrammarCompiler(self.tokenizer, spec.vocab_size, eos_ids)
+        self._sequence_builder = SequenceBuilder(
+            self._input_processor,
+            self._grammar_compiler,
             defaults,
             eos_ids,
             seeds=random.Random(core.hosts.gather(secrets.randbits(256))[0]),
@@ -154,8 +159,8 @@ class Engine:
     ) -> list[Completion]:
         """Completes each prompt, `n` times over. A bad prompt raises before any is started."""
 
-        def render(prompt: Any, adapter: LoraRequest | None) -> RenderedPrompt:
-            return RenderedPrompt(self._prompts.encode(prompt))
+        def render(prompt: object, adapter: LoraRequest | None) -> RenderedPrompt:
+            return RenderedPrompt(self._input_processor.encode(prompt))
 
         listed = [prompts] if isinstance(prompts, str) else prompts
         return self._complete(render, listed, params, adapter, cache_salt, progress)
@@ -165,8 +170,8 @@ class Engine:
         conversations: Conversation | abc.Iterable[Conversation],
         params: Params = None,
         *,
-        tools: abc.Sequence[Any] | None = None,
-        chat_template_kwargs: abc.Mapping[str, Any] | None = None,
+        tools: abc.Sequence[object] | None = None,
+        chat_template_kwargs: abc.Mapping[str, object] | None = None,
         continue_final_message: bool = False,
         adapter: Adapters = None,
         cache_salt: str | None = None,
@@ -178,10 +183,10 @@ class Engine:
             with error_context("chat_template_kwargs"):
                 keywords = {**(keywords or {}), "continue_final_message": True}
 
-        def render(messages: Any, adapter: LoraRequest | None) -> RenderedPrompt:
-            return self._prompts.render_chat(messages, tools, keywords, adapter)
+        def render(messages: object, adapter: LoraRequest | None) -> RenderedPrompt:
+            return self._input_processor.render_chat(messages, tools, keywords, adapter)
 
-        listed: list[Any] = as_list("conversations", conversations)
+        listed = as_list("conversations", conversations)
         listed = [listed] if listed and isinstance(listed[0], abc.Mapping) else listed
         return self._complete(render, listed, params, adapter, cache_salt, progress)
 
@@ -202,11 +207,17 @@ class Engine:
         read, adapters = one_each("sources", sources, listed), one_each("adapters", adapter, listed)
         read_adapter = self._adapter_reader()
 
-        def prepare(i: int, tokens: Any) -> list[Sequence]:
-            source, ids = self._prompts.for_scoring(tokens, read[i])
-            terms: Any = {"params": SamplingParams(temperature=0), "limit": len(ids)}
-            terms |= {"request_id": next(self._client.ids), "adapter": read_adapter(adapters[i])}
-            return [Sequence(prompt=ids, source=source, **terms)]
+        def prepare(i: int, tokens: object) -> list[Sequence]:
+            source, ids = self._input_processor.for_scoring(tokens, read[i])
+            sequence = Sequence(
+                request_id=next(self._client.ids),
+                prompt=ids,
+                source=source,
+                params=SamplingParams(temperature=0),
+                limit=len(ids),
+                adapter=read_adapter(adapters[i]),
+            )
+            return [sequence]
 
         scored = prepare_each(prepare, listed)
         self._client.run([x for x in scored if x.limit > 1], progress)
@@ -224,8 +235,8 @@ class Engine:
         request_id: abc.Hashable | None = None,
         priority: int = 0,
         deadline: float | None = None,
-        tools: abc.Sequence[Any] | None = None,
-        chat_template_kwargs: abc.Mapping[str, Any] | None = None,
+        tools: abc.Sequence[object] | None = None,
+        chat_template_kwargs: abc.Mapping[str, object] | None = None,
         adapter: Adapter = None,
         cache_salt: str | None = None,
         coalesce: bool = False,
@@ -251,7 +262,7 @@ class Engine:
         )
         if boolean("continues", continues):
             rendered = dataclasses.replace(rendered, continues=True)
-        choices = self._choices.build(
+        choices = self._sequence_builder.build(
             rendered,
             params,
             named,
@@ -279,7 +290,7 @@ class Engine:
         """Queues a `score` for `step`. Its one `Update` has every token after the first."""
         with self._client.lock:
             request_id = self._client.free_id(request_id)
-        ids = self._prompts.encode(sequence, to_extend=False)
+        ids = self._input_processor.encode(sequence, to_extend=False)
         if self.is_encoder_decoder or len(ids) < 2:
             raise InputError("submit_scoring needs a decoder-only model, and two tokens or more")
         scored = Sequence(
@@ -298,13 +309,13 @@ class Engine:
         self,
         prompt: Prompt | Conversation | RenderedPrompt,
         *,
-        tools: abc.Sequence[Any] | None = None,
-        chat_template_kwargs: abc.Mapping[str, Any] | None = None,
+        tools: abc.Sequence[object] | None = None,
+        chat_template_kwargs: abc.Mapping[str, object] | None = None,
         adapter: Adapter = None,
     ) -> RenderedPrompt:
         """What `submit` would start from, and takes for a prompt. It waits for no step."""
         named = self._adapter(adapter)
-        return self._prompts.render(prompt, tools, chat_template_kwargs, named)
+        return self._input_processor.render(prompt, tools, chat_template_kwargs, named)
 
     def tokenize(self, prompt: Prompt | Conversation, **keywords: Any) -> list[int]:
         """The `token_ids` of `render`, whose keywords it takes."""
@@ -312,7 +323,7 @@ class Engine:
 
     def compile_grammar(self, params: SamplingParams) -> object:
         """Spares `submit` the wait, for as long as the result is held. It waits for no step."""
-        return params.structured_outputs and self._grammars.get(params.structured_outputs)
+        return params.structured_outputs and self._grammar_compiler.get(params.structured_outputs)
 
     def read_adapter(self, adapter: hub.ModelName) -> LoraRequest:
         """The adapter as it is now, to give as `adapter=` whatever becomes of its folder."""
@@ -372,7 +383,7 @@ class Engine:
         """Each pool's share of the arena's bytes, now."""
         with self._client.lock:
             scheduler = self._core.scheduler
-            pools = zip(scheduler.control.pools, scheduler.config.layout.depths, strict=True)
+            pools = zip(scheduler.state.pools, scheduler.config.layout.depths, strict=True)
             sheets = [int(pool.size) * depth for pool, depth in pools]
         return tuple(x / sum(sheets) for x in sheets)
 
@@ -380,7 +391,7 @@ class Engine:
     def kv_cache_usage(self) -> tuple[float, ...]:
         """The share of each pool's pages that requests hold, now."""
         with self._client.lock:
-            pools = self._core.scheduler.control.pools
+            pools = self._core.scheduler.state.pools
             return tuple(1 - (int(x.num_free) + int(x.num_idle)) / int(x.size) for x in pools)
 
     def rebalance(self, ratio: abc.Sequence[float]) -> tuple[float, ...]:
@@ -391,14 +402,14 @@ class Engine:
         with self._client.lock:
             self._client.require_awake()
             scheduler = self._core.scheduler
-            ratio = validators.check_ratio("ratio", ratio, len(scheduler.control.pools))
+            ratio = validators.check_ratio("ratio", ratio, len(scheduler.state.pools))
             with self._client.atomic_step():
                 self._core.rebalance(ratio)
             while scheduler.rebalancing:
                 self._client.step()
             return self.kv_pool_ratio
 
-    def update_params(self, params: Any, *, adapter: str | None = None) -> int:
+    def update_params(self, params: PyTree, *, adapter: str | None = None) -> int:
         """Takes a copy of new weights, or of the adapter of that name. Returns their version.
 
         A request keeps the weights that it was submitted with. So before the model's own are
@@ -460,8 +471,8 @@ class Engine:
 
     def _complete(
         self,
-        render: abc.Callable[[Any, LoraRequest | None], RenderedPrompt],
-        items: abc.Iterable[Any],
+        render: abc.Callable[[object, LoraRequest | None], RenderedPrompt],
+        items: abc.Iterable[object],
         params: Params,
         adapter: Adapters,
         cache_salt: str | None,
@@ -472,11 +483,15 @@ class Engine:
         adapters, read = one_each("adapters", adapter, listed), self._adapter_reader()
         salt = validators.salt(cache_salt)
 
-        def prepare(i: int, item: Any) -> list[Sequence]:
-            names: Any = {"request_id": next(self._client.ids), "prompt_index": i}
-            named = read(adapters[i])
-            return self._choices.build(
-                render(item, named), each[i], named, cache_salt=salt, **names
+        def prepare(i: int, item: object) -> list[Sequence]:
+            request_id, named = next(self._client.ids), read(adapters[i])
+            return self._sequence_builder.build(
+                render(item, named),
+                each[i],
+                named,
+                cache_salt=salt,
+                request_id=request_id,
+                prompt_index=i,
             )
 
         sequences = prepare_each(prepare, listed)
@@ -488,7 +503,7 @@ class Engine:
 
     def _adapter_reader(self) -> abc.Callable[[Adapter], LoraRequest | None]:
         """Within one call a name means one adapter, even if its folder changes meanwhile."""
-        once: Any = functools.cache(self._adapter)
+        once: abc.Callable[..., LoraRequest | None] = functools.cache(self._adapter)
         return lambda name: (once if isinstance(name, str | os.PathLike) else self._adapter)(name)
 
     def _identity_of_inputs(self, adapter: LoraRequest | None) -> Identity:

@@ -11,7 +11,7 @@ from fnllm.errors import InputError, error_context
 from fnllm.fields import show
 from fnllm.identity import Identity
 from fnllm.inputs import chat_template, special_tokens
-from fnllm.inputs.chat_template import DATE, ChatTemplate, Message
+from fnllm.inputs.chat_template import DATE, ChatTemplate, HfTokenizer, Message
 
 # Between them, these conversations show the tokens that open and close each kind of turn.
 _PROBES = [
@@ -36,7 +36,7 @@ class _Markup(NamedTuple):
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any, date: str, allow_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: HfTokenizer, date: str, allow_special_tokens: bool) -> None:
         """Without a `date`, templates read today's."""
         self._tokenizer, self._date, self._allow = tokenizer, date, allow_special_tokens
         self._escaper = functools.lru_cache(8)(

@@ -20,6 +20,7 @@ from fnllm.fields import show
 from fnllm.models.checkpoint import hub
 
 Message = Mapping[str, Any]
+HfTokenizer = Any  # A `transformers.PreTrainedTokenizerFast`. transformers is imported late.
 
 DATE = "chat_template_date"
 _ROLES = "system", "user", "assistant", "tool"
@@ -71,7 +72,7 @@ class ChatTemplate:
 
     def render(
         self,
-        tokenizer: Any,
+        tokenizer: HfTokenizer,
         messages: Sequence[Message],
         tools: Any,
         keywords: Mapping[str, Any],
@@ -124,7 +125,7 @@ class ChatTemplate:
         return own
 
 
-def of_tokenizer(tokenizer: Any) -> ChatTemplate:
+def of_tokenizer(tokenizer: HfTokenizer) -> ChatTemplate:
     named = {k: x for k, x in tokenizer.special_tokens_map.items() if isinstance(x, str)}
     return ChatTemplate(tokenizer.chat_template, named)
 

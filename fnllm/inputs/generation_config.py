@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
+from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.models.checkpoint import hub, loader
 from fnllm.sampling import request
 from fnllm.sampling.params import NEUTRAL, SamplingParams
@@ -25,8 +26,8 @@ _UNSUPPORTED = {
 
 
 def read(
-    folder: Path, tokenizer: Any, vocab_size: int, *, sampling: bool
-) -> tuple[dict[str, Any], tuple[int, ...]]:
+    folder: Path, tokenizer: HfTokenizer, vocab_size: int, *, sampling: bool
+) -> tuple[JsonObject, tuple[int, ...]]:
     """The default `SamplingParams` fields, if `sampling`, and the EOS ids."""
     config, path = hub.read_json(folder / "config.json"), folder / "generation_config.json"
     stated = hub.read_json(path) if path.exists() else {}
@@ -46,12 +47,12 @@ def read(
         return _defaults(stated, eos, vocab_size), eos
 
 
-def _defaults(stated: Mapping[str, Any], eos: tuple[int, ...], vocab_size: int) -> dict[str, Any]:
+def _defaults(stated: Mapping[str, Any], eos: tuple[int, ...], vocab_size: int) -> JsonObject:
     for name, off in _UNSUPPORTED.items():
         if stated.get(name) not in (None, [], {}, off):
             remedy = "set generation_config to none to run without the checkpoint's defaults"
             raise InputError(f"{name} {show(stated[name])} is not supported; {remedy}")
-    fields: dict[str, Any] = {name: stated.get(name) for name in NEUTRAL}
+    fields: JsonObject = {name: stated.get(name) for name in NEUTRAL}
     fields |= {ours: stated.get(theirs) for theirs, ours in _RENAMED.items()}
     if stated.get("do_sample") is False:
         fields["temperature"] = 0.0

@@ -8,6 +8,7 @@ from typing import Any
 
 from fnllm.errors import InputError, error_context
 from fnllm.inputs.chat_renderer import ChatRenderer
+from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.models.spec import Model
 from fnllm.sampling import request
@@ -29,7 +30,7 @@ class RenderedPrompt:
     chat_template_date: str | None = None
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path) -> HfTokenizer:
     # Without its files, transformers would make an empty tokenizer and say nothing.
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
         raise InputError(f"{folder} has no tokenizer.json; for token ids, set skip_tokenizer_init")
@@ -44,7 +45,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 class InputProcessor:
     def __init__(
-        self, tokenizer: Any, chat: ChatRenderer | None, model: Model, max_model_len: int
+        self, tokenizer: HfTokenizer, chat: ChatRenderer | None, model: Model, max_model_len: int
     ) -> None:
         self.tokenizer, self.vocab_size, self.limit = tokenizer, model.vocab_size, max_model_len
         self.chat, self.decoder_start = chat, [model.decoder_start] if model.encoder else []
@@ -121,7 +122,7 @@ class InputProcessor:
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
-    def _need_tokenizer(self, user: str) -> Any:
+    def _need_tokenizer(self, user: str) -> HfTokenizer:
         if self.tokenizer is None:
             raise InputError(f"{user} needs a tokenizer, and skip_tokenizer_init is set")
         return self.tokenizer

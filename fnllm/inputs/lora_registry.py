@@ -15,11 +15,11 @@ from fnllm.errors import InputError, error_context
 from fnllm.fields import show
 from fnllm.inputs import chat_template
 from fnllm.inputs.chat_template import ChatTemplate
-from fnllm.models.checkpoint import hub, stamps
+from fnllm.models.checkpoint import file_stats, hub
 from fnllm.models.lora import lora_params, lora_slots, peft
 from fnllm.models.lora.lora_slots import Adapter
 from fnllm.models.lora.peft import LoraUpdate
-from fnllm.models.trees import require_values
+from fnllm.models.user_weights import require_values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +60,10 @@ class LoraRegistry:
         self._config, self._lock = config, threading.Lock()
         in_use = weakref.WeakValueDictionary[Hashable, Adapter]()
 
-        def read(name: str, version: Hashable) -> tuple[Adapter, ChatTemplate | None]:
+        def read(name: str, folder: Path, version: Hashable) -> tuple[Adapter, ChatTemplate | None]:
             found = in_use.get((name, version)) or lora_slots.read(name, config.model, config.dtype)
             in_use[name, version] = found
-            return found, chat_template.of_adapter(hub.find(name))
+            return found, chat_template.of_adapter(folder)
 
         self._read = functools.lru_cache(4 * config.adapter_slots)(read)
         self._numbers: dict[str, int] = {}
@@ -103,9 +103,9 @@ class LoraRegistry:
             raise InputError(f"{error}; in memory are {show([*self._from_memory])}") from error
 
         def read() -> tuple[Adapter, ChatTemplate | None]:
-            return self._read(os.fspath(name), tuple(stamps.of_adapter(folder).items()))
+            return self._read(os.fspath(name), folder, tuple(file_stats.of_adapter(folder).items()))
 
-        weights, template = stamps.read_unchanged(folder, stamps.of_adapter, read)
+        weights, template = file_stats.read_unchanged(folder, file_stats.of_adapter, read)
         return dataclasses.replace(self._named(os.fspath(name), weights), template=template)
 
     def _require_slots(self) -> None:

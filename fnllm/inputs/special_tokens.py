@@ -16,13 +16,15 @@ from typing import Any
 
 import tokenizers
 
+from fnllm.inputs.chat_template import HfTokenizer
+
 # No message can hold it. Digits come through a template's filters unchanged.
 _NONCE = str(secrets.randbits(128))
 _PLACEHOLDER = re.compile(_NONCE + r"(\d{8})")
 
 
 class Escaper:
-    def __init__(self, tokenizer: Any, markup: frozenset[str]) -> None:
+    def __init__(self, tokenizer: HfTokenizer, markup: frozenset[str]) -> None:
         """Takes a `tokenizers.Tokenizer`. `markup` names the added tokens that may be escaped."""
         self._tokenizer, self._markup = tokenizer, markup
 

@@ -8,12 +8,12 @@ from fnllm.arrays import ceil_div
 from fnllm.cache import index, keys, ranking
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points
-from fnllm.device.decode import HEAD_ROWS
-from fnllm.models import forward, quantization
+from fnllm.device.sampling import HEAD_ROWS
+from fnllm.models import transformer
 from fnllm.models.lora.lora_slots import slot_shapes
-from fnllm.models.shapes import count, nbytes, weight_shapes
-from fnllm.models.spec import Experts, LatentAttention, Layer, Model, Recurrent
-from fnllm_kernels.attention.work import SLOTS
+from fnllm.models.spec import Model
+from fnllm.models.weight_formats import WeightFormat
+from fnllm.models.weights import nbytes, num_parameters, weight_shapes
 
 # What XLA's compiler and its executables keep resident, and what compiling the scheduler takes for
 # a moment, before the arena exists. experiments/memory.py checks both.
@@ -31,16 +31,16 @@ class WorkloadShape(NamedTuple):
     points: Points
     dtype: np.dtype
     length: int
-    slots: int
-    budget: int
+    max_num_seqs: int
+    token_budget: int
     draft_budget: int
     adapters: tuple[int, int] = (0, 0)  # Slots, and their rank.
-    quantized: bool = False
+    weight_format: WeightFormat | None = None
     on_cpu: bool = False
 
     @property
     def rows(self) -> int:
-        return rows_for(self.slots)
+        return rows_for(self.max_num_seqs)
 
     @property
     def table_words(self) -> int:
@@ -54,11 +54,7 @@ def rows_for(slots: int) -> int:
 
 
 def weights(shape: WorkloadShape) -> int:
-    return sum(model_bytes(model, shape.dtype, shape.quantized) for model in shape.models)
-
-
-def model_bytes(model: Model, dtype: np.dtype, quantized: bool) -> int:
-    return nbytes(quantization.shapes(weight_shapes(model, dtype), quantized))
+    return sum(nbytes(weight_shapes(x, shape.dtype, shape.weight_format)) for x in shape.models)
 
 
 def adapter_slots(shape: WorkloadShape) -> int:
@@ -71,21 +67,22 @@ def state(shape: WorkloadShape) -> int:
     """The device's tokens, counts of those seen, page tables and RoPE tables."""
     rows = shape.rows * (shape.length + shape.models[0].padded_vocab + ROW_WORDS)
     ropes = shape.length * sum(
-        2 * len(x.frequencies) for m in shape.models for x in forward.ropes(m)
+        2 * len(x.frequencies) for m in shape.models for x in transformer.ropes(m)
     )
     return WORD * (rows + len(shape.layout.depths) * shape.table_words + ropes)
 
 
 def scratch(shape: WorkloadShape) -> int:
     """An upper estimate for the largest step: activations, and logits to sample or to score."""
-    model, budget = shape.models[0], shape.budget
-    widest = 2 * max(_widest(x, model.width) for x in model.layers) + 8 * model.width
-    latents = (x.mixer for x in model.layers if isinstance(x.mixer, LatentAttention))
-    segments = max((SLOTS * x.heads * x.rank // 2 for x in latents), default=0)
-    logits = max(6 * min(max(shape.slots, shape.draft_budget), budget), min(budget, HEAD_ROWS))
+    model, budget = shape.models[0], shape.token_budget
+    widest = 2 * max(x.activation_width for x in model.costs) + 8 * model.width
+    segments = max(x.scratch_words for x in model.costs)
+    logits = max(
+        6 * min(max(shape.max_num_seqs, shape.draft_budget), budget), min(budget, HEAD_ROWS)
+    )
     encoding = shape.length if model.encoder else 0  # A source is never cut into chunks.
     words = logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments
-    return WORD * (words + (_widened(model) if shape.quantized and shape.on_cpu else 0))
+    return WORD * (words + (_dequantized(model) if shape.weight_format and shape.on_cpu else 0))
 
 
 def scheduler(shape: WorkloadShape, pages: int) -> int:
@@ -101,20 +98,8 @@ def page_upkeep(page_size: int) -> int:
     return WORD * (2 * keys.WORDS + page_size + 8 + 2 * (index.WAYS + page_size))
 
 
-def _widest(layer: Layer, width: int) -> int:
-    """Half the elements that a token has in the larger of a layer's two blocks."""
-    mixer, mlp, mixing = layer.mixer, layer.feed_forward, 0
-    if isinstance(mixer, Recurrent):
-        mixing = mixer.columns
-    elif isinstance(mixer, LatentAttention):
-        mixing = mixer.heads * (mixer.rank + mixer.rotary_dim) // 2
-    if isinstance(mlp, Experts):
-        return max(mixing, mlp.routing.chosen * (width + mlp.width) // 2)
-    return max(mixing, mlp.width)
-
-
-def _widened(model: Model) -> int:
-    """A bound on the FP8 weights that the portable kernels widen at once: a layer, or the head."""
+def _dequantized(model: Model) -> int:
+    """A bound on the weights that the portable kernels dequantise at once: a layer, or the head."""
     shapes = weight_shapes(model, np.float32)
-    dense = (count(x) - count(x.get("experts")) for x in shapes["layers"])
-    return max(*dense, count(shapes.get("head")))
+    dense = (num_parameters(x) - num_parameters(x.get("experts")) for x in shapes["layers"])
+    return max(*dense, num_parameters(shapes.get("head")))

@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from fnllm import platforms
 from fnllm.arrays import ceil_div
 from fnllm.cache import balance
-from fnllm.cache.sizing import PARTS, Needs
+from fnllm.cache.budget import PARTS, Needs
 from fnllm.config.options import SizeOptions
-from fnllm.config.static import default_batch, default_page_size, models_of
+from fnllm.config.static import models_of
 from fnllm.config.validators import check_ratio
 from fnllm.errors import InputError, error_context
 from fnllm.fields import integer
@@ -19,9 +19,9 @@ from fnllm.memory import capacity, estimate, quotas
 from fnllm.memory.estimate import WorkloadShape
 from fnllm.memory.memory_plan import MemoryPlan, Quotas, readable
 from fnllm.memory.probe import MemoryInfo
-from fnllm.models import kernel_check, shares
+from fnllm.models import kernel_check, weight_formats
 from fnllm.models.checkpoint import hub, loader
-from fnllm.models.placement import arrange
+from fnllm.models.kv_layout import arrange
 from fnllm.models.spec import Model
 from fnllm.runtime.model_executables import copies_at_once
 
@@ -49,7 +49,7 @@ def plan(
         decided = dataclasses.replace(decided, warnings=(notice, *decided.warnings))
     shape = shape._replace(length=length)
     pages = balance.first_pages(
-        shape.layout, shape.points, units, length, shape.budget, options.kv_pool_ratio
+        shape.layout, shape.points, units, length, shape.token_budget, options.kv_pool_ratio
     )
     on_device, on_host = _uses(shape, decided, units, host_pages, transfer + link)
     return MemoryPlan(
@@ -60,9 +60,9 @@ def plan(
         kv_cache_dtype=options.kv_cache_dtype,
         page_size=shape.layout.page_size,
         max_model_len=length,
-        max_num_seqs=shape.slots,
-        max_num_batched_tokens=shape.budget,
-        speculative_budget=min(shape.draft_budget, shape.budget),
+        max_num_seqs=shape.max_num_seqs,
+        max_num_batched_tokens=shape.token_budget,
+        speculative_budget=min(shape.draft_budget, shape.token_budget),
         units=units,
         pages=pages,
         host_pages=host_pages,
@@ -77,16 +77,15 @@ def plan(
 
 def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> WorkloadShape:
     """Checks the options against the model, and fills in the defaults for the machine's device."""
-    dtype, draft_budget = ("float32", 8) if machine.on_cpu else ("bfloat16", 128)
-    page_size = options.page_size or default_page_size(machine.on_cpu)
-    slots, budget = default_batch(machine.on_cpu)
-    dtype = dtype if options.dtype == "auto" else options.dtype
+    platform = platforms.named(machine.device)
+    dtype = platform.dtype if options.dtype == "auto" else options.dtype
+    page_size = options.page_size or platform.page_size
     draft = read_draft_model(options)
-    devices, drafts = options.tensor_parallel_size or 1, options.drafts(draft)
+    devices, drafts = options.tensor_parallel_size, options.drafts(draft)
     own, *drafting = models_of(model, draft)
-    own = shares.planned(own, devices)
+    own = own.for_devices(devices)
     with error_context("draft_model"):
-        models = own, *(shares.planned(x, devices) for x in drafting)
+        models = own, *(x.for_devices(devices) for x in drafting)
     layout, _ = arrange(models, page_size, dtype, drafts, options.fp8_cache)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
@@ -101,11 +100,13 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
         options.points(layout, options.enable_prefix_caching),
         np.dtype(dtype),
         integer(2, model.context_length)("max_model_len for this model", length),
-        options.max_num_seqs or slots,
-        options.max_num_batched_tokens or budget,
-        (options.speculative_budget or max(draft_budget, 1 + drafts)) if drafts else 0,
+        options.max_num_seqs or platform.max_num_seqs,
+        options.max_num_batched_tokens or platform.max_num_batched_tokens,
+        (options.speculative_budget or max(platform.speculative_budget, 1 + drafts))
+        if drafts
+        else 0,
         (options.max_loras, options.adapter_rank),
-        bool(options.quantization),
+        weight_formats.named(options.quantization),
         machine.on_cpu,
     )
 
@@ -113,19 +114,19 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
 def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> None:
     """Refuses what the Pallas kernels cannot run, and names the other options that they can."""
 
-    def refusal(**changes: Any) -> str | None:
-        changed = dataclasses.replace(options, **changes)
+    def refusal(**changes: int) -> str | None:
+        changed = options.replace(**changes)
         shape = shape_of(model, changed, machine)
         page_size, drafts = shape.layout.page_size, changed.drafts(read_draft_model(changed))
-        _, placements = arrange(shape.models, page_size, shape.dtype, drafts, changed.fp8_cache)
-        for name, placement in zip(["this model", "draft_model"], placements, strict=False):
-            if cause := kernel_check.refusal(placement, changed.fp8_cache, shape.quantized):
-                return f"{name}{_on(placement.model.devices)}: {cause}"
+        _, model_layouts = arrange(shape.models, page_size, shape.dtype, drafts, changed.fp8_cache)
+        for name, model_layout in zip(["this model", "draft_model"], model_layouts, strict=False):
+            if cause := kernel_check.refusal(model_layout, changed.fp8_cache, shape.weight_format):
+                return f"{name}{_on(model_layout.model.devices)}: {cause}"
         return None
 
     if not (cause := refusal()):
         return
-    remedy, devices = "", options.tensor_parallel_size or 1
+    remedy, devices = "", options.tensor_parallel_size
     for fewer in (x for x in range(devices // 2, 0, -1) if devices % x == 0):
         with contextlib.suppress(InputError):
             if not refusal(tensor_parallel_size=fewer):
@@ -181,7 +182,7 @@ def _decide(
 
 def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
     layout, unit_bytes = shape.layout, shape.layout.unit_bytes(shape.dtype)
-    one_request = capacity.units_for(layout, shape.length, shape.budget) * unit_bytes
+    one_request = capacity.units_for(layout, shape.length, shape.token_budget) * unit_bytes
     unit_upkeep = sum(layout.pages_per_unit) * estimate.page_upkeep(layout.page_size)
     snapshots = shape.points.per_request(shape.length, layout.page_size)
     return Needs(
@@ -191,7 +192,7 @@ def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
         on_host=estimate.scheduler(shape, pages=0) + estimate.COMPILATION_BYTES,
         upkeep=ceil_div(PARTS * unit_upkeep, unit_bytes),
         one_request=one_request + _spare_states(shape) * unit_bytes,
-        all_requests=shape.slots * (one_request + snapshots * unit_bytes),
+        all_requests=shape.max_num_seqs * (one_request + snapshots * unit_bytes),
     )
 
 
@@ -199,7 +200,7 @@ def _spare_states(shape: WorkloadShape) -> int:
     """Those beyond the first that a few requests and their snapshots take. Each is a unit."""
     length = min(shape.length, balance.TYPICAL_LENGTH)
     each = 1 + shape.points.per_request(length, shape.layout.page_size)
-    return (min(FEW_REQUESTS, shape.slots) * each - 1) * shape.layout.recurrent
+    return (min(FEW_REQUESTS, shape.max_num_seqs) * each - 1) * shape.layout.recurrent
 
 
 def _host_pages(shape: WorkloadShape, decided: Quotas) -> tuple[int, ...]:
@@ -237,10 +238,10 @@ def _link_bytes(shape: WorkloadShape, draft: Quotas) -> int:
 def _length(shape: WorkloadShape, decided: Quotas, units: int, given: int | None) -> int:
     if given is None:  # Or the longest request would leave room for its own state alone.
         units -= min(_spare_states(shape), max(units - 1, 0) // 2)
-    fits = capacity.longest(shape.layout, units, shape.budget, shape.length)
+    fits = capacity.longest(shape.layout, units, shape.token_budget, shape.length)
     quota = f"the KV cache ({readable(decided.device_quota_bytes)}, bound by {decided.bound_by})"
     if fits < 2:
-        least = capacity.units_for(shape.layout, 2, shape.budget)
+        least = capacity.units_for(shape.layout, 2, shape.token_budget)
         needed = least * shape.layout.unit_bytes(shape.dtype)
         raise InputError(f"{quota} is too small: it needs {needed} bytes")
     if given is not None and fits < given:
@@ -253,7 +254,7 @@ def _requests(shape: WorkloadShape, units: int, given: int | None) -> dict[int, 
     if given is not None:
         shorter = [integer(1, shape.length)("request_length", given)]
     lengths = shape.length, *shorter
-    sizes = shape.layout, shape.points, units, shape.budget, shape.length
+    sizes = shape.layout, shape.points, units, shape.token_budget, shape.length
     return {x: capacity.requests(*sizes, length=x) for x in lengths}
 
 

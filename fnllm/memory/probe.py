@@ -13,8 +13,9 @@ import jax
 import psutil
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import integer
+from fnllm.fields import JsonObject, integer
 from fnllm.memory import cgroups
+from fnllm.models.mesh import Device
 
 # Bytes, or why there is no figure: "unknown", "unlimited" or "unused".
 Reading = int | str
@@ -60,7 +61,7 @@ class MemoryInfo:
         return dataclasses.replace(self, local_ranks=self.local_ranks * devices, **each)
 
 
-def read(device: str | None = None, *, loaded: int = 0, which: Any = None) -> MemoryInfo:
+def read(device: str | None = None, *, loaded: int = 0, which: Device | None = None) -> MemoryInfo:
     """This machine now, with `loaded` bytes of weights on its first device, or on `which`.
 
     A kind of `device` that it lacks has no figures.
@@ -100,7 +101,7 @@ def shared_with(others: int) -> Iterator[None]:
             os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
-def _accelerator(device: Any, loaded: int) -> dict[str, Any]:
+def _accelerator(device: Any, loaded: int) -> JsonObject:
     integrated = device.platform == "gpu" and _is_integrated(device.local_hardware_id)
     stats = device.memory_stats() or {}
     if not stats.get("bytes_limit"):  # XLA's `platform` allocator keeps no account.

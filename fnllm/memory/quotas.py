@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnllm.cache import sizing as rules
+from fnllm.cache import budget as rules
 from fnllm.errors import InputError
+from fnllm.fields import JsonObject
 from fnllm.memory.memory_plan import Quotas, readable
 from fnllm.memory.probe import MemoryInfo, Reading
 
@@ -76,7 +77,7 @@ def _plan(machine: MemoryInfo, needs: rules.Needs, weights: int) -> rules.Memory
     return rules.plan(readings, needs, gib=2**30)
 
 
-def _explain(prefix: str, quota: rules.Quota) -> dict[str, Any]:
+def _explain(prefix: str, quota: rules.Quota) -> JsonObject:
     limits = {name: int(size) for name, size in quota.limits._asdict().items()}
     return {
         f"{prefix}bound_by": quota.limits._fields[quota.bound_by],

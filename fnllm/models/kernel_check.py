@@ -1,45 +1,44 @@
 """Whether the Pallas kernels take a model's shapes. It needs no weights and no GPU."""
 
-import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnllm.models import forward, mesh, quantization, rope
-from fnllm.models.placement import Placement
-from fnllm.models.shapes import weight_shapes
-from fnllm.models.spec import Weights
+from fnllm.models import mesh, rope, transformer
+from fnllm.models.kv_layout import ModelLayout
+from fnllm.models.layers.base import ForwardBatch
+from fnllm.models.weight_formats import WeightFormat
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import weight_shapes
 from fnllm_kernels import FP8, Backend, Ragged
+from fnllm_kernels.paging import Arena
 
 _TOKENS = 8
 
 
 @functools.cache
-def refusal(placement: Placement, fp8_cache: bool, quantized: bool) -> str | None:
-    """Why a kernel refuses one device's share, if one does. Each says so as it is traced."""
-    homes = dict(zip(placement.model.layers, placement.homes, strict=True))  # One of each kind.
-    model = dataclasses.replace(placement.model, layers=tuple(homes))
-    placement = dataclasses.replace(placement, model=model, homes=tuple(homes.values()))
-    pools, backend = 1 + max(pool for pool, _ in homes.values()), Backend.PALLAS
+def refusal(layout: ModelLayout, fp8_cache: bool, format: WeightFormat | None) -> str | None:
+    """Why a kernel refuses one device's shard, if one does. Each says so as it is traced."""
+    model, backend = layout.model, Backend.PALLAS
+    pools = 1 + max(x.pool for x in layout.layer_slots)
 
-    def run(weights: Weights, arena: Any, rope_tables: Any) -> jax.Array:
+    def run(weights: Weights, arena: Arena, rope_tables: tuple[jax.Array, ...]) -> jax.Array:
         each = jnp.zeros(_TOKENS, jnp.int32)
-        tables, runs = (jnp.zeros((_TOKENS, _TOKENS), jnp.int32),) * pools, Ragged(each, each, each)
-        stream, context = forward.embed(
-            model, backend, weights, arena, tables, rope_tables, runs, each, each, each
+        tables = (jnp.zeros((_TOKENS, _TOKENS), jnp.int32),) * pools
+        batch = ForwardBatch(Ragged(each, each, each), each, each)
+        metadata, state = transformer.embed(
+            layout, backend, weights, arena, tables, rope_tables, batch, each
         )
-        layers = zip(forward.stack(placement, backend), weights["layers"], strict=True)
-        for (kind, place), own in layers:
-            stream = forward.layer(kind, own, place, tables[kind.pool], context, stream)
-        hidden = forward.final_norm(model, backend, weights, context.live, stream)
-        return forward.logits(model, backend, weights, hidden)
+        layers = transformer.bind_layers(layout, backend)
+        _, state = transformer.run_layers(layers, weights, tables, metadata, arena, state)
+        hidden = transformer.final_norm(model, backend, weights, metadata.live, state)
+        return transformer.logits(model, backend, weights, hidden)
 
     shapes = (
-        quantization.shapes(weight_shapes(model, jnp.bfloat16), quantized),
-        jax.ShapeDtypeStruct((1024, *placement.sheet_shape), FP8 if fp8_cache else jnp.bfloat16),
-        tuple(rope.table_shape(x, _TOKENS) for x in forward.ropes(model)),
+        weight_shapes(model, jnp.bfloat16, format),
+        jax.ShapeDtypeStruct((1024, *layout.sheet_shape), FP8 if fp8_cache else jnp.bfloat16),
+        tuple(rope.table_shape(x, _TOKENS) for x in transformer.ropes(model)),
     )
     try:
         jax.make_jaxpr(run, axis_env=[(mesh.AXIS, model.devices)])(*shapes)

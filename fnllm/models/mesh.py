@@ -1,22 +1,22 @@
 """Arrays on a mesh of devices, and what the devices compute together.
 
-Each device runs the program of its own share of the model. There are three kinds of array:
+Each device runs the program of its own shard of the model. There are three kinds of array:
 
-- weights, which always come in dicts, are the devices' shares end to end along the first axis;
-- sheets, which alone have five axes, are the devices' side by side along the axis of heads;
-- everything else is the same on every device.
+- weights, which always come in dicts, are the devices' shards end to end along the first axis;
+- the arena and its pages, which alone have five axes, are sharded along the axis of heads;
+- everything else is replicated.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from fnllm.arrays import Int
 from fnllm.errors import InputError
@@ -24,15 +24,17 @@ from fnllm.fields import show
 from fnllm_kernels import round_to
 
 AXIS = "fnllm"
-SHARES, SHEETS, COPIES = _SPECS = (
+WEIGHTS, KV_CACHE, REPLICATED = _SPECS = (
     PartitionSpec(AXIS),
     PartitionSpec(None, None, AXIS),
     PartitionSpec(),
 )
+Device: TypeAlias = jax.Device  # type: ignore[valid-type]
+Place: TypeAlias = Mesh | Device
 FEW_TOKENS = 32  # For so many, one exchange is quicker than two that move less.
 
 
-def check(name: str, value: Any) -> Mesh:
+def check(name: str, value: object) -> Mesh:
     """A user's mesh as a line of the same devices, whatever its axes."""
     if not isinstance(value, Mesh) or value.empty:
         raise InputError(f"{name} must be a jax.sharding.Mesh, not {show(value)}")
@@ -52,64 +54,68 @@ def of_size(devices: int) -> Mesh:
     return check(f"the mesh of the first {devices} devices", Mesh(found[:devices], (AXIS,)))
 
 
-def home(mesh: Mesh | None) -> Any:
-    """Where a model runs: its mesh, or a device."""
+def mesh_or_device(mesh: Mesh | None) -> Place:
+    """Where a model runs."""
     return mesh or jax.local_devices()[0]
 
 
-def first_device(mesh: Mesh | None) -> Any:
+def first_device(mesh: Mesh | None) -> Device:
     """Of those that this process has."""
     return (mesh.local_devices if mesh else jax.local_devices())[0]
 
 
-def placed(place: Any, tree: Any) -> Any:
+def with_shardings(place: Place, tree: PyTree) -> PyTree:
     """The arrays' `ShapeDtypeStruct`s, with the shardings that they have on a mesh or a device."""
 
-    def like(x: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
-        on_mesh = isinstance(place, Mesh)
-        sharding = NamedSharding(place, spec) if on_mesh else make_single_device_sharding(place)
+    def like(x: Array, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+        sharding = (
+            NamedSharding(place, spec)
+            if isinstance(place, Mesh)
+            else make_single_device_sharding(place)
+        )
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     return jax.tree.map(like, tree, _specs(tree))
 
 
-def end_to_end(mesh: Mesh | None, shapes: Any) -> Any:
+def global_shapes(mesh: Mesh | None, shapes: PyTree) -> PyTree:
     """From the shapes of one device's weights to those of all."""
     if mesh is None:
         return shapes
 
     def whole(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         shape = mesh.size * x.shape[0], *x.shape[1:]
-        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=NamedSharding(mesh, SHARES))
+        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=NamedSharding(mesh, WEIGHTS))
 
     return jax.tree.map(whole, shapes)
 
 
-def on_each(mesh: Mesh | None, fn: Callable[..., Any]) -> Callable[..., Any]:
+def shard_map(mesh: Mesh | None, fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Makes a function of one device's arrays a function of the mesh's."""
 
-    def on_all(*args: Any) -> Any:
-        found: list[Any] = []
+    def on_all(*args: PyTree) -> PyTree:
+        found: list[PyTree] = []
 
-        def by_kind(*args: Any) -> tuple[list[Array], ...]:
+        def by_kind(*args: PyTree) -> tuple[list[Array], ...]:
             """`shard_map` wants the results' specs before it traces, so they go in three lists."""
             leaves, tree = jax.tree.flatten(out := fn(*args))
             found[:] = tree, (specs := jax.tree.leaves(_specs(out)))
             return tuple([x for x, y in zip(leaves, specs, strict=True) if y == z] for z in _SPECS)
 
-        specs: Any = {"in_specs": _specs(args), "out_specs": _SPECS}
-        lists = jax.shard_map(by_kind, mesh=mesh, **specs, check_vma=False)(*args)
+        lists = jax.shard_map(
+            by_kind, mesh=mesh, in_specs=_specs(args), out_specs=_SPECS, check_vma=False
+        )(*args)
         tree, specs = found
         return tree.unflatten([lists[_SPECS.index(spec)].pop(0) for spec in specs])
 
     return fn if mesh is None else on_all
 
 
-def index(devices: int) -> Int | int:
+def axis_index(devices: int) -> Int | int:
     return lax.axis_index(AXIS) if devices > 1 else 0
 
 
-def total(x: Float[Array, "tokens width"], devices: int) -> Float[Array, "tokens width"]:
+def all_reduce(x: Float[Array, "tokens width"], devices: int) -> Float[Array, "tokens width"]:
     """The sum over devices, from the first to the last in float32.
 
     An all-reduce picks its order by size and topology. So the exchanges here only move data.
@@ -126,23 +132,25 @@ def total(x: Float[Array, "tokens width"], devices: int) -> Float[Array, "tokens
     return lax.all_gather(add(own), AXIS, tiled=True)
 
 
-def side_by_side(x: Float[Array, "tokens n"], devices: int) -> Float[Array, "tokens devices*n"]:
+def all_gather(x: Float[Array, "tokens n"], devices: int) -> Float[Array, "tokens devices*n"]:
     return lax.all_gather(x, AXIS, axis=1, tiled=True) if devices > 1 else x
 
 
-def jointly(fn: Callable[..., Array], sharers: int, *columns: Float[Array, "tokens n"]) -> Array:
+def on_device_group(
+    fn: Callable[..., Array], group_size: int, *columns: Float[Array, "tokens n"]
+) -> Array:
     """This device's columns of `fn`, which takes those of so many neighbours side by side."""
-    groups, n = np.arange(lax.axis_size(AXIS)).reshape(-1, sharers).tolist(), columns[0].shape[1]
+    groups, n = np.arange(lax.axis_size(AXIS)).reshape(-1, group_size).tolist(), columns[0].shape[1]
     joined = (
         lax.all_gather(x, AXIS, axis_index_groups=groups, axis=1, tiled=True) for x in columns
     )
-    return lax.dynamic_slice_in_dim(fn(*joined), lax.axis_index(AXIS) % sharers * n, n, axis=1)
+    return lax.dynamic_slice_in_dim(fn(*joined), lax.axis_index(AXIS) % group_size * n, n, axis=1)
 
 
-def _specs(tree: Any) -> Any:
-    def spec(node: Any) -> Any:
+def _specs(tree: PyTree) -> PyTree:
+    def spec(node: PyTree) -> PyTree:
         if isinstance(node, dict):
-            return jax.tree.map(lambda _: SHARES, node)
-        return SHEETS if getattr(node, "ndim", 0) == 5 else COPIES
+            return jax.tree.map(lambda _: WEIGHTS, node)
+        return KV_CACHE if getattr(node, "ndim", 0) == 5 else REPLICATED
 
     return jax.tree.map(spec, tree, is_leaf=lambda node: isinstance(node, dict))

@@ -1,5 +1,6 @@
 """Rotary frequencies from a checkpoint's `rope_parameters`, and the table built from them."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,17 +11,28 @@ from jaxtyping import Float, Float32
 
 from fnllm.errors import InputError
 from fnllm.fields import number
-from fnllm.models.spec import Rope
 
 Frequencies = Float[np.ndarray, " pairs"]
 Parameters = Mapping[str, Any]
+# From the unscaled frequencies to the scaled ones, and the rotation's length.
+Scaling = Callable[[Frequencies, Parameters], tuple[Frequencies, float]]
 
 
-def from_parameters(parameters: Parameters, head_dim: int, partial: bool = False) -> Rope:
-    """`partial` says whether the family can rotate just the start of a head."""
-    kind = parameters.get("rope_type", "default")
-    if kind not in _SCALINGS:
-        raise InputError(f"RoPE type {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Radians per position for each pair of a head's first elements, and the rotation's length."""
+
+    frequencies: tuple[float, ...] = dataclasses.field(repr=False)
+    amplitude: float = 1.0
+
+
+def from_parameters(
+    parameters: Parameters, head_dim: int, partial: bool = False, own: Mapping[str, Scaling] = {}
+) -> Rope:
+    """`partial` is whether the family may rotate part of a head. `own` are its further types."""
+    kind, scalings = parameters.get("rope_type", "default"), {**_SCALINGS, **own}
+    if kind not in scalings:
+        raise InputError(f"RoPE type {kind!r} is not supported; these are: {', '.join(scalings)}")
     share = number(0, 1)("partial_rotary_factor", parameters.get("partial_rotary_factor", 1))
     if share != 1 and not partial:
         raise InputError("a partial_rotary_factor other than 1 is not supported in this family")
@@ -29,11 +41,14 @@ def from_parameters(parameters: Parameters, head_dim: int, partial: bool = False
         raise InputError(f"RoPE needs pairs, but would rotate {size} elements of a head")
     theta = number(1, 1e30)("rope_theta", parameters.get("rope_theta"))
     number(1e-3, 1e6)("RoPE's factor", parameters.get("factor", 1))
-    # Rounded where transformers rounds: a frequency's last bit shows at long positions.
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies, amplitude = _SCALINGS[kind](1 / periods, parameters)
+    frequencies, amplitude = scalings[kind](1 / periods(theta, size // 2), parameters)
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
+
+
+def periods(theta: float, pairs: int) -> Frequencies:
+    """Rounded where transformers rounds: a frequency's last bit shows at long positions."""
+    exponents = np.arange(0, 2 * pairs, 2, dtype=np.float32) / np.float32(2 * pairs)
+    return (theta ** exponents.astype(np.float64)).astype(np.float32)
 
 
 def score_gain(parameters: Parameters) -> float:
@@ -89,7 +104,7 @@ def _yarn(base: Frequencies, p: Parameters) -> tuple[Frequencies, float]:
     return _slow_down(base, p["factor"], share), amplitude
 
 
-_SCALINGS: dict[str, Callable[[Frequencies, Parameters], tuple[Frequencies, float]]] = {
+_SCALINGS: dict[str, Scaling] = {
     "default": lambda base, p: (base, 1.0),
     "linear": lambda base, p: (base / p["factor"], 1.0),
     "llama3": _llama3,

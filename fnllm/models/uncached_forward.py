@@ -1,24 +1,27 @@
-"""The same layers over one whole sequence, with no cache, for gradients."""
+"""The same layers over one whole sequence, with no KV cache, for gradients."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Int32, PyTree
 
-from fnllm.models import forward, rope
-from fnllm.models.context import Context, Hidden
-from fnllm.models.placement import Placement
-from fnllm.models.spec import Weights
+from fnllm.models import rope, transformer
+from fnllm.models.kv_layout import ModelLayout
+from fnllm.models.layers.base import Hidden
+from fnllm.models.weight_spec import Weights
 from fnllm_kernels import Backend
+
+_NO_ARENA: PyTree = None
 
 
 def hidden_states(
-    placement: Placement, dtype: np.dtype, weights: Weights, ids: Int32[Array, " tokens"]
+    layout: ModelLayout, dtype: np.dtype, weights: Weights, ids: Int32[Array, " tokens"]
 ) -> Hidden:
     """The head's input, computed in `dtype`. The backward pass keeps one layer's activations."""
-    model, layer = placement.model, jax.checkpoint(forward.layer, static_argnums=0)
-    context = Context(tuple(rope.table(x, len(ids)) for x in forward.ropes(model)))  # type: ignore[misc]
-    stream = forward.first_stream(model, weights, None, weights["embedding"][ids].astype(dtype))
-    layers = zip(forward.stack(placement, Backend.PLAIN), weights["layers"], strict=True)
-    for (kind, _), own in layers:
-        stream = layer(kind, own, None, None, context, stream)
-    return forward.final_norm(model, Backend.PLAIN, weights, None, stream)
+    model, backend = layout.model, Backend.DIFFERENTIABLE
+    layers = transformer.bind_layers(layout, backend, lambda fn, donate=(): jax.checkpoint(fn))
+    cos_sin = tuple(jnp.asarray(rope.table(x, len(ids))) for x in transformer.ropes(model))
+    state = transformer.first_state(model, weights, weights["embedding"][ids].astype(dtype))
+    metadata = transformer.BatchMetadata(cos_sin)
+    _, state = transformer.run_layers(layers, weights, (), metadata, _NO_ARENA, state)
+    return transformer.final_norm(model, backend, weights, None, state)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+import tokenizers
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def lead_of(tokenizer: Any) -> list[int]:
+def prefix_tokens(tokenizer: tokenizers.Tokenizer) -> list[int]:
     """Some tokenizers drop the space that starts a text. After these tokens, it stays."""
     return tokenizer.encode("a", add_special_tokens=False).ids
 
@@ -60,7 +61,7 @@ class IncrementalDetokenizer:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: tokenizers.Tokenizer,
         stops: Sequence[str],
         include_stop: bool,
         lead: Sequence[int] = (),

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Float32, Int32
 
+from fnllm.arrays import HostOrDevice
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Completion, Update
 from fnllm.requests.detokenizer import IncrementalDetokenizer
 from fnllm.requests.explanation import RequestTimeline
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.arrivals import Arrival
-from fnllm.scheduler.control import Route
 from fnllm.scheduler.plan import Finish
+from fnllm.scheduler.state import Route
 from fnllm.structured_output.bad_words import BadWordMasks
 from fnllm.structured_output.grammar_compiler import Grammar
 from fnllm.structured_output.token_masker import TokenMasker
-from fnllm_kernels import Rating
+from fnllm_kernels import TokenLogprobs
 
 
 class StepOutput(NamedTuple):
@@ -119,14 +120,14 @@ class Sequence:
     def fail(self, error: str) -> list[Update]:
         return self.append(StepOutput([], [], [], Finish.ERROR, error))
 
-    def add_scores(self, scores: Rating, own: slice) -> None:
+    def add_scores(self, scores: TokenLogprobs, own: slice) -> None:
         """Those of the top tokens replace any that a preemption left behind."""
         if self.streamed:
             tops = top_tokens(scores.top_ids[own], scores.top_logprobs[own], self.params.logprobs)
             self.top_scores[len(self.scores) :] = tops
         self.scores += scores.logprob[own].tolist()
 
-    def score_given_output(self, scores: Rating, own: slice, position: int) -> None:
+    def score_given_output(self, scores: TokenLogprobs, own: slice, position: int) -> None:
         """`own` are the scores of the tokens that follow those from `position` on."""
         shift = position + 1 - len(self.prompt) - own.start  # From a score to its output token.
         start, stop = max(own.start, -shift), min(own.stop, self.given_output - shift)
@@ -220,7 +221,9 @@ class Sequence:
 
 
 def top_tokens(
-    ids: Int32[Any, "positions top"], logprobs: Float32[Any, "positions top"], wanted: int
+    ids: Int32[HostOrDevice, "positions top"],
+    logprobs: Float32[HostOrDevice, "positions top"],
+    wanted: int,
 ) -> list[dict[int, float]]:
     """For each position. It leaves out tokens that have no chance, as JSON has no -inf."""
     if not wanted:

@@ -9,12 +9,12 @@ from typing import Any
 from fnllm.errors import InputError
 from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt
 from fnllm.inputs.lora_registry import LoraRequest
-from fnllm.requests.detokenizer import IncrementalDetokenizer, lead_of
+from fnllm.requests.detokenizer import IncrementalDetokenizer, prefix_tokens
 from fnllm.requests.sequence import Sequence
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams, choice_seed
-from fnllm.scheduler.control import Route
 from fnllm.scheduler.plan import Finish
+from fnllm.scheduler.state import Route
 from fnllm.structured_output import bad_words
 from fnllm.structured_output.grammar_compiler import GrammarCompiler
 from fnllm.structured_output.token_masker import TokenMasker
@@ -32,7 +32,7 @@ class SequenceBuilder:
 
     def __post_init__(self) -> None:
         self._decoder: Any = getattr(self.prompts.tokenizer, "backend_tokenizer", None)
-        self._lead = lead_of(self._decoder) if self._decoder else []
+        self._lead = prefix_tokens(self._decoder) if self._decoder else []
 
     def build(
         self,

@@ -6,7 +6,7 @@ accelerator's compute: it waits for the work queued before it, but later work do
 
 import collections
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -97,7 +97,7 @@ class CpuOffloader:
                 yield pool, source[start : start + size], destination[start : start + size]
 
 
-def _pin(size: int, host: Any) -> None:
+def _pin(size: int, host: jax.sharding.Sharding) -> None:
     """XLA's allocator keeps the region, for pages to reuse."""
     # The allocator rounds up to `size`, or to what its cap leaves. One axis could not be so long.
     shape = size // 256, 240, host.num_devices

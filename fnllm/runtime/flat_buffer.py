@@ -1,30 +1,28 @@
 """Many small arrays as one, because each transfer costs more than its bytes."""
 
-import dataclasses
 import math
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32
+from flax import struct
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array, Int32, PyTree
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@struct.dataclass
 class FlatBuffer:
     """A pytree of 32-bit and 64-bit arrays."""
 
     words: Int32[Array | np.ndarray, " n"]
-    tree: Any = dataclasses.field(metadata={"static": True})
-    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = dataclasses.field(
-        metadata={"static": True}
-    )
+    tree: PyTreeDef = struct.field(pytree_node=False)
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = struct.field(pytree_node=False)
 
     def on_host(self) -> "FlatBuffer":
         return FlatBuffer(np.asarray(self.words), self.tree, self.leaves)
 
-    def unpack(self) -> Any:
+    def unpack(self) -> PyTree:
         arrays, end = [], 0
         for shape, dtype in self.leaves:
             start, end = end, end + math.prod(shape) * dtype.itemsize // 4
@@ -32,7 +30,7 @@ class FlatBuffer:
         return self.tree.unflatten(arrays)
 
 
-def pack(arrays: Any, xp: Any = jnp) -> FlatBuffer:
+def pack(arrays: PyTree, xp: ModuleType = jnp) -> FlatBuffer:
     """`xp` is NumPy outside `jit`."""
     leaves, tree = jax.tree.flatten(arrays)
     words = xp.concatenate([x.ravel().view(jnp.int32) for x in leaves])

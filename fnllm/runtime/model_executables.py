@@ -2,26 +2,31 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
+from fnllm import platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
-from fnllm.device import compute, decode, pages
+from fnllm.device import page_copies, rows, sampling
 from fnllm.device import state as device_state
+from fnllm.device.encoder import build_encoder
+from fnllm.device.forward import build_forward, commit_drafts
 from fnllm.device.mask_inputs import mask_inputs
+from fnllm.device.multi_step import multi_step_decode
+from fnllm.device.stages import Stage
+from fnllm.device.state import DeviceState, HiddenStates
 from fnllm.models import mesh, rope
 from fnllm.models.lora import lora_slots
-from fnllm.models.spec import Weights
-from fnllm.models.trees import held_shapes
-from fnllm.runtime.aot import Executable, ExecutableFactory
-from fnllm.runtime.encoder_runner import EncoderRunner
+from fnllm.models.weights import global_shapes
+from fnllm.runtime.aot import Compilable, Executable, ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
-from fnllm.runtime.layerwise import LayerwiseForward
+from fnllm.runtime.layerwise import LayerwiseExecutable
 from fnllm.runtime.scheduler_executables import encode, packed_batch
 from fnllm.sampling import masks
 from fnllm.scheduler import plan
@@ -36,153 +41,159 @@ _NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class ModelExecutables:
+    """Those in dicts are by their padded sizes, and then by whether every row is simply greedy."""
+
     def __init__(self, config: Config) -> None:
-        sizes, core = config.scheduler, config.device
-        batch = packed_batch(sizes)
-        self.place = mesh.home(core.mesh)
-        self.factory = program = ExecutableFactory(self.place, _NO_REMATERIALIZATION)
+        sizes, static, batch = config.scheduler, config.device, packed_batch(config.scheduler)
+        self.place = mesh.mesh_or_device(static.mesh)
+        self.factory = factory = ExecutableFactory(self.place, _NO_REMATERIALIZATION)
         weights, *draft = (
-            held_shapes(x.model, core.dtype, core.quantized) for x in core.placements
+            global_shapes(x.model, static.dtype, static.weight_format) for x in static.model_layouts
         )
         weights |= {"draft": draft[0]} if draft else {}
-        if core.adapter_slots:
-            own = core.model, core.adapter_slots, core.adapter_rank, core.dtype
-            slots = mesh.end_to_end(core.mesh, each := lora_slots.slot_shapes(*own))
+        if static.adapter_slots:
+            own = static.model, static.adapter_slots, static.adapter_rank, static.dtype
+            slots = mesh.global_shapes(static.mesh, each := lora_slots.slot_shapes(*own))
             nothing = lora_slots.Adapter("", 0, None, {})
-            blank = lora_slots.padded(nothing, core.model, core.adapter_rank, core.dtype)
-            self.no_adapters = program(lambda: jax.tree.map(jnp.zeros_like, each))
-            self.load = program(lora_slots.write, slots, np.int32(0), blank, donate=0)
+            blank = lora_slots.padded(nothing, static.model, static.adapter_rank, static.dtype)
+            self.no_adapters = factory(lambda: jax.tree.map(jnp.zeros_like, each))
+            self.load_adapter = factory(lora_slots.write, slots, np.int32(0), blank, donate=0)
             weights = lora_slots.attach(weights, slots)
-        ropes = device_state.rope_tables(core, sizes, rope.table_shape)
-        self.init = program(functools.partial(device_state.init, core, sizes), ropes)
+        ropes = device_state.rope_tables(static, sizes, rope.table_shape)
+        self.init = factory(functools.partial(device_state.init, static, sizes), ropes)
         state = self.init.traced.out_info
 
+        def update(fn: Callable[..., DeviceState], example: Callable[[], PyTree]) -> Executable:
+            return factory(functools.partial(fn, static), state, jax.eval_shape(example), donate=0)
+
+        def with_weights(fn: Callable[..., PyTree], *args: PyTree, **keywords: int) -> Executable:
+            return factory(
+                functools.partial(fn, static, **keywords), weights, state, *args, donate=1
+            )
+
+        def hidden(runs: int, tokens: int) -> HiddenStates:
+            states: PyTree = jax.ShapeDtypeStruct((tokens, static.model.width), static.dtype)
+            return HiddenStates(Ragged(*[_integers(runs)] * 3), states)
+
         @functools.cache
-        def forward(tokens: int) -> Executable | LayerwiseForward:
-            if jax.default_backend() == "cpu":
-                return LayerwiseForward(program, core, tokens, weights, state, batch)
+        def forward(tokens: int) -> Executable | LayerwiseExecutable:
+            build = functools.partial(build_forward, static, tokens, False)
+            if platforms.current().compile_by_layer:
+                return LayerwiseExecutable(factory, build, weights, state, batch)
+            return factory(build(), weights, state, batch, donate=1)
 
-            def forward(weights: Weights, state: Any, batch: FlatBuffer) -> Any:
-                return compute.forward(core, weights, state, batch.unpack(), tokens)
+        @functools.cache
+        def encoder(tokens: int) -> LayerwiseExecutable:
+            args = weights, state, _integers(tokens), np.int32(0), np.int32(0)
+            return LayerwiseExecutable(factory, functools.partial(build_encoder, static), *args)
 
-            return program(forward, weights, state, batch, donate=1)
-
-        def propose(runs: int, plain: bool) -> Executable:
-            def propose(weights: Weights, state: Any, batch: FlatBuffer) -> Any:
-                assert core.speculation
-                return core.speculation.drafter.propose(
-                    core, weights, state, batch.unpack(), runs, plain
-                )
-
-            return program(propose, weights, state, batch, donate=1)
-
-        def sample(runs: int, rows: int, plain: bool) -> Executable:
-            def sample(weights: Weights, state: Any, hidden: compute.Hidden) -> Any:
-                state, sampled = decode.sample(core, weights, state, hidden, plain)
-                return state, pack(sampled)
-
-            return program(sample, weights, state, hidden(runs, rows), donate=1)
-
-        def sample_masked(runs: int, rows: int) -> Executable:
-            def sample(weights: Weights, state: Any, hidden: compute.Hidden, given: Any) -> Any:
-                state, sampled = decode.sample_masked(core, weights, state, hidden, given)
-                return state, pack(sampled)
-
-            given = jax.eval_shape(lambda: self.blank_masks(rows))
-            return program(sample, weights, state, hidden(runs, rows), given, donate=1)
-
-        def burst(runs: int, plain: bool) -> Executable:
-            def burst(weights: Weights, state: Any, batch: FlatBuffer) -> Any:
-                state, sampled = decode.burst(
-                    core, weights, state, batch.unpack(), runs=runs, steps=sizes.burst, plain=plain
-                )
-                return state, pack(sampled)
-
-            return program(burst, weights, state, batch, donate=1)
-
-        def hidden(runs: int, tokens: int) -> compute.Hidden:
-            states: Any = jax.ShapeDtypeStruct((tokens, core.model.width), core.dtype)
-            return compute.Hidden(Ragged(*[column(runs)] * 3), states)
-
-        def column(size: int) -> Any:
-            return jax.ShapeDtypeStruct((size,), jnp.int32)
-
-        def update(fn: Any, example: Any, *args: Any) -> Executable:
-            given = jax.eval_shape(lambda: example(*args))
-            return program(functools.partial(fn, core), state, given, donate=0)
-
-        def from_host(fn: Any, example: FlatBuffer) -> Executable:
-            return program(lambda state, x: fn(state, x.unpack()), state, example, donate=0)
-
-        self.sizes = token_buckets(sizes.budget)
-        self.burst_sizes = burst_sizes(sizes) if sizes.burst > 1 else ()
-        runs = {tokens: min(tokens, sizes.runs) for tokens in self.sizes}
-        score = functools.partial(decode.score, core)
-        self.add_requests = from_host(
-            device_state.add_requests, packed_arrivals(encode(sizes, [], ()))
+        self.forward, self.encoder = forward, encoder
+        self.add_requests = update(
+            rows.add_requests, lambda: packed_arrivals(encode(sizes, [], ()))
         )
-        no_moves = jax.eval_shape(lambda: pack(plan.no_moves(sizes)))
-        self.move = from_host(functools.partial(device_state.move, core), no_moves)
-        self.snapshot = update(device_state.copy, plan.no_copies, sizes, sizes.runs)
-        self.compact = update(device_state.compact, plan.no_copies, sizes, sizes.resized_pages)
-        self.fold = program(
-            functools.partial(compute.fold, core), weights, state, column(sizes.rows), donate=1
-        )
-        self.copies_at_once, self.read, self.write = copies_at_once(core.layout), [], []
-        for depth, sheets in zip(core.layout.depths, map(column, self.copies_at_once), strict=True):
+        self.start_rows = update(rows.start_rows, lambda: pack(plan.no_new_rows(sizes)))
+        self.snapshot = update(rows.copy_pages, lambda: plan.no_copies(sizes, sizes.runs))
+        self.compact = update(rows.compact, lambda: plan.no_copies(sizes, sizes.resized_pages))
+        self.commit_drafts = with_weights(commit_drafts, _integers(sizes.rows))
+
+        self.copies_at_once, self.read, self.write = copies_at_once(static.layout), [], []
+        for depth, sheets in zip(
+            static.layout.depths, map(_integers, self.copies_at_once), strict=True
+        ):
             self.read.append(
-                read := program(functools.partial(pages.read, depth), state.arena, sheets)
+                factory(functools.partial(page_copies.read, depth), state.arena, sheets)
             )
-            self.write.append(
-                program(pages.write, state.arena, sheets, read.traced.out_info, donate=0)
+            pages = self.read[-1].traced.out_info
+            self.write.append(factory(page_copies.write, state.arena, sheets, pages, donate=0))
+
+        self.token_buckets = buckets(sizes.token_budget)
+        self.source_buckets = buckets(sizes.max_model_len, smallest=32)
+        self.burst_buckets = burst_buckets(sizes) if sizes.burst > 1 else ()
+        self.draft_buckets = buckets(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
+        runs, both = {x: min(x, sizes.runs) for x in self.token_buckets}, (True, False)
+        samples = {(n, static.sampled_rows(n, tokens)) for tokens, n in runs.items()}
+        self.blank_masks = blank_masks = functools.partial(
+            masks.blank, sizes.rows, static.model.vocab_size
+        )
+        self.mask_inputs = factory(lambda *args: pack(mask_inputs(static, *args)), state, batch)
+        self.sample = {
+            (*n, x): with_weights(_packing(sampling.sample), hidden(*n), greedy=x)
+            for n in samples
+            for x in both
+        }
+        self.sample_masked = {
+            n: with_weights(
+                _packing(sampling.sample_masked),
+                hidden(*n),
+                jax.eval_shape(functools.partial(blank_masks, n[1])),
             )
-        if core.layout.cross:
-            self.encode = EncoderRunner(program, core, sizes.max_model_len, weights, state)
-        self.forward, both = forward, (True, False)
-        samples = {(n, core.sampled_rows(n, tokens)) for tokens, n in runs.items()}
-        self.sample = {(*n, p): sample(*n, p) for n in samples for p in both}
-        self.blank_masks = functools.partial(masks.blank, sizes.rows, core.model.vocab_size)
-        self.sample_masked = {n: sample_masked(*n) for n in samples}
-        self.mask_inputs = program(
-            lambda x, y: pack(mask_inputs(core, x, y.unpack())), state, batch
-        )
-        self.burst = {(n, p): burst(n, p) for n in self.burst_sizes for p in both}
-        self.draft_sizes = (
-            token_buckets(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
-        )
-        self.propose = {(n, p): propose(n, p) for n in self.draft_sizes for p in both}
-        self.score = {n: program(score, weights, state, hidden(runs[n], n)) for n in self.sizes}
+            for n in samples
+        }
+        self.burst = {
+            (n, x): with_weights(
+                _packing(multi_step_decode), batch, runs=n, steps=sizes.burst, greedy=x
+            )
+            for n in self.burst_buckets
+            for x in both
+        }
+        self.propose = {
+            (n, x): with_weights(static.speculation.drafter.propose, batch, runs=n, greedy=x)
+            for n in self.draft_buckets
+            for x in both
+            if static.speculation
+        }
+        score = functools.partial(sampling.score, static)
+        self.score = {x: factory(score, weights, state, hidden(n, x)) for x, n in runs.items()}
+
+    def of_stage(self, stage: Stage) -> Iterator[Compilable]:
+        """All that a stage may need. A run may need only a few."""
+        match stage:
+            case Stage.COMMIT_DRAFTS:
+                yield self.commit_drafts
+            case Stage.OFFLOAD:
+                yield from (*self.read, *self.write)
+            case Stage.LOAD_ADAPTERS:
+                yield self.load_adapter
+            case Stage.ENCODE:
+                yield from map(self.encoder, self.source_buckets)
+            case Stage.PROPOSE_DRAFTS:
+                yield from self.propose.values()
+            case Stage.FORWARD_AND_SAMPLE:
+                yield from (*map(self.forward, self.token_buckets), self.mask_inputs)
+                for table in self.burst, self.sample, self.sample_masked, self.score:
+                    yield from table.values()
+            case Stage.SNAPSHOT:
+                yield self.snapshot
+            case Stage.COMPACT:
+                yield self.compact
+
+    def for_prefill(self) -> list[Compilable]:
+        """Those that a prefill worker computes with."""
+        greedy = (x for (*_, is_greedy), x in self.sample.items() if is_greedy)
+        return [*map(self.forward, self.token_buckets), *greedy]
 
     def check_kernels(self) -> None:
         """A kernel refuses a shape as it is traced."""
-        smallest: Any = self.forward(self.sizes[0])
-        _ = smallest.traced
+        if isinstance(smallest := self.forward(self.token_buckets[0]), Executable):
+            _ = smallest.traced
 
     def page(self, pool: int) -> jax.ShapeDtypeStruct:
         """A page out of the arena."""
-        return mesh.placed(self.place, self.read[pool].traced.out_info[0])
+        return mesh.with_shardings(self.place, self.read[pool].traced.out_info[0])
 
     def read_pages(self, arena: Arena, pool: int, sheets: np.ndarray) -> list[jax.Array]:
         """Copies of up to `copies_at_once` pages."""
         return self.read[pool](arena, np.int32(self._padded(pool, list(sheets))))[: len(sheets)]
 
-    def write_pages(self, arena: Arena, pool: int, sheets: np.ndarray, new: list[Any]) -> Arena:
+    def write_pages(
+        self, arena: Arena, pool: int, sheets: np.ndarray, new: list[jax.Array]
+    ) -> Arena:
         places = np.int32(self._padded(pool, list(sheets)))
         return self.write[pool](arena, places, self._padded(pool, new))
 
-    def _padded(self, pool: int, items: list[Any]) -> Any:
+    def _padded(self, pool: int, items: list[PyTree]) -> PyTree:
         """The last copy is made again, as often as it takes to fill a program's fixed size."""
         return items + items[-1:] * (self.copies_at_once[pool] - len(items))
-
-    def for_prompts(self) -> list[Any]:
-        """The programs that a prefill worker computes with."""
-        return [*map(self.forward, self.sizes), *(x for k, x in self.sample.items() if k[-1])]
-
-    def every_size(self) -> list[Any]:
-        """The programs for computing, of which a run may need only a few."""
-        tables: Any = self.burst, self.propose, self.sample, self.sample_masked, self.score
-        listed = (x for table in tables for x in table.values())
-        return [*map(self.forward, self.sizes), *listed, self.mask_inputs]
 
 
 def packed_arrivals(new: Arrivals) -> FlatBuffer:
@@ -206,11 +217,24 @@ def copies_at_once(layout: Layout) -> tuple[int, ...]:
     return (8,) * (layout.paged + layout.cross) + (1,) * layout.recurrent
 
 
-def burst_sizes(config: SchedulerConfig) -> tuple[int, ...]:
+def burst_buckets(config: SchedulerConfig) -> tuple[int, ...]:
     """The numbers of rows that bursts are padded to. Up to 64, padding costs next to nothing."""
-    return tuple(x for x in token_buckets(config.runs) if x in (8, config.runs) or x >= 64)
+    return tuple(x for x in buckets(config.runs) if x in (8, config.runs) or x >= 64)
 
 
-def token_buckets(budget: int) -> tuple[int, ...]:
-    """The token counts that steps are padded to: powers of two from 8, and the budget itself."""
-    return *(2**i for i in range(budget.bit_length()) if 8 <= 2**i < budget), budget
+def buckets(largest: int, smallest: int = 8) -> tuple[int, ...]:
+    """The sizes that are padded to: powers of two, and the largest itself."""
+    return *(2**i for i in range(largest.bit_length()) if smallest <= 2**i < largest), largest
+
+
+def _integers(size: int) -> PyTree:
+    return jax.ShapeDtypeStruct((size,), jnp.int32)
+
+
+def _packing(fn: Callable[..., tuple[DeviceState, sampling.Sampled]]) -> Callable[..., PyTree]:
+    @functools.wraps(fn)
+    def packing(*args: PyTree, **keywords: int) -> tuple[DeviceState, FlatBuffer]:
+        state, sampled = fn(*args, **keywords)
+        return state, pack(sampled)
+
+    return packing

@@ -2,30 +2,37 @@
 
 import bisect
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
+from fnllm import platforms
 from fnllm.config.static import Config
 from fnllm.device import state as device_state
-from fnllm.device.compute import Hidden, without_draft
+from fnllm.device.forward import without_draft
+from fnllm.device.sampling import Sampled
+from fnllm.device.stages import CONDITIONS, Stage, possible_stages
+from fnllm.device.state import HiddenStates
 from fnllm.errors import error_context
 from fnllm.models import mesh
 from fnllm.models.lora import lora_slots
-from fnllm.models.spec import Weights
+from fnllm.models.weight_spec import Weights
 from fnllm.requests import sequence
-from fnllm.runtime import model_executables
-from fnllm.runtime import weight_update as in_memory
-from fnllm.runtime.aot import Executable, compile_all
-from fnllm.runtime.cpu_offload import CpuOffloader
+from fnllm.runtime import weight_update
+from fnllm.runtime.aot import Compilable, compile_all
+from fnllm.runtime.cpu_offload import CpuOffloader, PendingLoad
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
+from fnllm.runtime.model_executables import model_executables_for, packed_arrivals
 from fnllm.runtime.scheduler_runner import SchedulerOutput
-from fnllm.sampling.rules import is_plain
+from fnllm.sampling.tensors import is_simple_greedy
+from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrivals
+from fnllm.scheduler.plan import Batch
 from fnllm.structured_output import token_masker
-from fnllm_kernels import Backend, Rating
+from fnllm_kernels import Backend, TokenLogprobs
 
 SequenceByRow = Mapping[int, sequence.Sequence]
 
@@ -34,11 +41,10 @@ class PendingStep(NamedTuple):
     """A plan that has been dispatched and not committed."""
 
     step: int
-    packed: FlatBuffer
-    batch: Any
-    decisions: Any
+    scheduled: SchedulerOutput
+    batch: Batch  # In NumPy.
     sampled: FlatBuffer
-    scores: Rating | None
+    scores: TokenLogprobs | None
 
 
 class StepResult(NamedTuple):
@@ -46,9 +52,25 @@ class StepResult(NamedTuple):
 
     step: int
     rows: dict[int, int]  # Of each run whose results count.
-    decisions: Any
-    sampled: Any
-    scores: Rating | None
+    decisions: Decisions
+    sampled: Sampled
+    scores: TokenLogprobs | None
+
+
+class _Dispatch:
+    """One plan on its way through the stages."""
+
+    def __init__(self, scheduled: SchedulerOutput, sequences: SequenceByRow) -> None:
+        self.scheduled, self.sequences, self.decisions = scheduled, sequences, scheduled.decisions
+        self.stores, self.snapshots, self.loads, self.compaction = (
+            scheduled.copies.on_host().unpack()
+        )
+        self.packed = scheduled.batch.on_host()  # The batch, as the executables take it.
+        self.batch: Batch = self.packed.unpack()
+        self.rows = np.asarray(self.batch.row[self.batch.size > 0])
+        self.restoring: list[PendingLoad] = []
+        self.sampled: FlatBuffer | None = None
+        self.scores: TokenLogprobs | None = None
 
 
 class ModelRunner:
@@ -59,18 +81,21 @@ class ModelRunner:
         eos_ids: tuple[int, ...],
         transfer_buffer_bytes: int,
         pinned_bytes: int,
-        also_compile: Sequence[Executable] = (),
+        also_compile: Sequence[Compilable] = (),
     ) -> None:
         """`also_compile` are others' executables, to compile side by side with its own."""
         self.config, self.eos_ids = config, eos_ids
         self.weights = self.base_weights = weights
-        self.programs = run = model_executables.model_executables_for(config)
+        self.executables = run = model_executables_for(config)
         if config.device.backend is Backend.PALLAS:
             with error_context("the Pallas kernels cannot run this model (kernels=portable can)"):
                 run.check_kernels()
         # The arena waits for the compiler, or their peaks would add.
-        compile_all([*also_compile, run.add_requests, run.move])
-        self._tier = CpuOffloader(run, transfer_buffer_bytes, pinned_bytes)
+        compile_all([*also_compile, run.add_requests, run.start_rows])
+        self._stages = [
+            (CONDITIONS[x].is_needed, self._STAGES[x]) for x in possible_stages(config.scheduler)
+        ]
+        self._offloader = CpuOffloader(run, transfer_buffer_bytes, pinned_bytes)
         self.device = run.init(device_state.rope_tables(config.device, config.scheduler))
         self._slots: lora_slots.Slots = {}
         if config.device.adapter_slots:
@@ -78,36 +103,55 @@ class ModelRunner:
         # By row: whether its request needs the whole sampler, and where its scoring ends.
         self._needs_full_sampler = np.zeros(config.scheduler.rows, bool)
         self._scored_until = np.zeros(config.scheduler.rows, np.int32)
-        self.token_maskers: dict[
-            int, token_masker.TokenMasker
-        ] = {}  # Of the rows whose tokens the host masks.
+        # Of the rows whose tokens the host masks.
+        self.token_maskers: dict[int, token_masker.TokenMasker] = {}
 
-    def warm_up(self, also_compile: Sequence[Executable], prefill_only: bool) -> None:
-        run, sizes = self.programs, self.config.scheduler
-        copying = [*run.read, *run.write] if sizes.host_pages or sizes.gates else []
-        rare = [
-            *also_compile,
-            *[run.compact] * bool(sizes.resized_pages),
-            *[run.snapshot] * sizes.snapshots,
-            *[run.fold] * (sizes.layout.recurrent and sizes.drafts > 0),
-            *([run.load] if sizes.adapter_slots else []),
-            *([run.encode] if sizes.layout.cross else []),
-            *([] if sizes.gates else in_memory.programs(self.config.device.model, self._own)),
-        ]
-        # On a CPU the compiler shares memory with the arena, and the plan allows for one program.
-        threads = 1 if jax.default_backend() == "cpu" else None
-        compile_all(
-            [*(run.for_prompts() if prefill_only else run.every_size()), *copying, *rare], threads
-        )
-        self._tier.pin()
+    def execute(
+        self, step: int, scheduled: SchedulerOutput, sequences: SequenceByRow
+    ) -> PendingStep | None:
+        """Dispatches a plan without waiting. Returns None if it computes no token."""
+        plan = _Dispatch(scheduled, sequences)
+        for is_needed, run in self._stages:
+            if is_needed(scheduled.decisions, scheduled.starting):
+                run(self, plan)
+        if plan.sampled is None:
+            return None
+        return PendingStep(step, scheduled, plan.batch, plan.sampled, plan.scores)
+
+    def collect(self, pending: PendingStep) -> tuple[Sampled, TokenLogprobs | None]:
+        """Waits for a step. Returns what it sampled and what it scored, in NumPy."""
+        return pending.sampled.on_host().unpack(), pending.scores and jax.device_get(pending.scores)
+
+    def add_requests(self, new: SequenceByRow, events: list[Arrivals]) -> None:
+        """`events` are those that told the scheduler of the same requests."""
+        for event in events:
+            self.device = self.executables.add_requests(self.device, packed_arrivals(event))
+        for row, x in new.items():
+            self._needs_full_sampler[row] = not is_simple_greedy(x.params)
+            self._scored_until[row] = x.start_length - 1 if x.scored or x.given_output else 0
+            if x.constrained:
+                self.token_maskers[row] = x.token_masker()
+
+    def warm_up(self, also_compile: Sequence[Compilable], prefill_only: bool) -> None:
+        run, sizes, needed = self.executables, self.config.scheduler, list(also_compile)
+        stages = set(possible_stages(sizes))
+        if sizes.gates:  # A worker copies pages out and in, and takes no new weights.
+            stages.add(Stage.OFFLOAD)
+        else:
+            needed += weight_update.executables(self.config.device.model, self._own_weights)
+        if prefill_only:
+            stages -= {Stage.PROPOSE_DRAFTS, Stage.FORWARD_AND_SAMPLE}
+            needed += run.for_prefill()
+        of_stages = [x for stage in Stage if stage in stages for x in run.of_stage(stage)]
+        compile_all([*of_stages, *needed], platforms.current().compile_threads)
+        self._offloader.pin()
 
     def clear_offloaded(self) -> None:
-        self._tier.clear()
+        self._offloader.clear()
 
     def update(self, weights: Weights) -> None:
-        self.base_weights = self.base_weights | in_memory.overwrite(
-            self.config.device.model, self._own, weights
-        )
+        new = weight_update.overwrite(self.config.device.model, self._own_weights, weights)
+        self.base_weights = self.base_weights | new
         self._set_adapters(self._slots)
 
     def sleep(self) -> None:
@@ -117,130 +161,128 @@ class ModelRunner:
 
     def wake_up(self) -> None:
         if self.device is None:
-            self.device = jax.block_until_ready(self.programs.init(self._rope_tables))
+            self.device = jax.block_until_ready(self.executables.init(self._rope_tables))
             del self._rope_tables
 
-    @property
-    def _own(self) -> Weights:
-        return without_draft(self.base_weights)
-
-    def add_requests(self, new: SequenceByRow, events: list[Arrivals]) -> None:
-        """`events` are those that told the scheduler of the same requests."""
-        for event in events:
-            self.device = self.programs.add_requests(
-                self.device, model_executables.packed_arrivals(event)
-            )
-        for row, x in new.items():
-            self._needs_full_sampler[row] = not is_plain(x.params)
-            self._scored_until[row] = x.start_length - 1 if x.scored or x.given_output else 0
-            if x.constrained:
-                self.token_maskers[row] = x.token_masker()
-
     def read(self, pool: int, sheets: np.ndarray) -> list[jax.Array]:
-        return self.programs.read_pages(self.device.arena, pool, sheets)
+        return self.executables.read_pages(self.device.arena, pool, sheets)
 
     def write(self, pool: int, sheets: np.ndarray, pages: list[jax.Array]) -> None:
-        arena = self.programs.write_pages(self.device.arena, pool, sheets, pages)
+        arena = self.executables.write_pages(self.device.arena, pool, sheets, pages)
         self.device = self.device._replace(arena=arena)
 
-    def execute(
-        self, step: int, scheduled: SchedulerOutput, sequences: SequenceByRow
-    ) -> PendingStep | None:
-        """Dispatches a plan without waiting. Returns None if it computes no token."""
-        decisions, starts, moves, batch, copies = scheduled
-        stores, snapshots, loads, compaction = copies.on_host().unpack()
-        if decisions.folded.any():
-            self.device = self.programs.fold(self.weights, self.device, decisions.folded)
-        if decisions.stored.any():
-            self._tier.store(self.device.arena, stores)
-        if starts:
-            self.device = self.programs.move(self.device, pack(jax.device_get(moves), np))
-        self._prepare(decisions, sequences)
-        given, arriving = batch.on_host(), []
-        if decisions.restored.any():
-            # The batch goes first, or it would queue behind the pages and hold the compute up.
-            given, arriving = self._send_ahead(given), self._tier.begin_loads(loads)
-        pending = self._compute(step, batch, given, decisions)
-        if decisions.snapshot.any():
-            self.device = self.programs.snapshot(self.device, snapshots)
-        if arriving:
-            arena = self._tier.finish_loads(self.device.arena, arriving)
-            self.device = self.device._replace(arena=arena)
-        if decisions.resizing.goal.any():
-            self.device = self.programs.compact(self.device, compaction)
-        return pending
-
-    def collect(self, pending: PendingStep) -> tuple[Any, Rating | None]:
-        """Waits for a step. Returns what it sampled and what it scored, in NumPy."""
-        return pending.sampled.on_host().unpack(), pending.scores and jax.device_get(pending.scores)
-
-    def _send_ahead(self, batch: FlatBuffer) -> FlatBuffer:
-        sharding = mesh.placed(self.programs.place, batch.words).sharding
-        words = jax.make_array_from_process_local_data(sharding, batch.words)
-        return dataclasses.replace(batch, words=words)
-
-    def _prepare(self, decisions: Any, sequences: SequenceByRow) -> None:
-        """Loads the adapters of rows that start, and then encodes their sources."""
-        run, core = self.programs, self.config.device
-        for row in np.flatnonzero(decisions.loaded).tolist():
-            adapter = sequences[row].adapter
-            assert adapter
-            padded = lora_slots.padded(adapter.weights, core.model, core.adapter_rank, core.dtype)
-            self._set_adapters(run.load(self._slots, decisions.slot[row], padded))
-        for row in np.flatnonzero(decisions.encoded).tolist():
-            source, slot = sequences[row].source, decisions.slot[row]
-            self.device = run.encode(self.weights, self.device, source, row, slot)
+    @property
+    def _own_weights(self) -> Weights:
+        return without_draft(self.base_weights)
 
     def _set_adapters(self, slots: lora_slots.Slots) -> None:
         self._slots, self.weights = slots, lora_slots.attach(self.base_weights, slots)
 
-    def _compute(
-        self, step: int, packed: FlatBuffer, given: FlatBuffer, decisions: Any
-    ) -> PendingStep | None:
-        """`packed` is the batch as the scheduler made it, and `given` as the device gets it."""
-        run, batch = self.programs, packed.on_host().unpack()
-        rows = batch.row[batch.size > 0]
-        if not rows.size:
-            return None
-        plain, scores = not self._needs_full_sampler[rows].any(), None
-        if decisions.steps > 1:
-            burst = run.burst[_round_up(rows.size, run.burst_sizes), plain]
-            self.device, sampled = burst(self.weights, self.device, given)
-        else:
-            if batch.drafts.any():
-                propose = run.propose[_round_up(rows.size, run.draft_sizes), plain]
-                self.device = propose(self.weights, self.device, given)
-            mask_inputs = self._look_ahead(rows, given)
-            size = _round_up(batch.size.sum(), run.sizes)
-            self.device, last, every = run.forward(size)(self.weights, self.device, given)
-            if (decisions.position[rows] < self._scored_until[rows]).any():
-                scores = run.score[size](self.weights, self.device, every)
-            sampled = self._sample(last, plain, rows, mask_inputs)
-        sampled.words.copy_to_host_async()
-        return PendingStep(step, packed, batch, decisions, sampled, scores)
+    def _commit_drafts(self, plan: _Dispatch) -> None:
+        self.device = self.executables.commit_drafts(
+            self.weights, self.device, plan.decisions.folded
+        )
 
-    def _look_ahead(self, rows: np.ndarray, batch: FlatBuffer) -> FlatBuffer | None:
-        """Goes before `forward`, so that the host can make masks while that runs."""
-        if not self.token_maskers or self.token_maskers.keys().isdisjoint(rows.tolist()):
+    def _offload(self, plan: _Dispatch) -> None:
+        self._offloader.store(self.device.arena, plan.stores)
+
+    def _start_rows(self, plan: _Dispatch) -> None:
+        new_rows = pack(jax.device_get(plan.scheduled.new_rows), np)
+        self.device = self.executables.start_rows(self.device, new_rows)
+
+    def _load_adapters(self, plan: _Dispatch) -> None:
+        static = self.config.device
+        for row in np.flatnonzero(plan.decisions.loaded).tolist():
+            adapter, slot = plan.sequences[row].adapter, plan.decisions.slot[row]
+            assert adapter
+            padded = lora_slots.padded(
+                adapter.weights, static.model, static.adapter_rank, static.dtype
+            )
+            self._set_adapters(self.executables.load_adapter(self._slots, slot, padded))
+
+    def _encode(self, plan: _Dispatch) -> None:
+        for row in np.flatnonzero(plan.decisions.encoded).tolist():
+            source, slot = plan.sequences[row].source, plan.decisions.slot[row]
+            ids = np.zeros(_round_up(len(source), self.executables.source_buckets), np.int32)
+            ids[: len(source)] = source
+            encode = self.executables.encoder(len(ids))
+            self.device = encode(self.weights, self.device, ids, np.int32(row), slot)
+
+    def _begin_restore(self, plan: _Dispatch) -> None:
+        # The batch goes first, or it would queue behind the pages and hold the compute up.
+        sharding = mesh.with_shardings(self.executables.place, plan.packed.words).sharding
+        words = jax.make_array_from_process_local_data(sharding, plan.packed.words)
+        plan.packed = dataclasses.replace(plan.packed, words=words)
+        plan.restoring = self._offloader.begin_loads(plan.loads)
+
+    def _propose_drafts(self, plan: _Dispatch) -> None:
+        runs = _round_up(plan.rows.size, self.executables.draft_buckets)
+        propose = self.executables.propose[runs, self._is_greedy(plan)]
+        self.device = propose(self.weights, self.device, plan.packed)
+
+    def _forward_and_sample(self, plan: _Dispatch) -> None:
+        run, rows = self.executables, plan.rows
+        if plan.decisions.steps > 1:
+            burst = run.burst[_round_up(rows.size, run.burst_buckets), self._is_greedy(plan)]
+            self.device, sampled = burst(self.weights, self.device, plan.packed)
+        else:
+            mask_inputs = self._request_mask_inputs(plan)
+            tokens = _round_up(int(plan.batch.size.sum()), run.token_buckets)
+            self.device, last, every = run.forward(tokens)(self.weights, self.device, plan.packed)
+            if (plan.decisions.position[rows] < self._scored_until[rows]).any():
+                plan.scores = run.score[tokens](self.weights, self.device, every)
+            sampled = self._sample(plan, last, mask_inputs)
+        sampled.words.copy_to_host_async()
+        plan.sampled = sampled
+
+    def _snapshot(self, plan: _Dispatch) -> None:
+        self.device = self.executables.snapshot(self.device, plan.snapshots)
+
+    def _finish_restore(self, plan: _Dispatch) -> None:
+        arena = self._offloader.finish_loads(self.device.arena, plan.restoring)
+        self.device = self.device._replace(arena=arena)
+
+    def _compact(self, plan: _Dispatch) -> None:
+        self.device = self.executables.compact(self.device, plan.compaction)
+
+    _STAGES: ClassVar[dict[Stage, Callable[["ModelRunner", _Dispatch], None]]] = {
+        Stage.COMMIT_DRAFTS: _commit_drafts,
+        Stage.OFFLOAD: _offload,
+        Stage.START_ROWS: _start_rows,
+        Stage.LOAD_ADAPTERS: _load_adapters,
+        Stage.ENCODE: _encode,
+        Stage.BEGIN_RESTORE: _begin_restore,
+        Stage.PROPOSE_DRAFTS: _propose_drafts,
+        Stage.FORWARD_AND_SAMPLE: _forward_and_sample,
+        Stage.SNAPSHOT: _snapshot,
+        Stage.FINISH_RESTORE: _finish_restore,
+        Stage.COMPACT: _compact,
+    }
+
+    def _is_greedy(self, plan: _Dispatch) -> bool:
+        return not self._needs_full_sampler[plan.rows].any()
+
+    def _request_mask_inputs(self, plan: _Dispatch) -> FlatBuffer | None:
+        """Goes before the forward pass, so that the host can make masks while that runs."""
+        if not self.token_maskers or self.token_maskers.keys().isdisjoint(plan.rows.tolist()):
             return None
-        mask_inputs = self.programs.mask_inputs(self.device, batch)
+        mask_inputs = self.executables.mask_inputs(self.device, plan.packed)
         mask_inputs.words.copy_to_host_async()
         return mask_inputs
 
     def _sample(
-        self, last: Hidden, plain: bool, rows: np.ndarray, mask_inputs: FlatBuffer | None
-    ) -> FlatBuffer:
-        run, size = self.programs, (len(last.runs.row), len(last.states))
+        self, plan: _Dispatch, last: HiddenStates, mask_inputs: FlatBuffer | None
+    ) -> PyTree:
+        run, size = self.executables, (len(last.runs.row), len(last.states))
         if mask_inputs is None:
-            self.device, sampled = run.sample[*size, plain](self.weights, self.device, last)
+            sample = run.sample[*size, self._is_greedy(plan)]
+            self.device, sampled = sample(self.weights, self.device, last)
         else:
-            masks = run.blank_masks(len(last.states))
-            token_masker.fill(
-                masks, self.token_maskers, rows.tolist(), mask_inputs.on_host().unpack()
-            )
+            masks, inputs = run.blank_masks(len(last.states)), mask_inputs.on_host().unpack()
+            token_masker.fill(masks, self.token_maskers, plan.rows.tolist(), inputs)
             self.device, sampled = run.sample_masked[size](self.weights, self.device, last, masks)
         return sampled
 
 
-def _round_up(size: int, sizes: Sequence[int]) -> int:
-    return sizes[bisect.bisect_left(sizes, size)]
+def _round_up(size: int, buckets: Sequence[int]) -> int:
+    return buckets[bisect.bisect_left(buckets, size)]

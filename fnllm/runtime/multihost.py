@@ -17,13 +17,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.sharding import Mesh
 
+from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
 from fnllm.fields import show
 from fnllm.threads import in_background
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 60.0
 _FOREVER_MS = 2**31 - 1
 # Processes start their engines in the same order, so a count names the same one in all.
 _ENGINES: Mapping[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
@@ -164,14 +164,14 @@ class MultiHost(SingleHost):
 
 
 @contextlib.contextmanager
-def joined(mesh: Mesh | None, timeout: float | None) -> Iterator[SingleHost]:
+def joined(mesh: Mesh | None, options: EngineOptions) -> Iterator[SingleHost]:
     if mesh is None or not mesh.is_multi_process:
-        if timeout is not None:
+        if "peer_timeout" in options.given():
             raise InputError("peer_timeout has no effect with a single process")
         yield SingleHost()
         return
     processes = tuple(sorted({x.process_index for x in mesh.devices.flat}))
-    hosts = MultiHost(processes, timeout or DEFAULT_TIMEOUT)
+    hosts = MultiHost(processes, options.peer_timeout)
     try:
         yield hosts
     except BaseException as error:

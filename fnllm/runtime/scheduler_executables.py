@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from fnllm.runtime.aot import Executable, ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
 from fnllm.runtime.request_table import blank_columns
 from fnllm.scheduler import arrivals, events, plan, queue_order, schedule, shadow, transfers
-from fnllm.scheduler import control as control_state
+from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.config import Gates, SchedulerConfig
-from fnllm.scheduler.control import Control
 from fnllm.scheduler.events import Arrivals, Events
+from fnllm.scheduler.state import SchedulerState
 
 ARRIVALS_AT_ONCE = 32
 SHADOWS_KEPT = 4
@@ -33,49 +34,56 @@ class ShadowExecutables(NamedTuple):
 
 class SchedulerExecutables:
     def __init__(self, config: SchedulerConfig, quick: bool) -> None:
-        def plan_step(control: Control, clock: jax.Array) -> tuple[Any, ...]:
-            control, new, decisions = schedule.schedule(config, control, Events(clock))
+        def plan_step(state: SchedulerState, clock: jax.Array) -> tuple[PyTree, ...]:
+            state, new, decisions = schedule.schedule(config, state, Events(clock))
             copies = pack((new.stores, new.snapshots, new.loads, new.compaction))
-            return control, new.moves, pack(new.batch), copies, pack((decisions, new.moves.total))
+            return (
+                state,
+                new.new_rows,
+                pack(new.batch),
+                copies,
+                pack((decisions, new.new_rows.total)),
+            )
 
-        def commit(control: Control, packed: FlatBuffer, progress: Any) -> Any:
-            batch = packed.unpack()
-            new = schedule.commit(config, control, batch, plan.Progress(*progress))
-            return new, schedule.is_current(control, batch)
+        def commit(
+            state: SchedulerState, batch: plan.Batch, progress: jax.Array
+        ) -> tuple[SchedulerState, jax.Array]:
+            new = schedule.commit(config, state, batch, plan.Progress(*progress))
+            return new, schedule.is_current(state, batch)
 
-        def order(control: Control, columns: jax.Array) -> queue_order.Order:
-            return queue_order.order(config.policy, control, queue_order.Queued(*columns))
+        def order(state: SchedulerState, columns: jax.Array) -> queue_order.Order:
+            return queue_order.order(config.policy, state, queue_order.Queued(*columns))
 
         # It must not hold `self`: in a cycle, a dropped set keeps its memory mappings for long.
         def beside(other: SchedulerConfig) -> ShadowExecutables:
-            def compare(control: Control, report: FlatBuffer, *rest: Any) -> shadow.ShadowTally:
-                return shadow.compare(other, control, report.unpack()[0], *rest)
+            def compare(state: SchedulerState, report: PyTree, *rest: PyTree) -> shadow.ShadowTally:
+                return shadow.compare(other, state, report[0], *rest)
 
             tally = jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
-            ask = program(functools.partial(shadow.ask, other), control, tally, scalar)
+            ask = program(functools.partial(shadow.ask, other), state, tally, scalar)
             report, answer = planning.traced.out_info[-1], ask.traced.out_info
-            return ShadowExecutables(ask, program(compare, control, report, tally, answer))
+            return ShadowExecutables(ask, program(compare, state, report, tally, answer))
 
         options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
         self.factory = program = ExecutableFactory(jax.local_devices(backend="cpu")[0], options)
         self.shadow = functools.lru_cache(SHADOWS_KEPT)(beside)
         gates = jax.tree.map(np.int32, config.gates)
-        self.init = program(functools.partial(control_state.init, config), gates)
-        control, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
-        nobody: Any = np.zeros(config.rows, bool)
-        ratio: Any = np.zeros(len(config.pages), np.float32)
-        self.no_news = Events(None, nobody, encode(config, [], ()), ratio, nobody)
+        self.init = program(functools.partial(scheduler_state.init, config), gates)
+        state, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
+        no_rows: PyTree = np.zeros(config.rows, bool)
+        ratio: PyTree = np.zeros(len(config.pages), np.float32)
+        self.no_events = Events(None, no_rows, encode(config, [], ()), ratio, no_rows)
         if config.gates:
-            self.no_news = self.no_news._replace(received=nobody, failed=nobody)
-        self.order = program(order, control, blank_columns())
-        self.holdings = program(transfers.holdings, control, scalar)
+            self.no_events = self.no_events._replace(received=no_rows, failed=no_rows)
+        self.order = program(order, state, blank_columns())
+        self.holdings = program(transfers.holdings, state, scalar)
         receive = functools.partial(events.receive, config)
-        self.receive = program(receive, control, self.no_news, donate=0)
-        self.flush = program(receive, control, Events(flushed=nobody[0]), donate=0)
-        self.schedule = planning = program(plan_step, control, scalar, donate=0)
-        zero: Any = np.zeros((config.results, config.runs), np.int32)
+        self.receive = program(receive, state, self.no_events, donate=0)
+        self.flush = program(receive, state, Events(flushed=no_rows[0]), donate=0)
+        self.schedule = planning = program(plan_step, state, scalar, donate=0)
+        zero: PyTree = np.zeros((config.results, config.runs), np.int32)
         self.no_progress = np.stack(plan.Progress(zero, zero + plan.NO_TOKEN, zero, zero, zero))
-        self.commit = program(commit, control, packed_batch(config), self.no_progress, donate=0)
+        self.commit = program(commit, state, packed_batch(config), self.no_progress, donate=0)
 
 
 def scheduler_executables_for(config: SchedulerConfig, quick: bool) -> SchedulerExecutables:

@@ -1,10 +1,11 @@
 """Owns the scheduler's state and calls its functions, for an Engine or a replay."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from fnllm.runtime import scheduler_executables
 from fnllm.runtime.aot import Executable
@@ -14,45 +15,58 @@ from fnllm.runtime.shadow_runner import ShadowConfig, ShadowRunner
 from fnllm.scheduler import arrivals, queue_order
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrivals, Events
+from fnllm.scheduler.plan import NewRows, Progress
 
 
 class SchedulerOutput(NamedTuple):
-    decisions: Any  # `Decisions`, in NumPy.
-    starts: int  # How many rows start.
-    moves: Any
+    decisions: Decisions  # In NumPy.
+    starting: int  # How many rows start.
+    new_rows: NewRows
     batch: FlatBuffer
     copies: FlatBuffer
 
 
 class SchedulerRunner:
     def __init__(
-        self, config: SchedulerConfig, arm: ShadowConfig | None = None, *, quick: bool
+        self, config: SchedulerConfig, shadow: ShadowConfig | None = None, *, quick: bool
     ) -> None:
-        """`quick` programs compile sooner, and run slower."""
-        self.config, self.shadow = config, arm and ShadowRunner(arm)
-        self.host = host = scheduler_executables.scheduler_executables_for(config, quick)
-        self._second = arm and host.shadow(scheduler_executables.canonical(arm.config))
-        self.programs = [host.schedule, host.commit, host.receive, host.init, *(self._second or ())]
-        self.control: Any = None
+        """`quick` executables compile sooner, and run slower."""
+        self.config, self.shadow = config, shadow and ShadowRunner(shadow)
+        self._executables = own = scheduler_executables.scheduler_executables_for(config, quick)
+        self._shadow_executables = shadow and own.shadow(
+            scheduler_executables.canonical(shadow.config)
+        )
+        self.needed_at_start = [
+            own.schedule,
+            own.commit,
+            own.receive,
+            own.init,
+            *(self._shadow_executables or ()),
+        ]
+        self.state: PyTree = None
 
     @property
     def rare_executables(self) -> list[Executable]:
         """Those that only some runs need."""
-        return [self.host.order, self.host.holdings if self.config.gates else self.host.flush]
+        return [
+            self._executables.order,
+            self._executables.holdings if self.config.gates else self._executables.flush,
+        ]
 
     @property
     def rebalancing(self) -> bool:
-        return bool(self.control.balance and self.control.balance.active)
+        return bool(self.state.balance and self.state.balance.active)
 
     def final_state(self, row: int) -> tuple[int, int]:
         """The position of the state that a row just finished with, and whether it was kept."""
-        states = self.control.states
+        states = self.state.states
         return int(np.array(states.final)[row]), int(np.array(states.final_why)[row])
 
     def start(self) -> None:
-        """Makes the state, once the caller has had `programs` compiled beside its own."""
-        self.control = self.host.init(jax.tree.map(np.int32, self.config.gates))
+        """Makes the state, once the caller has had `needed_at_start` compiled beside its own."""
+        self.state = self._executables.init(jax.tree.map(np.int32, self.config.gates))
 
     def add_requests(
         self, new: list[Arrival], names: Sequence[Hashable], eos_ids: tuple[int, ...] = ()
@@ -68,7 +82,7 @@ class SchedulerRunner:
 
     def order(self, queued: Columns) -> queue_order.Order:
         """The policy's scores for the table's rows and for queued requests."""
-        return self.host.order(self.control, queued)
+        return self._executables.order(self.state, queued)
 
     def send_event(self, event: str, rows: Sequence[int]) -> None:
         """Sends an event that names rows, such as "cancelled"."""
@@ -80,32 +94,38 @@ class SchedulerRunner:
         self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
 
     def flush(self) -> None:
-        self.control = self.host.flush(self.control, Events(flushed=np.True_))  # type: ignore[arg-type]
+        self.state = self._executables.flush(self.state, Events(flushed=np.True_))  # type: ignore[arg-type]
 
     def schedule(self, clock: int) -> SchedulerOutput:
         now = arrivals.wrap(clock)
-        if self.shadow and self._second:
-            answer = self._second.ask(self.control, self.shadow.tally, now)
-        self.control, moves, batch, copies, report = self.host.schedule(self.control, now)
-        if self.shadow and self._second:
-            self.shadow.tally = self._second.compare(
-                self.control, report, self.shadow.tally, answer
+        if self.shadow and self._shadow_executables:
+            answer = self._shadow_executables.ask(self.state, self.shadow.tally, now)
+        self.state, new_rows, batch, copies, report = self._executables.schedule(self.state, now)
+        if self.shadow and self._shadow_executables:
+            self.shadow.tally = self._shadow_executables.compare(
+                self.state, report, self.shadow.tally, answer
             )
-        decisions, starts = report.on_host().unpack()
-        return SchedulerOutput(decisions, starts, moves, batch, copies)
+        decisions, starting = report.on_host().unpack()
+        return SchedulerOutput(decisions, starting, new_rows, batch, copies)
 
-    def commit(self, batch: FlatBuffer, progress: Any) -> list[int]:
+    def no_progress(self) -> PyTree:
+        """The columns of an empty `Progress`, stacked in NumPy."""
+        return self._executables.no_progress.copy()
+
+    def commit(self, batch: FlatBuffer, progress: Progress) -> list[int]:
         """Returns the runs whose results counted. `progress` may omit the last runs and steps."""
-        padded, (results, runs) = self.host.no_progress.copy(), progress[0].shape
+        padded, (results, runs) = self.no_progress(), progress[0].shape
         padded[:, :results, :runs] = progress
-        self.control, current = self.host.commit(self.control, batch, padded)
+        self.state, current = self._executables.commit(self.state, batch, padded)
         return np.flatnonzero(current).tolist()
 
     def holdings(self, row: int) -> tuple[np.ndarray, np.ndarray]:
-        return jax.device_get(self.host.holdings(self.control, np.int32(row)))
+        return jax.device_get(self._executables.holdings(self.state, np.int32(row)))
 
-    def _send(self, **news: Any) -> None:
-        self.control = self.host.receive(self.control, self.host.no_news._replace(**news))
+    def _send(self, **events: PyTree) -> None:
+        self.state = self._executables.receive(
+            self.state, self._executables.no_events._replace(**events)
+        )
 
 
 def _groups(new: list[Arrival], entries: int, capacity: int) -> Iterator[list[Arrival]]:

@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Self
+from typing import Self
+
+from fnllm.fields import JsonObject
 
 MEANINGS = {
     "censored": "a request failed or is missing, or some rank never met the condition",
@@ -85,7 +87,7 @@ class ShadowReport:
             return "exercised" if len(found) == 1 else "partial"
         return "masked" if "masked" in found else "nonbinding"
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         ranks = [{"verdict": x.verdict} | dataclasses.asdict(x) for x in self.ranks]
         return {"verdict": self.verdict, "ranks": ranks}
 

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.runtime.shadow_report import FirstDifference, RankReport
@@ -62,6 +63,6 @@ class ShadowRunner:
             self._first = FirstDifference(step=int(step), actual=actual, shadow=other)
 
 
-def _read(*arrays: Any) -> Any:
+def _read(*arrays: PyTree) -> PyTree:
     """Copies, since a view would keep an array from being donated."""
     return jax.tree.map(functools.partial(np.array, copy=True), arrays)

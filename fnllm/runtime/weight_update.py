@@ -3,87 +3,99 @@
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-import fnllm_kernels as kernels
-from fnllm.models import mesh, trees
-from fnllm.models.cuts import Cut, cuts
-from fnllm.models.quantization import is_quantized
-from fnllm.models.spec import Model, Weights
+from fnllm.models import mesh, user_weights
+from fnllm.models.partition import Partition
+from fnllm.models.spec import Model
+from fnllm.models.weight_formats import WeightFormat, is_quantized, of_matrix
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import global_shapes, partitions
 from fnllm.runtime.aot import Executable
 
-_alive = weakref.WeakValueDictionary[tuple[Any, ...], Executable]()
+_alive = weakref.WeakValueDictionary[tuple[PyTree, ...], Executable]()
 
 
-def checked(model: Model, weights: Any) -> Weights:
-    """A model on a mesh takes the whole weights, or shares like its own."""
-    trees.require_values(weights)
-    return trees.checked(model if _are_shares(model, weights) else model.whole, weights)
+def checked(model: Model, weights: PyTree) -> Weights:
+    """A model on a mesh takes the whole weights, or shards like its own."""
+    user_weights.require_values(weights)
+    return user_weights.checked(model if _are_shards(model, weights) else model.unsharded, weights)
 
 
-def copy(model: Model, weights: Weights, dtype: np.dtype, quantized: bool) -> Weights:
-    shapes = trees.held_shapes(model, dtype, quantized)
+def copy(model: Model, weights: Weights, dtype: np.dtype, format: WeightFormat | None) -> Weights:
+    shapes = global_shapes(model, dtype, format)
     empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
     return overwrite(model, empty, weights)
 
 
 def overwrite(model: Model, own: Weights, new: Weights) -> Weights:
     """`own` is donated. Once it returns, the caller may do as it likes with `new`."""
-    place, dtype = mesh.home(model.mesh), own["embedding"].dtype
+    place, dtype = mesh.mesh_or_device(model.mesh), own["embedding"].dtype
 
-    def one(own: Any, new: Any, cut: Cut | None = None) -> Any:
+    def one(own: PyTree, new: PyTree, partition: Partition | None = None) -> PyTree:
         sharding = jax.tree.leaves(own)[0].sharding
-        there = cut.held(new, place) if cut else jax.device_put(new, sharding)
-        program = _overwriting(place, own.shape, there.dtype, _wide(own, dtype), is_quantized(own))
+        there = partition.device_put(new, place) if partition else jax.device_put(new, sharding)
+        program = _overwriting(
+            place, own.shape, there.dtype, _unquantized_dtype(own, dtype), of_matrix(own)
+        )
         [result] = program({"": own}, {"": there}).values()
-        # Or all of a host's arrays, or all the shares, could be on the device at once.
-        return result if isinstance(new, jax.Array) and not cut else jax.block_until_ready(result)
+        # Or all of a host's arrays, or all the shards, could be on the device at once.
+        return (
+            result
+            if isinstance(new, jax.Array) and not partition
+            else jax.block_until_ready(result)
+        )
 
-    to_cut = [cuts(model)] if model.mesh and not _are_shares(model, new) else []
+    to_shard = [partitions(model)] if model.mesh and not _are_shards(model, new) else []
     with jax.set_mesh(None):
-        return jax.block_until_ready(jax.tree.map(one, own, new, *to_cut, is_leaf=is_quantized))
+        return jax.block_until_ready(jax.tree.map(one, own, new, *to_shard, is_leaf=is_quantized))
 
 
-def programs(model: Model, own: Weights) -> set[Executable]:
+def executables(model: Model, own: Weights) -> set[Executable]:
     """Those that `overwrite` needs for weights in float32, or in the engine's own types.
 
     They are kept for as long as `model` is, however many other shapes are written meanwhile.
     """
-    place, dtype = mesh.home(model.mesh), own["embedding"].dtype
+    place, dtype = mesh.mesh_or_device(model.mesh), own["embedding"].dtype
     needed = {
-        _overwriting(place, x.shape, given, _wide(x, dtype), is_quantized(x))
+        _overwriting(place, x.shape, given, _unquantized_dtype(x, dtype), of_matrix(x))
         for x in jax.tree.leaves(own, is_quantized)
-        for given in (np.dtype(np.float32), _wide(x, dtype))
+        for given in (np.dtype(np.float32), _unquantized_dtype(x, dtype))
     }
     weakref.finalize(model, set(needed).clear)
     return needed
 
 
-def _wide(own: Any, dtype: np.dtype) -> np.dtype:
+def _unquantized_dtype(own: PyTree, dtype: np.dtype) -> np.dtype:
     """A weight's type before it is quantised, given the engine's."""
     return dtype if is_quantized(own) else own.dtype
 
 
-def _are_shares(model: Model, weights: Any) -> bool:
+def _are_shards(model: Model, weights: PyTree) -> bool:
     norm = weights.get("final_norm") if isinstance(weights, Mapping) else None
     return getattr(norm, "shape", None) == (model.devices * model.width,)
 
 
 @functools.lru_cache(256)
-def _overwriting(*key: Any) -> Executable:
-    _alive[key] = program = _alive.get(key) or _make_program(*key)
+def _overwriting(*key: PyTree) -> Executable:
+    _alive[key] = program = _alive.get(key) or _make_executable(*key)
     return program
 
 
-def _make_program(
-    place: Any, shape: tuple[int, ...], given: np.dtype, own: np.dtype, quantized: bool
+def _make_executable(
+    place: mesh.Place,
+    shape: tuple[int, ...],
+    given: np.dtype,
+    own: np.dtype,
+    format: WeightFormat | None,
 ) -> Executable:
-    def hold(new: jax.Array) -> Any:
-        return kernels.quantize(trees.cast(new, own)) if quantized else trees.cast(new, own)
+    def hold(new: jax.Array) -> PyTree:
+        rounded = user_weights.cast(new, own)
+        return format.quantize(rounded) if format else rounded
 
     def write(old: jax.Array, new: jax.Array) -> jax.Array:
         # An argument that is not read cannot be donated.

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import one_of, show
+from fnllm.fields import JsonObject, one_of, show
 
 MAX_CONSTRAINT_BYTES = 2**16
 
 _COMPACT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
-class Constraint(dict[str, Any]):
+class Constraint(JsonObject):
     """A checked copy of the user's mapping, which a request's `n` choices share."""
 
 
@@ -50,7 +50,7 @@ def _serialised(name: str, value: Any) -> str:
     return _text(name, "".join(pieces))
 
 
-def _schema(name: str, value: Any) -> str | dict[str, Any]:
+def _schema(name: str, value: Any) -> str | JsonObject:
     text = _text(name, value) if isinstance(value, str) else _serialised(name, value)
     with error_context(f"{name} is not JSON"):
         schema = json.loads(text)

@@ -6,8 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, check_options, integer, number, one_of, option, show
+from fnllm.fields import boolean, integer, number, one_of, show
 from fnllm.sampling import constraints
+from fnllm.validation import (
+    option,
+    options_dataclass,
+)
 
 MAX_BAD_WORDS = 2**16
 MAX_BAD_WORD_TOKENS = 64
@@ -65,7 +69,7 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     return {token(key): number(-100, 100)(f"each value in {name}", bias) for key, bias in items}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@options_dataclass
 class SamplingParams:
     """How to generate for one prompt. A field left at None takes the checkpoint's default."""
 
@@ -108,7 +112,6 @@ class SamplingParams:
     )
 
     def __post_init__(self) -> None:
-        check_options(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"

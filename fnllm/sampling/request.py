@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import scalar, show
+from fnllm.fields import JsonObject, scalar, show
 from fnllm.sampling.params import SamplingParams, with_defaults
-from fnllm.sampling.rules import MAX_EOS_TOKENS
+from fnllm.sampling.tensors import MAX_EOS_TOKENS
 
 
 def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
@@ -56,7 +56,7 @@ def resolve(
     most = min(most, room)
     # An output that a grammar has completed may allow nothing but EOS.
     least = 0 if params.structured_outputs else min(defaults.get("min_tokens", 0), most)
-    settled: dict[str, Any] = {"max_tokens": most, "min_tokens": params.min_tokens or least}
+    settled: JsonObject = {"max_tokens": most, "min_tokens": params.min_tokens or least}
     settled["stop"] = params.stop or defaults.get("stop", ())
     return with_defaults(dataclasses.replace(params, **settled), defaults)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fnllm.errors import InputError
+from fnllm.fields import JsonObject
 
 # The keywords whose value is a schema or a list of them, and those that map names to schemas.
 _NESTING = ["items", "prefixItems", "additionalItems", "additionalProperties", "contains"]
@@ -21,7 +22,7 @@ _LARGEST_EXACT, _LARGEST_BOUND = 2**53, 2**63 - 1
 _DIGITS = decimal.Context(prec=15, Emin=-8)
 
 
-def enforceable(text: str) -> dict[str, Any]:
+def enforceable(text: str) -> JsonObject:
     """The schema that the text is, or one a little narrower."""
     root = json.loads(text)
     for schema in _subschemas(root):
@@ -56,7 +57,7 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _subschemas(root: Any) -> Iterator[dict[str, Any]]:
+def _subschemas(root: Any) -> Iterator[JsonObject]:
     """Each object that stands where a schema does, once. Any other is data, whatever its keys."""
     pending, seen = [root], set()
     while pending:
@@ -80,7 +81,7 @@ def _check_constants(pending: list[Any]) -> None:
                 raise InputError(f"{x} would be rounded, as it is beyond 2**53; make it a string")
 
 
-def _mend_bound(schema: dict[str, Any], key: str) -> None:
+def _mend_bound(schema: JsonObject, key: str) -> None:
     exclusive, inward = _BOUNDS[key]
     # In draft 4 and OpenAPI 3.0, the exclusive keyword is a flag on the inclusive one.
     if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and key in schema:

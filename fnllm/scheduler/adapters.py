@@ -5,49 +5,49 @@ from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, first, for_each, mask_index
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Adapters, Control, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
+from fnllm.scheduler.state import AdapterState, SchedulerState, Status
 
 Mask = Bool[Array, " rows"]
 
 
-def held(control: Control) -> Int32[Array, " adapter_slots"]:
+def held(state: SchedulerState) -> Int32[Array, " adapter_slots"]:
     """The adapters that the ledger is charged for, once each, and then `OUT_OF_RANGE`."""
-    wanted, slots = control.adapters.wanted, len(control.adapters.loaded)
+    wanted, slots = state.adapters.wanted, len(state.adapters.loaded)
     return jnp.unique(
-        mask_index(control.charged & (wanted > 0), wanted), size=slots, fill_value=OUT_OF_RANGE
+        mask_index(state.charged & (wanted > 0), wanted), size=slots, fill_value=OUT_OF_RANGE
     )
 
 
-def lacking(config: SchedulerConfig, control: Control) -> tuple[Mask, Mask]:
+def lacking(config: SchedulerConfig, state: SchedulerState) -> tuple[Mask, Mask]:
     """The rows whose adapter cannot have a slot now, and those skipped for long enough."""
-    if not control.adapters:
+    if not state.adapters:
         return (jnp.zeros(config.rows, bool),) * 2
-    wanted, others = control.adapters.wanted, held(control)
+    wanted, others = state.adapters.wanted, held(state)
     is_new = (wanted > 0) & jnp.all(wanted[:, None] != others, axis=1)
-    return is_new & (
-        others[-1] != OUT_OF_RANGE
-    ), control.adapters.skipped >= config.adapter_patience
+    return is_new & (others[-1] != OUT_OF_RANGE), state.adapters.skipped >= config.adapter_patience
 
 
-def skip(control: Control, decisions: Decisions, rows: Mask) -> tuple[Control, Decisions]:
-    adapters = control.adapters._replace(skipped=control.adapters.skipped + rows)
+def skip(
+    state: SchedulerState, decisions: Decisions, rows: Mask
+) -> tuple[SchedulerState, Decisions]:
+    adapters = state.adapters._replace(skipped=state.adapters.skipped + rows)
     decisions = record(decisions, rows, reason=Reason.SKIPPED, ledger=Ledger.ADAPTERS, need=1)
-    return control._replace(adapters=adapters), decisions
+    return state._replace(adapters=adapters), decisions
 
 
-def load(control: Control, decisions: Decisions) -> tuple[Control, Decisions]:
+def load(state: SchedulerState, decisions: Decisions) -> tuple[SchedulerState, Decisions]:
     """Gives each running row's adapter a slot: its own, or the one that has been idle longest."""
-    adapters = control.adapters
-    running = (control.rows.status == Status.RUNNING) & (adapters.wanted > 0)
-    in_use = (adapters.loaded[:, None] == held(control)).any(axis=1)
+    adapters = state.adapters
+    running = (state.rows.status == Status.RUNNING) & (adapters.wanted > 0)
+    in_use = (adapters.loaded[:, None] == held(state)).any(axis=1)
     adapters = adapters._replace(idle=~in_use * jnp.minimum(adapters.idle + 1, OUT_OF_RANGE))
 
-    def holds(adapters: Adapters) -> Bool[Array, "rows adapter_slots"]:
+    def holds(adapters: AdapterState) -> Bool[Array, "rows adapter_slots"]:
         return running[:, None] & (adapters.wanted[:, None] == adapters.loaded)
 
-    def one(row: Int, state: tuple[Adapters, Decisions]) -> tuple[Adapters, Decisions]:
-        adapters, decisions = state
+    def one(row: Int, carry: tuple[AdapterState, Decisions]) -> tuple[AdapterState, Decisions]:
+        adapters, decisions = carry
         is_new = count(holds(adapters)[row]) == 0
         slot = mask_index(is_new, first(adapters.idle == adapters.idle.max()))
         adapters = assign(adapters, slot, loaded=adapters.wanted[row], idle=0)
@@ -56,4 +56,4 @@ def load(control: Control, decisions: Decisions) -> tuple[Control, Decisions]:
     missing = running & ~holds(adapters).any(axis=1)
     adapters, decisions = for_each(missing, one, (adapters, decisions))
     slot = mask_index(holds(adapters), arange(len(adapters.loaded))).min(axis=1)
-    return control._replace(adapters=adapters), decisions._replace(slot=slot)
+    return state._replace(adapters=adapters), decisions._replace(slot=slot)

@@ -1,28 +1,27 @@
 """Refusal and admission. In a steady step, the loops make no trip."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div, count, first, when
 from fnllm.cache import pool
 from fnllm.scheduler import ledgers, transfers, waiting_list
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Route, Status, view
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
-from fnllm.scheduler.kv_cache.allocate import Starting, places_filled, start, to_encode
+from fnllm.scheduler.kv_cache.allocate import AdmissionCarry, places_filled, start, to_encode
 from fnllm.scheduler.kv_cache.prefix_match import PrefixMatch, look_up
 from fnllm.scheduler.ledgers import Wanted
-from fnllm.scheduler.plan import no_copies, no_moves
+from fnllm.scheduler.plan import no_copies, no_new_rows
+from fnllm.scheduler.state import Route, SchedulerState, Status, view
 
 
 def refuse(
-    config: SchedulerConfig, control: Control, decisions: Decisions
-) -> tuple[Control, Decisions]:
+    config: SchedulerConfig, state: SchedulerState, decisions: Decisions
+) -> tuple[SchedulerState, Decisions]:
     """Frees the rows of requests that would not fit even alone, however the arena is shared."""
-    rows, fixed = control.rows, ledgers.fixed_pages(config, control)
+    rows, fixed = state.rows, ledgers.fixed_pages(config, state)
     capacity = jnp.array(np.multiply(config.least_units, config.layout.pages_per_unit), jnp.int32)
     whole = ceil_div(rows.limit - 1, config.page_size)
     need = jnp.minimum(whole, ledgers.most_held(config, rows.limit))
@@ -31,62 +30,64 @@ def refuse(
     need, capacity = need[tightest, arange(config.rows)], capacity[tightest]
     hopeless = (need > capacity) | (rows.limit > config.max_model_len) | (fixed > config.max_pages)
     hopeless &= rows.status == Status.WAITING
-    why: dict[str, Any] = {"pool": tightest, "need": need, "free": capacity}
+    why: dict[str, ArrayLike] = {"pool": tightest, "need": need, "free": capacity}
     ledger = ledgers.of_pool(config, tightest)
     decisions = record(decisions, hopeless, reason=Reason.REFUSED, ledger=ledger, **why)
     rows = rows._replace(status=jnp.where(hopeless, int(Status.FREE), rows.status))
-    return control._replace(rows=rows), decisions
+    return state._replace(rows=rows), decisions
 
 
 def admit(
     config: SchedulerConfig,
-    control: Control,
+    state: SchedulerState,
     decisions: Decisions,
     wanted: Wanted,
     order: Int32[Array, " rows"],
-) -> Starting:
+) -> AdmissionCarry:
     """Takes waiting rows in order until one is short, and starts those that await nothing.
 
     Those that wait for a transfer come first. One row a step may load pages from the host tier.
     """
-    requests, remote = view(control), control.takes(Route.RECEIVE)
+    requests, remote = view(state), state.takes(Route.RECEIVE)
     is_open = ~jnp.any(jnp.isin(decisions.reason, np.array([Reason.PREEMPTED, Reason.SUSPENDED])))
     waiting = requests.waiting & (decisions.reason == Reason.NONE)
-    allowed = waiting & config.policy.admit(control.policy_state, requests)
+    allowed = waiting & config.policy.admit(state.policy_state, requests)
     reason = jnp.where(allowed, int(Reason.QUEUED), int(Reason.HELD_BY_POLICY))
     decisions = record(decisions, waiting, reason=reason)
-    if control.transfers:
-        control, decisions = transfers.resume(config, control, decisions, wanted, order)
-        is_open &= ~jnp.any(control.rows.status == Status.RECEIVED)
+    if state.transfers:
+        state, decisions = transfers.resume(config, state, decisions, wanted, order)
+        is_open &= ~jnp.any(state.rows.status == Status.RECEIVED)
         lists = allowed & remote, is_open, wanted, order
-        control, decisions = transfers.admit_remote(config, control, decisions, *lists)
+        state, decisions = transfers.admit_remote(config, state, decisions, *lists)
         is_open &= ~jnp.any(allowed & (decisions.ledger == Ledger.ADAPTERS) & _is_short(decisions))
 
-    admitted = (control.rows.status == Status.ADMITTED) & (decisions.reason != Reason.DEFERRED)
+    admitted = (state.rows.status == Status.ADMITTED) & (decisions.reason != Reason.DEFERRED)
     # Once a row has taken the step's turn, those that may want it are not looked up again.
-    why: dict[str, Any] = {"ledger": Ledger.RESTORES, "need": 1, "free": 0}
+    why: dict[str, ArrayLike] = {"ledger": Ledger.RESTORES, "need": 1, "free": 0}
     decisions = record(decisions, admitted, reason=Reason.SHORT, **why)
-    state = Starting(control, decisions, no_moves(config), no_copies(config, config.most_loaded))
-    state = waiting_list.serve(
+    carry = AdmissionCarry(
+        state, decisions, no_new_rows(config), no_copies(config, config.most_loaded)
+    )
+    carry = waiting_list.serve(
         config,
-        state,
+        carry,
         order,
         waiting=allowed & ~remote,
         is_open=is_open,
-        consider=lambda state, row: _consider(config, state, row, wanted),
-        admitted=lambda state: admitted & ~_has_restored(state),
+        consider=lambda carry, row: _consider(config, carry, row, wanted),
+        admitted=lambda carry: admitted & ~_has_restored(carry),
     )
-    if control.transfers:
-        state = state._replace(control=transfers.start_transfers(state.control, state.decisions))
-    return state._replace(decisions=_name_hold_up(state.control, state.decisions, order))
+    if state.transfers:
+        carry = carry._replace(state=transfers.start_transfers(carry.state, carry.decisions))
+    return carry._replace(decisions=_record_blocking_ledger(carry.state, carry.decisions, order))
 
 
-def _name_hold_up(
-    control: Control, decisions: Decisions, order: Int32[Array, " rows"]
+def _record_blocking_ledger(
+    state: SchedulerState, decisions: Decisions, order: Int32[Array, " rows"]
 ) -> Decisions:
     """Gives the queued rows the ledger of the first row that stopped a list."""
     stops = np.array([Reason.SHORT, Reason.PREEMPTED, Reason.SUSPENDED, Reason.STALLED])
-    stopped = jnp.isin(decisions.reason, stops) & (control.rows.status != Status.ADMITTED)
+    stopped = jnp.isin(decisions.reason, stops) & (state.rows.status != Status.ADMITTED)
     row, queued = order[first(stopped[order])], (decisions.reason == Reason.QUEUED) & stopped.any()
     return record(decisions, queued, ledger=decisions.ledger[row], pool=decisions.pool[row])
 
@@ -95,32 +96,30 @@ def _is_short(decisions: Decisions) -> Bool[Array, " rows"]:
     return decisions.reason == Reason.SHORT
 
 
-def _has_restored(state: Starting) -> Bool[Array, ""]:
-    return jnp.any(state.decisions.restored > 0)
+def _has_restored(carry: AdmissionCarry) -> Bool[Array, ""]:
+    return jnp.any(carry.decisions.restored > 0)
 
 
 def _consider(
-    config: SchedulerConfig, state: Starting, row: Int, wanted: Wanted
-) -> tuple[Starting, Bool[Array, ""]]:
-    control, match = state.control, look_up(config, state.control, row)
-    was_admitted = control.rows.status[row] == Status.ADMITTED
-    pages = places_filled(config, control, row, match)
-    room = config.attachable_pages - state.moves.pages
+    config: SchedulerConfig, carry: AdmissionCarry, row: Int, wanted: Wanted
+) -> tuple[AdmissionCarry, Bool[Array, ""]]:
+    state, match = carry.state, look_up(config, carry.state, row)
+    was_admitted = state.rows.status[row] == Status.ADMITTED
+    pages = places_filled(config, state, row, match)
+    room = config.attachable_pages - carry.new_rows.pages
     restored = count(match.stored != OUT_OF_RANGE)
-    busy = (restored > 0) & _has_restored(state)
+    busy = (restored > 0) & _has_restored(carry)
     # An encoder's input cannot be cut, so the step's first may be longer than its budget.
-    encoded, spent = to_encode(config, control, row, match), count(state.decisions.encoded)
-    tired = (encoded > 0) & (spent > 0) & (spent + encoded > config.budget)
-    may_start = ~match.coming & (pages <= room) & ~busy & ~tired
+    encoded, spent = to_encode(config, state, row, match), count(carry.decisions.encoded)
+    encoder_budget_spent = (encoded > 0) & (spent > 0) & (spent + encoded > config.token_budget)
+    may_start = ~match.coming & (pages <= room) & ~busy & ~encoder_budget_spent
 
     # Only a row that starts now can count on what it found.
-    promise = ledgers.promise(config, control, row, wanted[row])
-    need = jnp.where(may_start, _cost(config, control, row, wanted[row], match), promise)
-    free = ledgers.spare_pages(config, control, wanted)
-    free += jnp.where(was_admitted, promise, -ledgers.reserve(config, control))
-    control, decisions, fits = waiting_list.charge(
-        config, control, state.decisions, row, need, free
-    )
+    promise = ledgers.promise(config, state, row, wanted[row])
+    need = jnp.where(may_start, _cost(config, state, row, wanted[row], match), promise)
+    free = ledgers.spare_pages(config, state, wanted)
+    free += jnp.where(was_admitted, promise, -ledgers.reserve(config, state))
+    state, decisions, fits = waiting_list.charge(config, state, carry.decisions, row, need, free)
     starts, this = fits & may_start, arange(config.rows) == row
 
     reasons = [Reason.IN_TRANSFER, Reason.STARTED, Reason.AWAITS_PREFIX]
@@ -137,23 +136,28 @@ def _consider(
         fetched=starts * match.fetches * count(match.lacking),
         encoded=starts * encoded,
     )
-    delayed, left = this & fits & ~match.coming & ~may_start, jnp.maximum(config.budget - spent, 0)
+    delayed, left = (
+        this & fits & ~match.coming & ~may_start,
+        jnp.maximum(config.token_budget - spent, 0),
+    )
     decisions = record(decisions, delayed, ledger=Ledger.MOVES, need=pages, free=room)
     decisions = record(decisions, delayed & busy, ledger=Ledger.RESTORES, need=1, free=0)
-    decisions = record(decisions, delayed & tired, ledger=Ledger.TOKENS, need=encoded, free=left)
-    state = state._replace(control=control, decisions=decisions)
-    return when(starts, lambda x: start(config, x, row, match), state), fits
+    decisions = record(
+        decisions, delayed & encoder_budget_spent, ledger=Ledger.TOKENS, need=encoded, free=left
+    )
+    carry = carry._replace(state=state, decisions=decisions)
+    return when(starts, lambda x: start(config, x, row, match), carry), fits
 
 
 def _cost(
-    config: SchedulerConfig, control: Control, row: Int, wanted: Int, match: PrefixMatch
+    config: SchedulerConfig, state: SchedulerState, row: Int, wanted: Int, match: PrefixMatch
 ) -> Int32[Array, " pools"]:
     """What starting a row takes from the spare pages. Those that others hold cost nothing."""
-    holders = jnp.stack(list(map(pool.holders_of, control.attention, match.pages)))
+    holders = jnp.stack(list(map(pool.holders_of, state.attention, match.pages)))
     unshared = wanted - ledgers.first_pages(config, match.reused) - count(holders > 0, axis=1)
-    most = ledgers.most_held(config, control.rows.length[row] - match.reused)
+    most = ledgers.most_held(config, state.rows.length[row] - match.reused)
     # A page's only holder was counting on getting it back, once its window had moved on.
     lent = count(holders == 1, axis=1) * np.array(list(map(bool, config.layout.windows)))
     return ledgers.with_last(
-        config, jnp.minimum(unshared, most) + lent, ledgers.fixed_pages(config, control)[row]
+        config, jnp.minimum(unshared, most) + lent, ledgers.fixed_pages(config, state)[row]
     )

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnllm.cache import keys
-from fnllm.sampling import rules
+from fnllm.sampling import tensors
 from fnllm.sampling.params import SamplingParams
-from fnllm.scheduler.control import Route
 from fnllm.scheduler.events import Arrivals
+from fnllm.scheduler.state import Route
 
 
 class Arrival(NamedTuple):
@@ -44,10 +44,10 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
         return padded
 
     tokens: Any = np.zeros(capacity, np.int32)
-    columns, start = rules.blank(entries), 0
+    columns, start = tensors.blank(entries), 0
     for i, arrival in enumerate(new):
         prompt_length = len(arrival.prompt) - arrival.given_output
-        rules.encode(columns, i, arrival.params, prompt_length, eos_ids)
+        tensors.encode(columns, i, arrival.params, prompt_length, eos_ids)
         tokens[start : start + len(arrival.prompt)] = arrival.prompt
         start += len(arrival.prompt)
     total: Any = np.int32(len(new))

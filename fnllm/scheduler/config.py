@@ -28,8 +28,8 @@ class SchedulerConfig:
     host_pages: tuple[int, ...] = ()  # In each of the host tier's pools, if there is a tier.
     max_model_len: int
     rows: int  # Requests in sight, waiting or not.
-    slots: int  # Requests admitted at once.
-    budget: int  # Tokens per step.
+    max_num_seqs: int  # Requests admitted at once.
+    token_budget: int  # Tokens per step.
     burst: int = 1  # The steps that one plan may cover while the rows only decode.
     drafts: int = 0  # The most that a row verifies in a step.
     draft_budget: int = 0  # Drafts fill a step up to this many tokens.
@@ -72,24 +72,24 @@ class SchedulerConfig:
     @property
     def least_units(self) -> tuple[int, ...]:
         """No rebalance leaves a pool fewer."""
-        longest = self.layout.least_units(self.max_model_len, self.budget)
+        longest = self.layout.least_units(self.max_model_len, self.token_budget)
         return tuple(map(min, longest, self.first_units))
 
     @property
     def runs(self) -> int:
         """The most rows that one step computes."""
-        return min(self.slots, self.budget)
+        return min(self.max_num_seqs, self.token_budget)
 
     @property
     def new_pages(self) -> int:
         """The most pages that one plan's tokens can begin in a pool."""
-        in_a_step = self.runs + (self.budget - self.runs) // self.page_size
+        in_a_step = self.runs + (self.token_budget - self.runs) // self.page_size
         return max(in_a_step, self.runs * ceil_div(self.burst, self.page_size))
 
     @property
     def attachable_pages(self) -> int:
         """The pages that one step can give to starting rows, or suspend: enough for any one row."""
-        return self.max_pages + 16 * self.slots
+        return self.max_pages + 16 * self.max_num_seqs
 
     @property
     def units_per_step(self) -> int:
@@ -114,7 +114,7 @@ class SchedulerConfig:
 
     @property
     def most_evicted(self) -> int:
-        for_rows = self.slots + self.new_pages + self.most_loaded
+        for_rows = self.max_num_seqs + self.new_pages + self.most_loaded
         fetched = self.attachable_pages if self.gates else 0
         return for_rows + fetched + self.evicted_ahead + self.resized_pages
 

@@ -1,12 +1,12 @@
 """What one step decided about each row, and why."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Int32, PyTree
 
 from fnllm.arrays import OUT_OF_RANGE, Int, append, zeros
 
@@ -106,7 +106,7 @@ def undecided(rows: int, pools: int, most_evicted: int) -> Decisions:
 
 def record(decisions: Decisions, rows: ArrayLike, **values: ArrayLike) -> Decisions:
     """Sets columns where the mask `rows` holds."""
-    columns: dict[str, Any] = {
+    columns: dict[str, PyTree] = {
         name: jnp.where(rows, jnp.asarray(value, jnp.int32), getattr(decisions, name))
         for name, value in values.items()
     }

@@ -20,8 +20,8 @@ from fnllm.arrays import (
 from fnllm.cache import keys
 from fnllm.scheduler import transfers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Route, Rows, Status
 from fnllm.scheduler.kv_cache import offload, prefix_cache, rebalancing
+from fnllm.scheduler.state import Route, Rows, SchedulerState, Status
 from fnllm_kernels import SamplingTensors
 
 # Prompts are read in chunks, so that a short one costs little.
@@ -63,52 +63,52 @@ class Events(NamedTuple):
     flushed: Bool[Array, ""] | None = None  # Forget every cached page that no row holds.
 
 
-def receive(config: SchedulerConfig, control: Control, events: Events) -> Control:
+def receive(config: SchedulerConfig, state: SchedulerState, events: Events) -> SchedulerState:
     clock, cancelled, arrivals, ratio, stopped, received, failed, flushed = events
     if clock is not None:
-        control = control._replace(clock=jnp.asarray(clock, jnp.int32))
+        state = state._replace(clock=jnp.asarray(clock, jnp.int32))
     if flushed is not None:
-        control = prefix_cache.flush(control, flushed)
-    if ratio is not None and control.balance:
-        control = rebalancing.force(config, control, jnp.asarray(ratio, jnp.float32))
+        state = prefix_cache.flush(state, flushed)
+    if ratio is not None and state.balance:
+        state = rebalancing.force(config, state, jnp.asarray(ratio, jnp.float32))
     if received is not None:
-        control = transfers.end(control, received, Status.RECEIVED)
+        state = transfers.end(state, received, Status.RECEIVED)
     if failed is not None:
-        control = transfers.fail(control, failed)
+        state = transfers.fail(state, failed)
     if cancelled is None and arrivals is None and stopped is None:
-        return control
-    nobody, present = jnp.zeros(config.rows, bool), control.rows.status != Status.FREE
+        return state
+    nobody, present = jnp.zeros(config.rows, bool), state.rows.status != Status.FREE
     stopped = nobody if stopped is None else present & stopped
-    if control.balance:
-        control = for_each(stopped, lambda row, x: rebalancing.observe(x, row), control)
+    if state.balance:
+        state = for_each(stopped, lambda row, x: rebalancing.observe(x, row), state)
     leaving = stopped | (nobody if cancelled is None else cancelled)
     if arrivals is not None:
         replaced = mask_index(arange(len(arrivals.row)) < arrivals.total, arrivals.row)
         leaving = leaving.at[replaced].set(True, mode="drop")
 
-    def leave(row: Int, control: Control) -> Control:
-        return prefix_cache.release(config, offload.release(config, control, row), row, Status.FREE)
+    def leave(row: Int, state: SchedulerState) -> SchedulerState:
+        return prefix_cache.release(config, offload.release(config, state, row), row, Status.FREE)
 
-    control = for_each(leaving & present, leave, control)
-    return control if arrivals is None else _add_requests(config, control, arrivals)
+    state = for_each(leaving & present, leave, state)
+    return state if arrivals is None else _add_requests(config, state, arrivals)
 
 
-def _add_requests(config: SchedulerConfig, control: Control, new: Arrivals) -> Control:
+def _add_requests(config: SchedulerConfig, state: SchedulerState, new: Arrivals) -> SchedulerState:
     order = arange(len(new.row))
     # The rows are free by now. Asking orders this after their release, which spares XLA a copy.
-    real = (order < new.total) & (control.rows.status[new.row] == Status.FREE)
+    real = (order < new.total) & (state.rows.status[new.row] == Status.FREE)
     row = mask_index(real, new.row)
-    if control.sources is not None:
-        control = assign(control, row, sources=new.source_length)
+    if state.sources is not None:
+        state = assign(state, row, sources=new.source_length)
     # The last token is computed here, so a prompt of one must not wait at the transfer gate.
     route = jnp.where((new.route == Route.RECEIVE) & (new.length == 1), int(Route.LOCAL), new.route)
-    control = control._replace(
-        adapters=control.adapters and assign(control.adapters, row, wanted=new.adapter, skipped=0),
-        transfers=control.transfers and assign(control.transfers, row, route=route),
+    state = state._replace(
+        adapters=state.adapters and assign(state.adapters, row, wanted=new.adapter, skipped=0),
+        transfers=state.transfers and assign(state.transfers, row, route=route),
     )
-    number = control.arrivals + order if new.number is None else new.number
+    number = state.arrivals + order if new.number is None else new.number
     rows = assign(
-        control.rows,
+        state.rows,
         row,
         status=Status.WAITING,
         arrived=number,
@@ -125,8 +125,8 @@ def _add_requests(config: SchedulerConfig, control: Control, new: Arrivals) -> C
         key=new.scope,
     )
     rows = lax.fori_loop(0, count(real), lambda i, rows: _read_prompt(config, rows, new, i), rows)
-    ahead = jnp.max(number + 1 - control.arrivals, where=real, initial=0)
-    return control._replace(rows=rows, arrivals=control.arrivals + ahead)
+    ahead = jnp.max(number + 1 - state.arrivals, where=real, initial=0)
+    return state._replace(rows=rows, arrivals=state.arrivals + ahead)
 
 
 def _read_prompt(config: SchedulerConfig, rows: Rows, new: Arrivals, i: Int) -> Rows:

@@ -12,16 +12,16 @@ from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div, count, zeros
 from fnllm.cache import pool
 from fnllm.cache.layout import pages_touched
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Status, view
 from fnllm.scheduler.decisions import Ledger
+from fnllm.scheduler.state import SchedulerState, Status, view
 
 Wanted = Int32[Array, " rows"]
 
 
-def wanted_pages(config: SchedulerConfig, control: Control) -> Wanted:
+def wanted_pages(config: SchedulerConfig, state: SchedulerState) -> Wanted:
     """How many pages, from its first token on, the policy sets aside for a row."""
-    rows = control.rows
-    reserved = config.policy.reserve(control.policy_state, view(control)).astype(jnp.int32)
+    rows = state.rows
+    reserved = config.policy.reserve(state.policy_state, view(state)).astype(jnp.int32)
     return ceil_div(jnp.clip(reserved, rows.target, rows.limit - 1), config.page_size)
 
 
@@ -36,14 +36,14 @@ def most_held(
     config: SchedulerConfig, uncomputed: Int32[Array, "*shape"]
 ) -> Int32[Array, "attention_pools *shape"]:
     """The pages that a window is promised at once: for its next chunk, and a token in flight."""
-    chunk = jnp.minimum(uncomputed + 1, config.budget)
+    chunk = jnp.minimum(uncomputed + 1, config.token_budget)
     return pages_touched(_spans(config, chunk.ndim) - 1 + chunk, config.page_size)
 
 
-def fixed_pages(config: SchedulerConfig, control: Control) -> Int32[Array, " rows"]:
+def fixed_pages(config: SchedulerConfig, state: SchedulerState) -> Int32[Array, " rows"]:
     """What a row holds of the last pool from start to end: its cross KV, or one state."""
     if config.layout.cross:
-        return ceil_div(control.sources, config.page_size)
+        return ceil_div(state.sources, config.page_size)
     return zeros(config.rows) + config.layout.recurrent
 
 
@@ -56,11 +56,11 @@ def with_last(
 
 
 def promise(
-    config: SchedulerConfig, control: Control, row: Int, wanted: Int
+    config: SchedulerConfig, state: SchedulerState, row: Int, wanted: Int
 ) -> Int32[Array, " pools"]:
     """What admitting a row takes from the spare pages, if it shares none."""
-    pages = jnp.minimum(wanted, most_held(config, control.rows.length[row]))
-    return with_last(config, pages, fixed_pages(config, control)[row])
+    pages = jnp.minimum(wanted, most_held(config, state.rows.length[row]))
+    return with_last(config, pages, fixed_pages(config, state)[row])
 
 
 def of_pool(config: SchedulerConfig, pool: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
@@ -69,10 +69,10 @@ def of_pool(config: SchedulerConfig, pool: Int32[Array, "*shape"]) -> Int32[Arra
 
 
 def owed_pages(
-    config: SchedulerConfig, control: Control, wanted: Wanted
+    config: SchedulerConfig, state: SchedulerState, wanted: Wanted
 ) -> Int32[Array, "pools rows"]:
     """The pages promised to each admitted row that it does not hold yet."""
-    rows, size = control.rows, config.page_size
+    rows, size = state.rows, config.page_size
     end, first = ceil_div(rows.planned, size), first_pages(config, rows.computed)
     most = most_held(config, rows.length - rows.computed)
 
@@ -81,50 +81,50 @@ def owed_pages(
             return wanted - end
         # A shared page frees nothing when the window leaves it, so it does not count as held.
         places = first[i][:, None] + arange(min(pages_touched(window, size), config.max_pages))
-        table = control.pools[i].table.at[arange(config.rows)[:, None], places]
-        holders = pool.holders_of(control.pools[i], table.get(mode="fill", fill_value=OUT_OF_RANGE))
+        table = state.pools[i].table.at[arange(config.rows)[:, None], places]
+        holders = pool.holders_of(state.pools[i], table.get(mode="fill", fill_value=OUT_OF_RANGE))
         own = end - first[i] - count(holders > 1, axis=1)
         return jnp.minimum(wanted - end, most[i] - own)
 
     by_pool = jnp.stack([owed(*x) for x in enumerate(config.layout.windows)])
     unstarted = rows.status == Status.ADMITTED
-    by_pool = with_last(config, by_pool, unstarted * fixed_pages(config, control))
-    return jnp.where(control.charged, jnp.maximum(by_pool, 0), 0)
+    by_pool = with_last(config, by_pool, unstarted * fixed_pages(config, state))
+    return jnp.where(state.charged, jnp.maximum(by_pool, 0), 0)
 
 
-def available_pages(control: Control) -> Int32[Array, " pools"]:
+def available_pages(state: SchedulerState) -> Int32[Array, " pools"]:
     """The pages that are free or can be evicted."""
-    return jnp.stack([x.available for x in control.pools])
+    return jnp.stack([x.available for x in state.pools])
 
 
 def spare_pages(
-    config: SchedulerConfig, control: Control, wanted: Wanted
+    config: SchedulerConfig, state: SchedulerState, wanted: Wanted
 ) -> Int32[Array, " pools"]:
     """The available pages that are promised to no one. Below 0, someone must be preempted."""
-    return available_pages(control) - count(owed_pages(config, control, wanted), axis=1)
+    return available_pages(state) - count(owed_pages(config, state, wanted), axis=1)
 
 
-def reserve(config: SchedulerConfig, control: Control) -> Int32[Array, " pools"]:
+def reserve(config: SchedulerConfig, state: SchedulerState) -> Int32[Array, " pools"]:
     """The spare pages that are kept for snapshots which other prompts are likely to use."""
-    states = config.points.reserve(control.pools[-1].size)
+    states = config.points.reserve(state.pools[-1].size)
     return with_last(config, zeros(config.layout.paged), states)
 
 
 def can_afford(
     config: SchedulerConfig,
-    control: Control,
+    state: SchedulerState,
     owed: Int32[Array, "pools rows"],
     tokens: Int32[Array, " rows"],
 ) -> Bool[Array, ""]:
     """Whether rows can compute `tokens` more without a page that is promised to another."""
-    planned, size = control.rows.planned, config.page_size
+    planned, size = state.rows.planned, config.page_size
     begun = ceil_div(planned + tokens, size) - ceil_div(planned, size)
-    fits = count(jnp.maximum(owed, begun), axis=1) <= available_pages(control)
+    fits = count(jnp.maximum(owed, begun), axis=1) <= available_pages(state)
     return jnp.all(fits[: config.layout.paged])
 
 
-def free_slots(config: SchedulerConfig, control: Control) -> Int32[Array, ""]:
-    return config.slots - count(control.charged)
+def free_slots(config: SchedulerConfig, state: SchedulerState) -> Int32[Array, ""]:
+    return config.max_num_seqs - count(state.charged)
 
 
 def _spans(config: SchedulerConfig, more_axes: int) -> np.ndarray:

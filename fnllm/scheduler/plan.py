@@ -19,7 +19,7 @@ class Copies(NamedTuple):
     destination: Int32[Array, "pools n"]
 
 
-class Moves(NamedTuple):
+class NewRows(NamedTuple):
     """The rows that start or restart in this step. Most steps have none."""
 
     total: Int
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 
     folds: Int32[Array, " rows"]  # Accepted drafts, to be folded into their rows' states.
     stores: Copies  # To the host tier.
-    moves: Moves
+    new_rows: NewRows
     batch: Batch
     snapshots: Copies
     loads: Copies  # From the host tier.
@@ -91,9 +91,9 @@ def add_copies(listed: Copies, more: Copies) -> Copies:
     return Copies(*map(jax.vmap(append), listed, more))
 
 
-def no_moves(config: SchedulerConfig) -> Moves:
-    slots, pools = config.slots, len(config.pages)
-    return Moves(
+def no_new_rows(config: SchedulerConfig) -> NewRows:
+    slots, pools = config.max_num_seqs, len(config.pages)
+    return NewRows(
         total=zeros(),
         row=zeros(slots),
         computed=zeros(slots),

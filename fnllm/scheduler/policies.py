@@ -1,10 +1,10 @@
 """Admission policies. To make your own, `_replace` some of a built-in one's functions."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32, Real
+from jaxtyping import Array, Bool, Int32, PyTree, Real
 
 from fnllm.scheduler.decisions import Decisions
 
@@ -39,12 +39,12 @@ class Policy(NamedTuple):
       update: The next state, after a step's decisions.
     """
 
-    init: Callable[[int], Any]
-    order: Callable[[Any, Requests], Real[Array, " rows"]]
-    admit: Callable[[Any, Requests], Bool[Array, " rows"]]
-    reserve: Callable[[Any, Requests], Int32[Array, " rows"]]
-    victim: Callable[[Any, Requests], Real[Array, " rows"]]
-    update: Callable[[Any, Requests, Decisions], Any]
+    init: Callable[[int], PyTree]
+    order: Callable[[PyTree, Requests], Real[Array, " rows"]]
+    admit: Callable[[PyTree, Requests], Bool[Array, " rows"]]
+    reserve: Callable[[PyTree, Requests], Int32[Array, " rows"]]
+    victim: Callable[[PyTree, Requests], Real[Array, " rows"]]
+    update: Callable[[PyTree, Requests, Decisions], PyTree]
 
 
 # Made once, so that a built-in policy equals itself and can be known by its functions.

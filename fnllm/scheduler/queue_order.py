@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Real
 
 from fnllm.fields import INT_MAX
-from fnllm.scheduler.control import Control, Route, view
 from fnllm.scheduler.policies import Policy, Requests
+from fnllm.scheduler.state import Route, SchedulerState, view
 
 
 class Queued(NamedTuple):
@@ -28,15 +28,15 @@ class Order(NamedTuple):
     can_requeue: Bool[Array, " rows"]  # The row waits, and has nothing that it would lose.
 
 
-def order(policy: Policy, control: Control, queued: Queued) -> Order:
+def order(policy: Policy, state: SchedulerState, queued: Queued) -> Order:
     """The policy sees the queued requests as further rows of the table."""
-    in_table, rows = view(control), len(control.rows.status)
+    in_table, rows = view(state), len(state.rows.status)
     in_queue = Requests(
         waiting=queued.length > 0,
         admitted=jnp.zeros(len(queued.length), bool),
-        arrival=queued.number - control.arrivals,
+        arrival=queued.number - state.arrivals,
         priority=queued.priority,
-        time_left=jnp.where(queued.has_deadline, queued.deadline - control.clock, INT_MAX),
+        time_left=jnp.where(queued.has_deadline, queued.deadline - state.clock, INT_MAX),
         prompt_length=queued.length,
         length=queued.length,
         limit=queued.limit,
@@ -47,8 +47,8 @@ def order(policy: Policy, control: Control, queued: Queued) -> Order:
         initial = jnp.asarray(initial, own.dtype)
         return initial.at[tuple(map(slice, own.shape))].set(own)
 
-    state = jax.tree.map(extend, control.policy_state, policy.init(rows + len(queued.length)))
-    scores = policy.order(state, jax.tree.map(jnp.append, in_table, in_queue))
-    is_new = (in_table.length == in_table.prompt_length) & (control.rows.suspended == 0)
-    can_requeue = in_table.waiting & is_new & ~control.takes(Route.TAKEN_OVER)
+    extended = jax.tree.map(extend, state.policy_state, policy.init(rows + len(queued.length)))
+    scores = policy.order(extended, jax.tree.map(jnp.append, in_table, in_queue))
+    is_new = (in_table.length == in_table.prompt_length) & (state.rows.suspended == 0)
+    can_requeue = in_table.waiting & is_new & ~state.takes(Route.TAKEN_OVER)
     return Order(scores[:rows], scores[rows:], can_requeue)

@@ -4,19 +4,19 @@
 """
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, compact_indices, count, mask_index, zeros
 from fnllm.scheduler.config import Gates, SchedulerConfig
-from fnllm.scheduler.control import Control, Route, Status, view
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.schedule import schedule
+from fnllm.scheduler.state import Route, SchedulerState, Status, view
 
 Flag = Bool[Array, ""]
 
@@ -43,7 +43,7 @@ class PolicyChoice(NamedTuple):
     tokens: Int32[Array, " rows"]  # In the whole plan, with a burst's steps and drafts.
 
 
-class Answer(NamedTuple):
+class ShadowDecision(NamedTuple):
     examined: Flag
     choice: PolicyChoice
     kind: Int32[Array, " rows"]
@@ -64,8 +64,8 @@ class ShadowTally(NamedTuple):
 
     when: Int
     stops: Flag  # At the first difference.
-    gates: Any  # The shadow's, or None.
-    policy_state: Any
+    gates: PyTree  # The shadow's, or None.
+    policy_state: PyTree
     counts: Counts
     first_step: Int
     first_lists: Int32[Array, "2 rows"]
@@ -88,37 +88,41 @@ def init(other: SchedulerConfig, when: When, stops: bool) -> ShadowTally:
     )
 
 
-def ask(other: SchedulerConfig, control: Control, tally: ShadowTally, clock: Int) -> Answer:
+def ask(
+    other: SchedulerConfig, state: SchedulerState, tally: ShadowTally, clock: Int
+) -> ShadowDecision:
     """Plans a step under `other`, and keeps nothing of it but the choice."""
-    rows, status = control.rows, control.rows.status
+    rows, status = state.rows, state.rows.status
     moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
     conditions = jnp.stack([status != Status.FREE, status == Status.WAITING, moving])
     examined = conditions[tally.when].any() & ~(tally.stops & (tally.counts.differing > 0))
 
     def choose() -> PolicyChoice:
-        transfers = control.transfers and control.transfers._replace(gates=tally.gates)
-        theirs = control._replace(policy_state=tally.policy_state, transfers=transfers)
+        transfers = state.transfers and state.transfers._replace(gates=tally.gates)
+        theirs = state._replace(policy_state=tally.policy_state, transfers=transfers)
         after, _, decisions = schedule(other, theirs, Events(clock))
         return _choice(after, decisions)
 
     nothing = PolicyChoice(zeros(other.rows), jnp.zeros(other.rows, bool), zeros(other.rows))
-    fetches = control.takes(Route.RECEIVE) & (status == Status.WAITING)
+    fetches = state.takes(Route.RECEIVE) & (status == Status.WAITING)
     ready = (status >= Status.RUNNING) & (rows.planned >= rows.prompt_length - 1)
     kind = jnp.select(
         [fetches, ready], [RequestPhase.TRANSFER_INIT, RequestPhase.READY], RequestPhase.OTHER
     )
-    return Answer(examined, lax.cond(examined, choose, lambda: nothing), kind.astype(jnp.int32))
+    return ShadowDecision(
+        examined, lax.cond(examined, choose, lambda: nothing), kind.astype(jnp.int32)
+    )
 
 
 def compare(
     other: SchedulerConfig,
-    control: Control,
+    state: SchedulerState,
     decisions: Decisions,
     tally: ShadowTally,
-    answer: Answer,
+    answer: ShadowDecision,
 ) -> ShadowTally:
-    """Takes the run's own `control` and `decisions`, as `schedule` returned them."""
-    arms = jax.tree.map(lambda *x: jnp.stack(x), _choice(control, decisions), answer.choice)
+    """Takes the run's own `state` and `decisions`, as `schedule` returned them."""
+    arms = jax.tree.map(lambda *x: jnp.stack(x), _choice(state, decisions), answer.choice)
     has = jax.vmap(lambda x: jnp.zeros(other.rows, bool).at[x].set(True, mode="drop"))(arms.listed)
     alone = has & ~has[::-1] & answer.examined
 
@@ -131,16 +135,16 @@ def compare(
     tangled = ~agree(has & has[::-1]) | alone.any(axis=1).all()
     flags = (count(answer.examined & x) for x in (True, differs, executed, tangled))
     is_first = answer.examined & differs & (tally.counts.differing == 0)
-    new = alone & (tally.counted != control.rows.arrived)
+    new = alone & (tally.counted != state.rows.arrived)
     of_kind = answer.kind == arange(len(RequestPhase))[:, None]
     return tally._replace(
         # The shadow's own state follows what really happened.
-        policy_state=other.policy.update(tally.policy_state, view(control), decisions),
+        policy_state=other.policy.update(tally.policy_state, view(state), decisions),
         counts=add(tally.counts, Counts(jnp.int32(1), *flags)),
         first_step=jnp.where(is_first, tally.counts.steps, tally.first_step),
         first_lists=jnp.where(is_first, arms.listed, tally.first_lists),
         alone=tally.alone + count(new[:, None] & of_kind, axis=2),
-        counted=jnp.where(new, control.rows.arrived, tally.counted),
+        counted=jnp.where(new, state.rows.arrived, tally.counted),
     )
 
 
@@ -148,15 +152,15 @@ def add(counts: Counts, more: Counts) -> Counts:
     return jax.tree.map(lambda x, y: jnp.minimum(x + y, OUT_OF_RANGE), counts, more)
 
 
-def _choice(control: Control, decisions: Decisions) -> PolicyChoice:
+def _choice(state: SchedulerState, decisions: Decisions) -> PolicyChoice:
     """The candidates are the rows that admission lets compute or begin a transfer."""
-    rows, reason = control.rows, decisions.reason
+    rows, reason = state.rows, decisions.reason
     # A transfer that awaits another's pages is put off like a deferred one.
     awaits = (reason == Reason.AWAITS_PREFIX) & (rows.status == Status.WAITING)
     deferred = awaits | (reason == Reason.DEFERRED)
     admitted = (rows.status == Status.ADMITTED) | (rows.status == Status.RUNNING)
     candidate = admitted | deferred | (reason == Reason.IN_TRANSFER)
-    by_admission = jnp.argsort(rows.admitted - control.serial).astype(jnp.int32)
+    by_admission = jnp.argsort(rows.admitted - state.serial).astype(jnp.int32)
     tokens = decisions.tokens * decisions.steps + decisions.drafts
     return PolicyChoice(_filter(by_admission, candidate), deferred, tokens)
 

@@ -14,9 +14,9 @@ class GateResult(NamedTuple):
     blocked: Bool[Array, ""]  # Nothing passed, and nothing can until an active transfer ends.
 
 
-def budget(max_tokens_in_buffer: int | None, multiplier: float, page_size: int) -> int:
+def budget(max_tokens_in_buffer: int, multiplier: float, page_size: int) -> int:
     """In pages, of which there is at least one. 0 stands for no gate."""
-    pages = ceil_div(max_tokens_in_buffer or 0, page_size)
+    pages = ceil_div(max_tokens_in_buffer, page_size)
     return min(max(int(pages * multiplier), min(pages, 1)), OUT_OF_RANGE)
 
 

@@ -1,24 +1,25 @@
 """Takes a list of waiting rows in order, for as long as the ledgers allow."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import Int, arange, assign, count, first, mask_index
 from fnllm.scheduler import adapters, ledgers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
+from fnllm.scheduler.state import SchedulerState, Status
 
 Mask = Bool[Array, " rows"]
+Carry = TypeVar("Carry")
 Flag = Bool[Array, ""]
 
 
 class _Round(NamedTuple):
-    state: Any
+    carry: PyTree
     pending: Mask  # In the policy's order.
     latest: Int  # The turn of the last waiting row that was considered.
     open: Flag  # Until a row is short of pages.
@@ -26,17 +27,17 @@ class _Round(NamedTuple):
 
 def serve(
     config: SchedulerConfig,
-    state: Any,
+    carry: Carry,
     order: Int32[Array, " rows"],
     *,
     waiting: Mask,
     is_open: Flag,
-    consider: Callable[[Any, Int], tuple[Any, Flag]],
-    admitted: Callable[[Any], Mask | bool] = lambda state: False,
-) -> Any:
+    consider: Callable[[Carry, Int], tuple[Carry, Flag]],
+    admitted: Callable[[Carry], Mask | bool] = lambda carry: False,
+) -> Carry:
     """Has each row in turn `consider`ed, if there is a slot for it and one for its adapter.
 
-    `state` has a `control` and `decisions`. `consider` says whether the row's pages fit. A shortage
+    `carry` has a `state` and `decisions`. `consider` says whether the row's pages fit. A shortage
     stops the list, but one of adapter slots does so only once the row has lost its patience. Rows
     that are `admitted` already get their turn regardless.
     """
@@ -44,23 +45,23 @@ def serve(
 
     def standing(now: _Round) -> tuple[Mask, Mask, Flag]:
         """The rows that are free to go, those to be skipped, and whether there is a slot."""
-        lacking, overdue = (x[order] for x in adapters.lacking(config, now.state.control))
+        lacking, overdue = (x[order] for x in adapters.lacking(config, now.carry.state))
         left = now.pending & listed
         left &= turns < first(left & lacking & overdue)
-        return left & ~lacking, left & lacking, ledgers.free_slots(config, now.state.control) > 0
+        return left & ~lacking, left & lacking, ledgers.free_slots(config, now.carry.state) > 0
 
     def candidates(now: _Round) -> Mask:
         unhindered, _, has_slot = standing(now)
-        others = now.pending & jnp.broadcast_to(admitted(now.state), config.rows)[order]
+        others = now.pending & jnp.broadcast_to(admitted(now.carry), config.rows)[order]
         return others | (unhindered & now.open & has_slot)
 
     def visit(now: _Round) -> _Round:
         turn = first(candidates(now))
-        state, fits = consider(now.state, order[turn])
+        carry, fits = consider(now.carry, order[turn])
         latest = jnp.where(listed[turn], turn, now.latest)
-        return _Round(state, now.pending.at[turn].set(False), latest, now.open & fits)
+        return _Round(carry, now.pending.at[turn].set(False), latest, now.open & fits)
 
-    start = _Round(state, jnp.ones(config.rows, bool), jnp.int32(-1), is_open)
+    start = _Round(carry, jnp.ones(config.rows, bool), jnp.int32(-1), is_open)
     end = lax.while_loop(lambda now: jnp.any(candidates(now)), visit, start)
 
     def by_row(mask: Mask) -> Mask:
@@ -70,21 +71,21 @@ def serve(
     skipped &= (turns < end.latest) | (end.open & has_slot)
     is_next = end.open & (turns == first(end.pending & listed & ~skipped))
     ledger = jnp.where(has_slot, int(Ledger.ADAPTERS), int(Ledger.SLOTS))
-    control, decisions = end.state.control, end.state.decisions
+    state, decisions = end.carry.state, end.carry.decisions
     decisions = record(decisions, by_row(is_next), reason=Reason.SHORT, ledger=ledger, need=1)
-    if control.adapters:
-        control, decisions = adapters.skip(control, decisions, by_row(skipped))
-    return end.state._replace(control=control, decisions=decisions)
+    if state.adapters:
+        state, decisions = adapters.skip(state, decisions, by_row(skipped))
+    return end.carry._replace(state=state, decisions=decisions)
 
 
 def charge(
     config: SchedulerConfig,
-    control: Control,
+    state: SchedulerState,
     decisions: Decisions,
     row: Int,
     need: Int32[Array, " pools"],
     free: Int32[Array, " pools"],
-) -> tuple[Control, Decisions, Flag]:
+) -> tuple[SchedulerState, Decisions, Flag]:
     """Admits a row if its pages fit, and records the tightest pool either way."""
     tightest, fits = jnp.argmin(free - need), jnp.all(need <= free)
     decisions = record(
@@ -96,8 +97,6 @@ def charge(
         need=need[tightest],
         free=free[tightest],
     )
-    new = fits & (control.rows.status[row] == Status.WAITING)
-    rows = assign(
-        control.rows, mask_index(new, row), status=Status.ADMITTED, admitted=control.serial
-    )
-    return control._replace(rows=rows, serial=control.serial + count(new)), decisions, fits
+    new = fits & (state.rows.status[row] == Status.WAITING)
+    rows = assign(state.rows, mask_index(new, row), status=Status.ADMITTED, admitted=state.serial)
+    return state._replace(rows=rows, serial=state.serial + count(new)), decisions, fits

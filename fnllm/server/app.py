@@ -13,14 +13,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnllm.errors import InputError
-from fnllm.fields import integer, literal, show
+from fnllm.fields import JsonObject, literal, show
 from fnllm.server import callers, chat, completions, request_handle, serialization, tokenization
 from fnllm.server.engine_thread import EngineThread
 from fnllm.server.handlers import JSON, Handlers
 from fnllm.server.metrics import Metrics
 from fnllm.server.options import ServerOptions
-from fnllm.server.request_body import RequestBody
-from fnllm.server.serialization import ApiError, Json
+from fnllm.server.protocol import ExplanationQuery
+from fnllm.server.serialization import ApiError
 from fnllm.server.served_models import ServedModels
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -28,7 +28,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 def create(served: ServedModels, engine_thread: EngineThread, options: ServerOptions) -> ASGIApp:
     metrics = Metrics(engine_thread)
-    service = Handlers(served, engine_thread, metrics, options)
+    handlers = Handlers(served, engine_thread, metrics, options)
     # A redirect would put the client's path and host in a header.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in ApiError, InputError, RecursionError, HTTPException, ClientDisconnect, Exception:
@@ -36,19 +36,19 @@ def create(served: ServedModels, engine_thread: EngineThread, options: ServerOpt
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await service.generate(completions.read, request)
+        return await handlers.generate(completions.read, request)
 
     @app.post("/v1/chat/completions")
-    async def converse(request: Request) -> Response:
-        return await service.generate(chat.read, request)
+    async def chat_completions(request: Request) -> Response:
+        return await handlers.generate(chat.read, request)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await service.compute(tokenization.tokenize, request)
+        return await handlers.compute(tokenization.tokenize, request)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return await service.compute(tokenization.detokenize, request)
+        return await handlers.compute(tokenization.detokenize, request)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -60,14 +60,14 @@ def create(served: ServedModels, engine_thread: EngineThread, options: ServerOpt
 
     @app.get("/v1/explanations/{reply_id}")
     async def explain(reply_id: str, request: Request) -> Response:
-        query = RequestBody({name: literal(x) for name, x in request.query_params.items()})
-        prompt, index = (query.take(name, integer(0), 0) for name in ("prompt", "index"))
-        query.close()
+        query = ExplanationQuery.read(
+            {name: literal(x) for name, x in request.query_params.items()}
+        )
         if (is_named := callers.is_named_in(reply_id, request.state.api_key)) is None:
             raise ApiError(404, f"no request {show(reply_id)} was answered under this API key")
         try:
             found = await engine_thread.call(
-                lambda x: x.explain(request_handle.request_id(reply_id, prompt), index)
+                lambda x: x.explain(request_handle.request_id(reply_id, query.prompt), query.index)
             )
         except InputError as error:
             raise ApiError(404, str(error)) from None
@@ -86,7 +86,7 @@ def create(served: ServedModels, engine_thread: EngineThread, options: ServerOpt
     return _counted(_locked(app, options.api_key), metrics)
 
 
-def _json(value: Json) -> Response:
+def _json(value: JsonObject) -> Response:
     return Response(serialization.encode(value), media_type=JSON)
 
 

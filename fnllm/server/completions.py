@@ -5,47 +5,42 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer
+from fnllm.fields import JsonObject, integer
 from fnllm.outputs import Update
-from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm.server import protocol
-from fnllm.server.request_body import RequestBody
-from fnllm.server.serialization import Json
+from fnllm.server.generation_request import GenerationRequest, RequestOptions, Writer, read_options
 from fnllm.server.served_models import ServedModels
 
-DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
-def read(served: ServedModels, api_key: int, body: RequestBody) -> protocol.GenerationRequest:
-    given, echo = _listed(body.need("prompt")), body.take("echo", boolean, False)
-    logprobs = body.take("logprobs", integer(0, MAX_LOGPROBS))
-    most = body.take("max_tokens", integer(0 if echo else 1), DEFAULT_MAX_TOKENS)
-    model = served.model_of(body)
-    terms = protocol.read_options(
-        served, model, api_key, body, len(given), logprobs, max_tokens=most or 1
+def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRequest:
+    body = protocol.CompletionRequest.read(fields)
+    given, echo, logprobs = _listed(body.prompt), body.echo, body.logprobs
+    most, model = integer(0 if echo else 1)("max_tokens", body.max_tokens), served.model(body.model)
+    options = read_options(
+        served, model, api_key, body, prompts=len(given), logprobs=logprobs, max_tokens=most or 1
     )
-    body.close(**protocol.NEUTRAL, suffix="", add_special_tokens=True)
     if (scores := echo and logprobs is not None) and served.is_encoder_decoder:
         raise InputError("echo cannot go with logprobs: an encoder gives its prompt none")
     prompts = [served.render(x).token_ids for x in given]
     # Each choice repeats them, at no cost to the engine, so a few bytes could ask for gigabytes.
-    echoed = scores and sum(map(len, prompts)) * terms.params.n * (1 + logprobs)
+    echoed = scores and sum(map(len, prompts)) * options.params.n * (1 + (logprobs or 0))
     if echoed > (limit := served.max_echo_logprobs):
         raise InputError(f"echo, logprobs and n ask for {echoed} logprobs; the limit is {limit}")
     ends = [_ends(served, x) if scores else [] for x in given]
 
-    def writer(i: int, scored: Update | None) -> protocol.Writer:
-        choice = _CompletionChoice(served, terms)
+    def writer(i: int, scored: Update | None) -> Writer:
+        choice = _CompletionChoice(served, options)
         if echo:
             text = given[i] if isinstance(given[i], str) else served.decoder.decode(prompts[i])
             choice.echo(text, prompts[i], ends[i], scored)
-        if terms.return_token_ids:
+        if options.return_token_ids:
             choice.opening["prompt_token_ids"] = prompts[i]
         return choice.write
 
-    return protocol.GenerationRequest(
-        terms=terms,
+    return GenerationRequest(
+        options=options,
         prompts=prompts,
         id_prefix="cmpl",
         head={"object": "text_completion"},
@@ -74,13 +69,16 @@ def _ends(served: ServedModels, prompt: str | list[int]) -> list[int]:
 
 
 class _CompletionChoice:
-    def __init__(self, served: ServedModels, terms: protocol.RequestOptions) -> None:
-        self._spelling, self._spell = served.spelling, terms.spell
-        self._shows_tokens = bool(terms.spell or terms.return_token_ids)
-        self._text, self._rows = "", list[tuple[Any, ...]]()  # The prompt's, until they are sent.
+    def __init__(self, served: ServedModels, options: RequestOptions) -> None:
+        self._spelling, self._spell = served.spelling, options.spell
+        self._shows_tokens = bool(options.spell or options.return_token_ids)
+        self._text, self._rows = (
+            "",
+            list[tuple[object, ...]](),
+        )  # The prompt's, until they are sent.
         self._at, self._utf8 = 0, _Utf8("replace")
-        self._starts_afresh = served.is_encoder_decoder and not terms.params.structured_outputs
-        self.opening: Json = {}
+        self._starts_afresh = served.is_encoder_decoder and not options.params.structured_outputs
+        self.opening: JsonObject = {}
 
     def echo(self, text: str, ids: list[int], ends: list[int], scored: Update | None) -> None:
         self._text, self._at = text, len(text)
@@ -89,7 +87,7 @@ class _CompletionChoice:
             self._rows = [(self._spell(ids[0]), None, None, 0)]
             self._rows += _rows(self._spell, scored, offsets[1:]) if scored else []
 
-    def write(self, update: Update) -> Json | None:
+    def write(self, update: Update) -> JsonObject | None:
         text, self._text, logprobs = self._text + update.text, "", None
         if not (text or update.completion or self._shows_tokens):
             return None
@@ -110,7 +108,7 @@ class _CompletionChoice:
 
 def _rows(
     spell: Callable[[int], str], update: Update, offsets: Iterable[int]
-) -> Iterator[tuple[Any, ...]]:
+) -> Iterator[tuple[object, ...]]:
     steps = zip(update.token_ids, update.logprobs, update.top_logprobs, offsets, strict=True)
     for token, logprob, top, offset in steps:
         named: dict[str, float] = {}

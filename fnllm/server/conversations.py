@@ -2,15 +2,13 @@
 
 import inspect
 import re
-from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, show
+from fnllm.fields import JsonObject, instance_of, show
 from fnllm.inputs.chat_template import SWITCHES, IgnoredToolsError
 from fnllm.inputs.input_processor import RenderedPrompt
 from fnllm.server import tools
-from fnllm.server.request_body import RequestBody, a
-from fnllm.server.serialization import Json
+from fnllm.server.protocol import Conversation, TemplateSwitches
 from fnllm.server.served_models import ServedModel, ServedModels
 
 # OpenAI's fields of a message. Its client adds `parsed`, which repeats the content.
@@ -24,44 +22,46 @@ _TEMPLATE_FIELD = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=\\?['"])""")  # m.x o
 def render(
     served: ServedModels,
     model: ServedModel,
-    body: RequestBody,
-    offered: Any,
+    body: Conversation,
     *,
     may_call: bool = True,
 ) -> RenderedPrompt:
-    listed = body.need("messages", a(list))
+    listed = body.messages
     if not listed:
         raise InputError("messages is empty")
     known = _FIELDS.union(_TEMPLATE_FIELD.findall(str(model.template.chat_template)))
     messages = tools.for_template(
         [_message(f"messages[{i}]", x, known) for i, x in enumerate(listed)]
     )
-    keywords: Any = {"chat_template_kwargs": _keywords(served, body), "adapter": model.adapter}
+    keywords: JsonObject = {
+        "chat_template_kwargs": _keywords(served, body),
+        "adapter": model.adapter,
+    }
     try:
-        return served.render(messages, tools=offered or None, **keywords)
+        return served.render(messages, tools=body.tools or None, **keywords)
     except IgnoredToolsError:
         if may_call:
             raise
     return served.render(messages, **keywords)
 
 
-def _keywords(served: ServedModels, body: RequestBody) -> Json:
-    keywords = body.take("chat_template_kwargs", a(dict), {})
+def _keywords(served: ServedModels, body: Conversation) -> JsonObject:
+    keywords = dict(body.chat_template_kwargs or {})
     # These are not the template's variables. `chat_template` would run the client's own program.
     reserved = inspect.signature(served.tokenizer.apply_chat_template).parameters
     for name in keywords.keys() & reserved.keys() - {*SWITCHES, "documents"}:
         raise InputError(f"chat_template_kwargs cannot set {name}")
-    inner = RequestBody(
-        {name: keywords.pop(name, None) for name in SWITCHES}, "chat_template_kwargs"
+    inner = TemplateSwitches.read(
+        {x: keywords.pop(x, None) for x in SWITCHES}, "chat_template_kwargs"
     )
     for source in inner, body:
-        keywords |= {name: source.take(name, boolean) for name in SWITCHES if name in source}
+        keywords |= {x: getattr(source, x) for x in SWITCHES if x in source.model_fields_set}
     return keywords
 
 
-def _message(where: str, given: Any, known: set[str]) -> Json:
+def _message(where: str, given: object, known: set[str]) -> JsonObject:
     """Clients send a reply back as they got it, with every field that was null."""
-    message = {name: x for name, x in a(dict)(where, given).items() if x is not None}
+    message = {name: x for name, x in instance_of(dict)(where, given).items() if x is not None}
     for name, value in message.items():
         if name not in known or (value and name in ("audio", "function_call")):
             raise InputError(f"the field {show(f'{where}.{name}')} is not supported")
@@ -74,7 +74,7 @@ def _message(where: str, given: Any, known: set[str]) -> Json:
     return message
 
 
-def _text(where: str, part: Any) -> str:
+def _text(where: str, part: object) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
             return text

@@ -6,27 +6,27 @@ import functools
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from fnllm.errors import InputError, error_context
+from fnllm.fields import JsonObject
 from fnllm.server import request_body, serialization
 from fnllm.server.engine_thread import EngineThread
+from fnllm.server.generation_request import GenerationRequest
 from fnllm.server.metrics import Metrics
 from fnllm.server.options import ServerOptions
-from fnllm.server.protocol import GenerationRequest
-from fnllm.server.request_body import RequestBody
 from fnllm.server.request_handle import RequestHandle
 from fnllm.server.responses import ResponseWriter
-from fnllm.server.serialization import ApiError, Json
+from fnllm.server.serialization import ApiError
 from fnllm.server.served_models import ServedModels
 
 T = TypeVar("T")
 RequestParser = Callable[
-    [ServedModels, int, RequestBody], GenerationRequest
-]  # Given the place of the API key.
+    [ServedModels, int, JsonObject], GenerationRequest
+]  # The int is the API key's.
 
 JSON, SLICE_BYTES = "application/json", 2**16
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -52,7 +52,7 @@ class Handlers:
         metrics.pending.set_function(lambda: self._pending)
 
     async def compute(
-        self, fn: Callable[[ServedModels, RequestBody], Json], request: Request
+        self, fn: Callable[[ServedModels, JsonObject], JsonObject], request: Request
     ) -> Response:
         """Answers a request that does not need the engine."""
         with self._places(1):
@@ -72,18 +72,18 @@ class Handlers:
         arrived, served = time.monotonic(), self._served
         with contextlib.ExitStack() as held:
             with self._places(1):
-                ask = await asyncio.to_thread(
+                generation = await asyncio.to_thread(
                     lambda: read(served, api_key, request_body.parse(raw))
                 )
-                if ask.terms.params.structured_outputs:
+                if generation.options.params.structured_outputs:
                     # For as long as it is held, the engine finds it compiled.
-                    _grammar = await _on(self._compiling, lambda: _compile(served, ask))
-            held.enter_context(self._places(ask.choices))
-            job = RequestHandle(self._engine_thread, served, ask)
-            await held.enter_context(job).submit()
-            held.callback(self._metrics.record, ask, job.choices, arrived)
-            reply = ResponseWriter(ask, job, await job.scores())
-            if ask.terms.stream:
+                    _grammar = await _on(self._compiling, lambda: _compile(served, generation))
+            held.enter_context(self._places(generation.choices))
+            handle = RequestHandle(self._engine_thread, served, generation)
+            await held.enter_context(handle).submit()
+            held.callback(self._metrics.record, generation, handle.choices, arrived)
+            reply = ResponseWriter(generation, handle, await handle.scores())
+            if generation.options.stream:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
                 async with contextlib.aclosing(reply.stream()) as pieces:
                     async for piece in pieces:
@@ -123,13 +123,13 @@ class Handlers:
             self._pending -= wanted
 
 
-def _compile(served: ServedModels, ask: GenerationRequest) -> object:
+def _compile(served: ServedModels, generation: GenerationRequest) -> object:
     with (
         error_context("the tools cannot be enforced")
-        if ask.enforces_tools
+        if generation.enforces_tools
         else contextlib.nullcontext()
     ):
-        return served.compile_grammar(ask.terms.params)
+        return served.compile_grammar(generation.options.params)
 
 
 async def _send(send: Send, data: bytes) -> None:
@@ -146,7 +146,7 @@ async def _on(threads: ThreadPoolExecutor, fn: Callable[[], T]) -> T:
 class _WhileConnected(Response):
     """Cancels its work when the client leaves, whether or not anything has been sent."""
 
-    def __init__(self, work: Callable[[Send], Coroutine[Any, Any, None]]) -> None:
+    def __init__(self, work: Callable[[Send], Coroutine[object, object, None]]) -> None:
         super().__init__()
         self._work = work
 

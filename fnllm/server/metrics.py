@@ -7,8 +7,8 @@ import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram
 
 from fnllm.server.engine_thread import EngineThread
+from fnllm.server.generation_request import GenerationRequest
 from fnllm.server.output_queue import OutputQueue
-from fnllm.server.protocol import GenerationRequest
 
 SECONDS = [x * 10.0**power for power in range(-2, 3) for x in (1, 2.5, 5)]
 
@@ -28,13 +28,15 @@ class Metrics:
         usage = Gauge("kv_cache_usage", "The share of the fullest pool that requests hold.", **own)
         usage.set_function(lambda: max(engine_thread.kv_cache_usage))
 
-    def record(self, ask: GenerationRequest, output_queue: OutputQueue, arrived: float) -> None:
+    def record(
+        self, generation: GenerationRequest, output_queue: OutputQueue, arrived: float
+    ) -> None:
         """Counts a request that the engine accepted, however it ended."""
-        model, finished = ask.terms.model.name, output_queue.finished.values()
+        model, finished = generation.options.model.name, output_queue.finished.values()
         for completion in finished:
             self._choices.labels(model, completion.finish_reason).inc()
-        self._choices.labels(model, "cancelled").inc(ask.choices - len(finished))
-        self._tokens.labels(model, "prompt").inc(sum(map(len, ask.prompts)))
+        self._choices.labels(model, "cancelled").inc(generation.choices - len(finished))
+        self._tokens.labels(model, "prompt").inc(sum(map(len, generation.prompts)))
         self._tokens.labels(model, "cached").inc(output_queue.cached_tokens)
         self._tokens.labels(model, "output").inc(output_queue.tokens)
         if output_queue.first_heard is not None:

@@ -1,25 +1,25 @@
 """The server's own options."""
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnllm.config import validators
 from fnllm.errors import InputError
-from fnllm.fields import boolean, check_options, integer, number, one_of, option, show, size
+from fnllm.fields import boolean, integer, number, one_of, show, size
 from fnllm.sampling.params import MAX_CHOICES
 from fnllm.server.tools import FORMATS
+from fnllm.validation import Converted, Options, option
 
 
-def _keys(name: str, value: Any) -> tuple[str, ...]:
+def _keys(name: str, value: object) -> tuple[str, ...]:
     """Its errors do not show the value."""
-    keys = tuple([value] if isinstance(value, str) else value)
+    keys = tuple(value if isinstance(value, list | tuple) else [value])
     if "" in keys:  # As from a variable that was meant to be set.
         raise InputError("the API key is empty; to serve without one, give none")
     if not all(isinstance(x, str) and re.fullmatch("[!-~]+", x) for x in keys):
         raise InputError(f"{name} must be printable ASCII without spaces")
-    return keys
+    return tuple(map(str, keys))
 
 
 def _adapters(name: str, value: Any) -> dict[str, str]:
@@ -29,13 +29,12 @@ def _adapters(name: str, value: Any) -> dict[str, str]:
     return dict(pairs)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class ServerOptions:
+class ServerOptions(Options, frozen=True):
     host: str = option(
         validators.LOOPBACK, validators.host, "The address to listen on; 0.0.0.0 is all."
     )
     port: int = option(8000, integer(0, 2**16 - 1), "The port to listen on; 0 is any.")
-    api_key: Sequence[str] = option(
+    api_key: Converted[str | Sequence[str], tuple[str, ...]] = option(
         (), _keys, "A bearer token to require. FNLLM_API_KEY sets them too, between spaces."
     )
     served_model_name: str = option(
@@ -47,7 +46,7 @@ class ServerOptions:
     tool_call_parser: str = option(
         "auto", one_of("auto", *FORMATS), f"{', '.join(FORMATS)}; auto reads the chat template."
     )
-    max_body_bytes: int = option("8MiB", size(1), "The largest request.")
+    max_body_bytes: Converted[int | str, int] = option("8MiB", size(1), "The largest request.")
     max_choices: int = option(
         128, integer(1, MAX_CHOICES), "Most choices in a request: its prompts times n."
     )
@@ -65,5 +64,5 @@ class ServerOptions:
     )
     warm_up: bool | None = option(None, boolean, "Compile before serving: off on a CPU, or on.")
 
-    def __post_init__(self) -> None:
-        check_options(self)
+    def __repr_args__(self) -> list[tuple[str, object]]:
+        return [(name, x) for name, x in vars(self).items() if name != "api_key"]

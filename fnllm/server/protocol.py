@@ -1,117 +1,127 @@
-"""A checked request for text, and the fields that both kinds of request have."""
+"""The bodies of requests, as pydantic models. A field that is None was absent or null."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated
+
+import pydantic
 
 from fnllm.errors import InputError
-from fnllm.fields import INT_MAX, boolean, integer, one_of, show
-from fnllm.outputs import Update
-from fnllm.sampling.params import SamplingParams
-from fnllm.server import callers, token_text
-from fnllm.server.request_body import RequestBody, a
-from fnllm.server.serialization import Json
-from fnllm.server.served_models import ServedModel, ServedModels
+from fnllm.fields import INT_MAX, JsonObject, integer, one_of, show
+from fnllm.sampling.params import MAX_LOGPROBS, SamplingParams
+from fnllm.server.request_body import Flag, JsonDict, JsonList, RequestBody, Text, only
+from fnllm.validation import Checked, declared
 
-# Gives a choice's own fields for each of its updates in turn, or None if there is nothing to say.
-Writer = Callable[[Update], Json | None]
-
-# What the server does anyway, for fields of OpenAI's and vLLM's that it does not have.
-NEUTRAL = {
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "skip_special_tokens": True,
-    "spaces_between_special_tokens": True,
-    "bad_words": [],
-}
+Count = Annotated[int, Checked(integer(0))]
+Length = Annotated[int, Checked(integer(1))]
+TopLogprobs = Annotated[int, Checked(integer(0, MAX_LOGPROBS))]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RequestOptions:
-    """How to compute a request, and how to send its reply."""
-
-    model: ServedModel
-    caller: callers.Caller
-    params: SamplingParams
-    priority: int
-    stream: bool
-    include_usage: bool
-    return_token_ids: bool
-    spell: Callable[[int], str] | None  # Names tokens in logprobs, if any are wanted.
+class StreamOptions(RequestBody):
+    include_usage: Flag = False
+    include_obfuscation: object = only(False)
+    continuous_usage_stats: object = only(False)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerationRequest:
-    terms: RequestOptions
-    prompts: list[list[int]]
-    id_prefix: str
-    head: Json  # The reply's own fields.
-    writer: Callable[[int, Update | None], Writer]  # Given a prompt's index and its scores.
-    scores: bool = False  # Whether the prompts' logprobs are wanted.
-    generates: bool = True
-    continues: bool = False  # Whether the text goes on from the prompt's.
-    chat_template_date: str | None = None
-    enforces_tools: bool = False  # Whether the grammar was made from them.
-
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * self.terms.params.n
+class JsonSchemaFormat(RequestBody):
+    json_schema: JsonDict = pydantic.Field(alias="schema")
+    name: Text = ""
+    description: Text = ""
+    strict: Flag = False  # The output fits the schema either way.
 
 
-def read_options(
-    served: ServedModels,
-    model: ServedModel,
-    api_key: int,
-    body: RequestBody,
-    prompts: int,
-    logprobs: int | None,
-    **sampling: Any,
-) -> RequestOptions:
-    """`sampling` has the fields of `SamplingParams` that the caller has read in its own way."""
-    sampling |= {"logprobs": logprobs}
-    given = {x.name: body.take(x.name) for x in dataclasses.fields(SamplingParams)}
-    constraints = [x.pop("structured_outputs", None) for x in (given, sampling)]
-    constraint, *others = [x for x in (*constraints, _format(body)) if x is not None] or [None]
-    if others:
-        raise InputError("give only one of response_format, structured_outputs and a forced tool")
-    params = SamplingParams(**given | sampling, structured_outputs=constraint)
-    if (choices := prompts * params.n) > served.max_choices:
-        raise InputError(
-            f"n and prompt ask for {choices} choices; the limit is {served.max_choices}"
-        )
-    if (best_of := body.take("best_of", default=params.n)) != params.n:
-        raise InputError(f"best_of can only be {params.n}, as n is, not {show(best_of)}")
-    body.take("metadata")  # It labels a request, and asks nothing of its reply.
-    streaming = body.inner("stream_options")
-    include_usage = streaming.take("include_usage", boolean, False)
-    streaming.close(include_obfuscation=False, continuous_usage_stats=False)
-    by_id = body.take("return_tokens_as_token_ids", boolean)
-    return RequestOptions(
-        model=model,
-        caller=callers.read(api_key, body),
-        params=params,
-        priority=body.take("priority", integer(-INT_MAX), 0),
-        stream=body.take("stream", boolean, False),
-        include_usage=include_usage,
-        return_token_ids=body.take("return_token_ids", boolean, False),
-        spell=None if logprobs is None else token_text.by_id if by_id else served.spelling.text,
-    )
+class ResponseFormat(RequestBody):
+    type: Annotated[str, Checked(one_of("text", "json_object", "json_schema"))]
+    json_schema: JsonSchemaFormat | None = None
+
+    def as_structured_outputs(self) -> JsonObject | None:
+        if self.type == "json_schema":
+            if not self.json_schema:
+                raise InputError("response_format.json_schema.schema is required")
+            return {"json": self.json_schema.json_schema}
+        if self.json_schema:
+            raise InputError("the field 'response_format.json_schema' is not supported")
+        return {"json_object": True} if self.type == "json_object" else None
 
 
-def _format(body: RequestBody) -> Json | None:
-    """`response_format` as `structured_outputs`."""
-    if "response_format" not in body:
-        return None
-    format, constraint = body.inner("response_format"), None
-    match format.need("type", one_of("text", "json_object", "json_schema")):
-        case "json_object":
-            constraint = {"json_object": True}
-        case "json_schema":
-            named = format.inner("json_schema")
-            constraint = {"json": named.need("schema", a(dict))}
-            for label in "name", "description":
-                named.take(label, a(str))
-            named.take("strict", boolean)  # The output fits the schema either way.
-            named.close()
-    format.close()
-    return constraint
+class ModelRequest(RequestBody):
+    model: Text | None = None
+
+
+class SamplingRequest(ModelRequest, extra="allow"):
+    """What both kinds of request for text have. The fields of `SamplingParams` are its extras."""
+
+    response_format: ResponseFormat | None = None
+    best_of: object = None
+    priority: Annotated[int, Checked(integer(-INT_MAX))] = 0
+    stream: Flag = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: Flag = False
+    return_tokens_as_token_ids: Flag = False
+    metadata: object = None  # It labels a request, and asks nothing of its reply.
+    # These name the caller.
+    safety_identifier: Text = ""
+    user: Text = ""
+    prompt_cache_key: Text = ""
+    cache_salt: Text = ""
+    use_beam_search: object = only(False)
+    length_penalty: object = only(1)
+    skip_special_tokens: object = only(True)
+    spaces_between_special_tokens: object = only(True)
+    bad_words: object = only([])
+
+    def model_post_init(self, context: object, /) -> None:
+        for name in self.model_extra or ():
+            if name not in declared(SamplingParams):
+                raise InputError(f"the field {show(name)} is not supported")
+
+
+class CompletionRequest(SamplingRequest):
+    prompt: object
+    echo: Flag = False
+    logprobs: TopLogprobs | None = None
+    max_tokens: object = 16  # As at OpenAI. It may be 0 with `echo`.
+    suffix: object = only("")
+    add_special_tokens: object = only(True)
+
+
+class TemplateSwitches(RequestBody):
+    add_generation_prompt: Flag | None = None
+    continue_final_message: Flag | None = None
+
+
+class Conversation(ModelRequest, TemplateSwitches):
+    messages: JsonList
+    tools: JsonList | None = None
+    chat_template_kwargs: JsonDict | None = None
+    add_special_tokens: object = only(False)
+
+
+class ChatCompletionRequest(Conversation, SamplingRequest, extra="allow"):
+    tool_choice: object = None
+    parallel_tool_calls: Flag = True
+    max_completion_tokens: Length | None = None
+    max_tokens: Length | None = None
+    logprobs: Flag = False
+    top_logprobs: TopLogprobs = 0
+    service_tier: Annotated[str, Checked(one_of("auto", "default"))] = "auto"
+    store: object = only(False)
+    modalities: object = only(["text"])
+    echo: object = only(False)
+
+
+class TokenizeChatRequest(Conversation):
+    return_token_strs: object = only(False)
+
+
+class TokenizeCompletionRequest(ModelRequest):
+    prompt: Text
+    add_special_tokens: Flag = True
+    return_token_strs: object = only(False)
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: JsonList
+
+
+class ExplanationQuery(RequestBody):
+    prompt: Count = 0
+    index: Count = 0

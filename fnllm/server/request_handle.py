@@ -8,8 +8,8 @@ from fnllm.engine.engine import Engine
 from fnllm.inputs.chat_template import DATE
 from fnllm.outputs import Completion, Update
 from fnllm.server.engine_thread import EngineThread, OutputRoute
+from fnllm.server.generation_request import GenerationRequest
 from fnllm.server.output_queue import OutputQueue
-from fnllm.server.protocol import GenerationRequest
 from fnllm.server.serialization import ApiError
 from fnllm.server.served_models import ServedModels
 
@@ -23,23 +23,25 @@ class RequestHandle:
     """Leaving its `with` block cancels whatever is unfinished."""
 
     def __init__(
-        self, engine_thread: EngineThread, served: ServedModels, ask: GenerationRequest
+        self, engine_thread: EngineThread, served: ServedModels, generation: GenerationRequest
     ) -> None:
-        self._engine_thread, self._served, self._ask = engine_thread, served, ask
-        self.id = ask.terms.caller.reply_id(ask.id_prefix)
+        self._engine_thread, self._served, self._ask = engine_thread, served, generation
+        self.id = generation.options.caller.reply_id(generation.id_prefix)
         self._identity: identity.Identity = {}  # Known once it is submitted.
-        self._generated = [request_id(self.id, i) for i in range(len(ask.prompts))]
+        self._generated = [request_id(self.id, i) for i in range(len(generation.prompts))]
         self._scored = {
             i: f"{self._generated[i]}.echo"
-            for i, prompt in enumerate(ask.prompts)
-            if ask.scores and len(prompt) > 1
+            for i, prompt in enumerate(generation.prompts)
+            if generation.scores and len(prompt) > 1
         }
-        unit = 1 if ask.terms.caller.is_named else served.page_size
-        self.choices = OutputQueue(ask.choices, eager=ask.terms.stream, reuse_unit=unit)
+        unit = 1 if generation.options.caller.is_named else served.page_size
+        self.choices = OutputQueue(
+            generation.choices, eager=generation.options.stream, reuse_unit=unit
+        )
         self._scores = OutputQueue(len(self._scored), eager=False)
 
     def __enter__(self) -> Self:
-        n = self._ask.terms.params.n
+        n = self._ask.options.params.n
         self._engine_thread.listen(
             {x: OutputRoute(self.choices, i * n) for i, x in enumerate(self._generated)}
             | {x: OutputRoute(self._scores, i) for i, x in self._scored.items()}
@@ -69,18 +71,18 @@ class RequestHandle:
         return scores
 
     def _submit(self, engine: Engine) -> None:
-        prompts, terms = self._ask.prompts, self._ask.terms
-        self._identity = engine.identity(terms.model.adapter)
+        prompts, options = self._ask.prompts, self._ask.options
+        self._identity = engine.identity(options.model.adapter)
         if date := self._ask.chat_template_date:  # The request may have its own.
             self._identity[DATE] = date
-        shared: Any = {"priority": terms.priority, "adapter": terms.model.adapter}
-        shared |= {"cache_salt": terms.caller.cache_salt}
+        shared: Any = {"priority": options.priority, "adapter": options.model.adapter}
+        shared |= {"cache_salt": options.caller.cache_salt}
         # Scoring reuses nothing, so it goes first and generation reuses its pages.
         for i, name in self._scored.items():
             engine.submit_scoring(
-                prompts[i], logprobs=terms.params.logprobs, request_id=name, **shared
+                prompts[i], logprobs=options.params.logprobs, request_id=name, **shared
             )
         shared |= {"coalesce": True, "continues": self._ask.continues}
-        shared["reuse_whole_pages"] = not terms.caller.is_named
+        shared["reuse_whole_pages"] = not options.caller.is_named
         for prompt, name in zip(prompts, self._generated, strict=True):
-            engine.submit(prompt, terms.params, request_id=name, **shared)
+            engine.submit(prompt, options.params, request_id=name, **shared)

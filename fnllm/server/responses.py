@@ -5,32 +5,33 @@ import dataclasses
 import time
 from collections.abc import AsyncGenerator, Iterator
 
+from fnllm.fields import JsonObject
 from fnllm.outputs import Update
 from fnllm.server import serialization
-from fnllm.server.protocol import GenerationRequest, Writer
+from fnllm.server.generation_request import GenerationRequest, Writer
 from fnllm.server.request_handle import RequestHandle
-from fnllm.server.serialization import ApiError, Json
+from fnllm.server.serialization import ApiError
 
 QUICK_TOKENS = 64  # The logprobs of more would hold the event loop up, so a thread writes them.
 
 
 class ResponseWriter:
     def __init__(
-        self, ask: GenerationRequest, job: RequestHandle, scores: dict[int, Update]
+        self, generation: GenerationRequest, handle: RequestHandle, scores: dict[int, Update]
     ) -> None:
         self._ask, self._terms, self._output_queue, self._scores = (
-            ask,
-            ask.terms,
-            job.choices,
+            generation,
+            generation.options,
+            handle.choices,
             scores,
         )
-        self._fingerprint = job.fingerprint
+        self._fingerprint = handle.fingerprint
         self._writers: dict[int, Writer] = {}
-        self._head = ask.head | {
-            "id": job.id,
+        self._head = generation.head | {
+            "id": handle.id,
             "created": int(time.time()),
-            "model": ask.terms.model.name,
-            "system_fingerprint": job.fingerprint(),
+            "model": generation.options.model.name,
+            "system_fingerprint": handle.fingerprint(),
         }
 
     async def whole(self) -> bytes:
@@ -69,22 +70,22 @@ class ResponseWriter:
             self._head.pop("prompt_token_ids", None)  # Once is enough.
         return b"".join(events)
 
-    def _openings(self) -> list[Json]:
+    def _openings(self) -> list[JsonObject]:
         """OpenAI's client needs a chat's choices to open in order, and with nothing to add up."""
         if self._writers or self._head["object"] != "chat.completion.chunk":
             return []
-        blank: Json = {"delta": {"role": "assistant", "content": ""}}
+        blank: JsonObject = {"delta": {"role": "assistant", "content": ""}}
         blank |= {"logprobs": None, "finish_reason": None}
         blank |= {"token_ids": []} if self._terms.return_token_ids else {}
         return [{"index": i} | blank for i in range(self._ask.choices)]
 
-    def _choices(self, updates: dict[int, Update]) -> Iterator[Json]:
+    def _choices(self, updates: dict[int, Update]) -> Iterator[JsonObject]:
         for update in updates.values():
             if update.completion and self._ask.generates:
                 self._head["system_fingerprint"] = self._fingerprint(update.completion)
         return (x for index, update in updates.items() if (x := self._choice(index, update)))
 
-    def _choice(self, index: int, update: Update) -> Json | None:
+    def _choice(self, index: int, update: Update) -> JsonObject | None:
         if index not in self._writers:
             prompt = index // self._terms.params.n
             self._writers[index] = self._ask.writer(prompt, self._scores.get(prompt))
@@ -92,7 +93,7 @@ class ResponseWriter:
             update = _without_tokens(update)
         if (own := self._writers[index](update)) is None:
             return None
-        choice: Json = {"index": index, "finish_reason": None}
+        choice: JsonObject = {"index": index, "finish_reason": None}
         if done := update.completion:
             choice |= {"finish_reason": done.finish_reason, "stop_reason": done.stop_reason}
             choice["seed"] = done.seed
@@ -100,7 +101,7 @@ class ResponseWriter:
             choice["token_ids"] = update.token_ids
         return choice | own
 
-    def _usage(self) -> Json:
+    def _usage(self) -> JsonObject:
         """A prompt counts once, however many choices it has."""
         given, made = (
             sum(map(len, self._ask.prompts)),

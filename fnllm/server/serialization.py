@@ -1,9 +1,8 @@
 """What goes out: strict JSON, server-sent events, and OpenAI's error object."""
 
 import json
-from typing import Any
 
-Json = dict[str, Any]
+from fnllm.fields import JsonObject
 
 DONE = b"data: [DONE]\n\n"
 _encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False)
@@ -17,7 +16,7 @@ class ApiError(Exception):
         self.status, self.message, self.code = status, message, code
 
     @property
-    def json(self) -> Json:
+    def json(self) -> JsonObject:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
@@ -26,9 +25,9 @@ class ApiError(Exception):
         return ApiError(self.status, self.message, self.code)
 
 
-def encode(value: Json) -> bytes:
+def encode(value: JsonObject) -> bytes:
     return _encoder.encode(value).encode()
 
 
-def event(value: Json) -> bytes:
+def event(value: JsonObject) -> bytes:
     return b"data: %b\n\n" % encode(value)

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.inputs import chat_template, lora_registry
 from fnllm.server import tools
 from fnllm.server.options import ServerOptions
-from fnllm.server.request_body import RequestBody, a
-from fnllm.server.serialization import ApiError, Json
+from fnllm.server.serialization import ApiError
 from fnllm.server.token_text import TokenText
 
 log = logging.getLogger("fnllm")
@@ -48,8 +47,8 @@ class ServedModels:
         self._tool_format = tools.FORMATS.get(options.tool_call_parser)
         self._created = int(time.time())
 
-    def model_of(self, body: RequestBody) -> ServedModel:
-        name = self._known(body.take("model", a(str), self.name))
+    def model(self, name: str | None) -> ServedModel:
+        name = self._known(self.name if name is None else name)
         try:
             adapter = self._read_adapter(folder) if (folder := self.adapters[name]) else None
         except InputError as error:  # Its folder has changed, and the message has the path.
@@ -60,7 +59,7 @@ class ServedModels:
         )
         return ServedModel(name, adapter, template, self._tool_format or tools.detect(template))
 
-    def card(self, name: str) -> Json:
+    def card(self, name: str) -> JsonObject:
         return {
             "id": self._known(name),
             "object": "model",

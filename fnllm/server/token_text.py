@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from fnllm.requests.detokenizer import BYTE_TOKEN, lead_of
+from fnllm.requests.detokenizer import BYTE_TOKEN, prefix_tokens
 
 # A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -14,7 +14,7 @@ _BYTES = {chr(x): x for x in _PRINTABLE} | {chr(256 + i): x for i, x in enumerat
 class TokenText:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
-        self._lead = lead_of(tokenizer)
+        self._lead = prefix_tokens(tokenizer)
         self.bytes, self.text = functools.cache(self._bytes), functools.cache(self._text)
 
     def _bytes(self, token: int, *, first: bool = False, hide_special: bool = False) -> bytes:

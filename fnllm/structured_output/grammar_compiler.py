@@ -14,6 +14,8 @@ import numpy as np
 from jaxtyping import UInt8
 
 from fnllm.errors import InputError, error_context
+from fnllm.fields import JsonObject
+from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.sampling import constraints, schemas
 
 Mask = UInt8[np.ndarray, " bytes"]
@@ -48,7 +50,7 @@ class GrammarCompiler:
     It also finds an older one that someone still holds.
     """
 
-    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+    def __init__(self, tokenizer: HfTokenizer, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
         self._cached = functools.lru_cache(GRAMMARS_KEPT)(self._find)
         self._held = weakref.WeakValueDictionary[tuple[str, str], Grammar]()
@@ -79,7 +81,7 @@ class GrammarCompiler:
 
         with error_context(f"structured_outputs.{kind} cannot be compiled"):
             if (matcher := _guarded(start)).is_error():
-                why = complaint(matcher)  # A position helps only in Lark that the user wrote.
+                why = error_message(matcher)  # A position helps only in Lark that the user wrote.
                 raise ValueError(why if kind == "grammar" else _POSITION.sub("", why))
         return Grammar(matcher, spelling, self._eos_ids)
 
@@ -98,7 +100,7 @@ class GrammarCompiler:
         return vocabulary, np.packbits(spells[: self._vocab_size], bitorder="little")
 
 
-def complaint(matcher: Any) -> str:
+def error_message(matcher: Any) -> str:
     """A failed matcher's error, short and on one line."""
     if (message := matcher.get_error()).startswith("NoExtension"):
         return NO_TOKEN_FITS
@@ -123,7 +125,7 @@ def _as_lark(kind: str, text: str) -> str:
             return text
 
 
-def _bounded(schema: dict[str, Any]) -> dict[str, Any]:
+def _bounded(schema: JsonObject) -> JsonObject:
     """With a limit on whitespace, unless the schema has its own rule."""
     options = schema.get("x-guidance", {})
     if not isinstance(options, dict) or options.get("whitespace_flexible") is False:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fnllm.device.mask_inputs import MaskInputs
+from fnllm.sampling.masks import Masks
 from fnllm.structured_output.bad_words import BadWordMasks
-from fnllm.structured_output.grammar_compiler import NO_TOKEN_FITS, Grammar, Mask, complaint
+from fnllm.structured_output.grammar_compiler import NO_TOKEN_FITS, Grammar, Mask, error_message
 
 FAILED = "structured_outputs failed"
 
@@ -40,7 +42,7 @@ class TokenMasker:
         self._grammar, self._bad_words = grammar, bad_words
         self._stops = {*(grammar.eos_ids if grammar else ()), *stop_ids}
         self._generated = 0
-        self._place = self._survey(grammar and grammar.start.deep_copy(), prompt)
+        self._place = self._mask_state(grammar and grammar.start.deep_copy(), prompt)
         self._ahead: list[tuple[int, _MaskState]] = []  # Each draft, and where it leads.
 
     def allows(self, token: int) -> bool:
@@ -71,14 +73,14 @@ class TokenMasker:
         """Why the last of those masks is empty."""
         if not (matcher := (self._ahead[-1][1] if self._ahead else self._place).matcher):
             return "bad_words_ids allows no token"
-        return f"{FAILED}: {complaint(matcher) if matcher.is_error() else NO_TOKEN_FITS}"
+        return f"{FAILED}: {error_message(matcher) if matcher.is_error() else NO_TOKEN_FITS}"
 
     def _after(self, place: _MaskState, token: int) -> _MaskState:
         if place.matcher:
             place.matcher.consume_token(token)
-        return self._survey(place.matcher, (*place.latest, token))
+        return self._mask_state(place.matcher, (*place.latest, token))
 
-    def _survey(self, matcher: Any, tokens: Sequence[int]) -> _MaskState:
+    def _mask_state(self, matcher: Any, tokens: Sequence[int]) -> _MaskState:
         if not self._bad_words:
             return _MaskState(matcher, (), self._grammar_mask(matcher))
         latest = tuple(tokens[max(len(tokens) - self._bad_words.context, 0) :])
@@ -97,13 +99,15 @@ class TokenMasker:
         return mask
 
 
-def fill(masks: Any, guides: Mapping[int, TokenMasker], rows: list[int], mask_inputs: Any) -> None:
+def fill(
+    masks: Masks, maskers: Mapping[int, TokenMasker], rows: list[int], mask_inputs: MaskInputs
+) -> None:
     """Writes into blank `Masks` those of a batch's `rows`, given its `Outlook` in NumPy."""
     used = 0
     for row, samples, generated, latest, drafts in zip(
         rows, *(column.tolist() for column in mask_inputs), strict=False
     ):
-        if samples and (guide := guides.get(row)):
+        if samples and (guide := maskers.get(row)):
             guide.advance(generated, latest)
             own = guide.masks(drafts[: samples - 1])
             masks.first[row], masks.bits[used : used + len(own)] = used, own

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from jaxtyping import PyTree
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.snapshots import Why
 from fnllm.outputs import Decision
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime.model_runner import StepResult
-from fnllm.scheduler.decisions import Ledger, Reason
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason
 
 KEPT = 10_000
 _NUMBERS = ["pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens"]
@@ -38,7 +39,7 @@ class DecisionLog:
     def reset(self, row: int) -> None:
         self._last[row] = -1
 
-    def add(self, decisions: Any, sequences: Mapping[int, Sequence]) -> None:
+    def add(self, decisions: PyTree[np.ndarray], sequences: Mapping[int, Sequence]) -> None:
         reason, ledger, tokens = decisions.reason, decisions.ledger, decisions.tokens
         steps = int(decisions.steps)
         code = (steps * (tokens > 0) * len(Reason) + reason) * len(Ledger) + ledger
@@ -91,7 +92,7 @@ class DecisionLog:
                 accepted=int(progress.size[1:, run].sum()),
             )
 
-    def _add_pool(self, decisions: Any, pool: int) -> None:
+    def _add_pool(self, decisions: Decisions, pool: int) -> None:
         record = functools.partial(self._record, request_id=None, ledger="kv", pool=pool)
         evicted, (length, *resizing) = decisions.evicted[pool], decisions.resizing
         if pages := tuple(evicted[evicted != OUT_OF_RANGE].tolist()):

@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from fnllm.errors import InputError
-from fnllm.fields import integer, show
+from fnllm.fields import JsonObject, integer, show
 from fnllm.requests.explanation import COLUMNS, Explanation, RequestTimeline
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.tracing import trace_format
 from fnllm.tracing.reader import Folder, Trace
 
-Row = dict[str, Any]
+Row = JsonObject
 
 
 def explain(trace: Folder, request_id: Hashable, index: int = 0) -> Explanation:
@@ -58,7 +58,7 @@ def explanations(
 
 
 def _begin(
-    timelines: dict[int, RequestTimeline], requests: Any, wanted: Callable[[Row], bool]
+    timelines: dict[int, RequestTimeline], requests: pa.Table, wanted: Callable[[Row], bool]
 ) -> None:
     rows = requests.select(["request", "request_id", "index", "step", "time", "given_output"])
     for x, prompt, source in zip(

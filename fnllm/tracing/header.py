@@ -14,7 +14,7 @@ from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points
 from fnllm.config.options import EngineOptions
-from fnllm.fields import one_of
+from fnllm.fields import JsonObject, one_of
 from fnllm.memory.memory_plan import MemoryPlan
 from fnllm.scheduler.config import Gates, SchedulerConfig
 from fnllm.scheduler.policies import POLICIES, Policy
@@ -22,7 +22,8 @@ from fnllm.tracing import trace_format
 from fnllm.version import VERSION
 
 CUSTOM = "custom"  # A user's policy or eviction. Its code is never in a trace.
-_PLUGINS: dict[str, Mapping[str, Any]] = {"policy": POLICIES, "eviction": EVICTIONS}
+_PLUGINS: dict[str, Mapping[str, object]] = {"policy": POLICIES, "eviction": EVICTIONS}
+_STORED_AS = {"max_num_seqs": "slots", "token_budget": "budget"}  # Fields of `SchedulerConfig`.
 _NESTED = "versions", "options", "sizing", "scheduler"
 
 
@@ -36,7 +37,7 @@ class Header:
     kernels: str
     overlap: bool
     versions: Mapping[str, str]
-    options: Mapping[str, Any]  # As they were given.
+    options: Mapping[str, Any]  # As they were given. The others are None.
     sizing: Mapping[str, Any]
     scheduler: Mapping[str, Any]
 
@@ -57,6 +58,8 @@ class Header:
     def config(self) -> SchedulerConfig:
         """With the default policy and eviction in place of custom ones."""
         fields = _tuples(self.scheduler)
+        for name, stored in _STORED_AS.items():
+            fields[name] = fields.pop(stored)
         fields |= {
             "layout": Layout(**_tuples(fields["layout"])),
             "points": Points(**_tuples(fields["points"])),
@@ -84,9 +87,11 @@ def describe(
         kernels=kernels,
         overlap=overlap,
         versions=versions(),
-        options=plain(options) | {"weights": given_weights},
+        options=dict.fromkeys(vars(options))
+        | to_json(options.given())
+        | {"weights": given_weights},
         sizing=dataclasses.asdict(sizing),
-        scheduler=plain(config),
+        scheduler={_STORED_AS.get(name, name): x for name, x in to_json(config).items()},
     )
 
 
@@ -94,14 +99,14 @@ def versions() -> dict[str, str]:
     return {"fnllm": VERSION, "jax": jax.__version__, "python": platform.python_version()}
 
 
-def plain(value: Any) -> Any:
+def to_json(value: object) -> Any:
     if isinstance(value, Policy | Eviction):
         return next((k for k, x in (POLICIES | EVICTIONS).items() if x == value), CUSTOM)
     if isinstance(value, Gates):
         return value._asdict()
     fields = vars(value) if dataclasses.is_dataclass(value) else value
-    return {k: plain(x) for k, x in fields.items()} if isinstance(fields, Mapping) else value
+    return {k: to_json(x) for k, x in fields.items()} if isinstance(fields, Mapping) else value
 
 
-def _tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _tuples(fields: Mapping[str, Any]) -> JsonObject:
     return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}

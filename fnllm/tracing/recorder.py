@@ -15,6 +15,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from fnllm.errors import InputError, error_context
+from fnllm.fields import JsonObject
 from fnllm.tracing import rows, trace_format
 from fnllm.tracing.header import Header
 from fnllm.tracing.trace_format import SCHEMAS
@@ -25,7 +26,7 @@ PART_BYTES = 2**25
 PART_SECONDS = 1, 60  # A part lasts a tenth of the run so far, within these bounds.
 
 
-def claim(folder: str) -> None:
+def claim(folder: str | os.PathLike[str]) -> None:
     """Makes the folder, or refuses it, before any weights are loaded. "" is no trace."""
     if not folder:
         return
@@ -46,7 +47,7 @@ class Recorder:
         }
         self._builders |= {"steps": rows.steps, "decisions": rows.decisions, "tokens": rows.tokens}
         self._builders["requests"] = functools.partial(rows.requests, decode=decode)
-        self._notes = queue.Queue[dict[str, Any]](BACKLOG)
+        self._notes = queue.Queue[JsonObject](BACKLOG)
         self._unwritten = collections.defaultdict[str, list[pa.Table]](list)
         self._wake, self._closing = threading.Event(), False
         self._failure: Exception | None = None
@@ -99,7 +100,7 @@ class Recorder:
             except Exception as error:
                 self._failure, broken = error, True
 
-    def _convert(self, notes: list[dict[str, Any]]) -> int:
+    def _convert(self, notes: list[JsonObject]) -> int:
         """Returns the bytes that wait for the next part."""
         for name, build in self._builders.items():
             if some := [x[name] for x in notes if name in x]:

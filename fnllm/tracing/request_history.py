@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from fnllm.errors import InputError
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.requests.explanation import COLUMNS, Explanation, RequestTimeline
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime.model_runner import StepResult
-from fnllm.scheduler.decisions import Ledger, Reason
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason
 from fnllm.tracing.recorder import Recorder
 
 KEPT = 10_000  # Timelines of requests that have ended.
@@ -62,7 +62,7 @@ class RequestHistory:
             self._trace.note(events=self._event(event, rows) | more)
 
     def decide(
-        self, time: float, clock: int, decisions: Any, sequences: Mapping[int, Sequence]
+        self, time: float, clock: int, decisions: Decisions, sequences: Mapping[int, Sequence]
     ) -> None:
         said = decisions.reason * len(Ledger) + decisions.ledger
         news = (said != self._said) & (decisions.reason != Reason.NONE)
@@ -97,7 +97,7 @@ class RequestHistory:
             row |= {"output_tokens": len(x.token_ids), "cached_tokens": x.cached_tokens}
             self._trace.note(outcomes=row)
 
-    def _event(self, event: str, rows: list[int]) -> dict[str, Any]:
+    def _event(self, event: str, rows: list[int]) -> JsonObject:
         when = {"number": next(self._events), "step": self.step, "time": self._time}
         return when | {
             "event": event,

@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from fnllm.arrays import OUT_OF_RANGE
+from fnllm.fields import JsonObject
 from fnllm.requests import sequence
 from fnllm.runtime.model_runner import StepResult
+from fnllm.scheduler.decisions import Decisions
 from fnllm.tracing import trace_format
 from fnllm.tracing.trace_format import DECIDED, NULLS, SAMPLED, SCHEMAS
 
@@ -25,7 +27,7 @@ _UNSAMPLED = np.array([NULLS.get(name, 0) for name in SAMPLED], np.int32)[:, Non
 
 
 def requests(noted: Sequence[Submitted], decode: Decode | None) -> pa.Table:
-    def row(step: int, time: float, x: sequence.Sequence) -> dict[str, Any]:
+    def row(step: int, time: float, x: sequence.Sequence) -> JsonObject:
         arrival, ids = x.arrival(0), x.source or x.prompt
         pieces = [ids] if len(ids) <= HEAD + TAIL else [ids[:HEAD], ids[-TAIL:]]
         return {
@@ -61,7 +63,7 @@ def steps(noted: Sequence[Decided]) -> pa.Table:
     return pa.Table.from_pylist(rows, SCHEMAS["steps"])
 
 
-def of_step(decisions: Any) -> dict[str, Any]:
+def of_step(decisions: Decisions) -> JsonObject:
     """The decisions that are about no single request."""
     names = ["steps", "blocked", "stored", "pages", "held", "cached"]
     names += ["goal_length", "goal", "resized", "moved"]
@@ -71,7 +73,7 @@ def of_step(decisions: Any) -> dict[str, Any]:
     return dict(zip(names, (x.tolist() for x in arrays), strict=True), evicted=evicted)
 
 
-def of_rows(decisions: Any) -> np.ndarray:
+def of_rows(decisions: Decisions) -> np.ndarray:
     """The others, by column and row."""
     return np.array([getattr(decisions, name) for name in DECIDED])
 
@@ -99,7 +101,7 @@ def tokens(noted: Sequence[Committed]) -> pa.Table:
             request=request_of_row[rows[i]],
             row=rows[i],
             result=place,
-            logprob=result.sampled.logprob[place, runs[i]],
+            logprob=np.asarray(result.sampled.logprob)[place, runs[i]],
         )
 
     each = [columns(*x) for x in noted]

@@ -13,9 +13,9 @@ from pyarrow import compute
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.snapshots import Why
-from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Ledger, Reason
 from fnllm.scheduler.plan import NO_TOKEN, Finish
+from fnllm.scheduler.state import Route
 
 OLDEST, VERSION = 2, 3
 # The format that a column came with. In earlier ones it reads as 0.

@@ -12,16 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm.config.static import Config, configure
 from fnllm.errors import InputError, error_context
-from fnllm.models import trees
+from fnllm.models import user_weights
 from fnllm.models.checkpoint import loader
 from fnllm.models.lora import lora_params, lora_slots
 from fnllm.models.lora.peft import LoraUpdate
-from fnllm.models.shapes import weight_shapes
-from fnllm.models.spec import Model, Weights
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import weight_shapes
 from fnllm.sampling.params import MOST_TEMPERATURE
 from fnllm.sampling.processing import Processor
 from fnllm_kernels import Backend
@@ -37,25 +39,29 @@ class Parameters(NamedTuple):
 
     def rounded(self, config: Config) -> Weights:
         """What an Engine would compute with."""
-        core = config.device
-        updates = jax.tree.map(lambda x: trees.cast(x, core.dtype), self.updates)
-        weights = trees.rounded(core.model, self.weights, core.dtype)
-        return lora_slots.attach(weights, lora_slots.alone(core.model, updates, core.backend))
+        static = config.device
+        updates = jax.tree.map(lambda x: user_weights.cast(x, static.dtype), self.updates)
+        weights = user_weights.rounded(static.model, self.weights, static.dtype)
+        return lora_slots.attach(weights, lora_slots.alone(static.model, updates, static.backend))
 
     def unrounded(self, model: Model) -> Weights:
         """For gradients, which then add up in the user's own type."""
         updates = jax.tree.map(lambda x: x.astype(jnp.float32), self.updates)
-        return lora_slots.attach(self.weights, lora_slots.alone(model, updates, Backend.PLAIN))
+        return lora_slots.attach(
+            self.weights, lora_slots.alone(model, updates, Backend.DIFFERENTIABLE)
+        )
 
 
 def parameters(model: Model, weights: Weights, adapter: lora_params.Tree | None) -> Parameters:
-    weights = trees.checked(model, weights)
+    weights = user_weights.checked(model, weights)
     if model.encoder:
         raise InputError("an encoder-decoder model needs an Engine")
     return Parameters(weights, {} if adapter is None else lora_params.updates(model, adapter))
 
 
-def config(given: Parameters, model: Model, dtype: Any, length: int, **options: Any) -> Config:
+def config(
+    given: Parameters, model: Model, dtype: DTypeLike, length: int, **options: Any
+) -> Config:
     if not 2 <= length <= model.context_length:
         raise InputError(f"sequences must be 2 to {model.context_length} tokens, not {length}")
     shapes = weight_shapes(model, loader.resolve_dtype(dtype))
@@ -67,7 +73,7 @@ def config(given: Parameters, model: Model, dtype: Any, length: int, **options: 
 def array(name: str, value: Any, kinds: str, *shapes: tuple[int, ...]) -> Any:
     """In NumPy unless it is traced. `kinds` are NumPy's letters for the dtypes to accept."""
     with error_context(f"{name} must be one array, padded if its rows differ"):
-        x = jnp.asarray(value) if trees.is_traced(value) else np.asarray(value)
+        x = jnp.asarray(value) if user_weights.is_traced(value) else np.asarray(value)
     kind = "f" if jnp.issubdtype(x.dtype, jnp.floating) else getattr(x.dtype, "kind", "?")
     if kind not in kinds:
         noun = "booleans" if "b" in kinds else "numbers" if "f" in kinds else "integers"
@@ -106,7 +112,7 @@ def temperatures(value: Any, batch: int, least: float) -> tuple[Float32[Array, "
 
 
 def require(good: Any, name: str, rule: str) -> Good:
-    if not trees.is_traced(good) and not good.all():
+    if not user_weights.is_traced(good) and not good.all():
         raise InputError(f"{name} is wrong in row {np.argmin(good)}: {rule}")
     return good
 

@@ -9,17 +9,19 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool
 
+from fnllm import platforms
 from fnllm.arrays import arange, ceil_div, up_to_last
 from fnllm.config.static import Config
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer
 from fnllm.models.lora import lora_params
-from fnllm.models.spec import Model, Weights
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
 from fnllm.sampling.processing import Processor
-from fnllm.sampling.rules import GREEDY_BELOW
+from fnllm.sampling.tensors import GREEDY_BELOW
 from fnllm.training import exact, gradient, inputs
 from fnllm.training.scores import ScoreInputs, Scores
-from fnllm.training.transform_barrier import sealed
+from fnllm.training.transform_barrier import without_transforms
 
 MOST_AT_ONCE = 64  # Sequences in a pass. Each needs pages, and perhaps a recurrent state.
 
@@ -70,7 +72,7 @@ def logprobs(
     asked = True, boolean("return_entropy", return_entropy), boolean("return_hidden", return_hidden)
 
     if max_num_batched_tokens is None:
-        max_num_batched_tokens = 512 if jax.default_backend() == "cpu" else 4096
+        max_num_batched_tokens = platforms.current().logprobs_batched_tokens
     budget = min(integer(1)("max_num_batched_tokens", max_num_batched_tokens), batch * length)
     config = inputs.config(
         given,
@@ -84,42 +86,44 @@ def logprobs(
         page_size=page_size,
         kernels=kernels,
     )
-    question = ScoreInputs(tokens, mask, temperature, inputs.processor(logits_processor))
-    results = _answer(config, asked, given, question, known & allowed)
+    targets = ScoreInputs(tokens, mask, temperature, inputs.processor(logits_processor))
+    results = _logprobs(config, asked, given, targets, known & allowed)
     return results if len(results) > 1 else results[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _answer(
+def _logprobs(
     config: Config,
     asked: tuple[bool, ...],
     given: inputs.Parameters,
-    question: ScoreInputs,
+    targets: ScoreInputs,
     good: Bool[Array, " batch"],
 ) -> tuple[Array, ...]:
-    model, lengths = config.device.model, up_to_last(question.mask)
-    position = arange(question.mask.shape[1])
+    model, lengths = config.device.model, up_to_last(targets.mask)
+    position = arange(targets.mask.shape[1])
     # XLA would turn a division by a constant temperature into a product, with other bits.
-    temperature = lax.optimization_barrier(lax.stop_gradient(question.temperature))
-    question = question._replace(mask=question.mask & (position > 0), temperature=temperature)
-    scores = _graft(
-        sealed(functools.partial(exact.scores, config, asked[1]), given, question, lengths),
-        gradient.scores(config, asked[1], given.unrounded(model), question),
+    temperature = lax.optimization_barrier(lax.stop_gradient(targets.temperature))
+    targets = targets._replace(mask=targets.mask & (position > 0), temperature=temperature)
+    scores = _with_gradient_of(
+        without_transforms(
+            functools.partial(exact.scores, config, asked[1]), given, targets, lengths
+        ),
+        gradient.scores(config, asked[1], given.unrounded(model), targets),
     )
     hidden = jnp.where((position < lengths[:, None])[..., None], scores.hidden, 0)
     if model.logit_gain != 1:  # The final norm has it folded in.
         hidden = (hidden.astype(jnp.float32) / model.logit_gain).astype(hidden.dtype)
-    by_token = (jnp.where(question.mask, x, 0) for x in (scores.logprob, scores.entropy))
+    by_token = (jnp.where(targets.mask, x, 0) for x in (scores.logprob, scores.entropy))
     results = zip((*by_token, hidden), asked, strict=True)
     return tuple(jnp.where(good, x.T, jnp.nan).T for x, wanted in results if wanted)
 
 
 @jax.custom_jvp
-def _graft(value: Scores, differentiable: Scores) -> Scores:
+def _with_gradient_of(value: Scores, differentiable: Scores) -> Scores:
     """`value`, with the derivatives of `differentiable`, whose own value is never computed."""
     return value
 
 
-@_graft.defjvp
-def _graft_jvp(primals: tuple[Scores, Scores], tangents: tuple[Scores, Scores]) -> Any:
-    return _graft(*primals), tangents[1]
+@_with_gradient_of.defjvp
+def _with_gradient_of_jvp(primals: tuple[Scores, Scores], tangents: tuple[Scores, Scores]) -> Any:
+    return _with_gradient_of(*primals), tangents[1]

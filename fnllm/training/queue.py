@@ -18,11 +18,11 @@ from fnllm.arrays import (
     zeros,
 )
 from fnllm.errors import InputError
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.models.spec import Model
 from fnllm.sampling import request
 from fnllm.sampling.params import SamplingParams
-from fnllm.sampling.rules import GREEDY_BELOW
+from fnllm.sampling.tensors import GREEDY_BELOW
 from fnllm.scheduler import arrivals
 from fnllm.scheduler.events import Arrivals
 from fnllm.training import inputs
@@ -84,9 +84,7 @@ def make_queue(
     return PromptQueue(prompts, used, good, _seed_words(seeds, len(prompts)), temperature, like)
 
 
-def common_arrival(
-    model: Model, max_tokens: int, eos_ids: Any, sampling: dict[str, Any]
-) -> Arrivals:
+def common_arrival(model: Model, max_tokens: int, eos_ids: Any, sampling: JsonObject) -> Arrivals:
     """What the requests share. Its prompt is empty, so its lengths count from a prompt's end."""
     for name in sampling.keys() - set(SAMPLING):
         raise InputError(

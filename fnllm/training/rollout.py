@@ -9,24 +9,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32, PyTree
 
-from fnllm import step
+from fnllm import platforms, step
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, mask_index, zeros
-from fnllm.config.static import Config, default_batch
+from fnllm.config.static import Config
 from fnllm.fields import integer
 from fnllm.models.lora import lora_params
-from fnllm.models.spec import Model, Weights
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
 from fnllm.sampling.processing import Processor
-from fnllm.scheduler.control import Status
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN, Finish
+from fnllm.scheduler.state import Status
 from fnllm.training import inputs
 from fnllm.training.queue import PromptQueue, common_arrival, make_queue
-from fnllm.training.transform_barrier import sealed
+from fnllm.training.transform_barrier import without_transforms
 
-BURST = 8  # On a GPU, scheduling takes a fifth as long as a small model's step.
 FEW = 32  # The last rows to finish are padded to so many.
 
 
@@ -88,12 +88,12 @@ def rollout(
 
     The rest are the Engine's options.
     """
-    given, on_cpu = inputs.parameters(model, weights, adapter), jax.default_backend() == "cpu"
+    given, platform = inputs.parameters(model, weights, adapter), platforms.current()
     max_tokens = integer(1)("max_tokens", max_tokens)
     like = common_arrival(model, max_tokens, eos_token_ids, sampling)
     queue = make_queue(model, prompts, prompt_mask, seeds, temperature, like)
     batch, width = queue.prompts.shape
-    slots, budget = default_batch(on_cpu)
+    slots, budget = platform.max_num_seqs, platform.max_num_batched_tokens
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
     if max_num_batched_tokens is None:
         max_num_batched_tokens = max(min(budget, slots * width), slots)
@@ -109,23 +109,23 @@ def rollout(
         enable_prefix_caching=True,
         kernels=kernels,
     )
-    config = config if on_cpu else _for_a_gpu(config)
+    config = config if platform.is_cpu else _with_buckets(config, platform.max_scheduler_steps)
     return _run(config, given, queue, inputs.processor(logits_processor))
 
 
-def _for_a_gpu(config: Config) -> Config:
-    """There padding takes as long as tokens do, so steps come in a few sizes."""
+def _with_buckets(config: Config, burst: int) -> Config:
+    """On a GPU padding takes as long as tokens do, and scheduling a fifth as long as a step."""
     runs = config.scheduler.runs
     return dataclasses.replace(
         config,
-        scheduler=dataclasses.replace(config.scheduler, burst=BURST),
-        sizes=tuple(sorted({min(FEW, runs), runs, config.scheduler.budget})),
+        scheduler=dataclasses.replace(config.scheduler, burst=burst),
+        buckets=tuple(sorted({min(FEW, runs), runs, config.scheduler.token_budget})),
     )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(config: Config, *arguments: Any) -> Rollout:
-    return sealed(functools.partial(_serve, config), *arguments)
+def _run(config: Config, *arguments: PyTree) -> Rollout:
+    return without_transforms(functools.partial(_serve, config), *arguments)
 
 
 def _serve(
@@ -135,10 +135,10 @@ def _serve(
     weights, queue = given.rounded(config), lax.optimization_barrier(queue.to_the_left())
 
     def unfinished(loop: _Loop) -> Bool[Array, ""]:
-        return loop.waiting.any() | jnp.any(loop.state.control.rows.status != Status.FREE)
+        return loop.waiting.any() | jnp.any(loop.state.scheduler.rows.status != Status.FREE)
 
-    def turn(loop: _Loop) -> _Loop:
-        new, index = queue.take(loop.waiting, loop.state.control.rows.status == Status.FREE)
+    def one_step(loop: _Loop) -> _Loop:
+        new, index = queue.take(loop.waiting, loop.state.scheduler.rows.status == Status.FREE)
         holder = loop.holder.at[mask_index(index != OUT_OF_RANGE, new.row)].set(index, mode="drop")
 
         def by_prompt(logits: Array, tokens: Array, position: Int, row: Int) -> Array:
@@ -157,7 +157,7 @@ def _serve(
     start = _Loop(
         step.init(config), queue.good, zeros(config.scheduler.rows) + OUT_OF_RANGE, result
     )
-    return lax.while_loop(unfinished, turn, start).result
+    return lax.while_loop(unfinished, one_step, start).result
 
 
 def _record(result: Rollout, holder: Int32[Array, " rows"], out: step.Output) -> Rollout:

@@ -8,9 +8,10 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int
-from fnllm.device.decode import by_row
-from fnllm.models import forward
-from fnllm.models.spec import Model, Weights
+from fnllm.device.sampling import by_row
+from fnllm.models import transformer
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
 from fnllm.sampling.processing import Processor, process
 from fnllm_kernels import Backend, Logits
 
@@ -38,22 +39,24 @@ def score_tokens(
     backend: Backend,
     with_entropy: bool,
     weights: Weights,
-    question: ScoreInputs,
+    targets: ScoreInputs,
     before: Float[Array, "n width"],
     index: Indices,
     position: Indices,
     live: Int | None = None,
 ) -> tuple[Column, Column]:
     """The logprobs and entropies of some tokens, from the states of those before them."""
-    change = functools.partial(process, question.processor, model.vocab_size)
+    change = functools.partial(process, targets.processor, model.vocab_size)
 
     def judge(logits: Logits, index: Indices, position: Indices) -> tuple[Column, Column]:
-        logits = change(logits, question.tokens[index], position, index)
-        logits = kernels.temper(logits, question.temperature[index], backend=backend)
-        logprob = kernels.rate(logits, question.tokens[index, position], backend=backend).logprob
+        logits = change(logits, targets.tokens[index], position, index)
+        logits = kernels.apply_temperature(logits, targets.temperature[index], backend=backend)
+        logprob = kernels.token_logprobs(
+            logits, targets.tokens[index, position], backend=backend
+        ).logprob
         return logprob, _entropy(backend, logits) if with_entropy else jnp.zeros_like(logprob)
 
-    logits = forward.logits(model, backend, weights, before, live)
+    logits = transformer.logits(model, backend, weights, before, live)
     return by_row(backend, judge, live, logits, index, position)
 
 

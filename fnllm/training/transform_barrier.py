@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.interpreters.partial_eval import dce_jaxpr
+from jaxtyping import PyTree
 
 Out = TypeVar("Out")
 
 
-def sealed(fn: Callable[..., Out], *args: Any) -> Out:
+def without_transforms(fn: Callable[..., Out], *args: PyTree) -> Out:
     """`fn(*args)` with no derivative, and in a loop under `vmap`, which would reorder its sums."""
     # Tracing first also finds the arrays that a user's processor closes over.
     traced, like = jax.make_jaxpr(fn, return_shape=True)(*args)

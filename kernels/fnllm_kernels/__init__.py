@@ -1,15 +1,17 @@
 """Batch-invariant operations: a row's bits depend on that row alone.
 
-Each folder holds one operation: `portable.py` in plain JAX, `pallas.py` in Mosaic GPU for Hopper,
-and an entry point that takes a `Backend`. The two versions agree within rounding, not in bits.
-Mosaic is slow to import, so a Pallas version is imported when it is first called.
+Each folder holds one kernel. Its `__init__.py` has the entry points, which take a `Backend`, and
+the table of implementations: `portable.py` in plain JAX, and `pallas.py` in Mosaic GPU for Hopper.
+Two implementations agree within rounding, not in bits.
 
-Gradients go through `Backend.PLAIN` and the `whole_` operations, which fix no order.
+Gradients go through `Backend.DIFFERENTIABLE`, `dense_attention` and `chunked_recurrence`, which fix
+no order of summation.
 """
 
-from fnllm_kernels.attention import AttentionPlan, paged_attention, plan_attention, whole_attention
-from fnllm_kernels.backend import Backend
-from fnllm_kernels.experts import Choice, Routing, mix_experts, route
+from fnllm_kernels.attention import AttentionPlan, dense_attention, paged_attention, plan_attention
+from fnllm_kernels.dispatch import Backend, Feature, unsupported
+from fnllm_kernels.experts import ExpertChoice, Routing, mix_experts, route
+from fnllm_kernels.fixed_order import map_rows, round_to
 from fnllm_kernels.fp8 import FP8, Quantized, quantize
 from fnllm_kernels.gate import Gate, gate_output
 from fnllm_kernels.matmul import Activation, Lora, gated_matmul, head_matmul, lora_shapes, matmul
@@ -17,38 +19,47 @@ from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.paging import Ragged, storage_dtype
 from fnllm_kernels.recurrent import (
     Recurrence,
+    RecurrentRuns,
     Rule,
-    Turns,
+    chunked_recurrence,
     plan_recurrence,
     recur,
     state_sheets,
-    whole_recurrence,
 )
 from fnllm_kernels.rotary import rotate, rotate_and_store, rotate_and_store_latent, rotate_latent
-from fnllm_kernels.rows import map_rows, round_to
-from fnllm_kernels.softmax import log_sum_exp, rate, sample, temper
-from fnllm_kernels.softmax.spec import Logits, Rating, Samples, SamplingTensors, Seen
+from fnllm_kernels.sampler import apply_temperature, log_sum_exp, sample, token_logprobs
+from fnllm_kernels.sampler.spec import (
+    Logits,
+    SamplePositions,
+    SamplingTensors,
+    TokenCounts,
+    TokenLogprobs,
+)
 
 __all__ = [
     "FP8",
     "Activation",
     "AttentionPlan",
     "Backend",
-    "Choice",
+    "ExpertChoice",
+    "Feature",
     "Gate",
     "Logits",
     "Lora",
     "Quantized",
     "Ragged",
-    "Rating",
     "Recurrence",
+    "RecurrentRuns",
     "Routing",
     "Rule",
-    "Samples",
+    "SamplePositions",
     "SamplingTensors",
-    "Seen",
-    "Turns",
+    "TokenCounts",
+    "TokenLogprobs",
     "add_rms_norm",
+    "apply_temperature",
+    "chunked_recurrence",
+    "dense_attention",
     "gate_output",
     "gated_matmul",
     "head_matmul",
@@ -61,7 +72,6 @@ __all__ = [
     "plan_attention",
     "plan_recurrence",
     "quantize",
-    "rate",
     "recur",
     "rotate",
     "rotate_and_store",
@@ -72,7 +82,6 @@ __all__ = [
     "sample",
     "state_sheets",
     "storage_dtype",
-    "temper",
-    "whole_attention",
-    "whole_recurrence",
+    "token_logprobs",
+    "unsupported",
 ]

@@ -1,9 +1,7 @@
 """Numbers of eight bits: e4m3, which has three bits of mantissa and reaches 448."""
 
-import dataclasses
-
-import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
@@ -14,13 +12,12 @@ LARGEST = 448.0
 _EXPONENTS = -100, 7
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@struct.dataclass
 class Quantized:
     """Matrices in FP8, with a scale for each row.
 
     A scale is a power of two, so every weight is a bfloat16, and a product gives the very bits that
-    it would with the `widened` matrix.
+    it would with the `dequantize` matrix.
     """
 
     values: Float[Array, "*matrices outputs inputs"]
@@ -53,7 +50,7 @@ def quantize(weight: Float[Array, "*matrices outputs inputs"]) -> Quantized:
     return Quantized(to_fp8(weight * _power_of_two(-exponent)[..., None]), scale)
 
 
-def widened(weight: Matrix, dtype: DTypeLike) -> Float[Array, "*matrices outputs inputs"]:
+def dequantize(weight: Matrix, dtype: DTypeLike) -> Float[Array, "*matrices outputs inputs"]:
     """Rounds nothing. A matrix that is not quantised is left as it is."""
     if not isinstance(weight, Quantized):
         return weight

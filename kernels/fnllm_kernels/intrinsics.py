@@ -11,13 +11,13 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float32
 
-from fnllm_kernels.backend import Backend
-from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.mosaic import MlirValue, Ref, RegisterLayout
 
 Floats = Float32[Array, "*shape"]
 
 
-def fma(a: Floats, b: Floats, c: Floats, layout: Any, backend: Backend) -> Floats:
+def fma(a: Floats, b: Floats, c: Floats, layout: RegisterLayout, backend: Backend) -> Floats:
     """`a * b + c`, rounded once.
 
     Given a sum of two products, the compiler fuses either one, and is free to choose differently
@@ -28,7 +28,7 @@ def fma(a: Floats, b: Floats, c: Floats, layout: Any, backend: Backend) -> Float
     result = plgpu.ShapeDtypeStruct(c.shape, c.dtype, layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
-    def fuse(_: Any, *operands: Any) -> Any:
+    def fuse(_: object, *operands: MlirValue) -> MlirValue:
         registers = zip(*(x.registers.flat for x in operands), strict=True)
         return _assemble([llvm.intr_fma(*three) for three in registers], result)
 
@@ -44,7 +44,7 @@ def sum_rows(x: Float32[Array, "rows width"], backend: Backend) -> Float32[Array
     return x[:, 0]
 
 
-def reinterpret(x: Array, layout: Any, result: Any, backend: Backend) -> Array:
+def reinterpret(x: Array, layout: RegisterLayout, result: Any, backend: Backend) -> Array:
     """Takes each lane's registers for those of `result`, a `plgpu.ShapeDtypeStruct`, at no cost.
 
     This is a bitcast and a reshape, but for an order of elements that the two layouts decide.
@@ -55,7 +55,7 @@ def reinterpret(x: Array, layout: Any, result: Any, backend: Backend) -> Array:
         return lax.bitcast_convert_type(bits.reshape(*result.shape, *halves), result.dtype)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
-    def cast(_: Any, x: Any) -> Any:
+    def cast(_: object, x: MlirValue) -> MlirValue:
         element = mgpu.utils.dtype_to_ir_type(result.dtype)
         vector = ir.VectorType.get((result.layout.to_mgpu().vector_length,), element)
         return _assemble([llvm.bitcast(vector, register) for register in x.registers.flat], result)
@@ -70,7 +70,7 @@ def prefetch(ref: Ref, backend: Backend) -> None:
     code = f"cp.async.bulk.prefetch.L2.global [$0], {ref.size * ref.dtype.itemsize};"
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
-    def ask(_: Any, memory: Any) -> None:
+    def ask(_: object, memory: MlirValue) -> None:
         void, address = ir.Type.parse("!llvm.void"), mgpu.utils.memref_ptr(memory)
         with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
             llvm.inline_asm(void, [address], code, "l", has_side_effects=True)
@@ -78,7 +78,7 @@ def prefetch(ref: Ref, backend: Backend) -> None:
     ask(ref)
 
 
-def _assemble(registers: list[Any], like: Any) -> Any:
+def _assemble(registers: list[MlirValue], like: MlirValue) -> MlirValue:
     layout = like.layout.to_mgpu()
     array = np.fromiter(registers, object).reshape(layout.registers_shape(like.shape))
     return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=None)

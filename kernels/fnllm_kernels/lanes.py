@@ -13,13 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.mosaic import LANES
+from fnllm_kernels.mosaic import LANES, Ref, RegisterLayout
 
 WARPS = 4
 WARP_LANES = LANES // WARPS
 
 
-def row_layout(size: int) -> Any:
+def row_layout(size: int) -> RegisterLayout:
     """Deals out a multiple of 64 elements or a power of two, two or four neighbours to a lane."""
     if size < 2 * WARP_LANES:
         return _tiled([(size,), (2,)], 1, size // 2)
@@ -29,23 +29,23 @@ def row_layout(size: int) -> Any:
     return _tiled([*outer, (WARP_LANES * vector,), (vector,)], warps, WARP_LANES)
 
 
-def warp_layout() -> Any:
+def warp_layout() -> RegisterLayout:
     """Gives every warp all of a multiple of 64 elements, so that a reduction needs no barrier."""
     return _tiled([(2 * WARP_LANES,), (2,)], 1, WARP_LANES)
 
 
-def matrix_layout(rows: int, columns: int) -> Any:
+def matrix_layout(rows: int, columns: int) -> RegisterLayout:
     """Gives each row, of a power of two from 8 to 128 elements, to one warp."""
     vector = max(2, columns // WARP_LANES)
     warps = math.gcd(rows, WARPS)
     return _tiled([(warps, columns), (vector,)], warps, columns // vector)
 
 
-def load(ref: Any, layout: Any) -> Float32[Array, "*shape"]:
+def load(ref: Ref, layout: RegisterLayout) -> Float32[Array, "*shape"]:
     return mosaic.load(ref, layout).astype(jnp.float32)
 
 
-def load_for_all(ref: Any, shape: tuple[int, ...]) -> Float32[Array, "rows columns"]:
+def load_for_all(ref: Ref, shape: tuple[int, ...]) -> Float32[Array, "rows columns"]:
     """Loads one vector into every row of a matrix."""
     return spread(load(ref, matrix_layout(*shape).reduce(0)), 1, shape)
 
@@ -55,11 +55,11 @@ def spread(x: Array, axis: int, shape: tuple[int, ...]) -> Float32[Array, "rows 
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), matrix_layout(*shape))
 
 
-def store(ref: Any, x: Float32[Array, "*shape"]) -> None:
+def store(ref: Ref, x: Float32[Array, "*shape"]) -> None:
     mosaic.store(ref, x.astype(ref.dtype))
 
 
-def _tiled(tiles: list[tuple[int, ...]], warps: int, lanes: int) -> Any:
+def _tiled(tiles: list[tuple[int, ...]], warps: int, lanes: int) -> RegisterLayout:
     """Gives the last three tiled axes to warps, lanes and vectors. Spare threads repeat work."""
 
     def share(axis: int, used: int, available: int) -> tuple[Any, ...]:

@@ -10,9 +10,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.dispatch import Backend
 
-Ref = Any  # A kernel's reference to memory.
+# Pallas has no public types for these.
+Ref = Any  # A kernel's reference to memory, or in its arguments the array behind one.
+RegisterLayout = Any
+MlirValue = Any
 
 LANES = 128  # The CUDA threads in a warpgroup, which Pallas treats as one thread.
 MULTIPROCESSORS = 132  # Guides the choice of tiles, and never changes a result.
@@ -76,18 +79,18 @@ def swizzled(dtype: DTypeLike, columns: int = 128) -> tuple[Any, ...]:
     return plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
 
 
-def full(shape: Any, value: Any, layout: Any, dtype: DTypeLike = jnp.float32) -> Array:
+def full(shape: Any, value: Any, layout: RegisterLayout, dtype: DTypeLike = jnp.float32) -> Array:
     """A constant in registers of that layout."""
     return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
 
 
-def load(ref: Any, layout: Any) -> Array:
+def load(ref: Ref, layout: RegisterLayout) -> Array:
     """Reads untiled memory into registers of any layout."""
     whole = [...] if jax.__version_info__ < (0, 11) else []
     return plgpu.load(ref, *whole, layout=layout, optimized=False)
 
 
-def store(ref: Any, value: Array) -> None:
+def store(ref: Ref, value: Array) -> None:
     """Writes registers of any layout to untiled memory."""
     if jax.__version_info__ < (0, 12):
         ref[...] = value

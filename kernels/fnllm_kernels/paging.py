@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32, Shaped
 
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8, to_fp8
 
 # A sheet is one layer's part of a page. A page's sheets are adjacent. Its parts are keys and

@@ -177,7 +177,7 @@ def test_a_silent_prefill_worker_costs_one_time_out(decode, prefill, reference, 
     assert story(decode, out.request_id) == ["in_transfer", "transfer_failed", "started"]
     prefill.assert_clean()
     until(
-        lambda: decode._core.kv_connector.poll() or not decode._core.kv_connector.links[0].trouble
+        lambda: decode._core.kv_connector.poll() or not decode._core.kv_connector.links[0].problem
     )
     [out] = decode.generate([prompt(20, 2)], greedy())
     assert story(decode, out.request_id) == ["in_transfer", "received"]
@@ -276,12 +276,12 @@ def test_a_request_for_pages_that_crosses_their_time_out_gets_an_error(decode, p
 )
 def test_a_request_for_other_pages_gets_an_error(decode, monkeypatch, wrong, cause):
     def garbled(self, message):
-        say(
+        send(
             self,
             dataclasses.replace(message, **wrong) if type(message) is protocol.Send else message,
         )
 
-    say = connection.Connection.say
+    send = connection.Connection.send
     monkeypatch.setattr(connection.Connection, "say", garbled)
     decode.generate([LONG], greedy())
     assert cause in next(x.why for x in decode.decisions if x.why != "none").rpartition("failed")[2]
@@ -301,8 +301,13 @@ def test_bad_messages_stop_no_worker(decode, prefill, reference):
         stranger.connect(f"tcp://{prefill.address}")
         for data in b"\x80\x04.", b"[]", b'{"kind": "Release", "job": []}', b'{"kind": "x"}':
             stranger.send(data)
-        stranger.send(protocol.encode(protocol.Send(0, -1, 9, [None])))
-        stranger.send(protocol.encode(protocol.Prefill(0, [-1], "", 0, "", "", False)))
+        for places in [None], [-5]:
+            stranger.send_json(
+                {"kind": "Send", "job": 0, "ticket": -1, "pool": 9, "places": places}
+            )
+        texts = {"cache_salt": "\ud800", "adapter": "", "adapter_digest": ""}
+        bad = protocol.Prefill(job=0, tokens=[-1], priority=0, whole_pages=False, **texts)
+        stranger.send(protocol.encode(bad))
         assert stranger.poll(120_000)
         assert "token ids" in protocol.decode(stranger.recv()).why
     [out] = decode.generate([LONG], greedy())

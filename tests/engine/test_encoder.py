@@ -58,9 +58,10 @@ def test_a_preempted_request_takes_no_hit_from_another_source(t5, tmp_path):
 def test_what_it_cannot_do_is_refused(t5, engine):
     with pytest.raises(fnllm.InputError, match="sources must be given"):
         engine.score([[3, 4]])
-    for options, cause in ({"prefill_workers": 1}, "workers"), ({"kernels": "pallas"}, "Pallas"):
-        with pytest.raises(fnllm.InputError, match=f"encoder-decoder.*{cause}|{cause}.*encoder-"):
-            fnllm.Engine(t5, **options)
+    with pytest.raises(fnllm.InputError, match=r"encoder-decoder.*workers"):
+        fnllm.Engine(t5, prefill_workers=1)
+    with pytest.raises(fnllm.InputError, match="pallas attention kernel lacks a bias"):
+        fnllm.Engine(t5, kernels="pallas")
     with pytest.raises(fnllm.InputError, match="needs an Engine"):
         step.init(step.configure(*fnllm.load(t5), pages=8, max_model_len=32, max_num_seqs=1))
 

@@ -80,7 +80,7 @@ def test_every_compiled_size_gives_the_same_bits_and_none_compiles_late(tiny, re
     model_executables.shared.cache_clear()  # Or earlier tests would have done the compiling.
     engine = engines.make(tiny, pages=max(engines.PAGES, 2 * engines.SLOTS))
     engine.warm_up()
-    sizes, outs, scores, crowds = engines.runner(engine).programs.sizes, [], [], []
+    sizes, outs, scores, crowds = engines.runner(engine).executables.token_buckets, [], [], []
     with engines.Compilations() as compilations:
         for size in sizes:
             # The last chunk, past two KV splits, has exactly this size.

@@ -7,7 +7,7 @@ import pytest
 
 import fnllm
 from fnllm import cli, identity, step
-from fnllm.models.quantization import is_quantized
+from fnllm.models.weight_formats import is_quantized
 from fnllm.tools.verify import local
 from fnllm_kernels import fp8
 from tests import adapters, engines, meshes, test_step, workers
@@ -36,7 +36,7 @@ def rounded(folder):
     """A checkpoint's weights as FP8 leaves them, in the engine's dtype."""
     weights = fnllm.load(folder, quantization="fp8")[1]
     dtype = weights["embedding"].dtype
-    return jax.tree.map(lambda x: fp8.widened(x, dtype), weights, is_leaf=is_quantized)
+    return jax.tree.map(lambda x: fp8.dequantize(x, dtype), weights, is_leaf=is_quantized)
 
 
 def test_a_crowd_is_exact_and_takes_the_memory_that_was_planned(tiny):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fnllm
-from fnllm.scheduler.control import Status
+from fnllm.scheduler.state import Status
 from tests import checkpoints, engines, traces
 from tests.engines import TWO_TOKENS, bits, completions, drain, greedy, prompt
 
@@ -149,11 +149,11 @@ def test_logits_that_are_not_finite_leave_no_snapshot(granite):
     engine.submit(STEM[:20], greedy(9))
     while not engine.step():
         pass
-    assert engines.scheduler(engine).control.pools[-1].prefixes.cached.any()
+    assert engines.scheduler(engine).state.pools[-1].prefixes.cached.any()
     runner.device = runner.device._replace(arena=jnp.full_like(runner.device.arena, jnp.nan))
     [out] = completions(drain(engine)).values()
     assert out.finish_reason == "error"
-    assert not engines.scheduler(engine).control.pools[-1].prefixes.cached.any()
+    assert not engines.scheduler(engine).state.pools[-1].prefixes.cached.any()
     engines.assert_clean(engine)
 
 
@@ -163,7 +163,7 @@ def test_cancelling_at_any_step_leaves_every_state_free(granite, reference):
         ids = [engine.submit(*x, cache_salt=str(steps // 9)) for x in REQUESTS[:3]]
         for _ in range(steps):
             engine.step()
-        assert (np.array(engines.scheduler(engine).control.rows.status) != Status.FREE).any()
+        assert (np.array(engines.scheduler(engine).state.rows.status) != Status.FREE).any()
         for request_id in ids:
             engine.cancel(request_id)
         engines.assert_clean(engine)

@@ -61,10 +61,10 @@ def test_a_rebalance_in_mid_generation_changes_no_output(gemma, reference, overl
         engines.assert_clean(engine)
         return outs, engine.kv_pool_ratio, total(engine, "moved")
 
-    (control, still, none), (outs, changed, moved) = run(None), run([1, 0])
+    (undisturbed, still, none), (outs, changed, moved) = run(None), run([1, 0])
     assert (still, changed) == ((8 / 24, 16 / 24), (18 / 24, 6 / 24))
     assert none == 0 < moved
-    assert fnllm.compare(control, outs).counts == {"identical": 2}
+    assert fnllm.compare(undisturbed, outs).counts == {"identical": 2}
     reference.check(*outs)
 
 
@@ -133,7 +133,7 @@ def test_cancelling_at_any_step_leaves_both_tiers_clean(gemma):
         ids = [engine.submit(prompt(50, 3 * steps + i), greedy(45)) for i in range(3)]
         for _ in range(steps):
             engine.step()
-        seen.add(bool(engines.scheduler(engine).control.rows.suspended.any()))
+        seen.add(bool(engines.scheduler(engine).state.rows.suspended.any()))
         for request_id in ids:
             engine.cancel(request_id)
         engines.assert_clean(engine)
@@ -171,7 +171,7 @@ def test_nan_in_every_page_that_a_window_has_left_changes_nothing(gemma, referen
     engine.submit(prompt(100), greedy(40))
     runner, updates = engines.runner(engine), []
     while engine.busy:
-        pool = engines.scheduler(engine).control.pools[0]
+        pool = engines.scheduler(engine).state.pools[0]
         unheld = (pool.sheet[pool.holders == 0, None] + jnp.arange(2)).ravel()
         arena = runner.device.arena.at[unheld].set(jnp.nan, mode="drop")
         runner.device = runner.device._replace(arena=arena)
@@ -183,7 +183,7 @@ def test_a_page_that_gave_logits_that_are_not_finite_leaves_the_tier_too(gemma, 
     engine = make(gemma, kv_pool_ratio=(1, 0))
     engine.generate([prompt(65)], greedy(1))
     runner = engines.runner(engine)
-    first = engines.scheduler(engine).control.pools[1].sheet[0]
+    first = engines.scheduler(engine).state.pools[1].sheet[0]
     runner.device = runner.device._replace(arena=runner.device.arena.at[first].set(jnp.nan))
     fill(engine, seed=10)
     failed, again = (engine.generate([prompt(65)], greedy())[0] for _ in range(2))
@@ -198,7 +198,7 @@ def test_the_tier_is_pinned_once_by_warming_up_or_by_its_first_page(gemma, monke
     monkeypatch.setattr("fnllm.runtime.cpu_offload._pin", lambda size, _: pinned.append(size))
     monkeypatch.setattr("fnllm.runtime.model_runner.compile_all", lambda *_: None)
     runner = engines.runner(engine)
-    runner._tier = CpuOffloader(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
+    runner._offloader = CpuOffloader(runner.executables, buffer_bytes=2**18, pinned_bytes=2**22)
     if warmed:
         engine.warm_up()
     engine.generate([prompt(10)], greedy(1))
@@ -212,7 +212,9 @@ def test_copies_beyond_the_transfer_buffer_wait_their_turn_in_pinned_memory(gemm
     engine = make(gemma, kv_pool_ratio=(1, 0))
     runner, on_device = engines.runner(engine), []
     # The buffer holds 16 sheets each way. The loads come in groups of 6, 8 and 3.
-    tier = runner._tier = CpuOffloader(runner.programs, buffer_bytes=2**18, pinned_bytes=2**22)
+    tier = runner._offloader = CpuOffloader(
+        runner.executables, buffer_bytes=2**18, pinned_bytes=2**22
+    )
 
     def watching(arena, loads):
         on_device.extend(x.pages[0].sharding.memory_kind != "pinned_host" for x in loads)

@@ -175,7 +175,7 @@ def test_with_no_room_to_wake_up_it_sleeps_on(engine, reference, monkeypatch):
 
     engine.sleep()
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(engines.runner(engine).programs, "init", full)
+        patch.setattr(engines.runner(engine).executables, "init", full)
         engine.wake_up()
     assert engine.is_sleeping
     engine.wake_up()

@@ -9,29 +9,24 @@ import numpy as np
 import pytest
 
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
-from fnllm_kernels import (
-    FP8,
-    Backend,
-    Ragged,
-    whole_attention,
-)
-from fnllm_kernels.attention import segments, work
-from fnllm_kernels.attention.blocks import Blocks
+from fnllm_kernels import FP8, Backend, Ragged, dense_attention
+from fnllm_kernels.attention import segments, work_items
+from fnllm_kernels.attention.block_shapes import Blocks
+from fnllm_kernels.attention.kv_pipeline import KEYS
 from fnllm_kernels.attention.segments import KV_SPLIT
-from fnllm_kernels.attention.stream import KEYS
 from tests.kernels.sequences import LAYER, Sequences, attention
 from tests.marks import for_pallas, slow
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
-plan = jax.jit(work.plan, static_argnums=(1, 2, 3, 4, 5), compiler_options=QUICK_TO_COMPILE)
+plan = jax.jit(work_items.plan, static_argnums=(1, 2, 3, 4, 5), compiler_options=QUICK_TO_COMPILE)
 
 
 def planned(first, size, tokens, window=None):
     batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
     tables = plan(batch, tokens, 32, 8, window, Blocks())
     items, merges = (np.asarray(table)[: table[0, -1], :-1].T for table in tables)
-    return work.Items(*items), work.Merges(*merges)
+    return work_items.Items(*items), work_items.Merges(*merges)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +69,7 @@ def test_empty_batch_has_no_work_and_returns(backend):
 @pytest.mark.parametrize(("group", "head_dim"), [(2, 128), for_pallas(7, 64)])
 def test_chunks_do_not_change_bits(backend, group, head_dim):
     """On Hopper the whole is merged by the first kernel, and the chunks by the second."""
-    first, tokens = 2 * KV_SPLIT - 11, work.LONGEST_SPLIT_RUN + 1
+    first, tokens = 2 * KV_SPLIT - 11, work_items.LONGEST_SPLIT_RUN + 1
     sequences = Sequences((first + tokens,), group, head_dim=head_dim)
     [whole] = sequences.attend([(0, first, tokens)], backend)
     assert not planned([first], [tokens], tokens)[0].stride.any()
@@ -106,7 +101,7 @@ def test_a_plan_for_decoding_changes_no_bit(
     lengths = 75, KV_SPLIT + 2, 1, 170
     sequences = Sequences(lengths, group, kv_heads, head_dim, page_size, window, kv_dtype=kv_dtype)
     runs = [(0, 70, 5), (2, 9, 0), (1, KV_SPLIT + 1, 1), (2, 0, 1)]
-    steps = [runs, [*runs, (3, 100, work.LONGEST_SPLIT_RUN + 1)]]
+    steps = [runs, [*runs, (3, 100, work_items.LONGEST_SPLIT_RUN + 1)]]
     for step in steps if backend is Backend.PALLAS or group == 4 else steps[:1]:
         both = sequences.check(step, backend, decoding=True), sequences.attend(step, backend)
         np.testing.assert_array_equal(*map(np.concatenate, both))
@@ -172,7 +167,7 @@ def test_a_window_beyond_the_sequence_changes_no_bit(backend):
 )
 def test_chunks_do_not_change_bits_in_a_window(backend, window, group, head_dim, page_size):
     """From the 12th token on, the window has left a segment that its block still visits."""
-    first, tokens = 2 * KV_SPLIT + window - 12, work.LONGEST_SPLIT_RUN + 1
+    first, tokens = 2 * KV_SPLIT + window - 12, work_items.LONGEST_SPLIT_RUN + 1
     sequences = Sequences((first + tokens,), group, 1, head_dim, page_size, window)
     [whole] = sequences.attend([(0, first, tokens)], backend)
     assert not planned([first], [tokens], tokens, window)[0].stride.any()
@@ -204,7 +199,7 @@ def test_the_gradient_path_matches_jax(tokens, window):
     )
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(theirs)(q, k, v)
-    found = jax.jit(functools.partial(whole_attention, scale=0.3, window=window))(q, k, v)
+    found = jax.jit(functools.partial(dense_attention, scale=0.3, window=window))(q, k, v)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
@@ -314,7 +309,7 @@ def test_plan_gives_each_token_its_keys_once(seed, window):
     first, size = rng.lognormal(7, 2, 12).astype(int), rng.choice([0, 1, 1, 3, 40, 80], 12)
     items, merges = planned(first, size, tokens=1024, window=window)
     ranges = [[] for _ in range(size.sum())]
-    for item in map(work.Items._make, np.transpose(items)):
+    for item in map(work_items.Items._make, np.transpose(items)):
         for token_ranges in ranges[item.token : item.token + item.size]:
             token_ranges.append((item.start, item.stop))
     positions = np.concatenate([np.arange(n) + at for at, n in zip(first, size, strict=True)])
@@ -326,13 +321,13 @@ def test_plan_gives_each_token_its_keys_once(seed, window):
         assert (token in merges.token) == (len(starts) > 1)
     slots = [
         merge.slot + segment * merge.stride
-        for merge in map(work.Merges._make, np.transpose(merges))
+        for merge in map(work_items.Merges._make, np.transpose(merges))
         for segment in range(merge.segments)
     ]
     assert len(set(slots)) == len(slots)
     written = [
         item.slot + place + segment * item.stride
-        for item in map(work.Items._make, np.transpose(items))
+        for item in map(work_items.Items._make, np.transpose(items))
         for place in range(item.size if item.stride else 0)
         for segment in range(*segments.between(item.start, item.stop))
     ]
@@ -340,10 +335,10 @@ def test_plan_gives_each_token_its_keys_once(seed, window):
 
 
 def test_plan_stops_splitting_when_the_scratch_is_full():
-    length = work.SLOTS // 8 * KV_SPLIT
+    length = work_items.SLOTS // 8 * KV_SPLIT
     items, merges = planned(first=[length - 3] * 4, size=[3] * 4, tokens=16)
     assert merges.token.tolist() == list(range(6))
-    assert (merges.slot + (merges.segments - 1) * merges.stride).max() < work.SLOTS
+    assert (merges.slot + (merges.segments - 1) * merges.stride).max() < work_items.SLOTS
     assert np.bincount(items.row, items.stop - items.start).tolist() == [length] * 4
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Backend, Choice, Routing, mix_experts, route
-from fnllm_kernels.experts.alignment import align_to_tiles
+from fnllm_kernels import Backend, ExpertChoice, Routing, mix_experts, route
+from fnllm_kernels import experts as experts_kernel
 from tests.kernels.arrays import among_nans, assert_same_bits, lower_for_cuda, normal, spec
 
 pytestmark = [pytest.mark.slow_if_portable, pytest.mark.usefixtures("faithful_interpreter")]
@@ -38,7 +38,7 @@ def choice_of(routing, logits, bias):
     weight = np.take_along_axis(scores, expert, axis=1)
     weight *= routing.gain / (weight.sum(1, keepdims=True) if routing.normalized else 1)
     shared = sigmoid(logits[:, routing.experts]) if routing.gates_shared else np.ones(len(keys))
-    return Choice(expert, np.c_[weight, shared])
+    return ExpertChoice(expert, np.c_[weight, shared])
 
 
 @pytest.mark.parametrize("name", ROUTINGS)
@@ -76,7 +76,7 @@ class Mixture:
         x, shared, weight = (y[rows] for y in (self.x, self.shared, self.weight))
         live, total = len(x), padded or len(x)
         x, shared, weight = (among_nans(y, 0, total) for y in (x, shared, weight))
-        choice = Choice(np.resize(self.expert[rows], (total, self.routing.chosen)), weight)
+        choice = ExpertChoice(np.resize(self.expert[rows], (total, self.routing.chosen)), weight)
         args = self.routing, x, choice, self.gate_up[held], self.down[held], shared
         return np.asarray(mixed(*args, first=held.start, live=live, backend=backend))[:live]
 
@@ -121,14 +121,13 @@ def test_every_size_of_step_has_the_same_bits_at_real_widths(backend):
         assert_same_bits(mixture.run(backend, slice(tokens - 3), tokens), together[: tokens - 3])
 
 
-@pytest.mark.parametrize("version", [Backend.PORTABLE, Backend.PALLAS, Backend.PLAIN])
+@pytest.mark.parametrize("version", [Backend.PORTABLE, Backend.PALLAS, Backend.DIFFERENTIABLE])
 @pytest.mark.parametrize(("tokens", "used"), [(64, 4), (64, 32), (300, 9)])
 def test_the_tiles_follow_the_experts_in_use(version, tokens, used):
     rng, live = np.random.default_rng(0), tokens - 3
     expert = np.int32([rng.permutation(used)[:4] for _ in range(tokens)])
-    groups, token, row = jax.jit(align_to_tiles, static_argnums=(2, 3, 4))(
-        expert, live, 32, 32, version
-    )
+    align = experts_kernel.KERNEL.get("align", version)
+    groups, token, row = jax.jit(align, static_argnums=(2, 3))(expert, live, 32, 32)
     needed = -(-np.bincount(expert[:live].ravel()) // groups.size)
     assert groups.count == needed.sum() <= len(groups.owner)
     assert (row[live:] == -1).all() and len(np.unique(row[:live])) == 4 * live
@@ -138,9 +137,9 @@ def test_the_tiles_follow_the_experts_in_use(version, tokens, used):
 
 def test_the_gradient_path_matches_reference():
     mixture = Mixture(20)
-    choice = Choice(mixture.expert, mixture.weight)
+    choice = ExpertChoice(mixture.expert, mixture.weight)
     args = mixture.routing, mixture.x, choice, mixture.gate_up, mixture.down, mixture.shared
-    mixture.check(np.asarray(mixed(*args, live=None, backend=Backend.PLAIN)))
+    mixture.check(np.asarray(mixed(*args, live=None, backend=Backend.DIFFERENTIABLE)))
 
 
 def layer(routing, x, router, bias, gate_up, down, live):

@@ -7,8 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import FP8, Backend, Choice, Quantized, lora_shapes, quantize, storage_dtype
-from fnllm_kernels.fp8 import LARGEST, widened
+from fnllm_kernels import (
+    FP8,
+    Backend,
+    ExpertChoice,
+    Quantized,
+    lora_shapes,
+    quantize,
+    storage_dtype,
+)
+from fnllm_kernels.fp8 import LARGEST, dequantize
 from tests.kernels import test_experts, test_latent, test_lora, test_matmul, test_rotary
 from tests.kernels.arrays import (
     assert_one_kernel,
@@ -43,7 +51,7 @@ def test_a_row_gets_the_least_power_of_two_and_the_nearest_values():
     peak = np.abs(np.float64(weight)).max(axis=1)
     np.testing.assert_array_equal(found.scale, 2 ** np.ceil(np.log2(peak / LARGEST)))
     assert_same_bits(found.values, (weight / found.scale[:, None]).astype(FP8))
-    np.testing.assert_array_equal(np.float64(widened(found, jnp.bfloat16)), exact(found))
+    np.testing.assert_array_equal(np.float64(dequantize(found, jnp.bfloat16)), exact(found))
 
 
 def test_zeros_stay_giants_saturate_and_what_is_not_finite_spoils_its_row():
@@ -75,7 +83,7 @@ def test_a_product_matches_float64_and_has_the_widened_matrixs_bits(
     out = test_matmul.run(kind, backend, x, weight := uneven(weight), bias)
     assert_rounds_from(out, test_matmul.reference(kind, x, exact(weight), bias))
     if backend is not Backend.INTERPRET:  # Its sums follow the tiles.
-        assert_same_bits(out, test_matmul.run(kind, backend, x, widened(weight, x.dtype), bias))
+        assert_same_bits(out, test_matmul.run(kind, backend, x, dequantize(weight, x.dtype), bias))
 
 
 def test_a_row_ignores_the_token_count_and_its_place(backend):
@@ -97,7 +105,7 @@ def test_an_adapters_update_is_not_scaled(backend, gated, inputs):
     slot, weight = np.resize(np.int32([2, test_lora.NONE, 0, 1]), 21), uneven(weight[:, :inputs])
     out, wide = (
         test_lora.run(gated, backend, x, own, bias, lora._replace(a=lora.a[..., :inputs]), slot)
-        for own in (weight, widened(weight, x.dtype))
+        for own in (weight, dequantize(weight, x.dtype))
     )
     if backend is Backend.INTERPRET:
         np.testing.assert_allclose(np.float32(out), np.float32(wide), 2**-7, 1e-5)
@@ -108,10 +116,10 @@ def test_an_adapters_update_is_not_scaled(backend, gated, inputs):
 def test_experts_take_their_own_scales(backend):
     mixture = test_experts.Mixture(11, experts=4)
     narrow = uneven(mixture.gate_up), uneven(mixture.down)
-    choice = Choice(mixture.expert, mixture.weight)
+    choice = ExpertChoice(mixture.expert, mixture.weight)
     out, wide = (
         test_experts.mixed(mixture.routing, mixture.x, choice, *x, live=11, backend=backend)
-        for x in (narrow, [widened(x, jnp.bfloat16) for x in narrow])
+        for x in (narrow, [dequantize(x, jnp.bfloat16) for x in narrow])
     )
     if backend is Backend.INTERPRET:
         np.testing.assert_allclose(np.float32(out), np.float32(wide), 2**-6, 1e-4)

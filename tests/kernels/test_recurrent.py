@@ -11,13 +11,13 @@ import pytest
 from fnllm_kernels import (
     Backend,
     Recurrence,
+    RecurrentRuns,
     Rule,
-    Turns,
+    chunked_recurrence,
     plan_recurrence,
     recur,
     state_sheets,
     storage_dtype,
-    whole_recurrence,
 )
 from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for_cuda, normal, spec
 from tests.marks import slow
@@ -52,9 +52,11 @@ class Run(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="arena")
-def step(backend, layer, tape, x, weights, arena, turns):
+def step(backend, layer, max_drafts, x, weights, arena, turns):
     plan = plan_recurrence(turns, tokens=len(x), backend=backend)
-    return recur(layer, x, weights, arena, jnp.int32(PLACE), plan, tape=tape, backend=backend)
+    return recur(
+        layer, x, weights, arena, jnp.int32(PLACE), plan, max_drafts=max_drafts, backend=backend
+    )
 
 
 def make_weights(layer, dtype):
@@ -72,11 +74,13 @@ def make_weights(layer, dtype):
 class Pool:
     """State pages that start as NaN, each with a spare sheet on either side of the layer's."""
 
-    def __init__(self, backend, layer, tape=0, tokens=24, pages=3, sheet=SHEET, dtype=jnp.bfloat16):
-        self.step = functools.partial(step, backend, layer, tape)
+    def __init__(
+        self, backend, layer, max_drafts=0, tokens=24, pages=3, sheet=SHEET, dtype=jnp.bfloat16
+    ):
+        self.step = functools.partial(step, backend, layer, max_drafts)
         self.weights = make_weights(layer, dtype)
         self.blank = np.full((tokens, layer.inputs // 64 * 64 + 64), np.nan, dtype)
-        self.stride = state_sheets(layer, tape, sheet, dtype) + 2
+        self.stride = state_sheets(layer, max_drafts, sheet, dtype) + 2
         arena = np.full((pages * self.stride, *sheet), np.nan, dtype)
         self.arena = jnp.array(arena.view(storage_dtype(dtype, backend)))
 
@@ -84,10 +88,10 @@ class Pool:
         """Returns each run's outputs. Empty runs that name page 0 fill up the batch."""
         x, packed = self.blank.copy(), np.concatenate([run.x for run in runs])
         x[: len(packed), : packed.shape[1]] = packed
-        table = np.zeros((RUNS, len(Turns._fields)), np.int32)
+        table = np.zeros((RUNS, len(RecurrentRuns._fields)), np.int32)
         for i, (page, own, fresh, replay, drafts) in enumerate(runs):
             table[i] = page * self.stride, fresh, replay, len(own), replay + len(own) - drafts
-        turns = Turns(*table.T)._replace(fresh=table[:, 1] > 0)
+        turns = RecurrentRuns(*table.T)._replace(fresh=table[:, 1] > 0)
         y, self.arena = self.step(x, self.weights, self.arena, turns)
         return np.split(np.asarray(y), np.cumsum(turns.size))[: len(runs)]
 
@@ -138,7 +142,7 @@ def test_matches_float64(backend, rule):
 def test_cuts_neighbours_drafts_and_folds_change_no_bit(backend, rule):
     x, expected = alone(backend, rule)
     wrong = np.full_like(x[:2], np.nan)
-    pool = Pool(backend, SMALL[rule], tape=3, tokens=RUNS)
+    pool = Pool(backend, SMALL[rule], max_drafts=3, tokens=RUNS)
     _, a = pool.run(Run(0, wrong, fresh=True), Run(2, x[:2], fresh=True))
     [b] = pool.run(Run(2, np.concatenate([x[2:5], wrong[:1]]), drafts=3))
     _, _, c = pool.run(Run(2, x[:0]), Run(0, wrong[:1]), Run(2, x[5:8], replay=2, drafts=2))
@@ -158,7 +162,7 @@ def test_the_unrolled_loop_leaves_the_state_that_the_plain_one_does(backend):
 
 def test_a_draft_model_may_keep_nothing_or_only_what_it_replays(backend):
     x, expected = alone(backend, Rule.MAMBA2)
-    pool = Pool(backend, SMALL[Rule.MAMBA2], tape=3, tokens=RUNS)
+    pool = Pool(backend, SMALL[Rule.MAMBA2], max_drafts=3, tokens=RUNS)
     outputs = [
         pool.run(Run(1, x[:1], fresh=True, drafts=1)),
         pool.run(Run(1, x[1:2], replay=1, drafts=2)),
@@ -170,7 +174,7 @@ def test_a_draft_model_may_keep_nothing_or_only_what_it_replays(backend):
 
 def test_a_folded_page_holds_only_what_was_accepted_and_no_other_sheet_changes(backend):
     x, _ = alone(backend, Rule.DELTA)
-    pool = Pool(backend, SMALL[Rule.DELTA], tape=3, tokens=RUNS)
+    pool = Pool(backend, SMALL[Rule.DELTA], max_drafts=3, tokens=RUNS)
     expected = pool.pages()
     pool.run(Run(1, x[:2], fresh=True), Run(2, x[:4], fresh=True, drafts=3))
     pool.run(Run(0, x[:0], fresh=True), Run(2, x[:0], replay=1))
@@ -181,7 +185,7 @@ def test_a_folded_page_holds_only_what_was_accepted_and_no_other_sheet_changes(b
 def test_the_scalar_case_of_replay(backend):
     """S += (v - S) / 2 in every column: q and k are one unit vector, and nothing decays."""
     layer, big = SMALL[Rule.DELTA], 64  # SiLU leaves a number this big alone.
-    pool = Pool(backend, layer, tape=3, tokens=RUNS)
+    pool = Pool(backend, layer, max_drafts=3, tokens=RUNS)
     pool.weights["conv"][:] = np.array([0, 0, 0, big])[:, None]
     pool.weights["log_rate"][:] = -np.inf
 
@@ -210,7 +214,7 @@ def test_portable_takes_any_shape(rule, dtype, conv_width):
     [whole] = plain.run(Run(1, x, fresh=True))
     assert_rounds_from(whole, reference(layer, plain.weights, x))
 
-    taped = Pool(Backend.PORTABLE, layer, tape=3, tokens=11, sheet=(2, 3, 5, 1), dtype=dtype)
+    taped = Pool(Backend.PORTABLE, layer, max_drafts=3, tokens=11, sheet=(2, 3, 5, 1), dtype=dtype)
     _, first = taped.run(Run(0, x[5:], fresh=True), Run(2, x[:5], fresh=True, drafts=3))
     [second] = taped.run(Run(2, x[4:], replay=2))
     assert_same_bits(np.concatenate([first[:4], second]), whole)
@@ -233,7 +237,7 @@ def test_real_shapes_match_float64_in_a_crowd_in_decode_and_under_speculation(ba
     outputs = decodes.run(*(Run(size, x[size : size + 1]) for size in range(1, RUNS)))
     assert_same_bits(np.concatenate(outputs), whole[1:RUNS])
 
-    pool, done, replay = Pool(backend, layer, tape=16, tokens=128), 0, 0
+    pool, done, replay = Pool(backend, layer, max_drafts=16, tokens=128), 0, 0
     while done < 240:
         certain, drafts, other = rng.choice([1, 1, 7, 40]), rng.integers(17), rng.integers(1, 50)
         own = np.s_[done : done + certain + drafts]
@@ -258,7 +262,7 @@ def test_a_page_may_lie_past_four_billion_elements(backend):
 def specs(layer, dtype=jnp.bfloat16, sheet=(2, 4, 64, 256), storage=None):
     weights = jax.tree.map(lambda w: spec(w.dtype, *w.shape), make_weights(layer, dtype))
     counts = spec(jnp.int32, 256)
-    turns = Turns(counts, spec(bool, 256), counts, counts, counts)
+    turns = RecurrentRuns(counts, spec(bool, 256), counts, counts, counts)
     return spec(dtype, 64, layer.inputs), weights, spec(storage or dtype, 400_000, *sheet), turns
 
 
@@ -281,7 +285,7 @@ def test_the_chunks_of_the_gradient_path_match_float64(rule):
 
     @jax.jit
     def both(x, weights):
-        y, pull_back = jax.vjp(functools.partial(whole_recurrence, layer), x, weights)
+        y, pull_back = jax.vjp(functools.partial(chunked_recurrence, layer), x, weights)
         return y, pull_back(y)
 
     y, grads = both(x, weights)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from fnllm_kernels.rows import steady_loop
+from fnllm_kernels.fixed_order import fixed_order_loop
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only XLA's CPU backend merges loops")
@@ -21,4 +21,4 @@ def test_xla_does_not_compile_a_steady_loop_or_one_around_it_as_one_function():
         assert compiled(jnp.int32(4)) == 24
         return "xla_cpu_small_call" in compiled.as_text()
 
-    assert is_merged(lax.fori_loop) and not is_merged(steady_loop)
+    assert is_merged(lax.fori_loop) and not is_merged(fixed_order_loop)

@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 from experiments import shapes
-from fnllm import InputError, step
+from fnllm import InputError, platforms, step
 from fnllm.cache.layout import Layout
-from fnllm.config import static
 from fnllm.config.options import SizeOptions
 from fnllm.memory import capacity, estimate, planner, probe
 from fnllm.models.checkpoint import loader
-from fnllm.models.spec import Attention, GatedMlp, Layer, Model, Rope
+from fnllm.models.layers.attention import Attention
+from fnllm.models.layers.layer import Layer
+from fnllm.models.layers.mlp import GatedMlp
+from fnllm.models.rope import Rope
+from fnllm.models.spec import Model
 from tests import engines
 from tests.machines import GIB, MIB, cpu, gpu
 
@@ -244,7 +247,7 @@ def test_a_plan_prints_and_converts_to_json():
 def test_the_defaults_are_those_of_the_pure_functions():
     shape = planner.shape_of(MODEL, SizeOptions(), probe.read())
     assert shape.dtype == loader.resolve_dtype("auto")
-    assert shape.layout.page_size == static.default_page_size(probe.read().on_cpu)
+    assert shape.layout.page_size == platforms.current().page_size
 
 
 def size_of(tree):
@@ -258,14 +261,14 @@ def test_the_engine_allocates_its_plan(engine):
     assert size_of(runner.weights) == made.device_bytes["weights"]
     state = size_of(runner.device) - runner.device.arena.nbytes
     assert state <= made.device_bytes["state"] < 1.1 * state
-    control = size_of(engines.scheduler(engine).control)
-    assert control <= made.host_bytes["scheduler"] < 1.3 * control
+    state = size_of(engines.scheduler(engine).state)
+    assert state <= made.host_bytes["scheduler"] < 1.3 * state
 
 
 def test_the_schedulers_state_is_covered_as_pages_grow(engine):
     def size(pages):
         config = dataclasses.replace(engines.runner(engine).config.scheduler, pages=(pages,))
-        return size_of(jax.eval_shape(lambda: step.control_state.init(config)))
+        return size_of(jax.eval_shape(lambda: step.scheduler_state.init(config)))
 
     pages = 2**16 + 1  # The worst case, since the hash tables have just doubled.
     assert 0.9 < (size(pages) - size(1)) / pages / estimate.page_upkeep(engines.PAGE) <= 1

@@ -14,7 +14,7 @@ import fnllm
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import loader
 from fnllm.models.lora import lora_slots
-from fnllm.models.shapes import weight_shapes
+from fnllm.models.weights import weight_shapes
 from fnllm_kernels import Ragged
 from tests import engines
 from tests.adapters import write
@@ -55,7 +55,7 @@ def logprobs(model, weights, folder, slots=2, rank=8, slot=1):
     runs = Ragged(passes.one(passes.ROW), passes.one(0), passes.one(len(IDS) - 1))
     batch = runs, np.int32(IDS[:-1]), passes.one(0), runs.size, passes.one(slot)
     _, logits = passes.through(
-        sequence.placement, weights, sequence.arena, tuple(sequence.tables), *batch
+        sequence.model_layout, weights, sequence.arena, tuple(sequence.tables), *batch
     )
     return np.asarray(jax.nn.log_softmax(logits))[range(len(IDS) - 1), IDS[1:]]
 

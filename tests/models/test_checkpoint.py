@@ -8,9 +8,9 @@ from safetensors.numpy import save_file
 
 import fnllm
 from experiments import shapes
-from fnllm.models import forward, spec, trees
+from fnllm.models import spec, transformer
 from fnllm.models.checkpoint import loader
-from fnllm.models.shapes import weight_shapes
+from fnllm.models.weights import dummy_weights, weight_shapes
 from tests import adapters, checkpoints
 from tests.checkpoints import CONFIG, CONFIGS, GEMMA, GRANITE, QWEN3_5, VOCAB
 
@@ -38,7 +38,10 @@ def shard(folder):
     (checkpoints.write(folder) / "model.safetensors").unlink()
     homes = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
     for file in set(homes.values()):
-        save_file({name: tensors[name] for name in homes if homes[name] == file}, folder / file)
+        save_file(
+            {name: tensors[name] for name in homes if homes[name] == file},
+            folder / file,
+        )
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     return folder
 
@@ -136,7 +139,7 @@ def test_gemmas_norms_are_kept_as_stored(tmp_path):
 
 def test_gemmas_random_norms_have_gains_near_one(tmp_path):
     model = described(tmp_path, GEMMA)
-    gains = trees.random_weights(model, np.float32)["final_norm"] + model.norm_offset
+    gains = dummy_weights(model, np.float32)["final_norm"] + model.layers[0].norm.offset
     assert 0.2 < np.abs(gains - 1).max() <= 0.25
 
 
@@ -159,7 +162,7 @@ def test_published_hybrids(tmp_path, shape, attending, pairs, billions):
     model = loader.read_model(shapes.write_config(shape, tmp_path))
     mixers = [layer.mixer for layer in model.layers]
     assert [i for i, x in enumerate(mixers) if isinstance(x, spec.Attention)] == attending
-    assert [len(rope.frequencies) for rope in forward.ropes(model)] == pairs
+    assert [len(rope.frequencies) for rope in transformer.ropes(model)] == pairs
     size = sum(x.size for x in jax.tree.leaves(weight_shapes(model, np.float32)))
     assert size == pytest.approx(billions * 1e9, rel=0.01)
 

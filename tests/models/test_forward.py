@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fnllm
-from fnllm.models import trees
+from fnllm.models.weights import dummy_weights
 from tests import checkpoints, engines
 from tests.kernels.arrays import assert_same_bits
 from tests.models.passes import Sequence
@@ -12,7 +12,7 @@ from tests.models.passes import Sequence
 pytestmark = pytest.mark.slow
 
 IDS = engines.prompt(320)
-STEP, TAPE = 8, 4
+STEP, MAX_DRAFTS = 8, 4
 
 
 @pytest.fixture(scope="module", params=["granitemoehybrid", "qwen3_5_text"])
@@ -26,17 +26,17 @@ def feed(sequence, ids):
 
 def test_chunks_replay_and_folding_change_no_bit(folder):
     model, weights = fnllm.load(folder, "float32")
-    expected = Sequence(model, weights, TAPE).feed(IDS[:24])
-    cut = Sequence(model, weights, TAPE)
+    expected = Sequence(model, weights, MAX_DRAFTS).feed(IDS[:24])
+    cut = Sequence(model, weights, MAX_DRAFTS)
     first = cut.feed(IDS[:8], keep=5)
     second = cut.feed(IDS[8:16], replay=3, keep=7)
-    cut.fold(4)
+    cut.commit_drafts(4)
     assert_same_bits(np.concatenate([first, second, cut.feed(IDS[16:24])]), expected)
 
 
 def test_a_wrong_state_shows_hundreds_of_tokens_later(folder):
     model, weights = fnllm.load(folder, "float32")
-    right, wrong = (Sequence(model, weights, TAPE) for _ in range(2))
+    right, wrong = (Sequence(model, weights, MAX_DRAFTS) for _ in range(2))
     right.feed(IDS[:STEP])
     wrong.feed(IDS[:STEP], keep=STEP - 1)
     assert np.abs(feed(right, IDS[STEP:]) - feed(wrong, IDS[STEP:]))[-STEP:].max() > 0.01
@@ -44,7 +44,7 @@ def test_a_wrong_state_shows_hundreds_of_tokens_later(folder):
 
 def test_random_weights_give_moderate_logits_and_decays(folder):
     model, _ = fnllm.load(folder)
-    weights = trees.random_weights(model, "bfloat16")
+    weights = dummy_weights(model, "bfloat16")
     assert 0.5 < feed(Sequence(model, weights), IDS[:64]).std() < 2
     own = weights["layers"][0]["recurrence"]
     lifetimes = 1 / (np.exp(own["log_rate"]) * np.logaddexp(0, own["step_bias"]))

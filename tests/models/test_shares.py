@@ -8,8 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import fnllm
-from fnllm.models import cuts, mesh, trees
+from fnllm.models import mesh, partition, user_weights
 from fnllm.models.checkpoint import loader, tensors
+from fnllm.models.weights import partitions
 from tests import checkpoints, engines
 from tests.models import passes
 
@@ -48,15 +49,15 @@ def test_four_devices_compute_and_save_what_one_does(tmp_path, case):
 def test_weights_from_a_device_are_cut_as_those_from_a_file(tmp_path):
     _, weights = fnllm.load(write(tmp_path, "norms across devices"), "float32")
     model, expected = fnllm.load(tmp_path, "float32", mesh=engines.mesh(4))
-    held = jax.tree.map(lambda x, cut: cut.held(x, model.mesh), weights, cuts.cuts(model))
+    held = jax.tree.map(lambda x, own: own.device_put(x, model.mesh), weights, partitions(model))
     jax.tree.map(np.testing.assert_array_equal, held, expected)
 
 
 def test_a_process_reads_only_the_experts_of_its_devices(checkpoint_of, monkeypatch):
     read, original = [], tensors.Tensor.read
     monkeypatch.setattr(tensors.Tensor, "read", lambda x: read.append(x.name) or original(x))
-    monkeypatch.setattr(cuts, "local", lambda mesh: [2])
-    monkeypatch.setattr(cuts.Cut, "held", lambda *_: None)
+    monkeypatch.setattr(partition, "local", lambda mesh: [2])
+    monkeypatch.setattr(partition.Partition, "held", lambda *_: None)
     fnllm.load(checkpoint_of("qwen3_moe"), mesh=engines.mesh(4))
     experts = [int(name.split(".")[5]) for name in read if ".experts." in name]
     assert sorted(experts) == sorted([8, 9, 10, 11] * 3)
@@ -66,7 +67,7 @@ def test_a_process_reads_only_the_experts_of_its_devices(checkpoint_of, monkeypa
 def test_the_sum_over_devices_has_one_order_at_any_size(tokens):
     devices, rng = mesh.check("mesh", engines.mesh(4)), np.random.default_rng(0)
     terms = rng.standard_normal((4, tokens, 64), np.float32)
-    add = jax.jit(mesh.on_each(devices, lambda own: {"": mesh.total(own[""][0], 4)}))
+    add = jax.jit(mesh.shard_map(devices, lambda own: {"": mesh.all_reduce(own[""][0], 4)}))
     expected = ((terms[0] + terms[1]) + terms[2]) + terms[3]
     np.testing.assert_array_equal(add({"": terms})[""], np.tile(expected, (4, 1)))
     assert (expected != (terms[0] + terms[1]) + (terms[2] + terms[3])).any()
@@ -91,7 +92,7 @@ def test_shares_and_whole_weights_are_not_taken_for_each_other(tiny):
     (model, weights), shared = fnllm.load(tiny), fnllm.load(tiny, mesh=engines.mesh(2))
     for mixed in (model, shared[1]), (shared[0], weights):
         with pytest.raises(fnllm.InputError, match="has shape"):
-            trees.checked(*mixed)
+            user_weights.checked(*mixed)
     with pytest.raises(fnllm.InputError, match="loaded without a mesh"):
         fnllm.logprobs(*shared, [[1, 2]])
     with pytest.raises(fnllm.InputError, match=r"mesh must be a jax\.sharding\.Mesh"):

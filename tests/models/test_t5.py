@@ -11,10 +11,12 @@ import pytest
 import fnllm
 import fnllm_kernels as kernels
 from fnllm.arrays import OUT_OF_RANGE
-from fnllm.device import compute, encode
-from fnllm.models import placement, trees
+from fnllm.device import encoder, forward
+from fnllm.models import kv_layout
 from fnllm.models.checkpoint import loader
 from fnllm.models.families import t5
+from fnllm.models.transformer import no_jit
+from fnllm.models.weights import dummy_weights
 from fnllm.scheduler import plan
 from tests import checkpoints, engines
 from tests.checkpoints import T5
@@ -62,7 +64,7 @@ def test_chunks_neighbours_pages_and_garbage_change_no_bit(rows, alone):
 @pytest.mark.slow
 def test_padding_and_max_model_len_change_no_bit(loaded, rows, alone):
     roomy = EncoderDecoder(*loaded, max_model_len=256, tokens=8)
-    assert (rows.encoding.sizes, roomy.encoding.sizes) == ((32, 64, 80), (32, 64, 128, 256))
+    assert (rows.source_buckets, roomy.source_buckets) == ((32, 64, 80), (32, 64, 128, 256))
     assert_same_bits(roomy.logits([SOURCE], [TARGET])[0], alone)
 
 
@@ -78,12 +80,10 @@ def test_encode_under_one_jit_has_the_same_bits_and_fills_just_the_sources_place
         return rows.start([SOURCE, SOURCE[:21]], [TARGET, TARGET])
 
     padded = np.int32(SOURCE[:40])  # Whatever follows the source is padding.
-    pure = jax.jit(encode.run, static_argnums=0)
-    device = pure(encode.stages(rows.config), rows.weights, start(), padded, 1, OUT_OF_RANGE)
+    pure = jax.jit(encoder.build_encoder(rows.config, no_jit))
+    device = pure(rows.weights, start(), padded, 1, OUT_OF_RANGE)
     donated = start()
-    assert_same_bits(
-        rows.encoding(rows.weights, donated, SOURCE[:21], 1, OUT_OF_RANGE).arena, device.arena
-    )
+    assert_same_bits(rows.encode(donated, SOURCE[:21], 1).arena, device.arena)
     assert donated.arena.is_deleted()
     expected = np.zeros(device.arena.shape, bool)
     for layer, position in itertools.product(range(3), range(21)):
@@ -108,10 +108,9 @@ def test_every_product_of_both_stacks_gets_its_adapter_and_slots(rows, monkeypat
         monkeypatch.setattr(kernels, name, product)
 
     def both(weights, device):
-        device = encode.run(
-            encode.stages(rows.config), weights, device, np.zeros(8, np.int32), 0, 0
-        )
-        return compute.forward(rows.config, weights, device, plan.no_batch(rows.sizes), 8)
+        encode = encoder.build_encoder(rows.config, no_jit)
+        device = encode(weights, device, np.zeros(8, np.int32), 0, 0)
+        return forward.build_forward(rows.config, 8)(weights, device, plan.no_batch(rows.sizes))
 
     shapes = []
     spy("matmul")
@@ -130,19 +129,19 @@ def test_bfloat16_is_close_and_as_exact(tmp_path, alone):
 
 
 def test_random_weights_give_moderate_logits(loaded, rows, monkeypatch):
-    monkeypatch.setattr(rows, "weights", trees.random_weights(loaded[0], np.float32))
+    monkeypatch.setattr(rows, "weights", dummy_weights(loaded[0], np.float32))
     assert 0.5 < rows.logits([SOURCE], [TARGET])[0].std() < 2
 
 
 def test_the_cross_pool_is_last_and_as_deep_as_the_decoder(loaded):
-    layout, _ = placement.arrange([loaded[0]], PAGE, np.float32)
+    layout, _ = kv_layout.arrange([loaded[0]], PAGE, np.float32)
     assert (layout.depths, layout.paged, layout.cross, layout.recurrent) == ((3, 3), 1, True, False)
 
 
 def test_a_draft_model_is_refused(loaded, tiny):
     for models in itertools.permutations([loaded[0], loader.read_model(tiny)]):
         with pytest.raises(fnllm.InputError, match="neither model can be an encoder-decoder"):
-            placement.arrange(models, PAGE, np.float32)
+            kv_layout.arrange(models, PAGE, np.float32)
 
 
 def test_fields_that_a_config_may_leave_out(tmp_path):

@@ -105,9 +105,9 @@ def test_a_closed_engine_holds_no_programs(tiny):
 def test_an_open_engine_keeps_its_programs_for_new_weights(engine):
     runner = engines.runner(engine)
     needs = runner.config.device.model, runner.base_weights
-    before = [weakref.ref(x) for x in weight_update.programs(*needs)]
+    before = [weakref.ref(x) for x in weight_update.executables(*needs)]
     weight_update._overwriting.cache_clear()
-    assert {x() for x in before} == weight_update.programs(*needs)
+    assert {x() for x in before} == weight_update.executables(*needs)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fnllm import InputError, SamplingParams
-from fnllm.sampling import rules
+from fnllm.sampling import tensors
 
 
 @pytest.mark.parametrize(
@@ -59,5 +59,5 @@ def test_values_take_one_form():
     ],
 )
 def test_each_option_that_the_quick_sampler_lacks_rules_it_out(option):
-    assert rules.is_plain(SamplingParams(temperature=0, top_k=5))
-    assert not rules.is_plain(SamplingParams(**{"temperature": 0} | option))
+    assert tensors.is_simple_greedy(SamplingParams(temperature=0, top_k=5))
+    assert not tensors.is_simple_greedy(SamplingParams(**{"temperature": 0} | option))

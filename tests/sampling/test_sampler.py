@@ -7,8 +7,8 @@ import pytest
 
 from fnllm import SamplingParams
 from fnllm.arrays import pick
-from fnllm.sampling import rules
-from fnllm_kernels import Backend, Samples, rate, sample
+from fnllm.sampling import tensors
+from fnllm_kernels import Backend, SamplePositions, sample, token_logprobs
 
 VOCAB, DRAWS = 64, 8192
 LOGITS = np.random.default_rng(0).standard_normal(VOCAB).astype(np.float32)
@@ -17,14 +17,14 @@ choose = jax.jit(functools.partial(sample, top=20, backend=Backend.PORTABLE))
 
 def draw(logits=LOGITS, seen=0, positions=None, **options):
     """Samples one row many times: with a seed each, or at a position each."""
-    columns = rules.blank(1)
+    columns = tensors.blank(1)
     params = SamplingParams(seed=0, logprobs_mode="processed_logprobs", **options)
-    rules.encode(columns, 0, params, prompt_length=1, eos_ids=[2])
+    tensors.encode(columns, 0, params, prompt_length=1, eos_ids=[2])
     many = pick(columns, np.zeros(DRAWS, int))
     if positions is None:
         many.seed[:, 1], positions = np.arange(DRAWS), np.ones(DRAWS, np.int32)
     tile = functools.partial(np.broadcast_to, shape=(DRAWS, VOCAB))
-    samples = Samples(np.arange(DRAWS), positions, np.zeros((DRAWS, 0), np.int32))
+    samples = SamplePositions(np.arange(DRAWS), positions, np.zeros((DRAWS, 0), np.int32))
     return jax.device_get(choose(tile(logits), many, tile(np.int32(seen)), samples))
 
 
@@ -101,4 +101,4 @@ def test_logits_that_are_not_finite_are_flagged(value):
     logits = np.where(np.arange(VOCAB) == 9, np.float32(value), LOGITS)
     assert draw().finite.all()
     assert not draw(logits).finite.any()
-    assert not rate(jnp.array([logits]), backend=Backend.PORTABLE).finite.any()
+    assert not token_logprobs(jnp.array([logits]), backend=Backend.PORTABLE).finite.any()

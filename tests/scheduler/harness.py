@@ -11,7 +11,7 @@ import fnllm
 from fnllm.arrays import OUT_OF_RANGE, mask_index
 from fnllm.cache.layout import Layout
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
-from fnllm.scheduler import arrivals, control, events, schedule, transfers
+from fnllm.scheduler import arrivals, events, schedule, state, transfers
 from fnllm.scheduler.config import Gates, SchedulerConfig
 from fnllm.scheduler.decisions import Ledger, Reason
 from fnllm.scheduler.policies import POLICIES
@@ -21,9 +21,16 @@ from tests.scheduler.memory import Memory
 FULL = Layout((1,), 1, 1, page_size=4)
 # Two layers that see 6 tokens, and one that sees all. A unit is one page of theirs, or two of its.
 MIXED = Layout((2, 1), 1, 1, page_size=4, windows=(6, None))
-SIZES = {"layout": FULL, "pages": (7,), "max_model_len": 40, "rows": 6, "slots": 3, "budget": 24}
+SIZES = {
+    "layout": FULL,
+    "pages": (7,),
+    "max_model_len": 40,
+    "rows": 6,
+    "max_num_seqs": 3,
+    "token_budget": 24,
+}
 jit = functools.partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
-init, receive = jit(control.init), jit(events.receive)
+init, receive = jit(state.init), jit(events.receive)
 plan_step, commit = jit(schedule.schedule), jit(schedule.commit)
 holdings = jax.jit(transfers.holdings)
 
@@ -45,15 +52,13 @@ class Scheduler:
         changes["gates"] = gates and Gates()  # The real ones go into the state.
         own = isinstance(policy, fnllm.Policy)
         self.config = SchedulerConfig(policy=policy if own else BUILT_IN, **SIZES | changes)
-        self.control, self.memory, self.clock = init(self.config), Memory(self.config), 0
+        self.state, self.memory, self.clock = init(self.config), Memory(self.config), 0
         self.reasons = set()  # Of every decision so far.
         if gates:
-            state = self.control.transfers._replace(gates=jax.tree.map(jnp.int32, gates))
-            self.control = self.control._replace(transfers=state)
+            state = self.state.transfers._replace(gates=jax.tree.map(jnp.int32, gates))
+            self.state = self.state._replace(transfers=state)
         if not own:
-            self.control = self.control._replace(
-                policy_state=jnp.int32(list(POLICIES).index(policy))
-            )
+            self.state = self.state._replace(policy_state=jnp.int32(list(POLICIES).index(policy)))
 
     def receive(self, new=(), cancelled=(), ratio=0, received=(), failed=()):
         mask, *ends = (
@@ -62,7 +67,7 @@ class Scheduler:
         encoded = arrivals.encode(new, (), 1, self.config.max_model_len)
         ratio = np.full(len(self.config.pages), ratio, np.float32)
         news = events.Events(None, mask, encoded, ratio, None, *ends if self.config.gates else ())
-        self.control = receive(self.config, self.control, news)
+        self.state = receive(self.config, self.state, news)
 
     def add(self, row, prompt, max_tokens=1, **more):
         prompt, params = list(prompt), fnllm.SamplingParams(temperature=0)
@@ -73,7 +78,7 @@ class Scheduler:
         self.receive([new])
 
     def holdings(self, row):
-        return jax.tree.map(np.array, holdings(self.control, row))
+        return jax.tree.map(np.array, holdings(self.state, row))
 
     def deliver(self, row):
         """Plays the prefill worker: fills the pages that a row lacks, and no other."""
@@ -83,21 +88,21 @@ class Scheduler:
         self.receive(received=[row])
 
     def rows_that_are(self, status):
-        return np.flatnonzero(np.array(self.control.rows.status) == status).tolist()
+        return np.flatnonzero(np.array(self.state.rows.status) == status).tolist()
 
     def plan(self):
         """Schedules a step, and works out what the device will report for it."""
         news = events.Events(arrivals.wrap(self.clock))
-        self.control, plan, decisions = plan_step(self.config, self.control, news)
-        invariants.assert_conserved(self.config, self.control)
+        self.state, plan, decisions = plan_step(self.config, self.state, news)
+        invariants.assert_conserved(self.config, self.state)
         plan, self.decisions = jax.tree.map(np.array, (plan, decisions))
         self.reasons.update(self.decisions.reason.tolist())
-        self.moves = plan.moves
+        self.new_rows = plan.new_rows
         return plan.batch, self.memory.run(plan, self.decisions)
 
     def commit(self, flight):
-        self.control = commit(self.config, self.control, *flight)
-        invariants.assert_conserved(self.config, self.control)
+        self.state = commit(self.config, self.state, *flight)
+        invariants.assert_conserved(self.config, self.state)
 
     def step(self):
         """Returns the tokens that each row computed."""
@@ -106,7 +111,7 @@ class Scheduler:
 
     def finish(self, most_steps=200):
         for steps in range(most_steps):
-            if not np.array(self.control.rows.status).any():
+            if not np.array(self.state.rows.status).any():
                 return steps
             self.step()
         raise AssertionError("no progress")
@@ -126,12 +131,10 @@ class Scheduler:
 
     def held(self, row, pool=0):
         """The places at which a row has a page."""
-        return np.flatnonzero(
-            np.array(self.control.pools[pool].table[row]) != OUT_OF_RANGE
-        ).tolist()
+        return np.flatnonzero(np.array(self.state.pools[pool].table[row]) != OUT_OF_RANGE).tolist()
 
     def sizes(self):
-        return tuple(int(pool.size) for pool in self.control.pools)
+        return tuple(int(pool.size) for pool in self.state.pools)
 
     def evicted(self, pool=0):
         return [page for page in self.decisions.evicted[pool].tolist() if page != OUT_OF_RANGE]
@@ -150,9 +153,9 @@ def mixed(policy="max_utilization", host_pages=10):
     size, number = jnp.int32(host_pages), jnp.arange(10, dtype=jnp.int32)
     sheet, free = mask_index(number < size, number), size - 1 - number
     host = (
-        x._replace(size=size, num_free=size, sheet=sheet, free=free) for x in scheduler.control.host
+        x._replace(size=size, num_free=size, sheet=sheet, free=free) for x in scheduler.state.host
     )
-    scheduler.control = scheduler.control._replace(host=tuple(host))
+    scheduler.state = scheduler.state._replace(host=tuple(host))
     return scheduler
 
 
@@ -169,7 +172,7 @@ def at_random(scheduler, policy, seed, lag):
             scheduler.receive(ratio=rng.dirichlet([0.3] * len(scheduler.sizes())))
         elif chance < 0.15:
             scheduler.receive(cancelled=[row])
-        elif chance < 0.2 or not np.array(scheduler.control.rows.status)[row]:
+        elif chance < 0.2 or not np.array(scheduler.state.rows.status)[row]:
             stem, tail = (
                 [rng.integers(3)] * rng.integers(2, 22),
                 rng.integers(0, 2, rng.integers(4)),
@@ -182,7 +185,7 @@ def at_random(scheduler, policy, seed, lag):
     for flight in in_flight:
         scheduler.commit(flight)
     scheduler.finish(most_steps=6 * 20)
-    invariants.assert_idle(scheduler.config, scheduler.control)
+    invariants.assert_idle(scheduler.config, scheduler.state)
     if policy != "max_utilization":
         assert not {Reason.PREEMPTED, Reason.SUSPENDED} & scheduler.reasons
 

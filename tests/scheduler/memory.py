@@ -34,7 +34,7 @@ class Memory:
             self.advance_state(row, 0)
         for pool, sheet, number in listed(plan.stores):
             self.host[pool, number] = self.page(pool, sheet).copy()
-        self.move(plan.moves)
+        self.move(plan.new_rows)
         for row in np.flatnonzero(decisions.loaded):
             self.adapters[decisions.slot[row]] = self.requests[row].adapter
         for row in np.flatnonzero(decisions.encoded):
@@ -57,11 +57,11 @@ class Memory:
         for pool, source, destination in listed(copies):
             self.page(pool, destination)[:] = self.page(pool, source)
 
-    def move(self, moves):
-        for i, row in enumerate(moves.row[: moves.total]):
-            self.rows[row] = Row(self.tokens[row], moves.length[i], moves.computed[i])
-            self.tables[:, row] = moves.sheets[:, moves.at[i] :][:, : self.tables.shape[2]]
-        self.copy(moves.copies)
+    def move(self, new_rows):
+        for i, row in enumerate(new_rows.row[: new_rows.total]):
+            self.rows[row] = Row(self.tokens[row], new_rows.length[i], new_rows.computed[i])
+            self.tables[:, row] = new_rows.sheets[:, new_rows.at[i] :][:, : self.tables.shape[2]]
+        self.copy(new_rows.copies)
 
     def compute(self, batch, steps):
         new, paged = batch.page_row != OUT_OF_RANGE, self.layout.paged

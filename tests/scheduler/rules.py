@@ -53,7 +53,7 @@ class Worker:
         holding = {x for x in self.requests if x.state in STARTED} | charged
         kv = sum(max(x.pages, self.wanted(x) * (x in charged)) for x in holding)
         balances = {
-            "slots": self.config.slots - len(charged),
+            "slots": self.config.max_num_seqs - len(charged),
             "adapters": self.config.adapter_slots - len({x.adapter for x in charged} - {0}),
             "kv": self.config.pages[0] - kv,
             "cross_kv": self.config.pages[1] - sum(self.pages(x.source) for x in holding),

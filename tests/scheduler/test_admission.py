@@ -75,7 +75,7 @@ def test_a_request_that_can_never_fit_is_refused_and_blocks_no_one(policy):
     scheduler.add(B, distinct(B, 3))
     assert scheduler.step() == {B: 3}
     assert scheduler.why(A) == ("refused", "kv", 8, 7)
-    invariants.assert_idle(scheduler.config, scheduler.control)
+    invariants.assert_idle(scheduler.config, scheduler.state)
 
 
 def test_decodes_get_the_budget_first_and_prompts_the_rest():
@@ -122,7 +122,7 @@ def test_pages_that_another_request_holds_are_not_charged_again():
 
 @pytest.mark.slow
 def test_a_step_attaches_a_bounded_number_of_cached_pages():
-    scheduler = Scheduler(pages=(200,), max_model_len=400, budget=400)
+    scheduler = Scheduler(pages=(200,), max_model_len=400, token_budget=400)
     scheduler.run(range(397))
     for row in A, B:
         scheduler.add(row, range(397))
@@ -138,9 +138,9 @@ def test_results_for_a_row_that_was_reused_are_dropped():
     scheduler.add(A, distinct(B, 3), 2)
     fresh = scheduler.plan()
     scheduler.commit(stale)
-    assert (scheduler.control.rows.length[A], scheduler.control.rows.computed[A]) == (3, 0)
+    assert (scheduler.state.rows.length[A], scheduler.state.rows.computed[A]) == (3, 0)
     scheduler.commit(fresh)
-    assert (scheduler.control.rows.length[A], scheduler.control.rows.computed[A]) == (4, 3)
+    assert (scheduler.state.rows.length[A], scheduler.state.rows.computed[A]) == (4, 3)
 
 
 def test_a_policy_of_your_own_keeps_state_and_picks_victims():
@@ -152,14 +152,14 @@ def test_a_policy_of_your_own_keeps_state_and_picks_victims():
     scheduler = Scheduler(policy)
     three_that_outgrow_the_pool(scheduler)
     assert scheduler.step() == {B: 1, C: 1}
-    assert scheduler.control.policy_state.tolist() == [8, 9, 9, 0, 0, 0]
+    assert scheduler.state.policy_state.tolist() == [8, 9, 9, 0, 0, 0]
 
 
 def test_order_survives_the_counters_wrapping():
     scheduler = Scheduler()
-    scheduler.control = scheduler.control._replace(serial=jnp.int32(2**31 - 2))
+    scheduler.state = scheduler.state._replace(serial=jnp.int32(2**31 - 2))
     three_that_outgrow_the_pool(scheduler)
-    assert scheduler.control.serial < 0
+    assert scheduler.state.serial < 0
     assert scheduler.step() == {A: 1, B: 1}
 
 
@@ -182,13 +182,13 @@ def test_pages_are_conserved_and_all_requests_finish(policy, script, lag):
         if pause:
             in_flight.append(scheduler.plan())
             assert policy == "max_utilization" or Reason.PREEMPTED not in scheduler.decisions.reason
-            assert np.sum(scheduler.decisions.tokens) <= scheduler.config.budget
+            assert np.sum(scheduler.decisions.tokens) <= scheduler.config.token_budget
             if len(in_flight) > lag:
                 scheduler.commit(in_flight.pop(0))
     for flight in in_flight:
         scheduler.commit(flight)
     scheduler.finish(most_steps=6 * 12)
-    invariants.assert_idle(scheduler.config, scheduler.control)
+    invariants.assert_idle(scheduler.config, scheduler.state)
 
 
 def test_a_burst_waits_for_prompts_and_takes_no_promised_page():

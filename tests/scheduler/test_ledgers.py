@@ -10,8 +10,8 @@ import pytest
 from fnllm.cache.layout import Layout
 from fnllm.scheduler import transfer_gate
 from fnllm.scheduler.config import Gates
-from fnllm.scheduler.control import Route, Status
 from fnllm.scheduler.policies import POLICIES
+from fnllm.scheduler.state import Route, Status
 from tests import invariants
 from tests.marks import slow
 from tests.scheduler import rules
@@ -24,8 +24,8 @@ SIZES = {
     "pages": (PAGES, CROSS_PAGES),
     "max_model_len": 14 * T,
     "rows": ROWS,
-    "slots": SLOTS,
-    "budget": 32 * T,
+    "max_num_seqs": SLOTS,
+    "token_budget": 32 * T,
     "prefix_caching": False,
     "adapter_slots": 2,
     "adapter_patience": PATIENCE,
@@ -58,7 +58,7 @@ def test_the_worked_case(slots, charge, computed):
     for row in others:
         worker.ask(row, prompt=2 + T * (PAGES - 12 - len(others)) * (row == 5))
     worker.step()
-    assert (worker.control.pools[0].available, worker.rows_that_are(Status.IN_TRANSFER)) == (
+    assert (worker.state.pools[0].available, worker.rows_that_are(Status.IN_TRANSFER)) == (
         10,
         [x],
     )
@@ -198,7 +198,7 @@ def test_a_deferred_requests_reservation_counts_in_its_step_and_is_then_reverted
         ("deferred", "transfers", 12, 0),
         ("short", "kv", 9, 6),
     )
-    assert np.flatnonzero(worker.control.charged).tolist() == [A]
+    assert np.flatnonzero(worker.state.charged).tolist() == [A]
 
 
 @pytest.mark.parametrize(("multiplier", "pages", "at_once"), [(1, 2049, 1), (2, 4098, 2)])
@@ -220,7 +220,7 @@ def test_a_prefill_worker_holds_the_pages_that_a_decode_worker_lacks():
     assert (decode.step(), decode.reason(B)) == ({B: 1}, "received")
     for x in prefill, decode:
         x.finish()
-        invariants.assert_idle(x.config, x.control)
+        invariants.assert_idle(x.config, x.state)
 
 
 def test_a_transfer_times_out_after_a_minute_even_across_the_clocks_wrap():
@@ -289,5 +289,5 @@ def follow(policy, gates, rng, longest, sources, adapters):
             seen.update([reason, *[ledger] * (reason == "short")])
         if step > 30 and not model.requests:
             break
-    invariants.assert_idle(worker.config, worker.control)
+    invariants.assert_idle(worker.config, worker.state)
     return seen

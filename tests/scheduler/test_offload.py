@@ -89,7 +89,7 @@ def test_the_latest_request_goes_to_the_host_if_there_is_room(host_pages, reason
     scheduler = mixed(host_pages=host_pages)
     outgrow_the_full_pool(scheduler)
     assert scheduler.why(C)[0] == reason
-    computed = int(scheduler.control.rows.length[C]) - 1
+    computed = int(scheduler.state.rows.length[C]) - 1
     while scheduler.why(C)[0] != "started":
         scheduler.step()
     assert (scheduler.decisions.reused[C] == computed) == (reason == "suspended")
@@ -99,13 +99,13 @@ def test_the_latest_request_goes_to_the_host_if_there_is_room(host_pages, reason
 def test_a_suspended_request_keeps_its_pages_whatever_else_is_evicted():
     scheduler = mixed()
     outgrow_the_full_pool(scheduler)
-    computed = int(scheduler.control.rows.suspended[C])
+    computed = int(scheduler.state.rows.suspended[C])
     scheduler.receive(cancelled=[A, B])
     for i in range(4):
         scheduler.add(A, distinct(5 + i, 39), priority=-1)
         scheduler.add(B, distinct(5 + i, 39)[::-1], priority=-1)
         assert (scheduler.step(), scheduler.step()) == ({A: 24}, {A: 15})
-        assert scheduler.control.rows.suspended[C] == computed
+        assert scheduler.state.rows.suspended[C] == computed
     scheduler.receive(cancelled=[A, B])
     scheduler.step()
     assert scheduler.decisions.reused[C] == computed
@@ -115,9 +115,9 @@ def test_a_suspended_request_keeps_its_pages_whatever_else_is_evicted():
 def test_cancelling_a_suspended_request_frees_the_tier():
     scheduler = mixed()
     outgrow_the_full_pool(scheduler)
-    assert scheduler.control.host[1].available < 10
+    assert scheduler.state.host[1].available < 10
     scheduler.receive(cancelled=[A, B, C])
-    invariants.assert_idle(scheduler.config, scheduler.control)
+    invariants.assert_idle(scheduler.config, scheduler.state)
 
 
 def test_two_offloaded_prefixes_that_do_not_fit_together_both_finish():
@@ -144,7 +144,13 @@ def test_pages_are_conserved_across_pools_tiers_and_rebalances(policy, host, see
 @hypothesis.given(**SCRIPTS)
 def test_so_they_are_with_bursts_three_pools_and_a_window_within_a_page(policy, seed, lag):
     layout = Layout((2, 1, 3), 1, 1, page_size=4, windows=(3, None, 9))
-    sizes = {"pages": (9, 18, 8), "host_pages": (9, 9, 9), "budget": 7, "burst": 3, "slots": 4}
+    sizes = {
+        "pages": (9, 18, 8),
+        "host_pages": (9, 9, 9),
+        "token_budget": 7,
+        "burst": 3,
+        "max_num_seqs": 4,
+    }
     at_random(
         Scheduler(policy, layout=layout, rebalance_after=(2, 300), **sizes), policy, seed, lag
     )

@@ -22,9 +22,9 @@ def test_a_partly_matching_page_is_copied(prompt, reused):
     scheduler.run(ONE_TO_TEN)
     scheduler.add(0, prompt)
     scheduler.plan()
-    moves = scheduler.moves
+    new_rows = scheduler.new_rows
     assert (scheduler.decisions.matched[0], scheduler.decisions.reused[0]) == (reused, reused)
-    assert list(listed(moves.copies)) == [(0, reused // 4, 3)]
+    assert list(listed(new_rows.copies)) == [(0, reused // 4, 3)]
 
 
 def test_generated_tokens_are_reused():
@@ -37,9 +37,9 @@ def test_a_page_is_published_only_once_its_step_is_committed():
     scheduler = Scheduler()
     scheduler.add(0, range(9))
     in_flight = scheduler.plan()
-    assert not scheduler.control.pools[0].prefixes.cached.any()
+    assert not scheduler.state.pools[0].prefixes.cached.any()
     scheduler.commit(in_flight)
-    assert scheduler.control.pools[0].prefixes.cached.sum() == 3
+    assert scheduler.state.pools[0].prefixes.cached.sum() == 3
 
 
 @hypothesis.settings(max_examples=30)
@@ -54,7 +54,7 @@ def test_a_roomy_cache_reuses_the_longest_common_prefix(prompts):
 @pytest.mark.slow
 def test_a_prompt_that_is_looked_up_in_chunks_reuses_as_much():
     chunk = 4 * prefix_match.KEYS_AT_ONCE
-    scheduler = Scheduler(pages=(600,), max_model_len=2 * chunk + 9, budget=chunk)
+    scheduler = Scheduler(pages=(600,), max_model_len=2 * chunk + 9, token_budget=chunk)
     prompt = list(range(2 * chunk + 6))
     scheduler.run(prompt)
     for shared in 3, chunk - 1, chunk, chunk + 2, chunk + 4, 2 * chunk + 6:
@@ -70,9 +70,9 @@ def evictions_for(scheduler, pages):
 @pytest.mark.parametrize("clock", [0, 2**31 - 4])
 def test_the_least_recently_used_page_goes_first_and_children_before_parents(clock):
     scheduler = Scheduler()
-    [pool] = scheduler.control.pools
+    [pool] = scheduler.state.pools
     state = pool.eviction_state._replace(clock=jnp.int32(clock))
-    scheduler.control = scheduler.control._replace(pools=(pool._replace(eviction_state=state),))
+    scheduler.state = scheduler.state._replace(pools=(pool._replace(eviction_state=state),))
     scheduler.run(distinct(1, 12))  # Pages 0, 1 and 2.
     scheduler.run(distinct(2, 12))  # Pages 3, 4 and 5.
     assert scheduler.run([*distinct(1, 8), 7]) == 8  # Pages 0, 1 and 6.

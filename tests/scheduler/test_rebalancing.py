@@ -14,7 +14,9 @@ pytestmark = pytest.mark.slow
 
 def test_the_average_is_bias_corrected():
     average = balance.Average(jnp.float32(0), jnp.float32(0))
-    assert balance.feed(balance.feed(average, 100), 200).value == pytest.approx(150.0025, abs=2e-5)
+    assert balance.update_average(balance.update_average(average, 100), 200).value == pytest.approx(
+        150.0025, abs=2e-5
+    )
 
 
 @pytest.mark.parametrize(("length", "shares"), [(256, (5 / 6, 1 / 6)), (4096, (5 / 13, 8 / 13))])
@@ -85,7 +87,7 @@ def test_no_pool_falls_below_what_admitted_requests_were_promised():
     scheduler.step()
     assert scheduler.sizes() == (13, 14)
     assert scheduler.finish() == 25
-    assert not scheduler.control.balance.active
+    assert not scheduler.state.balance.active
 
 
 def test_an_automatic_rebalance_waits_for_samples_and_the_cool_down():

@@ -6,9 +6,9 @@ import pytest
 
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points, Why
-from fnllm.scheduler.control import Status
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
+from fnllm.scheduler.state import Status
 from tests.scheduler.harness import SCRIPTS, Scheduler, at_random, distinct
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ def hybrid(policy="max_utilization", **changes):
 
 def kept(scheduler, tier=0):
     """The positions of the snapshots in the arena, or in the host tier."""
-    entries = scheduler.control.state_tiers[tier].prefixes
+    entries = scheduler.state.state_tiers[tier].prefixes
     return sorted(np.array(entries.tokens)[np.array(entries.cached), 0].tolist())
 
 
@@ -62,7 +62,7 @@ def test_so_they_do_when_more_of_them_wait_than_there_are_states(states):
     scheduler.step()
     assert scheduler.sizes()[-1] == states
     while len(reused) < 14:
-        for row in np.flatnonzero(np.array(scheduler.control.rows.status) == Status.FREE):
+        for row in np.flatnonzero(np.array(scheduler.state.rows.status) == Status.FREE):
             scheduler.add(row, [*STEM, *[next(tails)] * 4], 2 + row % 3)
         scheduler.step()
         d = scheduler.decisions
@@ -104,7 +104,7 @@ def test_a_shallower_snapshot_does_not_displace_a_deeper_one():
     scheduler.run(STEM, 3)
     scheduler.run(STEM, 2)
     assert kept(scheduler) == [12, 15]
-    assert scheduler.control.states.final_why[0] == Why.DEEPER
+    assert scheduler.state.states.final_why[0] == Why.DEEPER
 
 
 def test_an_evicted_snapshot_is_restored_and_a_lost_one_shortens_the_hit():
@@ -224,7 +224,7 @@ def test_every_state_is_right_under_drafts_tiers_and_rebalances(policy, offer, s
 @hypothesis.given(**SCRIPTS)
 def test_so_it_is_with_a_window_and_configured_points(policy, seed, lag):
     layout = Layout((1, 1, 2), 1, 1, page_size=4, windows=(6, None))
-    sizes = {"pages": (10, 14, 5), "host_pages": (9, 9, 4), "budget": 7, "slots": 4}
+    sizes = {"pages": (10, 14, 5), "host_pages": (9, 9, 4), "token_budget": 7, "max_num_seqs": 4}
     sizes |= {"points": Points(5, (3,), (2,)), "drafts": 2, "draft_budget": 7}
     at_random(
         Scheduler(policy, layout=layout, rebalance_after=(2, 300), **sizes), policy, seed, lag

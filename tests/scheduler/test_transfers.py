@@ -9,8 +9,8 @@ from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points
 from fnllm.scheduler.config import Gates
-from fnllm.scheduler.control import Route, Status
 from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.state import Route, Status
 from tests import invariants
 from tests.marks import slow
 from tests.scheduler.harness import Scheduler, distinct
@@ -54,7 +54,7 @@ def test_pages_go_from_one_worker_to_the_other():
     assert (decode.step(), decode.why(B)[0]) == ({B: 1}, "received")
     for x in prefill, decode:
         x.finish()
-        invariants.assert_idle(x.config, x.control)
+        invariants.assert_idle(x.config, x.state)
 
 
 def test_only_what_the_cache_lacks_is_fetched():
@@ -109,7 +109,7 @@ def test_pages_that_no_one_takes_are_given_up():
     prefill.clock += 5
     prefill.step()
     assert prefill.why(A)[0] == "timed_out"
-    invariants.assert_idle(prefill.config, prefill.control)
+    invariants.assert_idle(prefill.config, prefill.state)
 
 
 @pytest.mark.parametrize("lag", [0, 1])
@@ -152,7 +152,7 @@ def at_random(scheduler, rng, lag):
             scheduler.commit(in_flight.pop(0))
         if step > 70 and len(scheduler.rows_that_are(Status.FREE)) == 6:
             break
-    invariants.assert_idle(scheduler.config, scheduler.control)
+    invariants.assert_idle(scheduler.config, scheduler.state)
     return seen
 
 

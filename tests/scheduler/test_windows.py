@@ -28,7 +28,7 @@ def test_a_row_lets_go_of_what_its_window_has_left():
     assert scheduler.held(0) == [0, 1, 2, 3, 4]
     scheduler.commit(in_flight)
     assert (scheduler.held(0), scheduler.held(0, pool=1)) == ([3, 4], [0, 1, 2, 3, 4])
-    assert scheduler.control.pools[0].num_idle == 3
+    assert scheduler.state.pools[0].num_idle == 3
 
 
 def after_losing(pool, places, prompt):
@@ -36,9 +36,9 @@ def after_losing(pool, places, prompt):
     scheduler = mixed()
     scheduler.add(0, range(22))
     in_flight = scheduler.plan()
-    pages = scheduler.control.pools[pool].table[0, np.int32(places)]
+    pages = scheduler.state.pools[pool].table[0, np.int32(places)]
     scheduler.commit(in_flight)
-    pools = list(scheduler.control.pools)
+    pools = list(scheduler.state.pools)
     old = pools[pool]
     pools[pool] = old._replace(
         prefixes=index.forget(old.prefixes, pages),
@@ -46,7 +46,7 @@ def after_losing(pool, places, prompt):
         num_free=old.num_free + len(places),
         num_idle=old.num_idle - len(places),
     )
-    scheduler.control = scheduler.control._replace(pools=tuple(pools))
+    scheduler.state = scheduler.state._replace(pools=tuple(pools))
     scheduler.add(0, prompt)
     scheduler.step()
     return tuple(int(getattr(scheduler.decisions, x)[0]) for x in ("matched", "allowed", "reused"))

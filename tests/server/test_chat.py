@@ -10,7 +10,6 @@ from fnllm import SamplingParams
 from fnllm.errors import InputError
 from fnllm.server import chat
 from fnllm.server.options import ServerOptions
-from fnllm.server.request_body import RequestBody
 from fnllm.server.served_models import ServedModels
 from tests import checkpoints
 from tests.server.servers import HI, NAME
@@ -52,7 +51,7 @@ def prompt_of(library, monkeypatch):
 
     def prompt(template, messages, **fields):
         monkeypatch.setattr(library.tokenizer, "chat_template", template)
-        [ids] = chat.read(served, 0, RequestBody({"messages": messages} | fields)).prompts
+        [ids] = chat.read(served, 0, {"messages": messages} | fields).prompts
         return library.tokenizer.decode(ids)
 
     return prompt

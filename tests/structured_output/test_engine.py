@@ -119,7 +119,7 @@ def test_steps_without_a_constrained_row_make_no_masks(engine):
     engine.submit(STEM, constrained(LOOSE), request_id="cancelled")
     engine.step()
     engine.cancel("cancelled")
-    with mock.patch.object(engines.runner(engine).programs, "mask_inputs") as mask_inputs:
+    with mock.patch.object(engines.runner(engine).executables, "mask_inputs") as mask_inputs:
         engine.generate([STEM], greedy(9))
     mask_inputs.assert_not_called()
 
@@ -281,7 +281,7 @@ class TestInASmallArena:
     def test_after_a_warm_up_nothing_is_compiled(self, tiny):
         with engines.make(tiny, **SMALL, speculative_tokens=3, host_cache_bytes="4MiB") as engine:
             engine.warm_up()
-            programs = engines.runner(engine).programs
+            programs = engines.runner(engine).executables
             assert all(
                 x._compiled for x in [programs.mask_inputs, *programs.sample_masked.values()]
             )

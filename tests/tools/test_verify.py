@@ -103,10 +103,10 @@ def at_random(engine, references, rng):
 @pytest.mark.exhaustive
 def test_nor_does_any_mix_of_them(model, overlap):
     weightless = {} if any(model.glob("*.safetensors")) else {"load_format": "dummy"}
-    trial = local.design(model, weightless if engines.CHECKPOINT else SIZES)
-    with fnllm.Engine(model, **trial.alone) as engine:
-        references = engine.generate(trial.prompts, trial.params)
-    with local.started(model, trial.disturbed(True, overlap, True)) as engine:
+    setup = local.set_up(model, weightless if engines.CHECKPOINT else SIZES)
+    with fnllm.Engine(model, **setup.alone) as engine:
+        references = engine.generate(setup.prompts, setup.params)
+    with local.started(model, setup.disturbed(True, overlap, True)) as engine:
         for seed in range(6):
             for out in at_random(engine, references, random.Random(seed)):
                 whole = references[out.seed]

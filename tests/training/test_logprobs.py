@@ -10,7 +10,7 @@ import pytest
 
 import fnllm
 from fnllm.models.checkpoint import loader
-from fnllm.models.shapes import weight_shapes
+from fnllm.models.weights import weight_shapes
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from tests import checkpoints, engines
 from tests.marks import exhaustive, slow

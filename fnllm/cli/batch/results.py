@@ -7,15 +7,16 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import filelock
 
 from fnllm import identity
 from fnllm.cli.batch.rows import RowId
 from fnllm.errors import InputError
+from fnllm.fields import JsonObject
 
-_START = b'{"line": '  # Of every row written, so that the stump of one can be told from other text.
+_START = b'{"line": '  # Of every row, so that a row that was cut short is recognised.
 
 
 class StoredChoice(NamedTuple):
@@ -81,7 +82,7 @@ class ResultsFile:
             raise InputError(f"--output {self.path} {problem}; name a new file") from None
         return ends
 
-    def _read(self, row: dict[str, Any]) -> StoredChoice:
+    def _read(self, row: JsonObject) -> StoredChoice:
         own, prompt = row.get("identity"), row["prompt_token_ids"]
         return StoredChoice(
             row["request_digest"],

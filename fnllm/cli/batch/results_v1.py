@@ -8,7 +8,6 @@ import functools
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 from fnllm import identity
 from fnllm.cli.batch import rows
@@ -25,24 +24,26 @@ class FormatOneChecker:
         self._model, self._options = model, options
         self._sample = functools.cache(_sample)
 
-    def check(
-        self, engine: Engine, request: rows.RowRequest, stored: StoredChoice
-    ) -> tuple[str | None, bool]:
-        """What has changed, if anything, and whether `max_model_len` had ended the output."""
+    def change(self, engine: Engine, request: rows.RowRequest, stored: StoredChoice) -> str | None:
+        """What differs from the computation that gave the stored row, if anything."""
         asked = [self._engine_part, request.prompt, *request.template_inputs]
         if adapter := request.keywords.get("adapter"):
             asked.append(self._sample(lora_registry.find(adapter)))
         if rows.digest(asked, request.params) != stored.request_digest:
-            return "another prompt, model or options", False
+            return "another prompt, model or options"
         if _has_other_tokens(engine, request, stored):
-            return "another tokenizer or chat_template", False
+            return "another tokenizer or chat_template"
+        return None
+
+    def was_cut(self, request: rows.RowRequest, stored: StoredChoice) -> bool:
+        """Whether `max_model_len` ended the output."""
         most = request.params.max_tokens
         if most is None and self._default_max_tokens:
             most = max(self._default_max_tokens, request.params.min_tokens)
-        return None, stored.ended_by_length and stored.output_length != most
+        return stored.ended_by_length and stored.output_length != most
 
     @functools.cached_property
-    def _engine_part(self) -> list[Any]:
+    def _engine_part(self) -> list[object]:
         given = self._options
         dtype = loader.resolve_dtype(given.dtype).name
         switches = given.generation_config, given.load_format, given.skip_tokenizer_init
@@ -57,7 +58,11 @@ class FormatOneChecker:
 
 
 def _has_other_tokens(engine: Engine, request: rows.RowRequest, stored: StoredChoice) -> bool:
-    """These rows do not say which date they had, and made tokens of the names in their messages."""
+    """Whether the prompt now has other tokens, for a reason that is not the format's own.
+
+    These rows do not record the template's date, and a special token's name in their messages
+    became that token. So a prompt with a date or with such a name cannot be compared.
+    """
     try:
         rendered = request.render(engine)
     except InputError:  # Such as for a keyword that the template ignores.

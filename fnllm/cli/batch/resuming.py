@@ -76,20 +76,29 @@ class ResumeChecker:
         return bool(choices)
 
     def _change(self, request: rows.RowRequest, stored: StoredChoice, ours: Identity) -> str | None:
-        engine, theirs, was_cut = self._engine, stored.identity, False
-        if theirs is None:
-            change, was_cut = self._format_one.check(engine, request, stored)
-            if change:
-                return change
-        elif request_digest(request, theirs) != stored.request_digest:
+        if stored.identity is None:
+            change = self._format_one.change(self._engine, request, stored)
+            return change or self._change_of_limit(
+                stored, self._format_one.was_cut(request, stored)
+            )
+        theirs, differing = stored.identity, _differing(ours, stored.identity)
+        if request_digest(request, theirs) != stored.request_digest:
             return "another prompt, or other sampling fields"
-        elif parts := [x for x in _differing(ours, theirs) if x in _OF_AN_ADAPTER]:
+        if parts := [x for x in differing if x in _OF_AN_ADAPTER]:
             return _describe(parts, ours, theirs)
-        elif upgraded := [x for x in _differing(ours, theirs) if x in _TOKENIZING]:
-            tokens = identity.digest(request.render(engine).token_ids)
-            if tokens != stored.prompt_digest:
-                return _describe(upgraded, ours, theirs) + ", and so in the prompt's tokens"
-        length = stored.output_length + (1 if engine.is_encoder_decoder else stored.prompt_length)
+        upgraded = [x for x in differing if x in _TOKENIZING]
+        if (
+            upgraded
+            and identity.digest(request.render(self._engine).token_ids) != stored.prompt_digest
+        ):
+            return _describe(upgraded, ours, theirs) + ", and so in the prompt's tokens"
+        return self._change_of_limit(stored, was_cut=False)
+
+    def _change_of_limit(self, stored: StoredChoice, was_cut: bool) -> str | None:
+        engine = self._engine
+        length = identity.sequence_length(
+            stored.prompt_length, stored.output_length, engine.is_encoder_decoder
+        )
         if length > engine.max_model_len or (was_cut and length < engine.max_model_len):
             then = f"was {length}" if was_cut else f"was at least {length}"
             return f"another max_model_len ({then}, and is {engine.max_model_len})"

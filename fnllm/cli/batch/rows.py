@@ -2,23 +2,25 @@
 
 import codecs
 import dataclasses
-import hashlib
 import json
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from fnllm import identity
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.inputs.input_processor import RenderedPrompt
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
+from fnllm.validation import declared
 
 MAX_ROW_BYTES = 2**24
 
 RowId = str | int
+RowPrompt = str | list[int] | list[JsonObject]
 _PROMPTS = "prompt", "prompt_token_ids", "messages"
-_SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_SAMPLING = tuple(declared(SamplingParams))
 _TEMPLATE = "tools", "chat_template_kwargs"
 _KEYWORDS = *_TEMPLATE, "priority", "cache_salt", "adapter"
 _FIELDS = "id", *_PROMPTS, *_SAMPLING, *_KEYWORDS
@@ -29,12 +31,12 @@ class RowRequest(NamedTuple):
     id: RowId
     number: int  # From 0, not counting blank lines.
     size: int
-    prompt: Any
+    prompt: RowPrompt
     params: SamplingParams
-    keywords: dict[str, Any]
+    keywords: JsonObject
 
     @property
-    def template_inputs(self) -> list[Any]:
+    def template_inputs(self) -> list[object]:
         return [self.keywords.get(name) for name in _TEMPLATE]
 
     def render(self, engine: Engine) -> RenderedPrompt:
@@ -50,7 +52,7 @@ class BadRow(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RowReader:
-    sampling: dict[str, Any]  # From the flags.
+    sampling: JsonObject  # From the flags.
     chat: bool
     adapter: str | None
 
@@ -67,19 +69,19 @@ class RowReader:
             except InputError as error:
                 yield BadRow(line, id, str(error))
 
-    def _request(self, fields: dict[str, Any]) -> tuple[Any, SamplingParams, dict[str, Any]]:
+    def _request(self, fields: JsonObject) -> tuple[RowPrompt, SamplingParams, JsonObject]:
         if unknown := [name for name in fields if name not in _FIELDS]:
             known = f"{', '.join(_PROMPTS)}, id, {', '.join(_KEYWORDS)} and the sampling fields"
             raise InputError(
                 f"unknown field {show(unknown[0])}; a row takes {known}, in lower case"
             )
         stated = ("adapter", self.adapter), *fields.items()
-        given: Any = {name: value for name, value in stated if value is not None}
+        given: JsonObject = {name: value for name, value in stated if value is not None}
         if len(forms := [name for name in _PROMPTS if name in given]) != 1:
             raise InputError(f"the row needs exactly one of {', '.join(_PROMPTS)}")
         prompt = _prompt(forms[0], given[forms[0]], self.chat)
         params = SamplingParams(**self.sampling | {x: given[x] for x in _SAMPLING if x in given})
-        keywords: dict[str, Any] = {name: given[name] for name in _KEYWORDS if name in given}
+        keywords: JsonObject = {name: given[name] for name in _KEYWORDS if name in given}
         if not isinstance(adapter := keywords.get("adapter", ""), str):
             raise InputError(f"adapter must be a Hub name or a folder, not {show(adapter)}")
         return prompt, params, keywords
@@ -95,7 +97,7 @@ def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
             yield line, text
 
 
-def _fields(text: bytes) -> dict[str, Any]:
+def _fields(text: bytes) -> JsonObject:
     if len(text) > MAX_ROW_BYTES:
         raise InputError(f"the row is longer than {MAX_ROW_BYTES} bytes")
     with error_context("the row is not JSON in UTF-8"):
@@ -105,13 +107,13 @@ def _fields(text: bytes) -> dict[str, Any]:
     return fields
 
 
-def row_id(given: Any) -> RowId:
-    if type(given) not in (str, int):
+def row_id(given: object) -> RowId:
+    if isinstance(given, bool) or not isinstance(given, str | int):
         raise InputError(f"id must be a string or an integer, not {show(given)}")
     return given
 
 
-def _prompt(form: str, value: Any, chat: bool) -> Any:
+def _prompt(form: str, value: object, chat: bool) -> RowPrompt:
     if form == "prompt":
         if not isinstance(value, str):
             raise InputError(f"prompt must be text, not {show(value)}")
@@ -122,27 +124,23 @@ def _prompt(form: str, value: Any, chat: bool) -> Any:
     return value
 
 
-def digest(asked: list[Any], params: SamplingParams) -> str:
+def digest(asked: list[object], params: SamplingParams) -> str:
     """Covers only fields that are set, so that a new field leaves old digests as they are."""
-    chosen = {
-        field.name: getattr(params, field.name)
-        for field in dataclasses.fields(params)
-        if getattr(params, field.name) != field.default
-    }
+    fields = declared(SamplingParams)
+    chosen = {name: x for name, x in vars(params).items() if x != fields[name].default}
     if params.structured_outputs:  # The order of a schema's properties is that of the output.
         chosen["structured_outputs"] = json.dumps(params.structured_outputs)
-    text = json.dumps([*asked, chosen], sort_keys=True)
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    return identity.digest([*asked, chosen])
 
 
-def as_prompt(text: str, chat: bool) -> Any:
+def as_prompt(text: str, chat: bool) -> RowPrompt:
     return [{"role": "user", "content": text}] if chat else text
 
 
-def result(completion: Completion) -> dict[str, Any]:
+def result(completion: Completion) -> JsonObject:
     fields = vars(completion) | {"params": vars(completion.params)}
     return {name: value for name, value in fields.items() if name != "request_id"}
 
 
-def dumps(fields: dict[str, Any]) -> str:
+def dumps(fields: JsonObject) -> str:
     return json.dumps(fields, allow_nan=False)

@@ -16,8 +16,10 @@ from pathlib import Path
 
 import filelock
 
+from fnllm.models.checkpoint import hub
+
 WORK, LOCK = ".fnllm-save", ".fnllm-save.lock"
-_CONFIGS = "config.json", "adapter_config.json"
+_CONFIGS = hub.CONFIG, hub.ADAPTER_CONFIG
 
 
 @contextlib.contextmanager
@@ -29,21 +31,21 @@ def replacing(folder: Path) -> Iterator[tuple[Path, set[str]]]:
     folder = folder.resolve()
     new, removed = folder / WORK / "new", set[str]()
     with _locked(folder):
-        _settle(folder)
+        _finish_or_undo(folder)
         try:
             new.mkdir(parents=True)
             yield new, removed
             present = {x for x in removed if (folder / x).exists()}
             _commit(folder, sorted(present.union(_files(new))))
         finally:
-            _settle(folder)
+            _finish_or_undo(folder)
 
 
 def recover(folder: Path) -> None:
     """Makes a folder whole if files were being moved. Only then does a reader wait, or write."""
     if any((folder / WORK / x).exists() for x in ("moved", "discarded")):
         with _locked(folder):
-            _settle(folder.resolve())
+            _finish_or_undo(folder.resolve())
 
 
 @contextlib.contextmanager
@@ -73,8 +75,8 @@ def _commit(folder: Path, names: list[str]) -> None:
         (work / "moved").replace(work / "discarded")
         return
     for name in names:  # A link to a file that is not there reads as no file.
-        _point(work, folder / name, _link_text(name))
-    _point(work, work / "current", "new")
+        _replace_with_link(work, folder / name, _link_text(name))
+    _replace_with_link(work, work / "current", "new")
 
 
 def _link_old(folder: Path, names: list[str]) -> None:
@@ -88,7 +90,7 @@ def _link_old(folder: Path, names: list[str]) -> None:
     os.symlink("linked", folder / WORK / "current")
 
 
-def _settle(folder: Path) -> None:
+def _finish_or_undo(folder: Path) -> None:
     """Leaves plain files: the new ones after a commit, or else the old. It can be run again."""
     if not (work := folder / WORK).exists():
         return
@@ -114,7 +116,7 @@ def _link_text(name: str) -> str:
     return "../" * name.count("/") + f"{WORK}/current/{name}"
 
 
-def _point(work: Path, path: Path, text: str) -> None:
+def _replace_with_link(work: Path, path: Path, text: str) -> None:
     os.symlink(text, work / "link")
     _move(work / "link", path)
 

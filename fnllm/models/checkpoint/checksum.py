@@ -6,18 +6,19 @@ not depend on files, padding, fusing or the mesh, and stored results can name it
 
 import math
 import zlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int64, UInt32
+from jaxtyping import Array, Int64, PyTree, UInt32
 
-from fnllm.models.cuts import ZERO, Cut, cuts
-from fnllm.models.names import Source, sources
-from fnllm.models.shapes import weight_shapes
-from fnllm.models.spec import Model, Weights
-from fnllm_kernels.fp8 import widened
+from fnllm.models import weight_formats
+from fnllm.models.partition import PADDING, Partition
+from fnllm.models.registry import weight_sources
+from fnllm.models.spec import Model
+from fnllm.models.weight_map import WeightSource
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import partitions, weight_shapes
 
 Keys = Int64[np.ndarray, "..."]  # An element's key is that of its row plus that of its column.
 SKIPPED = -1  # The key of padding, and of a copy that another device has too.
@@ -26,15 +27,22 @@ SKIPPED = -1  # The key of padding, and of a copy that another device has too.
 def checksum(model: Model, weights: Weights) -> str:
     """Of weights as `model` holds them. Those that are None are left out."""
 
-    def one(source: Source, like: jax.ShapeDtypeStruct, held: Any, cut: Cut | None = None) -> Any:
+    def one(
+        source: WeightSource,
+        like: jax.ShapeDtypeStruct,
+        held: PyTree,
+        partition: Partition | None = None,
+    ) -> PyTree:
         if held is None:
             return None
-        keys = [_shared(x, cut) if cut else x[None] for x in _keys(source, like.shape)]
+        keys = [_shared(x, partition) if partition else x[None] for x in _keys(source, like.shape)]
         return _sums(held, *(np.stack([x, x != SKIPPED]).astype(np.uint32) for x in keys))
 
-    trees = sources(model), weight_shapes(model.whole, np.float32), weights
+    trees = weight_sources(model), weight_shapes(model.unsharded, np.float32), weights
     with jax.set_mesh(None):
-        sums = jax.tree.leaves(jax.tree.map(one, *trees, *([cuts(model)] if model.mesh else [])))
+        sums = jax.tree.leaves(
+            jax.tree.map(one, *trees, *([partitions(model)] if model.mesh else []))
+        )
         total = np.sum(jax.device_get(sums), axis=0, dtype=np.uint32)
     return total.astype(">u4").tobytes().hex()
 
@@ -42,19 +50,19 @@ def checksum(model: Model, weights: Weights) -> str:
 def local_checksum(model: Model, weights: Weights, are_shares: bool) -> str:
     """Of the weights that this process has whole, which other processes' can be compared with."""
 
-    def whole(cut: Cut, like: jax.ShapeDtypeStruct, x: Any) -> Any:
+    def unsharded(partition: Partition, like: jax.ShapeDtypeStruct, x: PyTree) -> PyTree:
         if are_shares:
-            has_copy = cut.is_copied and x.shape[0] == model.devices * like.shape[0]
+            has_copy = partition.is_replicated and x.shape[0] == model.devices * like.shape[0]
             return x.addressable_data(0) if has_copy and isinstance(x, jax.Array) else None
         if not isinstance(x, jax.Array) or x.is_fully_addressable:
             return x
         return x.addressable_data(0) if x.is_fully_replicated else None
 
-    shapes = weight_shapes(model.whole, np.float32)
-    return checksum(model.whole, jax.tree.map(whole, cuts(model), shapes, weights))
+    shapes = weight_shapes(model.unsharded, np.float32)
+    return checksum(model.unsharded, jax.tree.map(unsharded, partitions(model), shapes, weights))
 
 
-def _keys(source: Source, shape: tuple[int, ...]) -> tuple[Keys, Keys]:
+def _keys(source: WeightSource, shape: tuple[int, ...]) -> tuple[Keys, Keys]:
     """For the rows and the columns of a whole weight. Both broadcast to its shape."""
     stored = shape[::-1] if source.transposed else shape
     has_rows = all(math.prod(own[1:]) % stored[-1] == 0 for own in source.shapes.values())
@@ -67,23 +75,27 @@ def _keys(source: Source, shape: tuple[int, ...]) -> tuple[Keys, Keys]:
     return (rows.T, columns.T) if source.transposed else (rows, columns)
 
 
-def _shared(keys: Keys, cut: Cut) -> Keys:
+def _shared(keys: Keys, partition: Partition) -> Keys:
     """Each device's keys. An axis of length 1 is the same for all of them."""
-    places, first = np.unique(cut.indices, return_index=True)
-    counts = np.zeros(cut.indices.shape, bool)
-    counts.flat[first[places != ZERO]] = True
-    if keys.shape[cut.axis] == 1 and places.max() > 0:
+    places, first = np.unique(partition.indices, return_index=True)
+    counts = np.zeros(partition.indices.shape, bool)
+    counts.flat[first[places != PADDING]] = True
+    if keys.shape[partition.axis] == 1 and places.max() > 0:
         return keys[None]
-    by_device = np.moveaxis(keys.take(cut.indices, cut.axis), (cut.axis, cut.axis + 1), (-2, -1))
-    return np.moveaxis(np.where(counts, by_device, SKIPPED), (-2, -1), (0, cut.axis + 1))
+    by_device = np.moveaxis(
+        keys.take(partition.indices, partition.axis), (partition.axis, partition.axis + 1), (-2, -1)
+    )
+    return np.moveaxis(np.where(counts, by_device, SKIPPED), (-2, -1), (0, partition.axis + 1))
 
 
 @jax.jit
 def _sums(
-    held: Any, rows: UInt32[Array, "2 devices ..."], columns: UInt32[Array, "2 devices ..."]
+    held: PyTree, rows: UInt32[Array, "2 devices ..."], columns: UInt32[Array, "2 devices ..."]
 ) -> UInt32[Array, "2"]:
-    """`rows` and `columns` are keys, and whether they count. Any one changed element shows."""
-    bits = widened(held, jnp.float32).astype(jnp.float32).view(jnp.uint32)
+    """`rows` and `columns` are keys, and whether they count. PyTree one changed element shows."""
+    format = weight_formats.of_matrix(held)
+    values = format.dequantize(held, jnp.float32) if format else held
+    bits = values.astype(jnp.float32).view(jnp.uint32)
     bits = bits.reshape(jnp.broadcast_shapes(rows.shape[1:], columns.shape[1:]))
     first = _mix(bits ^ _mix(rows[0] + columns[0])) * (rows[1] & columns[1])
     return jnp.stack([jnp.sum(x, dtype=jnp.uint32) for x in (first, _mix(first))])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.models.checkpoint import atomic, download
 
 ModelName = str | os.PathLike[str]
@@ -111,7 +111,7 @@ def _download_weights(name: str) -> Path:
     return folder
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     with error_context(f"cannot read {path}"):
         content = json.loads(path.read_bytes(), object_hook=_special_float)
     if not isinstance(content, dict):
@@ -119,6 +119,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _special_float(fields: dict[str, Any]) -> Any:
+def _special_float(fields: JsonObject) -> Any:
     """transformers writes infinity as `{"__float__": "Infinity"}`."""
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields

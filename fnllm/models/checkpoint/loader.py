@@ -12,23 +12,24 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from fnllm import platforms
 from fnllm.errors import InputError, error_context
-from fnllm.fields import one_of
-from fnllm.models import cuts, shares
+from fnllm.fields import JsonObject, one_of
 from fnllm.models import mesh as meshes
-from fnllm.models import quantization as quantizations
-from fnllm.models.checkpoint import hub, stamps
+from fnllm.models import registry, weight_formats, weights
+from fnllm.models.checkpoint import file_stats, hub
 from fnllm.models.checkpoint.tensors import Block, Tensors, block_size, listed
-from fnllm.models.families import registry
-from fnllm.models.names import Source, embedding_names, is_skipped, sources
-from fnllm.models.shapes import weight_shapes
-from fnllm.models.spec import Model, Origin, Weights
+from fnllm.models.partition import local_shards
+from fnllm.models.spec import Model, Origin
+from fnllm.models.weight_formats import WeightFormat
+from fnllm.models.weight_map import WeightSource, is_skipped
+from fnllm.models.weight_spec import Weights, WeightSpec
 
 log = logging.getLogger("fnllm")
 
 _QUANTISATION = "quantization_config"
 # For a `text_config` that names no type.
-_TEXT_DECODERS: dict[Any, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
+_TEXT_DECODERS: dict[str, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
 _GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHead")  # In transformers' class names.
 
 # It says that "models won't be available", and means its own.
@@ -47,42 +48,35 @@ def load(
     `dtype` is float32 or bfloat16; "auto" is the former on a CPU and the latter elsewhere. With
     `quantization="fp8"` the matrices are as an Engine holds them, and serve `fnllm.step` alone.
     """
-    quantized = bool(quantizations.check("quantization", quantization))
+    format = weight_formats.named(quantization)
     dtype, mesh = resolve_dtype(dtype), None if mesh is None else meshes.check("mesh", mesh)
-    shares.on_mesh(read_model(hub.find(name)), mesh)  # So that a refusal downloads no weights.
+    read_model(hub.find(name)).on_mesh(mesh)  # So that a refusal downloads no weights.
     if ((folder := hub.find(name, weights=True)) / hub.ADAPTER_WEIGHTS).exists():
         log.warning("%s also holds an adapter, which applies only if named as one", folder)
-    read = functools.partial(_load, hub.lasting_name(name), folder, dtype, mesh, quantized)
-    return stamps.read_unchanged(folder, stamps.of_model, read)
+    read = functools.partial(_load, hub.lasting_name(name), folder, dtype, mesh, format)
+    return file_stats.read_unchanged(folder, file_stats.of_model, read)
 
 
 def _load(
-    name: str, folder: Path, dtype: np.dtype, mesh: Mesh | None, quantized: bool
+    name: str, folder: Path, dtype: np.dtype, mesh: Mesh | None, format: WeightFormat | None
 ) -> tuple[Model, Weights]:
     model = read_model(folder)
-    embedding = embedding_names(model)
+    embedding = registry.get(model.family).embedding_names
     tensors = _merge_aliases(listed(folder, fp8_block(folder)), embedding)
     if asks_for_tie(model):
         model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
     origin = Origin(name, hub.read_settings(folder))
-    model = shares.on_mesh(dataclasses.replace(model, origin=origin), mesh)
-    wanted, shapes = sources(model), weight_shapes(model.whole, dtype)
+    model = dataclasses.replace(model, origin=origin).on_mesh(mesh)
+    wanted = registry.weight_sources(model)
     is_multimodal = "text_config" in hub.read_json(folder / hub.CONFIG)
     _check(model, tensors, jax.tree.leaves(wanted), is_multimodal)
 
-    def whole(source: Source, like: jax.ShapeDtypeStruct) -> jax.Array:
-        # Waiting lets the host's copy go before the next one is made.
-        return jax.device_put(_read(tensors, source, like)).block_until_ready()
+    def read(spec: WeightSpec, dtype: np.dtype, source: WeightSource) -> np.ndarray:
+        own = spec.partition
+        rows = own.indices[local_shards(mesh)] if mesh and own and own.axis == 0 else None
+        return _read(tensors, source, spec.shape, dtype, rows)
 
-    def shared(source: Source, like: jax.ShapeDtypeStruct, cut: cuts.Cut) -> jax.Array:
-        assert mesh
-        rows = cut.indices[cuts.local(mesh)] if cut.axis == 0 else None
-        return cut.held(_read(tensors, source, like, rows), mesh)
-
-    build = functools.partial(quantizations.build, mesh=mesh, quantized=quantized)
-    if mesh:
-        return model, build(shared, wanted, shapes, cuts.cuts(model))
-    return model, build(whole, wanted, shapes)
+    return model, weights.build(model, dtype, format, read, wanted)
 
 
 def asks_for_tie(model: Model) -> bool:
@@ -98,9 +92,7 @@ def check_dtype(name: str, value: Any) -> str:
 
 def resolve_dtype(dtype: DTypeLike) -> np.dtype:
     name = check_dtype("dtype", dtype)
-    if name == "auto":
-        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    return np.dtype(name)
+    return np.dtype(platforms.current().dtype if name == "auto" else name)
 
 
 def read_model(folder: Path) -> Model:
@@ -116,13 +108,11 @@ def read_model(folder: Path) -> Model:
     with error_context(str(path)):
         family, fields = text_fields(outer)
         _block_of(outer)
-        if family not in registry.FAMILIES:
-            known = ", ".join(registry.FAMILIES)
-            raise InputError(f"model_type {family!r} is not supported; these are: {known}")
+        read_config = registry.get(family).read_config
         _check_architectures(outer.get("architectures") or [])
         import transformers
 
-        return registry.FAMILIES[family](transformers.AutoConfig.for_model(family, **fields))
+        return read_config(transformers.AutoConfig.for_model(family, **fields))
 
 
 def fp8_block(folder: Path) -> Block | None:
@@ -130,11 +120,11 @@ def fp8_block(folder: Path) -> Block | None:
     return _block_of(hub.read_json(folder / "config.json"))
 
 
-def text_fields(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def text_fields(config: JsonObject) -> tuple[str, JsonObject]:
     """The text decoder's family, and the rest of its config once it is in floats."""
     fields = dict(config.get("text_config") or config)
     fields.pop(_QUANTISATION, None)
-    family: Any = fields.pop("model_type", None) or config.get("model_type")
+    family = str(fields.pop("model_type", None) or config.get("model_type"))
     if config.get("tie_word_embeddings") is True:
         fields["tie_word_embeddings"] = True
     return _TEXT_DECODERS.get(family, family), fields
@@ -146,17 +136,17 @@ def origin(model: Model) -> Origin:
     return model.origin
 
 
-def _check_architectures(classes: Any) -> None:
-    classes = classes if isinstance(classes, list) else [classes]
-    if classes and not any(_GENERATING.search(str(x)) for x in classes):
+def _check_architectures(classes: object) -> None:
+    names = classes if isinstance(classes, list) else [classes]
+    if names and not any(_GENERATING.search(str(x)) for x in names):
         raise InputError(
-            f"architectures names {classes[0]!r}, which does not generate text: fnllm runs "
+            f"architectures names {names[0]!r}, which does not generate text: fnllm runs "
             "language models, and has no place for another head, such as score.weight; if these "
             "are a language model's weights, name its class there"
         )
 
 
-def _block_of(config: dict[str, Any]) -> Block | None:
+def _block_of(config: JsonObject) -> Block | None:
     return block_size(
         config.get(_QUANTISATION) or (config.get("text_config") or {}).get(_QUANTISATION)
     )
@@ -184,7 +174,9 @@ def _has_own_head(tensors: Tensors, embedding_name: str) -> bool:
     return not np.array_equal(head.read(), embedding.read())
 
 
-def _check(model: Model, tensors: Tensors, sources: list[Source], is_multimodal: bool) -> None:
+def _check(
+    model: Model, tensors: Tensors, sources: list[WeightSource], is_multimodal: bool
+) -> None:
     """A bad checkpoint fails before any weight is loaded."""
     wanted = {name: shape for source in sources for name, shape in source.shapes.items()}
     strays = [
@@ -207,10 +199,14 @@ def _check(model: Model, tensors: Tensors, sources: list[Source], is_multimodal:
 
 
 def _read(
-    tensors: Tensors, source: Source, like: jax.ShapeDtypeStruct, rows: np.ndarray | None = None
+    tensors: Tensors,
+    source: WeightSource,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    rows: np.ndarray | None = None,
 ) -> np.ndarray:
     """A whole weight. Experts outside `rows` are not read, and their zeros take no memory."""
-    weight = np.zeros(like.shape[::-1] if source.transposed else like.shape, like.dtype)
+    weight = np.zeros(shape[::-1] if source.transposed else shape, dtype)
     for name, (_, *row) in source.shapes.items():
         flat, places = weight.reshape(-1, *row), source.rows(name)
         if rows is not None and weight.ndim == 3 and isinstance(places, slice):

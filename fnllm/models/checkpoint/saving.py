@@ -9,20 +9,22 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from safetensors.numpy import save_file
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
-from fnllm.models import names, trees
+from fnllm.fields import JsonObject, show
+from fnllm.models import user_weights
 from fnllm.models.checkpoint import atomic, hub, loader
-from fnllm.models.cuts import cuts
 from fnllm.models.lora import lora_params, peft
-from fnllm.models.shapes import weight_shapes
-from fnllm.models.spec import Model, Weights
+from fnllm.models.registry import weight_sources
+from fnllm.models.spec import Model
+from fnllm.models.weight_map import WeightSource
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import partitions, weight_shapes
 
 Folder = str | os.PathLike[str]
 
@@ -36,7 +38,7 @@ class _Part(NamedTuple):
     """One of the tensors that a weight was made from."""
 
     weight: int  # Its place among the leaves.
-    source: names.Source
+    source: WeightSource
     name: str
     itemsize: int
 
@@ -44,10 +46,10 @@ class _Part(NamedTuple):
     def nbytes(self) -> int:
         return int(np.prod(self.source.shapes[self.name])) * self.itemsize
 
-    def out_of(self, whole: np.ndarray) -> np.ndarray:
-        whole = whole.T if self.source.transposed else whole
+    def out_of(self, weight: np.ndarray) -> np.ndarray:
+        weight = weight.T if self.source.transposed else weight
         _, *row = self.source.shapes[self.name]
-        return whole.reshape(-1, *row)[self.source.rows(self.name)].copy()
+        return weight.reshape(-1, *row)[self.source.rows(self.name)].copy()
 
 
 def save(folder: Folder, model: Model, weights: Weights) -> None:
@@ -58,12 +60,12 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
     """
     import huggingface_hub
 
-    weights, origin = trees.checked(model, weights), loader.origin(model)
+    weights, origin = user_weights.checked(model, weights), loader.origin(model)
     config = _config(model, weights["embedding"].dtype)
     leaves, fetch = jax.tree.leaves(weights), _fetcher(model, weights)
     parts = {
         _stored(model, name): _Part(i, source, name, leaves[i].dtype.itemsize)
-        for i, source in enumerate(jax.tree.leaves(names.sources(model)))
+        for i, source in enumerate(jax.tree.leaves(weight_sources(model)))
         for name in source.shapes
     }
     shards = huggingface_hub.split_state_dict_into_shards_factory(
@@ -109,7 +111,9 @@ def save_adapter(folder: Folder, model: Model, adapter: lora_params.Tree) -> Non
         ranks[module] = len(a)
         for half, x in ("A", a), ("B", b):
             name = f"base_model.model.{module}.lora_{half}.weight"
-            tensors[name] = np.ascontiguousarray(peft.finite(f"the update of {matrix}", x))
+            tensors[name] = np.ascontiguousarray(
+                peft.finite(f"the update of {matrix}", np.asarray(x))
+            )
     rank = max(ranks.values())
     others = {module: own for module, own in ranks.items() if own != rank}
     config = {
@@ -131,18 +135,18 @@ def _fetcher(model: Model, weights: Weights) -> Callable[[int], np.ndarray]:
     """Brings a weight to the host, whole, and keeps it for the other tensors that it makes."""
     if model.mesh and model.mesh.is_multi_process:
         raise InputError("weights that several processes share cannot be saved")
-    leaves, shapes = map(jax.tree.leaves, (weights, weight_shapes(model.whole, np.float32)))
-    each = jax.tree.leaves(cuts(model)) if model.mesh else None
+    leaves, shapes = map(jax.tree.leaves, (weights, weight_shapes(model.unsharded, np.float32)))
+    each = jax.tree.leaves(partitions(model)) if model.mesh else None
 
     @functools.lru_cache(1)
     def fetch(i: int) -> np.ndarray:
         held = np.asarray(leaves[i].copy())  # A copy takes the host's cached one with it.
-        return each[i].whole(held, shapes[i].shape) if each else held
+        return each[i].unshard(held, shapes[i].shape) if each else held
 
     return fetch
 
 
-def _config(model: Model, dtype: np.dtype) -> dict[str, Any]:
+def _config(model: Model, dtype: np.dtype) -> JsonObject:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     outer = _read_config(model)
@@ -157,7 +161,7 @@ def _config(model: Model, dtype: np.dtype) -> dict[str, Any]:
     return fields | {"model_type": family, "dtype": dtype.name}
 
 
-def _read_config(model: Model) -> dict[str, Any]:
+def _read_config(model: Model) -> JsonObject:
     return json.loads(loader.origin(model).settings["config.json"])
 
 
@@ -165,7 +169,7 @@ def _stored(model: Model, name: str) -> str:
     return name if model.encoder or name.startswith("lm_head.") else f"model.{name}"
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def _write_json(path: Path, content: JsonObject) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 

@@ -1,4 +1,4 @@
-"""The tensors in a checkpoint's files, as floats and by the names that `names` uses."""
+"""The tensors in a checkpoint's files, as floats and by the names that weight maps use."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -67,12 +67,12 @@ class Tensor(NamedTuple):
 Tensors = dict[str, Tensor]
 
 
-def block_size(quantisation: Any) -> Block | None:
+def block_size(quantisation: object) -> Block | None:
     """From a config's `quantization_config`. None if there is none."""
     if not quantisation:
         return None
-    method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
-    block = quantisation.get("weight_block_size") if method == "fp8" else None
+    fields = quantisation if isinstance(quantisation, dict) else {}
+    block = fields.get("weight_block_size") if fields.get("quant_method") == "fp8" else None
     if not isinstance(block, list) or len(block) != 2:
         raise InputError(
             "quantised checkpoints are supported only with the quant_method fp8 and a "

@@ -1,1 +1,1 @@
-"""From a Hugging Face config to a `Model`."""
+"""A file for each family of checkpoints. The registry imports them all."""

@@ -1,4 +1,4 @@
-"""Maps the config of T5, T5 1.1, Flan-T5 or mT5 to a `Model` with an encoder."""
+"""T5, T5 1.1, Flan-T5 and mT5: an encoder and a decoder with a relative position bias."""
 
 import dataclasses
 import math
@@ -7,8 +7,16 @@ import numpy as np
 from jaxtyping import Int
 
 from fnllm.fields import boolean, integer, number, one_of
-from fnllm.models.families.decoder import Config, size
-from fnllm.models.spec import Attention, GatedMlp, Layer, Model, PositionBias, ReluMlp
+from fnllm.models import weight_map
+from fnllm.models.hf_config import HfConfig, size
+from fnllm.models.layers.attention import Attention, CrossAttention
+from fnllm.models.layers.layer import Layer
+from fnllm.models.layers.mlp import GatedMlp, ReluMlp
+from fnllm.models.layers.norm import RmsNorm
+from fnllm.models.registry import Family, register_family
+from fnllm.models.spec import Model, PositionBias
+from fnllm.models.weight_map import WeightSource, linear, tensor
+from fnllm.models.weight_spec import Weights
 from fnllm_kernels import Activation
 
 _GATES = {
@@ -19,15 +27,21 @@ _GATES = {
 _FARTHEST = 2**16  # The table of buckets has a row for each distance.
 
 
-def t5(config: Config) -> Model:
-    heads, mlp = size(config, "num_heads"), _feed_forward(config)
-    causal = Attention(heads, heads, size(config, "d_kv"), rope=None, score_scale=1.0)
-    whole = dataclasses.replace(causal, causal=False)
+_EMBEDDINGS = "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+# The original weights have a bias for cross attention, which no implementation reads.
+_CROSS_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+
+
+def _read_config(config: HfConfig) -> Model:
+    heads, head_dim, mlp = size(config, "num_heads"), size(config, "d_kv"), _feed_forward(config)
+    norm = RmsNorm(number(0, 1)("layer_norm_epsilon", config.layer_norm_epsilon))
+    causal = Attention(heads, heads, head_dim, rope=None, score_scale=1.0)
     encoder = Model(
+        family=config.model_type,
         vocab_size=size(config, "vocab_size"),
         width=size(config, "d_model"),
-        layers=(Layer(whole, mlp),) * size(config, "num_layers"),
-        norm_eps=number(0, 1)("layer_norm_epsilon", config.layer_norm_epsilon),
+        layers=(Layer(dataclasses.replace(causal, causal=False), mlp, norm),)
+        * size(config, "num_layers"),
         tied_head=True,
         context_length=integer(1)("n_positions", getattr(config, "n_positions", 512)),
         position_bias=position_bias(config, causal=False),
@@ -37,18 +51,20 @@ def t5(config: Config) -> Model:
         "scale_decoder_outputs", config.scale_decoder_outputs
     )
     start = getattr(config, "decoder_start_token_id", config.pad_token_id)
+    layer = Layer(causal, mlp, norm, cross=CrossAttention(heads, head_dim, score_scale=1.0))
     return dataclasses.replace(
         encoder,
-        layers=(Layer(causal, mlp, cross=whole),) * size(config, "num_decoder_layers"),
+        layers=(layer,) * size(config, "num_decoder_layers"),
         tied_head=scaled,  # As published. The tensors have the last word.
         logit_gain=encoder.width**-0.5 if scaled else 1.0,
         position_bias=position_bias(config, causal=True),
         encoder=encoder,
         decoder_start=integer(0, encoder.vocab_size - 1)("decoder_start_token_id", start),
+        unused_tensors=(_CROSS_BIAS,),
     )
 
 
-def position_bias(config: Config, causal: bool) -> PositionBias:
+def position_bias(config: HfConfig, causal: bool) -> PositionBias:
     """Without causality, the keys after a query have the second half of the buckets."""
     buckets = integer(4)("relative_attention_num_buckets", config.relative_attention_num_buckets)
     reach = integer(buckets // 2 + 1, _FARTHEST)(
@@ -72,7 +88,7 @@ def _bucket(distance: Int[np.ndarray, " n"], buckets: int, reach: int) -> Int[np
     return np.where(distance < exact, distance, np.minimum(exact + steps.astype(int), buckets - 1))
 
 
-def _feed_forward(config: Config) -> GatedMlp | ReluMlp:
+def _feed_forward(config: HfConfig) -> GatedMlp | ReluMlp:
     """transformers derives both fields from `feed_forward_proj`, unless the config has them."""
     width, activation = size(config, "d_ff"), config.dense_act_fn
     if boolean("is_gated_act", config.is_gated_act):
@@ -80,3 +96,54 @@ def _feed_forward(config: Config) -> GatedMlp | ReluMlp:
         return GatedMlp(width, activation=_GATES[activation])
     one_of("relu")("the activation of an ungated feed_forward_proj", activation)
     return ReluMlp(width)
+
+
+def _weight_map(model: Model) -> Weights:
+    assert model.encoder
+    stacks = {"encoder": _stack_map("encoder", model.encoder)} | _stack_map("decoder", model)
+    return weight_map.embedding_and_head(model, _EMBEDDINGS[0]) | stacks
+
+
+def _stack_map(stack: str, model: Model) -> Weights:
+    bias, table = model.position_bias, "block.0.layer.0.SelfAttention.relative_attention_bias"
+    assert bias
+    layers = enumerate(model.layers)
+    return {
+        "position_bias": tensor(f"{stack}.{table}.weight", bias.buckets, bias.heads),
+        "layers": [_layer_map(f"{stack}.block.{i}.layer", model.width, x) for i, x in layers],
+        "final_norm": tensor(f"{stack}.final_layer_norm.weight", model.width),
+    }
+
+
+def _layer_map(prefix: str, width: int, spec: Layer) -> Weights:
+    """Its blocks are numbered, so cross attention moves the feed-forward from 1 to 2."""
+    mixer, mlp, last = spec.mixer, spec.feed_forward, 2 if spec.cross else 1
+    assert isinstance(mixer, Attention) and isinstance(mlp, GatedMlp | ReluMlp)
+    inner = mixer.heads * mixer.head_dim
+
+    def norm(block: int) -> WeightSource:
+        return tensor(f"{prefix}.{block}.layer_norm.weight", width)
+
+    def fused(block: str, modules: str, outputs: int, inputs: int) -> Weights:
+        return linear(f"{prefix}.{block}", dict.fromkeys(modules.split(), outputs), inputs, False)
+
+    cross = {
+        "cross_norm": norm(1),
+        "cross_q": fused("1.EncDecAttention", "q", inner, width),
+        "cross_kv": fused("1.EncDecAttention", "k v", inner, width),
+        "cross_out": fused("1.EncDecAttention", "o", width, inner),
+    }
+    up, modules = ("up", "wi") if isinstance(mlp, ReluMlp) else ("gate_up", "wi_0 wi_1")
+    return {
+        "mixer_norm": norm(0),
+        "qkv": fused("0.SelfAttention", "q k v", inner, width),
+        "out": fused("0.SelfAttention", "o", width, inner),
+        **(cross if spec.cross else {}),
+        "mlp_norm": norm(last),
+        up: fused(f"{last}.DenseReluDense", modules, mlp.inner_width, width),
+        "down": fused(f"{last}.DenseReluDense", "wo", width, mlp.inner_width),
+    }
+
+
+register_family("t5", Family(_read_config, _weight_map, _EMBEDDINGS))
+register_family("mt5", Family(_read_config, _weight_map, _EMBEDDINGS))

@@ -1,16 +1,15 @@
 """A LoRA adapter as a pytree to train: for each module's name, its halves "a" and "b"."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fnllm.errors import InputError, error_context
 from fnllm.fields import integer, show
-from fnllm.models import trees
+from fnllm.models import user_weights
 from fnllm.models.checkpoint import hub
 from fnllm.models.lora import lora_slots, peft
 from fnllm.models.lora.peft import LoraUpdate
@@ -47,12 +46,12 @@ def init_adapter(
 
 def load_adapter(name: hub.ModelName, model: Model) -> Tree:
     """Reads a PEFT adapter in float32. Its scale is multiplied into "b"."""
-    trees.check_model(model)
+    user_weights.check_model(model)
     read = lora_slots.read(name, model, np.float32).updates
     return jax.device_put({x.removesuffix(".weight"): y._asdict() for x, y in read.items()})
 
 
-def updates(model: Model, adapter: Any) -> dict[str, LoraUpdate]:
+def updates(model: Model, adapter: PyTree) -> dict[str, LoraUpdate]:
     """A user's adapter, checked, by the name of the matrix that each pair adds to."""
     if not isinstance(adapter, Mapping) or not adapter:
         raise InputError(f"adapter must be a pytree like init_adapter's, not {show(adapter)}")
@@ -64,10 +63,10 @@ def updates(model: Model, adapter: Any) -> dict[str, LoraUpdate]:
         rank, (outputs, inputs) = max([*getattr(a, "shape", ())[:1], 1]), shapes[module]
         sides = {"a": (rank, inputs), "b": (outputs, rank)}
         like[module] = {x: jax.ShapeDtypeStruct(y, jnp.float32) for x, y in sides.items()}
-    checked = trees.matching("adapter", dict(adapter), like)
+    checked = user_weights.matching("adapter", dict(adapter), like)
     return {f"{module}.weight": LoraUpdate(**halves) for module, halves in checked.items()}
 
 
 def _modules(model: Model) -> dict[str, tuple[int, ...]]:
-    trees.check_model(model)
+    user_weights.check_model(model)
     return {x.removesuffix(".weight"): shape for x, shape in lora_slots.matrices(model).items()}

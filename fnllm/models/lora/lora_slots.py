@@ -4,28 +4,35 @@ import dataclasses
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
 
 from fnllm.arrays import Int
 from fnllm.errors import InputError, error_context
-from fnllm.models.checkpoint import hub, stamps
-from fnllm.models.cuts import Cut, cuts
+from fnllm.models.checkpoint import file_stats, hub
 from fnllm.models.lora import peft
 from fnllm.models.lora.peft import LoraUpdate
-from fnllm.models.names import Source, sources
-from fnllm.models.shapes import weight_shapes
-from fnllm.models.spec import Model, Weights
+from fnllm.models.partition import Partition
+from fnllm.models.registry import weight_sources
+from fnllm.models.spec import Model
+from fnllm.models.weight_map import WeightSource
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import partitions, weight_shapes
 from fnllm_kernels import Backend, Lora, lora_shapes
 
 # Both are keyed by a product's path in the weights, such as "layers/0/qkv".
 Slots = dict[str, Lora]
 Padded = dict[str, LoraUpdate]
+
+Pair = TypeVar("Pair", Lora, LoraUpdate)
 
 MOST_RANK = 512
 
@@ -45,9 +52,9 @@ def read(name: hub.ModelName, model: Model, dtype: DTypeLike) -> Adapter:
     with error_context(f"adapter {name}"):
         peft.read_config(hub.find(name))  # First, so that a refusal downloads no weights.
         folder = hub.find(name, weights=True).resolve()
-        updates = stamps.read_unchanged(
+        updates = file_stats.read_unchanged(
             folder,
-            stamps.of_adapter,
+            file_stats.of_adapter,
             lambda: peft.read_updates(folder, peft.read_config(folder), matrices(model), dtype),
         )
         return identified(updates, folder)
@@ -63,24 +70,26 @@ def identified(updates: dict[str, LoraUpdate], folder: Path | None = None) -> Ad
 
 def matrices(model: Model) -> dict[str, tuple[int, ...]]:
     """The name and the shape of each of a checkpoint's matrices that an adapter can update."""
-    return {x: shape for _, own in _products(sources(model)) for x, shape in own.shapes.items()}
+    return {
+        x: shape for _, own in _products(weight_sources(model)) for x, shape in own.shapes.items()
+    }
 
 
 def slot_shapes(model: Model, slots: int, rank: int, dtype: DTypeLike) -> Slots:
     """One device's `ShapeDtypeStruct`s for so many adapters of up to that rank. Zeros are empty."""
     weights = dict(_products(weight_shapes(model, dtype)))
 
-    def shapes(path: str, source: Source) -> Lora:
+    def shapes(path: str, source: WeightSource) -> Lora:
         outputs, inputs = weights[path].shape
         return lora_shapes(outputs, inputs, slots, rank * len(source.shapes), dtype)
 
-    return {path: shapes(path, source) for path, source in _products(sources(model))}
+    return {path: shapes(path, source) for path, source in _products(weight_sources(model))}
 
 
 def attach(weights: Weights, slots: Slots) -> Weights:
     """The weights with each product's slots beside its matrix, where the kernels expect them."""
 
-    def add(keys: Any, node: Any) -> Any:
+    def add(keys: KeyPath, node: PyTree) -> PyTree:
         return node | {"lora": slots[_path(keys)]} if _path(keys) in slots else node
 
     return jax.tree.map_with_path(add, weights, is_leaf=_is_product)
@@ -90,16 +99,19 @@ def padded(adapter: Adapter, model: Model, rank: int, dtype: DTypeLike) -> Padde
     """What `write` puts in one slot. Its shapes do not depend on the adapter."""
     if adapter.rank > rank:
         raise InputError(f"adapter {adapter.folder} has rank {adapter.rank}; the slots take {rank}")
-    shapes, products = slot_shapes(model.whole, 1, rank, dtype), _products(sources(model))
+    shapes, products = (
+        slot_shapes(model.unsharded, 1, rank, dtype),
+        _products(weight_sources(model)),
+    )
     return _held(model, {path: _fuse(adapter.updates, x, shapes[path], np) for path, x in products})
 
 
 def alone(model: Model, updates: dict[str, LoraUpdate], backend: Backend) -> Slots:
     """Slots with one adapter in the first, for the products that it updates. It can be traced."""
-    weights, slots = dict(_products(weight_shapes(model.whole, np.float32))), {}
-    for path, source in _products(sources(model)):
+    weights, slots = dict(_products(weight_shapes(model.unsharded, np.float32))), {}
+    for path, source in _products(weight_sources(model)):
         if own := [updates[x].a for x in source.shapes if x in updates]:
-            (outputs, inputs), tight = weights[path].shape, backend is Backend.PLAIN
+            (outputs, inputs), tight = weights[path].shape, backend is Backend.DIFFERENTIABLE
             like = lora_shapes(outputs, inputs, 1, sum(map(len, own)), own[0].dtype, tight)
             a, b = _fuse(updates, source, like, jnp)
             slots[path] = Lora(_pad(a[None], like.a), _pad(b[:, None], like.b))
@@ -116,21 +128,25 @@ def write(slots: Slots, slot: Int, adapter: Padded) -> Slots:
     return {path: put(lora, adapter[path]) for path, lora in slots.items()}
 
 
-def _held(model: Model, pairs: dict[str, Any]) -> dict[str, Any]:
-    """On a mesh, `a` is cut as the product's inputs are, and `b` as its outputs."""
+def _held(model: Model, pairs: dict[str, Pair]) -> dict[str, Pair]:
+    """On a mesh, `a` is sharded as the product's inputs are, and `b` as its outputs."""
     if model.mesh is None:
         return pairs
-    by_path, mesh = dict(_products(cuts(model))), model.mesh
+    by_path, mesh = dict(_products(partitions(model))), model.mesh
 
-    def held(cut: Cut, pair: Any) -> Any:
-        a, b = (Cut.copies(len(x), mesh.size) for x in pair)
-        a, b = (Cut(pair.a.ndim - 1, cut.indices), b) if cut.axis else (a, cut)
-        return type(pair)(a.held(pair.a, mesh), b.held(pair.b, mesh))
+    def held(partition: Partition, pair: Pair) -> Pair:
+        a, b = (Partition.replicated(len(x), mesh.size) for x in pair)
+        a, b = (
+            (Partition(pair.a.ndim - 1, partition.indices), b) if partition.axis else (a, partition)
+        )
+        return type(pair)(a.device_put(pair.a, mesh), b.device_put(pair.b, mesh))
 
     return {path: held(by_path[path], pair) for path, pair in pairs.items()}
 
 
-def _fuse(updates: dict[str, LoraUpdate], source: Source, like: Lora, xp: Any) -> LoraUpdate:
+def _fuse(
+    updates: dict[str, LoraUpdate], source: WeightSource, like: Lora, xp: ModuleType
+) -> LoraUpdate:
     """The updates of a product's matrices as one: their `a` stacked, their `b` on a diagonal.
 
     The padding comes last, so where a rank lies depends on the adapter alone. `xp` is NumPy or
@@ -139,7 +155,7 @@ def _fuse(updates: dict[str, LoraUpdate], source: Source, like: Lora, xp: Any) -
     (_, rank, inputs), outputs = like.a.shape, like.b.shape[0]
     own = {x: updates[x] for x in source.shapes if x in updates}
 
-    def spread(matrix: str) -> Any:
+    def spread(matrix: str) -> np.ndarray:
         b, origin = own[matrix].b, np.full(outputs, -1)
         origin[source.rows(matrix)] = range(len(b))
         return xp.pad(b, ((0, 1), (0, 0)))[origin]
@@ -150,20 +166,20 @@ def _fuse(updates: dict[str, LoraUpdate], source: Source, like: Lora, xp: Any) -
     return LoraUpdate(xp.concatenate(a), xp.concatenate(b, axis=1))
 
 
-def _pad(x: Any, like: Any) -> Any:
-    return jnp.pad(x, [(0, more) for more in np.subtract(like.shape, x.shape)])
+def _pad(x: ArrayLike, like: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, more) for more in np.subtract(like.shape, np.shape(x))])
 
 
-def _products(tree: Weights) -> Iterator[tuple[str, Any]]:
+def _products(tree: Weights) -> Iterator[tuple[str, PyTree]]:
     """The path and the "weight" of each linear layer, in a tree that is shaped like the weights."""
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_product):
         if _is_product(node):
             yield _path(keys), node["weight"]
 
 
-def _is_product(node: Any) -> bool:
+def _is_product(node: object) -> bool:
     return isinstance(node, dict) and "weight" in node
 
 
-def _path(keys: Any) -> str:
+def _path(keys: KeyPath) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")

@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from fnllm import fields
+from fnllm.arrays import HostOrDevice
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.models.checkpoint import hub
-from fnllm.models.names import TOWERS
+from fnllm.models.weight_map import TOWERS
 
 CONFIG, WEIGHTS = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS
 
@@ -45,8 +46,8 @@ _rank, _alpha = fields.integer(1), fields.number(-1e30, 1e30)
 class LoraUpdate(NamedTuple):
     """Adds `b @ a` to one of the checkpoint's matrices. `b` includes the scale."""
 
-    a: Float[np.ndarray, "rank inputs"]
-    b: Float[np.ndarray, "outputs rank"]
+    a: Float[HostOrDevice, "rank inputs"]
+    b: Float[HostOrDevice, "outputs rank"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +188,7 @@ def finite(name: str, tensor: np.ndarray) -> np.ndarray:
     return tensor
 
 
-def _first_match(patterns: dict[str, Any], module: str, default: Any) -> Any:
+def _first_match(patterns: JsonObject, module: str, default: Any) -> Any:
     matches = (x for key, x in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
     return next(matches, default)
 

@@ -24,79 +24,83 @@ from fnllm.cache.eviction import Use
 from fnllm.cache.pool import Pages, Pool
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
-from fnllm.scheduler.control import HOST_EVICTION, Control, Status
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.kv_cache import prefix_cache, recurrent_cache
 from fnllm.scheduler.plan import Copies, add_copies
+from fnllm.scheduler.state import HOST_EVICTION, SchedulerState, Status
 
 ByPool = Int32[Array, "pools n"]
 Storing = tuple[tuple[Pool, ...], Copies]
 
 
 def suspend(
-    config: SchedulerConfig, control: Control, stores: Copies, row: Int
-) -> tuple[Control, Copies]:
+    config: SchedulerConfig, state: SchedulerState, stores: Copies, row: Int
+) -> tuple[SchedulerState, Copies]:
     """Has the tier keep what a row has computed, if there is room."""
-    computed = control.rows.computed.at[row].get(mode="fill", fill_value=0)
-    whole, fixed = ceil_div(computed, config.page_size), ledgers.fixed_pages(config, control)[row]
+    computed = state.rows.computed.at[row].get(mode="fill", fill_value=0)
+    whole, fixed = ceil_div(computed, config.page_size), ledgers.fixed_pages(config, state)[row]
     ends = ledgers.with_last(config, zeros(config.layout.paged) + whole, fixed)
-    pages = jnp.stack([x.table[row] for x in control.pools])
+    pages = jnp.stack([x.table[row] for x in state.pools])
     pages = mask_index(arange(config.max_pages) < ends[:, None], pages)
-    room = jnp.stack([x.available for x in control.host])
+    room = jnp.stack([x.available for x in state.host])
     room = jnp.minimum(room, config.attachable_pages - count(stores.source != OUT_OF_RANGE, axis=1))
-    is_whole = (computed > 0) & (control.rows.status[row] != Status.IN_TRANSFER)
+    is_whole = (computed > 0) & (state.rows.status[row] != Status.IN_TRANSFER)
     fits = is_whole & jnp.all(count(pages != OUT_OF_RANGE, axis=1) <= room)
 
-    def keep(places: Int32[Array, " n"], state: Storing) -> Storing:
+    def keep(places: Int32[Array, " n"], carry: Storing) -> Storing:
         some = pages.at[:, places].get(mode="fill", fill_value=OUT_OF_RANGE)
-        cached = [index.is_cached(x.prefixes, p) for x, p in zip(control.pools, some, strict=True)]
-        (host, stores), kept = _store(control.pools, state, some, jnp.stack(cached))
+        cached = [index.is_cached(x.prefixes, p) for x, p in zip(state.pools, some, strict=True)]
+        (host, stores), kept = _store(state.pools, carry, some, jnp.stack(cached))
         host = tuple(assign(x, (row, places), table=p) for x, p in zip(host, kept, strict=True))
         return host, stores
 
-    host, stores = in_chunks(fits * ends.max(), PAGES_AT_ONCE, keep, (control.host, stores))
-    if control.states:
-        control = recurrent_cache.fold_before_use(control, mask_index(fits, row))
-    rows = assign(control.rows, mask_index(fits, row), suspended=computed)
-    return control._replace(rows=rows, host=host), stores
+    host, stores = in_chunks(fits * ends.max(), PAGES_AT_ONCE, keep, (state.host, stores))
+    if state.states:
+        state = recurrent_cache.fold_before_use(state, mask_index(fits, row))
+    rows = assign(state.rows, mask_index(fits, row), suspended=computed)
+    return state._replace(rows=rows, host=host), stores
 
 
-def offload(control: Control, stores: Copies, evicted: ByPool) -> tuple[Control, Copies]:
+def offload(
+    state: SchedulerState, stores: Copies, evicted: ByPool
+) -> tuple[SchedulerState, Copies]:
     """Caches the step's evicted pages, whose contents nothing has overwritten yet."""
 
-    def keep(items: Int32[Array, " n"], state: Storing) -> Storing:
+    def keep(items: Int32[Array, " n"], carry: Storing) -> Storing:
         # Backwards, as a prefix's first page is evicted last and should be kept longest.
         some = evicted.at[:, items[::-1]].get(mode="fill", fill_value=OUT_OF_RANGE)
-        (host, stores), kept = _store(control.pools, state, some, some != OUT_OF_RANGE)
+        (host, stores), kept = _store(state.pools, carry, some, some != OUT_OF_RANGE)
         return tuple(map(_drop, host, kept)), stores
 
     most = count(evicted != OUT_OF_RANGE, axis=1).max()
-    host, stores = in_chunks(most, PAGES_AT_ONCE, keep, (control.host, stores))
-    return control._replace(host=host), stores
+    host, stores = in_chunks(most, PAGES_AT_ONCE, keep, (state.host, stores))
+    return state._replace(host=host), stores
 
 
-def settle(config: SchedulerConfig, control: Control, decisions: Decisions) -> Control:
+def finish_restores(
+    config: SchedulerConfig, state: SchedulerState, decisions: Decisions
+) -> SchedulerState:
     """The rows that started from the tier let go of it, and publish the pages that they loaded."""
 
-    def one(row: Int, control: Control) -> Control:
-        whole = control.rows.computed[row] // config.page_size
+    def one(row: Int, state: SchedulerState) -> SchedulerState:
+        whole = state.rows.computed[row] // config.page_size
         if config.prefix_caching:
-            control = prefix_cache.publish(config, control, row[None], 0 * whole[None], whole[None])
-        return release(config, control, row)
+            state = prefix_cache.publish(config, state, row[None], 0 * whole[None], whole[None])
+        return release(config, state, row)
 
-    rows = control.rows
+    rows = state.rows
     resumed = (rows.suspended > 0) & (rows.status == Status.RUNNING)
-    return for_each(resumed | (decisions.restored > 0), one, control)
+    return for_each(resumed | (decisions.restored > 0), one, state)
 
 
-def release(config: SchedulerConfig, control: Control, row: Int) -> Control:
+def release(config: SchedulerConfig, state: SchedulerState, row: Int) -> SchedulerState:
     """Takes back a row's pages in the tier."""
-    host = (_drop(*pool.clear(x, row, arange(config.max_pages))) for x in control.host)
-    return control._replace(rows=assign(control.rows, row, suspended=0), host=tuple(host))
+    host = (_drop(*pool.clear(x, row, arange(config.max_pages))) for x in state.host)
+    return state._replace(rows=assign(state.rows, row, suspended=0), host=tuple(host))
 
 
 def _store(
-    pools: tuple[Pool, ...], state: Storing, pages: ByPool, cached: Bool[Array, "pools n"]
+    pools: tuple[Pool, ...], carry: Storing, pages: ByPool, cached: Bool[Array, "pools n"]
 ) -> tuple[Storing, ByPool]:
     """Holds a page of the tier for each of `pages`, while they last. One it has is not copied."""
 
@@ -110,9 +114,9 @@ def _store(
         source = mask_index(new != OUT_OF_RANGE, own.sheet[pages])
         return host._replace(prefixes=prefixes), jnp.minimum(twins, new), source, new
 
-    host, *columns = zip(*map(one, pools, state[0], pages, cached), strict=True)
+    host, *columns = zip(*map(one, pools, carry[0], pages, cached), strict=True)
     kept, source, destination = map(jnp.stack, columns)
-    return (host, add_copies(state[1], Copies(source, destination))), kept
+    return (host, add_copies(carry[1], Copies(source, destination))), kept
 
 
 def _drop(host: Pool, pages: Pages) -> Pool:

@@ -17,17 +17,17 @@ from fnllm.arrays import (
 from fnllm.cache import index, pool
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
-from fnllm.scheduler.control import Control, Status, use_by
 from fnllm.scheduler.kv_cache import recurrent_cache
+from fnllm.scheduler.state import SchedulerState, Status, use_by
 
 ByRun = Int32[Array, " runs"]
 
 
 def publish(
-    config: SchedulerConfig, control: Control, row: ByRun, start: ByRun, stop: ByRun
-) -> Control:
+    config: SchedulerConfig, state: SchedulerState, row: ByRun, start: ByRun, stop: ByRun
+) -> SchedulerState:
     """Offers the computed part of each row's pages from `start` to before `stop`."""
-    rows, sizes = control.rows, stop - start
+    rows, sizes = state.rows, stop - start
 
     def offer(items: Int32[Array, " n"], indices: list[index.Index]) -> list[index.Index]:
         run, place = segment_ids(sizes, len(items), items[0])
@@ -38,25 +38,30 @@ def publish(
             index.publish(
                 old, mask_index(run < len(row), p.table[owner, place]), parent, key, tokens
             )
-            for old, p in zip(indices, control.attention, strict=True)
+            for old, p in zip(indices, state.attention, strict=True)
         ]
 
-    indices = in_chunks(count(sizes), PAGES_AT_ONCE, offer, [p.prefixes for p in control.attention])
-    pools = (p._replace(prefixes=new) for p, new in zip(control.attention, indices, strict=True))
-    return control.with_attention(pools)
+    indices = in_chunks(count(sizes), PAGES_AT_ONCE, offer, [p.prefixes for p in state.attention])
+    pools = (p._replace(prefixes=new) for p, new in zip(state.attention, indices, strict=True))
+    return state.with_attention(pools)
 
 
 def release_out_of_window(
-    config: SchedulerConfig, control: Control, row: ByRun, was: ByRun, now: ByRun, rejected: ByRun
-) -> Control:
+    config: SchedulerConfig,
+    state: SchedulerState,
+    row: ByRun,
+    was: ByRun,
+    now: ByRun,
+    rejected: ByRun,
+) -> SchedulerState:
     """Lets go of the pages that windows left behind from `was` to `now`, and of rejected drafts'.
 
     A plan in flight starts where the accepted drafts end, so it cannot reach the latter either.
     """
     start, stop = ledgers.first_pages(config, was), ledgers.first_pages(config, now)
     if config.drafts:
-        planned = control.rows.planned[row]
-        control = control._replace(rows=assign(control.rows, row, planned=planned - rejected))
+        planned = state.rows.planned[row]
+        state = state._replace(rows=assign(state.rows, row, planned=planned - rejected))
         ends = (ceil_div(x, config.page_size) + 0 * start for x in (planned - rejected, planned))
         start, stop = (jnp.hstack(x) for x in zip((start, stop), ends, strict=True))
         row = jnp.tile(row, 2)
@@ -72,44 +77,46 @@ def release_out_of_window(
             )
             pages = mask_index(~repeated, pages)
             cached = mask_index(index.is_cached(new.prefixes, pages), pages)
-            return pool.drop(config.eviction, new, pages, use_by(control, row[run], cached))
+            return pool.drop(config.eviction, new, pages, use_by(state, row[run], cached))
 
         return in_chunks(count(sizes), PAGES_AT_ONCE, let_go, old)
 
-    pools = zip(control.attention, config.layout.windows, start, stop - start, strict=True)
-    return control.with_attention(
+    pools = zip(state.attention, config.layout.windows, start, stop - start, strict=True)
+    return state.with_attention(
         trim(old, *reach) if window or config.drafts else old for old, window, *reach in pools
     )
 
 
-def invalidate(config: SchedulerConfig, control: Control, row: Int) -> Control:
+def invalidate(config: SchedulerConfig, state: SchedulerState, row: Int) -> SchedulerState:
     """Takes the pages that a row was computed from out of the index, in both tiers."""
-    rows = control.rows
+    rows = state.rows
     full = arange(config.max_pages) < rows.computed[row] // config.page_size
 
     def purge(old: pool.Pool) -> pool.Pool:
         old = pool.forget(old, old.table[row])
         return pool.forget(old, mask_index(full, index.find(old.prefixes, rows.page_keys[row])))
 
-    pools, host = (tuple(map(purge, tier)) for tier in (control.pools, control.host))
-    control = control._replace(pools=pools, host=host)
-    return recurrent_cache.condemn(config, control, row) if config.snapshots else control
+    pools, host = (tuple(map(purge, tier)) for tier in (state.pools, state.host))
+    state = state._replace(pools=pools, host=host)
+    return recurrent_cache.invalidate(config, state, row) if config.snapshots else state
 
 
-def flush(control: Control, wanted: Bool[Array, ""]) -> Control:
+def flush(state: SchedulerState, wanted: Bool[Array, ""]) -> SchedulerState:
     """Frees the idle pages of both tiers."""
 
     def empty(old: pool.Pool) -> pool.Pool:
         pages = arange(len(old.holders))
         return pool.forget(old, mask_index(wanted & pool.is_idle(old, pages), pages))
 
-    pools, host = (tuple(map(empty, tier)) for tier in (control.pools, control.host))
-    return control._replace(pools=pools, host=host)
+    pools, host = (tuple(map(empty, tier)) for tier in (state.pools, state.host))
+    return state._replace(pools=pools, host=host)
 
 
-def release(config: SchedulerConfig, control: Control, row: Int, status: Status) -> Control:
+def release(
+    config: SchedulerConfig, state: SchedulerState, row: Int, status: Status
+) -> SchedulerState:
     """Takes back a row's slot and its pages in the arena."""
-    rows, place = control.rows, arange(config.max_pages)
+    rows, place = state.rows, arange(config.max_pages)
 
     def give_back(which: int, old: pool.Pool) -> pool.Pool:
         new, own = pool.clear(old, row, place)
@@ -119,10 +126,10 @@ def release(config: SchedulerConfig, control: Control, row: Int, status: Status)
         twins = mask_index(
             full & (which < config.layout.paged), index.find(old.prefixes, rows.page_keys[row])
         )
-        use = use_by(control, row, jnp.where(index.is_cached(old.prefixes, own), own, twins))
+        use = use_by(state, row, jnp.where(index.is_cached(old.prefixes, own), own, twins))
         return pool.drop(config.eviction, new, own, use)
 
-    return control._replace(
+    return state._replace(
         rows=assign(rows, row, status=status, planned=0, computed=0),
-        pools=tuple(give_back(*x) for x in enumerate(control.pools)),
+        pools=tuple(give_back(*x) for x in enumerate(state.pools)),
     )

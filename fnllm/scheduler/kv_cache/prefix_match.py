@@ -13,8 +13,8 @@ from fnllm.cache import index, keys
 from fnllm.cache.pool import Pool
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Route, Status
 from fnllm.scheduler.kv_cache import recurrent_cache
+from fnllm.scheduler.state import Route, SchedulerState, Status
 
 Has = Bool[Array, "attention_pools max_pages"]
 
@@ -40,10 +40,10 @@ class PartialPages(NamedTuple):
     tokens: Int32[Array, "tiers attention_pools"]
 
 
-def look_up(config: SchedulerConfig, control: Control, row: Int) -> PrefixMatch:
-    rows, size, place = control.rows, config.page_size, arange(config.max_pages)
+def look_up(config: SchedulerConfig, state: SchedulerState, row: Int) -> PrefixMatch:
+    rows, size, place = state.rows, config.page_size, arange(config.max_pages)
     usable = jnp.where(config.prefix_caching, rows.reusable[row], 0)
-    tiers = [xs[: config.layout.paged] for xs in (control.pools, control.host) if xs]
+    tiers = [xs[: config.layout.paged] for xs in (state.pools, state.host) if xs]
     found = _find(tiers, rows.page_keys[row], usable // size + 1)
     has = jnp.any(found != OUT_OF_RANGE, axis=0) & (place < usable // size)
 
@@ -55,31 +55,27 @@ def look_up(config: SchedulerConfig, control: Control, row: Int) -> PrefixMatch:
         ]
         page, tokens = jnp.moveaxis(jnp.array(closest, jnp.int32), -1, 0)
         # A snapshot needs a match all the way to it, so it cannot confirm one guessed token.
-        return PartialPages(
-            page, tokens if control.states else tokens * (1 - rows.whole_pages[row])
-        )
+        return PartialPages(page, tokens if state.states else tokens * (1 - rows.whole_pages[row]))
 
     matched, allowed, parts = _deepest(config, has, usable, parts_after)
     reused, holders = allowed, jnp.full(len(tiers), OUT_OF_RANGE)
-    if control.states:
-        furthest, reused, holders = _snapshot(config, control, row, has, usable, allowed)
+    if state.states:
+        furthest, reused, holders = _snapshot(config, state, row, has, usable, allowed)
         matched, parts = jnp.maximum(matched, furthest), parts_after(reused // size)
     source = mask_index((reused % size > 0) & (parts.tokens[0] >= reused % size), parts.page[0])
     source = ledgers.with_last(config, source, holders[0])
     stored = jnp.where(place == reused // size, parts.page[-1][:, None], found[-1])
     stored = ledgers.with_last(config, stored, holders[-1])
-    coming = _is_coming(config, control, row, usable, allowed, reused)
-    fetches = control.takes(Route.RECEIVE)[row] & (reused < rows.length[row] - 1)
-    allowed, reused, source, stored = _resume(
-        control, row, fetches, allowed, reused, source, stored
-    )
+    coming = _is_coming(config, state, row, usable, allowed, reused)
+    fetches = state.takes(Route.RECEIVE)[row] & (reused < rows.length[row] - 1)
+    allowed, reused, source, stored = _resume(state, row, fetches, allowed, reused, source, stored)
 
     first, whole, end = ledgers.first_pages(config, reused), reused // size, ceil_div(reused, size)
     seen = (place >= first[:, None]) & (place < end)
     pages = mask_index(seen & has & (place < whole), found[0])
     lacking = seen & (jnp.where(place == whole, source[: len(pages), None], pages) == OUT_OF_RANGE)
     is_missing = config.layout.cross | ((reused > 0) & (source[-1] == OUT_OF_RANGE))
-    fixed = is_missing & (place < ledgers.fixed_pages(config, control)[row])
+    fixed = is_missing & (place < ledgers.fixed_pages(config, state)[row])
     lacking = ledgers.with_last(config, lacking, fixed)
     stored = mask_index(lacking & ~fetches, stored)
     return PrefixMatch(matched, allowed, reused, pages, source, stored, lacking, fetches, coming)
@@ -103,7 +99,7 @@ def _find(
 
 
 def _resume(
-    control: Control,
+    state: SchedulerState,
     row: Int,
     fetches: Bool[Array, ""],
     allowed: Int,
@@ -112,10 +108,10 @@ def _resume(
     stored: Int32[Array, "pools max_pages"],
 ) -> tuple[Array, ...]:
     """A suspended row goes on from where it was, and a fetching one from before its last token."""
-    kept, last = control.rows.suspended[row], control.rows.length[row] - 1
+    kept, last = state.rows.suspended[row], state.rows.length[row] - 1
     resumes, at = (kept > 0) | fetches, jnp.where(fetches, last, kept)
-    if control.host:
-        stored = jnp.where(kept > 0, jnp.stack([x.table[row] for x in control.host]), stored)
+    if state.host:
+        stored = jnp.where(kept > 0, jnp.stack([x.table[row] for x in state.host]), stored)
     return (
         jnp.where(resumes, at, allowed),
         jnp.where(resumes, at, reused),
@@ -125,11 +121,12 @@ def _resume(
 
 
 def _snapshot(
-    config: SchedulerConfig, control: Control, row: Int, has: Has, usable: Int, allowed: Int
+    config: SchedulerConfig, state: SchedulerState, row: Int, has: Has, usable: Int, allowed: Int
 ) -> tuple[Int, Int, Int32[Array, " tiers"]]:
     """The furthest snapshot, the furthest that has its pages too, and where that one is kept."""
     found = [
-        recurrent_cache.along(config, control.rows, row, usable, x) for x in control.state_tiers
+        recurrent_cache.snapshot_positions(config, state.rows, row, usable, x)
+        for x in state.state_tiers
     ]
     at = jnp.concatenate(found)
     whole, part = jnp.divmod(at, config.page_size)
@@ -172,17 +169,17 @@ def _deepest(
 
 
 def _is_coming(
-    config: SchedulerConfig, control: Control, row: Int, usable: Int, allowed: Int, reused: Int
+    config: SchedulerConfig, state: SchedulerState, row: Int, usable: Int, allowed: Int, reused: Int
 ) -> Bool[Array, ""]:
     """Whether another row is on its way to the next page's end, or to a branch point in reach."""
-    rows, size = control.rows, config.page_size
+    rows, size = state.rows, config.page_size
     ends = [jnp.full(config.rows, (allowed // size + 1) * size)]
-    if control.states:
-        ends.append(mask_index(control.states.branch > reused, control.states.branch))
+    if state.states:
+        ends.append(mask_index(state.states.branch > reused, state.states.branch))
     end = jnp.stack(ends)
     will_compute = (rows.status == Status.RUNNING) & (rows.computed < end)
     will_compute &= end <= jnp.minimum(rows.length, rows.limit - 1)
-    fetching = control.takes(Route.RECEIVE) & (rows.status >= Status.RUNNING)
+    fetching = state.takes(Route.RECEIVE) & (rows.status >= Status.RUNNING)
     # It fetches only the last pages of a window, which serve no shorter prefix.
     oldest = ledgers.first_pages(config, rows.computed[None])
     has_window = jnp.all(oldest <= ledgers.first_pages(config, end), axis=0)

@@ -9,93 +9,99 @@ from fnllm.arrays import OUT_OF_RANGE, Int, arange, count, mask_index, when, zer
 from fnllm.cache import balance, pool, units
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Resizing, record_evictions
 from fnllm.scheduler.plan import Batch, Copies, no_copies
+from fnllm.scheduler.state import SchedulerState, Status
 
 Taken = Int32[Array, "pools n"]
 
 
-def observe(control: Control, row: Int) -> Control:
+def observe(state: SchedulerState, row: Int) -> SchedulerState:
     """Takes note of a request that has finished."""
-    rows, old = control.rows, control.balance
+    rows, old = state.rows, state.balance
     mean = (rows.prompt_length[row] + rows.length[row]).astype(jnp.float32) / 2
-    source = mean if control.sources is None else control.sources[row].astype(jnp.float32)
+    source = mean if state.sources is None else state.sources[row].astype(jnp.float32)
     new = old._replace(
-        squares=balance.feed(old.squares, mean**2),
-        source_squares=balance.feed(old.source_squares, source**2),
+        squares=balance.update_average(old.squares, mean**2),
+        source_squares=balance.update_average(old.source_squares, source**2),
         samples=jnp.minimum(old.samples + 1, OUT_OF_RANGE),
     )
-    return control._replace(balance=new)
+    return state._replace(balance=new)
 
 
-def force(config: SchedulerConfig, control: Control, ratio: Float32[Array, " pools"]) -> Control:
+def force(
+    config: SchedulerConfig, state: SchedulerState, ratio: Float32[Array, " pools"]
+) -> SchedulerState:
     """Begins a rebalance toward `ratio`, if that has a positive and finite sum."""
     return _begin(
-        control, (ratio.sum() > 0) & jnp.isfinite(ratio.sum()), _goal(config, ratio), zeros()
+        state, (ratio.sum() > 0) & jnp.isfinite(ratio.sum()), _goal(config, ratio), zeros()
     )
 
 
-def begin_if_due(config: SchedulerConfig, control: Control) -> Control:
-    state, (samples, milliseconds) = control.balance, control.balance.due_after
-    averages = state.squares, state.source_squares
+def begin_if_due(config: SchedulerConfig, state: SchedulerState) -> SchedulerState:
+    current, (samples, milliseconds) = state.balance, state.balance.due_after
+    averages = current.squares, current.source_squares
     length, source = (jnp.sqrt(jnp.maximum(x.value, 1)) for x in averages)
     goal = _goal(config, balance.target(config.layout, config.points, length, source))
     # An unsigned difference stays right when the clock wraps.
-    rested = (control.clock - state.began).astype(jnp.uint32) >= milliseconds.astype(jnp.uint32)
-    due = rested & (state.samples >= samples) & balance.is_due(goal, _units(config, control))
-    return _begin(control, due & ~state.active, goal, jnp.round(length).astype(jnp.int32))
+    rested = (state.clock - current.began).astype(jnp.uint32) >= milliseconds.astype(jnp.uint32)
+    due = rested & (current.samples >= samples) & balance.is_due(goal, _units(config, state))
+    return _begin(state, due & ~current.active, goal, jnp.round(length).astype(jnp.int32))
 
 
 def shrink(
-    config: SchedulerConfig, control: Control, decisions: Decisions, wanted: ledgers.Wanted
-) -> tuple[Control, Decisions, Taken]:
+    config: SchedulerConfig, state: SchedulerState, decisions: Decisions, wanted: ledgers.Wanted
+) -> tuple[SchedulerState, Decisions, Taken]:
     """Takes whole units' worth of unpromised pages from the pools that are above their goal."""
     per_unit = np.array(config.layout.pages_per_unit, np.int32)
 
-    def take(state: tuple[Control, Decisions, Taken]) -> tuple[Control, Decisions, Taken]:
-        control, decisions, _ = state
-        spare = ledgers.spare_pages(config, control, wanted) // per_unit
-        loose = mask_index(~_pinned(config, control), control.balance.owners)
+    def take(
+        carry: tuple[SchedulerState, Decisions, Taken],
+    ) -> tuple[SchedulerState, Decisions, Taken]:
+        state, decisions, _ = carry
+        spare = ledgers.spare_pages(config, state, wanted) // per_unit
+        loose = mask_index(~_pinned(config, state), state.balance.owners)
         spare = jnp.minimum(spare, count(loose == arange(len(spare))[:, None], axis=1))
-        excess = jnp.minimum(_units(config, control) - control.balance.goal, spare)
+        excess = jnp.minimum(_units(config, state) - state.balance.goal, spare)
         pages = jnp.clip(excess, 0, config.units_per_step) * per_unit
         wants = arange(config.resized_pages) < pages[:, None]
-        each = (pool.take(config.eviction, *x) for x in zip(control.pools, wants, strict=True))
+        each = (pool.take(config.eviction, *x) for x in zip(state.pools, wants, strict=True))
         pools, taken, evicted = zip(*each, strict=True)
         decisions = record_evictions(decisions, jnp.stack(evicted))
-        return control._replace(pools=pools), decisions, jnp.stack(taken)
+        return state._replace(pools=pools), decisions, jnp.stack(taken)
 
-    nothing = zeros(len(control.pools), config.resized_pages) + OUT_OF_RANGE
-    return when(control.balance.active, take, (control, decisions, nothing))
+    nothing = zeros(len(state.pools), config.resized_pages) + OUT_OF_RANGE
+    return when(state.balance.active, take, (state, decisions, nothing))
 
 
 def hand_over(
-    config: SchedulerConfig, control: Control, decisions: Decisions, taken: Taken, batch: Batch
-) -> tuple[Control, Decisions, Copies]:
+    config: SchedulerConfig, state: SchedulerState, decisions: Decisions, taken: Taken, batch: Batch
+) -> tuple[SchedulerState, Decisions, Copies]:
     """Compacts the pools that `shrink` took from, then grows the others.
 
     The rebalance ends at its goal, or in the first step that brings it no nearer.
     """
     layout = config.layout
 
-    def exchange(state: tuple[Control, Decisions, Copies]) -> tuple[Control, Decisions, Copies]:
-        control, decisions, _ = state
-        old, pools, vacated = control.balance, list(control.pools), []
-        owners, had, pinned = old.owners, _units(config, control), _pinned(config, control)
+    def exchange(
+        carry: tuple[SchedulerState, Decisions, Copies],
+    ) -> tuple[SchedulerState, Decisions, Copies]:
+        state, decisions, _ = carry
+        old, pools, vacated = state.balance, list(state.pools), []
+        owners, had, pinned = old.owners, _units(config, state), _pinned(config, state)
         for i, pages in enumerate(taken):
             owners, pools[i], moved = units.vacate(layout, owners, pinned, i, pools[i], pages)
             vacated.append(moved)
         for i, lacking in enumerate(old.goal - had):
             most = config.units_per_step
             owners, pools[i] = units.occupy(layout, owners, i, pools[i], lacking, most)
-        control = control._replace(pools=tuple(pools))
-        has = _units(config, control)
+        state = state._replace(pools=tuple(pools))
+        has = _units(config, state)
         active = jnp.any(has != had) & jnp.any(has != old.goal)
         source, destination, live = map(jnp.stack, zip(*vacated, strict=True))
         per_unit = np.array(layout.pages_per_unit, np.int32)
         return (
-            control._replace(balance=old._replace(owners=owners, active=active)),
+            state._replace(balance=old._replace(owners=owners, active=active)),
             decisions._replace(
                 resizing=Resizing(old.length, old.goal * per_unit, has * per_unit, live)
             ),
@@ -105,14 +111,14 @@ def hand_over(
     nothing = no_copies(config, config.resized_pages)
     # Sheets are never negative. Asking orders this after the reads of them, which spares a copy.
     ready = jnp.minimum(batch.page_sheets.min(), decisions.stored.min()) >= 0
-    return when(control.balance.active & ready, exchange, (control, decisions, nothing))
+    return when(state.balance.active & ready, exchange, (state, decisions, nothing))
 
 
-def _pinned(config: SchedulerConfig, control: Control) -> Bool[Array, " units"]:
+def _pinned(config: SchedulerConfig, state: SchedulerState) -> Bool[Array, " units"]:
     """The units that have a page under transfer."""
-    status, pinned = control.rows.status, jnp.zeros(config.units, bool)
+    status, pinned = state.rows.status, jnp.zeros(config.units, bool)
     moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
-    for x in control.pools if control.transfers else ():
+    for x in state.pools if state.transfers else ():
         unit = pool.sheets_of(x, x.table) // config.layout.unit_sheets
         pinned = pinned.at[mask_index(moving[:, None] & (x.table != OUT_OF_RANGE), unit)].set(
             True, mode="drop"
@@ -120,8 +126,8 @@ def _pinned(config: SchedulerConfig, control: Control) -> Bool[Array, " units"]:
     return pinned
 
 
-def _units(config: SchedulerConfig, control: Control) -> Int32[Array, " pools"]:
-    return jnp.stack([x.size for x in control.pools]) // np.array(
+def _units(config: SchedulerConfig, state: SchedulerState) -> Int32[Array, " pools"]:
+    return jnp.stack([x.size for x in state.pools]) // np.array(
         config.layout.pages_per_unit, np.int32
     )
 
@@ -131,9 +137,9 @@ def _goal(config: SchedulerConfig, ratio: Float32[Array, " pools"]) -> Int32[Arr
 
 
 def _begin(
-    control: Control, now: Bool[Array, ""], goal: Int32[Array, " pools"], length: Int
-) -> Control:
-    old = control.balance
-    new = old._replace(goal=goal, length=length, active=True, samples=0, began=control.clock)
+    state: SchedulerState, now: Bool[Array, ""], goal: Int32[Array, " pools"], length: Int
+) -> SchedulerState:
+    old = state.balance
+    new = old._replace(goal=goal, length=length, active=True, samples=0, began=state.clock)
     chosen = jax.tree.map(lambda a, b: a if a is b else jnp.where(now, a, b), new, old)
-    return control._replace(balance=chosen)
+    return state._replace(balance=chosen)

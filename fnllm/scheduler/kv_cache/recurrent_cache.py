@@ -27,14 +27,14 @@ from fnllm.cache.pool import Pool
 from fnllm.cache.snapshots import Why
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Rows, use_by
 from fnllm.scheduler.decisions import Decisions, record, record_evictions
 from fnllm.scheduler.plan import Batch, Copies
+from fnllm.scheduler.state import Rows, SchedulerState, use_by
 
 ByRow = Int32[Array, " rows"]
 
 
-def along(
+def snapshot_positions(
     config: SchedulerConfig, rows: Rows, row: Int, most: Int, states: Pool
 ) -> Int32[Array, " states"]:
     """The position of each snapshot that is of the row's first `most` tokens or fewer, else 0."""
@@ -45,19 +45,19 @@ def along(
     return position * (entries.cached & same & (position <= most))
 
 
-def next_points(config: SchedulerConfig, control: Control) -> tuple[ByRow, ByRow]:
+def next_points(config: SchedulerConfig, state: SchedulerState) -> tuple[ByRow, ByRow]:
     """Where each row's next chunk must end at the latest, and why."""
     point = functools.partial(snapshots.next_point, config.points, config.page_size)
-    return jax.vmap(point)(control.rows.prompt_length, control.states.branch, control.rows.planned)
+    return jax.vmap(point)(state.rows.prompt_length, state.states.branch, state.rows.planned)
 
 
 def take(
     config: SchedulerConfig,
-    control: Control,
+    state: SchedulerState,
     decisions: Decisions,
     wanted: ledgers.Wanted,
     batch: Batch,
-) -> tuple[Control, Decisions, Batch, Copies]:
+) -> tuple[SchedulerState, Decisions, Batch, Copies]:
     """Gives a spare state to each run that ends at a point, to be copied to after its compute.
 
     Most prompts' ends are never used again. They come last, and leave the reserve alone.
@@ -65,11 +65,11 @@ def take(
     point = decisions.snapshot[batch.row]
     due = (batch.size > 0) & (point > 0)
     ends = due & (decisions.snapshot_why[batch.row] == Why.PROMPT_END)
-    behind = count(due & ~ends) + ledgers.reserve(config, control)[-1]
+    behind = count(due & ~ends) + ledgers.reserve(config, state)[-1]
     turn = jnp.where(ends, behind + exclusive_cumsum(ends), exclusive_cumsum(due & ~ends))
-    row = mask_index(due & (turn < ledgers.spare_pages(config, control, wanted)[-1]), batch.row)
+    row = mask_index(due & (turn < ledgers.spare_pages(config, state, wanted)[-1]), batch.row)
     states, pages, evicted = pool.extend(
-        config.eviction, control.pools[-1], row, _place(config, point)
+        config.eviction, state.pools[-1], row, _place(config, point)
     )
     unlucky = (
         jnp.zeros(config.rows, bool)
@@ -86,7 +86,7 @@ def take(
         mask_index(row != OUT_OF_RANGE, states.sheet[x]) for x in (states.table[row, 0], pages)
     )
     return (
-        control._replace(pools=(*control.attention, states)),
+        state._replace(pools=(*state.attention, states)),
         record_evictions(decisions, in_last_pool(evicted)),
         batch._replace(snapshot=(row != OUT_OF_RANGE).astype(jnp.int32)),
         Copies(*map(in_last_pool, sheets)),
@@ -95,38 +95,40 @@ def take(
 
 def publish(
     config: SchedulerConfig,
-    control: Control,
+    state: SchedulerState,
     row: Int32[Array, " runs"],
     taken: Bool[Array, " runs"],
     finished: Bool[Array, " runs"],
-) -> Control:
+) -> SchedulerState:
     """Offers the snapshots that runs have taken, and then the states that rows finished with."""
 
-    def one(item: Int, control: Control) -> Control:
+    def one(item: Int, state: SchedulerState) -> SchedulerState:
         final, run = jnp.divmod(item, len(row))
-        return _offer(config, control, row[run], final == 1)
+        return _offer(config, state, row[run], final == 1)
 
-    return for_each(jnp.append(taken, finished), one, control)
+    return for_each(jnp.append(taken, finished), one, state)
 
 
-def condemn(config: SchedulerConfig, control: Control, row: Int) -> Control:
+def invalidate(config: SchedulerConfig, state: SchedulerState, row: Int) -> SchedulerState:
     """Takes the snapshots of what a row has computed out of the index, in both tiers."""
-    rows = control.rows
-    found = [along(config, rows, row, rows.computed[row], x) for x in control.state_tiers]
-    return _forget(control, [x > 0 for x in found])
+    rows = state.rows
+    found = [
+        snapshot_positions(config, rows, row, rows.computed[row], x) for x in state.state_tiers
+    ]
+    return _forget(state, [x > 0 for x in found])
 
 
-def fold_before_use(control: Control, row: Int32[Array, "*n"]) -> Control:
+def fold_before_use(state: SchedulerState, row: Int32[Array, "*n"]) -> SchedulerState:
     """Has the next plan bring the rows' states up to date with the drafts that they accepted."""
-    return control._replace(
-        states=assign(control.states, row, unfolded=control.states.accepted[row])
-    )
+    return state._replace(states=assign(state.states, row, unfolded=state.states.accepted[row]))
 
 
-def _offer(config: SchedulerConfig, control: Control, row: Int, final: Array) -> Control:
-    rows, size = control.rows, config.page_size
+def _offer(
+    config: SchedulerConfig, state: SchedulerState, row: Int, final: Array
+) -> SchedulerState:
+    rows, size = state.rows, config.page_size
     position = rows.computed[row]
-    found = [along(config, rows, row, rows.length[row], x) for x in control.state_tiers]
+    found = [snapshot_positions(config, rows, row, rows.length[row], x) for x in state.state_tiers]
     rivals = [x * ((x - 1) // size == (position - 1) // size) for x in found]
     deepest = jnp.concatenate(rivals).max()
     guarded = snapshots.would_displace(config.points, size, rows.prompt_length[row], position)
@@ -135,10 +137,8 @@ def _offer(config: SchedulerConfig, control: Control, row: Int, final: Array) ->
     )
     keeps = why == Why.FINAL
 
-    control = _forget(
-        control, [(x > 0) & (x < jnp.maximum(deepest, keeps * position)) for x in rivals]
-    )
-    states, own = pool.clear(control.pools[-1], row, ~final * _place(config, position[None]))
+    state = _forget(state, [(x > 0) & (x < jnp.maximum(deepest, keeps * position)) for x in rivals])
+    states, own = pool.clear(state.pools[-1], row, ~final * _place(config, position[None]))
     prefixes = index.publish(
         states.prefixes, mask_index(keeps, own), *_entry(config, rows, row, position[None])
     )
@@ -146,19 +146,19 @@ def _offer(config: SchedulerConfig, control: Control, row: Int, final: Array) ->
     # The snapshot that serves in its place counts as used.
     stand_in = mask_index(rivals[0].max() >= position, first(rivals[0] == rivals[0].max()))
     used = jnp.where(index.is_cached(prefixes, own), own, stand_in)
-    states = pool.drop(config.eviction, states, own, use_by(control, row, used))
-    return control._replace(
-        pools=(*control.attention, states),
-        states=assign(control.states, mask_index(final, row), final=position, final_why=why),
+    states = pool.drop(config.eviction, states, own, use_by(state, row, used))
+    return state._replace(
+        pools=(*state.attention, states),
+        states=assign(state.states, mask_index(final, row), final=position, final_why=why),
     )
 
 
-def _forget(control: Control, masks: list[Bool[Array, " states"]]) -> Control:
+def _forget(state: SchedulerState, masks: list[Bool[Array, " states"]]) -> SchedulerState:
     device, *host = (
         pool.forget(states, mask_index(mask, arange(len(mask))))
-        for states, mask in zip(control.state_tiers, masks, strict=True)
+        for states, mask in zip(state.state_tiers, masks, strict=True)
     )
-    return control._replace(pools=(*control.attention, device), host=(*control.host[:-1], *host))
+    return state._replace(pools=(*state.attention, device), host=(*state.host[:-1], *host))
 
 
 def _entry(

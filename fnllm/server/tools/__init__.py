@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.server.tools.formats import FORMATS, Format, ToolCall, detect
 from fnllm.server.tools.grammars import calls_or, constraint
 from fnllm.server.tools.stream_parser import StreamParser
@@ -39,7 +39,7 @@ def _message(where: str, message: Any) -> Any:
     return rest | {"content": rest.get("content") or "", "tool_calls": calls}
 
 
-def _call(where: str, call: Any) -> dict[str, Any]:
+def _call(where: str, call: Any) -> JsonObject:
     match call:
         case {"function": {"name": str(), "arguments": arguments} as function}:
             with error_context(f"{where}.function.arguments is not JSON"):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, show
-from fnllm.server.request_body import RequestBody, a
+from fnllm.fields import show
+from fnllm.server.request_body import Flag, RequestBody, Text
 from fnllm.server.tools.values import Schema
 
 MOST_TOOLS = 128
@@ -24,7 +24,7 @@ def functions_of(tools: Any) -> dict[str, Schema]:
         name = name_of(f"tools[{i}]", tool)
         if name in functions:
             raise InputError(f"tools has two functions named {name}")
-        _check_fields(f"tools[{i}]", tool)
+        _Tool.read(tool, f"tools[{i}]")
         functions[name] = _schema(f"tools[{i}]", tool["function"].get("parameters"))
     return functions
 
@@ -45,7 +45,7 @@ def forced(functions: Mapping[str, Schema], tool_choice: Any) -> dict[str, Schem
     return {name: functions[name]}
 
 
-def name_of(where: str, tool: Any) -> str:
+def name_of(where: str, tool: object) -> str:
     match tool:
         case {"type": "function", "function": {"name": str(name)}} if _NAME.fullmatch(name):
             return name
@@ -56,17 +56,19 @@ def name_of(where: str, tool: Any) -> str:
     raise InputError(f"{where} must be {form}, not {show(tool)}")
 
 
-def _check_fields(where: str, tool: Any) -> None:
-    outer = RequestBody(tool, where)
-    function = outer.inner("function")
-    outer.close(type="function")
-    checks = {"name": None, "description": a(str), "parameters": None, "strict": boolean}
-    for name, check in checks.items():
-        function.take(name, check)
-    function.close()
+class _Function(RequestBody):
+    name: str
+    description: Text = ""
+    parameters: object = None
+    strict: Flag = False
 
 
-def _schema(where: str, schema: Any) -> Schema:
+class _Tool(RequestBody):
+    type: str
+    function: _Function
+
+
+def _schema(where: str, schema: object) -> Schema:
     """Checks the outer level, which this code reads. llguidance checks the rest if it is forced."""
     schema = _NO_PARAMETERS if schema in (None, {}) else schema
     if not (

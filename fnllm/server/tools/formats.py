@@ -4,8 +4,8 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
+from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.server.tools import qwen_xml_parser
 from fnllm.server.tools.values import Schema, members
 
@@ -31,7 +31,7 @@ FORMATS = {
 }
 
 
-def detect(tokenizer: Any) -> Format | None:
+def detect(tokenizer: HfTokenizer) -> Format | None:
     """The format that the tokenizer's chat template asks the model for."""
     template = getattr(tokenizer, "chat_template", None) or ""
     if isinstance(template, Mapping):  # transformers picks among named templates in this order.

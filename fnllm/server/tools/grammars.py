@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError
+from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.sampling import constraints
 from fnllm.server.tools import qwen_xml_parser
 from fnllm.server.tools.definitions import forced, functions_of
@@ -12,7 +13,7 @@ from fnllm.server.tools.values import Schema, literal, load, matching
 
 
 def constraint(
-    format: Format | None, tools: Any, tool_choice: Any, parallel: bool, tokenizer: Any
+    format: Format | None, tools: Any, tool_choice: Any, parallel: bool, tokenizer: HfTokenizer
 ) -> dict[str, str] | None:
     """Checks a request's tools. Returns its `structured_outputs`, if the reply must be a call."""
     functions = functions_of(tools)
@@ -37,7 +38,11 @@ def constraint(
 
 
 def calls_or(
-    answer: Mapping[str, Any] | None, format: Format, tools: Any, parallel: bool, tokenizer: Any
+    answer: Mapping[str, Any] | None,
+    format: Format,
+    tools: Any,
+    parallel: bool,
+    tokenizer: HfTokenizer,
 ) -> dict[str, str] | None:
     """`structured_outputs` that enforce the calls of a reply that need not make any, or None."""
     is_strict = any(x["function"].get("strict") for x in tools)
@@ -57,7 +62,7 @@ def calls_or(
     return {"grammar": f"{start}\ncalls:{calls['grammar'].removeprefix('start:')}"}
 
 
-def _among_text(format: Format, tokenizer: Any) -> str:
+def _among_text(format: Format, tokenizer: HfTokenizer) -> str:
     """Lark's rules for any text, but that what begins a call goes on to be one."""
     added = tokenizer.added_tokens_decoder.items()
     plain = {x.content: f"<[{i}]>" for i, x in added if not x.special}  # Such as <think>.
@@ -80,7 +85,7 @@ def _body(format: Format, name: str, schema: Schema) -> tuple[str, list[str]]:
     return f'{literal(head)} {matching(schema)} "}}"', []
 
 
-def _tag(tag: str, tokenizer: Any) -> str:
+def _tag(tag: str, tokenizer: HfTokenizer) -> str:
     """In a grammar, text never matches an added token, and the token is what the model knows."""
     for token_id, token in tokenizer.added_tokens_decoder.items():
         if token.content == tag and token.special:

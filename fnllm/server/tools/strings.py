@@ -50,11 +50,11 @@ _FORMATS = {
 
 def expression(alternative: Alternative) -> str:
     """Part of a terminal, for the strings that fit. Raises ValueError for a bad keyword."""
-    terms = [x for part in alternative.parts for x in _terms(part)]
+    options = [x for part in alternative.parts for x in _terms(part)]
     if alternative.values is not None:
         listed = (literal(x) for x in alternative.values if isinstance(x, str))
-        terms.append(f"({' | '.join(listed)})")
-    return " & ".join(terms) or ANY
+        options.append(f"({' | '.join(listed)})")
+    return " & ".join(options) or ANY
 
 
 def _terms(schema: Schema) -> Iterator[str]:

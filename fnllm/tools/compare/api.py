@@ -49,7 +49,9 @@ def compare(  # type: ignore[misc]
     given = {name: value for name, value in options.items() if value is not None}
     if baseline is not None and not (isinstance(baseline, Sequence) and len(baseline) == 2):
         raise InputError(f"baseline must be two lists of Completions, not {show(baseline)}")
-    thresholds = report.settle(given, baseline and functools.partial(_judge_all, *baseline))
+    thresholds = report.resolve_thresholds(
+        given, baseline and functools.partial(_judge_all, *baseline)
+    )
     rows = _judge_all(out, other, thresholds)
     report.require_judged(rows)
     summary = report.summarise(list(rows.values()), thresholds)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
+from fnllm.fields import JsonObject, show
 from fnllm.tools.compare import outputs
 from fnllm.tools.compare.outputs import Candidates, ComparedOutput, Token
 
@@ -19,7 +19,7 @@ _FAILURES = "error", "abort"
 Step = tuple[Token, float, Candidates]
 
 
-def field(record: dict[str, Any], name: str, kind: type, default: Any = _REQUIRED) -> Any:
+def field(record: JsonObject, name: str, kind: type, default: Any = _REQUIRED) -> Any:
     """A field of a JSON object. Null counts as absent."""
     if record.get(name) is not None:
         return _checked(name, record[name], kind)
@@ -28,7 +28,7 @@ def field(record: dict[str, Any], name: str, kind: type, default: Any = _REQUIRE
     return default
 
 
-def of_result(row: dict[str, Any]) -> ComparedOutput:
+def of_result(row: JsonObject) -> ComparedOutput:
     """From what `fnllm generate` writes."""
     tops = [x or {} for x in field(row, "top_logprobs", list, [])]
     fields = {
@@ -47,7 +47,7 @@ def of_result(row: dict[str, Any]) -> ComparedOutput:
     return outputs.from_completion(fields, params)
 
 
-def of_response(body: dict[str, Any]) -> Iterator[tuple[int, ComparedOutput]]:
+def of_response(body: JsonObject) -> Iterator[tuple[int, ComparedOutput]]:
     """Each choice, with its index."""
     if not (choices := _each("choices", field(body, "choices", list), dict)):
         raise InputError("the response has no choices")
@@ -55,7 +55,7 @@ def of_response(body: dict[str, Any]) -> Iterator[tuple[int, ComparedOutput]]:
         yield field(choice, "index", int, place), _of_choice(choice, _prompt(body))
 
 
-def _of_choice(choice: dict[str, Any], prompt: list[int] | None) -> ComparedOutput:
+def _of_choice(choice: JsonObject, prompt: list[int] | None) -> ComparedOutput:
     if "delta" in choice:
         raise InputError("this is a chunk of a stream; save whole responses, without stream")
     if (finish := field(choice, "finish_reason", str, None)) in _FAILURES:
@@ -76,7 +76,7 @@ def _of_choice(choice: dict[str, Any], prompt: list[int] | None) -> ComparedOutp
     )
 
 
-def _legacy_steps(logprobs: dict[str, Any]) -> Iterator[Step]:
+def _legacy_steps(logprobs: JsonObject) -> Iterator[Step]:
     tokens, values = field(logprobs, "tokens", list), field(logprobs, "token_logprobs", list)
     tops = field(logprobs, "top_logprobs", list, None) or [None] * len(tokens)
     if not len(tokens) == len(values) == len(tops):
@@ -88,8 +88,8 @@ def _legacy_steps(logprobs: dict[str, Any]) -> Iterator[Step]:
         yield _token(token), _logprob(value), [(_token(x), _logprob(y)) for x, y in listed]
 
 
-def _chat_steps(logprobs: dict[str, Any]) -> Iterator[Step]:
-    def scored(entry: dict[str, Any]) -> tuple[Token, float]:
+def _chat_steps(logprobs: JsonObject) -> Iterator[Step]:
+    def scored(entry: JsonObject) -> tuple[Token, float]:
         token = _token(entry.get("token"))
         # The bytes tell apart the pieces of a character, which all have the same text.
         if isinstance(token, bytes) and (given := field(entry, "bytes", list, None)):
@@ -123,7 +123,7 @@ def _logprob(value: Any) -> float:
     return float(value)
 
 
-def _prompt(record: dict[str, Any]) -> list[int] | None:
+def _prompt(record: JsonObject) -> list[int] | None:
     return _each("prompt_token_ids", field(record, "prompt_token_ids", list, []), int) or None
 
 

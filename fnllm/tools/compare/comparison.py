@@ -5,11 +5,15 @@ import math
 
 from fnllm import divergence
 from fnllm.divergence import Kind, Limits, Verdict
-from fnllm.fields import boolean, check_options, integer, number, option
-from fnllm.tools.compare.outputs import Candidates, ComparedOutput, Token, to_arm
+from fnllm.fields import boolean, integer, number
+from fnllm.tools.compare.outputs import Candidates, ComparedOutput, Token, to_scored_output
+from fnllm.validation import (
+    option,
+    options_dataclass,
+)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@options_dataclass
 class Thresholds:
     tolerance: float = option(
         Limits().tolerance, number(0, math.inf), "The widest gap of a near tie, in nats."
@@ -19,9 +23,6 @@ class Thresholds:
     )
     top: int = option(Limits().top, integer(2), "Both tokens of a tie must be among this many.")
     identical: bool = option(False, boolean, "Pass only the same tokens and logprob bits.")
-
-    def __post_init__(self) -> None:
-        check_options(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,7 @@ def judge(a: ComparedOutput, b: ComparedOutput, thresholds: Thresholds) -> Compa
         return Comparison(kind="unjudged", reason="the prompts differ")
     numbers: dict[Token, int] = {}
     limits = Limits(thresholds.tolerance, thresholds.max_drift, thresholds.top)
-    verdict = divergence.judge(to_arm(a, numbers), to_arm(b, numbers), limits)
+    verdict = divergence.judge(to_scored_output(a, numbers), to_scored_output(b, numbers), limits)
     found = _explain(a, b, verdict, thresholds.identical)
     if reason := _obstacle(Kind(int(verdict.kind)), a.raw and b.raw, thresholds.top):
         # That they are not identical is certain, even where the rules can say no more.

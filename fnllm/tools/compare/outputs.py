@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fnllm.divergence import NO_CANDIDATE, Arm
+from fnllm.divergence import NO_CANDIDATE, ScoredOutput
 
 Token = int | bytes  # An id, or the token's text where a server gives no more.
 Candidates = Sequence[tuple[Token, float]]
@@ -53,7 +53,7 @@ def ranked(candidates: Candidates) -> Candidates:
     return sorted(candidates, key=lambda candidate: -candidate[1])
 
 
-def to_arm(output: ComparedOutput, numbers: dict[Token, int]) -> Arm:
+def to_scored_output(output: ComparedOutput, numbers: dict[Token, int]) -> ScoredOutput:
     """In NumPy and float64. `numbers`, which both arms share, gains a number for each new token."""
 
     def number(token: Token) -> int:
@@ -72,4 +72,4 @@ def to_arm(output: ComparedOutput, numbers: dict[Token, int]) -> Arm:
     else:
         greedy = np.full(len(tokens), output.greedy)
     arrays: Any = np.array(len(tokens)), tokens, logprobs, greedy, top_ids, top_logprobs
-    return Arm(*arrays)
+    return ScoredOutput(*arrays)

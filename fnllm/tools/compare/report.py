@@ -66,7 +66,7 @@ def require_judged(rows: Mapping[str, Comparison]) -> None:
         raise InputError(f"{names[0]} cannot be judged{others}: {rows[names[0]].reason}")
 
 
-def settle(given: Mapping[str, Any], baseline: Run | None) -> Thresholds:
+def resolve_thresholds(given: Mapping[str, Any], baseline: Run | None) -> Thresholds:
     """The thresholds that were given; the rest from the baseline, or else the defaults."""
     thresholds = Thresholds(**given)
     if baseline is None:

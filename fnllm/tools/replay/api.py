@@ -1,4 +1,4 @@
-"""The ways in: `replay`, and `assert_replays` for a test."""
+"""`replay`, and `assert_replays` for a test."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,7 @@ from fnllm.core import startup
 from fnllm.errors import InputError, error_context
 from fnllm.fields import boolean
 from fnllm.models.checkpoint import hub
-from fnllm.runtime import compile_cache, overrides
+from fnllm.runtime import compile_cache, scheduler_overrides
 from fnllm.runtime.aot import compile_all
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.runtime.shadow_report import ShadowReport
@@ -27,7 +27,7 @@ QUICK_STEPS = 10_000  # Fewer take less time to run unoptimised than to optimise
 
 
 def replay(
-    trace: Folder, *, with_model: bool = False, model: hub.ModelName | None = None, **given: Any
+    trace: Folder, *, with_model: bool = False, model: hub.ModelName | None = None, **given: object
 ) -> Replay:
     """Runs the scheduler on a trace's events and tokens, up to the first decision that differs.
 
@@ -48,19 +48,19 @@ def replay(
             raise InputError(f"the run had a custom {name}, which a trace cannot hold; {how}")
     startup.check_devices()
     compile_cache.enable()
-    recorded = opened.header.options
-    config = overrides.with_overrides(opened.config, recorded, changed)
-    arm = overrides.shadow_config(
-        config, {**recorded, **changed} | {x: getattr(shadow, x) for x in SHADOW}
-    )
+    # Of the recorded options, only those of the transfer gate are not in the recorded config.
+    stored = {x: opened.header.options.get(x) for x in options.RECEIVING}
+    recorded = shadow.model_copy(update={name: x for name, x in stored.items() if x is not None})
+    config = scheduler_overrides.with_overrides(opened.config, recorded, changed)
+    shadow_config = scheduler_overrides.shadow_config(config, recorded.model_copy(update=changed))
     quick = len(opened.whole("steps", ["step"])) < QUICK_STEPS
     with error_context(f"cannot build a scheduler for the trace in {trace}"):
-        scheduler = SchedulerRunner(config, arm, quick=quick)
-        compile_all(scheduler.programs)
+        scheduler = SchedulerRunner(config, shadow_config, quick=quick)
+        compile_all(scheduler.needed_at_start)
         scheduler.start()
     # Nothing tells whether a custom policy is the one that was recorded.
     is_same = config == opened.config and not opened.header.custom
-    replayer = Replayer(opened, scheduler, with_grounds=is_same)
+    replayer = Replayer(opened, scheduler, compare_explanations=is_same)
     difference = replayer.run()
     found = Replay(steps=replayer.steps, decisions=replayer.decisions, difference=difference)
     if found.ok and scheduler.shadow:

@@ -6,11 +6,11 @@ Its schedule is another, and must make no difference.
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
+from fnllm.fields import JsonObject
 from fnllm.memory.memory_plan import IN_FORCE
 from fnllm.models.checkpoint import hub
 from fnllm.outputs import Completion
@@ -30,7 +30,7 @@ _MESH = "tensor_parallel_size"
 
 @dataclasses.dataclass
 class Recorded:
-    row: dict[str, Any]
+    row: JsonObject
     params: SamplingParams
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)  # Or its scores.
@@ -66,12 +66,12 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
 
 
 def _recorded(trace: Trace) -> Iterator[Recorded]:
-    going: dict[int, Recorded] = {}
+    unfinished: dict[int, Recorded] = {}
     for part in trace.parts:
         requests, outcomes = (trace.read(x, part).to_pylist() for x in ("requests", "outcomes"))
         sampled = trace.arrays("tokens", part, ["request", "token", "logprob"])
         with trace.blaming():
-            going |= {
+            unfinished |= {
                 x["request"]: Recorded(x, SamplingParams(**json.loads(x["params"])))
                 for x in requests
             }
@@ -79,13 +79,13 @@ def _recorded(trace: Trace) -> Iterator[Recorded]:
                 *(x.tolist() for x in sampled.values()), strict=True
             ):
                 if token != NO_TOKEN:
-                    going[request].token_ids.append(token)
-                    going[request].logprobs.append(logprob)
-            ended = [going.pop(x["request"]) for x in outcomes]
+                    unfinished[request].token_ids.append(token)
+                    unfinished[request].logprobs.append(logprob)
+            ended = [unfinished.pop(x["request"]) for x in outcomes]
             for x, outcome in zip(ended, outcomes, strict=True):
                 x.logprobs += outcome["scores"]
         yield from ended
-    yield from going.values()
+    yield from unfinished.values()
 
 
 def _compute(engine: Engine, some: list[Recorded]) -> Iterator[tuple[list[int], list[float]]]:
@@ -103,7 +103,7 @@ def _compute(engine: Engine, some: list[Recorded]) -> Iterator[tuple[list[int], 
                 adapter=x.row["adapter"],
                 coalesce=True,
             )
-    made: dict[Any, Completion] = {}
+    made: dict[Hashable, Completion] = {}
     while engine.busy:
         made |= {x.request_id: x.completion for x in engine.step() if x.completion}
     for i, x in enumerate(some):
@@ -112,14 +112,14 @@ def _compute(engine: Engine, some: list[Recorded]) -> Iterator[tuple[list[int], 
             yield made[i].token_ids[given:], made[i].logprobs[given:]
         else:
             source, ids = x.row["source"], x.row["prompt"]
-            terms = {"sources": [source] if source else None, "adapter": x.row["adapter"]}
-            yield [], engine.score([ids[bool(source) :]], **terms, progress=False)[0]
+            keywords = {"sources": [source] if source else None, "adapter": x.row["adapter"]}
+            yield [], engine.score([ids[bool(source) :]], **keywords, progress=False)[0]
 
 
 def _compare(x: Recorded, token_ids: list[int], logprobs: list[float]) -> Difference | None:
     """A request that was cancelled while being scored has only its first scores."""
 
-    def at(position: int, token_ids: list[int], logprobs: list[float]) -> dict[str, Any]:
+    def at(position: int, token_ids: list[int], logprobs: list[float]) -> JsonObject:
         token = {"token": token_ids[position]} if position < len(token_ids) else {}
         return token | {"logprob": logprobs[position] if position < len(logprobs) else None}
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from fnllm.fields import JsonObject
 from fnllm.runtime.shadow_report import ShadowReport
 
 
@@ -60,7 +61,7 @@ class Replay:
     def ok(self) -> bool:
         return self.difference is None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         shadow = self.shadow and self.shadow.to_dict()
         return {"ok": self.ok} | dataclasses.asdict(self) | {"shadow": shadow}
 

@@ -4,40 +4,44 @@ import collections
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from fnllm.fields import JsonObject
 from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.arrivals import Arrival
-from fnllm.scheduler.control import Route
-from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.decisions import Decisions, Reason
+from fnllm.scheduler.plan import Progress
+from fnllm.scheduler.state import Route
 from fnllm.tools.replay.results import Difference
 from fnllm.tracing import rows
 from fnllm.tracing.reader import Trace
 from fnllm.tracing.trace_format import CODES, DECIDED, NULLS, SAMPLED
 
-Row = dict[str, Any]
+Row = JsonObject
 Columns = dict[str, np.ndarray]
 
-# Another policy gives other grounds for the same decision, and has other words for a wait.
+# Another policy gives another explanation for the same decision, and has other words for a wait.
 EXPLANATORY_COLUMNS = {"ledger", "pool", "need", "free", "matched", "allowed", "blocked"}
 _WAITS = [Reason.SHORT, Reason.QUEUED, Reason.HELD_BY_POLICY, Reason.AWAITS_PREFIX]
 _WAITS += [Reason.SKIPPED, Reason.DEFERRED]
 _ACTS = np.where(np.isin(list(Reason), _WAITS), Reason.QUEUED, list(Reason))
-_TOLD = "cancelled", "stopped", "received", "failed"
+_ROW_EVENTS = "cancelled", "stopped", "received", "failed"
 
 
 class Replayer:
-    def __init__(self, trace: Trace, scheduler: SchedulerRunner, with_grounds: bool) -> None:
+    def __init__(
+        self, trace: Trace, scheduler: SchedulerRunner, compare_explanations: bool
+    ) -> None:
         """`scheduler` has been started."""
         self.steps = self.decisions = 0
         self._trace, self._scheduler = trace, scheduler
-        self._ignored = set() if with_grounds else EXPLANATORY_COLUMNS
-        self._unseated: dict[int, tuple[Row, Arrival]] = {}
-        self._seated: dict[int, Row] = {}
+        self._ignored = set() if compare_explanations else EXPLANATORY_COLUMNS
+        self._without_row: dict[int, tuple[Row, Arrival]] = {}
+        self._by_row: dict[int, Row] = {}
         self._arrivals: dict[int, Arrival] = {}  # Of those.
         self._arriving: list[Arrival] = []
         # Before format 3, requests were numbered as they got their rows.
@@ -54,23 +58,23 @@ class Replayer:
         decided, sampled = trace.arrays("decisions", part), trace.arrays("tokens", part)
         ended = trace.arrays("outcomes", part, ["request"])["request"].tolist()
         with trace.blaming():
-            self._unseated |= _arrivals(requests)
+            self._without_row |= _arrivals(requests)
             for step in steps:
                 while events and events[0]["step"] <= step["step"]:
-                    self._happen(events.popleft(), sampled)
+                    self._apply_event(events.popleft(), sampled)
                 if difference := self._step(step, _where(decided, "step", step["step"])):
                     return difference
             for event in events:
-                self._happen(event, sampled)
+                self._apply_event(event, sampled)
         for request in ended:  # It may have been cancelled before it had a row.
-            self._unseated.pop(request, None)
+            self._without_row.pop(request, None)
         return None
 
-    def _happen(self, event: Row, sampled: Columns) -> None:
+    def _apply_event(self, event: Row, sampled: Columns) -> None:
         name, scheduler = event["event"], self._scheduler
         if name == "seated":
             [row], [request] = event["rows"], event["requests"]
-            self._seated[row], arrival = self._unseated.pop(request)
+            self._by_row[row], arrival = self._without_row.pop(request)
             number = next(self._numbers) if self._numbers else request
             self._arrivals[row] = arrival._replace(row=row, number=number)
             self._arriving.append(self._arrivals[row])
@@ -78,20 +82,20 @@ class Replayer:
         self._add_requests()
         if name == "requeued":  # The scheduler hears only of those that take their rows.
             for row, request in zip(event["rows"], event["requests"], strict=True):
-                self._unseated[request] = self._seated[row], self._arrivals[row]
+                self._without_row[request] = self._by_row[row], self._arrivals[row]
         elif name == "committed":
             self._commit(event["plan"], _where(sampled, "plan", event["plan"]))
         elif name == "rebalanced":
             scheduler.rebalance(event["ratio"])
         elif name in ("updated", "slept"):
             scheduler.flush()
-        elif name in _TOLD:
+        elif name in _ROW_EVENTS:
             scheduler.send_event(name, event["rows"])
         else:
             raise ValueError(f"it has an unknown event, {name!r}")
 
     def _add_requests(self) -> None:
-        names = [self._seated[x.row]["request_id"] for x in self._arriving]
+        names = [self._by_row[x.row]["request_id"] for x in self._arriving]
         self._scheduler.add_requests(self._arriving, names)
         self._arriving = []
 
@@ -99,9 +103,9 @@ class Replayer:
         packed, scheduler = self._in_flight.pop(plan), self._scheduler
         run = {row: i for i, row in enumerate(packed.on_host().unpack().row.tolist())}
         runs = np.array([run[row] for row in sampled["row"].tolist()], int)
-        progress = scheduler.host.no_progress.copy()
+        progress = scheduler.no_progress()
         progress[:, sampled["result"], runs] = [sampled[name] for name in SAMPLED]
-        scheduler.commit(packed, progress)
+        scheduler.commit(packed, Progress(*progress))
 
     def _step(self, step: Row, decided: Columns) -> Difference | None:
         self._add_requests()
@@ -125,16 +129,16 @@ class Replayer:
         if not differs.any():
             return None
         row = min(
-            np.flatnonzero(differs.any(axis=0)).tolist(), key=lambda x: self._seated[x]["request"]
+            np.flatnonzero(differs.any(axis=0)).tolist(), key=lambda x: self._by_row[x]["request"]
         )
         shown = [i for i in range(len(DECIDED)) if i == 0 or was[i, row] != now[i, row]]
         recorded, replayed = (
-            {DECIDED[i]: _word(DECIDED[i], int(x[i, row])) for i in shown} for x in (was, now)
+            {DECIDED[i]: _readable(DECIDED[i], int(x[i, row])) for i in shown} for x in (was, now)
         )
-        who = {name: self._seated[row][name] for name in ("request_id", "index")}
+        who = {name: self._by_row[row][name] for name in ("request_id", "index")}
         return Difference(step=step, **who, recorded=recorded, replayed=replayed)
 
-    def _of_step(self, step: Row, decisions: Any) -> Difference | None:
+    def _of_step(self, step: Row, decisions: Decisions) -> Difference | None:
         now = rows.of_step(decisions)
         replayed = {k: x for k, x in now.items() if x != step[k] and k not in self._ignored}
         recorded = {name: step[name] for name in replayed}
@@ -145,7 +149,7 @@ class Replayer:
         )
 
 
-def _arrivals(requests: Any) -> Iterator[tuple[int, tuple[Row, Arrival]]]:
+def _arrivals(requests: pa.Table) -> Iterator[tuple[int, tuple[Row, Arrival]]]:
     """Of the sampling options, the scheduler hears only whether there is a constraint."""
     unread = SamplingParams(temperature=0)
     listed = requests.drop_columns(["prompt"]).to_pylist()
@@ -159,11 +163,11 @@ def _arrivals(requests: Any) -> Iterator[tuple[int, tuple[Row, Arrival]]]:
             "given_output",
             "whole_pages",
         )
-        terms, params = {name: x[name] for name in names}, json.loads(x["params"])
-        terms |= {"adapter": x["adapter_number"], "adapter_digest": x["adapter_digest"]}
-        terms["constrained"] = any(map(params.get, ("structured_outputs", "bad_words_ids")))
+        fields, params = {name: x[name] for name in names}, json.loads(x["params"])
+        fields |= {"adapter": x["adapter_number"], "adapter_digest": x["adapter_digest"]}
+        fields["constrained"] = any(map(params.get, ("structured_outputs", "bad_readables_ids")))
         arrival = Arrival(
-            0, prompt.values.to_numpy(), unread, route=Route[x["route"].upper()], **terms
+            0, prompt.values.to_numpy(), unread, route=Route[x["route"].upper()], **fields
         )
         yield x["request"], (x, arrival)
 
@@ -174,7 +178,7 @@ def _where(columns: Columns, key: str, value: int) -> Columns:
     return {name: x[start:end] for name, x in columns.items()}
 
 
-def _word(column: str, value: int) -> Any:
+def _readable(column: str, value: int) -> str | int | None:
     if column in CODES:
         return CODES[column](value).name.lower()
     return None if NULLS.get(column) == value else value

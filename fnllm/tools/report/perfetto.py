@@ -3,15 +3,16 @@
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
+from fnllm.fields import JsonObject
 from fnllm.tools.report.data import PoolData, RequestData, RunData
 from fnllm.tools.report.phases import phases
 from fnllm.tracing.reader import Trace
 
-Event = dict[str, Any]
+Event = JsonObject
 
 ENGINE, REQUESTS = 1, 2  # Processes.
 # Threads. One whose number is a process's would be taken for its main thread.
@@ -73,7 +74,7 @@ def _name(what: str, name: str, **track: int) -> Event:
     return {"ph": "M", "name": f"{what}_name", "args": {"name": name}, **track}
 
 
-def _slice(name: str, start: float, end: float, args: dict[str, Any]) -> Event:
+def _slice(name: str, start: float, end: float, args: JsonObject) -> Event:
     first, last = _microseconds(start), _microseconds(end)
     return {"ph": "X", "name": name, "ts": first, "dur": last - first, "args": args}
 

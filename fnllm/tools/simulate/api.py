@@ -1,10 +1,9 @@
-"""The way in: `simulate`."""
+"""`simulate`: sizes the workers, and runs a workload through them."""
 
 import concurrent.futures
 import dataclasses
 import functools
 import os
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,14 @@ from fnllm.config.options import EngineOptions
 from fnllm.core import startup
 from fnllm.engine import console
 from fnllm.errors import InputError, error_context
-from fnllm.memory import estimate, probe
+from fnllm.memory import probe
 from fnllm.memory.memory_plan import readable
+from fnllm.models import weight_formats
 from fnllm.models.checkpoint import hub
-from fnllm.models.placement import arrange
+from fnllm.models.kv_layout import arrange
+from fnllm.models.weights import nbytes, weight_shapes
 from fnllm.runtime import compile_cache
-from fnllm.runtime.shadow_report import ShadowReport
+from fnllm.runtime.shadow_report import RankReport, ShadowReport
 from fnllm.tools.simulate import calibrate, cost_model, model_profile, options, worker_config
 from fnllm.tools.simulate.cluster import Cluster, ClusterConfig
 from fnllm.tools.simulate.options import SimulationOptions
@@ -29,7 +30,6 @@ from fnllm.tools.workloads.traffic import TrafficOptions
 from fnllm.tools.workloads.workload import Workload
 from fnllm.tracing.reader import Trace
 
-LINK_BANDWIDTH = 50 * 10**9
 QUICK_TOKENS = 50_000  # A workload that generates fewer is over before its programs are optimised.
 
 
@@ -51,7 +51,7 @@ def simulate(
     workload: str | os.PathLike[str],
     *,
     progress: bool | None = None,
-    **keywords: Any,
+    **keywords: object,
 ) -> Results:
     """Runs a workload through the real scheduler and cache, with a cost model for the network.
 
@@ -64,27 +64,27 @@ def simulate(
     return run(prepare(model, formats.read(workload), **keywords), progress)
 
 
-def prepare(model: hub.ModelName, workload: Workload, /, **keywords: Any) -> Simulation:
+def prepare(model: hub.ModelName, workload: Workload, /, **keywords: object) -> Simulation:
     own, load, given = options.parse(keywords)
     startup.check_devices()
     compile_cache.enable()
-    parts, fitted, error = model_profile.read(model), None, None
+    profile, fitted, error = model_profile.read(model), None, None
     if own.fit:
         with error_context("fit"):
             trace = Trace(own.fit)
-            given = worker_config.like_the_traced(trace, given)
-            fitted, error = _fit(trace, parts)
-    draw = functools.partial(worker_config.build, parts, workload, fitted=fitted)
-    rank, prefill = draw(engine := EngineOptions(**given), own), None
+            given = worker_config.options_from_trace(trace, given)
+            fitted, error = _fit(trace, profile)
+    build = functools.partial(worker_config.build, profile, workload, fitted=fitted)
+    rank, prefill = build(engine := EngineOptions(**given), own), None
     if engine.prefill_workers:
         with error_context("a prefill worker"):
             theirs, hardware = options.of_prefill_workers(own, given)
-            prefill = draw(theirs, hardware)
+            prefill = build(theirs, hardware)
         # Left to themselves, the roles may have found room for different lengths.
         shared = min(x.config.max_model_len for x in (rank, prefill))
-        rank = draw(dataclasses.replace(engine, max_model_len=shared), own)
-        prefill = draw(dataclasses.replace(theirs, max_model_len=shared), hardware)
-    need = own.ranks * rank.host_bytes + engine.prefill_workers * (prefill or rank).host_bytes
+        rank = build(engine.replace(max_model_len=shared), own)
+        prefill = build(theirs.replace(max_model_len=shared), hardware)
+    need = own.ranks * rank.host_bytes + engine.children * (prefill or rank).host_bytes
     if isinstance(free := probe.read("cpu").host_available, int) and need > free:
         raise InputError(
             f"the schedulers' tables would take {readable(need)}, but {readable(free)} is free; "
@@ -103,12 +103,12 @@ def run(x: Simulation, progress: bool | None = None) -> Results:
         return [Worker(role, programs, x.workload, x.own.jump) for _ in range(count)]
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        counts = x.own.ranks, x.engine.prefill_workers
+        counts = x.own.ranks, x.engine.children
         ranks, prefill = pool.map(start, (x.rank, x.prefill), counts)
     rules = ClusterConfig(
         load=x.load,
-        routing=x.own.routing or "round_robin",
-        link_bandwidth=x.own.link_bandwidth or LINK_BANDWIDTH,
+        routing=x.own.routing,
+        link_bandwidth=x.own.link_bandwidth,
         recomputes=x.engine.kv_load_failure_policy != "fail",
     )
     cluster = Cluster(x.workload, ranks, prefill, rules)
@@ -125,28 +125,28 @@ def run(x: Simulation, progress: bool | None = None) -> Results:
     if x.prefill:
         link = {"workers": len(prefill), "link_bandwidth": rules.link_bandwidth}
         details |= {"prefill": link | x.prefill.describe(), "transfers": cluster.transfers}
-    shadow = x.rank.arm and _shadow_report(ranks, cluster.table)
+    shadow = x.rank.shadow and _shadow_report(ranks, cluster.table)
     return Results(True, cluster.table, x.load.latency_target, details, shadow)
 
 
-def _fit(trace: Trace, parts: model_profile.ModelProfile) -> tuple[cost_model.Costs, float]:
+def _fit(trace: Trace, profile: model_profile.ModelProfile) -> tuple[cost_model.Costs, float]:
     config, dtype = trace.config, trace.header.sizing["dtype"]
     if config.drafts:
         raise InputError("the run had speculative_tokens, which cannot be simulated")
     if trace.header.options["tensor_parallel_size"] > 1:
         raise InputError("the run had a tensor_parallel_size above 1, which cannot be fitted")
-    quantized = bool(trace.header.sizing["quantization"])
-    weights = estimate.model_bytes(parts.model, np.dtype(dtype), quantized)
-    layout, _ = arrange([parts.model], config.page_size, dtype, fp8=config.layout.fp8)
+    format = weight_formats.named(trace.header.sizing["quantization"])
+    weights = nbytes(weight_shapes(profile.model, dtype, format))
+    layout, _ = arrange([profile.model], config.page_size, dtype, fp8=config.layout.fp8)
     recorded = trace.header.sizing["device_bytes"]["weights"]
     if layout != config.layout or weights != recorded:
         raise InputError(f"the trace is of {trace.header.model}, which is another model")
-    start = cost_model.roofline(parts, config.layout, dtype, cost_model.DEFAULT_DEVICE, quantized)
-    return calibrate.fit(trace, parts.sparsity, start)
+    start = cost_model.roofline(profile, config.layout, dtype, cost_model.DEFAULT_DEVICE, format)
+    return calibrate.fit(trace, profile.sparsity, start)
 
 
 def _shadow_report(ranks: list[Worker], table: Table) -> ShadowReport:
-    def report(i: int, rank: Worker) -> Any:
+    def report(i: int, rank: Worker) -> RankReport:
         assert rank.shadow
         status = table["status"][table["rank"] == i].tolist()
         return rank.shadow.report(i, status.count("failed"), status.count("missing"))

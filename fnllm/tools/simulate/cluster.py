@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fnllm.disagg.affinity import PROMPT_START, affinity
-from fnllm.scheduler.control import Route
 from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.state import Route
 from fnllm.tools.simulate.state import UNKNOWN
 from fnllm.tools.simulate.timeline import NEVER, SECOND
 from fnllm.tools.simulate.worker import SimRequest, Worker, WorkerOutputs
@@ -151,7 +151,7 @@ class Cluster:
 
     def _ask(self, job: SimRequest, size: int) -> None:
         """Like an Engine, a rank knows only what it has asked for itself."""
-        prompt = self._workload.prompt(job.request, job.worker.plan.anatomy.model.vocab_size)
+        prompt = self._workload.prompt(job.request, job.worker.plan.profile.model.vocab_size)
         start = prompt[:PROMPT_START].tolist()
         _, worker = min(
             enumerate(self._prefill),

@@ -1,4 +1,4 @@
-"""The cost model: the work in a turn of the loop, and how long that takes."""
+"""The cost model: the work in a step, and how long that takes."""
 
 from typing import Any, NamedTuple
 
@@ -8,10 +8,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Int32, Int64
 
 from fnllm.cache.layout import Layout
-from fnllm.runtime.model_executables import burst_sizes, token_buckets
+from fnllm.models.weight_formats import WeightFormat
+from fnllm.runtime.model_executables import buckets, burst_buckets
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.tools.simulate.model_profile import ModelProfile
 
+Seconds = Any  # An array inside the simulator's programs.
 Long = Int64[Array, ""]
 
 COPY_BANDWIDTH = 50e9  # To and from the host tier.
@@ -35,19 +37,19 @@ DEFAULT_DEVICE = DEVICES["h100"]
 class Costs(NamedTuple):
     """Seconds for each unit of work. docs/simulation.md has the formula."""
 
-    turn: Any  # On the host,
-    result: Any
-    enrolment: Any
-    arrival: Any
-    plan: Any  # and on the device.
-    weights: Any
-    expert: Any
-    token: Any
-    activation: Any
-    row: Any
-    context: Any
-    pair: Any
-    copy: Any
+    turn: Seconds  # On the host,
+    result: Seconds
+    enrolment: Seconds
+    arrival: Seconds
+    plan: Seconds  # and on the device.
+    weights: Seconds
+    expert: Seconds
+    token: Seconds
+    activation: Seconds
+    row: Seconds
+    context: Seconds
+    pair: Seconds
+    copy: Seconds
 
 
 class StepWork(NamedTuple):
@@ -80,7 +82,7 @@ def work_of(
     def padded(sizes: tuple[int, ...]) -> Long:
         return jnp.min(jnp.where(np.array(sizes) >= total, np.array(sizes), sizes[-1]))
 
-    alone, in_burst = padded(token_buckets(config.budget)), padded(burst_sizes(config))
+    alone, in_burst = padded(buckets(config.token_budget)), padded(burst_buckets(config))
     counts = (
         *(arrivals, copied, jnp.where(rows > 0, steps, 0), rows),
         jnp.where(jnp.greater(steps, 1), in_burst, alone),
@@ -104,27 +106,27 @@ def on_device(costs: Costs, work: StepWork) -> Array:
 
 
 def roofline(
-    anatomy: ModelProfile,
+    profile: ModelProfile,
     layout: Layout,
     dtype: DTypeLike,
     device: Accelerator,
-    quantized: bool = False,
+    format: WeightFormat | None = None,
 ) -> Costs:
     """Every kernel at the device's peak, beside a host like the Engine's."""
-    itemsize, model = np.dtype(dtype).itemsize, anatomy.model
-    each, sheet = anatomy.weight_bytes(dtype, quantized), layout.sheet_bytes(dtype)
-    head = anatomy.head * (itemsize if quantized and model.tied_head else each)
+    itemsize, model = np.dtype(dtype).itemsize, profile.model
+    each, sheet = profile.weight_bytes(dtype, format), layout.sheet_bytes(dtype)
+    head = profile.head * (itemsize if format and model.tied_head else each)
     state = layout.recurrent * layout.depths[-1] * sheet
-    pair = anatomy.pair_flops / device.flops
+    pair = profile.pair_flops / device.flops
     return Costs(
         turn=1e-3,
         result=5e-6,
         enrolment=1e-3,
         arrival=5e-4,
         plan=5e-5,
-        weights=(anatomy.dense * each + head) / device.bandwidth,
-        expert=anatomy.routed * each / device.bandwidth,
-        token=2 * (anatomy.dense + anatomy.routed) / device.flops,
+        weights=(profile.dense * each + head) / device.bandwidth,
+        expert=profile.routed * each / device.bandwidth,
+        token=2 * (profile.dense + profile.routed) / device.flops,
         activation=ACTIVATIONS * model.width * len(model.layers) * itemsize / device.bandwidth,
         # A row's logits and its recurrent state are each written and read.
         row=2 * (4 * model.vocab_size + state) / device.bandwidth,

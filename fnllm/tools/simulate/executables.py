@@ -1,11 +1,11 @@
 """A simulated worker's executables. A call costs time for each array, so most travel as one."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32, Int64
+from jaxtyping import Array, Int32, Int64, PyTree
 
 from fnllm.arrays import zeros
 from fnllm.cache import keys
@@ -14,10 +14,10 @@ from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
 from fnllm.runtime.request_table import blank_columns
 from fnllm.runtime.scheduler_executables import ARRIVALS_AT_ONCE, QUICK_TO_RUN
-from fnllm.scheduler import control as control_state
 from fnllm.scheduler import queue_order, shadow
-from fnllm.scheduler.control import Control
+from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.events import Arrivals, Events, receive
+from fnllm.scheduler.state import SchedulerState
 from fnllm.tools.simulate import state, worker_step
 from fnllm.tools.simulate.cost_model import Costs
 from fnllm.tools.simulate.state import SimConfig, SimState
@@ -38,7 +38,7 @@ class PackedInputs(NamedTuple):
     told: Int64[Array, "3 rows"]
 
     @classmethod
-    def of(cls, words: Any) -> "PackedInputs":
+    def of(cls, words: PyTree) -> "PackedInputs":
         ends = np.cumsum([3, len(Costs._fields) + 2, 5 * ARRIVALS_AT_ONCE]).tolist()
         span, given, new, rest = (
             words[a:b] for a, b in zip([0, *ends], [*ends, None], strict=True)
@@ -56,11 +56,11 @@ class PackedState(NamedTuple):
     """A pytree in two parts, each with None where the other has a leaf."""
 
     small: FlatBuffer
-    large: Any
+    large: PyTree
 
     @classmethod
-    def of(cls, tree: Any) -> "PackedState":
-        def part(small: bool) -> Any:
+    def of(cls, tree: PyTree) -> "PackedState":
+        def part(small: bool) -> PyTree:
             def is_small(x: Array) -> bool:
                 return x.size <= LARGE and x.dtype.itemsize >= 4
 
@@ -68,7 +68,7 @@ class PackedState(NamedTuple):
 
         return cls(pack(part(True)), part(False))
 
-    def whole(self) -> tuple[Control, SimState]:
+    def whole(self) -> tuple[SchedulerState, SimState]:
         parts = self.small.unpack(), self.large
         return jax.tree.map(lambda x, y: y if x is None else x, *parts, is_leaf=lambda x: x is None)
 
@@ -79,26 +79,26 @@ class SimExecutables:
     def __init__(self, static: SimConfig, quick: bool) -> None:
         config, other = static.config, static.shadow
 
-        def init(gates: Any, tally: Any) -> PackedState:
+        def init(gates: PyTree, tally: PyTree) -> PackedState:
             with jax.enable_x64(False):  # A user's policy gets the state that an Engine gives it.
-                control = control_state.init(config, gates)
-            return PackedState.of((control, state.init(static, tally)))
+                scheduler = scheduler_state.init(config, gates)
+            return PackedState.of((scheduler, state.init(static, tally)))
 
         def advance(
             kept: PackedState, words: Array, tokens: Int32[Array, " n"]
         ) -> tuple[PackedState, Array]:
-            (control, old), inputs = kept.whole(), PackedInputs.of(words)
-            control = receive(config, control, _events(inputs, tokens, bool(config.gates)))
+            (scheduler, old), inputs = kept.whole(), PackedInputs.of(words)
+            scheduler = receive(config, scheduler, _events(inputs, tokens, bool(config.gates)))
             given = worker_step.StepParams(
                 Costs(*inputs.given[:-2]), inputs.given[-2], inputs.given[-1] > 0
             )
             token = inputs.token.astype(jnp.int32)
-            control, new, news = worker_step.advance(
-                static, control, old, given, token, inputs.span
+            scheduler, new, events = worker_step.advance(
+                static, scheduler, old, given, token, inputs.span
             )
-            times = jnp.stack([news.began, new.timeline.now, news.wake])
-            return PackedState.of((control, new)), jnp.concatenate(
-                [times, news.reason, *new.log[1:]]
+            times = jnp.stack([events.began, new.timeline.now, events.wake])
+            return PackedState.of((scheduler, new)), jnp.concatenate(
+                [times, events.reason, *new.log[1:]]
             )
 
         def order(kept: PackedState, columns: Array) -> queue_order.Order:
@@ -132,5 +132,5 @@ def _events(inputs: PackedInputs, tokens: Int32[Array, " n"], is_worker: bool) -
         scope=jnp.tile(keys.scope("", ""), (ARRIVALS_AT_ONCE, 1)),
         tokens=tokens,
     )
-    told: Any = dict(zip(TOLD, inputs.told > 0, strict=True)) if is_worker else {}
+    told = dict(zip(TOLD, inputs.told > 0, strict=True)) if is_worker else {}
     return Events(arrivals=new, **told)

@@ -19,11 +19,11 @@ from fnllm.arrays import (
 from fnllm.cache import pool
 from fnllm.scheduler import ledgers, schedule, shadow
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
-from fnllm.scheduler.control import Control, Route, Rows, Status
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.kv_cache import prefix_cache
 from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.scheduler.policies import POLICIES
+from fnllm.scheduler.state import Route, Rows, SchedulerState, Status
 from fnllm.tools.simulate import timeline
 from fnllm.tools.simulate.cost_model import Costs, Long
 from fnllm.tools.simulate.state import SimConfig, SimState, SteadyDecode, is_stateless
@@ -40,13 +40,13 @@ def is_possible(static: SimConfig) -> bool:
 
 
 def steady_steps(
-    static: SimConfig, control: Control, state: SimState, decisions: Decisions, was: Rows
+    static: SimConfig, scheduler: SchedulerState, state: SimState, decisions: Decisions, was: Rows
 ) -> Int:
     """How many turns will repeat the one just taken, unless something comes from outside.
 
     `was` has the rows before its commit. It must have started, stopped and finished no request.
     """
-    config, rows, steps = static.config, control.rows, decisions.steps
+    config, rows, steps = static.config, scheduler.rows, decisions.steps
     running = rows.status == Status.RUNNING
     decodes = (decisions.tokens == 1) & (rows.length == rows.computed + 1)
     decodes &= rows.computed >= rows.prompt_length
@@ -58,15 +58,17 @@ def steady_steps(
     # The pages of a prompt that were just published may let a waiting row in.
     published = jnp.any(running & (was.computed < rows.prompt_length))
     waiting = (rows.status == Status.WAITING) | (rows.status == Status.RECEIVED)
-    steady &= ~waiting.any() | (~published & _stay_put(static, control, waiting))
+    steady &= ~waiting.any() | (~published & _stay_put(static, scheduler, waiting))
     left = (
         rows.limit - 1 - rows.planned - (static.lag == 0)
     )  # A finish is no part of steady decoding.
-    tokens = jnp.minimum(_room(config, control, running), left)
+    tokens = jnp.minimum(_room(config, scheduler, running), left)
     return jnp.where(steady, jnp.maximum(mask_index(running, tokens).min(), 0) // steps, 0)
 
 
-def _stay_put(static: SimConfig, control: Control, waiting: Bool[Array, " rows"]) -> Array | bool:
+def _stay_put(
+    static: SimConfig, scheduler: SchedulerState, waiting: Bool[Array, " rows"]
+) -> Array | bool:
     """Whether rows that wait now will go on waiting, in every arm, as the others take pages."""
     policies = [x.policy for x in static.arms]
     if any(static.config.layout.windows) or any(x not in POLICIES.values() for x in policies):
@@ -74,17 +76,17 @@ def _stay_put(static: SimConfig, control: Control, waiting: Bool[Array, " rows"]
     if all(x.reserve is _TO_COMPLETION for x in policies):  # Then no ledger changes at all.
         return True
     # A transfer that is no longer even deferred leaves its pages to the list behind it.
-    remote = control.takes(Route.RECEIVE)
+    remote = scheduler.takes(Route.RECEIVE)
     return not static.shadow and ~(jnp.any(waiting & remote) & jnp.any(waiting & ~remote))
 
 
 def _room(
-    config: SchedulerConfig, control: Control, running: Bool[Array, " rows"]
+    config: SchedulerConfig, scheduler: SchedulerState, running: Bool[Array, " rows"]
 ) -> Int32[Array, " rows"]:
     """The tokens that each row can compute with no shortage, and no page dropped or offloaded."""
-    rows, size, layout = control.rows, config.page_size, config.layout
-    wanted = ledgers.wanted_pages(config, control)
-    spare = ledgers.spare_pages(config, control, wanted).min(
+    rows, size, layout = scheduler.rows, config.page_size, config.layout
+    wanted = ledgers.wanted_pages(config, scheduler)
+    spare = ledgers.spare_pages(config, scheduler, wanted).min(
         where=_paged(config), initial=OUT_OF_RANGE
     )
     if not (config.host_pages or any(layout.windows)):
@@ -116,14 +118,14 @@ def elapse(
         work = steady_decode.work._replace(
             context=steady_decode.work.context + carry[0] * steady_decode.growth
         )
-        return carry[0] + 1, timeline.turn(carry[1], costs, work, chained=True)
+        return carry[0] + 1, timeline.add_step(carry[1], costs, work, chained=True)
 
     return lax.while_loop(goes_on, one, (jnp.int32(0), start))
 
 
 def jump(
-    config: SchedulerConfig, control: Control, state: SimState, costs: Costs, until: Long
-) -> tuple[Control, SimState]:
+    config: SchedulerConfig, scheduler: SchedulerState, state: SimState, costs: Costs, until: Long
+) -> tuple[SchedulerState, SimState]:
     """Takes the steady turns that begin before `until`, and ends that stretch."""
     steady_decode, tally = state.steady_decode, state.tally
     turns, after = elapse(state.timeline, costs, steady_decode, until)
@@ -131,7 +133,7 @@ def jump(
     if tally:
         more = shadow.Counts(*(turns * x for x in steady_decode.counts))
         tally = tally._replace(counts=shadow.add(tally.counts, more))
-    return _decode(config, control, state.log.token, tokens), state._replace(
+    return _decode(config, scheduler, state.log.token, tokens), state._replace(
         timeline=after,
         steady_decode=steady_decode._replace(turns=jnp.int32(0)),
         tally=tally,
@@ -141,10 +143,10 @@ def jump(
 
 
 def _decode(
-    config: SchedulerConfig, control: Control, token: Int32[Array, " rows"], tokens: Int
-) -> Control:
+    config: SchedulerConfig, scheduler: SchedulerState, token: Int32[Array, " rows"], tokens: Int
+) -> SchedulerState:
     """Plans and commits so many more tokens for each running row."""
-    was, size = control.rows, config.page_size
+    was, size = scheduler.rows, config.page_size
     gain = tokens * (was.status == Status.RUNNING)
     held = ceil_div(was.planned, size)
     begun = ceil_div(was.planned + gain, size) - held
@@ -163,11 +165,11 @@ def _decode(
 
         return in_chunks(tokens, TOKENS_AT_ONCE, append, rows)
 
-    pools = in_chunks(count(begun), PAGES_AT_ONCE, extend, list(control.attention))
+    pools = in_chunks(count(begun), PAGES_AT_ONCE, extend, list(scheduler.attention))
     rows = in_chunks(count(gain > 0), ROWS_AT_ONCE, append_to, was)
     rows = rows._replace(planned=was.planned + gain, computed=was.computed + gain)
-    control = control.with_attention(pools)._replace(rows=rows)
+    scheduler = scheduler.with_attention(pools)._replace(rows=rows)
     if not config.prefix_caching:
-        return control
+        return scheduler
     whole = was.computed // size, rows.computed // size
-    return prefix_cache.publish(config, control, arange(config.rows), *whole)
+    return prefix_cache.publish(config, scheduler, arange(config.rows), *whole)

@@ -1,16 +1,15 @@
 """What the simulator needs of a model, from its config alone."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from fnllm.errors import InputError
-from fnllm.memory import estimate
 from fnllm.models.checkpoint import hub, loader
-from fnllm.models.shapes import count, idle_parameters, weight_shapes
-from fnllm.models.spec import Attention, Experts, LatentAttention, Model, Recurrent
+from fnllm.models.spec import Model
+from fnllm.models.weight_formats import WeightFormat
+from fnllm.models.weights import nbytes, num_parameters, weight_shapes
 
 
 class ModelProfile(NamedTuple):
@@ -25,40 +24,32 @@ class ModelProfile(NamedTuple):
     sparsity: int = 1  # The tokens that it takes to reach every expert.
     published_in_fp8: bool = False
 
-    def weight_bytes(self, dtype: DTypeLike, quantized: bool) -> int:
+    def weight_bytes(self, dtype: DTypeLike, format: WeightFormat | None) -> float:
         """Of one weight of a matrix."""
-        return 1 if quantized or self.published_in_fp8 else np.dtype(dtype).itemsize
+        if format:
+            return format.bytes_per_weight
+        return 1 if self.published_in_fp8 else np.dtype(dtype).itemsize
 
-    def held_bytes(self, dtype: DTypeLike, quantized: bool) -> int:
+    def held_bytes(self, dtype: DTypeLike, format: WeightFormat | None) -> int:
         """As an Engine plans them, but an FP8 checkpoint stays so, as where it is served."""
-        if self.published_in_fp8 and not quantized:
+        if self.published_in_fp8 and not format:
             return self.stored
-        return estimate.model_bytes(self.model, np.dtype(dtype), quantized)
+        return nbytes(weight_shapes(self.model, dtype, format))
 
 
 def read(name: hub.ModelName) -> ModelProfile:
     model = loader.read_model(folder := hub.find(name))
     if model.encoder:
         raise InputError("an encoder-decoder model cannot be simulated")
-    shapes = weight_shapes(model, "float32")
-    in_experts = count([x.get("experts") for x in shapes["layers"]])
-    routings = (x.feed_forward.routing for x in model.layers if isinstance(x.feed_forward, Experts))
-    experts, chosen = next(((x.experts, x.chosen) for x in routings), (1, 1))
+    shapes, costs = weight_shapes(model, "float32"), model.costs
+    in_experts = sum(x.expert_parameters for x in costs)
     return ModelProfile(
         model,
-        stored=count(shapes),
-        dense=count(shapes["layers"]) - in_experts,
+        stored=num_parameters(shapes),
+        dense=num_parameters(shapes["layers"]) - in_experts,
         head=model.padded_vocab * model.width,
-        pair_flops=next(
-            _pair_flops(x.mixer) for x in model.layers if not isinstance(x.mixer, Recurrent)
-        ),
-        routed=in_experts - idle_parameters(model),
-        sparsity=math.ceil(experts / chosen),
+        pair_flops=max(x.flops_per_key for x in costs),
+        routed=in_experts - sum(x.idle_parameters for x in costs),
+        sparsity=max(x.tokens_for_all_experts for x in costs),
         published_in_fp8=bool(loader.fp8_block(folder)),
     )
-
-
-def _pair_flops(mixer: Attention | LatentAttention) -> int:
-    if isinstance(mixer, Attention):
-        return 4 * mixer.heads * mixer.head_dim
-    return 2 * mixer.heads * (2 * mixer.rank + mixer.rotary_dim)

@@ -1,17 +1,23 @@
 """The simulator's options: the cluster's, and those of the Engine that it follows."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import TypeVar
 
 from fnllm.config import options as engine_options
 from fnllm.config import validators
 from fnllm.config.options import DECODE_ONLY, RECEIVING, SHADOW, EngineOptions, PrefillOptions
 from fnllm.errors import InputError
-from fnllm.fields import boolean, check_options, integer, number, one_of, option, show, size
+from fnllm.fields import Check, JsonObject, boolean, integer, number, one_of, show, size
 from fnllm.memory.memory_plan import FORMATS
 from fnllm.tools.simulate.cost_model import DEVICES, Accelerator, Costs
 from fnllm.tools.workloads.traffic import TrafficOptions
+from fnllm.validation import (
+    Converted,
+    Options,
+    declared,
+    option,
+    refuse_unknown,
+)
 
 Kind = TypeVar("Kind")
 
@@ -28,7 +34,7 @@ OF_TRANSFERS = "transfer_timeout", *RECEIVING
 OF_ENGINE = *OF_MODEL, *OF_WORKER, "prefill_workers", *OF_TRANSFERS, *SHADOW
 
 
-def _settings(name: str, value: Any, known: tuple[str, ...]) -> dict[str, Any]:
+def _settings(name: str, value: object, known: tuple[str, ...]) -> JsonObject:
     given = validators.assignments(value) if isinstance(value, str) and "=" in value else value
     if not isinstance(given, Mapping):
         raise InputError(f"{name} must be a dict, or text such as {known[0]}=…, not {show(value)}")
@@ -37,13 +43,13 @@ def _settings(name: str, value: Any, known: tuple[str, ...]) -> dict[str, Any]:
     return dict(given)
 
 
-def _device(name: str, value: Any) -> Accelerator:
+def _device(name: str, value: object) -> Accelerator:
     if isinstance(value, Accelerator):
         return value
     if isinstance(value, str) and "=" not in value:
         return DEVICES[one_of(*DEVICES)(name, value.lower())]
     given = _settings(name, value, Accelerator._fields)
-    forms: tuple[Callable[..., Any], ...] = number(1e6, 1e21), _bandwidth, size(1)
+    forms: tuple[Check, ...] = number(1e6, 1e21), _bandwidth, size(1)
     return Accelerator(
         *(
             f(f"{x} of {name}", given.get(x))
@@ -52,55 +58,52 @@ def _device(name: str, value: Any) -> Accelerator:
     )
 
 
-def _bandwidth(name: str, value: Any) -> int:
+def _bandwidth(name: str, value: object) -> int:
     amount = value.strip().removesuffix("/s") if isinstance(value, str) else value
     if isinstance(amount, str) and amount.endswith("b"):
         raise InputError(f"{name} is in bytes, such as 50GB, but {show(value)} may mean bits")
     return size(1000)(name, amount)
 
 
-def _costs(name: str, value: Any) -> dict[str, float]:
+def _costs(name: str, value: object) -> dict[str, float]:
     given = _settings(name, value, Costs._fields)
     return {key: number(0, 1000)(f"{key} of {name}", x) for key, x in given.items()}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Hardware:
+class Hardware(Options, frozen=True):
     """Of one worker."""
 
-    device: Any = option(
-        None, _device, "h100 (the default), h200, or flops=1e15,bandwidth=3TB,memory=80GiB."
+    device: Converted[str | Accelerator, Accelerator] = option(
+        "h100", _device, "h100, h200, or flops=1e15,bandwidth=3TB,memory=80GiB."
     )
     pipeline_stages: int = option(1, integer(1, 16), "The devices that share a worker's layers.")
-    costs: Any = option(None, _costs, "Seconds to use in place of the model's: turn=1e-3,...")
+    costs: dict[str, float] | None = option(
+        None, _costs, "Seconds to use in place of the model's: turn=1e-3,..."
+    )
 
-    def __post_init__(self) -> None:
-        check_options(self)
 
-
-def _of_prefill(name: str, value: Any) -> dict[str, Any]:
+def _of_prefill(name: str, value: object) -> JsonObject:
     return _settings(name, value, (*OF_WORKER, *_names(Hardware)))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SimulationOptions(Hardware):
+class SimulationOptions(Hardware, frozen=True):
     fit: str = option("", validators.folder, "A trace to fit the costs to, and to take sizes from.")
     ranks: int = option(1, integer(1, MOST_RANKS), "The engines that share the requests.")
-    routing: str | None = option(
-        None,
+    routing: str = option(
+        "round_robin",
         one_of("round_robin", "least_loaded"),
-        "round_robin (the default), or least_loaded: to the rank with the fewest unfinished.",
+        "round_robin, or least_loaded: to the rank with the fewest unfinished.",
     )
-    prefill_options: Any = option(
+    prefill_options: JsonObject | None = option(
         None, _of_prefill, "Those in which the prefill workers differ: pipeline_stages=4,..."
     )
-    link_bandwidth: int | None = option(
-        None, _bandwidth, "The bytes that each prefill worker can send in a second: 50GB."
+    link_bandwidth: Converted[int | str, int] = option(
+        "50GB", _bandwidth, "The bytes that each prefill worker can send in a second."
     )
     jump: bool = option(True, boolean, "Take uneventful decode steps many at a time.")
 
 
-def parse(keywords: Mapping[str, Any]) -> tuple[SimulationOptions, TrafficOptions, dict[str, Any]]:
+def parse(keywords: Mapping[str, object]) -> tuple[SimulationOptions, TrafficOptions, JsonObject]:
     """The last is the Engine's keywords, as they were given."""
     given = {name: x for name, x in keywords.items() if x is not None}
     own, load = take(SimulationOptions, given), take(TrafficOptions, given)
@@ -109,29 +112,30 @@ def parse(keywords: Mapping[str, Any]) -> tuple[SimulationOptions, TrafficOption
             continue
         if meant in _names(EngineOptions):
             raise InputError(f"{name} cannot be simulated")
-        known = ", ".join([*_names(SimulationOptions), *_names(TrafficOptions), *OF_ENGINE])
-        raise InputError(f"unknown option {show(name)}; the options are: {known}")
-    for name, cause in moot(keywords).items():
+        refuse_unknown([name], [*_names(SimulationOptions), *_names(TrafficOptions), *OF_ENGINE])
+    for name, cause in without_effect(keywords).items():
         raise InputError(f"{name} has no effect with {cause}")
     if not isinstance(engine_options.parse(given).prefill_workers, int):
         raise InputError("prefill_workers must be a number in a simulation, not addresses")
-    if own.fit and (own.device or "device" in (own.prefill_options or {})):
+    if own.fit and ("device" in own.given() or "device" in (own.prefill_options or {})):
         raise InputError("device has no effect with fit, which gives the costs and the memory")
     return own, load, {engine_options.ALIASES.get(name, name): x for name, x in given.items()}
 
 
 def of_prefill_workers(
-    own: SimulationOptions, given: Mapping[str, Any]
+    own: SimulationOptions, given: JsonObject
 ) -> tuple[PrefillOptions, Hardware]:
     """A rank's, but for `prefill_options`."""
     theirs = {name: x for name, x in given.items() if name not in DECODE_ONLY}
-    theirs |= {name: getattr(own, name) for name in _names(Hardware)} | (own.prefill_options or {})
+    theirs |= {name: x for name, x in own.given().items() if name in _names(Hardware)} | (
+        own.prefill_options or {}
+    )
     hardware = take(Hardware, theirs)
-    hardware = dataclasses.replace(hardware, costs=(own.costs or {}) | (hardware.costs or {}))
+    hardware = hardware.replace(costs=(own.costs or {}) | (hardware.costs or {}))
     return PrefillOptions(**theirs, num_scheduler_steps=1), hardware
 
 
-def moot(keywords: Mapping[str, Any]) -> dict[str, str]:
+def without_effect(keywords: Mapping[str, object]) -> dict[str, str]:
     """The options that are given in vain, and why."""
     causes = {} if keywords.get("ranks") not in (None, 1) else {"routing": "one rank"}
     if not keywords.get("prefill_workers"):
@@ -140,10 +144,10 @@ def moot(keywords: Mapping[str, Any]) -> dict[str, str]:
     return {name: x for name, x in causes.items() if keywords.get(name) is not None}
 
 
-def take(kind: type[Kind], given: dict[str, Any]) -> Kind:
+def take(kind: type[Kind], given: JsonObject) -> Kind:
     """Makes options of the keywords that are theirs, which it removes."""
     return kind(**{name: given.pop(name) for name in _names(kind) if name in given})
 
 
 def _names(kind: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
+    return list(declared(kind))

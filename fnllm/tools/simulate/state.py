@@ -1,10 +1,10 @@
 """A simulated worker's configuration, and its state besides the scheduler's."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32, Int64
+from jaxtyping import Array, Int32, Int64, PyTree
 
 from fnllm.arrays import Int, zeros
 from fnllm.scheduler.config import SchedulerConfig
@@ -60,14 +60,14 @@ class SimState(NamedTuple):
     flights: tuple[Batch, ...]  # Oldest first.
     log: RequestLog
     steady_decode: SteadyDecode
-    tally: Any  # The shadow's, or None.
+    tally: PyTree  # The shadow's, or None.
     arrivals: Int  # Since the last turn.
     idle: Int  # Turns in a row that changed nothing.
     turns: Long
     jumped: Long  # Of those.
 
 
-def init(static: SimConfig, tally: Any) -> SimState:
+def init(static: SimConfig, tally: PyTree) -> SimState:
     zero, unknown = jnp.int64(0), zeros(static.config.rows) + UNKNOWN
     work, counts = (
         StepWork._make(zero for _ in StepWork._fields),

@@ -22,7 +22,7 @@ class Timeline(NamedTuple):
     landings: tuple[Long, ...]  # Of the plans in flight, oldest first.
 
 
-def turn(timeline: Timeline, costs: Costs, work: StepWork, chained: ArrayLike) -> Timeline:
+def add_step(timeline: Timeline, costs: Costs, work: StepWork, chained: ArrayLike) -> Timeline:
     """The host launches a plan and waits for the oldest in flight.
 
     A `chained` plan needs a token that an earlier one samples, so it waits for the last stage.

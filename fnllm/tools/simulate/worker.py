@@ -12,8 +12,8 @@ import numpy as np
 from fnllm.runtime.request_table import Columns, RequestTable
 from fnllm.runtime.scheduler_executables import ARRIVALS_AT_ONCE, canonical
 from fnllm.runtime.shadow_runner import ShadowRunner
-from fnllm.scheduler.control import Route
 from fnllm.scheduler.queue_order import Order
+from fnllm.scheduler.state import Route
 from fnllm.tools.simulate.executables import (
     TOLD,
     PackedInputs,
@@ -60,7 +60,7 @@ class WorkerOutputs(NamedTuple):
 
 
 def compile_for(plan: WorkerConfig, quick: bool) -> SimExecutables:
-    other = plan.arm and canonical(plan.arm.config)
+    other = plan.shadow and canonical(plan.shadow.config)
     static = SimConfig(canonical(plan.config), other, plan.stages, plan.overlap)
     with jax.enable_x64():
         with _LOWERING:
@@ -78,7 +78,7 @@ class Worker:
         self, plan: WorkerConfig, programs: SimExecutables, workload: Workload, jump: bool
     ) -> None:
         self.plan, self._workload, config = plan, workload, plan.config
-        self._run, self.shadow = programs, plan.arm and ShadowRunner(plan.arm)
+        self._run, self.shadow = programs, plan.shadow and ShadowRunner(plan.shadow)
         with jax.enable_x64():
             gates = jax.tree.map(np.int32, config.gates)
             self._kept = self._run.init(gates, self.shadow and self.shadow.tally)
@@ -86,7 +86,7 @@ class Worker:
         self._inputs = PackedInputs.of(self._words)
         costs = [round(x * SECOND * FEMTOSECONDS) for x in plan.costs]
         self._inputs.given[:], self._inputs.token[:] = (
-            [*costs, plan.anatomy.sparsity, jump],
+            [*costs, plan.profile.sparsity, jump],
             UNKNOWN,
         )
         self._table, self._numbers = RequestTable[SimRequest](config), itertools.count()
@@ -131,7 +131,7 @@ class Worker:
         for job in requeued.values():
             job.row = None
         for row, job in assigned.items():
-            job.row, self._inputs.token[row] = row, self.plan.anatomy.model.vocab_size + job.number
+            job.row, self._inputs.token[row] = row, self.plan.profile.model.vocab_size + job.number
             self._untold.append(job)
             if self.shadow:
                 self.shadow.name({row: job.request})
@@ -148,7 +148,7 @@ class Worker:
                 return True
             job = self._untold.popleft()
             self._inputs.arrivals[:, entry] = job.row, job.number, job.length, job.limit, job.route
-            prompt = self._workload.prompt(job.request, self.plan.anatomy.model.vocab_size)
+            prompt = self._workload.prompt(job.request, self.plan.profile.model.vocab_size)
             self._prompts[used : used + job.length] = prompt[: job.length]
             entry, used = entry + 1, used + job.length
         return False

@@ -1,19 +1,21 @@
 """From a model and options to what each simulated worker is made from."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from fnllm import platforms
 from fnllm.arrays import ceil_div
 from fnllm.config.options import EngineOptions
 from fnllm.core import startup
 from fnllm.errors import InputError
+from fnllm.fields import JsonObject
 from fnllm.memory import estimate, planner
 from fnllm.memory.memory_plan import FORMATS, IN_FORCE, MemoryPlan, readable
 from fnllm.memory.probe import MemoryInfo
-from fnllm.models.shapes import weight_shapes
-from fnllm.runtime import overrides
+from fnllm.models.weights import weight_shapes
+from fnllm.runtime import scheduler_overrides
 from fnllm.runtime.shadow_runner import ShadowConfig
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.tools.simulate import cost_model
@@ -26,22 +28,22 @@ from fnllm.tracing.reader import Trace
 
 ALLOCATOR_SHARE = 0.75  # Of a GPU's memory, by JAX's default.
 FEW_PAGES = 2**16  # A cache of no more is kept whole, so that runs share their programs.
-LONGEST_TURN = 9000  # Seconds. Their femtoseconds must fit in 63 bits.
+LONGEST_STEP = 9000  # Seconds. Their femtoseconds must fit in 63 bits.
 
 
 class WorkerConfig(NamedTuple):
     """What the workers of one role have in common."""
 
     config: SchedulerConfig
-    arm: ShadowConfig | None
+    shadow: ShadowConfig | None
     stages: int
     overlap: bool
     costs: Costs
-    anatomy: ModelProfile
+    profile: ModelProfile
     sizing: MemoryPlan
     host_bytes: int  # What one of them takes on the machine that simulates it.
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         layout = self.config.layout
         page = layout.bytes_of((1,) * layout.paged, self.sizing.dtype)
         return {name: getattr(self.sizing, name) for name in IN_FORCE} | {
@@ -56,21 +58,21 @@ class WorkerConfig(NamedTuple):
 
 
 def build(
-    anatomy: ModelProfile,
+    profile: ModelProfile,
     workload: Workload,
     options: EngineOptions,
     hardware: Hardware,
     fitted: Costs | None,
 ) -> WorkerConfig:
     """Sizes a worker as an Engine on that hardware would size itself."""
-    model, device = anatomy.model, hardware.device or cost_model.DEFAULT_DEVICE
+    model, device = profile.model, hardware.device
     # Tables cost time in proportion to their length, so they are no longer than the workload needs.
     longest = int(np.max(workload.input_length + workload.output_length))
     length = options.max_model_len or min(model.context_length, 1 << (longest - 1).bit_length())
     model = dataclasses.replace(model, context_length=length)
-    options = dataclasses.replace(options, host_cache_bytes=options.host_cache_bytes or 0)
+    options = options.replace(host_cache_bytes=options.host_cache_bytes or 0)
     shape = planner.shape_of(model, options, machine := MemoryInfo(device="gpu"))
-    weights = anatomy.held_bytes(shape.dtype, shape.quantized)
+    weights = profile.held_bytes(shape.dtype, shape.weight_format)
     if options.kv_cache_memory_bytes is None:
         memory = int(ALLOCATOR_SHARE * device.memory * hardware.pipeline_stages)
         if weights >= memory:
@@ -81,29 +83,29 @@ def build(
         # The plan takes an Engine's weights out of this again.
         machine = MemoryInfo(device="gpu", device_memory=memory - weights + estimate.weights(shape))
     sizing = planner.plan(model, options, [machine])
-    steps = options.num_scheduler_steps or startup.default_burst(model, weights, on_cpu=False)
-    options = dataclasses.replace(options, num_scheduler_steps=steps)
+    steps = options.num_scheduler_steps or startup.default_burst(model, weights, platforms.GPU)
+    options = options.replace(num_scheduler_steps=steps)
     shapes = weight_shapes(model, sizing.dtype)
     config = _trimmed(startup.configure(model, None, shapes, options, sizing).scheduler, workload)
     known = fitted or cost_model.roofline(
-        anatomy, config.layout, sizing.dtype, device, shape.quantized
+        profile, config.layout, sizing.dtype, device, shape.weight_format
     )
     known = known._replace(**hardware.costs or {})
-    _check_turn(config, known, anatomy.sparsity)
+    _check_step_time(config, known, profile.sparsity)
     pages = config.units * sum(config.layout.pages_per_unit) + sum(config.host_pages)
     return WorkerConfig(
         config,
-        overrides.shadow_config(config, vars(options)),
+        scheduler_overrides.shadow_config(config, options),
         hardware.pipeline_stages,
         options.overlap is not False,
         known,
-        anatomy,
+        profile,
         sizing,
         estimate.scheduler(shape._replace(length=sizing.max_model_len), pages),
     )
 
 
-def like_the_traced(trace: Trace, given: dict[str, Any]) -> dict[str, Any]:
+def options_from_trace(trace: Trace, given: JsonObject) -> JsonObject:
     """The options that make a worker like the engine that a trace is of, unless they are given."""
     header, names = trace.header, (*OF_MODEL, *OF_WORKER)
     with trace.blaming():
@@ -133,14 +135,20 @@ def _trimmed(config: SchedulerConfig, workload: Workload) -> SchedulerConfig:
     return dataclasses.replace(config, pages=(min(config.pages[0], most),))
 
 
-def _check_turn(config: SchedulerConfig, known: Costs, sparsity: int) -> None:
+def _check_step_time(config: SchedulerConfig, known: Costs, sparsity: int) -> None:
     read = sum(config.layout.depths) * config.max_model_len
     copied = len(config.pages) * (config.most_stored + config.most_loaded)
-    counts = config.runs, config.budget, sparsity, config.runs * read, config.budget * read
+    counts = (
+        config.runs,
+        config.token_budget,
+        sparsity,
+        config.runs * read,
+        config.token_budget * read,
+    )
     most = cost_model.StepWork._make(np.array([config.rows, copied, config.burst, *counts], float))
     if (
         seconds := cost_model.on_host(known, most) + cost_model.on_device(known, most)
-    ) > LONGEST_TURN:
+    ) > LONGEST_STEP:
         raise InputError(
-            f"at these costs a step could take {seconds:.0f} s; the limit is {LONGEST_TURN}"
+            f"at these costs a step could take {seconds:.0f} s; the limit is {LONGEST_STEP}"
         )

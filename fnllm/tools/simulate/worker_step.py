@@ -10,11 +10,11 @@ from jaxtyping import Array, Bool, Int32, Int64
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, for_each, when, zeros
 from fnllm.scheduler import schedule, shadow, transfers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.control import Control, Status
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
 from fnllm.scheduler.policies import MOST_IDLE_STEPS
+from fnllm.scheduler.state import SchedulerState, Status
 from fnllm.tools.simulate import fast_forward, timeline
 from fnllm.tools.simulate.cost_model import Costs, Long, StepWork, work_of
 from fnllm.tools.simulate.state import (
@@ -51,14 +51,14 @@ class StepEvents(NamedTuple):
 
 
 class StepCarry(NamedTuple):
-    control: Control
+    scheduler: SchedulerState
     state: SimState
-    news: StepEvents
+    events: StepEvents
 
 
 def advance(
     static: SimConfig,
-    control: Control,
+    scheduler: SchedulerState,
     state: SimState,
     given: StepParams,
     token: Int32[Array, " rows"],
@@ -77,50 +77,52 @@ def advance(
     log = log._replace(finished=jnp.full_like(log.finished, UNKNOWN))
     state = state._replace(log=log, arrivals=state.arrivals + count(new))
 
-    def goes_on(going: StepCarry) -> Array:
-        outputs = bool(config.gates) & jnp.any(_among(going.news.reason, _OF_TRANSFERS))
-        outputs |= (eager > 0) & jnp.any(going.state.log.finished != UNKNOWN)
-        return (going.news.wake < end) & ~outputs
+    def continues(carry: StepCarry) -> Array:
+        outputs = bool(config.gates) & jnp.any(_among(carry.events.reason, _OF_TRANSFERS))
+        outputs |= (eager > 0) & jnp.any(carry.state.log.finished != UNKNOWN)
+        return (carry.events.wake < end) & ~outputs
 
-    def go(going: StepCarry) -> StepCarry:
-        control, state, news = going
+    def go(carry: StepCarry) -> StepCarry:
+        scheduler, state, events = carry
         if fast_forward.is_possible(static):
-            control, state = when(
+            scheduler, state = when(
                 state.steady_decode.turns > 0,
-                lambda x: fast_forward.jump(config, *x, given.costs, news.wake),
-                (control, state),
+                lambda x: fast_forward.jump(config, *x, given.costs, events.wake),
+                (scheduler, state),
             )
-        now = jnp.maximum(state.timeline.now, news.wake)
+        now = jnp.maximum(state.timeline.now, events.wake)
         state = state._replace(timeline=state.timeline._replace(now=now))
-        going = StepCarry(control, state, news._replace(wake=now))
-        return when(now < end, lambda x: turn(static, x.control, x.state, given), going)
+        carry = StepCarry(scheduler, state, events._replace(wake=now))
+        return when(now < end, lambda x: step(static, x.scheduler, x.state, given), carry)
 
     nothing = StepEvents(start, start, zeros(config.rows))
-    return lax.while_loop(goes_on, go, StepCarry(control, state, nothing))
+    return lax.while_loop(continues, go, StepCarry(scheduler, state, nothing))
 
 
-def turn(static: SimConfig, control: Control, state: SimState, given: StepParams) -> StepCarry:
+def step(
+    static: SimConfig, scheduler: SchedulerState, state: SimState, given: StepParams
+) -> StepCarry:
     """Launches a plan, and commits the oldest in flight."""
     config, began, tally = static.config, state.timeline.now, state.tally
     clock = timeline.clock(began)
-    answer = static.shadow and shadow.ask(static.shadow, control, tally, clock)
+    answer = static.shadow and shadow.ask(static.shadow, scheduler, tally, clock)
     if answer:  # Adding 0 orders the run's writes after the shadow's reads, or XLA copies the rows.
-        status = control.rows.status + jnp.minimum(answer.choice.tokens, 0)
-        control = control._replace(rows=control.rows._replace(status=status))
-    control, plan, decisions = schedule.schedule(config, control, Events(clock))
+        status = scheduler.rows.status + jnp.minimum(answer.choice.tokens, 0)
+        scheduler = scheduler._replace(rows=scheduler.rows._replace(status=status))
+    scheduler, plan, decisions = schedule.schedule(config, scheduler, Events(clock))
     if static.shadow and answer:
-        tally = shadow.compare(static.shadow, control, decisions, tally, answer)
-    log = _size_transfers(config, control, decisions.reason == Reason.IN_TRANSFER, state.log)
+        tally = shadow.compare(static.shadow, scheduler, decisions, tally, answer)
+    log = _size_transfers(config, scheduler, decisions.reason == Reason.IN_TRANSFER, state.log)
 
     sizes, copied = (decisions.tokens, decisions.position), decisions.stored.sum()
     copied += decisions.restored.sum()
     work = work_of(config, given.sparsity, *sizes, decisions.steps, state.arrivals, copied)
-    chained = jnp.any((decisions.tokens > 0) & (sum(sizes) > control.rows.length))
-    after = timeline.turn(state.timeline, given.costs, work, chained)
+    chained = jnp.any((decisions.tokens > 0) & (sum(sizes) > scheduler.rows.length))
+    after = timeline.add_step(state.timeline, given.costs, work, chained)
 
-    (batch, *flights), was = (*state.flights, plan.batch), control.rows
-    progress = _progress(config, control, batch, state.log.token)
-    control = schedule.commit(config, control, batch, progress)
+    (batch, *flights), was = (*state.flights, plan.batch), scheduler.rows
+    progress = _progress(config, scheduler, batch, state.log.token)
+    scheduler = schedule.commit(config, scheduler, batch, progress)
     sampled, finished = (
         jnp.zeros(config.rows, bool).at[batch.row].set(x, mode="drop")
         for x in (progress.token[0] != NO_TOKEN, progress.finish[0] != Finish.NOT_YET)
@@ -138,29 +140,29 @@ def turn(static: SimConfig, control: Control, state: SimState, given: StepParams
         idle=jnp.where(busy, 0, jnp.minimum(state.idle + 1, MOST_IDLE_STEPS)),
         turns=state.turns + 1,
     )
-    alarm = _alarm(control, began)
+    alarm = _alarm(scheduler, began)
     wake = after.now
     if fast_forward.is_possible(static):
         turns = (given.jumps & ~changed) * fast_forward.steady_steps(
-            static, control, state, decisions, was
+            static, scheduler, state, decisions, was
         )
-        ahead = _work_ahead(config, control, decisions, given)
+        ahead = _work_ahead(config, scheduler, decisions, given)
         state = state._replace(
             steady_decode=SteadyDecode(turns, *ahead, _repeated(old, state), alarm)
         )
         wake = fast_forward.elapse(after, given.costs, state.steady_decode, alarm)[1].now
     settled = state.idle >= (1 if is_stateless(config) else MOST_IDLE_STEPS)
     wake = jnp.where(settled, jnp.maximum(alarm, wake), wake)
-    wake = jnp.where(control.rows.status.any(), wake, NEVER)
-    return StepCarry(control, state, StepEvents(began, wake, decisions.reason))
+    wake = jnp.where(scheduler.rows.status.any(), wake, NEVER)
+    return StepCarry(scheduler, state, StepEvents(began, wake, decisions.reason))
 
 
 def _progress(
-    config: SchedulerConfig, control: Control, batch: Batch, token: Int32[Array, " rows"]
+    config: SchedulerConfig, scheduler: SchedulerState, batch: Batch, token: Int32[Array, " rows"]
 ) -> Progress:
     """What the device would report. Every request runs to its limit."""
-    rows, row, result = control.rows, batch.row, arange(config.results)[:, None]
-    size = batch.size * schedule.is_current(control, batch)
+    rows, row, result = scheduler.rows, batch.row, arange(config.results)[:, None]
+    size = batch.size * schedule.is_current(scheduler, batch)
     new = (size > 0) * jnp.maximum(rows.computed[row] + size + 1 - rows.length[row], 0)
     ends = (new > 0) & (rows.length[row] + new == rows.limit[row])
     nothing = zeros(config.results, config.runs)
@@ -174,10 +176,10 @@ def _progress(
 
 
 def _size_transfers(
-    config: SchedulerConfig, control: Control, begun: Mask, log: RequestLog
+    config: SchedulerConfig, scheduler: SchedulerState, begun: Mask, log: RequestLog
 ) -> RequestLog:
     def one(row: Int, log: RequestLog) -> RequestLog:
-        pages = count(transfers.holdings(control, row)[1] != OUT_OF_RANGE, axis=1)
+        pages = count(transfers.holdings(scheduler, row)[1] != OUT_OF_RANGE, axis=1)
         return assign(log, row, fetched=pages @ np.array(config.layout.depths))
 
     return for_each(begun, one, log) if config.gates else log
@@ -196,26 +198,28 @@ def _note(
     )
 
 
-def _alarm(control: Control, began: Long) -> Long:
+def _alarm(scheduler: SchedulerState, began: Long) -> Long:
     """When the clock alone can next change a decision: by a time-out, or a cool-down's end."""
 
     def ends(since: Array, span: Array, counts: Array | bool) -> Long:
-        left = span.astype(jnp.int64) - (control.clock - since).astype(jnp.uint32)
+        left = span.astype(jnp.int64) - (scheduler.clock - since).astype(jnp.uint32)
         return jnp.where(counts & (left > 0), (began // MILLISECOND + left) * MILLISECOND, NEVER)
 
-    alarms, status = [jnp.int64(NEVER)], control.rows.status
-    if control.transfers:
+    alarms, status = [jnp.int64(NEVER)], scheduler.rows.status
+    if scheduler.transfers:
         moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
-        alarms.append(ends(control.transfers.since, control.transfers.gates.timeout, moving).min())
-    if balance := control.balance:
+        alarms.append(
+            ends(scheduler.transfers.since, scheduler.transfers.gates.timeout, moving).min()
+        )
+    if balance := scheduler.balance:
         alarms.append(ends(balance.began, balance.due_after[1], True))
     return jnp.stack(alarms).min()
 
 
 def _work_ahead(
-    config: SchedulerConfig, control: Control, decisions: Decisions, given: StepParams
+    config: SchedulerConfig, scheduler: SchedulerState, decisions: Decisions, given: StepParams
 ) -> tuple[StepWork, Long]:
-    planned, steps = control.rows.planned, decisions.steps
+    planned, steps = scheduler.rows.planned, decisions.steps
     first, second = (
         work_of(config, given.sparsity, decisions.tokens, x, steps)
         for x in (planned, planned + steps)

@@ -9,6 +9,7 @@ import urllib.request
 from typing import Any
 
 from fnllm.errors import InputError, error_context
+from fnllm.fields import JsonObject
 
 _QUOTED = 300  # The most characters of a server's own words in a message.
 
@@ -30,7 +31,7 @@ class Client:
         self._root, self._key, self._timeout = _root(base_url), api_key, timeout
         self._opener = urllib.request.build_opener(_NoRedirects)
 
-    def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def call(self, path: str, body: JsonObject | None = None) -> JsonObject:
         """A GET, or with a body a POST."""
         url, data = f"{self._root}/{path}", None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"}
@@ -75,7 +76,7 @@ def _root(base_url: str) -> str:
     return base_url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
 
 
-def _object(text: str) -> dict[str, Any] | None:
+def _object(text: str) -> JsonObject | None:
     try:
         found = json.loads(text)
     except (ValueError, RecursionError):
@@ -83,7 +84,7 @@ def _object(text: str) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def _complaint(answer: dict[str, Any] | None) -> Any:
+def _complaint(answer: JsonObject | None) -> Any:
     match answer:
         case {"error": {"message": words}} | {"error": words} | {"message": words}:
             return words

@@ -6,23 +6,23 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from fnllm import platforms
 from fnllm.arrays import ceil_div
 from fnllm.cache.layout import Layout
 from fnllm.config.options import EngineOptions
-from fnllm.config.static import default_page_size, models_of
-from fnllm.core import startup
+from fnllm.config.static import models_of
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import integer
+from fnllm.fields import JsonObject, integer
 from fnllm.memory import planner
 from fnllm.memory.memory_plan import FORMATS
-from fnllm.models import shares
 from fnllm.models.checkpoint import hub, loader
-from fnllm.models.placement import arrange
+from fnllm.models.kv_layout import arrange
+from fnllm.models.spec import Model
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
 from fnllm.tools.compare.api import compare
@@ -48,7 +48,7 @@ STATES = 3  # For each request: its own, and two snapshots.
 TWO_TOKENS = {"logit_bias": {0: 100, 1: 100}}
 # A transfer that went wrong must not pass by being recomputed, nor fail for a slow compiler.
 WORKERS = {"prefill_workers": 1, "kv_load_failure_policy": "fail", "transfer_timeout": 600}
-SAMPLERS: tuple[dict[str, Any], ...] = (
+SAMPLERS: tuple[JsonObject, ...] = (
     {"temperature": 4, **TWO_TOKENS},
     {"temperature": 0},
     {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1},
@@ -69,51 +69,51 @@ class Outcome:
     reason: str | None = None  # and what else is known, such as which run ended in an error.
 
 
-class Verifier(NamedTuple):
+class Setup(NamedTuple):
     """Requests, and the options of an engine that holds just two of the longest."""
 
     prompts: list[list[int]]
     params: list[SamplingParams]
-    alone: dict[str, Any]
-    disturbed: Callable[..., dict[str, Any]]  # From `SWITCHES`.
+    alone: JsonObject
+    disturbed: Callable[..., JsonObject]  # From `SWITCHES`.
     layout: Layout
 
 
 def verify(
-    model: hub.ModelName, disturbances: Sequence[Disturbance] = DISTURBANCES, **options: Any
+    model: hub.ModelName, disturbances: Sequence[Disturbance] = DISTURBANCES, **options: object
 ) -> Iterator[Outcome]:
     """Runs requests alone, and then under each disturbance. `options` are among `OPTIONS`."""
-    trial = design(model, options)
-    with Engine(model, **trial.alone) as alone:
-        references = alone.generate(trial.prompts, trial.params, progress=False)
+    setup = set_up(model, options)
+    with Engine(model, **setup.alone) as alone:
+        references = alone.generate(setup.prompts, setup.params, progress=False)
     for switches, group in itertools.groupby(disturbances, attrgetter(*SWITCHES)):
         with contextlib.ExitStack() as stack:
-            engine: Any = None
+            engine: Engine | None = None
             for x in group:
-                if why := x.obstacle(trial.layout):
+                if why := x.obstacle(setup.layout):
                     yield Outcome(disturbance=x.name, verdict="not applicable", ok=None, reason=why)
                     continue
-                engine = engine or stack.enter_context(started(model, trial.disturbed(*switches)))
+                engine = engine or stack.enter_context(started(model, setup.disturbed(*switches)))
                 yield _try(engine, references, x)
 
 
 @contextlib.contextmanager
-def started(model: hub.ModelName, options: dict[str, Any]) -> Iterator[Engine]:
+def started(model: hub.ModelName, options: JsonObject) -> Iterator[Engine]:
     """An engine, warmed up on an accelerator, where its programs then compile side by side."""
     with Engine(model, **options) as engine:
-        if not startup.on_cpu():
+        if platforms.current().warm_up:
             engine.warm_up()
         yield engine
 
 
-def design(model: hub.ModelName, options: dict[str, Any]) -> Verifier:
+def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
     given = EngineOptions(**options)
-    share = functools.partial(shares.planned, devices=given.tensor_parallel_size or 1)
-    spec = share(loader.read_model(hub.find(model)))
-    page = given.page_size or default_page_size(startup.on_cpu())
+    shard = functools.partial(Model.for_devices, devices=given.tensor_parallel_size)
+    spec = shard(loader.read_model(hub.find(model)))
+    page = given.page_size or platforms.current().page_size
     dtype = loader.resolve_dtype(given.dtype)
-    plain = arrange([spec], page, dtype)[0]
-    wanted = max(PAGES * page, *(x + 8 * page for x in plain.windows if x), 64)
+    layout = arrange([spec], page, dtype)[0]
+    wanted = max(PAGES * page, *(x + 8 * page for x in layout.windows if x), 64)
     length = given.max_model_len or min(wanted, spec.context_length)
     integer(2, min(spec.context_length, LONGEST))("max_model_len for this model", length)
     if length < max(4 * page, 64):
@@ -127,15 +127,15 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Verifier:
 
     drafting = {"speculative_tokens": 3} | {x: options[x] for x in DRAFTING if x in options}
     drafts = integer(1, 16)("speculative_tokens to verify", drafting["speculative_tokens"])
-    models = list(map(share, models_of(spec, planner.read_draft_model(given))))
+    models = list(map(shard, models_of(spec, planner.read_draft_model(given))))
 
-    def sizes(chunk: int, requests: int, speculation: bool) -> dict[str, Any]:
+    def sizes(chunk: int, requests: int, speculation: bool) -> JsonObject:
         own = models if speculation else [spec]
-        layout, _ = arrange(own, page, dtype, speculation * drafts, given.fp8_cache)
-        units, longest = [requests * x for x in layout.least_units(length, chunk)], length
-        if layout.recurrent:
+        own_layout, _ = arrange(own, page, dtype, speculation * drafts, given.fp8_cache)
+        units, longest = [requests * x for x in own_layout.least_units(length, chunk)], length
+        if own_layout.recurrent:
             # A unit is as large as a state, so it may take longer requests to fill one with pages.
-            per_unit = layout.pages_per_unit[0]
+            per_unit = own_layout.pages_per_unit[0]
             units[0] = ceil_div(requests * ceil_div(length, page), per_unit)
             units[-1] = STATES * requests
             if requests > 1:
@@ -144,13 +144,13 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Verifier:
         return {
             "max_model_len": longest,
             "max_num_batched_tokens": chunk,
-            "kv_cache_memory_bytes": sum(units) * layout.unit_bytes(dtype),
+            "kv_cache_memory_bytes": sum(units) * own_layout.unit_bytes(dtype),
             "kv_pool_ratio": units,
         }
 
     def disturbed(
         tier: bool, overlap: bool, speculation: bool, workers: bool = False
-    ) -> dict[str, Any]:
+    ) -> JsonObject:
         arena = sizes(chunk, 2, speculation)
         return (
             common
@@ -183,7 +183,7 @@ def design(model: hub.ModelName, options: dict[str, Any]) -> Verifier:
         SamplingParams(max_tokens=new_tokens, ignore_eos=True, logprobs=2, seed=i, **how)
         for i, how in zip(range(len(prompts)), itertools.cycle(SAMPLERS))
     ]
-    return Verifier(prompts, params, common | alone | sizes(length, 1, False), disturbed, plain)
+    return Setup(prompts, params, common | alone | sizes(length, 1, False), disturbed, layout)
 
 
 def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:

@@ -1,17 +1,17 @@
 """The requests that a server is tried with, and what is kept of its replies."""
 
-import dataclasses
 import random
 import secrets
 import time
 from typing import Any, NamedTuple
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import boolean, check_options, integer, number, option, show
+from fnllm.fields import JsonObject, boolean, integer, number, show
 from fnllm.tools.compare import choices
 from fnllm.tools.compare.choices import field
 from fnllm.tools.compare.outputs import ComparedOutput
 from fnllm.tools.verify.http_client import Client, ServerError
+from fnllm.validation import Options, option
 
 _WHO = "Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivo", "June"
 _DID = "bought", "lost", "sold", "found", "mended", "painted", "borrowed", "counted"
@@ -25,7 +25,7 @@ _OWN_FIELDS = (
 )
 
 
-def _more_fields(name: str, value: Any) -> dict[str, Any]:
+def _more_fields(name: str, value: Any) -> JsonObject:
     if not isinstance(value, dict):
         raise InputError(f"{name} must be a JSON object, not {show(value)}")
     if own := [key for key in value if key in _OWN_FIELDS]:
@@ -33,21 +33,17 @@ def _more_fields(name: str, value: Any) -> dict[str, Any]:
     return value
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ServerCheckOptions:
+class ServerCheckOptions(Options, frozen=True):
     num_prompts: int = option(8, integer(2, 256), "The prompts, and so the requests at once.")
     prompt_words: int = option(800, integer(64, 10**6), "About how long the longest prompt is.")
     max_tokens: int = option(32, integer(1), "The most tokens in each reply.")
     chat: bool = option(False, boolean, "Use /chat/completions in place of /completions.")
     salt: bool = option(False, boolean, "Send fresh values of cache_salt, which is not standard.")
     cached: bool = option(True, boolean, "Run the cached pass, which needs a prefix cache.")
-    extra_body: dict[str, Any] | None = option(
+    extra_body: JsonObject | None = option(
         None, _more_fields, "More fields for every request, as a JSON object."
     )
     timeout: float = option(300, number(0.001, 86_400), "The seconds that a server may be silent.")
-
-    def __post_init__(self) -> None:
-        check_options(self)
 
 
 class ServerReply(NamedTuple):

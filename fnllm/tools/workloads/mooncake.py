@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import integer, show
+from fnllm.fields import JsonObject, integer, show
 from fnllm.tools.workloads.rows import WorkloadRow, length, places, present, whole
 
 TICKS_PER_SECOND = 1000
@@ -27,7 +27,7 @@ def rows(lines: Sequence[str]) -> Iterator[WorkloadRow]:
                 raise InputError(f"line {line}: {error}") from error
 
 
-def _fields(text: str) -> dict[str, Any]:
+def _fields(text: str) -> JsonObject:
     with error_context("each line must be one whole JSON object"):
         try:
             pairs = _DECODER.decode(text)
@@ -39,7 +39,7 @@ def _fields(text: str) -> dict[str, Any]:
     return {name: pairs[place][1] for name, place in found.items()}
 
 
-def _row(line: int, fields: dict[str, Any]) -> WorkloadRow:
+def _row(line: int, fields: JsonObject) -> WorkloadRow:
     time = _milliseconds(present("timestamp", fields.get("timestamp")))
     read, written = (length(name, fields.get(name)) for name in ("input_length", "output_length"))
     return WorkloadRow(line, time, read, written, _block_ids(fields.get("hash_ids"), read))

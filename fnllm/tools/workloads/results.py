@@ -12,6 +12,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from fnllm.errors import InputError, error_context
+from fnllm.fields import JsonObject
 from fnllm.tools.paths import check_writable
 from fnllm.tools.workloads.workload import Workload
 
@@ -49,10 +50,10 @@ class Results:
     simulated: bool
     table: Table
     latency_target: tuple[float | None, float | None]
-    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    details: JsonObject = dataclasses.field(default_factory=dict)
     shadow: Any = None
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> JsonObject:
         """Fit for strict JSON: a figure that does not exist is None."""
         shadow = {} if self.shadow is None else {"shadow": self.shadow.to_dict()}
         return self._figures() | self.details | shadow
@@ -61,7 +62,7 @@ class Results:
         text = _text(self._figures())
         return text if self.shadow is None else f"{text}\n\n{self.shadow}"
 
-    def _figures(self) -> dict[str, Any]:
+    def _figures(self) -> JsonObject:
         table, completed = self.table, self.table["status"] == "completed"
         done = {name: column[completed] for name, column in table.items()}
         requests, seconds, (ttft, tpot) = len(completed), _duration(table), _latencies(done)

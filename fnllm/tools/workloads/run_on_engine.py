@@ -9,7 +9,6 @@ import numpy as np
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import show
 from fnllm.outputs import Completion
 from fnllm.sampling.params import NEUTRAL, SamplingParams, with_defaults
 from fnllm.tools.workloads import formats
@@ -27,11 +26,8 @@ def run_workload(engine: Engine, workload: str | os.PathLike[str], **keywords: A
     The keywords are `rate_scale`, `concurrency`, `ttft_target` and `tpot_target`. Call
     `engine.warm_up()` first, or the times include compilation.
     """
-    for name in keywords.keys() - vars(TrafficOptions()).keys():
-        raise InputError(
-            f"unknown option {show(name)}; the options are: {', '.join(vars(TrafficOptions()))}"
-        )
-    return measure(engine, formats.read(workload), TrafficOptions(**keywords))
+    load = TrafficOptions(**keywords)
+    return measure(engine, formats.read(workload), load)
 
 
 def measure(engine: Engine, workload: Workload, load: TrafficOptions) -> Results:

@@ -1,27 +1,32 @@
 """Attention over paged keys and values, for prefill and decode in one ragged batch."""
 
-import dataclasses
-from typing import Any
+from flax import struct
+from jaxtyping import Array, Float, Float32, Int32, PyTree
 
-import jax
-from jaxtyping import Array, Float, Float32, Int32
-
-from fnllm_kernels.attention import portable
-from fnllm_kernels.attention.plain import whole_attention
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.attention.dense import dense_attention
+from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Feature, Kernel
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
-__all__ = ["AttentionPlan", "paged_attention", "plan_attention", "whole_attention"]
+__all__ = ["AttentionPlan", "dense_attention", "paged_attention", "plan_attention"]
+
+KERNEL = Kernel(
+    __name__,
+    {
+        Backend.PORTABLE: PORTABLE._replace(
+            features=frozenset({Feature.SCORE_BIAS, Feature.NON_CAUSAL})
+        ),
+        Backend.PALLAS: HOPPER,
+    },
+)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@struct.dataclass
 class AttentionPlan:
     """A backend's work items, with what they were cut for."""
 
-    work: Any
-    window: int | None = dataclasses.field(metadata={"static": True})
-    decoding: bool = dataclasses.field(metadata={"static": True})
+    work: PyTree
+    window: int | None = struct.field(pytree_node=False)
+    decoding: bool = struct.field(pytree_node=False)
 
 
 def plan_attention(
@@ -46,14 +51,9 @@ def plan_attention(
         raise ValueError(f"A window must hold at least the token itself, not {window} positions.")
     if window is not None and lengths is not None:
         raise ValueError("Attention to fixed lengths cannot have a window.")
-    if backend is Backend.PORTABLE:
-        return AttentionPlan(portable.plan(batch, tokens, lengths), window, decoding)
-    if lengths is not None:
-        raise ValueError("The Pallas attention kernel is causal. The portable one takes `lengths`.")
-    from fnllm_kernels.attention import pallas
-
+    plan = KERNEL.get("plan", backend, [] if lengths is None else [Feature.NON_CAUSAL])
     return AttentionPlan(
-        pallas.plan(batch, tokens, heads, arena, window, decoding), window, decoding
+        plan(batch, lengths, tokens, heads, arena, window, decoding), window, decoding
     )
 
 
@@ -82,12 +82,6 @@ def paged_attention(
     """
     if (value_dim is None) == (arena.shape[1] == 1):
         raise ValueError("A latent arena, and no other, needs `value_dim`.")
-    args = q, arena, layer, tables, plan.work
-    if backend is Backend.PORTABLE:
-        return portable.paged_attention(*args, scale, plan.window, bias, value_dim or q.shape[2])
-    if bias is not None:
-        raise ValueError("The Pallas attention kernel adds no bias. The portable one does.")
-    from fnllm_kernels.attention import pallas
-
+    attend = KERNEL.get("paged_attention", backend, [] if bias is None else [Feature.SCORE_BIAS])
     options = {"window": plan.window, "decoding": plan.decoding, "value_dim": value_dim}
-    return pallas.paged_attention(*args, scale=scale, **options, backend=backend)
+    return attend(q, arena, layer, tables, plan.work, bias, scale=scale, **options)

@@ -10,12 +10,12 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import lanes, mosaic
-from fnllm_kernels.attention import online
-from fnllm_kernels.attention.attend import AttentionResults
-from fnllm_kernels.attention.device import share_out, workers
-from fnllm_kernels.attention.online import Segment, Softmax
-from fnllm_kernels.attention.work import Merges
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.attention import online_softmax
+from fnllm_kernels.attention.grid import share_out, workers
+from fnllm_kernels.attention.kernel import AttentionResults
+from fnllm_kernels.attention.online_softmax import Segment, Softmax
+from fnllm_kernels.attention.work_items import Merges
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 
 IN_FLIGHT = 16  # The segments that are read while those before them are merged.
@@ -51,20 +51,22 @@ def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backen
             slot = merge.slot + jnp.minimum(index, merge.segments - 1) * merge.stride
             log_mass = log_masses[slot - merge.place, kv_head, merge.place * group + member]
             mean = mosaic.load(means.at[slot, kv_head, member], layout)
-            return Segment(jnp.where(index < merge.segments, log_mass, online.NOTHING), mean)
+            return Segment(
+                jnp.where(index < merge.segments, log_mass, online_softmax.NOTHING), mean
+            )
 
         def batch(step: Array | int) -> list[Segment]:
             return [read(step * IN_FLIGHT + i) for i in range(IN_FLIGHT)]
 
         def fold(step: Array, carry: tuple[Softmax, list[Segment]]) -> Any:
             following, (total, segments) = batch(step), carry
-            return functools.reduce(online.merge, segments, total), following
+            return functools.reduce(online_softmax.merge, segments, total), following
 
         zeros = mosaic.full(head_dim, 0, layout)
-        empty = Softmax(jnp.float32(online.NOTHING), jnp.float32(0), zeros)
+        empty = Softmax(jnp.float32(online_softmax.NOTHING), jnp.float32(0), zeros)
         total, last = lax.fori_loop(1, pl.cdiv(merge.segments, IN_FLIGHT), fold, (empty, batch(0)))
-        total = functools.reduce(online.merge, last, total)
-        mosaic.store(out.at[merge.token, kv_head, member], online.mean(total))
+        total = functools.reduce(online_softmax.merge, last, total)
+        mosaic.store(out.at[merge.token, kv_head, member], online_softmax.mean(total))
 
     mosaic.await_inputs(backend)
     share_out(merges, kv_heads * group, visit)

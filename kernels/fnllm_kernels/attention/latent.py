@@ -17,14 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.attention import online, products, tiles
-from fnllm_kernels.attention.attend import AttentionResults, result_shapes
-from fnllm_kernels.attention.blocks import ROWS, Blocks
-from fnllm_kernels.attention.device import share_out, workers
-from fnllm_kernels.attention.online import LAYOUT, Softmax
+from fnllm_kernels.attention import inner_loop, mma_layouts, online_softmax
+from fnllm_kernels.attention.block_shapes import ROWS, Blocks
+from fnllm_kernels.attention.grid import share_out, workers
+from fnllm_kernels.attention.kernel import AttentionResults, result_shapes
+from fnllm_kernels.attention.kv_pipeline import KEYS, KvStream, stream_buffers
+from fnllm_kernels.attention.online_softmax import LAYOUT, Softmax
 from fnllm_kernels.attention.segments import between
-from fnllm_kernels.attention.stream import KEYS, Stream, stream_buffers
-from fnllm_kernels.attention.work import Items
+from fnllm_kernels.attention.work_items import Items
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena, Tables
 
@@ -40,7 +40,7 @@ def attend(
     layer: Int32[Array, ""],
     tables: Tables,
     items: Int32[Array, "items fields"],
-    scoring: tiles.Scoring,
+    scoring: inner_loop.Scoring,
     blocks: Blocks,
     value_dim: int,
 ) -> AttentionResults:
@@ -84,7 +84,7 @@ def _visit(
     tables: Ref,
     results: AttentionResults,
     running: Ref,
-    scoring: tiles.Scoring,
+    scoring: inner_loop.Scoring,
     part: Array,
     *fields: Array,
     queries: Ref,
@@ -97,12 +97,12 @@ def _visit(
     _, parts, group, value_dim = results.out.shape
     width, leading = value_dim // WARPGROUPS, pl.when(warpgroup == 0)
     keys, half = (
-        Stream(arena, (layer, 0, 0), tables, item, *buffers),
+        KvStream(arena, (layer, 0, 0), tables, item, *buffers),
         pl.ds(warpgroup * width, width),
     )
 
     segments = between(item.start, item.stop)
-    nothing = products.empty((ROWS, width), rows_axis=0)
+    nothing = mma_layouts.empty((ROWS, width), rows_axis=0)
 
     def meet() -> None:
         plgpu.barrier_arrive(met)
@@ -117,11 +117,11 @@ def _visit(
 
         @pl.when(item.stop - tile * KEYS < KEYS)
         def _() -> None:
-            tiles.keep_rows(values, item.stop - tile * KEYS)
+            inner_loop.keep_rows(values, item.stop - tile * KEYS)
             meet()
 
-        scores = products.product(queries, ready.transpose((1, 0)))
-        state, weights = tiles.weigh(state, scores, item, tile, scoring)
+        scores = mma_layouts.product(queries, ready.transpose((1, 0)))
+        state, weights = inner_loop.weigh(state, scores, item, tile, scoring)
         rounded, so_far = weights.astype(values.dtype), plgpu.ACC.init(state.weighted)
         weighted = pl.run_state(lambda sums: plgpu.wgmma(sums, rounded, values))(so_far)
         return Softmax(state.peak, state.mass + weights.sum(axis=1), weighted)
@@ -141,8 +141,8 @@ def _visit(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def fold(index: Array, total: Statistics) -> Statistics:
-        start, stop = tiles.of_segment(index, item)
-        own = online.close(lax.fori_loop(start, stop, fold_tile, nothing))
+        start, stop = inner_loop.of_segment(index, item)
+        own = online_softmax.close(lax.fori_loop(start, stop, fold_tile, nothing))
 
         def keep_apart() -> Statistics:
             slot = item.slot + index * item.stride
@@ -153,11 +153,11 @@ def _visit(
         def merge() -> Statistics:
             so_far = functools.partial(mosaic.load, running.at[:, half], LAYOUT)
             weighted = lax.cond(index > segments[0], so_far, lambda: nothing.weighted)
-            new = online.merge(Softmax(*total, weighted), own)
+            new = online_softmax.merge(Softmax(*total, weighted), own)
             lax.cond(
                 index + 1 < segments[1],
                 lambda: mosaic.store(running.at[:, half], new.weighted),
-                lambda: send(online.mean(new), stop - 1, results.out, item.token),
+                lambda: send(online_softmax.mean(new), stop - 1, results.out, item.token),
             )
             return new.peak, new.mass
 

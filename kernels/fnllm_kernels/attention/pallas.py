@@ -16,14 +16,14 @@ from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import latent
-from fnllm_kernels.attention import work as planning
-from fnllm_kernels.attention.attend import attend
-from fnllm_kernels.attention.blocks import ROWS, choose_blocks
+from fnllm_kernels.attention import work_items as planning
+from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
 from fnllm_kernels.attention.combine import combine
-from fnllm_kernels.attention.stream import KEYS
-from fnllm_kernels.attention.tiles import Scoring
-from fnllm_kernels.attention.work import AttentionWork
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.attention.inner_loop import Scoring
+from fnllm_kernels.attention.kernel import attend
+from fnllm_kernels.attention.kv_pipeline import KEYS
+from fnllm_kernels.attention.work_items import AttentionWork
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
@@ -31,7 +31,14 @@ LONGEST_LATENT_KEY = 576  # Three tiles of these fill shared memory.
 
 
 def plan(
-    batch: Ragged, tokens: int, heads: int, arena: Arena, window: int | None, decoding: bool
+    batch: Ragged,
+    lengths: None,
+    tokens: int,
+    heads: int,
+    arena: Arena,
+    window: int | None,
+    decoding: bool,
+    backend: Backend,
 ) -> AttentionWork:
     parts, group = _grouping(heads, arena.shape)
     blocks = choose_blocks(tokens, group, arena, decoding)
@@ -46,6 +53,7 @@ def paged_attention(
     layer: Int32[Array, ""],
     tables: Tables,
     work: AttentionWork,
+    bias: None,
     *,
     scale: float,
     window: int | None,

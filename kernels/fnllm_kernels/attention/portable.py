@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+from fnllm_kernels.fixed_order import fixed_order_loop, round_to
 from fnllm_kernels.paging import Arena, Ragged, Tables, from_stored, window_start
-from fnllm_kernels.rows import round_to, steady_loop
 
 QUERIES = 4
 KEYS = 64  # Rounded to whole pages, and at most 8 of them.
@@ -23,7 +23,15 @@ class PortableBlocks(NamedTuple):
     length: Int32[Array, " blocks"] | None  # The keys that all its tokens see. None is causal.
 
 
-def plan(batch: Ragged, tokens: int, lengths: Int32[Array, " runs"] | None) -> PortableBlocks:
+def plan(
+    batch: Ragged,
+    lengths: Int32[Array, " runs"] | None,
+    tokens: int,
+    heads: int,
+    arena: Arena,
+    window: int | None,
+    decoding: bool,
+) -> PortableBlocks:
     per_run = -(-batch.size // QUERIES)
     ends = jnp.cumsum(per_run)
     block = jnp.arange(min(tokens, len(per_run) + tokens // QUERIES))
@@ -41,12 +49,15 @@ def paged_attention(
     layer: Int32[Array, ""],
     tables: Tables,
     blocks: PortableBlocks,
+    bias: Float32[Array, "2*reach+1 heads"] | None,
+    *,
     scale: float,
     window: int | None,
-    bias: Float32[Array, "2*reach+1 heads"] | None,
-    value_dim: int,
+    decoding: bool,
+    value_dim: int | None,
 ) -> Float[Array, "tokens heads value_dim"]:
     tokens, heads, head_dim = q.shape
+    value_dim = value_dim or head_dim
     kv_heads, page_size = arena.shape[2:4]
     pages = min(max(1, KEYS // page_size), 8)
     keys = pages * page_size
@@ -83,7 +94,7 @@ def paged_attention(
 
         column = jnp.zeros((kv_heads, QUERIES * group, 1), jnp.float32)
         empty: tuple[Array, ...] = column + NOTHING, column, jnp.zeros_like(query[..., :value_dim])
-        _, mass, weighted = steady_loop(start // keys, -(-stop // keys), fold, empty)
+        _, mass, weighted = fixed_order_loop(start // keys, -(-stop // keys), fold, empty)
         # Surplus rows land on later tokens, which their own blocks then overwrite.
         result = (weighted / mass).reshape(kv_heads, QUERIES, group, value_dim)
         return lax.dynamic_update_slice_in_dim(out, result, blocks.token[i], axis=1)

@@ -1,16 +1,18 @@
 """A mixture of experts that drops no token: routing, and the weighted sum of the chosen MLPs."""
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.backend import Backend
-from fnllm_kernels.experts import portable
-from fnllm_kernels.experts.alignment import align_to_tiles
-from fnllm_kernels.experts.routing import Choice, Routing
+from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, PORTABLE, Backend, Kernel
+from fnllm_kernels.experts.routing import ExpertChoice, Routing
 from fnllm_kernels.fp8 import Quantized
-from fnllm_kernels.matmul import Activation, grouped_matmul, matmul
+from fnllm_kernels.matmul import Activation, grouped_matmul
 
-__all__ = ["Choice", "Routing", "mix_experts", "route"]
+__all__ = ["ExpertChoice", "Routing", "mix_experts", "route"]
+
+KERNEL = Kernel(
+    __name__,
+    {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: DIFFERENTIABLE},
+)
 
 
 def route(
@@ -21,25 +23,20 @@ def route(
     *,
     live: Int32[Array, ""] | None,
     backend: Backend,
-) -> Choice:
+) -> ExpertChoice:
     """Each token's experts, from float32 logits. Rows from `live` on are unspecified.
 
     The router has a row for each expert, then perhaps one for the shared expert, then any padding.
     """
     if len(router) < routing.experts + routing.gates_shared:
         raise ValueError(f"A router of {len(router)} rows cannot serve {routing}.")
-    if backend in (Backend.PORTABLE, Backend.PLAIN):
-        logits = matmul(x, router, dtype=jnp.float32, live=live, backend=backend)
-        return portable.route(routing, logits, bias, live)
-    from fnllm_kernels.experts import pallas
-
-    return pallas.route(routing, x, router, bias, backend=backend)
+    return KERNEL.get("route", backend)(routing, x, router, bias, live)
 
 
 def mix_experts(
     routing: Routing,
     x: Float[Array, "tokens width"],
-    choice: Choice,
+    choice: ExpertChoice,
     gate_up: Float[Array, "held 2*inner width"] | Quantized,
     down: Float[Array, "held width inner"] | Quantized,
     shared: Float[Array, "tokens width"] | None = None,
@@ -56,14 +53,9 @@ def mix_experts(
     `live` on cost nothing, and are unspecified.
     """
     real = len(x) if live is None else live
-    groups, token, row = align_to_tiles(
-        choice.expert - first, real, len(down), routing.experts, backend
-    )
+    align = KERNEL.get("align", backend)
+    groups, token, row = align(choice.expert - first, real, len(down), routing.experts)
     aligned = x if token is None else x[token]
     inner = grouped_matmul(aligned, gate_up, groups, activation=activation, backend=backend)
-    args = grouped_matmul(inner, down, groups, backend=backend), row, choice.weight, shared
-    if backend in (Backend.PORTABLE, Backend.PLAIN):
-        return portable.combine(*args, live)
-    from fnllm_kernels.experts import pallas
-
-    return pallas.combine(*args, backend=backend)
+    outputs = grouped_matmul(inner, down, groups, backend=backend)
+    return KERNEL.get("combine", backend)(outputs, row, choice.weight, shared, live)

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
-from fnllm_kernels.backend import Backend
 from fnllm_kernels.matmul import Groups
 from fnllm_kernels.matmul.portable import TILE
 
@@ -19,29 +18,7 @@ class Alignment(NamedTuple):
     row: Int32[Array | np.ndarray, "tokens chosen"]  # `ABSENT` where the expert is not held.
 
 
-def align_to_tiles(
-    expert: Int32[Array, "tokens chosen"],
-    live: Int32[Array, ""] | int,
-    held: int,
-    experts: int,
-    backend: Backend,
-) -> Alignment:
-    """Of all the `experts`, those from 0 to `held` are here. There is room for any routing."""
-    tokens, chosen = expert.shape
-    on_hopper = backend in (Backend.PALLAS, Backend.INTERPRET)
-    if on_hopper and tokens == TILE and tokens * chosen <= held == experts:
-        return _one_tile_each(expert, live)
-    mean = tokens * chosen / experts
-    if on_hopper:  # A popular expert should fit one tile, as long as wider tiles cost nothing.
-        size = 128 if mean > 64 else min(_power_of_two(min(4 * mean, tokens)), 64)
-    else:
-        size = _power_of_two(mean) if backend is Backend.PLAIN else TILE
-    return _by_expert(expert, live, held, size, least=max(chosen * held // experts, 1))
-
-
-def _one_tile_each(
-    expert: Int32[Array, "tokens chosen"], live: Int32[Array, ""] | int
-) -> Alignment:
+def one_tile_each(expert: Int32[Array, "tokens chosen"], live: Int32[Array, ""] | int) -> Alignment:
     """So few tokens seldom share an expert, and sorting them would take longer than it saved."""
     tokens, chosen = expert.shape
     tile = np.arange(expert.size, dtype=np.int32).reshape(expert.shape)
@@ -49,13 +26,14 @@ def _one_tile_each(
     return Alignment(groups, None, tile * tokens + tile // chosen)
 
 
-def _by_expert(
+def by_expert(
     expert: Int32[Array, "tokens chosen"],
     live: Int32[Array, ""] | int,
     held: int,
+    experts: int,
     size: int,
-    least: int,
 ) -> Alignment:
+    """Of all the `experts`, those from 0 to `held` are here. There is room for any routing."""
     tokens, chosen = expert.shape
     assignments = tokens * min(chosen, held)
     tiles = min(min(held, assignments) + assignments // size, held * -(-tokens // size))
@@ -69,9 +47,10 @@ def _by_expert(
     owner = jnp.searchsorted(ends[:-1], jnp.arange(tiles), side="right", method="compare_all")
     aligned = jnp.zeros(tiles * size, jnp.int32)
     aligned = aligned.at[jnp.where(here, row, len(aligned))].set(token, mode="drop")
-    groups = Groups(owner.astype(jnp.int32), ends[-1], size, least)
+    groups = Groups(owner.astype(jnp.int32), ends[-1], size, max(chosen * held // experts, 1))
     return Alignment(groups, aligned, jnp.where(here, row, ABSENT))
 
 
-def _power_of_two(least: float) -> int:
+def tile_size(least: float) -> int:
+    """A power of two that holds so many rows."""
     return max(1 << (int(np.ceil(least)) - 1).bit_length(), TILE)

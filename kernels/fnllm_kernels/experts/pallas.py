@@ -1,7 +1,6 @@
 """Routing and the sum over a token's experts, with a block for each token."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,13 @@ from jax import lax
 from jaxtyping import Array, BFloat16, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
-from fnllm_kernels.backend import Backend
-from fnllm_kernels.experts.routing import Choice, Routing, choose
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.experts import alignment
+from fnllm_kernels.experts.routing import ExpertChoice, Routing, choose
 from fnllm_kernels.matmul.pallas import pad
-from fnllm_kernels.matmul.shrink import in_segments
+from fnllm_kernels.matmul.portable import TILE
+from fnllm_kernels.matmul.split_k import in_segments
+from fnllm_kernels.mosaic import Ref
 
 
 @functools.partial(jax.jit, static_argnames=("routing", "backend"))
@@ -22,15 +24,16 @@ def route(
     x: BFloat16[Array, "tokens width"],
     router: BFloat16[Array, "outputs width"],
     bias: Float32[Array, " outputs"] | None,
+    live: Int32[Array, ""] | None,
     *,
     backend: Backend,
-) -> Choice:
+) -> ExpertChoice:
     mosaic.require_dtype(jnp.bfloat16, x=x, router=router)
     if any(side % 64 for side in router.shape):
         raise ValueError(f"The Pallas router needs sides in multiples of 64, not {router.shape}.")
     load = functools.partial(lanes.load, layout=lanes.warp_layout())
 
-    def body(terms: Any, bias: Any, index: Any, *results: Any) -> None:
+    def body(terms: Ref, bias: Ref, index: Ref, *results: Ref) -> None:
         mosaic.await_inputs(backend)
         token = lax.axis_index("token")
         logits = functools.reduce(
@@ -50,7 +53,22 @@ def route(
     )
     # XLA would make a vector of these anew in each layer, with a kernel of its own.
     index = np.arange(len(router), dtype=np.float32)[None]
-    return Choice(*kernel(in_segments(pad(x), router, backend), bias, index))
+    return ExpertChoice(*kernel(in_segments(pad(x), router, backend), bias, index))
+
+
+def align(
+    expert: Int32[Array, "tokens chosen"],
+    live: Int32[Array, ""] | int,
+    held: int,
+    experts: int,
+    backend: Backend,
+) -> alignment.Alignment:
+    tokens, mean = len(expert), expert.size / experts
+    if tokens == TILE and expert.size <= held == experts:
+        return alignment.one_tile_each(expert, live)
+    # A popular expert should fit one tile, as long as wider tiles cost nothing.
+    size = 128 if mean > 64 else min(alignment.tile_size(min(4 * mean, tokens)), 64)
+    return alignment.by_expert(expert, live, held, experts, size)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -59,13 +77,14 @@ def combine(
     row: Int32[Array, "tokens chosen"],
     weight: Float32[Array, "tokens chosen+1"],
     shared: BFloat16[Array, "tokens width"] | None,
+    live: Int32[Array, ""] | None,
     *,
     backend: Backend,
 ) -> BFloat16[Array, "tokens width"]:
     (tokens, chosen), width = row.shape, outputs.shape[1]
     load = functools.partial(lanes.load, layout=lanes.row_layout(width))
 
-    def body(outputs: Any, row: Any, weight: Any, shared: Any, total: Any) -> None:
+    def body(outputs: Ref, row: Ref, weight: Ref, shared: Ref, total: Ref) -> None:
         mosaic.await_inputs(backend)
         token = lax.axis_index("token")
         rows = [row[token, i] for i in range(chosen)]

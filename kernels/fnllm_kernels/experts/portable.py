@@ -5,22 +5,35 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.experts.routing import Choice, Routing, choose
-from fnllm_kernels.rows import map_rows, round_to
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.experts import alignment
+from fnllm_kernels.experts.routing import ExpertChoice, Routing, choose
+from fnllm_kernels.fixed_order import map_rows, round_to
+from fnllm_kernels.matmul import matmul
+from fnllm_kernels.matmul.portable import TILE
 
 
 def route(
     routing: Routing,
-    logits: Float32[Array, "tokens outputs"],
+    x: Float[Array, "tokens width"],
+    router: Float[Array, "outputs width"],
     bias: Float32[Array, " outputs"] | None,
     live: Int32[Array, ""] | None,
-) -> Choice:
+    backend: Backend = Backend.PORTABLE,
+) -> ExpertChoice:
+    logits = matmul(x, router, dtype=jnp.float32, live=live, backend=backend)
     index = jnp.arange(logits.shape[1], dtype=jnp.float32)
 
-    def one(logits: Float32[Array, " outputs"]) -> Choice:
-        return Choice(*map(jnp.stack, choose(routing, logits, bias, index)))
+    def one(logits: Float32[Array, " outputs"]) -> ExpertChoice:
+        return ExpertChoice(*map(jnp.stack, choose(routing, logits, bias, index)))
 
     return map_rows(jax.vmap(one), live, logits)
+
+
+def align(
+    expert: Int32[Array, "tokens chosen"], live: Int32[Array, ""] | int, held: int, experts: int
+) -> alignment.Alignment:
+    return alignment.by_expert(expert, live, held, experts, TILE)
 
 
 def combine(

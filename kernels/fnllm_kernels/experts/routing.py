@@ -22,7 +22,7 @@ class Routing:
     gates_shared: bool = False  # Whether one more logit's sigmoid weighs the shared expert.
 
 
-class Choice(NamedTuple):
+class ExpertChoice(NamedTuple):
     """Best first. Of equal experts, the lower number wins."""
 
     expert: Int32[Array, "tokens chosen"]

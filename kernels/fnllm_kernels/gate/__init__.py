@@ -2,11 +2,14 @@
 
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.backend import Backend
-from fnllm_kernels.gate import portable
+from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Kernel
 from fnllm_kernels.gate.kinds import Gate
 
 __all__ = ["Gate", "gate_output"]
+
+KERNEL = Kernel(
+    __name__, {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: PORTABLE}
+)
 
 
 def gate_output(
@@ -25,11 +28,7 @@ def gate_output(
     `live` on are unspecified.
     """
     _check(x, projected, scale, gate)
-    if backend in (Backend.PORTABLE, Backend.PLAIN):
-        return portable.gate_output(x, projected, scale, gate, eps, live)
-    from fnllm_kernels.gate import pallas
-
-    return pallas.gate_output(x, projected, scale, gate=gate, eps=eps, backend=backend)
+    return KERNEL.get("gate_output", backend)(x, projected, scale, live, gate=gate, eps=eps)
 
 
 def _check(x: Array, projected: Array, scale: Array | None, gate: Gate) -> None:

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, BFloat16, Float, Float32
+from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.gate.kinds import Gate
+from fnllm_kernels.mosaic import Ref
 
 SMALL_SIZES = (32, 64, 128)
 
@@ -24,6 +24,7 @@ def gate_output(
     x: BFloat16[Array, "tokens groups size"],
     projected: BFloat16[Array, "tokens columns"],
     scale: Float[Array, " scales"] | None,
+    live: Int32[Array, ""] | None,
     *,
     gate: Gate,
     eps: float,
@@ -50,7 +51,7 @@ def gate_output(
     ).reshape(x.shape)
 
 
-def _small_groups(gate: Gate, eps: float, x: Any, projected: Any, scale: Any, out: Any) -> None:
+def _small_groups(gate: Gate, eps: float, x: Ref, projected: Ref, scale: Ref, out: Ref) -> None:
     token, shape = lax.axis_index("token"), x.shape[1:]
     load = functools.partial(lanes.load, layout=lanes.matrix_layout(*shape))
     gain = load(scale) if scale.shape == shape else lanes.load_for_all(scale.at[0], shape)
@@ -63,7 +64,7 @@ def _small_groups(gate: Gate, eps: float, x: Any, projected: Any, scale: Any, ou
 
 
 def _large_group(
-    gate: Gate, eps: float, size: int, x: Any, projected: Any, scale: Any, out: Any
+    gate: Gate, eps: float, size: int, x: Ref, projected: Ref, scale: Ref, out: Ref
 ) -> None:
     token, first = lax.axis_index("token"), lax.axis_index("group") * size
     load, own = functools.partial(lanes.load, layout=lanes.row_layout(size)), pl.ds(first, size)

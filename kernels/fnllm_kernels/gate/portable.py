@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
+from fnllm_kernels.fixed_order import map_rows, round_to
 from fnllm_kernels.gate.kinds import Gate
 from fnllm_kernels.norm.portable import rms_norm
-from fnllm_kernels.rows import map_rows, round_to
 
 Row = Float32[Array, "rows groups size"]
 
@@ -15,9 +15,10 @@ def gate_output(
     x: Float[Array, "tokens groups size"],
     projected: Float[Array, "tokens columns"],
     scale: Float[Array, " scales"] | None,
+    live: Int32[Array, ""] | None,
+    *,
     gate: Gate,
     eps: float,
-    live: Int32[Array, ""] | None,
 ) -> Float[Array, "tokens groups size"]:
     _, groups, size = x.shape
 

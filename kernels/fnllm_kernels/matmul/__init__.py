@@ -3,12 +3,11 @@
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.backend import Backend
-from fnllm_kernels.fp8 import Quantized, widened
-from fnllm_kernels.matmul import plain, portable
+from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, PORTABLE, Backend, Kernel
+from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
-from fnllm_kernels.matmul.lora import Lora, check, lora_shapes
+from fnllm_kernels.matmul.lora import Lora, lora_shapes
 
 __all__ = [
     "Activation",
@@ -20,6 +19,11 @@ __all__ = [
     "lora_shapes",
     "matmul",
 ]
+
+KERNEL = Kernel(
+    __name__,
+    {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: DIFFERENTIABLE},
+)
 
 
 def matmul(
@@ -38,15 +42,7 @@ def matmul(
     With `lora`, a token's sum also takes the update in its `slot`. A token whose slot is past the
     last gets the bits that it would without `lora`. Rows from `live` on are unspecified.
     """
-    if backend is Backend.PLAIN:
-        return plain.matmul(x, widened(weight, x.dtype), bias, lora).astype(dtype)
-    if lora is not None:
-        check(x, weight, lora, slot)
-    if backend is Backend.PORTABLE:
-        return portable.matmul(x, weight, bias, lora, slot, dtype, live)
-    from fnllm_kernels.matmul import pallas
-
-    return pallas.matmul(x, weight, bias, lora, slot, dtype=dtype, backend=backend)
+    return KERNEL.get("matmul", backend)(x, weight, bias, lora, slot, live, dtype=dtype)
 
 
 def gated_matmul(
@@ -61,16 +57,8 @@ def gated_matmul(
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
     """`activation(gate) * up`, the halves of one product. Rows from `live` on are unspecified."""
-    if backend is Backend.PLAIN:
-        sums = plain.matmul(x, widened(weight, x.dtype), bias, lora)
-        return portable.activate(activation, sums).astype(x.dtype)
-    if lora is not None:
-        check(x, weight, lora, slot)
-    if backend is Backend.PORTABLE:
-        return portable.gated_matmul(x, weight, bias, lora, slot, activation, live)
-    from fnllm_kernels.matmul import pallas
-
-    return pallas.gated_matmul(x, weight, bias, lora, slot, activation=activation, backend=backend)
+    product = KERNEL.get("gated_matmul", backend)
+    return product(x, weight, bias, lora, slot, live, activation=activation)
 
 
 def grouped_matmul(
@@ -86,16 +74,7 @@ def grouped_matmul(
     The cost follows the real tiles, and the others' rows are unspecified. The Pallas version also
     takes an `x` of one tile, which then serves for all.
     """
-    if backend is Backend.PLAIN:
-        tiles = x.reshape(len(groups.owner), groups.size, -1)
-        own = widened(weights, x.dtype)[groups.owner]
-        sums = plain.einsum("gti,goi->gto", tiles, own).reshape(len(x), -1)
-        return (portable.activate(activation, sums) if activation else sums).astype(x.dtype)
-    if backend is Backend.PORTABLE:
-        return portable.grouped_matmul(x, weights, groups, activation)
-    from fnllm_kernels.matmul import pallas
-
-    return pallas.grouped_matmul(x, weights, groups, activation=activation, backend=backend)
+    return KERNEL.get("grouped_matmul", backend)(x, weights, groups, activation=activation)
 
 
 def head_matmul(
@@ -111,13 +90,4 @@ def head_matmul(
 
     The rows are the outputs, or if `transposed` the inputs. Rows from `live` on are unspecified.
     """
-    if backend in (Backend.PALLAS, Backend.INTERPRET):
-        from fnllm_kernels.matmul import pallas
-
-        return pallas.head_matmul(x, weights, rows=rows, transposed=transposed, backend=backend)
-    own = weights[:, rows.start : rows.stop]
-    own = own.swapaxes(1, 2) if transposed else own
-    x = x[..., : own.shape[2]]
-    if backend is Backend.PLAIN:
-        return plain.einsum("thi,hoi->tho", x, own).astype(x.dtype)
-    return portable.head_matmul(x, own, live)
+    return KERNEL.get("head_matmul", backend)(x, weights, live, rows=rows, transposed=transposed)

@@ -1,17 +1,14 @@
 """How the rows of a grouped product are matched with matrices."""
 
-import dataclasses
-
-import jax
+from flax import struct
 from jaxtyping import Array, Int32
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@struct.dataclass
 class Groups:
     """Tiles of `size` rows, each with one matrix. The first `count` tiles are real."""
 
     owner: Int32[Array, " tiles"]
     count: Int32[Array, ""]
-    size: int = dataclasses.field(metadata={"static": True})
-    least: int = dataclasses.field(metadata={"static": True})  # Real tiles to expect. For speed.
+    size: int = struct.field(pytree_node=False)
+    least: int = struct.field(pytree_node=False)  # Real tiles to expect. For speed.

@@ -1,7 +1,7 @@
 """How the low-rank updates of one product are held."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.typing import DTypeLike
@@ -27,7 +27,7 @@ def lora_shapes(
 ) -> Lora:
     """`ShapeDtypeStruct`s with room for so many slots of that rank. Fill the rest with zeros.
 
-    `tight` leaves no rest, which only `Backend.PLAIN` can do without.
+    `tight` leaves no rest, which only `Backend.DIFFERENTIABLE` can do without.
     """
     if not tight:
         rank += -rank % GROUP
@@ -36,7 +36,9 @@ def lora_shapes(
     return Lora._make(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
 
 
-def check(x: Array, weight: Matrix, lora: Lora, slot: Any) -> None:
+def check_lora(x: Array, weight: Matrix, lora: Lora | None, slot: Array | None) -> None:
+    if lora is None:
+        return
     if slot is None or slot.shape != (len(x),) or slot.dtype != "int32":
         raise ValueError(f"`lora` needs a `slot` for each of the {len(x)} tokens, in int32.")
     outputs, inputs = weight.shape

@@ -1,4 +1,4 @@
-"""The products for Hopper, as walks and epilogues of one kernel."""
+"""The products for Hopper, as tile schedulers and epilogues of one kernel."""
 
 import functools
 import math
@@ -10,15 +10,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, BFloat16, Float, Int32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8, Matrix, Quantized
 from fnllm_kernels.matmul import kernel
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
-from fnllm_kernels.matmul.lora import Lora
-from fnllm_kernels.matmul.shrink import shrink
+from fnllm_kernels.matmul.lora import Lora, check_lora
+from fnllm_kernels.matmul.split_k import lora_shrink
+from fnllm_kernels.matmul.tile_scheduler import GroupedTileScheduler, HeadTileScheduler
 from fnllm_kernels.matmul.tiles import MEASURED, ROWS, choose_tiles
-from fnllm_kernels.matmul.walks import GroupWalk, HeadWalk
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
@@ -28,6 +28,7 @@ def matmul(
     bias: Float[Array, " outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
+    live: Int32[Array, ""] | None,
     *,
     dtype: DTypeLike,
     backend: Backend,
@@ -44,6 +45,7 @@ def gated_matmul(
     bias: Float[Array, " 2*outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
+    live: Int32[Array, ""] | None,
     *,
     activation: Activation,
     backend: Backend,
@@ -75,14 +77,16 @@ def grouped_matmul(
     tiles = tiles.for_any_count(parts)
     if backend is Backend.INTERPRET:  # It pays for idle blocks.
         tiles = tiles._replace(blocks=3)
-    walk = GroupWalk(tiles, tokens, outputs, inputs, matrix_rows=rows, shares_x=len(x) < tokens)
-    return kernel.walked_product(
+    scheduler = GroupedTileScheduler(
+        tiles, tokens, outputs, inputs, matrix_rows=rows, shares_x=len(x) < tokens
+    )
+    return kernel.scheduled_product(
         "grouped_matmul",
         x,
         jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), weights),
-        walk,
+        scheduler,
         tables=(groups.owner, groups.count[None]),
-        bind=GroupWalk.reading,
+        bind=GroupedTileScheduler.reading,
         parts=parts,
         combine=_GATES[activation] if activation else _unchanged,
         backend=backend,
@@ -93,6 +97,7 @@ def grouped_matmul(
 def head_matmul(
     x: BFloat16[Array, "tokens heads columns"],
     weights: BFloat16[Array, "heads all_rows width"],
+    live: Int32[Array, ""] | None,
     *,
     rows: range,
     transposed: bool,
@@ -106,7 +111,7 @@ def head_matmul(
             "The Pallas product by heads needs outputs in multiples of 128 and other sizes in "
             f"multiples of 64, not {x.shape} times {rows} of {weights.shape}."
         )
-    walk = HeadWalk(
+    scheduler = HeadTileScheduler(
         choose_tiles(len(padded), heads * outputs, inputs, 1),
         len(padded),
         heads * outputs,
@@ -118,7 +123,7 @@ def head_matmul(
         from_rows=transposed,
     )
     flat = padded.reshape(len(padded), -1), weights.reshape(-1, width)
-    product = kernel.walked_product("head_matmul", *flat, walk, backend=backend)
+    product = kernel.scheduled_product("head_matmul", *flat, scheduler, backend=backend)
     return product[: len(x)].reshape(len(x), heads, outputs)
 
 
@@ -150,6 +155,7 @@ def _product(
     dtype: DTypeLike,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
+    check_lora(x, weight, lora, slot)
     _check(x, weight, bias, parts)
     padded = pad(x)
     sizes = len(padded), len(weight) // parts, x.shape[1], parts
@@ -159,8 +165,8 @@ def _product(
     tail = None
     if lora is not None and slot is not None:
         # Every slot's ranks become further inputs of the product, zero but for a token's own.
-        low = shrink(padded, lora.a, pad(slot), backend)
-        tail = kernel.Tail(low, lora.b.reshape(len(weight), -1))
+        low = lora_shrink(padded, lora.a, pad(slot), backend)
+        tail = kernel.LoraOperands(low, lora.b.reshape(len(weight), -1))
     return kernel.product(
         padded,
         weight,

@@ -9,11 +9,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.fp8 import Quantized, widened
+from fnllm_kernels.fixed_order import fixed_order_loop, map_rows, round_to
+from fnllm_kernels.fp8 import Quantized, dequantize
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
-from fnllm_kernels.matmul.lora import GROUP, Lora
-from fnllm_kernels.rows import map_rows, round_to, steady_loop
+from fnllm_kernels.matmul.lora import GROUP, Lora, check_lora
 
 TILE = 8
 
@@ -29,10 +29,12 @@ def matmul(
     bias: Float[Array, " outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
-    dtype: DTypeLike,
     live: Int32[Array, ""] | None,
+    *,
+    dtype: DTypeLike,
 ) -> Float[Array, "tokens outputs"]:
-    tiles, wide = _tiles(x), _widened_for(x, weight)
+    check_lora(x, weight, lora, slot)
+    tiles, wide = _tiles(x), _dequantized_for(x, weight)
     sums = map_rows(lambda tile: _multiply(wide, tile[0])[None], _busy(tiles, live), tiles)
     if lora is not None and slot is not None:
         sums = lax.map(lambda tile: _adapt(lora, *tile), (tiles, _tiles(slot, len(lora.a)), sums))
@@ -46,10 +48,11 @@ def gated_matmul(
     bias: Float[Array, " 2*outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
-    activation: Activation,
     live: Int32[Array, ""] | None,
+    *,
+    activation: Activation,
 ) -> Float[Array, "tokens outputs"]:
-    sums = matmul(x, weight, bias, lora, slot, jnp.float32, live)
+    sums = matmul(x, weight, bias, lora, slot, live, dtype=jnp.float32)
     return round_to(map_rows(functools.partial(activate, activation), live, sums), x.dtype)
 
 
@@ -57,10 +60,11 @@ def grouped_matmul(
     x: Float[Array, "tiles*size inputs"],
     weights: Float[Array, "matrices parts*outputs inputs"] | Quantized,
     groups: Groups,
+    *,
     activation: Activation | None,
 ) -> Float[Array, "tiles*size outputs"]:
     def one(tile: Float[Array, "1 size inputs"], owner: Int32[Array, "1"]) -> Array:
-        own = widened(jax.tree.map(lambda part: part[owner[0]], weights), x.dtype)
+        own = dequantize(jax.tree.map(lambda part: part[owner[0]], weights), x.dtype)
         sums = _multiply(lax.optimization_barrier(own), tile[0])
         if activation:  # By rows, since XLA's last few elements of a loop may round differently.
             sums = map_rows(functools.partial(activate, activation), jnp.int32(TILE), sums)
@@ -71,16 +75,32 @@ def grouped_matmul(
 
 
 def head_matmul(
-    x: Float[Array, "tokens heads inputs"],
-    weights: Float[Array, "heads outputs inputs"],
+    x: Float[Array, "tokens heads columns"],
+    weights: Float[Array, "heads all_rows width"],
     live: Int32[Array, ""] | None,
+    *,
+    rows: range,
+    transposed: bool,
 ) -> Float[Array, "tokens heads outputs"]:
+    x, weights = head_operands(x, weights, rows, transposed)
+
     def one(tile: Float[Array, "1 tile heads inputs"]) -> Array:
         return jax.vmap(_multiply, in_axes=(0, 1), out_axes=1)(weights, tile[0])[None]
 
     tiles, weights = _tiles(x), lax.optimization_barrier(weights)
     sums = map_rows(one, _busy(tiles, live), tiles)
     return round_to(lax.collapse(sums, 0, 2)[: len(x)], x.dtype)
+
+
+def head_operands(
+    x: Float[Array, "tokens heads columns"],
+    weights: Float[Array, "heads all_rows width"],
+    rows: range,
+    transposed: bool,
+) -> tuple[Float[Array, "tokens heads inputs"], Float[Array, "heads outputs inputs"]]:
+    own = weights[:, rows.start : rows.stop]
+    own = own.swapaxes(1, 2) if transposed else own
+    return x[..., : own.shape[2]], own
 
 
 def activate(
@@ -90,7 +110,7 @@ def activate(
     return _ACTIVATIONS[activation](gate) * up
 
 
-def _widened_for(
+def _dequantized_for(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"] | Quantized
 ) -> Float[Array, "outputs inputs"]:
     """Made to depend on `x`, or XLA would widen every layer's first and hold them all.
@@ -101,7 +121,7 @@ def _widened_for(
         return weight
     values, _ = lax.optimization_barrier((weight.values, x))
     bits = jnp.where(x[0, 0] < -jnp.inf, 0, values.view(jnp.uint8))
-    return widened(Quantized(bits.view(values.dtype), weight.scale), x.dtype)
+    return dequantize(Quantized(bits.view(values.dtype), weight.scale), x.dtype)
 
 
 def _multiply(
@@ -140,7 +160,7 @@ def _adapt(
         update = _multiply(b, round_to(_multiply(a, tile), tile.dtype))
         return jnp.where(slot[:, None] == which, sums + update, sums)
 
-    return steady_loop(jnp.int32(0), used.sum(dtype=jnp.int32) * groups, add, sums)
+    return fixed_order_loop(jnp.int32(0), used.sum(dtype=jnp.int32) * groups, add, sums)
 
 
 def _busy(tiles: Array, live: Int32[Array, ""] | None) -> Int32[Array, ""]:

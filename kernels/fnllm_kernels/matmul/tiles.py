@@ -60,13 +60,13 @@ def choose_tiles(
 
     def tile(width: int, warpgroups: int) -> tuple[int, Tiles]:
         count = pl.cdiv(tokens, width) * outputs // (warpgroups * ROWS)
-        turns = pl.cdiv(count, multiprocessors)
+        waves = pl.cdiv(count, multiprocessors)
         input_bytes = 2 * width + weight_bytes * parts * warpgroups * ROWS
         depths = range(128, STAGE_BYTES[weight_bytes] // input_bytes + 1, 128 // weight_bytes)
         depth = max((depth for depth in depths if inputs % depth == 0), default=64)
-        stages = min(RING_BYTES // (depth * input_bytes), turns * inputs // depth + 1, MAX_STAGES)
-        blocks = pl.cdiv(count, turns)
-        pace = turns * (width + parts * warpgroups * ROWS)  # To widen a weight costs what it saves.
+        stages = min(RING_BYTES // (depth * input_bytes), waves * inputs // depth + 1, MAX_STAGES)
+        blocks = pl.cdiv(count, waves)
+        pace = waves * (width + parts * warpgroups * ROWS)  # To widen a weight costs what it saves.
         return pace, Tiles(width, warpgroups, depth, stages, blocks, weight_bytes)
 
     # For so few tokens, a second warpgroup saves little loading and halves the stages' depth.

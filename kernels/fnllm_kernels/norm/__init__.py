@@ -2,8 +2,11 @@
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.backend import Backend
-from fnllm_kernels.norm import portable
+from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Kernel
+
+KERNEL = Kernel(
+    __name__, {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: PORTABLE}
+)
 
 
 def add_rms_norm(
@@ -24,11 +27,7 @@ def add_rms_norm(
     `update_gain` multiplies it. A norm multiplies by `scale_offset` plus its scale, summed in
     float32.
     """
-    args = residual, update, scale, update_scale
-    if backend in (Backend.PORTABLE, Backend.PLAIN):
-        return portable.add_rms_norm(*args, eps, scale_offset, update_gain, live)
-    from fnllm_kernels.norm import pallas
-
-    return pallas.add_rms_norm(
-        *args, eps=eps, scale_offset=scale_offset, update_gain=update_gain, backend=backend
+    options = {"eps": eps, "scale_offset": scale_offset, "update_gain": update_gain}
+    return KERNEL.get("add_rms_norm", backend)(
+        residual, update, scale, update_scale, live, **options
     )

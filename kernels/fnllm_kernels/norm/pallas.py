@@ -1,15 +1,15 @@
 """One block per token, which holds the whole row in registers."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, BFloat16, Float32
+from jaxtyping import Array, BFloat16, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.mosaic import Ref
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "scale_offset", "update_gain", "backend"))
@@ -18,6 +18,7 @@ def add_rms_norm(
     update: BFloat16[Array, "tokens width"],
     scale: BFloat16[Array, " width"] | Float32[Array, " width"],
     update_scale: BFloat16[Array, " width"] | Float32[Array, " width"] | None,
+    live: Int32[Array, ""] | None,
     *,
     eps: float,
     scale_offset: float,
@@ -40,7 +41,7 @@ def add_rms_norm(
         return x * lax.rsqrt((x * x).sum() / width + eps) * gain
 
     def body(
-        residual: Any, update: Any, scale: Any, update_scale: Any, total: Any, normed: Any
+        residual: Ref, update: Ref, scale: Ref, update_scale: Ref, total: Ref, normed: Ref
     ) -> None:
         token = lax.axis_index("token")
         x, added, scale = load(residual.at[token]), load(update.at[token]), load(scale)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.rows import map_rows, round_to
+from fnllm_kernels.fixed_order import map_rows, round_to
 
 
 def rms_norm(
@@ -24,10 +24,11 @@ def add_rms_norm(
     update: Float[Array, "tokens width"],
     scale: Float[Array, " width"],
     update_scale: Float[Array, " width"] | None,
+    live: Int32[Array, ""] | None,
+    *,
     eps: float,
     scale_offset: float,
     update_gain: float,
-    live: Int32[Array, ""] | None,
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
     norm = functools.partial(rms_norm, eps=eps, scale_offset=scale_offset)
     added = update.astype(jnp.float32)

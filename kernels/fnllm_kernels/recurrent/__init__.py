@@ -1,34 +1,29 @@
 """Recurrent layers, token by token, for prefill, decode and replay in one ragged batch."""
 
-from typing import Any
+from jaxtyping import Array, Float, Int32, PyTree
 
-from jaxtyping import Array, Float, Int32
-
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Kernel
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.recurrent import portable
-from fnllm_kernels.recurrent.plain import whole_recurrence
-from fnllm_kernels.recurrent.sheets import state_sheets
-from fnllm_kernels.recurrent.spec import Recurrence, Rule, Turns, Weights
+from fnllm_kernels.recurrent.chunked import chunked_recurrence
+from fnllm_kernels.recurrent.spec import Recurrence, RecurrentRuns, Rule, Weights
+from fnllm_kernels.recurrent.state_layout import state_sheets
 
 __all__ = [
     "Recurrence",
+    "RecurrentRuns",
     "Rule",
-    "Turns",
+    "chunked_recurrence",
     "plan_recurrence",
     "recur",
     "state_sheets",
-    "whole_recurrence",
 ]
 
+KERNEL = Kernel(__name__, {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER})
 
-def plan_recurrence(turns: Turns, *, tokens: int, backend: Backend) -> Any:
+
+def plan_recurrence(runs: RecurrentRuns, *, tokens: int, backend: Backend) -> PyTree:
     """Lists a step's work, once for all layers."""
-    if backend is Backend.PORTABLE:
-        return portable.plan(turns)
-    from fnllm_kernels.recurrent import pallas
-
-    return pallas.plan(turns, tokens)
+    return KERNEL.get("plan", backend)(runs, tokens)
 
 
 def recur(
@@ -37,9 +32,9 @@ def recur(
     weights: Weights,
     arena: Arena,
     place: Int32[Array, ""],
-    plan: Any,
+    plan: PyTree,
     *,
-    tape: int,
+    max_drafts: int,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads*value_dim"], Arena]:
     """Runs the convolution, the gates and the recurrence, on the states at `sheet + place`.
@@ -56,16 +51,11 @@ def recur(
         arena: Holds the states, in a format of the backend's own.
         place: Where this layer's `state_sheets` begin in a state page.
         plan: From `plan_recurrence`.
-        tape: The most inputs that a run replays, or leaves out of the stored state.
+        max_drafts: The most inputs that a run replays, or leaves out of the stored state.
         backend: Which version runs.
     """
     _check(spec, x, weights)
-    args = spec, x, weights, arena, place, plan
-    if backend is Backend.PORTABLE:
-        return portable.recur(*args, tape=tape)
-    from fnllm_kernels.recurrent import pallas
-
-    return pallas.recur(*args, tape=tape, backend=backend)
+    return KERNEL.get("recur", backend)(spec, x, weights, arena, place, plan, max_drafts=max_drafts)
 
 
 def _check(spec: Recurrence, x: Array, weights: Weights) -> None:

@@ -12,23 +12,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.recurrent import work as planning
-from fnllm_kernels.recurrent.feed import GATES
+from fnllm_kernels.recurrent import work_items as planning
+from fnllm_kernels.recurrent.prefetch import GATES
 from fnllm_kernels.recurrent.prepare import prepare
 from fnllm_kernels.recurrent.scan import choose_geometry, scan
-from fnllm_kernels.recurrent.spec import Recurrence, Rule, Turns, Weights
-from fnllm_kernels.recurrent.tile import HALVES, KEYS, VALUES
-from fnllm_kernels.recurrent.work import PIECE, Work
+from fnllm_kernels.recurrent.spec import Recurrence, RecurrentRuns, Rule, Weights
+from fnllm_kernels.recurrent.state_tile import HALVES, KEYS, VALUES
+from fnllm_kernels.recurrent.work_items import PIECE, Work
 
 
-def plan(turns: Turns, tokens: int) -> Work:
+def plan(runs: RecurrentRuns, tokens: int, backend: Backend) -> Work:
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        return planning.plan(turns, tokens)
+        return planning.plan(runs, tokens)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "tape", "backend"))
+@functools.partial(jax.jit, static_argnames=("spec", "max_drafts", "backend"))
 def recur(
     spec: Recurrence,
     x: BFloat16[Array, "tokens columns"],
@@ -37,7 +37,7 @@ def recur(
     place: Int32[Array, ""],
     work: Work,
     *,
-    tape: int,
+    max_drafts: int,
     backend: Backend,
 ) -> tuple[BFloat16[Array, "tokens heads*value_dim"], Arena]:
     mosaic.require_dtype(jnp.bfloat16, x=x, arena=arena)
@@ -46,7 +46,9 @@ def recur(
     where = sheets, place.astype(jnp.int32)[None], work
     skips = weights["skip"] if spec.rule is Rule.MAMBA2 else None
     geometry = choose_geometry(spec, len(x), len(work.runs))
-    prepared = prepare(spec, x, weights, *where, tape=tape, spare=geometry.chunk, backend=backend)
+    prepared = prepare(
+        spec, x, weights, *where, max_drafts=max_drafts, spare=geometry.chunk, backend=backend
+    )
     out = scan(spec, prepared, skips, *where, tokens=len(x), geometry=geometry, backend=backend)
     return out, jax.freeze(sheets).reshape(arena.shape)
 

@@ -10,10 +10,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
+from fnllm_kernels.fixed_order import fixed_order_loop, round_to
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.recurrent.sheets import matrix_sheets, state_sheets
-from fnllm_kernels.recurrent.spec import L2_EPS, Recurrence, Rule, Turns, Weights
-from fnllm_kernels.rows import round_to, steady_loop
+from fnllm_kernels.recurrent.spec import L2_EPS, Recurrence, RecurrentRuns, Rule, Weights
+from fnllm_kernels.recurrent.state_layout import matrix_sheets, state_sheets
 
 State = Float32[Array, "heads key_dim value_dim"]
 Rows = Float32[Array, "rows inputs"]
@@ -25,7 +25,7 @@ class Runs(NamedTuple):
 
     live: Index
     token: Int32[Array, " runs"]
-    turns: Turns
+    given: RecurrentRuns
 
 
 class TokenInputs(NamedTuple):
@@ -38,14 +38,14 @@ class TokenInputs(NamedTuple):
     gain: Float32[Array, "heads 1 1"]  # Mamba-2's step, or a delta rule's beta.
 
 
-def plan(turns: Turns) -> Runs:
-    busy = turns.replay + turns.size > 0
+def plan(given: RecurrentRuns, tokens: int) -> Runs:
+    busy = given.replay + given.size > 0
     (order,) = jnp.nonzero(busy, size=len(busy))
-    token = jnp.cumsum(turns.size) - turns.size
-    return Runs(busy.sum(dtype=jnp.int32), *jax.tree.map(lambda x: x[order], (token, turns)))
+    token = jnp.cumsum(given.size) - given.size
+    return Runs(busy.sum(dtype=jnp.int32), *jax.tree.map(lambda x: x[order], (token, given)))
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "tape"))
+@functools.partial(jax.jit, static_argnames=("spec", "max_drafts"))
 def recur(
     spec: Recurrence,
     x: Float[Array, "tokens columns"],
@@ -54,51 +54,51 @@ def recur(
     place: Index,
     runs: Runs,
     *,
-    tape: int,
+    max_drafts: int,
 ) -> tuple[Float[Array, "tokens heads*value_dim"], Arena]:
     tokens, dtype, sheet_shape = len(x), x.dtype, arena.shape[1:]
     x = x[:, : spec.inputs].astype(jnp.float32)
     # XLA would fold the arithmetic on constant weights with other roundings.
     weights = lax.optimization_barrier({name: w.astype(jnp.float32) for name, w in weights.items()})
     split = matrix_sheets(spec, sheet_shape, dtype)
-    sheets = state_sheets(spec, tape, sheet_shape, dtype)
+    sheets = state_sheets(spec, max_drafts, sheet_shape, dtype)
 
     def take_turn(run: Index, carry: tuple[Array, Arena]) -> tuple[Array, Arena]:
         out, arena = carry
-        token, turn = jax.tree.map(lambda x: x[run], (runs.token, runs.turns))
-        page = lax.dynamic_slice_in_dim(arena, turn.sheet + place, sheets)
-        page = jnp.where(turn.fresh, 0, page)
+        token, this = jax.tree.map(lambda x: x[run], (runs.token, runs.given))
+        page = lax.dynamic_slice_in_dim(arena, this.sheet + place, sheets)
+        page = jnp.where(this.fresh, 0, page)
         state = _unpack(page[:split], (spec.heads, spec.key_dim, spec.value_dim), jnp.float32)
-        window = _unpack(page[split:], (spec.history + tape, spec.inputs), dtype)
+        window = _unpack(page[split:], (spec.history + max_drafts, spec.inputs), dtype)
         window = window.astype(jnp.float32)
-        stored, total = spec.history + turn.replay, turn.replay + turn.size
+        stored, total = spec.history + this.replay, this.replay + this.size
 
         def read(first: Index, count: int) -> Rows:
             """Rows of the history, the replayed inputs and the run's tokens, end to end."""
             row = first + jnp.arange(count)
-            own = jnp.where((row < stored + turn.size)[:, None], x[token + row - stored], 0)
+            own = jnp.where((row < stored + this.size)[:, None], x[token + row - stored], 0)
             return jnp.where((row < stored)[:, None], window[row], own) if len(window) else own
 
         def step(i: Index, carry: tuple[Array, State, Rows]) -> tuple[Array, State, Rows]:
             out, state, taps = carry
             y, state = _advance(spec, weights, state, taps)
-            row = jnp.where(i < turn.replay, tokens, token + i - turn.replay)
+            row = jnp.where(i < this.replay, tokens, token + i - this.replay)
             # Reading a trip ahead keeps the shapes of `x` and `window` out of the arithmetic.
             return out.at[row].set(y), state, read(i + 1, spec.conv_width)
 
-        def walk(leg: Index, carry: tuple[Array, State, State]) -> tuple[Array, State, State]:
+        def scheduler(leg: Index, carry: tuple[Array, State, State]) -> tuple[Array, State, State]:
             """Takes the kept inputs, or the rest. One compiled loop serves both."""
             out, _, before = carry
-            start, stop = leg * turn.keep, jnp.where(leg == 0, turn.keep, total)
+            start, stop = leg * this.keep, jnp.where(leg == 0, this.keep, total)
             taps = read(start, spec.conv_width)
-            out, after, _ = steady_loop(start, stop, step, (out, before, taps))
+            out, after, _ = fixed_order_loop(start, stop, step, (out, before, taps))
             return out, jnp.where(leg == 0, after, before), after
 
-        legs = 1 + (turn.keep < total).astype(jnp.int32)
-        out, state, _ = lax.fori_loop(0, legs, walk, (out, state, state))
-        window = read(turn.keep, len(window)).astype(dtype)
+        legs = 1 + (this.keep < total).astype(jnp.int32)
+        out, state, _ = lax.fori_loop(0, legs, scheduler, (out, state, state))
+        window = read(this.keep, len(window)).astype(dtype)
         page = jnp.concatenate([_pack(state, page[:split]), _pack(window, page[split:])])
-        return out, lax.dynamic_update_slice_in_dim(arena, page, turn.sheet + place, 0)
+        return out, lax.dynamic_update_slice_in_dim(arena, page, this.sheet + place, 0)
 
     # The spare last row takes the outputs of replayed inputs.
     out = jnp.zeros((tokens + 1, spec.heads * spec.value_dim), jnp.float32)

@@ -12,15 +12,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
-from fnllm_kernels.attention.device import workers
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.attention.grid import workers
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.intrinsics import fma, reinterpret
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.recurrent.columns import sections
-from fnllm_kernels.recurrent.sheets import matrix_sheets
+from fnllm_kernels.recurrent.conv_state import ConvBlock
+from fnllm_kernels.recurrent.input_sections import sections
 from fnllm_kernels.recurrent.spec import L2_EPS, Recurrence, Rule, Weights
-from fnllm_kernels.recurrent.window import Patch
-from fnllm_kernels.recurrent.work import Run, Tasks, Work
+from fnllm_kernels.recurrent.state_layout import matrix_sheets
+from fnllm_kernels.recurrent.work_items import Run, Tasks, Work
 
 WARPGROUPS = 5  # The most that have registers enough. They take 64 decodes in one round.
 
@@ -35,7 +35,7 @@ def prepare(
     place: Int32[Array, "1"],
     work: Work,
     *,
-    tape: int,
+    max_drafts: int,
     spare: int,
     backend: Backend,
 ) -> Float32[Array, "rows conv_channels+decay_channels+heads"]:
@@ -43,10 +43,10 @@ def prepare(
 
     The gain is beta, or Mamba-2's step.
     """
-    rows = len(x) + len(work.runs) * tape + spare
+    rows = len(x) + len(work.runs) * max_drafts + spare
     columns = spec.conv_channels + spec.decay_channels + spec.heads
 
-    def body(x: Ref, weights: Any, place: Ref, pieces: Ref, out: Ref) -> None:
+    def body(x: Ref, weights: Ref, place: Ref, pieces: Ref, out: Ref) -> None:
         mosaic.await_inputs(backend)
         tasks = Tasks(pieces, sum(section.parts for section in sections(spec)))
         window = place[0] + matrix_sheets(spec, sheets.shape[1:], x.dtype)
@@ -54,11 +54,13 @@ def prepare(
         def visit(task: Array, _: Array) -> None:
             part, piece, *fields = tasks.look_up(task)
             run = Run(*fields)
-            locate = functools.partial(Patch, spec, tape, x, sheets, run.sheet + window, run, piece)
+            locate = functools.partial(
+                ConvBlock, spec, max_drafts, x, sheets, run.sheet + window, run, piece
+            )
             for section, treat in zip(sections(spec), TREATMENTS, strict=True):
                 if section.size:
-                    job = PrepareArgs(locate(section, part * section.width), weights, out, backend)
-                    pl.when((part >= 0) & (part < section.parts))(functools.partial(treat, job))
+                    args = PrepareArgs(locate(section, part * section.width), weights, out, backend)
+                    pl.when((part >= 0) & (part < section.parts))(functools.partial(treat, args))
                     part -= section.parts
 
         tasks.share_out(visit)
@@ -75,28 +77,28 @@ def prepare(
 
 
 class PrepareArgs(NamedTuple):
-    """A patch, with what it takes to treat it."""
+    """A `ConvBlock`, with what it takes to prepare it."""
 
-    patch: Patch
-    weights: Any
+    block: ConvBlock
+    weights: Ref
     out: Ref
     backend: Backend
 
     def keys(self) -> None:
-        self._convolve(None if self.patch.spec.rule is Rule.MAMBA2 else self._normalize)
+        self._convolve(None if self.block.spec.rule is Rule.MAMBA2 else self._normalize)
 
     def values(self) -> None:
         self._convolve(None)
 
     def decays(self) -> None:
-        patch, spec, log_rate = self.patch, self.patch.spec, self.weights["log_rate"]
-        bias = lanes.load(self.weights["step_bias"].at[patch.columns(0)], patch.layout)
+        block, spec, log_rate = self.block, self.block.spec, self.weights["log_rate"]
+        bias = lanes.load(self.weights["step_bias"].at[block.columns(0)], block.layout)
         if spec.rule is Rule.CHANNEL_DELTA:
-            heads = pl.ds(lax.div(patch.offset, spec.key_dim), self._by_head.shape[0])
+            heads = pl.ds(lax.div(block.offset, spec.key_dim), self._by_head.shape[0])
             layout = self._by_head.layout.reduce(1)
             rate = self._spread(jnp.exp(lanes.load(log_rate.at[heads], layout)))
         else:
-            rate = jnp.exp(lanes.load(log_rate.at[patch.columns(0)], patch.layout))
+            rate = jnp.exp(lanes.load(log_rate.at[block.columns(0)], block.layout))
 
         def visit(i: Array, raw: Vector) -> None:
             step = _softplus(raw + bias)
@@ -104,49 +106,49 @@ class PrepareArgs(NamedTuple):
             if spec.rule is Rule.MAMBA2:
                 self._put(i, step, shift=spec.heads)
 
-        patch.sweep(1, visit)
+        block.sweep(1, visit)
 
     def betas(self) -> None:
-        self.patch.sweep(1, lambda i, raw: self._put(i, lax.logistic(raw)))
+        self.block.sweep(1, lambda i, raw: self._put(i, lax.logistic(raw)))
 
     def _convolve(self, finish: Callable[[Vector], Vector] | None) -> None:
-        patch, conv = self.patch, self.weights["conv"]
-        columns = patch.columns(patch.section.start)
-        taps = [lanes.load(conv.at[i, columns], patch.layout) for i in range(conv.shape[0])]
-        bias = jnp.zeros(patch.section.width, jnp.float32)
+        block, conv = self.block, self.weights["conv"]
+        columns = block.columns(block.section.start)
+        taps = [lanes.load(conv.at[i, columns], block.layout) for i in range(conv.shape[0])]
+        bias = jnp.zeros(block.section.width, jnp.float32)
         if "conv_bias" in self.weights:
-            bias = lanes.load(self.weights["conv_bias"].at[columns], patch.layout)
+            bias = lanes.load(self.weights["conv_bias"].at[columns], block.layout)
 
         def visit(i: Array, *rows: Vector) -> None:
             x = bias
             for tap, row in zip(taps, rows, strict=True):
-                x = fma(tap, row, x, patch.layout, self.backend)
+                x = fma(tap, row, x, block.layout, self.backend)
             x /= 1 + jnp.exp(-x)
             self._put(i, finish(x) if finish else x)
 
-        patch.sweep(len(taps), visit)
+        block.sweep(len(taps), visit)
 
     def _normalize(self, x: Vector) -> Vector:
         # A share of epsilon goes with each square, which leaves the sum no product to fuse.
-        layout, eps = self.patch.layout, jnp.full(x.shape, L2_EPS / self.patch.spec.key_dim)
+        layout, eps = self.block.layout, jnp.full(x.shape, L2_EPS / self.block.spec.key_dim)
         squares = fma(x, x, eps, layout, self.backend)
         totals = reinterpret(squares, layout, self._by_head, self.backend).sum(axis=1)
         return x * self._spread(lax.rsqrt(totals))
 
     def _put(self, i: Array, value: Vector, shift: int = 0) -> None:
-        patch = self.patch
-        columns = patch.columns(patch.section.start + shift)
-        mosaic.store(self.out.at[patch.run.row + i, columns], value)
+        block = self.block
+        columns = block.columns(block.section.start + shift)
+        mosaic.store(self.out.at[block.run.row + i, columns], value)
 
     @property
     def _by_head(self) -> Any:
-        """The patch's registers as a matrix with a head in each row. One warp holds a row."""
-        shape = self.patch.section.width // self.patch.spec.key_dim, self.patch.spec.key_dim
+        """The block's registers as a matrix with a head in each row. One warp holds a row."""
+        shape = self.block.section.width // self.block.spec.key_dim, self.block.spec.key_dim
         return plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=lanes.matrix_layout(*shape))
 
     def _spread(self, x: Float32[Array, " heads"]) -> Vector:
-        patch, heads = self.patch, self._by_head
-        flat = plgpu.ShapeDtypeStruct((patch.section.width,), jnp.float32, layout=patch.layout)
+        block, heads = self.block, self._by_head
+        flat = plgpu.ShapeDtypeStruct((block.section.width,), jnp.float32, layout=block.layout)
         matrix = plgpu.layout_cast(lax.broadcast_in_dim(x, heads.shape, [0]), heads.layout)
         return reinterpret(matrix, heads.layout, flat, self.backend)
 

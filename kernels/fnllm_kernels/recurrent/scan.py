@@ -9,14 +9,14 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
 from fnllm_kernels import intrinsics, lanes, mosaic
-from fnllm_kernels.attention.device import workers
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.attention.grid import workers
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.recurrent import tile as tiles
-from fnllm_kernels.recurrent.feed import STAGES, Feed, feed_buffers
+from fnllm_kernels.recurrent import state_tile as tiles
+from fnllm_kernels.recurrent.prefetch import STAGES, Prefetcher, prefetch_buffers
 from fnllm_kernels.recurrent.spec import Recurrence, Rule
-from fnllm_kernels.recurrent.tile import VALUES, Tile
-from fnllm_kernels.recurrent.work import Run, Tasks, Work
+from fnllm_kernels.recurrent.state_tile import VALUES, Tile
+from fnllm_kernels.recurrent.work_items import Run, Tasks, Work
 
 AHEAD = 256  # Each task asks the L2 cache for the tile of the task this much later.
 
@@ -71,9 +71,9 @@ def scan(
                 for strip in later:
                     intrinsics.prefetch(strip, backend)
 
-            feed = Feed(spec, prepared, run, tile, geometry.unroll, *buffers)
-            skip = None if skips is None else skips[feed.head].astype(jnp.float32)
-            _walk(feed, places, skip, out, geometry.unroll, backend)
+            prefetcher = Prefetcher(spec, prepared, run, tile, geometry.unroll, *buffers)
+            skip = None if skips is None else skips[prefetcher.head].astype(jnp.float32)
+            _run_through_inputs(prefetcher, places, skip, out, geometry.unroll, backend)
 
         tasks.share_out(visit, long_runs[0])
 
@@ -84,26 +84,33 @@ def scan(
         out_type=jax.ShapeDtypeStruct((tokens, spec.heads * spec.value_dim), jnp.bfloat16),
         grid=workers(geometry.blocks, backend),
         warpgroups=geometry.warpgroups,
-        scratch=feed_buffers(spec, geometry.warpgroups, geometry.chunk),
+        scratch=prefetch_buffers(spec, geometry.warpgroups, geometry.chunk),
         reduction_scratch_bytes=0,
-        unsafe_no_auto_barriers=True,  # Lanes share only the feed, which has its own.
+        unsafe_no_auto_barriers=True,  # Lanes share only the prefetcher, which has its own.
     )(prepared, skips, place, work.runs, work.long_runs)
 
 
-def _walk(
-    feed: Feed, places: list[Ref], skip: Array | None, out: Ref, unroll: int, backend: Backend
+def _run_through_inputs(
+    prefetcher: Prefetcher,
+    places: list[Ref],
+    skip: Array | None,
+    out: Ref,
+    unroll: int,
+    backend: Backend,
 ) -> None:
-    run, (kept, chunks) = feed.run, feed.counts()
+    run, (kept, chunks) = prefetcher.run, prefetcher.counts()
 
     def take_chunk(chunk: Array, tile: Tile) -> Tile:
-        start, size = feed.span(chunk)
+        start, size = prefetcher.span(chunk)
 
         def advance(i: Array, tile: Tile) -> tuple[Tile, Array]:
-            return tiles.advance(feed.spec.rule, tile, feed.token(chunk, i), skip, backend)
+            return tiles.advance(
+                prefetcher.spec.rule, tile, prefetcher.token(chunk, i), skip, backend
+            )
 
         def emit(i: Array, y: Array) -> None:
             token = run.token + start + i - run.replay
-            lanes.store(out.at[token, pl.ds(feed.tile * VALUES, VALUES)], y)
+            lanes.store(out.at[token, pl.ds(prefetcher.tile * VALUES, VALUES)], y)
 
         def take_several(trip: Array, tile: Tile) -> Tile:
             outputs = []
@@ -119,17 +126,17 @@ def _walk(
             pl.when(start + i >= run.replay)(lambda: emit(i, y))
             return tile
 
-        feed.wait(chunk)
+        prefetcher.wait(chunk)
         done: Array | int = 0
         if unroll > 1:
             trips = jnp.where(start >= run.replay, lax.div(size, unroll), 0)
             tile, done = lax.fori_loop(0, trips, take_several, tile), trips * unroll
         tile = lax.fori_loop(done, size, take_one, tile)
-        feed.fetch(chunk + STAGES)
+        prefetcher.fetch(chunk + STAGES)
         pl.when(chunk == kept - 1)(lambda: tiles.store(places, tile, backend))
         return tile
 
-    pl.loop(0, jnp.minimum(chunks, STAGES))(feed.fetch)
+    pl.loop(0, jnp.minimum(chunks, STAGES))(prefetcher.fetch)
     lax.fori_loop(0, chunks, take_chunk, tiles.load(places, run.fresh != 0, backend))
 
 

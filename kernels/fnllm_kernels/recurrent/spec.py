@@ -50,11 +50,11 @@ class Recurrence:
         return self.conv_width - 1
 
 
-class Turns(NamedTuple):
+class RecurrentRuns(NamedTuple):
     """Runs of consecutive tokens, one per sequence, packed end to end. Any run may be empty.
 
-    A run takes `replay` inputs from its tape and then `size` tokens. The first `keep` of all those
-    go into the stored state, and the rest become the new tape.
+    A run takes `replay` inputs from its draft buffer and then `size` tokens. The first `keep` of
+    all those go into the stored state. The rest, unverified drafts, become the new draft buffer.
     """
 
     sheet: Int32[Array, " runs"]  # The first sheet of the sequence's state page.

@@ -1,15 +1,14 @@
 """What lies between the QKV product and attention: QK norm, RoPE and the write to the arena."""
 
-from typing import Any
-
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.backend import Backend
+from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Kernel
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.rotary import portable
 from fnllm_kernels.rotary.portable import rotate, rotate_latent
 
 __all__ = ["rotate", "rotate_and_store", "rotate_and_store_latent", "rotate_latent"]
+
+KERNEL = Kernel(__name__, {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER})
 
 
 def rotate_and_store(
@@ -34,13 +33,9 @@ def rotate_and_store(
     the head is left as it is. The `spare_heads` after the values are ignored. Rows from `live` on
     store nothing; their queries are unspecified. In an FP8 arena, what is too large becomes ±448.
     """
-    options: dict[str, Any] = {"eps": eps, "scale_offset": scale_offset}
-    args = qk_scale, cos_sin, arena, layer, sheet, offset, live
-    if backend is Backend.PORTABLE:
-        return portable.rotate_and_store(qkv[:, : qkv.shape[1] - spare_heads], *args, **options)
-    from fnllm_kernels.rotary import pallas
-
-    return pallas.rotate_and_store(qkv, *args, **options, spare_heads=spare_heads, backend=backend)
+    args = qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live
+    options = {"eps": eps, "scale_offset": scale_offset, "spare_heads": spare_heads}
+    return KERNEL.get("rotate_and_store", backend)(*args, **options)
 
 
 def rotate_and_store_latent(
@@ -65,8 +60,4 @@ def rotate_and_store_latent(
     if arena.shape[1:3] != (1, 1) or not len(scale) < arena.shape[-1] <= projected.shape[1]:
         raise ValueError(f"An arena of shape {arena.shape} holds no latent of {len(scale)}.")
     args = q, projected, scale, cos_sin, arena, layer, sheet, offset, live
-    if backend is Backend.PORTABLE:
-        return portable.rotate_and_store_latent(*args, eps=eps)
-    from fnllm_kernels.rotary import latent
-
-    return latent.rotate_and_store(*args, eps=eps, backend=backend)
+    return KERNEL.get("rotate_and_store_latent", backend)(*args, eps=eps)

@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
+from fnllm_kernels.fixed_order import map_rows, round_to
 from fnllm_kernels.norm.portable import rms_norm
 from fnllm_kernels.paging import Arena, to_stored
-from fnllm_kernels.rows import map_rows, round_to
 
 Heads = Float[Array, "tokens heads head_dim"]
 
 
 def rotate_and_store(
-    qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
+    qkv: Float[Array, "tokens heads+2*kv_heads+spare_heads head_dim"],
     qk_scale: Float[Array, "2 head_dim"] | None,
     cos_sin: Float32[Array, "tokens 2 pairs"] | None,
     arena: Arena,
@@ -22,7 +22,9 @@ def rotate_and_store(
     *,
     eps: float,
     scale_offset: float,
+    spare_heads: int,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
+    qkv = qkv[:, : qkv.shape[1] - spare_heads]
     q, k, v = rotate(qkv, qk_scale, cos_sin, arena.shape[2], live, eps, scale_offset)
     return q, _store(jnp.stack([k, v], axis=1), arena, layer, sheet, offset, live)
 

@@ -1,0 +1,180 @@
+"""Runs a plan's batch through the model, and through the draft model if there is one."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32, PyTree
+
+from fnllm.arrays import OUT_OF_RANGE, arange, count, segment_ids, zeros
+from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
+from fnllm.models import kv_layout, transformer
+from fnllm.models.layers import recurrent
+from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
+from fnllm.models.layers.layer import ResidualState
+from fnllm.models.transformer import BatchMetadata, Jit, no_jit
+from fnllm.models.weight_spec import Weights
+from fnllm.scheduler.plan import Batch
+from fnllm_kernels import Ragged, RecurrentRuns
+
+TARGET, DRAFT = 0, 1  # The models, in the order of their layouts.
+
+Forward = Callable[[Weights, DeviceState, Batch], tuple[DeviceState, HiddenStates, HiddenStates]]
+
+
+def build_forward(
+    config: DeviceConfig, tokens: int, decoding: bool = False, jit: Jit = no_jit
+) -> Forward:
+    """A function that computes a batch, padded to `tokens`, without the rows that have finished.
+
+    It returns the states to `sample` from, of each run's last certain token and then its drafts,
+    and those of every token, for `score`.
+    """
+    models = [
+        (
+            which,
+            jit(functools.partial(_begin, config, which, tokens, decoding), donate=(1,)),
+            transformer.bind_layers(layout, config.backend, jit),
+        )
+        for which, layout in reversed(list(enumerate(config.model_layouts)))
+    ]
+    end = jit(functools.partial(_end, config))
+
+    def forward(
+        weights: Weights, device: DeviceState, batch: Batch
+    ) -> tuple[DeviceState, HiddenStates, HiddenStates]:
+        for which, begin, layers in models:
+            device, runs, metadata, state = begin(weights, device, batch)
+            args = weights_of(which, weights), device.tables, metadata, device.arena, state
+            arena, state = transformer.run_layers(layers, *args)
+            device = device._replace(arena=arena)
+        drafter, last, every = end(weights, device, runs, state)
+        return device._replace(drafter=drafter), last, every
+
+    return forward
+
+
+def run_model(
+    config: DeviceConfig,
+    which: int,
+    weights: Weights,
+    device: DeviceState,
+    batch: ForwardBatch,
+    tokens: int,
+) -> tuple[DeviceState, Hidden]:
+    """One model alone, on runs of the caller's choice. It returns every token's hidden state."""
+    layout, own = config.model_layouts[which], weights_of(which, weights)
+    metadata, state = _embed(config, which, weights, device, batch, tokens)
+    layers = transformer.bind_layers(layout, config.backend)
+    arena, state = transformer.run_layers(layers, own, device.tables, metadata, device.arena, state)
+    hidden = transformer.final_norm(layout.model, config.backend, own, metadata.live, state)
+    return device._replace(arena=arena), hidden
+
+
+def add_pages(device: DeviceState, batch: Batch) -> DeviceState:
+    grown = [
+        table.at[batch.page_row, batch.page_place].set(sheets, mode="drop")
+        for table, sheets in zip(device.tables, batch.page_sheets, strict=False)
+    ]
+    return device._replace(tables=(*grown, *device.tables[len(grown) :]))
+
+
+def live_rows(
+    device: DeviceState, batch: Batch, runs: int
+) -> tuple[Int32[Array, " runs"], Bool[Array, " runs"]]:
+    """The rows of the first `runs` runs, with 0 for padding, and which have work."""
+    row = jnp.where(batch.row == OUT_OF_RANGE, 0, batch.row)[:runs]
+    return row, (batch.size[:runs] > 0) & ~device.sequences.done[row]
+
+
+def sample_positions(
+    config: DeviceConfig, device: DeviceState, runs: Ragged, n: int
+) -> tuple[Int32[Array, " runs"], Int32[Array, " n"], Int32[Array, " n"]]:
+    """Each run's drafts, and for `n` samples their run and the drafts that come before them."""
+    if not config.speculation:
+        return zeros(n), arange(n), zeros(n)
+    drafts = (runs.size > 0) * device.sequences.drafts[runs.row]
+    run, place = segment_ids(1 + drafts, n)
+    return drafts, run, place * (run < len(drafts))
+
+
+def commit_drafts(
+    config: DeviceConfig, weights: Weights, device: DeviceState, accepted: Int32[Array, " rows"]
+) -> DeviceState:
+    """Advances each row's stored recurrent state by so many of its last drafts."""
+    arena = device.arena
+    for which, layout in enumerate(config.model_layouts):
+        view, tables = kv_layout.view(layout.sheet_shape, arena, device.tables)
+        runs = RecurrentRuns(
+            tables[-1][:, 0], jnp.zeros(len(accepted), bool), accepted, 0 * accepted, accepted
+        )
+        caches = (x.mixer.cache for x in layout.model.layers)
+        layers = zip(caches, weights_of(which, weights)["layers"], layout.layer_slots, strict=True)
+        states = [
+            (x.recurrence, own, at.offset) for x, own, at in layers if isinstance(x, StateCacheSpec)
+        ]
+        view = recurrent.commit_drafts(states, view, runs, layout.max_drafts, config.backend)
+        arena = view.reshape(arena.shape)
+    return device._replace(arena=arena)
+
+
+def weights_of(which: int, weights: Weights) -> Weights:
+    return weights["draft"] if which == DRAFT else weights
+
+
+def without_draft(weights: Weights) -> Weights:
+    return {name: x for name, x in weights.items() if name != "draft"}
+
+
+def _begin(
+    config: DeviceConfig,
+    which: int,
+    tokens: int,
+    decoding: bool,
+    weights: Weights,
+    device: DeviceState,
+    batch: Batch,
+) -> tuple[DeviceState, Ragged, BatchMetadata, ResidualState]:
+    if which == len(config.model_layouts) - 1:  # The first to run.
+        device = add_pages(device, batch)
+    sequences, (row, live) = device.sequences, live_rows(device, batch, tokens)
+    certain, drafts = live * (batch.size - batch.drafts)[:tokens], live * sequences.drafts[row]
+    # A draft model that has just drafted has replayed already.
+    replay = live * sequences.accepted[row] * ((which == TARGET) | (drafts == 0))
+    runs = Ragged(row, sequences.computed[row], certain + drafts)
+    lora_slot = batch.slot[:tokens] if which == TARGET else None
+    own = ForwardBatch(
+        runs, replay, replay + certain, lora_slot, sequences.source_length[row], decoding
+    )
+    return device, runs, *_embed(config, which, weights, device, own, tokens)
+
+
+def _embed(
+    config: DeviceConfig,
+    which: int,
+    weights: Weights,
+    device: DeviceState,
+    batch: ForwardBatch,
+    tokens: int,
+) -> tuple[BatchMetadata, ResidualState]:
+    flat = transformer.flatten(batch.runs, tokens)
+    model = config.model_layouts[which], config.backend, weights_of(which, weights)
+    ids = device.sequences.tokens[flat.row, flat.position]
+    return transformer.embed(
+        *model, device.arena, device.tables, device.rope_tables[which], batch, ids
+    )
+
+
+def _end(
+    config: DeviceConfig, weights: Weights, device: DeviceState, runs: Ragged, state: ResidualState
+) -> tuple[PyTree, HiddenStates, HiddenStates]:
+    states = transformer.final_norm(config.model, config.backend, weights, count(runs.size), state)
+    rows, every = config.sampled_rows(len(runs.row), len(states)), HiddenStates(runs, states)
+    drafts, run, place = sample_positions(config, device, runs, rows)
+    last_certain = jnp.cumsum(runs.size) - drafts - 1
+    drafter = (
+        config.speculation.drafter.observe(config, weights, device, every)
+        if config.speculation
+        else ()
+    )
+    return drafter, HiddenStates(runs, states[last_certain[run] + place]), every

@@ -1,0 +1,39 @@
+"""Qwen3, dense and with experts."""
+
+from collections.abc import Mapping
+
+from fnllm.fields import boolean, integer
+from fnllm.models import hf_config, weight_map
+from fnllm.models.hf_config import HfConfig, size
+from fnllm.models.layers.experts import Experts
+from fnllm.models.registry import Family, register_family
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+
+
+def _dense(config: HfConfig, experts: Mapping[int, Experts] = {}) -> Model:
+    return hf_config.decoder(
+        config,
+        hf_config.attention(config, bias=config.attention_bias, qk_norm=hf_config.norm(config)),
+        lambda layer: experts.get(layer) or hf_config.mlp(config),
+        window=config.sliding_window,
+    )
+
+
+def _with_experts(config: HfConfig) -> Model:
+    if integer(0)("num_experts", config.num_experts) == 0:
+        return _dense(config)
+    experts = hf_config.experts(config, normalized=boolean("norm_topk_prob", config.norm_topk_prob))
+    step = size(config, "decoder_sparse_step")
+    sparse = set(range(step - 1, size(config, "num_hidden_layers"), step)) - set(
+        config.mlp_only_layers
+    )
+    return _dense(config, dict.fromkeys(sparse, experts))
+
+
+def _weight_map(model: Model) -> Weights:
+    return weight_map.decoder(model, {Experts: weight_map.experts})
+
+
+register_family("qwen3", Family(_dense))
+register_family("qwen3_moe", Family(_with_experts, _weight_map))

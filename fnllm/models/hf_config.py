@@ -1,0 +1,169 @@
+"""Reads the fields of a Hugging Face config that most families have."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from fnllm.errors import InputError
+from fnllm.fields import boolean, integer, number, one_of
+from fnllm.models import rope
+from fnllm.models.layers.attention import Attention
+from fnllm.models.layers.base import FeedForward, Mixer
+from fnllm.models.layers.experts import Experts
+from fnllm.models.layers.layer import Layer
+from fnllm.models.layers.mlp import GatedMlp
+from fnllm.models.layers.norm import RmsNorm
+from fnllm.models.spec import Model
+from fnllm_kernels import Activation, Recurrence, Routing, Rule
+
+HfConfig = Any  # A `transformers.PreTrainedConfig`, which has filled in the family's defaults.
+
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+MOST_EXPERTS, MOST_CHOSEN = 4096, 64  # Routing is unrolled over those chosen.
+
+_SIZES = (
+    *("vocab_size", "hidden_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
+)
+_ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU_TANH}
+_OLD_NAMES = {"attention": FULL, "mamba": RECURRENT}
+
+positive = number(1e-6, 1e12)
+
+
+def decoder(
+    config: HfConfig,
+    attention: Callable[[str], Mixer],
+    feed_forward: Callable[[int], FeedForward],
+    *,
+    window: int | None = None,
+    recurrent: Mixer | None = None,
+    norm_offset: float = 0.0,
+    norm_placement: Literal["pre", "sandwich"] = "pre",
+    update_gain: float = 1.0,
+) -> Model:
+    """A decoder-only model.
+
+    Args:
+      attention: Gives the mixer of a type of layer, `FULL` or `SLIDING`.
+      feed_forward: Gives the block of a layer, by its index.
+      window: If the config lists no types of layers, a window makes all of them `SLIDING`.
+      recurrent: The mixer of the layers without attention.
+    """
+    for name in _SIZES:
+        size(config, name)
+    kinds = _layer_types(config, window, hybrid=recurrent is not None)
+    mixers = {
+        x: recurrent if recurrent and x == RECURRENT else attention(x) for x in dict.fromkeys(kinds)
+    }
+    own = norm(config, norm_offset), norm_placement, update_gain
+    return Model(
+        family=config.model_type,
+        vocab_size=config.vocab_size,
+        width=config.hidden_size,
+        layers=tuple(Layer(mixers[x], feed_forward(i), *own) for i, x in enumerate(kinds)),
+        tied_head=boolean("tie_word_embeddings", config.tie_word_embeddings),
+        context_length=max(_context_length(config, x) for x in mixers if x != RECURRENT),
+    )
+
+
+def attention(
+    config: HfConfig,
+    *,
+    bias: bool = False,
+    rotary: Literal["whole", "partial", "none"] = "whole",
+    rope_types: Mapping[str, rope.Scaling] = {},
+    **fields: Any,
+) -> Callable[[str], Attention]:
+    """The attention of each type of layer. `fields` are further ones of `Attention`."""
+
+    def of_type(layer_type: str) -> Attention:
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        if heads % kv_heads:
+            raise InputError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        parameters, rotation = rope_parameters(config, layer_type), None
+        if rotary != "none":
+            rotation = rope.from_parameters(parameters, head_dim, rotary == "partial", rope_types)
+        window = size(config, "sliding_window") if layer_type == SLIDING else None
+        own: dict[str, Any] = {"qkv_bias": bias, "out_bias": bias, **fields}
+        return Attention(heads, kv_heads, head_dim, rotation, window=window, **own)
+
+    return of_type
+
+
+def mlp(
+    config: HfConfig, width: str = "intermediate_size", act: str = "hidden_act", bias: bool = False
+) -> GatedMlp:
+    return GatedMlp(size(config, width), bias, activation(config, act))
+
+
+def experts(
+    config: HfConfig,
+    count: str = "num_experts",
+    width: str = "moe_intermediate_size",
+    shared: GatedMlp | None = None,
+    **routing: Any,
+) -> Experts:
+    """`routing` has further fields of `Routing`."""
+    total = integer(1, MOST_EXPERTS)(count, getattr(config, count))
+    eligible = total // routing.get("groups", 1) * routing.get("kept_groups", 1)
+    most = min(eligible, MOST_CHOSEN)
+    own = Routing(
+        total, integer(1, most)("num_experts_per_tok", config.num_experts_per_tok), **routing
+    )
+    return Experts(own, size(config, width), total, shared, activation(config))
+
+
+def recurrence(config: HfConfig, rule: Rule, heads: str, groups: str, *others: str) -> Recurrence:
+    """Takes the names of the fields that hold a `Recurrence`'s sizes."""
+    sizes = Recurrence(rule, *(size(config, name) for name in (heads, groups, *others)))
+    if sizes.heads % sizes.groups:
+        raise InputError(f"{groups} ({sizes.groups}) must divide {heads} ({sizes.heads})")
+    return sizes
+
+
+def norm(config: HfConfig, offset: float = 0.0) -> RmsNorm:
+    return RmsNorm(number(0, 1)("rms_norm_eps", config.rms_norm_eps), offset)
+
+
+def size(config: HfConfig, name: str) -> int:
+    return integer(1)(name, getattr(config, name))
+
+
+def activation(config: HfConfig, field: str = "hidden_act") -> Activation:
+    return _ACTIVATIONS[one_of(*_ACTIVATIONS)(field, getattr(config, field))]
+
+
+def require(config: HfConfig, **choices: list[object]) -> None:
+    """Each field must be unset, or one of its choices."""
+    for name, allowed in choices.items():
+        if getattr(config, name, None) is not None:
+            one_of(*allowed)(name, getattr(config, name))
+
+
+def rope_parameters(config: HfConfig, layer_type: str = FULL) -> rope.Parameters:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return parameters.get(layer_type, parameters)
+
+
+def _layer_types(config: HfConfig, window: int | None, hybrid: bool) -> list[str]:
+    count = config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or [FULL if window is None else SLIDING] * count
+    kinds = [_OLD_NAMES.get(kind, kind) for kind in kinds]
+    if others := set(kinds) - {FULL, RECURRENT if hybrid else SLIDING}:
+        raise InputError(f"layers of type {min(others)!r} are not supported")
+    if SLIDING in kinds and window is None:
+        raise InputError(f"layer_types has {SLIDING!r}, but the model has no sliding_window")
+    if len(kinds) != count:
+        raise InputError(f"layer_types lists {len(kinds)} layers, but num_hidden_layers is {count}")
+    if set(kinds) == {RECURRENT}:
+        raise InputError("a model with no attention layer is not supported")
+    return kinds
+
+
+def _context_length(config: HfConfig, layer_type: str) -> int:
+    stated, rotary = config.max_position_embeddings, rope_parameters(config, layer_type)
+    if rotary.get("rope_type") != "yarn":
+        return stated
+    # Qwen's instructions for long contexts add YaRN and leave the stated maximum alone.
+    return max(stated, int(rotary["original_max_position_embeddings"] * rotary["factor"]))

@@ -1,0 +1,113 @@
+"""Where in the arena each layer keeps its keys and values, or its state."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.typing import DTypeLike
+
+import fnllm_kernels as kernels
+from fnllm.arrays import ceil_div
+from fnllm.cache.layout import Layout
+from fnllm.errors import InputError
+from fnllm.models.layers.base import KvCacheSpec
+from fnllm.models.spec import Model
+from fnllm_kernels.paging import Arena, Tables
+
+CROSS = -1  # The pool of cross attention's keys and values.
+
+
+class LayerSlot(NamedTuple):
+    pool: int
+    offset: int  # Of the layer's first sheet within a page.
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelLayout:
+    """A model in the arena, which it sees as cut into sheets of its own shape."""
+
+    model: Model
+    sheet_shape: tuple[int, ...]
+    layer_slots: tuple[LayerSlot, ...]
+    max_drafts: int  # Whose inputs a recurrent layer can keep.
+
+    @property
+    def encoder(self) -> "ModelLayout":
+        """An encoder's layer needs its keys and values only while it runs.
+
+        So each in turn borrows the first sheet of the cross pages, which are filled after the last.
+        """
+        encoder = self.model.encoder
+        assert encoder
+        slots = (LayerSlot(CROSS, 0),) * len(encoder.layers)
+        return dataclasses.replace(self, model=encoder, layer_slots=slots)
+
+
+def view(
+    sheet_shape: tuple[int, ...], arena: Arena, tables: tuple[Tables, ...]
+) -> tuple[Arena, tuple[Tables, ...]]:
+    """The same memory in sheets of another shape, and the same pages by their numbers there."""
+    theirs, ours = math.prod(arena.shape[1:]), math.prod(sheet_shape)
+    grain = math.lcm(theirs, ours)
+    if ours != theirs:
+        tables = tuple(x // (grain // theirs) * (grain // ours) for x in tables)
+    return arena.reshape(-1, *sheet_shape), tables
+
+
+def arrange(
+    models: Sequence[Model],
+    page_size: int,
+    dtype: DTypeLike,
+    max_drafts: int = 0,
+    fp8: bool = False,
+) -> tuple[Layout, tuple[ModelLayout, ...]]:
+    """A pool for each window in the order that layers have them, and then one for states.
+
+    The arena has the first model's sheets. A draft model's layers follow in the same pages, so they
+    are cached, copied and moved with them.
+
+    An encoder-decoder has a cross pool too, where a layer has the same offset as in its own.
+    """
+    caches = [[x.mixer.cache for x in model.layers] for model in models]
+    paged = [[x for x in own if isinstance(x, KvCacheSpec)] for own in caches]
+    cross = any(model.encoder for model in models)
+    if cross and len(models) > 1:
+        raise InputError("with draft_model, neither model can be an encoder-decoder")
+    if fp8 and cross:
+        raise InputError("kv_cache_dtype fp8 is not supported for an encoder-decoder model")
+    if fp8 and paged != caches:
+        raise InputError(
+            "kv_cache_dtype fp8 is not supported with recurrent layers, whose float32 state lies "
+            "in the same arena"
+        )
+    if any(len({x.sheet_shape(page_size) for x in own}) != 1 for own in paged):
+        raise InputError("a model needs attention layers, whose keys and values have one shape")
+    windows = tuple(dict.fromkeys(x.window for own in paged for x in own))
+    shapes = [x.sheet_shape(page_size) for x, *_ in paged]
+    grain = math.lcm(*map(math.prod, shapes))
+    ends, layouts = [0] * (len(windows) + 1), []  # In elements.
+    for model, own, shape in zip(models, caches, shapes, strict=True):
+        slots, size = [], math.prod(shape)
+        for cache in own:
+            if isinstance(cache, KvCacheSpec):
+                pool, sheets = windows.index(cache.window), 1
+            else:
+                pool = len(windows)
+                sheets = kernels.state_sheets(cache.recurrence, max_drafts, shape, dtype)
+            slots.append(LayerSlot(pool, ends[pool] // size))
+            ends[pool] += sheets * size
+        ends = [_round_up(end, grain) for end in ends]
+        layouts.append(ModelLayout(model, shape, tuple(slots), max_drafts))
+    *depths, state = (end // math.prod(shapes[0]) for end in ends)
+    if state:  # A little padding makes a unit one state, where it could be many.
+        depths.append(_round_up(state, math.lcm(*depths)))
+    if cross:
+        depths.append(len(models[0].layers))
+    parts, kv_heads, _, head_dim = shapes[0]
+    layout = Layout(tuple(depths), kv_heads, head_dim, page_size, windows, cross, parts, fp8)
+    return layout, tuple(layouts)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple

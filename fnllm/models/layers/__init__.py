@@ -1,0 +1,1 @@
+"""The specs that a model is built from. Each describes its weights, cache, cost and arithmetic."""

@@ -1,0 +1,134 @@
+"""The interface of a layer's blocks, and what they are told about the batch."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, Self
+
+from flax import struct
+from jaxtyping import Array, Float, Float32, Int32, PyTree
+
+import fnllm_kernels as kernels
+from fnllm.arrays import Int
+from fnllm.models import mesh
+from fnllm.models.rope import Rope
+from fnllm.models.weight_spec import Weights
+from fnllm_kernels import Backend, Ragged, Recurrence
+from fnllm_kernels.paging import Arena, Tables
+
+Hidden = Float[Array, "tokens width"]
+
+
+class KvCacheSpec(NamedTuple):
+    """What an attention layer keeps for each token."""
+
+    parts: int  # Keys and values, or 1 for a latent.
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+
+    def sheet_shape(self, page_size: int) -> tuple[int, ...]:
+        return self.parts, self.kv_heads, page_size, self.head_dim
+
+
+class StateCacheSpec(NamedTuple):
+    """What a recurrent layer keeps for a whole prefix."""
+
+    recurrence: Recurrence
+
+
+class Cost(NamedTuple):
+    """What the memory planner and the simulator need to know of a block, besides its weights."""
+
+    activation_width: int = 0  # Half the elements that a token has at the block's widest.
+    scratch_words: int = 0  # Whatever the number of tokens.
+    flops_per_key: int = 0  # For one query, over all the heads.
+    expert_parameters: int = 0
+    idle_parameters: int = 0  # Those of the experts that a token is not sent to.
+    tokens_for_all_experts: int = 1  # The fewest that can reach every expert.
+
+
+@struct.dataclass
+class ForwardBatch:
+    """The runs of tokens in a forward pass. `RecurrentRuns` explains `replay` and `keep`."""
+
+    runs: Ragged
+    replay: Int32[Array, " runs"]
+    keep: Int32[Array, " runs"]
+    lora_slot: Int32[Array, " runs"] | None = None
+    source_length: Int32[Array, " runs"] | None = None  # Of the encoder's input.
+    # Whether to favour runs of one token. It changes no bit.
+    decoding: bool = struct.field(pytree_node=False, default=False)
+
+
+# From a batch, its padded number of tokens and the KV cache to the work items of a mixer's kernel.
+Planner = Callable[[ForwardBatch, int, Arena, tuple[Tables, ...], Backend], PyTree]
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockContext:
+    """What one block needs besides its weights. Without a KV cache, most of it is None."""
+
+    backend: Backend
+    devices: int
+    max_drafts: int  # That a recurrent state has room for.
+    live: Int  # How many tokens are real.
+    lora_slot: Int32[Array, " tokens"] | None  # Past the last slot is no adapter.
+    cos_sin: Float32[Array, "tokens 2 pairs"] | None
+    score_bias: Float32[Array, "distances heads"] | None
+    plan: PyTree  # From the mixer's `planner`.
+    table: Tables
+    layer_offset: Int  # Of the layer's first sheet within a page.
+    token_sheet: Int32[Array, " tokens"]  # The first sheet of each token's page,
+    token_offset: Int32[Array, " tokens"]  # and the token's place in that page.
+
+    @property
+    def slot_mapping(self) -> tuple[Int, Int32[Array, " tokens"], Int32[Array, " tokens"]]:
+        """Where the tokens' keys and values go."""
+        return self.layer_offset, self.token_sheet, self.token_offset
+
+    def linear(self, x: Hidden, weights: Weights) -> Hidden:
+        """`weights` are a matrix, and perhaps a bias and LoRA slots."""
+        return kernels.matmul(
+            x, **weights, slot=self.lora_slot, dtype=x.dtype, live=self.live, backend=self.backend
+        )
+
+    def project_out(self, x: Float[Array, "tokens ..."], weights: Weights) -> Hidden:
+        """A row-parallel linear layer over all of a token's heads."""
+        return mesh.all_reduce(self.linear(x.reshape(len(x), -1), weights), self.devices)
+
+
+class Block(Protocol):
+    """A frozen, hashable spec. `width` is that of the residual stream."""
+
+    def weights(self, width: int, devices: int) -> Weights:
+        """A `WeightSpec` for each weight, partitioned among so many devices."""
+
+    def shard(self, devices: int) -> Self:
+        """The block that one of the devices runs. It raises if they cannot share this one."""
+
+    def cost(self, width: int) -> Cost: ...
+
+
+class Mixer(Block, Protocol):
+    """The block that looks at other tokens: attention, or a recurrence."""
+
+    @property
+    def cache(self) -> KvCacheSpec | StateCacheSpec: ...
+
+    @property
+    def rope(self) -> Rope | None: ...
+
+    @property
+    def planner(self) -> Planner:
+        """Runs once in a forward pass, for all the layers whose planners are equal."""
+
+    def apply(
+        self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden
+    ) -> tuple[Arena, Hidden]:
+        """On `Backend.DIFFERENTIABLE`, `x` is one whole sequence and there is no arena."""
+
+
+class FeedForward(Block, Protocol):
+    """The block that takes each token alone."""
+
+    def apply(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden: ...

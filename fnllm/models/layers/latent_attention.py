@@ -1,0 +1,113 @@
+"""Multi-head latent attention (MLA), with the key and value matrices absorbed."""
+
+import dataclasses
+from typing import Self
+
+import jax.numpy as jnp
+
+import fnllm_kernels as kernels
+from fnllm.models.layers.attention import AttentionPlanner
+from fnllm.models.layers.base import BlockContext, Cost, Hidden, KvCacheSpec
+from fnllm.models.layers.norm import RmsNorm
+from fnllm.models.partition import Partition, by_heads, heads_per_device
+from fnllm.models.rope import Rope
+from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
+from fnllm_kernels import Backend
+from fnllm_kernels.attention.work_items import SLOTS
+from fnllm_kernels.paging import Arena
+
+_NORM = RmsNorm(1e-6)  # Of the latents, whatever the model's other norms have.
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentAttention:
+    """A token leaves one latent and one rotary key, which all the heads share.
+
+    A head's key is a matrix times the latent, then the rotary key; its value is another matrix
+    times the latent. Neither is ever formed: the first matrix goes to the query, and the second to
+    the mean of the latents.
+    """
+
+    heads: int
+    rank: int  # Of the latent.
+    key_dim: int  # Without the rotary part.
+    rotary_dim: int
+    value_dim: int
+    query_rank: int | None  # If set, queries come through a normed latent too.
+    rope: Rope | None
+    scale: float
+    bias: bool = False  # Of the projections to latents, and out.
+    interleaved: bool = False  # Whether checkpoints keep the two elements of a pair adjacent.
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * (self.key_dim + self.rotary_dim)
+
+    @property
+    def cache(self) -> KvCacheSpec:
+        return KvCacheSpec(1, 1, self.rank + self.rotary_dim)
+
+    @property
+    def planner(self) -> AttentionPlanner:
+        return AttentionPlanner(self.heads)
+
+    def weights(self, width: int, devices: int) -> Weights:
+        q, latent = (self.heads, self.key_dim + self.rotary_dim), self.rank + self.rotary_dim
+        up = self.heads, self.key_dim + self.value_dim, self.rank
+        values = by_heads(devices, (self.heads, self.value_dim))
+        common = {
+            "latent_norm": _NORM.weight(self.rank),
+            "kv_up": WeightSpec(up, Partition(0, by_heads(devices, (self.heads, 1)))),
+            "out": row_parallel(width, self.heads * self.value_dim, self.bias, values),
+        }
+        if not self.query_rank:
+            outputs = by_heads(devices, q, (1, latent))
+            return common | {
+                "in": column_parallel(self.query_width + latent, width, self.bias, outputs)
+            }
+        return common | {
+            "in": column_parallel(self.query_rank + latent, width, self.bias, None),
+            "query_norm": _NORM.weight(self.query_rank),
+            "query": column_parallel(
+                self.query_width, self.query_rank, False, by_heads(devices, q)
+            ),
+        }
+
+    def shard(self, devices: int) -> Self:
+        return dataclasses.replace(self, heads=heads_per_device(self.heads, devices, "heads"))
+
+    def cost(self, width: int) -> Cost:
+        return Cost(
+            activation_width=self.heads * (self.rank + self.rotary_dim) // 2,
+            scratch_words=SLOTS * self.heads * self.rank // 2,
+            flops_per_key=2 * self.heads * (2 * self.rank + self.rotary_dim),
+        )
+
+    def apply(
+        self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden
+    ) -> tuple[Arena, Hidden]:
+        projected, live, backend = context.linear(x, weights["in"]), context.live, context.backend
+        q = projected[:, : self.query_rank or self.query_width]
+        if self.query_rank:
+            no_residual = jnp.zeros(q.shape, jnp.float32)
+            _, q = _NORM.apply(weights["query_norm"], no_residual, q, live=live, backend=backend)
+            q = context.linear(q, weights["query"])
+        q, up = q.reshape(len(x), self.heads, -1), weights["kv_up"]
+        keys, values = range(self.key_dim), range(self.key_dim, up.shape[1])
+        absorbed = kernels.head_matmul(q, up, keys, transposed=True, live=live, backend=backend)
+        inputs = q, projected, weights["latent_norm"], context.cos_sin
+        if backend is Backend.DIFFERENTIABLE:
+            rotated, key = kernels.rotate_latent(*inputs, self.rotary_dim, None, _NORM.eps)
+            q, value = jnp.concatenate([absorbed, rotated], axis=2), key[..., : self.rank]
+            mixed = kernels.dense_attention(q, key, value, scale=self.scale, window=None)
+        else:
+            rotated, arena = kernels.rotate_and_store_latent(
+                *inputs, arena, *context.slot_mapping, eps=_NORM.eps, live=live, backend=backend
+            )
+            q = jnp.concatenate([absorbed, rotated], axis=2)
+            args = q, arena, context.layer_offset, context.table, context.plan
+            mixed = kernels.paged_attention(
+                *args, scale=self.scale, value_dim=self.rank, backend=backend
+            )
+        mixed = kernels.head_matmul(mixed, up, values, live=live, backend=backend)
+        return arena, context.project_out(mixed, weights["out"])

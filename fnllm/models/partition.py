@@ -1,0 +1,108 @@
+"""Which part of a weight each device of a mesh holds, and the copies there and back."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array, Int
+
+from fnllm.errors import InputError
+from fnllm.models.mesh import AXIS, REPLICATED, WEIGHTS
+
+Indices = Int[np.ndarray, "devices size"]
+PADDING = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """Each device's indices along one axis of the unsharded weight. `PADDING` stands for zeros."""
+
+    axis: int
+    indices: Indices
+
+    @staticmethod
+    def replicated(rows: int, devices: int) -> "Partition":
+        return Partition(0, np.broadcast_to(np.arange(rows), (devices, rows)))
+
+    @property
+    def is_replicated(self) -> bool:
+        return bool((self.indices == self.indices[0]).all())
+
+    def shard(self, weight: np.ndarray, device: int) -> np.ndarray:
+        own = weight.take(self.indices[device], self.axis)
+        own.swapaxes(0, self.axis)[self.indices[device] == PADDING] = 0
+        return own
+
+    def device_put(self, weight: Array | np.ndarray, mesh: Mesh) -> Array:
+        """The shards on their devices. From the host's memory, each gets no more than its own."""
+        sharding = NamedSharding(mesh, WEIGHTS)
+        if isinstance(weight, jax.core.Tracer) or _can_move_between_devices(weight, mesh):
+            if not self.axis and np.array_equal(self.indices.ravel(), np.arange(len(weight))):
+                # So go the experts, of which a full copy might not fit beside the KV cache.
+                return jax.device_put(weight, sharding)
+            copies = jax.device_put(weight, NamedSharding(mesh, REPLICATED))
+            return _take(copies, self.indices.astype(np.int32), self.axis, mesh)
+        shards = [
+            jax.device_put(self.shard(np.asarray(weight), i), mesh.devices[i]).block_until_ready()
+            for i in local_shards(mesh)
+        ]
+        shape = mesh.size * len(shards[0]), *shards[0].shape[1:]
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+    def unshard(self, shards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        weight = np.zeros(shape, shards.dtype)
+        for own, indices in zip(np.split(shards, len(self.indices)), self.indices, strict=True):
+            real = indices != PADDING
+            weight.swapaxes(0, self.axis)[indices[real]] = own.swapaxes(0, self.axis)[real]
+        return weight
+
+
+def local_shards(mesh: Mesh) -> list[int]:
+    """The indices of this process's devices."""
+    return [i for i, x in enumerate(mesh.devices) if x.process_index == jax.process_index()]
+
+
+def heads_per_device(count: int, devices: int, noun: str, may_replicate: bool = False) -> int:
+    if count % devices and not (may_replicate and devices % count == 0):
+        raise InputError(
+            f"{devices} devices cannot share the model's {count} {noun} equally; "
+            f"use a tensor_parallel_size that divides {count}"
+        )
+    return max(count // devices, 1)
+
+
+def by_heads(devices: int, *parts: tuple[int, int]) -> Indices:
+    """For parts end to end, each of so many heads of some size. Too few heads are replicated."""
+    start, sharded = 0, []
+    for count, size in parts:
+        own = (start + np.arange(count * size)).reshape(min(count, devices), -1)
+        sharded.append(np.repeat(own, devices // len(own), axis=0))
+        start += count * size
+    return np.hstack(sharded)
+
+
+def in_order(devices: int, total: int, each: int) -> Indices:
+    """`each` to a device, until all are given out."""
+    indices = np.arange(devices * each).reshape(devices, each)
+    return np.where(indices < total, indices, PADDING)
+
+
+def _can_move_between_devices(x: Array | np.ndarray, mesh: Mesh) -> bool:
+    """An array that belongs to one process cannot go to another process's device."""
+    return isinstance(x, jax.Array) and x.is_fully_addressable != mesh.is_multi_process
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _take(weight: Array, indices: Array, axis: int, mesh: Mesh) -> Array:
+    def shard(weight: Array, indices: Array) -> Array:
+        own = jnp.where(indices == PADDING, weight.shape[axis], indices)[lax.axis_index(AXIS)]
+        return jnp.take(weight, own, axis, mode="fill", fill_value=0)
+
+    on_each = jax.shard_map(
+        shard, mesh=mesh, in_specs=REPLICATED, out_specs=WEIGHTS, check_vma=False
+    )
+    return on_each(weight, indices)

@@ -1,0 +1,56 @@
+"""The model families, by `model_type`. Each file in `families/` registers its own."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fnllm.errors import InputError
+from fnllm.models import families, weight_map
+from fnllm.models.hf_config import HfConfig
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+
+
+class Family(NamedTuple):
+    """Maps a Hugging Face checkpoint to fnllm's layers. It holds no arithmetic of its own.
+
+    Attributes:
+      read_config: The model's structure. It raises `InputError` for what the layers cannot compute.
+      weight_map: A `WeightSource` for each weight of an unsharded model.
+      embedding_names: The name in the weight map, and then others that a checkpoint may have.
+    """
+
+    read_config: Callable[[HfConfig], Model]
+    weight_map: Callable[[Model], Weights] = weight_map.decoder
+    embedding_names: tuple[str, ...] = ("embed_tokens.weight",)
+
+
+_FAMILIES: dict[str, Family] = {}
+
+
+def register_family(model_type: str, family: Family) -> None:
+    _FAMILIES[model_type] = family
+
+
+def model_types() -> list[str]:
+    _import_families()
+    return sorted(_FAMILIES)
+
+
+def get(model_type: str) -> Family:
+    if model_type not in model_types():
+        known = ", ".join(model_types())
+        raise InputError(f"model_type {model_type!r} is not supported; these are: {known}")
+    return _FAMILIES[model_type]
+
+
+def weight_sources(model: Model) -> Weights:
+    return get(model.family).weight_map(model.unsharded)
+
+
+@functools.cache
+def _import_families() -> None:
+    for module in pkgutil.iter_modules(families.__path__):
+        importlib.import_module(f"{families.__name__}.{module.name}")

@@ -1,0 +1,249 @@
+"""The forward pass: embedding, the loop over layers, the final norm and the head."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32, PyTree
+
+import fnllm_kernels as kernels
+from fnllm.arrays import Int, arange, count, segment_ids
+from fnllm.models import kv_layout, mesh
+from fnllm.models.kv_layout import CROSS, ModelLayout
+from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner
+from fnllm.models.layers.layer import Layer, ResidualState
+from fnllm.models.rope import Rope
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+from fnllm_kernels import Backend, Ragged
+from fnllm_kernels.paging import Arena, Tables
+
+
+class Jit(Protocol):
+    """Wraps one part of the forward pass, which a caller may compile apart from the others."""
+
+    def __call__(
+        self, fn: Callable[..., PyTree], donate: tuple[int, ...] = ()
+    ) -> Callable[..., PyTree]: ...
+
+
+def no_jit(fn: Callable[..., PyTree], donate: tuple[int, ...] = ()) -> Callable[..., PyTree]:
+    return fn
+
+
+class Tokens(NamedTuple):
+    """A ragged batch token by token. The first `live` are real."""
+
+    live: Int
+    run: Int32[Array, " tokens"]
+    row: Int32[Array, " tokens"]
+    position: Int32[Array, " tokens"]
+
+
+class BatchMetadata(NamedTuple):
+    """What all the layers share. Without a KV cache, only the first field is set."""
+
+    cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
+    live: PyTree[Int] = None
+    token_sheets: tuple[Int32[Array, " tokens"], ...] = ()  # For each pool.
+    token_offset: PyTree[Int32[Array, " tokens"]] = None
+    plans: tuple[PyTree, ...] = ()  # For each distinct planner.
+    lora_slot: Int32[Array, " tokens"] | None = None
+    score_bias: Float32[Array, "distances heads"] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerConfig:
+    """All that is static in a layer. Layers with equal configs are traced and compiled once."""
+
+    spec: Layer
+    rope: int | None  # These three are indices into `BatchMetadata`.
+    plan: int
+    cross_plan: int
+    pool: int
+    sheet_shape: tuple[int, ...]
+    max_drafts: int
+    devices: int
+    backend: Backend
+
+
+class BoundLayer(NamedTuple):
+    """`apply` is `apply_layer` with the layer's config."""
+
+    apply: Callable[..., tuple[Arena, ResidualState]]
+    offset: np.int32
+
+
+def flatten(runs: Ragged, tokens: int) -> Tokens:
+    run, place = segment_ids(runs.size, tokens)
+    live = count(runs.size)
+    position = jnp.where(arange(tokens) < live, runs.first[run] + place, 0)
+    return Tokens(live, run, runs.row[run], position)
+
+
+@jax.named_scope("embed")
+def embed(
+    layout: ModelLayout,
+    backend: Backend,
+    weights: Weights,
+    arena: Arena,
+    tables: tuple[Tables, ...],
+    rope_tables: tuple[Float32[Array, "length 2 pairs"], ...],
+    batch: ForwardBatch,
+    ids: Int32[Array, " tokens"],
+) -> tuple[BatchMetadata, ResidualState]:
+    """All that comes before the first layer."""
+    model, (arena, tables) = layout.model, kv_layout.view(layout.sheet_shape, arena, tables)
+    live, run, row, position = flatten(batch.runs, len(ids))
+    page, offset = jnp.divmod(position, arena.shape[3])
+    bias = model.position_bias
+    metadata = BatchMetadata(
+        cos_sin=tuple(table[position] for table in rope_tables),
+        live=live,
+        token_sheets=tuple(table[row, page] for table in tables),
+        token_offset=offset,
+        plans=tuple(plan(batch, len(ids), arena, tables, backend) for plan in _planners(model)),
+        lora_slot=None if batch.lora_slot is None else batch.lora_slot[run],
+        score_bias=weights["position_bias"][np.array(bias.table, np.int32)] if bias else None,
+    )
+    return metadata, first_state(model, weights, _look_up(model, weights["embedding"], ids))
+
+
+def first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualState:
+    # An update of zero stays zero when normed, so the first layer is like any other.
+    is_normed = model.layers[0].norm_placement == "sandwich"
+    update_scale = jnp.zeros_like(weights["final_norm"]) if is_normed else None
+    residual = embedded.astype(jnp.float32) * model.embedding_scale
+    return ResidualState(residual, jnp.zeros_like(embedded), update_scale)
+
+
+def layer_configs(layout: ModelLayout, backend: Backend) -> list[LayerConfig]:
+    model = layout.model
+    rotations, planners = ropes(model), _planners(model)
+
+    def config(spec: Layer, pool: int) -> LayerConfig:
+        rope = None if spec.mixer.rope is None else rotations.index(spec.mixer.rope)
+        plan, cross_plan = (
+            planners.index(x.planner) for x in (spec.mixer, spec.cross or spec.mixer)
+        )
+        sizes = layout.sheet_shape, layout.max_drafts, model.devices
+        return LayerConfig(spec, rope, plan, cross_plan, pool, *sizes, backend)
+
+    return [config(x, slot.pool) for x, slot in zip(model.layers, layout.layer_slots, strict=True)]
+
+
+def bind_layers(layout: ModelLayout, backend: Backend, jit: Jit = no_jit) -> list[BoundLayer]:
+    configs = layer_configs(layout, backend)
+    distinct = {
+        x: jit(functools.partial(apply_layer, x), donate=(4, 5)) for x in dict.fromkeys(configs)
+    }
+    slots = zip(configs, layout.layer_slots, strict=True)
+    return [BoundLayer(distinct[x], np.int32(slot.offset)) for x, slot in slots]
+
+
+def run_layers(
+    layers: list[BoundLayer],
+    weights: Weights,
+    tables: tuple[Tables, ...],
+    metadata: BatchMetadata,
+    arena: Arena,
+    state: ResidualState,
+) -> tuple[Arena, ResidualState]:
+    """The one loop over layers: for decoders and encoders, with a KV cache and without."""
+    for index, (layer, own) in enumerate(zip(layers, weights["layers"], strict=True)):
+        with jax.named_scope(f"layer_{index}"):
+            arena, state = layer.apply(own, layer.offset, tables, metadata, arena, state)
+    return arena, state
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def apply_layer(
+    config: LayerConfig,
+    weights: Weights,
+    offset: Int,
+    tables: tuple[Tables, ...],
+    metadata: BatchMetadata,
+    arena: Arena,
+    state: ResidualState,
+) -> tuple[Arena, ResidualState]:
+    if arena is None:
+        context = block_context(config, offset, tables, metadata)
+        return config.spec.apply(weights, context, context, arena, state)
+    view, tables = kv_layout.view(config.sheet_shape, arena, tables)
+    context = block_context(config, offset, tables, metadata)
+    cross = dataclasses.replace(
+        context, plan=metadata.plans[config.cross_plan], table=tables[CROSS]
+    )
+    view, state = config.spec.apply(weights, context, cross, view, state)
+    return view.reshape(arena.shape), state
+
+
+def block_context(
+    config: LayerConfig, offset: Int, tables: tuple[Tables, ...], metadata: BatchMetadata
+) -> BlockContext:
+    def item(items: tuple[PyTree, ...], index: int | None) -> PyTree:
+        return items[index] if items and index is not None else None
+
+    return BlockContext(
+        backend=config.backend,
+        devices=config.devices,
+        max_drafts=config.max_drafts,
+        live=metadata.live,
+        lora_slot=metadata.lora_slot,
+        cos_sin=item(metadata.cos_sin, config.rope),
+        score_bias=metadata.score_bias,
+        plan=item(metadata.plans, config.plan),
+        table=item(tables, config.pool),
+        layer_offset=offset,
+        token_sheet=item(metadata.token_sheets, config.pool),
+        token_offset=metadata.token_offset,
+    )
+
+
+@jax.named_scope("final_norm")
+def final_norm(
+    model: Model, backend: Backend, weights: Weights, live: Int | None, state: ResidualState
+) -> Hidden:
+    """The head's input. It carries the logits' gain, which saves a pass over them."""
+    scale, last = weights["final_norm"], model.layers[-1]
+    if model.logit_gain != 1:
+        offset = last.norm.offset
+        scale = (scale.astype(jnp.float32) + offset) * model.logit_gain - offset
+    return last.norm.apply(scale, *state, update_gain=last.update_gain, live=live, backend=backend)[
+        1
+    ]
+
+
+@jax.named_scope("head")
+def logits(
+    model: Model, backend: Backend, weights: Weights, hidden: Hidden, live: Int | None = None
+) -> Float32[Array, "tokens padded_vocab"]:
+    head = weights["embedding" if model.tied_head else "head"]
+    scores = kernels.matmul(hidden, head, dtype=jnp.float32, live=live, backend=backend)
+    scores = mesh.all_gather(scores, model.devices)[:, : model.padded_vocab]
+    if model.padded_vocab == model.vocab_size:
+        return scores
+    return jnp.where(arange(model.padded_vocab) < model.vocab_size, scores, -jnp.inf)
+
+
+def ropes(model: Model) -> tuple[Rope, ...]:
+    """The model's distinct rotations, in the order that `embed` takes their tables."""
+    return tuple(dict.fromkeys(x.mixer.rope for x in model.layers if x.mixer.rope))
+
+
+def _look_up(model: Model, embedding: Array, ids: Int32[Array, " tokens"]) -> Hidden:
+    if model.devices == 1:
+        return embedding[ids]
+    own = ids - mesh.axis_index(model.devices) * len(embedding)
+    held = (own >= 0) & (own < len(embedding))
+    return mesh.all_reduce(jnp.where(held[:, None], embedding[own], 0), model.devices)
+
+
+def _planners(model: Model) -> tuple[Planner, ...]:
+    return tuple(
+        dict.fromkeys(x.planner for own in model.layers for x in (own.mixer, own.cross) if x)
+    )

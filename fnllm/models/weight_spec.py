@@ -1,0 +1,41 @@
+"""One description of a weight: its shape, its sharding, whether it is quantised, a dummy value."""
+
+import dataclasses
+from typing import Any
+
+from fnllm.models.partition import Indices, Partition, in_order
+
+Weights = dict[str, Any]  # Nested dicts and lists, whose leaves are arrays or describe arrays.
+
+ROW_TILE = 64  # The Pallas matmul's outputs come in tiles of so many.
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightSpec:
+    shape: tuple[int, ...]  # Unsharded. Matrices are [outputs, inputs].
+    partition: Partition | None = None  # None is replicated.
+    quantizable: bool = False
+    always_float32: bool = False
+    # Dummy weights are uniform, with this centre and radius. None keeps activations near 1.
+    dummy: tuple[float, float] | None = None
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        if self.partition is None:
+            return self.shape
+        axis, size = self.partition.axis, self.partition.indices.shape[1]
+        return *self.shape[:axis], size, *self.shape[axis + 1 :]
+
+
+def column_parallel(outputs: int, inputs: int, bias: bool, indices: Indices | None) -> Weights:
+    """A linear layer of which each device computes some outputs, or all if there are no indices."""
+    partition = None if indices is None else Partition(0, indices)
+    weight = WeightSpec((outputs, inputs), partition, quantizable=True)
+    return {"weight": weight} | ({"bias": WeightSpec((outputs,), partition)} if bias else {})
+
+
+def row_parallel(outputs: int, inputs: int, bias: bool, indices: Indices) -> Weights:
+    """Each device takes some inputs. Their products are added up, so only one has the bias."""
+    on_first = Partition(0, in_order(len(indices), outputs, outputs))
+    weight = WeightSpec((outputs, inputs), Partition(1, indices), quantizable=True)
+    return {"weight": weight} | ({"bias": WeightSpec((outputs,), on_first)} if bias else {})

@@ -1,0 +1,62 @@
+"""The defaults that depend on whether the model runs on a CPU or on an accelerator."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Platform(NamedTuple):
+    is_cpu: bool
+    dtype: str
+    page_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    speculative_budget: int
+    max_scheduler_steps: int
+    overlap: bool
+    logprobs_batched_tokens: int  # `max_num_batched_tokens` of `logprobs`.
+    warm_up: bool  # Whether servers and workers compile every step size before they start.
+    compile_by_layer: bool  # XLA's CPU backend takes seconds for each layer of a program.
+    compile_threads: int | None  # A CPU's memory plan has room to compile one program at a time.
+    optimize_scheduler: bool  # Beside a model on a CPU, only the scheduler's compile time shows.
+
+
+CPU = Platform(
+    is_cpu=True,
+    dtype="float32",
+    page_size=16,
+    max_num_seqs=32,
+    max_num_batched_tokens=256,
+    speculative_budget=8,
+    max_scheduler_steps=1,
+    overlap=False,
+    logprobs_batched_tokens=512,
+    warm_up=False,
+    compile_by_layer=True,
+    compile_threads=1,
+    optimize_scheduler=False,
+)
+GPU = Platform(
+    is_cpu=False,
+    dtype="bfloat16",
+    page_size=64,
+    max_num_seqs=256,
+    max_num_batched_tokens=2048,
+    speculative_budget=128,
+    max_scheduler_steps=8,
+    overlap=True,
+    logprobs_batched_tokens=4096,
+    warm_up=True,
+    compile_by_layer=False,
+    compile_threads=None,
+    optimize_scheduler=True,
+)
+
+
+def named(backend: str) -> Platform:
+    """By the name of a JAX back end."""
+    return CPU if backend == "cpu" else GPU
+
+
+def current() -> Platform:
+    return named(jax.default_backend())

@@ -1,0 +1,149 @@
+"""The main kernel: a warpgroup takes one item and one KV head from queries to results."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, BFloat16, Float, Int32
+
+from fnllm_kernels import mosaic
+from fnllm_kernels.attention import inner_loop, online_softmax, segments
+from fnllm_kernels.attention.block_shapes import ROWS, Blocks
+from fnllm_kernels.attention.grid import share_out, workers
+from fnllm_kernels.attention.kv_pipeline import KEYS, operand_dtype, start_streams, stream_buffers
+from fnllm_kernels.attention.mma_layouts import Products, product_buffers
+from fnllm_kernels.attention.work_items import SLOTS, Items
+from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.paging import Arena, Tables
+
+
+class AttentionResults(NamedTuple):
+    """The output of the runs that are not split, and the segments of those that are."""
+
+    out: Ref
+    means: Ref  # By slot.
+    log_masses: Ref  # All of a block's rows, at the slot of its first token.
+
+
+def result_shapes(out: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return (
+        jax.ShapeDtypeStruct(out, jnp.bfloat16),
+        jax.ShapeDtypeStruct((SLOTS, *out[1:]), jnp.bfloat16),
+        jax.ShapeDtypeStruct((SLOTS, out[1], ROWS), jnp.float32),
+    )
+
+
+def attend(
+    q: BFloat16[Array, "tokens kv_heads group head_dim"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    tables: Tables,
+    items: Int32[Array, "items fields"],
+    scoring: inner_loop.Scoring,
+    blocks: Blocks,
+) -> AttentionResults:
+    (tokens, kv_heads, group, head_dim), backend = q.shape, scoring.backend
+    rows, is_full_tile = blocks.rows, blocks.rows == ROWS
+    scratch = {
+        "rows": plgpu.SMEM((rows, head_dim), q.dtype),
+        "arrived": plgpu.Barrier(num_arrivals=blocks.tokens(tokens, group)),
+        "products": product_buffers(rows, head_dim, operand_dtype(arena)),
+        "buffers": [
+            stream_buffers(arena, blocks.stages, widened=is_full_tile),  # Of the keys,
+            stream_buffers(arena, blocks.stages, widened=True),  # and of the values.
+        ],
+    }
+
+    def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
+        mosaic.await_inputs(backend)
+        visit = functools.partial(
+            _visit, q, arena, layer[0], tables, AttentionResults(*out), scoring, blocks, **kw
+        )
+        share_out(items, kv_heads, visit)
+        plgpu.wait_smem_to_gmem(0)
+
+    kernel = mosaic.launch(
+        body,
+        name="paged_attention",
+        backend=backend,
+        out_type=result_shapes(q.shape),
+        grid=workers(len(items) * kv_heads, backend),
+        scratch=scratch,
+        approx_math=True,
+        reduction_scratch_bytes=0 if is_full_tile else 128 * rows,
+    )
+    return AttentionResults(*kernel(q, arena, layer[None], tables, items))
+
+
+def _visit(
+    q: Ref,
+    arena: Ref,
+    layer: Array,
+    tables: Ref,
+    results: AttentionResults,
+    scoring: inner_loop.Scoring,
+    blocks: Blocks,
+    head: Array,
+    *fields: Array,
+    rows: Ref,
+    arrived: Ref,
+    products: Products,
+    buffers: list[Any],
+) -> None:
+    """Does one item for one KV head.
+
+    Queries and results pass through `rows` a token at a time, so that any group size packs densely
+    and no neighbour's token is touched. The rows past the last token hold anything, and go unused.
+    """
+    item = Items(*fields)
+    tokens, _, group, _ = q.shape
+
+    def rows_of(i: Array) -> Ref:
+        return rows.at[pl.ds(i * group, group)]
+
+    def fetch(i: Array) -> None:
+        plgpu.copy_gmem_to_smem(q.at[item.token + i, head], rows_of(i), arrived)
+
+    def send(mean: BFloat16[Array, "rows head_dim"], target: Ref, at: Array) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        products.store(rows, mean)
+        plgpu.commit_smem()
+        pl.loop(0, item.size)(
+            lambda i: plgpu.copy_smem_to_gmem(rows_of(i), target.at[at + i, head])
+        )
+
+    def fold(index: Array, total: online_softmax.Softmax) -> online_softmax.Softmax:
+        segment = inner_loop.attend_to_segment(index, products, keys, values, scoring)
+
+        @pl.when(item.stride > 0)
+        def _() -> None:
+            slot = item.slot + index * item.stride
+            send(segment.mean, results.means, slot)
+            mosaic.store(results.log_masses.at[slot, head, : blocks.rows], segment.log_mass)
+
+        return online_softmax.merge(total, segment)
+
+    pl.loop(0, item.size)(fetch)
+    keys, values = start_streams(arena, layer, head, tables, item, buffers)
+    # The barrier counts on a full block.
+    pl.loop(item.size, blocks.tokens(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
+    plgpu.barrier_wait(arrived)
+    products.begin(_saturated(products.load(rows), products.queries.dtype))
+    keys.prepare(lax.div(item.start, KEYS))
+
+    total = lax.fori_loop(*segments.between(item.start, item.stop), fold, products.empty())
+    pl.when(item.stride == 0)(lambda: send(online_softmax.mean(total), results.out, item.token))
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _saturated(x: BFloat16[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    """A plain cast to float16 would make infinity of what is too large."""
+    if x.dtype == dtype:
+        return x
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(x.astype(jnp.float32), -largest, largest).astype(dtype)

@@ -1,0 +1,96 @@
+"""Each kernel's table of implementations, by back end, and what each of them supports."""
+
+import enum
+import functools
+import importlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Backend(enum.StrEnum):
+    """Which implementation runs. One that cannot run raises; none falls back to another."""
+
+    PORTABLE = "portable"
+    PALLAS = "pallas"
+    INTERPRET = "interpret"  # The Pallas implementation in the Mosaic interpreter, on a CPU.
+    DIFFERENTIABLE = "differentiable"  # For gradients. It has no KV cache, and is not invariant.
+
+
+class Feature(enum.StrEnum):
+    """What a model may need of a kernel, and some implementations lack."""
+
+    SCORE_BIAS = "a bias on the attention scores"
+    NON_CAUSAL = "attention that is not causal"
+
+
+class Implementation(NamedTuple):
+    """A module with all of one kernel's functions. Each checks its shapes as it is traced."""
+
+    module: str  # In the kernel's folder. It is imported on first use, as Mosaic is slow to import.
+    features: frozenset[Feature] = frozenset()
+    dtypes: tuple[str, ...] = ("float32", "bfloat16")
+    compute_capabilities: tuple[str, ...] | None = None  # Of NVIDIA GPUs. None is any device.
+    takes_backend: bool = False  # Whether its functions do, to run in the interpreter too.
+
+
+PORTABLE = Implementation("portable")
+DIFFERENTIABLE = Implementation("differentiable")
+HOPPER = Implementation(
+    "pallas", dtypes=("bfloat16",), compute_capabilities=("9.0",), takes_backend=True
+)
+
+
+class Kernel:
+    """One folder's implementations, whose functions have the same names and parameters."""
+
+    def __init__(self, package: str, implementations: Mapping[Backend, Implementation]) -> None:
+        self.package, self.implementations = package, implementations
+        self.name = package.rpartition(".")[2]
+        _KERNELS.append(self)
+
+    def get(
+        self, function: str, backend: Backend, features: Collection[Feature] = ()
+    ) -> Callable[..., Any]:
+        if cause := self.lacks(backend, features):
+            raise ValueError(cause)
+        implementation = self.implementation(backend)
+        module = importlib.import_module(f"{self.package}.{implementation.module}")
+        found = getattr(module, function)
+        return functools.partial(found, backend=backend) if implementation.takes_backend else found
+
+    def implementation(self, backend: Backend) -> Implementation:
+        listed = Backend.PALLAS if backend is Backend.INTERPRET else backend
+        if listed not in self.implementations:
+            known = ", ".join(self.implementations)
+            raise ValueError(f"The {self.name} kernel has no {backend} implementation: {known}.")
+        return self.implementations[listed]
+
+    def lacks(self, backend: Backend, features: Collection[Feature]) -> str | None:
+        """Names one of `features` that this kernel has, but not on that back end."""
+        for feature in sorted(set(features) - self.implementation(backend).features):
+            if others := [x for x, own in self.implementations.items() if feature in own.features]:
+                return f"The {backend} {self.name} kernel lacks {feature}; use {others[0]}."
+        return None
+
+
+_KERNELS: list[Kernel] = []
+
+
+def unsupported(
+    backend: Backend,
+    dtype: np.dtype,
+    compute_capability: str | None,
+    features: Collection[Feature] = (),
+) -> str | None:
+    """Why a back end cannot run a model of that dtype on that device, or None if it can."""
+    for kernel in _KERNELS:
+        own = kernel.implementation(backend)
+        if cause := kernel.lacks(backend, features):
+            return cause
+        gpus = own.compute_capabilities
+        if dtype.name not in own.dtypes or (gpus and compute_capability not in gpus):
+            where = f" on a GPU of compute capability {' or '.join(gpus)}" if gpus else ""
+            return f"The {backend} {kernel.name} kernel needs {' or '.join(own.dtypes)}{where}."
+    return None

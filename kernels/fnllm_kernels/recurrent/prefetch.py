@@ -1,0 +1,96 @@
+"""Brings the prepared inputs that a tile needs into a ring of chunks in shared memory."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.recurrent.input_sections import sections
+from fnllm_kernels.recurrent.spec import Recurrence, Rule
+from fnllm_kernels.recurrent.state_tile import KEYS, VALUES, Token
+from fnllm_kernels.recurrent.work_items import Run
+
+STAGES = 2
+GATES = 4  # The heads whose gates come together, since a copy's rows are at least 16 bytes.
+
+
+def prefetch_buffers(spec: Recurrence, warpgroups: int, chunk: int) -> tuple[Any, Any]:
+    """The rings and barriers of a block's prefetchers."""
+    widths = Token(KEYS, KEYS, VALUES, KEYS if spec.rule is Rule.CHANNEL_DELTA else GATES, GATES)
+    return (
+        [plgpu.SMEM((warpgroups * STAGES, chunk, width), jnp.float32) for width in widths],
+        plgpu.Barrier(num_arrivals=len(widths), num_barriers=warpgroups * STAGES),
+    )
+
+
+class Prefetcher(NamedTuple):
+    """A run's inputs in chunks. One of those ends where the state is to be stored."""
+
+    spec: Recurrence
+    prepared: Ref
+    run: Run
+    tile: Array
+    short: int  # A chunk of at most this many inputs is not fetched at full length.
+    rings: list[Ref]
+    arrived: Ref
+
+    @property
+    def head(self) -> Array:
+        return lax.div(self.tile, self.spec.value_dim // VALUES)
+
+    @property
+    def length(self) -> int:
+        return self.rings[0].shape[1]
+
+    def counts(self) -> tuple[Array, Array]:
+        """How many chunks come before the store, and how many there are in all."""
+        # A fresh state is stored even if nothing is kept, after an empty chunk.
+        kept = jnp.maximum(pl.cdiv(self.run.keep, self.length), self.run.fresh)
+        return kept, kept + pl.cdiv(self.run.inputs - self.run.keep, self.length)
+
+    def span(self, chunk: Array) -> tuple[Array, Array]:
+        """A chunk's first input, and its size."""
+        run, (kept, _) = self.run, self.counts()
+        start = chunk * self.length + jnp.where(chunk < kept, 0, run.keep - kept * self.length)
+        stop = jnp.where(chunk < kept, run.keep, run.inputs)
+        return start, jnp.minimum(stop - start, self.length)
+
+    def fetch(self, chunk: Array) -> None:
+        (start, size), stage, exists = self.span(chunk), _stage(chunk), chunk < self.counts()[1]
+
+        def copy(inputs: int) -> None:
+            plgpu.commit_smem()  # Every warp must be done with the stage.
+            for column, ring in zip(self._columns(), self.rings, strict=True):
+                width = ring.shape[2]
+                rows = max(inputs, 32 // width)  # A copy is at least 128 bytes.
+                source = self.prepared.at[pl.ds(self.run.row + start, rows), pl.ds(column, width)]
+                plgpu.copy_gmem_to_smem(source, ring.at[stage, :rows], self.arrived.at[stage])
+
+        pl.when(exists & (size <= self.short))(lambda: copy(self.short))
+        pl.when(exists & (size > self.short))(lambda: copy(self.length))
+
+    def wait(self, chunk: Array) -> None:
+        plgpu.barrier_wait(self.arrived.at[_stage(chunk)])
+
+    def token(self, chunk: Array, i: Array) -> Token:
+        q, k, v, decay, gain = (ring.at[_stage(chunk), i] for ring in self.rings)
+        own = lax.rem(self.head, GATES)
+        per_key = self.spec.rule is Rule.CHANNEL_DELTA
+        return Token(q, k, v, decay if per_key else decay[own], gain[own])
+
+    def _columns(self) -> Token:
+        spec, head = self.spec, self.head
+        _, v, decay, gain = (section.start for section in sections(spec))
+        q, gates = lax.div(head, spec.heads // spec.groups) * KEYS, head - lax.rem(head, GATES)
+        decays = head * KEYS if spec.rule is Rule.CHANNEL_DELTA else gates
+        return Token(
+            q, q + spec.groups * KEYS, v + self.tile * VALUES, decay + decays, gain + gates
+        )
+
+
+def _stage(chunk: Array) -> Array:
+    return lax.axis_index("warpgroup") * STAGES + lax.rem(chunk, STAGES)
