@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from fnllm.models import names
+from fnllm.models import registry
 from fnllm.models.checkpoint import loader
 
 
@@ -17,7 +17,7 @@ def matrices(model_folder):
     def is_product(node):
         return isinstance(node, dict) and "weight" in node
 
-    nodes = jax.tree.leaves(names.sources(loader.read_model(model_folder)), is_product)
+    nodes = jax.tree.leaves(registry.weight_sources(loader.read_model(model_folder)), is_product)
     return {
         re.sub(r"^layers\.", "model.layers.", name.removesuffix(".weight")): shape
         for node in filter(is_product, nodes)

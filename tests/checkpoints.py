@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-from fnllm.models import names
+from fnllm.models import registry
 from fnllm.models.checkpoint import loader
 
 BOS, EOS, VOCAB = 1, 2, 300
@@ -226,7 +226,7 @@ def tensors(model_type="qwen3"):
 
 def tensors_for(folder):
     """Those that fnllm expects. The oracle's tests hold its names to transformers'."""
-    sources = jax.tree.leaves(names.sources(loader.read_model(folder)))
+    sources = jax.tree.leaves(registry.weight_sources(loader.read_model(folder)))
     shapes = {
         x if "lm_head" in x else f"model.{x}": y for own in sources for x, y in own.shapes.items()
     }

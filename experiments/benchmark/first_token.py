@@ -12,7 +12,7 @@ import jax
 
 import fnllm
 from fnllm.__main__ import hide_torch
-from fnllm.models import user_weights
+from fnllm.core import model_source
 from fnllm.models.weights import dummy_weights
 
 PROMPT = list(range(32))
@@ -28,7 +28,7 @@ def main(folder: str) -> None:
         seconds.append(time.perf_counter() - began)
         return weights
 
-    with mock.patch.object(user_weights, "random_weights", timed):
+    with mock.patch.object(model_source, "dummy_weights", timed):
         engine = fnllm.Engine(folder, load_format="dummy", skip_tokenizer_init=True)
     engine.generate([PROMPT], fnllm.SamplingParams(max_tokens=1), progress=False)
     print(*seconds, flush=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from experiments import shapes
-from fnllm import InputError, platforms, step
+from fnllm import InputError, platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.options import SizeOptions
 from fnllm.memory import capacity, estimate, planner, probe
@@ -17,6 +17,7 @@ from fnllm.models.layers.layer import Layer
 from fnllm.models.layers.mlp import GatedMlp
 from fnllm.models.rope import Rope
 from fnllm.models.spec import Model
+from fnllm.scheduler import state as scheduler_state
 from tests import engines
 from tests.machines import GIB, MIB, cpu, gpu
 
@@ -268,7 +269,7 @@ def test_the_engine_allocates_its_plan(engine):
 def test_the_schedulers_state_is_covered_as_pages_grow(engine):
     def size(pages):
         config = dataclasses.replace(engines.runner(engine).config.scheduler, pages=(pages,))
-        return size_of(jax.eval_shape(lambda: step.scheduler_state.init(config)))
+        return size_of(jax.eval_shape(lambda: scheduler_state.init(config)))
 
     pages = 2**16 + 1  # The worst case, since the hash tables have just doubled.
     assert 0.9 < (size(pages) - size(1)) / pages / estimate.page_upkeep(engines.PAGE) <= 1

@@ -8,8 +8,9 @@ from safetensors.numpy import save_file
 
 import fnllm
 from experiments import shapes
-from fnllm.models import spec, transformer
+from fnllm.models import transformer
 from fnllm.models.checkpoint import loader
+from fnllm.models.layers.attention import Attention
 from fnllm.models.weights import dummy_weights, weight_shapes
 from tests import adapters, checkpoints
 from tests.checkpoints import CONFIG, CONFIGS, GEMMA, GRANITE, QWEN3_5, VOCAB
@@ -161,7 +162,7 @@ def test_decays_keep_their_precision_in_bfloat16(tmp_path):
 def test_published_hybrids(tmp_path, shape, attending, pairs, billions):
     model = loader.read_model(shapes.write_config(shape, tmp_path))
     mixers = [layer.mixer for layer in model.layers]
-    assert [i for i, x in enumerate(mixers) if isinstance(x, spec.Attention)] == attending
+    assert [i for i, x in enumerate(mixers) if isinstance(x, Attention)] == attending
     assert [len(rope.frequencies) for rope in transformer.ropes(model)] == pairs
     size = sum(x.size for x in jax.tree.leaves(weight_shapes(model, np.float32)))
     assert size == pytest.approx(billions * 1e9, rel=0.01)

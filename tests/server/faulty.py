@@ -10,19 +10,20 @@ import numpy as np
 from fnllm import cli
 from fnllm.runtime.model_runner import ModelRunner
 
-prepare = ModelRunner._prepare
+# The runner's last call before a forward pass.
+request_mask_inputs = ModelRunner._request_mask_inputs
 
 
-def plant(runner, decisions, seated):
-    prepare(runner, decisions, seated)
+def plant(runner, plan):
     device = runner.device
-    pages = decisions.reused // runner.config.device.layout.page_size
+    pages = plan.decisions.reused // runner.config.device.layout.page_size
     for row in np.flatnonzero(pages > 1):
         sheet = np.array(device.tables[0])[row, pages[row] - 1]
         device = device._replace(arena=device.arena.at[sheet + 2].set(device.arena[sheet + 1]))
     runner.device = device
+    return request_mask_inputs(runner, plan)
 
 
 if __name__ == "__main__":
-    ModelRunner._prepare = plant
+    ModelRunner._request_mask_inputs = plant
     sys.exit(cli.main())

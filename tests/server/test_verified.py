@@ -54,7 +54,7 @@ def test_a_fault_in_the_cache_shows_only_once_it_is_used(client, engine, verify,
 
     status, _, right = run(client)
     assert status == 0
-    monkeypatch.setattr(ModelRunner, "_prepare", faulty.plant)
+    monkeypatch.setattr(ModelRunner, "_request_mask_inputs", faulty.plant)
     with servers.threaded(engine) as (broken, _):
         status, (cold, cached, _), outputs = run(broken)
     assert outputs[:PROMPTS] == right[:PROMPTS]
