@@ -18,7 +18,7 @@ from fnllm.fields import Check, show
 T = TypeVar("T")
 Given = TypeVar("Given")
 
-_CONFIG = pydantic.ConfigDict(extra="forbid", validate_default=True, defer_build=True)
+_CONFIG = pydantic.ConfigDict(extra="forbid", validate_default=True)
 
 
 class Requirement(NamedTuple):
@@ -71,7 +71,7 @@ def check_of(field: FieldInfo) -> Checked:
 class Options(pydantic.BaseModel, frozen=True):
     """Knows which options were given, and refuses those that would be ignored."""
 
-    model_config = _CONFIG
+    model_config = _CONFIG | pydantic.ConfigDict(defer_build=True)  # For a quicker import.
 
     if not TYPE_CHECKING:  # Where editors show the fields.
 

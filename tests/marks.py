@@ -7,10 +7,6 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def exhaustive(*values):
-    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.exhaustive])
-
-
 def slow_but(quick, cases):
     return [x if x == quick else slow(x) for x in cases]
 

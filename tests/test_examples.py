@@ -47,7 +47,6 @@ def test_both_policies_do_what_they_are_for(tiny, tmp_path):
         assert len((ROOT / "examples" / f"{name}.py").read_text().splitlines()) < 30
 
 
-@pytest.mark.exhaustive
 def test_the_nnx_step_learns(tiny, tmp_path):
     printed = run("flax_nnx", tiny, tmp_path / "plot.png", "--steps=60")
     rewards = [float(x) for x in re.findall(r"reward (.*)", printed)]

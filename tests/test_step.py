@@ -3,12 +3,14 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
 import fnllm
 from fnllm import step
+from fnllm.device import drafters
 from fnllm.models.kv_layout import LayerSlot
 from fnllm.models.weights import weight_shapes
 from fnllm_kernels import Backend
@@ -70,6 +72,8 @@ def test_under_jit_and_scan_with_no_host_callback(setting, reference):
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     lowered = jax.jit(rollout, static_argnums=0).lower(config, weights, events)
     assert "callback" not in lowered.as_text()
+    for scope in "layer_2/Attention", "layer_2/GatedMlp":  # By which profiles name them.
+        assert scope in lowered.as_text(debug_info=True)
     check(config, *lowered.compile()(weights, events), reference)
 
 
@@ -90,12 +94,28 @@ def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
 
 
 @pytest.mark.slow
-def test_with_recurrent_layers_and_drafts(granite):
+def test_with_recurrent_layers_and_a_drafter_that_keeps_hidden_states(granite):
+    def observe(config, weights, device, hidden):
+        """Keeps the hidden state of each row's first token."""
+        runs = hidden.runs
+        row = jnp.where((runs.first == 0) & (runs.size > 0), runs.row, len(device.drafter))
+        first = hidden.states[jnp.cumsum(runs.size) - runs.size]
+        return device.drafter.at[row].set(first, mode="drop")
+
     model, weights = fnllm.load(granite)
+    drafter = drafters.NGRAM._replace(
+        init=lambda config, rows: jnp.zeros((rows, model.width), config.dtype), observe=observe
+    )
     sizes = {"pages": (11, 8), "max_model_len": 128, "max_num_seqs": 3, "speculative_tokens": 3}
     config = step.configure(model, weights, rows=6, enable_prefix_caching=True, **sizes)
+    speculation = config.device.speculation._replace(drafter=drafter)
+    config = step.Config(
+        config.scheduler, dataclasses.replace(config.device, speculation=speculation)
+    )
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     state, outs = jax.device_get(jax.jit(rollout, static_argnums=0)(config, weights, events))
+    _, hidden = fnllm.logprobs(model, weights, [[5, 6]], return_hidden=True)
+    np.testing.assert_array_equal(state.device.drafter[4], hidden[0, 0])
     assert (outs.token[:, 1:] >= 0).any()
     assert outs.decisions.reused.any()
     results = {x: np.concatenate(getattr(outs, x)) for x in outs._fields if x != "decisions"}
@@ -107,15 +127,15 @@ def test_with_recurrent_layers_and_drafts(granite):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
-def test_with_windows_and_a_rebalance_in_every_step(gemma):
-    model, weights = fnllm.load(gemma)
+def test_with_windows_fp8_and_a_rebalance_in_every_step(gemma):
+    model, weights = fnllm.load(gemma, quantization="fp8")
     sizes = {"pages": 12, "max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 24}
+    sizes |= {"kv_cache_dtype": "fp8"}
     config = step.configure(model, weights, rows=6, enable_prefix_caching=True, **sizes)
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     state, outs = jax.jit(rollout, static_argnums=(0, 3))(config, weights, events, True)
     assert outs.decisions.resizing.moved.any()
-    reference = engines.Reference(gemma, max_model_len=192, max_num_batched_tokens=8, pages=16)
+    reference = engines.Reference(gemma, **engines.SMALL, quantization="fp8", kv_cache_dtype="fp8")
     check(config, state, outs, reference)
 
 

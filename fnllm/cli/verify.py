@@ -59,7 +59,7 @@ def _run_locally(values: flags.FlagValues) -> int:
 
 def _line(x: local.Outcome) -> str:
     if x.ok is None:
-        return f"{x.disturbance:36}{x.verdict}: {x.reason}"
+        return f"{x.disturbance:35} {x.verdict}: {x.reason}"
     happened = "happened" if x.happened else "did not happen"
     notes = [f"{label}: {count}" for label, count in x.evidence.items()]
     if x.differing:
@@ -67,4 +67,4 @@ def _line(x: local.Outcome) -> str:
         notes.append(f"requests that differ: {x.differing}, first {x.request} ({where})")
     elif not x.happened:
         notes.append("sizes that were given as flags may rule it out")
-    return f"{x.disturbance:36}{happened:16}{x.verdict:12}{'; '.join(notes)}"
+    return f"{x.disturbance:35} {happened:16}{x.verdict:12}{'; '.join(notes)}"

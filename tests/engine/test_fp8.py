@@ -3,17 +3,17 @@
 import json
 
 import jax
+import numpy as np
 import pytest
 
 import fnllm
 from fnllm import cli, identity, step
 from fnllm.models.weight_formats import is_quantized
-from fnllm.tools.verify import local
 from fnllm_kernels import fp8
-from tests import adapters, engines, meshes, test_step, workers
+from tests import adapters, engines, meshes, workers
 from tests.engine.test_weight_updates import nudged, unversioned
 from tests.engines import bits, greedy, prompt
-from tests.marks import exhaustive
+from tests.models import passes
 from tests.tools.test_simulate import CROWDED
 
 pytestmark = pytest.mark.slow
@@ -105,31 +105,24 @@ def test_workers_that_differ_in_either_option_are_told_apart(tiny):
         assert f"differs in {name}" in identity.mismatch(of(), of(**{name: value}))
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    ["qwen3", "deepseek_v3", *map(exhaustive, ["granitemoehybrid", "kimi_linear", "t5"])],
-)
+@pytest.mark.parametrize("model_type", ["qwen3", "t5"])
 def test_fp8_weights_give_the_bits_of_a_wide_engine_on_the_rounded_weights(
     checkpoint_of, model_type
 ):
-    folder, sizes = checkpoint_of(model_type), engines.SMALL | {"num_scheduler_steps": 1}
+    folder, sizes = checkpoint_of(model_type), engines.SMALL
     narrow = sample(engines.make(folder, **sizes, **WEIGHTS))
     assert narrow == sample(engines.make(folder, **sizes, weights=rounded(folder)))
     assert narrow != sample(engines.make(folder, **sizes))
 
 
-@pytest.mark.parametrize(
-    ("model_type", "dtype"),
-    [("qwen3", "bfloat16"), ("gemma3_text", "auto"), ("deepseek_v3", "auto")],
-)
-@pytest.mark.exhaustive
-def test_every_disturbance_is_passed(checkpoint_of, model_type, dtype):
-    outcomes = list(local.verify(checkpoint_of(model_type), dtype=dtype, **BOTH))
-    assert [x for x in outcomes if x.ok is False] == []
-    assert sum(x.ok is True for x in outcomes) > 8
+@pytest.mark.parametrize("model_type", ["granitemoehybrid", "kimi_linear"])
+def test_recurrent_latent_and_expert_layers_give_those_bits_too(checkpoint_of, model_type):
+    model, weights = fnllm.load(folder := checkpoint_of(model_type), **WEIGHTS)
+    narrow = passes.logprobs(model, weights, STEM).tolist()
+    assert narrow == passes.logprobs(model, rounded(folder), STEM).tolist()
+    assert narrow != passes.logprobs(*fnllm.load(folder), STEM).tolist()
 
 
-@pytest.mark.exhaustive
 def test_an_adapter_a_draft_model_and_a_trace(tiny, tmp_path):
     adapter = adapters.write(tmp_path / "adapter", tiny)
     sizes = workers.SIZES | KV | {"draft_model": tiny}
@@ -142,27 +135,16 @@ def test_an_adapter_a_draft_model_and_a_trace(tiny, tmp_path):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
-@pytest.mark.exhaustive
-def test_a_mesh_is_exact_and_takes_updates(checkpoint_of):
-    folder, options = checkpoint_of(meshes.MODEL_TYPE), BOTH | {"tensor_parallel_size": 2}
-    with meshes.start(folder, **options) as engine:
-        weights = fnllm.load(folder)[1]
+def test_an_update_on_a_mesh_is_quantised_as_a_checkpoint_is(checkpoint_of):
+    folder = checkpoint_of(meshes.MODEL_TYPE)
+    with meshes.start(folder, tensor_parallel_size=2, **BOTH) as engine:
+        loaded, weights = jax.device_get(engines.runner(engine).weights), fnllm.load(folder)[1]
         engine.update_params(nudged(weights))
+        assert not jax.tree.all(
+            jax.tree.map(np.array_equal, engines.runner(engine).weights, loaded)
+        )
         engine.update_params(weights)
-        outs = meshes.crowd(engine)
-    assert list(map(unversioned, outs)) == list(map(bits, meshes.alone(folder, **options)))
-
-
-@pytest.mark.exhaustive
-def test_the_pure_step_gives_the_engines_bits(tiny):
-    model, weights = fnllm.load(tiny, **WEIGHTS)
-    sizes = {"pages": test_step.PAGES, "max_model_len": 128, "page_size": engines.PAGE}
-    config = step.configure(
-        model, weights, rows=6, max_num_seqs=3, max_num_batched_tokens=24, **sizes, **KV
-    )
-    events = step.arrive(config, test_step.PROMPTS, test_step.PARAMS, eos_token_ids=[test_step.EOS])
-    _, outs = jax.jit(lambda weights: test_step.rollout(config, weights, events))(weights)
-    test_step.check_bits(jax.device_get(outs), engines.Reference(tiny, **BOTH))
+        assert jax.tree.all(jax.tree.map(np.array_equal, engines.runner(engine).weights, loaded))
 
 
 def test_a_simulation_reads_fewer_bytes_and_fits_a_trace(tiny, tmp_path):

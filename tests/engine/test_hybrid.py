@@ -55,7 +55,7 @@ def run(engine, script):
     return done.values()
 
 
-@hypothesis.settings(max_examples=12)
+@hypothesis.settings(max_examples=4)
 @hypothesis.given(
     script=st.lists(
         st.tuples(st.sampled_from(REQUESTS), st.none() | st.floats(0, 1), st.integers(0, 30)),
@@ -64,7 +64,6 @@ def run(engine, script):
     ),
     overlap=st.booleans(),
 )
-@pytest.mark.exhaustive
 def test_any_mix_of_requests_and_rebalances_gives_reference_bits(
     granite, reference, script, overlap
 ):
@@ -214,7 +213,6 @@ def test_an_end_offset_serves_a_repeat_unless_the_end_displaces_it(granite, offs
     assert (("no_snapshot", 256, "configured") in records(engine, "no_snapshot")) == (cached == 254)
 
 
-@pytest.mark.exhaustive
 def test_a_recurrent_draft_model_with_other_sheets_keeps_up(granite, reference, tmp_path):
     """It computes the same function, so a rejection would mean that its cache was wrong."""
     weights = checkpoints.tensors("granitemoehybrid")

@@ -1,3 +1,5 @@
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -73,7 +75,10 @@ def test_other_spellings():
         ({"kv_cache_memory_bytes": 100}, "too small"),
         ({"max_model_len": 5000}, "max_model_len .* to 4096"),
         ({"pages": 10}, "max_model_len is 2304, but .* holds 160 tokens"),
-        ({"kernels": "pallas", "dtype": "float32"}, "need bfloat16 on a Hopper GPU"),
+        (
+            {"kernels": "pallas", "dtype": "float32"},
+            "needs bfloat16 on a GPU of compute capability 9.0",
+        ),
     ],
 )
 def test_bad_options_are_refused_at_the_start(tiny, given, cause):
@@ -167,3 +172,10 @@ def test_random_weights_and_no_tokenizer_need_only_a_config(tmp_path):
         engine.generate("text")
     with pytest.raises(InputError, match="stop needs a tokenizer"):
         engine.generate([[5]], greedy(stop="x"))
+
+
+def test_the_signature_shows_each_option_with_its_default():
+    shown = inspect.signature(fnllm.Engine).parameters
+    assert shown.keys() >= {"model", "weights", *options.names(options.EngineOptions)}
+    assert shown["policy"].default == "max_utilization"
+    assert shown["enable_prefix_caching"].default is True

@@ -228,8 +228,8 @@ def test_a_bias_and_fixed_lengths_match_reference_in_any_chunk(options):
 @pytest.mark.parametrize(
     ("options", "asked", "message"),
     [
-        ({"reach": 2}, Backend.PALLAS, "adds no bias"),
-        ({"seen": (1,)}, Backend.PALLAS, "is causal"),
+        ({"reach": 2}, Backend.PALLAS, "lacks a bias"),
+        ({"seen": (1,)}, Backend.PALLAS, "lacks attention that is not causal"),
         ({"seen": (1,), "window": 4}, Backend.PORTABLE, "cannot have a window"),
     ],
 )

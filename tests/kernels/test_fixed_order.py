@@ -9,7 +9,7 @@ from fnllm_kernels.fixed_order import fixed_order_loop
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only XLA's CPU backend merges loops")
-def test_xla_does_not_compile_a_steady_loop_or_one_around_it_as_one_function():
+def test_xla_does_not_compile_a_fixed_order_loop_or_one_around_it_as_one_function():
     def is_merged(loop):
         def total(n):
             def inner(_, x):

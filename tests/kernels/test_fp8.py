@@ -96,9 +96,7 @@ def test_a_row_ignores_the_token_count_and_its_place(backend):
         assert_same_bits(test_matmul.run("gated", backend, x[-last:], weight), whole[-last:])
 
 
-@pytest.mark.parametrize(
-    ("gated", "inputs"), [pytest.param(False, 1216, marks=pytest.mark.slow), (True, 256)]
-)
+@pytest.mark.parametrize(("gated", "inputs"), [slow(False, 1216), (True, 256)])
 def test_an_adapters_update_is_not_scaled(backend, gated, inputs):
     (weight, bias), x = test_lora.base(), normal(0, 21, inputs)
     lora = test_lora.hold({i: test_lora.update(i, 80) for i in range(3)}, 3, 80)

@@ -19,6 +19,7 @@ from tests.kernels.arrays import (
     normal,
     spec,
 )
+from tests.marks import slow
 
 TOP = 5
 
@@ -199,7 +200,7 @@ def test_broken_rows_are_flagged_and_end(backend):
     assert sample(logits, *given, backend=backend).finite.tolist() == [0, 0, 0, 1, 1, 1]
 
 
-@pytest.mark.parametrize("rows", [len(OPTIONS), pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rows", [len(OPTIONS), slow(1)])
 def test_a_row_ignores_the_batch_and_its_place_in_it(backend, rows):
     logits, (columns, seen, samples) = mixed_logits(), requests(OPTIONS, SHORT)
     together = sample(logits, columns, seen, samples, backend=backend)

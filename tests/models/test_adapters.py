@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import fnllm
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import loader
+from fnllm.models.layers.base import ForwardBatch
 from fnllm.models.lora import lora_slots
 from fnllm.models.weights import weight_shapes
 from fnllm_kernels import Ragged
@@ -53,9 +54,14 @@ def logprobs(model, weights, folder, slots=2, rank=8, slot=1):
     held = jax.jit(lora_slots.write)(empty_slots(model, slots, rank), slot, adapter)
     weights, sequence = lora_slots.attach(weights, held), passes.Sequence(model, weights)
     runs = Ragged(passes.one(passes.ROW), passes.one(0), passes.one(len(IDS) - 1))
-    batch = runs, np.int32(IDS[:-1]), passes.one(0), runs.size, passes.one(slot)
-    _, logits = passes.through(
-        sequence.model_layout, weights, sequence.arena, tuple(sequence.tables), *batch
+    batch = ForwardBatch(runs, passes.one(0), runs.size, lora_slot=passes.one(slot))
+    _, logits = passes.run_model(
+        sequence.model_layout,
+        weights,
+        sequence.arena,
+        tuple(sequence.tables),
+        batch,
+        np.int32(IDS[:-1]),
     )
     return np.asarray(jax.nn.log_softmax(logits))[range(len(IDS) - 1), IDS[1:]]
 

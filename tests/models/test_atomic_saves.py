@@ -15,6 +15,7 @@ import pytest
 import fnllm
 from fnllm.models.checkpoint import atomic, hub, saving, tensors
 from fnllm.models.lora import peft
+from tests.marks import slow
 from tests.models.test_saving import assert_same
 from tests.training.batches import trained
 
@@ -93,9 +94,9 @@ def before_each_change(act):
         ((SHARDED, WHOLE), True),
         (None, True),  # An adapter.
         (None, False),
-        pytest.param((SHARDED, WHOLE), False, marks=pytest.mark.slow),
+        slow((SHARDED, WHOLE), False),
         *(
-            pytest.param((old, SHARDED), has_links, marks=pytest.mark.slow)
+            slow((old, SHARDED), has_links)
             for old in (WHOLE, SHARDED)
             for has_links in (True, False)
         ),

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 import fnllm
 from fnllm.models.checkpoint import saving
 from tests import adapters, checkpoints, engines
+from tests.marks import slow
 from tests.training.batches import trained
 
 IDS = engines.prompt(60)
@@ -146,7 +147,7 @@ def multimodal_gemma(folder):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     "family",
-    ["qwen3", *(pytest.param(x, marks=pytest.mark.slow) for x in ("granitemoehybrid", "gemma3"))],
+    ["qwen3", *(slow(x) for x in ("granitemoehybrid", "gemma3"))],
 )
 def test_transformers_and_peft_compute_the_same_from_them(tmp_path, family, monkeypatch):
     peft = pytest.importorskip("peft")

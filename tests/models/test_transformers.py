@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import fnllm
 from tests import checkpoints, engines
+from tests.models import passes
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -105,10 +106,7 @@ def logprobs(model, ids):
 
 
 def score(folder):
-    sizes = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 128}
-    sizes |= {"enable_prefix_caching": False, "host_cache_bytes": 0}  # Scoring uses neither.
-    with fnllm.Engine(folder, dtype="float32", skip_tokenizer_init=True, **sizes) as engine:
-        return engine.score([IDS])[0]
+    return passes.logprobs(*fnllm.load(folder, "float32"), IDS)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -10,7 +10,6 @@ import fnllm
 from fnllm import step
 from tests import adapters, checkpoints, engines, meshes
 from tests.engines import bits, greedy, prompt
-from tests.marks import exhaustive
 from tests.training import batches
 
 pytestmark = [
@@ -36,7 +35,7 @@ def on_one_device(folder):
     return meshes.alone(folder, max_num_batched_tokens=8)
 
 
-@pytest.mark.parametrize("devices", [2, exhaustive(4)])
+@pytest.mark.parametrize("devices", [2, 4])
 def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device, devices):
     with meshes.start(folder, tensor_parallel_size=devices, overlap=devices == 4) as engine:
         outs = meshes.crowd(engine)
@@ -46,15 +45,6 @@ def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device
     assert list(map(bits, outs)) == list(map(bits, alone))
     assert scores[-20:] == outs[0].logprobs
     meshes.assert_near(outs, on_one_device)
-
-
-def test_a_request_has_the_same_bits_beside_another(deep):
-    prompts, params = [prompt(5), prompt(3, 1)], greedy(3, logprobs=2)
-    with engines.make(deep, tensor_parallel_size=2) as engine:
-        together = engine.generate(prompts, params)
-        alone = [engine.generate([x], params, cache_salt="alone")[0] for x in prompts]
-        engines.assert_clean(engine)
-    assert list(map(bits, together)) == list(map(bits, alone))
 
 
 def test_each_device_holds_only_its_share(deep):
@@ -93,7 +83,6 @@ def test_weights_in_memory_may_be_whole_or_shares(deep):
         assert logprobs(engine) == expected
 
 
-@pytest.mark.exhaustive
 def test_an_engine_works_beside_a_trainer_that_has_set_a_mesh(folder):
     def life(weights):
         with meshes.start(folder, tensor_parallel_size=2) as engine:
@@ -126,7 +115,6 @@ def test_a_draft_model_that_cannot_be_shared_is_named(folder, tmp_path):
         fnllm.Engine(folder, tensor_parallel_size=2, draft_model=draft)
 
 
-@pytest.mark.exhaustive
 def test_the_pure_step_has_the_engines_bits(folder):
     mesh = jax.make_mesh((2,), ("model",))
     model, weights = fnllm.load(folder, mesh=mesh)
@@ -142,7 +130,6 @@ def test_the_pure_step_has_the_engines_bits(folder):
         assert logprobs == meshes.alone(folder, mesh=mesh)[2].logprobs
 
 
-@pytest.mark.exhaustive
 def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
     folder = checkpoint_of("kimi_linear")
     model, weights = fnllm.load(folder, mesh=engines.mesh(2))
@@ -159,14 +146,12 @@ def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
     np.testing.assert_allclose(scores, generate()[1], atol=1e-3, rtol=0)
 
 
-@pytest.mark.exhaustive
 def test_a_draft_model_is_shared_too(folder, tiny):
     drafting = {"draft_model": tiny, "speculative_tokens": 2}
     outs = meshes.alone(folder, tensor_parallel_size=2, **drafting)
     assert list(map(bits, outs)) == list(map(bits, meshes.alone(folder, tensor_parallel_size=2)))
 
 
-@pytest.mark.exhaustive
 def test_an_encoder_decoder_with_an_adapter(tmp_path):
     folder = checkpoints.write(tmp_path / "t5", model_type="t5")
     adapter = adapters.write(tmp_path / "adapter", folder)

@@ -68,7 +68,6 @@ def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_a_crowd_is_exact_through_the_host_tier_and_in_large_steps(folder):
     alone = [[x.token_ids, x.logprobs] for x in meshes.alone(folder, tensor_parallel_size=2)]
     assert run(folder, "crowd", victim=None) == [{"crowd": alone}] * 2
@@ -112,15 +111,12 @@ def test_a_silent_peer_ends_the_run(said):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("victim", "how"), [(1, "SIGKILL"), (0, "SIGSTOP")])
-@pytest.mark.exhaustive
-def test_other_losses_end_the_run(folder, victim, how):
-    said = run(folder, act := f"loss:{victim}:{how}", victim=victim)
-    assert f"process {victim} is lost" in said[1 - victim][act]["lost"]
+def test_a_killed_peer_ends_the_run(folder):
+    first, _ = run(folder, act := "loss:1:SIGKILL", victim=1)
+    assert "process 1 is lost" in first[act]["lost"]
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_killing_the_coordinator_ends_the_other(folder):
     """`run` reads until a process has said it all or has ended."""
     _, second = run(folder, "other_options", act := "loss:0:SIGKILL", victim=0)

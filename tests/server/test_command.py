@@ -102,7 +102,6 @@ def test_prefill_workers_stand_behind_the_one_endpoint(tiny, library):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_a_load_leaves_nothing_behind(tiny, reference, tmp_path):
     with (
         (tmp_path / "log").open("w") as log,

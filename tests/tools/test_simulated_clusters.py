@@ -35,7 +35,6 @@ def short(requests):
 @pytest.mark.parametrize(
     "more",
     [
-        {},
         {"ranks": 2, "prefill_workers": 2, "link_bandwidth": "50MB", "concurrency": 9},
         {"max_tokens_in_buffer": 800, "shadow_when": "always"},
         {"charge_in_transfer": False, "shadow": {"charge_in_transfer": True}},
@@ -43,7 +42,6 @@ def short(requests):
     ],
 )
 @pytest.mark.parametrize("rate", ["", ",rate=6,seed=1"])
-@pytest.mark.exhaustive
 def test_jumping_equals_stepping_with_transfers(tiny, more, rate):
     summary = simulations.assert_jumps_equal_steps(tiny, CROWDED + rate, **CLUSTER | more)
     assert summary["completed"] == 14

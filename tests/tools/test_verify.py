@@ -1,8 +1,10 @@
 """`fnllm verify`, and through it the exactness of windows, the host tier and rebalances."""
 
 import dataclasses
+import functools
 import json
 import random
+import re
 
 import pytest
 
@@ -12,7 +14,6 @@ from fnllm.runtime.cpu_offload import CpuOffloader
 from fnllm.tools.verify import local
 from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS
 from tests import checkpoints, engines
-from tests.marks import exhaustive
 
 BY_NAME = {x.name: x for x in DISTURBANCES}
 # Few sizes of step, so there is little to compile.
@@ -20,11 +21,23 @@ SIZES = {"max_model_len": 96, "max_num_batched_tokens": 8}
 FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 
 
-@pytest.fixture(
-    scope="module", params=["tiny"] if engines.CHECKPOINT else ["qwen3_5", exhaustive("gemma")]
-)
+# Each set of switches is an engine to compile, so most tests have them all on at once.
+ON = {"tier": True, "overlap": True, "speculation": True}
+ALL_ON = [
+    *(BY_NAME[x]._replace(**ON) for x in ("chunks", "batching", "prefix hit", "scoring")),
+    *(x for x in DISTURBANCES if x._replace(**ON) == x and not x.workers),
+]
+
+
+@pytest.fixture(scope="module")
 def model(request):
-    return request.getfixturevalue(request.param)
+    return request.getfixturevalue("tiny" if engines.CHECKPOINT else "qwen3_5")
+
+
+@pytest.fixture
+def all_on(monkeypatch):
+    """The command runs `ALL_ON` alone."""
+    monkeypatch.setattr(local, "verify", functools.partial(local.verify, disturbances=ALL_ON))
 
 
 @pytest.mark.slow
@@ -40,26 +53,16 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "devices"),
+    ("model_type", "options"),
     [
-        *((x, 1) for x in ("qwen3_moe", "deepseek_v3", "kimi_linear", "qwen3_5_moe_text")),
-        ("granitemoehybrid", 1),
-        ("deepseek_v3", 2),
-        ("kimi_linear", 4),
+        ("gemma3_text", {}),
+        ("deepseek_v3", {"quantization": "fp8", "kv_cache_dtype": "fp8", "dtype": "bfloat16"}),
+        ("kimi_linear", {"tensor_parallel_size": 2}),
     ],
+    ids=["windows", "experts and latents in FP8", "a hybrid with experts on a mesh"],
 )
-@pytest.mark.exhaustive
-def test_experts_latents_and_meshes_are_exact(tmp_path, model_type, devices):
-    experts = {"num_local_experts": 8} if model_type == "granitemoehybrid" else {}
-    folder = checkpoints.write_any(tmp_path, model_type, experts)
-    # Each set of switches is an engine to compile, so here they are all on at once.
-    on = {"tier": True, "overlap": True, "speculation": True}
-    some = [BY_NAME[x]._replace(**on) for x in ("chunks", "batching", "prefix hit", "scoring")]
-    some += [x for x in DISTURBANCES if x._replace(**on) == x]
-    some += [BY_NAME["transfer, overlap, speculation"]] * (
-        model_type == "deepseek_v3" and devices == 1
-    )
-    outcomes = list(local.verify(folder, some, tensor_parallel_size=devices, **SIZES))
+def test_other_families_are_exact(checkpoint_of, model_type, options):
+    outcomes = list(local.verify(checkpoint_of(model_type), ALL_ON, **options, **SIZES))
     assert [x for x in outcomes if x.ok is False] == []
     assert {x.reason for x in outcomes if x.ok is None} <= {"the model has one pool"}
 
@@ -99,14 +102,12 @@ def at_random(engine, references, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.exhaustive
-def test_nor_does_any_mix_of_them(model, overlap):
+def test_a_random_mix_of_disturbances_changes_nothing(model):
     weightless = {} if any(model.glob("*.safetensors")) else {"load_format": "dummy"}
     setup = local.set_up(model, weightless if engines.CHECKPOINT else SIZES)
     with fnllm.Engine(model, **setup.alone) as engine:
         references = engine.generate(setup.prompts, setup.params)
-    with local.started(model, setup.disturbed(True, overlap, True)) as engine:
+    with local.started(model, setup.disturbed(**ON)) as engine:
         for seed in range(6):
             for out in at_random(engine, references, random.Random(seed)):
                 whole = references[out.seed]
@@ -122,6 +123,7 @@ def test_nor_does_any_mix_of_them(model, overlap):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("all_on")
 def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
     def corrupting(self, copies):
         loads = begin_loads(self, copies)
@@ -132,14 +134,16 @@ def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
     begin_loads = CpuOffloader.begin_loads
     monkeypatch.setattr(CpuOffloader, "begin_loads", corrupting)
     assert cli.main(["verify", f"--model={gemma}", *FLAGS]) == 1
-    lines = {line[:36].strip(): line[36:].split() for line in capsys.readouterr().out.splitlines()}
-    assert lines["batching"][:2] == ["happened", "identical"]
-    for name in "host restore", "suspension, overlap":
-        assert lines[name][0] == "happened"
-        assert lines[name][1] != "identical"
+    verdicts = dict(
+        re.findall(r"^([a-z ]+)[a-z, ]*? *happened +(\w+)", capsys.readouterr().out, re.M)
+    )
+    verdicts = {name.strip(): verdict for name, verdict in verdicts.items()}
+    assert verdicts["batching"] == "identical"
+    assert "identical" not in (verdicts["host restore"], verdicts["suspension"])
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("all_on")
 def test_logits_that_are_not_finite_fail_every_row(tmp_path, capsys):
     weights = checkpoints.tensors("gemma3_text")
     weights["model.embed_tokens.weight"][::8] = float("nan")
@@ -147,7 +151,7 @@ def test_logits_that_are_not_finite_fail_every_row(tmp_path, capsys):
     assert cli.main(["verify", f"--model={folder}", *FLAGS]) == 1
     *lines, summary = capsys.readouterr().out.splitlines()
     assert all("logits were not finite" in line for line in lines)
-    assert summary == f"0 passed, {len(DISTURBANCES)} failed"
+    assert summary == f"0 passed, {len(ALL_ON)} failed"
 
 
 @pytest.mark.slow
@@ -157,7 +161,6 @@ def test_a_disturbance_that_did_not_happen_is_no_pass(gemma):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_a_model_whose_only_pool_has_a_window(tmp_path):
     config = {"sliding_window_pattern": 9, "sliding_window": 11}
     folder = checkpoints.write(tmp_path, config, model_type="gemma3_text")

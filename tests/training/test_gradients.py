@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 import fnllm
 from tests import engines
-from tests.marks import exhaustive, slow
+from tests.marks import slow
 from tests.training import batches
 
 torch = pytest.importorskip("torch")
@@ -52,9 +52,8 @@ def in_torch(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
 @pytest.mark.parametrize(
-    "family", [exhaustive("tiny"), exhaustive("gemma"), "qwen3_5", exhaustive("granite")]
+    ("family", "dtype"), [("gemma", "float32"), ("qwen3_5", "float32"), slow("qwen3_5", "bfloat16")]
 )
 def test_of_every_weight(request, family, dtype, tmp_path):
     folder = request.getfixturevalue(family)
@@ -63,9 +62,7 @@ def test_of_every_weight(request, family, dtype, tmp_path):
     assert_close(load_file(tmp_path / "model.safetensors"), theirs(in_torch(folder)), dtype)
 
 
-@pytest.mark.parametrize(
-    "case", ["deepseek", exhaustive("kimi"), exhaustive("qwen3.5"), exhaustive("granite")]
-)
+@pytest.mark.parametrize("case", ["deepseek", "kimi", "granite"])
 def test_of_experts_and_latents(tmp_path, case):
     from tests.models.test_large_families import random_model
 

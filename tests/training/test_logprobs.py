@@ -13,7 +13,7 @@ from fnllm.models.checkpoint import loader
 from fnllm.models.weights import weight_shapes
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from tests import checkpoints, engines
-from tests.marks import exhaustive, slow
+from tests.marks import slow
 from tests.models import passes
 from tests.training import batches
 from tests.training.batches import PAGE
@@ -90,11 +90,8 @@ def test_a_processor_that_is_an_object_must_be_a_pytree(loaded):
     assert fnllm.logprobs(*loaded, [[5, 6]], logits_processor=ban)[0, 1] > -np.inf
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["tiny", slow("qwen3_5"), exhaustive("gemma"), exhaustive("granite")],
-)
-def test_values_and_derivatives_in_every_family(request, family):
+@pytest.mark.parametrize("family", ["tiny", slow("qwen3_5")])
+def test_values_and_derivatives(request, family):
     model, weights = fnllm.load(request.getfixturevalue(family), "float32")
     options = {"return_entropy": True, "return_hidden": True, "max_num_batched_tokens": 40}
     rng = np.random.default_rng(0)

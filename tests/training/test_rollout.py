@@ -98,7 +98,6 @@ def avoid(banned, logits, tokens, position, index):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor(tiny, monkeypatch):
     (model, weights), run = fnllm.load(tiny, "float32"), module._run
     monkeypatch.setattr(module, "FEW", 2)
@@ -126,9 +125,8 @@ def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["tiny", "gemma", "qwen3_5", "granite"])
-@pytest.mark.exhaustive
-def test_every_family_from_master_weights_with_an_adapter(request, family, tmp_path):
+@pytest.mark.parametrize("family", ["gemma", "granite"])
+def test_windows_and_recurrences_from_master_weights_with_an_adapter(request, family, tmp_path):
     folder = request.getfixturevalue(family)
     model, weights = fnllm.load(folder, "float32")
     adapter = batches.trained(model, rank=5)

@@ -1,0 +1,40 @@
+"""Each kernel's table of implementations."""
+
+import importlib
+import inspect
+import re
+
+import numpy as np
+import pytest
+
+from fnllm_kernels import Backend, dispatch
+from fnllm_kernels.dispatch import Feature
+
+BFLOAT16, FLOAT32 = np.dtype("bfloat16"), np.dtype("float32")
+
+
+@pytest.mark.parametrize("kernel", dispatch._KERNELS, ids=lambda x: x.name)
+def test_every_listed_implementation_has_the_entry_points_functions(kernel):
+    entry_point = inspect.getsource(importlib.import_module(kernel.package))
+    functions = re.findall(r'KERNEL\.get\(\s*"(\w+)"', entry_point)
+    assert functions
+    for backend in Backend.PORTABLE, Backend.PALLAS:
+        assert all(callable(kernel.get(name, backend)) for name in functions)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "gpu", "features", "cause"),
+    [
+        (Backend.PALLAS, FLOAT32, "9.0", (), "needs bfloat16"),
+        (Backend.PALLAS, BFLOAT16, "8.0", (), "compute capability 9.0"),
+        (Backend.PALLAS, BFLOAT16, None, (), "compute capability 9.0"),
+        (Backend.PALLAS, BFLOAT16, "9.0", (Feature.SCORE_BIAS,), "attention kernel lacks a bias"),
+    ],
+)
+def test_what_a_backend_cannot_run_is_named(backend, dtype, gpu, features, cause):
+    assert cause in dispatch.unsupported(backend, dtype, gpu, features)
+
+
+def test_what_it_can_run_is_accepted():
+    assert dispatch.unsupported(Backend.PALLAS, BFLOAT16, "9.0") is None
+    assert dispatch.unsupported(Backend.PORTABLE, FLOAT32, None, tuple(Feature)) is None
