@@ -55,18 +55,18 @@ def is_usable(given: dict[str, Any]) -> bool:
 
 def main(_: list[str]) -> str | None:
     given, folder = flags.FLAGS.flag_values_dict(), Path(OUTPUT.value)
-    folder.mkdir(parents=True, exist_ok=True)
+    (assets := folder / "assets").mkdir(parents=True, exist_ok=True)
     paths = {flag: Path(given[flag]) for flag in READERS if given[flag]}
     left = {name: part for name, part in parts.PARTS.items() if name in chosen(given)}
-    saved, platform = tables.load(DOCS) | tables.load(folder), jax.default_backend()
+    saved, platform = tables.load(DOCS / "assets") | tables.load(assets), jax.default_backend()
     logging.info("The parts to measure: %s", ", ".join(left) or "none")
     for name, table in measuring.measure(dict(left), paths):
         saved[f"{name} on {platform}"] = table
-        tables.save(folder, platform, saved)
+        tables.save(assets, platform, saved)
         del left[name]
     text = (DOCS / "performance.md").read_text("utf-8")
     (folder / "performance.md").write_text(page.rewrite(text, saved), "utf-8")
-    chart.draw(saved, folder / "speed.png")
+    chart.draw(saved, assets / "speed.png")
     return f"These parts failed: {', '.join(left)}" if left else None
 
 

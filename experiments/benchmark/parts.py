@@ -3,23 +3,20 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from experiments.benchmark import (
+from experiments.benchmark.components import attention, recurrent, scheduler, simulation
+from experiments.benchmark.end_to_end import (
     adapters,
-    attention,
     cpu,
+    decode,
     experts,
+    host_tier,
     hybrid,
     nano_vllm,
     pools,
     prefill,
-    recurrent,
-    scheduler,
     server,
-    simulation,
     speculation,
     start,
-    steps,
-    tier,
     tracing,
     training,
     workers,
@@ -40,10 +37,10 @@ class Part(NamedTuple):
 # In this order, each of the shared engines starts once.
 PARTS = {
     "attention": Part(attention.table, attention.baseline, shares=True),
-    "fp8": Part(steps.fp8_table, shares=True),
+    "fp8": Part(decode.fp8_table, shares=True),
     "prefill": Part(prefill.table, prefill.baseline, shares=True),
-    "decode": Part(steps.decode_table, steps.baseline, shares=True),
-    "sampling": Part(steps.sampling_table, shares=True),
+    "decode": Part(decode.decode_table, decode.baseline, shares=True),
+    "sampling": Part(decode.sampling_table, shares=True),
     "nano_vllm": Part(nano_vllm.table, nano_vllm.baseline, shares=True),
     "start": Part(start.table, platforms=ANY),
     "latent": Part(attention.latent_table, attention.latent_baseline),
@@ -51,7 +48,7 @@ PARTS = {
     "recurrent": Part(recurrent.table, recurrent.baseline),
     "hybrid": Part(hybrid.table),
     "rebalancing": Part(pools.table),
-    "restore": Part(tier.table),
+    "restore": Part(host_tier.table),
     "adapters": Part(adapters.table),
     "workers": Part(workers.table),
     "tracing": Part(tracing.table),
@@ -61,6 +58,6 @@ PARTS = {
     "cpu": Part(cpu.table, platforms=CPU, paths=("llama_cpp",)),
     "speculation": Part(speculation.table, platforms=CPU, paths=("prompts",)),
     "scheduler": Part(scheduler.table, platforms=ANY),
-    "scaling": Part(steps.scaling_table, platforms=ANY),
+    "scaling": Part(decode.scaling_table, platforms=ANY),
     "simulation": Part(simulation.table, platforms=CPU, paths=("azure", "mooncake")),
 }

@@ -12,7 +12,8 @@ import huggingface_hub.constants
 import jax
 
 from experiments import shapes
-from experiments.benchmark import cpu, first_token, shared
+from experiments.benchmark import first_token, shared_engine
+from experiments.benchmark.end_to_end import cpu
 from experiments.benchmark.tables import Rows
 
 STARTS = "cold", "from the compile cache"
@@ -25,7 +26,9 @@ class Run(NamedTuple):
 
 
 def table() -> Rows:
-    return _real_weights() if jax.default_backend() == "cpu" else _random_weights(shared.LARGE)
+    return (
+        _real_weights() if jax.default_backend() == "cpu" else _random_weights(shared_engine.LARGE)
+    )
 
 
 def _real_weights() -> Rows:

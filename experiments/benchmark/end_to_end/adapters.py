@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 import fnllm
 from experiments import shapes
-from experiments.benchmark import decode
+from experiments.benchmark import decode_timing
 from experiments.benchmark.tables import Rows
 
 SHAPE, BATCH, CONTEXTS, ADAPTERS, RANK = "Llama-3.1-8B", 64, (512, 1024), 8, 16
@@ -18,15 +18,15 @@ OPTIONS = {"kv_cache_memory_bytes": "10GiB", "host_cache_bytes": 0, "max_model_l
 
 def table() -> Rows:
     yield "decode step", "base model, ms", f"over {ADAPTERS} adapters, ms", "speed"
-    with decode.start(SHAPE, **OPTIONS) as engine:
-        base = [decode.step_ms(engine, BATCH, context) for context in CONTEXTS]
+    with decode_timing.start(SHAPE, **OPTIONS) as engine:
+        base = [decode_timing.step_ms(engine, BATCH, context) for context in CONTEXTS]
     with (
         tempfile.TemporaryDirectory() as folder,
-        decode.start(SHAPE, max_loras=ADAPTERS, max_lora_rank=RANK, **OPTIONS) as engine,
+        decode_timing.start(SHAPE, max_loras=ADAPTERS, max_lora_rank=RANK, **OPTIONS) as engine,
     ):
         adapters = [_write(Path(folder, str(seed)), seed) for seed in range(ADAPTERS)]
         for context, ms in zip(CONTEXTS, base, strict=True):
-            adapted = decode.step_ms(engine, BATCH, context, adapters=adapters)
+            adapted = decode_timing.step_ms(engine, BATCH, context, adapters=adapters)
             yield f"{SHAPE}, {BATCH} x {context}", ms, adapted, ms / adapted
         _check(engine, [None, *adapters])
 

@@ -1,6 +1,8 @@
 """Hybrid models through the Engine, and the share of a prefill that their recurrence takes."""
 
-from experiments.benchmark import decode, prefill, recurrent
+from experiments.benchmark import decode_timing
+from experiments.benchmark.components import recurrent
+from experiments.benchmark.end_to_end import prefill
 from experiments.benchmark.tables import Rows
 
 LAYERS = {"Qwen3.5-9B": 24, "Granite-4.0-H-Micro": 36}  # The recurrent ones.
@@ -12,9 +14,9 @@ OPTIONS |= {"enable_rebalancing": False, "num_scheduler_steps": 4}
 def table() -> Rows:
     yield "shape", "prefill, ms", "recurrence, ms", "its share", "decode step at 64 x 1024, ms"
     for shape in LAYERS:
-        with decode.start(shape, **OPTIONS) as engine:
+        with decode_timing.start(shape, **OPTIONS) as engine:
             each = prefill.prefill_ms(engine, PROMPTS, PROMPT) / PROMPTS
-            step = decode.step_ms(engine, 64, 1024)
+            step = decode_timing.step_ms(engine, 64, 1024)
         recurrence = recurrence_ms(shape)
         yield shape, each, recurrence, recurrence / each, step
 

@@ -14,7 +14,7 @@ from jaxtyping import Int32
 
 import fnllm_kernels as kernels
 from experiments import shapes
-from experiments.benchmark import decode, roofline
+from experiments.benchmark import decode_timing, roofline
 from experiments.benchmark.tables import Rows
 from fnllm.config.static import choose_backend
 from fnllm.models import kv_layout, rope, transformer
@@ -46,8 +46,8 @@ def table() -> Rows:
 
 
 def steps() -> Iterator[Step]:
-    with decode.start(SHAPE, max_model_len=LONGEST, **OPTIONS) as engine:
-        timings = [decode.time_steps(engine, batch, CONTEXT) for batch in BATCHES]
+    with decode_timing.start(SHAPE, max_model_len=LONGEST, **OPTIONS) as engine:
+        timings = [decode_timing.time_steps(engine, batch, CONTEXT) for batch in BATCHES]
     with tempfile.TemporaryDirectory() as folder:
         model = loader.read_model(shapes.write_config(SHAPE, Path(folder)))
     weights = dummy_weights(model, jnp.bfloat16)  # The engine's, drawn again.

@@ -3,7 +3,7 @@
 from typing import Any
 
 import fnllm
-from experiments.benchmark import decode
+from experiments.benchmark import decode_timing
 
 LARGE, SMALL = "Llama-3.1-8B", "Qwen3-0.6B"
 OPTIONS = {
@@ -21,7 +21,7 @@ def engine(shape: str, emptied: bool = True, **options: Any) -> fnllm.Engine:
     if key not in _open:
         while _open:
             _open.popitem()[1].close()
-        _open[key] = decode.start(shape, **OPTIONS | options)
+        _open[key] = decode_timing.start(shape, **OPTIONS | options)
         _open[key].warm_up()
     elif emptied:
         _open[key].sleep()

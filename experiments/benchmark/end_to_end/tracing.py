@@ -5,7 +5,7 @@ from typing import Any
 
 import fnllm
 from experiments import prediction
-from experiments.benchmark import decode
+from experiments.benchmark import decode_timing
 from experiments.benchmark.tables import Rows
 
 ROUNDS = {"Llama-3.1-8B": 2, "Qwen3-0.6B": 5}  # About 6 s, in which several parts are written.
@@ -26,7 +26,7 @@ def throughputs(shape: str, **options: Any) -> tuple[float, float]:
     for traced in 0, 1, 1, 0:
         with (
             tempfile.TemporaryDirectory() as folder,
-            decode.start(shape, **options, trace=folder * traced) as engine,
+            decode_timing.start(shape, **options, trace=folder * traced) as engine,
         ):
             engine.warm_up()
             _round(engine, 0)

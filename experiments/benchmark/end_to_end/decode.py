@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from experiments.benchmark import decode, roofline, shared
-from experiments.benchmark.shared import LARGE, SMALL
+from experiments.benchmark import decode_timing, roofline, shared_engine
+from experiments.benchmark.shared_engine import LARGE, SMALL
 from experiments.benchmark.tables import Rows
 
 Step = tuple[str, int, int]  # A shape, a batch and a context.
@@ -19,9 +19,9 @@ FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 
 def baseline() -> dict[Step, float]:
-    from experiments.benchmark import baseline
+    from experiments.benchmark.baselines import torch_stack
 
-    return {step: baseline.decode_step_ms(*step) for step in STEPS}
+    return {step: torch_stack.decode_step_ms(*step) for step in STEPS}
 
 
 def decode_table(theirs: dict[Step, float]) -> Rows:
@@ -47,7 +47,7 @@ def sampling_table() -> Rows:
     yield "decode step", "greedy, ms", "top-k, top-p and 5 logprobs, ms", "slower by, %"
     for step in SAMPLED_STEPS:
         base = _greedy_ms(*step)
-        ms = decode.step_ms(shared.engine(step[0]), *step[1:], sampling=SAMPLING)
+        ms = decode_timing.step_ms(shared_engine.engine(step[0]), *step[1:], sampling=SAMPLING)
         yield _name(step), base, ms, 100 * (ms / base - 1)
 
 
@@ -59,21 +59,21 @@ def scaling_table() -> Rows:
     first = None
     for name, a, b in ("as it is", 1, 1), ("arena x 10", 10, 1), ("max_model_len x 10", 1, 10):
         sizes = {"kv_cache_memory_bytes": a * arena, "max_model_len": b * length}
-        with decode.start(shape, **sizes) as engine:
-            ms = decode.step_ms(engine, batch, context)
+        with decode_timing.start(shape, **sizes) as engine:
+            ms = decode_timing.step_ms(engine, batch, context)
         first = first or ms
         yield name, ms, ms / first
 
 
 @functools.cache
 def _greedy_ms(shape: str, batch: int, context: int, **options: Any) -> float:
-    return decode.step_ms(shared.engine(shape, **options), batch, context)
+    return decode_timing.step_ms(shared_engine.engine(shape, **options), batch, context)
 
 
 def _evicting_ms(shape: str, batch: int, context: int) -> float:
     """Follows `_greedy_ms`, whose requests have nearly filled the cache."""
-    engine = shared.engine(shape, emptied=False)
-    ms = decode.step_ms(engine, batch, context, seed=1)
+    engine = shared_engine.engine(shape, emptied=False)
+    ms = decode_timing.step_ms(engine, batch, context, seed=1)
     if not any(x.reason == "offloaded" for x in engine.decisions):
         raise RuntimeError("nothing was evicted")
     return ms

@@ -11,7 +11,7 @@ from jaxtyping import BFloat16
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from experiments.benchmark.attention import LAYERS, PAGE_SIZE, Shape
+from experiments.benchmark.components.attention import LAYERS, PAGE_SIZE, Shape
 from experiments.benchmark.timing import graph_seconds
 
 UNPAGED = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash SDPA": SDPBackend.FLASH_ATTENTION}

@@ -10,7 +10,7 @@ from experiments import shapes
 from experiments.benchmark import page, parts, processes, roofline, tables
 from experiments.benchmark.tables import Table
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 DECODE = Table(
     "A card", ["step", "ms", "speed"], [["a", 1234.5, 0.987], ["b", None, 12], ["c", 1.0]]
 )
@@ -25,7 +25,7 @@ MARKDOWN = """\
 
 
 def test_the_page_shows_the_saved_figures():
-    text, saved = (DOCS / "performance.md").read_text("utf-8"), tables.load(DOCS)
+    text, saved = (DOCS / "performance.md").read_text("utf-8"), tables.load(DOCS / "assets")
     places = {f"{name} on {x}" for name, part in parts.PARTS.items() for x in part.platforms}
     assert places == set(page.PLACE.findall(text))
     assert page.rewrite(text, saved) == text

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import fnllm
-from experiments.benchmark import decode
+from experiments.benchmark import decode_timing
 from experiments.benchmark.tables import Rows
 
 Prompts = Sequence[list[int]]
@@ -28,10 +28,10 @@ def table() -> Rows:
 def first_token_ms() -> dict[str, float]:
     prompts = iter(np.random.default_rng(0).integers(0, 100_000, (4 * ROUNDS, PREFIX + 1)).tolist())
     old, older, new, newer = ([next(prompts) for _ in range(ROUNDS)] for _ in range(4))
-    with decode.start("Llama-3.1-8B", host_cache_bytes=0, **OPTIONS) as engine:
+    with decode_timing.start("Llama-3.1-8B", host_cache_bytes=0, **OPTIONS) as engine:
         _median_ms(engine, computed=old)
         times = {"recomputed, with no tier": _median_ms(engine, computed=new)}
-    with decode.start("Llama-3.1-8B", host_cache_bytes="16GiB", **OPTIONS) as engine:
+    with decode_timing.start("Llama-3.1-8B", host_cache_bytes="16GiB", **OPTIONS) as engine:
         _median_ms(engine, computed=older + old)
         times["recomputed, evicting to the tier"] = _median_ms(engine, computed=new)
         times["restored from the host"] = _median_ms(engine, cached=old)

@@ -71,7 +71,7 @@ LATENT_SHAPES = {
 
 
 def baseline() -> dict[str, tuple[float, float | None]]:
-    from experiments.benchmark import baseline_attention as theirs
+    from experiments.benchmark.baselines import torch_attention as theirs
 
     def unpaged(shape: Shape) -> float | None:
         return theirs.unpaged_microseconds(shape, "cuDNN") if shape.queries > 1 else None
@@ -80,7 +80,7 @@ def baseline() -> dict[str, tuple[float, float | None]]:
 
 
 def latent_baseline() -> dict[str, list[float]]:
-    from experiments.benchmark import baseline_attention as theirs
+    from experiments.benchmark.baselines import torch_attention as theirs
 
     return {
         name: [theirs.paged_microseconds(shape, kernels) for kernels in ("fa2", "fa3")]

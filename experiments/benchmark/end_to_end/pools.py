@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import fnllm
-from experiments.benchmark import decode
+from experiments.benchmark import decode_timing
 from experiments.benchmark.tables import Rows
 
 PHASES = (256, 128, 128), (64, 7168, 1024)  # Requests, and their tokens in and out.
@@ -16,8 +16,8 @@ OPTIONS = {"kv_cache_memory_bytes": "1GiB", "max_model_len": 8192, "kv_pool_rati
 
 def table() -> Rows:
     yield "window pool's share", "at the end", "output tokens/s", "speed"
-    fixed = decode.start("Gemma-3-1B", enable_rebalancing=False, **OPTIONS)
-    automatic = decode.start("Gemma-3-1B", **OPTIONS)
+    fixed = decode_timing.start("Gemma-3-1B", enable_rebalancing=False, **OPTIONS)
+    automatic = decode_timing.start("Gemma-3-1B", **OPTIONS)
     fixed.warm_up()
     expected = first = None
     for share in (*FIXED, None):

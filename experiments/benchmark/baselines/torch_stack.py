@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from experiments import shapes
-from experiments.benchmark import baseline_attention
-from experiments.benchmark.attention import PAGE_SIZE, Shape
-from experiments.benchmark.baseline_attention import UNPAGED
+from experiments.benchmark.baselines import torch_attention
+from experiments.benchmark.baselines.torch_attention import UNPAGED
+from experiments.benchmark.components.attention import PAGE_SIZE, Shape
 
 PAGED = "FlashInfer"
 EPS = 1e-6
@@ -91,7 +91,7 @@ def _make_step(
 ) -> Callable[[], None]:
     """A step that feeds its tokens to the next one, always at the same positions."""
     batch, rows = work.sequences, work.q[0]
-    paged = baseline_attention.plan(work) if kernel == PAGED else None
+    paged = torch_attention.plan(work) if kernel == PAGED else None
     with torch.device("cuda"):
         attended = torch.zeros(max(rows, MIN_ROWS), *work.q[1:], dtype=torch.bfloat16)
         tokens = torch.randint(len(embedding), (rows,))
@@ -105,7 +105,7 @@ def _make_step(
     def attend(layer: Layer, qkv: Tensor, cos_sin: Tensor) -> Tensor:
         q, k = _rotate_and_store(qkv, layer.head_scale, cos_sin, layer.cache, *slots, not paged)
         if not paged:
-            return baseline_attention.unpaged(kernel, batch, q, k, qkv[:, -work.kv_heads :])
+            return torch_attention.unpaged(kernel, batch, q, k, qkv[:, -work.kv_heads :])
         paged(q, layer.cache, out=attended[:rows])
         return attended
 

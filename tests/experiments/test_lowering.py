@@ -25,7 +25,7 @@ def test_a_layer_of_the_70b_shape_lowers_for_four_gpus():
 @pytest.mark.slow
 def test_the_70b_shape_lowers_for_eight_gpus():
     command = sys.executable, "-m", "experiments.lowering", "--shape=Llama-3.1-70B", "--devices=8"
-    found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+    found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     assert found.pop("devices") == 8
     assert found.pop("weight_bytes_each") == pytest.approx(2 * 70.55e9 / 8, rel=1e-3)
     # A reduction would have an order of its own, and a `dot_general` would be no kernel of ours.

@@ -13,8 +13,8 @@ import numpy as np
 
 import fnllm
 from experiments import shapes
-from experiments.benchmark import decode
-from experiments.benchmark.adapters import OPTIONS, SHAPE
+from experiments.benchmark import decode_timing
+from experiments.benchmark.end_to_end.adapters import OPTIONS, SHAPE
 from experiments.benchmark.tables import Rows
 
 PROMPT, BATCH, ROUNDS = 8192, 32, 5
@@ -28,7 +28,7 @@ def table() -> Rows:
     prompts = rng.integers(vocab, size=(ROUNDS + 1, PROMPT + 1)).tolist()
     with _prefill_worker() as address:
         strict = {"kv_load_failure_policy": "fail", "enable_prefix_caching": False}
-        with decode.start(SHAPE, prefill_workers=address, **strict, **OPTIONS) as engine:
+        with decode_timing.start(SHAPE, prefill_workers=address, **strict, **OPTIONS) as engine:
             [out] = engine.generate(prompts[:1], ONE_TOKEN)
             if engine.score([prompts[0] + out.token_ids])[0][-1:] != out.logprobs:
                 raise RuntimeError("the pair did not give the bits of one engine")
@@ -39,7 +39,7 @@ def table() -> Rows:
                 yield f"first token, with the prompt {name}, ms", 1e3 * seconds
             yield "transfer rate, GB/s", size / seconds / 1e9
 
-            yield f"step of {BATCH} decodes, ms", decode.step_ms(engine, BATCH, 512)
+            yield f"step of {BATCH} decodes, ms", decode_timing.step_ms(engine, BATCH, 512)
             endless = fnllm.SamplingParams(max_tokens=1500, temperature=0, ignore_eos=True)
             waiting = {engine.submit([i, i], endless) for i in range(BATCH)}
             while waiting:

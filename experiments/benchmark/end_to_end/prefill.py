@@ -6,22 +6,22 @@ import time
 import numpy as np
 
 import fnllm
-from experiments.benchmark import roofline, shared
+from experiments.benchmark import roofline, shared_engine
 from experiments.benchmark.tables import Rows
 
-SHAPE, BATCH, LENGTH, ROUNDS = shared.LARGE, 4, 4096, 3
+SHAPE, BATCH, LENGTH, ROUNDS = shared_engine.LARGE, 4, 4096, 3
 
 
 def baseline() -> dict[str, float]:
-    from experiments.benchmark import baseline
+    from experiments.benchmark.baselines import torch_stack
 
-    return baseline.prefill_ms(SHAPE, BATCH, LENGTH)
+    return torch_stack.prefill_ms(SHAPE, BATCH, LENGTH)
 
 
 def table(theirs: dict[str, float]) -> Rows:
     baselines = (f"with {name}, ms" for name in theirs)
     yield "prefill", *baselines, "fnllm, ms", "fnllm, TFLOP/s", "speed"
-    ms = prefill_ms(shared.engine(SHAPE), BATCH, LENGTH)
+    ms = prefill_ms(shared_engine.engine(SHAPE), BATCH, LENGTH)
     rate = roofline.prefill_flops(SHAPE, [LENGTH] * BATCH) / ms / 1e9
     yield f"{SHAPE}, {BATCH} x {LENGTH}", *theirs.values(), ms, rate, min(theirs.values()) / ms
 

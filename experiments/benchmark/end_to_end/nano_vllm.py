@@ -5,10 +5,10 @@ import time
 import numpy as np
 
 import fnllm
-from experiments.benchmark import roofline, shared
+from experiments.benchmark import roofline, shared_engine
 from experiments.benchmark.tables import Rows
 
-SHAPE, REQUESTS, SHORTEST, LONGEST, TEMPERATURE = shared.SMALL, 256, 100, 1024, 0.6
+SHAPE, REQUESTS, SHORTEST, LONGEST, TEMPERATURE = shared_engine.SMALL, 256, 100, 1024, 0.6
 
 
 def workload() -> tuple[list[list[int]], list[int]]:
@@ -19,9 +19,9 @@ def workload() -> tuple[list[list[int]], list[int]]:
 
 
 def baseline() -> dict[str, float]:
-    from experiments.benchmark import baseline_transformers
+    from experiments.benchmark.baselines import hf_transformers
 
-    return baseline_transformers.extrapolated_seconds(SHAPE, *workload(), TEMPERATURE)
+    return hf_transformers.extrapolated_seconds(SHAPE, *workload(), TEMPERATURE)
 
 
 def table(theirs: dict[str, float]) -> Rows:
@@ -46,7 +46,7 @@ def table(theirs: dict[str, float]) -> Rows:
 
 
 def _seconds(prompts: list[list[int]], outputs: list[int]) -> float:
-    engine = shared.engine(SHAPE)
+    engine = shared_engine.engine(SHAPE)
     params = [
         fnllm.SamplingParams(max_tokens=n, temperature=TEMPERATURE, ignore_eos=True, seed=i)
         for i, n in enumerate(outputs)

@@ -42,15 +42,15 @@ def _arms(dtype: str, llama_cpp: Path, folder: Path) -> tuple[Arm, Arm, Arm]:
     import torch
     import transformers
 
-    from experiments.benchmark import baseline_llama
+    from experiments.benchmark.baselines import llama_cpp
 
     engine = fnllm.Engine(MODEL, dtype=dtype)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-    file = baseline_llama.write(model, dtype, folder / f"{dtype}.gguf")
+    file = llama_cpp.write(model, dtype, folder / f"{dtype}.gguf")
     params = fnllm.SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True)
 
     def llama(prompts: np.ndarray) -> float:
-        return baseline_llama.seconds(llama_cpp, file, dtype, *prompts.shape)
+        return llama_cpp.seconds(llama_cpp, file, dtype, *prompts.shape)
 
     def theirs(prompts: np.ndarray) -> float:
         ids, lengths = torch.tensor(prompts), {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
