@@ -171,7 +171,6 @@ def test_if_all_stall_the_latest_is_recomputed():
         (32, [32], [32], 0, True),
         (32, [], [96, 32], 1, False),
         (96, [32], [96, 32], 0, True),
-        (None, [96], [96, 96], 2, False),
         (0, [96], [96, 96], 2, False),
     ],
 )

@@ -38,7 +38,7 @@ def table(llama_cpp: Path) -> Rows:
             yield f"batch {batch}", *rates.flat, ours / theirs
 
 
-def _arms(dtype: str, llama_cpp: Path, folder: Path) -> tuple[Arm, Arm, Arm]:
+def _arms(dtype: str, programs: Path, folder: Path) -> tuple[Arm, Arm, Arm]:
     import torch
     import transformers
 
@@ -50,7 +50,7 @@ def _arms(dtype: str, llama_cpp: Path, folder: Path) -> tuple[Arm, Arm, Arm]:
     params = fnllm.SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True)
 
     def llama(prompts: np.ndarray) -> float:
-        return llama_cpp.seconds(llama_cpp, file, dtype, *prompts.shape)
+        return llama_cpp.seconds(programs, file, dtype, *prompts.shape)
 
     def theirs(prompts: np.ndarray) -> float:
         ids, lengths = torch.tensor(prompts), {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
