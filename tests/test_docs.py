@@ -30,12 +30,9 @@ STAND_INS = {
     "ibm-granite/granite-4.0-h-350m": "granite",
 }
 # These pages' engines share no program with another test, so they are slow even at one size.
-APART = {
-    f"docs/{x}.md"
-    for x in ("adapters", "fp8", "meshes", "pools", "recurrent", "speculation", "workers")
-}
+APART = {f"docs/{x}.md" for x in ("distributed", "lora", "memory", "models", "scheduling")}
 # So are those that compile a pure step or a scheduler of their own.
-SLOW = APART | {f"docs/{x}.md" for x in ("shadow", "simulation", "step", "training")}
+SLOW = APART | {f"docs/{x}.md" for x in ("simulation", "step", "tracing", "training")}
 FEW_PROGRAMS = {"max_model_len": 512, "max_num_batched_tokens": 8, "num_scheduler_steps": 1}
 
 
@@ -57,10 +54,9 @@ def write_workload(name):
 
 # The files that a page takes its reader to have.
 FILES = {
-    "docs/adapters.md": lambda: write_adapters("adapters/sql", "adapters/chat"),
-    "docs/shadow.md": lambda: write_traces("rank0", "rank1"),
+    "docs/lora.md": lambda: write_adapters("adapters/sql", "adapters/chat"),
     "docs/simulation.md": lambda: write_workload("azure.csv"),
-    "docs/traces.md": lambda: write_traces("tests/traces/rush-hour"),
+    "docs/tracing.md": lambda: write_traces("tests/traces/rush-hour", "rank0", "rank1"),
 }
 
 
@@ -115,3 +111,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     if page in FILES:
         FILES[page]()
     run(ROOT / page)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda x: x.name
+)
+def test_every_link_has_a_target(page):
+    for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), path
