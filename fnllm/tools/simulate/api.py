@@ -1,11 +1,8 @@
 """`simulate`: sizes the workers, and runs a workload through them."""
 
 import concurrent.futures
-import dataclasses
 import functools
 import os
-
-import numpy as np
 
 from fnllm.config.options import EngineOptions
 from fnllm.core import startup
@@ -13,37 +10,18 @@ from fnllm.engine import console
 from fnllm.errors import InputError, error_context
 from fnllm.memory import probe
 from fnllm.memory.memory_plan import readable
-from fnllm.models import weight_formats
 from fnllm.models.checkpoint import hub
-from fnllm.models.kv_layout import arrange
-from fnllm.models.weights import nbytes, weight_shapes
 from fnllm.runtime import compile_cache
-from fnllm.runtime.shadow_report import RankReport, ShadowReport
-from fnllm.tools.simulate import calibrate, cost_model, model_profile, options, worker_config
-from fnllm.tools.simulate.cluster import Cluster, ClusterConfig
-from fnllm.tools.simulate.options import SimulationOptions
-from fnllm.tools.simulate.worker import Worker, compile_for
-from fnllm.tools.simulate.worker_config import WorkerConfig
+from fnllm.runtime.shadow_report import ShadowReport
+from fnllm.tools.simulate import calibrate, model_profile, options, worker_config
+from fnllm.tools.simulate.cluster import Cluster, Simulation
+from fnllm.tools.simulate.worker import SimWorker, start_workers
 from fnllm.tools.workloads import formats
 from fnllm.tools.workloads.results import Results, Table
-from fnllm.tools.workloads.traffic import TrafficOptions
 from fnllm.tools.workloads.workload import Workload
 from fnllm.tracing.reader import Trace
 
 QUICK_TOKENS = 50_000  # A workload that generates fewer is over before its programs are optimised.
-
-
-@dataclasses.dataclass(frozen=True)
-class Simulation:
-    """Checked and sized, and ready to run."""
-
-    workload: Workload
-    own: SimulationOptions
-    load: TrafficOptions
-    engine: EngineOptions
-    rank: WorkerConfig
-    prefill: WorkerConfig | None
-    fit_error: float | None
 
 
 def simulate(
@@ -65,90 +43,66 @@ def simulate(
 
 
 def prepare(model: hub.ModelName, workload: Workload, /, **keywords: object) -> Simulation:
-    own, load, given = options.parse(keywords)
+    cluster, traffic, engine_keywords = options.parse(keywords)
     startup.check_devices()
     compile_cache.enable()
-    profile, fitted, error = model_profile.read(model), None, None
-    if own.fit:
+    profile, fitted, fit_error = model_profile.read(model), None, None
+    if cluster.fit:
         with error_context("fit"):
-            trace = Trace(own.fit)
-            given = worker_config.options_from_trace(trace, given)
-            fitted, error = _fit(trace, profile)
+            trace = Trace(cluster.fit)
+            engine_keywords = worker_config.options_from_trace(trace, engine_keywords)
+            fitted, fit_error = calibrate.fit(trace, profile)
     build = functools.partial(worker_config.build, profile, workload, fitted=fitted)
-    rank, prefill = build(engine := EngineOptions(**given), own), None
+    rank, prefill = build(engine := EngineOptions(**engine_keywords), cluster), None
     if engine.prefill_workers:
         with error_context("a prefill worker"):
-            theirs, hardware = options.of_prefill_workers(own, given)
-            prefill = build(theirs, hardware)
+            prefill_options, hardware = options.of_prefill_workers(cluster, engine_keywords)
+            prefill = build(prefill_options, hardware)
         # Left to themselves, the roles may have found room for different lengths.
         shared = min(x.config.max_model_len for x in (rank, prefill))
-        rank = build(engine.replace(max_model_len=shared), own)
-        prefill = build(theirs.replace(max_model_len=shared), hardware)
-    need = own.ranks * rank.host_bytes + engine.children * (prefill or rank).host_bytes
+        rank = build(engine.replace(max_model_len=shared), cluster)
+        prefill = build(prefill_options.replace(max_model_len=shared), hardware)
+    need = cluster.ranks * rank.host_bytes + engine.children * (prefill or rank).host_bytes
     if isinstance(free := probe.read("cpu").host_available, int) and need > free:
         raise InputError(
             f"the schedulers' tables would take {readable(need)}, but {readable(free)} is free; "
             "give fewer workers, or a lower kv_cache_memory_bytes, max_model_len or max_num_seqs"
         )
-    return Simulation(workload, own, load, engine, rank, prefill, error)
+    return Simulation(workload, cluster, traffic, engine, rank, prefill, fit_error)
 
 
-def run(x: Simulation, progress: bool | None = None) -> Results:
-    quick = bool(np.sum(x.workload.output_length) < QUICK_TOKENS)
+def run(simulation: Simulation, progress: bool | None = None) -> Results:
+    workload, chosen = simulation.workload, simulation.options
+    quick = bool(workload.output_length.sum() < QUICK_TOKENS)
 
-    def start(role: WorkerConfig | None, count: int) -> list[Worker]:
-        if role is None:
-            return []
-        programs = compile_for(role, quick)
-        return [Worker(role, programs, x.workload, x.own.jump) for _ in range(count)]
+    def start(role: worker_config.WorkerConfig | None, count: int) -> list[SimWorker]:
+        return start_workers(role, count, workload, jump=chosen.jump, quick=quick) if role else []
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        counts = x.own.ranks, x.engine.children
-        ranks, prefill = pool.map(start, (x.rank, x.prefill), counts)
-    rules = ClusterConfig(
-        load=x.load,
-        routing=x.own.routing,
-        link_bandwidth=x.own.link_bandwidth,
-        recomputes=x.engine.kv_load_failure_policy != "fail",
-    )
-    cluster = Cluster(x.workload, ranks, prefill, rules)
-    with console.progress_bar(len(x.workload), progress) as advance:
+        counts = chosen.ranks, simulation.engine.children
+        ranks, prefill = pool.map(start, (simulation.rank, simulation.prefill), counts)
+    cluster = Cluster(simulation, ranks, prefill)
+    with console.progress_bar(len(workload), progress) as advance:
         cluster.run(advance)
     details = {
         "ranks": len(ranks),
-        "routing": rules.routing,
-        "steps": sum(int(y.state.turns) for y in (*ranks, *prefill)),
-        "jumped_steps": sum(int(y.state.jumped) for y in ranks),
-        "fit_error": x.fit_error,
-        "rank": x.rank.describe(),
+        "routing": chosen.routing,
+        "steps": sum(int(x.state.steps) for x in (*ranks, *prefill)),
+        "jumped_steps": sum(int(x.state.jumped_steps) for x in ranks),
+        "fit_error": simulation.fit_error,
+        "rank": simulation.rank.describe(),
     }
-    if x.prefill:
-        link = {"workers": len(prefill), "link_bandwidth": rules.link_bandwidth}
-        details |= {"prefill": link | x.prefill.describe(), "transfers": cluster.transfers}
-    shadow = x.rank.shadow and _shadow_report(ranks, cluster.table)
-    return Results(True, cluster.table, x.load.latency_target, details, shadow)
+    if simulation.prefill:
+        link = {"workers": len(prefill), "link_bandwidth": chosen.link_bandwidth}
+        details |= {"prefill": link | simulation.prefill.describe(), "transfers": cluster.transfers}
+    shadow = simulation.rank.shadow and _shadow_report(ranks, cluster.table)
+    return Results(True, cluster.table, simulation.traffic.latency_target, details, shadow)
 
 
-def _fit(trace: Trace, profile: model_profile.ModelProfile) -> tuple[cost_model.Costs, float]:
-    config, dtype = trace.config, trace.header.sizing["dtype"]
-    if config.drafts:
-        raise InputError("the run had speculative_tokens, which cannot be simulated")
-    if trace.header.options["tensor_parallel_size"] > 1:
-        raise InputError("the run had a tensor_parallel_size above 1, which cannot be fitted")
-    format = weight_formats.named(trace.header.sizing["quantization"])
-    weights = nbytes(weight_shapes(profile.model, dtype, format))
-    layout, _ = arrange([profile.model], config.page_size, dtype, fp8=config.layout.fp8)
-    recorded = trace.header.sizing["device_bytes"]["weights"]
-    if layout != config.layout or weights != recorded:
-        raise InputError(f"the trace is of {trace.header.model}, which is another model")
-    start = cost_model.roofline(profile, config.layout, dtype, cost_model.DEFAULT_DEVICE, format)
-    return calibrate.fit(trace, profile.sparsity, start)
-
-
-def _shadow_report(ranks: list[Worker], table: Table) -> ShadowReport:
-    def report(i: int, rank: Worker) -> RankReport:
+def _shadow_report(ranks: list[SimWorker], table: Table) -> ShadowReport:
+    reports = []
+    for i, rank in enumerate(ranks):
         assert rank.shadow
         status = table["status"][table["rank"] == i].tolist()
-        return rank.shadow.report(i, status.count("failed"), status.count("missing"))
-
-    return ShadowReport(tuple(report(*x) for x in enumerate(ranks)))
+        reports.append(rank.shadow.report(i, status.count("failed"), status.count("missing")))
+    return ShadowReport(tuple(reports))

@@ -1,4 +1,8 @@
-"""The cost model: the work in a step, and how long that takes."""
+"""The cost model: the work in a step, how long that takes, and when the next can begin.
+
+Simulated times are whole nanoseconds, and costs whole femtoseconds, so a jump and its steps sum
+alike.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,6 +20,9 @@ from fnllm.tools.simulate.model_profile import ModelProfile
 Seconds = Any  # An array inside the simulator's programs.
 Long = Int64[Array, ""]
 
+SECOND, MILLISECOND = 10**9, 10**6
+FEMTOSECONDS = 10**6  # In a nanosecond.
+NEVER = 2**62
 COPY_BANDWIDTH = 50e9  # To and from the host tier.
 # Through memory for each token, in multiples of a layer's width: norms, residuals, projections.
 ACTIVATIONS = 32
@@ -31,7 +38,6 @@ DEVICES = {
     "h100": Accelerator(989e12, 3.35e12, 80 * 2**30),
     "h200": Accelerator(989e12, 4.8e12, 140 * 2**30),
 }
-DEFAULT_DEVICE = DEVICES["h100"]
 
 
 class Costs(NamedTuple):
@@ -53,16 +59,22 @@ class Costs(NamedTuple):
 
 
 class StepWork(NamedTuple):
-    """A plan's. The counts from `rows` on are for each of its steps."""
+    """The work in a plan. The counts from `rows` on are for each step of its burst."""
 
     arrivals: Long
     copied: Long  # Pages to or from the host tier.
-    steps: Long  # 0 if it computes nothing.
+    burst: Long  # The steps on the device. 0 if the plan computes nothing.
     rows: Long
     tokens: Long  # With the padding.
-    routed: Long  # Those that bring new experts in.
+    routed: Long  # The tokens that bring new experts in.
     context: Long  # The cached tokens that are read, over all layers.
     pairs: Long  # Of queries and keys in prompts' chunks, over all layers.
+
+
+class Timeline(NamedTuple):
+    now: Long  # When the next step can begin.
+    stages: tuple[Long, ...]  # When each pipeline stage is free.
+    in_flight: tuple[Long, ...]  # When each plan in flight is done, oldest first.
 
 
 def work_of(
@@ -70,7 +82,7 @@ def work_of(
     sparsity: ArrayLike,
     tokens: Int32[Array, " rows"],
     position: Int32[Array, " rows"],
-    steps: ArrayLike,
+    burst: ArrayLike,
     arrivals: ArrayLike = 0,
     copied: ArrayLike = 0,
 ) -> StepWork:
@@ -84,8 +96,8 @@ def work_of(
 
     alone, in_burst = padded(buckets(config.token_budget)), padded(burst_buckets(config))
     counts = (
-        *(arrivals, copied, jnp.where(rows > 0, steps, 0), rows),
-        jnp.where(jnp.greater(steps, 1), in_burst, alone),
+        *(arrivals, copied, jnp.where(rows > 0, burst, 0), rows),
+        jnp.where(jnp.greater(burst, 1), in_burst, alone),
         jnp.minimum(total, sparsity),
         jnp.sum((size > 0) * depths * jnp.minimum(position + size, spans)),
         jnp.sum((size > 1) * size * depths * jnp.minimum(position + size // 2, spans)),
@@ -95,14 +107,28 @@ def work_of(
 
 def on_host(costs: Costs, work: StepWork) -> Array:
     arrivals = costs.enrolment * (work.arrivals > 0) + costs.arrival * work.arrivals
-    return costs.turn + costs.result * work.steps * work.rows + arrivals
+    return costs.turn + costs.result * work.burst * work.rows + arrivals
 
 
 def on_device(costs: Costs, work: StepWork) -> Array:
     products = jnp.maximum(costs.weights + costs.expert * work.routed, costs.token * work.tokens)
     attention = costs.context * work.context + costs.pair * work.pairs
     step = products + attention + costs.activation * work.tokens + costs.row * work.rows
-    return costs.plan * (work.steps > 0) + step * work.steps + costs.copy * work.copied
+    return costs.plan * (work.burst > 0) + step * work.burst + costs.copy * work.copied
+
+
+def add_step(timeline: Timeline, costs: Costs, work: StepWork, chained: ArrayLike) -> Timeline:
+    """The host launches a plan and waits for the oldest in flight.
+
+    A `chained` plan needs a token that an earlier plan samples, so it waits for the last stage.
+    """
+    launched = timeline.now + jnp.maximum(on_host(costs, work) // FEMTOSECONDS, 1)
+    share = on_device(costs, work) // (FEMTOSECONDS * len(timeline.stages))
+    ends = [jnp.maximum(launched, chained * timeline.stages[-1])]
+    for free in timeline.stages:
+        ends.append(jnp.maximum(ends[-1], free) + share)
+    oldest, *in_flight = *timeline.in_flight, ends[-1]
+    return Timeline(jnp.maximum(launched, oldest), tuple(ends[1:]), tuple(in_flight))
 
 
 def roofline(
@@ -110,12 +136,12 @@ def roofline(
     layout: Layout,
     dtype: DTypeLike,
     device: Accelerator,
-    format: WeightFormat | None = None,
+    format: WeightFormat | None,
 ) -> Costs:
     """Every kernel at the device's peak, beside a host like the Engine's."""
     itemsize, model = np.dtype(dtype).itemsize, profile.model
-    each, sheet = profile.weight_bytes(dtype, format), layout.sheet_bytes(dtype)
-    head = profile.head * (itemsize if format and model.tied_head else each)
+    per_weight, sheet = profile.weight_bytes(dtype, format), layout.sheet_bytes(dtype)
+    head = profile.head * (itemsize if format and model.tied_head else per_weight)
     state = layout.recurrent * layout.depths[-1] * sheet
     pair = profile.pair_flops / device.flops
     return Costs(
@@ -124,8 +150,8 @@ def roofline(
         enrolment=1e-3,
         arrival=5e-4,
         plan=5e-5,
-        weights=(profile.dense * each + head) / device.bandwidth,
-        expert=profile.routed * each / device.bandwidth,
+        weights=(profile.dense * per_weight + head) / device.bandwidth,
+        expert=profile.routed * per_weight / device.bandwidth,
         token=2 * (profile.dense + profile.routed) / device.flops,
         activation=ACTIVATIONS * model.width * len(model.layers) * itemsize / device.bandwidth,
         # A row's logits and its recurrent state are each written and read.

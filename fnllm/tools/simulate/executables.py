@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32, Int64, PyTree
+from jaxtyping import Array, Int32, PyTree
 
 from fnllm.arrays import zeros
 from fnllm.cache import keys
@@ -20,36 +20,20 @@ from fnllm.scheduler.events import Arrivals, Events, receive
 from fnllm.scheduler.state import SchedulerState
 from fnllm.tools.simulate import state, worker_step
 from fnllm.tools.simulate.cost_model import Costs
-from fnllm.tools.simulate.state import SimConfig, SimState
+from fnllm.tools.simulate.state import ROW_EVENTS, UNKNOWN, SimConfig, SimState, WorkerInputs
 
 LARGE = 4096  # An array with more elements is updated in place.
-TOLD = "cancelled", "received", "failed"
-# A turn is hundreds of tiny operations, which take longer to share out than to run in order.
+# A step is hundreds of tiny operations, which take longer to share out than to run in order.
 IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
-class PackedInputs(NamedTuple):
-    """All that a call takes from outside, as views of one array."""
-
-    span: Int64[Array, "3"]  # Its start and end, and whether to stop at a finish.
-    given: Int64[Array, " costs+2"]  # The costs, the sparsity, and whether to jump.
-    arrivals: Int64[Array, "5 n"]  # The row, number, length, limit and route of each. Then zeros.
-    token: Int64[Array, " rows"]
-    told: Int64[Array, "3 rows"]
-
-    @classmethod
-    def of(cls, words: PyTree) -> "PackedInputs":
-        ends = np.cumsum([3, len(Costs._fields) + 2, 5 * ARRIVALS_AT_ONCE]).tolist()
-        span, given, new, rest = (
-            words[a:b] for a, b in zip([0, *ends], [*ends, None], strict=True)
-        )
-        by_row = rest.reshape(1 + len(TOLD), -1)
-        return cls(span, given, new.reshape(5, -1), by_row[0], by_row[1:])
-
-
-def blank_inputs(rows: int) -> np.ndarray:
-    size = 5 + len(Costs._fields) + 5 * ARRIVALS_AT_ONCE + (1 + len(TOLD)) * rows
-    return np.zeros(size, np.int64)
+def pack_inputs(rows: int, costs: Costs, sparsity: int = 0, jump: bool = False) -> FlatBuffer:
+    """`WorkerInputs` with no request yet. Its `unpack` gives views, for the host to write to."""
+    constants = jax.tree.map(np.int64, (costs, sparsity, jump))
+    arrivals, token = np.zeros((5, ARRIVALS_AT_ONCE), np.int32), np.full(rows, UNKNOWN, np.int32)
+    events = np.zeros((len(ROW_EVENTS), rows), np.int32)
+    span = np.zeros(3, np.int64)
+    return pack(WorkerInputs._make([*constants, span, arrivals, token, events]), np)
 
 
 class PackedState(NamedTuple):
@@ -60,15 +44,13 @@ class PackedState(NamedTuple):
 
     @classmethod
     def of(cls, tree: PyTree) -> "PackedState":
-        def part(small: bool) -> PyTree:
-            def is_small(x: Array) -> bool:
-                return x.size <= LARGE and x.dtype.itemsize >= 4
+        def is_small(x: Array) -> bool:
+            return x.size <= LARGE and x.dtype.itemsize >= 4
 
-            return jax.tree.map(lambda x: x if is_small(x) == small else None, tree)
+        small = jax.tree.map(lambda x: x if is_small(x) else None, tree)
+        return cls(pack(small), jax.tree.map(lambda x: None if is_small(x) else x, tree))
 
-        return cls(pack(part(True)), part(False))
-
-    def whole(self) -> tuple[SchedulerState, SimState]:
+    def unpack(self) -> tuple[SchedulerState, SimState]:
         parts = self.small.unpack(), self.large
         return jax.tree.map(lambda x, y: y if x is None else x, *parts, is_leaf=lambda x: x is None)
 
@@ -85,31 +67,26 @@ class SimExecutables:
             return PackedState.of((scheduler, state.init(static, tally)))
 
         def advance(
-            kept: PackedState, words: Array, tokens: Int32[Array, " n"]
+            packed: PackedState, inputs: WorkerInputs, prompts: Int32[Array, " n"]
         ) -> tuple[PackedState, Array]:
-            (scheduler, old), inputs = kept.whole(), PackedInputs.of(words)
-            scheduler = receive(config, scheduler, _events(inputs, tokens, bool(config.gates)))
-            given = worker_step.StepParams(
-                Costs(*inputs.given[:-2]), inputs.given[-2], inputs.given[-1] > 0
-            )
-            token = inputs.token.astype(jnp.int32)
-            scheduler, new, events = worker_step.advance(
-                static, scheduler, old, given, token, inputs.span
-            )
-            times = jnp.stack([events.began, new.timeline.now, events.wake])
-            return PackedState.of((scheduler, new)), jnp.concatenate(
-                [times, events.reason, *new.log[1:]]
-            )
+            scheduler, old = packed.unpack()
+            scheduler = receive(config, scheduler, _events(inputs, prompts, bool(config.gates)))
+            end = worker_step.advance(static, scheduler, old, inputs)
+            times = jnp.stack([end.began, end.state.timeline.now, end.wake])
+            outputs = jnp.concatenate([times, end.reason, *end.state.log])
+            return PackedState.of((end.scheduler, end.state)), outputs
 
-        def order(kept: PackedState, columns: Array) -> queue_order.Order:
-            return queue_order.order(config.policy, kept.whole()[0], queue_order.Queued(*columns))
+        def order(packed: PackedState, columns: Array) -> queue_order.Order:
+            scheduler, _ = packed.unpack()
+            return queue_order.order(config.policy, scheduler, queue_order.Queued(*columns))
 
         options = QUICK_TO_RUN | IN_ORDER | {"xla_backend_optimization_level": int(not quick)}
         self.factory = program = ExecutableFactory(jax.local_devices(backend="cpu")[0], options)
         with jax.enable_x64(False):
             tally = other and jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
         self.init = program(init, jax.tree.map(np.int32, config.gates), tally)
-        inputs = blank_inputs(config.rows), np.zeros(config.max_model_len, np.int32)
+        blank = pack_inputs(config.rows, Costs._make(0 for _ in Costs._fields))
+        inputs = blank, np.zeros(config.max_model_len, np.int32)
         self.advance = program(advance, self.init.traced.out_info, *inputs, donate=0)
         self.order = program(order, self.init.traced.out_info, blank_columns())
 
@@ -117,8 +94,8 @@ class SimExecutables:
 sim_executables_for = ExecutableCache(SimExecutables)
 
 
-def _events(inputs: PackedInputs, tokens: Int32[Array, " n"], is_worker: bool) -> Events:
-    row, number, length, limit, route = inputs.arrivals.astype(jnp.int32)
+def _events(inputs: WorkerInputs, prompts: Int32[Array, " n"], has_transfers: bool) -> Events:
+    row, number, length, limit, route = inputs.arrivals
     none = zeros(ARRIVALS_AT_ONCE)
     new = Arrivals._make(none for _ in Arrivals._fields)._replace(
         total=jnp.count_nonzero(length).astype(jnp.int32),
@@ -130,7 +107,7 @@ def _events(inputs: PackedInputs, tokens: Int32[Array, " n"], is_worker: bool) -
         has_deadline=none > 0,
         constrained=none > 0,
         scope=jnp.tile(keys.scope("", ""), (ARRIVALS_AT_ONCE, 1)),
-        tokens=tokens,
+        tokens=prompts,
     )
-    told = dict(zip(TOLD, inputs.told > 0, strict=True)) if is_worker else {}
-    return Events(arrivals=new, **told)
+    by_row = dict(zip(ROW_EVENTS, inputs.events > 0, strict=True)) if has_transfers else {}
+    return Events(arrivals=new, **by_row)

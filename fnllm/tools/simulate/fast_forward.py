@@ -1,4 +1,4 @@
-"""Takes many uneventful decode turns at once, with the result that stepping would have."""
+"""Takes many uneventful decode steps at once, with the result that stepping would have."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,53 +24,50 @@ from fnllm.scheduler.kv_cache import prefix_cache
 from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.scheduler.policies import POLICIES
 from fnllm.scheduler.state import Route, Rows, SchedulerState, Status
-from fnllm.tools.simulate import timeline
-from fnllm.tools.simulate.cost_model import Costs, Long
+from fnllm.tools.simulate.cost_model import Costs, Long, Timeline, add_step
 from fnllm.tools.simulate.state import SimConfig, SimState, SteadyDecode, is_stateless
-from fnllm.tools.simulate.timeline import Timeline
 
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 8, 32
 _TO_COMPLETION = POLICIES["guaranteed_no_evict"].reserve
 
 
 def is_possible(static: SimConfig) -> bool:
-    """A policy with a state or a reservation of its own could act in any turn."""
+    """A policy with a state or a reservation of its own could act in any step."""
     reserves = [x.reserve for x in POLICIES.values()]
-    return all(is_stateless(x) and x.policy.reserve in reserves for x in static.arms)
+    return all(is_stateless(x) and x.policy.reserve in reserves for x in static.configs)
 
 
 def steady_steps(
-    static: SimConfig, scheduler: SchedulerState, state: SimState, decisions: Decisions, was: Rows
+    static: SimConfig, scheduler: SchedulerState, state: SimState, decisions: Decisions, old: Rows
 ) -> Int:
-    """How many turns will repeat the one just taken, unless something comes from outside.
+    """How many steps will repeat the step just taken, unless something comes from outside.
 
-    `was` has the rows before its commit. It must have started, stopped and finished no request.
+    `old` has the rows before its commit. It must have started, stopped and finished no request.
     """
-    config, rows, steps = static.config, scheduler.rows, decisions.steps
+    config, rows, burst = static.config, scheduler.rows, decisions.steps
     running = rows.status == Status.RUNNING
     decodes = (decisions.tokens == 1) & (rows.length == rows.computed + 1)
     decodes &= rows.computed >= rows.prompt_length
     steady = jnp.all(decodes == running) & running.any() & ~jnp.any(rows.status == Status.ADMITTED)
-    for batch in state.flights:
-        steady &= jnp.all(batch.size == steps * (arange(config.runs) < count(running)))
-    # If a burst was put off, the next turn may have one.
-    steady &= steps == config.burst
+    for batch in state.in_flight:
+        steady &= jnp.all(batch.size == burst * (arange(config.runs) < count(running)))
+    # If a burst was put off, the next step may have one.
+    steady &= burst == config.burst
     # The pages of a prompt that were just published may let a waiting row in.
-    published = jnp.any(running & (was.computed < rows.prompt_length))
+    published = jnp.any(running & (old.computed < rows.prompt_length))
     waiting = (rows.status == Status.WAITING) | (rows.status == Status.RECEIVED)
-    steady &= ~waiting.any() | (~published & _stay_put(static, scheduler, waiting))
-    left = (
-        rows.limit - 1 - rows.planned - (static.lag == 0)
-    )  # A finish is no part of steady decoding.
-    tokens = jnp.minimum(_room(config, scheduler, running), left)
-    return jnp.where(steady, jnp.maximum(mask_index(running, tokens).min(), 0) // steps, 0)
+    steady &= ~waiting.any() | (~published & _keep_waiting(static, scheduler, waiting))
+    # A finish is no part of steady decoding.
+    left = rows.limit - 1 - rows.planned - (static.lag == 0)
+    tokens = jnp.minimum(_tokens_that_fit(config, scheduler, running), left)
+    return jnp.where(steady, jnp.maximum(mask_index(running, tokens).min(), 0) // burst, 0)
 
 
-def _stay_put(
+def _keep_waiting(
     static: SimConfig, scheduler: SchedulerState, waiting: Bool[Array, " rows"]
 ) -> Array | bool:
-    """Whether rows that wait now will go on waiting, in every arm, as the others take pages."""
-    policies = [x.policy for x in static.arms]
+    """Whether waiting rows will go on waiting, in a shadow too, as the others take pages."""
+    policies = [x.policy for x in static.configs]
     if any(static.config.layout.windows) or any(x not in POLICIES.values() for x in policies):
         return False
     if all(x.reserve is _TO_COMPLETION for x in policies):  # Then no ledger changes at all.
@@ -80,15 +77,14 @@ def _stay_put(
     return not static.shadow and ~(jnp.any(waiting & remote) & jnp.any(waiting & ~remote))
 
 
-def _room(
+def _tokens_that_fit(
     config: SchedulerConfig, scheduler: SchedulerState, running: Bool[Array, " rows"]
 ) -> Int32[Array, " rows"]:
     """The tokens that each row can compute with no shortage, and no page dropped or offloaded."""
     rows, size, layout = scheduler.rows, config.page_size, config.layout
     wanted = ledgers.wanted_pages(config, scheduler)
-    spare = ledgers.spare_pages(config, scheduler, wanted).min(
-        where=_paged(config), initial=OUT_OF_RANGE
-    )
+    paged = np.arange(len(config.pages)) < layout.paged
+    spare = ledgers.spare_pages(config, scheduler, wanted).min(where=paged, initial=OUT_OF_RANGE)
     if not (config.host_pages or any(layout.windows)):
         share = jnp.minimum(spare // jnp.maximum(count(running), 1), config.max_pages)
         return (spare >= 0) * ((wanted + share) * size - rows.planned)
@@ -100,45 +96,39 @@ def _room(
     return (spare >= 0) * jnp.minimum(held, jnp.minimum(slides, fills).min(axis=0))
 
 
-def _paged(config: SchedulerConfig) -> np.ndarray:
-    return np.arange(len(config.pages)) < config.layout.paged
-
-
 def elapse(
-    start: Timeline, costs: Costs, steady_decode: SteadyDecode, until: Long
+    start: Timeline, costs: Costs, steady: SteadyDecode, until: Long
 ) -> tuple[Int, Timeline]:
-    """The steady turns that begin before `until`: how many, and the times after them."""
+    """The steady steps that begin before `until`: how many, and the times after them."""
 
-    def goes_on(carry: tuple[Int, Timeline]) -> Array:
-        return (carry[0] < steady_decode.turns) & (
-            carry[1].now < jnp.minimum(until, steady_decode.until)
-        )
+    def continues(carry: tuple[Int, Timeline]) -> Array:
+        steps, timeline = carry
+        return (steps < steady.steps) & (timeline.now < jnp.minimum(until, steady.until))
 
-    def one(carry: tuple[Int, Timeline]) -> tuple[Int, Timeline]:
-        work = steady_decode.work._replace(
-            context=steady_decode.work.context + carry[0] * steady_decode.growth
-        )
-        return carry[0] + 1, timeline.add_step(carry[1], costs, work, chained=True)
+    def step(carry: tuple[Int, Timeline]) -> tuple[Int, Timeline]:
+        steps, timeline = carry
+        work = steady.work._replace(context=steady.work.context + steps * steady.growth)
+        return steps + 1, add_step(timeline, costs, work, chained=True)
 
-    return lax.while_loop(goes_on, one, (jnp.int32(0), start))
+    return lax.while_loop(continues, step, (jnp.int32(0), start))
 
 
 def jump(
     config: SchedulerConfig, scheduler: SchedulerState, state: SimState, costs: Costs, until: Long
 ) -> tuple[SchedulerState, SimState]:
-    """Takes the steady turns that begin before `until`, and ends that stretch."""
-    steady_decode, tally = state.steady_decode, state.tally
-    turns, after = elapse(state.timeline, costs, steady_decode, until)
-    tokens = turns * steady_decode.work.steps.astype(jnp.int32)
+    """Takes the steady steps that begin before `until`, and ends that stretch."""
+    steady, tally = state.steady_decode, state.tally
+    steps, timeline = elapse(state.timeline, costs, steady, until)
+    tokens = steps * steady.work.burst.astype(jnp.int32)
     if tally:
-        more = shadow.Counts(*(turns * x for x in steady_decode.counts))
+        more = shadow.Counts(*(steps * x for x in steady.counts))
         tally = tally._replace(counts=shadow.add(tally.counts, more))
     return _decode(config, scheduler, state.log.token, tokens), state._replace(
-        timeline=after,
-        steady_decode=steady_decode._replace(turns=jnp.int32(0)),
+        timeline=timeline,
+        steady_decode=steady._replace(steps=jnp.int32(0)),
         tally=tally,
-        turns=state.turns + turns,
-        jumped=state.jumped + turns,
+        steps=state.steps + steps,
+        jumped_steps=state.jumped_steps + steps,
     )
 
 
@@ -146,10 +136,10 @@ def _decode(
     config: SchedulerConfig, scheduler: SchedulerState, token: Int32[Array, " rows"], tokens: Int
 ) -> SchedulerState:
     """Plans and commits so many more tokens for each running row."""
-    was, size = scheduler.rows, config.page_size
-    gain = tokens * (was.status == Status.RUNNING)
-    held = ceil_div(was.planned, size)
-    begun = ceil_div(was.planned + gain, size) - held
+    old, size = scheduler.rows, config.page_size
+    gain = tokens * (old.status == Status.RUNNING)
+    held = ceil_div(old.planned, size)
+    begun = ceil_div(old.planned + gain, size) - held
 
     def extend(items: Int32[Array, " n"], pools: list[pool.Pool]) -> list[pool.Pool]:
         row, place = segment_ids(begun, len(items), items[0])
@@ -158,18 +148,18 @@ def _decode(
 
     listed = compact_indices(mask_index(gain > 0, arange(config.rows)), config.rows + ROWS_AT_ONCE)
 
-    def append_to(turns: Int32[Array, " n"], rows: Rows) -> Rows:
+    def append_to(places: Int32[Array, " n"], rows: Rows) -> Rows:
         def append(steps: Int32[Array, " m"], rows: Rows) -> Rows:
-            sampled = jnp.where(steps[:, None] < tokens, token[listed[turns]], NO_TOKEN)
-            return schedule.append(config, rows, listed[turns], sampled)
+            sampled = jnp.where(steps[:, None] < tokens, token[listed[places]], NO_TOKEN)
+            return schedule.append(config, rows, listed[places], sampled)
 
         return in_chunks(tokens, TOKENS_AT_ONCE, append, rows)
 
     pools = in_chunks(count(begun), PAGES_AT_ONCE, extend, list(scheduler.attention))
-    rows = in_chunks(count(gain > 0), ROWS_AT_ONCE, append_to, was)
-    rows = rows._replace(planned=was.planned + gain, computed=was.computed + gain)
+    rows = in_chunks(count(gain > 0), ROWS_AT_ONCE, append_to, old)
+    rows = rows._replace(planned=old.planned + gain, computed=old.computed + gain)
     scheduler = scheduler.with_attention(pools)._replace(rows=rows)
     if not config.prefix_caching:
         return scheduler
-    whole = was.computed // size, rows.computed // size
+    whole = old.computed // size, rows.computed // size
     return prefix_cache.publish(config, scheduler, arange(config.rows), *whole)

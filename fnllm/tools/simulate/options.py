@@ -7,17 +7,11 @@ from fnllm.config import options as engine_options
 from fnllm.config import validators
 from fnllm.config.options import DECODE_ONLY, RECEIVING, SHADOW, EngineOptions, PrefillOptions
 from fnllm.errors import InputError
-from fnllm.fields import Check, JsonObject, boolean, integer, number, one_of, show, size
+from fnllm.fields import JsonObject, boolean, integer, number, one_of, show, size
 from fnllm.memory.memory_plan import FORMATS
 from fnllm.tools.simulate.cost_model import DEVICES, Accelerator, Costs
 from fnllm.tools.workloads.traffic import TrafficOptions
-from fnllm.validation import (
-    Converted,
-    Options,
-    declared,
-    option,
-    refuse_unknown,
-)
+from fnllm.validation import Converted, Options, declared, option, refuse_unknown
 
 Kind = TypeVar("Kind")
 
@@ -35,12 +29,12 @@ OF_ENGINE = *OF_MODEL, *OF_WORKER, "prefill_workers", *OF_TRANSFERS, *SHADOW
 
 
 def _settings(name: str, value: object, known: tuple[str, ...]) -> JsonObject:
-    given = validators.assignments(value) if isinstance(value, str) and "=" in value else value
-    if not isinstance(given, Mapping):
+    settings = validators.assignments(value) if isinstance(value, str) and "=" in value else value
+    if not isinstance(settings, Mapping):
         raise InputError(f"{name} must be a dict, or text such as {known[0]}=…, not {show(value)}")
-    for key in given.keys() - set(known):
+    for key in settings.keys() - set(known):
         raise InputError(f"{name} has no {show(key)}, only: {', '.join(known)}")
-    return dict(given)
+    return dict(settings)
 
 
 def _device(name: str, value: object) -> Accelerator:
@@ -48,13 +42,11 @@ def _device(name: str, value: object) -> Accelerator:
         return value
     if isinstance(value, str) and "=" not in value:
         return DEVICES[one_of(*DEVICES)(name, value.lower())]
-    given = _settings(name, value, Accelerator._fields)
-    forms: tuple[Check, ...] = number(1e6, 1e21), _bandwidth, size(1)
+    settings = _settings(name, value, Accelerator._fields)
     return Accelerator(
-        *(
-            f(f"{x} of {name}", given.get(x))
-            for x, f in zip(Accelerator._fields, forms, strict=True)
-        )
+        flops=number(1e6, 1e21)(f"flops of {name}", settings.get("flops")),
+        bandwidth=_bandwidth(f"bandwidth of {name}", settings.get("bandwidth")),
+        memory=size(1)(f"memory of {name}", settings.get("memory")),
     )
 
 
@@ -66,8 +58,8 @@ def _bandwidth(name: str, value: object) -> int:
 
 
 def _costs(name: str, value: object) -> dict[str, float]:
-    given = _settings(name, value, Costs._fields)
-    return {key: number(0, 1000)(f"{key} of {name}", x) for key, x in given.items()}
+    costs = _settings(name, value, Costs._fields)
+    return {key: number(0, 1000)(f"{key} of {name}", x) for key, x in costs.items()}
 
 
 class Hardware(Options, frozen=True):
@@ -83,7 +75,7 @@ class Hardware(Options, frozen=True):
 
 
 def _of_prefill(name: str, value: object) -> JsonObject:
-    return _settings(name, value, (*OF_WORKER, *_names(Hardware)))
+    return _settings(name, value, (*OF_WORKER, *declared(Hardware)))
 
 
 class SimulationOptions(Hardware, frozen=True):
@@ -105,34 +97,34 @@ class SimulationOptions(Hardware, frozen=True):
 
 def parse(keywords: Mapping[str, object]) -> tuple[SimulationOptions, TrafficOptions, JsonObject]:
     """The last is the Engine's keywords, as they were given."""
-    given = {name: x for name, x in keywords.items() if x is not None}
-    own, load = take(SimulationOptions, given), take(TrafficOptions, given)
-    for name in given:
+    rest = {name: x for name, x in keywords.items() if x is not None}
+    cluster, traffic = take(SimulationOptions, rest), take(TrafficOptions, rest)
+    known = *declared(SimulationOptions), *declared(TrafficOptions), *OF_ENGINE
+    for name in rest:
         if (meant := engine_options.ALIASES.get(name, name)) in OF_ENGINE:
             continue
-        if meant in _names(EngineOptions):
+        if meant in declared(EngineOptions):
             raise InputError(f"{name} cannot be simulated")
-        refuse_unknown([name], [*_names(SimulationOptions), *_names(TrafficOptions), *OF_ENGINE])
+        refuse_unknown([name], known)
     for name, cause in without_effect(keywords).items():
         raise InputError(f"{name} has no effect with {cause}")
-    if not isinstance(engine_options.parse(given).prefill_workers, int):
+    if not isinstance(engine_options.parse(rest).prefill_workers, int):
         raise InputError("prefill_workers must be a number in a simulation, not addresses")
-    if own.fit and ("device" in own.given() or "device" in (own.prefill_options or {})):
+    if cluster.fit and ("device" in cluster.given() or "device" in (cluster.prefill_options or {})):
         raise InputError("device has no effect with fit, which gives the costs and the memory")
-    return own, load, {engine_options.ALIASES.get(name, name): x for name, x in given.items()}
+    return cluster, traffic, {engine_options.ALIASES.get(name, name): x for name, x in rest.items()}
 
 
 def of_prefill_workers(
-    own: SimulationOptions, given: JsonObject
+    cluster: SimulationOptions, engine_keywords: JsonObject
 ) -> tuple[PrefillOptions, Hardware]:
-    """A rank's, but for `prefill_options`."""
-    theirs = {name: x for name, x in given.items() if name not in DECODE_ONLY}
-    theirs |= {name: x for name, x in own.given().items() if name in _names(Hardware)} | (
-        own.prefill_options or {}
-    )
-    hardware = take(Hardware, theirs)
-    hardware = hardware.replace(costs=(own.costs or {}) | (hardware.costs or {}))
-    return PrefillOptions(**theirs, num_scheduler_steps=1), hardware
+    """A rank's options and hardware, but for `prefill_options`."""
+    keywords = {name: x for name, x in engine_keywords.items() if name not in DECODE_ONLY}
+    keywords |= {name: x for name, x in cluster.given().items() if name in declared(Hardware)}
+    keywords |= cluster.prefill_options or {}
+    hardware = take(Hardware, keywords)
+    hardware = hardware.replace(costs=(cluster.costs or {}) | (hardware.costs or {}))
+    return PrefillOptions(**keywords, num_scheduler_steps=1), hardware
 
 
 def without_effect(keywords: Mapping[str, object]) -> dict[str, str]:
@@ -144,10 +136,6 @@ def without_effect(keywords: Mapping[str, object]) -> dict[str, str]:
     return {name: x for name, x in causes.items() if keywords.get(name) is not None}
 
 
-def take(kind: type[Kind], given: JsonObject) -> Kind:
+def take(kind: type[Kind], keywords: JsonObject) -> Kind:
     """Makes options of the keywords that are theirs, which it removes."""
-    return kind(**{name: given.pop(name) for name in _names(kind) if name in given})
-
-
-def _names(kind: type) -> list[str]:
-    return list(declared(kind))
+    return kind(**{name: keywords.pop(name) for name in declared(kind) if name in keywords})

@@ -1,4 +1,4 @@
-"""A simulated worker's configuration, and its state besides the scheduler's."""
+"""A simulated worker's configuration, its inputs, and its state besides the scheduler's."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from fnllm.arrays import Int, zeros
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.plan import Batch, no_batch
 from fnllm.scheduler.shadow import Counts
-from fnllm.tools.simulate.cost_model import Long, StepWork
-from fnllm.tools.simulate.timeline import Timeline
+from fnllm.tools.simulate.cost_model import Costs, Long, StepWork, Timeline
 
 UNKNOWN = -1
+ROW_EVENTS = "cancelled", "received", "failed"
 
 
 class SimConfig(NamedTuple):
@@ -26,63 +26,73 @@ class SimConfig(NamedTuple):
 
     @property
     def lag(self) -> int:
-        """The plans in flight when a turn begins."""
+        """The plans in flight when a step begins."""
         return self.stages - 1 + self.overlap
 
     @property
-    def arms(self) -> tuple[SchedulerConfig, ...]:
+    def configs(self) -> tuple[SchedulerConfig, ...]:
         return (self.config, self.shadow) if self.shadow else (self.config,)
+
+
+class WorkerInputs(NamedTuple):
+    """All that a call takes from the host, besides the prompts."""
+
+    costs: Costs  # In femtoseconds.
+    sparsity: Long
+    jump: Long  # 1 if steady decoding is fast-forwarded.
+    span: Int64[Array, "3"]  # The call's start and end, and whether it stops at a finish.
+    arrivals: Int32[Array, "5 n"]  # The row, number, length, limit and route of each. Then zeros.
+    token: Int32[Array, " rows"]  # As in `RequestLog`. It changes when a row has a new request.
+    events: Int32[Array, "3 rows"]  # A mask for each of `ROW_EVENTS`.
 
 
 class RequestLog(NamedTuple):
     """About the request in each row."""
 
-    token: Int32[Array, " rows"]  # The one that it generates, which is no other request's.
+    token: Int32[Array, " rows"]  # The token that it generates, which no other request does.
     first_token: Int64[Array, " rows"]
-    finished: Int64[Array, " rows"]  # If it has since the host last heard.
+    finished: Int64[Array, " rows"]  # When, if that was in the current call.
     cached: Int32[Array, " rows"]
     preemptions: Int32[Array, " rows"]
     fetched: Int32[Array, " rows"]  # The sheets that its latest transfer brings.
 
 
 class SteadyDecode(NamedTuple):
-    """The turns ahead in which the running rows will decode, and nothing else will happen."""
+    """The steps ahead in which the running rows will decode, and nothing else will happen."""
 
-    turns: Int
+    steps: Int
     work: StepWork  # Of the first,
-    growth: Long  # and how much more context each one reads.
-    counts: Counts  # What each adds to a shadow's.
+    growth: Long  # and how much more context each step reads.
+    counts: Counts  # What each step adds to a shadow's counts.
     until: Long  # None of them begins this late.
 
 
 class SimState(NamedTuple):
     timeline: Timeline
-    flights: tuple[Batch, ...]  # Oldest first.
+    in_flight: tuple[Batch, ...]  # Oldest first.
     log: RequestLog
     steady_decode: SteadyDecode
     tally: PyTree  # The shadow's, or None.
-    arrivals: Int  # Since the last turn.
-    idle: Int  # Turns in a row that changed nothing.
-    turns: Long
-    jumped: Long  # Of those.
+    arrivals: Int  # Since the last step.
+    idle: Int  # Steps in a row that changed nothing.
+    steps: Long
+    jumped_steps: Long
 
 
 def init(static: SimConfig, tally: PyTree) -> SimState:
     zero, unknown = jnp.int64(0), zeros(static.config.rows) + UNKNOWN
-    work, counts = (
-        StepWork._make(zero for _ in StepWork._fields),
-        Counts(*zeros(len(Counts._fields))),
-    )
+    work = StepWork._make(zero for _ in StepWork._fields)
+    counts = Counts(*zeros(len(Counts._fields)))
     return SimState(
         timeline=Timeline(zero, (zero,) * static.stages, (zero,) * static.lag),
-        flights=(no_batch(static.config),) * static.lag,
+        in_flight=(no_batch(static.config),) * static.lag,
         log=RequestLog(unknown, *[unknown.astype(jnp.int64)] * 2, *[unknown] * 3),
         steady_decode=SteadyDecode(zeros(), work, zero, counts, zero),
         tally=tally,
         arrivals=zeros(),
         idle=zeros(),
-        turns=zero,
-        jumped=zero,
+        steps=zero,
+        jumped_steps=zero,
     )
 
 

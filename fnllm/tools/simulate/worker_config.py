@@ -19,7 +19,7 @@ from fnllm.runtime import scheduler_overrides
 from fnllm.runtime.shadow_runner import ShadowConfig
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.tools.simulate import cost_model
-from fnllm.tools.simulate.cost_model import Costs
+from fnllm.tools.simulate.cost_model import Costs, StepWork
 from fnllm.tools.simulate.model_profile import ModelProfile
 from fnllm.tools.simulate.options import OF_MODEL, OF_WORKER, Hardware
 from fnllm.tools.workloads.workload import Workload
@@ -41,7 +41,7 @@ class WorkerConfig(NamedTuple):
     costs: Costs
     profile: ModelProfile
     sizing: MemoryPlan
-    host_bytes: int  # What one of them takes on the machine that simulates it.
+    host_bytes: int  # What one worker takes on the machine that simulates it.
 
     def describe(self) -> JsonObject:
         layout = self.config.layout
@@ -87,25 +87,24 @@ def build(
     options = options.replace(num_scheduler_steps=steps)
     shapes = weight_shapes(model, sizing.dtype)
     config = _trimmed(startup.configure(model, None, shapes, options, sizing).scheduler, workload)
-    known = fitted or cost_model.roofline(
-        profile, config.layout, sizing.dtype, device, shape.weight_format
-    )
-    known = known._replace(**hardware.costs or {})
-    _check_step_time(config, known, profile.sparsity)
+    format = shape.weight_format
+    costs = fitted or cost_model.roofline(profile, config.layout, sizing.dtype, device, format)
+    costs = costs._replace(**hardware.costs or {})
+    _check_step_time(config, costs, profile.sparsity)
     pages = config.units * sum(config.layout.pages_per_unit) + sum(config.host_pages)
     return WorkerConfig(
         config,
         scheduler_overrides.shadow_config(config, options),
         hardware.pipeline_stages,
         options.overlap is not False,
-        known,
+        costs,
         profile,
         sizing,
         estimate.scheduler(shape._replace(length=sizing.max_model_len), pages),
     )
 
 
-def options_from_trace(trace: Trace, given: JsonObject) -> JsonObject:
+def options_from_trace(trace: Trace, keywords: JsonObject) -> JsonObject:
     """The options that make a worker like the engine that a trace is of, unless they are given."""
     header, names = trace.header, (*OF_MODEL, *OF_WORKER)
     with trace.blaming():
@@ -117,12 +116,12 @@ def options_from_trace(trace: Trace, given: JsonObject) -> JsonObject:
             "overlap": header.overlap,
         }
     for name, value in recorded.items():
-        if value == CUSTOM and name not in given:
+        if value == CUSTOM and name not in keywords:
             raise InputError(f"the run had a custom {name}; give {name} again, or a built-in one")
     for name in FORMATS:
-        if (was := recorded.get(name)) != given.get(name, was):
+        if (was := recorded.get(name)) != keywords.get(name, was):
             raise InputError(f"the run's {name} was {was}, so its costs hold for no other {name}")
-    return recorded | given
+    return recorded | keywords
 
 
 def _trimmed(config: SchedulerConfig, workload: Workload) -> SchedulerConfig:
@@ -135,20 +134,14 @@ def _trimmed(config: SchedulerConfig, workload: Workload) -> SchedulerConfig:
     return dataclasses.replace(config, pages=(min(config.pages[0], most),))
 
 
-def _check_step_time(config: SchedulerConfig, known: Costs, sparsity: int) -> None:
-    read = sum(config.layout.depths) * config.max_model_len
+def _check_step_time(config: SchedulerConfig, costs: Costs, sparsity: int) -> None:
+    rows, tokens = config.runs, config.token_budget
+    context = sum(config.layout.depths) * config.max_model_len
     copied = len(config.pages) * (config.most_stored + config.most_loaded)
-    counts = (
-        config.runs,
-        config.token_budget,
-        sparsity,
-        config.runs * read,
-        config.token_budget * read,
-    )
-    most = cost_model.StepWork._make(np.array([config.rows, copied, config.burst, *counts], float))
-    if (
-        seconds := cost_model.on_host(known, most) + cost_model.on_device(known, most)
-    ) > LONGEST_STEP:
+    per_step = rows, tokens, sparsity, rows * context, tokens * context
+    most = StepWork._make(np.array([config.rows, copied, config.burst, *per_step], float))
+    seconds = cost_model.on_host(costs, most) + cost_model.on_device(costs, most)
+    if seconds > LONGEST_STEP:
         raise InputError(
             f"at these costs a step could take {seconds:.0f} s; the limit is {LONGEST_STEP}"
         )

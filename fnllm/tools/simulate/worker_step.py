@@ -1,11 +1,11 @@
-"""A worker's turns as one pure function: `schedule`, the cost model, and `commit`, in a loop."""
+"""A worker's steps as one pure function: `schedule`, the cost model, and `commit`, in a loop."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int32, Int64
+from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, for_each, when, zeros
 from fnllm.scheduler import schedule, shadow, transfers
@@ -15,17 +15,17 @@ from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
 from fnllm.scheduler.policies import MOST_IDLE_STEPS
 from fnllm.scheduler.state import SchedulerState, Status
-from fnllm.tools.simulate import fast_forward, timeline
-from fnllm.tools.simulate.cost_model import Costs, Long, StepWork, work_of
+from fnllm.tools.simulate import fast_forward
+from fnllm.tools.simulate.cost_model import MILLISECOND, NEVER, Long, add_step, work_of
 from fnllm.tools.simulate.state import (
     UNKNOWN,
     RequestLog,
     SimConfig,
     SimState,
     SteadyDecode,
+    WorkerInputs,
     is_stateless,
 )
-from fnllm.tools.simulate.timeline import MILLISECOND, NEVER
 
 Mask = Bool[Array, " rows"]
 
@@ -34,77 +34,56 @@ _OF_TRANSFERS = Reason.IN_TRANSFER, Reason.TIMED_OUT, Reason.TRANSFER_FAILED, Re
 _CHANGES = *_OF_TRANSFERS, Reason.STARTED, Reason.RECEIVED, Reason.SUSPENDED
 
 
-class StepParams(NamedTuple):
-    """What a run fixes, and a program does not."""
-
-    costs: Costs
-    sparsity: Long
-    jumps: Bool[Array, ""]
-
-
-class StepEvents(NamedTuple):
-    """Of the last turn."""
-
-    began: Long
-    wake: Long  # When the next turn begins that cannot be jumped.
-    reason: Int32[Array, " rows"]
-
-
 class StepCarry(NamedTuple):
     scheduler: SchedulerState
     state: SimState
-    events: StepEvents
+    began: Long  # When the last step did.
+    wake: Long  # When the next step begins that cannot be jumped.
+    reason: Int32[Array, " rows"]  # In the last step.
 
 
 def advance(
-    static: SimConfig,
-    scheduler: SchedulerState,
-    state: SimState,
-    given: StepParams,
-    token: Int32[Array, " rows"],
-    span: Int64[Array, "3"],
+    static: SimConfig, scheduler: SchedulerState, state: SimState, inputs: WorkerInputs
 ) -> StepCarry:
-    """Takes the turns that begin within `span`, up to the first that others must hear of.
+    """Takes the steps that begin within `inputs.span`, up to the first that the cluster acts on.
 
-    `span` is a start, an end, and whether they must hear of a finish, as of a transfer.
-
-    A row whose `token` has changed has a new request. Steady decoding that outlasts the span is
-    left for the next call, which may begin sooner than that one would end.
+    Steady decoding that outlasts the span is left for the next call, which may begin sooner than
+    that decoding would end.
     """
-    config, (start, end, eager), new = static.config, span, token != state.log.token
-    blank: tuple[Array | int, ...] = token, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0
+    config, (start, end, eager), new = static.config, inputs.span, inputs.token != state.log.token
+    blank: tuple[Array | int, ...] = inputs.token, UNKNOWN, UNKNOWN, UNKNOWN, 0, 0
     log = RequestLog(*(jnp.where(new, x, old) for x, old in zip(blank, state.log, strict=True)))
     log = log._replace(finished=jnp.full_like(log.finished, UNKNOWN))
     state = state._replace(log=log, arrivals=state.arrivals + count(new))
 
     def continues(carry: StepCarry) -> Array:
-        outputs = bool(config.gates) & jnp.any(_among(carry.events.reason, _OF_TRANSFERS))
-        outputs |= (eager > 0) & jnp.any(carry.state.log.finished != UNKNOWN)
-        return (carry.events.wake < end) & ~outputs
+        has_news = bool(config.gates) & jnp.any(_among(carry.reason, _OF_TRANSFERS))
+        has_news |= (eager > 0) & jnp.any(carry.state.log.finished != UNKNOWN)
+        return (carry.wake < end) & ~has_news
 
-    def go(carry: StepCarry) -> StepCarry:
-        scheduler, state, events = carry
+    def jump_and_step(carry: StepCarry) -> StepCarry:
+        scheduler, state = carry.scheduler, carry.state
         if fast_forward.is_possible(static):
             scheduler, state = when(
-                state.steady_decode.turns > 0,
-                lambda x: fast_forward.jump(config, *x, given.costs, events.wake),
+                state.steady_decode.steps > 0,
+                lambda x: fast_forward.jump(config, *x, inputs.costs, carry.wake),
                 (scheduler, state),
             )
-        now = jnp.maximum(state.timeline.now, events.wake)
+        now = jnp.maximum(state.timeline.now, carry.wake)
         state = state._replace(timeline=state.timeline._replace(now=now))
-        carry = StepCarry(scheduler, state, events._replace(wake=now))
-        return when(now < end, lambda x: step(static, x.scheduler, x.state, given), carry)
+        jumped = carry._replace(scheduler=scheduler, state=state, wake=now)
+        return when(now < end, lambda x: step(static, x.scheduler, x.state, inputs), jumped)
 
-    nothing = StepEvents(start, start, zeros(config.rows))
-    return lax.while_loop(continues, go, StepCarry(scheduler, state, nothing))
+    first = StepCarry(scheduler, state, start, start, zeros(config.rows))
+    return lax.while_loop(continues, jump_and_step, first)
 
 
 def step(
-    static: SimConfig, scheduler: SchedulerState, state: SimState, given: StepParams
+    static: SimConfig, scheduler: SchedulerState, state: SimState, inputs: WorkerInputs
 ) -> StepCarry:
     """Launches a plan, and commits the oldest in flight."""
     config, began, tally = static.config, state.timeline.now, state.tally
-    clock = timeline.clock(began)
+    clock = (began // MILLISECOND).astype(jnp.int32)  # The scheduler's, which wraps.
     answer = static.shadow and shadow.ask(static.shadow, scheduler, tally, clock)
     if answer:  # Adding 0 orders the run's writes after the shadow's reads, or XLA copies the rows.
         status = scheduler.rows.status + jnp.minimum(answer.choice.tokens, 0)
@@ -114,47 +93,45 @@ def step(
         tally = shadow.compare(static.shadow, scheduler, decisions, tally, answer)
     log = _size_transfers(config, scheduler, decisions.reason == Reason.IN_TRANSFER, state.log)
 
-    sizes, copied = (decisions.tokens, decisions.position), decisions.stored.sum()
-    copied += decisions.restored.sum()
-    work = work_of(config, given.sparsity, *sizes, decisions.steps, state.arrivals, copied)
-    chained = jnp.any((decisions.tokens > 0) & (sum(sizes) > scheduler.rows.length))
-    after = timeline.add_step(state.timeline, given.costs, work, chained)
+    tokens, position, burst = decisions.tokens, decisions.position, decisions.steps
+    copied = decisions.stored.sum() + decisions.restored.sum()
+    work = work_of(config, inputs.sparsity, tokens, position, burst, state.arrivals, copied)
+    chained = jnp.any((tokens > 0) & (position + tokens > scheduler.rows.length))
+    timeline = add_step(state.timeline, inputs.costs, work, chained)
 
-    (batch, *flights), was = (*state.flights, plan.batch), scheduler.rows
+    (batch, *in_flight), uncommitted = (*state.in_flight, plan.batch), scheduler.rows
     progress = _progress(config, scheduler, batch, state.log.token)
     scheduler = schedule.commit(config, scheduler, batch, progress)
     sampled, finished = (
         jnp.zeros(config.rows, bool).at[batch.row].set(x, mode="drop")
         for x in (progress.token[0] != NO_TOKEN, progress.finish[0] != Finish.NOT_YET)
     )
-    changed = jnp.any(_among(decisions.reason, _CHANGES) | finished)
-    changed |= decisions.resizing.goal.any()
-    busy = changed | jnp.any(jnp.stack([x.size[0] for x in (batch, *flights)]) > 0)
-    old = state
-    state = state._replace(
-        timeline=after,
-        flights=tuple(flights),
-        log=_note(log, decisions, sampled, finished, after.now),
+    changed = jnp.any(_among(decisions.reason, _CHANGES) | finished) | decisions.resizing.goal.any()
+    busy = changed | jnp.any(jnp.stack([x.size[0] for x in (batch, *in_flight)]) > 0)
+    new = state._replace(
+        timeline=timeline,
+        in_flight=tuple(in_flight),
+        log=_update_log(log, decisions, sampled, finished, timeline.now),
         tally=tally,
         arrivals=zeros(),
         idle=jnp.where(busy, 0, jnp.minimum(state.idle + 1, MOST_IDLE_STEPS)),
-        turns=state.turns + 1,
+        steps=state.steps + 1,
     )
-    alarm = _alarm(scheduler, began)
-    wake = after.now
+    timer, wake = _next_timer(scheduler, began), timeline.now
     if fast_forward.is_possible(static):
-        turns = (given.jumps & ~changed) * fast_forward.steady_steps(
-            static, scheduler, state, decisions, was
+        steps = fast_forward.steady_steps(static, scheduler, new, decisions, uncommitted)
+        steps *= (inputs.jump > 0) & ~changed
+        first, second = (
+            work_of(config, inputs.sparsity, tokens, planned, burst)
+            for planned in (scheduler.rows.planned, scheduler.rows.planned + burst)
         )
-        ahead = _work_ahead(config, scheduler, decisions, given)
-        state = state._replace(
-            steady_decode=SteadyDecode(turns, *ahead, _repeated(old, state), alarm)
-        )
-        wake = fast_forward.elapse(after, given.costs, state.steady_decode, alarm)[1].now
-    settled = state.idle >= (1 if is_stateless(config) else MOST_IDLE_STEPS)
-    wake = jnp.where(settled, jnp.maximum(alarm, wake), wake)
+        growth, counts = second.context - first.context, _shadow_counts_per_step(state, new)
+        new = new._replace(steady_decode=SteadyDecode(steps, first, growth, counts, timer))
+        wake = fast_forward.elapse(timeline, inputs.costs, new.steady_decode, timer)[1].now
+    settled = new.idle >= (1 if is_stateless(config) else MOST_IDLE_STEPS)
+    wake = jnp.where(settled, jnp.maximum(timer, wake), wake)
     wake = jnp.where(scheduler.rows.status.any(), wake, NEVER)
-    return StepCarry(scheduler, state, StepEvents(began, wake, decisions.reason))
+    return StepCarry(scheduler, new, began, wake, decisions.reason)
 
 
 def _progress(
@@ -178,14 +155,14 @@ def _progress(
 def _size_transfers(
     config: SchedulerConfig, scheduler: SchedulerState, begun: Mask, log: RequestLog
 ) -> RequestLog:
-    def one(row: Int, log: RequestLog) -> RequestLog:
+    def size_transfer(row: Int, log: RequestLog) -> RequestLog:
         pages = count(transfers.holdings(scheduler, row)[1] != OUT_OF_RANGE, axis=1)
         return assign(log, row, fetched=pages @ np.array(config.layout.depths))
 
-    return for_each(begun, one, log) if config.gates else log
+    return for_each(begun, size_transfer, log) if config.gates else log
 
 
-def _note(
+def _update_log(
     log: RequestLog, decisions: Decisions, sampled: Mask, finished: Mask, now: Long
 ) -> RequestLog:
     is_first = (decisions.reason == Reason.STARTED) & (log.cached == UNKNOWN)
@@ -198,37 +175,25 @@ def _note(
     )
 
 
-def _alarm(scheduler: SchedulerState, began: Long) -> Long:
+def _next_timer(scheduler: SchedulerState, began: Long) -> Long:
     """When the clock alone can next change a decision: by a time-out, or a cool-down's end."""
 
-    def ends(since: Array, span: Array, counts: Array | bool) -> Long:
+    def ends(since: Array, span: Array, is_set: Array | bool) -> Long:
         left = span.astype(jnp.int64) - (scheduler.clock - since).astype(jnp.uint32)
-        return jnp.where(counts & (left > 0), (began // MILLISECOND + left) * MILLISECOND, NEVER)
+        return jnp.where(is_set & (left > 0), (began // MILLISECOND + left) * MILLISECOND, NEVER)
 
-    alarms, status = [jnp.int64(NEVER)], scheduler.rows.status
+    timers, status = [jnp.int64(NEVER)], scheduler.rows.status
     if scheduler.transfers:
         moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
-        alarms.append(
-            ends(scheduler.transfers.since, scheduler.transfers.gates.timeout, moving).min()
-        )
+        since, timeout = scheduler.transfers.since, scheduler.transfers.gates.timeout
+        timers.append(ends(since, timeout, moving).min())
     if balance := scheduler.balance:
-        alarms.append(ends(balance.began, balance.due_after[1], True))
-    return jnp.stack(alarms).min()
+        timers.append(ends(balance.began, balance.due_after[1], True))
+    return jnp.stack(timers).min()
 
 
-def _work_ahead(
-    config: SchedulerConfig, scheduler: SchedulerState, decisions: Decisions, given: StepParams
-) -> tuple[StepWork, Long]:
-    planned, steps = scheduler.rows.planned, decisions.steps
-    first, second = (
-        work_of(config, given.sparsity, decisions.tokens, x, steps)
-        for x in (planned, planned + steps)
-    )
-    return first, second.context - first.context
-
-
-def _repeated(old: SimState, new: SimState) -> shadow.Counts:
-    """What the same turn again would add to the shadow's counts."""
+def _shadow_counts_per_step(old: SimState, new: SimState) -> shadow.Counts:
+    """What the same step again would add to the shadow's counts."""
     if not new.tally:
         return old.steady_decode.counts
     more = shadow.Counts(*map(jnp.subtract, new.tally.counts, old.tally.counts))
@@ -236,5 +201,5 @@ def _repeated(old: SimState, new: SimState) -> shadow.Counts:
     return shadow.Counts(more.steps, *(x * ~stopped for x in more[1:]))
 
 
-def _among(reason: Int32[Array, " rows"], reasons: tuple[Reason, ...]) -> Bool[Array, " rows"]:
+def _among(reason: Int32[Array, " rows"], reasons: tuple[Reason, ...]) -> Mask:
     return jnp.isin(reason, np.array(reasons, np.int32))

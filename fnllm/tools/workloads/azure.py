@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from fnllm.errors import InputError
 from fnllm.fields import show
-from fnllm.tools.workloads.rows import WorkloadRow, length, places, present
+from fnllm.tools.workloads.rows import WorkloadRow, indices_of, required, to_length
 
 TICKS_PER_SECOND = 1_000_000
 MAX_TITLE_LINES = 20
@@ -23,7 +23,7 @@ _TICK = datetime.timedelta(seconds=1 / TICKS_PER_SECOND)
 
 def rows(lines: Sequence[str]) -> Iterator[WorkloadRow]:
     start, delimiter, header = _header(lines)
-    found, zoned = places(header, _COLUMNS), None
+    columns, zoned = indices_of(header, _COLUMNS), None
     for line, cells in _records(lines, start, delimiter):
         if not any(cells) or tuple(cells) == header:  # Files that were joined repeat the header.
             continue
@@ -31,13 +31,13 @@ def rows(lines: Sequence[str]) -> Iterator[WorkloadRow]:
             if any(cells[len(header) :]):
                 raise InputError(f"the row has {len(cells)} cells, and the header {len(header)}")
             cells += [""] * (len(header) - len(cells))
-            time = _time(present(_TIME, cells[found[_TIME]]))
+            time = _time(required(_TIME, cells[columns[_TIME]]))
             zoned = bool(time.tzinfo) if zoned is None else zoned
             if zoned != bool(time.tzinfo):
                 raise InputError(f"{_TIME} must have a UTC offset in every row or in none")
             ticks = ((time if zoned else time.replace(tzinfo=datetime.UTC)) - _EPOCH) // _TICK
-            read, written = (length(name, cells[found[name]]) for name in (_INPUT, _OUTPUT))
-            yield WorkloadRow(line, ticks, read, written)
+            inputs, outputs = (to_length(x, cells[columns[x]]) for x in (_INPUT, _OUTPUT))
+            yield WorkloadRow(line, ticks, inputs, outputs)
         except InputError as error:
             raise InputError(f"line {line}: {error}") from error
 
@@ -51,13 +51,13 @@ def _header(lines: Sequence[str]) -> tuple[int, str, tuple[str, ...]]:
         if any(_DATE.match(x) for x in cells) and sum(map(str.isdecimal, cells)) > 1:
             break
         try:
-            found = places(cells, _COLUMNS)
+            columns = indices_of(cells, _COLUMNS)
         except InputError as error:
             raise InputError(f"line {i + 1}: {error}") from error
-        if len(found) == len(_COLUMNS):
+        if len(columns) == len(_COLUMNS):
             return i, delimiter, cells
-        if len(found) > 1:
-            missing = next(name for name in _COLUMNS if name not in found)
+        if len(columns) > 1:
+            missing = next(name for name in _COLUMNS if name not in columns)
             raise InputError(f"line {i + 1}: the header has no column {missing}")
     raise InputError(
         f"line {first + 1}: expected the header {','.join(_COLUMNS)}, not {show(lines[first])}"

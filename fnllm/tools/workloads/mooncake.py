@@ -7,7 +7,7 @@ from typing import Any
 
 from fnllm.errors import InputError, error_context
 from fnllm.fields import JsonObject, integer, show
-from fnllm.tools.workloads.rows import WorkloadRow, length, places, present, whole
+from fnllm.tools.workloads.rows import WorkloadRow, indices_of, required, to_integer, to_length
 
 TICKS_PER_SECOND = 1000
 BLOCK_TOKENS = 512
@@ -35,14 +35,14 @@ def _fields(text: str) -> JsonObject:
             raise ValueError(f"{error.msg}: column {error.colno} of {show(text)}") from error
     if not isinstance(pairs, tuple):
         raise InputError(f"each line must be one JSON object, not {show(text)}")
-    found = places(tuple(name for name, _ in pairs), _FIELDS)
-    return {name: pairs[place][1] for name, place in found.items()}
+    columns = indices_of(tuple(name for name, _ in pairs), _FIELDS)
+    return {name: pairs[place][1] for name, place in columns.items()}
 
 
 def _row(line: int, fields: JsonObject) -> WorkloadRow:
-    time = _milliseconds(present("timestamp", fields.get("timestamp")))
-    read, written = (length(name, fields.get(name)) for name in ("input_length", "output_length"))
-    return WorkloadRow(line, time, read, written, _block_ids(fields.get("hash_ids"), read))
+    time = _milliseconds(required("timestamp", fields.get("timestamp")))
+    inputs, outputs = (to_length(x, fields.get(x)) for x in ("input_length", "output_length"))
+    return WorkloadRow(line, time, inputs, outputs, _block_ids(fields.get("hash_ids"), inputs))
 
 
 def _milliseconds(value: Any) -> float:
@@ -66,7 +66,8 @@ def _block_ids(ids: Any, tokens: int) -> list[int]:
             f"hash_ids has {len(ids)} ids, but an input_length of {tokens} needs {needed}, "
             f"one for each {BLOCK_TOKENS} tokens"
         )
-    name = "each of hash_ids"
-    return [
-        x if type(x) is int and 0 <= x < 2**64 else _ID(name, whole(name, x)) % 2**64 for x in ids
-    ]
+    return [x if type(x) is int and 0 <= x < 2**64 else _block_id(x) for x in ids]
+
+
+def _block_id(value: Any) -> int:
+    return _ID("each of hash_ids", to_integer("each of hash_ids", value)) % 2**64

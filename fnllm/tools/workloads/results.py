@@ -1,5 +1,6 @@
 """What became of each request of a workload, simulated or measured, and the summary of it."""
 
+import collections
 import dataclasses
 import math
 import os
@@ -34,6 +35,15 @@ def blank_table(workload: Workload) -> Table:
         **{name: np.full(n, np.nan) for name in ("sent", "first_token", "finished")},
         **{name: np.zeros(n, int) for name in ("output_tokens", "cached_tokens", "preemptions")},
     }
+
+
+def refuse_too_long(
+    table: Table, workload: Workload, due: np.ndarray, max_model_len: int
+) -> collections.deque[int]:
+    """Marks them as refused when they were `due`, and returns the other requests in order."""
+    fits = workload.input_length + workload.output_length <= max_model_len
+    table["status"][~fits], table["sent"][~fits] = "refused", due[~fits]
+    return collections.deque(np.flatnonzero(fits).tolist())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,15 +138,14 @@ def _text(figures: Mapping[str, Any]) -> str:
     rates, good = figures["throughput"], figures["goodput"]
     targets = {"to the first token": good["ttft_target"], "a token": good["tpot_target"]}
     within = " and ".join(f"{x:g} s {what}" for what, x in targets.items() if x is not None)
+    missing = f", {figures['missing']:,} missing, as they never finished" * bool(figures["missing"])
     lines = [
         "Simulated figures, from a cost model."
         if figures["simulated"]
         else "Measured figures, from a real engine.",
         f"requests     {figures['completed']:,} of {figures['requests']:,} completed in "
         f"{_shown(figures['duration_seconds'])} s; "
-        f"{figures['refused']:,} refused, {figures['failed']:,} failed"
-        + f", {figures['missing']:,} missing, as they never finished"
-        * bool(figures["missing"]),
+        f"{figures['refused']:,} refused, {figures['failed']:,} failed{missing}",
         f"tokens       {figures['input_tokens']:,} in, {figures['output_tokens']:,} out",
         f"throughput   {_shown(rates['requests_per_second'])} requests/s, "
         f"{_shown(rates['output_tokens_per_second'], ',.1f')} output tokens/s, "
@@ -175,13 +184,12 @@ def write_tables(
     names, tables = dict.fromkeys(name for label in labels for name in label), []
     for run, label in zip(results, labels, strict=True):
         n, (ttft, tpot) = len(run.table["line"]), _latencies(run.table)
-        own = {"simulated": np.full(n, run.simulated), **run.table, "ttft": ttft, "tpot": tpot}
-        if taken := [name for name in names if name in own]:
+        columns = {"simulated": np.full(n, run.simulated), **run.table, "ttft": ttft, "tpot": tpot}
+        if taken := [name for name in names if name in columns]:
             raise InputError(f"the label {taken[0]} is also a column of the table")
-        columns = {name: pa.repeat(pa.scalar(label.get(name), pa.string()), n) for name in names}
-        tables.append(
-            pa.table(columns | {k: pa.array(x, from_pandas=True) for k, x in own.items()})
-        )
+        arrays = {name: pa.repeat(pa.scalar(label.get(name), pa.string()), n) for name in names}
+        arrays |= {name: pa.array(x, from_pandas=True) for name, x in columns.items()}
+        tables.append(pa.table(arrays))
     write = csv.write_csv if Path(path).suffix.lower() == ".csv" else parquet.write_table
     # Given a name, pyarrow might take it for the address of a remote file system.
     with error_context(f"cannot write {path}"), open(path, "wb") as file:

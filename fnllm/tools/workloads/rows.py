@@ -26,9 +26,9 @@ class WorkloadRow(NamedTuple):
 
 
 @functools.lru_cache(256)
-def places(given: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, int]:
-    """Where those of `wanted` are that were given, whatever their case, spaces and underscores."""
-    plain = [_plain(name) for name in given]
+def indices_of(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, int]:
+    """Where each of `wanted` is among `names`, if at all, ignoring case, spaces and underscores."""
+    plain = [_plain(name) for name in names]
     if twice := [name for name in wanted if plain.count(_plain(name)) > 1]:
         raise InputError(f"{twice[0]} is given twice")
     return {name: plain.index(_plain(name)) for name in wanted if _plain(name) in plain}
@@ -38,18 +38,18 @@ def _plain(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
 
 
-def present(name: str, value: Any) -> Any:
+def required(name: str, value: Any) -> Any:
     if value is None or value == "":
         raise InputError(f"{name} is missing")
     return value
 
 
-def length(name: str, value: Any) -> int:
-    number = whole(name, present(name, value))
+def to_length(name: str, value: Any) -> int:
+    number = to_integer(name, required(name, value))
     return number if type(number) is int and 0 < number <= MAX_LENGTH else _LENGTH(name, number)
 
 
-def whole(name: str, value: Any) -> Any:
+def to_integer(name: str, value: Any) -> Any:
     """The integer that 374.0, "374" or "3.74E+02" stands for. Anything else is left as it is."""
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)

@@ -5,14 +5,12 @@ import os
 import time
 from typing import Any
 
-import numpy as np
-
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.outputs import Completion
 from fnllm.sampling.params import NEUTRAL, SamplingParams, with_defaults
 from fnllm.tools.workloads import formats
-from fnllm.tools.workloads.results import Results, Table, blank_table
+from fnllm.tools.workloads.results import Results, Table, blank_table, refuse_too_long
 from fnllm.tools.workloads.traffic import TrafficOptions
 from fnllm.tools.workloads.workload import Workload
 
@@ -26,11 +24,11 @@ def run_workload(engine: Engine, workload: str | os.PathLike[str], **keywords: A
     The keywords are `rate_scale`, `concurrency`, `ttft_target` and `tpot_target`. Call
     `engine.warm_up()` first, or the times include compilation.
     """
-    load = TrafficOptions(**keywords)
-    return measure(engine, formats.read(workload), load)
+    traffic = TrafficOptions(**keywords)
+    return measure(engine, formats.read(workload), traffic)
 
 
-def measure(engine: Engine, workload: Workload, load: TrafficOptions) -> Results:
+def measure(engine: Engine, workload: Workload, traffic: TrafficOptions) -> Results:
     """A request counts as sent when it is due and has a place.
 
     It may be submitted later, as a step cannot be interrupted, and that wait is part of its
@@ -38,15 +36,12 @@ def measure(engine: Engine, workload: Workload, load: TrafficOptions) -> Results
     """
     if engine.busy:
         raise InputError("the engine has other requests, whose results would be lost")
-    due, most = workload.time / load.rate_scale, load.concurrency or len(workload)
+    due, most = workload.time / traffic.rate_scale, traffic.concurrency or len(workload)
     table = blank_table(workload)
-    fits = workload.input_length + workload.output_length <= engine.max_model_len
-    table["status"][~fits], table["sent"][~fits] = "refused", due[~fits]
-    table["rank"][fits] = 0
-
-    queue = collections.deque(np.flatnonzero(fits).tolist())
+    queue = refuse_too_long(table, workload, due, engine.max_model_len)
+    table["rank"][list(queue)] = 0
     places = collections.deque([0.0] * min(most, len(queue)))  # When each came free.
-    silent: set[int] = set()  # Those that have had no token yet.
+    awaiting_first: set[int] = set()  # The requests that have had no token yet.
     start = time.perf_counter()
     while queue or engine.busy:
         now = time.perf_counter() - start
@@ -55,7 +50,7 @@ def measure(engine: Engine, workload: Workload, load: TrafficOptions) -> Results
             table["sent"][i] = max(due[i], places.popleft())
             prompt = workload.prompt(i, engine.vocab_size).tolist()
             engine.submit(prompt, _greedy(workload.output_length[i]), request_id=i)
-            silent.add(i)
+            awaiting_first.add(i)
         if not engine.busy:
             time.sleep(min(due[queue[0]] - now, 60))
             continue
@@ -63,14 +58,14 @@ def measure(engine: Engine, workload: Workload, load: TrafficOptions) -> Results
         now = time.perf_counter() - start
         for update in updates:
             index: Any = update.request_id
-            if index in silent and update.token_ids:
-                silent.remove(index)
+            if index in awaiting_first and update.token_ids:
+                awaiting_first.remove(index)
                 table["first_token"][index] = now
             if update.completion:
                 _record(table, index, update.completion, now)
                 table["preemptions"][index] = engine.explain(index).preemptions
                 places.append(now)
-    return Results(False, table, load.latency_target)
+    return Results(False, table, traffic.latency_target)
 
 
 def _greedy(tokens: int) -> SamplingParams:

@@ -4,7 +4,7 @@ import numpy as np
 
 from fnllm.errors import InputError
 from fnllm.fields import integer, number, show
-from fnllm.tools.workloads.rows import length, whole
+from fnllm.tools.workloads.rows import to_integer, to_length
 from fnllm.tools.workloads.workload import MAX_DAYS, MAX_LENGTH, MAX_REQUESTS, MAX_SECONDS, Workload
 
 SCHEME = "synthetic"
@@ -16,14 +16,14 @@ _KEYS = *_REQUIRED, "rate", "prefix", "prefixes", "seed"
 
 def make(description: str) -> Workload:
     """From what follows the colon."""
-    given = _settings(description)
+    settings = _settings(description)
 
     def count(name: str, low: int, high: int) -> int:
-        return integer(low, high)(name, whole(name, given.get(name, low)))
+        return integer(low, high)(name, to_integer(name, settings.get(name, low)))
 
     requests, seed = count("requests", 1, MAX_REQUESTS), count("seed", 0, 2**63 - 1)
     prefix, prefixes = count("prefix", 0, MAX_LENGTH), count("prefixes", 1, MAX_REQUESTS)
-    inputs, outputs = _range("input", given["input"]), _range("output", given["output"])
+    inputs, outputs = _range("input", settings["input"]), _range("output", settings["output"])
     if prefix > inputs[0]:
         raise InputError(f"prefix ({prefix}) is part of the input, which may be only {inputs[0]}")
     if prefixes > 1 and not prefix:
@@ -31,7 +31,7 @@ def make(description: str) -> Workload:
     # A stream for each column, so that changing one setting leaves the other columns alone.
     for_time, for_input, for_output, for_prefix = np.random.default_rng(seed).spawn(4)
     return Workload(
-        time=_times(requests, given.get("rate"), for_time),
+        time=_times(requests, settings.get("rate"), for_time),
         input_length=for_input.integers(*inputs, requests, endpoint=True),
         output_length=for_output.integers(*outputs, requests, endpoint=True),
         line=np.arange(1, requests + 1),
@@ -44,28 +44,28 @@ def make(description: str) -> Workload:
 
 
 def _settings(description: str) -> dict[str, str]:
-    given = {}
+    settings = {}
     for setting in filter(str.strip, description.split(",")):
         key, equals, value = (x.strip() for x in setting.partition("="))
         if not equals:
             raise InputError(f"expected name=value, not {show(setting)}, as in {EXAMPLE}")
         if (key := key.lower()) not in _KEYS:
             raise InputError(f"unknown setting {show(key)}; there are {', '.join(_KEYS)}")
-        if key in given:
+        if key in settings:
             raise InputError(f"{key} is given twice")
-        given[key] = value
-    if missing := [key for key in _REQUIRED if key not in given]:
+        settings[key] = value
+    if missing := [key for key in _REQUIRED if key not in settings]:
         raise InputError(f"{missing[0]} is missing; write it as in {EXAMPLE}")
-    return given
+    return settings
 
 
 def _range(name: str, text: str) -> tuple[int, int]:
     """Both ends are included."""
     low, _, high = text.partition("-")
-    ends = (length(name, low), length(name, high)) if low and high else (length(name, text),) * 2
+    ends = [to_length(name, x) for x in ((low, high) if low and high else (text, text))]
     if ends[0] > ends[1]:
         raise InputError(f"{name} must go from low to high, not {show(text)}")
-    return ends
+    return ends[0], ends[1]
 
 
 def _times(requests: int, rate: str | None, rng: np.random.Generator) -> np.ndarray:
