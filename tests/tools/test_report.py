@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from fnllm.requests.explanation import Explanation, Span
-from fnllm.tools.report import charts, data, geometry, html_page, totals
+from fnllm.tools.report import charts, data, html_page
 from fnllm.tracing.reader import Trace
 from tests import engines, pages
 from tests.pages import figures, number, part, rows, text
@@ -70,13 +70,13 @@ def test_a_column_has_the_most_that_stood_in_it(changes):
     ticks = sorted(changes)
     times, values = np.add(ticks, 0.5) / 4, np.array([changes[x] for x in ticks], int)
     standing = [0]
-    for tick in range(4 * geometry.COLUMNS):
+    for tick in range(4 * charts.COLUMNS):
         standing.append(changes.get(tick, standing[-1]))
-    expected = [max(standing[4 * i : 4 * i + 5]) for i in range(geometry.COLUMNS)]
-    time = geometry.axis(0, geometry.COLUMNS, 8)
-    assert geometry.peaks(time, times, values).tolist() == expected
+    expected = [max(standing[4 * i : 4 * i + 5]) for i in range(charts.COLUMNS)]
+    time = charts.axis(0, charts.COLUMNS, 8)
+    assert charts.peaks(time, times, values).tolist() == expected
 
 
 def test_a_request_that_starts_as_another_ends_is_not_counted_with_it():
-    times, counts = totals.at_once([(0, 0.1 + 0.2), (0.3, 1), (0.5, 2)])
+    times, counts = charts.at_once([(0, 0.1 + 0.2), (0.3, 1), (0.5, 2)])
     assert (times.tolist(), counts.tolist()) == ([0, 0.3, 0.5, 1, 2], [1, 1, 2, 1, 0])

@@ -46,12 +46,11 @@ def compare(  # type: ignore[misc]
       InputError: If a pair cannot be judged, or there is nothing to compare.
     """
     options = {"tolerance": tolerance, "max_drift": max_drift, "top": top, "identical": identical}
-    given = {name: value for name, value in options.items() if value is not None}
+    chosen = {name: value for name, value in options.items() if value is not None}
     if baseline is not None and not (isinstance(baseline, Sequence) and len(baseline) == 2):
         raise InputError(f"baseline must be two lists of Completions, not {show(baseline)}")
-    thresholds = report.resolve_thresholds(
-        given, baseline and functools.partial(_judge_all, *baseline)
-    )
+    judge_baseline = baseline and functools.partial(_judge_all, *baseline)
+    thresholds = report.resolve_thresholds(chosen, judge_baseline)
     rows = _judge_all(out, other, thresholds)
     report.require_judged(rows)
     summary = report.summarise(list(rows.values()), thresholds)

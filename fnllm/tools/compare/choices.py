@@ -1,4 +1,4 @@
-"""One choice as an `ComparedOutput`: fnllm's own, or an OpenAI-style completion's or chat's."""
+"""One choice as a `ComparedOutput`: fnllm's own, or an OpenAI-style completion's or chat's."""
 
 import codecs
 import re
@@ -43,8 +43,7 @@ def of_result(row: JsonObject) -> ComparedOutput:
         "finish_reason": field(row, "finish_reason", str, None),
         "stop_reason": row.get("stop_reason"),
     }
-    params = field(row, "params", dict, {})
-    return outputs.from_completion(fields, params)
+    return outputs.from_completion(fields, field(row, "params", dict, {}))
 
 
 def of_response(body: JsonObject) -> Iterator[tuple[int, ComparedOutput]]:
@@ -92,9 +91,9 @@ def _chat_steps(logprobs: JsonObject) -> Iterator[Step]:
     def scored(entry: JsonObject) -> tuple[Token, float]:
         token = _token(entry.get("token"))
         # The bytes tell apart the pieces of a character, which all have the same text.
-        if isinstance(token, bytes) and (given := field(entry, "bytes", list, None)):
+        if isinstance(token, bytes) and (raw := field(entry, "bytes", list, None)):
             with error_context("bytes"):
-                token = bytes(given)
+                token = bytes(raw)
         return token, _logprob(entry.get("logprob"))
 
     for part in "content", "refusal":

@@ -7,10 +7,7 @@ from fnllm import divergence
 from fnllm.divergence import Kind, Limits, Verdict
 from fnllm.fields import boolean, integer, number
 from fnllm.tools.compare.outputs import Candidates, ComparedOutput, Token, to_scored_output
-from fnllm.validation import (
-    option,
-    options_dataclass,
-)
+from fnllm.validation import option, options_dataclass
 
 
 @options_dataclass
@@ -65,15 +62,15 @@ def judge(a: ComparedOutput, b: ComparedOutput, thresholds: Thresholds) -> Compa
     numbers: dict[Token, int] = {}
     limits = Limits(thresholds.tolerance, thresholds.max_drift, thresholds.top)
     verdict = divergence.judge(to_scored_output(a, numbers), to_scored_output(b, numbers), limits)
-    found = _explain(a, b, verdict, thresholds.identical)
-    if reason := _obstacle(Kind(int(verdict.kind)), a.raw and b.raw, thresholds.top):
+    comparison = _explain(a, b, verdict, thresholds.identical)
+    if reason := _why_unjudged(Kind(int(verdict.kind)), a.raw and b.raw, thresholds.top):
         # That they are not identical is certain, even where the rules can say no more.
         kind = "different" if thresholds.identical else "unjudged"
-        return dataclasses.replace(found, kind=kind, ok=False, reason=reason)
-    return found
+        return dataclasses.replace(comparison, kind=kind, ok=False, reason=reason)
+    return comparison
 
 
-def _obstacle(kind: Kind, raw: bool, top: int) -> str | None:
+def _why_unjudged(kind: Kind, raw: bool, top: int) -> str | None:
     if kind != Kind.IDENTICAL and not raw:
         return "the outputs differ, and the rules need raw_logprobs, not processed_logprobs"
     return {

@@ -62,30 +62,30 @@ def replay(
     is_same = config == opened.config and not opened.header.custom
     replayer = Replayer(opened, scheduler, compare_explanations=is_same)
     difference = replayer.run()
-    found = Replay(steps=replayer.steps, decisions=replayer.decisions, difference=difference)
-    if found.ok and scheduler.shadow:
+    result = Replay(steps=replayer.steps, decisions=replayer.decisions, difference=difference)
+    if result.ok and scheduler.shadow:
         ends = opened.whole("outcomes", ["outcome"])["outcome"].to_pylist()
         missing = len(opened.whole("requests", ["request"])) - len(ends)
         rank = scheduler.shadow.report(0, ends.count("error"), missing)
-        found = dataclasses.replace(found, shadow=ShadowReport((rank,)))
-    if found.ok and with_model:
+        result = dataclasses.replace(result, shadow=ShadowReport((rank,)))
+    if result.ok and with_model:
         equal, difference = model_replay.check(opened, model)
-        found = dataclasses.replace(found, tokens=equal, difference=difference)
+        result = dataclasses.replace(result, tokens=equal, difference=difference)
     notes = _notes(opened.header, with_model)
     if with_model and (later := np.count_nonzero(opened.whole("requests", ["weight_version"])[0])):
         notes += (f"Requests on updated weights were not computed again: {later}.",)
-    return dataclasses.replace(found, closed=opened.header.parts is not None, notes=notes)
+    return dataclasses.replace(result, closed=opened.header.parts is not None, notes=notes)
 
 
 def assert_replays(trace: Folder, **given: Any) -> Replay:
     """Takes the arguments of `replay`, and fails a test with the first difference."""
     __tracebackhide__ = True
-    found = replay(trace, **given)
-    if not found.ok:
-        raise AssertionError(str(found))
-    if not found.steps:
+    result = replay(trace, **given)
+    if not result.ok:
+        raise AssertionError(str(result))
+    if not result.steps:
         raise AssertionError(f"the trace in {trace} has no steps to check")
-    return found
+    return result
 
 
 def _notes(recorded: header.Header, with_model: bool) -> tuple[str, ...]:

@@ -19,17 +19,19 @@ from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.tools.replay.results import Difference
 from fnllm.tracing.reader import Trace
 
+Generated = tuple[list[int], list[float]]  # Token ids, and their logprobs or the scores.
+
 AT_ONCE = 256
 _OPTIONS = (
     *("load_format", "max_loras", "max_lora_rank", "skip_tokenizer_init"),
     # These change no bit, but let the run's compiled code serve again.
     *("kv_cache_memory_bytes", "kv_pool_ratio", "num_scheduler_steps"),
 )
-_MESH = "tensor_parallel_size"
+_SIZES = *IN_FORCE, "tensor_parallel_size"
 
 
 @dataclasses.dataclass
-class Recorded:
+class RecordedRequest:
     row: JsonObject
     params: SamplingParams
     token_ids: list[int] = dataclasses.field(default_factory=list)
@@ -43,8 +45,8 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     """
     header, equal = trace.header, 0
     with trace.blaming():
-        options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in IN_FORCE}
-    options |= {"generation_config": "none", "host_cache_bytes": 0, _MESH: header.sizing[_MESH]}
+        options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in _SIZES}
+    options |= {"generation_config": "none", "host_cache_bytes": 0}
     if header.kernels == "portable":
         options["kernels"] = "portable"
     if model is None:
@@ -57,27 +59,25 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
         raise InputError("every request followed an update, and a trace holds no weights")
     recorded = (x for x in _recorded(trace) if x.logprobs and not x.row["weight_version"])
     with Engine(model, **options) as engine:
-        while some := list(itertools.islice(recorded, AT_ONCE)):
-            for x, again in zip(some, _compute(engine, some), strict=True):
-                if difference := _compare(x, *again):
+        while batch := list(itertools.islice(recorded, AT_ONCE)):
+            for x, again in zip(batch, _compute(engine, batch), strict=True):
+                if difference := _compare(x, again):
                     return equal + (difference.position or 0), difference
                 equal += len(x.logprobs)
     return equal, None
 
 
-def _recorded(trace: Trace) -> Iterator[Recorded]:
-    unfinished: dict[int, Recorded] = {}
+def _recorded(trace: Trace) -> Iterator[RecordedRequest]:
+    unfinished: dict[int, RecordedRequest] = {}
     for part in trace.parts:
         requests, outcomes = (trace.read(x, part).to_pylist() for x in ("requests", "outcomes"))
-        sampled = trace.arrays("tokens", part, ["request", "token", "logprob"])
+        columns = trace.arrays("tokens", part, ["request", "token", "logprob"])
+        sampled = [x.tolist() for x in columns.values()]
         with trace.blaming():
-            unfinished |= {
-                x["request"]: Recorded(x, SamplingParams(**json.loads(x["params"])))
-                for x in requests
-            }
-            for request, token, logprob in zip(
-                *(x.tolist() for x in sampled.values()), strict=True
-            ):
+            for row in requests:
+                params = SamplingParams(**json.loads(row["params"]))
+                unfinished[row["request"]] = RecordedRequest(row, params)
+            for request, token, logprob in zip(*sampled, strict=True):
                 if token != NO_TOKEN:
                     unfinished[request].token_ids.append(token)
                     unfinished[request].logprobs.append(logprob)
@@ -88,44 +88,45 @@ def _recorded(trace: Trace) -> Iterator[Recorded]:
     yield from unfinished.values()
 
 
-def _compute(engine: Engine, some: list[Recorded]) -> Iterator[tuple[list[int], list[float]]]:
-    """Generates as many tokens as each has, however it ended."""
-    for i, x in enumerate(some):
-        if x.token_ids:
-            ids, start = x.row["prompt"], len(x.row["prompt"]) - x.row["given_output"]
-            length = x.row["given_output"] + len(x.token_ids)
-            lengths = {"max_tokens": length, "min_tokens": min(x.params.min_tokens, length)}
+def _compute(engine: Engine, batch: list[RecordedRequest]) -> Iterator[Generated]:
+    """Generates as many tokens as each request has, however it ended."""
+    for i, request in enumerate(batch):
+        if request.token_ids:
+            row, params = request.row, request.params
+            ids, start = row["prompt"], len(row["prompt"]) - row["given_output"]
+            length = row["given_output"] + len(request.token_ids)
+            lengths = {"max_tokens": length, "min_tokens": min(params.min_tokens, length)}
             engine.submit(
-                x.row["source"] or ids[:start],
-                dataclasses.replace(x.params, **lengths, stop=()),
+                row["source"] or ids[:start],
+                dataclasses.replace(params, **lengths, stop=()),
                 output_token_ids=ids[start:],
                 request_id=i,
-                adapter=x.row["adapter"],
+                adapter=row["adapter"],
                 coalesce=True,
             )
-    made: dict[Hashable, Completion] = {}
+    completions: dict[Hashable, Completion] = {}
     while engine.busy:
-        made |= {x.request_id: x.completion for x in engine.step() if x.completion}
-    for i, x in enumerate(some):
-        if x.token_ids:
-            given = x.row["given_output"]
-            yield made[i].token_ids[given:], made[i].logprobs[given:]
+        completions |= {x.request_id: x.completion for x in engine.step() if x.completion}
+    for i, request in enumerate(batch):
+        if request.token_ids:
+            start = request.row["given_output"]
+            yield completions[i].token_ids[start:], completions[i].logprobs[start:]
         else:
-            source, ids = x.row["source"], x.row["prompt"]
-            keywords = {"sources": [source] if source else None, "adapter": x.row["adapter"]}
+            source, ids = request.row["source"], request.row["prompt"]
+            keywords = {"sources": [source] if source else None, "adapter": request.row["adapter"]}
             yield [], engine.score([ids[bool(source) :]], **keywords, progress=False)[0]
 
 
-def _compare(x: Recorded, token_ids: list[int], logprobs: list[float]) -> Difference | None:
+def _compare(request: RecordedRequest, again: Generated) -> Difference | None:
     """A request that was cancelled while being scored has only its first scores."""
 
     def at(position: int, token_ids: list[int], logprobs: list[float]) -> JsonObject:
         token = {"token": token_ids[position]} if position < len(token_ids) else {}
         return token | {"logprob": logprobs[position] if position < len(logprobs) else None}
 
-    for i in range(len(x.logprobs)):
-        was, now = at(i, x.token_ids, x.logprobs), at(i, token_ids, logprobs)
-        if repr(was) != repr(now):  # Which tells 0 from -0.
-            who = {name: x.row[name] for name in ("request_id", "index")}
-            return Difference(**who, position=i, recorded=was, replayed=now)
+    for i in range(len(request.logprobs)):
+        recorded, replayed = at(i, request.token_ids, request.logprobs), at(i, *again)
+        if repr(recorded) != repr(replayed):  # Which tells 0 from -0.
+            who = {name: request.row[name] for name in ("request_id", "index")}
+            return Difference(**who, position=i, recorded=recorded, replayed=replayed)
     return None

@@ -21,15 +21,19 @@ from fnllm.tracing import rows
 from fnllm.tracing.reader import Trace
 from fnllm.tracing.trace_format import CODES, DECIDED, NULLS, SAMPLED
 
-Row = JsonObject
+Request = tuple[JsonObject, Arrival]  # A row of `requests`, and what the scheduler gets of it.
 Columns = dict[str, np.ndarray]
 
 # Another policy gives another explanation for the same decision, and has other words for a wait.
 EXPLANATORY_COLUMNS = {"ledger", "pool", "need", "free", "matched", "allowed", "blocked"}
 _WAITS = [Reason.SHORT, Reason.QUEUED, Reason.HELD_BY_POLICY, Reason.AWAITS_PREFIX]
 _WAITS += [Reason.SKIPPED, Reason.DEFERRED]
-_ACTS = np.where(np.isin(list(Reason), _WAITS), Reason.QUEUED, list(Reason))
+_ACTIONS = np.where(np.isin(list(Reason), _WAITS), Reason.QUEUED, list(Reason))
 _ROW_EVENTS = "cancelled", "stopped", "received", "failed"
+_AS_RECORDED = (
+    *("limit", "priority", "deadline", "cache_salt", "source"),
+    *("adapter_digest", "given_output", "whole_pages"),
+)
 
 
 class Replayer:
@@ -40,9 +44,8 @@ class Replayer:
         self.steps = self.decisions = 0
         self._trace, self._scheduler = trace, scheduler
         self._ignored = set() if compare_explanations else EXPLANATORY_COLUMNS
-        self._without_row: dict[int, tuple[Row, Arrival]] = {}
-        self._by_row: dict[int, Row] = {}
-        self._arrivals: dict[int, Arrival] = {}  # Of those.
+        self._without_row: dict[int, Request] = {}
+        self._by_row: dict[int, Request] = {}
         self._arriving: list[Arrival] = []
         # Before format 3, requests were numbered as they got their rows.
         self._numbers = itertools.count() if trace.header.format < 3 else None
@@ -58,7 +61,7 @@ class Replayer:
         decided, sampled = trace.arrays("decisions", part), trace.arrays("tokens", part)
         ended = trace.arrays("outcomes", part, ["request"])["request"].tolist()
         with trace.blaming():
-            self._without_row |= _arrivals(requests)
+            self._without_row |= _requests(requests)
             for step in steps:
                 while events and events[0]["step"] <= step["step"]:
                     self._apply_event(events.popleft(), sampled)
@@ -70,19 +73,19 @@ class Replayer:
             self._without_row.pop(request, None)
         return None
 
-    def _apply_event(self, event: Row, sampled: Columns) -> None:
+    def _apply_event(self, event: JsonObject, sampled: Columns) -> None:
         name, scheduler = event["event"], self._scheduler
         if name == "seated":
             [row], [request] = event["rows"], event["requests"]
-            self._by_row[row], arrival = self._without_row.pop(request)
+            record, arrival = self._without_row.pop(request)
             number = next(self._numbers) if self._numbers else request
-            self._arrivals[row] = arrival._replace(row=row, number=number)
-            self._arriving.append(self._arrivals[row])
+            self._by_row[row] = record, arrival
+            self._arriving.append(arrival._replace(row=row, number=number))
             return
         self._add_requests()
-        if name == "requeued":  # The scheduler hears only of those that take their rows.
+        if name == "requeued":  # The scheduler hears only of the requests that take their rows.
             for row, request in zip(event["rows"], event["requests"], strict=True):
-                self._without_row[request] = self._by_row[row], self._arrivals[row]
+                self._without_row[request] = self._by_row[row]
         elif name == "committed":
             self._commit(event["plan"], _where(sampled, "plan", event["plan"]))
         elif name == "rebalanced":
@@ -95,7 +98,7 @@ class Replayer:
             raise ValueError(f"it has an unknown event, {name!r}")
 
     def _add_requests(self) -> None:
-        names = [self._by_row[x.row]["request_id"] for x in self._arriving]
+        names = [self._by_row[x.row][0]["request_id"] for x in self._arriving]
         self._scheduler.add_requests(self._arriving, names)
         self._arriving = []
 
@@ -107,73 +110,58 @@ class Replayer:
         progress[:, sampled["result"], runs] = [sampled[name] for name in SAMPLED]
         scheduler.commit(packed, Progress(*progress))
 
-    def _step(self, step: Row, decided: Columns) -> Difference | None:
+    def _step(self, step: JsonObject, decided: Columns) -> Difference | None:
         self._add_requests()
         planned = self._scheduler.schedule(step["clock"])
         decisions = planned.decisions
         if decisions.tokens.any():
             self._in_flight[step["step"]] = planned.batch
-        now = rows.of_rows(decisions)
-        was = np.broadcast_to(rows.UNDECIDED, now.shape).copy()
-        was[:, decided["row"]] = [decided[name] for name in DECIDED]
-        if difference := self._of_rows(step["step"], was, now) or self._of_step(step, decisions):
+        replayed = rows.of_rows(decisions)
+        recorded = np.broadcast_to(rows.UNDECIDED, replayed.shape).copy()
+        recorded[:, decided["row"]] = [decided[name] for name in DECIDED]
+        difference = self._compare_rows(step["step"], recorded, replayed)
+        if difference := difference or self._compare_step(step, decisions):
             return difference
         self.steps, self.decisions = self.steps + 1, self.decisions + len(decided["row"])
         return None
 
-    def _of_rows(self, step: int, was: np.ndarray, now: np.ndarray) -> Difference | None:
+    def _compare_rows(self, step: int, was: np.ndarray, now: np.ndarray) -> Difference | None:
         differs = was != now
         if self._ignored:
-            differs[0] = _ACTS[was[0]] != _ACTS[now[0]]
+            differs[0] = _ACTIONS[was[0]] != _ACTIONS[now[0]]
             differs[[name in self._ignored for name in DECIDED]] = False
         if not differs.any():
             return None
-        row = min(
-            np.flatnonzero(differs.any(axis=0)).tolist(), key=lambda x: self._by_row[x]["request"]
-        )
+        records = {x: self._by_row[x][0] for x in np.flatnonzero(differs.any(axis=0)).tolist()}
+        row = min(records, key=lambda x: records[x]["request"])
         shown = [i for i in range(len(DECIDED)) if i == 0 or was[i, row] != now[i, row]]
         recorded, replayed = (
             {DECIDED[i]: _readable(DECIDED[i], int(x[i, row])) for i in shown} for x in (was, now)
         )
-        who = {name: self._by_row[row][name] for name in ("request_id", "index")}
+        who = {name: records[row][name] for name in ("request_id", "index")}
         return Difference(step=step, **who, recorded=recorded, replayed=replayed)
 
-    def _of_step(self, step: Row, decisions: Decisions) -> Difference | None:
+    def _compare_step(self, step: JsonObject, decisions: Decisions) -> Difference | None:
         now = rows.of_step(decisions)
         replayed = {k: x for k, x in now.items() if x != step[k] and k not in self._ignored}
-        recorded = {name: step[name] for name in replayed}
-        return (
-            Difference(step=step["step"], recorded=recorded, replayed=replayed)
-            if recorded
-            else None
-        )
+        if recorded := {name: step[name] for name in replayed}:
+            return Difference(step=step["step"], recorded=recorded, replayed=replayed)
+        return None
 
 
-def _arrivals(requests: pa.Table) -> Iterator[tuple[int, tuple[Row, Arrival]]]:
+def _requests(table: pa.Table) -> Iterator[tuple[int, Request]]:
     """Of the sampling options, the scheduler hears only whether there is a constraint."""
     unread = SamplingParams(temperature=0)
-    listed = requests.drop_columns(["prompt"]).to_pylist()
-    for x, prompt in zip(listed, requests["prompt"], strict=True):
-        names = (
-            "limit",
-            "priority",
-            "deadline",
-            "cache_salt",
-            "source",
-            "given_output",
-            "whole_pages",
-        )
-        fields, params = {name: x[name] for name in names}, json.loads(x["params"])
-        fields |= {"adapter": x["adapter_number"], "adapter_digest": x["adapter_digest"]}
+    records = table.drop_columns(["prompt"]).to_pylist()
+    for record, prompt in zip(records, table["prompt"], strict=True):
+        fields, params = {name: record[name] for name in _AS_RECORDED}, json.loads(record["params"])
+        fields |= {"adapter": record["adapter_number"], "route": Route[record["route"].upper()]}
         fields["constrained"] = any(map(params.get, ("structured_outputs", "bad_readables_ids")))
-        arrival = Arrival(
-            0, prompt.values.to_numpy(), unread, route=Route[x["route"].upper()], **fields
-        )
-        yield x["request"], (x, arrival)
+        yield record["request"], (record, Arrival(0, prompt.values.to_numpy(), unread, **fields))
 
 
 def _where(columns: Columns, key: str, value: int) -> Columns:
-    """They are sorted by `key`."""
+    """The columns are sorted by `key`."""
     start, end = np.searchsorted(columns[key], [value, value + 1])
     return {name: x[start:end] for name, x in columns.items()}
 

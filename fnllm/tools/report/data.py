@@ -10,6 +10,7 @@ from pyarrow import compute
 
 from fnllm.cache.layout import Layout
 from fnllm.requests.explanation import Explanation
+from fnllm.tools.report.phases import Phase, phases
 from fnllm.tracing import explain
 from fnllm.tracing.reader import Trace
 
@@ -19,17 +20,22 @@ END_IDS = 32  # At each end of a long prompt that has no text.
 @dataclasses.dataclass(frozen=True, slots=True)
 class RequestData:
     number: int  # In the order of submission.
-    told: Explanation
+    explanation: Explanation
     prompt: str  # An excerpt, as text or as token ids.
     until: float  # When it ended, or the trace did.
 
     @property
     def name(self) -> str:
-        return f"{self.told.request_id}{f'[{self.told.index}]' * bool(self.told.index)}"
+        index = self.explanation.index
+        return f"{self.explanation.request_id}" + f"[{index}]" * bool(index)
+
+    @property
+    def phases(self) -> Iterator[Phase]:
+        return phases(self.explanation)
 
     @property
     def waited(self) -> float:
-        return sum(x.seconds for x in self.told.waits)
+        return sum(x.seconds for x in self.explanation.waits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,21 +61,21 @@ class RunData:
 
 
 def read(trace: Trace) -> RunData:
-    told, prompts = dict(explain.explanations(trace)), dict(_prompts(trace))
+    explanations, prompts = dict(explain.explanations(trace)), dict(_prompts(trace))
     steps = trace.whole("steps", ["time", "pages", "held", "cached"])
     evictions = (trace.read("steps", part, ["evicted"])["evicted"] for part in trace.parts)
     evicted = sum(len(compute.list_flatten(compute.list_flatten(x))) for x in evictions)
-    times = [trace.whole(x, ["time"]) for x in ("requests", "events", "outcomes", "steps")]
+    tables = [trace.whole(x, ["time"]) for x in ("requests", "events", "outcomes", "steps")]
     with trace.blaming():
-        every = pa.concat_tables(times)["time"].to_numpy()
-        if not np.isfinite(every).all():
+        times = pa.concat_tables(tables)["time"].to_numpy()
+        if not np.isfinite(times).all():
             raise ValueError("it has a time that is missing or not finite")
-        start, end = (float(every.min()), float(every.max())) if len(every) else (0.0, 0.0)
+        start, end = (float(times.min()), float(times.max())) if len(times) else (0.0, 0.0)
         return RunData(
             trace=trace,
             requests=[
                 RequestData(number, x, prompts[number], end if x.ended is None else x.ended)
-                for number, x in sorted(told.items())
+                for number, x in sorted(explanations.items())
             ],
             decoded=not trace.header.options["skip_tokenizer_init"],
             times=steps["time"].to_numpy(),

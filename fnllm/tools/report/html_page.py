@@ -5,7 +5,8 @@ import dataclasses
 import jinja2
 
 from fnllm.requests.explanation import Explanation
-from fnllm.tools.report import charts, geometry, phases, totals
+from fnllm.tools.report import charts, phases, totals
+from fnllm.tools.report.charts import COLUMNS, MOST_PHASES
 from fnllm.tools.report.data import RunData
 from fnllm.tracing import trace_format
 
@@ -14,7 +15,7 @@ _PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n
 
 
 def render(run: RunData) -> str:
-    time = geometry.axis(run.start, run.end, most_strides=8)
+    time = charts.axis(run.start, run.end, most_strides=8)
     latencies = totals.latencies(run.requests)
     page = _environment().get_template("page.html")
     text = page.render(
@@ -50,8 +51,8 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "KINDS": phases.KINDS,
         "COMPLETED": totals.COMPLETED,
-        "COLUMNS": geometry.COLUMNS,
-        "MOST_PHASES": charts.MOST_PHASES,
+        "COLUMNS": COLUMNS,
+        "MOST_PHASES": MOST_PHASES,
     }
     return environment
 
@@ -67,7 +68,7 @@ def _ends(prompt: str) -> str:
     return " ".join(words if len(words) <= 20 else [*words[:7], "…", *words[-12:]])
 
 
-def _abridged(told: Explanation) -> str:
-    kept, rest = told.spans[: charts.MOST_PHASES], told.spans[charts.MOST_PHASES :]
+def _abridged(explanation: Explanation) -> str:
+    kept, rest = explanation.spans[:MOST_PHASES], explanation.spans[MOST_PHASES:]
     more = f"\n  {len(rest):,} later spans are left out; fnllm replay --explain prints them all"
-    return str(dataclasses.replace(told, spans=kept)) + more * bool(rest)
+    return str(dataclasses.replace(explanation, spans=kept)) + more * bool(rest)

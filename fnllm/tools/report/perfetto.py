@@ -9,7 +9,6 @@ import numpy as np
 
 from fnllm.fields import JsonObject
 from fnllm.tools.report.data import PoolData, RequestData, RunData
-from fnllm.tools.report.phases import phases
 from fnllm.tracing.reader import Trace
 
 Event = JsonObject
@@ -38,11 +37,11 @@ def _steps(trace: Trace) -> Iterator[Event]:
     names = ["Even steps", "Odd steps"] if trace.header.overlap else ["Steps"]
     yield from (_name("thread", x, pid=ENGINE, tid=STEPS + i) for i, x in enumerate(names))
     commits = trace.whole("events", ["plan", "time"]).drop_null()
-    landed = dict(zip(*commits.to_pydict().values(), strict=True))
+    committed = dict(zip(*commits.to_pydict().values(), strict=True))
     for part in trace.parts:
         steps = trace.arrays("steps", part, ["step", "time", "steps"])
-        said = trace.arrays("decisions", part, ["step", "tokens"])
-        place, computed = np.searchsorted(steps["step"], said["step"]), said["tokens"]
+        decisions = trace.arrays("decisions", part, ["step", "tokens"])
+        place, computed = np.searchsorted(steps["step"], decisions["step"]), decisions["tokens"]
         work = np.zeros((len(steps["step"]), 2), int)
         with trace.blaming():
             np.add.at(work, place, np.transpose([computed > 0, computed]))
@@ -50,7 +49,7 @@ def _steps(trace: Trace) -> Iterator[Event]:
         for step, time, burst, requests, tokens in zip(*columns, strict=True):
             args = {"step": step, "burst": burst, "requests": requests, "tokens": tokens}
             track = {"pid": ENGINE, "tid": STEPS + step % len(names)}
-            yield _slice("step", time, landed.get(step, time), args) | track
+            yield _slice("step", time, committed.get(step, time), args) | track
 
 
 def _counters(run: RunData, pool: PoolData) -> Iterator[Event]:
@@ -62,11 +61,12 @@ def _counters(run: RunData, pool: PoolData) -> Iterator[Event]:
 
 
 def _request(request: RequestData) -> Iterator[Event]:
-    told, track = request.told, {"pid": REQUESTS, "tid": FIRST_REQUEST + request.number}
-    about = {"prompt": request.prompt, "outcome": told.outcome, "explanation": str(told)}
+    track = {"pid": REQUESTS, "tid": FIRST_REQUEST + request.number}
+    outcome, submitted = request.explanation.outcome, request.explanation.submitted
+    args = {"prompt": request.prompt, "outcome": outcome, "explanation": str(request.explanation)}
     yield _name("thread", request.name, **track)
-    yield _slice(request.name, told.submitted, request.until, about) | track
-    for x in phases(told):
+    yield _slice(request.name, submitted, request.until, args) | track
+    for x in request.phases:
         yield _slice(x.name, x.start, x.end, {"detail": x.detail}) | track
 
 

@@ -17,7 +17,7 @@ KINDS = {
 }
 _KIND_OF_REASON = {
     **dict.fromkeys(["short", "stalled", "skipped", "refused"], "short"),
-    **dict.fromkeys(["awaits_prefix"], "prefix"),
+    "awaits_prefix": "prefix",
     **dict.fromkeys(["preempted", "suspended", "awaits_results"], "preempted"),
     **dict.fromkeys(["deferred", "in_transfer", "timed_out", "transfer_failed"], "transfer"),
 }
@@ -27,7 +27,7 @@ class Phase(NamedTuple):
     kind: str
     start: float
     end: float
-    span: Span  # That it is, or is a part of.
+    span: Span  # The phase is this span, or a part of it.
 
     @property
     def waits(self) -> bool:
@@ -43,13 +43,14 @@ class Phase(NamedTuple):
         return self.detail.partition(":")[0]
 
 
-def phases(told: Explanation) -> Iterator[Phase]:
-    for span in told.spans:
+def phases(explanation: Explanation) -> Iterator[Phase]:
+    first_token = explanation.first_token
+    for span in explanation.spans:
         start, end = span.time, span.time + span.seconds
         if span.reason != RUNNING:
             yield Phase(_KIND_OF_REASON.get(span.reason, "queued"), start, end, span)
             continue
-        cut = end if told.first_token is None else min(max(told.first_token, start), end)
+        cut = end if first_token is None else min(max(first_token, start), end)
         parts = Phase("prompt", start, cut, span), Phase("output", cut, end, span)
         # A request that ends at its first token may have a rounding error left after it.
         yield from (x for x in parts if x.end - x.start > 1e-9)

@@ -2,14 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
-
-import numpy as np
-from jaxtyping import Float, Int
+from collections.abc import Sequence
 
 from fnllm.requests.explanation import RUNNING
 from fnllm.tools.report.data import RequestData
-from fnllm.tools.report.phases import phases
 
 COMPLETED = "stop", "length"
 _COUNTS = "prompt_tokens", "output_tokens", "preemptions", "recomputed", "restored", "fetched"
@@ -25,29 +21,30 @@ class Wait:
 
 
 def counts(requests: Sequence[RequestData]) -> dict[str, int]:
-    return {name: sum(getattr(x.told, name) for x in requests) for name in _COUNTS}
+    return {name: sum(getattr(x.explanation, name) for x in requests) for name in _COUNTS}
 
 
 def outcomes(requests: Sequence[RequestData]) -> collections.Counter[str]:
-    ends = (x.told.outcome for x in requests)
+    ends = (x.explanation.outcome for x in requests)
     return collections.Counter("completed" if x in COMPLETED else x for x in ends)
 
 
 def waits(requests: Sequence[RequestData]) -> list[Wait]:
     """By reason, the longest first."""
-    found: dict[str, Wait] = {}
+    by_name: dict[str, Wait] = {}
     for request in requests:
-        for x in (x for x in phases(request.told) if x.waits):
-            wait = found.setdefault(x.name, Wait(x.name, x.kind))
-            wait.seconds += x.span.seconds
-            wait.steps += x.span.steps
+        for phase in (x for x in request.phases if x.waits):
+            wait = by_name.setdefault(phase.name, Wait(phase.name, phase.kind))
+            wait.seconds += phase.span.seconds
+            wait.steps += phase.span.steps
             wait.requests.add(request.number)
-    return sorted(found.values(), key=lambda x: -x.seconds)
+    return sorted(by_name.values(), key=lambda x: -x.seconds)
 
 
 def reuse(requests: Sequence[RequestData]) -> dict[str, int]:
     """What became of the prompt tokens of the requests that ran."""
-    ran = [x.told for x in requests if any(span.reason == RUNNING for span in x.told.spans)]
+    explanations = (x.explanation for x in requests)
+    ran = [x for x in explanations if any(span.reason == RUNNING for span in x.spans)]
     cached = {
         name: sum(getattr(x, name) for x in ran)
         for name in ("reused", "lost_to_pages", "lost_to_snapshots")
@@ -58,24 +55,16 @@ def reuse(requests: Sequence[RequestData]) -> dict[str, int]:
 
 def latencies(requests: Sequence[RequestData]) -> dict[str, list[float]]:
     """In seconds, for each request that has one."""
-    heard = [(x, x.told.first_token) for x in requests if x.told.first_token is not None]
+    explanations = [x.explanation for x in requests]
+    completed = [(x.explanation, x.until) for x in requests if x.explanation.outcome in COMPLETED]
     return {
-        "Time to first token": [first - x.told.submitted for x, first in heard],
-        "Time per later token": [
-            (x.until - first) / (x.told.output_tokens - 1)
-            for x, first in heard
-            if x.told.outcome in COMPLETED and x.told.output_tokens > 1
+        "Time to first token": [
+            x.first_token - x.submitted for x in explanations if x.first_token is not None
         ],
-        "End to end": [x.until - x.told.submitted for x in requests if x.told.outcome in COMPLETED],
+        "Time per later token": [
+            (ended - x.first_token) / (x.output_tokens - 1)
+            for x, ended in completed
+            if x.first_token is not None and x.output_tokens > 1
+        ],
+        "End to end": [ended - x.submitted for x, ended in completed],
     }
-
-
-def at_once(
-    intervals: Iterable[tuple[float, float]],
-) -> tuple[Float[np.ndarray, " changes"], Int[np.ndarray, " changes"]]:
-    """The times at which the number of open intervals changes, and that number from then on."""
-    # Rounded, so that one which begins as another ends is not counted with it.
-    edges = np.round(np.array(list(intervals), float).reshape(-1, 2), 9)
-    starts, ends = np.sort(edges, axis=0).T
-    times = np.unique(edges)
-    return times, np.searchsorted(starts, times, "right") - np.searchsorted(ends, times, "right")

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -51,10 +52,10 @@ def _alone(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
 
 def _together(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     _submit(engine, requests, salt)
-    return _in_order(list(_steps(engine)))
+    return _completions(_steps(engine))
 
 
-def _again(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+def _after_caching(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     outs = []
     for x in requests:
         _cache(engine, [x], salt)
@@ -89,32 +90,32 @@ def _after_eviction(engine: Engine, requests: Requests, salt: str) -> list[Compl
 
 def _interrupted(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     """Each request meets intruders once it has its first token."""
-    steps: list[list[Completion]] = []
+    steps: list[list[Update]] = []
     for x in requests:
         _submit(engine, [x], salt)
         updates: list[Update] = []
         while not updates:
             updates = engine.step()
-        steps.append(_finished(updates))
+        steps.append(updates)
         params = SamplingParams(temperature=0, ignore_eos=True)
         intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
         steps += itertools.islice(_steps(engine), 4)  # In, computed, committed, and awaited.
         for intruder in intruders:
             engine.cancel(intruder)
         steps += _steps(engine)
-    return _in_order(steps)
+    return _completions(steps)
 
 
 def _rebalanced(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     """After every step, another pool gets all that it can."""
     first, steps = engine.kv_pool_ratio, []
     _submit(engine, requests, salt)
-    for turn, step in enumerate(_steps(engine)):
+    for number, step in enumerate(_steps(engine)):
         steps.append(step)
-        if turn % 2:  # The other turns hand out what the rebalance's own step gave.
-            engine.rebalance([float(i == turn // 2 % len(first)) for i in range(len(first))])
+        if number % 2:  # The other calls hand out what the rebalance's own step gave.
+            engine.rebalance([float(i == number // 2 % len(first)) for i in range(len(first))])
     engine.rebalance(first)
-    return _in_order(steps)
+    return _completions(steps)
 
 
 def _scored(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
@@ -147,21 +148,18 @@ def _submit(engine: Engine, requests: Requests, salt: str) -> None:
         engine.submit(x.prompt_token_ids, x.params, request_id=x.prompt_index, cache_salt=salt)
 
 
-def _steps(engine: Engine) -> Iterator[list[Completion]]:
+def _steps(engine: Engine) -> Iterator[list[Update]]:
     while engine.busy:
-        yield _finished(engine.step(IDLE_WAIT_SECONDS))
+        yield engine.step(IDLE_WAIT_SECONDS)
 
 
-def _finished(updates: list[Update]) -> list[Completion]:
-    return [x.completion for x in updates if x.completion and _is_judged(x)]
-
-
-def _in_order(steps: list[list[Completion]]) -> list[Completion]:
-    return sorted(itertools.chain(*steps), key=lambda x: x.request_id)  # type: ignore[arg-type,return-value]
+def _completions(steps: Iterable[list[Update]]) -> list[Completion]:
+    finished = (x.completion for step in steps for x in step if x.completion and _is_judged(x))
+    return sorted(finished, key=attrgetter("request_id"))
 
 
 def _is_judged(record: Any) -> bool:
-    """The others have the names that the engine makes up."""
+    """Requests that only disturb have the ids that the engine makes up, which are text."""
     return isinstance(record.request_id, int)
 
 
@@ -185,6 +183,8 @@ _AHEAD = {"plans made ahead": _sum(lambda x: x.in_flight > 0)}
 _RESTORED = {"pages restored": _sum(lambda x: x.restored)}
 _SUSPENDED = {"suspensions": _sum(lambda x: x.reason == "suspended")} | _RESTORED
 _MOVED = {"changes of ratio": _resizes, "live pages moved": lambda xs: sum(x.moved for x in xs)}
+_PREEMPTED = {"preemptions": _sum(lambda x: x.reason == "preempted")}
+_STARTED = {"sequences": lambda xs: sum(x.reason == "started" for x in xs)}
 _REUSED = {"tokens reused": _sum(lambda x: x.reused)}
 _VERDICTS = {
     "drafts accepted": _sum(lambda x: x.accepted),
@@ -198,14 +198,14 @@ _MEMORY = [
 ]
 
 
-def _also(x: Disturbance, switch: str, evidence: Mapping[str, Count]) -> Disturbance:
+def _combined(x: Disturbance, switch: str, evidence: Mapping[str, Count]) -> Disturbance:
     changes: Any = {"name": f"{x.name}, {switch}", "evidence": {**x.evidence, **evidence}}
     return x._replace(**changes | {switch: True})
 
 
 _SPECULATIVE = [
     Disturbance("speculation", _together, _VERDICTS, tier=True, speculation=True),
-    *(_also(x, "speculation", _VERDICTS) for x in [_NEXT_TURN, *_MEMORY]),
+    *(_combined(x, "speculation", _VERDICTS) for x in [_NEXT_TURN, *_MEMORY]),
 ]
 _FETCHED = {
     "pages fetched": _sum(lambda x: x.fetched),
@@ -218,19 +218,15 @@ DISTURBANCES = [
     Disturbance("chunks", _alone, _CHUNKS, causal=True),
     Disturbance("bursts", _alone, _BURSTS),
     Disturbance("batching", _together, {"shared steps": _shared_steps}),
-    Disturbance("prefix hit", _again, _REUSED, causal=True),
-    Disturbance(
-        "preemption", _interrupted, {"preemptions": _sum(lambda x: x.reason == "preempted")}
-    ),
-    Disturbance(
-        "scoring", _scored, {"sequences": lambda xs: sum(x.reason == "started" for x in xs)}
-    ),
+    Disturbance("prefix hit", _after_caching, _REUSED, causal=True),
+    Disturbance("preemption", _interrupted, _PREEMPTED),
+    Disturbance("scoring", _scored, _STARTED),
     _NEXT_TURN,
     *_MEMORY,
     Disturbance("overlap", _together, _AHEAD, tier=True, overlap=True),
-    *(_also(x, "overlap", _AHEAD) for x in _MEMORY),
+    *(_combined(x, "overlap", _AHEAD) for x in _MEMORY),
     *_SPECULATIVE,
-    *(_also(x, "overlap", _AHEAD) for x in _SPECULATIVE),
+    *(_combined(x, "overlap", _AHEAD) for x in _SPECULATIVE),
     _TRANSFER,
-    _also(_TRANSFER, "speculation", _VERDICTS),
+    _combined(_TRANSFER, "speculation", _VERDICTS),
 ]

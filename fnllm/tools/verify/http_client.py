@@ -3,7 +3,6 @@
 import http.client
 import json
 import re
-import urllib.error
 import urllib.parse
 import urllib.request
 from typing import Any
@@ -18,9 +17,13 @@ class ServerError(InputError):
     """The server refused a request, or did not answer it."""
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
+class _AnyStatus(urllib.request.HTTPErrorProcessor):
+    """Hands back every response as it came, so no redirect is followed."""
+
+    def http_response(self, request: object, response: Any) -> Any:
+        return response
+
+    https_response = http_response
 
 
 class Client:
@@ -29,7 +32,7 @@ class Client:
         if api_key and not re.fullmatch("[!-~]+", api_key):
             raise InputError("the API key must be printable ASCII, without spaces or line breaks")
         self._root, self._key, self._timeout = _root(base_url), api_key, timeout
-        self._opener = urllib.request.build_opener(_NoRedirects)
+        self._opener = urllib.request.build_opener(_AnyStatus)
 
     def call(self, path: str, body: JsonObject | None = None) -> JsonObject:
         """A GET, or with a body a POST."""
@@ -37,8 +40,9 @@ class Client:
         headers = {"Content-Type": "application/json"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
+        request = urllib.request.Request(url, data, headers)
         try:
-            with self._open(urllib.request.Request(url, data, headers)) as response:
+            with self._opener.open(request, timeout=self._timeout) as response:
                 text = response.read().decode(errors="replace")
         except (OSError, http.client.HTTPException) as error:
             cause = self._quote(getattr(error, "reason", error))
@@ -46,17 +50,11 @@ class Client:
         if 300 <= response.status < 400:
             target = self._quote(response.headers.get("Location"))
             raise ServerError(f"{url} redirects to {target}, and redirects are not followed")
-        answer = _object(text)
+        answer = _json_object(text)
         if response.status != 200 or answer is None or answer.get("error"):
-            words = self._quote(_complaint(answer) or text)
+            words = self._quote(_error_message(answer) or text)
             raise ServerError(f"{url} gave no result, with HTTP status {response.status}: {words}")
         return answer
-
-    def _open(self, request: urllib.request.Request) -> Any:
-        try:
-            return self._opener.open(request, timeout=self._timeout)
-        except urllib.error.HTTPError as response:
-            return response
 
     def _quote(self, words: Any) -> str:
         """Servers repeat a key that they reject."""
@@ -76,15 +74,15 @@ def _root(base_url: str) -> str:
     return base_url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
 
 
-def _object(text: str) -> JsonObject | None:
+def _json_object(text: str) -> JsonObject | None:
     try:
-        found = json.loads(text)
+        answer = json.loads(text)
     except (ValueError, RecursionError):
         return None
-    return found if isinstance(found, dict) else None
+    return answer if isinstance(answer, dict) else None
 
 
-def _complaint(answer: JsonObject | None) -> Any:
+def _error_message(answer: JsonObject | None) -> Any:
     match answer:
         case {"error": {"message": words}} | {"error": words} | {"message": words}:
             return words

@@ -94,7 +94,7 @@ def verify(
                     yield Outcome(disturbance=x.name, verdict="not applicable", ok=None, reason=why)
                     continue
                 engine = engine or stack.enter_context(started(model, setup.disturbed(*switches)))
-                yield _try(engine, references, x)
+                yield _check(engine, references, x)
 
 
 @contextlib.contextmanager
@@ -107,35 +107,35 @@ def started(model: hub.ModelName, options: JsonObject) -> Iterator[Engine]:
 
 
 def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
-    given = EngineOptions(**options)
-    shard = functools.partial(Model.for_devices, devices=given.tensor_parallel_size)
+    parsed = EngineOptions(**options)
+    shard = functools.partial(Model.for_devices, devices=parsed.tensor_parallel_size)
     spec = shard(loader.read_model(hub.find(model)))
-    page = given.page_size or platforms.current().page_size
-    dtype = loader.resolve_dtype(given.dtype)
+    page = parsed.page_size or platforms.current().page_size
+    dtype = loader.resolve_dtype(parsed.dtype)
     layout = arrange([spec], page, dtype)[0]
     wanted = max(PAGES * page, *(x + 8 * page for x in layout.windows if x), 64)
-    length = given.max_model_len or min(wanted, spec.context_length)
+    length = parsed.max_model_len or min(wanted, spec.context_length)
     integer(2, min(spec.context_length, LONGEST))("max_model_len for this model", length)
     if length < max(4 * page, 64):
         raise InputError(
             f"verify needs a max_model_len of 64 and of 4 pages of {page}, not {length}"
         )
-    if (given.max_num_seqs or INTRUDERS + 1) <= INTRUDERS:
+    if (parsed.max_num_seqs or INTRUDERS + 1) <= INTRUDERS:
         raise InputError(f"verify needs a max_num_seqs of {INTRUDERS + 1}, to crowd a request out")
-    chunk = given.max_num_batched_tokens or max(min(4 * page, length // 4), 8)
+    chunk = parsed.max_num_batched_tokens or max(min(4 * page, length // 4), 8)
     new_tokens = max(page + 8, 24)
 
     drafting = {"speculative_tokens": 3} | {x: options[x] for x in DRAFTING if x in options}
     drafts = integer(1, 16)("speculative_tokens to verify", drafting["speculative_tokens"])
-    models = list(map(shard, models_of(spec, planner.read_draft_model(given))))
+    models = list(map(shard, models_of(spec, planner.read_draft_model(parsed))))
 
     def sizes(chunk: int, requests: int, speculation: bool) -> JsonObject:
-        own = models if speculation else [spec]
-        own_layout, _ = arrange(own, page, dtype, speculation * drafts, given.fp8_cache)
-        units, longest = [requests * x for x in own_layout.least_units(length, chunk)], length
-        if own_layout.recurrent:
+        in_use = models if speculation else [spec]
+        pools, _ = arrange(in_use, page, dtype, speculation * drafts, parsed.fp8_cache)
+        units, longest = [requests * x for x in pools.least_units(length, chunk)], length
+        if pools.recurrent:
             # A unit is as large as a state, so it may take longer requests to fill one with pages.
-            per_unit = own_layout.pages_per_unit[0]
+            per_unit = pools.pages_per_unit[0]
             units[0] = ceil_div(requests * ceil_div(length, page), per_unit)
             units[-1] = STATES * requests
             if requests > 1:
@@ -144,27 +144,9 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
         return {
             "max_model_len": longest,
             "max_num_batched_tokens": chunk,
-            "kv_cache_memory_bytes": sum(units) * own_layout.unit_bytes(dtype),
+            "kv_cache_memory_bytes": sum(units) * pools.unit_bytes(dtype),
             "kv_pool_ratio": units,
         }
-
-    def disturbed(
-        tier: bool, overlap: bool, speculation: bool, workers: bool = False
-    ) -> JsonObject:
-        arena = sizes(chunk, 2, speculation)
-        return (
-            common
-            | arena
-            | (drafting if speculation else {})
-            | (WORKERS if workers else {})
-            | {
-                "max_num_seqs": given.max_num_seqs or INTRUDERS + 1,
-                "policy": POLICY,
-                "num_scheduler_steps": 3,
-                "overlap": overlap,
-                "host_cache_bytes": tier * 8 * arena["kv_cache_memory_bytes"],
-            }
-        )
 
     common = {x: options[x] for x in options.keys() - DRAFTING} | {
         "host_cache_bytes": 0,
@@ -172,6 +154,21 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
         "generation_config": "none",
         "skip_tokenizer_init": True,
     }
+
+    def disturbed(
+        tier: bool, overlap: bool, speculation: bool, workers: bool = False
+    ) -> JsonObject:
+        arena = sizes(chunk, 2, speculation)
+        switched = (drafting if speculation else {}) | (WORKERS if workers else {})
+        scheduling = {
+            "max_num_seqs": parsed.max_num_seqs or INTRUDERS + 1,
+            "policy": POLICY,
+            "num_scheduler_steps": 3,
+            "overlap": overlap,
+            "host_cache_bytes": tier * 8 * arena["kv_cache_memory_bytes"],
+        }
+        return common | arena | switched | scheduling
+
     alone = {
         "max_num_seqs": 1,
         "enable_prefix_caching": False,
@@ -195,17 +192,15 @@ def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:
     return prompts
 
 
-def _try(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
-    name = disturbance.name
+def _check(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
     engine.decisions.clear()
-    outs = disturbance.run(engine, references, name)
-    evidence = {
-        label: count(list(engine.decisions)) for label, count in disturbance.evidence.items()
-    }
-    happened, rows = all(evidence.values()), compare(references, outs, identical=True).rows
+    completions = disturbance.run(engine, references, disturbance.name)
+    decisions = list(engine.decisions)
+    evidence = {label: count(decisions) for label, count in disturbance.evidence.items()}
+    happened, rows = all(evidence.values()), compare(references, completions, identical=True).rows
     failed = [i for i, row in enumerate(rows) if not row.ok]
     return Outcome(
-        disturbance=name,
+        disturbance=disturbance.name,
         happened=happened,
         evidence=evidence,
         verdict=rows[failed[0]].kind if failed else "identical" if happened else "untested",

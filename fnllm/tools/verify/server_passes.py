@@ -35,9 +35,7 @@ class Proof(NamedTuple):
 class Pass:
     name: str
     proof: Proof
-    pairs: dict[
-        str, tuple[ComparedOutput, ComparedOutput]
-    ]  # By row: the cold output, and this pass's.
+    pairs: dict[str, tuple[ComparedOutput, ComparedOutput]]  # By row: the cold output, and this.
     report: Report | None  # None for the cold pass.
 
     @property
@@ -60,32 +58,37 @@ def run(
     client: Client,
     model: str,
     prompts: Sequence[str],
-    probing: ServerCheckOptions,
+    options: ServerCheckOptions,
     thresholds: Thresholds,
 ) -> Iterator[Pass]:
-    ask = functools.partial(server_requests.ask, client, model, probing, thresholds.top)
-    shared = SHARED_CHAT_TOKENS if probing.chat else SHARED_TOKENS
+    ask = functools.partial(server_requests.ask, client, model, options, thresholds.top)
+    shared = SHARED_CHAT_TOKENS if options.chat else SHARED_TOKENS
     salts, rows = [server_requests.noise() for _ in prompts], [str(i) for i in range(len(prompts))]
 
-    cold = [_answered(reply) for reply in map(ask, prompts, salts)]
+    cold = []
+    for reply in map(ask, prompts, salts):
+        if reply.output.error is not None:
+            raise InputError(f"the cold pass failed: {reply.output.error}")
+        cold.append(reply)
     _require_real_logprobs(cold)
     yield Pass("cold", _was_cold(cold, shared), {}, None)
 
     def judged(name: str, proof: Proof, rows: list[str], replies: list[ServerReply]) -> Pass:
         pairs = {x: (cold[i % len(cold)].output, replies[i].output) for i, x in enumerate(rows)}
-        found = [comparison.judge(*pair, thresholds) for pair in pairs.values()]
-        if len(prints := {x.fingerprint for x in cold + replies} - {None}) > 1:
-            proof = proof._replace(evidence=proof.evidence | {"system fingerprints": len(prints)})
-        return Pass(name, proof, pairs, report.summarise(found, thresholds))
+        comparisons = [comparison.judge(*pair, thresholds) for pair in pairs.values()]
+        if len(systems := {x.fingerprint for x in cold + replies} - {None}) > 1:
+            proof = proof._replace(evidence=proof.evidence | {"system fingerprints": len(systems)})
+        return Pass(name, proof, pairs, report.summarise(comparisons, thresholds))
 
-    if probing.cached:
+    if options.cached:
         # Twice, since a recurrent model may keep a state only once it has seen a prompt repeat.
         replies = [*map(ask, prompts, salts), *map(ask, prompts, salts)]
-        yield judged("cached", _hit(replies, shared), rows + [f"{x} again" for x in rows], replies)
+        again = [f"{x} again" for x in rows]
+        yield judged("cached", _was_cached(replies, shared), rows + again, replies)
 
     # Under new salts, the prompts are computed side by side too.
     replies = _at_once([functools.partial(ask, x, server_requests.noise()) for x in prompts])
-    yield judged("concurrent", _overlapped(replies), rows, replies)
+    yield judged("concurrent", _was_concurrent(replies), rows, replies)
 
 
 def _at_once(requests: Sequence[Callable[[], ServerReply]]) -> list[ServerReply]:
@@ -99,12 +102,6 @@ def _at_once(requests: Sequence[Callable[[], ServerReply]]) -> list[ServerReply]
     return [reply.result() for reply in replies]
 
 
-def _answered(reply: ServerReply) -> ServerReply:
-    if reply.output.error is not None:
-        raise InputError(f"the cold pass failed: {reply.output.error}")
-    return reply
-
-
 def _require_real_logprobs(replies: list[ServerReply]) -> None:
     """Placeholders would be identical in every pass, whatever the cache held."""
     logprobs = {logprob for reply in replies for logprob in reply.output.logprobs}
@@ -115,27 +112,27 @@ def _require_real_logprobs(replies: list[ServerReply]) -> None:
 
 
 def _was_cold(replies: list[ServerReply], shared: int) -> Proof:
-    told, evidence = _reuse(replies)
-    if max(told, default=0) > shared:
+    counts, evidence = _reuse(replies)
+    if max(counts, default=0) > shared:
         return Proof(False, evidence, "the server reused tokens of prompts that it had never seen")
-    return Proof(True, evidence) if len(told) == len(replies) else Proof(None, evidence, UNTOLD)
+    return Proof(True, evidence) if len(counts) == len(replies) else Proof(None, evidence, UNTOLD)
 
 
-def _hit(replies: list[ServerReply], shared: int) -> Proof:
-    told, evidence = _reuse(replies)
-    if not told:
+def _was_cached(replies: list[ServerReply], shared: int) -> Proof:
+    counts, evidence = _reuse(replies)
+    if not counts:
         return Proof(None, evidence, UNTOLD)
-    hits = sum(x > shared for x in told)
+    hits = sum(x > shared for x in counts)
     advice = "raise --prompt_words, or give --nocached if the server has no prefix cache"
     return Proof(hits > 0, {"hits": hits} | evidence, None if hits else advice)
 
 
 def _reuse(replies: list[ServerReply]) -> tuple[list[int], dict[str, int]]:
-    told = [x.cached_tokens for x in replies if x.cached_tokens is not None]
-    return told, {"requests": len(replies)} | ({"tokens reused": sum(told)} if told else {})
+    counts = [x.cached_tokens for x in replies if x.cached_tokens is not None]
+    return counts, {"requests": len(replies)} | ({"tokens reused": sum(counts)} if counts else {})
 
 
-def _overlapped(replies: list[ServerReply]) -> Proof:
+def _was_concurrent(replies: list[ServerReply]) -> Proof:
     most = max(sum(y.sent <= x.sent < y.received for y in replies) for x in replies)
     evidence = _reuse(replies)[1] | {"most in flight": most}
     return Proof(most > 1, evidence, "no server tells whether they shared a batch")

@@ -18,8 +18,8 @@ _DID = "bought", "lost", "sold", "found", "mended", "painted", "borrowed", "coun
 _WHAT = "maps", "lamps", "boats", "clocks", "chairs", "violins", "kettles", "ladders"
 _WHERE = "Oslo", "Lima", "Cairo", "Perth", "Kyoto", "Porto", "Quebec", "Accra"
 _WORDS_PER_SENTENCE = 6
-# Those that verify sets, and those that would change the shape of the response.
-_OWN_FIELDS = (
+# The fields that verify sets, and those that would change the shape of the response.
+_RESERVED_FIELDS = (
     *("model", "prompt", "messages", "max_tokens", "temperature", "logprobs", "top_logprobs"),
     *("cache_salt", "n", "stream", "echo"),
 )
@@ -28,8 +28,8 @@ _OWN_FIELDS = (
 def _more_fields(name: str, value: Any) -> JsonObject:
     if not isinstance(value, dict):
         raise InputError(f"{name} must be a JSON object, not {show(value)}")
-    if own := [key for key in value if key in _OWN_FIELDS]:
-        raise InputError(f"{name} cannot set {own[0]}, which verify decides")
+    if reserved := [key for key in value if key in _RESERVED_FIELDS]:
+        raise InputError(f"{name} cannot set {reserved[0]}, which verify decides")
     return value
 
 
@@ -63,7 +63,7 @@ def served_model(client: Client) -> str:
     return names[0]
 
 
-def fresh_prompts(probing: ServerCheckOptions) -> list[str]:
+def fresh_prompts(options: ServerCheckOptions) -> list[str]:
     """From a quarter of `prompt_words` to all of it. Only the noise differs from run to run.
 
     Noise comes first, so no cache has seen a prompt's prefix. Each prompt then has facts of its
@@ -71,14 +71,14 @@ def fresh_prompts(probing: ServerCheckOptions) -> list[str]:
     """
 
     def prompt(i: int) -> str:
-        pick, share = random.Random(i).choice, 1 / 4 + 3 / 4 * i / (probing.num_prompts - 1)
+        pick, share = random.Random(i).choice, 1 / 4 + 3 / 4 * i / (options.num_prompts - 1)
         facts = (
             f"{pick(_WHO)} {pick(_DID)} {pick(range(2, 100))} {pick(_WHAT)} in {pick(_WHERE)}."
-            for _ in range(int(share * probing.prompt_words / _WORDS_PER_SENTENCE))
+            for _ in range(int(share * options.prompt_words / _WORDS_PER_SENTENCE))
         )
         return f"{noise()}\n{' '.join(facts)}\nIn short, what {pick(_WHO)} did was"
 
-    return [prompt(i) for i in range(probing.num_prompts)]
+    return [prompt(i) for i in range(options.num_prompts)]
 
 
 def noise() -> str:
@@ -86,19 +86,19 @@ def noise() -> str:
 
 
 def ask(
-    client: Client, model: str, probing: ServerCheckOptions, top: int, prompt: str, salt: str
+    client: Client, model: str, options: ServerCheckOptions, top: int, prompt: str, salt: str
 ) -> ServerReply:
     """A request that fails has an `error`. A result that cannot be read raises."""
-    body = {"model": model, "max_tokens": probing.max_tokens, "temperature": 0}
-    if probing.chat:
+    body = {"model": model, "max_tokens": options.max_tokens, "temperature": 0}
+    if options.chat:
         messages = [{"role": "user", "content": prompt}]
         body |= {"messages": messages, "logprobs": True, "top_logprobs": top}
     else:
         body |= {"prompt": prompt, "logprobs": top}
-    body |= ({"cache_salt": salt} if probing.salt else {}) | (probing.extra_body or {})
+    body |= ({"cache_salt": salt} if options.salt else {}) | (options.extra_body or {})
     sent = time.perf_counter()
     try:
-        response = client.call("chat/completions" if probing.chat else "completions", body)
+        response = client.call("chat/completions" if options.chat else "completions", body)
     except ServerError as error:
         return ServerReply(ComparedOutput(error=str(error)), sent, time.perf_counter())
     received = time.perf_counter()
