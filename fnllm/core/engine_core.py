@@ -8,13 +8,13 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from fnllm.cache.snapshots import Why
-from fnllm.core.multihost_checks import require_same_weights
 from fnllm.core.output_processor import process_outputs
 from fnllm.core.starvation import StarvationCheck
 from fnllm.identity import Identity, of_model
 from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Update
 from fnllm.requests.sequence import Sequence
+from fnllm.runtime import weight_update
 from fnllm.runtime.model_runner import ModelRunner, PendingStep, StepResult
 from fnllm.runtime.multihost import SingleHost
 from fnllm.runtime.request_table import RequestTable
@@ -45,7 +45,7 @@ class KvConnector(Protocol):
     def follow(self, reasons: np.ndarray, sequences: Mapping[int, Sequence]) -> None:
         """Begins and ends transfers as the scheduler has decided for each row."""
 
-    def end(self, x: Sequence) -> None:
+    def end(self, sequence: Sequence) -> None:
         """Drops the sequence's transfer, if it has one."""
 
     def take_events(self) -> list[tuple[str, Sequence]]:
@@ -92,7 +92,7 @@ class EngineCore:
         pending = self.model_runner.execute(self.history.step, scheduled, self._sequences)
         # The host's bookkeeping comes after the dispatch, so that the device does not wait for it.
         self._record(scheduled, clock, began)
-        self._fail_hopeless(scheduled, clock, outputs)
+        self._fail_stuck(scheduled, clock, outputs)
         self._wait_if_idle(scheduled, pending, timeout)
         if self._overlap:  # Commit the step before, while this one runs.
             pending, self._in_flight = self._in_flight, pending
@@ -101,11 +101,13 @@ class EngineCore:
         return outputs
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        for x in sequences:
-            x.weight_version = max(self._weight_version, x.adapter.version if x.adapter else 0)
-            self.history.submit(self.seconds(), x)
-            self.hosts.note(*x.digest_fields())
-            self.table.add(x, x.number, x.start_length, x.limit, x.priority, x.deadline)
+        for seq in sequences:
+            adapter_version = seq.adapter.version if seq.adapter else 0
+            seq.weight_version = max(self._weight_version, adapter_version)
+            self.history.submit(self.seconds(), seq)
+            # Each process numbers the adapters in the order in which it read them.
+            self.hosts.note(seq.arrival(row=0)._replace(adapter=0))
+            self.table.add(seq, seq.number, seq.start_length, seq.limit, seq.priority, seq.deadline)
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         rows = []
@@ -129,8 +131,8 @@ class EngineCore:
     def update_weights(self, weights: Weights, version: int) -> None:
         """No sequence may be left, here or in `sleep`."""
         self._flush("updated")
-        require_same_weights(self.hosts, self.model_runner.config.device.model, weights)
-        self.collective(self.model_runner.update, weights)
+        weight_update.require_same(self.hosts, self.model_runner.config.device.model, weights)
+        self.collective(self.model_runner.update_weights, weights)
         self._weight_version, self.known_identity = version, None
 
     def sleep(self) -> None:
@@ -139,10 +141,10 @@ class EngineCore:
             self.collective(self.model_runner.sleep)
 
     def warm_up(self, prefill_only: bool = False) -> None:
-        self.model_runner.warm_up(self.scheduler.rare_executables, prefill_only)
+        self.model_runner.warm_up(self.scheduler.rarely_needed, prefill_only)
 
     def identity(self) -> Identity:
-        """That of the model. The weights are read once for each version."""
+        """The model's identity. The weights are read once for each version."""
         if self.known_identity is None:
             model = self.model_runner.config.device, self.model_runner.base_weights
             self.known_identity = self.collective(of_model, *model)
@@ -166,13 +168,13 @@ class EngineCore:
         requeued, assigned = self.table.assign(self.scheduler.order)
         if requeued:
             self.history.event(self.seconds(), "requeued", list(requeued))
-        for row, x in requeued.items():
-            x.row = None
+        for row, sequence in requeued.items():
+            sequence.row = None
             self.model_runner.token_maskers.pop(row, None)
-        for row, x in assigned.items():
-            x.row = row
+        for row, sequence in assigned.items():
+            sequence.row = row
             self.decision_log.reset(row)
-            self.history.assign_row(self.seconds(), x, row)
+            self.history.assign_row(self.seconds(), sequence, row)
         if assigned:  # An arrival replaces what its row held.
             arrivals = [x.arrival(row) for row, x in assigned.items()]
             names = [x.request_id for x in assigned.values()]
@@ -195,8 +197,8 @@ class EngineCore:
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = int(decisions.reused[row])
 
-    def _fail_hopeless(self, scheduled: SchedulerOutput, clock: int, outputs: CoreOutputs) -> None:
-        """Ends those that lost a transfer which they need, or that the policy never admits."""
+    def _fail_stuck(self, scheduled: SchedulerOutput, clock: int, outputs: CoreOutputs) -> None:
+        """Ends sequences that lost a transfer which they need, or that the policy never admits."""
         reasons = np.asarray(scheduled.decisions.reason)
         given_up = (self._sequences[row] for row in np.flatnonzero(GIVEN_UP[reasons]).tolist())
         errors = {x: x.transfer_error for x in given_up if not x.recomputes}
@@ -223,17 +225,18 @@ class EngineCore:
         sampled, scores = self.model_runner.collect(pending)
         runs = self.scheduler.commit(pending.scheduled.batch, sampled.progress)
         rows = dict(zip(runs, pending.batch.row[runs].tolist(), strict=True))
-        result = StepResult(pending.step, rows, pending.scheduled.decisions, sampled, scores)
+        result = StepResult(pending.step, rows, pending.decisions, sampled, scores)
         now, stopped = self.seconds(), []
         self.decision_log.add_verdicts(result, self._sequences)
         self.history.commit(now, result)
         maskers = self.model_runner.token_maskers
-        for x, finish in process_outputs(result, self._sequences, maskers, now, outputs.updates):
-            self.history.end(now, x)
-            outputs.finished.append(x)
-            if x.route == Route.SEND and finish != Finish.ERROR:
+        finished = process_outputs(result, self._sequences, maskers, now, outputs.updates)
+        for sequence, finish in finished:
+            self.history.end(now, sequence)
+            outputs.finished.append(sequence)
+            if sequence.route == Route.SEND and finish != Finish.ERROR:
                 continue  # It keeps its row until it is cancelled.
-            row = self._free_finished(x, finish)
+            row = self._free_finished(sequence, finish)
             if not finish:
                 stopped.append(row)
         if stopped:
@@ -268,6 +271,6 @@ class EngineCore:
 
     def _flush(self, event: str) -> None:
         """Forgets all that is cached, in both tiers."""
-        self.collective(self.model_runner.clear_offloaded)
+        self.collective(self.model_runner.offloader.clear)
         self.scheduler.flush()
         self.history.event(self.seconds(), event, [])

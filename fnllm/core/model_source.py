@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from jax.sharding import Mesh
 
+from fnllm import identity
 from fnllm.config import static
 from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
@@ -39,21 +42,20 @@ def find(
     if isinstance(model, Model):
         if weights is None:
             raise InputError("a model from fnllm.load needs its weights too: give weights=")
-        source = ModelSource(loader.origin(model).name, model.unsharded, None)
+        name, spec = loader.origin(model).name, model.unsharded
     else:
-        source = ModelSource(model, loader.read_model(hub.find(model)), None)
+        name, spec = model, loader.read_model(hub.find(model))
     if weights is None:
-        return source._replace(model=source.model.on_mesh(mesh))
+        return ModelSource(name, spec.on_mesh(mesh), None)
     if options.load_format == "dummy":
         raise InputError("give weights or load_format dummy, but not both")
     if options.children:
         raise InputError("the prefill_workers that an Engine starts cannot take weights in memory")
-    by_config = not isinstance(model, Model) and loader.asks_for_tie(source.model)
+    by_config = not isinstance(model, Model) and loader.asks_for_tie(spec)
     if by_config and isinstance(weights, Mapping):  # As in `load`, a head beats the config's tie.
-        tied = "head" not in weights
-        source = source._replace(model=dataclasses.replace(source.model, tied_head=tied))
-    model = source.model.on_mesh(mesh)
-    return ModelSource(source.name, model, weight_update.checked(model, weights))
+        spec = dataclasses.replace(spec, tied_head="head" not in weights)
+    spec = spec.on_mesh(mesh)
+    return ModelSource(name, spec, weight_update.checked(spec, weights))
 
 
 def unchanged(model: hub.ModelName | Model) -> contextlib.AbstractContextManager[None]:
@@ -68,7 +70,7 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
 
     The models are those of the files, which can overrule a config.
     """
-    (name, model, given), dtype = source, loader.resolve_dtype(options.dtype)
+    model, dtype = source.model, loader.resolve_dtype(options.dtype)
     backend = static.choose_backend(options.kernels, dtype, model)
     format = weight_formats.named(options.quantization)
     devices = len(model.mesh.local_devices) if model.mesh else 1
@@ -83,25 +85,35 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
         return loader.load(name, dtype, mesh=model.mesh, quantization=options.quantization)
 
     draft = planner.read_draft_model(options)
-    model, weights = (
-        read(name, model)
-        if given is None
-        else (model, weight_update.copy(model, given, dtype, format))
-    )
+    if source.weights is None:
+        model, weights = read(source.name, model)
+    else:
+        weights = weight_update.copy(model, source.weights, dtype, format)
     if draft:
-        draft, own = read(options.draft_model, draft.on_mesh(model.mesh))
-        weights = weights | {"draft": own}
+        draft, draft_weights = read(options.draft_model, draft.on_mesh(model.mesh))
+        weights = weights | {"draft": draft_weights}
     return model, draft, weights
+
+
+def files_digest(name: hub.ModelName, model: Model, with_weights: bool) -> str:
+    """For the processes of a mesh to compare. Each loads only its share, so this reads it all."""
+    folder = hub.find(name)
+
+    def digest(file_name: str) -> str:
+        with (folder / file_name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        contents = list(pool.map(digest, hub.weight_files(folder) if with_weights else []))
+    return identity.digest([identity.of_settings(folder, model, with_tokenizer=False), contents])
 
 
 def _choose_mesh(model: object, mesh: Mesh | None, options: EngineOptions) -> Mesh | None:
     """The user's, or that of a model from `load`, or else as many devices as are asked for."""
-    own, size = (
-        model.mesh if isinstance(model, Model) else None,
-        options.given().get("tensor_parallel_size"),
-    )
-    mesh = own if mesh is None else meshes.check("mesh", mesh)
-    if own and own != mesh:
+    model_mesh = model.mesh if isinstance(model, Model) else None
+    size = options.given().get("tensor_parallel_size")
+    mesh = model_mesh if mesh is None else meshes.check("mesh", mesh)
+    if model_mesh and model_mesh != mesh:
         raise InputError("mesh differs from the one that the model was loaded with")
     if mesh and size not in (None, mesh.size):
         raise InputError(f"tensor_parallel_size is {size}, but the mesh has {mesh.size} devices")

@@ -34,11 +34,11 @@ def process_outputs(
         if (sequence := sequences.get(row)) is None or sequence.completion:
             continue  # An earlier step finished it.
         if result.scores is not None:
-            own, position = slice(starts[run], starts[run + 1]), result.decisions.position[row]
+            span, position = slice(starts[run], starts[run + 1]), result.decisions.position[row]
             if sequence.scored:
-                sequence.add_scores(result.scores, own)
+                sequence.add_scores(result.scores, span)
             elif sequence.given_output:
-                sequence.score_given_output(result.scores, own, int(position))
+                sequence.score_given_output(result.scores, span, int(position))
         n, finish, error = counts[run], finishes[run], NOT_FINITE
         if not (n or finish):
             continue

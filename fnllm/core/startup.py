@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import logging
 import socket
-from typing import NamedTuple
 
 import jax
 
@@ -15,16 +14,14 @@ from fnllm.config.options import EngineOptions
 from fnllm.config.static import Config, StepOptions
 from fnllm.core import model_source
 from fnllm.core.engine_core import EngineCore
-from fnllm.core.multihost_checks import require_same_files, require_same_weights
 from fnllm.errors import error_context
 from fnllm.inputs.chat_template import HfTokenizer
-from fnllm.inputs.lora_registry import LoraRegistry
 from fnllm.memory import estimate, planner, probe
 from fnllm.memory.memory_plan import MemoryPlan
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import nbytes, num_parameters, weight_shapes
-from fnllm.runtime import compile_cache, scheduler_overrides
+from fnllm.runtime import compile_cache, scheduler_overrides, weight_update
 from fnllm.runtime.model_runner import ModelRunner
 from fnllm.runtime.multihost import SingleHost, joined
 from fnllm.runtime.scheduler_runner import SchedulerRunner
@@ -40,16 +37,9 @@ BURST_BYTES = 2**35  # What a Hopper GPU reads in about 10 ms.
 
 
 def check_devices() -> None:
-    with error_context(
-        "the scheduler needs JAX's CPU backend; list it in JAX_PLATFORMS, as in cuda,cpu"
-    ):
+    remedy = "list it in JAX_PLATFORMS, as in cuda,cpu"
+    with error_context(f"the scheduler needs JAX's CPU backend; {remedy}"):
         jax.devices("cpu")
-
-
-class Started(NamedTuple):
-    core: EngineCore
-    sizing: MemoryPlan
-    lora_registry: LoraRegistry
 
 
 def start(
@@ -58,31 +48,15 @@ def start(
     resources: contextlib.ExitStack,
     eos_ids: tuple[int, ...] = (),
     tokenizer: HfTokenizer = None,
-) -> Started:
+) -> tuple[EngineCore, MemoryPlan]:
     """Loads, plans and allocates. `resources` will close the trace."""
     compile_cache.enable()
-    options, platform = (
-        options.replace(tensor_parallel_size=source.model.devices),
-        platforms.current(),
-    )
+    options = options.replace(tensor_parallel_size=source.model.devices)
     hosts = resources.enter_context(joined(source.model.mesh, options))
-    if shared := source.model.mesh and source.model.mesh.is_multi_process:
-        paths = {"trace": None, "draft_model": bool(options.draft_model)}
-        given = {"weights=": source.weights is not None}
-        versions = header.versions() | identity.of_libraries()
-        hosts.require_equal(versions | header.to_json(vars(options)) | paths | given)
-    model, draft, weights = hosts.watched(lambda: model_source.load(source, options))
-    if shared:
-        is_real = options.load_format != "dummy"
-        from_files = is_real and source.weights is None
-        require_same_files(hosts, "the model", source.name, model, from_files)
-        if draft:
-            require_same_files(hosts, "the draft model", options.draft_model, draft, is_real)
-        if source.weights is not None:
-            require_same_weights(hosts, model, source.weights)
+    model, draft, weights = _load(source, options, hosts)
     sizing = size(model, weights, options, hosts)
     config = configure(model, draft, weights, options, sizing)
-    kernels, trace = str(config.device.backend), None
+    platform, kernels, trace = platforms.current(), str(config.device.backend), None
     log.info("%s kernels\n%s", kernels, sizing)
     if config.device.backend is Backend.PORTABLE and not platform.is_cpu:
         log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
@@ -95,35 +69,49 @@ def start(
     )
     scheduler.start()
     if options.trace:
+        in_memory = source.weights is not None
         about = header.describe(
-            source.name,
-            options,
-            sizing,
-            config.scheduler,
-            kernels,
-            overlap,
-            source.weights is not None,
+            source.name, options, sizing, config.scheduler, kernels, overlap, in_memory
         )
         decode = None if tokenizer is None else tokenizer.backend_tokenizer.decode
         trace = recorder.Recorder(options.trace, about, decode)
         resources.callback(trace.close)
-    return Started(
-        EngineCore(scheduler, runner, overlap, trace, hosts), sizing, LoraRegistry(config.device)
-    )
+    return EngineCore(scheduler, runner, overlap, trace, hosts), sizing
+
+
+def _load(
+    source: model_source.ModelSource, options: EngineOptions, hosts: SingleHost
+) -> tuple[Model, Model | None, Weights]:
+    """Checks that the processes of a mesh have the same versions, options and models."""
+    if not (source.model.mesh and source.model.mesh.is_multi_process):
+        return model_source.load(source, options)
+    paths = {"trace": None, "draft_model": bool(options.draft_model)}  # Which may differ.
+    facts = header.versions() | identity.of_libraries() | header.to_json(vars(options)) | paths
+    hosts.require_equal(facts | {"weights=": source.weights is not None})
+    model, draft, weights = hosts.watched(lambda: model_source.load(source, options))
+    is_real = options.load_format != "dummy"
+    digest = model_source.files_digest(source.name, model, is_real and source.weights is None)
+    hosts.require_equal({"the model's files": digest})
+    if draft:
+        digest = model_source.files_digest(options.draft_model, draft, is_real)
+        hosts.require_equal({"the draft model's files": digest})
+    if source.weights is not None:
+        weight_update.require_same(hosts, model, source.weights)
+    return model, draft, weights
 
 
 def size(model: Model, weights: Weights, options: EngineOptions, hosts: SingleHost) -> MemoryPlan:
     """The plan, from every device's readings now that the weights are there and the arena not."""
     loaded = nbytes(jax.block_until_ready(weights)) // model.devices
     devices = model.mesh.local_devices if model.mesh else [None]
-    own = [vars(probe.read(loaded=loaded, which=x).among(len(devices))) for x in devices]
-    processes, on_host = hosts.gather([socket.gethostname(), own]), collections.Counter[str]()
-    for host, theirs in processes:
-        on_host[host] += len(theirs)
+    local = [vars(probe.read(loaded=loaded, which=x).among(len(devices))) for x in devices]
+    processes, on_host = hosts.gather([socket.gethostname(), local]), collections.Counter[str]()
+    for host, readings in processes:
+        on_host[host] += len(readings)
     machines = [
         probe.MemoryInfo(**x | {"local_ranks": max(x["local_ranks"], on_host[host])})
-        for host, theirs in processes
-        for x in theirs
+        for host, readings in processes
+        for x in readings
     ]
     sizing = planner.plan(model, options, machines)
     for warning in sizing.warnings:
@@ -160,7 +148,7 @@ def configure(
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,
-        gates=gates(options, sizing.page_size) if options.is_worker else None,
+        gates=_gates(options, sizing.page_size) if options.is_worker else None,
     )
     device = dataclasses.replace(
         config.device, adapter_slots=options.max_loras, adapter_rank=options.adapter_rank
@@ -168,7 +156,7 @@ def configure(
     return Config(scheduler, device)
 
 
-def gates(options: EngineOptions, page_size: int) -> Gates:
+def _gates(options: EngineOptions, page_size: int) -> Gates:
     buffer = options.max_tokens_in_buffer, options.transfer_budget_multiplier
     budget = transfer_gate.budget(*buffer, page_size)
     return Gates(options.charge_in_transfer, budget, round(1000 * options.transfer_timeout))
@@ -176,7 +164,6 @@ def gates(options: EngineOptions, page_size: int) -> Gates:
 
 def default_burst(model: Model, weight_bytes: int, platform: platforms.Platform) -> int:
     """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
-    idle = sum(x.idle_parameters for x in model.costs) / num_parameters(
-        weight_shapes(model, "float32")
-    )
+    parameters = num_parameters(weight_shapes(model, "float32"))
+    idle = sum(x.idle_parameters for x in model.costs) / parameters
     return min(max(int(BURST_BYTES / (weight_bytes * (1 - idle))), 1), platform.max_scheduler_steps)

@@ -14,7 +14,7 @@ from fnllm.disagg import protocol, transport
 from fnllm.disagg.protocol import Failed, Hello, Message, Ready, Send, Welcome
 
 GONE = "it has gone"
-# Seconds for which jobs wait for a worker in trouble to answer, before they fail at once.
+# Seconds for which jobs wait for a worker with a problem to answer, before they fail at once.
 GRACE_IF_CUT, GRACE_IF_LATE = 1, 10
 
 
@@ -28,13 +28,13 @@ class Connection:
     """It connects again by itself, to whatever worker next listens at its address.
 
     Attributes:
-      trouble: What is wrong, or None.
+      problem: What is wrong, or None.
       has_answered: Whether a worker has ever said who it is.
       window: The most bytes on their way at once, as the prefill worker last said.
     """
 
-    def __init__(self, address: str, ours: identity.Identity, server: Any) -> None:
-        self.address, self._ours, self._server = address, ours, server
+    def __init__(self, address: str, expected: identity.Identity, server: Any) -> None:
+        self.address, self._identity, self._server = address, expected, server
         self.has_answered, self.window, self._last_failure = False, 0, ""
         self.pulls: collections.deque[Pull] = collections.deque()
         self.socket, self._connection = transport.open_socket(zmq.DEALER), None
@@ -53,10 +53,10 @@ class Connection:
 
     @property
     def is_down(self) -> bool:
-        """Whether it is in trouble, and the time that the worker had to answer has passed."""
+        """Whether there is a problem, and the time that the worker had to answer has passed."""
         return bool(self.problem) and time.monotonic() >= self._grace
 
-    def doubt(self) -> None:
+    def check_alive(self) -> None:
         """If the worker is only busy, it will answer between two steps."""
         if not self.problem:
             self._send_hello("it has stopped answering", GRACE_IF_LATE)
@@ -87,7 +87,7 @@ class Connection:
         for _, message in transport.inbox(self.socket):
             if isinstance(message, Welcome):
                 self.has_answered, self._grace = True, 0
-                self.problem = identity.mismatch(self._ours, message.identity)
+                self.problem = identity.mismatch(self._identity, message.identity)
                 if not self.problem and not self._connection:
                     self._connection = self._server.connect(message.address)
             elif isinstance(message, Ready | Failed):
@@ -98,13 +98,10 @@ class Connection:
         return bool(self._connection) and (not pending or pending + size <= self.window)
 
     def pull(self, job: int, pool: int, places: list[int], page: jax.ShapeDtypeStruct) -> None:
-        request, connection = (
-            Send(job=job, ticket=secrets.randbits(62), pool=pool, places=places),
-            self._connection,
-        )
-        assert connection
-        pages = connection.pull(request.ticket, [page] * len(places))
-        self.pulls.append(Pull(request, pages, connection))
+        assert self._connection
+        request = Send(job=job, ticket=secrets.randbits(62), pool=pool, places=places)
+        pages = self._connection.pull(request.ticket, [page] * len(places))
+        self.pulls.append(Pull(request, pages, self._connection))
         self.send(request)
 
     def arrivals(self) -> Iterator[tuple[Send, list[jax.Array] | str]]:

@@ -9,7 +9,6 @@ import dataclasses
 import itertools
 import time
 from collections import abc
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ import zmq
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.core.engine_core import EngineCore
-from fnllm.disagg import handshake, transport
+from fnllm.disagg import protocol, transport
 from fnllm.disagg.affinity import affinity
 from fnllm.disagg.connection import GONE, Connection
 from fnllm.disagg.protocol import Failed, Prefill, Ready, Release, Send
@@ -49,21 +48,18 @@ class KvConsumer:
     def __init__(
         self, core: EngineCore, addresses: abc.Sequence[str], host: str, buffer_bytes: int
     ) -> None:
-        runner, self._scheduler = (
-            core.model_runner,
-            core.scheduler,
-        )  # Not the core, which owns this.
-        here, places = transport.resolve("transfer_host", host), []
+        # It must not hold the core, which holds it.
+        self._runner, self._scheduler = core.model_runner, core.scheduler
+        here, endpoints = transport.resolve("transfer_host", host), []
         for name, port in (x.rsplit(":", 1) for x in addresses):
             there = transport.resolve("prefill worker", name)
             if here.is_loopback and not there.is_loopback:
-                raise InputError(
-                    f"{name} cannot reach {here}: give transfer_host an address it can"
-                )
-            places.append(f"{there}:{port}")
-        ours, server = handshake.identity_of(core), transport.page_server(here)
-        self.links = [Connection(place, ours, server) for place in places]
-        self._runner, self._share = runner, buffer_bytes // len(places)
+                remedy = "give transfer_host an address it can"
+                raise InputError(f"{name} cannot reach {here}: {remedy}")
+            endpoints.append(f"{there}:{port}")
+        identity, server = protocol.identity_of(core), transport.page_server(here)
+        self.links = [Connection(endpoint, identity, server) for endpoint in endpoints]
+        self._bytes_per_link = buffer_bytes // len(endpoints)
         self._transfers: dict[int, Transfer] = {}
         self._job_of: dict[Sequence, int] = {}
         self._jobs = itertools.count()
@@ -75,9 +71,9 @@ class KvConsumer:
         assert gates
         began = time.monotonic()
         for seconds in min(QUIET_SECONDS, gates.timeout / 1000), gates.timeout / 1000:
-            if seconds > QUIET_SECONDS and (mute := self._mute()):
-                transport.log.warning("waiting for a prefill worker at %s", ", ".join(mute))
-            while self._mute() and time.monotonic() < began + seconds:
+            if seconds > QUIET_SECONDS and (silent := self._unanswered()):
+                transport.log.warning("waiting for a prefill worker at %s", ", ".join(silent))
+            while self._unanswered() and time.monotonic() < began + seconds:
                 self._sleep(0.1)
                 self.poll()
         for link in self.links:
@@ -90,19 +86,18 @@ class KvConsumer:
 
     def follow(self, reasons: np.ndarray, sequences: abc.Mapping[int, Sequence]) -> None:
         for row in np.flatnonzero(_BEGINS_OR_ENDS[reasons]).tolist():
-            x = sequences[row]
+            sequence = sequences[row]
             if reasons[row] == Reason.IN_TRANSFER:
-                self._begin(x, row)
-            elif reasons[row] == Reason.TIMED_OUT:
-                link = self._transfers[self._job_of[x]].link
-                x.transfer_error = link.log_failure("it exceeded transfer_timeout")
-                link.doubt()
-                self.end(x)
-            else:
-                self.end(x)
+                self._begin(sequence, row)
+                continue
+            if reasons[row] == Reason.TIMED_OUT:
+                link = self._transfers[self._job_of[sequence]].link
+                sequence.transfer_error = link.log_failure("it exceeded transfer_timeout")
+                link.check_alive()
+            self.end(sequence)
 
-    def end(self, x: Sequence) -> None:
-        if (job := self._job_of.pop(x, None)) is not None:
+    def end(self, sequence: Sequence) -> None:
+        if (job := self._job_of.pop(sequence, None)) is not None:
             self._transfers.pop(job).link.send(Release(job=job))
 
     def poll(self) -> bool:
@@ -110,14 +105,14 @@ class KvConsumer:
         for link in self.links:
             was_disconnected = link.was_disconnected()
             for message in link.replies():
-                self._hear(link, message)
+                self._handle_reply(link, message)
             if was_disconnected or link.is_down:
-                for x in [x for x in self._transfers.values() if x.link is link]:
-                    self._fail(x.sequence, link, link.problem or GONE)
+                for transfer in [x for x in self._transfers.values() if x.link is link]:
+                    self._fail(transfer.sequence, link, link.problem or GONE)
             for request, result in link.arrivals():
-                self._take(request, result)
+                self._write_pages(request, result)
         for job, transfer in self._transfers.items():
-            self._ask(job, transfer)
+            self._pull_pages(job, transfer)
         return len(self._transfers) < before
 
     def wait(self, seconds: float) -> None:
@@ -129,7 +124,7 @@ class KvConsumer:
         events, self._events = self._events, []
         return events
 
-    def _mute(self) -> list[str]:
+    def _unanswered(self) -> list[str]:
         return [x.address for x in self.links if not x.has_answered]
 
     def _sleep(self, seconds: float) -> None:
@@ -138,43 +133,45 @@ class KvConsumer:
         else:
             zmq.select([s for x in self.links for s in (x.socket, x.monitor)], [], [], seconds)
 
-    def _begin(self, x: Sequence, row: int) -> None:
+    def _begin(self, sequence: Sequence, row: int) -> None:
         """Has the least busy worker compute all of a prompt but its last token."""
-        link, job = min(self.links, key=lambda y: self._rank(y, x)), next(self._jobs)
+        link, job = self._choose_link(sequence.prompt), next(self._jobs)
         if link.is_down:
-            self._fail(x, link, str(link.problem))
+            self._fail(sequence, link, str(link.problem))
             return
         sheets, pieces = self._scheduler.holdings(row)[1], collections.deque[Piece]()
         for pool, size in enumerate(self._runner.executables.copies_at_once):
             places = np.flatnonzero(sheets[pool] != OUT_OF_RANGE).tolist()
             pieces += [(pool, places[i : i + size]) for i in range(0, len(places), size)]
-        self._transfers[job], self._job_of[x] = Transfer(x, link, sheets, pieces, len(pieces)), job
-        adapter = (str(x.adapter.folder), x.adapter.digest) if x.adapter else ("", "")
-        link.send(
-            Prefill(
-                job=job,
-                tokens=x.prompt[:-1],
-                cache_salt=x.cache_salt,
-                priority=x.priority,
-                adapter=adapter[0],
-                adapter_digest=adapter[1],
-                whole_pages=x.whole_pages,
-            )
+        self._transfers[job] = Transfer(sequence, link, sheets, pieces, len(pieces))
+        self._job_of[sequence] = job
+        message = Prefill(
+            job=job,
+            tokens=sequence.prompt[:-1],
+            cache_salt=sequence.cache_salt,
+            priority=sequence.priority,
+            adapter=str(sequence.adapter.folder) if sequence.adapter else "",
+            adapter_digest=sequence.adapter.digest if sequence.adapter else "",
+            whole_pages=sequence.whole_pages,
         )
+        link.send(message)
 
-    def _rank(self, link: Connection, x: Sequence) -> tuple[Any, ...]:
-        load = sum(len(y.sequence.prompt) for y in self._transfers.values() if y.link is link)
-        return link.is_down, bool(link.problem), load, affinity(x.prompt, link.address)
+    def _choose_link(self, prompt: list[int]) -> Connection:
+        def rank(link: Connection) -> tuple[bool, bool, int, bytes]:
+            load = sum(len(x.sequence.prompt) for x in self._transfers.values() if x.link is link)
+            return link.is_down, bool(link.problem), load, affinity(prompt, link.address)
 
-    def _hear(self, link: Connection, message: Ready | Failed) -> None:
+        return min(self.links, key=rank)
+
+    def _handle_reply(self, link: Connection, message: Ready | Failed) -> None:
         if not (transfer := self._transfers.get(message.job)):
             return
         if isinstance(message, Failed):
             self._fail(transfer.sequence, link, message.why)
         else:
-            transfer.ready, link.window = message, min(message.window, self._share)
+            transfer.ready, link.window = message, min(message.window, self._bytes_per_link)
 
-    def _ask(self, job: int, transfer: Transfer) -> None:
+    def _pull_pages(self, job: int, transfer: Transfer) -> None:
         while transfer.ready and transfer.unasked:
             pool, places = transfer.unasked[0]
             page = self._runner.executables.page(pool)
@@ -182,21 +179,21 @@ class KvConsumer:
                 return
             transfer.link.pull(job, *transfer.unasked.popleft(), page)
 
-    def _take(self, request: Send, result: list[jax.Array] | str) -> None:
+    def _write_pages(self, request: Send, result: list[jax.Array] | str) -> None:
         if not (transfer := self._transfers.get(request.job)):
             return
         if isinstance(result, str):
             self._fail(transfer.sequence, transfer.link, result)
             return
-        x = transfer.sequence
-        self._runner.write(request.pool, transfer.sheets[request.pool, request.places], result)
+        sequence, sheets = transfer.sequence, transfer.sheets[request.pool, request.places]
+        self._runner.write_pages(request.pool, sheets, result)
         transfer.missing -= 1
         if transfer.ready and not transfer.missing:
-            x.cached_tokens = transfer.ready.cached_tokens
-            self.end(x)
-            self._events.append(("received", x))
+            sequence.cached_tokens = transfer.ready.cached_tokens
+            self.end(sequence)
+            self._events.append(("received", sequence))
 
-    def _fail(self, x: Sequence, link: Connection, why: str) -> None:
-        x.transfer_error = link.log_failure(why)
-        self.end(x)
-        self._events.append(("failed", x))
+    def _fail(self, sequence: Sequence, link: Connection, why: str) -> None:
+        sequence.transfer_error = link.log_failure(why)
+        self.end(sequence)
+        self._events.append(("failed", sequence))

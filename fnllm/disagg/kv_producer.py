@@ -11,8 +11,8 @@ from jax.experimental import transfer
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.core.engine_core import EngineCore
-from fnllm.disagg import handshake, protocol, transport
-from fnllm.disagg.protocol import Failed, Message, Prefill, Ready, Send
+from fnllm.disagg import protocol, transport
+from fnllm.disagg.protocol import Failed, Message, Prefill, Ready, Send, Welcome
 from fnllm.errors import InputError, error_context
 from fnllm.fields import INT_MAX, integer
 from fnllm.inputs.lora_registry import LoraRegistry
@@ -28,13 +28,12 @@ _ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0, seed=0)  # Which no one
 
 
 class KvProducer:
-    def __init__(
-        self, core: EngineCore, lora_registry: LoraRegistry, host: str, port: int, buffer: int
-    ) -> None:
+    def __init__(self, core: EngineCore, host: str, port: int, buffer_bytes: int) -> None:
         here = transport.resolve("transfer_host", host)
-        self._core, self._lora_registry, self._buffer = core, lora_registry, buffer
+        self._core, self._buffer_bytes = core, buffer_bytes
+        self._lora_registry = LoraRegistry(core.model_runner.config.device)
         self._server = transport.page_server(here)
-        self._identity = handshake.identity_of(core)
+        self._identity = protocol.identity_of(core)
         self.jobs: dict[Job, Sequence] = {}
         self._pinged = time.monotonic()
         self._socket = transport.open_socket(zmq.ROUTER)
@@ -54,21 +53,19 @@ class KvProducer:
             self._pinged = time.monotonic()
             for peer in self._peers():
                 self._send(peer, protocol.Ping())
-        for x in self._core.step().finished if self.jobs else ():
-            self._report(x)
+        for sequence in self._core.step().finished if self.jobs else ():
+            self._report(sequence)
         if not self.jobs or self._core.idle:
             self._socket.poll(round(1000 * PING_SECONDS))
 
     def _handle(self, peer: bytes, message: Message) -> None:
         match message:
             case protocol.Hello():
-                self._send(
-                    peer, protocol.Welcome(identity=self._identity, address=self._server.address())
-                )
+                self._send(peer, Welcome(identity=self._identity, address=self._server.address()))
             case Prefill() if (peer, message.job) not in self.jobs:
                 try:
-                    self.jobs[peer, message.job] = x = self._sequence(peer, message)
-                    self._core.add([x])
+                    self.jobs[peer, message.job] = sequence = self._make_sequence(peer, message)
+                    self._core.add([sequence])
                 except InputError as error:
                     self._send(peer, Failed(job=message.job, why=str(error)))
             case Send():
@@ -76,60 +73,60 @@ class KvProducer:
             case protocol.Release():
                 self._drop((peer, message.job))
 
-    def _sequence(self, peer: bytes, asked: Prefill) -> Sequence:
+    def _make_sequence(self, peer: bytes, message: Prefill) -> Sequence:
         config, adapter = self._core.model_runner.config, None
         vocab, longest = config.device.model.vocab_size, config.scheduler.max_model_len - 1
-        tokens = request.token_ids("prompt", asked.tokens, vocab, longest)
-        if asked.adapter:
+        tokens = request.token_ids("prompt", message.tokens, vocab, longest)
+        if message.adapter:
             with error_context("adapter"):  # A peer's word downloads nothing.
-                adapter = self._lora_registry.get(Path(asked.adapter).resolve(strict=True))
-            if adapter.digest != asked.adapter_digest:
-                raise InputError(f"its adapter {asked.adapter} has other weights")
+                adapter = self._lora_registry.get(Path(message.adapter).resolve(strict=True))
+            if adapter.digest != message.adapter_digest:
+                raise InputError(f"its adapter {message.adapter} has other weights")
         return Sequence(
-            request_id=(peer, asked.job),
+            request_id=(peer, message.job),
             prompt=tokens,
             params=_ONE_TOKEN,
             limit=len(tokens) + 1,
-            priority=integer(-INT_MAX)("priority", asked.priority),
-            cache_salt=asked.cache_salt,
-            whole_pages=asked.whole_pages,
+            priority=integer(-INT_MAX)("priority", message.priority),
+            cache_salt=message.cache_salt,
+            whole_pages=message.whole_pages,
             adapter=adapter,
             route=Route.SEND,
             recomputes=False,
         )
 
-    def _report(self, x: Sequence) -> None:
-        job: Job = x.request_id  # type: ignore[assignment]
-        assert x.completion
+    def _report(self, sequence: Sequence) -> None:
+        job: Job = sequence.request_id  # type: ignore[assignment]
         if job not in self.jobs:
             return
-        if x.completion.finish_reason == "error":
+        (peer, number), result = job, sequence.completion
+        assert result
+        if result.finish_reason == "error":
             del self.jobs[job]
-            self._send(job[0], Failed(job=job[1], why=str(x.completion.stop_reason)))
+            self._send(peer, Failed(job=number, why=str(result.stop_reason)))
         else:
-            window = self._buffer // len(self._peers())
-            self._send(
-                job[0], Ready(job=job[1], cached_tokens=x.completion.cached_tokens, window=window)
-            )
+            window = self._buffer_bytes // len(self._peers())
+            self._send(peer, Ready(job=number, cached_tokens=result.cached_tokens, window=window))
 
-    def _offer(self, peer: bytes, asked: Send) -> None:
+    def _offer(self, peer: bytes, message: Send) -> None:
         """A pull that is never answered keeps its memory, so even a bad one gets an error."""
-        runner, x = self._core.model_runner, self.jobs.get((peer, asked.job))
+        runner, sequence = self._core.model_runner, self.jobs.get((peer, message.job))
         try:
-            if not (x and x.completion and x.row is not None):
+            if not (sequence and sequence.completion and sequence.row is not None):
                 raise InputError("it no longer holds the pages")
-            held = self._core.scheduler.holdings(x.row)[0]
-            pool = integer(0, len(held) - 1)("pool", asked.pool)
-            integer(1, runner.executables.copies_at_once[pool])("pages at once", len(asked.places))
+            held = self._core.scheduler.holdings(sequence.row)[0]
+            pool = integer(0, len(held) - 1)("pool", message.pool)
+            most = runner.executables.copies_at_once[pool]
+            integer(1, most)("pages at once", len(message.places))
             check = functools.partial(integer(0, held.shape[1] - 1), "place")
-            sheets = held[pool, list(map(check, asked.places))]
+            sheets = held[pool, list(map(check, message.places))]
             if np.any(sheets == OUT_OF_RANGE):
                 raise InputError("it has no such pages")
-            pages = runner.read(pool, sheets)
+            pages = runner.executables.read_pages(runner.device.arena, pool, sheets)
         except InputError as error:
             pages = [transfer.make_error_array(runner.executables.page(0), error)]
         expiry = datetime.datetime.now() + datetime.timedelta(minutes=1)
-        self._server.await_pull(asked.ticket % 2**62, pages, timeout=expiry)
+        self._server.await_pull(message.ticket % 2**62, pages, timeout=expiry)
 
     def _peers(self) -> set[bytes]:
         return {peer for peer, _ in self.jobs}
@@ -144,5 +141,5 @@ class KvProducer:
                 self._drop(job)
 
     def _drop(self, job: Job) -> None:
-        if x := self.jobs.pop(job, None):
-            self._core.cancel([x])
+        if sequence := self.jobs.pop(job, None):
+            self._core.cancel([sequence])

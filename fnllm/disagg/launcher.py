@@ -11,38 +11,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 
 from fnllm.config import options
+from fnllm.core.model_source import ModelSource
 from fnllm.disagg.prefill_worker import PrefillWorker
 from fnllm.errors import InputError
-from fnllm.models.checkpoint import hub
 
 SHUTDOWN_SECONDS = 5  # For a child to complete its trace.
 
 
 @contextlib.contextmanager
 def started(
-    model: hub.ModelName, given: options.EngineOptions, keywords: Mapping[str, object]
+    source: ModelSource, settings: options.EngineOptions, keywords: Mapping[str, object]
 ) -> Iterator[Callable[[], Sequence[str]]]:
     """Starts the prefill workers that the options ask for, and yields a wait for all addresses."""
-    inherited = {name: x for name, x in given.given().items() if name not in options.DECODE_ONLY}
+    inherited = {k: v for k, v in settings.given().items() if k not in options.DECODE_ONLY}
     for name in "policy", "eviction":  # Only a name can be sent.
         inherited[name] = keywords[name] if isinstance(keywords.get(name), str) else None
-    inherited["host_cache_bytes"] = given.host_cache_bytes or 0
-    running = () if isinstance(given.prefill_workers, int) else given.prefill_workers
+    inherited["host_cache_bytes"] = settings.host_cache_bytes or 0
+    inherited["tensor_parallel_size"] = source.model.devices
+    running = () if isinstance(settings.prefill_workers, int) else settings.prefill_workers
     with contextlib.ExitStack() as stack:
-        children = []
-        for i in range(given.children):
-            own = {"trace": given.trace and os.path.join(given.trace, f"prefill-{i}")}
-            arguments = [os.fspath(model), inherited | own]
-            children.append(
-                stack.enter_context(_child(arguments, SHUTDOWN_SECONDS * bool(given.trace)))
-            )
+        children, shutdown_seconds = [], SHUTDOWN_SECONDS if settings.trace else 0
+        for i in range(settings.children):
+            trace = settings.trace and os.path.join(settings.trace, f"prefill-{i}")
+            arguments = [os.fspath(source.name), inherited | {"trace": trace}]
+            children.append(stack.enter_context(_child(arguments, shutdown_seconds)))
         yield lambda: list(map(_address, children)) or running
 
 
 @contextlib.contextmanager
 def _child(arguments: Sequence[object], shutdown_seconds: float) -> Iterator[subprocess.Popen[str]]:
-    settings = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
-    variables = {x.upper(): str(jax.config.values[x]) for x in settings if jax.config.values[x]}
+    flags = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+    variables = {x.upper(): str(jax.config.values[x]) for x in flags if jax.config.values[x]}
     with subprocess.Popen(
         [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
         stdin=subprocess.PIPE,

@@ -1,7 +1,7 @@
 """The prefill worker."""
 
-import concurrent.futures
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Self
@@ -10,34 +10,34 @@ from fnllm import platforms
 from fnllm.config import options
 from fnllm.core import model_source, startup
 from fnllm.models.checkpoint import hub
+from fnllm.threads import in_background
 from fnllm.tracing import recorder
 
 
 class PrefillWorker:
     """Computes prompts for Engines that list its `address` in `prefill_workers`.
 
-    It serves from a thread of its own until it is closed. The options are in docs/distributed.md.
+    It serves from a thread of its own until it is closed. The options are in docs/workers.md.
     """
 
     def __init__(self, model: hub.ModelName, **keywords: object) -> None:
         from fnllm.disagg.kv_producer import KvProducer
 
-        given = options.parse(keywords, options.PrefillOptions)
-        assert isinstance(given, options.PrefillOptions)
+        settings = options.parse(keywords, options.PrefillOptions)
+        assert isinstance(settings, options.PrefillOptions)
         startup.check_devices()
-        source = model_source.find(model, given)
-        recorder.claim(given.trace)
+        source = model_source.find(model, settings)
+        recorder.claim(settings.trace)
         with contextlib.ExitStack() as resources:
-            core, self.sizing, lora_registry = startup.start(source, given, resources)
+            core, self.sizing = startup.start(source, settings, resources)
             if platforms.current().warm_up:  # Or the first requests would time out.
                 core.warm_up(prefill_only=True)
-            place = given.transfer_host, given.transfer_port
-            producer = KvProducer(core, lora_registry, *place, self.sizing.link_buffer_bytes)
+            host, port = settings.transfer_host, settings.transfer_port
+            producer = KvProducer(core, host, port, self.sizing.link_buffer_bytes)
             resources.callback(producer.close)
-            serving = [producer.step, resources.pop_all()]
+            serve = functools.partial(self._serve, producer.step, resources.pop_all())
         self.address, self._closing = producer.address, threading.Event()
-        self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
-        threading.Thread(target=self._serve, args=serving, daemon=True).start()
+        self._ended = in_background(serve)
 
     def wait(self) -> None:
         """Returns once the worker is closed, or raises what stopped it."""
@@ -55,11 +55,6 @@ class PrefillWorker:
         self.close()
 
     def _serve(self, step: Callable[[], None], resources: contextlib.ExitStack) -> None:
-        try:
-            with resources:
-                while not self._closing.is_set():
-                    step()
-        except Exception as error:
-            self._ended.set_exception(error)
-        else:
-            self._ended.set_result(None)
+        with resources:
+            while not self._closing.is_set():
+                step()

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import pydantic
 
+from fnllm import identity
+from fnllm.core.engine_core import EngineCore
 from fnllm.errors import error_context
 from fnllm.validation import one_line
 
@@ -73,6 +75,12 @@ class Ping(_Message, frozen=True):
 
 Message = Hello | Welcome | Prefill | Ready | Send | Release | Failed | Ping
 _TAGGED = pydantic.TypeAdapter[Message](Annotated[Message, pydantic.Field(discriminator="kind")])
+
+
+def identity_of(core: EngineCore) -> identity.Identity:
+    """What two workers must share to exchange pages. It has no tokenizer, as only ids are sent."""
+    drafts = identity.of_drafts(core.model_runner.config.device, core.model_runner.base_weights)
+    return {"protocol": VERSION} | core.identity() | drafts
 
 
 def encode(message: Message) -> bytes:

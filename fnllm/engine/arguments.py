@@ -14,9 +14,9 @@ def as_list(name: str, items: Any) -> list[Any]:
     return list(items)
 
 
-def one_each(name: str, given: Any, prompts: list[Any]) -> abc.Sequence[Any]:
-    """One for all the prompts, or a list with one for each."""
-    each = given if isinstance(given, list | tuple) else [given] * len(prompts)
+def one_each(name: str, value: Any, prompts: list[Any]) -> abc.Sequence[Any]:
+    """Takes a single value for all the prompts, or a list with a value for each."""
+    each = value if isinstance(value, list | tuple) else [value] * len(prompts)
     if len(each) != len(prompts):
         raise InputError(f"there are {len(prompts)} prompts, but {len(each)} {name}")
     return each

@@ -37,7 +37,7 @@ class EngineCoreClient:
         self._submitted: dict[abc.Hashable, set[Sequence]] = {}
         self._updates: list[Update] = []
         self._calls: dict[Sequence, _Call] = {}
-        self._stepping: _Call | None = None  # The one that takes the steps.
+        self._stepping: _Call | None = None  # The call that takes the steps.
         self._progress = threading.Condition()  # A sequence has finished, or no call is stepping.
         self._why_closed = ""
         self.lock = FairLock()  # For the core, and all that it owns.
@@ -99,7 +99,7 @@ class EngineCoreClient:
             self._updates = [x for x in self._updates if x.request_id != request_id]
 
     def finish_requests(self) -> None:
-        """Those of other threads too. The caller holds the lock, so no new one comes."""
+        """Other threads' requests too. The caller holds the lock, so no new one comes."""
         while self._submitted or self._calls:
             self.step(IDLE_WAIT_SECONDS)
 
@@ -143,8 +143,8 @@ class EngineCoreClient:
     def _step(self, timeout: float) -> None:
         updates, finished = self.core.step(timeout)
         self._updates += updates
-        for x in finished:
-            self._finish(x)
+        for sequence in finished:
+            self._finish(sequence)
         if finished:
             with self._progress:
                 self._progress.notify_all()
@@ -161,15 +161,15 @@ class EngineCoreClient:
                 if len(call.unfinished) == left:  # Another thread may have taken steps meanwhile.
                     self._step(IDLE_WAIT_SECONDS)
 
-    def _finish(self, x: Sequence) -> None:
-        if call := self._calls.pop(x, None):
-            if x.never_admitted and x.completion:
-                call.error = str(x.completion.stop_reason)
-            call.unfinished.remove(x)
+    def _finish(self, sequence: Sequence) -> None:
+        if call := self._calls.pop(sequence, None):
+            if sequence.never_admitted and sequence.completion:
+                call.error = str(sequence.completion.stop_reason)
+            call.unfinished.remove(sequence)
         else:
-            self._submitted[x.request_id].remove(x)
-            if not self._submitted[x.request_id]:
-                del self._submitted[x.request_id]
+            self._submitted[sequence.request_id].remove(sequence)
+            if not self._submitted[sequence.request_id]:
+                del self._submitted[sequence.request_id]
 
     def _abandon(self, call: _Call) -> None:
         with self.atomic_step():

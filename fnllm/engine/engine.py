@@ -18,6 +18,7 @@ from fnllm import identity
 from fnllm.config import options, validators
 from fnllm.core import model_source, startup
 from fnllm.core.engine_core import EngineCore
+from fnllm.core.model_source import ModelSource
 from fnllm.disagg import launcher
 from fnllm.engine.arguments import as_list, one_each, prepare_each
 from fnllm.engine.core_client import EngineCoreClient
@@ -25,11 +26,10 @@ from fnllm.engine.signature import EngineArguments, with_keywords_of
 from fnllm.errors import InputError, error_context
 from fnllm.fields import INT_MAX, boolean, integer, number
 from fnllm.identity import Identity
-from fnllm.inputs import generation_config, input_processor
-from fnllm.inputs.chat_renderer import ChatRenderer
+from fnllm.inputs import generation_config
 from fnllm.inputs.chat_template import Message
-from fnllm.inputs.input_processor import RenderedPrompt
-from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt, load_tokenizer
+from fnllm.inputs.lora_registry import LoraRegistry, LoraRequest
 from fnllm.memory import probe
 from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
@@ -38,12 +38,10 @@ from fnllm.outputs import Completion, Decision, Update
 from fnllm.requests.explanation import Explanation
 from fnllm.requests.sequence import Sequence
 from fnllm.requests.sequence_builder import SequenceBuilder
-from fnllm.runtime import compile_cache
+from fnllm.runtime import compile_cache, weight_update
 from fnllm.runtime.shadow_report import ShadowReport
-from fnllm.runtime.weight_update import checked
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
-from fnllm.structured_output.grammar_compiler import GrammarCompiler
 from fnllm.tracing import recorder
 
 Prompt = str | abc.Sequence[int]
@@ -82,26 +80,23 @@ class Engine:
         mesh: Mesh | None = None,
         **keywords: object,
     ) -> None:
-        given, self.weight_version = options.parse(keywords), 0
+        settings, self.weight_version = options.parse(keywords), 0
         with (
             jax.set_mesh(None),
             contextlib.ExitStack() as resources,
-            probe.shared_with(given.children),
+            probe.shared_with(settings.children),
         ):
             compile_cache.enable()
             with model_source.unchanged(model):
-                source = model_source.find(model, given, weights, mesh)
-                given = given.replace(tensor_parallel_size=source.model.devices)
-                recorder.claim(given.trace)
-                find_workers = resources.enter_context(
-                    launcher.started(source.name, given, keywords)
-                )
-                core = self._start(source, given, resources)
-            if given.is_worker:
+                source = model_source.find(model, settings, weights, mesh)
+                recorder.claim(settings.trace)
+                find_workers = resources.enter_context(launcher.started(source, settings, keywords))
+                core = self._start(source, settings, resources)
+            if settings.is_worker:
                 from fnllm.disagg.kv_consumer import KvConsumer
 
                 consumer = core.kv_connector = KvConsumer(
-                    core, find_workers(), given.transfer_host, self.sizing.link_buffer_bytes
+                    core, find_workers(), settings.transfer_host, self.sizing.link_buffer_bytes
                 )
                 resources.callback(consumer.close)
                 consumer.connect()
@@ -109,41 +104,30 @@ class Engine:
         self._history, self._shadow = core.history, core.scheduler.shadow
 
     def _start(
-        self,
-        source: model_source.ModelSource,
-        given: options.EngineOptions,
-        resources: contextlib.ExitStack,
+        self, source: ModelSource, settings: options.EngineOptions, resources: contextlib.ExitStack
     ) -> EngineCore:
         folder, spec = hub.find(source.name), source.model
         startup.check_devices()
-        self.tokenizer = (
-            None if given.skip_tokenizer_init else input_processor.load_tokenizer(folder)
-        )
+        self.tokenizer = None if settings.skip_tokenizer_init else load_tokenizer(folder)
         defaults, eos_ids = generation_config.read(
-            folder, self.tokenizer, spec.vocab_size, sampling=given.generation_config == "auto"
+            folder, self.tokenizer, spec.vocab_size, sampling=settings.generation_config == "auto"
         )
-        self._settings = identity.of_settings(folder, spec, self.tokenizer is not None)
-        self._settings["generation_config.json"] = identity.digest([defaults, sorted(eos_ids)])
-        parts = startup.start(source, given, resources, eos_ids, self.tokenizer)
-        core, self.sizing, self._lora_registry = parts
+        self._file_identity = identity.of_settings(folder, spec, self.tokenizer is not None)
+        self._file_identity["generation_config.json"] = identity.digest([defaults, sorted(eos_ids)])
+        core, self.sizing = startup.start(source, settings, resources, eos_ids, self.tokenizer)
         self.kernels = str(core.model_runner.config.device.backend)
         self.max_model_len = self.sizing.max_model_len
         self.vocab_size = spec.vocab_size
         self.is_encoder_decoder = spec.encoder is not None
-        chat = given.chat_template_date, given.allow_special_tokens_in_messages
-        self._chat = None if self.tokenizer is None else ChatRenderer(self.tokenizer, *chat)
-        self._input_processor = input_processor.InputProcessor(
-            self.tokenizer, self._chat, spec, self.max_model_len
-        )
-        self._grammar_compiler = GrammarCompiler(self.tokenizer, spec.vocab_size, eos_ids)
+        self._lora_registry = LoraRegistry(core.model_runner.config.device)
+        self._input_processor = InputProcessor(self.tokenizer, spec, settings, self.max_model_len)
         self._sequence_builder = SequenceBuilder(
             self._input_processor,
-            self._grammar_compiler,
             defaults,
             eos_ids,
             seeds=random.Random(core.hosts.gather(secrets.randbits(256))[0]),
-            route=Route.RECEIVE if given.is_worker else Route.LOCAL,
-            recomputes=given.kv_load_failure_policy != "fail",
+            route=Route.RECEIVE if settings.is_worker else Route.LOCAL,
+            recomputes=settings.kv_load_failure_policy != "fail",
         )
         core.hosts.require_equal(self._identity_of_inputs(None))
         return core
@@ -204,11 +188,11 @@ class Engine:
         """
         listed = [sequences] if isinstance(sequences, str) else as_list("sequences", sequences)
         sources = sources if isinstance(sources, str | None) else as_list("sources", sources)
-        read, adapters = one_each("sources", sources, listed), one_each("adapters", adapter, listed)
-        read_adapter = self._adapter_reader()
+        each_source = one_each("sources", sources, listed)
+        adapters, read_adapter = one_each("adapters", adapter, listed), self._adapter_reader()
 
         def prepare(i: int, tokens: object) -> list[Sequence]:
-            source, ids = self._input_processor.for_scoring(tokens, read[i])
+            source, ids = self._input_processor.for_scoring(tokens, each_source[i])
             sequence = Sequence(
                 request_id=next(self._client.ids),
                 prompt=ids,
@@ -256,16 +240,16 @@ class Engine:
             if deadline is not None:
                 seconds = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
                 deadline = self._core.now() + round(1000 * seconds)
-        named = self._adapter(adapter)
+        lora = self._adapter(adapter)
         rendered = self.render(
-            prompt, tools=tools, chat_template_kwargs=chat_template_kwargs, adapter=named
+            prompt, tools=tools, chat_template_kwargs=chat_template_kwargs, adapter=lora
         )
         if boolean("continues", continues):
             rendered = dataclasses.replace(rendered, continues=True)
         choices = self._sequence_builder.build(
             rendered,
             params,
-            named,
+            lora,
             output_token_ids,
             request_id=request_id,
             priority=integer(-INT_MAX)("priority", priority),
@@ -314,8 +298,8 @@ class Engine:
         adapter: Adapter = None,
     ) -> RenderedPrompt:
         """What `submit` would start from, and takes for a prompt. It waits for no step."""
-        named = self._adapter(adapter)
-        return self._input_processor.render(prompt, tools, chat_template_kwargs, named)
+        lora = self._adapter(adapter)
+        return self._input_processor.render(prompt, tools, chat_template_kwargs, lora)
 
     def tokenize(self, prompt: Prompt | Conversation, **keywords: Any) -> list[int]:
         """The `token_ids` of `render`, whose keywords it takes."""
@@ -323,7 +307,8 @@ class Engine:
 
     def compile_grammar(self, params: SamplingParams) -> object:
         """Spares `submit` the wait, for as long as the result is held. It waits for no step."""
-        return params.structured_outputs and self._grammar_compiler.get(params.structured_outputs)
+        constraint = params.structured_outputs
+        return constraint and self._sequence_builder.grammars.get(constraint)
 
     def read_adapter(self, adapter: hub.ModelName) -> LoraRequest:
         """The adapter as it is now, to give as `adapter=` whatever becomes of its folder."""
@@ -374,9 +359,9 @@ class Engine:
         """How the `shadow` option's decisions compare so far. It works after `close`."""
         if self._shadow is None:
             raise InputError("this engine has no shadow option")
-        history = self._history
         with self._client.lock:
-            return ShadowReport((self._shadow.report(0, history.failed, history.unfinished),))
+            rank = self._shadow.report(0, self._history.failed, self._history.unfinished)
+        return ShadowReport((rank,))
 
     @property
     def kv_pool_ratio(self) -> tuple[float, ...]:
@@ -418,7 +403,7 @@ class Engine:
         with self._client.lock:
             core, version = self._core_without_workers("update_params"), self.weight_version + 1
             if adapter is None:
-                weights = checked(core.model_runner.config.device.model, params)
+                weights = weight_update.checked(core.model_runner.config.device.model, params)
                 self._client.finish_requests()
                 with self._client.atomic_step():
                     core.update_weights(weights, version)
@@ -479,16 +464,16 @@ class Engine:
         progress: bool | None,
     ) -> list[Completion]:
         listed = as_list("prompts", items)
-        each = one_each("SamplingParams", params, listed)
-        adapters, read = one_each("adapters", adapter, listed), self._adapter_reader()
+        each_params = one_each("SamplingParams", params, listed)
+        adapters, read_adapter = one_each("adapters", adapter, listed), self._adapter_reader()
         salt = validators.salt(cache_salt)
 
         def prepare(i: int, item: object) -> list[Sequence]:
-            request_id, named = next(self._client.ids), read(adapters[i])
+            request_id, lora = next(self._client.ids), read_adapter(adapters[i])
             return self._sequence_builder.build(
-                render(item, named),
-                each[i],
-                named,
+                render(item, lora),
+                each_params[i],
+                lora,
                 cache_salt=salt,
                 request_id=request_id,
                 prompt_index=i,
@@ -508,8 +493,9 @@ class Engine:
 
     def _identity_of_inputs(self, adapter: LoraRequest | None) -> Identity:
         """The parts that decide which tokens and options a request stands for."""
-        chat = self._chat.identity(adapter.template if adapter else None) if self._chat else {}
-        return self._settings | chat | {"adapter": adapter and adapter.digest}
+        renderer = self._input_processor.chat
+        chat = renderer.identity(adapter.template if adapter else None) if renderer else {}
+        return self._file_identity | chat | {"adapter": adapter and adapter.digest}
 
     @functools.cached_property
     def _libraries(self) -> Identity:

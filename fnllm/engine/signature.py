@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from inspect import Parameter
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from jax.sharding import Mesh
@@ -33,13 +34,10 @@ def with_keywords_of(
     """For an `__init__` whose last parameter is `**keywords`."""
 
     def decorate(init: Init) -> Init:
-        *own, _ = inspect.signature(init).parameters.values()
-        fields = declared(options).items()  # type: ignore[arg-type]
-        more = (
-            inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=x.default)
-            for k, x in fields
-        )
-        vars(init)["__signature__"] = inspect.Signature([*own, *more])
+        *named, _ = inspect.signature(init).parameters.values()
+        for name, field in declared(options).items():  # type: ignore[arg-type]
+            named.append(Parameter(name, Parameter.KEYWORD_ONLY, default=field.default))
+        vars(init)["__signature__"] = inspect.Signature(named)
         return init
 
     return decorate

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fnllm.config import validators
+from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError, error_context
 from fnllm.fields import show
 from fnllm.identity import Identity
@@ -36,12 +37,11 @@ class _Markup(NamedTuple):
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: HfTokenizer, date: str, allow_special_tokens: bool) -> None:
-        """Without a `date`, templates read today's."""
-        self._tokenizer, self._date, self._allow = tokenizer, date, allow_special_tokens
-        self._escaper = functools.lru_cache(8)(
-            functools.partial(special_tokens.Escaper, tokenizer.backend_tokenizer)
-        )
+    def __init__(self, tokenizer: HfTokenizer, options: EngineOptions) -> None:
+        self._tokenizer, self._date = tokenizer, options.chat_template_date
+        self._allow = options.allow_special_tokens_in_messages
+        make_escaper = functools.partial(special_tokens.Escaper, tokenizer.backend_tokenizer)
+        self._escaper = functools.lru_cache(8)(make_escaper)
         self._markups: dict[str, _Markup] = {}  # By the template's digest.
 
     def identity(self, of_adapter: ChatTemplate | None) -> Identity:
@@ -53,10 +53,10 @@ class ChatRenderer:
         }
 
     def render(
-        self, messages: Sequence[Message], tools: Any, given: Any, of_adapter: ChatTemplate | None
+        self, messages: Sequence[Message], tools: Any, kwargs: Any, of_adapter: ChatTemplate | None
     ) -> Rendered:
         with error_context("chat_template_kwargs"):
-            keywords, template = {**(given or {})}, self._template(of_adapter)
+            keywords, template = {**(kwargs or {})}, self._template(of_adapter)
         date = validators.date(DATE, keywords.pop(DATE, None) or self._today())
         if other := keywords.pop("chat_template", None):
             named = template.chat_template if isinstance(template.chat_template, Mapping) else {}
@@ -64,16 +64,12 @@ class ChatRenderer:
                 forms = f"a template, or the name of one of the checkpoint's, {list(named)}"
                 raise InputError(f"chat_template must be {forms}, not {show(other)}")
             template = template.overridden_by(ChatTemplate(named.get(other, other), {}))
-        escaper = None
+        escaper, continues = None, bool(keywords.get("continue_final_message"))
         if not self._allow and isinstance(messages, list | tuple):
             markup = self._markup(template)
             escaper = self._escaper(markup.for_tools)
             names = [_names_for(x, markup) for x in messages]
-            if (
-                names
-                and keywords.get("continue_final_message")
-                and names[-1] is markup.for_assistants
-            ):
+            if continues and names and names[-1] is markup.for_assistants:
                 names[-1] = frozenset()  # The caller wrote it.
             messages = list(map(escaper.escape, messages, names))
             tools = escaper.escape(tools, markup.for_users)
@@ -83,12 +79,8 @@ class ChatRenderer:
         text = template.render(self._tokenizer, messages, tools, keywords, date)
         if of_adapter:
             self._check_token_ids(of_adapter, text)
-        return Rendered(
-            text,
-            escaper if special_tokens.has_placeholders(text) else None,
-            continues=bool(keywords.get("continue_final_message")),
-            date=date if template.reads_date else None,
-        )
+        escaper = escaper if special_tokens.has_placeholders(text) else None
+        return Rendered(text, escaper, continues, date if template.reads_date else None)
 
     def _template(self, of_adapter: ChatTemplate | None) -> ChatTemplate:
         """It is read anew, since users assign to `engine.tokenizer.chat_template`."""
@@ -114,12 +106,10 @@ class ChatRenderer:
         if markup := self._markups.get(template.digest):
             return markup
         added, rendered = self._tokenizer.added_tokens_decoder.values(), []
+        closed, date = {"add_generation_prompt": False}, self._today()
         for messages in _PROBES:
             with contextlib.suppress(InputError):  # Not every template takes every role.
-                closed = {"add_generation_prompt": False}
-                rendered += [
-                    template.render(self._tokenizer, messages, None, closed, self._today())
-                ]
+                rendered.append(template.render(self._tokenizer, messages, None, closed, date))
         special = {x.content for x in added if x.special}
         names = special | {x.content for x in added if not x.content.isspace()}
         of_turns = {x for x in names if not rendered or any(x in text for text in rendered)}

@@ -23,6 +23,7 @@ Message = Mapping[str, Any]
 HfTokenizer = Any  # A `transformers.PreTrainedTokenizerFast`. transformers is imported late.
 
 DATE = "chat_template_date"
+_JSON_FILES = "tokenizer.json", "tokenizer_config.json"
 _ROLES = "system", "user", "assistant", "tool"
 _FUNCTIONS = "raise_exception", "strftime_now"  # Those that transformers gives a template.
 SWITCHES = "add_generation_prompt", "continue_final_message"
@@ -57,8 +58,8 @@ class ChatTemplate:
 
     @property
     def sources(self) -> list[str]:
-        own = self.chat_template or {}
-        return [own] if isinstance(own, str) else list(own.values())
+        template = self.chat_template or {}
+        return [template] if isinstance(template, str) else list(template.values())
 
     @property
     def reads_date(self) -> bool:
@@ -81,11 +82,8 @@ class ChatTemplate:
         """`keywords` are the template's variables, and transformers' two switches."""
         source = self._choose(tools)
         _check_conversation(messages, source)
-        known = set().union(*(_inputs(x).variables for x in self.sources)) - {
-            "messages",
-            "tools",
-            *_FUNCTIONS,
-        }
+        known = set().union(*(_inputs(x).variables for x in self.sources))
+        known -= {"messages", "tools", *_FUNCTIONS}
         for name in keywords.keys() - {*known, *SWITCHES}:
             takes = ", ".join(sorted(known - {*self.special_tokens, *SWITCHES}))
             raise InputError(
@@ -106,23 +104,20 @@ class ChatTemplate:
                 )
 
         text = apply(messages)
+        ignored = "but this checkpoint's chat template ignores them"
         if _ignores_calls(apply, messages, text):
-            raise InputError(
-                "messages have tool_calls, but this checkpoint's chat template ignores them"
-            )
+            raise InputError(f"messages have tool_calls, {ignored}")
         if tools and text == apply(messages, None):
-            raise IgnoredToolsError(
-                "tools were given, but this checkpoint's chat template ignores them"
-            )
+            raise IgnoredToolsError(f"tools were given, {ignored}")
         return text
 
     def _choose(self, tools: Any) -> str:
-        own = self.chat_template
-        if isinstance(own, Mapping):
-            own = (tools is not None and own.get("tool_use")) or own.get("default")
-        if not own:
+        template = self.chat_template
+        if isinstance(template, Mapping):
+            template = (tools is not None and template.get("tool_use")) or template.get("default")
+        if not template:
             raise InputError("this checkpoint has no chat template; give it a plain prompt")
-        return own
+        return template
 
 
 def of_tokenizer(tokenizer: HfTokenizer) -> ChatTemplate:
@@ -133,26 +128,22 @@ def of_tokenizer(tokenizer: HfTokenizer) -> ChatTemplate:
 def of_adapter(folder: Path) -> ChatTemplate | None:
     """What a trainer saved beside an adapter. Its whole tokenizer would take a second to load."""
     with error_context(f"cannot read the chat template in {folder}"):
-        files = {
-            x: (folder / x).read_text("utf-8-sig") for x in hub.settings_in(folder) if _is_text(x)
-        }
+        names = [x for x in hub.settings_in(folder) if x.endswith(".jinja") or x in _JSON_FILES]
+        files = {name: (folder / name).read_text("utf-8-sig") for name in names}
         settings = json.loads(files.get("tokenizer_config.json", "{}"))
-        own = settings.get("chat_template")
-        own = {x["name"]: x["template"] for x in own} if isinstance(own, list) else own
+        template = settings.get("chat_template")
+        if isinstance(template, list):
+            template = {x["name"]: x["template"] for x in template}
         jinja = {Path(k).stem: x for k, x in files.items() if k.endswith(".jinja")}
         if "chat_template" in jinja:
             jinja["default"] = jinja.pop("chat_template")
-        own = jinja["default"] if jinja.keys() == {"default"} else jinja or own
+        template = jinja["default"] if jinja.keys() == {"default"} else jinja or template
         named = {k: x for k, x in settings.items() if k.endswith("_token")}
         named = {k: x["content"] if isinstance(x, dict) else x for k, x in named.items()}
         named = {k: x for k, x in named.items() if isinstance(x, str)}
         added = json.loads(files.get("tokenizer.json", "{}")).get("added_tokens", [])
         token_ids = {x["content"]: x["id"] for x in added}
-    return ChatTemplate(own, named, token_ids) if own or named else None
-
-
-def _is_text(file: str) -> bool:
-    return file.endswith(".jinja") or file in ("tokenizer.json", "tokenizer_config.json")
+    return ChatTemplate(template, named, token_ids) if template or named else None
 
 
 @functools.lru_cache(64)

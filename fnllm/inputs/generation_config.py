@@ -34,8 +34,8 @@ def read(
     sources = stated, config, config.get("text_config") or {}
     eos: Any = next((x["eos_token_id"] for x in sources if x.get("eos_token_id") is not None), [])
     eos = eos if isinstance(eos, list) else [eos]
-    own = getattr(tokenizer, "eos_token_id", None)
-    eos = [*eos, own] if own in range(vocab_size) and own not in eos else eos
+    eos_id = getattr(tokenizer, "eos_token_id", None)
+    eos = [*eos, eos_id] if eos_id in range(vocab_size) and eos_id not in eos else eos
     eos = request.eos_ids("the checkpoint's eos_token_id", eos, vocab_size)
     if not sampling:
         return {}, eos

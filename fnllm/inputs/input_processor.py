@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError, error_context
 from fnllm.inputs.chat_renderer import ChatRenderer
 from fnllm.inputs.chat_template import HfTokenizer
@@ -45,10 +46,11 @@ def load_tokenizer(folder: Path) -> HfTokenizer:
 
 class InputProcessor:
     def __init__(
-        self, tokenizer: HfTokenizer, chat: ChatRenderer | None, model: Model, max_model_len: int
+        self, tokenizer: HfTokenizer, model: Model, options: EngineOptions, max_model_len: int
     ) -> None:
         self.tokenizer, self.vocab_size, self.limit = tokenizer, model.vocab_size, max_model_len
-        self.chat, self.decoder_start = chat, [model.decoder_start] if model.encoder else []
+        self.decoder_start = [model.decoder_start] if model.encoder else []
+        self.chat = None if tokenizer is None else ChatRenderer(tokenizer, options)
 
     def encode(self, prompt: Any, *, to_extend: bool = True) -> list[int]:
         if isinstance(prompt, str):

@@ -75,17 +75,11 @@ class LoraRegistry:
         if not isinstance(name, str) or not name:
             raise InputError(f"adapter must be a name, not {show(name)}")
         require_values(tree)
-        given, dtype = (
-            jax.device_get(lora_params.updates(self._config.model, tree)),
-            self._config.dtype,
-        )
-        updates = {
-            matrix: LoraUpdate._make(
-                peft.rounded(f"the update of {matrix}", x, dtype) for x in halves
-            )
-            for matrix, halves in given.items()
-        }
-        self._from_memory[name] = self._named(name, lora_slots.identified(updates), version)
+        model, dtype, updates = self._config.model, self._config.dtype, {}
+        for matrix, halves in jax.device_get(lora_params.updates(model, tree)).items():
+            rounded = (peft.rounded(f"the update of {matrix}", half, dtype) for half in halves)
+            updates[matrix] = LoraUpdate._make(rounded)
+        self._from_memory[name] = self._register(name, lora_slots.identified(updates), version)
 
     def get(self, name: hub.ModelName | LoraRequest) -> LoraRequest:
         self._require_slots()
@@ -106,13 +100,13 @@ class LoraRegistry:
             return self._read(os.fspath(name), folder, tuple(file_stats.of_adapter(folder).items()))
 
         weights, template = file_stats.read_unchanged(folder, file_stats.of_adapter, read)
-        return dataclasses.replace(self._named(os.fspath(name), weights), template=template)
+        return dataclasses.replace(self._register(os.fspath(name), weights), template=template)
 
     def _require_slots(self) -> None:
         if not self._config.adapter_slots:
             raise InputError("an adapter needs slots: set max_loras")
 
-    def _named(self, name: str, weights: Adapter, version: int = 0) -> LoraRequest:
+    def _register(self, name: str, weights: Adapter, version: int = 0) -> LoraRequest:
         if weights.rank > (most := self._config.adapter_rank):
             raise InputError(f"adapter {name} has rank {weights.rank}, but max_lora_rank is {most}")
         with self._lock:

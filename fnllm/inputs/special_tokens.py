@@ -16,16 +16,14 @@ from typing import Any
 
 import tokenizers
 
-from fnllm.inputs.chat_template import HfTokenizer
-
 # No message can hold it. Digits come through a template's filters unchanged.
 _NONCE = str(secrets.randbits(128))
 _PLACEHOLDER = re.compile(_NONCE + r"(\d{8})")
 
 
 class Escaper:
-    def __init__(self, tokenizer: HfTokenizer, markup: frozenset[str]) -> None:
-        """Takes a `tokenizers.Tokenizer`. `markup` names the added tokens that may be escaped."""
+    def __init__(self, tokenizer: tokenizers.Tokenizer, markup: frozenset[str]) -> None:
+        """`markup` names the added tokens that may be escaped."""
         self._tokenizer, self._markup = tokenizer, markup
 
     def escape(self, value: Any, names: frozenset[str]) -> Any:
@@ -39,7 +37,7 @@ class Escaper:
         return value
 
     def unescape(self, text: str) -> str:
-        return _PLACEHOLDER.sub(lambda x: self._tokenizer.id_to_token(int(x[1])), text)
+        return _PLACEHOLDER.sub(lambda x: self._tokenizer.id_to_token(int(x[1])) or "", text)
 
     def encode(self, text: str) -> list[int]:
         """The token ids of a template's output that has placeholders."""
@@ -53,9 +51,9 @@ class Escaper:
 
     @functools.cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[Any, list[int]]]:
-        """That tokenizer, and what its ids stand for where they are not the model's."""
+        """The tokenizer of aliases, and what its ids stand for where they are not the model's."""
         source, model = self._tokenizer, self._tokenizer.model
-        aliased, translation = tokenizers.Tokenizer(model), {}
+        aliased, translation = tokenizers.Tokenizer(model), dict[Any, list[int]]()
         aliased.normalizer, aliased.pre_tokenizer = source.normalizer, source.pre_tokenizer
         added, unknown = source.get_added_tokens_decoder(), _unknown_ids(model)
         for id, token in added.items():
@@ -65,9 +63,8 @@ class Escaper:
                     translation[id] = [x.id for letter in piece for x in model.tokenize(letter)]
                 token.content = _alias(token.content)
         aliased.add_tokens(list(added.values()))
-        return aliased, translation | {
-            aliased.token_to_id(x.content): [i] for i, x in added.items()
-        }
+        translation |= {aliased.token_to_id(token.content): [id] for id, token in added.items()}
+        return aliased, translation
 
 
 def has_placeholders(text: str) -> bool:

@@ -72,7 +72,7 @@ class IncrementalDetokenizer:
         The text never shows special tokens, but a stop string that names one of `specials` sees
         those. With stop strings, tokens must come one at a time.
         """
-        self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
+        self._tokenizer = tokenizer
         self._specials, self._include_stop = specials or {}, include_stop
         naming = [x for x in stops if any(name in x for name in self._specials.values())]
         others = [x for x in stops if x not in naming]
@@ -98,9 +98,9 @@ class IncrementalDetokenizer:
 
         ends = (x.safe_end(self._settled, len(self.text)) for x in self._searches)
         end = len(whole) if last else min(ends, default=len(self._settled))
-        found = [match for search in self._searches for match in search.find(visible)]
-        if may_stop and found:
-            stop_end, start, self.stopped_by = min(found)
+        matches = [match for search in self._searches for match in search.find(visible)]
+        if may_stop and matches:
+            stop_end, start, self.stopped_by = min(matches)
             end = stop_end if self._include_stop else start
         self.text += whole[len(self.text) : end]
 

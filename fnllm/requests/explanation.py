@@ -84,9 +84,8 @@ class Explanation:
 
     def __str__(self) -> str:
         sizes = f"{self.prompt_tokens} tokens in, {self.output_tokens} out"
-        lines = [
-            f"{self.request_id!r}{f'[{self.index}]' * bool(self.index)}: {sizes}; {self.outcome}"
-        ]
+        choice = f"[{self.index}]" if self.index else ""
+        lines = [f"{self.request_id!r}{choice}: {sizes}; {self.outcome}"]
         lines += [f"{_when(x)} ({x.seconds:.3f} s): {x}" for x in self.spans]
         if self.first_token is not None:
             lines.append(f"first token after {self.first_token - self.submitted:.3f} s")
@@ -119,8 +118,8 @@ class RequestTimeline:
         self._most_spans = most_spans
         self._submitted, self._spans = time, [Span(reason=NO_ROW, step=step, time=time)]
         self._counts: collections.Counter[str] = collections.Counter()
-        self._had = 0  # Computed, when it was last preempted.
-        self._coming = 0  # Pages in transfer.
+        self._preempted_at = 0  # The tokens that it had computed by then.
+        self._pages_in_transfer = 0
         self._end: tuple[int, float, str] | None = None
         self.first_token: float | None = None
         self.output_tokens = 0
@@ -130,18 +129,17 @@ class RequestTimeline:
             self.first_token = time
         self.output_tokens = output_tokens
 
-    def decide(self, step: int, time: float, said: Mapping[str, int]) -> None:
+    def decide(self, step: int, time: float, decision: Mapping[str, int]) -> None:
         if self._end and step >= self._end[0]:
             return  # A prefill worker's request keeps its row after its end.
-        reason, last = Reason(said["reason"]), self._spans[-1]
-        self._count(reason, said)
-        span = Span(reason=RUNNING, step=step, time=time)
-        if reason == Reason.IN_TRANSFER:
-            span = dataclasses.replace(span, reason=reason.name.lower())
-        elif reason not in _RUNS:
-            names = {"reason": reason.name.lower(), "ledger": Ledger(said["ledger"]).name.lower()}
-            figures = {name: said[name] for name in ("pool", "need", "free")}
-            span = dataclasses.replace(span, **names, **figures)  # type: ignore[arg-type]
+        reason, last = Reason(decision["reason"]), self._spans[-1]
+        self._count(reason, decision)
+        name = RUNNING if reason in _RUNS else reason.name.lower()
+        span = Span(reason=name, step=step, time=time)
+        if name != RUNNING and reason != Reason.IN_TRANSFER:
+            ledger = Ledger(decision["ledger"]).name.lower()
+            pool, need, free = decision["pool"], decision["need"], decision["free"]
+            span = dataclasses.replace(span, ledger=ledger, pool=pool, need=need, free=free)
         if (span.reason, span.ledger) != (last.reason, last.ledger):
             self._add(span)
 
@@ -176,22 +174,24 @@ class RequestTimeline:
             i = self._most_spans // 2
             spans[i : i + 2] = [Span(reason=OMITTED, step=spans[i].step, time=spans[i].time)]
 
-    def _count(self, reason: Reason, said: Mapping[str, int]) -> None:
+    def _count(self, reason: Reason, decision: Mapping[str, int]) -> None:
         if reason in (Reason.PREEMPTED, Reason.SUSPENDED):
-            self._had = said["position"] or self._had
+            self._preempted_at = decision["position"] or self._preempted_at
             self._counts.update(preemptions=1)
         elif reason == Reason.IN_TRANSFER:
-            self._coming = said["fetched"]
+            self._pages_in_transfer = decision["fetched"]
         elif reason in (Reason.RECEIVED, Reason.STALLED):
-            self._counts["fetched"] = self._coming
+            self._counts["fetched"] = self._pages_in_transfer
         elif reason == Reason.STARTED:
-            matched, allowed, reused = said["matched"], said["allowed"], said["reused"]
-            if "reused" not in self._counts and not self._had:
+            matched, allowed, reused = decision["matched"], decision["allowed"], decision["reused"]
+            if "reused" not in self._counts and not self._preempted_at:
                 self._counts.update(matched=matched, reused=reused)
                 self._counts.update(lost_to_pages=max(matched - allowed, 0))
                 self._counts.update(lost_to_snapshots=allowed - reused)
-            self._counts.update(restored=said["restored"], recomputed=max(self._had - reused, 0))
-            self._had = 0
+            self._counts.update(
+                restored=decision["restored"], recomputed=max(self._preempted_at - reused, 0)
+            )
+            self._preempted_at = 0
 
 
 def _when(span: Span) -> str:

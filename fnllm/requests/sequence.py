@@ -62,9 +62,8 @@ class Sequence:
     timeline: RequestTimeline = dataclasses.field(init=False)
     row: int | None = None
     cached_tokens: int | None = None
-    transfer_error: str = (
-        "its pages were not taken within transfer_timeout"  # If its transfer fails.
-    )
+    # What is reported if its transfer fails.
+    transfer_error: str = "its pages were not taken within transfer_timeout"
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
@@ -95,20 +94,11 @@ class Sequence:
         return self.prompt + given if given else self.prompt
 
     def token_masker(self) -> TokenMasker:
-        """A new one, at the end of the given output."""
-        token_masker = TokenMasker(
-            self.grammar, self.params.stop_token_ids, self.bad_words, self.prompt
-        )
+        """A new masker, at the end of the given output."""
+        masker = TokenMasker(self.grammar, self.params.stop_token_ids, self.bad_words, self.prompt)
         if not self.given_finish:
-            token_masker.advance(self.given_output, self.token_ids[: self.given_output])
-        return token_masker
-
-    def digest_fields(self) -> tuple[Any, ...]:
-        """All that was asked for."""
-        adapter, rank = self.adapter and self.adapter.digest, (self.priority, self.deadline)
-        tokens = self.start_tokens, self.given_output, self.source
-        reuse = self.cache_salt, self.whole_pages
-        return *tokens, self.params, self.limit, reuse, adapter, rank
+            masker.advance(self.given_output, self.token_ids[: self.given_output])
+        return masker
 
     def arrival(self, row: int) -> Arrival:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
@@ -120,17 +110,17 @@ class Sequence:
     def fail(self, error: str) -> list[Update]:
         return self.append(StepOutput([], [], [], Finish.ERROR, error))
 
-    def add_scores(self, scores: TokenLogprobs, own: slice) -> None:
-        """Those of the top tokens replace any that a preemption left behind."""
+    def add_scores(self, scores: TokenLogprobs, span: slice) -> None:
+        """The top tokens' scores replace any that a preemption left behind."""
         if self.streamed:
-            tops = top_tokens(scores.top_ids[own], scores.top_logprobs[own], self.params.logprobs)
+            tops = top_tokens(scores.top_ids[span], scores.top_logprobs[span], self.params.logprobs)
             self.top_scores[len(self.scores) :] = tops
-        self.scores += scores.logprob[own].tolist()
+        self.scores += scores.logprob[span].tolist()
 
-    def score_given_output(self, scores: TokenLogprobs, own: slice, position: int) -> None:
-        """`own` are the scores of the tokens that follow those from `position` on."""
-        shift = position + 1 - len(self.prompt) - own.start  # From a score to its output token.
-        start, stop = max(own.start, -shift), min(own.stop, self.given_output - shift)
+    def score_given_output(self, scores: TokenLogprobs, span: slice, position: int) -> None:
+        """`span` has the scores of the tokens that follow those from `position` on."""
+        shift = position + 1 - len(self.prompt) - span.start  # From a score to its output token.
+        start, stop = max(span.start, -shift), min(span.stop, self.given_output - shift)
         if start < stop and self.params.logprobs_mode == "raw_logprobs":
             rated, given = slice(start, stop), slice(start + shift, stop + shift)
             self.logprobs[given] = scores.logprob[rated].tolist()

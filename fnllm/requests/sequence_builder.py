@@ -23,7 +23,6 @@ from fnllm.structured_output.token_masker import TokenMasker
 @dataclasses.dataclass
 class SequenceBuilder:
     prompts: InputProcessor
-    grammars: GrammarCompiler
     defaults: Mapping[str, Any]
     eos_ids: tuple[int, ...]
     seeds: random.Random
@@ -31,7 +30,9 @@ class SequenceBuilder:
     recomputes: bool
 
     def __post_init__(self) -> None:
-        self._decoder: Any = getattr(self.prompts.tokenizer, "backend_tokenizer", None)
+        tokenizer = self.prompts.tokenizer
+        self.grammars = GrammarCompiler(tokenizer, self.prompts.vocab_size, self.eos_ids)
+        self._decoder: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._lead = prefix_tokens(self._decoder) if self._decoder else []
 
     def build(
@@ -44,7 +45,7 @@ class SequenceBuilder:
     ) -> list[Sequence]:
         """`fields` are those of `Sequence` that the choices share."""
         prompts, (source, ids) = self.prompts, self.prompts.split(prompt.token_ids)
-        p: Any = self._settle(SamplingParams() if params is None else params, len(ids), adapter)
+        p: Any = self._resolve(SamplingParams() if params is None else params, len(ids), adapter)
         seed = self.seeds.getrandbits(53) if p.seed is None else p.seed
         grammar = self.grammars.get(p.structured_outputs) if p.structured_outputs else None
         masks = p.bad_words_ids and bad_words.masks_for(p.bad_words_ids, prompts.vocab_size)
@@ -69,66 +70,68 @@ class SequenceBuilder:
             )
             for index in range(p.n)
         ]
-        if output_token_ids is not None and (given := self._output(output_token_ids, p.max_tokens)):
-            finish = self._check_output(choices[0], given)
+        if output := self._output_ids(output_token_ids, p.max_tokens):
+            finish = self._check_output(choices[0], output)
             for choice in choices:
-                _start_from(choice, given, finish)
+                _start_from(choice, output, finish)
         return choices
 
-    def _settle(
+    def _resolve(
         self, params: SamplingParams, length: int, adapter: LoraRequest | None
     ) -> SamplingParams:
-        prompts = self.prompts
-        p = request.resolve(params, self.defaults, prompts.vocab_size, prompts.limit - length)
+        prompts, room = self.prompts, self.prompts.limit - length
+        resolved = request.resolve(params, self.defaults, prompts.vocab_size, room)
         # Special tokens never show in the text, so a stop string that names one stands for its id.
-        stops = [*p.stop_token_ids, *prompts.special_ids(p.stop)]
-        if adapter and adapter.template and self._decoder and not p.ignore_eos:
+        stops = [*resolved.stop_token_ids, *prompts.special_ids(resolved.stop)]
+        if adapter and adapter.template and self._decoder and not resolved.ignore_eos:
             eos = adapter.template.special_tokens.get("eos_token", "")
             stops += [x for x in prompts.special_ids([eos]) if x not in self.eos_ids]
-        return dataclasses.replace(p, stop_token_ids=tuple(dict.fromkeys(stops)))
+        return dataclasses.replace(resolved, stop_token_ids=tuple(dict.fromkeys(stops)))
 
-    def _output(self, ids: Any, max_tokens: int) -> list[int]:
-        if hasattr(ids, "__len__") and not isinstance(ids, str):
+    def _output_ids(self, ids: Any, max_tokens: int) -> list[int]:
+        if ids is None:
+            return []
+        if isinstance(ids, str):
+            raise InputError("output_token_ids must be a list of token ids, not text")
+        if hasattr(ids, "__len__"):
             if len(ids) > max_tokens:
                 limit = f"max_tokens, or what max_model_len leaves, is {max_tokens}"
                 raise InputError(f"output_token_ids has {len(ids)} tokens, but {limit}")
             if not len(ids):
                 return []
-        elif isinstance(ids, str):
-            raise InputError("output_token_ids must be a list of token ids, not text")
         return request.token_ids("output_token_ids", ids, self.prompts.vocab_size, max_tokens)
 
-    def _check_output(self, choice: Sequence, given: list[int]) -> Finish:
+    def _check_output(self, choice: Sequence, output: list[int]) -> Finish:
         """Refuses tokens that the request could not have gone on from. Says if they end it."""
-        p = choice.params
-        stops = {*p.stop_token_ids, *(() if p.ignore_eos else self.eos_ids)}
-        if early := [i for i, x in enumerate(given[:-1]) if x in stops]:
+        params = choice.params
+        stops = {*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)}
+        if early := [i for i, x in enumerate(output[:-1]) if x in stops]:
             raise InputError(f"output_token_ids goes on after the stop token at index {early[0]}")
         if choice.grammar:
-            token_masker = TokenMasker(choice.grammar, p.stop_token_ids)
-            for i, token in enumerate(given):
+            token_masker = TokenMasker(choice.grammar, params.stop_token_ids)
+            for i, token in enumerate(output):
                 if not token_masker.allows(token):
                     raise InputError(f"output_token_ids leaves structured_outputs at index {i}")
                 token_masker.advance(i + 1, [token])
-        if given[-1] in stops:
+        if output[-1] in stops:
             return Finish.STOP
-        return Finish.LENGTH if len(given) == p.max_tokens else Finish.NOT_YET
+        return Finish.LENGTH if len(output) == params.max_tokens else Finish.NOT_YET
 
 
-def _start_from(choice: Sequence, given: list[int], finish: Finish) -> None:
+def _start_from(choice: Sequence, output: list[int], finish: Finish) -> None:
     """Its updates will have only what an earlier stream of these tokens had not shown."""
-    text, p = choice.text, choice.params
+    text, params = choice.text, choice.params
     if text:
         # The text of an output's last token is read with its finish.
-        for i, token in enumerate(given[:-1] if finish else given):
+        for i, token in enumerate(output[:-1] if finish else output):
             choice.token_ids.append(token)
-            text.advance(choice.token_ids, may_stop=i >= p.min_tokens, last=False)
-            if text.stopped_by and i + 1 < len(given):
+            text.advance(choice.token_ids, may_stop=i >= params.min_tokens, last=False)
+            if text.stopped_by and i + 1 < len(output):
                 raise InputError(f"output_token_ids goes on after the stop at index {i}")
         finish = Finish.STOP if text.stopped_by else finish
         choice.shown = len(text.text)
-    choice.token_ids, choice.given_output, choice.reported = list(given), len(given), len(given)
-    choice.logprobs, choice.top_logprobs = [math.nan] * len(given), [{} for _ in given]
+    choice.token_ids, choice.given_output, choice.reported = list(output), len(output), len(output)
+    choice.logprobs, choice.top_logprobs = [math.nan] * len(output), [{} for _ in output]
     choice.route, choice.given_finish = Route.LOCAL, finish  # A prefill worker gives no scores.
     if finish:
         choice.limit = choice.start_length

@@ -45,8 +45,8 @@ class Executable:
         if isinstance(place, jax.sharding.Mesh):
             self._jitted = jax.jit(mesh.shard_map(place, fn), donate_argnums=donate)
         else:
-            there = jax.sharding.make_single_device_sharding(place)
-            self._jitted = jax.jit(fn, donate_argnums=donate, out_shardings=there)
+            sharding = jax.sharding.make_single_device_sharding(place)
+            self._jitted = jax.jit(fn, donate_argnums=donate, out_shardings=sharding)
         self._args = mesh.with_shardings(place, args)
         self._options = dict(options)
         self._compiled: jax.stages.Compiled | None = None
@@ -70,7 +70,7 @@ class Executable:
 
     @property
     def kernels(self) -> int:
-        """About how many XLA has made of it so far. Memory and memory maps grow with this."""
+        """About how many kernels XLA has made so far. Memory and memory maps grow with this."""
         if self._compiled is not None and not self._kernels:
             modules = self._compiled.runtime_executable().hlo_modules()  # type: ignore[union-attr]
             self._kernels = sum(len(x.computations()) for x in modules)
@@ -78,27 +78,27 @@ class Executable:
 
 
 class ExecutableFactory:
-    """Makes the programs of one set, and adds up their kernels."""
+    """Makes the executables of one set, and adds up their kernels."""
 
     def __init__(self, place: mesh.Place, options: CompilerOptions) -> None:
         self._place, self._options = place, options
-        self._made: list[weakref.ref[Executable]] = []
+        self._executables: list[weakref.ref[Executable]] = []
 
     def __call__(
         self, fn: Callable[..., PyTree], *args: PyTree, donate: int | tuple[int, ...] = ()
     ) -> Executable:
-        program = Executable(self._place, self._options, fn, *args, donate=donate)
-        self._made.append(weakref.ref(program))
-        return program
+        executable = Executable(self._place, self._options, fn, *args, donate=donate)
+        self._executables.append(weakref.ref(executable))
+        return executable
 
     @property
     def kernels(self) -> int:
-        return sum(program.kernels for ref in self._made if (program := ref()))
+        return sum(executable.kernels for ref in self._executables if (executable := ref()))
 
 
-def compile_all(programs: Iterable[Compilable], threads: int | None = None) -> None:
+def compile_all(executables: Iterable[Compilable], threads: int | None = None) -> None:
     with concurrent.futures.ThreadPoolExecutor(threads or os.cpu_count()) as pool:
-        list(pool.map(lambda program: program.compile(), programs))
+        list(pool.map(lambda executable: executable.compile(), executables))
     # glibc would keep the hundreds of MiB that the compiler's threads have freed.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)

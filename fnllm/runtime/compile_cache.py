@@ -28,7 +28,12 @@ class AtomicCache(LRUCache):
     def get(self, key: str) -> bytes | None:
         """A damaged entry is a miss, after which JAX compiles the program and calls `put`."""
         value = super().get(key)
-        return value if value and _is_whole(value) else None
+        # Each of the three compressors that JAX may use has an error of its own.
+        with contextlib.suppress(Exception):
+            if value:
+                compilation_cache.decompress_executable(value)
+                return value
+        return None
 
     def put(self, key: str, value: bytes) -> None:
         if not self.eviction_enabled:
@@ -49,11 +54,3 @@ class AtomicCache(LRUCache):
             with contextlib.suppress(OSError):
                 partial.unlink()
             raise
-
-
-def _is_whole(value: bytes) -> bool:
-    try:
-        compilation_cache.decompress_executable(value)
-    except Exception:  # Each of the three compressors that JAX may use has an error of its own.
-        return False
-    return True

@@ -30,9 +30,9 @@ class CpuOffloader:
     Both sizes are for each device.
     """
 
-    def __init__(self, programs: ModelExecutables, buffer_bytes: int, pinned_bytes: int) -> None:
-        self._programs = programs
-        self._device = programs.page(0).sharding
+    def __init__(self, executables: ModelExecutables, buffer_bytes: int, pinned_bytes: int) -> None:
+        self._executables = executables
+        self._device = executables.page(0).sharding
         self._room = self._device.num_devices * buffer_bytes // 2
         self._host = self._device.with_memory_kind("pinned_host") if pinned_bytes else self._device
         self._pages: dict[tuple[int, int], jax.Array] = {}
@@ -48,9 +48,9 @@ class CpuOffloader:
     def store(self, arena: Arena, copies: Copies) -> None:
         self.pin()
         for pool, sheets, numbers in self._groups(copies):
-            most = self._programs.copies_at_once[pool]
-            self._await_room(most * self._programs.page(pool).size * arena.dtype.itemsize)
-            pages = self._programs.read_pages(arena, pool, sheets)
+            most = self._executables.copies_at_once[pool]
+            self._await_room(most * self._executables.page(pool).size * arena.dtype.itemsize)
+            pages = self._executables.read_pages(arena, pool, sheets)
             keys = [(pool, number) for number in numbers.tolist()]
             for key in keys:  # First, so that the new pages take the old ones' memory.
                 self._pages.pop(key, None)
@@ -74,24 +74,20 @@ class CpuOffloader:
         """Empties `loads` as it goes, which frees the buffer for the rest."""
         while loads:
             pool, sheets, pages = loads.pop(0)
-            arena = self._programs.write_pages(arena, pool, sheets, self._fetch(pages))
+            arena = self._executables.write_pages(arena, pool, sheets, self._fetch(pages))
         return arena
 
     def _fetch(self, pages: list[jax.Array]) -> list[jax.Array]:
-        return (
-            pages
-            if pages[0].sharding.memory_kind == self._device.memory_kind
-            else jax.device_put(pages, self._device)
-        )
+        is_on_device = pages[0].sharding.memory_kind == self._device.memory_kind
+        return pages if is_on_device else jax.device_put(pages, self._device)
 
     def _await_room(self, size: int) -> None:
         while self._leaving and size + sum(nbytes for _, nbytes in self._leaving) > self._room:
             self._leaving.popleft()[0].block_until_ready()
 
     def _groups(self, copies: Copies) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        for pool, (size, *columns) in enumerate(
-            zip(self._programs.copies_at_once, *copies, strict=True)
-        ):
+        pools = zip(self._executables.copies_at_once, *copies, strict=True)
+        for pool, (size, *columns) in enumerate(pools):
             source, destination = np.stack(columns)[:, columns[0] != OUT_OF_RANGE]
             for start in range(0, len(source), size):
                 yield pool, source[start : start + size], destination[start : start + size]

@@ -1,4 +1,4 @@
-"""Keeps recently used sets of programs in memory, for later engines of the same sizes."""
+"""Keeps recently used sets of executables in memory, for later engines of the same sizes."""
 
 import collections
 import gc
@@ -35,17 +35,11 @@ class ExecutableCache(Generic[_Set]):
 
     def __call__(self, *args: Hashable) -> _Set:
         with _lock:
-            found, self._latest = self._alive.get(args), args
-            _evict()  # On a hit too, since a set grows as its programs are first used.
-            self._alive[args] = _recent[self, args] = found = found or self._make(*args)
+            cached, self._latest = self._alive.get(args), args
+            _evict()  # On a hit too, since a set grows as its executables are first used.
+            self._alive[args] = _recent[self, args] = cached = cached or self._make(*args)
             _recent.move_to_end((self, args))
-            return found
-
-    def cache_clear(self) -> None:
-        with _lock:
-            for args in list(self._alive):
-                _recent.pop((self, args), None)
-            self._alive.clear()
+            return cached
 
 
 def _evict() -> None:

@@ -41,7 +41,7 @@ _NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class ModelExecutables:
-    """Those in dicts are by their padded sizes, and then by whether every row is simply greedy."""
+    """The dicts are keyed by padded sizes, and then by whether every row is simply greedy."""
 
     def __init__(self, config: Config) -> None:
         sizes, static, batch = config.scheduler, config.device, packed_batch(config.scheduler)
@@ -52,11 +52,12 @@ class ModelExecutables:
         )
         weights |= {"draft": draft[0]} if draft else {}
         if static.adapter_slots:
-            own = static.model, static.adapter_slots, static.adapter_rank, static.dtype
-            slots = mesh.global_shapes(static.mesh, each := lora_slots.slot_shapes(*own))
-            nothing = lora_slots.Adapter("", 0, None, {})
-            blank = lora_slots.padded(nothing, static.model, static.adapter_rank, static.dtype)
-            self.no_adapters = factory(lambda: jax.tree.map(jnp.zeros_like, each))
+            model, rank, dtype = static.model, static.adapter_rank, static.dtype
+            per_device = lora_slots.slot_shapes(model, static.adapter_slots, rank, dtype)
+            slots = mesh.global_shapes(static.mesh, per_device)
+            self.pad_adapter = lambda adapter: lora_slots.padded(adapter, model, rank, dtype)
+            blank = self.pad_adapter(lora_slots.Adapter("", 0, None, {}))
+            self.no_adapters = factory(lambda: jax.tree.map(jnp.zeros_like, per_device))
             self.load_adapter = factory(lora_slots.write, slots, np.int32(0), blank, donate=0)
             weights = lora_slots.attach(weights, slots)
         ropes = device_state.rope_tables(static, sizes, rope.table_shape)
@@ -67,9 +68,8 @@ class ModelExecutables:
             return factory(functools.partial(fn, static), state, jax.eval_shape(example), donate=0)
 
         def with_weights(fn: Callable[..., PyTree], *args: PyTree, **keywords: int) -> Executable:
-            return factory(
-                functools.partial(fn, static, **keywords), weights, state, *args, donate=1
-            )
+            bound = functools.partial(fn, static, **keywords)
+            return factory(bound, weights, state, *args, donate=1)
 
         def hidden(runs: int, tokens: int) -> HiddenStates:
             states: PyTree = jax.ShapeDtypeStruct((tokens, static.model.width), static.dtype)
@@ -88,23 +88,20 @@ class ModelExecutables:
             return LayerwiseExecutable(factory, functools.partial(build_encoder, static), *args)
 
         self.forward, self.encoder = forward, encoder
-        self.add_requests = update(
-            rows.add_requests, lambda: packed_arrivals(encode(sizes, [], ()))
-        )
+        no_arrivals = encode(sizes, [], ())
+        self.add_requests = update(rows.add_requests, lambda: packed_arrivals(no_arrivals))
         self.start_rows = update(rows.start_rows, lambda: pack(plan.no_new_rows(sizes)))
         self.snapshot = update(rows.copy_pages, lambda: plan.no_copies(sizes, sizes.runs))
         self.compact = update(rows.compact, lambda: plan.no_copies(sizes, sizes.resized_pages))
         self.commit_drafts = with_weights(commit_drafts, _integers(sizes.rows))
 
         self.copies_at_once, self.read, self.write = copies_at_once(static.layout), [], []
-        for depth, sheets in zip(
-            static.layout.depths, map(_integers, self.copies_at_once), strict=True
-        ):
-            self.read.append(
-                factory(functools.partial(page_copies.read, depth), state.arena, sheets)
-            )
-            pages = self.read[-1].traced.out_info
-            self.write.append(factory(page_copies.write, state.arena, sheets, pages, donate=0))
+        for depth, count in zip(static.layout.depths, self.copies_at_once, strict=True):
+            sheets = _integers(count)
+            read = factory(functools.partial(page_copies.read, depth), state.arena, sheets)
+            write = factory(page_copies.write, state.arena, sheets, read.traced.out_info, donate=0)
+            self.read.append(read)
+            self.write.append(write)
 
         self.token_buckets = buckets(sizes.token_budget)
         self.source_buckets = buckets(sizes.max_model_len, smallest=32)
@@ -112,20 +109,18 @@ class ModelExecutables:
         self.draft_buckets = buckets(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
         runs, both = {x: min(x, sizes.runs) for x in self.token_buckets}, (True, False)
         samples = {(n, static.sampled_rows(n, tokens)) for tokens, n in runs.items()}
-        self.blank_masks = blank_masks = functools.partial(
-            masks.blank, sizes.rows, static.model.vocab_size
-        )
+        self.blank_masks = functools.partial(masks.blank, sizes.rows, static.model.vocab_size)
         self.mask_inputs = factory(lambda *args: pack(mask_inputs(static, *args)), state, batch)
         self.sample = {
-            (*n, x): with_weights(_packing(sampling.sample), hidden(*n), greedy=x)
-            for n in samples
-            for x in both
+            (*size, greedy): with_weights(_packing(sampling.sample), hidden(*size), greedy=greedy)
+            for size in samples
+            for greedy in both
         }
         self.sample_masked = {
             n: with_weights(
                 _packing(sampling.sample_masked),
                 hidden(*n),
-                jax.eval_shape(functools.partial(blank_masks, n[1])),
+                jax.eval_shape(functools.partial(self.blank_masks, n[1])),
             )
             for n in samples
         }
@@ -168,7 +163,7 @@ class ModelExecutables:
                 yield self.compact
 
     def for_prefill(self) -> list[Compilable]:
-        """Those that a prefill worker computes with."""
+        """The executables that a prefill worker computes with."""
         greedy = (x for (*_, is_greedy), x in self.sample.items() if is_greedy)
         return [*map(self.forward, self.token_buckets), *greedy]
 
@@ -192,7 +187,7 @@ class ModelExecutables:
         return self.write[pool](arena, places, self._padded(pool, new))
 
     def _padded(self, pool: int, items: list[PyTree]) -> PyTree:
-        """The last copy is made again, as often as it takes to fill a program's fixed size."""
+        """The last copy is made again, as often as it takes to fill an executable's fixed size."""
         return items + items[-1:] * (self.copies_at_once[pool] - len(items))
 
 

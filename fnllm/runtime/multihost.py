@@ -6,6 +6,7 @@ They talk through the key-value store of `jax.distributed`, which leaves the dev
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -41,11 +42,11 @@ class SingleHost:
         return fn()
 
     def note(self, *events: Any) -> None:
-        """Has `clock` check that all the processes have had the same."""
+        """Has `clock` check that all the processes have had the same events."""
 
-    def clock(self, own: int) -> int:
-        """The first process's."""
-        return own
+    def clock(self, local: int) -> int:
+        """The first process's clock."""
+        return local
 
     def fail(self, error: BaseException) -> None:
         """Spares the others their time-out, once this process has closed."""
@@ -68,15 +69,15 @@ class MultiHost(SingleHost):
         from jax._src.distributed import global_state  # JAX has no public way to the store.
 
         self._store: Any = global_state.client
-        self._processes, self._own, self._timeout = processes, jax.process_index(), timeout
+        self._processes, self._index, self._timeout = processes, jax.process_index(), timeout
         self._prefix = f"fnllm/{'-'.join(map(str, processes))}/{next(_ENGINES[processes])}"
         self._round, self._events = 0, hashlib.blake2b(digest_size=16)
-        self._heard = {x: ("", time.monotonic()) for x in processes if x != self._own}
+        self._last_beats = {x: ("", time.monotonic()) for x in processes if x != self._index}
         self._closed, self._watching = threading.Event(), threading.Lock()
-        self._farewell: _Shutdown | None = None
+        self._shutdown: _Shutdown | None = None
         self._period = min(timeout / 8, 1)
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._exchange_heartbeats, daemon=True)
+        self._heartbeat.start()
 
     def gather(self, value: Any) -> list[Any]:
         def key(process: int, round: int) -> str:
@@ -84,11 +85,11 @@ class MultiHost(SingleHost):
 
         def exchange() -> list[Any]:
             round, self._round = self._round, self._round + 1
-            self._store.key_value_set(key(self._own, round), json.dumps(value))
+            self._store.key_value_set(key(self._index, round), json.dumps(value))
             keys = (key(process, round) for process in self._processes)
             values = [self._store.blocking_key_value_get(x, _FOREVER_MS) for x in keys]
             if round:  # All have come to this round, so all have read the one before.
-                self._store.key_value_delete(key(self._own, round - 1))
+                self._store.key_value_delete(key(self._index, round - 1))
             return list(map(json.loads, values))
 
         return self.watched(exchange)
@@ -102,7 +103,7 @@ class MultiHost(SingleHost):
             while not concurrent.futures.wait([result], 0.05).done:
                 self._check(began)
             if isinstance(result.exception(), jax.errors.JaxRuntimeError):
-                self._await_signs_of_life()
+                self._await_heartbeats()
             return result.result()
         finally:
             self._watching.release()
@@ -110,8 +111,8 @@ class MultiHost(SingleHost):
     def note(self, *events: Any) -> None:
         self._events.update(repr(events).encode())
 
-    def clock(self, own: int) -> int:
-        clocks, digests = zip(*self.gather([own, self._events.hexdigest()]), strict=True)
+    def clock(self, local: int) -> int:
+        clocks, digests = zip(*self.gather([local, self._events.hexdigest()]), strict=True)
         if len(set(digests)) > 1:
             raise InputError(
                 "every process must make the same calls to its Engine, but they differ"
@@ -119,48 +120,43 @@ class MultiHost(SingleHost):
         return clocks[0]
 
     def fail(self, error: BaseException) -> None:
-        self._farewell = _Shutdown(f"has failed with {type(error).__name__}: {error}", rounds=0)
+        self._shutdown = _Shutdown(f"has failed with {type(error).__name__}: {error}", rounds=0)
 
     def close(self) -> None:
-        self._farewell = self._farewell or _Shutdown("has closed its Engine", self._round)
+        self._shutdown = self._shutdown or _Shutdown("has closed its Engine", self._round)
         self._closed.set()
-        self._heart.join(1)
+        self._heartbeat.join(1)
 
     def _check(self, began: float) -> None:
-        for process, (said, when) in list(self._heard.items()):
-            farewell = _Shutdown(*json.loads(said)) if said.startswith("[") else None
-            if farewell and farewell.rounds < self._round:
-                raise ConnectionError(f"process {process} {farewell.how}")
+        for process, (beat, when) in list(self._last_beats.items()):
+            shutdown = _Shutdown(*json.loads(beat)) if beat.startswith("[") else None
+            if shutdown and shutdown.rounds < self._round:
+                raise ConnectionError(f"process {process} {shutdown.how}")
             if time.monotonic() > max(when, began) + self._timeout:
-                silence = f"{self._timeout:g} s (peer_timeout)"
-                raise ConnectionError(
-                    f"process {process} is lost: it has been silent for {silence}"
-                )
+                silence = f"it has been silent for {self._timeout:g} s (peer_timeout)"
+                raise ConnectionError(f"process {process} is lost: {silence}")
 
-    def _await_signs_of_life(self) -> None:
+    def _await_heartbeats(self) -> None:
         """A collective may fail as soon as a process dies. Only its silence tells that apart."""
         failed = time.monotonic()
-        while min(when for _, when in self._heard.values()) < failed + 2 * self._period:
+        while min(when for _, when in self._last_beats.values()) < failed + 2 * self._period:
             self._check(failed)
             time.sleep(0.05)
 
-    def _beat(self) -> None:
-        def say(text: str) -> None:
-            self._store.key_value_set(
-                f"{self._prefix}/beats/{self._own}", text, allow_overwrite=True
-            )
-
+    def _exchange_heartbeats(self) -> None:
+        beats = f"{self._prefix}/beats/"
+        publish = functools.partial(self._store.key_value_set, allow_overwrite=True)
         # If the store is gone, then so are the others' beats, and `_check` says so.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             for count in itertools.count():
-                say(str(count))
-                for key, said in self._store.key_value_dir_get(f"{self._prefix}/beats/"):
+                publish(f"{beats}{self._index}", str(count))
+                for key, beat in self._store.key_value_dir_get(beats):
                     process = int(key.rpartition("/")[2])
-                    if process != self._own and said != self._heard[process][0]:
-                        self._heard[process] = said, time.monotonic()
+                    if process != self._index and beat != self._last_beats[process][0]:
+                        self._last_beats[process] = beat, time.monotonic()
                 if self._closed.wait(self._period):
                     break
-            say(json.dumps(self._farewell))
+            publish(f"{beats}{self._index}", json.dumps(self._shutdown))
 
 
 @contextlib.contextmanager

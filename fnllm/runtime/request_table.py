@@ -4,7 +4,7 @@ The others wait in a queue. The table's waiting rows hold those that the policy 
 """
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from jaxtyping import Int32
@@ -21,13 +21,6 @@ ORDERED_AT_ONCE = 4096  # The queued requests that one call of the policy sees.
 _NUMBER, _PRIORITY = map(Queued._fields.index, ("number", "priority"))
 
 
-class Assignment(NamedTuple, Generic[T]):
-    """Both are by row. A row whose request was requeued is given to another."""
-
-    requeued: dict[int, T]
-    assigned: dict[int, T]
-
-
 def blank_columns() -> Columns:
     return np.zeros((len(Queued._fields), ORDERED_AT_ONCE), np.int32)
 
@@ -42,10 +35,6 @@ class RequestTable(Generic[T]):
         self._columns = self._row_columns[:, :0]  # Of the queue, in the order last found.
         self._added: list[tuple[int, ...]] = []  # These two have not reached `_columns` yet.
         self._removed: list[int] = []
-
-    @property
-    def queued(self) -> list[T]:
-        return list(self._queued.values())
 
     @property
     def has_queue(self) -> bool:
@@ -74,12 +63,15 @@ class RequestTable(Generic[T]):
         del self.by_row[row]
         self._free_rows.append(row)
 
-    def assign(self, order: Callable[[Columns], Order]) -> Assignment[T]:
-        """Fills the free rows. `order` is asked only after a request has come or gone."""
+    def assign(self, order: Callable[[Columns], Order]) -> tuple[dict[int, T], dict[int, T]]:
+        """Fills the free rows. Returns, by row, the requests that were requeued and assigned.
+
+        A requeued request's row goes to another. `order` is asked only if requests came or went.
+        """
         has_changed = bool(self._added or self._free_rows)
         is_sorted = self._update_columns()
         if not (has_changed and self._queued):
-            return Assignment({}, {})
+            return {}, {}
         all_fit = len(self._queued) <= len(self._free_rows)
         requeued = {} if all_fit or (self._by_priority and is_sorted) else self._sort(order)
         taken, self._columns = np.split(self._columns, [len(self._free_rows)], axis=1)
@@ -88,7 +80,7 @@ class RequestTable(Generic[T]):
             row = self._free_rows.pop()
             self.by_row[row] = assigned[row] = self._queued.pop(int(column[_NUMBER]))
             self._row_columns[:, row] = column
-        return Assignment(requeued, assigned)
+        return requeued, assigned
 
     def _update_columns(self) -> bool:
         """Returns whether no new request has a lower priority than one that came before it."""
@@ -108,14 +100,14 @@ class RequestTable(Generic[T]):
         """Sorts the queue, and requeues the waiting rows that come after too many others."""
         scores, length = [], self._columns.shape[1]
         for start in range(0, length, ORDERED_AT_ONCE):
-            some, padded = self._columns[:, start : start + ORDERED_AT_ONCE], blank_columns()
-            padded[:, : some.shape[1]] = some
-            found = Order._make(map(np.asarray, order(padded)))
-            scores.append(found.of_queued[: some.shape[1]])
-        rows = np.array([x for x in self.by_row if found.can_requeue[x]], int)
+            chunk, padded = self._columns[:, start : start + ORDERED_AT_ONCE], blank_columns()
+            padded[:, : chunk.shape[1]] = chunk
+            ordered = Order._make(map(np.asarray, order(padded)))
+            scores.append(ordered.of_queued[: chunk.shape[1]])
+        rows = np.array([x for x in self.by_row if ordered.can_requeue[x]], int)
         columns = np.concatenate([self._row_columns[:, rows], self._columns], axis=1)
         arrival = columns[_NUMBER] - columns[_NUMBER, 0]  # Numbers wrap.
-        ranking = np.lexsort((arrival, np.concatenate([found.of_rows[rows], *scores])))
+        ranking = np.lexsort((arrival, np.concatenate([ordered.of_rows[rows], *scores])))
         stays = np.zeros(len(ranking), bool)
         stays[ranking[: len(rows) + len(self._free_rows)]] = True
         stays[len(rows) :] = False

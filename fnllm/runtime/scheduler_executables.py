@@ -35,15 +35,10 @@ class ShadowExecutables(NamedTuple):
 class SchedulerExecutables:
     def __init__(self, config: SchedulerConfig, quick: bool) -> None:
         def plan_step(state: SchedulerState, clock: jax.Array) -> tuple[PyTree, ...]:
-            state, new, decisions = schedule.schedule(config, state, Events(clock))
-            copies = pack((new.stores, new.snapshots, new.loads, new.compaction))
-            return (
-                state,
-                new.new_rows,
-                pack(new.batch),
-                copies,
-                pack((decisions, new.new_rows.total)),
-            )
+            state, planned, decisions = schedule.schedule(config, state, Events(clock))
+            copies = pack((planned.stores, planned.snapshots, planned.loads, planned.compaction))
+            report = pack((decisions, planned.new_rows.total))
+            return state, planned.new_rows, pack(planned.batch), copies, report
 
         def commit(
             state: SchedulerState, batch: plan.Batch, progress: jax.Array
@@ -55,43 +50,39 @@ class SchedulerExecutables:
             return queue_order.order(config.policy, state, queue_order.Queued(*columns))
 
         # It must not hold `self`: in a cycle, a dropped set keeps its memory mappings for long.
-        def beside(other: SchedulerConfig) -> ShadowExecutables:
+        def for_shadow(other: SchedulerConfig) -> ShadowExecutables:
             def compare(state: SchedulerState, report: PyTree, *rest: PyTree) -> shadow.ShadowTally:
                 return shadow.compare(other, state, report[0], *rest)
 
             tally = jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
-            ask = program(functools.partial(shadow.ask, other), state, tally, scalar)
+            ask = factory(functools.partial(shadow.ask, other), state, tally, scalar)
             report, answer = planning.traced.out_info[-1], ask.traced.out_info
-            return ShadowExecutables(ask, program(compare, state, report, tally, answer))
+            return ShadowExecutables(ask, factory(compare, state, report, tally, answer))
 
         options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
-        self.factory = program = ExecutableFactory(jax.local_devices(backend="cpu")[0], options)
-        self.shadow = functools.lru_cache(SHADOWS_KEPT)(beside)
+        self.factory = factory = ExecutableFactory(jax.local_devices(backend="cpu")[0], options)
+        self.shadow = functools.lru_cache(SHADOWS_KEPT)(for_shadow)
         gates = jax.tree.map(np.int32, config.gates)
-        self.init = program(functools.partial(scheduler_state.init, config), gates)
+        self.init = factory(functools.partial(scheduler_state.init, config), gates)
         state, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
         no_rows: PyTree = np.zeros(config.rows, bool)
         ratio: PyTree = np.zeros(len(config.pages), np.float32)
         self.no_events = Events(None, no_rows, encode(config, [], ()), ratio, no_rows)
         if config.gates:
             self.no_events = self.no_events._replace(received=no_rows, failed=no_rows)
-        self.order = program(order, state, blank_columns())
-        self.holdings = program(transfers.holdings, state, scalar)
+        self.order = factory(order, state, blank_columns())
+        self.holdings = factory(transfers.holdings, state, scalar)
         receive = functools.partial(events.receive, config)
-        self.receive = program(receive, state, self.no_events, donate=0)
-        self.flush = program(receive, state, Events(flushed=no_rows[0]), donate=0)
-        self.schedule = planning = program(plan_step, state, scalar, donate=0)
+        self.receive = factory(receive, state, self.no_events, donate=0)
+        self.flush = factory(receive, state, Events(flushed=no_rows[0]), donate=0)
+        self.schedule = planning = factory(plan_step, state, scalar, donate=0)
         zero: PyTree = np.zeros((config.results, config.runs), np.int32)
         self.no_progress = np.stack(plan.Progress(zero, zero + plan.NO_TOKEN, zero, zero, zero))
-        self.commit = program(commit, state, packed_batch(config), self.no_progress, donate=0)
-
-
-def scheduler_executables_for(config: SchedulerConfig, quick: bool) -> SchedulerExecutables:
-    return shared(canonical(config), quick)
+        self.commit = factory(commit, state, packed_batch(config), self.no_progress, donate=0)
 
 
 def canonical(config: SchedulerConfig) -> SchedulerConfig:
-    """Without what no program depends on: a sheet's shape, and the gates, which are state."""
+    """Without what no executable depends on: a sheet's shape, and the gates, which are state."""
     layout = dataclasses.replace(config.layout, kv_heads=1, head_dim=1, parts=1)
     return dataclasses.replace(config, layout=layout, gates=config.gates and Gates())
 

@@ -29,9 +29,8 @@ def with_overrides(
     if changes.get("enable_prefix_caching") and not config.prefix_caching:
         raise InputError("enable_prefix_caching cannot be turned on, as the run caches nothing")
     fields = {_FIELDS[name]: x for name, x in changes.items() if name in _FIELDS}
-    fields["draft_budget"] = min(
-        config.draft_budget, fields.get("token_budget", config.token_budget)
-    )
+    token_budget = fields.get("token_budget", config.token_budget)
+    fields["draft_budget"] = min(config.draft_budget, token_budget)
     if of_gates := [name for name in changes if name not in _FIELDS]:
         if not config.gates:
             raise InputError(f"{of_gates[0]} has no effect with no prefill_workers")

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from fnllm.runtime import scheduler_executables
-from fnllm.runtime.aot import Executable
 from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.request_table import Columns
+from fnllm.runtime.scheduler_executables import canonical
 from fnllm.runtime.shadow_runner import ShadowConfig, ShadowRunner
 from fnllm.scheduler import arrivals, queue_order
 from fnllm.scheduler.arrivals import Arrival
@@ -34,26 +34,12 @@ class SchedulerRunner:
     ) -> None:
         """`quick` executables compile sooner, and run slower."""
         self.config, self.shadow = config, shadow and ShadowRunner(shadow)
-        self._executables = own = scheduler_executables.scheduler_executables_for(config, quick)
-        self._shadow_executables = shadow and own.shadow(
-            scheduler_executables.canonical(shadow.config)
-        )
-        self.needed_at_start = [
-            own.schedule,
-            own.commit,
-            own.receive,
-            own.init,
-            *(self._shadow_executables or ()),
-        ]
+        self._executables = run = scheduler_executables.shared(canonical(config), quick)
+        self._shadow_executables = shadow and run.shadow(canonical(shadow.config))
+        self.needed_at_start = [run.schedule, run.commit, run.receive, run.init]
+        self.needed_at_start += self._shadow_executables or ()
+        self.rarely_needed = [run.order, run.holdings if config.gates else run.flush]
         self.state: PyTree = None
-
-    @property
-    def rare_executables(self) -> list[Executable]:
-        """Those that only some runs need."""
-        return [
-            self._executables.order,
-            self._executables.holdings if self.config.gates else self._executables.flush,
-        ]
 
     @property
     def rebalancing(self) -> bool:
@@ -71,7 +57,7 @@ class SchedulerRunner:
     def add_requests(
         self, new: list[Arrival], names: Sequence[Hashable], eos_ids: tuple[int, ...] = ()
     ) -> list[Arrivals]:
-        """Returns them as the events that they were sent in."""
+        """Returns the events that the arrivals were sent in."""
         if self.shadow and new:
             self.shadow.name({x.row: name for x, name in zip(new, names, strict=True)})
         groups = _groups(new, scheduler_executables.ARRIVALS_AT_ONCE, self.config.max_model_len)
@@ -123,9 +109,8 @@ class SchedulerRunner:
         return jax.device_get(self._executables.holdings(self.state, np.int32(row)))
 
     def _send(self, **events: PyTree) -> None:
-        self.state = self._executables.receive(
-            self.state, self._executables.no_events._replace(**events)
-        )
+        all_events = self._executables.no_events._replace(**events)
+        self.state = self._executables.receive(self.state, all_events)
 
 
 def _groups(new: list[Arrival], entries: int, capacity: int) -> Iterator[list[Arrival]]:

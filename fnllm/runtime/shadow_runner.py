@@ -24,9 +24,9 @@ class ShadowConfig(NamedTuple):
 
 
 class ShadowRunner:
-    def __init__(self, arm: ShadowConfig) -> None:
+    def __init__(self, config: ShadowConfig) -> None:
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            self.tally = shadow.init(*arm)
+            self.tally = shadow.init(*config)
         self._names: dict[int, Hashable] = {}
         self._first: FirstDifference | None = None
 

@@ -10,12 +10,14 @@ import numpy as np
 from jaxtyping import PyTree
 
 from fnllm.models import mesh, user_weights
+from fnllm.models.checkpoint.checksum import local_checksum
 from fnllm.models.partition import Partition
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat, is_quantized, of_matrix
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import global_shapes, partitions
 from fnllm.runtime.aot import Executable
+from fnllm.runtime.multihost import SingleHost
 
 _alive = weakref.WeakValueDictionary[tuple[PyTree, ...], Executable]()
 
@@ -26,53 +28,56 @@ def checked(model: Model, weights: PyTree) -> Weights:
     return user_weights.checked(model if _are_shards(model, weights) else model.unsharded, weights)
 
 
+def require_same(hosts: SingleHost, model: Model, weights: Weights) -> None:
+    """In every process. A weight that spans the processes is one and the same already."""
+    if model.mesh and model.mesh.is_multi_process:
+        checksum = local_checksum(model, weights, _are_shards(model, weights))
+        hosts.require_equal({"the weights": checksum})
+
+
 def copy(model: Model, weights: Weights, dtype: np.dtype, format: WeightFormat | None) -> Weights:
     shapes = global_shapes(model, dtype, format)
     empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
     return overwrite(model, empty, weights)
 
 
-def overwrite(model: Model, own: Weights, new: Weights) -> Weights:
-    """`own` is donated. Once it returns, the caller may do as it likes with `new`."""
-    place, dtype = mesh.mesh_or_device(model.mesh), own["embedding"].dtype
+def overwrite(model: Model, old: Weights, new: Weights) -> Weights:
+    """`old` is donated. Once it returns, the caller may do as it likes with `new`."""
+    place, dtype = mesh.mesh_or_device(model.mesh), old["embedding"].dtype
 
-    def one(own: PyTree, new: PyTree, partition: Partition | None = None) -> PyTree:
-        sharding = jax.tree.leaves(own)[0].sharding
-        there = partition.device_put(new, place) if partition else jax.device_put(new, sharding)
-        program = _overwriting(
-            place, own.shape, there.dtype, _unquantized_dtype(own, dtype), of_matrix(own)
-        )
-        [result] = program({"": own}, {"": there}).values()
-        # Or all of a host's arrays, or all the shards, could be on the device at once.
-        return (
-            result
-            if isinstance(new, jax.Array) and not partition
-            else jax.block_until_ready(result)
-        )
+    def write(old: PyTree, new: PyTree, partition: Partition | None = None) -> PyTree:
+        sharding = jax.tree.leaves(old)[0].sharding
+        moved = partition.device_put(new, place) if partition else jax.device_put(new, sharding)
+        key = place, old.shape, moved.dtype, _unquantized_dtype(old, dtype), of_matrix(old)
+        [result] = _overwriting(*key)({"": old}, {"": moved}).values()
+        if partition or not isinstance(new, jax.Array):
+            # Or all of a host's arrays, or all the shards, could be on the device at once.
+            jax.block_until_ready(result)
+        return result
 
     to_shard = [partitions(model)] if model.mesh and not _are_shards(model, new) else []
     with jax.set_mesh(None):
-        return jax.block_until_ready(jax.tree.map(one, own, new, *to_shard, is_leaf=is_quantized))
+        return jax.block_until_ready(jax.tree.map(write, old, new, *to_shard, is_leaf=is_quantized))
 
 
-def executables(model: Model, own: Weights) -> set[Executable]:
-    """Those that `overwrite` needs for weights in float32, or in the engine's own types.
+def executables(model: Model, old: Weights) -> set[Executable]:
+    """What `overwrite` needs for weights in float32, or in the engine's own types.
 
     They are kept for as long as `model` is, however many other shapes are written meanwhile.
     """
-    place, dtype = mesh.mesh_or_device(model.mesh), own["embedding"].dtype
+    place, dtype = mesh.mesh_or_device(model.mesh), old["embedding"].dtype
     needed = {
-        _overwriting(place, x.shape, given, _unquantized_dtype(x, dtype), of_matrix(x))
-        for x in jax.tree.leaves(own, is_quantized)
-        for given in (np.dtype(np.float32), _unquantized_dtype(x, dtype))
+        _overwriting(place, x.shape, new_dtype, _unquantized_dtype(x, dtype), of_matrix(x))
+        for x in jax.tree.leaves(old, is_quantized)
+        for new_dtype in (np.dtype(np.float32), _unquantized_dtype(x, dtype))
     }
     weakref.finalize(model, set(needed).clear)
     return needed
 
 
-def _unquantized_dtype(own: PyTree, dtype: np.dtype) -> np.dtype:
+def _unquantized_dtype(weight: PyTree, dtype: np.dtype) -> np.dtype:
     """A weight's type before it is quantised, given the engine's."""
-    return dtype if is_quantized(own) else own.dtype
+    return dtype if is_quantized(weight) else weight.dtype
 
 
 def _are_shards(model: Model, weights: PyTree) -> bool:
@@ -82,19 +87,19 @@ def _are_shards(model: Model, weights: PyTree) -> bool:
 
 @functools.lru_cache(256)
 def _overwriting(*key: PyTree) -> Executable:
-    _alive[key] = program = _alive.get(key) or _make_executable(*key)
-    return program
+    _alive[key] = executable = _alive.get(key) or _make_executable(*key)
+    return executable
 
 
 def _make_executable(
     place: mesh.Place,
     shape: tuple[int, ...],
-    given: np.dtype,
-    own: np.dtype,
+    new_dtype: np.dtype,
+    old_dtype: np.dtype,
     format: WeightFormat | None,
 ) -> Executable:
     def hold(new: jax.Array) -> PyTree:
-        rounded = user_weights.cast(new, own)
+        rounded = user_weights.cast(new, old_dtype)
         return format.quantize(rounded) if format else rounded
 
     def write(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -104,5 +109,5 @@ def _make_executable(
     def overwrite(old: Weights, new: Weights) -> Weights:
         return jax.tree.map(write, old, jax.tree.map(hold, new))
 
-    like = jax.ShapeDtypeStruct(shape, given)  # Weights come in dicts.
+    like = jax.ShapeDtypeStruct(shape, new_dtype)  # Weights come in dicts.
     return Executable(place, {}, overwrite, {"": jax.eval_shape(hold, like)}, {"": like}, donate=0)

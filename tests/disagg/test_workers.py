@@ -1,6 +1,5 @@
 """Prefill and decode workers. A long prompt's pages go in two pieces, one after the other."""
 
-import dataclasses
 import json
 import os
 import signal
@@ -260,7 +259,7 @@ def test_a_request_for_pages_that_crosses_their_time_out_gets_an_error(decode, p
     workers.skip_ahead(prefill.core, 60)
     with (
         mock.patch.object(transport, "inbox", lambda socket: ()),
-        mock.patch.object(prefill.sender, "_say"),
+        mock.patch.object(prefill.sender, "_send"),
     ):
         prefill.step()
     prefill.running.set()
@@ -278,11 +277,11 @@ def test_a_request_for_other_pages_gets_an_error(decode, monkeypatch, wrong, cau
     def garbled(self, message):
         send(
             self,
-            dataclasses.replace(message, **wrong) if type(message) is protocol.Send else message,
+            message.model_copy(update=wrong) if type(message) is protocol.Send else message,
         )
 
     send = connection.Connection.send
-    monkeypatch.setattr(connection.Connection, "say", garbled)
+    monkeypatch.setattr(connection.Connection, "send", garbled)
     decode.generate([LONG], greedy())
     assert cause in next(x.why for x in decode.decisions if x.why != "none").rpartition("failed")[2]
 
@@ -336,14 +335,14 @@ def test_a_worker_killed_in_mid_transfer_and_replaced(tiny, reference, monkeypat
 
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            address, take = process.stdout.readline().strip(), KvConsumer._take
+            address, take = process.stdout.readline().strip(), KvConsumer._write_pages
             decode = connect(tiny, prefill_workers=address)
             listening = [x for x in psutil.Process(process.pid).net_connections() if not x.raddr]
             assert {x.laddr.ip for x in listening} == {"127.0.0.1"}
             [whole] = decode.generate([prompt(40)], greedy(30, temperature=4, **TWO_TOKENS))
             assert story(decode, whole.request_id) == ["in_transfer", "received"]
             assert any(x.accepted for x in decode.decisions)
-            monkeypatch.setattr(KvConsumer, "_take", take_and_kill)
+            monkeypatch.setattr(KvConsumer, "_write_pages", take_and_kill)
             [cut] = decode.generate([prompt(150, 1)], greedy())
             assert process.returncode == -signal.SIGKILL
         finally:

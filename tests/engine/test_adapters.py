@@ -87,7 +87,7 @@ def test_a_request_keeps_the_adapter_that_it_was_submitted_with(engine, tiny, tm
 def test_queued_requests_share_one_copy_of_an_adapter(engine, tiny, tmp_path):
     names = [adapters.write(tmp_path / str(i), tiny, seed=i) for i in range(9)]
     ids = [engine.submit([3], greedy(), adapter=name) for name in names * 3]
-    assert len({id(x.adapter.weights) for x in engine._core.table.queued}) == len(names)
+    assert len({id(x.adapter.weights) for x in engine._core.table._queued.values()}) == len(names)
     for request_id in ids:
         engine.cancel(request_id)
 

@@ -77,7 +77,7 @@ def test_every_disturbance_happens_and_changes_nothing(tiny, reference, overlap)
 
 
 def test_every_compiled_size_gives_the_same_bits_and_none_compiles_late(tiny, reference):
-    model_executables.shared.cache_clear()  # Or earlier tests would have done the compiling.
+    model_executables.shared._alive.clear()  # Or earlier tests would have done the compiling.
     engine = engines.make(tiny, pages=max(engines.PAGES, 2 * engines.SLOTS))
     engine.warm_up()
     sizes, outs, scores, crowds = engines.runner(engine).executables.token_buckets, [], [], []

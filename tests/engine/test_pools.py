@@ -198,7 +198,7 @@ def test_the_tier_is_pinned_once_by_warming_up_or_by_its_first_page(gemma, monke
     monkeypatch.setattr("fnllm.runtime.cpu_offload._pin", lambda size, _: pinned.append(size))
     monkeypatch.setattr("fnllm.runtime.model_runner.compile_all", lambda *_: None)
     runner = engines.runner(engine)
-    runner._offloader = CpuOffloader(runner.executables, buffer_bytes=2**18, pinned_bytes=2**22)
+    runner.offloader = CpuOffloader(runner.executables, buffer_bytes=2**18, pinned_bytes=2**22)
     if warmed:
         engine.warm_up()
     engine.generate([prompt(10)], greedy(1))
@@ -212,7 +212,7 @@ def test_copies_beyond_the_transfer_buffer_wait_their_turn_in_pinned_memory(gemm
     engine = make(gemma, kv_pool_ratio=(1, 0))
     runner, on_device = engines.runner(engine), []
     # The buffer holds 16 sheets each way. The loads come in groups of 6, 8 and 3.
-    tier = runner._offloader = CpuOffloader(
+    tier = runner.offloader = CpuOffloader(
         runner.executables, buffer_bytes=2**18, pinned_bytes=2**22
     )
 

@@ -147,7 +147,7 @@ def test_the_recorder_keeps_nothing_that_it_has_written(tiny, tmp_path, monkeypa
     monkeypatch.setattr(recorder, "PART_BYTES", 1)
     with engines.make(tiny, trace=tmp_path) as engine:
         engine.submit(prompt(20), greedy())
-        sequence = weakref.ref(engine._core.table.queued[0])
+        sequence = weakref.ref(engine._core.table._queued[0])
         engines.drain(engine)
         until(lambda: len(Trace(tmp_path).whole("outcomes")) and sequence() is None)
         assert not engine._history._trace._unwritten
