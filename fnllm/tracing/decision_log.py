@@ -44,10 +44,10 @@ class DecisionLog:
         steps = int(decisions.steps)
         code = (steps * (tokens > 0) * len(Reason) + reason) * len(Ledger) + ledger
         routine = (reason == Reason.CONTINUED) & (steps == 1)
-        news = np.where(routine, tokens > 1, code != self._last)
+        changed = np.where(routine, tokens > 1, code != self._last)
         self._last = code
-        for row in np.flatnonzero(news & (reason != Reason.NONE)).tolist():
-            self._about(
+        for row in np.flatnonzero(changed & (reason != Reason.NONE)).tolist():
+            self._record_request(
                 sequences[row],
                 reason=Reason(reason[row]).name.lower(),
                 ledger=Ledger(ledger[row]).name.lower(),
@@ -57,7 +57,7 @@ class DecisionLog:
             )
         for row in np.flatnonzero(decisions.loaded).tolist():
             slot = int(decisions.slot[row])
-            self._about(sequences[row], reason="loaded", ledger="adapters", slot=slot)
+            self._record_request(sequences[row], reason="loaded", ledger="adapters", slot=slot)
         if decisions.blocked and not self._was_blocked:
             self._record(request_id=None, reason="blocked", ledger="transfers")
         self._was_blocked = bool(decisions.blocked)
@@ -72,7 +72,7 @@ class DecisionLog:
         self._step += 1
 
     def add_snapshot(self, sequence: Sequence, position: int, why: int) -> None:
-        self._about(
+        self._record_request(
             sequence,
             reason="snapshot" if why <= Why.FINAL else "no_snapshot",
             position=int(position),
@@ -84,7 +84,7 @@ class DecisionLog:
         drafts = progress.drafted.sum(axis=0)
         for run in sorted(result.rows.keys() & np.flatnonzero(drafts).tolist()):
             row = result.rows[run]
-            self._about(
+            self._record_request(
                 sequences[row],
                 reason="verified",
                 in_flight=int(result.decisions.in_flight[row]),
@@ -103,7 +103,7 @@ class DecisionLog:
         if goal:
             record(reason="resized", need=goal, free=size, moved=moved, tokens=int(length))
 
-    def _about(self, sequence: Sequence, **fields: Any) -> None:
+    def _record_request(self, sequence: Sequence, **fields: Any) -> None:
         self._record(request_id=sequence.request_id, index=sequence.index, **fields)
 
     def _record(self, **fields: Any) -> None:

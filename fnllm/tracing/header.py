@@ -80,6 +80,7 @@ def describe(
     overlap: bool,
     given_weights: bool,
 ) -> Header:
+    given_options = to_json(options.given()) | {"weights": given_weights}
     return Header(
         started=datetime.datetime.now(datetime.UTC),
         model=trace_format.text(model),
@@ -87,9 +88,7 @@ def describe(
         kernels=kernels,
         overlap=overlap,
         versions=versions(),
-        options=dict.fromkeys(vars(options))
-        | to_json(options.given())
-        | {"weights": given_weights},
+        options=dict.fromkeys(vars(options)) | given_options,
         sizing=dataclasses.asdict(sizing),
         scheduler={_STORED_AS.get(name, name): x for name, x in to_json(config).items()},
     )

@@ -28,9 +28,7 @@ class Trace:
     def __init__(self, folder: Folder) -> None:
         self.folder = Path(validators.folder("trace", folder))
         if not (run := self.folder / trace_format.RUN).is_file():
-            cause = (
-                f"it has no {trace_format.RUN}" if self.folder.is_dir() else "it is not a folder"
-            )
+            cause = f"it has no {run.name}" if self.folder.is_dir() else "it is not a folder"
             raise InputError(f"{folder} is not a trace: {cause}")
         with self.blaming(run):
             self.header = _read_header(run)
@@ -41,16 +39,15 @@ class Trace:
     def read(self, table: str, part: int, columns: Sequence[str] | None = None) -> pa.Table:
         schema = trace_format.SCHEMAS[table]
         wanted = pa.schema(map(schema.field, columns or schema.names))
-        later = [x for x in wanted.names if trace_format.ADDED.get(x, 0) > self.header.format]
+        added_later = [x for x in wanted.names if trace_format.ADDED.get(x, 0) > self.header.format]
         # With no column at all, there would be no rows.
-        stored = pa.schema([x for x in wanted if x.name not in later] or [schema.field(0)])
+        stored = pa.schema([x for x in wanted if x.name not in added_later] or [schema.field(0)])
         with self.blaming(path := trace_format.path(self.folder, table, part)):
-            found = _read(path, stored)
-        for name in later:
-            found = found.append_column(
-                name, pa.repeat(pa.scalar(0, schema.field(name).type), len(found))
-            )
-        return found.select(wanted.names)
+            rows = _read(path, stored)
+        for name in added_later:
+            zero = pa.scalar(0, schema.field(name).type)
+            rows = rows.append_column(name, pa.repeat(zero, len(rows)))
+        return rows.select(wanted.names)
 
     def arrays(
         self, table: str, part: int, columns: Sequence[str] | None = None
@@ -74,10 +71,9 @@ class Trace:
 
 
 def _read_header(path: Path) -> Header:
-    """The format comes first, as a later one may have other columns."""
-    formats = _read(path, pa.schema([trace_format.RUN_SCHEMA.field("format")]))[
-        "format"
-    ].to_pylist()
+    """The format comes first, as a later format may have other columns."""
+    format_alone = pa.schema([trace_format.RUN_SCHEMA.field("format")])
+    formats = _read(path, format_alone)["format"].to_pylist()
     if len(formats) != 1:
         raise InputError(f"it has {len(formats)} rows, and a trace's has one")
     if formats[0] not in range(trace_format.OLDEST, trace_format.VERSION + 1):

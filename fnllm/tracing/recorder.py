@@ -54,7 +54,7 @@ class Recorder:
         with error_context(f"cannot write a trace to {folder}"):
             for name in SCHEMAS:
                 (self._folder / name).mkdir()  # Which fails if another engine was quicker.
-            self._write_part()  # An empty one, so that every table has its columns from the start.
+            self._write_part()  # Empty, so that every table has its columns from the start.
             self._write_header(parts=None)
         self._thread = threading.Thread(target=self._serve, name="fnllm-trace", daemon=True)
         self._thread.start()
@@ -103,15 +103,13 @@ class Recorder:
     def _convert(self, notes: list[JsonObject]) -> int:
         """Returns the bytes that wait for the next part."""
         for name, build in self._builders.items():
-            if some := [x[name] for x in notes if name in x]:
-                self._unwritten[name].append(build(some))
+            if noted := [x[name] for x in notes if name in x]:
+                self._unwritten[name].append(build(noted))
         return sum(x.nbytes for pieces in self._unwritten.values() for x in pieces)
 
     def _write_header(self, parts: int | None) -> None:
-        _write(
-            dataclasses.replace(self._header, parts=parts).to_table(),
-            self._folder / trace_format.RUN,
-        )
+        header = dataclasses.replace(self._header, parts=parts)
+        _write(header.to_table(), self._folder / trace_format.RUN)
 
     def _write_part(self) -> None:
         for name, schema in SCHEMAS.items():

@@ -1,7 +1,7 @@
 """From what the core notes, as cheaply as it can, to rows of a trace's tables."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.fields import JsonObject
-from fnllm.requests import sequence
+from fnllm.requests.sequence import Sequence
 from fnllm.runtime.model_runner import StepResult
 from fnllm.scheduler.decisions import Decisions
 from fnllm.tracing import trace_format
@@ -17,7 +17,7 @@ from fnllm.tracing.trace_format import DECIDED, NULLS, SAMPLED, SCHEMAS
 
 Decode = Callable[[list[int]], str]
 RequestOfRow = np.ndarray  # The request in each row.
-Submitted = tuple[int, float, sequence.Sequence]  # Each begins with the step and the time.
+Submitted = tuple[int, float, Sequence]  # Each begins with the step and the time.
 Decided = tuple[int, float, int, Any, RequestOfRow]  # The clock, and the decisions.
 Committed = tuple[StepResult, RequestOfRow]
 
@@ -26,37 +26,37 @@ UNDECIDED = np.array([NULLS.get(name, 0) for name in DECIDED], np.int32)[:, None
 _UNSAMPLED = np.array([NULLS.get(name, 0) for name in SAMPLED], np.int32)[:, None, None]
 
 
-def requests(noted: Sequence[Submitted], decode: Decode | None) -> pa.Table:
-    def row(step: int, time: float, x: sequence.Sequence) -> JsonObject:
-        arrival, ids = x.arrival(0), x.source or x.prompt
+def requests(noted: list[Submitted], decode: Decode | None) -> pa.Table:
+    def row(step: int, time: float, sequence: Sequence) -> JsonObject:
+        arrival, ids = sequence.arrival(0), sequence.source or sequence.prompt
         pieces = [ids] if len(ids) <= HEAD + TAIL else [ids[:HEAD], ids[-TAIL:]]
         return {
-            "request": x.number,
-            "request_id": trace_format.text(x.request_id),
-            "index": x.index,
+            "request": sequence.number,
+            "request_id": trace_format.text(sequence.request_id),
+            "index": sequence.index,
             "step": step,
             "time": time,
             "excerpt": decode and " … ".join(map(decode, pieces)),
             "prompt": arrival.prompt,
-            "source": x.source,
-            "params": json.dumps(vars(x.params)),
-            "limit": x.limit,
-            "priority": x.priority,
-            "deadline": x.deadline,
-            "cache_salt": trace_format.text(x.cache_salt),
-            "adapter": x.adapter and trace_format.text(x.adapter.name),
+            "source": sequence.source,
+            "params": json.dumps(vars(sequence.params)),
+            "limit": sequence.limit,
+            "priority": sequence.priority,
+            "deadline": sequence.deadline,
+            "cache_salt": trace_format.text(sequence.cache_salt),
+            "adapter": sequence.adapter and trace_format.text(sequence.adapter.name),
             "adapter_number": arrival.adapter,
             "adapter_digest": arrival.adapter_digest,
-            "route": x.route.name.lower(),
-            "weight_version": x.weight_version,
-            "given_output": x.given_output,
-            "whole_pages": int(x.whole_pages),
+            "route": sequence.route.name.lower(),
+            "weight_version": sequence.weight_version,
+            "given_output": sequence.given_output,
+            "whole_pages": int(sequence.whole_pages),
         }
 
     return pa.Table.from_pylist([row(*x) for x in noted], SCHEMAS["requests"])
 
 
-def steps(noted: Sequence[Decided]) -> pa.Table:
+def steps(noted: list[Decided]) -> pa.Table:
     rows = [
         dict(of_step(x), step=step, time=time, clock=clock) for step, time, clock, x, _ in noted
     ]
@@ -78,7 +78,7 @@ def of_rows(decisions: Decisions) -> np.ndarray:
     return np.array([getattr(decisions, name) for name in DECIDED])
 
 
-def decisions(noted: Sequence[Decided]) -> pa.Table:
+def decisions(noted: list[Decided]) -> pa.Table:
     """Leaves out the rows about which nothing was decided."""
     step, _, _, decided, request_of_row = zip(*noted, strict=True)
     every = np.array(list(map(of_rows, decided)))
@@ -88,7 +88,7 @@ def decisions(noted: Sequence[Decided]) -> pa.Table:
     return trace_format.encode("decisions", keys | columns)
 
 
-def tokens(noted: Sequence[Committed]) -> pa.Table:
+def tokens(noted: list[Committed]) -> pa.Table:
     """Leaves out the results that the scheduler dropped, and a burst's unused steps."""
 
     def columns(result: StepResult, request_of_row: np.ndarray) -> dict[str, np.ndarray]:
