@@ -70,17 +70,14 @@ def step(
 ) -> tuple[State, Output]:
     events = Events() if events is None else jax.tree.map(jnp.asarray, events)
     scheduler, plan, decisions = schedule(config.scheduler, state.scheduler, events)
-    execute = mesh.shard_map(
-        config.device.mesh, functools.partial(_execute, config, logits_processor)
-    )
+    on_one_device = functools.partial(_execute, config, logits_processor)
+    execute = mesh.shard_map(config.device.mesh, on_one_device)
     device, sampled = execute(weights, state.device, events.arrivals, plan, decisions.steps)
     scheduler = commit(config.scheduler, scheduler, plan.batch, sampled.progress)
 
     def by_row(column: Array, fill: int = 0) -> Array:
-        empty = jnp.full(
-            (len(column), config.scheduler.rows, *column.shape[2:]), fill, column.dtype
-        )
-        results = empty.at[:, plan.batch.row].set(column, mode="drop")
+        shape = len(column), config.scheduler.rows, *column.shape[2:]
+        results = jnp.full(shape, fill, column.dtype).at[:, plan.batch.row].set(column, mode="drop")
         return results if len(results) > 1 else results[0]
 
     return State(scheduler, device), Output(
@@ -139,12 +136,9 @@ def init(config: Config) -> State:
     sizes = config.scheduler
     if sizes.layout.cross:
         raise InputError("`step` has no encoder: an encoder-decoder model needs an Engine")
-    make = mesh.shard_map(
-        config.device.mesh, functools.partial(device_state.init, config.device, sizes)
-    )
-    device = (jax.jit(make) if config.device.mesh else make)(
-        device_state.rope_tables(config.device, sizes)
-    )
+    static = config.device
+    make = mesh.shard_map(static.mesh, functools.partial(device_state.init, static, sizes))
+    device = (jax.jit(make) if static.mesh else make)(device_state.rope_tables(static, sizes))
     return State(scheduler_state.init(sizes), device)
 
 
@@ -165,19 +159,18 @@ def arrive(
         raise InputError("give at least one prompt, and for each a SamplingParams and its own row")
     eos = request.eos_ids("eos_token_ids", eos_token_ids, vocab)
     longest, new = sizes.max_model_len, []
-    for row, prompt, given in zip(rows, prompts, each, strict=True):
+    for row, prompt, unresolved in zip(rows, prompts, each, strict=True):
         ids = request.token_ids("prompt", prompt, vocab, longest - 1)
-        p = request.resolve(given, {}, vocab, longest - len(ids))
-        if p.stop or p.n > 1:
+        resolved = request.resolve(unresolved, {}, vocab, longest - len(ids))
+        if resolved.stop or resolved.n > 1:
             raise InputError(
                 "`step` has no text and one sequence per row: stop and n need an Engine"
             )
-        if p.structured_outputs:
+        if resolved.structured_outputs:
             raise InputError("`step` has no tokenizer: structured_outputs needs an Engine")
-        if p.bad_words_ids:
+        if resolved.bad_words_ids:
             raise InputError("`step` has no masks: bad_words_ids needs an Engine")
         row = integer(0, sizes.rows - 1)("each row", row)
-        new.append(
-            arrivals.Arrival(row, ids, p, len(ids) + (p.max_tokens or 0), cache_salt=cache_salt)
-        )
+        limit = len(ids) + (resolved.max_tokens or 0)
+        new.append(arrivals.Arrival(row, ids, resolved, limit, cache_salt=cache_salt))
     return Events(arrivals=arrivals.encode(new, eos, len(new), sum(len(x.prompt) for x in new)))

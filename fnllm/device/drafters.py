@@ -78,7 +78,7 @@ def draft_model() -> Drafter:
         greedy: bool,
     ) -> DeviceState:
         sequences, (row, live) = device.sequences, forward.live_rows(device, batch, runs)
-        own = config.model_layouts[DRAFT].model, config.backend, forward.weights_of(DRAFT, weights)
+        model, params = config.model_layouts[DRAFT].model, forward.weights_of(DRAFT, weights)
 
         def guess(device: DeviceState, step: Int) -> tuple[DeviceState, None]:
             due = live & (step < batch.drafts[:runs])
@@ -89,8 +89,8 @@ def draft_model() -> Drafter:
             guessing = ForwardBatch(ragged, keep + size * step, keep, decoding=True)
             device, hidden = forward.run_model(config, DRAFT, weights, device, guessing, len(row))
             states = hidden[jnp.cumsum(size) - 1]
-            args = transformer.logits(*own, states, up_to_last(due)), due, row, size * step
-            token = sampling.choose(config, device, *args, greedy).token
+            logits = transformer.logits(model, config.backend, params, states, up_to_last(due))
+            token = sampling.choose(config, device, logits, due, row, size * step, greedy).token
             return write_drafts(device, due, row, step, token), None
 
         return lax.scan(guess, forward.add_pages(device, batch), arange(config.drafts))[0]
@@ -107,6 +107,5 @@ def write_drafts(
     """Puts drafts behind their rows' known tokens."""
     sequences, row = device.sequences, mask_index(real, row)
     sequences = assign(sequences, (row, sequences.length[row] + step), tokens=token)
-    return device._replace(
-        sequences=sequences._replace(drafts=sequences.drafts.at[row].add(1, mode="drop"))
-    )
+    drafts = sequences.drafts.at[row].add(1, mode="drop")
+    return device._replace(sequences=sequences._replace(drafts=drafts))

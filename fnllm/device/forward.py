@@ -63,11 +63,12 @@ def run_model(
     tokens: int,
 ) -> tuple[DeviceState, Hidden]:
     """One model alone, on runs of the caller's choice. It returns every token's hidden state."""
-    layout, own = config.model_layouts[which], weights_of(which, weights)
+    layout, params = config.model_layouts[which], weights_of(which, weights)
     metadata, state = _embed(config, which, weights, device, batch, tokens)
     layers = transformer.bind_layers(layout, config.backend)
-    arena, state = transformer.run_layers(layers, own, device.tables, metadata, device.arena, state)
-    hidden = transformer.final_norm(layout.model, config.backend, own, metadata.live, state)
+    args = params, device.tables, metadata, device.arena, state
+    arena, state = transformer.run_layers(layers, *args)
+    hidden = transformer.final_norm(layout.model, config.backend, params, metadata.live, state)
     return device._replace(arena=arena), hidden
 
 
@@ -105,9 +106,8 @@ def commit_drafts(
     arena = device.arena
     for which, layout in enumerate(config.model_layouts):
         view, tables = kv_layout.view(layout.sheet_shape, arena, device.tables)
-        runs = RecurrentRuns(
-            tables[-1][:, 0], jnp.zeros(len(accepted), bool), accepted, 0 * accepted, accepted
-        )
+        sheet, fresh = tables[-1][:, 0], jnp.zeros(len(accepted), bool)
+        runs = RecurrentRuns(sheet, fresh, accepted, 0 * accepted, accepted)
         caches = (x.mixer.cache for x in layout.model.layers)
         layers = zip(caches, weights_of(which, weights)["layers"], layout.layer_slots, strict=True)
         states = [
@@ -143,10 +143,9 @@ def _begin(
     replay = live * sequences.accepted[row] * ((which == TARGET) | (drafts == 0))
     runs = Ragged(row, sequences.computed[row], certain + drafts)
     lora_slot = batch.slot[:tokens] if which == TARGET else None
-    own = ForwardBatch(
-        runs, replay, replay + certain, lora_slot, sequences.source_length[row], decoding
-    )
-    return device, runs, *_embed(config, which, weights, device, own, tokens)
+    keep, source_length = replay + certain, sequences.source_length[row]
+    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding)
+    return device, runs, *_embed(config, which, weights, device, forward_batch, tokens)
 
 
 def _embed(
@@ -172,9 +171,6 @@ def _end(
     rows, every = config.sampled_rows(len(runs.row), len(states)), HiddenStates(runs, states)
     drafts, run, place = sample_positions(config, device, runs, rows)
     last_certain = jnp.cumsum(runs.size) - drafts - 1
-    drafter = (
-        config.speculation.drafter.observe(config, weights, device, every)
-        if config.speculation
-        else ()
-    )
+    speculation = config.speculation
+    drafter = speculation.drafter.observe(config, weights, device, every) if speculation else ()
     return drafter, HiddenStates(runs, states[last_certain[run] + place]), every

@@ -1,14 +1,27 @@
 """Brings requests into the device's state: their prompts, and then their pages when they start."""
 
+import functools
+
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from fnllm.arrays import Int, arange, assign, mask_index, segment_ids, zeros
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    Int,
+    arange,
+    assign,
+    count,
+    mask_index,
+    segment_ids,
+    when,
+    zeros,
+)
 from fnllm.device import page_copies
 from fnllm.device.state import DeviceConfig, DeviceState, Sequences
 from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Copies, NewRows
-from fnllm_kernels.paging import Tables
+from fnllm_kernels.paging import Arena, Tables
 
 
 def add_requests(config: DeviceConfig, device: DeviceState, new: Arrivals) -> DeviceState:
@@ -33,28 +46,36 @@ def start_rows(config: DeviceConfig, device: DeviceState, new_rows: NewRows) -> 
         sequences, tables = state
         row, length, width = new_rows.row[i], new_rows.length[i], tables[0].shape[1]
         sheets = lax.dynamic_slice_in_dim(new_rows.sheets, new_rows.at[i], width, axis=1)
-        known = {
-            "length": length,
-            "computed": new_rows.computed[i],
-            "seen": _token_counts(sequences, row, length),
-        }
-        return (
-            assign(sequences, row, **known, accepted=0, done=False),
-            tuple(table.at[row].set(own) for table, own in zip(tables, sheets, strict=True)),
-        )
+        computed, seen = new_rows.computed[i], _token_counts(sequences, row, length)
+        known = {"length": length, "computed": computed, "seen": seen}
+        sequences = assign(sequences, row, **known, accepted=0, done=False)
+        return sequences, tuple(x.at[row].set(new) for x, new in zip(tables, sheets, strict=True))
 
     sequences, tables = lax.fori_loop(0, new_rows.total, start, (device.sequences, device.tables))
     return copy_pages(config, device._replace(tables=tables, sequences=sequences), new_rows.copies)
 
 
 def copy_pages(config: DeviceConfig, device: DeviceState, copies: Copies) -> DeviceState:
-    return device._replace(arena=page_copies.copy(config.layout, device.arena, copies))
+    def copy_page(pool: int, i: Int, arena: Arena) -> Arena:
+        source, destination = (sheets[pool, i, None] for sheets in copies)
+        pages = page_copies.read(config.layout.depths[pool], arena, source)
+        return page_copies.write(arena, destination, pages)
+
+    arena = device.arena
+    for pool, total in enumerate(count(copies.source != OUT_OF_RANGE, axis=1)):
+        arena = lax.fori_loop(0, total, functools.partial(copy_page, pool), arena)
+    return device._replace(arena=arena)
 
 
 def compact(config: DeviceConfig, device: DeviceState, copies: Copies) -> DeviceState:
-    """Moves pages out of the units that their pool is giving up."""
-    arena, tables = page_copies.relocate(config.layout, device.arena, device.tables, copies)
-    return device._replace(arena=arena, tables=tables)
+    """Moves pages out of the units that their pool is giving up. The tables follow them."""
+
+    def follow(table: Tables, source: Array, destination: Array) -> Tables:
+        moved = arange(len(device.arena)).at[source].set(destination, mode="drop")
+        return when(jnp.any(source != OUT_OF_RANGE), lambda table: moved[table], table)
+
+    copied = copy_pages(config, device, copies)
+    return copied._replace(tables=tuple(map(follow, device.tables, *copies)))
 
 
 def _token_counts(sequences: Sequences, row: Int, length: Int) -> Int32[Array, " vocab"]:

@@ -78,13 +78,13 @@ def sample_masked(
     weights: Weights,
     device: DeviceState,
     hidden: HiddenStates,
-    given: masks.Masks,
+    allowed: masks.Masks,
 ) -> tuple[DeviceState, Sampled]:
     """`sample`, among the tokens that each position's mask allows."""
-    processor = masks.processor(given, device.sequences.length)
+    processor = masks.processor(allowed, device.sequences.length)
     device, sampled = sample(config, weights, device, hidden, processor=processor)
     finish = sampled.progress.finish
-    barred = ~masks.at(given, hidden.runs.row, arange(len(finish))[:, None]).any(axis=-1)
+    barred = ~masks.at(allowed, hidden.runs.row, arange(len(finish))[:, None]).any(axis=-1)
     finish = jnp.where(barred & (finish == Finish.ERROR), int(Finish.DEAD_END), finish)
     return device, sampled._replace(progress=sampled.progress._replace(finish=finish))
 
@@ -102,7 +102,7 @@ def choose(
     """Samples the token that follows each row's known ones and so many of its drafts."""
     sequences, ahead = device.sequences, arange(config.drafts)
 
-    def choose(logits: Logits, due: Array, row: Array, drafts: Array) -> TokenLogprobs:
+    def sample_rows(logits: Logits, due: Array, row: Array, drafts: Array) -> TokenLogprobs:
         if greedy:
             return kernels.token_logprobs(logits, backend=config.backend)
         length, changed = sequences.length[row], None
@@ -112,10 +112,10 @@ def choose(
         if processor is not None:
             known = sequences.tokens[row], length + drafts, row
             changed = process(processor, config.model.vocab_size, logits, *known)
-        given = logits, device.rules, sequences.seen, samples
-        return kernels.sample(*given, changed=changed, top=MAX_LOGPROBS, backend=config.backend)
+        args = logits, device.rules, sequences.seen, samples
+        return kernels.sample(*args, changed=changed, top=MAX_LOGPROBS, backend=config.backend)
 
-    return by_row(config.backend, choose, up_to_last(due), logits, due, row, drafts)
+    return by_row(config.backend, sample_rows, up_to_last(due), logits, due, row, drafts)
 
 
 @jax.named_scope("score")

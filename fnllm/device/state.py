@@ -140,14 +140,10 @@ def rope_tables(
 
 
 def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: PyTree) -> DeviceState:
-    rows, length = sizes.rows, sizes.max_model_len
-    dtype = kernels.storage_dtype(
-        kernels.FP8 if config.layout.fp8 else config.dtype, config.backend
-    )
+    rows, length, layout = sizes.rows, sizes.max_model_len, config.layout
+    dtype = kernels.storage_dtype(kernels.FP8 if layout.fp8 else config.dtype, config.backend)
     return DeviceState(
-        arena=jnp.zeros(
-            (sizes.units * config.layout.unit_sheets, *config.layout.sheet_shape), dtype
-        ),
+        arena=jnp.zeros((sizes.units * layout.unit_sheets, *layout.sheet_shape), dtype),
         tables=tuple(zeros(rows, sizes.max_pages) for _ in sizes.pages),
         rope_tables=jax.tree.map(jnp.array, rope_tables),
         sequences=Sequences(
