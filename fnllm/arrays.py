@@ -27,6 +27,11 @@ def mask_index(mask: ArrayLike, index: ArrayLike) -> Int32[Array, "*shape"]:
     return jnp.where(mask, index, OUT_OF_RANGE)
 
 
+def indices_where(mask: Bool[Array, " n"]) -> Int32[Array, " n"]:
+    """Each entry's own index where `mask` holds, and `OUT_OF_RANGE` elsewhere."""
+    return mask_index(mask, arange(len(mask)))
+
+
 def arange(size: int) -> Int32[Array, " size"]:
     return jnp.arange(size, dtype=jnp.int32)
 
@@ -63,9 +68,8 @@ def compact_indices(items: Int32[Array, " n"], size: int) -> Int32[Array, " size
 def append(listed: Int32[Array, " size"], items: Int32[Array, " n"]) -> Int32[Array, " size"]:
     """Adds the items that are not `OUT_OF_RANGE` to a list that is padded with it."""
     real = items != OUT_OF_RANGE
-    return listed.at[mask_index(real, count(listed != OUT_OF_RANGE) + exclusive_cumsum(real))].set(
-        items, mode="drop"
-    )
+    places = mask_index(real, count(listed != OUT_OF_RANGE) + exclusive_cumsum(real))
+    return listed.at[places].set(items, mode="drop")
 
 
 def segment_ids(

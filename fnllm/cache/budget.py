@@ -105,16 +105,16 @@ def _device_quota(xp: ModuleType, has: Readings, needs: Needs, gib: int) -> Quot
     spare = has.host_available // has.local_ranks - needs.on_host
     spare += shared * (has.device_reserved - needs.on_device)
     cost = shared * PARTS + needs.upkeep
-    on_host = _known(xp, has.host_available, _part(xp, spare, PARTS, xp.maximum(cost, 1)))
+    on_host = _known(xp, has.host_available, _fraction(xp, spare, PARTS, xp.maximum(cost, 1)))
     on_host = xp.where(cost > 0, on_host, UNUSED)
 
     def modest(size: Size) -> Size:
         return xp.where(has.device_free < 0, size, UNUSED)
 
-    host_share = xp.where(has.on_cpu, on_host // 4, _part(xp, on_host, 9, 10))
+    host_share = xp.where(has.on_cpu, on_host // 4, _fraction(xp, on_host, 9, 10))
     limits = DeviceLimits(
         kv_cache_memory_bytes=needs.kv_cache_memory_bytes,
-        device_memory=_known(xp, on_device, _part(xp, on_device, 9, 10)),
+        device_memory=_known(xp, on_device, _fraction(xp, on_device, 9, 10)),
         max_num_seqs=modest(needs.all_requests),
         host_memory=_known(xp, on_host, host_share),
         cpu_default=modest(xp.maximum(gib // 2, needs.one_request)),
@@ -128,16 +128,16 @@ def _host_quota(xp: ModuleType, has: Readings, needs: Needs, gib: int, arena: Si
         return has.host_available // has.local_ranks - taken
 
     spare = left_beside(arena + needs.on_device) - needs.on_host
-    spare -= _part(xp, arena, needs.upkeep, PARTS)
-    room = _known(xp, has.host_available, _part(xp, spare, PARTS, PARTS + needs.upkeep))
+    spare -= _fraction(xp, arena, needs.upkeep, PARTS)
+    room = _known(xp, has.host_available, _fraction(xp, spare, PARTS, PARTS + needs.upkeep))
     # The common default of 8 MiB would leave a useless tier.
     memlock = xp.where((has.memlock >= 0) & (has.memlock < gib), UNDER_1_GIB, has.memlock)
     limits = HostLimits(
         host_cache_bytes=needs.host_cache_bytes,
         device_quota=arena,
         host_memory=_known(xp, has.host_available, left_beside(arena) // 2),
-        host_room=_known(xp, room, _part(xp, room, 9, 10)),
-        memlock=_known(xp, memlock, _part(xp, memlock, 4, 5)),
+        host_room=_known(xp, room, _fraction(xp, room, 9, 10)),
+        memlock=_known(xp, memlock, _fraction(xp, memlock, 4, 5)),
         pinned_limit=has.pinned_limit,
     )
     quota = _quota(xp, limits, host_room=room, memlock=memlock, pinned_limit=has.pinned_limit)
@@ -177,8 +177,8 @@ def _known(xp: ModuleType, reading: Size, size: Size) -> Size:
     return xp.where(reading < 0, reading, xp.maximum(size, 0))
 
 
-def _part(xp: ModuleType, size: Size, above: Size, below: Size) -> Size:
-    """`size * above // below` of a size that is not negative. It saturates instead of wrapping."""
-    whole, rest = xp.divmod(xp.maximum(size, 0), below)
-    most = xp.iinfo(whole.dtype).max // 4 // xp.maximum(above, 1)
-    return xp.minimum(whole, most) * above + rest * above // below
+def _fraction(xp: ModuleType, size: Size, numerator: Size, denominator: Size) -> Size:
+    """A fraction, rounded down, of a size that is not negative. It saturates and never wraps."""
+    whole, rest = xp.divmod(xp.maximum(size, 0), denominator)
+    most = xp.iinfo(whole.dtype).max // 4 // xp.maximum(numerator, 1)
+    return xp.minimum(whole, most) * numerator + rest * numerator // denominator

@@ -10,6 +10,7 @@ all the recurrent layers' memory of one prefix. An encoder-decoder's last pool h
 values that its decoder's cross attention reads.
 """
 
+import bisect
 import dataclasses
 import math
 import operator
@@ -83,3 +84,12 @@ class Layout:
     def least_units(self, length: int, chunk: int) -> tuple[int, ...]:
         """The units that hold `most_pages`."""
         return tuple(map(ceil_div, self.most_pages(length, chunk), self.pages_per_unit))
+
+    def units_for(self, length: int, chunk: int) -> int:
+        """In all the pools. Windows make that less than proportional to `length`."""
+        return sum(self.least_units(length, chunk))
+
+    def longest(self, units: int, chunk: int, most: int) -> int:
+        """The longest request that so many units hold, up to `most` tokens."""
+        lengths = range(1, most + 1)
+        return bisect.bisect_right(lengths, units, key=lambda x: self.units_for(x, chunk))

@@ -1,4 +1,7 @@
-"""A pool of pages. Each is free, held by one or more rows, or idle: cached, and held by none."""
+"""A pool of pages. Each is free, held by one or more rows, or idle: cached, and held by none.
+
+Pools trade the arena's units. A page keeps its number when its sheets change.
+"""
 
 import functools
 from typing import NamedTuple
@@ -11,19 +14,23 @@ from fnllm.arrays import (
     Int,
     arange,
     assign,
+    compact_indices,
     count,
     exclusive_cumsum,
+    indices_where,
     mask_index,
     zeros,
 )
-from fnllm.cache import index, ranking
-from fnllm.cache.eviction import Eviction, Use
+from fnllm.cache import index
+from fnllm.cache.eviction import Eviction, Ranking, Use, empty_ranking, rescored, take_victims
+from fnllm.cache.layout import Layout
 
 Pages = Int32[Array, " n"]  # Distinct, with `OUT_OF_RANGE` at any place.
+Owners = Int32[Array, " units"]  # The pool that each belongs to, or `OUT_OF_RANGE`.
 
 
 class Pool(NamedTuple):
-    """It has numbers for as many pages as it could ever grow to, and `size` of them exist."""
+    """A pool has numbers for as many pages as it could ever grow to, and `size` of them exist."""
 
     size: Int
     sheet: Int32[Array, " pages"]  # Where each page begins; `OUT_OF_RANGE` if it does not exist.
@@ -33,12 +40,20 @@ class Pool(NamedTuple):
     num_idle: Int
     table: Int32[Array, "rows max_pages"]  # The pages that each row holds, by position.
     prefixes: index.Index
-    victims: ranking.Ranking
+    victims: Ranking
     eviction_state: PyTree
 
     @property
     def available(self) -> Int:
         return self.num_free + self.num_idle
+
+
+class Vacated(NamedTuple):
+    """The pages whose contents must be copied, by their first sheets, and how many are held."""
+
+    source: Int32[Array, " n"]
+    destination: Int32[Array, " n"]
+    live: Int
 
 
 def create(
@@ -60,7 +75,7 @@ def create(
         num_idle=zeros(),
         table=zeros(*table_shape) + OUT_OF_RANGE,
         prefixes=index.empty(most_pages, page_size),
-        victims=ranking.empty(most_pages, most_per_take),
+        victims=empty_ranking(most_pages, most_per_take),
         eviction_state=eviction.init(most_pages),
     )
 
@@ -87,10 +102,7 @@ def hold(pool: Pool, pages: Pages) -> Pool:
 
 def attach(pool: Pool, row: Int, pages: Int32[Array, " max_pages"]) -> Pool:
     """Gives cached pages to a row, at places where it has none."""
-    return hold(
-        assign(pool, (row, mask_index(pages != OUT_OF_RANGE, arange(len(pages)))), table=pages),
-        pages,
-    )
+    return hold(assign(pool, (row, indices_where(pages != OUT_OF_RANGE)), table=pages), pages)
 
 
 def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Pool, Pages, Pages]:
@@ -101,7 +113,7 @@ def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Poo
     # The minimum also orders this after earlier reads of `holders`, which spares XLA a copy of it.
     i, total = exclusive_cumsum(wanted), jnp.minimum(count(wanted), pool.available)
     popped = jnp.minimum(total, pool.num_free)
-    victims, evicted = ranking.take(
+    victims, evicted = take_victims(
         pool.victims,
         functools.partial(eviction.score, pool.eviction_state),
         functools.partial(is_idle, pool),
@@ -150,7 +162,7 @@ def drop(eviction: Eviction, pool: Pool, pages: Pages, use: Use) -> Pool:
 
 def touch(eviction: Eviction, pool: Pool, use: Use) -> Pool:
     state = eviction.update(pool.eviction_state, use)
-    victims = ranking.rescored(pool.victims, functools.partial(eviction.score, state), use.pages)
+    victims = rescored(pool.victims, functools.partial(eviction.score, state), use.pages)
     return pool._replace(victims=victims, eviction_state=state)
 
 
@@ -167,12 +179,59 @@ def clear(
     """Empties places in rows' tables, and returns the pages that were there, for `drop`."""
     pages = pool.table.at[rows, places].get(mode="fill", fill_value=OUT_OF_RANGE)
     # An index that depends on the read orders the write after it, which spares XLA a copy.
-    return assign(
-        pool, (rows, mask_index(pages != OUT_OF_RANGE, places)), table=OUT_OF_RANGE
-    ), pages
+    places = mask_index(pages != OUT_OF_RANGE, places)
+    return assign(pool, (rows, places), table=OUT_OF_RANGE), pages
 
 
 def add_free(pool: Pool, pages: Pages) -> Pool:
     real = pages != OUT_OF_RANGE
     pool = assign(pool, mask_index(real, pool.num_free + exclusive_cumsum(real)), free=pages)
     return pool._replace(num_free=pool.num_free + count(real))
+
+
+def vacate_units(
+    layout: Layout,
+    owners: Owners,
+    pinned: Bool[Array, " units"],
+    which: int,
+    pool: Pool,
+    taken: Pages,
+) -> tuple[Owners, Pool, Vacated]:
+    """Ends the pages just `taken`, and gives up as many of the pool's last units as they fill.
+
+    The other pages in those units move to the sheets that the taken pages leave elsewhere. The
+    `pinned` units stay as they are.
+    """
+    per_unit = layout.pages_per_unit[which]
+    ended, owned = count(taken != OUT_OF_RANGE), (owners == which) & ~pinned
+    going = owned & (exclusive_cumsum(owned) >= count(owned) - ended // per_unit)
+
+    def is_going(sheet: Int32[Array, " n"]) -> Array:
+        return going.at[sheet // layout.unit_sheets].get(mode="fill", fill_value=False)
+
+    left = mask_index(taken != OUT_OF_RANGE, pool.sheet[taken])
+    holes = compact_indices(mask_index(~is_going(left), left), len(taken))
+    pool = assign(pool, taken, sheet=OUT_OF_RANGE, holders=0)._replace(size=pool.size - ended)
+    movers = compact_indices(indices_where(is_going(pool.sheet)), len(taken))
+    live = holders_of(pool, movers) > 0
+    filled = live | index.is_cached(pool.prefixes, movers)
+    source, destination = (
+        compact_indices(mask_index(filled, x), len(x)) for x in (pool.sheet[movers], holes)
+    )
+    vacated = Vacated(source, destination, count(live))
+    return mask_index(~going, owners), assign(pool, movers, sheet=holes), vacated
+
+
+def occupy_units(
+    layout: Layout, owners: Owners, which: int, pool: Pool, wanted: Int, most: int
+) -> tuple[Owners, Pool]:
+    """Fills up to `wanted` units that have no owner with free pages. `most` is a static bound."""
+    vacant = compact_indices(indices_where(owners == OUT_OF_RANGE), most)
+    units = mask_index(arange(most) < wanted, vacant)
+    per_unit = layout.pages_per_unit[which]
+    real = jnp.repeat(units != OUT_OF_RANGE, per_unit)
+    sheets = units[:, None] * layout.unit_sheets + arange(per_unit) * layout.depths[which]
+    unused = compact_indices(indices_where(pool.sheet == OUT_OF_RANGE), len(real))
+    pages = mask_index(real, unused)
+    pool = assign(pool, pages, sheet=sheets.ravel())._replace(size=pool.size + count(real))
+    return owners.at[units].set(which, mode="drop"), add_free(pool, pages)

@@ -23,18 +23,11 @@ Size = Converted[int | str | None, int | None]
 PathOption = Converted[str | os.PathLike[str], str]
 
 ALIASES = {"block_size": "page_size"}
+_GATES = "charge_in_transfer", "max_tokens_in_buffer", "transfer_budget_multiplier"
 # The options that a second scheduler can differ in while it shares the first one's state.
-CHANGEABLE = (
-    *("policy", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"),
-    *("charge_in_transfer", "max_tokens_in_buffer", "transfer_budget_multiplier"),
-)
+CHANGEABLE = "policy", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", *_GATES
 SHADOW = "shadow", "shadow_when", "shadow_stop"
-RECEIVING = (
-    "kv_load_failure_policy",
-    "charge_in_transfer",
-    "max_tokens_in_buffer",
-    "transfer_budget_multiplier",
-)
+RECEIVING = "kv_load_failure_policy", *_GATES
 # Of these a prefill worker has no use. It takes the other options of drafts, to lay out its pages.
 DECODE_ONLY = (
     *(*RECEIVING, *SHADOW, "prefill_workers", "num_scheduler_steps", "speculative_budget"),

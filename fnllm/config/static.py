@@ -23,11 +23,7 @@ from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.policies import POLICIES, Policy
-from fnllm.validation import (
-    Converted,
-    Options,
-    option,
-)
+from fnllm.validation import Converted, Options, option
 from fnllm_kernels import Backend, unsupported
 
 MOST_OFFSETS = 64
@@ -35,6 +31,7 @@ _BACKENDS = Backend.PALLAS, Backend.PORTABLE  # In order of preference.
 
 Offsets = Converted[int | str | Sequence[int], tuple[int, ...]]
 
+_positive = integer(1, OUT_OF_RANGE // 2)
 check_kernels = one_of("auto", *map(str, _BACKENDS))
 
 
@@ -86,13 +83,10 @@ class StepOptions(Options, frozen=True):
         return self.kv_cache_dtype == "fp8"
 
     def drafts(self, draft_model: Model | None) -> int:
-        drafts = (
-            4 * bool(draft_model) if self.speculative_tokens is None else self.speculative_tokens
-        )
-        for name, value in (
-            ("draft_model", draft_model),
-            ("speculative_budget", self.speculative_budget),
-        ):
+        default = 4 if draft_model else 0
+        drafts = default if self.speculative_tokens is None else self.speculative_tokens
+        dependent = {"draft_model": draft_model, "speculative_budget": self.speculative_budget}
+        for name, value in dependent.items():
             if value and not drafts:
                 raise InputError(f"{name} has no effect with speculative_tokens 0")
         return drafts
@@ -157,38 +151,42 @@ def configure(
     """
     if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
         raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
-    dtype, positive = np.dtype(weights["embedding"].dtype), integer(1, OUT_OF_RANGE // 2)
-    page_size = positive(
-        "page_size", platforms.current().page_size if page_size is None else page_size
-    )
-    given, models = StepOptions(**options), models_of(model, draft_model)
+    page_size = platforms.current().page_size if page_size is None else page_size
+    dtype, page_size = np.dtype(weights["embedding"].dtype), _positive("page_size", page_size)
+    shared, models = StepOptions(**options), models_of(model, draft_model)
     if draft_model and draft_model.mesh != model.mesh:
         raise InputError("draft_model must be loaded with the same mesh as the model")
     if draft_model and ("draft" not in weights or weights["draft"]["embedding"].dtype != dtype):
         raise InputError(f'draft_model needs its weights, in {dtype}, in weights["draft"]')
-    drafts = given.drafts(draft_model)
+    drafts = shared.drafts(draft_model)
     caching = boolean("enable_prefix_caching", enable_prefix_caching)
-    layout, model_layouts = arrange(models, page_size, dtype, drafts, given.fp8_cache)
-    points = given.points(layout, caching)
-    slots = positive("max_num_seqs", max_num_seqs)
+    layout, model_layouts = arrange(models, page_size, dtype, drafts, shared.fp8_cache)
+    points = shared.points(layout, caching)
+    slots = _positive("max_num_seqs", max_num_seqs)
     budget = slots * (1 + drafts) if max_num_batched_tokens is None else max_num_batched_tokens
-    budget = positive("max_num_batched_tokens", budget)
+    budget = _positive("max_num_batched_tokens", budget)
     longest = integer(2, model.context_length)("max_model_len", max_model_len)
     if kv_cache_memory_bytes is not None:
         if pages is not None:
             raise InputError("give pages or kv_cache_memory_bytes, but not both")
-        pages = _pages_in(kv_cache_memory_bytes, layout, points, dtype, longest, budget)
+        memory = size(1)("kv_cache_memory_bytes", kv_cache_memory_bytes)
+        unit = layout.unit_bytes(dtype)
+        if memory < (need := layout.units_for(longest, budget) * unit):
+            raise InputError(f"kv_cache_memory_bytes is {memory}, but one sequence can need {need}")
+        pages = balance.first_pages(layout, points, memory // unit, longest, budget, ratio=None)
     elif pages is None:
-        pages = _pages_for(slots, layout, points, longest, budget)
+        pages = [slots * x for x in layout.most_pages(longest, budget)]
+        if points != NO_POINTS:  # Or the reserve for snapshots would cost requests their slots.
+            pages[-1] += 1 + slots // 4
     scheduler = SchedulerConfig(
         layout=layout,
         pages=_pages_by_pool(layout, points, pages, longest, budget),
         max_model_len=longest,
-        rows=slots if rows is None else positive("rows", rows),
+        rows=slots if rows is None else _positive("rows", rows),
         max_num_seqs=slots,
         token_budget=budget,
         drafts=drafts,
-        draft_budget=min(given.speculative_budget or budget, budget) if drafts else 0,
+        draft_budget=min(shared.speculative_budget or budget, budget) if drafts else 0,
         prefix_caching=caching,
         points=points,
         policy=policy,
@@ -197,51 +195,28 @@ def configure(
     drafter = drafters.DRAFT_MODEL if draft_model else drafters.NGRAM
     speculation = Speculation(drafter, drafts, scheduler.draft_budget) if drafts else None
     backend = choose_backend(kernels, dtype, model)
+    weight_format = weight_formats.of_weights(weights)
     device = DeviceConfig(
-        layout,
-        model_layouts,
-        dtype,
-        backend,
-        speculation,
-        weight_format=weight_formats.of_weights(weights),
+        layout, model_layouts, dtype, backend, speculation, weight_format=weight_format
     )
     return Config(scheduler, device)
-
-
-def _pages_for(
-    requests: int, layout: Layout, points: Points, longest: int, budget: int
-) -> list[int]:
-    pages = [requests * x for x in layout.most_pages(longest, budget)]
-    if points != NO_POINTS:  # Or the reserve for snapshots would cost requests their slots.
-        pages[-1] += 1 + requests // 4
-    return pages
-
-
-def _pages_in(
-    memory: int | str, layout: Layout, points: Points, dtype: np.dtype, longest: int, budget: int
-) -> tuple[int, ...]:
-    given, unit = size(1)("kv_cache_memory_bytes", memory), layout.unit_bytes(dtype)
-    if given < (need := sum(layout.least_units(longest, budget)) * unit):
-        raise InputError(f"kv_cache_memory_bytes is {given}, but one sequence can need {need}")
-    return balance.first_pages(layout, points, given // unit, longest, budget, ratio=None)
 
 
 def _pages_by_pool(
     layout: Layout, points: Points, pages: int | Sequence[int], longest: int, budget: int
 ) -> tuple[int, ...]:
     """Whole units, of which each pool has enough for one request."""
-    positive, depth = integer(1, OUT_OF_RANGE // 2), sum(layout.depths[: layout.paged])
-    least = layout.least_units(longest, budget)
     if not isinstance(pages, Sequence):
-        need = ceil_div(sum(least) * layout.unit_sheets, depth)
-        if positive("pages", pages) < need:
+        depth = sum(layout.depths[: layout.paged])
+        need = ceil_div(layout.units_for(longest, budget) * layout.unit_sheets, depth)
+        if _positive("pages", pages) < need:
             raise InputError(f"max_model_len needs {need} pages, but there are {pages}")
         units = pages * depth // layout.unit_sheets
         return balance.first_pages(layout, points, units, longest, budget, ratio=None)
     if len(pages) != len(layout.depths):
         raise InputError(f"pages must be a number, or one for each of {len(layout.depths)} pools")
     for given, need in zip(pages, layout.most_pages(longest, budget), strict=True):
-        if positive("pages", given) < need:
+        if _positive("pages", given) < need:
             raise InputError(f"max_model_len needs {need} pages, but there are {given}")
     return tuple(ceil_div(int(x), n) * n for x, n in zip(pages, layout.pages_per_unit, strict=True))
 

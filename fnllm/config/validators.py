@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import math
 import numbers
 import os
@@ -39,16 +40,14 @@ def check_ratio(name: str, value: Any, pools: int | None = None) -> tuple[float,
     return tuple(float(x) / total for x in shares)
 
 
-def model_name(name: str, value: object) -> str:
+def _path(forms: str, name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{name} must be a Hub name or a folder, not {show(value)}")
+        raise InputError(f"{name} must be {forms}, not {show(value)}")
     return os.fspath(value)
 
 
-def folder(name: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{name} must be a folder's path, not {show(value)}")
-    return os.fspath(value)
+model_name = functools.partial(_path, "a Hub name or a folder")
+folder = functools.partial(_path, "a folder's path")
 
 
 def date(name: str, value: Any) -> str:
@@ -84,8 +83,8 @@ def workers(name: str, value: object) -> int | tuple[str, ...]:
         return integer(0, MOST_WORKERS)(name, value)
     listed = value.split(",") if isinstance(value, str) else value
     if isinstance(listed, list | tuple) and 0 < len(listed) <= MOST_WORKERS:
-        found = [_ADDRESS.fullmatch(x.strip()) if isinstance(x, str) else None for x in listed]
-        if all(x and 0 < int(x[1]) < 2**16 for x in found):
+        matches = [_ADDRESS.fullmatch(x.strip()) if isinstance(x, str) else None for x in listed]
+        if all(x and 0 < int(x[1]) < 2**16 for x in matches):
             return tuple(dict.fromkeys(x.strip() for x in listed))
     forms = f"a number to start, or up to {MOST_WORKERS} addresses such as {LOOPBACK}:5555"
     raise InputError(f"{name} must be {forms}, not {show(value)}")
@@ -101,14 +100,14 @@ def plugin(kind: type, built_in: Mapping[str, object]) -> Check:
     """Accepts an instance, a built-in's name, or the `module:name` of an instance or factory."""
 
     def check(name: str, value: object) -> object:
-        found = built_in.get(value, value) if isinstance(value, str) else value
-        if isinstance(found, str) and ":" in found:
+        resolved = built_in.get(value, value) if isinstance(value, str) else value
+        if isinstance(resolved, str) and ":" in resolved:
             with error_context(f"cannot load {name} {show(value)}"):
-                found = pkgutil.resolve_name(found)
-                found = found() if callable(found) else found
-        if not isinstance(found, kind):
+                resolved = pkgutil.resolve_name(resolved)
+                resolved = resolved() if callable(resolved) else resolved
+        if not isinstance(resolved, kind):
             forms = f"{', '.join(built_in)}, a fnllm.{kind.__name__} or the module:name of one"
             raise InputError(f"{name} must be {forms}, not {show(value)}")
-        return found
+        return resolved
 
     return check

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 
-class Names(NamedTuple):
+class CgroupFiles(NamedTuple):
     """The files, and the entries of `memory.stat`, in one version of control groups."""
 
     limits: tuple[str, ...]
@@ -15,8 +15,8 @@ class Names(NamedTuple):
 
 
 # Past `memory.high` a process is not killed, but with nothing to reclaim it all but stops.
-V2 = Names(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
-V1 = Names(
+V2 = CgroupFiles(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+V1 = CgroupFiles(
     ("memory.limit_in_bytes",),
     "memory.usage_in_bytes",
     ("total_active_file", "total_inactive_file"),
@@ -28,7 +28,7 @@ def available(root: Path = Path("/")) -> int | None:
     return min((x for group in _groups(root) for x in _left(*group)), default=None)
 
 
-def _groups(root: Path) -> Iterator[tuple[Path, Names]]:
+def _groups(root: Path) -> Iterator[tuple[Path, CgroupFiles]]:
     """The folders of this process's groups, and of the ancestors that it can see."""
     memberships = re.findall(r"^\d+:([^:\n]*):(.*)$", _text(root / "proc/self/cgroup"), re.M)
     paths = {name: path for names, path in memberships for name in names.split(",")}
@@ -47,7 +47,7 @@ def _within(group: PurePosixPath, top: str) -> PurePosixPath:
     return group.relative_to(top) if inside else PurePosixPath()
 
 
-def _left(folder: Path, names: Names) -> list[int]:
+def _left(folder: Path, names: CgroupFiles) -> list[int]:
     entries = re.findall(r"^(\w+) (\d+)$", _text(folder / "memory.stat"), re.M)
     stat = {name: int(value) for name, value in entries}
     cache = sum(stat.get(name, 0) for name in names.reclaimable)

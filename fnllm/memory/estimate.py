@@ -1,15 +1,17 @@
-"""Estimates of the memory that an engine needs besides its KV, from shapes alone."""
+"""Estimates of the memory that an engine needs besides its KV, and of what its KV holds."""
 
+import bisect
 from typing import NamedTuple
 
 import numpy as np
 
 from fnllm.arrays import ceil_div
-from fnllm.cache import index, keys, ranking
+from fnllm.cache import eviction, index, keys
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import Points
 from fnllm.device.sampling import HEAD_ROWS
 from fnllm.models import transformer
+from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.lora.lora_slots import slot_shapes
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat
@@ -28,6 +30,7 @@ class WorkloadShape(NamedTuple):
 
     models: tuple[Model, ...]  # With the draft model, if there is one.
     layout: Layout
+    model_layouts: tuple[ModelLayout, ...]
     points: Points
     dtype: np.dtype
     length: int
@@ -66,9 +69,8 @@ def adapter_slots(shape: WorkloadShape) -> int:
 def state(shape: WorkloadShape) -> int:
     """The device's tokens, counts of those seen, page tables and RoPE tables."""
     rows = shape.rows * (shape.length + shape.models[0].padded_vocab + ROW_WORDS)
-    ropes = shape.length * sum(
-        2 * len(x.frequencies) for m in shape.models for x in transformer.ropes(m)
-    )
+    pairs = sum(len(x.frequencies) for model in shape.models for x in transformer.ropes(model))
+    ropes = 2 * pairs * shape.length
     return WORD * (rows + len(shape.layout.depths) * shape.table_words + ropes)
 
 
@@ -77,9 +79,8 @@ def scratch(shape: WorkloadShape) -> int:
     model, budget = shape.models[0], shape.token_budget
     widest = 2 * max(x.activation_width for x in model.costs) + 8 * model.width
     segments = max(x.scratch_words for x in model.costs)
-    logits = max(
-        6 * min(max(shape.max_num_seqs, shape.draft_budget), budget), min(budget, HEAD_ROWS)
-    )
+    sampled = min(max(shape.max_num_seqs, shape.draft_budget), budget)
+    logits = max(6 * sampled, min(budget, HEAD_ROWS))
     encoding = shape.length if model.encoder else 0  # A source is never cut into chunks.
     words = logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments
     return WORD * (words + (_dequantized(model) if shape.weight_format and shape.on_cpu else 0))
@@ -89,13 +90,27 @@ def scheduler(shape: WorkloadShape, pages: int) -> int:
     """The scheduler's state, with so many pages in all the pools of both tiers."""
     pools = len(shape.layout.depths)
     rows = shape.rows * (shape.length + ROW_WORDS) + (keys.WORDS + pools) * shape.table_words
-    least = pools * (index.MIN_HINTS + 2 * ranking.LONGEST_QUEUE)
+    least = pools * (index.MIN_HINTS + 2 * eviction.LONGEST_QUEUE)
     return WORD * (rows + least) + pages * page_upkeep(shape.layout.page_size)
 
 
 def page_upkeep(page_size: int) -> int:
     """A page's keys, tokens and counters, and twice its share of the two hash tables."""
     return WORD * (2 * keys.WORDS + page_size + 8 + 2 * (index.WAYS + page_size))
+
+
+def requests_that_fit(shape: WorkloadShape, units: int, length: int) -> int:
+    """How many requests of `length` tokens fit at once, with the pools shared to suit them."""
+    layout, chunk = shape.layout, shape.token_budget
+    each = np.array(layout.most_pages(length, chunk))
+    least = layout.least_units(shape.length, chunk)
+
+    def overflow(count: int) -> bool:
+        *others, last = np.maximum(-(-count * each // layout.pages_per_unit), least)
+        left = units - sum(others)
+        return last > left - shape.points.reserve(left)
+
+    return bisect.bisect_left(range(1, units * max(layout.pages_per_unit) + 1), True, key=overflow)
 
 
 def _dequantized(model: Model) -> int:

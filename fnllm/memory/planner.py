@@ -15,7 +15,7 @@ from fnllm.config.static import models_of
 from fnllm.config.validators import check_ratio
 from fnllm.errors import InputError, error_context
 from fnllm.fields import integer
-from fnllm.memory import capacity, estimate, quotas
+from fnllm.memory import estimate, quotas
 from fnllm.memory.estimate import WorkloadShape
 from fnllm.memory.memory_plan import MemoryPlan, Quotas, readable
 from fnllm.memory.probe import MemoryInfo
@@ -82,11 +82,11 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
     page_size = options.page_size or platform.page_size
     draft = read_draft_model(options)
     devices, drafts = options.tensor_parallel_size, options.drafts(draft)
-    own, *drafting = models_of(model, draft)
-    own = own.for_devices(devices)
+    target, *drafting = models_of(model, draft)
+    target = target.for_devices(devices)
     with error_context("draft_model"):
-        models = own, *(x.for_devices(devices) for x in drafting)
-    layout, _ = arrange(models, page_size, dtype, drafts, options.fp8_cache)
+        models = target, *(x.for_devices(devices) for x in drafting)
+    layout, model_layouts = arrange(models, page_size, dtype, drafts, options.fp8_cache)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
     if drafts and options.max_num_batched_tokens == 1:
@@ -94,17 +94,17 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
     if model.encoder and options.is_worker:
         raise InputError("an encoder-decoder model cannot be split between workers")
     length = options.max_model_len or model.context_length
+    draft_budget = options.speculative_budget or max(platform.speculative_budget, 1 + drafts)
     return WorkloadShape(
         models,
         layout,
+        model_layouts,
         options.points(layout, options.enable_prefix_caching),
         np.dtype(dtype),
         integer(2, model.context_length)("max_model_len for this model", length),
         options.max_num_seqs or platform.max_num_seqs,
         options.max_num_batched_tokens or platform.max_num_batched_tokens,
-        (options.speculative_budget or max(platform.speculative_budget, 1 + drafts))
-        if drafts
-        else 0,
+        draft_budget if drafts else 0,
         (options.max_loras, options.adapter_rank),
         weight_formats.named(options.quantization),
         machine.on_cpu,
@@ -114,31 +114,25 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
 def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> None:
     """Refuses what the Pallas kernels cannot run, and names the other options that they can."""
 
-    def refusal(**changes: int) -> str | None:
-        changed = options.replace(**changes)
-        shape = shape_of(model, changed, machine)
-        page_size, drafts = shape.layout.page_size, changed.drafts(read_draft_model(changed))
-        _, model_layouts = arrange(shape.models, page_size, shape.dtype, drafts, changed.fp8_cache)
-        for name, model_layout in zip(["this model", "draft_model"], model_layouts, strict=False):
-            if cause := kernel_check.refusal(model_layout, changed.fp8_cache, shape.weight_format):
-                return f"{name}{_on(model_layout.model.devices)}: {cause}"
+    def refusal(devices: int) -> str | None:
+        shape = shape_of(model, options.replace(tensor_parallel_size=devices), machine)
+        where = f" as a share on each of {devices} devices" * (devices > 1)
+        for name, layout in zip(["this model", "draft_model"], shape.model_layouts, strict=False):
+            if cause := kernel_check.refusal(layout, options.fp8_cache, shape.weight_format):
+                return f"{name}{where}: {cause}"
         return None
 
-    if not (cause := refusal()):
-        return
     remedy, devices = "", options.tensor_parallel_size
+    if not (cause := refusal(devices)):
+        return
     for fewer in (x for x in range(devices // 2, 0, -1) if devices % x == 0):
         with contextlib.suppress(InputError):
-            if not refusal(tensor_parallel_size=fewer):
+            if not refusal(fewer):
                 remedy = f"tensor_parallel_size={fewer}, or "
                 break
     raise InputError(
         f"the Pallas kernels cannot run {cause}; use {remedy}kernels=portable, which is slow"
     )
-
-
-def _on(devices: int) -> str:
-    return f" as a share on each of {devices} devices" * (devices > 1)
 
 
 def read_draft_model(options: SizeOptions) -> Model | None:
@@ -156,9 +150,8 @@ def after_loading(
     for need, free, place in (weights, machine.device_memory, "device"), (taken, available, "host"):
         if isinstance(free, int) and need > free:
             each = " on each device" * (place == "device" and shape.models[0].devices > 1)
-            needs = (
-                f"the weights need {readable(need)}{each} in {options.quantization or shape.dtype}"
-            )
+            dtype = options.quantization or shape.dtype
+            needs = f"the weights need {readable(need)}{each} in {dtype}"
             raise InputError(f"{needs}, but only {readable(free)} of {place} memory is free")
     return dataclasses.replace(
         machine,
@@ -170,10 +163,10 @@ def after_loading(
 def _decide(
     shape: WorkloadShape, options: SizeOptions, machines: Sequence[MemoryInfo]
 ) -> tuple[Quotas, int, int]:
-    """The quotas and the two buffers, which depend on them, and so are sized from a draft."""
+    """The quotas and the two buffers, which depend on them, and so come from a first pass."""
     needs, weights = _needs(shape, options), estimate.weights(shape)
-    draft = quotas.decide(machines, needs, weights)
-    transfer, link = _transfer_bytes(shape, draft), options.is_worker * _link_bytes(shape, draft)
+    transfer, link = _buffer_bytes(shape, quotas.decide(machines, needs, weights))
+    link *= options.is_worker
     needs = needs._replace(on_device=needs.on_device + transfer + link)
     quotas.check_arena(machines, needs, weights)
     quotas.check_tier(machines, needs, weights)
@@ -182,7 +175,7 @@ def _decide(
 
 def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
     layout, unit_bytes = shape.layout, shape.layout.unit_bytes(shape.dtype)
-    one_request = capacity.units_for(layout, shape.length, shape.token_budget) * unit_bytes
+    one_request = layout.units_for(shape.length, shape.token_budget) * unit_bytes
     unit_upkeep = sum(layout.pages_per_unit) * estimate.page_upkeep(layout.page_size)
     snapshots = shape.points.per_request(shape.length, layout.page_size)
     return Needs(
@@ -219,43 +212,38 @@ def _host_pages(shape: WorkloadShape, decided: Quotas) -> tuple[int, ...]:
     return (sheets // depth,) * pools + states if sheets >= depth else ()
 
 
-def _transfer_bytes(shape: WorkloadShape, draft: Quotas) -> int:
-    layout, host_pages = shape.layout, _host_pages(shape, draft)
+def _buffer_bytes(shape: WorkloadShape, decided: Quotas) -> tuple[int, int]:
+    """For pages on their way to or from the host tier, and to or from another worker."""
+    layout, host_pages = shape.layout, _host_pages(shape, decided)
+    one_copy = layout.bytes_of(copies_at_once(layout), shape.dtype)
+    link = max(min(TRANSFER_BYTES, decided.device_quota_bytes // 16), one_copy)
     if not host_pages:
-        return 0
-    memory = draft.readings.device_memory
-    memory = memory if isinstance(memory, int) else draft.device_quota_bytes
+        return 0, link
+    memory = decided.readings.device_memory
+    memory = memory if isinstance(memory, int) else decided.device_quota_bytes
     wanted = min(TRANSFER_BYTES, layout.bytes_of(host_pages, shape.dtype), memory // 32)
-    least = 2 * layout.bytes_of(copies_at_once(layout), shape.dtype)
-    return max(0 if draft.readings.on_cpu else wanted, least)
+    return max(0 if decided.readings.on_cpu else wanted, 2 * one_copy), link
 
 
-def _link_bytes(shape: WorkloadShape, draft: Quotas) -> int:
-    least = shape.layout.bytes_of(copies_at_once(shape.layout), shape.dtype)
-    return max(min(TRANSFER_BYTES, draft.device_quota_bytes // 16), least)
-
-
-def _length(shape: WorkloadShape, decided: Quotas, units: int, given: int | None) -> int:
-    if given is None:  # Or the longest request would leave room for its own state alone.
+def _length(shape: WorkloadShape, decided: Quotas, units: int, asked: int | None) -> int:
+    if asked is None:  # Or the longest request would leave room for its own state alone.
         units -= min(_spare_states(shape), max(units - 1, 0) // 2)
-    fits = capacity.longest(shape.layout, units, shape.token_budget, shape.length)
+    fits = shape.layout.longest(units, shape.token_budget, shape.length)
     quota = f"the KV cache ({readable(decided.device_quota_bytes)}, bound by {decided.bound_by})"
     if fits < 2:
-        least = capacity.units_for(shape.layout, 2, shape.token_budget)
+        least = shape.layout.units_for(2, shape.token_budget)
         needed = least * shape.layout.unit_bytes(shape.dtype)
         raise InputError(f"{quota} is too small: it needs {needed} bytes")
-    if given is not None and fits < given:
-        raise InputError(f"max_model_len is {given}, but {quota} holds {fits} tokens")
+    if asked is not None and fits < asked:
+        raise InputError(f"max_model_len is {asked}, but {quota} holds {fits} tokens")
     return fits
 
 
-def _requests(shape: WorkloadShape, units: int, given: int | None) -> dict[int, int]:
+def _requests(shape: WorkloadShape, units: int, request_length: int | None) -> dict[int, int]:
     shorter = [x for x in SHORTER_LENGTHS if x < shape.length]
-    if given is not None:
-        shorter = [integer(1, shape.length)("request_length", given)]
-    lengths = shape.length, *shorter
-    sizes = shape.layout, shape.points, units, shape.token_budget, shape.length
-    return {x: capacity.requests(*sizes, length=x) for x in lengths}
+    if request_length is not None:
+        shorter = [integer(1, shape.length)("request_length", request_length)]
+    return {x: estimate.requests_that_fit(shape, units, x) for x in (shape.length, *shorter)}
 
 
 def _uses(

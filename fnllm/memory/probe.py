@@ -78,9 +78,9 @@ def read(device: str | None = None, *, loaded: int = 0, which: Device | None = N
     if machine.on_cpu:
         return machine
     which = which or jax.local_devices()[0]
-    found = _accelerator(which, loaded) if device == jax.default_backend() else {}
+    readings = _accelerator(which, loaded) if device == jax.default_backend() else {}
     pinned_limit = _pinned_limit() if device == "gpu" else "unknown"
-    return dataclasses.replace(machine, memlock=_memlock(), pinned_limit=pinned_limit, **found)
+    return dataclasses.replace(machine, memlock=_memlock(), pinned_limit=pinned_limit, **readings)
 
 
 @contextlib.contextmanager

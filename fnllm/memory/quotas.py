@@ -42,8 +42,18 @@ def check_arena(machines: Sequence[MemoryInfo], needs: rules.Needs, weights: int
 
 def check_tier(machines: Sequence[MemoryInfo], needs: rules.Needs, weights: int = 0) -> None:
     for machine in machines:
-        if not (plan := _plan(machine, needs, weights)).host.fits:
-            raise InputError(_no_room_for_tier(machine, plan))
+        arena, tier = _plan(machine, needs, weights)
+        if tier.fits:
+            continue
+        message, cause = _too_large(machine, tier), tier.limits._fields[tier.room_bound_by]
+        if tier.allocated > tier.size:
+            message += f"; it would pin {readable(int(tier.allocated))}, a power of two"
+        if cause == "pinned_limit":
+            message += "; XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB raises that limit"
+        if cause == "host_room" and machine.shared:
+            size = readable(int(arena.size))
+            message += f"; the arena takes {size} of the same memory (kv_cache_memory_bytes)"
+        raise InputError(message)
 
 
 def without_tier(quotas: Quotas) -> Quotas:
@@ -92,16 +102,3 @@ def _too_large(machine: MemoryInfo, quota: rules.Quota) -> str:
     shared = machine.local_ranks > 1 and cause.startswith("host")
     ranks = f"; {machine.local_ranks} ranks share this host" if shared else ""
     return f"{name} is {readable(int(quota.size))}, but only {free}{ranks}"
-
-
-def _no_room_for_tier(machine: MemoryInfo, plan: rules.MemoryBudget) -> str:
-    message = _too_large(machine, plan.host)
-    cause = plan.host.limits._fields[plan.host.room_bound_by]
-    if plan.host.allocated > plan.host.size:
-        message += f"; it would pin {readable(int(plan.host.allocated))}, a power of two"
-    if cause == "pinned_limit":
-        message += "; XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB raises that limit"
-    if cause == "host_room" and machine.shared:
-        arena = readable(int(plan.device.size))
-        message += f"; the arena takes {arena} of the same memory (kv_cache_memory_bytes)"
-    return message

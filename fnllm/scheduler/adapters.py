@@ -6,20 +6,17 @@ from jaxtyping import Array, Bool, Int32
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, first, for_each, mask_index
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
-from fnllm.scheduler.state import AdapterState, SchedulerState, Status
-
-Mask = Bool[Array, " rows"]
+from fnllm.scheduler.state import AdapterState, RowMask, SchedulerState, Status
 
 
 def held(state: SchedulerState) -> Int32[Array, " adapter_slots"]:
     """The adapters that the ledger is charged for, once each, and then `OUT_OF_RANGE`."""
     wanted, slots = state.adapters.wanted, len(state.adapters.loaded)
-    return jnp.unique(
-        mask_index(state.charged & (wanted > 0), wanted), size=slots, fill_value=OUT_OF_RANGE
-    )
+    charged = mask_index(state.charged & (wanted > 0), wanted)
+    return jnp.unique(charged, size=slots, fill_value=OUT_OF_RANGE)
 
 
-def lacking(config: SchedulerConfig, state: SchedulerState) -> tuple[Mask, Mask]:
+def lacking(config: SchedulerConfig, state: SchedulerState) -> tuple[RowMask, RowMask]:
     """The rows whose adapter cannot have a slot now, and those skipped for long enough."""
     if not state.adapters:
         return (jnp.zeros(config.rows, bool),) * 2
@@ -29,7 +26,7 @@ def lacking(config: SchedulerConfig, state: SchedulerState) -> tuple[Mask, Mask]
 
 
 def skip(
-    state: SchedulerState, decisions: Decisions, rows: Mask
+    state: SchedulerState, decisions: Decisions, rows: RowMask
 ) -> tuple[SchedulerState, Decisions]:
     adapters = state.adapters._replace(skipped=state.adapters.skipped + rows)
     decisions = record(decisions, rows, reason=Reason.SKIPPED, ledger=Ledger.ADAPTERS, need=1)
@@ -46,7 +43,7 @@ def load(state: SchedulerState, decisions: Decisions) -> tuple[SchedulerState, D
     def holds(adapters: AdapterState) -> Bool[Array, "rows adapter_slots"]:
         return running[:, None] & (adapters.wanted[:, None] == adapters.loaded)
 
-    def one(row: Int, carry: tuple[AdapterState, Decisions]) -> tuple[AdapterState, Decisions]:
+    def load_for(row: Int, carry: tuple[AdapterState, Decisions]) -> tuple[AdapterState, Decisions]:
         adapters, decisions = carry
         is_new = count(holds(adapters)[row]) == 0
         slot = mask_index(is_new, first(adapters.idle == adapters.idle.max()))
@@ -54,6 +51,6 @@ def load(state: SchedulerState, decisions: Decisions) -> tuple[SchedulerState, D
         return adapters, assign(decisions, row, loaded=is_new)
 
     missing = running & ~holds(adapters).any(axis=1)
-    adapters, decisions = for_each(missing, one, (adapters, decisions))
+    adapters, decisions = for_each(missing, load_for, (adapters, decisions))
     slot = mask_index(holds(adapters), arange(len(adapters.loaded))).min(axis=1)
     return state._replace(adapters=adapters), decisions._replace(slot=slot)

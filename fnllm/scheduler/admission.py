@@ -1,20 +1,40 @@
-"""Refusal and admission. In a steady step, the loops make no trip."""
+"""Refuses, admits and starts waiting rows. In a steady step, the loops make no trip."""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int32
+from jax import lax
+from jaxtyping import Array, Bool, Int32, PyTree
 
-from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div, count, first, when
-from fnllm.cache import pool
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    Int,
+    arange,
+    assign,
+    ceil_div,
+    count,
+    first,
+    mask_index,
+    when,
+    zeros,
+)
+from fnllm.cache import pool, snapshots
+from fnllm.cache.snapshots import Why
 from fnllm.scheduler import ledgers, transfers, waiting_list
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
-from fnllm.scheduler.kv_cache.allocate import AdmissionCarry, places_filled, start, to_encode
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
 from fnllm.scheduler.kv_cache.prefix_match import PrefixMatch, look_up
 from fnllm.scheduler.ledgers import Wanted
-from fnllm.scheduler.plan import no_copies, no_new_rows
-from fnllm.scheduler.state import Route, SchedulerState, Status, view
+from fnllm.scheduler.plan import Copies, NewRows, add_copies, no_copies, no_new_rows
+from fnllm.scheduler.state import Route, SchedulerState, Status, use_by, view
+
+
+class AdmissionCarry(NamedTuple):
+    state: SchedulerState
+    decisions: Decisions
+    new_rows: NewRows
+    loads: Copies
 
 
 def refuse(
@@ -30,7 +50,7 @@ def refuse(
     need, capacity = need[tightest, arange(config.rows)], capacity[tightest]
     hopeless = (need > capacity) | (rows.limit > config.max_model_len) | (fixed > config.max_pages)
     hopeless &= rows.status == Status.WAITING
-    why: dict[str, ArrayLike] = {"pool": tightest, "need": need, "free": capacity}
+    why = {"pool": tightest, "need": need, "free": capacity}
     ledger = ledgers.of_pool(config, tightest)
     decisions = record(decisions, hopeless, reason=Reason.REFUSED, ledger=ledger, **why)
     rows = rows._replace(status=jnp.where(hopeless, int(Status.FREE), rows.status))
@@ -59,18 +79,17 @@ def admit(
         is_open &= ~jnp.any(state.rows.status == Status.RECEIVED)
         lists = allowed & remote, is_open, wanted, order
         state, decisions = transfers.admit_remote(config, state, decisions, *lists)
-        is_open &= ~jnp.any(allowed & (decisions.ledger == Ledger.ADAPTERS) & _is_short(decisions))
+        lacks_adapter = allowed & (decisions.ledger == Ledger.ADAPTERS)
+        is_open &= ~jnp.any(lacks_adapter & (decisions.reason == Reason.SHORT))
 
     admitted = (state.rows.status == Status.ADMITTED) & (decisions.reason != Reason.DEFERRED)
     # Once a row has taken the step's turn, those that may want it are not looked up again.
-    why: dict[str, ArrayLike] = {"ledger": Ledger.RESTORES, "need": 1, "free": 0}
+    why = {"ledger": Ledger.RESTORES, "need": 1, "free": 0}
     decisions = record(decisions, admitted, reason=Reason.SHORT, **why)
-    carry = AdmissionCarry(
-        state, decisions, no_new_rows(config), no_copies(config, config.most_loaded)
-    )
+    new_rows, loads = no_new_rows(config), no_copies(config, config.most_loaded)
     carry = waiting_list.serve(
         config,
-        carry,
+        AdmissionCarry(state, decisions, new_rows, loads),
         order,
         waiting=allowed & ~remote,
         is_open=is_open,
@@ -92,10 +111,6 @@ def _record_blocking_ledger(
     return record(decisions, queued, ledger=decisions.ledger[row], pool=decisions.pool[row])
 
 
-def _is_short(decisions: Decisions) -> Bool[Array, " rows"]:
-    return decisions.reason == Reason.SHORT
-
-
 def _has_restored(carry: AdmissionCarry) -> Bool[Array, ""]:
     return jnp.any(carry.decisions.restored > 0)
 
@@ -105,12 +120,12 @@ def _consider(
 ) -> tuple[AdmissionCarry, Bool[Array, ""]]:
     state, match = carry.state, look_up(config, carry.state, row)
     was_admitted = state.rows.status[row] == Status.ADMITTED
-    pages = places_filled(config, state, row, match)
+    pages = _places_filled(config, state, row, match)
     room = config.attachable_pages - carry.new_rows.pages
     restored = count(match.stored != OUT_OF_RANGE)
     busy = (restored > 0) & _has_restored(carry)
     # An encoder's input cannot be cut, so the step's first may be longer than its budget.
-    encoded, spent = to_encode(config, state, row, match), count(carry.decisions.encoded)
+    encoded, spent = _to_encode(config, state, row, match), count(carry.decisions.encoded)
     encoder_budget_spent = (encoded > 0) & (spent > 0) & (spent + encoded > config.token_budget)
     may_start = ~match.coming & (pages <= room) & ~busy & ~encoder_budget_spent
 
@@ -122,13 +137,12 @@ def _consider(
     state, decisions, fits = waiting_list.charge(config, state, carry.decisions, row, need, free)
     starts, this = fits & may_start, arange(config.rows) == row
 
+    cases = [starts & match.fetches, starts, fits & match.coming]
     reasons = [Reason.IN_TRANSFER, Reason.STARTED, Reason.AWAITS_PREFIX]
     decisions = record(
         decisions,
         this,
-        reason=jnp.select(
-            [starts & match.fetches, starts, fits & match.coming], reasons, Reason.SHORT
-        ),
+        reason=jnp.select(cases, reasons, Reason.SHORT),
         matched=match.matched,
         allowed=match.allowed,
         reused=starts * match.reused,
@@ -136,17 +150,15 @@ def _consider(
         fetched=starts * match.fetches * count(match.lacking),
         encoded=starts * encoded,
     )
-    delayed, left = (
-        this & fits & ~match.coming & ~may_start,
-        jnp.maximum(config.token_budget - spent, 0),
-    )
+    delayed = this & fits & ~match.coming & ~may_start
+    left = jnp.maximum(config.token_budget - spent, 0)
     decisions = record(decisions, delayed, ledger=Ledger.MOVES, need=pages, free=room)
     decisions = record(decisions, delayed & busy, ledger=Ledger.RESTORES, need=1, free=0)
     decisions = record(
         decisions, delayed & encoder_budget_spent, ledger=Ledger.TOKENS, need=encoded, free=left
     )
     carry = carry._replace(state=state, decisions=decisions)
-    return when(starts, lambda x: start(config, x, row, match), carry), fits
+    return when(starts, lambda x: _start(config, x, row, match), carry), fits
 
 
 def _cost(
@@ -158,6 +170,85 @@ def _cost(
     most = ledgers.most_held(config, state.rows.length[row] - match.reused)
     # A page's only holder was counting on getting it back, once its window had moved on.
     lent = count(holders == 1, axis=1) * np.array(list(map(bool, config.layout.windows)))
-    return ledgers.with_last(
-        config, jnp.minimum(unshared, most) + lent, ledgers.fixed_pages(config, state)[row]
+    attention = jnp.minimum(unshared, most) + lent
+    return ledgers.with_last(config, attention, ledgers.fixed_pages(config, state)[row])
+
+
+def _places_filled(
+    config: SchedulerConfig, state: SchedulerState, row: Int, match: PrefixMatch
+) -> Int:
+    """How much of its tables a row starts with."""
+    fixed = ledgers.fixed_pages(config, state)[row]
+    return jnp.maximum(ceil_div(match.reused, config.page_size), fixed)
+
+
+def _to_encode(config: SchedulerConfig, state: SchedulerState, row: Int, match: PrefixMatch) -> Int:
+    if not config.layout.cross:
+        return zeros()
+    return state.sources[row] * (~match.fetches & (match.stored[-1, 0] == OUT_OF_RANGE))
+
+
+def _start(
+    config: SchedulerConfig, carry: AdmissionCarry, row: Int, match: PrefixMatch
+) -> AdmissionCarry:
+    """Gives a row its cached pages, and new ones for those that it copies or lacks."""
+    (state, decisions, new_rows, loads), reused = carry, match.reused
+    whole, part = jnp.divmod(reused, config.page_size)
+
+    def supply(i: int, old: pool.Pool) -> tuple[PyTree, ...]:
+        source = match.source[i]
+        if i < config.layout.paged:
+            new, place, is_needed = pool.attach(old, row, match.pages[i]), whole, part > 0
+        else:  # A snapshot is copied and never held, so this is when it is used.
+            new = pool.touch(config.eviction, old, use_by(state, row, source[None]))
+            place, is_needed = zeros(), jnp.bool(config.layout.recurrent)
+        lacks_many = state.host or state.transfers or config.layout.cross
+        places = arange(config.max_pages) if lacks_many else place[None]
+        lacks = match.lacking[i, places] | (is_needed & (places == place))
+        new, _, evicted = pool.extend(config.eviction, new, mask_index(lacks, row), places)
+        sheets = pool.sheets_of(new, new.table[row])
+        copied = mask_index(source != OUT_OF_RANGE, jnp.stack([new.sheet[source], sheets[place]]))
+        return new, evicted, sheets, copied
+
+    pools, *columns = zip(*(supply(*x) for x in enumerate(state.pools)), strict=True)
+    evicted, sheets, copied = map(jnp.stack, columns)
+
+    length = state.rows.length[row]
+    new_rows = assign(
+        new_rows, new_rows.total, row=row, computed=reused, length=length, at=new_rows.pages
     )
+    new_rows = new_rows._replace(
+        total=new_rows.total + 1,
+        sheets=lax.dynamic_update_slice_in_dim(new_rows.sheets, sheets, new_rows.pages, axis=1),
+        pages=new_rows.pages + _places_filled(config, state, row, match),
+        copies=add_copies(new_rows.copies, Copies(copied[:, :1], copied[:, 1:])),
+    )
+    host, resumes = state.host, state.rows.suspended[row] > 0
+    if host:
+        # The row holds what it loads, or this step's evictions could take its place in the tier.
+        unheld = mask_index(~resumes, match.stored)
+        host = tuple(pool.attach(x, row, pages) for x, pages in zip(host, unheld, strict=True))
+        restores = Copies(match.stored, mask_index(match.stored != OUT_OF_RANGE, sheets))
+        loads = Copies(*map(jnp.minimum, loads, restores))
+    if state.states:
+        state, decisions = _choose_branch(config, state, decisions, row, match, resumes)
+    rows = assign(state.rows, row, status=Status.RUNNING, planned=reused, computed=reused, offer=0)
+    state = state._replace(rows=rows, pools=pools, host=host)
+    return AdmissionCarry(state, record_evictions(decisions, evicted), new_rows, loads)
+
+
+def _choose_branch(
+    config: SchedulerConfig,
+    state: SchedulerState,
+    decisions: Decisions,
+    row: Int,
+    match: PrefixMatch,
+    resumes: Array,
+) -> tuple[SchedulerState, Decisions]:
+    """A row that resumes from the host tier keeps the point that it had."""
+    lengths = state.rows.prompt_length[row], match.matched, match.reused
+    point, why = snapshots.branch_point(config.points, config.page_size, *lengths)
+    this = (arange(config.rows) == row) & ~resumes
+    states = assign(state.states, mask_index(~resumes, row), branch=point * (why == Why.BRANCH))
+    state = state._replace(states=assign(states, row, accepted=0))
+    return state, record(decisions, this, branch=point, branch_why=why)

@@ -50,9 +50,8 @@ def fill(
     size = jnp.minimum(gap, left)
 
     undecided = (gap > 0) & (decisions.reason == Reason.NONE)
-    decisions = record(
-        decisions, undecided & (size < gap), ledger=Ledger.TOKENS, need=gap, free=left
-    )
+    is_cut = undecided & (size < gap)
+    decisions = record(decisions, is_cut, ledger=Ledger.TOKENS, need=gap, free=left)
     owed = ledgers.owed_pages(config, state, wanted)
     if any(config.layout.windows):
         decisions, size = _within_windows(config, state, decisions, owed, size, undecided)
@@ -89,12 +88,12 @@ def _within_windows(
     planned, page = state.rows.planned, config.page_size
     end, pages = ceil_div(planned, page), owed[: config.layout.paged]
     need = ceil_div(planned + size, page) - end
-    which = pages.argmin(axis=0)
+    tightest = pages.argmin(axis=0)
     free = pages.min(axis=0)
     promised = (end + free) * page - planned
     cut = ~ledgers.can_afford(config, state, owed, size) & (size > promised)
     decisions = record(
-        decisions, undecided & cut, ledger=Ledger.KV, pool=which, need=need, free=free
+        decisions, undecided & cut, ledger=Ledger.KV, pool=tightest, need=need, free=free
     )
     return decisions, jnp.where(cut, promised, size)
 
@@ -158,7 +157,5 @@ def _add_pages(
     batch = Batch(
         row, size, drafts, attempt, 0 * size, decisions.slot[row], page_row, page_place, sheets
     )
-    decisions = record_evictions(
-        decisions, ledgers.with_last(config, jnp.stack(evicted), OUT_OF_RANGE)
-    )
-    return state.with_attention(pools), decisions, batch
+    evicted_by_pool = ledgers.with_last(config, jnp.stack(evicted), OUT_OF_RANGE)
+    return state.with_attention(pools), record_evictions(decisions, evicted_by_pool), batch

@@ -83,8 +83,8 @@ def owed_pages(
         places = first[i][:, None] + arange(min(pages_touched(window, size), config.max_pages))
         table = state.pools[i].table.at[arange(config.rows)[:, None], places]
         holders = pool.holders_of(state.pools[i], table.get(mode="fill", fill_value=OUT_OF_RANGE))
-        own = end - first[i] - count(holders > 1, axis=1)
-        return jnp.minimum(wanted - end, most[i] - own)
+        unshared = end - first[i] - count(holders > 1, axis=1)
+        return jnp.minimum(wanted - end, most[i] - unshared)
 
     by_pool = jnp.stack([owed(*x) for x in enumerate(config.layout.windows)])
     unstarted = rows.status == Status.ADMITTED

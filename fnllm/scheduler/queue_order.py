@@ -43,9 +43,9 @@ def order(policy: Policy, state: SchedulerState, queued: Queued) -> Order:
         computed=jnp.zeros_like(queued.length),
     )
 
-    def extend(own: Array, initial: Array) -> Array:
-        initial = jnp.asarray(initial, own.dtype)
-        return initial.at[tuple(map(slice, own.shape))].set(own)
+    def extend(current: Array, initial: Array) -> Array:
+        initial = jnp.asarray(initial, current.dtype)
+        return initial.at[tuple(map(slice, current.shape))].set(current)
 
     extended = jax.tree.map(extend, state.policy_state, policy.init(rows + len(queued.length)))
     scores = policy.order(extended, jax.tree.map(jnp.append, in_table, in_queue))

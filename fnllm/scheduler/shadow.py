@@ -106,12 +106,10 @@ def ask(
     nothing = PolicyChoice(zeros(other.rows), jnp.zeros(other.rows, bool), zeros(other.rows))
     fetches = state.takes(Route.RECEIVE) & (status == Status.WAITING)
     ready = (status >= Status.RUNNING) & (rows.planned >= rows.prompt_length - 1)
-    kind = jnp.select(
-        [fetches, ready], [RequestPhase.TRANSFER_INIT, RequestPhase.READY], RequestPhase.OTHER
-    )
-    return ShadowDecision(
-        examined, lax.cond(examined, choose, lambda: nothing), kind.astype(jnp.int32)
-    )
+    phases = [RequestPhase.TRANSFER_INIT, RequestPhase.READY]
+    kind = jnp.select([fetches, ready], phases, RequestPhase.OTHER)
+    choice = lax.cond(examined, choose, lambda: nothing)
+    return ShadowDecision(examined, choice, kind.astype(jnp.int32))
 
 
 def compare(

@@ -14,13 +14,13 @@ from fnllm.cache import keys, pool
 from fnllm.cache.balance import Average
 from fnllm.cache.eviction import EVICTIONS, Use
 from fnllm.cache.index import ABSENT
-from fnllm.cache.pool import Pool
-from fnllm.cache.units import Owners
+from fnllm.cache.pool import Owners, Pool
 from fnllm.fields import INT_MAX
 from fnllm.scheduler.config import PAGES_AT_ONCE, Gates, SchedulerConfig
 from fnllm.scheduler.policies import Requests
 
 HOST_EVICTION = EVICTIONS["lru"]
+RowMask = Bool[Array, " rows"]
 
 
 class Status(enum.IntEnum):
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
 
     status: Int32[Array, " rows"]
     arrived: Int32[Array, " rows"]  # The request's number, in the order of submission.
-    admitted: Int32[Array, " rows"]  # `Control.serial` at admission, which also names the attempt.
+    admitted: Int32[Array, " rows"]  # The state's `serial` at admission. It names the attempt.
     priority: Int32[Array, " rows"]
     deadline: Int32[Array, " rows"]
     has_deadline: Bool[Array, " rows"]
@@ -192,10 +192,9 @@ def init(config: SchedulerConfig, gates: Gates | None = None) -> SchedulerState:
         most_per_take=max(config.most_evicted, PAGES_AT_ONCE),
     )
     # The index holds a snapshot's position before its page's tokens.
-    widths = [
-        config.page_size + (layout.recurrent and i == layout.paged)
-        for i in range(len(config.pages))
-    ]
+    widths = [config.page_size] * len(config.pages)
+    if layout.recurrent:
+        widths[layout.paged] += 1
     pools, movable = [], config.units - sum(config.least_units)
     for i, pages in enumerate(config.pages):
         sheet = sum(config.first_units[:i]) * layout.unit_sheets + arange(pages) * layout.depths[i]
@@ -206,14 +205,13 @@ def init(config: SchedulerConfig, gates: Gates | None = None) -> SchedulerState:
         for i, size in enumerate(config.host_pages)
     ]
     slots, gates = zeros(config.adapter_slots), jax.tree.map(jnp.int32, gates or config.gates)
+    columns = (zeros(n) for _ in RecurrentState._fields)
     return SchedulerState(
         rows,
         tuple(pools),
         tuple(host),
         balance=_first_balance(config) if len(pools) > 1 else None,
-        states=RecurrentState(*(zeros(n) for _ in RecurrentState._fields))
-        if layout.recurrent
-        else None,
+        states=RecurrentState(*columns) if layout.recurrent else None,
         sources=zeros(n) if layout.cross else None,
         adapters=AdapterState(zeros(n), zeros(n), slots, slots + OUT_OF_RANGE)
         if len(slots)

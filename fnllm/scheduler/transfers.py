@@ -7,7 +7,6 @@ prefill worker it runs like any other, and is sending from its finish until it i
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import (
@@ -19,6 +18,7 @@ from fnllm.arrays import (
     count,
     exclusive_cumsum,
     for_each,
+    indices_where,
     mask_index,
     zeros,
 )
@@ -28,10 +28,9 @@ from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
 from fnllm.scheduler.kv_cache import prefix_cache
 from fnllm.scheduler.ledgers import Wanted
-from fnllm.scheduler.state import Route, SchedulerState, Status
+from fnllm.scheduler.state import Route, RowMask, SchedulerState, Status
 from fnllm.scheduler.transfer_gate import gate
 
-Mask = Bool[Array, " rows"]
 Order = Int32[Array, " rows"]
 Sheets = Int32[Array, "pools max_pages"]
 
@@ -48,16 +47,16 @@ def begin(state: SchedulerState, row: Int32[Array, " n"], status: Status) -> Sch
     )
 
 
-def end(state: SchedulerState, which: Mask, status: Status) -> SchedulerState:
-    row = _rows(which & (state.rows.status == Status.IN_TRANSFER))
+def end(state: SchedulerState, which: RowMask, status: Status) -> SchedulerState:
+    row = indices_where(which & (state.rows.status == Status.IN_TRANSFER))
     return state._replace(
         rows=assign(state.rows, row, status=status),
         transfers=assign(state.transfers, row, route=Route.TAKEN_OVER),
     )
 
 
-def fail(state: SchedulerState, which: Mask) -> SchedulerState:
-    return state._replace(transfers=assign(state.transfers, _rows(which), failed=True))
+def fail(state: SchedulerState, which: RowMask) -> SchedulerState:
+    return state._replace(transfers=assign(state.transfers, indices_where(which), failed=True))
 
 
 def abandon(config: SchedulerConfig, state: SchedulerState, decisions: Decisions) -> TransferCarry:
@@ -70,7 +69,7 @@ def abandon(config: SchedulerConfig, state: SchedulerState, decisions: Decisions
     reason = jnp.where(failed, int(Reason.TRANSFER_FAILED), int(Reason.TIMED_OUT))
     decisions = record(decisions, over, reason=reason, need=age, free=gates.timeout)
     state = _send_back(config, end(state, over, Status.WAITING), over)
-    rows = assign(state.rows, _rows(over & sending), status=Status.FREE)
+    rows = assign(state.rows, indices_where(over & sending), status=Status.FREE)
     return TransferCarry(state._replace(rows=rows), decisions)
 
 
@@ -83,7 +82,7 @@ def resume(
 ) -> TransferCarry:
     """Runs the received rows. Only those that were not charged meanwhile can be short."""
 
-    def one(turn: Int, carry: TransferCarry) -> TransferCarry:
+    def try_to_run(turn: Int, carry: TransferCarry) -> TransferCarry:
         (state, decisions), row = carry, order[turn]
         trial = state._replace(rows=assign(state.rows, row, status=Status.RUNNING))
         free = ledgers.spare_pages(config, state, wanted)
@@ -95,21 +94,16 @@ def resume(
 
         this, stalls = arange(config.rows) == row, no_pages | no_slot | no_adapter
         reason = jnp.where(stalls, int(Reason.STALLED), int(Reason.RECEIVED))
-        pages: dict[str, ArrayLike] = {
-            "ledger": Ledger.KV,
-            "pool": pool,
-            "need": need[pool],
-            "free": free[pool],
-        }
+        shortage = {"pool": pool, "need": need[pool], "free": free[pool]}
         ledger = jnp.where(no_slot, int(Ledger.SLOTS), int(Ledger.ADAPTERS))
         decisions = record(decisions, this, reason=reason)
-        decisions = record(decisions, this & no_pages, **pages)
+        decisions = record(decisions, this & no_pages, ledger=Ledger.KV, **shortage)
         decisions = record(decisions, this & (no_slot | no_adapter), ledger=ledger, need=1, free=0)
         rows = assign(state.rows, mask_index(~stalls, row), status=Status.RUNNING)
         return TransferCarry(state._replace(rows=rows), decisions)
 
     received = state.rows.status == Status.RECEIVED
-    state, decisions = for_each(received[order], one, TransferCarry(state, decisions))
+    state, decisions = for_each(received[order], try_to_run, TransferCarry(state, decisions))
     rows, stalled = state.rows, decisions.reason == Reason.STALLED
     if config.prefix_caching:
         whole = (received & ~stalled) * (rows.computed // config.page_size)
@@ -127,7 +121,7 @@ def admit_remote(
     config: SchedulerConfig,
     state: SchedulerState,
     decisions: Decisions,
-    waiting: Mask,
+    waiting: RowMask,
     is_open: Bool[Array, ""],
     wanted: Wanted,
     order: Order,
@@ -146,13 +140,9 @@ def admit_remote(
     urgent = (state.takes(Route.TAKEN_OVER) | overdue) & (state.rows.status == Status.WAITING)
     urgent &= decisions.reason != Reason.HELD_BY_POLICY
     waiting = waiting.at[order].min(exclusive_cumsum(urgent[order]) == 0)
+    carry = TransferCarry(state, decisions)
     state, decisions = waiting_list.serve(
-        config,
-        TransferCarry(state, decisions),
-        order,
-        waiting=waiting,
-        is_open=is_open,
-        consider=consider,
+        config, carry, order, waiting=waiting, is_open=is_open, consider=consider
     )
 
     status, cost = state.rows.status, ceil_div(state.rows.prompt_length, config.page_size)
@@ -167,28 +157,23 @@ def admit_remote(
 def start_transfers(state: SchedulerState, decisions: Decisions) -> SchedulerState:
     """Begins the transfers of the rows that got their pages, and reverts the others' admission."""
     remote, status = state.takes(Route.RECEIVE), state.rows.status
-    rows = assign(state.rows, _rows(remote & (status == Status.ADMITTED)), status=Status.WAITING)
-    cached = _rows(remote & (decisions.reason == Reason.STARTED))
+    deferred = indices_where(remote & (status == Status.ADMITTED))
+    rows = assign(state.rows, deferred, status=Status.WAITING)
+    cached = indices_where(remote & (decisions.reason == Reason.STARTED))
     transfers = assign(state.transfers, cached, route=Route.TAKEN_OVER)
     state = state._replace(rows=rows, transfers=transfers)
-    return begin(state, _rows(decisions.reason == Reason.IN_TRANSFER), Status.IN_TRANSFER)
+    return begin(state, indices_where(decisions.reason == Reason.IN_TRANSFER), Status.IN_TRANSFER)
 
 
 def holdings(state: SchedulerState, row: Int) -> tuple[Sheets, Sheets]:
     """The first sheet of each page that a row holds, and of those that it did not find cached."""
-    pools, tables = state.pools, [x.table[row] for x in state.pools]
-    held = jnp.stack(
-        [mask_index(t != OUT_OF_RANGE, x.sheet[t]) for x, t in zip(pools, tables, strict=True)]
-    )
-    cached = jnp.stack([index.is_cached(x.prefixes, t) for x, t in zip(pools, tables, strict=True)])
+    tables = [(x, x.table[row]) for x in state.pools]
+    held = jnp.stack([mask_index(pages != OUT_OF_RANGE, x.sheet[pages]) for x, pages in tables])
+    cached = jnp.stack([index.is_cached(x.prefixes, pages) for x, pages in tables])
     return held, mask_index(~cached, held)
 
 
-def _send_back(config: SchedulerConfig, state: SchedulerState, which: Mask) -> SchedulerState:
+def _send_back(config: SchedulerConfig, state: SchedulerState, which: RowMask) -> SchedulerState:
     return for_each(
         which, lambda row, x: prefix_cache.release(config, x, row, Status.WAITING), state
     )
-
-
-def _rows(mask: Mask) -> Int32[Array, " rows"]:
-    return mask_index(mask, arange(len(mask)))

@@ -11,16 +11,15 @@ from fnllm.arrays import Int, arange, assign, count, first, mask_index
 from fnllm.scheduler import adapters, ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
-from fnllm.scheduler.state import SchedulerState, Status
+from fnllm.scheduler.state import RowMask, SchedulerState, Status
 
-Mask = Bool[Array, " rows"]
 Carry = TypeVar("Carry")
 Flag = Bool[Array, ""]
 
 
 class _Round(NamedTuple):
     carry: PyTree
-    pending: Mask  # In the policy's order.
+    pending: RowMask  # In the policy's order.
     latest: Int  # The turn of the last waiting row that was considered.
     open: Flag  # Until a row is short of pages.
 
@@ -30,10 +29,10 @@ def serve(
     carry: Carry,
     order: Int32[Array, " rows"],
     *,
-    waiting: Mask,
+    waiting: RowMask,
     is_open: Flag,
     consider: Callable[[Carry, Int], tuple[Carry, Flag]],
-    admitted: Callable[[Carry], Mask | bool] = lambda carry: False,
+    admitted: Callable[[Carry], RowMask | bool] = lambda carry: False,
 ) -> Carry:
     """Has each row in turn `consider`ed, if there is a slot for it and one for its adapter.
 
@@ -43,14 +42,14 @@ def serve(
     """
     listed, turns = waiting[order], arange(config.rows)
 
-    def standing(now: _Round) -> tuple[Mask, Mask, Flag]:
+    def standing(now: _Round) -> tuple[RowMask, RowMask, Flag]:
         """The rows that are free to go, those to be skipped, and whether there is a slot."""
         lacking, overdue = (x[order] for x in adapters.lacking(config, now.carry.state))
         left = now.pending & listed
         left &= turns < first(left & lacking & overdue)
         return left & ~lacking, left & lacking, ledgers.free_slots(config, now.carry.state) > 0
 
-    def candidates(now: _Round) -> Mask:
+    def candidates(now: _Round) -> RowMask:
         unhindered, _, has_slot = standing(now)
         others = now.pending & jnp.broadcast_to(admitted(now.carry), config.rows)[order]
         return others | (unhindered & now.open & has_slot)
@@ -64,7 +63,7 @@ def serve(
     start = _Round(carry, jnp.ones(config.rows, bool), jnp.int32(-1), is_open)
     end = lax.while_loop(lambda now: jnp.any(candidates(now)), visit, start)
 
-    def by_row(mask: Mask) -> Mask:
+    def by_row(mask: RowMask) -> RowMask:
         return jnp.zeros_like(mask).at[order].set(mask)
 
     _, skipped, has_slot = standing(end)

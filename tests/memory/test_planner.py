@@ -10,11 +10,12 @@ from experiments import shapes
 from fnllm import InputError, platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.options import SizeOptions
-from fnllm.memory import capacity, estimate, planner, probe
+from fnllm.memory import estimate, planner, probe
 from fnllm.models.checkpoint import loader
 from fnllm.models.layers.attention import Attention
 from fnllm.models.layers.layer import Layer
 from fnllm.models.layers.mlp import GatedMlp
+from fnllm.models.layers.norm import RmsNorm
 from fnllm.models.rope import Rope
 from fnllm.models.spec import Model
 from fnllm.scheduler import state as scheduler_state
@@ -22,8 +23,8 @@ from tests import engines
 from tests.machines import GIB, MIB, cpu, gpu
 
 # Weights of 0.74 GiB in bfloat16. A page is 1.5 MiB on a GPU, and 0.75 MiB on a CPU.
-LAYER = Layer(Attention(16, 8, 128, Rope((1.0,) * 64)), GatedMlp(8192))
-MODEL = Model(2**16, 1536, (LAYER,) * 6, 1e-6, True, 32768)
+LAYER = Layer(Attention(16, 8, 128, Rope((1.0,) * 64)), GatedMlp(8192), RmsNorm(1e-6))
+MODEL = Model("llama", 2**16, 1536, (LAYER,) * 6, True, 32768)
 GPU_PAGE, CPU_PAGE = 3 * MIB // 2, 3 * MIB // 4
 WINDOWED = Layout((5, 1), 8, 128, 32, windows=(512, None))
 
@@ -231,8 +232,8 @@ def test_the_plan_counts_a_draft_model(tiny, granite):
 
 
 def test_the_longest_request_is_found_at_every_size():
-    needs = np.array([capacity.units_for(WINDOWED, x, 64) for x in range(1, 1500)])
-    assert [capacity.longest(WINDOWED, x, 64, 1499) for x in range(32)] == [
+    needs = np.array([WINDOWED.units_for(x, 64) for x in range(1, 1500)])
+    assert [WINDOWED.longest(x, 64, 1499) for x in range(32)] == [
         (needs <= x).sum() for x in range(32)
     ]
 

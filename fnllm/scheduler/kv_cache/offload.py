@@ -82,7 +82,7 @@ def finish_restores(
 ) -> SchedulerState:
     """The rows that started from the tier let go of it, and publish the pages that they loaded."""
 
-    def one(row: Int, state: SchedulerState) -> SchedulerState:
+    def finish(row: Int, state: SchedulerState) -> SchedulerState:
         whole = state.rows.computed[row] // config.page_size
         if config.prefix_caching:
             state = prefix_cache.publish(config, state, row[None], 0 * whole[None], whole[None])
@@ -90,7 +90,7 @@ def finish_restores(
 
     rows = state.rows
     resumed = (rows.suspended > 0) & (rows.status == Status.RUNNING)
-    return for_each(resumed | (decisions.restored > 0), one, state)
+    return for_each(resumed | (decisions.restored > 0), finish, state)
 
 
 def release(config: SchedulerConfig, state: SchedulerState, row: Int) -> SchedulerState:
@@ -102,19 +102,21 @@ def release(config: SchedulerConfig, state: SchedulerState, row: Int) -> Schedul
 def _store(
     pools: tuple[Pool, ...], carry: Storing, pages: ByPool, cached: Bool[Array, "pools n"]
 ) -> tuple[Storing, ByPool]:
-    """Holds a page of the tier for each of `pages`, while they last. One it has is not copied."""
+    """Holds a page of the tier for each of `pages`, while they last, and copies what it lacks."""
 
-    def one(own: Pool, host: Pool, pages: Pages, cached: Array) -> tuple[Pool, Pages, Pages, Pages]:
-        entries = own.prefixes
+    def store(
+        arena: Pool, host: Pool, pages: Pages, cached: Array
+    ) -> tuple[Pool, Pages, Pages, Pages]:
+        entries = arena.prefixes
         parent, key, tokens = entries.parent[pages], entries.key[pages], entries.tokens[pages]
         twins = mask_index(cached & (tokens[:, -1] != index.ABSENT), index.find(host.prefixes, key))
         wanted = (pages != OUT_OF_RANGE) & (twins == OUT_OF_RANGE)
         host, new, _ = pool.take(HOST_EVICTION, pool.hold(host, twins), wanted)
         prefixes = index.publish(host.prefixes, mask_index(cached, new), parent, key, tokens)
-        source = mask_index(new != OUT_OF_RANGE, own.sheet[pages])
+        source = mask_index(new != OUT_OF_RANGE, arena.sheet[pages])
         return host._replace(prefixes=prefixes), jnp.minimum(twins, new), source, new
 
-    host, *columns = zip(*map(one, pools, carry[0], pages, cached), strict=True)
+    host, *columns = zip(*map(store, pools, carry[0], pages, cached), strict=True)
     kept, source, destination = map(jnp.stack, columns)
     return (host, add_copies(carry[1], Copies(source, destination))), kept
 

@@ -72,9 +72,8 @@ def release_out_of_window(
             new, pages = pool.clear(old, mask_index(run < len(row), row[run]), start[run] + place)
             # Rows that share a page may leave it together. The first of them speaks for all.
             repeated = jnp.any(jnp.tri(len(pages), k=-1, dtype=bool) & (pages[:, None] == pages), 1)
-            new = new._replace(
-                holders=new.holders.at[mask_index(repeated, pages)].add(-1, mode="drop")
-            )
+            holders = new.holders.at[mask_index(repeated, pages)].add(-1, mode="drop")
+            new = new._replace(holders=holders)
             pages = mask_index(~repeated, pages)
             cached = mask_index(index.is_cached(new.prefixes, pages), pages)
             return pool.drop(config.eviction, new, pages, use_by(state, row[run], cached))
@@ -119,15 +118,14 @@ def release(
     rows, place = state.rows, arange(config.max_pages)
 
     def give_back(which: int, old: pool.Pool) -> pool.Pool:
-        new, own = pool.clear(old, row, place)
+        new, held = pool.clear(old, row, place)
         # Where the row computed a page again, the cached twin counts as used, or it could be
         # evicted before the pages that the row put after it.
-        full = (own != OUT_OF_RANGE) & (place < rows.computed[row] // config.page_size)
-        twins = mask_index(
-            full & (which < config.layout.paged), index.find(old.prefixes, rows.page_keys[row])
-        )
-        use = use_by(state, row, jnp.where(index.is_cached(old.prefixes, own), own, twins))
-        return pool.drop(config.eviction, new, own, use)
+        full = (held != OUT_OF_RANGE) & (place < rows.computed[row] // config.page_size)
+        has_key = full & (which < config.layout.paged)
+        twins = mask_index(has_key, index.find(old.prefixes, rows.page_keys[row]))
+        use = use_by(state, row, jnp.where(index.is_cached(old.prefixes, held), held, twins))
+        return pool.drop(config.eviction, new, held, use)
 
     return state._replace(
         rows=assign(rows, row, status=status, planned=0, computed=0),

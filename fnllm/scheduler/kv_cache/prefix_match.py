@@ -44,14 +44,14 @@ def look_up(config: SchedulerConfig, state: SchedulerState, row: Int) -> PrefixM
     rows, size, place = state.rows, config.page_size, arange(config.max_pages)
     usable = jnp.where(config.prefix_caching, rows.reusable[row], 0)
     tiers = [xs[: config.layout.paged] for xs in (state.pools, state.host) if xs]
-    found = _find(tiers, rows.page_keys[row], usable // size + 1)
-    has = jnp.any(found != OUT_OF_RANGE, axis=0) & (place < usable // size)
+    by_key = _find(tiers, rows.page_keys[row], usable // size + 1)
+    has = jnp.any(by_key != OUT_OF_RANGE, axis=0) & (place < usable // size)
 
     def parts_after(whole: Int) -> PartialPages:
         wanted = rows.parent(row, whole), rows.page_tokens(row, whole, usable, size)
         closest = [
             [index.closest(x.prefixes, *wanted, known[i, whole]) for i, x in enumerate(pools)]
-            for pools, known in zip(tiers, found, strict=True)
+            for pools, known in zip(tiers, by_key, strict=True)
         ]
         page, tokens = jnp.moveaxis(jnp.array(closest, jnp.int32), -1, 0)
         # A snapshot needs a match all the way to it, so it cannot confirm one guessed token.
@@ -64,7 +64,7 @@ def look_up(config: SchedulerConfig, state: SchedulerState, row: Int) -> PrefixM
         matched, parts = jnp.maximum(matched, furthest), parts_after(reused // size)
     source = mask_index((reused % size > 0) & (parts.tokens[0] >= reused % size), parts.page[0])
     source = ledgers.with_last(config, source, holders[0])
-    stored = jnp.where(place == reused // size, parts.page[-1][:, None], found[-1])
+    stored = jnp.where(place == reused // size, parts.page[-1][:, None], by_key[-1])
     stored = ledgers.with_last(config, stored, holders[-1])
     coming = _is_coming(config, state, row, usable, allowed, reused)
     fetches = state.takes(Route.RECEIVE)[row] & (reused < rows.length[row] - 1)
@@ -72,7 +72,7 @@ def look_up(config: SchedulerConfig, state: SchedulerState, row: Int) -> PrefixM
 
     first, whole, end = ledgers.first_pages(config, reused), reused // size, ceil_div(reused, size)
     seen = (place >= first[:, None]) & (place < end)
-    pages = mask_index(seen & has & (place < whole), found[0])
+    pages = mask_index(seen & has & (place < whole), by_key[0])
     lacking = seen & (jnp.where(place == whole, source[: len(pages), None], pages) == OUT_OF_RANGE)
     is_missing = config.layout.cross | ((reused > 0) & (source[-1] == OUT_OF_RANGE))
     fixed = is_missing & (place < ledgers.fixed_pages(config, state)[row])
@@ -112,27 +112,23 @@ def _resume(
     resumes, at = (kept > 0) | fetches, jnp.where(fetches, last, kept)
     if state.host:
         stored = jnp.where(kept > 0, jnp.stack([x.table[row] for x in state.host]), stored)
-    return (
-        jnp.where(resumes, at, allowed),
-        jnp.where(resumes, at, reused),
-        mask_index(~resumes, source),
-        stored,
-    )
+    allowed, reused = jnp.where(resumes, at, allowed), jnp.where(resumes, at, reused)
+    return allowed, reused, mask_index(~resumes, source), stored
 
 
 def _snapshot(
     config: SchedulerConfig, state: SchedulerState, row: Int, has: Has, usable: Int, allowed: Int
 ) -> tuple[Int, Int, Int32[Array, " tiers"]]:
     """The furthest snapshot, the furthest that has its pages too, and where that one is kept."""
-    found = [
+    by_tier = [
         recurrent_cache.snapshot_positions(config, state.rows, row, usable, x)
         for x in state.state_tiers
     ]
-    at = jnp.concatenate(found)
+    at = jnp.concatenate(by_tier)
     whole, part = jnp.divmod(at, config.page_size)
     has_part = (part == 0) | (whole == allowed // config.page_size) | jnp.all(has, axis=0)[whole]
     reused = jnp.max(at * ((at <= allowed) & has_part & _covered(config, has, at)))
-    holders = [mask_index((x == reused) & (reused > 0), arange(len(x))).min() for x in found]
+    holders = [mask_index((x == reused) & (reused > 0), arange(len(x))).min() for x in by_tier]
     return at.max(), reused, jnp.stack(holders)
 
 
@@ -161,11 +157,8 @@ def _deepest(
     depths = wholes * size + parts.tokens.max(axis=1).min(axis=1)
     best = jnp.argmax(jnp.where(covered(depths), depths, -1))
     whole, depth, parts = pick((wholes, depths, parts), best)
-    return (
-        jnp.maximum(jnp.max(has * (start + size)), whole * size + parts.tokens.max()),
-        depth,
-        parts,
-    )
+    matched = jnp.maximum(jnp.max(has * (start + size)), whole * size + parts.tokens.max())
+    return matched, depth, parts
 
 
 def _is_coming(

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, count, mask_index, when, zeros
-from fnllm.cache import balance, pool, units
+from fnllm.cache import balance, pool
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Resizing, record_evictions
@@ -14,6 +14,8 @@ from fnllm.scheduler.plan import Batch, Copies, no_copies
 from fnllm.scheduler.state import SchedulerState, Status
 
 Taken = Int32[Array, "pools n"]
+Shrunk = tuple[SchedulerState, Decisions, Taken]
+Compacted = tuple[SchedulerState, Decisions, Copies]
 
 
 def observe(state: SchedulerState, row: Int) -> SchedulerState:
@@ -33,9 +35,8 @@ def force(
     config: SchedulerConfig, state: SchedulerState, ratio: Float32[Array, " pools"]
 ) -> SchedulerState:
     """Begins a rebalance toward `ratio`, if that has a positive and finite sum."""
-    return _begin(
-        state, (ratio.sum() > 0) & jnp.isfinite(ratio.sum()), _goal(config, ratio), zeros()
-    )
+    is_valid = (ratio.sum() > 0) & jnp.isfinite(ratio.sum())
+    return _begin(state, is_valid, _goal(config, ratio), zeros())
 
 
 def begin_if_due(config: SchedulerConfig, state: SchedulerState) -> SchedulerState:
@@ -51,13 +52,11 @@ def begin_if_due(config: SchedulerConfig, state: SchedulerState) -> SchedulerSta
 
 def shrink(
     config: SchedulerConfig, state: SchedulerState, decisions: Decisions, wanted: ledgers.Wanted
-) -> tuple[SchedulerState, Decisions, Taken]:
+) -> Shrunk:
     """Takes whole units' worth of unpromised pages from the pools that are above their goal."""
     per_unit = np.array(config.layout.pages_per_unit, np.int32)
 
-    def take(
-        carry: tuple[SchedulerState, Decisions, Taken],
-    ) -> tuple[SchedulerState, Decisions, Taken]:
+    def take(carry: Shrunk) -> Shrunk:
         state, decisions, _ = carry
         spare = ledgers.spare_pages(config, state, wanted) // per_unit
         loose = mask_index(~_pinned(config, state), state.balance.owners)
@@ -76,37 +75,31 @@ def shrink(
 
 def hand_over(
     config: SchedulerConfig, state: SchedulerState, decisions: Decisions, taken: Taken, batch: Batch
-) -> tuple[SchedulerState, Decisions, Copies]:
+) -> Compacted:
     """Compacts the pools that `shrink` took from, then grows the others.
 
     The rebalance ends at its goal, or in the first step that brings it no nearer.
     """
     layout = config.layout
 
-    def exchange(
-        carry: tuple[SchedulerState, Decisions, Copies],
-    ) -> tuple[SchedulerState, Decisions, Copies]:
+    def exchange(carry: Compacted) -> Compacted:
         state, decisions, _ = carry
         old, pools, vacated = state.balance, list(state.pools), []
         owners, had, pinned = old.owners, _units(config, state), _pinned(config, state)
         for i, pages in enumerate(taken):
-            owners, pools[i], moved = units.vacate(layout, owners, pinned, i, pools[i], pages)
+            owners, pools[i], moved = pool.vacate_units(layout, owners, pinned, i, pools[i], pages)
             vacated.append(moved)
         for i, lacking in enumerate(old.goal - had):
             most = config.units_per_step
-            owners, pools[i] = units.occupy(layout, owners, i, pools[i], lacking, most)
+            owners, pools[i] = pool.occupy_units(layout, owners, i, pools[i], lacking, most)
         state = state._replace(pools=tuple(pools))
         has = _units(config, state)
         active = jnp.any(has != had) & jnp.any(has != old.goal)
         source, destination, live = map(jnp.stack, zip(*vacated, strict=True))
         per_unit = np.array(layout.pages_per_unit, np.int32)
-        return (
-            state._replace(balance=old._replace(owners=owners, active=active)),
-            decisions._replace(
-                resizing=Resizing(old.length, old.goal * per_unit, has * per_unit, live)
-            ),
-            Copies(source, destination),
-        )
+        resizing = Resizing(old.length, old.goal * per_unit, has * per_unit, live)
+        state = state._replace(balance=old._replace(owners=owners, active=active))
+        return state, decisions._replace(resizing=resizing), Copies(source, destination)
 
     nothing = no_copies(config, config.resized_pages)
     # Sheets are never negative. Asking orders this after the reads of them, which spares a copy.
@@ -120,16 +113,14 @@ def _pinned(config: SchedulerConfig, state: SchedulerState) -> Bool[Array, " uni
     moving = (status == Status.IN_TRANSFER) | (status == Status.SENDING)
     for x in state.pools if state.transfers else ():
         unit = pool.sheets_of(x, x.table) // config.layout.unit_sheets
-        pinned = pinned.at[mask_index(moving[:, None] & (x.table != OUT_OF_RANGE), unit)].set(
-            True, mode="drop"
-        )
+        in_transfer = mask_index(moving[:, None] & (x.table != OUT_OF_RANGE), unit)
+        pinned = pinned.at[in_transfer].set(True, mode="drop")
     return pinned
 
 
 def _units(config: SchedulerConfig, state: SchedulerState) -> Int32[Array, " pools"]:
-    return jnp.stack([x.size for x in state.pools]) // np.array(
-        config.layout.pages_per_unit, np.int32
-    )
+    per_unit = np.array(config.layout.pages_per_unit, np.int32)
+    return jnp.stack([x.size for x in state.pools]) // per_unit
 
 
 def _goal(config: SchedulerConfig, ratio: Float32[Array, " pools"]) -> Int32[Array, " pools"]:

@@ -13,13 +13,13 @@ from jaxtyping import Array, Bool, Int32
 from fnllm.arrays import (
     OUT_OF_RANGE,
     Int,
-    arange,
     assign,
     compact_indices,
     count,
     exclusive_cumsum,
     first,
     for_each,
+    indices_where,
     mask_index,
 )
 from fnllm.cache import index, keys, pool, snapshots
@@ -68,14 +68,10 @@ def take(
     behind = count(due & ~ends) + ledgers.reserve(config, state)[-1]
     turn = jnp.where(ends, behind + exclusive_cumsum(ends), exclusive_cumsum(due & ~ends))
     row = mask_index(due & (turn < ledgers.spare_pages(config, state, wanted)[-1]), batch.row)
-    states, pages, evicted = pool.extend(
-        config.eviction, state.pools[-1], row, _place(config, point)
-    )
-    unlucky = (
-        jnp.zeros(config.rows, bool)
-        .at[mask_index(row == OUT_OF_RANGE, batch.row)]
-        .set(due, mode="drop")
-    )
+    place = _place(config, point)
+    states, pages, evicted = pool.extend(config.eviction, state.pools[-1], row, place)
+    nobody = jnp.zeros(config.rows, bool)
+    unlucky = nobody.at[mask_index(row == OUT_OF_RANGE, batch.row)].set(due, mode="drop")
     decisions = record(decisions, unlucky, snapshot_why=Why.NO_ROOM)
 
     def in_last_pool(items: Int32[Array, " runs"]) -> Int32[Array, "pools runs"]:
@@ -102,20 +98,18 @@ def publish(
 ) -> SchedulerState:
     """Offers the snapshots that runs have taken, and then the states that rows finished with."""
 
-    def one(item: Int, state: SchedulerState) -> SchedulerState:
+    def offer(item: Int, state: SchedulerState) -> SchedulerState:
         final, run = jnp.divmod(item, len(row))
         return _offer(config, state, row[run], final == 1)
 
-    return for_each(jnp.append(taken, finished), one, state)
+    return for_each(jnp.append(taken, finished), offer, state)
 
 
 def invalidate(config: SchedulerConfig, state: SchedulerState, row: Int) -> SchedulerState:
     """Takes the snapshots of what a row has computed out of the index, in both tiers."""
-    rows = state.rows
-    found = [
-        snapshot_positions(config, rows, row, rows.computed[row], x) for x in state.state_tiers
-    ]
-    return _forget(state, [x > 0 for x in found])
+    rows, tiers = state.rows, state.state_tiers
+    positions = [snapshot_positions(config, rows, row, rows.computed[row], x) for x in tiers]
+    return _forget(state, [x > 0 for x in positions])
 
 
 def fold_before_use(state: SchedulerState, row: Int32[Array, "*n"]) -> SchedulerState:
@@ -132,21 +126,20 @@ def _offer(
     rivals = [x * ((x - 1) // size == (position - 1) // size) for x in found]
     deepest = jnp.concatenate(rivals).max()
     guarded = snapshots.would_displace(config.points, size, rows.prompt_length[row], position)
-    why = jnp.select(
-        [deepest >= position, final & guarded], [Why.DEEPER, Why.CONFIGURED], Why.FINAL
-    )
+    objections = [deepest >= position, final & guarded]
+    why = jnp.select(objections, [Why.DEEPER, Why.CONFIGURED], Why.FINAL)
     keeps = why == Why.FINAL
 
     state = _forget(state, [(x > 0) & (x < jnp.maximum(deepest, keeps * position)) for x in rivals])
-    states, own = pool.clear(state.pools[-1], row, ~final * _place(config, position[None]))
+    states, snapshot = pool.clear(state.pools[-1], row, ~final * _place(config, position[None]))
     prefixes = index.publish(
-        states.prefixes, mask_index(keeps, own), *_entry(config, rows, row, position[None])
+        states.prefixes, mask_index(keeps, snapshot), *_entry(config, rows, row, position[None])
     )
     states = states._replace(prefixes=prefixes)
     # The snapshot that serves in its place counts as used.
     stand_in = mask_index(rivals[0].max() >= position, first(rivals[0] == rivals[0].max()))
-    used = jnp.where(index.is_cached(prefixes, own), own, stand_in)
-    states = pool.drop(config.eviction, states, own, use_by(state, row, used))
+    used = jnp.where(index.is_cached(prefixes, snapshot), snapshot, stand_in)
+    states = pool.drop(config.eviction, states, snapshot, use_by(state, row, used))
     return state._replace(
         pools=(*state.attention, states),
         states=assign(state.states, mask_index(final, row), final=position, final_why=why),
@@ -155,7 +148,7 @@ def _offer(
 
 def _forget(state: SchedulerState, masks: list[Bool[Array, " states"]]) -> SchedulerState:
     device, *host = (
-        pool.forget(states, mask_index(mask, arange(len(mask))))
+        pool.forget(states, indices_where(mask))
         for states, mask in zip(state.state_tiers, masks, strict=True)
     )
     return state._replace(pools=(*state.attention, device), host=(*state.host[:-1], *host))
