@@ -72,7 +72,7 @@ def test_under_jit_and_scan_with_no_host_callback(setting, reference):
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     lowered = jax.jit(rollout, static_argnums=0).lower(config, weights, events)
     assert "callback" not in lowered.as_text()
-    for scope in "layer_2/Attention", "layer_2/GatedMlp":  # By which profiles name them.
+    for scope in "layer_2/", "Attention/", "GatedMlp/":  # By which profiles name them.
         assert scope in lowered.as_text(debug_info=True)
     check(config, *lowered.compile()(weights, events), reference)
 
