@@ -7,18 +7,17 @@ from fnllm.errors import InputError
 from fnllm.fields import boolean, integer, number, one_of
 from fnllm.models import rope
 from fnllm.models.layers.attention import Attention
-from fnllm.models.layers.base import FeedForward, Mixer
+from fnllm.models.layers.base import FeedForward, Mixer, RmsNorm
 from fnllm.models.layers.experts import Experts
 from fnllm.models.layers.layer import Layer
 from fnllm.models.layers.mlp import GatedMlp
-from fnllm.models.layers.norm import RmsNorm
 from fnllm.models.spec import Model
 from fnllm_kernels import Activation, Recurrence, Routing, Rule
 
 HfConfig = Any  # A `transformers.PreTrainedConfig`, which has filled in the family's defaults.
 
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
-MOST_EXPERTS, MOST_CHOSEN = 4096, 64  # Routing is unrolled over those chosen.
+MAX_EXPERTS, MAX_CHOSEN = 4096, 64  # Routing is unrolled over the chosen experts.
 
 _SIZES = (
     *("vocab_size", "hidden_size", "num_hidden_layers"),
@@ -55,12 +54,12 @@ def decoder(
     mixers = {
         x: recurrent if recurrent and x == RECURRENT else attention(x) for x in dict.fromkeys(kinds)
     }
-    own = norm(config, norm_offset), norm_placement, update_gain
+    shared = norm(config, norm_offset), norm_placement, update_gain
     return Model(
         family=config.model_type,
         vocab_size=config.vocab_size,
         width=config.hidden_size,
-        layers=tuple(Layer(mixers[x], feed_forward(i), *own) for i, x in enumerate(kinds)),
+        layers=tuple(Layer(mixers[x], feed_forward(i), *shared) for i, x in enumerate(kinds)),
         tied_head=boolean("tie_word_embeddings", config.tie_word_embeddings),
         context_length=max(_context_length(config, x) for x in mixers if x != RECURRENT),
     )
@@ -85,8 +84,8 @@ def attention(
         if rotary != "none":
             rotation = rope.from_parameters(parameters, head_dim, rotary == "partial", rope_types)
         window = size(config, "sliding_window") if layer_type == SLIDING else None
-        own: dict[str, Any] = {"qkv_bias": bias, "out_bias": bias, **fields}
-        return Attention(heads, kv_heads, head_dim, rotation, window=window, **own)
+        options: dict[str, Any] = {"qkv_bias": bias, "out_bias": bias, **fields}
+        return Attention(heads, kv_heads, head_dim, rotation, window=window, **options)
 
     return of_type
 
@@ -105,13 +104,12 @@ def experts(
     **routing: Any,
 ) -> Experts:
     """`routing` has further fields of `Routing`."""
-    total = integer(1, MOST_EXPERTS)(count, getattr(config, count))
+    total = integer(1, MAX_EXPERTS)(count, getattr(config, count))
     eligible = total // routing.get("groups", 1) * routing.get("kept_groups", 1)
-    most = min(eligible, MOST_CHOSEN)
-    own = Routing(
-        total, integer(1, most)("num_experts_per_tok", config.num_experts_per_tok), **routing
-    )
-    return Experts(own, size(config, width), total, shared, activation(config))
+    most = min(eligible, MAX_CHOSEN)
+    chosen = integer(1, most)("num_experts_per_tok", config.num_experts_per_tok)
+    router = Routing(total, chosen, **routing)
+    return Experts(router, size(config, width), total, shared, activation(config))
 
 
 def recurrence(config: HfConfig, rule: Rule, heads: str, groups: str, *others: str) -> Recurrence:

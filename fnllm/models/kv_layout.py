@@ -48,10 +48,10 @@ def view(
     sheet_shape: tuple[int, ...], arena: Arena, tables: tuple[Tables, ...]
 ) -> tuple[Arena, tuple[Tables, ...]]:
     """The same memory in sheets of another shape, and the same pages by their numbers there."""
-    theirs, ours = math.prod(arena.shape[1:]), math.prod(sheet_shape)
-    grain = math.lcm(theirs, ours)
-    if ours != theirs:
-        tables = tuple(x // (grain // theirs) * (grain // ours) for x in tables)
+    old_size, new_size = math.prod(arena.shape[1:]), math.prod(sheet_shape)
+    grain = math.lcm(old_size, new_size)
+    if new_size != old_size:
+        tables = tuple(x // (grain // old_size) * (grain // new_size) for x in tables)
     return arena.reshape(-1, *sheet_shape), tables
 
 
@@ -70,7 +70,7 @@ def arrange(
     An encoder-decoder has a cross pool too, where a layer has the same offset as in its own.
     """
     caches = [[x.mixer.cache for x in model.layers] for model in models]
-    paged = [[x for x in own if isinstance(x, KvCacheSpec)] for own in caches]
+    paged = [[x for x in stack if isinstance(x, KvCacheSpec)] for stack in caches]
     cross = any(model.encoder for model in models)
     if cross and len(models) > 1:
         raise InputError("with draft_model, neither model can be an encoder-decoder")
@@ -81,15 +81,15 @@ def arrange(
             "kv_cache_dtype fp8 is not supported with recurrent layers, whose float32 state lies "
             "in the same arena"
         )
-    if any(len({x.sheet_shape(page_size) for x in own}) != 1 for own in paged):
+    if any(len({x.sheet_shape(page_size) for x in stack}) != 1 for stack in paged):
         raise InputError("a model needs attention layers, whose keys and values have one shape")
-    windows = tuple(dict.fromkeys(x.window for own in paged for x in own))
+    windows = tuple(dict.fromkeys(x.window for stack in paged for x in stack))
     shapes = [x.sheet_shape(page_size) for x, *_ in paged]
     grain = math.lcm(*map(math.prod, shapes))
     ends, layouts = [0] * (len(windows) + 1), []  # In elements.
-    for model, own, shape in zip(models, caches, shapes, strict=True):
+    for model, stack, shape in zip(models, caches, shapes, strict=True):
         slots, size = [], math.prod(shape)
-        for cache in own:
+        for cache in stack:
             if isinstance(cache, KvCacheSpec):
                 pool, sheets = windows.index(cache.window), 1
             else:

@@ -45,13 +45,13 @@ def check(name: str, value: object) -> Mesh:
 
 def of_size(devices: int) -> Mesh:
     """This process's first devices if it has enough, or else the first of all."""
-    found = jax.local_devices() if devices <= jax.local_device_count() else jax.devices()
-    if devices > len(found):
+    visible = jax.local_devices() if devices <= jax.local_device_count() else jax.devices()
+    if devices > len(visible):
         raise InputError(
-            f"tensor_parallel_size is {devices}, but JAX has {len(found)} {found[0].platform} "
+            f"tensor_parallel_size is {devices}, but JAX has {len(visible)} {visible[0].platform} "
             "device(s); several hosts need a script that calls jax.distributed.initialize() first"
         )
-    return check(f"the mesh of the first {devices} devices", Mesh(found[:devices], (AXIS,)))
+    return check(f"the mesh of the first {devices} devices", Mesh(visible[:devices], (AXIS,)))
 
 
 def mesh_or_device(mesh: Mesh | None) -> Place:
@@ -60,7 +60,7 @@ def mesh_or_device(mesh: Mesh | None) -> Place:
 
 
 def first_device(mesh: Mesh | None) -> Device:
-    """Of those that this process has."""
+    """The first device that this process has, of the mesh if there is one."""
     return (mesh.local_devices if mesh else jax.local_devices())[0]
 
 
@@ -68,12 +68,9 @@ def with_shardings(place: Place, tree: PyTree) -> PyTree:
     """The arrays' `ShapeDtypeStruct`s, with the shardings that they have on a mesh or a device."""
 
     def like(x: Array, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
-        sharding = (
-            NamedSharding(place, spec)
-            if isinstance(place, Mesh)
-            else make_single_device_sharding(place)
-        )
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        if isinstance(place, Mesh):
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(place, spec))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=make_single_device_sharding(place))
 
     return jax.tree.map(like, tree, _specs(tree))
 
@@ -94,18 +91,18 @@ def shard_map(mesh: Mesh | None, fn: Callable[..., PyTree]) -> Callable[..., PyT
     """Makes a function of one device's arrays a function of the mesh's."""
 
     def on_all(*args: PyTree) -> PyTree:
-        found: list[PyTree] = []
+        out_layout: list[PyTree] = []
 
         def by_kind(*args: PyTree) -> tuple[list[Array], ...]:
             """`shard_map` wants the results' specs before it traces, so they go in three lists."""
             leaves, tree = jax.tree.flatten(out := fn(*args))
-            found[:] = tree, (specs := jax.tree.leaves(_specs(out)))
+            out_layout[:] = tree, (specs := jax.tree.leaves(_specs(out)))
             return tuple([x for x, y in zip(leaves, specs, strict=True) if y == z] for z in _SPECS)
 
         lists = jax.shard_map(
             by_kind, mesh=mesh, in_specs=_specs(args), out_specs=_SPECS, check_vma=False
         )(*args)
-        tree, specs = found
+        tree, specs = out_layout
         return tree.unflatten([lists[_SPECS.index(spec)].pop(0) for spec in specs])
 
     return fn if mesh is None else on_all
@@ -128,8 +125,8 @@ def all_reduce(x: Float[Array, "tokens width"], devices: int) -> Float[Array, "t
 
     if len(x) <= FEW_TOKENS or len(x) % devices:
         return add(lax.all_gather(x, AXIS))
-    own = lax.all_to_all(x.reshape(devices, -1, x.shape[1]), AXIS, 0, 0)
-    return lax.all_gather(add(own), AXIS, tiled=True)
+    terms = lax.all_to_all(x.reshape(devices, -1, x.shape[1]), AXIS, 0, 0)
+    return lax.all_gather(add(terms), AXIS, tiled=True)
 
 
 def all_gather(x: Float[Array, "tokens n"], devices: int) -> Float[Array, "tokens devices*n"]:
@@ -141,9 +138,8 @@ def on_device_group(
 ) -> Array:
     """This device's columns of `fn`, which takes those of so many neighbours side by side."""
     groups, n = np.arange(lax.axis_size(AXIS)).reshape(-1, group_size).tolist(), columns[0].shape[1]
-    joined = (
-        lax.all_gather(x, AXIS, axis_index_groups=groups, axis=1, tiled=True) for x in columns
-    )
+    gather = functools.partial(lax.all_gather, axis_index_groups=groups, axis=1, tiled=True)
+    joined = (gather(x, AXIS) for x in columns)
     return lax.dynamic_slice_in_dim(fn(*joined), lax.axis_index(AXIS) % group_size * n, n, axis=1)
 
 

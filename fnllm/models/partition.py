@@ -14,6 +14,7 @@ from fnllm.errors import InputError
 from fnllm.models.mesh import AXIS, REPLICATED, WEIGHTS
 
 Indices = Int[np.ndarray, "devices size"]
+Heads = tuple[int, int]  # How many, and the size of each.
 PADDING = -1
 
 
@@ -33,9 +34,9 @@ class Partition:
         return bool((self.indices == self.indices[0]).all())
 
     def shard(self, weight: np.ndarray, device: int) -> np.ndarray:
-        own = weight.take(self.indices[device], self.axis)
-        own.swapaxes(0, self.axis)[self.indices[device] == PADDING] = 0
-        return own
+        shard = weight.take(self.indices[device], self.axis)
+        shard.swapaxes(0, self.axis)[self.indices[device] == PADDING] = 0
+        return shard
 
     def device_put(self, weight: Array | np.ndarray, mesh: Mesh) -> Array:
         """The shards on their devices. From the host's memory, each gets no more than its own."""
@@ -55,9 +56,9 @@ class Partition:
 
     def unshard(self, shards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         weight = np.zeros(shape, shards.dtype)
-        for own, indices in zip(np.split(shards, len(self.indices)), self.indices, strict=True):
+        for shard, indices in zip(np.split(shards, len(self.indices)), self.indices, strict=True):
             real = indices != PADDING
-            weight.swapaxes(0, self.axis)[indices[real]] = own.swapaxes(0, self.axis)[real]
+            weight.swapaxes(0, self.axis)[indices[real]] = shard.swapaxes(0, self.axis)[real]
         return weight
 
 
@@ -75,12 +76,12 @@ def heads_per_device(count: int, devices: int, noun: str, may_replicate: bool = 
     return max(count // devices, 1)
 
 
-def by_heads(devices: int, *parts: tuple[int, int]) -> Indices:
-    """For parts end to end, each of so many heads of some size. Too few heads are replicated."""
+def by_heads(devices: int, *parts: Heads) -> Indices:
+    """Each device's heads of parts that lie end to end. Too few heads are replicated."""
     start, sharded = 0, []
     for count, size in parts:
-        own = (start + np.arange(count * size)).reshape(min(count, devices), -1)
-        sharded.append(np.repeat(own, devices // len(own), axis=0))
+        by_device = (start + np.arange(count * size)).reshape(min(count, devices), -1)
+        sharded.append(np.repeat(by_device, devices // len(by_device), axis=0))
         start += count * size
     return np.hstack(sharded)
 
@@ -99,8 +100,8 @@ def _can_move_between_devices(x: Array | np.ndarray, mesh: Mesh) -> bool:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _take(weight: Array, indices: Array, axis: int, mesh: Mesh) -> Array:
     def shard(weight: Array, indices: Array) -> Array:
-        own = jnp.where(indices == PADDING, weight.shape[axis], indices)[lax.axis_index(AXIS)]
-        return jnp.take(weight, own, axis, mode="fill", fill_value=0)
+        local = jnp.where(indices == PADDING, weight.shape[axis], indices)[lax.axis_index(AXIS)]
+        return jnp.take(weight, local, axis, mode="fill", fill_value=0)
 
     on_each = jax.shard_map(
         shard, mesh=mesh, in_specs=REPLICATED, out_specs=WEIGHTS, check_vma=False

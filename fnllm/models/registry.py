@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fnllm.errors import InputError
-from fnllm.models import families, weight_map
+from fnllm.models import families
 from fnllm.models.hf_config import HfConfig
 from fnllm.models.spec import Model
+from fnllm.models.weight_map import EMBEDDING, ModelMap, decoder
 from fnllm.models.weight_spec import Weights
 
 
@@ -23,8 +24,8 @@ class Family(NamedTuple):
     """
 
     read_config: Callable[[HfConfig], Model]
-    weight_map: Callable[[Model], Weights] = weight_map.decoder
-    embedding_names: tuple[str, ...] = ("embed_tokens.weight",)
+    weight_map: ModelMap = decoder()
+    embedding_names: tuple[str, ...] = (EMBEDDING,)
 
 
 _FAMILIES: dict[str, Family] = {}

@@ -27,10 +27,10 @@ class Rope:
 
 
 def from_parameters(
-    parameters: Parameters, head_dim: int, partial: bool = False, own: Mapping[str, Scaling] = {}
+    parameters: Parameters, head_dim: int, partial: bool = False, extra: Mapping[str, Scaling] = {}
 ) -> Rope:
-    """`partial` is whether the family may rotate part of a head. `own` are its further types."""
-    kind, scalings = parameters.get("rope_type", "default"), {**_SCALINGS, **own}
+    """`partial` is whether the family may rotate part of a head. `extra` are its further types."""
+    kind, scalings = parameters.get("rope_type", "default"), {**_SCALINGS, **extra}
     if kind not in scalings:
         raise InputError(f"RoPE type {kind!r} is not supported; these are: {', '.join(scalings)}")
     share = number(0, 1)("partial_rotary_factor", parameters.get("partial_rotary_factor", 1))
@@ -76,37 +76,39 @@ def _slow_down(base: Frequencies, factor: float, share: Frequencies) -> Frequenc
     return (1 - share) * base + share * base / factor
 
 
-def _llama3(base: Frequencies, p: Parameters) -> tuple[Frequencies, float]:
-    turns = p["original_max_position_embeddings"] * base / (2 * math.pi)
-    low, high = p["low_freq_factor"], p["high_freq_factor"]
-    return _slow_down(base, p["factor"], (high - turns) / (high - low)), 1.0
+def _llama3(base: Frequencies, params: Parameters) -> tuple[Frequencies, float]:
+    turns = params["original_max_position_embeddings"] * base / (2 * math.pi)
+    low, high = params["low_freq_factor"], params["high_freq_factor"]
+    return _slow_down(base, params["factor"], (high - turns) / (high - low)), 1.0
 
 
-def _gain(p: Parameters, weight: float = 1) -> float:
-    return 1 + 0.1 * weight * math.log(max(p["factor"], 1))
+def _gain(params: Parameters, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(params["factor"], 1))
 
 
-def _yarn(base: Frequencies, p: Parameters) -> tuple[Frequencies, float]:
+def _yarn(base: Frequencies, params: Parameters) -> tuple[Frequencies, float]:
     def pair_that_turns(times: float) -> float:
-        period = p["original_max_position_embeddings"] / (2 * math.pi * times)
-        return len(base) * math.log(period, p["rope_theta"])
+        period = params["original_max_position_embeddings"] / (2 * math.pi * times)
+        return len(base) * math.log(period, params["rope_theta"])
 
-    low, high = pair_that_turns(p.get("beta_fast") or 32), pair_that_turns(p.get("beta_slow") or 1)
-    if p.get("truncate", True):
+    low = pair_that_turns(params.get("beta_fast") or 32)
+    high = pair_that_turns(params.get("beta_slow") or 1)
+    if params.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * len(base) - 1)
     share = (np.arange(len(base)) - low) / (high - low or 1e-3)
 
-    amplitude = p.get("attention_factor")
-    if amplitude is None:
-        weighted = p.get("mscale") and p.get("mscale_all_dim")
-        amplitude = _gain(p, p["mscale"]) / _gain(p, p["mscale_all_dim"]) if weighted else _gain(p)
-    return _slow_down(base, p["factor"], share), amplitude
+    amplitude = params.get("attention_factor")
+    if amplitude is None and params.get("mscale") and params.get("mscale_all_dim"):
+        amplitude = _gain(params, params["mscale"]) / _gain(params, params["mscale_all_dim"])
+    elif amplitude is None:
+        amplitude = _gain(params)
+    return _slow_down(base, params["factor"], share), amplitude
 
 
 _SCALINGS: dict[str, Scaling] = {
-    "default": lambda base, p: (base, 1.0),
-    "linear": lambda base, p: (base / p["factor"], 1.0),
+    "default": lambda base, params: (base, 1.0),
+    "linear": lambda base, params: (base / params["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
 }

@@ -61,7 +61,7 @@ class Model:
     # source. `context_length` bounds that and the decoder's sequence separately.
     encoder: "Model | None" = None
     decoder_start: int = 0  # With an encoder, the first token of the decoder's sequence.
-    unused_tensors: tuple[str, ...] = ()  # How the names begin of those that loading skips.
+    unused_tensors: tuple[str, ...] = ()  # Prefixes of the tensors that loading skips.
     tensor_parallel: TensorParallel | None = None
     origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
 
@@ -95,22 +95,21 @@ class Model:
     @property
     def costs(self) -> list[Cost]:
         """Of each layer's mixer and feed-forward block."""
-        return [x.cost(self.width) for own in self.layers for x in (own.mixer, own.feed_forward)]
+        return [block.cost(self.width) for x in self.layers for block in (x.mixer, x.feed_forward)]
 
     @functools.cached_property
     def weight_specs(self) -> Weights:
         """A `WeightSpec` for each weight, partitioned among this model's devices."""
         model, devices, rows = self.unsharded, self.devices, self.padded_vocab
-        each = ceil_div(self.vocab_size, ROW_TILE * devices) * ROW_TILE
-        embedding = WeightSpec((rows, self.width), Partition(0, in_order(devices, rows, each)))
-        return {
-            "embedding": embedding,
-            **({"encoder": model.encoder._stack_specs(devices)} if model.encoder else {}),
-            **model._stack_specs(devices),
-            **(
-                {} if self.tied_head else {"head": dataclasses.replace(embedding, quantizable=True)}
-            ),
-        }
+        per_device = ceil_div(self.vocab_size, ROW_TILE * devices) * ROW_TILE
+        by_row = Partition(0, in_order(devices, rows, per_device))
+        embedding = WeightSpec((rows, self.width), by_row)
+        specs: Weights = {"embedding": embedding, **model._stack_specs(devices)}
+        if model.encoder:
+            specs["encoder"] = model.encoder._stack_specs(devices)
+        if not self.tied_head:
+            specs["head"] = dataclasses.replace(embedding, quantizable=True)
+        return specs
 
     def on_mesh(self, mesh: Mesh | None) -> "Model":
         return self.unsharded._shard(mesh.size, mesh) if mesh else self
@@ -135,7 +134,6 @@ class Model:
         }
         if bias := self.position_bias:
             heads = Partition(1, by_heads(devices, (bias.heads, 1)))
-            specs["position_bias"] = WeightSpec(
-                (bias.buckets, bias.heads), heads, always_float32=True
-            )
+            shape = bias.buckets, bias.heads
+            specs["position_bias"] = WeightSpec(shape, heads, always_float32=True)
         return specs

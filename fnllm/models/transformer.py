@@ -12,15 +12,16 @@ from jaxtyping import Array, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, segment_ids
-from fnllm.models import kv_layout, mesh
+from fnllm.models import kv_layout, mesh, rope
 from fnllm.models.kv_layout import CROSS, ModelLayout
 from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner
 from fnllm.models.layers.layer import Layer, ResidualState
-from fnllm.models.rope import Rope
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm_kernels import Backend, Ragged
 from fnllm_kernels.paging import Arena, Tables
+
+_NO_ARENA: PyTree = None
 
 
 class Jit(Protocol):
@@ -61,9 +62,9 @@ class LayerConfig:
     """All that is static in a layer. Layers with equal configs are traced and compiled once."""
 
     spec: Layer
-    rope: int | None  # These three are indices into `BatchMetadata`.
+    cos_sin: int | None  # These three are indices into `BatchMetadata`.
     plan: int
-    cross_plan: int
+    cross_plan: int | None
     pool: int
     sheet_shape: tuple[int, ...]
     max_drafts: int
@@ -110,10 +111,10 @@ def embed(
         lora_slot=None if batch.lora_slot is None else batch.lora_slot[run],
         score_bias=weights["position_bias"][np.array(bias.table, np.int32)] if bias else None,
     )
-    return metadata, first_state(model, weights, _look_up(model, weights["embedding"], ids))
+    return metadata, _first_state(model, weights, _look_up(model, weights["embedding"], ids))
 
 
-def first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualState:
+def _first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualState:
     # An update of zero stays zero when normed, so the first layer is like any other.
     is_normed = model.layers[0].norm_placement == "sandwich"
     update_scale = jnp.zeros_like(weights["final_norm"]) if is_normed else None
@@ -126,12 +127,11 @@ def layer_configs(layout: ModelLayout, backend: Backend) -> list[LayerConfig]:
     rotations, planners = ropes(model), _planners(model)
 
     def config(spec: Layer, pool: int) -> LayerConfig:
-        rope = None if spec.mixer.rope is None else rotations.index(spec.mixer.rope)
-        plan, cross_plan = (
-            planners.index(x.planner) for x in (spec.mixer, spec.cross or spec.mixer)
-        )
+        cos_sin = None if spec.mixer.rope is None else rotations.index(spec.mixer.rope)
+        plan = planners.index(spec.mixer.planner)
+        cross_plan = planners.index(spec.cross.planner) if spec.cross else None
         sizes = layout.sheet_shape, layout.max_drafts, model.devices
-        return LayerConfig(spec, rope, plan, cross_plan, pool, *sizes, backend)
+        return LayerConfig(spec, cos_sin, plan, cross_plan, pool, *sizes, backend)
 
     return [config(x, slot.pool) for x, slot in zip(model.layers, layout.layer_slots, strict=True)]
 
@@ -154,9 +154,9 @@ def run_layers(
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
     """The one loop over layers: for decoders and encoders, with a KV cache and without."""
-    for index, (layer, own) in enumerate(zip(layers, weights["layers"], strict=True)):
+    for index, (layer, params) in enumerate(zip(layers, weights["layers"], strict=True)):
         with jax.named_scope(f"layer_{index}"):
-            arena, state = layer.apply(own, layer.offset, tables, metadata, arena, state)
+            arena, state = layer.apply(params, layer.offset, tables, metadata, arena, state)
     return arena, state
 
 
@@ -172,13 +172,10 @@ def apply_layer(
 ) -> tuple[Arena, ResidualState]:
     if arena is None:
         context = block_context(config, offset, tables, metadata)
-        return config.spec.apply(weights, context, context, arena, state)
+        return config.spec.apply(weights, context, arena, state)
     view, tables = kv_layout.view(config.sheet_shape, arena, tables)
     context = block_context(config, offset, tables, metadata)
-    cross = dataclasses.replace(
-        context, plan=metadata.plans[config.cross_plan], table=tables[CROSS]
-    )
-    view, state = config.spec.apply(weights, context, cross, view, state)
+    view, state = config.spec.apply(weights, context, view, state)
     return view.reshape(arena.shape), state
 
 
@@ -194,10 +191,12 @@ def block_context(
         max_drafts=config.max_drafts,
         live=metadata.live,
         lora_slot=metadata.lora_slot,
-        cos_sin=item(metadata.cos_sin, config.rope),
+        cos_sin=item(metadata.cos_sin, config.cos_sin),
         score_bias=metadata.score_bias,
         plan=item(metadata.plans, config.plan),
         table=item(tables, config.pool),
+        cross_plan=item(metadata.plans, config.cross_plan),
+        cross_table=item(tables, CROSS),
         layer_offset=offset,
         token_sheet=item(metadata.token_sheets, config.pool),
         token_offset=metadata.token_offset,
@@ -213,9 +212,7 @@ def final_norm(
     if model.logit_gain != 1:
         offset = last.norm.offset
         scale = (scale.astype(jnp.float32) + offset) * model.logit_gain - offset
-    return last.norm.apply(scale, *state, update_gain=last.update_gain, live=live, backend=backend)[
-        1
-    ]
+    return last.add_and_norm(scale, state, live, backend)[1]
 
 
 @jax.named_scope("head")
@@ -230,7 +227,22 @@ def logits(
     return jnp.where(arange(model.padded_vocab) < model.vocab_size, scores, -jnp.inf)
 
 
-def ropes(model: Model) -> tuple[Rope, ...]:
+def uncached_forward(
+    layout: ModelLayout, dtype: np.dtype, weights: Weights, ids: Int32[Array, " tokens"]
+) -> Hidden:
+    """The head's input for one whole sequence, computed in `dtype` with no KV cache, for gradients.
+
+    The backward pass keeps one layer's activations.
+    """
+    model, backend = layout.model, Backend.DIFFERENTIABLE
+    layers = bind_layers(layout, backend, lambda fn, donate=(): jax.checkpoint(fn))
+    cos_sin = tuple(jnp.asarray(rope.table(x, len(ids))) for x in ropes(model))
+    state = _first_state(model, weights, weights["embedding"][ids].astype(dtype))
+    _, state = run_layers(layers, weights, (), BatchMetadata(cos_sin), _NO_ARENA, state)
+    return final_norm(model, backend, weights, None, state)
+
+
+def ropes(model: Model) -> tuple[rope.Rope, ...]:
     """The model's distinct rotations, in the order that `embed` takes their tables."""
     return tuple(dict.fromkeys(x.mixer.rope for x in model.layers if x.mixer.rope))
 
@@ -238,12 +250,11 @@ def ropes(model: Model) -> tuple[Rope, ...]:
 def _look_up(model: Model, embedding: Array, ids: Int32[Array, " tokens"]) -> Hidden:
     if model.devices == 1:
         return embedding[ids]
-    own = ids - mesh.axis_index(model.devices) * len(embedding)
-    held = (own >= 0) & (own < len(embedding))
-    return mesh.all_reduce(jnp.where(held[:, None], embedding[own], 0), model.devices)
+    local_ids = ids - mesh.axis_index(model.devices) * len(embedding)
+    is_local = (local_ids >= 0) & (local_ids < len(embedding))
+    return mesh.all_reduce(jnp.where(is_local[:, None], embedding[local_ids], 0), model.devices)
 
 
 def _planners(model: Model) -> tuple[Planner, ...]:
-    return tuple(
-        dict.fromkeys(x.planner for own in model.layers for x in (own.mixer, own.cross) if x)
-    )
+    blocks = (block for layer in model.layers for block in (layer.mixer, layer.cross) if block)
+    return tuple(dict.fromkeys(block.planner for block in blocks))

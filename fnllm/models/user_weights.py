@@ -34,11 +34,11 @@ def checked(model: Model, weights: PyTree) -> Weights:
 
 def matching(name: str, tree: PyTree, like: PyTree) -> PyTree:
     """The leaves of `tree` in the structure of `like`. Each must be floats of its twin's shape."""
-    given, wanted = _by_path(name, tree), _by_path(name, like)
-    for path in (path for path in wanted if path not in given):
-        stray = next((f", but there is {x}" for x in given if x not in wanted), "")
+    leaves, wanted = _by_path(name, tree), _by_path(name, like)
+    for path in (path for path in wanted if path not in leaves):
+        stray = next((f", but there is {x}" for x in leaves if x not in wanted), "")
         raise InputError(f"{path} is missing{stray}")
-    for path, leaf in given.items():
+    for path, leaf in leaves.items():
         if path not in wanted:
             raise InputError(f"{path} has no place in the model")
         if not _is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
@@ -48,7 +48,7 @@ def matching(name: str, tree: PyTree, like: PyTree) -> PyTree:
             raise InputError(f"{path} has shape {leaf.shape}, but must have {wanted[path].shape}")
         if isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.is_deleted():
             raise InputError(f"{path} was deleted, or donated to another function")
-    return jax.tree.unflatten(jax.tree.structure(like), map(given.get, wanted))
+    return jax.tree.unflatten(jax.tree.structure(like), map(leaves.get, wanted))
 
 
 def is_traced(tree: PyTree) -> bool:

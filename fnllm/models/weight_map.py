@@ -23,6 +23,7 @@ from fnllm.models.weight_spec import Weights
 
 Places = Int[np.ndarray, " rows"]
 BlockMap = Callable[[str, int, Any], Weights]  # Of a layer's name, the model's width and a spec.
+ModelMap = Callable[[Model], Weights]
 
 EMBEDDING = "embed_tokens.weight"
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
@@ -72,21 +73,19 @@ def linear(
     return {"weight": source("weight", inputs)} | ({"bias": source("bias")} if bias else {})
 
 
-def decoder(
-    model: Model, blocks: Mapping[type, BlockMap] = {}, norms: Mapping[str, str] = _NORMS
-) -> Weights:
-    """`blocks` gives the maps of those types of block whose names are not Llama's."""
-    maps: dict[type, BlockMap] = {Attention: attention, GatedMlp: mlp, **blocks}
+def decoder(blocks: Mapping[type, BlockMap] = {}, norms: Mapping[str, str] = _NORMS) -> ModelMap:
+    """`blocks` gives the maps of the types of block whose names are not Llama's or DeepSeek's."""
+    maps: dict[type, BlockMap] = {Attention: attention, GatedMlp: mlp, Experts: experts, **blocks}
 
-    def layer(prefix: str, spec: Layer) -> Weights:
-        own = {x: tensor(f"{prefix}.{name}.weight", model.width) for x, name in norms.items()}
+    def layer(prefix: str, width: int, spec: Layer) -> Weights:
+        sources = {x: tensor(f"{prefix}.{name}.weight", width) for x, name in norms.items()}
         for block in spec.mixer, spec.feed_forward:
-            own |= maps[type(block)](prefix, model.width, block)
-        return own
+            sources |= maps[type(block)](prefix, width, block)
+        return sources
 
-    return {
+    return lambda model: {
         **embedding_and_head(model, EMBEDDING),
-        "layers": [layer(f"layers.{i}", spec) for i, spec in enumerate(model.layers)],
+        "layers": [layer(f"layers.{i}", model.width, x) for i, x in enumerate(model.layers)],
         "final_norm": tensor("norm.weight", model.width),
     }
 
@@ -137,10 +136,9 @@ def experts(
 ) -> Weights:
     name, count, inner = f"{prefix}.{block}", spec.routing.experts, spec.inner_width
 
-    def each(modules: tuple[str, ...], *shape: int) -> WeightSource:
-        return WeightSource(
-            {f"{name}.experts.{i}.{x}.weight": shape for i in range(count) for x in modules}
-        )
+    def stacked(modules: tuple[str, ...], *shape: int) -> WeightSource:
+        names = (f"{name}.experts.{i}.{x}.weight" for i in range(count) for x in modules)
+        return WeightSource(dict.fromkeys(names, shape))
 
     router = {f"{name}.gate.weight": (count, width)}
     if spec.routing.gates_shared:
@@ -150,8 +148,8 @@ def experts(
         "router": WeightSource(router),
         **({"router_bias": bias} if spec.routing.sigmoid else {}),
         "experts": {
-            "gate_up": each(modules[:2], inner, width),
-            "down": each(modules[2:], width, inner),
+            "gate_up": stacked(modules[:2], inner, width),
+            "down": stacked(modules[2:], width, inner),
         },
         **(mlp(name, width, spec.shared, shared) if spec.shared else {}),
     }

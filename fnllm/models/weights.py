@@ -55,7 +55,7 @@ def build(
 ) -> Weights:
     """Puts each `make(spec, dtype, *leaves)` on the devices, and quantises it, before the next."""
 
-    def one(spec: WeightSpec, *leaves: object) -> PyTree:
+    def place(spec: WeightSpec, *leaves: object) -> PyTree:
         weight = make(spec, _dtype(spec, dtype), *leaves)
         if model.mesh:
             weight = _partition(model, spec).device_put(weight, model.mesh)
@@ -66,7 +66,7 @@ def build(
         with jax.set_mesh(None):
             return jax.block_until_ready(_quantizer(format, model.mesh)({"": weight})[""])
 
-    return jax.tree.map(one, model.weight_specs, *trees)
+    return jax.tree.map(place, model.weight_specs, *trees)
 
 
 def dummy_weights(model: Model, dtype: DTypeLike, format: WeightFormat | None = None) -> Weights:

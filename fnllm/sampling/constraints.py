@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, one_of, show
+from fnllm.fields import JsonObject, instance_of, one_of, show
 
 MAX_CONSTRAINT_BYTES = 2**16
 
@@ -16,13 +16,13 @@ class Constraint(JsonObject):
     """A checked copy of the user's mapping, which a request's `n` choices share."""
 
 
-def check(name: str, given: Any) -> Constraint:
-    if isinstance(given, Constraint):
-        return given
-    if not isinstance(given, Mapping) or len(given) != 1 or not given.keys() <= _KINDS.keys():
-        raise InputError(f"{name} must have exactly one of {', '.join(_KINDS)}, not {show(given)}")
-    [(kind, value)] = given.items()
-    return Constraint({kind: _KINDS[kind](f"{name}.{kind}", value)})
+def check(name: str, value: Any) -> Constraint:
+    if isinstance(value, Constraint):
+        return value
+    if not isinstance(value, Mapping) or len(value) != 1 or not value.keys() <= _KINDS.keys():
+        raise InputError(f"{name} must have exactly one of {', '.join(_KINDS)}, not {show(value)}")
+    [(kind, form)] = value.items()
+    return Constraint({kind: _KINDS[kind](f"{name}.{kind}", form)})
 
 
 def as_text(value: Any) -> str:
@@ -30,8 +30,7 @@ def as_text(value: Any) -> str:
 
 
 def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{name} must be a string, not {show(value)}")
+    instance_of(str)(name, value)
     with error_context(f"{name} is not valid text"):
         size = len(value[: MAX_CONSTRAINT_BYTES + 1].encode())
     if size > MAX_CONSTRAINT_BYTES:

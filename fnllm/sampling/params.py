@@ -8,10 +8,7 @@ from typing import Any
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer, number, one_of, show
 from fnllm.sampling import constraints
-from fnllm.validation import (
-    option,
-    options_dataclass,
-)
+from fnllm.validation import option, options_dataclass
 
 MAX_BAD_WORDS = 2**16
 MAX_BAD_WORD_TOKENS = 64
@@ -21,7 +18,7 @@ MAX_LOGIT_BIAS = 300
 MAX_STOP_TOKENS = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
-MOST_TEMPERATURE = 1e6
+MAX_TEMPERATURE = 1e6
 
 
 def _items(name: str, value: Any, most: int) -> list[Any]:
@@ -78,7 +75,7 @@ class SamplingParams:
     )
     min_tokens: int = option(0, integer(0), "Tokens to generate before anything may stop the text.")
     temperature: float | None = option(
-        None, number(0, MOST_TEMPERATURE), "Divides the logits; 0 is greedy."
+        None, number(0, MAX_TEMPERATURE), "Divides the logits; 0 is greedy."
     )
     top_k: int | None = option(None, integer(-1), "Keep this many tokens; 0 or -1 keeps all.")
     top_p: float | None = option(None, number(0, 1), "Keep the fewest tokens with this much mass.")

@@ -25,14 +25,13 @@ def process(
     position: Int32[Array, " rows"],
     index: Int32[Array, " rows"],
 ) -> Logits:
-    """It sees neither the vocabulary's padding nor any token from `position` on."""
+    """The processor sees neither the vocabulary's padding nor any token from `position` on."""
     if processor is None:
         return logits
     known = jnp.where(arange(tokens.shape[1]) < position[:, None], tokens, 0)
     # Between barriers it is compiled alike, whatever reads the result.
-    new = jax.vmap(processor)(
-        *lax.optimization_barrier((logits[:, :vocab_size], known, position, index))
-    )
+    arguments = lax.optimization_barrier((logits[:, :vocab_size], known, position, index))
+    new = jax.vmap(processor)(*arguments)
     if getattr(new, "shape", None) != (len(logits), vocab_size):
         raise InputError(f"logits_processor must return one array of {vocab_size} logits")
     new = lax.optimization_barrier(new.astype(jnp.float32))

@@ -35,7 +35,7 @@ def enforceable(text: str) -> JsonObject:
 
 
 def types(schema: Mapping[str, Any]) -> list[Any]:
-    """Those that its `type` lists, and null if it has OpenAPI 3.0's `nullable`."""
+    """The types that a schema lists, and null if it has OpenAPI 3.0's `nullable`."""
     listed = as_list(schema["type"])
     return [*listed, "null"] if schema.get("nullable") is True and "null" not in listed else listed
 
@@ -86,16 +86,16 @@ def _mend_bound(schema: JsonObject, key: str) -> None:
     # In draft 4 and OpenAPI 3.0, the exclusive keyword is a flag on the inclusive one.
     if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and key in schema:
         schema[exclusive] = schema.pop(key)
-    given = [x for x in (key, exclusive) if x in schema]
+    bounds = [x for x in (key, exclusive) if x in schema]
     # llguidance refuses a bound that is no number.
-    if given and all(type(schema[x]) in (int, float) for x in given):
-        tightest = max((inward * schema.pop(x), x == exclusive) for x in given)
+    if bounds and all(type(schema[x]) in (int, float) for x in bounds):
+        tightest = max((inward * schema.pop(x), x == exclusive) for x in bounds)
         bound, is_exclusive = _lower_bound(*tightest)
         schema[exclusive if is_exclusive else key] = inward * bound
 
 
 def _lower_bound(bound: float, is_exclusive: bool) -> tuple[float, bool]:
-    """One under which llguidance allows nothing that the given one forbids."""
+    """A bound under which llguidance allows nothing that the given one forbids."""
     if not bound < _LARGEST_BOUND:
         raise InputError("a range that lies beyond 2**63 cannot be enforced")
     if abs(bound) >= 10 ** (_DIGITS.prec - 1):

@@ -44,35 +44,35 @@ def encode(
     rules: Any, row: int, params: SamplingParams, prompt_length: int, eos_ids: Sequence[int]
 ) -> None:
     """Writes one request into `blank` columns."""
-    p: Any = with_defaults(params, {})
-    greedy = p.temperature < GREEDY_BELOW
-    if p.seed is None and not greedy:
+    settled: Any = with_defaults(params, {})
+    greedy = settled.temperature < GREEDY_BELOW
+    if settled.seed is None and not greedy:
         raise InputError("seed must be set unless temperature is 0")
-    rules.temperature[row] = 0 if greedy else p.temperature
-    rules.top_k[row] = 0 if greedy else max(p.top_k, 0)
-    rules.top_p[row] = 1 if greedy else p.top_p
-    rules.log_min_p[row] = np.log(p.min_p) if p.min_p else -np.inf
-    rules.presence_penalty[row] = p.presence_penalty
-    rules.frequency_penalty[row] = p.frequency_penalty
-    rules.repetition_penalty[row] = p.repetition_penalty
-    bias = p.logit_bias or {}
+    rules.temperature[row] = 0 if greedy else settled.temperature
+    rules.top_k[row] = 0 if greedy else max(settled.top_k, 0)
+    rules.top_p[row] = 1 if greedy else settled.top_p
+    rules.log_min_p[row] = np.log(settled.min_p) if settled.min_p else -np.inf
+    rules.presence_penalty[row] = settled.presence_penalty
+    rules.frequency_penalty[row] = settled.frequency_penalty
+    rules.repetition_penalty[row] = settled.repetition_penalty
+    bias = settled.logit_bias or {}
     rules.bias_ids[row, : len(bias)] = list(bias)
     rules.bias[row, : len(bias)] = list(bias.values())
-    stops = [*p.stop_token_ids, *(() if p.ignore_eos else eos_ids)]
+    stops = [*settled.stop_token_ids, *(() if settled.ignore_eos else eos_ids)]
     rules.stop_ids[row, : len(stops)] = stops
-    rules.min_length[row] = prompt_length + p.min_tokens
-    rules.seed[row] = divmod((p.seed or 0) % 2**64, 2**32)
-    rules.processed[row] = p.logprobs_mode == "processed_logprobs"
-    rules.logprobs[row] = p.logprobs
+    rules.min_length[row] = prompt_length + settled.min_tokens
+    rules.seed[row] = divmod((settled.seed or 0) % 2**64, 2**32)
+    rules.processed[row] = settled.logprobs_mode == "processed_logprobs"
+    rules.logprobs[row] = settled.logprobs
 
 
 def is_simple_greedy(params: SamplingParams) -> bool:
     """Whether the best raw logit is the answer, and its logprob all that is asked for."""
-    p: Any = with_defaults(params, {})
-    adjusted = p.logit_bias or p.min_tokens or p.presence_penalty or p.frequency_penalty
+    settled: Any = with_defaults(params, {})
+    penalized = settled.presence_penalty or settled.frequency_penalty
     return (
-        p.temperature < GREEDY_BELOW
-        and not (adjusted or p.logprobs)
-        and p.repetition_penalty == NEUTRAL["repetition_penalty"]
-        and p.logprobs_mode == "raw_logprobs"
+        settled.temperature < GREEDY_BELOW
+        and not (penalized or settled.logit_bias or settled.min_tokens or settled.logprobs)
+        and settled.repetition_penalty == NEUTRAL["repetition_penalty"]
+        and settled.logprobs_mode == "raw_logprobs"
     )

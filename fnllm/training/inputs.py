@@ -24,7 +24,7 @@ from fnllm.models.lora.peft import LoraUpdate
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import weight_shapes
-from fnllm.sampling.params import MOST_TEMPERATURE
+from fnllm.sampling.params import MAX_TEMPERATURE
 from fnllm.sampling.processing import Processor
 from fnllm_kernels import Backend
 
@@ -42,14 +42,14 @@ class Parameters(NamedTuple):
         static = config.device
         updates = jax.tree.map(lambda x: user_weights.cast(x, static.dtype), self.updates)
         weights = user_weights.rounded(static.model, self.weights, static.dtype)
-        return lora_slots.attach(weights, lora_slots.alone(static.model, updates, static.backend))
+        slots = lora_slots.single_slot(static.model, updates, static.backend)
+        return lora_slots.attach(weights, slots)
 
     def unrounded(self, model: Model) -> Weights:
         """For gradients, which then add up in the user's own type."""
         updates = jax.tree.map(lambda x: x.astype(jnp.float32), self.updates)
-        return lora_slots.attach(
-            self.weights, lora_slots.alone(model, updates, Backend.DIFFERENTIABLE)
-        )
+        slots = lora_slots.single_slot(model, updates, Backend.DIFFERENTIABLE)
+        return lora_slots.attach(self.weights, slots)
 
 
 def parameters(model: Model, weights: Weights, adapter: lora_params.Tree | None) -> Parameters:
@@ -60,14 +60,14 @@ def parameters(model: Model, weights: Weights, adapter: lora_params.Tree | None)
 
 
 def config(
-    given: Parameters, model: Model, dtype: DTypeLike, length: int, **options: Any
+    params: Parameters, model: Model, dtype: DTypeLike, length: int, **options: Any
 ) -> Config:
     if not 2 <= length <= model.context_length:
         raise InputError(f"sequences must be 2 to {model.context_length} tokens, not {length}")
     shapes = weight_shapes(model, loader.resolve_dtype(dtype))
-    made = configure(model, shapes, max_model_len=length, **options)
-    device = dataclasses.replace(made.device, adapter_slots=int(bool(given.updates)))
-    return dataclasses.replace(made, device=device)
+    base = configure(model, shapes, max_model_len=length, **options)
+    device = dataclasses.replace(base.device, adapter_slots=int(bool(params.updates)))
+    return dataclasses.replace(base, device=device)
 
 
 def array(name: str, value: Any, kinds: str, *shapes: tuple[int, ...]) -> Any:
@@ -106,8 +106,8 @@ def in_vocabulary(
 def temperatures(value: Any, batch: int, least: float) -> tuple[Float32[Array, " batch"], Good]:
     x = array("temperature", value, "iuf", (), (batch,)).astype(np.float32)
     x = x + np.zeros(batch, np.float32)
-    allowed = (x >= least) & (x <= MOST_TEMPERATURE)
-    good = require(allowed, "temperature", f"it must be from {least:g} to {MOST_TEMPERATURE:g}")
+    allowed = (x >= least) & (x <= MAX_TEMPERATURE)
+    good = require(allowed, "temperature", f"it must be from {least:g} to {MAX_TEMPERATURE:g}")
     return jnp.where(good, x, 1), good
 
 
@@ -125,8 +125,7 @@ def processor(value: Any) -> Processor | None:
         inspect.signature(value).bind(*range(4))
     if not jax.tree_util.all_leaves([value]):
         return value
-    with error_context(
-        "logits_processor must be hashable, or a pytree such as jax.tree_util.Partial"
-    ):
+    rule = "logits_processor must be hashable, or a pytree such as jax.tree_util.Partial"
+    with error_context(rule):
         hash(value)
     return Partial(value)

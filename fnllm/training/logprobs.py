@@ -19,11 +19,11 @@ from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.processing import Processor
 from fnllm.sampling.tensors import GREEDY_BELOW
-from fnllm.training import exact, gradient, inputs
+from fnllm.training import inputs, scores
 from fnllm.training.scores import ScoreInputs, Scores
 from fnllm.training.transform_barrier import without_transforms
 
-MOST_AT_ONCE = 64  # Sequences in a pass. Each needs pages, and perhaps a recurrent state.
+MAX_NUM_SEQS = 64  # Sequences in a pass. Each needs pages, and perhaps a recurrent state.
 
 
 def logprobs(
@@ -59,7 +59,7 @@ def logprobs(
       float32 of the shape of `tokens`, with 0 outside `mask` and for each first token. With
       entropies or hidden states, a tuple in that order. See docs/training.md.
     """
-    given = inputs.parameters(model, weights, adapter)
+    params = inputs.parameters(model, weights, adapter)
     if model.mesh:
         raise InputError(
             "logprobs needs a model that was loaded without a mesh; an Engine can score"
@@ -75,19 +75,19 @@ def logprobs(
         max_num_batched_tokens = platforms.current().logprobs_batched_tokens
     budget = min(integer(1)("max_num_batched_tokens", max_num_batched_tokens), batch * length)
     config = inputs.config(
-        given,
+        params,
         model,
         dtype,
         length,
         rows=batch,
         # Enough to fill a pass if sequences are a quarter as long as they could be.
-        max_num_seqs=min(1 + ceil_div(4 * budget, length), MOST_AT_ONCE, batch),
+        max_num_seqs=min(1 + ceil_div(4 * budget, length), MAX_NUM_SEQS, batch),
         max_num_batched_tokens=budget,
         page_size=page_size,
         kernels=kernels,
     )
     targets = ScoreInputs(tokens, mask, temperature, inputs.processor(logits_processor))
-    results = _logprobs(config, asked, given, targets, known & allowed)
+    results = _logprobs(config, asked, params, targets, known & allowed)
     return results if len(results) > 1 else results[0]
 
 
@@ -95,7 +95,7 @@ def logprobs(
 def _logprobs(
     config: Config,
     asked: tuple[bool, ...],
-    given: inputs.Parameters,
+    params: inputs.Parameters,
     targets: ScoreInputs,
     good: Bool[Array, " batch"],
 ) -> tuple[Array, ...]:
@@ -104,16 +104,15 @@ def _logprobs(
     # XLA would turn a division by a constant temperature into a product, with other bits.
     temperature = lax.optimization_barrier(lax.stop_gradient(targets.temperature))
     targets = targets._replace(mask=targets.mask & (position > 0), temperature=temperature)
-    scores = _with_gradient_of(
-        without_transforms(
-            functools.partial(exact.scores, config, asked[1]), given, targets, lengths
-        ),
-        gradient.scores(config, asked[1], given.unrounded(model), targets),
+    exact = functools.partial(scores.exact, config, asked[1])
+    logprob, entropy, hidden = _with_gradient_of(
+        without_transforms(exact, params, targets, lengths),
+        scores.differentiable(config, asked[1], params.unrounded(model), targets),
     )
-    hidden = jnp.where((position < lengths[:, None])[..., None], scores.hidden, 0)
+    hidden = jnp.where((position < lengths[:, None])[..., None], hidden, 0)
     if model.logit_gain != 1:  # The final norm has it folded in.
         hidden = (hidden.astype(jnp.float32) / model.logit_gain).astype(hidden.dtype)
-    by_token = (jnp.where(targets.mask, x, 0) for x in (scores.logprob, scores.entropy))
+    by_token = (jnp.where(targets.mask, x, 0) for x in (logprob, entropy))
     results = zip((*by_token, hidden), asked, strict=True)
     return tuple(jnp.where(good, x.T, jnp.nan).T for x, wanted in results if wanted)
 

@@ -39,13 +39,13 @@ class PromptQueue(NamedTuple):
     good: inputs.Good
     seed: UInt32[Array, "batch 2"]
     temperature: Float32[Array, " batch"]
-    like: Arrivals  # From `common_arrival`.
+    common: Arrivals  # From `common_arrival`.
 
     @property
     def length(self) -> Int32[Array, " batch"]:
         return count(self.used, axis=1)
 
-    def to_the_left(self) -> "PromptQueue":
+    def left_aligned(self) -> "PromptQueue":
         """With all the padding on the right, as `take` needs it."""
         order = jnp.argsort(~self.used, axis=1, stable=True)
         prompts, used = (jnp.take_along_axis(x, order, axis=1) for x in (self.prompts, self.used))
@@ -56,12 +56,12 @@ class PromptQueue(NamedTuple):
     ) -> tuple[Arrivals, Int32[Array, " rows"]]:
         """The first waiting prompts in the free rows, and their numbers, then `OUT_OF_RANGE`."""
         rows, total = len(free), jnp.minimum(count(waiting), count(free))
-        index = mask_index(
-            arange(rows) < total, compact_indices(mask_index(waiting, arange(len(waiting))), rows)
-        )
+        is_taken = arange(rows) < total
+        waiting_first = compact_indices(mask_index(waiting, arange(len(waiting))), rows)
+        index = mask_index(is_taken, waiting_first)
         length, temperature = (index != OUT_OF_RANGE) * self.length[index], self.temperature[index]
         owner, position = segment_ids(length, rows * self.prompts.shape[1])
-        new = pick(self.like._replace(total=None, tokens=None), zeros(rows))  # type: ignore[arg-type]
+        new = pick(self.common._replace(total=None, tokens=None), zeros(rows))  # type: ignore[arg-type]
         rules = new.rules._replace(
             temperature=jnp.where(temperature < GREEDY_BELOW, 0, temperature),
             min_length=length + new.rules.min_length,
@@ -74,22 +74,21 @@ class PromptQueue(NamedTuple):
 
 
 def make_queue(
-    model: Model, prompts: Any, prompt_mask: Any, seeds: Any, temperature: Any, like: Arrivals
+    model: Model, prompts: Any, prompt_mask: Any, seeds: Any, temperature: Any, common: Arrivals
 ) -> PromptQueue:
     prompts = inputs.token_grid("prompts", prompts)
     used = inputs.mask("prompt_mask", prompt_mask, prompts.shape)
     prompts, known = inputs.in_vocabulary("prompts", prompts, used, model.vocab_size)
     temperature, allowed = inputs.temperatures(temperature, len(prompts), least=0)
     good = known & allowed & inputs.require(used.any(axis=1), "prompt_mask", "the prompt is empty")
-    return PromptQueue(prompts, used, good, _seed_words(seeds, len(prompts)), temperature, like)
+    return PromptQueue(prompts, used, good, _seed_words(seeds, len(prompts)), temperature, common)
 
 
 def common_arrival(model: Model, max_tokens: int, eos_ids: Any, sampling: JsonObject) -> Arrivals:
     """What the requests share. Its prompt is empty, so its lengths count from a prompt's end."""
     for name in sampling.keys() - set(SAMPLING):
-        raise InputError(
-            f"unknown option {show(name)}; those of sampling are: {', '.join(SAMPLING)}"
-        )
+        known = ", ".join(SAMPLING)
+        raise InputError(f"unknown option {show(name)}; those of sampling are: {known}")
     fields: Any = {"logprobs_mode": "processed_logprobs", "seed": 0, "max_tokens": max_tokens}
     fields |= {name: x for name, x in sampling.items() if x is not None}
     params = request.resolve(SamplingParams(**fields), {}, model.vocab_size, max_tokens)

@@ -27,7 +27,7 @@ from fnllm.training import inputs
 from fnllm.training.queue import PromptQueue, common_arrival, make_queue
 from fnllm.training.transform_barrier import without_transforms
 
-FEW = 32  # The last rows to finish are padded to so many.
+SMALLEST_BUCKET = 32  # The last rows to finish are padded to so many.
 
 
 class Rollout(NamedTuple):
@@ -46,7 +46,7 @@ class Rollout(NamedTuple):
 class _Loop(NamedTuple):
     state: step.State
     waiting: Bool[Array, " batch"]  # For a row.
-    holder: Int32[Array, " rows"]  # The prompt that is or was in each.
+    prompt_of: Int32[Array, " rows"]  # The prompt that is or was in each row.
     result: Rollout
 
 
@@ -88,17 +88,17 @@ def rollout(
 
     The rest are the Engine's options.
     """
-    given, platform = inputs.parameters(model, weights, adapter), platforms.current()
+    params, platform = inputs.parameters(model, weights, adapter), platforms.current()
     max_tokens = integer(1)("max_tokens", max_tokens)
-    like = common_arrival(model, max_tokens, eos_token_ids, sampling)
-    queue = make_queue(model, prompts, prompt_mask, seeds, temperature, like)
+    common = common_arrival(model, max_tokens, eos_token_ids, sampling)
+    queue = make_queue(model, prompts, prompt_mask, seeds, temperature, common)
     batch, width = queue.prompts.shape
     slots, budget = platform.max_num_seqs, platform.max_num_batched_tokens
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
     if max_num_batched_tokens is None:
         max_num_batched_tokens = max(min(budget, slots * width), slots)
     config = inputs.config(
-        given,
+        params,
         model,
         dtype,
         width + max_tokens,
@@ -110,7 +110,7 @@ def rollout(
         kernels=kernels,
     )
     config = config if platform.is_cpu else _with_buckets(config, platform.max_scheduler_steps)
-    return _run(config, given, queue, inputs.processor(logits_processor))
+    return _run(config, params, queue, inputs.processor(logits_processor))
 
 
 def _with_buckets(config: Config, burst: int) -> Config:
@@ -119,58 +119,58 @@ def _with_buckets(config: Config, burst: int) -> Config:
     return dataclasses.replace(
         config,
         scheduler=dataclasses.replace(config.scheduler, burst=burst),
-        buckets=tuple(sorted({min(FEW, runs), runs, config.scheduler.token_budget})),
+        buckets=tuple(sorted({min(SMALLEST_BUCKET, runs), runs, config.scheduler.token_budget})),
     )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(config: Config, *arguments: PyTree) -> Rollout:
-    return without_transforms(functools.partial(_serve, config), *arguments)
+    return without_transforms(functools.partial(_generate, config), *arguments)
 
 
-def _serve(
-    config: Config, given: inputs.Parameters, queue: PromptQueue, processor: Processor | None
+def _generate(
+    config: Config, params: inputs.Parameters, queue: PromptQueue, processor: Processor | None
 ) -> Rollout:
     # XLA would turn a division by a constant temperature into a product, with other bits.
-    weights, queue = given.rounded(config), lax.optimization_barrier(queue.to_the_left())
+    weights, queue = params.rounded(config), lax.optimization_barrier(queue.left_aligned())
 
     def unfinished(loop: _Loop) -> Bool[Array, ""]:
         return loop.waiting.any() | jnp.any(loop.state.scheduler.rows.status != Status.FREE)
 
     def one_step(loop: _Loop) -> _Loop:
         new, index = queue.take(loop.waiting, loop.state.scheduler.rows.status == Status.FREE)
-        holder = loop.holder.at[mask_index(index != OUT_OF_RANGE, new.row)].set(index, mode="drop")
+        filled = mask_index(index != OUT_OF_RANGE, new.row)
+        prompt_of = loop.prompt_of.at[filled].set(index, mode="drop")
 
         def by_prompt(logits: Array, tokens: Array, position: Int, row: Int) -> Array:
-            return processor(logits, tokens, position, holder[row])  # type: ignore[misc]
+            return processor(logits, tokens, position, prompt_of[row])  # type: ignore[misc]
 
         events = Events(arrivals=new)
         state, out = step.step(config, weights, loop.state, events, processor and by_prompt)
         waiting = loop.waiting.at[index].set(False, mode="drop")
-        return _Loop(state, waiting, holder, _record(loop.result, holder, out))
+        return _Loop(state, waiting, prompt_of, _record(loop.result, prompt_of, out))
 
     room = config.scheduler.max_model_len - queue.prompts.shape[1]
     tokens, none = jnp.pad(queue.prompts, ((0, 0), (0, room))), zeros(len(queue.good))
     blank = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(tokens.shape, bool)
     finish = jnp.where(queue.good, none, int(Finish.ERROR))
     result = Rollout(tokens, *blank, queue.length, queue.length, finish, none, none)
-    start = _Loop(
-        step.init(config), queue.good, zeros(config.scheduler.rows) + OUT_OF_RANGE, result
-    )
+    no_prompt = zeros(config.scheduler.rows) + OUT_OF_RANGE
+    start = _Loop(step.init(config), queue.good, no_prompt, result)
     return lax.while_loop(unfinished, one_step, start).result
 
 
-def _record(result: Rollout, holder: Int32[Array, " rows"], out: step.Output) -> Rollout:
+def _record(result: Rollout, prompt_of: Int32[Array, " rows"], out: step.Output) -> Rollout:
     token, logprob, finish = map(jnp.atleast_2d, (out.token, out.logprob, out.finish))
     sampled, reason = token != NO_TOKEN, out.decisions.reason
-    place = mask_index(sampled, holder), result.length[holder] + arange(len(token))[:, None]
+    place = mask_index(sampled, prompt_of), result.length[prompt_of] + arange(len(token))[:, None]
     result = assign(result, place, tokens=token, logprobs=logprob, mask=True)
-    is_first_start = (reason == Reason.STARTED) & (result.preemptions[holder] == 0)
+    is_first_start = (reason == Reason.STARTED) & (result.preemptions[prompt_of] == 0)
     gains = {
         "length": count(sampled, axis=0),
         "finish": count(finish, axis=0),
         "cached_tokens": is_first_start * out.decisions.reused,
         "preemptions": (reason == Reason.PREEMPTED).astype(jnp.int32),
     }
-    totals = {x: getattr(result, x).at[holder].add(y, mode="drop") for x, y in gains.items()}
+    totals = {x: getattr(result, x).at[prompt_of].add(y, mode="drop") for x, y in gains.items()}
     return result._replace(**totals)

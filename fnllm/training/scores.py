@@ -1,22 +1,49 @@
-"""From hidden states to logprobs and entropies, on any backend."""
+"""Given tokens' logprobs and entropies: with the sampler's bits, or in a form to differentiate."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int
-from fnllm.device.sampling import by_row
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    Int,
+    arange,
+    ceil_div,
+    compact_indices,
+    count,
+    exclusive_cumsum,
+    first,
+    in_chunks,
+    mask_index,
+    zeros,
+)
+from fnllm.config.static import Config
+from fnllm.device import forward
+from fnllm.device import state as device_state
+from fnllm.device.sampling import HEAD_ROWS, by_row
 from fnllm.models import transformer
+from fnllm.models.layers.base import ForwardBatch
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.processing import Processor, process
-from fnllm_kernels import Backend, Logits
+from fnllm.scheduler.config import SchedulerConfig
+from fnllm.training.inputs import Parameters
+from fnllm_kernels import Backend, Logits, Ragged
+from fnllm_kernels.paging import Arena, Tables
 
 Column = Float32[Array, " n"]
 Indices = Int32[Array, " n"]
+Lengths = Int32[Array, " batch"]
+States = Float[Array, "batch length width"]
+
+# Each tile of logits adds to the whole gradient of the head, so a tile should not be small.
+GRADIENT_HEAD_ROWS = 1024
 
 
 class ScoreInputs(NamedTuple):
@@ -31,10 +58,62 @@ class Scores(NamedTuple):
 
     logprob: Float32[Array, "batch length"]
     entropy: Float32[Array, "batch length"]
-    hidden: Float[Array, "batch length width"]
+    hidden: States
 
 
-def score_tokens(
+def exact(
+    config: Config, with_entropy: bool, params: Parameters, targets: ScoreInputs, lengths: Lengths
+) -> Scores:
+    """Through the step's own kernels. The work follows the tokens, and not the padding."""
+    static, weights, mask = config.device, params.rounded(config), targets.mask
+    hidden = _exact_hidden_states(config, weights, targets.tokens, lengths)
+    wanted = compact_indices(mask_index(mask.ravel(), arange(mask.size)), mask.size)
+
+    def tile(items: Indices, results: tuple[Array, ...]) -> tuple[Array, ...]:
+        place = wanted.at[items].get(mode="fill", fill_value=OUT_OF_RANGE)
+        (index, position), real = jnp.divmod(place, mask.shape[1]), place != OUT_OF_RANGE
+        tokens = hidden[index, position - 1], index, position, count(real)
+        new = _score_tokens(static.model, static.backend, with_entropy, weights, targets, *tokens)
+        return tuple(x.at[place].set(y, mode="drop") for x, y in zip(results, new, strict=True))
+
+    empty: tuple[Array, ...] = (jnp.zeros(mask.size, jnp.float32),) * 2
+    logprob, entropy = in_chunks(count(mask), min(HEAD_ROWS, mask.size), tile, empty)
+    return Scores(logprob.reshape(mask.shape), entropy.reshape(mask.shape), hidden)
+
+
+def differentiable(
+    config: Config, with_entropy: bool, weights: Weights, targets: ScoreInputs
+) -> Scores:
+    """In plain JAX. Memory follows one pass, and not the batch."""
+    static, (batch, length) = config.device, targets.tokens.shape
+    layers = functools.partial(
+        transformer.uncached_forward, static.model_layouts[0], static.dtype, weights
+    )
+    head = functools.partial(
+        _score_tokens, static.model, Backend.DIFFERENTIABLE, with_entropy, weights, targets
+    )
+    stand_in = jnp.argmax(targets.mask.ravel()).astype(jnp.int32)
+
+    def one_pass(index: Int32[Array, " sequences"]) -> Scores:
+        hidden = jax.vmap(layers)(targets.tokens[index])
+
+        def tile(place: Indices) -> tuple[Array, Array]:
+            which, position = jnp.divmod(place, length)
+            # A processor may fail where no token is sampled, and 0 times NaN would spread.
+            scored = targets.mask[index[which], position]
+            at = jnp.where(scored, index[which] * length + position, stand_in)
+            return head(hidden[which, position - 1], *jnp.divmod(at, length))
+
+        by_token = _in_pieces(tile, len(index) * length, GRADIENT_HEAD_ROWS)
+        return Scores(*(x.reshape(-1, length) for x in by_token), hidden)  # type: ignore[call-arg]
+
+    # Each sequence of a pass would have a copy of the experts that it uses.
+    has_experts = any(x.expert_parameters for x in static.model.costs)
+    per_pass = 1 if has_experts else max(config.scheduler.token_budget // length, 1)
+    return _in_pieces(one_pass, batch, per_pass)
+
+
+def _score_tokens(
     model: Model,
     backend: Backend,
     with_entropy: bool,
@@ -45,21 +124,69 @@ def score_tokens(
     position: Indices,
     live: Int | None = None,
 ) -> tuple[Column, Column]:
-    """The logprobs and entropies of some tokens, from the states of those before them."""
-    change = functools.partial(process, targets.processor, model.vocab_size)
+    """The logprobs and entropies of some tokens, from the states of the tokens before them."""
+    apply_processor = functools.partial(process, targets.processor, model.vocab_size)
 
-    def judge(logits: Logits, index: Indices, position: Indices) -> tuple[Column, Column]:
-        logits = change(logits, targets.tokens[index], position, index)
+    def score_rows(logits: Logits, index: Indices, position: Indices) -> tuple[Column, Column]:
+        logits = apply_processor(logits, targets.tokens[index], position, index)
         logits = kernels.apply_temperature(logits, targets.temperature[index], backend=backend)
-        logprob = kernels.token_logprobs(
-            logits, targets.tokens[index, position], backend=backend
-        ).logprob
+        token = targets.tokens[index, position]
+        logprob = kernels.token_logprobs(logits, token, backend=backend).logprob
         return logprob, _entropy(backend, logits) if with_entropy else jnp.zeros_like(logprob)
 
     logits = transformer.logits(model, backend, weights, before, live)
-    return by_row(backend, judge, live, logits, index, position)
+    return by_row(backend, score_rows, live, logits, index, position)
 
 
 def _entropy(backend: Backend, logits: Logits) -> Column:
-    every = logits - kernels.log_sum_exp(logits, backend=backend)[:, None]
-    return -jnp.sum(jnp.exp(every) * jnp.where(every == -jnp.inf, 0, every), axis=1)
+    logprobs = logits - kernels.log_sum_exp(logits, backend=backend)[:, None]
+    return -jnp.sum(jnp.exp(logprobs) * jnp.where(logprobs == -jnp.inf, 0, logprobs), axis=1)
+
+
+def _exact_hidden_states(
+    config: Config, weights: Weights, tokens: Int32[Array, "batch length"], lengths: Lengths
+) -> States:
+    """The sequences pass end to end, a budget of tokens at a time."""
+    static, sizes = config.device, config.scheduler
+    device = device_state.init(static, sizes, device_state.rope_tables(static, sizes))
+    sequences = device.sequences._replace(tokens=tokens)
+    device = device._replace(tables=_page_tables(sizes), sequences=sequences)
+
+    def one_pass(carry: tuple[Lengths, Arena, States]) -> tuple[Lengths, Arena, States]:
+        computed, arena, hidden = carry
+        row = first(computed < lengths) + arange(sizes.max_num_seqs)
+        left = (lengths - computed).at[row].get(mode="fill", fill_value=0)
+        size, row = jnp.clip(sizes.token_budget - exclusive_cumsum(left), 0, left), row % sizes.rows
+        runs, none = Ragged(row, computed[row], size), zeros(sizes.max_num_seqs)
+        batch = ForwardBatch(runs, replay=none, keep=size, lora_slot=none)
+        args = weights, device._replace(arena=arena), batch, sizes.token_budget
+        after, states = forward.run_model(static, forward.TARGET, *args)
+        flat = transformer.flatten(runs, sizes.token_budget)
+        place = mask_index(arange(sizes.token_budget) < flat.live, flat.row), flat.position
+        bits = states.view(hidden.dtype)
+        return computed.at[row].add(size), after.arena, hidden.at[place].set(bits, mode="drop")
+
+    # In the arena's type, which is the one that a scatter is quick for.
+    empty = jnp.zeros((*tokens.shape, static.model.width), device.arena.dtype)
+    start = zeros(sizes.rows), device.arena, empty
+    return lax.while_loop(lambda x: jnp.any(x[0] < lengths), one_pass, start)[2].view(static.dtype)
+
+
+def _page_tables(sizes: SchedulerConfig) -> tuple[Tables, ...]:
+    """Sequences take turns at the slots' pages, and a window goes round within a slot's."""
+    layout, slot = sizes.layout, arange(sizes.rows)[:, None] % sizes.max_num_seqs
+
+    def table(pool: int, pages: int) -> Tables:
+        page = slot * pages + arange(sizes.max_pages) % pages
+        return sum(sizes.first_units[:pool]) * layout.unit_sheets + page * layout.depths[pool]
+
+    most_pages = layout.most_pages(sizes.max_model_len, sizes.token_budget)
+    return tuple(table(pool, pages) for pool, pages in enumerate(most_pages))
+
+
+def _in_pieces(fn: Callable[[Indices], PyTree], total: int, most: int) -> PyTree:
+    """`fn(arange(total))`, in equal pieces that the backward pass computes again one by one."""
+    pieces = ceil_div(total, most)
+    items = jnp.minimum(arange(pieces * ceil_div(total, pieces)), total - 1).reshape(pieces, -1)
+    results = lax.map(jax.checkpoint(fn), items)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:total], results)

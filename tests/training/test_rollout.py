@@ -100,7 +100,7 @@ def avoid(banned, logits, tokens, position, index):
 @pytest.mark.slow
 def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor(tiny, monkeypatch):
     (model, weights), run = fnllm.load(tiny, "float32"), module._run
-    monkeypatch.setattr(module, "FEW", 2)
+    monkeypatch.setattr(module, "SMALLEST_BUCKET", 2)
     monkeypatch.setattr(module, "_run", lambda x, *rest: run(module._with_buckets(x, 8), *rest))
     banned = np.arange(10, 280).reshape(9, 30)
     shared = PAGE | {"dtype": "bfloat16", "temperature": 0.8, "adapter": batches.trained(model)}

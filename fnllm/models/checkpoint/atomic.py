@@ -16,15 +16,13 @@ from pathlib import Path
 
 import filelock
 
-from fnllm.models.checkpoint import hub
-
 WORK, LOCK = ".fnllm-save", ".fnllm-save.lock"
-_CONFIGS = hub.CONFIG, hub.ADAPTER_CONFIG
+_CONFIGS = "config.json", "adapter_config.json"
 
 
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[tuple[Path, set[str]]]:
-    """An empty folder for the new files, and a set for the names of those to remove with the old.
+    """An empty folder for the new files, and a set for the names of further files to remove.
 
     Writers take turns, and each clears up after a killed one.
     """

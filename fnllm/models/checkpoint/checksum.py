@@ -17,84 +17,77 @@ from fnllm.models.partition import PADDING, Partition
 from fnllm.models.registry import weight_sources
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import WeightSource
-from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import partitions, weight_shapes
+from fnllm.models.weight_spec import Weights, WeightSpec
+from fnllm.models.weights import partitions
 
 Keys = Int64[np.ndarray, "..."]  # An element's key is that of its row plus that of its column.
 SKIPPED = -1  # The key of padding, and of a copy that another device has too.
 
 
 def checksum(model: Model, weights: Weights) -> str:
-    """Of weights as `model` holds them. Those that are None are left out."""
+    """Of weights as `model` holds them. Weights that are None are left out."""
 
-    def one(
-        source: WeightSource,
-        like: jax.ShapeDtypeStruct,
-        held: PyTree,
-        partition: Partition | None = None,
-    ) -> PyTree:
-        if held is None:
+    def sums_of(source: WeightSource, spec: WeightSpec, partition: Partition, x: PyTree) -> PyTree:
+        if x is None:
             return None
-        keys = [_shared(x, partition) if partition else x[None] for x in _keys(source, like.shape)]
-        return _sums(held, *(np.stack([x, x != SKIPPED]).astype(np.uint32) for x in keys))
+        unsharded = _keys(source, spec.shape)
+        keys = [_shard_keys(k, partition) if model.mesh else k[None] for k in unsharded]
+        return _sums(x, *(np.stack([k, k != SKIPPED]).astype(np.uint32) for k in keys))
 
-    trees = weight_sources(model), weight_shapes(model.unsharded, np.float32), weights
+    trees = weight_sources(model), model.weight_specs, partitions(model), weights
     with jax.set_mesh(None):
-        sums = jax.tree.leaves(
-            jax.tree.map(one, *trees, *([partitions(model)] if model.mesh else []))
-        )
+        sums = jax.tree.leaves(jax.tree.map(sums_of, *trees))
         total = np.sum(jax.device_get(sums), axis=0, dtype=np.uint32)
     return total.astype(">u4").tobytes().hex()
 
 
-def local_checksum(model: Model, weights: Weights, are_shares: bool) -> str:
+def local_checksum(model: Model, weights: Weights, are_shards: bool) -> str:
     """Of the weights that this process has whole, which other processes' can be compared with."""
 
-    def unsharded(partition: Partition, like: jax.ShapeDtypeStruct, x: PyTree) -> PyTree:
-        if are_shares:
-            has_copy = partition.is_replicated and x.shape[0] == model.devices * like.shape[0]
+    def unsharded(partition: Partition, spec: WeightSpec, x: PyTree) -> PyTree:
+        if are_shards:
+            has_copy = partition.is_replicated and x.shape[0] == model.devices * spec.shape[0]
             return x.addressable_data(0) if has_copy and isinstance(x, jax.Array) else None
         if not isinstance(x, jax.Array) or x.is_fully_addressable:
             return x
         return x.addressable_data(0) if x.is_fully_replicated else None
 
-    shapes = weight_shapes(model.unsharded, np.float32)
-    return checksum(model.unsharded, jax.tree.map(unsharded, partitions(model), shapes, weights))
+    local = jax.tree.map(unsharded, partitions(model), model.weight_specs, weights)
+    return checksum(model.unsharded, local)
 
 
 def _keys(source: WeightSource, shape: tuple[int, ...]) -> tuple[Keys, Keys]:
     """For the rows and the columns of a whole weight. Both broadcast to its shape."""
     stored = shape[::-1] if source.transposed else shape
-    has_rows = all(math.prod(own[1:]) % stored[-1] == 0 for own in source.shapes.values())
+    has_rows = all(math.prod(dims[1:]) % stored[-1] == 0 for dims in source.shapes.values())
     width = stored[-1] if has_rows else 1  # In a vector, each element is a row.
     rows = np.full((*stored[:-1], stored[-1] // width), SKIPPED)
-    for name, own in source.shapes.items():
-        starts = np.arange(0, math.prod(own), width).reshape(own[0], -1)
+    for name, dims in source.shapes.items():
+        starts = np.arange(0, math.prod(dims), width).reshape(dims[0], -1)
         rows.reshape(-1, starts.shape[1])[source.rows(name)] = zlib.crc32(name.encode()) + starts
     columns = np.arange(width).reshape(*[1] * (len(stored) - 1), width)
     return (rows.T, columns.T) if source.transposed else (rows, columns)
 
 
-def _shared(keys: Keys, partition: Partition) -> Keys:
+def _shard_keys(keys: Keys, partition: Partition) -> Keys:
     """Each device's keys. An axis of length 1 is the same for all of them."""
     places, first = np.unique(partition.indices, return_index=True)
     counts = np.zeros(partition.indices.shape, bool)
     counts.flat[first[places != PADDING]] = True
     if keys.shape[partition.axis] == 1 and places.max() > 0:
         return keys[None]
-    by_device = np.moveaxis(
-        keys.take(partition.indices, partition.axis), (partition.axis, partition.axis + 1), (-2, -1)
-    )
-    return np.moveaxis(np.where(counts, by_device, SKIPPED), (-2, -1), (0, partition.axis + 1))
+    axis = partition.axis
+    by_device = np.moveaxis(keys.take(partition.indices, axis), (axis, axis + 1), (-2, -1))
+    return np.moveaxis(np.where(counts, by_device, SKIPPED), (-2, -1), (0, axis + 1))
 
 
 @jax.jit
 def _sums(
-    held: PyTree, rows: UInt32[Array, "2 devices ..."], columns: UInt32[Array, "2 devices ..."]
+    weight: PyTree, rows: UInt32[Array, "2 devices ..."], columns: UInt32[Array, "2 devices ..."]
 ) -> UInt32[Array, "2"]:
-    """`rows` and `columns` are keys, and whether they count. PyTree one changed element shows."""
-    format = weight_formats.of_matrix(held)
-    values = format.dequantize(held, jnp.float32) if format else held
+    """`rows` and `columns` are keys, and whether they count. Any one changed element shows."""
+    format = weight_formats.of_matrix(weight)
+    values = format.dequantize(weight, jnp.float32) if format else weight
     bits = values.astype(jnp.float32).view(jnp.uint32)
     bits = bits.reshape(jnp.broadcast_shapes(rows.shape[1:], columns.shape[1:]))
     first = _mix(bits ^ _mix(rows[0] + columns[0])) * (rows[1] & columns[1])

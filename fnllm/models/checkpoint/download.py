@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import huggingface_hub  # It imports its parts only when they are used.
+
 from fnllm.errors import InputError
 
 # Beside a repository's snapshots. huggingface_hub records a 404 only if it has the Hub's own
@@ -18,20 +20,17 @@ _NOT_FOUND = ".fnllm_not_found"
 
 def snapshot_with(name: str, files: Sequence[str]) -> Path | None:
     """The snapshot of `main`, with one of `files` in it. None if the repository has none."""
-    import huggingface_hub
 
     def is_cached(file: str) -> bool:
         return isinstance(huggingface_hub.try_to_load_from_cache(name, file), str)
 
-    # A cached file comes first, since that one needs no network.
-    found = (_fetch(name, x) for x in sorted(files, key=is_cached, reverse=True))
-    return next((x.parent for x in found if x), None)
+    # A cached file comes first, since it needs no network.
+    paths = (_fetch(name, x) for x in sorted(files, key=is_cached, reverse=True))
+    return next((x.parent for x in paths if x), None)
 
 
-def complete(name: str, snapshot: Path, files: Sequence[str]) -> None:
+def add_files(name: str, snapshot: Path, files: Sequence[str]) -> None:
     """Adds to a snapshot those of `files` that its commit has."""
-    import huggingface_hub
-
     commit, listed = snapshot.name, _cached_listing(name, snapshot.name)
 
     def add(file: str) -> None:
@@ -56,7 +55,6 @@ def complete(name: str, snapshot: Path, files: Sequence[str]) -> None:
 
 def _fetch(name: str, file: str, commit: str | None = None) -> Path | None:
     """None if the Hub answers "not found"."""
-    import huggingface_hub
     from huggingface_hub import errors
 
     try:
@@ -74,8 +72,6 @@ def _fetch(name: str, file: str, commit: str | None = None) -> Path | None:
 
 def _has_appeared(name: str, file: str, commit: str) -> bool:
     """Asks once more, as a mirror may gain files. With no answer, its earlier 404 stands."""
-    import huggingface_hub
-
     with contextlib.suppress(Exception):
         url = huggingface_hub.hf_hub_url(name, file, revision=commit)
         return bool(huggingface_hub.get_hf_file_metadata(url))
@@ -84,9 +80,9 @@ def _has_appeared(name: str, file: str, commit: str) -> bool:
 
 def _cached_listing(name: str, commit: str) -> set[str] | None:
     """The commit's files, if `hf download` or `snapshot_download` has listed them."""
-    import huggingface_hub.errors
+    from huggingface_hub import errors
 
     try:
         return {x.path for x in huggingface_hub.get_cached_repo_tree(name, revision=commit)}
-    except huggingface_hub.errors.CachedRepoTreeNotFoundError:
+    except errors.CachedRepoTreeNotFoundError:
         return None

@@ -57,9 +57,9 @@ def read_unchanged(
 
 
 def _stat_files(folder: Path, names: list[str]) -> FileStats:
-    found: FileStats = {}
+    stats: FileStats = {}
     for name in names:
         with contextlib.suppress(OSError):
-            x = (folder / name).stat()
-            found[name] = x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns
-    return found
+            stat = (folder / name).stat()
+            stats[name] = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return stats

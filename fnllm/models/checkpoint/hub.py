@@ -40,14 +40,13 @@ def find(name: ModelName, *, weights: bool = False) -> Path:
         with error_context(f"cannot finish the interrupted save in {folder}"):
             atomic.recover(folder)
         return folder
-    with error_context(
-        f"model {os.fspath(name)!r} is not a folder, and the Hub did not provide it"
-    ):
-        return (_download_weights if weights else _download_settings)(os.fspath(name))
+    name = os.fspath(name)
+    with error_context(f"model {name!r} is not a folder, and the Hub did not provide it"):
+        return (_download_weights if weights else _download_settings)(name)
 
 
-def lasting_name(name: ModelName) -> str:
-    """One that `find` still takes once the working directory has changed."""
+def absolute_name(name: ModelName) -> str:
+    """A name that `find` still takes once the working directory has changed."""
     folder = Path(name).expanduser()
     return os.fspath(folder.absolute() if folder.is_dir() else name)
 
@@ -65,14 +64,10 @@ def read_settings(folder: Path) -> dict[str, bytes]:
 
 def holds_only_an_adapter(folder: Path) -> bool:
     """Some adapters come with a copy of their base model's config."""
-    has = {
-        x
-        for x in (CONFIG, WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
-        if (folder / x).exists()
-    }
-    return ADAPTER_CONFIG in has and (
-        CONFIG not in has or (ADAPTER_WEIGHTS in has and not has & {WEIGHTS, INDEX})
-    )
+    files = CONFIG, WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS
+    has = {x for x in files if (folder / x).exists()}
+    only_adapter_weights = ADAPTER_WEIGHTS in has and not has & {WEIGHTS, INDEX}
+    return ADAPTER_CONFIG in has and (CONFIG not in has or only_adapter_weights)
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -88,11 +83,11 @@ def weight_files(folder: Path) -> list[str]:
 def _download_settings(name: str) -> Path:
     if not (folder := download.snapshot_with(name, [CONFIG, ADAPTER_CONFIG])):
         raise FileNotFoundError("found no config.json, nor an adapter's")
-    download.complete(name, folder, [CONFIG, ADAPTER_CONFIG, *SETTINGS])
+    download.add_files(name, folder, [CONFIG, ADAPTER_CONFIG, *SETTINGS])
     if (folder / CONFIG).exists() and (folder / ADAPTER_CONFIG).exists():
         # Only its weights tell an adapter from a model that has kept an adapter's files.
-        download.complete(name, folder, [ADAPTER_WEIGHTS, INDEX])
-        download.complete(name, folder, [WEIGHTS] * holds_only_an_adapter(folder))
+        download.add_files(name, folder, [ADAPTER_WEIGHTS, INDEX])
+        download.add_files(name, folder, [WEIGHTS] * holds_only_an_adapter(folder))
     return folder
 
 
@@ -100,12 +95,12 @@ def _download_settings(name: str) -> Path:
 def _download_weights(name: str) -> Path:
     folder = _download_settings(name)
     if (folder / ADAPTER_CONFIG).exists():
-        download.complete(name, folder, [ADAPTER_WEIGHTS])
+        download.add_files(name, folder, [ADAPTER_WEIGHTS])
     if (folder / CONFIG).exists():
-        download.complete(name, folder, [WEIGHTS])
-        download.complete(name, folder, [] if (folder / WEIGHTS).exists() else [INDEX])
+        download.add_files(name, folder, [WEIGHTS])
+        download.add_files(name, folder, [] if (folder / WEIGHTS).exists() else [INDEX])
     if not holds_only_an_adapter(folder):
-        download.complete(name, folder, files := weight_files(folder))
+        download.add_files(name, folder, files := weight_files(folder))
         if missing := [file for file in files if not (folder / file).exists()]:
             raise FileNotFoundError(f"{missing[0]} is missing")
     return folder

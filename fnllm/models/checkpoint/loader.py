@@ -16,10 +16,9 @@ from fnllm import platforms
 from fnllm.errors import InputError, error_context
 from fnllm.fields import JsonObject, one_of
 from fnllm.models import mesh as meshes
-from fnllm.models import registry, weight_formats, weights
+from fnllm.models import partition, registry, weight_formats, weights
 from fnllm.models.checkpoint import file_stats, hub
-from fnllm.models.checkpoint.tensors import Block, Tensors, block_size, listed
-from fnllm.models.partition import local_shards
+from fnllm.models.checkpoint.tensors import BlockShape, Tensors, block_size, list_tensors
 from fnllm.models.spec import Model, Origin
 from fnllm.models.weight_formats import WeightFormat
 from fnllm.models.weight_map import WeightSource, is_skipped
@@ -27,7 +26,6 @@ from fnllm.models.weight_spec import Weights, WeightSpec
 
 log = logging.getLogger("fnllm")
 
-_QUANTISATION = "quantization_config"
 # For a `text_config` that names no type.
 _TEXT_DECODERS: dict[str, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
 _GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHead")  # In transformers' class names.
@@ -53,7 +51,7 @@ def load(
     read_model(hub.find(name)).on_mesh(mesh)  # So that a refusal downloads no weights.
     if ((folder := hub.find(name, weights=True)) / hub.ADAPTER_WEIGHTS).exists():
         log.warning("%s also holds an adapter, which applies only if named as one", folder)
-    read = functools.partial(_load, hub.lasting_name(name), folder, dtype, mesh, format)
+    read = functools.partial(_load, hub.absolute_name(name), folder, dtype, mesh, format)
     return file_stats.read_unchanged(folder, file_stats.of_model, read)
 
 
@@ -62,21 +60,16 @@ def _load(
 ) -> tuple[Model, Weights]:
     model = read_model(folder)
     embedding = registry.get(model.family).embedding_names
-    tensors = _merge_aliases(listed(folder, fp8_block(folder)), embedding)
+    tensors = _merge_aliases(list_tensors(folder, fp8_block(folder)), embedding)
     if asks_for_tie(model):
         model = dataclasses.replace(model, tied_head=not _has_own_head(tensors, embedding[0]))
     origin = Origin(name, hub.read_settings(folder))
     model = dataclasses.replace(model, origin=origin).on_mesh(mesh)
-    wanted = registry.weight_sources(model)
+    sources = registry.weight_sources(model)
     is_multimodal = "text_config" in hub.read_json(folder / hub.CONFIG)
-    _check(model, tensors, jax.tree.leaves(wanted), is_multimodal)
-
-    def read(spec: WeightSpec, dtype: np.dtype, source: WeightSource) -> np.ndarray:
-        own = spec.partition
-        rows = own.indices[local_shards(mesh)] if mesh and own and own.axis == 0 else None
-        return _read(tensors, source, spec.shape, dtype, rows)
-
-    return model, weights.build(model, dtype, format, read, wanted)
+    _check(model, tensors, sources, is_multimodal)
+    read = functools.partial(_read_weight, tensors, mesh)
+    return model, weights.build(model, dtype, format, read, sources)
 
 
 def asks_for_tie(model: Model) -> bool:
@@ -107,7 +100,7 @@ def read_model(folder: Path) -> Model:
     outer = hub.read_json(path := folder / hub.CONFIG)
     with error_context(str(path)):
         family, fields = text_fields(outer)
-        _block_of(outer)
+        block_size(outer)
         read_config = registry.get(family).read_config
         _check_architectures(outer.get("architectures") or [])
         import transformers
@@ -115,15 +108,15 @@ def read_model(folder: Path) -> Model:
         return read_config(transformers.AutoConfig.for_model(family, **fields))
 
 
-def fp8_block(folder: Path) -> Block | None:
+def fp8_block(folder: Path) -> BlockShape | None:
     """The elements that share a scale, if the checkpoint's matrices are FP8."""
-    return _block_of(hub.read_json(folder / "config.json"))
+    return block_size(hub.read_json(folder / hub.CONFIG))
 
 
 def text_fields(config: JsonObject) -> tuple[str, JsonObject]:
     """The text decoder's family, and the rest of its config once it is in floats."""
     fields = dict(config.get("text_config") or config)
-    fields.pop(_QUANTISATION, None)
+    fields.pop("quantization_config", None)
     family = str(fields.pop("model_type", None) or config.get("model_type"))
     if config.get("tie_word_embeddings") is True:
         fields["tie_word_embeddings"] = True
@@ -144,12 +137,6 @@ def _check_architectures(classes: object) -> None:
             "language models, and has no place for another head, such as score.weight; if these "
             "are a language model's weights, name its class there"
         )
-
-
-def _block_of(config: JsonObject) -> Block | None:
-    return block_size(
-        config.get(_QUANTISATION) or (config.get("text_config") or {}).get(_QUANTISATION)
-    )
 
 
 def _merge_aliases(tensors: Tensors, names: tuple[str, ...]) -> Tensors:
@@ -174,14 +161,11 @@ def _has_own_head(tensors: Tensors, embedding_name: str) -> bool:
     return not np.array_equal(head.read(), embedding.read())
 
 
-def _check(
-    model: Model, tensors: Tensors, sources: list[WeightSource], is_multimodal: bool
-) -> None:
+def _check(model: Model, tensors: Tensors, sources: Weights, is_multimodal: bool) -> None:
     """A bad checkpoint fails before any weight is loaded."""
-    wanted = {name: shape for source in sources for name, shape in source.shapes.items()}
-    strays = [
-        x for x in sorted(tensors.keys() - wanted.keys()) if not is_skipped(model, x, is_multimodal)
-    ]
+    wanted = {name: shape for x in jax.tree.leaves(sources) for name, shape in x.shapes.items()}
+    unwanted = sorted(tensors.keys() - wanted.keys())
+    strays = [name for name in unwanted if not is_skipped(model, name, is_multimodal)]
     # Another head comes first, since it explains a missing `lm_head`.
     stacks = ("encoder.", "decoder.") if model.encoder else "layers."
     if heads := [x for x in strays if not x.startswith(stacks)]:
@@ -198,15 +182,14 @@ def _check(
         raise InputError(f"config.json has no place for tensor {tensors[strays[0]].name}")
 
 
-def _read(
-    tensors: Tensors,
-    source: WeightSource,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    rows: np.ndarray | None = None,
+def _read_weight(
+    tensors: Tensors, mesh: Mesh | None, spec: WeightSpec, dtype: np.dtype, source: WeightSource
 ) -> np.ndarray:
-    """A whole weight. Experts outside `rows` are not read, and their zeros take no memory."""
-    weight = np.zeros(shape[::-1] if source.transposed else shape, dtype)
+    """A whole weight. Other processes' experts are not read, and their zeros take no memory."""
+    rows = None
+    if mesh and spec.partition and spec.partition.axis == 0:
+        rows = spec.partition.indices[partition.local_shards(mesh)]
+    weight = np.zeros(spec.shape[::-1] if source.transposed else spec.shape, dtype)
     for name, (_, *row) in source.shapes.items():
         flat, places = weight.reshape(-1, *row), source.rows(name)
         if rows is not None and weight.ndim == 3 and isinstance(places, slice):

@@ -5,12 +5,14 @@ import functools
 import itertools
 import json
 import logging
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import huggingface_hub
 import jax
 import numpy as np
 from safetensors.numpy import save_file
@@ -22,9 +24,8 @@ from fnllm.models.checkpoint import atomic, hub, loader
 from fnllm.models.lora import lora_params, peft
 from fnllm.models.registry import weight_sources
 from fnllm.models.spec import Model
-from fnllm.models.weight_map import WeightSource
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import partitions, weight_shapes
+from fnllm.models.weights import partitions
 
 Folder = str | os.PathLike[str]
 
@@ -34,22 +35,9 @@ SHARD_BYTES = 5 * 10**9  # The host holds one shard at a time.
 _ADAPTER_FILES = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS, "adapter_model.bin"
 
 
-class _Part(NamedTuple):
-    """One of the tensors that a weight was made from."""
-
-    weight: int  # Its place among the leaves.
-    source: WeightSource
-    name: str
-    itemsize: int
-
-    @property
-    def nbytes(self) -> int:
-        return int(np.prod(self.source.shapes[self.name])) * self.itemsize
-
-    def out_of(self, weight: np.ndarray) -> np.ndarray:
-        weight = weight.T if self.source.transposed else weight
-        _, *row = self.source.shapes[self.name]
-        return weight.reshape(-1, *row)[self.source.rows(self.name)].copy()
+class _LazyTensor(NamedTuple):
+    nbytes: int
+    read: Callable[[], np.ndarray]
 
 
 def save(folder: Folder, model: Model, weights: Weights) -> None:
@@ -58,19 +46,12 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
     They replace a checkpoint in the folder, all at once. Other files that would be loaded with
     them move to a subfolder. Of a multimodal model, the text decoder is written.
     """
-    import huggingface_hub
-
     weights, origin = user_weights.checked(model, weights), loader.origin(model)
     config = _config(model, weights["embedding"].dtype)
-    leaves, fetch = jax.tree.leaves(weights), _fetcher(model, weights)
-    parts = {
-        _stored(model, name): _Part(i, source, name, leaves[i].dtype.itemsize)
-        for i, source in enumerate(jax.tree.leaves(weight_sources(model)))
-        for name in source.shapes
-    }
+    tensors = _lazy_tensors(model, weights)
     shards = huggingface_hub.split_state_dict_into_shards_factory(
-        parts,
-        get_storage_size=lambda part: part.nbytes,
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
@@ -83,10 +64,8 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
         for file, content in origin.settings.items():
             (new / file).parent.mkdir(exist_ok=True)
             (new / file).write_bytes(content)
-        for file, listed in shards.filename_to_tensors.items():
-            tensors = {x: parts[x].out_of(fetch(parts[x].weight)) for x in listed}
-            save_file(tensors, new / file, {"format": "pt"})
-            del tensors
+        for file, names in shards.filename_to_tensors.items():
+            save_file({x: tensors[x].read() for x in names}, new / file, {"format": "pt"})
         if shards.is_sharded:
             index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
             _write_json(new / hub.INDEX, index)
@@ -107,15 +86,13 @@ def save_adapter(folder: Folder, model: Model, adapter: lora_params.Tree) -> Non
     nested = _read_config(model).get("model_type") == "gemma3"
     tensors, ranks = {}, {}
     for matrix, (a, b) in updates.items():
-        module = peft.module_of(_stored(model, "language_model." * nested + matrix))
+        module = peft.module_of(_stored_name(model, "language_model." * nested + matrix))
         ranks[module] = len(a)
         for half, x in ("A", a), ("B", b):
-            name = f"base_model.model.{module}.lora_{half}.weight"
-            tensors[name] = np.ascontiguousarray(
-                peft.finite(f"the update of {matrix}", np.asarray(x))
-            )
+            values = peft.finite(f"the update of {matrix}", np.asarray(x))
+            tensors[f"base_model.model.{module}.lora_{half}.weight"] = np.ascontiguousarray(values)
     rank = max(ranks.values())
-    others = {module: own for module, own in ranks.items() if own != rank}
+    others = {module: r for module, r in ranks.items() if r != rank}
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if model.encoder else "CAUSAL_LM",
@@ -131,19 +108,30 @@ def save_adapter(folder: Folder, model: Model, adapter: lora_params.Tree) -> Non
         _write_json(new / hub.ADAPTER_CONFIG, config)
 
 
-def _fetcher(model: Model, weights: Weights) -> Callable[[int], np.ndarray]:
-    """Brings a weight to the host, whole, and keeps it for the other tensors that it makes."""
+def _lazy_tensors(model: Model, weights: Weights) -> dict[str, _LazyTensor]:
+    """The checkpoint's tensors by name. The host keeps one weight, for the tensors cut from it."""
     if model.mesh and model.mesh.is_multi_process:
         raise InputError("weights that several processes share cannot be saved")
-    leaves, shapes = map(jax.tree.leaves, (weights, weight_shapes(model.unsharded, np.float32)))
-    each = jax.tree.leaves(partitions(model)) if model.mesh else None
+    trees = weights, weight_sources(model), model.weight_specs, partitions(model)
+    leaves, sources, specs, splits = map(jax.tree.leaves, trees)
 
     @functools.lru_cache(1)
     def fetch(i: int) -> np.ndarray:
-        held = np.asarray(leaves[i].copy())  # A copy takes the host's cached one with it.
-        return each[i].unshard(held, shapes[i].shape) if each else held
+        weight = np.asarray(leaves[i].copy())  # A copy takes the host's cached one with it.
+        weight = splits[i].unshard(weight, specs[i].shape) if model.mesh else weight
+        return weight.T if sources[i].transposed else weight
 
-    return fetch
+    def read(i: int, name: str) -> np.ndarray:
+        _, *row = sources[i].shapes[name]
+        return fetch(i).reshape(-1, *row)[sources[i].rows(name)].copy()
+
+    return {
+        _stored_name(model, name): _LazyTensor(
+            math.prod(shape) * leaves[i].dtype.itemsize, functools.partial(read, i, name)
+        )
+        for i, source in enumerate(sources)
+        for name, shape in source.shapes.items()
+    }
 
 
 def _config(model: Model, dtype: np.dtype) -> JsonObject:
@@ -162,10 +150,10 @@ def _config(model: Model, dtype: np.dtype) -> JsonObject:
 
 
 def _read_config(model: Model) -> JsonObject:
-    return json.loads(loader.origin(model).settings["config.json"])
+    return json.loads(loader.origin(model).settings[hub.CONFIG])
 
 
-def _stored(model: Model, name: str) -> str:
+def _stored_name(model: Model, name: str) -> str:
     return name if model.encoder or name.startswith("lm_head.") else f"model.{name}"
 
 

@@ -14,10 +14,10 @@ import safetensors
 
 from fnllm.arrays import ceil_div
 from fnllm.errors import InputError, error_context
-from fnllm.fields import integer, show
+from fnllm.fields import JsonObject, integer, show
 from fnllm.models.checkpoint import hub
 
-Block = tuple[int, int]
+BlockShape = tuple[int, int]
 
 _PREFIXES = re.compile(r"^(model\.|language_model\.)+")
 # When transformers saves Kimi Linear, it gives the dense MLP the name of the experts' block.
@@ -34,7 +34,7 @@ class Tensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int  # In bytes.
-    scales: "tuple[Tensor, Block] | None" = None  # One for each block of an FP8 matrix.
+    scales: "tuple[Tensor, BlockShape] | None" = None  # One for each block of an FP8 matrix.
 
     def check(self, shape: tuple[int, ...]) -> None:
         if self.dtype not in _FLOATS and not (self.dtype == _FP8 and self.scales):
@@ -53,22 +53,22 @@ class Tensor(NamedTuple):
 
     def read(self) -> np.ndarray:
         # safetensors' own reader gives NumPy no FP8.
-        stored = np.fromfile(
-            self.file, _DTYPES[self.dtype], math.prod(self.shape), offset=self.offset
-        )
-        stored = stored.reshape(self.shape)
+        dtype, size = _DTYPES[self.dtype], math.prod(self.shape)
+        stored = np.fromfile(self.file, dtype, size, offset=self.offset).reshape(self.shape)
         if not self.scales:
             return stored
         (scales, (height, width)), (rows, columns) = self.scales, self.shape[-2:]
-        each = scales.read().astype(np.float32).repeat(width, -1)[..., :columns]
-        return stored.astype(np.float32) * each.repeat(height, -2)[..., :rows, :]
+        wide = scales.read().astype(np.float32).repeat(width, -1)[..., :columns]
+        return stored.astype(np.float32) * wide.repeat(height, -2)[..., :rows, :]
 
 
 Tensors = dict[str, Tensor]
 
 
-def block_size(quantisation: object) -> Block | None:
-    """From a config's `quantization_config`. None if there is none."""
+def block_size(config: JsonObject) -> BlockShape | None:
+    """The elements that share a scale, if the config says that the matrices are FP8."""
+    key = "quantization_config"
+    quantisation = config.get(key) or (config.get("text_config") or {}).get(key)
     if not quantisation:
         return None
     fields = quantisation if isinstance(quantisation, dict) else {}
@@ -82,7 +82,7 @@ def block_size(quantisation: object) -> Block | None:
     return height, width
 
 
-def listed(folder: Path, block: Block | None) -> Tensors:
+def list_tensors(folder: Path, block: BlockShape | None) -> Tensors:
     """Reads headers alone, unless a tensor is stored twice."""
     stored: list[Tensor] = []
     for file in map(folder.joinpath, hub.weight_files(folder)):
@@ -128,5 +128,5 @@ def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     shape = rows // len(matrices), columns
     size = math.prod(shape) * _DTYPES[tensor.dtype].itemsize
     for i, (expert, matrix) in enumerate(itertools.product(range(count), matrices)):
-        own = tensor._replace(shape=shape, offset=tensor.offset + i * size)
-        yield f"{match[1]}.{expert}.{matrix}_proj.weight", own
+        part = tensor._replace(shape=shape, offset=tensor.offset + i * size)
+        yield f"{match[1]}.{expert}.{matrix}_proj.weight", part

@@ -16,7 +16,7 @@ from fnllm.models.spec import Model
 from fnllm.models.weight_map import Places, linear, tensor
 from fnllm.models.weight_spec import Weights
 
-MOST_GROUPS = 32  # Routing is unrolled over them.
+MAX_GROUPS = 32  # Routing is unrolled over them.
 
 
 def _read_config(config: HfConfig) -> Model:
@@ -24,24 +24,21 @@ def _read_config(config: HfConfig) -> Model:
         config, scoring_func=["sigmoid"], topk_method=["noaux_tc"], moe_layer_freq=[1]
     )
     dense = integer(0)("first_k_dense_replace", config.first_k_dense_replace)
-    experts, latent = (
-        grouped_experts(config, "n_routed_experts"),
-        latent_attention(config, rotates=True),
-    )
+    experts = grouped_experts(config, "n_routed_experts")
+    latent = latent_attention(config, rotates=True)
     model = hf_config.decoder(
         config, lambda _: latent, lambda i: experts if i >= dense else hf_config.mlp(config)
     )
     # The layers after the last predict further tokens.
-    further = integer(0, 64)(
-        "num_nextn_predict_layers", getattr(config, "num_nextn_predict_layers", 1)
-    )
+    stated = getattr(config, "num_nextn_predict_layers", 1)
+    further = integer(0, 64)("num_nextn_predict_layers", stated)
     unused = tuple(f"layers.{len(model.layers) + i}." for i in range(further))
     return dataclasses.replace(model, unused_tensors=unused)
 
 
 def grouped_experts(config: HfConfig, count_field: str) -> Experts:
     """Sigmoid scores with a bias, the best groups, and shared experts."""
-    count, groups = size(config, count_field), integer(1, MOST_GROUPS)("n_group", config.n_group)
+    count, groups = size(config, count_field), integer(1, MAX_GROUPS)("n_group", config.n_group)
     if count % groups or count < 2 * groups:
         raise InputError(f"n_group ({groups}) must divide the {count} experts into pairs or more")
     shared = integer(0)("n_shared_experts", config.n_shared_experts)
@@ -89,24 +86,19 @@ def latent_attention_map(prefix: str, width: int, spec: LatentAttention) -> Weig
     name, first = ("q_a_proj", np.arange(rank)) if rank else ("q_proj", queries)
     latent, places = {"kv_a_proj_with_mqa": len(key)}, np.r_[first, len(first) + key]
     up = spec.heads * (spec.key_dim + spec.value_dim)
-    own: Weights = {
+    sources: Weights = {
         "in": linear(block, {name: len(first)} | latent, width, spec.bias, places),
         "latent_norm": tensor(f"{block}.kv_a_layernorm.weight", spec.rank),
         "kv_up": tensor(f"{block}.kv_b_proj.weight", up, spec.rank),
         "out": linear(block, {"o_proj": width}, spec.heads * spec.value_dim, spec.bias),
     }
     if rank:
-        own["query_norm"] = tensor(f"{block}.q_a_layernorm.weight", rank)
-        own["query"] = linear(block, {"q_b_proj": len(queries)}, rank, False, queries)
+        sources["query_norm"] = tensor(f"{block}.q_a_layernorm.weight", rank)
+        sources["query"] = linear(block, {"q_b_proj": len(queries)}, rank, False, queries)
     elif spec.bias:  # `q_proj` has none.
-        own["in"]["bias"] = linear(block, latent, width, True, len(first) + key)["bias"]
-    return own
+        sources["in"]["bias"] = linear(block, latent, width, True, len(first) + key)["bias"]
+    return sources
 
 
-def _weight_map(model: Model) -> Weights:
-    return weight_map.decoder(
-        model, {LatentAttention: latent_attention_map, Experts: weight_map.experts}
-    )
-
-
+_weight_map = weight_map.decoder({LatentAttention: latent_attention_map})
 register_family("deepseek_v3", Family(_read_config, _weight_map))

@@ -1,7 +1,6 @@
 """Gemma 3's text decoder."""
 
 import dataclasses
-import functools
 
 from fnllm.errors import InputError
 from fnllm.fields import number
@@ -39,6 +38,4 @@ def _read_config(config: HfConfig) -> Model:
     return dataclasses.replace(model, embedding_scale=model.width**0.5)
 
 
-register_family(
-    "gemma3_text", Family(_read_config, functools.partial(weight_map.decoder, norms=_NORMS))
-)
+register_family("gemma3_text", Family(_read_config, weight_map.decoder(norms=_NORMS)))

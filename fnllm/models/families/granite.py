@@ -88,8 +88,5 @@ def _experts(prefix: str, width: int, spec: Experts) -> Weights:
     }
 
 
-def _weight_map(model: Model) -> Weights:
-    return weight_map.decoder(model, {Recurrent: _mamba, GatedMlp: _mlp, Experts: _experts})
-
-
+_weight_map = weight_map.decoder({Recurrent: _mamba, GatedMlp: _mlp, Experts: _experts})
 register_family("granitemoehybrid", Family(_read_config, _weight_map))

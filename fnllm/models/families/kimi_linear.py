@@ -63,6 +63,4 @@ _BLOCKS: dict[type, weight_map.BlockMap] = {
         weight_map.experts, block="block_sparse_moe", modules=("w1", "w3", "w2")
     ),
 }
-register_family(
-    "kimi_linear", Family(_read_config, functools.partial(weight_map.decoder, blocks=_BLOCKS))
-)
+register_family("kimi_linear", Family(_read_config, weight_map.decoder(_BLOCKS)))

@@ -26,29 +26,29 @@ def _read_config(config: HfConfig) -> Model:
         lambda _: hf_config.mlp(config),
         window=config.sliding_window,
     )
-    given = hf_config.rope_parameters(config)
-    if given.get("rope_type") != "longrope" or given["short_factor"] == given["long_factor"]:
+    rotary = hf_config.rope_parameters(config)
+    if rotary.get("rope_type") != "longrope" or rotary["short_factor"] == rotary["long_factor"]:
         return model
     # Past this length transformers rotates every position by the long factors, so that a token's
     # logits would depend on how many follow it.
-    return dataclasses.replace(model, context_length=min(model.context_length, _trained(given)))
+    return dataclasses.replace(model, context_length=min(model.context_length, _trained(rotary)))
 
 
 def _longrope(
-    longest: int, base: rope.Frequencies, given: rope.Parameters
+    longest: int, base: rope.Frequencies, rotary: rope.Parameters
 ) -> tuple[rope.Frequencies, float]:
-    factors = np.array(
-        [positive("each short_factor", x) for x in given["short_factor"]], np.float32
-    )
+    listed = [positive("each short_factor", x) for x in rotary["short_factor"]]
+    factors = np.array(listed, np.float32)
     if factors.shape != base.shape:
         raise InputError(f"short_factor has {len(factors)} numbers, but RoPE has {len(base)} pairs")
-    stretch = max(given.get("factor") or longest / _trained(given), 1)
-    amplitude = given.get("attention_factor") or math.sqrt(1 + math.log(stretch, _trained(given)))
-    return 1 / (factors * rope.periods(given["rope_theta"], len(base))), amplitude
+    stretch = max(rotary.get("factor") or longest / _trained(rotary), 1)
+    amplitude = rotary.get("attention_factor") or math.sqrt(1 + math.log(stretch, _trained(rotary)))
+    return 1 / (factors * rope.periods(rotary["rope_theta"], len(base))), amplitude
 
 
-def _trained(given: rope.Parameters) -> int:
-    return integer(2)("original_max_position_embeddings", given["original_max_position_embeddings"])
+def _trained(rotary: rope.Parameters) -> int:
+    name = "original_max_position_embeddings"
+    return integer(2)(name, rotary[name])
 
 
 def _attention(prefix: str, width: int, spec: Attention) -> Weights:
@@ -59,9 +59,6 @@ def _attention(prefix: str, width: int, spec: Attention) -> Weights:
     }
 
 
-def _weight_map(model: Model) -> Weights:
-    mlp = functools.partial(weight_map.mlp, modules=("gate_up_proj", "down_proj"))
-    return weight_map.decoder(model, {Attention: _attention, GatedMlp: mlp})
-
-
+_mlp = functools.partial(weight_map.mlp, modules=("gate_up_proj", "down_proj"))
+_weight_map = weight_map.decoder({Attention: _attention, GatedMlp: _mlp})
 register_family("phi3", Family(_read_config, _weight_map))

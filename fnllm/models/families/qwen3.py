@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from fnllm.fields import boolean, integer
-from fnllm.models import hf_config, weight_map
+from fnllm.models import hf_config
 from fnllm.models.hf_config import HfConfig, size
 from fnllm.models.layers.experts import Experts
 from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
-from fnllm.models.weight_spec import Weights
 
 
 def _dense(config: HfConfig, experts: Mapping[int, Experts] = {}) -> Model:
@@ -25,15 +24,9 @@ def _with_experts(config: HfConfig) -> Model:
         return _dense(config)
     experts = hf_config.experts(config, normalized=boolean("norm_topk_prob", config.norm_topk_prob))
     step = size(config, "decoder_sparse_step")
-    sparse = set(range(step - 1, size(config, "num_hidden_layers"), step)) - set(
-        config.mlp_only_layers
-    )
-    return _dense(config, dict.fromkeys(sparse, experts))
-
-
-def _weight_map(model: Model) -> Weights:
-    return weight_map.decoder(model, {Experts: weight_map.experts})
+    sparse = set(range(step - 1, size(config, "num_hidden_layers"), step))
+    return _dense(config, dict.fromkeys(sparse - set(config.mlp_only_layers), experts))
 
 
 register_family("qwen3", Family(_dense))
-register_family("qwen3_moe", Family(_with_experts, _weight_map))
+register_family("qwen3_moe", Family(_with_experts))

@@ -54,10 +54,7 @@ def _delta_net(prefix: str, width: int, spec: Recurrent) -> Weights:
     }
 
 
-def _weight_map(model: Model) -> Weights:
-    experts = functools.partial(weight_map.experts, shared="shared_expert")
-    return weight_map.decoder(model, {Recurrent: _delta_net, Experts: experts})
-
-
+_experts = functools.partial(weight_map.experts, shared="shared_expert")
+_weight_map = weight_map.decoder({Recurrent: _delta_net, Experts: _experts})
 register_family("qwen3_5_text", Family(_dense, _weight_map))
 register_family("qwen3_5_moe_text", Family(_with_experts, _weight_map))

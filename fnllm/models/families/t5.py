@@ -10,9 +10,9 @@ from fnllm.fields import boolean, integer, number, one_of
 from fnllm.models import weight_map
 from fnllm.models.hf_config import HfConfig, size
 from fnllm.models.layers.attention import Attention, CrossAttention
+from fnllm.models.layers.base import RmsNorm
 from fnllm.models.layers.layer import Layer
 from fnllm.models.layers.mlp import GatedMlp, ReluMlp
-from fnllm.models.layers.norm import RmsNorm
 from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model, PositionBias
 from fnllm.models.weight_map import WeightSource, linear, tensor
@@ -25,8 +25,6 @@ _GATES = {
     "silu": Activation.SILU,
 }
 _FARTHEST = 2**16  # The table of buckets has a row for each distance.
-
-
 _EMBEDDINGS = "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 # The original weights have a bias for cross attention, which no implementation reads.
 _CROSS_BIAS = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
@@ -36,20 +34,19 @@ def _read_config(config: HfConfig) -> Model:
     heads, head_dim, mlp = size(config, "num_heads"), size(config, "d_kv"), _feed_forward(config)
     norm = RmsNorm(number(0, 1)("layer_norm_epsilon", config.layer_norm_epsilon))
     causal = Attention(heads, heads, head_dim, rope=None, score_scale=1.0)
+    encoder_layer = Layer(dataclasses.replace(causal, causal=False), mlp, norm)
     encoder = Model(
         family=config.model_type,
         vocab_size=size(config, "vocab_size"),
         width=size(config, "d_model"),
-        layers=(Layer(dataclasses.replace(causal, causal=False), mlp, norm),)
-        * size(config, "num_layers"),
+        layers=(encoder_layer,) * size(config, "num_layers"),
         tied_head=True,
         context_length=integer(1)("n_positions", getattr(config, "n_positions", 512)),
         position_bias=position_bias(config, causal=False),
     )
     # transformers derives this from `tie_word_embeddings`, unless the config has it.
-    scaled = config.model_type == "t5" and boolean(
-        "scale_decoder_outputs", config.scale_decoder_outputs
-    )
+    is_t5 = config.model_type == "t5"
+    scaled = is_t5 and boolean("scale_decoder_outputs", config.scale_decoder_outputs)
     start = getattr(config, "decoder_start_token_id", config.pad_token_id)
     layer = Layer(causal, mlp, norm, cross=CrossAttention(heads, head_dim, score_scale=1.0))
     return dataclasses.replace(

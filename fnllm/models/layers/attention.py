@@ -4,8 +4,7 @@ import dataclasses
 from typing import Self
 
 import fnllm_kernels as kernels
-from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, KvCacheSpec
-from fnllm.models.layers.norm import RmsNorm
+from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, KvCacheSpec, RmsNorm
 from fnllm.models.partition import by_heads, heads_per_device
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, column_parallel, row_parallel
@@ -65,12 +64,11 @@ class Attention:
         q, kv = (self.heads, self.head_dim), (self.kv_heads, self.head_dim)
         outputs = ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
         qkv = by_heads(devices, q, kv, kv, *[q] * self.gated)
+        out = row_parallel(width, self.heads * self.head_dim, self.out_bias, by_heads(devices, q))
         return {
             "qkv": column_parallel(outputs, width, self.qkv_bias, qkv),
             **({"qk_norm": self.qk_norm.weight(2, self.head_dim)} if self.qk_norm else {}),
-            "out": row_parallel(
-                width, self.heads * self.head_dim, self.out_bias, by_heads(devices, q)
-            ),
+            "out": out,
         }
 
     def shard(self, devices: int) -> Self:
@@ -148,6 +146,6 @@ class CrossAttention:
 
     def apply(self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden) -> Hidden:
         q = context.linear(x, weights["cross_q"]).reshape(len(x), self.heads, -1)
-        args = q, arena, context.layer_offset, context.table, context.plan
+        args = q, arena, context.layer_offset, context.cross_table, context.cross_plan
         mixed = kernels.paged_attention(*args, scale=self.score_scale, backend=context.backend)
         return context.project_out(mixed, weights["cross_out"])

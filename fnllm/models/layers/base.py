@@ -11,11 +11,20 @@ import fnllm_kernels as kernels
 from fnllm.arrays import Int
 from fnllm.models import mesh
 from fnllm.models.rope import Rope
-from fnllm.models.weight_spec import Weights
+from fnllm.models.weight_spec import Weights, WeightSpec
 from fnllm_kernels import Backend, Ragged, Recurrence
 from fnllm_kernels.paging import Arena, Tables
 
 Hidden = Float[Array, "tokens width"]
+
+
+@dataclasses.dataclass(frozen=True)
+class RmsNorm:
+    eps: float
+    offset: float = 0.0  # The norm multiplies by its weight plus this.
+
+    def weight(self, *shape: int) -> WeightSpec:
+        return WeightSpec(shape, dummy=(1 - self.offset, 1 / 4))
 
 
 class KvCacheSpec(NamedTuple):
@@ -66,7 +75,7 @@ Planner = Callable[[ForwardBatch, int, Arena, tuple[Tables, ...], Backend], PyTr
 
 @dataclasses.dataclass(frozen=True)
 class BlockContext:
-    """What one block needs besides its weights. Without a KV cache, most of it is None."""
+    """What a layer's blocks need besides weights. Without a KV cache, most fields are None."""
 
     backend: Backend
     devices: int
@@ -77,6 +86,8 @@ class BlockContext:
     score_bias: Float32[Array, "distances heads"] | None
     plan: PyTree  # From the mixer's `planner`.
     table: Tables
+    cross_plan: PyTree  # These two are cross attention's.
+    cross_table: Tables
     layer_offset: Int  # Of the layer's first sheet within a page.
     token_sheet: Int32[Array, " tokens"]  # The first sheet of each token's page,
     token_offset: Int32[Array, " tokens"]  # and the token's place in that page.
@@ -104,7 +115,7 @@ class Block(Protocol):
         """A `WeightSpec` for each weight, partitioned among so many devices."""
 
     def shard(self, devices: int) -> Self:
-        """The block that one of the devices runs. It raises if they cannot share this one."""
+        """The block that each device runs. Raises `InputError` if it cannot be split evenly."""
 
     def cost(self, width: int) -> Cost: ...
 

@@ -19,30 +19,29 @@ class Experts:
 
     routing: Routing
     inner_width: int
-    local_experts: int  # Those that one device holds.
+    local_experts: int  # The experts that one device holds.
     shared: GatedMlp | None = None
     activation: Activation = Activation.SILU
 
     def weights(self, width: int, devices: int) -> Weights:
         rows = ceil_div(self.routing.experts + self.routing.gates_shared, ROW_TILE) * ROW_TILE
         count, inner = self.local_experts, self.inner_width
-        own = Partition(0, in_order(devices, count, ceil_div(count, devices)))
+        by_expert = Partition(0, in_order(devices, count, ceil_div(count, devices)))
         bias = WeightSpec((rows,), always_float32=True, dummy=(0, 0.05))
         return {
             "router": WeightSpec((rows, width)),
             **({"router_bias": bias} if self.routing.sigmoid else {}),
             "experts": {
-                "gate_up": WeightSpec((count, 2 * inner, width), own, quantizable=True),
-                "down": WeightSpec((count, width, inner), own, quantizable=True),
+                "gate_up": WeightSpec((count, 2 * inner, width), by_expert, quantizable=True),
+                "down": WeightSpec((count, width, inner), by_expert, quantizable=True),
             },
             **(self.shared.weights(width, devices) if self.shared else {}),
         }
 
     def shard(self, devices: int) -> Self:
-        local, shared = ceil_div(self.local_experts, devices), self.shared
-        return dataclasses.replace(
-            self, local_experts=local, shared=shared and shared.shard(devices)
-        )
+        local = ceil_div(self.local_experts, devices)
+        shared = self.shared and self.shared.shard(devices)
+        return dataclasses.replace(self, local_experts=local, shared=shared)
 
     def cost(self, width: int) -> Cost:
         experts, chosen = self.routing.experts, self.routing.chosen
@@ -56,11 +55,8 @@ class Experts:
 
     def apply(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
         """Every device routes every token, and adds up the experts that it holds."""
-        router, live, backend = (
-            (weights["router"], weights.get("router_bias")),
-            context.live,
-            context.backend,
-        )
+        router = weights["router"], weights.get("router_bias")
+        live, backend = context.live, context.backend
         mixed = kernels.mix_experts(
             self.routing,
             x,

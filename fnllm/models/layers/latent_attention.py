@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 import fnllm_kernels as kernels
 from fnllm.models.layers.attention import AttentionPlanner
-from fnllm.models.layers.base import BlockContext, Cost, Hidden, KvCacheSpec
-from fnllm.models.layers.norm import RmsNorm
+from fnllm.models.layers.base import BlockContext, Cost, Hidden, KvCacheSpec, RmsNorm
 from fnllm.models.partition import Partition, by_heads, heads_per_device
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
@@ -55,23 +54,19 @@ class LatentAttention:
         q, latent = (self.heads, self.key_dim + self.rotary_dim), self.rank + self.rotary_dim
         up = self.heads, self.key_dim + self.value_dim, self.rank
         values = by_heads(devices, (self.heads, self.value_dim))
-        common = {
+        specs: Weights = {
             "latent_norm": _NORM.weight(self.rank),
             "kv_up": WeightSpec(up, Partition(0, by_heads(devices, (self.heads, 1)))),
             "out": row_parallel(width, self.heads * self.value_dim, self.bias, values),
         }
-        if not self.query_rank:
+        if rank := self.query_rank:
+            specs["in"] = column_parallel(rank + latent, width, self.bias, None)
+            specs["query_norm"] = _NORM.weight(rank)
+            specs["query"] = column_parallel(self.query_width, rank, False, by_heads(devices, q))
+        else:
             outputs = by_heads(devices, q, (1, latent))
-            return common | {
-                "in": column_parallel(self.query_width + latent, width, self.bias, outputs)
-            }
-        return common | {
-            "in": column_parallel(self.query_rank + latent, width, self.bias, None),
-            "query_norm": _NORM.weight(self.query_rank),
-            "query": column_parallel(
-                self.query_width, self.query_rank, False, by_heads(devices, q)
-            ),
-        }
+            specs["in"] = column_parallel(self.query_width + latent, width, self.bias, outputs)
+        return specs
 
     def shard(self, devices: int) -> Self:
         return dataclasses.replace(self, heads=heads_per_device(self.heads, devices, "heads"))
@@ -89,8 +84,8 @@ class LatentAttention:
         projected, live, backend = context.linear(x, weights["in"]), context.live, context.backend
         q = projected[:, : self.query_rank or self.query_width]
         if self.query_rank:
-            no_residual = jnp.zeros(q.shape, jnp.float32)
-            _, q = _NORM.apply(weights["query_norm"], no_residual, q, live=live, backend=backend)
+            args = jnp.zeros(q.shape, jnp.float32), q, weights["query_norm"]  # With no residual.
+            _, q = kernels.add_rms_norm(*args, eps=_NORM.eps, live=live, backend=backend)
             q = context.linear(q, weights["query"])
         q, up = q.reshape(len(x), self.heads, -1), weights["kv_up"]
         keys, values = range(self.key_dim), range(self.key_dim, up.shape[1])
@@ -105,9 +100,9 @@ class LatentAttention:
                 *inputs, arena, *context.slot_mapping, eps=_NORM.eps, live=live, backend=backend
             )
             q = jnp.concatenate([absorbed, rotated], axis=2)
-            args = q, arena, context.layer_offset, context.table, context.plan
+            paged = q, arena, context.layer_offset, context.table, context.plan
             mixed = kernels.paged_attention(
-                *args, scale=self.scale, value_dim=self.rank, backend=backend
+                *paged, scale=self.scale, value_dim=self.rank, backend=backend
             )
         mixed = kernels.head_matmul(mixed, up, values, live=live, backend=backend)
         return arena, context.project_out(mixed, weights["out"])

@@ -1,17 +1,20 @@
 """A transformer layer: its blocks, their norms and the residual stream."""
 
 import dataclasses
-import functools
 from typing import Literal, NamedTuple, Self
 
 import jax
 from jaxtyping import Array, Float, Float32
 
+import fnllm_kernels as kernels
+from fnllm.arrays import Int
 from fnllm.models.layers.attention import CrossAttention
-from fnllm.models.layers.base import BlockContext, FeedForward, Hidden, Mixer
-from fnllm.models.layers.norm import RmsNorm
+from fnllm.models.layers.base import BlockContext, FeedForward, Hidden, Mixer, RmsNorm
 from fnllm.models.weight_spec import Weights
+from fnllm_kernels import Backend
 from fnllm_kernels.paging import Arena
+
+Scale = Float[Array, " width"]  # The weight of a norm.
 
 
 class ResidualState(NamedTuple):
@@ -19,7 +22,7 @@ class ResidualState(NamedTuple):
 
     residual: Float32[Array, "tokens width"]
     update: Hidden
-    update_scale: Float[Array, " width"] | None  # Of the update's own norm, if it has one.
+    update_scale: Scale | None  # Of the update's own norm, if it has one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,28 +54,33 @@ class Layer:
         )
 
     def apply(
-        self,
-        weights: Weights,
-        context: BlockContext,
-        cross_context: BlockContext,
-        arena: Arena,
-        state: ResidualState,
+        self, weights: Weights, context: BlockContext, arena: Arena, state: ResidualState
     ) -> tuple[Arena, ResidualState]:
-        add_and_norm = functools.partial(
-            self.norm.apply,
-            update_gain=self.update_gain,
-            live=context.live,
-            backend=context.backend,
-        )
+        live, backend = context.live, context.backend
         with jax.named_scope(type(self.mixer).__name__):
-            residual, x = add_and_norm(weights["mixer_norm"], *state)
+            residual, x = self.add_and_norm(weights["mixer_norm"], state, live, backend)
             arena, update = self.mixer.apply(weights, context, arena, x)
         if self.cross:
             with jax.named_scope(type(self.cross).__name__):
-                residual, x = add_and_norm(weights["cross_norm"], residual, update)
-                update = self.cross.apply(weights, cross_context, arena, x)
+                state = ResidualState(residual, update, None)
+                residual, x = self.add_and_norm(weights["cross_norm"], state, live, backend)
+                update = self.cross.apply(weights, context, arena, x)
         with jax.named_scope(type(self.feed_forward).__name__):
-            post_norm = weights.get("mixer_post_norm")
-            residual, x = add_and_norm(weights["mlp_norm"], residual, update, post_norm)
+            state = ResidualState(residual, update, weights.get("mixer_post_norm"))
+            residual, x = self.add_and_norm(weights["mlp_norm"], state, live, backend)
             update = self.feed_forward.apply(weights, context, x)
         return arena, ResidualState(residual, update, weights.get("mlp_post_norm"))
+
+    def add_and_norm(
+        self, scale: Scale, state: ResidualState, live: Int | None, backend: Backend
+    ) -> tuple[Float32[Array, "tokens width"], Hidden]:
+        """The residual with the last update added, and the norm of that sum."""
+        return kernels.add_rms_norm(
+            **state._asdict(),
+            scale=scale,
+            eps=self.norm.eps,
+            scale_offset=self.norm.offset,
+            update_gain=self.update_gain,
+            live=live,
+            backend=backend,
+        )

@@ -22,9 +22,8 @@ class _Mlp:
 
     def shard(self, devices: int) -> Self:
         tile = math.gcd(self.inner_width, ROW_TILE)  # Zeros fill the last devices' tiles.
-        return dataclasses.replace(
-            self, inner_width=ceil_div(self.inner_width, devices * tile) * tile
-        )
+        tiles = ceil_div(self.inner_width, devices * tile)
+        return dataclasses.replace(self, inner_width=tiles * tile)
 
     def cost(self, width: int) -> Cost:
         return Cost(activation_width=self.inner_width)

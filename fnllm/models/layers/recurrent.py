@@ -14,15 +14,8 @@ from jaxtyping import Array, PyTree
 import fnllm_kernels as kernels
 from fnllm.arrays import ceil_div
 from fnllm.models import mesh
-from fnllm.models.layers.base import (
-    BlockContext,
-    Cost,
-    ForwardBatch,
-    Hidden,
-    Planner,
-    StateCacheSpec,
-)
-from fnllm.models.partition import PADDING, Indices, Partition, by_heads, heads_per_device
+from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, StateCacheSpec
+from fnllm.models.partition import PADDING, Heads, Indices, Partition, by_heads, heads_per_device
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
 from fnllm_kernels import Backend, Gate, Recurrence, RecurrentRuns, Rule
 from fnllm_kernels.paging import Arena, Tables
@@ -62,18 +55,20 @@ class Recurrent:
     def cache(self) -> StateCacheSpec:
         return StateCacheSpec(self.recurrence)
 
-    @property
-    def planner(self) -> Planner:
-        return _plan
+    @staticmethod
+    def planner(
+        batch: ForwardBatch, tokens: int, arena: Arena, tables: tuple[Tables, ...], backend: Backend
+    ) -> PyTree:
+        row, first, size = batch.runs
+        runs = RecurrentRuns(tables[-1][row, 0], first == 0, batch.replay, size, batch.keep)
+        return kernels.plan_recurrence(runs, tokens=tokens, backend=backend)
 
     def weights(self, width: int, devices: int) -> Weights:
         sizes, is_mamba = self.recurrence, self.recurrence.rule is Rule.MAMBA2
         key, value = (sizes.groups, sizes.key_dim), (sizes.heads, sizes.value_dim)
         decay, scalar = (sizes.heads, sizes.decay_channels // sizes.heads), (sizes.heads, 1)
 
-        def precise(
-            heads: tuple[int, int], dummy: tuple[float, float], shared: bool = False
-        ) -> WeightSpec:
+        def float32(heads: Heads, dummy: tuple[float, float], shared: bool = False) -> WeightSpec:
             """Some checkpoints keep these few in float32. An error in a decay compounds."""
             partition = None if shared else Partition(0, by_heads(devices, heads))
             return WeightSpec((heads[0] * heads[1],), partition, always_float32=True, dummy=dummy)
@@ -84,22 +79,21 @@ class Recurrent:
             "conv": WeightSpec(
                 (sizes.conv_width, sizes.conv_channels), Partition(1, conv), dummy=(0, 0.9)
             ),
-            "log_rate": precise(scalar, (0, 1.5)),
-            "step_bias": precise(decay, (-4.5, 2)),
+            "log_rate": float32(scalar, (0, 1.5)),
+            "step_bias": float32(decay, (-4.5, 2)),
         }
         if self.conv_bias:
             recurrence["conv_bias"] = WeightSpec((sizes.conv_channels,), Partition(0, conv))
         if is_mamba:
-            recurrence["skip"] = precise(scalar, (1, 0.25))
+            recurrence["skip"] = float32(scalar, (1, 0.25))
         # Mamba-2 norms the heads of a group together. The others' heads share one scale.
-        norm = (
-            (sizes.groups, self.inner_width // sizes.groups) if is_mamba else (1, sizes.value_dim)
-        )
+        by_group = sizes.groups, self.inner_width // sizes.groups
+        norm = by_group if is_mamba else (1, sizes.value_dim)
         inputs = key, key, value, *[decay] * (not self.rank), *[scalar] * (not is_mamba)
         weights = {
             "in": column_parallel(self.columns, width, self.bias, self._outputs(devices, inputs)),
             "recurrence": recurrence,
-            "gate_norm": precise(norm, (1, 0.25), shared=not is_mamba),
+            "gate_norm": float32(norm, (1, 0.25), shared=not is_mamba),
             "out": row_parallel(width, self.inner_width, self.bias, by_heads(devices, value)),
         }
         for name, heads in [("decay", decay), ("gate", value)] if self.rank else []:
@@ -111,9 +105,9 @@ class Recurrent:
         sizes = self.recurrence
         heads = heads_per_device(sizes.heads, devices, "recurrent heads")
         groups = heads_per_device(sizes.groups, devices, "key heads", may_replicate=True)
-        own = dataclasses.replace(sizes, heads=heads, groups=groups)
+        local = dataclasses.replace(sizes, heads=heads, groups=groups)
         per_norm = max(devices // sizes.groups, 1) if sizes.rule is Rule.MAMBA2 else 1
-        return dataclasses.replace(self, recurrence=own, devices_per_norm=per_norm)
+        return dataclasses.replace(self, recurrence=local, devices_per_norm=per_norm)
 
     def cost(self, width: int) -> Cost:
         return Cost(activation_width=self.columns)
@@ -152,12 +146,11 @@ class Recurrent:
             mixed = gated_norm(mixed, gates)
         return arena, context.project_out(mixed, weights["out"])
 
-    def _outputs(self, devices: int, inputs: tuple[tuple[int, int], ...]) -> Indices:
+    def _outputs(self, devices: int, inputs: tuple[Heads, ...]) -> Indices:
         """Each device's outputs of the input projection, with padding of its own."""
         sizes, first = self.recurrence, by_heads(devices, *inputs)
-        last = by_heads(
-            devices, (1, 2 * self.rank) if self.rank else (sizes.heads, sizes.value_dim)
-        )
+        gates = (1, 2 * self.rank) if self.rank else (sizes.heads, sizes.value_dim)
+        last = by_heads(devices, gates)
         spare = self.shard(devices).columns - first.shape[1] - last.shape[1]
         padding = np.full((devices, spare), PADDING)
         return np.hstack([first, padding, last + self.columns - last.max() - 1])
@@ -173,24 +166,16 @@ def commit_drafts(
     """Advances states by their buffered drafts. A layer is its spec, weights and offset."""
     rows = len(runs.size)
     plan = kernels.plan_recurrence(runs, tokens=rows, backend=backend)
-    alike = collections.defaultdict(list)
+    by_spec = collections.defaultdict(list)
     for spec, weights, offset in layers:
-        alike[spec].append((weights["recurrence"], np.int32(offset)))
+        by_spec[spec].append((weights["recurrence"], np.int32(offset)))
 
-    def one(spec: Recurrence, arena: Arena, layer: tuple[Weights, Array]) -> tuple[Arena, None]:
+    def advance(spec: Recurrence, arena: Arena, layer: tuple[Weights, Array]) -> tuple[Arena, None]:
         (weights, offset), columns = layer, ceil_div(spec.inputs, PROJECTION_TILE) * PROJECTION_TILE
         args = spec, jnp.zeros((rows, columns), weights["conv"].dtype), weights, arena, offset, plan
         return kernels.recur(*args, max_drafts=max_drafts, backend=backend)[1], None
 
-    for spec, group in alike.items():
+    for spec, group in by_spec.items():
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *group)
-        arena, _ = jax.lax.scan(functools.partial(one, spec), arena, stacked)
+        arena, _ = jax.lax.scan(functools.partial(advance, spec), arena, stacked)
     return arena
-
-
-def _plan(
-    batch: ForwardBatch, tokens: int, arena: Arena, tables: tuple[Tables, ...], backend: Backend
-) -> PyTree:
-    row, first, size = batch.runs
-    runs = RecurrentRuns(tables[-1][row, 0], first == 0, batch.replay, size, batch.keep)
-    return kernels.plan_recurrence(runs, tokens=tokens, backend=backend)

@@ -29,11 +29,11 @@ def init_adapter(
     if targets is not None:
         with error_context("targets"):
             ends = [targets] if isinstance(targets, str) else list(targets)
-        found = [[x for x in shapes if peft.matches([str(end)], x)] for end in ends]
-        if not found or not all(found):
+        matched = [[x for x in shapes if peft.matches([str(end)], x)] for end in ends]
+        if not matched or not all(matched):
             known = ", ".join(dict.fromkeys(x.rpartition(".")[2] for x in shapes))
             raise InputError(f"each of targets {show(ends)} must name a module, such as: {known}")
-        shapes = {x: shapes[x] for some in found for x in some}
+        shapes = {x: shapes[x] for some in matched for x in some}
 
     def halves(key: PRNGKeyArray, outputs: int, inputs: int) -> dict[str, Array]:
         a = jax.random.uniform(key, (rank, inputs), jnp.float32, -1, 1) * inputs**-0.5  # As PEFT's.
@@ -41,7 +41,7 @@ def init_adapter(
 
     with error_context("key must be one such as jax.random.key(0)"):
         keys = jax.random.split(key, len(shapes))
-    return {x: halves(own, *shapes[x]) for x, own in zip(sorted(shapes), keys, strict=True)}
+    return {x: halves(subkey, *shapes[x]) for x, subkey in zip(sorted(shapes), keys, strict=True)}
 
 
 def load_adapter(name: hub.ModelName, model: Model) -> Tree:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
@@ -25,10 +24,10 @@ from fnllm.models.registry import weight_sources
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import WeightSource
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import partitions, weight_shapes
+from fnllm.models.weights import partitions
 from fnllm_kernels import Backend, Lora, lora_shapes
 
-# Both are keyed by a product's path in the weights, such as "layers/0/qkv".
+# Both are keyed by a linear layer's path in the weights, such as "layers/0/qkv".
 Slots = dict[str, Lora]
 Padded = dict[str, LoraUpdate]
 
@@ -70,52 +69,49 @@ def identified(updates: dict[str, LoraUpdate], folder: Path | None = None) -> Ad
 
 def matrices(model: Model) -> dict[str, tuple[int, ...]]:
     """The name and the shape of each of a checkpoint's matrices that an adapter can update."""
-    return {
-        x: shape for _, own in _products(weight_sources(model)) for x, shape in own.shapes.items()
-    }
+    sources = _linear_layers(weight_sources(model)).values()
+    return {name: shape for source in sources for name, shape in source.shapes.items()}
 
 
 def slot_shapes(model: Model, slots: int, rank: int, dtype: DTypeLike) -> Slots:
     """One device's `ShapeDtypeStruct`s for so many adapters of up to that rank. Zeros are empty."""
-    weights = dict(_products(weight_shapes(model, dtype)))
+    specs = _linear_layers(model.weight_specs)
 
     def shapes(path: str, source: WeightSource) -> Lora:
-        outputs, inputs = weights[path].shape
+        outputs, inputs = specs[path].shard_shape
         return lora_shapes(outputs, inputs, slots, rank * len(source.shapes), dtype)
 
-    return {path: shapes(path, source) for path, source in _products(weight_sources(model))}
+    return {path: shapes(path, x) for path, x in _linear_layers(weight_sources(model)).items()}
 
 
 def attach(weights: Weights, slots: Slots) -> Weights:
-    """The weights with each product's slots beside its matrix, where the kernels expect them."""
+    """The weights with each linear layer's slots beside its matrix, as the kernels expect."""
 
     def add(keys: KeyPath, node: PyTree) -> PyTree:
         return node | {"lora": slots[_path(keys)]} if _path(keys) in slots else node
 
-    return jax.tree.map_with_path(add, weights, is_leaf=_is_product)
+    return jax.tree.map_with_path(add, weights, is_leaf=_is_linear)
 
 
 def padded(adapter: Adapter, model: Model, rank: int, dtype: DTypeLike) -> Padded:
     """What `write` puts in one slot. Its shapes do not depend on the adapter."""
     if adapter.rank > rank:
         raise InputError(f"adapter {adapter.folder} has rank {adapter.rank}; the slots take {rank}")
-    shapes, products = (
-        slot_shapes(model.unsharded, 1, rank, dtype),
-        _products(weight_sources(model)),
-    )
-    return _held(model, {path: _fuse(adapter.updates, x, shapes[path], np) for path, x in products})
+    shapes = slot_shapes(model.unsharded, 1, rank, dtype)
+    sources = _linear_layers(weight_sources(model)).items()
+    return _shard(model, {path: _fuse(adapter.updates, x, shapes[path], np) for path, x in sources})
 
 
-def alone(model: Model, updates: dict[str, LoraUpdate], backend: Backend) -> Slots:
-    """Slots with one adapter in the first, for the products that it updates. It can be traced."""
-    weights, slots = dict(_products(weight_shapes(model.unsharded, np.float32))), {}
-    for path, source in _products(weight_sources(model)):
-        if own := [updates[x].a for x in source.shapes if x in updates]:
-            (outputs, inputs), tight = weights[path].shape, backend is Backend.DIFFERENTIABLE
-            like = lora_shapes(outputs, inputs, 1, sum(map(len, own)), own[0].dtype, tight)
+def single_slot(model: Model, updates: dict[str, LoraUpdate], backend: Backend) -> Slots:
+    """Slots with one adapter in the first, for the layers that it updates. It can be traced."""
+    specs, slots = _linear_layers(model.weight_specs), {}
+    for path, source in _linear_layers(weight_sources(model)).items():
+        if halves := [updates[x].a for x in source.shapes if x in updates]:
+            (outputs, inputs), tight = specs[path].shape, backend is Backend.DIFFERENTIABLE
+            like = lora_shapes(outputs, inputs, 1, sum(map(len, halves)), halves[0].dtype, tight)
             a, b = _fuse(updates, source, like, jnp)
             slots[path] = Lora(_pad(a[None], like.a), _pad(b[:, None], like.b))
-    return _held(model, slots)
+    return _shard(model, slots)
 
 
 def write(slots: Slots, slot: Int, adapter: Padded) -> Slots:
@@ -128,41 +124,42 @@ def write(slots: Slots, slot: Int, adapter: Padded) -> Slots:
     return {path: put(lora, adapter[path]) for path, lora in slots.items()}
 
 
-def _held(model: Model, pairs: dict[str, Pair]) -> dict[str, Pair]:
-    """On a mesh, `a` is sharded as the product's inputs are, and `b` as its outputs."""
+def _shard(model: Model, pairs: dict[str, Pair]) -> dict[str, Pair]:
+    """On a mesh, `a` is sharded as the linear layer's inputs are, and `b` as its outputs."""
     if model.mesh is None:
         return pairs
-    by_path, mesh = dict(_products(partitions(model))), model.mesh
+    by_path, mesh = _linear_layers(partitions(model)), model.mesh
 
-    def held(partition: Partition, pair: Pair) -> Pair:
+    def put(partition: Partition, pair: Pair) -> Pair:
         a, b = (Partition.replicated(len(x), mesh.size) for x in pair)
-        a, b = (
-            (Partition(pair.a.ndim - 1, partition.indices), b) if partition.axis else (a, partition)
-        )
+        if partition.axis:
+            a = Partition(pair.a.ndim - 1, partition.indices)
+        else:
+            b = partition
         return type(pair)(a.device_put(pair.a, mesh), b.device_put(pair.b, mesh))
 
-    return {path: held(by_path[path], pair) for path, pair in pairs.items()}
+    return {path: put(by_path[path], pair) for path, pair in pairs.items()}
 
 
 def _fuse(
     updates: dict[str, LoraUpdate], source: WeightSource, like: Lora, xp: ModuleType
 ) -> LoraUpdate:
-    """The updates of a product's matrices as one: their `a` stacked, their `b` on a diagonal.
+    """The updates of a fused layer's matrices as one: their `a` stacked, their `b` on a diagonal.
 
     The padding comes last, so where a rank lies depends on the adapter alone. `xp` is NumPy or
     JAX's.
     """
     (_, rank, inputs), outputs = like.a.shape, like.b.shape[0]
-    own = {x: updates[x] for x in source.shapes if x in updates}
+    parts = {x: updates[x] for x in source.shapes if x in updates}
 
     def spread(matrix: str) -> np.ndarray:
-        b, origin = own[matrix].b, np.full(outputs, -1)
+        b, origin = parts[matrix].b, np.full(outputs, -1)
         origin[source.rows(matrix)] = range(len(b))
         return xp.pad(b, ((0, 1), (0, 0)))[origin]
 
-    spare = rank - sum(len(x.a) for x in own.values())
-    a = [*(x.a for x in own.values()), xp.zeros((spare, inputs), like.a.dtype)]
-    b = [*map(spread, own), xp.zeros((outputs, spare), like.b.dtype)]
+    spare = rank - sum(len(x.a) for x in parts.values())
+    a = [*(x.a for x in parts.values()), xp.zeros((spare, inputs), like.a.dtype)]
+    b = [*map(spread, parts), xp.zeros((outputs, spare), like.b.dtype)]
     return LoraUpdate(xp.concatenate(a), xp.concatenate(b, axis=1))
 
 
@@ -170,14 +167,13 @@ def _pad(x: ArrayLike, like: jax.Array) -> jax.Array:
     return jnp.pad(x, [(0, more) for more in np.subtract(like.shape, np.shape(x))])
 
 
-def _products(tree: Weights) -> Iterator[tuple[str, PyTree]]:
-    """The path and the "weight" of each linear layer, in a tree that is shaped like the weights."""
-    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_product):
-        if _is_product(node):
-            yield _path(keys), node["weight"]
+def _linear_layers(tree: Weights) -> dict[str, PyTree]:
+    """The "weight" of each linear layer by its path, in a tree that is shaped like the weights."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_linear)
+    return {_path(keys): node["weight"] for keys, node in nodes if _is_linear(node)}
 
 
-def _is_product(node: object) -> bool:
+def _is_linear(node: object) -> bool:
     return isinstance(node, dict) and "weight" in node
 
 

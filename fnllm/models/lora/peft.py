@@ -75,8 +75,8 @@ class PeftConfig:
             return False
         if layers and not isinstance(targets, str) and module not in targets:
             stack = "|".join(np.ravel(self.layers_pattern or "[^.]+"))
-            found = re.search(rf"(?:^|\.)(?:{stack})\.(?P<layer>\d+)\.", module)
-            if not found or int(found["layer"]) not in layers:
+            match = re.search(rf"(?:^|\.)(?:{stack})\.(?P<layer>\d+)\.", module)
+            if not match or int(match["layer"]) not in layers:
                 return False
         return targets == "all-linear" or matches(targets, module)
 
@@ -87,25 +87,25 @@ def read_config(folder: Path) -> PeftConfig:
             f"it holds a model, not an adapter, as it has {hub.CONFIG} and no {CONFIG}; "
             "give it as the model, with no adapter"
         )
-    given = {key: x for key, x in hub.read_json(folder / CONFIG).items() if x is not None}
+    stated = {key: x for key, x in hub.read_json(folder / CONFIG).items() if x is not None}
     known = {field.name for field in dataclasses.fields(PeftConfig)}
-    if (kind := given.pop("peft_type", None)) != "LORA":
+    if (kind := stated.pop("peft_type", None)) != "LORA":
         raise InputError(f"peft_type {show(kind)} is not supported, only 'LORA'")
-    if (task := given.pop("task_type", "CAUSAL_LM")) not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
+    if (task := stated.pop("task_type", "CAUSAL_LM")) not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise InputError(
             f"task_type {show(task)} does not generate text; only 'CAUSAL_LM' and 'SEQ_2_SEQ_LM' do"
         )
-    if (bias := given.pop("bias", "none")) != "none":
+    if (bias := stated.pop("bias", "none")) != "none":
         raise InputError(f"bias {show(bias)} is not supported, only 'none'")
-    if (init := given.pop("init_lora_weights", True)) not in _PLAIN_INITS:
+    if (init := stated.pop("init_lora_weights", True)) not in _PLAIN_INITS:
         raise InputError(
             f"init_lora_weights {show(init)} is not supported, as it may change the base weights; "
             "convert the adapter to plain LoRA with PEFT"
         )
-    for key, value in given.items():
+    for key, value in stated.items():
         if value and key not in known | _HARMLESS:
             raise InputError(f"{key} is not supported, and {CONFIG} sets it to {show(value)}")
-    return PeftConfig(**{key: given[key] for key in known & given.keys()})
+    return PeftConfig(**{key: stated[key] for key in known & stated.keys()})
 
 
 def read_updates(
@@ -123,10 +123,9 @@ def read_updates(
         if not selected:
             raise InputError(f"{module} has tensors, but {CONFIG} does not target it")
         outputs, inputs = shapes[matrix]
-        a = _convert(module, "A", halves, (rank, inputs), 1, dtype)
-        updates[matrix] = LoraUpdate(
-            a, _convert(module, "B", halves, (outputs, rank), scale, dtype)
-        )
+        a = _convert(f"{module}.lora_A", halves.get("A"), (rank, inputs), 1, dtype)
+        b = _convert(f"{module}.lora_B", halves.get("B"), (outputs, rank), scale, dtype)
+        updates[matrix] = LoraUpdate(a, b)
     if not updates:
         raise InputError(f"{WEIGHTS} has no LoRA tensors for a text model")
     return updates
@@ -161,19 +160,13 @@ def _read_halves(folder: Path) -> dict[str, dict[str, np.ndarray]]:
 
 
 def _convert(
-    module: str,
-    half: str,
-    halves: dict[str, np.ndarray],
-    shape: tuple[int, int],
-    scale: float,
-    dtype: DTypeLike,
+    name: str, half: np.ndarray | None, shape: tuple[int, int], scale: float, dtype: DTypeLike
 ) -> np.ndarray:
-    name = f"{module}.lora_{half}"
-    if half not in halves:
+    if half is None:
         raise InputError(f"{name} is missing")
-    if (found := halves[half].shape) != shape:
-        raise InputError(f"{name} has shape {found}, but the model and {CONFIG} imply {shape}")
-    return rounded(name, halves[half], dtype, scale)
+    if half.shape != shape:
+        raise InputError(f"{name} has shape {half.shape}, but the model and {CONFIG} imply {shape}")
+    return rounded(name, half, dtype, scale)
 
 
 def rounded(name: str, half: np.ndarray, dtype: DTypeLike, scale: float = 1) -> np.ndarray:
@@ -189,8 +182,8 @@ def finite(name: str, tensor: np.ndarray) -> np.ndarray:
 
 
 def _first_match(patterns: JsonObject, module: str, default: Any) -> Any:
-    matches = (x for key, x in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next(matches, default)
+    values = (x for key, x in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(values, default)
 
 
 def matches(modules: list[str] | str, module: str) -> bool:
