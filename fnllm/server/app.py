@@ -1,6 +1,7 @@
 """The routes, the API key, and the error object that every failure becomes."""
 
 import dataclasses
+import functools
 import hashlib
 import hmac
 from collections.abc import Mapping, Sequence
@@ -14,11 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnllm.errors import InputError
 from fnllm.fields import JsonObject, literal, show
-from fnllm.server import callers, chat, completions, request_handle, serialization, tokenization
+from fnllm.server import callers, chat, completions, serialization, tokenization
 from fnllm.server.engine_thread import EngineThread
+from fnllm.server.generation_request import request_id
 from fnllm.server.handlers import JSON, Handlers
 from fnllm.server.metrics import Metrics
-from fnllm.server.options import ServerOptions
 from fnllm.server.protocol import ExplanationQuery
 from fnllm.server.serialization import ApiError
 from fnllm.server.served_models import ServedModels
@@ -26,29 +27,22 @@ from fnllm.server.served_models import ServedModels
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def create(served: ServedModels, engine_thread: EngineThread, options: ServerOptions) -> ASGIApp:
+def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
     metrics = Metrics(engine_thread)
-    handlers = Handlers(served, engine_thread, metrics, options)
+    handlers = Handlers(served, engine_thread, metrics)
     # A redirect would put the client's path and host in a header.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in ApiError, InputError, RecursionError, HTTPException, ClientDisconnect, Exception:
         app.add_exception_handler(kind, _on_error)
 
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await handlers.generate(completions.read, request)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await handlers.generate(chat.read, request)
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await handlers.compute(tokenization.tokenize, request)
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await handlers.compute(tokenization.detokenize, request)
+    posts = {
+        "/v1/completions": functools.partial(handlers.generate, completions.read),
+        "/v1/chat/completions": functools.partial(handlers.generate, chat.read),
+        "/tokenize": functools.partial(handlers.compute, tokenization.tokenize),
+        "/detokenize": functools.partial(handlers.compute, tokenization.detokenize),
+    }
+    for path, handler in posts.items():
+        app.add_route(path, handler, methods=["POST"])
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -60,19 +54,18 @@ def create(served: ServedModels, engine_thread: EngineThread, options: ServerOpt
 
     @app.get("/v1/explanations/{reply_id}")
     async def explain(reply_id: str, request: Request) -> Response:
-        query = ExplanationQuery.read(
-            {name: literal(x) for name, x in request.query_params.items()}
-        )
+        query = ExplanationQuery.read({k: literal(x) for k, x in request.query_params.items()})
         if (is_named := callers.is_named_in(reply_id, request.state.api_key)) is None:
             raise ApiError(404, f"no request {show(reply_id)} was answered under this API key")
+        name = request_id(reply_id, query.prompt)
         try:
-            found = await engine_thread.call(
-                lambda x: x.explain(request_handle.request_id(reply_id, query.prompt), query.index)
-            )
+            explanation = await engine_thread.call(lambda engine: engine.explain(name, query.index))
         except InputError as error:
             raise ApiError(404, str(error)) from None
-        found = found if is_named else callers.in_whole_pages(found, served.page_size)
-        return _json({"object": "explanation", **dataclasses.asdict(found), "text": str(found)})
+        if not is_named:
+            explanation = callers.in_whole_pages(explanation, served.page_size)
+        fields = dataclasses.asdict(explanation)
+        return _json({"object": "explanation", **fields, "text": str(explanation)})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -80,10 +73,11 @@ def create(served: ServedModels, engine_thread: EngineThread, options: ServerOpt
         return _json({"status": "ok"})
 
     @app.get("/metrics")
-    async def measure() -> Response:
-        return Response(metrics.page(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+    async def show_metrics() -> Response:
+        page = prometheus_client.generate_latest(metrics.registry)
+        return Response(page, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    return _counted(_locked(app, options.api_key), metrics)
+    return _count_responses(_require_key(app, served.options.api_key), metrics)
 
 
 def _json(value: JsonObject) -> Response:
@@ -111,17 +105,17 @@ def _failed(error: ApiError, headers: Mapping[str, str] | None = None) -> Respon
     )
 
 
-def _locked(app: ASGIApp, keys: Sequence[str]) -> ASGIApp:
+def _require_key(app: ASGIApp, keys: Sequence[str]) -> ASGIApp:
     """Gives each request the place of its key among `keys`, as `state.api_key`.
 
     Digests are compared, so that the time taken says nothing of a key's length either.
     """
     digests = [hashlib.sha256(x.encode()).digest() for x in keys]
 
-    async def locked(scope: Scope, receive: Receive, send: Send) -> None:
+    async def authorized(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        given = hashlib.sha256(token.encode()).digest()
-        matches = [i for i, x in enumerate(digests) if hmac.compare_digest(given, x)]
+        offered = hashlib.sha256(token.encode()).digest()
+        matches = [i for i, x in enumerate(digests) if hmac.compare_digest(offered, x)]
         if not keys or (matches and scheme.lower() == "bearer") or scope["path"] == "/health":
             scope["state"] = {"api_key": min(matches, default=0)}
             await app(scope, receive, send)
@@ -129,10 +123,10 @@ def _locked(app: ASGIApp, keys: Sequence[str]) -> ASGIApp:
             refusal = ApiError(401, "the API key is missing or wrong", "invalid_api_key")
             await _failed(refusal)(scope, receive, send)
 
-    return locked
+    return authorized
 
 
-def _counted(app: ASGIApp, metrics: Metrics) -> ASGIApp:
+def _count_responses(app: ASGIApp, metrics: Metrics) -> ASGIApp:
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
         async def count(message: Message) -> None:
             if message["type"] == "http.response.start":

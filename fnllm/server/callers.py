@@ -40,12 +40,13 @@ def is_named_in(reply_id: str, api_key: int) -> bool | None:
     return next(fits, None)
 
 
-def in_whole_pages(found: Explanation, page_size: int) -> Explanation:
+def in_whole_pages(explanation: Explanation, page_size: int) -> Explanation:
     """A hybrid model matches to the token, which would let a caller guess a stranger's prompt."""
-    depths = found.matched, found.matched - found.lost_to_pages, found.reused
+    with_pages = explanation.matched - explanation.lost_to_pages
+    depths = explanation.matched, with_pages, explanation.reused
     matched, allowed, reused = (x - x % page_size for x in depths)
     lost = {"lost_to_pages": matched - allowed, "lost_to_snapshots": allowed - reused}
-    return dataclasses.replace(found, matched=matched, reused=reused, **lost)  # type: ignore[arg-type]
+    return dataclasses.replace(explanation, matched=matched, reused=reused, **lost)  # type: ignore[arg-type]
 
 
 def _tag(start: str, api_key: int, is_named: bool) -> str:

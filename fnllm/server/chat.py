@@ -5,123 +5,103 @@ import secrets
 
 from fnllm.errors import InputError, error_context
 from fnllm.fields import JsonObject
+from fnllm.inputs.chat_template import DATE
 from fnllm.outputs import Update
-from fnllm.server import conversations, protocol, tools
-from fnllm.server.generation_request import GenerationRequest, RequestOptions, Writer, read_options
+from fnllm.server import callers, tokenization
+from fnllm.server.generation_request import ChoiceWriter, GenerationRequest, sampling_params
+from fnllm.server.protocol import ChatCompletionRequest
 from fnllm.server.served_models import ServedModels
+from fnllm.server.tools import grammars
+from fnllm.server.tools.stream_parser import StreamParser
 
 
 def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRequest:
-    body = protocol.ChatCompletionRequest.read(fields)
-    model, offered, choice, parallel = (
-        served.model(body.model),
-        body.tools,
-        body.tool_choice,
-        body.parallel_tool_calls,
-    )
-    forced = tools.constraint(model.tool_format, offered, choice, parallel, served.tokenizer)
+    body = ChatCompletionRequest.read(fields)
+    model = served.model(body.model)
+    tools, choice, parallel = body.tools, body.tool_choice, body.parallel_tool_calls
+    forced = grammars.constraint(model.tool_format, tools, choice, parallel, served.tokenizer)
     if len({body.max_completion_tokens, body.max_tokens} - {None}) > 1:
         raise InputError("max_completion_tokens and max_tokens differ; give only one")
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs to be true")
-    options = read_options(
-        served,
-        model,
-        api_key,
-        body,
-        prompts=1,
-        logprobs=body.top_logprobs if body.logprobs else None,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        forced_tool=forced,
-    )
-    prompt = conversations.render(served, model, body, may_call=choice != "none")
-    format = model.tool_format if offered and choice != "none" else None
-    answer, either = options.params.structured_outputs, None
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    params = sampling_params(served, body, max_tokens, body.top_logprobs, forced_tool=forced)
+    caller = callers.read(api_key, body)
+    prompt = tokenization.render_chat(served, model, body, may_call=choice != "none")
+    format = model.tool_format if tools and choice != "none" else None
+    answer, call_or_answer = params.structured_outputs, None
     if format and not forced:
-        either = tools.calls_or(answer, format, offered, parallel, served.tokenizer)
-    if either:
+        call_or_answer = grammars.calls_or(answer, format, tools, parallel, served.tokenizer)
+    if call_or_answer:
         with error_context("the tools need a grammar"):
-            params = dataclasses.replace(options.params, structured_outputs=either)
-        options = dataclasses.replace(options, params=params)
+            params = dataclasses.replace(params, structured_outputs=call_or_answer)
 
-    def writer(*_: object) -> Writer:
-        reader = tools.StreamParser(format, offered) if format else None
-        return _ChatChoice(served, options, reader, parallel).write
+    def writer(*_: object) -> ChoiceWriter:
+        return _ChatChoice(served, body, StreamParser(format, tools) if format else None).write
 
-    head: JsonObject = {"object": "chat.completion.chunk" if options.stream else "chat.completion"}
-    head |= {"prompt_token_ids": prompt.token_ids} if options.return_token_ids else {}
-    head |= {"chat_template_date": date} if (date := prompt.chat_template_date) else {}
+    head: JsonObject = {"object": "chat.completion.chunk" if body.stream else "chat.completion"}
+    head |= {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
+    head |= {DATE: prompt.chat_template_date} if prompt.chat_template_date else {}
     return GenerationRequest(
-        options=options,
+        id=caller.reply_id("chatcmpl"),
+        body=body,
+        model=model,
+        caller=caller,
+        params=params,
         prompts=[prompt.token_ids],
-        id_prefix="chatcmpl",
         head=head,
         writer=writer,
+        has_logprobs=body.logprobs,
         continues=prompt.continues,
-        chat_template_date=date,
-        enforces_tools=bool(forced or either),
+        enforces_tools=bool(forced or call_or_answer),
     )
 
 
 class _ChatChoice:
     def __init__(
-        self,
-        served: ServedModels,
-        options: RequestOptions,
-        reader: tools.StreamParser | None,
-        parallel: bool,
+        self, served: ServedModels, body: ChatCompletionRequest, parser: StreamParser | None
     ) -> None:
-        self._bytes, self._spell, self._stream = (
-            served.spelling.bytes,
-            options.spell,
-            options.stream,
-        )
-        self._shows_tokens = bool(options.spell or options.return_token_ids)
-        self._reader, self._parallel, self._calls = reader, parallel, 0
+        self._body, self._parser, self._num_calls = body, parser, 0
+        self._bytes = served.token_text.bytes
+        self._name = served.token_text.namer(body.return_tokens_as_token_ids)
 
     def write(self, update: Update) -> JsonObject | None:
-        text, calls = self._read(update)
-        if not (text or calls or update.completion or self._shows_tokens):
+        body, (text, calls) = self._body, self._parse(update)
+        if not (text or calls or update.completion or body.logprobs or body.return_token_ids):
             return None
-        message: JsonObject = (
-            {} if self._stream else {"role": "assistant"}
-        )  # A stream opens with it.
-        if text or not self._stream:
+        # A stream has opened with the role.
+        message: JsonObject = {} if body.stream else {"role": "assistant"}
+        if text or not body.stream:
             message["content"] = None if calls and not text else text
         if calls:
             message["tool_calls"] = calls
-        choice = {
-            "delta" if self._stream else "message": message,
-            "logprobs": self._logprobs(update),
-        }
-        if self._calls and update.completion and update.completion.finish_reason == "stop":
-            return choice | {"finish_reason": "tool_calls"}
+        choice: JsonObject = {"delta" if body.stream else "message": message}
+        choice["logprobs"] = {"content": self._logprobs(update)} if body.logprobs else None
+        if self._num_calls and update.completion and update.completion.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
         return choice
 
-    def _read(self, update: Update) -> tuple[str, list[JsonObject]]:
-        if self._reader is None:
+    def _parse(self, update: Update) -> tuple[str, list[JsonObject]]:
+        if self._parser is None:
             return update.text, []
         text, calls = "", []
-        for piece in self._reader.feed(update.text, update.completion is not None):
+        for piece in self._parser.feed(update.text, update.completion is not None):
             if isinstance(piece, str):
                 text += piece
-            elif self._parallel or not self._calls:
-                function = {"name": piece.name, "arguments": piece.arguments}
+            elif self._body.parallel_tool_calls or not self._num_calls:
                 call = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-                calls.append(call | {"index": self._calls, "function": function})
-                self._calls += 1
+                calls.append(call | {"index": self._num_calls, "function": vars(piece)})
+                self._num_calls += 1
         return text, calls
 
-    def _logprobs(self, update: Update) -> JsonObject | None:
-        if (spell := self._spell) is None:
-            return None
+    def _logprobs(self, update: Update) -> list[JsonObject]:
+        name, bytes_of = self._name, self._bytes
 
         def entry(token: int, logprob: float) -> JsonObject:
-            return {"token": spell(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+            return {"token": name(token), "logprob": logprob, "bytes": list(bytes_of(token))}
 
         steps = zip(update.token_ids, update.logprobs, update.top_logprobs, strict=True)
-        content = [
+        return [
             entry(token, logprob) | {"top_logprobs": [entry(*x) for x in top.items()]}
             for token, logprob, top in steps
         ]
-        return {"content": content}

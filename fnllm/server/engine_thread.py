@@ -2,10 +2,11 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
@@ -22,13 +23,6 @@ ENGINE_FAILED = ApiError(503, "the engine has failed; the server's log says why"
 SHUTTING_DOWN = ApiError(503, "the server is shutting down", "shutting_down")
 
 
-class OutputRoute(NamedTuple):
-    """Where the updates of one of the engine's requests go."""
-
-    output_queue: OutputQueue
-    first: int  # The index there of its first choice.
-
-
 class EngineThread:
     """Calls and steps take turns in one queue, and a step never waits for the event loop.
 
@@ -41,7 +35,7 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._loop = engine, asyncio.get_running_loop()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "engine")
-        self._addresses: dict[Hashable, OutputRoute] = {}
+        self._queues: dict[Hashable, OutputQueue] = {}  # By request id.
         self._stepping, self._read_at = False, 0.0  # These two are the thread's.
         self.failure: ApiError | None = None
         self.crashed, self.kv_cache_usage = False, engine.kv_cache_usage
@@ -58,23 +52,23 @@ class EngineThread:
         finally:
             self.check()  # A failed engine calls itself closed, as if the client were at fault.
 
-    def listen(self, addresses: Mapping[str, OutputRoute]) -> None:
-        self._addresses.update(addresses.items())
-
-    def forget(self, request_ids: list[str], *, cancel: bool) -> None:
-        def cancel_all(engine: Engine) -> None:
-            for request_id in request_ids:
-                engine.cancel(request_id)
-
-        for request_id in request_ids:
-            del self._addresses[request_id]
-        if cancel and not self.failure:
-            self._thread.submit(self._call, cancel_all)
+    @contextlib.contextmanager
+    def delivering_to(self, *queues: OutputQueue) -> Iterator[None]:
+        """Fills the queues with their requests' updates. Leaving cancels whatever is unfinished."""
+        routes = {request_id: queue for queue in queues for request_id in queue.prompts}
+        self._queues |= routes
+        try:
+            yield
+        finally:
+            for request_id in routes:
+                del self._queues[request_id]
+            if not self.failure and not all(queue.all_finished for queue in queues):
+                self._thread.submit(self._call, lambda engine: [engine.cancel(x) for x in routes])
 
     def fail(self, failure: ApiError) -> None:
         self.failure = self.failure or failure
-        for output_queue, _ in self._addresses.values():
-            output_queue.fail(self.failure)
+        for queue in self._queues.values():
+            queue.fail(self.failure)
 
     async def close(self) -> None:
         """Returns once the engine is the caller's again."""
@@ -83,8 +77,8 @@ class EngineThread:
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
-            if address := self._addresses.get(update.request_id):
-                address.output_queue.put(address.first + update.index, update)
+            if queue := self._queues.get(update.request_id):
+                queue.put(update)
 
     # The rest runs on the thread.
 
@@ -99,13 +93,13 @@ class EngineThread:
         finally:
             if not self._stepping:
                 self._stepping = True
-                self._thread.submit(self._turn)
+                self._thread.submit(self._step_while_busy)
 
-    def _turn(self) -> None:
+    def _step_while_busy(self) -> None:
         self._step()
         self._stepping = self._engine.busy and not self.failure and not self.crashed
         if self._stepping:
-            self._thread.submit(self._turn)
+            self._thread.submit(self._step_while_busy)
 
     def _step(self) -> None:
         if self.crashed:

@@ -3,98 +3,79 @@
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from fnllm.errors import InputError, error_context
 from fnllm.fields import JsonObject
-from fnllm.server import request_body, serialization
+from fnllm.server import protocol, serialization
 from fnllm.server.engine_thread import EngineThread
 from fnllm.server.generation_request import GenerationRequest
 from fnllm.server.metrics import Metrics
-from fnllm.server.options import ServerOptions
-from fnllm.server.request_handle import RequestHandle
 from fnllm.server.responses import ResponseWriter
 from fnllm.server.serialization import ApiError
 from fnllm.server.served_models import ServedModels
 
-T = TypeVar("T")
-RequestParser = Callable[
-    [ServedModels, int, JsonObject], GenerationRequest
-]  # The int is the API key's.
+# Takes the index of the caller's API key, and the body's fields.
+RequestReader = Callable[[ServedModels, int, JsonObject], GenerationRequest]
 
 JSON, SLICE_BYTES = "application/json", 2**16
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
 class Handlers:
-    def __init__(
-        self,
-        served: ServedModels,
-        engine_thread: EngineThread,
-        metrics: Metrics,
-        options: ServerOptions,
-    ) -> None:
-        self._served, self._engine_thread, self._metrics, self._options = (
-            served,
-            engine_thread,
-            metrics,
-            options,
-        )
-        self._pending = 0
+    def __init__(self, served: ServedModels, engine_thread: EngineThread, metrics: Metrics) -> None:
+        self._served, self._engine_thread, self._metrics = served, engine_thread, metrics
+        self._options, self._pending = served.options, 0
         # Work that can take seconds queues apart, and holds up no other kind of request.
-        self._counting, self._compiling = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+        self._tokenizing, self._compiling = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
         metrics.pending.set_function(lambda: self._pending)
 
     async def compute(
         self, fn: Callable[[ServedModels, JsonObject], JsonObject], request: Request
     ) -> Response:
         """Answers a request that does not need the engine."""
-        with self._places(1):
+        with self._reserve(1):
             raw = await self._body(request)
-            answer = await _on(
-                self._counting,
-                lambda: serialization.encode(fn(self._served, request_body.parse(raw))),
+            answer = await asyncio.get_running_loop().run_in_executor(
+                self._tokenizing,
+                lambda: serialization.encode(fn(self._served, protocol.parse(raw))),
             )
         return Response(answer, media_type=JSON)
 
-    async def generate(self, read: RequestParser, request: Request) -> Response:
-        with self._places(1):
+    async def generate(self, read: RequestReader, request: Request) -> Response:
+        with self._reserve(1):
             raw = await self._body(request)
         return _WhileConnected(functools.partial(self._answer, read, request.state.api_key, raw))
 
-    async def _answer(self, read: RequestParser, api_key: int, raw: bytes, send: Send) -> None:
-        arrived, served = time.monotonic(), self._served
-        with contextlib.ExitStack() as held:
-            with self._places(1):
-                generation = await asyncio.to_thread(
-                    lambda: read(served, api_key, request_body.parse(raw))
-                )
-                if generation.options.params.structured_outputs:
-                    # For as long as it is held, the engine finds it compiled.
-                    _grammar = await _on(self._compiling, lambda: _compile(served, generation))
-            held.enter_context(self._places(generation.choices))
-            handle = RequestHandle(self._engine_thread, served, generation)
-            await held.enter_context(handle).submit()
-            held.callback(self._metrics.record, generation, handle.choices, arrived)
-            reply = ResponseWriter(generation, handle, await handle.scores())
-            if generation.options.stream:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
-                async with contextlib.aclosing(reply.stream()) as pieces:
-                    async for piece in pieces:
-                        await _send(send, piece)
-            else:
-                whole = Response(await reply.whole(), media_type=JSON)
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": whole.raw_headers}
-                )
-                await _send(send, bytes(whole.body))
-            await send({"type": "http.response.body"})
+    async def _answer(self, read: RequestReader, api_key: int, raw: bytes, send: Send) -> None:
+        arrived, served, engine_thread = time.monotonic(), self._served, self._engine_thread
+        with self._reserve(1):
+            request = await asyncio.to_thread(lambda: read(served, api_key, protocol.parse(raw)))
+            if request.params.structured_outputs:
+                # For as long as the grammar is held, the engine finds it compiled.
+                _grammar = await asyncio.wrap_future(self._compiling.submit(self._compile, request))
+        choices, scores = request.output_queues(served.page_size)
+        with self._reserve(request.num_choices), engine_thread.delivering_to(choices, scores):
+            identity = await engine_thread.call(functools.partial(request.submit, choices, scores))
+            try:
+                scored = await scores.take()
+                if not all(math.isfinite(x) for update in scored.values() for x in update.logprobs):
+                    raise ApiError(500, "the prompt's logprobs were not finite")
+                writer = ResponseWriter(served, request, identity, choices, scored)
+                await _respond(send, writer, request.body.stream)
+            finally:
+                self._metrics.record(request, choices, arrived)
+
+    def _compile(self, request: GenerationRequest) -> object:
+        blame_tools = error_context("the tools cannot be enforced")
+        with blame_tools if request.enforces_tools else contextlib.nullcontext():
+            return self._served.compile_grammar(request.params)
 
     async def _body(self, request: Request) -> bytes:
         most, raw, pieces = self._options.max_body_bytes, bytearray(), request.stream()
@@ -110,7 +91,7 @@ class Handlers:
         raise ApiError(413, f"the body has more than {most} bytes")
 
     @contextlib.contextmanager
-    def _places(self, wanted: int) -> Iterator[None]:
+    def _reserve(self, wanted: int) -> Iterator[None]:
         """Holds places in the queue."""
         if wanted > (most := self._options.max_pending_choices):
             raise InputError(f"the request has {wanted} choices, and the queue holds {most}")
@@ -123,13 +104,17 @@ class Handlers:
             self._pending -= wanted
 
 
-def _compile(served: ServedModels, generation: GenerationRequest) -> object:
-    with (
-        error_context("the tools cannot be enforced")
-        if generation.enforces_tools
-        else contextlib.nullcontext()
-    ):
-        return served.compile_grammar(generation.options.params)
+async def _respond(send: Send, writer: ResponseWriter, stream: bool) -> None:
+    if stream:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+        async with contextlib.aclosing(writer.stream()) as pieces:
+            async for piece in pieces:
+                await _send(send, piece)
+    else:
+        whole = Response(await writer.whole(), media_type=JSON)
+        await send({"type": "http.response.start", "status": 200, "headers": whole.raw_headers})
+        await _send(send, bytes(whole.body))
+    await send({"type": "http.response.body"})
 
 
 async def _send(send: Send, data: bytes) -> None:
@@ -137,10 +122,6 @@ async def _send(send: Send, data: bytes) -> None:
     for start in range(0, len(data), SLICE_BYTES):
         piece = data[start : start + SLICE_BYTES]
         await send({"type": "http.response.body", "body": piece, "more_body": True})
-
-
-async def _on(threads: ThreadPoolExecutor, fn: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(threads.submit(fn))
 
 
 class _WhileConnected(Response):

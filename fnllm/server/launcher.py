@@ -20,7 +20,7 @@ from fnllm.server.served_models import ServedModels
 
 BACKLOG = 2048
 UNSENT_BYTES = 2**16
-FAREWELL_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
+AFTER_DRAIN_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
 
 
 def listen(options: ServerOptions) -> socket.socket:
@@ -34,10 +34,10 @@ def listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def _impatient(seconds: float) -> type[asyncio.Protocol]:
+def _with_send_timeout(seconds: float) -> type[asyncio.Protocol]:
     """uvicorn's protocol, but it drops a connection that takes none of its reply for so long."""
 
-    class Impatient(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    class SendTimeoutProtocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         _watch: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:
@@ -66,7 +66,7 @@ def _impatient(seconds: float) -> type[asyncio.Protocol]:
             if self._watch:
                 self._watch.cancel()
 
-    return Impatient
+    return SendTimeoutProtocol
 
 
 class Server(uvicorn.Server):
@@ -76,8 +76,8 @@ class Server(uvicorn.Server):
         served, self.engine_thread = ServedModels(engine, options), EngineThread(engine)
         self._drain_seconds = options.shutdown_timeout
         config = uvicorn.Config(
-            app.create(served, self.engine_thread, options),
-            http=_impatient(options.client_timeout),
+            app.create(served, self.engine_thread),
+            http=_with_send_timeout(options.client_timeout),
             ws="none",
             lifespan="off",
             backlog=BACKLOG,
@@ -87,7 +87,7 @@ class Server(uvicorn.Server):
             server_header=False,
             # Longer than clients keep an idle connection, so that none is closed as it is reused.
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=math.ceil(self._drain_seconds) + FAREWELL_SECONDS,
+            timeout_graceful_shutdown=math.ceil(self._drain_seconds) + AFTER_DRAIN_SECONDS,
         )
         super().__init__(config)
 

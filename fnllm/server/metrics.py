@@ -15,9 +15,9 @@ SECONDS = [x * 10.0**power for power in range(-2, 3) for x in (1, 2.5, 5)]
 
 class Metrics:
     def __init__(self, engine_thread: EngineThread) -> None:
-        self._registry = prometheus_client.CollectorRegistry()
-        prometheus_client.ProcessCollector(registry=self._registry)
-        own: Any = {"namespace": "fnllm", "registry": self._registry}
+        self.registry = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=self.registry)
+        own: Any = {"namespace": "fnllm", "registry": self.registry}
         timed = own | {"buckets": SECONDS}
         self.responses = Counter("responses", "HTTP responses begun.", ["status"], **own)
         self.pending = Gauge("pending_choices", "Choices queued, running or being sent.", **own)
@@ -28,20 +28,15 @@ class Metrics:
         usage = Gauge("kv_cache_usage", "The share of the fullest pool that requests hold.", **own)
         usage.set_function(lambda: max(engine_thread.kv_cache_usage))
 
-    def record(
-        self, generation: GenerationRequest, output_queue: OutputQueue, arrived: float
-    ) -> None:
+    def record(self, request: GenerationRequest, queue: OutputQueue, arrived: float) -> None:
         """Counts a request that the engine accepted, however it ended."""
-        model, finished = generation.options.model.name, output_queue.finished.values()
-        for completion in finished:
+        model = request.model.name
+        for completion in queue.finished.values():
             self._choices.labels(model, completion.finish_reason).inc()
-        self._choices.labels(model, "cancelled").inc(generation.choices - len(finished))
-        self._tokens.labels(model, "prompt").inc(sum(map(len, generation.prompts)))
-        self._tokens.labels(model, "cached").inc(output_queue.cached_tokens)
-        self._tokens.labels(model, "output").inc(output_queue.tokens)
-        if output_queue.first_heard is not None:
-            self._first.observe(output_queue.first_heard - arrived)
+        self._choices.labels(model, "cancelled").inc(request.num_choices - len(queue.finished))
+        self._tokens.labels(model, "prompt").inc(sum(map(len, request.prompts)))
+        self._tokens.labels(model, "cached").inc(queue.cached_tokens)
+        self._tokens.labels(model, "output").inc(queue.tokens)
+        if queue.first_token_time is not None:
+            self._first.observe(queue.first_token_time - arrived)
         self._whole.observe(time.monotonic() - arrived)
-
-    def page(self) -> bytes:
-        return prometheus_client.generate_latest(self._registry)

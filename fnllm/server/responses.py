@@ -1,37 +1,40 @@
-"""A job's updates as one response, or as a stream of chunks."""
+"""A request's updates as one response, or as a stream of chunks."""
 
 import asyncio
 import dataclasses
 import time
 from collections.abc import AsyncGenerator, Iterator
 
+from fnllm import identity
 from fnllm.fields import JsonObject
+from fnllm.identity import Identity
 from fnllm.outputs import Update
 from fnllm.server import serialization
-from fnllm.server.generation_request import GenerationRequest, Writer
-from fnllm.server.request_handle import RequestHandle
+from fnllm.server.generation_request import ChoiceWriter, GenerationRequest
+from fnllm.server.output_queue import OutputQueue
 from fnllm.server.serialization import ApiError
+from fnllm.server.served_models import ServedModels
 
 QUICK_TOKENS = 64  # The logprobs of more would hold the event loop up, so a thread writes them.
 
 
 class ResponseWriter:
     def __init__(
-        self, generation: GenerationRequest, handle: RequestHandle, scores: dict[int, Update]
+        self,
+        served: ServedModels,
+        request: GenerationRequest,
+        engine_identity: Identity,
+        queue: OutputQueue,
+        scores: dict[int, Update],
     ) -> None:
-        self._ask, self._terms, self._output_queue, self._scores = (
-            generation,
-            generation.options,
-            handle.choices,
-            scores,
-        )
-        self._fingerprint = handle.fingerprint
-        self._writers: dict[int, Writer] = {}
-        self._head = generation.head | {
-            "id": handle.id,
+        self._served, self._request, self._identity = served, request, engine_identity
+        self._queue, self._scores = queue, scores
+        self._writers: dict[int, ChoiceWriter] = {}
+        self._head = request.head | {
+            "id": request.id,
             "created": int(time.time()),
-            "model": generation.options.model.name,
-            "system_fingerprint": handle.fingerprint(),
+            "model": request.model.name,
+            "system_fingerprint": f"fp_{identity.digest(self._identity)}",
         }
 
     async def whole(self) -> bytes:
@@ -41,18 +44,18 @@ class ResponseWriter:
             head = serialization.encode(self._head | {"usage": self._usage()})
             return b'%b,"choices":[%b]}' % (head[:-1], choices)
 
-        return await asyncio.to_thread(write, await self._output_queue.take())
+        return await asyncio.to_thread(write, await self._queue.take())
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         """Each piece has all that arrived while the last one was being sent."""
         try:
-            while not self._output_queue.is_spent:
-                updates = await self._output_queue.take()
-                if self._terms.spell and self._tokens_in(updates) > QUICK_TOKENS:
+            while not self._queue.is_drained:
+                updates = await self._queue.take()
+                if self._request.has_logprobs and self._tokens_in(updates) > QUICK_TOKENS:
                     yield await asyncio.to_thread(self._events, updates)
                 elif events := self._events(updates):
                     yield events
-            if self._terms.include_usage:
+            if (options := self._request.body.stream_options) and options.include_usage:
                 yield serialization.event(self._head | {"choices": [], "usage": self._usage()})
         except ApiError as error:  # The status has been sent.
             yield serialization.event(error.json)
@@ -76,47 +79,48 @@ class ResponseWriter:
             return []
         blank: JsonObject = {"delta": {"role": "assistant", "content": ""}}
         blank |= {"logprobs": None, "finish_reason": None}
-        blank |= {"token_ids": []} if self._terms.return_token_ids else {}
-        return [{"index": i} | blank for i in range(self._ask.choices)]
+        blank |= {"token_ids": []} if self._request.body.return_token_ids else {}
+        return [{"index": i} | blank for i in range(self._request.num_choices)]
 
     def _choices(self, updates: dict[int, Update]) -> Iterator[JsonObject]:
+        limit = self._served.max_model_len, self._served.is_encoder_decoder
         for update in updates.values():
-            if update.completion and self._ask.generates:
-                self._head["system_fingerprint"] = self._fingerprint(update.completion)
+            if update.completion and self._request.generates:
+                # The fingerprint stays the same, unless `max_model_len` has ended a choice.
+                self._identity |= identity.of_limit(update.completion, *limit)
+                self._head["system_fingerprint"] = f"fp_{identity.digest(self._identity)}"
         return (x for index, update in updates.items() if (x := self._choice(index, update)))
 
     def _choice(self, index: int, update: Update) -> JsonObject | None:
         if index not in self._writers:
-            prompt = index // self._terms.params.n
-            self._writers[index] = self._ask.writer(prompt, self._scores.get(prompt))
-        if not self._ask.generates:
+            prompt = index // self._request.params.n
+            self._writers[index] = self._request.writer(prompt, self._scores.get(prompt))
+        if not self._request.generates:
             update = _without_tokens(update)
-        if (own := self._writers[index](update)) is None:
+        if (fields := self._writers[index](update)) is None:
             return None
         choice: JsonObject = {"index": index, "finish_reason": None}
         if done := update.completion:
             choice |= {"finish_reason": done.finish_reason, "stop_reason": done.stop_reason}
             choice["seed"] = done.seed
-        if self._terms.return_token_ids:
+        if self._request.body.return_token_ids:
             choice["token_ids"] = update.token_ids
-        return choice | own
+        return choice | fields
 
     def _usage(self) -> JsonObject:
         """A prompt counts once, however many choices it has."""
-        given, made = (
-            sum(map(len, self._ask.prompts)),
-            self._output_queue.tokens * self._ask.generates,
-        )
+        prompt_tokens = sum(map(len, self._request.prompts))
+        completion_tokens = self._queue.tokens if self._request.generates else 0
         return {
-            "prompt_tokens": given,
-            "completion_tokens": made,
-            "total_tokens": given + made,
-            "prompt_tokens_details": {"cached_tokens": self._output_queue.cached_tokens},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._queue.cached_tokens},
         }
 
 
 def _without_tokens(update: Update) -> Update:
-    """The engine makes at least one, even for a client that wants only its prompt back."""
+    """The engine makes at least one token, even for a client that wants only its prompt back."""
     done = update.completion and dataclasses.replace(
         update.completion, finish_reason="length", stop_reason=None
     )

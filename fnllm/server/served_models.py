@@ -8,10 +8,10 @@ from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.fields import JsonObject, show
 from fnllm.inputs import chat_template, lora_registry
-from fnllm.server import tools
 from fnllm.server.options import ServerOptions
 from fnllm.server.serialization import ApiError
 from fnllm.server.token_text import TokenText
+from fnllm.server.tools import formats
 
 log = logging.getLogger("fnllm")
 
@@ -22,13 +22,12 @@ class ServedModel(NamedTuple):
     name: str
     adapter: lora_registry.LoraRequest | None
     template: chat_template.ChatTemplate
-    tool_format: tools.Format | None
+    tool_format: formats.Format | None
 
 
 class ServedModels:
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
-        self.name, self.max_choices = options.served_model_name, options.max_choices
-        self.max_echo_logprobs = options.max_echo_logprobs
+        self.name, self.options = options.served_model_name, options
         if self.name in options.lora_modules:
             raise InputError(f"{show(self.name)} names both the model and an adapter")
         # By model name. A client's text is only ever a key of this, and never a path.
@@ -43,8 +42,8 @@ class ServedModels:
         self.vocab_size, self.is_encoder_decoder = engine.vocab_size, engine.is_encoder_decoder
         assert engine.tokenizer is not None
         self.tokenizer, self.decoder = engine.tokenizer, engine.tokenizer.backend_tokenizer
-        self.spelling = TokenText(self.decoder)
-        self._tool_format = tools.FORMATS.get(options.tool_call_parser)
+        self.token_text = TokenText(self.decoder)
+        self._tool_format = formats.FORMATS.get(options.tool_call_parser)
         self._created = int(time.time())
 
     def model(self, name: str | None) -> ServedModel:
@@ -57,7 +56,7 @@ class ServedModels:
         template = chat_template.of_tokenizer(self.tokenizer).overridden_by(
             adapter.template if adapter else None
         )
-        return ServedModel(name, adapter, template, self._tool_format or tools.detect(template))
+        return ServedModel(name, adapter, template, self._tool_format or formats.detect(template))
 
     def card(self, name: str) -> JsonObject:
         return {

@@ -1,7 +1,9 @@
 """Single tokens as bytes and as text, for logprobs."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+
+import tokenizers
 
 from fnllm.requests.detokenizer import BYTE_TOKEN, prefix_tokens
 
@@ -12,10 +14,13 @@ _BYTES = {chr(x): x for x in _PRINTABLE} | {chr(256 + i): x for i, x in enumerat
 
 
 class TokenText:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer  # A `tokenizers.Tokenizer`.
-        self._lead = prefix_tokens(tokenizer)
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer, self._lead = tokenizer, prefix_tokens(tokenizer)
         self.bytes, self.text = functools.cache(self._bytes), functools.cache(self._text)
+
+    def namer(self, by_id: bool) -> Callable[[int], str]:
+        """The function that names tokens in logprobs."""
+        return "token_id:{}".format if by_id else self.text
 
     def _bytes(self, token: int, *, first: bool = False, hide_special: bool = False) -> bytes:
         """As it reads in the middle of a text, or `first` in one. It may be half a character."""
@@ -36,7 +41,3 @@ class TokenText:
             return self.bytes(token).decode() or f"<{token}>"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{x:02x}" for x in self.bytes(token))
-
-
-def by_id(token: int) -> str:
-    return f"token_id:{token}"

@@ -1,19 +1,33 @@
-"""`/tokenize` and `/detokenize`, in vLLM's forms."""
+"""Conversations as token ids, and vLLM's `/tokenize` and `/detokenize`."""
 
-from fnllm.errors import InputError
-from fnllm.fields import JsonObject
-from fnllm.sampling import request
-from fnllm.server import conversations, protocol
-from fnllm.server.served_models import ServedModels
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fnllm.errors import InputError, error_context
+from fnllm.fields import JsonObject, instance_of, show
+from fnllm.inputs.chat_template import SWITCHES, IgnoredToolsError
+from fnllm.inputs.input_processor import RenderedPrompt
+from fnllm.sampling.request import token_ids
+from fnllm.server import protocol
+from fnllm.server.served_models import ServedModel, ServedModels
+from fnllm.server.tools.values import load
 
 CHARACTERS_PER_TOKEN = 16  # Of the context. Tokenising takes hundreds of bytes for each.
+# OpenAI's fields of a message. Its client adds `parsed`, which repeats the content.
+_FIELDS = {
+    *("role", "content", "name", "tool_calls", "tool_call_id"),
+    *("refusal", "annotations", "audio", "function_call", "parsed"),
+}
+_TEMPLATE_FIELD = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=\\?['"])""")  # m.x or m["x"]
 
 
 def tokenize(served: ServedModels, fields: JsonObject) -> JsonObject:
     """Plain text may be longer than the context, so that a client can find where to cut it."""
     if fields.get("messages") is not None:
         chat = protocol.TokenizeChatRequest.read(fields)
-        ids = conversations.render(served, served.model(chat.model), chat).token_ids
+        ids = render_chat(served, served.model(chat.model), chat).token_ids
     else:
         body = protocol.TokenizeCompletionRequest.read(fields)
         served.model(body.model)
@@ -28,7 +42,81 @@ def tokenize(served: ServedModels, fields: JsonObject) -> JsonObject:
 def detokenize(served: ServedModels, fields: JsonObject) -> JsonObject:
     body = protocol.DetokenizeRequest.read(fields)
     served.model(body.model)
-    ids = body.tokens and request.token_ids(
-        "tokens", body.tokens, served.vocab_size, len(body.tokens)
-    )
+    ids = body.tokens and token_ids("tokens", body.tokens, served.vocab_size, len(body.tokens))
     return {"prompt": served.decoder.decode(ids, skip_special_tokens=False)}
+
+
+def render_chat(
+    served: ServedModels, model: ServedModel, body: protocol.Conversation, *, may_call: bool = True
+) -> RenderedPrompt:
+    """OpenAI's messages, through the model's chat template."""
+    if not body.messages:
+        raise InputError("messages is empty")
+    known = _FIELDS.union(_TEMPLATE_FIELD.findall(str(model.template.chat_template)))
+    messages = with_parsed_calls(
+        [_message(f"messages[{i}]", x, known) for i, x in enumerate(body.messages)]
+    )
+    keywords: JsonObject = {"chat_template_kwargs": _kwargs(served, body), "adapter": model.adapter}
+    try:
+        return served.render(messages, tools=body.tools or None, **keywords)
+    except IgnoredToolsError:
+        if may_call:
+            raise
+    return served.render(messages, **keywords)
+
+
+def with_parsed_calls(messages: Sequence[JsonObject]) -> list[JsonObject]:
+    """The messages with the arguments of earlier calls as objects, where OpenAI has JSON text."""
+    parsed = [dict(message) for message in messages]
+    for i, message in enumerate(parsed):
+        # Llama's template goes by the key alone, so an empty list must not stay.
+        if (calls := message.pop("tool_calls", None)) not in (None, []):
+            where = f"messages[{i}].tool_calls"
+            calls = instance_of(list)(where, calls)
+            message["content"] = message.get("content") or ""
+            message["tool_calls"] = [_call(f"{where}[{j}]", x) for j, x in enumerate(calls)]
+    return parsed
+
+
+def _call(where: str, call: Any) -> JsonObject:
+    match call:
+        case {"function": {"name": str(), "arguments": arguments} as function}:
+            with error_context(f"{where}.function.arguments is not JSON"):
+                arguments = load(arguments or "{}") if isinstance(arguments, str) else arguments
+            if isinstance(arguments, Mapping):
+                return {**call, "function": {**function, "arguments": arguments}}
+    raise InputError(f"{where} needs a function with a name and an object of arguments")
+
+
+def _kwargs(served: ServedModels, body: protocol.Conversation) -> JsonObject:
+    keywords = dict(body.chat_template_kwargs or {})
+    # These are not the template's variables. `chat_template` would run the client's own program.
+    reserved = inspect.signature(served.tokenizer.apply_chat_template).parameters
+    for name in keywords.keys() & reserved.keys() - {*SWITCHES, "documents"}:
+        raise InputError(f"chat_template_kwargs cannot set {name}")
+    switches = {x: keywords.pop(x, None) for x in SWITCHES}
+    for source in protocol.TemplateSwitches.read(switches, "chat_template_kwargs"), body:
+        keywords |= {x: getattr(source, x) for x in SWITCHES if x in source.model_fields_set}
+    return keywords
+
+
+def _message(where: str, fields: object, known: set[str]) -> JsonObject:
+    """Clients send a reply back as they got it, with every field that was null."""
+    message = {name: x for name, x in instance_of(dict)(where, fields).items() if x is not None}
+    for name, value in message.items():
+        if name not in known or (value and name in ("audio", "function_call")):
+            raise InputError(f"the field {show(f'{where}.{name}')} is not supported")
+    if message.get("role") == "assistant":
+        message.setdefault("content", "")
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    if isinstance(parts := message.get("content"), list):
+        message["content"] = "\n".join(_text(f"{where}.content", x) for x in parts)
+    return message
+
+
+def _text(where: str, part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise InputError(f"{where} can only have parts of type text, not {show(part)}")

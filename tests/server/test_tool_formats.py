@@ -14,15 +14,10 @@ import transformers
 from hypothesis import strategies as st
 
 from fnllm.errors import InputError
-from fnllm.server.tools import (
-    FORMATS,
-    StreamParser,
-    ToolCall,
-    calls_or,
-    constraint,
-    detect,
-    for_template,
-)
+from fnllm.server.tokenization import with_parsed_calls
+from fnllm.server.tools.formats import FORMATS, ToolCall, detect
+from fnllm.server.tools.grammars import calls_or, constraint
+from fnllm.server.tools.stream_parser import StreamParser
 from tests import checkpoints
 
 TAGS = "<tool_call>", "</tool_call>"
@@ -399,7 +394,7 @@ def test_templates_get_arguments_as_objects():
         plain,
     ]
     expected = [turn({"a": 1}, ""), turn({}, ""), turn({"a": 1}, "So"), plain, plain]
-    assert for_template(messages) == expected
+    assert with_parsed_calls(messages) == expected
     assert messages[0] == turn('{"a": 1}')
 
 
@@ -408,7 +403,7 @@ def test_templates_get_arguments_as_objects():
 )
 def test_a_bad_earlier_call_is_refused(message):
     with pytest.raises(InputError, match=r"messages\[0\].tool_calls"):
-        for_template([message])
+        with_parsed_calls([message])
 
 
 STRING, INTEGER, NULL = ({"type": x} for x in ("string", "integer", "null"))

@@ -38,11 +38,11 @@ class Alternative:
 
     @functools.cached_property
     def types(self) -> set[str]:
-        found = set(_TYPES.values() if self.values is None else map(_type_of, self.values))
+        types = set(_TYPES.values() if self.values is None else map(_type_of, self.values))
         for part in self._with("type"):
             named = set(map(str, schemas.types(part)))
-            found &= named | {"integer"} if "number" in named else named
-        return found
+            types &= named | {"integer"} if "number" in named else named
+        return types
 
     @property
     def is_nullable(self) -> bool:
@@ -59,14 +59,14 @@ class Alternative:
 
 def alternatives(schema: Any, root: Schema) -> list[Alternative]:
     """Raises ValueError if there are too many."""
-    found: list[Alternative] = []
+    expanded: list[Alternative] = []
     # The parts so far, and the schemas still to add, each with the references that led to it.
     stack: list[tuple[tuple[Schema, ...], list[tuple[Any, tuple[Any, ...]]]]]
     stack, steps = [((), [(schema, ())])], 0
     while stack:
         parts, pending = stack.pop()
         if not pending:
-            found.append(Alternative(parts))
+            expanded.append(Alternative(parts))
             continue
         (part, path), *pending = pending
         if part is False or (isinstance(part, Mapping) and part.get("$ref") in path):
@@ -79,13 +79,12 @@ def alternatives(schema: Any, root: Schema) -> list[Alternative]:
             target = {"$dynamicRef": reference} if target is None else target
             pending.append((target, (*path, reference)))
         pending += [({"anyOf": part["oneOf"]}, path)] if "oneOf" in part else []
-        branches = (
-            [[(x, path)] for x in schemas.as_list(part["anyOf"])] if "anyOf" in part else [[]]
-        )
+        union = [[(x, path)] for x in schemas.as_list(part.get("anyOf"))]
+        branches = union if "anyOf" in part else [[]]
         if (steps := steps + len(branches) * (1 + len(parts) + len(pending))) > MOST_STEPS:
             raise ValueError("its schema has too many alternatives")
         stack += [((*parts, part), x + pending) for x in reversed(branches)]
-    return found
+    return expanded
 
 
 def _type_of(value: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fnllm.errors import InputError
 from fnllm.fields import show
-from fnllm.server.request_body import Flag, RequestBody, Text
+from fnllm.server.protocol import Flag, RequestBody, Text
 from fnllm.server.tools.values import Schema
 
 MOST_TOOLS = 128

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from fnllm.inputs.chat_template import HfTokenizer
+from fnllm.inputs.chat_template import ChatTemplate
 from fnllm.server.tools import qwen_xml_parser
 from fnllm.server.tools.values import Schema, members
 
@@ -31,9 +31,9 @@ FORMATS = {
 }
 
 
-def detect(tokenizer: HfTokenizer) -> Format | None:
-    """The format that the tokenizer's chat template asks the model for."""
-    template = getattr(tokenizer, "chat_template", None) or ""
+def detect(chat_template: ChatTemplate) -> Format | None:
+    """The format that the template asks the model for."""
+    template = chat_template.chat_template or ""
     if isinstance(template, Mapping):  # transformers picks among named templates in this order.
         template = template.get("tool_use") or template.get("default", "")
     template = re.sub(r'\\+"', '"', template)

@@ -32,7 +32,7 @@ def constraint(
         'start: call ("\\n" call)*' if several else "start: call",
         'call: {} "\\n" body "\\n" {}'.format(*tags) if tags else "call: body",
         "body: " + "\n  | ".join(body for body, _ in bodies),
-        *dict.fromkeys(rule for _, own in bodies for rule in own),
+        *dict.fromkeys(rule for _, body_rules in bodies for rule in body_rules),
     ]
     return {"grammar": "\n".join(rules)}
 

@@ -69,9 +69,10 @@ def expression(name: str, schema: Schema) -> tuple[str, list[str]]:
     parts, rules = [literal(f"<function={name}>\n")], []
     for key, value in properties.items():
         with error_context(f"{name}'s parameter {show(key)} cannot be enforced"):
-            opening, (body, own) = literal(f"{OPEN}{key}>\n"), _value_expression(value, schema)
+            body, body_rules = _value_expression(value, schema)
+        opening = literal(f"{OPEN}{key}>\n")
         parts.append(f'({opening} {body} "\\n"){"" if key in required else "?"}')
-        rules += own
+        rules += body_rules
     return " ".join([*parts, literal("</function>")]), rules
 
 

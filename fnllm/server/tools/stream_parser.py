@@ -41,14 +41,14 @@ class StreamParser:
         if self._state == "start" and text.strip():
             self._state = "call" if text.lstrip().startswith("{") else "content"
         position = 0
-        while (new_rows := self._moves.get(self._state, {})) and (
-            mark := re.compile("|".join(map(re.escape, new_rows))).search(text, position)
+        while (moves := self._moves.get(self._state, {})) and (
+            mark := re.compile("|".join(map(re.escape, moves))).search(text, position)
         ):
             yield from self._take(text[position : mark.start()])
-            yield from self._move(mark[0], new_rows[mark[0]])
+            yield from self._move(mark[0], moves[mark[0]])
             position = mark.end()
         rest = text[position:]
-        begun = (n for x in new_rows for n in range(1, len(x)) if rest.endswith(x[:n]))
+        begun = (n for x in moves for n in range(1, len(x)) if rest.endswith(x[:n]))
         cut = len(rest) - (0 if last else max(begun, default=0))
         self._unread = rest[cut:]
         yield from self._take(rest[:cut])
