@@ -14,7 +14,7 @@ from pathlib import Path
 from absl import flags
 
 from fnllm.cli import compare_files, compare_output, compare_pairs, option_flags
-from fnllm.cli.batch import rows
+from fnllm.cli.compare_output import row_name
 from fnllm.cli.compare_pairs import Pair
 from fnllm.cli.vocabulary import Vocabulary
 from fnllm.errors import InputError
@@ -27,9 +27,8 @@ OPERANDS = "A", "B"
 
 def define(values: flags.FlagValues) -> None:
     option_flags.define(values, Thresholds)
-    option_flags.define_pair(
-        values, "baseline", "Two clean runs, which set the thresholds not given."
-    )
+    baseline = "Two clean runs, which set the thresholds not given."
+    option_flags.define_pair(values, "baseline", baseline)
     flags.DEFINE_string("model", None, "Whose tokenizer turns token ids into text.", values)
     flags.DEFINE_bool("json", False, "Print the report as JSON.", values)
 
@@ -45,12 +44,8 @@ def run(values: flags.FlagValues, a: str, b: str) -> int:
     summary = report.summarise(list(judged.values()), thresholds)
 
     data = compare_output.as_data(summary, pairs, vocabulary)
-    text = (
-        rows.dumps(compare_output.strict(data))
-        if values.json
-        else "\n".join(compare_output.as_lines(data))
-    )
-    compare_output.write(text, sys.stdout)
+    lines = [compare_output.as_json(data)] if values.json else compare_output.as_lines(data)
+    compare_output.print_lines(lines, sys.stdout)
     report.require_judged(judged)  # Last, so that one such row does not hide the others.
     return 0 if summary.ok else 1
 
@@ -64,4 +59,4 @@ def _read(paths: list[str], vocabulary: Vocabulary) -> list[Pair]:
 
 
 def _judge(pairs: list[Pair], thresholds: Thresholds) -> dict[str, Comparison]:
-    return {compare_output.name(x.id, x.choice): compare_pairs.judge(x, thresholds) for x in pairs}
+    return {row_name(x.id, x.choice): compare_pairs.judge(x, thresholds) for x in pairs}

@@ -13,7 +13,7 @@ from fnllm.tools.compare import choices
 from fnllm.tools.compare.choices import field
 from fnllm.tools.compare.outputs import ComparedOutput
 
-_BLANK = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their byte-order marks.
 
 
 class SavedRow(NamedTuple):
@@ -41,8 +41,8 @@ def records(path: Path) -> Iterator[tuple[str, Any]]:
     with error_context(f"{path} is not text in UTF-8 or UTF-16"):
         text = data.decode(json.detect_encoding(data))
     decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
-    while (following := _skip_blank(text, end)) < len(text):
-        start, line = following, line + text.count("\n", start, following)
+    while following := _NOT_BLANK.search(text, end):
+        start, line = following.start(), line + text.count("\n", start, following.start())
         with error_context(f"{path}, line {line}: not JSON"):
             document, end = decoder.raw_decode(text, start)
         if isinstance(document, list):
@@ -51,15 +51,10 @@ def records(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"line {line}", document
 
 
-def _skip_blank(text: str, start: int) -> int:
-    return match.end() if (match := _BLANK.match(text, start)) else start
-
-
 def _rows(record: Any, previous: int) -> list[SavedRow]:
     if not isinstance(record, dict):
         raise InputError(f"a row must be a JSON object, not {show(record)}")
-    given = next((record[x] for x in ("custom_id", "id") if record.get(x) is not None), None)
-    id = None if given is None else row_id(given)
+    id = next((row_id(record[x]) for x in ("custom_id", "id") if record.get(x) is not None), None)
     body, error = _unwrap(record)
     # A batch's results are in the order of finishing, but each names its line of the input.
     line = field(record, "line", int, None)

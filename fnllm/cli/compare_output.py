@@ -1,9 +1,9 @@
 """What `fnllm compare` prints: first as data, which is its JSON, and from that as text."""
 
 import itertools
-import math
+import json
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from fnllm.cli.compare_pairs import Pair
@@ -17,21 +17,19 @@ CONTEXT_TOKENS = 12
 CONTEXT_CHARACTERS = 48
 CANDIDATES = 5  # In text, unless `top` is more. JSON has them all.
 
-Data = JsonObject
 
-
-def as_data(report: Report, pairs: list[Pair], vocabulary: Vocabulary) -> Data:
+def as_data(report: Report, pairs: list[Pair], vocabulary: Vocabulary) -> JsonObject:
     rows = [_row(*both, vocabulary) for both in zip(pairs, report.rows, strict=True)]
     return vars(report) | {"thresholds": vars(report.thresholds), "rows": rows}
 
 
-def _row(pair: Pair, found: Comparison, vocabulary: Vocabulary) -> Data:
+def _row(pair: Pair, judged: Comparison, vocabulary: Vocabulary) -> JsonObject:
     names = "kind", "ok", "position", "compared", "drift", "reason"
-    row = {"id": pair.id, "index": pair.choice} | {name: getattr(found, name) for name in names}
-    if (at := found.position) is None:
+    row = {"id": pair.id, "index": pair.choice} | {name: getattr(judged, name) for name in names}
+    if (at := judged.position) is None:
         return row | {"before": None, "arms": None}
 
-    def token(token: Token, logprob: float) -> Data:
+    def token(token: Token, logprob: float) -> JsonObject:
         id = token if isinstance(token, int) else None
         return {"id": id, "text": vocabulary.text([token]), "logprob": logprob}
 
@@ -41,8 +39,8 @@ def _row(pair: Pair, found: Comparison, vocabulary: Vocabulary) -> Data:
         {
             "token": token(x.tokens[at], x.logprobs[at]) if at < len(x.tokens) else None,
             "after": after[i],
-            "gap": found.gaps[i],
-            "candidates": [token(*candidate) for candidate in found.candidates[i]],
+            "gap": judged.gaps[i],
+            "candidates": [token(*candidate) for candidate in judged.candidates[i]],
         }
         for i, x in enumerate([a, b])
     ]
@@ -64,16 +62,12 @@ def _context(a: ComparedOutput, b: ComparedOutput, at: int, vocabulary: Vocabula
     return [a.text[:cut][-CONTEXT_CHARACTERS:], *after]
 
 
-def strict(data: Any) -> Any:
+def as_json(data: JsonObject) -> str:
     """With null for the numbers that JSON lacks."""
-    if isinstance(data, dict):
-        return {name: strict(value) for name, value in data.items()}
-    if isinstance(data, list):
-        return [strict(value) for value in data]
-    return None if isinstance(data, float) and not math.isfinite(data) else data
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None))
 
 
-def as_lines(data: Data) -> Iterator[str]:
+def as_lines(data: JsonObject) -> Iterator[str]:
     """Users' text goes through `repr`, so none of it can drive a terminal or fake a line."""
     limits, rows = data["thresholds"], data["rows"]
     for row in rows:
@@ -90,20 +84,20 @@ def as_lines(data: Data) -> Iterator[str]:
     yield f"{'ok' if data['ok'] else 'FAILED'}: {passed} of {len(rows)} rows passed"
 
 
-def write(text: str, stream: TextIO) -> None:
+def print_lines(lines: Iterable[str], stream: TextIO) -> None:
     """Escapes what the stream's encoding lacks."""
-    encoding = stream.encoding or "utf-8"
+    text, encoding = "\n".join(lines), stream.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
-def name(id: Any, index: int) -> str:
+def row_name(id: Any, index: int) -> str:
     return f"row {id!r}" + f", choice {index}" * (index != 0)
 
 
-def _row_lines(row: Data, most: int) -> Iterator[str]:
+def _row_lines(row: JsonObject, most: int) -> Iterator[str]:
     where = "" if row["position"] is None else f" at token {row['position']}"
     verdict = "ok" if row["ok"] else "FAILED"
-    yield f"{name(row['id'], row['index'])}: {row['kind']}{where} ({verdict})"
+    yield f"{row_name(row['id'], row['index'])}: {row['kind']}{where} ({verdict})"
     if row["reason"]:
         yield "  " + "".join(x if x.isprintable() else repr(x)[1:-1] for x in row["reason"])
     if row["arms"]:
@@ -118,6 +112,6 @@ def _row_lines(row: Data, most: int) -> Iterator[str]:
             yield f"          took {_scored(arm['token'])}{gap}; candidates {listed}"
 
 
-def _scored(token: Data) -> str:
+def _scored(token: JsonObject) -> str:
     label = f"#{token['id']}" if token["text"] is None else repr(token["text"])
     return f"{label} {token['logprob']:.4g}"

@@ -39,8 +39,11 @@ def in_order(a: list[SavedRow], b: list[SavedRow]) -> bool:
 
 
 def pair(a: list[SavedRow], b: list[SavedRow]) -> list[Pair]:
-    runs = _by_id(a), _by_id(b)
-    ours, theirs = map(_numbered, runs) if in_order(a, b) else _spelled_alike(*runs)
+    ours, theirs = _by_id(a), _by_id(b)
+    if in_order(a, b):
+        ours, theirs = dict(enumerate(ours.values())), dict(enumerate(theirs.values()))
+    else:
+        theirs = _respelled(theirs, ours)
     return [x for id in ours | theirs for x in _choices(id, ours.get(id, []), theirs.get(id, []))]
 
 
@@ -51,16 +54,12 @@ def _by_id(rows: list[SavedRow]) -> Requests:
     return requests
 
 
-def _numbered(requests: Requests) -> Requests:
-    return dict(enumerate(requests.values()))
-
-
-def _spelled_alike(ours: Requests, theirs: Requests) -> tuple[Requests, Requests]:
+def _respelled(theirs: Requests, ours: Requests) -> Requests:
     """A `custom_id` must be text, so "7" answers to 7, unless a run uses both."""
     spellings = {str(id): id for id in ours}
     respelled = {spellings.get(str(id), id): rows for id, rows in theirs.items()}
     unambiguous = len(spellings) == len(ours) and len(respelled) == len(theirs)
-    return ours, respelled if unambiguous else theirs
+    return respelled if unambiguous else theirs
 
 
 def _choices(id: RowId, *runs: list[SavedRow]) -> Iterator[Pair]:

@@ -37,9 +37,8 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("input", None, "A JSON Lines file of requests.", values)
     flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
     option_flags.define(values, SamplingParams)
-    option_flags.define(
-        values, options.EngineOptions, set(options.names(options.EngineOptions)) - {"peer_timeout"}
-    )
+    single_process = set(options.names(options.EngineOptions)) - {"peer_timeout"}
+    option_flags.define(values, options.EngineOptions, only=single_process)
 
 
 def run(values: flags.FlagValues) -> int:

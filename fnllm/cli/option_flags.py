@@ -35,9 +35,8 @@ def define(
     for name, field in declared(options).items():
         if only is not None and name not in only:
             continue
-        help = f"{field.description}" + (
-            f" Default: {field.default}." if field.default and defaults else ""
-        )
+        default = f" Default: {field.default}." if field.default and defaults else ""
+        help = f"{field.description}{default}"
         if check_of(field).check is boolean:
             flags.DEFINE_bool(name, None, help, values)
         elif field.default == () and name not in _COMMA_SEPARATED:
@@ -90,9 +89,7 @@ def _spell(values: flags.FlagValues, argument: str, rest: Iterator[str]) -> list
 
 def describe(values: flags.FlagValues) -> str:
     def entry(name: str) -> str:
-        help = textwrap.fill(
-            values[name].help, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
-        )
+        help = textwrap.indent(textwrap.fill(values[name].help, 94), " " * 6)
         return f"  --{'[no]' * values[name].boolean}{name}\n{help}"
 
     return "\n".join(entry(name) for name in values if name == values[name].name)

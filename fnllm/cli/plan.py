@@ -24,15 +24,12 @@ from fnllm.memory import planner, probe, quotas
 from fnllm.memory.memory_plan import Quotas
 from fnllm.memory.probe import MemoryInfo, Reading
 from fnllm.models.checkpoint import hub, loader
-from fnllm.models.spec import Model
-from fnllm.validation import (
-    Options,
-    option,
-)
+from fnllm.validation import Options, option
 from fnllm_kernels import Backend
 
 SUMMARY = "Show how an Engine would size its memory."
 HOPPER = "9.0"  # The compute capability of a GPU that flags describe.
+_OF_GPU = "device_memory", "integrated", "memlock", "pinned_limit"
 
 
 def _reading(name: str, value: object) -> Reading:
@@ -42,9 +39,8 @@ def _reading(name: str, value: object) -> Reading:
 
 
 def _per_host(name: str, value: object) -> tuple[Reading, ...]:
-    return tuple(
-        _reading(name, x) for x in (value.split(",") if isinstance(value, str) else [value])
-    )
+    hosts = value.split(",") if isinstance(value, str) else [value]
+    return tuple(_reading(name, x) for x in hosts)
 
 
 class MachineOptions(Options, frozen=True):
@@ -74,8 +70,7 @@ class MachineOptions(Options, frozen=True):
 
     @property
     def of_gpu(self) -> list[str]:
-        names = "device_memory", "integrated", "memlock", "pinned_limit"
-        return [name for name in names if getattr(self, name) is not None]
+        return [name for name in _OF_GPU if getattr(self, name) is not None]
 
 
 def define(values: flags.FlagValues) -> None:
@@ -87,74 +82,65 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> int:
-    sizes, given = (
-        option_flags.read(values, SizeOptions),
-        MachineOptions(**option_flags.read(values, MachineOptions)),
-    )
-    if given.device_quota is not None and "kv_cache_memory_bytes" in sizes:
+    sizes = option_flags.read(values, SizeOptions)
+    target = MachineOptions(**option_flags.read(values, MachineOptions))
+    if target.device_quota is not None and "kv_cache_memory_bytes" in sizes:
         raise InputError("--device_quota and --kv_cache_memory_bytes are one size; give only one")
-    plan = (_without_model if values.model is None else _with_model)(values, sizes, given)
+    plan = (_without_model if values.model is None else _with_model)(values, sizes, target)
     print(plan.to_json() if values.json else plan)
     return 0
 
 
-def _with_model(values: flags.FlagValues, sizes: JsonObject, given: MachineOptions) -> Quotas:
-    sizes.setdefault("kv_cache_memory_bytes", given.device_quota)
-    chosen = SizeOptions(**sizes)
-    with probe.shared_with(chosen.children):
-        model, machine = loader.read_model(hub.find(values.model)), _machine(given)
-    if given.local_ranks is None:
-        hosts = len(given.host_available or [None])
-        machine = machine.among(ceil_div(chosen.tensor_parallel_size, hosts))
-    if (
-        not machine.on_cpu
-        and machine.device_memory == "unknown"
-        and not chosen.kv_cache_memory_bytes
-    ):
+def _with_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOptions) -> Quotas:
+    sizes.setdefault("kv_cache_memory_bytes", target.device_quota)
+    options = SizeOptions(**sizes)
+    with probe.shared_with(options.children):
+        model, machine = loader.read_model(hub.find(values.model)), _machine(target)
+    if target.local_ranks is None:
+        hosts = len(target.host_available or [None])
+        machine = machine.among(ceil_div(options.tensor_parallel_size, hosts))
+    is_known = machine.on_cpu or machine.device_memory != "unknown"
+    if not (is_known or options.kv_cache_memory_bytes):
         raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")
-    machine = planner.after_loading(model, chosen, machine, machine.local_ranks)
-    plan = planner.plan(model, chosen, _hosts(machine, given), values.request_length)
-    if _backend(model, np.dtype(plan.dtype), machine, given) is Backend.PALLAS:
-        planner.check_kernels(model, chosen, machine)
+    machine = planner.after_loading(model, options, machine, machine.local_ranks)
+    plan = planner.plan(model, options, _hosts(machine, target), values.request_length)
+    is_here = machine.device == jax.default_backend() and not target.of_gpu
+    capability, dtype = "" if machine.on_cpu else HOPPER, np.dtype(plan.dtype)
+    backend = choose_backend(target.kernels, dtype, model, None if is_here else capability)
+    if backend is Backend.PALLAS:
+        planner.check_kernels(model, options, machine)
     return plan
 
 
-def _backend(model: Model, dtype: np.dtype, machine: MemoryInfo, given: MachineOptions) -> Backend:
-    is_here = machine.device == jax.default_backend() and not given.of_gpu
-    planned = "" if machine.on_cpu else HOPPER
-    return choose_backend(given.kernels, dtype, model, None if is_here else planned)
-
-
-def _without_model(values: flags.FlagValues, sizes: JsonObject, given: MachineOptions) -> Quotas:
-    if given.device_quota is None:
+def _without_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOptions) -> Quotas:
+    if target.device_quota is None:
         raise InputError("give --model, or --device_quota")
     for name in *sizes, "request_length", "device_memory", "kernels":
         if name != "host_cache_bytes" and values[name].present:
             raise InputError(f"--{name} needs --model")
     tier = SizeOptions(**sizes).host_cache_bytes
     # XLA's cap is a setting of the Engine's process, and no Engine is planned here.
-    cap = "unused" if given.pinned_limit is None else given.pinned_limit
-    machine = dataclasses.replace(_machine(given), pinned_limit=cap)
-    needs = Needs(quotas.as_size(given.device_quota), quotas.as_size(tier))
-    quotas.check_tier(hosts := _hosts(machine, given), needs)
+    cap = "unused" if target.pinned_limit is None else target.pinned_limit
+    machine = dataclasses.replace(_machine(target), pinned_limit=cap)
+    needs = Needs(quotas.as_size(target.device_quota), quotas.as_size(tier))
+    quotas.check_tier(hosts := _hosts(machine, target), needs)
     return quotas.decide(hosts, needs)
 
 
-def _machine(given: MachineOptions) -> MemoryInfo:
+def _machine(target: MachineOptions) -> MemoryInfo:
     """This machine, less the readings that flags replace."""
     # Else merely asking JAX for its devices could take most of a GPU's memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    of_gpu = given.of_gpu or given.device_quota is not None
-    machine = probe.read(given.device or ("gpu" if of_gpu else None))
-    if given.device_quota is not None:
+    of_gpu = target.of_gpu or target.device_quota is not None
+    machine = probe.read(target.device or ("gpu" if of_gpu else None))
+    if target.device_quota is not None:
         machine = dataclasses.replace(machine, device_memory="unknown")
-    if given.host_available is not None:
+    if target.host_available is not None:
         machine = dataclasses.replace(machine, host_available="unknown", in_container=False)
-    names = "device_memory", "integrated", "memlock", "pinned_limit", "local_ranks"
-    changes = {name: getattr(given, name) for name in names if name in given.given()}
+    changes = {name: x for name, x in target.given().items() if name in (*_OF_GPU, "local_ranks")}
     return dataclasses.replace(machine, **changes)
 
 
-def _hosts(machine: MemoryInfo, given: MachineOptions) -> list[MemoryInfo]:
-    each = given.host_available or (machine.host_available,)
+def _hosts(machine: MemoryInfo, target: MachineOptions) -> list[MemoryInfo]:
+    each = target.host_available or (machine.host_available,)
     return [dataclasses.replace(machine, host_available=x) for x in each]

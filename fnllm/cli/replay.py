@@ -30,16 +30,16 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, folder: str) -> int:
-    given = option_flags.read(values, EngineOptions)
+    changes = option_flags.read(values, EngineOptions)
     if values.explain is not None:
-        for name in *given, "with_model", "model":
+        for name in *changes, "with_model", "model":
             if values[name].present:
                 raise InputError(f"--{name} has no effect with --explain")
-        told = explain.explain(folder, values.explain, values.index or 0)
-        print(json.dumps(dataclasses.asdict(told)) if values.json else told)
+        explanation = explain.explain(folder, values.explain, values.index or 0)
+        print(json.dumps(dataclasses.asdict(explanation)) if values.json else explanation)
         return 0
     if values.index is not None:
         raise InputError("--index has no effect without --explain")
-    found = api.replay(folder, with_model=values.with_model, model=values.model, **given)
-    print(json.dumps(found.to_dict()) if values.json else found)
-    return 0 if found.ok else 1
+    replay = api.replay(folder, with_model=values.with_model, model=values.model, **changes)
+    print(json.dumps(replay.to_dict()) if values.json else replay)
+    return 0 if replay.ok else 1

@@ -50,9 +50,9 @@ def _check(trace: Trace, flag: str, name: str) -> None:
         raise InputError(f"{flag} needs the name of a file")
     path, problem = Path(os.path.realpath(name)), f"cannot write {flag} {name}"
     folders = [trace.folder / x for x in trace_format.SCHEMAS]
-    own = [trace.folder / trace_format.RUN, *(part for x in folders for part in x.glob("*"))]
+    files = [trace.folder / trace_format.RUN, *(part for x in folders for part in x.glob("*"))]
     # Any other file in a table's folder would break the readers of Parquet folders.
-    if any(_same(path, x) for x in own) or any(_same(path.parent, x) for x in folders):
+    if any(_same(path, x) for x in files) or any(_same(path.parent, x) for x in folders):
         raise InputError(f"{problem}: that is among the trace's own files")
     check_writable(name, problem)
 

@@ -28,23 +28,19 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     if values.model is None:
         raise InputError("--model is required")
-    given = _read(values)
+    defaults = {"served_model_name": values.model}
+    if (keys := os.environ.get("FNLLM_API_KEY")) is not None:
+        defaults["api_key"] = keys.split() or ""
+    serving = ServerOptions(**defaults | option_flags.read(values, ServerOptions))
     try:
         from fnllm.server import launcher
     except ModuleNotFoundError as error:
         raise InputError(f"serve needs {error.name}: in a clone, pip install '.[server]'") from None
     # The port comes first, so that one in use is found before the model has been loaded.
     with (
-        launcher.listen(given) as listener,
+        launcher.listen(serving) as listener,
         Engine(values.model, **option_flags.read(values, options.EngineOptions)) as engine,
     ):
-        if platforms.current().warm_up if given.warm_up is None else given.warm_up:
+        if platforms.current().warm_up if serving.warm_up is None else serving.warm_up:
             engine.warm_up()
-        return 0 if launcher.serve(engine, listener, given) else 1
-
-
-def _read(values: flags.FlagValues) -> ServerOptions:
-    defaults = {"served_model_name": values.model}
-    if (keys := os.environ.get("FNLLM_API_KEY")) is not None:
-        defaults["api_key"] = keys.split() or ""
-    return ServerOptions(**defaults | option_flags.read(values, ServerOptions))
+        return 0 if launcher.serve(engine, listener, serving) else 1

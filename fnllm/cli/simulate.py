@@ -33,8 +33,6 @@ SUMMARY = "Predict what the scheduler does with a workload."
 MOST_RUNS = 1000
 _ONLY_REAL = "trace", "load_format", "kernels"
 
-Keywords = JsonObject
-
 
 def define(values: flags.FlagValues) -> None:
     forms = f"A Mooncake trace (.jsonl), an Azure trace (.csv), or {synthetic.EXAMPLE}."
@@ -78,7 +76,7 @@ def run(values: flags.FlagValues) -> int:
     return int(any({"failed", "missing"} & set(x.table["status"]) for x in done))
 
 
-def _grid(sweeps: list[str], given: Keywords) -> list[dict[str, str]]:
+def _grid(sweeps: list[str], given: JsonObject) -> list[dict[str, str]]:
     axes: dict[str, list[str]] = {}
     for sweep in sweeps:
         name, _, listed = sweep.partition("=")
@@ -95,7 +93,7 @@ def _grid(sweeps: list[str], given: Keywords) -> list[dict[str, str]]:
     return [dict(zip(axes, x, strict=True)) for x in itertools.product(*axes.values())]
 
 
-def _simulated(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[Results]:
+def _simulated(model: str, workload: Workload, arms: list[JsonObject]) -> Iterator[Results]:
     """A bad arm is refused before the first one runs. An option need not matter in every arm."""
     needed = {name for arm in arms for name in arm.keys() - without_effect(arm).keys()}
     arms = [
@@ -105,7 +103,7 @@ def _simulated(model: str, workload: Workload, arms: list[Keywords]) -> Iterator
     return map(api.run, [api.prepare(model, workload, **x) for x in arms])
 
 
-def _measured(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[Results]:
+def _measured(model: str, workload: Workload, arms: list[JsonObject]) -> Iterator[Results]:
     for name in arms[0].keys() & declared(SimulationOptions).keys():
         raise InputError(f"--{name} has no effect with --real")
     if len(arms) > 1 and "trace" in arms[0] and len({x["trace"] for x in arms}) < len(arms):
@@ -116,5 +114,5 @@ def _measured(model: str, workload: Workload, arms: list[Keywords]) -> Iterator[
     for arm, load in zip(arms, loads, strict=True):
         with Engine(model, skip_tokenizer_init=True, **arm) as engine:
             engine.warm_up()
-            found = run_on_engine.measure(engine, workload, load)
-        yield dataclasses.replace(found, shadow=engine.shadow_report if "shadow" in arm else None)
+            result = run_on_engine.measure(engine, workload, load)
+        yield dataclasses.replace(result, shadow=engine.shadow_report if "shadow" in arm else None)

@@ -17,6 +17,7 @@ from fnllm.errors import InputError, error_context
 from fnllm.fields import JsonObject
 from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.sampling import constraints, schemas
+from fnllm.threads import in_background
 
 Mask = UInt8[np.ndarray, " bytes"]
 
@@ -80,7 +81,7 @@ class GrammarCompiler:
             return matcher
 
         with error_context(f"structured_outputs.{kind} cannot be compiled"):
-            if (matcher := _guarded(start)).is_error():
+            if (matcher := _on_deep_stack(start)).is_error():
                 why = error_message(matcher)  # A position helps only in Lark that the user wrote.
                 raise ValueError(why if kind == "grammar" else _POSITION.sub("", why))
         return Grammar(matcher, spelling, self._eos_ids)
@@ -133,20 +134,12 @@ def _bounded(schema: JsonObject) -> JsonObject:
     return schema | {"x-guidance": {"whitespace_pattern": WHITESPACE} | options}
 
 
-def _guarded(fn: Callable[[], Any]) -> Any:
-    """Calls it on a deep stack, and waits only so long. Nothing can stop a thread that is late."""
-    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(fn())
-        except Exception as error:
-            outcome.set_exception(error)
-
+def _on_deep_stack(fn: Callable[[], Any]) -> Any:
+    """Calls `fn` on a thread, and waits only so long. Nothing can stop a thread that is late."""
     with _stack_size:
         usual = threading.stack_size(STACK_BYTES)
         try:
-            threading.Thread(target=call, name="fnllm-grammar", daemon=True).start()
+            outcome = in_background(fn)
         finally:
             threading.stack_size(usual)
     if not concurrent.futures.wait([outcome], COMPILE_SECONDS).done:

@@ -42,43 +42,43 @@ class TokenMasker:
         self._grammar, self._bad_words = grammar, bad_words
         self._stops = {*(grammar.eos_ids if grammar else ()), *stop_ids}
         self._generated = 0
-        self._place = self._mask_state(grammar and grammar.start.deep_copy(), prompt)
+        self._state = self._mask_state(grammar and grammar.start.deep_copy(), prompt)
         self._ahead: list[tuple[int, _MaskState]] = []  # Each draft, and where it leads.
 
     def allows(self, token: int) -> bool:
-        return self._place.allows(token)
+        return self._state.allows(token)
 
     def advance(self, generated: int, latest: list[int]) -> None:
         """Catches up with an output of so many tokens, which ends in `latest`."""
         assert 0 <= generated - self._generated <= len(latest)
         for token in latest[len(latest) - (generated - self._generated) :]:
             if self._ahead and self._ahead[0][0] == token:
-                _, self._place = self._ahead.pop(0)
+                _, self._state = self._ahead.pop(0)
             else:
-                self._place, self._ahead = self._after(self._place, token), []
+                self._state, self._ahead = self._after(self._state, token), []
         self._generated = generated
 
     def masks(self, drafts: list[int]) -> list[Mask]:
         """For the next token, and behind each draft for as long as the output could go on."""
-        place, self._ahead = self._place, []
+        state, self._ahead = self._state, []
         for token in drafts:
-            if token in self._stops or not place.allows(token):
+            if token in self._stops or not state.allows(token):
                 break
-            copy = place._replace(matcher=place.matcher and place.matcher.deep_copy())
-            self._ahead.append((token, place := self._after(copy, token)))
-        return [self._place.mask, *(place.mask for _, place in self._ahead)]
+            copy = state._replace(matcher=state.matcher and state.matcher.deep_copy())
+            self._ahead.append((token, state := self._after(copy, token)))
+        return [self._state.mask, *(state.mask for _, state in self._ahead)]
 
     @property
     def failure(self) -> str:
         """Why the last of those masks is empty."""
-        if not (matcher := (self._ahead[-1][1] if self._ahead else self._place).matcher):
+        if not (matcher := (self._ahead[-1][1] if self._ahead else self._state).matcher):
             return "bad_words_ids allows no token"
         return f"{FAILED}: {error_message(matcher) if matcher.is_error() else NO_TOKEN_FITS}"
 
-    def _after(self, place: _MaskState, token: int) -> _MaskState:
-        if place.matcher:
-            place.matcher.consume_token(token)
-        return self._mask_state(place.matcher, (*place.latest, token))
+    def _after(self, state: _MaskState, token: int) -> _MaskState:
+        if state.matcher:
+            state.matcher.consume_token(token)
+        return self._mask_state(state.matcher, (*state.latest, token))
 
     def _mask_state(self, matcher: Any, tokens: Sequence[int]) -> _MaskState:
         if not self._bad_words:
@@ -102,13 +102,13 @@ class TokenMasker:
 def fill(
     masks: Masks, maskers: Mapping[int, TokenMasker], rows: list[int], mask_inputs: MaskInputs
 ) -> None:
-    """Writes into blank `Masks` those of a batch's `rows`, given its `Outlook` in NumPy."""
+    """Writes into blank `Masks` those of a batch's `rows`, given its `MaskInputs` in NumPy."""
     used = 0
     for row, samples, generated, latest, drafts in zip(
         rows, *(column.tolist() for column in mask_inputs), strict=False
     ):
-        if samples and (guide := maskers.get(row)):
-            guide.advance(generated, latest)
-            own = guide.masks(drafts[: samples - 1])
-            masks.first[row], masks.bits[used : used + len(own)] = used, own
+        if samples and (masker := maskers.get(row)):
+            masker.advance(generated, latest)
+            bits = masker.masks(drafts[: samples - 1])
+            masks.first[row], masks.bits[used : used + len(bits)] = used, bits
             used += samples

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fnllm import identity
 from fnllm.cli.batch import resuming, rows
@@ -48,11 +48,11 @@ def run(
             # One date for all the rows, however many days they take.
             date = resuming.date_of(results) or datetime.date.today().isoformat()
             with start(named, date) as engine:
-                job = _Job(engine, results, format_one)
+                runner = _BatchRunner(engine, results, format_one)
                 requests = (x for x in _read(reader, source) if isinstance(x, RowRequest))
-                job.checker.check_file(requests if total else None)  # Before anything is written.
-                job.run(reader.read(file), total)
-                return job.counts
+                runner.checker.check_file(requests if total else None)  # Before any write.
+                runner.run(reader.read(file), total)
+                return runner.counts
 
 
 def _read(reader: RowReader, source: Path) -> Iterator[RowRequest | BadRow]:
@@ -95,16 +95,11 @@ class _Adapters:
         return adapter
 
 
-class _Running(NamedTuple):
-    request: RowRequest
-    missing: set[int]  # The choices to write.
-
-
-class _Job:
+class _BatchRunner:
     def __init__(self, engine: Engine, results: ResultsFile, format_one: FormatOneChecker) -> None:
         self._engine, self._results, self._adapters = engine, results, _Adapters(engine)
         self.checker = resuming.ResumeChecker(results, engine, self._adapters.identity, format_one)
-        self._running: dict[Any, _Running] = {}
+        self._running: dict[Any, tuple[RowRequest, set[int]]] = {}  # With the choices to write.
         self._choices = self._bytes = 0
         self.counts = {"completed": 0, "resumed": 0, "failed": 0}
 
@@ -128,7 +123,7 @@ class _Job:
             self._engine.submit(row.prompt, row.params, request_id=row.line, **keywords)
         except InputError as error:
             return self._fail(row, str(error))
-        self._running[row.line] = _Running(row, missing)
+        self._running[row.line] = row, missing
         self._choices += row.params.n
         self._bytes += row.size
         while self._choices >= READ_AHEAD or self._bytes >= READ_AHEAD_BYTES:
@@ -147,12 +142,12 @@ class _Job:
         elif completion.index in missing:
             missing.remove(completion.index)
             fields = rows.result(completion) | {"prompt_index": request.number}
-            own = self._adapters.identity(request)
+            computation = self._adapters.identity(request)
             if len(completion.token_ids) != request.params.max_tokens:
                 model = self._engine.max_model_len, self._engine.is_encoder_decoder
-                own = own | identity.of_limit(completion, *model)
-            digest = resuming.request_digest(request, own)
-            self._write(request, **fields, request_digest=digest, identity=own)
+                computation = computation | identity.of_limit(completion, *model)
+            digest = resuming.request_digest(request, computation)
+            self._write(request, **fields, request_digest=digest, identity=computation)
             if not missing:
                 self._count("completed")
         if failed or not missing:

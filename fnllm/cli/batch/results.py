@@ -83,10 +83,10 @@ class ResultsFile:
         return ends
 
     def _read(self, row: JsonObject) -> StoredChoice:
-        own, prompt = row.get("identity"), row["prompt_token_ids"]
+        parts, prompt = row.get("identity"), row["prompt_token_ids"]
         return StoredChoice(
             row["request_digest"],
-            own and self.identities.setdefault(identity.digest(own), {**own}),
+            parts and self.identities.setdefault(identity.digest(parts), {**parts}),
             identity.digest(prompt),
             len(prompt),
             len(row["token_ids"]),

@@ -19,9 +19,9 @@ _OF_AN_ADAPTER = "adapter", "chat_template", DATE  # These may differ from row t
 _TOKENIZING = "fnllm", "tokenizers", "transformers"  # An upgrade of these could change a prompt.
 
 
-def request_digest(request: rows.RowRequest, own: Identity) -> str:
+def request_digest(request: rows.RowRequest, computation: Identity) -> str:
     """Of all that was asked, and of the identity but for its platform."""
-    parts = {name: x for name, x in own.items() if name not in identity.PLATFORM}
+    parts = {name: x for name, x in computation.items() if name not in identity.PLATFORM}
     in_order = json.dumps([request.prompt, *request.template_inputs])  # A template keeps the order.
     return rows.digest([parts, in_order], request.params)
 
@@ -78,23 +78,19 @@ class ResumeChecker:
     def _change(self, request: rows.RowRequest, stored: StoredChoice, ours: Identity) -> str | None:
         if stored.identity is None:
             change = self._format_one.change(self._engine, request, stored)
-            return change or self._change_of_limit(
-                stored, self._format_one.was_cut(request, stored)
-            )
+            return change or self._limit_change(stored, self._format_one.was_cut(request, stored))
         theirs, differing = stored.identity, _differing(ours, stored.identity)
         if request_digest(request, theirs) != stored.request_digest:
             return "another prompt, or other sampling fields"
         if parts := [x for x in differing if x in _OF_AN_ADAPTER]:
             return _describe(parts, ours, theirs)
-        upgraded = [x for x in differing if x in _TOKENIZING]
-        if (
-            upgraded
-            and identity.digest(request.render(self._engine).token_ids) != stored.prompt_digest
-        ):
-            return _describe(upgraded, ours, theirs) + ", and so in the prompt's tokens"
-        return self._change_of_limit(stored, was_cut=False)
+        if upgraded := [x for x in differing if x in _TOKENIZING]:
+            prompt = request.render(self._engine).token_ids
+            if identity.digest(prompt) != stored.prompt_digest:
+                return _describe(upgraded, ours, theirs) + ", and so in the prompt's tokens"
+        return self._limit_change(stored, was_cut=False)
 
-    def _change_of_limit(self, stored: StoredChoice, was_cut: bool) -> str | None:
+    def _limit_change(self, stored: StoredChoice, was_cut: bool) -> str | None:
         engine = self._engine
         length = identity.sequence_length(
             stored.prompt_length, stored.output_length, engine.is_encoder_decoder

@@ -70,11 +70,9 @@ class RowReader:
                 yield BadRow(line, id, str(error))
 
     def _request(self, fields: JsonObject) -> tuple[RowPrompt, SamplingParams, JsonObject]:
-        if unknown := [name for name in fields if name not in _FIELDS]:
+        if unknown := [show(name) for name in fields if name not in _FIELDS]:
             known = f"{', '.join(_PROMPTS)}, id, {', '.join(_KEYWORDS)} and the sampling fields"
-            raise InputError(
-                f"unknown field {show(unknown[0])}; a row takes {known}, in lower case"
-            )
+            raise InputError(f"unknown field {unknown[0]}; a row takes {known}, in lower case")
         stated = ("adapter", self.adapter), *fields.items()
         given: JsonObject = {name: value for name, value in stated if value is not None}
         if len(forms := [name for name in _PROMPTS if name in given]) != 1:
@@ -107,10 +105,10 @@ def _fields(text: bytes) -> JsonObject:
     return fields
 
 
-def row_id(given: object) -> RowId:
-    if isinstance(given, bool) or not isinstance(given, str | int):
-        raise InputError(f"id must be a string or an integer, not {show(given)}")
-    return given
+def row_id(value: object) -> RowId:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise InputError(f"id must be a string or an integer, not {show(value)}")
+    return value
 
 
 def _prompt(form: str, value: object, chat: bool) -> RowPrompt:
