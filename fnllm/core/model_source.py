@@ -39,6 +39,7 @@ def find(
     mesh: Mesh | None = None,
 ) -> ModelSource:
     mesh = _choose_mesh(model, mesh, options)
+    name: hub.ModelName
     if isinstance(model, Model):
         if weights is None:
             raise InputError("a model from fnllm.load needs its weights too: give weights=")

@@ -17,7 +17,7 @@ from fnllm.tracing import recorder
 class PrefillWorker:
     """Computes prompts for Engines that list its `address` in `prefill_workers`.
 
-    It serves from a thread of its own until it is closed. The options are in docs/workers.md.
+    It serves from a thread of its own until it is closed. The options are in docs/distributed.md.
     """
 
     def __init__(self, model: hub.ModelName, **keywords: object) -> None:

@@ -44,7 +44,7 @@ class Quotas:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MemoryPlan(Quotas):
-    """What an Engine allocates, and why. The fields are in docs/sizing.md."""
+    """What an Engine allocates, and why. The fields are in docs/memory.md."""
 
     tensor_parallel_size: int  # Every size here is for one of so many devices.
     dtype: str

@@ -58,7 +58,7 @@ class Span:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """Where a request waited, what it reused and what it lost. The fields are in docs/traces.md."""
+    """Where a request waited, what it reused and what it lost. See docs/tracing.md."""
 
     request_id: Hashable
     index: int

@@ -29,7 +29,7 @@ class FirstDifference:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RankReport:
-    """One rank's comparison. The fields are in docs/shadow.md."""
+    """One rank's comparison. The fields are in docs/tracing.md."""
 
     rank: int
     examined: int

@@ -1,7 +1,7 @@
 """A request for text once it has been checked and tokenised, whichever route it came by."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
@@ -41,8 +41,8 @@ class GenerationRequest:
 
     def output_queues(self, page_size: int) -> tuple[OutputQueue, OutputQueue]:
         """For the choices, and for the scores of the prompts that have any."""
-        ids = {request_id(self.id, i): i for i in range(len(self.prompts))}
-        scored = {
+        ids: dict[Hashable, int] = {request_id(self.id, i): i for i in range(len(self.prompts))}
+        scored: dict[Hashable, int] = {
             f"{name}.echo": i for name, i in ids.items() if self.scores and len(self.prompts[i]) > 1
         }
         reuse_unit = 1 if self.caller.is_named else page_size
@@ -80,7 +80,7 @@ def sampling_params(
     forced_tool: JsonObject | None = None,
 ) -> SamplingParams:
     fields: JsonObject = dict(body.model_extra or {}, logprobs=logprobs, max_tokens=max_tokens)
-    format = body.response_format and body.response_format.as_structured_outputs()
+    format = body.response_format.as_structured_outputs() if body.response_format else None
     constraints = fields.pop("structured_outputs", None), forced_tool, format
     constraint, *others = [x for x in constraints if x is not None] or [None]
     if others:

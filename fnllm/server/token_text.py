@@ -28,7 +28,7 @@ class TokenText:
         lead = [] if first else self._lead
         text = decode([*lead, token])[len(decode(lead)) :]
         if "\ufffd" in text:
-            name = self._tokenizer.id_to_token(token)
+            name = self._tokenizer.id_to_token(token) or ""
             if match := BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(match[1])
             if _BYTES.keys() >= set(name):

@@ -1,4 +1,4 @@
-"""The format of a trace, which docs/traces.md describes. Every released format must still open.
+"""The format of a trace, which docs/tracing.md describes. Every released format must still open.
 
 Codes are stored as their names, so that the scheduler is free to number them anew.
 """

@@ -24,9 +24,9 @@ from tests.marks import slow
 TOP = 5
 
 log_sum_exp = jax.jit(fnllm_kernels.log_sum_exp, static_argnames="backend")
-rate = jax.jit(fnllm_kernels.rate, static_argnames=("top", "backend"))
+rate = jax.jit(fnllm_kernels.token_logprobs, static_argnames=("top", "backend"))
 sample = jax.jit(functools.partial(fnllm_kernels.sample, top=TOP), static_argnames="backend")
-temper = jax.jit(fnllm_kernels.temper, static_argnames="backend")
+temper = jax.jit(fnllm_kernels.apply_temperature, static_argnames="backend")
 
 RAGGED = 2 * 8192 + 2048 + 512 + 64  # The Pallas version's last tile overlaps its neighbour.
 SHORT = 4096 + 3 * 64

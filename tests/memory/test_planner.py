@@ -13,9 +13,9 @@ from fnllm.config.options import SizeOptions
 from fnllm.memory import estimate, planner, probe
 from fnllm.models.checkpoint import loader
 from fnllm.models.layers.attention import Attention
+from fnllm.models.layers.base import RmsNorm
 from fnllm.models.layers.layer import Layer
 from fnllm.models.layers.mlp import GatedMlp
-from fnllm.models.layers.norm import RmsNorm
 from fnllm.models.rope import Rope
 from fnllm.models.spec import Model
 from fnllm.scheduler import state as scheduler_state

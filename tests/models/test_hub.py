@@ -213,3 +213,16 @@ def test_an_adapter_given_as_the_model_names_its_base(mirror, beside):
     mirror.files = {"adapter_config.json": config, "adapter_model.safetensors": "lora"} | beside
     with pytest.raises(fnllm.InputError, match=r"an adapter, not a model.*some/base.*--adapter"):
         fnllm.Engine("some/adapter")
+
+
+def test_a_fetch_whose_client_another_thread_has_closed_is_tried_again(mirror, monkeypatch):
+    failures = iter([RuntimeError("Cannot send a request, as the client has been closed.")])
+
+    def download(*args, **keywords):
+        if failure := next(failures, None):
+            raise failure
+        return original(*args, **keywords)
+
+    mirror.files, original = SETTINGS, huggingface_hub.hf_hub_download
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert names(hub.find("some/model")) == set(SETTINGS)

@@ -226,3 +226,9 @@ def test_a_shadow_examines_the_steps_that_it_is_asked_to(tiny, options, examined
     engine, _ = arrive_at_steps_1_2_and_3(tiny, shadow=EVEN_STEPS, **options)
     [rank] = engine.shadow_report.ranks
     assert (rank.examined, rank.differing, rank.first_difference.step) == (examined, differing, 1)
+
+
+def test_a_request_with_bad_words_replays_without_bursts(tiny, tmp_path):
+    with engines.make(tiny, trace=tmp_path) as engine:
+        engine.generate([engines.prompt(5)], engines.greedy(9, bad_words_ids=[[5, 6]]))
+    assert fnllm.replay(tmp_path).ok

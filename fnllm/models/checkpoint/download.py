@@ -61,6 +61,11 @@ def _fetch(name: str, file: str, commit: str | None = None) -> Path | None:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
     except errors.RemoteEntryNotFoundError:
         return None
+    except RuntimeError as error:
+        # When one thread loses its connection, huggingface_hub closes the client that all share.
+        if "client has been closed" not in str(error):
+            raise
+        return _fetch(name, file, commit)
     except errors.LocalEntryNotFoundError as error:  # Any other failure, with nothing in the cache.
         cause = error.__cause__ or error
         if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:

@@ -24,7 +24,7 @@ class Thresholds:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """How two outputs differ. docs/compare.md lists the kinds.
+    """How two outputs differ. docs/exactness.md lists the kinds.
 
     Attributes:
       position: The first token that drifts too far or differs; with `identical=True`, the first
