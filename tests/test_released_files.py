@@ -63,12 +63,14 @@ def test_the_adapter_has_every_weight():
         np.testing.assert_array_equal(x.ravel(), (np.arange(x.size) % 7 - 3) / 32)
 
 
+@pytest.mark.slow
 def test_the_results_resume_with_every_finished_row_kept(resume):
     status, said = resume()
     assert (status, "0 completed, 7 resumed, 1 failed" in said) == (1, True)
     assert read_results()[:-1] == FINISHED
 
 
+@pytest.mark.slow
 def test_the_rows_that_they_lack_are_made_as_they_were(resume):
     kept = [x for x in FINISHED if x["id"] in ("forged", "cut") or x["index"]]
     Path("results.jsonl").write_text("".join(json.dumps(x) + "\n" for x in kept))
@@ -83,6 +85,7 @@ def test_the_rows_that_they_lack_are_made_as_they_were(resume):
     assert "0 completed, 7 resumed" in resume()[1]
 
 
+@pytest.mark.slow
 def test_they_are_not_mixed_with_another_chat_template(resume):
     Path("checkpoint/chat_template.jinja").write_text("{{ name }}{{ messages[0].content }}")
     status, said = resume()
@@ -90,6 +93,7 @@ def test_they_are_not_mixed_with_another_chat_template(resume):
     assert "another tokenizer or chat_template" in said
 
 
+@pytest.mark.slow
 def test_they_take_no_rows_that_cannot_be_checked_against_them(resume):
     Path("requests.jsonl").write_text(json.dumps({"id": "another", "prompt": "x"}))
     status, said = resume()

@@ -78,6 +78,7 @@ def test_under_jit_and_scan_with_no_host_callback(setting, reference):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
     config, weights = setting
     [model_layout], n = config.device.model_layouts, len(config.device.model.layers)

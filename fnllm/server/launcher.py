@@ -20,6 +20,8 @@ from fnllm.server.served_models import ServedModels
 
 BACKLOG = 2048
 UNSENT_BYTES = 2**16
+# conda-forge's Python does not define it, so this is Linux's number.
+TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 AFTER_DRAIN_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
 
 
@@ -29,8 +31,8 @@ def listen(options: ServerOptions) -> socket.socket:
     # Connections inherit this. Without it, a chunk waits for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     # Without this, the kernel takes megabytes, and no more until a third of them has been read.
-    with contextlib.suppress(AttributeError, OSError):  # Not every system has it.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    with contextlib.suppress(OSError):  # Not every system has it.
+        listener.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     return listener
 
 

@@ -103,6 +103,7 @@ def test_a_resume_names_what_has_changed(run, model, part):
         assert refused.said.count("(was") == 1
 
 
+@pytest.mark.slow
 def test_the_limit_counts_only_for_rows_that_it_ended(run):
     rows = [{"prompt": "abc"}, {"prompt_token_ids": [5] * 190, "max_tokens": 50}]
     assert run(rows[:1], **engines.SMALL).status == 0

@@ -1,7 +1,11 @@
 """One run with a hybrid model, drafts, an adapter and the host tier."""
 
+import pytest
+
 from tests import adapters, engines, traces
 from tests.engines import COMBINED, HYBRID, TWO_TOKENS, completions, drain, greedy, prompt
+
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 
 def test_every_feature_at_once_gives_reference_bits(qwen3_5, tmp_path):

@@ -17,6 +17,8 @@ from tests import engines
 from tests.engines import PAGE, bits, completions, drain, greedy, prompt
 from tests.marks import slow
 
+pytestmark = pytest.mark.optimized
+
 LONG = max(2 * KV_SPLIT, engines.BUDGET) + 40
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "min_p": 0.01, "logprobs": 3}
 PENALISED = {"temperature": 1.2, "repetition_penalty": 1.3, "frequency_penalty": 0.3, "logprobs": 1}

@@ -131,6 +131,7 @@ def test_a_request_beats_the_checkpoint_which_beats_the_engine(tmp_path):
 
 
 @pytest.mark.parametrize("eos", [EOS, 9])
+@pytest.mark.slow
 def test_either_eos_stops(tmp_path, eos):
     engine = engines.make(checkpoints.write(tmp_path, generation={"eos_token_id": [EOS, 9]}))
     stops, ignores = (greedy(5, logit_bias={eos: 100}, ignore_eos=x) for x in (False, True))
@@ -159,6 +160,7 @@ def test_every_entry_point_has_transformers_token_ids(engine):
     assert engines.drain(engine)[-1].completion.prompt_token_ids == rendered()
 
 
+@pytest.mark.slow
 def test_random_weights_and_no_tokenizer_need_only_a_config(tmp_path):
     for file in checkpoints.write(tmp_path).iterdir():
         if file.name != "config.json":

@@ -1,5 +1,7 @@
 """Runs a kernel's tests on every backend that this machine has."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from fnllm_kernels import Backend
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.optimized)
         marked = item.get_closest_marker("slow_if_portable")
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if marked and params.get("backend", Backend.PORTABLE) is Backend.PORTABLE:

@@ -9,7 +9,7 @@ from tests import checkpoints, engines
 from tests.kernels.arrays import assert_same_bits
 from tests.models.passes import Sequence
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 IDS = engines.prompt(320)
 STEP, MAX_DRAFTS = 8, 4

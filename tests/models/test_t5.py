@@ -55,6 +55,7 @@ def alone(rows):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_chunks_neighbours_pages_and_garbage_change_no_bit(rows, alone):
     for chunks, seed in ((9, 7), 1), ((3, 1), 2):
         _, logits = rows.logits([SOURCE[:5], SOURCE], [TARGET[:30], TARGET], chunks, seed=seed)
@@ -62,6 +63,7 @@ def test_chunks_neighbours_pages_and_garbage_change_no_bit(rows, alone):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_padding_and_max_model_len_change_no_bit(loaded, rows, alone):
     roomy = EncoderDecoder(*loaded, max_model_len=256, tokens=8)
     assert (rows.source_buckets, roomy.source_buckets) == ((32, 64, 80), (32, 64, 128, 256))
@@ -69,12 +71,14 @@ def test_padding_and_max_model_len_change_no_bit(loaded, rows, alone):
 
 
 @pytest.mark.parametrize("place", [0, -1])
+@pytest.mark.slow
 def test_each_end_of_the_source_shows(rows, alone, place):
     source = list(SOURCE)
     source[place] += 1
     assert np.abs(rows.logits([source], [TARGET])[0] - alone).max() > 0.1
 
 
+@pytest.mark.slow
 def test_encode_under_one_jit_has_the_same_bits_and_fills_just_the_sources_places(rows):
     def start():
         return rows.start([SOURCE, SOURCE[:21]], [TARGET, TARGET])
@@ -121,6 +125,7 @@ def test_every_product_of_both_stacks_gets_its_adapter_and_slots(rows, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_bfloat16_is_close_and_as_exact(tmp_path, alone):
     rows = EncoderDecoder(*fnllm.load(write(tmp_path), "bfloat16"), max_model_len=80, tokens=16)
     [logits] = rows.logits([SOURCE], [TARGET])
@@ -221,6 +226,7 @@ def test_small_random_checkpoints(tmp_path, case):
 
 
 @pytest.mark.oracle
+@pytest.mark.optimized
 def test_flan_t5_small():
     name = "google/flan-t5-small"
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name)

@@ -164,6 +164,7 @@ def test_a_stored_head_beats_the_tie_as_it_does_in_transformers(tmp_path):
     np.testing.assert_allclose(score(tmp_path), logprobs(model, IDS), atol=1e-3, rtol=0)
 
 
+@pytest.mark.optimized
 def test_smollm2_chats_as_it_does_in_transformers():
     messages = [{"role": "user", "content": "Explain in 3 steps why the sky is blue. 天空 🙂"}]
     with fnllm.Engine(SMOL, dtype="float32") as engine:

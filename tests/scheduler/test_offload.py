@@ -8,8 +8,9 @@ from fnllm.cache.layout import Layout
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
-from tests.marks import slow_but
 from tests.scheduler.harness import SCRIPTS, Scheduler, at_random, distinct, mixed
+
+pytestmark = pytest.mark.slow
 
 A, B, C = range(3)
 
@@ -63,7 +64,6 @@ def test_a_page_that_the_host_has_is_not_copied_again():
     assert (len(scheduler.evicted(pool=1)), scheduler.decisions.stored[1]) == (4, 2)
 
 
-@pytest.mark.slow
 def test_a_large_pool_evicts_to_the_host_in_batches():
     scheduler, stored = Scheduler(pages=(96,), host_pages=(20,)), []
     for i in range(24):
@@ -131,14 +131,13 @@ def test_two_offloaded_prefixes_that_do_not_fit_together_both_finish():
     assert scheduler.finish() <= 8
 
 
-@pytest.mark.parametrize("policy", slow_but("max_utilization", POLICIES))
+@pytest.mark.parametrize("policy", POLICIES)
 @hypothesis.settings(max_examples=6)
 @hypothesis.given(host=st.sampled_from([10, 4]), **SCRIPTS)
 def test_pages_are_conserved_across_pools_tiers_and_rebalances(policy, host, seed, lag):
     at_random(mixed(policy, host), policy, seed, lag)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(**SCRIPTS)

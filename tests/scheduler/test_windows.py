@@ -14,6 +14,8 @@ from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Reason
 from tests.scheduler.harness import MIXED, SIZES, distinct, mixed
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_window_of_512_at_1000_tokens_is_done_with_pages_0_to_14():
     layout = dataclasses.replace(MIXED, page_size=32, windows=(512, None))

@@ -40,6 +40,7 @@ def read(folder):
     return json.loads(results.read_text())["results"], responses
 
 
+@pytest.mark.optimized
 def test_scores_do_not_depend_on_concurrency_and_agree_with_transformers(tmp_path):
     pytest.importorskip("lm_eval")
     folder = hub.find(SMOL, weights=True)

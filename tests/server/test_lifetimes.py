@@ -233,7 +233,7 @@ def test_the_kernel_keeps_little_unsent_so_that_slow_reading_shows():
         socket.create_connection(listener.getsockname()),
         listener.accept()[0] as accepted,
     ):
-        most = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT)
+        most = accepted.getsockopt(socket.IPPROTO_TCP, launcher.TCP_NOTSENT_LOWAT)
     assert most == launcher.UNSENT_BYTES
 
 

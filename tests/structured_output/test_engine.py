@@ -89,6 +89,7 @@ def test_a_grammar_names_added_tokens_and_ends_at_any_eos(tmp_path):
     assert {x.token_ids[-1] for x in outs} == {EOS, 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_mix_has_reference_bits_and_replays(tiny, reference, tmp_path, overlap):
     with engines.make(tiny, overlap=overlap, trace=tmp_path) as engine:

@@ -61,6 +61,7 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
     ],
     ids=["windows", "experts and latents in FP8", "a hybrid with experts on a mesh"],
 )
+@pytest.mark.optimized
 def test_other_families_are_exact(checkpoint_of, model_type, options):
     outcomes = list(local.verify(checkpoint_of(model_type), ALL_ON, **options, **SIZES))
     assert [x for x in outcomes if x.ok is False] == []

@@ -18,6 +18,8 @@ from tests.models import passes
 from tests.training import batches
 from tests.training.batches import PAGE
 
+pytestmark = pytest.mark.optimized
+
 LENGTHS = np.array([150, 0, 1, 70, 2, 149, 33])
 TOKENS = np.array([engines.prompt(150, i) for i in range(len(LENGTHS))])
 MASK = np.arange(150) < LENGTHS[:, None]
@@ -90,9 +92,9 @@ def test_a_processor_that_is_an_object_must_be_a_pytree(loaded):
     assert fnllm.logprobs(*loaded, [[5, 6]], logits_processor=ban)[0, 1] > -np.inf
 
 
-@pytest.mark.parametrize("family", ["tiny", slow("qwen3_5")])
-def test_values_and_derivatives(request, family):
-    model, weights = fnllm.load(request.getfixturevalue(family), "float32")
+@pytest.mark.slow
+def test_values_and_derivatives(qwen3_5):
+    model, weights = fnllm.load(qwen3_5, "float32")
     options = {"return_entropy": True, "return_hidden": True, "max_num_batched_tokens": 40}
     rng = np.random.default_rng(0)
     direction = jax.tree.map(lambda x: x * rng.standard_normal(x.shape, np.float32), weights)

@@ -51,6 +51,7 @@ def test_none_is_the_default_and_eos_ids_may_be_an_array(crowded):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_under_vmap(crowded):
     seeds = np.stack([SEEDS, SEEDS[::-1]])
     for i, batch in enumerate(zip(*jax.vmap(crowded)(seeds), strict=True)):
@@ -63,6 +64,7 @@ def test_seeds_can_have_64_bits(crowded, reference):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_in_a_users_scan_where_bad_values_mark_their_rows(loaded, reference):
     tokens, mask = batches.padded()
     tokens[6, 0], mask[7] = VOCAB, False
@@ -98,6 +100,7 @@ def avoid(banned, logits, tokens, position, index):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor(tiny, monkeypatch):
     (model, weights), run = fnllm.load(tiny, "float32"), module._run
     monkeypatch.setattr(module, "SMALLEST_BUCKET", 2)
