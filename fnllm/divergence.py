@@ -18,7 +18,7 @@ NO_CANDIDATE = -1
 _ROUNDING = 1 + 2**-20
 
 
-class Kind(enum.IntEnum):
+class VerdictKind(enum.IntEnum):
     """The first that applies is the verdict."""
 
     IDENTICAL = 0  # The same tokens and logprob bits.
@@ -80,18 +80,24 @@ def judge(a: ScoredOutput, b: ScoredOutput, limits: Limits = Limits()) -> Verdic
     same_tokens = (shared == a.length) & (shared == b.length)
     greedy, listed, within, gaps = _fork(xp, a, b, shared, top)
     rules = {
-        Kind.IDENTICAL: same_tokens & (exact == shared),
-        Kind.DRIFT: steady < shared,
-        Kind.CLOSE: same_tokens,
-        Kind.EARLY_STOP: shared == shorter,
-        Kind.SAMPLED: ~greedy.all(-1),
-        Kind.TOO_FEW_CANDIDATES: ~listed.all(-1),
-        Kind.OUTSIDE_TOP: ~within.all(-1),
-        Kind.CONFIDENT: ~(xp.isfinite(gaps).all(-1) & (gaps.max(-1) <= tolerance * _ROUNDING)),
+        VerdictKind.IDENTICAL: same_tokens & (exact == shared),
+        VerdictKind.DRIFT: steady < shared,
+        VerdictKind.CLOSE: same_tokens,
+        VerdictKind.EARLY_STOP: shared == shorter,
+        VerdictKind.SAMPLED: ~greedy.all(-1),
+        VerdictKind.TOO_FEW_CANDIDATES: ~listed.all(-1),
+        VerdictKind.OUTSIDE_TOP: ~within.all(-1),
+        VerdictKind.CONFIDENT: ~(
+            xp.isfinite(gaps).all(-1) & (gaps.max(-1) <= tolerance * _ROUNDING)
+        ),
     }
-    kind = xp.select(list(rules.values()), list(map(int, rules)), int(Kind.NEAR_TIE))
-    ok = (kind == Kind.IDENTICAL) | (kind == Kind.CLOSE) | (kind == Kind.NEAR_TIE)
-    position = xp.where(kind == Kind.DRIFT, steady, xp.where(same_tokens, -1, shared))
+    kind = xp.select(list(rules.values()), list(map(int, rules)), int(VerdictKind.NEAR_TIE))
+    ok = (
+        (kind == VerdictKind.IDENTICAL)
+        | (kind == VerdictKind.CLOSE)
+        | (kind == VerdictKind.NEAR_TIE)
+    )
+    position = xp.where(kind == VerdictKind.DRIFT, steady, xp.where(same_tokens, -1, shared))
     return Verdict(kind, ok, position, shared, exact, drift, gaps)
 
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float32, Int32
 from fnllm.arrays import Int
 from fnllm.cache.snapshots import Why
 from fnllm.config.static import Config, configure
-from fnllm.device import rows as device_rows
+from fnllm.device import request_state as device_rows
 from fnllm.device import state as device_state
 from fnllm.device.forward import commit_drafts
 from fnllm.device.multi_step import bucketed_steps, forward_and_sample
@@ -28,9 +28,9 @@ from fnllm.errors import InputError
 from fnllm.fields import integer
 from fnllm.models import mesh
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling import request
+from fnllm.sampling import request_checks
+from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.params import SamplingParams
-from fnllm.sampling.processing import Processor
 from fnllm.scheduler import arrivals
 from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason
@@ -157,11 +157,11 @@ def arrive(
     rows = range(len(prompts)) if rows is None else rows
     if not 0 < len(prompts) == len(each) == len(rows) == len(set(rows)):
         raise InputError("give at least one prompt, and for each a SamplingParams and its own row")
-    eos = request.eos_ids("eos_token_ids", eos_token_ids, vocab)
+    eos = request_checks.eos_ids("eos_token_ids", eos_token_ids, vocab)
     longest, new = sizes.max_model_len, []
     for row, prompt, unresolved in zip(rows, prompts, each, strict=True):
-        ids = request.token_ids("prompt", prompt, vocab, longest - 1)
-        resolved = request.resolve(unresolved, {}, vocab, longest - len(ids))
+        ids = request_checks.token_ids("prompt", prompt, vocab, longest - 1)
+        resolved = request_checks.resolve(unresolved, {}, vocab, longest - len(ids))
         if resolved.stop or resolved.n > 1:
             raise InputError(
                 "`step` has no text and one sequence per row: stop and n need an Engine"

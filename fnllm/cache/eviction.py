@@ -16,7 +16,7 @@ IsIdle = Callable[[Int32[Array, " n"]], Bool[Array, " n"]]
 LONGEST_QUEUE = 4096
 
 
-class Use(NamedTuple):
+class PageUse(NamedTuple):
     """A request lets go of its pages, or requests' windows leave some behind."""
 
     pages: Int32[Array, " n"]  # Each request's in order; out of range where there is none.
@@ -31,7 +31,7 @@ class Eviction(NamedTuple):
     """
 
     init: Callable[[int], PyTree]  # From the number of pages.
-    update: Callable[[PyTree, Use], PyTree]
+    update: Callable[[PyTree, PageUse], PyTree]
     score: Callable[[PyTree, Int32[Array, " n"]], Real[Array, " n"]]
 
 
@@ -44,7 +44,7 @@ class LruState(NamedTuple):
 def lru() -> Eviction:
     """Evicts the least recently used page, and a prefix's last page before its first."""
 
-    def update(state: LruState, use: Use) -> LruState:
+    def update(state: LruState, use: PageUse) -> LruState:
         real = use.pages != OUT_OF_RANGE
         clock = state.clock + count(real)
         stamps = clock - jnp.cumsum(real, dtype=jnp.int32)

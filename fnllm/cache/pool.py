@@ -21,8 +21,8 @@ from fnllm.arrays import (
     mask_index,
     zeros,
 )
-from fnllm.cache import index
-from fnllm.cache.eviction import Eviction, Ranking, Use, empty_ranking, rescored, take_victims
+from fnllm.cache import prefix_index
+from fnllm.cache.eviction import Eviction, PageUse, Ranking, empty_ranking, rescored, take_victims
 from fnllm.cache.layout import Layout
 
 Pages = Int32[Array, " n"]  # Distinct, with `OUT_OF_RANGE` at any place.
@@ -39,7 +39,7 @@ class Pool(NamedTuple):
     num_free: Int
     num_idle: Int
     table: Int32[Array, "rows max_pages"]  # The pages that each row holds, by position.
-    prefixes: index.Index
+    prefixes: prefix_index.Index
     victims: Ranking
     eviction_state: PyTree
 
@@ -74,7 +74,7 @@ def create(
         num_free=jnp.int32(size),
         num_idle=zeros(),
         table=zeros(*table_shape) + OUT_OF_RANGE,
-        prefixes=index.empty(most_pages, page_size),
+        prefixes=prefix_index.empty(most_pages, page_size),
         victims=empty_ranking(most_pages, most_per_take),
         eviction_state=eviction.init(most_pages),
     )
@@ -85,7 +85,7 @@ def holders_of(pool: Pool, pages: Int32[Array, "*shape"]) -> Int32[Array, "*shap
 
 
 def is_idle(pool: Pool, pages: Pages) -> Bool[Array, " n"]:
-    return index.is_cached(pool.prefixes, pages) & (holders_of(pool, pages) == 0)
+    return prefix_index.is_cached(pool.prefixes, pages) & (holders_of(pool, pages) == 0)
 
 
 def sheets_of(pool: Pool, pages: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
@@ -125,7 +125,7 @@ def take(eviction: Eviction, pool: Pool, wanted: Bool[Array, " n"]) -> tuple[Poo
     pool = assign(pool, pages, holders=1)._replace(
         num_free=pool.num_free - popped,
         num_idle=pool.num_idle - (total - popped),
-        prefixes=index.forget(pool.prefixes, evicted),
+        prefixes=prefix_index.forget(pool.prefixes, evicted),
         victims=victims,
     )
     return pool, pages, evicted
@@ -151,16 +151,16 @@ def extend(
     return assign(pool, (rows, places), table=pages), pages, evicted
 
 
-def drop(eviction: Eviction, pool: Pool, pages: Pages, use: Use) -> Pool:
+def drop(eviction: Eviction, pool: Pool, pages: Pages, use: PageUse) -> Pool:
     """Takes a holder from each page, and tells the eviction policy of `use`."""
     holders = pool.holders.at[pages].add(-1, mode="drop")
     let_go = (pages != OUT_OF_RANGE) & (holders[pages] == 0)
-    cached = index.is_cached(pool.prefixes, pages)
+    cached = prefix_index.is_cached(pool.prefixes, pages)
     pool = add_free(touch(eviction, pool, use), mask_index(let_go & ~cached, pages))
     return pool._replace(holders=holders, num_idle=pool.num_idle + count(let_go & cached))
 
 
-def touch(eviction: Eviction, pool: Pool, use: Use) -> Pool:
+def touch(eviction: Eviction, pool: Pool, use: PageUse) -> Pool:
     state = eviction.update(pool.eviction_state, use)
     victims = rescored(pool.victims, functools.partial(eviction.score, state), use.pages)
     return pool._replace(victims=victims, eviction_state=state)
@@ -169,7 +169,7 @@ def touch(eviction: Eviction, pool: Pool, use: Use) -> Pool:
 def forget(pool: Pool, pages: Pages) -> Pool:
     """Takes pages out of the index, which frees those that are idle."""
     idle = is_idle(pool, pages)
-    prefixes, num_idle = index.forget(pool.prefixes, pages), pool.num_idle - count(idle)
+    prefixes, num_idle = prefix_index.forget(pool.prefixes, pages), pool.num_idle - count(idle)
     return add_free(pool, mask_index(idle, pages))._replace(prefixes=prefixes, num_idle=num_idle)
 
 
@@ -214,7 +214,7 @@ def vacate_units(
     pool = assign(pool, taken, sheet=OUT_OF_RANGE, holders=0)._replace(size=pool.size - ended)
     movers = compact_indices(indices_where(is_going(pool.sheet)), len(taken))
     live = holders_of(pool, movers) > 0
-    filled = live | index.is_cached(pool.prefixes, movers)
+    filled = live | prefix_index.is_cached(pool.prefixes, movers)
     source, destination = (
         compact_indices(mask_index(filled, x), len(x)) for x in (pool.sheet[movers], holes)
     )

@@ -33,7 +33,7 @@ class Why(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Points:
+class SnapshotPoints:
     interval: int = 0  # 0 is off.
     from_start: tuple[int, ...] = ()
     from_end: tuple[int, ...] = ()  # 0 is the prompt's end.
@@ -50,11 +50,11 @@ class Points:
         return ceil_div(states, 8) * ((states > 1) & (self != NO_POINTS))
 
 
-NO_POINTS = Points(branch=False)
+NO_POINTS = SnapshotPoints(branch=False)
 
 
 def branch_point(
-    points: Points, page_size: int, prompt_length: Int, matched: Int, reused: Int
+    points: SnapshotPoints, page_size: int, prompt_length: Int, matched: Int, reused: Int
 ) -> tuple[Int, Int]:
     """Where a prompt leaves the cached pages, and `Why.BRANCH` or why that is no point."""
     point = matched // page_size * page_size
@@ -64,7 +64,7 @@ def branch_point(
 
 
 def next_point(
-    points: Points, page_size: int, prompt_length: Int, branch: Int, computed: Int
+    points: SnapshotPoints, page_size: int, prompt_length: Int, branch: Int, computed: Int
 ) -> tuple[Int, Int]:
     """The next snapshot beyond `computed` and its reason, or `OUT_OF_RANGE`.
 
@@ -88,14 +88,16 @@ def next_point(
     return mask_index(nearest != OUT_OF_RANGE, at[best]), reasons[best] * (nearest != OUT_OF_RANGE)
 
 
-def would_displace(points: Points, page_size: int, prompt_length: Int, position: Int) -> Array:
+def would_displace(
+    points: SnapshotPoints, page_size: int, prompt_length: Int, position: Int
+) -> Array:
     """Whether a final state's page has a configured point before it."""
     at, _ = _configured(points, prompt_length, prompt_length // (points.interval or OUT_OF_RANGE))
     return jnp.any((at > (position - 1) // page_size * page_size) & (at < position))
 
 
 def _configured(
-    points: Points, prompt_length: Int, multiple: Int | int
+    points: SnapshotPoints, prompt_length: Int, multiple: Int | int
 ) -> tuple[Int32[Array, " n"], list[Why]]:
     """One multiple of the interval, and the offsets. Those outside the prompt are 0."""
     offsets = [*points.from_start, *(prompt_length - x for x in points.from_end)]

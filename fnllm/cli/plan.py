@@ -14,7 +14,7 @@ import numpy as np
 from absl import flags
 
 from fnllm.arrays import ceil_div
-from fnllm.cache.budget import Needs
+from fnllm.cache.sizing_rules import Needs
 from fnllm.cli import option_flags
 from fnllm.config.options import SizeOptions
 from fnllm.config.static import check_kernels, choose_backend

@@ -38,7 +38,7 @@ DECODE_ONLY = (
 _ADAPTERS = Requirement(lambda x: x.max_loras, "max_loras 0")
 _REBALANCING = Requirement(lambda x: x.enable_rebalancing, "enable_rebalancing off")
 _TOKENIZER = Requirement(lambda x: not x.skip_tokenizer_init, "skip_tokenizer_init")
-_WORKERS = Requirement(lambda x: x.is_worker, "no prefill_workers")
+_WORKERS = Requirement(lambda x: x.transfers_kv, "no prefill_workers")
 _BUFFER = Requirement(lambda x: x.max_tokens_in_buffer, "no max_tokens_in_buffer")
 _SHADOW = Requirement(lambda x: x.shadow is not None, "no shadow")
 _LONGEST_WAIT = 2_000_000  # Seconds: what a difference of int32 milliseconds can hold.
@@ -88,7 +88,7 @@ class SizeOptions(StepOptions, frozen=True):
     )
 
     @property
-    def is_worker(self) -> bool:
+    def transfers_kv(self) -> bool:
         return bool(self.prefill_workers)
 
     @property
@@ -194,7 +194,7 @@ class PrefillOptions(EngineOptions, frozen=True):
     transfer_port: int = option(0, integer(0, 2**16 - 1), "The port to listen on; 0 is any.")
 
     @property
-    def is_worker(self) -> bool:
+    def transfers_kv(self) -> bool:
         return True
 
 

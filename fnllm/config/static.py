@@ -9,10 +9,10 @@ import numpy as np
 
 from fnllm import platforms
 from fnllm.arrays import OUT_OF_RANGE, ceil_div
-from fnllm.cache import balance
+from fnllm.cache import pool_ratio
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
-from fnllm.cache.snapshots import NO_POINTS, Points
+from fnllm.cache.snapshots import NO_POINTS, SnapshotPoints
 from fnllm.device import drafters
 from fnllm.device.state import DeviceConfig, Speculation
 from fnllm.errors import InputError
@@ -91,10 +91,12 @@ class StepOptions(Options, frozen=True):
                 raise InputError(f"{name} has no effect with speculative_tokens 0")
         return drafts
 
-    def points(self, layout: Layout, prefix_caching: bool) -> Points:
+    def points(self, layout: Layout, prefix_caching: bool) -> SnapshotPoints:
         if layout.recurrent and prefix_caching:
             offsets = self.snapshot_offsets_from_start, self.snapshot_offsets_from_end
-            return Points(self.snapshot_interval, *offsets, branch=self.enable_branch_snapshot)
+            return SnapshotPoints(
+                self.snapshot_interval, *offsets, branch=self.enable_branch_snapshot
+            )
         for name, value in self.given().items():
             if "snapshot" in name and value:
                 cause = "enable_prefix_caching off" if layout.recurrent else "no recurrent layers"
@@ -173,7 +175,7 @@ def configure(
         unit = layout.unit_bytes(dtype)
         if memory < (need := layout.units_for(longest, budget) * unit):
             raise InputError(f"kv_cache_memory_bytes is {memory}, but one sequence can need {need}")
-        pages = balance.first_pages(layout, points, memory // unit, longest, budget, ratio=None)
+        pages = pool_ratio.first_pages(layout, points, memory // unit, longest, budget, ratio=None)
     elif pages is None:
         pages = [slots * x for x in layout.most_pages(longest, budget)]
         if points != NO_POINTS:  # Or the reserve for snapshots would cost requests their slots.
@@ -203,7 +205,7 @@ def configure(
 
 
 def _pages_by_pool(
-    layout: Layout, points: Points, pages: int | Sequence[int], longest: int, budget: int
+    layout: Layout, points: SnapshotPoints, pages: int | Sequence[int], longest: int, budget: int
 ) -> tuple[int, ...]:
     """Whole units, of which each pool has enough for one request."""
     if not isinstance(pages, Sequence):
@@ -212,7 +214,7 @@ def _pages_by_pool(
         if _positive("pages", pages) < need:
             raise InputError(f"max_model_len needs {need} pages, but there are {pages}")
         units = pages * depth // layout.unit_sheets
-        return balance.first_pages(layout, points, units, longest, budget, ratio=None)
+        return pool_ratio.first_pages(layout, points, units, longest, budget, ratio=None)
     if len(pages) != len(layout.depths):
         raise InputError(f"pages must be a number, or one for each of {len(layout.depths)} pools")
     for given, need in zip(pages, layout.most_pages(longest, budget), strict=True):

@@ -119,6 +119,6 @@ def _choose_mesh(model: object, mesh: Mesh | None, options: EngineOptions) -> Me
     if mesh and size not in (None, mesh.size):
         raise InputError(f"tensor_parallel_size is {size}, but the mesh has {mesh.size} devices")
     mesh = mesh or (meshes.of_size(size) if size and size > 1 else None)
-    if mesh and mesh.is_multi_process and options.is_worker:
+    if mesh and mesh.is_multi_process and options.transfers_kv:
         raise InputError("a mesh of several processes cannot be a prefill worker, or use any")
     return mesh

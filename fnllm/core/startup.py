@@ -26,7 +26,7 @@ from fnllm.runtime.model_runner import ModelRunner
 from fnllm.runtime.multihost import SingleHost, joined
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.scheduler import transfer_gate
-from fnllm.scheduler.config import Gates
+from fnllm.scheduler.config import TransferLimits
 from fnllm.tracing import header, recorder
 from fnllm.validation import declared
 from fnllm_kernels import Backend
@@ -148,7 +148,7 @@ def configure(
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,
-        gates=_gates(options, sizing.page_size) if options.is_worker else None,
+        gates=_gates(options, sizing.page_size) if options.transfers_kv else None,
     )
     device = dataclasses.replace(
         config.device, adapter_slots=options.max_loras, adapter_rank=options.adapter_rank
@@ -156,10 +156,12 @@ def configure(
     return Config(scheduler, device)
 
 
-def _gates(options: EngineOptions, page_size: int) -> Gates:
+def _gates(options: EngineOptions, page_size: int) -> TransferLimits:
     buffer = options.max_tokens_in_buffer, options.transfer_budget_multiplier
     budget = transfer_gate.budget(*buffer, page_size)
-    return Gates(options.charge_in_transfer, budget, round(1000 * options.transfer_timeout))
+    return TransferLimits(
+        options.charge_in_transfer, budget, round(1000 * options.transfer_timeout)
+    )
 
 
 def default_burst(model: Model, weight_bytes: int, platform: platforms.Platform) -> int:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int32
 from fnllm.arrays import Int, arange, assign, mask_index, up_to_last
 from fnllm.device import forward, sampling
 from fnllm.device.forward import DRAFT
-from fnllm.device.state import DeviceConfig, DeviceState, Drafter, Sequences
+from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, Drafter
 from fnllm.models import transformer
 from fnllm.models.layers.base import ForwardBatch
 from fnllm.models.weight_spec import Weights
@@ -24,7 +24,7 @@ def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
     It takes the longest match and then the latest, among the last `reach` tokens.
     """
 
-    def distance(sequences: Sequences, row: Int) -> Int:
+    def distance(sequences: DeviceRows, row: Int) -> Int:
         """How far back the match is, or 0."""
         length, size = sequences.length[row], min(reach, sequences.tokens.shape[1])
         start = jnp.maximum(length - size, 0)

@@ -12,7 +12,7 @@ from fnllm.device.forward import build_forward
 from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling.processing import Processor
+from fnllm.sampling.logits_processors import Processor
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Progress
 
 

@@ -22,12 +22,12 @@ from fnllm.arrays import (
     zeros,
 )
 from fnllm.device.forward import sample_positions
-from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates, Sequences
+from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, HiddenStates
 from fnllm.models import transformer
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling import masks
+from fnllm.sampling.logits_processors import Processor, process
 from fnllm.sampling.params import MAX_LOGPROBS
-from fnllm.sampling.processing import Processor, process
 from fnllm.scheduler.plan import NO_TOKEN, Finish, Progress
 from fnllm_kernels import Backend, Logits, Ragged, SamplePositions, TokenLogprobs
 
@@ -148,7 +148,7 @@ def _advance(
     drafts: Int32[Array, " runs"],
     choice: TokenLogprobs,
     greedy: bool,
-) -> tuple[Sequences, Progress]:
+) -> tuple[DeviceRows, Progress]:
     """`choice` is by result and run. A result counts if all those before it lead to its draft."""
     sequences, row, step = device.sequences, runs.row, arange(len(choice.token))[:, None]
     certain = runs.size - drafts

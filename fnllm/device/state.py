@@ -108,7 +108,7 @@ class DeviceConfig:
         return self.model.mesh
 
 
-class Sequences(NamedTuple):
+class DeviceRows(NamedTuple):
     """The device's own account of each row, which may be a step ahead of the scheduler's."""
 
     tokens: Int32[Array, "rows max_model_len"]
@@ -127,7 +127,7 @@ class DeviceState(NamedTuple):
     arena: Arena
     tables: tuple[Tables, ...]  # One for each pool.
     rope_tables: tuple[tuple[Float32[Array, "max_model_len 2 pairs"], ...], ...]  # By model.
-    sequences: Sequences
+    sequences: DeviceRows
     rules: SamplingTensors
     drafter: PyTree = ()
 
@@ -146,7 +146,7 @@ def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: PyTree) -> D
         arena=jnp.zeros((sizes.units * layout.unit_sheets, *layout.sheet_shape), dtype),
         tables=tuple(zeros(rows, sizes.max_pages) for _ in sizes.pages),
         rope_tables=jax.tree.map(jnp.array, rope_tables),
-        sequences=Sequences(
+        sequences=DeviceRows(
             tokens=zeros(rows, length),
             prompt_length=zeros(rows),
             source_length=zeros(rows),

@@ -17,7 +17,7 @@ from fnllm.errors import InputError, error_context
 from fnllm.fields import INT_MAX, integer
 from fnllm.inputs.lora_registry import LoraRegistry
 from fnllm.requests.sequence import Sequence
-from fnllm.sampling import request
+from fnllm.sampling import request_checks
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
 
@@ -76,7 +76,7 @@ class KvProducer:
     def _make_sequence(self, peer: bytes, message: Prefill) -> Sequence:
         config, adapter = self._core.model_runner.config, None
         vocab, longest = config.device.model.vocab_size, config.scheduler.max_model_len - 1
-        tokens = request.token_ids("prompt", message.tokens, vocab, longest)
+        tokens = request_checks.token_ids("prompt", message.tokens, vocab, longest)
         if message.adapter:
             with error_context("adapter"):  # A peer's word downloads nothing.
                 adapter = self._lora_registry.get(Path(message.adapter).resolve(strict=True))

@@ -94,6 +94,8 @@ class EngineCoreClient:
         return updates
 
     def cancel(self, request_id: abc.Hashable) -> None:
+        with error_context("request_id"):  # An error inside a step would close the engine.
+            hash(request_id)
         with self.atomic_step():
             self.core.cancel(self._submitted.pop(request_id, ()))
             self._updates = [x for x in self._updates if x.request_id != request_id]

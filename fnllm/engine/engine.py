@@ -92,7 +92,7 @@ class Engine:
                 recorder.claim(settings.trace)
                 find_workers = resources.enter_context(launcher.started(source, settings, keywords))
                 core = self._start(source, settings, resources)
-            if settings.is_worker:
+            if settings.transfers_kv:
                 from fnllm.disagg.kv_consumer import KvConsumer
 
                 consumer = core.kv_connector = KvConsumer(
@@ -126,7 +126,7 @@ class Engine:
             defaults,
             eos_ids,
             seeds=random.Random(core.hosts.gather(secrets.randbits(256))[0]),
-            route=Route.RECEIVE if settings.is_worker else Route.LOCAL,
+            route=Route.RECEIVE if settings.transfers_kv else Route.LOCAL,
             recomputes=settings.kv_load_failure_policy != "fail",
         )
         core.hosts.require_equal(self._identity_of_inputs(None))

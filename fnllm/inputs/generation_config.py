@@ -8,7 +8,7 @@ from fnllm.errors import InputError, error_context
 from fnllm.fields import JsonObject, show
 from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.models.checkpoint import hub, loader
-from fnllm.sampling import request
+from fnllm.sampling import request_checks
 from fnllm.sampling.params import NEUTRAL, SamplingParams
 
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
@@ -36,7 +36,7 @@ def read(
     eos = eos if isinstance(eos, list) else [eos]
     eos_id = getattr(tokenizer, "eos_token_id", None)
     eos = [*eos, eos_id] if eos_id in range(vocab_size) and eos_id not in eos else eos
-    eos = request.eos_ids("the checkpoint's eos_token_id", eos, vocab_size)
+    eos = request_checks.eos_ids("the checkpoint's eos_token_id", eos, vocab_size)
     if not sampling:
         return {}, eos
     if not path.exists():
@@ -60,5 +60,5 @@ def _defaults(stated: Mapping[str, Any], eos: tuple[int, ...], vocab_size: int) 
     words = [x for x in stated.get("bad_words_ids") or () if x not in [[y] for y in eos]]
     fields["bad_words_ids"] = words + [[x] for x in stated.get("suppress_tokens") or ()] or None
     params = SamplingParams(**fields)
-    request.check_ids(params, vocab_size)
+    request_checks.check_ids(params, vocab_size)
     return {name: getattr(params, name) for name, x in fields.items() if x is not None}

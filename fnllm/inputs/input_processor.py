@@ -12,7 +12,7 @@ from fnllm.inputs.chat_renderer import ChatRenderer
 from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.models.spec import Model
-from fnllm.sampling import request
+from fnllm.sampling import request_checks
 
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
 
@@ -56,7 +56,7 @@ class InputProcessor:
         if isinstance(prompt, str):
             prompt = self._tokenize(prompt, add_special_tokens=True) if prompt else []
         longest = self.limit - (to_extend and not self.decoder_start)
-        return request.token_ids("prompt", prompt, self.vocab_size, longest)
+        return request_checks.token_ids("prompt", prompt, self.vocab_size, longest)
 
     def split(self, ids: list[int]) -> tuple[list[int], list[int]]:
         """What the encoder reads, and what the decoder starts from."""
@@ -67,7 +67,9 @@ class InputProcessor:
         if (source is None) == bool(self.decoder_start):
             raise InputError("sources must be given for an encoder-decoder model, and for no other")
         ids = self.encode(sequence, to_extend=False)
-        ids = request.token_ids("prompt", self.decoder_start + ids, self.vocab_size, self.limit)
+        ids = request_checks.token_ids(
+            "prompt", self.decoder_start + ids, self.vocab_size, self.limit
+        )
         return [] if source is None else self.encode(source), ids
 
     def render_chat(

@@ -17,7 +17,7 @@ from fnllm.inputs import chat_template
 from fnllm.inputs.chat_template import ChatTemplate
 from fnllm.models.checkpoint import file_stats, hub
 from fnllm.models.lora import lora_params, lora_slots, peft
-from fnllm.models.lora.lora_slots import Adapter
+from fnllm.models.lora.lora_slots import LoraWeights
 from fnllm.models.lora.peft import LoraUpdate
 from fnllm.models.user_weights import require_values
 
@@ -28,7 +28,7 @@ class LoraRequest:
 
     name: str
     number: int  # The scheduler's, one for each content.
-    weights: Adapter
+    weights: LoraWeights
     version: int = 0  # Of the update that gave it, if it came from memory.
     template: ChatTemplate | None = None  # If its folder has one, or names special tokens.
 
@@ -58,9 +58,11 @@ class LoraRegistry:
 
     def __init__(self, config: DeviceConfig) -> None:
         self._config, self._lock = config, threading.Lock()
-        in_use = weakref.WeakValueDictionary[Hashable, Adapter]()
+        in_use = weakref.WeakValueDictionary[Hashable, LoraWeights]()
 
-        def read(name: str, folder: Path, version: Hashable) -> tuple[Adapter, ChatTemplate | None]:
+        def read(
+            name: str, folder: Path, version: Hashable
+        ) -> tuple[LoraWeights, ChatTemplate | None]:
             found = in_use.get((name, version)) or lora_slots.read(name, config.model, config.dtype)
             in_use[name, version] = found
             return found, chat_template.of_adapter(folder)
@@ -96,7 +98,7 @@ class LoraRegistry:
                 raise
             raise InputError(f"{error}; in memory are {show([*self._from_memory])}") from error
 
-        def read() -> tuple[Adapter, ChatTemplate | None]:
+        def read() -> tuple[LoraWeights, ChatTemplate | None]:
             return self._read(os.fspath(name), folder, tuple(file_stats.of_adapter(folder).items()))
 
         weights, template = file_stats.read_unchanged(folder, file_stats.of_adapter, read)
@@ -106,7 +108,7 @@ class LoraRegistry:
         if not self._config.adapter_slots:
             raise InputError("an adapter needs slots: set max_loras")
 
-    def _register(self, name: str, weights: Adapter, version: int = 0) -> LoraRequest:
+    def _register(self, name: str, weights: LoraWeights, version: int = 0) -> LoraRequest:
         if weights.rank > (most := self._config.adapter_rank):
             raise InputError(f"adapter {name} has rank {weights.rank}, but max_lora_rank is {most}")
         with self._lock:

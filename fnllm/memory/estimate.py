@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fnllm.arrays import ceil_div
-from fnllm.cache import eviction, index, keys
+from fnllm.cache import eviction, prefix_hash, prefix_index
 from fnllm.cache.layout import Layout
-from fnllm.cache.snapshots import Points
+from fnllm.cache.snapshots import SnapshotPoints
 from fnllm.device.sampling import HEAD_ROWS
 from fnllm.models import transformer
 from fnllm.models.kv_layout import ModelLayout
@@ -31,7 +31,7 @@ class WorkloadShape(NamedTuple):
     models: tuple[Model, ...]  # With the draft model, if there is one.
     layout: Layout
     model_layouts: tuple[ModelLayout, ...]
-    points: Points
+    points: SnapshotPoints
     dtype: np.dtype
     length: int
     max_num_seqs: int
@@ -89,14 +89,14 @@ def scratch(shape: WorkloadShape) -> int:
 def scheduler(shape: WorkloadShape, pages: int) -> int:
     """The scheduler's state, with so many pages in all the pools of both tiers."""
     pools = len(shape.layout.depths)
-    rows = shape.rows * (shape.length + ROW_WORDS) + (keys.WORDS + pools) * shape.table_words
-    least = pools * (index.MIN_HINTS + 2 * eviction.LONGEST_QUEUE)
+    rows = shape.rows * (shape.length + ROW_WORDS) + (prefix_hash.WORDS + pools) * shape.table_words
+    least = pools * (prefix_index.MIN_HINTS + 2 * eviction.LONGEST_QUEUE)
     return WORD * (rows + least) + pages * page_upkeep(shape.layout.page_size)
 
 
 def page_upkeep(page_size: int) -> int:
     """A page's keys, tokens and counters, and twice its share of the two hash tables."""
-    return WORD * (2 * keys.WORDS + page_size + 8 + 2 * (index.WAYS + page_size))
+    return WORD * (2 * prefix_hash.WORDS + page_size + 8 + 2 * (prefix_index.WAYS + page_size))
 
 
 def requests_that_fit(shape: WorkloadShape, units: int, length: int) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 
 from fnllm import platforms
 from fnllm.arrays import ceil_div
-from fnllm.cache import balance
-from fnllm.cache.budget import PARTS, Needs
+from fnllm.cache import pool_ratio
+from fnllm.cache.sizing_rules import PARTS, Needs
 from fnllm.config.options import SizeOptions
 from fnllm.config.static import models_of
 from fnllm.config.validators import check_ratio
@@ -48,7 +48,7 @@ def plan(
         notice = f"max_model_len is {length}, since the KV cache holds no more"
         decided = dataclasses.replace(decided, warnings=(notice, *decided.warnings))
     shape = shape._replace(length=length)
-    pages = balance.first_pages(
+    pages = pool_ratio.first_pages(
         shape.layout, shape.points, units, length, shape.token_budget, options.kv_pool_ratio
     )
     on_device, on_host = _uses(shape, decided, units, host_pages, transfer + link)
@@ -91,7 +91,7 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
     if drafts and options.max_num_batched_tokens == 1:
         raise InputError("max_num_batched_tokens 1 leaves no room for speculative_tokens")
-    if model.encoder and options.is_worker:
+    if model.encoder and options.transfers_kv:
         raise InputError("an encoder-decoder model cannot be split between workers")
     length = options.max_model_len or model.context_length
     draft_budget = options.speculative_budget or max(platform.speculative_budget, 1 + drafts)
@@ -166,7 +166,7 @@ def _decide(
     """The quotas and the two buffers, which depend on them, and so come from a first pass."""
     needs, weights = _needs(shape, options), estimate.weights(shape)
     transfer, link = _buffer_bytes(shape, quotas.decide(machines, needs, weights))
-    link *= options.is_worker
+    link *= options.transfers_kv
     needs = needs._replace(on_device=needs.on_device + transfer + link)
     quotas.check_arena(machines, needs, weights)
     quotas.check_tier(machines, needs, weights)
@@ -191,7 +191,7 @@ def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
 
 def _spare_states(shape: WorkloadShape) -> int:
     """Those beyond the first that a few requests and their snapshots take. Each is a unit."""
-    length = min(shape.length, balance.TYPICAL_LENGTH)
+    length = min(shape.length, pool_ratio.TYPICAL_LENGTH)
     each = 1 + shape.points.per_request(length, shape.layout.page_size)
     return (min(FEW_REQUESTS, shape.max_num_seqs) * each - 1) * shape.layout.recurrent
 
@@ -201,12 +201,12 @@ def _host_pages(shape: WorkloadShape, decided: Quotas) -> tuple[int, ...]:
     size, region = decided.host_quota_bytes, decided.pinned_bytes
     # The slack is for copies in flight and fragments, so that XLA never pins a second region.
     usable = min(size, region - region // 16) if region else size
-    layout, length = shape.layout, min(shape.length, balance.TYPICAL_LENGTH)
+    layout, length = shape.layout, min(shape.length, pool_ratio.TYPICAL_LENGTH)
     pools = layout.paged + layout.cross
     sheets, depth = usable // layout.sheet_bytes(shape.dtype), sum(layout.depths[:pools])
     states: tuple[int, ...] = ()
     if layout.recurrent:
-        share = balance.target(layout, shape.points, np.float64(length))[-1]
+        share = pool_ratio.target(layout, shape.points, np.float64(length))[-1]
         states = (max(int(share * sheets) // layout.depths[-1], 1),)
         sheets -= states[0] * layout.depths[-1]
     return (sheets // depth,) * pools + states if sheets >= depth else ()

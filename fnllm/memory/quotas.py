@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnllm.cache import budget as rules
+from fnllm.cache import sizing_rules as rules
 from fnllm.errors import InputError
 from fnllm.fields import JsonObject
 from fnllm.memory.memory_plan import Quotas, readable

@@ -53,7 +53,7 @@ class Sequence:
     recomputes: bool = True  # Whether it goes on after a transfer that is given up.
     grammar: Grammar | None = None
     bad_words: BadWordMasks | None = None
-    text: IncrementalDetokenizer | None = None
+    detokenizer: IncrementalDetokenizer | None = None
     streamed: bool = False  # Whether anyone wants an `Update` for each token,
     coalesced: bool = False  # or one for several.
 
@@ -102,10 +102,23 @@ class Sequence:
 
     def arrival(self, row: int) -> Arrival:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
-        terms = self.params, self.limit, self.priority, self.deadline, self.cache_salt
-        more = self.source, number, digest, self.route, self.constrained
-        rest = self.given_output, self.whole_pages, self.number
-        return Arrival(row, self.start_tokens, *terms, *more, *rest)
+        return Arrival(
+            row=row,
+            prompt=self.start_tokens,
+            params=self.params,
+            limit=self.limit,
+            priority=self.priority,
+            deadline=self.deadline,
+            cache_salt=self.cache_salt,
+            source=self.source,
+            adapter=number,
+            adapter_digest=digest,
+            route=self.route,
+            constrained=self.constrained,
+            given_output=self.given_output,
+            whole_pages=self.whole_pages,
+            number=self.number,
+        )
 
     def fail(self, error: str) -> list[Update]:
         return self.append(StepOutput([], [], [], Finish.ERROR, error))
@@ -145,9 +158,9 @@ class Sequence:
             self.top_logprobs += output.tops[start:cut]
             start, finish = cut or n, 0 if cut else output.finish
             is_due = each or (self.streamed and not cut and self._has_turn(interval))
-            if self.text and (finish or is_due or self.params.stop):
-                self._read_text(self.text, finish)
-            if finish or (self.text and self.text.stopped_by):
+            if self.detokenizer and (finish or is_due or self.params.stop):
+                self._read_text(self.detokenizer, finish)
+            if finish or (self.detokenizer and self.detokenizer.stopped_by):
                 self.completion = self._complete(finish, output.error)
                 return [*updates, self._update()] if self.streamed else []
             if is_due:
@@ -162,7 +175,7 @@ class Sequence:
 
     def _update(self) -> Update:
         scored, old, self.reported = self.scored, self.reported, len(self.token_ids)
-        piece = self.text.text[self.shown :] if self.text else ""
+        piece = self.detokenizer.text[self.shown :] if self.detokenizer else ""
         self.shown += len(piece)
         return Update(
             request_id=self.request_id,
@@ -186,14 +199,14 @@ class Sequence:
         why: Any = None
         if finish == Finish.ERROR:
             why = error
-        elif self.text and self.text.stopped_by:
-            finish, why = Finish.STOP, self.text.stopped_by
+        elif self.detokenizer and self.detokenizer.stopped_by:
+            finish, why = Finish.STOP, self.detokenizer.stopped_by
         elif finish == Finish.STOP and self.token_ids[-1] in self.params.stop_token_ids:
             why = self.token_ids[-1]
         return Completion(
             prompt_token_ids=list(self.source or self.prompt),
             token_ids=self.token_ids,
-            text=self.text.text if self.text else "",
+            text=self.detokenizer.text if self.detokenizer else "",
             logprobs=self.logprobs,
             top_logprobs=self.top_logprobs,
             finish_reason=Finish(finish).name.lower(),

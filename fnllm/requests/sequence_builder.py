@@ -11,7 +11,7 @@ from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.requests.detokenizer import IncrementalDetokenizer, prefix_tokens
 from fnllm.requests.sequence import Sequence
-from fnllm.sampling import request
+from fnllm.sampling import request_checks
 from fnllm.sampling.params import SamplingParams, choice_seed
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
@@ -65,7 +65,7 @@ class SequenceBuilder:
                 recomputes=self.recomputes,
                 grammar=grammar,
                 bad_words=masks or None,
-                text=self._decoder and IncrementalDetokenizer(self._decoder, *text),
+                detokenizer=self._decoder and IncrementalDetokenizer(self._decoder, *text),
                 **fields,
             )
             for index in range(p.n)
@@ -80,7 +80,7 @@ class SequenceBuilder:
         self, params: SamplingParams, length: int, adapter: LoraRequest | None
     ) -> SamplingParams:
         prompts, room = self.prompts, self.prompts.limit - length
-        resolved = request.resolve(params, self.defaults, prompts.vocab_size, room)
+        resolved = request_checks.resolve(params, self.defaults, prompts.vocab_size, room)
         # Special tokens never show in the text, so a stop string that names one stands for its id.
         stops = [*resolved.stop_token_ids, *prompts.special_ids(resolved.stop)]
         if adapter and adapter.template and self._decoder and not resolved.ignore_eos:
@@ -99,7 +99,9 @@ class SequenceBuilder:
                 raise InputError(f"output_token_ids has {len(ids)} tokens, but {limit}")
             if not len(ids):
                 return []
-        return request.token_ids("output_token_ids", ids, self.prompts.vocab_size, max_tokens)
+        return request_checks.token_ids(
+            "output_token_ids", ids, self.prompts.vocab_size, max_tokens
+        )
 
     def _check_output(self, choice: Sequence, output: list[int]) -> Finish:
         """Refuses tokens that the request could not have gone on from. Says if they end it."""
@@ -120,7 +122,7 @@ class SequenceBuilder:
 
 def _start_from(choice: Sequence, output: list[int], finish: Finish) -> None:
     """Its updates will have only what an earlier stream of these tokens had not shown."""
-    text, params = choice.text, choice.params
+    text, params = choice.detokenizer, choice.params
     if text:
         # The text of an output's last token is read with its finish.
         for i, token in enumerate(output[:-1] if finish else output):

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from fnllm import platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
-from fnllm.device import page_copies, rows, sampling
+from fnllm.device import page_copies, request_state, sampling
 from fnllm.device import state as device_state
 from fnllm.device.encoder import build_encoder
 from fnllm.device.forward import build_forward, commit_drafts
@@ -56,7 +56,7 @@ class ModelExecutables:
             per_device = lora_slots.slot_shapes(model, static.adapter_slots, rank, dtype)
             slots = mesh.global_shapes(static.mesh, per_device)
             self.pad_adapter = lambda adapter: lora_slots.padded(adapter, model, rank, dtype)
-            blank = self.pad_adapter(lora_slots.Adapter("", 0, None, {}))
+            blank = self.pad_adapter(lora_slots.LoraWeights("", 0, None, {}))
             self.no_adapters = factory(lambda: jax.tree.map(jnp.zeros_like, per_device))
             self.load_adapter = factory(lora_slots.write, slots, np.int32(0), blank, donate=0)
             weights = lora_slots.attach(weights, slots)
@@ -89,10 +89,12 @@ class ModelExecutables:
 
         self.forward, self.encoder = forward, encoder
         no_arrivals = encode(sizes, [], ())
-        self.add_requests = update(rows.add_requests, lambda: packed_arrivals(no_arrivals))
-        self.start_rows = update(rows.start_rows, lambda: pack(plan.no_new_rows(sizes)))
-        self.snapshot = update(rows.copy_pages, lambda: plan.no_copies(sizes, sizes.runs))
-        self.compact = update(rows.compact, lambda: plan.no_copies(sizes, sizes.resized_pages))
+        self.add_requests = update(request_state.add_requests, lambda: packed_arrivals(no_arrivals))
+        self.start_rows = update(request_state.start_rows, lambda: pack(plan.no_new_rows(sizes)))
+        self.snapshot = update(request_state.copy_pages, lambda: plan.no_copies(sizes, sizes.runs))
+        self.compact = update(
+            request_state.compact, lambda: plan.no_copies(sizes, sizes.resized_pages)
+        )
         self.commit_drafts = with_weights(commit_drafts, _integers(sizes.rows))
 
         self.copies_at_once, self.read, self.write = copies_at_once(static.layout), [], []

@@ -81,10 +81,8 @@ class ModelRunner:
                 executables.check_kernels()
         # The arena waits for the compiler, or their peaks would add.
         compile_all([*also_compile, executables.add_requests, executables.start_rows])
-        self._stages = [  # Each stage is the method of its name.
-            (CONDITIONS[stage].is_needed, getattr(ModelRunner, f"_{stage.name.lower()}"))
-            for stage in possible_stages(config.scheduler)
-        ]
+        stages = possible_stages(config.scheduler)
+        self._stages = [(CONDITIONS[x].is_needed, _STAGE_METHODS[x]) for x in stages]
         self.offloader = CpuOffloader(executables, transfer_buffer_bytes, pinned_bytes)
         self.device = executables.init(device_state.rope_tables(config.device, config.scheduler))
         self._slots: lora_slots.Slots = {}
@@ -100,11 +98,11 @@ class ModelRunner:
         self, step: int, scheduled: SchedulerOutput, sequences: SequenceByRow
     ) -> PendingStep | None:
         """Dispatches a plan without waiting. Returns None if it computes no token."""
-        plan = PendingStep(step, scheduled, sequences)
+        pending = PendingStep(step, scheduled, sequences)
         for is_needed, run_stage in self._stages:
             if is_needed(scheduled.decisions, scheduled.starting):
-                run_stage(self, plan)
-        return None if plan.sampled is None else plan
+                run_stage(self, pending)
+        return None if pending.sampled is None else pending
 
     def collect(self, pending: PendingStep) -> tuple[Sampled, TokenLogprobs | None]:
         """Waits for a step. Returns what it sampled and what it scored, in NumPy."""
@@ -123,7 +121,7 @@ class ModelRunner:
                 self.token_maskers[row] = sequence.token_masker()
 
     def warm_up(self, also_compile: Iterable[Compilable], prefill_only: bool) -> None:
-        run, sizes, needed = self.executables, self.config.scheduler, list(also_compile)
+        compiled, sizes, needed = self.executables, self.config.scheduler, list(also_compile)
         stages = set(possible_stages(sizes))
         if sizes.gates:  # A worker copies pages out and in, and takes no new weights.
             stages.add(Stage.OFFLOAD)
@@ -132,8 +130,8 @@ class ModelRunner:
             needed += weight_update.executables(self.config.device.model, weights)
         if prefill_only:
             stages -= {Stage.PROPOSE_DRAFTS, Stage.FORWARD_AND_SAMPLE}
-            needed += run.for_prefill()
-        of_stages = [x for stage in Stage if stage in stages for x in run.of_stage(stage)]
+            needed += compiled.for_prefill()
+        of_stages = [x for stage in Stage if stage in stages for x in compiled.of_stage(stage)]
         compile_all([*of_stages, *needed], platforms.current().compile_threads)
         self.offloader.pin()
 
@@ -159,92 +157,113 @@ class ModelRunner:
     def _set_adapters(self, slots: lora_slots.Slots) -> None:
         self._slots, self.weights = slots, lora_slots.attach(self.base_weights, slots)
 
-    def _commit_drafts(self, plan: PendingStep) -> None:
-        folded = plan.decisions.folded
+    def _commit_drafts(self, pending: PendingStep) -> None:
+        folded = pending.decisions.folded
         self.device = self.executables.commit_drafts(self.weights, self.device, folded)
 
-    def _offload(self, plan: PendingStep) -> None:
-        self.offloader.store(self.device.arena, plan.stores)
+    def _offload(self, pending: PendingStep) -> None:
+        self.offloader.store(self.device.arena, pending.stores)
 
-    def _start_rows(self, plan: PendingStep) -> None:
-        new_rows = pack(jax.device_get(plan.scheduled.new_rows), np)
+    def _start_rows(self, pending: PendingStep) -> None:
+        new_rows = pack(jax.device_get(pending.scheduled.new_rows), np)
         self.device = self.executables.start_rows(self.device, new_rows)
 
-    def _load_adapters(self, plan: PendingStep) -> None:
-        for row in np.flatnonzero(plan.decisions.loaded).tolist():
-            lora, slot = plan.sequences[row].adapter, plan.decisions.slot[row]
+    def _load_adapters(self, pending: PendingStep) -> None:
+        for row in np.flatnonzero(pending.decisions.loaded).tolist():
+            lora, slot = pending.sequences[row].adapter, pending.decisions.slot[row]
             assert lora
             padded = self.executables.pad_adapter(lora.weights)
             self._set_adapters(self.executables.load_adapter(self._slots, slot, padded))
 
-    def _encode(self, plan: PendingStep) -> None:
-        for row in np.flatnonzero(plan.decisions.encoded).tolist():
-            source, slot = plan.sequences[row].source, plan.decisions.slot[row]
+    def _encode(self, pending: PendingStep) -> None:
+        for row in np.flatnonzero(pending.decisions.encoded).tolist():
+            source, slot = pending.sequences[row].source, pending.decisions.slot[row]
             ids = np.zeros(_round_up(len(source), self.executables.source_buckets), np.int32)
             ids[: len(source)] = source
             encode = self.executables.encoder(len(ids))
             self.device = encode(self.weights, self.device, ids, np.int32(row), slot)
 
-    def _begin_restore(self, plan: PendingStep) -> None:
+    def _begin_restore(self, pending: PendingStep) -> None:
         # The batch goes first, or it would queue behind the pages and hold the compute up.
-        sharding = mesh.with_shardings(self.executables.place, plan.packed.words).sharding
-        words = jax.make_array_from_process_local_data(sharding, plan.packed.words)
-        plan.packed = dataclasses.replace(plan.packed, words=words)
-        plan.restoring = self.offloader.begin_loads(plan.loads)
+        sharding = mesh.with_shardings(self.executables.place, pending.packed.words).sharding
+        words = jax.make_array_from_process_local_data(sharding, pending.packed.words)
+        pending.packed = dataclasses.replace(pending.packed, words=words)
+        pending.restoring = self.offloader.begin_loads(pending.loads)
 
-    def _propose_drafts(self, plan: PendingStep) -> None:
-        runs = _round_up(plan.rows.size, self.executables.draft_buckets)
-        propose = self.executables.propose[runs, self._is_greedy(plan)]
-        self.device = propose(self.weights, self.device, plan.packed)
+    def _propose_drafts(self, pending: PendingStep) -> None:
+        runs = _round_up(pending.rows.size, self.executables.draft_buckets)
+        propose = self.executables.propose[runs, self._is_greedy(pending)]
+        self.device = propose(self.weights, self.device, pending.packed)
 
-    def _forward_and_sample(self, plan: PendingStep) -> None:
-        run, rows = self.executables, plan.rows
-        if plan.decisions.steps > 1:
-            burst = run.burst[_round_up(rows.size, run.burst_buckets), self._is_greedy(plan)]
-            self.device, sampled = burst(self.weights, self.device, plan.packed)
+    def _forward_and_sample(self, pending: PendingStep) -> None:
+        compiled, rows = self.executables, pending.rows
+        if pending.decisions.steps > 1:
+            burst = compiled.burst[
+                _round_up(rows.size, compiled.burst_buckets), self._is_greedy(pending)
+            ]
+            self.device, sampled = burst(self.weights, self.device, pending.packed)
         else:
-            mask_inputs = self._request_mask_inputs(plan)
-            tokens = _round_up(int(plan.batch.size.sum()), run.token_buckets)
-            self.device, last, every = run.forward(tokens)(self.weights, self.device, plan.packed)
-            if (plan.decisions.position[rows] < self._scored_until[rows]).any():
-                plan.scores = run.score[tokens](self.weights, self.device, every)
-            sampled = self._sample(plan, last, mask_inputs)
+            mask_inputs = self._request_mask_inputs(pending)
+            tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
+            self.device, last, every = compiled.forward(tokens)(
+                self.weights, self.device, pending.packed
+            )
+            if (pending.decisions.position[rows] < self._scored_until[rows]).any():
+                pending.scores = compiled.score[tokens](self.weights, self.device, every)
+            sampled = self._sample(pending, last, mask_inputs)
         sampled.words.copy_to_host_async()
-        plan.sampled = sampled
+        pending.sampled = sampled
 
-    def _snapshot(self, plan: PendingStep) -> None:
-        self.device = self.executables.snapshot(self.device, plan.snapshots)
+    def _snapshot(self, pending: PendingStep) -> None:
+        self.device = self.executables.snapshot(self.device, pending.snapshots)
 
-    def _finish_restore(self, plan: PendingStep) -> None:
-        arena = self.offloader.finish_loads(self.device.arena, plan.restoring)
+    def _finish_restore(self, pending: PendingStep) -> None:
+        arena = self.offloader.finish_loads(self.device.arena, pending.restoring)
         self.device = self.device._replace(arena=arena)
 
-    def _compact(self, plan: PendingStep) -> None:
-        self.device = self.executables.compact(self.device, plan.compaction)
+    def _compact(self, pending: PendingStep) -> None:
+        self.device = self.executables.compact(self.device, pending.compaction)
 
-    def _is_greedy(self, plan: PendingStep) -> bool:
-        return not self._needs_full_sampler[plan.rows].any()
+    def _is_greedy(self, pending: PendingStep) -> bool:
+        return not self._needs_full_sampler[pending.rows].any()
 
-    def _request_mask_inputs(self, plan: PendingStep) -> FlatBuffer | None:
+    def _request_mask_inputs(self, pending: PendingStep) -> FlatBuffer | None:
         """Goes before the forward pass, so that the host can make masks while that runs."""
-        if not self.token_maskers or self.token_maskers.keys().isdisjoint(plan.rows.tolist()):
+        if not self.token_maskers or self.token_maskers.keys().isdisjoint(pending.rows.tolist()):
             return None
-        mask_inputs = self.executables.mask_inputs(self.device, plan.packed)
+        mask_inputs = self.executables.mask_inputs(self.device, pending.packed)
         mask_inputs.words.copy_to_host_async()
         return mask_inputs
 
     def _sample(
-        self, plan: PendingStep, last: HiddenStates, mask_inputs: FlatBuffer | None
+        self, pending: PendingStep, last: HiddenStates, mask_inputs: FlatBuffer | None
     ) -> FlatBuffer:
-        run, size = self.executables, (len(last.runs.row), len(last.states))
+        compiled, size = self.executables, (len(last.runs.row), len(last.states))
         if mask_inputs is None:
-            sample = run.sample[*size, self._is_greedy(plan)]
+            sample = compiled.sample[*size, self._is_greedy(pending)]
             self.device, sampled = sample(self.weights, self.device, last)
         else:
-            masks, inputs = run.blank_masks(len(last.states)), mask_inputs.on_host().unpack()
-            token_masker.fill(masks, self.token_maskers, plan.rows.tolist(), inputs)
-            self.device, sampled = run.sample_masked[size](self.weights, self.device, last, masks)
+            masks, inputs = compiled.blank_masks(len(last.states)), mask_inputs.on_host().unpack()
+            token_masker.fill(masks, self.token_maskers, pending.rows.tolist(), inputs)
+            self.device, sampled = compiled.sample_masked[size](
+                self.weights, self.device, last, masks
+            )
         return sampled
+
+
+_STAGE_METHODS = {
+    Stage.COMMIT_DRAFTS: ModelRunner._commit_drafts,
+    Stage.OFFLOAD: ModelRunner._offload,
+    Stage.START_ROWS: ModelRunner._start_rows,
+    Stage.LOAD_ADAPTERS: ModelRunner._load_adapters,
+    Stage.ENCODE: ModelRunner._encode,
+    Stage.BEGIN_RESTORE: ModelRunner._begin_restore,
+    Stage.PROPOSE_DRAFTS: ModelRunner._propose_drafts,
+    Stage.FORWARD_AND_SAMPLE: ModelRunner._forward_and_sample,
+    Stage.SNAPSHOT: ModelRunner._snapshot,
+    Stage.FINISH_RESTORE: ModelRunner._finish_restore,
+    Stage.COMPACT: ModelRunner._compact,
+}
 
 
 def _round_up(size: int, buckets: tuple[int, ...]) -> int:

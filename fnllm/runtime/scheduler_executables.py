@@ -15,7 +15,7 @@ from fnllm.runtime.flat_buffer import FlatBuffer, pack
 from fnllm.runtime.request_table import blank_columns
 from fnllm.scheduler import arrivals, events, plan, queue_order, schedule, shadow, transfers
 from fnllm.scheduler import state as scheduler_state
-from fnllm.scheduler.config import Gates, SchedulerConfig
+from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.events import Arrivals, Events
 from fnllm.scheduler.state import SchedulerState
 
@@ -54,7 +54,7 @@ class SchedulerExecutables:
             def compare(state: SchedulerState, report: PyTree, *rest: PyTree) -> shadow.ShadowTally:
                 return shadow.compare(other, state, report[0], *rest)
 
-            tally = jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
+            tally = jax.eval_shape(lambda: shadow.init(other, shadow.ShadowWhen.ALWAYS, False))
             ask = factory(functools.partial(shadow.ask, other), state, tally, scalar)
             report, answer = planning.traced.out_info[-1], ask.traced.out_info
             return ShadowExecutables(ask, factory(compare, state, report, tally, answer))
@@ -84,7 +84,7 @@ class SchedulerExecutables:
 def canonical(config: SchedulerConfig) -> SchedulerConfig:
     """Without what no executable depends on: a sheet's shape, and the gates, which are state."""
     layout = dataclasses.replace(config.layout, kv_heads=1, head_dim=1, parts=1)
-    return dataclasses.replace(config, layout=layout, gates=config.gates and Gates())
+    return dataclasses.replace(config, layout=layout, gates=config.gates and TransferLimits())
 
 
 shared = ExecutableCache(SchedulerExecutables)

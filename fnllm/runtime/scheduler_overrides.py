@@ -9,7 +9,7 @@ from fnllm.errors import InputError
 from fnllm.runtime.shadow_runner import ShadowConfig
 from fnllm.scheduler import transfer_gate
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.shadow import When
+from fnllm.scheduler.shadow import ShadowWhen
 
 _FIELDS = {
     "policy": "policy",
@@ -51,7 +51,7 @@ def shadow_config(config: SchedulerConfig, options: EngineOptions) -> ShadowConf
     """The shadow that `options` ask for."""
     if options.shadow is None:
         return None
-    when = When[options.shadow_when.upper()]
-    if when == When.TRANSFERRING and not config.gates:
+    when = ShadowWhen[options.shadow_when.upper()]
+    if when == ShadowWhen.TRANSFERRING and not config.gates:
         raise InputError("shadow_when transferring never holds with no prefill_workers")
     return ShadowConfig(with_overrides(config, options, options.shadow), when, options.shadow_stop)

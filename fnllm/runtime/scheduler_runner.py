@@ -34,11 +34,11 @@ class SchedulerRunner:
     ) -> None:
         """`quick` executables compile sooner, and run slower."""
         self.config, self.shadow = config, shadow and ShadowRunner(shadow)
-        self._executables = run = scheduler_executables.shared(canonical(config), quick)
-        self._shadow_executables = shadow and run.shadow(canonical(shadow.config))
-        self.needed_at_start = [run.schedule, run.commit, run.receive, run.init]
+        self._executables = compiled = scheduler_executables.shared(canonical(config), quick)
+        self._shadow_executables = shadow and compiled.shadow(canonical(shadow.config))
+        self.needed_at_start = [compiled.schedule, compiled.commit, compiled.receive, compiled.init]
         self.needed_at_start += self._shadow_executables or ()
-        self.rarely_needed = [run.order, run.holdings if config.gates else run.flush]
+        self.rarely_needed = [compiled.order, compiled.holdings if config.gates else compiled.flush]
         self.state: PyTree = None
 
     @property

@@ -12,14 +12,14 @@ from fnllm.arrays import OUT_OF_RANGE
 from fnllm.runtime.shadow_report import FirstDifference, RankReport
 from fnllm.scheduler import shadow
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.shadow import RequestPhase, When
+from fnllm.scheduler.shadow import RequestPhase, ShadowWhen
 
 
 class ShadowConfig(NamedTuple):
     """What to compare a run with, and when."""
 
     config: SchedulerConfig
-    when: When
+    when: ShadowWhen
     stops: bool
 
 

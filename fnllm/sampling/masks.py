@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt8
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div
-from fnllm.sampling.processing import Processor
+from fnllm.sampling.logits_processors import Processor
 
 EVERY_TOKEN = 0xFF
 

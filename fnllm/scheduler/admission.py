@@ -21,7 +21,7 @@ from fnllm.arrays import (
 )
 from fnllm.cache import pool, snapshots
 from fnllm.cache.snapshots import Why
-from fnllm.scheduler import ledgers, transfers, waiting_list
+from fnllm.scheduler import admission_loop, ledgers, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
 from fnllm.scheduler.kv_cache.prefix_match import PrefixMatch, look_up
@@ -87,7 +87,7 @@ def admit(
     why = {"ledger": Ledger.RESTORES, "need": 1, "free": 0}
     decisions = record(decisions, admitted, reason=Reason.SHORT, **why)
     new_rows, loads = no_new_rows(config), no_copies(config, config.most_loaded)
-    carry = waiting_list.serve(
+    carry = admission_loop.serve(
         config,
         AdmissionCarry(state, decisions, new_rows, loads),
         order,
@@ -134,7 +134,7 @@ def _consider(
     need = jnp.where(may_start, _cost(config, state, row, wanted[row], match), promise)
     free = ledgers.spare_pages(config, state, wanted)
     free += jnp.where(was_admitted, promise, -ledgers.reserve(config, state))
-    state, decisions, fits = waiting_list.charge(config, state, carry.decisions, row, need, free)
+    state, decisions, fits = admission_loop.charge(config, state, carry.decisions, row, need, free)
     starts, this = fits & may_start, arange(config.rows) == row
 
     cases = [starts & match.fetches, starts, fits & match.coming]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnllm.cache import keys
+from fnllm.cache import prefix_hash
 from fnllm.sampling import tensors
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.events import Arrivals
@@ -32,7 +32,7 @@ class Arrival(NamedTuple):
     @property
     def scope(self) -> np.ndarray:
         """All that its keys and values depend on, besides its tokens."""
-        return keys.scope(self.cache_salt, self.adapter_digest, *map(str, self.source))
+        return prefix_hash.scope(self.cache_salt, self.adapter_digest, *map(str, self.source))
 
 
 def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacity: int) -> Arrivals:
@@ -67,7 +67,7 @@ def encode(new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacit
         deadline=column([wrap(x.deadline or 0) for x in new]),
         has_deadline=column([x.deadline is not None for x in new], bool),
         constrained=column([x.constrained for x in new], bool),
-        scope=column([x.scope for x in new], np.int32, keys.WORDS),
+        scope=column([x.scope for x in new], np.int32, prefix_hash.WORDS),
         rules=columns,
         tokens=tokens,
     )

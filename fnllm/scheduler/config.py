@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from fnllm.arrays import ceil_div
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
-from fnllm.cache.snapshots import NO_POINTS, Points
+from fnllm.cache.snapshots import NO_POINTS, SnapshotPoints
 from fnllm.scheduler.policies import POLICIES, Policy
 
 PAGES_AT_ONCE = 32  # In each trip of a loop over pages.
 RESIZED_AT_ONCE = 1024  # About the most pages that a pool gains or loses in a step.
 
 
-class Gates(NamedTuple):
+class TransferLimits(NamedTuple):
     """A worker's rules for transfers. They are kept as state, so a change compiles nothing."""
 
     charge_in_transfer: Any = True
@@ -34,14 +34,14 @@ class SchedulerConfig:
     drafts: int = 0  # The most that a row verifies in a step.
     draft_budget: int = 0  # Drafts fill a step up to this many tokens.
     prefix_caching: bool = True
-    points: Points = NO_POINTS
+    points: SnapshotPoints = NO_POINTS
     policy: Policy = POLICIES["max_utilization"]
     eviction: Eviction = EVICTIONS["lru"]
     # The finished requests and the milliseconds between rebalances. None leaves only forced ones.
     rebalance_after: tuple[int, int] | None = None
     adapter_slots: int = 0
     adapter_patience: int = 32  # The steps for which a lack of those lets others go ahead.
-    gates: Gates | None = None  # Of a prefill or a decode worker.
+    gates: TransferLimits | None = None  # Of a prefill or a decode worker.
 
     @property
     def page_size(self) -> int:

@@ -17,7 +17,7 @@ from fnllm.arrays import (
     in_chunks,
     mask_index,
 )
-from fnllm.cache import keys
+from fnllm.cache import prefix_hash
 from fnllm.scheduler import transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.kv_cache import offload, prefix_cache, rebalancing
@@ -134,8 +134,8 @@ def _read_prompt(config: SchedulerConfig, rows: Rows, new: Arrivals, i: Int) -> 
 
     def read(position: Int32[Array, " chunk"], rows: Rows) -> Rows:
         real, tokens = position < new.length[i], new.tokens[start + position]
-        terms = jnp.where(real[:, None], keys.term(new.scope[i], position, tokens), 0)
-        per_page = terms.reshape(-1, size, keys.WORDS).sum(axis=1, dtype=jnp.int32)
+        terms = jnp.where(real[:, None], prefix_hash.term(new.scope[i], position, tokens), 0)
+        per_page = terms.reshape(-1, size, prefix_hash.WORDS).sum(axis=1, dtype=jnp.int32)
         running = rows.key[row] + jnp.cumsum(per_page, axis=0, dtype=jnp.int32)
         rows = assign(rows, (row, position[::size] // size), page_keys=running)
         return assign(assign(rows, (row, position), tokens=tokens), row, key=running[-1])

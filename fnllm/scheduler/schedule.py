@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, for_each, mask_index, zeros
-from fnllm.cache import keys
+from fnllm.cache import prefix_hash
 from fnllm.scheduler import adapters, admission, batching, ledgers, preemption, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Usage, undecided
@@ -125,7 +125,7 @@ def append(
     real, size = token != NO_TOKEN, config.page_size
     position = rows.length[row] + arange(len(token))[:, None]
     length = position[0] + count(real, axis=0)
-    terms = real[..., None] * keys.term(rows.scope[row], position, token)
+    terms = real[..., None] * prefix_hash.term(rows.scope[row], position, token)
     key = rows.key[row] + jnp.cumsum(terms, axis=0, dtype=jnp.int32)
     rows = assign(rows, row, length=length, key=key[-1])
     rows = assign(rows, (mask_index(real, row), position), tokens=token)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, compact_indices, count, mask_index, zeros
-from fnllm.scheduler.config import Gates, SchedulerConfig
+from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.schedule import schedule
@@ -21,7 +21,7 @@ from fnllm.scheduler.state import Route, SchedulerState, Status, view
 Flag = Bool[Array, ""]
 
 
-class When(enum.IntEnum):
+class ShadowWhen(enum.IntEnum):
     """The steps to examine."""
 
     ALWAYS = 0  # That there is a request.
@@ -73,8 +73,8 @@ class ShadowTally(NamedTuple):
     counted: Int32[Array, "2 rows"]  # The arrival of the last request so counted in each row.
 
 
-def init(other: SchedulerConfig, when: When, stops: bool) -> ShadowTally:
-    gates: Gates | None = jax.tree.map(jnp.int32, other.gates)
+def init(other: SchedulerConfig, when: ShadowWhen, stops: bool) -> ShadowTally:
+    gates: TransferLimits | None = jax.tree.map(jnp.int32, other.gates)
     return ShadowTally(
         when=jnp.int32(when),
         stops=jnp.bool(stops),

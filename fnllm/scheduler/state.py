@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, segment_ids, zeros
-from fnllm.cache import keys, pool
-from fnllm.cache.balance import Average
-from fnllm.cache.eviction import EVICTIONS, Use
-from fnllm.cache.index import ABSENT
+from fnllm.cache import pool, prefix_hash
+from fnllm.cache.eviction import EVICTIONS, PageUse
 from fnllm.cache.pool import Owners, Pool
+from fnllm.cache.pool_ratio import Average
+from fnllm.cache.prefix_index import ABSENT
 from fnllm.fields import INT_MAX
-from fnllm.scheduler.config import PAGES_AT_ONCE, Gates, SchedulerConfig
+from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig, TransferLimits
 from fnllm.scheduler.policies import Requests
 
 HOST_EVICTION = EVICTIONS["lru"]
@@ -79,7 +79,7 @@ class Rows(NamedTuple):
         """How far a row can be computed. A sample in flight counts; the last token does not."""
         return jnp.minimum(jnp.maximum(self.length, self.planned + 1), self.limit - 1)
 
-    def parent(self, row: Int32[Array, "*batch"], place: Int32[Array, "*batch"]) -> keys.Key:
+    def parent(self, row: Int32[Array, "*batch"], place: Int32[Array, "*batch"]) -> prefix_hash.Key:
         """The key of the prefix before a row's page."""
         return jnp.where((place > 0)[..., None], self.page_keys[row, place - 1], self.scope[row])
 
@@ -129,7 +129,7 @@ class AdapterState(NamedTuple):
 
 
 class TransferState(NamedTuple):
-    gates: Gates
+    gates: TransferLimits
     route: Int32[Array, " rows"]
     since: Int32[Array, " rows"]  # The clock when a row's transfer began.
     failed: Bool[Array, " rows"]
@@ -175,15 +175,15 @@ class SchedulerState(NamedTuple):
         return self._replace(pools=(*pools, *self.pools[len(self.attention) :]))
 
 
-def init(config: SchedulerConfig, gates: Gates | None = None) -> SchedulerState:
+def init(config: SchedulerConfig, gates: TransferLimits | None = None) -> SchedulerState:
     """`gates` take the place of the config's."""
     n, layout = config.rows, config.layout
     rows = Rows(*(zeros(n) for _ in Rows._fields))._replace(
         has_deadline=jnp.zeros(n, bool),
         constrained=jnp.zeros(n, bool),
-        scope=zeros(n, keys.WORDS),
-        key=zeros(n, keys.WORDS),
-        page_keys=zeros(n, config.max_pages, keys.WORDS),
+        scope=zeros(n, prefix_hash.WORDS),
+        key=zeros(n, prefix_hash.WORDS),
+        page_keys=zeros(n, config.max_pages, prefix_hash.WORDS),
         tokens=zeros(n, config.max_model_len),
     )
     create = functools.partial(
@@ -250,7 +250,7 @@ def view(state: SchedulerState) -> Requests:
     )
 
 
-def use_by(state: SchedulerState, row: Int32[Array, "*n"], pages: Int32[Array, " n"]) -> Use:
+def use_by(state: SchedulerState, row: Int32[Array, "*n"], pages: Int32[Array, " n"]) -> PageUse:
     """What an eviction policy sees."""
     requests = view(state)
-    return Use(*jnp.broadcast_arrays(pages, requests.priority[row], requests.time_left[row]))
+    return PageUse(*jnp.broadcast_arrays(pages, requests.priority[row], requests.time_left[row]))

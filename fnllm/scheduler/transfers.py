@@ -22,8 +22,8 @@ from fnllm.arrays import (
     mask_index,
     zeros,
 )
-from fnllm.cache import index
-from fnllm.scheduler import adapters, ledgers, waiting_list
+from fnllm.cache import prefix_index
+from fnllm.scheduler import adapters, admission_loop, ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
 from fnllm.scheduler.kv_cache import prefix_cache
@@ -132,7 +132,7 @@ def admit_remote(
         state = carry.state
         need = ledgers.promise(config, state, row, wanted[row])
         free = ledgers.spare_pages(config, state, wanted) - ledgers.reserve(config, state)
-        state, decisions, fits = waiting_list.charge(config, *carry, row, need, free)
+        state, decisions, fits = admission_loop.charge(config, *carry, row, need, free)
         return TransferCarry(state, decisions), fits
 
     # A steady flow must not starve a row that was here once, or that has waited for an adapter.
@@ -141,7 +141,7 @@ def admit_remote(
     urgent &= decisions.reason != Reason.HELD_BY_POLICY
     waiting = waiting.at[order].min(exclusive_cumsum(urgent[order]) == 0)
     carry = TransferCarry(state, decisions)
-    state, decisions = waiting_list.serve(
+    state, decisions = admission_loop.serve(
         config, carry, order, waiting=waiting, is_open=is_open, consider=consider
     )
 
@@ -169,7 +169,7 @@ def holdings(state: SchedulerState, row: Int) -> tuple[Sheets, Sheets]:
     """The first sheet of each page that a row holds, and of those that it did not find cached."""
     tables = [(x, x.table[row]) for x in state.pools]
     held = jnp.stack([mask_index(pages != OUT_OF_RANGE, x.sheet[pages]) for x, pages in tables])
-    cached = jnp.stack([index.is_cached(x.prefixes, pages) for x, pages in tables])
+    cached = jnp.stack([prefix_index.is_cached(x.prefixes, pages) for x, pages in tables])
     return held, mask_index(~cached, held)
 
 

@@ -8,7 +8,7 @@ from fnllm.config import validators
 from fnllm.errors import InputError
 from fnllm.fields import boolean, integer, number, one_of, show, size
 from fnllm.sampling.params import MAX_CHOICES
-from fnllm.server.tools.formats import FORMATS
+from fnllm.server.tool_calls.formats import FORMATS
 from fnllm.validation import Converted, Options, option
 
 

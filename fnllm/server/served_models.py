@@ -11,7 +11,7 @@ from fnllm.inputs import chat_template, lora_registry
 from fnllm.server.options import ServerOptions
 from fnllm.server.serialization import ApiError
 from fnllm.server.token_text import TokenText
-from fnllm.server.tools import formats
+from fnllm.server.tool_calls import formats
 
 log = logging.getLogger("fnllm")
 

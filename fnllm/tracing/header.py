@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
-from fnllm.cache.snapshots import Points
+from fnllm.cache.snapshots import SnapshotPoints
 from fnllm.config.options import EngineOptions
 from fnllm.fields import JsonObject, one_of
 from fnllm.memory.memory_plan import MemoryPlan
-from fnllm.scheduler.config import Gates, SchedulerConfig
+from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.policies import POLICIES, Policy
 from fnllm.tracing import trace_format
 from fnllm.version import VERSION
@@ -62,8 +62,8 @@ class Header:
             fields[name] = fields.pop(stored)
         fields |= {
             "layout": Layout(**_tuples(fields["layout"])),
-            "points": Points(**_tuples(fields["points"])),
-            "gates": fields["gates"] and Gates(**fields["gates"]),
+            "points": SnapshotPoints(**_tuples(fields["points"])),
+            "gates": fields["gates"] and TransferLimits(**fields["gates"]),
         }
         for name, built_in in _PLUGINS.items():
             known = {**built_in, CUSTOM: getattr(SchedulerConfig, name)}
@@ -101,7 +101,7 @@ def versions() -> dict[str, str]:
 def to_json(value: object) -> Any:
     if isinstance(value, Policy | Eviction):
         return next((k for k, x in (POLICIES | EVICTIONS).items() if x == value), CUSTOM)
-    if isinstance(value, Gates):
+    if isinstance(value, TransferLimits):
         return value._asdict()
     fields = vars(value) if dataclasses.is_dataclass(value) else value
     return {k: to_json(x) for k, x in fields.items()} if isinstance(fields, Mapping) else value

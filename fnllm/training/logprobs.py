@@ -17,9 +17,9 @@ from fnllm.fields import boolean, integer
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling.processing import Processor
+from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.tensors import GREEDY_BELOW
-from fnllm.training import inputs, scores
+from fnllm.training import arguments, scores
 from fnllm.training.scores import ScoreInputs, Scores
 from fnllm.training.transform_barrier import without_transforms
 
@@ -59,22 +59,22 @@ def logprobs(
       float32 of the shape of `tokens`, with 0 outside `mask` and for each first token. With
       entropies or hidden states, a tuple in that order. See docs/training.md.
     """
-    params = inputs.parameters(model, weights, adapter)
+    params = arguments.parameters(model, weights, adapter)
     if model.mesh:
         raise InputError(
             "logprobs needs a model that was loaded without a mesh; an Engine can score"
         )
-    tokens = inputs.token_grid("tokens", tokens)
-    (batch, length), mask = tokens.shape, inputs.mask("mask", mask, tokens.shape)
+    tokens = arguments.token_grid("tokens", tokens)
+    (batch, length), mask = tokens.shape, arguments.mask("mask", mask, tokens.shape)
     used = mask[:, ::-1].cumsum(axis=1)[:, ::-1] > 0
-    tokens, known = inputs.in_vocabulary("tokens", tokens, used, model.vocab_size)
-    temperature, allowed = inputs.temperatures(temperature, batch, least=GREEDY_BELOW)
+    tokens, known = arguments.in_vocabulary("tokens", tokens, used, model.vocab_size)
+    temperature, allowed = arguments.temperatures(temperature, batch, least=GREEDY_BELOW)
     asked = True, boolean("return_entropy", return_entropy), boolean("return_hidden", return_hidden)
 
     if max_num_batched_tokens is None:
         max_num_batched_tokens = platforms.current().logprobs_batched_tokens
     budget = min(integer(1)("max_num_batched_tokens", max_num_batched_tokens), batch * length)
-    config = inputs.config(
+    config = arguments.config(
         params,
         model,
         dtype,
@@ -86,7 +86,7 @@ def logprobs(
         page_size=page_size,
         kernels=kernels,
     )
-    targets = ScoreInputs(tokens, mask, temperature, inputs.processor(logits_processor))
+    targets = ScoreInputs(tokens, mask, temperature, arguments.processor(logits_processor))
     results = _logprobs(config, asked, params, targets, known & allowed)
     return results if len(results) > 1 else results[0]
 
@@ -95,7 +95,7 @@ def logprobs(
 def _logprobs(
     config: Config,
     asked: tuple[bool, ...],
-    params: inputs.Parameters,
+    params: arguments.Parameters,
     targets: ScoreInputs,
     good: Bool[Array, " batch"],
 ) -> tuple[Array, ...]:

@@ -20,12 +20,12 @@ from fnllm.arrays import (
 from fnllm.errors import InputError
 from fnllm.fields import JsonObject, show
 from fnllm.models.spec import Model
-from fnllm.sampling import request
+from fnllm.sampling import request_checks
 from fnllm.sampling.params import SamplingParams
 from fnllm.sampling.tensors import GREEDY_BELOW
 from fnllm.scheduler import arrivals
 from fnllm.scheduler.events import Arrivals
-from fnllm.training import inputs
+from fnllm.training import arguments
 
 SAMPLING = (
     *("min_tokens", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty"),
@@ -36,7 +36,7 @@ SAMPLING = (
 class PromptQueue(NamedTuple):
     prompts: Int32[Array, "batch width"]
     used: Bool[Array, "batch width"]
-    good: inputs.Good
+    good: arguments.Good
     seed: UInt32[Array, "batch 2"]
     temperature: Float32[Array, " batch"]
     common: Arrivals  # From `common_arrival`.
@@ -76,11 +76,13 @@ class PromptQueue(NamedTuple):
 def make_queue(
     model: Model, prompts: Any, prompt_mask: Any, seeds: Any, temperature: Any, common: Arrivals
 ) -> PromptQueue:
-    prompts = inputs.token_grid("prompts", prompts)
-    used = inputs.mask("prompt_mask", prompt_mask, prompts.shape)
-    prompts, known = inputs.in_vocabulary("prompts", prompts, used, model.vocab_size)
-    temperature, allowed = inputs.temperatures(temperature, len(prompts), least=0)
-    good = known & allowed & inputs.require(used.any(axis=1), "prompt_mask", "the prompt is empty")
+    prompts = arguments.token_grid("prompts", prompts)
+    used = arguments.mask("prompt_mask", prompt_mask, prompts.shape)
+    prompts, known = arguments.in_vocabulary("prompts", prompts, used, model.vocab_size)
+    temperature, allowed = arguments.temperatures(temperature, len(prompts), least=0)
+    good = (
+        known & allowed & arguments.require(used.any(axis=1), "prompt_mask", "the prompt is empty")
+    )
     return PromptQueue(prompts, used, good, _seed_words(seeds, len(prompts)), temperature, common)
 
 
@@ -91,14 +93,14 @@ def common_arrival(model: Model, max_tokens: int, eos_ids: Any, sampling: JsonOb
         raise InputError(f"unknown option {show(name)}; those of sampling are: {known}")
     fields: Any = {"logprobs_mode": "processed_logprobs", "seed": 0, "max_tokens": max_tokens}
     fields |= {name: x for name, x in sampling.items() if x is not None}
-    params = request.resolve(SamplingParams(**fields), {}, model.vocab_size, max_tokens)
-    eos = request.eos_ids("eos_token_ids", eos_ids, model.vocab_size)
+    params = request_checks.resolve(SamplingParams(**fields), {}, model.vocab_size, max_tokens)
+    eos = request_checks.eos_ids("eos_token_ids", eos_ids, model.vocab_size)
     return arrivals.encode([arrivals.Arrival(0, [], params, max_tokens)], eos, 1, 0)
 
 
 def _seed_words(seeds: Any, batch: int) -> UInt32[Array, "batch 2"]:
     if jnp.issubdtype(getattr(seeds, "dtype", int), jax.dtypes.prng_key):
         raise InputError(f"seeds must be integers, such as jax.random.bits(key, ({batch},))")
-    seeds = inputs.array("seeds", seeds, "iu", (batch,))
+    seeds = arguments.array("seeds", seeds, "iu", (batch,))
     high = seeds >> 32 if seeds.dtype.itemsize == 8 else -(seeds < 0).astype(np.int32)
     return jnp.stack([high.astype(np.uint32), seeds.astype(np.uint32)], axis=1)

@@ -18,12 +18,12 @@ from fnllm.fields import integer
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling.processing import Processor
+from fnllm.sampling.logits_processors import Processor
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.events import Events
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Status
-from fnllm.training import inputs
+from fnllm.training import arguments
 from fnllm.training.queue import PromptQueue, common_arrival, make_queue
 from fnllm.training.transform_barrier import without_transforms
 
@@ -88,7 +88,7 @@ def rollout(
 
     The rest are the Engine's options.
     """
-    params, platform = inputs.parameters(model, weights, adapter), platforms.current()
+    params, platform = arguments.parameters(model, weights, adapter), platforms.current()
     max_tokens = integer(1)("max_tokens", max_tokens)
     common = common_arrival(model, max_tokens, eos_token_ids, sampling)
     queue = make_queue(model, prompts, prompt_mask, seeds, temperature, common)
@@ -97,7 +97,7 @@ def rollout(
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
     if max_num_batched_tokens is None:
         max_num_batched_tokens = max(min(budget, slots * width), slots)
-    config = inputs.config(
+    config = arguments.config(
         params,
         model,
         dtype,
@@ -110,7 +110,7 @@ def rollout(
         kernels=kernels,
     )
     config = config if platform.is_cpu else _with_buckets(config, platform.max_scheduler_steps)
-    return _run(config, params, queue, inputs.processor(logits_processor))
+    return _run(config, params, queue, arguments.processor(logits_processor))
 
 
 def _with_buckets(config: Config, burst: int) -> Config:
@@ -129,7 +129,7 @@ def _run(config: Config, *arguments: PyTree) -> Rollout:
 
 
 def _generate(
-    config: Config, params: inputs.Parameters, queue: PromptQueue, processor: Processor | None
+    config: Config, params: arguments.Parameters, queue: PromptQueue, processor: Processor | None
 ) -> Rollout:
     # XLA would turn a division by a constant temperature into a product, with other bits.
     weights, queue = params.rounded(config), lax.optimization_barrier(queue.left_aligned())

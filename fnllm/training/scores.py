@@ -31,9 +31,9 @@ from fnllm.models import transformer
 from fnllm.models.layers.base import ForwardBatch
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling.processing import Processor, process
+from fnllm.sampling.logits_processors import Processor, process
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.training.inputs import Parameters
+from fnllm.training.arguments import Parameters
 from fnllm_kernels import Backend, Logits, Ragged
 from fnllm_kernels.paging import Arena, Tables
 

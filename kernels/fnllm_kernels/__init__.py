@@ -13,9 +13,9 @@ from fnllm_kernels.dispatch import Backend, Feature, unsupported
 from fnllm_kernels.experts import ExpertChoice, Routing, mix_experts, route
 from fnllm_kernels.fixed_order import map_rows, round_to
 from fnllm_kernels.fp8 import FP8, Quantized, quantize
-from fnllm_kernels.gate import Gate, gate_output
 from fnllm_kernels.matmul import Activation, Lora, gated_matmul, head_matmul, lora_shapes, matmul
 from fnllm_kernels.norm import add_rms_norm
+from fnllm_kernels.output_gate import OutputGate, gate_output
 from fnllm_kernels.paging import Ragged, storage_dtype
 from fnllm_kernels.recurrent import (
     Recurrence,
@@ -43,9 +43,9 @@ __all__ = [
     "Backend",
     "ExpertChoice",
     "Feature",
-    "Gate",
     "Logits",
     "Lora",
+    "OutputGate",
     "Quantized",
     "Ragged",
     "Recurrence",

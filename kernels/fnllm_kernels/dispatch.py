@@ -43,7 +43,7 @@ HOPPER = Implementation(
 
 
 class Kernel:
-    """One folder's implementations, whose functions have the same names and parameters."""
+    """One folder's implementations, whose functions have the same names and arguments."""
 
     def __init__(self, package: str, implementations: Mapping[Backend, Implementation]) -> None:
         self.package, self.implementations = package, implementations

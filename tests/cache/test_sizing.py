@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from fnllm.cache import budget
-from fnllm.cache.budget import PARTS, Needs, Readings
+from fnllm.cache import sizing_rules
+from fnllm.cache.sizing_rules import PARTS, Needs, Readings
 from tests.machines import GIB, TABLE
 
-CODES = {why: code for code, why in budget.REASONS.items()}
+CODES = {why: code for code, why in sizing_rules.REASONS.items()}
 # Hundredths of a GiB would make the table exact, but 8 MiB must not be 0.
 UNIT = 102_400
 
@@ -37,11 +37,13 @@ def stack(trees):
 
 @jax.jit
 def agreed(readings, needs):
-    return budget.agree(jax.vmap(functools.partial(budget.plan, gib=UNIT))(readings, needs))
+    return sizing_rules.agree(
+        jax.vmap(functools.partial(sizing_rules.plan, gib=UNIT))(readings, needs)
+    )
 
 
 def exact(available, needs, **readings):
-    return budget.plan(Readings(np.int64(available), **readings), needs, GIB)
+    return sizing_rules.plan(Readings(np.int64(available), **readings), needs, GIB)
 
 
 def bound(quota):
@@ -64,13 +66,18 @@ def test_the_table_under_vmap():
 
 def test_ranks_take_each_quota_from_whichever_has_less():
     plans = [exact(100 * GIB, Needs(30 * GIB)), exact(20 * GIB, Needs(40 * GIB))]
-    device, host = budget.agree(stack(plans))
+    device, host = sizing_rules.agree(stack(plans))
     assert (device.size, host.size, bound(host)) == (30 * GIB, 10 * GIB, "host_memory")
 
 
 @pytest.mark.parametrize(
     ("memlock", "limit"),
-    [(GIB - 1, budget.UNDER_1_GIB), (0, budget.UNDER_1_GIB), (GIB, 858_993_459), (-2, -2)],
+    [
+        (GIB - 1, sizing_rules.UNDER_1_GIB),
+        (0, sizing_rules.UNDER_1_GIB),
+        (GIB, 858_993_459),
+        (-2, -2),
+    ],
 )
 def test_a_small_memlock_limit_is_dropped(memlock, limit):
     assert exact(100 * GIB, Needs(30 * GIB), memlock=memlock).host.limits.memlock == limit
@@ -92,7 +99,7 @@ def test_preallocated_shared_memory_is_not_counted_twice():
 
 def test_int32_saturates_instead_of_wrapping():
     readings = Readings(jnp.int32(2**30), device_free=2**27)
-    device = jax.jit(budget.plan, static_argnums=2)(readings, Needs(upkeep=1), 1024).device
+    device = jax.jit(sizing_rules.plan, static_argnums=2)(readings, Needs(upkeep=1), 1024).device
     assert (device.size, bound(device)) == (2**27 * 9 // 10, "device_memory")
 
 

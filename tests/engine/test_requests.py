@@ -196,3 +196,10 @@ def test_template_options_that_would_be_ignored_are_refused(engine):
         engine.submit(messages, tools=[{"name": "f"}], chat_template_kwargs=plain)
     with pytest.raises(InputError, match="need a conversation"):
         engine.submit("Hi", chat_template_kwargs=plain)
+
+
+def test_cancelling_by_a_list_is_refused_and_harms_no_request(engine):
+    request_id = engine.submit([5], greedy())
+    with pytest.raises(fnllm.InputError, match="request_id: unhashable"):
+        engine.cancel([request_id])
+    assert len(engines.completions(engines.drain(engine))) == 1

@@ -11,7 +11,7 @@ import pytest
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from fnllm_kernels import FP8, Backend, Ragged, dense_attention
 from fnllm_kernels.attention import segments, work_items
-from fnllm_kernels.attention.block_shapes import Blocks
+from fnllm_kernels.attention.block_shapes import BlockShapes
 from fnllm_kernels.attention.kv_pipeline import KEYS
 from fnllm_kernels.attention.segments import KV_SPLIT
 from tests.kernels.sequences import LAYER, Sequences, attention
@@ -24,7 +24,7 @@ plan = jax.jit(work_items.plan, static_argnums=(1, 2, 3, 4, 5), compiler_options
 
 def planned(first, size, tokens, window=None):
     batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
-    tables = plan(batch, tokens, 32, 8, window, Blocks())
+    tables = plan(batch, tokens, 32, 8, window, BlockShapes())
     items, merges = (np.asarray(table)[: table[0, -1], :-1].T for table in tables)
     return work_items.Items(*items), work_items.Merges(*merges)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import fnllm
 from fnllm.arrays import OUT_OF_RANGE
-from fnllm.device import encoder, forward, rows, state
+from fnllm.device import encoder, forward, request_state, state
 from fnllm.models import kv_layout, mesh, rope, transformer
 from fnllm.models.layers import recurrent
 from fnllm.models.layers.base import ForwardBatch
@@ -134,7 +134,7 @@ def logprobs(model, weights, ids):
     return np.asarray(every)[range(len(ids) - 1), ids[1:]]
 
 
-_add_requests = jax.jit(rows.add_requests, static_argnums=0)
+_add_requests = jax.jit(request_state.add_requests, static_argnums=0)
 _logits = jax.jit(transformer.logits, static_argnums=(0, 1))
 _embed = jax.jit(transformer.embed, static_argnums=(0, 1))
 

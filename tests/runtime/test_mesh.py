@@ -130,6 +130,7 @@ def test_the_pure_step_has_the_engines_bits(folder):
         assert logprobs == meshes.alone(folder, mesh=mesh)[2].logprobs
 
 
+@pytest.mark.optimized
 def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
     folder = checkpoint_of("kimi_linear")
     model, weights = fnllm.load(folder, mesh=engines.mesh(2))

@@ -12,7 +12,7 @@ from fnllm.arrays import OUT_OF_RANGE, mask_index
 from fnllm.cache.layout import Layout
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from fnllm.scheduler import arrivals, events, schedule, state, transfers
-from fnllm.scheduler.config import Gates, SchedulerConfig
+from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.decisions import Ledger, Reason
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
@@ -49,7 +49,7 @@ BUILT_IN = fnllm.max_utilization()._replace(
 
 class Scheduler:
     def __init__(self, policy="max_utilization", gates=None, **changes):
-        changes["gates"] = gates and Gates()  # The real ones go into the state.
+        changes["gates"] = gates and TransferLimits()  # The real ones go into the state.
         own = isinstance(policy, fnllm.Policy)
         self.config = SchedulerConfig(policy=policy if own else BUILT_IN, **SIZES | changes)
         self.state, self.memory, self.clock = init(self.config), Memory(self.config), 0

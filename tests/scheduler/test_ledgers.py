@@ -9,7 +9,7 @@ import pytest
 
 from fnllm.cache.layout import Layout
 from fnllm.scheduler import transfer_gate
-from fnllm.scheduler.config import Gates
+from fnllm.scheduler.config import TransferLimits
 from fnllm.scheduler.policies import POLICIES
 from fnllm.scheduler.state import Route, Status
 from tests import invariants
@@ -35,7 +35,7 @@ A, B, C, D = range(4)
 
 class Worker(Scheduler):
     def __init__(self, policy="guaranteed_no_evict", **gates):
-        super().__init__(policy, Gates(**gates), **SIZES)
+        super().__init__(policy, TransferLimits(**gates), **SIZES)
 
     def ask(self, row, prompt=2, new=9, source=1, remote=False, **more):
         route = Route.RECEIVE if remote else Route.LOCAL
@@ -248,7 +248,7 @@ def test_the_policies_follow_the_rules(policy, charge):
     # The most pages in a prompt and in a source, and how many adapters there are.
     mixes = [(1, 1, 1), (1, 1, 14), (7, 1, 3), (2, 6, 3), (4, 3, 5)]
     for seed, mix in enumerate(mixes * 2):
-        gates = Gates(charge, budget=[0, 2, 6][seed % 3])
+        gates = TransferLimits(charge, budget=[0, 2, 6][seed % 3])
         seen += follow(policy, gates, np.random.default_rng(seed), *mix)
     rare = {"preempted": policy == "max_utilization", "stalled": not charge}
     assert seen.keys() >= {"skipped", "deferred", "slots", "adapters", "kv", "cross_kv"}

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm.cache import balance
+from fnllm.cache import pool_ratio
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import NO_POINTS
 from tests.scheduler.harness import distinct, mixed
@@ -13,21 +13,23 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_average_is_bias_corrected():
-    average = balance.Average(jnp.float32(0), jnp.float32(0))
-    assert balance.update_average(balance.update_average(average, 100), 200).value == pytest.approx(
-        150.0025, abs=2e-5
-    )
+    average = pool_ratio.Average(jnp.float32(0), jnp.float32(0))
+    assert pool_ratio.update_average(
+        pool_ratio.update_average(average, 100), 200
+    ).value == pytest.approx(150.0025, abs=2e-5)
 
 
 @pytest.mark.parametrize(("length", "shares"), [(256, (5 / 6, 1 / 6)), (4096, (5 / 13, 8 / 13))])
 def test_the_target_is_what_a_request_needs_of_each_pool(length, shares):
     layout = Layout((5, 1), 1, 1, page_size=32, windows=(512, None))
-    assert balance.target(layout, NO_POINTS, jnp.float32(length)).tolist() == pytest.approx(shares)
+    assert pool_ratio.target(layout, NO_POINTS, jnp.float32(length)).tolist() == pytest.approx(
+        shares
+    )
 
 
 @pytest.mark.parametrize(("target", "due"), [((0.55, 0.45), False), ((0.6, 0.4), True)])
 def test_a_rebalance_is_due_when_a_pool_is_far_from_its_target(target, due):
-    assert balance.is_due(jnp.array(target), jnp.array([0.5, 0.5])) == due
+    assert pool_ratio.is_due(jnp.array(target), jnp.array([0.5, 0.5])) == due
 
 
 def test_shares_add_up_and_keep_their_floors():
@@ -35,7 +37,7 @@ def test_shares_add_up_and_keep_their_floors():
     for _ in range(200):
         least, ratio = tuple(rng.integers(1, 50, 3).tolist()), rng.dirichlet([0.2] * 3)
         units = sum(least) + int(rng.choice([0, 1, 100, 10**6]))
-        shares = balance.share(ratio, units, least)
+        shares = pool_ratio.share(ratio, units, least)
         assert shares.sum() == units
         assert (shares >= least).all()
         assert (ratio * units < least).any() or np.abs(shares - ratio * units).max() <= 1

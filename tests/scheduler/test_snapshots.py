@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fnllm.cache.layout import Layout
-from fnllm.cache.snapshots import Points, Why
+from fnllm.cache.snapshots import SnapshotPoints, Why
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
 from fnllm.scheduler.state import Status
@@ -22,7 +22,7 @@ STEM = distinct(9, 13)
 def hybrid(policy="max_utilization", **changes):
     """24 pages and 6 states, which can shrink to 10 and to 1. Drafts are offered on request."""
     sizes = {"pages": (24, 6), "host_pages": (12, 3), "rebalance_after": (4, 1000), "burst": 2}
-    sizes |= {"points": Points(), "drafts": 3, "draft_budget": 8}
+    sizes |= {"points": SnapshotPoints(), "drafts": 3, "draft_budget": 8}
     scheduler = Scheduler(policy, layout=HYBRID, **sizes | changes)
     scheduler.memory.offer = 0
     return scheduler
@@ -225,7 +225,7 @@ def test_every_state_is_right_under_drafts_tiers_and_rebalances(policy, offer, s
 def test_so_it_is_with_a_window_and_configured_points(policy, seed, lag):
     layout = Layout((1, 1, 2), 1, 1, page_size=4, windows=(6, None))
     sizes = {"pages": (10, 14, 5), "host_pages": (9, 9, 4), "token_budget": 7, "max_num_seqs": 4}
-    sizes |= {"points": Points(5, (3,), (2,)), "drafts": 2, "draft_budget": 7}
+    sizes |= {"points": SnapshotPoints(5, (3,), (2,)), "drafts": 2, "draft_budget": 7}
     at_random(
         Scheduler(policy, layout=layout, rebalance_after=(2, 300), **sizes), policy, seed, lag
     )

@@ -7,8 +7,8 @@ import pytest
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.layout import Layout
-from fnllm.cache.snapshots import Points
-from fnllm.scheduler.config import Gates
+from fnllm.cache.snapshots import SnapshotPoints
+from fnllm.scheduler.config import TransferLimits
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.state import Route, Status
 from tests import invariants
@@ -23,7 +23,7 @@ SIZES = {
     "layout": Layout((2, 1, 2), 1, 1, page_size=4, windows=(6, None)),
     "pages": (12, 16, 6),
     "host_pages": (10, 10, 3),
-    "points": Points(),
+    "points": SnapshotPoints(),
     "drafts": 2,
     "draft_budget": 8,
     "adapter_slots": 1,
@@ -32,7 +32,7 @@ A, B = range(2)
 
 
 def worker(policy="max_utilization", **gates):
-    return Scheduler(policy, Gates(**gates), **SIZES)
+    return Scheduler(policy, TransferLimits(**gates), **SIZES)
 
 
 def places(sheets):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm.cache import index
+from fnllm.cache import prefix_index
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Reason
@@ -43,7 +43,7 @@ def after_losing(pool, places, prompt):
     pools = list(scheduler.state.pools)
     old = pools[pool]
     pools[pool] = old._replace(
-        prefixes=index.forget(old.prefixes, pages),
+        prefixes=prefix_index.forget(old.prefixes, pages),
         free=old.free.at[old.num_free + np.arange(len(places))].set(pages),
         num_free=old.num_free + len(places),
         num_idle=old.num_idle - len(places),

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from fnllm.divergence import NO_CANDIDATE, Kind, Limits, ScoredOutput, judge
+from fnllm.divergence import NO_CANDIDATE, Limits, ScoredOutput, VerdictKind, judge
 from tests.outputs import CASES, PASSING, THREE_WAY, TIE
 
 
@@ -24,7 +24,7 @@ def stack(trees):
 
 
 def kinds(verdict):
-    return [Kind(kind).name.lower() for kind in verdict.kind.tolist()]
+    return [VerdictKind(kind).name.lower() for kind in verdict.kind.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_limits_can_be_mapped_over():
 
 def test_arms_may_differ_in_width():
     verdict = judge(arm(TIE[0], width=3), arm(TIE[1], width=9))
-    assert (verdict.kind, verdict.shared, verdict.exact) == (Kind.NEAR_TIE, 2, 2)
+    assert (verdict.kind, verdict.shared, verdict.exact) == (VerdictKind.NEAR_TIE, 2, 2)
 
 
 def by_the_rules(a, b, greedy, tolerance, max_drift, top):
@@ -96,4 +96,4 @@ def test_random_pairs_follow_the_rules(run):
     verdict = run(*stack([(arm(a), arm(b, greedy), limits) for a, b, greedy, limits in cases]))
     assert kinds(verdict) == expected
     assert verdict.ok.tolist() == [kind in PASSING for kind in expected]
-    assert len(set(expected)) == len(Kind)
+    assert len(set(expected)) == len(VerdictKind)

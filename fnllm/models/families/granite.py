@@ -16,7 +16,7 @@ from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import linear, tensor
 from fnllm.models.weight_spec import Weights
-from fnllm_kernels import Gate, Rule
+from fnllm_kernels import OutputGate, Rule
 
 _mlp = functools.partial(
     weight_map.mlp, block="shared_mlp", modules=("input_linear", "output_linear")
@@ -51,7 +51,9 @@ def _read_config(config: HfConfig) -> Model:
         config,
         attention,
         lambda _: experts or shared,
-        recurrent=Recurrent(recurrence, Gate.SILU_THEN_NORM, hf_config.norm(config).eps, *biases),
+        recurrent=Recurrent(
+            recurrence, OutputGate.SILU_THEN_NORM, hf_config.norm(config).eps, *biases
+        ),
         update_gain=positive("residual_multiplier", config.residual_multiplier),
     )
     return dataclasses.replace(

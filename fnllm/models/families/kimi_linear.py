@@ -15,7 +15,7 @@ from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import WeightSource, linear, tensor
 from fnllm.models.weight_spec import Weights
-from fnllm_kernels import Gate, Rule
+from fnllm_kernels import OutputGate, Rule
 
 
 def _read_config(config: HfConfig) -> Model:
@@ -32,7 +32,7 @@ def _read_config(config: HfConfig) -> Model:
         config,
         lambda _: latent,
         lambda i: experts if kinds[i : i + 1] == ["sparse"] else hf_config.mlp(config),
-        recurrent=Recurrent(recurrence, Gate.NORM_THEN_SIGMOID, eps, rank=recurrence.key_dim),
+        recurrent=Recurrent(recurrence, OutputGate.NORM_THEN_SIGMOID, eps, rank=recurrence.key_dim),
     )
 
 

@@ -14,7 +14,7 @@ from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import linear, tensor
 from fnllm.models.weight_spec import Weights
-from fnllm_kernels import Gate, Rule
+from fnllm_kernels import OutputGate, Rule
 
 
 def _dense(config: HfConfig, experts: Experts | None = None) -> Model:
@@ -31,7 +31,7 @@ def _dense(config: HfConfig, experts: Experts | None = None) -> Model:
             config, bias=config.attention_bias, rotary="partial", gated=True, qk_norm=norm
         ),
         lambda _: experts or hf_config.mlp(config),
-        recurrent=Recurrent(recurrence, Gate.NORM_THEN_SILU, norm.eps),
+        recurrent=Recurrent(recurrence, OutputGate.NORM_THEN_SILU, norm.eps),
         norm_offset=norm.offset,
     )
 

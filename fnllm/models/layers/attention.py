@@ -8,7 +8,7 @@ from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, K
 from fnllm.models.partition import by_heads, heads_per_device
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, column_parallel, row_parallel
-from fnllm_kernels import AttentionPlan, Backend, Gate
+from fnllm_kernels import AttentionPlan, Backend, OutputGate
 from fnllm_kernels.paging import Arena, Tables
 
 
@@ -108,7 +108,7 @@ class Attention:
             )
         if self.gated:
             mixed = kernels.gate_output(
-                mixed, projected, gate=Gate.SIGMOID, eps=0, live=live, backend=backend
+                mixed, projected, gate=OutputGate.SIGMOID, eps=0, live=live, backend=backend
             )
         return arena, context.project_out(mixed, weights["out"])
 

@@ -108,7 +108,7 @@ class BlockContext:
         return mesh.all_reduce(self.linear(x.reshape(len(x), -1), weights), self.devices)
 
 
-class Block(Protocol):
+class Sublayer(Protocol):
     """A frozen, hashable spec. `width` is that of the residual stream."""
 
     def weights(self, width: int, devices: int) -> Weights:
@@ -120,7 +120,7 @@ class Block(Protocol):
     def cost(self, width: int) -> Cost: ...
 
 
-class Mixer(Block, Protocol):
+class Mixer(Sublayer, Protocol):
     """The block that looks at other tokens: attention, or a recurrence."""
 
     @property
@@ -139,7 +139,7 @@ class Mixer(Block, Protocol):
         """On `Backend.DIFFERENTIABLE`, `x` is one whole sequence and there is no arena."""
 
 
-class FeedForward(Block, Protocol):
+class FeedForward(Sublayer, Protocol):
     """The block that takes each token alone."""
 
     def apply(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden: ...

@@ -17,7 +17,7 @@ from fnllm.models import mesh
 from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, StateCacheSpec
 from fnllm.models.partition import PADDING, Heads, Indices, Partition, by_heads, heads_per_device
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
-from fnllm_kernels import Backend, Gate, Recurrence, RecurrentRuns, Rule
+from fnllm_kernels import Backend, OutputGate, Recurrence, RecurrentRuns, Rule
 from fnllm_kernels.paging import Arena, Tables
 
 PROJECTION_TILE = 128  # The input projection is padded to a multiple of so many outputs.
@@ -28,7 +28,7 @@ class Recurrent:
     """The input projection holds the recurrence's inputs, then padding, then the gate."""
 
     recurrence: Recurrence
-    gate: Gate
+    gate: OutputGate
     norm_eps: float
     bias: bool = False  # Of the projections in and out.
     conv_bias: bool = False

@@ -37,7 +37,7 @@ MOST_RANK = 512
 
 
 @dataclasses.dataclass(frozen=True)
-class Adapter:
+class LoraWeights:
     """Two adapters are equal if they compute the same, wherever they came from."""
 
     digest: str
@@ -46,7 +46,7 @@ class Adapter:
     updates: dict[str, LoraUpdate] = dataclasses.field(compare=False, repr=False)  # By matrix name.
 
 
-def read(name: hub.ModelName, model: Model, dtype: DTypeLike) -> Adapter:
+def read(name: hub.ModelName, model: Model, dtype: DTypeLike) -> LoraWeights:
     """Reads a PEFT LoRA adapter for `model` from a folder or the Hub."""
     with error_context(f"adapter {name}"):
         peft.read_config(hub.find(name))  # First, so that a refusal downloads no weights.
@@ -59,12 +59,14 @@ def read(name: hub.ModelName, model: Model, dtype: DTypeLike) -> Adapter:
         return identified(updates, folder)
 
 
-def identified(updates: dict[str, LoraUpdate], folder: Path | None = None) -> Adapter:
+def identified(updates: dict[str, LoraUpdate], folder: Path | None = None) -> LoraWeights:
     digest = hashlib.blake2b(digest_size=16)
     for matrix, (a, b) in sorted(updates.items()):
         digest.update(f"{matrix} {a.dtype} {a.shape} {b.shape}".encode())
         digest.update(a.tobytes() + b.tobytes())
-    return Adapter(digest.hexdigest(), max(len(a) for a, _ in updates.values()), folder, updates)
+    return LoraWeights(
+        digest.hexdigest(), max(len(a) for a, _ in updates.values()), folder, updates
+    )
 
 
 def matrices(model: Model) -> dict[str, tuple[int, ...]]:
@@ -93,7 +95,7 @@ def attach(weights: Weights, slots: Slots) -> Weights:
     return jax.tree.map_with_path(add, weights, is_leaf=_is_linear)
 
 
-def padded(adapter: Adapter, model: Model, rank: int, dtype: DTypeLike) -> Padded:
+def padded(adapter: LoraWeights, model: Model, rank: int, dtype: DTypeLike) -> Padded:
     """What `write` puts in one slot. Its shapes do not depend on the adapter."""
     if adapter.rank > rank:
         raise InputError(f"adapter {adapter.folder} has rank {adapter.rank}; the slots take {rank}")

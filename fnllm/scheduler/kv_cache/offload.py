@@ -19,8 +19,8 @@ from fnllm.arrays import (
     mask_index,
     zeros,
 )
-from fnllm.cache import index, pool
-from fnllm.cache.eviction import Use
+from fnllm.cache import pool, prefix_index
+from fnllm.cache.eviction import PageUse
 from fnllm.cache.pool import Pages, Pool
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
@@ -49,7 +49,9 @@ def suspend(
 
     def keep(places: Int32[Array, " n"], carry: Storing) -> Storing:
         some = pages.at[:, places].get(mode="fill", fill_value=OUT_OF_RANGE)
-        cached = [index.is_cached(x.prefixes, p) for x, p in zip(state.pools, some, strict=True)]
+        cached = [
+            prefix_index.is_cached(x.prefixes, p) for x, p in zip(state.pools, some, strict=True)
+        ]
         (host, stores), kept = _store(state.pools, carry, some, jnp.stack(cached))
         host = tuple(assign(x, (row, places), table=p) for x, p in zip(host, kept, strict=True))
         return host, stores
@@ -109,10 +111,12 @@ def _store(
     ) -> tuple[Pool, Pages, Pages, Pages]:
         entries = arena.prefixes
         parent, key, tokens = entries.parent[pages], entries.key[pages], entries.tokens[pages]
-        twins = mask_index(cached & (tokens[:, -1] != index.ABSENT), index.find(host.prefixes, key))
+        twins = mask_index(
+            cached & (tokens[:, -1] != prefix_index.ABSENT), prefix_index.find(host.prefixes, key)
+        )
         wanted = (pages != OUT_OF_RANGE) & (twins == OUT_OF_RANGE)
         host, new, _ = pool.take(HOST_EVICTION, pool.hold(host, twins), wanted)
-        prefixes = index.publish(host.prefixes, mask_index(cached, new), parent, key, tokens)
+        prefixes = prefix_index.publish(host.prefixes, mask_index(cached, new), parent, key, tokens)
         source = mask_index(new != OUT_OF_RANGE, arena.sheet[pages])
         return host._replace(prefixes=prefixes), jnp.minimum(twins, new), source, new
 
@@ -122,5 +126,5 @@ def _store(
 
 
 def _drop(host: Pool, pages: Pages) -> Pool:
-    cached = mask_index(index.is_cached(host.prefixes, pages), pages)
-    return pool.drop(HOST_EVICTION, host, pages, Use(cached, 0 * pages, 0 * pages))
+    cached = mask_index(prefix_index.is_cached(host.prefixes, pages), pages)
+    return pool.drop(HOST_EVICTION, host, pages, PageUse(cached, 0 * pages, 0 * pages))

@@ -14,7 +14,7 @@ from fnllm.arrays import (
     mask_index,
     segment_ids,
 )
-from fnllm.cache import index, pool
+from fnllm.cache import pool, prefix_index
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig
 from fnllm.scheduler.kv_cache import recurrent_cache
@@ -29,13 +29,15 @@ def publish(
     """Offers the computed part of each row's pages from `start` to before `stop`."""
     rows, sizes = state.rows, stop - start
 
-    def offer(items: Int32[Array, " n"], indices: list[index.Index]) -> list[index.Index]:
+    def offer(
+        items: Int32[Array, " n"], indices: list[prefix_index.Index]
+    ) -> list[prefix_index.Index]:
         run, place = segment_ids(sizes, len(items), items[0])
         owner, place = row[run], start[run] + place
         parent, key = rows.parent(owner, place), rows.page_keys[owner, place]
         tokens = rows.page_tokens(owner, place, rows.computed[owner], config.page_size)
         return [
-            index.publish(
+            prefix_index.publish(
                 old, mask_index(run < len(row), p.table[owner, place]), parent, key, tokens
             )
             for old, p in zip(indices, state.attention, strict=True)
@@ -75,7 +77,7 @@ def release_out_of_window(
             holders = new.holders.at[mask_index(repeated, pages)].add(-1, mode="drop")
             new = new._replace(holders=holders)
             pages = mask_index(~repeated, pages)
-            cached = mask_index(index.is_cached(new.prefixes, pages), pages)
+            cached = mask_index(prefix_index.is_cached(new.prefixes, pages), pages)
             return pool.drop(config.eviction, new, pages, use_by(state, row[run], cached))
 
         return in_chunks(count(sizes), PAGES_AT_ONCE, let_go, old)
@@ -93,7 +95,9 @@ def invalidate(config: SchedulerConfig, state: SchedulerState, row: Int) -> Sche
 
     def purge(old: pool.Pool) -> pool.Pool:
         old = pool.forget(old, old.table[row])
-        return pool.forget(old, mask_index(full, index.find(old.prefixes, rows.page_keys[row])))
+        return pool.forget(
+            old, mask_index(full, prefix_index.find(old.prefixes, rows.page_keys[row]))
+        )
 
     pools, host = (tuple(map(purge, tier)) for tier in (state.pools, state.host))
     state = state._replace(pools=pools, host=host)
@@ -123,8 +127,8 @@ def release(
         # evicted before the pages that the row put after it.
         full = (held != OUT_OF_RANGE) & (place < rows.computed[row] // config.page_size)
         has_key = full & (which < config.layout.paged)
-        twins = mask_index(has_key, index.find(old.prefixes, rows.page_keys[row]))
-        use = use_by(state, row, jnp.where(index.is_cached(old.prefixes, held), held, twins))
+        twins = mask_index(has_key, prefix_index.find(old.prefixes, rows.page_keys[row]))
+        use = use_by(state, row, jnp.where(prefix_index.is_cached(old.prefixes, held), held, twins))
         return pool.drop(config.eviction, new, held, use)
 
     return state._replace(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div, in_chunks, mask_index, pick, zeros
-from fnllm.cache import index, keys
+from fnllm.cache import prefix_hash, prefix_index
 from fnllm.cache.pool import Pool
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
@@ -50,7 +50,10 @@ def look_up(config: SchedulerConfig, state: SchedulerState, row: Int) -> PrefixM
     def parts_after(whole: Int) -> PartialPages:
         wanted = rows.parent(row, whole), rows.page_tokens(row, whole, usable, size)
         closest = [
-            [index.closest(x.prefixes, *wanted, known[i, whole]) for i, x in enumerate(pools)]
+            [
+                prefix_index.closest(x.prefixes, *wanted, known[i, whole])
+                for i, x in enumerate(pools)
+            ]
             for pools, known in zip(tiers, by_key, strict=True)
         ]
         page, tokens = jnp.moveaxis(jnp.array(closest, jnp.int32), -1, 0)
@@ -87,7 +90,7 @@ def _find(
     """The page with each key. A long table is searched only as far as is `needed`."""
 
     def search(some: Int32[Array, "n 4"]) -> Int32[Array, "tiers attention_pools n"]:
-        return jnp.array([[index.find(x.prefixes, some) for x in xs] for xs in tiers])
+        return jnp.array([[prefix_index.find(x.prefixes, some) for x in xs] for xs in tiers])
 
     def add(places: Int32[Array, " n"], found: Array) -> Array:
         return found.at[..., places].set(search(page_keys[places]), mode="drop")
@@ -178,5 +181,5 @@ def _is_coming(
     has_window = jnp.all(oldest <= ledgers.first_pages(config, end), axis=0)
     will_compute |= fetching & (end <= rows.computed) & has_window
     place = end // size - 1
-    same = keys.equal(rows.page_keys[arange(config.rows), place], rows.page_keys[row, place])
+    same = prefix_hash.equal(rows.page_keys[arange(config.rows), place], rows.page_keys[row, place])
     return (rows.suspended[row] == 0) & jnp.any(will_compute & same & (end <= usable))

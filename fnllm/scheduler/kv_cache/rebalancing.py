@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, count, mask_index, when, zeros
-from fnllm.cache import balance, pool
+from fnllm.cache import pool, pool_ratio
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Resizing, record_evictions
@@ -24,8 +24,8 @@ def observe(state: SchedulerState, row: Int) -> SchedulerState:
     mean = (rows.prompt_length[row] + rows.length[row]).astype(jnp.float32) / 2
     source = mean if state.sources is None else state.sources[row].astype(jnp.float32)
     new = old._replace(
-        squares=balance.update_average(old.squares, mean**2),
-        source_squares=balance.update_average(old.source_squares, source**2),
+        squares=pool_ratio.update_average(old.squares, mean**2),
+        source_squares=pool_ratio.update_average(old.source_squares, source**2),
         samples=jnp.minimum(old.samples + 1, OUT_OF_RANGE),
     )
     return state._replace(balance=new)
@@ -43,10 +43,10 @@ def begin_if_due(config: SchedulerConfig, state: SchedulerState) -> SchedulerSta
     current, (samples, milliseconds) = state.balance, state.balance.due_after
     averages = current.squares, current.source_squares
     length, source = (jnp.sqrt(jnp.maximum(x.value, 1)) for x in averages)
-    goal = _goal(config, balance.target(config.layout, config.points, length, source))
+    goal = _goal(config, pool_ratio.target(config.layout, config.points, length, source))
     # An unsigned difference stays right when the clock wraps.
     rested = (state.clock - current.began).astype(jnp.uint32) >= milliseconds.astype(jnp.uint32)
-    due = rested & (current.samples >= samples) & balance.is_due(goal, _units(config, state))
+    due = rested & (current.samples >= samples) & pool_ratio.is_due(goal, _units(config, state))
     return _begin(state, due & ~current.active, goal, jnp.round(length).astype(jnp.int32))
 
 
@@ -124,7 +124,7 @@ def _units(config: SchedulerConfig, state: SchedulerState) -> Int32[Array, " poo
 
 
 def _goal(config: SchedulerConfig, ratio: Float32[Array, " pools"]) -> Int32[Array, " pools"]:
-    return balance.share(ratio, config.units, config.least_units)
+    return pool_ratio.share(ratio, config.units, config.least_units)
 
 
 def _begin(

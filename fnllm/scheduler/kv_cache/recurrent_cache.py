@@ -22,7 +22,7 @@ from fnllm.arrays import (
     indices_where,
     mask_index,
 )
-from fnllm.cache import index, keys, pool, snapshots
+from fnllm.cache import pool, prefix_hash, prefix_index, snapshots
 from fnllm.cache.pool import Pool
 from fnllm.cache.snapshots import Why
 from fnllm.scheduler import ledgers
@@ -41,7 +41,7 @@ def snapshot_positions(
     entries = states.prefixes
     position = entries.tokens[:, 0]
     parent, _, tokens = _entry(config, rows, row, position)
-    same = keys.equal(entries.parent, parent) & jnp.all(entries.tokens == tokens, axis=1)
+    same = prefix_hash.equal(entries.parent, parent) & jnp.all(entries.tokens == tokens, axis=1)
     return position * (entries.cached & same & (position <= most))
 
 
@@ -132,13 +132,13 @@ def _offer(
 
     state = _forget(state, [(x > 0) & (x < jnp.maximum(deepest, keeps * position)) for x in rivals])
     states, snapshot = pool.clear(state.pools[-1], row, ~final * _place(config, position[None]))
-    prefixes = index.publish(
+    prefixes = prefix_index.publish(
         states.prefixes, mask_index(keeps, snapshot), *_entry(config, rows, row, position[None])
     )
     states = states._replace(prefixes=prefixes)
     # The snapshot that serves in its place counts as used.
     stand_in = mask_index(rivals[0].max() >= position, first(rivals[0] == rivals[0].max()))
-    used = jnp.where(index.is_cached(prefixes, snapshot), snapshot, stand_in)
+    used = jnp.where(prefix_index.is_cached(prefixes, snapshot), snapshot, stand_in)
     states = pool.drop(config.eviction, states, snapshot, use_by(state, row, used))
     return state._replace(
         pools=(*state.attention, states),
@@ -156,7 +156,7 @@ def _forget(state: SchedulerState, masks: list[Bool[Array, " states"]]) -> Sched
 
 def _entry(
     config: SchedulerConfig, rows: Rows, row: Int, position: Int32[Array, " n"]
-) -> tuple[keys.Key, keys.Key, Int32[Array, "n 1+page_size"]]:
+) -> tuple[prefix_hash.Key, prefix_hash.Key, Int32[Array, "n 1+page_size"]]:
     """What the index holds for the row's snapshots at these positions."""
     place = (position - 1) // config.page_size
     tokens = rows.page_tokens(row, place, position, config.page_size)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from fnllm import divergence
-from fnllm.divergence import Kind, Limits, Verdict
+from fnllm.divergence import Limits, Verdict, VerdictKind
 from fnllm.fields import boolean, integer, number
 from fnllm.tools.compare.outputs import Candidates, ComparedOutput, Token, to_scored_output
 from fnllm.validation import option, options_dataclass
@@ -63,29 +63,32 @@ def judge(a: ComparedOutput, b: ComparedOutput, thresholds: Thresholds) -> Compa
     limits = Limits(thresholds.tolerance, thresholds.max_drift, thresholds.top)
     verdict = divergence.judge(to_scored_output(a, numbers), to_scored_output(b, numbers), limits)
     comparison = _explain(a, b, verdict, thresholds.identical)
-    if reason := _why_unjudged(Kind(int(verdict.kind)), a.raw and b.raw, thresholds.top):
+    if reason := _why_unjudged(VerdictKind(int(verdict.kind)), a.raw and b.raw, thresholds.top):
         # That they are not identical is certain, even where the rules can say no more.
         kind = "different" if thresholds.identical else "unjudged"
         return dataclasses.replace(comparison, kind=kind, ok=False, reason=reason)
     return comparison
 
 
-def _why_unjudged(kind: Kind, raw: bool, top: int) -> str | None:
-    if kind != Kind.IDENTICAL and not raw:
+def _why_unjudged(kind: VerdictKind, raw: bool, top: int) -> str | None:
+    if kind != VerdictKind.IDENTICAL and not raw:
         return "the outputs differ, and the rules need raw_logprobs, not processed_logprobs"
-    return {
-        Kind.SAMPLED: "sampled outputs differ, and the tie rule is for runs at temperature 0",
-        Kind.TOO_FEW_CANDIDATES: f"the tokens differ, and the tie rule needs {top} top logprobs",
-    }.get(kind)
+    if kind == VerdictKind.SAMPLED:
+        return "sampled outputs differ, and the tie rule is for runs at temperature 0"
+    if kind == VerdictKind.TOO_FEW_CANDIDATES:
+        return f"the tokens differ, and the tie rule needs {top} top logprobs"
+    return None
 
 
 def _explain(a: ComparedOutput, b: ComparedOutput, verdict: Verdict, identical: bool) -> Comparison:
-    kind, shared = Kind(int(verdict.kind)), int(verdict.shared)
-    not_as_demanded = identical and kind != Kind.IDENTICAL
+    kind, shared = VerdictKind(int(verdict.kind)), int(verdict.shared)
+    not_as_demanded = identical and kind != VerdictKind.IDENTICAL
     at = int(verdict.exact if not_as_demanded else verdict.position)
     forked = shared < min(len(a.tokens), len(b.tokens))
     # The same NaN in both arms is identical, so it has not drifted.
-    drifts = (0.0,) * shared if kind == Kind.IDENTICAL else tuple(verdict.drift[:shared].tolist())
+    drifts = (
+        (0.0,) * shared if kind == VerdictKind.IDENTICAL else tuple(verdict.drift[:shared].tolist())
+    )
     gaps = verdict.gaps.tolist() if forked and at == shared else [math.nan] * 2
     return Comparison(
         kind=kind.name.lower(),

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int32, PyTree
 
 from fnllm.arrays import zeros
-from fnllm.cache import keys
+from fnllm.cache import prefix_hash
 from fnllm.runtime.aot import ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
@@ -83,7 +83,9 @@ class SimExecutables:
         options = QUICK_TO_RUN | IN_ORDER | {"xla_backend_optimization_level": int(not quick)}
         self.factory = program = ExecutableFactory(jax.local_devices(backend="cpu")[0], options)
         with jax.enable_x64(False):
-            tally = other and jax.eval_shape(lambda: shadow.init(other, shadow.When.ALWAYS, False))
+            tally = other and jax.eval_shape(
+                lambda: shadow.init(other, shadow.ShadowWhen.ALWAYS, False)
+            )
         self.init = program(init, jax.tree.map(np.int32, config.gates), tally)
         blank = pack_inputs(config.rows, Costs._make(0 for _ in Costs._fields))
         inputs = blank, np.zeros(config.max_model_len, np.int32)
@@ -106,7 +108,7 @@ def _events(inputs: WorkerInputs, prompts: Int32[Array, " n"], has_transfers: bo
         route=route,
         has_deadline=none > 0,
         constrained=none > 0,
-        scope=jnp.tile(keys.scope("", ""), (ARRIVALS_AT_ONCE, 1)),
+        scope=jnp.tile(prefix_hash.scope("", ""), (ARRIVALS_AT_ONCE, 1)),
         tokens=prompts,
     )
     by_row = dict(zip(ROW_EVENTS, inputs.events > 0, strict=True)) if has_transfers else {}

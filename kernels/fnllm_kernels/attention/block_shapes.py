@@ -10,7 +10,7 @@ ROWS = 64  # The height of a `wgmma`. A row is one query head of one token.
 FEWEST_ROWS = 8  # Its least width.
 
 
-class Blocks(NamedTuple):
+class BlockShapes(NamedTuple):
     rows: int = ROWS
     stages: int = 2  # Of the rings of keys and values.
     at_once: int = 2 * MULTIPROCESSORS  # It takes so many to fill the GPU.
@@ -20,13 +20,13 @@ class Blocks(NamedTuple):
         return min(most, self.rows // group)
 
 
-def choose_blocks(tokens: int, group: int, arena: Arena, decoding: bool) -> Blocks:
+def choose_blocks(tokens: int, group: int, arena: Arena, decoding: bool) -> BlockShapes:
     if arena.shape[1] == 1:  # A latent's block takes a whole multiprocessor.
-        return Blocks(at_once=MULTIPROCESSORS)
+        return BlockShapes(at_once=MULTIPROCESSORS)
     if not decoding or group > 2 * FEWEST_ROWS:
-        return Blocks()
+        return BlockShapes()
     rows = group + -group % FEWEST_ROWS
     if arena.dtype == FP8:  # Widening keeps each block from its loads, so it takes more of them.
-        return Blocks(rows, at_once=4 * MULTIPROCESSORS)
+        return BlockShapes(rows, at_once=4 * MULTIPROCESSORS)
     # With one stage, four fit on a multiprocessor. A few tokens leave room, and wait less with two.
-    return Blocks(rows, stages=2 if tokens <= 8 else 1)
+    return BlockShapes(rows, stages=2 if tokens <= 8 else 1)

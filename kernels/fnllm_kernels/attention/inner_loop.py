@@ -17,7 +17,7 @@ from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 
 
-class Scoring(NamedTuple):
+class AttentionLogits(NamedTuple):
     """What is static in how a row weighs the keys."""
 
     group: int  # The rows of one token.
@@ -27,7 +27,7 @@ class Scoring(NamedTuple):
 
 
 def attend_to_segment(
-    index: Array, products: Products, keys: KvStream, values: KvStream, scoring: Scoring
+    index: Array, products: Products, keys: KvStream, values: KvStream, scoring: AttentionLogits
 ) -> Segment:
     item, windowed = keys.item, scoring.window is not None
 
@@ -59,7 +59,11 @@ def of_segment(index: Array, item: Items) -> tuple[Array, Array]:
 
 
 def weigh(
-    state: Softmax, scores: Float32[Array, "rows keys"], item: Items, tile: Array, scoring: Scoring
+    state: Softmax,
+    scores: Float32[Array, "rows keys"],
+    item: Items,
+    tile: Array,
+    scoring: AttentionLogits,
 ) -> tuple[Softmax, Float32[Array, "rows keys"]]:
     """`online_softmax.weigh`, without the keys after a row's token or before its window."""
     group, scale, window, backend = scoring

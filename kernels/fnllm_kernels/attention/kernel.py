@@ -13,7 +13,7 @@ from jaxtyping import Array, BFloat16, Float, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import inner_loop, online_softmax, segments
-from fnllm_kernels.attention.block_shapes import ROWS, Blocks
+from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
 from fnllm_kernels.attention.grid import share_out, workers
 from fnllm_kernels.attention.kv_pipeline import KEYS, operand_dtype, start_streams, stream_buffers
 from fnllm_kernels.attention.mma_layouts import Products, product_buffers
@@ -44,8 +44,8 @@ def attend(
     layer: Int32[Array, ""],
     tables: Tables,
     items: Int32[Array, "items fields"],
-    scoring: inner_loop.Scoring,
-    blocks: Blocks,
+    scoring: inner_loop.AttentionLogits,
+    blocks: BlockShapes,
 ) -> AttentionResults:
     (tokens, kv_heads, group, head_dim), backend = q.shape, scoring.backend
     rows, is_full_tile = blocks.rows, blocks.rows == ROWS
@@ -86,8 +86,8 @@ def _visit(
     layer: Array,
     tables: Ref,
     results: AttentionResults,
-    scoring: inner_loop.Scoring,
-    blocks: Blocks,
+    scoring: inner_loop.AttentionLogits,
+    blocks: BlockShapes,
     head: Array,
     *fields: Array,
     rows: Ref,

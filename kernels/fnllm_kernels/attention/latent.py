@@ -18,7 +18,7 @@ from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import inner_loop, mma_layouts, online_softmax
-from fnllm_kernels.attention.block_shapes import ROWS, Blocks
+from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
 from fnllm_kernels.attention.grid import share_out, workers
 from fnllm_kernels.attention.kernel import AttentionResults, result_shapes
 from fnllm_kernels.attention.kv_pipeline import KEYS, KvStream, stream_buffers
@@ -40,8 +40,8 @@ def attend(
     layer: Int32[Array, ""],
     tables: Tables,
     items: Int32[Array, "items fields"],
-    scoring: inner_loop.Scoring,
-    blocks: Blocks,
+    scoring: inner_loop.AttentionLogits,
+    blocks: BlockShapes,
     value_dim: int,
 ) -> AttentionResults:
     (_, parts, _, key_dim), backend = q.shape, scoring.backend
@@ -84,7 +84,7 @@ def _visit(
     tables: Ref,
     results: AttentionResults,
     running: Ref,
-    scoring: inner_loop.Scoring,
+    scoring: inner_loop.AttentionLogits,
     part: Array,
     *fields: Array,
     queries: Ref,

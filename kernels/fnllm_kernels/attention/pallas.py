@@ -19,7 +19,7 @@ from fnllm_kernels.attention import latent
 from fnllm_kernels.attention import work_items as planning
 from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
 from fnllm_kernels.attention.combine import combine
-from fnllm_kernels.attention.inner_loop import Scoring
+from fnllm_kernels.attention.inner_loop import AttentionLogits
 from fnllm_kernels.attention.kernel import attend
 from fnllm_kernels.attention.kv_pipeline import KEYS
 from fnllm_kernels.attention.work_items import AttentionWork
@@ -73,7 +73,7 @@ def paged_attention(
         jnp.pad(q, ((0, 0), (0, parts * group - heads), (0, 0))) if parts * group > heads else q
     )
     grouped = grouped.reshape(tokens, parts, group, head_dim)
-    args = grouped, arena, layer, tables, work.items, Scoring(group, scale, window, backend)
+    args = grouped, arena, layer, tables, work.items, AttentionLogits(group, scale, window, backend)
     blocks = choose_blocks(tokens, group, arena, decoding)
     if value_dim is None:
         results = attend(*args, blocks)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from fnllm_kernels.attention.block_shapes import Blocks
+from fnllm_kernels.attention.block_shapes import BlockShapes
 from fnllm_kernels.attention.segments import KV_SPLIT, between, start_of
 from fnllm_kernels.paging import Ragged, window_start
 
@@ -51,7 +51,7 @@ def plan(
     heads: int,
     kv_heads: int,
     window: int | None,
-    shape: Blocks,
+    shape: BlockShapes,
 ) -> AttentionWork:
     """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
     runs, block = len(batch.size), shape.tokens(tokens, heads // kv_heads)

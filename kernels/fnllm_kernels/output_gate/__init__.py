@@ -3,9 +3,9 @@
 from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Kernel
-from fnllm_kernels.gate.kinds import Gate
+from fnllm_kernels.output_gate.kinds import OutputGate
 
-__all__ = ["Gate", "gate_output"]
+__all__ = ["OutputGate", "gate_output"]
 
 KERNEL = Kernel(
     __name__, {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: PORTABLE}
@@ -17,7 +17,7 @@ def gate_output(
     projected: Float[Array, "tokens columns"],
     scale: Float[Array, " scales"] | None = None,
     *,
-    gate: Gate,
+    gate: OutputGate,
     eps: float,
     live: Int32[Array, ""] | None,
     backend: Backend,
@@ -31,10 +31,10 @@ def gate_output(
     return KERNEL.get("gate_output", backend)(x, projected, scale, live, gate=gate, eps=eps)
 
 
-def _check(x: Array, projected: Array, scale: Array | None, gate: Gate) -> None:
+def _check(x: Array, projected: Array, scale: Array | None, gate: OutputGate) -> None:
     tokens, groups, size = x.shape
     if len(projected) != tokens or projected.shape[1] < groups * size:
         raise ValueError(f"Rows of shape {projected.shape} hold no gates for {x.shape}.")
     shape = None if scale is None else scale.shape
-    if shape not in ([None] if gate is Gate.SIGMOID else [(size,), (groups * size,)]):
+    if shape not in ([None] if gate is OutputGate.SIGMOID else [(size,), (groups * size,)]):
         raise ValueError(f"The gate {gate} of {x.shape} cannot take a scale of shape {shape}.")

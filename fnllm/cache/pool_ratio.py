@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from fnllm.cache.layout import Layout
-from fnllm.cache.snapshots import Points
+from fnllm.cache.snapshots import SnapshotPoints
 
 DECAY = 0.9999
 # Until requests have been seen, the pools are shared as for this length.
@@ -26,7 +26,9 @@ def update_average(average: Average, x: Float32[Array, ""]) -> Average:
     return Average(weight, average.value + (x - average.value) / weight)
 
 
-def target(layout: Layout, points: Points, length: Any, source: Any = None) -> Float[Any, " pools"]:
+def target(
+    layout: Layout, points: SnapshotPoints, length: Any, source: Any = None
+) -> Float[Any, " pools"]:
     """The share of bytes that a request of `length` tokens needs in each pool.
 
     Its snapshots count too, up to as much as all the rest, since it can run without them. An
@@ -59,7 +61,7 @@ def share(ratio: Float[Any, " pools"], units: int, least: tuple[int, ...]) -> In
 
 def first_pages(
     layout: Layout,
-    points: Points,
+    points: SnapshotPoints,
     units: int,
     max_model_len: int,
     chunk: int,

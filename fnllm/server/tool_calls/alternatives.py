@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.sampling import schemas
-from fnllm.server.tools.values import Schema
+from fnllm.server.tool_calls.values import Schema
 
 MOST_STEPS = 100_000  # Unions multiply, so a short schema can have very many alternatives.
 

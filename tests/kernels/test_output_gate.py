@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Backend, Gate, gate_output
+from fnllm_kernels import Backend, OutputGate, gate_output
 from tests.kernels.arrays import (
     among_nans,
     assert_one_kernel,
@@ -19,13 +19,13 @@ from tests.kernels.arrays import (
 EPS = 1e-2
 # A gate, its groups and their size, and the length of the scale.
 CASES = [
-    (Gate.SIGMOID, 3, 64, None),
-    (Gate.SILU_THEN_NORM, 1, 1536, 1536),
-    (Gate.SILU_THEN_NORM, 2, 192, 384),
-    (Gate.SILU_THEN_NORM, 2, 64, 128),
-    (Gate.NORM_THEN_SILU, 4, 32, 32),
-    (Gate.NORM_THEN_SILU, 2, 256, 256),
-    (Gate.NORM_THEN_SIGMOID, 6, 128, 128),
+    (OutputGate.SIGMOID, 3, 64, None),
+    (OutputGate.SILU_THEN_NORM, 1, 1536, 1536),
+    (OutputGate.SILU_THEN_NORM, 2, 192, 384),
+    (OutputGate.SILU_THEN_NORM, 2, 64, 128),
+    (OutputGate.NORM_THEN_SILU, 4, 32, 32),
+    (OutputGate.NORM_THEN_SILU, 2, 256, 256),
+    (OutputGate.NORM_THEN_SIGMOID, 6, 128, 128),
 ]
 
 
@@ -51,10 +51,10 @@ def test_matches_float64(backend, gate, groups, size, scales):
     exact, raw = x.astype(np.float64), projected[:, 128:].reshape(x.shape).astype(np.float64)
     sigmoid = 1 / (1 + np.exp(-raw))
     expected = {
-        Gate.SIGMOID: lambda: exact * sigmoid,
-        Gate.SILU_THEN_NORM: lambda: norm(exact * raw * sigmoid),
-        Gate.NORM_THEN_SILU: lambda: norm(exact) * raw * sigmoid,
-        Gate.NORM_THEN_SIGMOID: lambda: norm(exact) * sigmoid,
+        OutputGate.SIGMOID: lambda: exact * sigmoid,
+        OutputGate.SILU_THEN_NORM: lambda: norm(exact * raw * sigmoid),
+        OutputGate.NORM_THEN_SILU: lambda: norm(exact) * raw * sigmoid,
+        OutputGate.NORM_THEN_SIGMOID: lambda: norm(exact) * sigmoid,
     }[gate]()
     gated = run(backend, gate, x, projected, scale)
     assert gated.dtype == jnp.bfloat16
@@ -72,7 +72,7 @@ def test_a_row_ignores_the_batch_and_its_place_in_it(backend, gate, groups, size
 
 @pytest.mark.parametrize(
     ("gate", "groups", "size", "scales"),
-    [*CASES, (Gate.SIGMOID, 16, 256, None), (Gate.NORM_THEN_SILU, 32, 128, 128)],
+    [*CASES, (OutputGate.SIGMOID, 16, 256, None), (OutputGate.NORM_THEN_SILU, 32, 128, 128)],
 )
 def test_lowers_to_one_kernel(gate, groups, size, scales):
     rows = spec(jnp.bfloat16, 8, groups, size), spec(jnp.bfloat16, 8, 128 + groups * size)
@@ -83,12 +83,12 @@ def test_lowers_to_one_kernel(gate, groups, size, scales):
 def test_what_cannot_run_is_refused():
     x, projected, scale = inputs(2, 2, 48, 48)
     with pytest.raises(ValueError, match="hold no gates"):
-        run(Backend.PORTABLE, Gate.SIGMOID, x, projected[:, :64])
+        run(Backend.PORTABLE, OutputGate.SIGMOID, x, projected[:, :64])
     with pytest.raises(ValueError, match="cannot take a scale"):
-        run(Backend.PORTABLE, Gate.SIGMOID, x, projected, scale)
+        run(Backend.PORTABLE, OutputGate.SIGMOID, x, projected, scale)
     with pytest.raises(ValueError, match="cannot take a scale"):
-        run(Backend.PORTABLE, Gate.NORM_THEN_SILU, x, projected)
+        run(Backend.PORTABLE, OutputGate.NORM_THEN_SILU, x, projected)
     with pytest.raises(ValueError, match="`x` in bfloat16"):
-        run(Backend.PALLAS, Gate.SIGMOID, x.astype(np.float32), projected)
+        run(Backend.PALLAS, OutputGate.SIGMOID, x.astype(np.float32), projected)
     with pytest.raises(ValueError, match="multiples of 64"):
-        run(Backend.PALLAS, Gate.NORM_THEN_SILU, x, projected, scale)
+        run(Backend.PALLAS, OutputGate.NORM_THEN_SILU, x, projected, scale)

@@ -3,7 +3,7 @@
 import enum
 
 
-class Gate(enum.StrEnum):
+class OutputGate(enum.StrEnum):
     """The function of the gate that multiplies the output, and where the RMS norm comes."""
 
     SIGMOID = "sigmoid"  # No norm.

@@ -6,10 +6,10 @@ from typing import Any
 from fnllm.errors import InputError
 from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.sampling import constraints
-from fnllm.server.tools import qwen_xml_parser
-from fnllm.server.tools.definitions import forced, functions_of
-from fnllm.server.tools.formats import FORMATS, Format
-from fnllm.server.tools.values import Schema, literal, load, matching
+from fnllm.server.tool_calls import qwen_xml_parser
+from fnllm.server.tool_calls.definitions import forced, functions_of
+from fnllm.server.tool_calls.formats import FORMATS, Format
+from fnllm.server.tool_calls.values import Schema, literal, load, matching
 
 
 def constraint(

@@ -18,7 +18,7 @@ from fnllm.arrays import (
     zeros,
 )
 from fnllm.device import page_copies
-from fnllm.device.state import DeviceConfig, DeviceState, Sequences
+from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState
 from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Copies, NewRows
 from fnllm_kernels.paging import Arena, Tables
@@ -42,7 +42,7 @@ def add_requests(config: DeviceConfig, device: DeviceState, new: Arrivals) -> De
 def start_rows(config: DeviceConfig, device: DeviceState, new_rows: NewRows) -> DeviceState:
     """Sets the rows' lengths and page tables, and copies what they begin from."""
 
-    def start(i: Int, state: tuple[Sequences, tuple[Tables, ...]]) -> tuple[Sequences, tuple]:
+    def start(i: Int, state: tuple[DeviceRows, tuple[Tables, ...]]) -> tuple[DeviceRows, tuple]:
         sequences, tables = state
         row, length, width = new_rows.row[i], new_rows.length[i], tables[0].shape[1]
         sheets = lax.dynamic_slice_in_dim(new_rows.sheets, new_rows.at[i], width, axis=1)
@@ -78,7 +78,7 @@ def compact(config: DeviceConfig, device: DeviceState, copies: Copies) -> Device
     return copied._replace(tables=tuple(map(follow, device.tables, *copies)))
 
 
-def _token_counts(sequences: Sequences, row: Int, length: Int) -> Int32[Array, " vocab"]:
+def _token_counts(sequences: DeviceRows, row: Int, length: Int) -> Int32[Array, " vocab"]:
     tokens, prompt_length = sequences.tokens[row], sequences.prompt_length[row]
     position = arange(len(tokens))
     prompt = mask_index(position < prompt_length, tokens)

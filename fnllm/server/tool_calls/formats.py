@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 
 from fnllm.inputs.chat_template import ChatTemplate
-from fnllm.server.tools import qwen_xml_parser
-from fnllm.server.tools.values import Schema, members
+from fnllm.server.tool_calls import qwen_xml_parser
+from fnllm.server.tool_calls.values import Schema, members
 
 
 @dataclasses.dataclass(frozen=True)

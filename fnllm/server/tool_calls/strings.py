@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnllm.fields import integer, show
-from fnllm.server.tools.alternatives import Alternative
-from fnllm.server.tools.values import Schema, literal
+from fnllm.server.tool_calls.alternatives import Alternative
+from fnllm.server.tool_calls.values import Schema, literal
 
 ANY, NOTHING = "/(?s:.*)/", r"/[^\s\S]/"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from fnllm.errors import InputError, error_context
 from fnllm.fields import show
-from fnllm.server.tools import strings
-from fnllm.server.tools.alternatives import Alternative, alternatives
-from fnllm.server.tools.values import Schema, literal, load, matching
+from fnllm.server.tool_calls import strings
+from fnllm.server.tool_calls.alternatives import Alternative, alternatives
+from fnllm.server.tool_calls.values import Schema, literal, load, matching
 
 OPEN, CLOSE = "<parameter=", "</parameter>"
 

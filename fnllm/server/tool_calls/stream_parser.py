@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fnllm.server.tools import qwen_xml_parser
-from fnllm.server.tools.definitions import functions_of
-from fnllm.server.tools.formats import Format, ToolCall, parse
+from fnllm.server.tool_calls import qwen_xml_parser
+from fnllm.server.tool_calls.definitions import functions_of
+from fnllm.server.tool_calls.formats import Format, ToolCall, parse
 
 Piece = str | ToolCall
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, mask_index, zeros
-from fnllm.cache import keys
-from fnllm.cache.keys import Key
+from fnllm.cache import prefix_hash
+from fnllm.cache.prefix_hash import Key
 
 # With no fewer buckets than pages, about one page in 100,000 finds its bucket full and is not kept.
 WAYS = 8
@@ -32,8 +32,8 @@ class Index(NamedTuple):
 def empty(pages: int, page_size: int) -> Index:
     return Index(
         cached=jnp.zeros(pages, bool),
-        key=zeros(pages, keys.WORDS),
-        parent=zeros(pages, keys.WORDS),
+        key=zeros(pages, prefix_hash.WORDS),
+        parent=zeros(pages, prefix_hash.WORDS),
         tokens=zeros(pages, page_size),
         buckets=zeros(_power_of_two(pages), WAYS) + OUT_OF_RANGE,
         hints=zeros(_power_of_two(max(pages * page_size, MIN_HINTS))) + OUT_OF_RANGE,
@@ -43,7 +43,7 @@ def empty(pages: int, page_size: int) -> Index:
 def find(index: Index, key: Int32[Array, "n 4"]) -> Int32[Array, " n"]:
     """The full page with each key, or `OUT_OF_RANGE`."""
     pages = index.buckets[_bucket(index, key)]
-    same = is_cached(index, pages) & keys.equal(index.key[pages], key[:, None])
+    same = is_cached(index, pages) & prefix_hash.equal(index.key[pages], key[:, None])
     return mask_index(same, pages).min(axis=-1)
 
 
@@ -55,7 +55,7 @@ def closest(
     `known` is one more candidate, for a caller who has found the whole page by its key.
     """
     pages = jnp.append(known, index.hints[_hint_slots(index, parent, tokens)])
-    siblings = is_cached(index, pages) & keys.equal(index.parent[pages], parent)
+    siblings = is_cached(index, pages) & prefix_hash.equal(index.parent[pages], parent)
     same = (index.tokens[pages] == tokens) & (tokens != ABSENT) & siblings[:, None]
     shared = jnp.where(same, len(tokens), arange(len(tokens))).min(axis=-1)
     return pages[jnp.argmax(shared)], shared.max()
@@ -71,7 +71,7 @@ def publish(
     """Offers computed pages for reuse. A full page that is there already is not added again."""
     full = (pages != OUT_OF_RANGE) & (tokens[:, -1] != ABSENT)
     earlier = jnp.tri(len(pages), k=-1, dtype=bool)
-    repeated = jnp.any(earlier & full & keys.equal(key[:, None], key), axis=-1)
+    repeated = jnp.any(earlier & full & prefix_hash.equal(key[:, None], key), axis=-1)
     new = full & ~repeated & (find(index, key) == OUT_OF_RANGE)
 
     # Pages that want the same bucket take its vacant ways in turn.

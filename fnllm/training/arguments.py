@@ -24,8 +24,8 @@ from fnllm.models.lora.peft import LoraUpdate
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import weight_shapes
+from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.params import MAX_TEMPERATURE
-from fnllm.sampling.processing import Processor
 from fnllm_kernels import Backend
 
 Good = Bool[Array, " batch"]

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.fixed_order import map_rows, round_to
-from fnllm_kernels.gate.kinds import Gate
 from fnllm_kernels.norm.portable import rms_norm
+from fnllm_kernels.output_gate.kinds import OutputGate
 
 Row = Float32[Array, "rows groups size"]
 
@@ -17,7 +17,7 @@ def gate_output(
     scale: Float[Array, " scales"] | None,
     live: Int32[Array, ""] | None,
     *,
-    gate: Gate,
+    gate: OutputGate,
     eps: float,
 ) -> Float[Array, "tokens groups size"]:
     _, groups, size = x.shape
@@ -26,9 +26,9 @@ def gate_output(
         return x if scale is None else rms_norm(x, scale.reshape(-1, size), eps, 0.0)
 
     def apply(x: Row, raw: Row) -> Row:
-        if gate is Gate.SILU_THEN_NORM:
+        if gate is OutputGate.SILU_THEN_NORM:
             return norm(x * jax.nn.silu(raw))
-        return norm(x) * (jax.nn.silu if gate is Gate.NORM_THEN_SILU else jax.nn.sigmoid)(raw)
+        return norm(x) * (jax.nn.silu if gate is OutputGate.NORM_THEN_SILU else jax.nn.sigmoid)(raw)
 
     raw = projected[:, -groups * size :].reshape(x.shape)
     return round_to(map_rows(apply, live, x.astype(jnp.float32), raw.astype(jnp.float32)), x.dtype)

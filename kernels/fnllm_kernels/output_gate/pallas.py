@@ -11,8 +11,8 @@ from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.gate.kinds import Gate
 from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.output_gate.kinds import OutputGate
 
 SMALL_SIZES = (32, 64, 128)
 
@@ -26,7 +26,7 @@ def gate_output(
     scale: Float[Array, " scales"] | None,
     live: Int32[Array, ""] | None,
     *,
-    gate: Gate,
+    gate: OutputGate,
     eps: float,
     backend: Backend,
 ) -> BFloat16[Array, "tokens groups size"]:
@@ -51,7 +51,9 @@ def gate_output(
     ).reshape(x.shape)
 
 
-def _small_groups(gate: Gate, eps: float, x: Ref, projected: Ref, scale: Ref, out: Ref) -> None:
+def _small_groups(
+    gate: OutputGate, eps: float, x: Ref, projected: Ref, scale: Ref, out: Ref
+) -> None:
     token, shape = lax.axis_index("token"), x.shape[1:]
     load = functools.partial(lanes.load, layout=lanes.matrix_layout(*shape))
     gain = load(scale) if scale.shape == shape else lanes.load_for_all(scale.at[0], shape)
@@ -64,7 +66,7 @@ def _small_groups(gate: Gate, eps: float, x: Ref, projected: Ref, scale: Ref, ou
 
 
 def _large_group(
-    gate: Gate, eps: float, size: int, x: Ref, projected: Ref, scale: Ref, out: Ref
+    gate: OutputGate, eps: float, size: int, x: Ref, projected: Ref, scale: Ref, out: Ref
 ) -> None:
     token, first = lax.axis_index("token"), lax.axis_index("group") * size
     load, own = functools.partial(lanes.load, layout=lanes.row_layout(size)), pl.ds(first, size)
@@ -79,7 +81,7 @@ def _large_group(
     lanes.store(out.at[token, own], _apply(gate, norm, load(x.at[token, own]), raw))
 
 
-def _apply(gate: Gate, norm: Callable[[Values], Values], x: Values, raw: Values) -> Values:
-    is_silu = gate in (Gate.SILU_THEN_NORM, Gate.NORM_THEN_SILU)
+def _apply(gate: OutputGate, norm: Callable[[Values], Values], x: Values, raw: Values) -> Values:
+    is_silu = gate in (OutputGate.SILU_THEN_NORM, OutputGate.NORM_THEN_SILU)
     opening = (raw if is_silu else 1.0) / (1 + jnp.exp(-raw))
-    return norm(x * opening) if gate is Gate.SILU_THEN_NORM else norm(x) * opening
+    return norm(x * opening) if gate is OutputGate.SILU_THEN_NORM else norm(x) * opening
