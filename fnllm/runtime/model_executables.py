@@ -169,11 +169,6 @@ class ModelExecutables:
         greedy = (x for (*_, is_greedy), x in self.sample.items() if is_greedy)
         return [*map(self.forward, self.token_buckets), *greedy]
 
-    def check_kernels(self) -> None:
-        """A kernel refuses a shape as it is traced."""
-        if isinstance(smallest := self.forward(self.token_buckets[0]), Executable):
-            _ = smallest.traced
-
     def page(self, pool: int) -> jax.ShapeDtypeStruct:
         """A page out of the arena."""
         return mesh.with_shardings(self.place, self.read[pool].traced.out_info[0])

@@ -15,7 +15,6 @@ from fnllm.device.forward import without_draft
 from fnllm.device.sampling import Sampled
 from fnllm.device.stages import CONDITIONS, Stage, possible_stages
 from fnllm.device.state import HiddenStates
-from fnllm.errors import error_context
 from fnllm.models import mesh
 from fnllm.models.lora import lora_slots
 from fnllm.models.weight_spec import Weights
@@ -31,7 +30,7 @@ from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Batch
 from fnllm.structured_output import token_masker
-from fnllm_kernels import Backend, TokenLogprobs
+from fnllm_kernels import TokenLogprobs
 
 SequenceByRow = Mapping[int, Sequence]
 
@@ -76,9 +75,6 @@ class ModelRunner:
         self.config, self.eos_ids = config, eos_ids
         self.weights = self.base_weights = weights
         self.executables = executables = model_executables_for(config)
-        if config.device.backend is Backend.PALLAS:
-            with error_context("the Pallas kernels cannot run this model (kernels=portable can)"):
-                executables.check_kernels()
         # The arena waits for the compiler, or their peaks would add.
         compile_all([*also_compile, executables.add_requests, executables.start_rows])
         stages = possible_stages(config.scheduler)
