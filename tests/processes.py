@@ -22,11 +22,6 @@ ONE_SIZE = {"max_num_batched_tokens": 8}  # Each process compiles for itself.
 AVAILABLE = 8 * 2**30, 2 * 2**30  # What each finds of its host's memory.
 
 
-def crowd(folder):
-    with meshes.start(folder, tensor_parallel_size=2, peer_timeout=TIMEOUT) as engine:
-        return [(x.token_ids, x.logprobs) for x in meshes.crowd(engine)]
-
-
 def life(folder):
     with start(folder) as engine:
         outs = engine.generate(meshes.PROMPTS, meshes.PARAMS)

@@ -85,10 +85,10 @@ def unsupported(
     features: Collection[Feature] = (),
 ) -> str | None:
     """Why a back end cannot run a model of that dtype on that device, or None if it can."""
+    if cause := next(filter(None, (x.lacks(backend, features) for x in _KERNELS)), None):
+        return cause
     for kernel in _KERNELS:
         own = kernel.implementation(backend)
-        if cause := kernel.lacks(backend, features):
-            return cause
         gpus = own.compute_capabilities
         if dtype.name not in own.dtypes or (gpus and compute_capability not in gpus):
             where = f" on a GPU of compute capability {' or '.join(gpus)}" if gpus else ""

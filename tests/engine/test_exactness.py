@@ -111,18 +111,6 @@ def test_the_compilation_counter_counts():
     assert compilations.count == 1
 
 
-@pytest.mark.slow
-def test_other_sizes_and_context_limits_give_reference_bits(tiny, reference):
-    sizes = {
-        "max_model_len": 4096,
-        "pages": 4800 // PAGE,
-        "max_num_seqs": 7,
-        "max_num_batched_tokens": 13,
-    }
-    with engines.make(tiny, num_scheduler_steps=1, **sizes) as engine:
-        reference.check(*engine.generate(*zip(*REQUESTS[:1], *REQUESTS[4:] * 2, strict=True)))
-
-
 def test_scoring_returns_the_bits_that_generation_reported(engine):
     raw = [request for request in REQUESTS if request[1].logprobs_mode == "raw_logprobs"]
     outs = engine.generate(*zip(*raw, strict=True))

@@ -116,6 +116,7 @@ def test_fp8_weights_give_the_bits_of_a_wide_engine_on_the_rounded_weights(
 
 
 @pytest.mark.parametrize("model_type", ["granitemoehybrid", "kimi_linear"])
+@pytest.mark.optimized
 def test_recurrent_latent_and_expert_layers_give_those_bits_too(checkpoint_of, model_type):
     model, weights = fnllm.load(folder := checkpoint_of(model_type), **WEIGHTS)
     narrow = passes.logprobs(model, weights, STEM).tolist()

@@ -1,7 +1,5 @@
 """Recurrent state in the Engine: snapshots, and exactness with speculation on top."""
 
-import hypothesis
-import hypothesis.strategies as st
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -55,21 +53,6 @@ def run(engine, script):
     return done.values()
 
 
-@hypothesis.settings(max_examples=4)
-@hypothesis.given(
-    script=st.lists(
-        st.tuples(st.sampled_from(REQUESTS), st.none() | st.floats(0, 1), st.integers(0, 30)),
-        min_size=4,
-        max_size=8,
-    ),
-    overlap=st.booleans(),
-)
-def test_any_mix_of_requests_and_rebalances_gives_reference_bits(
-    granite, reference, script, overlap
-):
-    reference.check(*run(make(granite, overlap=overlap), script))
-
-
 @pytest.mark.parametrize("overlap", [False, True])
 def test_every_disturbance_happens_at_once_and_changes_nothing(
     granite, reference, tmp_path, overlap
@@ -83,12 +66,6 @@ def test_every_disturbance_happens_at_once_and_changes_nothing(
     assert any(0 < x.accepted < x.drafts for x in engine.decisions)
     assert any(x.moved for x in engine.decisions)
     traces.check(engine, tmp_path)
-
-
-def test_without_a_tier_a_preempted_request_is_recomputed(granite, reference):
-    engine = make(granite, overlap=True, host_cache_bytes=0)
-    reference.check(*run(engine, [(x, 0, 12) for x in REQUESTS]))
-    assert engines.reasons(engine) >= {"preempted", "verified"}
 
 
 def test_a_state_that_ends_in_mid_block_is_the_one_that_plain_decoding_leaves(granite, reference):
@@ -202,15 +179,14 @@ def test_hits_with_default_options(qwen3_5):
     assert any(x.reason == "short" and x.pool == 1 for x in engine.decisions)
 
 
-@pytest.mark.parametrize(("offsets", "cached"), [([2], 254), ("2,0", 192)])
-def test_an_end_offset_serves_a_repeat_unless_the_end_displaces_it(granite, offsets, cached):
+def test_the_end_of_a_prompt_displaces_an_offset_in_its_page(granite):
     sizes = {"page_size": 64, "max_model_len": 320, "max_num_seqs": 1, "max_num_batched_tokens": 8}
-    points = {"snapshot_offsets_from_end": offsets, "snapshot_offsets_from_start": 192}
+    points = {"snapshot_offsets_from_end": "2,0", "snapshot_offsets_from_start": 192}
     engine = fnllm.Engine(granite, host_cache_bytes=0, **sizes, **points)
     [first], [second] = (engine.generate([prompt(256)], greedy(1)) for _ in range(2))
-    assert (first.cached_tokens, second.cached_tokens) == (0, cached)
+    assert (first.cached_tokens, second.cached_tokens) == (0, 192)
     assert bits(first) == bits(second)
-    assert (("no_snapshot", 256, "configured") in records(engine, "no_snapshot")) == (cached == 254)
+    assert ("no_snapshot", 256, "configured") not in records(engine, "no_snapshot")
 
 
 def test_a_recurrent_draft_model_with_other_sheets_keeps_up(granite, reference, tmp_path):

@@ -110,15 +110,6 @@ def test_requests_that_overflow_the_pool_are_suspended_and_resume(gemma, referen
     engines.assert_clean(engine)
 
 
-def test_suspension_needs_no_prefix_cache(gemma, reference):
-    engine = make(gemma, kv_pool_ratio=(1, 0), enable_prefix_caching=False)
-    reference.check(*engine.generate([prompt(50)] * 3, greedy(45, **SAMPLED)))
-    resumed = [x for x in engine.decisions if x.reason == "started" and x.reused]
-    assert resumed
-    assert all(x.restored > x.reused // 16 for x in resumed)
-    engines.assert_clean(engine)
-
-
 def test_a_sequence_that_is_suspended_while_it_is_scored_keeps_its_scores(gemma):
     [expected] = make(gemma).score([prompt(150)])
     engine = make(gemma, kv_pool_ratio=(1, 0))

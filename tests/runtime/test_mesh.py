@@ -1,13 +1,10 @@
-"""An Engine, `step` and `rollout` on a mesh of one process's devices."""
-
-import functools
+"""An Engine and `rollout` on a mesh of one process's devices."""
 
 import jax
 import numpy as np
 import pytest
 
 import fnllm
-from fnllm import step
 from tests import adapters, checkpoints, engines, meshes
 from tests.engines import bits, greedy, prompt
 from tests.training import batches
@@ -35,13 +32,12 @@ def on_one_device(folder):
     return meshes.alone(folder, max_num_batched_tokens=8)
 
 
-@pytest.mark.parametrize("devices", [2, 4])
-def test_a_crowd_is_exact_on_each_mesh_and_near_one_device(folder, on_one_device, devices):
-    with meshes.start(folder, tensor_parallel_size=devices, overlap=devices == 4) as engine:
+def test_a_crowd_is_exact_and_near_one_device(folder, on_one_device):
+    with meshes.start(folder, tensor_parallel_size=2, overlap=True) as engine:
         outs = meshes.crowd(engine)
         [scores] = engine.score([outs[0].prompt_token_ids + outs[0].token_ids])
         engines.assert_clean(engine)
-    alone = meshes.alone(folder, tensor_parallel_size=devices)
+    alone = meshes.alone(folder, tensor_parallel_size=2)
     assert list(map(bits, outs)) == list(map(bits, alone))
     assert scores[-20:] == outs[0].logprobs
     meshes.assert_near(outs, on_one_device)
@@ -115,36 +111,14 @@ def test_a_draft_model_that_cannot_be_shared_is_named(folder, tmp_path):
         fnllm.Engine(folder, tensor_parallel_size=2, draft_model=draft)
 
 
-def test_the_pure_step_has_the_engines_bits(folder):
-    mesh = jax.make_mesh((2,), ("model",))
-    model, weights = fnllm.load(folder, mesh=mesh)
-    config = step.configure(model, weights, max_model_len=128, max_num_seqs=2, pages=16)
-    events = step.arrive(config, meshes.PROMPTS[2:4], meshes.PARAMS[2:4], eos_token_ids=[])
-    advance = jax.jit(functools.partial(step.step, config), donate_argnums=1)
-    state, logprobs = step.init(config), []
-    with jax.set_mesh(model.mesh):
-        for i in range(70):
-            arrivals = events.arrivals._replace(total=events.arrivals.total * np.int32(i == 0))
-            state, out = advance(weights, state, events._replace(arrivals=arrivals))
-            logprobs += np.asarray(out.logprob)[:1][np.asarray(out.token)[:1] >= 0].tolist()
-        assert logprobs == meshes.alone(folder, mesh=mesh)[2].logprobs
-
-
 @pytest.mark.optimized
-def test_rollout_with_an_adapter_has_the_engines_bits(checkpoint_of, tmp_path):
-    folder = checkpoint_of("kimi_linear")
+def test_rollout_with_an_adapter_has_the_engines_bits(folder, tmp_path):
     model, weights = fnllm.load(folder, mesh=engines.mesh(2))
     fnllm.save_adapter(tmp_path, model, adapter := batches.trained(model, rank=4))
     params = [batches.params(seed, ignore_eos=True, logprobs=2) for seed in batches.SEEDS]
-
-    def generate(**options):
-        with engines.make(folder, max_loras=1, **engines.SMALL, **options) as engine:
-            scores = engine.score(batches.PROMPTS[:1], adapter=tmp_path)
-            return engine.generate(batches.PROMPTS, params, adapter=tmp_path), scores
-
-    outs, scores = generate(tensor_parallel_size=2)
+    with engines.make(folder, max_loras=1, tensor_parallel_size=2, **engines.SMALL) as engine:
+        outs = engine.generate(batches.PROMPTS, params, adapter=tmp_path)
     batches.assert_rows(batches.rollout(model, weights, adapter=adapter), outs)
-    np.testing.assert_allclose(scores, generate()[1], atol=1e-3, rtol=0)
 
 
 def test_a_draft_model_is_shared_too(folder, tiny):

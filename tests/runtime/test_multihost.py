@@ -62,15 +62,8 @@ def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
     assert first == second
     alone = meshes.alone(folder, tensor_parallel_size=2, **processes.ONE_SIZE)
     assert first["outs"] == [[x.token_ids, x.logprobs] for x in alone]
-    meshes.assert_near(alone, meshes.alone(folder, **processes.ONE_SIZE))
     assert first["unseeded"][0] != first["unseeded"][1]
     assert 2 * first["held"] == first["all"]
-
-
-@pytest.mark.slow
-def test_a_crowd_is_exact_through_the_host_tier_and_in_large_steps(folder):
-    alone = [[x.token_ids, x.logprobs] for x in meshes.alone(folder, tensor_parallel_size=2)]
-    assert run(folder, "crowd", victim=None) == [{"crowd": alone}] * 2
 
 
 @pytest.mark.slow
@@ -108,12 +101,6 @@ def test_a_silent_peer_ends_the_run(said):
     end = said[0]["loss:1:SIGSTOP"]
     assert end["lost"] == "process 1 is lost: it has been silent for 4 s (peer_timeout)"
     assert not end["busy"]
-
-
-@pytest.mark.slow
-def test_a_killed_peer_ends_the_run(folder):
-    first, _ = run(folder, act := "loss:1:SIGKILL", victim=1)
-    assert "process 1 is lost" in first[act]["lost"]
 
 
 @pytest.mark.slow

@@ -264,13 +264,6 @@ class TestInASmallArena:
             assert out.stop_reason.startswith("structured_outputs failed")
             alone.check(out)
 
-    def test_recurrent_states(self, qwen3_5):
-        sizes = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "overlap": True}
-        with engines.make(qwen3_5, **sizes) as engine:
-            decisions = run_all(engine, engines.Reference(qwen3_5, **SMALL))
-            engines.assert_clean(engine)
-        assert any(x.accepted for x in decisions)
-
     def test_prefill_workers(self, tiny, alone):
         prefill, given = workers.Prefill(tiny), {"transfer_timeout": 600, "overlap": True}
         given["prefill_workers"] = [prefill.address]

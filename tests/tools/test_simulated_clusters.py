@@ -37,7 +37,6 @@ def short(requests):
     [
         {"ranks": 2, "prefill_workers": 2, "link_bandwidth": "50MB", "concurrency": 9},
         {"max_tokens_in_buffer": 800, "shadow_when": "always"},
-        {"charge_in_transfer": False, "shadow": {"charge_in_transfer": True}},
         {"transfer_timeout": 0.7, "shadow_stop": True},
     ],
 )

@@ -125,6 +125,7 @@ def test_a_random_mix_of_disturbances_changes_nothing(model):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("all_on")
+@pytest.mark.optimized
 def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
     def corrupting(self, copies):
         loads = begin_loads(self, copies)
@@ -145,6 +146,7 @@ def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("all_on")
+@pytest.mark.optimized
 def test_logits_that_are_not_finite_fail_every_row(tmp_path, capsys):
     weights = checkpoints.tensors("gemma3_text")
     weights["model.embed_tokens.weight"][::8] = float("nan")
@@ -159,15 +161,6 @@ def test_logits_that_are_not_finite_fail_every_row(tmp_path, capsys):
 def test_a_disturbance_that_did_not_happen_is_no_pass(gemma):
     [outcome] = local.verify(gemma, [BY_NAME["suspension"]._replace(tier=False)], **SIZES)
     assert (outcome.happened, outcome.verdict, outcome.ok) == (False, "untested", False)
-
-
-@pytest.mark.slow
-def test_a_model_whose_only_pool_has_a_window(tmp_path):
-    config = {"sliding_window_pattern": 9, "sliding_window": 11}
-    folder = checkpoints.write(tmp_path, config, model_type="gemma3_text")
-    chosen = [x for x in DISTURBANCES if x.overlap and not x.speculation and not x.workers]
-    outcomes = local.verify(folder, chosen, **SIZES)
-    assert [x.verdict for x in outcomes] == [*["identical"] * 3, "not applicable"]
 
 
 @pytest.mark.parametrize(

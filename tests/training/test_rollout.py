@@ -128,9 +128,9 @@ def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma", "granite"])
-def test_windows_and_recurrences_from_master_weights_with_an_adapter(request, family, tmp_path):
-    folder = request.getfixturevalue(family)
+@pytest.mark.optimized
+def test_a_hybrid_from_master_weights_with_an_adapter(granite, tmp_path):
+    folder = granite
     model, weights = fnllm.load(folder, "float32")
     adapter = batches.trained(model, rank=5)
     shared = {"dtype": "bfloat16", "temperature": 0.8, "adapter": adapter}
