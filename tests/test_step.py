@@ -95,6 +95,7 @@ def test_with_weights_closed_over_and_layers_in_two_pools(setting, reference):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_with_recurrent_layers_and_a_drafter_that_keeps_hidden_states(granite):
     def observe(config, weights, device, hidden):
         """Keeps the hidden state of each row's first token."""

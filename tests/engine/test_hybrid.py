@@ -9,7 +9,7 @@ from fnllm.scheduler.state import Status
 from tests import checkpoints, engines, traces
 from tests.engines import TWO_TOKENS, bits, completions, drain, greedy, prompt
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 SMALL = {"max_model_len": 192, "max_num_batched_tokens": 8, "pages": 16, "states": 5}
 SIZES = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "enable_rebalancing": False}

@@ -31,7 +31,7 @@ ALL_ON = [
 
 @pytest.fixture(scope="module")
 def model(request):
-    return request.getfixturevalue("tiny" if engines.CHECKPOINT else "qwen3_5")
+    return request.getfixturevalue("tiny" if engines.CHECKPOINT else "gemma")
 
 
 @pytest.fixture
@@ -55,11 +55,10 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        ("gemma3_text", {}),
         ("deepseek_v3", {"quantization": "fp8", "kv_cache_dtype": "fp8", "dtype": "bfloat16"}),
         ("kimi_linear", {"tensor_parallel_size": 2}),
     ],
-    ids=["windows", "experts and latents in FP8", "a hybrid with experts on a mesh"],
+    ids=["experts and latents in FP8", "a hybrid with experts on a mesh"],
 )
 @pytest.mark.optimized
 def test_other_families_are_exact(checkpoint_of, model_type, options):
@@ -125,7 +124,6 @@ def test_a_random_mix_of_disturbances_changes_nothing(model):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("all_on")
-@pytest.mark.optimized
 def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
     def corrupting(self, copies):
         loads = begin_loads(self, copies)
@@ -146,7 +144,6 @@ def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("all_on")
-@pytest.mark.optimized
 def test_logits_that_are_not_finite_fail_every_row(tmp_path, capsys):
     weights = checkpoints.tensors("gemma3_text")
     weights["model.embed_tokens.weight"][::8] = float("nan")
