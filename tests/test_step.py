@@ -117,7 +117,7 @@ def test_with_recurrent_layers_and_a_drafter_that_keeps_hidden_states(granite):
     events = step.arrive(config, PROMPTS, PARAMS, eos_token_ids=[])
     state, outs = jax.device_get(jax.jit(rollout, static_argnums=0)(config, weights, events))
     _, hidden = fnllm.logprobs(model, weights, [[5, 6]], return_hidden=True)
-    np.testing.assert_array_equal(state.device.drafter[4], hidden[0, 0])
+    np.testing.assert_allclose(state.device.drafter[4], hidden[0, 0] * model.logit_gain, rtol=1e-6)
     assert (outs.token[:, 1:] >= 0).any()
     assert outs.decisions.reused.any()
     results = {x: np.concatenate(getattr(outs, x)) for x in outs._fields if x != "decisions"}

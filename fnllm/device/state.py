@@ -27,7 +27,7 @@ from fnllm_kernels.paging import Arena, Tables
 
 
 class HiddenStates(NamedTuple):
-    """Outputs of the final norm, and the runs that they came from."""
+    """The head's input, which is the final norm times `logit_gain`, and the runs it came from."""
 
     runs: Ragged
     states: Float[Array, "n width"]
