@@ -138,7 +138,7 @@ def test_a_corrupted_page_fails(gemma, capsys, monkeypatch):
         re.findall(r"^([a-z ]+)[a-z, ]*? *happened +(\w+)", capsys.readouterr().out, re.M)
     )
     verdicts = {name.strip(): verdict for name, verdict in verdicts.items()}
-    assert verdicts["batching"] == "identical"
+    assert verdicts["chunks"] == "identical"
     assert "identical" not in (verdicts["host restore"], verdicts["suspension"])
 
 
