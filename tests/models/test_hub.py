@@ -218,10 +218,10 @@ def test_an_adapter_given_as_the_model_names_its_base(mirror, beside):
 def test_a_fetch_whose_client_another_thread_has_closed_is_tried_again(mirror, monkeypatch):
     failures = iter([RuntimeError("Cannot send a request, as the client has been closed.")])
 
-    def download(*args, **keywords):
-        if failure := next(failures, None):
+    def download(name, file, **keywords):
+        if file == "tokenizer.json" and (failure := next(failures, None)):
             raise failure
-        return original(*args, **keywords)
+        return original(name, file, **keywords)
 
     mirror.files, original = SETTINGS, huggingface_hub.hf_hub_download
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

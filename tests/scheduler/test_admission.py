@@ -12,6 +12,8 @@ from fnllm.scheduler.policies import POLICIES
 from tests import invariants
 from tests.scheduler.harness import Scheduler, distinct
 
+pytestmark = pytest.mark.slow
+
 A, B, C, D, E = range(5)
 
 
@@ -120,7 +122,6 @@ def test_pages_that_another_request_holds_are_not_charged_again():
     assert scheduler.why(B) == ("started", "kv", 1, 1)
 
 
-@pytest.mark.slow
 def test_a_step_attaches_a_bounded_number_of_cached_pages():
     scheduler = Scheduler(pages=(200,), max_model_len=400, token_budget=400)
     scheduler.run(range(397))

@@ -50,7 +50,14 @@ def add_files(name: str, snapshot: Path, files: Sequence[str]) -> None:
                 record.touch()
 
     with ThreadPoolExecutor(max(min(len(files), 16), 1)) as pool:
-        list(pool.map(add, files))
+        attempts = {file: pool.submit(add, file) for file in files}
+    for file, attempt in attempts.items():
+        if isinstance(error := attempt.exception(), InputError):
+            raise error
+        if error:
+            # When one thread loses its connection, huggingface_hub closes the client that all
+            # share, under the others. Alone, this file arrives or fails for its own cause.
+            add(file)
 
 
 def _fetch(name: str, file: str, commit: str | None = None) -> Path | None:
@@ -61,11 +68,6 @@ def _fetch(name: str, file: str, commit: str | None = None) -> Path | None:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
     except errors.RemoteEntryNotFoundError:
         return None
-    except RuntimeError as error:
-        # When one thread loses its connection, huggingface_hub closes the client that all share.
-        if "client has been closed" not in str(error):
-            raise
-        return _fetch(name, file, commit)
     except errors.LocalEntryNotFoundError as error:  # Any other failure, with nothing in the cache.
         cause = error.__cause__ or error
         if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:

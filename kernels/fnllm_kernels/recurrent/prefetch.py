@@ -11,7 +11,7 @@ from jaxtyping import Array
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.input_sections import sections
 from fnllm_kernels.recurrent.spec import Recurrence, Rule
-from fnllm_kernels.recurrent.state_tile import KEYS, VALUES, TokenInputs
+from fnllm_kernels.recurrent.state_tile import KEYS, VALUES, TokenRefs
 from fnllm_kernels.recurrent.work_items import Run
 
 STAGES = 2
@@ -20,7 +20,7 @@ GATES = 4  # The heads whose gates come together, since a copy's rows are at lea
 
 def prefetch_buffers(spec: Recurrence, warpgroups: int, chunk: int) -> tuple[Any, Any]:
     """The rings and barriers of a block's prefetchers."""
-    widths = TokenInputs(
+    widths = TokenRefs(
         KEYS, KEYS, VALUES, KEYS if spec.rule is Rule.CHANNEL_DELTA else GATES, GATES
     )
     return (
@@ -78,18 +78,18 @@ class Prefetcher(NamedTuple):
     def wait(self, chunk: Array) -> None:
         plgpu.barrier_wait(self.arrived.at[_stage(chunk)])
 
-    def token(self, chunk: Array, i: Array) -> TokenInputs:
+    def token(self, chunk: Array, i: Array) -> TokenRefs:
         q, k, v, decay, gain = (ring.at[_stage(chunk), i] for ring in self.rings)
         own = lax.rem(self.head, GATES)
         per_key = self.spec.rule is Rule.CHANNEL_DELTA
-        return TokenInputs(q, k, v, decay if per_key else decay[own], gain[own])
+        return TokenRefs(q, k, v, decay if per_key else decay[own], gain[own])
 
-    def _columns(self) -> TokenInputs:
+    def _columns(self) -> TokenRefs:
         spec, head = self.spec, self.head
         _, v, decay, gain = (section.start for section in sections(spec))
         q, gates = lax.div(head, spec.heads // spec.groups) * KEYS, head - lax.rem(head, GATES)
         decays = head * KEYS if spec.rule is Rule.CHANNEL_DELTA else gates
-        return TokenInputs(
+        return TokenRefs(
             q, q + spec.groups * KEYS, v + self.tile * VALUES, decay + decays, gain + gates
         )
 

@@ -38,7 +38,7 @@ Strip = Float32[Array, "values strip"]
 Tile = list[Strip]
 
 
-class TokenInputs(NamedTuple):
+class TokenRefs(NamedTuple):
     """An input's prepared values. The gain is a scalar, and so is a decay per head."""
 
     q: Ref
@@ -70,7 +70,7 @@ def store(places: list[Ref], tile: Tile, backend: Backend) -> None:
 
 
 def advance(
-    rule: Rule, tile: Tile, token: TokenInputs, skip: Float32[Array, ""] | None, backend: Backend
+    rule: Rule, tile: Tile, token: TokenRefs, skip: Float32[Array, ""] | None, backend: Backend
 ) -> tuple[Tile, Float32[Array, " values"]]:
     """Returns the new tile and the token's output."""
     fma = functools.partial(intrinsics.fma, layout=LAYOUT, backend=backend)
