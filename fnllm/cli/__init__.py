@@ -1,43 +1,32 @@
 """The `fnllm` command. Exit status 0 is success, 1 a failed check or row, and 2 bad input."""
 
+import importlib
 import logging
 import os
 import sys
 
 from absl import flags
 
-from fnllm.cli import (
-    compare,
-    generate,
-    option_flags,
-    plan,
-    prefill,
-    replay,
-    report,
-    serve,
-    simulate,
-    verify,
-)
 from fnllm.errors import InputError
-from fnllm.fields import show
 
+# Each is a module of this package, which is imported only to run it.
 COMMANDS = {
-    "generate": generate,
-    "serve": serve,
-    "prefill": prefill,
-    "plan": plan,
-    "verify": verify,
-    "compare": compare,
-    "replay": replay,
-    "simulate": simulate,
-    "report": report,
+    "generate": "Complete one prompt, or a file of them.",
+    "serve": "Serve an OpenAI-compatible API.",
+    "prefill": "Run a prefill worker.",
+    "plan": "Show how an Engine would size its memory.",
+    "verify": "Check that a model's outputs are exact, on this machine or a server.",
+    "compare": "Judge whether two saved runs differ by more than rounding.",
+    "replay": "Check a trace's decisions, or explain one of its requests.",
+    "simulate": "Predict what the scheduler does with a workload.",
+    "report": "Draw a trace as an HTML page, and export it for Perfetto.",
 }
 
 
 def main(argv: list[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if name in ("-h", "--help"):
-        lines = (f"  {key:8}  {command.SUMMARY}" for key, command in COMMANDS.items())
+        lines = (f"  {key:8}  {summary}" for key, summary in COMMANDS.items())
         print("usage: fnllm COMMAND [--help] [FLAGS]\n", *lines, sep="\n")
         return 0
     try:
@@ -57,7 +46,9 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _run(name: str, arguments: list[str]) -> int:
-    command, values = COMMANDS[name], flags.FlagValues()
+    from fnllm.cli import option_flags  # It imports JAX, which `fnllm --help` does without.
+
+    command, values = importlib.import_module(f"{__name__}.{name}"), flags.FlagValues()
     command.define(values)
     flags.DEFINE_bool("help", False, "Show this.", values, short_name="h")
     operands = option_flags.parse(values, arguments)
@@ -72,7 +63,7 @@ def _run(name: str, arguments: list[str]) -> int:
 
 def _check_operands(name: str, wanted: tuple[str, ...], given: list[str]) -> None:
     if len(given) > len(wanted):
-        raise InputError(f"unexpected argument {show(given[len(wanted)])}; flags start with --")
+        raise InputError(f"unexpected argument {given[len(wanted)]!r}; flags start with --")
     if len(given) < len(wanted):
         raise InputError(f"{wanted[len(given)]} is missing: fnllm {name} {' '.join(wanted)}")
 

@@ -21,7 +21,6 @@ from fnllm.errors import InputError
 from fnllm.tools.compare import report
 from fnllm.tools.compare.comparison import Comparison, Thresholds
 
-SUMMARY = "Judge whether two saved runs differ by more than rounding."
 OPERANDS = "A", "B"
 
 

@@ -24,7 +24,6 @@ from fnllm.fields import JsonObject
 from fnllm.inputs import lora_registry
 from fnllm.sampling.params import SamplingParams
 
-SUMMARY = "Complete one prompt, or a file of them."
 DEFAULT_SLOTS = 4  # The most for adapters, unless --max_loras says.
 
 

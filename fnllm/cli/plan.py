@@ -27,7 +27,6 @@ from fnllm.models.checkpoint import hub, loader
 from fnllm.validation import Options, option
 from fnllm_kernels import Backend
 
-SUMMARY = "Show how an Engine would size its memory."
 HOPPER = "9.0"  # The compute capability of a GPU that flags describe.
 _OF_GPU = "device_memory", "integrated", "memlock", "pinned_limit"
 

@@ -11,8 +11,6 @@ from fnllm.config import options
 from fnllm.disagg.prefill_worker import PrefillWorker
 from fnllm.errors import InputError
 
-SUMMARY = "Run a prefill worker."
-
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)

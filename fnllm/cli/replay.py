@@ -16,7 +16,6 @@ from fnllm.errors import InputError
 from fnllm.tools.replay import api
 from fnllm.tracing import explain
 
-SUMMARY = "Check a trace's decisions, or explain one of its requests."
 OPERANDS = ("FOLDER",)
 
 

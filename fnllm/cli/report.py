@@ -16,7 +16,6 @@ from fnllm.tools.report.data import read
 from fnllm.tracing import trace_format
 from fnllm.tracing.reader import Trace
 
-SUMMARY = "Draw a trace as an HTML page, and export it for Perfetto."
 OPERANDS = ("FOLDER",)
 
 

@@ -15,8 +15,6 @@ from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.server.options import ServerOptions
 
-SUMMARY = "Serve an OpenAI-compatible API."
-
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)

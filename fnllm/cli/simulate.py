@@ -29,7 +29,6 @@ from fnllm.tools.workloads.traffic import TrafficOptions
 from fnllm.tools.workloads.workload import Workload
 from fnllm.validation import declared
 
-SUMMARY = "Predict what the scheduler does with a workload."
 MOST_RUNS = 1000
 _ONLY_REAL = "trace", "load_format", "kernels"
 

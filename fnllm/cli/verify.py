@@ -30,7 +30,6 @@ from fnllm.tools.verify import local, server_passes, server_requests
 from fnllm.tools.verify.http_client import Client
 from fnllm.tools.verify.server_requests import ServerCheckOptions
 
-SUMMARY = "Check that a model's outputs are exact, on this machine or a server."
 _HAPPENED = {True: "happened", False: "did not happen", None: "not told"}
 
 
