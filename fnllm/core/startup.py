@@ -25,7 +25,7 @@ from fnllm.runtime import compile_cache, scheduler_overrides, weight_update
 from fnllm.runtime.model_runner import ModelRunner
 from fnllm.runtime.multihost import SingleHost, joined
 from fnllm.runtime.scheduler_runner import SchedulerRunner
-from fnllm.scheduler import transfer_gate
+from fnllm.scheduler import transfers
 from fnllm.scheduler.config import TransferLimits
 from fnllm.tracing import header, recorder
 from fnllm.validation import declared
@@ -158,7 +158,7 @@ def configure(
 
 def _gates(options: EngineOptions, page_size: int) -> TransferLimits:
     buffer = options.max_tokens_in_buffer, options.transfer_budget_multiplier
-    budget = transfer_gate.budget(*buffer, page_size)
+    budget = transfers.budget(*buffer, page_size)
     return TransferLimits(
         options.charge_in_transfer, budget, round(1000 * options.transfer_timeout)
     )

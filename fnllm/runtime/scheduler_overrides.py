@@ -7,7 +7,7 @@ from typing import Any
 from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
 from fnllm.runtime.shadow_runner import ShadowConfig
-from fnllm.scheduler import transfer_gate
+from fnllm.scheduler import transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.shadow import ShadowWhen
 
@@ -40,7 +40,7 @@ def with_overrides(
             raise InputError(
                 "transfer_budget_multiplier has no effect with no max_tokens_in_buffer"
             )
-        budget = transfer_gate.budget(*buffer, config.page_size)
+        budget = transfers.budget(*buffer, config.page_size)
         fields["gates"] = config.gates._replace(
             charge_in_transfer=new.charge_in_transfer, budget=budget
         )

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import Int, arange, assign, count, first, mask_index
-from fnllm.scheduler import adapters, ledgers
+from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
 from fnllm.scheduler.state import RowMask, SchedulerState, Status
@@ -44,7 +44,7 @@ def serve(
 
     def standing(now: _Round) -> tuple[RowMask, RowMask, Flag]:
         """The rows that are free to go, those to be skipped, and whether there is a slot."""
-        lacking, overdue = (x[order] for x in adapters.lacking(config, now.carry.state))
+        lacking, overdue = (x[order] for x in ledgers.lacking_adapters(config, now.carry.state))
         left = now.pending & listed
         left &= turns < first(left & lacking & overdue)
         return left & ~lacking, left & lacking, ledgers.free_slots(config, now.carry.state) > 0
@@ -73,7 +73,9 @@ def serve(
     state, decisions = end.carry.state, end.carry.decisions
     decisions = record(decisions, by_row(is_next), reason=Reason.SHORT, ledger=ledger, need=1)
     if state.adapters:
-        state, decisions = adapters.skip(state, decisions, by_row(skipped))
+        rows, adapters = by_row(skipped), state.adapters
+        state = state._replace(adapters=adapters._replace(skipped=adapters.skipped + rows))
+        decisions = record(decisions, rows, reason=Reason.SKIPPED, ledger=Ledger.ADAPTERS, need=1)
     return end.carry._replace(state=state, decisions=decisions)
 
 
@@ -86,16 +88,8 @@ def charge(
     free: Int32[Array, " pools"],
 ) -> tuple[SchedulerState, Decisions, Flag]:
     """Admits a row if its pages fit, and records the tightest pool either way."""
-    tightest, fits = jnp.argmin(free - need), jnp.all(need <= free)
-    decisions = record(
-        decisions,
-        arange(config.rows) == row,
-        reason=Reason.SHORT,
-        ledger=ledgers.of_pool(config, tightest),
-        pool=tightest,
-        need=need[tightest],
-        free=free[tightest],
-    )
+    this, fits = arange(config.rows) == row, jnp.all(need <= free)
+    decisions = record(decisions, this, reason=Reason.SHORT, **ledgers.tightest(config, need, free))
     new = fits & (state.rows.status[row] == Status.WAITING)
     rows = assign(state.rows, mask_index(new, row), status=Status.ADMITTED, admitted=state.serial)
     return state._replace(rows=rows, serial=state.serial + count(new)), decisions, fits

@@ -8,12 +8,23 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div, count, zeros
+from fnllm.arrays import (
+    OUT_OF_RANGE,
+    Int,
+    arange,
+    assign,
+    ceil_div,
+    count,
+    first,
+    for_each,
+    mask_index,
+    zeros,
+)
 from fnllm.cache import pool
 from fnllm.cache.layout import pages_touched
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.decisions import Ledger
-from fnllm.scheduler.state import SchedulerState, Status, view
+from fnllm.scheduler.decisions import Decisions, Ledger
+from fnllm.scheduler.state import AdapterState, RowMask, SchedulerState, Status, view
 
 Wanted = Int32[Array, " rows"]
 
@@ -66,6 +77,14 @@ def promise(
 def of_pool(config: SchedulerConfig, pool: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
     is_cross = config.layout.cross & (pool == config.layout.paged)
     return jnp.where(is_cross, int(Ledger.CROSS_KV), int(Ledger.KV))
+
+
+def tightest(
+    config: SchedulerConfig, need: Int32[Array, " pools"], free: Int32[Array, " pools"]
+) -> dict[str, Int]:
+    """The columns of a decision about the pool that has the least to spare."""
+    i = jnp.argmin(free - need)
+    return {"ledger": of_pool(config, i), "pool": i, "need": need[i], "free": free[i]}
 
 
 def owed_pages(
@@ -125,6 +144,45 @@ def can_afford(
 
 def free_slots(config: SchedulerConfig, state: SchedulerState) -> Int32[Array, ""]:
     return config.max_num_seqs - count(state.charged)
+
+
+def _held_adapters(state: SchedulerState) -> Int32[Array, " adapter_slots"]:
+    """The adapters that the ledger is charged for, once each, and then `OUT_OF_RANGE`."""
+    wanted, slots = state.adapters.wanted, len(state.adapters.loaded)
+    charged = mask_index(state.charged & (wanted > 0), wanted)
+    return jnp.unique(charged, size=slots, fill_value=OUT_OF_RANGE)
+
+
+def lacking_adapters(config: SchedulerConfig, state: SchedulerState) -> tuple[RowMask, RowMask]:
+    """The rows whose adapter cannot have a slot now, and those skipped for long enough."""
+    if not state.adapters:
+        return (jnp.zeros(config.rows, bool),) * 2
+    wanted, others = state.adapters.wanted, _held_adapters(state)
+    is_new = (wanted > 0) & jnp.all(wanted[:, None] != others, axis=1)
+    return is_new & (others[-1] != OUT_OF_RANGE), state.adapters.skipped >= config.adapter_patience
+
+
+def load_adapters(state: SchedulerState, decisions: Decisions) -> tuple[SchedulerState, Decisions]:
+    """Gives each running row's adapter a slot: its own, or the one that has been idle longest."""
+    adapters = state.adapters
+    running = (state.rows.status == Status.RUNNING) & (adapters.wanted > 0)
+    in_use = (adapters.loaded[:, None] == _held_adapters(state)).any(axis=1)
+    adapters = adapters._replace(idle=~in_use * jnp.minimum(adapters.idle + 1, OUT_OF_RANGE))
+
+    def holds(adapters: AdapterState) -> Bool[Array, "rows adapter_slots"]:
+        return running[:, None] & (adapters.wanted[:, None] == adapters.loaded)
+
+    def load_for(row: Int, carry: tuple[AdapterState, Decisions]) -> tuple[AdapterState, Decisions]:
+        adapters, decisions = carry
+        is_new = count(holds(adapters)[row]) == 0
+        slot = mask_index(is_new, first(adapters.idle == adapters.idle.max()))
+        adapters = assign(adapters, slot, loaded=adapters.wanted[row], idle=0)
+        return adapters, assign(decisions, row, loaded=is_new)
+
+    missing = running & ~holds(adapters).any(axis=1)
+    adapters, decisions = for_each(missing, load_for, (adapters, decisions))
+    slot = mask_index(holds(adapters), arange(len(adapters.loaded))).min(axis=1)
+    return state._replace(adapters=adapters), decisions._replace(slot=slot)
 
 
 def _spans(config: SchedulerConfig, more_axes: int) -> np.ndarray:

@@ -40,19 +40,10 @@ def preempt(
         leaving = mask_index(~waits, victim)
         if state.host:
             state, stores = offload.suspend(config, state, stores, leaving)
-        tightest, kept = jnp.argmin(free - need), state.rows.suspended[victim] > 0
-        decisions = record(
-            decisions,
-            arange(config.rows) == victim,
-            reason=jnp.select(
-                [waits, kept], [Reason.AWAITS_RESULTS, Reason.SUSPENDED], Reason.PREEMPTED
-            ),
-            ledger=ledgers.of_pool(config, tightest),
-            pool=tightest,
-            need=need[tightest],
-            free=free[tightest],
-            position=rows.computed,
-        )
+        cases = [waits, state.rows.suspended[victim] > 0]
+        reason = jnp.select(cases, [Reason.AWAITS_RESULTS, Reason.SUSPENDED], Reason.PREEMPTED)
+        this, why = arange(config.rows) == victim, ledgers.tightest(config, need, free)
+        decisions = record(decisions, this, reason=reason, position=rows.computed, **why)
         return prefix_cache.release(config, state, leaving, Status.WAITING), decisions, stores
 
     return lax.while_loop(short, once, (state, decisions, no_copies(config, config.most_stored)))

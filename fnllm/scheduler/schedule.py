@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, for_each, mask_index, zeros
 from fnllm.cache import prefix_hash
-from fnllm.scheduler import adapters, admission, batching, ledgers, preemption, transfers
+from fnllm.scheduler import admission, batching, ledgers, preemption, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Usage, undecided
 from fnllm.scheduler.events import Events, receive
@@ -33,7 +33,7 @@ def schedule(
     state, decisions, stores = preemption.preempt(config, state, decisions, wanted)
     state, decisions, new_rows, loads = admission.admit(config, state, decisions, wanted, order)
     if state.adapters:
-        state, decisions = adapters.load(state, decisions)
+        state, decisions = ledgers.load_adapters(state, decisions)
     state, decisions, batch = batching.fill(config, state, decisions, wanted, order)
     snapshots = no_copies(config, 0)
     if config.snapshots:

@@ -2,6 +2,8 @@
 
 On a decode worker it waits, is let through both gates, is in transfer, is received, and runs. On a
 prefill worker it runs like any other, and is sending from its finish until it is cancelled.
+
+The first gate is admission. The second is a budget for the pages that are on their way at once.
 """
 
 from typing import NamedTuple
@@ -23,13 +25,12 @@ from fnllm.arrays import (
     zeros,
 )
 from fnllm.cache import prefix_index
-from fnllm.scheduler import adapters, admission_loop, ledgers
+from fnllm.scheduler import admission_loop, ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
 from fnllm.scheduler.kv_cache import prefix_cache
 from fnllm.scheduler.ledgers import Wanted
 from fnllm.scheduler.state import Route, RowMask, SchedulerState, Status
-from fnllm.scheduler.transfer_gate import gate
 
 Order = Int32[Array, " rows"]
 Sheets = Int32[Array, "pools max_pages"]
@@ -38,6 +39,29 @@ Sheets = Int32[Array, "pools max_pages"]
 class TransferCarry(NamedTuple):
     state: SchedulerState
     decisions: Decisions
+
+
+class GateResult(NamedTuple):
+    passes: Bool[Array, " n"]
+    free: Int32[Array, " n"]  # What those ahead of each have left of the budget.
+    blocked: Bool[Array, ""]  # Nothing passed, and nothing can until an active transfer ends.
+
+
+def budget(max_tokens_in_buffer: int, multiplier: float, page_size: int) -> int:
+    """In pages, of which there is at least one. 0 stands for no gate."""
+    pages = ceil_div(max_tokens_in_buffer, page_size)
+    return min(max(int(pages * multiplier), min(pages, 1)), OUT_OF_RANGE)
+
+
+def gate(budget: Int, active: Int, costs: Int32[Array, " n"]) -> GateResult:
+    """Candidates pass in order, and the first that does not fit defers all behind it.
+
+    A cost of 0 is no candidate. One that exceeds the whole budget passes when it would be alone.
+    """
+    spent = active + exclusive_cumsum(costs)
+    passes = (costs > 0) & ((budget == 0) | (spent + costs <= budget) | (spent == 0))
+    blocked = jnp.any(costs > 0) & ~jnp.any(passes)
+    return GateResult(passes, jnp.maximum(budget - spent, 0), blocked)
 
 
 def begin(state: SchedulerState, row: Int32[Array, " n"], status: Status) -> SchedulerState:
@@ -90,7 +114,7 @@ def resume(
         pool = jnp.argmax((need > 0) & (need > free))
         no_pages = (need[pool] > 0) & (need[pool] > free[pool])
         no_slot = ledgers.free_slots(config, trial) < 0
-        no_adapter = adapters.lacking(config, state)[0][row]
+        no_adapter = ledgers.lacking_adapters(config, state)[0][row]
 
         this, stalls = arange(config.rows) == row, no_pages | no_slot | no_adapter
         reason = jnp.where(stalls, int(Reason.STALLED), int(Reason.RECEIVED))
@@ -136,7 +160,7 @@ def admit_remote(
         return TransferCarry(state, decisions), fits
 
     # A steady flow must not starve a row that was here once, or that has waited for an adapter.
-    overdue = adapters.lacking(config, state)[1] & ~state.takes(Route.RECEIVE)
+    overdue = ledgers.lacking_adapters(config, state)[1] & ~state.takes(Route.RECEIVE)
     urgent = (state.takes(Route.TAKEN_OVER) | overdue) & (state.rows.status == Status.WAITING)
     urgent &= decisions.reason != Reason.HELD_BY_POLICY
     waiting = waiting.at[order].min(exclusive_cumsum(urgent[order]) == 0)

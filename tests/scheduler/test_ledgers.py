@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fnllm.cache.layout import Layout
-from fnllm.scheduler import transfer_gate
+from fnllm.scheduler import transfers
 from fnllm.scheduler.config import TransferLimits
 from fnllm.scheduler.policies import POLICIES
 from fnllm.scheduler.state import Route, Status
@@ -175,7 +175,7 @@ def test_if_all_stall_the_latest_is_recomputed():
     ],
 )
 def test_the_transfer_gate(buffer, active, candidates, passing, blocked):
-    worker = Worker(budget=transfer_gate.budget(buffer, 1, T))
+    worker = Worker(budget=transfers.budget(buffer, 1, T))
     for rows, prompts in (range(4, 8), active), (range(4), candidates):
         for row, prompt in zip(rows, prompts, strict=False):
             worker.ask(row, prompt, remote=True)
@@ -202,8 +202,8 @@ def test_a_deferred_requests_reservation_counts_in_its_step_and_is_then_reverted
 
 @pytest.mark.parametrize(("multiplier", "pages", "at_once"), [(1, 2049, 1), (2, 4098, 2)])
 def test_the_budget_for_long_prompts(multiplier, pages, at_once):
-    assert transfer_gate.budget(131_104, multiplier, 64) == pages
-    assert jax.jit(transfer_gate.gate)(pages, 0, np.full(4, 131_072 // 64)).passes.sum() == at_once
+    assert transfers.budget(131_104, multiplier, 64) == pages
+    assert jax.jit(transfers.gate)(pages, 0, np.full(4, 131_072 // 64)).passes.sum() == at_once
 
 
 def test_a_prefill_worker_holds_the_pages_that_a_decode_worker_lacks():

@@ -71,7 +71,14 @@ def look_up(config: SchedulerConfig, state: SchedulerState, row: Int) -> PrefixM
     stored = ledgers.with_last(config, stored, holders[-1])
     coming = _is_coming(config, state, row, usable, allowed, reused)
     fetches = state.takes(Route.RECEIVE)[row] & (reused < rows.length[row] - 1)
-    allowed, reused, source, stored = _resume(state, row, fetches, allowed, reused, source, stored)
+
+    # A suspended row goes on from where it was, and a fetching one from before its last token.
+    kept, last = rows.suspended[row], rows.length[row] - 1
+    resumes, at = (kept > 0) | fetches, jnp.where(fetches, last, kept)
+    if state.host:
+        stored = jnp.where(kept > 0, jnp.stack([x.table[row] for x in state.host]), stored)
+    allowed, reused = jnp.where(resumes, at, allowed), jnp.where(resumes, at, reused)
+    source = mask_index(~resumes, source)
 
     first, whole, end = ledgers.first_pages(config, reused), reused // size, ceil_div(reused, size)
     seen = (place >= first[:, None]) & (place < end)
@@ -99,24 +106,6 @@ def _find(
         return search(page_keys)
     nothing = zeros(len(tiers), len(tiers[0]), len(page_keys)) + OUT_OF_RANGE
     return in_chunks(needed, KEYS_AT_ONCE, add, nothing)
-
-
-def _resume(
-    state: SchedulerState,
-    row: Int,
-    fetches: Bool[Array, ""],
-    allowed: Int,
-    reused: Int,
-    source: Int32[Array, " pools"],
-    stored: Int32[Array, "pools max_pages"],
-) -> tuple[Array, ...]:
-    """A suspended row goes on from where it was, and a fetching one from before its last token."""
-    kept, last = state.rows.suspended[row], state.rows.length[row] - 1
-    resumes, at = (kept > 0) | fetches, jnp.where(fetches, last, kept)
-    if state.host:
-        stored = jnp.where(kept > 0, jnp.stack([x.table[row] for x in state.host]), stored)
-    allowed, reused = jnp.where(resumes, at, allowed), jnp.where(resumes, at, reused)
-    return allowed, reused, mask_index(~resumes, source), stored
 
 
 def _snapshot(
