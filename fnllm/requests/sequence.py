@@ -16,9 +16,8 @@ from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
-from fnllm.structured_output.bad_words import BadWordMasks
 from fnllm.structured_output.grammar_compiler import Grammar
-from fnllm.structured_output.token_masker import TokenMasker
+from fnllm.structured_output.token_masker import BadWordMasks, TokenMasker
 from fnllm_kernels import TokenLogprobs
 
 

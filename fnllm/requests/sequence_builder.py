@@ -15,9 +15,8 @@ from fnllm.sampling import request_checks
 from fnllm.sampling.params import SamplingParams, choice_seed
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
-from fnllm.structured_output import bad_words
 from fnllm.structured_output.grammar_compiler import GrammarCompiler
-from fnllm.structured_output.token_masker import TokenMasker
+from fnllm.structured_output.token_masker import TokenMasker, bad_word_masks
 
 
 @dataclasses.dataclass
@@ -48,7 +47,7 @@ class SequenceBuilder:
         p: Any = self._resolve(SamplingParams() if params is None else params, len(ids), adapter)
         seed = self.seeds.getrandbits(53) if p.seed is None else p.seed
         grammar = self.grammars.get(p.structured_outputs) if p.structured_outputs else None
-        masks = p.bad_words_ids and bad_words.masks_for(p.bad_words_ids, prompts.vocab_size)
+        masks = p.bad_words_ids and bad_word_masks(p.bad_words_ids, prompts.vocab_size)
         # A grammar has matched the first space too.
         lead = self._lead if prompt.continues or grammar else []
         text = p.stop, p.include_stop_str_in_output, lead, prompts.specials_within(p.stop)
