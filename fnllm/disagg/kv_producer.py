@@ -11,8 +11,8 @@ from jax.experimental import transfer
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.core.engine_core import EngineCore
-from fnllm.disagg import protocol, transport
-from fnllm.disagg.protocol import Failed, Message, Prefill, Ready, Send, Welcome
+from fnllm.disagg import transport
+from fnllm.disagg.transport import Failed, Message, Prefill, Ready, Send, Welcome
 from fnllm.errors import InputError, error_context
 from fnllm.fields import INT_MAX, integer
 from fnllm.inputs.lora_registry import LoraRegistry
@@ -33,7 +33,7 @@ class KvProducer:
         self._core, self._buffer_bytes = core, buffer_bytes
         self._lora_registry = LoraRegistry(core.model_runner.config.device)
         self._server = transport.page_server(here)
-        self._identity = protocol.identity_of(core)
+        self._identity = transport.identity_of(core)
         self.jobs: dict[Job, Sequence] = {}
         self._pinged = time.monotonic()
         self._socket = transport.open_socket(zmq.ROUTER)
@@ -52,7 +52,7 @@ class KvProducer:
         if time.monotonic() - self._pinged > PING_SECONDS:
             self._pinged = time.monotonic()
             for peer in self._peers():
-                self._send(peer, protocol.Ping())
+                self._send(peer, transport.Ping())
         for sequence in self._core.step().finished if self.jobs else ():
             self._report(sequence)
         if not self.jobs or self._core.idle:
@@ -60,7 +60,7 @@ class KvProducer:
 
     def _handle(self, peer: bytes, message: Message) -> None:
         match message:
-            case protocol.Hello():
+            case transport.Hello():
                 self._send(peer, Welcome(identity=self._identity, address=self._server.address()))
             case Prefill() if (peer, message.job) not in self.jobs:
                 try:
@@ -70,7 +70,7 @@ class KvProducer:
                     self._send(peer, Failed(job=message.job, why=str(error)))
             case Send():
                 self._offer(peer, message)
-            case protocol.Release():
+            case transport.Release():
                 self._drop((peer, message.job))
 
     def _make_sequence(self, peer: bytes, message: Prefill) -> Sequence:
@@ -133,7 +133,7 @@ class KvProducer:
 
     def _send(self, peer: bytes, message: Message) -> None:
         try:
-            self._socket.send_multipart([peer, protocol.encode(message)])
+            self._socket.send_multipart([peer, transport.encode(message)])
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise

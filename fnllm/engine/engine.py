@@ -19,7 +19,7 @@ from fnllm.config import options, validators
 from fnllm.core import model_source, startup
 from fnllm.core.engine_core import EngineCore
 from fnllm.core.model_source import ModelSource
-from fnllm.disagg import launcher
+from fnllm.disagg.prefill_worker import start_children
 from fnllm.engine.arguments import as_list, one_each, prepare_each
 from fnllm.engine.core_client import EngineCoreClient
 from fnllm.engine.signature import EngineArguments, with_keywords_of
@@ -90,7 +90,7 @@ class Engine:
             with model_source.unchanged(model):
                 source = model_source.find(model, settings, weights, mesh)
                 recorder.claim(settings.trace)
-                find_workers = resources.enter_context(launcher.started(source, settings, keywords))
+                find_workers = resources.enter_context(start_children(source, settings, keywords))
                 core = self._start(source, settings, resources)
             if settings.transfers_kv:
                 from fnllm.disagg.kv_consumer import KvConsumer

@@ -14,7 +14,7 @@ import zmq
 
 import fnllm
 from fnllm import cli
-from fnllm.disagg import connection, kv_producer, protocol, transport
+from fnllm.disagg import kv_consumer, kv_producer, transport
 from fnllm.disagg.kv_consumer import KvConsumer
 from fnllm.tracing.reader import Trace
 from tests import adapters, checkpoints, engines, traces, workers
@@ -167,7 +167,7 @@ def test_a_cancel_at_every_turn_of_the_prefill_worker(decode, prefill):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_silent_prefill_worker_costs_one_time_out(decode, prefill, reference, monkeypatch, stage):
-    monkeypatch.setattr(connection, "GRACE_IF_LATE", 0)
+    monkeypatch.setattr(kv_consumer, "GRACE_IF_LATE", 0)
     bring_to(stage, decode, prefill)  # At the last stage, only the last page is lost.
     workers.skip_ahead(decode._core, 600)
     reference.check(finish(decode))
@@ -185,7 +185,7 @@ def test_a_silent_prefill_worker_costs_one_time_out(decode, prefill, reference, 
 def test_a_request_can_fail_instead_and_one_time_out_fails_no_other(
     tiny, prefill, monkeypatch, caplog, tmp_path
 ):
-    monkeypatch.setattr(connection, "GRACE_IF_LATE", 600)
+    monkeypatch.setattr(kv_consumer, "GRACE_IF_LATE", 600)
     with connect(tiny, prefill, kv_load_failure_policy="fail", trace=tmp_path) as decode:
         bring_to("last asked", decode, prefill)
         workers.skip_ahead(decode._core, 600)
@@ -277,11 +277,11 @@ def test_a_request_for_other_pages_gets_an_error(decode, monkeypatch, wrong, cau
     def garbled(self, message):
         send(
             self,
-            message.model_copy(update=wrong) if type(message) is protocol.Send else message,
+            message.model_copy(update=wrong) if type(message) is transport.Send else message,
         )
 
-    send = connection.Connection.send
-    monkeypatch.setattr(connection.Connection, "send", garbled)
+    send = kv_consumer.Connection.send
+    monkeypatch.setattr(kv_consumer.Connection, "send", garbled)
     decode.generate([LONG], greedy())
     assert cause in next(x.why for x in decode.decisions if x.why != "none").rpartition("failed")[2]
 
@@ -305,10 +305,10 @@ def test_bad_messages_stop_no_worker(decode, prefill, reference):
                 {"kind": "Send", "job": 0, "ticket": -1, "pool": 9, "places": places}
             )
         texts = {"cache_salt": "\ud800", "adapter": "", "adapter_digest": ""}
-        bad = protocol.Prefill(job=0, tokens=[-1], priority=0, whole_pages=False, **texts)
-        stranger.send(protocol.encode(bad))
+        bad = transport.Prefill(job=0, tokens=[-1], priority=0, whole_pages=False, **texts)
+        stranger.send(transport.encode(bad))
         assert stranger.poll(120_000)
-        assert "token ids" in protocol.decode(stranger.recv()).why
+        assert "token ids" in transport.decode(stranger.recv()).why
     [out] = decode.generate([LONG], greedy())
     assert story(decode, out.request_id) == ["in_transfer", "received"]
     reference.check(out)
@@ -324,7 +324,7 @@ def test_no_worker_at_an_address(tiny):
 
 
 def test_a_worker_killed_in_mid_transfer_and_replaced(tiny, reference, monkeypatch):
-    monkeypatch.setattr(connection, "GRACE_IF_CUT", 600)
+    monkeypatch.setattr(kv_consumer, "GRACE_IF_CUT", 600)
     flags = [f"--{name}={value}" for name, value in workers.options(tiny).items()]
     command = [sys.executable, "-m", "fnllm", "prefill", f"--model={tiny}", *flags]
 
