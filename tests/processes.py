@@ -13,7 +13,7 @@ import jax
 import fnllm
 from fnllm.config import options
 from fnllm.core import startup
-from fnllm.memory import cgroups
+from fnllm.memory import probe
 from fnllm.runtime import multihost
 from tests import engines, meshes
 
@@ -44,7 +44,7 @@ def quotas(folder):
     model, weights = fnllm.load(folder, mesh=jax.make_mesh((2,), ("model",)))
     given = options.parse({"max_num_seqs": 1024, "tensor_parallel_size": 2})
     with (
-        mock.patch.object(cgroups, "available", lambda: AVAILABLE[jax.process_index()]),
+        mock.patch.object(probe, "cgroup_available", lambda: AVAILABLE[jax.process_index()]),
         multihost.joined(model.mesh, given.replace(peer_timeout=TIMEOUT)) as both,
     ):
         plans = (startup.size(model, weights, given, x) for x in (multihost.SingleHost(), both))

@@ -1,4 +1,4 @@
-"""What the machine says of its memory."""
+"""What the machine says of its memory, and what a container's limits leave of it."""
 
 import contextlib
 import ctypes
@@ -7,14 +7,14 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import jax
 import psutil
 
 from fnllm.errors import InputError, error_context
 from fnllm.fields import JsonObject, integer
-from fnllm.memory import cgroups
 from fnllm.models.mesh import Device
 
 # Bytes, or why there is no figure: "unknown", "unlimited" or "unused".
@@ -30,6 +30,23 @@ RANK_COUNTS = (
 # JAX's name for its share of a GPU, and the older one. It refuses to start with both.
 MEMORY_FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 CU_DEVICE_ATTRIBUTE_INTEGRATED = 18
+
+
+class CgroupFiles(NamedTuple):
+    """The files, and the entries of `memory.stat`, in one version of control groups."""
+
+    limits: tuple[str, ...]
+    usage: str
+    reclaimable: tuple[str, ...]
+
+
+# Past `memory.high` a process is not killed, but with nothing to reclaim it all but stops.
+V2 = CgroupFiles(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+V1 = CgroupFiles(
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +84,7 @@ def read(device: str | None = None, *, loaded: int = 0, which: Device | None = N
     A kind of `device` that it lacks has no figures.
     """
     device = device or jax.default_backend()
-    free, allowed = psutil.virtual_memory().available, cgroups.available()
+    free, allowed = psutil.virtual_memory().available, cgroup_available()
     machine = MemoryInfo(
         device=device,
         host_available=free if allowed is None else min(free, allowed),
@@ -99,6 +116,61 @@ def shared_with(others: int) -> Iterator[None]:
     finally:
         for name, value in before.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def cgroup_available(root: Path = Path("/")) -> int | None:
+    """The least that any control group around this process has left, or None with no limit."""
+    return min((x for group in _cgroups(root) for x in _cgroup_room(*group)), default=None)
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, CgroupFiles]]:
+    """The folders of this process's groups, and of the ancestors that it can see."""
+    memberships = re.findall(r"^\d+:([^:\n]*):(.*)$", _read_text(root / "proc/self/cgroup"), re.M)
+    paths = {name: path for names, path in memberships for name in names.split(",")}
+    mount = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
+    for top, point, kind, flags in re.findall(
+        mount, _read_text(root / "proc/self/mountinfo"), re.M
+    ):
+        controller, names = ("", V2) if kind == "cgroup2" else ("memory", V1)
+        if controller in paths and (names is V2 or controller in flags.split(",")):
+            inner = _within(PurePosixPath(paths[controller]), _unescape(top))
+            for folder in inner, *inner.parents:
+                yield root / _unescape(point).lstrip("/") / folder, names
+
+
+def _within(group: PurePosixPath, top: str) -> PurePosixPath:
+    """A container's mount may start at its own group, which /proc still names in full."""
+    inside = group.is_relative_to(top) and ".." not in group.parts
+    return group.relative_to(top) if inside else PurePosixPath()
+
+
+def _cgroup_room(folder: Path, names: CgroupFiles) -> list[int]:
+    entries = re.findall(r"^(\w+) (\d+)$", _read_text(folder / "memory.stat"), re.M)
+    stat = {name: int(value) for name, value in entries}
+    cache = sum(stat.get(name, 0) for name in names.reclaimable)
+    used = max((_read_number(folder / names.usage) or 0) - cache, 0)
+    # Version 1 also reports the tightest limit among ancestors, those out of sight included.
+    limits = (
+        *(_read_number(folder / x) for x in names.limits),
+        stat.get("hierarchical_memory_limit"),
+    )
+    return [max(limit - used, 0) for limit in limits if limit is not None]
+
+
+def _read_number(path: Path) -> int | None:
+    text = _read_text(path).strip()
+    return int(text) if text.isdecimal() else None  # No limit is written "max".
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8", "surrogateescape")
+    except OSError:  # Not Linux, or a group without the memory controller.
+        return ""
+
+
+def _unescape(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
 def _accelerator(device: Any, loaded: int) -> JsonObject:

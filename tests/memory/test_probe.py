@@ -11,7 +11,7 @@ from jaxlib import xla_client
 
 from fnllm import InputError
 from fnllm.config.options import SizeOptions
-from fnllm.memory import cgroups, planner, probe
+from fnllm.memory import planner, probe
 from fnllm.models.checkpoint import loader
 from tests.machines import GIB, MIB
 
@@ -63,16 +63,16 @@ def write_tree(root, mounts, membership, groups, top="/"):
     ],
 )
 def test_what_control_groups_leave(tmp_path, mounts, membership, top, groups, left):
-    assert cgroups.available(write_tree(tmp_path, mounts, membership, groups, top)) == left
+    assert probe.cgroup_available(write_tree(tmp_path, mounts, membership, groups, top)) == left
 
 
 def test_a_system_without_proc_has_no_container(tmp_path):
-    assert cgroups.available(tmp_path) is None
+    assert probe.cgroup_available(tmp_path) is None
 
 
 def test_a_small_container_on_a_large_host(tiny, tmp_path, monkeypatch):
     root = write_tree(tmp_path, V2, "0::/", {"": v2(2 * GIB, used=GIB, cache=512 * MIB)})
-    monkeypatch.setattr(cgroups, "available", functools.partial(cgroups.available, root))
+    monkeypatch.setattr(probe, "cgroup_available", functools.partial(probe.cgroup_available, root))
     host = types.SimpleNamespace(available=256 * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
     machine, model = probe.read("cpu"), loader.read_model(tiny)
