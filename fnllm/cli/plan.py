@@ -20,7 +20,7 @@ from fnllm.config.options import SizeOptions
 from fnllm.config.static import check_kernels, choose_backend
 from fnllm.errors import InputError
 from fnllm.fields import JsonObject, boolean, integer, one_of, size
-from fnllm.memory import planner, probe, quotas
+from fnllm.memory import planner, probe
 from fnllm.memory.memory_plan import Quotas
 from fnllm.memory.probe import MemoryInfo, Reading
 from fnllm.models.checkpoint import hub, loader
@@ -121,9 +121,9 @@ def _without_model(values: flags.FlagValues, sizes: JsonObject, target: MachineO
     # XLA's cap is a setting of the Engine's process, and no Engine is planned here.
     cap = "unused" if target.pinned_limit is None else target.pinned_limit
     machine = dataclasses.replace(_machine(target), pinned_limit=cap)
-    needs = Needs(quotas.as_size(target.device_quota), quotas.as_size(tier))
-    quotas.check_tier(hosts := _hosts(machine, target), needs)
-    return quotas.decide(hosts, needs)
+    needs = Needs(planner.as_size(target.device_quota), planner.as_size(tier))
+    planner.check_tier(hosts := _hosts(machine, target), needs)
+    return planner.decide_quotas(hosts, needs)
 
 
 def _machine(target: MachineOptions) -> MemoryInfo:

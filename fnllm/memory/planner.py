@@ -3,22 +3,24 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
 from fnllm import platforms
 from fnllm.arrays import ceil_div
-from fnllm.cache import pool_ratio
-from fnllm.cache.sizing_rules import PARTS, Needs
+from fnllm.cache import pool_ratio, sizing_rules
+from fnllm.cache.sizing_rules import PARTS, MemoryBudget, Needs, Quota
 from fnllm.config.options import SizeOptions
 from fnllm.config.static import models_of
 from fnllm.config.validators import check_ratio
 from fnllm.errors import InputError, error_context
-from fnllm.fields import integer
-from fnllm.memory import estimate, quotas
+from fnllm.fields import JsonObject, integer
+from fnllm.memory import estimate
 from fnllm.memory.estimate import WorkloadShape
 from fnllm.memory.memory_plan import MemoryPlan, Quotas, readable
-from fnllm.memory.probe import MemoryInfo
+from fnllm.memory.probe import MemoryInfo, Reading
 from fnllm.models import kernel_check, weight_formats
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.kv_layout import arrange
@@ -28,6 +30,7 @@ from fnllm.runtime.model_executables import copies_at_once
 TRANSFER_BYTES = 2**30  # Half for each direction.
 FEW_REQUESTS = 8  # Whose recurrent states a default size leaves room for.
 SHORTER_LENGTHS = 16384, 4096, 1024, 256
+_ABSENT = {why: code for code, why in sizing_rules.REASONS.items()}
 
 
 def plan(
@@ -38,10 +41,10 @@ def plan(
 ) -> MemoryPlan:
     """The plan for ranks on `machines`, whose readings are of the time after the weights load."""
     shape = shape_of(model, options, machines[0])
-    decided, transfer, link = _decide(shape, options, machines)
+    decided, transfer, link = _quotas_and_buffers(shape, options, machines)
     host_pages = _host_pages(shape, decided)
     if not host_pages:
-        decided, transfer = quotas.without_tier(decided), 0
+        decided, transfer = _without_tier(decided), 0
     units = decided.device_quota_bytes // shape.layout.unit_bytes(shape.dtype)
     length = _length(shape, decided, units, options.max_model_len)
     if length < shape.length:
@@ -160,17 +163,101 @@ def after_loading(
     )
 
 
-def _decide(
+def decide_quotas(machines: Sequence[MemoryInfo], needs: Needs, weights: int = 0) -> Quotas:
+    """What ranks on these machines agree on, whether or not an explicit size fits."""
+    plans = [_budget(machine, needs, weights) for machine in machines]
+    stacked = jax.tree.map(lambda *ranks: np.stack(ranks), *plans)
+    device, host = sizing_rules.agree(stacked)
+    tightest = machines[stacked.host.size.argmin()]
+    quotas = Quotas(
+        readings=tightest,
+        device_quota_bytes=int(device.size),
+        host_quota_bytes=int(host.size),
+        pinned_bytes=0 if tightest.on_cpu else int(host.allocated),
+        warnings=(),
+        **_quota_fields("", device),
+        **_quota_fields("host_", host),
+    )
+    return quotas if host.size else _without_tier(quotas)
+
+
+def check_tier(machines: Sequence[MemoryInfo], needs: Needs, weights: int = 0) -> None:
+    for machine in machines:
+        arena, tier = _budget(machine, needs, weights)
+        if tier.fits:
+            continue
+        message, cause = _too_large(machine, tier), tier.limits._fields[tier.room_bound_by]
+        if tier.allocated > tier.size:
+            message += f"; it would pin {readable(int(tier.allocated))}, a power of two"
+        if cause == "pinned_limit":
+            message += "; XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB raises that limit"
+        if cause == "host_room" and machine.shared:
+            size = readable(int(arena.size))
+            message += f"; the arena takes {size} of the same memory (kv_cache_memory_bytes)"
+        raise InputError(message)
+
+
+def _without_tier(quotas: Quotas) -> Quotas:
+    """Warns, unless the user turned the tier off."""
+    why = f"{readable(quotas.host_quota_bytes)}, bound by {quotas.host_bound_by}"
+    warning = (
+        f"there is no host tier, since its quota ({why}) holds no page, so preempted requests are "
+        "recomputed; set host_cache_bytes to a size, or to 0 to accept this"
+    )
+    warnings = () if quotas.host_limits.get("host_cache_bytes") == 0 else (warning,)
+    return dataclasses.replace(quotas, pinned_bytes=0, warnings=warnings)
+
+
+def as_size(value: Reading | None) -> Any:
+    """A reading or an option as the rules take it."""
+    return np.int64(value if isinstance(value, int) else _ABSENT[value or "unused"])
+
+
+def _budget(machine: MemoryInfo, needs: Needs, weights: int) -> MemoryBudget:
+    memory = machine.device_memory
+    readings = sizing_rules.Readings(
+        host_available=as_size(machine.host_available),
+        local_ranks=machine.local_ranks,
+        on_cpu=machine.on_cpu,
+        integrated=machine.integrated,
+        device_free=as_size(max(memory - weights, 0) if isinstance(memory, int) else memory),
+        device_reserved=machine.device_reserved,
+        memlock=as_size(machine.memlock),
+        pinned_limit=as_size(machine.pinned_limit),
+    )
+    return sizing_rules.plan(readings, needs, gib=2**30)
+
+
+def _quota_fields(prefix: str, quota: Quota) -> JsonObject:
+    limits = {name: int(size) for name, size in quota.limits._asdict().items()}
+    return {
+        f"{prefix}bound_by": quota.limits._fields[quota.bound_by],
+        f"{prefix}limits": {name: x for name, x in limits.items() if x >= 0},
+        f"{prefix}dropped": {name: sizing_rules.REASONS[x] for name, x in limits.items() if x < 0},
+    }
+
+
+def _too_large(machine: MemoryInfo, quota: Quota) -> str:
+    name, cause = quota.limits._fields[0], quota.limits._fields[quota.room_bound_by]
+    free = f"{quota.room} bytes are free for it ({readable(int(quota.room))}, bound by {cause})"
+    shared = machine.local_ranks > 1 and cause.startswith("host")
+    ranks = f"; {machine.local_ranks} ranks share this host" if shared else ""
+    return f"{name} is {readable(int(quota.size))}, but only {free}{ranks}"
+
+
+def _quotas_and_buffers(
     shape: WorkloadShape, options: SizeOptions, machines: Sequence[MemoryInfo]
 ) -> tuple[Quotas, int, int]:
     """The quotas and the two buffers, which depend on them, and so come from a first pass."""
     needs, weights = _needs(shape, options), estimate.weights(shape)
-    transfer, link = _buffer_bytes(shape, quotas.decide(machines, needs, weights))
+    transfer, link = _buffer_bytes(shape, decide_quotas(machines, needs, weights))
     link *= options.transfers_kv
     needs = needs._replace(on_device=needs.on_device + transfer + link)
-    quotas.check_arena(machines, needs, weights)
-    quotas.check_tier(machines, needs, weights)
-    return quotas.decide(machines, needs, weights), transfer, link
+    for machine in machines:
+        if not (arena := _budget(machine, needs, weights).device).fits:
+            raise InputError(_too_large(machine, arena))
+    check_tier(machines, needs, weights)
+    return decide_quotas(machines, needs, weights), transfer, link
 
 
 def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
@@ -179,8 +266,8 @@ def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
     unit_upkeep = sum(layout.pages_per_unit) * estimate.page_upkeep(layout.page_size)
     snapshots = shape.points.per_request(shape.length, layout.page_size)
     return Needs(
-        kv_cache_memory_bytes=quotas.as_size(options.kv_cache_memory_bytes),
-        host_cache_bytes=quotas.as_size(options.host_cache_bytes),
+        kv_cache_memory_bytes=as_size(options.kv_cache_memory_bytes),
+        host_cache_bytes=as_size(options.host_cache_bytes),
         on_device=estimate.adapter_slots(shape) + estimate.state(shape) + estimate.scratch(shape),
         on_host=estimate.scheduler(shape, pages=0) + estimate.COMPILATION_BYTES,
         upkeep=ceil_div(PARTS * unit_upkeep, unit_bytes),
