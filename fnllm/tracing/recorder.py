@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import json
 import os
 import queue
 import threading
@@ -11,19 +12,31 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
 from fnllm.errors import InputError, error_context
 from fnllm.fields import JsonObject
-from fnllm.tracing import rows, trace_format
+from fnllm.requests.sequence import Sequence
+from fnllm.runtime.model_runner import StepResult
+from fnllm.tracing import trace_format
 from fnllm.tracing.header import Header
-from fnllm.tracing.trace_format import SCHEMAS
+from fnllm.tracing.trace_format import DECIDED, NULLS, SAMPLED, SCHEMAS, UNDECIDED
 
 BACKLOG = 4096  # Notes. With more, the loop waits for the disk.
 TICK_SECONDS = 0.25
 PART_BYTES = 2**25
 PART_SECONDS = 1, 60  # A part lasts a tenth of the run so far, within these bounds.
+Decode = Callable[[list[int]], str]
+# The core notes these as cheaply as it can, and the recorder's thread makes rows of them.
+RequestOfRow = np.ndarray  # The request in each row.
+Submitted = tuple[int, float, Sequence]  # Each begins with the step and the time.
+Decided = tuple[int, float, int, Any, RequestOfRow]  # The clock, and the decisions.
+Committed = tuple[StepResult, RequestOfRow]
+
+HEAD, TAIL = 32, 96  # A long prompt's excerpt, in tokens. Chats differ most at their ends.
+_UNSAMPLED = np.array([NULLS.get(name, 0) for name in SAMPLED], np.int32)[:, None, None]
 
 
 def claim(folder: str | os.PathLike[str]) -> None:
@@ -39,14 +52,16 @@ def claim(folder: str | os.PathLike[str]) -> None:
 
 
 class Recorder:
-    def __init__(self, folder: str, header: Header, decode: rows.Decode | None) -> None:
+    def __init__(self, folder: str, header: Header, decode: Decode | None) -> None:
         self._folder, self._header, self._part = Path(folder).resolve(), header, 0
         self._builders: dict[str, Callable[[Any], pa.Table]] = {
-            name: functools.partial(pa.Table.from_pylist, schema=schema)
-            for name, schema in SCHEMAS.items()
+            "requests": functools.partial(_requests_table, decode=decode),
+            "events": functools.partial(pa.Table.from_pylist, schema=SCHEMAS["events"]),
+            "decisions": _decisions_table,
+            "tokens": _tokens_table,
+            "outcomes": functools.partial(pa.Table.from_pylist, schema=SCHEMAS["outcomes"]),
+            "steps": _steps_table,
         }
-        self._builders |= {"steps": rows.steps, "decisions": rows.decisions, "tokens": rows.tokens}
-        self._builders["requests"] = functools.partial(rows.requests, decode=decode)
         self._notes = queue.Queue[JsonObject](BACKLOG)
         self._unwritten = collections.defaultdict[str, list[pa.Table]](list)
         self._wake, self._closing = threading.Event(), False
@@ -124,3 +139,71 @@ def _write(table: pa.Table, path: Path) -> None:
     with open(temporary, "wb") as file:
         parquet.write_table(table, file, compression="zstd", write_page_checksum=True)
     temporary.replace(path)
+
+
+def _requests_table(noted: list[Submitted], decode: Decode | None) -> pa.Table:
+    def row(step: int, time: float, sequence: Sequence) -> JsonObject:
+        arrival, ids = sequence.arrival(0), sequence.source or sequence.prompt
+        pieces = [ids] if len(ids) <= HEAD + TAIL else [ids[:HEAD], ids[-TAIL:]]
+        return {
+            "request": sequence.number,
+            "request_id": trace_format.text(sequence.request_id),
+            "index": sequence.index,
+            "step": step,
+            "time": time,
+            "excerpt": decode and " … ".join(map(decode, pieces)),
+            "prompt": arrival.prompt,
+            "source": sequence.source,
+            "params": json.dumps(vars(sequence.params)),
+            "limit": sequence.limit,
+            "priority": sequence.priority,
+            "deadline": sequence.deadline,
+            "cache_salt": trace_format.text(sequence.cache_salt),
+            "adapter": sequence.adapter and trace_format.text(sequence.adapter.name),
+            "adapter_number": arrival.adapter,
+            "adapter_digest": arrival.adapter_digest,
+            "route": sequence.route.name.lower(),
+            "weight_version": sequence.weight_version,
+            "given_output": sequence.given_output,
+            "whole_pages": int(sequence.whole_pages),
+        }
+
+    return pa.Table.from_pylist([row(*x) for x in noted], SCHEMAS["requests"])
+
+
+def _steps_table(noted: list[Decided]) -> pa.Table:
+    rows = [
+        dict(trace_format.of_step(x), step=step, time=time, clock=clock)
+        for step, time, clock, x, _ in noted
+    ]
+    return pa.Table.from_pylist(rows, SCHEMAS["steps"])
+
+
+def _decisions_table(noted: list[Decided]) -> pa.Table:
+    """Leaves out the rows about which nothing was decided."""
+    step, _, _, decided, request_of_row = zip(*noted, strict=True)
+    every = np.array(list(map(trace_format.of_rows, decided)))
+    i, row = np.nonzero((every != UNDECIDED).any(axis=1))
+    columns = dict(zip(DECIDED, every[i, :, row].T, strict=True))
+    keys = {"step": np.array(step)[i], "request": np.array(request_of_row)[i, row], "row": row}
+    return trace_format.encode("decisions", keys | columns)
+
+
+def _tokens_table(noted: list[Committed]) -> pa.Table:
+    """Leaves out the results that the scheduler dropped, and a burst's unused steps."""
+
+    def columns(result: StepResult, request_of_row: np.ndarray) -> dict[str, np.ndarray]:
+        runs, rows = np.array(list(result.rows.items()), int).reshape(-1, 2).T
+        progress = np.array(result.sampled.progress)[..., runs]
+        place, i = np.nonzero((progress != _UNSAMPLED).any(axis=0))
+        return dict(
+            zip(SAMPLED, progress[:, place, i], strict=True),
+            plan=np.full(len(i), result.step),
+            request=request_of_row[rows[i]],
+            row=rows[i],
+            result=place,
+            logprob=np.asarray(result.sampled.logprob)[place, runs[i]],
+        )
+
+    each = [columns(*x) for x in noted]
+    return trace_format.encode("tokens", {k: np.concatenate([x[k] for x in each]) for k in each[0]})

@@ -13,7 +13,8 @@ from pyarrow import compute
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.snapshots import Why
-from fnllm.scheduler.decisions import Ledger, Reason
+from fnllm.fields import JsonObject
+from fnllm.scheduler.decisions import Decisions, Ledger, Reason
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Route
 
@@ -39,6 +40,7 @@ DECIDED = (
 )
 # and those of `Progress`.
 SAMPLED = "size", "token", "finish", "drafted", "offer"
+UNDECIDED = np.array([NULLS.get(name, 0) for name in DECIDED], np.int32)[:, None]
 
 _INT, _LONG, _SECONDS, _TEXT = pa.int32(), pa.int64(), pa.float64(), pa.string()
 _INTS = pa.list_(_INT)
@@ -136,6 +138,21 @@ def path(folder: Path, table: str, part: int) -> Path:
 
 def names(code: type[enum.IntEnum]) -> pa.Array:
     return pa.array([x.name.lower() for x in code])
+
+
+def of_step(decisions: Decisions) -> JsonObject:
+    """The decisions that are about no single request."""
+    names = ["steps", "blocked", "stored", "pages", "held", "cached"]
+    names += ["goal_length", "goal", "resized", "moved"]
+    arrays = [decisions.steps, decisions.blocked, decisions.stored]
+    arrays += [*decisions.usage, *decisions.resizing]
+    evicted = [x[x != OUT_OF_RANGE].tolist() for x in decisions.evicted]
+    return dict(zip(names, (x.tolist() for x in arrays), strict=True), evicted=evicted)
+
+
+def of_rows(decisions: Decisions) -> np.ndarray:
+    """The others, by column and row."""
+    return np.array([getattr(decisions, name) for name in DECIDED])
 
 
 def encode(table: str, columns: Mapping[str, np.ndarray]) -> pa.Table:

@@ -17,7 +17,7 @@ from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.plan import Progress
 from fnllm.scheduler.state import Route
 from fnllm.tools.replay.results import Difference
-from fnllm.tracing import rows
+from fnllm.tracing import trace_format
 from fnllm.tracing.reader import Trace
 from fnllm.tracing.trace_format import CODES, DECIDED, NULLS, SAMPLED
 
@@ -116,8 +116,8 @@ class Replayer:
         decisions = planned.decisions
         if decisions.tokens.any():
             self._in_flight[step["step"]] = planned.batch
-        replayed = rows.of_rows(decisions)
-        recorded = np.broadcast_to(rows.UNDECIDED, replayed.shape).copy()
+        replayed = trace_format.of_rows(decisions)
+        recorded = np.broadcast_to(trace_format.UNDECIDED, replayed.shape).copy()
         recorded[:, decided["row"]] = [decided[name] for name in DECIDED]
         difference = self._compare_rows(step["step"], recorded, replayed)
         if difference := difference or self._compare_step(step, decisions):
@@ -142,7 +142,7 @@ class Replayer:
         return Difference(step=step, **who, recorded=recorded, replayed=replayed)
 
     def _compare_step(self, step: JsonObject, decisions: Decisions) -> Difference | None:
-        now = rows.of_step(decisions)
+        now = trace_format.of_step(decisions)
         replayed = {k: x for k, x in now.items() if x != step[k] and k not in self._ignored}
         if recorded := {name: step[name] for name in replayed}:
             return Difference(step=step["step"], recorded=recorded, replayed=replayed)
