@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fnllm.models.lora.lora_params import init_adapter, load_adapter
     from fnllm.outputs import Completion, Decision, Update
     from fnllm.requests.explanation import Explanation
-    from fnllm.runtime.shadow_report import ShadowReport
+    from fnllm.runtime.shadow_runner import ShadowReport
     from fnllm.sampling.params import SamplingParams
     from fnllm.scheduler.policies import Policy, guaranteed_no_evict, max_utilization, static_batch
     from fnllm.tools.compare.api import compare

@@ -39,7 +39,7 @@ from fnllm.requests.explanation import Explanation
 from fnllm.requests.sequence import Sequence
 from fnllm.requests.sequence_builder import SequenceBuilder
 from fnllm.runtime import compile_cache, weight_update
-from fnllm.runtime.shadow_report import ShadowReport
+from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
 from fnllm.tracing import recorder

@@ -15,7 +15,7 @@ from fnllm.models.checkpoint import hub
 from fnllm.runtime import compile_cache, scheduler_overrides
 from fnllm.runtime.aot import compile_all
 from fnllm.runtime.scheduler_runner import SchedulerRunner
-from fnllm.runtime.shadow_report import ShadowReport
+from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.tools.replay import model_replay
 from fnllm.tools.replay.results import Replay
 from fnllm.tools.replay.scheduler_replay import Replayer

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.fields import JsonObject
-from fnllm.runtime.shadow_report import ShadowReport
+from fnllm.runtime.shadow_runner import ShadowReport
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from fnllm.memory import probe
 from fnllm.memory.memory_plan import readable
 from fnllm.models.checkpoint import hub
 from fnllm.runtime import compile_cache
-from fnllm.runtime.shadow_report import ShadowReport
+from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.tools.simulate import calibrate, model_profile, options, worker_config
 from fnllm.tools.simulate.cluster import Cluster, Simulation
 from fnllm.tools.simulate.worker import SimWorker, start_workers
