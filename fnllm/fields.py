@@ -5,7 +5,7 @@ import json
 import numbers
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,20 @@ def instance_of(kind: type[str | list | dict]) -> Check:
         return value
 
     return check
+
+
+def as_list(name: str, items: Any) -> list[Any]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InputError(f"{name} must be a list, not {show(items)}")
+    return list(items)
+
+
+def one_each(name: str, value: Any, prompts: list[Any]) -> Sequence[Any]:
+    """Takes a single value for all the prompts, or a list with a value for each."""
+    each = value if isinstance(value, list | tuple) else [value] * len(prompts)
+    if len(each) != len(prompts):
+        raise InputError(f"there are {len(prompts)} prompts, but {len(each)} {name}")
+    return each
 
 
 def show(value: object) -> str:

@@ -20,11 +20,10 @@ from fnllm.core import model_source, startup
 from fnllm.core.engine_core import EngineCore
 from fnllm.core.model_source import ModelSource
 from fnllm.disagg.prefill_worker import start_children
-from fnllm.engine.arguments import as_list, one_each, prepare_each
 from fnllm.engine.core_client import EngineCoreClient
 from fnllm.engine.signature import EngineArguments, with_keywords_of
 from fnllm.errors import InputError, error_context
-from fnllm.fields import INT_MAX, boolean, integer, number
+from fnllm.fields import INT_MAX, as_list, boolean, integer, number, one_each
 from fnllm.identity import Identity
 from fnllm.inputs import generation_config
 from fnllm.inputs.chat_template import Message
@@ -203,7 +202,7 @@ class Engine:
             )
             return [sequence]
 
-        scored = prepare_each(prepare, listed)
+        scored = _prepare_each(prepare, listed)
         self._client.run([x for x in scored if x.limit > 1], progress)
         for i, x in enumerate(scored):
             if x.completion and x.completion.finish_reason == "error":
@@ -479,7 +478,7 @@ class Engine:
                 prompt_index=i,
             )
 
-        sequences = prepare_each(prepare, listed)
+        sequences = _prepare_each(prepare, listed)
         self._client.run(sequences, progress)
         return [x.completion for x in sequences if x.completion]
 
@@ -500,3 +499,16 @@ class Engine:
     @functools.cached_property
     def _libraries(self) -> Identity:
         return identity.of_libraries()
+
+
+def _prepare_each(
+    prepare: abc.Callable[[int, Any], list[Sequence]], items: list[Any]
+) -> list[Sequence]:
+    """Says which item is at fault, where there are several."""
+    sequences = []
+    for i, item in enumerate(items):
+        try:
+            sequences += prepare(i, item)
+        except InputError as error:
+            raise InputError(f"item {i}: {error}" if len(items) > 1 else str(error)) from None
+    return sequences

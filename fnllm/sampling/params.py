@@ -2,11 +2,11 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer, number, one_of, show
+from fnllm.fields import as_list, boolean, integer, number, one_of, show
 from fnllm.sampling import constraints
 from fnllm.validation import option, options_dataclass
 
@@ -22,9 +22,7 @@ MAX_TEMPERATURE = 1e6
 
 
 def _items(name: str, value: Any, most: int) -> list[Any]:
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        raise InputError(f"{name} must be a list, not {show(value)}")
-    if len(items := list(value)) > most:
+    if len(items := as_list(name, value)) > most:
         raise InputError(f"{name} has {len(items)} entries; the limit is {most}")
     return items
 
