@@ -8,11 +8,11 @@ from fnllm.fields import JsonObject
 from fnllm.inputs.chat_template import DATE
 from fnllm.outputs import Update
 from fnllm.server import callers, tokenization
-from fnllm.server.generation_request import ChoiceWriter, GenerationRequest, sampling_params
+from fnllm.server.generation import ChoiceWriter, GenerationRequest, sampling_params
 from fnllm.server.protocol import ChatCompletionRequest
 from fnllm.server.served_models import ServedModels
 from fnllm.server.tool_calls import grammars
-from fnllm.server.tool_calls.stream_parser import StreamParser
+from fnllm.server.tool_calls.formats import StreamParser
 
 
 def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRequest:

@@ -8,7 +8,7 @@ from fnllm.errors import InputError
 from fnllm.fields import JsonObject, integer
 from fnllm.outputs import Update
 from fnllm.server import callers
-from fnllm.server.generation_request import ChoiceWriter, GenerationRequest, sampling_params
+from fnllm.server.generation import ChoiceWriter, GenerationRequest, sampling_params
 from fnllm.server.protocol import CompletionRequest
 from fnllm.server.served_models import ServedModels
 

@@ -6,9 +6,8 @@ from typing import Any
 import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram
 
-from fnllm.server.engine_thread import EngineThread
-from fnllm.server.generation_request import GenerationRequest
-from fnllm.server.output_queue import OutputQueue
+from fnllm.server.engine_thread import EngineThread, OutputQueue
+from fnllm.server.generation import GenerationRequest
 
 SECONDS = [x * 10.0**power for power in range(-2, 3) for x in (1, 2.5, 5)]
 

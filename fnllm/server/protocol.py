@@ -1,6 +1,6 @@
-"""The bodies of requests, as pydantic models. Each field is either used or refused.
+"""What crosses the wire: the bodies of requests, strict JSON, events, and OpenAI's error object.
 
-A field that is None was absent or null.
+Each field of a body is either used or refused. A field that is None was absent or null.
 """
 
 import json
@@ -13,6 +13,9 @@ from fnllm.fields import INT_MAX, JsonObject, boolean, instance_of, integer, one
 from fnllm.sampling.params import MAX_LOGPROBS, SamplingParams
 from fnllm.validation import Checked, declared, one_line, option
 
+DONE = b"data: [DONE]\n\n"
+_encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False)
+
 Flag = Annotated[bool, Checked(boolean)]
 Text = Annotated[str, Checked(instance_of(str))]
 JsonList = Annotated[list, Checked(instance_of(list))]
@@ -20,6 +23,31 @@ JsonDict = Annotated[JsonObject, Checked(instance_of(dict))]
 Count = Annotated[int, Checked(integer(0))]
 Length = Annotated[int, Checked(integer(1))]
 TopLogprobs = Annotated[int, Checked(integer(0, MAX_LOGPROBS))]
+
+
+class ApiError(Exception):
+    """A failure with a status of its own. An `InputError` is one with status 400."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.code = status, message, code
+
+    @property
+    def json(self) -> JsonObject:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+
+    def copy(self) -> "ApiError":
+        """To raise it again. Each raise of one object would add to its traceback for good."""
+        return ApiError(self.status, self.message, self.code)
+
+
+def encode(value: JsonObject) -> bytes:
+    return _encoder.encode(value).encode()
+
+
+def event(value: JsonObject) -> bytes:
+    return b"data: %b\n\n" % encode(value)
 
 
 def parse(raw: bytes) -> JsonObject:

@@ -9,7 +9,7 @@ from fnllm.errors import InputError
 from fnllm.fields import JsonObject, show
 from fnllm.inputs import chat_template, lora_registry
 from fnllm.server.options import ServerOptions
-from fnllm.server.serialization import ApiError
+from fnllm.server.protocol import ApiError
 from fnllm.server.token_text import TokenText
 from fnllm.server.tool_calls import formats
 

@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 
 from fnllm.errors import InputError
 from fnllm.server.tokenization import with_parsed_calls
-from fnllm.server.tool_calls.formats import FORMATS, ToolCall, detect
+from fnllm.server.tool_calls.formats import FORMATS, StreamParser, ToolCall, detect
 from fnllm.server.tool_calls.grammars import calls_or, constraint
-from fnllm.server.tool_calls.stream_parser import StreamParser
 from tests import checkpoints
 
 TAGS = "<tool_call>", "</tool_call>"
