@@ -14,7 +14,7 @@ import transformers
 from absl import app, flags
 
 import fnllm
-from fnllm.cli import compare_files
+from fnllm.cli import saved_runs
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
 PROMPTS = flags.DEFINE_string(
@@ -54,7 +54,7 @@ def oracle(outs: list[fnllm.Completion], dtype: torch.dtype) -> np.ndarray:
 
 def main(_: list[str]) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
-    outs = generate([row for _, row in compare_files.records(Path(PROMPTS.value))])
+    outs = generate([row for _, row in saved_runs.records(Path(PROMPTS.value))])
     truth = oracle(outs, torch.float32)
     errors = {"fnllm": np.abs(np.concatenate([out.logprobs for out in outs]) - truth)}
     if DTYPE.value == "bfloat16":

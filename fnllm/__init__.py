@@ -24,9 +24,7 @@ if TYPE_CHECKING:
     from fnllm.runtime.shadow_runner import ShadowReport
     from fnllm.sampling.params import SamplingParams
     from fnllm.scheduler.policies import Policy, guaranteed_no_evict, max_utilization, static_batch
-    from fnllm.tools.compare.api import compare
-    from fnllm.tools.compare.comparison import Comparison
-    from fnllm.tools.compare.report import Report
+    from fnllm.tools.compare.comparison import Comparison, Report, compare
     from fnllm.tools.replay.api import assert_replays, replay
     from fnllm.tools.replay.results import Replay
     from fnllm.tools.simulate.api import simulate

@@ -25,8 +25,7 @@ from fnllm.tools.simulate import api
 from fnllm.tools.simulate.options import OF_ENGINE, SimulationOptions, take, without_effect
 from fnllm.tools.workloads import formats, results, run_on_engine, synthetic
 from fnllm.tools.workloads.results import Results
-from fnllm.tools.workloads.traffic import TrafficOptions
-from fnllm.tools.workloads.workload import Workload
+from fnllm.tools.workloads.workload import TrafficOptions, Workload
 from fnllm.validation import declared
 
 MOST_RUNS = 1000

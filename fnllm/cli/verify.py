@@ -18,17 +18,16 @@ from collections.abc import Iterator
 
 from absl import flags
 
-from fnllm.cli import compare_output, option_flags
-from fnllm.cli.compare_pairs import Pair
-from fnllm.cli.vocabulary import Vocabulary
+from fnllm.cli import compare, option_flags
+from fnllm.cli.saved_runs import Pair, Vocabulary
 from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
 from fnllm.fields import JsonObject
-from fnllm.tools.compare import report
+from fnllm.tools.compare import comparison
 from fnllm.tools.compare.comparison import Thresholds
-from fnllm.tools.verify import local, server_passes, server_requests
+from fnllm.tools.verify import local, server_check
 from fnllm.tools.verify.http_client import Client
-from fnllm.tools.verify.server_requests import ServerCheckOptions
+from fnllm.tools.verify.server_check import ServerCheckOptions
 
 _HAPPENED = {True: "happened", False: "did not happen", None: "not told"}
 
@@ -89,25 +88,25 @@ def _outcome_line(outcome: local.Outcome) -> str:
 def _verify_server(values: flags.FlagValues, limits: Thresholds, checks: ServerCheckOptions) -> int:
     key = os.environ.get("OPENAI_API_KEY") if values.api_key is None else values.api_key
     client = Client(values.base_url, key, checks.timeout)
-    model = server_requests.served_model(client) if values.model is None else values.model
-    prompts = server_requests.fresh_prompts(checks)
+    model = server_check.served_model(client) if values.model is None else values.model
+    prompts = server_check.fresh_prompts(checks)
 
     passes, progress = [], sys.stderr if values.json else sys.stdout
-    for finished in server_passes.run(client, model, prompts, checks, limits):
+    for finished in server_check.run(client, model, prompts, checks, limits):
         passes.append(finished)
-        compare_output.print_lines(_pass_lines(_pass_data(finished)), progress)
+        compare.print_lines(_pass_lines(_pass_data(finished)), progress)
     ok, disturbances = all(x.ok for x in passes), list(map(_pass_data, passes))
     data = {"ok": ok, "model": model, "disturbances": disturbances, "prompts": prompts}
-    print(compare_output.as_json(data) if values.json else _summary(passes), flush=True)
+    print(compare.as_json(data) if values.json else _summary(passes), flush=True)
     for x in passes:  # Last, as in `compare`, so that one such row does not hide the others.
         rows = zip(x.pairs, x.report.rows if x.report else (), strict=True)
-        report.require_judged({f"the {x.name} pass's row {id!r}": row for id, row in rows})
+        comparison.require_judged({f"the {x.name} pass's row {id!r}": row for id, row in rows})
     return 0 if ok else 1
 
 
-def _pass_data(finished: server_passes.Pass) -> JsonObject:
+def _pass_data(finished: server_check.Pass) -> JsonObject:
     pairs = [Pair(id, 0, [cold], [other]) for id, (cold, other) in finished.pairs.items()]
-    details = finished.report and compare_output.as_data(finished.report, pairs, Vocabulary(None))
+    details = finished.report and compare.as_data(finished.report, pairs, Vocabulary(None))
     outcome = {"verdict": finished.verdict, "ok": finished.ok, "report": details}
     return {"disturbance": finished.name, **finished.proof._asdict(), **outcome}
 
@@ -118,10 +117,10 @@ def _pass_lines(data: JsonObject) -> Iterator[str]:
     happened, details = _HAPPENED[data["happened"]], data["report"]
     yield f"{data['disturbance']:12}{happened:16}{data['verdict']:12}{'; '.join(notes)}"
     if details and details["counts"].keys() != {"identical"}:
-        yield from (f"    {line}".rstrip() for line in compare_output.as_lines(details))
+        yield from (f"    {line}".rstrip() for line in compare.as_lines(details))
 
 
-def _summary(passes: list[server_passes.Pass]) -> str:
+def _summary(passes: list[server_check.Pass]) -> str:
     passed = sum(x.ok for x in passes)
     untold = " and ".join(x.name for x in passes if x.proof.happened is None)
     caveat = f"; the server did not tell whether requests were really {untold}" if untold else ""

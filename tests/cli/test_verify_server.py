@@ -16,7 +16,7 @@ import zlib
 import pytest
 
 from fnllm import cli
-from fnllm.tools.verify import server_passes, server_requests
+from fnllm.tools.verify import server_check
 
 KEY, PROMPTS = "sk-not-to-be-seen", 3
 PASSES = "cold", *["cached"] * 2, "concurrent"  # By how often a prompt has come.
@@ -210,7 +210,7 @@ def test_a_server_that_does_not_tell_of_its_cache(serve, verify):
     url = serve(lambda _, response: response.update(usage={"prompt_tokens_details": None})).url
     status, out, _ = verify(url)
     assert status == 0
-    assert out.count("not told") == out.count(server_passes.UNTOLD) == 2
+    assert out.count("not told") == out.count(server_check.UNTOLD) == 2
     assert out.endswith("did not tell whether requests were really cold and cached\n")
     assert outcomes(verify(url, "--json")[1])["cached"] == (None, "identical")
 
@@ -224,7 +224,7 @@ def test_a_pass_that_did_not_happen_fails(serve, verify, tokens, name):
 
 
 def test_requests_that_did_not_overlap_fail(serve, verify, monkeypatch):
-    monkeypatch.setattr(server_passes, "_at_once", lambda requests: [send() for send in requests])
+    monkeypatch.setattr(server_check, "_at_once", lambda requests: [send() for send in requests])
     status, report, _ = verify(serve(order=["alone"] * 4).url, "--json")
     assert (status, outcomes(report)["concurrent"]) == (1, (False, "untested"))
 
@@ -257,7 +257,7 @@ def test_flags_shape_the_requests(serve, verify):
 
 def test_only_the_noise_changes_between_runs():
     first, second = (
-        server_requests.fresh_prompts(server_requests.ServerCheckOptions()) for _ in range(2)
+        server_check.fresh_prompts(server_check.ServerCheckOptions()) for _ in range(2)
     )
     assert [x.split()[1:] for x in first] == [x.split()[1:] for x in second]
     assert len({x.split()[0] for x in first + second}) == 16

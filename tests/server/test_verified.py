@@ -7,7 +7,7 @@ import pytest
 
 from fnllm import cli
 from fnllm.runtime.model_runner import ModelRunner
-from fnllm.tools.verify import server_requests
+from fnllm.tools.verify import server_check
 from tests.server import faulty, servers
 
 PROMPTS = 4
@@ -38,7 +38,7 @@ def test_every_pass_happens_and_is_identical_run_after_run(client, verify):
 
 
 def test_a_fault_in_the_cache_shows_only_once_it_is_used(client, engine, verify, monkeypatch):
-    ask = server_requests.ask
+    ask = server_check.ask
 
     def run(client):
         """With the same noise every time. Also returns the outputs, as they came."""
@@ -48,8 +48,8 @@ def test_a_fault_in_the_cache_shows_only_once_it_is_used(client, engine, verify,
             outputs.append((reply := ask(*args)).output)
             return reply
 
-        monkeypatch.setattr(server_requests, "noise", lambda: rng.randbytes(12).hex())
-        monkeypatch.setattr(server_requests, "ask", recorded)
+        monkeypatch.setattr(server_check, "noise", lambda: rng.randbytes(12).hex())
+        monkeypatch.setattr(server_check, "ask", recorded)
         return *verify(client, "--max_drift=0.02"), outputs  # A random model is nearly flat.
 
     status, _, right = run(client)

@@ -1,13 +1,27 @@
-"""The verdict on one pair of outputs, with what explains it."""
+"""`fnllm.compare`: the verdict on each pair of outputs and on a run, and their thresholds."""
 
+import collections
 import dataclasses
+import functools
 import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
 
 from fnllm import divergence
 from fnllm.divergence import Limits, Verdict, VerdictKind
-from fnllm.fields import boolean, integer, number
-from fnllm.tools.compare.outputs import Candidates, ComparedOutput, Token, to_scored_output
+from fnllm.errors import InputError
+from fnllm.fields import boolean, integer, number, show
+from fnllm.outputs import Completion
+from fnllm.tools.compare import outputs
+from fnllm.tools.compare.outputs import Candidates, ComparedOutput, Token
 from fnllm.validation import option, options_dataclass
+
+MARGIN = 2  # Another clean run will go somewhat beyond the worst that the baseline happened to see.
+_QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+
+Completions = Sequence[Completion]
 
 
 @options_dataclass
@@ -60,8 +74,9 @@ def judge(a: ComparedOutput, b: ComparedOutput, thresholds: Thresholds) -> Compa
     if None not in (a.prompt, b.prompt) and a.prompt != b.prompt:
         return Comparison(kind="unjudged", reason="the prompts differ")
     numbers: dict[Token, int] = {}
+    scored = outputs.to_scored_output(a, numbers), outputs.to_scored_output(b, numbers)
     limits = Limits(thresholds.tolerance, thresholds.max_drift, thresholds.top)
-    verdict = divergence.judge(to_scored_output(a, numbers), to_scored_output(b, numbers), limits)
+    verdict = divergence.judge(*scored, limits)
     comparison = _explain(a, b, verdict, thresholds.identical)
     if reason := _why_unjudged(VerdictKind(int(verdict.kind)), a.raw and b.raw, thresholds.top):
         # That they are not identical is certain, even where the rules can say no more.
@@ -101,3 +116,136 @@ def _explain(a: ComparedOutput, b: ComparedOutput, verdict: Verdict, identical: 
         candidates=tuple(x.candidates[at] if 0 <= at < len(x.tokens) else () for x in (a, b)),
         gaps=tuple(None if math.isnan(gap) else gap for gap in gaps),
     )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    """How two runs differ.
+
+    Attributes:
+      ok: Whether every row passed.
+      counts: The rows of each kind that occurred.
+      tokens_compared: The shared tokens, and each row's first differing one.
+      tie_rate: Near ties per token compared.
+      drift: The "median", "p90", "p99" and "max" over all shared tokens, in nats.
+      thresholds: Those that were applied.
+      rows: A `Comparison` for each pair, in order.
+    """
+
+    ok: bool
+    counts: dict[str, int]
+    tokens_compared: int
+    tie_rate: float
+    drift: dict[str, float]
+    thresholds: Thresholds
+    rows: Sequence[Comparison] = dataclasses.field(repr=False)
+
+
+# Judges a run under the given thresholds. The keys name its rows in messages.
+Run = Callable[[Thresholds], Mapping[str, Comparison]]
+
+
+def summarise(rows: Sequence[Comparison], thresholds: Thresholds) -> Report:
+    ok, compared = all(row.ok for row in rows), sum(row.compared for row in rows)
+    if ok and not compared:
+        raise InputError("there are no tokens to compare")
+    counts = collections.Counter(row.kind for row in rows)
+    drifts = [drift for row in rows for drift in row.drifts] or [0.0]
+    # Interpolating would turn an infinite drift into NaN.
+    spread = np.quantile(drifts, list(_QUANTILES.values()), method="inverted_cdf")
+    return Report(
+        ok=ok,
+        counts=dict(counts.most_common()),
+        tokens_compared=compared,
+        tie_rate=counts["near_tie"] / max(compared, 1),
+        drift=dict(zip(_QUANTILES, spread.tolist(), strict=True)),
+        thresholds=thresholds,
+        rows=rows,
+    )
+
+
+def require_judged(rows: Mapping[str, Comparison]) -> None:
+    if names := [name for name, row in rows.items() if row.kind == "unjudged"]:
+        others = f" (nor can {len(names) - 1} more)" * (len(names) > 1)
+        raise InputError(f"{names[0]} cannot be judged{others}: {rows[names[0]].reason}")
+
+
+def resolve_thresholds(given: Mapping[str, Any], baseline: Run | None) -> Thresholds:
+    """The thresholds that were given; the rest from the baseline, or else the defaults."""
+    thresholds = Thresholds(**given)
+    if baseline is None:
+        return thresholds
+    if thresholds.identical or given.keys() >= {"tolerance", "max_drift"}:
+        raise InputError("a baseline has nothing to set with identical, or with both thresholds")
+    rows = baseline(Thresholds(tolerance=math.inf, max_drift=math.inf, top=thresholds.top))
+    for name, row in rows.items():
+        if not row.ok:
+            why = f": {row.reason}" if row.reason else ""
+            why += "; if that is a three-way tie, raise top" * (row.kind == "outside_top")
+            raise InputError(f"the baseline is not clean, since its {name} is {row.kind}{why}")
+    if not any(row.drifts for row in rows.values()):
+        raise InputError("the baseline's runs share no token, so they show nothing about drift")
+    drift = max(row.drift for row in rows.values())
+    gap = max(gap or 0.0 for row in rows.values() for gap in row.gaps)
+    # Ties are too rare to bound the gap alone. Two tokens that each drift can close twice as much.
+    learnt = {"max_drift": MARGIN * drift, "tolerance": MARGIN * max(gap, 2 * drift)}
+    return Thresholds(**{**learnt, **given})
+
+
+@overload
+def compare(
+    out: Completion, other: Completion, tolerance: float | None = None, **options: Any
+) -> Comparison: ...
+@overload
+def compare(
+    out: Completions, other: Completions, tolerance: float | None = None, **options: Any
+) -> Report: ...
+def compare(  # type: ignore[misc]
+    out: Completion | Completions,
+    other: Completion | Completions,
+    tolerance: float | None = None,
+    *,
+    max_drift: float | None = None,
+    top: int | None = None,
+    identical: bool = False,
+    baseline: tuple[Completions, Completions] | None = None,
+) -> Comparison | Report:
+    """Judges two completions of one prompt, or two lists of them pair by pair.
+
+    Args:
+      tolerance: The widest gap between the two tokens of a near tie: 0.5 nats.
+      max_drift: How far the logprob of a shared token may move: 0.25 nats.
+      top: Both tokens of a near tie must be among this many of each arm's likeliest: 2.
+      identical: Pass only the same tokens and logprob bits. That takes no tie rule, so outputs
+        that the rule cannot judge fail with the kind "different" instead of raising.
+      baseline: Two runs known to be clean, which set `tolerance` and `max_drift` unless given.
+
+    Raises:
+      InputError: If a pair cannot be judged, or there is nothing to compare.
+    """
+    options = {"tolerance": tolerance, "max_drift": max_drift, "top": top, "identical": identical}
+    chosen = {name: value for name, value in options.items() if value is not None}
+    if baseline is not None and not (isinstance(baseline, Sequence) and len(baseline) == 2):
+        raise InputError(f"baseline must be two lists of Completions, not {show(baseline)}")
+    judge_baseline = baseline and functools.partial(_judge_all, *baseline)
+    thresholds = resolve_thresholds(chosen, judge_baseline)
+    rows = _judge_all(out, other, thresholds)
+    require_judged(rows)
+    summary = summarise(list(rows.values()), thresholds)
+    return summary.rows[0] if isinstance(out, Completion) else summary
+
+
+def _judge_all(a: Any, b: Any, thresholds: Thresholds) -> dict[str, Comparison]:
+    if isinstance(a, Completion) and isinstance(b, Completion):
+        return {"pair": judge(_output(a), _output(b), thresholds)}
+    for run in a, b:
+        if not isinstance(run, Sequence) or not all(isinstance(x, Completion) for x in run):
+            raise InputError(f"compare takes two Completions or two lists of them, not {show(run)}")
+    if len(a) != len(b):
+        raise InputError(f"the lists must be equally long, not of {len(a)} and {len(b)}")
+    pairs = enumerate(zip(a, b, strict=True))
+    return {f"pair {i}": judge(_output(x), _output(y), thresholds) for i, (x, y) in pairs}
+
+
+def _output(completion: Completion) -> ComparedOutput:
+    return outputs.from_completion(vars(completion), vars(completion.params))

@@ -25,7 +25,7 @@ from fnllm.models.kv_layout import arrange
 from fnllm.models.spec import Model
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
-from fnllm.tools.compare.api import compare
+from fnllm.tools.compare.comparison import compare
 from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
 
 DRAFTING = "speculative_tokens", "draft_model"
