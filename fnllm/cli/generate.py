@@ -15,7 +15,7 @@ from absl import flags
 
 from fnllm.cli import option_flags
 from fnllm.cli.batch import batch_runner, rows
-from fnllm.cli.batch.results_v1 import FormatOneChecker
+from fnllm.cli.batch.resuming import FormatOneChecker
 from fnllm.config import options
 from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine

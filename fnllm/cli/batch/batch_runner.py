@@ -11,7 +11,7 @@ from typing import Any
 from fnllm import identity
 from fnllm.cli.batch import resuming, rows
 from fnllm.cli.batch.results import ResultsFile, locked
-from fnllm.cli.batch.results_v1 import FormatOneChecker
+from fnllm.cli.batch.resuming import FormatOneChecker
 from fnllm.cli.batch.rows import BadRow, RowReader, RowRequest
 from fnllm.engine import console
 from fnllm.engine.core_client import IDLE_WAIT_SECONDS
