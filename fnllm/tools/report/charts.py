@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from fnllm.tools.report.data import PoolData, RequestData, RunData
-from fnllm.tools.report.phases import Phase
+from fnllm.tools.report.data import Phase, PoolData, RequestData, RunData
 
 MOST_REQUESTS = 200
 MOST_PHASES = 40  # Of one request.
