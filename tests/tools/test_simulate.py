@@ -11,7 +11,7 @@ from pyarrow import csv
 import fnllm
 from experiments import shapes
 from fnllm import cli
-from fnllm.tools.simulate import api, model_profile
+from fnllm.tools.simulate import api, cost_model
 from fnllm.tools.simulate.options import OF_ENGINE
 from fnllm.tools.workloads import formats
 from fnllm.tracing import trace_format
@@ -141,7 +141,7 @@ def test_a_fit_needs_a_trace_of_that_model_with_enough_steps(gemma, tiny, follow
 
 def test_deepseek_r1_has_its_published_sizes(tmp_path):
     folder, workload = shapes.write_config("DeepSeek-R1", tmp_path), formats.read(ONE)
-    parts = model_profile.read(folder)
+    parts = cost_model.read_profile(folder)
     assert round(parts.stored / 1e9) == 671
     assert round((parts.dense + parts.routed + parts.head) / 1e9) == 37
     rank = api.prepare(folder, workload, device="h200", pipeline_stages=8).rank

@@ -11,7 +11,7 @@ from fnllm.sampling.params import NEUTRAL
 from fnllm.tools.workloads import run_on_engine
 from fnllm.tools.workloads.formats import read
 from fnllm.tools.workloads.results import Results, blank_table, check_table_path, write_tables
-from fnllm.tools.workloads.traffic import TrafficOptions
+from fnllm.tools.workloads.workload import TrafficOptions
 from tests import engines
 
 NAN = np.nan

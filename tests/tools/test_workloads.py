@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fnllm import InputError
-from fnllm.tools.workloads import formats
+from fnllm.tools.workloads import trace_readers
 from fnllm.tools.workloads.formats import read
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -172,13 +172,13 @@ def test_a_missing_file(tmp_path):
 
 
 def test_the_limits_of_a_file(load, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_REQUESTS", 3)
+    monkeypatch.setattr(trace_readers, "MAX_REQUESTS", 3)
     assert len(load("a.csv", CSV)) == len(load("a.jsonl", JSONL)) == 3
     with pytest.raises(InputError, match="has 5 lines; the limit is 3"):
         load("a.csv", CSV + "not read")
     with pytest.raises(InputError, match="has 4 requests; the limit is 3"):
         load("a.jsonl", JSONL + request())
-    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(trace_readers, "MAX_FILE_BYTES", 10)
     with pytest.raises(InputError, match="bytes; the limit is 10"):
         load("a.csv", CSV)
 

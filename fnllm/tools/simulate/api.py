@@ -13,7 +13,7 @@ from fnllm.memory.memory_plan import readable
 from fnllm.models.checkpoint import hub
 from fnllm.runtime import compile_cache
 from fnllm.runtime.shadow_runner import ShadowReport
-from fnllm.tools.simulate import calibrate, model_profile, options, worker_config
+from fnllm.tools.simulate import calibrate, cost_model, options, worker_config
 from fnllm.tools.simulate.cluster import Cluster, Simulation
 from fnllm.tools.simulate.worker import SimWorker, start_workers
 from fnllm.tools.workloads import formats
@@ -46,7 +46,7 @@ def prepare(model: hub.ModelName, workload: Workload, /, **keywords: object) -> 
     cluster, traffic, engine_keywords = options.parse(keywords)
     startup.check_devices()
     compile_cache.enable()
-    profile, fitted, fit_error = model_profile.read(model), None, None
+    profile, fitted, fit_error = cost_model.read_profile(model), None, None
     if cluster.fit:
         with error_context("fit"):
             trace = Trace(cluster.fit)

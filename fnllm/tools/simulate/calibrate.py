@@ -14,8 +14,14 @@ from fnllm.models import weight_formats
 from fnllm.models.kv_layout import arrange
 from fnllm.models.weights import nbytes, weight_shapes
 from fnllm.tools.simulate import cost_model
-from fnllm.tools.simulate.cost_model import Costs, StepWork, on_device, on_host, work_of
-from fnllm.tools.simulate.model_profile import ModelProfile
+from fnllm.tools.simulate.cost_model import (
+    Costs,
+    ModelProfile,
+    StepWork,
+    on_device,
+    on_host,
+    work_of,
+)
 from fnllm.tracing.reader import Trace
 
 MOST_STEPS = 50_000  # The first so many are read.

@@ -19,8 +19,7 @@ from fnllm.tools.simulate.state import UNKNOWN
 from fnllm.tools.simulate.worker import SimRequest, SimWorker, WorkerOutputs
 from fnllm.tools.simulate.worker_config import WorkerConfig
 from fnllm.tools.workloads.results import blank_table, refuse_too_long
-from fnllm.tools.workloads.traffic import TrafficOptions
-from fnllm.tools.workloads.workload import Workload
+from fnllm.tools.workloads.workload import TrafficOptions, Workload
 from fnllm.tracing.decision_log import GIVEN_UP, among
 
 _OF_TRANSFERS = GIVEN_UP | among(Reason.IN_TRANSFER, Reason.PREEMPTED)

@@ -10,7 +10,7 @@ from fnllm.errors import InputError
 from fnllm.fields import JsonObject, boolean, integer, number, one_of, show, size
 from fnllm.memory.memory_plan import FORMATS
 from fnllm.tools.simulate.cost_model import DEVICES, Accelerator, Costs
-from fnllm.tools.workloads.traffic import TrafficOptions
+from fnllm.tools.workloads.workload import TrafficOptions
 from fnllm.validation import Converted, Options, declared, option, refuse_unknown
 
 Kind = TypeVar("Kind")

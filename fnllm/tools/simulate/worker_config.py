@@ -19,8 +19,7 @@ from fnllm.runtime import scheduler_overrides
 from fnllm.runtime.shadow_runner import ShadowConfig
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.tools.simulate import cost_model
-from fnllm.tools.simulate.cost_model import Costs, StepWork
-from fnllm.tools.simulate.model_profile import ModelProfile
+from fnllm.tools.simulate.cost_model import Costs, ModelProfile, StepWork
 from fnllm.tools.simulate.options import OF_MODEL, OF_WORKER, Hardware
 from fnllm.tools.workloads.workload import Workload
 from fnllm.tracing.header import CUSTOM

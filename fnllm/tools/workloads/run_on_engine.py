@@ -11,8 +11,7 @@ from fnllm.outputs import Completion
 from fnllm.sampling.params import NEUTRAL, SamplingParams, with_defaults
 from fnllm.tools.workloads import formats
 from fnllm.tools.workloads.results import Results, Table, blank_table, refuse_too_long
-from fnllm.tools.workloads.traffic import TrafficOptions
-from fnllm.tools.workloads.workload import Workload
+from fnllm.tools.workloads.workload import TrafficOptions, Workload
 
 # While every request waits for prefill workers, a new one is submitted at most this late.
 STEP_TIMEOUT_SECONDS = 0.002

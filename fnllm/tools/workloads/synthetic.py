@@ -4,7 +4,7 @@ import numpy as np
 
 from fnllm.errors import InputError
 from fnllm.fields import integer, number, show
-from fnllm.tools.workloads.rows import to_integer, to_length
+from fnllm.tools.workloads.trace_readers import to_integer, to_length
 from fnllm.tools.workloads.workload import MAX_DAYS, MAX_LENGTH, MAX_REQUESTS, MAX_SECONDS, Workload
 
 SCHEME = "synthetic"

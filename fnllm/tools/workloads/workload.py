@@ -1,10 +1,13 @@
-"""Requests to replay: when they come, how long they are, and which prefixes they share."""
+"""Requests to replay: their times, lengths and shared prefixes, and how they are sent."""
 
 import dataclasses
 import functools
 
 import numpy as np
 from jaxtyping import Float64, Int32, Int64, UInt64
+
+from fnllm.fields import integer, number
+from fnllm.validation import Options, option
 
 MAX_REQUESTS = 5_000_000
 MAX_LENGTH = 2**24
@@ -70,3 +73,22 @@ def _mix(x: UInt64[np.ndarray, " n"]) -> UInt64[np.ndarray, " n"]:
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)
+
+
+class TrafficOptions(Options, frozen=True):
+    """How a workload is sent, and what its latencies are held to."""
+
+    rate_scale: float = option(1.0, number(0.01, 1e12), "Requests come this many times as fast.")
+    concurrency: int | None = option(
+        None, integer(1), "Most requests unfinished at once; the next is sent when one ends."
+    )
+    ttft_target: float | None = option(
+        None, number(0, 1e9), "Goodput counts requests whose first token came within these seconds,"
+    )
+    tpot_target: float | None = option(
+        None, number(0, 1e9), "and whose later tokens took no more than these each, on average."
+    )
+
+    @property
+    def latency_target(self) -> tuple[float | None, float | None]:
+        return self.ttft_target, self.tpot_target
