@@ -31,10 +31,9 @@ from fnllm.models.weight_spec import Weights
 from fnllm.sampling import request_checks
 from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.params import SamplingParams
-from fnllm.scheduler import arrivals
 from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason
-from fnllm.scheduler.events import Arrivals, Events
+from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_arrivals
 from fnllm.scheduler.plan import NO_TOKEN, Plan
 from fnllm.scheduler.schedule import commit, schedule
 from fnllm.scheduler.state import SchedulerState
@@ -172,5 +171,5 @@ def arrive(
             raise InputError("`step` has no masks: bad_words_ids needs an Engine")
         row = integer(0, sizes.rows - 1)("each row", row)
         limit = len(ids) + (resolved.max_tokens or 0)
-        new.append(arrivals.Arrival(row, ids, resolved, limit, cache_salt=cache_salt))
-    return Events(arrivals=arrivals.encode(new, eos, len(new), sum(len(x.prompt) for x in new)))
+        new.append(Arrival(row, ids, resolved, limit, cache_salt=cache_salt))
+    return Events(arrivals=encode_arrivals(new, eos, len(new), sum(len(x.prompt) for x in new)))

@@ -13,7 +13,7 @@ from fnllm.outputs import Completion, Update
 from fnllm.requests.detokenizer import IncrementalDetokenizer
 from fnllm.requests.explanation import RequestTimeline
 from fnllm.sampling.params import SamplingParams
-from fnllm.scheduler.arrivals import Arrival
+from fnllm.scheduler.events import Arrival
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
 from fnllm.structured_output.grammar_compiler import Grammar

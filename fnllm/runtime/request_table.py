@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 import numpy as np
 from jaxtyping import Int32
 
-from fnllm.scheduler.arrivals import wrap
 from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.events import wrap
 from fnllm.scheduler.policies import orders_by_priority
 from fnllm.scheduler.queue_order import Order, Queued
 

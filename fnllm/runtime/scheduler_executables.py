@@ -13,10 +13,10 @@ from fnllm.runtime.aot import Executable, ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
 from fnllm.runtime.request_table import blank_columns
-from fnllm.scheduler import arrivals, events, plan, queue_order, schedule, shadow, transfers
+from fnllm.scheduler import events, plan, queue_order, schedule, shadow, transfers
 from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.config import SchedulerConfig, TransferLimits
-from fnllm.scheduler.events import Arrivals, Events
+from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_arrivals
 from fnllm.scheduler.state import SchedulerState
 
 ARRIVALS_AT_ONCE = 32
@@ -90,8 +90,8 @@ def canonical(config: SchedulerConfig) -> SchedulerConfig:
 shared = ExecutableCache(SchedulerExecutables)
 
 
-def encode(config: SchedulerConfig, new: list[arrivals.Arrival], eos: tuple[int, ...]) -> Arrivals:
-    return arrivals.encode(new, eos, ARRIVALS_AT_ONCE, config.max_model_len)
+def encode(config: SchedulerConfig, new: list[Arrival], eos: tuple[int, ...]) -> Arrivals:
+    return encode_arrivals(new, eos, ARRIVALS_AT_ONCE, config.max_model_len)
 
 
 def packed_batch(config: SchedulerConfig) -> FlatBuffer:

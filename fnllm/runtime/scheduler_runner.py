@@ -12,11 +12,10 @@ from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.request_table import Columns
 from fnllm.runtime.scheduler_executables import canonical
 from fnllm.runtime.shadow_runner import ShadowConfig, ShadowRunner
-from fnllm.scheduler import arrivals, queue_order
-from fnllm.scheduler.arrivals import Arrival
+from fnllm.scheduler import queue_order
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions
-from fnllm.scheduler.events import Arrivals, Events
+from fnllm.scheduler.events import Arrival, Arrivals, Events, wrap
 from fnllm.scheduler.plan import NewRows, Progress
 
 
@@ -83,7 +82,7 @@ class SchedulerRunner:
         self.state = self._executables.flush(self.state, Events(flushed=np.True_))  # type: ignore[arg-type]
 
     def schedule(self, clock: int) -> SchedulerOutput:
-        now = arrivals.wrap(clock)
+        now = wrap(clock)
         if self.shadow and self._shadow_executables:
             answer = self._shadow_executables.ask(self.state, self.shadow.tally, now)
         self.state, new_rows, batch, copies, report = self._executables.schedule(self.state, now)

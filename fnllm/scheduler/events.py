@@ -1,8 +1,10 @@
 """Everything that reaches the scheduler from outside."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
@@ -18,6 +20,8 @@ from fnllm.arrays import (
     mask_index,
 )
 from fnllm.cache import prefix_hash
+from fnllm.sampling import tensors
+from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler import transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.kv_cache import offload, prefix_cache, rebalancing
@@ -26,6 +30,29 @@ from fnllm_kernels import SamplingTensors
 
 # Prompts are read in chunks, so that a short one costs little.
 SHORTEST_CHUNK, MOST_CHUNKS = 256, 64
+
+
+class Arrival(NamedTuple):
+    row: int
+    prompt: Sequence[int]
+    params: SamplingParams
+    limit: int  # The length to stop at. The prompt's own length asks for scoring alone.
+    priority: int = 0
+    deadline: int | None = None  # On the clock of `Events`.
+    cache_salt: str = ""
+    source: Sequence[int] = ()  # The encoder's input. `prompt` is then the decoder's.
+    adapter: int = 0  # Its number,
+    adapter_digest: str = ""  # and what stands for its contents.
+    route: Route = Route.LOCAL
+    constrained: bool = False
+    given_output: int = 0  # The last tokens of `prompt` that count as output.
+    whole_pages: bool = False  # Whether it may reuse no part of a page.
+    number: int | None = None  # In the order of submission, if that is not the order of arrival.
+
+    @property
+    def scope(self) -> np.ndarray:
+        """All that its keys and values depend on, besides its tokens."""
+        return prefix_hash.scope(self.cache_salt, self.adapter_digest, *map(str, self.source))
 
 
 class Arrivals(NamedTuple):
@@ -61,6 +88,50 @@ class Events(NamedTuple):
     received: Bool[Array, " rows"] | None = None  # The transfer's last page is in the arena.
     failed: Bool[Array, " rows"] | None = None  # It never will be.
     flushed: Bool[Array, ""] | None = None  # Forget every cached page that no row holds.
+
+
+def encode_arrivals(
+    new: Sequence[Arrival], eos_ids: Sequence[int], entries: int, capacity: int
+) -> Arrivals:
+    """In NumPy, outside `jit`. It pads to `entries` requests and `capacity` prompt tokens."""
+
+    def column(values: Sequence[Any], dtype: type = np.int32, *width: int) -> Any:
+        padded: Any = np.zeros((entries, *width), dtype)
+        padded[: len(values)] = np.reshape(values, (len(values), *width))
+        return padded
+
+    tokens: Any = np.zeros(capacity, np.int32)
+    columns, start = tensors.blank(entries), 0
+    for i, arrival in enumerate(new):
+        prompt_length = len(arrival.prompt) - arrival.given_output
+        tensors.encode(columns, i, arrival.params, prompt_length, eos_ids)
+        tokens[start : start + len(arrival.prompt)] = arrival.prompt
+        start += len(arrival.prompt)
+    total: Any = np.int32(len(new))
+    numbers = [wrap(x.number) for x in new if x.number is not None]
+    return Arrivals(
+        total=total,
+        row=column([x.row for x in new]),
+        number=column(numbers) if len(numbers) == len(new) else None,
+        length=column([len(x.prompt) for x in new]),
+        given_output=column([x.given_output for x in new]),
+        whole_pages=column([x.whole_pages for x in new]),
+        limit=column([x.limit for x in new]),
+        source_length=column([len(x.source) for x in new]),
+        adapter=column([x.adapter for x in new]),
+        route=column([x.route for x in new]),
+        priority=column([x.priority for x in new]),
+        deadline=column([wrap(x.deadline or 0) for x in new]),
+        has_deadline=column([x.deadline is not None for x in new], bool),
+        constrained=column([x.constrained for x in new], bool),
+        scope=column([x.scope for x in new], np.int32, prefix_hash.WORDS),
+        rules=columns,
+        tokens=tokens,
+    )
+
+
+def wrap(counter: int) -> np.int32:
+    return np.int32((counter + 2**31) % 2**32 - 2**31)
 
 
 def receive(config: SchedulerConfig, state: SchedulerState, events: Events) -> SchedulerState:

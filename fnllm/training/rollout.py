@@ -36,9 +36,8 @@ from fnllm.sampling import request_checks
 from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.params import SamplingParams
 from fnllm.sampling.tensors import GREEDY_BELOW
-from fnllm.scheduler import arrivals
 from fnllm.scheduler.decisions import Reason
-from fnllm.scheduler.events import Arrivals, Events
+from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_arrivals
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Status
 from fnllm.training import arguments
@@ -198,7 +197,7 @@ def _common_arrival(model: Model, max_tokens: int, eos_ids: Any, sampling: JsonO
     fields |= {name: x for name, x in sampling.items() if x is not None}
     params = request_checks.resolve(SamplingParams(**fields), {}, model.vocab_size, max_tokens)
     eos = request_checks.eos_ids("eos_token_ids", eos_ids, model.vocab_size)
-    return arrivals.encode([arrivals.Arrival(0, [], params, max_tokens)], eos, 1, 0)
+    return encode_arrivals([Arrival(0, [], params, max_tokens)], eos, 1, 0)
 
 
 def _seed_words(seeds: Any, batch: int) -> UInt32[Array, "batch 2"]:

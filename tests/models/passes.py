@@ -15,8 +15,9 @@ from fnllm.runtime.aot import ExecutableFactory
 from fnllm.runtime.flat_buffer import pack
 from fnllm.runtime.layerwise import LayerwiseExecutable
 from fnllm.runtime.model_executables import buckets
-from fnllm.scheduler import arrivals, plan
+from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
+from fnllm.scheduler.events import Arrival, encode_arrivals
 from fnllm_kernels import Backend, Ragged, RecurrentRuns, storage_dtype
 
 PAGE, PAGES, ROW = 16, 32, 1
@@ -104,11 +105,11 @@ class EncoderDecoder:
         arena = np.full(self.blank.arena.shape, garbage, self.config.dtype)
         device = self.blank._replace(arena=arena.view(self.blank.arena.dtype), tables=tables)
         new = [
-            arrivals.Arrival(row, target, fnllm.SamplingParams(seed=0), len(target), source=source)
+            Arrival(row, target, fnllm.SamplingParams(seed=0), len(target), source=source)
             for row, (source, target) in enumerate(zip(sources, targets, strict=True))
         ]
         return _add_requests(
-            self.config, device, arrivals.encode(new, (), 2, 2 * self.sizes.max_model_len)
+            self.config, device, encode_arrivals(new, (), 2, 2 * self.sizes.max_model_len)
         )
 
     def logits(self, sources, targets, chunks=None, **memory):

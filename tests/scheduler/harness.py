@@ -11,7 +11,7 @@ import fnllm
 from fnllm.arrays import OUT_OF_RANGE, mask_index
 from fnllm.cache.layout import Layout
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
-from fnllm.scheduler import arrivals, events, schedule, state, transfers
+from fnllm.scheduler import events, schedule, state, transfers
 from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.decisions import Ledger, Reason
 from fnllm.scheduler.policies import POLICIES
@@ -64,7 +64,7 @@ class Scheduler:
         mask, *ends = (
             np.isin(np.arange(self.config.rows), x) for x in (cancelled, received, failed)
         )
-        encoded = arrivals.encode(new, (), 1, self.config.max_model_len)
+        encoded = events.encode_arrivals(new, (), 1, self.config.max_model_len)
         ratio = np.full(len(self.config.pages), ratio, np.float32)
         news = events.Events(None, mask, encoded, ratio, None, *ends if self.config.gates else ())
         self.state = receive(self.config, self.state, news)
@@ -73,7 +73,7 @@ class Scheduler:
         prompt, params = list(prompt), fnllm.SamplingParams(temperature=0)
         generated = range(1000 + len(prompt), 1000 + len(prompt) + max_tokens)
         self.memory.tokens[row] = (*prompt, *generated)
-        new = arrivals.Arrival(row, prompt, params, len(prompt) + max_tokens, **more)
+        new = events.Arrival(row, prompt, params, len(prompt) + max_tokens, **more)
         self.memory.requests[row] = new
         self.receive([new])
 
@@ -92,7 +92,7 @@ class Scheduler:
 
     def plan(self):
         """Schedules a step, and works out what the device will report for it."""
-        news = events.Events(arrivals.wrap(self.clock))
+        news = events.Events(events.wrap(self.clock))
         self.state, plan, decisions = plan_step(self.config, self.state, news)
         invariants.assert_conserved(self.config, self.state)
         plan, self.decisions = jax.tree.map(np.array, (plan, decisions))

@@ -13,10 +13,9 @@ from jax import lax
 import fnllm
 from experiments.benchmark.tables import Rows
 from fnllm.cache.layout import Layout
-from fnllm.scheduler import arrivals
 from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.events import Events, receive
+from fnllm.scheduler.events import Arrival, Events, encode_arrivals, receive
 from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
 from fnllm.scheduler.schedule import commit, schedule
 from fnllm.scheduler.state import SchedulerState
@@ -67,11 +66,11 @@ def step_times(
         """Runs prompts of these lengths until all are computed."""
         greedy = fnllm.SamplingParams(temperature=0)
         new = [
-            arrivals.Arrival(row, rng.integers(0, 50_000, n), greedy, n + new_tokens)
+            Arrival(row, rng.integers(0, 50_000, n), greedy, n + new_tokens)
             for row, n in enumerate(lengths)
         ]
         state = add_requests(
-            state, Events(arrivals=arrivals.encode(new, (), RUNNING, RUNNING * 1024))
+            state, Events(arrivals=encode_arrivals(new, (), RUNNING, RUNNING * 1024))
         )
         for _ in range(lengths.sum() // (config.token_budget - RUNNING) // per_call + 1):
             state, _ = step(state)

@@ -12,8 +12,8 @@ from fnllm.fields import JsonObject
 from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.sampling.params import SamplingParams
-from fnllm.scheduler.arrivals import Arrival
 from fnllm.scheduler.decisions import Decisions, Reason
+from fnllm.scheduler.events import Arrival
 from fnllm.scheduler.plan import Progress
 from fnllm.scheduler.state import Route
 from fnllm.tools.replay.results import Difference
