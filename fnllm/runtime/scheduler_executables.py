@@ -12,8 +12,8 @@ from jaxtyping import PyTree
 from fnllm.runtime.aot import Executable, ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
-from fnllm.runtime.request_table import blank_columns
-from fnllm.scheduler import events, plan, queue_order, schedule, shadow, transfers
+from fnllm.runtime.request_table import Order, blank_columns, order_queue
+from fnllm.scheduler import events, plan, schedule, shadow, transfers
 from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_arrivals
@@ -46,8 +46,8 @@ class SchedulerExecutables:
             new = schedule.commit(config, state, batch, plan.Progress(*progress))
             return new, schedule.is_current(state, batch)
 
-        def order(state: SchedulerState, columns: jax.Array) -> queue_order.Order:
-            return queue_order.order(config.policy, state, queue_order.Queued(*columns))
+        def order(state: SchedulerState, columns: jax.Array) -> Order:
+            return order_queue(config.policy, state, columns)
 
         # It must not hold `self`: in a cycle, a dropped set keeps its memory mappings for long.
         def for_shadow(other: SchedulerConfig) -> ShadowExecutables:

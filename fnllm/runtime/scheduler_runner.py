@@ -9,10 +9,9 @@ from jaxtyping import PyTree
 
 from fnllm.runtime import scheduler_executables
 from fnllm.runtime.flat_buffer import FlatBuffer
-from fnllm.runtime.request_table import Columns
+from fnllm.runtime.request_table import Columns, Order
 from fnllm.runtime.scheduler_executables import canonical
 from fnllm.runtime.shadow_runner import ShadowConfig, ShadowRunner
-from fnllm.scheduler import queue_order
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrival, Arrivals, Events, wrap
@@ -65,7 +64,7 @@ class SchedulerRunner:
             self._send(arrivals=encoded)
         return sent
 
-    def order(self, queued: Columns) -> queue_order.Order:
+    def order(self, queued: Columns) -> Order:
         """The policy's scores for the table's rows and for queued requests."""
         return self._executables.order(self.state, queued)
 

@@ -15,10 +15,10 @@ from fnllm.cache import prefix_hash
 from fnllm.runtime.aot import ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
-from fnllm.runtime.request_table import Columns, RequestTable, blank_columns
+from fnllm.runtime.request_table import Columns, Order, RequestTable, blank_columns, order_queue
 from fnllm.runtime.scheduler_executables import ARRIVALS_AT_ONCE, QUICK_TO_RUN, canonical
 from fnllm.runtime.shadow_runner import ShadowRunner
-from fnllm.scheduler import queue_order, shadow
+from fnllm.scheduler import shadow
 from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.events import Arrivals, Events, receive
 from fnllm.scheduler.state import Route, SchedulerState
@@ -89,9 +89,9 @@ class SimExecutables:
             outputs = jnp.concatenate([times, end.reason, *end.state.log])
             return PackedState.of((end.scheduler, end.state)), outputs
 
-        def order(packed: PackedState, columns: Array) -> queue_order.Order:
+        def order(packed: PackedState, columns: Array) -> Order:
             scheduler, _ = packed.unpack()
-            return queue_order.order(config.policy, scheduler, queue_order.Queued(*columns))
+            return order_queue(config.policy, scheduler, columns)
 
         options = QUICK_TO_RUN | IN_ORDER | {"xla_backend_optimization_level": int(not quick)}
         self.factory = program = ExecutableFactory(jax.local_devices(backend="cpu")[0], options)
@@ -229,7 +229,7 @@ class SimWorker:
             if self.shadow:
                 self.shadow.name({row: request.index})
 
-    def _order(self, queued: Columns) -> queue_order.Order:
+    def _order(self, queued: Columns) -> Order:
         with jax.enable_x64():
             return self._run.order(self._packed, queued)
 
