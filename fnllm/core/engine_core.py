@@ -19,12 +19,11 @@ from fnllm.runtime.model_runner import ModelRunner, PendingStep, StepResult
 from fnllm.runtime.multihost import SingleHost
 from fnllm.runtime.request_table import RequestTable
 from fnllm.runtime.scheduler_runner import SchedulerOutput, SchedulerRunner
-from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.decisions import GIVEN_UP, Reason, among
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
-from fnllm.tracing.decision_log import GIVEN_UP, DecisionLog, among
+from fnllm.tracing.history import DecisionLog, RequestHistory
 from fnllm.tracing.recorder import Recorder
-from fnllm.tracing.request_history import RequestHistory
 
 T = TypeVar("T")
 

@@ -24,8 +24,7 @@ from fnllm.disagg.affinity import affinity
 from fnllm.disagg.transport import Failed, Hello, Message, Prefill, Ready, Release, Send, Welcome
 from fnllm.errors import InputError
 from fnllm.requests.sequence import Sequence
-from fnllm.scheduler.decisions import Reason
-from fnllm.tracing.decision_log import among
+from fnllm.scheduler.decisions import Reason, among
 
 Piece = tuple[int, list[int]]  # A pool, and some places in it.
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32, PyTree
 
@@ -30,6 +31,14 @@ class Reason(enum.IntEnum):
     STALLED = 15  # It was received, but not charged meanwhile, and `ledger` is short.
     TIMED_OUT = 16
     TRANSFER_FAILED = 17
+
+
+def among(*reasons: Reason) -> np.ndarray:
+    """A mask to index with a column of reasons, which is quicker than `np.isin`."""
+    return np.isin(list(Reason), reasons)
+
+
+GIVEN_UP = among(Reason.TIMED_OUT, Reason.TRANSFER_FAILED)
 
 
 class Ledger(enum.IntEnum):

@@ -7,7 +7,7 @@ import pytest
 
 import fnllm
 from fnllm import cli
-from fnllm.tracing import request_history
+from fnllm.tracing import history
 from tests import engines, traces
 from tests.engines import drain, greedy, prompt
 
@@ -109,8 +109,8 @@ def test_an_unknown_request_is_refused(traced, tmp_path):
 
 
 def test_an_engine_keeps_only_so_many_stories_and_spans(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(request_history, "KEPT", 3)
-    monkeypatch.setattr(request_history, "MOST_SPANS", 3)
+    monkeypatch.setattr(history, "TIMELINES_KEPT", 3)
+    monkeypatch.setattr(history, "MOST_SPANS", 3)
     with engines.make(tiny, trace=tmp_path) as engine:
         outs = engine.generate([[5 + i] for i in range(12)], [greedy(1 + i) for i in range(12)])
     assert (len(engine._history._ended), engine._history.unfinished) == (3, 0)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fnllm.config.options import EngineOptions
 from fnllm.disagg.affinity import PROMPT_START, affinity
-from fnllm.scheduler.decisions import Reason
+from fnllm.scheduler.decisions import GIVEN_UP, Reason, among
 from fnllm.scheduler.state import Route
 from fnllm.tools.simulate.cost_model import NEVER, SECOND
 from fnllm.tools.simulate.options import SimulationOptions
@@ -20,7 +20,6 @@ from fnllm.tools.simulate.worker import SimRequest, SimWorker, WorkerOutputs
 from fnllm.tools.simulate.worker_config import WorkerConfig
 from fnllm.tools.workloads.results import blank_table, refuse_too_long
 from fnllm.tools.workloads.workload import TrafficOptions, Workload
-from fnllm.tracing.decision_log import GIVEN_UP, among
 
 _OF_TRANSFERS = GIVEN_UP | among(Reason.IN_TRANSFER, Reason.PREEMPTED)
 
