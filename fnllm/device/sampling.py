@@ -25,8 +25,7 @@ from fnllm.device.forward import sample_positions
 from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, HiddenStates
 from fnllm.models import transformer
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling import masks
-from fnllm.sampling.logits_processors import Processor, process
+from fnllm.sampling.logits_processors import Masks, Processor, mask_at, mask_processor, process
 from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm.scheduler.plan import NO_TOKEN, Finish, Progress
 from fnllm_kernels import Backend, Logits, Ragged, SamplePositions, TokenLogprobs
@@ -78,13 +77,13 @@ def sample_masked(
     weights: Weights,
     device: DeviceState,
     hidden: HiddenStates,
-    allowed: masks.Masks,
+    allowed: Masks,
 ) -> tuple[DeviceState, Sampled]:
     """`sample`, among the tokens that each position's mask allows."""
-    processor = masks.processor(allowed, device.sequences.length)
+    processor = mask_processor(allowed, device.sequences.length)
     device, sampled = sample(config, weights, device, hidden, processor=processor)
     finish = sampled.progress.finish
-    barred = ~masks.at(allowed, hidden.runs.row, arange(len(finish))[:, None]).any(axis=-1)
+    barred = ~mask_at(allowed, hidden.runs.row, arange(len(finish))[:, None]).any(axis=-1)
     finish = jnp.where(barred & (finish == Finish.ERROR), int(Finish.DEAD_END), finish)
     return device, sampled._replace(progress=sampled.progress._replace(finish=finish))
 

@@ -28,7 +28,7 @@ from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
 from fnllm.runtime.layerwise import LayerwiseExecutable
 from fnllm.runtime.scheduler_executables import encode, packed_batch
-from fnllm.sampling import masks
+from fnllm.sampling.logits_processors import blank_masks
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import Arrivals
@@ -111,7 +111,7 @@ class ModelExecutables:
         self.draft_buckets = buckets(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
         runs, both = {x: min(x, sizes.runs) for x in self.token_buckets}, (True, False)
         samples = {(n, static.sampled_rows(n, tokens)) for tokens, n in runs.items()}
-        self.blank_masks = functools.partial(masks.blank, sizes.rows, static.model.vocab_size)
+        self.blank_masks = functools.partial(blank_masks, sizes.rows, static.model.vocab_size)
         self.mask_inputs = factory(lambda *args: pack(mask_inputs(static, *args)), state, batch)
         self.sample = {
             (*size, greedy): with_weights(_packing(sampling.sample), hidden(*size), greedy=greedy)

@@ -1,13 +1,15 @@
-"""A user's own change to the logits, before anything else in the sampler."""
+"""Changes to the logits before anything else in the sampler: a user's own, and masks."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32, Int32, UInt8
 
-from fnllm.arrays import Int, arange
+from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div
 from fnllm.errors import InputError
 from fnllm_kernels import Logits
 
@@ -15,6 +17,7 @@ from fnllm_kernels import Logits
 Processor = Callable[
     [Float32[Array, " vocab"], Int32[Array, " length"], Int, Int], Float32[Array, " vocab"]
 ]
+EVERY_TOKEN = 0xFF
 
 
 def process(
@@ -36,3 +39,39 @@ def process(
         raise InputError(f"logits_processor must return one array of {vocab_size} logits")
     new = lax.optimization_barrier(new.astype(jnp.float32))
     return jnp.pad(new, ((0, 0), (0, logits.shape[1] - vocab_size)), constant_values=-jnp.inf)
+
+
+class Masks(NamedTuple):
+    """The tokens that grammars allow, as packed bits.
+
+    A row's masks follow one another: that of its next token, then one behind each draft.
+    """
+
+    first: Int32[Array, " rows"]  # `OUT_OF_RANGE` for a row that may sample anything.
+    bits: UInt8[Array, "samples bytes"]  # Token 0 is the lowest bit of the first byte.
+
+
+def blank_masks(rows: int, vocab_size: int, samples: int) -> Masks:
+    """NumPy arrays to fill. They forbid nothing."""
+    first: Any = np.full(rows, OUT_OF_RANGE, np.int32)
+    bits: Any = np.full((samples, ceil_div(vocab_size, 8)), EVERY_TOKEN, np.uint8)
+    return Masks(first, bits)
+
+
+def mask_at(
+    masks: Masks, row: Int32[Array, "*n"], drafts: Int32[Array, "*n"]
+) -> UInt8[Array, "*n bytes"]:
+    """A row's mask behind so many drafts."""
+    return masks.bits.at[masks.first[row] + drafts].get(mode="fill", fill_value=EVERY_TOKEN)
+
+
+def mask_processor(masks: Masks, length: Int32[Array, " rows"]) -> Processor:
+    """For rows that know `length` tokens. A logit that is allowed keeps its bits."""
+
+    def apply(
+        logits: Float32[Array, " vocab"], tokens: Array, position: Int, row: Int
+    ) -> Float32[Array, " vocab"]:
+        allowed = (mask_at(masks, row, position - length[row])[:, None] >> arange(8)) & 1
+        return jnp.where(allowed.ravel()[: len(logits)], logits, -jnp.inf)
+
+    return apply

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnllm.device.mask_inputs import MaskInputs
-from fnllm.sampling.masks import Masks
+from fnllm.sampling.logits_processors import Masks
 from fnllm.sampling.params import BadWords
 from fnllm.structured_output.grammar_compiler import NO_TOKEN_FITS, Grammar, Mask, error_message
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import fnllm
-from fnllm.sampling import masks
 from fnllm.sampling.constraints import MAX_CONSTRAINT_BYTES
+from fnllm.sampling.logits_processors import Masks, blank_masks, mask_processor
 
 
 def constrained(constraint, **more):
@@ -96,9 +96,9 @@ def test_options_that_hold_eos_back_are_refused(option):
 
 
 def test_the_processor_takes_the_mask_of_its_row_and_position():
-    given, logits = masks.blank(rows=2, vocab_size=11, samples=3), jnp.arange(11.0)
+    given, logits = blank_masks(rows=2, vocab_size=11, samples=3), jnp.arange(11.0)
     given.first[1], given.bits[1:] = 1, [[0b101, 0], [0, 0b100]]
-    apply = masks.processor(masks.Masks(*map(jnp.asarray, given)), jnp.array([4, 7]))
+    apply = mask_processor(Masks(*map(jnp.asarray, given)), jnp.array([4, 7]))
 
     def allowed(position, row):
         result = np.asarray(apply(logits, None, position, row))
