@@ -20,12 +20,12 @@ import numpy as np
 from fnllm import platforms
 from fnllm.device.forward import without_draft
 from fnllm.device.state import DeviceConfig
-from fnllm.fields import show
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.checkpoint.checksum import checksum
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Completion
+from fnllm.validation import show
 from fnllm.version import VERSION
 
 Identity = dict[str, Any]

@@ -25,7 +25,6 @@ from fnllm.device.sampling import Sampled
 from fnllm.device.stages import Stage, possible_stages
 from fnllm.device.state import DeviceState
 from fnllm.errors import InputError
-from fnllm.fields import integer
 from fnllm.models import mesh
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling import request_checks
@@ -37,6 +36,7 @@ from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_arrivals
 from fnllm.scheduler.plan import NO_TOKEN, Plan
 from fnllm.scheduler.schedule import commit, schedule
 from fnllm.scheduler.state import SchedulerState
+from fnllm.validation import integer
 
 __all__ = ["Events", "Ledger", "Output", "Reason", "Why", "arrive", "configure", "init", "step"]
 

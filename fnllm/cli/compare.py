@@ -20,10 +20,10 @@ from absl import flags
 from fnllm.cli import option_flags
 from fnllm.cli.saved_runs import Pair, Vocabulary, read_pairs
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject
 from fnllm.tools.compare import comparison
 from fnllm.tools.compare.comparison import Comparison, Report, Thresholds
 from fnllm.tools.compare.outputs import ComparedOutput, Token
+from fnllm.validation import JsonObject
 
 OPERANDS = "A", "B"
 

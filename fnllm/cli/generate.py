@@ -20,9 +20,9 @@ from fnllm.config import options
 from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject
 from fnllm.inputs import lora_registry
 from fnllm.sampling.params import SamplingParams
+from fnllm.validation import JsonObject
 
 DEFAULT_SLOTS = 4  # The most for adapters, unless --max_loras says.
 

@@ -8,8 +8,7 @@ from collections.abc import Container, Iterator
 from absl import flags
 
 from fnllm.config.options import ALIASES
-from fnllm.fields import JsonObject, boolean, literal
-from fnllm.validation import check_of, declared
+from fnllm.validation import JsonObject, boolean, check_of, declared, literal
 
 _TEXT = "stop", "api_key"  # Lists of strings that are not read as JSON.
 _COMMA_SEPARATED = "snapshot_offsets_from_start", "snapshot_offsets_from_end"

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 from fnllm.cli.batch.rows import RowId, row_id
 from fnllm.errors import InputError, error_context
-from fnllm.fields import INT_MAX, JsonObject, show
 from fnllm.inputs import input_processor
 from fnllm.models.checkpoint import hub
 from fnllm.requests.detokenizer import prefix_tokens
 from fnllm.tools.compare import comparison, outputs
 from fnllm.tools.compare.comparison import Comparison, Thresholds
 from fnllm.tools.compare.outputs import ComparedOutput, Token, field
+from fnllm.validation import INT_MAX, JsonObject, show
 
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their byte-order marks.
 # What servers make up for each response: a prefix and noise, or a UUID.

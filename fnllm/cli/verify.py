@@ -22,12 +22,12 @@ from fnllm.cli import compare, option_flags
 from fnllm.cli.saved_runs import Pair, Vocabulary
 from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject
 from fnllm.tools.compare import comparison
 from fnllm.tools.compare.comparison import Thresholds
 from fnllm.tools.verify import local, server_check
 from fnllm.tools.verify.http_client import Client
 from fnllm.tools.verify.server_check import ServerCheckOptions
+from fnllm.validation import JsonObject
 
 _HAPPENED = {True: "happened", False: "did not happen", None: "not told"}
 

@@ -12,12 +12,25 @@ from fnllm.config import validators
 from fnllm.config.static import StepOptions, check_kernels
 from fnllm.config.validators import LOOPBACK
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, boolean, integer, number, one_of, show, size
 from fnllm.models import weight_formats
 from fnllm.models.checkpoint.loader import check_dtype
 from fnllm.models.lora.lora_slots import MOST_RANK
 from fnllm.scheduler.policies import POLICIES, Policy
-from fnllm.validation import Converted, Requirement, check_of, declared, option, refuse_unknown
+from fnllm.validation import (
+    Converted,
+    JsonObject,
+    Requirement,
+    boolean,
+    check_of,
+    declared,
+    integer,
+    number,
+    one_of,
+    option,
+    refuse_unknown,
+    show,
+    size,
+)
 
 Size = Converted[int | str | None, int | None]
 PathOption = Converted[str | os.PathLike[str], str]

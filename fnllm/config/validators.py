@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import Check, JsonObject, integer, is_number, literal, show
+from fnllm.validation import Check, JsonObject, integer, is_number, literal, show
 
 _HOST = r"[\w.-]{1,253}"
 _ADDRESS = re.compile(_HOST + r":([0-9]{1,5})")

@@ -14,12 +14,12 @@ from fnllm.core.engine_core import EngineCore
 from fnllm.disagg import transport
 from fnllm.disagg.transport import Failed, Message, Prefill, Ready, Send, Welcome
 from fnllm.errors import InputError, error_context
-from fnllm.fields import INT_MAX, integer
 from fnllm.inputs.lora_registry import LoraRegistry
 from fnllm.requests.sequence import Sequence
 from fnllm.sampling import request_checks
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
+from fnllm.validation import INT_MAX, integer
 
 Job = tuple[bytes, int]  # A decode worker, and its number for the job.
 

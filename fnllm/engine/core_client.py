@@ -14,10 +14,10 @@ from collections import abc
 from fnllm.core.engine_core import EngineCore
 from fnllm.engine import console
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
 from fnllm.outputs import Update
 from fnllm.requests.sequence import Sequence
 from fnllm.threads import FairLock
+from fnllm.validation import show
 
 IDLE_WAIT_SECONDS = 0.05  # An idle step's wait for prefill workers, for which other calls wait too.
 

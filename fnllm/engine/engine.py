@@ -23,7 +23,6 @@ from fnllm.disagg.prefill_worker import start_children
 from fnllm.engine.core_client import EngineCoreClient
 from fnllm.engine.signature import EngineArguments, with_keywords_of
 from fnllm.errors import InputError, error_context
-from fnllm.fields import INT_MAX, as_list, boolean, integer, number, one_each
 from fnllm.identity import Identity
 from fnllm.inputs import generation_config
 from fnllm.inputs.chat_template import Message
@@ -42,6 +41,7 @@ from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
 from fnllm.tracing import recorder
+from fnllm.validation import INT_MAX, as_list, boolean, integer, number, one_each
 
 Prompt = str | abc.Sequence[int]
 Conversation = abc.Sequence[Message]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from fnllm.config import validators
 from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
 from fnllm.identity import Identity
 from fnllm.inputs import chat_template, special_tokens
 from fnllm.inputs.chat_template import DATE, ChatTemplate, HfTokenizer, Message
+from fnllm.validation import show
 
 # Between them, these conversations show the tokens that open and close each kind of turn.
 _PROBES = [

@@ -16,8 +16,8 @@ import jinja2.nodes
 
 from fnllm import identity
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
 from fnllm.models.checkpoint import hub
+from fnllm.validation import show
 
 Message = Mapping[str, Any]
 HfTokenizer = Any  # A `transformers.PreTrainedTokenizerFast`. transformers is imported late.

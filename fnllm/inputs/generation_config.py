@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, show
 from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.models.checkpoint import hub, loader
 from fnllm.sampling import request_checks
 from fnllm.sampling.params import NEUTRAL, SamplingParams
+from fnllm.validation import JsonObject, show
 
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
 # Settings that change what transformers generates, and that fnllm does not have. Each is off when

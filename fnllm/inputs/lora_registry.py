@@ -12,7 +12,6 @@ import jax
 
 from fnllm.device.state import DeviceConfig
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
 from fnllm.inputs import chat_template
 from fnllm.inputs.chat_template import ChatTemplate
 from fnllm.models.checkpoint import file_stats, hub
@@ -20,6 +19,7 @@ from fnllm.models.lora import lora_params, lora_slots, peft
 from fnllm.models.lora.lora_slots import LoraWeights
 from fnllm.models.lora.peft import LoraUpdate
 from fnllm.models.user_weights import require_values
+from fnllm.validation import show
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,6 @@ from fnllm.config.options import SizeOptions
 from fnllm.config.static import models_of
 from fnllm.config.validators import check_ratio
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, integer
 from fnllm.memory import estimate
 from fnllm.memory.estimate import WorkloadShape
 from fnllm.memory.memory_plan import MemoryPlan, Quotas, readable
@@ -26,6 +25,7 @@ from fnllm.models.checkpoint import hub, loader
 from fnllm.models.kv_layout import arrange
 from fnllm.models.spec import Model
 from fnllm.runtime.model_executables import copies_at_once
+from fnllm.validation import JsonObject, integer
 
 TRANSFER_BYTES = 2**30  # Half for each direction.
 FEW_REQUESTS = 8  # Whose recurrent states a default size leaves room for.

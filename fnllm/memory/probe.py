@@ -14,8 +14,8 @@ import jax
 import psutil
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, integer
 from fnllm.models.mesh import Device
+from fnllm.validation import JsonObject, integer
 
 # Bytes, or why there is no figure: "unknown", "unlimited" or "unused".
 Reading = int | str

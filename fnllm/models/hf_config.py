@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer, number, one_of
 from fnllm.models import rope
 from fnllm.models.layers.attention import Attention
 from fnllm.models.layers.base import FeedForward, Mixer, RmsNorm
@@ -12,6 +11,7 @@ from fnllm.models.layers.experts import Experts
 from fnllm.models.layers.layer import Layer
 from fnllm.models.layers.mlp import GatedMlp
 from fnllm.models.spec import Model
+from fnllm.validation import boolean, integer, number, one_of
 from fnllm_kernels import Activation, Recurrence, Routing, Rule
 
 HfConfig = Any  # A `transformers.PreTrainedConfig`, which has filled in the family's defaults.

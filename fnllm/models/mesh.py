@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, PyTree
 
 from fnllm.arrays import Int
 from fnllm.errors import InputError
-from fnllm.fields import show
+from fnllm.validation import show
 from fnllm_kernels import round_to
 
 AXIS = "fnllm"

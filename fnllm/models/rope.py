@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Float32
 
 from fnllm.errors import InputError
-from fnllm.fields import number
+from fnllm.validation import number
 
 Frequencies = Float[np.ndarray, " pairs"]
 Parameters = Mapping[str, Any]

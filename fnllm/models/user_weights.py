@@ -9,11 +9,11 @@ from jaxtyping import Array, Float, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.errors import InputError
-from fnllm.fields import show
 from fnllm.models import weight_formats
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import global_shapes, weight_shapes
+from fnllm.validation import show
 
 
 def check_model(model: object) -> None:

@@ -7,8 +7,8 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
-from fnllm.fields import one_of
 from fnllm.models.weight_spec import Weights
+from fnllm.validation import one_of
 from fnllm_kernels import fp8
 
 Matrix = Float[Array, "*matrices outputs inputs"]

@@ -20,8 +20,8 @@ from jax.sharding import Mesh
 
 from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError
-from fnllm.fields import show
 from fnllm.threads import in_background
+from fnllm.validation import show
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32, Real
 
-from fnllm.fields import INT_MAX
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import wrap
 from fnllm.scheduler.policies import Policy, Requests, orders_by_priority
 from fnllm.scheduler.state import Route, SchedulerState, view
+from fnllm.validation import INT_MAX
 
 T = TypeVar("T")
 Columns = Int32[np.ndarray, "columns n"]  # Those of `Queued`.

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import PyTree
 
 from fnllm.arrays import OUT_OF_RANGE
-from fnllm.fields import JsonObject
 from fnllm.scheduler import shadow
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.shadow import RequestPhase, ShadowWhen
+from fnllm.validation import JsonObject
 
 MEANINGS = {
     "censored": "a request failed or is missing, or some rank never met the condition",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, instance_of, one_of, show
+from fnllm.validation import JsonObject, instance_of, one_of, show
 
 MAX_CONSTRAINT_BYTES = 2**16
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, scalar, show
 from fnllm.sampling.params import SamplingParams, with_defaults
 from fnllm.sampling.tensors import MAX_EOS_TOKENS
+from fnllm.validation import JsonObject, scalar, show
 
 
 def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:

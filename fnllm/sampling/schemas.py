@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject
+from fnllm.validation import JsonObject
 
 # The keywords whose value is a schema or a list of them, and those that map names to schemas.
 _NESTING = ["items", "prefixItems", "additionalItems", "additionalProperties", "contains"]

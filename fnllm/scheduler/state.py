@@ -15,9 +15,9 @@ from fnllm.cache.eviction import EVICTIONS, PageUse
 from fnllm.cache.pool import Owners, Pool
 from fnllm.cache.pool_ratio import Average
 from fnllm.cache.prefix_index import ABSENT
-from fnllm.fields import INT_MAX
 from fnllm.scheduler.config import PAGES_AT_ONCE, SchedulerConfig, TransferLimits
 from fnllm.scheduler.policies import Requests
+from fnllm.validation import INT_MAX
 
 HOST_EVICTION = EVICTIONS["lru"]
 RowMask = Bool[Array, " rows"]

@@ -19,13 +19,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, literal, show
 from fnllm.server import callers, chat, completions, protocol, tokenization
 from fnllm.server.engine_thread import EngineThread
 from fnllm.server.generation import GenerationRequest, ResponseWriter, request_id
 from fnllm.server.metrics import Metrics
 from fnllm.server.protocol import ApiError, ExplanationQuery
 from fnllm.server.served_models import ServedModels
+from fnllm.validation import JsonObject, literal, show
 
 # Takes the index of the caller's API key, and the body's fields.
 RequestReader = Callable[[ServedModels, int, JsonObject], GenerationRequest]

@@ -4,7 +4,6 @@ import dataclasses
 import secrets
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject
 from fnllm.inputs.chat_template import DATE
 from fnllm.outputs import Update
 from fnllm.server import callers, tokenization
@@ -13,6 +12,7 @@ from fnllm.server.protocol import ChatCompletionRequest
 from fnllm.server.served_models import ServedModels
 from fnllm.server.tool_calls import grammars
 from fnllm.server.tool_calls.formats import StreamParser
+from fnllm.validation import JsonObject
 
 
 def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRequest:

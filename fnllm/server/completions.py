@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, integer
 from fnllm.outputs import Update
 from fnllm.server import callers
 from fnllm.server.generation import ChoiceWriter, GenerationRequest, sampling_params
 from fnllm.server.protocol import CompletionRequest
 from fnllm.server.served_models import ServedModels
+from fnllm.validation import JsonObject, integer
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 _COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"

@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 from fnllm import identity
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, show
 from fnllm.identity import Identity
 from fnllm.inputs.chat_template import DATE
 from fnllm.outputs import Update
@@ -18,6 +17,7 @@ from fnllm.server.callers import Caller
 from fnllm.server.engine_thread import OutputQueue
 from fnllm.server.protocol import ApiError, SamplingRequest
 from fnllm.server.served_models import ServedModel, ServedModels
+from fnllm.validation import JsonObject, show
 
 # Gives a choice's own fields for each of its updates in turn, or None if there is nothing to say.
 ChoiceWriter = Callable[[Update], JsonObject | None]

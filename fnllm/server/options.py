@@ -6,10 +6,19 @@ from typing import Any
 
 from fnllm.config import validators
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer, number, one_of, show, size
 from fnllm.sampling.params import MAX_CHOICES
 from fnllm.server.tool_calls.formats import FORMATS
-from fnllm.validation import Converted, Options, option
+from fnllm.validation import (
+    Converted,
+    Options,
+    boolean,
+    integer,
+    number,
+    one_of,
+    option,
+    show,
+    size,
+)
 
 
 def _keys(name: str, value: object) -> tuple[str, ...]:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, show
 from fnllm.inputs import chat_template, lora_registry
 from fnllm.server.options import ServerOptions
 from fnllm.server.protocol import ApiError
 from fnllm.server.token_text import TokenText
 from fnllm.server.tool_calls import formats
+from fnllm.validation import JsonObject, show
 
 log = logging.getLogger("fnllm")
 

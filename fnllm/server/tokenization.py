@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, instance_of, show
 from fnllm.inputs.chat_template import SWITCHES, IgnoredToolsError
 from fnllm.inputs.input_processor import RenderedPrompt
 from fnllm.sampling.request_checks import token_ids
 from fnllm.server import protocol
 from fnllm.server.served_models import ServedModel, ServedModels
 from fnllm.server.tool_calls.values import load
+from fnllm.validation import JsonObject, instance_of, show
 
 CHARACTERS_PER_TOKEN = 16  # Of the context. Tokenising takes hundreds of bytes for each.
 # OpenAI's fields of a message. Its client adds `parsed`, which repeats the content.

@@ -14,10 +14,10 @@ import numpy as np
 from jaxtyping import UInt8
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject
 from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.sampling import constraints, schemas
 from fnllm.threads import in_background
+from fnllm.validation import JsonObject
 
 Mask = UInt8[np.ndarray, " bytes"]
 

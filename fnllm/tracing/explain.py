@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, integer, show
 from fnllm.requests.explanation import COLUMNS, Explanation, RequestTimeline
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.tracing import trace_format
 from fnllm.tracing.reader import Folder, Trace
+from fnllm.validation import JsonObject, integer, show
 
 Timelines = dict[int, RequestTimeline]  # By the request's number.
 Columns = dict[str, np.ndarray]

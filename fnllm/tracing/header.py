@@ -14,11 +14,11 @@ from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import SnapshotPoints
 from fnllm.config.options import EngineOptions
-from fnllm.fields import JsonObject, one_of
 from fnllm.memory.memory_plan import MemoryPlan
 from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.policies import POLICIES, Policy
 from fnllm.tracing import trace_format
+from fnllm.validation import JsonObject, one_of
 from fnllm.version import VERSION
 
 CUSTOM = "custom"  # A user's policy or eviction. Its code is never in a trace.

@@ -12,13 +12,13 @@ from jaxtyping import PyTree
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.snapshots import Why
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, show
 from fnllm.outputs import Decision
 from fnllm.requests.explanation import COLUMNS, Explanation, RequestTimeline
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime.model_runner import StepResult
 from fnllm.scheduler.decisions import GIVEN_UP, Decisions, Ledger, Reason
 from fnllm.tracing.recorder import Recorder
+from fnllm.validation import JsonObject, show
 
 TIMELINES_KEPT = 10_000  # Of requests that have ended.
 MOST_SPANS = 256  # In each timeline. A trace has them all.

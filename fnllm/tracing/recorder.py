@@ -17,12 +17,12 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime.model_runner import StepResult
 from fnllm.tracing import trace_format
 from fnllm.tracing.header import Header
 from fnllm.tracing.trace_format import DECIDED, NULLS, SAMPLED, SCHEMAS, UNDECIDED
+from fnllm.validation import JsonObject
 
 BACKLOG = 4096  # Notes. With more, the loop waits for the disk.
 TICK_SECONDS = 0.25

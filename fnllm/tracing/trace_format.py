@@ -13,10 +13,10 @@ from pyarrow import compute
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.snapshots import Why
-from fnllm.fields import JsonObject
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Route
+from fnllm.validation import JsonObject
 
 OLDEST, VERSION = 2, 3
 # The format that a column came with. In earlier ones it reads as 0.

@@ -31,7 +31,6 @@ from fnllm.device import forward
 from fnllm.device import state as device_state
 from fnllm.device.sampling import HEAD_ROWS, by_row
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer
 from fnllm.models import transformer
 from fnllm.models.layers.base import ForwardBatch
 from fnllm.models.lora import lora_params
@@ -43,6 +42,7 @@ from fnllm.scheduler.config import SchedulerConfig
 from fnllm.training import arguments
 from fnllm.training.arguments import Parameters
 from fnllm.training.transform_barrier import without_transforms
+from fnllm.validation import boolean, integer
 from fnllm_kernels import Backend, Logits, Ragged, apply_temperature, log_sum_exp, token_logprobs
 from fnllm_kernels.paging import Arena, Tables
 

@@ -28,7 +28,6 @@ from fnllm.arrays import (
 )
 from fnllm.config.static import Config
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, integer, show
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
@@ -42,6 +41,7 @@ from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Status
 from fnllm.training import arguments
 from fnllm.training.transform_barrier import without_transforms
+from fnllm.validation import JsonObject, integer, show
 
 SMALLEST_BUCKET = 32  # The last rows to finish are padded to so many.
 SAMPLING = (

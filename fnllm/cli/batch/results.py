@@ -14,7 +14,7 @@ import filelock
 from fnllm import identity
 from fnllm.cli.batch.rows import RowId
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject
+from fnllm.validation import JsonObject
 
 _START = b'{"line": '  # Of every row, so that a row that was cut short is recognised.
 

@@ -14,11 +14,11 @@ from fnllm.cli.batch.results import ResultsFile, StoredChoice
 from fnllm.config.options import EngineOptions
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import show
 from fnllm.identity import Identity
 from fnllm.inputs import lora_registry
 from fnllm.inputs.chat_template import DATE
 from fnllm.models.checkpoint import hub, loader
+from fnllm.validation import show
 
 _OF_AN_ADAPTER = "adapter", "chat_template", DATE  # These may differ from row to row.
 _TOKENIZING = "fnllm", "tokenizers", "transformers"  # An upgrade of these could change a prompt.

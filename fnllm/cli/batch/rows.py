@@ -9,11 +9,10 @@ from typing import BinaryIO, NamedTuple
 from fnllm import identity
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, show
 from fnllm.inputs.input_processor import RenderedPrompt
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
-from fnllm.validation import declared
+from fnllm.validation import JsonObject, declared, show
 
 MAX_ROW_BYTES = 2**24
 

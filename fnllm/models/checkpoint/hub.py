@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, show
 from fnllm.models.checkpoint import atomic, download
+from fnllm.validation import JsonObject, show
 
 ModelName = str | os.PathLike[str]
 

@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 
 from fnllm import platforms
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, one_of
 from fnllm.models import mesh as meshes
 from fnllm.models import partition, registry, weight_formats, weights
 from fnllm.models.checkpoint import file_stats, hub
@@ -23,6 +22,7 @@ from fnllm.models.spec import Model, Origin
 from fnllm.models.weight_formats import WeightFormat
 from fnllm.models.weight_map import WeightSource, is_skipped
 from fnllm.models.weight_spec import Weights, WeightSpec
+from fnllm.validation import JsonObject, one_of
 
 log = logging.getLogger("fnllm")
 

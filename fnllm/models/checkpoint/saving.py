@@ -18,7 +18,6 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, show
 from fnllm.models import user_weights
 from fnllm.models.checkpoint import atomic, hub, loader
 from fnllm.models.lora import lora_params, peft
@@ -26,6 +25,7 @@ from fnllm.models.registry import weight_sources
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import partitions
+from fnllm.validation import JsonObject, show
 
 Folder = str | os.PathLike[str]
 

@@ -14,8 +14,8 @@ import safetensors
 
 from fnllm.arrays import ceil_div
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, integer, show
 from fnllm.models.checkpoint import hub
+from fnllm.validation import JsonObject, integer, show
 
 BlockShape = tuple[int, int]
 

@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from fnllm.errors import InputError
-from fnllm.fields import boolean, integer, number
 from fnllm.models import hf_config, rope, weight_map
 from fnllm.models.hf_config import HfConfig, size
 from fnllm.models.layers.experts import Experts
@@ -15,6 +14,7 @@ from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import Places, linear, tensor
 from fnllm.models.weight_spec import Weights
+from fnllm.validation import boolean, integer, number
 
 MAX_GROUPS = 32  # Routing is unrolled over them.
 

@@ -3,11 +3,11 @@
 import dataclasses
 
 from fnllm.errors import InputError
-from fnllm.fields import number
 from fnllm.models import hf_config, weight_map
 from fnllm.models.hf_config import HfConfig, positive
 from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
+from fnllm.validation import number
 
 # Here "post_attention" means what it says, and the norm before the MLP has another name.
 _NORMS = {

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from fnllm.fields import one_of
 from fnllm.models import hf_config, weight_map
 from fnllm.models.families import deepseek_v3
 from fnllm.models.hf_config import HfConfig
@@ -15,6 +14,7 @@ from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import WeightSource, linear, tensor
 from fnllm.models.weight_spec import Weights
+from fnllm.validation import one_of
 from fnllm_kernels import OutputGate, Rule
 
 

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from fnllm.errors import InputError
-from fnllm.fields import integer
 from fnllm.models import hf_config, rope, weight_map
 from fnllm.models.hf_config import HfConfig, positive
 from fnllm.models.layers.attention import Attention
@@ -16,6 +15,7 @@ from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import linear
 from fnllm.models.weight_spec import Weights
+from fnllm.validation import integer
 
 
 def _read_config(config: HfConfig) -> Model:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from fnllm.fields import boolean, integer
 from fnllm.models import hf_config
 from fnllm.models.hf_config import HfConfig, size
 from fnllm.models.layers.experts import Experts
 from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
+from fnllm.validation import boolean, integer
 
 
 def _dense(config: HfConfig, experts: Mapping[int, Experts] = {}) -> Model:

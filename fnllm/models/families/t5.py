@@ -6,7 +6,6 @@ import math
 import numpy as np
 from jaxtyping import Int
 
-from fnllm.fields import boolean, integer, number, one_of
 from fnllm.models import weight_map
 from fnllm.models.hf_config import HfConfig, size
 from fnllm.models.layers.attention import Attention, CrossAttention
@@ -17,6 +16,7 @@ from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model, PositionBias
 from fnllm.models.weight_map import WeightSource, linear, tensor
 from fnllm.models.weight_spec import Weights
+from fnllm.validation import boolean, integer, number, one_of
 from fnllm_kernels import Activation
 
 _GATES = {

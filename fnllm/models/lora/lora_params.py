@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import integer, show
 from fnllm.models import user_weights
 from fnllm.models.checkpoint import hub
 from fnllm.models.lora import lora_slots, peft
 from fnllm.models.lora.peft import LoraUpdate
 from fnllm.models.spec import Model
+from fnllm.validation import integer, show
 
 Tree = dict[str, dict[str, Float[Array, "rows columns"]]]
 

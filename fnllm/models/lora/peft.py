@@ -11,12 +11,11 @@ import safetensors
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from fnllm import fields
 from fnllm.arrays import HostOrDevice
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, show
 from fnllm.models.checkpoint import hub
 from fnllm.models.weight_map import TOWERS
+from fnllm.validation import JsonObject, boolean, integer, number, show
 
 CONFIG, WEIGHTS = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS
 
@@ -40,7 +39,7 @@ _HARMLESS = {
 # The others, such as PiSSA and OLoRA, subtract their starting point from the base weights.
 _PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal", "nora", "mica"
 
-_rank, _alpha = fields.integer(1), fields.number(-1e30, 1e30)
+_rank, _alpha = integer(1), number(-1e30, 1e30)
 
 
 class LoraUpdate(NamedTuple):
@@ -67,7 +66,7 @@ class PeftConfig:
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         rank = _rank("r", _first_match(self.rank_pattern, module, self.r))
         alpha = _alpha("lora_alpha", _first_match(self.alpha_pattern, module, self.lora_alpha))
-        return rank, alpha / (rank**0.5 if fields.boolean("use_rslora", self.use_rslora) else rank)
+        return rank, alpha / (rank**0.5 if boolean("use_rslora", self.use_rslora) else rank)
 
     def selects(self, module: str) -> bool:
         targets, layers = self.target_modules, np.ravel(self.layers_to_transform).tolist()

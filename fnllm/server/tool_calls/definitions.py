@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.fields import show
 from fnllm.server.protocol import Flag, RequestBody, Text
 from fnllm.server.tool_calls.values import Schema
+from fnllm.validation import show
 
 MOST_TOOLS = 128
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import show
 from fnllm.server.tool_calls import strings
 from fnllm.server.tool_calls.alternatives import Alternative, alternatives
 from fnllm.server.tool_calls.values import Schema, literal, load, matching
+from fnllm.validation import show
 
 OPEN, CLOSE = "<parameter=", "</parameter>"
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fnllm.fields import integer, show
 from fnllm.server.tool_calls.alternatives import Alternative
 from fnllm.server.tool_calls.values import Schema, literal
+from fnllm.validation import integer, show
 
 ANY, NOTHING = "/(?s:.*)/", r"/[^\s\S]/"
 

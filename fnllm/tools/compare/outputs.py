@@ -10,7 +10,7 @@ import numpy as np
 
 from fnllm.divergence import NO_CANDIDATE, ScoredOutput
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, show
+from fnllm.validation import JsonObject, show
 
 Token = int | bytes  # An id, or the token's text where a server gives no more.
 Candidates = Sequence[tuple[Token, float]]

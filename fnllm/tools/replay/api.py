@@ -10,7 +10,6 @@ from fnllm.config import options
 from fnllm.config.options import SHADOW
 from fnllm.core import startup
 from fnllm.errors import InputError, error_context
-from fnllm.fields import boolean
 from fnllm.models.checkpoint import hub
 from fnllm.runtime import compile_cache, scheduler_overrides
 from fnllm.runtime.aot import compile_all
@@ -21,6 +20,7 @@ from fnllm.tools.replay.results import Replay
 from fnllm.tools.replay.scheduler_replay import Replayer
 from fnllm.tracing import header
 from fnllm.tracing.reader import Folder, Trace
+from fnllm.validation import boolean
 
 CHANGEABLE = *options.CHANGEABLE, "eviction"
 QUICK_STEPS = 10_000  # Fewer take less time to run unoptimised than to optimise.

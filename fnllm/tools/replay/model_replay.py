@@ -10,7 +10,6 @@ from collections.abc import Hashable, Iterator
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject
 from fnllm.memory.memory_plan import IN_FORCE
 from fnllm.models.checkpoint import hub
 from fnllm.outputs import Completion
@@ -18,6 +17,7 @@ from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.tools.replay.results import Difference
 from fnllm.tracing.reader import Trace
+from fnllm.validation import JsonObject
 
 Generated = tuple[list[int], list[float]]  # Token ids, and their logprobs or the scores.
 

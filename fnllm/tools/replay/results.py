@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from fnllm.fields import JsonObject
 from fnllm.runtime.shadow_runner import ShadowReport
+from fnllm.validation import JsonObject
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

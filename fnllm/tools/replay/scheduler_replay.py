@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from fnllm.fields import JsonObject
 from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.sampling.params import SamplingParams
@@ -20,6 +19,7 @@ from fnllm.tools.replay.results import Difference
 from fnllm.tracing import trace_format
 from fnllm.tracing.reader import Trace
 from fnllm.tracing.trace_format import CODES, DECIDED, NULLS, SAMPLED
+from fnllm.validation import JsonObject
 
 Request = tuple[JsonObject, Arrival]  # A row of `requests`, and what the scheduler gets of it.
 Columns = dict[str, np.ndarray]

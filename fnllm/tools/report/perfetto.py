@@ -7,9 +7,9 @@ from typing import TextIO
 
 import numpy as np
 
-from fnllm.fields import JsonObject
 from fnllm.tools.report.data import PoolData, RequestData, RunData
 from fnllm.tracing.reader import Trace
+from fnllm.validation import JsonObject
 
 Event = JsonObject
 

@@ -7,11 +7,23 @@ from fnllm.config import options as engine_options
 from fnllm.config import validators
 from fnllm.config.options import DECODE_ONLY, RECEIVING, SHADOW, EngineOptions, PrefillOptions
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, boolean, integer, number, one_of, show, size
 from fnllm.memory.memory_plan import FORMATS
 from fnllm.tools.simulate.cost_model import DEVICES, Accelerator, Costs
 from fnllm.tools.workloads.workload import TrafficOptions
-from fnllm.validation import Converted, Options, declared, option, refuse_unknown
+from fnllm.validation import (
+    Converted,
+    JsonObject,
+    Options,
+    boolean,
+    declared,
+    integer,
+    number,
+    one_of,
+    option,
+    refuse_unknown,
+    show,
+    size,
+)
 
 Kind = TypeVar("Kind")
 

@@ -10,7 +10,6 @@ from fnllm.arrays import ceil_div
 from fnllm.config.options import EngineOptions
 from fnllm.core import startup
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject
 from fnllm.memory import estimate, planner
 from fnllm.memory.memory_plan import FORMATS, IN_FORCE, MemoryPlan, readable
 from fnllm.memory.probe import MemoryInfo
@@ -24,6 +23,7 @@ from fnllm.tools.simulate.options import OF_MODEL, OF_WORKER, Hardware
 from fnllm.tools.workloads.workload import Workload
 from fnllm.tracing.header import CUSTOM
 from fnllm.tracing.reader import Trace
+from fnllm.validation import JsonObject
 
 ALLOCATOR_SHARE = 0.75  # Of a GPU's memory, by JAX's default.
 FEW_PAGES = 2**16  # A cache of no more is kept whole, so that runs share their programs.

@@ -8,7 +8,7 @@ import urllib.request
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject
+from fnllm.validation import JsonObject
 
 _QUOTED = 300  # The most characters of a server's own words in a message.
 

@@ -17,7 +17,6 @@ from fnllm.config.options import EngineOptions
 from fnllm.config.static import models_of
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.fields import JsonObject, integer
 from fnllm.memory import planner
 from fnllm.memory.memory_plan import FORMATS
 from fnllm.models.checkpoint import hub, loader
@@ -27,6 +26,7 @@ from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
 from fnllm.tools.compare.comparison import compare
 from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
+from fnllm.validation import JsonObject, integer
 
 DRAFTING = "speculative_tokens", "draft_model"
 OPTIONS = (

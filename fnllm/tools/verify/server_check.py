@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, boolean, integer, number, show
 from fnllm.threads import in_background
 from fnllm.tools.compare import comparison, outputs
 from fnllm.tools.compare.comparison import Report, Thresholds
 from fnllm.tools.compare.outputs import ComparedOutput, field
 from fnllm.tools.verify.http_client import Client, ServerError
-from fnllm.validation import Options, option
+from fnllm.validation import JsonObject, Options, boolean, integer, number, option, show
 
 _WHO = "Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivo", "June"
 _DID = "bought", "lost", "sold", "found", "mended", "painted", "borrowed", "counted"

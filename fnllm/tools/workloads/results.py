@@ -13,9 +13,9 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject
 from fnllm.tools.paths import check_writable
 from fnllm.tools.workloads.workload import Workload
+from fnllm.validation import JsonObject
 
 Table = dict[str, np.ndarray]
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from fnllm.errors import InputError
-from fnllm.fields import integer, number, show
 from fnllm.tools.workloads.trace_readers import to_integer, to_length
 from fnllm.tools.workloads.workload import MAX_DAYS, MAX_LENGTH, MAX_REQUESTS, MAX_SECONDS, Workload
+from fnllm.validation import integer, number, show
 
 SCHEME = "synthetic"
 EXAMPLE = f"{SCHEME}:requests=512,input=256-2048,output=128"

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnllm.errors import InputError, error_context
-from fnllm.fields import JsonObject, integer, show
 from fnllm.tools.workloads.workload import MAX_DAYS, MAX_LENGTH, MAX_REQUESTS, MAX_SECONDS, Workload
+from fnllm.validation import JsonObject, integer, show
 
 SUFFIXES = ".jsonl", ".json", ".csv"
 MAX_FILE_BYTES = 2**30

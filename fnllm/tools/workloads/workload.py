@@ -6,8 +6,7 @@ import functools
 import numpy as np
 from jaxtyping import Float64, Int32, Int64, UInt64
 
-from fnllm.fields import integer, number
-from fnllm.validation import Options, option
+from fnllm.validation import Options, integer, number, option
 
 MAX_REQUESTS = 5_000_000
 MAX_LENGTH = 2**24
