@@ -13,7 +13,7 @@ from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
-from fnllm.scheduler.plan import NO_TOKEN, Batch, Progress
+from fnllm.scheduler.plan import NO_TOKEN, Batch, RunProgress
 
 
 def forward_and_sample(
@@ -92,5 +92,5 @@ def _at_step(batch: Batch, step: Int) -> Batch:
 
 def _nothing_sampled(steps: int, runs: int) -> Sampled:
     zero, top = zeros(steps, runs), zeros(steps, runs, 0)
-    progress = Progress(zero, zero + NO_TOKEN, zero, zero, zero)
+    progress = RunProgress(zero, zero + NO_TOKEN, zero, zero, zero)
     return Sampled(progress, zero.astype(jnp.float32), top, top.astype(jnp.float32))

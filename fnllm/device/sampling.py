@@ -27,7 +27,7 @@ from fnllm.models import transformer
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Masks, Processor, mask_at, mask_processor, process
 from fnllm.sampling.params import MAX_LOGPROBS
-from fnllm.scheduler.plan import NO_TOKEN, Finish, Progress
+from fnllm.scheduler.plan import NO_TOKEN, Finish, RunProgress
 from fnllm_kernels import Backend, Logits, Ragged, SamplePositions, TokenLogprobs
 
 Out = TypeVar("Out")
@@ -38,7 +38,7 @@ HEAD_ROWS = 256  # Scoring holds the logits of this many tokens at a time.
 class Sampled(NamedTuple):
     """A plan's results. Logprobs mean something only where a token was sampled."""
 
-    progress: Progress
+    progress: RunProgress
     logprob: Float32[Array, "results runs"]
     top_ids: Int32[Array, "results runs top"]
     top_logprobs: Float32[Array, "results runs top"]
@@ -147,7 +147,7 @@ def _advance(
     drafts: Int32[Array, " runs"],
     choice: TokenLogprobs,
     greedy: bool,
-) -> tuple[DeviceRows, Progress]:
+) -> tuple[DeviceRows, RunProgress]:
     """`choice` is by result and run. A result counts if all those before it lead to its draft."""
     sequences, row, step = device.sequences, runs.row, arange(len(choice.token))[:, None]
     certain = runs.size - drafts
@@ -176,5 +176,5 @@ def _advance(
         seen = sequences.seen.at[writer, choice.token].add(2, mode="drop")
         sequences = sequences._replace(seen=seen)
     token, drafted = jnp.where(emits, choice.token, NO_TOKEN), (step > 0) & (step <= drafts)
-    progress = Progress(size, token, finish, drafted.astype(jnp.int32), zeros(*size.shape))
+    progress = RunProgress(size, token, finish, drafted.astype(jnp.int32), zeros(*size.shape))
     return sequences, progress

@@ -43,7 +43,7 @@ class SchedulerExecutables:
         def commit(
             state: SchedulerState, batch: plan.Batch, progress: jax.Array
         ) -> tuple[SchedulerState, jax.Array]:
-            new = schedule.commit(config, state, batch, plan.Progress(*progress))
+            new = schedule.commit(config, state, batch, plan.RunProgress(*progress))
             return new, schedule.is_current(state, batch)
 
         def order(state: SchedulerState, columns: jax.Array) -> Order:
@@ -77,7 +77,7 @@ class SchedulerExecutables:
         self.flush = factory(receive, state, Events(flushed=no_rows[0]), donate=0)
         self.schedule = planning = factory(plan_step, state, scalar, donate=0)
         zero: PyTree = np.zeros((config.results, config.runs), np.int32)
-        self.no_progress = np.stack(plan.Progress(zero, zero + plan.NO_TOKEN, zero, zero, zero))
+        self.no_progress = np.stack(plan.RunProgress(zero, zero + plan.NO_TOKEN, zero, zero, zero))
         self.commit = factory(commit, state, packed_batch(config), self.no_progress, donate=0)
 
 

@@ -15,7 +15,7 @@ from fnllm.runtime.shadow_runner import ShadowConfig, ShadowRunner
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrival, Arrivals, Events, wrap
-from fnllm.scheduler.plan import NewRows, Progress
+from fnllm.scheduler.plan import NewRows, RunProgress
 
 
 class SchedulerOutput(NamedTuple):
@@ -93,10 +93,10 @@ class SchedulerRunner:
         return SchedulerOutput(decisions, starting, new_rows, batch, copies)
 
     def no_progress(self) -> PyTree:
-        """The columns of an empty `Progress`, stacked in NumPy."""
+        """The columns of an empty `RunProgress`, stacked in NumPy."""
         return self._executables.no_progress.copy()
 
-    def commit(self, batch: FlatBuffer, progress: Progress) -> list[int]:
+    def commit(self, batch: FlatBuffer, progress: RunProgress) -> list[int]:
         """Returns the runs whose results counted. `progress` may omit the last runs and steps."""
         padded, (results, runs) = self.no_progress(), progress[0].shape
         padded[:, :results, :runs] = progress

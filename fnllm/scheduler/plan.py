@@ -66,7 +66,7 @@ class Finish(enum.IntEnum):
     DEAD_END = 4  # Its grammar allows no token. Unlike after an error, its pages are sound.
 
 
-class Progress(NamedTuple):
+class RunProgress(NamedTuple):
     """What became of each run of a batch, a step of a burst or a draft at a time."""
 
     size: Int32[Array, "results runs"]  # Tokens computed: none after a finish or a rejection.

@@ -11,7 +11,7 @@ from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Usage, undecided
 from fnllm.scheduler.events import Events, receive
 from fnllm.scheduler.kv_cache import offload, prefix_cache, rebalancing, recurrent_cache
-from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Plan, Progress, no_copies
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Plan, RunProgress, no_copies
 from fnllm.scheduler.state import Route, Rows, SchedulerState, Status, view
 
 
@@ -65,7 +65,7 @@ def schedule(
 
 @jax.named_scope("commit")
 def commit(
-    config: SchedulerConfig, state: SchedulerState, batch: Batch, progress: Progress
+    config: SchedulerConfig, state: SchedulerState, batch: Batch, progress: RunProgress
 ) -> SchedulerState:
     """Takes in a plan's results: appends tokens, publishes pages, and frees what is done with."""
     current = is_current(state, batch)

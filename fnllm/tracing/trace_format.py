@@ -38,7 +38,7 @@ DECIDED = (
     *("tokens", "position", "in_flight", "drafts", "branch", "branch_why", "snapshot"),
     *("snapshot_why", "folded", "fetched", "encoded", "slot", "loaded"),
 )
-# and those of `Progress`.
+# and those of `RunProgress`.
 SAMPLED = "size", "token", "finish", "drafted", "offer"
 UNDECIDED = np.array([NULLS.get(name, 0) for name in DECIDED], np.int32)[:, None]
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from fnllm.arrays import OUT_OF_RANGE
-from fnllm.scheduler.plan import NO_TOKEN, Finish, Progress
+from fnllm.scheduler.plan import NO_TOKEN, Finish, RunProgress
 
 
 @dataclasses.dataclass
@@ -66,7 +66,7 @@ class Memory:
     def compute(self, batch, steps):
         new, paged = batch.page_row != OUT_OF_RANGE, self.layout.paged
         self.tables[:paged, batch.page_row[new], batch.page_place[new]] = batch.page_sheets[:, new]
-        progress = Progress(*np.zeros((5, self.config.results, len(batch.row)), np.int32))
+        progress = RunProgress(*np.zeros((5, self.config.results, len(batch.row)), np.int32))
         progress.token[:] = NO_TOKEN
         for step in range(steps):
             sizes = batch.size if steps == 1 else np.int32(batch.size > step)
@@ -84,7 +84,7 @@ class Memory:
             for run, row, size in runs:
                 assert self.adapters.get(batch.slot[run], 0) == self.requests[row].adapter
                 assert all((page == content).all() for page, content in self.cross_pages(row))
-                results = Progress(*(x[step:, run] for x in progress))
+                results = RunProgress(*(x[step:, run] for x in progress))
                 self.verify(row, size, batch.drafts[run], results)
         return progress
 

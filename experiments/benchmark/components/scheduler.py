@@ -16,7 +16,7 @@ from fnllm.cache.layout import Layout
 from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import Arrival, Events, encode_arrivals, receive
-from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, RunProgress
 from fnllm.scheduler.schedule import commit, schedule
 from fnllm.scheduler.state import SchedulerState
 
@@ -111,9 +111,9 @@ def _in_two_calls(
     return step
 
 
-def _stand_in(state: SchedulerState, batch: Batch) -> Progress:
+def _stand_in(state: SchedulerState, batch: Batch) -> RunProgress:
     rows = state.rows
     end = rows.planned[batch.row]
     token = jnp.where(end == rows.length[batch.row], (end * 7919 + batch.row) % 50_000, NO_TOKEN)
     finish = jnp.where(end + 1 == rows.limit[batch.row], int(Finish.LENGTH), 0)
-    return Progress(*jnp.stack([batch.size, token, finish, 0 * token, 0 * token])[:, None])
+    return RunProgress(*jnp.stack([batch.size, token, finish, 0 * token, 0 * token])[:, None])

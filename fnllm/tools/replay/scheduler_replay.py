@@ -13,7 +13,7 @@ from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Arrival
-from fnllm.scheduler.plan import Progress
+from fnllm.scheduler.plan import RunProgress
 from fnllm.scheduler.state import Route
 from fnllm.tools.replay.results import Difference
 from fnllm.tracing import trace_format
@@ -108,7 +108,7 @@ class Replayer:
         runs = np.array([run[row] for row in sampled["row"].tolist()], int)
         progress = scheduler.no_progress()
         progress[:, sampled["result"], runs] = [sampled[name] for name in SAMPLED]
-        scheduler.commit(packed, Progress(*progress))
+        scheduler.commit(packed, RunProgress(*progress))
 
     def _step(self, step: JsonObject, decided: Columns) -> Difference | None:
         self._add_requests()

@@ -12,7 +12,7 @@ from fnllm.scheduler import schedule, shadow, transfers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Events
-from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, Progress
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, RunProgress
 from fnllm.scheduler.policies import MOST_IDLE_STEPS
 from fnllm.scheduler.state import SchedulerState, Status
 from fnllm.tools.simulate import fast_forward
@@ -136,14 +136,14 @@ def step(
 
 def _progress(
     config: SchedulerConfig, scheduler: SchedulerState, batch: Batch, token: Int32[Array, " rows"]
-) -> Progress:
+) -> RunProgress:
     """What the device would report. Every request runs to its limit."""
     rows, row, result = scheduler.rows, batch.row, arange(config.results)[:, None]
     size = batch.size * schedule.is_current(scheduler, batch)
     new = (size > 0) * jnp.maximum(rows.computed[row] + size + 1 - rows.length[row], 0)
     ends = (new > 0) & (rows.length[row] + new == rows.limit[row])
     nothing = zeros(config.results, config.runs)
-    return Progress(
+    return RunProgress(
         size=nothing.at[0].set(size),
         token=jnp.where(result < new, token[row], NO_TOKEN),
         finish=nothing.at[0].set(ends * jnp.int32(Finish.LENGTH)),
