@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+CPU = "cpu"
+
 
 class Backend(enum.StrEnum):
     """Which implementation runs. One that cannot run raises; none falls back to another."""
 
     PORTABLE = "portable"
+    NATIVE = "native"
     PALLAS = "pallas"
     INTERPRET = "interpret"  # The Pallas implementation in the Mosaic interpreter, on a CPU.
     DIFFERENTIABLE = "differentiable"  # For gradients. It has no KV cache, and is not invariant.
@@ -31,15 +34,14 @@ class Implementation(NamedTuple):
     module: str  # In the kernel's folder. It is imported on first use, as Mosaic is slow to import.
     features: frozenset[Feature] = frozenset()
     dtypes: tuple[str, ...] = ("float32", "bfloat16")
-    compute_capabilities: tuple[str, ...] | None = None  # Of NVIDIA GPUs. None is any device.
+    devices: tuple[str, ...] | None = None  # `CPU`, or compute capabilities. None is any device.
     takes_backend: bool = False  # Whether its functions do, to run in the interpreter too.
 
 
 PORTABLE = Implementation("portable")
 DIFFERENTIABLE = Implementation("differentiable")
-HOPPER = Implementation(
-    "pallas", dtypes=("bfloat16",), compute_capabilities=("9.0",), takes_backend=True
-)
+NATIVE = Implementation("native", devices=(CPU,))
+HOPPER = Implementation("pallas", dtypes=("bfloat16",), devices=("9.0",), takes_backend=True)
 
 
 class Kernel:
@@ -79,18 +81,25 @@ _KERNELS: list[Kernel] = []
 
 
 def unsupported(
-    backend: Backend,
-    dtype: np.dtype,
-    compute_capability: str | None,
-    features: Collection[Feature] = (),
+    backend: Backend, dtype: np.dtype, device: str | None, features: Collection[Feature] = ()
 ) -> str | None:
-    """Why a back end cannot run a model of that dtype on that device, or None if it can."""
+    """Why a back end cannot run a model of that dtype on that device, or None if it can.
+
+    `device` is `CPU` for this machine's processor, or an NVIDIA GPU's compute capability.
+    """
     if cause := next(filter(None, (x.lacks(backend, features) for x in _KERNELS)), None):
         return cause
     for kernel in _KERNELS:
         own = kernel.implementation(backend)
-        gpus = own.compute_capabilities
-        if dtype.name not in own.dtypes or (gpus and compute_capability not in gpus):
-            where = f" on a GPU of compute capability {' or '.join(gpus)}" if gpus else ""
+        if dtype.name not in own.dtypes or (own.devices and device not in own.devices):
+            where = " or".join(map(_on_device, own.devices or ()))
             return f"The {backend} {kernel.name} kernel needs {' or '.join(own.dtypes)}{where}."
+    if backend is Backend.NATIVE:
+        from fnllm_kernels.native import target  # LLVM is slow to import.
+
+        return target.unsupported()
     return None
+
+
+def _on_device(device: str) -> str:
+    return " on a CPU" if device == CPU else f" on a GPU of compute capability {device}"

@@ -26,6 +26,7 @@ def on_hopper():
 @pytest.fixture(
     params=[
         Backend.PORTABLE,
+        Backend.NATIVE,
         pytest.param(Backend.INTERPRET, marks=pytest.mark.interpreter),
         Backend.PALLAS,
     ]

@@ -96,7 +96,7 @@ def test_a_plan_for_decoding_changes_no_bit(
     backend, group, kv_heads, head_dim, page_size, window, kv_dtype
 ):
     """The last run is too long to split, and makes a step whose blocks have fewer stages."""
-    if backend is Backend.PORTABLE:
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
         pytest.skip("it has one kind of plan")
     lengths = 75, KV_SPLIT + 2, 1, 170
     sequences = Sequences(lengths, group, kv_heads, head_dim, page_size, window, kv_dtype=kv_dtype)
@@ -115,7 +115,10 @@ def test_fp8_matches_reference_with_the_same_bits_in_any_chunk(backend, head_dim
     runs = [(0, 120, 20), (1, KV_SPLIT + 8, 1)]
     whole = narrow.check(runs, backend)
     np.testing.assert_array_equal(narrow.attend([(0, 127, 2)], backend, 21)[0], whole[0][7:9])
-    if backend is Backend.PORTABLE:  # The Pallas kernel's weights are float16, and finer.
+    if backend in (
+        Backend.PORTABLE,
+        Backend.NATIVE,
+    ):  # The Pallas kernel's weights are float16, and finer.
         wide = dataclasses.replace(narrow, kv_dtype=jnp.bfloat16)
         wide.kv = [x.astype(jnp.bfloat16) for x in narrow.kv]
         np.testing.assert_array_equal(*map(np.concatenate, (whole, wide.attend(runs, backend))))

@@ -90,7 +90,7 @@ def test_a_row_ignores_the_token_count_and_its_place(backend, kind):
     ],
 )
 def test_any_tiles_give_the_same_product(backend, tiles):
-    if backend is Backend.PORTABLE:
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
         pytest.skip("only the Pallas version has tiles")
     x, (weight, bias) = normal(0, 72, 256), weights("float32", 256, 256)
     plain = {"parts": 1, "combine": lambda sums: sums, "dtype": jnp.float32}
@@ -104,7 +104,7 @@ def test_any_tiles_give_the_same_product(backend, tiles):
     ("kind", "tokens", "height"), [("bfloat16", 8, 16), ("float32", 8, 16), ("gated", 32, 32)]
 )
 def test_thin_tiles_give_the_same_product(backend, kind, tokens, height):
-    if backend is Backend.PORTABLE:
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
         pytest.skip("only the Pallas version has tiles")
     outputs, parts = 1024 if height == 32 else 128, 1 + (kind in GATES)
     tiles = choose_tiles(tokens, outputs, 256, parts).thinned()

@@ -10,7 +10,9 @@ from fnllm import SamplingParams
 from fnllm.arrays import OUT_OF_RANGE, pick
 from fnllm.sampling import tensors
 from fnllm_kernels import Backend, SamplePositions
-from fnllm_kernels.sampler import pallas, portable
+from fnllm_kernels.native.control import parallel
+from fnllm_kernels.native.launch import launch
+from fnllm_kernels.sampler import native, pallas, portable
 from tests.kernels.arrays import (
     among_nans,
     assert_rounds_from,
@@ -76,8 +78,17 @@ def cutoff(logits, columns, seen, samples, backend):
     return pallas.prepare(logits, None, columns, seen, samples, backend)[-1].floor
 
 
+def native_cutoff(logits, top_k, top_p, out):
+    [i] = parallel(logits.length)
+    out[i] = native.cutoff(logits.at(i), top_k[i], top_p[i])
+
+
 def kept(backend, logits, settings):
     given = requests([{"top_k": k, "top_p": p} for k, p in settings], logits.shape[1])
+    if backend is Backend.NATIVE:
+        top_k, top_p = given[0].top_k[::-1], given[0].top_p[::-1]
+        [floor] = launch(native_cutoff, (logits, top_k, top_p), (spec("f4", len(logits)),))
+        return logits >= np.asarray(floor)[:, None]
     return logits >= np.asarray(cutoff(logits, *given, backend))[:, None]
 
 

@@ -4,17 +4,17 @@ from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 from fnllm_kernels.attention.dense import dense_attention
-from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Feature, Kernel
+from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Feature, Kernel
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
 __all__ = ["AttentionPlan", "dense_attention", "paged_attention", "plan_attention"]
 
+_FOR_ENCODERS = frozenset({Feature.SCORE_BIAS, Feature.NON_CAUSAL})
 KERNEL = Kernel(
     __name__,
     {
-        Backend.PORTABLE: PORTABLE._replace(
-            features=frozenset({Feature.SCORE_BIAS, Feature.NON_CAUSAL})
-        ),
+        Backend.PORTABLE: PORTABLE._replace(features=_FOR_ENCODERS),
+        Backend.NATIVE: NATIVE._replace(features=_FOR_ENCODERS),
         Backend.PALLAS: HOPPER,
     },
 )

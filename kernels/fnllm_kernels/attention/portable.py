@@ -14,8 +14,8 @@ KEYS = 64  # Rounded to whole pages, and at most 8 of them.
 NOTHING = -1e30  # The peak of no scores: finite, so that it can be subtracted from itself.
 
 
-class PortableBlocks(NamedTuple):
-    """Up to `QUERIES` consecutive tokens each. The first `total` blocks are real."""
+class QueryBlocks(NamedTuple):
+    """A few consecutive tokens of one run each. The first `total` blocks are real."""
 
     total: Int32[Array, ""]
     token: Int32[Array, " blocks"]
@@ -31,16 +31,22 @@ def plan(
     arena: Arena,
     window: int | None,
     decoding: bool,
-) -> PortableBlocks:
-    per_run = -(-batch.size // QUERIES)
+) -> QueryBlocks:
+    return query_blocks(batch, lengths, tokens, QUERIES)
+
+
+def query_blocks(
+    batch: Ragged, lengths: Int32[Array, " runs"] | None, tokens: int, queries: int
+) -> QueryBlocks:
+    per_run = -(-batch.size // queries)
     ends = jnp.cumsum(per_run)
-    block = jnp.arange(min(tokens, len(per_run) + tokens // QUERIES))
+    block = jnp.arange(min(tokens, len(per_run) + tokens // queries))
     run = jnp.searchsorted(ends, block, side="right", method="compare_all")
-    skipped = (block - (ends - per_run)[run]) * QUERIES
-    size = jnp.minimum(batch.size[run] - skipped, QUERIES)
+    skipped = (block - (ends - per_run)[run]) * queries
+    size = jnp.minimum(batch.size[run] - skipped, queries)
     token = (jnp.cumsum(batch.size) - batch.size)[run] + skipped
     runs = Ragged(batch.row[run], batch.first[run] + skipped, size)
-    return PortableBlocks(ends[-1], token, runs, None if lengths is None else lengths[run])
+    return QueryBlocks(ends[-1], token, runs, None if lengths is None else lengths[run])
 
 
 def paged_attention(
@@ -48,7 +54,7 @@ def paged_attention(
     arena: Arena,
     layer: Int32[Array, ""],
     tables: Tables,
-    blocks: PortableBlocks,
+    blocks: QueryBlocks,
     bias: Float32[Array, "2*reach+1 heads"] | None,
     *,
     scale: float,

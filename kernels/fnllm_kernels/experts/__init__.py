@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, NATIVE, PORTABLE, Backend, Kernel
 from fnllm_kernels.experts.routing import ExpertChoice, Routing
 from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul import Activation, grouped_matmul
@@ -11,7 +11,12 @@ __all__ = ["ExpertChoice", "Routing", "mix_experts", "route"]
 
 KERNEL = Kernel(
     __name__,
-    {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: DIFFERENTIABLE},
+    {
+        Backend.PORTABLE: PORTABLE,
+        Backend.NATIVE: NATIVE,
+        Backend.PALLAS: HOPPER,
+        Backend.DIFFERENTIABLE: DIFFERENTIABLE,
+    },
 )
 
 

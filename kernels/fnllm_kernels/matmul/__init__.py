@@ -3,7 +3,7 @@
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, NATIVE, PORTABLE, Backend, Kernel
 from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
@@ -22,7 +22,12 @@ __all__ = [
 
 KERNEL = Kernel(
     __name__,
-    {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: DIFFERENTIABLE},
+    {
+        Backend.PORTABLE: PORTABLE,
+        Backend.NATIVE: NATIVE,
+        Backend.PALLAS: HOPPER,
+        Backend.DIFFERENTIABLE: DIFFERENTIABLE,
+    },
 )
 
 

@@ -2,10 +2,16 @@
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Kernel
 
 KERNEL = Kernel(
-    __name__, {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: PORTABLE}
+    __name__,
+    {
+        Backend.PORTABLE: PORTABLE,
+        Backend.NATIVE: NATIVE,
+        Backend.PALLAS: HOPPER,
+        Backend.DIFFERENTIABLE: PORTABLE,
+    },
 )
 
 

@@ -2,13 +2,19 @@
 
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Kernel
 from fnllm_kernels.output_gate.kinds import OutputGate
 
 __all__ = ["OutputGate", "gate_output"]
 
 KERNEL = Kernel(
-    __name__, {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: PORTABLE}
+    __name__,
+    {
+        Backend.PORTABLE: PORTABLE,
+        Backend.NATIVE: NATIVE,
+        Backend.PALLAS: HOPPER,
+        Backend.DIFFERENTIABLE: PORTABLE,
+    },
 )
 
 

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float, Int32, PyTree
 
-from fnllm_kernels.dispatch import HOPPER, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Kernel
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.recurrent.chunked import chunked_recurrence
 from fnllm_kernels.recurrent.spec import Recurrence, RecurrentRuns, Rule, Weights
@@ -18,7 +18,9 @@ __all__ = [
     "state_sheets",
 ]
 
-KERNEL = Kernel(__name__, {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER})
+KERNEL = Kernel(
+    __name__, {Backend.PORTABLE: PORTABLE, Backend.NATIVE: NATIVE, Backend.PALLAS: HOPPER}
+)
 
 
 def plan_recurrence(runs: RecurrentRuns, *, tokens: int, backend: Backend) -> PyTree:

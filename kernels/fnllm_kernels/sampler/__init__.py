@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
-from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, NATIVE, PORTABLE, Backend, Kernel
 from fnllm_kernels.sampler.spec import (
     Logits,
     SamplePositions,
@@ -14,7 +14,12 @@ from fnllm_kernels.sampler.spec import (
 
 KERNEL = Kernel(
     __name__,
-    {Backend.PORTABLE: PORTABLE, Backend.PALLAS: HOPPER, Backend.DIFFERENTIABLE: DIFFERENTIABLE},
+    {
+        Backend.PORTABLE: PORTABLE,
+        Backend.NATIVE: NATIVE,
+        Backend.PALLAS: HOPPER,
+        Backend.DIFFERENTIABLE: DIFFERENTIABLE,
+    },
 )
 
 
@@ -42,13 +47,19 @@ def sample(
 
 
 def token_logprobs(
-    logits: Logits, token: Int32[Array, " n"] | None = None, *, top: int = 0, backend: Backend
+    logits: Logits,
+    token: Int32[Array, " n"] | None = None,
+    *,
+    top: int = 0,
+    live: Int32[Array, ""] | None = None,
+    backend: Backend,
 ) -> TokenLogprobs:
     """The logprobs of `token` and of the `top` likeliest tokens, with the bits that `sample` gives.
 
-    With no `token` it takes the likeliest, as plain greedy rules would.
+    With no `token` it takes the likeliest, as plain greedy rules would. Rows from `live` on are
+    unspecified.
     """
-    return KERNEL.get("token_logprobs", backend)(logits, token, top)
+    return KERNEL.get("token_logprobs", backend)(logits, token, top, live)
 
 
 def apply_temperature(

@@ -9,7 +9,9 @@ from fnllm_kernels.sampler.spec import Logits, TokenLogprobs
 apply_temperature = portable.apply_temperature
 
 
-def token_logprobs(logits: Logits, token: Int32[Array, " n"] | None, top: int) -> TokenLogprobs:
+def token_logprobs(
+    logits: Logits, token: Int32[Array, " n"] | None, top: int, live: None
+) -> TokenLogprobs:
     return portable.relative_to(logits, log_sum_exp(logits), token, top)
 
 

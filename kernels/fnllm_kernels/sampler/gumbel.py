@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float32, UInt32
+from jaxtyping import Array, Float32
 
 from fnllm_kernels import lanes
 from fnllm_kernels.dispatch import Backend
@@ -14,15 +14,10 @@ from fnllm_kernels.sampler import block_stats, tiles
 from fnllm_kernels.sampler.block_stats import BlockStats
 from fnllm_kernels.sampler.launch_args import SamplerArgs, SamplingCutoff, scale
 from fnllm_kernels.sampler.row_stats import blank_stats, like, over_tiles
-from fnllm_kernels.sampler.spec import BLOCK, uniform
+from fnllm_kernels.sampler.spec import BLOCK, HOPELESS, threefry, uniform
 from fnllm_kernels.sampler.tiles import TILE, Int, Tile
 
 PIECE = 16  # The slots that are drawn for, or skipped, together.
-HOPELESS = -26.0  # Noise lies between -2.9 and 22.9, and the peak's scaled logit is 0.
-ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
-KEY_PARITY = 0x1BD11BDA
-
-Bits = UInt32[Array, "*shape"]
 
 
 class TileWinners(NamedTuple):
@@ -52,7 +47,7 @@ def draw_per_tile(
 
         def contest(first: Int, best: TileWinners) -> TileWinners:
             x, ids = row.tile(first, PIECE), row.ids(first, PIECE)
-            noise = _gumbel(uniform(_threefry(seed, position, ids.astype(jnp.uint32))))
+            noise = _gumbel(uniform(threefry(seed, position, ids.astype(jnp.uint32))))
             score = cut.kept(x, ids) + noise
             token = jnp.where(score > best.score, ids, best.token)
             return TileWinners(jnp.maximum(score, best.score), token)
@@ -87,18 +82,6 @@ def winner(winners: TileWinners, sample: Int, count: int) -> Int:
     score = block_stats.load(winners.score.at[sample], count, -jnp.inf)
     token = block_stats.load(winners.token.at[sample], count, 0)
     return block_stats.first_best(score, score.max(), token)
-
-
-def _threefry(key: list[Bits], x: Bits, y: Bits) -> Bits:
-    """The first word of Threefry-2x32 with 20 rounds, which Mosaic lacks."""
-    keys = [*key, key[0] ^ key[1] ^ jnp.uint32(KEY_PARITY)]
-    x, y = x + keys[0], y + keys[1]
-    for i in range(1, 6):
-        for bits in ROTATIONS[(i - 1) % 2]:
-            x += y
-            y = x ^ ((y << bits) | (y >> (32 - bits)))
-        x, y = x + keys[i % 3], y + (keys[(i + 1) % 3] + i)
-    return x
 
 
 def _gumbel(u: Tile) -> Float32[Array, "blocks 64"]:

@@ -66,7 +66,11 @@ def prepare(
 
 @functools.partial(jax.jit, static_argnames=("top", "backend"))
 def token_logprobs(
-    logits: Logits, token: Int32[Array, " n"] | None, top: int, backend: Backend
+    logits: Logits,
+    token: Int32[Array, " n"] | None,
+    top: int,
+    live: Int32[Array, ""] | None,
+    backend: Backend,
 ) -> TokenLogprobs:
     return _token_logprobs(_finalize(logits, token, top, backend))
 

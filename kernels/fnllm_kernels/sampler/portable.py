@@ -40,11 +40,13 @@ def sample(
     reported = jnp.where(
         rules.processed[:, None], jnp.where(kept > -jnp.inf, sampled, kept), logits
     )
-    result = token_logprobs(reported, token, top)
+    result = token_logprobs(reported, token, top, None)
     return result._replace(finite=result.finite & jnp.isfinite(adjusted.max(axis=1)))
 
 
-def token_logprobs(logits: Logits, token: Int32[Array, " n"] | None, top: int) -> TokenLogprobs:
+def token_logprobs(
+    logits: Logits, token: Int32[Array, " n"] | None, top: int, live: Int32[Array, ""] | None
+) -> TokenLogprobs:
     return relative_to(logits, log_sum_exp(logits), token, top)
 
 

@@ -1,0 +1,226 @@
+"""A task multiplies a block of rows by a few outputs' weights, read as they are stored."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int32
+
+from fnllm_kernels.fp8 import Matrix, Quantized
+from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.groups import Groups
+from fnllm_kernels.matmul.lora import Lora, check_lora
+from fnllm_kernels.native import functions, gemm
+from fnllm_kernels.native.control import Variable, loop, parallel, when
+from fnllm_kernels.native.launch import check_shape, launch, live_rows, shaped
+from fnllm_kernels.native.refs import ALL, Ref, Slice, copy, fill, scratch, vectors
+from fnllm_kernels.native.values import Index, Value, ceil_div, minimum, where
+
+ROWS, COLUMNS = 64, 48  # Of a task's sums. They change no bit.
+
+_ACTIVATIONS = {Activation.SILU: functions.silu, Activation.GELU_TANH: functions.gelu_tanh}
+
+Rows = Float[Array, "tokens columns"]
+Bias = Float[Array, " outputs"] | None
+
+
+def matmul(
+    x: Rows,
+    weight: Matrix,
+    bias: Bias,
+    lora: Lora | None,
+    slot: Int32[Array, " tokens"] | None,
+    live: Int32[Array, ""] | None,
+    *,
+    dtype: DTypeLike,
+    activation: Activation | None = None,
+) -> Rows:
+    check_lora(x, weight, lora, slot)
+    check_shape("bias", bias, (len(weight),))
+    out, live = _output(x, weight, activation, dtype, ndim=2), live_rows(x, live)
+    update = None
+    if lora is not None and slot is not None:
+        low = grouped_matmul(x, lora.a, Groups(slot, live, size=1, least=1), activation=None)
+        update = low.astype(jnp.float32), lora.b, slot
+    inputs = x.astype(jnp.float32), _split(weight), bias, update, live
+    return launch(_matmul, inputs, (out,), any_shape=True, activation=activation)[0]
+
+
+def gated_matmul(x: Rows, *args: Array, activation: Activation) -> Rows:
+    return matmul(x, *args, dtype=x.dtype, activation=activation)  # type: ignore[arg-type]
+
+
+def grouped_matmul(
+    x: Rows, weights: Matrix, groups: Groups, *, activation: Activation | None
+) -> Rows:
+    """Adjacent tiles with one matrix are multiplied together. Tiles with none are skipped."""
+    check_shape("x", x, (len(groups.owner) * groups.size, x.shape[1]))
+    out = _output(x, weights, activation, x.dtype, ndim=3)
+    owner = groups.owner if groups.size == 1 else groups.owner.repeat(groups.size)
+    inputs = x.astype(jnp.float32), _split(weights), owner, groups.count * groups.size
+    return launch(_grouped_matmul, inputs, (out,), any_shape=True, activation=activation)[0]
+
+
+def head_matmul(
+    x: Float[Array, "tokens heads columns"],
+    weights: Float[Array, "heads all_rows width"],
+    live: Int32[Array, ""] | None,
+    *,
+    rows: range,
+    transposed: bool,
+) -> Float[Array, "tokens heads outputs"]:
+    heads, all_rows, width = weights.shape
+    inputs, outputs = (len(rows), width) if transposed else (width, len(rows))
+    if x.shape[1] != heads or x.shape[2] < inputs or not 0 <= rows.start < rows.stop <= all_rows:
+        raise ValueError(f"Rows {rows} of {weights.shape} cannot take heads of shape {x.shape}.")
+    args, out = (x.astype(jnp.float32), weights, live_rows(x, live)), (len(x), heads, outputs)
+    options = {"own": Slice(rows.start, len(rows)), "transposed": transposed}
+    return launch(_head_matmul, args, (shaped(x.dtype, *out),), **options)[0]  # type: ignore[arg-type]
+
+
+class _Columns(NamedTuple):
+    """A task's outputs. With an activation, its sums hold their gates and then their values."""
+
+    index: Value
+    outputs: Index  # Of the whole product.
+    activation: Activation | None
+
+    @staticmethod
+    def width(activation: Activation | None) -> int:
+        return COLUMNS // 2 if activation else COLUMNS
+
+    @property
+    def own(self) -> Slice:
+        first = self.index * self.width(self.activation)
+        return Slice(first, minimum(self.outputs - first, self.width(self.activation)))
+
+    def weight_row(self, column: Value) -> Value:
+        """Columns past the last output repeat it."""
+        width = self.width(self.activation)
+        half = where(column >= width, 1, 0)
+        return half * self.outputs + minimum(
+            self.own.start + column - half * width, self.outputs - 1
+        )
+
+    def multiply(self, x: Ref, weight: Ref, scale: Ref | None = None) -> Ref:
+        sums = scratch(ROWS, COLUMNS).at(Slice(0, x.length))
+        gemm.dot_products(sums, x, lambda j: weight.at(self.weight_row(j)))
+        if scale is not None:  # A power of two, so it may as well come last.
+            for row, column, factor in self.paired(sums, scale):
+                row[column] *= factor
+        return sums
+
+    def paired(self, sums: Ref, vector: Ref) -> Iterator[tuple[Ref, Slice, Value]]:
+        """A loop over the sums, with the elements of a vector that has one for each weight row."""
+        own = scratch(COLUMNS)
+        for j in loop(COLUMNS):
+            own[j] = vector[self.weight_row(j)]
+        for i in loop(sums.length):
+            for column in vectors(COLUMNS):
+                yield sums.at(i), column, own[column]
+
+    def store(self, sums: Ref, out: Ref) -> None:
+        for i in loop(sums.length):
+            for j in vectors(self.own.size, gemm.DOT_LANES):
+                result = sums[i, j]
+                if self.activation:
+                    result = (
+                        _ACTIVATIONS[self.activation](result) * sums[i, j.shifted(COLUMNS // 2)]
+                    )
+                out.at(i, self.own)[j] = result
+
+
+def _matmul(
+    x: Ref,
+    weight: tuple[Ref, Ref | None],
+    bias: Ref | None,
+    update: tuple[Ref, Ref, Ref] | None,
+    live: Ref,
+    out: Ref,
+    *,
+    activation: Activation | None,
+) -> None:
+    tokens, outputs = minimum(live[()], x.length), out.shape[1]
+    index, block = parallel(ceil_div(outputs, _Columns.width(activation)), ceil_div(tokens, ROWS))
+    columns, rows = _Columns(index, outputs, activation), _block(block, tokens)
+    sums = columns.multiply(x.at(rows), *weight)
+    if update is not None:
+        low, b, slots = update
+        for run, slot in _runs(slots.at(rows), b.shape[1]):
+            added = columns.multiply(low.at(rows).at(run), b.at(ALL, slot))
+            for i in loop(run.size):
+                for j in vectors(COLUMNS):
+                    sums[run.start + i, j] += added[i, j]
+    if bias is not None:
+        for row, column, term in columns.paired(sums, bias):
+            row[column] += term
+    columns.store(sums, out.at(rows))
+
+
+def _grouped_matmul(
+    x: Ref,
+    weights: tuple[Ref, Ref | None],
+    owners: Ref,
+    live: Ref,
+    out: Ref,
+    *,
+    activation: Activation | None,
+) -> None:
+    tokens, outputs, (values, scales) = minimum(live[()], x.length), out.shape[1], weights
+    index, block = parallel(ceil_div(outputs, _Columns.width(activation)), ceil_div(tokens, ROWS))
+    columns, rows = _Columns(index, outputs, activation), _block(block, tokens)
+    for run, owner in _runs(owners.at(rows), values.length):
+        sums = columns.multiply(x.at(rows).at(run), values.at(owner), scales and scales.at(owner))
+        columns.store(sums, out.at(rows).at(run))
+
+
+def _head_matmul(
+    x: Ref, weights: Ref, live: Ref, out: Ref, *, own: Slice, transposed: bool
+) -> None:
+    tokens, outputs = minimum(live[()], x.length), out.size(2)
+    head, block = parallel(x.shape[1], ceil_div(tokens, ROWS))
+    rows, matrix = _block(block, tokens), weights.at(head, own)
+    if transposed:
+        sums = scratch(ROWS, outputs)
+        for i in loop(rows.size):
+            fill(sums.at(i), 0.0)
+        gemm.multiply_add(sums, x.at(rows, head, Slice(0, own.size)), matrix)
+        for i in loop(rows.size):
+            copy(out.at(rows.start + i, head), sums.at(i))
+    else:
+        for index in loop(ceil_div(outputs, COLUMNS)):
+            columns = _Columns(index, outputs, None)
+            sums = columns.multiply(x.at(rows, head, Slice(0, matrix.shape[1])), matrix)
+            columns.store(sums, out.at(rows, head))
+
+
+def _block(index: Value, tokens: Value) -> Slice:
+    return Slice(index * ROWS, minimum(tokens - index * ROWS, ROWS))
+
+
+def _runs(owners: Ref, count: Index) -> Iterator[tuple[Slice, Value]]:
+    """A loop over the runs of equal `owners`, without those that are not in `range(count)`."""
+    start = Variable(0)
+    for i in loop(owners.length):
+        owner, is_last = owners[i], i + 1 == owners.length
+        with when(is_last | (owners[where(is_last, i, i + 1)] != owner)):
+            with when((owner >= 0) & (owner < count)):
+                yield Slice(start.value, i + 1 - start.value), owner
+            start.value = i + 1
+
+
+def _split(weight: Matrix) -> tuple[Array, Array | None]:
+    if not isinstance(weight, Quantized):
+        return weight, None
+    check_shape("scale", weight.scale, weight.shape[:-1])
+    return weight.values, weight.scale
+
+
+def _output(
+    x: Rows, weight: Matrix, activation: Activation | None, dtype: DTypeLike, ndim: int
+) -> Array:
+    parts = 2 if activation else 1
+    if len(weight.shape) != ndim or weight.shape[-1:] != x.shape[1:] or weight.shape[-2] % parts:
+        raise ValueError(f"A weight of shape {weight.shape} cannot take rows of shape {x.shape}.")
+    return shaped(dtype, len(x), weight.shape[-2] // parts)  # type: ignore[return-value]
