@@ -115,10 +115,8 @@ def test_fp8_matches_reference_with_the_same_bits_in_any_chunk(backend, head_dim
     runs = [(0, 120, 20), (1, KV_SPLIT + 8, 1)]
     whole = narrow.check(runs, backend)
     np.testing.assert_array_equal(narrow.attend([(0, 127, 2)], backend, 21)[0], whole[0][7:9])
-    if backend in (
-        Backend.PORTABLE,
-        Backend.NATIVE,
-    ):  # The Pallas kernel's weights are float16, and finer.
+    # The Pallas kernel's weights are float16, and finer.
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
         wide = dataclasses.replace(narrow, kv_dtype=jnp.bfloat16)
         wide.kv = [x.astype(jnp.bfloat16) for x in narrow.kv]
         np.testing.assert_array_equal(*map(np.concatenate, (whole, wide.attend(runs, backend))))

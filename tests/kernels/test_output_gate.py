@@ -64,10 +64,8 @@ def test_matches_float64(backend, gate, groups, size, scales):
 @pytest.mark.parametrize(("gate", "groups", "size", "scales"), [CASES[0], CASES[1], CASES[-1]])
 def test_a_row_ignores_the_batch_and_its_place_in_it(backend, gate, groups, size, scales):
     *rows, scale = inputs(1, groups, size, scales)
-    if backend in (
-        Backend.PORTABLE,
-        Backend.NATIVE,
-    ):  # Rounding to bfloat16 would hide most differences.
+    # Rounding to bfloat16 would hide most differences.
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
         rows = [row.astype(np.float32) for row in rows]
     among = run(backend, gate, *[among_nans(row, 9, 11) for row in rows], scale)
     assert_same_bits(among[9], run(backend, gate, *rows, scale)[0])

@@ -229,18 +229,19 @@ def _clear(out: TokenLogprobs, i: Value) -> None:
 def _find_largest(logits: Ref, ids: Ref, values: Ref) -> None:
     """An insertion sort into `values`, which start as -inf. Few logits beat the last of them."""
     last = values.size(0) - 1
+
+    def insert(token: Value, x: Value) -> None:
+        place = Variable(last)
+        with while_loop(lambda: (place.value > 0) & (x > values[maximum(place.value - 1, 0)])):
+            values[place.value], ids[place.value] = values[place.value - 1], ids[place.value - 1]
+            place.value -= 1
+        values[place.value], ids[place.value] = x, token
+
     for j in vectors(logits.length):
         with when((logits[j] > values[last]).any()):
             for token in loop(j.start, j.start + j.size):
-                place, x = Variable(last), logits[token]
-                with when(x > values[last]):
-                    with while_loop(
-                        lambda: (place.value > 0) & (x > values[maximum(place.value - 1, 0)])
-                    ):
-                        values[place.value] = values[place.value - 1]
-                        ids[place.value] = ids[place.value - 1]
-                        place.value -= 1
-                    values[place.value], ids[place.value] = x, token
+                with when(logits[token] > values[last]):
+                    insert(token, logits[token])
 
 
 def _argmax(logits: Ref) -> Value:
