@@ -8,7 +8,8 @@ from collections.abc import Container, Iterator
 from absl import flags
 
 from fnllm.config.options import ALIASES
-from fnllm.validation import JsonObject, boolean, check_of, declared, literal
+from fnllm.option_models import check_of, declared
+from fnllm.validation import JsonObject, boolean, literal
 
 _TEXT = "stop", "api_key"  # Lists of strings that are not read as JSON.
 _COMMA_SEPARATED = "snapshot_offsets_from_start", "snapshot_offsets_from_end"

@@ -23,7 +23,8 @@ from fnllm.memory import planner, probe
 from fnllm.memory.memory_plan import Quotas
 from fnllm.memory.probe import MemoryInfo, Reading
 from fnllm.models.checkpoint import hub, loader
-from fnllm.validation import JsonObject, Options, boolean, integer, one_of, option, size
+from fnllm.option_models import Options, option
+from fnllm.validation import JsonObject, boolean, integer, one_of, size
 from fnllm_kernels import Backend
 
 HOPPER = "9.0"  # The compute capability of a GPU that flags describe.

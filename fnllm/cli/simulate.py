@@ -20,12 +20,13 @@ from fnllm.config import options
 from fnllm.config.options import EngineOptions
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
+from fnllm.option_models import declared
 from fnllm.tools.simulate import api
 from fnllm.tools.simulate.options import OF_ENGINE, SimulationOptions, take, without_effect
 from fnllm.tools.workloads import formats, results, run_on_engine, synthetic
 from fnllm.tools.workloads.results import Results
 from fnllm.tools.workloads.workload import TrafficOptions, Workload
-from fnllm.validation import JsonObject, declared, literal, show
+from fnllm.validation import JsonObject, literal, show
 
 MOST_RUNS = 1000
 _ONLY_REAL = "trace", "load_format", "kernels"

@@ -15,22 +15,9 @@ from fnllm.errors import InputError
 from fnllm.models import weight_formats
 from fnllm.models.checkpoint.loader import check_dtype
 from fnllm.models.lora.lora_slots import MOST_RANK
+from fnllm.option_models import Converted, Requirement, check_of, declared, option, refuse_unknown
 from fnllm.scheduler.policies import POLICIES, Policy
-from fnllm.validation import (
-    Converted,
-    JsonObject,
-    Requirement,
-    boolean,
-    check_of,
-    declared,
-    integer,
-    number,
-    one_of,
-    option,
-    refuse_unknown,
-    show,
-    size,
-)
+from fnllm.validation import JsonObject, boolean, integer, number, one_of, show, size
 
 Size = Converted[int | str | None, int | None]
 PathOption = Converted[str | os.PathLike[str], str]

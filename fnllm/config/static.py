@@ -20,9 +20,10 @@ from fnllm.models import mesh, weight_formats
 from fnllm.models.kv_layout import arrange
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
+from fnllm.option_models import Converted, Options, option
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.policies import POLICIES, Policy
-from fnllm.validation import Check, Converted, Options, boolean, integer, one_of, option, show, size
+from fnllm.validation import Check, boolean, integer, one_of, show, size
 from fnllm_kernels import Backend, unsupported
 
 MOST_OFFSETS = 64

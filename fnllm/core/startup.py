@@ -21,6 +21,7 @@ from fnllm.memory.memory_plan import MemoryPlan
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import nbytes, num_parameters, weight_shapes
+from fnllm.option_models import declared
 from fnllm.runtime import compile_cache, scheduler_overrides, weight_update
 from fnllm.runtime.model_runner import ModelRunner
 from fnllm.runtime.multihost import SingleHost, joined
@@ -28,7 +29,6 @@ from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.scheduler import transfers
 from fnllm.scheduler.config import TransferLimits
 from fnllm.tracing import header, recorder
-from fnllm.validation import declared
 from fnllm_kernels import Backend
 
 log = logging.getLogger("fnllm")

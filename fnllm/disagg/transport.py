@@ -18,7 +18,7 @@ from jax.experimental import transfer
 from fnllm import identity
 from fnllm.core.engine_core import EngineCore
 from fnllm.errors import InputError, error_context
-from fnllm.validation import one_line
+from fnllm.option_models import one_line
 
 log = logging.getLogger("fnllm")
 

@@ -12,7 +12,7 @@ from fnllm.config.options import EngineOptions
 from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.validation import declared
+from fnllm.option_models import declared
 
 P = ParamSpec("P")
 Init = Callable[..., None]

@@ -6,17 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnllm.errors import InputError
+from fnllm.option_models import option, options_dataclass
 from fnllm.sampling import constraints
-from fnllm.validation import (
-    as_list,
-    boolean,
-    integer,
-    number,
-    one_of,
-    option,
-    options_dataclass,
-    show,
-)
+from fnllm.validation import as_list, boolean, integer, number, one_of, show
 
 MAX_BAD_WORDS = 2**16
 MAX_BAD_WORD_TOKENS = 64

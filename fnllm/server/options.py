@@ -6,19 +6,10 @@ from typing import Any
 
 from fnllm.config import validators
 from fnllm.errors import InputError
+from fnllm.option_models import Converted, Options, option
 from fnllm.sampling.params import MAX_CHOICES
 from fnllm.server.tool_calls.formats import FORMATS
-from fnllm.validation import (
-    Converted,
-    Options,
-    boolean,
-    integer,
-    number,
-    one_of,
-    option,
-    show,
-    size,
-)
+from fnllm.validation import boolean, integer, number, one_of, show, size
 
 
 def _keys(name: str, value: object) -> tuple[str, ...]:

@@ -9,20 +9,9 @@ from typing import Annotated, Self
 import pydantic
 
 from fnllm.errors import InputError, error_context
+from fnllm.option_models import Checked, declared, one_line, option
 from fnllm.sampling.params import MAX_LOGPROBS, SamplingParams
-from fnllm.validation import (
-    INT_MAX,
-    Checked,
-    JsonObject,
-    boolean,
-    declared,
-    instance_of,
-    integer,
-    one_line,
-    one_of,
-    option,
-    show,
-)
+from fnllm.validation import INT_MAX, JsonObject, boolean, instance_of, integer, one_of, show
 
 DONE = b"data: [DONE]\n\n"
 _encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False)

@@ -10,9 +10,10 @@ from fnllm import identity
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
 from fnllm.inputs.input_processor import RenderedPrompt
+from fnllm.option_models import declared
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
-from fnllm.validation import JsonObject, declared, show
+from fnllm.validation import JsonObject, show
 
 MAX_ROW_BYTES = 2**24
 

@@ -12,10 +12,11 @@ import numpy as np
 from fnllm import divergence
 from fnllm.divergence import Limits, Verdict, VerdictKind
 from fnllm.errors import InputError
+from fnllm.option_models import option, options_dataclass
 from fnllm.outputs import Completion
 from fnllm.tools.compare import outputs
 from fnllm.tools.compare.outputs import Candidates, ComparedOutput, Token
-from fnllm.validation import boolean, integer, number, option, options_dataclass, show
+from fnllm.validation import boolean, integer, number, show
 
 MARGIN = 2  # Another clean run will go somewhat beyond the worst that the baseline happened to see.
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}

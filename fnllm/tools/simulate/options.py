@@ -8,22 +8,10 @@ from fnllm.config import validators
 from fnllm.config.options import DECODE_ONLY, RECEIVING, SHADOW, EngineOptions, PrefillOptions
 from fnllm.errors import InputError
 from fnllm.memory.memory_plan import FORMATS
+from fnllm.option_models import Converted, Options, declared, option, refuse_unknown
 from fnllm.tools.simulate.cost_model import DEVICES, Accelerator, Costs
 from fnllm.tools.workloads.workload import TrafficOptions
-from fnllm.validation import (
-    Converted,
-    JsonObject,
-    Options,
-    boolean,
-    declared,
-    integer,
-    number,
-    one_of,
-    option,
-    refuse_unknown,
-    show,
-    size,
-)
+from fnllm.validation import JsonObject, boolean, integer, number, one_of, show, size
 
 Kind = TypeVar("Kind")
 

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fnllm.errors import InputError, error_context
+from fnllm.option_models import Options, option
 from fnllm.threads import in_background
 from fnllm.tools.compare import comparison, outputs
 from fnllm.tools.compare.comparison import Report, Thresholds
 from fnllm.tools.compare.outputs import ComparedOutput, field
 from fnllm.tools.verify.http_client import Client, ServerError
-from fnllm.validation import JsonObject, Options, boolean, integer, number, option, show
+from fnllm.validation import JsonObject, boolean, integer, number, show
 
 _WHO = "Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivo", "June"
 _DID = "bought", "lost", "sold", "found", "mended", "painted", "borrowed", "counted"

@@ -6,7 +6,8 @@ import functools
 import numpy as np
 from jaxtyping import Float64, Int32, Int64, UInt64
 
-from fnllm.validation import Options, integer, number, option
+from fnllm.option_models import Options, option
+from fnllm.validation import integer, number
 
 MAX_REQUESTS = 5_000_000
 MAX_LENGTH = 2**24
