@@ -127,10 +127,9 @@ def _cgroups(root: Path) -> Iterator[tuple[Path, CgroupFiles]]:
     """The folders of this process's groups, and of the ancestors that it can see."""
     memberships = re.findall(r"^\d+:([^:\n]*):(.*)$", _read_text(root / "proc/self/cgroup"), re.M)
     paths = {name: path for names, path in memberships for name in names.split(",")}
+    mounts = _read_text(root / "proc/self/mountinfo")
     mount = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
-    for top, point, kind, flags in re.findall(
-        mount, _read_text(root / "proc/self/mountinfo"), re.M
-    ):
+    for top, point, kind, flags in re.findall(mount, mounts, re.M):
         controller, names = ("", V2) if kind == "cgroup2" else ("memory", V1)
         if controller in paths and (names is V2 or controller in flags.split(",")):
             inner = _within(PurePosixPath(paths[controller]), _unescape(top))
@@ -149,11 +148,9 @@ def _cgroup_room(folder: Path, names: CgroupFiles) -> list[int]:
     stat = {name: int(value) for name, value in entries}
     cache = sum(stat.get(name, 0) for name in names.reclaimable)
     used = max((_read_number(folder / names.usage) or 0) - cache, 0)
+    limits = [_read_number(folder / x) for x in names.limits]
     # Version 1 also reports the tightest limit among ancestors, those out of sight included.
-    limits = (
-        *(_read_number(folder / x) for x in names.limits),
-        stat.get("hierarchical_memory_limit"),
-    )
+    limits.append(stat.get("hierarchical_memory_limit"))
     return [max(limit - used, 0) for limit in limits if limit is not None]
 
 
