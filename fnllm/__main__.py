@@ -1,5 +1,6 @@
 """A process that runs one command."""
 
+import gc
 import sys
 
 from fnllm.cli import main
@@ -12,6 +13,7 @@ def hide_torch() -> None:
 
 def run() -> int:
     hide_torch()
+    gc.set_threshold(100_000, 20, 100)  # Imports and tracing make many objects, and little garbage.
     return main()
 
 

@@ -17,8 +17,9 @@ class Platform(NamedTuple):
     logprobs_batched_tokens: int  # `max_num_batched_tokens` of `logprobs`.
     warm_up: bool  # Whether servers and workers compile every step size before they start.
     compile_by_layer: bool  # XLA's CPU backend takes seconds for each layer of a program.
-    compile_threads: int | None  # A CPU's memory plan has room to compile one program at a time.
+    compile_threads: int | None  # Of `warm_up`. A CPU's memory plan has little room for more.
     optimize_scheduler: bool  # Beside a model on a CPU, only the scheduler's compile time shows.
+    cache_programs: bool  # Whether a second start skips tracing. No GPU has been tested.
 
 
 CPU = Platform(
@@ -35,6 +36,7 @@ CPU = Platform(
     compile_by_layer=True,
     compile_threads=1,
     optimize_scheduler=False,
+    cache_programs=True,
 )
 GPU = Platform(
     is_cpu=False,
@@ -50,6 +52,7 @@ GPU = Platform(
     compile_by_layer=False,
     compile_threads=None,
     optimize_scheduler=True,
+    cache_programs=False,
 )
 
 

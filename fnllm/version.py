@@ -1,3 +1,6 @@
-"""The release, which workers compare."""
+"""Which fnllm this process runs."""
 
-VERSION = "0.2.0"
+import datetime
+
+VERSION = "0.2.0"  # Workers compare it.
+IMPORTED_AT = datetime.datetime.now(datetime.UTC)  # Before any other module was read.

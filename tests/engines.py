@@ -14,6 +14,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.experimental import serialize_executable
 
 import fnllm
 from fnllm.models.checkpoint import loader
@@ -157,15 +158,26 @@ def assert_clean(engine):
 
 
 class Compilations:
-    """Counts the programs that JAX compiles, or takes from its cache, inside a `with` block."""
+    """Counts the programs that are compiled, or taken from disk, inside a `with` block."""
 
     def __enter__(self):
-        self.count = 0
+        self.count, self.traced = 0, set()
+        load = serialize_executable.deserialize_and_load
+
+        def counted(*args):
+            self.count += 1
+            return load(*args)
+
+        self.patch = mock.patch.object(serialize_executable, "deserialize_and_load", counted)
+        self.patch.start()
         jax.monitoring.register_event_duration_secs_listener(self.listen)
         return self
 
-    def listen(self, event, duration, **_):
+    def listen(self, event, duration, fun_name=None, **_):
+        if event.endswith("jaxpr_trace_duration"):
+            self.traced.add(fun_name)
         self.count += event.endswith("backend_compile_duration")
 
     def __exit__(self, *exception):
+        self.patch.stop()
         jax.monitoring.unregister_event_duration_listener(self.listen)

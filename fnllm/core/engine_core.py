@@ -23,7 +23,6 @@ from fnllm.scheduler.decisions import GIVEN_UP, Reason, among
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
 from fnllm.tracing.history import DecisionLog, RequestHistory
-from fnllm.tracing.recorder import Recorder
 
 T = TypeVar("T")
 
@@ -62,14 +61,14 @@ class EngineCore:
         scheduler: SchedulerRunner,
         model_runner: ModelRunner,
         overlap: bool,
-        trace: Recorder | None,
+        history: RequestHistory,
         hosts: SingleHost,
     ) -> None:
         self.scheduler, self.model_runner, self.hosts = scheduler, model_runner, hosts
         self.kv_connector: KvConnector | None = None
         self.table = RequestTable[Sequence](scheduler.config)
         self.decision_log = DecisionLog(scheduler.config.rows)
-        self.history = RequestHistory(scheduler.config.rows, trace)
+        self.history = history
         self.idle = False  # Whether the last step left nothing to do but to wait for others.
         self.known_identity: Identity | None = None
         self._sequences = self.table.by_row

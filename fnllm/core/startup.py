@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import logging
+import os
 import socket
 
 import jax
@@ -14,7 +15,7 @@ from fnllm.config.options import EngineOptions
 from fnllm.config.static import Config, StepOptions
 from fnllm.core import model_source
 from fnllm.core.engine_core import EngineCore
-from fnllm.errors import error_context
+from fnllm.errors import InputError, error_context
 from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.memory import estimate, planner, probe
 from fnllm.memory.memory_plan import MemoryPlan
@@ -28,7 +29,7 @@ from fnllm.runtime.multihost import SingleHost, joined
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.scheduler import transfers
 from fnllm.scheduler.config import TransferLimits
-from fnllm.tracing import header, recorder
+from fnllm.tracing.history import RequestHistory
 from fnllm_kernels import Backend
 
 log = logging.getLogger("fnllm")
@@ -40,6 +41,18 @@ def check_devices() -> None:
     remedy = "list it in JAX_PLATFORMS, as in cuda,cpu"
     with error_context(f"the scheduler needs JAX's CPU backend; {remedy}"):
         jax.devices("cpu")
+
+
+def claim_trace_folder(folder: str) -> None:
+    """Makes the folder, or refuses it, before any weights are loaded. "" is no trace."""
+    if not folder:
+        return
+    with error_context(f"cannot write a trace to {folder}"):
+        os.makedirs(folder, exist_ok=True)
+        if os.listdir(folder):
+            raise InputError("the folder is not empty; name a new one")
+        if not os.access(folder, os.W_OK):
+            raise InputError("permission denied")
 
 
 def start(
@@ -69,6 +82,8 @@ def start(
     )
     scheduler.start()
     if options.trace:
+        from fnllm.tracing import header, recorder  # pyarrow is slow to import.
+
         in_memory = source.weights is not None
         about = header.describe(
             source.name, options, sizing, config.scheduler, kernels, overlap, in_memory
@@ -76,7 +91,8 @@ def start(
         decode = None if tokenizer is None else tokenizer.backend_tokenizer.decode
         trace = recorder.Recorder(options.trace, about, decode)
         resources.callback(trace.close)
-    return EngineCore(scheduler, runner, overlap, trace, hosts), sizing
+    history = RequestHistory(config.scheduler.rows, trace)
+    return EngineCore(scheduler, runner, overlap, history, hosts), sizing
 
 
 def _load(
@@ -85,6 +101,8 @@ def _load(
     """Checks that the processes of a mesh have the same versions, options and models."""
     if not (source.model.mesh and source.model.mesh.is_multi_process):
         return model_source.load(source, options)
+    from fnllm.tracing import header
+
     paths = {"trace": None, "draft_model": bool(options.draft_model)}  # Which may differ.
     facts = header.versions() | identity.of_libraries() | header.to_json(vars(options)) | paths
     hosts.require_equal(facts | {"weights=": source.weights is not None})

@@ -19,7 +19,6 @@ from fnllm.core.model_source import ModelSource
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import hub
 from fnllm.threads import in_background
-from fnllm.tracing import recorder
 
 SHUTDOWN_SECONDS = 5  # For a child to complete its trace.
 
@@ -37,7 +36,7 @@ class PrefillWorker:
         assert isinstance(settings, options.PrefillOptions)
         startup.check_devices()
         source = model_source.find(model, settings)
-        recorder.claim(settings.trace)
+        startup.claim_trace_folder(settings.trace)
         with contextlib.ExitStack() as resources:
             core, self.sizing = startup.start(source, settings, resources)
             if platforms.current().warm_up:  # Or the first requests would time out.

@@ -40,7 +40,6 @@ from fnllm.runtime import compile_cache, weight_update
 from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
-from fnllm.tracing import recorder
 from fnllm.validation import INT_MAX, as_list, boolean, integer, number, one_each
 
 Prompt = str | abc.Sequence[int]
@@ -88,7 +87,7 @@ class Engine:
             compile_cache.enable()
             with model_source.unchanged(model):
                 source = model_source.find(model, settings, weights, mesh)
-                recorder.claim(settings.trace)
+                startup.claim_trace_folder(settings.trace)
                 find_workers = resources.enter_context(start_children(source, settings, keywords))
                 core = self._start(source, settings, resources)
             if settings.transfers_kv:

@@ -4,17 +4,25 @@ import concurrent.futures
 import contextlib
 import ctypes
 import functools
+import logging
 import os
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 import jax
+from jax.experimental import serialize_executable
 from jaxtyping import PyTree
 
 from fnllm.models import mesh
+from fnllm.runtime import compile_cache, program_key
+from fnllm.runtime.compile_cache import Program
 from fnllm.runtime.flat_buffer import FlatBuffer
+from fnllm_kernels import native
+
+log = logging.getLogger("fnllm")
 
 CompilerOptions = Mapping[str, str | int | bool]
 
@@ -27,7 +35,7 @@ class Compilable(Protocol):
 
 
 class Executable:
-    """Compiles on first use. Of `args`, only shapes and dtypes are read.
+    """Compiles on first use, unless it is on disk. Of `args`, only shapes and dtypes are read.
 
     On a mesh, `fn` is each device's function and `args` are the whole mesh's arrays. An
     argument that is a `FlatBuffer` reaches `fn` unpacked.
@@ -41,32 +49,30 @@ class Executable:
         *args: PyTree,
         donate: int | tuple[int, ...] = (),
     ) -> None:
-        fn = _unpacking(fn)
-        if isinstance(place, jax.sharding.Mesh):
-            self._jitted = jax.jit(mesh.shard_map(place, fn), donate_argnums=donate)
-        else:
-            sharding = jax.sharding.make_single_device_sharding(place)
-            self._jitted = jax.jit(fn, donate_argnums=donate, out_shardings=sharding)
+        self._place, self._options, self._fn, self._donate = place, dict(options), fn, donate
         self._args = mesh.with_shardings(place, args)
-        self._options = dict(options)
         self._compiled: jax.stages.Compiled | None = None
         self._kernels = 0
 
     @functools.cached_property
-    def traced(self) -> jax.stages.Traced:
-        with jax.set_mesh(None):  # The caller's is for the caller's own arrays.
-            return self._jitted.trace(*self._args)
+    def out_info(self) -> PyTree:
+        """The shapes and dtypes of the results."""
+        if self._stored:
+            return self._stored.out_info
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._traced.out_info)
 
     def compile(self) -> jax.stages.Compiled:
         if self._compiled is None:
             with jax.set_mesh(None):
-                with _LOWERING:
-                    lowered = self.traced.lower()
-                self._compiled = lowered.compile(self._options)
+                self._compiled = self._load() or self._compile_and_store()
         return self._compiled
 
     def __call__(self, *args: PyTree) -> PyTree:
         return self.compile()(*args)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
 
     @property
     def kernels(self) -> int:
@@ -75,6 +81,63 @@ class Executable:
             modules = self._compiled.runtime_executable().hlo_modules()  # type: ignore[union-attr]
             self._kernels = sum(len(x.computations()) for x in modules)
         return self._kernels
+
+    @functools.cached_property
+    def _traced(self) -> jax.stages.Traced:
+        fn = _unpacking(self._fn)
+        if isinstance(self._place, jax.sharding.Mesh):
+            jitted = jax.jit(mesh.shard_map(self._place, fn), donate_argnums=self._donate)
+        else:
+            sharding = jax.sharding.make_single_device_sharding(self._place)
+            jitted = jax.jit(fn, donate_argnums=self._donate, out_shardings=sharding)
+        with jax.set_mesh(None):  # The caller's is for the caller's own arrays.
+            return jitted.trace(*self._args)
+
+    @functools.cached_property
+    def _key(self) -> str | None:
+        if compile_cache.keeps_programs() and not isinstance(self._place, jax.sharding.Mesh):
+            with self._using_cache():
+                how = self._place.id, self._options, self._donate
+                return program_key.of(self._fn, jax.tree.flatten(self._args), *how)
+        return None
+
+    @functools.cached_property
+    def _stored(self) -> Program | None:
+        with self._using_cache():
+            return compile_cache.read(self._key) if self._key else None
+        return None
+
+    def _load(self) -> jax.stages.Compiled | None:
+        if self._stored:
+            with self._using_cache():
+                native.load(self._stored.object_code)
+                trees = map(jax.tree.structure, [(self._args, {}), self.out_info])
+                return serialize_executable.deserialize_and_load(
+                    self._stored.executable, *trees, self._place.client, [self._place]
+                )
+        return None
+
+    def _compile_and_store(self) -> jax.stages.Compiled:
+        with _LOWERING:
+            lowered = self._traced.lower()
+        with compile_cache.serializable():
+            compiled = lowered.compile(self._options)
+            if self._key:
+                with self._using_cache():
+                    code, *_ = serialize_executable.serialize(compiled)
+                    objects = native.object_code(lowered.as_text())
+                    compile_cache.write(self._key, Program(code, objects, self.out_info))
+        return compiled
+
+    @contextlib.contextmanager
+    def _using_cache(self) -> Iterator[None]:
+        """As with JAX's own, a cache that fails costs a warning and a compilation."""
+        try:
+            yield
+        except program_key.UncacheableError as cause:
+            log.debug("%s is traced at every start: %s", _name(self._fn), cause)
+        except Exception as error:
+            warnings.warn(f"fnllm cannot use its cache of programs: {error!r}", stacklevel=1)
 
 
 class ExecutableFactory:
@@ -85,9 +148,13 @@ class ExecutableFactory:
         self._executables: list[weakref.ref[Executable]] = []
 
     def __call__(
-        self, fn: Callable[..., PyTree], *args: PyTree, donate: int | tuple[int, ...] = ()
+        self,
+        fn: Callable[..., PyTree],
+        *args: PyTree,
+        donate: int | tuple[int, ...] = (),
+        options: CompilerOptions | None = None,
     ) -> Executable:
-        executable = Executable(self._place, self._options, fn, *args, donate=donate)
+        executable = Executable(self._place, options or self._options, fn, *args, donate=donate)
         self._executables.append(weakref.ref(executable))
         return executable
 
@@ -110,5 +177,9 @@ def _unpacking(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def unpacking(*args: PyTree) -> PyTree:
         return fn(*(x.unpack() if isinstance(x, FlatBuffer) else x for x in args))
 
-    unpacking.__name__ = getattr(fn, "func", fn).__name__  # For profiles.
+    unpacking.__name__ = _name(fn)  # For profiles.
     return unpacking
+
+
+def _name(fn: Callable[..., PyTree]) -> str:
+    return getattr(fn, "func", fn).__name__

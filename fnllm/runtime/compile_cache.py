@@ -1,14 +1,41 @@
-"""JAX's persistent cache of compiled programs."""
+"""Programs on disk, in the folder of JAX's persistent cache.
+
+JAX finds a program by its lowered text, so it must still trace and lower. fnllm's own programs are
+also stored under their `program_key`, which needs neither.
+"""
 
 import contextlib
+import importlib
 import os
+import pickle
+import sys
+import threading
 import time
 import uuid
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 from jax._src import compilation_cache  # JAX has no public way to replace its cache's storage.
+from jax._src.lib import xla_client
 from jax._src.lru_cache import LRUCache
+from jax.experimental import serialize_executable
+from jaxtyping import PyTree
+
+from fnllm import platforms
+from fnllm.runtime import program_key
+
+PROGRAM_BYTES = 2**27  # For those of about 50 engines. The oldest go first.
+
+_thread = threading.local()  # Within `serializable`, its `entries` are those that JAX has used.
+
+
+class Program(NamedTuple):
+    executable: bytes
+    object_code: dict[str, bytes]  # Of the native kernels that it calls.
+    out_info: PyTree
 
 
 def enable() -> None:
@@ -19,7 +46,62 @@ def enable() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if compilation_cache.LRUCache is not AtomicCache:
         vars(compilation_cache)["LRUCache"] = AtomicCache
+        vars(serialize_executable)["_JaxPjrtPickler"] = _Pickler
         compilation_cache.reset_cache()  # JAX may have opened the folder already.
+
+
+def keeps_programs() -> bool:
+    settings = jax.config.values
+    is_on = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    is_ours = compilation_cache.LRUCache is AtomicCache
+    return bool(is_on) and is_ours and platforms.current().cache_programs
+
+
+@contextlib.contextmanager
+def serializable() -> Iterator[None]:
+    """Within it, one program is compiled, and can be serialised even if JAX's cache held it."""
+    _thread.entries = []
+    try:
+        yield
+    finally:
+        del _thread.entries
+
+
+def read(key: str) -> Program | None:
+    """A damaged entry is a miss, and so is one that was traced with other definitions."""
+    try:
+        # With no limit it takes no lock, so the folder may be read-only.
+        entry = zlib.decompress(LRUCache(_storage()[0], max_size=-1).get(key) or b"")
+    except zlib.error:
+        return None
+    theirs, program = pickle.loads(entry)
+    for name in theirs.keys() - sys.modules.keys():
+        if name.startswith("fnllm_kernels"):  # Tracing would import it.
+            importlib.import_module(name)
+    is_same = all(theirs.get(name, x) == x for name, x in program_key.definitions().items())
+    return program if is_same else None
+
+
+def write(key: str, program: Program) -> None:
+    folder, limit = _storage()
+    entry = pickle.dumps((program_key.definitions(), program))
+    AtomicCache(folder, max_size=limit).put(key, zlib.compress(entry, level=1))
+
+
+def _storage() -> tuple[str, int]:
+    """The programs' folder and its limit. Under a user's limit, they share it with JAX's."""
+    folder, limit = (jax.config.values[f"jax_compilation_cache_{x}"] for x in ("dir", "max_size"))
+    return (f"{folder}/programs", PROGRAM_BYTES) if limit == -1 else (folder, limit)
+
+
+class _Pickler(serialize_executable._JaxPjrtPickler):
+    """XLA leaves the code out of an executable that it has loaded, so JAX's entry stands in."""
+
+    def persistent_id(self, obj: object) -> object:
+        if isinstance(obj, xla_client.LoadedExecutable) and getattr(_thread, "entries", None):
+            entry = compilation_cache.decompress_executable(_thread.entries[-1])
+            return "exec", compilation_cache.extract_executable_and_time(entry)[0]
+        return super().persistent_id(obj)
 
 
 class AtomicCache(LRUCache):
@@ -32,10 +114,12 @@ class AtomicCache(LRUCache):
         with contextlib.suppress(Exception):
             if value:
                 compilation_cache.decompress_executable(value)
+                getattr(_thread, "entries", []).append(value)
                 return value
         return None
 
     def put(self, key: str, value: bytes) -> None:
+        getattr(_thread, "entries", []).append(value)
         if not self.eviction_enabled:
             self._replace(f"{key}-cache", value)
         elif len(value) <= self.max_size:

@@ -24,7 +24,7 @@ class _Part:
 
     def __call__(self, *args: PyTree) -> PyTree:
         self.executable = self.executable or self._factory(self._fn, *args, donate=self._donate)
-        return self.executable(*args) if self.is_traced else self.executable.traced.out_info
+        return self.executable(*args) if self.is_traced else self.executable.out_info
 
 
 class LayerwiseExecutable:

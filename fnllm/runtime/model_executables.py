@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import PyTree
 
 from fnllm import platforms
@@ -27,7 +28,7 @@ from fnllm.runtime.aot import Compilable, Executable, ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
 from fnllm.runtime.layerwise import LayerwiseExecutable
-from fnllm.runtime.scheduler_executables import encode, packed_batch
+from fnllm.runtime.scheduler_executables import QUICK_TO_RUN, encode, packed_batch
 from fnllm.sampling.logits_processors import blank_masks
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
@@ -45,7 +46,7 @@ class ModelExecutables:
 
     def __init__(self, config: Config) -> None:
         sizes, static, batch = config.scheduler, config.device, packed_batch(config.scheduler)
-        self.place = mesh.mesh_or_device(static.mesh)
+        self.place, platform = mesh.mesh_or_device(static.mesh), platforms.current()
         self.factory = factory = ExecutableFactory(self.place, _NO_REMATERIALIZATION)
         weights, *draft = (
             global_shapes(x.model, static.dtype, static.weight_format) for x in static.model_layouts
@@ -61,11 +62,21 @@ class ModelExecutables:
             self.load_adapter = factory(lora_slots.write, slots, np.int32(0), blank, donate=0)
             weights = lora_slots.attach(weights, slots)
         ropes = device_state.rope_tables(static, sizes, rope.table_shape)
-        self.init = factory(functools.partial(device_state.init, static, sizes), ropes)
-        state = self.init.traced.out_info
+        init = functools.partial(device_state.init, static, sizes)
+        self.init: Callable[[PyTree], DeviceState] = (whole := factory(init, ropes))
+        state = whole.out_info
+        if platform.is_cpu and not static.mesh:
+            rest = factory(lambda ropes: init(ropes)._replace(arena=None), ropes)
+            arena = factory(buffer_callback(_zero_lazily, state.arena))
+            self.init = lambda ropes: rest(ropes)._replace(arena=arena())
 
-        def update(fn: Callable[..., DeviceState], example: Callable[[], PyTree]) -> Executable:
-            return factory(functools.partial(fn, static), state, jax.eval_shape(example), donate=0)
+        def update(
+            fn: Callable[..., DeviceState], example: Callable[[], PyTree], level: int = 1
+        ) -> Executable:
+            """It only moves data, which a CPU does as fast after less of LLVM's optimiser."""
+            quick = QUICK_TO_RUN | {"xla_backend_optimization_level": level}
+            args, options = (state, jax.eval_shape(example)), quick if platform.is_cpu else None
+            return factory(functools.partial(fn, static), *args, donate=0, options=options)
 
         def with_weights(fn: Callable[..., PyTree], *args: PyTree, **keywords: int) -> Executable:
             bound = functools.partial(fn, static, **keywords)
@@ -78,7 +89,7 @@ class ModelExecutables:
         @functools.cache
         def forward(tokens: int) -> Executable | LayerwiseExecutable:
             build = functools.partial(build_forward, static, tokens, False)
-            if platforms.current().compile_by_layer:
+            if platform.compile_by_layer:
                 return LayerwiseExecutable(factory, build, weights, state, batch)
             return factory(build(), weights, state, batch, donate=1)
 
@@ -88,8 +99,8 @@ class ModelExecutables:
             return LayerwiseExecutable(factory, functools.partial(build_encoder, static), *args)
 
         self.forward, self.encoder = forward, encoder
-        no_arrivals = encode(sizes, [], ())
-        self.add_requests = update(request_state.add_requests, lambda: packed_arrivals(no_arrivals))
+        arrivals = packed_arrivals(encode(sizes, [], ()))
+        self.add_requests = update(request_state.add_requests, lambda: arrivals, level=0)
         self.start_rows = update(request_state.start_rows, lambda: pack(plan.no_new_rows(sizes)))
         self.snapshot = update(request_state.copy_pages, lambda: plan.no_copies(sizes, sizes.runs))
         self.compact = update(
@@ -101,7 +112,7 @@ class ModelExecutables:
         for depth, count in zip(static.layout.depths, self.copies_at_once, strict=True):
             sheets = _integers(count)
             read = factory(functools.partial(page_copies.read, depth), state.arena, sheets)
-            write = factory(page_copies.write, state.arena, sheets, read.traced.out_info, donate=0)
+            write = factory(page_copies.write, state.arena, sheets, read.out_info, donate=0)
             self.read.append(read)
             self.write.append(write)
 
@@ -110,7 +121,8 @@ class ModelExecutables:
         self.burst_buckets = burst_buckets(sizes) if sizes.burst > 1 else ()
         self.draft_buckets = buckets(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
         runs, both = {x: min(x, sizes.runs) for x in self.token_buckets}, (True, False)
-        samples = {(n, static.sampled_rows(n, tokens)) for tokens, n in runs.items()}
+        self.sample_sizes = {x: (n, static.sampled_rows(n, x)) for x, n in runs.items()}
+        samples = set(self.sample_sizes.values())
         self.blank_masks = functools.partial(blank_masks, sizes.rows, static.model.vocab_size)
         self.mask_inputs = factory(lambda *args: pack(mask_inputs(static, *args)), state, batch)
         self.sample = {
@@ -171,7 +183,7 @@ class ModelExecutables:
 
     def page(self, pool: int) -> jax.ShapeDtypeStruct:
         """A page out of the arena."""
-        return mesh.with_shardings(self.place, self.read[pool].traced.out_info[0])
+        return mesh.with_shardings(self.place, self.read[pool].out_info[0])
 
     def read_pages(self, arena: Arena, pool: int, sheets: np.ndarray) -> list[jax.Array]:
         """Copies of up to `copies_at_once` pages."""
@@ -217,6 +229,12 @@ def burst_buckets(config: SchedulerConfig) -> tuple[int, ...]:
 def buckets(largest: int, smallest: int = 8) -> tuple[int, ...]:
     """The sizes that are padded to: powers of two, and the largest itself."""
     return *(2**i for i in range(largest.bit_length()) if smallest <= 2**i < largest), largest
+
+
+def _zero_lazily(context: object, buffer: PyTree) -> None:
+    """Memory that is new from the OS is zero already, and takes no room until it is written."""
+    if (contents := np.asarray(buffer).view(np.uint8)).max():
+        contents.fill(0)
 
 
 def _integers(size: int) -> PyTree:

@@ -14,7 +14,6 @@ from fnllm.device import state as device_state
 from fnllm.device.forward import without_draft
 from fnllm.device.sampling import Sampled
 from fnllm.device.stages import CONDITIONS, Stage, possible_stages
-from fnllm.device.state import HiddenStates
 from fnllm.models import mesh
 from fnllm.models.lora import lora_slots
 from fnllm.models.weight_spec import Weights
@@ -199,14 +198,7 @@ class ModelRunner:
             ]
             self.device, sampled = burst(self.weights, self.device, pending.packed)
         else:
-            mask_inputs = self._request_mask_inputs(pending)
-            tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
-            self.device, last, every = compiled.forward(tokens)(
-                self.weights, self.device, pending.packed
-            )
-            if (pending.decisions.position[rows] < self._scored_until[rows]).any():
-                pending.scores = compiled.score[tokens](self.weights, self.device, every)
-            sampled = self._sample(pending, last, mask_inputs)
+            sampled = self._single_step(pending)
         sampled.words.copy_to_host_async()
         pending.sampled = sampled
 
@@ -231,19 +223,23 @@ class ModelRunner:
         mask_inputs.words.copy_to_host_async()
         return mask_inputs
 
-    def _sample(
-        self, pending: PendingStep, last: HiddenStates, mask_inputs: FlatBuffer | None
-    ) -> FlatBuffer:
-        compiled, size = self.executables, (len(last.runs.row), len(last.states))
-        if mask_inputs is None:
-            sample = compiled.sample[*size, self._is_greedy(pending)]
-            self.device, sampled = sample(self.weights, self.device, last)
-        else:
-            masks, inputs = compiled.blank_masks(len(last.states)), mask_inputs.on_host().unpack()
-            token_masker.fill(masks, self.token_maskers, pending.rows.tolist(), inputs)
-            self.device, sampled = compiled.sample_masked[size](
-                self.weights, self.device, last, masks
-            )
+    def _single_step(self, pending: PendingStep) -> FlatBuffer:
+        compiled, rows = self.executables, pending.rows
+        tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
+        forward, size = compiled.forward(tokens), compiled.sample_sizes[tokens]
+        sample = compiled.sample[*size, self._is_greedy(pending)]
+        if mask_inputs := self._request_mask_inputs(pending):
+            sample = compiled.sample_masked[size]
+        if not sample.is_compiled:
+            compile_all([forward, sample])
+        self.device, last, every = forward(self.weights, self.device, pending.packed)
+        if (pending.decisions.position[rows] < self._scored_until[rows]).any():
+            pending.scores = compiled.score[tokens](self.weights, self.device, every)
+        masks = [compiled.blank_masks(size[1])] if mask_inputs else []
+        if mask_inputs:
+            inputs = mask_inputs.on_host().unpack()
+            token_masker.fill(masks[0], self.token_maskers, rows.tolist(), inputs)
+        self.device, sampled = sample(self.weights, self.device, last, *masks)
         return sampled
 
 

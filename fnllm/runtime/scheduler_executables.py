@@ -56,7 +56,7 @@ class SchedulerExecutables:
 
             tally = jax.eval_shape(lambda: shadow.init(other, shadow.ShadowWhen.ALWAYS, False))
             ask = factory(functools.partial(shadow.ask, other), state, tally, scalar)
-            report, answer = planning.traced.out_info[-1], ask.traced.out_info
+            report, answer = planning.out_info[-1], ask.out_info
             return ShadowExecutables(ask, factory(compare, state, report, tally, answer))
 
         options = QUICK_TO_COMPILE if quick else QUICK_TO_RUN
@@ -64,7 +64,7 @@ class SchedulerExecutables:
         self.shadow = functools.lru_cache(SHADOWS_KEPT)(for_shadow)
         gates = jax.tree.map(np.int32, config.gates)
         self.init = factory(functools.partial(scheduler_state.init, config), gates)
-        state, scalar = self.init.traced.out_info, jax.ShapeDtypeStruct((), jnp.int32)
+        state, scalar = self.init.out_info, jax.ShapeDtypeStruct((), jnp.int32)
         no_rows: PyTree = np.zeros(config.rows, bool)
         ratio: PyTree = np.zeros(len(config.pages), np.float32)
         self.no_events = Events(None, no_rows, encode(config, [], ()), ratio, no_rows)

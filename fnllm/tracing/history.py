@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import PyTree
@@ -17,8 +17,10 @@ from fnllm.requests.explanation import COLUMNS, Explanation, RequestTimeline
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime.model_runner import StepResult
 from fnllm.scheduler.decisions import GIVEN_UP, Decisions, Ledger, Reason
-from fnllm.tracing.recorder import Recorder
 from fnllm.validation import JsonObject, show
+
+if TYPE_CHECKING:  # Only a trace needs pyarrow.
+    from fnllm.tracing.recorder import Recorder
 
 TIMELINES_KEPT = 10_000  # Of requests that have ended.
 MOST_SPANS = 256  # In each timeline. A trace has them all.
@@ -115,7 +117,7 @@ class RequestHistory:
     Times are seconds since the engine started. `step` counts the steps scheduled so far.
     """
 
-    def __init__(self, rows: int, trace: Recorder | None) -> None:
+    def __init__(self, rows: int, trace: "Recorder | None") -> None:
         self.step, self.failed, self._time, self._trace = 0, 0, 0.0, trace
         self._requests, self._events = itertools.count(), itertools.count()
         self._request_of_row, self._last_codes = np.full((2, rows), -1)

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import json
-import os
 import queue
 import threading
 import time
@@ -16,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from fnllm.errors import InputError, error_context
+from fnllm.errors import error_context
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime.model_runner import StepResult
 from fnllm.tracing import trace_format
@@ -37,18 +36,6 @@ Committed = tuple[StepResult, RequestOfRow]
 
 HEAD, TAIL = 32, 96  # A long prompt's excerpt, in tokens. Chats differ most at their ends.
 _UNSAMPLED = np.array([NULLS.get(name, 0) for name in SAMPLED], np.int32)[:, None, None]
-
-
-def claim(folder: str | os.PathLike[str]) -> None:
-    """Makes the folder, or refuses it, before any weights are loaded. "" is no trace."""
-    if not folder:
-        return
-    with error_context(f"cannot write a trace to {folder}"):
-        os.makedirs(folder, exist_ok=True)
-        if os.listdir(folder):
-            raise InputError("the folder is not empty; name a new one")
-        if not os.access(folder, os.W_OK):
-            raise InputError("permission denied")
 
 
 class Recorder:

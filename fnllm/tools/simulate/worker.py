@@ -102,8 +102,8 @@ class SimExecutables:
         self.init = program(init, jax.tree.map(np.int32, config.gates), tally)
         blank = _pack_inputs(config.rows, Costs._make(0 for _ in Costs._fields))
         inputs = blank, np.zeros(config.max_model_len, np.int32)
-        self.advance = program(advance, self.init.traced.out_info, *inputs, donate=0)
-        self.order = program(order, self.init.traced.out_info, blank_columns())
+        self.advance = program(advance, self.init.out_info, *inputs, donate=0)
+        self.order = program(order, self.init.out_info, blank_columns())
 
 
 sim_executables_for = ExecutableCache(SimExecutables)
