@@ -43,7 +43,7 @@ def check_devices() -> None:
         jax.devices("cpu")
 
 
-def claim_trace_folder(folder: str) -> None:
+def claim_trace_folder(folder: str | os.PathLike[str]) -> None:
     """Makes the folder, or refuses it, before any weights are loaded. "" is no trace."""
     if not folder:
         return

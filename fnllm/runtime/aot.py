@@ -111,9 +111,10 @@ class Executable:
         if self._stored:
             with self._using_cache():
                 native.load(self._stored.object_code)
-                trees = map(jax.tree.structure, [(self._args, {}), self.out_info])
+                takes, returns = map(jax.tree.structure, [(self._args, {}), self.out_info])
+                device: mesh.Device = self._place
                 return serialize_executable.deserialize_and_load(
-                    self._stored.executable, *trees, self._place.client, [self._place]
+                    self._stored.executable, takes, returns, device.client, [device]
                 )
         return None
 

@@ -63,10 +63,10 @@ class ModelExecutables:
             weights = lora_slots.attach(weights, slots)
         ropes = device_state.rope_tables(static, sizes, rope.table_shape)
         init = functools.partial(device_state.init, static, sizes)
-        self.init: Callable[[PyTree], DeviceState] = (whole := factory(init, ropes))
+        self.init: Callable[[PyTree], PyTree] = (whole := factory(init, ropes))
         state = whole.out_info
         if platform.is_cpu and not static.mesh:
-            rest = factory(lambda ropes: init(ropes)._replace(arena=None), ropes)
+            rest = factory(lambda ropes: init(ropes)._replace(arena=None), ropes)  # type: ignore[arg-type]
             arena = factory(buffer_callback(_zero_lazily, state.arena))
             self.init = lambda ropes: rest(ropes)._replace(arena=arena())
 
