@@ -51,6 +51,9 @@ def run(values: flags.FlagValues) -> int:
     if values.adapter is not None:
         lora_registry.find(values.adapter)
     params = SamplingParams(**sampling)
+    if values.prompt is not None and params.n == 1:
+        # A lone sequence never uses the host tier, which is half of the scheduler to compile.
+        engine_options.setdefault("host_cache_bytes", 0)
     parsed = options.parse({"max_loras": 1} | engine_options)
 
     @contextlib.contextmanager

@@ -3,8 +3,12 @@
 import json
 import subprocess
 import sys
+from unittest import mock
+
+import pytest
 
 import fnllm
+from fnllm import cli
 from tests import engines
 
 # Its last line has the modules that were imported, and the functions that were lowered.
@@ -39,6 +43,15 @@ def test_help_imports_no_large_library():
 def test_every_public_name_is_found_and_listed():
     assert all(getattr(fnllm, name).__name__.endswith(name) for name in fnllm.__all__)
     assert set(fnllm.__all__) <= set(dir(fnllm)) and not hasattr(fnllm, "missing")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [([], 0), (["--n=2"], None), (["--host_cache_bytes=64"], 64)]
+)
+def test_a_lone_sequence_has_no_host_tier_unless_asked(flags, expected):
+    with mock.patch("fnllm.cli.generate.Engine", side_effect=fnllm.InputError) as engine:
+        cli.main(["generate", "--model=M", "--prompt=Hi", *flags])
+    assert engine.call_args.kwargs.get("host_cache_bytes") == expected
 
 
 def test_a_second_generate_lowers_no_program_and_imports_only_what_it_uses(tiny):
