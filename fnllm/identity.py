@@ -27,6 +27,7 @@ from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Completion
 from fnllm.validation import show
 from fnllm.version import VERSION
+from fnllm_kernels import Backend
 
 Identity = dict[str, Any]
 
@@ -52,7 +53,7 @@ def of_model(config: DeviceConfig, weights: Weights) -> Identity:
     return {
         "fnllm": VERSION,
         "JAX": jax.__version__,
-        "device": _device(),
+        "device": _device(config.backend),
         "dtype": config.dtype.name,
         "quantization": config.weight_format and config.weight_format.name,
         "kv_cache_dtype": "fp8" if config.layout.fp8 else "auto",
@@ -113,8 +114,10 @@ def digest(value: object) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
-def _device() -> str:
-    """XLA's code for a CPU follows its vector instructions."""
+def _device(backend: Backend) -> str:
+    """XLA's code for a CPU follows its vector instructions. The native kernels' bits do not."""
+    if backend is Backend.NATIVE:
+        return "any CPU"
     kind = f"{jax.devices()[0].device_kind} on {platform.machine()}"
     if not platforms.current().is_cpu:
         return kind
@@ -124,7 +127,8 @@ def _device() -> str:
 
 def _architecture(model: Model) -> str:
     """The layers as this release reads them from the config."""
-    return digest(repr(dataclasses.astuple(dataclasses.replace(model.unsharded, origin=None))))
+    layers = dataclasses.replace(model.unsharded, origin=None, matrix_dtype=None)
+    return digest(repr(dataclasses.astuple(layers)))
 
 
 def _tokenizer(folder: Path) -> str:

@@ -10,14 +10,13 @@ import dataclasses
 import os
 
 import jax
-import numpy as np
 from absl import flags
 
 from fnllm.arrays import ceil_div
 from fnllm.cache.sizing_rules import Needs
 from fnllm.cli import option_flags
 from fnllm.config.options import SizeOptions
-from fnllm.config.static import check_kernels, choose_backend
+from fnllm.config.static import check_kernels, choose_backend, widens
 from fnllm.errors import InputError
 from fnllm.memory import planner, probe
 from fnllm.memory.memory_plan import Quotas
@@ -101,11 +100,15 @@ def _with_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOpti
     is_known = machine.on_cpu or machine.device_memory != "unknown"
     if not (is_known or options.kv_cache_memory_bytes):
         raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")
+    is_here = machine.device == jax.default_backend() and not target.of_gpu
+    device, dtype = (
+        "cpu" if machine.on_cpu else HOPPER,
+        planner.shape_of(model, options, machine).dtype,
+    )
+    backend = choose_backend(target.kernels, dtype, model, None if is_here else device)
+    model = model if widens(backend, dtype) else loader.unwidened(model, values.model)
     machine = planner.after_loading(model, options, machine, machine.local_ranks)
     plan = planner.plan(model, options, _hosts(machine, target), values.request_length)
-    is_here = machine.device == jax.default_backend() and not target.of_gpu
-    capability, dtype = "" if machine.on_cpu else HOPPER, np.dtype(plan.dtype)
-    backend = choose_backend(target.kernels, dtype, model, None if is_here else capability)
     if backend is Backend.PALLAS:
         planner.check_kernels(model, options, machine)
     return plan

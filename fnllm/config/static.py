@@ -19,7 +19,7 @@ from fnllm.errors import InputError
 from fnllm.models import mesh, weight_formats
 from fnllm.models.kv_layout import arrange
 from fnllm.models.spec import Model
-from fnllm.models.weight_spec import Weights
+from fnllm.models.weight_spec import Weights, model_dtype
 from fnllm.option_models import Converted, Options, option
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.policies import POLICIES, Policy
@@ -27,7 +27,7 @@ from fnllm.validation import Check, boolean, integer, one_of, show, size
 from fnllm_kernels import Backend, unsupported
 
 MOST_OFFSETS = 64
-_BACKENDS = Backend.PALLAS, Backend.PORTABLE  # In order of preference.
+_BACKENDS = Backend.PALLAS, Backend.NATIVE, Backend.PORTABLE  # In order of preference.
 
 Offsets = Converted[int | str | Sequence[int], tuple[int, ...]]
 
@@ -154,11 +154,11 @@ def configure(
     if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
         raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
     page_size = platforms.current().page_size if page_size is None else page_size
-    dtype, page_size = np.dtype(weights["embedding"].dtype), _positive("page_size", page_size)
+    dtype, page_size = model_dtype(weights), _positive("page_size", page_size)
     shared, models = StepOptions(**options), models_of(model, draft_model)
     if draft_model and draft_model.mesh != model.mesh:
         raise InputError("draft_model must be loaded with the same mesh as the model")
-    if draft_model and ("draft" not in weights or weights["draft"]["embedding"].dtype != dtype):
+    if draft_model and ("draft" not in weights or model_dtype(weights["draft"]) != dtype):
         raise InputError(f'draft_model needs its weights, in {dtype}, in weights["draft"]')
     drafts = shared.drafts(draft_model)
     caching = boolean("enable_prefix_caching", enable_prefix_caching)
@@ -223,17 +223,22 @@ def _pages_by_pool(
     return tuple(ceil_div(int(x), n) * n for x, n in zip(pages, layout.pages_per_unit, strict=True))
 
 
+def widens(backend: Backend, dtype: np.dtype) -> bool:
+    """Whether matrices must be in `dtype`. The native kernels widen them as they read them."""
+    return backend is not Backend.NATIVE or dtype != np.float32
+
+
 def choose_backend(
-    kernels: str, dtype: np.dtype, model: Model, compute_capability: str | None = None
+    kernels: str, dtype: np.dtype, model: Model, device: str | None = None
 ) -> Backend:
     """The fastest back end that can run, unless `kernels` names one.
 
-    `compute_capability` is for another machine's device, and empty for one that has none.
+    `device` is for another machine: "cpu", or a GPU's compute capability.
     """
-    if compute_capability is None:
-        compute_capability = getattr(mesh.first_device(model.mesh), "compute_capability", "")
+    own = mesh.first_device(model.mesh)
+    device = device or getattr(own, "compute_capability", own.platform)
     named = _BACKENDS if check_kernels("kernels", kernels) == "auto" else [Backend(kernels)]
     for backend in named:
-        if not (cause := unsupported(backend, dtype, compute_capability, model.kernel_features)):
+        if not (cause := unsupported(backend, dtype, device, model.kernel_features)):
             return backend
     raise InputError(f"kernels={named[-1]} cannot run this model in {dtype} here. {cause}")

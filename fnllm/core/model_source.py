@@ -74,6 +74,9 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
     model, dtype = source.model, loader.resolve_dtype(options.dtype)
     backend = static.choose_backend(options.kernels, dtype, model)
     format = weight_formats.named(options.quantization)
+    widen = static.widens(backend, dtype)
+    if not widen and source.weights is None:
+        model = loader.unwidened(model, source.name)
     devices = len(model.mesh.local_devices) if model.mesh else 1
     machine = probe.read(which=meshes.first_device(model.mesh)).among(devices)
     planner.plan(model, options, [planner.after_loading(model, options, machine, devices)])
@@ -83,13 +86,14 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
     def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
             return model, dummy_weights(model, dtype, format)
-        return loader.load(name, dtype, mesh=model.mesh, quantization=options.quantization)
+        return loader.read(name, dtype, model.mesh, format, widen)
 
     draft = planner.read_draft_model(options)
     if source.weights is None:
         model, weights = read(source.name, model)
     else:
-        weights = weight_update.copy(model, source.weights, dtype, format)
+        empty = weight_update.allocate(model, dtype, format)
+        weights = weight_update.overwrite(model, empty, source.weights)
     if draft:
         draft, draft_weights = read(options.draft_model, draft.on_mesh(model.mesh))
         weights = weights | {"draft": draft_weights}

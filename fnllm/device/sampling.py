@@ -103,7 +103,7 @@ def choose(
 
     def sample_rows(logits: Logits, due: Array, row: Array, drafts: Array) -> TokenLogprobs:
         if greedy:
-            return kernels.token_logprobs(logits, backend=config.backend)
+            return kernels.token_logprobs(logits, live=up_to_last(due), backend=config.backend)
         length, changed = sequences.length[row], None
         drafted = sequences.tokens[row[:, None], length[:, None] + ahead]
         position = jnp.where(due, length + drafts, -1)
@@ -114,6 +114,8 @@ def choose(
         args = logits, device.rules, sequences.seen, samples
         return kernels.sample(*args, changed=changed, top=MAX_LOGPROBS, backend=config.backend)
 
+    if processor is None and config.backend is Backend.NATIVE:  # XLA then rounds nothing.
+        return sample_rows(logits, due, row, drafts)
     return by_row(config.backend, sample_rows, up_to_last(due), logits, due, row, drafts)
 
 
@@ -138,7 +140,8 @@ def score(
 
 def by_row(backend: Backend, fn: Callable[..., Out], live: Int | None, *args: PyTree) -> Out:
     """On a CPU, XLA rounds even elementwise functions differently as shapes change."""
-    return kernels.map_rows(fn, live, *args) if backend is Backend.PORTABLE else fn(*args)
+    is_looped = backend in (Backend.PORTABLE, Backend.NATIVE)
+    return kernels.map_rows(fn, live, *args) if is_looped else fn(*args)
 
 
 def _advance(

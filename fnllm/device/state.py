@@ -107,6 +107,11 @@ class DeviceConfig:
     def mesh(self) -> Mesh | None:
         return self.model.mesh
 
+    def with_model(self, model: Model) -> "DeviceConfig":
+        target, *draft = self.model_layouts
+        layouts = dataclasses.replace(target, model=model), *draft
+        return dataclasses.replace(self, model_layouts=layouts)
+
 
 class DeviceRows(NamedTuple):
     """The device's own account of each row, which may be a step ahead of the scheduler's."""

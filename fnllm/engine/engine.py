@@ -61,7 +61,7 @@ class Engine:
 
     Attributes:
       tokenizer: The checkpoint's, from transformers.
-      kernels: "pallas" or "portable".
+      kernels: "pallas", "native" or "portable".
       max_model_len: The most tokens in a prompt and its output.
       vocab_size: Token ids are below this.
       is_encoder_decoder: Whether prompts go to an encoder.

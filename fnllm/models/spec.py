@@ -62,6 +62,8 @@ class Model:
     encoder: "Model | None" = None
     decoder_start: int = 0  # With an encoder, the first token of the decoder's sequence.
     unused_tensors: tuple[str, ...] = ()  # Prefixes of the tensors that loading skips.
+    # A checkpoint's 16-bit type, if a float32 engine holds the matrices in it without widening.
+    matrix_dtype: str | None = None
     tensor_parallel: TensorParallel | None = None
     origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
 
@@ -110,6 +112,9 @@ class Model:
         if not self.tied_head:
             specs["head"] = dataclasses.replace(embedding, quantizable=True)
         return specs
+
+    def with_matrix_dtype(self, dtype: str | None) -> "Model":
+        return dataclasses.replace(self.unsharded, matrix_dtype=dtype).on_mesh(self.mesh)
 
     def on_mesh(self, mesh: Mesh | None) -> "Model":
         return self.unsharded._shard(mesh.size, mesh) if mesh else self

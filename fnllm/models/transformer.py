@@ -17,7 +17,7 @@ from fnllm.models.kv_layout import CROSS, ModelLayout
 from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner
 from fnllm.models.layers.layer import Layer, ResidualState
 from fnllm.models.spec import Model
-from fnllm.models.weight_spec import Weights
+from fnllm.models.weight_spec import Weights, model_dtype
 from fnllm_kernels import Backend, Ragged
 from fnllm_kernels.paging import Arena, Tables
 
@@ -111,7 +111,7 @@ def embed(
         lora_slot=None if batch.lora_slot is None else batch.lora_slot[run],
         score_bias=weights["position_bias"][np.array(bias.table, np.int32)] if bias else None,
     )
-    return metadata, _first_state(model, weights, _look_up(model, weights["embedding"], ids))
+    return metadata, _first_state(model, weights, _look_up(model, weights, ids))
 
 
 def _first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualState:
@@ -247,12 +247,14 @@ def ropes(model: Model) -> tuple[rope.Rope, ...]:
     return tuple(dict.fromkeys(x.mixer.rope for x in model.layers if x.mixer.rope))
 
 
-def _look_up(model: Model, embedding: Array, ids: Int32[Array, " tokens"]) -> Hidden:
+def _look_up(model: Model, weights: Weights, ids: Int32[Array, " tokens"]) -> Hidden:
+    embedding, dtype = weights["embedding"], model_dtype(weights)
     if model.devices == 1:
-        return embedding[ids]
+        return embedding[ids].astype(dtype)
     local_ids = ids - mesh.axis_index(model.devices) * len(embedding)
     is_local = (local_ids >= 0) & (local_ids < len(embedding))
-    return mesh.all_reduce(jnp.where(is_local[:, None], embedding[local_ids], 0), model.devices)
+    rows = jnp.where(is_local[:, None], embedding[local_ids].astype(dtype), 0)
+    return mesh.all_reduce(rows, model.devices)
 
 
 def _planners(model: Model) -> tuple[Planner, ...]:

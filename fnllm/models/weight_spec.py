@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from fnllm.models.partition import Indices, Partition, in_order
 
 Weights = dict[str, Any]  # Nested dicts and lists, whose leaves are arrays or describe arrays.
@@ -20,11 +22,20 @@ class WeightSpec:
     dummy: tuple[float, float] | None = None
 
     @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) > 1 and not self.always_float32
+
+    @property
     def shard_shape(self) -> tuple[int, ...]:
         if self.partition is None:
             return self.shape
         axis, size = self.partition.axis, self.partition.indices.shape[1]
         return *self.shape[:axis], size, *self.shape[axis + 1 :]
+
+
+def model_dtype(weights: Weights) -> np.dtype:
+    """The type that a model computes in. Its matrices may be held in a narrower one."""
+    return np.dtype(weights["final_norm"].dtype)
 
 
 def column_parallel(outputs: int, inputs: int, bias: bool, indices: Indices | None) -> Weights:

@@ -23,7 +23,7 @@ def weight_shapes(model: Model, dtype: DTypeLike, format: WeightFormat | None = 
     """One device's weights as `ShapeDtypeStruct`s."""
 
     def like(spec: WeightSpec) -> PyTree:
-        shape = jax.ShapeDtypeStruct(spec.shard_shape, _dtype(spec, dtype))
+        shape = jax.ShapeDtypeStruct(spec.shard_shape, _dtype(model, spec, dtype))
         return _quantized_shape(format, shape) if format and spec.quantizable else shape
 
     return jax.tree.map(like, model.weight_specs)
@@ -56,7 +56,7 @@ def build(
     """Puts each `make(spec, dtype, *leaves)` on the devices, and quantises it, before the next."""
 
     def place(spec: WeightSpec, *leaves: object) -> PyTree:
-        weight = make(spec, _dtype(spec, dtype), *leaves)
+        weight = make(spec, _dtype(model, spec, dtype), *leaves)
         if model.mesh:
             weight = _partition(model, spec).device_put(weight, model.mesh)
         elif isinstance(weight, np.ndarray):  # Waiting frees the host's copy before the next.
@@ -87,8 +87,9 @@ def _uniform(
     return (centre + noise * radius).astype(dtype)
 
 
-def _dtype(spec: WeightSpec, dtype: DTypeLike) -> np.dtype:
-    return np.dtype(np.float32 if spec.always_float32 else dtype)
+def _dtype(model: Model, spec: WeightSpec, dtype: DTypeLike) -> np.dtype:
+    narrow = model.matrix_dtype if spec.is_matrix else None
+    return np.dtype(np.float32 if spec.always_float32 else narrow or dtype)
 
 
 def _partition(model: Model, spec: WeightSpec) -> Partition:

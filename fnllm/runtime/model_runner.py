@@ -132,6 +132,11 @@ class ModelRunner:
 
     def update_weights(self, weights: Weights) -> None:
         model, old = self.config.device.model, without_draft(self.base_weights)
+        if weight_update.needs_widening(model, weights):
+            static, model = self.config.device, model.with_matrix_dtype(None)
+            self.config = Config(self.config.scheduler, static.with_model(model))
+            self.executables = model_executables_for(self.config)
+            old = weight_update.allocate(model, static.dtype, static.weight_format)
         self.base_weights = self.base_weights | weight_update.overwrite(model, old, weights)
         self._set_adapters(self._slots)
 

@@ -35,10 +35,16 @@ def require_same(hosts: SingleHost, model: Model, weights: Weights) -> None:
         hosts.require_equal({"the weights": checksum})
 
 
-def copy(model: Model, weights: Weights, dtype: np.dtype, format: WeightFormat | None) -> Weights:
+def allocate(model: Model, dtype: np.dtype, format: WeightFormat | None) -> Weights:
     shapes = global_shapes(model, dtype, format)
-    empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
-    return overwrite(model, empty, weights)
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+
+
+def needs_widening(model: Model, new: Weights) -> bool:
+    """Whether matrices that are still in their checkpoint's type could not hold `new` exactly."""
+    pairs = zip(*map(jax.tree.leaves, (model.weight_specs, new)), strict=True)
+    dtypes = {x.dtype.name for spec, x in pairs if spec.is_matrix}
+    return model.matrix_dtype is not None and dtypes != {model.matrix_dtype}
 
 
 def overwrite(model: Model, old: Weights, new: Weights) -> Weights:

@@ -152,7 +152,7 @@ def test_the_progress_bar_goes_to_standard_error(engine, capsys):
 
 def test_a_closed_engine_says_so(tiny):
     with engines.make(tiny) as engine:
-        assert engine.kernels == ("portable" if jax.default_backend() == "cpu" else "pallas")
+        assert engine.kernels == ("native" if jax.default_backend() == "cpu" else "pallas")
     with pytest.raises(InputError, match="closed"):
         engine.generate("a")
 

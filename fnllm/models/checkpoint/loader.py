@@ -28,6 +28,7 @@ log = logging.getLogger("fnllm")
 
 # For a `text_config` that names no type.
 _TEXT_DECODERS: dict[str, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
+_NARROW = {"BF16": "bfloat16", "F16": "float16"}
 _GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHead")  # In transformers' class names.
 
 # It says that "models won't be available", and means its own.
@@ -48,15 +49,31 @@ def load(
     """
     format = weight_formats.named(quantization)
     dtype, mesh = resolve_dtype(dtype), None if mesh is None else meshes.check("mesh", mesh)
+    return read(name, dtype, mesh, format)
+
+
+def read(
+    name: hub.ModelName,
+    dtype: np.dtype,
+    mesh: Mesh | None,
+    format: WeightFormat | None,
+    widen: bool = True,
+) -> tuple[Model, Weights]:
+    """Unless it is to `widen` them, matrices that all have one 16-bit type stay in it."""
     read_model(hub.find(name)).on_mesh(mesh)  # So that a refusal downloads no weights.
     if ((folder := hub.find(name, weights=True)) / hub.ADAPTER_WEIGHTS).exists():
         log.warning("%s also holds an adapter, which applies only if named as one", folder)
-    read = functools.partial(_load, hub.absolute_name(name), folder, dtype, mesh, format)
-    return file_stats.read_unchanged(folder, file_stats.of_model, read)
+    attempt = functools.partial(_load, hub.absolute_name(name), folder, dtype, mesh, format, widen)
+    return file_stats.read_unchanged(folder, file_stats.of_model, attempt)
 
 
 def _load(
-    name: str, folder: Path, dtype: np.dtype, mesh: Mesh | None, format: WeightFormat | None
+    name: str,
+    folder: Path,
+    dtype: np.dtype,
+    mesh: Mesh | None,
+    format: WeightFormat | None,
+    widen: bool,
 ) -> tuple[Model, Weights]:
     model = read_model(folder)
     embedding = registry.get(model.family).embedding_names
@@ -68,8 +85,20 @@ def _load(
     sources = registry.weight_sources(model)
     is_multimodal = "text_config" in hub.read_json(folder / hub.CONFIG)
     _check(model, tensors, sources, is_multimodal)
-    read = functools.partial(_read_weight, tensors, mesh)
-    return model, weights.build(model, dtype, format, read, sources)
+    if not widen:
+        pairs = zip(*map(jax.tree.leaves, (model.weight_specs, sources)), strict=True)
+        stored = {tensors[name].dtype for spec, x in pairs if spec.is_matrix for name in x.shapes}
+        model = model.with_matrix_dtype(_NARROW.get(stored.pop()) if len(stored) == 1 else None)
+    read_weight = functools.partial(_read_weight, tensors, mesh)
+    return model, weights.build(model, dtype, format, read_weight, sources)
+
+
+def unwidened(model: Model, name: hub.ModelName) -> Model:
+    """What `read` most likely gives without widening, as far as `config.json` tells."""
+    config = hub.read_json(hub.find(name) / hub.CONFIG)
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    is_narrow = dtype in _NARROW.values() and not block_size(config)
+    return model.with_matrix_dtype(dtype if is_narrow else None)
 
 
 def asks_for_tie(model: Model) -> bool:

@@ -47,8 +47,8 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     with trace.blaming():
         options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in _SIZES}
     options |= {"generation_config": "none", "host_cache_bytes": 0}
-    if header.kernels == "portable":
-        options["kernels"] = "portable"
+    if header.kernels != "pallas":  # Each back end has bits of its own.
+        options["kernels"] = header.kernels
     if model is None:
         if header.options["weights"]:
             raise InputError("the run began with weights in memory; give them, saved, as the model")
