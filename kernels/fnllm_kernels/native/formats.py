@@ -5,18 +5,15 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from fnllm_kernels.fp8 import FP8, LARGEST
-from fnllm_kernels.native.values import Value, full, minimum, shuffle, where
+from fnllm_kernels.native.values import Value, minimum, where
 
 
 def decode(bits: Value, dtype: DTypeLike) -> Value:
     """`bits` are unsigned integers of the dtype's size. It rounds nothing."""
     if dtype == np.float32:
         return bits.view(np.float32)
-    if dtype == jnp.bfloat16 and bits.lanes == 1:
+    if dtype == jnp.bfloat16:
         return (bits.astype(np.uint32) << 16).view(np.float32)
-    if dtype == jnp.bfloat16:  # One shuffle, where a shift would compete with the FMAs.
-        zero_below_each = [x for lane in range(bits.lanes) for x in (bits.lanes, lane)]
-        return shuffle(bits, full(bits.lanes, 0, np.uint16), zero_below_each).view(np.float32)
     if dtype == np.float16:
         return bits.view(np.float16).astype(np.float32)
     if dtype == FP8:  # Its sign, exponent and mantissa make a float16 that is 256 times smaller.

@@ -42,7 +42,8 @@ def launch(
         vmap_method="sequential",
         input_output_aliases=dict(enumerate(updated, len(arguments))),
     )
-    flat = call(*arguments, *(results[i] for i in updated))
+    with jax.named_scope(kernel.__name__.lstrip("_")):
+        flat = call(*arguments, *(results[i] for i in updated))
     return jax.tree.unflatten(signatures[1][0], flat)
 
 

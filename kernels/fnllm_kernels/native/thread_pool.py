@@ -33,12 +33,12 @@ class Field(enum.IntEnum):
     """The pool's state, a cache line each. The next task of each thread's share follows."""
 
     THREADS = 0  # With the caller.
-    PIPE = 1  # Sleeping threads read from it. Both ends.
-    IS_TAKEN = 2
-    JOB = 3  # The arguments of `_work`.
-    EPOCH = 4  # It counts up, and is odd while threads may join the job.
-    WORKING = 5
-    SLEEPING = 6
+    IS_TAKEN = 1
+    JOB = 2  # The kernel, its frame, its scratch bytes and its number of tasks.
+    EPOCH = 3  # It counts up, and is odd while threads may join the job.
+    WORKING = 4
+    MUTEX = 5
+    WAKE_UP = 6  # A condition variable.
     NEXT_TASK = 7
 
 
@@ -57,11 +57,13 @@ def start() -> int:
     code = compiler.compile_ir(str(_module(own)), own)
     run_tasks, worker, address = compiler.link("thread_pool", code, ["run_tasks", "worker", "pool"])
     pool = np.ctypeslib.as_array((ctypes.c_int64 * 8 * Field.NEXT_TASK).from_address(address))
-    pool[Field.THREADS, 0], pool[Field.PIPE, :2] = threads, os.pipe()
+    pool[Field.THREADS, 0], libc = threads, ctypes.CDLL(None)
+    libc.pthread_mutex_init(pool[Field.MUTEX].ctypes, None)
+    libc.pthread_cond_init(pool[Field.WAKE_UP].ctypes, None)
     os.register_at_fork(after_in_child=lambda: pool[Field.IS_TAKEN].fill(1))  # It has no threads.
     for index in range(1, threads):
         handle, args = ctypes.c_void_p(), map(ctypes.c_void_p, (None, worker, index))
-        if error := ctypes.CDLL(None).pthread_create(ctypes.byref(handle), *args):
+        if error := libc.pthread_create(ctypes.byref(handle), *args):
             raise OSError(error, f"cannot start {threads} threads; set FNLLM_CPU_THREADS")
     return run_tasks
 
@@ -94,8 +96,7 @@ def _run_tasks(pool: Ref, kernel: Value, frame: Value, scratch_bytes: Value) -> 
         for thread in loop(threads):
             pool[Field.NEXT_TASK + thread, 0] = tasks * thread // threads
         _atomic("add", pool.at(Field.EPOCH), 1)
-        with when(_read(pool.at(Field.SLEEPING)) > 0):
-            _use_pipe("write", pool, _atomic("xchg", pool.at(Field.SLEEPING), 0))
+        builder().call_named("pthread_cond_broadcast", I32, pool.at(Field.WAKE_UP).pointer)
         _work(pool, 0)
         _atomic("add", pool.at(Field.EPOCH), 1)
         _spin(lambda _: _read(pool.at(Field.WORKING)) > 0)
@@ -113,8 +114,10 @@ def _worker(pool: Ref, thread: Value) -> None:
         _spin(lambda spins: has_no_job() & (spins < SPINS_BEFORE_SLEEP))
         is_idle = has_no_job()
         with when(is_idle):  # A job that begins just now is done without this thread.
-            _atomic("add", pool.at(Field.SLEEPING), 1)
-            _use_pipe("read", pool, 1)
+            b, mutex = builder(), pool.at(Field.MUTEX).pointer
+            b.call_named("pthread_mutex_lock", I32, mutex)
+            b.call_named("pthread_cond_wait", I32, pool.at(Field.WAKE_UP).pointer, mutex)
+            b.call_named("pthread_mutex_unlock", I32, mutex)
         with when(~is_idle):
             joined.value = epoch.value
             _atomic("add", pool.at(Field.WORKING), 1)
@@ -172,12 +175,6 @@ def _spin(condition: Callable[[Value], Value]) -> None:
             b.call_named("llvm.x86.sse2.pause", VOID)
         with when(spins.value % SPINS_PER_YIELD == 0):
             b.call_named("sched_yield", I32)
-
-
-def _use_pipe(operation: str, pool: Ref, count: Index) -> None:
-    b, end = builder(), pool[Field.PIPE, int(operation == "write")].astype(np.int32)
-    unused = b.stack_slot(ir.ArrayType(I64, MOST_THREADS))
-    b.call_named(operation, I64, end.llvm, unused, full(1, count).llvm)
 
 
 def _call(kernel: Value, frame: Value, task: Index, scratch: ir.Value) -> Value:
