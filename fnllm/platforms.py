@@ -16,7 +16,7 @@ class Platform(NamedTuple):
     overlap: bool
     logprobs_batched_tokens: int  # `max_num_batched_tokens` of `logprobs`.
     warm_up: bool  # Whether servers and workers compile every step size before they start.
-    compile_by_layer: bool  # XLA's CPU backend takes seconds for each layer of a program.
+    compile_by_layer: bool  # XLA's CPU backend takes seconds for each portable layer.
     compile_threads: int | None  # Of `warm_up`. A CPU's memory plan has little room for more.
     optimize_scheduler: bool  # Beside a model on a CPU, only the scheduler's compile time shows.
     cache_programs: bool  # Whether a second start skips tracing. No GPU has been tested.

@@ -111,7 +111,7 @@ def embed(
         lora_slot=None if batch.lora_slot is None else batch.lora_slot[run],
         score_bias=weights["position_bias"][np.array(bias.table, np.int32)] if bias else None,
     )
-    return metadata, _first_state(model, weights, _look_up(model, weights, ids))
+    return metadata, _first_state(model, weights, _look_up(model, backend, weights, ids))
 
 
 def _first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualState:
@@ -247,14 +247,16 @@ def ropes(model: Model) -> tuple[rope.Rope, ...]:
     return tuple(dict.fromkeys(x.mixer.rope for x in model.layers if x.mixer.rope))
 
 
-def _look_up(model: Model, weights: Weights, ids: Int32[Array, " tokens"]) -> Hidden:
+def _look_up(
+    model: Model, backend: Backend, weights: Weights, ids: Int32[Array, " tokens"]
+) -> Hidden:
     embedding, dtype = weights["embedding"], model_dtype(weights)
     if model.devices == 1:
-        return embedding[ids].astype(dtype)
+        return kernels.embed(embedding, ids, dtype=dtype, backend=backend)
     local_ids = ids - mesh.axis_index(model.devices) * len(embedding)
     is_local = (local_ids >= 0) & (local_ids < len(embedding))
-    rows = jnp.where(is_local[:, None], embedding[local_ids].astype(dtype), 0)
-    return mesh.all_reduce(rows, model.devices)
+    rows = kernels.embed(embedding, local_ids, dtype=dtype, backend=backend)
+    return mesh.all_reduce(jnp.where(is_local[:, None], rows, 0), model.devices)
 
 
 def _planners(model: Model) -> tuple[Planner, ...]:

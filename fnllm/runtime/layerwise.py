@@ -1,7 +1,7 @@
 """Runs a forward pass as an executable for each of its parts, where layers of a kind share one.
 
-XLA's CPU backend compiles every layer of a program anew, which takes seconds for each size of step.
-A call costs only microseconds there.
+XLA's CPU backend compiles every layer of a program anew, which takes seconds for each size of step
+with the portable kernels. A call costs only microseconds there.
 """
 
 from collections.abc import Callable

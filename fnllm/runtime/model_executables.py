@@ -33,7 +33,7 @@ from fnllm.sampling.logits_processors import blank_masks
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import Arrivals
-from fnllm_kernels import Ragged
+from fnllm_kernels import Backend, Ragged
 from fnllm_kernels.paging import Arena
 
 # This pass counts the arena once for each kernel that updates it in place, and then recomputes
@@ -89,7 +89,7 @@ class ModelExecutables:
         @functools.cache
         def forward(tokens: int) -> Executable | LayerwiseExecutable:
             build = functools.partial(build_forward, static, tokens, False)
-            if platform.compile_by_layer:
+            if platform.compile_by_layer and static.backend is Backend.PORTABLE:
                 return LayerwiseExecutable(factory, build, weights, state, batch)
             return factory(build(), weights, state, batch, donate=1)
 

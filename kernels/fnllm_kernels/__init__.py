@@ -1,8 +1,8 @@
 """Batch-invariant operations: a row's bits depend on that row alone.
 
 Each folder holds one kernel. Its `__init__.py` has the entry points, which take a `Backend`, and
-the table of implementations: `portable.py` in plain JAX, and `pallas.py` in Mosaic GPU for Hopper.
-Two implementations agree within rounding, not in bits.
+the table of implementations: `portable.py` in plain JAX, `native.py` for CPUs, and `pallas.py` in
+Mosaic GPU for Hopper. Two implementations agree within rounding, not in bits.
 
 Gradients go through `Backend.DIFFERENTIABLE`, `dense_attention` and `chunked_recurrence`, which fix
 no order of summation.
@@ -10,6 +10,7 @@ no order of summation.
 
 from fnllm_kernels.attention import AttentionPlan, dense_attention, paged_attention, plan_attention
 from fnllm_kernels.dispatch import Backend, Feature, unsupported
+from fnllm_kernels.embedding import embed
 from fnllm_kernels.experts import ExpertChoice, Routing, mix_experts, route
 from fnllm_kernels.fixed_order import map_rows, round_to
 from fnllm_kernels.fp8 import FP8, Quantized, quantize
@@ -60,6 +61,7 @@ __all__ = [
     "apply_temperature",
     "chunked_recurrence",
     "dense_attention",
+    "embed",
     "gate_output",
     "gated_matmul",
     "head_matmul",

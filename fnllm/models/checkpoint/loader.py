@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import logging
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,9 @@ log = logging.getLogger("fnllm")
 
 # For a `text_config` that names no type.
 _TEXT_DECODERS: dict[str, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
+Zeros = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+_ALIGNMENT = 64  # XLA copies an array that has less.
 _NARROW = {"BF16": "bfloat16", "F16": "float16"}
 _GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHead")  # In transformers' class names.
 
@@ -89,7 +94,10 @@ def _load(
         pairs = zip(*map(jax.tree.leaves, (model.weight_specs, sources)), strict=True)
         stored = {tensors[name].dtype for spec, x in pairs if spec.is_matrix for name in x.shapes}
         model = model.with_matrix_dtype(_NARROW.get(stored.pop()) if len(stored) == 1 else None)
-    read_weight = functools.partial(_read_weight, tensors, mesh)
+    # A CPU device uses such arrays where they lie, and reads them a tenth faster from huge pages.
+    is_in_place = not (widen or mesh or format)
+    size = weights.nbytes(weights.weight_shapes(model, dtype)) if is_in_place else 0
+    read_weight = functools.partial(_read_weight, tensors, mesh, _allocator(size))
     return model, weights.build(model, dtype, format, read_weight, sources)
 
 
@@ -211,14 +219,34 @@ def _check(model: Model, tensors: Tensors, sources: Weights, is_multimodal: bool
         raise InputError(f"config.json has no place for tensor {tensors[strays[0]].name}")
 
 
+def _allocator(size: int) -> Zeros:
+    """Cuts aligned arrays from one block, for which NumPy asks for huge pages, while that lasts."""
+    block = np.zeros(size, np.uint8)
+
+    def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        nonlocal block
+        start, length = -block.ctypes.data % _ALIGNMENT, math.prod(shape) * dtype.itemsize
+        if start + length > len(block):
+            return np.zeros(shape, dtype)
+        own, block = block[start : start + length], block[start + length :]
+        return own.view(dtype).reshape(shape)
+
+    return zeros
+
+
 def _read_weight(
-    tensors: Tensors, mesh: Mesh | None, spec: WeightSpec, dtype: np.dtype, source: WeightSource
+    tensors: Tensors,
+    mesh: Mesh | None,
+    zeros: Zeros,
+    spec: WeightSpec,
+    dtype: np.dtype,
+    source: WeightSource,
 ) -> np.ndarray:
     """A whole weight. Other processes' experts are not read, and their zeros take no memory."""
     rows = None
     if mesh and spec.partition and spec.partition.axis == 0:
         rows = spec.partition.indices[partition.local_shards(mesh)]
-    weight = np.zeros(spec.shape[::-1] if source.transposed else spec.shape, dtype)
+    weight = zeros(spec.shape[::-1] if source.transposed else spec.shape, dtype)
     for name, (_, *row) in source.shapes.items():
         flat, places = weight.reshape(-1, *row), source.rows(name)
         if rows is not None and weight.ndim == 3 and isinstance(places, slice):
