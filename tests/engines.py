@@ -41,11 +41,11 @@ ALONE = {
 
 
 # Weights never change, so a large checkpoint is read only once.
-load = functools.cache(loader.load) if CHECKPOINT else loader.load
+read = functools.cache(loader.read) if CHECKPOINT else loader.read
 
 
 def make(folder, **changes):
-    with mock.patch.object(loader, "load", load):
+    with mock.patch.object(loader, "read", read):
         return fnllm.Engine(folder, **options(folder, **changes))
 
 

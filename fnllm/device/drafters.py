@@ -37,7 +37,8 @@ def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
         best = jnp.max(matched * size + place)
         return (best >= shortest * size) * (last - best % size)
 
-    distances = jax.vmap(distance, in_axes=(None, 0))
+    def distances(sequences: DeviceRows, row: ByRun) -> ByRun:
+        return jax.vmap(distance, in_axes=(None, 0))(sequences, row)
 
     def offer(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
         return (distances(device.sequences, row) > 0) * jnp.int32(config.drafts)

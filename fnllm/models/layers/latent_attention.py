@@ -12,7 +12,7 @@ from fnllm.models.partition import Partition, by_heads, heads_per_device
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
 from fnllm_kernels import Backend
-from fnllm_kernels.attention.work_items import SLOTS
+from fnllm_kernels.attention.segments import SLOTS
 from fnllm_kernels.paging import Arena
 
 _NORM = RmsNorm(1e-6)  # Of the latents, whatever the model's other norms have.

@@ -17,7 +17,8 @@ from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
 from fnllm_kernels.attention.grid import share_out, workers
 from fnllm_kernels.attention.kv_pipeline import KEYS, operand_dtype, start_streams, stream_buffers
 from fnllm_kernels.attention.mma_layouts import Products, product_buffers
-from fnllm_kernels.attention.work_items import SLOTS, Items
+from fnllm_kernels.attention.segments import SLOTS
+from fnllm_kernels.attention.work_items import Items
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena, Tables
 

@@ -7,7 +7,7 @@ query's bits alone, so they do not depend on the other queries of its task.
 import math
 from typing import NamedTuple
 
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 from fnllm_kernels.attention.portable import NOTHING, QueryBlocks, query_blocks
 from fnllm_kernels.native import gemm
@@ -115,7 +115,7 @@ def _attention(
     arena: Ref,
     layer: Ref,
     tables: Ref,
-    blocks: QueryBlocks,
+    blocks: PyTree[Ref],
     bias: Ref | None,
     out: Ref,
     *,
@@ -125,8 +125,9 @@ def _attention(
     kv_heads, head_dim, value_dim = arena.size(2), q.size(2), out.size(2)
     group, count = q.size(1) // kv_heads, minimum(blocks.total[()], blocks.token.length)
     kv_head, block, part = parallel(kv_heads, count, ceil_div(QUERIES * group, ROWS))
+    most_keys = tables.size(1) * arena.size(3)
     sequence, first, size = (x[block] for x in blocks.runs)
-    token, first = clip(blocks.token[block], 0, q.length), maximum(first, 0)
+    token, first = clip(blocks.token[block], 0, q.length), clip(first, 0, most_keys)
     rows = minimum(minimum(size, q.length - token) * group - part * ROWS, ROWS)
 
     def query(row: Index) -> tuple[Value, Value]:
@@ -136,7 +137,9 @@ def _attention(
     def visible(row: Index) -> tuple[Value, Value]:
         """The range of its keys."""
         stop = (
-            first + query(row)[0] + 1 if blocks.length is None else maximum(blocks.length[block], 1)
+            first + query(row)[0] + 1
+            if blocks.length is None
+            else clip(blocks.length[block], 1, most_keys)
         )
         return maximum(stop - window, 0) if window else stop * 0, stop
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
+SLOTS = 4096  # Scratch capacity. A slot holds one token's result over one segment.
 KV_SPLIT = 512  # The keys in all the later ones. Each of its multiples begins a segment.
 # For each length: segment `i`, if it has that length, begins at `(i - lead) * length`.
 LEADS = {128: 0, 256: 2, KV_SPLIT: 4}

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from fnllm_kernels.attention.block_shapes import BlockShapes
-from fnllm_kernels.attention.segments import KV_SPLIT, between, start_of
+from fnllm_kernels.attention.segments import KV_SPLIT, SLOTS, between, start_of
 from fnllm_kernels.paging import Ragged, window_start
 
-SLOTS = 4096  # Scratch capacity. A slot holds one token's result over one segment.
 LONGEST_SPLIT_RUN = 64  # Longer runs have enough blocks as it is, and many tokens to merge.
 
 

@@ -82,7 +82,7 @@ def head_matmul(
 class _Columns(NamedTuple):
     """A task's outputs. With an activation, its sums hold their gates and then their values."""
 
-    index: Value
+    block: Value
     outputs: Index  # Of the whole product.
     activation: Activation | None
 
@@ -92,7 +92,7 @@ class _Columns(NamedTuple):
 
     @property
     def own(self) -> Slice:
-        first = self.index * self.width(self.activation)
+        first = self.block * self.width(self.activation)
         return Slice(first, minimum(self.outputs - first, self.width(self.activation)))
 
     def weight_row(self, column: Value) -> Value:

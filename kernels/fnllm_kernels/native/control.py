@@ -66,7 +66,7 @@ def parallel(*counts: Index) -> list[Value]:
         total *= maximum(count, 0)
     with when(task < 0):  # The thread pool first asks how many tasks there are.
         builder().ret(total.llvm)
-    point = []
+    point: list[Value] = []
     for count in reversed(counts[1:]):
         task, point = task // count, [task % count, *point]
     return [task, *point]

@@ -42,7 +42,8 @@ def _comparison(symbol: str) -> Binary:
     def apply(self: "Value", other: "Operand") -> "Value":
         (x, y), b = promote(self, other), builder()
         of_floats = b.fcmp_unordered if symbol == "!=" else b.fcmp_ordered
-        compare = {"f": of_floats, "i": b.icmp_signed}.get(x.dtype.kind, b.icmp_unsigned)
+        by_kind = {"f": of_floats, "i": b.icmp_signed, "u": b.icmp_unsigned}
+        compare = by_kind[x.dtype.kind]
         return Value(compare(symbol, x.llvm, y.llvm), np.bool_)
 
     return apply
@@ -87,7 +88,7 @@ class Value:
         """To a float or between integers."""
         new, b = np.dtype(dtype), builder()
         if new.kind == "f":
-            convert = {"f": b.fpext, "i": b.sitofp}.get(self.dtype.kind, b.uitofp)
+            convert = {"f": b.fpext, "i": b.sitofp, "u": b.uitofp}[self.dtype.kind]
         elif new.itemsize < self.dtype.itemsize:
             convert = b.trunc
         else:

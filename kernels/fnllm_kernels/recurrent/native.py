@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, PyTree
 
 from fnllm_kernels.native.builder import builder
 from fnllm_kernels.native.control import Variable, loop, parallel, when
@@ -64,7 +64,12 @@ class _Run(NamedTuple):
 
 
 def _run(
-    sizes: tuple[Recurrence, int], runs: Runs, index: Value, tokens: Ref, arena: Ref, place: Ref
+    sizes: tuple[Recurrence, int],
+    runs: PyTree[Ref],
+    index: Value,
+    tokens: Ref,
+    arena: Ref,
+    place: Ref,
 ) -> _Run:
     (spec, max_drafts), sheet_shape = sizes, tuple(map(arena.size, range(1, 5)))
     sheet, fresh, replay, size, keep = (x[index] for x in runs.given)
@@ -83,7 +88,7 @@ def _convolve(
     x: Ref,
     weights: dict[str, Ref],
     place: Ref,
-    runs: Runs,
+    runs: PyTree[Ref],
     out: Ref,
     arena: Ref,
     *,
@@ -109,7 +114,7 @@ def _convolve(
         row, rest = out.at(run.first_row + i, own), Slice(convolved, own.size - convolved)
         for j in vectors(convolved):
             channel = j.shifted(first)
-            total = weights["conv_bias"][channel] if "conv_bias" in weights else 0.0
+            total = weights["conv_bias"][channel] if "conv_bias" in weights else full(1, 0.0)
             for tap, source in enumerate(taps):
                 total = fma(weights["conv"][tap, channel], source[j], total)
             row[j] = silu(total)
@@ -132,7 +137,7 @@ def _scan(
     convolved: Ref,
     weights: dict[str, Ref],
     place: Ref,
-    runs: Runs,
+    runs: PyTree[Ref],
     out: Ref,
     arena: Ref,
     *,

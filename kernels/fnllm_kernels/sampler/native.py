@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32, Int32, PyTree
 
 from fnllm_kernels.native.control import Variable, loop, parallel, when, while_loop
 from fnllm_kernels.native.functions import Term, exp, log, log1p, max_of, sum_of
@@ -81,7 +81,7 @@ def _results(logits: Logits, top: int) -> TokenLogprobs:
     return TokenLogprobs._make(shaped(*x) for x in shapes)
 
 
-def _token_logprobs(logits: Ref, token: Ref | None, live: Ref, out: TokenLogprobs) -> None:
+def _token_logprobs(logits: Ref, token: Ref | None, live: Ref, out: PyTree[Ref]) -> None:
     [i] = parallel(logits.length)
     _clear(out, i)
     with when(i < live[()]):
@@ -105,14 +105,16 @@ def _apply_temperature(logits: Ref, temperature: Ref, out: Ref) -> None:
 def _sample(
     logits: Ref,
     changed: Ref | None,
-    all_rules: SamplingTensors,
+    all_rules: PyTree[Ref],
     seen: Ref,
-    samples: SamplePositions,
-    out: TokenLogprobs,
+    samples: PyTree[Ref],
+    out: PyTree[Ref],
 ) -> None:
     [i], vocab = parallel(logits.length), logits.size(1)
     row, position = clip(samples.row[i], 0, seen.length - 1), samples.position[i]
-    rules = SamplingTensors._make(x[row] if len(x.shape) == 1 else x.at(row) for x in all_rules)
+    rules: PyTree = SamplingTensors._make(
+        x[row] if len(x.shape) == 1 else x.at(row) for x in all_rules
+    )
     _clear(out, i)
     with when(position >= 0):
         adjusted, kept = scratch(vocab), scratch(vocab)
@@ -139,7 +141,7 @@ def _sample(
         out.finite[i] &= _is_finite(peak) & ~has_nan.value
 
 
-def _adjust(x: Ref, rules: SamplingTensors, seen: Ref, drafted: Ref, position: Value) -> None:
+def _adjust(x: Ref, rules: PyTree[Value | Ref], seen: Ref, drafted: Ref, position: Value) -> None:
     """The logit bias, `min_tokens`, and then the penalties as `spec.penalize` has them."""
     for place, token in _listed(rules.bias_ids, x.length):
         x[token] += rules.bias[place]
@@ -211,7 +213,7 @@ def _gumbel_argmax(logits: Ref, seed: Ref, position: Value) -> Value:
     return _argmax(scores)
 
 
-def _report(out: TokenLogprobs, i: Value, logits: Ref, token: Value) -> None:
+def _report(out: PyTree[Ref], i: Value, logits: Ref, token: Value) -> None:
     total, ids, values = _log_sum_exp(logits), out.top_ids.at(i), out.top_logprobs.at(i)
     out.token[i], out.logprob[i], out.finite[i] = token, logits[token] - total, _is_finite(total)
     if ids.size(0):
@@ -220,7 +222,7 @@ def _report(out: TokenLogprobs, i: Value, logits: Ref, token: Value) -> None:
             values[j] -= total
 
 
-def _clear(out: TokenLogprobs, i: Value) -> None:
+def _clear(out: PyTree[Ref], i: Value) -> None:
     out.token[i], out.logprob[i], out.finite[i] = 0, 0.0, False
     fill(out.top_ids.at(i), 0)
     fill(out.top_logprobs.at(i), -math.inf)
