@@ -27,8 +27,8 @@ OUTPUT = flags.DEFINE_string("output", str(DOCS), "The folder for the figures, p
 flags.DEFINE_string("prompts", None, "JSON Lines with MT-Bench's `turns`.")
 flags.DEFINE_string("azure", None, "Azure's conversation trace, as CSV.")
 flags.DEFINE_string("mooncake", None, "Mooncake's conversation trace, as JSON Lines.")
-flags.DEFINE_string("llama_cpp", None, "The folder of llama.cpp's programs.")
-READERS = {flag: name for name, part in parts.PARTS.items() for flag in part.paths}
+flags.DEFINE_string("llama_cpp", None, "llama.cpp's source, built in its folder `build`.")
+PATHS = sorted({flag for part in parts.PARTS.values() for flag in part.paths})
 
 
 def chosen(given: dict[str, Any]) -> list[str]:
@@ -38,16 +38,17 @@ def chosen(given: dict[str, Any]) -> list[str]:
     return (given["part"] or has_paths) if given["measure"] else []
 
 
-@flags.multi_flags_validator(["part", "measure", *READERS])
+@flags.multi_flags_validator(["part", "measure", *PATHS])
 def is_usable(given: dict[str, Any]) -> bool:
     if given["part"] and not given["measure"]:
         raise flags.ValidationError("--part has no effect with --nomeasure")
     for name in chosen(given):
         if jax.default_backend() not in parts.PARTS[name].platforms:
             raise flags.ValidationError(f"--part {name} does not run on a {jax.default_backend()}")
-    for flag, name in READERS.items():
-        if (name in chosen(given)) != bool(given[flag]):
-            raise flags.ValidationError(f"--{flag} and --part {name} go together")
+    for flag in PATHS:
+        readers = [name for name, part in parts.PARTS.items() if flag in part.paths]
+        if any(name in chosen(given) for name in readers) != bool(given[flag]):
+            raise flags.ValidationError(f"--{flag} and --part {' or '.join(readers)} go together")
         if given[flag] and not Path(given[flag]).exists():
             raise flags.ValidationError(f"--{flag} does not exist")
     return True
@@ -56,7 +57,7 @@ def is_usable(given: dict[str, Any]) -> bool:
 def main(_: list[str]) -> str | None:
     given, folder = flags.FLAGS.flag_values_dict(), Path(OUTPUT.value)
     (assets := folder / "assets").mkdir(parents=True, exist_ok=True)
-    paths = {flag: Path(given[flag]) for flag in READERS if given[flag]}
+    paths = {flag: Path(given[flag]) for flag in PATHS if given[flag]}
     left = {name: part for name, part in parts.PARTS.items() if name in chosen(given)}
     saved, platform = tables.load(DOCS / "assets") | tables.load(assets), jax.default_backend()
     logging.info("The parts to measure: %s", ", ".join(left) or "none")

@@ -11,7 +11,8 @@ TITLES = {
     "prefill on gpu": "Prefill, over that stack with its fastest attention",
     "attention on gpu": "Attention alone, over the faster of FlashInfer and cuDNN",
     "nano_vllm on gpu": "nano-vllm's workload, over transformers (extrapolated)",
-    "cpu on cpu": "SmolLM2-135M on a CPU, over transformers",
+    "cpu on cpu": "SmolLM2-135M on a CPU, over llama.cpp",
+    "cpu_models on cpu": "Larger shapes on a CPU, over llama.cpp",
 }
 LONGEST = 2  # A bar is cut off here, or it would dwarf the differences that are near 1.
 AHEAD, BEHIND = "#2b6cb0", "#a0aec0"

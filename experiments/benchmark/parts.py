@@ -56,6 +56,8 @@ PARTS = {
     "training": Part(training.step_table),
     "server": Part(server.table),
     "cpu": Part(cpu.table, platforms=CPU, paths=("llama_cpp",)),
+    "cpu_models": Part(cpu.models_table, platforms=CPU, paths=("llama_cpp",)),
+    "cpu_interfaces": Part(cpu.interfaces_table, platforms=CPU),
     "speculation": Part(speculation.table, platforms=CPU, paths=("prompts",)),
     "scheduler": Part(scheduler.table, platforms=ANY),
     "scaling": Part(decode.scaling_table, platforms=ANY),

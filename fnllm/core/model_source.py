@@ -21,7 +21,7 @@ from fnllm.models import weight_formats
 from fnllm.models.checkpoint import file_stats, hub, loader
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import dummy_weights
+from fnllm.models.weights import dummy_weights, matrix_dtype
 from fnllm.runtime import weight_update
 from fnllm_kernels import Backend
 
@@ -77,6 +77,8 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
     widen = static.widens(backend, dtype)
     if not widen and source.weights is None:
         model = loader.unwidened(model, source.name)
+    elif not widen and source.weights:
+        model = model.with_matrix_dtype(matrix_dtype(model, source.weights))
     devices = len(model.mesh.local_devices) if model.mesh else 1
     machine = probe.read(which=meshes.first_device(model.mesh)).among(devices)
     planner.plan(model, options, [planner.after_loading(model, options, machine, devices)])

@@ -38,6 +38,13 @@ def partitions(model: Model) -> Weights:
     return jax.tree.map(functools.partial(_partition, model), model.weight_specs)
 
 
+def matrix_dtype(model: Model, weights: Weights) -> str | None:
+    """The 16-bit type that all the matrices have, if there is one."""
+    pairs = zip(*map(jax.tree.leaves, (model.weight_specs, weights)), strict=True)
+    names = {x.dtype.name for spec, x in pairs if spec.is_matrix}
+    return names.pop() if names in ({"bfloat16"}, {"float16"}) else None
+
+
 def num_parameters(shapes: PyTree) -> int:
     return sum(math.prod(x.shape) for x in jax.tree.leaves(shapes))
 

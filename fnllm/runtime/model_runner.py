@@ -17,6 +17,7 @@ from fnllm.device.stages import CONDITIONS, Stage, possible_stages
 from fnllm.models import mesh
 from fnllm.models.lora import lora_slots
 from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import matrix_dtype
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime import weight_update
 from fnllm.runtime.aot import Compilable, compile_all
@@ -132,7 +133,7 @@ class ModelRunner:
 
     def update_weights(self, weights: Weights) -> None:
         model, old = self.config.device.model, without_draft(self.base_weights)
-        if weight_update.needs_widening(model, weights):
+        if model.matrix_dtype not in (None, matrix_dtype(model, weights)):  # It would round them.
             static, model = self.config.device, model.with_matrix_dtype(None)
             self.config = Config(self.config.scheduler, static.with_model(model))
             self.executables = model_executables_for(self.config)

@@ -40,13 +40,6 @@ def allocate(model: Model, dtype: np.dtype, format: WeightFormat | None) -> Weig
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
 
 
-def needs_widening(model: Model, new: Weights) -> bool:
-    """Whether matrices that are still in their checkpoint's type could not hold `new` exactly."""
-    pairs = zip(*map(jax.tree.leaves, (model.weight_specs, new)), strict=True)
-    dtypes = {x.dtype.name for spec, x in pairs if spec.is_matrix}
-    return model.matrix_dtype is not None and dtypes != {model.matrix_dtype}
-
-
 def overwrite(model: Model, old: Weights, new: Weights) -> Weights:
     """`old` is donated. Once it returns, the caller may do as it likes with `new`."""
     place, dtype = mesh.mesh_or_device(model.mesh), old["embedding"].dtype

@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float32, Int32
 
-from fnllm.config.static import Config, configure
+from fnllm.config.static import Config, configure, widens
 from fnllm.errors import InputError, error_context
 from fnllm.models import user_weights
 from fnllm.models.checkpoint import loader
@@ -23,7 +23,7 @@ from fnllm.models.lora import lora_params, lora_slots
 from fnllm.models.lora.peft import LoraUpdate
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import weight_shapes
+from fnllm.models.weights import matrix_dtype, weight_shapes
 from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.params import MAX_TEMPERATURE
 from fnllm_kernels import Backend
@@ -41,7 +41,14 @@ class Parameters(NamedTuple):
         """What an Engine would compute with."""
         static = config.device
         updates = jax.tree.map(lambda x: user_weights.cast(x, static.dtype), self.updates)
-        weights = user_weights.rounded(static.model, self.weights, static.dtype)
+        narrow = (
+            None
+            if widens(static.backend, static.dtype)
+            else matrix_dtype(static.model, self.weights)
+        )
+        weights = user_weights.rounded(
+            static.model.with_matrix_dtype(narrow), self.weights, static.dtype
+        )
         slots = lora_slots.single_slot(static.model, updates, static.backend)
         return lora_slots.attach(weights, slots)
 

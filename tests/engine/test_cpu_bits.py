@@ -112,8 +112,25 @@ def test_an_update_widens_the_matrices_only_if_it_has_to(tmp_path):
         for new, dtype in (rounded, jnp.bfloat16), (nudged, np.float32), (rounded, np.float32):
             engine.update_params(new)
             assert held(engine)["embedding"].dtype == dtype
-            with engines.make(folder, weights=new, **engines.SMALL) as fresh:
+            widened = jax.tree.map(np.float32, new)
+            with engines.make(folder, weights=widened, **engines.SMALL) as fresh:
                 assert bits(engine)["logprobs"] == bits(fresh)["logprobs"]
+
+
+def test_logprobs_take_narrow_weights_as_they_are(tiny):
+    model, narrow = fnllm.load(tiny, "bfloat16")
+    score = jax.jit(lambda weights: fnllm.logprobs(model, weights, [engines.prompt(9)]))
+    np.testing.assert_array_equal(score(narrow), score(jax.tree.map(np.float32, narrow)))
+    assert "x320x64xf32" not in score.lower(narrow).as_text().replace("<", "x")  # The head.
+
+
+@pytest.mark.slow
+def test_the_portable_kernels_are_exact_too(granite):
+    options, prompts = {"kernels": "portable"}, [engines.prompt(n, n) for n in (3, 40, 21)]
+    params = fnllm.SamplingParams(max_tokens=9, seed=0, top_p=0.9, logprobs=2)
+    with engines.make(granite, **engines.SMALL | options) as engine:
+        assert engine.kernels == "portable"
+        engines.Reference(granite, **options).check(*engine.generate(prompts, params))
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ def test_the_key_tells_options_apart_and_refuses_a_layer_from_outside(engine):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("qwen3_5_text", engines.COMBINED | {"speculative_tokens": 0}),
+        ("qwen3_5_text", engines.COMBINED),
         ("qwen3", {"quantization": "fp8", "kv_cache_dtype": "fp8", "dtype": "bfloat16"}),
         ("t5", engines.SMALL),
     ],

@@ -1,46 +1,50 @@
-"""llama.cpp's throughput on a Llama checkpoint. It needs the `gguf` package."""
+"""llama.cpp's throughput, from a copy of its source that was built in the folder `build`."""
 
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
-from typing import Any
 
-import gguf
+TYPES = "f16", "bf16"
+# Its own converter, told to write no vocabulary, which random checkpoints lack.
+_CONVERT = """
+import convert_hf_to_gguf as converter
 
-TYPES = {"float32": "f32", "bfloat16": "bf16"}
+find = converter.get_model_class
 
+def set_vocab(self):
+    self.gguf_writer.add_tokenizer_model("none")
+    self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
 
-def write(model: Any, dtype: str, path: Path) -> Path:
-    """Of transformers' `model`, for timing alone: it has no vocabulary, and RoPE's pairs differ."""
-    c, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(c.vocab_size)
-    writer.add_context_length(c.max_position_embeddings)
-    writer.add_block_count(c.num_hidden_layers)
-    writer.add_embedding_length(c.hidden_size)
-    writer.add_feed_forward_length(c.intermediate_size)
-    writer.add_head_count(c.num_attention_heads)
-    writer.add_head_count_kv(c.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(c.rms_norm_eps)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, c.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        kind = gguf.GGMLQuantizationType[TYPES[dtype].upper() if tensor.ndim > 1 else "F32"]
-        data = gguf.quantize(tensor.detach().float().numpy(), kind)
-        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+def without_vocabulary(*args, **keywords):
+    found = find(*args, **keywords)
+    found.set_vocab = set_vocab
+    return found
+
+converter.get_model_class = without_vocabulary
+converter.main()
+"""
 
 
-def seconds(programs: Path, model: Path, dtype: str, batch: int, tokens: int) -> float:
-    """By its own clock, for `tokens` in and as many out, with KV in `dtype`. It samples none."""
-    command = [programs / "llama-batched-bench", "--model", model, "--output-format", "jsonl"]
-    command += ["-npl", batch, "-npp", tokens, "-ntg", tokens - 1]
-    command += ["-ctk", TYPES[dtype], "-ctv", TYPES[dtype], "--threads", os.cpu_count()]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def convert(source: Path, checkpoint: Path, type: str, folder: Path) -> Path:
+    file = folder / f"{type}.gguf"
+    arguments = checkpoint.resolve(), "--outtype", type, "--outfile", file.resolve()
+    _run(source, sys.executable, "-c", _CONVERT, *arguments)
+    return file
+
+
+def seconds(source: Path, model: Path, batch: int, prompt: int, output: int) -> float:
+    """By its own clock, with flash attention. It samples no token."""
+    command = ["build/bin/llama-batched-bench", "--model", model, "--output-format", "jsonl"]
+    command += ["-npl", batch, "-npp", prompt, "-ntg", max(output - 1, 1), "--flash-attn", "on"]
+    command += ["--ctx-size", batch * (prompt + output + 256), "--threads", os.cpu_count()]
+    times = json.loads(_run(source, *command))
+    return times["t" if output > 1 else "t_pp"]
+
+
+def _run(source: Path, *command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=source)
     if done.returncode:
         raise RuntimeError(f"llama.cpp failed: {done.stderr[-1000:]}")
-    return json.loads(done.stdout)["t"]
+    return done.stdout

@@ -32,12 +32,14 @@ def table() -> Rows:
 
 
 def _real_weights() -> Rows:
-    yield "`fnllm generate`, once downloaded", "first text, s", "peak memory, GiB"
+    yield "a new process", "first text, s", "peak memory, GiB"
     prompt = "--chat", "--prompt", "Why is the sky blue?", "--max_tokens=16", "--seed=0"
     with tempfile.TemporaryDirectory() as cache:
         for name in STARTS:
             run = _run(cache, "-m", "fnllm", "generate", "--model", cpu.MODEL, *prompt)
-            yield name, run.seconds, run.peak_gibibytes
+            yield f"`fnllm generate`, {name}", run.seconds, run.peak_gibibytes
+        run = _run(cache, "-m", "fnllm", "--help")
+        yield "`fnllm --help`", run.seconds
 
 
 def _random_weights(shape: str) -> Rows:
