@@ -43,7 +43,11 @@ def _per_host(name: str, value: object) -> tuple[Reading, ...]:
 
 class MachineOptions(Options, frozen=True):
     device: str | None = option(None, one_of("cpu", "gpu"), "cpu or gpu, which sets the defaults.")
-    kernels: str = option("auto", check_kernels, "auto is pallas for bfloat16 on Hopper.")
+    kernels: str = option(
+        "auto",
+        check_kernels,
+        "auto is native on a CPU, pallas for bfloat16 on Hopper, or portable.",
+    )
     device_memory: Reading | None = option(
         None,
         _reading,

@@ -134,7 +134,11 @@ class EngineOptions(SizeOptions, frozen=True):
     num_scheduler_steps: int | None = option(
         None, integer(1, 64), "Decode steps per dispatch: 1 on a CPU, or up to 8 for small models."
     )
-    kernels: str = option("auto", check_kernels, "auto is pallas for bfloat16 on Hopper.")
+    kernels: str = option(
+        "auto",
+        check_kernels,
+        "auto is native on a CPU, pallas for bfloat16 on Hopper, or portable.",
+    )
     generation_config: str = option(
         "auto", one_of("auto", "none"), "none ignores the checkpoint's sampling defaults."
     )
