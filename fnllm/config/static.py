@@ -15,7 +15,7 @@ from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import NO_POINTS, SnapshotPoints
 from fnllm.device import drafters
 from fnllm.device.state import DeviceConfig, Speculation
-from fnllm.errors import InputError
+from fnllm.errors import InputError, error_context
 from fnllm.models import mesh, weight_formats
 from fnllm.models.kv_layout import arrange
 from fnllm.models.spec import Model
@@ -239,6 +239,7 @@ def choose_backend(
     device = device or getattr(own, "compute_capability", own.platform)
     named = _BACKENDS if check_kernels("kernels", kernels) == "auto" else [Backend(kernels)]
     for backend in named:
-        if not (cause := unsupported(backend, dtype, device, model.kernel_features)):
-            return backend
+        with error_context(f"the {backend} kernels"):
+            if not (cause := unsupported(backend, dtype, device, model.kernel_features)):
+                return backend
     raise InputError(f"kernels={named[-1]} cannot run this model in {dtype} here. {cause}")

@@ -87,6 +87,7 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
 
     def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
+            model = model if widen else loader.unwidened(model, name)
             return model, dummy_weights(model, dtype, format)
         return loader.read(name, dtype, model.mesh, format, widen)
 

@@ -113,8 +113,8 @@ def commit_drafts(
         states = [
             (x.recurrence, own, at.offset) for x, own, at in layers if isinstance(x, StateCacheSpec)
         ]
-        static = layout.max_drafts, config.dtype, config.backend
-        arena = recurrent.commit_drafts(states, view, runs, *static).reshape(arena.shape)
+        view = recurrent.commit_drafts(states, view, runs, layout.max_drafts, config.backend)
+        arena = view.reshape(arena.shape)
     return device._replace(arena=arena)
 
 

@@ -28,7 +28,7 @@ from fnllm.inputs import generation_config
 from fnllm.inputs.chat_template import Message
 from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt, load_tokenizer
 from fnllm.inputs.lora_registry import LoraRegistry, LoraRequest
-from fnllm.memory import probe
+from fnllm.memory import planner, probe
 from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
@@ -402,6 +402,7 @@ class Engine:
             core, version = self._core_without_workers("update_params"), self.weight_version + 1
             if adapter is None:
                 weights = weight_update.checked(core.model_runner.config.device.model, params)
+                planner.check_update(core.model_runner.config.device, weights)
                 self._client.finish_requests()
                 with self._client.atomic_step():
                     core.update_weights(weights, version)

@@ -15,8 +15,9 @@ from fnllm.cache.sizing_rules import PARTS, MemoryBudget, Needs, Quota
 from fnllm.config.options import SizeOptions
 from fnllm.config.static import models_of
 from fnllm.config.validators import check_ratio
+from fnllm.device.state import DeviceConfig
 from fnllm.errors import InputError, error_context
-from fnllm.memory import estimate
+from fnllm.memory import estimate, probe
 from fnllm.memory.estimate import WorkloadShape
 from fnllm.memory.memory_plan import MemoryPlan, Quotas, readable
 from fnllm.memory.probe import MemoryInfo, Reading
@@ -24,6 +25,9 @@ from fnllm.models import kernel_check, weight_formats
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.kv_layout import arrange
 from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import global_shapes, nbytes
+from fnllm.runtime import weight_update
 from fnllm.runtime.model_executables import copies_at_once
 from fnllm.validation import JsonObject, integer
 
@@ -84,6 +88,8 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
     dtype = platform.dtype if options.dtype == "auto" else options.dtype
     page_size = options.page_size or platform.page_size
     draft = read_draft_model(options)
+    if draft and model.matrix_dtype:
+        draft = loader.unwidened(draft, options.draft_model)
     devices, drafts = options.tensor_parallel_size, options.drafts(draft)
     target, *drafting = models_of(model, draft)
     target = target.for_devices(devices)
@@ -161,6 +167,17 @@ def after_loading(
         host_available=available - taken if isinstance(available, int) else available,
         device_reserved=max(machine.device_reserved - weights, 0),
     )
+
+
+def check_update(config: DeviceConfig, new: Weights) -> None:
+    """An update that widens the matrices takes memory that no plan has set aside."""
+    if wide := weight_update.widened(config.model, new):
+        need = nbytes(global_shapes(wide, config.dtype, config.weight_format))
+        if isinstance(free := probe.read().host_available, int) and need > free:
+            raise InputError(
+                f"these weights need {readable(need)} in {config.dtype}, but only {readable(free)} "
+                f"is free; give the weights in {config.model.matrix_dtype}, as the Engine has them"
+            )
 
 
 def decide_quotas(machines: Sequence[MemoryInfo], needs: Needs, weights: int = 0) -> Quotas:

@@ -105,7 +105,7 @@ class Model:
         model, devices, rows = self.unsharded, self.devices, self.padded_vocab
         per_device = ceil_div(self.vocab_size, ROW_TILE * devices) * ROW_TILE
         by_row = Partition(0, in_order(devices, rows, per_device))
-        embedding = WeightSpec((rows, self.width), by_row)
+        embedding = WeightSpec((rows, self.width), by_row, is_embedding=True)
         specs: Weights = {"embedding": embedding, **model._stack_specs(devices)}
         if model.encoder:
             specs["encoder"] = model.encoder._stack_specs(devices)

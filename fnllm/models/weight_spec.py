@@ -17,13 +17,15 @@ class WeightSpec:
     shape: tuple[int, ...]  # Unsharded. Matrices are [outputs, inputs].
     partition: Partition | None = None  # None is replicated.
     quantizable: bool = False
+    is_embedding: bool = False
     always_float32: bool = False
     # Dummy weights are uniform, with this centre and radius. None keeps activations near 1.
     dummy: tuple[float, float] | None = None
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.shape) > 1 and not self.always_float32
+        """Whether `Model.matrix_dtype` applies. Checkpoints may keep smaller weights wider."""
+        return self.quantizable or self.is_embedding
 
     @property
     def shard_shape(self) -> tuple[int, ...]:

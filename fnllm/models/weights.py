@@ -77,7 +77,7 @@ def build(
 
 
 def dummy_weights(model: Model, dtype: DTypeLike, format: WeightFormat | None = None) -> Weights:
-    """For benchmarks. They are always the same, on any mesh."""
+    """For benchmarks. They are always the same, on any mesh, before rounding."""
     draw, seeds = jax.jit(_uniform, static_argnums=(1, 2, 3, 4)), itertools.count()
 
     def make(spec: WeightSpec, dtype: DTypeLike) -> Array:

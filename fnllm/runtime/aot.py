@@ -53,6 +53,8 @@ class Executable:
         self._args = mesh.with_shardings(place, args)
         self._compiled: jax.stages.Compiled | None = None
         self._kernels = 0
+        # Engines share executables. XLA would serialise a second compilation without its code.
+        self._compiling = threading.Lock()
 
     @functools.cached_property
     def out_info(self) -> PyTree:
@@ -63,8 +65,8 @@ class Executable:
 
     def compile(self) -> jax.stages.Compiled:
         if self._compiled is None:
-            with jax.set_mesh(None):
-                self._compiled = self._load() or self._compile_and_store()
+            with self._compiling, jax.set_mesh(None):
+                self._compiled = self._compiled or self._load() or self._compile_and_store()
         return self._compiled
 
     def __call__(self, *args: PyTree) -> PyTree:

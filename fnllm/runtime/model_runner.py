@@ -17,7 +17,6 @@ from fnllm.device.stages import CONDITIONS, Stage, possible_stages
 from fnllm.models import mesh
 from fnllm.models.lora import lora_slots
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import matrix_dtype
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime import weight_update
 from fnllm.runtime.aot import Compilable, compile_all
@@ -133,11 +132,11 @@ class ModelRunner:
 
     def update_weights(self, weights: Weights) -> None:
         model, old = self.config.device.model, without_draft(self.base_weights)
-        if model.matrix_dtype not in (None, matrix_dtype(model, weights)):  # It would round them.
-            static, model = self.config.device, model.with_matrix_dtype(None)
-            self.config = Config(self.config.scheduler, static.with_model(model))
-            self.executables = model_executables_for(self.config)
+        if wide := weight_update.widened(model, weights):
+            static, model = self.config.device.with_model(wide), wide
             old = weight_update.allocate(model, static.dtype, static.weight_format)
+            self.config = Config(self.config.scheduler, static)
+            self.executables = model_executables_for(self.config)
         self.base_weights = self.base_weights | weight_update.overwrite(model, old, weights)
         self._set_adapters(self._slots)
 

@@ -7,7 +7,9 @@ import hashlib
 import importlib.metadata
 import marshal
 import os
+import site
 import sys
+import sysconfig
 from pathlib import Path
 from types import FunctionType, ModuleType, NoneType
 from typing import Any
@@ -21,6 +23,7 @@ from fnllm import version
 _FOLDERS = tuple(Path(str(x.__file__)).parent for x in (version, fnllm_kernels))
 _PACKAGES = "fnllm.", "fnllm_kernels."
 _LIBRARIES = "flax", "jax", "jaxlib", "llvmlite", "ml_dtypes", "numpy"
+_LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 _VARIABLES = "FNLLM_CPU_TARGET", "XLA_FLAGS"
 _SCALARS = NoneType, bool, int, float, str
 _JITTED, _SCOPED = type(jax.jit(abs)), jax.named_scope("")(abs).__code__  # Of decorated functions.
@@ -38,7 +41,7 @@ def of(*parts: object) -> str:
 
 
 def definitions() -> dict[str, str]:
-    """A digest for each imported module, which changes if a function or a number is patched.
+    """A digest for each imported module, which changes if a number or a function is replaced.
 
     A key cannot hold these, since tracing imports further modules. The source must still be what
     was imported, or a program would be stored under the hash of code that did not make it.
@@ -82,6 +85,8 @@ def _describe(x: Any) -> object:
 
 def _members(namespace: ModuleType | type, module: str) -> list[object]:
     def summary(x: object) -> object:
+        if _is_users(x):
+            raise UncacheableError(f"{module} is patched with {x!r}")
         if isinstance(x, FunctionType):
             return x.__code__.co_filename, x.__code__.co_firstlineno
         if isinstance(x, type) and x.__module__ == module:
@@ -93,6 +98,14 @@ def _members(namespace: ModuleType | type, module: str) -> list[object]:
     # A package gains its modules as they are imported, and Python adds notes such as __slotnames__.
     members = ((k, x) for k, x in vars(namespace).copy().items() if not isinstance(x, ModuleType))
     return [(name, summary(x)) for name, x in members if callable(x) or name[:2] != "__"]
+
+
+def _is_users(x: object) -> bool:
+    """Whether it is a mock, or a function of neither fnllm nor an installed library."""
+    if not isinstance(x, FunctionType):
+        return type(x).__module__ == "unittest.mock"
+    file, known = x.__globals__.get("__file__"), (*map(str, _FOLDERS), *_LIBRARY_FOLDERS)
+    return not file.startswith(known) if file else x.__globals__.get("__name__") == "__main__"
 
 
 @functools.cache

@@ -14,8 +14,8 @@ from fnllm.models.checkpoint.checksum import local_checksum
 from fnllm.models.partition import Partition
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat, is_quantized, of_matrix
-from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import global_shapes, partitions
+from fnllm.models.weight_spec import Weights, model_dtype
+from fnllm.models.weights import global_shapes, matrix_dtype, partitions
 from fnllm.runtime.aot import Executable
 from fnllm.runtime.multihost import SingleHost
 
@@ -40,9 +40,15 @@ def allocate(model: Model, dtype: np.dtype, format: WeightFormat | None) -> Weig
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
 
 
+def widened(model: Model, new: Weights) -> Model | None:
+    """The model with wide matrices, if its 16-bit ones are not of the type of those in `new`."""
+    is_same = model.matrix_dtype in (None, matrix_dtype(model, new))
+    return None if is_same else model.with_matrix_dtype(None)
+
+
 def overwrite(model: Model, old: Weights, new: Weights) -> Weights:
     """`old` is donated. Once it returns, the caller may do as it likes with `new`."""
-    place, dtype = mesh.mesh_or_device(model.mesh), old["embedding"].dtype
+    place, dtype = mesh.mesh_or_device(model.mesh), model_dtype(old)
 
     def write(old: PyTree, new: PyTree, partition: Partition | None = None) -> PyTree:
         sharding = jax.tree.leaves(old)[0].sharding
@@ -64,7 +70,7 @@ def executables(model: Model, old: Weights) -> set[Executable]:
 
     They are kept for as long as `model` is, however many other shapes are written meanwhile.
     """
-    place, dtype = mesh.mesh_or_device(model.mesh), old["embedding"].dtype
+    place, dtype = mesh.mesh_or_device(model.mesh), model_dtype(old)
     needed = {
         _overwriting(place, x.shape, new_dtype, _unquantized_dtype(x, dtype), of_matrix(x))
         for x in jax.tree.leaves(old, is_quantized)

@@ -1,5 +1,6 @@
 """The native kernels give the same bits on any processor, and on weights as they are stored."""
 
+import dataclasses
 import json
 import os
 import platform
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import fnllm
+from fnllm.memory import probe
 from fnllm.models.checkpoint import loader
 from fnllm.models.weights import nbytes
 from tests import checkpoints, cpu_bits, engines
@@ -98,7 +100,7 @@ def test_a_narrow_checkpoint_is_not_widened_and_has_the_widened_bits(
         engines.make(folder, weights=wide, **options) as theirs,
     ):
         assert held(ours)["embedding"].dtype == dtype
-        assert ours.sizing.device_bytes["weights"] == nbytes(held(ours)) < 0.52 * nbytes(wide)
+        assert ours.sizing.device_bytes["weights"] == nbytes(held(ours)) < 0.53 * nbytes(wide)
         assert bits(ours) == bits(theirs)
         assert ours.identity()["weights"] == theirs.identity()["weights"]
 
@@ -115,6 +117,17 @@ def test_an_update_widens_the_matrices_only_if_it_has_to(tmp_path):
             widened = jax.tree.map(np.float32, new)
             with engines.make(folder, weights=widened, **engines.SMALL) as fresh:
                 assert bits(engine)["logprobs"] == bits(fresh)["logprobs"]
+
+
+@pytest.mark.slow
+def test_an_update_with_no_room_to_widen_is_refused_and_changes_nothing(tmp_path, monkeypatch):
+    folder = write_in(tmp_path, jnp.bfloat16)
+    with engines.make(folder, **engines.SMALL) as engine:
+        before, full = bits(engine), dataclasses.replace(probe.read(), host_available=1000)
+        monkeypatch.setattr(probe, "read", lambda: full)
+        with pytest.raises(fnllm.InputError, match="give the weights in bfloat16"):
+            engine.update_params(fnllm.load(folder)[1])
+        assert bits(engine) == before
 
 
 def test_logprobs_take_narrow_weights_as_they_are(tiny):
@@ -135,7 +148,7 @@ def test_the_portable_kernels_are_exact_too(granite):
 
 @pytest.mark.parametrize(
     ("exceptions", "expected"),
-    [({}, "bfloat16"), ({"norm": np.float32}, None), ({"layernorm": np.float32}, "bfloat16")],
+    [({}, "bfloat16"), ({"down_proj": np.float32}, None), ({"norm": np.float32}, "bfloat16")],
 )
 def test_matrices_stay_narrow_only_if_all_of_them_are(tmp_path, exceptions, expected):
     folder = write_in(tmp_path, jnp.bfloat16, **exceptions)

@@ -10,9 +10,10 @@ import jaxlib
 import numpy as np
 import pytest
 
+import fnllm
 from fnllm_kernels import FP8, Backend, matmul
 from fnllm_kernels.fp8 import LARGEST
-from fnllm_kernels.native import ffi, functions, target, thread_pool
+from fnllm_kernels.native import ffi, functions
 from fnllm_kernels.native.control import parallel
 from fnllm_kernels.native.launch import launch, shaped
 from fnllm_kernels.native.refs import vectors
@@ -139,18 +140,24 @@ def test_callers_on_several_devices_at_once_get_their_own_results():
     assert found == [{np.asarray(product(x, weight)).tobytes()} for x in rows]
 
 
+def test_debug_nans_sees_no_unspecified_row():
+    x, weight = normal(0, 64, 8), normal(1, 64, 8)
+    for _ in range(20):
+        jnp.full((64, 64), np.nan).block_until_ready()  # Freed memory, for the product to be given.
+        with jax.debug_nans():
+            out = matmul(x, weight, dtype=np.float32, live=np.int32(1), backend=Backend.NATIVE)
+        assert not np.asarray(out)[1:].any()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU as the device")
 @pytest.mark.parametrize(
-    ("name", "value", "read"),
-    [
-        ("FNLLM_CPU_TARGET", "pentium", target.current),
-        ("FNLLM_CPU_THREADS", "0", thread_pool.thread_count),
-        ("FNLLM_CPU_THREADS", "many", thread_pool.thread_count),
-    ],
+    ("name", "value"),
+    [("FNLLM_CPU_TARGET", "pentium"), ("FNLLM_CPU_THREADS", "0"), ("FNLLM_CPU_THREADS", "many")],
 )
-def test_a_bad_setting_is_refused_by_name(monkeypatch, name, value, read):
+def test_a_bad_setting_is_refused_by_name(tiny, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
-    with pytest.raises(ValueError, match=name):
-        read()
+    with pytest.raises(fnllm.InputError, match=f"{name} must be"):
+        fnllm.Engine(tiny)
 
 
 def test_this_jaxlib_has_the_same_major_version_of_the_ffi():

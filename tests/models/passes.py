@@ -11,7 +11,6 @@ from fnllm.device import encoder, forward, request_state, state
 from fnllm.models import kv_layout, mesh, rope, transformer
 from fnllm.models.layers import recurrent
 from fnllm.models.layers.base import ForwardBatch
-from fnllm.models.weight_spec import model_dtype
 from fnllm.runtime.aot import ExecutableFactory
 from fnllm.runtime.flat_buffer import pack
 from fnllm.runtime.layerwise import LayerwiseExecutable
@@ -145,9 +144,7 @@ _embed = jax.jit(transformer.embed, static_argnums=(0, 1))
 def _commit_drafts(layout, weights, arena, runs):
     layers = zip(layout.model.layers, weights["layers"], layout.layer_slots, strict=True)
     states = [(x.mixer.recurrence, own, at.offset) for x, own, at in layers if "recurrence" in own]
-    return recurrent.commit_drafts(
-        states, arena, runs, layout.max_drafts, model_dtype(weights), BACKEND
-    )
+    return recurrent.commit_drafts(states, arena, runs, layout.max_drafts, BACKEND)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

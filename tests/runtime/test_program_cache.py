@@ -19,7 +19,7 @@ import fnllm_kernels
 from fnllm import arrays
 from fnllm.models.layers.mlp import GatedMlp
 from fnllm.runtime import compile_cache, model_executables, program_key, scheduler_executables
-from fnllm.runtime.aot import Executable
+from fnllm.runtime.aot import Executable, compile_all
 from fnllm.scheduler import policies
 from tests import engines
 
@@ -94,9 +94,10 @@ def test_a_function_from_outside_is_never_stored_whatever_its_name(folder):
 def test_a_patch_is_not_hidden_and_does_not_outlive_itself(folder, monkeypatch):
     run()
     with monkeypatch.context() as patch:
-        patch.setattr(arrays, "arange", lambda n: np.arange(n) - 1)
-        assert run() == (1, True)
-    assert run() == (2, True)
+        for shift in 1, 2:  # One line of code, and so one name.
+            patch.setattr(arrays, "arange", lambda n, shift=shift: np.arange(n) - shift)
+            assert run() == (2 - shift, True)
+    assert run() == (2, False)
     monkeypatch.setattr(arrays, "OUT_OF_RANGE", 7)
     assert run() == (2, True)
 
@@ -107,6 +108,13 @@ def test_a_damaged_entry_is_replaced_without_a_warning(folder, damage):
     [entry] = folder.glob("programs/*-cache")
     entry.write_bytes(damage(entry.read_bytes()))
     assert [run(), run()] == [(2, True), (2, False)]
+
+
+def test_threads_that_share_an_executable_store_it_whole(folder):
+    run()
+    shutil.rmtree(folder / "programs")  # JAX's own cache still has it.
+    compile_all([Executable(CPU, {}, arrays.first, MASK)] * 4, threads=4)
+    assert run() == (2, False)
 
 
 def test_a_folder_that_cannot_be_used_costs_a_warning(folder):

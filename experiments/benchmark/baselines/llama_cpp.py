@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 TYPES = "f16", "bf16"
-# Its own converter, told to write no vocabulary, which random checkpoints lack.
+# Its own converter, told to write no vocabulary and no MTP layer, which random checkpoints lack.
 _CONVERT = """
 import convert_hf_to_gguf as converter
 
@@ -19,7 +19,7 @@ def set_vocab(self):
 
 def without_vocabulary(*args, **keywords):
     found = find(*args, **keywords)
-    found.set_vocab = set_vocab
+    found.set_vocab, found.no_mtp = set_vocab, True
     return found
 
 converter.get_model_class = without_vocabulary

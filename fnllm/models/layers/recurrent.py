@@ -161,7 +161,6 @@ def commit_drafts(
     arena: Arena,
     runs: RecurrentRuns,
     max_drafts: int,
-    dtype: np.dtype,
     backend: Backend,
 ) -> Arena:
     """Advances states by their buffered drafts. A layer is its spec, weights and offset."""
@@ -173,7 +172,7 @@ def commit_drafts(
 
     def advance(spec: Recurrence, arena: Arena, layer: tuple[Weights, Array]) -> tuple[Arena, None]:
         (weights, offset), columns = layer, ceil_div(spec.inputs, PROJECTION_TILE) * PROJECTION_TILE
-        args = spec, jnp.zeros((rows, columns), dtype), weights, arena, offset, plan
+        args = spec, jnp.zeros((rows, columns), weights["conv"].dtype), weights, arena, offset, plan
         return kernels.recur(*args, max_drafts=max_drafts, backend=backend)[1], None
 
     for spec, group in by_spec.items():

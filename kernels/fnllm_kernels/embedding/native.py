@@ -14,7 +14,9 @@ def embed(
 ) -> Float[Array, "tokens width"]:
     if table.ndim != 2 or not len(table) or ids.ndim != 1:
         raise ValueError(f"A table of shape {table.shape} has no rows for ids of {ids.shape}.")
-    return launch(_embed, (table, ids), (shaped(dtype, len(ids), table.shape[1]),))[0]
+    return launch(_embed, (table, ids.astype("int32")), (shaped(dtype, len(ids), table.shape[1]),))[
+        0
+    ]
 
 
 def _embed(table: Ref, ids: Ref, out: Ref) -> None:

@@ -12,10 +12,10 @@ from fnllm_kernels.experts.alignment import ABSENT, Alignment
 from fnllm_kernels.experts.routing import ExpertChoice, Routing
 from fnllm_kernels.matmul import Groups, matmul
 from fnllm_kernels.native.control import Variable, loop, parallel, parallel_rows, when
-from fnllm_kernels.native.functions import exp, max_of, sigmoid, sum_of
-from fnllm_kernels.native.launch import check_shape, launch, live_rows, shaped
+from fnllm_kernels.native.functions import argmax, exp, max_of, sigmoid, sum_of
+from fnllm_kernels.native.launch import check_shape, launch, live_count, shaped
 from fnllm_kernels.native.refs import Ref, Slice, copy, fill, scratch, vectors
-from fnllm_kernels.native.values import Value, fma, maximum, minimum, where
+from fnllm_kernels.native.values import Value, fma, minimum, where
 
 
 def route(
@@ -31,7 +31,7 @@ def route(
         shaped(np.int32, len(x), routing.chosen),
         shaped(np.float32, len(x), routing.chosen + 1),
     )
-    inputs = logits, bias, live_rows(x, live)
+    inputs = logits, bias, live_count(x, live)
     return ExpertChoice(*launch(_route, inputs, outputs, routing=routing))
 
 
@@ -57,7 +57,7 @@ def combine(
     (tokens, chosen), width = row.shape, outputs.shape[1]
     check_shape("weight", weight, (tokens, chosen + 1))
     check_shape("shared", shared, (tokens, width))
-    inputs = outputs, row, weight, shared, live_rows(row, live)
+    inputs = outputs, row, weight, shared, live_count(row, live)
     return launch(_combine, inputs, (shaped(outputs.dtype, tokens, width),))[0]
 
 
@@ -77,7 +77,7 @@ def _route(
             _drop_worst_groups(routing, keys)
         picked = Variable(0.0)
         for rank in loop(chosen):
-            expert[token, rank] = best = _argmax(keys)
+            expert[token, rank] = best = argmax(keys)
             keys[best], weight[token, rank] = -math.inf, scores[best]
             picked.value += scores[best]
         total = 1.0 if routing.sigmoid else sum_of(count, scores.__getitem__)
@@ -92,7 +92,7 @@ def _drop_worst_groups(routing: Routing, keys: Ref) -> None:
     worth, members = scratch(routing.groups), scratch(size)
     for group in loop(routing.groups):
         copy(members, keys.at(Slice(group * size, size)))
-        best = _argmax(members)
+        best = argmax(members)
         first, members[best] = members[best], -math.inf
         worth[group] = first + max_of(size, members.__getitem__)
     for group in loop(routing.groups):
@@ -102,15 +102,6 @@ def _drop_worst_groups(routing: Routing, keys: Ref) -> None:
             ahead.value += where((worth[other] > worth[group]) | tied_and_first, 1, 0)
         with when(ahead.value >= routing.kept_groups):
             fill(keys.at(Slice(group * size, size)), -math.inf)
-
-
-def _argmax(keys: Ref) -> Value:
-    """The first of the largest."""
-    place, best = Variable(0), Variable(-math.inf)
-    for i in loop(keys.length):
-        place.value = where(keys[i] > best.value, i, place.value)
-        best.value = maximum(best.value, keys[i])
-    return place.value
 
 
 def _sort_by_expert(

@@ -13,7 +13,7 @@ from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, check_lora
 from fnllm_kernels.native import functions, gemm
 from fnllm_kernels.native.control import Variable, loop, parallel, when
-from fnllm_kernels.native.launch import check_shape, launch, live_rows, shaped
+from fnllm_kernels.native.launch import check_shape, launch, live_count, shaped
 from fnllm_kernels.native.refs import ALL, Ref, Slice, copy, fill, scratch, vectors
 from fnllm_kernels.native.values import Index, Value, ceil_div, minimum, where
 
@@ -38,7 +38,7 @@ def matmul(
 ) -> Rows:
     check_lora(x, weight, lora, slot)
     check_shape("bias", bias, (len(weight),))
-    out, live = _output(x, weight, activation, dtype, ndim=2), live_rows(x, live)
+    out, live = _output(x, weight, activation, dtype, ndim=2), live_count(x, live)
     update = None
     if lora is not None and slot is not None:
         low = grouped_matmul(x, lora.a, Groups(slot, live, size=1, least=1), activation=None)
@@ -74,7 +74,7 @@ def head_matmul(
     inputs, outputs = (len(rows), width) if transposed else (width, len(rows))
     if x.shape[1] != heads or x.shape[2] < inputs or not 0 <= rows.start < rows.stop <= all_rows:
         raise ValueError(f"Rows {rows} of {weights.shape} cannot take heads of shape {x.shape}.")
-    args, out = (x.astype(jnp.float32), weights, live_rows(x, live)), (len(x), heads, outputs)
+    args, out = (x.astype(jnp.float32), weights, live_count(x, live)), (len(x), heads, outputs)
     options = {"own": Slice(rows.start, len(rows)), "transposed": transposed}
     return launch(_head_matmul, args, (shaped(x.dtype, *out),), **options)[0]  # type: ignore[arg-type]
 
@@ -141,9 +141,7 @@ def _matmul(
     *,
     activation: Activation | None,
 ) -> None:
-    tokens, outputs = minimum(live[()], x.length), out.shape[1]
-    index, block = parallel(ceil_div(outputs, _Columns.width(activation)), ceil_div(tokens, ROWS))
-    columns, rows = _Columns(index, outputs, activation), _block(block, tokens)
+    rows, columns = _task(live, out, activation)
     sums = columns.multiply(x.at(rows), *weight)
     if update is not None:
         low, b, slots = update
@@ -167,9 +165,7 @@ def _grouped_matmul(
     *,
     activation: Activation | None,
 ) -> None:
-    tokens, outputs, (values, scales) = minimum(live[()], x.length), out.shape[1], weights
-    index, block = parallel(ceil_div(outputs, _Columns.width(activation)), ceil_div(tokens, ROWS))
-    columns, rows = _Columns(index, outputs, activation), _block(block, tokens)
+    (rows, columns), (values, scales) = _task(live, out, activation), weights
     for run, owner in _runs(owners.at(rows), values.length):
         sums = columns.multiply(x.at(rows).at(run), values.at(owner), scales and scales.at(owner))
         columns.store(sums, out.at(rows).at(run))
@@ -193,6 +189,13 @@ def _head_matmul(
             columns = _Columns(index, outputs, None)
             sums = columns.multiply(x.at(rows, head, Slice(0, matrix.shape[1])), matrix)
             columns.store(sums, out.at(rows, head))
+
+
+def _task(live: Ref, out: Ref, activation: Activation | None) -> tuple[Slice, _Columns]:
+    """Neighbouring tasks share their weights."""
+    tokens, outputs = minimum(live[()], out.length), out.shape[1]
+    column, row = parallel(ceil_div(outputs, _Columns.width(activation)), ceil_div(tokens, ROWS))
+    return _block(row, tokens), _Columns(column, outputs, activation)
 
 
 def _block(index: Value, tokens: Value) -> Slice:

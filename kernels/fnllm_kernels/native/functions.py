@@ -9,15 +9,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fnllm_kernels.native.control import Variable, loop
-from fnllm_kernels.native.refs import Slice
+from fnllm_kernels.native.control import Variable, loop, when
+from fnllm_kernels.native.refs import Ref, Slice, vectors
 from fnllm_kernels.native.values import (
     Index,
     Value,
     clip,
     fma,
     full,
+    iota,
     maximum,
+    minimum,
     reduce_lanes,
     sqrt,
     where,
@@ -37,8 +39,18 @@ def sum_of(size: Index, term: Term) -> Value:
 
 
 def max_of(size: Index, term: Term) -> Value:
-    """It ignores NaN."""
+    """It ignores NaN, as `maximum` does in its second operand."""
     return _reduce(maximum, -math.inf, size, term)
+
+
+def argmax(x: Ref) -> Value:
+    """The first of the largest. If all are NaN, it is the last."""
+    peak, place = max_of(x.length, x.__getitem__), Variable(x.length - 1)
+    for i in vectors(x.length):
+        with when((x[i] == peak).any()):
+            places = where(x[i] == peak, iota(i.lanes) + i.start, place.value)
+            place.value = minimum(place.value, reduce_lanes(minimum, places))
+    return place.value
 
 
 def inverse_rms(size: int, element: Term, eps: float) -> Value:

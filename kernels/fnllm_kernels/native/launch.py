@@ -33,6 +33,8 @@ def launch(
     constants, unless the kernel takes `any_shape`.
     """
     inputs = jax.tree.map(jnp.asarray, inputs)
+    if jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]:
+        outputs = jax.tree.map(_zeros_if_shape, outputs)  # JAX would look at unspecified rows too.
     arguments, results = jax.tree.leaves(inputs), jax.tree.leaves(outputs)
     updated = [i for i, x in enumerate(results) if not isinstance(x, jax.ShapeDtypeStruct)]
     signatures = _signature(inputs, any_shape), _signature(outputs, any_shape)
@@ -51,7 +53,7 @@ def shaped(dtype: DTypeLike, *shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def live_rows(x: Array, live: Int32[Array, ""] | None) -> Int32[Array, ""]:
+def live_count(x: Array, live: Int32[Array, ""] | None) -> Int32[Array, ""]:
     return jnp.int32(len(x)) if live is None else live
 
 
@@ -79,6 +81,10 @@ def build(
     name = f"fnllm{kernel.__name__}_{hashlib.sha256(f'{own}{text}'.encode()).hexdigest()[:16]}"
     native.load({name: compiler.compile_ir(text, own)})
     return name
+
+
+def _zeros_if_shape(x: PyTree) -> Array:
+    return jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
 
 
 def _signature(arrays: PyTree, any_shape: bool) -> Signature:

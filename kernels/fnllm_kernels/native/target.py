@@ -1,12 +1,14 @@
-"""The processor that kernels are built for. It decides their speed, and none of their bits."""
+"""The processor that kernels are built for, and its threads. They decide the speed, and no bit."""
 
 import functools
 import os
 import platform
 from typing import NamedTuple
 
+import loky
 from llvmlite import binding
 
+MOST_THREADS = 1024
 _AVX2 = "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"
 _AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
 # What `FNLLM_CPU_TARGET` may name, and the instructions that this processor then needs.
@@ -26,11 +28,21 @@ class Target(NamedTuple):
 
 
 def unsupported() -> str | None:
-    """Why this machine cannot run the kernels, if it cannot."""
+    """Why this machine cannot run the kernels, if it cannot. A bad setting raises."""
     is_arm = platform.machine() in ("aarch64", "arm64")
     if os.name != "posix" or not (is_arm or _has(_AVX2)):
         return "The native kernels need Linux or macOS, on arm64 or on x86-64 with AVX2."
+    current()
+    thread_count()
     return None
+
+
+def thread_count() -> int:
+    """The cores that this process may use, by its affinity and its cgroup."""
+    given = os.environ.get("FNLLM_CPU_THREADS") or str(min(loky.cpu_count(), MOST_THREADS))
+    if not (given.isdecimal() and 1 <= int(given) <= MOST_THREADS):
+        raise ValueError(f"FNLLM_CPU_THREADS must be from 1 to {MOST_THREADS}, not {given!r}.")
+    return int(given)
 
 
 def current() -> Target:

@@ -12,7 +12,6 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 
-import loky
 import numpy as np
 from llvmlite import ir
 
@@ -24,7 +23,6 @@ from fnllm_kernels.native.values import Index, Value, full
 
 # A kernel takes XLA's call frame, a task and scratch memory. For task -1 it counts its tasks.
 KERNEL = ir.FunctionType(I64, [POINTER, I64, POINTER])
-MOST_THREADS = 1024
 SPINS_PER_YIELD = 128
 SPINS_BEFORE_SLEEP = 512 * SPINS_PER_YIELD  # About 2 ms, which outlasts the gap between two steps.
 
@@ -42,18 +40,10 @@ class Field(enum.IntEnum):
     NEXT_TASK = 7
 
 
-def thread_count() -> int:
-    """The cores that this process may use, by its affinity and its cgroup."""
-    given = os.environ.get("FNLLM_CPU_THREADS") or str(min(loky.cpu_count(), MOST_THREADS))
-    if not (given.isdecimal() and 1 <= int(given) <= MOST_THREADS):
-        raise ValueError(f"FNLLM_CPU_THREADS must be from 1 to {MOST_THREADS}, not {given!r}.")
-    return int(given)
-
-
 @functools.cache
 def start() -> int:
     """Returns the address of `run_tasks(kernel, frame, scratch_bytes)`."""
-    threads, own = thread_count(), target.current()
+    threads, own = target.thread_count(), target.current()
     code = compiler.compile_ir(str(_module(own)), own)
     run_tasks, worker, address = compiler.link("thread_pool", code, ["run_tasks", "worker", "pool"])
     pool = np.ctypeslib.as_array((ctypes.c_int64 * 8 * Field.NEXT_TASK).from_address(address))
@@ -69,7 +59,7 @@ def start() -> int:
 
 
 def _module(own: target.Target) -> ir.Module:
-    module, lines = ir.Module(), Field.NEXT_TASK + MOST_THREADS
+    module, lines = ir.Module(), Field.NEXT_TASK + target.MOST_THREADS
     state = ir.GlobalVariable(module, ir.ArrayType(I64, 8 * lines), "pool")
     state.initializer, state.align, state.type = state.value_type(None), CACHE_LINE, POINTER
     pool = Ref.dense(state, np.int64, lines, 8)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from fnllm_kernels.native import functions
 from fnllm_kernels.native.control import parallel_rows
 from fnllm_kernels.native.functions import Term
-from fnllm_kernels.native.launch import check_shape, launch, live_rows, shaped
+from fnllm_kernels.native.launch import check_shape, launch, live_count, shaped
 from fnllm_kernels.native.refs import Ref, vectors
 from fnllm_kernels.native.values import minimum
 
@@ -23,7 +23,7 @@ def add_rms_norm(
     check_shape("update", update, residual.shape)
     check_shape("scale", scale, (width,))
     check_shape("update_scale", update_scale, (width,))
-    inputs = residual, update, scale, update_scale, live_rows(residual, live)
+    inputs = residual, update, scale, update_scale, live_count(residual, live)
     outputs = shaped(np.float32, tokens, width), shaped(update.dtype, tokens, width)
     total, normed = launch(_add_rms_norm, inputs, outputs, **options)  # type: ignore[arg-type]
     return total, normed

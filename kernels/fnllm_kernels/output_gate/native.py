@@ -4,7 +4,7 @@ from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels.native.control import loop, parallel_rows
 from fnllm_kernels.native.functions import Term, sigmoid, silu
-from fnllm_kernels.native.launch import launch, live_rows, shaped
+from fnllm_kernels.native.launch import launch, live_count, shaped
 from fnllm_kernels.native.refs import Ref, Slice, scratch, vectors
 from fnllm_kernels.native.values import minimum
 from fnllm_kernels.norm.native import rms_norm
@@ -20,7 +20,7 @@ def gate_output(
     gate: OutputGate,
     eps: float,
 ) -> Float[Array, "tokens groups size"]:
-    inputs, out = (x, projected, scale, live_rows(x, live)), shaped(x.dtype, *x.shape)
+    inputs, out = (x, projected, scale, live_count(x, live)), shaped(x.dtype, *x.shape)
     return launch(_gate_output, inputs, (out,), gate=gate, eps=eps)[0]
 
 

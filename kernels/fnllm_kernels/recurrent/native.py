@@ -42,11 +42,12 @@ def recur(
         raise ValueError(f"An arena of {arena.dtype}{list(arena.shape)} cannot hold this state.")
     # A run's inputs, replayed ones first, begin at row `token + run * max_drafts`.
     convolved = shaped(np.float32, len(x) + len(runs.token) * max_drafts, spec.inputs)
-    out, options = shaped(x.dtype, len(x), spec.heads * spec.value_dim), (spec, max_drafts)
-    convolved, arena = launch(
-        _convolve, (x, weights, place, runs), (convolved, arena), sizes=options
+    out, options = (
+        shaped(x.dtype, len(x), spec.heads * spec.value_dim),
+        {"spec": spec, "max_drafts": max_drafts},
     )
-    y, arena = launch(_scan, (convolved, weights, place, runs), (out, arena), sizes=options)
+    convolved, arena = launch(_convolve, (x, weights, place, runs), (convolved, arena), **options)
+    y, arena = launch(_scan, (convolved, weights, place, runs), (out, arena), **options)
     return y, arena
 
 
@@ -64,14 +65,15 @@ class _Run(NamedTuple):
 
 
 def _run(
-    sizes: tuple[Recurrence, int],
+    spec: Recurrence,
+    max_drafts: int,
     runs: PyTree[Ref],
     index: Value,
     tokens: Ref,
     arena: Ref,
     place: Ref,
 ) -> _Run:
-    (spec, max_drafts), sheet_shape = sizes, tuple(map(arena.size, range(1, 5)))
+    sheet_shape = tuple(map(arena.size, range(1, 5)))
     sheet, fresh, replay, size, keep = (x[index] for x in runs.given)
     token, replay = clip(runs.token[index], 0, tokens.length), clip(replay, 0, max_drafts)
     size = clip(size, 0, tokens.length - token)
@@ -92,12 +94,13 @@ def _convolve(
     out: Ref,
     arena: Ref,
     *,
-    sizes: tuple[Recurrence, int],
+    spec: Recurrence,
+    max_drafts: int,
 ) -> None:
     """Columns past the convolution's are copied. Then the window moves on by `keep`."""
-    spec, live = sizes[0], minimum(runs.live[()], runs.token.length)
+    live = minimum(runs.live[()], runs.token.length)
     index, block = parallel(live, ceil_div(spec.inputs, CONV_COLUMNS))
-    run, first = _run(sizes, runs, index, x, arena, place), block * CONV_COLUMNS
+    run, first = _run(spec, max_drafts, runs, index, x, arena, place), block * CONV_COLUMNS
     own = Slice(first, minimum(spec.inputs - first, CONV_COLUMNS))
     convolved, stored = clip(spec.conv_channels - first, 0, own.size), spec.history + run.replay
     zeros = scratch(CONV_COLUMNS, dtype=x.dtype)
@@ -141,12 +144,13 @@ def _scan(
     out: Ref,
     arena: Ref,
     *,
-    sizes: tuple[Recurrence, int],
+    spec: Recurrence,
+    max_drafts: int,
 ) -> None:
-    spec, live = sizes[0], minimum(runs.live[()], runs.token.length)
+    live = minimum(runs.live[()], runs.token.length)
     index, head = parallel(live, spec.heads)
     run, width = (
-        _run(sizes, runs, index, out, arena, place),
+        _run(spec, max_drafts, runs, index, out, arena, place),
         math.gcd(spec.value_dim, STATE_COLUMNS),
     )
     with when(run.fresh):

@@ -1,5 +1,6 @@
 """QK norm, RoPE and the write to the arena. A task takes a few tokens."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,8 +31,9 @@ class _SlotMapping(NamedTuple):
     def tokens(self) -> Iterator[Value]:
         return parallel_rows(minimum(self.live[()], self.sheet.length))
 
+    @contextlib.contextmanager
     def slot(self, arena: Ref, token: Value) -> Iterator[Ref]:
-        """The token's [parts, kv_heads, head_dim], as a loop that is empty outside the arena."""
+        """The token's [parts, kv_heads, head_dim]. Outside the arena, the block is skipped."""
         sheet, offset = self.sheet[token] + self.layer[()], self.offset[token]
         with when((sheet >= 0) & (sheet < arena.length) & (offset >= 0) & (offset < arena.size(3))):
             yield as_floats(arena).at(sheet, ALL, ALL, offset)
@@ -108,7 +110,7 @@ def _rotate_and_store(
 
         for head in loop(heads):
             _rotate(q.at(token, head), normed(own.at(head), 0), angles, qkv.dtype)
-        for slot in slots.slot(arena, token):
+        with slots.slot(arena, token) as slot:
             for head in loop(kv_heads):
                 _rotate(slot.at(0, head), normed(own.at(heads + head), 1), angles, qkv.dtype)
                 values = own.at(heads + kv_heads + head)
@@ -134,7 +136,7 @@ def _rotate_and_store_latent(
             _rotate(rotated.at(token, head), query.__getitem__, angles, q.dtype)
         own = projected.at(token, Slice(projected.size(1) - arena.size(4), arena.size(4)))
         latent, key = Slice(0, rank), Slice(rank, rotary_dim)
-        for slot in slots.slot(arena, token):
+        with slots.slot(arena, token) as slot:
             normed = rms_norm(rank, own.at(latent).__getitem__, scale, eps)
             _rotate(slot.at(0, 0, latent), normed, None, q.dtype)
             _rotate(slot.at(0, 0, key), own.at(key).__getitem__, angles, q.dtype)

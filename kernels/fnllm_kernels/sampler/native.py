@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32, PyTree
 
 from fnllm_kernels.native.control import Variable, loop, parallel, when, while_loop
-from fnllm_kernels.native.functions import Term, exp, log, log1p, max_of, sum_of
-from fnllm_kernels.native.launch import check_shape, launch, live_rows, shaped
+from fnllm_kernels.native.functions import Term, argmax, exp, log, log1p, max_of, sum_of
+from fnllm_kernels.native.launch import check_shape, launch, live_count, shaped
 from fnllm_kernels.native.refs import Ref, choose, copy, fill, scratch, vectors
 from fnllm_kernels.native.values import (
     Index,
@@ -18,7 +18,6 @@ from fnllm_kernels.native.values import (
     iota,
     maximum,
     minimum,
-    reduce_lanes,
     where,
 )
 from fnllm_kernels.sampler import spec
@@ -60,7 +59,7 @@ def token_logprobs(
     logits: Logits, token: Int32[Array, " n"] | None, top: int, live: Int32[Array, ""] | None
 ) -> TokenLogprobs:
     check_shape("token", token, (len(logits),))
-    inputs = logits, token, live_rows(logits, live)
+    inputs = logits, token, live_count(logits, live)
     return launch(_token_logprobs, inputs, (_results(logits, top),))[0]
 
 
@@ -86,7 +85,7 @@ def _token_logprobs(logits: Ref, token: Ref | None, live: Ref, out: PyTree[Ref])
     _clear(out, i)
     with when(i < live[()]):
         row = logits.at(i)
-        _report(out, i, row, _argmax(row) if token is None else clip(token[i], 0, row.length - 1))
+        _report(out, i, row, argmax(row) if token is None else clip(token[i], 0, row.length - 1))
 
 
 def _log_sum_exp_of_rows(logits: Ref, out: Ref) -> None:
@@ -96,10 +95,10 @@ def _log_sum_exp_of_rows(logits: Ref, out: Ref) -> None:
 
 def _apply_temperature(logits: Ref, temperature: Ref, out: Ref) -> None:
     [i] = parallel(logits.length)
-    row, own = logits.at(i), temperature[i]
+    row, divisor = logits.at(i), temperature[i]
     peak = _peak(row)
     for j in vectors(row.length):
-        out[i, j] = where(own == 1, row[j], (row[j] - peak) / own)
+        out[i, j] = where(divisor == 1, row[j], (row[j] - peak) / divisor)
 
 
 def _sample(
@@ -120,7 +119,7 @@ def _sample(
         adjusted, kept = scratch(vocab), scratch(vocab)
         copy(adjusted, (changed or logits).at(i))
         _adjust(adjusted, rules, seen.at(row), samples.drafted.at(i), position)
-        token = Variable(_argmax(adjusted))
+        token = Variable(argmax(adjusted))
         peak, has_nan = adjusted[token.value], Variable(False)
         for j in vectors(vocab):
             has_nan.value |= (adjusted[j] != adjusted[j]).any()
@@ -133,7 +132,7 @@ def _sample(
             floor = maximum(cutoff(kept, rules.top_k, rules.top_p), rules.log_min_p)
             for j in vectors(vocab):
                 kept[j] = where(kept[j] >= floor, kept[j], -math.inf)
-            token.value = _gumbel_argmax(kept, rules.seed, position)
+            token.value = _draw(kept, rules.seed, position)
         with when((rules.processed != 0) & (rules.temperature == 1)):  # As `spec.unless_neutral`.
             for j in vectors(vocab):
                 kept[j] = where(kept[j] > -math.inf, adjusted[j], kept[j])
@@ -200,8 +199,8 @@ def _search(logits: Ref, weight: Term, goal: Value) -> Value:
     return threshold(high.value)
 
 
-def _gumbel_argmax(logits: Ref, seed: Ref, position: Value) -> Value:
-    """Noise is drawn only where a token can win."""
+def _draw(logits: Ref, seed: Ref, position: Value) -> Value:
+    """The best token after Gumbel noise, which is drawn only where a token can win."""
     scores = scratch(logits.size(0))
     for j in vectors(logits.length):
         scores[j] = -math.inf
@@ -210,7 +209,7 @@ def _gumbel_argmax(logits: Ref, seed: Ref, position: Value) -> Value:
             bits = spec.threefry([seed[0], seed[1]], position.astype(np.uint32), ids)
             uniform = minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
             scores[j] = logits[j] - log(-log1p(-uniform))
-    return _argmax(scores)
+    return argmax(scores)
 
 
 def _report(out: PyTree[Ref], i: Value, logits: Ref, token: Value) -> None:
@@ -244,16 +243,6 @@ def _find_largest(logits: Ref, ids: Ref, values: Ref) -> None:
             for token in loop(j.start, j.start + j.size):
                 with when(logits[token] > values[last]):
                     insert(token, logits[token])
-
-
-def _argmax(logits: Ref) -> Value:
-    """The first of the largest."""
-    peak, token = _peak(logits), Variable(logits.length)
-    for j in vectors(logits.length):
-        with when((logits[j] == peak).any() & (token.value == logits.length)):
-            ids = where(logits[j] == peak, iota(j.lanes) + j.start, logits.length)
-            token.value = reduce_lanes(minimum, ids)
-    return minimum(token.value, logits.length - 1)
 
 
 def _peak(logits: Ref) -> Value:
