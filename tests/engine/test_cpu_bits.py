@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 
@@ -134,7 +135,8 @@ def test_logprobs_take_narrow_weights_as_they_are(tiny):
     model, narrow = fnllm.load(tiny, "bfloat16")
     score = jax.jit(lambda weights: fnllm.logprobs(model, weights, [engines.prompt(9)]))
     np.testing.assert_array_equal(score(narrow), score(jax.tree.map(np.float32, narrow)))
-    assert "x320x64xf32" not in score.lower(narrow).as_text().replace("<", "x")  # The head.
+    head = re.findall(r"(\w+)\[320,64\]", score.lower(narrow).compile().as_text())
+    assert set(head) == {"bf16"}
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 A head's state is stored as blocks of columns, each of which fits in the L1 cache.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -42,12 +43,10 @@ def recur(
         raise ValueError(f"An arena of {arena.dtype}{list(arena.shape)} cannot hold this state.")
     # A run's inputs, replayed ones first, begin at row `token + run * max_drafts`.
     convolved = shaped(np.float32, len(x) + len(runs.token) * max_drafts, spec.inputs)
-    out, options = (
-        shaped(x.dtype, len(x), spec.heads * spec.value_dim),
-        {"spec": spec, "max_drafts": max_drafts},
-    )
-    convolved, arena = launch(_convolve, (x, weights, place, runs), (convolved, arena), **options)
-    y, arena = launch(_scan, (convolved, weights, place, runs), (out, arena), **options)
+    out = shaped(x.dtype, len(x), spec.heads * spec.value_dim)
+    run = functools.partial(launch, spec=spec, max_drafts=max_drafts)
+    convolved, arena = run(_convolve, (x, weights, place, runs), (convolved, arena))
+    y, arena = run(_scan, (convolved, weights, place, runs), (out, arena))
     return y, arena
 
 
