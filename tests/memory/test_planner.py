@@ -277,7 +277,7 @@ def test_the_schedulers_state_is_covered_as_pages_grow(engine):
 
 
 def test_a_refusal_comes_before_the_weights_are_read(tiny, monkeypatch):
-    monkeypatch.setattr(engines, "load", lambda *_: pytest.fail("the weights were read"))
+    monkeypatch.setattr(engines, "read", lambda *_: pytest.fail("the weights were read"))
     with pytest.raises(InputError, match=r"host_cache_bytes is 900\.00 TiB"):
         engines.make(tiny, host_cache_bytes="900TiB")
 
