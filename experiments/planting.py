@@ -17,7 +17,7 @@ import fnllm
 from fnllm import step
 
 PAGE = 16
-SLOTS = 8  # One tile of the CPU's matmul, so that a run of few rows pays for little padding.
+SLOTS = 8  # So few that a run of few rows pays for little padding.
 
 Arena = Shaped[Array, "sheets 2 heads page head_dim"]
 Pages = Shaped[Array, "pages layers 2 heads page head_dim"]
