@@ -140,6 +140,7 @@ def test_logprobs_take_narrow_weights_as_they_are(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_portable_kernels_are_exact_too(granite):
     options, prompts = {"kernels": "portable"}, [engines.prompt(n, n) for n in (3, 40, 21)]
     params = fnllm.SamplingParams(max_tokens=9, seed=0, top_p=0.9, logprobs=2)
