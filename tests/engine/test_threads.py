@@ -32,6 +32,14 @@ def pool():
         yield threads
 
 
+def test_two_engines_at_once_give_the_reference_bits(tiny, engine, reference, pool):
+    """On a CPU they contend for one pool of kernel threads."""
+    prompts, params = [prompt(70, i) for i in range(3)], greedy(60, temperature=1)
+    with engines.make(tiny) as other:
+        calls = [pool.submit(x.generate, prompts, params) for x in (engine, other)]
+        reference.check(*(out for call in calls for out in call.result(PATIENCE)))
+
+
 def start_a_long_call(engine, pool, tokens=2000):
     future = pool.submit(engine.generate, [prompt(5)], greedy(tokens))
     workers.until(lambda: future.done() or len(engine.decisions))

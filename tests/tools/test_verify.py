@@ -57,8 +57,17 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
     [
         ("deepseek_v3", {"quantization": "fp8", "kv_cache_dtype": "fp8", "dtype": "bfloat16"}),
         ("kimi_linear", {"tensor_parallel_size": 2}),
+        ("qwen3_moe", {}),
+        ("qwen3_5_moe_text", {}),
+        ("granitemoehybrid", {}),
     ],
-    ids=["experts and latents in FP8", "a hybrid with experts on a mesh"],
+    ids=[
+        "experts and latents in FP8",
+        "a hybrid with experts on a mesh",
+        "experts",
+        "the delta rule",
+        "Mamba-2",
+    ],
 )
 @pytest.mark.optimized
 def test_other_families_are_exact(checkpoint_of, model_type, options):
