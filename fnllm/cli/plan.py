@@ -16,7 +16,7 @@ from fnllm.arrays import ceil_div
 from fnllm.cache.sizing_rules import Needs
 from fnllm.cli import option_flags
 from fnllm.config.options import SizeOptions
-from fnllm.config.static import check_kernels, choose_backend, widens
+from fnllm.config.static import KERNELS_HELP, check_kernels, choose_backend, widens
 from fnllm.errors import InputError
 from fnllm.memory import planner, probe
 from fnllm.memory.memory_plan import Quotas
@@ -43,11 +43,7 @@ def _per_host(name: str, value: object) -> tuple[Reading, ...]:
 
 class MachineOptions(Options, frozen=True):
     device: str | None = option(None, one_of("cpu", "gpu"), "cpu or gpu, which sets the defaults.")
-    kernels: str = option(
-        "auto",
-        check_kernels,
-        "auto is native on a CPU, pallas for bfloat16 on Hopper, or portable.",
-    )
+    kernels: str = option("auto", check_kernels, KERNELS_HELP)
     device_memory: Reading | None = option(
         None,
         _reading,
@@ -105,10 +101,8 @@ def _with_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOpti
     if not (is_known or options.kv_cache_memory_bytes):
         raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")
     is_here = machine.device == jax.default_backend() and not target.of_gpu
-    device, dtype = (
-        "cpu" if machine.on_cpu else HOPPER,
-        planner.shape_of(model, options, machine).dtype,
-    )
+    device = "cpu" if machine.on_cpu else HOPPER
+    dtype = planner.shape_of(model, options, machine).dtype
     backend = choose_backend(target.kernels, dtype, model, None if is_here else device)
     model = model if widens(backend, dtype) else loader.unwidened(model, values.model)
     machine = planner.after_loading(model, options, machine, machine.local_ranks)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.config import validators
-from fnllm.config.static import StepOptions, check_kernels
+from fnllm.config.static import KERNELS_HELP, StepOptions, check_kernels
 from fnllm.config.validators import LOOPBACK
 from fnllm.errors import InputError
 from fnllm.models import weight_formats
@@ -134,11 +134,7 @@ class EngineOptions(SizeOptions, frozen=True):
     num_scheduler_steps: int | None = option(
         None, integer(1, 64), "Decode steps per dispatch: 1 on a CPU, or up to 8 for small models."
     )
-    kernels: str = option(
-        "auto",
-        check_kernels,
-        "auto is native on a CPU, pallas for bfloat16 on Hopper, or portable.",
-    )
+    kernels: str = option("auto", check_kernels, KERNELS_HELP)
     generation_config: str = option(
         "auto", one_of("auto", "none"), "none ignores the checkpoint's sampling defaults."
     )

@@ -28,6 +28,7 @@ from fnllm_kernels import Backend, unsupported
 
 MOST_OFFSETS = 64
 _BACKENDS = Backend.PALLAS, Backend.NATIVE, Backend.PORTABLE  # In order of preference.
+KERNELS_HELP = "auto is native on a CPU, pallas for bfloat16 on Hopper, or portable."
 
 Offsets = Converted[int | str | Sequence[int], tuple[int, ...]]
 
@@ -224,7 +225,7 @@ def _pages_by_pool(
 
 
 def widens(backend: Backend, dtype: np.dtype) -> bool:
-    """Whether matrices must be in `dtype`. The native kernels widen them as they read them."""
+    """Whether matrices must be cast to `dtype` first. The native kernels cast as they read."""
     return backend is not Backend.NATIVE or dtype != np.float32
 
 

@@ -73,7 +73,7 @@ class ModelExecutables:
         def update(
             fn: Callable[..., DeviceState], example: Callable[[], PyTree], level: int = 1
         ) -> Executable:
-            """It only moves data, which a CPU does as fast after less of LLVM's optimiser."""
+            """A stage that only moves data, which a CPU runs as fast when less optimised."""
             quick = QUICK_TO_RUN | {"xla_backend_optimization_level": level}
             args, options = (state, jax.eval_shape(example)), quick if platform.is_cpu else None
             return factory(functools.partial(fn, static), *args, donate=0, options=options)

@@ -240,11 +240,12 @@ class ModelRunner:
         self.device, last, every = forward(self.weights, self.device, pending.packed)
         if (pending.decisions.position[rows] < self._scored_until[rows]).any():
             pending.scores = compiled.score[tokens](self.weights, self.device, every)
-        masks = [compiled.blank_masks(size[1])] if mask_inputs else []
         if mask_inputs:
-            inputs = mask_inputs.on_host().unpack()
-            token_masker.fill(masks[0], self.token_maskers, rows.tolist(), inputs)
-        self.device, sampled = sample(self.weights, self.device, last, *masks)
+            masks, inputs = compiled.blank_masks(size[1]), mask_inputs.on_host().unpack()
+            token_masker.fill(masks, self.token_maskers, rows.tolist(), inputs)
+            self.device, sampled = sample(self.weights, self.device, last, masks)
+        else:
+            self.device, sampled = sample(self.weights, self.device, last)
         return sampled
 
 

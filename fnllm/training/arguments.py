@@ -41,14 +41,10 @@ class Parameters(NamedTuple):
         """What an Engine would compute with."""
         static = config.device
         updates = jax.tree.map(lambda x: user_weights.cast(x, static.dtype), self.updates)
-        narrow = (
-            None
-            if widens(static.backend, static.dtype)
-            else matrix_dtype(static.model, self.weights)
-        )
-        weights = user_weights.rounded(
-            static.model.with_matrix_dtype(narrow), self.weights, static.dtype
-        )
+        model = static.model
+        if not widens(static.backend, static.dtype):
+            model = model.with_matrix_dtype(matrix_dtype(model, self.weights))
+        weights = user_weights.rounded(model, self.weights, static.dtype)
         slots = lora_slots.single_slot(static.model, updates, static.backend)
         return lora_slots.attach(weights, slots)
 

@@ -64,7 +64,7 @@ def read(
     format: WeightFormat | None,
     widen: bool = True,
 ) -> tuple[Model, Weights]:
-    """Unless it is to `widen` them, matrices that all have one 16-bit type stay in it."""
+    """Without `widen`, matrices that all have one 16-bit type are kept in that type."""
     read_model(hub.find(name)).on_mesh(mesh)  # So that a refusal downloads no weights.
     if ((folder := hub.find(name, weights=True)) / hub.ADAPTER_WEIGHTS).exists():
         log.warning("%s also holds an adapter, which applies only if named as one", folder)
@@ -102,7 +102,7 @@ def _load(
 
 
 def unwidened(model: Model, name: hub.ModelName) -> Model:
-    """What `read` most likely gives without widening, as far as `config.json` tells."""
+    """The model with the `matrix_dtype` that `config.json` implies. The files may differ."""
     config = hub.read_json(hub.find(name) / hub.CONFIG)
     dtype = config.get("dtype") or config.get("torch_dtype")
     is_narrow = dtype in _NARROW.values() and not block_size(config)
@@ -220,7 +220,7 @@ def _check(model: Model, tensors: Tensors, sources: Weights, is_multimodal: bool
 
 
 def _allocator(size: int) -> Zeros:
-    """Cuts aligned arrays from one block, for which NumPy asks for huge pages, while that lasts."""
+    """Allocates aligned arrays from one block of huge pages, and separately once it is full."""
     block = np.zeros(size, np.uint8)
 
     def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -57,29 +57,30 @@ def live_count(x: Array, live: Int32[Array, ""] | None) -> Int32[Array, ""]:
     return jnp.int32(len(x)) if live is None else live
 
 
-def check_shape(name: str, x: PyTree, *shapes: tuple[int, ...]) -> None:
+def check_shape(name: str, x: PyTree, shape: tuple[int, ...]) -> None:
     """A kernel trusts its arrays' shapes, so its caller checks them. None passes."""
-    if x is not None and x.shape not in shapes:
-        raise ValueError(f"`{name}` has shape {x.shape}, not {' or '.join(map(str, shapes))}.")
+    if x is not None and x.shape != shape:
+        raise ValueError(f"`{name}` has shape {x.shape}, not {shape}.")
 
 
 @functools.cache
 def build(
     kernel: Callable[..., None],
-    own: target.Target,
+    processor: target.Target,
     inputs: Signature,
     outputs: Signature,
     /,
     **options: Hashable,
 ) -> str:
-    """Returns the FFI target's name. A cached program knows no more, so it has the code's hash."""
+    """Returns the FFI target's name. The name has the code's hash, for cached programs."""
 
     def body(arguments: list[Ref], results: list[Ref]) -> None:
         kernel(*inputs[0].unflatten(arguments), *outputs[0].unflatten(results), **options)
 
-    text = str(ffi.handler_module(own, body, inputs[1], outputs[1]))
-    name = f"fnllm{kernel.__name__}_{hashlib.sha256(f'{own}{text}'.encode()).hexdigest()[:16]}"
-    native.load({name: compiler.compile_ir(text, own)})
+    text = str(ffi.handler_module(processor, body, inputs[1], outputs[1]))
+    digest = hashlib.sha256(f"{processor}{text}".encode()).hexdigest()[:16]
+    name = f"fnllm{kernel.__name__}_{digest}"
+    native.load({name: compiler.compile_ir(text, processor)})
     return name
 
 

@@ -1,4 +1,4 @@
-"""The processor that kernels are built for, and its threads. They decide the speed, and no bit."""
+"""The processor that kernels are built for, and its threads. Neither changes a result."""
 
 import functools
 import os

@@ -44,9 +44,9 @@ def recur(
     # A run's inputs, replayed ones first, begin at row `token + run * max_drafts`.
     convolved = shaped(np.float32, len(x) + len(runs.token) * max_drafts, spec.inputs)
     out = shaped(x.dtype, len(x), spec.heads * spec.value_dim)
-    run = functools.partial(launch, spec=spec, max_drafts=max_drafts)
-    convolved, arena = run(_convolve, (x, weights, place, runs), (convolved, arena))
-    y, arena = run(_scan, (convolved, weights, place, runs), (out, arena))
+    call = functools.partial(launch, spec=spec, max_drafts=max_drafts)
+    convolved, arena = call(_convolve, (x, weights, place, runs), (convolved, arena))
+    y, arena = call(_scan, (convolved, weights, place, runs), (out, arena))
     return y, arena
 
 
@@ -63,7 +63,7 @@ class _Run(NamedTuple):
     window: Ref  # [history + max_drafts, inputs]
 
 
-def _run(
+def _clipped_run(
     spec: Recurrence,
     max_drafts: int,
     runs: PyTree[Ref],
@@ -99,7 +99,8 @@ def _convolve(
     """Columns past the convolution's are copied. Then the window moves on by `keep`."""
     live = minimum(runs.live[()], runs.token.length)
     index, block = parallel(live, ceil_div(spec.inputs, CONV_COLUMNS))
-    run, first = _run(spec, max_drafts, runs, index, x, arena, place), block * CONV_COLUMNS
+    run = _clipped_run(spec, max_drafts, runs, index, x, arena, place)
+    first = block * CONV_COLUMNS
     own = Slice(first, minimum(spec.inputs - first, CONV_COLUMNS))
     convolved, stored = clip(spec.conv_channels - first, 0, own.size), spec.history + run.replay
     zeros = scratch(CONV_COLUMNS, dtype=x.dtype)
@@ -148,10 +149,8 @@ def _scan(
 ) -> None:
     live = minimum(runs.live[()], runs.token.length)
     index, head = parallel(live, spec.heads)
-    run, width = (
-        _run(spec, max_drafts, runs, index, out, arena, place),
-        math.gcd(spec.value_dim, STATE_COLUMNS),
-    )
+    run = _clipped_run(spec, max_drafts, runs, index, out, arena, place)
+    width = math.gcd(spec.value_dim, STATE_COLUMNS)
     with when(run.fresh):
         fill(run.state.at(head), 0.0)
     shape = spec.value_dim // width, spec.key_dim, width
