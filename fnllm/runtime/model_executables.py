@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import PyTree
 
-from fnllm import platforms
+from fnllm import huge_pages, platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
 from fnllm.device import page_copies, request_state, sampling
@@ -67,7 +67,7 @@ class ModelExecutables:
         state = whole.out_info
         if platform.is_cpu and not static.mesh:
             rest = factory(lambda ropes: init(ropes)._replace(arena=None), ropes)  # type: ignore[arg-type]
-            arena = factory(buffer_callback(_zero_lazily, state.arena))
+            arena = factory(buffer_callback(_clear, state.arena))
             self.init = lambda ropes: rest(ropes)._replace(arena=arena())
 
         def update(
@@ -231,10 +231,8 @@ def buckets(largest: int, smallest: int = 8) -> tuple[int, ...]:
     return *(2**i for i in range(largest.bit_length()) if smallest <= 2**i < largest), largest
 
 
-def _zero_lazily(context: object, buffer: PyTree) -> None:
-    """Memory that is new from the OS is zero already, and takes no room until it is written."""
-    if (contents := np.asarray(buffer).view(np.uint8)).max():
-        contents.fill(0)
+def _clear(context: object, buffer: PyTree) -> None:
+    huge_pages.clear(np.asarray(buffer))
 
 
 def _integers(size: int) -> PyTree:

@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 import logging
-import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from fnllm import platforms
+from fnllm import huge_pages, platforms
 from fnllm.errors import InputError, error_context
 from fnllm.models import mesh as meshes
 from fnllm.models import partition, registry, weight_formats, weights
@@ -30,9 +28,6 @@ log = logging.getLogger("fnllm")
 
 # For a `text_config` that names no type.
 _TEXT_DECODERS: dict[str, str] = {x: f"{x}_text" for x in ("gemma3", "qwen3_5", "qwen3_5_moe")}
-Zeros = Callable[[tuple[int, ...], np.dtype], np.ndarray]
-
-_ALIGNMENT = 64  # XLA copies an array that has less.
 _NARROW = {"BF16": "bfloat16", "F16": "float16"}
 _GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHead")  # In transformers' class names.
 
@@ -97,7 +92,7 @@ def _load(
     # A CPU device uses such arrays where they lie, and reads them a tenth faster from huge pages.
     is_in_place = not (widen or mesh or format)
     size = weights.nbytes(weights.weight_shapes(model, dtype)) if is_in_place else 0
-    read_weight = functools.partial(_read_weight, tensors, mesh, _allocator(size))
+    read_weight = functools.partial(_read_weight, tensors, mesh, huge_pages.allocator(size))
     return model, weights.build(model, dtype, format, read_weight, sources)
 
 
@@ -219,25 +214,10 @@ def _check(model: Model, tensors: Tensors, sources: Weights, is_multimodal: bool
         raise InputError(f"config.json has no place for tensor {tensors[strays[0]].name}")
 
 
-def _allocator(size: int) -> Zeros:
-    """Allocates aligned arrays from one block of huge pages, and separately once it is full."""
-    block = np.zeros(size, np.uint8)
-
-    def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        nonlocal block
-        start, length = -block.ctypes.data % _ALIGNMENT, math.prod(shape) * dtype.itemsize
-        if start + length > len(block):
-            return np.zeros(shape, dtype)
-        own, block = block[start : start + length], block[start + length :]
-        return own.view(dtype).reshape(shape)
-
-    return zeros
-
-
 def _read_weight(
     tensors: Tensors,
     mesh: Mesh | None,
-    zeros: Zeros,
+    zeros: huge_pages.Zeros,
     spec: WeightSpec,
     dtype: np.dtype,
     source: WeightSource,
