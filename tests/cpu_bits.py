@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import fnllm
@@ -56,6 +57,36 @@ def of_sampler():
     return digest(jax.jit(sample)(logits, rules, seen, samples))
 
 
+def of_narrow_types():
+    """What the families lack: float16 and FP8 weights, LoRA, an FP8 cache and a bias on scores."""
+
+    def numbers(*shape):
+        return np.float32(np.arange(np.prod(shape)).reshape(shape) ** 2 % 251 - 125) / np.float32(
+            64
+        )
+
+    @jax.jit
+    def run(x, matrices, lora, q, arena, bias):
+        slot, options = np.arange(len(x), dtype=np.int32) % 3, {"backend": kernels.Backend.NATIVE}
+        out = [
+            kernels.gated_matmul(x, w, None, lora, slot=slot, live=None, **options)
+            for w in matrices
+        ]
+        runs = kernels.Ragged(*jnp.int32([[0, 1], [80, 0], [4, 5]]))
+        sizes = {"tokens": 9, "heads": 3, "arena": arena, "lengths": jnp.int32([70, 3])}
+        tables, plan = (
+            jnp.arange(40).reshape(2, 20),
+            kernels.plan_attention(runs, **sizes, **options),
+        )
+        args = q, arena, np.int32(0), tables, plan
+        return [*out, kernels.paged_attention(*args, scale=0.2, bias=bias, **options)]
+
+    matrices = np.float16(numbers(54, 37)), kernels.quantize(numbers(54, 37))
+    lora = kernels.Lora(*(numbers(*x.shape) for x in kernels.lora_shapes(54, 37, 2, 3, np.float32)))
+    arena = numbers(40, 2, 1, 7, 22).astype(kernels.FP8).view(np.uint8)
+    return digest(run(numbers(13, 37), matrices, lora, numbers(9, 3, 22), arena, numbers(9, 3)))
+
+
 def of_smollm2():
     """With real weights: a prompt's logprobs, and then sampled tokens with theirs."""
     prompt = "The sky is blue because air scatters short wavelengths of light. At sunset,"
@@ -67,7 +98,7 @@ def of_smollm2():
 
 
 CASES = {name: functools.partial(of_family, name) for name in FAMILIES}
-CASES |= {"sampler": of_sampler, SMOL: of_smollm2}
+CASES |= {"sampler": of_sampler, "narrow types": of_narrow_types, SMOL: of_smollm2}
 
 if __name__ == "__main__":
     print(json.dumps({name: CASES[name]() for name in sys.argv[1:] or CASES}, indent=1))

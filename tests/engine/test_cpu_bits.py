@@ -23,7 +23,7 @@ from tests.marks import slow, slow_but
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU as the device")
 
 GOLDEN = json.loads(cpu_bits.GOLDEN.read_text())
-RANDOM_WEIGHTS = [*cpu_bits.FAMILIES, "sampler"]
+RANDOM_WEIGHTS = [*cpu_bits.FAMILIES, "sampler", "narrow types"]
 # LLVM splits or joins the vectors, so any processor can run the tiles of AVX-512 and of Arm.
 WITH_LANES = """
 from fnllm_kernels.native import target

@@ -105,6 +105,7 @@ def test_experts(seed, tokens, width, inner, groups, sigmoid):
         return kernels.mix_experts(routing, x, choice, gate_up, down, x, first=1, **options), choice
 
     assert_agrees(run, x, router, *weights)
+    assert_agrees(run, x, router, *map(kernels.quantize, weights))
     native(run, x * np.nan, router, *weights)
     choice = kernels.ExpertChoice(wild(rng, tokens, 2), floats(0, tokens, 3))
     native(functools.partial(kernels.mix_experts, routing, live=wild(rng)), x, choice, *weights)
@@ -178,6 +179,26 @@ def test_attention(seed, head_dim, page_size, group, window, dtype):
     runs = Ragged(*wild(rng, 3, 20))
     plan = kernels.AttentionPlan(QueryBlocks(1000, wild(rng, 20), runs, None), window, False)
     native(attend, q, arena, wild(rng), wild(rng, *tables.shape), plan)
+
+
+@pytest.mark.slow
+@examples(4, head_dim=sizes, page_size=sizes, is_latent=st.booleans())
+def test_attention_to_fp8_latents_or_fixed_lengths(seed, head_dim, page_size, is_latent):
+    rng, pages = np.random.default_rng(seed), -(-150 // page_size)
+    size, first = np.int32(rng.integers(1, 70, 3)), np.int32(rng.integers(0, 80, 3))
+    arena = normal(1, 3 * pages, 2 - is_latent, 1, page_size, head_dim, dtype=FP8).view(np.uint8)
+    tables = np.int32(rng.permutation(3 * pages)).reshape(3, pages)
+    lengths = None if is_latent else jnp.int32(rng.integers(1, 150, 3))
+    options = {"scale": head_dim**-0.5, "value_dim": -(-head_dim // 2) if is_latent else None}
+
+    def run(q, arena, tables, runs, backend):
+        sizes = {"tokens": len(q), "heads": 3, "arena": arena, "lengths": lengths}
+        plan = kernels.plan_attention(runs, **sizes, backend=backend)
+        args = q, arena, np.int32(0), tables, plan
+        return kernels.paged_attention(*args, **options, backend=backend)
+
+    runs = Ragged(np.arange(3, dtype=np.int32), first, size)
+    assert_agrees(run, floats(0, size.sum(), 3, head_dim), arena, tables, runs)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import pytest
 import fnllm
 from fnllm_kernels import FP8, Backend, matmul
 from fnllm_kernels.fp8 import LARGEST
-from fnllm_kernels.native import ffi, functions
+from fnllm_kernels.native import ffi, functions, target
 from fnllm_kernels.native.control import parallel
 from fnllm_kernels.native.launch import launch, shaped
 from fnllm_kernels.native.refs import vectors
@@ -157,6 +157,16 @@ def test_debug_nans_sees_no_unspecified_row():
 def test_a_bad_setting_is_refused_by_name(tiny, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(fnllm.InputError, match=f"{name} must be"):
+        fnllm.Engine(tiny)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU as the device")
+def test_a_target_that_comes_too_late_is_refused(tiny, monkeypatch):
+    was_named = target.current().features == ""
+    if target.current().is_arm:
+        pytest.skip("needs x86-64")
+    monkeypatch.setenv("FNLLM_CPU_TARGET", "" if was_named else "haswell")
+    with pytest.raises(fnllm.InputError, match="FNLLM_CPU_TARGET must be set before"):
         fnllm.Engine(tiny)
 
 

@@ -59,19 +59,41 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
         ("kimi_linear", {"tensor_parallel_size": 2}),
         ("qwen3_moe", {}),
         ("qwen3_5_moe_text", {}),
+        ("qwen3_5_text", {}),
         ("granitemoehybrid", {}),
     ],
     ids=[
         "experts and latents in FP8",
         "a hybrid with experts on a mesh",
         "experts",
+        "the delta rule with experts",
         "the delta rule",
         "Mamba-2",
     ],
 )
 @pytest.mark.optimized
 def test_other_families_are_exact(checkpoint_of, model_type, options):
-    outcomes = list(local.verify(checkpoint_of(model_type), ALL_ON, **options, **SIZES))
+    assert_exact(checkpoint_of(model_type), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "qwen3"},
+        {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+        {"model_type": "mistral", "sliding_window": 40},
+        {"model_type": "qwen2"},
+        {"model_type": "phi3", "partial_rotary_factor": 0.75, "pad_token_id": 0},
+    ],
+    ids=lambda x: x["model_type"],
+)
+def test_families_of_llamas_shape_are_exact(tmp_path, config):
+    assert_exact(checkpoints.write_any(tmp_path, "qwen3", config))
+
+
+def assert_exact(folder, **options):
+    outcomes = list(local.verify(folder, ALL_ON, **options, **SIZES))
     assert [x for x in outcomes if x.ok is False] == []
     assert {x.reason for x in outcomes if x.ok is None} <= {"the model has one pool"}
 

@@ -46,7 +46,15 @@ def thread_count() -> int:
 
 
 def current() -> Target:
-    return _choose(os.environ.get("FNLLM_CPU_TARGET", ""))
+    target = _choose(name := os.environ.get("FNLLM_CPU_TARGET", ""))
+    if name != _first_name():  # JAX would go on using the kernels that it has traced.
+        raise ValueError("FNLLM_CPU_TARGET must be set before the process uses a native kernel.")
+    return target
+
+
+@functools.cache
+def _first_name() -> str:
+    return os.environ.get("FNLLM_CPU_TARGET", "")
 
 
 @functools.cache

@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import enum
 import functools
-import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -50,7 +49,6 @@ def start() -> int:
     pool[Field.THREADS, 0], libc = threads, ctypes.CDLL(None)
     libc.pthread_mutex_init(pool[Field.MUTEX].ctypes, None)
     libc.pthread_cond_init(pool[Field.WAKE_UP].ctypes, None)
-    os.register_at_fork(after_in_child=lambda: pool[Field.IS_TAKEN].fill(1))  # It has no threads.
     for index in range(1, threads):
         handle, args = ctypes.c_void_p(), map(ctypes.c_void_p, (None, worker, index))
         if error := libc.pthread_create(ctypes.byref(handle), *args):
