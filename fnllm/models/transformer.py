@@ -52,7 +52,7 @@ class BatchMetadata(NamedTuple):
     live: PyTree[Int] = None
     token_sheets: tuple[Int32[Array, " tokens"], ...] = ()  # For each pool.
     token_offset: PyTree[Int32[Array, " tokens"]] = None
-    plans: tuple[PyTree, ...] = ()  # For each distinct planner.
+    plans: tuple[PyTree, ...] = ()  # For each distinct planner and pool.
     lora_slot: Int32[Array, " tokens"] | None = None
     score_bias: Float32[Array, "distances heads"] | None = None
 
@@ -107,7 +107,9 @@ def embed(
         live=live,
         token_sheets=tuple(table[row, page] for table in tables),
         token_offset=offset,
-        plans=tuple(plan(batch, len(ids), arena, tables, backend) for plan in _planners(model)),
+        plans=tuple(
+            plan(batch, len(ids), arena, tables[pool], backend) for plan, pool in _planners(layout)
+        ),
         lora_slot=None if batch.lora_slot is None else batch.lora_slot[run],
         score_bias=weights["position_bias"][np.array(bias.table, np.int32)] if bias else None,
     )
@@ -124,12 +126,12 @@ def _first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualSt
 
 def layer_configs(layout: ModelLayout, backend: Backend) -> list[LayerConfig]:
     model = layout.model
-    rotations, planners = ropes(model), _planners(model)
+    rotations, planners = ropes(model), _planners(layout)
 
     def config(spec: Layer, pool: int) -> LayerConfig:
         cos_sin = None if spec.mixer.rope is None else rotations.index(spec.mixer.rope)
-        plan = planners.index(spec.mixer.planner)
-        cross_plan = planners.index(spec.cross.planner) if spec.cross else None
+        plan = planners.index((spec.mixer.planner, pool))
+        cross_plan = planners.index((spec.cross.planner, CROSS)) if spec.cross else None
         sizes = layout.sheet_shape, layout.max_drafts, model.devices
         return LayerConfig(spec, cos_sin, plan, cross_plan, pool, *sizes, backend)
 
@@ -259,6 +261,8 @@ def _look_up(
     return mesh.all_reduce(jnp.where(is_local[:, None], rows, 0), model.devices)
 
 
-def _planners(model: Model) -> tuple[Planner, ...]:
-    blocks = (block for layer in model.layers for block in (layer.mixer, layer.cross) if block)
-    return tuple(dict.fromkeys(block.planner for block in blocks))
+def _planners(layout: ModelLayout) -> tuple[tuple[Planner, int], ...]:
+    """Each with the pool whose page tables it reads."""
+    layers = layout.model.layers
+    own = ((x.mixer.planner, slot.pool) for x, slot in zip(layers, layout.layer_slots, strict=True))
+    return tuple(dict.fromkeys([*own, *((x.cross.planner, CROSS) for x in layers if x.cross)]))

@@ -35,6 +35,7 @@ def attention(
         window=window,
         lengths=lengths,
         decoding=decoding,
+        tables=tables,
         backend=backend,
     )
     options = {"scale": q.shape[2] ** -0.5, "bias": bias, "value_dim": value_dim}
@@ -55,6 +56,7 @@ class Sequences:
     reach: int | None = None  # Of the bias, if there is one.
     latent: int | None = None  # How much of the key is the value, if there is no other.
     kv_dtype: type = jnp.bfloat16
+    forks: tuple[tuple[int, int, int], ...] = ()  # A sequence, its parent, and their common keys.
 
     def __post_init__(self):
         self.rng = np.random.default_rng(0)
@@ -64,6 +66,8 @@ class Sequences:
         self.token = 1 if self.latent else 2, self.kv_heads
         self.kv = [self.normal(1, n, *self.token, self.head_dim) for n in self.lengths]
         self.kv = [x.astype(self.kv_dtype) for x in self.kv]
+        for child, parent, keys in self.forks:
+            self.kv[child][:keys] = self.kv[parent][:keys]
         self.bias = self.reach and self.normal(2, 2 * self.reach + 1, heads).astype(np.float32)
 
     def stop(self, row, first, size):
@@ -76,6 +80,8 @@ class Sequences:
         """An arena in random order that holds NaN wherever the runs have no business."""
         width = -(-max(self.lengths) // self.page_size) + spare_pages
         sheets = LAYERS * self.rng.permutation(len(self.lengths) * width).reshape(-1, width)
+        for child, parent, keys in self.forks:
+            sheets[child, : keys // self.page_size] = sheets[parent, : keys // self.page_size]
         shape = (sheets.size + 1) * LAYERS, *self.token, self.page_size, self.head_dim
         arena, tables = np.full(shape, np.nan, self.kv_dtype), np.full(sheets.shape, -1, np.int32)
         for row, first, size in runs:

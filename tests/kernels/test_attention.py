@@ -24,7 +24,7 @@ plan = jax.jit(work_items.plan, static_argnums=(1, 2, 3, 4, 5), compiler_options
 
 def planned(first, size, tokens, window=None):
     batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
-    tables = plan(batch, tokens, 32, 8, window, BlockShapes())
+    tables = plan(batch, tokens, 4, 8, window, BlockShapes())[:2]
     items, merges = (np.asarray(table)[: table[0, -1], :-1].T for table in tables)
     return work_items.Items(*items), work_items.Merges(*merges)
 
@@ -336,10 +336,10 @@ def test_plan_gives_each_token_its_keys_once(seed, window):
 
 
 def test_plan_stops_splitting_when_the_scratch_is_full():
-    length = work_items.SLOTS // 8 * KV_SPLIT
+    length = segments.SLOTS // 8 * KV_SPLIT
     items, merges = planned(first=[length - 3] * 4, size=[3] * 4, tokens=16)
     assert merges.token.tolist() == list(range(6))
-    assert (merges.slot + (merges.segments - 1) * merges.stride).max() < work_items.SLOTS
+    assert (merges.slot + (merges.segments - 1) * merges.stride).max() < segments.SLOTS
     assert np.bincount(items.row, items.stop - items.start).tolist() == [length] * 4
 
 
@@ -355,15 +355,16 @@ def lower(tokens, heads, kv_heads, head_dim, page_size, dtype=jnp.bfloat16, wind
 
 
 @pytest.mark.parametrize("shape", [(8192, 32, 8, 128, 64), (1, 9, 3, 64, 16), (64, 8, 1, 256, 128)])
-def test_lowers_for_cuda_to_two_launches(shape):
-    assert lower(*shape).count("custom_call @mosaic_gpu") == 2
+def test_lowers_for_cuda_to_two_launches_and_one_for_prefixes_in_a_large_batch(shape):
+    assert lower(*shape).count("custom_call @mosaic_gpu") == (2 if shape[0] < 64 else 3)
 
 
 @pytest.mark.parametrize(
     "shape", [(64, 28, 4, 128, 64), (8, 16, 1, 256, 16, jnp.bfloat16, 512), (8, 3, 3, 64, 64, FP8)]
 )
-def test_a_plan_for_decoding_lowers_for_cuda_to_two_launches(shape):
-    assert lower(*shape, decoding=True).count("custom_call @mosaic_gpu") == 2
+def test_a_plan_for_decoding_lowers_for_cuda_to_as_many_launches(shape):
+    launches = lower(*shape, decoding=True).count("custom_call @mosaic_gpu")
+    assert launches == (2 if shape[0] < 64 else 3)
 
 
 def test_a_window_lowers_for_cuda_to_two_launches():

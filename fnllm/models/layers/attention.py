@@ -19,12 +19,7 @@ class AttentionPlanner:
     causal: bool = True
 
     def __call__(
-        self,
-        batch: ForwardBatch,
-        tokens: int,
-        arena: Arena,
-        tables: tuple[Tables, ...],
-        backend: Backend,
+        self, batch: ForwardBatch, tokens: int, arena: Arena, tables: Tables, backend: Backend
     ) -> AttentionPlan:
         return kernels.plan_attention(
             batch.runs,
@@ -34,6 +29,7 @@ class AttentionPlanner:
             window=self.window,
             lengths=None if self.causal else batch.source_length,
             decoding=batch.decoding,
+            tables=tables,
             backend=backend,
         )
 

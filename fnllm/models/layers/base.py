@@ -70,7 +70,7 @@ class ForwardBatch:
 
 
 # From a batch, its padded number of tokens and the KV cache to the work items of a mixer's kernel.
-Planner = Callable[[ForwardBatch, int, Arena, tuple[Tables, ...], Backend], PyTree]
+Planner = Callable[[ForwardBatch, int, Arena, Tables, Backend], PyTree]
 
 
 @dataclasses.dataclass(frozen=True)

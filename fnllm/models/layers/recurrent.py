@@ -57,10 +57,10 @@ class Recurrent:
 
     @staticmethod
     def planner(
-        batch: ForwardBatch, tokens: int, arena: Arena, tables: tuple[Tables, ...], backend: Backend
+        batch: ForwardBatch, tokens: int, arena: Arena, tables: Tables, backend: Backend
     ) -> PyTree:
         row, first, size = batch.runs
-        runs = RecurrentRuns(tables[-1][row, 0], first == 0, batch.replay, size, batch.keep)
+        runs = RecurrentRuns(tables[row, 0], first == 0, batch.replay, size, batch.keep)
         return kernels.plan_recurrence(runs, tokens=tokens, backend=backend)
 
     def weights(self, width: int, devices: int) -> Weights:

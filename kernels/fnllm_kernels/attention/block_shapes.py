@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fnllm_kernels.attention.segments import SLOTS
 from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.mosaic import MULTIPROCESSORS
 from fnllm_kernels.paging import Arena
@@ -14,6 +15,7 @@ class BlockShapes(NamedTuple):
     rows: int = ROWS
     stages: int = 2  # Of the rings of keys and values.
     at_once: int = 2 * MULTIPROCESSORS  # It takes so many to fill the GPU.
+    slots: int = SLOTS  # Of the scratch that they share.
 
     def tokens(self, most: int, group: int) -> int:
         """Those whose query heads fit in the rows."""

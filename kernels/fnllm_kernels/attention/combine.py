@@ -1,4 +1,4 @@
-"""The second kernel: merges the segments of the tokens whose keys were split over several items."""
+"""The last kernel: merges the segments of the tokens whose keys were split over several items."""
 
 import functools
 from typing import Any
@@ -19,6 +19,7 @@ from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 
 IN_FLIGHT = 16  # The segments that are read while those before them are merged.
+FIELDS = len(Merges._fields)
 WORKERS = 8 * mosaic.MULTIPROCESSORS
 
 
@@ -44,15 +45,16 @@ def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backen
     layout = lanes.row_layout(head_dim)
 
     def visit(head: Array, *fields: Array) -> None:
-        merge = Merges(*fields)
+        *prefix, merge = (Merges(*fields[i : i + FIELDS]) for i in range(0, len(fields), FIELDS))
+        total_segments = sum((x.segments for x in prefix), merge.segments)
         kv_head, member = lax.div(head, group), lax.rem(head, group)
 
         def read(index: Array | int) -> Segment:
-            slot = merge.slot + jnp.minimum(index, merge.segments - 1) * merge.stride
-            log_mass = log_masses[slot - merge.place, kv_head, merge.place * group + member]
+            slot, place = _locate(jnp.minimum(index, total_segments - 1), merge, *prefix)
+            log_mass = log_masses[slot - place, kv_head, place * group + member]
             mean = mosaic.load(means.at[slot, kv_head, member], layout)
             return Segment(
-                jnp.where(index < merge.segments, log_mass, online_softmax.NOTHING), mean
+                jnp.where(index < total_segments, log_mass, online_softmax.NOTHING), mean
             )
 
         def batch(step: Array | int) -> list[Segment]:
@@ -64,9 +66,18 @@ def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backen
 
         zeros = mosaic.full(head_dim, 0, layout)
         empty = Softmax(jnp.float32(online_softmax.NOTHING), jnp.float32(0), zeros)
-        total, last = lax.fori_loop(1, pl.cdiv(merge.segments, IN_FLIGHT), fold, (empty, batch(0)))
+        total, last = lax.fori_loop(1, pl.cdiv(total_segments, IN_FLIGHT), fold, (empty, batch(0)))
         total = functools.reduce(online_softmax.merge, last, total)
         mosaic.store(out.at[merge.token, kv_head, member], online_softmax.mean(total))
 
     mosaic.await_inputs(backend)
     share_out(merges, kv_heads * group, visit)
+
+
+def _locate(index: Array, own: Merges, prefix: Merges | None = None) -> tuple[Array, Array]:
+    """The slot of a token's segment, and the token's place in the block that wrote it."""
+    if prefix is None:
+        return own.slot + index * own.stride, own.place
+    shared, later = _locate(index, prefix), _locate(index - prefix.segments, own)
+    slot, place = (jnp.where(index < prefix.segments, *x) for x in zip(shared, later, strict=True))
+    return slot, place

@@ -1,6 +1,7 @@
 """The main kernel: a warpgroup takes one item and one KV head from queries to results."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +18,7 @@ from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
 from fnllm_kernels.attention.grid import share_out, workers
 from fnllm_kernels.attention.kv_pipeline import KEYS, operand_dtype, start_streams, stream_buffers
 from fnllm_kernels.attention.mma_layouts import Products, product_buffers
-from fnllm_kernels.attention.segments import SLOTS
-from fnllm_kernels.attention.work_items import Items
+from fnllm_kernels.attention.work_items import Items, SharedWork
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena, Tables
 
@@ -31,11 +31,11 @@ class AttentionResults(NamedTuple):
     log_masses: Ref  # All of a block's rows, at the slot of its first token.
 
 
-def result_shapes(out: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
+def result_shapes(out: tuple[int, ...], slots: int) -> tuple[jax.ShapeDtypeStruct, ...]:
     return (
         jax.ShapeDtypeStruct(out, jnp.bfloat16),
-        jax.ShapeDtypeStruct((SLOTS, *out[1:]), jnp.bfloat16),
-        jax.ShapeDtypeStruct((SLOTS, out[1], ROWS), jnp.float32),
+        jax.ShapeDtypeStruct((slots, *out[1:]), jnp.bfloat16),
+        jax.ShapeDtypeStruct((slots, out[1], ROWS), jnp.float32),
     )
 
 
@@ -48,7 +48,44 @@ def attend(
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
 ) -> AttentionResults:
-    (tokens, kv_heads, group, head_dim), backend = q.shape, scoring.backend
+    def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
+        _body(q, arena, layer, tables, items, None, AttentionResults(*out), scoring, blocks, **kw)
+
+    out_type, count = result_shapes(q.shape, blocks.slots), len(items) * q.shape[1]
+    kernel = _launch(body, "paged_attention", out_type, count, q, arena, scoring, blocks)
+    return AttentionResults(*kernel(q, arena, layer[None], tables, items))
+
+
+def attend_to_prefixes(
+    q: BFloat16[Array, "tokens kv_heads group head_dim"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    tables: Tables,
+    work: SharedWork,
+    scoring: inner_loop.AttentionLogits,
+    blocks: BlockShapes,
+    results: AttentionResults,
+) -> AttentionResults:
+    """Adds the segments of the shared prefixes to `results`, in place."""
+    refs = AttentionResults(*map(jax.new_ref, results))
+    body = functools.partial(_body, results=refs, scoring=scoring, blocks=blocks)
+    # Most steps share nothing, and a block for each possible item would take long to find that out.
+    kernel = _launch(body, "prefix_attention", (), blocks.at_once, q, arena, scoring, blocks)
+    kernel(q, arena, layer[None], tables, *work)
+    return AttentionResults(*map(jax.freeze, refs))
+
+
+def _launch(
+    body: Callable[..., None],
+    name: str,
+    out_type: tuple[jax.ShapeDtypeStruct, ...],
+    thread_blocks: int,
+    q: BFloat16[Array, "tokens kv_heads group head_dim"],
+    arena: Arena,
+    scoring: inner_loop.AttentionLogits,
+    blocks: BlockShapes,
+) -> Callable[..., Any]:
+    (tokens, _, group, head_dim), backend = q.shape, scoring.backend
     rows, is_full_tile = blocks.rows, blocks.rows == ROWS
     scratch = {
         "rows": plgpu.SMEM((rows, head_dim), q.dtype),
@@ -59,26 +96,35 @@ def attend(
             stream_buffers(arena, blocks.stages, widened=True),  # and of the values.
         ],
     }
-
-    def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
-        mosaic.await_inputs(backend)
-        visit = functools.partial(
-            _visit, q, arena, layer[0], tables, AttentionResults(*out), scoring, blocks, **kw
-        )
-        share_out(items, kv_heads, visit)
-        plgpu.wait_smem_to_gmem(0)
-
-    kernel = mosaic.launch(
+    return mosaic.launch(
         body,
-        name="paged_attention",
+        name=name,
         backend=backend,
-        out_type=result_shapes(q.shape),
-        grid=workers(len(items) * kv_heads, backend),
+        out_type=out_type,
+        grid=workers(thread_blocks, backend),
         scratch=scratch,
         approx_math=True,
         reduction_scratch_bytes=0 if is_full_tile else 128 * rows,
     )
-    return AttentionResults(*kernel(q, arena, layer[None], tables, items))
+
+
+def _body(
+    q: Ref,
+    arena: Ref,
+    layer: Ref,
+    tables: Ref,
+    items: Ref,
+    queries: Ref | None,
+    results: AttentionResults,
+    scoring: inner_loop.AttentionLogits,
+    blocks: BlockShapes,
+    **scratch: Any,
+) -> None:
+    mosaic.await_inputs(scoring.backend)
+    inputs = q, arena, layer[0], tables, queries
+    visit = functools.partial(_visit, *inputs, results, scoring, blocks, **scratch)
+    share_out(items, q.shape[1], visit)
+    plgpu.wait_smem_to_gmem(0)
 
 
 def _visit(
@@ -86,6 +132,7 @@ def _visit(
     arena: Ref,
     layer: Array,
     tables: Ref,
+    queries: Ref | None,
     results: AttentionResults,
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
@@ -108,7 +155,8 @@ def _visit(
         return rows.at[pl.ds(i * group, group)]
 
     def fetch(i: Array) -> None:
-        plgpu.copy_gmem_to_smem(q.at[item.token + i, head], rows_of(i), arrived)
+        token = item.token + i if queries is None else queries[item.token + i]
+        plgpu.copy_gmem_to_smem(q.at[token, head], rows_of(i), arrived)
 
     def send(mean: BFloat16[Array, "rows head_dim"], target: Ref, at: Array) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

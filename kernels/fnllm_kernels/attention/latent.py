@@ -67,7 +67,7 @@ def attend(
         body,
         name="latent_attention",
         backend=backend,
-        out_type=(*result_shapes((*q.shape[:3], value_dim)), totals),
+        out_type=(*result_shapes((*q.shape[:3], value_dim), blocks.slots), totals),
         grid=grid,
         scratch=scratch,
         warpgroups=WARPGROUPS,

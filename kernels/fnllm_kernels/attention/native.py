@@ -38,6 +38,7 @@ _PIECES = [Slice(i, SUM_LANES) for i in range(0, KEYS, SUM_LANES)]
 def plan(
     batch: Ragged,
     lengths: Int32[Array, " runs"] | None,
+    tables: Tables | None,
     tokens: int,
     heads: int,
     arena: Arena,
@@ -85,6 +86,10 @@ class _PagedKv(NamedTuple):
         position, page_size = clip(position, self.start, self.stop - 1), self.pages.size(2)
         sheet = self.table[clip(position // page_size, 0, self.table.length - 1)] + self.layer
         return self.pages.at(clip(sheet, 0, self.pages.length - 1), part, position % page_size)
+
+    def prefetch(self, position: Value) -> None:
+        for part in range(self.pages.size(1)):
+            self.at(part, position).prefetch_all()
 
 
 class _Softmax(NamedTuple):
@@ -147,6 +152,8 @@ def _attention(
         table = tables.at(clip(sequence, 0, tables.length - 1))
         pages = as_floats(arena).at(ALL, ALL, kv_head)
         kv = _PagedKv(pages, table, layer[()], visible(0)[0], visible(rows - 1)[1])
+        for position in loop(kv.start, minimum(kv.start // KEYS * KEYS + KEYS, kv.stop)):
+            kv.prefetch(position)
         queries, scores = scratch(ROWS, head_dim).at(Slice(0, rows)), scratch(ROWS, KEYS)
         keys, values = scratch(head_dim, KEYS), scratch(KEYS, value_dim)
         state = _Softmax(scratch(ROWS), scratch(ROWS, SUM_LANES), scratch(ROWS, value_dim))
@@ -183,8 +190,7 @@ def _load_tile(kv: _PagedKv, tile: Value, keys: Ref, values: Ref) -> None:
     gemm.transpose(keys, lambda j: kv.at(0, tile + j))
     for j in loop(minimum(kv.stop - tile, KEYS)):
         copy(values.at(j), kv.at(parts - 1, tile + j))
-        for part in range(parts):
-            kv.at(part, tile + KEYS + j).prefetch_all()
+        kv.prefetch(tile + KEYS + j)
 
 
 def _add_bias(scores: Ref, bias: Ref, distance: Value, head: Value) -> None:

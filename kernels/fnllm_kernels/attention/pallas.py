@@ -1,10 +1,11 @@
-"""Paged attention for Hopper, in two launches.
+"""Paged attention for Hopper.
 
 A row's keys are taken in tiles of `KEYS` and in `segments`, both fixed by position. Each
 segment is attended to from scratch, and the results are merged from left to right. `attend` does
 all of that for most tokens; for a few decodes it spreads the segments over the GPU, and
 `combine` merges them. The bits are the same either way. A window skips the tiles and segments
-before it, and moves none of the others.
+before it, and moves none of the others. In a large batch, `attend_to_prefixes` does the segments
+that several runs share.
 """
 
 import functools
@@ -15,12 +16,11 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.attention import latent
-from fnllm_kernels.attention import work_items as planning
-from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
+from fnllm_kernels.attention import cascade, latent, work_items
+from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes, choose_blocks
 from fnllm_kernels.attention.combine import combine
 from fnllm_kernels.attention.inner_loop import AttentionLogits
-from fnllm_kernels.attention.kernel import attend
+from fnllm_kernels.attention.kernel import attend, attend_to_prefixes
 from fnllm_kernels.attention.kv_pipeline import KEYS
 from fnllm_kernels.attention.work_items import AttentionWork
 from fnllm_kernels.dispatch import Backend
@@ -28,11 +28,13 @@ from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
 LONGEST_LATENT_KEY = 576  # Three tiles of these fill shared memory.
+SHARED_BLOCKS = BlockShapes(slots=cascade.SLOTS)
 
 
 def plan(
     batch: Ragged,
     lengths: None,
+    tables: Tables | None,
     tokens: int,
     heads: int,
     arena: Arena,
@@ -42,8 +44,13 @@ def plan(
 ) -> AttentionWork:
     parts, group = _grouping(heads, arena.shape)
     blocks = choose_blocks(tokens, group, arena, decoding)
+    # Windows begin at different keys, and a latent's heads leave no rows for other tokens.
+    can_share = window is None and arena.shape[1] == 2 and SHARED_BLOCKS.tokens(tokens, group) > 1
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        return planning.plan(batch, tokens, parts * group, parts, window, blocks)
+        if tables is not None and can_share and len(batch.size) >= cascade.FEWEST_RUNS:
+            shapes = blocks._replace(slots=SHARED_BLOCKS.slots), SHARED_BLOCKS
+            return cascade.plan(batch, tables, arena.shape[3], tokens, group, parts, *shapes)
+        return work_items.plan(batch, tokens, group, parts, window, blocks)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "decoding", "value_dim", "backend"))
@@ -73,12 +80,18 @@ def paged_attention(
         jnp.pad(q, ((0, 0), (0, parts * group - heads), (0, 0))) if parts * group > heads else q
     )
     grouped = grouped.reshape(tokens, parts, group, head_dim)
-    args = grouped, arena, layer, tables, work.items, AttentionLogits(group, scale, window, backend)
+    inputs, scoring = (
+        (grouped, arena, layer, tables),
+        AttentionLogits(group, scale, window, backend),
+    )
     blocks = choose_blocks(tokens, group, arena, decoding)
-    if value_dim is None:
-        results = attend(*args, blocks)
+    if work.shared:
+        results = attend(*inputs, work.items, scoring, blocks._replace(slots=SHARED_BLOCKS.slots))
+        results = attend_to_prefixes(*inputs, work.shared, scoring, SHARED_BLOCKS, results)
+    elif value_dim is None:
+        results = attend(*inputs, work.items, scoring, blocks)
     elif value_dim in (128, 256, 512) and window is None:
-        results = latent.attend(*args, blocks, value_dim)
+        results = latent.attend(*inputs, work.items, scoring, blocks, value_dim)
     else:
         raise ValueError(
             "The Pallas attention kernel needs a latent of 128, 256 or 512 and no window, "

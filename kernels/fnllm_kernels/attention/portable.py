@@ -26,6 +26,7 @@ class QueryBlocks(NamedTuple):
 def plan(
     batch: Ragged,
     lengths: Int32[Array, " runs"] | None,
+    tables: Tables | None,
     tokens: int,
     heads: int,
     arena: Arena,

@@ -1,12 +1,13 @@
 """Cuts a ragged batch into the work items of the Hopper kernels. No cut changes a result."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from fnllm_kernels.attention.block_shapes import BlockShapes
-from fnllm_kernels.attention.segments import KV_SPLIT, SLOTS, between, start_of
+from fnllm_kernels.attention.segments import KV_SPLIT, between, start_of
 from fnllm_kernels.paging import Ragged, window_start
 
 LONGEST_SPLIT_RUN = 64  # Longer runs have enough blocks as it is, and many tokens to merge.
@@ -37,49 +38,98 @@ class Merges(NamedTuple):
     segments: Int32[Array, " merges"]  # The first is at `slot`.
 
 
+class SharedWork(NamedTuple):
+    """The items of the launch for shared prefixes. Their tokens are places in `queries`."""
+
+    items: Int32[Array, "items 9"]
+    queries: Int32[Array, " tokens"]
+
+
 class AttentionWork(NamedTuple):
     """Tables with a row per item or merge: its fields, and then the number of real rows."""
 
     items: Int32[Array, "items 9"]
-    merges: Int32[Array, "merges 6"]
+    merges: Int32[Array, "merges fields"]  # With `shared`, a prefix's `Merges` come first.
+    shared: SharedWork | None = None
+
+
+class Runs(NamedTuple):
+    """Consecutive tokens, and the range of the keys that a launch gives them."""
+
+    row: Int32[Array, " runs"]
+    token: Int32[Array, " runs"]
+    first: Int32[Array, " runs"]
+    size: Int32[Array, " runs"]
+    begin: Int32[Array, " runs"]
+    end: Int32[Array, " runs"]
+    must_split: Bool[Array, " runs"] | None = None  # Since another launch has the other keys.
+
+
+class Splits(NamedTuple):
+    """Where the results of each run's segments go. A run that is not split has no stride."""
+
+    token: Int32[Array, " runs"]
+    slot: Int32[Array, " runs"]
+    stride: Int32[Array, " runs"]
+    segments: Int32[Array, " runs"]
+
+    def of_tokens(self, run: Int32[Array, " n"], nth: Int32[Array, " n"], block: int) -> Merges:
+        token, slot, stride, segments = (x[run] for x in self)
+        return Merges(token + nth, nth % block, slot + nth, stride, segments)
 
 
 def plan(
-    batch: Ragged,
-    tokens: int,
-    heads: int,
-    kv_heads: int,
-    window: int | None,
-    shape: BlockShapes,
+    batch: Ragged, tokens: int, group: int, kv_heads: int, window: int | None, shape: BlockShapes
 ) -> AttentionWork:
+    items, splits = cut(runs_of(batch, window), tokens, group, kv_heads, shape, window)
+    run, nth, merged = split_tokens(splits, tokens, shape)
+    merges = splits.of_tokens(run, nth, shape.tokens(tokens, group))
+    return AttentionWork(items, table(merges, merged))
+
+
+def runs_of(batch: Ragged, window: int | None) -> Runs:
+    row, first, size = batch
+    token = _starts(size, priority=jnp.zeros_like(size))
+    return Runs(row, token, first, size, window_start(first, window), first + size)
+
+
+def cut(
+    runs: Runs,
+    tokens: int,
+    group: int,
+    kv_heads: int,
+    shape: BlockShapes,
+    window: int | None = None,
+    first_slot: Int32[Array, ""] | int = 0,
+) -> tuple[Int32[Array, "items 9"], Splits]:
     """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
-    runs, block = len(batch.size), shape.tokens(tokens, heads // kv_heads)
-    begin, end = window_start(batch.first, window), batch.first + batch.size
-    behind, after = between(begin, end)  # The window has left the segments `behind`.
-    blocks, segments = -(-batch.size // block), after - behind
+    begin, end, block = runs.begin, runs.end, shape.tokens(tokens, group)
+    behind, after = between(begin, end)  # The window, or a shared prefix, has left `behind`.
+    blocks, segments = -(-runs.size // block), jnp.where(runs.size > 0, after - behind, 0)
     shares = max(1, shape.at_once // kv_heads)
     # Keys are shared out in spans of `KV_SPLIT`, or if there is room a segment at a time.
     singly = jnp.sum(blocks * segments) <= shares
     spans = jnp.where(singly, segments, -(-end // KV_SPLIT) - begin // KV_SPLIT)
-    load = jnp.sum(blocks * _spans_per_block(batch, spans, block, window))
+    load = jnp.sum(blocks * _spans_per_block(runs, spans, block, window))
     share = jnp.maximum(1, -(-load // shares))
 
-    slots = segments * batch.size
-    wanted = (spans > share) & (batch.size <= LONGEST_SPLIT_RUN) & (slots <= SLOTS)
+    must = jnp.zeros(len(end), bool) if runs.must_split is None else runs.must_split
+    slots = segments * runs.size
+    wanted = must | (spans > share) & (runs.size <= LONGEST_SPLIT_RUN) & (slots <= shape.slots)
     slots = jnp.where(wanted, slots, 0)
-    token, slot = _starts(jnp.stack([batch.size, slots]), priority=jnp.zeros_like(end))
-    split = wanted & (slot + slots <= SLOTS)
-    stride = jnp.where(split, batch.size, 0)
+    slot = first_slot + _starts(slots, priority=must.astype(jnp.int32))
+    split = wanted & (slot + slots <= shape.slots)
+    stride = jnp.where(split, runs.size, 0)
     pieces = jnp.where(split, -(-spans // share), 1)
     keys = -(-spans // pieces) * KV_SPLIT
 
     # The longest items go first, so that short ones fill the gaps at the end.
-    capacity = min(tokens, runs + tokens // block) + shares
-    run, nth, total = _spread(blocks * pieces, jnp.minimum(keys, end - begin), capacity)
+    capacity = min(tokens, len(end) + tokens // block) + shares
+    run, nth, total = spread(blocks * pieces, jnp.minimum(keys, end - begin), capacity)
     piece, from_last = jnp.divmod(nth, jnp.maximum(blocks, 1)[run])
     skipped = (blocks[run] - 1 - from_last) * block
-    first = batch.first[run] + skipped
-    size = jnp.minimum(batch.size[run] - skipped, block)
+    first = runs.first[run] + skipped
+    size = jnp.minimum(runs.size[run] - skipped, block)
     # Each block of a split run visits all the run's segments, since the merge reads them all.
     sides = piece + jnp.arange(2)[:, None]
     by_spans = (begin - begin % KV_SPLIT)[run] + sides * keys[run]
@@ -87,8 +137,8 @@ def plan(
     whole = jnp.stack([window_start(first, window), first + size])
     start, stop = jnp.where(split[run], edges.clip(begin[run], end[run]), whole)
     items = Items(
-        batch.row[run],
-        token[run] + skipped,
+        runs.row[run],
+        runs.token[run] + skipped,
         first,
         size,
         start,
@@ -96,32 +146,38 @@ def plan(
         (slot - behind * stride)[run] + skipped,
         stride[run],
     )
+    return table(items, total), Splits(runs.token, slot, stride, segments)
 
-    run, nth, merged = _spread(stride, segments, min(tokens, SLOTS // 2))
-    merges = Merges(token[run] + nth, nth % block, slot[run] + nth, stride[run], segments[run])
-    return AttentionWork(jnp.stack([*items, total], axis=1), jnp.stack([*merges, merged], axis=1))
+
+def split_tokens(splits: Splits, tokens: int, shape: BlockShapes) -> tuple[Array, Array, Array]:
+    """As `spread`, for the tokens of the split runs. Each has two segments or more."""
+    return spread(splits.stride, splits.segments, min(tokens, shape.slots // 2))
+
+
+def table(fields: Sequence[Array], total: Array) -> Int32[Array, "rows fields"]:
+    return jnp.stack([*fields, total], axis=1)
 
 
 def _spans_per_block(
-    batch: Ragged, spans: Int32[Array, " runs"], block: int, window: int | None
+    runs: Runs, spans: Int32[Array, " runs"], block: int, window: int | None
 ) -> Int32[Array, " runs"]:
     """An upper bound. Where a run is too long to split, a block visits its own window alone."""
     if window is None:
         return spans
     reach = -(-(window + block) // KV_SPLIT) + 1
-    return jnp.where(batch.size > LONGEST_SPLIT_RUN, jnp.minimum(spans, reach), spans)
+    return jnp.where(runs.size > LONGEST_SPLIT_RUN, jnp.minimum(spans, reach), spans)
 
 
 def _starts(
-    counts: Int32[Array, "*batch runs"], priority: Int32[Array, " runs"]
-) -> Int32[Array, "*batch runs"]:
+    counts: Int32[Array, " runs"], priority: Int32[Array, " runs"]
+) -> Int32[Array, " runs"]:
     """Exclusive prefix sums by falling priority: one fusion, where sort and cumsum take many."""
     run = jnp.arange(len(priority))
     ahead = priority + (run < run[:, None]) > priority[:, None]
-    return jnp.where(ahead, counts[..., None, :], 0).sum(axis=-1)
+    return jnp.where(ahead, counts, 0).sum(axis=1)
 
 
-def _spread(
+def spread(
     counts: Int32[Array, " runs"], priority: Int32[Array, " runs"], capacity: int
 ) -> tuple[Array, Array, Array]:
     """Lists each run `counts` times. Per entry: its run, its rank there, and the list's length."""

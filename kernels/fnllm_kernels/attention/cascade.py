@@ -1,0 +1,112 @@
+"""Cascade attention: finds the runs that begin with the same pages, so that those are read once.
+
+A prefix is a whole number of segments, and each run merges its own segments after the prefix's.
+So no choice of groups changes a result.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from fnllm_kernels.attention import segments, work_items
+from fnllm_kernels.attention.block_shapes import BlockShapes
+from fnllm_kernels.attention.work_items import AttentionWork, Runs, SharedWork
+from fnllm_kernels.paging import Ragged, Tables
+
+FEWEST_RUNS = 64  # A smaller step has little to gain, and would feel the launch.
+SLOTS = 4 * segments.SLOTS  # Every token of a group takes one for each of its segments.
+
+
+class Groups(NamedTuple):
+    """The runs in the order of their pages, which makes neighbours of a group's members."""
+
+    run: Int32[Array, " runs"]
+    leader: Int32[Array, " runs"]  # Where its group begins in this order.
+    prefix: Int32[Array, " runs"]  # The keys that the group shares. 0 for a run that is alone.
+
+
+def plan(
+    batch: Ragged,
+    tables: Tables,
+    page_size: int,
+    tokens: int,
+    group: int,
+    kv_heads: int,
+    own_shape: BlockShapes,
+    shared_shape: BlockShapes,
+) -> AttentionWork:
+    """Plans one launch for the groups' prefixes, and one for each run's further keys."""
+    groups = find_groups(batch, tables, page_size, group, kv_heads, shared_shape)
+    is_member = groups.leader == jnp.arange(len(groups.run))[:, None]
+    size = jnp.where(groups.prefix > 0, batch.size[groups.run], 0)
+    place, total = jnp.cumsum(size) - size, jnp.where(is_member, size, 0).sum(axis=1)
+    # A group is a run of all its members' tokens, which come after every key.
+    prefix, row = groups.prefix, batch.row[groups.run]
+    prefixes = Runs(row, place, prefix, total, 0 * prefix, prefix, must_split=total > 0)
+    sizes = tokens, group, kv_heads
+    shared_items, shared = work_items.cut(prefixes, *sizes, shared_shape)
+
+    rank, runs = jnp.argsort(groups.run), work_items.runs_of(batch, window=None)
+    runs = runs._replace(begin=prefix[rank], must_split=prefix[rank] > 0)
+    taken = jnp.sum(shared.stride * shared.segments)
+    items, own = work_items.cut(runs, *sizes, own_shape, first_slot=taken)
+
+    run, nth, merged = work_items.split_tokens(own, tokens, own_shape)
+    leader, member = groups.leader[rank[run]], rank[run]
+    block = shared_shape.tokens(tokens, group)
+    before = shared.of_tokens(leader, place[member] - place[leader] + nth, block)
+    after = own.of_tokens(run, nth, own_shape.tokens(tokens, group))
+    # For the shared launch: the tokens of the groups, in their order.
+    member, nth, _ = work_items.spread(size, jnp.zeros_like(size), tokens)
+    queries = runs.token[groups.run[member]] + nth
+    merges = work_items.table([*before, *after], merged)
+    return AttentionWork(items, merges, SharedWork(shared_items, queries))
+
+
+def find_groups(
+    batch: Ragged, tables: Tables, page_size: int, group: int, kv_heads: int, shape: BlockShapes
+) -> Groups:
+    # A run that fills a block has no rows to spare for another.
+    may_share = (batch.size > 0) & (batch.size < shape.rows // group)
+    known, pages = jnp.where(may_share, batch.first, 0), tables[batch.row]
+    run = _sort_by_pages(pages, known, page_size)
+    common = _in_common_with_previous(pages[run], known[run], page_size)
+
+    has_partner = jnp.maximum(common, jnp.roll(common, -1)) > 0
+    slots = batch.size * (segments.holding(batch.first + batch.size - 1) + 1)
+    common = jnp.where(jnp.cumsum(has_partner * slots[run]) <= shape.slots, common, 0)
+
+    # In a tree of prefixes, a much longer one is worth more than a wider group.
+    longest = jnp.maximum(jnp.roll(common, 1), jnp.roll(common, -1))
+    joins, index = (common > 0) & (common >= longest - longest // 4), jnp.arange(len(run))
+    leader = jnp.where(~joins & (index <= index[:, None]), index, 0).max(axis=1)
+    is_link = joins & (leader == leader[:, None])
+    prefix = jnp.where(is_link, common, common.max()).min(axis=1) * is_link.any(axis=1)
+
+    # The launch takes as long as one segment on every block, however little it has to do.
+    pays = jnp.sum(joins * prefix) >= shape.at_once * segments.KV_SPLIT // kv_heads
+    return Groups(run, jnp.where(pays, leader, index), pays * prefix)
+
+
+def _sort_by_pages(
+    pages: Int32[Array, "runs max_pages"], known: Int32[Array, " runs"], page_size: int
+) -> Int32[Array, " runs"]:
+    """The runs in the lexicographic order of the pages that end their segments."""
+    ends = segments.ends(pages.shape[1] * page_size)
+    keys = jnp.where(ends <= known[:, None], pages[:, (ends - 1) // page_size], -1)
+    keys = jnp.column_stack([keys, jnp.arange(len(keys))])
+    # One reduction finds the first difference of each pair, with its sign in the lowest bit.
+    ours, theirs, columns = keys[:, None], keys, keys.shape[1]
+    codes = jnp.where(ours != theirs, 2 * jnp.arange(columns) + (ours > theirs), 2 * columns)
+    return jnp.argsort((codes.min(axis=2) % 2).sum(axis=1))
+
+
+def _in_common_with_previous(
+    pages: Int32[Array, "runs max_pages"], known: Int32[Array, " runs"], page_size: int
+) -> Int32[Array, " runs"]:
+    """The keys, in whole segments, that each run reads from the same pages as the one before."""
+    width = pages.shape[1]
+    equal = jnp.where(pages[1:] == pages[:-1], width, jnp.arange(width)).min(axis=1)
+    keys = jnp.minimum(equal * page_size, jnp.minimum(known[1:], known[:-1]))
+    return jnp.pad(segments.start_of(segments.holding(keys)), (1, 0))

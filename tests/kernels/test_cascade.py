@@ -1,0 +1,171 @@
+"""Runs that share pages read them together, and get the bits that they get apart."""
+
+import collections
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
+from fnllm_kernels import FP8, Backend, Ragged
+from fnllm_kernels.attention import cascade, pallas, segments
+from fnllm_kernels.attention.block_shapes import BlockShapes
+from fnllm_kernels.attention.work_items import Items, Merges
+from tests.kernels.sequences import Sequences
+from tests.marks import for_pallas
+
+pytestmark = pytest.mark.usefixtures("faithful_interpreter")
+
+PAGE, WIDTH, RUNS, TOKENS, GROUP = 64, 160, 40, 512, 4
+OWN = BlockShapes(rows=8, slots=cascade.SLOTS)
+plan = jax.jit(cascade.plan, static_argnums=range(2, 8), compiler_options=QUICK_TO_COMPILE)
+
+
+def forest(forks):
+    """Page tables in which a row has the first so many keys' pages of another."""
+    tables = np.random.default_rng(0).permutation(RUNS * WIDTH).reshape(RUNS, WIDTH)
+    for child, parent, keys in forks:
+        tables[child, : keys // PAGE] = tables[parent, : keys // PAGE]
+    return tables.astype(np.int32)
+
+
+def planned(tables, first, size, kv_heads=264, slots=cascade.SLOTS):
+    """With so many KV heads, a saving of one long segment pays."""
+    batch = Ragged(*np.int32(np.broadcast_arrays(np.arange(RUNS), first, size)))
+    shapes = OWN._replace(slots=slots), BlockShapes(slots=slots)
+    return jax.device_get(plan(batch, tables, PAGE, TOKENS, GROUP, kv_heads, *shapes))
+
+
+def real_rows(table):
+    return table[: table[0, -1], :-1].tolist()
+
+
+def keys_read(items):
+    return sum(x.stop - x.start for x in map(Items._make, real_rows(items)))
+
+
+def pages_seen(work, tables):
+    """Follows a plan as the kernels do. By token: the pages of its result, in merging order."""
+    seen, means, masses = {}, {}, {}
+    launches = (work.items, range(TOKENS)), work.shared
+    for items, queries in launches:
+        for item in map(Items._make, real_rows(items)):
+            pages = tables[item.row, : -(-item.stop // PAGE)].tolist()
+            edges = [0, *segments.ends(WIDTH * PAGE + 1024).tolist()]
+            for place in range(item.size):
+                token = int(queries[item.token + place])
+                if not item.stride:
+                    assert item.start == 0 and token not in seen
+                    seen[token] = pages
+                for index, (start, stop) in enumerate(itertools.pairwise(edges)):
+                    if item.stride and item.start <= start < item.stop:
+                        slot = item.slot + index * item.stride
+                        assert slot + place not in means and slot >= 0
+                        means[slot + place] = token, pages[start // PAGE : stop // PAGE]
+                        masses[slot, place] = token, index
+    for fields in real_rows(work.merges):
+        parts = Merges(*fields[:5]), Merges(*fields[5:])
+        slots = [(x.slot + i * x.stride, x.place) for x in parts for i in range(x.segments)]
+        token = parts[1].token
+        assert token not in seen
+        seen[token] = []
+        for index, (slot, place) in enumerate(slots):
+            assert masses[slot - place, place] == (token, index) and means[slot][0] == token
+            seen[token] += means[slot][1]
+    return seen, max(means, default=0)
+
+
+@pytest.mark.parametrize(("kv_heads", "slots"), [(264, cascade.SLOTS), (8, 900)])
+def test_every_token_merges_its_own_pages_in_order(kv_heads, slots):
+    shared_keys = 0
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        rows, lengths = rng.permutation(RUNS), rng.choice([0, 200, 700, 1536, 4100, 9000], RUNS)
+        forks = [(rows[i], rng.choice(rows[:i][:5]), lengths[i]) for i in range(1, RUNS)]
+        first = rng.integers(0, 600, RUNS) + rng.choice([0, 1000, 9100, 9100], RUNS)
+        tables, size = forest(forks), rng.choice([0, 1, 1, 1, 1, 3, 15, 40], RUNS)
+        work = planned(tables, first, size, kv_heads, slots)
+        seen, last_slot = pages_seen(work, tables)
+        assert sorted(seen) == list(range(size.sum())) and last_slot < slots
+        for token, row in enumerate(np.repeat(np.arange(RUNS), size)):
+            position = first[row] + token - size[:row].sum()
+            assert len(seen[token]) > position // PAGE
+            assert seen[token] == tables[row, : len(seen[token])].tolist()
+        shared_keys += keys_read(work.shared.items)
+    assert shared_keys > 0
+
+
+def test_interleaved_samples_under_one_system_prompt_read_each_prompt_once():
+    forks = [(row, 0, 512) if row < 5 else (row, row % 5, 2048 + 70) for row in range(1, RUNS)]
+    work = planned(forest(forks), first=2700, size=1)
+    assert keys_read(work.shared.items) == 5 * 2048
+    assert keys_read(work.items) == RUNS * (2701 - 2048)
+
+
+def test_a_group_goes_on_without_the_members_that_have_ended():
+    size = np.arange(RUNS) % 5 > 2
+    work = planned(forest([(row, 0, 4096) for row in range(1, RUNS)]), 4100, size)
+    assert keys_read(work.shared.items) == 4096
+    assert collections.Counter(x[3] for x in real_rows(work.shared.items)).keys() == {16}
+
+
+def test_a_saving_too_small_for_a_launch_is_not_taken():
+    tables = forest([(row, 0, 128) for row in range(1, RUNS)])
+    assert not real_rows(planned(tables, 200, 1, kv_heads=8).shared.items)
+    assert real_rows(planned(tables, 200, 1).shared.items)
+
+
+@pytest.mark.parametrize(
+    ("group", "kv_heads", "head_dim", "page_size", "kv_dtype", "decoding"),
+    [
+        (16, 1, 64, 64, jnp.bfloat16, True),
+        for_pallas(2, 2, 128, 64, jnp.bfloat16, True),
+        for_pallas(7, 1, 128, 16, jnp.bfloat16, False),
+        for_pallas(4, 2, 128, 64, FP8, True),
+        for_pallas(3, 1, 256, 128, FP8, False),
+    ],
+)
+def test_sharing_pages_changes_no_bit(
+    backend, monkeypatch, group, kv_heads, head_dim, page_size, kv_dtype, decoding
+):
+    """Two groups, with drafts, a member that has ended, and a stranger between them."""
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
+        pytest.skip("it reads each run's pages apart")
+    # So few blocks fill this GPU that a small saving pays. The number of runs is this test's alone.
+    monkeypatch.setattr(pallas, "SHARED_BLOCKS", pallas.SHARED_BLOCKS._replace(at_once=kv_heads))
+    forks = (2, 0, 260), (4, 0, 256), (6, 0, 300), (5, 1, 130), (7, 0, 256)
+    lengths = 310, 140, 400, 20, 258, 131, 301, 270
+    shared = Sequences(
+        lengths, group, kv_heads, head_dim, page_size, kv_dtype=kv_dtype, forks=forks
+    )
+    apart = dataclasses.replace(shared, forks=())
+    apart.kv = shared.kv
+    sizes = 1, 1, 3, 1, 2, 1, 1, 0
+    runs = [(row, lengths[row] - size, size) for row, size in enumerate(sizes)]
+    padded = runs + [(0, 0, 0)] * (cascade.FEWEST_RUNS + 1 - len(runs))
+
+    batch, (_, tables) = Ragged(*np.int32(padded).T), shared.pages(padded, 0)
+    groups = cascade.find_groups(batch, tables, page_size, group, kv_heads, pallas.SHARED_BLOCKS)
+    assert sorted(groups.prefix[groups.prefix > 0].tolist()) == [128] * 2 + [256] * 4
+    found = shared.check(padded, backend, tokens=16, decoding=decoding)
+    np.testing.assert_array_equal(*map(np.concatenate, (found, apart.attend(runs, backend))))
+
+
+@pytest.mark.parametrize(
+    ("prompts", "samples", "keys"), [(1, 256, 4096), (32, 8, 2048), (9, 7, 900)]
+)
+def test_a_full_step_has_the_bits_of_pages_that_are_not_shared(backend, prompts, samples, keys):
+    if backend is not Backend.PALLAS:
+        pytest.skip("fills a GPU, which takes too long on a CPU")
+    lengths = tuple(keys + 1 + 37 * row % 600 for row in range(prompts * samples))
+    forks = tuple((row, row % prompts, keys) for row in range(prompts, len(lengths)))
+    shared = Sequences(lengths, group=2, kv_heads=4, forks=forks)
+    runs = [(row, n - 1, int(row % 9 != 4)) for row, n in enumerate(lengths)] + [(0, 0, 0)] * 2
+    found = shared.attend(runs, backend, decoding=True)
+    shared.forks = ()
+    expected = shared.attend(runs, backend, decoding=True)
+    np.testing.assert_array_equal(*map(np.concatenate, (found, expected)))
+    assert np.isfinite(np.concatenate(found)).all()
