@@ -11,6 +11,7 @@ TITLES = {
     "prefill on gpu": "Prefill, over that stack with its fastest attention",
     "attention on gpu": "Attention alone, over the faster of FlashInfer and cuDNN",
     "nano_vllm on gpu": "nano-vllm's workload, over transformers (extrapolated)",
+    "prefixes on gpu": "Shared prefixes, over PyTorch with FlashInfer on shared pages",
     "cpu on cpu": "SmolLM2-135M on a CPU, over llama.cpp",
     "cpu_models on cpu": "Larger shapes on a CPU, over llama.cpp",
 }

@@ -14,11 +14,13 @@ from experiments.benchmark.end_to_end import (
     nano_vllm,
     pools,
     prefill,
+    prefixes,
     server,
     speculation,
     start,
     tracing,
     training,
+    untuned,
     workers,
 )
 from experiments.benchmark.tables import Rows
@@ -42,6 +44,9 @@ PARTS = {
     "decode": Part(decode.decode_table, decode.baseline, shares=True),
     "sampling": Part(decode.sampling_table, shares=True),
     "nano_vllm": Part(nano_vllm.table, nano_vllm.baseline, shares=True),
+    "prefixes": Part(prefixes.table, prefixes.baseline),
+    "first_token": Part(prefill.first_token_table, prefill.first_token_baseline),
+    "untuned": Part(untuned.table, untuned.baseline),
     "start": Part(start.table, platforms=ANY),
     "latent": Part(attention.latent_table, attention.latent_baseline),
     "experts": Part(experts.table),

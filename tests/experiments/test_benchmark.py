@@ -4,10 +4,13 @@ import functools
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from experiments import shapes
 from experiments.benchmark import page, parts, processes, roofline, tables
+from experiments.benchmark.components.attention import Shape
+from experiments.benchmark.end_to_end.prefixes import Workload
 from experiments.benchmark.tables import Table
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -88,3 +91,20 @@ def test_the_roofline_counts_each_step_and_token():
     attention = 28 * 4 * 16 * 128 * (15 + 45)
     products = 2 * (14 * (weights - head) + 2 * head)
     assert roofline.prefill_flops(shape, prompts) == products + attention
+
+
+def test_a_group_shares_its_leading_pages_and_no_others():
+    tables = Shape(sequences=6, context=200, shared_pages=2, group_size=3).tables()
+    shared, own = tables[::3, :2], tables[:, 2:]
+    assert own.shape == (6, 2)
+    assert np.array_equal(tables[:, :2], shared.repeat(3, axis=0))
+    assert sorted([*shared.flat, *own.flat]) == list(range(16))
+
+
+@pytest.mark.parametrize(("prefix", "own", "rest"), [(128, 64, 64), (128, 0, 0), (150, 7, 29)])
+def test_the_baseline_computes_shared_pages_once_and_every_other_token(prefix, own, rest):
+    steps = Workload(groups=2, members=3, prefix=prefix, own=own, output=26).steps()
+    tokens = sum(count * x.sequences * x.queries for x, count in steps.items())
+    assert tokens == 2 * 128 + 6 * (rest + 25)
+    read = sum(count * x.context for x, count in steps.items() if x.queries == 1)
+    assert read == sum(prefix + own + i for i in range(1, 26))

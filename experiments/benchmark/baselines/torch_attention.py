@@ -52,11 +52,38 @@ def unpaged(
 
 def plan(shape: Shape, kernels: str = "fa2") -> Callable[..., Tensor]:
     """FlashInfer's attention, with tensor cores in decode too. A kernel's first use compiles it."""
+    return _plan(shape, shape.tables(), kernels, causal=True)
 
+
+def plan_cascade(shape: Shape) -> Callable[..., Tensor]:
+    """A group attends to its shared pages as one sequence, and each member to its own pages.
+
+    These are the kernels that `MultiLevelCascadeAttentionWrapper` launches, but for its choice of
+    fa3 on Hopper, which takes over five minutes to compile. It also zeroes each level's output.
+    """
+    tables, length = shape.tables(), shape.shared_pages * PAGE_SIZE
+    members, pages = shape.group_size, shape.shared_pages
+    groups = shape._replace(
+        sequences=shape.sequences // members, context=length, queries=members * shape.queries
+    )
+    shared = _plan(groups, tables[::members, :pages], "fa2", causal=False)
+    suffixes = shape._replace(context=shape.context - length)
+    own = _plan(suffixes, tables[:, pages:], "fa2", causal=True)
+
+    def run(q: Tensor, cache: Tensor, out: Tensor) -> Tensor:
+        _, lse = own(q, cache, out=out, return_lse=True)
+        partial = shared(q, cache, out=torch.empty_like(out), return_lse=True)
+        flashinfer.merge_state_in_place(out, lse, *partial)
+        return out
+
+    return run
+
+
+def _plan(shape: Shape, tables: np.ndarray, kernels: str, causal: bool) -> Callable[..., Any]:
     def integers(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device="cuda")
 
-    tables, edges = shape.tables(), np.arange(shape.sequences + 1)
+    edges = np.arange(shape.sequences + 1)
     last_page = [(shape.context - 1) % PAGE_SIZE + 1] * shape.sequences
     paging = map(integers, (edges * tables.shape[1], tables.ravel(), last_page))
     arguments = *paging, shape.heads, shape.kv_heads, shape.head_dim, PAGE_SIZE
@@ -75,7 +102,7 @@ def plan(shape: Shape, kernels: str = "fa2") -> Callable[..., Tensor]:
         wrapper.plan(*arguments, **dtypes)
     else:
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=kernels)
-        wrapper.plan(integers(edges * shape.queries), *arguments, causal=True, **dtypes)
+        wrapper.plan(integers(edges * shape.queries), *arguments, causal=causal, **dtypes)
     return wrapper.run
 
 

@@ -8,7 +8,7 @@ build of PyTorch and `flashinfer-python==0.6.8.post1`.
 import contextlib
 import gc
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,8 @@ from experiments.benchmark.baselines import torch_attention
 from experiments.benchmark.baselines.torch_attention import UNPAGED
 from experiments.benchmark.components.attention import PAGE_SIZE, Shape
 
-PAGED = "FlashInfer"
+PAGED, CASCADE = "FlashInfer", "FlashInfer's cascade"
+PLANS = {PAGED: torch_attention.plan, CASCADE: torch_attention.plan_cascade}
 EPS = 1e-6
 ROPE_BASE = 1e6
 MIN_ROWS = 8  # For a single row of some shapes, cuBLAS picks a kernel that takes twice as long.
@@ -30,6 +31,7 @@ MIN_ROWS = 8  # For a single row of some shapes, cuBLAS picks a kernel that take
 class Layer(NamedTuple):
     attention_scale: BFloat16[Tensor, " width"]
     qkv: BFloat16[Tensor, "all_heads*head_dim width"]
+    qkv_bias: BFloat16[Tensor, " all_heads*head_dim"] | None
     head_scale: BFloat16[Tensor, "all_heads head_dim"] | None
     out: BFloat16[Tensor, "width heads*head_dim"]
     ffn_scale: BFloat16[Tensor, " width"]
@@ -40,12 +42,26 @@ class Layer(NamedTuple):
 
 def decode_step_ms(shape: str, batch: int, context: int) -> float:
     """Of one greedy step with random weights. `context` counts the new token."""
-    return _steps_ms(shape, batch, context, 1, [PAGED], replays=10, rounds=7)[PAGED]
+    step = Shape(batch, context)
+    return _steps_ms(shape, {step: [PAGED]}, replays=10, rounds=7)[step][PAGED]
 
 
-def prefill_ms(shape: str, batch: int, length: int) -> dict[str, float]:
+def prefill_ms(shape: str, batch: int, length: int, rounds: int) -> dict[str, float]:
     """Of one step over whole prompts, with each kind of attention. All write the paged KV."""
-    return _steps_ms(shape, batch, length, length, [*UNPAGED, PAGED], replays=1, rounds=3)
+    step = Shape(batch, length, length)
+    return _steps_ms(shape, {step: [*UNPAGED, PAGED]}, replays=1, rounds=rounds)[step]
+
+
+def shared_prefix_seconds(shape: str, steps: Mapping[Shape, float]) -> tuple[float, float]:
+    """Of steps that each run so many times: with paged attention, and with cascade attention."""
+    kernels = {x: [PAGED, CASCADE] if x.shared_pages else [*UNPAGED] for x in steps}
+    paged = cascade = 0.0
+    for step, ms in _steps_ms(shape, kernels, replays=3, rounds=3).items():
+        fastest = min(ms.values())
+        paged += steps[step] * ms.get(PAGED, fastest)
+        # Prefill is bound by operations, which a cascade does not save, so it may go without.
+        cascade += steps[step] * (ms[CASCADE] if step.queries == 1 else fastest)
+    return paged / 1e3, cascade / 1e3
 
 
 @contextlib.contextmanager
@@ -59,31 +75,38 @@ def _leaving_nothing() -> Iterator[None]:
 @_leaving_nothing()
 @torch.no_grad()
 def _steps_ms(
-    shape: str, batch: int, context: int, queries: int, kernels: Sequence[str], **timing: int
-) -> dict[str, float]:
+    shape: str, kernels: Mapping[Shape, Sequence[str]], **timing: int
+) -> dict[Shape, dict[str, float]]:
+    """Of each step, given the model's heads, with each of its attention kernels."""
     c = shapes.SHAPES[shape]
     width, ffn_width, head_dim = c["hidden_size"], c["intermediate_size"], c["head_dim"]
-    work = Shape(
-        batch, context, queries, c["num_attention_heads"], c["num_key_value_heads"], head_dim
-    )
-    all_heads = work.heads + 2 * work.kv_heads
+    heads, kv_heads = c["num_attention_heads"], c["num_key_value_heads"]
+    all_heads = heads + 2 * kv_heads
+    # One cache serves every step, since another size would compile its writes again.
+    pages = max(int(x.tables().max()) for x in kernels) + 1
 
     def layer() -> Layer:
         return Layer(
             attention_scale=_random(width, mean=1),
             qkv=_random(all_heads * head_dim, width),
+            qkv_bias=_random(all_heads * head_dim) if c["model_type"] == "qwen2" else None,
             head_scale=_random(all_heads, head_dim, mean=1) if c["model_type"] == "qwen3" else None,
-            out=_random(width, work.heads * head_dim),
+            out=_random(width, heads * head_dim),
             ffn_scale=_random(width, mean=1),
             gate_up=_random(2 * ffn_width, width),
             down=_random(width, ffn_width),
-            cache=_random(work.tables().size, *work.page, std=1),
+            cache=_random(pages, 2, kv_heads, PAGE_SIZE, head_dim, std=1),
         )
 
     embedding = _random(c["vocab_size"], width)
     head = embedding if c["tie_word_embeddings"] else _random(*embedding.shape)
     layers = [layer() for _ in range(c["num_hidden_layers"])]
-    return {x: _replay_ms(_make_step(embedding, layers, head, work, x), **timing) for x in kernels}
+
+    def ms(step: Shape, kernel: str) -> float:
+        work = step._replace(heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+        return _replay_ms(_make_step(embedding, layers, head, work, kernel), **timing)
+
+    return {step: {x: ms(step, x) for x in own} for step, own in kernels.items()}
 
 
 def _make_step(
@@ -91,7 +114,7 @@ def _make_step(
 ) -> Callable[[], None]:
     """A step that feeds its tokens to the next one, always at the same positions."""
     batch, rows = work.sequences, work.q[0]
-    paged = torch_attention.plan(work) if kernel == PAGED else None
+    paged = PLANS[kernel](work) if kernel in PLANS else None
     with torch.device("cuda"):
         attended = torch.zeros(max(rows, MIN_ROWS), *work.q[1:], dtype=torch.bfloat16)
         tokens = torch.randint(len(embedding), (rows,))
@@ -113,7 +136,7 @@ def _make_step(
         residual, update, cos_sin = zeros, embedding[tokens], rope_table[positions]
         for layer in layers:
             residual, x = _add_rms_norm(residual, update, layer.attention_scale)
-            qkv = functional.linear(x, layer.qkv).view(rows, -1, work.head_dim)
+            qkv = functional.linear(x, layer.qkv, layer.qkv_bias).view(rows, -1, work.head_dim)
             update = functional.linear(attend(layer, qkv, cos_sin).flatten(1), layer.out)[:rows]
             residual, x = _add_rms_norm(residual, update, layer.ffn_scale)
             update = functional.linear(_swiglu(functional.linear(x, layer.gate_up)), layer.down)

@@ -31,6 +31,8 @@ class Shape(NamedTuple):
     kv_heads: int = 8
     head_dim: int = 128
     latent: int | None = None  # If the values are so many of the keys' first elements.
+    shared_pages: int = 0  # The leading pages that are the same within a group.
+    group_size: int = 1  # A group is so many consecutive sequences.
 
     @property
     def q(self) -> tuple[int, ...]:
@@ -41,9 +43,13 @@ class Shape(NamedTuple):
         return 1 if self.latent else 2, self.kv_heads, PAGE_SIZE, self.head_dim
 
     def tables(self) -> np.ndarray:
-        pages = self.sequences * -(-self.context // PAGE_SIZE)
-        order = np.random.default_rng(0).permutation(pages)
-        return order.reshape(self.sequences, -1).astype(np.int32)
+        groups = self.sequences // self.group_size
+        own_pages = -(-self.context // PAGE_SIZE) - self.shared_pages
+        pages = groups * self.shared_pages + self.sequences * own_pages
+        order = np.random.default_rng(0).permutation(pages).astype(np.int32)
+        shared, own = np.split(order, [groups * self.shared_pages])
+        shared = shared.reshape(groups, self.shared_pages).repeat(self.group_size, axis=0)
+        return np.hstack([shared, own.reshape(self.sequences, own_pages)])
 
 
 class Figures(NamedTuple):

@@ -12,7 +12,7 @@ from experiments.benchmark.tables import Rows
 Step = tuple[str, int, int]  # A shape, a batch and a context.
 
 LARGE_STEPS = (LARGE, 1, 512), (LARGE, 64, 2048)
-STEPS = *LARGE_STEPS, (SMALL, 1, 512), (SMALL, 256, 1024)
+STEPS = *LARGE_STEPS, ("Llama-3.2-1B", 1, 512), (SMALL, 1, 512), (SMALL, 256, 1024)
 SAMPLED_STEPS = (SMALL, 256, 256), (SMALL, 256, 1024)
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.95, "logprobs": 5}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
