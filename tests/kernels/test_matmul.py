@@ -100,6 +100,23 @@ def test_any_tiles_give_the_same_product(backend, tiles):
         assert_same_bits(out, run("float32", backend, x, weight, bias))
 
 
+@pytest.mark.parametrize("live", [0, 17, 75, 1000])
+def test_skipping_the_tiles_of_padding_changes_no_real_row(backend, live):
+    """There are ten tiles of tokens, so the second band is short."""
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
+        pytest.skip("only the Pallas version has tiles")
+    x, (weight, _) = normal(0, 80, 64), weights("float32", 128, 64)
+    tiles = Tiles(tokens=8, warpgroups=1, depth=64, stages=2, blocks=3)
+    plain = {"parts": 1, "combine": lambda sums: sums, "dtype": jnp.float32, "backend": backend}
+    out = kernel.product(x, weight, None, None, np.int32([live]), **plain, tiles=tiles)
+    if backend is Backend.INTERPRET:  # Where memory that was never written is NaN.
+        assert np.isnan(out[live + -live % 8 :]).all()
+    else:
+        assert_same_bits(out[:live], run("float32", backend, x, weight)[:live])
+    if live:
+        assert_rounds_from(out[:live], reference("float32", x, weight, None)[:live])
+
+
 @pytest.mark.parametrize(
     ("kind", "tokens", "height"), [("bfloat16", 8, 16), ("float32", 8, 16), ("gated", 32, 32)]
 )

@@ -39,7 +39,8 @@ def seconds(source: Path, model: Path, batch: int, prompt: int, output: int) -> 
     command = ["build/bin/llama-batched-bench", "--model", model, "--output-format", "jsonl"]
     command += ["-npl", batch, "-npp", prompt, "-ntg", max(output - 1, 1), "--flash-attn", "on"]
     command += ["--ctx-size", batch * (prompt + output + 256), "--threads", os.cpu_count()]
-    times = json.loads(_run(source, *command))
+    # Now and then it exits before its logging thread has written the result.
+    times = json.loads(_run(source, *command) or _run(source, *command) or _run(source, *command))
     return times["t" if output > 1 else "t_pp"]
 
 

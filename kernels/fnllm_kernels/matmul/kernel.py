@@ -14,13 +14,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float, Float32
+from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8, Quantized
 from fnllm_kernels.matmul import fp8_operand
-from fnllm_kernels.matmul.tile_scheduler import Index, TileScheduler
+from fnllm_kernels.matmul.tile_scheduler import Index, LiveTileScheduler, TileScheduler
 from fnllm_kernels.matmul.tiles import ROWS, Tiles
 from fnllm_kernels.mosaic import Ref
 
@@ -50,6 +50,7 @@ def product(
     weight: BFloat16[Array, "parts*outputs inputs"] | Quantized,
     bias: Float[Array, " parts*outputs"] | None,
     lora: LoraOperands | None = None,
+    live: Int32[Array, " 1"] | None = None,
     *,
     parts: int,
     combine: Callable[..., Accumulator],
@@ -59,11 +60,13 @@ def product(
 ) -> Float[Array, "tokens outputs"]:
     """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`."""
     (tokens, inputs), outputs = x.shape, len(weight) // parts
-    scheduler = TileScheduler(
-        tiles, tokens, outputs, inputs, 0 if lora is None else lora.x.shape[1]
-    )
+    sizes = tiles, tokens, outputs, inputs, 0 if lora is None else lora.x.shape[1]
+    padded = TileScheduler(*sizes)
 
-    def body(x: Ref, weight: Ref, bias: Ref, lora: Any, out: Ref, ring: Ring, staging: Ref) -> None:
+    def body(
+        x: Ref, weight: Ref, bias: Ref, lora: Any, live: Ref, out: Ref, ring: Ring, staging: Ref
+    ) -> None:
+        scheduler = padded if live is None else LiveTileScheduler(*sizes, live=live[0])
         weight, fp8 = fp8_operand.split(weight, lora and lora.weight, backend)
 
         def fill(wave: Index) -> None:
@@ -83,7 +86,7 @@ def product(
         _work(scheduler, fill, finish, out, ring, staging, fp8)
 
     out = jax.ShapeDtypeStruct((tokens, outputs), dtype)
-    return _launch("matmul", body, out, scheduler, parts, backend)(x, weight, bias, lora)
+    return _launch("matmul", body, out, padded, parts, backend)(x, weight, bias, lora, live)
 
 
 def segment_products(

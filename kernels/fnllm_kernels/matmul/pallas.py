@@ -20,6 +20,8 @@ from fnllm_kernels.matmul.split_k import lora_shrink
 from fnllm_kernels.matmul.tile_scheduler import GroupedTileScheduler, HeadTileScheduler
 from fnllm_kernels.matmul.tiles import MEASURED, ROWS, choose_tiles
 
+SKIPS_PADDING_FROM = 1024  # Fewer tokens are too few tiles to skip any, and would feel the load.
+
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
 def matmul(
@@ -35,7 +37,7 @@ def matmul(
 ) -> Float[Array, "tokens outputs"]:
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
         raise ValueError(f"The Pallas matmul returns bfloat16 or float32, not {jnp.dtype(dtype)}.")
-    return _product(x, weight, bias, lora, slot, 1, _unchanged, dtype, backend)
+    return _product(x, weight, bias, lora, slot, live, 1, _unchanged, dtype, backend)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -50,7 +52,7 @@ def gated_matmul(
     activation: Activation,
     backend: Backend,
 ) -> BFloat16[Array, "tokens outputs"]:
-    return _product(x, weight, bias, lora, slot, 2, _GATES[activation], x.dtype, backend)
+    return _product(x, weight, bias, lora, slot, live, 2, _GATES[activation], x.dtype, backend)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -150,6 +152,7 @@ def _product(
     bias: Array | None,
     lora: Lora | None,
     slot: Array | None,
+    live: Array | None,
     parts: int,
     combine: Callable[..., kernel.Accumulator],
     dtype: DTypeLike,
@@ -172,6 +175,7 @@ def _product(
         weight,
         bias,
         tail,
+        None if live is None or len(x) < SKIPS_PADDING_FROM else live[None],
         parts=parts,
         combine=combine,
         dtype=dtype,

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -12,6 +13,8 @@ from fnllm_kernels.mosaic import Ref
 
 Index = Int32[Array, ""]
 Corner = tuple[Index | int, Index | int]
+
+BAND = 8  # The tiles of tokens that go across the outputs together.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +58,35 @@ class TileScheduler:
     def corner(self, wave: Index) -> tuple[Index, Index]:
         """A tile's first token and output. Tiles that run together are close, to share the L2."""
         index = wave * self.tiles.blocks + lax.axis_index("block")
-        down, across = plgpu.planar_snake(index, self.grid, 0, min(8, self.grid[0]))
+        down, across = plgpu.planar_snake(index, self.grid, 0, min(BAND, self.grid[0]))
         return down * self.tiles.tokens, across * self.rows
 
     def origins(self, wave: Index) -> tuple[Corner, Corner]:
         """Where a tile's operands begin: the token and input of `x`, the output and input."""
         token, row = self.corner(wave)
         return (token, 0), (row, 0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LiveTileScheduler(TileScheduler):
+    """It skips the tiles that hold only padding, and visits the others in the same order."""
+
+    live: Index  # The real tokens.
+
+    @property
+    def live_tiles(self) -> Index:
+        return jnp.minimum(pl.cdiv(self.live, self.tiles.tokens), self.grid[0])
+
+    def total(self) -> Index:
+        return self.live_tiles * self.grid[1]
+
+    def corner(self, wave: Index) -> tuple[Index, Index]:
+        index, width = wave * self.tiles.blocks + lax.axis_index("block"), self.grid[1]
+        band, within = lax.div(index, BAND * width), lax.rem(index, BAND * width)
+        height = jnp.minimum(self.live_tiles - band * BAND, BAND)
+        down, across = band * BAND + lax.rem(within, height), lax.div(within, height)
+        across = jnp.where(lax.rem(band, 2) == 0, across, width - 1 - across)
+        return down * self.tiles.tokens, across * self.rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
