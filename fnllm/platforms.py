@@ -13,6 +13,7 @@ class Platform(NamedTuple):
     max_num_batched_tokens: int
     speculative_budget: int
     max_scheduler_steps: int
+    burst_bytes: int  # The weights that a burst reads, in many times the time of its dispatch.
     overlap: bool
     logprobs_batched_tokens: int  # `max_num_batched_tokens` of `logprobs`.
     warm_up: bool  # Whether servers and workers compile every step size before they start.
@@ -29,7 +30,8 @@ CPU = Platform(
     max_num_seqs=32,
     max_num_batched_tokens=256,
     speculative_budget=8,
-    max_scheduler_steps=1,
+    max_scheduler_steps=8,
+    burst_bytes=2**32,  # About 100 ms on two cores.
     overlap=False,
     logprobs_batched_tokens=512,
     warm_up=False,
@@ -46,6 +48,7 @@ GPU = Platform(
     max_num_batched_tokens=2048,
     speculative_budget=128,
     max_scheduler_steps=8,
+    burst_bytes=2**35,  # About 10 ms on Hopper.
     overlap=True,
     logprobs_batched_tokens=4096,
     warm_up=True,

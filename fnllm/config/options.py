@@ -132,7 +132,7 @@ class EngineOptions(SizeOptions, frozen=True):
     )
     overlap: bool | None = option(None, boolean, "Schedule a step ahead: off on a CPU, or on.")
     num_scheduler_steps: int | None = option(
-        None, integer(1, 64), "Decode steps per dispatch: 1 on a CPU, or up to 8 for small models."
+        None, integer(1, 64), "Decode steps per dispatch: from 1 for large models to 8."
     )
     kernels: str = option("auto", check_kernels, KERNELS_HELP)
     generation_config: str = option(

@@ -34,8 +34,6 @@ from fnllm_kernels import Backend
 
 log = logging.getLogger("fnllm")
 
-BURST_BYTES = 2**35  # What a Hopper GPU reads in about 10 ms.
-
 
 def check_devices() -> None:
     remedy = "list it in JAX_PLATFORMS, as in cuda,cpu"
@@ -158,11 +156,13 @@ def configure(
         **shared | {"speculative_budget": sizing.speculative_budget or None},
     )
     after = options.rebalance_min_samples, round(1000 * options.rebalance_cooldown)
-    weight_bytes = nbytes(weights) // model.devices
+    platform = platforms.current()
+    burst = default_burst(model, nbytes(weights) // model.devices, platform)
+    if platform.compile_by_layer and config.device.backend is Backend.PORTABLE:
+        burst = 1  # A burst is one program, which would take minutes to compile.
     scheduler = dataclasses.replace(
         config.scheduler,
-        burst=options.num_scheduler_steps
-        or default_burst(model, weight_bytes, platforms.current()),
+        burst=options.num_scheduler_steps or burst,
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,
@@ -186,4 +186,5 @@ def default_burst(model: Model, weight_bytes: int, platform: platforms.Platform)
     """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
     parameters = num_parameters(weight_shapes(model, "float32"))
     idle = sum(x.idle_parameters for x in model.costs) / parameters
-    return min(max(int(BURST_BYTES / (weight_bytes * (1 - idle))), 1), platform.max_scheduler_steps)
+    steps = int(platform.burst_bytes / (weight_bytes * (1 - idle)))
+    return min(max(steps, 1), platform.max_scheduler_steps)
