@@ -14,7 +14,16 @@ from fnllm_kernels.native import gemm
 from fnllm_kernels.native.control import loop, parallel, when
 from fnllm_kernels.native.functions import SUM_LANES, exp
 from fnllm_kernels.native.launch import check_shape, launch, shaped
-from fnllm_kernels.native.refs import ALL, Ref, Slice, as_floats, copy, fill, scratch, vectors
+from fnllm_kernels.native.refs import (
+    ALL,
+    CACHE_LINE,
+    Ref,
+    Slice,
+    as_floats,
+    fill,
+    scratch,
+    vectors,
+)
 from fnllm_kernels.native.values import (
     Index,
     Value,
@@ -87,10 +96,6 @@ class _PagedKv(NamedTuple):
         sheet = self.table[clip(position // page_size, 0, self.table.length - 1)] + self.layer
         return self.pages.at(clip(sheet, 0, self.pages.length - 1), part, position % page_size)
 
-    def prefetch(self, position: Value) -> None:
-        for part in range(self.pages.size(1)):
-            self.at(part, position).prefetch_all()
-
 
 class _Softmax(NamedTuple):
     """The state of each query. `mass` is kept by lane until the end."""
@@ -152,8 +157,6 @@ def _attention(
         table = tables.at(clip(sequence, 0, tables.length - 1))
         pages = as_floats(arena).at(ALL, ALL, kv_head)
         kv = _PagedKv(pages, table, layer[()], visible(0)[0], visible(rows - 1)[1])
-        for position in loop(kv.start, minimum(kv.start // KEYS * KEYS + KEYS, kv.stop)):
-            kv.prefetch(position)
         queries, scores = scratch(ROWS, head_dim).at(Slice(0, rows)), scratch(ROWS, KEYS)
         keys, values = scratch(head_dim, KEYS), scratch(KEYS, value_dim)
         state = _Softmax(scratch(ROWS), scratch(ROWS, SUM_LANES), scratch(ROWS, value_dim))
@@ -186,11 +189,13 @@ def _attention(
 
 def _load_tile(kv: _PagedKv, tile: Value, keys: Ref, values: Ref) -> None:
     """As float32, with the keys transposed. Meanwhile the next tile is fetched."""
-    parts = kv.pages.size(1)
-    gemm.transpose(keys, lambda j: kv.at(0, tile + j))
-    for j in loop(minimum(kv.stop - tile, KEYS)):
-        copy(values.at(j), kv.at(parts - 1, tile + j))
-        kv.prefetch(tile + KEYS + j)
+    parts, used = kv.pages.size(1), minimum(kv.stop - tile, KEYS)
+    gemm.transpose(keys.at(ALL, Slice(0, used)), lambda j: kv.at(0, tile + j), ahead=KEYS)
+    for j in loop(used):
+        value, following = kv.at(parts - 1, tile + j), kv.at(parts - 1, tile + KEYS + j)
+        for i in vectors(values.size(1), CACHE_LINE // 4):
+            values[j, i] = value[i]
+            following.at(i.start).prefetch()
 
 
 def _add_bias(scores: Ref, bias: Ref, distance: Value, head: Value) -> None:

@@ -50,13 +50,19 @@ def multiply_add(sums: Ref, left: Ref, right: Ref) -> None:
             _outer_tile(sums.at(tile, own), left.at(tile), right.at(ALL, own), lanes)
 
 
-def transpose(out: Ref, row: Rows) -> None:
-    """`out[k, j] = row(j)[k]`. `out` has a constant multiple of 16 columns."""
+def transpose(out: Ref, row: Rows, ahead: int) -> None:
+    """`out[k, j] = row(j)[k]`. Meanwhile it prefetches the rows so many `ahead`.
+
+    It writes whole vectors, so `out` needs room for a multiple of 16 columns.
+    """
     lanes = builder().target.lanes
-    for first in loop(0, out.size(1), lanes):
+    for first in loop(0, out.shape[1], lanes):
         rows, columns = [row(first + j) for j in range(lanes)], out.at(ALL, Slice(first, lanes))
         dtype, whole = rows[0].dtype, out.length // _SQUARE * _SQUARE
+        following = row(first + ahead)
         for k in loop(0, whole, _SQUARE):
+            for line in range(0, _SQUARE * lanes, CACHE_LINE // dtype.itemsize):
+                following.at(k * lanes + line).prefetch()
             bits = [x.at(k).view(f"u{dtype.itemsize}", _SQUARE)[ALL] for x in rows]
             squares = [formats.decode(concatenate(bits[i::_SQUARE]), dtype) for i in range(_SQUARE)]
             for i, column in enumerate(_transpose_squares(*squares)):

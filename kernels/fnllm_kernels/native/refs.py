@@ -99,11 +99,6 @@ class Ref:
         """Of the first cache line, into L2. It never faults, so it may lie past an array's end."""
         builder().call_named("llvm.prefetch.p0", VOID, self.pointer, I32(0), I32(2), I32(1))
 
-    def prefetch_all(self) -> None:
-        """Of a vector."""
-        for i in loop(0, self.length, CACHE_LINE // self.dtype.itemsize):
-            self.at(i).prefetch()
-
     def _access(self, key: Key) -> tuple["Ref", int, np.dtype]:
         part = self.at(*key) if type(key) is tuple else self.at(key)  # type: ignore[arg-type]
         if part.strides not in ((), (1,)):
