@@ -21,7 +21,7 @@ from fnllm.requests.sequence import Sequence
 from fnllm.runtime import weight_update
 from fnllm.runtime.aot import Compilable, compile_all
 from fnllm.runtime.cpu_offload import CpuOffloader, PendingLoad
-from fnllm.runtime.flat_buffer import FlatBuffer, pack
+from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.model_executables import model_executables_for, packed_arrivals
 from fnllm.runtime.scheduler_runner import SchedulerOutput
 from fnllm.sampling.tensors import is_simple_greedy
@@ -165,7 +165,7 @@ class ModelRunner:
         self.offloader.store(self.device.arena, pending.stores)
 
     def _start_rows(self, pending: PendingStep) -> None:
-        new_rows = pack(jax.device_get(pending.scheduled.new_rows), np)
+        new_rows = pending.scheduled.new_rows.on_host()
         self.device = self.executables.start_rows(self.device, new_rows)
 
     def _load_adapters(self, pending: PendingStep) -> None:

@@ -38,7 +38,7 @@ class SchedulerExecutables:
             state, planned, decisions = schedule.schedule(config, state, Events(clock))
             copies = pack((planned.stores, planned.snapshots, planned.loads, planned.compaction))
             report = pack((decisions, planned.new_rows.total))
-            return state, planned.new_rows, pack(planned.batch), copies, report
+            return state, pack(planned.new_rows), pack(planned.batch), copies, report
 
         def commit(
             state: SchedulerState, batch: plan.Batch, progress: jax.Array

@@ -15,13 +15,13 @@ from fnllm.runtime.shadow_runner import ShadowConfig, ShadowRunner
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrival, Arrivals, Events, wrap
-from fnllm.scheduler.plan import NewRows, RunProgress
+from fnllm.scheduler.plan import RunProgress
 
 
 class SchedulerOutput(NamedTuple):
     decisions: Decisions  # In NumPy.
     starting: int  # How many rows start.
-    new_rows: NewRows
+    new_rows: FlatBuffer
     batch: FlatBuffer
     copies: FlatBuffer
 

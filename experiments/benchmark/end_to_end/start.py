@@ -1,5 +1,6 @@
 """The time from a new process to its first token: cold, and then from the compile cache."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import huggingface_hub.constants
 import jax
 
+import fnllm
+import fnllm_kernels
 from experiments import shapes
 from experiments.benchmark import first_token, shared_engine
 from experiments.benchmark.end_to_end import cpu
@@ -26,6 +29,8 @@ class Run(NamedTuple):
 
 
 def table() -> Rows:
+    for package in fnllm, fnllm_kernels:  # As pip does, but for an editable installation.
+        compileall.compile_dir(package.__path__[0], quiet=1)
     return (
         _real_weights() if jax.default_backend() == "cpu" else _random_weights(shared_engine.LARGE)
     )
