@@ -64,11 +64,12 @@ class ModelExecutables:
         ropes = device_state.rope_tables(static, sizes, rope.table_shape)
         init = functools.partial(device_state.init, static, sizes)
         self.init: Callable[[PyTree], PyTree] = (whole := factory(init, ropes))
-        state = whole.out_info
+        state, self.needed_at_start = whole.out_info, [whole]
         if platform.is_cpu and not static.mesh:
             rest = factory(lambda ropes: init(ropes)._replace(arena=None), ropes)  # type: ignore[arg-type]
             arena = factory(buffer_callback(_clear, state.arena))
             self.init = lambda ropes: rest(ropes)._replace(arena=arena())
+            self.needed_at_start = [rest, arena]
 
         def update(
             fn: Callable[..., DeviceState], example: Callable[[], PyTree], level: int = 1
@@ -102,6 +103,7 @@ class ModelExecutables:
         arrivals = packed_arrivals(encode(sizes, [], ()))
         self.add_requests = update(request_state.add_requests, lambda: arrivals, level=0)
         self.start_rows = update(request_state.start_rows, lambda: pack(plan.no_new_rows(sizes)))
+        self.needed_at_start += self.add_requests, self.start_rows
         self.snapshot = update(request_state.copy_pages, lambda: plan.no_copies(sizes, sizes.runs))
         self.compact = update(
             request_state.compact, lambda: plan.no_copies(sizes, sizes.resized_pages)

@@ -75,7 +75,7 @@ class ModelRunner:
         self.weights = self.base_weights = weights
         self.executables = executables = model_executables_for(config)
         # The arena waits for the compiler, or their peaks would add.
-        compile_all([*also_compile, executables.add_requests, executables.start_rows])
+        compile_all([*also_compile, *executables.needed_at_start])
         stages = possible_stages(config.scheduler)
         self._stages = [(CONDITIONS[x].is_needed, _STAGE_METHODS[x]) for x in stages]
         self.offloader = CpuOffloader(executables, transfer_buffer_bytes, pinned_bytes)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import huggingface_hub.constants
 import jax
+import numpy as np
 
 import fnllm
 import fnllm_kernels
@@ -39,12 +40,15 @@ def table() -> Rows:
 def _real_weights() -> Rows:
     yield "a new process", "first text, s", "peak memory, GiB"
     prompt = "--chat", "--prompt", "Why is the sky blue?", "--max_tokens=16", "--seed=0"
-    with tempfile.TemporaryDirectory() as cache:
-        for name in STARTS:
-            run = _run(cache, "-m", "fnllm", "generate", "--model", cpu.MODEL, *prompt)
-            yield f"`fnllm generate`, {name}", run.seconds, run.peak_gibibytes
-        run = _run(cache, "-m", "fnllm", "--help")
-        yield "`fnllm --help`", run.seconds
+    commands = [("generate", "--model", cpu.MODEL, *prompt)] * len(STARTS) + [("--help",)]
+    rounds = []
+    for _ in range(cpu.ROUNDS):
+        with tempfile.TemporaryDirectory() as cache:
+            rounds.append([_run(cache, "-m", "fnllm", *command)[:2] for command in commands])
+    *starts, (help_seconds, _) = np.median(rounds, axis=0).tolist()
+    for name, figures in zip(STARTS, starts, strict=True):
+        yield f"`fnllm generate`, {name}", *figures
+    yield "`fnllm --help`", help_seconds
 
 
 def _random_weights(shape: str) -> Rows:
