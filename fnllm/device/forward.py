@@ -23,7 +23,11 @@ Forward = Callable[[Weights, DeviceState, Batch], tuple[DeviceState, HiddenState
 
 
 def build_forward(
-    config: DeviceConfig, tokens: int, decoding: bool = False, jit: Jit = no_jit
+    config: DeviceConfig,
+    tokens: int,
+    decoding: bool = False,
+    jit: Jit = no_jit,
+    cascade: bool = False,
 ) -> Forward:
     """A function that computes a batch, padded to `tokens`, without the rows that have finished.
 
@@ -33,7 +37,7 @@ def build_forward(
     models = [
         (
             which,
-            jit(functools.partial(_begin, config, which, tokens, decoding), donate=(1,)),
+            jit(functools.partial(_begin, config, which, tokens, decoding, cascade), donate=(1,)),
             transformer.bind_layers(layout, config.backend, jit),
         )
         for which, layout in reversed(list(enumerate(config.model_layouts)))
@@ -131,6 +135,7 @@ def _begin(
     which: int,
     tokens: int,
     decoding: bool,
+    cascade: bool,
     weights: Weights,
     device: DeviceState,
     batch: Batch,
@@ -144,7 +149,7 @@ def _begin(
     runs = Ragged(row, sequences.computed[row], certain + drafts)
     lora_slot = batch.slot[:tokens] if which == TARGET else None
     keep, source_length = replay + certain, sequences.source_length[row]
-    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding)
+    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding, cascade)
     return device, runs, *_embed(config, which, weights, device, forward_batch, tokens)
 
 

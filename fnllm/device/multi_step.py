@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnllm.arrays import Int, arange, count, zeros
+from fnllm.device import cascade as cascading
 from fnllm.device.forward import build_forward
 from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
@@ -24,10 +25,12 @@ def forward_and_sample(
     tokens: int,
     *,
     decoding: bool = False,
+    cascade: bool = False,
     greedy: bool = False,
     processor: Processor | None = None,
 ) -> tuple[DeviceState, Sampled]:
-    device, last, _ = build_forward(config, tokens, decoding)(weights, device, batch)
+    forward = build_forward(config, tokens, decoding, cascade=cascade)
+    device, last, _ = forward(weights, device, batch)
     return sample(config, weights, device, last, greedy, processor)
 
 
@@ -40,12 +43,13 @@ def multi_step_decode(
     runs: int,
     steps: int,
     greedy: bool,
+    cascade: bool,
 ) -> tuple[DeviceState, Sampled]:
     """For the Engine, which knows a plan's size. On a GPU this loop never waits for the host."""
 
     def body(device: DeviceState, step: Int) -> tuple[DeviceState, Sampled]:
         args = config, weights, device, _at_step(batch, step), runs
-        device, sampled = forward_and_sample(*args, decoding=True, greedy=greedy)
+        device, sampled = forward_and_sample(*args, decoding=True, cascade=cascade, greedy=greedy)
         return device, jax.tree.map(lambda x: x[0], sampled)
 
     return lax.scan(body, device, arange(steps))
@@ -74,7 +78,11 @@ def bucketed_steps(
     ) -> tuple[DeviceState, Sampled]:
         decoding = bucket <= len(batch.row) and bucket < buckets[-1]  # Few prompts are so short.
         args = config, weights, carry[0], due(step), bucket
-        device, new = forward_and_sample(*args, decoding=decoding, processor=processor)
+        # Most rollouts draw several samples of each prompt.
+        cascade = cascading.is_possible(config, min(bucket, len(batch.row)))
+        device, new = forward_and_sample(
+            *args, decoding=decoding, cascade=cascade, processor=processor
+        )
         new = new._replace(top_ids=new.top_ids[..., :0], top_logprobs=new.top_logprobs[..., :0])
         return device, jax.tree.map(lambda x, y: x.at[step, : y.shape[1]].set(y[0]), carry[1], new)
 

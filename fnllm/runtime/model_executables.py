@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -13,7 +14,7 @@ from jaxtyping import PyTree
 from fnllm import huge_pages, platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
-from fnllm.device import page_copies, request_state, sampling
+from fnllm.device import cascade, page_copies, request_state, sampling
 from fnllm.device import state as device_state
 from fnllm.device.encoder import build_encoder
 from fnllm.device.forward import build_forward, commit_drafts
@@ -42,7 +43,10 @@ _NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class ModelExecutables:
-    """The dicts are keyed by padded sizes, and then by whether every row is simply greedy."""
+    """The dicts are keyed by padded sizes, and then by whether every row is simply greedy.
+
+    A forward pass and a burst may also have a form with cascade attention.
+    """
 
     def __init__(self, config: Config) -> None:
         sizes, static, batch = config.scheduler, config.device, packed_batch(config.scheduler)
@@ -88,8 +92,8 @@ class ModelExecutables:
             return HiddenStates(Ragged(*[_integers(runs)] * 3), states)
 
         @functools.cache
-        def forward(tokens: int) -> Executable | LayerwiseExecutable:
-            build = functools.partial(build_forward, static, tokens, False)
+        def forward(tokens: int, shares: bool) -> Executable | LayerwiseExecutable:
+            build = functools.partial(build_forward, static, tokens, False, cascade=shares)
             if platform.compile_by_layer and static.backend is Backend.PORTABLE:
                 return LayerwiseExecutable(factory, build, weights, state, batch)
             return factory(build(), weights, state, batch, donate=1)
@@ -98,6 +102,9 @@ class ModelExecutables:
         def encoder(tokens: int) -> LayerwiseExecutable:
             args = weights, state, _integers(tokens), np.int32(0), np.int32(0)
             return LayerwiseExecutable(factory, functools.partial(build_encoder, static), *args)
+
+        def cascades(runs: int) -> tuple[bool, ...]:
+            return (False, True) if cascade.is_possible(static, runs) else (False,)
 
         self.forward, self.encoder = forward, encoder
         arrivals = packed_arrivals(encode(sizes, [], ()))
@@ -123,6 +130,7 @@ class ModelExecutables:
         self.burst_buckets = burst_buckets(sizes) if sizes.burst > 1 else ()
         self.draft_buckets = buckets(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
         runs, both = {x: min(x, sizes.runs) for x in self.token_buckets}, (True, False)
+        self._forward_keys = [(x, shares) for x, n in runs.items() for shares in cascades(n)]
         self.sample_sizes = {x: (n, static.sampled_rows(n, x)) for x, n in runs.items()}
         samples = set(self.sample_sizes.values())
         self.blank_masks = functools.partial(blank_masks, sizes.rows, static.model.vocab_size)
@@ -141,11 +149,17 @@ class ModelExecutables:
             for n in samples
         }
         self.burst = {
-            (n, x): with_weights(
-                _packing(multi_step_decode), batch, runs=n, steps=sizes.burst, greedy=x
+            (n, x, shares): with_weights(
+                _packing(multi_step_decode),
+                batch,
+                runs=n,
+                steps=sizes.burst,
+                greedy=x,
+                cascade=shares,
             )
             for n in self.burst_buckets
             for x in both
+            for shares in cascades(n)
         }
         self.propose = {
             (n, x): with_weights(static.speculation.drafter.propose, batch, runs=n, greedy=x)
@@ -170,7 +184,7 @@ class ModelExecutables:
             case Stage.PROPOSE_DRAFTS:
                 yield from self.propose.values()
             case Stage.FORWARD_AND_SAMPLE:
-                yield from (*map(self.forward, self.token_buckets), self.mask_inputs)
+                yield from (*itertools.starmap(self.forward, self._forward_keys), self.mask_inputs)
                 for table in self.burst, self.sample, self.sample_masked, self.score:
                     yield from table.values()
             case Stage.SNAPSHOT:
@@ -181,7 +195,7 @@ class ModelExecutables:
     def for_prefill(self) -> list[Compilable]:
         """The executables that a prefill worker computes with."""
         greedy = (x for (*_, is_greedy), x in self.sample.items() if is_greedy)
-        return [*map(self.forward, self.token_buckets), *greedy]
+        return [*itertools.starmap(self.forward, self._forward_keys), *greedy]
 
     def page(self, pool: int) -> jax.ShapeDtypeStruct:
         """A page out of the arena."""

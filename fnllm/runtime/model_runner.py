@@ -10,6 +10,7 @@ import numpy as np
 
 from fnllm import platforms
 from fnllm.config.static import Config
+from fnllm.device import cascade
 from fnllm.device import state as device_state
 from fnllm.device.forward import without_draft
 from fnllm.device.sampling import Sampled
@@ -198,9 +199,9 @@ class ModelRunner:
     def _forward_and_sample(self, pending: PendingStep) -> None:
         compiled, rows = self.executables, pending.rows
         if pending.decisions.steps > 1:
-            burst = compiled.burst[
-                _round_up(rows.size, compiled.burst_buckets), self._is_greedy(pending)
-            ]
+            runs = _round_up(rows.size, compiled.burst_buckets)
+            shares = cascade.pays(self.config.device, runs, pending.decisions)
+            burst = compiled.burst[runs, self._is_greedy(pending), shares]
             self.device, sampled = burst(self.weights, self.device, pending.packed)
         else:
             sampled = self._single_step(pending)
@@ -231,7 +232,9 @@ class ModelRunner:
     def _single_step(self, pending: PendingStep) -> FlatBuffer:
         compiled, rows = self.executables, pending.rows
         tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
-        forward, size = compiled.forward(tokens), compiled.sample_sizes[tokens]
+        size = compiled.sample_sizes[tokens]
+        shares = cascade.pays(self.config.device, size[0], pending.decisions)
+        forward = compiled.forward(tokens, shares)
         sample = compiled.sample[*size, self._is_greedy(pending)]
         if mask_inputs := self._request_mask_inputs(pending):
             sample = compiled.sample_masked[size]

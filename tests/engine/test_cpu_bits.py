@@ -131,6 +131,13 @@ def test_an_update_with_no_room_to_widen_is_refused_and_changes_nothing(tmp_path
         assert bits(engine) == before
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernels", "steps"), [("native", 8), ("portable", 1)])
+def test_a_small_model_decodes_in_bursts_unless_they_are_slow_to_compile(tiny, kernels, steps):
+    with engines.make(tiny, num_scheduler_steps=None, kernels=kernels, **engines.SMALL) as engine:
+        assert engines.runner(engine).config.scheduler.burst == steps
+
+
 def test_logprobs_take_narrow_weights_as_they_are(tiny):
     model, narrow = fnllm.load(tiny, "bfloat16")
     score = jax.jit(lambda weights: fnllm.logprobs(model, weights, [engines.prompt(9)]))

@@ -12,7 +12,9 @@ from fnllm_kernels import Ragged, paged_attention, plan_attention, storage_dtype
 LAYERS, LAYER = 2, 1
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "window", "value_dim", "decoding"))
+@functools.partial(
+    jax.jit, static_argnames=("backend", "window", "value_dim", "decoding", "cascade")
+)
 def attention(
     q,
     arena,
@@ -25,6 +27,7 @@ def attention(
     bias=None,
     value_dim=None,
     decoding=False,
+    cascade=False,
 ):
     tokens, heads, _ = q.shape
     plan = plan_attention(
@@ -35,7 +38,7 @@ def attention(
         window=window,
         lengths=lengths,
         decoding=decoding,
-        tables=tables,
+        tables=tables if cascade else None,
         backend=backend,
     )
     options = {"scale": q.shape[2] ** -0.5, "bias": bias, "value_dim": value_dim}
@@ -104,9 +107,8 @@ class Sequences:
         arena = arena.view(storage_dtype(self.kv_dtype, backend))
         batch = Ragged(*np.array(runs, np.int32).T)
         options = self.window, self.seen and np.array(self.seen, np.int32)[batch.row], self.bias
-        out = attention(
-            q, arena, np.int32(LAYER), tables, batch, backend, *options, self.latent, decoding
-        )
+        options += self.latent, decoding, bool(self.forks)
+        out = attention(q, arena, np.int32(LAYER), tables, batch, backend, *options)
         return np.split(np.asarray(out, np.float32), np.cumsum(batch.size))[:-1]
 
     def reference(self, row, first, size):

@@ -355,16 +355,20 @@ def lower(tokens, heads, kv_heads, head_dim, page_size, dtype=jnp.bfloat16, wind
 
 
 @pytest.mark.parametrize("shape", [(8192, 32, 8, 128, 64), (1, 9, 3, 64, 16), (64, 8, 1, 256, 128)])
-def test_lowers_for_cuda_to_two_launches_and_one_for_prefixes_in_a_large_batch(shape):
-    assert lower(*shape).count("custom_call @mosaic_gpu") == (2 if shape[0] < 64 else 3)
+def test_lowers_for_cuda_to_two_launches(shape):
+    assert lower(*shape).count("custom_call @mosaic_gpu") == 2
 
 
 @pytest.mark.parametrize(
     "shape", [(64, 28, 4, 128, 64), (8, 16, 1, 256, 16, jnp.bfloat16, 512), (8, 3, 3, 64, 64, FP8)]
 )
-def test_a_plan_for_decoding_lowers_for_cuda_to_as_many_launches(shape):
-    launches = lower(*shape, decoding=True).count("custom_call @mosaic_gpu")
-    assert launches == (2 if shape[0] < 64 else 3)
+def test_a_plan_for_decoding_lowers_for_cuda_to_two_launches(shape):
+    assert lower(*shape, decoding=True).count("custom_call @mosaic_gpu") == 2
+
+
+@pytest.mark.parametrize("shape", [(256, 16, 8, 128, 64), (64, 3, 3, 64, 16, FP8)])
+def test_shared_prefixes_lower_for_cuda_to_a_third_launch(shape):
+    assert lower(*shape, decoding=True, cascade=True).count("custom_call @mosaic_gpu") == 3
 
 
 def test_a_window_lowers_for_cuda_to_two_launches():

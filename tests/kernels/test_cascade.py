@@ -11,7 +11,7 @@ import pytest
 
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from fnllm_kernels import FP8, Backend, Ragged
-from fnllm_kernels.attention import cascade, pallas, segments
+from fnllm_kernels.attention import cascade, segments
 from fnllm_kernels.attention.block_shapes import BlockShapes
 from fnllm_kernels.attention.work_items import Items, Merges
 from tests.kernels.sequences import Sequences
@@ -20,7 +20,8 @@ from tests.marks import for_pallas
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
 PAGE, WIDTH, RUNS, TOKENS, GROUP = 64, 160, 40, 512, 4
-OWN = BlockShapes(rows=8, slots=cascade.SLOTS)
+SLOTS = cascade.shared_blocks(TOKENS).slots
+OWN = BlockShapes(rows=8, slots=SLOTS)
 plan = jax.jit(cascade.plan, static_argnums=range(2, 8), compiler_options=QUICK_TO_COMPILE)
 
 
@@ -32,7 +33,7 @@ def forest(forks):
     return tables.astype(np.int32)
 
 
-def planned(tables, first, size, kv_heads=264, slots=cascade.SLOTS):
+def planned(tables, first, size, kv_heads=264, slots=SLOTS):
     """With so many KV heads, a saving of one long segment pays."""
     batch = Ragged(*np.int32(np.broadcast_arrays(np.arange(RUNS), first, size)))
     shapes = OWN._replace(slots=slots), BlockShapes(slots=slots)
@@ -78,7 +79,7 @@ def pages_seen(work, tables):
     return seen, max(means, default=0)
 
 
-@pytest.mark.parametrize(("kv_heads", "slots"), [(264, cascade.SLOTS), (8, 900)])
+@pytest.mark.parametrize(("kv_heads", "slots"), [(264, SLOTS), (8, 900)])
 def test_every_token_merges_its_own_pages_in_order(kv_heads, slots):
     shared_keys = 0
     for seed in range(25):
@@ -118,6 +119,14 @@ def test_a_saving_too_small_for_a_launch_is_not_taken():
     assert real_rows(planned(tables, 200, 1).shared.items)
 
 
+def prefixes(sequences, runs):
+    """The keys that each member of a group shares."""
+    batch, (_, tables) = Ragged(*np.int32(runs).T), sequences.pages(runs, 0)
+    sizes = sequences.page_size, sequences.group, sequences.kv_heads
+    groups = cascade.find_groups(batch, tables, *sizes, cascade.shared_blocks(batch.size.sum()))
+    return sorted(groups.prefix[groups.prefix > 0].tolist())
+
+
 @pytest.mark.parametrize(
     ("group", "kv_heads", "head_dim", "page_size", "kv_dtype", "decoding"),
     [
@@ -134,8 +143,8 @@ def test_sharing_pages_changes_no_bit(
     """Two groups, with drafts, a member that has ended, and a stranger between them."""
     if backend in (Backend.PORTABLE, Backend.NATIVE):
         pytest.skip("it reads each run's pages apart")
-    # So few blocks fill this GPU that a small saving pays. The number of runs is this test's alone.
-    monkeypatch.setattr(pallas, "SHARED_BLOCKS", pallas.SHARED_BLOCKS._replace(at_once=kv_heads))
+    # So few blocks fill this GPU that a small saving pays. No other test traces these sizes.
+    monkeypatch.setattr(cascade, "shared_blocks", lambda _: BlockShapes(at_once=kv_heads))
     forks = (2, 0, 260), (4, 0, 256), (6, 0, 300), (5, 1, 130), (7, 0, 256)
     lengths = 310, 140, 400, 20, 258, 131, 301, 270
     shared = Sequences(
@@ -145,17 +154,13 @@ def test_sharing_pages_changes_no_bit(
     apart.kv = shared.kv
     sizes = 1, 1, 3, 1, 2, 1, 1, 0
     runs = [(row, lengths[row] - size, size) for row, size in enumerate(sizes)]
-    padded = runs + [(0, 0, 0)] * (cascade.FEWEST_RUNS + 1 - len(runs))
-
-    batch, (_, tables) = Ragged(*np.int32(padded).T), shared.pages(padded, 0)
-    groups = cascade.find_groups(batch, tables, page_size, group, kv_heads, pallas.SHARED_BLOCKS)
-    assert sorted(groups.prefix[groups.prefix > 0].tolist()) == [128] * 2 + [256] * 4
-    found = shared.check(padded, backend, tokens=16, decoding=decoding)
+    assert prefixes(shared, runs) == [128] * 2 + [256] * 4
+    found = shared.check(runs, backend, tokens=16, decoding=decoding)
     np.testing.assert_array_equal(*map(np.concatenate, (found, apart.attend(runs, backend))))
 
 
 @pytest.mark.parametrize(
-    ("prompts", "samples", "keys"), [(1, 256, 4096), (32, 8, 2048), (9, 7, 900)]
+    ("prompts", "samples", "keys"), [(1, 256, 4096), (32, 8, 2048), (9, 7, 1300)]
 )
 def test_a_full_step_has_the_bits_of_pages_that_are_not_shared(backend, prompts, samples, keys):
     if backend is not Backend.PALLAS:
@@ -164,6 +169,7 @@ def test_a_full_step_has_the_bits_of_pages_that_are_not_shared(backend, prompts,
     forks = tuple((row, row % prompts, keys) for row in range(prompts, len(lengths)))
     shared = Sequences(lengths, group=2, kv_heads=4, forks=forks)
     runs = [(row, n - 1, int(row % 9 != 4)) for row, n in enumerate(lengths)] + [(0, 0, 0)] * 2
+    assert len(prefixes(shared, runs)) > len(lengths) // 2
     found = shared.attend(runs, backend, decoding=True)
     shared.forks = ()
     expected = shared.attend(runs, backend, decoding=True)

@@ -117,6 +117,18 @@ def test_skipping_the_tiles_of_padding_changes_no_real_row(backend, live):
         assert_rounds_from(out[:live], reference("float32", x, weight, None)[:live])
 
 
+def test_a_large_product_computes_its_live_rows_alone(backend):
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
+        pytest.skip("only the Pallas version has tiles")
+    x, (weight, bias) = normal(0, 1024, 64), weights("gated", 64, 64)
+    out = gated_matmul(x, weight, bias, live=jnp.int32(300), backend=backend)
+    assert_rounds_from(out[:300], reference("gated", x[:300], weight, bias))
+    if backend is Backend.INTERPRET:
+        assert np.isnan(np.float32(out[512:])).all()
+    else:
+        assert_same_bits(out[:300], run("gated", backend, x[:300], weight, bias))
+
+
 @pytest.mark.parametrize(
     ("kind", "tokens", "height"), [("bfloat16", 8, 16), ("float32", 8, 16), ("gated", 32, 32)]
 )

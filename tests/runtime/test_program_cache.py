@@ -216,7 +216,7 @@ def test_every_built_in_program_has_a_key(checkpoint_of, monkeypatch, family, op
     monkeypatch.setattr(Executable, "compile", lambda self: lambda *_: self.out_info)
     with engines.make(checkpoint_of(family), **options) as engine:
         model = engines.runner(engine).executables
-        model.forward(8)
+        model.forward(8, False)
         if engine.is_encoder_decoder:
             model.encoder(32)
         factories = model.factory, engines.scheduler(engine)._executables.factory

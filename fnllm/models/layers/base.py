@@ -65,8 +65,9 @@ class ForwardBatch:
     keep: Int32[Array, " runs"]
     lora_slot: Int32[Array, " runs"] | None = None
     source_length: Int32[Array, " runs"] | None = None  # Of the encoder's input.
-    # Whether to favour runs of one token. It changes no bit.
+    # Whether to favour runs of one token, and runs that share pages. Neither changes a bit.
     decoding: bool = struct.field(pytree_node=False, default=False)
+    cascade: bool = struct.field(pytree_node=False, default=False)
 
 
 # From a batch, its padded number of tokens and the KV cache to the work items of a mixer's kernel.

@@ -14,8 +14,8 @@ from fnllm_kernels.attention.block_shapes import BlockShapes
 from fnllm_kernels.attention.work_items import AttentionWork, Runs, SharedWork
 from fnllm_kernels.paging import Ragged, Tables
 
-FEWEST_RUNS = 64  # A smaller step has little to gain, and would feel the launch.
-SLOTS = 4 * segments.SLOTS  # Every token of a group takes one for each of its segments.
+SLOTS_PER_TOKEN = 64  # A token of a group takes one for each of its segments.
+SORTED_SEGMENTS = 32  # Each takes a comparison of every two runs. Later ones are still shared.
 
 
 class Groups(NamedTuple):
@@ -24,6 +24,12 @@ class Groups(NamedTuple):
     run: Int32[Array, " runs"]
     leader: Int32[Array, " runs"]  # Where its group begins in this order.
     prefix: Int32[Array, " runs"]  # The keys that the group shares. 0 for a run that is alone.
+
+
+def shared_blocks(tokens: int) -> BlockShapes:
+    """Of the launch for the prefixes. The other launch must have as many slots."""
+    slots = min(max(SLOTS_PER_TOKEN * tokens, segments.SLOTS), 4 * segments.SLOTS)
+    return BlockShapes(slots=slots)
 
 
 def plan(
@@ -93,7 +99,7 @@ def _sort_by_pages(
     pages: Int32[Array, "runs max_pages"], known: Int32[Array, " runs"], page_size: int
 ) -> Int32[Array, " runs"]:
     """The runs in the lexicographic order of the pages that end their segments."""
-    ends = segments.ends(pages.shape[1] * page_size)
+    ends = segments.ends(pages.shape[1] * page_size)[:SORTED_SEGMENTS]
     keys = jnp.where(ends <= known[:, None], pages[:, (ends - 1) // page_size], -1)
     keys = jnp.column_stack([keys, jnp.arange(len(keys))])
     # One reduction finds the first difference of each pair, with its sign in the lowest bit.

@@ -69,7 +69,7 @@ def attend_to_prefixes(
     """Adds the segments of the shared prefixes to `results`, in place."""
     refs = AttentionResults(*map(jax.new_ref, results))
     body = functools.partial(_body, results=refs, scoring=scoring, blocks=blocks)
-    # Most steps share nothing, and a block for each possible item would take long to find that out.
+    # There are far fewer items than there could be, and each idle block would take time to start.
     kernel = _launch(body, "prefix_attention", (), blocks.at_once, q, arena, scoring, blocks)
     kernel(q, arena, layer[None], tables, *work)
     return AttentionResults(*map(jax.freeze, refs))

@@ -4,7 +4,7 @@ A row's keys are taken in tiles of `KEYS` and in `segments`, both fixed by posit
 segment is attended to from scratch, and the results are merged from left to right. `attend` does
 all of that for most tokens; for a few decodes it spreads the segments over the GPU, and
 `combine` merges them. The bits are the same either way. A window skips the tiles and segments
-before it, and moves none of the others. In a large batch, `attend_to_prefixes` does the segments
+before it, and moves none of the others. Given page tables, `attend_to_prefixes` does the segments
 that several runs share.
 """
 
@@ -17,7 +17,7 @@ from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import cascade, latent, work_items
-from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes, choose_blocks
+from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
 from fnllm_kernels.attention.combine import combine
 from fnllm_kernels.attention.inner_loop import AttentionLogits
 from fnllm_kernels.attention.kernel import attend, attend_to_prefixes
@@ -28,7 +28,6 @@ from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
 LONGEST_LATENT_KEY = 576  # Three tiles of these fill shared memory.
-SHARED_BLOCKS = BlockShapes(slots=cascade.SLOTS)
 
 
 def plan(
@@ -45,10 +44,11 @@ def plan(
     parts, group = _grouping(heads, arena.shape)
     blocks = choose_blocks(tokens, group, arena, decoding)
     # Windows begin at different keys, and a latent's heads leave no rows for other tokens.
-    can_share = window is None and arena.shape[1] == 2 and SHARED_BLOCKS.tokens(tokens, group) > 1
+    can_share = window is None and arena.shape[1] == 2 and 2 * group <= ROWS
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        if tables is not None and can_share and len(batch.size) >= cascade.FEWEST_RUNS:
-            shapes = blocks._replace(slots=SHARED_BLOCKS.slots), SHARED_BLOCKS
+        if tables is not None and can_share:
+            shared = cascade.shared_blocks(tokens)
+            shapes = blocks._replace(slots=shared.slots), shared
             return cascade.plan(batch, tables, arena.shape[3], tokens, group, parts, *shapes)
         return work_items.plan(batch, tokens, group, parts, window, blocks)
 
@@ -86,8 +86,9 @@ def paged_attention(
     )
     blocks = choose_blocks(tokens, group, arena, decoding)
     if work.shared:
-        results = attend(*inputs, work.items, scoring, blocks._replace(slots=SHARED_BLOCKS.slots))
-        results = attend_to_prefixes(*inputs, work.shared, scoring, SHARED_BLOCKS, results)
+        shared = cascade.shared_blocks(tokens)
+        results = attend(*inputs, work.items, scoring, blocks._replace(slots=shared.slots))
+        results = attend_to_prefixes(*inputs, work.shared, scoring, shared, results)
     elif value_dim is None:
         results = attend(*inputs, work.items, scoring, blocks)
     elif value_dim in (128, 256, 512) and window is None:

@@ -1,0 +1,59 @@
+"""Which steps of an Engine run the programs with cascade attention."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import pytest
+
+from experiments import shapes
+from fnllm import step
+from fnllm.config.static import Config
+from fnllm.device import cascade
+from fnllm.models.checkpoint import loader
+from fnllm.models.weights import global_shapes
+from fnllm.runtime.model_executables import ModelExecutables
+from fnllm_kernels import Backend
+from tests import engines
+
+
+@pytest.mark.slow
+def test_only_steps_that_share_enough_pages_choose_it(tiny, reference, monkeypatch):
+    chosen, pays = [], cascade.pays
+
+    def record(config, runs, decisions):
+        chosen.append((int(decisions.steps) > 1, pays(config, runs, decisions)))
+        return chosen[-1][1]
+
+    monkeypatch.setattr(cascade, "is_possible", lambda config, runs: True)
+    monkeypatch.setattr(cascade, "pays", record)
+    with engines.make(tiny, max_num_seqs=3, max_model_len=256) as engine:
+        config = engines.runner(engine).config.device
+        monkeypatch.setattr(
+            cascade, "LEAST_SAVED_BYTES", config.layout.bytes_of((8,), config.dtype)
+        )
+        for prefix, expected in (0, False), (3 * engines.PAGE, False), (8 * engines.PAGE, True):
+            chosen.clear()
+            common = engines.prompt(prefix, seed=prefix)
+            prompts = [common + engines.prompt(140 - prefix, seed) for seed in (1, 2, 3)]
+            outs = engine.generate(prompts, engines.greedy(9))
+            assert {burst for burst, shares in chosen if shares} == (
+                {False, True} if expected else set()
+            )
+    reference.check(outs[-1])
+
+
+@pytest.mark.slow
+def test_only_its_programs_have_the_launch_for_prefixes(tmp_path):
+    model = loader.read_model(shapes.write_config("Qwen3-0.6B", tmp_path, 2))
+    sizes = {"max_model_len": 4096, "max_num_seqs": 64, "max_num_batched_tokens": 64}
+    config = step.configure(model, global_shapes(model, jnp.bfloat16), page_size=64, **sizes)
+    device = dataclasses.replace(config.device, backend=Backend.PALLAS)
+    made = ModelExecutables(Config(dataclasses.replace(config.scheduler, burst=2), device))
+
+    def kernels(executable):
+        text = executable._traced.lower(lowering_platforms=("cuda",)).as_text()
+        return text.count("custom_call @mosaic_gpu")
+
+    assert {key for key in made.burst if key[2]} == {(64, True, True), (64, False, True)}
+    assert kernels(made.forward(64, True)) == kernels(made.forward(64, False)) + 1
+    assert kernels(made.burst[64, True, True]) == kernels(made.burst[64, True, False]) + 1
