@@ -24,7 +24,7 @@ def allocator(size: int) -> Zeros:
         if start + length > len(block):
             return np.zeros(shape, dtype)
         span, block = block[start : start + length], block[start + length :]
-        own = np.frombuffer(span.data, dtype)  # Its views keep it alive, and not just the block.
+        own = np.frombuffer(span.data, dtype)  # A view of `span` would hold only the block.
         weakref.finalize(own, _discard, span).atexit = False
         return own.reshape(shape)
 
@@ -32,14 +32,14 @@ def allocator(size: int) -> Zeros:
 
 
 def clear(buffer: np.ndarray) -> None:
-    """Zeroes it without writing to it, so that it takes no room until it is used."""
+    """Zeroes a buffer without writing to it, so that its pages take no memory until used."""
     for part in _discard(buffer.reshape(-1).view(np.uint8)):
         if part.any():  # Memory that is new from the OS is zero already.
             part.fill(0)
 
 
 def _discard(span: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Trades its whole pages for new and huge ones, which read as zero. Returns the rest."""
+    """Frees a span's whole pages, which come back huge and zeroed. Returns the other bytes."""
     start = min(-span.ctypes.data % mmap.PAGESIZE, span.size)
     head, pages, tail = np.split(span, [start, span.size - (span.size - start) % mmap.PAGESIZE])
     if sys.platform == "linux":

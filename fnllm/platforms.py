@@ -13,7 +13,7 @@ class Platform(NamedTuple):
     max_num_batched_tokens: int
     speculative_budget: int
     max_scheduler_steps: int
-    burst_bytes: int  # The weights that a burst reads, in many times the time of its dispatch.
+    burst_bytes: int  # A default burst has as many steps as read so many bytes of weights.
     overlap: bool
     logprobs_batched_tokens: int  # `max_num_batched_tokens` of `logprobs`.
     warm_up: bool  # Whether servers and workers compile every step size before they start.

@@ -24,6 +24,7 @@ from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import nbytes, num_parameters, weight_shapes
 from fnllm.option_models import declared
 from fnllm.runtime import compile_cache, scheduler_overrides, weight_update
+from fnllm.runtime.layerwise import is_layerwise
 from fnllm.runtime.model_runner import ModelRunner
 from fnllm.runtime.multihost import SingleHost, joined
 from fnllm.runtime.scheduler_runner import SchedulerRunner
@@ -156,9 +157,8 @@ def configure(
         **shared | {"speculative_budget": sizing.speculative_budget or None},
     )
     after = options.rebalance_min_samples, round(1000 * options.rebalance_cooldown)
-    platform = platforms.current()
-    burst = default_burst(model, nbytes(weights) // model.devices, platform)
-    if platform.compile_by_layer and config.device.backend is Backend.PORTABLE:
+    burst = default_burst(model, nbytes(weights) // model.devices, platforms.current())
+    if is_layerwise(config.device.backend):
         burst = 1  # A burst is one program, which would take minutes to compile.
     scheduler = dataclasses.replace(
         config.scheduler,

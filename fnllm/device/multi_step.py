@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnllm.arrays import Int, arange, count, zeros
-from fnllm.device import cascade as cascading
+from fnllm.device.cascade import supports_cascade
 from fnllm.device.forward import build_forward
 from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
@@ -79,7 +79,7 @@ def bucketed_steps(
         decoding = bucket <= len(batch.row) and bucket < buckets[-1]  # Few prompts are so short.
         args = config, weights, carry[0], due(step), bucket
         # Most rollouts draw several samples of each prompt.
-        cascade = cascading.is_possible(config, min(bucket, len(batch.row)))
+        cascade = supports_cascade(config, min(bucket, len(batch.row)))
         device, new = forward_and_sample(
             *args, decoding=decoding, cascade=cascade, processor=processor
         )

@@ -262,7 +262,7 @@ def _look_up(
 
 
 def _planners(layout: ModelLayout) -> tuple[tuple[Planner, int], ...]:
-    """Each with the pool whose page tables it reads."""
+    """The distinct planners, each with the pool whose page tables it reads."""
     layers = layout.model.layers
     own = ((x.mixer.planner, slot.pool) for x, slot in zip(layers, layout.layer_slots, strict=True))
     return tuple(dict.fromkeys([*own, *((x.cross.planner, CROSS) for x in layers if x.cross)]))

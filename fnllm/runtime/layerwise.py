@@ -8,8 +8,15 @@ from collections.abc import Callable
 
 from jaxtyping import PyTree
 
+from fnllm import platforms
 from fnllm.models.transformer import Jit
 from fnllm.runtime.aot import Executable, ExecutableFactory
+from fnllm_kernels import Backend
+
+
+def is_layerwise(backend: Backend) -> bool:
+    """Whether a whole forward pass is too slow to compile as one program."""
+    return platforms.current().compile_by_layer and backend is Backend.PORTABLE
 
 
 class _Part:

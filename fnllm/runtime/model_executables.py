@@ -14,8 +14,9 @@ from jaxtyping import PyTree
 from fnllm import huge_pages, platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
-from fnllm.device import cascade, page_copies, request_state, sampling
+from fnllm.device import page_copies, request_state, sampling
 from fnllm.device import state as device_state
+from fnllm.device.cascade import supports_cascade
 from fnllm.device.encoder import build_encoder
 from fnllm.device.forward import build_forward, commit_drafts
 from fnllm.device.mask_inputs import mask_inputs
@@ -28,13 +29,13 @@ from fnllm.models.weights import global_shapes
 from fnllm.runtime.aot import Compilable, Executable, ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
-from fnllm.runtime.layerwise import LayerwiseExecutable
+from fnllm.runtime.layerwise import LayerwiseExecutable, is_layerwise
 from fnllm.runtime.scheduler_executables import QUICK_TO_RUN, encode, packed_batch
 from fnllm.sampling.logits_processors import blank_masks
 from fnllm.scheduler import plan
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import Arrivals
-from fnllm_kernels import Backend, Ragged
+from fnllm_kernels import Ragged
 from fnllm_kernels.paging import Arena
 
 # This pass counts the arena once for each kernel that updates it in place, and then recomputes
@@ -45,7 +46,7 @@ _NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
 class ModelExecutables:
     """The dicts are keyed by padded sizes, and then by whether every row is simply greedy.
 
-    A forward pass and a burst may also have a form with cascade attention.
+    The last key of a forward pass or a burst says whether it has cascade attention.
     """
 
     def __init__(self, config: Config) -> None:
@@ -92,9 +93,9 @@ class ModelExecutables:
             return HiddenStates(Ragged(*[_integers(runs)] * 3), states)
 
         @functools.cache
-        def forward(tokens: int, shares: bool) -> Executable | LayerwiseExecutable:
-            build = functools.partial(build_forward, static, tokens, False, cascade=shares)
-            if platform.compile_by_layer and static.backend is Backend.PORTABLE:
+        def forward(tokens: int, cascade: bool) -> Executable | LayerwiseExecutable:
+            build = functools.partial(build_forward, static, tokens, False, cascade=cascade)
+            if is_layerwise(static.backend):
                 return LayerwiseExecutable(factory, build, weights, state, batch)
             return factory(build(), weights, state, batch, donate=1)
 
@@ -104,7 +105,7 @@ class ModelExecutables:
             return LayerwiseExecutable(factory, functools.partial(build_encoder, static), *args)
 
         def cascades(runs: int) -> tuple[bool, ...]:
-            return (False, True) if cascade.is_possible(static, runs) else (False,)
+            return (False, True) if supports_cascade(static, runs) else (False,)
 
         self.forward, self.encoder = forward, encoder
         arrivals = packed_arrivals(encode(sizes, [], ()))
@@ -130,7 +131,7 @@ class ModelExecutables:
         self.burst_buckets = burst_buckets(sizes) if sizes.burst > 1 else ()
         self.draft_buckets = buckets(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
         runs, both = {x: min(x, sizes.runs) for x in self.token_buckets}, (True, False)
-        self._forward_keys = [(x, shares) for x, n in runs.items() for shares in cascades(n)]
+        self._forward_keys = [(x, cascade) for x, n in runs.items() for cascade in cascades(n)]
         self.sample_sizes = {x: (n, static.sampled_rows(n, x)) for x, n in runs.items()}
         samples = set(self.sample_sizes.values())
         self.blank_masks = functools.partial(blank_masks, sizes.rows, static.model.vocab_size)
@@ -149,17 +150,17 @@ class ModelExecutables:
             for n in samples
         }
         self.burst = {
-            (n, x, shares): with_weights(
+            (n, x, cascade): with_weights(
                 _packing(multi_step_decode),
                 batch,
                 runs=n,
                 steps=sizes.burst,
                 greedy=x,
-                cascade=shares,
+                cascade=cascade,
             )
             for n in self.burst_buckets
             for x in both
-            for shares in cascades(n)
+            for cascade in cascades(n)
         }
         self.propose = {
             (n, x): with_weights(static.speculation.drafter.propose, batch, runs=n, greedy=x)

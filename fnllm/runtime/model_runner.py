@@ -10,8 +10,8 @@ import numpy as np
 
 from fnllm import platforms
 from fnllm.config.static import Config
-from fnllm.device import cascade
 from fnllm.device import state as device_state
+from fnllm.device.cascade import use_cascade
 from fnllm.device.forward import without_draft
 from fnllm.device.sampling import Sampled
 from fnllm.device.stages import CONDITIONS, Stage, possible_stages
@@ -200,8 +200,8 @@ class ModelRunner:
         compiled, rows = self.executables, pending.rows
         if pending.decisions.steps > 1:
             runs = _round_up(rows.size, compiled.burst_buckets)
-            shares = cascade.pays(self.config.device, runs, pending.decisions)
-            burst = compiled.burst[runs, self._is_greedy(pending), shares]
+            cascade = use_cascade(self.config.device, runs, pending.decisions)
+            burst = compiled.burst[runs, self._is_greedy(pending), cascade]
             self.device, sampled = burst(self.weights, self.device, pending.packed)
         else:
             sampled = self._single_step(pending)
@@ -233,8 +233,8 @@ class ModelRunner:
         compiled, rows = self.executables, pending.rows
         tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
         size = compiled.sample_sizes[tokens]
-        shares = cascade.pays(self.config.device, size[0], pending.decisions)
-        forward = compiled.forward(tokens, shares)
+        cascade = use_cascade(self.config.device, size[0], pending.decisions)
+        forward = compiled.forward(tokens, cascade)
         sample = compiled.sample[*size, self._is_greedy(pending)]
         if mask_inputs := self._request_mask_inputs(pending):
             sample = compiled.sample_masked[size]

@@ -1,6 +1,5 @@
 """Runs that share pages read them together, and get the bits that they get apart."""
 
-import collections
 import dataclasses
 import itertools
 
@@ -51,11 +50,11 @@ def keys_read(items):
 def pages_seen(work, tables):
     """Follows a plan as the kernels do. By token: the pages of its result, in merging order."""
     seen, means, masses = {}, {}, {}
+    edges = segments.start_of(np.arange(32, dtype=np.int32)).tolist()
     launches = (work.items, range(TOKENS)), work.shared
     for items, queries in launches:
         for item in map(Items._make, real_rows(items)):
             pages = tables[item.row, : -(-item.stop // PAGE)].tolist()
-            edges = [0, *segments.ends(WIDTH * PAGE + 1024).tolist()]
             for place in range(item.size):
                 token = int(queries[item.token + place])
                 if not item.stride:
@@ -110,7 +109,7 @@ def test_a_group_goes_on_without_the_members_that_have_ended():
     size = np.arange(RUNS) % 5 > 2
     work = planned(forest([(row, 0, 4096) for row in range(1, RUNS)]), 4100, size)
     assert keys_read(work.shared.items) == 4096
-    assert collections.Counter(x[3] for x in real_rows(work.shared.items)).keys() == {16}
+    assert {Items(*x).size for x in real_rows(work.shared.items)} == {16}
 
 
 def test_a_saving_too_small_for_a_launch_is_not_taken():

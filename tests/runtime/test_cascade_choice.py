@@ -11,21 +11,23 @@ from fnllm.config.static import Config
 from fnllm.device import cascade
 from fnllm.models.checkpoint import loader
 from fnllm.models.weights import global_shapes
+from fnllm.runtime import model_executables, model_runner
 from fnllm.runtime.model_executables import ModelExecutables
 from fnllm_kernels import Backend
 from tests import engines
 
 
 @pytest.mark.slow
-def test_only_steps_that_share_enough_pages_choose_it(tiny, reference, monkeypatch):
-    chosen, pays = [], cascade.pays
+def test_only_steps_that_share_enough_pages_use_cascade_attention(tiny, reference, monkeypatch):
+    chosen = []
 
     def record(config, runs, decisions):
-        chosen.append((int(decisions.steps) > 1, pays(config, runs, decisions)))
+        chosen.append((int(decisions.steps) > 1, cascade.use_cascade(config, runs, decisions)))
         return chosen[-1][1]
 
-    monkeypatch.setattr(cascade, "is_possible", lambda config, runs: True)
-    monkeypatch.setattr(cascade, "pays", record)
+    for module in cascade, model_executables:
+        monkeypatch.setattr(module, "supports_cascade", lambda config, runs: True)
+    monkeypatch.setattr(model_runner, "use_cascade", record)
     with engines.make(tiny, max_num_seqs=3, max_model_len=256) as engine:
         config = engines.runner(engine).config.device
         monkeypatch.setattr(
@@ -43,7 +45,7 @@ def test_only_steps_that_share_enough_pages_choose_it(tiny, reference, monkeypat
 
 
 @pytest.mark.slow
-def test_only_its_programs_have_the_launch_for_prefixes(tmp_path):
+def test_only_the_cascade_programs_have_the_launch_for_prefixes(tmp_path):
     model = loader.read_model(shapes.write_config("Qwen3-0.6B", tmp_path, 2))
     sizes = {"max_model_len": 4096, "max_num_seqs": 64, "max_num_batched_tokens": 64}
     config = step.configure(model, global_shapes(model, jnp.bfloat16), page_size=64, **sizes)

@@ -30,7 +30,7 @@ class Run(NamedTuple):
 
 
 def table() -> Rows:
-    for package in fnllm, fnllm_kernels:  # As pip does, but for an editable installation.
+    for package in fnllm, fnllm_kernels:  # pip writes bytecode, but not for an editable install.
         compileall.compile_dir(package.__path__[0], quiet=1)
     return (
         _real_weights() if jax.default_backend() == "cpu" else _random_weights(shared_engine.LARGE)

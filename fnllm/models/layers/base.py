@@ -70,7 +70,7 @@ class ForwardBatch:
     cascade: bool = struct.field(pytree_node=False, default=False)
 
 
-# From a batch, its padded number of tokens and the KV cache to the work items of a mixer's kernel.
+# From a batch, its padded size, the arena and its pool's page tables to a kernel's work items.
 Planner = Callable[[ForwardBatch, int, Arena, Tables, Backend], PyTree]
 
 
@@ -132,7 +132,7 @@ class Mixer(Sublayer, Protocol):
 
     @property
     def planner(self) -> Planner:
-        """Runs once in a forward pass, for all the layers whose planners are equal."""
+        """Runs once in a forward pass, for all of a pool's layers whose planners are equal."""
 
     def apply(
         self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden

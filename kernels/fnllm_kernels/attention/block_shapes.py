@@ -15,7 +15,7 @@ class BlockShapes(NamedTuple):
     rows: int = ROWS
     stages: int = 2  # Of the rings of keys and values.
     at_once: int = 2 * MULTIPROCESSORS  # It takes so many to fill the GPU.
-    slots: int = SLOTS  # Of the scratch that they share.
+    slots: int = SLOTS  # The capacity of the scratch for segments' results.
 
     def tokens(self, most: int, group: int) -> int:
         """Those whose query heads fit in the rows."""

@@ -14,8 +14,9 @@ from fnllm_kernels.attention.block_shapes import BlockShapes
 from fnllm_kernels.attention.work_items import AttentionWork, Runs, SharedWork
 from fnllm_kernels.paging import Ragged, Tables
 
-SLOTS_PER_TOKEN = 64  # A token of a group takes one for each of its segments.
-SORTED_SEGMENTS = 32  # Each takes a comparison of every two runs. Later ones are still shared.
+SLOTS_PER_TOKEN = 64  # A token in a group needs a slot for each of its segments.
+# The sort compares every pair of runs on so many segments. Later segments are still shared.
+SORTED_SEGMENTS = 32
 
 
 class Groups(NamedTuple):
@@ -27,7 +28,7 @@ class Groups(NamedTuple):
 
 
 def shared_blocks(tokens: int) -> BlockShapes:
-    """Of the launch for the prefixes. The other launch must have as many slots."""
+    """The blocks of the launch for the prefixes. Both launches use a scratch of these slots."""
     slots = min(max(SLOTS_PER_TOKEN * tokens, segments.SLOTS), 4 * segments.SLOTS)
     return BlockShapes(slots=slots)
 
@@ -37,20 +38,20 @@ def plan(
     tables: Tables,
     page_size: int,
     tokens: int,
-    group: int,
+    heads_per_kv: int,
     kv_heads: int,
     own_shape: BlockShapes,
     shared_shape: BlockShapes,
 ) -> AttentionWork:
     """Plans one launch for the groups' prefixes, and one for each run's further keys."""
-    groups = find_groups(batch, tables, page_size, group, kv_heads, shared_shape)
+    groups = find_groups(batch, tables, page_size, heads_per_kv, kv_heads, shared_shape)
     is_member = groups.leader == jnp.arange(len(groups.run))[:, None]
     size = jnp.where(groups.prefix > 0, batch.size[groups.run], 0)
     place, total = jnp.cumsum(size) - size, jnp.where(is_member, size, 0).sum(axis=1)
     # A group is a run of all its members' tokens, which come after every key.
     prefix, row = groups.prefix, batch.row[groups.run]
     prefixes = Runs(row, place, prefix, total, 0 * prefix, prefix, must_split=total > 0)
-    sizes = tokens, group, kv_heads
+    sizes = tokens, heads_per_kv, kv_heads
     shared_items, shared = work_items.cut(prefixes, *sizes, shared_shape)
 
     rank, runs = jnp.argsort(groups.run), work_items.runs_of(batch, window=None)
@@ -60,24 +61,29 @@ def plan(
 
     run, nth, merged = work_items.split_tokens(own, tokens, own_shape)
     leader, member = groups.leader[rank[run]], rank[run]
-    block = shared_shape.tokens(tokens, group)
+    block = shared_shape.tokens(tokens, heads_per_kv)
     before = shared.of_tokens(leader, place[member] - place[leader] + nth, block)
-    after = own.of_tokens(run, nth, own_shape.tokens(tokens, group))
+    after = own.of_tokens(run, nth, own_shape.tokens(tokens, heads_per_kv))
     # For the shared launch: the tokens of the groups, in their order.
     member, nth, _ = work_items.spread(size, jnp.zeros_like(size), tokens)
-    queries = runs.token[groups.run[member]] + nth
+    token_order = runs.token[groups.run[member]] + nth
     merges = work_items.table([*before, *after], merged)
-    return AttentionWork(items, merges, SharedWork(shared_items, queries))
+    return AttentionWork(items, merges, SharedWork(shared_items, token_order))
 
 
 def find_groups(
-    batch: Ragged, tables: Tables, page_size: int, group: int, kv_heads: int, shape: BlockShapes
+    batch: Ragged,
+    tables: Tables,
+    page_size: int,
+    heads_per_kv: int,
+    kv_heads: int,
+    shape: BlockShapes,
 ) -> Groups:
     # A run that fills a block has no rows to spare for another.
-    may_share = (batch.size > 0) & (batch.size < shape.rows // group)
-    known, pages = jnp.where(may_share, batch.first, 0), tables[batch.row]
-    run = _sort_by_pages(pages, known, page_size)
-    common = _in_common_with_previous(pages[run], known[run], page_size)
+    may_share = (batch.size > 0) & (batch.size < shape.rows // heads_per_kv)
+    cached_keys, pages = jnp.where(may_share, batch.first, 0), tables[batch.row]
+    run = _sort_by_pages(pages, cached_keys, page_size)
+    common = _in_common_with_previous(pages[run], cached_keys[run], page_size)
 
     has_partner = jnp.maximum(common, jnp.roll(common, -1)) > 0
     slots = batch.size * (segments.holding(batch.first + batch.size - 1) + 1)
@@ -91,16 +97,17 @@ def find_groups(
     prefix = jnp.where(is_link, common, common.max()).min(axis=1) * is_link.any(axis=1)
 
     # The launch takes as long as one segment on every block, however little it has to do.
-    pays = jnp.sum(joins * prefix) >= shape.at_once * segments.KV_SPLIT // kv_heads
-    return Groups(run, jnp.where(pays, leader, index), pays * prefix)
+    is_worthwhile = jnp.sum(joins * prefix) >= shape.at_once * segments.KV_SPLIT // kv_heads
+    return Groups(run, jnp.where(is_worthwhile, leader, index), is_worthwhile * prefix)
 
 
 def _sort_by_pages(
-    pages: Int32[Array, "runs max_pages"], known: Int32[Array, " runs"], page_size: int
+    pages: Int32[Array, "runs max_pages"], cached_keys: Int32[Array, " runs"], page_size: int
 ) -> Int32[Array, " runs"]:
     """The runs in the lexicographic order of the pages that end their segments."""
-    ends = segments.ends(pages.shape[1] * page_size)[:SORTED_SEGMENTS]
-    keys = jnp.where(ends <= known[:, None], pages[:, (ends - 1) // page_size], -1)
+    ends = segments.start_of(1 + jnp.arange(SORTED_SEGMENTS, dtype=jnp.int32))
+    last_pages = jnp.take(pages, (ends - 1) // page_size, axis=1, mode="clip")
+    keys = jnp.where(ends <= cached_keys[:, None], last_pages, -1)
     keys = jnp.column_stack([keys, jnp.arange(len(keys))])
     # One reduction finds the first difference of each pair, with its sign in the lowest bit.
     ours, theirs, columns = keys[:, None], keys, keys.shape[1]
@@ -109,10 +116,10 @@ def _sort_by_pages(
 
 
 def _in_common_with_previous(
-    pages: Int32[Array, "runs max_pages"], known: Int32[Array, " runs"], page_size: int
+    pages: Int32[Array, "runs max_pages"], cached_keys: Int32[Array, " runs"], page_size: int
 ) -> Int32[Array, " runs"]:
     """The keys, in whole segments, that each run reads from the same pages as the one before."""
     width = pages.shape[1]
     equal = jnp.where(pages[1:] == pages[:-1], width, jnp.arange(width)).min(axis=1)
-    keys = jnp.minimum(equal * page_size, jnp.minimum(known[1:], known[:-1]))
+    keys = jnp.minimum(equal * page_size, jnp.minimum(cached_keys[1:], cached_keys[:-1]))
     return jnp.pad(segments.start_of(segments.holding(keys)), (1, 0))

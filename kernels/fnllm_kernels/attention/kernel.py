@@ -114,14 +114,14 @@ def _body(
     layer: Ref,
     tables: Ref,
     items: Ref,
-    queries: Ref | None,
+    token_order: Ref | None,
     results: AttentionResults,
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
     **scratch: Any,
 ) -> None:
     mosaic.await_inputs(scoring.backend)
-    inputs = q, arena, layer[0], tables, queries
+    inputs = q, arena, layer[0], tables, token_order
     visit = functools.partial(_visit, *inputs, results, scoring, blocks, **scratch)
     share_out(items, q.shape[1], visit)
     plgpu.wait_smem_to_gmem(0)
@@ -132,7 +132,7 @@ def _visit(
     arena: Ref,
     layer: Array,
     tables: Ref,
-    queries: Ref | None,
+    token_order: Ref | None,
     results: AttentionResults,
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
@@ -155,7 +155,7 @@ def _visit(
         return rows.at[pl.ds(i * group, group)]
 
     def fetch(i: Array) -> None:
-        token = item.token + i if queries is None else queries[item.token + i]
+        token = item.token + i if token_order is None else token_order[item.token + i]
         plgpu.copy_gmem_to_smem(q.at[token, head], rows_of(i), arrived)
 
     def send(mean: BFloat16[Array, "rows head_dim"], target: Ref, at: Array) -> None:

@@ -80,10 +80,8 @@ def paged_attention(
         jnp.pad(q, ((0, 0), (0, parts * group - heads), (0, 0))) if parts * group > heads else q
     )
     grouped = grouped.reshape(tokens, parts, group, head_dim)
-    inputs, scoring = (
-        (grouped, arena, layer, tables),
-        AttentionLogits(group, scale, window, backend),
-    )
+    inputs = grouped, arena, layer, tables
+    scoring = AttentionLogits(group, scale, window, backend)
     blocks = choose_blocks(tokens, group, arena, decoding)
     if work.shared:
         shared = cascade.shared_blocks(tokens)

@@ -6,7 +6,6 @@ The first are short, so that even a short context can be spread over the GPU.
 import functools
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32
 
@@ -24,13 +23,6 @@ def holding(position: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
 def start_of(index: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
     each = ((index - lead) * length for length, lead in LEADS.items())
     return functools.reduce(jnp.maximum, each)
-
-
-def ends(keys: int) -> Int32[np.ndarray, " segments"]:
-    """Where the segments end that lie wholly within so many keys."""
-    index = np.arange(1, keys // min(LEADS) + 1, dtype=np.int32)
-    starts = np.max([(index - lead) * length for length, lead in LEADS.items()], axis=0)
-    return starts[starts <= keys]
 
 
 def between(start: Int32[Array, "*shape"], stop: Int32[Array, "*shape"]) -> tuple[Array, Array]:

@@ -39,10 +39,10 @@ class Merges(NamedTuple):
 
 
 class SharedWork(NamedTuple):
-    """The items of the launch for shared prefixes. Their tokens are places in `queries`."""
+    """The items of the launch for shared prefixes. An item's `token` indexes `token_order`."""
 
     items: Int32[Array, "items 9"]
-    queries: Int32[Array, " tokens"]
+    token_order: Int32[Array, " tokens"]
 
 
 class AttentionWork(NamedTuple):
@@ -62,7 +62,7 @@ class Runs(NamedTuple):
     size: Int32[Array, " runs"]
     begin: Int32[Array, " runs"]
     end: Int32[Array, " runs"]
-    must_split: Bool[Array, " runs"] | None = None  # Since another launch has the other keys.
+    must_split: Bool[Array, " runs"]  # Since another launch has the other keys.
 
 
 class Splits(NamedTuple):
@@ -90,7 +90,8 @@ def plan(
 def runs_of(batch: Ragged, window: int | None) -> Runs:
     row, first, size = batch
     token = _starts(size, priority=jnp.zeros_like(size))
-    return Runs(row, token, first, size, window_start(first, window), first + size)
+    keys = window_start(first, window), first + size
+    return Runs(row, token, first, size, *keys, must_split=jnp.zeros(len(row), bool))
 
 
 def cut(
@@ -113,8 +114,7 @@ def cut(
     load = jnp.sum(blocks * _spans_per_block(runs, spans, block, window))
     share = jnp.maximum(1, -(-load // shares))
 
-    must = jnp.zeros(len(end), bool) if runs.must_split is None else runs.must_split
-    slots = segments * runs.size
+    slots, must = segments * runs.size, runs.must_split
     wanted = must | (spans > share) & (runs.size <= LONGEST_SPLIT_RUN) & (slots <= shape.slots)
     slots = jnp.where(wanted, slots, 0)
     slot = first_slot + _starts(slots, priority=must.astype(jnp.int32))

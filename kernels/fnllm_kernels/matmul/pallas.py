@@ -20,7 +20,8 @@ from fnllm_kernels.matmul.split_k import lora_shrink
 from fnllm_kernels.matmul.tile_scheduler import GroupedTileScheduler, HeadTileScheduler
 from fnllm_kernels.matmul.tiles import MEASURED, ROWS, choose_tiles
 
-SKIPS_PADDING_FROM = 1024  # Fewer tokens are too few tiles to skip any, and would feel the load.
+# A smaller step has few tiles to skip, and reading `live` would add to its latency.
+SKIPS_PADDING_FROM = 1024
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))

@@ -55,9 +55,12 @@ class TileScheduler:
         left = self.total() - lax.axis_index("block")
         return lax.div(left + self.tiles.blocks - 1, self.tiles.blocks)
 
+    def tile_index(self, wave: Index) -> Index:
+        return wave * self.tiles.blocks + lax.axis_index("block")
+
     def corner(self, wave: Index) -> tuple[Index, Index]:
         """A tile's first token and output. Tiles that run together are close, to share the L2."""
-        index = wave * self.tiles.blocks + lax.axis_index("block")
+        index = self.tile_index(wave)
         down, across = plgpu.planar_snake(index, self.grid, 0, min(BAND, self.grid[0]))
         return down * self.tiles.tokens, across * self.rows
 
@@ -69,7 +72,10 @@ class TileScheduler:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LiveTileScheduler(TileScheduler):
-    """It skips the tiles that hold only padding, and visits the others in the same order."""
+    """Skips the tiles that hold only padding.
+
+    `corner` has the order of `planar_snake`, which takes only a static grid.
+    """
 
     live: Index  # The real tokens.
 
@@ -81,7 +87,7 @@ class LiveTileScheduler(TileScheduler):
         return self.live_tiles * self.grid[1]
 
     def corner(self, wave: Index) -> tuple[Index, Index]:
-        index, width = wave * self.tiles.blocks + lax.axis_index("block"), self.grid[1]
+        index, width = self.tile_index(wave), self.grid[1]
         band, within = lax.div(index, BAND * width), lax.rem(index, BAND * width)
         height = jnp.minimum(self.live_tiles - band * BAND, BAND)
         down, across = band * BAND + lax.rem(within, height), lax.div(within, height)
@@ -106,7 +112,7 @@ class GroupedTileScheduler(TileScheduler):
 
     def corner(self, wave: Index) -> tuple[Index, Index]:
         """A matrix's tiles run together, so the later ones find it in the L2 cache."""
-        index, across = wave * self.tiles.blocks + lax.axis_index("block"), self.grid[1]
+        index, across = self.tile_index(wave), self.grid[1]
         return lax.div(index, across) * self.tiles.tokens, lax.rem(index, across) * self.rows
 
     def origins(self, wave: Index) -> tuple[Corner, Corner]:
