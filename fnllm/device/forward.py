@@ -16,6 +16,7 @@ from fnllm.models.transformer import BatchMetadata, Jit, no_jit
 from fnllm.models.weight_spec import Weights
 from fnllm.scheduler.plan import Batch
 from fnllm_kernels import Ragged, RecurrentRuns
+from fnllm_kernels.persistent import MAX_TOKENS as MAX_PERSISTENT_TOKENS
 
 TARGET, DRAFT = 0, 1  # The models, in the order of their layouts.
 
@@ -34,6 +35,7 @@ def build_forward(
     It returns the states to `sample` from, of each run's last certain token and then its drafts,
     and those of every token, for `score`.
     """
+    decoding |= tokens <= MAX_PERSISTENT_TOKENS  # That kernel has only the decode layout.
     models = [
         (
             which,

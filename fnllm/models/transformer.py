@@ -12,7 +12,7 @@ from jaxtyping import Array, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, segment_ids
-from fnllm.models import kv_layout, mesh, rope
+from fnllm.models import kv_layout, mesh, persistent, rope
 from fnllm.models.kv_layout import CROSS, ModelLayout
 from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner
 from fnllm.models.layers.layer import Layer, ResidualState
@@ -75,6 +75,7 @@ class LayerConfig:
 class BoundLayer(NamedTuple):
     """`apply` is `apply_layer` with the layer's config."""
 
+    config: LayerConfig
     apply: Callable[..., tuple[Arena, ResidualState]]
     offset: np.int32
 
@@ -144,7 +145,7 @@ def bind_layers(layout: ModelLayout, backend: Backend, jit: Jit = no_jit) -> lis
         x: jit(functools.partial(apply_layer, x), donate=(4, 5)) for x in dict.fromkeys(configs)
     }
     slots = zip(configs, layout.layer_slots, strict=True)
-    return [BoundLayer(distinct[x], np.int32(slot.offset)) for x, slot in slots]
+    return [BoundLayer(x, distinct[x], np.int32(slot.offset)) for x, slot in slots]
 
 
 def run_layers(
@@ -156,9 +157,23 @@ def run_layers(
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
     """The one loop over layers: for decoders and encoders, with a KV cache and without."""
-    for index, (layer, params) in enumerate(zip(layers, weights["layers"], strict=True)):
-        with jax.named_scope(f"layer_{index}"):
-            arena, state = layer.apply(params, layer.offset, tables, metadata, arena, state)
+    configs, params = [x.config for x in layers], weights["layers"]
+
+    def is_persistent(index: int) -> bool:
+        config, plans = configs[index], metadata.plans
+        is_pallas = config.backend in (Backend.PALLAS, Backend.INTERPRET) and config.devices == 1
+        sizes = plans[config.plan] if plans else None, len(state.residual)
+        return is_pallas and persistent.supports(config.spec, params[index], *sizes)
+
+    for group in persistent.groups(configs, is_persistent):
+        first, rest = group[0], (tables, metadata, arena, state)
+        if len(group) == 1:
+            with jax.named_scope(f"layer_{first}"):
+                arena, state = layers[first].apply(params[first], layers[first].offset, *rest)
+        else:
+            own = [params[i] for i in group], [layers[i].offset for i in group]
+            with jax.named_scope(f"layers_{first}_to_{group[-1]}"):
+                arena, state = _apply_layers(configs[first], *own, *rest)
     return arena, state
 
 
@@ -178,6 +193,23 @@ def apply_layer(
     view, tables = kv_layout.view(config.sheet_shape, arena, tables)
     context = block_context(config, offset, tables, metadata)
     view, state = config.spec.apply(weights, context, view, state)
+    return view.reshape(arena.shape), state
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply_layers(
+    config: LayerConfig,
+    weights: list[Weights],
+    offsets: list[Int],
+    tables: tuple[Tables, ...],
+    metadata: BatchMetadata,
+    arena: Arena,
+    state: ResidualState,
+) -> tuple[Arena, ResidualState]:
+    """`apply_layer` for each of several, in the persistent kernel."""
+    view, tables = kv_layout.view(config.sheet_shape, arena, tables)
+    context = block_context(config, offsets[0], tables, metadata)
+    view, state = persistent.apply_layers(config.spec, weights, offsets, context, view, state)
     return view.reshape(arena.shape), state
 
 

@@ -18,6 +18,7 @@ from fnllm_kernels.matmul import Activation, Lora, gated_matmul, head_matmul, lo
 from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.output_gate import OutputGate, gate_output
 from fnllm_kernels.paging import Ragged, storage_dtype
+from fnllm_kernels.persistent import scan_layers
 from fnllm_kernels.recurrent import (
     Recurrence,
     RecurrentRuns,
@@ -82,6 +83,7 @@ __all__ = [
     "round_to",
     "route",
     "sample",
+    "scan_layers",
     "state_sheets",
     "storage_dtype",
     "token_logprobs",

@@ -18,6 +18,7 @@ class Backend(enum.StrEnum):
     NATIVE = "native"
     PALLAS = "pallas"
     INTERPRET = "interpret"  # The Pallas implementation in the Mosaic interpreter, on a CPU.
+    PERSISTENT = "persistent"  # Within `scan_layers`, which makes one Pallas kernel of them all.
     DIFFERENTIABLE = "differentiable"  # For gradients. It has no KV cache, and is not invariant.
 
 
@@ -40,6 +41,7 @@ class Implementation(NamedTuple):
 
 PORTABLE = Implementation("portable")
 DIFFERENTIABLE = Implementation("differentiable")
+PERSISTENT = Implementation("persistent")
 NATIVE = Implementation("native", devices=(CPU,))
 HOPPER = Implementation("pallas", dtypes=("bfloat16",), devices=("9.0",), takes_backend=True)
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import llvm, nvvm
 from jaxtyping import Array, Float32
 
 from fnllm_kernels.dispatch import Backend
@@ -30,9 +30,16 @@ def fma(a: Floats, b: Floats, c: Floats, layout: RegisterLayout, backend: Backen
     @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
     def fuse(_: object, *operands: MlirValue) -> MlirValue:
         registers = zip(*(x.registers.flat for x in operands), strict=True)
-        return _assemble([llvm.intr_fma(*three) for three in registers], result)
+        return assemble([llvm.intr_fma(*three) for three in registers], result)
 
     return fuse(*(plgpu.layout_cast(x, layout) for x in (a, b, c)))
+
+
+def multiply(a: Floats, b: Floats, layout: RegisterLayout, backend: Backend) -> Floats:
+    """`a * b`, which no compiler fuses into a sum, so that it has one rounding in every kernel."""
+    if backend is Backend.INTERPRET:
+        return a * b
+    return fma(a, jnp.broadcast_to(b, a.shape), jnp.zeros_like(a), layout, backend)
 
 
 def sum_rows(x: Float32[Array, "rows width"], backend: Backend) -> Float32[Array, " rows"]:
@@ -58,9 +65,15 @@ def reinterpret(x: Array, layout: RegisterLayout, result: Any, backend: Backend)
     def cast(_: object, x: MlirValue) -> MlirValue:
         element = mgpu.utils.dtype_to_ir_type(result.dtype)
         vector = ir.VectorType.get((result.layout.to_mgpu().vector_length,), element)
-        return _assemble([llvm.bitcast(vector, register) for register in x.registers.flat], result)
+        return assemble([llvm.bitcast(vector, register) for register in x.registers.flat], result)
 
     return cast(x)
+
+
+def wgmma_fence(backend: Backend) -> None:
+    """Before a `wgmma` in a loop. If ptxas has to add this itself, it may serialise them all."""
+    if backend is not Backend.INTERPRET:
+        plgpu.inline_mgpu()(lambda _: nvvm.wgmma_fence_aligned() and None)()
 
 
 def prefetch(ref: Ref, backend: Backend) -> None:
@@ -78,7 +91,8 @@ def prefetch(ref: Ref, backend: Backend) -> None:
     ask(ref)
 
 
-def _assemble(registers: list[MlirValue], like: MlirValue) -> MlirValue:
+def assemble(registers: list[MlirValue], like: MlirValue) -> MlirValue:
+    """A lane's registers as an array of floats, given its `plgpu.ShapeDtypeStruct`."""
     layout = like.layout.to_mgpu()
     array = np.fromiter(registers, object).reshape(layout.registers_shape(like.shape))
     return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=None)

@@ -41,6 +41,12 @@ def matrix_layout(rows: int, columns: int) -> RegisterLayout:
     return _tiled([(warps, columns), (vector,)], warps, columns // vector)
 
 
+def strip_layout() -> RegisterLayout:
+    """Deals out 8 rows of a multiple of 64 elements. It suits swizzled memory too."""
+    tiling = plgpu.Tiling(((8, 64), (2, 64), (4,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
 def load(ref: Ref, layout: RegisterLayout) -> Float32[Array, "*shape"]:
     return mosaic.load(ref, layout).astype(jnp.float32)
 

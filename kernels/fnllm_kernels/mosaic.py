@@ -17,6 +17,7 @@ Ref = Any  # A kernel's reference to memory, or in its arguments the array behin
 RegisterLayout = Any
 MlirValue = Any
 
+SCALAR = plgpu.Layout.WG_SPLAT(())  # The layout of a value that every lane has.
 LANES = 128  # The CUDA threads in a warpgroup, which Pallas treats as one thread.
 MULTIPROCESSORS = 132  # Guides the choice of tiles, and never changes a result.
 
@@ -30,6 +31,7 @@ def launch(
     grid: Mapping[str, int],
     scratch: Sequence[Any] | Mapping[str, Any] = (),
     warpgroups: int = 1,
+    detect_races: bool = True,
     **compiler_params: Any,
 ) -> Callable[..., Any]:
     """Makes `body(*inputs, *outputs, *scratch)` a function of the inputs.
@@ -40,9 +42,11 @@ def launch(
     # JAX's default differs between versions. With lane semantics no layout is inferred, so the
     # source alone fixes the order of a reduction.
     compiler_params.setdefault("lowering_semantics", plgpu.LoweringSemantics.Lane)
+    # The persistent kernel has one setting for the routines of all the others.
+    compiler_params.setdefault("approx_math", True)
     interpret = None
     if backend is Backend.INTERPRET:
-        interpret = plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
+        interpret = plgpu.InterpretGPUParams(detect_races=detect_races)  # type: ignore[attr-defined]
     kernel = plgpu.kernel(
         body,
         out_type=out_type,
@@ -59,6 +63,11 @@ def launch(
     call = kernel.fun if jax.__version_info__ < (0, 11) else kernel
     # The bodies' Python integers must be int32, also in a program that has switched x64 on.
     return jax.enable_x64(False)(call)
+
+
+def multiprocessors() -> int:
+    """Of the default device, or if that is no GPU, of the one that kernels are lowered for."""
+    return getattr(jax.local_devices()[0], "core_count", MULTIPROCESSORS)
 
 
 def await_inputs(backend: Backend) -> None:
@@ -96,6 +105,11 @@ def store(ref: Ref, value: Array) -> None:
         ref[...] = value
     else:  # Here a plain store must fill whole cache lines, which half of a small head does not.
         plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined]
+
+
+def store_transposed(ref: Ref, tile: Array) -> None:
+    """Writes a tile in `wgmma`'s layout, so that its columns are the rows of `ref`."""
+    store(ref.transpose((1, 0)), plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED))
 
 
 def require_dtype(dtype: DTypeLike, **arrays: Array | None) -> None:

@@ -69,7 +69,11 @@ class Layer:
             state = ResidualState(residual, update, weights.get("mixer_post_norm"))
             residual, x = self.add_and_norm(weights["mlp_norm"], state, live, backend)
             update = self.feed_forward.apply(weights, context, x)
-        return arena, ResidualState(residual, update, weights.get("mlp_post_norm"))
+        return arena, ResidualState(residual, update, self.update_scale(weights))
+
+    def update_scale(self, weights: Weights) -> Scale | None:
+        """Of the norm of the layer's last update, which the next layer applies."""
+        return weights.get("mlp_post_norm")
 
     def add_and_norm(
         self, scale: Scale, state: ResidualState, live: Int | None, backend: Backend

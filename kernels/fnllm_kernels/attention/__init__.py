@@ -4,7 +4,7 @@ from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 from fnllm_kernels.attention.dense import dense_attention
-from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Feature, Kernel
+from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Feature, Kernel
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
 __all__ = ["AttentionPlan", "dense_attention", "paged_attention", "plan_attention"]
@@ -16,6 +16,7 @@ KERNEL = Kernel(
         Backend.PORTABLE: PORTABLE._replace(features=_FOR_ENCODERS),
         Backend.NATIVE: NATIVE._replace(features=_FOR_ENCODERS),
         Backend.PALLAS: HOPPER,
+        Backend.PERSISTENT: PERSISTENT,
     },
 )
 

@@ -18,7 +18,7 @@ from fnllm_kernels.attention.work_items import Merges
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 
-IN_FLIGHT = 16  # The segments that are read while those before them are merged.
+IN_FLIGHT = 16
 FIELDS = len(Merges._fields)
 WORKERS = 8 * mosaic.MULTIPROCESSORS
 
@@ -35,43 +35,48 @@ def combine(
         backend=backend,
         out_type=(),
         grid=workers(min(len(merges) * kv_heads * group, WORKERS), backend),
-        approx_math=True,
     )(results.means, results.log_masses, merges)
     return jax.freeze(out)
 
 
 def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backend) -> None:
-    _, kv_heads, group, head_dim = out.shape
-    layout = lanes.row_layout(head_dim)
+    _, kv_heads, group, _ = out.shape
 
     def visit(head: Array, *fields: Array) -> None:
         *prefix, merge = (Merges(*fields[i : i + FIELDS]) for i in range(0, len(fields), FIELDS))
-        total_segments = sum((x.segments for x in prefix), merge.segments)
-        kv_head, member = lax.div(head, group), lax.rem(head, group)
-
-        def read(index: Array | int) -> Segment:
-            slot, place = _locate(jnp.minimum(index, total_segments - 1), merge, *prefix)
-            log_mass = log_masses[slot - place, kv_head, place * group + member]
-            mean = mosaic.load(means.at[slot, kv_head, member], layout)
-            return Segment(
-                jnp.where(index < total_segments, log_mass, online_softmax.NOTHING), mean
-            )
-
-        def batch(step: Array | int) -> list[Segment]:
-            return [read(step * IN_FLIGHT + i) for i in range(IN_FLIGHT)]
-
-        def fold(step: Array, carry: tuple[Softmax, list[Segment]]) -> Any:
-            following, (total, segments) = batch(step), carry
-            return functools.reduce(online_softmax.merge, segments, total), following
-
-        zeros = mosaic.full(head_dim, 0, layout)
-        empty = Softmax(jnp.float32(online_softmax.NOTHING), jnp.float32(0), zeros)
-        total, last = lax.fori_loop(1, pl.cdiv(total_segments, IN_FLIGHT), fold, (empty, batch(0)))
-        total = functools.reduce(online_softmax.merge, last, total)
-        mosaic.store(out.at[merge.token, kv_head, member], online_softmax.mean(total))
+        mean = merge_segments(means, log_masses, head, merge, *prefix, in_flight=IN_FLIGHT)
+        mosaic.store(out.at[merge.token, lax.div(head, group), lax.rem(head, group)], mean)
 
     mosaic.await_inputs(backend)
     share_out(merges, kv_heads * group, visit)
+
+
+def merge_segments(
+    means: Ref, log_masses: Ref, head: Array, merge: Merges, *prefix: Merges, in_flight: int
+) -> BFloat16[Array, " head_dim"]:
+    """One head of one token. So many segments are read while those before them are merged."""
+    _, _, group, head_dim = means.shape
+    layout = lanes.row_layout(head_dim)
+    total_segments = sum((x.segments for x in prefix), merge.segments)
+    kv_head, member = lax.div(head, group), lax.rem(head, group)
+
+    def read(index: Array | int) -> Segment:
+        slot, place = _locate(jnp.minimum(index, total_segments - 1), merge, *prefix)
+        log_mass = log_masses[slot - place, kv_head, place * group + member]
+        mean = mosaic.load(means.at[slot, kv_head, member], layout)
+        return Segment(jnp.where(index < total_segments, log_mass, online_softmax.NOTHING), mean)
+
+    def batch(step: Array | int) -> list[Segment]:
+        return [read(step * in_flight + i) for i in range(in_flight)]
+
+    def fold(step: Array, carry: tuple[Softmax, list[Segment]]) -> Any:
+        following, (total, segments) = batch(step), carry
+        return functools.reduce(online_softmax.merge, segments, total), following
+
+    zeros = mosaic.full(head_dim, 0, layout)
+    empty = Softmax(jnp.float32(online_softmax.NOTHING), jnp.float32(0), zeros)
+    total, last = lax.fori_loop(1, pl.cdiv(total_segments, in_flight), fold, (empty, batch(0)))
+    return online_softmax.mean(functools.reduce(online_softmax.merge, last, total))
 
 
 def _locate(index: Array, own: Merges, prefix: Merges | None = None) -> tuple[Array, Array]:

@@ -1,15 +1,17 @@
 """The inner loop: a block's query rows meet one segment's keys and values, a tile at a time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32, Int32
+from jax.typing import DTypeLike
+from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
 from fnllm_kernels.attention import online_softmax, segments
-from fnllm_kernels.attention.kv_pipeline import KEYS, KvStream
+from fnllm_kernels.attention.kv_pipeline import KEYS, TileStream
 from fnllm_kernels.attention.mma_layouts import Products
 from fnllm_kernels.attention.online_softmax import LAYOUT, Segment, Softmax
 from fnllm_kernels.attention.work_items import Items
@@ -26,8 +28,29 @@ class AttentionLogits(NamedTuple):
     backend: Backend
 
 
-def attend_to_segment(
-    index: Array, products: Products, keys: KvStream, values: KvStream, scoring: AttentionLogits
+def attend_to_item(
+    queries: Ref,
+    products: Products,
+    keys: TileStream,
+    values: TileStream,
+    scoring: AttentionLogits,
+    keep: Callable[[Array, Segment], None],
+) -> Softmax:
+    """Merges the item's segments. If its run is split, each also goes to `keep` with its slot."""
+    item = keys.item
+
+    def fold(index: Array, total: Softmax) -> Softmax:
+        segment = _attend_to_segment(index, products, keys, values, scoring)
+        pl.when(item.stride > 0)(lambda: keep(item.slot + index * item.stride, segment))
+        return online_softmax.merge(total, segment)
+
+    products.begin(_saturated(products.load(queries), products.queries.dtype))
+    keys.prepare(lax.div(item.start, KEYS))
+    return lax.fori_loop(*segments.between(item.start, item.stop), fold, products.empty())
+
+
+def _attend_to_segment(
+    index: Array, products: Products, keys: TileStream, values: TileStream, scoring: AttentionLogits
 ) -> Segment:
     item, windowed = keys.item, scoring.window is not None
 
@@ -106,3 +129,11 @@ def _zero_outside(item: Items, tile: Array, values: Ref, windowed: bool) -> None
 
 def _iota(like: Array, axis: int) -> Int32[Array, "rows width"]:
     return plgpu.broadcasted_iota(jnp.int32, like.shape, axis, layout=LAYOUT)
+
+
+def _saturated(x: BFloat16[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    """A plain cast to float16 would make infinity of what is too large."""
+    if x.dtype == dtype:
+        return x
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(x.astype(jnp.float32), -largest, largest).astype(dtype)

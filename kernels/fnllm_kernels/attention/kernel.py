@@ -6,17 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float, Int32
+from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.attention import inner_loop, online_softmax, segments
+from fnllm_kernels.attention import inner_loop, online_softmax
 from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
 from fnllm_kernels.attention.grid import share_out, workers
-from fnllm_kernels.attention.kv_pipeline import KEYS, operand_dtype, start_streams, stream_buffers
+from fnllm_kernels.attention.kv_pipeline import operand_dtype, start_streams, stream_buffers
 from fnllm_kernels.attention.mma_layouts import Products, product_buffers
 from fnllm_kernels.attention.work_items import Items, SharedWork
 from fnllm_kernels.mosaic import Ref
@@ -103,7 +101,6 @@ def _launch(
         out_type=out_type,
         grid=workers(thread_blocks, backend),
         scratch=scratch,
-        approx_math=True,
         reduction_scratch_bytes=0 if is_full_tile else 128 * rows,
     )
 
@@ -166,33 +163,15 @@ def _visit(
             lambda i: plgpu.copy_smem_to_gmem(rows_of(i), target.at[at + i, head])
         )
 
-    def fold(index: Array, total: online_softmax.Softmax) -> online_softmax.Softmax:
-        segment = inner_loop.attend_to_segment(index, products, keys, values, scoring)
-
-        @pl.when(item.stride > 0)
-        def _() -> None:
-            slot = item.slot + index * item.stride
-            send(segment.mean, results.means, slot)
-            mosaic.store(results.log_masses.at[slot, head, : blocks.rows], segment.log_mass)
-
-        return online_softmax.merge(total, segment)
+    def keep(slot: Array, segment: online_softmax.Segment) -> None:
+        send(segment.mean, results.means, slot)
+        mosaic.store(results.log_masses.at[slot, head, : blocks.rows], segment.log_mass)
 
     pl.loop(0, item.size)(fetch)
     keys, values = start_streams(arena, layer, head, tables, item, buffers)
     # The barrier counts on a full block.
     pl.loop(item.size, blocks.tokens(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
     plgpu.barrier_wait(arrived)
-    products.begin(_saturated(products.load(rows), products.queries.dtype))
-    keys.prepare(lax.div(item.start, KEYS))
-
-    total = lax.fori_loop(*segments.between(item.start, item.stop), fold, products.empty())
+    total = inner_loop.attend_to_item(rows, products, keys, values, scoring, keep)
     pl.when(item.stride == 0)(lambda: send(online_softmax.mean(total), results.out, item.token))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def _saturated(x: BFloat16[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
-    """A plain cast to float16 would make infinity of what is too large."""
-    if x.dtype == dtype:
-        return x
-    largest = float(jnp.finfo(dtype).max)
-    return jnp.clip(x.astype(jnp.float32), -largest, largest).astype(dtype)

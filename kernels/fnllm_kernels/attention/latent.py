@@ -71,7 +71,6 @@ def attend(
         grid=grid,
         scratch=scratch,
         warpgroups=WARPGROUPS,
-        approx_math=True,
         reduction_scratch_bytes=0,
     )
     return AttentionResults(*kernel(q.reshape(-1, key_dim), arena, layer[None], tables, items)[:-1])

@@ -47,7 +47,7 @@ class QkLayout(NamedTuple):
     def begin(self, queries: Float[Array, "rows head_dim"]) -> None:
         self.queries[...] = queries
         ones = mosaic.full((KEYS, FEWEST_ROWS), 1, LAYOUT).astype(self.ones.dtype)
-        _store_transposed(self.ones, ones)
+        mosaic.store_transposed(self.ones, ones)
         plgpu.commit_smem()
 
     def score(self, keys: Ref, meanwhile: Meanwhile) -> Float32[Array, "rows keys"]:
@@ -75,7 +75,7 @@ class TransposedQkLayout(NamedTuple):
         return plgpu.layout_cast(tile, LAYOUT)
 
     def store(self, rows: Ref, tile: Float[Array, "width rows"]) -> None:
-        _store_transposed(rows, tile)
+        mosaic.store_transposed(rows, tile)
 
     def begin(self, queries: Float[Array, "head_dim rows"]) -> None:
         self.store(self.queries, queries)
@@ -133,7 +133,3 @@ def _add(state: Softmax, mass: Any, weighted: Any, meanwhile: Meanwhile) -> Soft
         meanwhile()
 
     return Softmax(state.peak, *pl.run_state(multiply)([plgpu.ACC.init(x) for x in state[1:]]))
-
-
-def _store_transposed(target: Ref, tile: Array) -> None:
-    mosaic.store(target.transpose((1, 0)), plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED))

@@ -26,6 +26,7 @@ class Items(NamedTuple):
     # Segments count from position 0, so behind a window `slot` itself may be negative.
     slot: Int32[Array, " items"]
     stride: Int32[Array, " items"]  # Zero if it is not.
+    run_first: Int32[Array, " items"]  # The position of the run's first token.
 
 
 class Merges(NamedTuple):
@@ -41,14 +42,14 @@ class Merges(NamedTuple):
 class SharedWork(NamedTuple):
     """The items of the launch for shared prefixes. An item's `token` indexes `token_order`."""
 
-    items: Int32[Array, "items 9"]
+    items: Int32[Array, "items fields"]
     token_order: Int32[Array, " tokens"]
 
 
 class AttentionWork(NamedTuple):
     """Tables with a row per item or merge: its fields, and then the number of real rows."""
 
-    items: Int32[Array, "items 9"]
+    items: Int32[Array, "items fields"]
     merges: Int32[Array, "merges fields"]  # With `shared`, a prefix's `Merges` come first.
     shared: SharedWork | None = None
 
@@ -102,7 +103,7 @@ def cut(
     shape: BlockShapes,
     window: int | None = None,
     first_slot: Int32[Array, ""] | int = 0,
-) -> tuple[Int32[Array, "items 9"], Splits]:
+) -> tuple[Int32[Array, "items fields"], Splits]:
     """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
     begin, end, block = runs.begin, runs.end, shape.tokens(tokens, group)
     behind, after = between(begin, end)  # The window, or a shared prefix, has left `behind`.
@@ -145,6 +146,7 @@ def cut(
         stop,
         (slot - behind * stride)[run] + skipped,
         stride[run],
+        runs.first[run],
     )
     return table(items, total), Splits(runs.token, slot, stride, segments)
 

@@ -2,7 +2,15 @@
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, NATIVE, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import (
+    DIFFERENTIABLE,
+    HOPPER,
+    NATIVE,
+    PERSISTENT,
+    PORTABLE,
+    Backend,
+    Kernel,
+)
 from fnllm_kernels.experts.routing import ExpertChoice, Routing
 from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul import Activation, grouped_matmul
@@ -15,6 +23,7 @@ KERNEL = Kernel(
         Backend.PORTABLE: PORTABLE,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: HOPPER,
+        Backend.PERSISTENT: PERSISTENT,
         Backend.DIFFERENTIABLE: DIFFERENTIABLE,
     },
 )
@@ -59,7 +68,8 @@ def mix_experts(
     """
     real = len(x) if live is None else live
     align = KERNEL.get("align", backend)
-    groups, token, row = align(choice.expert - first, real, len(down), routing.experts)
+    local = choice.expert if isinstance(first, int) and not first else choice.expert - first
+    groups, token, row = align(local, real, len(down), routing.experts)
     aligned = x if token is None else x[token]
     inner = grouped_matmul(aligned, gate_up, groups, activation=activation, backend=backend)
     outputs = grouped_matmul(inner, down, groups, backend=backend)

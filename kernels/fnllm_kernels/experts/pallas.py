@@ -1,6 +1,7 @@
 """Routing and the sum over a token's experts, with a block for each token."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, BFloat16, Float32, Int32
 
-from fnllm_kernels import lanes, mosaic
+from fnllm_kernels import intrinsics, lanes, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.experts import alignment
-from fnllm_kernels.experts.routing import ExpertChoice, Routing, choose
+from fnllm_kernels.experts.routing import ExpertChoice, Routing, Vector, choose
 from fnllm_kernels.matmul.pallas import pad
 from fnllm_kernels.matmul.portable import TILE
 from fnllm_kernels.matmul.split_k import in_segments
@@ -36,10 +37,9 @@ def route(
     def body(terms: Ref, bias: Ref, index: Ref, *results: Ref) -> None:
         mosaic.await_inputs(backend)
         token = lax.axis_index("token")
-        logits = functools.reduce(
-            jnp.add, [load(terms.at[i, token]) for i in range(terms.shape[0])]
-        )
-        choice = choose(routing, logits, None if bias is None else load(bias), load(index.at[0]))
+        own = [load(terms.at[i, token]) for i in range(terms.shape[0])]
+        vectors = None if bias is None else load(bias), load(index.at[0])
+        choice = choose_from_terms(routing, own, *vectors)
         for result, scalars in zip(results, choice, strict=True):
             for i, scalar in enumerate(scalars):
                 result[token, i] = scalar
@@ -90,10 +90,24 @@ def combine(
         rows = [row[token, i] for i in range(chosen)]
         terms = [jnp.where(at >= 0, load(outputs.at[jnp.maximum(at, 0)]), 0) for at in rows]
         terms += [] if shared is None else [load(shared.at[token])]
-        weighted = (term * weight[token, i] for i, term in enumerate(terms))
-        lanes.store(total.at[token], functools.reduce(jnp.add, weighted))
+        weights = [weight[token, i] for i in range(len(terms))]
+        lanes.store(total.at[token], weighted_sum(terms, weights, backend))
 
     total = jax.ShapeDtypeStruct((tokens, width), outputs.dtype)
     return mosaic.launch(
         body, name="combine_experts", backend=backend, out_type=total, grid={"token": tokens}
     )(outputs, row, weight, shared)
+
+
+def choose_from_terms(
+    routing: Routing, terms: list[Vector], bias: Vector | None, index: Vector
+) -> tuple[list[Any], list[Any]]:
+    """`choose`, from the segments of the router's product."""
+    return choose(routing, functools.reduce(jnp.add, terms), bias, index)
+
+
+def weighted_sum(
+    terms: list[Float32[Array, " width"]], weights: list[Float32[Array, ""]], backend: Backend
+) -> Float32[Array, " width"]:
+    layout, pairs = lanes.row_layout(len(terms[0])), zip(terms, weights, strict=True)
+    return functools.reduce(jnp.add, (intrinsics.multiply(*x, layout, backend) for x in pairs))

@@ -3,7 +3,15 @@
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, NATIVE, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import (
+    DIFFERENTIABLE,
+    HOPPER,
+    NATIVE,
+    PERSISTENT,
+    PORTABLE,
+    Backend,
+    Kernel,
+)
 from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
@@ -26,6 +34,7 @@ KERNEL = Kernel(
         Backend.PORTABLE: PORTABLE,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: HOPPER,
+        Backend.PERSISTENT: PERSISTENT,
         Backend.DIFFERENTIABLE: DIFFERENTIABLE,
     },
 )

@@ -202,7 +202,6 @@ def _launch(
             plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype, tiles.height)),
         ],
         warpgroups=tiles.warpgroups + 1,
-        approx_math=True,
     )
 
 

@@ -53,7 +53,7 @@ def gated_matmul(
     activation: Activation,
     backend: Backend,
 ) -> BFloat16[Array, "tokens outputs"]:
-    return _product(x, weight, bias, lora, slot, live, 2, _GATES[activation], x.dtype, backend)
+    return _product(x, weight, bias, lora, slot, live, 2, GATES[activation], x.dtype, backend)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -91,7 +91,7 @@ def grouped_matmul(
         tables=(groups.owner, groups.count[None]),
         bind=GroupedTileScheduler.reading,
         parts=parts,
-        combine=_GATES[activation] if activation else _unchanged,
+        combine=GATES[activation] if activation else _unchanged,
         backend=backend,
     )
 
@@ -144,7 +144,7 @@ def _geglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulat
     return gate / (1 + jnp.exp(gate * (slope + slope * 0.044715 * gate * gate))) * up
 
 
-_GATES = {Activation.SILU: _swiglu, Activation.GELU_TANH: _geglu}
+GATES = {Activation.SILU: _swiglu, Activation.GELU_TANH: _geglu}
 
 
 def _product(

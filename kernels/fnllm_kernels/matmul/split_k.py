@@ -18,12 +18,16 @@ SEGMENT_UNIT = 512
 MAX_SEGMENTS = 16
 
 
+def segment_length(inputs: int) -> int:
+    return min(inputs, SEGMENT_UNIT * pl.cdiv(inputs, SEGMENT_UNIT * MAX_SEGMENTS))
+
+
 def in_segments(
     x: BFloat16[Array, "tokens inputs"], weight: BFloat16[Array, "outputs inputs"], backend: Backend
 ) -> Float32[Array, "segments tokens outputs"]:
     """The terms of a product with few outputs, to be added from left to right."""
     outputs, inputs = weight.shape
-    length = min(inputs, SEGMENT_UNIT * pl.cdiv(inputs, SEGMENT_UNIT * MAX_SEGMENTS))
+    length = segment_length(inputs)
     share = MULTIPROCESSORS // pl.cdiv(inputs, length)
     tiles = choose_tiles(len(x), outputs, length, 1, share)
     return kernel.segment_products(x, weight, length, tiles=tiles, backend=backend)

@@ -78,3 +78,12 @@ def choose_tiles(
         if width * parts <= MAX_COLUMNS and outputs % (warpgroups * ROWS) == 0
     ]
     return min(options)[1]
+
+
+def persistent_height(outputs: int, parts: int, blocks: int) -> int:
+    """The outputs of a tile in the persistent kernel, where a tile's rows hold all its parts."""
+
+    def pace(rows: int) -> int:  # A tile costs a little, however few its rows.
+        return pl.cdiv(parts * outputs // rows, blocks) * (rows + LEAST_HEIGHT // 2)
+
+    return min((ROWS, ROWS // 2, LEAST_HEIGHT), key=pace) // parts

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Kernel
 
 KERNEL = Kernel(
     __name__,
@@ -10,6 +10,7 @@ KERNEL = Kernel(
         Backend.PORTABLE: PORTABLE,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: HOPPER,
+        Backend.PERSISTENT: PERSISTENT,
         Backend.DIFFERENTIABLE: PORTABLE,
     },
 )

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, BFloat16, Float32, Int32
 
-from fnllm_kernels import lanes, mosaic
+from fnllm_kernels import intrinsics, lanes, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
+
+Row = Float32[Array, " width"]
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "scale_offset", "update_gain", "backend"))
@@ -36,22 +38,44 @@ def add_rms_norm(
         )
     load = functools.partial(lanes.load, layout=lanes.row_layout(width))
 
-    def norm(x: Float32[Array, " width"], scale: Float32[Array, " width"]) -> Array:
-        gain = scale + scale_offset if scale_offset else scale
-        return x * lax.rsqrt((x * x).sum() / width + eps) * gain
+    options = {"eps": eps, "scale_offset": scale_offset, "update_gain": update_gain}
 
     def body(
         residual: Ref, update: Ref, scale: Ref, update_scale: Ref, total: Ref, normed: Ref
     ) -> None:
         token = lax.axis_index("token")
-        x, added, scale = load(residual.at[token]), load(update.at[token]), load(scale)
-        if update_scale is not None:
-            added = norm(added, load(update_scale))
-        x += added if update_gain == 1 else added * update_gain
-        lanes.store(total.at[token], x)
-        lanes.store(normed.at[token], norm(x, scale))
+        rows = residual.at[token], update.at[token], scale, update_scale
+        loaded = (None if x is None else load(x) for x in rows)
+        results = add_and_norm(*loaded, **options, backend=backend)
+        for out, result in zip((total, normed), results, strict=True):
+            lanes.store(out.at[token], result)
 
     out_type = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (residual, update))
     return mosaic.launch(
         body, name="add_rms_norm", backend=backend, out_type=out_type, grid={"token": tokens}
     )(residual, update, scale, update_scale)
+
+
+def add_and_norm(
+    x: Row,
+    update: Row,
+    scale: Row,
+    update_scale: Row | None,
+    *,
+    eps: float,
+    scale_offset: float,
+    update_gain: float,
+    backend: Backend,
+) -> tuple[Row, Row]:
+    """The sum and its norm, of one token in `lanes.row_layout`."""
+    layout = lanes.row_layout(len(x))
+    times = functools.partial(intrinsics.multiply, layout=layout, backend=backend)
+
+    def factors(x: Row, scale: Row) -> tuple[Row, Row]:
+        gain = scale + scale_offset if scale_offset else scale
+        return x * lax.rsqrt(times(x, x).sum() / len(x) + eps), gain
+
+    if update_scale is not None:
+        update = times(*factors(update, update_scale))
+    x += update if update_gain == 1 else times(update, jnp.float32(update_gain))
+    return x, jnp.multiply(*factors(x, scale))

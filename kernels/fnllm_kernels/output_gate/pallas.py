@@ -32,7 +32,7 @@ def gate_output(
 ) -> BFloat16[Array, "tokens groups size"]:
     mosaic.require_dtype(jnp.bfloat16, x=x, projected=projected)
     (tokens, groups, size), columns = x.shape, projected.shape[1]
-    launch = functools.partial(mosaic.launch, name="gate_output", backend=backend, approx_math=True)
+    launch = functools.partial(mosaic.launch, name="gate_output", backend=backend)
     if scale is not None and groups > 1 and size in SMALL_SIZES and columns % size == 0:
         body = functools.partial(_small_groups, gate, eps)
         return launch(

@@ -69,6 +69,7 @@ def prepare(
         body,
         name="recurrence_prepare",
         backend=backend,
+        approx_math=False,  # A state keeps the errors of its decays.
         out_type=jax.ShapeDtypeStruct((rows, columns), jnp.float32),
         grid=workers(mosaic.MULTIPROCESSORS, backend),
         warpgroups=WARPGROUPS,

@@ -2,14 +2,20 @@
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Kernel
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.rotary.portable import rotate, rotate_latent
 
 __all__ = ["rotate", "rotate_and_store", "rotate_and_store_latent", "rotate_latent"]
 
 KERNEL = Kernel(
-    __name__, {Backend.PORTABLE: PORTABLE, Backend.NATIVE: NATIVE, Backend.PALLAS: HOPPER}
+    __name__,
+    {
+        Backend.PORTABLE: PORTABLE,
+        Backend.NATIVE: NATIVE,
+        Backend.PALLAS: HOPPER,
+        Backend.PERSISTENT: PERSISTENT,
+    },
 )
 
 

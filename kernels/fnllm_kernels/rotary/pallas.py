@@ -1,6 +1,7 @@
 """One block per token and one warp per head, writing into the arena in place."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16, Float, Float32, Int32
 
-from fnllm_kernels import lanes, mosaic
+from fnllm_kernels import intrinsics, lanes, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8, to_fp8
 from fnllm_kernels.mosaic import Ref
@@ -42,7 +43,7 @@ def rotate_and_store(
     tokens, all_heads, head_dim = qkv.shape
     sheets, _, kv_heads, _, _ = arena.shape
     heads = all_heads - 2 * kv_heads - spare_heads
-    pieces = 2 if cos_sin is None else head_dim // cos_sin.shape[2]
+    pieces = count_pieces(head_dim, cos_sin)
     pages = jax.new_ref(arena)
 
     def body(
@@ -55,17 +56,18 @@ def rotate_and_store(
         q = _load_pieces(qkv.at[token, :heads], pieces)
         k = _load_pieces(qkv.at[token, heads : heads + kv_heads], pieces)
         v = _load_pieces(qkv.at[token, heads + kv_heads : heads + 2 * kv_heads], 2)
-        if qk_scale is not None:
-            q = _normalize(q, qk_scale.at[0], eps, scale_offset)
-            k = _normalize(k, qk_scale.at[1], eps, scale_offset)
-        if cos_sin is not None:
-            q, k = _rotate_pieces(q, cos_sin.at[token]), _rotate_pieces(k, cos_sin.at[token])
-        _store_pieces(queries.at[token], q)
+        angles = None if cos_sin is None else cos_sin.at[token]
+        scales = (None if qk_scale is None else qk_scale.at[i] for i in range(2))
+        q, k = (
+            norm_and_rotation(scale, angles, x[0].shape, backend, eps, scale_offset)(x)
+            for x, scale in zip((q, k), scales, strict=True)
+        )
+        store_pieces(queries.at[token], q)
 
         @pl.when((token < live) & (first >= 0) & (first < sheets - layer))
         def _() -> None:
-            _store_pieces(pages.at[first + layer, 0, :, offset], k)
-            _store_pieces(pages.at[first + layer, 1, :, offset], v)
+            store_pieces(pages.at[first + layer, 0, :, offset], k)
+            store_pieces(pages.at[first + layer, 1, :, offset], v)
 
     queries = mosaic.launch(
         body,
@@ -116,13 +118,16 @@ def rotate_and_store_latent(
         latent = load(own.at[token, 0, columns - rotary - rank : columns - rotary])
         latent *= lax.rsqrt((latent * latent).sum() / rank + eps) * load(scale)
         if cos_sin is not None:
-            queries, key = (_rotate_pieces(x, cos_sin.at[token]) for x in (queries, key))
-        _store_pieces(out.at[token], queries)
+            queries, key = (
+                norm_and_rotation(None, cos_sin.at[token], x[0].shape, backend)(x)
+                for x in (queries, key)
+            )
+        store_pieces(out.at[token], queries)
 
         @pl.when((token < live) & (first >= 0) & (first < sheets - layer))
         def _() -> None:
             lanes.store(pages.at[first + layer, 0, 0, offset, :rank], latent)
-            _store_pieces(pages.at[first + layer, 0, :, offset, rank:], key)
+            store_pieces(pages.at[first + layer, 0, :, offset, rank:], key)
 
     rotated = mosaic.launch(
         body,
@@ -134,36 +139,59 @@ def rotate_and_store_latent(
     return rotated, jax.freeze(pages)
 
 
-def _normalize(x: Pieces, scale: Ref, eps: float, scale_offset: float) -> Pieces:
-    shape, squares = x[0].shape, functools.reduce(jnp.add, [part * part for part in x])
-    factor = lanes.spread(lax.rsqrt(squares.sum(axis=1) / scale.shape[0] + eps), 0, shape)
-    gains = [lanes.load_for_all(scale.at[piece], shape) for piece in _cut(scale, len(x))]
-    if scale_offset:
-        gains = [gain + scale_offset for gain in gains]
-    return [part * factor * gain for part, gain in zip(x, gains, strict=True)]
+def count_pieces(head_dim: int, cos_sin: Ref | None) -> int:
+    return 2 if cos_sin is None else head_dim // cos_sin.shape[-1]
 
 
-def _rotate_pieces(x: Pieces, cos_sin: Ref) -> Pieces:
-    low, high, *rest = x
-    cos, sin = (lanes.load_for_all(cos_sin.at[i], low.shape) for i in range(2))
-    return [low * cos - high * sin, high * cos + low * sin, *rest]
+def norm_and_rotation(
+    scale: Ref | None,
+    cos_sin: Ref | None,
+    shape: tuple[int, ...],
+    backend: Backend,
+    eps: float = 0,
+    scale_offset: float = 0,
+) -> Callable[[Pieces], Pieces]:
+    """Loads what it takes to norm and rotate pieces of that shape, which may come later."""
+    layout, size = lanes.matrix_layout(*shape), shape[1]
+    times = functools.partial(intrinsics.multiply, layout=layout, backend=backend)
+    pieces = [] if scale is None else [scale.at[x] for x in cut(scale.size, scale.size // size)]
+    gains = [lanes.load_for_all(x, shape) for x in pieces]
+    angles = [] if cos_sin is None else [lanes.load_for_all(cos_sin.at[i], shape) for i in (0, 1)]
+
+    def normalize(x: Pieces) -> Pieces:
+        squares = functools.reduce(jnp.add, [times(part, part) for part in x])
+        factor = lanes.spread(lax.rsqrt(squares.sum(axis=1) / (len(x) * size) + eps), 0, shape)
+        shifted = [gain + scale_offset for gain in gains] if scale_offset else gains
+        return [part * factor * gain for part, gain in zip(x, shifted, strict=True)]
+
+    def rotate(x: Pieces) -> Pieces:
+        (low, high, *rest), (cos, sin) = x, angles
+        return [times(low, cos) - times(high, sin), times(high, cos) + times(low, sin), *rest]
+
+    def transform(x: Pieces) -> Pieces:
+        x = normalize(x) if gains else x
+        return rotate(x) if angles else x
+
+    return transform
 
 
-def _cut(ref: Ref, pieces: int) -> list[slice]:
-    size = ref.shape[-1] // pieces
+def cut(head_dim: int, pieces: int) -> list[slice]:
+    size = head_dim // pieces
     return [slice(i * size, (i + 1) * size) for i in range(pieces)]
 
 
 def _load_pieces(ref: Ref, pieces: int) -> Pieces:
     heads, size = ref.shape[0], ref.shape[1] // pieces
     if heads == 1:  # JAX 0.10 cannot address a strided matrix of one row, so it goes as a vector.
-        return [lanes.load_for_all(ref.at[0, piece], (1, size)) for piece in _cut(ref, pieces)]
+        return [
+            lanes.load_for_all(ref.at[0, piece], (1, size)) for piece in cut(ref.shape[1], pieces)
+        ]
     layout = lanes.matrix_layout(heads, size)
-    return [lanes.load(ref.at[:, piece], layout) for piece in _cut(ref, pieces)]
+    return [lanes.load(ref.at[:, piece], layout) for piece in cut(ref.shape[1], pieces)]
 
 
-def _store_pieces(ref: Ref, x: Pieces) -> None:
-    for piece, part in zip(_cut(ref, len(x)), x, strict=True):
+def store_pieces(ref: Ref, x: Pieces) -> None:
+    for piece, part in zip(cut(ref.shape[1], len(x)), x, strict=True):
         if len(part) == 1:
             _store(ref.at[0, piece], part.max(axis=0))
         else:

@@ -126,6 +126,6 @@ def _over_rows(
         token, scalar, scalar, *(like((rows, top), x) if top else None for x in types)
     )
     [report] = mosaic.launch(
-        on_row, name=name, backend=backend, out_type=(out,), grid={"sample": rows}, approx_math=True
+        on_row, name=name, backend=backend, out_type=(out,), grid={"sample": rows}
     )(*inputs)
     return report

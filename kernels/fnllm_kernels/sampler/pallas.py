@@ -92,9 +92,9 @@ def apply_temperature(
         out[sample] = gain(temperature[sample])
 
     like, grid = jax.ShapeDtypeStruct(temperature.shape, jnp.float32), {"sample": len(logits)}
-    gains = mosaic.launch(
-        invert, name="gain", backend=backend, out_type=like, grid=grid, approx_math=True
-    )(temperature)
+    gains = mosaic.launch(invert, name="gain", backend=backend, out_type=like, grid=grid)(
+        temperature
+    )
     scaled = (logits - logits.max(axis=1, keepdims=True)) * gains[:, None]
     return unless_neutral(scaled, logits, temperature[:, None])
 

@@ -83,9 +83,7 @@ def over_tiles(
         body(lax.axis_index("sample"), lax.axis_index("tile") * TILE, *refs)
 
     grid = {"sample": len(logits), "tile": like(logits).tiles}
-    return mosaic.launch(
-        on_tile, name=name, backend=backend, out_type=tuple(outputs), grid=grid, approx_math=True
-    )
+    return mosaic.launch(on_tile, name=name, backend=backend, out_type=tuple(outputs), grid=grid)
 
 
 def _adjust(args: SamplerArgs, seen: Ref, sample: Int, start: Int, x: Tile) -> Tile:

@@ -68,7 +68,6 @@ def find_cutoff(args: SamplerArgs, peaks: Array, backend: Backend) -> SamplingCu
         backend=backend,
         out_type=(SamplingCutoff(floats, floats, ints, floats),),
         grid={"sample": len(peaks)},
-        approx_math=True,
     )(args, peaks)
     return found
 

@@ -1,0 +1,73 @@
+"""Which layers of a small step run together in the persistent kernel. That changes no bit."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+import fnllm_kernels as kernels
+from fnllm.arrays import Int, ceil_div
+from fnllm.models.layers.attention import Attention
+from fnllm.models.layers.base import BlockContext
+from fnllm.models.layers.experts import Experts
+from fnllm.models.layers.layer import Layer, ResidualState
+from fnllm.models.layers.mlp import GatedMlp
+from fnllm.models.weight_spec import Weights
+from fnllm_kernels import Backend, Lora, Quantized
+from fnllm_kernels.paging import Arena
+from fnllm_kernels.persistent import MAX_GROUP, MAX_LAYERS, MAX_TOKENS, Carry
+
+# The kernel reads an expert once for each token that chose it. Larger steps share those reads.
+MAX_EXPERT_TOKENS = 8
+
+
+def supports(layer: Layer, weights: Weights, plan: PyTree, tokens: int) -> bool:
+    """Whether the kernel has all that the layer does, for a step that is padded to `tokens`."""
+    mixer, limits = layer.mixer, {GatedMlp: MAX_TOKENS, Experts: MAX_EXPERT_TOKENS}
+    leaves = jax.tree.leaves(weights, is_leaf=_is_special)
+    return (
+        type(mixer) is Attention
+        and not (mixer.gated or layer.cross or any(map(_is_special, leaves)))
+        and mixer.heads <= MAX_GROUP * mixer.kv_heads
+        and plan.decoding
+        and tokens % 8 == 0
+        and tokens <= limits.get(type(layer.feed_forward), 0)
+    )
+
+
+def groups(kinds: Sequence[Hashable], is_supported: Callable[[int], bool]) -> Iterator[list[int]]:
+    """The layers by launch: supported neighbours of one kind together, and the others alone."""
+    for _, run in itertools.groupby(range(len(kinds)), kinds.__getitem__):
+        layers = list(run)
+        most = MAX_LAYERS if all(map(is_supported, layers)) else 1
+        yield from (x.tolist() for x in np.array_split(layers, ceil_div(len(layers), most)))
+
+
+def apply_layers(
+    layer: Layer,
+    weights: list[Weights],
+    offsets: list[Int],
+    context: BlockContext,
+    arena: Arena,
+    state: ResidualState,
+) -> tuple[Arena, ResidualState]:
+    """`layer.apply` with each of the weights and offsets in turn."""
+
+    def apply(carry: Carry, own: PyTree) -> Carry:
+        weights, offset, update_scale = own
+        recording = dataclasses.replace(context, backend=Backend.PERSISTENT, layer_offset=offset)
+        return layer.apply(weights, recording, arena, ResidualState(*carry, update_scale))[1][:2]
+
+    *scales, last_scale = state.update_scale, *map(layer.update_scale, weights)
+    per_layer = list(zip(weights, offsets, scales, strict=True))
+    carry, arena = kernels.scan_layers(
+        apply, state[:2], per_layer, arena, live=context.live, backend=context.backend
+    )
+    return arena, ResidualState(*carry, last_scale)
+
+
+def _is_special(weight: object) -> bool:
+    return isinstance(weight, Lora | Quantized)

@@ -1,0 +1,283 @@
+"""Attention in the persistent kernel: a task for each item and KV head, and then the merges.
+
+Tiles of keys and values are loaded ahead of time, before this step's tokens are in them. So a task
+rotates those tokens itself, and writes them to its tiles as well as to the arena.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16
+
+from fnllm_kernels import lanes, mosaic
+from fnllm_kernels.attention import combine, inner_loop, online_softmax
+from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
+from fnllm_kernels.attention.kernel import result_shapes
+from fnllm_kernels.attention.kv_pipeline import KEYS, Fp8KvStream, KvPages, operand_dtype, wide_tile
+from fnllm_kernels.attention.mma_layouts import product_buffers
+from fnllm_kernels.attention.work_items import AttentionWork, Items, Merges
+from fnllm_kernels.fp8 import FP8
+from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.paging import Arena, Tables
+from fnllm_kernels.persistent import sync
+from fnllm_kernels.persistent.block import Block
+from fnllm_kernels.persistent.program import Buffer, Index, Operation, PerLayer, View
+from fnllm_kernels.rotary.pallas import store_pieces
+from fnllm_kernels.rotary.persistent import Heads
+
+QUERIES, NEW_TOKENS = 0, 1  # A task's steps in the ring of inputs.
+STRIP = 8  # The fewest rows of a tile that can be rewritten.
+SEGMENTS_IN_FLIGHT = 8
+
+
+def paged_attention(
+    q: Heads,
+    arena: Arena,
+    layer: PerLayer,
+    tables: Tables,
+    work: AttentionWork,
+    bias: None,
+    *,
+    scale: float,
+    window: int | None,
+    decoding: bool,
+    value_dim: None,
+) -> Buffer:
+    attend = Attend(q, layer, tables, work, scale, window, decoding)
+    Combine(attend, work)
+    return attend.out
+
+
+class Attend(Operation):
+    def __init__(
+        self,
+        q: Heads,
+        layer: PerLayer,
+        tables: Tables,
+        work: AttentionWork,
+        scale: float,
+        window: int | None,
+        decoding: bool,
+    ) -> None:
+        super().__init__(program := q.qkv.program)
+        arena, tokens, head_dim = program.arena, program.tokens, q.qkv.shape[2]
+        self.q, self.group, self.scale, self.window = q, q.heads // q.kv_heads, scale, window
+        blocks = choose_blocks(tokens, self.group, arena, decoding)
+        if blocks.rows == ROWS or work.shared:
+            raise ValueError("The persistent kernel needs the decode layout, with no cascade.")
+        self.layer, self.tables, self.items = map(program.operand, (layer, tables, work.items))
+        self.out = program.buffer(q.qkv.dtype, q.heads, head_dim)
+        self.finished = program.buffer(jnp.int32, 1)  # Counts the tasks.
+        shapes = result_shapes((tokens, q.kv_heads, self.group, head_dim), blocks.slots)
+        self.means, self.log_masses = map(program.global_memory, shapes[1:])
+
+        is_fp8, tile = arena.dtype == FP8, (KEYS, head_dim)
+        self.kv_views = [program.view("tiles", tile, arena.dtype, x) for x in (True, not is_fp8)]
+        self.query_view = program.view("inputs", (blocks.rows, head_dim), q.qkv.dtype, False)
+        self.new_rows = tokens + STRIP  # For the keys, and then for the values.
+        self.new_view = program.view("inputs", (2 * self.new_rows, head_dim), arena.dtype, False)
+        rows = plgpu.SMEM((blocks.rows, head_dim), q.qkv.dtype)
+        products = product_buffers(blocks.rows, head_dim, operand_dtype(arena))
+        self.scratch = program.shared_memory((rows, products, wide_tile(arena) if is_fp8 else None))
+
+    def tasks(self, block: Block) -> Index:
+        return block[self.items][0, len(Items._fields)] * self.q.kv_heads
+
+    def stages(self, block: Block, task: Index) -> tuple[Index, Index]:
+        item, _ = self._locate(block, task)
+        return _step(item, pl.cdiv(item.stop, KEYS), 0), 1 + _has_new(item).astype(jnp.int32)
+
+    def load(self, block: Block, task: Index) -> None:
+        (item, head), layer = self._locate(block, task), block[self.layer][...]
+
+        @pl.loop(lax.div(item.start, KEYS), pl.cdiv(item.stop, KEYS))
+        def _(tile: Index) -> None:
+            for part, view in enumerate(self.kv_views):
+                pages = KvPages(block.arena, (layer, part, head), block[self.tables], item)
+                sheets, step = pages.sheets(tile), _step(item, tile, part)
+                with block.tiles.copying(step, len(sheets)) as filled:
+                    pages.copy(tile, sheets, block.tiles.stage(view, step), filled)
+
+    def prepare(self, block: Block, task: Index) -> None:
+        item, head = self._locate(block, task)
+        with block.inputs.storing(QUERIES):
+
+            @pl.loop(0, item.size)
+            def _(i: Index) -> None:
+                rows = block.inputs.stage(self.query_view, QUERIES)
+                queries = self.q.queries(block, item.token + i, head)
+                store_pieces(rows.at[pl.ds(i * self.group, self.group)], queries)
+
+        pl.when(_has_new(item))(lambda: self._prepare_new_tokens(block, item, head))
+
+    def _prepare_new_tokens(self, block: Block, item: Items, head: Index) -> None:
+        first, stage = _first_new(item), block.inputs.stage(self.new_view, NEW_TOKENS)
+        layout, page_size = lanes.row_layout(stage.shape[1]), block.arena.shape[-2]
+
+        def rows(position: Index) -> list[Index]:
+            return [part * self.new_rows + position - _strip_start(first) for part in range(2)]
+
+        def rotate(position: Index) -> None:
+            kv = self.q.key_and_value(block, item.token + position - item.first, head)
+            for row, pieces in zip(rows(position), kv, strict=True):
+                store_pieces(stage.at[pl.ds(row, 1)], pieces)
+
+        def store(position: Index) -> None:
+            page, offset = lax.div(position, page_size), lax.rem(position, page_size)
+            sheet, layer = block[self.tables][item.row, page], block[self.layer][...]
+
+            @pl.when((sheet >= 0) & (sheet < block.arena.shape[0] - layer))
+            def _() -> None:
+                for part, row in enumerate(rows(position)):
+                    target = block.arena.at[sheet + layer, part, head, offset]
+                    mosaic.store(target, mosaic.load(stage.at[row], layout))
+
+        with block.inputs.storing(NEW_TOKENS):
+            pl.loop(first, item.stop)(rotate)
+        pl.loop(first, item.stop)(store)  # Last, since handing over the stage waits for all stores.
+
+    def multiply(self, block: Block, task: Index) -> None:
+        (item, head), (rows, products, wide) = self._locate(block, task), block[self.scratch]
+        head_dim, new = self.out.shape[2], block.inputs.stage(self.new_view, NEW_TOKENS)
+        keys, values = (
+            RingKvStream(
+                block, item, part, view, new.at[pl.ds(part * self.new_rows, self.new_rows)]
+            )
+            for part, view in enumerate(self.kv_views)
+        )
+
+        layout = lanes.row_layout(head_dim)
+
+        def send(
+            mean: BFloat16[Array, "head_dim rows"], target_of: Callable[[Index, int], Ref]
+        ) -> None:
+            products.store(rows, mean)
+
+            @pl.loop(0, item.size)
+            def _(i: Index) -> None:
+                own = (rows.at[i * self.group + member] for member in range(self.group))
+                for member, x in enumerate([mosaic.load(x, layout) for x in own]):
+                    mosaic.store(target_of(i, member), x)
+
+        def keep(slot: Index, segment: online_softmax.Segment) -> None:
+            log_masses = block[self.log_masses].at[slot, head, : len(segment.log_mass)]
+            mosaic.store(log_masses, segment.log_mass)
+            send(segment.mean, lambda i, member: block[self.means].at[slot + i, head, member])
+
+        def result(i: Index, member: int) -> Ref:
+            first = (head * self.group + member) * head_dim
+            return block.at(self.out, item.token + i, first, head_dim)
+
+        block.inputs.wait(QUERIES)
+        total = inner_loop.attend_to_item(
+            block.inputs.stage(self.query_view, QUERIES),
+            products,
+            keys,
+            values if wide is None else Fp8KvStream(values, wide),
+            inner_loop.AttentionLogits(self.group, self.scale, self.window, block.backend),
+            keep,
+        )
+
+        @pl.when(item.stride == 0)
+        def _() -> None:
+            send(online_softmax.mean(total), result)
+
+        sync.signal(block.at(self.finished, 0), block.backend)
+        block.inputs.release(QUERIES)
+        pl.when(_has_new(item))(lambda: block.inputs.release(NEW_TOKENS))
+
+    def _locate(self, block: Block, task: Index) -> tuple[Items, Index]:
+        row, table = lax.div(task, self.q.kv_heads), block[self.items]
+        item = Items(*(table[row, field] for field in range(len(Items._fields))))
+        return item, lax.rem(task, self.q.kv_heads)
+
+
+class Combine(Operation):
+    """A task for each head of each token whose keys were split."""
+
+    def __init__(self, attend: Attend, work: AttentionWork) -> None:
+        super().__init__(program := attend.out.program)
+        self.attend, self.merges = attend, program.operand(work.merges)
+
+    def tasks(self, block: Block) -> Index:
+        return block[self.merges][0, len(Merges._fields)] * self.attend.q.heads
+
+    def prepare(self, block: Block, task: Index) -> None:
+        attend, (_, heads, head_dim) = self.attend, self.attend.out.shape
+        row, head, table = lax.div(task, heads), lax.rem(task, heads), block[self.merges]
+        merge = Merges(*(table[row, field] for field in range(len(Merges._fields))))
+        sync.await_signals(block.at(attend.finished, 0), attend.tasks(block), block.backend)
+        segments = block[attend.means], block[attend.log_masses]
+        mean = combine.merge_segments(*segments, head, merge, in_flight=SEGMENTS_IN_FLIGHT)
+        mosaic.store(block.at(attend.out, merge.token, head * head_dim, head_dim), mean)
+
+
+@dataclasses.dataclass(frozen=True)
+class RingKvStream:
+    """An item's keys or values in the ring of tiles, which another warpgroup fills."""
+
+    block: Block
+    item: Items
+    part: int
+    view: View
+    new: Ref  # This step's tokens, from the start of the first one's strip.
+
+    def look_ahead(self, tile: Index) -> list[Index]:
+        return []
+
+    def prepare(self, tile: Index) -> None:
+        pass
+
+    def wait(self, tile: Index) -> Ref:
+        step, first = _step(self.item, tile, self.part), _first_new(self.item)
+        self.block.tiles.wait(step)
+        stage = self.block.tiles.stage(self.view, step)
+        start, stop = (
+            jnp.maximum(first, tile * KEYS),
+            jnp.minimum(self.item.stop, (tile + 1) * KEYS),
+        )
+
+        @pl.when(start < stop)
+        def _() -> None:
+            if self.part == 0:  # The keys come first.
+                pl.when(start == first)(lambda: self.block.inputs.wait(NEW_TOKENS))
+            layout = lanes.strip_layout()
+
+            @pl.loop(lax.div(start, STRIP), pl.cdiv(stop, STRIP))
+            def _(strip: Index) -> None:
+                target = stage.at[pl.ds(lax.rem(strip, KEYS // STRIP) * STRIP, STRIP)]
+                source = self.new.at[pl.ds((strip - lax.div(first, STRIP)) * STRIP, STRIP)]
+                row = plgpu.broadcasted_iota(jnp.int32, target.shape, 0, layout=layout)
+                wide = operand_dtype(self.block.arena)  # Mosaic cannot select in FP8.
+                new, old = (mosaic.load(x, layout).astype(wide) for x in (source, target))
+                merged = jnp.where(row >= first - strip * STRIP, new, old)
+                mosaic.store(target, merged.astype(target.dtype))
+
+            plgpu.commit_smem()
+
+        return stage
+
+    def refill(self, tile: Index, sheets: list[Index]) -> None:
+        self.block.tiles.release(_step(self.item, tile, self.part))
+
+
+def _step(item: Items, tile: Index, part: int) -> Index:
+    """In the ring of tiles."""
+    return 2 * (tile - lax.div(item.start, KEYS)) + part
+
+
+def _first_new(item: Items) -> Index:
+    """The first of the item's keys that this step computes, unless that is past its last."""
+    return jnp.maximum(item.run_first, item.start)
+
+
+def _has_new(item: Items) -> Array:
+    return _first_new(item) < item.stop
+
+
+def _strip_start(position: Index) -> Index:
+    return lax.div(position, STRIP) * STRIP

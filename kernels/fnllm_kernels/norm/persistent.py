@@ -1,0 +1,48 @@
+"""The norm in the persistent kernel: a task for each token."""
+
+import functools
+
+from fnllm_kernels import lanes
+from fnllm_kernels.norm.pallas import add_and_norm
+from fnllm_kernels.persistent import sync
+from fnllm_kernels.persistent.block import Block
+from fnllm_kernels.persistent.program import Buffer, Index, Operation, PerLayer
+
+
+def add_rms_norm(
+    residual: Buffer,
+    update: Buffer,
+    scale: PerLayer,
+    update_scale: PerLayer | None,
+    live: object,
+    **options: float,
+) -> tuple[Buffer, Buffer]:
+    norm = AddRmsNorm(residual, update, (scale, update_scale), options)
+    return norm.total, norm.normed
+
+
+class AddRmsNorm(Operation):
+    def __init__(
+        self,
+        residual: Buffer,
+        update: Buffer,
+        scales: tuple[PerLayer | None, ...],
+        options: dict[str, float],
+    ) -> None:
+        super().__init__(program := residual.program)
+        self.terms, self.options = (residual, update), options
+        self.scales = [program.operand(x) for x in scales]
+        self.total, self.normed = (program.buffer(x.dtype, x.width) for x in (residual, update))
+
+    def tasks(self, block: Block) -> Index:
+        return block.live
+
+    def prepare(self, block: Block, token: Index) -> None:
+        layout = lanes.row_layout(self.total.width)
+        poll = functools.partial(sync.poll, layout=layout, backend=block.backend)
+        # The update is the last to be ready.
+        scales = [x and lanes.load(block[x], layout) for x in self.scales]
+        x, added = (poll([block.at(x, token)])[0].astype("float32") for x in self.terms)
+        total, normed = add_and_norm(x, added, *scales, **self.options, backend=block.backend)
+        lanes.store(block.at(self.normed, token), normed)
+        lanes.store(block.at(self.total, token), total)

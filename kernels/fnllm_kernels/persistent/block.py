@@ -1,0 +1,43 @@
+"""What a task can reach inside the kernel."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental import pallas as pl
+from jaxtyping import PyTree
+
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.persistent.program import Buffer, Handle, Index
+from fnllm_kernels.persistent.rings import Ring
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    backend: Backend
+    live: Index  # How many tokens are real.
+    arena: Ref
+    refs: Mapping[str, Sequence[PyTree]]  # By the kind of handle.
+    # Of shape [1 + layers, tokens, columns]. The first row holds the first layer's inputs.
+    workspaces: Mapping[np.dtype, Ref]
+    tiles: Ring
+    inputs: Ring
+    layer: Index | int = 0
+
+    def __getitem__(self, handle: Handle | None) -> Any:
+        if handle is None:
+            return None
+        ref = self.refs[handle.kind][handle.number]
+        return ref.at[self.layer] if handle.kind == "stacked" else ref
+
+    def at(
+        self, buffer: Buffer, token: Index | int | slice, first: Index | int = 0, size: int = 0
+    ) -> Ref:
+        """A token's part of this layer's buffer, or `size` elements of it from `first` on."""
+        row = self.layer + 1
+        if buffer in buffer.program.carries:
+            row, buffer = self.layer, buffer.program.carries[buffer]
+        columns = pl.ds(buffer.column + first, size or buffer.width)
+        return self.workspaces[buffer.dtype].at[row, token, columns]

@@ -1,0 +1,136 @@
+"""The two rings of stages in shared memory, through which all operations pass their operands."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import PyTree
+
+from fnllm_kernels import mosaic
+from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.persistent.program import Index, Program, View
+
+SHARED_BYTES = 224 * 1024  # Of a block's 227 KiB. Barriers and reductions have the rest.
+INPUT_STAGES = 2
+# Of each block's copies. More would queue up in the memory system, ahead of the activations.
+BYTES_IN_FLIGHT = 64 * 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """A task counts its steps from 0. Step `i` uses stage `(first + i) % stages`."""
+
+    stages: int
+    stage_bytes: int
+    arrivals: int  # That fill a stage.
+    filled: Ref
+    emptied: Ref
+    memory: Mapping[View, Ref]
+    first: Index | int = 0
+
+    def slot(self, step: Index | int) -> Index:
+        return lax.rem(jnp.int32(self.first + step), self.stages)
+
+    def stage(self, view: View, step: Index | int) -> Ref:
+        rows, columns = view.shape
+        pitch = self.stage_bytes // (columns * view.dtype.itemsize)
+        return self.memory[view].at[pl.ds(self.slot(step) * pitch, rows)]
+
+    @contextlib.contextmanager
+    def copying(self, step: Index, copies: int) -> Iterator[Ref]:
+        """Around the start of so many copies into the stage. It gives their barrier."""
+        earlier = step - self._in_flight
+        pl.when(self.first + earlier >= 0)(lambda: self.wait(earlier))
+        self._await_empty(step)
+        yield (filled := self.filled.at[self.slot(step)])
+        for _ in range(self.arrivals - copies):
+            plgpu.barrier_arrive(filled)
+
+    @contextlib.contextmanager
+    def storing(self, step: Index | int) -> Iterator[None]:
+        """Around plain stores into the stage."""
+        self._await_empty(step)
+        yield
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(self.filled.at[self.slot(step)])
+
+    def wait(self, step: Index | int) -> None:
+        plgpu.barrier_wait(self.filled.at[self.slot(step)])
+
+    def release(self, step: Index | int) -> None:
+        plgpu.barrier_arrive(self.emptied.at[self.slot(step)])
+
+    def drain(self, has_copied: bool) -> None:
+        """For the warpgroup that fills, once `first` is past its last step."""
+        if has_copied:
+            pl.loop(-jnp.minimum(self.first, self._in_flight), 0)(self.wait)
+        pl.loop(0, self.stages)(self._await_empty)
+
+    @property
+    def _in_flight(self) -> int:
+        return min(BYTES_IN_FLIGHT // self.stage_bytes, self.stages)
+
+    def _await_empty(self, step: Index | int) -> None:
+        emptied = self.emptied.at[self.slot(step)]
+        pl.when(self.first + step >= self.stages)(lambda: plgpu.barrier_wait(emptied))
+
+
+class SharedMemory:
+    """The ring of tiles, the ring of inputs, and then the operations' own. Tiles get what is left."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, sizes = program, program.stage_bytes
+        rest = INPUT_STAGES * sizes["inputs"] + sum(map(_size, jax.tree.leaves(program.shared)))
+        reach = max(_size(x) for x in program.views if x.ring == "tiles") - sizes["tiles"]
+        self._stages = {
+            "tiles": (SHARED_BYTES - max(rest, reach)) // sizes["tiles"],
+            "inputs": INPUT_STAGES,
+        }
+        self._arrivals = {"tiles": program.copies_per_tile, "inputs": 1}
+
+    def types(self) -> PyTree:
+        program = self._program
+        tiles, inputs = (n * program.stage_bytes[ring] for ring, n in self._stages.items())
+        views = [
+            [_gap(tiles)] * (x.ring == "inputs") + [self._all_stages(x)] for x in program.views
+        ]
+        barriers = [
+            [plgpu.Barrier(num_arrivals=x, num_barriers=stages) for x in (self._arrivals[ring], 1)]
+            for ring, stages in self._stages.items()
+        ]
+        union = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
+        return union([_gap(tiles + inputs), program.shared], *views), barriers
+
+    def bind(self, union: Any, barriers: list[list[Ref]]) -> tuple[list[PyTree], list[Ring]]:
+        """From references of those `types` to the operations' own memory, and the two rings."""
+        (_, shared), *views = union
+        memory = {view: refs[-1] for view, refs in zip(self._program.views, views, strict=True)}
+        sizes = self._program.stage_bytes
+        return shared, [
+            Ring(stages, sizes[ring], self._arrivals[ring], filled, emptied, memory)
+            for (ring, stages), (filled, emptied) in zip(
+                self._stages.items(), barriers, strict=True
+            )
+        ]
+
+    def _all_stages(self, view: View) -> Any:
+        (rows, columns), stages = view.shape, self._stages[view.ring]
+        pitch = self._program.stage_bytes[view.ring] // (columns * view.dtype.itemsize)
+        transforms = mosaic.swizzled(view.dtype, columns) if view.is_swizzled else ()
+        return plgpu.SMEM(((stages - 1) * pitch + rows, columns), view.dtype, transforms=transforms)
+
+
+def _gap(size: int) -> Any:
+    return plgpu.SMEM((size,), jnp.int8)
+
+
+def _size(like: Any) -> int:
+    """In a union, every array begins at a multiple of 1 KiB."""
+    return pl.cdiv(math.prod(like.shape) * jnp.dtype(like.dtype).itemsize, 1024) * 1024
