@@ -1,6 +1,7 @@
 """The last kernel: merges the segments of the tokens whose keys were split over several items."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ IN_FLIGHT = 16
 FIELDS = len(Merges._fields)
 WORKERS = 8 * mosaic.MULTIPROCESSORS
 
+Places = list[tuple[Array, Array]]  # Of segments, as `_locate` gives them.
+
 
 def combine(
     results: AttentionResults, merges: Int32[Array, "merges fields"], backend: Backend
@@ -40,34 +43,45 @@ def combine(
 
 
 def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backend) -> None:
-    _, kv_heads, group, _ = out.shape
+    _, kv_heads, group, head_dim = out.shape
 
     def visit(head: Array, *fields: Array) -> None:
         *prefix, merge = (Merges(*fields[i : i + FIELDS]) for i in range(0, len(fields), FIELDS))
-        mean = merge_segments(means, log_masses, head, merge, *prefix, in_flight=IN_FLIGHT)
-        mosaic.store(out.at[merge.token, lax.div(head, group), lax.rem(head, group)], mean)
+        kv_head, member = lax.div(head, group), lax.rem(head, group)
+
+        def read(slot: Array, place: Array) -> Segment:
+            log_mass = log_masses[slot - place, kv_head, place * group + member]
+            mean = mosaic.load(means.at[slot, kv_head, member], lanes.row_layout(head_dim))
+            return Segment(log_mass, mean)
+
+        def read_all(places: Places) -> list[Segment]:
+            return [read(*x) for x in places]
+
+        mean = merge_segments(read_all, IN_FLIGHT, head_dim, merge, *prefix)
+        mosaic.store(out.at[merge.token, kv_head, member], mean)
 
     mosaic.await_inputs(backend)
     share_out(merges, kv_heads * group, visit)
 
 
 def merge_segments(
-    means: Ref, log_masses: Ref, head: Array, merge: Merges, *prefix: Merges, in_flight: int
+    read: Callable[[Places], list[Segment]],
+    in_flight: int,
+    head_dim: int,
+    merge: Merges,
+    *prefix: Merges,
 ) -> BFloat16[Array, " head_dim"]:
-    """One head of one token. So many segments are read while those before them are merged."""
-    _, _, group, head_dim = means.shape
+    """One head of one token. So many segments are `read` while those before them are merged."""
     layout = lanes.row_layout(head_dim)
     total_segments = sum((x.segments for x in prefix), merge.segments)
-    kv_head, member = lax.div(head, group), lax.rem(head, group)
-
-    def read(index: Array | int) -> Segment:
-        slot, place = _locate(jnp.minimum(index, total_segments - 1), merge, *prefix)
-        log_mass = log_masses[slot - place, kv_head, place * group + member]
-        mean = mosaic.load(means.at[slot, kv_head, member], layout)
-        return Segment(jnp.where(index < total_segments, log_mass, online_softmax.NOTHING), mean)
 
     def batch(step: Array | int) -> list[Segment]:
-        return [read(step * in_flight + i) for i in range(in_flight)]
+        indices = [step * in_flight + i for i in range(in_flight)]
+        found = read([_locate(jnp.minimum(i, total_segments - 1), merge, *prefix) for i in indices])
+        return [
+            Segment(jnp.where(i < total_segments, log_mass, online_softmax.NOTHING), mean)
+            for i, (log_mass, mean) in zip(indices, found, strict=True)
+        ]
 
     def fold(step: Array, carry: tuple[Softmax, list[Segment]]) -> Any:
         following, (total, segments) = batch(step), carry

@@ -5,20 +5,19 @@ rotates those tokens itself, and writes them to its tiles as well as to the aren
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16
+from jaxtyping import Array
 
 from fnllm_kernels import lanes, mosaic
-from fnllm_kernels.attention import combine, inner_loop, online_softmax
+from fnllm_kernels.attention import combine, inner_loop, online_softmax, segments
 from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
-from fnllm_kernels.attention.kernel import result_shapes
 from fnllm_kernels.attention.kv_pipeline import KEYS, Fp8KvStream, KvPages, operand_dtype, wide_tile
 from fnllm_kernels.attention.mma_layouts import product_buffers
+from fnllm_kernels.attention.online_softmax import Segment
 from fnllm_kernels.attention.work_items import AttentionWork, Items, Merges
 from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.mosaic import Ref
@@ -71,9 +70,12 @@ class Attend(Operation):
             raise ValueError("The persistent kernel needs the decode layout, with no cascade.")
         self.layer, self.tables, self.items = map(program.operand, (layer, tables, work.items))
         self.out = program.buffer(q.qkv.dtype, q.heads, head_dim)
-        self.finished = program.buffer(jnp.int32, 1)  # Counts the tasks.
-        shapes = result_shapes((tokens, q.kv_heads, self.group, head_dim), blocks.slots)
-        self.means, self.log_masses = map(program.global_memory, shapes[1:])
+        # All of a block's rows, at the slot of its first token. That is too large for each layer to
+        # have its own, so a task clears its slots, and counts itself before anyone polls them.
+        shape = blocks.slots, q.kv_heads, blocks.rows
+        self.means = program.global_memory((*shape, head_dim), q.qkv.dtype)
+        self.log_masses = program.global_memory(shape, jnp.float32)
+        self.cleared = program.buffer(jnp.int32, 1)
 
         is_fp8, tile = arena.dtype == FP8, (KEYS, head_dim)
         self.kv_views = [program.view("tiles", tile, arena.dtype, x) for x in (True, not is_fp8)]
@@ -104,6 +106,7 @@ class Attend(Operation):
 
     def prepare(self, block: Block, task: Index) -> None:
         item, head = self._locate(block, task)
+        pl.when(item.stride > 0)(lambda: self._clear_slots(block, item, head))
         with block.inputs.storing(QUERIES):
 
             @pl.loop(0, item.size)
@@ -113,6 +116,16 @@ class Attend(Operation):
                 store_pieces(rows.at[pl.ds(i * self.group, self.group)], queries)
 
         pl.when(_has_new(item))(lambda: self._prepare_new_tokens(block, item, head))
+        sync.signal(block.at(self.cleared, 0), block.backend)
+
+    def _clear_slots(self, block: Block, item: Items, head: Index) -> None:
+        block.await_layer_input()  # So the layer before has merged its segments.
+
+        @pl.loop(*segments.between(item.start, item.stop))
+        def _(index: Index) -> None:
+            slot = item.slot + index * item.stride
+            sync.clear(block[self.means].at[slot, head], lanes.strip_layout())
+            sync.clear(block[self.log_masses].at[slot, head], online_softmax.LAYOUT.reduce(0))
 
     def _prepare_new_tokens(self, block: Block, item: Items, head: Index) -> None:
         first, stage = _first_new(item), block.inputs.stage(self.new_view, NEW_TOKENS)
@@ -150,27 +163,14 @@ class Attend(Operation):
             for part, view in enumerate(self.kv_views)
         )
 
-        layout = lanes.row_layout(head_dim)
+        def keep(slot: Index, segment: Segment) -> None:
+            mosaic.store(block[self.log_masses].at[slot, head], segment.log_mass)
+            mosaic.store_transposed(block[self.means].at[slot, head], segment.mean)
 
-        def send(
-            mean: BFloat16[Array, "head_dim rows"], target_of: Callable[[Index, int], Ref]
-        ) -> None:
-            products.store(rows, mean)
-
-            @pl.loop(0, item.size)
-            def _(i: Index) -> None:
-                own = (rows.at[i * self.group + member] for member in range(self.group))
-                for member, x in enumerate([mosaic.load(x, layout) for x in own]):
-                    mosaic.store(target_of(i, member), x)
-
-        def keep(slot: Index, segment: online_softmax.Segment) -> None:
-            log_masses = block[self.log_masses].at[slot, head, : len(segment.log_mass)]
-            mosaic.store(log_masses, segment.log_mass)
-            send(segment.mean, lambda i, member: block[self.means].at[slot + i, head, member])
-
-        def result(i: Index, member: int) -> Ref:
-            first = (head * self.group + member) * head_dim
-            return block.at(self.out, item.token + i, first, head_dim)
+        def send(row: Index) -> None:
+            token, member = item.token + lax.div(row, self.group), lax.rem(row, self.group)
+            target = block.at(self.out, token, (head * self.group + member) * head_dim, head_dim)
+            mosaic.store(target, mosaic.load(rows.at[row], lanes.row_layout(head_dim)))
 
         block.inputs.wait(QUERIES)
         total = inner_loop.attend_to_item(
@@ -184,9 +184,9 @@ class Attend(Operation):
 
         @pl.when(item.stride == 0)
         def _() -> None:
-            send(online_softmax.mean(total), result)
+            products.store(rows, online_softmax.mean(total))
+            pl.loop(0, item.size * self.group)(send)
 
-        sync.signal(block.at(self.finished, 0), block.backend)
         block.inputs.release(QUERIES)
         pl.when(_has_new(item))(lambda: block.inputs.release(NEW_TOKENS))
 
@@ -210,9 +210,20 @@ class Combine(Operation):
         attend, (_, heads, head_dim) = self.attend, self.attend.out.shape
         row, head, table = lax.div(task, heads), lax.rem(task, heads), block[self.merges]
         merge = Merges(*(table[row, field] for field in range(len(Merges._fields))))
-        sync.await_signals(block.at(attend.finished, 0), attend.tasks(block), block.backend)
-        segments = block[attend.means], block[attend.log_masses]
-        mean = combine.merge_segments(*segments, head, merge, in_flight=SEGMENTS_IN_FLIGHT)
+        kv_head, member = lax.div(head, attend.group), lax.rem(head, attend.group)
+
+        def reads(slot: Index, place: Index) -> list[sync.Read]:
+            at, row = (slot - place, kv_head), place * attend.group + member
+            log_mass, mean = block[attend.log_masses].at[at], block[attend.means].at[(*at, row)]
+            return [sync.Read(log_mass.at[pl.ds(row, 1)]), sync.Read(mean, layout)]
+
+        def read_all(places: combine.Places) -> list[Segment]:
+            found = sync.poll([x for place in places for x in reads(*place)], block.backend)
+            return list(map(Segment, found[::2], found[1::2]))
+
+        layout = lanes.row_layout(head_dim)
+        sync.await_signals(block.at(attend.cleared, 0), attend.tasks(block), block.backend)
+        mean = combine.merge_segments(read_all, SEGMENTS_IN_FLIGHT, head_dim, merge)
         mosaic.store(block.at(attend.out, merge.token, head * head_dim, head_dim), mean)
 
 

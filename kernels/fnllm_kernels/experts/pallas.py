@@ -1,7 +1,6 @@
 """Routing and the sum over a token's experts, with a block for each token."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jaxtyping import Array, BFloat16, Float32, Int32
 from fnllm_kernels import intrinsics, lanes, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.experts import alignment
-from fnllm_kernels.experts.routing import ExpertChoice, Routing, Vector, choose
+from fnllm_kernels.experts.routing import ExpertChoice, Routing, choose
 from fnllm_kernels.matmul.pallas import pad
 from fnllm_kernels.matmul.portable import TILE
 from fnllm_kernels.matmul.split_k import in_segments
@@ -39,7 +38,7 @@ def route(
         token = lax.axis_index("token")
         own = [load(terms.at[i, token]) for i in range(terms.shape[0])]
         vectors = None if bias is None else load(bias), load(index.at[0])
-        choice = choose_from_terms(routing, own, *vectors)
+        choice = choose(routing, functools.reduce(jnp.add, own), *vectors)
         for result, scalars in zip(results, choice, strict=True):
             for i, scalar in enumerate(scalars):
                 result[token, i] = scalar
@@ -97,13 +96,6 @@ def combine(
     return mosaic.launch(
         body, name="combine_experts", backend=backend, out_type=total, grid={"token": tokens}
     )(outputs, row, weight, shared)
-
-
-def choose_from_terms(
-    routing: Routing, terms: list[Vector], bias: Vector | None, index: Vector
-) -> tuple[list[Any], list[Any]]:
-    """`choose`, from the segments of the router's product."""
-    return choose(routing, functools.reduce(jnp.add, terms), bias, index)
 
 
 def weighted_sum(

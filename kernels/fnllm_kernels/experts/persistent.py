@@ -1,12 +1,14 @@
 """Routing and the sum over a token's experts in the persistent kernel: a task for each token."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from fnllm_kernels import lanes
-from fnllm_kernels.experts.pallas import choose_from_terms, weighted_sum
-from fnllm_kernels.experts.routing import ExpertChoice, Routing
+from fnllm_kernels.experts.pallas import weighted_sum
+from fnllm_kernels.experts.routing import ExpertChoice, Routing, choose
 from fnllm_kernels.matmul.persistent import in_segments
 from fnllm_kernels.persistent import sync
 from fnllm_kernels.persistent.block import Block
@@ -46,11 +48,15 @@ class Route(Operation):
         layout, (_, segments, outputs) = lanes.warp_layout(), self.terms.shape
         bias, index = (x and lanes.load(block[x], layout) for x in (self.bias, self.index))
         refs = [block.at(self.terms, token, i * outputs, outputs) for i in range(segments)]
-        terms = sync.poll(refs, layout, block.backend)
-        choice = choose_from_terms(self.routing, terms, bias, index)
-        for buffer, scalars in zip((self.expert, self.weight), choice, strict=True):
-            for i, scalar in enumerate(scalars):
-                block.at(buffer, token)[i] = scalar
+        terms = sync.poll([sync.Read(x, layout) for x in refs], block.backend)
+
+        def announce(nth: int, expert: Index) -> None:
+            """Its weights are on their way while the next is being chosen."""
+            block.at(self.expert, token)[nth] = expert
+
+        _, weights = choose(self.routing, functools.reduce(jnp.add, terms), bias, index, announce)
+        for nth, weight in enumerate(weights):
+            block.at(self.weight, token)[nth] = weight
 
 
 class CombineExperts(Operation):
@@ -71,7 +77,7 @@ class CombineExperts(Operation):
         refs = [block.at(self.outputs, token, i * width + first, self.piece) for i in range(chosen)]
         refs += [block.at(self.shared, token, first, self.piece)] if self.shared else []
         scalars = [block.at(self.weight, token, i, 1) for i in range(len(refs))]
-        weights = sync.poll_scalars(scalars, block.backend)
-        terms = [x.astype(jnp.float32) for x in sync.poll(refs, layout, block.backend)]
-        total = weighted_sum(terms, weights, block.backend)
+        weights = sync.poll([sync.Read(x) for x in scalars], block.backend)
+        terms = sync.poll([sync.Read(x, layout) for x in refs], block.backend)
+        total = weighted_sum([x.astype(jnp.float32) for x in terms], weights, block.backend)
         lanes.store(block.at(self.total, token, first, self.piece), total)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -30,11 +31,16 @@ class ExpertChoice(NamedTuple):
 
 
 def choose(
-    routing: Routing, logits: Vector, bias: Vector | None, index: Vector
+    routing: Routing,
+    logits: Vector,
+    bias: Vector | None,
+    index: Vector,
+    announce: Callable[[int, Array], None] = lambda nth, expert: None,
 ) -> tuple[list[Any], list[Any]]:
     """One token's experts and weights, as scalars. `bias` steers the choice, and not the weights.
 
     Every version runs this, so it keeps to what Mosaic has. `index` counts from 0, in floats.
+    `announce` is given each expert as soon as it is found.
     """
     real = index < routing.experts
     keys = jnp.where(real, logits, -jnp.inf)
@@ -44,11 +50,13 @@ def choose(
     if routing.kept_groups < routing.groups:
         keys = _within_best_groups(routing, keys, index)
 
-    experts, weights = [], []
-    for _ in range(routing.chosen):
-        _, expert, keys = _take_best(routing, keys, index)
-        experts.append(expert.astype(jnp.int32))
-        weights.append(_at(scores, index, expert))
+    places, experts = [], []
+    for nth in range(routing.chosen):
+        _, place, keys = _take_best(routing, keys, index)
+        places.append(place)
+        experts.append(place.astype(jnp.int32))
+        announce(nth, experts[-1])
+    weights = [_at(scores, index, place) for place in places]
     total: Any = 1.0 if routing.sigmoid else scores.sum()
     if routing.normalized:
         total = functools.reduce(jnp.add, weights) + 1e-20

@@ -21,9 +21,8 @@ from fnllm_kernels.matmul.pallas import GATES
 from fnllm_kernels.matmul.split_k import segment_length
 from fnllm_kernels.matmul.tiles import persistent_height
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.persistent import sync
+from fnllm_kernels.persistent import sync, tma
 from fnllm_kernels.persistent.block import Block
-from fnllm_kernels.persistent.descriptors import copy_from_one_of
 from fnllm_kernels.persistent.program import CHUNK, ROWS, Buffer, Index, Operation, PerLayer
 
 # A lane holds the same 8 inputs of every token.
@@ -83,6 +82,8 @@ class Group(NamedTuple):
 
 
 class Product(Operation):
+    is_prefetched = True  # Whether the weights usually arrive before the inputs.
+
     def __init__(
         self,
         x: Buffer,
@@ -101,6 +102,7 @@ class Product(Operation):
         self.depth = min(program.stage_bytes["tiles"] // (2 * self.parts * self.height), CHUNK)
         self.weights = program.operand([x.reshape(-1, x.shape[-1]) for x in weight.arrays])
         self.bias, self.out = program.operand(bias), program.buffer(dtype, groups * self.outputs)
+        program.streamed_bytes += 2 * groups * self.parts * self.outputs * self.inputs
         self.weight_view = program.view("tiles", (ROWS, self.depth), x.dtype)
         self.x_view = program.view("inputs", (len(x), CHUNK), x.dtype)
         self.sums = program.shared_memory(plgpu.SMEM((len(x), ROWS), jnp.float32))
@@ -127,7 +129,8 @@ class Product(Operation):
             at = rows, pl.ds(column + step * self.depth, self.depth)  # Past the end are zeros.
             stage = block.tiles.stage(self.weight_view, step)
             target = stage.at[pl.ds(part * self.height, self.height)]
-            copy_from_one_of(block[self.weights], block.layer, at, target, filled, block.backend)
+            matrices = block[self.weights]
+            tma.copy_from_one_of(matrices, block.layer, at, target, filled, block.backend)
 
         @pl.loop(0, self.stages(block, task)[0])
         def _(step: Index) -> None:
@@ -146,7 +149,7 @@ class Product(Operation):
             is_live = token < block.live if group.token is None else token == group.token
             wanted = is_live & (at < group.inputs - step * CHUNK)
             ref = block.at(self.x, slice(None), group.first_input + step * CHUNK, CHUNK)
-            (chunk,) = sync.poll([ref], _CHUNK_LAYOUT, block.backend, wanted)
+            (chunk,) = sync.poll([sync.Read(ref, _CHUNK_LAYOUT, wanted)], block.backend)
             with block.inputs.storing(step):
                 block.inputs.stage(self.x_view, step)[...] = chunk
 
@@ -177,32 +180,43 @@ class Product(Operation):
         return lax.div(task, tiles), lax.rem(task, tiles) * self.height
 
     def _accumulate(self, block: Block, task: Index) -> Accumulator:
+        """Even a wait for what has arrived delays the next `wgmma`, so most come before any."""
         (steps, chunks), per_chunk = self.stages(block, task), CHUNK // self.depth
+        early = min(steps, block.tiles.spare_stages) if self.is_prefetched else 0
 
-        def accumulate(accumulator: Ref) -> Accumulator:
-            @pl.loop(0, steps)
-            def _(step: Index) -> None:
-                chunk, within = lax.div(step, per_chunk), lax.rem(step, per_chunk)
-                block.tiles.wait(step)
-                pl.when(within == 0)(lambda: block.inputs.wait(chunk))
-                x = block.inputs.stage(self.x_view, chunk).at[
-                    :, pl.ds(within * self.depth, self.depth)
-                ]
+        def release(step: Index | int, chunk: Index | int | None) -> None:
+            block.tiles.release(step)
+            if chunk is not None:
+                block.inputs.release(chunk)
+
+        def take_chunk(accumulator: Ref, count: int, chunk: Index) -> None:
+            block.inputs.wait(chunk)
+            for i in range(count):
+                step = chunk * per_chunk + i
+                if early < steps:
+                    pl.when(step >= early)(functools.partial(block.tiles.wait, step))
+                x = block.inputs.stage(self.x_view, chunk).at[:, pl.ds(i * self.depth, self.depth)]
                 weights = block.tiles.stage(self.weight_view, step)
                 intrinsics.wgmma_fence(block.backend)
                 plgpu.wgmma(accumulator, weights, x.transpose((1, 0)))
                 plgpu.wgmma_wait(1)  # This step runs on; the one before is done.
+                if i:
+                    release(step - 1, None)
+                else:
+                    pl.when(chunk > 0)(functools.partial(release, step - 1, chunk - 1))
 
-                @pl.when(step > 0)
-                def _() -> None:
-                    block.tiles.release(step - 1)
-                    pl.when(within == 0)(lambda: block.inputs.release(chunk - 1))
-
+        def accumulate(accumulator: Ref) -> Accumulator:
+            whole, rest = divmod(steps, per_chunk)
+            if early:
+                pl.loop(0, early)(block.tiles.wait)
+            if whole:
+                pl.loop(0, whole)(functools.partial(take_chunk, accumulator, per_chunk))
+            if rest:
+                take_chunk(accumulator, rest, jnp.int32(whole))
             return accumulator[...]
 
         sums = pl.run_scoped(accumulate, plgpu.ACC((ROWS, len(self.x)), jnp.float32))
-        block.tiles.release(steps - 1)
-        block.inputs.release(chunks - 1)
+        release(steps - 1, chunks - 1)
         return sums
 
 
@@ -225,6 +239,8 @@ class SegmentProduct(Product):
 class ExpertProduct(Product):
     """A group for each pair of a token and one of its experts."""
 
+    is_prefetched = False
+
     def __init__(
         self, x: Buffer, weights: PerLayer, expert: Buffer, activation: Activation | None
     ) -> None:
@@ -241,5 +257,5 @@ class ExpertProduct(Product):
 
     def weight_corner(self, block: Block, index: Index) -> tuple[Index, int]:
         token, nth = lax.div(index, self.expert.width), lax.rem(index, self.expert.width)
-        (expert,) = sync.poll_scalars([block.at(self.expert, token, nth, 1)], block.backend)
+        (expert,) = sync.poll([sync.Read(block.at(self.expert, token, nth, 1))], block.backend)
         return expert * (self.parts * self.outputs), 0

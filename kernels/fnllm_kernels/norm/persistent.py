@@ -1,7 +1,5 @@
 """The norm in the persistent kernel: a task for each token."""
 
-import functools
-
 from fnllm_kernels import lanes
 from fnllm_kernels.norm.pallas import add_and_norm
 from fnllm_kernels.persistent import sync
@@ -39,10 +37,10 @@ class AddRmsNorm(Operation):
 
     def prepare(self, block: Block, token: Index) -> None:
         layout = lanes.row_layout(self.total.width)
-        poll = functools.partial(sync.poll, layout=layout, backend=block.backend)
-        # The update is the last to be ready.
         scales = [x and lanes.load(block[x], layout) for x in self.scales]
-        x, added = (poll([block.at(x, token)])[0].astype("float32") for x in self.terms)
+        # One after the other, since the update is the last to be ready.
+        reads = (sync.Read(block.at(x, token), layout) for x in self.terms)
+        x, added = (sync.poll([read], block.backend)[0].astype("float32") for read in reads)
         total, normed = add_and_norm(x, added, *scales, **self.options, backend=block.backend)
         lanes.store(block.at(self.normed, token), normed)
         lanes.store(block.at(self.total, token), total)

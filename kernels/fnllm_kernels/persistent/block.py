@@ -10,12 +10,14 @@ from jaxtyping import PyTree
 
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.persistent.program import Buffer, Handle, Index
+from fnllm_kernels.persistent import sync
+from fnllm_kernels.persistent.program import Buffer, Handle, Index, Program
 from fnllm_kernels.persistent.rings import Ring
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
+    program: Program
     backend: Backend
     live: Index  # How many tokens are real.
     arena: Ref
@@ -37,7 +39,12 @@ class Block:
     ) -> Ref:
         """A token's part of this layer's buffer, or `size` elements of it from `first` on."""
         row = self.layer + 1
-        if buffer in buffer.program.carries:
-            row, buffer = self.layer, buffer.program.carries[buffer]
+        if buffer in self.program.carries:
+            row, buffer = self.layer, self.program.carries[buffer]
         columns = pl.ds(buffer.column + first, size or buffer.width)
         return self.workspaces[buffer.dtype].at[row, token, columns]
+
+    def await_layer_input(self) -> None:
+        """Waits for the residual stream, which follows from the previous layer's attention."""
+        residual, *_ = self.program.carries
+        sync.poll([sync.Read(self.at(residual, 0, size=1))], self.backend)

@@ -21,7 +21,7 @@ from fnllm_kernels import mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.persistent import sync
+from fnllm_kernels.persistent import sync, tma
 from fnllm_kernels.persistent.block import Block
 from fnllm_kernels.persistent.program import CHUNK, Index, Operation, Program
 from fnllm_kernels.persistent.rings import SharedMemory
@@ -46,9 +46,10 @@ def run(
 
     def body(operands: Ref, live: Ref, *refs: Any) -> None:
         *scratch, types, is_placed = refs
+        tma.stream_all_copies(backend)
         shared, rings = memory.bind(*types)
         handles = {"operand": operands, "stacked": operands, "scratch": scratch, "shared": shared}
-        block = Block(backend, live[0], arena, handles, workspaces, *rings)
+        block = Block(program, backend, live[0], arena, handles, workspaces, *rings)
         counts = [jnp.where(block.live > 0, x.tasks(block), 0) for x in program.operations]
         warpgroup, place = lax.axis_index("warpgroup"), block[placement]
 
@@ -103,7 +104,7 @@ def _work(
 
     end = at(0, lax.fori_loop(0, program.layers, run_layer, (rank, jnp.int32(0), jnp.int32(0))))
     if role != "multiply":
-        (end.tiles if role == "load" else end.inputs).drain(has_copied=role == "load")
+        (end.tiles if role == "load" else end.inputs).drain()
 
 
 def _is_before(count: Index) -> Callable[[Progress], Array]:
@@ -114,7 +115,7 @@ def _workspace(
     program: Program, dtype: np.dtype, initial: tuple[int, Array] | None
 ) -> Shaped[Array, "1+layers tokens columns"]:
     """Unwritten, but for the first layer's input at a column. A last chunk may reach past it all."""
-    columns, bits = program.columns[dtype] + CHUNK, np.dtype(f"int{8 * dtype.itemsize}")
+    columns, bits = program.columns[dtype] + CHUNK, sync.bits_of(dtype)
     if initial is None:
         raw = jnp.full((1 + program.layers, program.tokens, columns), sync.UNWRITTEN, bits)
     else:

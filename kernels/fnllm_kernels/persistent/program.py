@@ -107,6 +107,7 @@ class Program:
         tile_bytes = max(TILE_BYTES, ROWS * head_dim * arena.itemsize)
         self.stage_bytes = {"tiles": tile_bytes, "inputs": 2 * tokens * CHUNK}
         self.copies_per_tile = max(2, ROWS // page_size)  # At most: a gate and an up, or pages.
+        self.streamed_bytes = 0  # The weights that a layer reads for one token.
         self.operations: list[Operation] = []
         self.carries: dict[Buffer, Buffer] = {}  # From a layer's input to its output.
         self.columns: dict[np.dtype, int] = collections.Counter()
@@ -133,9 +134,9 @@ class Program:
         self.operands.append(jnp.stack(value.arrays) if is_stacked else value)
         return Handle("stacked" if is_stacked else "operand", len(self.operands) - 1)
 
-    def global_memory(self, shape: jax.ShapeDtypeStruct) -> Handle:
+    def global_memory(self, shape: tuple[int, ...], dtype: DTypeLike) -> Handle:
         """Scratch that all layers use."""
-        self.scratch.append(shape)
+        self.scratch.append(jax.ShapeDtypeStruct(shape, dtype))
         return Handle("scratch", len(self.scratch) - 1)
 
     def shared_memory(self, shapes: PyTree) -> Handle:

@@ -19,8 +19,8 @@ from fnllm_kernels.persistent.program import Index, Program, View
 
 SHARED_BYTES = 224 * 1024  # Of a block's 227 KiB. Barriers and reductions have the rest.
 INPUT_STAGES = 2
-# Of each block's copies. More would queue up in the memory system, ahead of the activations.
-BYTES_IN_FLIGHT = 64 * 1024
+# Of each block's copies. Those of a small layer would only queue up ahead of the activations.
+BYTES_IN_FLIGHT, BYTES_IN_FLIGHT_IF_SMALL, SMALL_LAYER_BYTES = 64 * 1024, 32 * 1024, 64 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +30,16 @@ class Ring:
     stages: int
     stage_bytes: int
     arrivals: int  # That fill a stage.
+    in_flight: int  # The most stages whose copies are under way.
     filled: Ref
     emptied: Ref
     memory: Mapping[View, Ref]
     first: Index | int = 0
+
+    @property
+    def spare_stages(self) -> int:
+        """How many can stay full without holding up the copies."""
+        return self.stages - self.in_flight - 1
 
     def slot(self, step: Index | int) -> Index:
         return lax.rem(jnp.int32(self.first + step), self.stages)
@@ -46,7 +52,7 @@ class Ring:
     @contextlib.contextmanager
     def copying(self, step: Index, copies: int) -> Iterator[Ref]:
         """Around the start of so many copies into the stage. It gives their barrier."""
-        earlier = step - self._in_flight
+        earlier = step - self.in_flight
         pl.when(self.first + earlier >= 0)(lambda: self.wait(earlier))
         self._await_empty(step)
         yield (filled := self.filled.at[self.slot(step)])
@@ -67,15 +73,11 @@ class Ring:
     def release(self, step: Index | int) -> None:
         plgpu.barrier_arrive(self.emptied.at[self.slot(step)])
 
-    def drain(self, has_copied: bool) -> None:
+    def drain(self) -> None:
         """For the warpgroup that fills, once `first` is past its last step."""
-        if has_copied:
-            pl.loop(-jnp.minimum(self.first, self._in_flight), 0)(self.wait)
+        if self.in_flight:
+            pl.loop(-jnp.minimum(self.first, self.in_flight), 0)(self.wait)
         pl.loop(0, self.stages)(self._await_empty)
-
-    @property
-    def _in_flight(self) -> int:
-        return min(BYTES_IN_FLIGHT // self.stage_bytes, self.stages)
 
     def _await_empty(self, step: Index | int) -> None:
         emptied = self.emptied.at[self.slot(step)]
@@ -94,6 +96,9 @@ class SharedMemory:
             "inputs": INPUT_STAGES,
         }
         self._arrivals = {"tiles": program.copies_per_tile, "inputs": 1}
+        is_small = program.streamed_bytes < SMALL_LAYER_BYTES
+        in_flight = BYTES_IN_FLIGHT_IF_SMALL if is_small else BYTES_IN_FLIGHT
+        self._in_flight = {"tiles": in_flight // sizes["tiles"], "inputs": 0}
 
     def types(self) -> PyTree:
         program = self._program
@@ -114,7 +119,15 @@ class SharedMemory:
         memory = {view: refs[-1] for view, refs in zip(self._program.views, views, strict=True)}
         sizes = self._program.stage_bytes
         return shared, [
-            Ring(stages, sizes[ring], self._arrivals[ring], filled, emptied, memory)
+            Ring(
+                stages,
+                sizes[ring],
+                self._arrivals[ring],
+                self._in_flight[ring],
+                filled,
+                emptied,
+                memory,
+            )
             for (ring, stages), (filled, emptied) in zip(
                 self._stages.items(), barriers, strict=True
             )

@@ -5,10 +5,10 @@ data itself until none of it is so. That takes half the trips through the L2 cac
 barrier would. A wait of several seconds can only be a bug, and stops the kernel with an error.
 """
 
-import math
+import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,9 +18,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
-from jaxtyping import Array, Bool, Int32, Shaped
+from jaxtyping import Array, Bool, Int32
 
-from fnllm_kernels import intrinsics
+from fnllm_kernels import intrinsics, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import SCALAR, MlirValue, Ref, RegisterLayout
 
@@ -30,8 +30,8 @@ TRIES_FOR_ALL_BLOCKS = 64  # About 25 µs.
 
 # `attempt` sets `again`. The vote keeps a warp's threads together.
 _RETRY = """{{
-  .reg .pred again, wanted;
-  .reg .b32 tries, most;
+  .reg .pred again;
+  .reg .b32 tries, most, halves;
   .reg .b16 low, high;
   mov.b32 tries, 0;
 retry:
@@ -42,11 +42,11 @@ retry:
   vote.sync.any.pred again, again, -1;
   @again bra.uni retry;
 }}"""
-# By the size of an element: how to find the greatest, and whether that one is unwritten.
-_FIND_UNWRITTEN = {
-    2: ("max.u16x2", "mov.b32 {low, high}, most; max.u16 low, low, high;", "u16 again, low"),
-    4: ("max.u32", "", "u32 again, most"),
-}
+# `most` is the greatest of the 32-bit elements, and `halves` has the greatest of the 16-bit ones.
+_ANY_UNWRITTEN = """mov.b32 {low, high}, halves;
+  max.u16 low, low, high;
+  setp.eq.u16 again, low, 0xffff;
+  setp.eq.or.u32 again, most, 0xffffffff, again;"""
 # $0 is this block's rank, $1 the number of ranks, $2 the roster's address and $3 the grid's size.
 # Whole warps wait. After a loop of one thread, ptxas would no longer trust any value to be uniform.
 _COUNT_BLOCKS = f"""{{
@@ -71,56 +71,43 @@ retry:
 }}"""
 
 
-def poll(
-    refs: Sequence[Ref],
-    layout: RegisterLayout,
-    backend: Backend,
-    where: Bool[Array, "*shape"] | None = None,
-    shape: tuple[int, ...] | None = None,
-) -> list[Array]:
-    """Loads parts of buffers, of one dtype, once they are written. It is zero but for `where`.
+class Read(NamedTuple):
+    ref: Ref
+    layout: RegisterLayout = SCALAR  # That takes the first element alone.
+    where: Bool[Array, "*shape"] | None = None  # Equal for a lane's neighbours. Elsewhere is zero.
+    shape: tuple[int, ...] | None = None  # For a vector that is to be read as rows.
 
-    `where` must be the same for the neighbours that a lane holds. Vectors may be given a `shape`.
-    """
+    @property
+    def type(self) -> Any:
+        shape = () if self.layout is SCALAR else self.shape or self.ref.shape
+        return plgpu.ShapeDtypeStruct(shape, self.ref.dtype, layout=self.layout)
+
+
+def poll(reads: Sequence[Read], backend: Backend) -> list[Array]:
+    """Loads parts of buffers once they are all written. The loads of each attempt overlap."""
     if backend is Backend.INTERPRET:
-        loaded = (_interpret_poll(ref, True if where is None else where) for ref in refs)
-        return [x.reshape(shape or x.shape) for x in loaded]
-    results = [plgpu.ShapeDtypeStruct(shape or x.shape, x.dtype, layout=layout) for x in refs]
-    masks, tiled = [] if where is None else [where], layout.to_mgpu()
+        return [_interpret_poll(x) for x in reads]
+    results = [x.type for x in reads]
+    layouts = [None if x.where is None else x.layout for x in reads]
 
-    @plgpu.inline_mgpu(
-        arg_types=([plgpu.RefType()] * len(refs), [layout] * len(masks)), return_type=results
-    )
+    @plgpu.inline_mgpu(arg_types=([plgpu.RefType()] * len(reads), layouts), return_type=results)
     def load(_: object, memories: list[MlirValue], masks: list[MlirValue]) -> list[MlirValue]:
-        memories = [mgpu.memref_reshape(x, shape) if shape else x for x in memories]
-        addresses = [
-            mgpu.utils.memref_ptr(mgpu.memref_slice(memory, index))
-            for memory, like in zip(memories, results, strict=True)
-            for index in tiled.thread_idxs(like.shape)
-        ]
-        wanted = [_first_element(x) for mask in masks for x in mask.registers.flat] * len(refs)
-        registers = iter(_poll(addresses, wanted, refs[0].dtype, tiled.vector_length))
-        counts = (math.prod(tiled.registers_shape(x.shape)) for x in results)
-        own = ([next(registers) for _ in range(n)] for n in counts)
-        return [intrinsics.assemble(*x) for x in zip(own, results, strict=True)]
+        loads = [_loads(*x) for x in zip(results, memories, masks, strict=True)]
+        registers = iter(_poll([x for own in loads for x in own]))
+        by_read = ([next(registers) for _ in own] for own in loads)
+        return [_assemble(*x) for x in zip(by_read, results, strict=True)]
 
-    return load(list(refs), masks)
+    return load([x.ref for x in reads], [x.where for x in reads])
 
 
-def poll_scalars(refs: Sequence[Ref], backend: Backend) -> list[Shaped[Array, ""]]:
-    """The same for single int32 or float32 elements."""
-    if backend is Backend.INTERPRET:
-        return [_interpret_poll(ref, True)[0] for ref in refs]
-    dtype = refs[0].dtype
-    results = [plgpu.ShapeDtypeStruct((), dtype, layout=SCALAR)] * len(refs)
+def clear(ref: Ref, layout: RegisterLayout) -> None:
+    """Marks memory as unwritten."""
+    bits = mosaic.full(ref.shape, UNWRITTEN, layout, bits_of(ref.dtype))
+    mosaic.store(ref, lax.bitcast_convert_type(bits, ref.dtype))
 
-    @plgpu.inline_mgpu(arg_types=([plgpu.RefType()] * len(refs),), return_type=results)
-    def load(_: object, memories: list[MlirValue]) -> list[MlirValue]:
-        loaded = map(_first_element, _poll([*map(mgpu.utils.memref_ptr, memories)], [], dtype, 1))
-        is_signed = mgpu.utils.is_signed(dtype)
-        return [mgpu.FragmentedArray.splat(x, (), is_signed=is_signed) for x in loaded]
 
-    return load(list(refs))
+def bits_of(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"int{8 * dtype.itemsize}")
 
 
 def signal(counter: Ref, backend: Backend) -> None:
@@ -176,26 +163,48 @@ def count_resident_blocks(roster: Ref, place: Ref, blocks: int, backend: Backend
     count(roster, place)
 
 
-def _poll(
-    addresses: list[MlirValue], wanted: list[MlirValue], dtype: np.dtype, length: int
-) -> list[MlirValue]:
-    """A vector of that length from each address. All the loads of an attempt overlap."""
-    each = length * dtype.itemsize // 4
-    words, lines = each * len(addresses), ["mov.b32 most, 0;"]
-    for i in range(len(addresses)):
-        own = [f"${i * each + j}" for j in range(each)]
-        if wanted:
-            lines += [f"mov.b32 {x}, 0;" for x in own]
-        guard = f"@${words + len(addresses) + i} " if wanted else ""
-        shape = f".v{each}.b32 {{{', '.join(own)}}}" if each > 1 else f".b32 {own[0]}"
-        lines.append(f"{guard}ld.relaxed.gpu.global{shape}, [${words + i}];")
-    greater, fold, operands = _FIND_UNWRITTEN[dtype.itemsize]
-    lines += [f"{greater} most, most, ${i};" for i in range(words)]
-    lines += [fold, f"setp.eq.{operands}, {256**dtype.itemsize - 1};"]
-    code = _RETRY.format(most_tries=MOST_TRIES, attempt="\n  ".join(lines))
-    loaded = _assembly(code, [*addresses, *wanted], results=words)
-    vector = ir.VectorType.get((length,), mgpu.utils.dtype_to_ir_type(dtype))
-    return [_join(loaded[i : i + each], vector) for i in range(0, words, each)]
+class _Load(NamedTuple):
+    """Of one of a lane's registers."""
+
+    address: MlirValue
+    is_wanted: MlirValue | None
+    dtype: np.dtype
+    length: int
+
+
+def _loads(like: Any, memory: MlirValue, mask: MlirValue | None) -> list[_Load]:
+    if not like.shape:
+        return [_Load(mgpu.utils.memref_ptr(memory), None, like.dtype, 1)]
+    layout, memory = like.layout.to_mgpu(), mgpu.memref_reshape(memory, like.shape)
+    places = [mgpu.memref_slice(memory, index) for index in layout.thread_idxs(like.shape)]
+    wanted = [None] * len(places) if mask is None else map(_first_element, mask.registers.flat)
+    return [
+        _Load(mgpu.utils.memref_ptr(place), is_wanted, like.dtype, layout.vector_length)
+        for place, is_wanted in zip(places, wanted, strict=True)
+    ]
+
+
+def _poll(loads: list[_Load]) -> list[MlirValue]:
+    ends = np.cumsum([x.length * x.dtype.itemsize // 4 for x in loads]).tolist()
+    spans, operands = list(itertools.starmap(range, itertools.pairwise([0, *ends]))), []
+    lines, checks = ["mov.b32 most, 0; mov.b32 halves, 0;"], []
+
+    def operand(value: MlirValue) -> str:
+        operands.append(value)
+        return f"${ends[-1] + len(operands) - 1}"
+
+    for load, span in zip(loads, spans, strict=True):
+        words, guard = [f"${i}" for i in span], ""
+        if load.is_wanted is not None:
+            lines += [f"mov.b32 {x}, 0;" for x in words]
+            guard = f"@{operand(load.is_wanted)} "
+        target = f".v{len(words)}.b32 {{{', '.join(words)}}}" if words[1:] else f".b32 {words[0]}"
+        lines.append(f"{guard}ld.relaxed.gpu.global{target}, [{operand(load.address)}];")
+        greater = "u16x2 halves, halves" if load.dtype.itemsize == 2 else "u32 most, most"
+        checks += [f"max.{greater}, {x};" for x in words]
+    attempt = "\n  ".join([*lines, *checks, _ANY_UNWRITTEN])
+    loaded = _assembly(_RETRY.format(most_tries=MOST_TRIES, attempt=attempt), operands, ends[-1])
+    return [_join([loaded[i] for i in span], x) for x, span in zip(loads, spans, strict=True)]
 
 
 def _assembly(code: str, operands: list[MlirValue], results: int = 0) -> list[MlirValue]:
@@ -209,24 +218,32 @@ def _assembly(code: str, operands: list[MlirValue], results: int = 0) -> list[Ml
     return [out] if results == 1 else [llvm.extractvalue(word, out, [i]) for i in range(results)]
 
 
-def _join(words: list[MlirValue], vector: Any) -> MlirValue:
+def _join(words: list[MlirValue], load: _Load) -> MlirValue:
     joined = llvm.mlir_undef(ir.VectorType.get((len(words),), words[0].type))
     for i, word in enumerate(words):
         joined = llvm.insertelement(joined, word, mgpu.c(i, word.type))
-    return llvm.bitcast(vector, joined)
+    element = mgpu.utils.dtype_to_ir_type(load.dtype)
+    return llvm.bitcast(ir.VectorType.get((load.length,), element), joined)
+
+
+def _assemble(registers: list[MlirValue], like: Any) -> MlirValue:
+    if like.shape:
+        return intrinsics.assemble(registers, like)
+    is_signed = mgpu.utils.is_signed(like.dtype)
+    return mgpu.FragmentedArray.splat(_first_element(*registers), (), is_signed=is_signed)
 
 
 def _first_element(register: MlirValue) -> MlirValue:
     return llvm.extractelement(register, arith.constant(ir.IntegerType.get_signless(32), 0))
 
 
-def _interpret_poll(ref: Ref, where: Array | bool) -> Array:
+def _interpret_poll(read: Read) -> Array:
     def attempt() -> Array:
-        return jnp.where(where, lax.bitcast_convert_type(ref[...], bits), 0)
+        bits = lax.bitcast_convert_type(read.ref[...], bits_of(read.ref.dtype))
+        return bits if read.where is None else jnp.where(read.where, bits, 0)
 
-    bits = np.dtype(f"int{8 * ref.dtype.itemsize}")
     loaded = _interpret_retry(attempt, lambda x: (x == UNWRITTEN).any())
-    return lax.bitcast_convert_type(loaded, ref.dtype)
+    return lax.bitcast_convert_type(loaded, read.ref.dtype).reshape(read.type.shape)
 
 
 def _interpret_retry(attempt: Callable[[], Array], has_failed: Callable[[Array], Array]) -> Array:

@@ -68,12 +68,10 @@ class Heads(NamedTuple):
         transform = pallas.norm_and_rotation(
             scale, angles, shape, block.backend, self.eps, self.scale_offset
         )
-        refs = [block.at(self.qkv, token, x * head_dim, count * head_dim) for x in firsts]
-        loaded = sync.poll(
-            refs, lanes.matrix_layout(*shape), block.backend, shape=(count, head_dim)
-        )
+        refs = (block.at(self.qkv, token, x * head_dim, count * head_dim) for x in firsts)
+        reads = [sync.Read(x, lanes.matrix_layout(*shape), shape=(count, head_dim)) for x in refs]
         first, *others = (
             [x[:, piece].astype("float32") for piece in pallas.cut(head_dim, pieces)]
-            for x in loaded
+            for x in sync.poll(reads, block.backend)
         )
         return [transform(first), *others]
