@@ -3,6 +3,7 @@
 An option is declared once, with `option`. That makes its keyword, its check and its flag.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
@@ -36,12 +37,14 @@ class Checked:
     default: object = None
     needs: Requirement | None = None
 
-    def __get_pydantic_core_schema__(self, *_: object) -> core_schema.CoreSchema:
-        def validate(value: object, info: core_schema.ValidationInfo) -> object:
-            value = self.default if value is None else value
-            return None if value is None else self.check(info.field_name or "", value)
+    def validate(self, name: str, value: object) -> object:
+        value = self.default if value is None else value
+        return None if value is None else self.check(name, value)
 
-        return core_schema.with_info_plain_validator_function(validate)
+    def __get_pydantic_core_schema__(self, *_: object) -> core_schema.CoreSchema:
+        return core_schema.with_info_plain_validator_function(
+            lambda value, info: self.validate(info.field_name or "", value)
+        )
 
 
 class Converted(Generic[Given, T]):
@@ -105,6 +108,16 @@ def options_dataclass(cls: type[T]) -> type[T]:
 
     made.__init__ = init  # type: ignore[method-assign,assignment]
     return made  # type: ignore[return-value]
+
+
+def replace(options: T, **changes: object) -> T:
+    """`dataclasses.replace` for an `options_dataclass`, but quick, as it checks only the changes."""
+    new, fields = copy.copy(options), declared(type(options))
+    vars(new).update(
+        {name: check_of(fields[name]).validate(name, x) for name, x in changes.items()}
+    )
+    new.__post_init__()  # type: ignore[attr-defined]
+    return new
 
 
 def one_line(

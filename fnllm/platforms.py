@@ -15,6 +15,7 @@ class Platform(NamedTuple):
     max_scheduler_steps: int
     burst_bytes: int  # A default burst has as many steps as read so many bytes of weights.
     overlap: bool
+    rows_started_at_once: int  # A CPU would pay for the padding, and a GPU for each call.
     logprobs_batched_tokens: int  # `max_num_batched_tokens` of `logprobs`.
     warm_up: bool  # Whether servers and workers compile every step size before they start.
     compile_by_layer: bool  # XLA's CPU backend takes seconds for each portable layer.
@@ -33,6 +34,7 @@ CPU = Platform(
     max_scheduler_steps=8,
     burst_bytes=2**32,  # About 100 ms on two cores.
     overlap=False,
+    rows_started_at_once=1,
     logprobs_batched_tokens=512,
     warm_up=False,
     compile_by_layer=True,
@@ -50,6 +52,7 @@ GPU = Platform(
     max_scheduler_steps=8,
     burst_bytes=2**35,  # About 10 ms on Hopper.
     overlap=True,
+    rows_started_at_once=16,
     logprobs_batched_tokens=4096,
     warm_up=True,
     compile_by_layer=False,

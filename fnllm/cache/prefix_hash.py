@@ -8,8 +8,10 @@ import hashlib
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import threefry2x32_p
+from jax import lax
 from jaxtyping import Array, Bool, Int32
+
+from fnllm_kernels.threefry import threefry
 
 WORDS = 4
 Key = Int32[Array, "*batch 4"]
@@ -25,8 +27,11 @@ def term(scope: Key, position: Int32[Array, "*batch"], token: Int32[Array, "*bat
     """What a token at a position adds to the key of the prefix before it."""
     operands = scope[..., :2], scope[..., 2:], position[..., None], token[..., None]
     # With the short axis first, a CPU hashes many tokens in each instruction.
-    lanes = (jnp.moveaxis(x, -1, 0).astype(jnp.uint32) for x in jnp.broadcast_arrays(*operands))
-    return jnp.moveaxis(jnp.concatenate(threefry2x32_p.bind(*lanes)), 0, -1).astype(jnp.int32)
+    *key, x, y = (
+        jnp.moveaxis(x, -1, 0).astype(jnp.uint32) for x in jnp.broadcast_arrays(*operands)
+    )
+    words = lax.optimization_barrier(threefry(key, x, y))  # Or XLA would hash as it transposes.
+    return jnp.moveaxis(jnp.concatenate(words), 0, -1).astype(jnp.int32)
 
 
 def equal(a: Key, b: Key) -> Bool[Array, "*batch"]:

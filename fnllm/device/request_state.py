@@ -2,15 +2,18 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
+from fnllm import platforms
 from fnllm.arrays import (
     OUT_OF_RANGE,
     Int,
     arange,
     assign,
+    ceil_div,
     count,
     mask_index,
     segment_ids,
@@ -40,19 +43,30 @@ def add_requests(config: DeviceConfig, device: DeviceState, new: Arrivals) -> De
 
 
 def start_rows(config: DeviceConfig, device: DeviceState, new_rows: NewRows) -> DeviceState:
-    """Sets the rows' lengths and page tables, and copies what they begin from."""
+    """Starts all the rows, and copies what they begin from."""
 
-    def start(i: Int, state: tuple[DeviceRows, tuple[Tables, ...]]) -> tuple[DeviceRows, tuple]:
-        sequences, tables = state
-        row, length, width = new_rows.row[i], new_rows.length[i], tables[0].shape[1]
-        sheets = lax.dynamic_slice_in_dim(new_rows.sheets, new_rows.at[i], width, axis=1)
-        computed, seen = new_rows.computed[i], _token_counts(sequences, row, length)
-        known = {"length": length, "computed": computed, "seen": seen}
-        sequences = assign(sequences, row, **known, accepted=0, done=False)
-        return sequences, tuple(x.at[row].set(new) for x, new in zip(tables, sheets, strict=True))
+    def start(i: Int, device: DeviceState) -> DeviceState:
+        return start_some_rows(config, device, new_rows, i * at_once, at_once)
 
-    sequences, tables = lax.fori_loop(0, new_rows.total, start, (device.sequences, device.tables))
-    return copy_pages(config, device._replace(tables=tables, sequences=sequences), new_rows.copies)
+    at_once = platforms.current().rows_started_at_once
+    device = lax.fori_loop(0, ceil_div(new_rows.total, at_once), start, device)
+    return copy_pages(config, device, new_rows.copies)
+
+
+def start_some_rows(
+    config: DeviceConfig, device: DeviceState, new_rows: NewRows, first: Int, n: int
+) -> DeviceState:
+    """Sets the lengths and page tables of up to `n` of the rows, from the `first` on."""
+    index, width = first + arange(n), device.tables[0].shape[1]
+    row, length = mask_index(index < new_rows.total, new_rows.row[index]), new_rows.length[index]
+    sheets = new_rows.sheets[:, new_rows.at[index][:, None] + arange(width)]
+    seen = jax.vmap(functools.partial(_token_counts, device.sequences))(row, length)
+    known = {"length": length, "computed": new_rows.computed[index], "seen": seen}
+    tables = zip(device.tables, sheets, strict=True)
+    return device._replace(
+        sequences=assign(device.sequences, row, **known, accepted=0, done=False),
+        tables=tuple(table.at[row].set(new, mode="drop") for table, new in tables),
+    )
 
 
 def copy_pages(config: DeviceConfig, device: DeviceState, copies: Copies) -> DeviceState:

@@ -77,11 +77,17 @@ class ModelExecutables:
             self.needed_at_start = [rest, arena]
 
         def update(
-            fn: Callable[..., DeviceState], example: Callable[[], PyTree], level: int = 1
+            fn: Callable[..., DeviceState],
+            example: Callable[[], PyTree],
+            *more: PyTree,
+            level: int = 1,
         ) -> Executable:
             """A stage that only moves data, which a CPU runs as fast when less optimised."""
             quick = QUICK_TO_RUN | {"xla_backend_optimization_level": level}
-            args, options = (state, jax.eval_shape(example)), quick if platform.is_cpu else None
+            args, options = (
+                (state, jax.eval_shape(example), *more),
+                quick if platform.is_cpu else None,
+            )
             return factory(functools.partial(fn, static), *args, donate=0, options=options)
 
         def with_weights(fn: Callable[..., PyTree], *args: PyTree, **keywords: int) -> Executable:
@@ -110,7 +116,13 @@ class ModelExecutables:
         self.forward, self.encoder = forward, encoder
         arrivals = packed_arrivals(encode(sizes, [], ()))
         self.add_requests = update(request_state.add_requests, lambda: arrivals, level=0)
-        self.start_rows = update(request_state.start_rows, lambda: pack(plan.no_new_rows(sizes)))
+        # The host loops over these, since a GPU's loop would wait for the host at every turn.
+        self.rows_at_once = platform.rows_started_at_once
+        start = functools.partial(request_state.start_some_rows, n=self.rows_at_once)
+        self.start_rows = update(start, lambda: pack(plan.no_new_rows(sizes)), np.int32(0))
+        self.copy_pages = update(
+            request_state.copy_pages, lambda: plan.no_copies(sizes, sizes.max_num_seqs)
+        )
         self.needed_at_start += self.add_requests, self.start_rows
         self.snapshot = update(request_state.copy_pages, lambda: plan.no_copies(sizes, sizes.runs))
         self.compact = update(
@@ -126,7 +138,7 @@ class ModelExecutables:
             self.read.append(read)
             self.write.append(write)
 
-        self.token_buckets = buckets(sizes.token_budget)
+        self.token_buckets = token_buckets(sizes.token_budget)
         self.source_buckets = buckets(sizes.max_model_len, smallest=32)
         self.burst_buckets = burst_buckets(sizes) if sizes.burst > 1 else ()
         self.draft_buckets = buckets(min(sizes.draft_budget, sizes.runs)) if sizes.drafts else ()
@@ -178,6 +190,8 @@ class ModelExecutables:
                 yield self.commit_drafts
             case Stage.OFFLOAD:
                 yield from (*self.read, *self.write)
+            case Stage.START_ROWS:
+                yield self.copy_pages
             case Stage.LOAD_ADAPTERS:
                 yield self.load_adapter
             case Stage.ENCODE:
@@ -241,6 +255,12 @@ def copies_at_once(layout: Layout) -> tuple[int, ...]:
 def burst_buckets(config: SchedulerConfig) -> tuple[int, ...]:
     """The numbers of rows that bursts are padded to. Up to 64, padding costs next to nothing."""
     return tuple(x for x in buckets(config.runs) if x in (8, config.runs) or x >= 64)
+
+
+def token_buckets(budget: int) -> tuple[int, ...]:
+    """Padding a long prompt costs milliseconds, so there are also sizes halfway between."""
+    halfway = (3 * x // 2 for x in buckets(budget, smallest=512))
+    return tuple(sorted({*buckets(budget), *(x for x in halfway if x < budget)}))
 
 
 def buckets(largest: int, smallest: int = 8) -> tuple[int, ...]:

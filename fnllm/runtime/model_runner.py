@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from fnllm import platforms
+from fnllm.arrays import OUT_OF_RANGE
 from fnllm.config.static import Config
 from fnllm.device import state as device_state
 from fnllm.device.cascade import use_cascade
@@ -167,7 +168,11 @@ class ModelRunner:
 
     def _start_rows(self, pending: PendingStep) -> None:
         new_rows = pending.scheduled.new_rows.on_host()
-        self.device = self.executables.start_rows(self.device, new_rows)
+        for first in range(0, pending.scheduled.starting, self.executables.rows_at_once):
+            self.device = self.executables.start_rows(self.device, new_rows, np.int32(first))
+        copies = new_rows.unpack().copies
+        if (copies.source != OUT_OF_RANGE).any():
+            self.device = self.executables.copy_pages(self.device, copies)
 
     def _load_adapters(self, pending: PendingStep) -> None:
         for row in np.flatnonzero(pending.decisions.loaded).tolist():

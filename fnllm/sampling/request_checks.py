@@ -1,6 +1,6 @@
 """Checks a prompt and its options against a model, and settles what was left open."""
 
-import dataclasses
+import array
 import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fnllm.errors import InputError, error_context
+from fnllm.option_models import replace
 from fnllm.sampling.params import SamplingParams, with_defaults
 from fnllm.sampling.tensors import MAX_EOS_TOKENS
 from fnllm.validation import JsonObject, scalar, show
@@ -25,7 +26,7 @@ def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
     if len(ids) > longest:
         raise InputError(f"{name} has {len(ids)} tokens; max_model_len leaves room for {longest}")
     # The usual prompt passes without a loop in Python, for which the GPU would wait.
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+    if _are_plain_ids(ids, vocab_size):
         return list(ids)
     _in_vocabulary(name, ids, vocab_size)
     return list(map(int, ids))
@@ -58,13 +59,23 @@ def resolve(
     least = 0 if params.structured_outputs else min(defaults.get("min_tokens", 0), most)
     settled: JsonObject = {"max_tokens": most, "min_tokens": params.min_tokens or least}
     settled["stop"] = params.stop or defaults.get("stop", ())
-    return with_defaults(dataclasses.replace(params, **settled), defaults)
+    return with_defaults(replace(params, **settled), defaults)
 
 
 def check_ids(params: SamplingParams, vocab_size: int) -> None:
     _in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
     _in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
     _in_vocabulary("bad_words_ids", itertools.chain(*params.bad_words_ids or ()), vocab_size)
+
+
+def _are_plain_ids(ids: Sequence[Any], vocab_size: int) -> bool:
+    try:
+        values = np.asarray(array.array("I", ids))
+    except (TypeError, OverflowError):
+        return False
+    # An array also takes NumPy's integers, which would show in the sum, and booleans.
+    small = {type(ids[i]) for i in np.flatnonzero(values <= 1).tolist()}
+    return values.max() < vocab_size and small <= {int} and type(sum(ids)) is int
 
 
 def _in_vocabulary(name: str, ids: Iterable[Any], vocab_size: int) -> None:

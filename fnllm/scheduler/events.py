@@ -1,5 +1,6 @@
 """Everything that reaches the scheduler from outside."""
 
+import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -105,7 +106,7 @@ def encode_arrivals(
     for i, arrival in enumerate(new):
         prompt_length = len(arrival.prompt) - arrival.given_output
         tensors.encode(columns, i, arrival.params, prompt_length, eos_ids)
-        tokens[start : start + len(arrival.prompt)] = arrival.prompt
+        tokens[start : start + len(arrival.prompt)] = array.array("I", arrival.prompt)  # Quickest.
         start += len(arrival.prompt)
     total: Any = np.int32(len(new))
     numbers = [wrap(x.number) for x in new if x.number is not None]

@@ -35,7 +35,7 @@ def warp_layout() -> RegisterLayout:
 
 
 def matrix_layout(rows: int, columns: int) -> RegisterLayout:
-    """Gives each row, of a power of two from 8 to 128 elements, to one warp."""
+    """Gives each row, of a power of two from 8 to 256 elements, to one warp."""
     vector = max(2, columns // WARP_LANES)
     warps = math.gcd(rows, WARPS)
     return _tiled([(warps, columns), (vector,)], warps, columns // vector)

@@ -1,6 +1,7 @@
 """The last kernel: merges the segments of the tokens whose keys were split over several items."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import lanes, mosaic
@@ -19,7 +21,6 @@ from fnllm_kernels.attention.work_items import Merges
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 
-IN_FLIGHT = 16
 FIELDS = len(Merges._fields)
 WORKERS = 8 * mosaic.MULTIPROCESSORS
 
@@ -28,51 +29,70 @@ Places = list[tuple[Array, Array]]  # Of segments, as `_locate` gives them.
 
 def combine(
     results: AttentionResults, merges: Int32[Array, "merges fields"], backend: Backend
-) -> BFloat16[Array, "tokens kv_heads group head_dim"]:
+) -> BFloat16[Array, "tokens heads head_dim"]:
     """Completes `results.out` in place."""
-    _, kv_heads, group, _ = results.out.shape
-    out = jax.new_ref(results.out)
+    group = results.out.shape[2]
+    out, means = (lax.collapse(x, 1, 3) for x in (results.out, results.means))
+    # With more heads than workers, a task takes one for each warp.
+    rows = math.gcd(out.shape[1], lanes.WARPS) if len(merges) * out.shape[1] > WORKERS else 1
+    ref = jax.new_ref(out)
     mosaic.launch(
-        functools.partial(_body, out, backend=backend),
+        functools.partial(_body, ref, rows, group, backend=backend),
         name="paged_attention_combine",
         backend=backend,
         out_type=(),
-        grid=workers(min(len(merges) * kv_heads * group, WORKERS), backend),
-    )(results.means, results.log_masses, merges)
-    return jax.freeze(out)
+        grid=workers(min(len(merges) * out.shape[1] // rows, WORKERS), backend),
+    )(means, results.log_masses, merges)
+    return jax.freeze(ref)
 
 
-def _body(out: Ref, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backend) -> None:
-    _, kv_heads, group, head_dim = out.shape
+def _body(
+    out: Ref, rows: int, group: int, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backend
+) -> None:
+    _, heads, head_dim = out.shape
+    if rows > 1:
+        shape, layout = (rows, head_dim), lanes.matrix_layout(rows, head_dim)
+        by_row = functools.partial(mosaic.full, (rows,), layout=layout.reduce(1))
+    else:
+        shape, layout, by_row = (head_dim,), lanes.row_layout(head_dim), jnp.float32
 
-    def visit(head: Array, *fields: Array) -> None:
+    def visit(task: Array, *fields: Array) -> None:
         *prefix, merge = (Merges(*fields[i : i + FIELDS]) for i in range(0, len(fields), FIELDS))
-        kv_head, member = lax.div(head, group), lax.rem(head, group)
+        own = pl.ds(task * rows, rows) if rows > 1 else task
 
         def read(slot: Array, place: Array) -> Segment:
-            log_mass = log_masses[slot - place, kv_head, place * group + member]
-            mean = mosaic.load(means.at[slot, kv_head, member], lanes.row_layout(head_dim))
-            return Segment(log_mass, mean)
+            first, *others = (
+                log_masses[slot - place, lax.div(head, group), place * group + lax.rem(head, group)]
+                for head in (task * rows + row for row in range(rows))
+            )
+            log_mass = by_row(first)
+            for row, other in enumerate(others, 1):
+                index = plgpu.broadcasted_iota(jnp.int32, (rows,), 0, layout=layout.reduce(1))
+                log_mass = jnp.where(index == row, other, log_mass)
+            return Segment(log_mass, mosaic.load(means.at[slot, own], layout))
+
+        empty = Softmax(by_row(online_softmax.NOTHING), by_row(0), mosaic.full(shape, 0, layout))
 
         def read_all(places: Places) -> list[Segment]:
             return [read(*x) for x in places]
 
-        mean = merge_segments(read_all, IN_FLIGHT, head_dim, merge, *prefix)
-        mosaic.store(out.at[merge.token, kv_head, member], mean)
+        mosaic.store(
+            out.at[merge.token, own],
+            merge_segments(read_all, 16 if rows == 1 else 8, empty, merge, *prefix),
+        )
 
     mosaic.await_inputs(backend)
-    share_out(merges, kv_heads * group, visit)
+    share_out(merges, heads // rows, visit)
 
 
 def merge_segments(
     read: Callable[[Places], list[Segment]],
     in_flight: int,
-    head_dim: int,
+    empty: Softmax,
     merge: Merges,
     *prefix: Merges,
-) -> BFloat16[Array, " head_dim"]:
-    """One head of one token. So many segments are `read` while those before them are merged."""
-    layout = lanes.row_layout(head_dim)
+) -> BFloat16[Array, "*heads head_dim"]:
+    """Some heads of one token. So many segments are `read` while those before them are merged."""
     total_segments = sum((x.segments for x in prefix), merge.segments)
 
     def batch(step: Array | int) -> list[Segment]:
@@ -87,8 +107,6 @@ def merge_segments(
         following, (total, segments) = batch(step), carry
         return functools.reduce(online_softmax.merge, segments, total), following
 
-    zeros = mosaic.full(head_dim, 0, layout)
-    empty = Softmax(jnp.float32(online_softmax.NOTHING), jnp.float32(0), zeros)
     total, last = lax.fori_loop(1, pl.cdiv(total_segments, in_flight), fold, (empty, batch(0)))
     return online_softmax.mean(functools.reduce(online_softmax.merge, last, total))
 

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
-from fnllm_kernels import intrinsics
+from fnllm_kernels import intrinsics, lanes
 from fnllm_kernels.attention.block_shapes import ROWS
 from fnllm_kernels.dispatch import Backend
 
@@ -82,6 +82,8 @@ def _shortened(x: Float32[Array, "*shape"], bits: int) -> Float32[Array, "*shape
 
 
 def _along(rows: Float32[Array, "*rows"], tile: Array) -> Float32[Array, "*rows width"]:
+    if tile.ndim == 2 and len(tile) < ROWS:  # No `wgmma` made it.
+        return lanes.spread(rows, 0, tile.shape)
     return lax.broadcast_in_dim(rows, tile.shape, [axis_of(rows)] if rows.ndim else [])
 
 

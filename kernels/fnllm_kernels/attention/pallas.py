@@ -96,7 +96,7 @@ def paged_attention(
             "The Pallas attention kernel needs a latent of 128, 256 or 512 and no window, "
             f"not {value_dim} and {window}."
         )
-    return combine(results, work.merges, backend).reshape(tokens, parts * group, -1)[:, :heads]
+    return combine(results, work.merges, backend)[:, :heads]
 
 
 def _grouping(heads: int, arena_shape: tuple[int, ...]) -> tuple[int, int]:

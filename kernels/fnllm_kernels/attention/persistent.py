@@ -29,8 +29,8 @@ from fnllm_kernels.rotary.pallas import store_pieces
 from fnllm_kernels.rotary.persistent import Heads
 
 QUERIES, NEW_TOKENS = 0, 1  # A task's steps in the ring of inputs.
-STRIP = 8  # The fewest rows of a tile that can be rewritten.
 SEGMENTS_IN_FLIGHT = 8
+STRIP = 8  # The fewest rows of a tile that can be rewritten.
 
 
 def paged_attention(
@@ -223,7 +223,9 @@ class Combine(Operation):
 
         layout = lanes.row_layout(head_dim)
         sync.await_signals(block.at(attend.cleared, 0), attend.tasks(block), block.backend)
-        mean = combine.merge_segments(read_all, SEGMENTS_IN_FLIGHT, head_dim, merge)
+        statistics = jnp.float32(online_softmax.NOTHING), jnp.float32(0)
+        empty = online_softmax.Softmax(*statistics, mosaic.full(head_dim, 0, layout))
+        mean = combine.merge_segments(read_all, SEGMENTS_IN_FLIGHT, empty, merge)
         mosaic.store(block.at(attend.out, merge.token, head * head_dim, head_dim), mean)
 
 

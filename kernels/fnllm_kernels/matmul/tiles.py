@@ -53,7 +53,7 @@ def choose_tiles(
     inputs: int,
     parts: int,
     multiprocessors: int = MULTIPROCESSORS,
-    widths: tuple[int, ...] = (8, 16, 32, 64, 128, 256),
+    widths: tuple[int, ...] = (8, 16, 32, 64, 128, 192, 256),
     weight_bytes: int = 2,
 ) -> Tiles:
     """The tiles with which the busiest multiprocessor takes in fewest numbers."""
@@ -76,6 +76,7 @@ def choose_tiles(
         for width in widths
         for warpgroups in range(1, most + 1)
         if width * parts <= MAX_COLUMNS and outputs % (warpgroups * ROWS) == 0
+        if width != 192 or tokens % width == 0  # For the steps between the powers of two.
     ]
     return min(options)[1]
 

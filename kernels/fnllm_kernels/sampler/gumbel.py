@@ -14,8 +14,9 @@ from fnllm_kernels.sampler import block_stats, tiles
 from fnllm_kernels.sampler.block_stats import BlockStats
 from fnllm_kernels.sampler.launch_args import SamplerArgs, SamplingCutoff, scale
 from fnllm_kernels.sampler.row_stats import blank_stats, like, over_tiles
-from fnllm_kernels.sampler.spec import BLOCK, HOPELESS, threefry, uniform
+from fnllm_kernels.sampler.spec import BLOCK, HOPELESS, uniform
 from fnllm_kernels.sampler.tiles import TILE, Int, Tile
+from fnllm_kernels.threefry import threefry
 
 PIECE = 16  # The slots that are drawn for, or skipped, together.
 
@@ -47,7 +48,7 @@ def draw_per_tile(
 
         def contest(first: Int, best: TileWinners) -> TileWinners:
             x, ids = row.tile(first, PIECE), row.ids(first, PIECE)
-            noise = _gumbel(uniform(threefry(seed, position, ids.astype(jnp.uint32))))
+            noise = _gumbel(uniform(threefry(seed, position, ids.astype(jnp.uint32))[0]))
             score = cut.kept(x, ids) + noise
             token = jnp.where(score > best.score, ids, best.token)
             return TileWinners(jnp.maximum(score, best.score), token)

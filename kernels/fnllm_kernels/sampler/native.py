@@ -20,7 +20,6 @@ from fnllm_kernels.native.values import (
     minimum,
     where,
 )
-from fnllm_kernels.sampler import spec
 from fnllm_kernels.sampler.spec import (
     BLOCK,
     HOPELESS,
@@ -31,6 +30,7 @@ from fnllm_kernels.sampler.spec import (
     TokenCounts,
     TokenLogprobs,
 )
+from fnllm_kernels.threefry import threefry
 
 Column = Float32[Array, " n"]
 
@@ -206,7 +206,7 @@ def _draw(logits: Ref, seed: Ref, position: Value) -> Value:
         scores[j] = -math.inf
         with when((logits[j] >= HOPELESS).any()):
             ids = (iota(j.lanes) + j.start).view(np.uint32)
-            bits = spec.threefry([seed[0], seed[1]], position.astype(np.uint32), ids)
+            bits, _ = threefry([seed[0], seed[1]], position.astype(np.uint32), ids)
             uniform = minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
             scores[j] = logits[j] - log(-log1p(-uniform))
     return argmax(scores)

@@ -1,6 +1,6 @@
 """What the sampler takes and gives, and the arithmetic that its versions share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
@@ -12,10 +12,6 @@ TokenCounts = Int32[Array, "rows vocab"]
 BLOCK = 64  # A vocabulary is a whole number of these.
 INFINITY_BITS = 0x7F800000
 HOPELESS = -26.0  # Noise lies between -2.9 and 22.9, and the peak's scaled logit is 0.
-_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
-_KEY_PARITY = 0x1BD11BDA
-
-Bits = Any  # Of uint32: an array in a Pallas kernel, or a value in a native one.
 
 
 class SamplingTensors(NamedTuple):
@@ -70,18 +66,6 @@ def penalize(x: Array, seen: Array, repetition: Array, frequency: Array, presenc
 def unless_neutral(scaled: Array, logits: Array, temperature: Array) -> Array:
     """At temperature 1 processed logprobs have the raw ones' bits, which the shift would change."""
     return jnp.where(temperature == 1, logits, scaled)
-
-
-def threefry(key: list[Bits], x: Bits, y: Bits) -> Bits:
-    """The first word of Threefry-2x32 with 20 rounds, for kernels that cannot call JAX's."""
-    keys = [*key, key[0] ^ key[1] ^ _KEY_PARITY]
-    x, y = x + keys[0], y + keys[1]
-    for i in range(1, 6):
-        for bits in _ROTATIONS[(i - 1) % 2]:
-            x += y
-            y = x ^ ((y << bits) | (y >> (32 - bits)))
-        x, y = x + keys[i % 3], y + (keys[(i + 1) % 3] + i)
-    return x
 
 
 def uniform(bits: UInt32[Array, "*shape"]) -> Float32[Array, "*shape"]:
