@@ -95,6 +95,7 @@ def admit(
         is_open=is_open,
         consider=lambda carry, row: _consider(config, carry, row, wanted),
         admitted=lambda carry: admitted & ~_has_restored(carry),
+        alike=lambda carry, row: _alike(carry.state, row, wanted),
     )
     if state.transfers:
         carry = carry._replace(state=transfers.start_transfers(carry.state, carry.decisions))
@@ -109,6 +110,16 @@ def _record_blocking_ledger(
     stopped = jnp.isin(decisions.reason, stops) & (state.rows.status != Status.ADMITTED)
     row, queued = order[first(stopped[order])], (decisions.reason == Reason.QUEUED) & stopped.any()
     return record(decisions, queued, ledger=decisions.ledger[row], pool=decisions.pool[row])
+
+
+def _alike(state: SchedulerState, row: Int, wanted: Wanted) -> Bool[Array, " rows"]:
+    """If a row is admitted, those that differ from it in nothing that `_consider` reads."""
+    rows = state.rows
+    sizes = rows.length, rows.prompt_length, rows.limit, rows.given_output, rows.whole_pages
+    columns = jnp.column_stack([rows.key, *sizes, wanted, rows.status, rows.suspended])
+    is_local = ~state.takes(Route.RECEIVE)
+    same = jnp.all(columns == columns[row], axis=1) & is_local & is_local[row]
+    return same & (rows.status == Status.ADMITTED)
 
 
 def _has_restored(carry: AdmissionCarry) -> Bool[Array, ""]:

@@ -16,6 +16,8 @@ from fnllm.scheduler.state import RowMask, SchedulerState, Status
 Carry = TypeVar("Carry")
 Flag = Bool[Array, ""]
 
+_OF_A_WAIT = "reason", "ledger", "pool", "need", "free", "matched", "allowed"  # Its columns.
+
 
 class _Round(NamedTuple):
     carry: PyTree
@@ -33,14 +35,21 @@ def serve(
     is_open: Flag,
     consider: Callable[[Carry, Int], tuple[Carry, Flag]],
     admitted: Callable[[Carry], RowMask | bool] = lambda carry: False,
+    alike: Callable[[Carry, Int], RowMask] | None = None,
 ) -> Carry:
     """Has each row in turn `consider`ed, if there is a slot for it and one for its adapter.
 
     `carry` has a `state` and `decisions`. `consider` says whether the row's pages fit. A shortage
     stops the list, but one of adapter slots does so only once the row has lost its patience. Rows
     that are `admitted` already get their turn regardless.
+
+    Samples of one prompt wait for it together. So if a row that was admitted still awaits a prefix,
+    the rows that are `alike` and come next get its decision without being considered.
     """
     listed, turns = waiting[order], arange(config.rows)
+
+    def by_row(mask: RowMask) -> RowMask:
+        return jnp.zeros_like(mask).at[order].set(mask)
 
     def standing(now: _Round) -> tuple[RowMask, RowMask, Flag]:
         """The rows that are free to go, those to be skipped, and whether there is a slot."""
@@ -55,16 +64,21 @@ def serve(
         return others | (unhindered & now.open & has_slot)
 
     def visit(now: _Round) -> _Round:
-        turn = first(candidates(now))
-        carry, fits = consider(now.carry, order[turn])
+        due = candidates(now)
+        turn = first(due)
+        row, served = order[turn], turns == turn
+        same = alike and alike(now.carry, row)[order]
+        carry, fits = consider(now.carry, row)
+        if same is not None:
+            same &= due & (carry.decisions.reason[row] == Reason.AWAITS_PREFIX)
+            served |= same & (turns < first(due & ~same))
+            repeated = {name: getattr(carry.decisions, name)[row] for name in _OF_A_WAIT}
+            carry = carry._replace(decisions=record(carry.decisions, by_row(served), **repeated))
         latest = jnp.where(listed[turn], turn, now.latest)
-        return _Round(carry, now.pending.at[turn].set(False), latest, now.open & fits)
+        return _Round(carry, now.pending & ~served, latest, now.open & fits)
 
     start = _Round(carry, jnp.ones(config.rows, bool), jnp.int32(-1), is_open)
     end = lax.while_loop(lambda now: jnp.any(candidates(now)), visit, start)
-
-    def by_row(mask: RowMask) -> RowMask:
-        return jnp.zeros_like(mask).at[order].set(mask)
 
     _, skipped, has_slot = standing(end)
     skipped &= (turns < end.latest) | (end.open & has_slot)

@@ -51,8 +51,15 @@ def pages_seen(work, tables):
     """Follows a plan as the kernels do. By token: the pages of its result, in merging order."""
     seen, means, masses = {}, {}, {}
     edges = segments.start_of(np.arange(32, dtype=np.int32)).tolist()
-    launches = (work.items, range(TOKENS)), work.shared
-    for items, queries in launches:
+
+    def resumed(item, token, index):
+        for slot in item.open_slot, item.open_slot + item.open_stride:
+            assert item.size == 1 and means[slot][0] == token
+            assert masses[slot - item.open_place, item.open_place] == (token, index)
+        return means[slot][1]
+
+    launches = (*work.shared, True), (work.items, range(TOKENS), False)
+    for items, queries, is_prefix in launches:
         for item in map(Items._make, real_rows(items)):
             pages = tables[item.row, : -(-item.stop // PAGE)].tolist()
             for place in range(item.size):
@@ -61,11 +68,15 @@ def pages_seen(work, tables):
                     assert item.start == 0 and token not in seen
                     seen[token] = pages
                 for index, (start, stop) in enumerate(itertools.pairwise(edges)):
-                    if item.stride and item.start <= start < item.stop:
-                        slot = item.slot + index * item.stride
+                    if not (item.stride and item.start < stop and start < item.stop):
+                        continue
+                    own = pages[max(start, item.start) // PAGE : stop // PAGE]
+                    if start < item.start:
+                        own = resumed(item, token, index) + own
+                    for half in range(2 if is_prefix and item.stop < stop else 1):
+                        slot = item.slot + (index + half) * item.stride
                         assert slot + place not in means and slot >= 0
-                        means[slot + place] = token, pages[start // PAGE : stop // PAGE]
-                        masses[slot, place] = token, index
+                        means[slot + place], masses[slot, place] = (token, own), (token, index)
     for fields in real_rows(work.merges):
         parts = Merges(*fields[:5]), Merges(*fields[5:])
         slots = [(x.slot + i * x.stride, x.place) for x in parts for i in range(x.segments)]
@@ -101,8 +112,17 @@ def test_every_token_merges_its_own_pages_in_order(kv_heads, slots):
 def test_interleaved_samples_under_one_system_prompt_read_each_prompt_once():
     forks = [(row, 0, 512) if row < 5 else (row, row % 5, 2048 + 70) for row in range(1, RUNS)]
     work = planned(forest(forks), first=2700, size=1)
-    assert keys_read(work.shared.items) == 5 * 2048
-    assert keys_read(work.items) == RUNS * (2701 - 2048)
+    assert keys_read(work.shared.items) == 5 * (2048 + 64)
+    assert keys_read(work.items) == RUNS * (2701 - 2048 - 64)
+
+
+def test_a_group_with_drafts_shares_whole_segments():
+    tables = forest([(row, 0, 2000) for row in range(1, RUNS)])
+    stops = [
+        max(Items(*x).stop for x in real_rows(planned(tables, 2100, size).shared.items))
+        for size in (1, 1 + (np.arange(RUNS) == 3))
+    ]
+    assert stops == [1984, 1536]
 
 
 def test_a_group_goes_on_without_the_members_that_have_ended():
@@ -118,11 +138,12 @@ def test_a_saving_too_small_for_a_launch_is_not_taken():
     assert real_rows(planned(tables, 200, 1).shared.items)
 
 
-def prefixes(sequences, runs):
+def prefixes(sequences, runs, decoding=True):
     """The keys that each member of a group shares."""
     batch, (_, tables) = Ragged(*np.int32(runs).T), sequences.pages(runs, 0)
     sizes = sequences.page_size, sequences.group, sequences.kv_heads
-    groups = cascade.find_groups(batch, tables, *sizes, cascade.shared_blocks(batch.size.sum()))
+    shape = cascade.shared_blocks(batch.size.sum())
+    groups = cascade.find_groups(batch, tables, *sizes, shape, decoding)
     return sorted(groups.prefix[groups.prefix > 0].tolist())
 
 
@@ -139,13 +160,16 @@ def prefixes(sequences, runs):
 def test_sharing_pages_changes_no_bit(
     backend, monkeypatch, group, kv_heads, head_dim, page_size, kv_dtype, decoding
 ):
-    """Two groups, with drafts, a member that has ended, and a stranger between them."""
+    """Two groups, with drafts, a member that has ended, and a stranger between them.
+
+    In the decode layout, the second group's prefix ends within a segment.
+    """
     if backend in (Backend.PORTABLE, Backend.NATIVE):
         pytest.skip("it reads each run's pages apart")
     # So few blocks fill this GPU that a small saving pays. No other test traces these sizes.
     monkeypatch.setattr(cascade, "shared_blocks", lambda _: BlockShapes(at_once=kv_heads))
-    forks = (2, 0, 260), (4, 0, 256), (6, 0, 300), (5, 1, 130), (7, 0, 256)
-    lengths = 310, 140, 400, 20, 258, 131, 301, 270
+    forks = (2, 0, 260), (4, 0, 256), (6, 0, 300), (5, 1, 200), (7, 0, 256)
+    lengths = 310, 210, 400, 20, 258, 201, 301, 270
     shared = Sequences(
         lengths, group, kv_heads, head_dim, page_size, kv_dtype=kv_dtype, forks=forks
     )
@@ -153,13 +177,13 @@ def test_sharing_pages_changes_no_bit(
     apart.kv = shared.kv
     sizes = 1, 1, 3, 1, 2, 1, 1, 0
     runs = [(row, lengths[row] - size, size) for row, size in enumerate(sizes)]
-    assert prefixes(shared, runs) == [128] * 2 + [256] * 4
+    assert prefixes(shared, runs, decoding) == [192 if decoding else 128] * 2 + [256] * 4
     found = shared.check(runs, backend, tokens=16, decoding=decoding)
     np.testing.assert_array_equal(*map(np.concatenate, (found, apart.attend(runs, backend))))
 
 
 @pytest.mark.parametrize(
-    ("prompts", "samples", "keys"), [(1, 256, 4096), (32, 8, 2048), (9, 7, 1300)]
+    ("prompts", "samples", "keys"), [(1, 256, 4096), (32, 8, 1984), (9, 7, 1300)]
 )
 def test_a_full_step_has_the_bits_of_pages_that_are_not_shared(backend, prompts, samples, keys):
     if backend is not Backend.PALLAS:

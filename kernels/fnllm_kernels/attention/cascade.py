@@ -1,7 +1,7 @@
 """Cascade attention: finds the runs that begin with the same pages, so that those are read once.
 
-A prefix is a whole number of segments, and each run merges its own segments after the prefix's.
-So no choice of groups changes a result.
+Each run merges its own segments after the prefix's. If the prefix ends within one, the run goes on
+from that one's exact state. So no choice of groups changes a result.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from fnllm_kernels.attention import segments, work_items
-from fnllm_kernels.attention.block_shapes import BlockShapes
+from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
+from fnllm_kernels.attention.kv_pipeline import KEYS
+from fnllm_kernels.attention.open_segment import HALVES
 from fnllm_kernels.attention.work_items import AttentionWork, Runs, SharedWork
 from fnllm_kernels.paging import Ragged, Tables
 
@@ -44,25 +46,27 @@ def plan(
     shared_shape: BlockShapes,
 ) -> AttentionWork:
     """Plans one launch for the groups' prefixes, and one for each run's further keys."""
-    groups = find_groups(batch, tables, page_size, heads_per_kv, kv_heads, shared_shape)
+    sizes, resumes = (heads_per_kv, kv_heads), own_shape.rows < ROWS
+    groups = find_groups(batch, tables, page_size, *sizes, shared_shape, resumes)
     is_member = groups.leader == jnp.arange(len(groups.run))[:, None]
     size = jnp.where(groups.prefix > 0, batch.size[groups.run], 0)
     place, total = jnp.cumsum(size) - size, jnp.where(is_member, size, 0).sum(axis=1)
     # A group is a run of all its members' tokens, which come after every key.
     prefix, row = groups.prefix, batch.row[groups.run]
     prefixes = Runs(row, place, prefix, total, 0 * prefix, prefix, must_split=total > 0)
-    sizes = tokens, heads_per_kv, kv_heads
-    shared_items, shared = work_items.cut(prefixes, *sizes, shared_shape)
+    shared_items, shared = work_items.cut(prefixes, tokens, *sizes, shared_shape, spare_segments=1)
+    taken = jnp.sum(shared.stride * (shared.segments + 1))  # An open segment takes two slots.
+    closed = shared._replace(segments=segments.holding(prefix))
 
     rank, runs = jnp.argsort(groups.run), work_items.runs_of(batch, window=None)
-    runs = runs._replace(begin=prefix[rank], must_split=prefix[rank] > 0)
-    taken = jnp.sum(shared.stride * shared.segments)
-    items, own = work_items.cut(runs, *sizes, own_shape, first_slot=taken)
+    block, leader = shared_shape.tokens(tokens, heads_per_kv), groups.leader[rank]
+    ahead = place[rank] - place[leader]  # The group's tokens before each run's.
+    opened = closed.of_tokens(leader, ahead, block)
+    runs = runs._replace(begin=prefix[rank], must_split=prefix[rank] > 0, opened=opened)
+    items, own = work_items.cut(runs, tokens, *sizes, own_shape, first_slot=taken)
 
     run, nth, merged = work_items.split_tokens(own, tokens, own_shape)
-    leader, member = groups.leader[rank[run]], rank[run]
-    block = shared_shape.tokens(tokens, heads_per_kv)
-    before = shared.of_tokens(leader, place[member] - place[leader] + nth, block)
+    before = closed.of_tokens(leader[run], ahead[run] + nth, block)
     after = own.of_tokens(run, nth, own_shape.tokens(tokens, heads_per_kv))
     # For the shared launch: the tokens of the groups, in their order.
     member, nth, _ = work_items.spread(size, jnp.zeros_like(size), tokens)
@@ -78,7 +82,9 @@ def find_groups(
     heads_per_kv: int,
     kv_heads: int,
     shape: BlockShapes,
+    resumes: bool,
 ) -> Groups:
+    """If runs of one token can resume a segment, their groups share all their common tiles."""
     # A run that fills a block has no rows to spare for another.
     may_share = (batch.size > 0) & (batch.size < shape.rows // heads_per_kv)
     cached_keys, pages = jnp.where(may_share, batch.first, 0), tables[batch.row]
@@ -86,7 +92,7 @@ def find_groups(
     common = _in_common_with_previous(pages[run], cached_keys[run], page_size)
 
     has_partner = jnp.maximum(common, jnp.roll(common, -1)) > 0
-    slots = batch.size * (segments.holding(batch.first + batch.size - 1) + 1)
+    slots = batch.size * (segments.holding(batch.first + batch.size - 1) + 1 + HALVES)
     common = jnp.where(jnp.cumsum(has_partner * slots[run]) <= shape.slots, common, 0)
 
     # In a tree of prefixes, a much longer one is worth more than a wider group.
@@ -95,6 +101,9 @@ def find_groups(
     leader = jnp.where(~joins & (index <= index[:, None]), index, 0).max(axis=1)
     is_link = joins & (leader == leader[:, None])
     prefix = jnp.where(is_link, common, common.max()).min(axis=1) * is_link.any(axis=1)
+    has_long_run = jnp.any((leader == leader[:, None]) & (batch.size[run] > 1), axis=1)
+    whole_segments = segments.start_of(segments.holding(prefix))
+    prefix = jnp.where(has_long_run, whole_segments, prefix) if resumes else whole_segments
 
     # The launch takes as long as one segment on every block, however little it has to do.
     is_worthwhile = jnp.sum(joins * prefix) >= shape.at_once * segments.KV_SPLIT // kv_heads
@@ -118,8 +127,8 @@ def _sort_by_pages(
 def _in_common_with_previous(
     pages: Int32[Array, "runs max_pages"], cached_keys: Int32[Array, " runs"], page_size: int
 ) -> Int32[Array, " runs"]:
-    """The keys, in whole segments, that each run reads from the same pages as the one before."""
+    """The keys, in whole tiles, that each run reads from the same pages as the one before."""
     width = pages.shape[1]
     equal = jnp.where(pages[1:] == pages[:-1], width, jnp.arange(width)).min(axis=1)
     keys = jnp.minimum(equal * page_size, jnp.minimum(cached_keys[1:], cached_keys[:-1]))
-    return jnp.pad(segments.start_of(segments.holding(keys)), (1, 0))
+    return jnp.pad(keys - keys % KEYS, (1, 0))

@@ -34,24 +34,45 @@ def attend_to_item(
     keys: TileStream,
     values: TileStream,
     scoring: AttentionLogits,
-    keep: Callable[[Array, Segment], None],
+    keep: Callable[[Array, Segment, Softmax], None],
+    resume: Callable[[], Softmax] | None = None,
 ) -> Softmax:
-    """Merges the item's segments. If its run is split, each also goes to `keep` with its slot."""
+    """Merges the item's segments. If its run is split, each one also goes to `keep`.
+
+    That takes its number, the segment, and its state before it was closed. `resume` gives the state
+    so far, if the item starts within a segment.
+    """
     item = keys.item
 
-    def fold(index: Array, total: Softmax) -> Softmax:
-        segment = _attend_to_segment(index, products, keys, values, scoring)
-        pl.when(item.stride > 0)(lambda: keep(item.slot + index * item.stride, segment))
-        return online_softmax.merge(total, segment)
+    def empty() -> Softmax:
+        return products.empty()._replace(mass=products.no_mass())
+
+    def fold(index: Array, carry: tuple[Softmax, Softmax | None]) -> tuple[Softmax, Softmax | None]:
+        total, begun = carry
+        start, stop = of_segment(index, item)
+        if resume or scoring.window is not None:
+            start = jnp.maximum(start, lax.div(item.start, KEYS))
+        state = _fold_tiles(start, stop, begun or empty(), products, keys, values, scoring)
+        segment = online_softmax.close(state)
+        pl.when(item.stride > 0)(lambda: keep(index, segment, state))
+        return online_softmax.merge(total, segment), begun and empty()
 
     products.begin(_saturated(products.load(queries), products.queries.dtype))
     keys.prepare(lax.div(item.start, KEYS))
-    return lax.fori_loop(*segments.between(item.start, item.stop), fold, products.empty())
+    first, last = segments.between(item.start, item.stop)
+    begun = resume and lax.cond(item.start > segments.start_of(first), resume, empty)
+    return lax.fori_loop(first, last, fold, (products.empty(), begun))[0]
 
 
-def _attend_to_segment(
-    index: Array, products: Products, keys: TileStream, values: TileStream, scoring: AttentionLogits
-) -> Segment:
+def _fold_tiles(
+    start: Array,
+    stop: Array,
+    state: Softmax,
+    products: Products,
+    keys: TileStream,
+    values: TileStream,
+    scoring: AttentionLogits,
+) -> Softmax:
     item, windowed = keys.item, scoring.window is not None
 
     def fold(tile: Array, state: Softmax) -> Softmax:
@@ -68,11 +89,7 @@ def _attend_to_segment(
         values.refill(tile, ahead)
         return state
 
-    start, stop = of_segment(index, item)
-    if windowed:
-        start = jnp.maximum(start, lax.div(item.start, KEYS))
-    empty = products.empty()._replace(mass=products.no_mass())
-    return online_softmax.close(lax.fori_loop(start, stop, fold, empty))
+    return lax.fori_loop(start, stop, fold, state)
 
 
 def of_segment(index: Array, item: Items) -> tuple[Array, Array]:

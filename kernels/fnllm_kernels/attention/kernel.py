@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Int32
 
 from fnllm_kernels import mosaic
-from fnllm_kernels.attention import inner_loop, online_softmax
+from fnllm_kernels.attention import inner_loop, online_softmax, open_segment, segments
 from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
 from fnllm_kernels.attention.grid import share_out, workers
 from fnllm_kernels.attention.kv_pipeline import operand_dtype, start_streams, stream_buffers
 from fnllm_kernels.attention.mma_layouts import Products, product_buffers
+from fnllm_kernels.attention.online_softmax import Segment, Softmax
+from fnllm_kernels.attention.open_segment import Resumption
 from fnllm_kernels.attention.work_items import Items, SharedWork
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena, Tables
@@ -46,12 +49,7 @@ def attend(
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
 ) -> AttentionResults:
-    def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
-        _body(q, arena, layer, tables, items, None, AttentionResults(*out), scoring, blocks, **kw)
-
-    out_type, count = result_shapes(q.shape, blocks.slots), len(items) * q.shape[1]
-    kernel = _launch(body, "paged_attention", out_type, count, q, arena, scoring, blocks)
-    return AttentionResults(*kernel(q, arena, layer[None], tables, items))
+    return _attend("paged_attention", q, arena, layer, tables, items, None, scoring, blocks)
 
 
 def attend_to_prefixes(
@@ -62,15 +60,51 @@ def attend_to_prefixes(
     work: SharedWork,
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
+) -> AttentionResults:
+    """The segments of the shared prefixes. One that a prefix ends within is left open."""
+    return _attend("prefix_attention", q, arena, layer, tables, *work, scoring, blocks)
+
+
+def attend_after_prefixes(
+    q: BFloat16[Array, "tokens kv_heads group head_dim"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    tables: Tables,
+    items: Int32[Array, "items fields"],
+    scoring: inner_loop.AttentionLogits,
+    blocks: BlockShapes,
     results: AttentionResults,
 ) -> AttentionResults:
-    """Adds the segments of the shared prefixes to `results`, in place."""
+    """`attend`, which adds to the prefixes' `results` in place."""
     refs = AttentionResults(*map(jax.new_ref, results))
     body = functools.partial(_body, results=refs, scoring=scoring, blocks=blocks)
-    # There are far fewer items than there could be, and each idle block would take time to start.
-    kernel = _launch(body, "prefix_attention", (), blocks.at_once, q, arena, scoring, blocks)
-    kernel(q, arena, layer[None], tables, *work)
+    more = {"resumption": Resumption.types(blocks.rows, q.shape[3])} if blocks.rows < ROWS else {}
+    count = len(items) * q.shape[1]
+    kernel = _launch(body, "paged_attention", (), count, q, arena, scoring, blocks, **more)
+    kernel(q, arena, layer[None], tables, items, None)
     return AttentionResults(*map(jax.freeze, refs))
+
+
+def _attend(
+    name: str,
+    q: BFloat16[Array, "tokens kv_heads group head_dim"],
+    arena: Arena,
+    layer: Int32[Array, ""],
+    tables: Tables,
+    items: Int32[Array, "items fields"],
+    token_order: Int32[Array, " tokens"] | None,
+    scoring: inner_loop.AttentionLogits,
+    blocks: BlockShapes,
+) -> AttentionResults:
+    def body(*refs: Ref, **scratch: Any) -> None:
+        _body(*refs[:-3], AttentionResults(*refs[-3:]), scoring, blocks, **scratch)  # type: ignore[call-arg]
+
+    # Prefixes have far fewer items than they could, and each idle block would take time to start.
+    count = len(items) * q.shape[1] if token_order is None else blocks.at_once
+    kernel = _launch(
+        body, name, result_shapes(q.shape, blocks.slots), count, q, arena, scoring, blocks
+    )
+    return AttentionResults(*kernel(q, arena, layer[None], tables, items, token_order))
 
 
 def _launch(
@@ -82,6 +116,7 @@ def _launch(
     arena: Arena,
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
+    **more_scratch: Any,
 ) -> Callable[..., Any]:
     (tokens, _, group, head_dim), backend = q.shape, scoring.backend
     rows, is_full_tile = blocks.rows, blocks.rows == ROWS
@@ -100,7 +135,7 @@ def _launch(
         backend=backend,
         out_type=out_type,
         grid=workers(thread_blocks, backend),
-        scratch=scratch,
+        scratch=scratch | more_scratch,
         reduction_scratch_bytes=0 if is_full_tile else 128 * rows,
     )
 
@@ -139,6 +174,7 @@ def _visit(
     arrived: Ref,
     products: Products,
     buffers: list[Any],
+    resumption: Resumption | None = None,
 ) -> None:
     """Does one item for one KV head.
 
@@ -163,15 +199,32 @@ def _visit(
             lambda i: plgpu.copy_smem_to_gmem(rows_of(i), target.at[at + i, head])
         )
 
-    def keep(slot: Array, segment: online_softmax.Segment) -> None:
+    def keep(index: Array, segment: Segment) -> None:
+        slot = item.slot + index * item.stride
         send(segment.mean, results.means, slot)
         mosaic.store(results.log_masses.at[slot, head, : blocks.rows], segment.log_mass)
 
+    def keep_either(index: Array, segment: Segment, state: Softmax) -> None:
+        def keep_open() -> None:
+            for i, half in enumerate(open_segment.split(state)):
+                keep(index + i, half)
+
+        if token_order is None:
+            keep(index, segment)
+        else:
+            is_whole = item.stop >= segments.start_of(index + 1)
+            lax.cond(is_whole, lambda: keep(index, segment), keep_open)
+
     pl.loop(0, item.size)(fetch)
     keys, values = start_streams(arena, layer, head, tables, item, buffers)
+    resume = None
+    if resumption:
+        resumption.fetch(results.means, item, head)
+        resume = functools.partial(resumption.join, results.log_masses, item, head, group, products)
     # The barrier counts on a full block.
     pl.loop(item.size, blocks.tokens(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
     plgpu.barrier_wait(arrived)
-    total = inner_loop.attend_to_item(rows, products, keys, values, scoring, keep)
-    pl.when(item.stride == 0)(lambda: send(online_softmax.mean(total), results.out, item.token))
+    total = inner_loop.attend_to_item(rows, products, keys, values, scoring, keep_either, resume)
+    if token_order is None:  # Prefixes are always split.
+        pl.when(item.stride == 0)(lambda: send(online_softmax.mean(total), results.out, item.token))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -54,7 +54,7 @@ def weigh(
 
 def close(state: Softmax) -> Segment:
     """A row that saw no key gets a segment that `merge` ignores, before a real one or after."""
-    state = state._replace(mass=jnp.maximum(_greatest(state.mass, state.peak), 1e-30))
+    state = state._replace(mass=jnp.maximum(mass_of(state), 1e-30))
     return Segment(state.peak + _shortened(jnp.log(state.mass) * LOG2_E, 1), mean(state))
 
 
@@ -70,6 +70,10 @@ def merge(total: Softmax, segment: Segment) -> Softmax:
 
 def mean(state: Softmax) -> BFloat16[Array, "*rows head_dim"]:
     return (state.weighted * _along(1 / state.mass, state.weighted)).astype(jnp.bfloat16)
+
+
+def mass_of(state: Softmax) -> Float32[Array, " rows"]:
+    return _greatest(state.mass, state.peak)
 
 
 def axis_of(rows: Float32[Array, " rows"]) -> int:

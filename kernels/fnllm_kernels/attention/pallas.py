@@ -4,7 +4,7 @@ A row's keys are taken in tiles of `KEYS` and in `segments`, both fixed by posit
 segment is attended to from scratch, and the results are merged from left to right. `attend` does
 all of that for most tokens; for a few decodes it spreads the segments over the GPU, and
 `combine` merges them. The bits are the same either way. A window skips the tiles and segments
-before it, and moves none of the others. Given page tables, `attend_to_prefixes` does the segments
+before it, and moves none of the others. Given page tables, `attend_to_prefixes` first does the keys
 that several runs share.
 """
 
@@ -20,7 +20,7 @@ from fnllm_kernels.attention import cascade, latent, work_items
 from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
 from fnllm_kernels.attention.combine import combine
 from fnllm_kernels.attention.inner_loop import AttentionLogits
-from fnllm_kernels.attention.kernel import attend, attend_to_prefixes
+from fnllm_kernels.attention.kernel import attend, attend_after_prefixes, attend_to_prefixes
 from fnllm_kernels.attention.kv_pipeline import KEYS
 from fnllm_kernels.attention.work_items import AttentionWork
 from fnllm_kernels.dispatch import Backend
@@ -85,8 +85,8 @@ def paged_attention(
     blocks = choose_blocks(tokens, group, arena, decoding)
     if work.shared:
         shared = cascade.shared_blocks(tokens)
-        results = attend(*inputs, work.items, scoring, blocks._replace(slots=shared.slots))
-        results = attend_to_prefixes(*inputs, work.shared, scoring, shared, results)
+        results = attend_to_prefixes(*inputs, work.shared, scoring, shared)
+        results = attend_after_prefixes(*inputs, work.items, scoring, blocks, results)
     elif value_dim is None:
         results = attend(*inputs, work.items, scoring, blocks)
     elif value_dim in (128, 256, 512) and window is None:

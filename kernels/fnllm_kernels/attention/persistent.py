@@ -163,7 +163,8 @@ class Attend(Operation):
             for part, view in enumerate(self.kv_views)
         )
 
-        def keep(slot: Index, segment: Segment) -> None:
+        def keep(index: Index, segment: Segment, _: object) -> None:
+            slot = item.slot + index * item.stride
             mosaic.store(block[self.log_masses].at[slot, head], segment.log_mass)
             mosaic.store_transposed(block[self.means].at[slot, head], segment.mean)
 

@@ -20,13 +20,17 @@ class Items(NamedTuple):
     token: Int32[Array, " items"]
     first: Int32[Array, " items"]  # The position of that token.
     size: Int32[Array, " items"]
-    start: Int32[Array, " items"]  # Where a segment starts, or else a window.
+    start: Int32[Array, " items"]  # Where a segment starts or a window does, or a prefix ends.
     stop: Int32[Array, " items"]
     # If the run is split, the token's result over segment `i` goes to `slot + i * stride`.
     # Segments count from position 0, so behind a window `slot` itself may be negative.
     slot: Int32[Array, " items"]
     stride: Int32[Array, " items"]  # Zero if it is not.
     run_first: Int32[Array, " items"]  # The position of the run's first token.
+    # If it starts within a segment that a shared prefix left open: where that one's state is.
+    open_slot: Int32[Array, " items"]
+    open_stride: Int32[Array, " items"]
+    open_place: Int32[Array, " items"]
 
 
 class Merges(NamedTuple):
@@ -64,6 +68,7 @@ class Runs(NamedTuple):
     begin: Int32[Array, " runs"]
     end: Int32[Array, " runs"]
     must_split: Bool[Array, " runs"]  # Since another launch has the other keys.
+    opened: Merges | None = None  # The segment that it left open, for a run of one token.
 
 
 class Splits(NamedTuple):
@@ -103,8 +108,12 @@ def cut(
     shape: BlockShapes,
     window: int | None = None,
     first_slot: Int32[Array, ""] | int = 0,
+    spare_segments: int = 0,
 ) -> tuple[Int32[Array, "items fields"], Splits]:
-    """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step."""
+    """Cuts runs into blocks of tokens, and splits keys that are more than a share of the step.
+
+    A split run gets slots from `first_slot` on, for its own segments and so many spare ones.
+    """
     begin, end, block = runs.begin, runs.end, shape.tokens(tokens, group)
     behind, after = between(begin, end)  # The window, or a shared prefix, has left `behind`.
     blocks, segments = -(-runs.size // block), jnp.where(runs.size > 0, after - behind, 0)
@@ -115,7 +124,7 @@ def cut(
     load = jnp.sum(blocks * _spans_per_block(runs, spans, block, window))
     share = jnp.maximum(1, -(-load // shares))
 
-    slots, must = segments * runs.size, runs.must_split
+    slots, must = (segments + spare_segments) * runs.size, runs.must_split
     wanted = must | (spans > share) & (runs.size <= LONGEST_SPLIT_RUN) & (slots <= shape.slots)
     slots = jnp.where(wanted, slots, 0)
     slot = first_slot + _starts(slots, priority=must.astype(jnp.int32))
@@ -137,6 +146,8 @@ def cut(
     edges = jnp.where(singly, start_of(behind[run] + sides), by_spans)
     whole = jnp.stack([window_start(first, window), first + size])
     start, stop = jnp.where(split[run], edges.clip(begin[run], end[run]), whole)
+    prefix = runs.opened or Merges(*[0 * end] * len(Merges._fields))
+    opened = prefix.slot + prefix.segments * prefix.stride, prefix.stride, prefix.place
     items = Items(
         runs.row[run],
         runs.token[run] + skipped,
@@ -147,12 +158,13 @@ def cut(
         (slot - behind * stride)[run] + skipped,
         stride[run],
         runs.first[run],
+        *(x[run] for x in opened),
     )
     return table(items, total), Splits(runs.token, slot, stride, segments)
 
 
 def split_tokens(splits: Splits, tokens: int, shape: BlockShapes) -> tuple[Array, Array, Array]:
-    """As `spread`, for the tokens of the split runs. Each has two segments or more."""
+    """As `spread`, for the tokens of the split runs. Each has two slots or more."""
     return spread(splits.stride, splits.segments, min(tokens, shape.slots // 2))
 
 
