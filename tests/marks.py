@@ -1,5 +1,6 @@
 """Cases of a parametrised test that a plain run leaves out."""
 
+import jax
 import pytest
 
 
@@ -14,3 +15,10 @@ def slow_but(quick, cases):
 def for_pallas(*values):
     """A case that is there for the Pallas kernel. The portable one has a cheaper twin."""
     return pytest.param(*values, marks=pytest.mark.slow_if_portable)
+
+
+def on_hopper():
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+needs_hopper = pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")

@@ -20,6 +20,7 @@ from fnllm.runtime.multihost import SingleHost
 from fnllm.runtime.request_table import RequestTable
 from fnllm.runtime.scheduler_runner import SchedulerOutput, SchedulerRunner
 from fnllm.scheduler.decisions import GIVEN_UP, Reason, among
+from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
 from fnllm.tracing.history import DecisionLog, RequestHistory
@@ -84,9 +85,9 @@ class EngineCore:
 
     def _step(self, timeout: float) -> CoreOutputs:
         outputs = CoreOutputs([], [])
-        self._receive()
+        arrived = self._receive()
         clock, began = self.now(), self.seconds()
-        scheduled = self.scheduler.schedule(clock)
+        scheduled = self.scheduler.schedule(clock, lambda: self.model_runner.add_requests(*arrived))
         pending = self.model_runner.execute(self.history.step, scheduled, self._sequences)
         # The host's bookkeeping comes after the dispatch, so that the device does not wait for it.
         self._record(scheduled, clock, began)
@@ -161,8 +162,11 @@ class EngineCore:
         self.now()
         return self.hosts.watched(lambda: fn(*args))
 
-    def _receive(self) -> None:
-        """Gives rows to queued requests, and tells the scheduler of transfers that have ended."""
+    def _receive(self) -> tuple[dict[int, Sequence], list[Arrivals]]:
+        """Gives rows to queued requests, and tells the scheduler of transfers that have ended.
+
+        Returns the requests that got a row, and their events, which the device has yet to take.
+        """
         requeued, assigned = self.table.assign(self.scheduler.order)
         if requeued:
             self.history.event(self.seconds(), "requeued", list(requeued))
@@ -173,14 +177,13 @@ class EngineCore:
             sequence.row = row
             self.decision_log.reset(row)
             self.history.assign_row(self.seconds(), sequence, row)
-        if assigned:  # An arrival replaces what its row held.
-            arrivals = [x.arrival(row) for row, x in assigned.items()]
-            names = [x.request_id for x in assigned.values()]
-            events = self.scheduler.add_requests(arrivals, names, self.model_runner.eos_ids)
-            self.model_runner.add_requests(assigned, events)
+        arrivals = [x.arrival(row) for row, x in assigned.items()]  # Each replaces its row's last.
+        names = [x.request_id for x in assigned.values()]
+        events = self.scheduler.add_requests(arrivals, names, self.model_runner.eos_ids)
         if self.kv_connector:
             self.kv_connector.poll()
             self._send_transfer_events(self.kv_connector)
+        return assigned, events
 
     def _record(self, scheduled: SchedulerOutput, clock: int, began: float) -> None:
         decisions = scheduled.decisions

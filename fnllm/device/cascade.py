@@ -3,6 +3,9 @@
 Finding the groups takes a GPU many small launches, so only a separate set of programs does that.
 """
 
+from jax.typing import DTypeLike
+
+from fnllm.cache.layout import Layout
 from fnllm.device.state import DeviceConfig
 from fnllm.scheduler.decisions import Decisions
 from fnllm_kernels import Backend
@@ -11,17 +14,26 @@ FEWEST_RUNS = 64  # After padding. Smaller steps are not worth further programs.
 LEAST_SAVED_BYTES = 2**31  # What a Hopper GPU reads in half a millisecond.
 
 
-def supports_cascade(config: DeviceConfig, runs: int) -> bool:
+def has_shared_layers(layout: Layout, backend: Backend) -> bool:
     """Only the Pallas kernels share reads, in layers with neither a window nor a latent."""
-    layout, is_pallas = config.layout, config.backend in (Backend.PALLAS, Backend.INTERPRET)
-    return is_pallas and runs >= FEWEST_RUNS and None in layout.windows and layout.parts == 2
+    is_pallas = backend in (Backend.PALLAS, Backend.INTERPRET)
+    return is_pallas and None in layout.windows and layout.parts == 2
+
+
+def supports_cascade(config: DeviceConfig, runs: int) -> bool:
+    return runs >= FEWEST_RUNS and has_shared_layers(config.layout, config.backend)
+
+
+def is_worthwhile(layout: Layout, dtype: DTypeLike, saved_pages: int) -> bool:
+    saved_sheets = saved_pages * layout.depths[layout.windows.index(None)]
+    return saved_sheets * layout.sheet_bytes(dtype) >= LEAST_SAVED_BYTES
 
 
 def use_cascade(config: DeviceConfig, runs: int, decisions: Decisions) -> bool:
     """Whether the step's rows read many more pages than are in use. Call this outside `jit`."""
     if not supports_cascade(config, runs):
         return False
-    layout, pool = config.layout, config.layout.windows.index(None)
+    layout = config.layout
     read = (decisions.position[decisions.tokens > 0] // layout.page_size).sum()
-    saved_sheets = int(read - decisions.usage.held[pool]) * layout.depths[pool]
-    return saved_sheets * layout.sheet_bytes(config.dtype) >= LEAST_SAVED_BYTES
+    held = decisions.usage.held[layout.windows.index(None)]
+    return is_worthwhile(layout, config.dtype, int(read - held))

@@ -60,6 +60,13 @@ def build_forward(
     return forward
 
 
+def is_persistent(config: DeviceConfig, weights: Weights, tokens: int) -> bool:
+    """Whether `build_forward` puts some of the model's layers in the persistent kernel."""
+    layers = transformer.layer_configs(config.model_layouts[TARGET], config.backend)
+    groups = transformer.launch_groups(layers, weights["layers"], tokens, decoding=True)
+    return len(groups) < len(layers)
+
+
 def run_model(
     config: DeviceConfig,
     which: int,

@@ -345,6 +345,12 @@ class Engine:
         """The scheduler's latest 10,000 decisions, oldest first."""
         return self._core.decision_log.records
 
+    @property
+    def steps_by_kernel(self) -> collections.Counter[str]:
+        """How many steps have run the "persistent", "cascade" or plain "separate" kernels."""
+        with self._client.lock:
+            return self._core.model_runner.steps_by_kernel.copy()
+
     def explain(self, request_id: abc.Hashable, index: int = 0) -> Explanation:
         """Where a request waited and why, what it reused and what it lost, also after `close`."""
         with error_context("request_id"):

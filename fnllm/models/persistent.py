@@ -24,7 +24,7 @@ from fnllm_kernels.persistent import MAX_GROUP, MAX_LAYERS, MAX_TOKENS, Carry
 MAX_EXPERT_TOKENS = 8
 
 
-def supports(layer: Layer, weights: Weights, plan: PyTree, tokens: int) -> bool:
+def supports(layer: Layer, weights: Weights, tokens: int) -> bool:
     """Whether the kernel has all that the layer does, for a step that is padded to `tokens`."""
     mixer, limits = layer.mixer, {GatedMlp: MAX_TOKENS, Experts: MAX_EXPERT_TOKENS}
     leaves = jax.tree.leaves(weights, is_leaf=_is_special)
@@ -32,7 +32,6 @@ def supports(layer: Layer, weights: Weights, plan: PyTree, tokens: int) -> bool:
         type(mixer) is Attention
         and not (mixer.gated or layer.cross or any(map(_is_special, leaves)))
         and mixer.heads <= MAX_GROUP * mixer.kv_heads
-        and plan.decoding
         and tokens % 8 == 0
         and tokens <= limits.get(type(layer.feed_forward), 0)
     )

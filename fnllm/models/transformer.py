@@ -18,7 +18,7 @@ from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner
 from fnllm.models.layers.layer import Layer, ResidualState
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights, model_dtype
-from fnllm_kernels import Backend, Ragged
+from fnllm_kernels import AttentionPlan, Backend, Ragged
 from fnllm_kernels.paging import Arena, Tables
 
 _NO_ARENA: PyTree = None
@@ -55,6 +55,11 @@ class BatchMetadata(NamedTuple):
     plans: tuple[PyTree, ...] = ()  # For each distinct planner and pool.
     lora_slot: Int32[Array, " tokens"] | None = None
     score_bias: Float32[Array, "distances heads"] | None = None
+
+    @property
+    def decoding(self) -> bool:
+        """Whether attention was planned in the decode layout."""
+        return any(isinstance(x, AttentionPlan) and x.decoding for x in self.plans)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,14 +163,7 @@ def run_layers(
 ) -> tuple[Arena, ResidualState]:
     """The one loop over layers: for decoders and encoders, with a KV cache and without."""
     configs, params = [x.config for x in layers], weights["layers"]
-
-    def is_persistent(index: int) -> bool:
-        config, plans = configs[index], metadata.plans
-        is_pallas = config.backend in (Backend.PALLAS, Backend.INTERPRET) and config.devices == 1
-        sizes = plans[config.plan] if plans else None, len(state.residual)
-        return is_pallas and persistent.supports(config.spec, params[index], *sizes)
-
-    for group in persistent.groups(configs, is_persistent):
+    for group in launch_groups(configs, params, len(state.residual), metadata.decoding):
         first, rest = group[0], (tables, metadata, arena, state)
         if len(group) == 1:
             with jax.named_scope(f"layer_{first}"):
@@ -175,6 +173,19 @@ def run_layers(
             with jax.named_scope(f"layers_{first}_to_{group[-1]}"):
                 arena, state = _apply_layers(configs[first], *own, *rest)
     return arena, state
+
+
+def launch_groups(
+    configs: list[LayerConfig], weights: list[Weights], tokens: int, decoding: bool
+) -> list[list[int]]:
+    """The layers of a step of that size. Those of a group of several run in the persistent kernel."""
+
+    def is_supported(i: int) -> bool:
+        is_pallas = configs[i].backend in (Backend.PALLAS, Backend.INTERPRET)
+        is_possible = is_pallas and decoding and configs[i].devices == 1
+        return is_possible and persistent.supports(configs[i].spec, weights[i], tokens)
+
+    return list(persistent.groups(configs, is_supported))
 
 
 @functools.partial(jax.jit, static_argnums=0)

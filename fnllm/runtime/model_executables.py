@@ -116,13 +116,9 @@ class ModelExecutables:
         self.forward, self.encoder = forward, encoder
         arrivals = packed_arrivals(encode(sizes, [], ()))
         self.add_requests = update(request_state.add_requests, lambda: arrivals, level=0)
-        # The host loops over these, since a GPU's loop would wait for the host at every turn.
         self.rows_at_once = platform.rows_started_at_once
         start = functools.partial(request_state.start_some_rows, n=self.rows_at_once)
         self.start_rows = update(start, lambda: pack(plan.no_new_rows(sizes)), np.int32(0))
-        self.copy_pages = update(
-            request_state.copy_pages, lambda: plan.no_copies(sizes, sizes.max_num_seqs)
-        )
         self.needed_at_start += self.add_requests, self.start_rows
         self.snapshot = update(request_state.copy_pages, lambda: plan.no_copies(sizes, sizes.runs))
         self.compact = update(
@@ -188,10 +184,8 @@ class ModelExecutables:
         match stage:
             case Stage.COMMIT_DRAFTS:
                 yield self.commit_drafts
-            case Stage.OFFLOAD:
+            case Stage.START_ROWS:  # These also serve to offload and to transfer.
                 yield from (*self.read, *self.write)
-            case Stage.START_ROWS:
-                yield self.copy_pages
             case Stage.LOAD_ADAPTERS:
                 yield self.load_adapter
             case Stage.ENCODE:

@@ -1,6 +1,7 @@
 """Owns the device's state, and executes the scheduler's plans there."""
 
 import bisect
+import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from fnllm.arrays import OUT_OF_RANGE
 from fnllm.config.static import Config
 from fnllm.device import state as device_state
 from fnllm.device.cascade import use_cascade
-from fnllm.device.forward import without_draft
+from fnllm.device.forward import is_persistent, without_draft
 from fnllm.device.sampling import Sampled
 from fnllm.device.stages import CONDITIONS, Stage, possible_stages
 from fnllm.models import mesh
@@ -88,6 +89,8 @@ class ModelRunner:
         # By row: whether its request needs the whole sampler, and where its scoring ends.
         self._needs_full_sampler = np.zeros(config.scheduler.rows, bool)
         self._scored_until = np.zeros(config.scheduler.rows, np.int32)
+        self.steps_by_kernel: collections.Counter[str] = collections.Counter()
+        self._is_persistent: dict[int, bool] = {}  # By the padded size of a step.
         # Of the rows whose tokens the host masks.
         self.token_maskers: dict[int, token_masker.TokenMasker] = {}
 
@@ -120,9 +123,7 @@ class ModelRunner:
     def warm_up(self, also_compile: Iterable[Compilable], prefill_only: bool) -> None:
         compiled, sizes, needed = self.executables, self.config.scheduler, list(also_compile)
         stages = set(possible_stages(sizes))
-        if sizes.gates:  # A worker copies pages out and in, and takes no new weights.
-            stages.add(Stage.OFFLOAD)
-        else:
+        if not sizes.gates:  # A worker takes no new weights.
             weights = without_draft(self.base_weights)
             needed += weight_update.executables(self.config.device.model, weights)
         if prefill_only:
@@ -167,12 +168,15 @@ class ModelRunner:
         self.offloader.store(self.device.arena, pending.stores)
 
     def _start_rows(self, pending: PendingStep) -> None:
-        new_rows = pending.scheduled.new_rows.on_host()
-        for first in range(0, pending.scheduled.starting, self.executables.rows_at_once):
-            self.device = self.executables.start_rows(self.device, new_rows, np.int32(first))
-        copies = new_rows.unpack().copies
-        if (copies.source != OUT_OF_RANGE).any():
-            self.device = self.executables.copy_pages(self.device, copies)
+        """The loops are the host's, since one on a GPU would make the host wait at every turn."""
+        compiled, new_rows = self.executables, pending.scheduled.new_rows.on_host()
+        for first in range(0, pending.scheduled.starting, compiled.rows_at_once):
+            self.device = compiled.start_rows(self.device, new_rows, np.int32(first))
+        for pool, (source, destination) in enumerate(zip(*new_rows.unpack().copies, strict=True)):
+            real, at_once = np.flatnonzero(source != OUT_OF_RANGE), compiled.copies_at_once[pool]
+            for some in (real[i : i + at_once] for i in range(0, len(real), at_once)):
+                pages = compiled.read_pages(self.device.arena, pool, source[some])
+                self.write_pages(pool, destination[some], pages)
 
     def _load_adapters(self, pending: PendingStep) -> None:
         for row in np.flatnonzero(pending.decisions.loaded).tolist():
@@ -206,6 +210,7 @@ class ModelRunner:
         if pending.decisions.steps > 1:
             runs = _round_up(rows.size, compiled.burst_buckets)
             cascade = use_cascade(self.config.device, runs, pending.decisions)
+            self._count_steps(int(pending.decisions.steps), runs, cascade)
             burst = compiled.burst[runs, self._is_greedy(pending), cascade]
             self.device, sampled = burst(self.weights, self.device, pending.packed)
         else:
@@ -223,6 +228,12 @@ class ModelRunner:
     def _compact(self, pending: PendingStep) -> None:
         self.device = self.executables.compact(self.device, pending.compaction)
 
+    def _count_steps(self, steps: int, tokens: int, cascade: bool) -> None:
+        if tokens not in self._is_persistent:
+            self._is_persistent[tokens] = is_persistent(self.config.device, self.weights, tokens)
+        kernel = "persistent" if self._is_persistent[tokens] else "separate"
+        self.steps_by_kernel["cascade" if cascade else kernel] += steps
+
     def _is_greedy(self, pending: PendingStep) -> bool:
         return not self._needs_full_sampler[pending.rows].any()
 
@@ -239,6 +250,7 @@ class ModelRunner:
         tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
         size = compiled.sample_sizes[tokens]
         cascade = use_cascade(self.config.device, size[0], pending.decisions)
+        self._count_steps(1, tokens, cascade)
         forward = compiled.forward(tokens, cascade)
         sample = compiled.sample[*size, self._is_greedy(pending)]
         if mask_inputs := self._request_mask_inputs(pending):

@@ -1,6 +1,6 @@
 """Owns the scheduler's state and calls its functions, for an Engine or a replay."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -80,7 +80,8 @@ class SchedulerRunner:
     def flush(self) -> None:
         self.state = self._executables.flush(self.state, Events(flushed=np.True_))  # type: ignore[arg-type]
 
-    def schedule(self, clock: int) -> SchedulerOutput:
+    def schedule(self, clock: int, meanwhile: Callable[[], None] = lambda: None) -> SchedulerOutput:
+        """`meanwhile` is called while XLA's threads plan the step."""
         now = wrap(clock)
         if self.shadow and self._shadow_executables:
             answer = self._shadow_executables.ask(self.state, self.shadow.tally, now)
@@ -89,6 +90,7 @@ class SchedulerRunner:
             self.shadow.tally = self._shadow_executables.compare(
                 self.state, report, self.shadow.tally, answer
             )
+        meanwhile()
         decisions, starting = report.on_host().unpack()
         return SchedulerOutput(decisions, starting, new_rows, batch, copies)
 

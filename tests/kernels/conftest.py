@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fnllm_kernels import Backend
+from tests.marks import on_hopper
 
 
 def pytest_collection_modifyitems(items):
@@ -17,10 +18,6 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if marked and params.get("backend", Backend.PORTABLE) is Backend.PORTABLE:
             item.add_marker(pytest.mark.slow)
-
-
-def on_hopper():
-    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
 
 @pytest.fixture(

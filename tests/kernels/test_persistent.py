@@ -21,7 +21,7 @@ from fnllm.models.weights import dummy_weights, weight_shapes
 from fnllm_kernels import FP8, Backend, Ragged
 from tests import checkpoints
 from tests.kernels.arrays import assert_same_bits, lower_for_cuda
-from tests.kernels.conftest import on_hopper
+from tests.marks import needs_hopper
 
 TWO_LAYERS = {"num_hidden_layers": 2}
 SMALL = {
@@ -35,8 +35,6 @@ REAL = {
     for name in ("Qwen3-0.6B", "Llama-3.2-1B", "Qwen2.5-7B", "Qwen3-30B-A3B", "Gemma-3-1B")
 }
 CONFIGS = SMALL | REAL | {"deep": checkpoints.CONFIG | {"num_hidden_layers": 33}}
-
-needs_hopper = pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")
 
 
 class Setup(NamedTuple):

@@ -47,7 +47,9 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
     rows = {x["disturbance"]: x for x in report["disturbances"]}
     assert report["ok"]
     assert list(rows) == list(BY_NAME)
-    assert {(x["happened"], x["verdict"]) for x in rows.values()} == {(True, "identical")}
+    # Only Hopper has the two special kernels.
+    run = [x for name, x in rows.items() if not BY_NAME[name].kernel or x["ok"] is not None]
+    assert {(x["happened"], x["verdict"]) for x in run} == {(True, "identical")}
     assert rows["rebalance, overlap"]["evidence"]["live pages moved"] > 0
 
 

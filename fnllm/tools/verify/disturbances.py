@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ POLICY = max_utilization()._replace(
     )
 )
 INTRUDERS = 7
+SAMPLES = 128  # In a crowd, which must be large enough for cascade attention.
 
 
 class Disturbance(NamedTuple):
@@ -36,8 +38,14 @@ class Disturbance(NamedTuple):
     overlap: bool = False
     speculation: bool = False
     workers: bool = False
+    kernel: str | None = None  # Some steps must have run it, and some the separate kernels.
     pools: int = 1  # The fewest that a model must have.
     causal: bool = False  # Whether it needs a prompt that no encoder reads.
+
+    @property
+    def crowded(self) -> bool:
+        """Whether it needs room for `SAMPLES` requests."""
+        return self.kernel is not None
 
     def obstacle(self, layout: Layout) -> str | None:
         """Why it cannot happen to a model."""
@@ -60,6 +68,21 @@ def _after_caching(engine: Engine, requests: Requests, salt: str) -> list[Comple
     for x in requests:
         _cache(engine, [x], salt)
         outs += _together(engine, [x], salt)
+    return outs
+
+
+def _among_samples(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """Other samples of the prompt end a few at a time, so that steps of every size follow."""
+    outs = []
+    for x in requests:
+        _cache(engine, [x], salt)
+        _submit(engine, [x], salt)
+        for i in range(1, SAMPLES):
+            share = 1 - math.log(i + 1, 2 * SAMPLES)
+            tokens = math.ceil(share * (x.params.max_tokens or 0))
+            params = SamplingParams(max_tokens=tokens, seed=i, ignore_eos=True)
+            engine.submit(x.prompt_token_ids, params, cache_salt=salt, coalesce=True)
+        outs += _completions(_steps(engine))
     return outs
 
 
@@ -227,6 +250,8 @@ DISTURBANCES = [
     *(_combined(x, "overlap", _AHEAD) for x in _MEMORY),
     *_SPECULATIVE,
     *(_combined(x, "overlap", _AHEAD) for x in _SPECULATIVE),
+    Disturbance("persistent kernel", _among_samples, {}, overlap=True, kernel="persistent"),
+    Disturbance("cascade attention", _among_samples, _REUSED, overlap=True, kernel="cascade"),
     _TRANSFER,
     _combined(_TRANSFER, "speculation", _VERDICTS),
 ]

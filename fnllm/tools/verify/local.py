@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from fnllm import platforms
@@ -15,6 +16,7 @@ from fnllm.arrays import ceil_div
 from fnllm.cache.layout import Layout
 from fnllm.config.options import EngineOptions
 from fnllm.config.static import models_of
+from fnllm.device import cascade
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.memory import planner
@@ -25,8 +27,9 @@ from fnllm.models.spec import Model
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
 from fnllm.tools.compare.comparison import compare
-from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS, POLICY, Disturbance
+from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS, POLICY, SAMPLES, Disturbance
 from fnllm.validation import JsonObject, integer
+from fnllm_kernels import Backend
 
 DRAFTING = "speculative_tokens", "draft_model"
 OPTIONS = (
@@ -40,7 +43,7 @@ OPTIONS = (
     "kernels",
     "load_format",
 )
-SWITCHES = "tier", "overlap", "speculation", "workers"
+SWITCHES = "tier", "overlap", "speculation", "workers", "crowded"
 LONGEST = 2**16  # A reference run is one chunk.
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
 STATES = 3  # For each request: its own, and two snapshots.
@@ -86,11 +89,12 @@ def verify(
     setup = set_up(model, options)
     with Engine(model, **setup.alone) as alone:
         references = alone.generate(setup.prompts, setup.params, progress=False)
+        unused = _unused_kernels(alone, setup)
     for switches, group in itertools.groupby(disturbances, attrgetter(*SWITCHES)):
         with contextlib.ExitStack() as stack:
             engine: Engine | None = None
             for x in group:
-                if why := x.obstacle(setup.layout):
+                if why := x.obstacle(setup.layout) or unused.get(x.kernel):
                     yield Outcome(disturbance=x.name, verdict="not applicable", ok=None, reason=why)
                     continue
                 engine = engine or stack.enter_context(started(model, setup.disturbed(*switches)))
@@ -112,7 +116,7 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
     spec = shard(loader.read_model(hub.find(model)))
     page = parsed.page_size or platforms.current().page_size
     dtype = loader.resolve_dtype(parsed.dtype)
-    layout = arrange([spec], page, dtype)[0]
+    layout = arrange([spec], page, dtype, fp8=parsed.fp8_cache)[0]
     wanted = max(PAGES * page, *(x + 8 * page for x in layout.windows if x), 64)
     length = parsed.max_model_len or min(wanted, spec.context_length)
     integer(2, min(spec.context_length, LONGEST))("max_model_len for this model", length)
@@ -129,7 +133,8 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
     drafts = integer(1, 16)("speculative_tokens to verify", drafting["speculative_tokens"])
     models = list(map(shard, models_of(spec, planner.read_draft_model(parsed))))
 
-    def sizes(chunk: int, requests: int, speculation: bool) -> JsonObject:
+    def sizes(chunk: int, requests: int, speculation: bool, samples: int = 0) -> JsonObject:
+        """For so many of the longest requests, and so many more samples of their prompts."""
         in_use = models if speculation else [spec]
         pools, _ = arrange(in_use, page, dtype, speculation * drafts, parsed.fp8_cache)
         units, longest = [requests * x for x in pools.least_units(length, chunk)], length
@@ -141,6 +146,8 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
             if requests > 1:
                 contexts = (x.context_length for x in models)
                 longest = min(units[0] * per_unit // requests * page, *contexts)
+        own = pools.least_units(new_tokens + 2 * page, chunk)
+        units = [x + samples * more for x, more in zip(units, own, strict=True)]
         return {
             "max_model_len": longest,
             "max_num_batched_tokens": chunk,
@@ -156,12 +163,12 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
     }
 
     def disturbed(
-        tier: bool, overlap: bool, speculation: bool, workers: bool = False
+        tier: bool, overlap: bool, speculation: bool, workers: bool = False, crowded: bool = False
     ) -> JsonObject:
-        arena = sizes(chunk, 2, speculation)
+        arena = sizes(max(chunk, crowded * SAMPLES), 2, speculation, crowded * SAMPLES)
         switched = (drafting if speculation else {}) | (WORKERS if workers else {})
         scheduling = {
-            "max_num_seqs": parsed.max_num_seqs or INTRUDERS + 1,
+            "max_num_seqs": SAMPLES if crowded else parsed.max_num_seqs or INTRUDERS + 1,
             "policy": POLICY,
             "num_scheduler_steps": 3,
             "overlap": overlap,
@@ -192,11 +199,29 @@ def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:
     return prompts
 
 
+def _unused_kernels(alone: Engine, setup: Setup) -> dict[str | None, str]:
+    """Why this model's steps would not use the persistent kernel, or cascade attention."""
+    why: dict[str | None, str] = {}
+    if not alone.steps_by_kernel["persistent"]:
+        why["persistent"] = "the model's small steps use the separate kernels"
+    if not cascade.has_shared_layers(setup.layout, Backend(alone.kernels)):
+        why["cascade"] = "the kernels do not share this model's reads"
+    else:
+        shared = SAMPLES * 3 // 4 * (len(setup.prompts[0]) // setup.layout.page_size)
+        if not cascade.is_worthwhile(setup.layout, jnp.dtype(alone.sizing.dtype), shared):
+            why["cascade"] = "the prompts are too short for it; raise max_model_len"
+    return why
+
+
 def _check(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
     engine.decisions.clear()
+    before = engine.steps_by_kernel
     completions = disturbance.run(engine, references, disturbance.name)
     decisions = list(engine.decisions)
     evidence = {label: count(decisions) for label, count in disturbance.evidence.items()}
+    if disturbance.kernel:
+        steps = engine.steps_by_kernel - before
+        evidence |= {f"{x} steps": steps[x] for x in (disturbance.kernel, "separate")}
     happened, rows = all(evidence.values()), compare(references, completions, identical=True).rows
     failed = [i for i, row in enumerate(rows) if not row.ok]
     return Outcome(
