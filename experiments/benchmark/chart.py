@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from experiments.benchmark.tables import Table
 
 TITLES = {
-    "decode on gpu": "Decode step, over PyTorch with FlashInfer and a CUDA graph",
+    "latency on gpu": "One request's decode step, over PyTorch with FlashInfer and a CUDA graph",
+    "decode on gpu": "A batch's decode step, over that stack",
     "prefill on gpu": "Prefill, over that stack with its fastest attention",
     "attention on gpu": "Attention alone, over the faster of FlashInfer and cuDNN",
     "nano_vllm on gpu": "nano-vllm's workload, over transformers (extrapolated)",
@@ -15,7 +16,7 @@ TITLES = {
     "cpu on cpu": "SmolLM2-135M on a CPU, over llama.cpp",
     "cpu_models on cpu": "Larger shapes on a CPU, over llama.cpp",
 }
-LONGEST = 2  # A bar is cut off here, or it would dwarf the differences that are near 1.
+LONGEST = 2.5  # A bar is cut off here, or it would dwarf the differences that are near 1.
 AHEAD, BEHIND = "#2b6cb0", "#a0aec0"
 
 

@@ -16,13 +16,12 @@ _open: dict[tuple[Any, ...], fnllm.Engine] = {}  # A GPU has room for one.
 
 
 def engine(shape: str, emptied: bool = True, **options: Any) -> fnllm.Engine:
-    """It has compiled everything, and lasts until another is asked for."""
+    """It compiles what it is asked to run, and lasts until another is asked for."""
     key = shape, *options.items()
     if key not in _open:
         while _open:
             _open.popitem()[1].close()
         _open[key] = decode_timing.start(shape, **OPTIONS | options)
-        _open[key].warm_up()
     elif emptied:
         _open[key].sleep()
         _open[key].wake_up()

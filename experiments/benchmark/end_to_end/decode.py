@@ -12,7 +12,7 @@ from experiments.benchmark.tables import Rows
 Step = tuple[str, int, int]  # A shape, a batch and a context.
 
 LARGE_STEPS = (LARGE, 1, 512), (LARGE, 64, 2048)
-STEPS = *LARGE_STEPS, ("Llama-3.2-1B", 1, 512), (SMALL, 1, 512), (SMALL, 256, 1024)
+STEPS = (LARGE, 64, 2048), (SMALL, 256, 1024)
 SAMPLED_STEPS = (SMALL, 256, 256), (SMALL, 256, 1024)
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.95, "logprobs": 5}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
@@ -73,6 +73,7 @@ def _greedy_ms(shape: str, batch: int, context: int, **options: Any) -> float:
 def _evicting_ms(shape: str, batch: int, context: int) -> float:
     """Follows `_greedy_ms`, whose requests have nearly filled the cache."""
     engine = shared_engine.engine(shape, emptied=False)
+    engine.warm_up()  # Which also pins the host tier.
     ms = decode_timing.step_ms(engine, batch, context, seed=1)
     if not any(x.reason == "offloaded" for x in engine.decisions):
         raise RuntimeError("nothing was evicted")

@@ -47,6 +47,7 @@ def table(theirs: dict[str, float]) -> Rows:
 
 def _seconds(prompts: list[list[int]], outputs: list[int]) -> float:
     engine = shared_engine.engine(SHAPE)
+    engine.warm_up()
     params = [
         fnllm.SamplingParams(max_tokens=n, temperature=TEMPERATURE, ignore_eos=True, seed=i)
         for i, n in enumerate(outputs)
