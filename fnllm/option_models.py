@@ -111,7 +111,7 @@ def options_dataclass(cls: type[T]) -> type[T]:
 
 
 def replace(options: T, **changes: object) -> T:
-    """`dataclasses.replace` for an `options_dataclass`, but quick, as it checks only the changes."""
+    """`dataclasses.replace` for an `options_dataclass`. It checks only the changes, for speed."""
     new, fields = copy.copy(options), declared(type(options))
     vars(new).update(
         {name: check_of(fields[name]).validate(name, x) for name, x in changes.items()}

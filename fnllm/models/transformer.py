@@ -178,7 +178,7 @@ def run_layers(
 def launch_groups(
     configs: list[LayerConfig], weights: list[Weights], tokens: int, decoding: bool
 ) -> list[list[int]]:
-    """The layers of a step of that size. Those of a group of several run in the persistent kernel."""
+    """The layers by launch, in a step of that size. Several go to the persistent kernel."""
 
     def is_supported(i: int) -> bool:
         is_pallas = configs[i].backend in (Backend.PALLAS, Backend.INTERPRET)

@@ -84,10 +84,8 @@ class ModelExecutables:
         ) -> Executable:
             """A stage that only moves data, which a CPU runs as fast when less optimised."""
             quick = QUICK_TO_RUN | {"xla_backend_optimization_level": level}
-            args, options = (
-                (state, jax.eval_shape(example), *more),
-                quick if platform.is_cpu else None,
-            )
+            args = state, jax.eval_shape(example), *more
+            options = quick if platform.is_cpu else None
             return factory(functools.partial(fn, static), *args, donate=0, options=options)
 
         def with_weights(fn: Callable[..., PyTree], *args: PyTree, **keywords: int) -> Executable:
@@ -247,8 +245,8 @@ def copies_at_once(layout: Layout) -> tuple[int, ...]:
 
 
 def burst_buckets(config: SchedulerConfig) -> tuple[int, ...]:
-    """The numbers of rows that bursts are padded to. Up to 64, padding costs next to nothing."""
-    return tuple(x for x in buckets(config.runs) if x in (8, config.runs) or x >= 64)
+    """The numbers of rows that bursts are padded to. 32 would be hardly faster than 64."""
+    return tuple(x for x in buckets(config.runs) if x != 32 or x == config.runs)
 
 
 def token_buckets(budget: int) -> tuple[int, ...]:

@@ -67,7 +67,8 @@ def serve(
         due = candidates(now)
         turn = first(due)
         row, served = order[turn], turns == turn
-        same = alike and alike(now.carry, row)[order]
+        same = alike and alike(now.carry, row)[order]  # Before the state is written.
+        carry: PyTree
         carry, fits = consider(now.carry, row)
         if same is not None:
             same &= due & (carry.decisions.reason[row] == Reason.AWAITS_PREFIX)

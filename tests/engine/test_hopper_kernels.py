@@ -1,4 +1,4 @@
-"""On Hopper, steps in the persistent kernel and with cascade attention have the plain ones' bits."""
+"""On Hopper, neither the persistent kernel nor cascade attention changes a bit."""
 
 import json
 import math

@@ -17,7 +17,7 @@ from fnllm.models.checkpoint import hub, loader
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat
 from fnllm.models.weights import nbytes, num_parameters, weight_shapes
-from fnllm.runtime.model_executables import buckets, burst_buckets
+from fnllm.runtime.model_executables import burst_buckets, token_buckets
 from fnllm.scheduler.config import SchedulerConfig
 
 Seconds = Any  # An array inside the simulator's programs.
@@ -140,7 +140,7 @@ def work_of(
     def padded(sizes: tuple[int, ...]) -> Long:
         return jnp.min(jnp.where(np.array(sizes) >= total, np.array(sizes), sizes[-1]))
 
-    alone, in_burst = padded(buckets(config.token_budget)), padded(burst_buckets(config))
+    alone, in_burst = padded(token_buckets(config.token_budget)), padded(burst_buckets(config))
     counts = (
         *(arrivals, copied, jnp.where(rows > 0, burst, 0), rows),
         jnp.where(jnp.greater(burst, 1), in_burst, alone),

@@ -50,6 +50,7 @@ def _body(
     out: Ref, rows: int, group: int, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backend
 ) -> None:
     _, heads, head_dim = out.shape
+    shape: tuple[int, ...]
     if rows > 1:
         shape, layout = (rows, head_dim), lanes.matrix_layout(rows, head_dim)
         by_row = functools.partial(mosaic.full, (rows,), layout=layout.reduce(1))

@@ -96,21 +96,19 @@ def _attend(
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
 ) -> AttentionResults:
-    def body(*refs: Ref, **scratch: Any) -> None:
-        _body(*refs[:-3], AttentionResults(*refs[-3:]), scoring, blocks, **scratch)  # type: ignore[call-arg]
-
+    body = functools.partial(_body, scoring=scoring, blocks=blocks)
     # Prefixes have far fewer items than they could, and each idle block would take time to start.
     count = len(items) * q.shape[1] if token_order is None else blocks.at_once
-    kernel = _launch(
-        body, name, result_shapes(q.shape, blocks.slots), count, q, arena, scoring, blocks
-    )
-    return AttentionResults(*kernel(q, arena, layer[None], tables, items, token_order))
+    out_type = (AttentionResults(*result_shapes(q.shape, blocks.slots)),)
+    kernel = _launch(body, name, out_type, count, q, arena, scoring, blocks)
+    (results,) = kernel(q, arena, layer[None], tables, items, token_order)
+    return results
 
 
 def _launch(
     body: Callable[..., None],
     name: str,
-    out_type: tuple[jax.ShapeDtypeStruct, ...],
+    out_type: tuple[AttentionResults, ...],
     thread_blocks: int,
     q: BFloat16[Array, "tokens kv_heads group head_dim"],
     arena: Arena,

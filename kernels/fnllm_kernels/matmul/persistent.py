@@ -182,7 +182,7 @@ class Product(Operation):
     def _accumulate(self, block: Block, task: Index) -> Accumulator:
         """Even a wait for what has arrived delays the next `wgmma`, so most come before any."""
         (steps, chunks), per_chunk = self.stages(block, task), CHUNK // self.depth
-        early = min(steps, block.tiles.spare_stages) if self.is_prefetched else 0
+        early = min(steps, block.tiles.size.spare_stages) if self.is_prefetched else 0
 
         def release(step: Index | int, chunk: Index | int | None) -> None:
             block.tiles.release(step)

@@ -44,9 +44,9 @@ def add_rms_norm(
         residual: Ref, update: Ref, scale: Ref, update_scale: Ref, total: Ref, normed: Ref
     ) -> None:
         token = lax.axis_index("token")
-        rows = residual.at[token], update.at[token], scale, update_scale
-        loaded = (None if x is None else load(x) for x in rows)
-        results = add_and_norm(*loaded, **options, backend=backend)
+        x, added = load(residual.at[token]), load(update.at[token])
+        gain = None if update_scale is None else load(update_scale)
+        results = add_and_norm(x, added, load(scale), gain, **options, backend=backend)
         for out, result in zip((total, normed), results, strict=True):
             lanes.store(out.at[token], result)
 

@@ -37,10 +37,10 @@ class AddRmsNorm(Operation):
 
     def prepare(self, block: Block, token: Index) -> None:
         layout = lanes.row_layout(self.total.width)
-        scales = [x and lanes.load(block[x], layout) for x in self.scales]
+        scale, gain = (x and lanes.load(block[x], layout) for x in self.scales)
         # One after the other, since the update is the last to be ready.
         reads = (sync.Read(block.at(x, token), layout) for x in self.terms)
         x, added = (sync.poll([read], block.backend)[0].astype("float32") for read in reads)
-        total, normed = add_and_norm(x, added, *scales, **self.options, backend=block.backend)
+        total, normed = add_and_norm(x, added, scale, gain, **self.options, backend=block.backend)
         lanes.store(block.at(self.normed, token), normed)
         lanes.store(block.at(self.total, token), total)

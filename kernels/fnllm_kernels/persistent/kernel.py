@@ -43,10 +43,10 @@ def run(
     def body(operands: Ref, carry: Ref, live: Ref, *refs: Any) -> None:
         results, activations, scratch, types, is_placed = refs
         tma.stream_all_copies(backend)
-        shared, rings = memory.bind(*types)
+        shared, (tiles, inputs) = memory.bind(*types)
         handles = {"operand": operands, "stacked": operands, "scratch": scratch, "shared": shared}
         workspaces = {INTEGERS: integers, **dict(zip(floats, activations, strict=True))}
-        block = Block(program, backend, live[0], arena, handles, workspaces, *rings)
+        block = Block(program, backend, live[0], arena, handles, workspaces, tiles, inputs)
         counts = [jnp.where(block.live > 0, x.tasks(block), 0) for x in program.operations]
         warpgroup, place = lax.axis_index("warpgroup"), block[placement]
 
@@ -88,7 +88,7 @@ def run(
 
 
 def _run_layers(block: Block, counts: list[Index], rank: Index, ranks: Index, method: str) -> Block:
-    """Calls that method of each operation for the block's tasks. Returns the block past them all."""
+    """Calls that method of the operations for each of the block's tasks. Returns its end."""
     operations, layers = block.program.operations, block.program.layers
 
     def at(layer: Index | int, progress: Progress) -> Block:

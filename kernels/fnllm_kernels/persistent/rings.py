@@ -24,39 +24,50 @@ BYTES_IN_FLIGHT, BYTES_IN_FLIGHT_IF_SMALL, SMALL_LAYER_BYTES = 64 * 1024, 32 * 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Ring:
-    """A task counts its steps from 0. Step `i` uses stage `(first + i) % stages`."""
-
+class RingSize:
     stages: int
     stage_bytes: int
-    arrivals: int  # That fill a stage.
-    in_flight: int  # The most stages whose copies are under way.
-    filled: Ref
-    emptied: Ref
-    memory: Mapping[View, Ref]
-    first: Index | int = 0
+    arrivals: int = 1  # That fill a stage.
+    in_flight: int = 0  # The most stages whose copies are under way.
+
+    @property
+    def bytes(self) -> int:
+        return self.stages * self.stage_bytes
 
     @property
     def spare_stages(self) -> int:
         """How many can stay full without holding up the copies."""
         return self.stages - self.in_flight - 1
 
+    def pitch(self, view: View) -> int:
+        """The view's rows from one stage to the next."""
+        return self.stage_bytes // (view.shape[1] * view.dtype.itemsize)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """A task counts its steps from 0. Step `i` uses stage `(first + i) % stages`."""
+
+    size: RingSize
+    filled: Ref
+    emptied: Ref
+    memory: Mapping[View, Ref]
+    first: Index | int = 0
+
     def slot(self, step: Index | int) -> Index:
-        return lax.rem(jnp.int32(self.first + step), self.stages)
+        return lax.rem(jnp.int32(self.first + step), self.size.stages)
 
     def stage(self, view: View, step: Index | int) -> Ref:
-        rows, columns = view.shape
-        pitch = self.stage_bytes // (columns * view.dtype.itemsize)
-        return self.memory[view].at[pl.ds(self.slot(step) * pitch, rows)]
+        return self.memory[view].at[pl.ds(self.slot(step) * self.size.pitch(view), view.shape[0])]
 
     @contextlib.contextmanager
     def copying(self, step: Index, copies: int) -> Iterator[Ref]:
         """Around the start of so many copies into the stage. It gives their barrier."""
-        earlier = step - self.in_flight
+        earlier = step - self.size.in_flight
         pl.when(self.first + earlier >= 0)(lambda: self.wait(earlier))
         self._await_empty(step)
         yield (filled := self.filled.at[self.slot(step)])
-        for _ in range(self.arrivals - copies):
+        for _ in range(self.size.arrivals - copies):
             plgpu.barrier_arrive(filled)
 
     @contextlib.contextmanager
@@ -75,69 +86,54 @@ class Ring:
 
     def drain(self) -> None:
         """For the warpgroup that fills, once `first` is past its last step."""
-        if self.in_flight:
-            pl.loop(-jnp.minimum(self.first, self.in_flight), 0)(self.wait)
-        pl.loop(0, self.stages)(self._await_empty)
+        if self.size.in_flight:
+            pl.loop(-jnp.minimum(self.first, self.size.in_flight), 0)(self.wait)
+        pl.loop(0, self.size.stages)(self._await_empty)
 
     def _await_empty(self, step: Index | int) -> None:
         emptied = self.emptied.at[self.slot(step)]
-        pl.when(self.first + step >= self.stages)(lambda: plgpu.barrier_wait(emptied))
+        pl.when(self.first + step >= self.size.stages)(lambda: plgpu.barrier_wait(emptied))
 
 
 class SharedMemory:
-    """The ring of tiles, the ring of inputs, and then the operations' own. Tiles get what is left."""
+    """The ring of tiles, which gets all that it can, then that of inputs, then the operations'."""
 
     def __init__(self, program: Program) -> None:
-        self._program, sizes = program, program.stage_bytes
-        rest = INPUT_STAGES * sizes["inputs"] + sum(map(_size, jax.tree.leaves(program.shared)))
-        reach = max(_size(x) for x in program.views if x.ring == "tiles") - sizes["tiles"]
-        self._stages = {
-            "tiles": (SHARED_BYTES - max(rest, reach)) // sizes["tiles"],
-            "inputs": INPUT_STAGES,
-        }
-        self._arrivals = {"tiles": program.copies_per_tile, "inputs": 1}
+        self._program, tile = program, program.stage_bytes["tiles"]
+        inputs = RingSize(INPUT_STAGES, program.stage_bytes["inputs"])
+        rest = inputs.bytes + sum(map(_size, jax.tree.leaves(program.shared)))
+        overhang = max(_size(x) for x in program.views if x.ring == "tiles") - tile
         is_small = program.streamed_bytes < SMALL_LAYER_BYTES
-        in_flight = BYTES_IN_FLIGHT_IF_SMALL if is_small else BYTES_IN_FLIGHT
-        self._in_flight = {"tiles": in_flight // sizes["tiles"], "inputs": 0}
+        in_flight = (BYTES_IN_FLIGHT_IF_SMALL if is_small else BYTES_IN_FLIGHT) // tile
+        stages = (SHARED_BYTES - max(rest, overhang)) // tile
+        tiles = RingSize(stages, tile, program.copies_per_tile, in_flight)
+        self._sizes = {"tiles": tiles, "inputs": inputs}
 
     def types(self) -> PyTree:
-        program = self._program
-        tiles, inputs = (n * program.stage_bytes[ring] for ring, n in self._stages.items())
+        tiles, inputs = self._sizes.values()
         views = [
-            [_gap(tiles)] * (x.ring == "inputs") + [self._all_stages(x)] for x in program.views
+            [_gap(tiles.bytes)] * (view.ring == "inputs") + [self._all_stages(view)]
+            for view in self._program.views
         ]
         barriers = [
-            [plgpu.Barrier(num_arrivals=x, num_barriers=stages) for x in (self._arrivals[ring], 1)]
-            for ring, stages in self._stages.items()
+            [plgpu.Barrier(num_arrivals=n, num_barriers=size.stages) for n in (size.arrivals, 1)]
+            for size in (tiles, inputs)
         ]
         union = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
-        return union([_gap(tiles + inputs), program.shared], *views), barriers
+        return union([_gap(tiles.bytes + inputs.bytes), self._program.shared], *views), barriers
 
     def bind(self, union: Any, barriers: list[list[Ref]]) -> tuple[list[PyTree], list[Ring]]:
         """From references of those `types` to the operations' own memory, and the two rings."""
         (_, shared), *views = union
         memory = {view: refs[-1] for view, refs in zip(self._program.views, views, strict=True)}
-        sizes = self._program.stage_bytes
-        return shared, [
-            Ring(
-                stages,
-                sizes[ring],
-                self._arrivals[ring],
-                self._in_flight[ring],
-                filled,
-                emptied,
-                memory,
-            )
-            for (ring, stages), (filled, emptied) in zip(
-                self._stages.items(), barriers, strict=True
-            )
-        ]
+        pairs = zip(self._sizes.values(), barriers, strict=True)
+        return shared, [Ring(size, filled, emptied, memory) for size, (filled, emptied) in pairs]
 
     def _all_stages(self, view: View) -> Any:
-        (rows, columns), stages = view.shape, self._stages[view.ring]
-        pitch = self._program.stage_bytes[view.ring] // (columns * view.dtype.itemsize)
+        (rows, columns), size = view.shape, self._sizes[view.ring]
+        shape = (size.stages - 1) * size.pitch(view) + rows, columns
         transforms = mosaic.swizzled(view.dtype, columns) if view.is_swizzled else ()
-        return plgpu.SMEM(((stages - 1) * pitch + rows, columns), view.dtype, transforms=transforms)
+        return plgpu.SMEM(shape, view.dtype, transforms=transforms)
 
 
 def _gap(size: int) -> Any:

@@ -141,7 +141,7 @@ def await_signals(counter: Ref, signals: Int32[Array, ""], backend: Backend) -> 
 
 
 def count_resident_blocks(roster: Ref, place: Ref, blocks: int, backend: Backend) -> None:
-    """For warpgroup 0. Writes this block's rank, and the number of ranks, to `place` in shared memory.
+    """In warpgroup 0, writes the block's rank and the number of ranks to `place`.
 
     On a GPU that is shared, some blocks may start only when others have ended, so waiting for them
     would hang. The first block to have seen all arrive, or to tire of waiting, closes the `roster`.
@@ -234,7 +234,7 @@ def _assemble(registers: list[MlirValue], like: Any) -> MlirValue:
 
 
 def _first_element(register: MlirValue) -> MlirValue:
-    return llvm.extractelement(register, arith.constant(ir.IntegerType.get_signless(32), 0))
+    return llvm.extractelement(register, mgpu.c(0, ir.IntegerType.get_signless(32)))
 
 
 def _interpret_poll(read: Read) -> Array:

@@ -21,16 +21,23 @@ EVICT_FIRST = 0x12F0 << 48  # What PTX's `createpolicy.fractional.L2::evict_firs
 
 
 def copy_from_one_of(
-    matrices: Sequence[Ref], which: Index, at: Any, target: Ref, arrived: Ref, backend: Backend
+    matrices: Sequence[Ref],
+    which: Index | int,
+    at: Any,
+    target: Ref,
+    arrived: Ref,
+    backend: Backend,
 ) -> None:
     """Starts to copy `matrices[which].at[at]` to a swizzled `target`.
 
     A branch for each matrix would bloat the kernel, so one copy is given the chosen descriptor.
     """
-    copy = functools.partial(functools.partial, plgpu.copy_gmem_to_smem)
-    copies = [copy(matrix.at[at], target, arrived) for matrix in matrices]
+
+    def copy(matrix: Ref) -> None:
+        plgpu.copy_gmem_to_smem(matrix.at[at], target, arrived)
+
     if backend is Backend.INTERPRET:
-        lax.switch(which, copies)
+        lax.switch(which, [functools.partial(copy, matrix) for matrix in matrices])
         return
 
     @plgpu.inline_mgpu(arg_types=([plgpu.RefType()] * len(matrices), SCALAR))
@@ -47,7 +54,7 @@ def copy_from_one_of(
         context._get_tma_desc = choose
 
     redirect_the_next_copy(list(matrices), which)
-    copies[0]()
+    copy(matrices[0])
 
 
 def stream_all_copies(backend: Backend) -> None:
@@ -85,6 +92,6 @@ def _evict_first(module: Any) -> None:
     for old in found:
         with ir.InsertionPoint(old), old.location:
             hint = mgpu.c(EVICT_FIRST, ir.IntegerType.get_signless(64))
-            operands = old.dstMem, old.tmaDescriptor, list(old.coordinates), old.mbar, []
+            operands: Any = old.dstMem, old.tmaDescriptor, list(old.coordinates), old.mbar, []
             kind(*operands, l2CacheHint=hint, predicate=old.predicate)
         old.erase()

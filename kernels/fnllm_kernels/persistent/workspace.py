@@ -1,4 +1,4 @@
-"""The memory of all layers' buffers, and the operations before the first layer and after the last."""
+"""The memory of all layers' buffers, and what comes before the first layer and after the last."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,7 @@ def cleared_integers(program: Program) -> Array:
 
 
 def fill(block: Block, carry: Sequence[Ref], filled: Buffer, rank: Index, ranks: Index) -> None:
-    """With all the other blocks, writes the first layer's inputs and clears the live tokens' rows."""
+    """All blocks together write the first layer's inputs, and clear the live tokens' rows."""
 
     def copy_inputs(token: Index) -> None:
         for buffer, ref in zip(block.program.carries, carry, strict=True):
