@@ -110,7 +110,7 @@ def options_dataclass(cls: type[T]) -> type[T]:
     return made  # type: ignore[return-value]
 
 
-def replace(options: T, **changes: object) -> T:
+def with_changes(options: T, **changes: object) -> T:
     """`dataclasses.replace` for an `options_dataclass`. It checks only the changes, for speed."""
     new, fields = copy.copy(options), declared(type(options))
     vars(new).update(

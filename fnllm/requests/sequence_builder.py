@@ -9,7 +9,7 @@ from typing import Any
 from fnllm.errors import InputError
 from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt
 from fnllm.inputs.lora_registry import LoraRequest
-from fnllm.option_models import replace
+from fnllm.option_models import with_changes
 from fnllm.requests.detokenizer import IncrementalDetokenizer, prefix_tokens
 from fnllm.requests.sequence import Sequence
 from fnllm.sampling import request_checks
@@ -58,7 +58,7 @@ class SequenceBuilder:
                 prompt=ids,
                 source=source,
                 chat_template_date=prompt.chat_template_date,
-                params=replace(p, n=1, seed=choice_seed(seed, index)),
+                params=with_changes(p, n=1, seed=choice_seed(seed, index)),
                 limit=len(ids) + p.max_tokens,
                 adapter=adapter,
                 route=self.route,
@@ -86,7 +86,7 @@ class SequenceBuilder:
         if adapter and adapter.template and self._decoder and not resolved.ignore_eos:
             eos = adapter.template.special_tokens.get("eos_token", "")
             stops += [x for x in prompts.special_ids([eos]) if x not in self.eos_ids]
-        return replace(resolved, stop_token_ids=tuple(dict.fromkeys(stops)))
+        return with_changes(resolved, stop_token_ids=tuple(dict.fromkeys(stops)))
 
     def _output_ids(self, ids: Any, max_tokens: int) -> list[int]:
         if ids is None:

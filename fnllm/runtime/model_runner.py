@@ -172,6 +172,7 @@ class ModelRunner:
         compiled, new_rows = self.executables, pending.scheduled.new_rows.on_host()
         for first in range(0, pending.scheduled.starting, compiled.rows_at_once):
             self.device = compiled.start_rows(self.device, new_rows, np.int32(first))
+        # Sources are cached pages and destinations are new, so no copy reads what another wrote.
         for pool, (source, destination) in enumerate(zip(*new_rows.unpack().copies, strict=True)):
             real, at_once = np.flatnonzero(source != OUT_OF_RANGE), compiled.copies_at_once[pool]
             for some in (real[i : i + at_once] for i in range(0, len(real), at_once)):

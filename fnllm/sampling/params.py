@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnllm.errors import InputError
-from fnllm.option_models import option, options_dataclass, replace
+from fnllm.option_models import option, options_dataclass, with_changes
 from fnllm.sampling import constraints
 from fnllm.validation import as_list, boolean, integer, number, one_of, show
 
@@ -123,7 +123,7 @@ NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetiti
 def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
     """Fills the unset fields from `defaults`, and the rest with values that change nothing."""
     unset = {k: v for k, v in {**NEUTRAL, **defaults}.items() if getattr(params, k) is None}
-    return replace(params, **unset) if unset else params
+    return with_changes(params, **unset) if unset else params
 
 
 def choice_seed(seed: int, index: int) -> int:

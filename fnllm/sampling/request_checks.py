@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fnllm.errors import InputError, error_context
-from fnllm.option_models import replace
+from fnllm.option_models import with_changes
 from fnllm.sampling.params import SamplingParams, with_defaults
 from fnllm.sampling.tensors import MAX_EOS_TOKENS
 from fnllm.validation import JsonObject, scalar, show
@@ -59,7 +59,7 @@ def resolve(
     least = 0 if params.structured_outputs else min(defaults.get("min_tokens", 0), most)
     settled: JsonObject = {"max_tokens": most, "min_tokens": params.min_tokens or least}
     settled["stop"] = params.stop or defaults.get("stop", ())
-    return with_defaults(replace(params, **settled), defaults)
+    return with_defaults(with_changes(params, **settled), defaults)
 
 
 def check_ids(params: SamplingParams, vocab_size: int) -> None:
@@ -70,12 +70,12 @@ def check_ids(params: SamplingParams, vocab_size: int) -> None:
 
 def _are_plain_ids(ids: Sequence[Any], vocab_size: int) -> bool:
     try:
-        values = np.asarray(array.array("I", ids))
+        values, total = np.asarray(array.array("I", ids)), sum(ids, 0.0)
     except (TypeError, OverflowError):
         return False
-    # An array also takes NumPy's integers, which would show in the sum, and booleans.
+    # An array also takes booleans, and NumPy's integers, which change the type of the sum.
     small = {type(ids[i]) for i in np.flatnonzero(values <= 1).tolist()}
-    return values.max() < vocab_size and small <= {int} and type(sum(ids)) is int
+    return values.max() < vocab_size and small <= {int} and type(total) is float
 
 
 def _in_vocabulary(name: str, ids: Iterable[Any], vocab_size: int) -> None:

@@ -129,6 +129,7 @@ def _has_restored(carry: AdmissionCarry) -> Bool[Array, ""]:
 def _consider(
     config: SchedulerConfig, carry: AdmissionCarry, row: Int, wanted: Wanted
 ) -> tuple[AdmissionCarry, Bool[Array, ""]]:
+    """Whatever this reads of a row, `_alike` must compare."""
     state, match = carry.state, look_up(config, carry.state, row)
     was_admitted = state.rows.status[row] == Status.ADMITTED
     pages = _places_filled(config, state, row, match)

@@ -34,7 +34,15 @@ REAL = {
     name: SHAPES[name] | {"vocab_size": 256, "num_hidden_layers": 3}
     for name in ("Qwen3-0.6B", "Llama-3.2-1B", "Qwen2.5-7B", "Qwen3-30B-A3B", "Gemma-3-1B")
 }
-CONFIGS = SMALL | REAL | {"deep": checkpoints.CONFIG | {"num_hidden_layers": 33}}
+LLAMA, FEW = REAL["Llama-3.2-1B"], {"vocab_size": 256} | TWO_LAYERS
+UNUSUAL = {
+    "half_rotary": LLAMA | {"model_type": "phi3", "partial_rotary_factor": 0.5, "pad_token_id": 0},
+    "biases_no_gqa": LLAMA | {"num_key_value_heads": 32, "attention_bias": True, "mlp_bias": True},
+    "shared_expert": SHAPES["Granite-4.0-H-Tiny"] | FEW | {"layer_types": ["attention"] * 2},
+    "wide_group": REAL["Gemma-3-1B"] | {"num_attention_heads": 16},
+    "odd_group": SHAPES["SmolLM2-135M"] | FEW,
+}
+CONFIGS = SMALL | REAL | UNUSUAL | {"deep": checkpoints.CONFIG | {"num_hidden_layers": 33}}
 
 
 class Setup(NamedTuple):
@@ -151,6 +159,7 @@ def assert_the_bits_are_equal(setup):
         *(Setup(x, tokens=16) for x in ("Qwen3-0.6B", "Qwen2.5-7B", "Gemma-3-1B")),
         *(Setup(x, fp8=True) for x in ("Qwen3-0.6B", "Llama-3.2-1B", "Gemma-3-1B")),
         *(Setup("windows", page_size=x) for x in (16, 32, 128)),
+        Setup("wide_group", tokens=16, page_size=16, fp8=True),  # It has the shortest ring.
     ],
     ids=str,
 )

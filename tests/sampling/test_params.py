@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fnllm import InputError, SamplingParams
-from fnllm.sampling import tensors
+from fnllm.sampling import request_checks, tensors
 
 
 @pytest.mark.parametrize(
@@ -61,3 +61,12 @@ def test_values_take_one_form():
 def test_each_option_that_the_quick_sampler_lacks_rules_it_out(option):
     assert tensors.is_simple_greedy(SamplingParams(temperature=0, top_k=5))
     assert not tensors.is_simple_greedy(SamplingParams(**{"temperature": 0} | option))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "ids", [[128_000, np.uint16(5)], list(np.uint16([50_000, 40_000])), (7, 0, 1), range(3)]
+)
+def test_token_ids_of_any_integer_type_become_python_integers(ids):
+    checked = request_checks.token_ids("prompt", ids, vocab_size=150_000, longest=8)
+    assert checked == list(ids) and {type(x) for x in checked} == {int}

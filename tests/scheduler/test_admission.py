@@ -2,11 +2,13 @@
 
 import hypothesis
 import hypothesis.strategies as st
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fnllm
+from fnllm.scheduler import admission
 from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.policies import POLICIES
 from tests import invariants
@@ -101,6 +103,26 @@ def test_a_request_waits_for_a_page_that_another_is_about_to_compute(policy):
     assert scheduler.why(B)[0] == "awaits_prefix"
     assert scheduler.step() == {A: 1, B: 1}
     assert scheduler.decisions.reused[B] == 8
+
+
+def test_samples_that_wait_together_get_the_decisions_that_each_would_get(monkeypatch):
+    """Samples of one prompt, with another prompt and another limit among them."""
+
+    def decisions():
+        jax.clear_caches()
+        scheduler, found = Scheduler(pages=(60,), rows=10, max_num_seqs=10, token_budget=5), []
+        for row in range(10):
+            scheduler.add(row, distinct(row == 4 or row == 8, 22), max_tokens=2 + (row == 6))
+        while np.array(scheduler.state.rows.status).any():
+            scheduler.step()
+            found.append(scheduler.decisions)
+        return found
+
+    together = decisions()
+    assert sum((x.reason == Reason.AWAITS_PREFIX).sum() > 5 for x in together) > 2
+    monkeypatch.setattr(admission, "_alike", lambda state, *_: state.rows.status < 0)
+    jax.tree.map(np.testing.assert_array_equal, together, decisions())
+    jax.clear_caches()
 
 
 def test_a_waiter_goes_on_alone_if_the_other_is_cancelled():

@@ -106,6 +106,8 @@ class SharedMemory:
         is_small = program.streamed_bytes < SMALL_LAYER_BYTES
         in_flight = (BYTES_IN_FLIGHT_IF_SMALL if is_small else BYTES_IN_FLIGHT) // tile
         stages = (SHARED_BYTES - max(rest, overhang)) // tile
+        if stages <= in_flight:  # It would hang.
+            raise ValueError(f"The persistent kernel has room for only {stages} tiles.")
         tiles = RingSize(stages, tile, program.copies_per_tile, in_flight)
         self._sizes = {"tiles": tiles, "inputs": inputs}
 
