@@ -8,7 +8,7 @@ from experiments.benchmark.tables import Table
 
 TITLES = {
     "latency on gpu": "One request's decode step, over PyTorch with FlashInfer and a CUDA graph",
-    "decode on gpu": "A batch's decode step, over that stack",
+    "decode on gpu": "A batch's decode step, over PyTorch with FlashInfer and a CUDA graph",
     "prefill on gpu": "Prefill, over that stack with its fastest attention",
     "attention on gpu": "Attention alone, over the faster of FlashInfer and cuDNN",
     "nano_vllm on gpu": "nano-vllm's workload, over transformers (extrapolated)",
@@ -30,7 +30,7 @@ def draw(tables: dict[str, Table], path: Path) -> None:
     if not groups:
         return
     heights = [len(bars) for bars in groups.values()]
-    size = 7, 0.5 + 0.25 * sum(heights) + 0.35 * len(groups)
+    size = 10, 0.5 + 0.25 * sum(heights) + 0.35 * len(groups)
     figure = Figure(size, layout="constrained")
     panels = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (title, bars) in zip(panels, groups.items(), strict=True):
