@@ -177,7 +177,7 @@ class EngineCore:
             sequence.row = row
             self.decision_log.reset(row)
             self.history.assign_row(self.seconds(), sequence, row)
-        arrivals = [x.arrival(row) for row, x in assigned.items()]  # Each replaces its row's last.
+        arrivals = [x.arrival(row) for row, x in assigned.items()]  # Each resets its row.
         names = [x.request_id for x in assigned.values()]
         events = self.scheduler.add_requests(arrivals, names, self.model_runner.eos_ids)
         if self.kv_connector:

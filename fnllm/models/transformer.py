@@ -217,7 +217,7 @@ def _apply_layers(
     arena: Arena,
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
-    """`apply_layer` for each of several, in the persistent kernel."""
+    """`apply_layer` for several layers, in the persistent kernel."""
     view, tables = kv_layout.view(config.sheet_shape, arena, tables)
     context = block_context(config, offsets[0], tables, metadata)
     view, state = persistent.apply_layers(config.spec, weights, offsets, context, view, state)

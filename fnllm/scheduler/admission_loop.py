@@ -16,7 +16,7 @@ from fnllm.scheduler.state import RowMask, SchedulerState, Status
 Carry = TypeVar("Carry")
 Flag = Bool[Array, ""]
 
-_OF_A_WAIT = "reason", "ledger", "pool", "need", "free", "matched", "allowed"  # Its columns.
+_OF_A_WAIT = "reason", "ledger", "pool", "need", "free", "matched", "allowed"  # Of `Decisions`.
 
 
 class _Round(NamedTuple):

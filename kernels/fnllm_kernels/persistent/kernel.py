@@ -82,13 +82,13 @@ def run(
         grid={"block": program.blocks},
         scratch=[memory.types(), plgpu.Barrier()],
         warpgroups=3,
-        detect_races=False,  # To poll is to race.
+        detect_races=False,  # Polling reads race with writes by design.
     )(program.operands, carry, live[None])
     return tuple(outputs), jax.freeze(arena)
 
 
 def _run_layers(block: Block, counts: list[Index], rank: Index, ranks: Index, method: str) -> Block:
-    """Calls that method of the operations for each of the block's tasks. Returns its end."""
+    """Calls that method of the operations for each task. Returns the block past its last task."""
     operations, layers = block.program.operations, block.program.layers
 
     def at(layer: Index | int, progress: Progress) -> Block:
