@@ -11,6 +11,7 @@ class Platform(NamedTuple):
     page_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    step_flops: int  # A small model's default is up to four times that, within so many operations.
     speculative_budget: int
     max_scheduler_steps: int
     burst_bytes: int  # A default burst has as many steps as read so many bytes of weights.
@@ -30,6 +31,7 @@ CPU = Platform(
     page_size=16,
     max_num_seqs=32,
     max_num_batched_tokens=256,
+    step_flops=0,
     speculative_budget=8,
     max_scheduler_steps=8,
     burst_bytes=2**32,  # About 100 ms on two cores.
@@ -48,6 +50,7 @@ GPU = Platform(
     page_size=64,
     max_num_seqs=256,
     max_num_batched_tokens=2048,
+    step_flops=2**45,  # About 50 ms on Hopper.
     speculative_budget=128,
     max_scheduler_steps=8,
     burst_bytes=2**35,  # About 10 ms on Hopper.

@@ -21,7 +21,7 @@ from fnllm.memory import estimate, planner, probe
 from fnllm.memory.memory_plan import MemoryPlan
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import nbytes, num_parameters, weight_shapes
+from fnllm.models.weights import active_parameters, nbytes, num_parameters, weight_shapes
 from fnllm.option_models import declared
 from fnllm.runtime import compile_cache, scheduler_overrides, weight_update
 from fnllm.runtime.layerwise import is_layerwise
@@ -184,7 +184,6 @@ def _gates(options: EngineOptions, page_size: int) -> TransferLimits:
 
 def default_burst(model: Model, weight_bytes: int, platform: platforms.Platform) -> int:
     """Enough steps to outlast a dispatch. More would only delay arrivals and streamed text."""
-    parameters = num_parameters(weight_shapes(model, "float32"))
-    idle = sum(x.idle_parameters for x in model.costs) / parameters
-    steps = int(platform.burst_bytes / (weight_bytes * (1 - idle)))
+    active = active_parameters(model) / num_parameters(weight_shapes(model, "float32"))
+    steps = int(platform.burst_bytes / (weight_bytes * active))
     return min(max(steps, 1), platform.max_scheduler_steps)

@@ -11,6 +11,7 @@ import numpy as np
 from fnllm import platforms
 from fnllm.arrays import ceil_div
 from fnllm.cache import pool_ratio, sizing_rules
+from fnllm.cache.layout import Layout
 from fnllm.cache.sizing_rules import PARTS, MemoryBudget, Needs, Quota
 from fnllm.config.options import SizeOptions
 from fnllm.config.static import models_of
@@ -26,7 +27,7 @@ from fnllm.models.checkpoint import hub, loader
 from fnllm.models.kv_layout import arrange
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import global_shapes, nbytes
+from fnllm.models.weights import active_parameters, global_shapes, nbytes
 from fnllm.runtime import weight_update
 from fnllm.runtime.model_executables import copies_at_once
 from fnllm.validation import JsonObject, integer
@@ -112,12 +113,21 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
         np.dtype(dtype),
         integer(2, model.context_length)("max_model_len for this model", length),
         options.max_num_seqs or platform.max_num_seqs,
-        options.max_num_batched_tokens or platform.max_num_batched_tokens,
+        options.max_num_batched_tokens or default_token_budget(model, layout, platform),
         draft_budget if drafts else 0,
         (options.max_loras, options.adapter_rank),
         weight_formats.named(options.quantization),
         machine.on_cpu,
     )
+
+
+def default_token_budget(model: Model, layout: Layout, platform: platforms.Platform) -> int:
+    """A small model takes larger steps, or it would wait for the host to plan each one."""
+    least = platform.max_num_batched_tokens
+    if any(layout.windows):  # A window also holds its step's tokens, so fewer requests would fit.
+        return least
+    most = platform.step_flops // (2 * active_parameters(model))
+    return max([least, *(x for x in (2 * least, 4 * least) if x <= most)])
 
 
 def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> None:

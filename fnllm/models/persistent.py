@@ -27,10 +27,11 @@ MAX_EXPERT_TOKENS = 8
 def supports(layer: Layer, weights: Weights, tokens: int) -> bool:
     """Whether the kernel has all that the layer does, for a step that is padded to `tokens`."""
     mixer, limits = layer.mixer, {GatedMlp: MAX_TOKENS, Experts: MAX_EXPERT_TOKENS}
-    leaves = jax.tree.leaves(weights, is_leaf=_is_special)
+    leaves = jax.tree.leaves(weights, is_leaf=_is_lora_or_quantized)
     return (
         type(mixer) is Attention
-        and not (mixer.gated or layer.cross or any(map(_is_special, leaves)))
+        and not (mixer.gated or layer.cross)
+        and not any(map(_is_lora_or_quantized, leaves))
         and mixer.heads <= MAX_GROUP * mixer.kv_heads
         and tokens % 8 == 0
         and tokens <= limits.get(type(layer.feed_forward), 0)
@@ -68,5 +69,5 @@ def apply_layers(
     return arena, ResidualState(*carry, last_scale)
 
 
-def _is_special(weight: object) -> bool:
+def _is_lora_or_quantized(weight: object) -> bool:
     return isinstance(weight, Lora | Quantized)

@@ -181,8 +181,7 @@ def launch_groups(
     """The layers by launch, in a step of that size. Several go to the persistent kernel."""
 
     def is_supported(i: int) -> bool:
-        is_pallas = configs[i].backend in (Backend.PALLAS, Backend.INTERPRET)
-        is_possible = is_pallas and decoding and configs[i].devices == 1
+        is_possible = configs[i].backend.is_pallas and decoding and configs[i].devices == 1
         return is_possible and persistent.supports(configs[i].spec, weights[i], tokens)
 
     return list(persistent.groups(configs, is_supported))
@@ -198,13 +197,8 @@ def apply_layer(
     arena: Arena,
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
-    if arena is None:
-        context = block_context(config, offset, tables, metadata)
-        return config.spec.apply(weights, context, arena, state)
-    view, tables = kv_layout.view(config.sheet_shape, arena, tables)
-    context = block_context(config, offset, tables, metadata)
-    view, state = config.spec.apply(weights, context, view, state)
-    return view.reshape(arena.shape), state
+    apply = functools.partial(config.spec.apply, weights)
+    return _in_context(apply, config, offset, tables, metadata, arena, state)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -218,9 +212,24 @@ def _apply_layers(
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
     """`apply_layer` for several layers, in the persistent kernel."""
+    apply = functools.partial(persistent.apply_layers, config.spec, weights, offsets)
+    return _in_context(apply, config, offsets[0], tables, metadata, arena, state)
+
+
+def _in_context(
+    apply: Callable[[BlockContext, Arena, ResidualState], tuple[Arena, ResidualState]],
+    config: LayerConfig,
+    offset: Int,
+    tables: tuple[Tables, ...],
+    metadata: BatchMetadata,
+    arena: Arena,
+    state: ResidualState,
+) -> tuple[Arena, ResidualState]:
+    """Calls `apply` with a layer's context, and with the arena in that layer's shape."""
+    if arena is None:
+        return apply(block_context(config, offset, tables, metadata), arena, state)
     view, tables = kv_layout.view(config.sheet_shape, arena, tables)
-    context = block_context(config, offsets[0], tables, metadata)
-    view, state = persistent.apply_layers(config.spec, weights, offsets, context, view, state)
+    view, state = apply(block_context(config, offset, tables, metadata), view, state)
     return view.reshape(arena.shape), state
 
 

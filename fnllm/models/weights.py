@@ -45,6 +45,12 @@ def matrix_dtype(model: Model, weights: Weights) -> str | None:
     return names.pop() if names in ({"bfloat16"}, {"float16"}) else None
 
 
+def active_parameters(model: Model) -> int:
+    """All but those of the experts that a token is not sent to."""
+    idle = sum(x.idle_parameters for x in model.costs)
+    return num_parameters(weight_shapes(model, "float32")) - idle
+
+
 def num_parameters(shapes: PyTree) -> int:
     return sum(math.prod(x.shape) for x in jax.tree.leaves(shapes))
 

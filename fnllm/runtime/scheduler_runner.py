@@ -59,9 +59,10 @@ class SchedulerRunner:
         if self.shadow and new:
             self.shadow.name({x.row: name for x, name in zip(new, names, strict=True)})
         groups = _groups(new, scheduler_executables.ARRIVALS_AT_ONCE, self.config.max_model_len)
-        sent = [scheduler_executables.encode(self.config, group, eos_ids) for group in groups]
-        for encoded in sent:
-            self._send(arrivals=encoded)
+        sent = []
+        for group in groups:  # XLA's threads hash one group's prompts while the next is encoded.
+            sent.append(scheduler_executables.encode(self.config, group, eos_ids))
+            self._send(arrivals=sent[-1])
         return sent
 
     def order(self, queued: Columns) -> Order:
@@ -80,8 +81,8 @@ class SchedulerRunner:
     def flush(self) -> None:
         self.state = self._executables.flush(self.state, Events(flushed=np.True_))  # type: ignore[arg-type]
 
-    def schedule(self, clock: int, meanwhile: Callable[[], None] = lambda: None) -> SchedulerOutput:
-        """`meanwhile` is called while XLA's threads plan the step."""
+    def schedule(self, clock: int, overlap: Callable[[], None] = lambda: None) -> SchedulerOutput:
+        """`overlap` is called while XLA's threads plan the step."""
         now = wrap(clock)
         if self.shadow and self._shadow_executables:
             answer = self._shadow_executables.ask(self.state, self.shadow.tally, now)
@@ -90,7 +91,7 @@ class SchedulerRunner:
             self.shadow.tally = self._shadow_executables.compare(
                 self.state, report, self.shadow.tally, answer
             )
-        meanwhile()
+        overlap()
         decisions, starting = report.on_host().unpack()
         return SchedulerOutput(decisions, starting, new_rows, batch, copies)
 

@@ -69,13 +69,15 @@ def check_ids(params: SamplingParams, vocab_size: int) -> None:
 
 
 def _are_plain_ids(ids: Sequence[Any], vocab_size: int) -> bool:
+    """Whether all are Python's own `int`, and in the vocabulary."""
     try:
-        values, total = np.asarray(array.array("I", ids)), sum(ids, 0.0)
+        values = np.asarray(array.array("I", ids))  # This also takes bools and NumPy's integers.
     except (TypeError, OverflowError):
         return False
-    # An array also takes booleans, and NumPy's integers, which change the type of the sum.
-    small = {type(ids[i]) for i in np.flatnonzero(values <= 1).tolist()}
-    return values.max() < vocab_size and small <= {int} and type(total) is float
+    # Asking each id for its type would take longer than both of these.
+    has_bools = any(type(ids[i]) is bool for i in np.flatnonzero(values <= 1).tolist())
+    has_numpy_integers = type(sum(ids, 0.0)) is not float
+    return values.max() < vocab_size and not (has_bools or has_numpy_integers)
 
 
 def _in_vocabulary(name: str, ids: Iterable[Any], vocab_size: int) -> None:

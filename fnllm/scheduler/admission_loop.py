@@ -16,7 +16,8 @@ from fnllm.scheduler.state import RowMask, SchedulerState, Status
 Carry = TypeVar("Carry")
 Flag = Bool[Array, ""]
 
-_OF_A_WAIT = "reason", "ledger", "pool", "need", "free", "matched", "allowed"  # Of `Decisions`.
+# The columns of `Decisions` that are set for a row which does not start.
+_WAITING_COLUMNS = "reason", "ledger", "pool", "need", "free", "matched", "allowed"
 
 
 class _Round(NamedTuple):
@@ -43,8 +44,8 @@ def serve(
     stops the list, but one of adapter slots does so only once the row has lost its patience. Rows
     that are `admitted` already get their turn regardless.
 
-    Samples of one prompt wait for it together. So if a row that was admitted still awaits a prefix,
-    the rows that are `alike` and come next get its decision without being considered.
+    If a row awaits a prefix, the rows that are `alike` and come next would too, as samples of one
+    prompt do. They get its decision without being considered.
     """
     listed, turns = waiting[order], arange(config.rows)
 
@@ -73,7 +74,7 @@ def serve(
         if same is not None:
             same &= due & (carry.decisions.reason[row] == Reason.AWAITS_PREFIX)
             served |= same & (turns < first(due & ~same))
-            repeated = {name: getattr(carry.decisions, name)[row] for name in _OF_A_WAIT}
+            repeated = {name: getattr(carry.decisions, name)[row] for name in _WAITING_COLUMNS}
             carry = carry._replace(decisions=record(carry.decisions, by_row(served), **repeated))
         latest = jnp.where(listed[turn], turn, now.latest)
         return _Round(carry, now.pending & ~served, latest, now.open & fits)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,8 +25,9 @@ if TYPE_CHECKING:  # Only a trace needs pyarrow.
 TIMELINES_KEPT = 10_000  # Of requests that have ended.
 MOST_SPANS = 256  # In each timeline. A trace has them all.
 DECISIONS_KEPT = 10_000
-_NUMBERS = ["pool", "need", "free", "matched", "allowed", "reused", "restored", "tokens"]
-_NUMBERS += ["in_flight", "fetched", "encoded"]
+_LOGGED = ["reason", "ledger", "pool", "need", "free", "matched", "allowed", "reused", "restored"]
+_LOGGED += ["tokens", "in_flight", "fetched", "encoded"]
+_REASONS, _LEDGERS = ([x.name.lower() for x in codes] for codes in (Reason, Ledger))
 
 
 class DecisionLog:
@@ -47,15 +48,10 @@ class DecisionLog:
         routine = (reason == Reason.CONTINUED) & (steps == 1)
         changed = np.where(routine, tokens > 1, code != self._last)
         self._last = code
-        for row in np.flatnonzero(changed & (reason != Reason.NONE)).tolist():
-            self._record_request(
-                sequences[row],
-                reason=Reason(reason[row]).name.lower(),
-                ledger=Ledger(ledger[row]).name.lower(),
-                steps=steps,
-                why=sequences[row].transfer_error if GIVEN_UP[reason[row]] else "none",
-                **{name: int(getattr(decisions, name)[row]) for name in _NUMBERS},
-            )
+        for row, fields in _by_row(decisions, changed, _LOGGED):
+            why = sequences[row].transfer_error if GIVEN_UP[fields["reason"]] else "none"
+            fields.update(reason=_REASONS[fields["reason"]], ledger=_LEDGERS[fields["ledger"]])
+            self._record_request(sequences[row], steps=steps, why=why, **fields)
         for row in np.flatnonzero(decisions.loaded).tolist():
             slot = int(decisions.slot[row])
             self._record_request(sequences[row], reason="loaded", ledger="adapters", slot=slot)
@@ -159,9 +155,7 @@ class RequestHistory:
         self, time: float, clock: int, decisions: Decisions, sequences: Mapping[int, Sequence]
     ) -> None:
         codes = decisions.reason * len(Ledger) + decisions.ledger
-        changed = (codes != self._last_codes) & (decisions.reason != Reason.NONE)
-        for row in np.flatnonzero(changed).tolist():
-            figures = {name: int(getattr(decisions, name)[row]) for name in COLUMNS}
+        for row, figures in _by_row(decisions, codes != self._last_codes, COLUMNS):
             sequences[row].timeline.decide(self.step, time, figures)
         if self._trace:
             noted = self.step, time, clock, decisions, self._request_of_row
@@ -196,3 +190,13 @@ class RequestHistory:
         when = {"number": next(self._events), "step": self.step, "time": self._time}
         requests = self._request_of_row[rows].tolist()
         return when | {"event": event, "rows": rows, "requests": requests}
+
+
+def _by_row(
+    decisions: Decisions, wanted: PyTree[np.ndarray], columns: Collection[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each wanted row that has a decision, with those columns as Python's integers."""
+    if len(rows := np.flatnonzero(wanted & (decisions.reason != Reason.NONE))):
+        values = (getattr(decisions, name)[rows].tolist() for name in columns)
+        for row, *own in zip(rows.tolist(), *values, strict=True):
+            yield row, dict(zip(columns, own, strict=True))

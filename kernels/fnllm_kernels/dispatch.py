@@ -21,6 +21,11 @@ class Backend(enum.StrEnum):
     PERSISTENT = "persistent"  # Within `scan_layers`, which makes one Pallas kernel of them all.
     DIFFERENTIABLE = "differentiable"  # For gradients. It has no KV cache, and is not invariant.
 
+    @property
+    def is_pallas(self) -> bool:
+        """Whether it launches the Pallas kernels, on a GPU or in the interpreter."""
+        return self in (Backend.PALLAS, Backend.INTERPRET)
+
 
 class Feature(enum.StrEnum):
     """What a model may need of a kernel, and some implementations lack."""

@@ -68,7 +68,7 @@ def test_a_limit_that_is_given_counts_on_a_machine_without_a_gpu(plan, limit):
 def test_defaults_follow_the_machine_that_is_planned_for(plan):
     names = "dtype", "page_size", "max_num_seqs", "max_num_batched_tokens"
     on_gpu, on_cpu = plan("--model M --device_memory 8GiB"), plan("--model M --device cpu")
-    assert [on_gpu[x] for x in names] == ["bfloat16", 64, 256, 2048]
+    assert [on_gpu[x] for x in names] == ["bfloat16", 64, 256, 8192]
     assert [on_cpu[x] for x in names] == ["float32", 16, 32, 256]
 
 

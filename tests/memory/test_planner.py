@@ -46,6 +46,16 @@ def test_a_gpu_gives_the_arena_nine_tenths_of_what_is_left():
 
 
 @pytest.mark.parametrize(
+    ("shape", "tokens"),
+    [("Qwen2.5-1.5B", 8192), ("Qwen3-30B-A3B", 4096), ("Llama-3.1-8B", 2048), ("Gemma-3-1B", 2048)],
+)
+def test_a_small_model_with_no_window_takes_larger_steps_on_a_gpu(tmp_path, shape, tokens):
+    model = loader.read_model(shapes.write_config(shape, tmp_path))
+    assert planner.shape_of(model, SizeOptions(), gpu()).token_budget == tokens
+    assert planner.shape_of(model, SizeOptions(), cpu()).token_budget == 256
+
+
+@pytest.mark.parametrize(
     ("machine", "given", "bound_by", "quota"),
     [
         (cpu(), {"max_model_len": 4096}, "cpu_default", 512 * MIB),

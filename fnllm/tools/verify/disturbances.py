@@ -43,7 +43,7 @@ class Disturbance(NamedTuple):
     causal: bool = False  # Whether it needs a prompt that no encoder reads.
 
     @property
-    def crowded(self) -> bool:
+    def wide_batch(self) -> bool:
         """Whether it needs room for `SAMPLES` requests."""
         return self.kernel is not None
 

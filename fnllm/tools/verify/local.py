@@ -43,7 +43,7 @@ OPTIONS = (
     "kernels",
     "load_format",
 )
-SWITCHES = "tier", "overlap", "speculation", "workers", "crowded"
+SWITCHES = "tier", "overlap", "speculation", "workers", "wide_batch"
 LONGEST = 2**16  # A reference run is one chunk.
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
 STATES = 3  # For each request: its own, and two snapshots.
@@ -163,12 +163,16 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
     }
 
     def disturbed(
-        tier: bool, overlap: bool, speculation: bool, workers: bool = False, crowded: bool = False
+        tier: bool,
+        overlap: bool,
+        speculation: bool,
+        workers: bool = False,
+        wide_batch: bool = False,
     ) -> JsonObject:
-        arena = sizes(max(chunk, crowded * SAMPLES), 2, speculation, crowded * SAMPLES)
+        arena = sizes(max(chunk, wide_batch * SAMPLES), 2, speculation, wide_batch * SAMPLES)
         switched = (drafting if speculation else {}) | (WORKERS if workers else {})
         scheduling = {
-            "max_num_seqs": SAMPLES if crowded else parsed.max_num_seqs or INTRUDERS + 1,
+            "max_num_seqs": SAMPLES if wide_batch else parsed.max_num_seqs or INTRUDERS + 1,
             "policy": POLICY,
             "num_scheduler_steps": 3,
             "overlap": overlap,

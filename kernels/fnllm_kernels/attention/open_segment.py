@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import online_softmax, segments
@@ -19,10 +19,6 @@ from fnllm_kernels.attention.work_items import Items
 from fnllm_kernels.mosaic import Ref
 
 HALVES = 2
-
-
-def is_within_a_segment(position: Array) -> Bool[Array, "*shape"]:
-    return position > segments.start_of(segments.holding(position))
 
 
 def split(state: Softmax) -> tuple[Segment, Segment]:
@@ -47,7 +43,7 @@ class Resumption(NamedTuple):
         return Resumption(halves, plgpu.Barrier(num_arrivals=HALVES))
 
     def fetch(self, means: Ref, item: Items, head: Array) -> None:
-        @pl.when(is_within_a_segment(item.start))
+        @pl.when(segments.is_past_a_start(item.start))
         def _() -> None:
             for i in range(HALVES):
                 source = means.at[item.open_slot + i * item.open_stride, head]

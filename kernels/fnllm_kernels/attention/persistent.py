@@ -15,6 +15,7 @@ from jaxtyping import Array
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.attention import combine, inner_loop, online_softmax, segments
 from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
+from fnllm_kernels.attention.grid import read_row, row_count
 from fnllm_kernels.attention.kv_pipeline import KEYS, Fp8KvStream, KvPages, operand_dtype, wide_tile
 from fnllm_kernels.attention.mma_layouts import product_buffers
 from fnllm_kernels.attention.online_softmax import Segment
@@ -87,7 +88,7 @@ class Attend(Operation):
         self.scratch = program.shared_memory((rows, products, wide_tile(arena) if is_fp8 else None))
 
     def tasks(self, block: Block) -> Index:
-        return block[self.items][0, len(Items._fields)] * self.q.kv_heads
+        return row_count(block[self.items]) * self.q.kv_heads
 
     def stages(self, block: Block, task: Index) -> tuple[Index, Index]:
         item, _ = self._locate(block, task)
@@ -192,8 +193,7 @@ class Attend(Operation):
         pl.when(_has_new(item))(lambda: block.inputs.release(NEW_TOKENS))
 
     def _locate(self, block: Block, task: Index) -> tuple[Items, Index]:
-        row, table = lax.div(task, self.q.kv_heads), block[self.items]
-        item = Items(*(table[row, field] for field in range(len(Items._fields))))
+        item = Items(*read_row(block[self.items], lax.div(task, self.q.kv_heads)))
         return item, lax.rem(task, self.q.kv_heads)
 
 
@@ -205,12 +205,12 @@ class Combine(Operation):
         self.attend, self.merges = attend, program.operand(work.merges)
 
     def tasks(self, block: Block) -> Index:
-        return block[self.merges][0, len(Merges._fields)] * self.attend.q.heads
+        return row_count(block[self.merges]) * self.attend.q.heads
 
     def prepare(self, block: Block, task: Index) -> None:
         attend, (_, heads, head_dim) = self.attend, self.attend.out.shape
-        row, head, table = lax.div(task, heads), lax.rem(task, heads), block[self.merges]
-        merge = Merges(*(table[row, field] for field in range(len(Merges._fields))))
+        merge = Merges(*read_row(block[self.merges], lax.div(task, heads)))
+        head = lax.rem(task, heads)
         kv_head, member = lax.div(head, attend.group), lax.rem(head, attend.group)
 
         def reads(slot: Index, place: Index) -> list[sync.Read]:

@@ -7,7 +7,7 @@ import functools
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 SLOTS = 4096  # Scratch capacity. A slot holds one token's result over one segment.
 KV_SPLIT = 512  # The keys in all the later ones. Each of its multiples begins a segment.
@@ -23,6 +23,11 @@ def holding(position: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
 def start_of(index: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
     each = ((index - lead) * length for length, lead in LEADS.items())
     return functools.reduce(jnp.maximum, each)
+
+
+def is_past_a_start(position: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
+    """Whether it is not the first of its segment."""
+    return position > start_of(holding(position))
 
 
 def between(start: Int32[Array, "*shape"], stop: Int32[Array, "*shape"]) -> tuple[Array, Array]:

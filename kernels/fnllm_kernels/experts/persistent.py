@@ -50,11 +50,12 @@ class Route(Operation):
         refs = [block.at(self.terms, token, i * outputs, outputs) for i in range(segments)]
         terms = sync.poll([sync.Read(x, layout) for x in refs], block.backend)
 
-        def announce(nth: int, expert: Index) -> None:
+        def store_expert(nth: int, expert: Index) -> None:
             """Its weights are on their way while the next is being chosen."""
             block.at(self.expert, token)[nth] = expert
 
-        _, weights = choose(self.routing, functools.reduce(jnp.add, terms), bias, index, announce)
+        logits = functools.reduce(jnp.add, terms)
+        _, weights = choose(self.routing, logits, bias, index, store_expert)
         for nth, weight in enumerate(weights):
             block.at(self.weight, token)[nth] = weight
 

@@ -35,12 +35,12 @@ def choose(
     logits: Vector,
     bias: Vector | None,
     index: Vector,
-    announce: Callable[[int, Array], None] = lambda nth, expert: None,
+    on_chosen: Callable[[int, Array], None] = lambda nth, expert: None,
 ) -> tuple[list[Any], list[Any]]:
     """One token's experts and weights, as scalars. `bias` steers the choice, and not the weights.
 
     Every version runs this, so it keeps to what Mosaic has. `index` counts from 0, in floats.
-    `announce` is given each expert as soon as it is found.
+    `on_chosen` is given each expert as soon as it is found.
     """
     real = index < routing.experts
     keys = jnp.where(real, logits, -jnp.inf)
@@ -55,7 +55,7 @@ def choose(
         _, place, keys = _take_best(routing, keys, index)
         places.append(place)
         experts.append(place.astype(jnp.int32))
-        announce(nth, experts[-1])
+        on_chosen(nth, experts[-1])
     weights = [_at(scores, index, place) for place in places]
     total: Any = 1.0 if routing.sigmoid else scores.sum()
     if routing.normalized:

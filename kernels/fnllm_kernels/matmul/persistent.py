@@ -44,7 +44,7 @@ def matmul(
     *,
     dtype: DTypeLike,
 ) -> Buffer:
-    return Product(x, weight, bias, None, dtype).out
+    return Matmul(x, weight, bias, None, dtype).out
 
 
 def gated_matmul(
@@ -57,19 +57,19 @@ def gated_matmul(
     *,
     activation: Activation,
 ) -> Buffer:
-    return Product(x, weight, bias, activation, x.dtype).out
+    return Matmul(x, weight, bias, activation, x.dtype).out
 
 
 def grouped_matmul(
     x: Buffer, weights: PerLayer, groups: Buffer, *, activation: Activation | None
 ) -> Buffer:
     """`groups` has each token's experts. `x` has a token's row for each of them, or one for all."""
-    return ExpertProduct(x, weights, groups, activation).out.reshape(*groups.shape, -1)
+    return ExpertMatmul(x, weights, groups, activation).out.reshape(*groups.shape, -1)
 
 
 def in_segments(x: Buffer, weight: PerLayer) -> Buffer:
     """`split_k.in_segments`, of shape [tokens, segments, outputs]."""
-    return SegmentProduct(x, weight).out.reshape(len(x), -1, len(weight))
+    return SegmentMatmul(x, weight).out.reshape(len(x), -1, len(weight))
 
 
 class Group(NamedTuple):
@@ -81,7 +81,7 @@ class Group(NamedTuple):
     first_output: Index | int
 
 
-class Product(Operation):
+class Matmul(Operation):
     is_prefetched = True  # Whether the weights usually arrive before the inputs.
 
     def __init__(
@@ -220,7 +220,7 @@ class Product(Operation):
         return sums
 
 
-class SegmentProduct(Product):
+class SegmentMatmul(Matmul):
     """A group for each segment of the inputs."""
 
     def __init__(self, x: Buffer, weight: PerLayer) -> None:
@@ -236,7 +236,7 @@ class SegmentProduct(Product):
         return 0, index * self.inputs
 
 
-class ExpertProduct(Product):
+class ExpertMatmul(Matmul):
     """A group for each pair of a token and one of its experts."""
 
     is_prefetched = False

@@ -66,8 +66,8 @@ def choose_tiles(
         depth = max((depth for depth in depths if inputs % depth == 0), default=64)
         stages = min(RING_BYTES // (depth * input_bytes), waves * inputs // depth + 1, MAX_STAGES)
         blocks = pl.cdiv(count, waves)
-        pace = waves * (width + parts * warpgroups * ROWS)  # To widen a weight costs what it saves.
-        return pace, Tiles(width, warpgroups, depth, stages, blocks, weight_bytes)
+        cost = waves * (width + parts * warpgroups * ROWS)  # To widen a weight costs what it saves.
+        return cost, Tiles(width, warpgroups, depth, stages, blocks, weight_bytes)
 
     # For so few tokens, a second warpgroup saves little loading and halves the stages' depth.
     most = 1 if tokens <= 8 and weight_bytes == 2 else 2
@@ -84,7 +84,7 @@ def choose_tiles(
 def persistent_height(outputs: int, parts: int, blocks: int) -> int:
     """The outputs of a tile in the persistent kernel, where a tile's rows hold all its parts."""
 
-    def pace(rows: int) -> int:  # A tile costs a little, however few its rows.
+    def cost(rows: int) -> int:  # A tile costs a little, however few its rows.
         return pl.cdiv(parts * outputs // rows, blocks) * (rows + LEAST_HEIGHT // 2)
 
-    return min((ROWS, ROWS // 2, LEAST_HEIGHT), key=pace) // parts
+    return min((ROWS, ROWS // 2, LEAST_HEIGHT), key=cost) // parts

@@ -33,7 +33,7 @@ Progress = tuple[Index, Index, Index]
 def run(
     program: Program, carry: tuple[Array, ...], live: Int32[Array, ""], backend: Backend
 ) -> tuple[Any, Arena]:
-    roster, filled = program.buffer(INTEGERS, 2), program.buffer(INTEGERS, 1)
+    resident, filled = program.buffer(INTEGERS, 2), program.buffer(INTEGERS, 1)
     placement = program.shared_memory(plgpu.SMEM((2,), jnp.int32))
     integers, arena = jax.new_ref(workspace.cleared_integers(program)), jax.new_ref(program.arena)
     floats = {x: workspace.shape(program, x) for x in program.columns if x != INTEGERS}
@@ -52,7 +52,7 @@ def run(
 
         @pl.when(warpgroup == 0)
         def _() -> None:
-            sync.count_resident_blocks(block.at(roster, 0), place, program.blocks, backend)
+            sync.count_resident_blocks(block.at(resident, 0), place, program.blocks, backend)
             plgpu.barrier_arrive(is_placed)
 
         plgpu.barrier_wait(is_placed)

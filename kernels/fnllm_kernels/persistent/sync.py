@@ -47,7 +47,7 @@ _ANY_UNWRITTEN = """mov.b32 {low, high}, halves;
   max.u16 low, low, high;
   setp.eq.u16 again, low, 0xffff;
   setp.eq.or.u32 again, most, 0xffffffff, again;"""
-# $0 is this block's rank, $1 the number of ranks, $2 the roster's address and $3 the grid's size.
+# $0 is this block's rank, $1 the number of ranks, $2 the counts' address and $3 the grid's size.
 # Whole warps wait. After a loop of one thread, ptxas would no longer trust any value to be uniform.
 _COUNT_BLOCKS = f"""{{
   .reg .pred again, leads;
@@ -140,27 +140,27 @@ def await_signals(counter: Ref, signals: Int32[Array, ""], backend: Backend) -> 
     wait(counter, final)
 
 
-def count_resident_blocks(roster: Ref, place: Ref, blocks: int, backend: Backend) -> None:
+def count_resident_blocks(counts: Ref, place: Ref, blocks: int, backend: Backend) -> None:
     """In warpgroup 0, writes the block's rank and the number of ranks to `place`.
 
     On a GPU that is shared, some blocks may start only when others have ended, so waiting for them
-    would hang. The first block to have seen all arrive, or to tire of waiting, closes the `roster`.
-    Those that arrived later get a rank past the last.
+    would hang. `counts` has the blocks that have arrived, and the number of ranks. The first block
+    that sees all arrive, or times out, sets the latter. Later blocks get a rank past the last.
     """
     if backend is Backend.INTERPRET:  # It runs one block at a time.
-        place[0] = roster[0] = roster[0] + 1
+        place[0] = counts[0] = counts[0] + 1
         place[1] = jnp.int32(1)
         return
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * 2)
-    def count(_: object, roster: MlirValue, place: MlirValue) -> None:
+    def count(_: object, counts: MlirValue, place: MlirValue) -> None:
         size, zero = (mgpu.c(x, ir.IntegerType.get_signless(32)) for x in (blocks, 0))
-        words = _assembly(_COUNT_BLOCKS, [mgpu.utils.memref_ptr(roster), size], results=2)
+        words = _assembly(_COUNT_BLOCKS, [mgpu.utils.memref_ptr(counts), size], results=2)
         with mgpu.when(arith.cmpi(arith.CmpIPredicate.eq, mgpu.thread_idx(), zero)):
             for i, word in enumerate(words):
                 memref.store(word, place, [mgpu.c(i, ir.IndexType.get())])
 
-    count(roster, place)
+    count(counts, place)
 
 
 class _Load(NamedTuple):
