@@ -19,7 +19,7 @@ CASES: dict[str, list[Case]] = {
     ],
     "SmolLM2-135M": [(5, 300), Workload(4, 40, 2560, 24, 64)],
 }
-OPTIONS = {"kv_cache_memory_bytes": "16GiB"}  # The second engine must fit after the first.
+OPTIONS = {"kv_cache_memory_bytes": "6GiB"}  # The second engine must fit after the first.
 
 
 def baseline() -> dict[tuple[str, Case], tuple[float, float | None]]:
