@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
-from fnllm.arrays import Int
 from fnllm.cache.snapshots import Why
 from fnllm.config.static import Config, configure
 from fnllm.device import request_state as device_rows
@@ -71,7 +70,7 @@ def step(
     scheduler, plan, decisions = schedule(config.scheduler, state.scheduler, events)
     on_one_device = functools.partial(_execute, config, logits_processor)
     execute = mesh.shard_map(config.device.mesh, on_one_device)
-    device, sampled = execute(weights, state.device, events.arrivals, plan, decisions.steps)
+    device, sampled = execute(weights, state.device, events.arrivals, plan, decisions)
     scheduler = commit(config.scheduler, scheduler, plan.batch, sampled.progress)
 
     def by_row(column: Array, fill: int = 0) -> Array:
@@ -96,7 +95,7 @@ def _execute(
     device: DeviceState,
     new: Arrivals | None,
     plan: Plan,
-    steps: Int,
+    decisions: Decisions,
 ) -> tuple[DeviceState, Sampled]:
     """The accelerator's half of a step."""
     static, sizes, batch, results = config.device, config.scheduler, plan.batch, []
@@ -110,7 +109,8 @@ def _execute(
     def compute(device: DeviceState) -> DeviceState:
         args = static, weights, device, batch
         if config.buckets:
-            device, sampled = bucketed_steps(*args, steps, sizes.burst, config.buckets, processor)
+            padding = sizes.burst, config.buckets
+            device, sampled = bucketed_steps(*args, decisions, *padding, processor)
         else:
             device, sampled = forward_and_sample(*args, sizes.token_budget, processor=processor)
         results.append(sampled)

@@ -39,12 +39,18 @@ def time_steps(
     seed: int = 0,
     adapters: Sequence[Path | None] = (None,),
     sampling: Mapping[str, Any] = GREEDY,
+    group_size: int = 1,
+    prefix: int = 0,
 ) -> Timing:
-    """The median over rounds of steps, during which the mean context passes through `context`."""
-    timed = STEPS * ROUNDS
+    """The median over rounds of steps, during which the mean context passes through `context`.
+
+    The requests of each group share their first `prefix` tokens.
+    """
+    timed, distinct = STEPS * ROUNDS, batch // group_size * prefix + batch * (context - prefix)
     # The first requests decode while the last are still in prefill, so all start short.
-    lead = timed // 2 + batch * context // engine.sizing.max_num_batched_tokens + 24
+    lead = timed // 2 + distinct // engine.sizing.max_num_batched_tokens + 24
     prompts = np.random.default_rng(seed).integers(0, 40_000, (batch, context - lead))
+    prompts[:, :prefix] = prompts[::group_size, :prefix].repeat(group_size, axis=0)
     params = fnllm.SamplingParams(max_tokens=2 * (lead + timed), ignore_eos=True, **sampling)
     sequences = {
         engine.submit(x, params, adapter=adapters[i % len(adapters)], coalesce=True): x

@@ -161,8 +161,7 @@ def configure(
     if is_layerwise(config.device.backend):
         burst = 1  # A burst is one program, which would take minutes to compile.
     scheduler = dataclasses.replace(
-        config.scheduler,
-        burst=options.num_scheduler_steps or burst,
+        config.scheduler.with_burst(options.num_scheduler_steps or burst),
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,

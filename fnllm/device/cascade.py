@@ -4,7 +4,9 @@ Finding the groups takes a GPU many small launches, so only a separate set of pr
 """
 
 from jax.typing import DTypeLike
+from jaxtyping import Bool
 
+from fnllm.arrays import HostOrDevice, ceil_div
 from fnllm.cache.layout import Layout
 from fnllm.device.state import DeviceConfig
 from fnllm.scheduler.decisions import Decisions
@@ -23,16 +25,19 @@ def supports_cascade(config: DeviceConfig, runs: int) -> bool:
     return runs >= FEWEST_RUNS and has_shared_layers(config.layout, config.backend)
 
 
-def is_worthwhile(layout: Layout, dtype: DTypeLike, saved_pages: int) -> bool:
-    saved_sheets = saved_pages * layout.depths[layout.windows.index(None)]
-    return saved_sheets * layout.sheet_bytes(dtype) >= LEAST_SAVED_BYTES
+def least_saved_pages(layout: Layout, dtype: DTypeLike) -> int:
+    page_bytes = layout.depths[layout.windows.index(None)] * layout.sheet_bytes(dtype)
+    return ceil_div(LEAST_SAVED_BYTES, page_bytes)
+
+
+def saves_enough(config: DeviceConfig, decisions: Decisions) -> Bool[HostOrDevice, ""]:
+    """Whether the step's rows read many more pages than are in use."""
+    layout = config.layout
+    read = ((decisions.tokens > 0) * (decisions.position // layout.page_size)).sum()
+    held = decisions.usage.held[layout.windows.index(None)]
+    return read - held >= least_saved_pages(layout, config.dtype)
 
 
 def use_cascade(config: DeviceConfig, runs: int, decisions: Decisions) -> bool:
-    """Whether the step's rows read many more pages than are in use. Call this outside `jit`."""
-    if not supports_cascade(config, runs):
-        return False
-    layout = config.layout
-    read = (decisions.position[decisions.tokens > 0] // layout.page_size).sum()
-    held = decisions.usage.held[layout.windows.index(None)]
-    return is_worthwhile(layout, config.dtype, int(read - held))
+    """For the Engine, whose decisions are on the host."""
+    return supports_cascade(config, runs) and bool(saves_enough(config, decisions))

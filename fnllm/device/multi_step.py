@@ -1,20 +1,25 @@
-"""`forward` and `sample` as one body, and the two loops that run it for a plan of several steps."""
+"""`forward` and `sample` as one step, a burst of such steps, and `step`'s choice among them."""
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
-from fnllm.arrays import Int, arange, count, zeros
-from fnllm.device.cascade import supports_cascade
+from fnllm.arrays import Int, arange, count, when, zeros
+from fnllm.device.cascade import saves_enough, supports_cascade
 from fnllm.device.forward import build_forward
 from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
+from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.plan import NO_TOKEN, Batch, RunProgress
+
+Program = Callable[..., tuple[DeviceState, Sampled]]
 
 
 def forward_and_sample(
@@ -42,14 +47,18 @@ def multi_step_decode(
     *,
     runs: int,
     steps: int,
-    greedy: bool,
     cascade: bool,
+    greedy: bool = False,
+    processor: Processor | None = None,
 ) -> tuple[DeviceState, Sampled]:
-    """For the Engine, which knows a plan's size. On a GPU this loop never waits for the host."""
+    """A burst. Its length is static, since a GPU would otherwise wait for the host at each step."""
 
     def body(device: DeviceState, step: Int) -> tuple[DeviceState, Sampled]:
-        args = config, weights, device, _at_step(batch, step), runs
-        device, sampled = forward_and_sample(*args, decoding=True, cascade=cascade, greedy=greedy)
+        due = batch._replace(size=(batch.size > step).astype(jnp.int32))
+        args = config, weights, device, due, runs
+        device, sampled = forward_and_sample(
+            *args, decoding=True, cascade=cascade, greedy=greedy, processor=processor
+        )
         return device, jax.tree.map(lambda x: x[0], sampled)
 
     return lax.scan(body, device, arange(steps))
@@ -60,42 +69,42 @@ def bucketed_steps(
     weights: Weights,
     device: DeviceState,
     batch: Batch,
-    steps: Int,
-    max_steps: int,
+    decisions: Decisions,
+    burst: int,
     buckets: tuple[int, ...],
     processor: Processor | None,
 ) -> tuple[DeviceState, Sampled]:
     """For `step`, where only the device knows the size. It has no drafts and no top tokens.
 
-    Each bucket has a loop, and only the smallest that holds the batch makes trips.
+    It holds a program for each bucket, and runs the smallest that has room for the batch.
     """
+    runs, is_burst = len(batch.row), decisions.steps > 1
+    size = jnp.where(is_burst, count(batch.size > 0), count(batch.size))
+    programs: list[tuple[Array, Program]] = []
+    for smaller, bucket in itertools.pairwise([0, *(x for x in buckets if x <= runs)]):
+        is_due = is_burst & (smaller < size) & (size <= bucket)
+        decode = functools.partial(multi_step_decode, runs=bucket, steps=burst)
+        if supports_cascade(config, bucket):
+            shares = saves_enough(config, decisions)
+            programs.append((is_due & shares, functools.partial(decode, cascade=True)))
+            is_due &= ~shares
+        programs.append((is_due, functools.partial(decode, cascade=False)))
+    # Single steps are few, so they have no small bucket and no choice of attention.
+    single = functools.partial(forward_and_sample, cascade=supports_cascade(config, runs))
+    for smaller, bucket in itertools.pairwise([0, *(x for x in buckets if x >= runs)]):
+        is_due = ~is_burst & (smaller < size) & (size <= bucket)
+        decoding = bucket < buckets[-1]  # Few prompts are so short.
+        programs.append((is_due, functools.partial(single, tokens=bucket, decoding=decoding)))
 
-    def due(step: Int) -> Batch:
-        return batch._replace(size=jnp.where(steps > 1, _at_step(batch, step).size, batch.size))
-
-    def body(
-        bucket: int, step: Int, carry: tuple[DeviceState, Sampled]
-    ) -> tuple[DeviceState, Sampled]:
-        decoding = bucket <= len(batch.row) and bucket < buckets[-1]  # Few prompts are so short.
-        args = config, weights, carry[0], due(step), bucket
-        # Most rollouts draw several samples of each prompt.
-        cascade = supports_cascade(config, min(bucket, len(batch.row)))
-        device, new = forward_and_sample(
-            *args, decoding=decoding, cascade=cascade, processor=processor
-        )
+    def run(program: Program, carry: tuple[DeviceState, Sampled]) -> tuple[DeviceState, Sampled]:
+        device, new = program(config, weights, carry[0], batch, processor=processor)
         new = new._replace(top_ids=new.top_ids[..., :0], top_logprobs=new.top_logprobs[..., :0])
-        return device, jax.tree.map(lambda x, y: x.at[step, : y.shape[1]].set(y[0]), carry[1], new)
+        return device, jax.tree.map(lambda x, y: x.at[: len(y), : y.shape[1]].set(y), carry[1], new)
 
-    tokens, carry = count(due(zeros()).size), (device, _nothing_sampled(max_steps, len(batch.row)))
-    for smaller, bucket in itertools.pairwise((0, *buckets)):
-        trips = steps * ((smaller < tokens) & (tokens <= bucket))
-        carry = lax.fori_loop(jnp.int32(0), trips, functools.partial(body, bucket), carry)
+    carry = device, _nothing_sampled(burst, runs)
+    for is_due, program in programs:
+        carry = when(is_due, functools.partial(run, program), carry)
     return carry
-
-
-def _at_step(batch: Batch, step: Int) -> Batch:
-    """One token for each row that the plan has so many steps for."""
-    return batch._replace(size=(batch.size > step).astype(jnp.int32))
 
 
 def _nothing_sampled(steps: int, runs: int) -> Sampled:

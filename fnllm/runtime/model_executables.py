@@ -231,7 +231,7 @@ def packed_arrivals(new: Arrivals) -> FlatBuffer:
 def model_executables_for(config: Config) -> ModelExecutables:
     """Engines share their executables, which hold no arrays, whatever their schedulers decide."""
     host_only = ["policy", "eviction", "prefix_caching", "points", "host_pages"]
-    host_only += ["rebalance_after", "gates"]
+    host_only += ["burst_slack", "rebalance_after", "gates"]
     defaults = {name: getattr(SchedulerConfig, name) for name in host_only}
     return shared(Config(dataclasses.replace(config.scheduler, **defaults), config.device))
 

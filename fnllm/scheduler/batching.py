@@ -131,7 +131,7 @@ def _burst(
     not_decoding = (gap > 1) | ((gap > 0) & rows.scored) | (begun & ~may_go_on)
     bursts = (
         ~jnp.any(not_decoding | (gap > size))
-        & (ahead.max() == config.burst)
+        & (ahead.max() >= config.burst - config.burst_slack)
         & ledgers.can_afford(config, state, owed, ahead)
     )
     return jnp.where(bursts, jnp.int32(config.burst), 1), jnp.where(bursts, ahead, size)

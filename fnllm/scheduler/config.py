@@ -31,6 +31,7 @@ class SchedulerConfig:
     max_num_seqs: int  # Requests admitted at once.
     token_budget: int  # Tokens per step.
     burst: int = 1  # The steps that one plan may cover while the rows only decode.
+    burst_slack: int = 0  # How many of a burst's steps may be empty, as the last rows finish.
     drafts: int = 0  # The most that a row verifies in a step.
     draft_budget: int = 0  # Drafts fill a step up to this many tokens.
     prefix_caching: bool = True
@@ -42,6 +43,10 @@ class SchedulerConfig:
     adapter_slots: int = 0
     adapter_patience: int = 32  # The steps for which a lack of those lets others go ahead.
     gates: TransferLimits | None = None  # Of a prefill or a decode worker.
+
+    def with_burst(self, steps: int) -> "SchedulerConfig":
+        """An empty step costs less than a plan does, so up to half of a burst's may be empty."""
+        return dataclasses.replace(self, burst=steps, burst_slack=(steps - 1) // 2)
 
     @property
     def page_size(self) -> int:

@@ -213,7 +213,7 @@ def _with_buckets(config: Config, burst: int) -> Config:
     runs = config.scheduler.runs
     return dataclasses.replace(
         config,
-        scheduler=dataclasses.replace(config.scheduler, burst=burst),
+        scheduler=config.scheduler.with_burst(burst),
         buckets=tuple(sorted({min(SMALLEST_BUCKET, runs), runs, config.scheduler.token_budget})),
     )
 

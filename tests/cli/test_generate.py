@@ -138,7 +138,7 @@ def test_a_bad_row_gets_an_error_and_the_others_their_results(run_file, monkeypa
 
 
 def test_an_interrupt_keeps_finished_rows_and_a_second_run_adds_the_rest(run_file, monkeypatch):
-    step, steps = Engine.step, iter(range(3))
+    step, steps = Engine.step, iter(range(2))
 
     def interrupted(*args):
         if next(steps, None) is None:

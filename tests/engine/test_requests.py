@@ -171,7 +171,7 @@ def test_a_burst_returns_several_tokens_from_one_call(engine, reference):
     while engine.busy:
         updates += (new := engine.step())
         sizes += [len(new)] * bool(new)
-    assert sizes == [1, 3, 3, 1, 1]
+    assert sizes == [1, 3, 3, 2]
     reference.check(updates[-1].completion)
 
 

@@ -214,6 +214,16 @@ def test_pages_are_conserved_and_all_requests_finish(policy, script, lag):
     invariants.assert_idle(scheduler.config, scheduler.state)
 
 
+@pytest.mark.parametrize(("left", "plan"), [(5, (5, 8)), (4, (1, 1))])
+def test_the_last_tokens_come_in_a_burst_if_they_fill_over_half_of_it(left, plan):
+    scheduler = Scheduler(burst=8, burst_slack=3)
+    assert scheduler.config == scheduler.config.with_burst(8)
+    scheduler.add(A, distinct(A, 3), 1 + left)
+    scheduler.step()
+    batch, _ = scheduler.plan()
+    assert (batch.size[0], scheduler.decisions.steps) == plan
+
+
 def test_a_burst_waits_for_prompts_and_takes_no_promised_page():
     scheduler = Scheduler(burst=6)
     scheduler.add(A, distinct(A, 3), 20)

@@ -47,7 +47,7 @@ def test_a_wait_names_its_ledger_and_the_shortfall(traced, tmp_path, capsys):
 
 def test_a_request_beyond_the_table_waits_for_a_row_and_then_for_a_slot(traced, tmp_path):
     for i in range(10):
-        traced.submit([5 + i], greedy(2), request_id=i)
+        traced.submit([5 + i], greedy(4), request_id=i)  # A burst, and then a step.
     traced.step()
     waiting = traced.explain(8)
     assert (waiting.outcome, waiting.ended, causes(waiting)) == ("unfinished", None, [NO_ROW])

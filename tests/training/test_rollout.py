@@ -10,6 +10,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 import fnllm
+from fnllm.device import cascade, multi_step
 from fnllm.training import rollout as module
 from tests import engines
 from tests.checkpoints import VOCAB
@@ -125,6 +126,28 @@ def test_in_bursts_and_sizes_from_master_weights_with_an_adapter_and_a_processor
     stepped = jax.tree.map(lambda x, g: x + 1e-3 * jnp.sign(g), shared["adapter"], grads)
     after = differentiate(stepped)[1][batch.mask]
     assert (after != 1).mean() > 0.9 and after.mean() > 1
+
+
+@pytest.mark.slow
+def test_only_bursts_that_share_enough_pages_use_cascade_attention(loaded, reference, monkeypatch):
+    chosen, run, decode = set(), module._run, multi_step.multi_step_decode
+
+    def record(*args, cascade, **keywords):
+        jax.debug.callback(lambda _: chosen.add(cascade), args[3].size)
+        return decode(*args, cascade=cascade, **keywords)
+
+    monkeypatch.setattr(module, "_run", lambda x, *rest: run(module._with_buckets(x, 3), *rest))
+    monkeypatch.setattr(multi_step, "multi_step_decode", record)
+    monkeypatch.setattr(multi_step, "supports_cascade", lambda config, runs: True)
+    monkeypatch.setattr(cascade, "least_saved_pages", lambda layout, dtype: 2)
+    for seeds, expected in ([1, 2, 3], False), ([4, 4, 4], True):
+        chosen.clear()
+        prompts = [engines.prompt(3 * engines.PAGE + 2, x) for x in seeds]
+        options = PAGE | {"max_tokens": 6, "temperature": 0, "eos_token_ids": []}
+        batch = fnllm.rollout(*loaded, np.array(prompts), np.arange(3), **options)
+        alone = reference(prompts[2], engines.greedy(6))
+        assert batch.tokens[2, -6:].tolist() == alone.token_ids
+        assert chosen == {expected}
 
 
 @pytest.mark.slow

@@ -212,7 +212,7 @@ def _unused_kernels(alone: Engine, setup: Setup) -> dict[str | None, str]:
         why["cascade"] = "the kernels do not share this model's reads"
     else:
         shared = SAMPLES * 3 // 4 * (len(setup.prompts[0]) // setup.layout.page_size)
-        if not cascade.is_worthwhile(setup.layout, jnp.dtype(alone.sizing.dtype), shared):
+        if shared < cascade.least_saved_pages(setup.layout, jnp.dtype(alone.sizing.dtype)):
             why["cascade"] = "the prompts are too short for it; raise max_model_len"
     return why
 
