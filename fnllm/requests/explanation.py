@@ -135,13 +135,11 @@ class RequestTimeline:
         reason, last = Reason(decision["reason"]), self._spans[-1]
         self._count(reason, decision)
         name = RUNNING if reason in _RUNS else reason.name.lower()
-        span = Span(reason=name, step=step, time=time)
-        if name != RUNNING and reason != Reason.IN_TRANSFER:
-            ledger = Ledger(decision["ledger"]).name.lower()
-            pool, need, free = decision["pool"], decision["need"], decision["free"]
-            span = dataclasses.replace(span, ledger=ledger, pool=pool, need=need, free=free)
-        if (span.reason, span.ledger) != (last.reason, last.ledger):
-            self._add(span)
+        has_ledger = name != RUNNING and reason != Reason.IN_TRANSFER
+        ledger = Ledger(decision["ledger"]).name.lower() if has_ledger else "none"
+        if (name, ledger) != (last.reason, last.ledger):
+            figures = {x: decision[x] for x in ("pool", "need", "free") if has_ledger}
+            self._add(Span(reason=name, ledger=ledger, step=step, time=time, **figures))
 
     def end(self, step: int, time: float, outcome: str) -> None:
         self._end = step, time, outcome

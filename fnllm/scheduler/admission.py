@@ -147,13 +147,13 @@ def _consider(
     free = ledgers.spare_pages(config, state, wanted)
     free += jnp.where(was_admitted, promise, -ledgers.reserve(config, state))
     state, decisions, fits = admission_loop.charge(config, state, carry.decisions, row, need, free)
-    starts, this = fits & may_start, arange(config.rows) == row
+    starts = fits & may_start
 
     cases = [starts & match.fetches, starts, fits & match.coming]
     reasons = [Reason.IN_TRANSFER, Reason.STARTED, Reason.AWAITS_PREFIX]
-    decisions = record(
+    decisions = assign(
         decisions,
-        this,
+        row,
         reason=jnp.select(cases, reasons, Reason.SHORT),
         matched=match.matched,
         allowed=match.allowed,
@@ -162,13 +162,16 @@ def _consider(
         fetched=starts * match.fetches * count(match.lacking),
         encoded=starts * encoded,
     )
-    delayed = this & fits & ~match.coming & ~may_start
-    left = jnp.maximum(config.token_budget - spent, 0)
-    decisions = record(decisions, delayed, ledger=Ledger.MOVES, need=pages, free=room)
-    decisions = record(decisions, delayed & busy, ledger=Ledger.RESTORES, need=1, free=0)
-    decisions = record(
-        decisions, delayed & encoder_budget_spent, ledger=Ledger.TOKENS, need=encoded, free=left
+    limit = jnp.select(
+        [encoder_budget_spent, busy],
+        [
+            jnp.array([Ledger.TOKENS, encoded, jnp.maximum(config.token_budget - spent, 0)]),
+            jnp.array([Ledger.RESTORES, 1, 0]),
+        ],
+        jnp.array([Ledger.MOVES, pages, room]),
     )
+    delayed = mask_index(fits & ~match.coming & ~may_start, row)
+    decisions = assign(decisions, delayed, ledger=limit[0], need=limit[1], free=limit[2])
     carry = carry._replace(state=state, decisions=decisions)
     return when(starts, lambda x: _start(config, x, row, match), carry), fits
 

@@ -104,8 +104,8 @@ def charge(
     free: Int32[Array, " pools"],
 ) -> tuple[SchedulerState, Decisions, Flag]:
     """Admits a row if its pages fit, and records the tightest pool either way."""
-    this, fits = arange(config.rows) == row, jnp.all(need <= free)
-    decisions = record(decisions, this, reason=Reason.SHORT, **ledgers.tightest(config, need, free))
+    fits = jnp.all(need <= free)
+    decisions = assign(decisions, row, reason=Reason.SHORT, **ledgers.tightest(config, need, free))
     new = fits & (state.rows.status[row] == Status.WAITING)
     rows = assign(state.rows, mask_index(new, row), status=Status.ADMITTED, admitted=state.serial)
     return state._replace(rows=rows, serial=state.serial + count(new)), decisions, fits

@@ -18,7 +18,7 @@ from fnllm.scheduler.state import Route, SchedulerState, Status
 
 Has = Bool[Array, "attention_pools max_pages"]
 
-KEYS_AT_ONCE = 256
+KEYS_AT_ONCE = 128
 
 
 class PrefixMatch(NamedTuple):
