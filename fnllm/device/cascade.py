@@ -3,14 +3,16 @@
 Finding the groups takes a GPU many small launches, so only a separate set of programs does that.
 """
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Bool
 
-from fnllm.arrays import HostOrDevice, ceil_div
+from fnllm.arrays import HostOrDevice, arange, ceil_div, mask_index
 from fnllm.cache.layout import Layout
-from fnllm.device.state import DeviceConfig
+from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.scheduler.decisions import Decisions
-from fnllm_kernels import Backend
+from fnllm_kernels import Backend, Ragged
+from fnllm_kernels.paging import Tables
 
 FEWEST_RUNS = 64  # After padding. Smaller steps are not worth further programs.
 LEAST_SAVED_BYTES = 2**31  # What a Hopper GPU reads in half a millisecond.
@@ -41,3 +43,20 @@ def saves_enough(config: DeviceConfig, decisions: Decisions) -> Bool[HostOrDevic
 def use_cascade(config: DeviceConfig, runs: int, decisions: Decisions) -> bool:
     """For the Engine, whose decisions are on the host."""
     return supports_cascade(config, runs) and bool(saves_enough(config, decisions))
+
+
+def page_ids(layout: Layout, device: DeviceState, runs: Ragged) -> Tables:
+    """The page table of full attention, with one id for all the copies of a prompt's last page.
+
+    Each sample computes its prompt's last token, so it has its own copy of that page. Copies that
+    follow the same page and were filled with the same tokens hold the same bits.
+    """
+    table, size = device.tables[layout.windows.index(None)], layout.page_size
+    place = (device.sequences.prompt_length[runs.row] - 1) // size
+    # Only a page before it can tell that two runs have the same adapter and earlier tokens.
+    is_full = (runs.size > 0) & (place > 0) & (runs.first >= (place + 1) * size)
+    tokens = device.sequences.tokens[runs.row[:, None], place[:, None] * size + arange(size)]
+    contents = jnp.column_stack([place, table[runs.row, place - 1], tokens])
+    first_copy = jnp.argmax(jnp.all(contents[:, None] == contents, axis=-1) & is_full, axis=1)
+    pages = table[runs.row, place]
+    return table.at[mask_index(is_full, runs.row), place].set(pages[first_copy], mode="drop")

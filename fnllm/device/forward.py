@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import OUT_OF_RANGE, arange, count, segment_ids, zeros
+from fnllm.device.cascade import page_ids
 from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
 from fnllm.models import kv_layout, transformer
 from fnllm.models.layers import recurrent
@@ -158,7 +159,8 @@ def _begin(
     runs = Ragged(row, sequences.computed[row], certain + drafts)
     lora_slot = batch.slot[:tokens] if which == TARGET else None
     keep, source_length = replay + certain, sequences.source_length[row]
-    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding, cascade)
+    ids = page_ids(config.layout, device, runs) if cascade else None
+    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding, ids)
     return device, runs, *_embed(config, which, weights, device, forward_batch, tokens)
 
 

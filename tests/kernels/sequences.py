@@ -38,7 +38,7 @@ def attention(
         window=window,
         lengths=lengths,
         decoding=decoding,
-        tables=tables if cascade else None,
+        page_ids=tables if cascade else None,
         backend=backend,
     )
     options = {"scale": q.shape[2] ** -0.5, "bias": bias, "value_dim": value_dim}

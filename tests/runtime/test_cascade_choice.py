@@ -13,7 +13,7 @@ from fnllm.models.checkpoint import loader
 from fnllm.models.weights import global_shapes
 from fnllm.runtime import model_executables, model_runner
 from fnllm.runtime.model_executables import ModelExecutables
-from fnllm_kernels import Backend
+from fnllm_kernels import Backend, Ragged
 from tests import engines
 
 
@@ -59,3 +59,25 @@ def test_only_the_cascade_programs_have_the_launch_for_prefixes(tmp_path):
     assert {key for key in made.burst if key[2]} == {(64, True, True), (64, False, True)}
     assert kernels(made.forward(64, True)) == kernels(made.forward(64, False)) + 1
     assert kernels(made.burst[64, True, True]) == kernels(made.burst[64, True, False]) + 1
+
+
+def test_copies_of_a_prompts_last_page_have_one_id_if_they_hold_the_same(tiny):
+    page = engines.PAGE
+    start, other_start, end, other_end = (engines.prompt(page, seed) for seed in range(4))
+    prompts = [start + end] * 2 + [start + other_end] * 2 + [other_start + end]
+    prompts += [start + end[:-3]] * 2  # Each fills the page with its own samples.
+    prompts += [start + end + [7]] * 2  # Their last page is not full yet.
+    with engines.make(tiny, max_num_seqs=len(prompts), overlap=False) as engine:
+        for seed, prompt in enumerate(prompts):
+            engine.submit(prompt, engines.greedy(40, temperature=2, seed=seed))
+        runner, row = engines.runner(engine), jnp.arange(len(prompts))
+        while runner.device.sequences.computed[row].min() < 2 * page:
+            engine.step()
+        device = runner.device
+        runs = Ragged(row, device.sequences.computed[row], jnp.ones_like(row))
+        ids = cascade.page_ids(runner.config.device.layout, device, runs)[row, :3]
+        tables, arena = device.tables[0][row, :3], device.arena
+    assert len({*tables[:7, 1].tolist()}) == 7
+    assert [ids[:, 1].tolist().index(x) for x in ids[:7, 1].tolist()] == [0, 0, 2, 2, 4, 5, 6]
+    assert (ids[:, ::2] == tables[:, ::2]).all()
+    assert (arena[ids[:, 1]] == arena[tables[:, 1]]).all()

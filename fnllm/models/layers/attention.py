@@ -29,7 +29,7 @@ class AttentionPlanner:
             window=self.window,
             lengths=None if self.causal else batch.source_length,
             decoding=batch.decoding,
-            tables=tables if batch.cascade else None,
+            page_ids=batch.page_ids,
             backend=backend,
         )
 

@@ -65,9 +65,9 @@ class ForwardBatch:
     keep: Int32[Array, " runs"]
     lora_slot: Int32[Array, " runs"] | None = None
     source_length: Int32[Array, " runs"] | None = None  # Of the encoder's input.
-    # Whether to favour runs of one token, and runs that share pages. Neither changes a bit.
+    # These two change speed alone, as `plan_attention` says.
     decoding: bool = struct.field(pytree_node=False, default=False)
-    cascade: bool = struct.field(pytree_node=False, default=False)
+    page_ids: Tables | None = None
 
 
 # From a batch, its padded size, the arena and its pool's page tables to a kernel's work items.

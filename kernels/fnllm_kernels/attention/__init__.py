@@ -39,7 +39,7 @@ def plan_attention(
     window: int | None = None,
     lengths: Int32[Array, " runs"] | None = None,
     decoding: bool = False,
-    tables: Tables | None = None,
+    page_ids: Tables | None = None,
     backend: Backend,
 ) -> AttentionPlan:
     """Cuts a batch into work items, once for all layers of a window. Reads `arena`'s type.
@@ -47,8 +47,9 @@ def plan_attention(
     With a `window`, a token sees that many positions, its own included. With `lengths`, attention
     is not causal: every token of a run sees the first so many positions, at least one.
 
-    `decoding` says that most runs are single tokens. With the `tables` that attention will be
-    given, runs that begin with the same pages may read them together. Both change speed alone.
+    `decoding` says that most runs are single tokens. With `page_ids`, runs whose first pages have
+    the same ids may read one run's together. The page tables will do as ids, but pages that hold
+    the same bits may also have one id. Both change speed alone.
     """
     if window is not None and window < 1:
         raise ValueError(f"A window must hold at least the token itself, not {window} positions.")
@@ -56,7 +57,7 @@ def plan_attention(
         raise ValueError("Attention to fixed lengths cannot have a window.")
     plan = KERNEL.get("plan", backend, [] if lengths is None else [Feature.NON_CAUSAL])
     return AttentionPlan(
-        plan(batch, lengths, tables, tokens, heads, arena, window, decoding), window, decoding
+        plan(batch, lengths, page_ids, tokens, heads, arena, window, decoding), window, decoding
     )
 
 

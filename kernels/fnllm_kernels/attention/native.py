@@ -47,7 +47,7 @@ _PIECES = [Slice(i, SUM_LANES) for i in range(0, KEYS, SUM_LANES)]
 def plan(
     batch: Ragged,
     lengths: Int32[Array, " runs"] | None,
-    tables: Tables | None,
+    page_ids: Tables | None,
     tokens: int,
     heads: int,
     arena: Arena,

@@ -4,7 +4,7 @@ A row's keys are taken in tiles of `KEYS` and in `segments`, both fixed by posit
 segment is attended to from scratch, and the results are merged from left to right. `attend` does
 all of that for most tokens; for a few decodes it spreads the segments over the GPU, and
 `combine` merges them. The bits are the same either way. A window skips the tiles and segments
-before it, and moves none of the others. Given page tables, `attend_to_prefixes` first does the keys
+before it, and moves none of the others. Given page ids, `attend_to_prefixes` first does the keys
 that several runs share.
 """
 
@@ -33,7 +33,7 @@ LONGEST_LATENT_KEY = 576  # Three tiles of these fill shared memory.
 def plan(
     batch: Ragged,
     lengths: None,
-    tables: Tables | None,
+    page_ids: Tables | None,
     tokens: int,
     heads: int,
     arena: Arena,
@@ -46,10 +46,10 @@ def plan(
     # Windows begin at different keys, and a latent's heads leave no rows for other tokens.
     can_share = window is None and arena.shape[1] == 2 and 2 * group <= ROWS
     with jax.enable_x64(False):  # The kernels read int32 tables.
-        if tables is not None and can_share:
+        if page_ids is not None and can_share:
             shared = cascade.shared_blocks(tokens)
             shapes = blocks._replace(slots=shared.slots), shared
-            return cascade.plan(batch, tables, arena.shape[3], tokens, group, parts, *shapes)
+            return cascade.plan(batch, page_ids, arena.shape[3], tokens, group, parts, *shapes)
         return work_items.plan(batch, tokens, group, parts, window, blocks)
 
 

@@ -26,7 +26,7 @@ class QueryBlocks(NamedTuple):
 def plan(
     batch: Ragged,
     lengths: Int32[Array, " runs"] | None,
-    tables: Tables | None,
+    page_ids: Tables | None,
     tokens: int,
     heads: int,
     arena: Arena,
