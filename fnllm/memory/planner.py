@@ -11,7 +11,6 @@ import numpy as np
 from fnllm import platforms
 from fnllm.arrays import ceil_div
 from fnllm.cache import pool_ratio, sizing_rules
-from fnllm.cache.layout import Layout
 from fnllm.cache.sizing_rules import PARTS, MemoryBudget, Needs, Quota
 from fnllm.config.options import SizeOptions
 from fnllm.config.static import models_of
@@ -34,6 +33,7 @@ from fnllm.validation import JsonObject, integer
 
 TRANSFER_BYTES = 2**30  # Half for each direction.
 FEW_REQUESTS = 8  # Whose recurrent states a default size leaves room for.
+LARGER_STEPS_SHARE = 1 / 32  # Of the memory beside the weights, for their further scratch.
 SHORTER_LENGTHS = 16384, 4096, 1024, 256
 _ABSENT = {why: code for code, why in sizing_rules.REASONS.items()}
 
@@ -46,6 +46,36 @@ def plan(
 ) -> MemoryPlan:
     """The plan for ranks on `machines`, whose readings are of the time after the weights load."""
     shape = shape_of(model, options, machines[0])
+    usual = _plan(shape, options, machines, request_length)
+    for budget in [] if options.max_num_batched_tokens else _larger_budgets(shape, usual):
+        with contextlib.suppress(InputError):  # The sizes that were given may leave no room.
+            larger = _plan(shape._replace(token_budget=budget), options, machines, request_length)
+            if larger.max_model_len == usual.max_model_len:
+                return larger
+    return usual
+
+
+def _larger_budgets(shape: WorkloadShape, usual: MemoryPlan) -> list[int]:
+    """A small model takes larger steps by default, or it would wait for the host to plan each."""
+    if any(shape.layout.windows):  # A window holds its step's tokens too, so fewer requests fit.
+        return []
+    memory, flops = usual.readings.device_memory, 2 * sum(map(active_parameters, shape.models))
+    room = usual.device_quota_bytes if isinstance(memory, str) else memory - estimate.weights(shape)
+
+    def is_cheap(budget: int) -> bool:
+        extra = estimate.scratch(shape._replace(token_budget=budget)) - estimate.scratch(shape)
+        is_short = budget * flops <= platforms.named(usual.readings.device).step_flops
+        return is_short and extra <= LARGER_STEPS_SHARE * room
+
+    return list(filter(is_cheap, [4 * shape.token_budget, 2 * shape.token_budget]))
+
+
+def _plan(
+    shape: WorkloadShape,
+    options: SizeOptions,
+    machines: Sequence[MemoryInfo],
+    request_length: int | None,
+) -> MemoryPlan:
     decided, transfer, link = _quotas_and_buffers(shape, options, machines)
     host_pages = _host_pages(shape, decided)
     if not host_pages:
@@ -113,21 +143,12 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
         np.dtype(dtype),
         integer(2, model.context_length)("max_model_len for this model", length),
         options.max_num_seqs or platform.max_num_seqs,
-        options.max_num_batched_tokens or default_token_budget(model, layout, platform),
+        options.max_num_batched_tokens or platform.max_num_batched_tokens,
         draft_budget if drafts else 0,
         (options.max_loras, options.adapter_rank),
         weight_formats.named(options.quantization),
         machine.on_cpu,
     )
-
-
-def default_token_budget(model: Model, layout: Layout, platform: platforms.Platform) -> int:
-    """A small model takes larger steps, or it would wait for the host to plan each one."""
-    least = platform.max_num_batched_tokens
-    if any(layout.windows):  # A window also holds its step's tokens, so fewer requests would fit.
-        return least
-    most = platform.step_flops // (2 * active_parameters(model))
-    return max([least, *(x for x in (2 * least, 4 * least) if x <= most)])
 
 
 def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> None:

@@ -72,11 +72,12 @@ def _are_plain_ids(ids: Sequence[Any], vocab_size: int) -> bool:
     """Whether all are Python's own `int`, and in the vocabulary."""
     try:
         values = np.asarray(array.array("I", ids))  # This also takes bools and NumPy's integers.
+        total = sum(ids, 0.0)
     except (TypeError, OverflowError):
         return False
     # Asking each id for its type would take longer than both of these.
     has_bools = any(type(ids[i]) is bool for i in np.flatnonzero(values <= 1).tolist())
-    has_numpy_integers = type(sum(ids, 0.0)) is not float
+    has_numpy_integers = type(total) is not float
     return values.max() < vocab_size and not (has_bools or has_numpy_integers)
 
 

@@ -162,7 +162,7 @@ def _consider(
         fetched=starts * match.fetches * count(match.lacking),
         encoded=starts * encoded,
     )
-    limit = jnp.select(
+    ledger, asked, left = jnp.select(
         [encoder_budget_spent, busy],
         [
             jnp.array([Ledger.TOKENS, encoded, jnp.maximum(config.token_budget - spent, 0)]),
@@ -171,7 +171,7 @@ def _consider(
         jnp.array([Ledger.MOVES, pages, room]),
     )
     delayed = mask_index(fits & ~match.coming & ~may_start, row)
-    decisions = assign(decisions, delayed, ledger=limit[0], need=limit[1], free=limit[2])
+    decisions = assign(decisions, delayed, ledger=ledger, need=asked, free=left)
     carry = carry._replace(state=state, decisions=decisions)
     return when(starts, lambda x: _start(config, x, row, match), carry), fits
 

@@ -45,7 +45,7 @@ class SchedulerConfig:
     gates: TransferLimits | None = None  # Of a prefill or a decode worker.
 
     def with_burst(self, steps: int) -> "SchedulerConfig":
-        """An empty step costs less than a plan does, so up to half of a burst's may be empty."""
+        """Fewer than half of its steps may be empty. They still read weights, but need no plan."""
         return dataclasses.replace(self, burst=steps, burst_slack=(steps - 1) // 2)
 
     @property

@@ -12,9 +12,7 @@ from fnllm_kernels import Ragged, paged_attention, plan_attention, storage_dtype
 LAYERS, LAYER = 2, 1
 
 
-@functools.partial(
-    jax.jit, static_argnames=("backend", "window", "value_dim", "decoding", "cascade")
-)
+@functools.partial(jax.jit, static_argnames=("backend", "window", "value_dim", "decoding"))
 def attention(
     q,
     arena,
@@ -27,7 +25,7 @@ def attention(
     bias=None,
     value_dim=None,
     decoding=False,
-    cascade=False,
+    page_ids=None,
 ):
     tokens, heads, _ = q.shape
     plan = plan_attention(
@@ -38,7 +36,7 @@ def attention(
         window=window,
         lengths=lengths,
         decoding=decoding,
-        page_ids=tables if cascade else None,
+        page_ids=page_ids,
         backend=backend,
     )
     options = {"scale": q.shape[2] ** -0.5, "bias": bias, "value_dim": value_dim}
@@ -98,8 +96,8 @@ class Sequences:
                 tables[row, : unseen // self.page_size] = sheets.size * LAYERS
         return arena, tables
 
-    def attend(self, runs, backend, tokens=None, spare_pages=0, decoding=False):
-        """The output of each run."""
+    def attend(self, runs, backend, tokens=None, spare_pages=0, decoding=False, page_ids=None):
+        """The output of each run. With forks, the page ids are by default the tables."""
         live = np.concatenate([self.q[row][first : first + size] for row, first, size in runs])
         q = np.full((tokens or len(live), *live.shape[1:]), np.nan, jnp.bfloat16)
         q[: len(live)] = live
@@ -107,7 +105,7 @@ class Sequences:
         arena = arena.view(storage_dtype(self.kv_dtype, backend))
         batch = Ragged(*np.array(runs, np.int32).T)
         options = self.window, self.seen and np.array(self.seen, np.int32)[batch.row], self.bias
-        options += self.latent, decoding, bool(self.forks)
+        options += self.latent, decoding, tables if self.forks and page_ids is None else page_ids
         out = attention(q, arena, np.int32(LAYER), tables, batch, backend, *options)
         return np.split(np.asarray(out, np.float32), np.cumsum(batch.size))[:-1]
 

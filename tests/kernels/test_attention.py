@@ -368,7 +368,8 @@ def test_a_plan_for_decoding_lowers_for_cuda_to_two_launches(shape):
 
 @pytest.mark.parametrize("shape", [(256, 16, 8, 128, 64), (64, 3, 3, 64, 16, FP8)])
 def test_shared_prefixes_lower_for_cuda_to_a_third_launch(shape):
-    assert lower(*shape, decoding=True, cascade=True).count("custom_call @mosaic_gpu") == 3
+    ids = np.zeros((256, 512), np.int32)
+    assert lower(*shape, decoding=True, page_ids=ids).count("custom_call @mosaic_gpu") == 3
 
 
 def test_a_window_lowers_for_cuda_to_two_launches():

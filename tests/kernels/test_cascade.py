@@ -180,6 +180,10 @@ def test_sharing_pages_changes_no_bit(
     assert prefixes(shared, runs, decoding) == [192 if decoding else 128] * 2 + [256] * 4
     found = shared.check(runs, backend, tokens=16, decoding=decoding)
     np.testing.assert_array_equal(*map(np.concatenate, (found, apart.attend(runs, backend))))
+    # Now each run has its own copies, and only their ids are shared.
+    ids = shared.pages(runs, 0)[1]
+    from_copies = apart.attend(runs, backend, tokens=16, decoding=decoding, page_ids=ids)
+    np.testing.assert_array_equal(*map(np.concatenate, (found, from_copies)))
 
 
 @pytest.mark.parametrize(

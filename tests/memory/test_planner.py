@@ -46,13 +46,29 @@ def test_a_gpu_gives_the_arena_nine_tenths_of_what_is_left():
 
 
 @pytest.mark.parametrize(
-    ("shape", "tokens"),
-    [("Qwen2.5-1.5B", 8192), ("Qwen3-30B-A3B", 4096), ("Llama-3.1-8B", 2048), ("Gemma-3-1B", 2048)],
+    ("shape", "machine", "tokens"),
+    [
+        ("Qwen3-0.6B", gpu(), 8192),
+        ("Qwen3-0.6B", gpu(device_memory=16 * GIB), 4096),
+        ("Qwen3-0.6B", gpu(device_memory=6 * GIB), 2048),
+        ("Qwen3-0.6B", cpu(), 256),
+        ("Qwen3-30B-A3B", gpu(device_memory=100 * GIB), 4096),
+        ("Qwen3-30B-A3B", gpu(), 2048),
+        ("Llama-3.1-8B", gpu(), 2048),
+        ("Gemma-3-1B", gpu(), 2048),
+    ],
 )
-def test_a_small_model_with_no_window_takes_larger_steps_on_a_gpu(tmp_path, shape, tokens):
+def test_a_small_model_with_no_window_takes_larger_steps_if_memory_is_ample(
+    tmp_path, shape, machine, tokens
+):
     model = loader.read_model(shapes.write_config(shape, tmp_path))
-    assert planner.shape_of(model, SizeOptions(), gpu()).token_budget == tokens
-    assert planner.shape_of(model, SizeOptions(), cpu()).token_budget == 256
+    assert planner.plan(model, SizeOptions(), [machine]).max_num_batched_tokens == tokens
+
+
+def test_larger_steps_give_way_to_the_largest_arena_that_fits_without_them():
+    most = plan(gpu(), max_num_batched_tokens=2048).device_quota_bytes * 10 // 9
+    assert plan(gpu(), kv_cache_memory_bytes=most).max_num_batched_tokens == 2048
+    assert plan(gpu(), kv_cache_memory_bytes=most // 2).max_num_batched_tokens == 8192
 
 
 @pytest.mark.parametrize(
