@@ -11,7 +11,7 @@ class Platform(NamedTuple):
     page_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    step_flops: int  # A small model's default is up to four times that, within so many operations.
+    step_flops: int  # The default token budget grows up to fourfold while a step has so few FLOPs.
     speculative_budget: int
     max_scheduler_steps: int
     burst_bytes: int  # A default burst has as many steps as read so many bytes of weights.

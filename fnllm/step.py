@@ -109,8 +109,9 @@ def _execute(
     def compute(device: DeviceState) -> DeviceState:
         args = static, weights, device, batch
         if config.buckets:
-            padding = sizes.burst, config.buckets
-            device, sampled = bucketed_steps(*args, decisions, *padding, processor)
+            device, sampled = bucketed_steps(
+                *args, decisions, sizes.burst, config.buckets, processor
+            )
         else:
             device, sampled = forward_and_sample(*args, sizes.token_budget, processor=processor)
         results.append(sampled)

@@ -28,7 +28,7 @@ def supports_cascade(config: DeviceConfig, runs: int) -> bool:
 
 
 def least_saved_pages(layout: Layout, dtype: DTypeLike) -> int:
-    page_bytes = layout.depths[layout.windows.index(None)] * layout.sheet_bytes(dtype)
+    page_bytes = layout.depths[_full_attention_pool(layout)] * layout.sheet_bytes(dtype)
     return ceil_div(LEAST_SAVED_BYTES, page_bytes)
 
 
@@ -36,7 +36,7 @@ def saves_enough(config: DeviceConfig, decisions: Decisions) -> Bool[HostOrDevic
     """Whether the step's rows read many more pages than are in use."""
     layout = config.layout
     read = ((decisions.tokens > 0) * (decisions.position // layout.page_size)).sum()
-    held = decisions.usage.held[layout.windows.index(None)]
+    held = decisions.usage.held[_full_attention_pool(layout)]
     return read - held >= least_saved_pages(layout, config.dtype)
 
 
@@ -51,12 +51,16 @@ def page_ids(layout: Layout, device: DeviceState, runs: Ragged) -> Tables:
     Each sample computes its prompt's last token, so it has its own copy of that page. Copies that
     follow the same page and were filled with the same tokens hold the same bits.
     """
-    table, size = device.tables[layout.windows.index(None)], layout.page_size
+    table, size = device.tables[_full_attention_pool(layout)], layout.page_size
     place = (device.sequences.prompt_length[runs.row] - 1) // size
-    # Only a page before it can tell that two runs have the same adapter and earlier tokens.
+    # Sharing the previous page proves that two runs have the same adapter and earlier tokens.
     is_full = (runs.size > 0) & (place > 0) & (runs.first >= (place + 1) * size)
     tokens = device.sequences.tokens[runs.row[:, None], place[:, None] * size + arange(size)]
     contents = jnp.column_stack([place, table[runs.row, place - 1], tokens])
     first_copy = jnp.argmax(jnp.all(contents[:, None] == contents, axis=-1) & is_full, axis=1)
     pages = table[runs.row, place]
     return table.at[mask_index(is_full, runs.row), place].set(pages[first_copy], mode="drop")
+
+
+def _full_attention_pool(layout: Layout) -> int:
+    return layout.windows.index(None)

@@ -159,8 +159,8 @@ def _begin(
     runs = Ragged(row, sequences.computed[row], certain + drafts)
     lora_slot = batch.slot[:tokens] if which == TARGET else None
     keep, source_length = replay + certain, sequences.source_length[row]
-    ids = page_ids(config.layout, device, runs) if cascade else None
-    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding, ids)
+    pages = page_ids(config.layout, device, runs) if cascade else None
+    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding, pages)
     return device, runs, *_embed(config, which, weights, device, forward_batch, tokens)
 
 

@@ -33,7 +33,8 @@ from fnllm.validation import JsonObject, integer
 
 TRANSFER_BYTES = 2**30  # Half for each direction.
 FEW_REQUESTS = 8  # Whose recurrent states a default size leaves room for.
-LARGER_STEPS_SHARE = 1 / 32  # Of the memory beside the weights, for their further scratch.
+# The share of the memory left after the weights that a larger token budget may take as scratch.
+EXTRA_SCRATCH_SHARE = 1 / 32
 SHORTER_LENGTHS = 16384, 4096, 1024, 256
 _ABSENT = {why: code for code, why in sizing_rules.REASONS.items()}
 
@@ -46,26 +47,28 @@ def plan(
 ) -> MemoryPlan:
     """The plan for ranks on `machines`, whose readings are of the time after the weights load."""
     shape = shape_of(model, options, machines[0])
-    usual = _plan(shape, options, machines, request_length)
-    for budget in [] if options.max_num_batched_tokens else _larger_budgets(shape, usual):
+    base = _plan(shape, options, machines, request_length)
+    if options.max_num_batched_tokens:
+        return base
+    for budget in _larger_budgets(shape, base):
         with contextlib.suppress(InputError):  # The sizes that were given may leave no room.
             larger = _plan(shape._replace(token_budget=budget), options, machines, request_length)
-            if larger.max_model_len == usual.max_model_len:
+            if larger.max_model_len == base.max_model_len:
                 return larger
-    return usual
+    return base
 
 
-def _larger_budgets(shape: WorkloadShape, usual: MemoryPlan) -> list[int]:
-    """A small model takes larger steps by default, or it would wait for the host to plan each."""
+def _larger_budgets(shape: WorkloadShape, base: MemoryPlan) -> list[int]:
+    """Token budgets to try, largest first. In small steps, a small model waits for the host."""
     if any(shape.layout.windows):  # A window holds its step's tokens too, so fewer requests fit.
         return []
-    memory, flops = usual.readings.device_memory, 2 * sum(map(active_parameters, shape.models))
-    room = usual.device_quota_bytes if isinstance(memory, str) else memory - estimate.weights(shape)
+    memory, flops = base.readings.device_memory, 2 * sum(map(active_parameters, shape.models))
+    room = base.device_quota_bytes if isinstance(memory, str) else memory - estimate.weights(shape)
 
     def is_cheap(budget: int) -> bool:
         extra = estimate.scratch(shape._replace(token_budget=budget)) - estimate.scratch(shape)
-        is_short = budget * flops <= platforms.named(usual.readings.device).step_flops
-        return is_short and extra <= LARGER_STEPS_SHARE * room
+        is_short = budget * flops <= platforms.named(base.readings.device).step_flops
+        return is_short and extra <= EXTRA_SCRATCH_SHARE * room
 
     return list(filter(is_cheap, [4 * shape.token_budget, 2 * shape.token_budget]))
 

@@ -81,8 +81,10 @@ class SchedulerRunner:
     def flush(self) -> None:
         self.state = self._executables.flush(self.state, Events(flushed=np.True_))  # type: ignore[arg-type]
 
-    def schedule(self, clock: int, overlap: Callable[[], None] = lambda: None) -> SchedulerOutput:
-        """`overlap` is called while XLA's threads plan the step."""
+    def schedule(
+        self, clock: int, while_planning: Callable[[], None] = lambda: None
+    ) -> SchedulerOutput:
+        """`while_planning` is called while XLA's threads plan the step."""
         now = wrap(clock)
         if self.shadow and self._shadow_executables:
             answer = self._shadow_executables.ask(self.state, self.shadow.tally, now)
@@ -91,7 +93,7 @@ class SchedulerRunner:
             self.shadow.tally = self._shadow_executables.compare(
                 self.state, report, self.shadow.tally, answer
             )
-        overlap()
+        while_planning()
         decisions, starting = report.on_host().unpack()
         return SchedulerOutput(decisions, starting, new_rows, batch, copies)
 

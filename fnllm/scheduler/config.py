@@ -45,7 +45,7 @@ class SchedulerConfig:
     gates: TransferLimits | None = None  # Of a prefill or a decode worker.
 
     def with_burst(self, steps: int) -> "SchedulerConfig":
-        """Fewer than half of its steps may be empty. They still read weights, but need no plan."""
+        """Lets under half of a burst's steps be empty. Those read weights, but save plans."""
         return dataclasses.replace(self, burst=steps, burst_slack=(steps - 1) // 2)
 
     @property

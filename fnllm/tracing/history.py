@@ -27,7 +27,6 @@ MOST_SPANS = 256  # In each timeline. A trace has them all.
 DECISIONS_KEPT = 10_000
 _LOGGED = ["reason", "ledger", "pool", "need", "free", "matched", "allowed", "reused", "restored"]
 _LOGGED += ["tokens", "in_flight", "fetched", "encoded"]
-_REASONS, _LEDGERS = ([x.name.lower() for x in codes] for codes in (Reason, Ledger))
 
 
 class DecisionLog:
@@ -50,7 +49,8 @@ class DecisionLog:
         self._last = code
         for row, fields in _by_row(decisions, changed, _LOGGED):
             why = sequences[row].transfer_error if GIVEN_UP[fields["reason"]] else "none"
-            fields.update(reason=_REASONS[fields["reason"]], ledger=_LEDGERS[fields["ledger"]])
+            fields["reason"] = Reason(fields["reason"]).name.lower()
+            fields["ledger"] = Ledger(fields["ledger"]).name.lower()
             self._record_request(sequences[row], steps=steps, why=why, **fields)
         for row in np.flatnonzero(decisions.loaded).tolist():
             slot = int(decisions.slot[row])

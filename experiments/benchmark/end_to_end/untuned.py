@@ -10,7 +10,7 @@ from experiments.benchmark.end_to_end import prefixes
 from experiments.benchmark.end_to_end.prefixes import Workload
 from experiments.benchmark.tables import Rows
 
-Case = Shape | Workload  # One decode step, or all of some requests.
+Case = Shape | Workload  # One decode step, or a whole workload.
 
 CASES: dict[str, list[Case]] = {
     "Qwen2.5-1.5B": [
@@ -61,5 +61,6 @@ def _step_ms(engine: fnllm.Engine, step: Shape, seed: int) -> float:
 
 
 def _describe(step: Shape) -> str:
-    shared = f", in groups of {step.group_size} that share {step.shared_pages * PAGE_SIZE:,}"
-    return f"a decode step of {step.sequences} x {step.context}" + shared * bool(step.shared_pages)
+    name = f"a decode step of {step.sequences} x {step.context}"
+    prefix = step.shared_pages * PAGE_SIZE
+    return f"{name}, in groups of {step.group_size} that share {prefix:,}" if prefix else name

@@ -47,9 +47,9 @@ def plan_attention(
     With a `window`, a token sees that many positions, its own included. With `lengths`, attention
     is not causal: every token of a run sees the first so many positions, at least one.
 
-    `decoding` says that most runs are single tokens. With `page_ids`, runs whose first pages have
-    the same ids may read one run's together. The page tables will do as ids, but pages that hold
-    the same bits may also have one id. Both change speed alone.
+    `decoding` says that most runs are single tokens. `page_ids` has the shape of the page tables,
+    and pages with equal ids must hold the same bits. Runs that begin with the same ids may then
+    read those pages once. The page tables themselves are valid ids. Neither option changes a bit.
     """
     if window is not None and window < 1:
         raise ValueError(f"A window must hold at least the token itself, not {window} positions.")

@@ -37,7 +37,7 @@ def shared_blocks(tokens: int) -> BlockShapes:
 
 def plan(
     batch: Ragged,
-    tables: Tables,
+    page_ids: Tables,
     page_size: int,
     tokens: int,
     heads_per_kv: int,
@@ -47,7 +47,7 @@ def plan(
 ) -> AttentionWork:
     """Plans one launch for the groups' prefixes, and one for each run's further keys."""
     sizes, resumes = (heads_per_kv, kv_heads), own_shape.rows < ROWS
-    groups = find_groups(batch, tables, page_size, *sizes, shared_shape, resumes)
+    groups = find_groups(batch, page_ids, page_size, *sizes, shared_shape, resumes)
     is_member = groups.leader == jnp.arange(len(groups.run))[:, None]
     size = jnp.where(groups.prefix > 0, batch.size[groups.run], 0)
     place, total = jnp.cumsum(size) - size, jnp.where(is_member, size, 0).sum(axis=1)
@@ -77,7 +77,7 @@ def plan(
 
 def find_groups(
     batch: Ragged,
-    tables: Tables,
+    page_ids: Tables,
     page_size: int,
     heads_per_kv: int,
     kv_heads: int,
@@ -87,7 +87,7 @@ def find_groups(
     """If runs of one token can resume a segment, their groups share all their common tiles."""
     # A run that fills a block has no rows to spare for another.
     may_share = (batch.size > 0) & (batch.size < shape.rows // heads_per_kv)
-    cached_keys, pages = jnp.where(may_share, batch.first, 0), tables[batch.row]
+    cached_keys, pages = jnp.where(may_share, batch.first, 0), page_ids[batch.row]
     run = _sort_by_pages(pages, cached_keys, page_size)
     common = _in_common_with_previous(pages[run], cached_keys[run], page_size)
 

@@ -60,7 +60,7 @@ def attend_to_item(
     products.begin(_saturated(products.load(queries), products.queries.dtype))
     keys.prepare(lax.div(item.start, KEYS))
     first, last = segments.between(item.start, item.stop)
-    begun = resume and lax.cond(segments.is_past_a_start(item.start), resume, empty)
+    begun = resume and lax.cond(segments.is_mid_segment(item.start), resume, empty)
     return lax.fori_loop(first, last, fold, (products.empty(), begun))[0]
 
 

@@ -43,7 +43,7 @@ class Resumption(NamedTuple):
         return Resumption(halves, plgpu.Barrier(num_arrivals=HALVES))
 
     def fetch(self, means: Ref, item: Items, head: Array) -> None:
-        @pl.when(segments.is_past_a_start(item.start))
+        @pl.when(segments.is_mid_segment(item.start))
         def _() -> None:
             for i in range(HALVES):
                 source = means.at[item.open_slot + i * item.open_stride, head]

@@ -25,8 +25,8 @@ def start_of(index: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
     return functools.reduce(jnp.maximum, each)
 
 
-def is_past_a_start(position: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
-    """Whether it is not the first of its segment."""
+def is_mid_segment(position: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
+    """Whether the position comes after the first of its segment."""
     return position > start_of(holding(position))
 
 
