@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from fnllm.tools.workloads.results import Results
     from fnllm.tools.workloads.run_on_engine import run_workload
     from fnllm.tracing.explain import explain
-    from fnllm.training.logprobs import logprobs
+    from fnllm.training.logprobs import fused_loss, logprobs
     from fnllm.training.rollout import Rollout, rollout
 else:
 
@@ -71,6 +71,7 @@ __all__ = [
     "assert_replays",
     "compare",
     "explain",
+    "fused_loss",
     "guaranteed_no_evict",
     "init_adapter",
     "load",

@@ -17,7 +17,8 @@ class Platform(NamedTuple):
     burst_bytes: int  # A default burst has as many steps as read so many bytes of weights.
     overlap: bool
     rows_started_at_once: int  # A CPU would pay for the padding, and a GPU for each call.
-    logprobs_batched_tokens: int  # `max_num_batched_tokens` of `logprobs`.
+    logprobs_batched_tokens: int  # The default `max_num_batched_tokens` of `logprobs`, at most.
+    logprobs_head_rows: int  # The tokens whose logits `logprobs` holds at a time.
     warm_up: bool  # Whether servers and workers compile every step size before they start.
     compile_by_layer: bool  # XLA's CPU backend takes seconds for each portable layer.
     compile_threads: int | None  # Of `warm_up`. A CPU's memory plan has little room for more.
@@ -38,6 +39,7 @@ CPU = Platform(
     overlap=False,
     rows_started_at_once=1,
     logprobs_batched_tokens=512,
+    logprobs_head_rows=128,
     warm_up=False,
     compile_by_layer=True,
     compile_threads=1,
@@ -56,7 +58,8 @@ GPU = Platform(
     burst_bytes=2**35,  # About 10 ms on Hopper.
     overlap=True,
     rows_started_at_once=16,
-    logprobs_batched_tokens=4096,
+    logprobs_batched_tokens=16384,
+    logprobs_head_rows=2048,
     warm_up=True,
     compile_by_layer=False,
     compile_threads=None,

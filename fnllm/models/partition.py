@@ -54,6 +54,17 @@ class Partition:
         shape = mesh.size * len(shards[0]), *shards[0].shape[1:]
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
+    def add_copies(self, local: Array) -> Array:
+        """On each device, its shard with each element summed over the devices that hold a copy."""
+        real = self.indices[self.indices != PADDING]
+        if len(np.unique(real)) == len(real):
+            return local
+        size, local = real.max() + 1, local.swapaxes(0, self.axis)
+        own = jnp.where(self.indices == PADDING, size, self.indices)[lax.axis_index(AXIS)]
+        whole = jnp.zeros((size, *local.shape[1:]), local.dtype).at[own].set(local, mode="drop")
+        total = lax.psum(whole, AXIS).at[own].get(mode="fill", fill_value=0)
+        return total.swapaxes(0, self.axis)
+
     def unshard(self, shards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         weight = np.zeros(shape, shards.dtype)
         for shard, indices in zip(np.split(shards, len(self.indices)), self.indices, strict=True):

@@ -78,6 +78,11 @@ class Model:
         return ceil_div(self.vocab_size, ROW_TILE) * ROW_TILE
 
     @property
+    def head_name(self) -> str:
+        """Among the weights."""
+        return "embedding" if self.tied_head else "head"
+
+    @property
     def unsharded(self) -> "Model":
         return self.tensor_parallel.unsharded if self.tensor_parallel else self
 

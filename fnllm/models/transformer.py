@@ -8,20 +8,19 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32, PyTree
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, count, segment_ids
 from fnllm.models import kv_layout, mesh, persistent, rope
 from fnllm.models.kv_layout import CROSS, ModelLayout
-from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner
+from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner, bind_kernel
 from fnllm.models.layers.layer import Layer, ResidualState
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights, model_dtype
-from fnllm_kernels import AttentionPlan, Backend, Ragged
+from fnllm_kernels import AttentionPlan, Backend, Ragged, TokenTree
 from fnllm_kernels.paging import Arena, Tables
-
-_NO_ARENA: PyTree = None
 
 
 class Jit(Protocol):
@@ -46,15 +45,16 @@ class Tokens(NamedTuple):
 
 
 class BatchMetadata(NamedTuple):
-    """What all the layers share. Without a KV cache, only the first field is set."""
+    """What all the layers share."""
 
     cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
-    live: PyTree[Int] = None
-    token_sheets: tuple[Int32[Array, " tokens"], ...] = ()  # For each pool.
-    token_offset: PyTree[Int32[Array, " tokens"]] = None
-    plans: tuple[PyTree, ...] = ()  # For each distinct planner and pool.
-    lora_slot: Int32[Array, " tokens"] | None = None
-    score_bias: Float32[Array, "distances heads"] | None = None
+    live: Int
+    token_sheets: tuple[Int32[Array, " tokens"], ...]  # For each pool.
+    token_offset: Int32[Array, " tokens"]
+    plans: tuple[PyTree, ...]  # For each distinct planner and pool.
+    lora_slot: Int32[Array, " tokens"] | None
+    score_bias: Float32[Array, "distances heads"] | None
+    tree: TokenTree | None = None  # As in `BlockContext`.
 
     @property
     def decoding(self) -> bool:
@@ -104,25 +104,39 @@ def embed(
     ids: Int32[Array, " tokens"],
 ) -> tuple[BatchMetadata, ResidualState]:
     """All that comes before the first layer."""
+    metadata = batch_metadata(layout, backend, weights, arena, tables, rope_tables, batch, len(ids))
+    embedded = look_up(layout.model, backend, weights["embedding"], ids, model_dtype(weights))
+    return metadata, first_state(layout.model, weights, embedded)
+
+
+def batch_metadata(
+    layout: ModelLayout,
+    backend: Backend,
+    weights: Weights,
+    arena: Arena,
+    tables: tuple[Tables, ...],
+    rope_tables: tuple[Float32[Array, "length 2 pairs"], ...],
+    batch: ForwardBatch,
+    tokens: int,
+) -> BatchMetadata:
     model, (arena, tables) = layout.model, kv_layout.view(layout.sheet_shape, arena, tables)
-    live, run, row, position = flatten(batch.runs, len(ids))
+    live, run, row, position = flatten(batch.runs, tokens)
     page, offset = jnp.divmod(position, arena.shape[3])
     bias = model.position_bias
-    metadata = BatchMetadata(
+    return BatchMetadata(
         cos_sin=tuple(table[position] for table in rope_tables),
         live=live,
         token_sheets=tuple(table[row, page] for table in tables),
         token_offset=offset,
         plans=tuple(
-            plan(batch, len(ids), arena, tables[pool], backend) for plan, pool in _planners(layout)
+            plan(batch, tokens, arena, tables[pool], backend) for plan, pool in _planners(layout)
         ),
         lora_slot=None if batch.lora_slot is None else batch.lora_slot[run],
         score_bias=weights["position_bias"][np.array(bias.table, np.int32)] if bias else None,
     )
-    return metadata, _first_state(model, weights, _look_up(model, backend, weights, ids))
 
 
-def _first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualState:
+def first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualState:
     # An update of zero stays zero when normed, so the first layer is like any other.
     is_normed = model.layers[0].norm_placement == "sandwich"
     update_scale = jnp.zeros_like(weights["final_norm"]) if is_normed else None
@@ -161,7 +175,7 @@ def run_layers(
     arena: Arena,
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
-    """The one loop over layers: for decoders and encoders, with a KV cache and without."""
+    """The one loop over layers: for decoders and encoders, in inference and in training."""
     configs, params = [x.config for x in layers], weights["layers"]
     for group in launch_groups(configs, params, len(state.residual), metadata.decoding):
         first, rest = group[0], (tables, metadata, arena, state)
@@ -226,8 +240,6 @@ def _in_context(
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
     """Calls `apply` with a layer's context, and with the arena in that layer's shape."""
-    if arena is None:
-        return apply(block_context(config, offset, tables, metadata), arena, state)
     view, tables = kv_layout.view(config.sheet_shape, arena, tables)
     view, state = apply(block_context(config, offset, tables, metadata), view, state)
     return view.reshape(arena.shape), state
@@ -237,7 +249,7 @@ def block_context(
     config: LayerConfig, offset: Int, tables: tuple[Tables, ...], metadata: BatchMetadata
 ) -> BlockContext:
     def item(items: tuple[PyTree, ...], index: int | None) -> PyTree:
-        return items[index] if items and index is not None else None
+        return items[index] if index is not None else None
 
     return BlockContext(
         backend=config.backend,
@@ -254,46 +266,43 @@ def block_context(
         layer_offset=offset,
         token_sheet=item(metadata.token_sheets, config.pool),
         token_offset=metadata.token_offset,
+        tree=metadata.tree,
     )
 
 
 @jax.named_scope("final_norm")
 def final_norm(
-    model: Model, backend: Backend, weights: Weights, live: Int | None, state: ResidualState
+    model: Model,
+    backend: Backend,
+    weights: Weights,
+    live: Int,
+    state: ResidualState,
+    differentiable: bool = False,
 ) -> Hidden:
     """The head's input. It carries the logits' gain, which saves a pass over them."""
     scale, last = weights["final_norm"], model.layers[-1]
     if model.logit_gain != 1:
         offset = last.norm.offset
         scale = (scale.astype(jnp.float32) + offset) * model.logit_gain - offset
-    return last.add_and_norm(scale, state, live, backend)[1]
+    norm = bind_kernel(kernels.add_rms_norm, live, backend, differentiable)
+    return last.add_and_norm(norm, scale, state)[1]
 
 
 @jax.named_scope("head")
 def logits(
-    model: Model, backend: Backend, weights: Weights, hidden: Hidden, live: Int | None = None
+    model: Model,
+    backend: Backend,
+    weights: Weights,
+    hidden: Hidden,
+    live: Int | None = None,
+    differentiable: bool = False,
 ) -> Float32[Array, "tokens padded_vocab"]:
-    head = weights["embedding" if model.tied_head else "head"]
-    scores = kernels.matmul(hidden, head, dtype=jnp.float32, live=live, backend=backend)
+    matmul = bind_kernel(kernels.matmul, live, backend, differentiable)
+    scores = matmul(hidden, weights[model.head_name], dtype=jnp.float32)
     scores = mesh.all_gather(scores, model.devices)[:, : model.padded_vocab]
     if model.padded_vocab == model.vocab_size:
         return scores
     return jnp.where(arange(model.padded_vocab) < model.vocab_size, scores, -jnp.inf)
-
-
-def uncached_forward(
-    layout: ModelLayout, dtype: np.dtype, weights: Weights, ids: Int32[Array, " tokens"]
-) -> Hidden:
-    """The head's input for one whole sequence, computed in `dtype` with no KV cache, for gradients.
-
-    The backward pass keeps one layer's activations.
-    """
-    model, backend = layout.model, Backend.DIFFERENTIABLE
-    layers = bind_layers(layout, backend, lambda fn, donate=(): jax.checkpoint(fn))
-    cos_sin = tuple(jnp.asarray(rope.table(x, len(ids))) for x in ropes(model))
-    state = _first_state(model, weights, weights["embedding"][ids].astype(dtype))
-    _, state = run_layers(layers, weights, (), BatchMetadata(cos_sin), _NO_ARENA, state)
-    return final_norm(model, backend, weights, None, state)
 
 
 def ropes(model: Model) -> tuple[rope.Rope, ...]:
@@ -301,10 +310,13 @@ def ropes(model: Model) -> tuple[rope.Rope, ...]:
     return tuple(dict.fromkeys(x.mixer.rope for x in model.layers if x.mixer.rope))
 
 
-def _look_up(
-    model: Model, backend: Backend, weights: Weights, ids: Int32[Array, " tokens"]
+def look_up(
+    model: Model,
+    backend: Backend,
+    embedding: Float[Array, "vocab width"],
+    ids: Int32[Array, " tokens"],
+    dtype: DTypeLike,
 ) -> Hidden:
-    embedding, dtype = weights["embedding"], model_dtype(weights)
     if model.devices == 1:
         return kernels.embed(embedding, ids, dtype=dtype, backend=backend)
     local_ids = ids - mesh.axis_index(model.devices) * len(embedding)

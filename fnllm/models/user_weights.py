@@ -61,8 +61,9 @@ def require_values(tree: PyTree) -> None:
 
 
 def rounded(model: Model, weights: Weights, dtype: DTypeLike) -> Weights:
-    """The weights as an engine of that dtype holds them."""
-    return jax.tree.map(lambda x, like: cast(x, like.dtype), weights, weight_shapes(model, dtype))
+    """Some or all of the weights, and any adapter slots, as an engine of that dtype holds them."""
+    held = {path: x.dtype for path, x in jax.tree.leaves_with_path(weight_shapes(model, dtype))}
+    return jax.tree.map_with_path(lambda path, x: cast(x, held.get(path, dtype)), weights)
 
 
 def cast(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:

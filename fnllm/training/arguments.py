@@ -26,7 +26,6 @@ from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import matrix_dtype, weight_shapes
 from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.params import MAX_TEMPERATURE
-from fnllm_kernels import Backend
 
 Good = Bool[Array, " batch"]
 
@@ -37,22 +36,22 @@ class Parameters(NamedTuple):
     weights: Weights
     updates: dict[str, LoraUpdate]  # An adapter's, or none.
 
+    def with_slots(self, model: Model) -> Weights:
+        """The weights with the adapter attached, before any rounding."""
+        updates = jax.tree.map(lambda x: x.astype(jnp.float32), self.updates)
+        return lora_slots.attach(self.weights, lora_slots.single_slot(model, updates))
+
+    def held_model(self, config: Config) -> Model:
+        """The model with the type in which an Engine would hold these matrices."""
+        model = config.device.model
+        if widens(config.device.backend, config.device.dtype):
+            return model
+        return model.with_matrix_dtype(matrix_dtype(model, self.weights))
+
     def rounded(self, config: Config) -> Weights:
         """What an Engine would compute with."""
-        static = config.device
-        updates = jax.tree.map(lambda x: user_weights.cast(x, static.dtype), self.updates)
-        model = static.model
-        if not widens(static.backend, static.dtype):
-            model = model.with_matrix_dtype(matrix_dtype(model, self.weights))
-        weights = user_weights.rounded(model, self.weights, static.dtype)
-        slots = lora_slots.single_slot(static.model, updates, static.backend)
-        return lora_slots.attach(weights, slots)
-
-    def unrounded(self, model: Model) -> Weights:
-        """For gradients, which then add up in the user's own type."""
-        updates = jax.tree.map(lambda x: x.astype(jnp.float32), self.updates)
-        slots = lora_slots.single_slot(model, updates, Backend.DIFFERENTIABLE)
-        return lora_slots.attach(self.weights, slots)
+        weights = self.with_slots(config.device.model)
+        return user_weights.rounded(self.held_model(config), weights, config.device.dtype)
 
 
 def parameters(model: Model, weights: Weights, adapter: lora_params.Tree | None) -> Parameters:

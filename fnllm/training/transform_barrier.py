@@ -1,6 +1,5 @@
 """Keeps a user's transformations from changing the arithmetic that must have the Engine's bits."""
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,17 +7,33 @@ import jax
 from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.interpreters.partial_eval import dce_jaxpr
-from jaxtyping import PyTree
+from jax.tree_util import Partial
+from jaxtyping import Array, PyTree
 
 Out = TypeVar("Out")
 
 
 def without_transforms(fn: Callable[..., Out], *args: PyTree) -> Out:
-    """`fn(*args)` with no derivative, and in a loop under `vmap`, which would reorder its sums."""
-    # Tracing first also finds the arrays that a user's processor closes over.
-    traced, like = jax.make_jaxpr(fn, return_shape=True)(*args)
-    # `jit` would drop what is unused, such as the likeliest tokens, but does not look in here.
+    """`sequential`, with no derivative."""
+    return sequential(fn, *args, prepare=lax.stop_gradient)
+
+
+def sequential(
+    fn: Callable[..., Out], *args: PyTree, prepare: Callable[[PyTree], PyTree] = lambda x: x
+) -> Out:
+    """`fn(*args)`, in a loop under `vmap`, which would reorder its sums."""
+    traced = prepare(closure_as_pytree(fn, *args))
+    return sequential_vmap(lambda traced, args: traced(*args))(traced, prepare(args))
+
+
+def closure_as_pytree(fn: Callable[..., Out], *like: PyTree) -> Callable[..., Out]:
+    """`fn` for arguments of these types, as a pytree of the arrays that it closes over."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*like)
+    # `jit` would drop what is unused, such as the likeliest tokens, but cannot see into here.
     needed, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
-    run = sequential_vmap(functools.partial(jax.core.eval_jaxpr, needed))
-    consts, leaves = lax.stop_gradient((traced.consts, jax.tree.leaves(args)))
-    return jax.tree.unflatten(jax.tree.structure(like), run(consts, *leaves))
+
+    def call(consts: list[Array], *args: PyTree) -> Out:
+        results = jax.core.eval_jaxpr(needed, consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return Partial(call, list(traced.consts))

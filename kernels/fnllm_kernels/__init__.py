@@ -4,20 +4,40 @@ Each folder holds one kernel. Its `__init__.py` has the entry points, which take
 the table of implementations: `portable.py` in plain JAX, `native.py` for CPUs, and `pallas.py` in
 Mosaic GPU for Hopper. Two implementations agree within rounding, not in bits.
 
-Gradients go through `Backend.DIFFERENTIABLE`, `dense_attention` and `chunked_recurrence`, which fix
-no order of summation.
+`derivatives.py` gives the kernels gradients, which fix no order of summation.
 """
 
-from fnllm_kernels.attention import AttentionPlan, dense_attention, paged_attention, plan_attention
+from fnllm_kernels.attention import (
+    AttentionInputs,
+    AttentionPlan,
+    paged_attention,
+    plan_attention,
+    with_attention_gradient,
+)
 from fnllm_kernels.dispatch import Backend, Feature, unsupported
 from fnllm_kernels.embedding import embed
-from fnllm_kernels.experts import ExpertChoice, Routing, mix_experts, route
+from fnllm_kernels.experts import (
+    ExpertChoice,
+    Routing,
+    differentiable_mix_experts,
+    differentiable_route,
+    mix_experts,
+    route,
+)
 from fnllm_kernels.fixed_order import map_rows, round_to
 from fnllm_kernels.fp8 import FP8, Quantized, quantize
-from fnllm_kernels.matmul import Activation, Lora, gated_matmul, head_matmul, lora_shapes, matmul
+from fnllm_kernels.matmul import (
+    Activation,
+    Lora,
+    differentiable_gated_matmul,
+    gated_matmul,
+    head_matmul,
+    lora_shapes,
+    matmul,
+)
 from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.output_gate import OutputGate, gate_output
-from fnllm_kernels.paging import Ragged, storage_dtype
+from fnllm_kernels.paging import Ragged, TokenTree, storage_dtype
 from fnllm_kernels.persistent import scan_layers
 from fnllm_kernels.recurrent import (
     Recurrence,
@@ -29,7 +49,13 @@ from fnllm_kernels.recurrent import (
     state_sheets,
 )
 from fnllm_kernels.rotary import rotate, rotate_and_store, rotate_and_store_latent, rotate_latent
-from fnllm_kernels.sampler import apply_temperature, log_sum_exp, sample, token_logprobs
+from fnllm_kernels.sampler import (
+    apply_temperature,
+    kept_by_truncation,
+    log_sum_exp,
+    sample,
+    token_logprobs,
+)
 from fnllm_kernels.sampler.spec import (
     Logits,
     SamplePositions,
@@ -41,6 +67,7 @@ from fnllm_kernels.sampler.spec import (
 __all__ = [
     "FP8",
     "Activation",
+    "AttentionInputs",
     "AttentionPlan",
     "Backend",
     "ExpertChoice",
@@ -58,14 +85,18 @@ __all__ = [
     "SamplingTensors",
     "TokenCounts",
     "TokenLogprobs",
+    "TokenTree",
     "add_rms_norm",
     "apply_temperature",
     "chunked_recurrence",
-    "dense_attention",
+    "differentiable_gated_matmul",
+    "differentiable_mix_experts",
+    "differentiable_route",
     "embed",
     "gate_output",
     "gated_matmul",
     "head_matmul",
+    "kept_by_truncation",
     "log_sum_exp",
     "lora_shapes",
     "map_rows",
@@ -88,4 +119,5 @@ __all__ = [
     "storage_dtype",
     "token_logprobs",
     "unsupported",
+    "with_attention_gradient",
 ]

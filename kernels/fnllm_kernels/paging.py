@@ -25,6 +25,21 @@ class Ragged(NamedTuple):
     size: Int32[Array, " runs"]
 
 
+class TokenTree(NamedTuple):
+    """Whole sequences packed end to end, each without the prefix that it shares with the last.
+
+    That is a prefix tree in depth-first order, so the tokens that see one token are adjacent.
+    """
+
+    position: Int32[Array, " tokens"]  # In the token's sequences. It is 0 for padding.
+    end: Int32[Array, " tokens"]  # Token `i` is seen by the tokens from `i` up to `end[i]`.
+    live: Int32[Array, ""]  # How many tokens are real. The others see only themselves.
+
+    def without_padding(self, x: Float[Array, "tokens ..."]) -> Float[Array, "tokens ..."]:
+        """With zeros in place of unspecified rows, whose NaNs would reach every gradient."""
+        return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 0) < self.live, x, 0)
+
+
 def window_start(position: Int32[Array, "*shape"], window: int | None) -> Int32[Array, "*shape"]:
     """The first position that a token attends to."""
     return jnp.zeros_like(position) if window is None else jnp.maximum(position + 1 - window, 0)

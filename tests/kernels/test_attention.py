@@ -1,7 +1,6 @@
 """Paged attention against a float64 reference, and its invariance bit for bit."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
-from fnllm_kernels import FP8, Backend, Ragged, dense_attention
+from fnllm_kernels import FP8, Backend, Ragged
 from fnllm_kernels.attention import segments, work_items
 from fnllm_kernels.attention.block_shapes import BlockShapes
 from fnllm_kernels.attention.kv_pipeline import KEYS
@@ -186,22 +185,6 @@ def test_a_window_of_several_segments_among_neighbours(backend):
     [alone] = sequences.check([run], backend)
     among = sequences.attend([(1, 0, 21), run], backend, tokens=40, spare_pages=5)[1]
     np.testing.assert_array_equal(among, alone)
-
-
-@pytest.mark.parametrize(("tokens", "window"), [(9, None), (600, None), (600, 70)])
-def test_the_gradient_path_matches_jax(tokens, window):
-    q, k, v = (
-        np.random.default_rng(i).standard_normal((tokens, n, 8), "f")
-        for i, n in enumerate([6, 2, 2])
-    )
-    sides = window and (window - 1, 0)
-    theirs = functools.partial(
-        jax.nn.dot_product_attention, scale=0.3, is_causal=True, local_window_size=sides
-    )
-    with jax.default_matmul_precision("highest"):
-        expected = jax.jit(theirs)(q, k, v)
-    found = jax.jit(functools.partial(dense_attention, scale=0.3, window=window))(q, k, v)
-    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_an_empty_window_is_refused():

@@ -7,7 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Backend, ExpertChoice, Routing, mix_experts, route
+from fnllm_kernels import (
+    Backend,
+    ExpertChoice,
+    Routing,
+    differentiable_mix_experts,
+    mix_experts,
+    route,
+)
 from fnllm_kernels import experts as experts_kernel
 from tests.kernels.arrays import among_nans, assert_same_bits, lower_for_cuda, normal, spec
 
@@ -140,6 +147,30 @@ def test_the_gradient_path_matches_reference():
     choice = ExpertChoice(mixture.expert, mixture.weight)
     args = mixture.routing, mixture.x, choice, mixture.gate_up, mixture.down, mixture.shared
     mixture.check(np.asarray(mixed(*args, live=None, backend=Backend.DIFFERENTIABLE)))
+
+
+@pytest.mark.parametrize(("tokens", "held"), [(40, slice(0, 4)), (300, slice(2, 5))])
+def test_the_backward_kernels_match_plain_jax(backend, tokens, held):
+    if not backend.is_pallas or (backend is Backend.INTERPRET and tokens > 40):
+        pytest.skip("the others differentiate plain JAX, and the interpreter is slow")
+    mixture = Mixture(tokens, experts=6)
+    mixture.expert[mixture.expert == 3] = 5  # So that one has no tokens.
+    mixture.expert[(mixture.expert == 5).all(axis=1)] = 0, 5
+    floats = mixture.x, mixture.weight, mixture.gate_up[held], mixture.down[held], mixture.shared
+
+    def gradients(mix, dtype, **options):
+        def run(x, weight, *rest):
+            choice = ExpertChoice(jnp.array(mixture.expert), weight)
+            return mix(mixture.routing, x, choice, *rest, first=held.start, **options)
+
+        given = (x if x.dtype == np.float32 else x.astype(dtype) for x in floats)
+        cotangent = normal(5, *mixture.x.shape).astype(dtype)
+        return jax.jit(lambda *args: jax.vjp(run, *args)[1](cotangent))(*given)
+
+    found = gradients(differentiable_mix_experts, jnp.bfloat16, live=tokens, backend=backend)
+    expected = gradients(mix_experts, np.float32, live=None, backend=Backend.DIFFERENTIABLE)
+    for x, y in zip(found, expected, strict=True):
+        assert np.linalg.norm(np.asarray(x, np.float32) - y) < 0.01 * np.linalg.norm(y)
 
 
 def layer(routing, x, router, bias, gate_up, down, live):

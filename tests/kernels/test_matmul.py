@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fnllm_kernels import Activation, Backend, gated_matmul, matmul
-from fnllm_kernels.matmul import kernel
+from fnllm_kernels.matmul import differentiable_gated_matmul, kernel
 from fnllm_kernels.matmul.tiles import MEASURED, Tiles, choose_tiles
 from tests.kernels.arrays import (
     among_nans,
@@ -94,7 +94,7 @@ def test_any_tiles_give_the_same_product(backend, tiles):
         pytest.skip("only the Pallas version has tiles")
     x, (weight, bias) = normal(0, 72, 256), weights("float32", 256, 256)
     plain = {"parts": 1, "combine": lambda sums: sums, "dtype": jnp.float32}
-    out = kernel.product(x, weight, bias, **plain, tiles=tiles, backend=backend)
+    [out] = kernel.product(x, weight, bias, **plain, tiles=tiles, backend=backend)
     assert_rounds_from(out, reference("float32", x, weight, bias))
     if backend is Backend.PALLAS:
         assert_same_bits(out, run("float32", backend, x, weight, bias))
@@ -108,7 +108,7 @@ def test_skipping_the_tiles_of_padding_changes_no_real_row(backend, live):
     x, (weight, _) = normal(0, 80, 64), weights("float32", 128, 64)
     tiles = Tiles(tokens=8, warpgroups=1, depth=64, stages=2, blocks=3)
     plain = {"parts": 1, "combine": lambda sums: sums, "dtype": jnp.float32, "backend": backend}
-    out = kernel.product(x, weight, None, None, np.int32([live]), **plain, tiles=tiles)
+    [out] = kernel.product(x, weight, None, None, np.int32([live]), **plain, tiles=tiles)
     if backend is Backend.INTERPRET:  # Where memory that was never written is NaN.
         assert np.isnan(out[live + -live % 8 :]).all()
     else:
@@ -143,6 +143,27 @@ def test_thin_tiles_give_the_same_product(backend, kind, tokens, height):
     assert_rounds_from(thin, reference(kind, x, weight, None))
     if backend is Backend.PALLAS:  # A bias keeps the tiles whole.
         assert_same_bits(thin, run(kind, backend, x, weight, 0 * bias))
+
+
+@pytest.mark.parametrize("kind", ["gated", slow("gelu")])
+def test_a_differentiable_gated_product_has_the_same_bits_and_a_gradient(backend, kind):
+    args = normal(0, 21, 128), *weights(kind, 192, 128)
+    options = {"activation": GATES[kind], "live": jnp.int32(21), "backend": backend}
+
+    def plain(x, weight, bias):
+        gate, up = jnp.split(jnp.dot(x, weight.T, precision="highest") + bias, 2, axis=1)
+        return (jax.nn.gelu if kind == "gelu" else jax.nn.silu)(gate) * up
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def with_gradient(fn, *args):
+        out, pull_back = jax.vjp(fn, *args)
+        return out, pull_back(normal(3, 21, 192).astype(out.dtype))
+
+    out, found = with_gradient(functools.partial(differentiable_gated_matmul, **options), *args)
+    assert_same_bits(out, run(kind, backend, *args))
+    _, expected = with_gradient(plain, *(x.astype(np.float32) for x in args))
+    for x, y in zip(found, expected, strict=True):
+        assert np.linalg.norm(np.asarray(x, np.float32) - y) < 0.01 * np.linalg.norm(y)
 
 
 def test_gelu_at_gemmas_size(backend):

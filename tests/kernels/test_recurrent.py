@@ -281,15 +281,18 @@ def test_the_chunks_of_the_gradient_path_match_float64(rule):
     weights = make_weights(layer, np.float32)
     # From states that outlast a chunk to ones whose decay over a chunk is below float32's range.
     weights["log_rate"] = np.linspace(-6, 3, 6, dtype=np.float32)
-    x = normal(0, 150, layer.inputs, dtype=np.float32)
+    x, lengths = normal(0, 215, layer.inputs, dtype=np.float32), [150, 2, 40, 23]
+    position = np.concatenate(list(map(np.arange, lengths)))
 
     @jax.jit
     def both(x, weights):
-        y, pull_back = jax.vjp(functools.partial(chunked_recurrence, layer), x, weights)
+        chunked = functools.partial(chunked_recurrence, layer, position=position)
+        y, pull_back = jax.vjp(chunked, x, weights)
         return y, pull_back(y)
 
     y, grads = both(x, weights)
-    np.testing.assert_allclose(y, reference(layer, weights, x), rtol=1e-3, atol=1e-3)
+    apart = [reference(layer, weights, own) for own in np.split(x, np.cumsum(lengths[:-1]))]
+    np.testing.assert_allclose(y, np.concatenate(apart), rtol=1e-3, atol=1e-3)
     assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(grads))
 
 

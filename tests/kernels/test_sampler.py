@@ -204,6 +204,21 @@ def test_rating_a_sample_gives_its_bits(backend):
     assert (best.token[0], best.logprob[0]) == (drawn.token[0], drawn.logprob[0])
 
 
+def test_truncating_again_gives_the_bits_of_a_sample(backend):
+    cuts = {"top_k": 3}, {"top_p": 0.8, "temperature": 0.7}, {"min_p": 0.1, "temperature": 3}
+    options = [own | PROCESSED for own in (*cuts, {"top_k": 50, "top_p": 0.9, "temperature": 2})]
+    logits, (rules, seen, samples) = mixed_logits()[:4], requests(options, SHORT)
+    drawn, rules = sample(logits, rules, seen, samples, backend=backend), pick(rules, samples.row)
+    truncate = jax.jit(fnllm_kernels.kept_by_truncation, static_argnames="backend")
+    kept, scaled = (
+        truncate(logits, rules, backend=backend),
+        temper(logits, rules.temperature, backend=backend),
+    )
+    assert kept[0].sum() == 3 and not kept.all(axis=1).any()
+    rated = rate(jnp.where(kept, scaled, -jnp.inf), drawn.token, backend=backend)
+    assert_same_bits(rated.logprob, drawn.logprob)
+
+
 def test_broken_rows_are_flagged_and_end(backend):
     logits = shifted_logits(len(OPTIONS), SHORT)
     logits[0, 7], logits[1, 300], logits[2] = np.nan, np.inf, -np.inf

@@ -15,29 +15,51 @@ transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.oracle
 
-LENGTH, TEMPERATURE = 150, 0.8
-TOKENS = np.array([engines.prompt(LENGTH, i) for i in range(3)])
-MASK = (np.arange(LENGTH) >= [[1], [30], [9]]) & (np.arange(LENGTH) < [[150], [100], [12]])
-ADVANTAGE = np.random.default_rng(0).standard_normal(TOKENS.shape, np.float32)
+TEMPERATURE, STEM = 0.8, engines.prompt(70)
+# Two rows, each of two sequences and padding. Three of the sequences begin alike.
+SEQUENCES = [
+    STEM + engines.prompt(40, 1),
+    STEM[:40] + engines.prompt(10, 2),
+    STEM[:35] + engines.prompt(65, 3),
+    engines.prompt(12, 4),
+]
+FIRST_SCORED = 1, 30, 45, 9
+ADVANTAGES = [np.random.default_rng(0).standard_normal(len(x), np.float32) for x in SEQUENCES]
 # The share of each tensor's gradient, by its norm, that may be wrong.
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15}
 
 
-def ours(model, weights, adapter, dtype):
+def packed(each):
+    rows = np.concatenate(each[:2]), np.concatenate(each[2:])
+    return np.stack([np.pad(x, (0, 170 - len(x))) for x in rows])
+
+
+def ours(model, weights, adapter, dtype, fused=True, **options):
+    def loss_fn(results):
+        logprob, entropy = results
+        return (packed(ADVANTAGES) * logprob + entropy).sum()
+
     def loss(weights, adapter):
-        options = {"temperature": TEMPERATURE, "dtype": dtype, "max_num_batched_tokens": 300}
-        given = model, weights, TOKENS, MASK
-        logprob, entropy = fnllm.logprobs(*given, adapter=adapter, return_entropy=True, **options)
-        return (ADVANTAGE * logprob + entropy).sum()
+        masks = [np.arange(len(x)) >= n for x, n in zip(SEQUENCES, FIRST_SCORED, strict=True)]
+        given = model, weights, packed(SEQUENCES), packed(masks)
+        own = options | {"adapter": adapter, "temperature": TEMPERATURE, "dtype": dtype}
+        own["segment_ids"] = packed([np.full(len(x), i + 1) for i, x in enumerate(SEQUENCES)])
+        own |= {"return_entropy": True, "max_num_batched_tokens": 170, "page_size": 16}
+        if fused:
+            return fnllm.fused_loss(loss_fn, *given, **own)
+        return loss_fn(fnllm.logprobs(*given, **own))
 
     return jax.jit(jax.grad(loss, argnums=int(adapter is not None)))(weights, adapter)
 
 
 def theirs(model):
-    ids = torch.tensor(TOKENS)
-    policy = torch.distributions.Categorical(logits=model(ids).logits[:, :-1] / TEMPERATURE)
-    terms = torch.tensor(ADVANTAGE[:, 1:]) * policy.log_prob(ids[:, 1:]) + policy.entropy()
-    terms[torch.tensor(MASK[:, 1:])].sum().backward()
+    for ids, first, advantage in zip(SEQUENCES, FIRST_SCORED, ADVANTAGES, strict=True):
+        ids = torch.tensor(ids)
+        policy = torch.distributions.Categorical(
+            logits=model(ids[None]).logits[0, :-1] / TEMPERATURE
+        )
+        terms = torch.tensor(advantage[1:]) * policy.log_prob(ids[1:]) + policy.entropy()
+        terms[first - 1 :].sum().backward()
     return {name: x.grad.numpy() for name, x in model.named_parameters() if x.requires_grad}
 
 

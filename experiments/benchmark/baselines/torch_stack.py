@@ -65,14 +65,14 @@ def shared_prefix_seconds(shape: str, steps: Mapping[Shape, float]) -> tuple[flo
 
 
 @contextlib.contextmanager
-def _leaving_nothing() -> Iterator[None]:
+def leaving_nothing() -> Iterator[None]:
     yield
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
 
 
-@_leaving_nothing()
+@leaving_nothing()
 @torch.no_grad()
 def _steps_ms(
     shape: str, kernels: Mapping[Shape, Sequence[str]], **timing: int

@@ -1,12 +1,9 @@
-"""`rollout` beside the Engine, and one step of full-parameter training. Both check their bits."""
+"""A policy-gradient step beside compiled PyTorch. Every importance ratio must be exactly 1."""
 
 import functools
 import statistics
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,128 +11,123 @@ import numpy as np
 import optax
 
 import fnllm
-from experiments import shapes
+from experiments.benchmark.end_to_end import prefixes, rollout
 from experiments.benchmark.tables import Rows
-from fnllm.models.checkpoint import loader
-from fnllm.models.weights import dummy_weights
 
-PROMPTS, GROUP, TEMPERATURE, ROUNDS = 32, 8, 0.8, 3
-EOS = 2
-# With this bias on EOS, lengths spread as a real model's do, from a few tokens to the limit.
-WORKLOADS: dict[str, dict[str, Any]] = {
-    "256 tokens in, 512 out": {"max_tokens": 512, "stop_token_ids": []},
-    "256 in, 1 to 512 out": {"max_tokens": 512, "stop_token_ids": [EOS], "logit_bias": {EOS: 6.5}},
+ROUNDS, LEARNING_RATE = 3, 1e-5  # The first round compiles, and is not timed.
+
+
+class Step(NamedTuple):
+    """Groups of samples of one prompt each, of which the output tokens are scored."""
+
+    shape: str
+    groups: int
+    members: int
+    prompt: int
+    output: int
+    layers: int | None = None
+    lora_rank: int = 0
+    with_rollout: bool = False
+
+    @property
+    def batch(self) -> tuple[int, int]:
+        return self.groups * self.members, self.prompt + self.output
+
+
+DENSE = "Qwen2.5-1.5B"
+STEPS = {
+    "gradient and Adam, 256 x 512": Step(DENSE, 256, 1, 256, 256),
+    "gradient and Adam, 16 x 8,192": Step(DENSE, 16, 1, 4096, 4096),
+    "a whole step, 32 prompts of 1,024, 8 samples of 256": Step(
+        DENSE, 32, 8, 1024, 256, with_rollout=True
+    ),
+    "LoRA of rank 16, 256 x 512": Step(DENSE, 256, 1, 256, 256, lora_rank=16),
+    "3 layers of Qwen3-30B-A3B, 256 x 512": Step("Qwen3-30B-A3B", 256, 1, 256, 256, layers=3),
 }
 
 
-def rollout_table() -> Rows:
-    yield "256 rollouts", "tokens", "Engine, tokens/s", "rollout, tokens/s", "speed"
-    for name, tokens, engine, pure in rollouts():
-        yield name, tokens, engine, pure, pure / engine
+class Timing(NamedTuple):
+    seconds: float
+    gib: float  # The trainer's peak, with its weights and the optimiser's state.
 
 
-def step_table() -> Rows:
-    yield "a full-parameter step", "measured"
-    yield from full_step().items()
+def baseline() -> dict[str, list[Timing]]:
+    """With autocast, and with a bfloat16 copy of the weights."""
+    from experiments.benchmark.baselines import torch_stack, torch_trainer
+
+    def timings(step: Step) -> list[Timing]:
+        sampling = 0.0
+        if step.with_rollout:
+            work = prefixes.Workload(step.groups, step.members, step.prompt, 0, step.output)
+            sampling = min(torch_stack.shared_prefix_seconds(step.shape, work.steps()))
+        found = (torch_trainer.time_step(step, autocast) for autocast in (True, False))
+        return [Timing(sampling + seconds, gib) for seconds, gib in found]
+
+    return {name: timings(step) for name, step in STEPS.items()}
 
 
-def rollouts(shape: str = "Qwen3-0.6B") -> Iterator[tuple[str, int, float, float]]:
-    """The output tokens of a round, and how many a second the Engine and `rollout` make."""
-    model, weights, engine = _start(shape, jnp.bfloat16, kv_cache_memory_bytes="24GiB")
+def table(theirs: dict[str, list[Timing]]) -> Rows:
+    peers = "PyTorch with autocast, s", "with a bfloat16 copy, s"
+    yield "work", *peers, "fnllm, s", "speed", "PyTorch's least, GiB", "fnllm, GiB"
+    for name, step in STEPS.items():
+        ours, (seconds, gib) = time_step(step), zip(*theirs[name], strict=True)
+        yield name, *seconds, ours.seconds, min(seconds) / ours.seconds, min(gib), ours.gib
+
+
+def time_step(step: Step) -> Timing:
+    """An Engine samples each round's batch under the weights that the last round left."""
+    rows, length = step.batch
+    options: Any = {"max_loras": 1, "max_lora_rank": step.lora_rank} if step.lora_rank else {}
+    options |= {"max_model_len": length, "kv_cache_memory_bytes": "5GiB"}
+    dtype, name = (jnp.bfloat16, "policy") if step.lora_rank else (jnp.float32, None)
+    model, weights, engine = rollout.start(step.shape, dtype, step.layers, **options)
+    trained, frozen = weights, None
+    if step.lora_rank:
+        trained, frozen = fnllm.init_adapter(model, jax.random.key(0), rank=step.lora_rank), weights
+    optimizer, seconds = optax.adam(LEARNING_RATE), []
+    state, train = optimizer.init(trained), None
+
+    def sample(seed: int, trained: Any) -> tuple[np.ndarray, ...]:
+        engine.update_params(trained, adapter=name)
+        requests = rollout.requests(seed, step.groups, step.members, step.prompt)
+        outs = rollout.generate(engine, *requests, name, max_tokens=step.output, ignore_eos=True)
+        return *rollout.padded(outs, length), np.random.default_rng(seed).normal(size=rows)
+
     with engine:
-        engine.warm_up()
-        for name, options in WORKLOADS.items():
-            sample = functools.partial(
-                fnllm.rollout, model, eos_token_ids=[], temperature=TEMPERATURE, **options
-            )
-            ours, theirs = [], []
-            for round_ in range(1 + ROUNDS):
-                prompts, seeds = _requests(round_, 256)
-                outs, seconds = _timed(_generate, engine, prompts, seeds, **options)
-                batch, own_seconds = _timed(sample, weights, prompts, seeds)
-                if not all(map(np.array_equal, _padded(outs, batch.tokens.shape[1]), batch)):
-                    raise RuntimeError("rollout's bits are not the Engine's")
-                tokens = int(batch.mask.sum())
-                theirs.append(tokens / seconds)
-                ours.append(tokens / own_seconds)
-            yield name, tokens, statistics.median(theirs[1:]), statistics.median(ours[1:])
-
-
-def full_step(shape: str = "Qwen2.5-1.5B", length: int = 256) -> dict[str, float]:
-    """The seconds of each phase in the last of three steps, with float32 weights and Adam."""
-    model, weights, engine = _start(shape, jnp.float32, kv_cache_memory_bytes="24GiB")
-    optimizer, device = optax.adam(1e-5), jax.devices()[0]
-
-    def loss(weights: Any, tokens: Any, sampled: Any, mask: Any, advantage: Any) -> Any:
-        new = fnllm.logprobs(model, weights, tokens, mask, temperature=TEMPERATURE)
-        ratio = jnp.exp(new - sampled)
-        return -jnp.mean(ratio * advantage[:, None], where=mask), jnp.sum(ratio != 1)
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def train(weights: Any, state: Any, *batch: Any) -> Any:
-        grads, off_policy = jax.grad(loss, has_aux=True)(weights, *batch)
-        changes, state = optimizer.update(grads, state)
-        return optax.apply_updates(weights, changes), state, off_policy
-
-    def in_use() -> float:
-        return device.memory_stats()["bytes_in_use"] / 2**30
-
-    state, seconds = optimizer.init(weights), {}
-    with engine:
-        for step in range(3):
-            prompts, seeds = _requests(step, length)
-            options: Any = {"max_tokens": length, "stop_token_ids": []}
-            outs, seconds["rollout"] = _timed(_generate, engine, prompts, seeds, **options)
-            batch = *_padded(outs, 2 * length), np.random.default_rng(step).normal(size=len(outs))
-            awake, (_, seconds["sleep"]) = in_use(), _timed(engine.sleep)
-            freed = awake - in_use()
-            (weights, state, off_policy), seconds["gradient and Adam"] = _timed(
-                train, weights, state, *batch
-            )
-            _, seconds["update_params"] = _timed(engine.update_params, weights)
-            _, seconds["wake_up"] = _timed(engine.wake_up)
+        for seed in range(ROUNDS):
+            batch, sampling = rollout.timed(sample, seed, trained)
+            args = trained, state, frozen, *batch
+            train = train or train_step(model, optimizer).lower(*args).compile()
+            (trained, state, off_policy), training = rollout.timed(train, *args)
             if off_policy:
                 raise RuntimeError(f"{off_policy} importance ratios are not 1")
-        _, moved = jax.jit(loss)(weights, *batch)
-    return {f"{name}, ms": 1e3 * x for name, x in seconds.items()} | {
-        "in all, ms": 1e3 * sum(seconds.values()),
-        "freed by sleep, GiB": freed,
-        "peak, GiB": device.memory_stats()["peak_bytes_in_use"] / 2**30,
-        "share of ratios that left 1 after the update": float(moved / batch[2].sum()),
-    }
+            seconds.append(step.with_rollout * sampling + training)
+    assert train
+    memory = train.memory_analysis()
+    gib = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30
+    return Timing(statistics.median(seconds[1:]), gib)
 
 
-def _start(shape: str, dtype: Any, **options: Any) -> tuple[Any, Any, fnllm.Engine]:
-    with tempfile.TemporaryDirectory() as folder:
-        model = loader.read_model(shapes.write_config(shape, Path(folder)))
-        weights = dummy_weights(model, dtype)
-        options |= {"skip_tokenizer_init": True, "max_model_len": 1024, "host_cache_bytes": 0}
-        return model, weights, fnllm.Engine(folder, weights=weights, **options)
+def train_step(
+    model: Any, optimizer: optax.GradientTransformation, **options: Any
+) -> Callable[..., Any]:
+    """With `frozen` weights, what is trained is an adapter."""
 
+    def loss(
+        trained: Any, frozen: Any, tokens: Any, sampled: Any, mask: Any, advantage: Any
+    ) -> Any:
+        def surrogate(new: Any) -> Any:
+            ratio = jnp.exp(new - sampled)
+            return -jnp.mean(ratio * advantage[:, None], where=mask), jnp.sum(new != sampled)
 
-def _requests(seed: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    rng = np.random.default_rng(seed)
-    prompts = np.repeat(rng.integers(3, 40_000, (PROMPTS, length), np.int32), GROUP, axis=0)
-    return prompts, rng.integers(2**31, size=len(prompts), dtype=np.int32)
+        weights, adapter = (frozen, trained) if frozen else (trained, None)
+        own = options | {"adapter": adapter, "temperature": rollout.TEMPERATURE}
+        return fnllm.fused_loss(surrogate, model, weights, tokens, mask, has_aux=True, **own)
 
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def train(trained: Any, state: Any, *rest: Any) -> Any:
+        grads, off_policy = jax.grad(loss, has_aux=True)(trained, *rest)
+        changes, state = optimizer.update(grads, state)
+        return optax.apply_updates(trained, changes), state, off_policy
 
-def _generate(engine: fnllm.Engine, prompts: Any, seeds: Any, **options: Any) -> list[Any]:
-    options |= {"temperature": TEMPERATURE, "logprobs_mode": "processed_logprobs"}
-    params = [fnllm.SamplingParams(seed=x, **options) for x in seeds.tolist()]
-    return engine.generate(prompts.tolist(), params, progress=False)
-
-
-def _padded(outs: list[fnllm.Completion], width: int) -> tuple[np.ndarray, ...]:
-    """Tokens, logprobs and masks, as in a `Rollout`."""
-    tokens, logprobs, mask = (np.zeros((len(outs), width), x) for x in (np.int32, np.float32, bool))
-    for i, out in enumerate(outs):
-        new = slice(len(out.prompt_token_ids), len(out.prompt_token_ids) + len(out.token_ids))
-        tokens[i, : new.stop] = out.prompt_token_ids + out.token_ids
-        logprobs[i, new], mask[i, new] = out.logprobs, True
-    return tokens, logprobs, mask
-
-
-def _timed(fn: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[Any, float]:
-    began = time.perf_counter()
-    result = jax.block_until_ready(fn(*args, **keywords))
-    return result, time.perf_counter() - began
+    return train

@@ -3,13 +3,24 @@
 import dataclasses
 from typing import Self
 
+from jaxtyping import Array, Float
+
 import fnllm_kernels as kernels
 from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, KvCacheSpec, RmsNorm
 from fnllm.models.partition import by_heads, heads_per_device
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, column_parallel, row_parallel
-from fnllm_kernels import AttentionPlan, Backend, OutputGate
+from fnllm_kernels import (
+    AttentionInputs,
+    AttentionPlan,
+    Backend,
+    OutputGate,
+    TokenTree,
+    derivatives,
+)
 from fnllm_kernels.paging import Arena, Tables
+
+Heads = Float[Array, "tokens heads head_dim"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,35 +89,55 @@ class Attention:
     def apply(
         self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden
     ) -> tuple[Arena, Hidden]:
-        projected, live, backend = context.linear(x, weights["qkv"]), context.live, context.backend
-        qkv, gates = projected.reshape(len(x), -1, self.head_dim), self.heads * self.gated
-        norm, scale = self.qk_norm or RmsNorm(0), self.score_scale or self.head_dim**-0.5
-        rotation = weights.get("qk_norm"), context.cos_sin
-        if backend is Backend.DIFFERENTIABLE:
-            qkv = qkv[:, : -gates or None]
-            heads = kernels.rotate(qkv, *rotation, self.kv_heads, live, norm.eps, norm.offset)
-            mixed = kernels.dense_attention(*heads, scale=scale, window=self.window)
-        else:
-            q, arena = kernels.rotate_and_store(
-                qkv,
-                *rotation,
-                arena,
-                *context.slot_mapping,
-                eps=norm.eps,
-                scale_offset=norm.offset,
-                spare_heads=gates,
-                live=live,
-                backend=backend,
-            )
-            args = q, arena, context.layer_offset, context.table, context.plan
-            mixed = kernels.paged_attention(
-                *args, scale=scale, bias=context.score_bias, backend=backend
-            )
+        projected, qk_scale = context.linear(x, weights["qkv"]), weights.get("qk_norm")
+        qkv = projected.reshape(len(x), -1, self.head_dim)
+        arena, mixed = context.constant(self._attend, context, arena, qkv, qk_scale)
+        if context.tree:
+            mixed = self._with_gradient(context, context.tree, mixed, qkv, qk_scale)
         if self.gated:
-            mixed = kernels.gate_output(
-                mixed, projected, gate=OutputGate.SIGMOID, eps=0, live=live, backend=backend
-            )
+            gate_output = context.kernel(kernels.gate_output)
+            mixed = gate_output(mixed, projected, gate=OutputGate.SIGMOID, eps=0)
         return arena, context.project_out(mixed, weights["out"])
+
+    @property
+    def _scale(self) -> float:
+        return self.score_scale or self.head_dim**-0.5
+
+    def _attend(
+        self, context: BlockContext, arena: Arena, qkv: Heads, qk_scale: Array | None
+    ) -> tuple[Arena, Heads]:
+        norm = self.qk_norm or RmsNorm(0)
+        q, arena = kernels.rotate_and_store(
+            qkv,
+            qk_scale,
+            context.cos_sin,
+            arena,
+            *context.slot_mapping,
+            eps=norm.eps,
+            scale_offset=norm.offset,
+            spare_heads=self.heads * self.gated,
+            live=context.live,
+            backend=context.backend,
+        )
+        args = q, arena, context.layer_offset, context.table, context.plan
+        return arena, kernels.paged_attention(
+            *args, scale=self._scale, bias=context.score_bias, backend=context.backend
+        )
+
+    def _with_gradient(
+        self,
+        context: BlockContext,
+        tree: TokenTree,
+        mixed: Heads,
+        qkv: Heads,
+        qk_scale: Array | None,
+    ) -> Heads:
+        norm, qkv = self.qk_norm or RmsNorm(0), qkv[:, : self.heads + 2 * self.kv_heads]
+        args = qkv, qk_scale, context.cos_sin, self.kv_heads, None, norm.eps, norm.offset
+        inputs = AttentionInputs(*derivatives.recomputed(kernels.rotate, *args), tree)
+        return kernels.with_attention_gradient(
+            mixed, inputs, scale=self._scale, window=self.window, backend=context.backend
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The interface of a layer's blocks, and what they are told about the batch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
@@ -12,9 +13,10 @@ from fnllm.arrays import Int
 from fnllm.models import mesh
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, WeightSpec
-from fnllm_kernels import Backend, Ragged, Recurrence
+from fnllm_kernels import Backend, Ragged, Recurrence, TokenTree, derivatives
 from fnllm_kernels.paging import Arena, Tables
 
+Out = TypeVar("Out")
 Hidden = Float[Array, "tokens width"]
 
 
@@ -76,7 +78,7 @@ Planner = Callable[[ForwardBatch, int, Arena, Tables, Backend], PyTree]
 
 @dataclasses.dataclass(frozen=True)
 class BlockContext:
-    """What a layer's blocks need besides weights. Without a KV cache, most fields are None."""
+    """What a layer's blocks need besides weights."""
 
     backend: Backend
     devices: int
@@ -92,21 +94,35 @@ class BlockContext:
     layer_offset: Int  # Of the layer's first sheet within a page.
     token_sheet: Int32[Array, " tokens"]  # The first sheet of each token's page,
     token_offset: Int32[Array, " tokens"]  # and the token's place in that page.
+    tree: TokenTree | None = None  # Set in a pass that is differentiated, of whole sequences.
 
     @property
     def slot_mapping(self) -> tuple[Int, Int32[Array, " tokens"], Int32[Array, " tokens"]]:
         """Where the tokens' keys and values go."""
         return self.layer_offset, self.token_sheet, self.token_offset
 
+    def kernel(self, kernel: Callable[..., Out]) -> Callable[..., Out]:
+        """The kernel for this batch and back end, with derivatives if the pass needs them."""
+        return bind_kernel(kernel, self.live, self.backend, differentiable=bool(self.tree))
+
+    def constant(self, fn: Callable[..., Out], *args: PyTree) -> Out:
+        """Calls `fn`, which uses the arena and so has no derivatives."""
+        return derivatives.constant(fn, *args) if self.tree else fn(*args)
+
     def linear(self, x: Hidden, weights: Weights) -> Hidden:
         """`weights` are a matrix, and perhaps a bias and LoRA slots."""
-        return kernels.matmul(
-            x, **weights, slot=self.lora_slot, dtype=x.dtype, live=self.live, backend=self.backend
-        )
+        return self.kernel(kernels.matmul)(x, **weights, slot=self.lora_slot, dtype=x.dtype)
 
     def project_out(self, x: Float[Array, "tokens ..."], weights: Weights) -> Hidden:
         """A row-parallel linear layer over all of a token's heads."""
         return mesh.all_reduce(self.linear(x.reshape(len(x), -1), weights), self.devices)
+
+
+def bind_kernel(
+    kernel: Callable[..., Out], live: Int | None, backend: Backend, differentiable: bool
+) -> Callable[..., Out]:
+    kernel = derivatives.differentiable(kernel) if differentiable else kernel
+    return functools.partial(kernel, live=live, backend=backend)
 
 
 class Sublayer(Protocol):
@@ -137,7 +153,7 @@ class Mixer(Sublayer, Protocol):
     def apply(
         self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden
     ) -> tuple[Arena, Hidden]:
-        """On `Backend.DIFFERENTIABLE`, `x` is one whole sequence and there is no arena."""
+        """With `context.tree`, the result must have derivatives, which the arena need not."""
 
 
 class FeedForward(Sublayer, Protocol):

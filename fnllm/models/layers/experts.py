@@ -57,10 +57,12 @@ class Experts:
         """Every device routes every token, and adds up the experts that it holds."""
         router = weights["router"], weights.get("router_bias")
         live, backend = context.live, context.backend
-        mixed = kernels.mix_experts(
+        route = kernels.differentiable_route if context.tree else kernels.route
+        mix = kernels.differentiable_mix_experts if context.tree else kernels.mix_experts
+        mixed = mix(
             self.routing,
             x,
-            kernels.route(self.routing, x, *router, live=live, backend=backend),
+            route(self.routing, x, *router, live=live, backend=backend),
             **weights["experts"],
             shared=self.shared.partial_sum(weights, context, x) if self.shared else None,
             first=mesh.axis_index(context.devices) * self.local_experts,

@@ -6,12 +6,12 @@ from typing import Self
 import jax.numpy as jnp
 
 import fnllm_kernels as kernels
-from fnllm.models.layers.attention import AttentionPlanner
+from fnllm.models.layers.attention import AttentionPlanner, Heads
 from fnllm.models.layers.base import BlockContext, Cost, Hidden, KvCacheSpec, RmsNorm
 from fnllm.models.partition import Partition, by_heads, heads_per_device
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
-from fnllm_kernels import Backend
+from fnllm_kernels import AttentionInputs, Backend, derivatives
 from fnllm_kernels.attention.segments import SLOTS
 from fnllm_kernels.paging import Arena
 
@@ -81,28 +81,50 @@ class LatentAttention:
     def apply(
         self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden
     ) -> tuple[Arena, Hidden]:
-        projected, live, backend = context.linear(x, weights["in"]), context.live, context.backend
+        projected = context.linear(x, weights["in"])
         q = projected[:, : self.query_rank or self.query_width]
         if self.query_rank:
             args = jnp.zeros(q.shape, jnp.float32), q, weights["query_norm"]  # With no residual.
-            _, q = kernels.add_rms_norm(*args, eps=_NORM.eps, live=live, backend=backend)
+            _, q = context.kernel(kernels.add_rms_norm)(*args, eps=_NORM.eps)
             q = context.linear(q, weights["query"])
-        q, up = q.reshape(len(x), self.heads, -1), weights["kv_up"]
+        inputs = weights, q.reshape(len(x), self.heads, -1), projected
+        arena, mixed = context.constant(self._attend, context, arena, *inputs)
+        if context.tree:
+            expanded = derivatives.recomputed(self._expand, context, *inputs)
+            mixed = kernels.with_attention_gradient(
+                mixed,
+                AttentionInputs(*expanded, context.tree),
+                scale=self.scale,
+                window=None,
+                backend=context.backend,
+            )
+        return arena, context.project_out(mixed, weights["out"])
+
+    def _attend(
+        self, context: BlockContext, arena: Arena, weights: Weights, q: Heads, projected: Hidden
+    ) -> tuple[Arena, Heads]:
+        live, backend, up = context.live, context.backend, weights["kv_up"]
         keys, values = range(self.key_dim), range(self.key_dim, up.shape[1])
         absorbed = kernels.head_matmul(q, up, keys, transposed=True, live=live, backend=backend)
         inputs = q, projected, weights["latent_norm"], context.cos_sin
-        if backend is Backend.DIFFERENTIABLE:
-            rotated, key = kernels.rotate_latent(*inputs, self.rotary_dim, None, _NORM.eps)
-            q, value = jnp.concatenate([absorbed, rotated], axis=2), key[..., : self.rank]
-            mixed = kernels.dense_attention(q, key, value, scale=self.scale, window=None)
-        else:
-            rotated, arena = kernels.rotate_and_store_latent(
-                *inputs, arena, *context.slot_mapping, eps=_NORM.eps, live=live, backend=backend
-            )
-            q = jnp.concatenate([absorbed, rotated], axis=2)
-            paged = q, arena, context.layer_offset, context.table, context.plan
-            mixed = kernels.paged_attention(
-                *paged, scale=self.scale, value_dim=self.rank, backend=backend
-            )
-        mixed = kernels.head_matmul(mixed, up, values, live=live, backend=backend)
-        return arena, context.project_out(mixed, weights["out"])
+        rotated, arena = kernels.rotate_and_store_latent(
+            *inputs, arena, *context.slot_mapping, eps=_NORM.eps, live=live, backend=backend
+        )
+        q = jnp.concatenate([absorbed, rotated], axis=2)
+        paged = q, arena, context.layer_offset, context.table, context.plan
+        mixed = kernels.paged_attention(
+            *paged, scale=self.scale, value_dim=self.rank, backend=backend
+        )
+        return arena, kernels.head_matmul(mixed, up, values, live=live, backend=backend)
+
+    def _expand(
+        self, context: BlockContext, weights: Weights, q: Heads, projected: Hidden
+    ) -> tuple[Heads, Heads, Heads]:
+        """Each head's own queries, keys and values, with which a gradient takes fewer FLOPs."""
+        inputs = q, projected, weights["latent_norm"], context.cos_sin
+        rotated, shared = kernels.rotate_latent(*inputs, self.rotary_dim, None, _NORM.eps)
+        latent, up = shared[:, 0, : self.rank], weights["kv_up"].reshape(-1, self.rank)
+        both = kernels.matmul(latent, up, dtype=q.dtype, backend=Backend.DIFFERENTIABLE)
+        k, v = jnp.split(both.reshape(len(q), self.heads, -1), [self.key_dim], axis=2)
+        k = jnp.concatenate([k, jnp.broadcast_to(shared[..., self.rank :], rotated.shape)], axis=2)
+        return jnp.concatenate([q[..., : self.key_dim], rotated], axis=2), k, v

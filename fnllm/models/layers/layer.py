@@ -1,17 +1,16 @@
 """A transformer layer: its blocks, their norms and the residual stream."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Self
 
 import jax
 from jaxtyping import Array, Float, Float32
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int
 from fnllm.models.layers.attention import CrossAttention
 from fnllm.models.layers.base import BlockContext, FeedForward, Hidden, Mixer, RmsNorm
 from fnllm.models.weight_spec import Weights
-from fnllm_kernels import Backend
 from fnllm_kernels.paging import Arena
 
 Scale = Float[Array, " width"]  # The weight of a norm.
@@ -56,18 +55,18 @@ class Layer:
     def apply(
         self, weights: Weights, context: BlockContext, arena: Arena, state: ResidualState
     ) -> tuple[Arena, ResidualState]:
-        live, backend = context.live, context.backend
+        norm = context.kernel(kernels.add_rms_norm)
         with jax.named_scope(type(self.mixer).__name__):
-            residual, x = self.add_and_norm(weights["mixer_norm"], state, live, backend)
+            residual, x = self.add_and_norm(norm, weights["mixer_norm"], state)
             arena, update = self.mixer.apply(weights, context, arena, x)
         if self.cross:
             with jax.named_scope(type(self.cross).__name__):
                 state = ResidualState(residual, update, None)
-                residual, x = self.add_and_norm(weights["cross_norm"], state, live, backend)
+                residual, x = self.add_and_norm(norm, weights["cross_norm"], state)
                 update = self.cross.apply(weights, context, arena, x)
         with jax.named_scope(type(self.feed_forward).__name__):
             state = ResidualState(residual, update, weights.get("mixer_post_norm"))
-            residual, x = self.add_and_norm(weights["mlp_norm"], state, live, backend)
+            residual, x = self.add_and_norm(norm, weights["mlp_norm"], state)
             update = self.feed_forward.apply(weights, context, x)
         return arena, ResidualState(residual, update, self.update_scale(weights))
 
@@ -76,15 +75,13 @@ class Layer:
         return weights.get("mlp_post_norm")
 
     def add_and_norm(
-        self, scale: Scale, state: ResidualState, live: Int | None, backend: Backend
+        self, add_rms_norm: Callable[..., tuple[Array, Array]], scale: Scale, state: ResidualState
     ) -> tuple[Float32[Array, "tokens width"], Hidden]:
         """The residual with the last update added, and the norm of that sum."""
-        return kernels.add_rms_norm(
+        return add_rms_norm(
             **state._asdict(),
             scale=scale,
             eps=self.norm.eps,
             scale_offset=self.norm.offset,
             update_gain=self.update_gain,
-            live=live,
-            backend=backend,
         )

@@ -50,7 +50,7 @@ class GatedMlp(_Mlp):
 
     def partial_sum(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
         """This device's term of the output."""
-        inner = kernels.gated_matmul(
+        inner = (kernels.differentiable_gated_matmul if context.tree else kernels.gated_matmul)(
             x,
             **weights["gate_up"],
             activation=self.activation,

@@ -17,7 +17,7 @@ from fnllm.models import mesh
 from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, StateCacheSpec
 from fnllm.models.partition import PADDING, Heads, Indices, Partition, by_heads, heads_per_device
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
-from fnllm_kernels import Backend, OutputGate, Recurrence, RecurrentRuns, Rule
+from fnllm_kernels import Backend, OutputGate, Recurrence, RecurrentRuns, Rule, derivatives
 from fnllm_kernels.paging import Arena, Tables
 
 PROJECTION_TILE = 128  # The input projection is padded to a multiple of so many outputs.
@@ -123,20 +123,17 @@ class Recurrent:
             decay = context.linear(low_decay, {"weight": weights["decay"]})
             inputs = jnp.concatenate([qkv, decay, rest], axis=1)
             gates = context.linear(low_gate, {"weight": weights["gate"]})
-        if backend is Backend.DIFFERENTIABLE:
-            mixed = kernels.chunked_recurrence(sizes, inputs, weights["recurrence"])
-        else:
-            args = inputs, weights["recurrence"], arena, context.layer_offset, context.plan
-            mixed, arena = kernels.recur(
-                sizes, *args, max_drafts=context.max_drafts, backend=backend
-            )
+        args = sizes, inputs, weights["recurrence"]
+        recur = functools.partial(kernels.recur, max_drafts=context.max_drafts, backend=backend)
+        mixed, arena = context.constant(recur, *args, arena, context.layer_offset, context.plan)
+        if tree := context.tree:
+            plain = derivatives.recomputed(kernels.chunked_recurrence, *args, tree.position)
+            mixed = derivatives.with_gradient_of(tree.without_padding(mixed), plain)
 
         def gated_norm(mixed: Array, gates: Array) -> Array:
             groups = sizes.groups if sizes.rule is Rule.MAMBA2 else sizes.heads
             args = mixed.reshape(len(x), groups, -1), gates, weights["gate_norm"]
-            normed = kernels.gate_output(
-                *args, gate=self.gate, eps=self.norm_eps, live=context.live, backend=backend
-            )
+            normed = context.kernel(kernels.gate_output)(*args, gate=self.gate, eps=self.norm_eps)
             return normed.reshape(len(x), -1)
 
         if self.devices_per_norm > 1:

@@ -25,7 +25,7 @@ from fnllm.models.spec import Model
 from fnllm.models.weight_map import WeightSource
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import partitions
-from fnllm_kernels import Backend, Lora, lora_shapes
+from fnllm_kernels import Lora, lora_shapes
 
 # Both are keyed by a linear layer's path in the weights, such as "layers/0/qkv".
 Slots = dict[str, Lora]
@@ -104,13 +104,12 @@ def padded(adapter: LoraWeights, model: Model, rank: int, dtype: DTypeLike) -> P
     return _shard(model, {path: _fuse(adapter.updates, x, shapes[path], np) for path, x in sources})
 
 
-def single_slot(model: Model, updates: dict[str, LoraUpdate], backend: Backend) -> Slots:
+def single_slot(model: Model, updates: dict[str, LoraUpdate]) -> Slots:
     """Slots with one adapter in the first, for the layers that it updates. It can be traced."""
     specs, slots = _linear_layers(model.weight_specs), {}
     for path, source in _linear_layers(weight_sources(model)).items():
         if halves := [updates[x].a for x in source.shapes if x in updates]:
-            (outputs, inputs), tight = specs[path].shape, backend is Backend.DIFFERENTIABLE
-            like = lora_shapes(outputs, inputs, 1, sum(map(len, halves)), halves[0].dtype, tight)
+            like = lora_shapes(*specs[path].shape, 1, sum(map(len, halves)), halves[0].dtype)
             a, b = _fuse(updates, source, like, jnp)
             slots[path] = Lora(_pad(a[None], like.a), _pad(b[:, None], like.b))
     return _shard(model, slots)

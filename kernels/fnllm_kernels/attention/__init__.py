@@ -3,11 +3,17 @@
 from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
-from fnllm_kernels.attention.dense import dense_attention
+from fnllm_kernels.attention.differentiable import AttentionInputs, with_attention_gradient
 from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Feature, Kernel
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
-__all__ = ["AttentionPlan", "dense_attention", "paged_attention", "plan_attention"]
+__all__ = [
+    "AttentionInputs",
+    "AttentionPlan",
+    "paged_attention",
+    "plan_attention",
+    "with_attention_gradient",
+]
 
 _FOR_ENCODERS = frozenset({Feature.SCORE_BIAS, Feature.NON_CAUSAL})
 KERNEL = Kernel(

@@ -6,7 +6,13 @@ from jaxtyping import Array, Float, Int32
 from fnllm_kernels.dispatch import NATIVE, PORTABLE, Backend, Kernel
 
 KERNEL = Kernel(
-    __name__, {Backend.PORTABLE: PORTABLE, Backend.NATIVE: NATIVE, Backend.PALLAS: PORTABLE}
+    __name__,
+    {
+        Backend.PORTABLE: PORTABLE,
+        Backend.NATIVE: NATIVE,
+        Backend.PALLAS: PORTABLE,
+        Backend.DIFFERENTIABLE: PORTABLE,
+    },
 )
 
 

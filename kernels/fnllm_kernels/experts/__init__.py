@@ -1,7 +1,10 @@
 """A mixture of experts that drops no token: routing, and the weighted sum of the chosen MLPs."""
 
+import functools
+
 from jaxtyping import Array, Float, Float32, Int32
 
+from fnllm_kernels import derivatives
 from fnllm_kernels.dispatch import (
     DIFFERENTIABLE,
     HOPPER,
@@ -11,11 +14,19 @@ from fnllm_kernels.dispatch import (
     Backend,
     Kernel,
 )
+from fnllm_kernels.experts.differentiable import routing_weights
 from fnllm_kernels.experts.routing import ExpertChoice, Routing
 from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul import Activation, grouped_matmul
 
-__all__ = ["ExpertChoice", "Routing", "mix_experts", "route"]
+__all__ = [
+    "ExpertChoice",
+    "Routing",
+    "differentiable_mix_experts",
+    "differentiable_route",
+    "mix_experts",
+    "route",
+]
 
 KERNEL = Kernel(
     __name__,
@@ -47,6 +58,23 @@ def route(
     return KERNEL.get("route", backend)(routing, x, router, bias, live)
 
 
+def differentiable_route(
+    routing: Routing,
+    x: Float[Array, "tokens width"],
+    router: Float[Array, "outputs width"],
+    bias: Float32[Array, " outputs"] | None = None,
+    *,
+    live: Int32[Array, ""],
+    backend: Backend,
+) -> ExpertChoice:
+    """`route`, with the derivatives of its weights."""
+    expert, weight = derivatives.constant(
+        route, routing, x, router, bias, live=live, backend=backend
+    )
+    plain = derivatives.recomputed(routing_weights, routing, x, router, expert)
+    return ExpertChoice(expert, derivatives.with_gradient_of(weight, plain))
+
+
 def mix_experts(
     routing: Routing,
     x: Float[Array, "tokens width"],
@@ -74,3 +102,31 @@ def mix_experts(
     inner = grouped_matmul(aligned, gate_up, groups, activation=activation, backend=backend)
     outputs = grouped_matmul(inner, down, groups, backend=backend)
     return KERNEL.get("combine", backend)(outputs, row, choice.weight, shared, live)
+
+
+def differentiable_mix_experts(
+    routing: Routing,
+    x: Float[Array, "tokens width"],
+    choice: ExpertChoice,
+    gate_up: Float[Array, "held 2*inner width"],
+    down: Float[Array, "held width inner"],
+    shared: Float[Array, "tokens width"] | None = None,
+    *,
+    first: Int32[Array, ""] | int = 0,
+    activation: Activation = Activation.SILU,
+    live: Int32[Array, ""],
+    backend: Backend,
+) -> Float[Array, "tokens width"]:
+    """`mix_experts`, with derivatives. Every row must be live."""
+    args = x, choice._replace(expert=choice.expert - first), gate_up, down, shared
+    mix = functools.partial(mix_experts, routing, activation=activation)
+    if not backend.is_pallas:
+        return derivatives.differentiable(mix)(*args, live=live, backend=backend)
+    from fnllm_kernels.experts.backward import mix_backward  # Mosaic is slow to import.
+
+    return derivatives.with_backward_kernel(
+        lambda args: mix(*args, live=None, backend=Backend.DIFFERENTIABLE),
+        lambda args, _, cotangent: mix_backward(routing, *args, cotangent, activation, backend),
+        args,
+        derivatives.constant(mix, *args, live=live, backend=backend),
+    )

@@ -2,13 +2,26 @@
 
 import functools
 
-from jaxtyping import Array, Int32
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.experts import alignment, portable
+from fnllm_kernels.experts.routing import Routing, weights_of
+from fnllm_kernels.matmul.differentiable import matmul
 
-route = functools.partial(portable.route, backend=Backend.DIFFERENTIABLE)
 combine = portable.combine
+
+
+def routing_weights(
+    routing: Routing,
+    x: Float[Array, "tokens width"],
+    router: Float[Array, "outputs width"],
+    expert: Int32[Array, "tokens chosen"],
+) -> Float32[Array, "tokens chosen+1"]:
+    """It is given the experts, since other rounding could choose others."""
+    logits = matmul(x.astype(jnp.float32), router, None, None, None, None, dtype=jnp.float32)
+    return jax.vmap(functools.partial(weights_of, routing))(logits, expert)
 
 
 def align(

@@ -19,9 +19,8 @@ def route(
     router: Float[Array, "outputs width"],
     bias: Float32[Array, " outputs"] | None,
     live: Int32[Array, ""] | None,
-    backend: Backend = Backend.PORTABLE,
 ) -> ExpertChoice:
-    logits = matmul(x, router, dtype=jnp.float32, live=live, backend=backend)
+    logits = matmul(x, router, dtype=jnp.float32, live=live, backend=Backend.PORTABLE)
     index = jnp.arange(logits.shape[1], dtype=jnp.float32)
 
     def one(logits: Float32[Array, " outputs"]) -> ExpertChoice:

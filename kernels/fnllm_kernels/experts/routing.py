@@ -44,7 +44,7 @@ def choose(
     """
     real = index < routing.experts
     keys = jnp.where(real, logits, -jnp.inf)
-    scores = _sigmoid(logits) if routing.sigmoid else jnp.exp(keys - keys.max())
+    scores = _scores(routing, logits, keys)
     if bias is not None:
         keys = jnp.where(real, scores + bias, -jnp.inf)
     if routing.kept_groups < routing.groups:
@@ -56,6 +56,25 @@ def choose(
         places.append(place)
         experts.append(place.astype(jnp.int32))
         on_chosen(nth, experts[-1])
+    return experts, _weights(routing, logits, scores, index, places)
+
+
+def weights_of(
+    routing: Routing, logits: Vector, expert: Int32[Array, " chosen"]
+) -> Float32[Array, " chosen+1"]:
+    """The weights that `choose` would give to these experts, in plain JAX."""
+    index = jnp.arange(len(logits))
+    scores = _scores(routing, logits, jnp.where(index < routing.experts, logits, -jnp.inf))
+    return jnp.stack(_weights(routing, logits, scores, index, list(expert)))
+
+
+def _scores(routing: Routing, logits: Vector, real_logits: Vector) -> Vector:
+    return _sigmoid(logits) if routing.sigmoid else jnp.exp(real_logits - real_logits.max())
+
+
+def _weights(
+    routing: Routing, logits: Vector, scores: Vector, index: Vector, places: list[Array]
+) -> list[Any]:
     weights = [_at(scores, index, place) for place in places]
     total: Any = 1.0 if routing.sigmoid else scores.sum()
     if routing.normalized:
@@ -63,7 +82,7 @@ def choose(
     shared = jnp.float32(1)
     if routing.gates_shared:
         shared = _at(_sigmoid(logits), index, routing.experts)
-    return experts, [*(x / total * routing.gain for x in weights), shared]
+    return [*(x / total * routing.gain for x in weights), shared]
 
 
 def _within_best_groups(routing: Routing, keys: Vector, index: Vector) -> Vector:

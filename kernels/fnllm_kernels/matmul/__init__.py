@@ -1,8 +1,11 @@
 """Matrix products with one accumulation order per weight shape."""
 
+import functools
+
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
+from fnllm_kernels import derivatives
 from fnllm_kernels.dispatch import (
     DIFFERENTIABLE,
     HOPPER,
@@ -13,6 +16,7 @@ from fnllm_kernels.dispatch import (
     Kernel,
 )
 from fnllm_kernels.fp8 import Quantized
+from fnllm_kernels.matmul import differentiable
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, lora_shapes
@@ -21,6 +25,7 @@ __all__ = [
     "Activation",
     "Groups",
     "Lora",
+    "differentiable_gated_matmul",
     "gated_matmul",
     "grouped_matmul",
     "head_matmul",
@@ -73,6 +78,32 @@ def gated_matmul(
     """`activation(gate) * up`, the halves of one product. Rows from `live` on are unspecified."""
     product = KERNEL.get("gated_matmul", backend)
     return product(x, weight, bias, lora, slot, live, activation=activation)
+
+
+def differentiable_gated_matmul(
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "2*outputs inputs"],
+    bias: Float[Array, " 2*outputs"] | None = None,
+    lora: Lora | None = None,
+    *,
+    slot: Int32[Array, " tokens"] | None = None,
+    activation: Activation = Activation.SILU,
+    live: Int32[Array, ""],
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    """`differentiable(gated_matmul)` would multiply again. This keeps the gates and the values."""
+    args, product = (x, weight, bias, lora, slot), KERNEL.get("gated_matmul_and_sums", backend)
+    gated, sums = derivatives.constant(product, *args, live, activation=activation)
+    sums = derivatives.with_gradient_of(sums, differentiable.matmul(*args, None, dtype=x.dtype))
+    plain = functools.partial(differentiable.gated, activation)
+    if not backend.is_pallas:
+        return derivatives.with_gradient_of(gated, derivatives.recomputed(plain, sums))
+    from fnllm_kernels.matmul.gate_backward import gate_backward  # Mosaic is slow to import.
+
+    def backward(sums: Array, _: Array, cotangent: Array) -> Array:
+        return gate_backward(activation, backend, sums, cotangent)
+
+    return derivatives.with_backward_kernel(plain, backward, sums, gated)
 
 
 def grouped_matmul(

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float, Float32, Int32
+from jaxtyping import Array, BFloat16, Float, Float32, Int32, PyTree
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.dispatch import Backend
@@ -27,6 +27,7 @@ from fnllm_kernels.mosaic import Ref
 STORE_TOKENS = 64
 
 Accumulator = Float32[Array, "rows tokens"]
+Output = tuple[Accumulator, Ref, Index]  # A tile, the array that it goes to, and its first row.
 
 
 class Ring(NamedTuple):
@@ -57,14 +58,18 @@ def product(
     dtype: DTypeLike,
     tiles: Tiles,
     backend: Backend,
-) -> Float[Array, "tokens outputs"]:
-    """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`."""
+    keeps_sums: bool = False,
+) -> list[Float[Array, "tokens outputs"]]:
+    """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`.
+
+    With `keeps_sums`, the whole of that sum is a second result.
+    """
     (tokens, inputs), outputs = x.shape, len(weight) // parts
     sizes = tiles, tokens, outputs, inputs, 0 if lora is None else lora.x.shape[1]
     padded = TileScheduler(*sizes)
 
     def body(
-        x: Ref, weight: Ref, bias: Ref, lora: Any, live: Ref, out: Ref, ring: Ring, staging: Ref
+        x: Ref, weight: Ref, bias: Ref, lora: Any, live: Ref, outs: Ref, ring: Ring, staging: Ref
     ) -> None:
         scheduler = padded if live is None else LiveTileScheduler(*sizes, live=live[0])
         weight, fp8 = fp8_operand.split(weight, lora and lora.weight, backend)
@@ -78,15 +83,17 @@ def product(
                     ring, lora.x, more, scheduler, wave, range(scheduler.own_steps, scheduler.steps)
                 )
 
-        def finish(sums: list[Accumulator], row: Index) -> Accumulator:
+        def finish(sums: list[Accumulator], row: Index) -> list[Output]:
             if bias is not None:
                 sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
-            return combine(*sums)
+            kept = [(s, out, row + i * outputs) for out in outs[1:] for i, s in enumerate(sums)]
+            return [*kept, (combine(*sums), outs[0], row)]
 
-        _work(scheduler, fill, finish, out, ring, staging, fp8)
+        _work(scheduler, fill, finish, ring, staging, fp8)
 
-    out = jax.ShapeDtypeStruct((tokens, outputs), dtype)
-    return _launch("matmul", body, out, padded, parts, backend)(x, weight, bias, lora, live)
+    widths = [outputs, len(weight)] if keeps_sums else [outputs]
+    outs = [jax.ShapeDtypeStruct((tokens, width), dtype) for width in widths]
+    return _launch("matmul", body, (outs,), padded, parts, backend)(x, weight, bias, lora, live)[0]
 
 
 def segment_products(
@@ -109,7 +116,7 @@ def segment_products(
         def fill(wave: Index) -> None:
             _fill(ring, x, weight, scheduler, wave, range(scheduler.steps), segment * length)
 
-        _work(scheduler, fill, lambda sums, _: sums[0], out.at[segment], ring, staging)
+        _work(scheduler, fill, lambda sums, row: [(sums[0], out.at[segment], row)], ring, staging)
 
     out = jax.ShapeDtypeStruct((segments, len(x), len(weight)), jnp.float32)
     return _launch("segment_products", body, out, scheduler, 1, backend, segment=segments)(
@@ -138,7 +145,7 @@ def scheduled_product(
         def fill(wave: Index) -> None:
             _fill(ring, x, weight, bound, wave, range(scheduler.steps))
 
-        _work(bound, fill, lambda sums, _: combine(*sums), out, ring, staging, fp8)
+        _work(bound, fill, lambda sums, row: [(combine(*sums), out, row)], ring, staging, fp8)
 
     out = jax.ShapeDtypeStruct((scheduler.tokens, scheduler.outputs), x.dtype)
     return _launch(name, body, out, scheduler, parts, backend)(x, weight, tables)
@@ -147,8 +154,7 @@ def scheduled_product(
 def _work(
     scheduler: TileScheduler,
     fill: Callable[[Index], None],
-    finish: Callable[[list[Accumulator], Index], Accumulator],
-    out: Ref,
+    finish: Callable[[list[Accumulator], Index], list[Output]],
     ring: Ring,
     staging: Ref,
     fp8: fp8_operand.Fp8Operands | None = None,
@@ -159,14 +165,9 @@ def _work(
     def compute(wave: Index) -> None:
         token, first_row = scheduler.corner(wave)
         row = first_row + warpgroup * ROWS
-        tile = finish(_multiply(ring, scheduler, wave, warpgroup, fp8), row)
-        _store(
-            tile.astype(out.dtype),
-            staging.at[warpgroup],
-            out,
-            token,
-            pl.ds(row, scheduler.tiles.height),
-        )
+        for tile, out, first in finish(_multiply(ring, scheduler, wave, warpgroup, fp8), row):
+            rows = pl.ds(first, scheduler.tiles.height)
+            _store(tile.astype(out.dtype), staging.at[warpgroup], out, token, rows)
 
     def run(wave: Callable[[Index], None], registers: int, action: Any) -> None:
         if (
@@ -183,13 +184,13 @@ def _work(
 def _launch(
     name: str,
     body: Callable[..., None],
-    out: jax.ShapeDtypeStruct,
+    out: PyTree[jax.ShapeDtypeStruct],
     scheduler: TileScheduler,
     parts: int,
     backend: Backend,
     **outer_grid: int,
-) -> Callable[..., Array]:
-    tiles = scheduler.tiles
+) -> Callable[..., Any]:
+    tiles, dtype = scheduler.tiles, jax.tree.leaves(out)[0].dtype
     staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
     return mosaic.launch(
         body,
@@ -199,7 +200,7 @@ def _launch(
         grid={**outer_grid, "block": tiles.blocks},
         scratch=[
             _ring(scheduler, parts),
-            plgpu.SMEM(staging, out.dtype, transforms=mosaic.swizzled(out.dtype, tiles.height)),
+            plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype, tiles.height)),
         ],
         warpgroups=tiles.warpgroups + 1,
     )

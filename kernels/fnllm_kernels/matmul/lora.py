@@ -22,16 +22,10 @@ class Lora(NamedTuple):
     b: Float[Array, "outputs slots rank"]
 
 
-def lora_shapes(
-    outputs: int, inputs: int, slots: int, rank: int, dtype: DTypeLike, tight: bool = False
-) -> Lora:
-    """`ShapeDtypeStruct`s with room for so many slots of that rank. Fill the rest with zeros.
-
-    `tight` leaves no rest, which only `Backend.DIFFERENTIABLE` can do without.
-    """
-    if not tight:
-        rank += -rank % GROUP
-        slots += -slots % (SPAN // math.gcd(rank, SPAN))
+def lora_shapes(outputs: int, inputs: int, slots: int, rank: int, dtype: DTypeLike) -> Lora:
+    """`ShapeDtypeStruct`s with room for so many slots of that rank. Fill the rest with zeros."""
+    rank += -rank % GROUP
+    slots += -slots % (SPAN // math.gcd(rank, SPAN))
     shapes = (slots, rank, inputs), (outputs, slots, rank)
     return Lora._make(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
 

@@ -1,7 +1,7 @@
 """A task multiplies a block of rows by a few outputs' weights, read as they are stored."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -25,7 +25,19 @@ Rows = Float[Array, "tokens columns"]
 Bias = Float[Array, " outputs"] | None
 
 
-def matmul(
+def matmul(x: Rows, *args: Any, dtype: DTypeLike) -> Rows:
+    return _product(x, *args, dtype=dtype)[0]
+
+
+def gated_matmul(x: Rows, *args: Any, activation: Activation) -> Rows:
+    return _product(x, *args, dtype=x.dtype, activation=activation)[0]
+
+
+def gated_matmul_and_sums(x: Rows, *args: Any, activation: Activation) -> tuple[Rows, ...]:
+    return _product(x, *args, dtype=x.dtype, activation=activation, keeps_sums=True)
+
+
+def _product(
     x: Rows,
     weight: Matrix,
     bias: Bias,
@@ -35,7 +47,8 @@ def matmul(
     *,
     dtype: DTypeLike,
     activation: Activation | None = None,
-) -> Rows:
+    keeps_sums: bool = False,
+) -> tuple[Rows, ...]:
     check_lora(x, weight, lora, slot)
     check_shape("bias", bias, (len(weight),))
     out, live = _output(x, weight, activation, dtype, ndim=2), live_count(x, live)
@@ -44,11 +57,8 @@ def matmul(
         low = grouped_matmul(x, lora.a, Groups(slot, live, size=1, least=1), activation=None)
         update = low.astype(jnp.float32), lora.b, slot
     inputs = x.astype(jnp.float32), _split(weight), bias, update, live
-    return launch(_matmul, inputs, (out,), any_shape=True, activation=activation)[0]
-
-
-def gated_matmul(x: Rows, *args: Array, activation: Activation) -> Rows:
-    return matmul(x, *args, dtype=x.dtype, activation=activation)  # type: ignore[arg-type]
+    outputs = out, shaped(dtype, len(x), len(weight)) if keeps_sums else None
+    return launch(_matmul, inputs, outputs, any_shape=True, activation=activation)
 
 
 def grouped_matmul(
@@ -130,6 +140,14 @@ class _Columns(NamedTuple):
                     )
                 out.at(i, self.own)[j] = result
 
+    def store_halves(self, sums: Ref, out: Ref) -> None:
+        """The gates and the values, before the activation."""
+        for i in loop(sums.length):
+            for j in vectors(self.own.size, gemm.DOT_LANES):
+                for half in range(2):
+                    own = Slice(half * self.outputs + self.own.start, self.own.size)
+                    out.at(i, own)[j] = sums[i, j.shifted(half * COLUMNS // 2)]
+
 
 def _matmul(
     x: Ref,
@@ -138,6 +156,7 @@ def _matmul(
     update: tuple[Ref, Ref, Ref] | None,
     live: Ref,
     out: Ref,
+    kept_sums: Ref | None,
     *,
     activation: Activation | None,
 ) -> None:
@@ -154,6 +173,8 @@ def _matmul(
         for row, column, term in columns.paired(sums, bias):
             row[column] += term
     columns.store(sums, out.at(rows))
+    if kept_sums is not None:
+        columns.store_halves(sums, kept_sums.at(rows))
 
 
 def _grouped_matmul(

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +40,7 @@ def matmul(
 ) -> Float[Array, "tokens outputs"]:
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
         raise ValueError(f"The Pallas matmul returns bfloat16 or float32, not {jnp.dtype(dtype)}.")
-    return _product(x, weight, bias, lora, slot, live, 1, _unchanged, dtype, backend)
+    return _product(x, weight, bias, lora, slot, live, 1, _unchanged, dtype, backend)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -53,7 +55,15 @@ def gated_matmul(
     activation: Activation,
     backend: Backend,
 ) -> BFloat16[Array, "tokens outputs"]:
-    return _product(x, weight, bias, lora, slot, live, 2, GATES[activation], x.dtype, backend)
+    return _product(x, weight, bias, lora, slot, live, 2, GATES[activation], x.dtype, backend)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("activation", "backend"))
+def gated_matmul_and_sums(
+    x: BFloat16[Array, "tokens inputs"], *args: Any, activation: Activation, backend: Backend
+) -> tuple[BFloat16[Array, "tokens outputs"], BFloat16[Array, "tokens 2*outputs"]]:
+    gated, sums = _product(x, *args, 2, GATES[activation], x.dtype, backend, keeps_sums=True)  # type: ignore[call-arg]
+    return gated, sums
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -134,17 +144,22 @@ def _unchanged(sums: kernel.Accumulator) -> kernel.Accumulator:
     return sums
 
 
-def _swiglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
-    return gate / (1 + jnp.exp(-gate)) * up
-
-
-def _geglu(gate: kernel.Accumulator, up: kernel.Accumulator) -> kernel.Accumulator:
+def _gelu_exponent(gate: kernel.Accumulator) -> kernel.Accumulator:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u. The GPU's fast tanh has only 11 good bits.
     slope = -2 * math.sqrt(2 / math.pi)
-    return gate / (1 + jnp.exp(gate * (slope + slope * 0.044715 * gate * gate))) * up
+    return gate * (slope + slope * 0.044715 * gate * gate)
 
 
-GATES = {Activation.SILU: _swiglu, Activation.GELU_TANH: _geglu}
+def _gated(activation: Activation, gate: Array, up: Array) -> kernel.Accumulator:
+    return gate / (1 + jnp.exp(EXPONENTS[activation](gate))) * up
+
+
+# Each activation is `gate / (1 + exp(exponent(gate)))`.
+EXPONENTS: dict[Activation, Callable[[Array], Array]] = {
+    Activation.SILU: operator.neg,
+    Activation.GELU_TANH: _gelu_exponent,
+}
+GATES = {x: functools.partial(_gated, x) for x in Activation}
 
 
 def _product(
@@ -158,7 +173,8 @@ def _product(
     combine: Callable[..., kernel.Accumulator],
     dtype: DTypeLike,
     backend: Backend,
-) -> Float[Array, "tokens outputs"]:
+    keeps_sums: bool = False,
+) -> list[Float[Array, "tokens outputs"]]:
     check_lora(x, weight, lora, slot)
     _check(x, weight, bias, parts)
     padded = pad(x)
@@ -171,7 +187,7 @@ def _product(
         # Every slot's ranks become further inputs of the product, zero but for a token's own.
         low = lora_shrink(padded, lora.a, pad(slot), backend)
         tail = kernel.LoraOperands(low, lora.b.reshape(len(weight), -1))
-    return kernel.product(
+    results = kernel.product(
         padded,
         weight,
         bias,
@@ -182,7 +198,9 @@ def _product(
         dtype=dtype,
         tiles=tiles,
         backend=backend,
-    )[: len(x)]
+        keeps_sums=keeps_sums,
+    )
+    return [result[: len(x)] for result in results]
 
 
 def pad(x: Array) -> Array:

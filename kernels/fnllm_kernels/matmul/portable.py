@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,11 @@ def matmul(
     return round_to(product if bias is None else product + bias, dtype)
 
 
-def gated_matmul(
+def gated_matmul(*args: Any, activation: Activation) -> Float[Array, "tokens outputs"]:
+    return gated_matmul_and_sums(*args, activation=activation)[0]
+
+
+def gated_matmul_and_sums(
     x: Float[Array, "tokens inputs"],
     weight: Float[Array, "2*outputs inputs"] | Quantized,
     bias: Float[Array, " 2*outputs"] | None,
@@ -51,9 +56,10 @@ def gated_matmul(
     live: Int32[Array, ""] | None,
     *,
     activation: Activation,
-) -> Float[Array, "tokens outputs"]:
+) -> tuple[Float[Array, "tokens outputs"], Float[Array, "tokens 2*outputs"]]:
     sums = matmul(x, weight, bias, lora, slot, live, dtype=jnp.float32)
-    return round_to(map_rows(functools.partial(activate, activation), live, sums), x.dtype)
+    gated = map_rows(functools.partial(activate, activation), live, sums)
+    return round_to(gated, x.dtype), sums.astype(x.dtype)
 
 
 def grouped_matmul(

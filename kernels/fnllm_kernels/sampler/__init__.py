@@ -1,7 +1,7 @@
 """From logits to tokens and logprobs, with every sum over the vocabulary in a fixed order."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm_kernels.dispatch import DIFFERENTIABLE, HOPPER, NATIVE, PORTABLE, Backend, Kernel
 from fnllm_kernels.sampler.spec import (
@@ -67,6 +67,16 @@ def apply_temperature(
 ) -> Logits:
     """What `sample` takes processed logprobs of, if nothing but a temperature above 0 is set."""
     return KERNEL.get("apply_temperature", backend)(logits, temperature)
+
+
+def kept_by_truncation(
+    logits: Logits, rules: SamplingTensors, *, backend: Backend
+) -> Bool[Array, "n vocab"]:
+    """The tokens that `sample` keeps under each row's top-k, top-p and min-p.
+
+    A row's rules must have a temperature above 0, and nothing that adjusts the logits.
+    """
+    return KERNEL.get("kept_by_truncation", backend)(logits, rules)
 
 
 def log_sum_exp(logits: Logits, *, backend: Backend) -> Float32[Array, " n"]:

@@ -1,18 +1,14 @@
-"""Logprobs with XLA's own sum over the vocabulary. It cannot sample."""
+"""Logprobs with XLA's own sum over the vocabulary, for their derivatives. It cannot sample."""
 
 import jax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32
 
-from fnllm_kernels.sampler import portable
-from fnllm_kernels.sampler.spec import Logits, TokenLogprobs
-
-apply_temperature = portable.apply_temperature
+from fnllm_kernels.sampler.spec import Logits
 
 
-def token_logprobs(
-    logits: Logits, token: Int32[Array, " n"] | None, top: int, live: None
-) -> TokenLogprobs:
-    return portable.relative_to(logits, log_sum_exp(logits), token, top)
+def apply_temperature(logits: Logits, temperature: Float32[Array, " n"]) -> Logits:
+    """It does not subtract the peak, which changes no logprob."""
+    return logits * (1 / temperature)[:, None]
 
 
 def log_sum_exp(logits: Logits) -> Float32[Array, " n"]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Array, Float32, Int32, PyTree
+from jaxtyping import Array, Bool, Float32, Int32, PyTree
 
 from fnllm_kernels.native.control import Variable, loop, parallel, when, while_loop
 from fnllm_kernels.native.functions import Term, argmax, exp, log, log1p, max_of, sum_of
@@ -68,6 +68,13 @@ def apply_temperature(logits: Logits, temperature: Column) -> Logits:
     return launch(_apply_temperature, (logits, temperature), (shaped("f4", *logits.shape),))[0]
 
 
+def kept_by_truncation(logits: Logits, rules: SamplingTensors) -> Bool[Array, "n vocab"]:
+    columns = rules.temperature, rules.top_k, rules.top_p, rules.log_min_p
+    for column in columns:
+        check_shape("a rule", column, (len(logits),))
+    return launch(_truncate_rows, (logits, columns), (shaped("f4", *logits.shape),))[0] > -math.inf
+
+
 def log_sum_exp(logits: Logits) -> Column:
     return launch(_log_sum_exp_of_rows, (logits,), (shaped("f4", len(logits)),))[0]
 
@@ -127,17 +134,30 @@ def _sample(
             fill(kept, -math.inf)
             kept[token.value] = 0.0
         with when(rules.temperature != 0):
-            for j in vectors(vocab):
-                kept[j] = (adjusted[j] - peak) / rules.temperature
-            floor = maximum(cutoff(kept, rules.top_k, rules.top_p), rules.log_min_p)
-            for j in vectors(vocab):
-                kept[j] = where(kept[j] >= floor, kept[j], -math.inf)
+            cuts = rules.top_k, rules.top_p, rules.log_min_p
+            _truncate(kept, adjusted, peak, rules.temperature, *cuts)
             token.value = _draw(kept, rules.seed, position)
         with when((rules.processed != 0) & (rules.temperature == 1)):  # As `spec.unless_neutral`.
             for j in vectors(vocab):
                 kept[j] = where(kept[j] > -math.inf, adjusted[j], kept[j])
         _report(out, i, choose(rules.processed != 0, kept, logits.at(i)), token.value)
         out.finite[i] &= _is_finite(peak) & ~has_nan.value
+
+
+def _truncate_rows(logits: Ref, rules: tuple[Ref, ...], out: Ref) -> None:
+    [i] = parallel(logits.length)
+    _truncate(out.at(i), logits.at(i), _peak(logits.at(i)), *(x[i] for x in rules))
+
+
+def _truncate(
+    out: Ref, x: Ref, peak: Value, temperature: Value, top_k: Value, top_p: Value, log_min_p: Value
+) -> None:
+    """The scaled logits, with -inf for the tokens that have no chance."""
+    for j in vectors(x.length):
+        out[j] = (x[j] - peak) / temperature
+    floor = maximum(cutoff(out, top_k, top_p), log_min_p)
+    for j in vectors(x.length):
+        out[j] = where(out[j] >= floor, out[j], -math.inf)
 
 
 def _adjust(x: Ref, rules: PyTree[Value | Ref], seen: Ref, drafted: Ref, position: Value) -> None:

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.dispatch import Backend
@@ -84,6 +84,21 @@ def log_sum_exp(logits: Logits, backend: Backend) -> Float32[Array, " n"]:
 def apply_temperature(
     logits: Logits, temperature: Float32[Array, " n"], backend: Backend
 ) -> Logits:
+    return unless_neutral(_scale(logits, temperature, backend), logits, temperature[:, None])
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def kept_by_truncation(
+    logits: Logits, rules: SamplingTensors, backend: Backend
+) -> Bool[Array, "n vocab"]:
+    blocks, row = _in_blocks(logits), jnp.arange(len(logits), dtype=jnp.int32)
+    samples = SamplePositions(row, rules.min_length, None)  # type: ignore[arg-type]
+    args = SamplerArgs(blocks, None, rules, samples, adjusted=blocks)
+    cut = threshold.find_cutoff(args, row_stats.summarize_rows(blocks, backend).peaks, backend)
+    return _scale(logits, rules.temperature, backend) >= cut.floor[:, None]
+
+
+def _scale(logits: Logits, temperature: Float32[Array, " n"], backend: Backend) -> Logits:
     mosaic.require_dtype(jnp.float32, logits=logits, temperature=temperature)
 
     def invert(temperature: Ref, out: Ref) -> None:
@@ -95,8 +110,7 @@ def apply_temperature(
     gains = mosaic.launch(invert, name="gain", backend=backend, out_type=like, grid=grid)(
         temperature
     )
-    scaled = (logits - logits.max(axis=1, keepdims=True)) * gains[:, None]
-    return unless_neutral(scaled, logits, temperature[:, None])
+    return (logits - logits.max(axis=1, keepdims=True)) * gains[:, None]
 
 
 def _finalize(

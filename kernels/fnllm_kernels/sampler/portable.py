@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.random import threefry2x32_p
-from jaxtyping import Array, Float32, Int32, UInt32
+from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from fnllm_kernels.fixed_order import map_rows
 from fnllm_kernels.sampler import spec
@@ -47,22 +47,19 @@ def sample(
 def token_logprobs(
     logits: Logits, token: Int32[Array, " n"] | None, top: int, live: Int32[Array, ""] | None
 ) -> TokenLogprobs:
-    return relative_to(logits, log_sum_exp(logits), token, top)
-
-
-def relative_to(
-    logits: Logits, total: Column, token: Int32[Array, " n"] | None, top: int
-) -> TokenLogprobs:
-    """`token_logprobs`, given the log of each row's softmax denominator."""
-    token = _argmax(logits) if token is None else token
+    total, token = log_sum_exp(logits), _argmax(logits) if token is None else token
     values, ids = _top(logits, top) if top else (logits[:, :0], jnp.zeros((len(logits), 0), "i4"))
     logprob = _at(logits, token) - total
     return TokenLogprobs(token, logprob, ids, values - total[:, None], jnp.isfinite(total))
 
 
 def apply_temperature(logits: Logits, temperature: Column) -> Logits:
-    scaled = _scale(logits, lax.stop_gradient(logits.max(axis=1)), temperature)
+    scaled = _scale(logits, logits.max(axis=1), temperature)
     return spec.unless_neutral(lax.optimization_barrier(scaled), logits, temperature[:, None])
+
+
+def kept_by_truncation(logits: Logits, rules: SamplingTensors) -> Bool[Array, "n vocab"]:
+    return lax.optimization_barrier(_truncate(lax.optimization_barrier(logits), rules)) > -jnp.inf
 
 
 def log_sum_exp(logits: Logits) -> Column:

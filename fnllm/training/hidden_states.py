@@ -1,0 +1,112 @@
+"""One pass of whole sequences through the layers, on the sampler's own kernels."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int32, PyTree
+
+import fnllm_kernels as kernels
+from fnllm.arrays import arange, zeros
+from fnllm.models import rope, transformer
+from fnllm.models.kv_layout import LayerSlot, ModelLayout
+from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
+from fnllm.models.layers.layer import ResidualState
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+from fnllm.training.packing import Pass, PassSizes
+from fnllm_kernels import Backend, derivatives
+from fnllm_kernels.paging import Arena, Tables
+
+
+@dataclasses.dataclass(frozen=True)
+class PassConfig:
+    layout: ModelLayout
+    backend: Backend
+    sizes: PassSizes
+    checkpoint_layers: bool  # Whether the backward pass computes each layer again.
+
+    @property
+    def model(self) -> Model:
+        return self.layout.model
+
+
+def activation_bytes(model: Model, dtype: DTypeLike) -> int:
+    """About what one token keeps for the backward pass, if no layer is computed again."""
+    narrow = 8 * model.width * len(model.layers) + 3 * sum(x.activation_width for x in model.costs)
+    return narrow * jnp.dtype(dtype).itemsize + 2 * 4 * model.width * len(model.layers)
+
+
+def embed(
+    config: PassConfig,
+    embedding: Float[Array, "vocab width"],
+    ids: Int32[Array, " tokens"],
+    dtype: DTypeLike,
+) -> Hidden:
+    args = embedding, ids, dtype
+    exact = derivatives.constant(transformer.look_up, config.model, config.backend, *args)
+    plain = transformer.look_up(config.model, Backend.DIFFERENTIABLE, *args)
+    return derivatives.with_gradient_of(exact, plain)
+
+
+def hidden_states(
+    config: PassConfig, this: Pass, weights: Weights, embedded: Hidden, differentiable: bool
+) -> Hidden:
+    """The head's input. No later pass needs the KV, so each layer overwrites the last one's."""
+    model, backend, sizes = config.model, config.backend, config.sizes
+    slots = tuple(LayerSlot(x.pool, 0) for x in config.layout.layer_slots)
+    layout = dataclasses.replace(config.layout, layer_slots=slots)
+    arena, tables = _scratch_arena(config, this, embedded.dtype)
+    none = zeros(sizes.sequences)
+    batch = ForwardBatch(this.runs, replay=none, keep=this.runs.size, lora_slot=none)
+    ropes = tuple(jnp.asarray(rope.table(x, sizes.longest)) for x in transformer.ropes(model))
+    metadata = transformer.batch_metadata(
+        layout, backend, weights, arena, tables, ropes, batch, sizes.tokens
+    )
+    if differentiable:
+        # Padding is computed too, since unspecified rows could put NaN in a weight's gradient.
+        is_real = arange(sizes.tokens) < metadata.live
+        sheets = tuple(jnp.where(is_real, x, len(arena) - 1) for x in metadata.token_sheets)
+        live = jnp.int32(sizes.tokens)
+        metadata = metadata._replace(live=live, token_sheets=sheets, tree=this.tree)
+    wrap = _checkpointed if differentiable and config.checkpoint_layers else transformer.no_jit
+    layers, state = (
+        transformer.bind_layers(layout, backend, wrap),
+        transformer.first_state(model, weights, embedded),
+    )
+    _, state = transformer.run_layers(layers, weights, tables, metadata, arena, state)
+    return transformer.final_norm(model, backend, weights, metadata.live, state, differentiable)
+
+
+def _scratch_arena(
+    config: PassConfig, this: Pass, dtype: DTypeLike
+) -> tuple[Arena, tuple[Tables, ...]]:
+    """Room for one layer's KV or states, and a last sheet for the padding's KV."""
+    layout, sizes = config.layout, config.sizes
+    caches = [x.mixer.cache for x in config.model.layers]
+    states = [x.recurrence for x in caches if isinstance(x, StateCacheSpec)]
+    depth = max((kernels.state_sheets(x, 0, layout.sheet_shape, dtype) for x in states), default=0)
+    sheets = max(sizes.pages, depth * sizes.sequences) + 1
+    arena = jnp.zeros((sheets, *layout.sheet_shape), kernels.storage_dtype(dtype, config.backend))
+    tables = {
+        slot.pool: depth * this.runs.row[:, None]
+        if isinstance(x, StateCacheSpec)
+        else this.page_table
+        for x, slot in zip(caches, layout.layer_slots, strict=True)
+    }
+    return arena, tuple(tables[pool] for pool in range(len(tables)))
+
+
+def _checkpointed(
+    layer: Callable[..., PyTree], donate: tuple[int, ...] = ()
+) -> Callable[..., PyTree]:
+    """Each layer gets a new arena, which the backward pass would otherwise have to keep."""
+
+    @jax.checkpoint
+    def with_new_arena(*args: PyTree) -> ResidualState:
+        *rest, arena, state = args
+        return layer(*rest, jnp.zeros_like(arena), state)[1]
+
+    return lambda *args: (args[-2], with_new_arena(*args))

@@ -1,0 +1,70 @@
+"""Attention among whole sequences, with no KV cache, for its derivatives."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from fnllm_kernels import derivatives
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.paging import TokenTree
+
+QUERIES = 512  # Plain JAX holds the scores of so many at a time, in the backward pass too.
+
+Heads = Float[Array, "tokens heads value_dim"]
+
+
+class AttentionInputs(NamedTuple):
+    q: Float[Array, "tokens heads head_dim"]
+    k: Float[Array, "tokens kv_heads head_dim"]
+    v: Float[Array, "tokens kv_heads value_dim"]
+    tree: TokenTree
+
+
+def with_attention_gradient(
+    value: Heads, inputs: AttentionInputs, *, scale: float, window: int | None, backend: Backend
+) -> Heads:
+    """`value`, which `paged_attention` gave for these inputs, with its derivatives.
+
+    Its unspecified rows become zeros. Memory grows with the tokens, and not with their square.
+    """
+    value = inputs.tree.without_padding(value)
+    plain = functools.partial(dense_attention, scale=scale, window=window)
+    if not backend.is_pallas:
+        return derivatives.with_gradient_of(value, derivatives.recomputed(plain, inputs))
+    from fnllm_kernels.attention.backward import flash_backward  # Mosaic is slow to import.
+
+    def backward(inputs: AttentionInputs, *outputs: Heads) -> AttentionInputs:
+        found = flash_backward(*inputs, *outputs, scale=scale, window=window, backend=backend)
+        return AttentionInputs(*found, inputs.tree)
+
+    return derivatives.with_backward_kernel(plain, backward, inputs, value)
+
+
+def dense_attention(inputs: AttentionInputs, *, scale: float, window: int | None) -> Heads:
+    """In plain JAX."""
+    q, k, v, tree = inputs
+    tokens, kv_heads, head_dim = k.shape
+    grouped, key = q.reshape(tokens, kv_heads, -1, head_dim), jnp.arange(tokens)
+
+    def attend(query: Float[Array, "kv_heads group head_dim"], at: Int32[Array, ""]) -> Array:
+        visible = (key <= at) & (at < tree.end)
+        if window is not None:
+            visible &= tree.position[at] - tree.position < window
+        weights = jax.nn.softmax(scale * _einsum("hgd,khd->hgk", query, k), where=visible)
+        return _einsum("hgk,khd->hgd", weights.astype(v.dtype), v).astype(v.dtype)
+
+    if tokens <= QUERIES:
+        return jax.vmap(attend)(grouped, key).reshape(*q.shape[:2], -1)
+    again = jax.checkpoint(lambda pair: attend(*pair))
+    return lax.map(again, (grouped, key), batch_size=QUERIES).reshape(*q.shape[:2], -1)
+
+
+def _einsum(indices: str, x: Float[Array, "..."], y: Float[Array, "..."]) -> Float32[Array, "..."]:
+    """Multiplies in the type of `x` and sums in float32, in the backward pass too."""
+    narrow = x.dtype == jnp.bfloat16
+    precision = lax.DotAlgorithmPreset.BF16_BF16_F32 if narrow else lax.Precision.HIGHEST
+    return jnp.einsum(indices, x, y, precision=precision, preferred_element_type=jnp.float32)

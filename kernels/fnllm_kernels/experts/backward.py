@@ -1,0 +1,118 @@
+"""The backward pass of `mix_experts` for Hopper, as grouped products."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16
+
+from fnllm_kernels import mosaic
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.experts import alignment
+from fnllm_kernels.experts.pallas import combine
+from fnllm_kernels.experts.routing import ExpertChoice, Routing
+from fnllm_kernels.matmul import Activation, Groups, grouped_matmul
+from fnllm_kernels.matmul.portable import activate
+from fnllm_kernels.mosaic import Ref
+
+DEPTH, STAGES = 64, 3  # Two blocks then fit on a multiprocessor.
+
+Rows = BFloat16[Array, "tokens width"]
+
+
+@functools.partial(jax.jit, static_argnames=("routing", "activation", "backend"))
+def mix_backward(
+    routing: Routing,
+    x: Rows,
+    choice: ExpertChoice,
+    gate_up: BFloat16[Array, "held 2*inner width"],
+    down: BFloat16[Array, "held width inner"],
+    shared: Rows | None,
+    cotangent: Rows,
+    activation: Activation,
+    backend: Backend,
+) -> tuple[Rows, ExpertChoice, Array, Array, Rows | None]:
+    """The arguments' cotangents. It computes the first product again, but not the second."""
+    size = 2 * DEPTH if choice.expert.size > DEPTH * routing.experts else DEPTH
+    groups, token, row = alignment.by_expert(
+        choice.expert, len(x), len(down), routing.experts, size
+    )
+    assert token is not None
+    product = functools.partial(grouped_matmul, groups=groups, backend=backend)
+    is_held, inputs, outputs = row != alignment.ABSENT, x[token], cotangent[token]
+    # A tile's spare rows weigh nothing, and so add nothing to a matrix's gradient.
+    weight = jnp.zeros(len(token), jnp.float32).at[jnp.where(is_held, row, len(token))]
+    weight = weight.set(choice.weight[:, :-1], mode="drop")[:, None]
+
+    sums = product(inputs, gate_up).astype(jnp.float32)
+    inner, pull_back = jax.vjp(functools.partial(activate, activation), sums)
+    d_unweighted = product(outputs, down.swapaxes(1, 2)).astype(jnp.float32)
+    d_sums = pull_back(d_unweighted * weight)[0].astype(x.dtype)
+    d_inputs = product(d_sums, gate_up.swapaxes(1, 2))
+    d_x = combine(d_inputs, row, jnp.ones_like(choice.weight), None, None, backend=backend)
+
+    d_weight = jnp.where(is_held, jnp.sum(inner * d_unweighted, axis=1)[row], 0)
+    d_gate, d_shared = jnp.zeros(len(x), jnp.float32), None
+    if shared is not None:
+        d_gate = jnp.sum(shared.astype(jnp.float32) * cotangent, axis=1)
+        d_shared = (choice.weight[:, -1:] * cotangent).astype(x.dtype)
+    d_choice = choice._replace(weight=jnp.column_stack([d_weight, d_gate]))
+    outer = functools.partial(grouped_outer_product, groups, len(down), backend=backend)
+    d_down = outer(outputs, (inner * weight).astype(x.dtype))
+    return d_x, d_choice, outer(d_sums, inputs), d_down, d_shared
+
+
+def grouped_outer_product(
+    groups: Groups,
+    matrices: int,
+    left: BFloat16[Array, "rows outputs"],
+    right: BFloat16[Array, "rows inputs"],
+    *,
+    backend: Backend,
+) -> BFloat16[Array, "matrices outputs inputs"]:
+    """`left.T @ right` over each matrix's tiles of rows, which must be in order."""
+    sizes = left.shape[1], right.shape[1]
+    block = [math.gcd(x, 128) for x in sizes]
+    is_real = jnp.arange(len(groups.owner)) < groups.count
+    is_before = is_real & (groups.owner < jnp.arange(matrices + 1)[:, None])
+    bounds = is_before.sum(axis=1, dtype=jnp.int32) * (groups.size // DEPTH)
+
+    def body(operands: list[Ref], bounds: Ref, out: Ref, stages: list[Ref], filled: Ref) -> None:
+        matrix = lax.axis_index("matrix")
+        own = [pl.ds(lax.axis_index(x) * n, n) for x, n in zip("ij", block, strict=True)]
+        first, steps = bounds[matrix], bounds[matrix + 1] - bounds[matrix]
+
+        def fetch(step: Array) -> None:
+            slot, rows = lax.rem(step, STAGES), pl.ds((first + step) * DEPTH, DEPTH)
+            for source, columns, stage in zip(operands, own, stages, strict=True):
+                plgpu.copy_gmem_to_smem(source.at[rows, columns], stage.at[slot], filled.at[slot])
+
+        def accumulate(accumulator: Ref) -> Array:
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                slot = lax.rem(step, STAGES)
+                plgpu.barrier_wait(filled.at[slot])
+                plgpu.wgmma(accumulator, stages[0].at[slot].transpose((1, 0)), stages[1].at[slot])
+                plgpu.wgmma_wait(1)  # The step before is done, so its slot is free.
+                pl.when(step + STAGES - 1 < steps)(lambda: fetch(step + STAGES - 1))
+
+            return accumulator[...]
+
+        pl.loop(0, jnp.minimum(steps, STAGES - 1))(fetch)
+        total = pl.run_scoped(accumulate, plgpu.ACC(tuple(block), jnp.float32))
+        mosaic.store(out.at[matrix, *own], total.astype(out.dtype))
+
+    swizzled = mosaic.swizzled(jnp.bfloat16)
+    stages = [plgpu.SMEM((STAGES, DEPTH, x), jnp.bfloat16, transforms=swizzled) for x in block]
+    return mosaic.launch(
+        body,
+        name="grouped_outer_product",
+        backend=backend,
+        out_type=jax.ShapeDtypeStruct((matrices, *sizes), jnp.bfloat16),
+        grid={"matrix": matrices, "i": sizes[0] // block[0], "j": sizes[1] // block[1]},
+        scratch=[stages, plgpu.Barrier(num_arrivals=2, num_barriers=STAGES)],
+    )([left, right], bounds)

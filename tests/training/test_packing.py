@@ -1,0 +1,82 @@
+"""Passes of whole sequences, checked against the sequences themselves."""
+
+import functools
+import itertools
+
+import hypothesis
+import jax
+import numpy as np
+from hypothesis import strategies
+
+from fnllm.training import packing
+
+BATCH, LENGTH, PAGE = 6, 12, 2
+SIZES = packing.PassSizes(24, sequences=5, longest=LENGTH, page_size=PAGE, shares_prefixes=True)
+next_pass = jax.jit(functools.partial(packing.next_pass, SIZES))
+
+
+@jax.jit
+def find(tokens, mask, segment_ids):
+    position, used = packing.positions(mask, segment_ids)
+    return packing.find_sequences(SIZES, tokens.size, tokens * used, position, used, mask)
+
+
+def passes_of(sequences):
+    first = 0
+    while first < sequences.total:
+        yield (this := jax.device_get(next_pass(sequences, first, sequences.total)))
+        first = this.stop
+
+
+def places_by_sequence(mask, segment_ids):
+    for row, ids in enumerate(segment_ids):
+        for _, columns in itertools.groupby(range(LENGTH), ids.__getitem__):
+            places = row * LENGTH + np.array(list(columns))
+            if len(scored := places[mask.ravel()[places]]):
+                yield places[places <= scored[-1]]
+
+
+@hypothesis.settings(max_examples=60)
+@hypothesis.given(strategies.integers(0, 2**32), strategies.sampled_from([0, 0.1, 0.6]))
+def test_each_token_sees_its_own_sequence_and_nothing_else(seed, cuts):
+    rng, shape = np.random.default_rng(seed), (BATCH, LENGTH)
+    tokens, mask = np.int32(rng.random(shape) < 0.15) + 1, rng.random(shape) < 0.3
+    segment_ids = np.cumsum(rng.random(shape) < cuts, axis=1) % 2
+    sequences, flat = jax.device_get(find(tokens, mask, segment_ids)), tokens.ravel()
+    left = {sequences.number[x[0]]: x for x in places_by_sequence(mask, segment_ids)}
+    assert len(left) == sequences.total
+    for this in passes_of(sequences):
+        ids, index, stored = flat[this.places], np.arange(SIZES.tokens), {}
+        for number in range(this.first, this.stop):
+            places = left.pop(number)
+            position = np.arange(len(places))
+            path = np.asarray(this.index_of(number, position, PAGE))
+            assert ids[path].tolist() == flat[places].tolist()
+            assert this.tree.position[path].tolist() == position.tolist()
+            for i, at in enumerate(path):
+                assert (
+                    index[(index <= at) & (at < this.tree.end)].tolist() == path[: i + 1].tolist()
+                )
+                slot = this.page_table[number - this.first, i // PAGE], i % PAGE
+                assert stored.setdefault(slot, at) == at
+        assert len(stored) == this.tree.live
+    assert not left
+
+
+def test_a_prompt_is_computed_once_wherever_its_samples_lie():
+    prompts, samples = (
+        np.tile([[1] * 8, [1] * 6 + [2] * 2], (3, 1)),
+        3 + np.arange(24).reshape(6, 4),
+    )
+    tokens, mask = np.hstack([prompts, samples]), np.tile(np.arange(LENGTH) < 10, (BATCH, 1))
+    sequences = find(tokens, mask, np.zeros_like(tokens))
+    # Five sequences fill a pass, and the sixth computes its prompt again.
+    assert [x.tree.live for x in passes_of(sequences)] == [6 + 2 * 2 + 5 * 2, 10]
+
+
+def test_devices_take_every_sequence_once_and_about_as_many_tokens():
+    tokens = np.arange(BATCH * LENGTH).reshape(BATCH, LENGTH)
+    sequences = find(tokens, np.ones(tokens.shape, bool), np.zeros_like(tokens))
+    shares = [range(*sequences.share_of(i, 3)) for i in range(3)]
+    assert [x for share in shares for x in share] == list(range(BATCH))
+    assert list(map(len, shares)) == [2, 2, 2]
