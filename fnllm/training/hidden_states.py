@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32, PyTree
 
@@ -62,6 +63,7 @@ def hidden_states(
     none = zeros(sizes.sequences)
     batch = ForwardBatch(this.runs, replay=none, keep=this.runs.size, lora_slot=none)
     ropes = tuple(jnp.asarray(rope.table(x, sizes.longest)) for x in transformer.ropes(model))
+    ropes = lax.stop_gradient(ropes)  # In a second derivative, even a constant has a tangent.
     metadata = transformer.batch_metadata(
         layout, backend, weights, arena, tables, ropes, batch, sizes.tokens
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, zeros
@@ -80,10 +80,10 @@ def score(
     weights = {model.head_name: head.matrix}
     logits = transformer.logits(model, backend, weights, before, live, differentiable)
 
-    def exact(processor: Processor | None, logits: Logits) -> tuple[Scores, _Choices]:
-        return by_row(backend, functools.partial(_exact, config, processor), live, logits, targets)
+    def exact(processor: Processor | None, *rows: PyTree) -> tuple[Scores, _Choices]:
+        return by_row(backend, functools.partial(_exact, config, processor), live, *rows)
 
-    scores, choices = derivatives.constant(exact, head.processor, logits)
+    scores, choices = derivatives.constant(exact, head.processor, logits, targets)
     if not differentiable:
         return scores
     logits, plain = _process(config, head.processor, logits, targets), Backend.DIFFERENTIABLE

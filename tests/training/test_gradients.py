@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 import fnllm
@@ -12,7 +13,6 @@ from tests.training import batches
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.oracle
 
 TEMPERATURE, STEM = 0.8, engines.prompt(70)
@@ -74,6 +74,10 @@ def in_torch(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
+def parameters_of(folder):
+    return {name: x.detach().numpy() for name, x in in_torch(folder).named_parameters()}
+
+
 @pytest.mark.parametrize(
     ("family", "dtype"), [("gemma", "float32"), ("qwen3_5", "float32"), slow("qwen3_5", "bfloat16")]
 )
@@ -107,6 +111,7 @@ def test_of_biases_and_a_tied_head(tmp_path):
 
 
 def test_of_an_adapter(qwen3_5, tmp_path):
+    peft = pytest.importorskip("peft")
     model, weights = fnllm.load(qwen3_5, "float32")
     adapter = batches.trained(model, rank=3) | batches.trained(model, rank=5, targets="k_proj")
     fnllm.save_adapter(tmp_path, model, adapter)
@@ -116,3 +121,26 @@ def test_of_an_adapter(qwen3_5, tmp_path):
     fnllm.save_adapter(tmp_path, model, ours(model, weights, adapter, "float32"))
     expected = {name.replace(".default", ""): x for name, x in expected.items()}
     assert_close(load_file(tmp_path / "adapter_model.safetensors"), expected, "float32")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
+@pytest.mark.parametrize(
+    ("parallelism", "devices", "fused"),
+    [("data", 2, False), ("data", 4, True), ("tensor", 2, True), ("tensor", 4, False)],
+)
+def test_on_a_mesh(checkpoint_of, tmp_path, parallelism, devices, fused):
+    folder, mesh = checkpoint_of("qwen3_moe"), Mesh(jax.devices()[:devices], "x")
+    if parallelism == "tensor":
+        model, weights = fnllm.load(folder, "float32", mesh=mesh)
+        gradient = ours(model, weights, None, "float32", fused)
+        copies = np.split(np.asarray(gradient["final_norm"]), devices)
+        assert all(np.array_equal(x, copies[0]) for x in copies)
+    else:
+        model, weights = fnllm.load(folder, "float32")
+        weights = jax.device_put(weights, NamedSharding(mesh, PartitionSpec()))
+        weights["embedding"] = jax.device_put(
+            weights["embedding"], NamedSharding(mesh, PartitionSpec("x"))
+        )
+        gradient = ours(model, weights, None, "float32", fused, mesh=mesh)
+    fnllm.save(tmp_path, model, gradient)
+    assert_close(parameters_of(tmp_path), theirs(in_torch(folder)), "float32")

@@ -11,10 +11,11 @@ import numpy as np
 import optax
 
 import fnllm
+from experiments import shapes
 from experiments.benchmark.end_to_end import prefixes, rollout
 from experiments.benchmark.tables import Rows
 
-ROUNDS, LEARNING_RATE = 3, 1e-5  # The first round compiles, and is not timed.
+ROUNDS, LEARNING_RATE = 3, 1e-5  # The first round is not timed.
 
 
 class Step(NamedTuple):
@@ -52,7 +53,7 @@ class Timing(NamedTuple):
 
 
 def baseline() -> dict[str, list[Timing]]:
-    """With autocast, and with a bfloat16 copy of the weights."""
+    """With a bfloat16 copy of the weights, and then with autocast."""
     from experiments.benchmark.baselines import torch_stack, torch_trainer
 
     def timings(step: Step) -> list[Timing]:
@@ -60,18 +61,27 @@ def baseline() -> dict[str, list[Timing]]:
         if step.with_rollout:
             work = prefixes.Workload(step.groups, step.members, step.prompt, 0, step.output)
             sampling = min(torch_stack.shared_prefix_seconds(step.shape, work.steps()))
-        found = (torch_trainer.time_step(step, autocast) for autocast in (True, False))
+        # Under autocast, transformers' experts fall back to a slow loop in float32.
+        modes = [False] if "num_experts" in shapes.SHAPES[step.shape] else [False, True]
+        found = (torch_trainer.time_step(step, autocast) for autocast in modes)
         return [Timing(sampling + seconds, gib) for seconds, gib in found]
 
     return {name: timings(step) for name, step in STEPS.items()}
 
 
 def table(theirs: dict[str, list[Timing]]) -> Rows:
-    peers = "PyTorch with autocast, s", "with a bfloat16 copy, s"
+    peers = "PyTorch, s", "with autocast, s"
     yield "work", *peers, "fnllm, s", "speed", "PyTorch's least, GiB", "fnllm, GiB"
     for name, step in STEPS.items():
         ours, (seconds, gib) = time_step(step), zip(*theirs[name], strict=True)
-        yield name, *seconds, ours.seconds, min(seconds) / ours.seconds, min(gib), ours.gib
+        yield (
+            name,
+            *(*seconds, None)[:2],
+            ours.seconds,
+            min(seconds) / ours.seconds,
+            min(gib),
+            ours.gib,
+        )
 
 
 def time_step(step: Step) -> Timing:
@@ -85,7 +95,6 @@ def time_step(step: Step) -> Timing:
     if step.lora_rank:
         trained, frozen = fnllm.init_adapter(model, jax.random.key(0), rank=step.lora_rank), weights
     optimizer, seconds = optax.adam(LEARNING_RATE), []
-    state, train = optimizer.init(trained), None
 
     def sample(seed: int, trained: Any) -> tuple[np.ndarray, ...]:
         engine.update_params(trained, adapter=name)
@@ -94,15 +103,15 @@ def time_step(step: Step) -> Timing:
         return *rollout.padded(outs, length), np.random.default_rng(seed).normal(size=rows)
 
     with engine:
+        like = trained, jax.eval_shape(optimizer.init, trained), frozen, *sample(ROUNDS, trained)
+        train, state = train_step(model, optimizer).lower(*like).compile(), optimizer.init(trained)
         for seed in range(ROUNDS):
             batch, sampling = rollout.timed(sample, seed, trained)
             args = trained, state, frozen, *batch
-            train = train or train_step(model, optimizer).lower(*args).compile()
             (trained, state, off_policy), training = rollout.timed(train, *args)
             if off_policy:
                 raise RuntimeError(f"{off_policy} importance ratios are not 1")
             seconds.append(step.with_rollout * sampling + training)
-    assert train
     memory = train.memory_analysis()
     gib = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30
     return Timing(statistics.median(seconds[1:]), gib)
