@@ -31,13 +31,16 @@ def scores(config: LogprobsConfig, params: Trainable, batch: ScoringBatch) -> Sc
         return _forward(config, differentiable, *args)
 
     def vjp(
-        args: tuple[Trainable, ScoringBatch], _: Scores, cotangents: Scores, active: tuple[int, ...]
+        args: tuple[Trainable, ScoringBatch],
+        value: Scores,
+        cotangents: Scores,
+        active: tuple[int, ...],
     ) -> list[Array]:
-        def on_device(params: Trainable, batch: ScoringBatch, cotangents: Scores) -> PyTree:
-            start = Progress(Scores(), cotangents, _zero_gradient(params, active))
+        def on_device(params: Trainable, batch: ScoringBatch, *results: Scores) -> PyTree:
+            start = Progress(*results, _zero_gradient(params, active))  # type: ignore[call-arg]
             return None, passes.backward(config, params, batch, _own(config, batch), start).gradient
 
-        return jax.tree.leaves(_with_gradient(config, on_device, *args, cotangents)[1])
+        return jax.tree.leaves(_with_gradient(config, on_device, *args, value, cotangents)[1])
 
     value = without_transforms(functools.partial(forward, differentiable=False), (params, batch))
     return derivatives.with_custom_vjp(forward, vjp, (params, batch), value)

@@ -36,7 +36,7 @@ class PassConfig:
 
 def activation_bytes(model: Model, dtype: DTypeLike) -> int:
     """About what one token keeps for the backward pass, if no layer is computed again."""
-    narrow = 8 * model.width * len(model.layers) + 3 * sum(x.activation_width for x in model.costs)
+    narrow = 5 * model.width * len(model.layers) + 3 * sum(x.activation_width for x in model.costs)
     return narrow * jnp.dtype(dtype).itemsize + 2 * 4 * model.width * len(model.layers)
 
 

@@ -257,9 +257,9 @@ def _pass_sizes(
 
 
 def _activation_memory(model: Model) -> int:
-    """A quarter of what JAX may take of an accelerator, or 2 GiB."""
-    stats = meshes.first_device(model.mesh).memory_stats()
-    return stats["bytes_limit"] // 4 if stats else 2**31
+    """Two fifths of what JAX may take of an accelerator, or 2 GiB if its allocator does not say."""
+    stats = meshes.first_device(model.mesh).memory_stats() or {}
+    return stats.get("bytes_limit", 0) * 2 // 5 or 2**31
 
 
 def _prepare(config: LogprobsConfig, inputs: _Inputs) -> tuple[Trainable, ScoringBatch]:

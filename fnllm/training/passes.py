@@ -120,9 +120,8 @@ def backward(
             cotangents = within(batch, (this.first, this.stop), new, cotangents)
         # Under tensor parallelism every device has a copy of the scores, and takes its share.
         shares = jax.tree.map(lambda x: x / devices, cotangents) if devices > 1 else cotangents
-        head, cotangent = _head_backward(
-            config, params.head, batch, this, hidden, shares, total.head
-        )
+        args = batch, this, hidden, scores.logprob, shares, total.head
+        head, cotangent = _head_backward(config, params.head, *args)
         layers_total, cotangent = pull_back(cotangent.astype(hidden.dtype))
         embedding = _embedding_backward(config, ids, cotangent, total.embedding)
         return Progress(scores, cotangents, Trainable(embedding, layers_total, head))
@@ -219,6 +218,7 @@ def _head_backward(
     batch: ScoringBatch,
     this: Pass,
     hidden: Hidden,
+    logprob: Float32[Array, " places"] | None,
     cotangents: Scores,
     total: Head,
 ) -> tuple[Head, Float32[Array, "tokens width"]]:
@@ -231,7 +231,8 @@ def _head_backward(
     def from_logprobs(chunk: _Chunk, carry: tuple[Head, Array]) -> tuple[Head, Array]:
         def scores(head: Head, before: Hidden) -> Scores:
             targets, live = batch.targets(chunk.place), count(chunk.is_real)
-            return score(config.scoring, head, before, targets, live, differentiable=True)
+            known = pick(logprob, chunk.place)
+            return score(config.scoring, head, before, targets, live, True, known)
 
         _, pull_back = _vjp(scores, head, hidden[chunk.state], carry[0])
         total, found = pull_back(read(chunk, cotangents._replace(hidden=None)))

@@ -73,8 +73,12 @@ def score(
     targets: Targets,
     live: Int,
     differentiable: bool,
+    known: Float32[Array, " n"] | None = None,
 ) -> Scores:
-    """With the sampler's bits. Rows from `live` on are unspecified, unless it is differentiable."""
+    """With the sampler's bits. Rows from `live` on are unspecified, unless it is differentiable.
+
+    A backward pass gives the targets' `known` logprobs, which saves it two reads of the logits.
+    """
     model, backend = config.model, config.backend
     live = jnp.int32(len(before)) if differentiable else live
     weights = {model.head_name: head.matrix}
@@ -86,13 +90,28 @@ def score(
     scores, choices = derivatives.constant(exact, head.processor, logits, targets)
     if not differentiable:
         return scores
-    logits, plain = _process(config, head.processor, logits, targets), Backend.DIFFERENTIABLE
-    logits = _distribution(plain, logits, targets, choices.kept)
+    logits = _process(config, head.processor, logits, targets)
+    logits = _truncate(logits * lax.stop_gradient(1 / targets.temperature[:, None]), choices.kept)
+    if known is None or head.processor:  # A processor may give a target -inf.
+        total = jax.nn.logsumexp(logits, axis=1)
+    else:
+        total = _as_log_sum_exp(logits[arange(len(logits)), targets.token] - known, logits)
     # A gather's transpose would write a whole array of zeros.
     own = jnp.where(_is_target(logits, targets), logits, 0).sum(axis=1)
-    return derivatives.with_gradient_of(
-        scores, _scores(config, plain, logits, own, targets, choices.top_ids)
-    )
+    plain = _scores(config, logits, own, total, targets, choices.top_ids)
+    return derivatives.with_gradient_of(scores, plain)
+
+
+@jax.custom_jvp
+def _as_log_sum_exp(total: Float32[Array, " n"], logits: Logits) -> Float32[Array, " n"]:
+    """`total`, which must be that of `logits`, with its derivatives."""
+    return total
+
+
+@_as_log_sum_exp.defjvp
+def _as_log_sum_exp_jvp(primals: tuple[Array, Logits], tangents: tuple[Array, Logits]) -> PyTree:
+    total = _as_log_sum_exp(*primals)
+    return total, jnp.sum(jnp.exp(primals[1] - total[:, None]) * tangents[1], axis=1)
 
 
 def _exact(
@@ -109,12 +128,14 @@ def _exact(
         kept = kernels.kept_by_truncation(logits, rules, backend=backend)
         kept |= _is_target(logits, targets)
     # The barrier keeps XLA from fusing the temperature's product into the last subtraction.
-    logits = lax.optimization_barrier(_distribution(backend, logits, targets, kept))
+    logits = kernels.apply_temperature(logits, targets.temperature, backend=backend)
+    logits = lax.optimization_barrier(_truncate(logits, kept))
     if config.top:
         best = kernels.token_logprobs(logits, top=config.top, backend=backend)
         top_ids = jnp.where(best.top_logprobs > -jnp.inf, best.top_ids, NO_CANDIDATE)
     own = logits[arange(len(logits)), targets.token]
-    return _scores(config, backend, logits, own, targets, top_ids), _Choices(kept, top_ids)
+    total = kernels.log_sum_exp(logits, backend=backend)
+    return _scores(config, logits, own, total, targets, top_ids), _Choices(kept, top_ids)
 
 
 def _process(
@@ -124,23 +145,18 @@ def _process(
     return process(processor, config.model.vocab_size, logits, *known)
 
 
-def _distribution(
-    backend: Backend, logits: Logits, targets: Targets, kept: Bool[Array, "n vocab"] | None
-) -> Logits:
-    logits = kernels.apply_temperature(logits, targets.temperature, backend=backend)
+def _truncate(logits: Logits, kept: Bool[Array, "n vocab"] | None) -> Logits:
     return logits if kept is None else jnp.where(kept, logits, -jnp.inf)
 
 
 def _scores(
     config: ScoringConfig,
-    backend: Backend,
     logits: Logits,
     own_logit: Float32[Array, " n"],
+    total: Float32[Array, " n"],
     targets: Targets,
     top_ids: Int32[Array, "n top"] | None,
 ) -> Scores:
-    total = kernels.log_sum_exp(logits, backend=backend)
-
     def logprobs_of(ids: Int32[Array, "n ids"]) -> Float32[Array, "n ids"]:
         found = jnp.take_along_axis(logits, jnp.maximum(ids, 0), axis=1, mode="clip")
         return jnp.where((ids >= 0) & (found != -jnp.inf), found - total[:, None], -jnp.inf)

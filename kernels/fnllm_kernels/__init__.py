@@ -19,8 +19,6 @@ from fnllm_kernels.embedding import embed
 from fnllm_kernels.experts import (
     ExpertChoice,
     Routing,
-    differentiable_mix_experts,
-    differentiable_route,
     mix_experts,
     route,
 )
@@ -29,7 +27,6 @@ from fnllm_kernels.fp8 import FP8, Quantized, quantize
 from fnllm_kernels.matmul import (
     Activation,
     Lora,
-    differentiable_gated_matmul,
     gated_matmul,
     head_matmul,
     lora_shapes,
@@ -89,9 +86,6 @@ __all__ = [
     "add_rms_norm",
     "apply_temperature",
     "chunked_recurrence",
-    "differentiable_gated_matmul",
-    "differentiable_mix_experts",
-    "differentiable_route",
     "embed",
     "gate_output",
     "gated_matmul",

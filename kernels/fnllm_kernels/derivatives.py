@@ -24,12 +24,23 @@ Out = TypeVar("Out")
 # have the given indices.
 Vjp = Callable[[PyTree, PyTree, PyTree, tuple[int, ...]], list[Array]]
 
+_RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
+
 
 def differentiable(kernel: Callable[..., Out]) -> Callable[..., Out]:
-    """The kernel, with the derivatives of its version for `Backend.DIFFERENTIABLE`.
+    """The kernel with derivatives, and with the same bits. Every row must be live."""
+    return _RULES.get(kernel) or by_recomputing(kernel)
 
-    The backward pass keeps the kernel's arguments, and nothing else. Every row must be live.
-    """
+
+def differentiates(
+    kernel: Callable[..., Out],
+) -> Callable[[Callable[..., Out]], Callable[..., Out]]:
+    """Decorates a kernel's own differentiable form, which is quicker than `by_recomputing`."""
+    return lambda rule: _RULES.setdefault(kernel, rule)
+
+
+def by_recomputing(kernel: Callable[..., Out]) -> Callable[..., Out]:
+    """The backward pass keeps the arguments, and runs `Backend.DIFFERENTIABLE` on them."""
 
     def call(*args: Any, live: Array, backend: Backend, **keywords: Any) -> Out:
         plain = functools.partial(kernel, live=None, backend=Backend.DIFFERENTIABLE)

@@ -11,11 +11,11 @@ from fnllm_kernels import (
     Backend,
     ExpertChoice,
     Routing,
-    differentiable_mix_experts,
     mix_experts,
     route,
 )
 from fnllm_kernels import experts as experts_kernel
+from fnllm_kernels.derivatives import differentiable
 from tests.kernels.arrays import among_nans, assert_same_bits, lower_for_cuda, normal, spec
 
 pytestmark = [pytest.mark.slow_if_portable, pytest.mark.usefixtures("faithful_interpreter")]
@@ -167,7 +167,7 @@ def test_the_backward_kernels_match_plain_jax(backend, tokens, held):
         cotangent = normal(5, *mixture.x.shape).astype(dtype)
         return jax.jit(lambda *args: jax.vjp(run, *args)[1](cotangent))(*given)
 
-    found = gradients(differentiable_mix_experts, jnp.bfloat16, live=tokens, backend=backend)
+    found = gradients(differentiable(mix_experts), jnp.bfloat16, live=tokens, backend=backend)
     expected = gradients(mix_experts, np.float32, live=None, backend=Backend.DIFFERENTIABLE)
     for x, y in zip(found, expected, strict=True):
         assert np.linalg.norm(np.asarray(x, np.float32) - y) < 0.01 * np.linalg.norm(y)

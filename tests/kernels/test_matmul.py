@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from fnllm_kernels import Activation, Backend, gated_matmul, matmul
-from fnllm_kernels.matmul import differentiable_gated_matmul, kernel
+from fnllm_kernels.derivatives import differentiable
+from fnllm_kernels.matmul import kernel
+from fnllm_kernels.matmul.gate_backward import gate_backward
 from fnllm_kernels.matmul.tiles import MEASURED, Tiles, choose_tiles
 from tests.kernels.arrays import (
     among_nans,
@@ -159,11 +161,17 @@ def test_a_differentiable_gated_product_has_the_same_bits_and_a_gradient(backend
         out, pull_back = jax.vjp(fn, *args)
         return out, pull_back(normal(3, 21, 192).astype(out.dtype))
 
-    out, found = with_gradient(functools.partial(differentiable_gated_matmul, **options), *args)
+    out, found = with_gradient(functools.partial(differentiable(gated_matmul), **options), *args)
     assert_same_bits(out, run(kind, backend, *args))
     _, expected = with_gradient(plain, *(x.astype(np.float32) for x in args))
     for x, y in zip(found, expected, strict=True):
         assert np.linalg.norm(np.asarray(x, np.float32) - y) < 0.01 * np.linalg.norm(y)
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_the_gates_backward_pass_lowers(activation):
+    backward = functools.partial(gate_backward, activation, Backend.PALLAS)
+    assert_one_kernel(lower_for_cuda(backward, *(spec(jnp.bfloat16, 24, x) for x in (384, 192))))
 
 
 def test_gelu_at_gemmas_size(backend):

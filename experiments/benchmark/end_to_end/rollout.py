@@ -14,8 +14,10 @@ import numpy as np
 
 import fnllm
 from experiments import shapes
+from experiments.benchmark import decode_timing
 from experiments.benchmark.tables import Rows
 from fnllm.models.checkpoint import loader
+from fnllm.models.spec import Model
 from fnllm.models.weights import dummy_weights
 
 PROMPTS, GROUP, TEMPERATURE, ROUNDS = 32, 8, 0.8, 3
@@ -35,10 +37,11 @@ def table() -> Rows:
 
 def rollouts(shape: str = "Qwen3-0.6B") -> Iterator[tuple[str, int, float, float]]:
     """The output tokens of a round, and how many a second the Engine and `rollout` make."""
-    model, weights, engine = start(
-        shape, jnp.bfloat16, kv_cache_memory_bytes="24GiB", max_model_len=1024
-    )
-    with engine:
+    model = read_shape(shape)
+    weights = dummy_weights(model, jnp.bfloat16)
+    sizes = {"kv_cache_memory_bytes": "24GiB", "max_model_len": 1024, "host_cache_bytes": 0}
+    with decode_timing.start(shape, **sizes) as engine:
+        engine.update_params(weights)
         engine.warm_up()
         for name, options in WORKLOADS.items():
             sample = functools.partial(
@@ -47,9 +50,9 @@ def rollouts(shape: str = "Qwen3-0.6B") -> Iterator[tuple[str, int, float, float
             ours, theirs = [], []
             for round_ in range(1 + ROUNDS):
                 prompts, seeds = requests(round_, PROMPTS, GROUP, 256)
-                outs, seconds = timed(generate, engine, prompts, seeds, **options)
+                outs, seconds = timed(_generate, engine, prompts, seeds, **options)
                 batch, own_seconds = timed(sample, weights, prompts, seeds)
-                if not all(map(np.array_equal, padded(outs, batch.tokens.shape[1]), batch)):
+                if not all(map(np.array_equal, _padded(outs, batch.tokens.shape[1]), batch)):
                     raise RuntimeError("rollout's bits are not the Engine's")
                 tokens = int(batch.mask.sum())
                 theirs.append(tokens / seconds)
@@ -57,14 +60,9 @@ def rollouts(shape: str = "Qwen3-0.6B") -> Iterator[tuple[str, int, float, float
             yield name, tokens, statistics.median(theirs[1:]), statistics.median(ours[1:])
 
 
-def start(
-    shape: str, dtype: Any, layers: int | None = None, **options: Any
-) -> tuple[Any, Any, fnllm.Engine]:
+def read_shape(shape: str, layers: int | None = None) -> Model:
     with tempfile.TemporaryDirectory() as folder:
-        model = loader.read_model(shapes.write_config(shape, Path(folder), layers))
-        weights = dummy_weights(model, dtype)
-        options |= {"skip_tokenizer_init": True, "host_cache_bytes": 0}
-        return model, weights, fnllm.Engine(folder, weights=weights, **options)
+        return loader.read_model(shapes.write_config(shape, Path(folder), layers))
 
 
 def requests(seed: int, groups: int, members: int, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -73,15 +71,13 @@ def requests(seed: int, groups: int, members: int, length: int) -> tuple[np.ndar
     return prompts, rng.integers(2**31, size=len(prompts), dtype=np.int32)
 
 
-def generate(
-    engine: fnllm.Engine, prompts: Any, seeds: Any, adapter: str | None = None, **options: Any
-) -> list[Any]:
+def _generate(engine: fnllm.Engine, prompts: Any, seeds: Any, **options: Any) -> list[Any]:
     options |= {"temperature": TEMPERATURE, "logprobs_mode": "processed_logprobs"}
     params = [fnllm.SamplingParams(seed=x, **options) for x in seeds.tolist()]
-    return engine.generate(prompts.tolist(), params, adapter=adapter, progress=False)
+    return engine.generate(prompts.tolist(), params, progress=False)
 
 
-def padded(outs: list[fnllm.Completion], width: int) -> tuple[np.ndarray, ...]:
+def _padded(outs: list[fnllm.Completion], width: int) -> tuple[np.ndarray, ...]:
     """Tokens, logprobs and masks, as in a `Rollout`."""
     tokens, logprobs, mask = (np.zeros((len(outs), width), x) for x in (np.int32, np.float32, bool))
     for i, out in enumerate(outs):

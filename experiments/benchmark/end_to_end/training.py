@@ -2,18 +2,21 @@
 
 import functools
 import statistics
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, PyTree
 
 import fnllm
 from experiments import shapes
 from experiments.benchmark.end_to_end import prefixes, rollout
 from experiments.benchmark.tables import Rows
+from fnllm.models.spec import Model
+from fnllm.models.weight_spec import Weights
+from fnllm.models.weights import dummy_weights
 
 ROUNDS, LEARNING_RATE = 3, 1e-5  # The first round is not timed.
 
@@ -85,58 +88,64 @@ def table(theirs: dict[str, list[Timing]]) -> Rows:
 
 
 def time_step(step: Step) -> Timing:
-    """An Engine samples each round's batch under the weights that the last round left."""
-    rows, length = step.batch
-    options: Any = {"max_loras": 1, "max_lora_rank": step.lora_rank} if step.lora_rank else {}
-    options |= {"max_model_len": length, "kv_cache_memory_bytes": "5GiB"}
-    dtype, name = (jnp.bfloat16, "policy") if step.lora_rank else (jnp.float32, None)
-    model, weights, engine = rollout.start(step.shape, dtype, step.layers, **options)
-    trained, frozen = weights, None
-    if step.lora_rank:
-        trained, frozen = fnllm.init_adapter(model, jax.random.key(0), rank=step.lora_rank), weights
-    optimizer, seconds = optax.adam(LEARNING_RATE), []
-
-    def sample(seed: int, trained: Any) -> tuple[np.ndarray, ...]:
-        engine.update_params(trained, adapter=name)
+    """Each round samples its batch under the weights that the last round left."""
+    model, optimizer = rollout.read_shape(step.shape, step.layers), optax.adam(LEARNING_RATE)
+    sample, train = sample_step(step, model), train_step(model, optimizer)
+    trained, frozen = initial_weights(step, model)
+    state, seconds = optimizer.init(trained), []
+    for seed in range(ROUNDS):
         requests = rollout.requests(seed, step.groups, step.members, step.prompt)
-        outs = rollout.generate(engine, *requests, name, max_tokens=step.output, ignore_eos=True)
-        return *rollout.padded(outs, length), np.random.default_rng(seed).normal(size=rows)
-
-    with engine:
-        like = trained, jax.eval_shape(optimizer.init, trained), frozen, *sample(ROUNDS, trained)
-        train, state = train_step(model, optimizer).lower(*like).compile(), optimizer.init(trained)
-        for seed in range(ROUNDS):
-            batch, sampling = rollout.timed(sample, seed, trained)
-            args = trained, state, frozen, *batch
-            (trained, state, off_policy), training = rollout.timed(train, *args)
-            if off_policy:
-                raise RuntimeError(f"{off_policy} importance ratios are not 1")
-            seconds.append(step.with_rollout * sampling + training)
+        batch, sampling = rollout.timed(sample, trained, frozen, *requests)
+        advantage = np.random.default_rng(seed).standard_normal(step.batch[0], np.float32)
+        args = trained, state, frozen, batch, advantage
+        if not seed:
+            train = train.lower(*args).compile()
+        (trained, state, off_policy), training = rollout.timed(train, *args)
+        if off_policy or batch.mask.sum() != step.batch[0] * step.output:
+            raise RuntimeError(f"{off_policy} importance ratios of {batch.mask.sum()} are not 1")
+        seconds.append(step.with_rollout * sampling + training)
     memory = train.memory_analysis()
     gib = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30
     return Timing(statistics.median(seconds[1:]), gib)
 
 
-def train_step(
-    model: Any, optimizer: optax.GradientTransformation, **options: Any
-) -> Callable[..., Any]:
-    """With `frozen` weights, what is trained is an adapter."""
+def initial_weights(step: Step, model: Model) -> tuple[PyTree, Weights | None]:
+    """What is trained, and the frozen weights if that is an adapter."""
+    if not step.lora_rank:
+        return dummy_weights(model, jnp.float32), None
+    adapter = fnllm.init_adapter(model, jax.random.key(0), rank=step.lora_rank)
+    return adapter, dummy_weights(model, jnp.bfloat16)
 
+
+def sample_step(step: Step, model: Model) -> Any:
+    @jax.jit
+    def sample(trained: PyTree, frozen: Weights | None, prompts: Array, seeds: Array) -> Any:
+        options = {"max_tokens": step.output, "eos_token_ids": [], **_policy(trained, frozen)}
+        return fnllm.rollout(model, prompts=prompts, seeds=seeds, **options)
+
+    return sample
+
+
+def train_step(model: Model, optimizer: optax.GradientTransformation, **options: Any) -> Any:
     def loss(
-        trained: Any, frozen: Any, tokens: Any, sampled: Any, mask: Any, advantage: Any
+        trained: PyTree, frozen: Weights | None, batch: fnllm.Rollout, advantage: Array
     ) -> Any:
-        def surrogate(new: Any) -> Any:
-            ratio = jnp.exp(new - sampled)
-            return -jnp.mean(ratio * advantage[:, None], where=mask), jnp.sum(new != sampled)
+        def surrogate(new: Array) -> tuple[Array, Array]:
+            terms = jnp.exp(new - batch.logprobs) * advantage[:, None]
+            return -jnp.mean(terms, where=batch.mask), jnp.sum(new != batch.logprobs)
 
-        weights, adapter = (frozen, trained) if frozen else (trained, None)
-        own = options | {"adapter": adapter, "temperature": rollout.TEMPERATURE}
-        return fnllm.fused_loss(surrogate, model, weights, tokens, mask, has_aux=True, **own)
+        given = {"tokens": batch.tokens, "mask": batch.mask, **_policy(trained, frozen)}
+        return fnllm.fused_loss(surrogate, model, has_aux=True, **given, **options)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def train(trained: Any, state: Any, *rest: Any) -> Any:
+    def train(trained: PyTree, state: optax.OptState, *rest: PyTree) -> Any:
         grads, off_policy = jax.grad(loss, has_aux=True)(trained, *rest)
         changes, state = optimizer.update(grads, state)
         return optax.apply_updates(trained, changes), state, off_policy
 
     return train
+
+
+def _policy(trained: PyTree, frozen: Weights | None) -> dict[str, Any]:
+    weights, adapter = (frozen, trained) if frozen else (trained, None)
+    return {"weights": weights, "adapter": adapter, "temperature": rollout.TEMPERATURE}

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Self
 
-from jax import lax
 from jaxtyping import Array, Float
 
 import fnllm_kernels as kernels
@@ -134,8 +133,7 @@ class Attention:
         qk_scale: Array | None,
     ) -> Heads:
         norm, qkv = self.qk_norm or RmsNorm(0), qkv[:, : self.heads + 2 * self.kv_heads]
-        qkv = lax.optimization_barrier(qkv)  # Or XLA fuses a bias's gradient in, which is slow.
-        args = qkv, qk_scale, context.cos_sin, self.kv_heads, None, norm.eps, norm.offset
+        args = qkv, qk_scale, context.cos_sin, self.kv_heads, norm.eps, norm.offset
         inputs = AttentionInputs(*derivatives.recomputed(kernels.rotate, *args), tree)
         return kernels.with_attention_gradient(
             mixed, inputs, scale=self._scale, window=self.window, backend=context.backend

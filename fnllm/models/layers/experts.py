@@ -56,18 +56,13 @@ class Experts:
     def apply(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
         """Every device routes every token, and adds up the experts that it holds."""
         router = weights["router"], weights.get("router_bias")
-        live, backend = context.live, context.backend
-        route = kernels.differentiable_route if context.tree else kernels.route
-        mix = kernels.differentiable_mix_experts if context.tree else kernels.mix_experts
-        mixed = mix(
+        mixed = context.kernel(kernels.mix_experts)(
             self.routing,
             x,
-            route(self.routing, x, *router, live=live, backend=backend),
+            context.kernel(kernels.route)(self.routing, x, *router),
             **weights["experts"],
             shared=self.shared.partial_sum(weights, context, x) if self.shared else None,
             first=mesh.axis_index(context.devices) * self.local_experts,
             activation=self.activation,
-            live=live,
-            backend=backend,
         )
         return mesh.all_reduce(mixed, context.devices)

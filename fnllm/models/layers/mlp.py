@@ -50,13 +50,8 @@ class GatedMlp(_Mlp):
 
     def partial_sum(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
         """This device's term of the output."""
-        inner = (kernels.differentiable_gated_matmul if context.tree else kernels.gated_matmul)(
-            x,
-            **weights["gate_up"],
-            activation=self.activation,
-            slot=context.lora_slot,
-            live=context.live,
-            backend=context.backend,
+        inner = context.kernel(kernels.gated_matmul)(
+            x, **weights["gate_up"], activation=self.activation, slot=context.lora_slot
         )
         return context.linear(inner, weights["down"])
 

@@ -22,8 +22,6 @@ from fnllm_kernels.matmul import Activation, grouped_matmul
 __all__ = [
     "ExpertChoice",
     "Routing",
-    "differentiable_mix_experts",
-    "differentiable_route",
     "mix_experts",
     "route",
 ]
@@ -58,7 +56,8 @@ def route(
     return KERNEL.get("route", backend)(routing, x, router, bias, live)
 
 
-def differentiable_route(
+@derivatives.differentiates(route)
+def _differentiable_route(
     routing: Routing,
     x: Float[Array, "tokens width"],
     router: Float[Array, "outputs width"],
@@ -67,7 +66,7 @@ def differentiable_route(
     live: Int32[Array, ""],
     backend: Backend,
 ) -> ExpertChoice:
-    """`route`, with the derivatives of its weights."""
+    """The weights have derivatives, at the experts that the exact kernel chose."""
     expert, weight = derivatives.constant(
         route, routing, x, router, bias, live=live, backend=backend
     )
@@ -104,7 +103,8 @@ def mix_experts(
     return KERNEL.get("combine", backend)(outputs, row, choice.weight, shared, live)
 
 
-def differentiable_mix_experts(
+@derivatives.differentiates(mix_experts)
+def _differentiable_mix_experts(
     routing: Routing,
     x: Float[Array, "tokens width"],
     choice: ExpertChoice,
@@ -117,11 +117,11 @@ def differentiable_mix_experts(
     live: Int32[Array, ""],
     backend: Backend,
 ) -> Float[Array, "tokens width"]:
-    """`mix_experts`, with derivatives. Every row must be live."""
+    """In plain JAX each tile of rows has a copy of its expert, so a GPU has its own kernels."""
     args = x, choice._replace(expert=choice.expert - first), gate_up, down, shared
     mix = functools.partial(mix_experts, routing, activation=activation)
     if not backend.is_pallas:
-        return derivatives.differentiable(mix)(*args, live=live, backend=backend)
+        return derivatives.by_recomputing(mix)(*args, live=live, backend=backend)
     from fnllm_kernels.experts.backward import mix_backward  # Mosaic is slow to import.
 
     return derivatives.with_backward_kernel(

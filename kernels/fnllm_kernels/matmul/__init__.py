@@ -25,7 +25,6 @@ __all__ = [
     "Activation",
     "Groups",
     "Lora",
-    "differentiable_gated_matmul",
     "gated_matmul",
     "grouped_matmul",
     "head_matmul",
@@ -80,7 +79,8 @@ def gated_matmul(
     return product(x, weight, bias, lora, slot, live, activation=activation)
 
 
-def differentiable_gated_matmul(
+@derivatives.differentiates(gated_matmul)
+def _differentiable_gated_matmul(
     x: Float[Array, "tokens inputs"],
     weight: Float[Array, "2*outputs inputs"],
     bias: Float[Array, " 2*outputs"] | None = None,
@@ -91,7 +91,7 @@ def differentiable_gated_matmul(
     live: Int32[Array, ""],
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
-    """`differentiable(gated_matmul)` would multiply again. This keeps the gates and the values."""
+    """The backward pass keeps the gates and the values, so that it need not multiply again."""
     args, product = (x, weight, bias, lora, slot), KERNEL.get("gated_matmul_and_sums", backend)
     gated, sums = derivatives.constant(product, *args, live, activation=activation)
     sums = derivatives.with_gradient_of(sums, differentiable.matmul(*args, None, dtype=x.dtype))

@@ -15,7 +15,7 @@ from jaxtyping import Array, BFloat16
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.matmul.activations import Activation
-from fnllm_kernels.matmul.pallas import EXPONENTS, pad
+from fnllm_kernels.matmul.pallas import EXPONENTS, GELU_SLOPE, pad
 from fnllm_kernels.mosaic import Ref
 
 STRIP = 8  # The rows of `lanes.strip_layout`.
@@ -36,8 +36,10 @@ def gate_backward(
         rows, column = pl.ds(lax.axis_index("rows") * STRIP, STRIP), lax.axis_index("columns")
         left, right = ((rows, pl.ds(half + column * width, width)) for half in (0, outputs))
         gate, up, given = load(sums.at[left]), load(sums.at[right]), load(cotangent.at[left])
-        exponent, slope = jax.jvp(EXPONENTS[activation], (gate,), (gate,))
+        exponent = EXPONENTS[activation](gate)
         sigmoid = 1 / (1 + jnp.exp(exponent))
+        # `gate` times the exponent's derivative. The exponent has a linear and a cubic term.
+        slope = exponent if activation is Activation.SILU else 3 * exponent - 2 * GELU_SLOPE * gate
         lanes.store(out.at[left], given * up * sigmoid * (1 - (1 - sigmoid) * slope))
         lanes.store(out.at[right], given * gate * sigmoid)
 

@@ -24,6 +24,7 @@ from fnllm_kernels.matmul.tiles import MEASURED, ROWS, choose_tiles
 
 # A smaller step has few tiles to skip, and reading `live` would add to its latency.
 SKIPS_PADDING_FROM = 1024
+GELU_SLOPE = -2 * math.sqrt(2 / math.pi)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
@@ -146,8 +147,7 @@ def _unchanged(sums: kernel.Accumulator) -> kernel.Accumulator:
 
 def _gelu_exponent(gate: kernel.Accumulator) -> kernel.Accumulator:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u. The GPU's fast tanh has only 11 good bits.
-    slope = -2 * math.sqrt(2 / math.pi)
-    return gate * (slope + slope * 0.044715 * gate * gate)
+    return gate * (GELU_SLOPE + GELU_SLOPE * 0.044715 * gate * gate)
 
 
 def _gated(activation: Activation, gate: Array, up: Array) -> kernel.Accumulator:

@@ -1,8 +1,13 @@
 """The residual sum and the RMS norm that follows it."""
 
+import functools
+
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
+from fnllm_kernels import derivatives
 from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Kernel
+from fnllm_kernels.norm.portable import rms_norm
 
 KERNEL = Kernel(
     __name__,
@@ -11,7 +16,6 @@ KERNEL = Kernel(
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: HOPPER,
         Backend.PERSISTENT: PERSISTENT,
-        Backend.DIFFERENTIABLE: PORTABLE,
     },
 )
 
@@ -38,3 +42,29 @@ def add_rms_norm(
     return KERNEL.get("add_rms_norm", backend)(
         residual, update, scale, update_scale, live, **options
     )
+
+
+@derivatives.differentiates(add_rms_norm)
+def _differentiable_add_rms_norm(
+    residual: Float32[Array, "tokens width"],
+    update: Float[Array, "tokens width"],
+    scale: Float[Array, " width"],
+    update_scale: Float[Array, " width"] | None = None,
+    *,
+    eps: float,
+    scale_offset: float = 0.0,
+    update_gain: float = 1.0,
+    live: Int32[Array, ""],
+    backend: Backend,
+) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
+    """The backward pass keeps the sum, and not its terms."""
+    options = {"eps": eps, "scale_offset": scale_offset}
+    exact = functools.partial(add_rms_norm, **options, update_gain=update_gain, backend=backend)
+    total, normed = derivatives.constant(exact, residual, update, scale, update_scale, live=live)
+
+    def norm(x: Array, scale: Array) -> Array:
+        return derivatives.recomputed(lambda: rms_norm(x.astype(jnp.float32), scale, **options))
+
+    added = update.astype(jnp.float32) if update_scale is None else norm(update, update_scale)
+    total = derivatives.with_gradient_of(total, residual + added * update_gain)
+    return total, derivatives.with_gradient_of(normed, norm(total, scale).astype(update.dtype))

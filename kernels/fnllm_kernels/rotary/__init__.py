@@ -4,7 +4,8 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Kernel
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.rotary.portable import rotate, rotate_latent
+from fnllm_kernels.rotary.differentiable import rotate
+from fnllm_kernels.rotary.portable import rotate_latent
 
 __all__ = ["rotate", "rotate_and_store", "rotate_and_store_latent", "rotate_latent"]
 

@@ -25,7 +25,7 @@ def rotate_and_store(
     spare_heads: int,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     qkv = qkv[:, : qkv.shape[1] - spare_heads]
-    q, k, v = rotate(qkv, qk_scale, cos_sin, arena.shape[2], live, eps, scale_offset)
+    q, k, v = _rotate(qkv, qk_scale, cos_sin, arena.shape[2], live, eps, scale_offset)
     return q, _store(jnp.stack([k, v], axis=1), arena, layer, sheet, offset, live)
 
 
@@ -63,7 +63,7 @@ def rotate_latent(
     return both[:, :-1], jnp.concatenate([round_to(latent, q.dtype), both[:, -1:]], axis=-1)
 
 
-def rotate(
+def _rotate(
     qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
     qk_scale: Float[Array, "2 head_dim"] | None,
     cos_sin: Float32[Array, "tokens 2 pairs"] | None,
