@@ -19,7 +19,9 @@ class Completion:
       stop_reason: The stop string or stop token id, or an error's message. None for EOS and length.
       cached_tokens: The prompt tokens whose KV was reused.
       adapter: As the request named it, or None.
-      weight_version: The latest `update_params` of the model or of that adapter, or 0.
+      weight_version: That of the latest `update_params` of the model or of that adapter.
+      weight_versions: For each of `token_ids`, the version that gave its logprob. They differ only
+        if the request went on through an update, and then the last is `weight_version`.
       chat_template_date: The date that the chat template was given, if it reads one.
       request_id: As in `Engine.decisions`.
       index: Which of the prompt's `n` choices this is.
@@ -37,6 +39,7 @@ class Completion:
     params: SamplingParams
     adapter: str | None = None
     weight_version: int = 0
+    weight_versions: list[int] = dataclasses.field(default_factory=list)
     chat_template_date: str | None = None
     request_id: Hashable
     prompt_index: int
@@ -52,6 +55,7 @@ class Update:
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
+    weight_versions: list[int] = dataclasses.field(default_factory=list)
     text: str
     completion: Completion | None
 

@@ -18,6 +18,9 @@ from fnllm.server.options import ServerOptions
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("model", None, "A Hub name, or a folder of safetensors.", values)
+    flags.DEFINE_integer(
+        "weight_version", 0, "The version that --model counts as.", flag_values=values
+    )
     option_flags.define(values, ServerOptions)
     with_text = set(options.names(options.EngineOptions)) - {"skip_tokenizer_init", "peer_timeout"}
     option_flags.define(values, options.EngineOptions, only=with_text)
@@ -30,6 +33,9 @@ def run(values: flags.FlagValues) -> int:
     if (keys := os.environ.get("FNLLM_API_KEY")) is not None:
         defaults["api_key"] = keys.split() or ""
     serving = ServerOptions(**defaults | option_flags.read(values, ServerOptions))
+    given = option_flags.read(values, options.EngineOptions)
+    if serving.allowed_weights_dir and given.get("prefill_workers"):
+        raise InputError("--prefill_workers take no updates, so give no --allowed_weights_dir")
     try:
         from fnllm.server import launcher
     except ModuleNotFoundError as error:
@@ -37,7 +43,7 @@ def run(values: flags.FlagValues) -> int:
     # The port comes first, so that one in use is found before the model has been loaded.
     with (
         launcher.listen(serving) as listener,
-        Engine(values.model, **option_flags.read(values, options.EngineOptions)) as engine,
+        Engine(values.model, weight_version=values.weight_version, **given) as engine,
     ):
         if platforms.current().warm_up if serving.warm_up is None else serving.warm_up:
             engine.warm_up()

@@ -11,6 +11,8 @@ from fnllm.cache.snapshots import Why
 from fnllm.core.output_processor import process_outputs
 from fnllm.core.starvation import StarvationCheck
 from fnllm.identity import Identity, of_model
+from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.inputs.weight_version import WeightVersion
 from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Update
 from fnllm.requests.sequence import Sequence
@@ -29,7 +31,9 @@ T = TypeVar("T")
 
 BLOCKED_SECONDS = 0.05
 # By reason: whether a row has moved on, though it may have computed nothing.
-_MOVES_ON = GIVEN_UP | among(Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED)
+_MOVES_ON = GIVEN_UP | among(
+    Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED, Reason.OUTDATED
+)
 
 
 class KvConnector(Protocol):
@@ -64,6 +68,7 @@ class EngineCore:
         overlap: bool,
         history: RequestHistory,
         hosts: SingleHost,
+        weight_version: int,
     ) -> None:
         self.scheduler, self.model_runner, self.hosts = scheduler, model_runner, hosts
         self.kv_connector: KvConnector | None = None
@@ -76,7 +81,7 @@ class EngineCore:
         self._starvation = StarvationCheck(scheduler.config.policy)
         self._overlap = overlap
         self._in_flight: PendingStep | None = None
-        self._weight_version = 0  # Of the model's own weights.
+        self._weight_version = WeightVersion(number=weight_version)  # Of the model's own weights.
         self._began = time.monotonic_ns()
 
     def step(self, timeout: float = 0) -> CoreOutputs:
@@ -99,10 +104,20 @@ class EngineCore:
             self._commit(pending, outputs)
         return outputs
 
+    def commit_in_flight(self) -> CoreOutputs:
+        """Waits for the step that overlap has left running, if any, and schedules no other."""
+        outputs, pending, self._in_flight = CoreOutputs([], []), self._in_flight, None
+        if pending:
+            self.hosts.watched(lambda: self._commit(pending, outputs))
+        return outputs
+
+    def weight_version(self, adapter: LoraRequest | None) -> int:
+        """That of the latest update to the model or to the adapter."""
+        return max(self._weight_version, adapter.version if adapter else WeightVersion()).number
+
     def add(self, sequences: Iterable[Sequence]) -> None:
         for seq in sequences:
-            adapter_version = seq.adapter.version if seq.adapter else 0
-            seq.weight_version = max(self._weight_version, adapter_version)
+            seq.weight_version = self.weight_version(seq.adapter)
             self.history.submit(self.seconds(), seq)
             # Each process numbers the adapters in the order in which it read them.
             self.hosts.note(seq.arrival(row=0)._replace(adapter=0))
@@ -127,16 +142,37 @@ class EngineCore:
         self.scheduler.rebalance(ratio)
         self.history.event(self.seconds(), "rebalanced", [], ratio=ratio)
 
-    def update_weights(self, weights: Weights, version: int) -> None:
-        """No sequence may be left, here or in `sleep`."""
-        self._flush("updated")
+    def update_weights(
+        self, weights: Weights, version: WeightVersion, adapters: Iterable[LoraRequest]
+    ) -> None:
+        """The sequences that are left go on under these weights. None may have a step in flight.
+
+        They also get the latest of `adapters`, so that a version stands for one set of weights.
+        """
+        for adapter in adapters:
+            if self._with_earlier(adapter):
+                self.update_adapter(adapter, continues=True)
+        self.hosts.note(version)
+        self._flush()
+        self._record_update("updated", version, self.table.requests)
         weight_update.require_same(self.hosts, self.model_runner.config.device.model, weights)
         self.collective(self.model_runner.update_weights, weights)
         self._weight_version, self.known_identity = version, None
 
+    def update_adapter(self, adapter: LoraRequest, continues: bool) -> None:
+        """If `continues`, sequences go on under it in place of an earlier one of its name."""
+        self.hosts.note(adapter.digest, adapter.version, continues)
+        sequences = self._with_earlier(adapter) if continues else []
+        for sequence in sequences:
+            sequence.adapter = adapter
+        self.scheduler.change_adapters([x.arrival(x.row) for x in sequences if x.row is not None])
+        self._record_update("adapter_updated", adapter.version, sequences, adapter)
+
     def sleep(self) -> None:
+        """No sequence may be left."""
         if self.model_runner.device is not None:
-            self._flush("slept")
+            self._flush()
+            self.history.event(self.seconds(), "slept", [])
             self.collective(self.model_runner.sleep)
 
     def warm_up(self, prefill_only: bool = False) -> None:
@@ -270,8 +306,23 @@ class EngineCore:
             if sequence.row is not None:
                 self._send_event(event, [sequence.row])
 
-    def _flush(self, event: str) -> None:
-        """Forgets all that is cached, in both tiers."""
+    def _flush(self) -> None:
+        """Forgets all KV and recurrent states, in both tiers."""
         self.collective(self.model_runner.offloader.clear)
-        self.scheduler.flush()
-        self.history.event(self.seconds(), event, [])
+        self.scheduler.flush(outdated=list(self._sequences))
+
+    def _with_earlier(self, adapter: LoraRequest) -> list[Sequence]:
+        """The sequences that have an earlier adapter of that name."""
+        own = ((x, x.adapter) for x in self.table.requests if x.adapter)
+        return [x for x, old in own if old.name == adapter.name and old.version < adapter.version]
+
+    def _record_update(
+        self,
+        event: str,
+        version: WeightVersion,
+        sequences: list[Sequence],
+        adapter: LoraRequest | None = None,
+    ) -> None:
+        for sequence in sequences:
+            sequence.weight_version = version.number
+        self.history.update(self.seconds(), event, version.number, sequences, adapter)

@@ -9,19 +9,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from fnllm import identity
 from fnllm.config import static
 from fnllm.config.options import EngineOptions
+from fnllm.device.state import DeviceConfig
 from fnllm.errors import InputError
 from fnllm.memory import planner, probe
+from fnllm.memory.memory_plan import readable
 from fnllm.models import mesh as meshes
 from fnllm.models import weight_formats
 from fnllm.models.checkpoint import file_stats, hub, loader
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import dummy_weights, matrix_dtype
+from fnllm.models.weights import dummy_weights, matrix_dtype, nbytes, weight_shapes
 from fnllm.runtime import weight_update
 from fnllm_kernels import Backend
 
@@ -30,6 +34,7 @@ class ModelSource(NamedTuple):
     name: hub.ModelName
     model: Model
     weights: Weights | None  # The user's, to take in place of the checkpoint's.
+    weight_version: int = 0
 
 
 def find(
@@ -101,6 +106,31 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
         draft, draft_weights = read(options.draft_model, draft.on_mesh(model.mesh))
         weights = weights | {"draft": draft_weights}
     return model, draft, weights
+
+
+def read_update(name: hub.ModelName, config: DeviceConfig) -> Weights:
+    """Weights for an engine that is running. Its KV cache has left no room on the device."""
+    ours = config.model.unsharded
+    theirs = loader.read_model(hub.find(name))
+    _require_same_layers(name, ours, dataclasses.replace(theirs, tied_head=ours.tied_head))
+    need, free = nbytes(weight_shapes(ours, config.dtype)), probe.read().host_available
+    if isinstance(free, int) and need > free:
+        raise InputError(f"{name} needs {readable(need)}, but the host has {readable(free)} free")
+    with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        theirs, weights = loader.read(name, config.dtype, None, None, widen=not ours.matrix_dtype)
+    _require_same_layers(name, ours, theirs)  # Only the tensors tell whether the head is tied.
+    weights = jax.device_get(weights)
+    for path, weight in jax.tree.leaves_with_path(weights):
+        if not np.isfinite(weight).all():
+            raise InputError(f"in {name}, weights{jax.tree_util.keystr(path)} is not finite")
+    return weights
+
+
+def _require_same_layers(name: hub.ModelName, ours: Model, theirs: Model) -> None:
+    for field in dataclasses.fields(Model):
+        is_structure = field.name not in ("origin", "matrix_dtype")
+        if is_structure and getattr(ours, field.name) != getattr(theirs, field.name):
+            raise InputError(f"{name} is not the engine's model: they differ in {field.name}")
 
 
 def files_digest(name: hub.ModelName, model: Model, with_weights: bool) -> str:

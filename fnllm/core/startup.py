@@ -83,15 +83,15 @@ def start(
     if options.trace:
         from fnllm.tracing import header, recorder  # pyarrow is slow to import.
 
-        in_memory = source.weights is not None
+        more = {"weights": source.weights is not None, "weight_version": source.weight_version}
         about = header.describe(
-            source.name, options, sizing, config.scheduler, kernels, overlap, in_memory
+            source.name, options, sizing, config.scheduler, kernels, overlap, more
         )
         decode = None if tokenizer is None else tokenizer.backend_tokenizer.decode
         trace = recorder.Recorder(options.trace, about, decode)
         resources.callback(trace.close)
     history = RequestHistory(config.scheduler.rows, trace)
-    return EngineCore(scheduler, runner, overlap, history, hosts), sizing
+    return EngineCore(scheduler, runner, overlap, history, hosts, source.weight_version), sizing
 
 
 def _load(
@@ -104,7 +104,8 @@ def _load(
 
     paths = {"trace": None, "draft_model": bool(options.draft_model)}  # Which may differ.
     facts = header.versions() | identity.of_libraries() | header.to_json(vars(options)) | paths
-    hosts.require_equal(facts | {"weights=": source.weights is not None})
+    given = {"weights=": source.weights is not None, "weight_version": source.weight_version}
+    hosts.require_equal(facts | given)
     model, draft, weights = hosts.watched(lambda: model_source.load(source, options))
     is_real = options.load_format != "dummy"
     digest = model_source.files_digest(source.name, model, is_real and source.weights is None)

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import abc
 
-from fnllm.core.engine_core import EngineCore
+from fnllm.core.engine_core import CoreOutputs, EngineCore
 from fnllm.engine import console
 from fnllm.errors import InputError, error_context
 from fnllm.outputs import Update
@@ -105,6 +105,10 @@ class EngineCoreClient:
         while self._submitted or self._calls:
             self.step(IDLE_WAIT_SECONDS)
 
+    def commit_in_flight(self) -> None:
+        with self.atomic_step():
+            self._deliver(self.core.commit_in_flight())
+
     def run(self, sequences: list[Sequence], progress: bool | None) -> None:
         call, left = _Call(set(sequences)), len(sequences)
         try:
@@ -140,10 +144,10 @@ class EngineCoreClient:
 
     def step(self, timeout: float = 0) -> None:
         with self.atomic_step():
-            self._step(timeout)
+            self._deliver(self.core.step(timeout))
 
-    def _step(self, timeout: float) -> None:
-        updates, finished = self.core.step(timeout)
+    def _deliver(self, outputs: CoreOutputs) -> None:
+        updates, finished = outputs
         self._updates += updates
         for sequence in finished:
             self._finish(sequence)
@@ -161,7 +165,7 @@ class EngineCoreClient:
         while len(call.unfinished) == left:
             with self.atomic_step():
                 if len(call.unfinished) == left:  # Another thread may have taken steps meanwhile.
-                    self._step(IDLE_WAIT_SECONDS)
+                    self._deliver(self.core.step(IDLE_WAIT_SECONDS))
 
     def _finish(self, sequence: Sequence) -> None:
         if call := self._calls.pop(sequence, None):

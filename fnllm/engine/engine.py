@@ -8,7 +8,7 @@ import os
 import random
 import secrets
 from collections import abc
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 from jax.sharding import Mesh
@@ -28,6 +28,7 @@ from fnllm.inputs import generation_config
 from fnllm.inputs.chat_template import Message
 from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt, load_tokenizer
 from fnllm.inputs.lora_registry import LoraRegistry, LoraRequest
+from fnllm.inputs.weight_version import WeightVersion, check_number
 from fnllm.memory import planner, probe
 from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
@@ -40,7 +41,7 @@ from fnllm.runtime import compile_cache, weight_update
 from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
-from fnllm.validation import INT_MAX, as_list, boolean, integer, number, one_each
+from fnllm.validation import INT_MAX, as_list, boolean, integer, number, one_each, one_of
 
 Prompt = str | abc.Sequence[int]
 Conversation = abc.Sequence[Message]
@@ -56,8 +57,8 @@ class Engine:
 
     A request's tokens and logprobs depend on nothing else that the engine does. Any thread may call
     it, and concurrent calls share its batches. With `weights`, it starts from a copy of those, and
-    `model` may be `load`'s. With a `mesh`, its devices share the model, and each of its processes
-    makes the same calls.
+    `model` may be `load`'s. `weight_version` numbers the weights that it starts from. With a
+    `mesh`, its devices share the model, and each of its processes makes the same calls.
 
     Attributes:
       tokenizer: The checkpoint's, from transformers.
@@ -66,7 +67,6 @@ class Engine:
       vocab_size: Token ids are below this.
       is_encoder_decoder: Whether prompts go to an encoder.
       sizing: The memory plan: the readings, each limit, those that bound, and what they gave.
-      weight_version: How many times `update_params` has been called.
     """
 
     @with_keywords_of(EngineArguments)
@@ -75,10 +75,12 @@ class Engine:
         model: hub.ModelName | Model,
         *,
         weights: Weights | None = None,
+        weight_version: int = 0,
         mesh: Mesh | None = None,
         **keywords: object,
     ) -> None:
-        settings, self.weight_version = options.parse(keywords), 0
+        settings = options.parse(keywords)
+        self._version = WeightVersion(number=check_number("weight_version", weight_version))
         with (
             jax.set_mesh(None),
             contextlib.ExitStack() as resources,
@@ -87,6 +89,7 @@ class Engine:
             compile_cache.enable()
             with model_source.unchanged(model):
                 source = model_source.find(model, settings, weights, mesh)
+                source = source._replace(weight_version=self.weight_version)
                 startup.claim_trace_folder(settings.trace)
                 find_workers = resources.enter_context(start_children(source, settings, keywords))
                 core = self._start(source, settings, resources)
@@ -312,6 +315,10 @@ class Engine:
         """The adapter as it is now, to give as `adapter=` whatever becomes of its folder."""
         return self._lora_registry.get(adapter)
 
+    def read_weights(self, model: hub.ModelName) -> Weights:
+        """A checkpoint of this model, on the host, for `update_params`. It waits for no step."""
+        return model_source.read_update(model, self._core.model_runner.config.device)
+
     def identity(self, adapter: Adapter = None) -> Identity:
         """By name, the conditions under which a request's result is the same."""
         inputs = self._identity_of_inputs(self._adapter(adapter))
@@ -398,25 +405,53 @@ class Engine:
                 self._client.step()
             return self.kv_pool_ratio
 
-    def update_params(self, params: PyTree, *, adapter: str | None = None) -> int:
+    def update_params(
+        self,
+        params: PyTree,
+        *,
+        adapter: str | None = None,
+        running: Literal["finish", "continue"] = "finish",
+        version: int | None = None,
+    ) -> int:
         """Takes a copy of new weights, or of the adapter of that name. Returns their version.
 
-        A request keeps the weights that it was submitted with. So before the model's own are
-        replaced, all requests run to their ends; `step` returns what they gave.
+        Args:
+          params: The weights, or an adapter in memory or from `read_adapter`.
+          adapter: The name by which requests select that adapter.
+          running: With "finish", a request keeps the weights that it was submitted with. So before
+            the model's own are replaced, all requests run to their ends; `step` returns what they
+            gave. With "continue", requests keep their tokens so far, and later steps compute their
+            KV again and go on under the new weights.
+          version: The number that completions report. By default, `weight_version` + 1.
         """
-        with self._client.lock:
-            core, version = self._core_without_workers("update_params"), self.weight_version + 1
+        continues = one_of("finish", "continue")("running", running) == "continue"
+        client, registry = self._client, self._lora_registry
+        with client.lock:
+            core, new = self._core_without_workers("update_params"), self._version.next(version)
             if adapter is None:
                 weights = weight_update.checked(core.model_runner.config.device.model, params)
                 planner.check_update(core.model_runner.config.device, weights)
-                self._client.finish_requests()
-                with self._client.atomic_step():
-                    core.update_weights(weights, version)
-                    self.weight_version = version
+                if not continues:
+                    client.finish_requests()
+                update = functools.partial(core.update_weights, weights, new, registry.in_memory)
             else:
-                self._lora_registry.put(adapter, params, version)
-                self.weight_version = version
-        return version
+                lora = registry.put(adapter, params, new)
+                update = functools.partial(core.update_adapter, lora, continues)
+            with client.atomic_step():
+                if continues:  # The step in flight has the old weights, and its tokens must say so.
+                    client.commit_in_flight()
+                update()
+                self._version = new
+        return new.number
+
+    @property
+    def weight_version(self) -> int:
+        """That of the latest `update_params`, of the model or of any adapter."""
+        return self._version.number
+
+    def weight_version_for(self, adapter: Adapter = None) -> int:
+        """The version that a request with that adapter, or with none, would start under now."""
+        return self._core.weight_version(self._adapter(adapter))
 
     def sleep(self) -> None:
         """Runs all requests to their ends, and frees the KV cache until `wake_up`."""

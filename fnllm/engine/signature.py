@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     class EngineArguments(EngineOptions, frozen=True):
         model: hub.ModelName | Model = Field(kw_only=False)
         weights: Weights | None = None
+        weight_version: int = 0
         mesh: Mesh | None = None
         block_size: int | None = None
 else:

@@ -14,6 +14,7 @@ from fnllm.device.state import DeviceConfig
 from fnllm.errors import InputError, error_context
 from fnllm.inputs import chat_template
 from fnllm.inputs.chat_template import ChatTemplate
+from fnllm.inputs.weight_version import WeightVersion
 from fnllm.models.checkpoint import file_stats, hub
 from fnllm.models.lora import lora_params, lora_slots, peft
 from fnllm.models.lora.lora_slots import LoraWeights
@@ -29,7 +30,7 @@ class LoraRequest:
     name: str
     number: int  # The scheduler's, one for each content.
     weights: LoraWeights
-    version: int = 0  # Of the update that gave it, if it came from memory.
+    version: WeightVersion = WeightVersion()  # Of the update that gave it its name, if one did.
     template: ChatTemplate | None = None  # If its folder has one, or names special tokens.
 
     @property
@@ -71,17 +72,22 @@ class LoraRegistry:
         self._numbers: dict[str, int] = {}
         self._from_memory: dict[str, LoraRequest] = {}
 
-    def put(self, name: str, tree: lora_params.Tree, version: int) -> None:
+    @property
+    def in_memory(self) -> list[LoraRequest]:
+        """The latest under each name that `put` was given."""
+        return list(self._from_memory.values())
+
+    def put(
+        self, name: str, adapter: lora_params.Tree | LoraRequest, version: WeightVersion
+    ) -> LoraRequest:
         """From now on the name means this adapter, and no folder."""
         self._require_slots()
         if not isinstance(name, str) or not name:
             raise InputError(f"adapter must be a name, not {show(name)}")
-        require_values(tree)
-        model, dtype, updates = self._config.model, self._config.dtype, {}
-        for matrix, halves in jax.device_get(lora_params.updates(model, tree)).items():
-            rounded = (peft.rounded(f"the update of {matrix}", half, dtype) for half in halves)
-            updates[matrix] = LoraUpdate._make(rounded)
-        self._from_memory[name] = self._register(name, lora_slots.identified(updates), version)
+        if not isinstance(adapter, LoraRequest):
+            adapter = self._register(name, self._rounded(adapter))
+        self._from_memory[name] = dataclasses.replace(self.get(adapter), name=name, version=version)
+        return self._from_memory[name]
 
     def get(self, name: hub.ModelName | LoraRequest) -> LoraRequest:
         self._require_slots()
@@ -108,9 +114,17 @@ class LoraRegistry:
         if not self._config.adapter_slots:
             raise InputError("an adapter needs slots: set max_loras")
 
-    def _register(self, name: str, weights: LoraWeights, version: int = 0) -> LoraRequest:
+    def _rounded(self, tree: lora_params.Tree) -> LoraWeights:
+        require_values(tree)
+        model, dtype, updates = self._config.model, self._config.dtype, {}
+        for matrix, halves in jax.device_get(lora_params.updates(model, tree)).items():
+            rounded = (peft.rounded(f"the update of {matrix}", half, dtype) for half in halves)
+            updates[matrix] = LoraUpdate._make(rounded)
+        return lora_slots.identified(updates)
+
+    def _register(self, name: str, weights: LoraWeights) -> LoraRequest:
         if weights.rank > (most := self._config.adapter_rank):
             raise InputError(f"adapter {name} has rank {weights.rank}, but max_lora_rank is {most}")
         with self._lock:
             number = self._numbers.setdefault(weights.digest, len(self._numbers) + 1)
-        return LoraRequest(name, number, weights, version)
+        return LoraRequest(name, number, weights)

@@ -22,6 +22,7 @@ _WAITS = {
     "awaits_prefix": "waiting for a prefix that another request was computing",
     "preempted": "preempted for {ledger}: all needed {need}, {free} free",
     "suspended": "suspended to the host tier for {ledger}: all needed {need}, {free} free",
+    "outdated": "sent back to be computed again under new weights",
     "awaits_results": "waiting for its results, to be suspended",
     "skipped": "passed over for want of an adapter slot",
     "deferred": "deferred by the transfer gate: needed {need} pages, {free} free",
@@ -77,6 +78,7 @@ class Explanation:
     fetched: int = 0
     preemptions: int = 0
     recomputed: int = 0
+    lost_to_updates: int = 0
 
     @property
     def waits(self) -> tuple[Span, ...]:
@@ -97,6 +99,7 @@ class Explanation:
             "restored {} pages from the host tier": self.restored,
             "fetched {} pages from a prefill worker": self.fetched,
             "lost {} computed tokens to preemption": self.recomputed,
+            "lost {} computed tokens to new weights": self.lost_to_updates,
         }
         return "\n  ".join(lines + [text.format(n) for text, n in counts.items() if n])
 
@@ -118,7 +121,8 @@ class RequestTimeline:
         self._most_spans = most_spans
         self._submitted, self._spans = time, [Span(reason=NO_ROW, step=step, time=time)]
         self._counts: collections.Counter[str] = collections.Counter()
-        self._preempted_at = 0  # The tokens that it had computed by then.
+        self._preempted_at = 0  # The tokens that it had computed by then,
+        self._lost_to = "recomputed"  # and the count for those that it must compute again.
         self._pages_in_transfer = 0
         self._end: tuple[int, float, str] | None = None
         self.first_token: float | None = None
@@ -176,6 +180,8 @@ class RequestTimeline:
         if reason in (Reason.PREEMPTED, Reason.SUSPENDED):
             self._preempted_at = decision["position"] or self._preempted_at
             self._counts.update(preemptions=1)
+        elif reason == Reason.OUTDATED:
+            self._preempted_at, self._lost_to = decision["position"], "lost_to_updates"
         elif reason == Reason.IN_TRANSFER:
             self._pages_in_transfer = decision["fetched"]
         elif reason in (Reason.RECEIVED, Reason.STALLED):
@@ -186,10 +192,9 @@ class RequestTimeline:
                 self._counts.update(matched=matched, reused=reused)
                 self._counts.update(lost_to_pages=max(matched - allowed, 0))
                 self._counts.update(lost_to_snapshots=allowed - reused)
-            self._counts.update(
-                restored=decision["restored"], recomputed=max(self._preempted_at - reused, 0)
-            )
-            self._preempted_at = 0
+            self._counts.update(restored=decision["restored"])
+            self._counts[self._lost_to] += max(self._preempted_at - reused, 0)
+            self._preempted_at, self._lost_to = 0, "recomputed"
 
 
 def _when(span: Span) -> str:

@@ -57,7 +57,7 @@ class Sequence:
     coalesced: bool = False  # or one for several.
 
     number: int = -1  # In the order of submission.
-    weight_version: int = 0
+    weight_version: int = 0  # For the tokens to come.
     timeline: RequestTimeline = dataclasses.field(init=False)
     row: int | None = None
     cached_tokens: int | None = None
@@ -66,6 +66,7 @@ class Sequence:
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    weight_versions: list[int] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
     top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
     reported: int = 0  # Tokens that have been in an `Update`,
@@ -131,6 +132,8 @@ class Sequence:
 
     def score_given_output(self, scores: TokenLogprobs, span: slice, position: int) -> None:
         """`span` has the scores of the tokens that follow those from `position` on."""
+        if self.weight_versions:  # They have all been scored, perhaps by earlier weights.
+            return
         shift = position + 1 - len(self.prompt) - span.start  # From a score to its output token.
         start, stop = max(span.start, -shift), min(span.stop, self.given_output - shift)
         if start < stop and self.params.logprobs_mode == "raw_logprobs":
@@ -155,6 +158,9 @@ class Sequence:
             self.token_ids += output.tokens[start:cut]
             self.logprobs += output.logprobs[start:cut]
             self.top_logprobs += output.tops[start:cut]
+            # The first time, this also covers the given output, which the same weights scored.
+            unversioned = len(self.token_ids) - len(self.weight_versions)
+            self.weight_versions += [self.weight_version] * unversioned
             start, finish = cut or n, 0 if cut else output.finish
             is_due = each or (self.streamed and not cut and self._has_turn(interval))
             if self.detokenizer and (finish or is_due or self.params.stop):
@@ -176,12 +182,16 @@ class Sequence:
         scored, old, self.reported = self.scored, self.reported, len(self.token_ids)
         piece = self.detokenizer.text[self.shown :] if self.detokenizer else ""
         self.shown += len(piece)
+        versions = (
+            [self.weight_version] * len(self.scores) if scored else self.weight_versions[old:]
+        )
         return Update(
             request_id=self.request_id,
             index=self.index,
             token_ids=self.prompt[1 : 1 + len(self.scores)] if scored else self.token_ids[old:],
             logprobs=self.scores if scored else self.logprobs[old:],
             top_logprobs=self.top_scores if scored else self.top_logprobs[old:],
+            weight_versions=versions,
             text=piece,
             completion=self.completion,
         )
@@ -215,6 +225,7 @@ class Sequence:
             params=self.params,
             adapter=self.adapter.name if self.adapter else None,
             weight_version=self.weight_version,
+            weight_versions=self.weight_versions,
             chat_template_date=self.chat_template_date,
             request_id=self.request_id,
             prompt_index=self.prompt_index,

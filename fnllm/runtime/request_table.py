@@ -88,6 +88,11 @@ class RequestTable(Generic[T]):
     def has_queue(self) -> bool:
         return bool(self._queued)
 
+    @property
+    def requests(self) -> list[T]:
+        """Those that have rows, and then the queue."""
+        return [*self.by_row.values(), *self._queued.values()]
+
     def add(
         self,
         request: T,

@@ -67,7 +67,8 @@ class SchedulerExecutables:
         state, scalar = self.init.out_info, jax.ShapeDtypeStruct((), jnp.int32)
         no_rows: PyTree = np.zeros(config.rows, bool)
         ratio: PyTree = np.zeros(len(config.pages), np.float32)
-        self.no_events = Events(None, no_rows, encode(config, [], ()), ratio, no_rows)
+        no_arrivals = encode(config, [], ())
+        self.no_events = Events(None, no_rows, no_arrivals, ratio, no_rows, outdated=no_rows)
         if config.gates:
             self.no_events = self.no_events._replace(received=no_rows, failed=no_rows)
         self.order = factory(order, state, blank_columns())
@@ -75,6 +76,8 @@ class SchedulerExecutables:
         receive = functools.partial(events.receive, config)
         self.receive = factory(receive, state, self.no_events, donate=0)
         self.flush = factory(receive, state, Events(flushed=no_rows[0]), donate=0)
+        no_change = Events(adapter_change=events.encode_adapter_change([], config.rows))
+        self.change_adapters = factory(receive, state, no_change, donate=0)
         self.schedule = planning = factory(plan_step, state, scalar, donate=0)
         zero: PyTree = np.zeros((config.results, config.runs), np.int32)
         self.no_progress = np.stack(plan.RunProgress(zero, zero + plan.NO_TOKEN, zero, zero, zero))

@@ -14,7 +14,7 @@ from fnllm.runtime.scheduler_executables import canonical
 from fnllm.runtime.shadow_runner import ShadowConfig, ShadowRunner
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions
-from fnllm.scheduler.events import Arrival, Arrivals, Events, wrap
+from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_adapter_change, wrap
 from fnllm.scheduler.plan import RunProgress
 
 
@@ -37,6 +37,7 @@ class SchedulerRunner:
         self.needed_at_start = [compiled.schedule, compiled.commit, compiled.receive, compiled.init]
         self.needed_at_start += self._shadow_executables or ()
         self.rarely_needed = [compiled.order, compiled.holdings if config.gates else compiled.flush]
+        self.rarely_needed += [compiled.change_adapters] if config.adapter_slots else []
         self.state: PyTree = None
 
     @property
@@ -78,7 +79,17 @@ class SchedulerRunner:
     def rebalance(self, ratio: Sequence[float]) -> None:
         self._send(ratio=np.float32(np.divide(ratio, max(ratio))))
 
-    def flush(self) -> None:
+    def change_adapters(self, changed: Sequence[Arrival]) -> None:
+        """Outdates the rows of these requests, and gives them the adapters that they now name."""
+        if changed:
+            self.send_event("outdated", [x.row for x in changed])
+            event = Events(adapter_change=encode_adapter_change(changed, self.config.rows))
+            self.state = self._executables.change_adapters(self.state, event)
+
+    def flush(self, outdated: Sequence[int] = ()) -> None:
+        """Forgets all that is cached, and all that those rows have computed."""
+        if outdated:
+            self.send_event("outdated", outdated)
         self.state = self._executables.flush(self.state, Events(flushed=np.True_))  # type: ignore[arg-type]
 
     def schedule(

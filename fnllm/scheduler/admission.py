@@ -69,7 +69,8 @@ def admit(
     Those that wait for a transfer come first. One row a step may load pages from the host tier.
     """
     requests, remote = view(state), state.takes(Route.RECEIVE)
-    is_open = ~jnp.any(jnp.isin(decisions.reason, np.array([Reason.PREEMPTED, Reason.SUSPENDED])))
+    sent_back = np.array([Reason.PREEMPTED, Reason.SUSPENDED, Reason.OUTDATED])
+    is_open = ~jnp.any(jnp.isin(decisions.reason, sent_back))
     waiting = requests.waiting & (decisions.reason == Reason.NONE)
     allowed = waiting & config.policy.admit(state.policy_state, requests)
     reason = jnp.where(allowed, int(Reason.QUEUED), int(Reason.HELD_BY_POLICY))

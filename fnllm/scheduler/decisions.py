@@ -31,6 +31,7 @@ class Reason(enum.IntEnum):
     STALLED = 15  # It was received, but not charged meanwhile, and `ledger` is short.
     TIMED_OUT = 16
     TRANSFER_FAILED = 17
+    OUTDATED = 18  # New weights replaced those that computed its KV. It will be recomputed.
 
 
 def among(*reasons: Reason) -> np.ndarray:

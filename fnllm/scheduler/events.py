@@ -78,8 +78,16 @@ class Arrivals(NamedTuple):
     tokens: Int32[Array, " capacity"]  # The prompts, end to end.
 
 
+class AdapterChange(NamedTuple):
+    """Another adapter for some rows. They must hold no pages, as after `Events.outdated`."""
+
+    rows: Bool[Array, " rows"]
+    adapter: Int32[Array, " rows"]
+    scope: Int32[Array, "rows 4"]
+
+
 class Events(NamedTuple):
-    """Any of them may be left out. Cancellations come before arrivals."""
+    """Any of them may be left out. Rows give up their pages first, and arrivals come next."""
 
     clock: Int | None = None  # Milliseconds from any origin. It may wrap.
     cancelled: Bool[Array, " rows"] | None = None
@@ -89,6 +97,8 @@ class Events(NamedTuple):
     received: Bool[Array, " rows"] | None = None  # The transfer's last page is in the arena.
     failed: Bool[Array, " rows"] | None = None  # It never will be.
     flushed: Bool[Array, ""] | None = None  # Forget every cached page that no row holds.
+    outdated: Bool[Array, " rows"] | None = None  # Their weights changed: compute them again.
+    adapter_change: AdapterChange | None = None
 
 
 def encode_arrivals(
@@ -131,38 +141,76 @@ def encode_arrivals(
     )
 
 
+def encode_adapter_change(changed: Sequence[Arrival], rows: int) -> AdapterChange:
+    """In NumPy. `changed` are the requests as they would arrive with their new adapter."""
+    mask: Any = np.zeros(rows, bool)
+    adapter: Any = np.zeros(rows, np.int32)
+    scope: Any = np.zeros((rows, prefix_hash.WORDS), np.int32)
+    for x in changed:
+        mask[x.row], adapter[x.row], scope[x.row] = True, x.adapter, x.scope
+    return AdapterChange(mask, adapter, scope)
+
+
 def wrap(counter: int) -> np.int32:
     return np.int32((counter + 2**31) % 2**32 - 2**31)
 
 
 def receive(config: SchedulerConfig, state: SchedulerState, events: Events) -> SchedulerState:
-    clock, cancelled, arrivals, ratio, stopped, received, failed, flushed = events
-    if clock is not None:
-        state = state._replace(clock=jnp.asarray(clock, jnp.int32))
-    if flushed is not None:
-        state = prefix_cache.flush(state, flushed)
-    if ratio is not None and state.balance:
-        state = rebalancing.force(config, state, jnp.asarray(ratio, jnp.float32))
-    if received is not None:
-        state = transfers.end(state, received, Status.RECEIVED)
-    if failed is not None:
-        state = transfers.fail(state, failed)
-    if cancelled is None and arrivals is None and stopped is None:
+    if events.clock is not None:
+        state = state._replace(clock=jnp.asarray(events.clock, jnp.int32))
+    if events.ratio is not None and state.balance:
+        state = rebalancing.force(config, state, jnp.asarray(events.ratio, jnp.float32))
+    if events.received is not None:
+        state = transfers.end(state, events.received, Status.RECEIVED)
+    if events.failed is not None:
+        state = transfers.fail(state, events.failed)
+    state = _release_rows(config, state, events)
+    if events.arrivals is not None:
+        state = _add_requests(config, state, events.arrivals)
+    if events.adapter_change is not None:
+        state = _change_adapters(config, state, events.adapter_change)
+    if events.flushed is not None:
+        state = prefix_cache.flush(state, events.flushed)
+    return state
+
+
+def _release_rows(config: SchedulerConfig, state: SchedulerState, events: Events) -> SchedulerState:
+    """Takes back pages in both tiers, from the rows that leave and from those that must wait."""
+    rows, arrivals = state.rows, events.arrivals
+    masks = events.cancelled, events.stopped, events.outdated
+    if arrivals is None and all(x is None for x in masks):
         return state
-    nobody, present = jnp.zeros(config.rows, bool), state.rows.status != Status.FREE
-    stopped = nobody if stopped is None else present & stopped
-    if state.balance:
-        state = for_each(stopped, lambda row, x: rebalancing.observe(x, row), state)
-    leaving = stopped | (nobody if cancelled is None else cancelled)
+    present = rows.status != Status.FREE
+    cancelled, stopped, outdated = (present & (False if x is None else x) for x in masks)
+    leaving = stopped | cancelled
     if arrivals is not None:
         replaced = mask_index(arange(len(arrivals.row)) < arrivals.total, arrivals.row)
-        leaving = leaving.at[replaced].set(True, mode="drop")
+        leaving = present & leaving.at[replaced].set(True, mode="drop")
+    lost = jnp.maximum(rows.outdated, outdated * jnp.maximum(rows.computed, rows.suspended))
+    state = state._replace(rows=rows._replace(outdated=~leaving * lost))
+    if state.balance:
+        state = for_each(stopped, lambda row, x: rebalancing.observe(x, row), state)
 
-    def leave(row: Int, state: SchedulerState) -> SchedulerState:
-        return prefix_cache.release(config, offload.release(config, state, row), row, Status.FREE)
+    def release(row: Int, state: SchedulerState) -> SchedulerState:
+        status = jnp.where(leaving[row], int(Status.FREE), int(Status.WAITING))
+        return prefix_cache.release(config, offload.release(config, state, row), row, status)
 
-    state = for_each(leaving & present, leave, state)
-    return state if arrivals is None else _add_requests(config, state, arrivals)
+    return for_each(leaving | outdated, release, state)
+
+
+def _change_adapters(
+    config: SchedulerConfig, state: SchedulerState, change: AdapterChange
+) -> SchedulerState:
+    """A row's keys depend on its adapter, so its tokens are hashed again."""
+
+    def rehash(row: Int, rows: Rows) -> Rows:
+        scope, tokens, length = change.scope[row], rows.tokens[row], rows.length[row]
+        rows = assign(rows, row, scope=scope, key=scope)
+        return _read_tokens(config, rows, row, scope, tokens, 0, length)
+
+    wanted = jnp.where(change.rows, change.adapter, state.adapters.wanted)
+    rows = for_each(change.rows, rehash, state.rows)
+    return state._replace(rows=rows, adapters=state.adapters._replace(wanted=wanted))
 
 
 def _add_requests(config: SchedulerConfig, state: SchedulerState, new: Arrivals) -> SchedulerState:
@@ -196,21 +244,35 @@ def _add_requests(config: SchedulerConfig, state: SchedulerState, new: Arrivals)
         scope=new.scope,
         key=new.scope,
     )
-    rows = lax.fori_loop(0, count(real), lambda i, rows: _read_prompt(config, rows, new, i), rows)
+
+    def read_prompt(i: Int, rows: Rows) -> Rows:
+        start, length = exclusive_cumsum(new.length)[i], new.length[i]
+        return _read_tokens(config, rows, new.row[i], new.scope[i], new.tokens, start, length)
+
+    rows = lax.fori_loop(0, count(real), read_prompt, rows)
     ahead = jnp.max(number + 1 - state.arrivals, where=real, initial=0)
     return state._replace(rows=rows, arrivals=state.arrivals + ahead)
 
 
-def _read_prompt(config: SchedulerConfig, rows: Rows, new: Arrivals, i: Int) -> Rows:
-    row, start, size = new.row[i], exclusive_cumsum(new.length)[i], config.page_size
+def _read_tokens(
+    config: SchedulerConfig,
+    rows: Rows,
+    row: Int,
+    scope: Int32[Array, "4"],
+    source: Int32[Array, " n"],
+    start: Int | int,
+    length: Int,
+) -> Rows:
+    """Gives a row that stretch of `source` as its tokens, with their keys."""
+    size = config.page_size
 
     def read(position: Int32[Array, " chunk"], rows: Rows) -> Rows:
-        real, tokens = position < new.length[i], new.tokens[start + position]
-        terms = jnp.where(real[:, None], prefix_hash.term(new.scope[i], position, tokens), 0)
+        real, tokens = position < length, source[start + position]
+        terms = jnp.where(real[:, None], prefix_hash.term(scope, position, tokens), 0)
         per_page = terms.reshape(-1, size, prefix_hash.WORDS).sum(axis=1, dtype=jnp.int32)
         running = rows.key[row] + jnp.cumsum(per_page, axis=0, dtype=jnp.int32)
         rows = assign(rows, (row, position[::size] // size), page_keys=running)
         return assign(assign(rows, (row, position), tokens=tokens), row, key=running[-1])
 
     pages = max(ceil_div(SHORTEST_CHUNK, size), ceil_div(config.max_pages, MOST_CHUNKS))
-    return in_chunks(new.length[i], pages * size, read, rows)
+    return in_chunks(length, pages * size, read, rows)

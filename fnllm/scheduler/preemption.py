@@ -49,6 +49,15 @@ def preempt(
     return lax.while_loop(short, once, (state, decisions, no_copies(config, config.most_stored)))
 
 
+def record_outdated(
+    state: SchedulerState, decisions: Decisions
+) -> tuple[SchedulerState, Decisions]:
+    """The rows that lost their KV to new weights wait for this step, as preempted ones do."""
+    lost = state.rows.outdated
+    decisions = record(decisions, lost > 0, reason=Reason.OUTDATED, position=lost)
+    return state._replace(rows=state.rows._replace(outdated=0 * lost)), decisions
+
+
 def is_waiting(decisions: Decisions) -> Bool[Array, ""]:
     """Whether a shortage is left for the next step, so that this one may compute nothing."""
     return jnp.any(decisions.reason == Reason.AWAITS_RESULTS)

@@ -30,6 +30,7 @@ def schedule(
     state, decisions = admission.refuse(config, state, decisions)
     if state.transfers:
         state, decisions = transfers.abandon(config, state, decisions)
+    state, decisions = preemption.record_outdated(state, decisions)
     state, decisions, stores = preemption.preempt(config, state, decisions, wanted)
     state, decisions, new_rows, loads = admission.admit(config, state, decisions, wanted, order)
     if state.adapters:

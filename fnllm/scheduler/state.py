@@ -58,6 +58,7 @@ class Rows(NamedTuple):
     planned: Int32[Array, " rows"]  # Tokens in plans, committed or not.
     computed: Int32[Array, " rows"]
     suspended: Int32[Array, " rows"]  # Tokens that the host tier keeps for a row that waits.
+    outdated: Int32[Array, " rows"]  # Tokens lost to new weights since the last plan.
     offer: Int32[Array, " rows"]  # The drafts that its drafter had at the last commit.
     scope: Int32[Array, "rows 4"]
     key: Int32[Array, "rows 4"]  # Of the tokens known.

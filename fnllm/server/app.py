@@ -8,7 +8,7 @@ import hashlib
 import hmac
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import prometheus_client
@@ -25,6 +25,7 @@ from fnllm.server.generation import GenerationRequest, ResponseWriter, request_i
 from fnllm.server.metrics import Metrics
 from fnllm.server.protocol import ApiError, ExplanationQuery
 from fnllm.server.served_models import ServedModels
+from fnllm.server.weight_updates import WeightUpdateHandlers
 from fnllm.validation import JsonObject, literal, show
 
 # Takes the index of the caller's API key, and the body's fields.
@@ -51,6 +52,19 @@ def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
     }
     for path, handler in posts.items():
         app.add_route(path, handler, methods=["POST"])
+    if served.options.allowed_weights_dir:
+        updates = WeightUpdateHandlers(served, engine_thread)
+        controls = [
+            ("POST", "/pause", updates.pause),
+            ("POST", "/resume", updates.resume),
+            ("POST", "/update_weights", updates.update_weights),
+            ("POST", "/load_lora_adapter", updates.load_lora_adapter),
+            ("POST", "/v1/load_lora_adapter", updates.load_lora_adapter),
+            ("GET", "/is_paused", updates.is_paused),
+            ("GET", "/weight_info", updates.weight_info),
+        ]
+        for method, path, control in controls:
+            app.add_route(path, functools.partial(handlers.control, control), methods=[method])
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -62,7 +76,7 @@ def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
 
     @app.get("/v1/explanations/{reply_id}")
     async def explain(reply_id: str, request: Request) -> Response:
-        query = ExplanationQuery.read({k: literal(x) for k, x in request.query_params.items()})
+        query = ExplanationQuery.read(_query(request))
         if (is_named := callers.is_named_in(reply_id, request.state.api_key)) is None:
             raise ApiError(404, f"no request {show(reply_id)} was answered under this API key")
         name = request_id(reply_id, query.prompt)
@@ -90,6 +104,10 @@ def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
 
 def _json(value: JsonObject) -> Response:
     return Response(protocol.encode(value), media_type=JSON)
+
+
+def _query(request: Request) -> JsonObject:
+    return {name: literal(x) for name, x in request.query_params.items()}
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -167,6 +185,13 @@ class _PostHandlers:
             )
         return Response(answer, media_type=JSON)
 
+    async def control(
+        self, fn: Callable[[JsonObject], Awaitable[JsonObject]], request: Request
+    ) -> Response:
+        """Takes no place in the queue, which a pause may have filled."""
+        raw = await self._body(request)
+        return _json(await fn(_query(request) | (protocol.parse(raw) if raw else {})))
+
     async def generate(self, read: RequestReader, request: Request) -> Response:
         with self._reserve(1):
             raw = await self._body(request)
@@ -180,13 +205,15 @@ class _PostHandlers:
                 # For as long as the grammar is held, the engine finds it compiled.
                 _grammar = await asyncio.wrap_future(self._compiling.submit(self._compile, request))
         choices, scores = request.output_queues(served.page_size)
+        submit = functools.partial(request.submit, choices, scores)
         with self._reserve(request.num_choices), engine_thread.delivering_to(choices, scores):
-            identity = await engine_thread.call(functools.partial(request.submit, choices, scores))
+            await engine_thread.until_accepting()
+            computation = await engine_thread.call(submit)
             try:
                 scored = await scores.take()
                 if not all(math.isfinite(x) for update in scored.values() for x in update.logprobs):
                     raise ApiError(500, "the prompt's logprobs were not finite")
-                writer = ResponseWriter(served, request, identity, choices, scored)
+                writer = ResponseWriter(served, request, computation, choices, scored)
                 await _respond(send, writer, request.body.stream)
             finally:
                 self._metrics.record(request, choices, arrived)

@@ -96,6 +96,7 @@ def _joined(updates: list[Update]) -> Update:
         token_ids=[x for update in updates for x in update.token_ids],
         logprobs=[x for update in updates for x in update.logprobs],
         top_logprobs=[x for update in updates for x in update.top_logprobs],
+        weight_versions=[x for update in updates for x in update.weight_versions],
         text="".join([x.text for x in updates]),
     )
 
@@ -106,6 +107,7 @@ class EngineThread:
     Attributes:
       failure: What every request gets from now on, if anything.
       crashed: Whether the engine itself has failed.
+      is_paused: Whether steps have stopped. Calls go on.
       kv_cache_usage: A recent reading of the engine's.
     """
 
@@ -114,7 +116,10 @@ class EngineThread:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "engine")
         self._queues: dict[Hashable, OutputQueue] = {}  # By request id.
         self._stepping, self._read_at = False, 0.0  # These two are the thread's.
+        self._accepting = asyncio.Event()
+        self._accepting.set()
         self.failure: ApiError | None = None
+        self.is_paused = False
         self.crashed, self.kv_cache_usage = False, engine.kv_cache_usage
 
     def check(self) -> None:
@@ -128,6 +133,22 @@ class EngineThread:
             return await self._loop.run_in_executor(self._thread, self._call, fn)
         finally:
             self.check()  # A failed engine calls itself closed, as if the client were at fault.
+
+    async def pause(self, drain: bool) -> None:
+        """Holds new requests back. With `drain`, the engine's own run to their ends first."""
+        self._accepting.clear()
+        if drain:
+            self._go_on_stepping()
+            while await self.call(lambda engine: engine.busy):  # Each call waits for a step.
+                pass
+        await self.call(lambda _: setattr(self, "is_paused", True))
+
+    def resume(self) -> None:
+        self._go_on_stepping()
+        self._accepting.set()
+
+    async def until_accepting(self) -> None:
+        await self._accepting.wait()
 
     @contextlib.contextmanager
     def delivering_to(self, *queues: OutputQueue) -> Iterator[None]:
@@ -146,11 +167,17 @@ class EngineThread:
         self.failure = self.failure or failure
         for queue in self._queues.values():
             queue.fail(self.failure)
+        self._accepting.set()  # So that the requests which are held back fail too.
 
     async def close(self) -> None:
         """Returns once the engine is the caller's again."""
         self.fail(SHUTTING_DOWN)
         await asyncio.to_thread(self._thread.shutdown)
+
+    def _go_on_stepping(self) -> None:
+        if self.is_paused:
+            self.is_paused = False
+            self._thread.submit(self._call, lambda _: None)  # Steps follow any call.
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
@@ -174,7 +201,7 @@ class EngineThread:
 
     def _step_while_busy(self) -> None:
         self._step()
-        self._stepping = self._engine.busy and not self.failure and not self.crashed
+        self._stepping = self._engine.busy and not (self.is_paused or self.failure or self.crashed)
         if self._stepping:
             self._thread.submit(self._step_while_busy)
 
@@ -182,9 +209,10 @@ class EngineThread:
         if self.crashed:
             return
         try:
-            if updates := self._engine.step(IDLE_WAIT_SECONDS):
+            if not self.is_paused and (updates := self._engine.step(IDLE_WAIT_SECONDS)):
                 self._loop.call_soon_threadsafe(self._deliver, updates)
-            if not self._engine.busy or time.monotonic() > self._read_at + READING_SECONDS:
+            is_resting = self.is_paused or not self._engine.busy
+            if is_resting or time.monotonic() > self._read_at + READING_SECONDS:
                 self.kv_cache_usage, self._read_at = self._engine.kv_cache_usage, time.monotonic()
         except Exception:
             log.exception("the engine has failed")

@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import itertools
 import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
+from typing import NamedTuple
 
 from fnllm import identity
 from fnllm.engine.engine import Engine
@@ -23,6 +25,13 @@ from fnllm.validation import JsonObject, show
 ChoiceWriter = Callable[[Update], JsonObject | None]
 
 QUICK_TOKENS = 64  # The logprobs of more would hold the event loop up, so a thread writes them.
+
+
+class Computation(NamedTuple):
+    """What a request's results depend on, as of its submission."""
+
+    identity: Identity
+    weight_version: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,11 +63,11 @@ class GenerationRequest:
         reuse_unit = 1 if self.caller.is_named else page_size
         return OutputQueue(ids, self.params.n, self.body.stream, reuse_unit), OutputQueue(scored)
 
-    def submit(self, choices: OutputQueue, scores: OutputQueue, engine: Engine) -> Identity:
-        """Submits the queues' requests, and returns the identity of their computation."""
-        computation = engine.identity(self.model.adapter)
+    def submit(self, choices: OutputQueue, scores: OutputQueue, engine: Engine) -> Computation:
+        """Submits the queues' requests."""
+        parts = engine.identity(self.model.adapter)
         if date := self.head.get(DATE):  # The request may have its own.
-            computation[DATE] = date
+            parts[DATE] = date
         shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
         shared["cache_salt"] = self.caller.cache_salt
         # Scoring reuses nothing, so it goes first and generation reuses its pages.
@@ -69,7 +78,7 @@ class GenerationRequest:
         shared["reuse_whole_pages"] = not self.caller.is_named
         for name, i in choices.prompts.items():
             engine.submit(self.prompts[i], self.params, request_id=name, **shared)
-        return computation
+        return Computation(parts, engine.weight_version_for(self.model.adapter))
 
 
 def request_id(reply_id: str, prompt: int) -> str:
@@ -104,11 +113,12 @@ class ResponseWriter:
         self,
         served: ServedModels,
         request: GenerationRequest,
-        engine_identity: Identity,
+        computation: Computation,
         queue: OutputQueue,
         scores: dict[int, Update],
     ) -> None:
-        self._served, self._request, self._identity = served, request, engine_identity
+        self._served, self._request = served, request
+        self._identity, self._weight_version = computation
         self._queue, self._scores = queue, scores
         self._writers: dict[int, ChoiceWriter] = {}
         self._head = request.head | {
@@ -117,6 +127,7 @@ class ResponseWriter:
             "model": request.model.name,
             "system_fingerprint": f"fp_{identity.digest(self._identity)}",
         }
+        self._check_versions(scores)
 
     async def whole(self) -> bytes:
         def write(updates: dict[int, Update]) -> bytes:
@@ -163,18 +174,24 @@ class ResponseWriter:
         blank |= {"token_ids": []} if self._request.body.return_token_ids else {}
         return [{"index": i} | blank for i in range(self._request.num_choices)]
 
+    def _check_versions(self, updates: dict[int, Update]) -> None:
+        """The fingerprint is of the weights at submission, so it is void once others are used."""
+        if any(x != self._weight_version for y in updates.values() for x in y.weight_versions):
+            self._head["system_fingerprint"] = None
+
     def _choices(self, updates: dict[int, Update]) -> Iterator[JsonObject]:
+        self._check_versions(updates)
         limit = self._served.max_model_len, self._served.is_encoder_decoder
         for update in updates.values():
-            if update.completion and self._request.generates:
+            if self._head["system_fingerprint"] and update.completion and self._request.generates:
                 # The fingerprint stays the same, unless `max_model_len` has ended a choice.
                 self._identity |= identity.of_limit(update.completion, *limit)
                 self._head["system_fingerprint"] = f"fp_{identity.digest(self._identity)}"
         return (x for index, update in updates.items() if (x := self._choice(index, update)))
 
     def _choice(self, index: int, update: Update) -> JsonObject | None:
+        prompt = index // self._request.params.n
         if index not in self._writers:
-            prompt = index // self._request.params.n
             self._writers[index] = self._request.writer(prompt, self._scores.get(prompt))
         if not self._request.generates:
             update = _without_tokens(update)
@@ -184,6 +201,10 @@ class ResponseWriter:
         if done := update.completion:
             choice |= {"finish_reason": done.finish_reason, "stop_reason": done.stop_reason}
             choice["seed"] = done.seed
+            if self._request.body.return_weight_versions:
+                choice["weight_versions"] = _spans(done.weight_versions)
+                if scored := self._scores.get(prompt):
+                    choice["prompt_weight_version"] = scored.weight_versions[0]
         if self._request.body.return_token_ids:
             choice["token_ids"] = update.token_ids
         return choice | fields
@@ -200,10 +221,19 @@ class ResponseWriter:
         }
 
 
+def _spans(versions: list[int]) -> list[JsonObject]:
+    """The stretches of tokens that have one version, as vLLM writes them."""
+    spans, start = [], 0
+    for version, tokens in itertools.groupby(versions):
+        spans.append({"version": version, "start": start, "end": start + len(list(tokens))})
+        start = spans[-1]["end"]
+    return spans
+
+
 def _without_tokens(update: Update) -> Update:
     """The engine makes at least one token, even for a client that wants only its prompt back."""
     done = update.completion and dataclasses.replace(
-        update.completion, finish_reason="length", stop_reason=None
+        update.completion, finish_reason="length", stop_reason=None, weight_versions=[]
     )
     return dataclasses.replace(
         update, token_ids=[], logprobs=[], top_logprobs=[], text="", completion=done

@@ -1,5 +1,6 @@
 """The server's own options."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,6 +30,13 @@ def _adapters(name: str, value: Any) -> dict[str, str]:
     return dict(pairs)
 
 
+def _real_folder(name: str, value: object) -> str:
+    folder = os.path.expanduser(validators.folder(name, value))
+    if folder and not os.path.isdir(folder):
+        raise InputError(f"{name} must be a folder that exists, not {show(folder)}")
+    return folder and os.path.realpath(folder)
+
+
 class ServerOptions(Options, frozen=True):
     host: str = option(
         validators.LOOPBACK, validators.host, "The address to listen on; 0.0.0.0 is all."
@@ -42,6 +50,9 @@ class ServerOptions(Options, frozen=True):
     )
     lora_modules: Mapping[str, str] = option(
         (), _adapters, "An adapter that clients may name as their model: NAME=FOLDER."
+    )
+    allowed_weights_dir: Converted[str | os.PathLike[str], str] = option(
+        "", _real_folder, "Lets clients pause the server, and load weights from inside this folder."
     )
     tool_call_parser: str = option(
         "auto", one_of("auto", *FORMATS), f"{', '.join(FORMATS)}; auto reads the chat template."

@@ -4,11 +4,13 @@ Each field of a body is either used or refused. A field that is None was absent 
 """
 
 import json
+import re
 from typing import Annotated, Self
 
 import pydantic
 
 from fnllm.errors import InputError, error_context
+from fnllm.inputs import weight_version
 from fnllm.option_models import Checked, declared, one_line, option
 from fnllm.sampling.params import MAX_LOGPROBS, SamplingParams
 from fnllm.validation import INT_MAX, JsonObject, boolean, instance_of, integer, one_of, show
@@ -23,6 +25,7 @@ JsonDict = Annotated[JsonObject, Checked(instance_of(dict))]
 Count = Annotated[int, Checked(integer(0))]
 Length = Annotated[int, Checked(integer(1))]
 TopLogprobs = Annotated[int, Checked(integer(0, MAX_LOGPROBS))]
+Version = Annotated[int, Checked(weight_version.check_number)]
 
 
 class ApiError(Exception):
@@ -126,6 +129,7 @@ class SamplingRequest(ModelRequest, extra="allow"):
     stream_options: StreamOptions | None = None
     return_token_ids: Flag = False
     return_tokens_as_token_ids: Flag = False
+    return_weight_versions: Flag = False
     metadata: object = None  # It labels a request, and asks nothing of its reply.
     # These name the caller.
     safety_identifier: Text = ""
@@ -195,3 +199,28 @@ class DetokenizeRequest(ModelRequest):
 class ExplanationQuery(RequestBody):
     prompt: Count = 0
     index: Count = 0
+
+
+class PauseQuery(RequestBody):
+    mode: Annotated[str, Checked(one_of("keep", "wait"))] = "keep"
+    clear_cache: object = only(False)  # It is an update that discards KV, and it always does.
+
+
+class UpdateWeightsRequest(RequestBody):
+    weight_dir: Text
+    weight_version: Version | None = None
+
+
+def _adapter_name(name: str, value: object) -> str:
+    """It will be a label of the metrics."""
+    if not isinstance(value, str) or not re.fullmatch(r"[\w./-]{1,128}", value, re.ASCII):
+        forms = "1 to 128 letters, digits, dots, slashes, dashes or underscores"
+        raise InputError(f"{name} must be {forms}, not {show(value)}")
+    return value
+
+
+class LoadLoraAdapterRequest(RequestBody):
+    lora_name: Annotated[str, Checked(_adapter_name)]
+    lora_path: Text
+    weight_version: Version | None = None
+    load_inplace: object = only(True)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from fnllm.engine.engine import Engine
@@ -20,7 +21,8 @@ class ServedModel(NamedTuple):
     """The model that a request names, as it is when the request is read."""
 
     name: str
-    adapter: lora_registry.LoraRequest | None
+    # A loaded adapter goes by its name, so that a request starts under the latest one.
+    adapter: lora_registry.LoraRequest | str | None
     template: chat_template.ChatTemplate
     tool_format: formats.Format | None
 
@@ -31,13 +33,12 @@ class ServedModels:
         if self.name in options.lora_modules:
             raise InputError(f"{show(self.name)} names both the model and an adapter")
         # By model name. A client's text is only ever a key of this, and never a path.
-        self.adapters = {self.name: None} | {
-            name: lora_registry.find(folder) for name, folder in options.lora_modules.items()
-        }
+        self.adapters: dict[str, Path | str | None] = {self.name: None}
+        self.adapters |= {k: lora_registry.find(x) for k, x in options.lora_modules.items()}
         for adapter in self.adapters.values():
             engine.identity(adapter)  # Which finds a bad adapter now, and reads the weights.
         self.render, self.compile_grammar = engine.render, engine.compile_grammar
-        self._read_adapter = engine.read_adapter
+        self.read_adapter, self.read_weights = engine.read_adapter, engine.read_weights
         self.max_model_len, self.page_size = engine.max_model_len, engine.sizing.page_size
         self.vocab_size, self.is_encoder_decoder = engine.vocab_size, engine.is_encoder_decoder
         assert engine.tokenizer is not None
@@ -49,14 +50,25 @@ class ServedModels:
     def model(self, name: str | None) -> ServedModel:
         name = self._known(self.name if name is None else name)
         try:
-            adapter = self._read_adapter(folder) if (folder := self.adapters[name]) else None
+            adapter = self.read_adapter(source) if (source := self.adapters[name]) else None
         except InputError as error:  # Its folder has changed, and the message has the path.
             log.error("%s", error)
             raise ApiError(503, "the adapter cannot be read; the server's log says why") from None
         template = chat_template.of_tokenizer(self.tokenizer).overridden_by(
             adapter.template if adapter else None
         )
-        return ServedModel(name, adapter, template, self._tool_format or formats.detect(template))
+        format = self._tool_format or formats.detect(template)
+        return ServedModel(name, source if isinstance(source, str) else adapter, template, format)
+
+    def check_loadable(self, name: str) -> None:
+        """The engine knows an adapter of `--lora_modules` by its folder, so that is taken too."""
+        folders = {k: x for k, x in self.adapters.items() if isinstance(x, Path)}
+        if name in (self.name, *folders, *map(str, folders.values())):
+            raise InputError(f"{show(name)} names the model, or an adapter of --lora_modules")
+
+    def add_loaded(self, name: str) -> None:
+        """Serves an adapter that the engine now has under that name."""
+        self.adapters = self.adapters | {name: name}  # Other threads may be reading the old dict.
 
     def card(self, name: str) -> JsonObject:
         return {

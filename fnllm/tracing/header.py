@@ -78,9 +78,10 @@ def describe(
     config: SchedulerConfig,
     kernels: str,
     overlap: bool,
-    given_weights: bool,
+    arguments: JsonObject,
 ) -> Header:
-    given_options = to_json(options.given()) | {"weights": given_weights}
+    """`arguments` are those of the Engine's that are no options."""
+    given_options = to_json(options.given()) | arguments
     return Header(
         started=datetime.datetime.now(datetime.UTC),
         model=trace_format.text(model),

@@ -1,6 +1,7 @@
 """What the core remembers of the scheduler's latest decisions: by step, and by request."""
 
 import collections
+import copy
 import functools
 import itertools
 from collections.abc import Collection, Hashable, Iterator, Mapping
@@ -12,6 +13,7 @@ from jaxtyping import PyTree
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.cache.snapshots import Why
 from fnllm.errors import InputError
+from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Decision
 from fnllm.requests.explanation import COLUMNS, Explanation, RequestTimeline
 from fnllm.requests.sequence import Sequence
@@ -137,8 +139,8 @@ class RequestHistory:
         sequence.timeline = RequestTimeline(*about, self.step, time, MOST_SPANS)
         sequence.timeline.output_tokens = sequence.given_output
         self._open[sequence.number] = sequence.timeline
-        if self._trace:
-            self._trace.note(requests=(self.step, time, sequence))
+        if self._trace:  # An update may change the sequence before the trace has written it.
+            self._trace.note(requests=(self.step, time, copy.copy(sequence)))
 
     def assign_row(self, time: float, sequence: Sequence, row: int) -> None:
         # The trace may not have written the old array yet.
@@ -150,6 +152,20 @@ class RequestHistory:
         self._time = time
         if self._trace:
             self._trace.note(events=self._event(event, rows) | more)
+
+    def update(
+        self,
+        time: float,
+        event: str,
+        version: int,
+        sequences: list[Sequence],
+        adapter: LoraRequest | None,
+    ) -> None:
+        """`sequences` go on under the new weights. Those that have rows come first."""
+        more: JsonObject = {"weight_version": version, "requests": [x.number for x in sequences]}
+        if adapter:
+            more |= {"adapter_number": adapter.number, "adapter_digest": adapter.digest}
+        self.event(time, event, [x.row for x in sequences if x.row is not None], **more)
 
     def decide(
         self, time: float, clock: int, decisions: Decisions, sequences: Mapping[int, Sequence]

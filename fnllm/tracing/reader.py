@@ -39,14 +39,14 @@ class Trace:
     def read(self, table: str, part: int, columns: Sequence[str] | None = None) -> pa.Table:
         schema = trace_format.SCHEMAS[table]
         wanted = pa.schema(map(schema.field, columns or schema.names))
-        added_later = [x for x in wanted.names if trace_format.ADDED.get(x, 0) > self.header.format]
+        added_later = trace_format.added_after(self.header.format, table)
         # With no column at all, there would be no rows.
         stored = pa.schema([x for x in wanted if x.name not in added_later] or [schema.field(0)])
         with self.blaming(path := trace_format.path(self.folder, table, part)):
             rows = _read(path, stored)
-        for name in added_later:
-            zero = pa.scalar(0, schema.field(name).type)
-            rows = rows.append_column(name, pa.repeat(zero, len(rows)))
+        for name, value in added_later.items():
+            filler = pa.scalar(value, schema.field(name).type)
+            rows = rows.append_column(name, pa.repeat(filler, len(rows)))
         return rows.select(wanted.names)
 
     def arrays(

@@ -18,9 +18,12 @@ from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Route
 from fnllm.validation import JsonObject
 
-OLDEST, VERSION = 2, 3
-# The format that a column came with. In earlier ones it reads as 0.
-ADDED = {"given_output": 3, "whole_pages": 3}
+OLDEST, VERSION = 2, 4
+# By format: the table that got new columns, and what each reads as in earlier formats.
+ADDED: dict[int, tuple[str, JsonObject]] = {
+    3: ("requests", {"given_output": 0, "whole_pages": 0}),
+    4: ("events", {"weight_version": None, "adapter_number": None, "adapter_digest": None}),
+}
 RUN = "run.parquet"
 
 CODES: dict[str, type[enum.IntEnum]] = {
@@ -96,6 +99,9 @@ SCHEMAS = {
         rows=_INTS,
         plan=_LONG,
         ratio=pa.list_(pa.float64()),
+        weight_version=_LONG,
+        adapter_number=_INT,
+        adapter_digest=_TEXT,
     ),
     "decisions": _schema(*DECIDED, step=_LONG, request=_LONG, row=_INT),
     "tokens": _schema(
@@ -134,6 +140,12 @@ LAST = list(SCHEMAS)[-1]
 
 def path(folder: Path, table: str, part: int) -> Path:
     return folder / table / f"part-{part:06}.parquet"
+
+
+def added_after(format: int, table: str) -> JsonObject:
+    """The columns that a table lacks in that format, and what each reads as."""
+    later = (columns for since, (x, columns) in ADDED.items() if since > format and x == table)
+    return {name: value for columns in later for name, value in columns.items()}
 
 
 def names(code: type[enum.IntEnum]) -> pa.Array:

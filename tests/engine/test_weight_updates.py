@@ -9,19 +9,17 @@ import pytest
 
 import fnllm
 from tests import checkpoints, engines
+from tests.engine.versions import nudged
 from tests.engines import SMALL, TWO_TOKENS, bits, completions, drain, greedy, prompt
 from tests.training.batches import trained
 
 STEM, PARAMS = prompt(70), greedy(12, temperature=0.8, logprobs=2)
 
 
-def nudged(weights, seed=0):
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: x * (1 + rng.standard_normal(x.shape, np.float32) / 9), weights)
-
-
 def unversioned(out):
-    return bits(dataclasses.replace(out, weight_version=0))
+    return bits(
+        dataclasses.replace(out, weight_version=0, weight_versions=[0] * len(out.token_ids))
+    )
 
 
 @pytest.fixture(scope="module")

@@ -137,7 +137,7 @@ def as_prompt(text: str, chat: bool) -> RowPrompt:
 
 def result(completion: Completion) -> JsonObject:
     fields = vars(completion) | {"params": vars(completion.params)}
-    return {name: value for name, value in fields.items() if name != "request_id"}
+    return {k: x for k, x in fields.items() if k not in ("request_id", "weight_versions")}
 
 
 def dumps(fields: JsonObject) -> str:

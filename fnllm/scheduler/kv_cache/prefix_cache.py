@@ -116,7 +116,7 @@ def flush(state: SchedulerState, wanted: Bool[Array, ""]) -> SchedulerState:
 
 
 def release(
-    config: SchedulerConfig, state: SchedulerState, row: Int, status: Status
+    config: SchedulerConfig, state: SchedulerState, row: Int, status: Status | Int
 ) -> SchedulerState:
     """Takes back a row's slot and its pages in the arena."""
     rows, place = state.rows, arange(config.max_pages)

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import numpy as np
 
 from fnllm.config import options
 from fnllm.config.options import SHADOW
@@ -72,8 +71,8 @@ def replay(
         equal, difference = model_replay.check(opened, model)
         result = dataclasses.replace(result, tokens=equal, difference=difference)
     notes = _notes(opened.header, with_model)
-    if with_model and (later := np.count_nonzero(opened.whole("requests", ["weight_version"])[0])):
-        notes += (f"Requests on updated weights were not computed again: {later}.",)
+    if with_model and (later := len(model_replay.updated_requests(opened))):
+        notes += (f"Requests whose tokens on updated weights were not computed again: {later}.",)
     return dataclasses.replace(result, closed=opened.header.parts is not None, notes=notes)
 
 

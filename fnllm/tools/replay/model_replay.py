@@ -6,7 +6,11 @@ Its schedule is another, and must make no difference.
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Hashable, Iterator
+
+import pyarrow as pa
+from pyarrow import compute
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
@@ -41,7 +45,7 @@ class RecordedRequest:
 def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | None]:
     """Returns how many tokens and scores were equal before the first difference, and that.
 
-    It leaves out the requests that followed an update of their weights, which no trace holds.
+    It leaves out the tokens that followed an update of their weights, which no trace holds.
     """
     header, equal = trace.header, 0
     with trace.blaming():
@@ -54,10 +58,9 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
             raise InputError("the run began with weights in memory; give them, saved, as the model")
         with error_context("the trace's model has to be given, if it has moved"):
             hub.find(model := header.model)
-    versions = (x.row["weight_version"] for x in _recorded(trace) if x.logprobs)
-    if next(versions, 0) and all(versions):
+    if updated_requests(trace) and not any(x.logprobs for x in _recorded(trace)):
         raise InputError("every request followed an update, and a trace holds no weights")
-    recorded = (x for x in _recorded(trace) if x.logprobs and not x.row["weight_version"])
+    recorded = (x for x in _recorded(trace) if x.logprobs)
     with Engine(model, **options) as engine:
         while batch := list(itertools.islice(recorded, AT_ONCE)):
             for x, again in zip(batch, _compute(engine, batch), strict=True):
@@ -67,23 +70,40 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     return equal, None
 
 
+def updated_requests(trace: Trace) -> dict[int, int]:
+    """For each request that had other weights than the run's first, the step from which it did."""
+    first = trace.header.options.get("weight_version", 0)
+    columns = ["event", "step", "time", "requests", "weight_version"]
+    events = trace.whole("events", columns)
+    is_update = compute.is_in(events["event"], pa.array(["updated", "adapter_updated"]))
+    updates = events.filter(is_update).to_pylist()
+    # A caller may give the first weights' number to others too.
+    reused = min((x["time"] for x in updates if x["weight_version"] == first), default=math.inf)
+    requests = trace.whole("requests", ["request", "time", "weight_version"]).to_pylist()
+    later = (x for x in requests if x["weight_version"] != first or x["time"] >= reused)
+    continued = {request: x["step"] for x in reversed(updates) for request in x["requests"]}
+    return continued | {x["request"]: 0 for x in later}
+
+
 def _recorded(trace: Trace) -> Iterator[RecordedRequest]:
+    """With the tokens and scores that the run's first weights gave."""
     unfinished: dict[int, RecordedRequest] = {}
+    updated = updated_requests(trace)
     for part in trace.parts:
         requests, outcomes = (trace.read(x, part).to_pylist() for x in ("requests", "outcomes"))
-        columns = trace.arrays("tokens", part, ["request", "token", "logprob"])
+        columns = trace.arrays("tokens", part, ["request", "plan", "token", "logprob"])
         sampled = [x.tolist() for x in columns.values()]
         with trace.blaming():
             for row in requests:
                 params = SamplingParams(**json.loads(row["params"]))
                 unfinished[row["request"]] = RecordedRequest(row, params)
-            for request, token, logprob in zip(*sampled, strict=True):
-                if token != NO_TOKEN:
+            for request, plan, token, logprob in zip(*sampled, strict=True):
+                if token != NO_TOKEN and plan < updated.get(request, math.inf):
                     unfinished[request].token_ids.append(token)
                     unfinished[request].logprobs.append(logprob)
             ended = [unfinished.pop(x["request"]) for x in outcomes]
             for x, outcome in zip(ended, outcomes, strict=True):
-                x.logprobs += outcome["scores"]
+                x.logprobs += [] if outcome["request"] in updated else outcome["scores"]
         yield from ended
     yield from unfinished.values()
 

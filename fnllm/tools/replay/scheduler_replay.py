@@ -91,7 +91,9 @@ class Replayer:
         elif name == "rebalanced":
             scheduler.rebalance(event["ratio"])
         elif name in ("updated", "slept"):
-            scheduler.flush()
+            scheduler.flush(outdated=event["rows"])
+        elif name == "adapter_updated":
+            self._change_adapters(event)
         elif name in _ROW_EVENTS:
             scheduler.send_event(name, event["rows"])
         else:
@@ -101,6 +103,15 @@ class Replayer:
         names = [self._by_row[x.row][0]["request_id"] for x in self._arriving]
         self._scheduler.add_requests(self._arriving, names)
         self._arriving = []
+
+    def _change_adapters(self, event: JsonObject) -> None:
+        new = {"adapter": event["adapter_number"], "adapter_digest": event["adapter_digest"]}
+        rows, queued = event["rows"], event["requests"][len(event["rows"]) :]
+        for known, keys in (self._by_row, rows), (self._without_row, queued):
+            for key in keys:
+                record, arrival = known[key]
+                known[key] = record, arrival._replace(**new)
+        self._scheduler.change_adapters([self._by_row[x][1]._replace(row=x) for x in rows])
 
     def _commit(self, plan: int, sampled: Columns) -> None:
         packed, scheduler = self._in_flight.pop(plan), self._scheduler

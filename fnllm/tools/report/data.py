@@ -27,7 +27,7 @@ KINDS = {
 _KIND_OF_REASON = {
     **dict.fromkeys(["short", "stalled", "skipped", "refused"], "short"),
     "awaits_prefix": "prefix",
-    **dict.fromkeys(["preempted", "suspended", "awaits_results"], "preempted"),
+    **dict.fromkeys(["preempted", "suspended", "awaits_results", "outdated"], "preempted"),
     **dict.fromkeys(["deferred", "in_transfer", "timed_out", "transfer_failed"], "transfer"),
 }
 

@@ -16,7 +16,10 @@ from fnllm.tracing import trace_format
 _PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}
 
 COMPLETED = "stop", "length"
-_COUNTS = "prompt_tokens", "output_tokens", "preemptions", "recomputed", "restored", "fetched"
+_COUNTS = (
+    *("prompt_tokens", "output_tokens", "preemptions", "recomputed", "lost_to_updates"),
+    *("restored", "fetched"),
+)
 
 
 @dataclasses.dataclass

@@ -98,7 +98,7 @@ def _in_two_turns(engine: Engine, requests: Requests, salt: str) -> list[Complet
         total = x.params.max_tokens or 0
         head = turn(x, [], total // 2 + x.prompt_index)
         tail = turn(x, head.token_ids, total - len(head.token_ids))
-        lists = "token_ids", "logprobs", "top_logprobs"
+        lists = "token_ids", "logprobs", "top_logprobs", "weight_versions"
         both = {name: getattr(head, name) + getattr(tail, name) for name in lists}
         return dataclasses.replace(tail, prompt_token_ids=x.prompt_token_ids, **both)
 
