@@ -9,14 +9,17 @@ import pytest
 import fnllm
 from fnllm.tools.report import data, html_page
 from fnllm.tracing.reader import Trace
-from tests import checkpoints, engines, traces
+from tests import checkpoints, engines, meshes, traces
 from tests.engine import versions
 from tests.engine.versions import assert_on_policy, changes, trainer_logprobs
-from tests.engines import SMALL, TWO_TOKENS, completions, drain, greedy, prompt
+from tests.engines import COMBINED, SMALL, TWO_TOKENS, completions, drain, greedy, prompt
 from tests.training.batches import trained
 
 STEM = prompt(70)
 ADAPTERS = SMALL | {"max_loras": 2, "max_lora_rank": 8, "host_cache_bytes": "4MiB"}
+# Those of test_pools.py. Full attention's pool is as small as can be.
+WINDOWS = SMALL | {"max_num_batched_tokens": 16, "num_scheduler_steps": 1, "kv_pool_ratio": (1, 0)}
+WINDOWS |= {"host_cache_bytes": "4MiB", "enable_rebalancing": False}
 
 
 @pytest.fixture(scope="module")
@@ -107,11 +110,11 @@ def test_an_update_after_every_step_still_lets_a_request_end(tiny, weights, trai
     with engines.make(tiny, overlap=overlap) as engine:
         engine.submit(STEM, sampled(6))
         updates = []
-        for i in range(1, 14):
+        for i in range(1, 20):
             updates += engine.step()
-            go_on(engine, weights[i % 3], version=i % 3)
+            go_on(engine, weights[i // 4 % 3], version=i // 4 % 3)
     [out] = completions(updates).values()
-    assert out.weight_versions == [0, 2, 1] * 2
+    assert changes(out) == [0, 1, 2]
     assert_on_policy([out], weights, trainer)
 
 
@@ -119,7 +122,7 @@ def test_an_update_after_every_step_still_lets_a_request_end(tiny, weights, trai
 def test_grammars_and_penalties_go_on_as_in_a_request_that_is_carried_on(tiny, weights, overlap):
     rules = {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.5}
     rules |= {"structured_outputs": {"regex": "([a-f]{3}[0-9]){9}"}, "bad_words_ids": [[67, 68]]}
-    params = sampled(20, **rules, logprobs=2, logprobs_mode="processed_logprobs")
+    params = sampled(20, **rules, ignore_eos=False, logprobs=2, logprobs_mode="processed_logprobs")
     with engines.make(tiny, overlap=overlap) as engine:
         [old] = engine.generate([STEM], params)
         engine.submit(STEM, params)
@@ -324,24 +327,21 @@ def test_a_new_adapter_shares_kv_with_its_own_requests_alone(tiny, loaded):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "sizes"),
-    [
-        ("granite", SMALL | {"speculative_tokens": 3, "states": 5, "host_cache_bytes": "4MiB"}),
-        ("gemma", traces.SIZES | {"max_model_len": 192, "pages": 16}),
-    ],
+    [pytest.param("qwen3_5", COMBINED, marks=pytest.mark.optimized), ("gemma", WINDOWS)],
 )
 def test_with_states_drafts_windows_and_a_request_in_the_host_tier(request, family, sizes):
     folder = request.getfixturevalue(family)
     _, weights = versions.load(folder, 1, 2)
     with engines.make(folder, **sizes, overlap=True) as engine:
         for i in range(3):
-            engine.submit(prompt(60, i), greedy(70, **TWO_TOKENS), request_id=i)
+            engine.submit(prompt(60, i), greedy(100, **TWO_TOKENS), request_id=i)
         updates = step_until(engine, lambda _: "suspended" in engines.reasons(engine))
         go_on(engine, weights[1])
         updates += tokens_out(engine, 15)
         go_on(engine, weights[2])
         outs = completions(updates + drain(engine))
         engines.assert_clean(engine)
-        assert any(x.accepted for x in engine.decisions) == (family == "granite")
+        assert any(x.accepted for x in engine.decisions) == (family == "qwen3_5")
         suspended = next(x.request_id for x in engine.decisions if x.reason == "suspended")
         waits = [x.reason for x in engine.explain(suspended).waits]
         assert waits[waits.index("suspended") + 1] == "outdated"
@@ -361,5 +361,20 @@ def test_with_a_draft_model_or_an_encoder(tiny, tmp_path, family):
         go_on(engine, weights[1])
         [out] = completions(updates + drain(engine)).values()
         assert any(x.accepted for x in engine.decisions) == bool(more)
+        assert_on_policy([out], weights, scores_by_version(engine, weights))
+    assert changes(out) == [0, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
+def test_on_a_mesh(checkpoint_of):
+    folder = checkpoint_of(meshes.MODEL_TYPE)
+    _, weights = versions.load(folder, 1)
+    with meshes.start(folder, tensor_parallel_size=2, overlap=True) as engine:
+        engine.submit(STEM[:9], sampled(20))
+        updates = tokens_out(engine, 3)
+        go_on(engine, weights[1])
+        [out] = completions(updates + drain(engine)).values()
+        weights[0] = engine.read_weights(folder)
         assert_on_policy([out], weights, scores_by_version(engine, weights))
     assert changes(out) == [0, 1]

@@ -60,14 +60,19 @@ class Scheduler:
         if not own:
             self.state = self.state._replace(policy_state=jnp.int32(list(POLICIES).index(policy)))
 
-    def receive(self, new=(), cancelled=(), ratio=0, received=(), failed=()):
+    def receive(self, new=(), cancelled=(), ratio=0, received=(), failed=(), updated=False):
         mask, *ends = (
             np.isin(np.arange(self.config.rows), x) for x in (cancelled, received, failed)
         )
         encoded = events.encode_arrivals(new, (), 1, self.config.max_model_len)
         ratio = np.full(len(self.config.pages), ratio, np.float32)
         news = events.Events(None, mask, encoded, ratio, None, *ends if self.config.gates else ())
+        news = news._replace(flushed=np.bool(updated), outdated=np.full(self.config.rows, updated))
         self.state = receive(self.config, self.state, news)
+
+    def update_weights(self):
+        self.memory.spoil()
+        self.receive(updated=True)
 
     def add(self, row, prompt, max_tokens=1, **more):
         prompt, params = list(prompt), fnllm.SamplingParams(temperature=0)
@@ -172,6 +177,8 @@ def at_random(scheduler, policy, seed, lag):
             scheduler.receive(ratio=rng.dirichlet([0.3] * len(scheduler.sizes())))
         elif chance < 0.15:
             scheduler.receive(cancelled=[row])
+        elif chance > 0.97:
+            scheduler.update_weights()
         elif chance < 0.2 or not np.array(scheduler.state.rows.status)[row]:
             stem, tail = (
                 [rng.integers(3)] * rng.integers(2, 22),

@@ -49,6 +49,15 @@ class Memory:
             self.tables[pool][self.tables[pool] == source] = destination
         return progress
 
+    def spoil(self):
+        """After new weights, no token may see anything that either tier holds."""
+        for pages in self.arena, *self.host.values():
+            pages[:] = -1
+        for row in self.rows.values():
+            row.computed = (
+                0  # A finished row's drafts may still be folded into a page that is free.
+            )
+
     def page(self, pool, sheet):
         assert sheet + self.layout.depths[pool] <= len(self.arena)
         return self.arena[sheet : sheet + self.layout.depths[pool]]

@@ -21,9 +21,10 @@ def eventful(gemma, tmp_path_factory):
     return traces.record_eventful(gemma, folder), folder
 
 
-@pytest.fixture(params=["fresh", "pinned"])
+@pytest.fixture(params=["fresh", "trace-v3", PINNED.name])
 def folder(request):
-    return PINNED if request.param == "pinned" else request.getfixturevalue("eventful")[1]
+    is_fresh = request.param == "fresh"
+    return request.getfixturevalue("eventful")[1] if is_fresh else PINNED.with_name(request.param)
 
 
 def test_every_disturbance_happens_and_replays(folder):

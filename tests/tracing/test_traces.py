@@ -71,6 +71,15 @@ def test_the_pinned_trace_opens_whole_with_pyarrow_and_with_the_reader():
     assert (told.prompt_tokens, told.output_tokens, told.outcome) == (55, 110, "length")
 
 
+def test_a_trace_of_format_3_opens_whole_and_has_null_for_later_columns():
+    trace = Trace(folder := PINNED.with_name("trace-v3"))
+    for name in trace_format.SCHEMAS:
+        later = ["weight_version", "adapter_number", "adapter_digest"] * (name == "events")
+        stored = [x | dict.fromkeys(later) for x in traces.read(folder, name)]
+        assert trace.whole(name).to_pylist() == stored != []
+    assert (trace.header.format, fnllm.explain(folder, 3).output_tokens) == (3, 110)
+
+
 def test_a_trace_holds_what_the_engine_returned(tiny, tmp_path):
     with engines.make(tiny, trace=tmp_path / "new" / "folder") as engine:
         outs = engine.generate([prompt(20), "é"], greedy(7, temperature=1, n=2))
