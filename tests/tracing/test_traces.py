@@ -239,7 +239,7 @@ def newer(path):
         (trace_format.RUN, os.remove, "is not a trace: it has no run.parquet"),
         (trace_format.RUN, cut, "run.parquet: Parquet magic bytes not found"),
         (trace_format.RUN, foreign, "run.parquet: it is not from a trace"),
-        (trace_format.RUN, newer, "its format is 4, and this fnllm reads 2 to 3; upgrade"),
+        (trace_format.RUN, newer, "its format is 5, and this fnllm reads 2 to 4; upgrade"),
         (STEPS, os.remove, f"{STEPS}: it is missing"),
         (TOKENS, os.remove, f"{TOKENS}: it is missing"),
         (TOKENS, cut, f"{TOKENS}: Parquet magic bytes not found"),
