@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fnllm
+from fnllm.memory import probe
 from fnllm.tools.report import data, html_page
 from fnllm.tracing.reader import Trace
 from tests import checkpoints, engines, meshes, traces
@@ -253,7 +254,7 @@ def test_the_update_is_explained_recorded_and_replayed(tiny, weights, tmp_path):
     assert "tokens lost to new weights" in html_page.render(data.read(Trace(tmp_path)))
 
 
-def test_weights_are_read_from_a_folder_onto_the_host(engine, loaded, tmp_path):
+def test_weights_are_read_from_a_folder_onto_the_host(engine, loaded, tmp_path, monkeypatch):
     model, weights = loaded
     fnllm.save(tmp_path, model, weights[1])
     read = engine.read_weights(tmp_path)
@@ -261,6 +262,9 @@ def test_weights_are_read_from_a_folder_onto_the_host(engine, loaded, tmp_path):
     engine.update_params(read)
     with engines.make(tmp_path) as fresh:
         assert engine.identity()["weights"] == fresh.identity()["weights"]
+    monkeypatch.setattr(probe, "cgroup_available", lambda: 1000)
+    with pytest.raises(fnllm.InputError, match=r"needs .*, but the host has .* free"):
+        engine.read_weights(tmp_path)
 
 
 @pytest.mark.slow
