@@ -71,6 +71,15 @@ def test_the_pinned_trace_opens_whole_with_pyarrow_and_with_the_reader():
     assert (told.prompt_tokens, told.output_tokens, told.outcome) == (55, 110, "length")
 
 
+def test_a_trace_of_format_3_opens_whole_and_has_null_for_later_columns():
+    trace = Trace(folder := PINNED.with_name("trace-v3"))
+    for name in trace_format.SCHEMAS:
+        later = ["weight_version", "adapter_number", "adapter_digest"] * (name == "events")
+        stored = [x | dict.fromkeys(later) for x in traces.read(folder, name)]
+        assert trace.whole(name).to_pylist() == stored != []
+    assert (trace.header.format, fnllm.explain(folder, 3).output_tokens) == (3, 110)
+
+
 def test_a_trace_holds_what_the_engine_returned(tiny, tmp_path):
     with engines.make(tiny, trace=tmp_path / "new" / "folder") as engine:
         outs = engine.generate([prompt(20), "é"], greedy(7, temperature=1, n=2))
@@ -230,7 +239,7 @@ def newer(path):
         (trace_format.RUN, os.remove, "is not a trace: it has no run.parquet"),
         (trace_format.RUN, cut, "run.parquet: Parquet magic bytes not found"),
         (trace_format.RUN, foreign, "run.parquet: it is not from a trace"),
-        (trace_format.RUN, newer, "its format is 4, and this fnllm reads 2 to 3; upgrade"),
+        (trace_format.RUN, newer, "its format is 5, and this fnllm reads 2 to 4; upgrade"),
         (STEPS, os.remove, f"{STEPS}: it is missing"),
         (TOKENS, os.remove, f"{TOKENS}: it is missing"),
         (TOKENS, cut, f"{TOKENS}: Parquet magic bytes not found"),
