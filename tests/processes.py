@@ -27,12 +27,15 @@ def life(folder):
         outs = engine.generate(meshes.PROMPTS, meshes.PARAMS)
         unseeded = engine.generate([[5, 6]] * 2, fnllm.SamplingParams(max_tokens=4))
         engine.update_params(fnllm.load(folder)[1])
-        engine.submit([7], engines.greedy(2), deadline=1)
-        engines.drain(engine)
+        engine.submit([7], engines.greedy(9), deadline=1)
+        engine.step()
+        engine.update_params(engine.read_weights(folder), running="continue")
+        continued = engines.drain(engine)[-1].completion
         weights = jax.tree.leaves(engines.runner(engine).weights)
         return {
             "outs": [(x.token_ids, x.logprobs) for x in outs],
             "unseeded": [(x.seed, x.token_ids) for x in unseeded],
+            "versions": continued.weight_versions,
             "held": sum(y.data.nbytes for x in weights for y in x.addressable_shards),
             "all": sum(x.nbytes for x in weights),
             "fingerprint": engine.fingerprint(),

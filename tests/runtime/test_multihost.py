@@ -63,6 +63,7 @@ def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
     alone = meshes.alone(folder, tensor_parallel_size=2, **processes.ONE_SIZE)
     assert first["outs"] == [[x.token_ids, x.logprobs] for x in alone]
     assert first["unseeded"][0] != first["unseeded"][1]
+    assert first["versions"] == [1] * 3 + [2] * 6  # One burst came before the update.
     assert 2 * first["held"] == first["all"]
 
 
