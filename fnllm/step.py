@@ -17,6 +17,7 @@ from jaxtyping import Array, Float32, Int32
 from fnllm.cache.snapshots import Why
 from fnllm.config.static import Config, configure
 from fnllm.device import request_state as device_rows
+from fnllm.device import sample_history
 from fnllm.device import state as device_state
 from fnllm.device.forward import commit_drafts
 from fnllm.device.multi_step import bucketed_steps, forward_and_sample
@@ -173,4 +174,7 @@ def arrive(
         row = integer(0, sizes.rows - 1)("each row", row)
         limit = len(ids) + (resolved.max_tokens or 0)
         new.append(Arrival(row, ids, resolved, limit, cache_salt=cache_salt))
-    return Events(arrivals=encode_arrivals(new, eos, len(new), sum(len(x.prompt) for x in new)))
+    arrivals = encode_arrivals(new, eos, len(new), sum(len(x.prompt) for x in new))
+    if config.device.history:
+        arrivals = sample_history.with_prompt_keys(arrivals, new)
+    return Events(arrivals=arrivals)

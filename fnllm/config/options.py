@@ -32,7 +32,7 @@ RECEIVING = "kv_load_failure_policy", *_GATES
 DECODE_ONLY = (
     *(*RECEIVING, *SHADOW, "prefill_workers", "num_scheduler_steps", "speculative_budget"),
     *("generation_config", "skip_tokenizer_init", "chat_template_date"),
-    *("allow_special_tokens_in_messages", "peer_timeout"),
+    *("allow_special_tokens_in_messages", "peer_timeout", "speculative_history"),
 )
 
 _ADAPTERS = Requirement(lambda x: x.max_loras, "max_loras 0")

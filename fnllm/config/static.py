@@ -27,6 +27,7 @@ from fnllm.validation import Check, boolean, integer, one_of, show, size
 from fnllm_kernels import Backend, unsupported
 
 MOST_OFFSETS = 64
+MOST_HISTORY = 2**20
 _BACKENDS = Backend.PALLAS, Backend.NATIVE, Backend.PORTABLE  # In order of preference.
 KERNELS_HELP = "auto is native on a CPU, pallas for bfloat16 on Hopper, or portable."
 
@@ -64,6 +65,9 @@ class StepOptions(Options, frozen=True):
     speculative_budget: int | None = option(
         None, integer(2, 2**16), "Drafts fill a step up to this many tokens: 8 on a CPU, or 128."
     )
+    speculative_history: int = option(
+        0, integer(0, MOST_HISTORY), "Keep so many samples, as drafts for others of their prompt."
+    )
     snapshot_interval: int = option(
         0,
         integer(0, OUT_OF_RANGE),
@@ -87,10 +91,17 @@ class StepOptions(Options, frozen=True):
         default = 4 if draft_model else 0
         drafts = default if self.speculative_tokens is None else self.speculative_tokens
         dependent = {"draft_model": draft_model, "speculative_budget": self.speculative_budget}
+        dependent["speculative_history"] = self.speculative_history
         for name, value in dependent.items():
             if value and not drafts:
                 raise InputError(f"{name} has no effect with speculative_tokens 0")
+        if draft_model and self.speculative_history:
+            raise InputError("speculative_history has no effect with draft_model")
         return drafts
+
+    def draft_budget(self, drafts: int, platform: platforms.Platform) -> int:
+        """For steps that are not padded to their whole token budget."""
+        return drafts and (self.speculative_budget or max(platform.speculative_budget, 1 + drafts))
 
     def points(self, layout: Layout, prefix_caching: bool) -> SnapshotPoints:
         if layout.recurrent and prefix_caching:
@@ -195,8 +206,10 @@ def configure(
         policy=policy,
         eviction=eviction,
     )
-    drafter = drafters.DRAFT_MODEL if draft_model else drafters.NGRAM
-    speculation = Speculation(drafter, drafts, scheduler.draft_budget) if drafts else None
+    history = shared.speculative_history
+    ngram = drafters.NGRAM_WITH_HISTORY if history else drafters.NGRAM
+    drafter = drafters.DRAFT_MODEL if draft_model else ngram
+    speculation = Speculation(drafter, drafts, scheduler.draft_budget, history) if drafts else None
     backend = choose_backend(kernels, dtype, model)
     weight_format = weight_formats.of_weights(weights)
     device = DeviceConfig(

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, assign, mask_index, up_to_last
-from fnllm.device import forward, sampling
+from fnllm.arrays import Int, arange, assign, count, mask_index, up_to_last, zeros
+from fnllm.device import forward, ngram_search, sampling
 from fnllm.device.forward import DRAFT
-from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, Drafter
+from fnllm.device.state import DeviceConfig, DeviceState, Drafter
 from fnllm.models import transformer
 from fnllm.models.layers.base import ForwardBatch
 from fnllm.models.weight_spec import Weights
@@ -18,30 +18,28 @@ from fnllm_kernels import Ragged
 ByRun = Int32[Array, " runs"]
 
 
-def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
-    """Finds a row's last tokens earlier in it, and drafts what followed them there.
+def ngram(shortest: int, least_chance: float) -> Drafter:
+    """Finds a row's last tokens, at least `shortest`, and drafts what followed them there.
 
-    It takes the longest match and then the latest, among the last `reach` tokens.
+    It searches the row, and other samples of its prompt if the device has a history of those.
+    The drafts end where the estimated chance of their acceptance falls to `least_chance`.
     """
 
-    def distance(sequences: DeviceRows, row: Int) -> Int:
-        """How far back the match is, or 0."""
-        length, size = sequences.length[row], min(reach, sequences.tokens.shape[1])
-        start = jnp.maximum(length - size, 0)
-        tokens = lax.dynamic_slice(sequences.tokens, (row, start), (1, size))[0]
-        place, last = arange(size), length - 1 - start
-        matches, matched = place < last, 0 * place
-        for back in range(longest):
-            matches &= (place >= back) & (jnp.roll(tokens, back) == tokens[last - back])
-            matched += matches
-        best = jnp.max(matched * size + place)
-        return (best >= shortest * size) * (last - best % size)
+    def guess(config: DeviceConfig, device: DeviceState, row: ByRun) -> tuple[Array, ByRun]:
+        """Each run's drafts, and how many of them are likely enough."""
 
-    def distances(sequences: DeviceRows, row: ByRun) -> ByRun:
-        return jax.vmap(distance, in_axes=(None, 0))(sequences, row)
+        def for_one(row: Int) -> tuple[Int32[Array, " drafts"], Int]:
+            matches = ngram_search.find_matches(device, row, config.drafts)
+            tokens, chance = ngram_search.vote(matches, shortest)
+            return tokens, count(chance > least_chance)
+
+        # A step with more runs than its budget has no room for drafts, so those are not searched.
+        assert config.speculation
+        found = jax.vmap(for_one)(row[: config.speculation.budget])
+        return jax.tree.map(lambda x: zeros(len(row), *x.shape[1:]).at[: len(x)].set(x), found)
 
     def offer(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
-        return (distances(device.sequences, row) > 0) * jnp.int32(config.drafts)
+        return guess(config, device, row)[1]
 
     def propose(
         config: DeviceConfig,
@@ -51,12 +49,13 @@ def ngram(shortest: int = 2, longest: int = 4, reach: int = 16384) -> Drafter:
         runs: int,
         greedy: bool,
     ) -> DeviceState:
-        sequences, (row, live) = device.sequences, forward.live_rows(device, batch, runs)
-        back, length = distances(sequences, row), sequences.length[row]
-        drafts, step = (live & (back > 0)) * batch.drafts[:runs], arange(config.drafts)[:, None]
-        # A match that runs into the present repeats.
-        tokens = sequences.tokens[row, length - back + step % jnp.maximum(back, 1)]
-        return write_drafts(device, step < drafts, row, step, tokens)
+        row, live = forward.live_rows(device, batch, runs)
+        tokens, likely = guess(config, device, row)
+        drafts, step = (
+            live * jnp.minimum(likely, batch.drafts[:runs]),
+            arange(config.drafts)[:, None],
+        )
+        return write_drafts(device, step < drafts, row, step, tokens.T)
 
     return Drafter(offer, propose)
 
@@ -99,7 +98,9 @@ def draft_model() -> Drafter:
     return Drafter(offer, propose)
 
 
-NGRAM, DRAFT_MODEL = ngram(), draft_model()
+NGRAM, DRAFT_MODEL = ngram(shortest=2, least_chance=0), draft_model()
+# Among many samples nearly every token has a match, so the vote has to tell which are worth trying.
+NGRAM_WITH_HISTORY = ngram(shortest=1, least_chance=0.2)
 
 
 def write_drafts(

@@ -11,8 +11,8 @@ from jaxtyping import Array
 
 from fnllm.arrays import Int, arange, count, when, zeros
 from fnllm.device.cascade import saves_enough, supports_cascade
-from fnllm.device.forward import build_forward
-from fnllm.device.sampling import Sampled, sample
+from fnllm.device.forward import build_forward, live_rows
+from fnllm.device.sampling import Sampled, sample, with_offers
 from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
@@ -61,7 +61,10 @@ def multi_step_decode(
         )
         return device, jax.tree.map(lambda x: x[0], sampled)
 
-    return lax.scan(body, device, arange(steps))
+    device, sampled = lax.scan(body, device, arange(steps))
+    if config.speculation:  # This replaces each step's offers, so the drafter searches only once.
+        sampled = with_offers(config, device, live_rows(device, batch, runs)[0], sampled)
+    return device, sampled
 
 
 def bucketed_steps(
@@ -74,7 +77,7 @@ def bucketed_steps(
     buckets: tuple[int, ...],
     processor: Processor | None,
 ) -> tuple[DeviceState, Sampled]:
-    """For `step`, where only the device knows the size. It has no drafts and no top tokens.
+    """For `step`, where only the device knows the size. It has no top tokens.
 
     It holds a program for each bucket, and runs the smallest that has room for the batch.
     """
@@ -89,11 +92,14 @@ def bucketed_steps(
             programs.append((is_due & shares, functools.partial(decode, cascade=True)))
             is_due &= ~shares
         programs.append((is_due, functools.partial(decode, cascade=False)))
-    # Single steps are few, so they have no small bucket and no choice of attention.
-    single = functools.partial(forward_and_sample, cascade=supports_cascade(config, runs))
-    for smaller, bucket in itertools.pairwise([0, *(x for x in buckets if x >= runs)]):
+    # Single steps have no choice of attention. Without drafts they are few, so none is small.
+    sizes = (x for x in buckets if x >= runs or config.drafts)
+    for smaller, bucket in itertools.pairwise([0, *sizes]):
+        cascade = supports_cascade(config, min(runs, bucket))
+        single = functools.partial(forward_and_sample, cascade=cascade)
         is_due = ~is_burst & (smaller < size) & (size <= bucket)
-        decoding = bucket < buckets[-1]  # Few prompts are so short.
+        # Few prompts are so short. The decode layout would read a row's KV again for each draft.
+        decoding = bucket < buckets[-1] and not config.drafts
         programs.append((is_due, functools.partial(single, tokens=bucket, decoding=decoding)))
 
     def run(program: Program, carry: tuple[DeviceState, Sampled]) -> tuple[DeviceState, Sampled]:
@@ -101,13 +107,13 @@ def bucketed_steps(
         new = new._replace(top_ids=new.top_ids[..., :0], top_logprobs=new.top_logprobs[..., :0])
         return device, jax.tree.map(lambda x, y: x.at[: len(y), : y.shape[1]].set(y), carry[1], new)
 
-    carry = device, _nothing_sampled(burst, runs)
+    carry = device, _nothing_sampled(max(burst, 1 + config.drafts), runs)
     for is_due, program in programs:
         carry = when(is_due, functools.partial(run, program), carry)
     return carry
 
 
-def _nothing_sampled(steps: int, runs: int) -> Sampled:
-    zero, top = zeros(steps, runs), zeros(steps, runs, 0)
+def _nothing_sampled(results: int, runs: int) -> Sampled:
+    zero, top = zeros(results, runs), zeros(results, runs, 0)
     progress = RunProgress(zero, zero + NO_TOKEN, zero, zero, zero)
     return Sampled(progress, zero.astype(jnp.float32), top, top.astype(jnp.float32))

@@ -20,7 +20,7 @@ from fnllm.arrays import (
     when,
     zeros,
 )
-from fnllm.device import page_copies
+from fnllm.device import page_copies, sample_history
 from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState
 from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Copies, NewRows
@@ -39,6 +39,7 @@ def add_requests(config: DeviceConfig, device: DeviceState, new: Arrivals) -> De
     return device._replace(
         sequences=assign(sequences, row, **lengths),
         rules=assign(device.rules, row, **new.rules._asdict()),
+        history=device.history and sample_history.add_requests(device.history, new),
     )
 
 

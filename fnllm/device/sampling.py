@@ -21,6 +21,7 @@ from fnllm.arrays import (
     up_to_last,
     zeros,
 )
+from fnllm.device import sample_history
 from fnllm.device.forward import sample_positions
 from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, HiddenStates
 from fnllm.models import transformer
@@ -65,11 +66,22 @@ def sample(
     choice = choose(config, device, logits, due, runs.row[run], place, greedy, processor)
     choice = pick(choice, exclusive_cumsum(1 + drafts) + arange(1 + config.drafts)[:, None])
     sequences, progress = _advance(device, runs, drafts, choice, greedy)
-    device = device._replace(sequences=sequences)
-    if config.speculation:
-        offer = config.speculation.drafter.offer(config, device, runs.row)
-        progress = progress._replace(offer=(progress.token != NO_TOKEN) * offer)
-    return device, Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
+    if history := device.history:
+        length = device.sequences.length[runs.row]
+        history = sample_history.append(history, runs.row, length, progress.token)
+    device = device._replace(sequences=sequences, history=history)
+    sampled = Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
+    return device, with_offers(config, device, runs.row, sampled)
+
+
+def with_offers(
+    config: DeviceConfig, device: DeviceState, row: Int32[Array, " runs"], sampled: Sampled
+) -> Sampled:
+    """Adds how many drafts each run could have next."""
+    if not config.speculation:
+        return sampled
+    progress, offer = sampled.progress, config.speculation.drafter.offer(config, device, row)
+    return sampled._replace(progress=progress._replace(offer=(progress.token != NO_TOKEN) * offer))
 
 
 def sample_masked(

@@ -13,6 +13,8 @@ from jaxtyping import Array, Bool, Float, Float32, Int32, PyTree
 import fnllm_kernels as kernels
 from fnllm.arrays import zeros
 from fnllm.cache.layout import Layout
+from fnllm.device import sample_history
+from fnllm.device.sample_history import SampleHistory
 from fnllm.models import rope, transformer
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.rope import Rope
@@ -78,6 +80,7 @@ class Speculation(NamedTuple):
     drafter: Drafter
     drafts: int  # As in `SchedulerConfig`.
     budget: int
+    history: int = 0  # The samples that `device.history` holds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +97,10 @@ class DeviceConfig:
     @property
     def drafts(self) -> int:
         return self.speculation.drafts if self.speculation else 0
+
+    @property
+    def history(self) -> int:
+        return self.speculation.history if self.speculation else 0
 
     def sampled_rows(self, runs: int, tokens: int) -> int:
         """The most positions that a step of this size samples at."""
@@ -135,6 +142,7 @@ class DeviceState(NamedTuple):
     sequences: DeviceRows
     rules: SamplingTensors
     drafter: PyTree = ()
+    history: SampleHistory | None = None
 
 
 def rope_tables(
@@ -165,4 +173,5 @@ def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: PyTree) -> D
         ),
         rules=jax.tree.map(jnp.array, tensors.blank(rows)),
         drafter=config.speculation.drafter.init(config, rows) if config.speculation else (),
+        history=sample_history.init(config.history, rows, length) if config.history else None,
     )

@@ -40,6 +40,7 @@ class WorkloadShape(NamedTuple):
     adapters: tuple[int, int] = (0, 0)  # Slots, and their rank.
     weight_format: WeightFormat | None = None
     on_cpu: bool = False
+    history: int = 0  # The samples that are kept for drafts.
 
     @property
     def rows(self) -> int:
@@ -67,11 +68,12 @@ def adapter_slots(shape: WorkloadShape) -> int:
 
 
 def state(shape: WorkloadShape) -> int:
-    """The device's tokens, counts of those seen, page tables and RoPE tables."""
+    """The device's tokens, counts of those seen, page tables, RoPE tables and sample history."""
     rows = shape.rows * (shape.length + shape.models[0].padded_vocab + ROW_WORDS)
     pairs = sum(len(x.frequencies) for model in shape.models for x in transformer.ropes(model))
     ropes = 2 * pairs * shape.length
-    return WORD * (rows + len(shape.layout.depths) * shape.table_words + ropes)
+    history = shape.history * (shape.length + 1 + prefix_hash.WORDS)
+    return WORD * (rows + len(shape.layout.depths) * shape.table_words + ropes + history)
 
 
 def scratch(shape: WorkloadShape) -> int:

@@ -137,7 +137,6 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
     if model.encoder and options.transfers_kv:
         raise InputError("an encoder-decoder model cannot be split between workers")
     length = options.max_model_len or model.context_length
-    draft_budget = options.speculative_budget or max(platform.speculative_budget, 1 + drafts)
     return WorkloadShape(
         models,
         layout,
@@ -147,10 +146,11 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
         integer(2, model.context_length)("max_model_len for this model", length),
         options.max_num_seqs or platform.max_num_seqs,
         options.max_num_batched_tokens or platform.max_num_batched_tokens,
-        draft_budget if drafts else 0,
+        options.draft_budget(drafts, platform),
         (options.max_loras, options.adapter_rank),
         weight_formats.named(options.quantization),
         machine.on_cpu,
+        options.speculative_history,
     )
 
 

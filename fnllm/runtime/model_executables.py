@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from fnllm import huge_pages, platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
-from fnllm.device import page_copies, request_state, sampling
+from fnllm.device import page_copies, request_state, sample_history, sampling
 from fnllm.device import state as device_state
 from fnllm.device.cascade import supports_cascade
 from fnllm.device.encoder import build_encoder
@@ -112,7 +112,10 @@ class ModelExecutables:
             return (False, True) if supports_cascade(static, runs) else (False,)
 
         self.forward, self.encoder = forward, encoder
-        arrivals = packed_arrivals(encode(sizes, [], ()))
+        nobody = encode(sizes, [], ())
+        arrivals = packed_arrivals(
+            sample_history.with_prompt_keys(nobody, []) if static.history else nobody
+        )
         self.add_requests = update(request_state.add_requests, lambda: arrivals, level=0)
         self.rows_at_once = platform.rows_started_at_once
         start = functools.partial(request_state.start_some_rows, n=self.rows_at_once)

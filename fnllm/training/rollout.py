@@ -1,9 +1,8 @@
 """From padded prompts to sampled sequences: `step` in a loop, fed from a queue."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,9 @@ from fnllm.arrays import (
     segment_ids,
     zeros,
 )
-from fnllm.config.static import Config
+from fnllm.cache import prefix_hash
+from fnllm.config.static import Config, StepOptions
+from fnllm.device import sample_history
 from fnllm.errors import InputError
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
@@ -61,6 +62,19 @@ class Rollout(NamedTuple):
     finish: Int32[Array, " batch"]  # 1 stop, 2 length, 3 error.
     cached_tokens: Int32[Array, " batch"]  # Of the prompt, those whose KV came from another row.
     preemptions: Int32[Array, " batch"]
+    drafts: Int32[Array, " batch"]
+    accepted_drafts: Int32[Array, " batch"]
+
+
+class EarlierRollouts(Protocol):
+    """The fields of a `Rollout` that drafts come from."""
+
+    @property
+    def tokens(self) -> ArrayLike: ...
+    @property
+    def prompt_length(self) -> ArrayLike: ...
+    @property
+    def length(self) -> ArrayLike: ...
 
 
 class PromptQueue(NamedTuple):
@@ -72,6 +86,7 @@ class PromptQueue(NamedTuple):
     seed: UInt32[Array, "batch 2"]
     temperature: Float32[Array, " batch"]
     common: Arrivals  # From `_common_arrival`.
+    prompt_key: Int32[Array, "batch 4"] | None = None  # Only for drafts.
 
     @property
     def length(self) -> Int32[Array, " batch"]:
@@ -101,8 +116,16 @@ class PromptQueue(NamedTuple):
         )
         row = compact_indices(indices_where(free), rows)
         tokens = self.prompts[index[owner], position]
+        if self.prompt_key is not None:
+            new = new._replace(prompt_key=self.prompt_key[index])
         lengths = {"length": length, "limit": length + new.limit}
         return new._replace(total=total, row=row, **lengths, rules=rules, tokens=tokens), index
+
+
+class _Earlier(NamedTuple):
+    tokens: Int32[Array, "earlier width"]
+    prompt_length: Int32[Array, " earlier"]
+    length: Int32[Array, " earlier"]
 
 
 class _Loop(NamedTuple):
@@ -130,6 +153,9 @@ def rollout(
     kv_cache_memory_bytes: int | str | None = None,
     page_size: int | None = None,
     kernels: str = "auto",
+    speculative_tokens: int = 0,
+    speculative_budget: int | None = None,
+    earlier_rollouts: EarlierRollouts | None = None,
     **sampling: Any,
 ) -> Rollout:
     """Samples a completion of each prompt, with the Engine's bits. See docs/training.md.
@@ -145,6 +171,10 @@ def rollout(
       temperature: One for all the prompts, or one for each.
       logits_processor: A pure `(logits, tokens, position, index) -> logits`, for one sequence.
       adapter: From `init_adapter` or `load_adapter`.
+      speculative_tokens: The most drafts that a sequence verifies in a step. They come from its own
+        tokens and from the other samples of its prompt, and change no result.
+      earlier_rollouts: More samples to draft from, such as the last epoch's `Rollout`. Its rows are
+        matched to `prompts` by their tokens, so it may have any order and any shape.
       **sampling: Other fields of `SamplingParams`. The logprobs are those of the distribution that
         was sampled, unless `logprobs_mode` is "raw_logprobs".
 
@@ -157,8 +187,18 @@ def rollout(
     batch, width = queue.prompts.shape
     slots, budget = platform.max_num_seqs, platform.max_num_batched_tokens
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
+    given = StepOptions(
+        speculative_tokens=speculative_tokens, speculative_budget=speculative_budget
+    )
+    drafts = given.drafts(draft_model=None)
+    draft_budget = min(given.draft_budget(drafts, platform), slots * (1 + drafts))
+    if earlier_rollouts is not None and not drafts:
+        raise InputError("earlier_rollouts has no effect with speculative_tokens 0")
+    if drafts and max_num_batched_tokens == 1:
+        raise InputError("max_num_batched_tokens 1 leaves no room for speculative_tokens")
+    earlier = None if earlier_rollouts is None else _checked(model, earlier_rollouts)
     if max_num_batched_tokens is None:
-        max_num_batched_tokens = max(min(budget, slots * width), slots)
+        max_num_batched_tokens = max(min(budget, slots * width), slots, draft_budget)
     config = arguments.config(
         params,
         model,
@@ -170,9 +210,12 @@ def rollout(
         page_size=page_size,
         enable_prefix_caching=True,
         kernels=kernels,
+        speculative_tokens=drafts,
+        speculative_budget=draft_budget or None,
+        speculative_history=drafts and batch + (len(earlier.length) if earlier else 0),
     )
     config = config if platform.is_cpu else _with_buckets(config, platform.max_scheduler_steps)
-    return _run(config, params, queue, arguments.processor(logits_processor))
+    return _run(config, params, queue, arguments.processor(logits_processor), earlier)
 
 
 def _make_queue(
@@ -200,6 +243,47 @@ def _common_arrival(model: Model, max_tokens: int, eos_ids: Any, sampling: JsonO
     return encode_arrivals([Arrival(0, [], params, max_tokens)], eos, 1, 0)
 
 
+def _checked(model: Model, earlier: EarlierRollouts) -> _Earlier:
+    """A row with a bad value that is traced gets the length 0, so that no draft comes from it."""
+    name = "earlier_rollouts"
+    if not all(hasattr(earlier, x) for x in _Earlier._fields):
+        fields = ", ".join(_Earlier._fields)
+        raise InputError(
+            f"{name} must be a Rollout or have its {fields}, not {type(earlier).__name__}"
+        )
+    tokens = arguments.token_grid(f"{name}.tokens", earlier.tokens)
+    batch, width = tokens.shape
+    start, end = (
+        arguments.array(f"{name}.{x}", getattr(earlier, x), "iu", (batch,))
+        for x in ("prompt_length", "length")
+    )
+    fits = (start >= 0) & (start <= end) & (end <= width)
+    good = arguments.require(fits, name, f"it needs 0 <= prompt_length <= length <= {width}")
+    used = end[:, None] > np.arange(width)
+    tokens, known = arguments.in_vocabulary(f"{name}.tokens", tokens, used, model.vocab_size)
+    return _Earlier(tokens, start.astype(np.int32), (end * (good & known)).astype(np.int32))
+
+
+def _prompt_keys(
+    tokens: Int32[Array, "batch width"], prompt_length: Int32[Array, " batch"]
+) -> Int32[Array, "batch 4"]:
+    position = arange(tokens.shape[1])
+    terms = prefix_hash.term(jnp.asarray(prefix_hash.scope()), position, tokens)
+    return count((position < prompt_length[:, None])[..., None] * terms, axis=1)
+
+
+def _with_earlier(state: step.State, earlier: _Earlier) -> step.State:
+    """Puts them in the sample history, cut or padded to its width."""
+    history = state.device.history
+    assert history
+    width = history.samples.tokens.shape[1]
+    tokens = jnp.pad(earlier.tokens, ((0, 0), (0, width)))[:, :width]
+    keys = _prompt_keys(earlier.tokens, earlier.prompt_length)
+    finished = sample_history.Samples(tokens, jnp.minimum(earlier.length, width), keys)
+    history = sample_history.add_finished(history, finished)
+    return state._replace(device=state.device._replace(history=history))
+
+
 def _seed_words(seeds: Any, batch: int) -> UInt32[Array, "batch 2"]:
     if jnp.issubdtype(getattr(seeds, "dtype", int), jax.dtypes.prng_key):
         raise InputError(f"seeds must be integers, such as jax.random.bits(key, ({batch},))")
@@ -210,12 +294,11 @@ def _seed_words(seeds: Any, batch: int) -> UInt32[Array, "batch 2"]:
 
 def _with_buckets(config: Config, burst: int) -> Config:
     """On a GPU padding takes as long as tokens do, and scheduling a fifth as long as a step."""
-    runs = config.scheduler.runs
-    return dataclasses.replace(
-        config,
-        scheduler=config.scheduler.with_burst(burst),
-        buckets=tuple(sorted({min(SMALLEST_BUCKET, runs), runs, config.scheduler.token_budget})),
-    )
+    sizes = config.scheduler
+    buckets = {min(SMALLEST_BUCKET, sizes.runs), sizes.runs, sizes.token_budget}
+    if sizes.drafts:
+        buckets |= {min(SMALLEST_BUCKET, sizes.draft_budget), sizes.draft_budget}
+    return Config(sizes.with_burst(burst), config.device, tuple(sorted(buckets)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -224,10 +307,16 @@ def _run(config: Config, *arguments: PyTree) -> Rollout:
 
 
 def _generate(
-    config: Config, params: arguments.Parameters, queue: PromptQueue, processor: Processor | None
+    config: Config,
+    params: arguments.Parameters,
+    queue: PromptQueue,
+    processor: Processor | None,
+    earlier: _Earlier | None,
 ) -> Rollout:
     # XLA would turn a division by a constant temperature into a product, with other bits.
     weights, queue = params.rounded(config), lax.optimization_barrier(queue.left_aligned())
+    if config.device.history:
+        queue = queue._replace(prompt_key=_prompt_keys(queue.prompts, queue.length))
 
     def unfinished(loop: _Loop) -> Bool[Array, ""]:
         return loop.waiting.any() | jnp.any(loop.state.scheduler.rows.status != Status.FREE)
@@ -243,19 +332,22 @@ def _generate(
         events = Events(arrivals=new)
         state, out = step.step(config, weights, loop.state, events, processor and by_prompt)
         waiting = loop.waiting.at[index].set(False, mode="drop")
-        return _Loop(state, waiting, prompt_of, _record(loop.result, prompt_of, out))
+        return _Loop(state, waiting, prompt_of, _record(config, loop.result, prompt_of, out))
 
     room = config.scheduler.max_model_len - queue.prompts.shape[1]
     tokens, none = jnp.pad(queue.prompts, ((0, 0), (0, room))), zeros(len(queue.good))
     blank = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(tokens.shape, bool)
     finish = jnp.where(queue.good, none, int(Finish.ERROR))
-    result = Rollout(tokens, *blank, queue.length, queue.length, finish, none, none)
+    result = Rollout(tokens, *blank, queue.length, queue.length, finish, *[none] * 4)
     no_prompt = zeros(config.scheduler.rows) + OUT_OF_RANGE
-    start = _Loop(step.init(config), queue.good, no_prompt, result)
+    state = _with_earlier(step.init(config), earlier) if earlier else step.init(config)
+    start = _Loop(state, queue.good, no_prompt, result)
     return lax.while_loop(unfinished, one_step, start).result
 
 
-def _record(result: Rollout, prompt_of: Int32[Array, " rows"], out: step.Output) -> Rollout:
+def _record(
+    config: Config, result: Rollout, prompt_of: Int32[Array, " rows"], out: step.Output
+) -> Rollout:
     token, logprob, finish = map(jnp.atleast_2d, (out.token, out.logprob, out.finish))
     sampled, reason = token != NO_TOKEN, out.decisions.reason
     place = mask_index(sampled, prompt_of), result.length[prompt_of] + arange(len(token))[:, None]
@@ -267,5 +359,8 @@ def _record(result: Rollout, prompt_of: Int32[Array, " rows"], out: step.Output)
         "cached_tokens": is_first_start * out.decisions.reused,
         "preemptions": (reason == Reason.PREEMPTED).astype(jnp.int32),
     }
+    if config.scheduler.drafts:
+        drafts = out.decisions.drafts  # A step with any is no burst.
+        gains |= {"drafts": drafts, "accepted_drafts": (drafts > 0) * count(sampled[1:], axis=0)}
     totals = {x: getattr(result, x).at[prompt_of].add(y, mode="drop") for x, y in gains.items()}
     return result._replace(**totals)

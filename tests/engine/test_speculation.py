@@ -1,5 +1,6 @@
 """Drafts change no output. The draft model is the model itself, or that with noise added."""
 
+import dataclasses
 import itertools
 from string import ascii_uppercase
 
@@ -129,6 +130,85 @@ def test_scoring_beside_drafts_returns_the_bits_of_generation(tiny, reference, t
     assert len(verdicts(engine)) > 1
     drain(engine)
     traces.check(engine, tmp_path)
+
+
+class TestSampleHistory:
+    """A request repeats no n-gram of its own, so accepted drafts come from other samples."""
+
+    PROMPT, HISTORY = STEM[:20], 6
+    PARAMS = greedy(24, temperature=3, frequency_penalty=2, repetition_penalty=2, logprobs=2)
+
+    @pytest.fixture
+    def engine(self, tiny):
+        with make(tiny, speculative_history=self.HISTORY) as engine:
+            yield engine
+
+    def drafts(self, engine, reference, prompt=PROMPT, **keywords):
+        """Runs one request. Returns its drafts and the accepted ones, step by step."""
+        engine.decisions.clear()
+        engine.submit(prompt, self.PARAMS, **keywords)
+        [out] = completions(drain(engine)).values()
+        expected = reference(prompt, self.PARAMS)
+        assert (out.token_ids, out.logprobs) == (expected.token_ids, expected.logprobs)
+        return verdicts(engine)
+
+    @pytest.mark.parametrize("overlap", [False, True])
+    def test_a_sample_drafts_from_one_that_is_running(self, tiny, reference, overlap):
+        engine = make(tiny, speculative_history=self.HISTORY, overlap=overlap)
+        params, updates = dataclasses.replace(self.PARAMS, max_tokens=60), []
+        engine.submit(self.PROMPT, params, request_id="first")
+        while sum(len(x.token_ids) for x in updates) < 20:
+            updates += engine.step()
+        engine.submit(self.PROMPT, params, request_id="second")
+        while not any(x.accepted and x.request_id == "second" for x in engine.decisions):
+            updates += engine.step()
+            assert not completions(updates)
+        reference.check(*completions(updates + drain(engine)).values())
+        engines.assert_clean(engine)
+
+    def test_finished_samples_outlive_sleep_and_updates(self, tiny, engine, reference):
+        assert sum(x for _, x in self.drafts(engine, reference)) == 0
+        engine.sleep()
+        engine.update_params(fnllm.load(tiny)[1])
+        engine.wake_up()
+        assert self.drafts(engine, reference)[:5] == [(3, 3)] * 5
+
+    def test_given_output_is_part_of_a_sample_and_not_of_its_prompt(self, engine, reference):
+        given = reference(self.PROMPT, self.PARAMS).token_ids[:17]
+        self.drafts(engine, reference, output_token_ids=given)
+        assert self.drafts(engine, reference)[:4] == [(3, 3)] * 4
+
+    @pytest.mark.parametrize(
+        ("first", "second"),
+        [
+            ({"cache_salt": "a"}, {"cache_salt": "b"}),
+            ({"reuse_whole_pages": True}, {}),
+            ({}, {"reuse_whole_pages": True}),
+        ],
+    )
+    def test_a_stranger_leaves_no_mark_on_the_draft_counts(self, tiny, reference, first, second):
+        fresh, used = (make(tiny, speculative_history=self.HISTORY) for _ in range(2))
+        self.drafts(used, reference, **first)
+        alone = self.drafts(fresh, reference, **second)
+        assert self.drafts(used, reference, **second) == alone
+        assert sum(x for _, x in alone) == 0
+
+    def test_more_samples_than_the_history_holds_keep_their_bits(self, tiny, engine):
+        params = greedy(40, temperature=4, n=self.HISTORY + 3, **TWO_TOKENS)
+        outs = engine.generate([STEM], params)
+        drafts, accepted = np.sum(verdicts(engine), axis=0)
+        assert 0 < accepted < drafts
+        plain = engines.make(tiny, **SMALL).generate([STEM], params)
+        assert list(map(engines.bits, outs)) == list(map(engines.bits, plain))
+        engines.assert_clean(engine)
+
+    def test_it_is_refused_where_it_would_have_no_effect(self, tiny):
+        with pytest.raises(
+            fnllm.InputError, match="speculative_history has no effect with draft_m"
+        ):
+            make(tiny, speculative_history=4, draft_model=tiny)
+        with pytest.raises(fnllm.InputError, match="speculative_history has no effect with specul"):
+            make(tiny, speculative_history=4, speculative_tokens=0)
 
 
 def test_after_a_warm_up_nothing_is_compiled(tiny):
