@@ -58,6 +58,7 @@ class Output(NamedTuple):
     top_ids: Int32[Array, "rows 20"]
     top_logprobs: Float32[Array, "rows 20"]
     decisions: Decisions
+    drafted: Int32[Array, " rows"] | None = None  # With drafts: 1 for each that was verified.
 
 
 def step(
@@ -86,6 +87,7 @@ def step(
         top_ids=by_row(sampled.top_ids),
         top_logprobs=by_row(sampled.top_logprobs),
         decisions=decisions,
+        drafted=by_row(sampled.progress.drafted) if config.scheduler.drafts else None,
     )
 
 

@@ -109,6 +109,7 @@ def test_with_recurrent_layers_and_a_drafter_that_keeps_hidden_states(granite):
         init=lambda config, rows: jnp.zeros((rows, model.width), config.dtype), observe=observe
     )
     sizes = {"pages": (11, 8), "max_model_len": 128, "max_num_seqs": 3, "speculative_tokens": 3}
+    sizes |= {"speculative_history": 4}
     config = step.configure(model, weights, rows=6, enable_prefix_caching=True, **sizes)
     speculation = config.device.speculation._replace(drafter=drafter)
     config = step.Config(
@@ -118,7 +119,8 @@ def test_with_recurrent_layers_and_a_drafter_that_keeps_hidden_states(granite):
     state, outs = jax.device_get(jax.jit(rollout, static_argnums=0)(config, weights, events))
     _, hidden = fnllm.logprobs(model, weights, [[5, 6]], return_hidden=True)
     np.testing.assert_allclose(state.device.drafter[4], hidden[0, 0] * model.logit_gain, rtol=1e-6)
-    assert (outs.token[:, 1:] >= 0).any()
+    assert 0 < (outs.token[:, 1:] >= 0).sum() < outs.drafted.sum()
+    assert (outs.drafted[:, 1:] >= (outs.token[:, 1:] >= 0)).all()
     assert outs.decisions.reused.any()
     results = {x: np.concatenate(getattr(outs, x)) for x in outs._fields if x != "decisions"}
     reference = engines.Reference(
@@ -180,6 +182,20 @@ def test_the_step_lowers_for_a_gpu_through_the_pallas_kernels(setting, x64):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
     assert "dot_general" not in text
+
+
+def test_only_a_sample_history_adds_to_the_state_and_the_events(tiny):
+    def parts(cache_salt="", **options):
+        config = step.configure(*fnllm.load(tiny), max_model_len=32, max_num_seqs=2, **options)
+        events = step.arrive(config, [[5]], greedy(), eos_token_ids=[], cache_salt=cache_salt)
+        return jax.eval_shape(lambda: step.init(config)).device.history, events.arrivals.prompt_key
+
+    assert parts() == parts(speculative_tokens=2) == (None, None)
+    (history, one), (_, other) = (
+        parts(x, speculative_tokens=2, speculative_history=3) for x in "ab"
+    )
+    assert history.samples.tokens.shape == (3, 32)
+    assert (one != other).all()
 
 
 def test_a_context_that_the_arena_cannot_hold_is_refused(tiny):

@@ -99,8 +99,12 @@ class StepOptions(Options, frozen=True):
             raise InputError("speculative_history has no effect with draft_model")
         return drafts
 
-    def draft_budget(self, drafts: int, platform: platforms.Platform) -> int:
-        """For steps that are not padded to their whole token budget."""
+    def draft_budget(
+        self, drafts: int, platform: platforms.Platform, token_budget: int | None
+    ) -> int:
+        """For the Engine and `rollout`, whose steps cost less when they have fewer tokens."""
+        if drafts and token_budget == 1:
+            raise InputError("max_num_batched_tokens 1 leaves no room for speculative_tokens")
         return drafts and (self.speculative_budget or max(platform.speculative_budget, 1 + drafts))
 
     def points(self, layout: Layout, prefix_caching: bool) -> SnapshotPoints:

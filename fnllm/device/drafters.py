@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from fnllm.arrays import Int, arange, assign, count, mask_index, up_to_last, zeros
+from fnllm.arrays import Int, arange, assign, count, mask_index, up_to_last
 from fnllm.device import forward, ngram_search, sampling
 from fnllm.device.forward import DRAFT
 from fnllm.device.state import DeviceConfig, DeviceState, Drafter
@@ -27,16 +27,9 @@ def ngram(shortest: int, least_chance: float) -> Drafter:
 
     def guess(config: DeviceConfig, device: DeviceState, row: ByRun) -> tuple[Array, ByRun]:
         """Each run's drafts, and how many of them are likely enough."""
-
-        def for_one(row: Int) -> tuple[Int32[Array, " drafts"], Int]:
-            matches = ngram_search.find_matches(device, row, config.drafts)
-            tokens, chance = ngram_search.vote(matches, shortest)
-            return tokens, count(chance > least_chance)
-
-        # A step with more runs than its budget has no room for drafts, so those are not searched.
-        assert config.speculation
-        found = jax.vmap(for_one)(row[: config.speculation.budget])
-        return jax.tree.map(lambda x: zeros(len(row), *x.shape[1:]).at[: len(x)].set(x), found)
+        matches = jax.vmap(lambda x: ngram_search.find_matches(device, x, config.drafts))(row)
+        tokens, chance = jax.vmap(lambda x: ngram_search.vote(x, shortest))(matches)
+        return tokens.T, count(chance > least_chance, axis=1)
 
     def offer(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
         return guess(config, device, row)[1]
@@ -49,13 +42,12 @@ def ngram(shortest: int, least_chance: float) -> Drafter:
         runs: int,
         greedy: bool,
     ) -> DeviceState:
+        assert config.speculation
+        runs = min(runs, config.speculation.budget)  # A step with more has no room for drafts.
         row, live = forward.live_rows(device, batch, runs)
-        tokens, likely = guess(config, device, row)
-        drafts, step = (
-            live * jnp.minimum(likely, batch.drafts[:runs]),
-            arange(config.drafts)[:, None],
-        )
-        return write_drafts(device, step < drafts, row, step, tokens.T)
+        (tokens, likely), step = guess(config, device, row), arange(config.drafts)[:, None]
+        drafts = live * jnp.minimum(likely, batch.drafts[:runs])
+        return write_drafts(device, step < drafts, row, step, tokens)
 
     return Drafter(offer, propose)
 
@@ -65,9 +57,6 @@ def draft_model() -> Drafter:
 
     The forward pass runs that model over every batch too, so its cache is always whole.
     """
-
-    def offer(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
-        return jnp.full_like(row, config.drafts)
 
     def propose(
         config: DeviceConfig,
@@ -95,12 +84,17 @@ def draft_model() -> Drafter:
 
         return lax.scan(guess, forward.add_pages(device, batch), arange(config.drafts))[0]
 
-    return Drafter(offer, propose)
+    return Drafter(offer_all, propose)
+
+
+def offer_all(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
+    return jnp.full_like(row, config.drafts)
 
 
 NGRAM, DRAFT_MODEL = ngram(shortest=2, least_chance=0), draft_model()
 # Among many samples nearly every token has a match, so the vote has to tell which are worth trying.
-NGRAM_WITH_HISTORY = ngram(shortest=1, least_chance=0.2)
+# It always asks for room: a step with no offer would begin a burst, in which no token is drafted.
+NGRAM_WITH_HISTORY = ngram(shortest=1, least_chance=0.2)._replace(offer=offer_all)
 
 
 def write_drafts(

@@ -11,8 +11,8 @@ from jaxtyping import Array
 
 from fnllm.arrays import Int, arange, count, when, zeros
 from fnllm.device.cascade import saves_enough, supports_cascade
-from fnllm.device.forward import build_forward, live_rows
-from fnllm.device.sampling import Sampled, sample, with_offers
+from fnllm.device.forward import build_forward
+from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
@@ -61,10 +61,7 @@ def multi_step_decode(
         )
         return device, jax.tree.map(lambda x: x[0], sampled)
 
-    device, sampled = lax.scan(body, device, arange(steps))
-    if config.speculation:  # This replaces each step's offers, so the drafter searches only once.
-        sampled = with_offers(config, device, live_rows(device, batch, runs)[0], sampled)
-    return device, sampled
+    return lax.scan(body, device, arange(steps))
 
 
 def bucketed_steps(

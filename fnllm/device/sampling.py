@@ -70,18 +70,10 @@ def sample(
         length = device.sequences.length[runs.row]
         history = sample_history.append(history, runs.row, length, progress.token)
     device = device._replace(sequences=sequences, history=history)
-    sampled = Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
-    return device, with_offers(config, device, runs.row, sampled)
-
-
-def with_offers(
-    config: DeviceConfig, device: DeviceState, row: Int32[Array, " runs"], sampled: Sampled
-) -> Sampled:
-    """Adds how many drafts each run could have next."""
-    if not config.speculation:
-        return sampled
-    progress, offer = sampled.progress, config.speculation.drafter.offer(config, device, row)
-    return sampled._replace(progress=progress._replace(offer=(progress.token != NO_TOKEN) * offer))
+    if config.speculation:
+        offer = config.speculation.drafter.offer(config, device, runs.row)
+        progress = progress._replace(offer=(progress.token != NO_TOKEN) * offer)
+    return device, Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
 
 
 def sample_masked(

@@ -132,8 +132,6 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
     layout, model_layouts = arrange(models, page_size, dtype, drafts, options.fp8_cache)
     if options.kv_pool_ratio is not None:
         check_ratio("kv_pool_ratio", options.kv_pool_ratio, len(layout.depths))
-    if drafts and options.max_num_batched_tokens == 1:
-        raise InputError("max_num_batched_tokens 1 leaves no room for speculative_tokens")
     if model.encoder and options.transfers_kv:
         raise InputError("an encoder-decoder model cannot be split between workers")
     length = options.max_model_len or model.context_length
@@ -146,7 +144,7 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
         integer(2, model.context_length)("max_model_len for this model", length),
         options.max_num_seqs or platform.max_num_seqs,
         options.max_num_batched_tokens or platform.max_num_batched_tokens,
-        options.draft_budget(drafts, platform),
+        options.draft_budget(drafts, platform, options.max_num_batched_tokens),
         (options.max_loras, options.adapter_rank),
         weight_formats.named(options.quantization),
         machine.on_cpu,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,7 @@ from fnllm.arrays import (
     segment_ids,
     zeros,
 )
-from fnllm.cache import prefix_hash
 from fnllm.config.static import Config, StepOptions
-from fnllm.device import sample_history
 from fnllm.errors import InputError
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
@@ -40,7 +38,7 @@ from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_arrivals
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Status
-from fnllm.training import arguments
+from fnllm.training import arguments, earlier_samples
 from fnllm.training.transform_barrier import without_transforms
 from fnllm.validation import JsonObject, integer, show
 
@@ -64,17 +62,6 @@ class Rollout(NamedTuple):
     preemptions: Int32[Array, " batch"]
     drafts: Int32[Array, " batch"]
     accepted_drafts: Int32[Array, " batch"]
-
-
-class EarlierRollouts(Protocol):
-    """The fields of a `Rollout` that drafts come from."""
-
-    @property
-    def tokens(self) -> ArrayLike: ...
-    @property
-    def prompt_length(self) -> ArrayLike: ...
-    @property
-    def length(self) -> ArrayLike: ...
 
 
 class PromptQueue(NamedTuple):
@@ -122,12 +109,6 @@ class PromptQueue(NamedTuple):
         return new._replace(total=total, row=row, **lengths, rules=rules, tokens=tokens), index
 
 
-class _Earlier(NamedTuple):
-    tokens: Int32[Array, "earlier width"]
-    prompt_length: Int32[Array, " earlier"]
-    length: Int32[Array, " earlier"]
-
-
 class _Loop(NamedTuple):
     state: step.State
     waiting: Bool[Array, " batch"]  # For a row.
@@ -155,7 +136,7 @@ def rollout(
     kernels: str = "auto",
     speculative_tokens: int = 0,
     speculative_budget: int | None = None,
-    earlier_rollouts: EarlierRollouts | None = None,
+    earlier_rollouts: earlier_samples.EarlierRollouts | None = None,
     **sampling: Any,
 ) -> Rollout:
     """Samples a completion of each prompt, with the Engine's bits. See docs/training.md.
@@ -191,12 +172,11 @@ def rollout(
         speculative_tokens=speculative_tokens, speculative_budget=speculative_budget
     )
     drafts = given.drafts(draft_model=None)
-    draft_budget = min(given.draft_budget(drafts, platform), slots * (1 + drafts))
+    draft_budget = given.draft_budget(drafts, platform, max_num_batched_tokens)
+    draft_budget = min(draft_budget, slots * (1 + drafts))
     if earlier_rollouts is not None and not drafts:
         raise InputError("earlier_rollouts has no effect with speculative_tokens 0")
-    if drafts and max_num_batched_tokens == 1:
-        raise InputError("max_num_batched_tokens 1 leaves no room for speculative_tokens")
-    earlier = None if earlier_rollouts is None else _checked(model, earlier_rollouts)
+    earlier = None if earlier_rollouts is None else earlier_samples.checked(model, earlier_rollouts)
     if max_num_batched_tokens is None:
         max_num_batched_tokens = max(min(budget, slots * width), slots, draft_budget)
     config = arguments.config(
@@ -243,47 +223,6 @@ def _common_arrival(model: Model, max_tokens: int, eos_ids: Any, sampling: JsonO
     return encode_arrivals([Arrival(0, [], params, max_tokens)], eos, 1, 0)
 
 
-def _checked(model: Model, earlier: EarlierRollouts) -> _Earlier:
-    """A row with a bad value that is traced gets the length 0, so that no draft comes from it."""
-    name = "earlier_rollouts"
-    if not all(hasattr(earlier, x) for x in _Earlier._fields):
-        fields = ", ".join(_Earlier._fields)
-        raise InputError(
-            f"{name} must be a Rollout or have its {fields}, not {type(earlier).__name__}"
-        )
-    tokens = arguments.token_grid(f"{name}.tokens", earlier.tokens)
-    batch, width = tokens.shape
-    start, end = (
-        arguments.array(f"{name}.{x}", getattr(earlier, x), "iu", (batch,))
-        for x in ("prompt_length", "length")
-    )
-    fits = (start >= 0) & (start <= end) & (end <= width)
-    good = arguments.require(fits, name, f"it needs 0 <= prompt_length <= length <= {width}")
-    used = end[:, None] > np.arange(width)
-    tokens, known = arguments.in_vocabulary(f"{name}.tokens", tokens, used, model.vocab_size)
-    return _Earlier(tokens, start.astype(np.int32), (end * (good & known)).astype(np.int32))
-
-
-def _prompt_keys(
-    tokens: Int32[Array, "batch width"], prompt_length: Int32[Array, " batch"]
-) -> Int32[Array, "batch 4"]:
-    position = arange(tokens.shape[1])
-    terms = prefix_hash.term(jnp.asarray(prefix_hash.scope()), position, tokens)
-    return count((position < prompt_length[:, None])[..., None] * terms, axis=1)
-
-
-def _with_earlier(state: step.State, earlier: _Earlier) -> step.State:
-    """Puts them in the sample history, cut or padded to its width."""
-    history = state.device.history
-    assert history
-    width = history.samples.tokens.shape[1]
-    tokens = jnp.pad(earlier.tokens, ((0, 0), (0, width)))[:, :width]
-    keys = _prompt_keys(earlier.tokens, earlier.prompt_length)
-    finished = sample_history.Samples(tokens, jnp.minimum(earlier.length, width), keys)
-    history = sample_history.add_finished(history, finished)
-    return state._replace(device=state.device._replace(history=history))
-
-
 def _seed_words(seeds: Any, batch: int) -> UInt32[Array, "batch 2"]:
     if jnp.issubdtype(getattr(seeds, "dtype", int), jax.dtypes.prng_key):
         raise InputError(f"seeds must be integers, such as jax.random.bits(key, ({batch},))")
@@ -311,12 +250,12 @@ def _generate(
     params: arguments.Parameters,
     queue: PromptQueue,
     processor: Processor | None,
-    earlier: _Earlier | None,
+    earlier: earlier_samples.Checked | None,
 ) -> Rollout:
     # XLA would turn a division by a constant temperature into a product, with other bits.
     weights, queue = params.rounded(config), lax.optimization_barrier(queue.left_aligned())
     if config.device.history:
-        queue = queue._replace(prompt_key=_prompt_keys(queue.prompts, queue.length))
+        queue = queue._replace(prompt_key=earlier_samples.prompt_keys(queue.prompts, queue.length))
 
     def unfinished(loop: _Loop) -> Bool[Array, ""]:
         return loop.waiting.any() | jnp.any(loop.state.scheduler.rows.status != Status.FREE)
@@ -332,7 +271,7 @@ def _generate(
         events = Events(arrivals=new)
         state, out = step.step(config, weights, loop.state, events, processor and by_prompt)
         waiting = loop.waiting.at[index].set(False, mode="drop")
-        return _Loop(state, waiting, prompt_of, _record(config, loop.result, prompt_of, out))
+        return _Loop(state, waiting, prompt_of, _record(loop.result, prompt_of, out))
 
     room = config.scheduler.max_model_len - queue.prompts.shape[1]
     tokens, none = jnp.pad(queue.prompts, ((0, 0), (0, room))), zeros(len(queue.good))
@@ -340,14 +279,13 @@ def _generate(
     finish = jnp.where(queue.good, none, int(Finish.ERROR))
     result = Rollout(tokens, *blank, queue.length, queue.length, finish, *[none] * 4)
     no_prompt = zeros(config.scheduler.rows) + OUT_OF_RANGE
-    state = _with_earlier(step.init(config), earlier) if earlier else step.init(config)
+    state = step.init(config)
+    state = earlier_samples.add_to_history(state, earlier) if earlier else state
     start = _Loop(state, queue.good, no_prompt, result)
     return lax.while_loop(unfinished, one_step, start).result
 
 
-def _record(
-    config: Config, result: Rollout, prompt_of: Int32[Array, " rows"], out: step.Output
-) -> Rollout:
+def _record(result: Rollout, prompt_of: Int32[Array, " rows"], out: step.Output) -> Rollout:
     token, logprob, finish = map(jnp.atleast_2d, (out.token, out.logprob, out.finish))
     sampled, reason = token != NO_TOKEN, out.decisions.reason
     place = mask_index(sampled, prompt_of), result.length[prompt_of] + arange(len(token))[:, None]
@@ -359,8 +297,8 @@ def _record(
         "cached_tokens": is_first_start * out.decisions.reused,
         "preemptions": (reason == Reason.PREEMPTED).astype(jnp.int32),
     }
-    if config.scheduler.drafts:
-        drafts = out.decisions.drafts  # A step with any is no burst.
-        gains |= {"drafts": drafts, "accepted_drafts": (drafts > 0) * count(sampled[1:], axis=0)}
+    if out.drafted is not None:
+        gains["drafts"] = count(out.drafted, axis=0)
+        gains["accepted_drafts"] = count(out.drafted * sampled, axis=0)
     totals = {x: getattr(result, x).at[prompt_of].add(y, mode="drop") for x, y in gains.items()}
     return result._replace(**totals)

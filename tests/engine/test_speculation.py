@@ -193,14 +193,17 @@ class TestSampleHistory:
         assert self.drafts(used, reference, **second) == alone
         assert sum(x for _, x in alone) == 0
 
-    def test_more_samples_than_the_history_holds_keep_their_bits(self, tiny, engine):
-        params = greedy(40, temperature=4, n=self.HISTORY + 3, **TWO_TOKENS)
-        outs = engine.generate([STEM], params)
+    def test_more_samples_than_the_history_holds_keep_their_bits(self, engine, reference):
+        params = [greedy(40, temperature=4, seed=i, **TWO_TOKENS) for i in range(self.HISTORY + 3)]
+        outs = engine.generate([STEM] * len(params), params)
         drafts, accepted = np.sum(verdicts(engine), axis=0)
         assert 0 < accepted < drafts
-        plain = engines.make(tiny, **SMALL).generate([STEM], params)
-        assert list(map(engines.bits, outs)) == list(map(engines.bits, plain))
+        reference.check(*outs)
         engines.assert_clean(engine)
+
+    def test_the_plan_counts_it(self, tiny, engine):
+        more = engine.sizing.device_bytes["state"] - make(tiny).sizing.device_bytes["state"]
+        assert more == sum(x.nbytes for x in engines.runner(engine).device.history.samples)
 
     def test_it_is_refused_where_it_would_have_no_effect(self, tiny):
         with pytest.raises(

@@ -1,6 +1,7 @@
 """`rollout` gives the Engine's bits, and `logprobs` gives those of `rollout`."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,16 @@ from jax import lax
 from jax.tree_util import Partial
 
 import fnllm
+from fnllm import platforms
+from fnllm.config import static
 from fnllm.device import cascade, multi_step
+from fnllm.training import earlier_samples
 from fnllm.training import rollout as module
+from fnllm_kernels import Backend
 from tests import engines
 from tests.checkpoints import VOCAB
 from tests.training import batches
-from tests.training.batches import NEW, PAGE, PROMPTS, SEEDS, SIZES, assert_rows, params
+from tests.training.batches import NEW, PAGE, PROMPTS, SEEDS, SIZES, WIDTH, assert_rows, params
 
 
 @pytest.fixture(scope="module")
@@ -175,6 +180,74 @@ def test_a_hybrid_from_master_weights_with_an_adapter(granite, tmp_path):
     assert all(x.dtype == np.float32 and np.isfinite(x).all() for x in jax.tree.leaves(grads))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("in_buckets", [False, True], ids=["as on a CPU", "as on a GPU"])
+def test_drafts_come_from_samples_of_the_same_prompt_and_change_no_bit(
+    crowded, monkeypatch, in_buckets
+):
+    # The seeds repeat, so that a sample's tokens are known to another that starts later.
+    seeds, options = np.repeat([1, 2, 3], 3), {"temperature": 3.0, "eos_token_ids": [5]}
+    plain = jax.device_get(crowded(seeds, **options))
+    if in_buckets:
+        run = module._run
+        monkeypatch.setattr(module, "SMALLEST_BUCKET", 8)
+        monkeypatch.setattr(module, "_run", lambda x, *rest: run(module._with_buckets(x, 3), *rest))
+
+    def accepted(earlier):
+        """The share of each row's tokens."""
+        drafting = {"speculative_tokens": 3, "speculative_budget": 8, "earlier_rollouts": earlier}
+        batch = jax.device_get(crowded(seeds, **options, **drafting, max_num_seqs=2))
+        for name in "tokens", "logprobs", "mask", "length", "finish":
+            assert np.array_equal(getattr(batch, name), getattr(plain, name))
+        assert (batch.accepted_drafts <= batch.drafts).all()
+        return batch.accepted_drafts / batch.mask.sum(axis=1)
+
+    from_siblings = accepted(plain._replace(prompt_length=0 * seeds, length=0 * seeds))
+    assert (from_siblings[::3] < 0.1).all() and (from_siblings[2::3] > 0.5).all()
+    assert (accepted(jax.tree.map(lambda x: x[::-1], plain)) > 0.5).all()
+    of_other_prompts = plain._replace(tokens=plain.tokens + (np.arange(WIDTH + NEW) == 0))
+    assert (accepted(of_other_prompts) == from_siblings).all()
+    # These go wrong at every fifth token, so some drafts are accepted and the next is not.
+    is_wrong = plain.mask & (np.arange(WIDTH + NEW) % 5 == 0)
+    partly_right = accepted(plain._replace(tokens=np.where(is_wrong, 4, plain.tokens)))[::3]
+    assert (partly_right > 0.2).all() and (partly_right <= 0.6).all()
+    assert not plain.drafts.any()
+
+
+def test_a_bad_earlier_rollout_that_is_traced_gives_no_drafts(loaded):
+    def checked(tokens, prompt_length, length):
+        given = SimpleNamespace(tokens=tokens, prompt_length=prompt_length, length=length)
+        return earlier_samples.checked(loaded[0], given)
+
+    tokens = np.array([[5, 6, -1], [5, VOCAB, 7], [5, 6, 7], [5, 6, 7]])
+    earlier = jax.jit(checked)(tokens, np.array([1, 1, 1, -1]), np.array([2, 3, 4, 3]))
+    assert earlier.length.tolist() == [2, 0, 0, 0]
+
+
+def earlier(tokens=((5, 6),), prompt_length=(1,), length=(2,)):
+    given = SimpleNamespace(tokens=tokens, prompt_length=prompt_length, length=length)
+    return {"speculative_tokens": 2, "earlier_rollouts": given}
+
+
+@pytest.mark.slow
+def test_drafts_lower_for_a_gpu_with_x64_on(loaded, monkeypatch):
+    model, weights = loaded
+    monkeypatch.setattr(platforms, "current", lambda: platforms.GPU)
+    monkeypatch.setattr(static, "choose_backend", lambda *_: Backend.PALLAS)
+    # JAX 0.10 cannot lower a Pallas kernel's scratch inside `custom_vmap`.
+    monkeypatch.setattr(module, "without_transforms", lambda fn, *args: fn(*args))
+    # The earlier rollouts are wider than these.
+    options = earlier([[5] * 40], length=[40]) | {"max_tokens": 8, "eos_token_ids": []}
+
+    def run(weights, seeds):
+        return fnllm.rollout(model, weights, [[5, 6]] * 4, seeds, **options)
+
+    with jax.enable_x64():
+        traced = jax.jit(run).trace(weights, np.arange(4))
+        assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert max(x.dtype.itemsize for x in traced.out_info) == 4
+
+
 def test_it_traces_with_x64_on(loaded):
     with jax.enable_x64():
         batch = jax.eval_shape(lambda seeds: batches.rollout(*loaded, seeds), np.arange(9))
@@ -203,6 +276,14 @@ def test_it_traces_with_x64_on(loaded):
         ({"logits_processor": 3}, "must be a function"),
         ({"logits_processor": lambda ids, scores: scores}, r"function of \(logits, tokens,"),
         ({"logits_processor": lambda logits, *_: logits[:5]}, "one array of 300 logits"),
+        ({"speculative_tokens": 17}, "speculative_tokens must be"),
+        ({"speculative_budget": 8}, "speculative_budget has no effect with speculative_tokens 0"),
+        ({"speculative_tokens": 1, "max_num_batched_tokens": 1}, "leaves no room"),
+        (earlier() | {"speculative_tokens": 0}, "earlier_rollouts has no effect"),
+        (earlier() | {"earlier_rollouts": [[5, 6]]}, "must be a Rollout or have its tokens, "),
+        (earlier(tokens=[[5, VOCAB]]), "earlier_rollouts.tokens is wrong in row 0"),
+        (earlier(length=[3]), "row 0: it needs 0 <= prompt_length <= length <= 2"),
+        (earlier(length=[2, 2]), r"earlier_rollouts.length must have shape \(1,\)"),
         ({"adapter": "a/folder"}, "like init_adapter's"),
         ({"weights": {}}, r"weights\['embedding'\] is missing"),
         ({"model": "a/name"}, "first result of fnllm.load"),
