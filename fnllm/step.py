@@ -17,6 +17,7 @@ from jaxtyping import Array, Float32, Int32
 from fnllm.cache.snapshots import Why
 from fnllm.config.static import Config, configure
 from fnllm.device import request_state as device_rows
+from fnllm.device import sample_history
 from fnllm.device import state as device_state
 from fnllm.device.forward import commit_drafts
 from fnllm.device.multi_step import bucketed_steps, forward_and_sample
@@ -57,6 +58,7 @@ class Output(NamedTuple):
     top_ids: Int32[Array, "rows 20"]
     top_logprobs: Float32[Array, "rows 20"]
     decisions: Decisions
+    drafted: Int32[Array, " rows"] | None = None  # With drafts: 1 for each that was verified.
 
 
 def step(
@@ -85,6 +87,7 @@ def step(
         top_ids=by_row(sampled.top_ids),
         top_logprobs=by_row(sampled.top_logprobs),
         decisions=decisions,
+        drafted=by_row(sampled.progress.drafted) if config.scheduler.drafts else None,
     )
 
 
@@ -173,4 +176,7 @@ def arrive(
         row = integer(0, sizes.rows - 1)("each row", row)
         limit = len(ids) + (resolved.max_tokens or 0)
         new.append(Arrival(row, ids, resolved, limit, cache_salt=cache_salt))
-    return Events(arrivals=encode_arrivals(new, eos, len(new), sum(len(x.prompt) for x in new)))
+    arrivals = encode_arrivals(new, eos, len(new), sum(len(x.prompt) for x in new))
+    if config.device.history:
+        arrivals = sample_history.with_prompt_keys(arrivals, new)
+    return Events(arrivals=arrivals)

@@ -21,6 +21,7 @@ from fnllm.arrays import (
     up_to_last,
     zeros,
 )
+from fnllm.device import sample_history
 from fnllm.device.forward import sample_positions
 from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, HiddenStates
 from fnllm.models import transformer
@@ -65,7 +66,10 @@ def sample(
     choice = choose(config, device, logits, due, runs.row[run], place, greedy, processor)
     choice = pick(choice, exclusive_cumsum(1 + drafts) + arange(1 + config.drafts)[:, None])
     sequences, progress = _advance(device, runs, drafts, choice, greedy)
-    device = device._replace(sequences=sequences)
+    if history := device.history:
+        length = device.sequences.length[runs.row]
+        history = sample_history.append(history, runs.row, length, progress.token)
+    device = device._replace(sequences=sequences, history=history)
     if config.speculation:
         offer = config.speculation.drafter.offer(config, device, runs.row)
         progress = progress._replace(offer=(progress.token != NO_TOKEN) * offer)

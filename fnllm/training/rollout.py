@@ -1,6 +1,5 @@
 """From padded prompts to sampled sequences: `step` in a loop, fed from a queue."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from fnllm.arrays import (
     segment_ids,
     zeros,
 )
-from fnllm.config.static import Config
+from fnllm.config.static import Config, StepOptions
 from fnllm.errors import InputError
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
@@ -39,7 +38,7 @@ from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_arrivals
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Status
-from fnllm.training import arguments
+from fnllm.training import arguments, earlier_samples
 from fnllm.training.transform_barrier import without_transforms
 from fnllm.validation import JsonObject, integer, show
 
@@ -61,6 +60,8 @@ class Rollout(NamedTuple):
     finish: Int32[Array, " batch"]  # 1 stop, 2 length, 3 error.
     cached_tokens: Int32[Array, " batch"]  # Of the prompt, those whose KV came from another row.
     preemptions: Int32[Array, " batch"]
+    drafts: Int32[Array, " batch"]
+    accepted_drafts: Int32[Array, " batch"]
 
 
 class PromptQueue(NamedTuple):
@@ -72,6 +73,7 @@ class PromptQueue(NamedTuple):
     seed: UInt32[Array, "batch 2"]
     temperature: Float32[Array, " batch"]
     common: Arrivals  # From `_common_arrival`.
+    prompt_key: Int32[Array, "batch 4"] | None = None  # Only for drafts.
 
     @property
     def length(self) -> Int32[Array, " batch"]:
@@ -101,6 +103,8 @@ class PromptQueue(NamedTuple):
         )
         row = compact_indices(indices_where(free), rows)
         tokens = self.prompts[index[owner], position]
+        if self.prompt_key is not None:
+            new = new._replace(prompt_key=self.prompt_key[index])
         lengths = {"length": length, "limit": length + new.limit}
         return new._replace(total=total, row=row, **lengths, rules=rules, tokens=tokens), index
 
@@ -130,6 +134,9 @@ def rollout(
     kv_cache_memory_bytes: int | str | None = None,
     page_size: int | None = None,
     kernels: str = "auto",
+    speculative_tokens: int = 0,
+    speculative_budget: int | None = None,
+    earlier_rollouts: earlier_samples.EarlierRollouts | None = None,
     **sampling: Any,
 ) -> Rollout:
     """Samples a completion of each prompt, with the Engine's bits. See docs/training.md.
@@ -145,6 +152,10 @@ def rollout(
       temperature: One for all the prompts, or one for each.
       logits_processor: A pure `(logits, tokens, position, index) -> logits`, for one sequence.
       adapter: From `init_adapter` or `load_adapter`.
+      speculative_tokens: The most drafts that a sequence verifies in a step. They come from its own
+        tokens and from the other samples of its prompt, and change no result.
+      earlier_rollouts: More samples to draft from, such as the last epoch's `Rollout`. Its rows are
+        matched to `prompts` by their tokens, so it may have any order and any shape.
       **sampling: Other fields of `SamplingParams`. The logprobs are those of the distribution that
         was sampled, unless `logprobs_mode` is "raw_logprobs".
 
@@ -157,8 +168,17 @@ def rollout(
     batch, width = queue.prompts.shape
     slots, budget = platform.max_num_seqs, platform.max_num_batched_tokens
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
+    given = StepOptions(
+        speculative_tokens=speculative_tokens, speculative_budget=speculative_budget
+    )
+    drafts = given.drafts(draft_model=None)
+    draft_budget = given.draft_budget(drafts, platform, max_num_batched_tokens)
+    draft_budget = min(draft_budget, slots * (1 + drafts))
+    if earlier_rollouts is not None and not drafts:
+        raise InputError("earlier_rollouts has no effect with speculative_tokens 0")
+    earlier = None if earlier_rollouts is None else earlier_samples.checked(model, earlier_rollouts)
     if max_num_batched_tokens is None:
-        max_num_batched_tokens = max(min(budget, slots * width), slots)
+        max_num_batched_tokens = max(min(budget, slots * width), slots, draft_budget)
     config = arguments.config(
         params,
         model,
@@ -170,9 +190,12 @@ def rollout(
         page_size=page_size,
         enable_prefix_caching=True,
         kernels=kernels,
+        speculative_tokens=drafts,
+        speculative_budget=draft_budget or None,
+        speculative_history=drafts and batch + (len(earlier.length) if earlier else 0),
     )
     config = config if platform.is_cpu else _with_buckets(config, platform.max_scheduler_steps)
-    return _run(config, params, queue, arguments.processor(logits_processor))
+    return _run(config, params, queue, arguments.processor(logits_processor), earlier)
 
 
 def _make_queue(
@@ -210,12 +233,11 @@ def _seed_words(seeds: Any, batch: int) -> UInt32[Array, "batch 2"]:
 
 def _with_buckets(config: Config, burst: int) -> Config:
     """On a GPU padding takes as long as tokens do, and scheduling a fifth as long as a step."""
-    runs = config.scheduler.runs
-    return dataclasses.replace(
-        config,
-        scheduler=config.scheduler.with_burst(burst),
-        buckets=tuple(sorted({min(SMALLEST_BUCKET, runs), runs, config.scheduler.token_budget})),
-    )
+    sizes = config.scheduler
+    buckets = {min(SMALLEST_BUCKET, sizes.runs), sizes.runs, sizes.token_budget}
+    if sizes.drafts:
+        buckets |= {min(SMALLEST_BUCKET, sizes.draft_budget), sizes.draft_budget}
+    return Config(sizes.with_burst(burst), config.device, tuple(sorted(buckets)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -224,10 +246,16 @@ def _run(config: Config, *arguments: PyTree) -> Rollout:
 
 
 def _generate(
-    config: Config, params: arguments.Parameters, queue: PromptQueue, processor: Processor | None
+    config: Config,
+    params: arguments.Parameters,
+    queue: PromptQueue,
+    processor: Processor | None,
+    earlier: earlier_samples.Checked | None,
 ) -> Rollout:
     # XLA would turn a division by a constant temperature into a product, with other bits.
     weights, queue = params.rounded(config), lax.optimization_barrier(queue.left_aligned())
+    if config.device.history:
+        queue = queue._replace(prompt_key=earlier_samples.prompt_keys(queue.prompts, queue.length))
 
     def unfinished(loop: _Loop) -> Bool[Array, ""]:
         return loop.waiting.any() | jnp.any(loop.state.scheduler.rows.status != Status.FREE)
@@ -249,9 +277,11 @@ def _generate(
     tokens, none = jnp.pad(queue.prompts, ((0, 0), (0, room))), zeros(len(queue.good))
     blank = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(tokens.shape, bool)
     finish = jnp.where(queue.good, none, int(Finish.ERROR))
-    result = Rollout(tokens, *blank, queue.length, queue.length, finish, none, none)
+    result = Rollout(tokens, *blank, queue.length, queue.length, finish, *[none] * 4)
     no_prompt = zeros(config.scheduler.rows) + OUT_OF_RANGE
-    start = _Loop(step.init(config), queue.good, no_prompt, result)
+    state = step.init(config)
+    state = earlier_samples.add_to_history(state, earlier) if earlier else state
+    start = _Loop(state, queue.good, no_prompt, result)
     return lax.while_loop(unfinished, one_step, start).result
 
 
@@ -267,5 +297,8 @@ def _record(result: Rollout, prompt_of: Int32[Array, " rows"], out: step.Output)
         "cached_tokens": is_first_start * out.decisions.reused,
         "preemptions": (reason == Reason.PREEMPTED).astype(jnp.int32),
     }
+    if out.drafted is not None:
+        gains["drafts"] = count(out.drafted, axis=0)
+        gains["accepted_drafts"] = count(out.drafted * sampled, axis=0)
     totals = {x: getattr(result, x).at[prompt_of].add(y, mode="drop") for x, y in gains.items()}
     return result._replace(**totals)
