@@ -12,6 +12,7 @@ import numpy as np
 from fnllm import platforms
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.config.static import Config
+from fnllm.device import sample_history
 from fnllm.device import state as device_state
 from fnllm.device.cascade import use_cascade
 from fnllm.device.forward import is_persistent, without_draft
@@ -112,6 +113,9 @@ class ModelRunner:
     def add_requests(self, new: SequenceByRow, events: list[Arrivals]) -> None:
         """`events` are those that told the scheduler of the same requests."""
         for event in events:
+            if self.config.device.history:
+                arrived = [new[row].arrival(row) for row in event.row[: event.total].tolist()]
+                event = sample_history.with_prompt_keys(event, arrived)
             self.device = self.executables.add_requests(self.device, packed_arrivals(event))
         for row, sequence in new.items():
             self._needs_full_sampler[row] = not is_simple_greedy(sequence.params)
@@ -146,12 +150,13 @@ class ModelRunner:
     def sleep(self) -> None:
         # Memory that a step in flight still uses would not be free yet.
         self._rope_tables = jax.block_until_ready(self.device).rope_tables
-        self.device = None
+        self._history, self.device = self.device.history, None
 
     def wake_up(self) -> None:
         if self.device is None:
             self.device = jax.block_until_ready(self.executables.init(self._rope_tables))
-            del self._rope_tables
+            self.device = self.device._replace(history=self._history)
+            del self._rope_tables, self._history
 
     def write_pages(self, pool: int, sheets: np.ndarray, pages: list[jax.Array]) -> None:
         arena = self.executables.write_pages(self.device.arena, pool, sheets, pages)

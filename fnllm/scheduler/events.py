@@ -76,6 +76,7 @@ class Arrivals(NamedTuple):
     scope: Int32[Array, "n 4"]
     rules: SamplingTensors
     tokens: Int32[Array, " capacity"]  # The prompts, end to end.
+    prompt_key: Int32[Array, "n 4"] | None = None  # For the device's sample history, if any.
 
 
 class AdapterChange(NamedTuple):

@@ -31,7 +31,7 @@ from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS, POLICY, SAM
 from fnllm.validation import JsonObject, integer
 from fnllm_kernels import Backend
 
-DRAFTING = "speculative_tokens", "draft_model"
+DRAFTING = "speculative_tokens", "speculative_history", "draft_model"
 OPTIONS = (
     *DRAFTING,
     *FORMATS,
