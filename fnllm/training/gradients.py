@@ -36,11 +36,12 @@ def scores(config: LogprobsConfig, params: Trainable, batch: ScoringBatch) -> Sc
         cotangents: Scores,
         active: tuple[int, ...],
     ) -> list[Array]:
-        def on_device(params: Trainable, batch: ScoringBatch, *results: Scores) -> PyTree:
-            start = Progress(*results, _zero_gradient(params, active))  # type: ignore[call-arg]
+        def on_device(params: Trainable, batch: ScoringBatch, start: Progress) -> PyTree:
+            start = start._replace(gradient=_zero_gradient(params, active))
             return None, passes.backward(config, params, batch, _own(config, batch), start).gradient
 
-        return jax.tree.leaves(_with_gradient(config, on_device, *args, value, cotangents)[1])
+        start = Progress(value, cotangents, gradient=None)
+        return jax.tree.leaves(_with_gradient(config, on_device, *args, start)[1])
 
     value = without_transforms(functools.partial(forward, differentiable=False), (params, batch))
     return derivatives.with_custom_vjp(forward, vjp, (params, batch), value)
@@ -119,9 +120,8 @@ def _are_close(found: Scores, expected: Scores) -> Bool[Array, ""]:
 
 def _zero_gradient(params: Trainable, active: tuple[int, ...]) -> Trainable:
     leaves, tree = jax.tree.flatten(params)
-    return tree.unflatten(
-        jnp.zeros(x.shape, jnp.float32) if i in active else None for i, x in enumerate(leaves)
-    )
+    zeros = [jnp.zeros(x.shape, jnp.float32) if i in active else None for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(tree, zeros)
 
 
 def _with_gradient(
@@ -155,10 +155,8 @@ def _on_devices(
 ) -> PyTree:
     """`fn` gets a device's weights as an Engine would hold them, and the other arguments whole."""
     model, dtype = config.passes.model, config.dtype
-    tables = {"embedding": params.embedding}, {model.head_name: params.head.matrix}
-    [embedding], [matrix] = (user_weights.rounded(model, x, dtype).values() for x in tables)
-    layers = user_weights.rounded(model, params.layers, dtype)
-    params = Trainable(embedding, layers, params.head._replace(matrix=matrix))
+    weights = user_weights.rounded(model, params.weights(model), dtype)
+    params = Trainable.of(model, weights, params.head.processor)
     if devices := config.mesh or model.mesh:
         in_specs = _specs(config), *[mesh.REPLICATED] * len(args)
         fn = jax.shard_map(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int32, PyTree
+from jaxtyping import Array, Int32, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.arrays import arange, zeros
@@ -36,17 +36,17 @@ class PassConfig:
 
 def activation_bytes(model: Model, dtype: DTypeLike) -> int:
     """About what one token keeps for the backward pass, if no layer is computed again."""
-    narrow = 5 * model.width * len(model.layers) + 3 * sum(x.activation_width for x in model.costs)
-    return narrow * jnp.dtype(dtype).itemsize + 2 * 4 * model.width * len(model.layers)
+    # A layer keeps the input and the output of two norms, and attention's inputs and output.
+    elements = 7 * model.width * len(model.layers) + 3 * sum(
+        x.activation_width for x in model.costs
+    )
+    return elements * jnp.dtype(dtype).itemsize
 
 
 def embed(
-    config: PassConfig,
-    embedding: Float[Array, "vocab width"],
-    ids: Int32[Array, " tokens"],
-    dtype: DTypeLike,
+    config: PassConfig, weights: Weights, ids: Int32[Array, " tokens"], dtype: DTypeLike
 ) -> Hidden:
-    args = embedding, ids, dtype
+    args = weights["embedding"], ids, dtype
     exact = derivatives.constant(transformer.look_up, config.model, config.backend, *args)
     plain = transformer.look_up(config.model, Backend.DIFFERENTIABLE, *args)
     return derivatives.with_gradient_of(exact, plain)
@@ -73,7 +73,9 @@ def hidden_states(
         sheets = tuple(jnp.where(is_real, x, len(arena) - 1) for x in metadata.token_sheets)
         live = jnp.int32(sizes.tokens)
         metadata = metadata._replace(live=live, token_sheets=sheets, tree=this.tree)
-    wrap = _checkpointed if differentiable and config.checkpoint_layers else transformer.no_jit
+    wrap: transformer.Jit = (
+        _checkpointed if differentiable and config.checkpoint_layers else transformer.no_jit
+    )
     layers, state = (
         transformer.bind_layers(layout, backend, wrap),
         transformer.first_state(model, weights, embedded),
@@ -101,14 +103,12 @@ def _scratch_arena(
     return arena, tuple(tables[pool] for pool in range(len(tables)))
 
 
-def _checkpointed(
-    layer: Callable[..., PyTree], donate: tuple[int, ...] = ()
-) -> Callable[..., PyTree]:
+def _checkpointed(fn: Callable[..., PyTree], donate: tuple[int, ...] = ()) -> Callable[..., PyTree]:
     """Each layer gets a new arena, which the backward pass would otherwise have to keep."""
 
     @jax.checkpoint
     def with_new_arena(*args: PyTree) -> ResidualState:
         *rest, arena, state = args
-        return layer(*rest, jnp.zeros_like(arena), state)[1]
+        return fn(*rest, jnp.zeros_like(arena), state)[1]
 
     return lambda *args: (args[-2], with_new_arena(*args))

@@ -30,7 +30,7 @@ from fnllm.training.arguments import Good, Parameters
 from fnllm.training.hidden_states import PassConfig, activation_bytes
 from fnllm.training.packing import Grid, Mask, PassSizes
 from fnllm.training.passes import LogprobsConfig, ScoringBatch, Trainable
-from fnllm.training.scoring import NO_CANDIDATE, Head, Scores, ScoringConfig
+from fnllm.training.scoring import NO_CANDIDATE, Scores, ScoringConfig
 from fnllm.training.transform_barrier import closure_as_pytree
 from fnllm.validation import boolean, integer, show
 
@@ -267,9 +267,7 @@ def _prepare(config: LogprobsConfig, inputs: _Inputs) -> tuple[Trainable, Scorin
     if processor is not None:  # What it closes over may be differentiated or mapped.
         like = jnp.zeros(model.vocab_size, jnp.float32), tokens[0], jnp.int32(0), jnp.int32(0)
         processor = closure_as_pytree(processor, *like)
-    weights = inputs.params.with_slots(model)
-    layers = {name: weights[name] for name in ("layers", "final_norm")}
-    params = Trainable(weights["embedding"], layers, Head(weights[model.head_name], processor))
+    params = Trainable.of(model, inputs.params.with_slots(model), processor)
 
     position, used = packing.positions(inputs.mask, inputs.segment_ids)
     most = len(tokens) if inputs.segment_ids is None else tokens.size

@@ -14,7 +14,9 @@ from jaxtyping import Array, Float, Float32, Int32, PyTree
 from fnllm.arrays import Int, arange, count, in_chunks, mask_index, pick
 from fnllm.models import transformer
 from fnllm.models.layers.base import Hidden
+from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
+from fnllm.sampling.logits_processors import Processor
 from fnllm.training import packing
 from fnllm.training.hidden_states import PassConfig, embed, hidden_states
 from fnllm.training.packing import Pass, PlaceList, Sequences
@@ -37,11 +39,20 @@ class LogprobsConfig:
 
 
 class Trainable(NamedTuple):
-    """All that can be differentiated, by where it is used. A tied head is here twice."""
+    """All that can be differentiated, by where it is used."""
 
-    embedding: Float[Array, "vocab width"]
+    embedding: Float[Array, "vocab width"] | None  # None if the head's matrix serves.
     layers: Weights  # With the final norm, and an adapter's slots.
     head: Head
+
+    @staticmethod
+    def of(model: Model, weights: Weights, processor: Processor | None) -> "Trainable":
+        layers = {name: weights[name] for name in ("layers", "final_norm")}
+        embedding = None if model.tied_head else weights["embedding"]
+        return Trainable(embedding, layers, Head(weights[model.head_name], processor))
+
+    def weights(self, model: Model) -> Weights:
+        return self.layers | {"embedding": self.embedding} | {model.head_name: self.head.matrix}
 
 
 class ScoringBatch(NamedTuple):
@@ -63,7 +74,7 @@ class Progress(NamedTuple):
 
     scores: Scores
     cotangents: Scores
-    gradient: Trainable  # In float32, with None for each leaf that is not differentiated.
+    gradient: PyTree[Trainable]  # In float32, with None for each leaf that is not differentiated.
 
 
 def blank_scores(config: LogprobsConfig, batch: ScoringBatch) -> Scores:
@@ -88,7 +99,7 @@ def forward(
 
     def one_pass(this: Pass, scores: Scores) -> Scores:
         ids = batch.tokens.ravel()[this.places]
-        embedded = embed(config.passes, params.embedding, ids, config.dtype)
+        embedded = embed(config.passes, params.weights(config.passes.model), ids, config.dtype)
         hidden = hidden_states(config.passes, this, params.layers, embedded, differentiable)
         return _write_scores(config, params.head, batch, this, hidden, scores, differentiable)
 
@@ -111,7 +122,7 @@ def backward(
 
     def one_pass(this: Pass, progress: Progress) -> Progress:
         (scores, cotangents, total), ids = progress, batch.tokens.ravel()[this.places]
-        embedded = embed(config.passes, params.embedding, ids, config.dtype)
+        embedded = embed(config.passes, params.weights(config.passes.model), ids, config.dtype)
         layers = functools.partial(hidden_states, config.passes, this, differentiable=True)
         hidden, pull_back = _vjp(layers, params.layers, embedded, total.layers)
         if loss_gradient:
@@ -123,8 +134,8 @@ def backward(
         args = batch, this, hidden, scores.logprob, shares, total.head
         head, cotangent = _head_backward(config, params.head, *args)
         layers_total, cotangent = pull_back(cotangent.astype(hidden.dtype))
-        embedding = _embedding_backward(config, ids, cotangent, total.embedding)
-        return Progress(scores, cotangents, Trainable(embedding, layers_total, head))
+        total = total._replace(layers=layers_total, head=head)
+        return Progress(scores, cotangents, _embedding_backward(config, ids, cotangent, total))
 
     return _fold_passes(config, batch, own, one_pass, start)
 
@@ -249,14 +260,17 @@ def _head_backward(
 
 
 def _embedding_backward(
-    config: LogprobsConfig, ids: Places, cotangent: Hidden, total: Array | None
-) -> Array | None:
+    config: LogprobsConfig, ids: Places, cotangent: Hidden, total: Trainable
+) -> Trainable:
     """In float32, since a token may come thousands of times in a pass."""
-    if total is None:
-        return None
-    args = config.passes.model, Backend.DIFFERENTIABLE
-    _, pull_back = jax.vjp(lambda x: transformer.look_up(*args, x, ids, jnp.float32), total)
-    return total + pull_back(cotangent.astype(jnp.float32))[0]
+    model = config.passes.model
+    weights = total.weights(model)
+    if (table := weights["embedding"]) is None:
+        return total
+    look_up = functools.partial(transformer.look_up, model, Backend.DIFFERENTIABLE)
+    _, pull_back = jax.vjp(lambda x: look_up(x, ids, jnp.float32), table)
+    table += pull_back(cotangent.astype(jnp.float32))[0]
+    return Trainable.of(model, weights | {"embedding": table}, total.head.processor)
 
 
 def _vjp(

@@ -109,17 +109,20 @@ def _with_custom_vjp_jvp(
     (known, known_tree), (results, result_tree) = map(jax.tree.flatten, ((args, value), value))
 
     def forward(*operands: Array) -> list[Array]:
-        args, _ = known_tree.unflatten(operands[: len(known)])
+        args, _ = jax.tree.unflatten(known_tree, operands[: len(known)])
         own_fn, leaves = _of_leaves(fn, args, active)
         return jax.tree.leaves(jax.jvp(own_fn, (leaves,), (list(operands[len(known) :]),))[1])
 
     def transposed(cotangents: list[Array], *operands: Array) -> list[Array | None]:
-        args, value = known_tree.unflatten(operands[: len(known)])
-        return [*[None] * len(known), *vjp(args, value, result_tree.unflatten(cotangents), active)]
+        args, value = jax.tree.unflatten(known_tree, operands[: len(known)])
+        return [
+            *[None] * len(known),
+            *vjp(args, value, jax.tree.unflatten(result_tree, cotangents), active),
+        ]
 
     types = tuple(jax.typeof(x) for x in results)
     found = _linear.bind(*known, *dots, forward=forward, transposed=transposed, types=types)
-    return value, result_tree.unflatten(found)
+    return value, jax.tree.unflatten(result_tree, found)
 
 
 def _nonzero(tangents: PyTree) -> tuple[tuple[int, ...], list[Array]]:
@@ -137,7 +140,7 @@ def _of_leaves(
 
     def of_active(own: list[Array]) -> Out:
         changed = dict(zip(active, own, strict=True))
-        return fn(tree.unflatten(changed.get(i, x) for i, x in enumerate(leaves)))
+        return fn(jax.tree.unflatten(tree, [changed.get(i, x) for i, x in enumerate(leaves)]))
 
     return of_active, [leaves[i] for i in active]
 

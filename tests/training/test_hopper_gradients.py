@@ -18,7 +18,9 @@ pytestmark = [needs_hopper, pytest.mark.slow]
 
 FEW = {"num_hidden_layers": 2, "vocab_size": 16384}
 CONFIGS = {
-    "windows": SHAPES["Gemma-3-1B"] | FEW | {"sliding_window_pattern": 2},
+    "windows": SHAPES["Gemma-3-1B"]
+    | FEW
+    | {"sliding_window_pattern": 2, "tie_word_embeddings": False},
     "latent": SHAPES["DeepSeek-R1"]
     | FEW
     | {

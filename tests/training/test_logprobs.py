@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 import fnllm
+from fnllm import platforms
+from fnllm.config import static
 from fnllm.models.checkpoint import loader
 from fnllm.models.weights import weight_shapes
 from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
+from fnllm_kernels import Backend
 from tests import checkpoints, engines
 from tests.marks import slow
 from tests.models import passes
@@ -221,6 +224,22 @@ def test_a_processor_may_fail_where_no_token_is_scored(loaded):
 
     grads = jax.tree.leaves(jax.grad(loss, argnums=(0, 1))(loaded[1], 0.5))
     assert all(np.isfinite(x).all() and x.any() for x in grads)
+
+
+@pytest.mark.slow
+def test_the_gradient_lowers_for_a_gpu_with_x64_on(checkpoint_of, monkeypatch):
+    model = loader.read_model(checkpoint_of("qwen3_moe"))
+    monkeypatch.setattr(platforms, "current", lambda: platforms.GPU)
+    monkeypatch.setattr(static, "choose_backend", lambda *_: Backend.PALLAS)
+
+    def loss(weights):
+        return fnllm.fused_loss(jnp.sum, model, weights, TOKENS, MASK, top_p=0.9)
+
+    with jax.enable_x64():
+        traced = jax.jit(jax.grad(loss)).trace(weight_shapes(model, jnp.float32))
+        program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    for kernel in "attention_dq", "attention_dkv", "gate_backward", "grouped_outer_product":
+        assert kernel in program
 
 
 def test_a_traced_row_that_is_wrong_is_nan(loaded):

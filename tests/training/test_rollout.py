@@ -234,8 +234,6 @@ def test_drafts_lower_for_a_gpu_with_x64_on(loaded, monkeypatch):
     model, weights = loaded
     monkeypatch.setattr(platforms, "current", lambda: platforms.GPU)
     monkeypatch.setattr(static, "choose_backend", lambda *_: Backend.PALLAS)
-    # JAX 0.10 cannot lower a Pallas kernel's scratch inside `custom_vmap`.
-    monkeypatch.setattr(module, "without_transforms", lambda fn, *args: fn(*args))
     # The earlier rollouts are wider than these.
     options = earlier([[5] * 40], length=[40]) | {"max_tokens": 8, "eos_token_ids": []}
 

@@ -109,7 +109,8 @@ def single_slot(model: Model, updates: dict[str, LoraUpdate]) -> Slots:
     specs, slots = _linear_layers(model.weight_specs), {}
     for path, source in _linear_layers(weight_sources(model)).items():
         if halves := [updates[x].a for x in source.shapes if x in updates]:
-            like = lora_shapes(*specs[path].shape, 1, sum(map(len, halves)), halves[0].dtype)
+            outputs, inputs = specs[path].shape
+            like = lora_shapes(outputs, inputs, 1, sum(map(len, halves)), halves[0].dtype)
             a, b = _fuse(updates, source, like, jnp)
             slots[path] = Lora(_pad(a[None], like.a), _pad(b[:, None], like.b))
     return _shard(model, slots)

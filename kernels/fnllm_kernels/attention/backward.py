@@ -45,7 +45,7 @@ class TokenArrays(NamedTuple):
 class TileLists(NamedTuple):
     """For each block of rows, the tiles of columns in which some query sees some key."""
 
-    count: Int32[Array, " blocks"]
+    length: Int32[Array, " blocks"]
     tiles: Int32[Array, "blocks tiles"]  # Twice a tile's number, plus 1 if it needs a mask.
 
 
@@ -142,7 +142,7 @@ def _launch(
 ) -> list[Array]:
     """The `wanted` gradients by query head, and after that of "q" the log denominators."""
     (tokens, _, head_dim), value_dim = rows.scored.shape, rows.mixed.shape[2]
-    heads, blocks = max(len(rows.scalars), len(columns.scalars)), len(lists.count)
+    heads, blocks = max(len(rows.scalars), len(columns.scalars)), len(lists.length)
     warpgroups, of_queries = tokens // blocks // ROWS, wanted == ("q",)
     stages = STAGES if head_dim + value_dim <= NARROW else 2
 
@@ -157,7 +157,7 @@ def _launch(
     ) -> None:
         block, head, warpgroup = map(lax.axis_index, ("block", "head", "warpgroup"))
         block = blocks - 1 - block if of_queries else block  # The longest lists go first.
-        count, own = lists.count[block], pl.ds((block * warpgroups + warpgroup) * ROWS, ROWS)
+        count, own = lists.length[block], pl.ds((block * warpgroups + warpgroup) * ROWS, ROWS)
 
         def load(arrays: TokenArrays, tokens: Any, to: TokenArrays, barrier: Ref) -> None:
             own_head = lax.div(head, heads // arrays.scalars.shape[0])

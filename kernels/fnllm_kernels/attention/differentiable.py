@@ -38,8 +38,8 @@ def with_attention_gradient(
     from fnllm_kernels.attention.backward import flash_backward  # Mosaic is slow to import.
 
     def backward(inputs: AttentionInputs, *outputs: Heads) -> AttentionInputs:
-        found = flash_backward(*inputs, *outputs, scale=scale, window=window, backend=backend)
-        return AttentionInputs(*found, inputs.tree)
+        q, k, v = flash_backward(*inputs, *outputs, scale=scale, window=window, backend=backend)
+        return inputs._replace(q=q, k=k, v=v)
 
     return derivatives.with_backward_kernel(plain, backward, inputs, value)
 

@@ -45,8 +45,8 @@ def mix_backward(
     product = functools.partial(grouped_matmul, groups=groups, backend=backend)
     is_held, inputs, outputs = row != alignment.ABSENT, x[token], cotangent[token]
     # A tile's spare rows weigh nothing, and so add nothing to a matrix's gradient.
-    weight = jnp.zeros(len(token), jnp.float32).at[jnp.where(is_held, row, len(token))]
-    weight = weight.set(choice.weight[:, :-1], mode="drop")[:, None]
+    own_rows = jnp.zeros(len(token), jnp.float32).at[jnp.where(is_held, row, len(token))]
+    weight = own_rows.set(choice.weight[:, :-1], mode="drop")[:, None]
 
     sums = product(inputs, gate_up).astype(jnp.float32)
     inner, pull_back = jax.vjp(functools.partial(activate, activation), sums)
@@ -76,7 +76,7 @@ def grouped_outer_product(
 ) -> BFloat16[Array, "matrices outputs inputs"]:
     """`left.T @ right` over each matrix's tiles of rows, which must be in order."""
     sizes = left.shape[1], right.shape[1]
-    block = [math.gcd(x, 128) for x in sizes]
+    block = math.gcd(sizes[0], 128), math.gcd(sizes[1], 128)
     is_real = jnp.arange(len(groups.owner)) < groups.count
     is_before = is_real & (groups.owner < jnp.arange(matrices + 1)[:, None])
     bounds = is_before.sum(axis=1, dtype=jnp.int32) * (groups.size // DEPTH)
@@ -103,7 +103,7 @@ def grouped_outer_product(
             return accumulator[...]
 
         pl.loop(0, jnp.minimum(steps, STAGES - 1))(fetch)
-        total = pl.run_scoped(accumulate, plgpu.ACC(tuple(block), jnp.float32))
+        total = pl.run_scoped(accumulate, plgpu.ACC(block, jnp.float32))
         mosaic.store(out.at[matrix, *own], total.astype(out.dtype))
 
     swizzled = mosaic.swizzled(jnp.bfloat16)

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,10 +60,18 @@ def gated_matmul(
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
 def gated_matmul_and_sums(
-    x: BFloat16[Array, "tokens inputs"], *args: Any, activation: Activation, backend: Backend
-) -> tuple[BFloat16[Array, "tokens outputs"], BFloat16[Array, "tokens 2*outputs"]]:
-    gated, sums = _product(x, *args, 2, GATES[activation], x.dtype, backend, keeps_sums=True)  # type: ignore[call-arg]
-    return gated, sums
+    x: BFloat16[Array, "tokens inputs"],
+    weight: BFloat16[Array, "2*outputs inputs"],
+    bias: Float[Array, " 2*outputs"] | None,
+    lora: Lora | None,
+    slot: Int32[Array, " tokens"] | None,
+    live: Int32[Array, ""] | None,
+    *,
+    activation: Activation,
+    backend: Backend,
+) -> list[BFloat16[Array, "tokens columns"]]:
+    args = x, weight, bias, lora, slot, live
+    return _product(*args, 2, GATES[activation], x.dtype, backend, keeps_sums=True)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))

@@ -1,8 +1,10 @@
 """The residual sum and the RMS norm that follows it."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import derivatives
@@ -57,8 +59,8 @@ def _differentiable_add_rms_norm(
     live: Int32[Array, ""],
     backend: Backend,
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
-    """The backward pass keeps the sum, and not its terms."""
-    options = {"eps": eps, "scale_offset": scale_offset}
+    """The backward pass keeps the sum, rounded, and not its terms."""
+    options: dict[str, Any] = {"eps": eps, "scale_offset": scale_offset}
     exact = functools.partial(add_rms_norm, **options, update_gain=update_gain, backend=backend)
     total, normed = derivatives.constant(exact, residual, update, scale, update_scale, live=live)
 
@@ -67,4 +69,5 @@ def _differentiable_add_rms_norm(
 
     added = update.astype(jnp.float32) if update_scale is None else norm(update, update_scale)
     total = derivatives.with_gradient_of(total, residual + added * update_gain)
-    return total, derivatives.with_gradient_of(normed, norm(total, scale).astype(update.dtype))
+    kept = lax.optimization_barrier(total.astype(update.dtype))  # Or XLA would keep the float32.
+    return total, derivatives.with_gradient_of(normed, norm(kept, scale).astype(update.dtype))
