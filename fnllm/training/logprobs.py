@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,9 @@ from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.params import NEUTRAL, SamplingParams
 from fnllm.sampling.tensors import GREEDY_BELOW
-from fnllm.training import arguments, gradients, packing, passes
+from fnllm.training import arguments, gradients, packing, parallel, passes
 from fnllm.training.arguments import Good, Parameters
+from fnllm.training.gradients import ScoringInputs
 from fnllm.training.hidden_states import PassConfig, activation_bytes
 from fnllm.training.packing import Grid, Mask, PassSizes
 from fnllm.training.passes import LogprobsConfig, ScoringBatch, Trainable
@@ -35,6 +36,8 @@ from fnllm.training.transform_barrier import closure_as_pytree
 from fnllm.validation import boolean, integer, show
 
 MAX_TOP_LOGPROBS = 256
+
+Out = TypeVar("Out")
 
 
 class _Inputs(NamedTuple):
@@ -112,7 +115,7 @@ def fused_loss(
         given = inspect.signature(logprobs).bind(*args, **keywords)
     given.apply_defaults()
     config, inputs = _check(**given.arguments)
-    has_aux, (params, batch) = boolean("has_aux", has_aux), _prepare(config, inputs)
+    has_aux = boolean("has_aux", has_aux)
 
     def loss_of(scores: Scores) -> Float32[Array, ""]:
         result = loss_fn(_results(config, inputs, scores))
@@ -124,8 +127,12 @@ def fused_loss(
             )
         return loss.astype(jnp.float32)
 
-    loss = closure_as_pytree(loss_of, passes.blank_scores(config, batch))
-    scores, zero = gradients.scores_for_loss(config, params, batch, loss)
+    def scores_and_zero(own: ScoringInputs) -> tuple[Scores, Float32[Array, ""]]:
+        loss = closure_as_pytree(loss_of, passes.blank_scores(config, own.batch))
+        scores, zero = gradients.scores_for_loss(config, own, loss)
+        return scores, parallel.total(config, zero)
+
+    scores, zero = _on_devices(config, scores_and_zero, inputs)
     # Differentiated as usual, for what `loss_fn` closes over.
     result = loss_fn(_results(config, inputs, scores))
     value = result[0] if has_aux else result
@@ -135,7 +142,8 @@ def fused_loss(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logprobs(config: LogprobsConfig, inputs: _Inputs) -> Any:
-    return _results(config, inputs, gradients.scores(config, *_prepare(config, inputs)))
+    scores = _on_devices(config, functools.partial(gradients.scores, config), inputs)
+    return _results(config, inputs, scores)
 
 
 def _check(
@@ -204,10 +212,7 @@ def _configure(
     gradient_checkpointing: Any,
     **engine_options: Any,
 ) -> LogprobsConfig:
-    if mesh is not None:
-        if model.mesh:
-            raise InputError("mesh divides the sequences, and needs a model loaded without a mesh")
-        mesh = Mesh(meshes.check("mesh", mesh).devices, (gradients.DATA,))
+    parallel.check_mesh(model, mesh)
     base = arguments.config(params, model, dtype, longest, max_num_seqs=1, **engine_options)
     each = ceil_div(places, longest * (mesh.size if mesh else 1))
     sizes, checkpoint = _pass_sizes(
@@ -262,12 +267,20 @@ def _activation_memory(model: Model) -> int:
     return stats.get("bytes_limit", 0) * 2 // 5 or 2**31
 
 
-def _prepare(config: LogprobsConfig, inputs: _Inputs) -> tuple[Trainable, ScoringBatch]:
+def _on_devices(config: LogprobsConfig, fn: Callable[[ScoringInputs], Out], inputs: _Inputs) -> Out:
+    weights = inputs.params.with_slots(config.passes.model)
+    rest = inputs._replace(params=None)  # type: ignore[arg-type]
+    return parallel.on_devices(config, lambda *args: fn(_prepare(config, *args)), weights, rest)
+
+
+def _prepare(
+    config: LogprobsConfig, weights: Weights, rounded: Weights, inputs: _Inputs
+) -> ScoringInputs:
     model, tokens, processor = config.passes.model, jnp.asarray(inputs.tokens), inputs.processor
     if processor is not None:  # What it closes over may be differentiated or mapped.
         like = jnp.zeros(model.vocab_size, jnp.float32), tokens[0], jnp.int32(0), jnp.int32(0)
         processor = closure_as_pytree(processor, *like)
-    params = Trainable.of(model, inputs.params.with_slots(model), processor)
+    params = Trainable.of(model, weights, processor)
 
     position, used = packing.positions(inputs.mask, inputs.segment_ids)
     most = len(tokens) if inputs.segment_ids is None else tokens.size
@@ -276,7 +289,7 @@ def _prepare(config: LogprobsConfig, inputs: _Inputs) -> tuple[Trainable, Scorin
     # XLA would turn a division by a constant temperature into a product, with other bits.
     temperature = lax.optimization_barrier(lax.stop_gradient(inputs.temperature))
     candidates = jax.tree.map(lambda x: x.reshape(tokens.size, -1), inputs.candidates)
-    return params, ScoringBatch(tokens, temperature, candidates, sequences)
+    return ScoringInputs(params, rounded, ScoringBatch(tokens, temperature, candidates, sequences))
 
 
 def _results(config: LogprobsConfig, inputs: _Inputs, scores: Scores) -> Any:

@@ -118,7 +118,6 @@ def backward(
 
     With `loss_gradient`, a pass first writes its scores, and takes its cotangents from those.
     """
-    devices = config.passes.model.devices
 
     def one_pass(this: Pass, progress: Progress) -> Progress:
         (scores, cotangents, total), ids = progress, batch.tokens.ravel()[this.places]
@@ -129,9 +128,7 @@ def backward(
             scores = _write_scores(config, params.head, batch, this, hidden, scores, True)
             new = loss_gradient(scores)
             cotangents = within(batch, (this.first, this.stop), new, cotangents)
-        # Under tensor parallelism every device has a copy of the scores, and takes its share.
-        shares = jax.tree.map(lambda x: x / devices, cotangents) if devices > 1 else cotangents
-        args = batch, this, hidden, scores.logprob, shares, total.head
+        args = batch, this, hidden, scores.logprob, cotangents, total.head
         head, cotangent = _head_backward(config, params.head, *args)
         layers_total, cotangent = pull_back(cotangent.astype(hidden.dtype))
         total = total._replace(layers=layers_total, head=head)
