@@ -12,6 +12,10 @@ PROMPTS = [x for x in (prompt(WIDTH), prompt(37, 1), [5]) for _ in range(3)]
 SEEDS = np.array([0, 1, 2, 3, 4, 5, -1, 2**31 - 1, -(2**31)], np.int32)
 PAGE = {"page_size": engines.PAGE}
 SIZES = PAGE | {"max_tokens": NEW, "eos_token_ids": STOPS, "max_num_seqs": 4}
+# For `logprobs`.
+LENGTHS = np.array([150, 0, 1, 70, 2, 149, 33])
+TOKENS = np.array([prompt(150, i) for i in range(len(LENGTHS))])
+MASK = np.arange(150) < LENGTHS[:, None]
 
 
 def padded(prompts=PROMPTS):

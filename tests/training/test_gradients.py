@@ -88,7 +88,7 @@ def test_of_every_weight(request, family, dtype, tmp_path):
     assert_close(load_file(tmp_path / "model.safetensors"), theirs(in_torch(folder)), dtype)
 
 
-@pytest.mark.parametrize("case", ["deepseek", "kimi", "granite"])
+@pytest.mark.parametrize("case", ["deepseek", "kimi", "granite", "qwen3.5"])
 def test_of_experts_and_latents(tmp_path, case):
     from tests.models.test_large_families import random_model
 
@@ -101,13 +101,23 @@ def test_of_experts_and_latents(tmp_path, case):
     assert_close(found, expected, "float32")
 
 
-def test_of_biases_and_a_tied_head(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {"head_dim": 32, "sliding_window": 40}),
+        ("phi3", {"pad_token_id": 0, "eos_token_id": 2}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"head_dim": 32}),
+    ],
+)
+def test_of_the_dense_families(tmp_path, family, fields):
     from tests.models.test_transformers import random_model
 
-    random_model("qwen2", {"tie_word_embeddings": True}, {}).save_pretrained(tmp_path)
+    random_model(family, fields, {}).save_pretrained(tmp_path)
     expected, (model, weights) = theirs(in_torch(tmp_path)), fnllm.load(tmp_path, "float32")
     fnllm.save(tmp_path, model, ours(model, weights, None, "float32"))
-    assert_close(load_file(tmp_path / "model.safetensors"), expected, "float32")
+    assert_close(parameters_of(tmp_path), expected, "float32")
 
 
 def test_of_an_adapter(qwen3_5, tmp_path):
