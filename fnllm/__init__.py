@@ -1,6 +1,7 @@
 """An exact, explained and fast LLM inference engine in JAX.
 
-The public API is the names below and those in `fnllm.step.__all__`.
+The public API is the names below, those in `fnllm.step.__all__`, and those in the `__all__` of each
+module in `fnllm.integrations`.
 """
 
 import ast

@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fnllm
+from examples import calculator
+from tests import checkpoints, engines
 
 pytest.importorskip("flax")
 pytest.importorskip("matplotlib")
@@ -17,25 +20,71 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 
 
+def command(name, model, output, *flags):
+    return [
+        sys.executable,
+        "-m",
+        f"examples.{name}",
+        f"--model={model}",
+        f"--output={output}",
+        *flags,
+    ]
+
+
 def run(name, model, output, *flags):
-    command = [sys.executable, "-m", f"examples.{name}", f"--model={model}", f"--output={output}"]
-    done = subprocess.run([*command, *flags], cwd=ROOT, capture_output=True, text=True)
+    arguments = command(name, model, output, *flags)
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     plot = output / "curve.png" if output.is_dir() else output
     assert plot.read_bytes().startswith(b"\x89PNG")
     return done.stdout
 
 
-def test_grpo_saves_a_curve_and_an_adapter(tiny, tmp_path):
-    run("grpo", tiny, tmp_path, "--steps=2", "--epochs=2")
-    curve = json.loads((tmp_path / "curve.json").read_text())
-    assert [list(points) for points in curve.values()] == [["1", "2"], ["0", "2"]]
-    assert len(fnllm.load_adapter(tmp_path, fnllm.load(tiny)[0])) == 21
+@pytest.fixture(scope="module")
+def arithmetic(tmp_path_factory):
+    """A random model that mostly writes `1`, `+` and `=`, so that some of its calls are valid."""
+    weights, vocab = checkpoints.tensors(), checkpoints.byte_tokenizer().get_vocab()
+    weights["model.embed_tokens.weight"][:, 0] = 100
+    weights["lm_head.weight"][:, 0] = 0
+    for text, bias in {"1": 1.0, "+": 0.92, "=": 0.92}.items():
+        weights["lm_head.weight"][vocab[text]] = 0
+        weights["lm_head.weight"][vocab[text], 0] = bias
+    return checkpoints.write(tmp_path_factory.mktemp("arithmetic"), weights=weights)
 
 
-def test_the_tool_loop_masks_the_tools_tokens(tiny, tmp_path):
-    printed = run("tool_loop", tiny, tmp_path / "plot.png", "--episodes=32")
-    assert re.search(r"[1-9]\d* tokens to train on, [1-9]\d* from the tool", printed)
+def test_grpo_resumes_with_the_same_bits_after_a_kill(arithmetic, tmp_path):
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    flags = "--steps=6", "--epochs=2", "--prompts=2", "--group=16", "--evaluate_every=3"
+    printed = run("grpo", arithmetic, whole, *flags)
+    compiled = re.findall(r"compiling the gradient for (\d+)", printed)
+    assert 1 <= len(compiled) == len(set(compiled)) <= 3
+    curve = json.loads((whole / "curve.json").read_text())
+    assert curve[1]["kl"] == 0 < min(x["kl"] for x in curve[2:])
+    assert [i for i, x in enumerate(curve) if "held_out" in x] == [0, 3, 6]
+    assert len(fnllm.load_adapter(whole / "adapter", fnllm.load(arithmetic)[0])) == 21
+
+    arguments = command("grpo", arithmetic, killed, *flags)
+    with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        next(x for x in process.stdout if x.startswith("step 3:"))
+        process.kill()  # While step 3's checkpoint is being written.
+    assert not (killed / "curve.json").exists()
+    assert re.match("resuming after step [2-5]", run("grpo", arithmetic, killed, *flags))
+    for file in "curve.json", "adapter/adapter_model.safetensors":
+        assert (killed / file).read_bytes() == (whole / file).read_bytes()
+
+    refused = subprocess.run([*arguments, "--seed=1"], cwd=ROOT, capture_output=True, text=True)
+    assert refused.returncode and "has --seed=0" in refused.stderr
+
+
+def test_the_calculators_tokens_are_masked(arithmetic):
+    with engines.make(arithmetic) as engine:
+        episodes = calculator.run_episodes(engine, [calculator.Problem(1, 1, 1)] * 64, range(64), 1)
+        for x in episodes:
+            others = [token for token, sampled in zip(x.tokens, x.mask, strict=True) if not sampled]
+            replies = "".join(f" {result}" for result in x.results)
+            assert engine.tokenizer.decode(others) == f"<s>{x.problem.prompt}{replies}"
+            assert x.logprobs == (x.mask * np.array([0, *engine.score([x.tokens])[0]])).tolist()
+    assert {x.reward for x in episodes} == {0, 0.1, 1.1}
 
 
 def test_both_policies_do_what_they_are_for(tiny, tmp_path):
