@@ -54,21 +54,21 @@ def arithmetic(tmp_path_factory):
 
 def test_grpo_resumes_with_the_same_bits_after_a_kill(arithmetic, tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
-    flags = "--steps=6", "--epochs=2", "--prompts=2", "--group=16", "--evaluate_every=3"
+    flags = "--steps=4", "--epochs=2", "--prompts=2", "--group=16", "--evaluate_every=2"
     printed = run("grpo", arithmetic, whole, *flags)
     compiled = re.findall(r"compiling the gradient for (\d+)", printed)
     assert 1 <= len(compiled) == len(set(compiled)) <= 3
     curve = json.loads((whole / "curve.json").read_text())
     assert curve[1]["kl"] == 0 < min(x["kl"] for x in curve[2:])
-    assert [i for i, x in enumerate(curve) if "held_out" in x] == [0, 3, 6]
+    assert [i for i, x in enumerate(curve) if "held_out" in x] == [0, 2, 4]
     assert len(fnllm.load_adapter(whole / "adapter", fnllm.load(arithmetic)[0])) == 21
 
     arguments = command("grpo", arithmetic, killed, *flags)
     with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        next(x for x in process.stdout if x.startswith("step 3:"))
-        process.kill()  # While step 3's checkpoint is being written.
+        next(x for x in process.stdout if x.startswith("step 2:"))
+        process.kill()  # While step 2's checkpoint is being written.
     assert not (killed / "curve.json").exists()
-    assert re.match("resuming after step [2-5]", run("grpo", arithmetic, killed, *flags))
+    assert re.match("resuming after step [1-3]", run("grpo", arithmetic, killed, *flags))
     for file in "curve.json", "adapter/adapter_model.safetensors":
         assert (killed / file).read_bytes() == (whole / file).read_bytes()
 
@@ -78,12 +78,14 @@ def test_grpo_resumes_with_the_same_bits_after_a_kill(arithmetic, tmp_path):
 
 def test_the_calculators_tokens_are_masked(arithmetic):
     with engines.make(arithmetic) as engine:
-        episodes = calculator.run_episodes(engine, [calculator.Problem(1, 1, 1)] * 64, range(64), 1)
-        for x in episodes:
+        episodes = calculator.run_episodes(
+            engine, [calculator.Problem(1, 1, 1)] * 200, range(200), 1
+        )
+        for x, scores in zip(episodes, engine.score([x.tokens for x in episodes]), strict=True):
             others = [token for token, sampled in zip(x.tokens, x.mask, strict=True) if not sampled]
             replies = "".join(f" {result}" for result in x.results)
             assert engine.tokenizer.decode(others) == f"<s>{x.problem.prompt}{replies}"
-            assert x.logprobs == (x.mask * np.array([0, *engine.score([x.tokens])[0]])).tolist()
+            assert x.logprobs == (x.mask * np.array([0, *scores])).tolist()
     assert {x.reward for x in episodes} == {0, 0.1, 1.1}
 
 

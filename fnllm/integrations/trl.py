@@ -50,6 +50,7 @@ class TrlRollout:
 
     def __init__(self, **engine_options: Any) -> None:
         self.engine: Engine | None = None
+        self._policy: torch.nn.Module | None = None
         self._engine_options, self._resources = engine_options, contextlib.ExitStack()
 
     def __call__(self, prompts: list[Any], trainer: GRPOTrainer) -> dict[str, list[Any]]:
@@ -78,7 +79,7 @@ class TrlRollout:
 
     def close(self) -> None:
         """Frees the Engine. A later call starts another."""
-        self.engine = None
+        self.engine = self._policy = None
         self._resources.close()
 
     def __enter__(self) -> Self:
@@ -87,9 +88,9 @@ class TrlRollout:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _updated_engine(self, policy: torch.nn.Module, tokenizer: Any) -> Engine:
+    def _updated_engine(self, policy: Any, tokenizer: Any) -> Engine:
         """Always copies, since loading a checkpoint changes the weights and not the step."""
-        if self.engine is not None and policy is not self._policy:
+        if policy is not self._policy:
             self.close()
         if self.engine is None:
             self.engine, self._policy = self._start(policy, tokenizer), policy
@@ -107,7 +108,7 @@ class TrlRollout:
         tokenizer.save_pretrained(folder)
         is_tied = base.get_input_embeddings().weight is base.get_output_embeddings().weight
         self._model = dataclasses.replace(loader.read_model(folder), tied_head=is_tied)
-        options = {"generation_config": "none", "host_cache_bytes": 0}
+        options: dict[str, Any] = {"generation_config": "none", "host_cache_bytes": 0}
         if is_peft_model(policy):
             rank = max(len(x["a"]) for x in _adapter(self._model, policy).values())
             options |= {"max_loras": 1, "max_lora_rank": rank}

@@ -26,12 +26,16 @@ from fnllm.integrations.completions import require_finished
 from fnllm.integrations.flax_nnx import CausalLM
 from fnllm.models import transformer
 from fnllm.models.checkpoint import hub, loader
+from fnllm.models.spec import Model
 from fnllm.option_models import with_changes
 from fnllm.sampling.params import SamplingParams
 from fnllm.validation import show
 from fnllm_kernels import Backend
 
 __all__ = ["TunixActor", "TunixRollout"]
+
+# From an actor's state to weights under "params" and an adapter under "lora", as in `CausalLM`.
+Converter = Callable[[nnx.State], dict[str, Any]]
 
 _ADAPTER = "policy"
 # The fields of `RolloutConfig` that may differ from their defaults. Tunix reads the last row.
@@ -103,6 +107,7 @@ class TunixRollout(BaseRollout):
         self._devices, self._lock, self._sampled = max(mesh.size, 1), threading.Lock(), 0
         self._adapter: str | None = None
         options: dict[str, Any] = {"generation_config": "none", "host_cache_bytes": 0}
+        self._convert: Converter
         if isinstance(rollout_actor, CausalLM):
             if model is not None:
                 raise InputError("a TunixActor knows its checkpoint, so leave out model=")
@@ -278,8 +283,8 @@ def _allow_transfers() -> contextlib.AbstractContextManager[None]:
     return jax.transfer_guard("allow")
 
 
-def _converter(model: Any, actor: nnx.Module) -> Callable[[nnx.State], dict[str, Any]]:
-    """From the state of one of Tunix's own models to a `CausalLM`'s, by Tunix's own export."""
+def _converter(model: Model, actor: nnx.Module) -> Converter:
+    """For one of Tunix's own models, by way of its export to Hugging Face's tensors."""
     if jax.tree.leaves(nnx.state(actor, nnx.LoRAParam)):
         raise InputError(
             "LoRA on Tunix's own models is not supported; give a TunixActor an adapter"

@@ -13,7 +13,6 @@ from flax import nnx
 import fnllm
 from fnllm.integrations.flax_nnx import CausalLM
 from tests import checkpoints
-from tests.training import batches
 
 
 def assert_equal(first, second):
@@ -29,15 +28,17 @@ def test_fnllm_imports_no_framework():
 
 def test_the_parameters_are_the_weights_and_the_adapter(tiny):
     model, weights = fnllm.load(tiny)
-    module = CausalLM(model, weights, adapter=(adapter := batches.trained(model)))
+    halves = {"a": np.ones((2, 64), np.float32), "b": np.zeros((128, 2), np.float32)}
+    adapter = {"layers.0.mlp.up_proj": halves}
+    module = CausalLM(model, weights, adapter=adapter)
     assert_equal((module.weights, module.adapter), (weights, adapter))
     assert_equal(jax.tree.leaves(nnx.state(module, nnx.LoRAParam)), jax.tree.leaves(adapter))
     assert len(jax.tree.leaves(nnx.state(module))) == len(jax.tree.leaves((weights, adapter)))
 
     base = module.without_adapter()
-    nnx.update(module, jax.tree.map(lambda x: 2 * x, nnx.state(module)))
+    nnx.update(module, jax.tree.map(np.negative, nnx.state(module)))
     assert base.adapter is None and module.adapter is not None
-    assert_equal(base.weights, jax.tree.map(lambda x: 2 * x, weights))
+    assert_equal(base.weights, jax.tree.map(np.negative, weights))
 
 
 def test_a_jitted_step_keeps_each_modules_checkpoint(tiny, tmp_path):
@@ -56,8 +57,9 @@ def test_what_does_not_fit_the_model_is_refused(tiny):
 
 @pytest.mark.slow
 def test_a_step_on_all_the_weights_is_on_policy_and_can_be_saved(tiny, tmp_path):
-    module = CausalLM.from_pretrained(tiny, dtype="bfloat16", page_size=8)
-    optimizer = nnx.Optimizer(module, optax.sgd(0.01), wrt=nnx.Param)
+    shared = {"dtype": "bfloat16", "page_size": 8}
+    module = CausalLM.from_pretrained(tiny, **shared)
+    optimizer = nnx.Optimizer(module, optax.sgd(0.001), wrt=nnx.Param)
     prompts, options = np.array([[5, 6, 7]] * 2), {"max_tokens": 5, "eos_token_ids": []}
 
     @nnx.jit
@@ -73,8 +75,11 @@ def test_a_step_on_all_the_weights_is_on_policy_and_can_be_saved(tiny, tmp_path)
         return batch, logprobs
 
     first, _ = step(module, optimizer)
+    trained = module.logprobs(first.tokens, first.mask)
+    plain = fnllm.logprobs(module.model, module.weights, first.tokens, first.mask, **shared)
+    assert (trained == plain).all() and trained.sum() > first.logprobs.sum() + 1
     second, logprobs = step(module, optimizer)
-    assert (logprobs == second.logprobs).all() and second.logprobs.sum() > first.logprobs.sum() + 1
+    assert (logprobs == second.logprobs).all()
     fnllm.save(tmp_path, module.model, module.weights)
     before, after = fnllm.load(tiny)[1], fnllm.load(tmp_path)[1]
     assert_equal(after["layers"], module.weights["layers"])

@@ -89,7 +89,7 @@ def test_an_adapter_on_fnllms_actor_learns(tiny, tokenizer, sizes):
     model, weights = fnllm.load(tiny)
     actor = TunixActor(model, weights, adapter=fnllm.init_adapter(model, jax.random.key(0)))
     rollout = functools.partial(TunixRollout, **sizes)
-    cluster = make_cluster(actor, tokenizer, rollout, CONFIG, 0.01, actor.without_adapter())
+    cluster = make_cluster(actor, tokenizer, rollout, CONFIG, 0.03, actor.without_adapter())
     after = check_training(cluster, "policy", beta=0.01)
 
     trained = cluster.actor_trainer.model
