@@ -94,15 +94,15 @@ class TrlRollout:
             self.close()
         if self.engine is None:
             self.engine, self._policy = self._start(policy, tokenizer), policy
-        elif not is_peft_model(policy):
-            self.engine.update_params(_weights(self._model, policy))
+        elif _trains_base(policy):
+            self.engine.update_params(_weights(self._model, _base(policy)))
         if is_peft_model(policy):
             self.engine.update_params(_adapter(self._model, policy), adapter=_ADAPTER)
         return self.engine
 
     def _start(self, policy: Any, tokenizer: Any) -> Engine:
         """The config comes from memory, because it may differ from the checkpoint's."""
-        base = policy.get_base_model() if is_peft_model(policy) else policy
+        base = _base(policy)
         folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
         base.config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -150,6 +150,14 @@ def _sampling_params(generation_kwargs: Mapping[str, Any]) -> SamplingParams:
         raise InputError(f"the generation option {name}={show(value)} is not supported by fnllm")
     stops: dict[str, Any] = {"ignore_eos": True, "stop_token_ids": eos}
     return SamplingParams(logprobs_mode="processed_logprobs", **stops, **fields)
+
+
+def _base(policy: Any) -> PreTrainedModel:
+    return policy.get_base_model() if is_peft_model(policy) else policy
+
+
+def _trains_base(policy: torch.nn.Module) -> bool:
+    return any(x.requires_grad for name, x in policy.named_parameters() if ".lora_" not in name)
 
 
 def _weights(model: Model, module: PreTrainedModel) -> Weights:

@@ -190,6 +190,8 @@ class TunixRollout(BaseRollout):
 
     def update_params(self, params: nnx.State, filter_types: tuple[Any, ...] | None = None) -> None:
         """`params` is the actor's state, already filtered: its weights, its adapter, or both."""
+        if not params:  # With `offload_to_cpu`, Tunix also sends the state of `model()`.
+            return
         with _allow_transfers():
             arrays = self._convert(params)
             if "params" in arrays:

@@ -1,5 +1,7 @@
 """TRL's own GRPO trainer, sampling from fnllm."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -74,6 +76,9 @@ def test_an_adapter_is_all_that_a_peft_run_sends(saved, tiny, tmp_path):
         [base] = rollout.engine.generate("abc", engines.greedy())
         assert (base.weight_version, rollout.engine.weight_version) == (0, 3)
 
+        trainer.model.get_output_embeddings().weight.requires_grad_().data.zero_()
+        np.testing.assert_allclose(rollout(["a"], trainer)["logprobs"][0], -np.log(300), atol=1e-5)
+
 
 def test_a_resumed_trainer_samples_the_same_tokens(saved, rollout, tmp_path):
     def sampled(**resume):
@@ -114,6 +119,13 @@ def test_options_mean_what_they_do_in_transformers(saved, rollout, tmp_path, con
     for prompt, tokens in zip(out["prompt_ids"], out["completion_ids"], strict=True):
         theirs = trainer.model.eval().generate(torch.tensor([prompt]), **trainer.generation_kwargs)
         assert prompt + tokens == theirs[0].tolist()
+
+
+def test_a_stop_string_ends_a_completion(saved, rollout, tmp_path):
+    stops = {"generation_kwargs": {"stop_strings": list("aeiou"), "eos_token_id": []}}
+    trainer = make_trainer(saved, rollout, tmp_path, max_completion_length=999, **stops)
+    for text in trainer.processing_class.batch_decode(rollout(PROMPTS, trainer)["completion_ids"]):
+        assert re.fullmatch("[^aeiou]*[aeiou][bc]*", text)
 
 
 def test_conversations_go_through_the_trainers_template(saved, rollout, tmp_path):
