@@ -4,6 +4,7 @@ python -m experiments.importance_ratio.tunix_grpo --actor tunix --dtype bfloat16
 """
 
 import functools
+import tempfile
 from typing import Any
 
 import jax
@@ -22,8 +23,8 @@ from fnllm.models.checkpoint import hub
 PROMPTS = ["The capital of France is", "Once upon a time,", "Pick a number:", "1, 2, 3,"]
 
 
-def mesh_of(devices: list[jax.Device]) -> jax.sharding.Mesh:
-    return jax.sharding.Mesh(np.array([devices]), ("fsdp", "tp"))
+def one_device() -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(np.array([jax.devices()[:1]]), ("fsdp", "tp"))
 
 
 def make_cluster(
@@ -33,12 +34,9 @@ def make_cluster(
     rollout_config: tunix.RolloutConfig,
     learning_rate: float = 1e-6,
     reference: nnx.Module | None = None,
-    rollout_devices: list[jax.Device] | None = None,
     **options: Any,
 ) -> tunix.RLCluster:
-    meshes = dict.fromkeys(tunix.Role, mesh_of(jax.devices()[:1]))
-    if rollout_devices:
-        meshes[tunix.Role.ROLLOUT] = mesh_of(rollout_devices)
+    meshes = dict.fromkeys(tunix.Role, one_device())
     training = tunix.RLTrainingConfig(
         actor_optimizer=optax.adam(learning_rate), eval_every_n_steps=1000, max_steps=2
     )
@@ -88,7 +86,7 @@ def tunix_llama(name: str, dtype: str) -> nnx.Module:
     """It computes in the type of its weights."""
     folder, config = hub.find(name, weights=True), transformers.AutoConfig.from_pretrained(name)
     own = llama.ModelConfig(**common_fields(config), weight_tying=config.tie_word_embeddings)
-    mesh = mesh_of(jax.devices()[:1])
+    mesh = one_device()
     return llama_params.create_model_from_safe_tensors(str(folder), own, mesh, np.dtype(dtype))
 
 
@@ -98,7 +96,13 @@ def main(_: list[str]) -> None:
     if ACTOR.value == "fnllm":
         actor = TunixActor.from_pretrained(name, dtype=dtype)
     else:
-        actor, rollout = tunix_llama(name, dtype), functools.partial(rollout, model=name)
+        # Tunix's Llama uses this base whatever its config says, so the sampler must use it too.
+        folder = tempfile.TemporaryDirectory()
+        llama_config = transformers.AutoConfig.from_pretrained(name)
+        llama_config.rope_parameters["rope_theta"] = 1e6
+        llama_config.save_pretrained(folder.name)
+        rollout = functools.partial(rollout, model=folder.name, skip_tokenizer_init=True)
+        actor = tunix_llama(name, dtype)
     config = tunix.RolloutConfig(
         max_tokens_to_generate=32,
         max_prompt_length=8,
@@ -108,7 +112,7 @@ def main(_: list[str]) -> None:
         return_logprobs=True,
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    cluster = make_cluster(actor, tokenizer, "vanilla" if VANILLA.value else rollout, config)
+    cluster = make_cluster(actor, tokenizer, rollout, config)
     for step, (mean, most) in enumerate(zip(*train(cluster).values(), strict=True)):
         print(f"step {step}: |log ratio| has mean {mean:.1e} and maximum {most:.1e}")
 
@@ -117,6 +121,5 @@ if __name__ == "__main__":
     MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Llama.")
     DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "To compute in.")
     ACTOR = flags.DEFINE_enum("actor", "fnllm", ["fnllm", "tunix"], "Whose model is trained.")
-    VANILLA = flags.DEFINE_bool("vanilla", False, "Sample with Tunix's own sampler, to compare.")
     logging.set_verbosity(logging.WARNING)
     app.run(main)

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from tunix.generate import utils as tunix_utils
 from tunix.generate.tokenizer_adapter import TokenizerAdapter
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
+from tunix.rl.utils import put_params_on_memory_kind
 
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.engine.engine import Engine
@@ -130,7 +131,7 @@ class TunixRollout(BaseRollout):
         self._sampling_params(rollout_config)  # So that a refusal comes before any compilation.
         if not mesh.empty and mesh.devices.ravel().tolist() != jax.devices()[:1]:
             options["mesh"] = mesh
-        arrays = self._convert(nnx.state(rollout_actor))
+        arrays = self._convert(put_params_on_memory_kind(nnx.state(rollout_actor), "device"))
         self.engine = Engine(model or spec, weights=arrays["params"], **options)
         if self._adapter:
             self.engine.update_params(arrays["lora"], adapter=self._adapter)
@@ -193,7 +194,7 @@ class TunixRollout(BaseRollout):
         if not params:  # With `offload_to_cpu`, Tunix also sends the state of `model()`.
             return
         with _allow_transfers():
-            arrays = self._convert(params)
+            arrays = self._convert(put_params_on_memory_kind(params, "device"))
             if "params" in arrays:
                 self.engine.update_params(arrays["params"])
             if "lora" in arrays:

@@ -20,7 +20,7 @@ from tunix.models.qwen3 import model as qwen3
 from tunix.models.qwen3 import params as qwen3_params
 from tunix.rl import common
 
-from experiments.importance_ratio.tunix_grpo import common_fields, make_cluster, mesh_of, train
+from experiments.importance_ratio.tunix_grpo import common_fields, make_cluster, one_device, train
 from fnllm.integrations.tunix import TunixActor, TunixRollout
 
 pytestmark = [pytest.mark.oracle, pytest.mark.slow]
@@ -51,7 +51,7 @@ def make_rollout(tiny, tokenizer, sizes):
         rollout = TunixRollout(
             rollout_actor=TunixActor.from_pretrained(tiny) if actor is None else actor,
             tokenizer=tunix.TokenizerAdapter(tokenizer),
-            mesh=mesh_of(jax.devices()[:1]),
+            mesh=one_device(),
             rollout_config=config,
             **sizes | options,
         )
@@ -65,7 +65,7 @@ def make_rollout(tiny, tokenizer, sizes):
 
 def tunix_qwen3(folder):
     config = qwen3.ModelConfig(**common_fields(transformers.AutoConfig.from_pretrained(folder)))
-    mesh = mesh_of(jax.devices()[:1])
+    mesh = one_device()
     return qwen3_params.create_model_from_safe_tensors(str(folder), config, mesh, np.float32)
 
 
@@ -80,9 +80,11 @@ def check_training(cluster, adapter=None, beta=0.0):
     return after
 
 
-def test_one_of_tunixs_own_models_learns(tiny, tokenizer, sizes):
+@pytest.mark.parametrize("offload", [False, True])
+def test_one_of_tunixs_own_models_learns(tiny, tokenizer, sizes, offload):
     rollout = functools.partial(TunixRollout, model=tiny, **sizes)
-    check_training(make_cluster(tunix_qwen3(tiny), tokenizer, rollout, CONFIG, 0.01))
+    actor = tunix_qwen3(tiny)
+    check_training(make_cluster(actor, tokenizer, rollout, CONFIG, 0.01, offload_to_cpu=offload))
 
 
 def test_an_adapter_on_fnllms_actor_learns(tiny, tokenizer, sizes):
