@@ -74,9 +74,8 @@ def make_group(engine: fnllm.Engine, episodes: list[Episode]) -> Group:
     return Group(padded(tokens, np.int32), mask, sampled, reference, advantage)
 
 
-def grpo_loss(model: Any, weights: PyTree, adapter: PyTree, group: Group) -> tuple[Array, Any]:
+def grpo_loss(group: Group, logprobs: Array) -> tuple[Array, Any]:
     """Summed over the sampled tokens. Also the KL's sum, and the ratio's distance from 1."""
-    logprobs = fnllm.logprobs(model, weights, group.tokens, group.mask, adapter=adapter)
     ratio = jnp.exp(logprobs - group.sampled_logprobs)
     clipped = jnp.clip(ratio, 1 - CLIP, 1 + CLIP)
     gain = jnp.minimum(ratio * group.advantage, clipped * group.advantage)
@@ -89,7 +88,12 @@ def grpo_loss(model: Any, weights: PyTree, adapter: PyTree, group: Group) -> tup
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
 def add_gradient(model: Any, weights: PyTree, adapter: PyTree, group: Group, total: PyTree) -> Any:
     print(f"compiling the gradient for {group.tokens.shape[1]} tokens", flush=True)
-    grads, metrics = jax.grad(grpo_loss, argnums=2, has_aux=True)(model, weights, adapter, group)
+
+    def loss(adapter: PyTree) -> tuple[Array, Any]:
+        given = functools.partial(grpo_loss, group), model, weights, group.tokens, group.mask
+        return fnllm.fused_loss(*given, adapter=adapter, has_aux=True)
+
+    grads, metrics = jax.grad(loss, has_aux=True)(adapter)
     return jax.tree.map(jnp.add, total, grads), metrics
 
 

@@ -1,5 +1,6 @@
 """A Flax NNX module whose parameters are a model's weights."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -12,17 +13,17 @@ from fnllm.models.checkpoint import hub, loader
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.training.logprobs import logprobs
+from fnllm.training.logprobs import fused_loss, logprobs
 from fnllm.training.rollout import Rollout, rollout
 
 __all__ = ["CausalLM"]
 
 
 class CausalLM(nnx.Module):
-    """`fnllm.rollout` and `fnllm.logprobs` as methods, which share weights and options.
+    """`rollout`, `logprobs` and `fused_loss` as methods, which share weights and options.
 
     The weights are `nnx.Param`s under `params`, and an adapter's are `nnx.LoRAParam`s under `lora`.
-    `dtype`, `page_size` and `kernels` go to both methods, which therefore agree bit for bit.
+    `dtype`, `page_size` and `kernels` go to all three, which therefore agree bit for bit.
     """
 
     def __init__(
@@ -65,6 +66,10 @@ class CausalLM(nnx.Module):
 
     def logprobs(self, tokens: ArrayLike, mask: ArrayLike | None = None, **options: Any) -> Any:
         return logprobs(self.model, self.weights, tokens, mask, **self._shared_options, **options)
+
+    def fused_loss(self, loss_fn: Callable[[Any], Any], *args: ArrayLike, **options: Any) -> Any:
+        given = loss_fn, self.model, self.weights, *args
+        return fused_loss(*given, **self._shared_options, **options)
 
     def without_adapter(self) -> Self:
         """The base model, as a KL term's reference. It shares this module's `Param`s."""

@@ -1,10 +1,11 @@
-"""The products in plain JAX, for their derivatives. Operands and results have the type of `x`."""
+"""The products in plain JAX, for their derivatives. They multiply in the type of `x`."""
 
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
+from fnllm_kernels.derivatives import with_gradient_of
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora
@@ -25,6 +26,9 @@ def matmul(
 ) -> Rows:
     """Every token must be in the first slot of `lora`."""
     sums = _einsum("ti,oi->to", x, weight)
+    if jnp.dtype(dtype).itemsize > x.dtype.itemsize:  # The backward products stay narrow.
+        wide = jnp.dot(x, weight.astype(x.dtype).T, preferred_element_type=dtype)
+        sums = with_gradient_of(wide, sums.astype(dtype))
     if lora is not None:
         sums += _einsum("tr,or->to", _einsum("ti,ri->tr", x, lora.a[0]), lora.b[:, 0])
     return (sums if bias is None else sums + bias.astype(jnp.float32)).astype(dtype)
