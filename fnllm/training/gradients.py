@@ -17,6 +17,7 @@ from fnllm.arrays import Int
 from fnllm.models import user_weights
 from fnllm.models.weight_spec import Weights
 from fnllm.training import parallel, passes
+from fnllm.training.packing import PlaceList
 from fnllm.training.passes import LogprobsConfig, Progress, ScoringBatch, Trainable
 from fnllm.training.scoring import Scores
 from fnllm.training.transform_barrier import sequential, without_transforms
@@ -34,11 +35,20 @@ class ScoringInputs(NamedTuple):
     batch: ScoringBatch
 
 
+BackwardArgs = tuple[ScoringInputs, Scores, Scores]  # With the scores and their cotangents.
+
+
 def scores(config: LogprobsConfig, inputs: ScoringInputs) -> Scores:
     """Reverse mode runs the layers forward again, since no pass's activations were kept."""
 
     def vjp(inputs: ScoringInputs, value: Scores, cotangents: Scores, active: Active) -> PyTree:
-        return sequential(functools.partial(_backward, config, active), inputs, value, cotangents)
+        args, backward = (inputs, value, cotangents), functools.partial(_backward, config, active)
+        if config.passes.model.mesh:  # With `add_copies` it is no longer the transpose.
+            return sequential(backward, args)
+        second_vjp = functools.partial(_second_vjp, config, active)
+        return derivatives.with_custom_vjp(
+            backward, second_vjp, args, without_transforms(backward, args)
+        )
 
     value = without_transforms(functools.partial(_forward, config, False), inputs)
     forward = functools.partial(_forward, config, True)
@@ -46,30 +56,43 @@ def scores(config: LogprobsConfig, inputs: ScoringInputs) -> Scores:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def scores_for_loss(
+def loss_and_scores(
     config: LogprobsConfig, inputs: ScoringInputs, loss: Loss
-) -> tuple[Scores, Float32[Array, ""]]:
-    """The scores, with no derivative, and a zero that has the gradient of `loss(scores)`."""
-    return without_transforms(functools.partial(_forward, config, False), inputs), jnp.float32(0)
+) -> tuple[Float32[Array, ""], Scores]:
+    """`loss(scores)` with its gradient, and the scores with none."""
+    found = scores(config, inputs)
+    return loss(found), found
 
 
-def _scores_and_gradient(config: LogprobsConfig, *primals: PyTree) -> PyTree:
-    active = tuple(i for i, x in enumerate(jax.tree.leaves(primals[0].params)) if x.perturbed)
-    args = custom_vjp_primal_tree_values(primals)
-    if not active:
-        return scores_for_loss(config, *args), None
-    found, gradient = sequential(functools.partial(_fused, config, active), *args)
-    return (found, jnp.float32(0)), gradient
+def _with_gradients(config: LogprobsConfig, inputs: PyTree, loss: PyTree) -> PyTree:
+    active, closed_over = (
+        tuple(i for i, x in enumerate(jax.tree.leaves(tree)) if x.perturbed)
+        for tree in (inputs.params, loss)
+    )
+    inputs, loss = custom_vjp_primal_tree_values((inputs, loss))
+    if active:
+        found, gradient = sequential(functools.partial(_fused, config, active), inputs, loss)
+    else:
+        found, gradient = scores(config, inputs), _zeros(inputs.params, active)
+    own_loss, leaves = derivatives.of_leaves(lambda loss: loss(found), loss, closed_over)
+    value, of_leaves = jax.value_and_grad(own_loss)(leaves)
+    of_loss = _sparse(loss, dict(zip(closed_over, of_leaves, strict=True)))
+    # The gradient stays in float32 until it is scaled, as loss scaling needs.
+    types = jax.tree.map(lambda x: jnp.zeros((), x.dtype), inputs.params)
+    return (value, found), (gradient, types, of_loss)
 
 
-def _scale_gradient(config: LogprobsConfig, gradient: PyTree, cotangents: PyTree) -> PyTree:
-    if isinstance(scale := cotangents[1], SymbolicZero):
+def _scale_gradients(config: LogprobsConfig, saved: PyTree, cotangents: PyTree) -> PyTree:
+    (gradient, types, of_loss), scale = saved, cotangents[0]
+    if isinstance(scale, SymbolicZero):
         return None, None
-    scaled = jax.tree.map(lambda x: (x * scale).astype(x.dtype), gradient)
-    return ScoringInputs(scaled, None, None), None  # type: ignore[arg-type]
+    whole = parallel.total(config, scale)
+    gradient = _cast(jax.tree.map(lambda x: x * whole, gradient), types)
+    of_loss = jax.tree.map(lambda x: (x * scale).astype(x.dtype), of_loss)
+    return ScoringInputs(gradient, None, None), of_loss  # type: ignore[arg-type]
 
 
-scores_for_loss.defvjp(_scores_and_gradient, _scale_gradient, symbolic_zeros=True)
+loss_and_scores.defvjp(_with_gradients, _scale_gradients, symbolic_zeros=True)
 
 
 def _forward(config: LogprobsConfig, differentiable: bool, inputs: ScoringInputs) -> Scores:
@@ -78,13 +101,35 @@ def _forward(config: LogprobsConfig, differentiable: bool, inputs: ScoringInputs
     return parallel.gather(config, batch, found)
 
 
-def _backward(
-    config: LogprobsConfig, active: Active, inputs: ScoringInputs, value: Scores, cotangents: Scores
-) -> list[Array]:
+def _backward(config: LogprobsConfig, active: Active, args: BackwardArgs) -> list[Array]:
+    inputs, value, cotangents = args
     batch, own = inputs.batch, parallel.own_sequences(config, inputs.batch)
     start = Progress(value, parallel.total(config, cotangents), _zeros(inputs.params, active))
     gradient = passes.backward(config, _rounded(config, inputs), batch, own, start).gradient
-    return jax.tree.leaves(_finish(config, gradient, inputs.params))
+    return jax.tree.leaves(_cast(parallel.add_copies(config, gradient), inputs.params))
+
+
+def _second_vjp(
+    config: LogprobsConfig,
+    inner: Active,
+    args: BackwardArgs,
+    _: list[Array],
+    direction: list[Array],
+    outer: Active,
+) -> list[Array]:
+    """Of `_backward`. A Hessian is symmetric, so forward mode serves for its transpose."""
+    weights = tuple(i for i in outer if i < len(jax.tree.leaves(args[0].params)))
+
+    def both(args: BackwardArgs) -> tuple[list[Array], Scores]:
+        return _backward(config, weights, args), _forward(config, True, args[0])
+
+    def along(args: BackwardArgs, direction: list[Array]) -> PyTree:
+        own, leaves = derivatives.of_leaves(both, args, inner)
+        return jax.jvp(own, (leaves,), (direction,))[1]
+
+    of_weights, of_cotangents = sequential(along, args, direction)
+    every = jax.tree.leaves((*jax.tree.map(jnp.zeros_like, args[:2]), of_cotangents))
+    return [*of_weights, *(every[i] for i in outer[len(weights) :])]
 
 
 def _fused(
@@ -103,12 +148,21 @@ def _fused(
         known = start._replace(scores=state[1].scores)
         scores, used, gradient = passes.backward(config, params, batch, own, known, jax.grad(loss))
         scores, used = (parallel.gather(config, batch, x) for x in (scores, used))
-        every = jnp.int32(0), batch.sequences.total
-        is_done = _are_close(used, passes.within(batch, every, jax.grad(loss)(scores), blank))
+        is_done = _are_close(*(_where_computed(batch, x) for x in (used, jax.grad(loss)(scores))))
         return jnp.where(is_done, 0, state[0] - 1), Progress(scores, used, gradient)
 
     _, (scores, _, gradient) = lax.while_loop(lambda x: x[0] > 0, sweep, (jnp.int32(2), start))
-    return scores, _finish(config, gradient, inputs.params)
+    return scores, parallel.add_copies(config, gradient)
+
+
+def _where_computed(batch: ScoringBatch, x: Scores) -> Scores:
+    """The results that the model computes, followed by zeros."""
+
+    def at(listed: PlaceList, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda y: y.at[listed.places].get(mode="fill", fill_value=0), tree)
+
+    scored = at(batch.sequences.scored, x._replace(hidden=None))
+    return scored._replace(hidden=at(batch.sequences.used, x.hidden))
 
 
 def _are_close(found: Scores, expected: Scores) -> Bool[Array, ""]:
@@ -126,14 +180,18 @@ def _rounded(config: LogprobsConfig, inputs: ScoringInputs) -> Trainable:
 
 
 def _zeros(params: Trainable, active: Active) -> Trainable:
-    leaves, tree = jax.tree.flatten(params)
-    zeros = [jnp.zeros(x.shape, jnp.float32) if i in active else None for i, x in enumerate(leaves)]
-    return jax.tree.unflatten(tree, zeros)
+    leaves = jax.tree.leaves(params)
+    return _sparse(params, {i: jnp.zeros(leaves[i].shape, jnp.float32) for i in active})
 
 
-def _finish(config: LogprobsConfig, gradient: Trainable, params: Trainable) -> Trainable:
-    def cast(x: Array | None, like: Array | None) -> Array | None:
-        return None if x is None or like is None else x.astype(like.dtype)
+def _sparse(like: PyTree, leaves: dict[int, Array]) -> PyTree:
+    """A tree with these leaves by index, and None for the others."""
+    indices = range(len(jax.tree.leaves(like)))
+    return jax.tree.unflatten(jax.tree.structure(like), map(leaves.get, indices))
 
-    gradient = parallel.add_copies(config, gradient)
-    return jax.tree.map(cast, gradient, params, is_leaf=lambda x: x is None)
+
+def _cast(gradient: Trainable, like: Trainable) -> Trainable:
+    def cast(x: PyTree, like: PyTree) -> PyTree:
+        return None if x is None else x.astype(like.dtype)
+
+    return jax.tree.map(cast, gradient, like, is_leaf=lambda x: x is None)

@@ -89,7 +89,7 @@ def logprobs(
       candidate_ids: Also return the logprobs of these ids, [batch, length, candidates].
       top_logprobs: Also return the ids and the logprobs of so many of the likeliest tokens.
       mesh: Devices among which to divide the sequences.
-      max_num_batched_tokens: The tokens in one pass through the layers, forward or backward.
+      max_num_batched_tokens: The tokens in one pass through the layers, or one row if more.
       gradient_checkpointing: Whether to compute each layer again, in place of keeping its
         activations. By default it depends on whether one sequence's activations fit.
 
@@ -108,7 +108,7 @@ def fused_loss(
     """`loss_fn(logprobs(*args, **keywords))`, whose gradient runs the layers forward only once.
 
     `loss_fn` returns a scalar, or with `has_aux` a pair of a scalar and anything else. No gradient
-    reaches the model through the second. The gradient is right for any `loss_fn`, but quick only if
+    reaches the model through the second. The gradient is right for any loss, but quick only if
     that is a sum or a mean of terms that each depend on one sequence's results.
     """
     with error_context("fused_loss takes the arguments of logprobs"):
@@ -119,25 +119,26 @@ def fused_loss(
 
     def loss_of(scores: Scores) -> Float32[Array, ""]:
         result = loss_fn(_results(config, inputs, scores))
-        loss = result[0] if has_aux and isinstance(result, tuple) and len(result) == 2 else result
-        if getattr(loss, "shape", None) != () or has_aux is (loss is result):
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        loss = result[0] if is_pair else result
+        if is_pair != has_aux or getattr(loss, "shape", None) != ():
             wanted = "a pair of a scalar and anything else" if has_aux else "a scalar"
-            raise InputError(
-                f"loss_fn must return {wanted}, not {show(jax.tree.map(jnp.shape, result))}"
-            )
-        return loss.astype(jnp.float32)
+            found = show(jax.tree.map(jnp.shape, result))
+            raise InputError(f"loss_fn must return {wanted}, not {found}")
+        return loss
 
-    def scores_and_zero(own: ScoringInputs) -> tuple[Scores, Float32[Array, ""]]:
-        loss = closure_as_pytree(loss_of, passes.blank_scores(config, own.batch))
-        scores, zero = gradients.scores_for_loss(config, own, loss)
-        return scores, parallel.total(config, zero)
+    def on_device(own: ScoringInputs) -> tuple[Float32[Array, ""], Scores]:
+        blank = passes.blank_scores(config, own.batch)
+        loss = closure_as_pytree(loss_of, blank)
+        # It runs once for each pass, and devices differ in their number of passes.
+        if any(hasattr(x, "name") for x in jax.make_jaxpr(loss)(blank).effects):
+            raise InputError("loss_fn cannot use a collective such as psum; apply it to the result")
+        return gradients.loss_and_scores(config, own, loss)
 
-    scores, zero = _on_devices(config, scores_and_zero, inputs)
-    # Differentiated as usual, for what `loss_fn` closes over.
-    result = loss_fn(_results(config, inputs, scores))
-    value = result[0] if has_aux else result
-    value += zero.astype(value.dtype)
-    return (value, result[1]) if has_aux else value
+    value, scores = _on_devices(config, on_device, inputs)
+    if not has_aux:
+        return value
+    return value, loss_fn(_results(config, inputs, lax.stop_gradient(scores)))[1]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -214,9 +215,9 @@ def _configure(
 ) -> LogprobsConfig:
     parallel.check_mesh(model, mesh)
     base = arguments.config(params, model, dtype, longest, max_num_seqs=1, **engine_options)
-    each = ceil_div(places, longest * (mesh.size if mesh else 1))
+    rows_per_device = ceil_div(places, longest * (mesh.size if mesh else 1))
     sizes, checkpoint = _pass_sizes(
-        base, each, sequences, max_num_batched_tokens, gradient_checkpointing
+        base, rows_per_device, sequences, max_num_batched_tokens, gradient_checkpointing
     )
     device, sampling = base.device, SamplingParams(top_k=top_k, top_p=top_p, min_p=min_p)
     cuts = {name: getattr(sampling, name) for name in ("top_k", "top_p", "min_p")}
@@ -239,26 +240,26 @@ def _configure(
 
 
 def _pass_sizes(
-    base: Config, full_rows: int, sequences: int, budget: Any, checkpoint: Any
+    base: Config, rows_per_device: int, sequences: int, budget: Any, checkpoint: Any
 ) -> tuple[PassSizes, bool]:
     """A pass holds a whole number of the longest sequences, and no more than there are."""
     model, platform, longest = base.device.model, platforms.current(), base.scheduler.max_model_len
-    room = _activation_memory(model) // activation_bytes(model, base.device.dtype)  # In tokens.
+    tokens_that_fit = _activation_memory(model) // activation_bytes(model, base.device.dtype)
     if budget is not None:
         budget = integer(1)("max_num_batched_tokens", budget)
     if checkpoint is None:
-        checkpoint = max(budget or 0, longest) > room
+        checkpoint = max(budget or 0, longest) > tokens_that_fit
     checkpoint = boolean("gradient_checkpointing", checkpoint)
     if budget is None:
         # One sequence would leave no room for others that share its prefix.
         budget = max(platform.logprobs_batched_tokens, 2 * longest)
-        while budget > room and not checkpoint:
+        while budget > tokens_that_fit and not checkpoint:
             budget //= 2
-    most = min(sequences, platform.max_num_seqs)
-    tokens = min(max(budget // longest, 1), full_rows, most) * longest
+    per_pass = min(sequences, platform.max_num_seqs)
+    tokens = min(max(budget // longest, 1), rows_per_device, per_pass) * longest
     # A recurrent layer cannot hand its state from one run to another within a pass.
     shares = not any(isinstance(x.mixer.cache, StateCacheSpec) for x in model.layers)
-    return PassSizes(tokens, most, longest, base.device.layout.page_size, shares), checkpoint
+    return PassSizes(tokens, per_pass, longest, base.device.layout.page_size, shares), checkpoint
 
 
 def _activation_memory(model: Model) -> int:

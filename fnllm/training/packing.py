@@ -162,8 +162,8 @@ def next_pass(sizes: PassSizes, sequences: Sequences, first: Int, stop: Int) -> 
 
 def _sorted_rows(tokens: Grid, page_size: int) -> Int32[Array, " batch"]:
     """Rows that begin alike become neighbours, by a radix sort of their pages' hashes."""
-    pages = tokens[:, : tokens.shape[1] // page_size * page_size].astype(jnp.uint32)
-    pages = pages.reshape(len(tokens), pages.shape[1] // page_size, page_size)
+    pages = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % page_size))).astype(jnp.uint32)
+    pages = pages.reshape(len(tokens), -1, page_size)
     factors = np.random.default_rng(0).integers(2**32, size=page_size, dtype=np.uint32) | 1
     hashes = jnp.sum(pages * factors, axis=2, dtype=jnp.uint32)
 

@@ -84,7 +84,7 @@ def with_backward_kernel(
 
     def vjp(args: Args, value: Out, cotangent: Out, active: tuple[int, ...]) -> list[Array]:
         found = jax.tree.leaves(constant(backward, args, value, cotangent))
-        own_plain, leaves = _of_leaves(plain, args, active)
+        own_plain, leaves = of_leaves(plain, args, active)
         [expected] = jax.vjp(own_plain, leaves)[1](cotangent)  # Only second derivatives use it.
         return with_gradient_of([found[i] for i in active], expected)
 
@@ -110,7 +110,7 @@ def _with_custom_vjp_jvp(
 
     def forward(*operands: Array) -> list[Array]:
         args, _ = jax.tree.unflatten(known_tree, operands[: len(known)])
-        own_fn, leaves = _of_leaves(fn, args, active)
+        own_fn, leaves = of_leaves(fn, args, active)
         return jax.tree.leaves(jax.jvp(own_fn, (leaves,), (list(operands[len(known) :]),))[1])
 
     def transposed(cotangents: list[Array], *operands: Array) -> list[Array | None]:
@@ -132,7 +132,7 @@ def _nonzero(tangents: PyTree) -> tuple[tuple[int, ...], list[Array]]:
     return active, [leaves[i] for i in active]
 
 
-def _of_leaves(
+def of_leaves(
     fn: Callable[[PyTree], Out], args: PyTree, active: tuple[int, ...]
 ) -> tuple[Callable[[list[Array]], Out], list[Array]]:
     """`fn` as a function of some of its argument's leaves, and those leaves."""

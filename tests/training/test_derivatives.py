@@ -74,16 +74,32 @@ def test_a_fused_loss_has_the_gradient_of_any_loss(loaded):
             assert np.linalg.norm(x - y) < 1e-4 * np.linalg.norm(y)
 
 
-def test_second_derivatives_are_forward_over_reverse(loaded):
+def test_second_derivatives_in_forward_and_reverse_mode(loaded):
     model, weights = loaded
 
-    def loss(gain):
-        scaled = jax.tree.map(lambda x: gain * x, weights)
-        return fnllm.logprobs(model, scaled, TOKENS[:2, :9], **PAGE).sum()
+    def loss(gain, head_gain):
+        scaled = jax.tree.map(lambda x: gain * x, weights) | {"head": head_gain * weights["head"]}
+        return jnp.sum(fnllm.logprobs(model, scaled, TOKENS[:2, :9], **PAGE) ** 2)
 
-    both = jax.jit(lambda gain: jax.jvp(jax.grad(loss), (gain,), (1.0,)))
-    difference = (both(1.001)[0] - both(0.999)[0]) / 0.002
-    np.testing.assert_allclose(both(1.0)[1], difference, rtol=0.01)
+    slope = jax.grad(loss)
+    forward = jax.jit(lambda at, along: jax.jvp(slope, at, along))
+    reverse = jax.jit(jax.grad(slope, argnums=(0, 1)))(1.0, 1.0)
+    for along, found in zip(np.eye(2, dtype=np.float32), reverse, strict=True):
+        above, at, below = (forward(tuple(1 + x * along), tuple(along)) for x in (1e-3, 0, -1e-3))
+        np.testing.assert_allclose(at[1], (above[0] - below[0]) / 2e-3, rtol=0.01)
+        np.testing.assert_allclose(found, at[1], rtol=1e-4)
+
+
+def test_each_mapped_fused_loss_takes_its_own_cotangent(loaded):
+    (model, weights), tokens = loaded, TOKENS[:3, None, :9]
+
+    def loss(scale, tokens):
+        own = weights | {"final_norm": scale * weights["final_norm"]}
+        return fnllm.fused_loss(jnp.sum, model, own, tokens, **PAGE)
+
+    each = jax.vmap(jax.grad(loss), (None, 0))(1.0, tokens)
+    found = jax.grad(lambda x: jax.vmap(loss, (None, 0))(x, tokens) @ jnp.array([1.0, -2, 0]))(1.0)
+    np.testing.assert_allclose(found, each[0] - 2 * each[1], rtol=1e-5)
 
 
 def test_values_and_derivatives(qwen3_5):

@@ -149,6 +149,17 @@ def test_a_loss_must_be_a_scalar(loaded, loss_fn, has_aux):
         fnllm.fused_loss(loss_fn, *loaded, [[5, 6]], has_aux=has_aux)
 
 
+def test_a_loss_with_a_collective_is_refused(loaded):
+    def loss(tokens):
+        return fnllm.fused_loss(lambda x: jax.lax.pmean(x.sum(), "i") ** 2, *loaded, tokens)
+
+    mesh, split = jax.sharding.Mesh(jax.devices()[:1], "i"), jax.P()
+    with pytest.raises(fnllm.InputError, match="cannot use a collective"):
+        jax.jit(jax.shard_map(loss, mesh=mesh, in_specs=split, out_specs=split, check_vma=False))(
+            TOKENS
+        )
+
+
 def test_an_encoder_decoder_is_refused(tmp_path):
     with pytest.raises(fnllm.InputError, match="needs an Engine"):
         fnllm.logprobs(*fnllm.load(checkpoints.write(tmp_path, model_type="t5")), [[5, 6]])
