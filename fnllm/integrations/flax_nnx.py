@@ -68,8 +68,8 @@ class CausalLM(nnx.Module):
         return logprobs(self.model, self.weights, tokens, mask, **self._shared_options, **options)
 
     def fused_loss(self, loss_fn: Callable[[Any], Any], *args: ArrayLike, **options: Any) -> Any:
-        given = loss_fn, self.model, self.weights, *args
-        return fused_loss(*given, **self._shared_options, **options)
+        given = self.model, self.weights, *args
+        return fused_loss(loss_fn, *given, **self._shared_options, **options)
 
     def without_adapter(self) -> Self:
         """The base model, as a KL term's reference. It shares this module's `Param`s."""

@@ -18,7 +18,7 @@ from jaxtyping import PyTree
 
 from fnllm.models import mesh
 from fnllm.runtime import compile_cache, program_key
-from fnllm.runtime.compile_cache import Program
+from fnllm.runtime.compile_cache import CachedProgram
 from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm_kernels import native
 
@@ -104,7 +104,7 @@ class Executable:
         return None
 
     @functools.cached_property
-    def _stored(self) -> Program | None:
+    def _stored(self) -> CachedProgram | None:
         with self._using_cache():
             return compile_cache.read(self._key) if self._key else None
         return None
@@ -129,7 +129,7 @@ class Executable:
                 with self._using_cache():
                     code, *_ = serialize_executable.serialize(compiled)
                     objects = native.object_code(lowered.as_text())
-                    compile_cache.write(self._key, Program(code, objects, self.out_info))
+                    compile_cache.write(self._key, CachedProgram(code, objects, self.out_info))
         return compiled
 
     @contextlib.contextmanager

@@ -32,7 +32,7 @@ PROGRAM_BYTES = 2**27  # For those of about 50 engines. The oldest go first.
 _thread = threading.local()  # Within `serializable`, its `entries` are those that JAX has used.
 
 
-class Program(NamedTuple):
+class CachedProgram(NamedTuple):
     executable: bytes
     object_code: dict[str, bytes]  # Of the native kernels that it calls.
     out_info: PyTree
@@ -67,7 +67,7 @@ def serializable() -> Iterator[None]:
         del _thread.entries
 
 
-def read(key: str) -> Program | None:
+def read(key: str) -> CachedProgram | None:
     """A damaged entry is a miss, and so is one that was traced with other definitions."""
     try:
         # With no limit it takes no lock, so the folder may be read-only.
@@ -82,7 +82,7 @@ def read(key: str) -> Program | None:
     return program if is_same else None
 
 
-def write(key: str, program: Program) -> None:
+def write(key: str, program: CachedProgram) -> None:
     folder, limit = _storage()
     entry = pickle.dumps((program_key.definitions(), program))
     AtomicCache(folder, max_size=limit).put(key, zlib.compress(entry, level=1))

@@ -27,17 +27,17 @@ class EarlierRollouts(Protocol):
     def length(self) -> ArrayLike: ...
 
 
-class Checked(NamedTuple):
+class EarlierSamples(NamedTuple):
     tokens: Int32[Array, "earlier width"]
     prompt_length: Int32[Array, " earlier"]
     length: Int32[Array, " earlier"]
 
 
-def checked(model: Model, earlier: EarlierRollouts) -> Checked:
+def checked(model: Model, earlier: EarlierRollouts) -> EarlierSamples:
     """A row with a bad value that is traced gets the length 0, so that no draft comes from it."""
     name = "earlier_rollouts"
-    if not all(hasattr(earlier, x) for x in Checked._fields):
-        fields = ", ".join(Checked._fields)
+    if not all(hasattr(earlier, x) for x in EarlierSamples._fields):
+        fields = ", ".join(EarlierSamples._fields)
         raise InputError(
             f"{name} must be a Rollout or have its {fields}, not {type(earlier).__name__}"
         )
@@ -51,7 +51,7 @@ def checked(model: Model, earlier: EarlierRollouts) -> Checked:
     good = arguments.require(fits, name, f"it needs 0 <= prompt_length <= length <= {width}")
     used = end[:, None] > np.arange(width)
     tokens, known = arguments.in_vocabulary(f"{name}.tokens", tokens, used, model.vocab_size)
-    return Checked(tokens, start.astype(np.int32), (end * (good & known)).astype(np.int32))
+    return EarlierSamples(tokens, start.astype(np.int32), (end * (good & known)).astype(np.int32))
 
 
 def prompt_keys(
@@ -63,7 +63,7 @@ def prompt_keys(
     return count((position < prompt_length[:, None])[..., None] * terms, axis=1)
 
 
-def add_to_history(state: step.State, earlier: Checked) -> step.State:
+def add_to_history(state: step.State, earlier: EarlierSamples) -> step.State:
     """They are cut or padded to the history's width."""
     history = state.device.history
     assert history

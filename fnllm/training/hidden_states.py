@@ -17,7 +17,7 @@ from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
 from fnllm.models.layers.layer import ResidualState
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.training.packing import Pass, PassSizes
+from fnllm.training.packing import PackedPass, PassSizes
 from fnllm_kernels import Backend, derivatives
 from fnllm_kernels.paging import Arena, Tables
 
@@ -53,7 +53,7 @@ def embed(
 
 
 def hidden_states(
-    config: PassConfig, this: Pass, weights: Weights, embedded: Hidden, differentiable: bool
+    config: PassConfig, this: PackedPass, weights: Weights, embedded: Hidden, differentiable: bool
 ) -> Hidden:
     """The head's input. No later pass needs the KV, so each layer overwrites the last one's."""
     model, backend, sizes = config.model, config.backend, config.sizes
@@ -85,7 +85,7 @@ def hidden_states(
 
 
 def _scratch_arena(
-    config: PassConfig, this: Pass, dtype: DTypeLike
+    config: PassConfig, this: PackedPass, dtype: DTypeLike
 ) -> tuple[Arena, tuple[Tables, ...]]:
     """Room for one layer's KV or states, and a last sheet for the padding's KV."""
     layout, sizes = config.layout, config.sizes

@@ -40,7 +40,7 @@ MAX_TOP_LOGPROBS = 256
 Out = TypeVar("Out")
 
 
-class _Inputs(NamedTuple):
+class _CheckedArguments(NamedTuple):
     params: Parameters
     processor: Processor | None
     tokens: Grid
@@ -142,7 +142,7 @@ def fused_loss(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _logprobs(config: LogprobsConfig, inputs: _Inputs) -> Any:
+def _logprobs(config: LogprobsConfig, inputs: _CheckedArguments) -> Any:
     scores = _on_devices(config, functools.partial(gradients.scores, config), inputs)
     return _results(config, inputs, scores)
 
@@ -159,7 +159,7 @@ def _check(
     adapter: Any,
     candidate_ids: Any,
     **options: Any,
-) -> tuple[LogprobsConfig, _Inputs]:
+) -> tuple[LogprobsConfig, _CheckedArguments]:
     params = arguments.parameters(model, weights, adapter)
     tokens = arguments.token_grid("tokens", tokens)
     (batch, longest), mask = tokens.shape, arguments.mask("mask", mask, tokens.shape)
@@ -180,7 +180,7 @@ def _check(
     config = _configure(model, params, tokens.size, sequences, longest, **options)
     processor, mask = arguments.processor(logits_processor), mask & (position < longest)
     rest = mask, segment_ids, temperature, candidate_ids, good & known & allowed
-    return config, _Inputs(params, processor, tokens, *rest)
+    return config, _CheckedArguments(params, processor, tokens, *rest)
 
 
 def _check_candidates(value: Any, mask: Any, vocab_size: int) -> tuple[Any, Good]:
@@ -268,14 +268,16 @@ def _activation_memory(model: Model) -> int:
     return stats.get("bytes_limit", 0) * 2 // 5 or 2**31
 
 
-def _on_devices(config: LogprobsConfig, fn: Callable[[ScoringInputs], Out], inputs: _Inputs) -> Out:
+def _on_devices(
+    config: LogprobsConfig, fn: Callable[[ScoringInputs], Out], inputs: _CheckedArguments
+) -> Out:
     weights = inputs.params.with_slots(config.passes.model)
     rest = inputs._replace(params=None)  # type: ignore[arg-type]
     return parallel.on_devices(config, lambda *args: fn(_prepare(config, *args)), weights, rest)
 
 
 def _prepare(
-    config: LogprobsConfig, weights: Weights, rounded: Weights, inputs: _Inputs
+    config: LogprobsConfig, weights: Weights, rounded: Weights, inputs: _CheckedArguments
 ) -> ScoringInputs:
     model, tokens, processor = config.passes.model, jnp.asarray(inputs.tokens), inputs.processor
     if processor is not None:  # What it closes over may be differentiated or mapped.
@@ -293,7 +295,7 @@ def _prepare(
     return ScoringInputs(params, rounded, ScoringBatch(tokens, temperature, candidates, sequences))
 
 
-def _results(config: LogprobsConfig, inputs: _Inputs, scores: Scores) -> Any:
+def _results(config: LogprobsConfig, inputs: _CheckedArguments, scores: Scores) -> Any:
     def by_row(x: Array) -> Array:
         x = x.reshape(*inputs.tokens.shape, *x.shape[1:])
         return jnp.where(jnp.expand_dims(inputs.good, range(1, x.ndim)), x, jnp.nan)

@@ -70,7 +70,7 @@ class Sequences(NamedTuple):
         return jnp.minimum(first, self.total), jnp.minimum(stop, self.total)
 
 
-class Pass(NamedTuple):
+class PackedPass(NamedTuple):
     """The sequences from `first` up to `stop`. Each is a run, and may read earlier ones' pages."""
 
     first: Int
@@ -127,7 +127,7 @@ def find_sequences(
     return Sequences(total, start, lengths, shared, number, position, every, listed(scored))
 
 
-def next_pass(sizes: PassSizes, sequences: Sequences, first: Int, stop: Int) -> Pass:
+def next_pass(sizes: PassSizes, sequences: Sequences, first: Int, stop: Int) -> PackedPass:
     """As many of the sequences from `first` up to `stop` as fit."""
     run, page_size = arange(sizes.sequences), sizes.page_size
     shared = (run > 0) * sequences.shared[first + run]
@@ -149,7 +149,7 @@ def next_pass(sizes: PassSizes, sequences: Sequences, first: Int, stop: Int) -> 
     end = jnp.minimum(lax.cummin(replaced, axis=0, reverse=True), live)
     is_real, index = arange(sizes.tokens) < live, arange(sizes.tokens)
     end = jnp.where(is_real, end[own_run, position // page_size], index + 1)
-    return Pass(
+    return PackedPass(
         first=first,
         stop=first + count(fits),
         runs=runs,

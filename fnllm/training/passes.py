@@ -19,7 +19,7 @@ from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
 from fnllm.training import packing
 from fnllm.training.hidden_states import PassConfig, embed, hidden_states
-from fnllm.training.packing import Pass, PlaceList, Sequences
+from fnllm.training.packing import PackedPass, PlaceList, Sequences
 from fnllm.training.scoring import Head, Scores, ScoringConfig, Targets, score
 from fnllm_kernels import Backend
 
@@ -97,7 +97,7 @@ def forward(
 ) -> Scores:
     """The scores of a range of sequences. `differentiable` allows forward mode."""
 
-    def one_pass(this: Pass, scores: Scores) -> Scores:
+    def one_pass(this: PackedPass, scores: Scores) -> Scores:
         ids = batch.tokens.ravel()[this.places]
         embedded = embed(config.passes, params.weights(config.passes.model), ids, config.dtype)
         hidden = hidden_states(config.passes, this, params.layers, embedded, differentiable)
@@ -119,7 +119,7 @@ def backward(
     With `loss_gradient`, a pass first writes its scores, and takes its cotangents from those.
     """
 
-    def one_pass(this: Pass, progress: Progress) -> Progress:
+    def one_pass(this: PackedPass, progress: Progress) -> Progress:
         (scores, cotangents, total), ids = progress, batch.tokens.ravel()[this.places]
         embedded = embed(config.passes, params.weights(config.passes.model), ids, config.dtype)
         layers = functools.partial(hidden_states, config.passes, this, differentiable=True)
@@ -151,7 +151,7 @@ def _fold_passes(
     config: LogprobsConfig,
     batch: ScoringBatch,
     own: Range,
-    fn: Callable[[Pass, Carry], Carry],
+    fn: Callable[[PackedPass, Carry], Carry],
     carry: Carry,
 ) -> Carry:
     def advance(state: tuple[Int, Carry]) -> tuple[Int, Carry]:
@@ -172,7 +172,7 @@ class _Chunk(NamedTuple):
 def _fold_chunks(
     config: LogprobsConfig,
     batch: ScoringBatch,
-    this: Pass,
+    this: PackedPass,
     fn: Callable[[_Chunk, Carry], Carry],
     carry: Carry,
     *,
@@ -198,7 +198,7 @@ def _write_scores(
     config: LogprobsConfig,
     head: Head,
     batch: ScoringBatch,
-    this: Pass,
+    this: PackedPass,
     hidden: Hidden,
     scores: Scores,
     differentiable: bool,
@@ -224,7 +224,7 @@ def _head_backward(
     config: LogprobsConfig,
     head: Head,
     batch: ScoringBatch,
-    this: Pass,
+    this: PackedPass,
     hidden: Hidden,
     logprob: Float32[Array, " places"] | None,
     cotangents: Scores,

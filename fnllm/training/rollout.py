@@ -250,7 +250,7 @@ def _generate(
     params: arguments.Parameters,
     queue: PromptQueue,
     processor: Processor | None,
-    earlier: earlier_samples.Checked | None,
+    earlier: earlier_samples.EarlierSamples | None,
 ) -> Rollout:
     # XLA would turn a division by a constant temperature into a product, with other bits.
     weights, queue = params.rounded(config), lax.optimization_barrier(queue.left_aligned())

@@ -12,7 +12,7 @@ from tests.marks import on_hopper
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent == Path(__file__).parent:
+        if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.optimized)
         marked = item.get_closest_marker("slow_if_portable")
         params = item.callspec.params if hasattr(item, "callspec") else {}

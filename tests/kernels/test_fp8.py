@@ -17,7 +17,7 @@ from fnllm_kernels import (
     storage_dtype,
 )
 from fnllm_kernels.fp8 import LARGEST, dequantize
-from tests.kernels import test_experts, test_latent, test_lora, test_matmul, test_rotary
+from tests.kernels import test_experts, test_lora, test_matmul, test_rotary
 from tests.kernels.arrays import (
     assert_one_kernel,
     assert_rounds_from,
@@ -26,6 +26,7 @@ from tests.kernels.arrays import (
     normal,
     spec,
 )
+from tests.kernels.attention import test_latent
 from tests.marks import slow
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")

@@ -16,7 +16,7 @@ import fnllm_kernels as kernels
 from fnllm.sampling import tensors
 from fnllm_kernels import FP8, Backend, OutputGate, Ragged, Recurrence, RecurrentRuns, Rule
 from fnllm_kernels.attention.portable import QueryBlocks
-from fnllm_kernels.recurrent.portable import Runs
+from fnllm_kernels.recurrent.portable import LiveRuns
 from tests.kernels.arrays import normal, spec
 from tests.kernels.guard_pages import run_guarded
 
@@ -236,7 +236,7 @@ def test_recurrence(seed, rule, key_dim, value_dim, conv_width, dtype):
 
     assert_agrees(run, x, weights, arena)
     runs = RecurrentRuns(wild(rng, 20), wild(rng, 20) > 0, *wild(rng, 3, 20))
-    native(recur, x, weights, arena, wild(rng), Runs(1000, wild(rng, 20), runs))
+    native(recur, x, weights, arena, wild(rng), LiveRuns(1000, wild(rng, 20), runs))
 
 
 @examples(3, blocks=st.integers(1, 5), top=st.integers(0, 20))

@@ -21,7 +21,7 @@ SLOTS_PER_TOKEN = 64  # A token in a group needs a slot for each of its segments
 SORTED_SEGMENTS = 32
 
 
-class Groups(NamedTuple):
+class PrefixGroups(NamedTuple):
     """The runs in the order of their pages, which makes neighbours of a group's members."""
 
     run: Int32[Array, " runs"]
@@ -83,7 +83,7 @@ def find_groups(
     kv_heads: int,
     shape: BlockShapes,
     resumes: bool,
-) -> Groups:
+) -> PrefixGroups:
     """If runs of one token can resume a segment, their groups share all their common tiles."""
     # A run that fills a block has no rows to spare for another.
     may_share = (batch.size > 0) & (batch.size < shape.rows // heads_per_kv)
@@ -107,7 +107,7 @@ def find_groups(
 
     # The launch takes as long as one segment on every block, however little it has to do.
     is_worthwhile = jnp.sum(joins * prefix) >= shape.at_once * segments.KV_SPLIT // kv_heads
-    return Groups(run, jnp.where(is_worthwhile, leader, index), is_worthwhile * prefix)
+    return PrefixGroups(run, jnp.where(is_worthwhile, leader, index), is_worthwhile * prefix)
 
 
 def _sort_by_pages(

@@ -18,7 +18,7 @@ from fnllm_kernels.persistent.program import Buffer, Index, Operation, PerLayer
 def route(
     routing: Routing, x: Buffer, router: PerLayer, bias: PerLayer | None, live: object
 ) -> ExpertChoice:
-    route = Route(routing, in_segments(x, router), bias)
+    route = RouteTokens(routing, in_segments(x, router), bias)
     return ExpertChoice(route.expert, route.weight)  # type: ignore[arg-type]
 
 
@@ -33,7 +33,7 @@ def combine(
     return CombineExperts(outputs, weight, shared).total
 
 
-class Route(Operation):
+class RouteTokens(Operation):
     def __init__(self, routing: Routing, terms: Buffer, bias: PerLayer | None) -> None:
         super().__init__(program := terms.program)
         self.routing, self.terms, self.bias = routing, terms, program.operand(bias)

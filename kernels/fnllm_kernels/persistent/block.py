@@ -12,7 +12,7 @@ from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.persistent import sync
 from fnllm_kernels.persistent.program import Buffer, Handle, Index, Program
-from fnllm_kernels.persistent.rings import Ring
+from fnllm_kernels.persistent.rings import StageRing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Block:
     refs: Mapping[str, Sequence[PyTree]]  # By the kind of handle.
     # Of shape [1 + layers, tokens, columns]. The first row holds the first layer's inputs.
     workspaces: Mapping[np.dtype, Ref]
-    tiles: Ring
-    inputs: Ring
+    tiles: StageRing
+    inputs: StageRing
     layer: Index | int = 0
 
     def __getitem__(self, handle: Handle | None) -> Any:

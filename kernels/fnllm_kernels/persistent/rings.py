@@ -45,7 +45,7 @@ class RingSize:
 
 
 @dataclasses.dataclass(frozen=True)
-class Ring:
+class StageRing:
     """A task counts its steps from 0. Step `i` uses stage `(first + i) % stages`."""
 
     size: RingSize
@@ -124,12 +124,14 @@ class SharedMemory:
         union = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
         return union([_gap(tiles.bytes + inputs.bytes), self._program.shared], *views), barriers
 
-    def bind(self, union: Any, barriers: list[list[Ref]]) -> tuple[list[PyTree], list[Ring]]:
+    def bind(self, union: Any, barriers: list[list[Ref]]) -> tuple[list[PyTree], list[StageRing]]:
         """From references of those `types` to the operations' own memory, and the two rings."""
         (_, shared), *views = union
         memory = {view: refs[-1] for view, refs in zip(self._program.views, views, strict=True)}
         pairs = zip(self._sizes.values(), barriers, strict=True)
-        return shared, [Ring(size, filled, emptied, memory) for size, (filled, emptied) in pairs]
+        return shared, [
+            StageRing(size, filled, emptied, memory) for size, (filled, emptied) in pairs
+        ]
 
     def _all_stages(self, view: View) -> Any:
         (rows, columns), size = view.shape, self._sizes[view.ring]

@@ -18,7 +18,7 @@ from fnllm_kernels.native.launch import launch, shaped
 from fnllm_kernels.native.refs import Ref, Slice, choose, copy, fill, scratch, vectors
 from fnllm_kernels.native.values import Value, ceil_div, clip, fma, full, minimum, sqrt
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.recurrent.portable import Runs, plan
+from fnllm_kernels.recurrent.portable import LiveRuns, plan
 from fnllm_kernels.recurrent.spec import L2_EPS, Recurrence, Rule, Weights
 from fnllm_kernels.recurrent.state_layout import matrix_sheets, state_sheets
 
@@ -34,7 +34,7 @@ def recur(
     weights: Weights,
     arena: Arena,
     place: Int32[Array, ""],
-    runs: Runs,
+    runs: LiveRuns,
     *,
     max_drafts: int,
 ) -> tuple[Float[Array, "tokens heads*value_dim"], Arena]:

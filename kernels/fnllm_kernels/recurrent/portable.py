@@ -20,7 +20,7 @@ Rows = Float32[Array, "rows inputs"]
 Index = Int32[Array, ""]
 
 
-class Runs(NamedTuple):
+class LiveRuns(NamedTuple):
     """The runs that have inputs come first, and there are `live` of them."""
 
     live: Index
@@ -38,11 +38,11 @@ class TokenInputs(NamedTuple):
     gain: Float32[Array, "heads 1 1"]  # Mamba-2's step, or a delta rule's beta.
 
 
-def plan(given: RecurrentRuns, tokens: int) -> Runs:
+def plan(given: RecurrentRuns, tokens: int) -> LiveRuns:
     busy = given.replay + given.size > 0
     (order,) = jnp.nonzero(busy, size=len(busy))
     token = jnp.cumsum(given.size) - given.size
-    return Runs(busy.sum(dtype=jnp.int32), *jax.tree.map(lambda x: x[order], (token, given)))
+    return LiveRuns(busy.sum(dtype=jnp.int32), *jax.tree.map(lambda x: x[order], (token, given)))
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "max_drafts"))
@@ -52,7 +52,7 @@ def recur(
     weights: Weights,
     arena: Arena,
     place: Index,
-    runs: Runs,
+    runs: LiveRuns,
     *,
     max_drafts: int,
 ) -> tuple[Float[Array, "tokens heads*value_dim"], Arena]:
