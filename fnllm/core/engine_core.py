@@ -82,6 +82,7 @@ class EngineCore:
         self._overlap = overlap
         self._in_flight: PendingStep | None = None
         self._weight_version = WeightVersion(number=weight_version)  # Of the model's own weights.
+        self._updated_adapters: dict[str, LoraRequest] = {}  # The latest under each name.
         self._began = time.monotonic_ns()
 
     def step(self, timeout: float = 0) -> CoreOutputs:
@@ -117,6 +118,9 @@ class EngineCore:
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         for seq in sequences:
+            if seq.adapter and seq.adapter.version.updates:
+                # Another thread may have updated it since the request named it.
+                seq.adapter = self._updated_adapters.get(seq.adapter.name, seq.adapter)
             seq.weight_version = self.weight_version(seq.adapter)
             self.history.submit(self.seconds(), seq)
             # Each process numbers the adapters in the order in which it read them.
@@ -142,14 +146,12 @@ class EngineCore:
         self.scheduler.rebalance(ratio)
         self.history.event(self.seconds(), "rebalanced", [], ratio=ratio)
 
-    def update_weights(
-        self, weights: Weights, version: WeightVersion, adapters: Iterable[LoraRequest]
-    ) -> None:
+    def update_weights(self, weights: Weights, version: WeightVersion) -> None:
         """The sequences that are left go on under these weights. None may have a step in flight.
 
-        They also get the latest of `adapters`, so that a version stands for one set of weights.
+        They also get the latest adapter of their name, so that a version means one set of weights.
         """
-        for adapter in adapters:
+        for adapter in list(self._updated_adapters.values()):
             if self._with_earlier(adapter):
                 self.update_adapter(adapter, continues=True)
         self.hosts.note(version)
@@ -162,6 +164,7 @@ class EngineCore:
     def update_adapter(self, adapter: LoraRequest, continues: bool) -> None:
         """If `continues`, sequences go on under it in place of an earlier one of its name."""
         self.hosts.note(adapter.digest, adapter.version, continues)
+        self._updated_adapters[adapter.name] = adapter
         sequences = self._with_earlier(adapter) if continues else []
         for sequence in sequences:
             sequence.adapter = adapter

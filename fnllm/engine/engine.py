@@ -313,7 +313,11 @@ class Engine:
 
     def read_adapter(self, adapter: hub.ModelName) -> LoraRequest:
         """The adapter as it is now, to give as `adapter=` whatever becomes of its folder."""
-        return self._lora_registry.get(adapter)
+        found = self._lora_registry.get(adapter)
+        if found is adapter or not found.version.updates:
+            return found
+        # Under a name of its own, which no update moves.
+        return dataclasses.replace(found, name=f"{found.name}@{found.version.number}")
 
     def read_weights(self, model: hub.ModelName) -> Weights:
         """A checkpoint of this model, on the host, for `update_params`. It waits for no step."""
@@ -433,7 +437,7 @@ class Engine:
                 planner.check_update(core.model_runner.config.device, weights)
                 if not continues:
                     client.finish_requests()
-                update = functools.partial(core.update_weights, weights, new, registry.in_memory)
+                update = functools.partial(core.update_weights, weights, new)
             else:
                 lora = registry.put(adapter, params, new)
                 update = functools.partial(core.update_adapter, lora, continues)

@@ -72,11 +72,6 @@ class LoraRegistry:
         self._numbers: dict[str, int] = {}
         self._from_memory: dict[str, LoraRequest] = {}
 
-    @property
-    def in_memory(self) -> list[LoraRequest]:
-        """The latest under each name that `put` was given."""
-        return list(self._from_memory.values())
-
     def put(
         self, name: str, adapter: lora_params.Tree | LoraRequest, version: WeightVersion
     ) -> LoraRequest:

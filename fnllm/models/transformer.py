@@ -249,7 +249,7 @@ def block_context(
     config: LayerConfig, offset: Int, tables: tuple[Tables, ...], metadata: BatchMetadata
 ) -> BlockContext:
     def item(items: tuple[PyTree, ...], index: int | None) -> PyTree:
-        return items[index] if index is not None else None
+        return items[index] if items and index is not None else None
 
     return BlockContext(
         backend=config.backend,

@@ -107,7 +107,9 @@ def _json(value: JsonObject) -> Response:
 
 
 def _query(request: Request) -> JsonObject:
-    return {name: literal(x) for name, x in request.query_params.items()}
+    """A folder or an adapter may be named by a number, such as a step's."""
+    texts = "weight_dir", "lora_name", "lora_path"
+    return {name: x if name in texts else literal(x) for name, x in request.query_params.items()}
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

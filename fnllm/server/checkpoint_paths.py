@@ -28,6 +28,7 @@ def find(allowed: Path, name: str) -> Path:
     # Finding a folder finishes an interrupted save, which moves files into it.
     work = folder / atomic.WORK
     require_inside([folder / atomic.LOCK, work, *work.rglob("*")])
+    require_inside(folder.joinpath(*x.relative_to(work).parts[1:]) for x in work.rglob("*"))
     hub.find(folder)
     require_inside(folder / x for x in (*_FILES, *hub.settings_in(folder)))
     require_inside(folder / x for x in hub.weight_files(folder))  # The index may name any path.

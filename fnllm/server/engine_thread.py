@@ -119,7 +119,7 @@ class EngineThread:
         self._accepting = asyncio.Event()
         self._accepting.set()
         self.failure: ApiError | None = None
-        self.is_paused = False
+        self.is_paused = self._is_shutting_down = False
         self.crashed, self.kv_cache_usage = False, engine.kv_cache_usage
 
     def check(self) -> None:
@@ -136,16 +136,24 @@ class EngineThread:
 
     async def pause(self, drain: bool) -> None:
         """Holds new requests back. With `drain`, the engine's own run to their ends first."""
+        self.check()
+        if self._is_shutting_down:
+            raise SHUTTING_DOWN.copy()
         self._accepting.clear()
         if drain:
             self._go_on_stepping()
             while await self.call(lambda engine: engine.busy):  # Each call waits for a step.
                 pass
-        await self.call(lambda _: setattr(self, "is_paused", True))
+        await self.call(lambda _: setattr(self, "is_paused", not self._is_shutting_down))
 
     def resume(self) -> None:
         self._go_on_stepping()
         self._accepting.set()
+
+    def resume_for_good(self) -> None:
+        """At a shutdown, after which no client could resume."""
+        self._is_shutting_down = True
+        self.resume()
 
     async def until_accepting(self) -> None:
         await self._accepting.wait()

@@ -307,6 +307,26 @@ def test_requests_go_on_under_a_new_adapter(tiny, loaded, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_adapter_that_was_read_stays_and_one_that_was_named_follows(tiny, loaded):
+    model, _ = loaded
+    with engines.make(tiny, **ADAPTERS) as engine:
+        engine.update_params(trained(model, 1), adapter="policy")
+        read, render = engine.read_adapter("policy"), engine.render
+        [before] = engine.generate([STEM[:20]], sampled(9), adapter="policy")
+        engine.submit(STEM[:20], sampled(9), adapter=read, request_id="read")
+
+        def update_meanwhile(*args, **keywords):  # As another thread could, during tokenising.
+            go_on(engine, trained(model, 2), adapter="policy")
+            return render(*args, **keywords)
+
+        engine.render = update_meanwhile
+        engine.submit(STEM[:20], sampled(9), adapter="policy", request_id="named")
+        outs = completions(drain(engine))
+    assert (outs["read", 0].adapter, outs["read", 0].logprobs) == ("policy@1", before.logprobs)
+    assert outs["named", 0].weight_versions == [2] * 9
+    assert outs["named", 0].logprobs != before.logprobs
+
+
 def test_a_new_adapter_shares_kv_with_its_own_requests_alone(tiny, loaded):
     """A request that has changed its adapter must publish its pages under the new one."""
     model, weights = loaded

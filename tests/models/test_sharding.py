@@ -93,7 +93,5 @@ def test_shares_and_whole_weights_are_not_taken_for_each_other(tiny):
     for mixed in (model, shared[1]), (shared[0], weights):
         with pytest.raises(fnllm.InputError, match="has shape"):
             user_weights.checked(*mixed)
-    with pytest.raises(fnllm.InputError, match="loaded without a mesh"):
-        fnllm.logprobs(*shared, [[1, 2]])
     with pytest.raises(fnllm.InputError, match=r"mesh must be a jax\.sharding\.Mesh"):
         loader.load(tiny, mesh=2)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import pytest
 
 import fnllm
 from fnllm import cli
+from fnllm.server.engine_thread import SHUTTING_DOWN
 from tests import engines
 from tests.engine import versions
 from tests.engine.versions import assert_on_policy, changes, trainer_logprobs
@@ -143,6 +145,15 @@ def test_a_paused_server_finishes_its_requests_when_it_is_shut_down(serving):
     assert response.result().json()["usage"]["completion_tokens"] == 30
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_pause_holds_nothing_back_once_no_resume_could_follow(serving, has_failed):
+    thread = serving.server.engine_thread
+    action = functools.partial(thread.fail, SHUTTING_DOWN) if has_failed else thread.resume_for_good
+    thread._loop.call_soon_threadsafe(action)
+    post(serving.client, "/pause", 503)
+    post(serving.client, "/v1/completions", 503 if has_failed else 200, **ROLLOUT)
+
+
 def test_a_full_queue_does_not_keep_a_server_paused(engine, allowed):
     with servers.threaded(engine, allowed_weights_dir=allowed, max_pending_choices=1) as both:
         with paused_in_mid_request(engine, *both, ROLLOUT) as response:
@@ -181,9 +192,12 @@ def test_nothing_outside_the_folder_is_read(serving, allowed, monkeypatch):
         (allowed / f"index-{i}" / "model.safetensors.index.json").write_text(index)
     (copy("interrupted") / ".fnllm-save").mkdir()
     (allowed / "interrupted" / ".fnllm-save" / "moved").symlink_to(outside)
+    (moved := copy("moving-out") / ".fnllm-save" / "moved" / "sub").mkdir(parents=True)
+    (moved / "new.txt").touch()
+    (allowed / "moving-out" / "sub").symlink_to(outside)
     os.mkfifo(copy("pipe") / "vocab.json")
     leading_out = [x.name for x in allowed.iterdir() if not x.is_symlink() and x.name != "step-7"]
-    assert len(leading_out) == 8
+    assert len(leading_out) == 9
 
     for group, cause in (names, "is not a folder inside"), (leading_out, "has a file that is"):
         for name in group:
@@ -193,7 +207,13 @@ def test_nothing_outside_the_folder_is_read(serving, allowed, monkeypatch):
             ]:
                 assert cause in post(serving.client, path, 400, **fields)["error"]["message"]
     assert serving.engine.weight_version == 0
+    assert not (outside / "new.txt").exists()
     post(serving.client, "/update_weights", weight_dir="latest")
+    (allowed / "100").symlink_to("step-7")
+    assert (
+        post(serving.client, "/update_weights?weight_dir=100&weight_version=9")["weight_version"]
+        == 9
+    )
 
 
 def test_a_bad_checkpoint_leaves_the_old_weights_serving(serving, loaded, allowed):
