@@ -1,4 +1,4 @@
-"""`logprobs` and `fused_loss`: their arguments, their sizes and their results."""
+"""`logprobs` and `fused_loss`: their arguments and their results."""
 
 import functools
 import inspect
@@ -13,29 +13,21 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float32, Int32
 
-from fnllm import platforms
-from fnllm.arrays import ceil_div
-from fnllm.config.static import Config
 from fnllm.errors import InputError, error_context
-from fnllm.models import mesh as meshes
-from fnllm.models.layers.base import StateCacheSpec
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
-from fnllm.sampling.params import NEUTRAL, SamplingParams
 from fnllm.sampling.tensors import GREEDY_BELOW
 from fnllm.training import arguments, gradients, packing, parallel, passes
 from fnllm.training.arguments import Good, Parameters
 from fnllm.training.gradients import ScoringInputs
-from fnllm.training.hidden_states import PassConfig, activation_bytes
-from fnllm.training.packing import Grid, Mask, PassSizes
+from fnllm.training.logprobs_config import configure_logprobs
+from fnllm.training.packing import Grid, Mask
 from fnllm.training.passes import LogprobsConfig, ScoringBatch, Trainable
-from fnllm.training.scoring import NO_CANDIDATE, Scores, ScoringConfig
+from fnllm.training.scoring import NO_CANDIDATE, Scores
 from fnllm.training.transform_barrier import closure_as_pytree
-from fnllm.validation import boolean, integer, show
-
-MAX_TOP_LOGPROBS = 256
+from fnllm.validation import boolean, show
 
 Out = TypeVar("Out")
 
@@ -177,7 +169,7 @@ def _check(
         candidate_ids, are_known = _check_candidates(candidate_ids, mask, model.vocab_size)
         good &= are_known
     sequences = batch if segment_ids is None else tokens.size
-    config = _configure(model, params, tokens.size, sequences, longest, **options)
+    config = configure_logprobs(model, params, tokens.size, sequences, longest, **options)
     processor, mask = arguments.processor(logits_processor), mask & (position < longest)
     rest = mask, segment_ids, temperature, candidate_ids, good & known & allowed
     return config, _CheckedArguments(params, processor, tokens, *rest)
@@ -192,80 +184,6 @@ def _check_candidates(value: Any, mask: Any, vocab_size: int) -> tuple[Any, Good
     by_row = ids.reshape(len(ids), -1), is_given.reshape(len(ids), -1)
     known, good = arguments.in_vocabulary("candidate_ids", *by_row, vocab_size)
     return jnp.where(is_given, known.reshape(ids.shape), NO_CANDIDATE), good
-
-
-def _configure(
-    model: Model,
-    params: Parameters,
-    places: int,
-    sequences: int,
-    longest: int,
-    *,
-    top_k: Any,
-    top_p: Any,
-    min_p: Any,
-    return_entropy: Any,
-    return_hidden: Any,
-    top_logprobs: Any,
-    mesh: Any,
-    dtype: Any,
-    max_num_batched_tokens: Any,
-    gradient_checkpointing: Any,
-    **engine_options: Any,
-) -> LogprobsConfig:
-    parallel.check_mesh(model, mesh)
-    base = arguments.config(params, model, dtype, longest, max_num_seqs=1, **engine_options)
-    rows_per_device = ceil_div(places, longest * (mesh.size if mesh else 1))
-    sizes, checkpoint = _pass_sizes(
-        base, rows_per_device, sequences, max_num_batched_tokens, gradient_checkpointing
-    )
-    device, sampling = base.device, SamplingParams(top_k=top_k, top_p=top_p, min_p=min_p)
-    cuts = {name: getattr(sampling, name) for name in ("top_k", "top_p", "min_p")}
-    model = params.held_model(base)
-    scoring = ScoringConfig(
-        model,
-        device.backend,
-        truncation=tuple((name, x) for name, x in cuts.items() if x not in (None, NEUTRAL[name])),
-        with_entropy=boolean("return_entropy", return_entropy),
-        top=integer(0, min(MAX_TOP_LOGPROBS, model.vocab_size))("top_logprobs", top_logprobs),
-    )
-    return LogprobsConfig(
-        PassConfig(device.with_model(model).model_layouts[0], device.backend, sizes, checkpoint),
-        scoring,
-        device.dtype,
-        head_rows=min(platforms.current().logprobs_head_rows, sizes.tokens),
-        with_hidden=boolean("return_hidden", return_hidden),
-        mesh=mesh,
-    )
-
-
-def _pass_sizes(
-    base: Config, rows_per_device: int, sequences: int, budget: Any, checkpoint: Any
-) -> tuple[PassSizes, bool]:
-    """A pass holds a whole number of the longest sequences, and no more than there are."""
-    model, platform, longest = base.device.model, platforms.current(), base.scheduler.max_model_len
-    tokens_that_fit = _activation_memory(model) // activation_bytes(model, base.device.dtype)
-    if budget is not None:
-        budget = integer(1)("max_num_batched_tokens", budget)
-    if checkpoint is None:
-        checkpoint = max(budget or 0, longest) > tokens_that_fit
-    checkpoint = boolean("gradient_checkpointing", checkpoint)
-    if budget is None:
-        # One sequence would leave no room for others that share its prefix.
-        budget = max(platform.logprobs_batched_tokens, 2 * longest)
-        while budget > tokens_that_fit and not checkpoint:
-            budget //= 2
-    per_pass = min(sequences, platform.max_num_seqs)
-    tokens = min(max(budget // longest, 1), rows_per_device, per_pass) * longest
-    # A recurrent layer cannot hand its state from one run to another within a pass.
-    shares = not any(isinstance(x.mixer.cache, StateCacheSpec) for x in model.layers)
-    return PassSizes(tokens, per_pass, longest, base.device.layout.page_size, shares), checkpoint
-
-
-def _activation_memory(model: Model) -> int:
-    """Two fifths of what JAX may take of an accelerator, or 2 GiB if its allocator does not say."""
-    stats = meshes.first_device(model.mesh).memory_stats() or {}
-    return stats.get("bytes_limit", 0) * 2 // 5 or 2**31
 
 
 def _on_devices(
