@@ -79,7 +79,7 @@ class Model:
 
     @property
     def head_name(self) -> str:
-        """Among the weights."""
+        """The key of the LM head's matrix in the weights."""
         return "embedding" if self.tied_head else "head"
 
     @property

@@ -43,7 +43,8 @@ def scores(config: LogprobsConfig, inputs: ScoringInputs) -> Scores:
 
     def vjp(inputs: ScoringInputs, value: Scores, cotangents: Scores, active: Active) -> PyTree:
         args, backward = (inputs, value, cotangents), functools.partial(_backward, config, active)
-        if config.passes.model.mesh:  # With `add_copies` it is no longer the transpose.
+        # `_second_vjp` needs `_backward` to be a true transpose, which `add_copies` spoils.
+        if config.passes.model.mesh:
             return sequential(backward, args)
         second_vjp = functools.partial(_second_vjp, config, active)
         return derivatives.with_custom_vjp(
@@ -117,7 +118,7 @@ def _second_vjp(
     direction: list[Array],
     outer: Active,
 ) -> list[Array]:
-    """Of `_backward`. A Hessian is symmetric, so forward mode serves for its transpose."""
+    """The VJP of `_backward`. A Hessian is symmetric, so forward mode can compute it."""
     weights = tuple(i for i in outer if i < len(jax.tree.leaves(args[0].params)))
 
     def both(args: BackwardArgs) -> tuple[list[Array], Scores]:

@@ -70,7 +70,7 @@ class ScoringBatch(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Of the backward pass. The first two are by place."""
+    """The carry of `backward`. Scores and cotangents have a row for each token of the batch."""
 
     scores: Scores
     cotangents: Scores

@@ -30,7 +30,7 @@ def closure_as_pytree(fn: Callable[..., Out], *like: PyTree) -> Callable[..., Ou
     """`fn` for arguments of these types, as a pytree of the arrays that it closes over."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*like)
     if jax.__version_info__ < (0, 11) and traced.effects:
-        # There `sequential_vmap` cannot be lowered while it holds a Pallas kernel's `jax.Ref`.
+        # JAX 0.10 cannot lower a `sequential_vmap` that holds a Pallas kernel's `jax.Ref`.
         from jax._src.state.discharge import discharge_state
 
         traced = discharge_state(traced)

@@ -153,7 +153,7 @@ class Mixer(Sublayer, Protocol):
     def apply(
         self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden
     ) -> tuple[Arena, Hidden]:
-        """With `context.tree`, the result must have derivatives, which the arena need not."""
+        """If `context.tree` is set, the output must be differentiable. The arena need not be."""
 
 
 class FeedForward(Sublayer, Protocol):

@@ -19,7 +19,7 @@ def routing_weights(
     router: Float[Array, "outputs width"],
     expert: Int32[Array, "tokens chosen"],
 ) -> Float32[Array, "tokens chosen+1"]:
-    """It is given the experts, since other rounding could choose others."""
+    """For the exact kernel's choice of experts, since these logits round differently."""
     logits = matmul(x.astype(jnp.float32), router, None, None, None, None, dtype=jnp.float32)
     return jax.vmap(functools.partial(weights_of, routing))(logits, expert)
 

@@ -9,7 +9,7 @@ from fnllm_kernels.derivatives import with_gradient_of
 from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora
-from fnllm_kernels.matmul.portable import activate, head_operands
+from fnllm_kernels.matmul.portable import activate
 
 Rows = Float[Array, "tokens columns"]
 
@@ -48,17 +48,6 @@ def grouped_matmul(
     tiles = x.reshape(len(groups.owner), groups.size, -1)
     sums = _einsum("gti,goi->gto", tiles, weights[groups.owner]).reshape(len(x), -1)
     return gated(activation, sums) if activation else sums
-
-
-def head_matmul(
-    x: Float[Array, "tokens heads columns"],
-    weights: Float[Array, "heads all_rows width"],
-    live: None,
-    *,
-    rows: range,
-    transposed: bool,
-) -> Float[Array, "tokens heads outputs"]:
-    return _einsum("thi,hoi->tho", *head_operands(x, weights, rows, transposed))
 
 
 def _einsum(indices: str, x: Float[Array, "..."], y: Float[Array, "..."]) -> Float[Array, "..."]:
