@@ -316,7 +316,7 @@ class Engine:
         found = self._lora_registry.get(adapter)
         if found is adapter or not found.version.updates:
             return found
-        # Under a name of its own, which no update moves.
+        # Updates find requests by adapter name, so this copy needs another name.
         return dataclasses.replace(found, name=f"{found.name}@{found.version.number}")
 
     def read_weights(self, model: hub.ModelName) -> Weights:

@@ -135,7 +135,7 @@ class EngineThread:
             self.check()  # A failed engine calls itself closed, as if the client were at fault.
 
     async def pause(self, drain: bool) -> None:
-        """Holds new requests back. With `drain`, the engine's own run to their ends first."""
+        """Holds new requests back. With `drain`, running requests finish first."""
         self.check()
         if self._is_shutting_down:
             raise SHUTTING_DOWN.copy()
@@ -150,8 +150,8 @@ class EngineThread:
         self._go_on_stepping()
         self._accepting.set()
 
-    def resume_for_good(self) -> None:
-        """At a shutdown, after which no client could resume."""
+    def resume_for_shutdown(self) -> None:
+        """Also refuses later pauses, since no client could end them."""
         self._is_shutting_down = True
         self.resume()
 

@@ -97,7 +97,7 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(
             self._drain_seconds, self.engine_thread.fail, SHUTTING_DOWN
         )
-        self.engine_thread.resume_for_good()
+        self.engine_thread.resume_for_shutdown()
         try:
             await super().shutdown(sockets)
         finally:

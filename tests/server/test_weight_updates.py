@@ -148,7 +148,9 @@ def test_a_paused_server_finishes_its_requests_when_it_is_shut_down(serving):
 @pytest.mark.parametrize("has_failed", [False, True])
 def test_a_pause_holds_nothing_back_once_no_resume_could_follow(serving, has_failed):
     thread = serving.server.engine_thread
-    action = functools.partial(thread.fail, SHUTTING_DOWN) if has_failed else thread.resume_for_good
+    action = (
+        functools.partial(thread.fail, SHUTTING_DOWN) if has_failed else thread.resume_for_shutdown
+    )
     thread._loop.call_soon_threadsafe(action)
     post(serving.client, "/pause", 503)
     post(serving.client, "/v1/completions", 503 if has_failed else 200, **ROLLOUT)
