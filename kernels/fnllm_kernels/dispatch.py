@@ -3,12 +3,16 @@
 import enum
 import functools
 import importlib
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 CPU = "cpu"
+HOPPER = "9.0"
+MOSAIC_JAX = 0, 11  # Before this version of JAX, Mosaic GPU builds these kernels only for Hopper.
 
 
 class Backend(enum.StrEnum):
@@ -34,21 +38,35 @@ class Feature(enum.StrEnum):
     NON_CAUSAL = "attention that is not causal"
 
 
+class Devices(enum.StrEnum):
+    ANY = "any device"
+    CPUS = "a CPU"
+    SINCE_AMPERE = "an NVIDIA GPU of compute capability 8.0 or later"
+
+    def include(self, device: str | None) -> bool:
+        if self is Devices.SINCE_AMPERE:
+            capability = re.fullmatch(r"(\d+)\.\d+", device or "")
+            return capability is not None and int(capability[1]) >= 8
+        return self is Devices.ANY or device == CPU
+
+
 class Implementation(NamedTuple):
     """A module with all of one kernel's functions. Each checks its shapes as it is traced."""
 
     module: str  # In the kernel's folder. It is imported on first use, as Mosaic is slow to import.
     features: frozenset[Feature] = frozenset()
     dtypes: tuple[str, ...] = ("float32", "bfloat16")
-    devices: tuple[str, ...] | None = None  # `CPU`, or compute capabilities. None is any device.
+    devices: Devices = Devices.ANY
     takes_backend: bool = False  # Whether its functions do, to run in the interpreter too.
 
 
-PORTABLE = Implementation("portable")
+PORTABLE = Implementation("portable", dtypes=("float32", "bfloat16", "float16"))
 DIFFERENTIABLE = Implementation("differentiable")
 PERSISTENT = Implementation("persistent")
-NATIVE = Implementation("native", devices=(CPU,))
-HOPPER = Implementation("pallas", dtypes=("bfloat16",), devices=("9.0",), takes_backend=True)
+NATIVE = Implementation("native", devices=Devices.CPUS)
+PALLAS = Implementation(
+    "pallas", dtypes=("bfloat16", "float16"), devices=Devices.SINCE_AMPERE, takes_backend=True
+)
 
 
 class Kernel:
@@ -92,21 +110,23 @@ def unsupported(
 ) -> str | None:
     """Why a back end cannot run a model of that dtype on that device, or None if it can.
 
-    `device` is `CPU` for this machine's processor, or an NVIDIA GPU's compute capability.
+    `device` is `CPU` for this machine's processor, an NVIDIA GPU's compute capability, or any other
+    name for another accelerator.
     """
     if cause := next(filter(None, (x.lacks(backend, features) for x in _KERNELS)), None):
         return cause
     for kernel in _KERNELS:
         own = kernel.implementation(backend)
-        if dtype.name not in own.dtypes or (own.devices and device not in own.devices):
-            where = " or".join(map(_on_device, own.devices or ()))
-            return f"The {backend} {kernel.name} kernel needs {' or '.join(own.dtypes)}{where}."
+        if dtype.name not in own.dtypes or not own.devices.include(device):
+            dtypes = " or ".join(own.dtypes)
+            return f"The {backend} {kernel.name} kernel needs {dtypes} on {own.devices}."
     if backend is Backend.NATIVE:
         from fnllm_kernels.native import target  # LLVM is slow to import.
 
         return target.unsupported()
+    if backend is Backend.PALLAS and device != HOPPER and jax.__version_info__ < MOSAIC_JAX:
+        return (
+            f"On compute capability {device} the pallas kernels need JAX 0.11 or later, not"
+            f" {jax.__version__}: with Python 3.12 or later, run pip install -U 'fnllm[cuda]'."
+        )
     return None
-
-
-def _on_device(device: str) -> str:
-    return " on a CPU" if device == CPU else f" on a GPU of compute capability {device}"

@@ -4,7 +4,7 @@ from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 from fnllm_kernels.attention.differentiable import AttentionInputs, with_attention_gradient
-from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Feature, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PERSISTENT, PORTABLE, Backend, Feature, Kernel
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
 __all__ = [
@@ -21,7 +21,7 @@ KERNEL = Kernel(
     {
         Backend.PORTABLE: PORTABLE._replace(features=_FOR_ENCODERS),
         Backend.NATIVE: NATIVE._replace(features=_FOR_ENCODERS),
-        Backend.PALLAS: HOPPER,
+        Backend.PALLAS: PALLAS,
         Backend.PERSISTENT: PERSISTENT,
     },
 )

@@ -7,8 +7,8 @@ from jaxtyping import Array, Float, Float32, Int32
 from fnllm_kernels import derivatives
 from fnllm_kernels.dispatch import (
     DIFFERENTIABLE,
-    HOPPER,
     NATIVE,
+    PALLAS,
     PERSISTENT,
     PORTABLE,
     Backend,
@@ -31,7 +31,7 @@ KERNEL = Kernel(
     {
         Backend.PORTABLE: PORTABLE,
         Backend.NATIVE: NATIVE,
-        Backend.PALLAS: HOPPER,
+        Backend.PALLAS: PALLAS,
         Backend.PERSISTENT: PERSISTENT,
         Backend.DIFFERENTIABLE: DIFFERENTIABLE,
     },

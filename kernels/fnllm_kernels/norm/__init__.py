@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import derivatives
-from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PERSISTENT, PORTABLE, Backend, Kernel
 from fnllm_kernels.norm.portable import rms_norm
 
 KERNEL = Kernel(
@@ -16,7 +16,7 @@ KERNEL = Kernel(
     {
         Backend.PORTABLE: PORTABLE,
         Backend.NATIVE: NATIVE,
-        Backend.PALLAS: HOPPER,
+        Backend.PALLAS: PALLAS,
         Backend.PERSISTENT: PERSISTENT,
     },
 )

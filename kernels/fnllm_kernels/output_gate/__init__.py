@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PORTABLE, Backend, Kernel
 from fnllm_kernels.output_gate.kinds import OutputGate
 
 __all__ = ["OutputGate", "gate_output"]
@@ -12,7 +12,7 @@ KERNEL = Kernel(
     {
         Backend.PORTABLE: PORTABLE,
         Backend.NATIVE: NATIVE,
-        Backend.PALLAS: HOPPER,
+        Backend.PALLAS: PALLAS,
         Backend.DIFFERENTIABLE: PORTABLE,
     },
 )

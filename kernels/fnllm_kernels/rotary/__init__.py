@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.dispatch import HOPPER, NATIVE, PERSISTENT, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PERSISTENT, PORTABLE, Backend, Kernel
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.rotary.differentiable import rotate
 from fnllm_kernels.rotary.portable import rotate_latent
@@ -14,7 +14,7 @@ KERNEL = Kernel(
     {
         Backend.PORTABLE: PORTABLE,
         Backend.NATIVE: NATIVE,
-        Backend.PALLAS: HOPPER,
+        Backend.PALLAS: PALLAS,
         Backend.PERSISTENT: PERSISTENT,
     },
 )

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from fnllm_kernels.dispatch import HOPPER, NATIVE, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PORTABLE, Backend, Kernel
 from fnllm_kernels.sampler.spec import (
     Logits,
     SamplePositions,
@@ -17,7 +17,7 @@ KERNEL = Kernel(
     {
         Backend.PORTABLE: PORTABLE,
         Backend.NATIVE: NATIVE,
-        Backend.PALLAS: HOPPER,
+        Backend.PALLAS: PALLAS,
     },
 )
 
