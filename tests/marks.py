@@ -21,4 +21,9 @@ def on_hopper():
     return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
 
+def on_gpu():
+    return jax.default_backend() == "gpu"
+
+
+needs_gpu = pytest.mark.skipif(not on_gpu(), reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")

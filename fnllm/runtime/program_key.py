@@ -24,7 +24,7 @@ _FOLDERS = tuple(Path(str(x.__file__)).parent for x in (version, fnllm_kernels))
 _PACKAGES = "fnllm.", "fnllm_kernels."
 _LIBRARIES = "flax", "jax", "jaxlib", "llvmlite", "ml_dtypes", "numpy"
 _LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-_VARIABLES = "FNLLM_CPU_TARGET", "XLA_FLAGS"
+_VARIABLES = "FNLLM_CPU_TARGET", "FNLLM_GPU_TARGET", "XLA_FLAGS"
 _SCALARS = NoneType, bool, int, float, str
 _JITTED, _SCOPED = type(jax.jit(abs)), jax.named_scope("")(abs).__code__  # Of decorated functions.
 

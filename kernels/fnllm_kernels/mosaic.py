@@ -1,15 +1,20 @@
 """What the Mosaic GPU kernels share: how they are launched, and how tiles are laid out."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from fnllm_kernels import gpu_target
 from fnllm_kernels.dispatch import Backend
 
 # Pallas has no public types for these.
@@ -20,6 +25,9 @@ MlirValue = Any
 SCALAR = plgpu.Layout.WG_SPLAT(())  # The layout of a value that every lane has.
 LANES = 128  # The CUDA threads in a warpgroup, which Pallas treats as one thread.
 MULTIPROCESSORS = 132  # Guides the choice of tiles, and never changes a result.
+HALF_PRECISION = jnp.bfloat16, jnp.float16
+
+_is_interpreted = jax.make_user_context(False)
 
 
 def launch(
@@ -47,8 +55,14 @@ def launch(
     interpret = None
     if backend is Backend.INTERPRET:
         interpret = plgpu.InterpretGPUParams(detect_races=detect_races)  # type: ignore[attr-defined]
+
+    @functools.wraps(body)
+    def traced_body(*args: Ref, **keywords: Ref) -> None:
+        with _is_interpreted(backend is Backend.INTERPRET):
+            body(*args, **keywords)
+
     kernel = plgpu.kernel(
-        body,
+        traced_body,
         out_type=out_type,
         scratch_types=scratch,
         compiler_params=plgpu.CompilerParams(**compiler_params),
@@ -65,9 +79,20 @@ def launch(
     return jax.enable_x64(False)(call)
 
 
-def multiprocessors() -> int:
-    """Of the default device, or if that is no GPU, of the one that kernels are lowered for."""
-    return getattr(jax.local_devices()[0], "core_count", MULTIPROCESSORS)
+@contextlib.contextmanager
+def lowering_for(gpu: gpu_target.Gpu) -> Iterator[None]:
+    """Mosaic too keeps to that GPU's instructions and shared memory. It has no option for that."""
+    with (
+        gpu_target.tracing_for(gpu),
+        mock.patch.object(mgpu.utils, "_infer_arch", lambda: gpu.capability),
+        mgpu.core.artificial_shared_memory_limit(gpu.shared_memory),
+    ):
+        yield
+
+
+def uses_hopper_instructions() -> bool:
+    """In a kernel's body. The interpreter has no others, whatever GPU the tiles are cut for."""
+    return _is_interpreted.value or gpu_target.current().is_hopper
 
 
 def await_inputs(backend: Backend) -> None:
@@ -76,7 +101,8 @@ def await_inputs(backend: Backend) -> None:
     A kernel that calls this is launched early, so every thread must call it before it reads or
     writes global memory. Prefetching may come first, because the L2 cache is coherent.
     """
-    if backend is Backend.PALLAS:  # The interpreter runs one kernel at a time.
+    # The interpreter runs one kernel at a time.
+    if backend is Backend.PALLAS and gpu_target.current().is_hopper:
         plgpu.griddepcontrol_wait()
         plgpu.griddepcontrol_launch_dependents()
 
@@ -112,6 +138,13 @@ def store_transposed(ref: Ref, tile: Array) -> None:
     store(ref.transpose((1, 0)), plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED))
 
 
+def require_half_precision(**arrays: Array | None) -> None:
+    """All must have one type, which is bfloat16 or float16."""
+    first = next(iter(arrays.values()))
+    assert first is not None
+    require_dtype(first.dtype if first.dtype in HALF_PRECISION else jnp.bfloat16, **arrays)
+
+
 def require_dtype(dtype: DTypeLike, **arrays: Array | None) -> None:
     for name, array in arrays.items():
         if array is not None and array.dtype != dtype:
@@ -119,3 +152,8 @@ def require_dtype(dtype: DTypeLike, **arrays: Array | None) -> None:
                 f"The Pallas kernel needs `{name}` in {jnp.dtype(dtype)}, not {array.dtype}. "
                 "The portable backend takes other types."
             )
+
+
+_for_this_process = contextlib.ExitStack()
+if gpu_target.REQUESTED:
+    _for_this_process.enter_context(lowering_for(gpu_target.current()))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fnllm_kernels import Backend
-from tests.marks import on_hopper
+from tests.marks import on_gpu
 
 
 def pytest_collection_modifyitems(items):
@@ -30,8 +30,8 @@ def pytest_collection_modifyitems(items):
 )
 def backend(request):
     """A backend, with the device on which it promises invariance as the default device."""
-    if request.param is Backend.PALLAS and not on_hopper():
-        pytest.skip("needs a Hopper GPU")
+    if request.param is Backend.PALLAS and not on_gpu():
+        pytest.skip("needs a GPU")
     if request.param is Backend.INTERPRET and jax.__version_info__ < (0, 12):
         pytest.skip("the Mosaic GPU interpreter needs JAX 0.12")
     with jax.default_device(jax.devices("gpu" if request.param is Backend.PALLAS else "cpu")[0]):

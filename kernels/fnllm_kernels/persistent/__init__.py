@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jaxtyping import Array, BFloat16, Float32, Int32, PyTree
 
+from fnllm_kernels import gpu_target
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.paging import Arena
 
@@ -37,7 +38,6 @@ def scan_layers(
     update `arena`. No run of tokens may read a page that another writes. Rows from `live` on are
     unspecified. `blocks` changes speed alone, and defaults to one for each multiprocessor.
     """
-    from fnllm_kernels import mosaic  # It is slow to import.
     from fnllm_kernels.persistent import kernel
     from fnllm_kernels.persistent.program import PerLayer, Program
 
@@ -46,7 +46,9 @@ def scan_layers(
             f"The persistent kernel takes up to {MAX_TOKENS} tokens and {MAX_LAYERS} layers, "
             f"not {len(carry[0])} and {len(per_layer)}."
         )
-    program = Program(len(carry[0]), len(per_layer), arena, blocks or mosaic.multiprocessors())
+    program = Program(
+        len(carry[0]), len(per_layer), arena, blocks or gpu_target.current().multiprocessors
+    )
     inputs: PyTree = tuple(program.carried(x) for x in carry)
     outputs = layer(inputs, jax.tree.map(lambda *each: PerLayer(each), *per_layer))
     program.carries = dict(zip(inputs, outputs, strict=True))  # type: ignore[arg-type]

@@ -1,0 +1,63 @@
+"""How a warpgroup moves a tile between global and shared memory: by TMA, or else by `cp.async`.
+
+A tile has one or two axes. Rows and columns past the end of the array in global memory are loaded
+as zeros, and are not stored.
+"""
+
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from fnllm_kernels import cp_async, mosaic
+from fnllm_kernels.mosaic import Ref
+
+
+def load(source: Ref, target: Ref, arrived: Ref) -> None:
+    """Starts a copy to shared memory, which counts as one arrival at the barrier when it ends."""
+    if mosaic.uses_hopper_instructions():
+        plgpu.copy_gmem_to_smem(source, target, arrived)
+    else:
+        cp_async.load(source, target, arrived)
+
+
+def store(source: Ref, target: Ref) -> None:
+    """Starts a copy to global memory. What the warpgroup wrote to `source` must be committed."""
+    if mosaic.uses_hopper_instructions():
+        plgpu.copy_smem_to_gmem(source, target)
+    else:
+        cp_async.store(source, target)
+
+
+def commit() -> None:
+    """Orders this warpgroup's reads and writes of shared memory before copies and products."""
+    if mosaic.uses_hopper_instructions():
+        plgpu.commit_smem()
+    else:
+        _synchronize()
+
+
+def release_sources() -> None:
+    """Waits until the sources of this warpgroup's stores may be overwritten."""
+    if mosaic.uses_hopper_instructions():
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    else:
+        _synchronize()
+
+
+def finish() -> None:
+    """Waits for this warpgroup's copies. Each warpgroup that copies calls it last."""
+    if mosaic.uses_hopper_instructions():
+        plgpu.wait_smem_to_gmem(0)
+    else:
+        plgpu.inline_mgpu()(_wait_for_all)()
+
+
+def _synchronize() -> None:
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def _wait_for_all(_: object) -> None:
+    llvm.inline_asm(
+        ir.Type.parse("!llvm.void"), [], "cp.async.wait_all;", "", has_side_effects=True
+    )
