@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import intrinsics, mosaic
+from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 
 LAYOUT = plgpu.Layout.WGMMA
@@ -95,21 +96,12 @@ class _Mma:
         self.values = values
 
     def add(self, *products: Operands) -> None:
-        layout: Any = plgpu.Layout
         # Products with one right operand share its registers.
-        distinct = {id(b): b for _, b in products}
-        right = {i: plgpu.load(b, layout=layout.MMA_RHS(b.dtype)) for i, b in distinct.items()}
-
-        def add(sums: Sums, a: Any, b: Ref) -> Sums:
-            a = (
-                a
-                if isinstance(jax.typeof(a), jax.core.ShapedArray)
-                else plgpu.load(a, layout=LAYOUT)
-            )
-            a = plgpu.layout_cast(a, layout.MMA_LHS(a.dtype))
-            return plgpu.mma(sums, a, right[id(b)])  # type: ignore[attr-defined]
-
-        self.values = [add(x, *pair) for x, pair in zip(self.values, products, strict=True)]
+        right = {key: _right_operand(b) for key, b in {id(b): b for _, b in products}.items()}
+        self.values = [
+            plgpu.mma(sums, _left_operand(a), right[id(b)])  # type: ignore[attr-defined]
+            for sums, (a, b) in zip(self.values, products, strict=True)
+        ]
 
     def wait(self, running: int = 0) -> None:
         """`mma` takes its operands from registers."""
@@ -121,3 +113,16 @@ class _Mma:
             return self.values
 
         self.values = lax.fori_loop(start, stop, carry, self.values)
+
+
+def _left_operand(a: Ref | Array) -> Array:
+    layout = plgpu.Layout.MMA_LHS(a.dtype)  # type: ignore[attr-defined]
+    if not isinstance(a, jax.Array):
+        return plgpu.load(a, layout=layout)
+    # The two layouts give each lane the same elements in the same order.
+    like = plgpu.ShapeDtypeStruct(a.shape, a.dtype, layout=layout)
+    return intrinsics.reinterpret(plgpu.layout_cast(a, LAYOUT), LAYOUT, like, Backend.PALLAS)
+
+
+def _right_operand(b: Ref) -> Array:
+    return plgpu.load(b, layout=plgpu.Layout.MMA_RHS(b.dtype))  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The backward pass of `mix_experts` for Hopper, as grouped products."""
+"""The backward pass of `mix_experts` on a GPU, as grouped products."""
 
 import functools
 import math
@@ -8,20 +8,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16
+from jaxtyping import Array, Float
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import copies, mosaic, tensor_cores
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.experts import alignment
 from fnllm_kernels.experts.pallas import combine
 from fnllm_kernels.experts.routing import ExpertChoice, Routing
 from fnllm_kernels.matmul import Activation, Groups, grouped_matmul
+from fnllm_kernels.matmul.kernel import for_sizes
 from fnllm_kernels.matmul.portable import activate
 from fnllm_kernels.mosaic import Ref
 
 DEPTH, STAGES = 64, 3  # Two blocks then fit on a multiprocessor.
 
-Rows = BFloat16[Array, "tokens width"]
+Rows = Float[Array, "tokens width"]
 
 
 @functools.partial(jax.jit, static_argnames=("routing", "activation", "backend"))
@@ -29,8 +30,8 @@ def mix_backward(
     routing: Routing,
     x: Rows,
     choice: ExpertChoice,
-    gate_up: BFloat16[Array, "held 2*inner width"],
-    down: BFloat16[Array, "held width inner"],
+    gate_up: Float[Array, "held 2*inner width"],
+    down: Float[Array, "held width inner"],
     shared: Rows | None,
     cotangent: Rows,
     activation: Activation,
@@ -69,14 +70,14 @@ def mix_backward(
 def grouped_outer_product(
     groups: Groups,
     matrices: int,
-    left: BFloat16[Array, "rows outputs"],
-    right: BFloat16[Array, "rows inputs"],
+    left: Float[Array, "rows outputs"],
+    right: Float[Array, "rows inputs"],
     *,
     backend: Backend,
-) -> BFloat16[Array, "matrices outputs inputs"]:
+) -> Float[Array, "matrices outputs inputs"]:
     """`left.T @ right` over each matrix's tiles of rows, which must be in order."""
     sizes = left.shape[1], right.shape[1]
-    block = math.gcd(sizes[0], 128), math.gcd(sizes[1], 128)
+    block = tuple(math.gcd(x + -x % 64, 128) for x in sizes)
     is_real = jnp.arange(len(groups.owner)) < groups.count
     is_before = is_real & (groups.owner < jnp.arange(matrices + 1)[:, None])
     bounds = is_before.sum(axis=1, dtype=jnp.int32) * (groups.size // DEPTH)
@@ -89,30 +90,32 @@ def grouped_outer_product(
         def fetch(step: Array) -> None:
             slot, rows = lax.rem(step, STAGES), pl.ds((first + step) * DEPTH, DEPTH)
             for source, columns, stage in zip(operands, own, stages, strict=True):
-                plgpu.copy_gmem_to_smem(source.at[rows, columns], stage.at[slot], filled.at[slot])
+                copies.load(source.at[rows, columns], stage.at[slot], filled.at[slot])
 
-        def accumulate(accumulator: Ref) -> Array:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                slot = lax.rem(step, STAGES)
-                plgpu.barrier_wait(filled.at[slot])
-                plgpu.wgmma(accumulator, stages[0].at[slot].transpose((1, 0)), stages[1].at[slot])
-                plgpu.wgmma_wait(1)  # The step before is done, so its slot is free.
-                pl.when(step + STAGES - 1 < steps)(lambda: fetch(step + STAGES - 1))
+        def step(sums: tensor_cores.Accumulators, k: Array) -> None:
+            slot = lax.rem(k, STAGES)
+            plgpu.barrier_wait(filled.at[slot])
+            sums.add((stages[0].at[slot].transpose((1, 0)), stages[1].at[slot]))
+            sums.wait(running=1)  # The step before is done, so its slot is free.
+            pl.when(k + STAGES - 1 < steps)(lambda: fetch(k + STAGES - 1))
 
-            return accumulator[...]
+        def accumulate(sums: tensor_cores.Accumulators) -> None:
+            sums.loop(0, steps, functools.partial(step, sums))
 
         pl.loop(0, jnp.minimum(steps, STAGES - 1))(fetch)
-        total = pl.run_scoped(accumulate, plgpu.ACC(block, jnp.float32))
+        [total] = tensor_cores.accumulate(accumulate, [block])
         mosaic.store(out.at[matrix, *own], total.astype(out.dtype))
 
-    swizzled = mosaic.swizzled(jnp.bfloat16)
-    stages = [plgpu.SMEM((STAGES, DEPTH, x), jnp.bfloat16, transforms=swizzled) for x in block]
-    return mosaic.launch(
+    swizzled = mosaic.swizzled(left.dtype)
+    stages = [plgpu.SMEM((STAGES, DEPTH, x), left.dtype, transforms=swizzled) for x in block]
+    padded = [x + -x % 64 for x in sizes]
+    kernel = mosaic.launch(
         body,
         name="grouped_outer_product",
         backend=backend,
-        out_type=jax.ShapeDtypeStruct((matrices, *sizes), jnp.bfloat16),
-        grid={"matrix": matrices, "i": sizes[0] // block[0], "j": sizes[1] // block[1]},
+        out_type=jax.ShapeDtypeStruct((matrices, *padded), left.dtype),
+        grid={"matrix": matrices, "i": padded[0] // block[0], "j": padded[1] // block[1]},
         scratch=[stages, plgpu.Barrier(num_arrivals=2, num_barriers=STAGES)],
-    )([left, right], bounds)
+    )
+    with for_sizes(*sizes):
+        return kernel([left, right], bounds)[:, : sizes[0], : sizes[1]]

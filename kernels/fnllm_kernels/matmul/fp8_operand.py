@@ -1,4 +1,4 @@
-"""FP8 weights on their way to `wgmma`, which takes them from registers as bfloat16."""
+"""FP8 weights on their way to the tensor cores, which take them from registers, widened."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,21 +9,21 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
-from jaxtyping import Array, BFloat16, Float, Float32
+from jaxtyping import Array, Float, Float32
 
-from fnllm_kernels import lanes, mosaic
+from fnllm_kernels import copies, lanes, mosaic, tensor_cores
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul.tile_scheduler import Index
-from fnllm_kernels.matmul.tiles import ROWS
 from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.tensor_cores import LAYOUT
 
 CHUNK = 64  # The fewest inputs that are widened while those before them are multiplied.
-LAYOUT = plgpu.Layout.WGMMA
 
-# Hopper has no conversion from FP8 to bfloat16, so this moves the bits of two numbers into place:
+# Few GPUs convert FP8 to bfloat16, so this moves the bits of two numbers into place:
 # each byte is sign-extended to a half, shifted, and rid of the sign's copies. The exponent keeps
 # its bias, which leaves every number, subnormal or not, too small by `_DEFICIT`.
 _MOVE_BITS = """{
@@ -34,30 +34,33 @@ _MOVE_BITS = """{
 }"""
 _DEFICIT = 2.0 ** (127 - 7)
 
-Chunk = BFloat16[Array, "rows chunk"]
+Chunk = Float[Array, "rows chunk"]
 
 
 class Fp8Operands(NamedTuple):
     """What a product with FP8 weights reads from global memory, past the ring."""
 
     scale: Ref
-    tail: Ref  # Its weights are bfloat16, and do not fit a stage.
+    tail: Ref  # Its weights have 16 bits, and do not fit a stage.
     backend: Backend
 
-    def scales(self, row: Index) -> Float32[Array, " rows"]:
-        return lanes.load(self.scale.at[pl.ds(row, ROWS)], LAYOUT.reduce(1))
+    def scales(self, rows: pl.Slice) -> Float32[Array, " rows"]:
+        return lanes.load(self.scale.at[rows], LAYOUT.reduce(1))
 
-    def chunks(self, stage: Ref, scales: Float32[Array, " rows"]) -> Iterator[Chunk]:
+    def chunks(
+        self, stage: Ref, scales: Float32[Array, " rows"], dtype: DTypeLike
+    ) -> Iterator[Chunk]:
         values, depth = mosaic.load(stage, LAYOUT), stage.shape[1]
         width = 2 * CHUNK if depth >= 8 * CHUNK else CHUNK
         for first in range(0, depth, width):
-            yield _dequantize(values[:, first : first + width], scales, self.backend)
+            wide = _dequantize(values[:, first : first + width], scales, self.backend)
+            yield wide if wide.dtype == dtype else wide.astype(jnp.float32).astype(dtype)
 
-    def tail_chunks(self, row: Index, first: Index, depth: int) -> Iterator[Chunk]:
+    def tail_chunks(self, rows: pl.Slice, first: Index, depth: int) -> Iterator[Chunk]:
         """Past the tail's end the tokens are zeros, so any weights will do."""
         for more in range(0, depth, CHUNK):
             column = jnp.minimum(first + more, self.tail.shape[1] - CHUNK)
-            yield mosaic.load(self.tail.at[pl.ds(row, ROWS), pl.ds(column, CHUNK)], LAYOUT)
+            yield mosaic.load(self.tail.at[rows, pl.ds(column, CHUNK)], LAYOUT)
 
 
 def split(weight: Ref, tail: Ref, backend: Backend) -> tuple[Any, Fp8Operands | None]:
@@ -67,16 +70,15 @@ def split(weight: Ref, tail: Ref, backend: Backend) -> tuple[Any, Fp8Operands | 
     return weight, None
 
 
-def multiply(accumulators: Ref, parts: list[Iterator[Chunk]], x: Ref) -> None:
+def multiply(sums: tensor_cores.Accumulators, parts: list[Iterator[Chunk]], x: Ref) -> None:
     """Adds a stage of `x` times each part's chunks, and waits until the stage has been read."""
     for i, chunks in enumerate(zip(*parts, strict=True)):
         width = chunks[0].shape[1]
         tokens = x.at[:, pl.ds(i * width, width)].transpose((1, 0))
-        for accumulator, chunk in zip(accumulators, chunks, strict=True):
-            plgpu.wgmma(accumulator, chunk, tokens)
-        plgpu.wgmma_wait(len(parts))
-    plgpu.commit_smem()  # Orders the plain reads before the copy that refills the stage.
-    plgpu.wgmma_wait(0)
+        sums.add(*((chunk, tokens) for chunk in chunks))
+        sums.wait(running=len(parts))
+    copies.commit()  # Orders the plain reads before the copy that refills the stage.
+    sums.wait()
 
 
 def _dequantize(

@@ -1,4 +1,4 @@
-"""The backward pass of `activation(gate) * up` for Hopper.
+"""The backward pass of `activation(gate) * up` on a GPU.
 
 XLA would write the two halves of the result apart, and then copy them side by side.
 """
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, BFloat16
+from jaxtyping import Array, Float
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.dispatch import Backend
@@ -25,10 +25,19 @@ STRIP = 8  # The rows of `lanes.strip_layout`.
 def gate_backward(
     activation: Activation,
     backend: Backend,
-    sums: BFloat16[Array, "tokens 2*outputs"],
-    cotangent: BFloat16[Array, "tokens outputs"],
-) -> BFloat16[Array, "tokens 2*outputs"]:
-    (tokens, outputs), sums = cotangent.shape, pad(sums)
+    sums: Float[Array, "tokens 2*outputs"],
+    cotangent: Float[Array, "tokens outputs"],
+) -> Float[Array, "tokens 2*outputs"]:
+    tokens, outputs = cotangent.shape
+    if spare := -outputs % 64:  # A strip has 64 columns.
+
+        def widen(x: Array) -> Array:
+            halves = x.reshape(tokens, -1, outputs)
+            return jnp.pad(halves, ((0, 0), (0, 0), (0, spare))).reshape(tokens, -1)
+
+        found = gate_backward(activation, backend, widen(sums), widen(cotangent))
+        return found.reshape(tokens, 2, -1)[..., :outputs].reshape(tokens, -1)
+    sums = pad(sums)
     width = math.gcd(outputs, 256)
     load = functools.partial(lanes.load, layout=lanes.strip_layout())
 

@@ -1,10 +1,11 @@
 """A persistent matmul: one warpgroup fills a ring of stages, and one or two multiply them.
 
-The weights are `wgmma`'s 64-row operand and the tokens its columns, so eight tokens waste nothing.
+The weights are the tensor cores' rows and the tokens their columns, so eight tokens waste nothing.
 Whatever the tiles, each output is one float32 accumulator that takes the inputs in order, and
 then those of LoRA. FP8 weights pass through registers, where they are widened.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,17 +15,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float, Float32, Int32, PyTree
+from jaxtyping import Array, Float, Float32, Int32, PyTree
 
-from fnllm_kernels import lanes, mosaic
+from fnllm_kernels import copies, gpu_target, lanes, mosaic, tensor_cores
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.fp8 import FP8, Quantized
+from fnllm_kernels.fp8 import FP8, Matrix, Quantized
 from fnllm_kernels.matmul import fp8_operand
 from fnllm_kernels.matmul.tile_scheduler import Index, LiveTileScheduler, TileScheduler
 from fnllm_kernels.matmul.tiles import ROWS, Tiles
 from fnllm_kernels.mosaic import Ref
-
-STORE_TOKENS = 64
 
 Accumulator = Float32[Array, "rows tokens"]
 Output = tuple[Accumulator, Ref, Index]  # A tile, the array that it goes to, and its first row.
@@ -42,13 +41,18 @@ class Ring(NamedTuple):
 class LoraOperands(NamedTuple):
     """More inputs for the same sums."""
 
-    x: BFloat16[Array, "tokens more"]
-    weight: BFloat16[Array, "parts*outputs more"]
+    x: Float[Array, "tokens more"]
+    weight: Float[Array, "parts*outputs more"]
+
+
+def for_sizes(outputs: int, inputs: int) -> contextlib.AbstractContextManager[None]:
+    """Choose the tiles and launch the kernel within this."""
+    return gpu_target.for_shapes(outputs % ROWS == 0 and inputs % 64 == 0)
 
 
 def product(
-    x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "parts*outputs inputs"] | Quantized,
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "parts*outputs inputs"] | Quantized,
     bias: Float[Array, " parts*outputs"] | None,
     lora: LoraOperands | None = None,
     live: Int32[Array, " 1"] | None = None,
@@ -62,7 +66,7 @@ def product(
 ) -> list[Float[Array, "tokens outputs"]]:
     """Cuts `x @ weight.T + bias` into `parts` along the outputs, and gives them to `combine`.
 
-    With `keeps_sums`, the whole of that sum is a second result.
+    With `keeps_sums`, that sum is a second result, of shape [tokens, parts, outputs].
     """
     (tokens, inputs), outputs = x.shape, len(weight) // parts
     sizes = tiles, tokens, outputs, inputs, 0 if lora is None else lora.x.shape[1]
@@ -86,19 +90,23 @@ def product(
         def finish(sums: list[Accumulator], row: Index) -> list[Output]:
             if bias is not None:
                 sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
-            kept = [(s, out, row + i * outputs) for out in outs[1:] for i, s in enumerate(sums)]
+            kept = [(s, out.at[:, i], row) for out in outs[1:] for i, s in enumerate(sums)]
             return [*kept, (combine(*sums), outs[0], row)]
 
         _work(scheduler, fill, finish, ring, staging, fp8)
 
-    widths = [outputs, len(weight)] if keeps_sums else [outputs]
-    outs = [jax.ShapeDtypeStruct((tokens, width), dtype) for width in widths]
-    return _launch("matmul", body, (outs,), padded, parts, backend)(x, weight, bias, lora, live)[0]
+    shapes = [(tokens, outputs), (tokens, parts, outputs)][: 1 + keeps_sums]
+    outs = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    if isinstance(weight, Quantized) and lora is not None:
+        lora = lora._replace(weight=_with_spare_rows(lora.weight, outputs))
+    weight, bias = _with_spare_scales(weight, outputs), _with_spare_rows(bias, outputs)
+    kernel = _launch("matmul", body, (outs,), padded, parts, x.dtype, backend)
+    return kernel(x, weight, bias, lora, live)[0]
 
 
 def segment_products(
-    x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "outputs inputs"],
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "outputs inputs"],
     length: int,
     *,
     tiles: Tiles,
@@ -119,15 +127,16 @@ def segment_products(
         _work(scheduler, fill, lambda sums, row: [(sums[0], out.at[segment], row)], ring, staging)
 
     out = jax.ShapeDtypeStruct((segments, len(x), len(weight)), jnp.float32)
-    return _launch("segment_products", body, out, scheduler, 1, backend, segment=segments)(
-        x, weight
+    kernel = _launch(
+        "segment_products", body, out, scheduler, 1, x.dtype, backend, segment=segments
     )
+    return kernel(x, weight)
 
 
 def scheduled_product(
     name: str,
-    x: BFloat16[Array, "rows columns"],
-    weight: BFloat16[Array, "weight_rows weight_columns"] | Quantized,
+    x: Float[Array, "rows columns"],
+    weight: Float[Array, "weight_rows weight_columns"] | Quantized,
     scheduler: TileScheduler,
     *,
     tables: Ref = (),
@@ -135,7 +144,7 @@ def scheduled_product(
     parts: int = 1,
     combine: Callable[..., Accumulator] = lambda sums: sums,
     backend: Backend,
-) -> BFloat16[Array, "tokens outputs"]:
+) -> Float[Array, "tokens outputs"]:
     """The scheduler picks each tile's operands. `bind(scheduler, *tables)` lets it read those."""
 
     def body(x: Ref, weight: Ref, tables: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
@@ -148,7 +157,21 @@ def scheduled_product(
         _work(bound, fill, lambda sums, row: [(combine(*sums), out, row)], ring, staging, fp8)
 
     out = jax.ShapeDtypeStruct((scheduler.tokens, scheduler.outputs), x.dtype)
-    return _launch(name, body, out, scheduler, parts, backend)(x, weight, tables)
+    kernel = _launch(name, body, out, scheduler, parts, x.dtype, backend)
+    return kernel(x, _with_spare_scales(weight, scheduler.outputs), tables)
+
+
+def _with_spare_rows(x: Any, outputs: int) -> Any:
+    """For what a tile reads straight into registers, even where it lies past the last output."""
+    if x is None or outputs % ROWS == 0:
+        return x
+    return jnp.pad(x, [(0, ROWS)] + [(0, 0)] * (x.ndim - 1))
+
+
+def _with_spare_scales(weight: Matrix, outputs: int) -> Matrix:
+    if not isinstance(weight, Quantized):
+        return weight
+    return Quantized(weight.values, _with_spare_rows(weight.scale, outputs))
 
 
 def _work(
@@ -160,25 +183,25 @@ def _work(
     fp8: fp8_operand.Fp8Operands | None = None,
 ) -> None:
     """A block's life. `finish` turns sums into outputs, given their first row."""
-    warpgroup = lax.axis_index("warpgroup")
+    warpgroup, tiles = lax.axis_index("warpgroup"), scheduler.tiles
 
     def compute(wave: Index) -> None:
         token, first_row = scheduler.corner(wave)
-        row = first_row + warpgroup * ROWS
+        row, height = first_row + warpgroup * tiles.rows, min(tiles.height, ROWS)
         for tile, out, first in finish(_multiply(ring, scheduler, wave, warpgroup, fp8), row):
-            rows = pl.ds(first, scheduler.tiles.height)
-            _store(tile.astype(out.dtype), staging.at[warpgroup], out, token, rows)
+            for i in range(0, tiles.rows, ROWS):
+                strip = tile[i : i + ROWS].astype(out.dtype)
+                _store(strip, staging.at[warpgroup], out, token, pl.ds(first + i, height))
 
     def run(wave: Callable[[Index], None], registers: int, action: Any) -> None:
-        if (
-            fp8 and scheduler.tiles.warpgroups == 2
-        ):  # An equal third would not hold the weights too.
+        # An equal third would not hold the weights too.
+        if fp8 and tiles.warpgroups == 2 and gpu_target.current().is_hopper:
             plgpu.set_max_registers(registers, action=action)
         pl.loop(0, scheduler.waves())(wave)
 
     roles = (lambda: run(compute, 232, "increase")), (lambda: run(fill, 40, "decrease"))
-    lax.cond(warpgroup < scheduler.tiles.warpgroups, *roles)
-    plgpu.wait_smem_to_gmem(0)
+    lax.cond(warpgroup < tiles.warpgroups, *roles)
+    copies.finish()
 
 
 def _launch(
@@ -187,11 +210,12 @@ def _launch(
     out: PyTree[jax.ShapeDtypeStruct],
     scheduler: TileScheduler,
     parts: int,
+    operand_dtype: DTypeLike,
     backend: Backend,
     **outer_grid: int,
 ) -> Callable[..., Any]:
     tiles, dtype = scheduler.tiles, jax.tree.leaves(out)[0].dtype
-    staging = (tiles.warpgroups, min(tiles.tokens, STORE_TOKENS), ROWS)
+    staging = (tiles.warpgroups, tiles.stored_tokens, ROWS)
     return mosaic.launch(
         body,
         name=name,
@@ -199,25 +223,25 @@ def _launch(
         out_type=out,
         grid={**outer_grid, "block": tiles.blocks},
         scratch=[
-            _ring(scheduler, parts),
+            _ring(scheduler, parts, operand_dtype),
             plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype, tiles.height)),
         ],
         warpgroups=tiles.warpgroups + 1,
     )
 
 
-def _ring(scheduler: TileScheduler, parts: int) -> Ring:
+def _ring(scheduler: TileScheduler, parts: int, dtype: DTypeLike) -> Ring:
     tiles = scheduler.tiles
 
-    def stages(rows: int, columns: int, dtype: DTypeLike = jnp.bfloat16) -> Any:
+    def stages(rows: int, columns: int, dtype: DTypeLike) -> Any:
         transforms = mosaic.swizzled(dtype, columns)
         return plgpu.SMEM((tiles.stages, rows, columns), dtype, transforms=transforms)
 
-    rows = tiles.warpgroups * ROWS
+    rows = tiles.warpgroups * tiles.rows
     weights = (tiles.depth, rows) if scheduler.transposed else (rows, tiles.depth)
     return Ring(
-        x=stages(tiles.tokens, tiles.depth),
-        weights=[stages(*weights, FP8 if tiles.weight_bytes == 1 else jnp.bfloat16)] * parts,
+        x=stages(tiles.tokens, tiles.depth, dtype),
+        weights=[stages(*weights, FP8 if tiles.weight_bytes == 1 else dtype)] * parts,
         filled=plgpu.Barrier(num_arrivals=1 + parts, num_barriers=tiles.stages),
         emptied=plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=tiles.stages),
     )
@@ -247,13 +271,11 @@ def _fill(
                 pl.ds(part * scheduler.outputs + row, scheduler.rows),
                 pl.ds(weight_input + done, tiles.depth),
             )
-            stage = stages.at[slot] if tiles.height == ROWS else stages.at[slot, : tiles.height]
-            plgpu.copy_gmem_to_smem(
-                weight.at[at[::-1] if scheduler.transposed else at], stage, filled
-            )
+            stage = stages.at[slot] if tiles.height >= ROWS else stages.at[slot, : tiles.height]
+            copies.load(weight.at[at[::-1] if scheduler.transposed else at], stage, filled)
         # Tokens past the end are read as zeros, and their results are dropped when stored.
         at = pl.ds(token, tiles.tokens), pl.ds(x_input + done, tiles.depth)
-        plgpu.copy_gmem_to_smem(x.at[at], ring.x.at[slot], filled)
+        copies.load(x.at[at], ring.x.at[slot], filled)
 
 
 def _multiply(
@@ -270,53 +292,55 @@ def _multiply(
         emptied = ring.emptied.at[lax.rem(step, tiles.stages)]
         pl.when(step < last_refilled)(lambda: plgpu.barrier_arrive(emptied))
 
-    def accumulate(*accumulators: Ref) -> list[Accumulator]:
-        @pl.loop(0, scheduler.steps)
-        def _(k: Index) -> None:
+    own, shapes = pl.ds(warpgroup * tiles.rows, tiles.rows), [(tiles.rows, tiles.tokens)]
+    lag = int(mosaic.uses_hopper_instructions())  # `wgmma` reads a stage while the next one starts.
+
+    def accumulate(sums: tensor_cores.Accumulators) -> None:
+        def step(k: Index) -> None:
             slot = lax.rem(first + k, tiles.stages)
             plgpu.barrier_wait(ring.filled.at[slot])
-            for accumulator, stages in zip(accumulators, ring.weights, strict=True):
-                own = pl.ds(warpgroup * ROWS, ROWS)
-                if scheduler.transposed:
-                    weights = stages.at[slot, :, own].transpose((1, 0))
-                else:
-                    weights = stages.at[slot, own]
-                plgpu.wgmma(accumulator, weights, ring.x.at[slot].transpose((1, 0)))
-            plgpu.wgmma_wait(len(accumulators))  # This step runs on; the one before is done.
-            pl.when(k > 0)(lambda: release(first + k - 1))
+            if scheduler.transposed:
+                weights = [stages.at[slot, :, own].transpose((1, 0)) for stages in ring.weights]
+            else:
+                weights = [stages.at[slot, own] for stages in ring.weights]
+            x = ring.x.at[slot].transpose((1, 0))
+            sums.add(*((part, x) for part in weights))
+            sums.wait(running=len(weights))
+            pl.when(k >= lag)(lambda: release(first + k - lag))
 
-        sums = [accumulator[...] for accumulator in accumulators]
-        release(first + scheduler.steps - 1)
-        return sums
+        sums.loop(0, scheduler.steps, step)
 
-    def accumulate_fp8(*accumulators: Ref) -> list[Accumulator]:
+    def accumulate_fp8(sums: tensor_cores.Accumulators) -> None:
         assert fp8
-        own, row = pl.ds(warpgroup * ROWS, ROWS), scheduler.origins(wave)[1][0] + warpgroup * ROWS
-        rows = [row + part * scheduler.outputs for part in range(len(accumulators))]
-        parts = list(zip(ring.weights, map(fp8.scales, rows), strict=True))
+        row = scheduler.origins(wave)[1][0] + warpgroup * tiles.rows
+        rows = [pl.ds(row + i * scheduler.outputs, tiles.rows) for i in range(len(ring.weights))]
+        parts, dtype = list(zip(ring.weights, map(fp8.scales, rows), strict=True)), ring.x.dtype
 
         def step(k: Index, in_tail: bool = False) -> None:
             slot, done = lax.rem(first + k, tiles.stages), (k - scheduler.own_steps) * tiles.depth
             plgpu.barrier_wait(ring.filled.at[slot])
             if in_tail:
-                chunks = [fp8.tail_chunks(row, done, tiles.depth) for row in rows]
+                chunks = [fp8.tail_chunks(part, done, tiles.depth) for part in rows]
             else:
-                chunks = [fp8.chunks(stages.at[slot, own], scales) for stages, scales in parts]
-            fp8_operand.multiply(accumulators, chunks, ring.x.at[slot])
+                chunks = [fp8.chunks(x.at[slot, own], scales, dtype) for x, scales in parts]
+            fp8_operand.multiply(sums, chunks, ring.x.at[slot])
             release(first + k)
 
-        pl.loop(0, scheduler.own_steps)(step)
+        sums.loop(0, scheduler.own_steps, step)
         if scheduler.tail_inputs:
-            pl.loop(scheduler.own_steps, scheduler.steps)(lambda k: step(k, in_tail=True))
-        return [accumulator[...] for accumulator in accumulators]
+            sums.loop(scheduler.own_steps, scheduler.steps, lambda k: step(k, in_tail=True))
 
-    accumulator = plgpu.ACC((ROWS, tiles.tokens), jnp.float32)
-    return pl.run_scoped(accumulate_fp8 if fp8 else accumulate, *[accumulator] * len(ring.weights))
+    found = tensor_cores.accumulate(
+        accumulate_fp8 if fp8 else accumulate, shapes * len(ring.weights)
+    )
+    if lag and not fp8:
+        release(first + scheduler.steps - 1)
+    return found
 
 
 def _add_bias(sums: Accumulator, bias: Ref, row: Index) -> Accumulator:
     layout = plgpu.Layout.WGMMA
-    column = lanes.load(bias.at[pl.ds(row, ROWS)], layout.reduce(1))
+    column = lanes.load(bias.at[pl.ds(row, len(sums))], layout.reduce(1))
     return sums + plgpu.layout_cast(lax.broadcast_in_dim(column, sums.shape, [0]), layout)
 
 
@@ -325,9 +349,7 @@ def _store(tile: Array, staging: Ref, out: Ref, token: Index, rows: Any) -> None
     size = staging.shape[0]
     for start in range(0, tile.shape[1], size):
         piece = plgpu.layout_cast(tile[:, start : start + size], plgpu.Layout.WGMMA_TRANSPOSED)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        copies.release_sources()
         staging.transpose((1, 0))[...] = piece
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(
-            staging.at[:, : rows.size], out.at[pl.ds(token + start, size), rows]
-        )
+        copies.commit()
+        copies.store(staging.at[:, : rows.size], out.at[pl.ds(token + start, size), rows])

@@ -1,4 +1,4 @@
-"""The products for Hopper, as tile schedulers and epilogues of one kernel."""
+"""The products for a GPU, as tile schedulers and epilogues of one kernel."""
 
 import functools
 import math
@@ -8,9 +8,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float, Int32
+from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import gpu_target, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8, Matrix, Quantized
 from fnllm_kernels.matmul import kernel
@@ -28,8 +28,8 @@ GELU_SLOPE = -2 * math.sqrt(2 / math.pi)
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
 def matmul(
-    x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "outputs inputs"] | Quantized,
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "outputs inputs"] | Quantized,
     bias: Float[Array, " outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
@@ -38,15 +38,15 @@ def matmul(
     dtype: DTypeLike,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
-    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
-        raise ValueError(f"The Pallas matmul returns bfloat16 or float32, not {jnp.dtype(dtype)}.")
+    if jnp.dtype(dtype) not in (*mosaic.HALF_PRECISION, jnp.float32):
+        raise ValueError(f"The Pallas matmul returns 16 or 32 bits, not {jnp.dtype(dtype)}.")
     return _product(x, weight, bias, lora, slot, live, 1, _unchanged, dtype, backend)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
 def gated_matmul(
-    x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "2*outputs inputs"] | Quantized,
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "2*outputs inputs"] | Quantized,
     bias: Float[Array, " 2*outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
@@ -54,14 +54,14 @@ def gated_matmul(
     *,
     activation: Activation,
     backend: Backend,
-) -> BFloat16[Array, "tokens outputs"]:
+) -> Float[Array, "tokens outputs"]:
     return _product(x, weight, bias, lora, slot, live, 2, GATES[activation], x.dtype, backend)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
 def gated_matmul_and_sums(
-    x: BFloat16[Array, "tokens inputs"],
-    weight: BFloat16[Array, "2*outputs inputs"],
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "2*outputs inputs"],
     bias: Float[Array, " 2*outputs"] | None,
     lora: Lora | None,
     slot: Int32[Array, " tokens"] | None,
@@ -69,62 +69,63 @@ def gated_matmul_and_sums(
     *,
     activation: Activation,
     backend: Backend,
-) -> list[BFloat16[Array, "tokens columns"]]:
+) -> list[Float[Array, "tokens columns"]]:
     args = x, weight, bias, lora, slot, live
     return _product(*args, 2, GATES[activation], x.dtype, backend, keeps_sums=True)
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
 def grouped_matmul(
-    x: BFloat16[Array, "rows inputs"],
-    weights: BFloat16[Array, "matrices parts*outputs inputs"] | Quantized,
+    x: Float[Array, "rows inputs"],
+    weights: Float[Array, "matrices parts*outputs inputs"] | Quantized,
     groups: Groups,
     *,
     activation: Activation | None,
     backend: Backend,
-) -> BFloat16[Array, "tiles*size outputs"]:
+) -> Float[Array, "tiles*size outputs"]:
     parts, (_, rows, inputs) = 2 if activation else 1, weights.shape
     _check(x, weights, None, parts)
     outputs, tokens = rows // parts, len(groups.owner) * groups.size
-    # Shaped for the fewest tiles that there can be, with blocks and stages for the most.
-    tiles = choose_tiles(
-        groups.least * groups.size,
-        outputs,
-        inputs,
-        parts,
-        widths=(groups.size,),
-        weight_bytes=_bytes(weights),
-    )
-    tiles = tiles.for_any_count(parts)
-    if backend is Backend.INTERPRET:  # It pays for idle blocks.
-        tiles = tiles._replace(blocks=3)
-    scheduler = GroupedTileScheduler(
-        tiles, tokens, outputs, inputs, matrix_rows=rows, shares_x=len(x) < tokens
-    )
-    return kernel.scheduled_product(
-        "grouped_matmul",
-        x,
-        jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), weights),
-        scheduler,
-        tables=(groups.owner, groups.count[None]),
-        bind=GroupedTileScheduler.reading,
-        parts=parts,
-        combine=GATES[activation] if activation else _unchanged,
-        backend=backend,
-    )
+    with kernel.for_sizes(outputs, inputs):
+        # Shaped for the fewest tiles that there can be, with blocks and stages for the most.
+        tiles = choose_tiles(
+            groups.least * groups.size,
+            outputs,
+            inputs,
+            parts,
+            widths=(groups.size,),
+            weight_bytes=_bytes(weights),
+        )
+        tiles = tiles.for_any_count(parts)
+        if backend is Backend.INTERPRET:  # It pays for idle blocks.
+            tiles = tiles._replace(blocks=3)
+        scheduler = GroupedTileScheduler(
+            tiles, tokens, outputs, inputs, matrix_rows=rows, shares_x=len(x) < tokens
+        )
+        return kernel.scheduled_product(
+            "grouped_matmul",
+            x,
+            jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), weights),
+            scheduler,
+            tables=(groups.owner, groups.count[None]),
+            bind=GroupedTileScheduler.reading,
+            parts=parts,
+            combine=GATES[activation] if activation else _unchanged,
+            backend=backend,
+        )
 
 
 @functools.partial(jax.jit, static_argnames=("rows", "transposed", "backend"))
 def head_matmul(
-    x: BFloat16[Array, "tokens heads columns"],
-    weights: BFloat16[Array, "heads all_rows width"],
+    x: Float[Array, "tokens heads columns"],
+    weights: Float[Array, "heads all_rows width"],
     live: Int32[Array, ""] | None,
     *,
     rows: range,
     transposed: bool,
     backend: Backend,
-) -> BFloat16[Array, "tokens heads outputs"]:
-    mosaic.require_dtype(jnp.bfloat16, x=x, weights=weights)
+) -> Float[Array, "tokens heads outputs"]:
+    mosaic.require_half_precision(x=x, weights=weights)
     (heads, all_rows, width), padded = weights.shape, pad(x)
     inputs, outputs = (len(rows), width) if transposed else (width, len(rows))
     if outputs % (2 * ROWS) or any(n % 64 for n in (inputs, rows.start, all_rows, x.shape[2])):
@@ -133,7 +134,7 @@ def head_matmul(
             f"multiples of 64, not {x.shape} times {rows} of {weights.shape}."
         )
     scheduler = HeadTileScheduler(
-        choose_tiles(len(padded), heads * outputs, inputs, 1),
+        choose_tiles(len(padded), heads * outputs, inputs, 1, heads=heads),
         len(padded),
         heads * outputs,
         inputs,
@@ -186,28 +187,30 @@ def _product(
     _check(x, weight, bias, parts)
     padded = pad(x)
     sizes = len(padded), len(weight) // parts, x.shape[1], parts
-    tiles = choose_tiles(*sizes, weight_bytes=_bytes(weight))
-    if bias is None and not isinstance(weight, Quantized):  # Those are read `ROWS` at a time.
-        tiles = MEASURED.get(sizes, tiles.thinned())
     tail = None
     if lora is not None and slot is not None:
         # Every slot's ranks become further inputs of the product, zero but for a token's own.
         low = lora_shrink(padded, lora.a, pad(slot), backend)
         tail = kernel.LoraOperands(low, lora.b.reshape(len(weight), -1))
-    results = kernel.product(
-        padded,
-        weight,
-        bias,
-        tail,
-        None if live is None or len(x) < SKIPS_PADDING_FROM else live[None],
-        parts=parts,
-        combine=combine,
-        dtype=dtype,
-        tiles=tiles,
-        backend=backend,
-        keeps_sums=keeps_sums,
-    )
-    return [result[: len(x)] for result in results]
+    with kernel.for_sizes(*sizes[1:3]):
+        tiles = choose_tiles(*sizes, weight_bytes=_bytes(weight))
+        if bias is None and not isinstance(weight, Quantized):  # Those are read `ROWS` at a time.
+            measured = MEASURED if gpu_target.current().is_hopper else {}
+            tiles = measured.get(sizes, tiles.thinned())
+        results = kernel.product(
+            padded,
+            weight,
+            bias,
+            tail,
+            None if live is None or len(x) < SKIPS_PADDING_FROM else live[None],
+            parts=parts,
+            combine=combine,
+            dtype=dtype,
+            tiles=tiles,
+            backend=backend,
+            keeps_sums=keeps_sums,
+        )
+    return [result[: len(x)].reshape(len(x), -1) for result in results]
 
 
 def pad(x: Array) -> Array:
@@ -220,15 +223,14 @@ def _bytes(weight: Matrix) -> int:
 
 
 def _check(x: Array, weight: Matrix, bias: Array | None, parts: int) -> None:
-    mosaic.require_dtype(jnp.bfloat16, x=x)
+    is_fp8 = isinstance(weight, Quantized)
+    mosaic.require_half_precision(x=x, weight=None if is_fp8 else weight)  # type: ignore[arg-type]
     if isinstance(weight, Quantized):
         mosaic.require_dtype(FP8, weight=weight.values)
-    else:
-        mosaic.require_dtype(jnp.bfloat16, weight=weight)
-    rows, inputs = weight.shape[-2:]
-    if rows % (parts * ROWS) or inputs % 64:
+    (rows, inputs), unit = weight.shape[-2:], 16 if is_fp8 else 8  # Copies move 16 bytes at a time.
+    if rows % (parts * 8) or inputs % unit:
         raise ValueError(
-            "The Pallas matmul needs inputs and outputs in multiples of 64, "
+            f"The Pallas matmul needs inputs in multiples of {unit} and outputs in multiples of 8, "
             f"not {inputs} and {rows / parts:g}."
         )
     if x.shape[1:] != (inputs,):

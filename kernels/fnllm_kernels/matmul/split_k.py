@@ -1,16 +1,15 @@
-"""Products with few outputs on Hopper: a router's, and the first half of LoRA."""
+"""Products with few outputs on a GPU: a router's, and the first half of LoRA."""
 
 import functools
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fixed_order import round_to
 from fnllm_kernels.matmul import kernel
 from fnllm_kernels.matmul.tiles import choose_tiles
-from fnllm_kernels.mosaic import MULTIPROCESSORS
 
 # One accumulator takes as long to walk the inputs for a few outputs as for many, so they
 # are cut into segments. These fix the order of the sum: changing them changes bits.
@@ -23,22 +22,22 @@ def segment_length(inputs: int) -> int:
 
 
 def in_segments(
-    x: BFloat16[Array, "tokens inputs"], weight: BFloat16[Array, "outputs inputs"], backend: Backend
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], backend: Backend
 ) -> Float32[Array, "segments tokens outputs"]:
     """The terms of a product with few outputs, to be added from left to right."""
     outputs, inputs = weight.shape
     length = segment_length(inputs)
-    share = MULTIPROCESSORS // pl.cdiv(inputs, length)
-    tiles = choose_tiles(len(x), outputs, length, 1, share)
-    return kernel.segment_products(x, weight, length, tiles=tiles, backend=backend)
+    with kernel.for_sizes(outputs, inputs):
+        tiles = choose_tiles(len(x), outputs, length, 1, products=pl.cdiv(inputs, length))
+        return kernel.segment_products(x, weight, length, tiles=tiles, backend=backend)
 
 
 def lora_shrink(
-    x: BFloat16[Array, "tokens inputs"],
-    a: BFloat16[Array, "slots rank inputs"],
+    x: Float[Array, "tokens inputs"],
+    a: Float[Array, "slots rank inputs"],
     slot: Int32[Array, " tokens"],
     backend: Backend,
-) -> BFloat16[Array, "tokens slots*rank"]:
+) -> Float[Array, "tokens slots*rank"]:
     """Each token times its own slot's `a`, among zeros for the other slots."""
     slots, rank, inputs = a.shape
     sums = in_segments(x, a.reshape(-1, inputs), backend)

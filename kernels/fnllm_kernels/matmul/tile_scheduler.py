@@ -38,11 +38,11 @@ class TileScheduler:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return pl.cdiv(self.tokens, self.tiles.tokens), self.outputs // self.rows
+        return pl.cdiv(self.tokens, self.tiles.tokens), pl.cdiv(self.outputs, self.rows)
 
     @property
     def own_steps(self) -> int:
-        return self.inputs // self.tiles.depth
+        return pl.cdiv(self.inputs, self.tiles.depth)
 
     @property
     def steps(self) -> int:

@@ -4,38 +4,57 @@ from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
-from fnllm_kernels.mosaic import MULTIPROCESSORS
+from fnllm_kernels import gpu_target
+from fnllm_kernels.gpu_target import KIB
 
 ROWS = 64  # The weight rows that one warpgroup multiplies at a time.
 LEAST_HEIGHT = 16  # A row of results is then the narrowest swizzle.
-MAX_COLUMNS = 256  # What a warpgroup's registers can accumulate for those rows.
-RING_BYTES = 192 * 1024
-# By the bytes of a weight. Deeper stages pay fewer barriers, but the ring needs five or so. FP8
-# does better with as few as two, since its widening pauses after each.
-STAGE_BYTES = {2: 36 * 1024, 1: 68 * 1024}
+MAX_SUMS = ROWS * 256  # What a warpgroup's registers can accumulate.
+MAX_RING_BYTES = 192 * KIB
+# By the bytes of a weight. Deeper stages pay fewer barriers, but the ring needs several. FP8 does
+# better with as few as two, since its widening pauses after each.
+MAX_STAGE_BYTES = {2: 36 * KIB, 1: 68 * KIB}
+MIN_DEEP_STAGES = {2: 4, 1: 2}
 MAX_STAGES = 32  # Mosaic's limit on an array of barriers.
 
 
 class Tiles(NamedTuple):
     tokens: int
-    warpgroups: int  # Each computes `ROWS` outputs for all the tile's tokens.
+    warpgroups: int  # Each computes `height` outputs for all the tile's tokens.
     depth: int  # The inputs in one stage of the pipeline.
     stages: int
     blocks: int  # They take the tiles in turn.
     weight_bytes: int = 2  # Of one weight.
-    height: int = ROWS  # The rows that a warpgroup loads. Its others hold anything, and go unused.
+    height: int = ROWS  # The weight rows that a warpgroup loads.
+
+    @property
+    def rows(self) -> int:
+        """Those that a warpgroup multiplies. Past `height` they hold anything, and go unused."""
+        return max(self.height, ROWS)
+
+    @property
+    def stored_tokens(self) -> int:
+        """How many pass through shared memory at a time, on their way out."""
+        return min(self.tokens, 64 if gpu_target.current().is_hopper else 32)
+
+    def stage_bytes(self, parts: int) -> int:
+        rows = parts * self.warpgroups * self.rows
+        return self.depth * (2 * self.tokens + self.weight_bytes * rows)
+
+    def ring_bytes(self) -> int:
+        """What the results on their way out, the barriers and Mosaic's scratch leave."""
+        staging = self.warpgroups * self.stored_tokens * ROWS * 4
+        return min(gpu_target.current().shared_memory - staging - 3 * KIB, MAX_RING_BYTES)
 
     def for_any_count(self, parts: int) -> "Tiles":
         """With every block and stage, for a product whose size is known only when it runs."""
-        rows = parts * self.warpgroups * ROWS
-        stage_bytes = self.depth * (2 * self.tokens + self.weight_bytes * rows)
-        stages = min(RING_BYTES // stage_bytes, MAX_STAGES)
-        return self._replace(stages=stages, blocks=MULTIPROCESSORS)
+        stages = min(self.ring_bytes() // self.stage_bytes(parts), MAX_STAGES)
+        return self._replace(stages=stages, blocks=gpu_target.current().multiprocessors)
 
     def thinned(self) -> "Tiles":
         """Spreads a product that would leave most multiprocessors idle over more of them."""
-        can_halve = self.warpgroups == 1 and self.height > max(self.tokens, LEAST_HEIGHT)
-        if not can_halve or 2 * self.blocks > MULTIPROCESSORS:
+        can_halve = self.warpgroups == 1 and ROWS >= self.height > max(self.tokens, LEAST_HEIGHT)
+        if not can_halve or 2 * self.blocks > gpu_target.current().multiprocessors:
             return self
         return self._replace(height=self.height // 2, blocks=2 * self.blocks).thinned()
 
@@ -52,33 +71,53 @@ def choose_tiles(
     outputs: int,
     inputs: int,
     parts: int,
-    multiprocessors: int = MULTIPROCESSORS,
+    *,
+    products: int = 1,
+    heads: int = 1,
     widths: tuple[int, ...] = (8, 16, 32, 64, 128, 192, 256),
     weight_bytes: int = 2,
 ) -> Tiles:
-    """The tiles with which the busiest multiprocessor takes in fewest numbers."""
+    """The tiles with which the busiest multiprocessor moves fewest numbers.
 
-    def tile(width: int, warpgroups: int) -> tuple[int, Tiles]:
-        count = pl.cdiv(tokens, width) * outputs // (warpgroups * ROWS)
-        waves = pl.cdiv(count, multiprocessors)
-        input_bytes = 2 * width + weight_bytes * parts * warpgroups * ROWS
-        depths = range(128, STAGE_BYTES[weight_bytes] // input_bytes + 1, 128 // weight_bytes)
-        depth = max((depth for depth in depths if inputs % depth == 0), default=64)
-        stages = min(RING_BYTES // (depth * input_bytes), waves * inputs // depth + 1, MAX_STAGES)
-        blocks = pl.cdiv(count, waves)
-        cost = waves * (width + parts * warpgroups * ROWS)  # To widen a weight costs what it saves.
-        return cost, Tiles(width, warpgroups, depth, stages, blocks, weight_bytes)
+    So many `products` share the GPU. No tile has outputs of two `heads`.
+    """
+    gpu = gpu_target.current()
+    outputs, inputs = (x + -x % ROWS for x in (outputs, inputs))
+
+    def tile(width: int, warpgroups: int, height: int) -> tuple[int, Tiles]:
+        count = pl.cdiv(tokens, width) * outputs // (warpgroups * height)
+        waves = pl.cdiv(count, max(gpu.multiprocessors // products, 1))
+        tiles = Tiles(width, warpgroups, 1, 0, pl.cdiv(count, waves), weight_bytes, height)
+        tiles = tiles._replace(depth=_depth(tiles, inputs, parts))
+        stages = min(tiles.for_any_count(parts).stages, waves * inputs // tiles.depth + 1)
+        moved = width + parts * warpgroups * height  # To widen a weight costs what it saves.
+        if not gpu.is_hopper:  # Each of a warpgroup's four warps reads all the tokens.
+            moved += warpgroups * (4 * width + parts * height)
+        return waves * moved, tiles._replace(stages=stages)
 
     # For so few tokens, a second warpgroup saves little loading and halves the stages' depth.
     most = 1 if tokens <= 8 and weight_bytes == 2 else 2
+    # Only Hopper can give the loading warpgroup's registers to those that widen FP8.
+    max_sums = MAX_SUMS if gpu.is_hopper or weight_bytes == 2 else MAX_SUMS // 2
     options = [
-        tile(width, warpgroups)
+        tile(width, warpgroups, height)
         for width in widths
         for warpgroups in range(1, most + 1)
-        if width * parts <= MAX_COLUMNS and outputs % (warpgroups * ROWS) == 0
+        for height in ((ROWS,) if gpu.is_hopper or width < ROWS else (ROWS, 2 * ROWS))
+        if width * parts * height <= (max_sums if warpgroups == 2 else MAX_SUMS)
+        if outputs // heads % (warpgroups * height) == 0
         if width != 192 or tokens % width == 0  # For the steps between the powers of two.
     ]
-    return min(options)[1]
+    return min(x for x in options if x[1].stages > 1)[1]
+
+
+def _depth(tiles: Tiles, inputs: int, parts: int) -> int:
+    """Of a stage, given tiles that are one input deep."""
+    ring, each, size = tiles.ring_bytes(), tiles.stage_bytes(parts), tiles.weight_bytes
+    most = min(MAX_STAGE_BYTES[size], ring // MIN_DEEP_STAGES[size]) // each
+    least = 32 if size == 2 and ring < 3 * 64 * each else 64
+    depths = range(128, most + 1, 128 // size)
+    return max((depth for depth in depths if inputs % depth == 0), default=least)
 
 
 def persistent_height(outputs: int, parts: int, blocks: int) -> int:
