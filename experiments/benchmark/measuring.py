@@ -30,7 +30,8 @@ def measure(parts: dict[str, Part], paths: dict[str, Path]) -> Iterator[tuple[st
                 jobs[name] = functools.partial(_tabulate, part.table, theirs[name], **given)
             elif not part.baseline:
                 jobs[name] = functools.partial(_tabulate, part.table, **given)
-        yield from in_turn(jobs, **ONE_POOL if part.shares else {})
+        target = {"FNLLM_GPU_TARGET": part.gpu_target} if part.gpu_target else {}
+        yield from in_turn(jobs, **target, **ONE_POOL if part.shares else {})
 
 
 def _tabulate(table: Callable[..., tables.Rows], *args: Any, **paths: Path) -> tables.Table:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from experiments.benchmark.components import attention, recurrent, scheduler, simulation
 from experiments.benchmark.end_to_end import (
     adapters,
+    ampere,
     cpu,
     decode,
     experts,
@@ -16,16 +17,14 @@ from experiments.benchmark.end_to_end import (
     pools,
     prefill,
     prefixes,
-    rollout,
-    rollout_drafts,
     server,
     speculation,
     start,
     tracing,
-    training,
     untuned,
     workers,
 )
+from experiments.benchmark.rl import rollout, rollout_drafts, training
 from experiments.benchmark.tables import Rows
 
 CPU, ANY = ("cpu",), ("cpu", "gpu")
@@ -37,6 +36,7 @@ class Part(NamedTuple):
     platforms: tuple[str, ...] = ("gpu",)
     paths: tuple[str, ...] = ()  # The flags that name the files it needs.
     shares: bool = False  # Whether it runs in one process with its neighbours that do.
+    gpu_target: str = ""  # What its kernels are built for, if not for the GPU itself.
 
 
 # In this order, each of the shared engines starts once.
@@ -51,6 +51,7 @@ PARTS = {
     "prefixes": Part(prefixes.table, prefixes.baseline),
     "first_token": Part(prefill.first_token_table, prefill.first_token_baseline),
     "untuned": Part(untuned.table, untuned.baseline),
+    "ampere": Part(ampere.table, ampere.baseline, gpu_target=ampere.TARGET),
     "start": Part(start.table, platforms=ANY),
     "latent": Part(attention.latent_table, attention.latent_baseline),
     "experts": Part(experts.table),

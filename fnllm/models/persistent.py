@@ -16,9 +16,9 @@ from fnllm.models.layers.experts import Experts
 from fnllm.models.layers.layer import Layer, ResidualState
 from fnllm.models.layers.mlp import GatedMlp
 from fnllm.models.weight_spec import Weights
-from fnllm_kernels import Backend, Lora, Quantized
+from fnllm_kernels import Backend, Lora, Quantized, gpu_target
 from fnllm_kernels.paging import Arena
-from fnllm_kernels.persistent import MAX_GROUP, MAX_LAYERS, MAX_TOKENS, Carry
+from fnllm_kernels.persistent import HEAD_SIZES, MAX_GROUP, MAX_LAYERS, MAX_TOKENS, Carry
 
 # The kernel reads an expert once for each token that chose it. Larger steps share those reads.
 MAX_EXPERT_TOKENS = 8
@@ -29,9 +29,12 @@ def supports(layer: Layer, weights: Weights, tokens: int) -> bool:
     mixer, limits = layer.mixer, {GatedMlp: MAX_TOKENS, Experts: MAX_EXPERT_TOKENS}
     leaves = jax.tree.leaves(weights, is_leaf=_is_lora_or_quantized)
     return (
-        type(mixer) is Attention
+        gpu_target.current().is_hopper
+        and type(mixer) is Attention
+        and mixer.head_dim in HEAD_SIZES
         and not (mixer.gated or layer.cross)
         and not any(map(_is_lora_or_quantized, leaves))
+        and all(x.shape[-1] % 64 == 0 and x.dtype != np.float16 for x in leaves)
         and mixer.heads <= MAX_GROUP * mixer.kv_heads
         and tokens % 8 == 0
         and tokens <= limits.get(type(layer.feed_forward), 0)

@@ -29,28 +29,33 @@ GPUS = {
     "sm_100": Gpu((10, 0), 227 * KIB),
     "sm_120": Gpu((12, 0), 99 * KIB),
 }
-REQUESTED = os.environ.get("FNLLM_GPU_TARGET", "")
 
 _chosen = jax.make_user_context(None)  # So `jit` keeps the kernels of each target apart.
 
 
+def requested() -> str:
+    return os.environ.get("FNLLM_GPU_TARGET", "")
+
+
 def current() -> Gpu:
+    return _chosen.value or of_device()
+
+
+def of_device() -> Gpu:
     """The default device, as `FNLLM_GPU_TARGET` limits it. With no GPU it is a Hopper."""
-    if _chosen.value:
-        return _chosen.value
-    device = jax.local_devices()[0]
-    if REQUESTED and REQUESTED not in GPUS:
-        raise ValueError(f"FNLLM_GPU_TARGET must be one of {', '.join(GPUS)}, not {REQUESTED!r}.")
+    device, name = jax.local_devices()[0], requested()
+    if name and name not in GPUS:
+        raise ValueError(f"FNLLM_GPU_TARGET must be one of {', '.join(GPUS)}, not {name!r}.")
     if not hasattr(device, "shared_memory_per_block_optin"):
-        return GPUS[REQUESTED or "sm_90"]
+        return GPUS[name or "sm_90"]
     major, minor = map(int, device.compute_capability.split("."))
     own = Gpu((major, minor), device.shared_memory_per_block_optin, device.core_count)
-    if not REQUESTED:
+    if not name:
         return own
-    target = GPUS[REQUESTED]._replace(multiprocessors=own.multiprocessors)
+    target = GPUS[name]._replace(multiprocessors=own.multiprocessors)
     is_older = target.capability <= own.capability and (own.is_hopper or not target.is_hopper)
     if not is_older or target.shared_memory > own.shared_memory:
-        raise ValueError(f"This GPU cannot run the code of FNLLM_GPU_TARGET={REQUESTED}.")
+        raise ValueError(f"This GPU cannot run the code of FNLLM_GPU_TARGET={name}.")
     return target
 
 

@@ -47,6 +47,8 @@ def launch(
     `lax.axis_index` reads the axes named in `grid`, the last of which varies fastest, and the axis
     "warpgroup". Other keywords go to `plgpu.CompilerParams`.
     """
+    if gpu_target.requested():
+        _lower_for_the_requested_gpu()
     # JAX's default differs between versions. With lane semantics no layout is inferred, so the
     # source alone fixes the order of a reduction.
     compiler_params.setdefault("lowering_semantics", plgpu.LoweringSemantics.Lane)
@@ -79,11 +81,25 @@ def launch(
     return jax.enable_x64(False)(call)
 
 
+@functools.cache
+def _lower_for_the_requested_gpu() -> contextlib.ExitStack:
+    """For the rest of the process, since a kernel is lowered long after it is traced."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(_mosaic_limited_to(gpu_target.of_device()))
+    return stack
+
+
 @contextlib.contextmanager
 def lowering_for(gpu: gpu_target.Gpu) -> Iterator[None]:
-    """Mosaic too keeps to that GPU's instructions and shared memory. It has no option for that."""
+    """To lower a program for a GPU that this machine need not have."""
+    with gpu_target.tracing_for(gpu), _mosaic_limited_to(gpu):
+        yield
+
+
+@contextlib.contextmanager
+def _mosaic_limited_to(gpu: gpu_target.Gpu) -> Iterator[None]:
+    """Mosaic has no option for the instructions that it may use."""
     with (
-        gpu_target.tracing_for(gpu),
         mock.patch.object(mgpu.utils, "_infer_arch", lambda: gpu.capability),
         mgpu.core.artificial_shared_memory_limit(gpu.shared_memory),
     ):
@@ -152,8 +168,3 @@ def require_dtype(dtype: DTypeLike, **arrays: Array | None) -> None:
                 f"The Pallas kernel needs `{name}` in {jnp.dtype(dtype)}, not {array.dtype}. "
                 "The portable backend takes other types."
             )
-
-
-_for_this_process = contextlib.ExitStack()
-if gpu_target.REQUESTED:
-    _for_this_process.enter_context(lowering_for(gpu_target.current()))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 BFLOAT16_ROUNDING = 2.0**-8  # Half a unit in the last place, relative to the value.
+ROUNDING = {"bfloat16": BFLOAT16_ROUNDING, "float16": 2.0**-11, "float32": 0}
 
 
 def normal(seed, *shape, dtype=jnp.bfloat16, scale=1.0):
@@ -17,7 +18,7 @@ def spec(dtype, *shape):
 
 def assert_rounds_from(actual, exact):
     """`actual` is `exact`, but for float32 arithmetic and one rounding to its own type."""
-    rtol = 1e-5 + (BFLOAT16_ROUNDING if actual.dtype == jnp.bfloat16 else 0)
+    rtol = 1e-5 + ROUNDING[actual.dtype.name]
     assert actual.shape == exact.shape
     np.testing.assert_allclose(np.asarray(actual, np.float64), exact, rtol, 1e-5, equal_nan=False)
 

@@ -27,7 +27,7 @@ from tests.kernels.arrays import (
     spec,
 )
 from tests.kernels.attention import test_latent
-from tests.marks import slow
+from tests.marks import for_pallas, slow
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
@@ -74,6 +74,7 @@ def test_every_fp8_number_is_widened_exactly(backend):
         ("bfloat16", 1, 64, 512),
         ("float32", 24, 192, 704),
         ("gated", 133, 128, 256),
+        for_pallas("gated", 16, 72, 208),
         slow("gated", 8, 14336, 768),  # Two warpgroups, and a ring of two stages.
     ],
 )

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Activation, Backend, gated_matmul, matmul
+from fnllm_kernels import Activation, Backend, gated_matmul, gpu_target, matmul
 from fnllm_kernels.derivatives import differentiable
 from fnllm_kernels.matmul import kernel
 from fnllm_kernels.matmul.gate_backward import gate_backward
@@ -19,7 +19,7 @@ from tests.kernels.arrays import (
     normal,
     spec,
 )
-from tests.marks import for_pallas, slow
+from tests.marks import for_pallas, needs_hopper, slow
 
 GATES = {"gated": Activation.SILU, "gelu": Activation.GELU_TANH}
 KINDS = ["bfloat16", "float32", *GATES]
@@ -65,6 +65,32 @@ def test_matches_float64(backend, kind, tokens, outputs, inputs, biased):
     assert_rounds_from(out, reference(kind, x, weight, bias))
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype", "tokens", "outputs", "inputs"),
+    [
+        ("float32", jnp.bfloat16, 5, 40, 24),
+        ("gated", jnp.bfloat16, 70, 200, 328),
+        ("gated", jnp.float16, 24, 128, 128),
+    ],
+)
+def test_takes_any_multiple_of_8_and_float16(backend, kind, dtype, tokens, outputs, inputs):
+    if backend in (Backend.PORTABLE, Backend.NATIVE):
+        pytest.skip("only the Pallas version has tiles")
+    args = [x.astype(dtype) for x in (normal(0, tokens, inputs), *weights(kind, outputs, inputs))]
+    assert_rounds_from(run(kind, backend, *args), reference(kind, *args))
+
+
+@needs_hopper
+@pytest.mark.parametrize("kind", ["float32", "gated"])
+@pytest.mark.parametrize("tokens", [8, 200, 2048])
+def test_amperes_instructions_give_hoppers_bits(kind, tokens):
+    args = normal(0, tokens, 1024), *weights(kind, 2048, 1024)
+    with gpu_target.tracing_for(gpu_target.GPUS["sm_86"]):
+        assert "wgmma" not in str(run.trace(kind, Backend.PALLAS, *args).jaxpr)
+        found = run(kind, Backend.PALLAS, *args)
+    assert_same_bits(found, run(kind, Backend.PALLAS, *args))
+
+
 @pytest.mark.parametrize("kind", ["float32", "gated"])
 def test_a_row_ignores_its_neighbours(backend, kind):
     x, (weight, bias) = normal(0, 16, 256), weights(kind, 128, 256)
@@ -87,8 +113,9 @@ def test_a_row_ignores_the_token_count_and_its_place(backend, kind):
     [
         Tiles(tokens=8, warpgroups=1, depth=256, stages=2, blocks=5),
         Tiles(tokens=16, warpgroups=2, depth=64, stages=3, blocks=4),
-        Tiles(tokens=64, warpgroups=1, depth=128, stages=5, blocks=3),
-        Tiles(tokens=256, warpgroups=2, depth=64, stages=4, blocks=1),
+        Tiles(tokens=64, warpgroups=1, depth=64, stages=5, blocks=3),
+        Tiles(tokens=256, warpgroups=2, depth=32, stages=2, blocks=1),
+        Tiles(tokens=64, warpgroups=2, depth=32, stages=3, blocks=2, height=128),
     ],
 )
 def test_any_tiles_give_the_same_product(backend, tiles):
@@ -147,9 +174,9 @@ def test_thin_tiles_give_the_same_product(backend, kind, tokens, height):
         assert_same_bits(thin, run(kind, backend, x, weight, 0 * bias))
 
 
-@pytest.mark.parametrize("kind", ["gated", slow("gelu")])
-def test_a_differentiable_gated_product_has_the_same_bits_and_a_gradient(backend, kind):
-    args = normal(0, 21, 128), *weights(kind, 192, 128)
+@pytest.mark.parametrize(("kind", "outputs"), [("gated", 192), slow("gelu", 200)])
+def test_a_differentiable_gated_product_has_the_same_bits_and_a_gradient(backend, kind, outputs):
+    args = normal(0, 21, 128), *weights(kind, outputs, 128)
     options = {"activation": GATES[kind], "live": jnp.int32(21), "backend": backend}
 
     def plain(x, weight, bias):
@@ -159,7 +186,7 @@ def test_a_differentiable_gated_product_has_the_same_bits_and_a_gradient(backend
     @functools.partial(jax.jit, static_argnums=0)
     def with_gradient(fn, *args):
         out, pull_back = jax.vjp(fn, *args)
-        return out, pull_back(normal(3, 21, 192).astype(out.dtype))
+        return out, pull_back(normal(3, 21, outputs).astype(out.dtype))
 
     out, found = with_gradient(functools.partial(differentiable(gated_matmul), **options), *args)
     assert_same_bits(out, run(kind, backend, *args))
@@ -240,9 +267,9 @@ def test_lowers_at_gemmas_size(kind, rows, tokens):
     ("kind", "dtype", "shapes", "message"),
     [
         ("float32", jnp.float32, [(8, 64), (64, 64)], "`x` in bfloat16"),
-        ("float16", jnp.bfloat16, [(8, 64), (64, 64)], "not float16"),
-        ("float32", jnp.bfloat16, [(8, 96), (64, 96)], "multiples of 64"),
-        ("gated", jnp.bfloat16, [(8, 64), (192, 64)], "multiples of 64"),
+        ("int32", jnp.bfloat16, [(8, 64), (64, 64)], "not int32"),
+        ("float32", jnp.bfloat16, [(8, 100), (64, 100)], "multiples of 8"),
+        ("gated", jnp.bfloat16, [(8, 64), (200, 64)], "multiples of 8"),
         ("float32", jnp.bfloat16, [(8, 128), (64, 64)], "cannot take rows"),
         ("float32", jnp.bfloat16, [(8, 64), (64, 64), (32,)], "cannot take a bias"),
     ],

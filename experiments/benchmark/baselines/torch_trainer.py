@@ -16,8 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from experiments import shapes
 from experiments.benchmark.baselines.torch_stack import leaving_nothing
-from experiments.benchmark.end_to_end.rollout import TEMPERATURE
-from experiments.benchmark.end_to_end.training import LEARNING_RATE, ROUNDS, Step
+from experiments.benchmark.rl.rollout import TEMPERATURE
+from experiments.benchmark.rl.training import LEARNING_RATE, ROUNDS, Step
 
 PASS_TOKENS = 16384
 ATTENTION = SDPBackend.CUDNN_ATTENTION  # The fastest of SDPA's kernels on Hopper.

@@ -39,7 +39,9 @@ def matmul(
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
     if jnp.dtype(dtype) not in (*mosaic.HALF_PRECISION, jnp.float32):
-        raise ValueError(f"The Pallas matmul returns 16 or 32 bits, not {jnp.dtype(dtype)}.")
+        raise ValueError(
+            f"The Pallas matmul returns floats of 16 or 32 bits, not {jnp.dtype(dtype)}."
+        )
     return _product(x, weight, bias, lora, slot, live, 1, _unchanged, dtype, backend)[0]
 
 

@@ -99,11 +99,13 @@ def choose_tiles(
     most = 1 if tokens <= 8 and weight_bytes == 2 else 2
     # Only Hopper can give the loading warpgroup's registers to those that widen FP8.
     max_sums = MAX_SUMS if gpu.is_hopper or weight_bytes == 2 else MAX_SUMS // 2
+    # With `mma`, two tiles of rows share the tokens that a warp loads, as two parts do.
+    heights = (ROWS,) if gpu.is_hopper or parts > 1 or tokens < ROWS else (ROWS, 2 * ROWS)
     options = [
         tile(width, warpgroups, height)
         for width in widths
         for warpgroups in range(1, most + 1)
-        for height in ((ROWS,) if gpu.is_hopper or width < ROWS else (ROWS, 2 * ROWS))
+        for height in (heights)
         if width * parts * height <= (max_sums if warpgroups == 2 else MAX_SUMS)
         if outputs // heads % (warpgroups * height) == 0
         if width != 192 or tokens % width == 0  # For the steps between the powers of two.

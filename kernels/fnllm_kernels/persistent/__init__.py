@@ -15,6 +15,7 @@ from fnllm_kernels import gpu_target
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.paging import Arena
 
+HEAD_SIZES = 64, 128, 256
 MAX_TOKENS = 16
 MAX_GROUP = 16  # The query heads of a KV head, which must fit the decode layout of attention.
 MAX_LAYERS = 32  # Each matrix takes 128 bytes of a launch's 32 KiB of parameters.

@@ -12,7 +12,8 @@ from jaxtyping import Array, PyTree
 
 import fnllm
 from experiments import shapes
-from experiments.benchmark.end_to_end import prefixes, rollout
+from experiments.benchmark.end_to_end import prefixes
+from experiments.benchmark.rl import rollout
 from experiments.benchmark.tables import Rows
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
