@@ -1,5 +1,6 @@
 """Operations that Pallas lacks, in inline Mosaic. The interpreter gets plain JAX in their place."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,10 +10,13 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, nvvm
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
 
+from fnllm_kernels import fp8, gpu_target
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import MlirValue, Ref, RegisterLayout
+
+FP8_CAPABILITY = 8, 9  # From Ada on, a GPU converts to FP8.
 
 Floats = Float32[Array, "*shape"]
 
@@ -70,6 +74,20 @@ def reinterpret(x: Array, layout: RegisterLayout, result: Any, backend: Backend)
     return cast(x)
 
 
+def to_fp8(x: Floats) -> Float[Array, "*shape"]:
+    """`fp8.to_fp8`. Ampere has no instruction for it, and gets the same bits from integers."""
+    if gpu_target.current().capability >= FP8_CAPABILITY:
+        return fp8.to_fp8(x)
+    bits = functools.partial(lax.bitcast_convert_type, new_dtype=jnp.int32)
+    size = jnp.minimum(jnp.abs(x), fp8.LARGEST)
+    # Drops 20 bits of the mantissa, with ties to even, and takes the exponent's bias from 127 to 7.
+    normal = ((bits(size) + (2**19 - 1) + ((bits(size) >> 20) & 1)) >> 20) - (120 << 3)
+    # The last place of 2**14 is worth 2**-9, as a subnormal's is, so this sum rounds as they do.
+    subnormal = bits(size + 2.0**14) & 0xF
+    code = jnp.where(size < 2.0**-6, subnormal, normal) | ((bits(x) >> 24) & 0x80)
+    return lax.bitcast_convert_type(jnp.where(x == x, code, 0x7F).astype(jnp.int8), fp8.FP8)
+
+
 def wgmma_fence(backend: Backend) -> None:
     """Before a `wgmma` in a loop. If ptxas has to add this itself, it may serialise them all."""
     if backend is not Backend.INTERPRET:
@@ -77,8 +95,8 @@ def wgmma_fence(backend: Backend) -> None:
 
 
 def prefetch(ref: Ref, backend: Backend) -> None:
-    """Asks for a contiguous vector in global memory to be brought to the L2 cache."""
-    if backend is Backend.INTERPRET:
+    """Asks for a contiguous vector in global memory to be brought to the L2 cache, on Hopper."""
+    if backend is Backend.INTERPRET or not gpu_target.current().is_hopper:
         return
     code = f"cp.async.bulk.prefetch.L2.global [$0], {ref.size * ref.dtype.itemsize};"
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import intrinsics, lanes, mosaic
 from fnllm_kernels.dispatch import Backend
@@ -21,14 +21,14 @@ from fnllm_kernels.mosaic import Ref
 @functools.partial(jax.jit, static_argnames=("routing", "backend"))
 def route(
     routing: Routing,
-    x: BFloat16[Array, "tokens width"],
-    router: BFloat16[Array, "outputs width"],
+    x: Float[Array, "tokens width"],
+    router: Float[Array, "outputs width"],
     bias: Float32[Array, " outputs"] | None,
     live: Int32[Array, ""] | None,
     *,
     backend: Backend,
 ) -> ExpertChoice:
-    mosaic.require_dtype(jnp.bfloat16, x=x, router=router)
+    mosaic.require_half_precision(x=x, router=router)
     if any(side % 64 for side in router.shape):
         raise ValueError(f"The Pallas router needs sides in multiples of 64, not {router.shape}.")
     load = functools.partial(lanes.load, layout=lanes.warp_layout())
@@ -72,14 +72,14 @@ def align(
 
 @functools.partial(jax.jit, static_argnames="backend")
 def combine(
-    outputs: BFloat16[Array, "rows width"],
+    outputs: Float[Array, "rows width"],
     row: Int32[Array, "tokens chosen"],
     weight: Float32[Array, "tokens chosen+1"],
-    shared: BFloat16[Array, "tokens width"] | None,
+    shared: Float[Array, "tokens width"] | None,
     live: Int32[Array, ""] | None,
     *,
     backend: Backend,
-) -> BFloat16[Array, "tokens width"]:
+) -> Float[Array, "tokens width"]:
     (tokens, chosen), width = row.shape, outputs.shape[1]
     load = functools.partial(lanes.load, layout=lanes.row_layout(width))
 

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import intrinsics, lanes, mosaic
 from fnllm_kernels.dispatch import Backend
@@ -17,19 +17,19 @@ Row = Float32[Array, " width"]
 @functools.partial(jax.jit, static_argnames=("eps", "scale_offset", "update_gain", "backend"))
 def add_rms_norm(
     residual: Float32[Array, "tokens width"],
-    update: BFloat16[Array, "tokens width"],
-    scale: BFloat16[Array, " width"] | Float32[Array, " width"],
-    update_scale: BFloat16[Array, " width"] | Float32[Array, " width"] | None,
+    update: Float[Array, "tokens width"],
+    scale: Float[Array, " width"],
+    update_scale: Float[Array, " width"] | None,
     live: Int32[Array, ""] | None,
     *,
     eps: float,
     scale_offset: float,
     update_gain: float,
     backend: Backend,
-) -> tuple[Float32[Array, "tokens width"], BFloat16[Array, "tokens width"]]:
+) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
     tokens, width = residual.shape
     mosaic.require_dtype(jnp.float32, residual=residual)
-    mosaic.require_dtype(jnp.bfloat16, update=update)
+    mosaic.require_half_precision(update=update)
     scales = [x.shape for x in (scale, update_scale) if x is not None]
     if width % 64 or update.shape != residual.shape or set(scales) != {(width,)}:
         raise ValueError(

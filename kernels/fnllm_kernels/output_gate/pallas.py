@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, BFloat16, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.dispatch import Backend
@@ -21,16 +21,16 @@ Values = Float32[Array, "*shape"]
 
 @functools.partial(jax.jit, static_argnames=("gate", "eps", "backend"))
 def gate_output(
-    x: BFloat16[Array, "tokens groups size"],
-    projected: BFloat16[Array, "tokens columns"],
+    x: Float[Array, "tokens groups size"],
+    projected: Float[Array, "tokens columns"],
     scale: Float[Array, " scales"] | None,
     live: Int32[Array, ""] | None,
     *,
     gate: OutputGate,
     eps: float,
     backend: Backend,
-) -> BFloat16[Array, "tokens groups size"]:
-    mosaic.require_dtype(jnp.bfloat16, x=x, projected=projected)
+) -> Float[Array, "tokens groups size"]:
+    mosaic.require_half_precision(x=x, projected=projected)
     (tokens, groups, size), columns = x.shape, projected.shape[1]
     launch = functools.partial(mosaic.launch, name="gate_output", backend=backend)
     if scale is not None and groups > 1 and size in SMALL_SIZES and columns % size == 0:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, BFloat16
+from jaxtyping import Array, Float
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.mosaic import Ref, RegisterLayout
@@ -15,7 +15,7 @@ from fnllm_kernels.recurrent.input_sections import Section, sections, stretch
 from fnllm_kernels.recurrent.spec import Recurrence
 from fnllm_kernels.recurrent.work_items import PIECE, Run
 
-Row = BFloat16[Array, " width"]
+Row = Float[Array, " width"]
 
 
 class ConvBlock(NamedTuple):

@@ -1,4 +1,4 @@
-"""The recurrence for Hopper, in two launches that update the arena in place.
+"""The recurrence for a GPU, in two launches that update the arena in place.
 
 `prepare` does all that is independent of the state, in parallel over tokens. `scan` then keeps
 each tile of the state in registers while a run's inputs go by.
@@ -9,7 +9,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, BFloat16, Int32
+from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.dispatch import Backend
@@ -31,7 +31,7 @@ def plan(runs: RecurrentRuns, tokens: int, backend: Backend) -> Work:
 @functools.partial(jax.jit, static_argnames=("spec", "max_drafts", "backend"))
 def recur(
     spec: Recurrence,
-    x: BFloat16[Array, "tokens columns"],
+    x: Float[Array, "tokens columns"],
     weights: Weights,
     arena: Arena,
     place: Int32[Array, ""],
@@ -39,8 +39,8 @@ def recur(
     *,
     max_drafts: int,
     backend: Backend,
-) -> tuple[BFloat16[Array, "tokens heads*value_dim"], Arena]:
-    mosaic.require_dtype(jnp.bfloat16, x=x, arena=arena)
+) -> tuple[Float[Array, "tokens heads*value_dim"], Arena]:
+    mosaic.require_half_precision(x=x, arena=arena)
     _check_shapes(spec, x.shape[1], math.prod(arena.shape[1:]))
     sheets = jax.new_ref(arena.reshape(len(arena), -1))
     where = sheets, place.astype(jnp.int32)[None], work

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from fnllm_kernels import copies
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.input_sections import sections
 from fnllm_kernels.recurrent.spec import Recurrence, Rule
@@ -20,13 +21,16 @@ GATES = 4  # The heads whose gates come together, since a copy's rows are at lea
 
 def prefetch_buffers(spec: Recurrence, warpgroups: int, chunk: int) -> tuple[Any, Any]:
     """The rings and barriers of a block's prefetchers."""
-    widths = TokenRefs(
-        KEYS, KEYS, VALUES, KEYS if spec.rule is Rule.CHANNEL_DELTA else GATES, GATES
-    )
+    widths = _widths(spec)
     return (
         [plgpu.SMEM((warpgroups * STAGES, chunk, width), jnp.float32) for width in widths],
         plgpu.Barrier(num_arrivals=len(widths), num_barriers=warpgroups * STAGES),
     )
+
+
+def bytes_per_input(spec: Recurrence) -> int:
+    """The shared memory that one prefetcher takes for each input of a chunk."""
+    return STAGES * sum(_widths(spec)) * jnp.dtype(jnp.float32).itemsize
 
 
 class Prefetcher(NamedTuple):
@@ -65,12 +69,12 @@ class Prefetcher(NamedTuple):
         (start, size), stage, exists = self.span(chunk), _stage(chunk), chunk < self.counts()[1]
 
         def copy(inputs: int) -> None:
-            plgpu.commit_smem()  # Every warp must be done with the stage.
+            copies.commit()  # Every warp must be done with the stage.
             for column, ring in zip(self._columns(), self.rings, strict=True):
                 width = ring.shape[2]
                 rows = max(inputs, 32 // width)  # A copy is at least 128 bytes.
                 source = self.prepared.at[pl.ds(self.run.row + start, rows), pl.ds(column, width)]
-                plgpu.copy_gmem_to_smem(source, ring.at[stage, :rows], self.arrived.at[stage])
+                copies.load(source, ring.at[stage, :rows], self.arrived.at[stage])
 
         pl.when(exists & (size <= self.short))(lambda: copy(self.short))
         pl.when(exists & (size > self.short))(lambda: copy(self.length))
@@ -92,6 +96,10 @@ class Prefetcher(NamedTuple):
         return TokenRefs(
             q, q + spec.groups * KEYS, v + self.tile * VALUES, decay + decays, gain + gates
         )
+
+
+def _widths(spec: Recurrence) -> TokenRefs:
+    return TokenRefs(KEYS, KEYS, VALUES, KEYS if spec.rule is Rule.CHANNEL_DELTA else GATES, GATES)
 
 
 def _stage(chunk: Array) -> Array:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels import lanes, mosaic
+from fnllm_kernels import gpu_target, lanes, mosaic
 from fnllm_kernels.attention.grid import workers
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.intrinsics import fma, reinterpret
@@ -29,7 +29,7 @@ Vector = Float32[Array, " width"]
 
 def prepare(
     spec: Recurrence,
-    x: BFloat16[Array, "tokens columns"],
+    x: Float[Array, "tokens columns"],
     weights: Weights,
     sheets: Ref,
     place: Int32[Array, "1"],
@@ -71,7 +71,7 @@ def prepare(
         backend=backend,
         approx_math=False,  # A state keeps the errors of its decays.
         out_type=jax.ShapeDtypeStruct((rows, columns), jnp.float32),
-        grid=workers(mosaic.MULTIPROCESSORS, backend),
+        grid=workers(gpu_target.current().multiprocessors, backend),
         warpgroups=WARPGROUPS,
         reduction_scratch_bytes=0,
     )(x, weights, place, work.pieces)

@@ -6,19 +6,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, BFloat16, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels import intrinsics, lanes, mosaic
+from fnllm_kernels import gpu_target, intrinsics, lanes, mosaic
 from fnllm_kernels.attention.grid import workers
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent import state_tile as tiles
-from fnllm_kernels.recurrent.prefetch import STAGES, Prefetcher, prefetch_buffers
-from fnllm_kernels.recurrent.spec import Recurrence, Rule
+from fnllm_kernels.recurrent.prefetch import STAGES, Prefetcher, bytes_per_input, prefetch_buffers
+from fnllm_kernels.recurrent.spec import Recurrence
 from fnllm_kernels.recurrent.state_tile import VALUES, Tile
 from fnllm_kernels.recurrent.work_items import Run, Tasks, Work
 
 AHEAD = 256  # Each task asks the L2 cache for the tile of the task this much later.
+LONGEST_CHUNK = 24
+BARRIER_BYTES = 1024  # Of shared memory, with the padding that aligns the rings.
 
 
 class Geometry(NamedTuple):
@@ -35,8 +37,10 @@ def choose_geometry(spec: Recurrence, tokens: int, runs: int) -> Geometry:
         return Geometry(tokens * _tiles(spec), warpgroups=1, chunk=8, unroll=1)
     # The GPU may put two light blocks of one prompt on a multiprocessor, so each gets one heavy
     # block. Only the next tokens can then hide a token's waits, hence the unrolling.
-    chunk = 16 if spec.rule is Rule.CHANNEL_DELTA else 24  # What fits in shared memory.
-    return Geometry(mosaic.MULTIPROCESSORS, warpgroups=3, chunk=chunk, unroll=8)
+    gpu, warpgroups, unroll = gpu_target.current(), 3, 8
+    room = (gpu.shared_memory - BARRIER_BYTES) // (warpgroups * bytes_per_input(spec))
+    chunk = min(room // unroll * unroll, LONGEST_CHUNK)
+    return Geometry(gpu.multiprocessors, warpgroups, chunk, unroll)
 
 
 def scan(
@@ -50,7 +54,7 @@ def scan(
     tokens: int,
     geometry: Geometry,
     backend: Backend,
-) -> BFloat16[Array, "tokens heads*value_dim"]:
+) -> Float[Array, "tokens heads*value_dim"]:
     def body(
         prepared: Ref, skips: Ref, place: Ref, runs: Ref, long_runs: Ref, out: Ref, *buffers: Any
     ) -> None:
@@ -81,7 +85,7 @@ def scan(
         body,
         name="recurrence_scan",
         backend=backend,
-        out_type=jax.ShapeDtypeStruct((tokens, spec.heads * spec.value_dim), jnp.bfloat16),
+        out_type=jax.ShapeDtypeStruct((tokens, spec.heads * spec.value_dim), sheets.dtype),
         grid=workers(geometry.blocks, backend),
         warpgroups=geometry.warpgroups,
         scratch=prefetch_buffers(spec, geometry.warpgroups, geometry.chunk),

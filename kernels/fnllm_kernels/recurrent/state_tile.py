@@ -64,7 +64,7 @@ def load(places: list[Ref], fresh: Array, backend: Backend) -> Tile:
 
 
 def store(places: list[Ref], tile: Tile, backend: Backend) -> None:
-    halves = plgpu.ShapeDtypeStruct((HALVES,), jnp.bfloat16, layout=STORED)
+    halves = plgpu.ShapeDtypeStruct((HALVES,), places[0].dtype, layout=STORED)
     for at, strip in zip(places, tile, strict=True):
         mosaic.store(at, reinterpret(strip, LAYOUT, halves, backend))
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, BFloat16, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import intrinsics, lanes, mosaic
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.fp8 import FP8, to_fp8
+from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import Arena
 
@@ -25,7 +25,7 @@ Pieces = list[Float32[Array, "heads piece"]]
 
 @functools.partial(jax.jit, static_argnames=("eps", "scale_offset", "spare_heads", "backend"))
 def rotate_and_store(
-    qkv: BFloat16[Array, "tokens heads+2*kv_heads+spare_heads head_dim"],
+    qkv: Float[Array, "tokens heads+2*kv_heads+spare_heads head_dim"],
     qk_scale: Float[Array, "2 head_dim"] | None,
     cos_sin: Float32[Array, "tokens 2 pairs"] | None,
     arena: Arena,
@@ -38,7 +38,7 @@ def rotate_and_store(
     scale_offset: float,
     spare_heads: int,
     backend: Backend,
-) -> tuple[BFloat16[Array, "tokens heads head_dim"], Arena]:
+) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     _check(qkv, cos_sin, arena, spare_heads)
     tokens, all_heads, head_dim = qkv.shape
     sheets, _, kv_heads, _, _ = arena.shape
@@ -81,8 +81,8 @@ def rotate_and_store(
 
 @functools.partial(jax.jit, static_argnames=("eps", "backend"))
 def rotate_and_store_latent(
-    q: BFloat16[Array, "tokens heads query_dim"],
-    projected: BFloat16[Array, "tokens columns"],
+    q: Float[Array, "tokens heads query_dim"],
+    projected: Float[Array, "tokens columns"],
     scale: Float[Array, " rank"],
     cos_sin: Float32[Array, "tokens 2 pairs"] | None,
     arena: Arena,
@@ -93,9 +93,9 @@ def rotate_and_store_latent(
     *,
     eps: float,
     backend: Backend,
-) -> tuple[BFloat16[Array, "tokens heads rotary_dim"], Arena]:
+) -> tuple[Float[Array, "tokens heads rotary_dim"], Arena]:
     """One block per token, which norms its latent, and rotates its key and queries."""
-    mosaic.require_dtype(jnp.bfloat16, q=q, projected=projected, arena=arena)
+    mosaic.require_half_precision(q=q, projected=projected, arena=arena)
     (tokens, heads, query_dim), columns, rank = q.shape, projected.shape[1], len(scale)
     rotary, sheets = arena.shape[-1] - rank, len(arena)
     if rotary not in HEAD_DIMS or rank % 64:
@@ -199,11 +199,11 @@ def store_pieces(ref: Ref, x: Pieces) -> None:
 
 
 def _store(ref: Ref, x: Float32[Array, "*shape"]) -> None:
-    lanes.store(ref, to_fp8(x) if ref.dtype == FP8 else x)
+    lanes.store(ref, intrinsics.to_fp8(x) if ref.dtype == FP8 else x)
 
 
 def _check(qkv: Array, cos_sin: Array | None, arena: Arena, spare_heads: int) -> None:
-    mosaic.require_dtype(jnp.bfloat16, qkv=qkv, arena=None if arena.dtype == FP8 else arena)
+    mosaic.require_half_precision(qkv=qkv, arena=None if arena.dtype == FP8 else arena)
     mosaic.require_dtype(jnp.float32, cos_sin=cos_sin)
     tokens, all_heads, head_dim = qkv.shape
     if head_dim not in HEAD_DIMS:
