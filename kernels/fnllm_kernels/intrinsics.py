@@ -1,6 +1,7 @@
 """Operations that Pallas lacks, in inline Mosaic. The interpreter gets plain JAX in their place."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,14 +10,16 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, nvvm
+from jaxlib.mlir.dialects import arith, llvm, nvvm
 from jaxtyping import Array, Float, Float32
 
-from fnllm_kernels import fp8, gpu_target
+from fnllm_kernels import fp8, gpu_target, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import MlirValue, Ref, RegisterLayout
 
 FP8_CAPABILITY = 8, 9  # From Ada on, a GPU converts to FP8.
+# JAX 0.12 refuses inline code that may write to an input. Earlier versions lack the option.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 Floats = Float32[Array, "*shape"]
 
@@ -88,6 +91,41 @@ def to_fp8(x: Floats) -> Float[Array, "*shape"]:
     return lax.bitcast_convert_type(jnp.where(x == x, code, 0x7F).astype(jnp.int8), fp8.FP8)
 
 
+def load_masked(ref: Ref, shape: tuple[int, ...], layout: RegisterLayout) -> Array:
+    """Reads floats from global memory into registers with longer rows, which end in zeros."""
+    if mosaic._is_interpreted.value:
+        return jnp.pad(ref[...], [(0, x - y) for x, y in zip(shape, ref.shape, strict=True)])
+    result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY),), return_type=result)
+    def load(_: object, memory: MlirValue) -> MlirValue:
+        tiled = layout.to_mgpu()
+        vector = ir.VectorType.get((tiled.vector_length,), memory.type.element_type)
+        registers = [
+            arith.select(is_inside, llvm.load(vector, address), mgpu.c(0, vector))
+            for address, is_inside in _register_addresses(memory, shape, tiled)
+        ]
+        return assemble(registers, result)
+
+    return load(ref)
+
+
+def store_masked(ref: Ref, x: Array, layout: RegisterLayout) -> None:
+    """Writes to global memory as much of each row as fits."""
+    if mosaic._is_interpreted.value:
+        mosaic.store(ref, x[..., : ref.shape[-1]])
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def store(_: object, memory: MlirValue, bits: MlirValue) -> None:
+        places = _register_addresses(memory, x.shape, bits.layout)
+        for register, (address, is_inside) in zip(bits.registers.flat, places, strict=True):
+            with mgpu.when(is_inside):
+                llvm.store(register, address)
+
+    store(ref, lax.bitcast_convert_type(x, f"int{8 * x.itemsize}"))  # LLVM has no FP8.
+
+
 def wgmma_fence(backend: Backend) -> None:
     """Before a `wgmma` in a loop. If ptxas has to add this itself, it may serialise them all."""
     if backend is not Backend.INTERPRET:
@@ -114,3 +152,17 @@ def assemble(registers: list[MlirValue], like: MlirValue) -> MlirValue:
     layout = like.layout.to_mgpu()
     array = np.fromiter(registers, object).reshape(layout.registers_shape(like.shape))
     return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=None)
+
+
+def _register_addresses(
+    memory: MlirValue, shape: tuple[int, ...], layout: Any
+) -> Iterator[tuple[MlirValue, MlirValue]]:
+    """Each register's address and whether it is within its row. If not, it is the row's start."""
+    (*strides, _), columns = memory.type.get_strides_and_offset()[0], memory.type.shape[-1]
+    if any(x % layout.vector_length for x in (*strides, columns)):
+        raise ValueError(f"Rows of {memory.type} are not whole vectors of {layout.vector_length}.")
+    start, end = (mgpu.c(x, ir.IndexType.get()) for x in (0, columns))
+    for *row, column in layout.thread_idxs(shape):
+        is_inside = arith.cmpi(arith.CmpIPredicate.ult, column, end)
+        element = mgpu.memref_slice(memory, (*row, arith.select(is_inside, column, start)))
+        yield mgpu.utils.memref_ptr(element), is_inside

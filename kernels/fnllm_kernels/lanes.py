@@ -2,6 +2,9 @@
 
 A layout says which lane holds which element, so it also fixes the order of a sum. These depend on
 the shape of one token's data and on nothing else.
+
+A row that does not fill its layout is longer in registers than in memory. `load` pads it with
+zeros, and `store` leaves the padding out.
 """
 
 import math
@@ -9,10 +12,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import intrinsics, mosaic
 from fnllm_kernels.mosaic import LANES, Ref, RegisterLayout
 
 WARPS = 4
@@ -20,7 +24,9 @@ WARP_LANES = LANES // WARPS
 
 
 def row_layout(size: int) -> RegisterLayout:
-    """Deals out a multiple of 64 elements or a power of two, two or four neighbours to a lane."""
+    """Deals out a multiple of 8 elements or a power of two, two or four neighbours to a lane."""
+    if size % (2 * WARP_LANES):
+        size = min(pl.next_power_of_2(size), _round_up(size, 2 * LANES))
     if size < 2 * WARP_LANES:
         return _tiled([(size,), (2,)], 1, size // 2)
     vector = 2 if size % (4 * LANES) else 4
@@ -30,12 +36,13 @@ def row_layout(size: int) -> RegisterLayout:
 
 
 def warp_layout() -> RegisterLayout:
-    """Gives every warp all of a multiple of 64 elements, so that a reduction needs no barrier."""
+    """Gives every warp a whole row, so that a reduction needs no barrier."""
     return _tiled([(2 * WARP_LANES,), (2,)], 1, WARP_LANES)
 
 
 def matrix_layout(rows: int, columns: int) -> RegisterLayout:
-    """Gives each row, of a power of two from 8 to 256 elements, to one warp."""
+    """Gives each row to one warp, as 2 to 16 neighbours to a lane."""
+    columns = pl.next_power_of_2(columns)
     vector = max(2, columns // WARP_LANES)
     warps = math.gcd(rows, WARPS)
     return _tiled([(warps, columns), (vector,)], warps, columns // vector)
@@ -47,8 +54,15 @@ def strip_layout() -> RegisterLayout:
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
+def padded(shape: tuple[int, ...], layout: RegisterLayout) -> tuple[int, ...]:
+    """An array's shape in registers."""
+    return *shape[:-1], _round_up(shape[-1], layout.to_mgpu().base_tile_shape[-1])
+
+
 def load(ref: Ref, layout: RegisterLayout) -> Float32[Array, "*shape"]:
-    return mosaic.load(ref, layout).astype(jnp.float32)
+    if (shape := padded(ref.shape, layout)) == ref.shape:
+        return mosaic.load(ref, layout).astype(jnp.float32)
+    return intrinsics.load_masked(ref, shape, layout).astype(jnp.float32)
 
 
 def load_for_all(ref: Ref, shape: tuple[int, ...]) -> Float32[Array, "rows columns"]:
@@ -58,11 +72,21 @@ def load_for_all(ref: Ref, shape: tuple[int, ...]) -> Float32[Array, "rows colum
 
 def spread(x: Array, axis: int, shape: tuple[int, ...]) -> Float32[Array, "rows columns"]:
     """Repeats a vector that lies along `axis` of a matrix."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), matrix_layout(*shape))
+    layout = matrix_layout(*shape)
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, padded(shape, layout), [axis]), layout)
 
 
-def store(ref: Ref, x: Float32[Array, "*shape"]) -> None:
-    mosaic.store(ref, x.astype(ref.dtype))
+def store(ref: Ref, x: Float32[Array, "*shape"], layout: RegisterLayout = None) -> None:
+    """If `x` is padded, `layout` is its own. The default is that of a row or a matrix."""
+    if x.shape == ref.shape:
+        mosaic.store(ref, x.astype(ref.dtype))
+    else:
+        layout = layout or (row_layout if x.ndim == 1 else matrix_layout)(*ref.shape)
+        intrinsics.store_masked(ref, x.astype(ref.dtype), layout)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return pl.cdiv(size, multiple) * multiple
 
 
 def _tiled(tiles: list[tuple[int, ...]], warps: int, lanes: int) -> RegisterLayout:

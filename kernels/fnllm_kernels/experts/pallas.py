@@ -29,9 +29,12 @@ def route(
     backend: Backend,
 ) -> ExpertChoice:
     mosaic.require_half_precision(x=x, router=router)
-    if any(side % 64 for side in router.shape):
-        raise ValueError(f"The Pallas router needs sides in multiples of 64, not {router.shape}.")
-    load = functools.partial(lanes.load, layout=lanes.warp_layout())
+    if any(side % 8 for side in router.shape):
+        raise ValueError(f"The Pallas router needs sides in multiples of 8, not {router.shape}.")
+    if bias is not None and bias.shape != router.shape[:1]:
+        raise ValueError(f"A router of {len(router)} rows cannot take a bias of {bias.shape}.")
+    layout = lanes.warp_layout()
+    load = functools.partial(lanes.load, layout=layout)
 
     def body(terms: Ref, bias: Ref, index: Ref, *results: Ref) -> None:
         mosaic.await_inputs(backend)
@@ -51,7 +54,7 @@ def route(
         body, name="route", backend=backend, out_type=results, grid={"token": len(x)}
     )
     # XLA would make a vector of these anew in each layer, with a kernel of its own.
-    index = np.arange(len(router), dtype=np.float32)[None]
+    index = np.arange(*lanes.padded(router.shape[:1], layout), dtype=np.float32)[None]
     return ExpertChoice(*kernel(in_segments(pad(x), router, backend), bias, index))
 
 
@@ -81,6 +84,8 @@ def combine(
     backend: Backend,
 ) -> Float[Array, "tokens width"]:
     (tokens, chosen), width = row.shape, outputs.shape[1]
+    if shared is not None and shared.shape != (tokens, width):
+        raise ValueError(f"The shared expert gave {shared.shape}, and the others {tokens, width}.")
     load = functools.partial(lanes.load, layout=lanes.row_layout(width))
 
     def body(outputs: Ref, row: Ref, weight: Ref, shared: Ref, total: Ref) -> None:

@@ -31,9 +31,9 @@ def add_rms_norm(
     mosaic.require_dtype(jnp.float32, residual=residual)
     mosaic.require_half_precision(update=update)
     scales = [x.shape for x in (scale, update_scale) if x is not None]
-    if width % 64 or update.shape != residual.shape or set(scales) != {(width,)}:
+    if width % 8 or update.shape != residual.shape or set(scales) != {(width,)}:
         raise ValueError(
-            "The Pallas norm needs one width, a multiple of 64, but the residual, the update and "
+            "The Pallas norm needs one width, a multiple of 8, but the residual, the update and "
             f"the scales have shapes {residual.shape}, {update.shape} and {scales}."
         )
     load = functools.partial(lanes.load, layout=lanes.row_layout(width))
@@ -46,7 +46,7 @@ def add_rms_norm(
         token = lax.axis_index("token")
         x, added = load(residual.at[token]), load(update.at[token])
         gain = None if update_scale is None else load(update_scale)
-        results = add_and_norm(x, added, load(scale), gain, **options, backend=backend)
+        results = add_and_norm(x, added, load(scale), gain, width, **options, backend=backend)
         for out, result in zip((total, normed), results, strict=True):
             lanes.store(out.at[token], result)
 
@@ -61,6 +61,7 @@ def add_and_norm(
     update: Row,
     scale: Row,
     update_scale: Row | None,
+    width: int,
     *,
     eps: float,
     scale_offset: float,
@@ -68,12 +69,12 @@ def add_and_norm(
     backend: Backend,
 ) -> tuple[Row, Row]:
     """The sum and its norm, of one token in `lanes.row_layout`."""
-    layout = lanes.row_layout(len(x))
+    layout = lanes.row_layout(width)
     times = functools.partial(intrinsics.multiply, layout=layout, backend=backend)
 
     def factors(x: Row, scale: Row) -> tuple[Row, Row]:
         gain = scale + scale_offset if scale_offset else scale
-        return x * lax.rsqrt(times(x, x).sum() / len(x) + eps), gain
+        return x * lax.rsqrt(times(x, x).sum() / width + eps), gain
 
     if update_scale is not None:
         update = times(*factors(update, update_scale))

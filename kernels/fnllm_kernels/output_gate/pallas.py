@@ -14,7 +14,7 @@ from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.output_gate.kinds import OutputGate
 
-SMALL_SIZES = (32, 64, 128)
+SMALL_SIZES = range(32, 129, 16)
 
 Values = Float32[Array, "*shape"]
 
@@ -40,9 +40,9 @@ def gate_output(
         )(x, projected.reshape(tokens, -1, size), scale.reshape(-1, size))
     if scale is None:  # With no norm, the groups do not matter.
         groups, size = 1, groups * size
-    if size % 64 or columns % 64:
+    if size % 8 or columns % 8:
         raise ValueError(
-            f"The Pallas gate needs groups and rows in multiples of 64, not {size} and {columns}."
+            f"The Pallas gate needs groups and rows in multiples of 8, not {size} and {columns}."
         )
     rows = jax.ShapeDtypeStruct((tokens, groups * size), x.dtype)
     body = functools.partial(_large_group, gate, eps, size)

@@ -12,14 +12,15 @@ from jaxtyping import Array, Float, Float32, Int32
 from fnllm_kernels import intrinsics, lanes, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8
-from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.mosaic import Ref, RegisterLayout
 from fnllm_kernels.paging import Arena
 
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = range(32, 513, 16)
 PIECES = (2, 4, 8)
+QUERIES, KEYS = 0, 1  # The rows of `qk_scale`.
 
 # Some heads, cut into equal pieces so that a lane holds both elements of a pair. The first two
-# pieces are rotated.
+# pieces are rotated. A piece whose size is not a power of two is padded with zeros.
 Pieces = list[Float32[Array, "heads piece"]]
 
 
@@ -39,7 +40,7 @@ def rotate_and_store(
     spare_heads: int,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
-    _check(qkv, cos_sin, arena, spare_heads)
+    _check(qkv, qk_scale, cos_sin, arena, spare_heads)
     tokens, all_heads, head_dim = qkv.shape
     sheets, _, kv_heads, _, _ = arena.shape
     heads = all_heads - 2 * kv_heads - spare_heads
@@ -53,30 +54,34 @@ def rotate_and_store(
         # A store waits for the whole block, so all the loads come first and overlap.
         layer, live = (ref[0] for ref in scalars)
         first, offset = (ref[token] for ref in slots)
-        q = _load_pieces(qkv.at[token, :heads], pieces)
+        q = _load_pieces(qkv.at[token, :heads], pieces) if heads else []
         k = _load_pieces(qkv.at[token, heads : heads + kv_heads], pieces)
         v = _load_pieces(qkv.at[token, heads + kv_heads : heads + 2 * kv_heads], 2)
         angles = None if cos_sin is None else cos_sin.at[token]
-        scales = (None if qk_scale is None else qk_scale.at[i] for i in range(2))
-        q, k = (
-            norm_and_rotation(scale, angles, x[0].shape, backend, eps, scale_offset)(x)
-            for x, scale in zip((q, k), scales, strict=True)
-        )
-        store_pieces(queries.at[token], q)
+
+        def transform(x: Pieces, kind: int) -> Pieces:
+            scale = None if qk_scale is None else qk_scale.at[kind]
+            shape = len(x[0]), head_dim // pieces
+            return norm_and_rotation(scale, angles, shape, backend, eps, scale_offset)(x)
+
+        q, k = q and transform(q, QUERIES), transform(k, KEYS)
+        if heads:
+            store_pieces(queries.at[token], q)
 
         @pl.when((token < live) & (first >= 0) & (first < sheets - layer))
         def _() -> None:
             store_pieces(pages.at[first + layer, 0, :, offset], k)
             store_pieces(pages.at[first + layer, 1, :, offset], v)
 
-    queries = mosaic.launch(
+    like = jax.ShapeDtypeStruct((tokens, heads, head_dim), qkv.dtype)
+    [queries] = mosaic.launch(
         body,
         name="rotate_and_store",
         backend=backend,
-        out_type=jax.ShapeDtypeStruct((tokens, heads, head_dim), qkv.dtype),
+        out_type=(like if heads else None,),  # Cross-attention stores keys and values alone.
         grid={"token": tokens},
     )(qkv, qk_scale, cos_sin, (layer[None], live[None]), (sheet, offset), pages)
-    return queries, jax.freeze(pages)
+    return queries if heads else jnp.zeros_like(like), jax.freeze(pages)
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "backend"))
@@ -98,11 +103,14 @@ def rotate_and_store_latent(
     mosaic.require_half_precision(q=q, projected=projected, arena=arena)
     (tokens, heads, query_dim), columns, rank = q.shape, projected.shape[1], len(scale)
     rotary, sheets = arena.shape[-1] - rank, len(arena)
-    if rotary not in HEAD_DIMS or rank % 64:
+    _check_head_dim(rotary)
+    if rank % 8 or query_dim % 8 or columns % 8:
         raise ValueError(
-            f"The Pallas kernel takes a latent of a multiple of 64 and a rotary key of a size in "
-            f"{HEAD_DIMS}, not {rank} and {rotary}."
+            "The Pallas rotary kernel needs a latent, queries and rows in multiples of 8, not "
+            f"{rank}, {query_dim} and {columns}."
         )
+    if cos_sin is not None and cos_sin.shape != (tokens, 2, rotary // 2):
+        raise ValueError(f"Keys of size {rotary} do not match angles of shape {cos_sin.shape}.")
     load = functools.partial(lanes.load, layout=lanes.row_layout(rank))
     pages = jax.new_ref(arena)
 
@@ -119,7 +127,7 @@ def rotate_and_store_latent(
         latent *= lax.rsqrt((latent * latent).sum() / rank + eps) * load(scale)
         if cos_sin is not None:
             queries, key = (
-                norm_and_rotation(None, cos_sin.at[token], x[0].shape, backend)(x)
+                norm_and_rotation(None, cos_sin.at[token], (len(x[0]), rotary // 2), backend)(x)
                 for x in (queries, key)
             )
         store_pieces(out.at[token], queries)
@@ -151,7 +159,7 @@ def norm_and_rotation(
     eps: float = 0,
     scale_offset: float = 0,
 ) -> Callable[[Pieces], Pieces]:
-    """Loads what it takes to norm and rotate pieces of that shape, which may come later."""
+    """Loads what it takes to norm and rotate pieces of that shape before padding."""
     layout, size = lanes.matrix_layout(*shape), shape[1]
     times = functools.partial(intrinsics.multiply, layout=layout, backend=backend)
     pieces = [] if scale is None else [scale.at[x] for x in cut(scale.size, scale.size // size)]
@@ -191,24 +199,35 @@ def _load_pieces(ref: Ref, pieces: int) -> Pieces:
 
 
 def store_pieces(ref: Ref, x: Pieces) -> None:
+    layout = lanes.matrix_layout(*x[0].shape)
     for piece, part in zip(cut(ref.shape[1], len(x)), x, strict=True):
         if len(part) == 1:
-            _store(ref.at[0, piece], part.max(axis=0))
+            _store(ref.at[0, piece], part.max(axis=0), layout.reduce(0))
         else:
-            _store(ref.at[:, piece], part)
+            _store(ref.at[:, piece], part, layout)
 
 
-def _store(ref: Ref, x: Float32[Array, "*shape"]) -> None:
-    lanes.store(ref, intrinsics.to_fp8(x) if ref.dtype == FP8 else x)
+def _store(ref: Ref, x: Float32[Array, "*shape"], layout: RegisterLayout) -> None:
+    lanes.store(ref, intrinsics.to_fp8(x) if ref.dtype == FP8 else x, layout)
 
 
-def _check(qkv: Array, cos_sin: Array | None, arena: Arena, spare_heads: int) -> None:
+def _check_head_dim(size: int) -> None:
+    if size not in HEAD_DIMS:
+        raise ValueError(
+            f"The Pallas rotary kernel takes head sizes from 32 to 512 in steps of 16, not {size}."
+        )
+
+
+def _check(
+    qkv: Array, qk_scale: Array | None, cos_sin: Array | None, arena: Arena, spare_heads: int
+) -> None:
     mosaic.require_half_precision(qkv=qkv, arena=None if arena.dtype == FP8 else arena)
     mosaic.require_dtype(jnp.float32, cos_sin=cos_sin)
     tokens, all_heads, head_dim = qkv.shape
-    if head_dim not in HEAD_DIMS:
-        raise ValueError(f"The Pallas rotary kernel takes head sizes {HEAD_DIMS}, not {head_dim}.")
-    if all_heads - spare_heads <= 2 * arena.shape[2] or head_dim != arena.shape[4]:
+    _check_head_dim(head_dim)
+    if qk_scale is not None and qk_scale.shape != (2, head_dim):
+        raise ValueError(f"Heads of size {head_dim} do not match scales of shape {qk_scale.shape}.")
+    if all_heads - spare_heads < 2 * arena.shape[2] or head_dim != arena.shape[4]:
         raise ValueError(
             f"Heads of shape {qkv.shape} do not match an arena of shape {arena.shape}."
         )

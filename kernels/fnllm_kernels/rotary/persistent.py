@@ -13,9 +13,7 @@ from fnllm_kernels.persistent import sync
 from fnllm_kernels.persistent.block import Block
 from fnllm_kernels.persistent.program import Buffer, Handle, Index, PerLayer
 from fnllm_kernels.rotary import pallas
-from fnllm_kernels.rotary.pallas import Pieces
-
-QUERIES, KEYS = 0, 1  # The rows of `qk_scale`.
+from fnllm_kernels.rotary.pallas import KEYS, QUERIES, Pieces
 
 
 def rotate_and_store(
