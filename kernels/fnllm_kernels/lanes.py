@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
 
 from fnllm_kernels import intrinsics, mosaic
 from fnllm_kernels.mosaic import LANES, Ref, RegisterLayout
@@ -27,6 +27,8 @@ def row_layout(size: int) -> RegisterLayout:
     """Deals out a multiple of 8 elements or a power of two, two or four neighbours to a lane."""
     if size % (2 * WARP_LANES):
         size = min(pl.next_power_of_2(size), _round_up(size, 2 * LANES))
+    if size <= 2:
+        return _tiled([(size,)], 1, 1)
     if size < 2 * WARP_LANES:
         return _tiled([(size,), (2,)], 1, size // 2)
     vector = 2 if size % (4 * LANES) else 4
@@ -46,6 +48,14 @@ def matrix_layout(rows: int, columns: int) -> RegisterLayout:
     vector = max(2, columns // WARP_LANES)
     warps = math.gcd(rows, WARPS)
     return _tiled([(warps, columns), (vector,)], warps, columns // vector)
+
+
+def flat_matrix_layout(rows: int, columns: int) -> RegisterLayout:
+    """The registers of `matrix_layout`, for its rows end to end. `columns` is a power of two."""
+    vector = matrix_layout(rows, columns).to_mgpu().vector_length
+    warps = math.gcd(rows, WARPS)
+    outer = [(warps * columns,)] if warps > 1 else []
+    return _tiled([*outer, (columns,), (vector,)], warps, columns // vector)
 
 
 def strip_layout() -> RegisterLayout:
@@ -76,9 +86,11 @@ def spread(x: Array, axis: int, shape: tuple[int, ...]) -> Float32[Array, "rows 
     return plgpu.layout_cast(lax.broadcast_in_dim(x, padded(shape, layout), [axis]), layout)
 
 
-def store(ref: Ref, x: Float32[Array, "*shape"], layout: RegisterLayout = None) -> None:
+def store(ref: Ref, x: Float[Array, "*shape"], layout: RegisterLayout = None) -> None:
     """If `x` is padded, `layout` is its own. The default is that of a row or a matrix."""
-    if x.shape == ref.shape:
+    if x.shape == (1,):  # Pallas stores one element only as a scalar.
+        ref[0] = x.max().astype(ref.dtype)
+    elif x.shape == ref.shape:
         mosaic.store(ref, x.astype(ref.dtype))
     else:
         layout = layout or (row_layout if x.ndim == 1 else matrix_layout)(*ref.shape)

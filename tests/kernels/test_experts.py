@@ -63,6 +63,19 @@ def test_routing_matches_reference_in_any_batch(backend, name):
         assert_same_bits(among[6:11], alone)
 
 
+def test_takes_any_multiple_of_8_and_float16(backend):
+    if not backend.is_pallas:
+        pytest.skip("only the Pallas version has layouts")
+    routing, mixture = Routing(20, 2, gates_shared=True), Mixture(2, 20, 2, 200, 40, jnp.float16)
+    router = normal(0, 24, 200, dtype=jnp.float16, scale=0.1)
+    choice = routed(routing, mixture.x, router, live=2, backend=backend)
+    expected = choice_of(routing, np.float64(mixture.x) @ np.float64(router).T, None)
+    np.testing.assert_array_equal(choice.expert, expected.expert)
+    np.testing.assert_allclose(choice.weight, expected.weight, rtol=2e-5)
+    mixture.check(out := mixture.run(backend, padded=8))
+    assert out.dtype == jnp.float16
+
+
 def test_of_equal_experts_and_groups_the_first_win(backend):
     zeros = np.zeros((64, 64), jnp.bfloat16), np.zeros(64, np.float32)
     choice = routed(ROUTINGS["groups"], normal(0, 1, 64), *zeros, live=1, backend=backend)
@@ -70,12 +83,12 @@ def test_of_equal_experts_and_groups_the_first_win(backend):
 
 
 class Mixture:
-    def __init__(self, tokens, experts=16, chosen=2, width=128, inner=64):
-        rng = np.random.default_rng(0)
+    def __init__(self, tokens, experts=16, chosen=2, width=128, inner=64, dtype=jnp.bfloat16):
+        rng, random = np.random.default_rng(0), functools.partial(normal, dtype=dtype)
         self.routing = Routing(experts, chosen)
-        self.x, self.shared = normal(1, tokens, width), normal(2, tokens, width)
-        self.gate_up = normal(3, experts, 2 * inner, width, scale=width**-0.5)
-        self.down = normal(4, experts, width, inner, scale=inner**-0.5)
+        self.x, self.shared = random(1, tokens, width), random(2, tokens, width)
+        self.gate_up = random(3, experts, 2 * inner, width, scale=width**-0.5)
+        self.down = random(4, experts, width, inner, scale=inner**-0.5)
         self.expert = np.int32([rng.permutation(experts)[:chosen] for _ in range(tokens)])
         self.weight = rng.random((tokens, chosen + 1), np.float32)
 

@@ -51,20 +51,36 @@ def test_matches_float64(backend, width, size):
     assert_rounds_from(normed, exact)
 
 
+def norm_around_one(x, scale):
+    x, gain = x.astype(np.float64), 1 + scale.astype(np.float64)
+    return x * gain / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + EPS)
+
+
 @pytest.mark.parametrize("width", [64, 1152, 2560])
 def test_a_normed_update_and_scales_around_one(backend, width):
-    def norm(x, scale):
-        x, gain = x.astype(np.float64), 1 + scale.astype(np.float64)
-        return x * gain / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + EPS)
-
     residual, update, scale = inputs(3, width)
     update[0], update[1] = 0, update[1] * 64
     update_scale = normal(3, width, scale=2**-10)  # Lost if 1 were added to it in bfloat16.
     total, normed = run(backend, residual, update, scale, update_scale, offset=1.0)
-    exact = residual + norm(update, update_scale)
+    exact = residual + norm_around_one(update, update_scale)
     assert_same_bits(total[0], residual[0])
     assert_rounds_from(total, exact)
-    assert_rounds_from(normed, norm(exact, scale))
+    assert_rounds_from(normed, norm_around_one(exact, scale))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(24, jnp.bfloat16), (2888, jnp.float16)])
+def test_takes_any_multiple_of_8_and_float16(backend, width, dtype):
+    if not backend.is_pallas:
+        pytest.skip("only the Pallas version has layouts")
+    residual, update, scale = inputs(1, width)
+    update, scale = update.astype(dtype), scale.astype(dtype)
+    rows = (among_nans(x, 1, 3) for x in (residual, update))
+    total, normed = run(backend, *rows, scale, scale, offset=1.0)
+    exact = residual + norm_around_one(update, scale)
+    assert normed.dtype == dtype
+    assert_rounds_from(total[1:2], exact)
+    assert_rounds_from(normed[1:2], norm_around_one(exact, scale))
+    assert np.isnan(total[::2]).all() and np.isnan(normed[::2]).all()
 
 
 def test_a_gain_on_the_update(backend):
@@ -86,7 +102,7 @@ def test_a_row_ignores_the_batch_and_its_place_in_it(backend, width, gemma):
             assert_same_bits(actual[place], expected[0])
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(1, 576), (8, 896), (256, 1024), (8192, 4096)])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 576), (8, 1000), (256, 1024), (8192, 4096)])
 def test_lowers_to_one_kernel(tokens, width):
     rows = spec(jnp.float32, tokens, width), spec(jnp.bfloat16, tokens, width)
     pallas = functools.partial(run, Backend.PALLAS)
@@ -109,5 +125,5 @@ def test_pallas_refuses_what_it_cannot_run():
         run(Backend.PALLAS, residual, update, scale[:64])
     with pytest.raises(ValueError, match="one width"):
         run(Backend.PALLAS, residual, update, scale, scale[:64])
-    with pytest.raises(ValueError, match="multiple of 64"):
-        run(Backend.PALLAS, *inputs(2, 96))
+    with pytest.raises(ValueError, match=r"multiple of 8, .*\(2, 100\)"):
+        run(Backend.PALLAS, *inputs(2, 100))

@@ -41,24 +41,46 @@ def inputs(tokens, groups, size, scales):
     return normal(0, tokens, groups, size), projected, scales and normal(2, scales, dtype="f")
 
 
-@pytest.mark.parametrize(("gate", "groups", "size", "scales"), CASES)
-def test_matches_float64(backend, gate, groups, size, scales):
+def reference(gate, x, projected, scale):
     def norm(x):
-        return x * scale.reshape(-1, size) / np.sqrt(np.mean(x**2, axis=2, keepdims=True) + EPS)
+        gain = scale.reshape(-1, x.shape[2])
+        return x * gain / np.sqrt(np.mean(x**2, axis=2, keepdims=True) + EPS)
 
-    x, projected, scale = inputs(3, groups, size, scales)
-    projected[0, -2:] = -200, 200  # Their exponentials are beyond float32.
-    exact, raw = x.astype(np.float64), projected[:, 128:].reshape(x.shape).astype(np.float64)
+    exact, raw = (np.float64(y).reshape(x.shape) for y in (x, projected[:, -x[0].size :]))
     sigmoid = 1 / (1 + np.exp(-raw))
-    expected = {
+    return {
         OutputGate.SIGMOID: lambda: exact * sigmoid,
         OutputGate.SILU_THEN_NORM: lambda: norm(exact * raw * sigmoid),
         OutputGate.NORM_THEN_SILU: lambda: norm(exact) * raw * sigmoid,
         OutputGate.NORM_THEN_SIGMOID: lambda: norm(exact) * sigmoid,
     }[gate]()
+
+
+@pytest.mark.parametrize(("gate", "groups", "size", "scales"), CASES)
+def test_matches_float64(backend, gate, groups, size, scales):
+    x, projected, scale = inputs(3, groups, size, scales)
+    projected[0, -2:] = -200, 200  # Their exponentials are beyond float32.
     gated = run(backend, gate, x, projected, scale)
     assert gated.dtype == jnp.bfloat16
-    assert_rounds_from(gated, expected)
+    assert_rounds_from(gated, reference(gate, x, projected, scale))
+
+
+@pytest.mark.parametrize(
+    ("gate", "groups", "size", "scales", "skipped", "dtype"),
+    [
+        (OutputGate.SIGMOID, 3, 80, None, 8, jnp.float16),
+        (OutputGate.NORM_THEN_SILU, 6, 96, 96, 96, jnp.bfloat16),
+        (OutputGate.SILU_THEN_NORM, 2, 272, 544, 8, jnp.float16),
+    ],
+)
+def test_takes_any_head_size_and_float16(backend, gate, groups, size, scales, skipped, dtype):
+    if not backend.is_pallas:
+        pytest.skip("only the Pallas version has layouts")
+    x, projected, scale = inputs(2, groups, size, scales)
+    x, projected = x.astype(dtype), projected[:, 128 - skipped :].astype(dtype)
+    gated = run(backend, gate, among_nans(x, 1, 4), among_nans(projected, 1, 4), scale)
+    assert gated.dtype == dtype
+    assert_rounds_from(gated[1:3], reference(gate, x, projected, scale))
 
 
 @pytest.mark.parametrize(("gate", "groups", "size", "scales"), [CASES[0], CASES[1], CASES[-1]])
@@ -82,7 +104,7 @@ def test_lowers_to_one_kernel(gate, groups, size, scales):
 
 
 def test_what_cannot_run_is_refused():
-    x, projected, scale = inputs(2, 2, 48, 48)
+    x, projected, scale = inputs(2, 2, 44, 44)
     with pytest.raises(ValueError, match="hold no gates"):
         run(Backend.PORTABLE, OutputGate.SIGMOID, x, projected[:, :64])
     with pytest.raises(ValueError, match="cannot take a scale"):
@@ -91,5 +113,5 @@ def test_what_cannot_run_is_refused():
         run(Backend.PORTABLE, OutputGate.NORM_THEN_SILU, x, projected)
     with pytest.raises(ValueError, match="`x` in bfloat16"):
         run(Backend.PALLAS, OutputGate.SIGMOID, x.astype(np.float32), projected)
-    with pytest.raises(ValueError, match="multiples of 64"):
+    with pytest.raises(ValueError, match="multiples of 8, not 44"):
         run(Backend.PALLAS, OutputGate.NORM_THEN_SILU, x, projected, scale)

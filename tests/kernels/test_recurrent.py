@@ -14,13 +14,14 @@ from fnllm_kernels import (
     RecurrentRuns,
     Rule,
     chunked_recurrence,
+    gpu_target,
     plan_recurrence,
     recur,
     state_sheets,
     storage_dtype,
 )
 from tests.kernels.arrays import assert_rounds_from, assert_same_bits, lower_for_cuda, normal, spec
-from tests.marks import slow
+from tests.marks import needs_hopper, slow
 
 pytestmark = pytest.mark.slow_if_portable
 
@@ -31,6 +32,12 @@ SMALL = {
     Rule.MAMBA2: Recurrence(Rule.MAMBA2, 4, 1, 128, 32, 4),
     Rule.DELTA: Recurrence(Rule.DELTA, 4, 2, 128, 32, 4),
     Rule.CHANNEL_DELTA: Recurrence(Rule.CHANNEL_DELTA, 4, 2, 128, 32, 4),
+}
+# With float16, these have each other size of key, and gates that begin at any column.
+ODD = {
+    Rule.DELTA: Recurrence(Rule.DELTA, 3, 1, 64, 32, 4),
+    Rule.MAMBA2: Recurrence(Rule.MAMBA2, 6, 1, 32, 32, 4),
+    Rule.CHANNEL_DELTA: Recurrence(Rule.CHANNEL_DELTA, 2, 1, 256, 32, 4),
 }
 REAL = {
     "Qwen3.5-0.8B": Recurrence(Rule.DELTA, 16, 16, 128, 128, 4),
@@ -220,6 +227,42 @@ def test_portable_takes_any_shape(rule, dtype, conv_width):
     assert_same_bits(np.concatenate([first[:4], second]), whole)
 
 
+@pytest.mark.parametrize("rule", Rule)
+def test_takes_any_heads_and_keeps_every_bit_of_the_state_in_float16(backend, rule):
+    if not backend.is_pallas or (backend is Backend.INTERPRET and rule is not Rule.DELTA):
+        pytest.skip("only the Pallas version has layouts, and the interpreter is slow")
+    x = normal(0, 9, ODD[rule].inputs, dtype=jnp.float16)
+    pool = Pool(backend, ODD[rule], dtype=jnp.float16)
+    pool.arena = jnp.zeros_like(pool.arena)
+    whole, start = pool.run(Run(1, x, fresh=True), Run(2, x[:5], fresh=True))
+    assert_rounds_from(whole, reference(ODD[rule], pool.weights, x))
+    stored = pool.pages()[2].view(np.uint16)
+    assert ((stored & 0x7E00 == 0x7C00) & (stored & 0x1FF > 0)).any()  # Signalling NaNs.
+    [rest] = pool.run(Run(2, x[5:]))
+    assert_same_bits(np.concatenate([start, rest]), whole)
+    assert_same_bits(*pool.pages()[1:])
+
+
+@needs_hopper
+@pytest.mark.skipif(bool(gpu_target.requested()), reason="needs Hopper's own instructions")
+@pytest.mark.parametrize(
+    ("rule", "tokens"), [(Rule.MAMBA2, 128), (Rule.DELTA, RUNS), (Rule.CHANNEL_DELTA, 128)]
+)
+def test_amperes_instructions_give_hoppers_bits(rule, tokens):
+    x = normal(0, tokens - 2, SMALL[rule].inputs)
+
+    def outputs_and_pages():
+        pool = Pool(Backend.PALLAS, SMALL[rule], max_drafts=3, tokens=tokens)
+        first = pool.run(Run(1, x, fresh=True, drafts=3), Run(2, x[:2], fresh=True))
+        second = pool.run(Run(2, x[2:]), Run(1, x[:1], replay=2))
+        return np.concatenate([*first, *second]), pool.pages()
+
+    with gpu_target.tracing_for(gpu_target.GPUS["sm_86"]):
+        found = outputs_and_pages()
+    for actual, expected in zip(found, outputs_and_pages(), strict=True):
+        assert_same_bits(actual, expected)
+
+
 @pytest.mark.parametrize("backend", [Backend.PALLAS], indirect=True)
 @pytest.mark.parametrize("name", REAL)
 def test_real_shapes_match_float64_in_a_crowd_in_decode_and_under_speculation(backend, name):
@@ -308,10 +351,9 @@ def test_portable_needs_no_copy_of_the_arena():
     [
         ({}, {"dtype": jnp.float32}, "`x` in bfloat16"),
         ({}, {"sheet": (2, 1, 8, 64)}, "sheets of a multiple"),
-        ({"key_dim": 64}, {}, "keys of size 128"),
+        ({"key_dim": 96}, {}, "keys of a size in .*, not 96"),
         ({"value_dim": 48}, {}, "multiple of 32"),
-        ({"heads": 6}, {}, "multiple of 4 heads"),
-        ({"groups": 1}, {}, "even number of groups"),
+        ({"heads": 3, "groups": 1}, {}, "multiple of 4 input columns, not 358"),
         ({"conv_width": 18}, {}, "at most 17 taps"),
         ({"groups": 3}, {}, "do not divide"),
     ],

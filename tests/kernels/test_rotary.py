@@ -5,7 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Backend, rotate_and_store, storage_dtype
+from fnllm_kernels import (
+    FP8,
+    Backend,
+    gpu_target,
+    intrinsics,
+    rotate_and_store,
+    rotate_and_store_latent,
+    storage_dtype,
+)
+from fnllm_kernels.fp8 import LARGEST
 from tests.kernels.arrays import (
     among_nans,
     assert_one_kernel,
@@ -15,9 +24,11 @@ from tests.kernels.arrays import (
     normal,
     spec,
 )
+from tests.marks import needs_hopper
 
 EPS = 1e-6
 PAGES, LAYERS, LAYER = 3, 2, 1
+AMPERE = gpu_target.GPUS["sm_86"]
 
 
 @functools.partial(
@@ -32,7 +43,7 @@ def step(backend, qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live, **o
 
 
 def run(backend, qkv, qk_scale, angles, arena, slots, live, **options):
-    """Returns the queries and the new arena, both as bfloat16."""
+    """Returns the queries and the new arena, in the types that they came in."""
     cos_sin = None if angles is None else np.stack([np.cos(angles), np.sin(angles)], axis=1)
     stored = jnp.array(arena.view(storage_dtype(arena.dtype, backend)))
     page, offset = np.divmod(np.asarray(slots, np.int32), arena.shape[3])
@@ -107,6 +118,81 @@ def test_partial_or_no_rotation_and_spare_heads(backend, kv_heads, head_dim, pai
     assert_same_bits(values, v)
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "pairs", "dtype"),
+    [
+        (4, 2, 80, 10, jnp.bfloat16),
+        (6, 1, 96, 24, jnp.float16),
+        (3, 1, 32, 4, jnp.bfloat16),
+        (4, 4, 496, 248, jnp.float16),
+        (0, 2, 144, 0, jnp.bfloat16),  # Cross-attention has no queries here.
+    ],
+)
+def test_takes_any_head_size_and_float16(backend, heads, kv_heads, head_dim, pairs, dtype):
+    if not backend.is_pallas:
+        pytest.skip("only the Pallas version has layouts")
+    qkv, qk_scale, angles, arena = inputs(2, heads, kv_heads, head_dim)
+    qkv, arena = qkv.astype(dtype), arena.astype(dtype)
+    angles = angles[:, :pairs] if pairs else None
+    queries, new = run(backend, qkv, qk_scale, angles, arena, [1, 3], 2)
+    q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
+    written = np.s_[LAYER, :, :, 1:4:2]
+    keys, values = new[written].swapaxes(1, 2)
+    assert queries.dtype == dtype
+    assert_rounds_from(queries, reference(q, qk_scale[0], angles))
+    assert_rounds_from(keys, reference(k, qk_scale[1], angles))
+    assert_same_bits(values, v)
+    arena[written] = new[written]
+    assert_same_bits(new, arena)
+
+
+def test_takes_a_latent_of_any_multiple_of_8_in_float16(backend):
+    if not backend.is_pallas:
+        pytest.skip("only the Pallas version has layouts")
+    shapes = (2, 4, 72), (2, 256), (200,), (1, 1, 1, 16, 248)
+    q, projected, scale, arena = (normal(i, *x, dtype=jnp.float16) for i, x in enumerate(shapes))
+    angles = normal(4, 2, 24, dtype=np.float32)
+    cos_sin = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    where = np.int32(0), np.int32([0, 0]), np.int32([1, 3])
+    store = functools.partial(rotate_and_store_latent, eps=EPS, live=np.int32(2), backend=backend)
+    rotated, new = jax.jit(store)(q, projected, scale, cos_sin, arena, *where)
+    _, latent, key = np.split(projected[:, None], [8, 208], axis=2)
+    expected = arena.astype(np.float64)
+    both = reference(latent, scale, None), reference(key, None, angles)
+    expected[0, 0, 0, [1, 3]] = np.concatenate(both, axis=2)[:, 0]
+    assert_rounds_from(rotated, reference(q[..., 24:], None, angles))
+    assert_rounds_from(new, expected)
+
+
+def nearest_fp8(x):
+    """Too large a number is clipped, and every NaN becomes the positive one."""
+    with np.errstate(invalid="ignore"):
+        return np.where(x == x, np.clip(x, -LARGEST, LARGEST), np.float32(np.nan)).astype(FP8)
+
+
+def test_amperes_rounding_to_fp8_is_exact():
+    """A tie has no bit in a float32's low half, so these are all the ties and their neighbours."""
+    x = (np.arange(2**16, dtype=np.uint32)[:, None] << 16 | np.uint32([0, 1, 2**16 - 1])).view("f")
+    with gpu_target.tracing_for(AMPERE):
+        assert_same_bits(jax.jit(intrinsics.to_fp8)(x), nearest_fp8(x))
+
+
+@needs_hopper
+@pytest.mark.parametrize(("kv_heads", "head_dim"), [(16, 128), (1, 80)])
+def test_amperes_fp8_write_gives_hoppers_bits(kv_heads, head_dim):
+    """The values are every bfloat16, and the keys are rounded from float32."""
+    tokens = -(-(2**16) // (kv_heads * head_dim))
+    qkv, _, angles, arena = inputs(tokens, 4, kv_heads, head_dim, page_size=tokens)
+    every = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
+    qkv *= np.resize(2.0 ** np.arange(-12, 10), (tokens, 1, 1)).astype(qkv.dtype)
+    qkv[:, -kv_heads:] = values = np.resize(every, (tokens, kv_heads, head_dim))
+    args = Backend.PALLAS, qkv, None, angles, arena.astype(FP8), range(tokens), tokens
+    with gpu_target.tracing_for(AMPERE):
+        _, found = run(*args)
+    assert_same_bits(found, run(*args)[1])
+    assert_same_bits(found[LAYER, 1].swapaxes(0, 1), nearest_fp8(np.float32(values)))
+
+
 def test_a_page_past_the_arena_stores_nothing(backend):
     qkv, qk_scale, angles, arena = inputs(1, 4, 2, 64)
     _, new = run(backend, qkv, qk_scale, angles, arena, [PAGES * 16], 1)
@@ -135,7 +221,7 @@ def specs(tokens, heads, kv_heads, head_dim, dtype=jnp.bfloat16):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 9, 3, 64), (8, 14, 2, 64), (256, 16, 8, 128), (8192, 32, 8, 128), (8, 4, 1, 256)]
+    "shape", [(1, 9, 3, 64), (8, 14, 2, 80), (256, 16, 8, 128), (8192, 32, 8, 128), (8, 4, 1, 256)]
 )
 def test_lowers_to_one_kernel_that_aliases_the_arena(shape):
     program = lower_for_cuda(functools.partial(step, Backend.PALLAS), *specs(*shape))
@@ -156,8 +242,11 @@ def test_partial_or_no_rotation_lowers_with_no_copy(heads, kv_heads, head_dim, p
 def test_pallas_refuses_what_it_cannot_run():
     with pytest.raises(ValueError, match="`qkv` in bfloat16"):
         step.trace(Backend.PALLAS, *specs(8, 4, 2, 64, jnp.float32))
-    with pytest.raises(ValueError, match="head sizes"):
-        step.trace(Backend.PALLAS, *specs(8, 4, 2, 96))
+    with pytest.raises(ValueError, match="in steps of 16, not 72"):
+        step.trace(Backend.PALLAS, *specs(8, 4, 2, 72))
+    with pytest.raises(ValueError, match="do not match scales"):
+        qkv, _, *rest = specs(8, 4, 2, 96)
+        step.trace(Backend.PALLAS, qkv, spec(qkv.dtype, 2, 80), *rest)
     with pytest.raises(ValueError, match="do not match"):
         step.trace(Backend.PALLAS, *specs(8, 4, 2, 64)[:3], *specs(8, 4, 2, 128)[3:])
     with pytest.raises(ValueError, match="all, half or a quarter"):

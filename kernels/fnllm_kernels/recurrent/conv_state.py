@@ -36,7 +36,10 @@ class ConvBlock(NamedTuple):
 
     @property
     def layout(self) -> RegisterLayout:
-        return lanes.row_layout(self.section.width)
+        width, head_dim = self.section.width, self.section.head_dim
+        if head_dim is None:
+            return lanes.row_layout(width)
+        return lanes.flat_matrix_layout(width // head_dim, head_dim)
 
     def columns(self, start: int) -> Any:
         """The block's, in an array where its section begins at `start`."""
@@ -60,7 +63,7 @@ class ConvBlock(NamedTuple):
         def _() -> None:
             rows = [self._read(run.keep + i) for i in range(history + self.max_drafts)]
             for i, row in enumerate(rows):
-                mosaic.store(self._window(i), row)
+                lanes.store(self._window(i), row)
 
     def _read(self, row: Array) -> Row:
         """A row of the history, the replayed inputs and the tokens, end to end, or else zeros."""

@@ -8,8 +8,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
+from fnllm_kernels.lanes import WARP_LANES
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.recurrent.spec import Recurrence
+from fnllm_kernels.recurrent.spec import Recurrence, Rule
 
 WIDEST = 1024
 
@@ -19,6 +20,7 @@ class Section(NamedTuple):
 
     start: int
     size: int
+    head_dim: int | None = None  # If a head's columns share a norm or a rate.
 
     @property
     def width(self) -> int:
@@ -45,7 +47,17 @@ class Sections(NamedTuple):
 def sections(spec: Recurrence) -> Sections:
     keys, gates = 2 * spec.groups * spec.key_dim, spec.conv_channels + spec.decay_channels
     edges = 0, keys, spec.conv_channels, gates, spec.inputs
-    return Sections(*(Section(start, stop - start) for start, stop in itertools.pairwise(edges)))
+    qk, v, decay, beta = (Section(start, stop - start) for start, stop in itertools.pairwise(edges))
+    if spec.rule is not Rule.MAMBA2:
+        qk = qk._replace(head_dim=spec.key_dim)
+    if spec.rule is Rule.CHANNEL_DELTA:
+        decay = decay._replace(head_dim=spec.key_dim)
+    return Sections(qk, v, decay, beta)
+
+
+def vector_length(spec: Recurrence) -> int:
+    """The most columns that a lane moves at a time. Every row must begin at a multiple."""
+    return max(4, (sections(spec).qk.head_dim or 0) // WARP_LANES)
 
 
 def stretch(sheets: Ref, first: Array, offset: Array, size: int) -> Ref:

@@ -15,12 +15,14 @@ from fnllm_kernels import mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.recurrent import work_items as planning
-from fnllm_kernels.recurrent.prefetch import GATES
+from fnllm_kernels.recurrent.input_sections import vector_length
 from fnllm_kernels.recurrent.prepare import prepare
 from fnllm_kernels.recurrent.scan import choose_geometry, scan
 from fnllm_kernels.recurrent.spec import Recurrence, RecurrentRuns, Rule, Weights
-from fnllm_kernels.recurrent.state_tile import HALVES, KEYS, VALUES
+from fnllm_kernels.recurrent.state_tile import HALVES, VALUES
 from fnllm_kernels.recurrent.work_items import PIECE, Work
+
+KEY_DIMS = (32, 64, 128, 256)
 
 
 def plan(runs: RecurrentRuns, tokens: int, backend: Backend) -> Work:
@@ -54,18 +56,14 @@ def recur(
 
 
 def _check_shapes(spec: Recurrence, columns: int, sheet: int) -> None:
-    if spec.key_dim != KEYS:
-        needs = f"keys of size {KEYS}, not {spec.key_dim}"
+    if spec.key_dim not in KEY_DIMS:
+        needs = f"keys of a size in {KEY_DIMS}, not {spec.key_dim}"
     elif spec.value_dim % VALUES:
         needs = f"values whose size is a multiple of {VALUES}, not {spec.value_dim}"
-    elif spec.heads % GATES:
-        needs = f"a multiple of {GATES} heads, not {spec.heads}"
-    elif spec.rule is not Rule.MAMBA2 and spec.groups % 2:
-        needs = f"an even number of groups for a delta rule, not {spec.groups}"
     elif spec.history > PIECE:
         needs = f"a convolution of at most {PIECE + 1} taps, not {spec.conv_width}"
-    elif columns % 4:
-        needs = f"a multiple of 4 input columns, not {columns}"
+    elif columns % vector_length(spec):
+        needs = f"a multiple of {vector_length(spec)} input columns, not {columns}"
     elif sheet % HALVES:
         needs = f"sheets of a multiple of {HALVES} elements, not {sheet}"
     else:

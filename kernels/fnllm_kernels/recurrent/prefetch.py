@@ -10,9 +10,9 @@ from jaxtyping import Array
 
 from fnllm_kernels import copies
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.recurrent.input_sections import sections
+from fnllm_kernels.recurrent.input_sections import Section, sections
 from fnllm_kernels.recurrent.spec import Recurrence, Rule
-from fnllm_kernels.recurrent.state_tile import KEYS, VALUES, TokenRefs
+from fnllm_kernels.recurrent.state_tile import VALUES, TokenRefs
 from fnllm_kernels.recurrent.work_items import Run
 
 STAGES = 2
@@ -84,22 +84,29 @@ class Prefetcher(NamedTuple):
 
     def token(self, chunk: Array, i: Array) -> TokenRefs:
         q, k, v, decay, gain = (ring.at[_stage(chunk), i] for ring in self.rings)
-        own = lax.rem(self.head, GATES)
-        per_key = self.spec.rule is Rule.CHANNEL_DELTA
-        return TokenRefs(q, k, v, decay if per_key else decay[own], gain[own])
+        *_, decays, gains = sections(self.spec)
+        if self.spec.rule is not Rule.CHANNEL_DELTA:
+            decay = decay[self._place_among_gates(decays)]
+        return TokenRefs(q, k, v, decay, gain[self._place_among_gates(gains)])
 
     def _columns(self) -> TokenRefs:
         spec, head = self.spec, self.head
-        _, v, decay, gain = (section.start for section in sections(spec))
-        q, gates = lax.div(head, spec.heads // spec.groups) * KEYS, head - lax.rem(head, GATES)
-        decays = head * KEYS if spec.rule is Rule.CHANNEL_DELTA else gates
-        return TokenRefs(
-            q, q + spec.groups * KEYS, v + self.tile * VALUES, decay + decays, gain + gates
-        )
+        _, values, decays, gains = sections(spec)
+        q = lax.div(head, spec.heads // spec.groups) * spec.key_dim
+        k, v = q + spec.groups * spec.key_dim, values.start + self.tile * VALUES
+        decay, gain = (x.start + (head - self._place_among_gates(x)) for x in (decays, gains))
+        if spec.rule is Rule.CHANNEL_DELTA:
+            decay = decays.start + head * spec.key_dim
+        return TokenRefs(q, k, v, decay, gain)
+
+    def _place_among_gates(self, section: Section) -> Array:
+        """The gates that come together begin at a column that is a multiple of `GATES`."""
+        return lax.rem(section.start % GATES + self.head, GATES)
 
 
 def _widths(spec: Recurrence) -> TokenRefs:
-    return TokenRefs(KEYS, KEYS, VALUES, KEYS if spec.rule is Rule.CHANNEL_DELTA else GATES, GATES)
+    decays = spec.key_dim if spec.rule is Rule.CHANNEL_DELTA else GATES
+    return TokenRefs(spec.key_dim, spec.key_dim, VALUES, decays, GATES)
 
 
 def _stage(chunk: Array) -> Array:

@@ -17,7 +17,7 @@ from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.intrinsics import fma, reinterpret
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.conv_state import ConvBlock
-from fnllm_kernels.recurrent.input_sections import sections
+from fnllm_kernels.recurrent.input_sections import sections, vector_length
 from fnllm_kernels.recurrent.spec import L2_EPS, Recurrence, Rule, Weights
 from fnllm_kernels.recurrent.state_layout import matrix_sheets
 from fnllm_kernels.recurrent.work_items import Run, Tasks, Work
@@ -38,13 +38,14 @@ def prepare(
     max_drafts: int,
     spare: int,
     backend: Backend,
-) -> Float32[Array, "rows conv_channels+decay_channels+heads"]:
+) -> Float32[Array, "rows columns"]:
     """Returns each input's q, k, v, decay and gain, and then at least `spare` undefined rows.
 
-    The gain is beta, or Mamba-2's step.
+    The gain is beta, or Mamba-2's step. A row may end in undefined padding.
     """
     rows = len(x) + len(work.runs) * max_drafts + spare
-    columns = spec.conv_channels + spec.decay_channels + spec.heads
+    alignment = vector_length(spec)
+    columns = pl.cdiv(spec.conv_channels + spec.decay_channels + spec.heads, alignment) * alignment
 
     def body(x: Ref, weights: Ref, place: Ref, pieces: Ref, out: Ref) -> None:
         mosaic.await_inputs(backend)
@@ -139,7 +140,7 @@ class PrepareArgs(NamedTuple):
     def _put(self, i: Array, value: Vector, shift: int = 0) -> None:
         block = self.block
         columns = block.columns(block.section.start + shift)
-        mosaic.store(self.out.at[block.run.row + i, columns], value)
+        lanes.store(self.out.at[block.run.row + i, columns], value)
 
     @property
     def _by_head(self) -> Any:

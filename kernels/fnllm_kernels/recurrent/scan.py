@@ -37,9 +37,10 @@ def choose_geometry(spec: Recurrence, tokens: int, runs: int) -> Geometry:
         return Geometry(tokens * _tiles(spec), warpgroups=1, chunk=8, unroll=1)
     # The GPU may put two light blocks of one prompt on a multiprocessor, so each gets one heavy
     # block. Only the next tokens can then hide a token's waits, hence the unrolling.
-    gpu, warpgroups, unroll = gpu_target.current(), 3, 8
-    room = (gpu.shared_memory - BARRIER_BYTES) // (warpgroups * bytes_per_input(spec))
-    chunk = min(room // unroll * unroll, LONGEST_CHUNK)
+    gpu, unroll = gpu_target.current(), 8
+    trips = (gpu.shared_memory - BARRIER_BYTES) // (unroll * bytes_per_input(spec))  # That fit.
+    warpgroups = min(3 if spec.key_dim <= 128 else 2, trips)  # Larger tiles need more registers.
+    chunk = min(trips // warpgroups * unroll, LONGEST_CHUNK)
     return Geometry(gpu.multiprocessors, warpgroups, chunk, unroll)
 
 
@@ -64,7 +65,7 @@ def scan(
         def find(task: Array) -> tuple[Run, Array, list[Ref]]:
             tile, *fields = tasks.look_up(task)
             run = Run(*fields)
-            return run, tile, tiles.places(sheets, run.sheet + layer, tile)
+            return run, tile, tiles.places(sheets, run.sheet + layer, tile, spec.key_dim)
 
         def visit(task: Array, total: Array) -> None:
             run, tile, places = find(task)

@@ -16,7 +16,6 @@ from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.input_sections import stretch
 from fnllm_kernels.recurrent.spec import Rule
 
-KEYS = 128
 VALUES = 32  # A layer of 4096 values then has 128 tiles, about one for each multiprocessor.
 STRIP = 32  # Keys in each of a tile's arrays. Changing it changes bits.
 HALVES = 2 * VALUES * STRIP  # A strip's size in the arena.
@@ -48,9 +47,9 @@ class TokenRefs(NamedTuple):
     gain: Ref
 
 
-def places(sheets: Ref, first: Array, index: Array) -> list[Ref]:
+def places(sheets: Ref, first: Array, index: Array, keys: int) -> list[Ref]:
     """Where a tile's strips are, in the state that begins at sheet `first`."""
-    strips = KEYS // STRIP
+    strips = keys // STRIP
     return [stretch(sheets, first, (index * strips + i) * HALVES, HALVES) for i in range(strips)]
 
 
@@ -88,12 +87,12 @@ def advance(
     tile = [fma(key, change, strip) for key, strip in zip(k, tile, strict=True)]
     y = dot(_per_key(token.q), tile)
     if skip is None:
-        return tile, y * KEYS**-0.5
+        return tile, y * token.q.size**-0.5
     return tile, fma(jnp.full(VALUES, skip), v, y, layout=LAYOUT.reduce(1))
 
 
 def _per_key(ref: Ref) -> Tile:
-    strips = (ref.at[pl.ds(start, STRIP)] for start in range(0, KEYS, STRIP))
+    strips = (ref.at[pl.ds(start, STRIP)] for start in range(0, ref.size, STRIP))
     return [_spread(mosaic.load(strip, LAYOUT.reduce(0)), 1) for strip in strips]
 
 
