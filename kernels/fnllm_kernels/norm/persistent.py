@@ -41,7 +41,8 @@ class AddRmsNorm(Operation):
         # One after the other, since the update is the last to be ready.
         reads = (sync.Read(block.at(x, token), layout) for x in self.terms)
         x, added = (sync.poll([read], block.backend)[0].astype("float32") for read in reads)
-        args = x, added, scale, gain, self.total.width
-        total, normed = add_and_norm(*args, **self.options, backend=block.backend)
+        total, normed = add_and_norm(
+            x, added, scale, gain, self.total.width, **self.options, backend=block.backend
+        )
         lanes.store(block.at(self.normed, token), normed)
         lanes.store(block.at(self.total, token), total)
