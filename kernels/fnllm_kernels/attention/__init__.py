@@ -21,7 +21,7 @@ KERNEL = Kernel(
     {
         Backend.PORTABLE: PORTABLE._replace(features=_FOR_ENCODERS),
         Backend.NATIVE: NATIVE._replace(features=_FOR_ENCODERS),
-        Backend.PALLAS: PALLAS,
+        Backend.PALLAS: PALLAS._replace(features=_FOR_ENCODERS),
         Backend.PERSISTENT: PERSISTENT,
     },
 )

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from fnllm_kernels.attention import segments, work_items
-from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
-from fnllm_kernels.attention.kv_pipeline import KEYS
+from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes, choose_blocks
 from fnllm_kernels.attention.open_segment import HALVES
+from fnllm_kernels.attention.segments import KEYS
 from fnllm_kernels.attention.work_items import AttentionWork, Runs, SharedWork
-from fnllm_kernels.paging import Ragged, Tables
+from fnllm_kernels.paging import Arena, Ragged, Tables
 
 SLOTS_PER_TOKEN = 64  # A token in a group needs a slot for each of its segments.
 # The sort compares every pair of runs on so many segments. Later segments are still shared.
@@ -29,10 +29,10 @@ class PrefixGroups(NamedTuple):
     prefix: Int32[Array, " runs"]  # The keys that the group shares. 0 for a run that is alone.
 
 
-def shared_blocks(tokens: int) -> BlockShapes:
+def shared_blocks(tokens: int, group: int, arena: Arena) -> BlockShapes:
     """The blocks of the launch for the prefixes. Both launches use a scratch of these slots."""
     slots = min(max(SLOTS_PER_TOKEN * tokens, segments.SLOTS), 4 * segments.SLOTS)
-    return BlockShapes(slots=slots)
+    return choose_blocks(tokens, group, arena, decoding=False)._replace(slots=slots)
 
 
 def plan(
@@ -71,8 +71,9 @@ def plan(
     # For the shared launch: the tokens of the groups, in their order.
     member, nth, _ = work_items.spread(size, jnp.zeros_like(size), tokens)
     token_order = runs.token[groups.run[member]] + nth
+    positions = runs.first[groups.run[member]] + nth
     merges = work_items.table([*before, *after], merged)
-    return AttentionWork(items, merges, SharedWork(shared_items, token_order))
+    return AttentionWork(items, merges, SharedWork(shared_items, token_order, positions))
 
 
 def find_groups(

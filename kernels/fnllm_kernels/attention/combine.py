@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Int32
+from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels import lanes, mosaic
+from fnllm_kernels import gpu_target, lanes, mosaic
 from fnllm_kernels.attention import online_softmax
 from fnllm_kernels.attention.grid import share_out, workers
 from fnllm_kernels.attention.kernel import AttentionResults
@@ -22,26 +22,27 @@ from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 
 FIELDS = len(Merges._fields)
-WORKERS = 8 * mosaic.MULTIPROCESSORS
 
 Places = list[tuple[Array, Array]]  # Of segments, as `_locate` gives them.
 
 
 def combine(
     results: AttentionResults, merges: Int32[Array, "merges fields"], backend: Backend
-) -> BFloat16[Array, "tokens heads head_dim"]:
+) -> Float[Array, "tokens heads head_dim"]:
     """Completes `results.out` in place."""
-    group = results.out.shape[2]
+    *_, group, width = results.out.shape
+    most = 8 * gpu_target.current().multiprocessors
     out, means = (lax.collapse(x, 1, 3) for x in (results.out, results.means))
     # With more heads than workers, a task takes one for each warp.
-    rows = math.gcd(out.shape[1], lanes.WARPS) if len(merges) * out.shape[1] > WORKERS else 1
+    by_warps = len(merges) * out.shape[1] > most and width.bit_count() == 1
+    rows = math.gcd(out.shape[1], lanes.WARPS) if by_warps else 1
     ref = jax.new_ref(out)
     mosaic.launch(
         functools.partial(_body, ref, rows, group, backend=backend),
         name="paged_attention_combine",
         backend=backend,
         out_type=(),
-        grid=workers(min(len(merges) * out.shape[1] // rows, WORKERS), backend),
+        grid=workers(min(len(merges) * out.shape[1] // rows, most), backend),
     )(means, results.log_masses, merges)
     return jax.freeze(ref)
 
@@ -77,10 +78,9 @@ def _body(
         def read_all(places: Places) -> list[Segment]:
             return [read(*x) for x in places]
 
-        mosaic.store(
-            out.at[merge.token, own],
-            merge_segments(read_all, 16 if rows == 1 else 8, empty, merge, *prefix),
-        )
+        in_flight = 16 if rows == 1 and head_dim.bit_count() == 1 else 8  # As registers allow.
+        mean = merge_segments(read_all, in_flight, empty, merge, *prefix)
+        mosaic.store(out.at[merge.token, own], mean)
 
     mosaic.await_inputs(backend)
     share_out(merges, heads // rows, visit)
@@ -92,7 +92,7 @@ def merge_segments(
     empty: Softmax,
     merge: Merges,
     *prefix: Merges,
-) -> BFloat16[Array, "*heads head_dim"]:
+) -> Float[Array, "*heads head_dim"]:
     """Some heads of one token. So many segments are `read` while those before them are merged."""
     total_segments = sum((x.segments for x in prefix), merge.segments)
 
@@ -109,7 +109,8 @@ def merge_segments(
         return functools.reduce(online_softmax.merge, segments, total), following
 
     total, last = lax.fori_loop(1, pl.cdiv(total_segments, in_flight), fold, (empty, batch(0)))
-    return online_softmax.mean(functools.reduce(online_softmax.merge, last, total))
+    total = functools.reduce(online_softmax.merge, last, total)
+    return online_softmax.mean(total, last[0].mean.dtype)
 
 
 def _locate(index: Array, own: Merges, prefix: Merges | None = None) -> tuple[Array, Array]:

@@ -1,31 +1,64 @@
 """The inner loop: a block's query rows meet one segment's keys and values, a tile at a time."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float, Float32, Int32
+from jaxlib.mlir.dialects import llvm
+from jaxtyping import Array, Float, Float32, Int32, Shaped
 
+from fnllm_kernels import copies, gpu_target
 from fnllm_kernels.attention import online_softmax, segments
-from fnllm_kernels.attention.kv_pipeline import KEYS, TileStream
+from fnllm_kernels.attention.block_shapes import STRIP
+from fnllm_kernels.attention.kv_pipeline import TileStream, first_step
 from fnllm_kernels.attention.mma_layouts import Products
 from fnllm_kernels.attention.online_softmax import LAYOUT, Segment, Softmax
+from fnllm_kernels.attention.segments import KEYS
 from fnllm_kernels.attention.work_items import Items
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.mosaic import MlirValue, Ref
+from fnllm_kernels.tensor_cores import multiply
+
+Scores = Float32[Array, "rows keys"]
+# JAX 0.12 refuses inline code that may write to an input. Earlier versions lack the option.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 class AttentionLogits(NamedTuple):
-    """What is static in how a row weighs the keys."""
+    """How a row weighs the keys."""
 
     group: int  # The rows of one token.
     scale: float
     window: int | None
     backend: Backend
+    causal: bool = True
+    add_bias: Callable[[Scores, Array], Scores] | None = None  # It takes the tile's number too.
+
+
+class ScoreBias(NamedTuple):
+    """Arrays, or in the kernel references to them."""
+
+    table: Ref  # float32 [sets, group, 2 * reach + 1], in the units of the unscaled scores.
+    positions: Ref | None = None  # Of the tokens, if those of an item are not consecutive.
+
+    def add(
+        self, item: Items, head: Array, backend: Backend, scores: Scores, tile: Array
+    ) -> Scores:
+        (_, group, entries), axis = self.table.shape, int(scores.shape[1] < KEYS)
+        row, reach = iota(scores, axis), entries // 2
+        nth = jnp.minimum(lax.div(row, group), item.size - 1)
+        position = item.first + nth
+        if self.positions is not None:
+            position = _gather(self.positions, item.token + nth, backend)
+        distance = jnp.clip(tile * KEYS + iota(scores, 1 - axis) - position, -reach, reach)
+        index = (head * group + lax.rem(row, group)) * entries + reach + distance
+        return scores + _gather(self.table, index, backend)
 
 
 def attend_to_item(
@@ -43,53 +76,97 @@ def attend_to_item(
     so far, if the item starts within a segment.
     """
     item = keys.item
+    products = products.begin(_saturated(products.load(queries), products.dtype))
+    fold_tile = functools.partial(
+        _fold_tile if keys.strips == 1 else _fold_strips, products, keys, values, scoring
+    )
 
     def empty() -> Softmax:
-        return products.empty()._replace(mass=products.no_mass())
+        return products.empty(values.width)._replace(mass=products.no_mass())
 
     def fold(index: Array, carry: tuple[Softmax, Softmax | None]) -> tuple[Softmax, Softmax | None]:
         total, begun = carry
         start, stop = of_segment(index, item)
         if resume or scoring.window is not None:
             start = jnp.maximum(start, lax.div(item.start, KEYS))
-        state = _fold_tiles(start, stop, begun or empty(), products, keys, values, scoring)
-        segment = online_softmax.close(state)
+        state = lax.fori_loop(start, stop, fold_tile, begun or empty())
+        segment = online_softmax.close(state, queries.dtype)
         pl.when(item.stride > 0)(lambda: keep(index, segment, state))
         return online_softmax.merge(total, segment), begun and empty()
 
-    products.begin(_saturated(products.load(queries), products.queries.dtype))
-    keys.prepare(lax.div(item.start, KEYS))
+    keys.prepare(first_step(keys))
     first, last = segments.between(item.start, item.stop)
     begun = resume and lax.cond(segments.is_mid_segment(item.start), resume, empty)
-    return lax.fori_loop(first, last, fold, (products.empty(), begun))[0]
+    return lax.fori_loop(first, last, fold, (products.empty(values.width), begun))[0]
 
 
-def _fold_tiles(
-    start: Array,
-    stop: Array,
-    state: Softmax,
+def _fold_tile(
     products: Products,
     keys: TileStream,
     values: TileStream,
     scoring: AttentionLogits,
+    tile: Array,
+    state: Softmax,
 ) -> Softmax:
-    item, windowed = keys.item, scoring.window is not None
+    # `wgmma` leaves time for the next keys' copy to start. `mma` would only delay it.
+    refills_late = gpu_target.current().is_hopper
 
-    def fold(tile: Array, state: Softmax) -> Softmax:
-        def next_keys() -> None:
+    def next_keys() -> None:
+        if refills_late:
             keys.refill(tile, ahead)
-            keys.prepare(tile + 1)
+        keys.prepare(tile + 1)
 
-        ahead = keys.look_ahead(tile)
-        scores = products.score(keys.wait(tile), lambda: values.prepare(tile))
-        state, weights = weigh(state, scores, item, tile, scoring)
-        ready = values.wait(tile)
-        _zero_outside(item, tile, ready, windowed)
-        state = products.add(state, weights, ready, next_keys)
-        values.refill(tile, ahead)
-        return state
+    ahead = keys.look_ahead(tile)
+    scores = products.score(keys.wait(tile), lambda: values.prepare(tile))
+    if not refills_late:
+        keys.refill(tile, ahead)
+    state, weights = weigh(state, scores, keys.item, tile, scoring)
+    ready = values.wait(tile)
+    _zero_outside(keys.item, tile, ready, scoring)
+    rounded = products.round(weights)
+    terms = products.mass_operands(rounded), products.value_operands(rounded, ready)
+    sums = multiply(*terms, onto=state[1:], meanwhile=next_keys)
+    values.refill(tile, ahead)
+    return Softmax(state.peak, *sums)
 
-    return lax.fori_loop(start, stop, fold, state)
+
+def _fold_strips(
+    products: Products,
+    keys: TileStream,
+    values: TileStream,
+    scoring: AttentionLogits,
+    tile: Array,
+    state: Softmax,
+) -> Softmax:
+    """`_fold_tile`, a strip of columns at a time. Every sum takes the same terms in order."""
+    queries: Ref = products.queries
+
+    def add_scores(strip: Array, scores: Scores) -> Scores:
+        step, own = tile * keys.strips + strip, queries.at[:, pl.ds(strip * STRIP, STRIP)]
+        ahead = keys.look_ahead(step)
+        [scores] = multiply(products.score_operands(own, keys.wait(step)), onto=[scores])
+        keys.refill(step, ahead)
+        keys.prepare(step + 1)
+        return scores
+
+    def add_values(strip: int) -> Array:
+        step = tile * values.strips + strip
+        ahead = values.look_ahead(step)
+        values.prepare(step)
+        ready = values.wait(step)
+        _zero_outside(keys.item, tile, ready, scoring)
+        own = state.weighted[(slice(None),) * across + (slice(strip * STRIP, (strip + 1) * STRIP),)]
+        [own] = multiply(products.value_operands(rounded, ready), onto=[own])
+        values.refill(step, ahead)
+        return own
+
+    across = 1 - online_softmax.axis_of(state.peak)
+    scores = lax.fori_loop(0, keys.strips, add_scores, products.empty(KEYS).weighted)
+    state, weights = weigh(state, scores, keys.item, tile, scoring)
+    rounded = products.round(weights)
+    [mass] = multiply(products.mass_operands(rounded), onto=[state.mass])
+    weighted = lax.concatenate([add_values(strip) for strip in range(values.strips)], across)
+    return Softmax(state.peak, mass, weighted)
 
 
 def of_segment(index: Array, item: Items) -> tuple[Array, Array]:
@@ -99,21 +176,21 @@ def of_segment(index: Array, item: Items) -> tuple[Array, Array]:
 
 
 def weigh(
-    state: Softmax,
-    scores: Float32[Array, "rows keys"],
-    item: Items,
-    tile: Array,
-    scoring: AttentionLogits,
-) -> tuple[Softmax, Float32[Array, "rows keys"]]:
-    """`online_softmax.weigh`, without the keys after a row's token or before its window."""
-    group, scale, window, backend = scoring
-    first = item.first - tile * KEYS  # The first token's position, counted from the first key's.
+    state: Softmax, scores: Scores, item: Items, tile: Array, scoring: AttentionLogits
+) -> tuple[Softmax, Scores]:
+    """`online_softmax.weigh`, without the keys that a row's token does not see."""
+    group, scale, window, backend, causal, add_bias = scoring
+    # The first token's position, or the last key that all see, counted from the tile's start.
+    first = (item.first if causal else item.stop - 1) - tile * KEYS
+    if add_bias:
+        scores = add_bias(scores, tile)
 
     def hide() -> Array:
         axis = online_softmax.axis_of(state.peak)
-        position, key = first + lax.div(_iota(scores, axis), group), _iota(scores, 1 - axis)
-        causal = jnp.where(key <= position, scores, -jnp.inf)
-        return causal if window is None else jnp.where(position - key < window, causal, -jnp.inf)
+        position = first + lax.div(iota(scores, axis), group) if causal else first
+        key = iota(scores, 1 - axis)
+        seen = jnp.where(key <= position, scores, -jnp.inf)
+        return seen if window is None else jnp.where(position - key < window, seen, -jnp.inf)
 
     at_edge = first < KEYS - 1
     if window is not None:
@@ -124,31 +201,50 @@ def weigh(
 def keep_rows(target: Ref, stop: Array, start: Array | None = None) -> None:
     """Zeroes a tile outside its rows `start:stop`, for the tensor cores to read."""
 
-    @pl.loop(0, target.shape[1] // 64)  # In strips, to spare registers.
+    @pl.loop(0, target.shape[1] // STRIP)  # In strips, to spare registers.
     def _(i: Array) -> None:
-        strip = target.at[:, pl.ds(i * 64, 64)]
-        row = _iota(strip, 0)
+        strip = target.at[:, pl.ds(i * STRIP, STRIP)]
+        row = iota(strip, 0)
         inside = row < stop if start is None else (row >= start) & (row < stop)
         strip[...] = jnp.where(inside, strip[...], 0)
 
-    plgpu.commit_smem()
+    copies.commit()
 
 
-def _zero_outside(item: Items, tile: Array, values: Ref, windowed: bool) -> None:
+def _zero_outside(item: Items, tile: Array, values: Ref, scoring: AttentionLogits) -> None:
     """Outside the item's range lies anything, and a weight of zero would not cancel a NaN."""
     stop = item.stop - tile * KEYS
-    if windowed:
+    if scoring.window is not None:
         start = item.start - tile * KEYS
         pl.when((start > 0) | (stop < KEYS))(lambda: keep_rows(values, stop, start))
     else:
         pl.when(stop < KEYS)(lambda: keep_rows(values, stop))
 
 
-def _iota(like: Array, axis: int) -> Int32[Array, "rows width"]:
+def iota(like: Array, axis: int) -> Int32[Array, "rows width"]:
     return plgpu.broadcasted_iota(jnp.int32, like.shape, axis, layout=LAYOUT)
 
 
-def _saturated(x: BFloat16[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+def _gather(table: Ref, index: Int32[Array, "m n"], backend: Backend) -> Shaped[Array, "m n"]:
+    """The elements of an array in global memory, by their flat indices."""
+    if backend is Backend.INTERPRET:
+        return table[...].reshape(-1)[index]
+    result = plgpu.ShapeDtypeStruct(index.shape, table.dtype, layout=LAYOUT)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), LAYOUT), return_type=result)
+    def gather(_: object, memory: MlirValue, index: MlirValue) -> MlirValue:
+        base, element = mgpu.utils.memref_ptr(memory), memory.type.element_type
+
+        def load(at: MlirValue, _: object) -> MlirValue:
+            return llvm.load(element, mgpu.utils.getelementptr(base, [at], element))
+
+        is_signed = mgpu.utils.is_signed(table.dtype)
+        return index.foreach(load, create_array=True, is_signed=is_signed)
+
+    return gather(table, index)
+
+
+def _saturated(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
     """A plain cast to float16 would make infinity of what is too large."""
     if x.dtype == dtype:
         return x

@@ -1,4 +1,4 @@
-"""The main kernel: a warpgroup takes one item and one KV head from queries to results."""
+"""The main kernel: a warpgroup takes one item and one set of heads from queries to results."""
 
 import functools
 from collections.abc import Callable
@@ -9,19 +9,36 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Int32
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import copies, mosaic
 from fnllm_kernels.attention import inner_loop, online_softmax, open_segment, segments
-from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
+from fnllm_kernels.attention.block_shapes import ROWS, STRIP, BlockShapes, padded
 from fnllm_kernels.attention.grid import share_out, workers
-from fnllm_kernels.attention.kv_pipeline import operand_dtype, start_streams, stream_buffers
+from fnllm_kernels.attention.inner_loop import AttentionLogits, ScoreBias
+from fnllm_kernels.attention.kv_pipeline import (
+    KvPages,
+    columns,
+    operand_dtype,
+    start_streams,
+    stream_buffers,
+)
 from fnllm_kernels.attention.mma_layouts import Products, product_buffers
 from fnllm_kernels.attention.online_softmax import Segment, Softmax
 from fnllm_kernels.attention.open_segment import Resumption
 from fnllm_kernels.attention.work_items import Items, SharedWork
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.paging import Arena, Tables
+
+
+class Operands(NamedTuple):
+    """Arrays, or in the kernel references to them."""
+
+    q: Ref  # [tokens, sets, group, head_dim]. The heads of a set share a KV head.
+    arena: Ref
+    layer: Ref  # [1].
+    tables: Ref
+    bias: ScoreBias | None
 
 
 class AttentionResults(NamedTuple):
@@ -32,76 +49,70 @@ class AttentionResults(NamedTuple):
     log_masses: Ref  # All of a block's rows, at the slot of its first token.
 
 
-def result_shapes(out: tuple[int, ...], slots: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+def result_shapes(
+    out: tuple[int, ...], dtype: DTypeLike, slots: int
+) -> tuple[jax.ShapeDtypeStruct, ...]:
     return (
-        jax.ShapeDtypeStruct(out, jnp.bfloat16),
-        jax.ShapeDtypeStruct((slots, *out[1:]), jnp.bfloat16),
+        jax.ShapeDtypeStruct(out, dtype),
+        jax.ShapeDtypeStruct((slots, *out[1:]), dtype),
         jax.ShapeDtypeStruct((slots, out[1], ROWS), jnp.float32),
     )
 
 
 def attend(
-    q: BFloat16[Array, "tokens kv_heads group head_dim"],
-    arena: Arena,
-    layer: Int32[Array, ""],
-    tables: Tables,
+    operands: Operands,
     items: Int32[Array, "items fields"],
-    scoring: inner_loop.AttentionLogits,
+    scoring: AttentionLogits,
     blocks: BlockShapes,
+    value_dim: int | None,
 ) -> AttentionResults:
-    return _attend("paged_attention", q, arena, layer, tables, items, None, scoring, blocks)
+    """The results have whole strips of columns, of which the first `value_dim` are valid."""
+    width = padded(value_dim if value_dim and blocks.in_strips else operands.q.shape[3])
+    count = len(items) * operands.q.shape[1]
+    return _attend("paged_attention", count, operands, items, None, scoring, blocks, width)
 
 
 def attend_to_prefixes(
-    q: BFloat16[Array, "tokens kv_heads group head_dim"],
-    arena: Arena,
-    layer: Int32[Array, ""],
-    tables: Tables,
-    work: SharedWork,
-    scoring: inner_loop.AttentionLogits,
-    blocks: BlockShapes,
+    operands: Operands, work: SharedWork, scoring: AttentionLogits, blocks: BlockShapes
 ) -> AttentionResults:
     """The segments of the shared prefixes. One that a prefix ends within is left open."""
-    return _attend("prefix_attention", q, arena, layer, tables, *work, scoring, blocks)
+    if operands.bias:
+        operands = operands._replace(bias=operands.bias._replace(positions=work.positions))
+    # Prefixes have far fewer items than they could, and each idle block would take time to start.
+    args = operands, work.items, work.token_order, scoring, blocks, padded(operands.q.shape[3])
+    return _attend("prefix_attention", blocks.at_once, *args)
 
 
 def attend_after_prefixes(
-    q: BFloat16[Array, "tokens kv_heads group head_dim"],
-    arena: Arena,
-    layer: Int32[Array, ""],
-    tables: Tables,
+    operands: Operands,
     items: Int32[Array, "items fields"],
-    scoring: inner_loop.AttentionLogits,
+    scoring: AttentionLogits,
     blocks: BlockShapes,
     results: AttentionResults,
 ) -> AttentionResults:
     """`attend`, which adds to the prefixes' `results` in place."""
-    refs = AttentionResults(*map(jax.new_ref, results))
+    refs, (_, sets, _, width) = AttentionResults(*map(jax.new_ref, results)), results.out.shape
     body = functools.partial(_body, results=refs, scoring=scoring, blocks=blocks)
-    more = {"resumption": Resumption.types(blocks.rows, q.shape[3])} if blocks.rows < ROWS else {}
-    count = len(items) * q.shape[1]
-    kernel = _launch(body, "paged_attention", (), count, q, arena, scoring, blocks, **more)
-    kernel(q, arena, layer[None], tables, items, None)
+    more = {"resumption": Resumption.types(blocks.rows, width, results.out.dtype)}
+    args = "paged_attention", (), len(items) * sets, operands, scoring, blocks
+    _launch(body, *args, **more if blocks.rows < ROWS else {})(operands, items, None)
     return AttentionResults(*map(jax.freeze, refs))
 
 
 def _attend(
     name: str,
-    q: BFloat16[Array, "tokens kv_heads group head_dim"],
-    arena: Arena,
-    layer: Int32[Array, ""],
-    tables: Tables,
+    thread_blocks: int,
+    operands: Operands,
     items: Int32[Array, "items fields"],
     token_order: Int32[Array, " tokens"] | None,
-    scoring: inner_loop.AttentionLogits,
+    scoring: AttentionLogits,
     blocks: BlockShapes,
+    width: int,
 ) -> AttentionResults:
-    body = functools.partial(_body, scoring=scoring, blocks=blocks)
-    # Prefixes have far fewer items than they could, and each idle block would take time to start.
-    count = len(items) * q.shape[1] if token_order is None else blocks.at_once
-    out_type = (AttentionResults(*result_shapes(q.shape, blocks.slots)),)
-    kernel = _launch(body, name, out_type, count, q, arena, scoring, blocks)
-    (results,) = kernel(q, arena, layer[None], tables, items, token_order)
+    body, q = functools.partial(_body, scoring=scoring, blocks=blocks), operands.q
+    out_type = (AttentionResults(*result_shapes((*q.shape[:3], width), q.dtype, blocks.slots)),)
+    kernel = _launch(body, name, out_type, thread_blocks, operands, scoring, blocks)
+    (results,) = kernel(operands, items, token_order)
     return results
 
 
@@ -110,21 +121,22 @@ def _launch(
     name: str,
     out_type: tuple[AttentionResults, ...],
     thread_blocks: int,
-    q: BFloat16[Array, "tokens kv_heads group head_dim"],
-    arena: Arena,
-    scoring: inner_loop.AttentionLogits,
+    operands: Operands,
+    scoring: AttentionLogits,
     blocks: BlockShapes,
     **more_scratch: Any,
 ) -> Callable[..., Any]:
-    (tokens, _, group, head_dim), backend = q.shape, scoring.backend
-    rows, is_full_tile = blocks.rows, blocks.rows == ROWS
+    q, arena, backend = operands.q, operands.arena, scoring.backend
+    (tokens, _, group, head_dim), rows, is_full_tile = q.shape, blocks.rows, blocks.rows == ROWS
+    width = padded(head_dim)
+    ring = arena, blocks.stages, STRIP if blocks.in_strips else width
     scratch = {
-        "rows": plgpu.SMEM((rows, head_dim), q.dtype),
+        "rows": plgpu.SMEM((rows, width), q.dtype),
         "arrived": plgpu.Barrier(num_arrivals=blocks.tokens(tokens, group)),
-        "products": product_buffers(rows, head_dim, operand_dtype(arena)),
+        "products": product_buffers(rows, width, operand_dtype(arena)),
         "buffers": [
-            stream_buffers(arena, blocks.stages, widened=is_full_tile),  # Of the keys,
-            stream_buffers(arena, blocks.stages, widened=True),  # and of the values.
+            stream_buffers(*ring, widened=is_full_tile),  # Of the keys,
+            stream_buffers(*ring, widened=True),  # and of the values.
         ],
     }
     return mosaic.launch(
@@ -139,32 +151,26 @@ def _launch(
 
 
 def _body(
-    q: Ref,
-    arena: Ref,
-    layer: Ref,
-    tables: Ref,
+    operands: Operands,
     items: Ref,
     token_order: Ref | None,
     results: AttentionResults,
-    scoring: inner_loop.AttentionLogits,
+    scoring: AttentionLogits,
     blocks: BlockShapes,
     **scratch: Any,
 ) -> None:
     mosaic.await_inputs(scoring.backend)
-    inputs = q, arena, layer[0], tables, token_order
+    inputs = operands._replace(layer=operands.layer[0]), token_order
     visit = functools.partial(_visit, *inputs, results, scoring, blocks, **scratch)
-    share_out(items, q.shape[1], visit)
-    plgpu.wait_smem_to_gmem(0)
+    share_out(items, operands.q.shape[1], visit)
+    copies.finish()
 
 
 def _visit(
-    q: Ref,
-    arena: Ref,
-    layer: Array,
-    tables: Ref,
+    operands: Operands,
     token_order: Ref | None,
     results: AttentionResults,
-    scoring: inner_loop.AttentionLogits,
+    scoring: AttentionLogits,
     blocks: BlockShapes,
     head: Array,
     *fields: Array,
@@ -174,27 +180,28 @@ def _visit(
     buffers: list[Any],
     resumption: Resumption | None = None,
 ) -> None:
-    """Does one item for one KV head.
+    """Does one item for one set of heads.
 
     Queries and results pass through `rows` a token at a time, so that any group size packs densely
     and no neighbour's token is touched. The rows past the last token hold anything, and go unused.
     """
-    item = Items(*fields)
-    tokens, _, group, _ = q.shape
+    (q, arena, layer, tables, bias), item = operands, Items(*fields)
+    (tokens, sets, group, _), (_, parts, kv_heads, _, _) = q.shape, arena.shape
+    key_width, value_width = widths = [rows.shape[1], results.out.shape[3]]
 
-    def rows_of(i: Array) -> Ref:
-        return rows.at[pl.ds(i * group, group)]
+    def rows_of(i: Array, width: int) -> Ref:
+        return rows.at[pl.ds(i * group, group), :width]
 
     def fetch(i: Array) -> None:
         token = item.token + i if token_order is None else token_order[item.token + i]
-        plgpu.copy_gmem_to_smem(q.at[token, head], rows_of(i), arrived)
+        copies.load(q.at[token, head, :, columns(q, key_width)], rows_of(i, key_width), arrived)
 
-    def send(mean: BFloat16[Array, "rows head_dim"], target: Ref, at: Array) -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        products.store(rows, mean)
-        plgpu.commit_smem()
+    def send(mean: Float[Array, "rows width"], target: Ref, at: Array) -> None:
+        copies.release_sources()
+        products.store(rows.at[:, :value_width], mean)
+        copies.commit()
         pl.loop(0, item.size)(
-            lambda i: plgpu.copy_smem_to_gmem(rows_of(i), target.at[at + i, head])
+            lambda i: copies.store(rows_of(i, value_width), target.at[at + i, head])
         )
 
     def keep(index: Array, segment: Segment) -> None:
@@ -204,7 +211,7 @@ def _visit(
 
     def keep_either(index: Array, segment: Segment, state: Softmax) -> None:
         def keep_open() -> None:
-            for i, half in enumerate(open_segment.split(state)):
+            for i, half in enumerate(open_segment.split(state, q.dtype)):
                 keep(index + i, half)
 
         if token_order is None:
@@ -214,15 +221,24 @@ def _visit(
             lax.cond(is_whole, lambda: keep(index, segment), keep_open)
 
     pl.loop(0, item.size)(fetch)
-    keys, values = start_streams(arena, layer, head, tables, item, buffers)
+    kv_head = head if sets == kv_heads else lax.div(head, sets // kv_heads)
+    pages = [KvPages(arena, (layer, part, kv_head), tables, item) for part in (0, parts - 1)]
+    keys, values = start_streams(pages, widths, buffers)
     resume = None
     if resumption:
         resumption.fetch(results.means, item, head)
         resume = functools.partial(resumption.join, results.log_masses, item, head, group, products)
+    if bias:
+        add_bias = functools.partial(bias.add, item, head, scoring.backend)
+        scoring = scoring._replace(add_bias=add_bias)
     # The barrier counts on a full block.
     pl.loop(item.size, blocks.tokens(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
     plgpu.barrier_wait(arrived)
     total = inner_loop.attend_to_item(rows, products, keys, values, scoring, keep_either, resume)
     if token_order is None:  # Prefixes are always split.
-        pl.when(item.stride == 0)(lambda: send(online_softmax.mean(total), results.out, item.token))
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        @pl.when(item.stride == 0)
+        def _() -> None:
+            send(online_softmax.mean(total, q.dtype), results.out, item.token)
+
+    copies.release_sources()

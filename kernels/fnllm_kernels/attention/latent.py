@@ -1,4 +1,4 @@
-"""The main kernel for a latent cache, where all heads share one key and its start is the value.
+"""Hopper's kernel for a latent cache, where all heads share one key and its start is the value.
 
 A row's result is too wide for one warpgroup's registers. So two read the same tiles, weigh the keys
 alike, and sum half of the values each. The queries and two tiles fill shared memory, so results
@@ -14,19 +14,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Int32
+from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels import mosaic
 from fnllm_kernels.attention import inner_loop, mma_layouts, online_softmax
 from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes
 from fnllm_kernels.attention.grid import share_out, workers
-from fnllm_kernels.attention.kernel import AttentionResults, result_shapes
-from fnllm_kernels.attention.kv_pipeline import KEYS, KvStream, stream_buffers
+from fnllm_kernels.attention.kernel import AttentionResults, Operands, result_shapes
+from fnllm_kernels.attention.kv_pipeline import KvStream, stream_buffers
 from fnllm_kernels.attention.online_softmax import LAYOUT, Softmax
-from fnllm_kernels.attention.segments import between
+from fnllm_kernels.attention.segments import KEYS, between
 from fnllm_kernels.attention.work_items import Items
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.paging import Arena, Tables
+from fnllm_kernels.tensor_cores import multiply
 
 WARPGROUPS = 2
 STRIP = 8  # The rows of which a half is contiguous in shared memory.
@@ -35,21 +35,26 @@ Statistics = tuple[Array, Array]  # A `Softmax`'s peak and mass.
 
 
 def attend(
-    q: BFloat16[Array, "tokens parts group key_dim"],
-    arena: Arena,
-    layer: Int32[Array, ""],
-    tables: Tables,
+    operands: Operands,
     items: Int32[Array, "items fields"],
     scoring: inner_loop.AttentionLogits,
     blocks: BlockShapes,
     value_dim: int,
 ) -> AttentionResults:
+    """The results have an even number of strips of columns."""
+    q, arena, layer, tables, bias = operands
     (_, parts, _, key_dim), backend = q.shape, scoring.backend
+    latent, value_dim = value_dim, value_dim + -value_dim % (WARPGROUPS * 64)
+    if bias or value_dim > key_dim:
+        raise ValueError(
+            f"On Hopper, latent attention needs keys of at least {value_dim} for a latent of"
+            f" {latent}, and takes no bias."
+        )
     scratch = {
         "queries": plgpu.SMEM((ROWS, key_dim), q.dtype, transforms=mosaic.swizzled(q.dtype)),
         "arrived": plgpu.Barrier(),
         "met": plgpu.Barrier(num_arrivals=WARPGROUPS),
-        "buffers": stream_buffers(arena, blocks.stages),
+        "buffers": stream_buffers(arena, blocks.stages, key_dim),
     }
 
     def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
@@ -67,13 +72,13 @@ def attend(
         body,
         name="latent_attention",
         backend=backend,
-        out_type=(*result_shapes((*q.shape[:3], value_dim), blocks.slots), totals),
+        out_type=(*result_shapes((*q.shape[:3], value_dim), q.dtype, blocks.slots), totals),
         grid=grid,
         scratch=scratch,
         warpgroups=WARPGROUPS,
         reduction_scratch_bytes=0,
     )
-    return AttentionResults(*kernel(q.reshape(-1, key_dim), arena, layer[None], tables, items)[:-1])
+    return AttentionResults(*kernel(q.reshape(-1, key_dim), arena, layer, tables, items)[:-1])
 
 
 def _visit(
@@ -96,7 +101,7 @@ def _visit(
     _, parts, group, value_dim = results.out.shape
     width, leading = value_dim // WARPGROUPS, pl.when(warpgroup == 0)
     keys, half = (
-        KvStream(arena, (layer, 0, 0), tables, item, *buffers),
+        KvStream(arena, (layer, 0, 0), tables, item, arena.shape[-1], *buffers),
         pl.ds(warpgroup * width, width),
     )
 
@@ -119,13 +124,12 @@ def _visit(
             inner_loop.keep_rows(values, item.stop - tile * KEYS)
             meet()
 
-        scores = mma_layouts.product(queries, ready.transpose((1, 0)))
+        [scores] = multiply((queries, ready.transpose((1, 0))))
         state, weights = inner_loop.weigh(state, scores, item, tile, scoring)
-        rounded, so_far = weights.astype(values.dtype), plgpu.ACC.init(state.weighted)
-        weighted = pl.run_state(lambda sums: plgpu.wgmma(sums, rounded, values))(so_far)
+        [weighted] = multiply((weights.astype(values.dtype), values), onto=[state.weighted])
         return Softmax(state.peak, state.mass + weights.sum(axis=1), weighted)
 
-    def send(mean: BFloat16[Array, "rows width"], last: Array, target: Ref, at: Array) -> None:
+    def send(mean: Float[Array, "rows width"], last: Array, target: Ref, at: Array) -> None:
         stage = keys.ring.at[lax.rem(last, keys.stages)]
         meet()
         stage[:, half] = mean
@@ -141,7 +145,7 @@ def _visit(
 
     def fold(index: Array, total: Statistics) -> Statistics:
         start, stop = inner_loop.of_segment(index, item)
-        own = online_softmax.close(lax.fori_loop(start, stop, fold_tile, nothing))
+        own = online_softmax.close(lax.fori_loop(start, stop, fold_tile, nothing), q.dtype)
 
         def keep_apart() -> Statistics:
             slot = item.slot + index * item.stride
@@ -156,7 +160,7 @@ def _visit(
             lax.cond(
                 index + 1 < segments[1],
                 lambda: mosaic.store(running.at[:, half], new.weighted),
-                lambda: send(online_softmax.mean(new), stop - 1, results.out, item.token),
+                lambda: send(online_softmax.mean(new, q.dtype), stop - 1, results.out, item.token),
             )
             return new.peak, new.mass
 

@@ -9,18 +9,18 @@ way.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import copies, mosaic
 from fnllm_kernels.attention import online_softmax
-from fnllm_kernels.attention.block_shapes import FEWEST_ROWS, ROWS
-from fnllm_kernels.attention.kv_pipeline import KEYS
+from fnllm_kernels.attention.block_shapes import FEWEST_ROWS, ROWS, has_queries_in_registers
+from fnllm_kernels.attention.kv_pipeline import load_widened
 from fnllm_kernels.attention.online_softmax import LAYOUT, Softmax
+from fnllm_kernels.attention.segments import KEYS
 from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.tensor_cores import Operands, multiply
 
 Weights = Float32[Array, "rows keys"]
 Meanwhile = Callable[[], None]  # What to do while the tensor cores are busy.
@@ -29,11 +29,11 @@ Meanwhile = Callable[[], None]  # What to do while the tensor cores are busy.
 class QkLayout(NamedTuple):
     """Tiles are rows by keys, or rows by head size."""
 
-    queries: Ref  # Not in registers, where ptxas 13.0 overwrites them at head size 64.
+    queries: Ref | Array | None  # If there is no buffer for them, `begin` keeps them in registers.
     ones: Ref
 
-    def empty(self) -> Softmax:
-        return empty(self.queries.shape, rows_axis=0)
+    def empty(self, width: int) -> Softmax:
+        return empty((ROWS, width), rows_axis=0)
 
     def no_mass(self) -> Float32[Array, "rows copies"]:
         return mosaic.full((ROWS, FEWEST_ROWS), 0, LAYOUT)
@@ -44,18 +44,32 @@ class QkLayout(NamedTuple):
     def store(self, rows: Ref, tile: Float[Array, "rows width"]) -> None:
         mosaic.store(rows, tile)
 
-    def begin(self, queries: Float[Array, "rows head_dim"]) -> None:
-        self.queries[...] = queries
-        ones = mosaic.full((KEYS, FEWEST_ROWS), 1, LAYOUT).astype(self.ones.dtype)
+    @property
+    def dtype(self) -> Any:
+        return self.ones.dtype
+
+    def begin(self, queries: Float[Array, "rows head_dim"]) -> "QkLayout":
+        if self.queries is not None:
+            self.queries[...] = queries  # type: ignore[index]
+        ones = mosaic.full((KEYS, FEWEST_ROWS), 1, LAYOUT).astype(self.dtype)
         mosaic.store_transposed(self.ones, ones)
-        plgpu.commit_smem()
+        copies.commit()
+        return self._replace(queries=queries) if self.queries is None else self
 
     def score(self, keys: Ref, meanwhile: Meanwhile) -> Float32[Array, "rows keys"]:
-        return product(self.queries, keys.transpose((1, 0)), meanwhile)
+        return multiply(self.score_operands(self.queries, keys), meanwhile=meanwhile)[0]
 
-    def add(self, state: Softmax, weights: Weights, values: Ref, meanwhile: Meanwhile) -> Softmax:
-        rounded = weights.astype(values.dtype)
-        return _add(state, (rounded, self.ones.transpose((1, 0))), (rounded, values), meanwhile)
+    def score_operands(self, queries: Ref | Array, keys: Ref) -> Operands:
+        return queries, keys.transpose((1, 0))
+
+    def round(self, weights: Weights) -> Array:
+        return weights.astype(self.dtype)
+
+    def mass_operands(self, rounded: Array) -> Operands:
+        return rounded, self.ones.transpose((1, 0))
+
+    def value_operands(self, rounded: Array, values: Ref) -> Operands:
+        return rounded, values
 
 
 class TransposedQkLayout(NamedTuple):
@@ -64,8 +78,8 @@ class TransposedQkLayout(NamedTuple):
     queries: Ref
     weights: Ref
 
-    def empty(self) -> Softmax:
-        return empty(self.queries.shape[::-1], rows_axis=1)
+    def empty(self, width: int) -> Softmax:
+        return empty((width, self.queries.shape[0]), rows_axis=1)
 
     def no_mass(self) -> Float32[Array, "copies rows"]:
         return mosaic.full((ROWS, self.queries.shape[0]), 0, LAYOUT)
@@ -77,44 +91,47 @@ class TransposedQkLayout(NamedTuple):
     def store(self, rows: Ref, tile: Float[Array, "width rows"]) -> None:
         mosaic.store_transposed(rows, tile)
 
-    def begin(self, queries: Float[Array, "head_dim rows"]) -> None:
+    @property
+    def dtype(self) -> Any:
+        return self.weights.dtype
+
+    def begin(self, queries: Float[Array, "head_dim rows"]) -> "TransposedQkLayout":
         self.store(self.queries, queries)
-        plgpu.commit_smem()
+        copies.commit()
+        return self
 
     def score(self, keys: Ref, meanwhile: Meanwhile) -> Float32[Array, "keys rows"]:
-        """The keys may be FP8, since this operand can come from registers."""
         meanwhile()  # Beside the product, it would take the registers of a fourth block.
-        if keys.dtype != self.queries.dtype:
-            keys = mosaic.load(keys, LAYOUT).astype(self.queries.dtype)
-        return product(keys, self.queries.transpose((1, 0)))
+        return multiply(self.score_operands(self.queries, keys))[0]
 
-    def add(self, state: Softmax, weights: Weights, values: Ref, meanwhile: Meanwhile) -> Softmax:
-        self.store(self.weights, weights.astype(values.dtype))
-        plgpu.commit_smem()
-        ones = mosaic.full((ROWS, KEYS), 1, LAYOUT).astype(values.dtype)
-        stored = self.weights.transpose((1, 0))
-        return _add(state, (ones, stored), (values.transpose((1, 0)), stored), meanwhile)
+    def score_operands(self, queries: Ref, keys: Ref) -> Operands:
+        """The keys may be FP8, since this operand can come from registers."""
+        left = keys if keys.dtype == self.dtype else load_widened(keys, LAYOUT)
+        return left, queries.transpose((1, 0))
+
+    def round(self, weights: Weights) -> Ref:
+        self.store(self.weights, weights.astype(self.dtype))
+        copies.commit()
+        return self.weights.transpose((1, 0))
+
+    def mass_operands(self, rounded: Ref) -> Operands:
+        return mosaic.full((ROWS, KEYS), 1, LAYOUT).astype(self.dtype), rounded
+
+    def value_operands(self, rounded: Ref, values: Ref) -> Operands:
+        return values.transpose((1, 0)), rounded
 
 
 Products = QkLayout | TransposedQkLayout
 
 
-def product_buffers(rows: int, head_dim: int, dtype: DTypeLike) -> Products:
+def product_buffers(rows: int, width: int, dtype: DTypeLike) -> Products:
     def operand(*shape: int) -> Any:
         return plgpu.SMEM(shape, dtype, transforms=mosaic.swizzled(dtype))
 
+    queries = None if has_queries_in_registers(rows, width) else operand(rows, width)
     if rows == ROWS:
-        return QkLayout(operand(rows, head_dim), operand(FEWEST_ROWS, KEYS))
-    return TransposedQkLayout(operand(rows, head_dim), operand(rows, KEYS))
-
-
-def product(a: Ref, b: Ref, meanwhile: Meanwhile = lambda: None) -> Float32[Array, "m n"]:
-    def multiply(sums: Ref) -> Array:
-        plgpu.wgmma(sums, a, b)
-        meanwhile()
-        return sums[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+        return QkLayout(queries, operand(FEWEST_ROWS, KEYS))
+    return TransposedQkLayout(queries, operand(rows, KEYS))
 
 
 def empty(shape: tuple[int, ...], rows_axis: int) -> Softmax:
@@ -122,14 +139,3 @@ def empty(shape: tuple[int, ...], rows_axis: int) -> Softmax:
     rows, layout = shape[rows_axis], LAYOUT.reduce(1 - rows_axis)
     peak, mass = mosaic.full(rows, online_softmax.NOTHING, layout), mosaic.full(rows, 0, layout)
     return Softmax(peak, mass, mosaic.full(shape, 0, LAYOUT))
-
-
-def _add(state: Softmax, mass: Any, weighted: Any, meanwhile: Meanwhile) -> Softmax:
-    """Adds the product of a pair of operands to each sum."""
-
-    def multiply(sums: Ref) -> None:
-        for own, operands in zip(sums, (mass, weighted), strict=True):
-            plgpu.wgmma(own, *operands)
-        meanwhile()
-
-    return Softmax(state.peak, *pl.run_state(multiply)([plgpu.ACC.init(x) for x in state[1:]]))

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Float32
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
 
 from fnllm_kernels import intrinsics, lanes
 from fnllm_kernels.attention.block_shapes import ROWS
@@ -34,7 +35,7 @@ class Segment(NamedTuple):
     """Attention over one segment alone, rounded alike whether or not it passes through memory."""
 
     log_mass: Float32[Array, "*rows"]
-    mean: BFloat16[Array, "*rows head_dim"]
+    mean: Float[Array, "*rows head_dim"]
 
 
 def weigh(
@@ -52,24 +53,24 @@ def weigh(
     return Softmax(peak, *(x * _along(decay, x) for x in state[1:])), weights
 
 
-def close(state: Softmax) -> Segment:
+def close(state: Softmax, dtype: DTypeLike) -> Segment:
     """A row that saw no key gets a segment that `merge` ignores, before a real one or after."""
     state = state._replace(mass=jnp.maximum(mass_of(state), 1e-30))
-    return Segment(state.peak + _shortened(jnp.log(state.mass) * LOG2_E, 1), mean(state))
+    return Segment(state.peak + _shortened(jnp.log(state.mass) * LOG2_E, 1), mean(state, dtype))
 
 
 def merge(total: Softmax, segment: Segment) -> Softmax:
-    """Adds the next segment. `decay` is a power of two, and 16 bits of weight meet 8 of value."""
+    """Adds the next segment. `decay` is a power of two, and a weight and a value have 24 bits."""
     peak = jnp.maximum(total.peak, lax.round(segment.log_mass, lax.RoundingMethod.TO_NEAREST_EVEN))
     decay = jnp.exp2(total.peak - peak)
-    weight = _shortened(jnp.exp2(segment.log_mass - peak), 8)
+    weight = _shortened(jnp.exp2(segment.log_mass - peak), jnp.finfo(segment.mean.dtype).nmant + 1)
     values = segment.mean.astype(jnp.float32)
     weighted = total.weighted * _along(decay, values) + values * _along(weight, values)
     return Softmax(peak, total.mass * decay + weight, weighted)
 
 
-def mean(state: Softmax) -> BFloat16[Array, "*rows head_dim"]:
-    return (state.weighted * _along(1 / state.mass, state.weighted)).astype(jnp.bfloat16)
+def mean(state: Softmax, dtype: DTypeLike) -> Float[Array, "*rows head_dim"]:
+    return (state.weighted * _along(1 / state.mass, state.weighted)).astype(dtype)
 
 
 def mass_of(state: Softmax) -> Float32[Array, " rows"]:

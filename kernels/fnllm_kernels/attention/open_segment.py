@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from fnllm_kernels import mosaic
+from fnllm_kernels import copies, mosaic
 from fnllm_kernels.attention import online_softmax, segments
 from fnllm_kernels.attention.mma_layouts import Products
 from fnllm_kernels.attention.online_softmax import LAYOUT, Segment, Softmax
@@ -21,12 +22,10 @@ from fnllm_kernels.mosaic import Ref
 HALVES = 2
 
 
-def split(state: Softmax) -> tuple[Segment, Segment]:
+def split(state: Softmax, dtype: DTypeLike) -> tuple[Segment, Segment]:
     """The peak with the high halves of the sums, and the mass with the low ones."""
     bits = lax.bitcast_convert_type(state.weighted, jnp.uint32)
-    halves = (
-        lax.bitcast_convert_type(x.astype(jnp.uint16), jnp.bfloat16) for x in (bits >> 16, bits)
-    )
+    halves = (lax.bitcast_convert_type(x.astype(jnp.uint16), dtype) for x in (bits >> 16, bits))
     high, low = map(Segment, (state.peak, online_softmax.mass_of(state)), halves)
     return high, low
 
@@ -38,8 +37,8 @@ class Resumption(NamedTuple):
     arrived: Ref
 
     @staticmethod
-    def types(rows: int, head_dim: int) -> "Resumption":
-        halves: Any = plgpu.SMEM((HALVES, rows, head_dim), jnp.bfloat16)
+    def types(rows: int, width: int, dtype: DTypeLike) -> "Resumption":
+        halves: Any = plgpu.SMEM((HALVES, rows, width), dtype)
         return Resumption(halves, plgpu.Barrier(num_arrivals=HALVES))
 
     def fetch(self, means: Ref, item: Items, head: Array) -> None:
@@ -47,7 +46,7 @@ class Resumption(NamedTuple):
         def _() -> None:
             for i in range(HALVES):
                 source = means.at[item.open_slot + i * item.open_stride, head]
-                plgpu.copy_gmem_to_smem(source, self.halves.at[i, : source.shape[0]], self.arrived)
+                copies.load(source, self.halves.at[i, : source.shape[0]], self.arrived)
 
     def join(
         self, log_masses: Ref, item: Items, head: Array, group: int, products: Products

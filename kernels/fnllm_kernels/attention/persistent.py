@@ -16,9 +16,10 @@ from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.attention import combine, inner_loop, online_softmax, segments
 from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
 from fnllm_kernels.attention.grid import read_row, row_count
-from fnllm_kernels.attention.kv_pipeline import KEYS, Fp8KvStream, KvPages, operand_dtype, wide_tile
+from fnllm_kernels.attention.kv_pipeline import Fp8KvStream, KvPages, operand_dtype, wide_tile
 from fnllm_kernels.attention.mma_layouts import product_buffers
 from fnllm_kernels.attention.online_softmax import Segment
+from fnllm_kernels.attention.segments import KEYS
 from fnllm_kernels.attention.work_items import AttentionWork, Items, Merges
 from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.mosaic import Ref
@@ -85,7 +86,8 @@ class Attend(Operation):
         self.new_view = program.view("inputs", (2 * self.new_rows, head_dim), arena.dtype, False)
         rows = plgpu.SMEM((blocks.rows, head_dim), q.qkv.dtype)
         products = product_buffers(blocks.rows, head_dim, operand_dtype(arena))
-        self.scratch = program.shared_memory((rows, products, wide_tile(arena) if is_fp8 else None))
+        wide = wide_tile(head_dim) if is_fp8 else None
+        self.scratch = program.shared_memory((rows, products, wide))
 
     def tasks(self, block: Block) -> Index:
         return row_count(block[self.items]) * self.q.kv_heads
@@ -186,7 +188,7 @@ class Attend(Operation):
 
         @pl.when(item.stride == 0)
         def _() -> None:
-            products.store(rows, online_softmax.mean(total))
+            products.store(rows, online_softmax.mean(total, rows.dtype))
             pl.loop(0, item.size * self.group)(send)
 
         block.inputs.release(QUERIES)
@@ -239,6 +241,11 @@ class RingKvStream:
     part: int
     view: View
     new: Ref  # This step's tokens, from the start of the first one's strip.
+    strips: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.new.shape[1]
 
     def look_ahead(self, tile: Index) -> list[Index]:
         return []

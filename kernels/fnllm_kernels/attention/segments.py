@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
+KEYS = 64  # In a tile. Every segment is whole tiles.
 SLOTS = 4096  # Scratch capacity. A slot holds one token's result over one segment.
 KV_SPLIT = 512  # The keys in all the later ones. Each of its multiples begins a segment.
 # For each length: segment `i`, if it has that length, begins at `(i - lead) * length`.

@@ -1,4 +1,4 @@
-"""Cuts a ragged batch into the work items of the Hopper kernels. No cut changes a result."""
+"""Cuts a ragged batch into the work items of the Pallas kernels. No cut changes a result."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -48,6 +48,7 @@ class SharedWork(NamedTuple):
 
     items: Int32[Array, "items fields"]
     token_order: Int32[Array, " tokens"]
+    positions: Int32[Array, " tokens"]  # In that order.
 
 
 class AttentionWork(NamedTuple):
@@ -56,6 +57,7 @@ class AttentionWork(NamedTuple):
     items: Int32[Array, "items fields"]
     merges: Int32[Array, "merges fields"]  # With `shared`, a prefix's `Merges` come first.
     shared: SharedWork | None = None
+    lengths: Int32[Array, " runs"] | None = None  # If attention is not causal.
 
 
 class Runs(NamedTuple):
@@ -69,6 +71,7 @@ class Runs(NamedTuple):
     end: Int32[Array, " runs"]
     must_split: Bool[Array, " runs"]  # Since another launch has the other keys.
     opened: Merges | None = None  # The segment that it left open, for a run of one token.
+    causal: bool = True
 
 
 class Splits(NamedTuple):
@@ -85,12 +88,21 @@ class Splits(NamedTuple):
 
 
 def plan(
-    batch: Ragged, tokens: int, group: int, kv_heads: int, window: int | None, shape: BlockShapes
+    batch: Ragged,
+    tokens: int,
+    group: int,
+    kv_heads: int,
+    window: int | None,
+    shape: BlockShapes,
+    lengths: Int32[Array, " runs"] | None = None,
 ) -> AttentionWork:
-    items, splits = cut(runs_of(batch, window), tokens, group, kv_heads, shape, window)
+    runs = runs_of(batch, window)
+    if lengths is not None:
+        runs = runs._replace(end=lengths.astype(jnp.int32), causal=False)
+    items, splits = cut(runs, tokens, group, kv_heads, shape, window)
     run, nth, merged = split_tokens(splits, tokens, shape)
     merges = splits.of_tokens(run, nth, shape.tokens(tokens, group))
-    return AttentionWork(items, table(merges, merged))
+    return AttentionWork(items, table(merges, merged), lengths=lengths)
 
 
 def runs_of(batch: Ragged, window: int | None) -> Runs:
@@ -144,7 +156,7 @@ def cut(
     sides = piece + jnp.arange(2)[:, None]
     by_spans = (begin - begin % KV_SPLIT)[run] + sides * keys[run]
     edges = jnp.where(singly, start_of(behind[run] + sides), by_spans)
-    whole = jnp.stack([window_start(first, window), first + size])
+    whole = jnp.stack([window_start(first, window), first + size if runs.causal else end[run]])
     start, stop = jnp.where(split[run], edges.clip(begin[run], end[run]), whole)
     prefix = runs.opened or Merges(*[0 * end] * len(Merges._fields))
     opened = prefix.slot + prefix.segments * prefix.stride, prefix.stride, prefix.place

@@ -11,8 +11,7 @@ from fnllm.runtime.scheduler_executables import QUICK_TO_COMPILE
 from fnllm_kernels import FP8, Backend, Ragged
 from fnllm_kernels.attention import segments, work_items
 from fnllm_kernels.attention.block_shapes import BlockShapes
-from fnllm_kernels.attention.kv_pipeline import KEYS
-from fnllm_kernels.attention.segments import KV_SPLIT
+from fnllm_kernels.attention.segments import KEYS, KV_SPLIT
 from tests.kernels.sequences import LAYER, Sequences, attention
 from tests.marks import for_pallas, slow
 
@@ -23,7 +22,7 @@ plan = jax.jit(work_items.plan, static_argnums=(1, 2, 3, 4, 5), compiler_options
 
 def planned(first, size, tokens, window=None):
     batch = Ragged(*np.array([range(len(first)), first, size], np.int32))
-    tables = plan(batch, tokens, 4, 8, window, BlockShapes())[:2]
+    tables = plan(batch, tokens, 4, 8, window, BlockShapes(at_once=264))[:2]
     items, merges = (np.asarray(table)[: table[0, -1], :-1].T for table in tables)
     return work_items.Items(*items), work_items.Merges(*merges)
 
@@ -209,17 +208,9 @@ def test_a_bias_and_fixed_lengths_match_reference_in_any_chunk(options):
             np.testing.assert_array_equal(chunk, whole[skipped : skipped + size])
 
 
-@pytest.mark.parametrize(
-    ("options", "asked", "message"),
-    [
-        ({"reach": 2}, Backend.PALLAS, "lacks a bias"),
-        ({"seen": (1,)}, Backend.PALLAS, "lacks attention that is not causal"),
-        ({"seen": (1,), "window": 4}, Backend.PORTABLE, "cannot have a window"),
-    ],
-)
-def test_a_bias_or_lengths_are_refused_where_they_cannot_hold(options, asked, message):
-    with pytest.raises(ValueError, match=message):
-        Sequences((1,), **options).attend([(0, 0, 1)], asked)
+def test_lengths_are_refused_with_a_window():
+    with pytest.raises(ValueError, match="cannot have a window"):
+        Sequences((1,), seen=(1,), window=4).attend([(0, 0, 1)], Backend.PORTABLE)
 
 
 @pytest.mark.parametrize(
@@ -362,10 +353,10 @@ def test_a_window_lowers_for_cuda_to_two_launches():
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
-        ((8, 32, 8, 96, 64), "head size"),
+        ((8, 32, 8, 72, 64), "head size"),
+        ((8, 32, 8, 528, 64), "head size"),
         ((8, 32, 8, 128, 48), "page size"),
         ((8, 12, 8, 128, 64), "query heads"),
-        ((8, 128, 1, 128, 64), "query heads"),
         ((8, 32, 8, 128, 64, jnp.float32), "bfloat16"),
     ],
 )

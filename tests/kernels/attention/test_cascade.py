@@ -19,8 +19,8 @@ from tests.marks import for_pallas
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
 PAGE, WIDTH, RUNS, TOKENS, GROUP = 64, 160, 40, 512, 4
-SLOTS = cascade.shared_blocks(TOKENS).slots
-OWN = BlockShapes(rows=8, slots=SLOTS)
+SLOTS = 4 * segments.SLOTS
+OWN = BlockShapes(at_once=264, rows=8)
 plan = jax.jit(cascade.plan, static_argnums=range(2, 8), compiler_options=QUICK_TO_COMPILE)
 
 
@@ -35,7 +35,7 @@ def forest(forks):
 def planned(tables, first, size, kv_heads=264, slots=SLOTS):
     """With so many KV heads, a saving of one long segment pays."""
     batch = Ragged(*np.int32(np.broadcast_arrays(np.arange(RUNS), first, size)))
-    shapes = OWN._replace(slots=slots), BlockShapes(slots=slots)
+    shapes = OWN._replace(slots=slots), BlockShapes(at_once=264, slots=slots)
     return jax.device_get(plan(batch, tables, PAGE, TOKENS, GROUP, kv_heads, *shapes))
 
 
@@ -140,25 +140,28 @@ def test_a_saving_too_small_for_a_launch_is_not_taken():
 
 def prefixes(sequences, runs, decoding=True):
     """The keys that each member of a group shares."""
-    batch, (_, tables) = Ragged(*np.int32(runs).T), sequences.pages(runs, 0)
+    batch, (arena, tables) = Ragged(*np.int32(runs).T), sequences.pages(runs, 0)
     sizes = sequences.page_size, sequences.group, sequences.kv_heads
-    shape = cascade.shared_blocks(batch.size.sum())
+    shape = cascade.shared_blocks(batch.size.sum(), sequences.group, arena)
     groups = cascade.find_groups(batch, tables, *sizes, shape, decoding)
     return sorted(groups.prefix[groups.prefix > 0].tolist())
 
 
 @pytest.mark.parametrize(
-    ("group", "kv_heads", "head_dim", "page_size", "kv_dtype", "decoding"),
+    ("group", "kv_heads", "head_dim", "page_size", "options", "decoding"),
     [
-        (16, 1, 64, 64, jnp.bfloat16, True),
-        for_pallas(2, 2, 128, 64, jnp.bfloat16, True),
-        for_pallas(7, 1, 128, 16, jnp.bfloat16, False),
-        for_pallas(4, 2, 128, 64, FP8, True),
-        for_pallas(3, 1, 256, 128, FP8, False),
+        (16, 1, 64, 64, {}, True),
+        for_pallas(2, 2, 128, 64, {}, True),
+        for_pallas(7, 1, 128, 16, {}, False),
+        for_pallas(4, 2, 128, 64, {"kv_dtype": FP8}, True),
+        for_pallas(3, 1, 256, 128, {"kv_dtype": FP8}, False),
+        for_pallas(
+            9, 1, 208, 64, {"dtype": jnp.float16, "kv_dtype": jnp.float16, "reach": 70}, True
+        ),
     ],
 )
 def test_sharing_pages_changes_no_bit(
-    backend, monkeypatch, group, kv_heads, head_dim, page_size, kv_dtype, decoding
+    backend, monkeypatch, group, kv_heads, head_dim, page_size, options, decoding
 ):
     """Two groups, with drafts, a member that has ended, and a stranger between them.
 
@@ -167,12 +170,11 @@ def test_sharing_pages_changes_no_bit(
     if backend in (Backend.PORTABLE, Backend.NATIVE):
         pytest.skip("it reads each run's pages apart")
     # So few blocks fill this GPU that a small saving pays. No other test traces these sizes.
-    monkeypatch.setattr(cascade, "shared_blocks", lambda _: BlockShapes(at_once=kv_heads))
+    usual = cascade.shared_blocks
+    monkeypatch.setattr(cascade, "shared_blocks", lambda *x: usual(*x)._replace(at_once=kv_heads))
     forks = (2, 0, 260), (4, 0, 256), (6, 0, 300), (5, 1, 200), (7, 0, 256)
     lengths = 310, 210, 400, 20, 258, 201, 301, 270
-    shared = Sequences(
-        lengths, group, kv_heads, head_dim, page_size, kv_dtype=kv_dtype, forks=forks
-    )
+    shared = Sequences(lengths, group, kv_heads, head_dim, page_size, forks=forks, **options)
     apart = dataclasses.replace(shared, forks=())
     apart.kv = shared.kv
     sizes = 1, 1, 3, 1, 2, 1, 1, 0

@@ -72,7 +72,8 @@ def test_attention_lowers_for_cuda_to_two_launches(heads):
     ("sizes", "message"),
     [
         ((640, 512), "up to 576, not 640"),
-        ((128, 64), "a latent of 128, 256 or 512"),
+        ((128, 192), "a part of the key"),
+        ((192, 160), "keys of at least 256"),
         ((576, None), "needs `value_dim`"),
         ((128, 64, 2), "and no other"),
     ],
