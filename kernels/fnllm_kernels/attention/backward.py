@@ -1,4 +1,4 @@
-"""Flash attention's backward pass for Hopper, over sequences that may share their prefixes.
+"""Flash attention's backward pass, over sequences that may share their prefixes.
 
 One kernel serves two launches. A block holds some tokens as the rows of its tiles, while the tokens
 that they meet stream past as the columns. With queries as the rows it finds their gradient, and
@@ -15,22 +15,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from fnllm_kernels import mosaic
-from fnllm_kernels.attention.block_shapes import ROWS
+from fnllm_kernels import copies, gpu_target, mosaic, tensor_cores
+from fnllm_kernels.attention.block_shapes import ROWS, STRIP, WIDEST_FULL_TILE, WIDEST_HEAD, padded
 from fnllm_kernels.attention.online_softmax import LAYOUT, LOG2_E, NOTHING
 from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.gpu_target import KIB
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.paging import TokenTree
 
-COLUMNS = 64
-STAGES = 4
 NARROW = 256  # For a key and a value of so many elements, registers hold both their gradients.
 # What `TokenArrays.scalars` holds. A key has no `DELTA` or `LOG_MASS`, and a query no `END`.
 INDEX, POSITION, END, DELTA, LOG_MASS = 0, 1, 2, 2, 3
 
-Heads = BFloat16[Array, "tokens heads size"]
+Heads = Float[Array, "tokens heads size"]
 Tile = Float32[Array, "rows columns"]
 
 
@@ -49,10 +48,20 @@ class TileLists(NamedTuple):
     tiles: Int32[Array, "blocks tiles"]  # Twice a tile's number, plus 1 if it needs a mask.
 
 
+class _Blocks(NamedTuple):
+    """The shape of the thread blocks."""
+
+    columns: int = 64  # In a tile.
+    stages: int = 2
+    warpgroups: int = 1  # That multiply. Each has `ROWS` rows.
+    has_loader: bool = False  # A further warpgroup, which only fills the ring.
+    holds_rows: bool = True  # In shared memory. Otherwise each tile reads them from global memory.
+
+
 class _Ring(NamedTuple):
     stages: TokenArrays
     filled: Ref
-    emptied: Ref
+    emptied: Ref | None  # For a loader.
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "backend"))
@@ -69,13 +78,14 @@ def flash_backward(
     backend: Backend,
 ) -> tuple[Heads, Heads, Heads]:
     """The cotangents of `q`, `k` and `v`."""
-    mosaic.require_dtype(jnp.bfloat16, q=q, k=k, v=v, cotangent=cotangent)
+    mosaic.require_half_precision(q=q, k=k, v=v, cotangent=cotangent)
     (tokens, heads, _), kv_heads, sizes = q.shape, k.shape[1], (k.shape[2], v.shape[2])
-    if any(x % 64 or x > 256 for x in sizes):
-        raise ValueError(f"Attention's gradient needs heads of 64 to 256 by 64s, not {sizes}.")
+    if max(sizes) > WIDEST_HEAD:
+        raise ValueError(f"Attention's gradient needs heads of up to {WIDEST_HEAD}, not {sizes}.")
 
     def pad(x: Array) -> Array:
-        return jnp.pad(x, [(0, -tokens % (2 * ROWS))] + [(0, 0)] * (x.ndim - 1))
+        of_heads = [(0, 0), (0, _width(x.shape[2]) - x.shape[2])] if x.ndim == 3 else []
+        return jnp.pad(x, [(0, -tokens % (2 * ROWS)), *of_heads])
 
     def scalars(heads: int, *columns: Array) -> Float32[Array, "heads 4 tokens"]:
         rows = [jnp.broadcast_to(x, (heads, len(index))).astype(jnp.float32) for x in columns]
@@ -87,21 +97,47 @@ def flash_backward(
     delta = jnp.sum(out.astype(jnp.float32) * cotangent.astype(jnp.float32), axis=2).T
     keys = TokenArrays(k, v, scalars(kv_heads, index, position, end, end))
     queries = TokenArrays(q, cotangent, scalars(heads, index, position, delta, delta))
-    launch = functools.partial(_launch, scale=scale, window=window, backend=backend)
-    is_narrow = sum(sizes) <= NARROW
-    rows = 2 * ROWS if is_narrow else ROWS  # Wide heads fill shared memory.
-
-    lists = _list_tiles(*_visible_tiles(position, end, window, rows, COLUMNS))
-    dq, log_mass = launch(("q",), queries, keys, lists)
-    queries = queries._replace(scalars=scalars(heads, index, position, delta, log_mass))
-    lists = _list_tiles(*(x.T for x in _visible_tiles(position, end, window, COLUMNS, rows)))
-    launches = [("k", "v")] if is_narrow else [("k",), ("v",)]
-    by_query_head = (x for wanted in launches for x in launch(wanted, keys, queries, lists))
+    width = k.shape[2] + v.shape[2]
+    with gpu_target.for_shapes(max(sizes) <= WIDEST_FULL_TILE):
+        shape = _choose_blocks(width)
+        launch = functools.partial(
+            _launch, shape=shape, scale=scale, window=window, backend=backend
+        )
+        rows, columns = shape.warpgroups * ROWS, shape.columns
+        lists = _list_tiles(*_visible_tiles(position, end, window, rows, columns))
+        dq, log_mass = launch(("q",), queries, keys, lists)
+        queries = queries._replace(scalars=scalars(heads, index, position, delta, log_mass))
+        lists = _list_tiles(*(x.T for x in _visible_tiles(position, end, window, columns, rows)))
+        launches = [("k", "v")] if width <= NARROW else [("k",), ("v",)]
+        by_query_head = [x for wanted in launches for x in launch(wanted, keys, queries, lists)]
     dk, dv = (
         x.reshape(len(q), kv_heads, heads // kv_heads, -1).sum(axis=2, dtype=jnp.float32)
         for x in by_query_head
     )
-    return dq[:tokens], dk[:tokens].astype(k.dtype), dv[:tokens].astype(v.dtype)
+    found = zip((dq, dk, dv), (sizes[0], *sizes), strict=True)
+    dq, dk, dv = (x[:tokens, :, :size].astype(q.dtype) for x, size in found)
+    return dq, dk, dv
+
+
+def _width(size: int) -> int:
+    """A head with its padding of zeros. Two blocks share the gradient of a wide one."""
+    return padded(size) if size <= WIDEST_FULL_TILE else size + -size % (2 * STRIP)
+
+
+def _choose_blocks(width: int) -> _Blocks:
+    """For a key and a value of so many elements."""
+    gpu = gpu_target.current()
+    if gpu.is_hopper:  # Only there can a loader leave its registers to the others.
+        stages, warpgroups = (4, 2) if width <= NARROW else (2, 1)  # Wide heads fill shared memory.
+        return _Blocks(64, stages, warpgroups, has_loader=True)
+
+    def fit(count: int, shape: _Blocks) -> bool:
+        tokens = shape.holds_rows * ROWS + shape.stages * shape.columns
+        return count * (tokens * (2 * width + 16) + KIB) <= gpu.shared_memory
+
+    held = [_Blocks(columns) for columns in (64, 32, 16)]
+    alone = held + [x._replace(holds_rows=False) for x in held]
+    return ([x for x in held[:2] if fit(2, x)] or [x for x in alone if fit(1, x)])[0]
 
 
 def _visible_tiles(
@@ -136,6 +172,7 @@ def _launch(
     columns: TokenArrays,
     lists: TileLists,
     *,
+    shape: _Blocks,
     scale: float,
     window: int | None,
     backend: Backend,
@@ -143,118 +180,153 @@ def _launch(
     """The `wanted` gradients by query head, and after that of "q" the log denominators."""
     (tokens, _, head_dim), value_dim = rows.scored.shape, rows.mixed.shape[2]
     heads, blocks = max(len(rows.scalars), len(columns.scalars)), len(lists.length)
-    warpgroups, of_queries = tokens // blocks // ROWS, wanted == ("q",)
-    stages = STAGES if head_dim + value_dim <= NARROW else 2
+    stages, warpgroups, of_queries = shape.stages, shape.warpgroups, wanted == ("q",)
+    sizes, dtype = {x: value_dim if x == "v" else head_dim for x in wanted}, rows.scored.dtype
+    parts = pl.cdiv(max(sizes.values()), WIDEST_FULL_TILE)  # Of the gradient, each in a block.
+    widths = {name: size // parts for name, size in sizes.items()}
 
     def body(
         rows: TokenArrays,
         columns: TokenArrays,
         lists: TileLists,
         outs: list[Ref],
-        held: TokenArrays,
-        arrived: Ref,
+        held: tuple[TokenArrays, Ref] | None,
         ring: _Ring,
     ) -> None:
         block, head, warpgroup = map(lax.axis_index, ("block", "head", "warpgroup"))
+        head, part = (lax.div(head, parts), lax.rem(head, parts)) if parts > 1 else (head, 0)
         block = blocks - 1 - block if of_queries else block  # The longest lists go first.
         count, own = lists.length[block], pl.ds((block * warpgroups + warpgroup) * ROWS, ROWS)
+        slices = {name: pl.ds(part * width, width) for name, width in widths.items()}
 
-        def load(arrays: TokenArrays, tokens: Any, to: TokenArrays, barrier: Ref) -> None:
+        def select(arrays: TokenArrays, tokens: Any) -> TokenArrays:
             own_head = lax.div(head, heads // arrays.scalars.shape[0])
-            plgpu.copy_gmem_to_smem(arrays.scored.at[tokens, own_head], to.scored, barrier)
-            plgpu.copy_gmem_to_smem(arrays.mixed.at[tokens, own_head], to.mixed, barrier)
-            plgpu.copy_gmem_to_smem(arrays.scalars.at[own_head, :, tokens], to.scalars, barrier)
+            scored, mixed = (x.at[tokens, own_head] for x in arrays[:2])
+            return TokenArrays(scored, mixed, arrays.scalars.at[own_head, :, tokens])
+
+        def load(arrays: TokenArrays, to: TokenArrays, barrier: Ref) -> None:
+            for source, target in zip(arrays, to, strict=True):
+                copies.load(source, target, barrier)
+
+        def fetch(step: Array) -> None:
+            slot, tile = lax.rem(step, stages), lists.tiles[block, step] >> 1
+            if shape.has_loader:
+                pl.when(step >= stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
+            own = pl.ds(tile * shape.columns, shape.columns)
+            load(select(columns, own), _at(ring.stages, slot), ring.filled.at[slot])
 
         def fill() -> None:
             if warpgroups == 2:
                 plgpu.set_max_registers(24, action="decrease")
-
-            @pl.loop(0, count)
-            def _(step: Array) -> None:
-                slot, tile = lax.rem(step, stages), lists.tiles[block, step] >> 1
-                pl.when(step >= stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
-                own = pl.ds(tile * COLUMNS, COLUMNS)
-                load(columns, own, _at(ring.stages, slot), ring.filled.at[slot])
+            pl.loop(0, count)(fetch)
 
         def compute() -> None:
             if warpgroups == 2:
                 plgpu.set_max_registers(240, action="increase")
-            mine = _at(held, warpgroup)
-            load(rows, own, mine, arrived.at[warpgroup])
-            plgpu.barrier_wait(arrived.at[warpgroup])
+            if not shape.has_loader:
+                pl.loop(0, jnp.minimum(count, stages))(fetch)
+            mine = _at(held[0], warpgroup) if held else select(rows, own)
+            if held:
+                load(select(rows, own), mine, held[1].at[warpgroup])
+                plgpu.barrier_wait(held[1].at[warpgroup])
 
             def fold(fn: Callable[..., Any], carry: Any) -> Any:
                 def visit(step: Array, carry: Any) -> Any:
                     slot, needs_mask = lax.rem(step, stages), lists.tiles[block, step] & 1 == 1
                     plgpu.barrier_wait(ring.filled.at[slot])
-                    tile = _Tile(mine, _at(ring.stages, slot), of_queries, needs_mask, window)
-                    carry, emptied = fn(tile, carry), ring.emptied.at[slot]
-                    pl.when(step + stages < count)(lambda: plgpu.barrier_arrive(emptied))
+                    theirs = _at(ring.stages, slot)
+                    tile = _Tile(mine, theirs, of_queries, shape.holds_rows, needs_mask, window)
+                    carry = fn(tile, carry)
+
+                    @pl.when(step + stages < count)
+                    def _() -> None:
+                        if shape.has_loader:
+                            plgpu.barrier_arrive(ring.emptied.at[slot])
+                        else:
+                            copies.commit()
+                            fetch(step + stages)
+
                     return carry
 
                 return lax.fori_loop(0, count, visit, carry)
 
             if of_queries:
-                dq, log_mass = _query_gradient(fold, scale, head_dim)
-                mosaic.store(outs[1].at[head, own], log_mass)
+                dq, log_mass = _query_gradient(fold, scale, slices["q"])
+                pl.when(part == 0)(lambda: mosaic.store(outs[1].at[head, own], log_mass))
                 found = [dq]
             else:
-                found = _key_gradients(fold, scale, {x: sizes[x] for x in wanted})
+                found = _key_gradients(fold, scale, slices)
             for name, gradient, out in zip(wanted, found, outs, strict=False):
-                staging = mine.mixed if name == "v" else mine.scored
-                staging[...] = (gradient if name == "v" else gradient * scale).astype(out.dtype)
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(staging, out.at[own, head])
-            plgpu.wait_smem_to_gmem(0)
+                rounded = (gradient if name == "v" else gradient * scale).astype(dtype)
+                target = out.at[own, head, slices[name]]
+                if held:
+                    staging = (mine.mixed if name == "v" else mine.scored).at[:, : widths[name]]
+                    staging[...] = rounded
+                    copies.commit()
+                    copies.store(staging, target)
+                else:
+                    mosaic.store(target, rounded)
+            copies.finish()
 
-        lax.cond(warpgroup < warpgroups, compute, fill)
+        lax.cond(warpgroup < warpgroups, compute, fill) if shape.has_loader else compute()
 
     def buffers(count: int, tokens: int) -> TokenArrays:
-        swizzled = mosaic.swizzled(jnp.bfloat16)
+        swizzled = mosaic.swizzled(dtype)
         return TokenArrays(
-            plgpu.SMEM((count, tokens, head_dim), jnp.bfloat16, transforms=swizzled),
-            plgpu.SMEM((count, tokens, value_dim), jnp.bfloat16, transforms=swizzled),
+            plgpu.SMEM((count, tokens, head_dim), dtype, transforms=swizzled),
+            plgpu.SMEM((count, tokens, value_dim), dtype, transforms=swizzled),
             plgpu.SMEM((count, 4, tokens), jnp.float32),
         )
 
     def barriers(count: int, arrivals: int) -> Any:
         return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
 
-    sizes = {"q": head_dim, "k": head_dim, "v": value_dim}
-    outs = [jax.ShapeDtypeStruct((tokens, heads, sizes[x]), jnp.bfloat16) for x in wanted]
+    outs = [jax.ShapeDtypeStruct((tokens, heads, sizes[x]), dtype) for x in wanted]
     outs += [jax.ShapeDtypeStruct((heads, tokens), jnp.float32)] * of_queries
-    ring = _Ring(buffers(stages, COLUMNS), barriers(stages, 3), barriers(stages, warpgroups))
+    held = (buffers(warpgroups, ROWS), barriers(warpgroups, 3)) if shape.holds_rows else None
+    emptied = barriers(stages, warpgroups) if shape.has_loader else None
     return mosaic.launch(
         body,
         name=f"attention_d{''.join(wanted)}",
         backend=backend,
         out_type=(outs,),
-        grid={"block": blocks, "head": heads},
-        scratch=[buffers(warpgroups, ROWS), barriers(warpgroups, 3), ring],
-        warpgroups=warpgroups + 1,
+        grid={"block": blocks, "head": heads * parts},
+        scratch=[held, _Ring(buffers(stages, shape.columns), barriers(stages, 3), emptied)],
+        warpgroups=warpgroups + shape.has_loader,
+        reduction_scratch_bytes=0,
     )(rows, columns, lists)[0]
 
 
 class _Tile(NamedTuple):
-    """One step's operands, in shared memory."""
+    """One step's operands."""
 
     rows: TokenArrays
     columns: TokenArrays
     rows_are_queries: bool
+    rows_are_held: bool  # In shared memory, as the columns are.
     needs_mask: Bool[Array, ""]
     window: int | None
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return ROWS, self.columns.scored.shape[0]
+
     def products(self, with_weights: bool) -> list[Tile]:
         """The masked scores, and perhaps the cotangents of the softmax's weights."""
-
-        def multiply(*accumulators: Ref) -> list[Tile]:
-            for accumulator, x, y in zip(accumulators, self.rows, self.columns, strict=False):
-                plgpu.wgmma(accumulator, x, y.transpose((1, 0)))
-            return [accumulator[...] for accumulator in accumulators]
-
-        accumulator = plgpu.ACC((ROWS, COLUMNS), jnp.float32)
-        scores, *rest = pl.run_scoped(multiply, *[accumulator] * (1 + with_weights))
+        pairs = list(zip(self.rows, self.columns, strict=True))[: 1 + with_weights]
+        if self.rows_are_held:
+            scores, *rest = tensor_cores.multiply(*((x, y.transpose((1, 0))) for x, y in pairs))
+        else:
+            scores, *rest = (self._product_by_strips(*pair) for pair in pairs)
         return [lax.cond(self.needs_mask, self._masked, lambda x: x, scores), *rest]
+
+    def _product_by_strips(self, rows: Ref, columns: Ref) -> Tile:
+        def add(strip: Array, sums: Tile) -> Tile:
+            x, y = (ref.at[:, pl.ds(strip * STRIP, STRIP)] for ref in (rows, columns))
+            operands = mosaic.load(x, LAYOUT), y.transpose((1, 0))
+            return tensor_cores.multiply(operands, onto=[sums])[0]
+
+        return lax.fori_loop(0, rows.shape[1] // STRIP, add, mosaic.full(self.shape, 0, LAYOUT))
 
     def query(self, scalar: int) -> Tile:
         return self._spread(scalar, axis=int(not self.rows_are_queries))
@@ -264,7 +336,7 @@ class _Tile(NamedTuple):
 
     def _spread(self, scalar: int, axis: int) -> Tile:
         own = (self.columns if axis else self.rows).scalars.at[scalar]
-        return _along(axis, mosaic.load(own, LAYOUT.reduce(1 - axis)), (ROWS, COLUMNS))
+        return _along(axis, mosaic.load(own, LAYOUT.reduce(1 - axis)), self.shape)
 
     def _masked(self, scores: Tile) -> Tile:
         query = self.query(INDEX)
@@ -275,8 +347,8 @@ class _Tile(NamedTuple):
 
 
 def _query_gradient(
-    fold: Callable[..., Any], scale: float, head_dim: int
-) -> tuple[Float32[Array, "rows head_dim"], Float32[Array, " rows"]]:
+    fold: Callable[..., Any], scale: float, part: pl.Slice
+) -> tuple[Float32[Array, "rows part"], Float32[Array, " rows"]]:
     """An online softmax in base 2, as in the forward pass."""
 
     def add(tile: _Tile, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -284,35 +356,34 @@ def _query_gradient(
         peak = jnp.maximum(old_peak, scores.max(axis=1) * (scale * LOG2_E))
         decay = jnp.exp2(old_peak - peak)
         weights = jnp.exp2(scores * (scale * LOG2_E) - _along(0, peak, scores.shape))
-        terms = weights * (cotangents - tile.query(DELTA)), tile.columns.scored
+        terms = weights * (cotangents - tile.query(DELTA)), tile.columns.scored.at[:, part]
         [total] = _add_products([total * _along(0, decay, total.shape)], [terms])
         return peak, mass * decay + weights.sum(axis=1), total
 
     vectors = (mosaic.full((ROWS,), x, LAYOUT.reduce(1)) for x in (NOTHING, 0))
-    peak, mass, total = fold(add, (*vectors, mosaic.full((ROWS, head_dim), 0, LAYOUT)))
+    peak, mass, total = fold(add, (*vectors, mosaic.full((ROWS, part.size), 0, LAYOUT)))
     return total * _along(0, 1 / mass, total.shape), peak + jnp.log(mass) * LOG2_E
 
 
 def _key_gradients(
-    fold: Callable[..., Any], scale: float, sizes: dict[str, int]
-) -> list[Float32[Array, "rows size"]]:
+    fold: Callable[..., Any], scale: float, parts: dict[str, pl.Slice]
+) -> list[Float32[Array, "rows part"]]:
     def add(tile: _Tile, totals: list[Array]) -> list[Array]:
-        scores, *cotangents = tile.products(with_weights="k" in sizes)
+        scores, *cotangents = tile.products(with_weights="k" in parts)
         weights = jnp.exp2(scores * (scale * LOG2_E) - tile.query(LOG_MASS))
-        terms = [(weights * (x - tile.query(DELTA)), tile.columns.scored) for x in cotangents]
-        return _add_products(totals, terms + [(weights, tile.columns.mixed)] * ("v" in sizes))
+        terms = [
+            (weights * (x - tile.query(DELTA)), tile.columns.scored.at[:, parts["k"]])
+            for x in cotangents
+        ]
+        if "v" in parts:
+            terms.append((weights, tile.columns.mixed.at[:, parts["v"]]))
+        return _add_products(totals, terms)
 
-    return fold(add, [mosaic.full((ROWS, x), 0, LAYOUT) for x in sizes.values()])
+    return fold(add, [mosaic.full((ROWS, x.size), 0, LAYOUT) for x in parts.values()])
 
 
 def _add_products(totals: list[Array], terms: list[tuple[Tile, Ref]]) -> list[Array]:
-    rounded = [(x.astype(jnp.bfloat16), y) for x, y in terms]
-
-    def multiply(accumulators: list[Ref]) -> None:
-        for accumulator, operands in zip(accumulators, rounded, strict=True):
-            plgpu.wgmma(accumulator, *operands)
-
-    return pl.run_state(multiply)(list(map(plgpu.ACC.init, totals)))
+    return tensor_cores.multiply(*((x.astype(y.dtype), y) for x, y in terms), onto=totals)
 
 
 def _along(axis: int, vector: Array, shape: tuple[int, ...]) -> Array:

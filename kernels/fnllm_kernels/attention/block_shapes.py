@@ -13,6 +13,7 @@ ROWS = 64  # The height of a `wgmma`. A row is one query head of one token.
 FEWEST_ROWS = 8  # Its least width.
 STRIP = 64  # Columns. In shared memory a head is padded with zeros to whole strips.
 WIDEST_FULL_TILE = 256  # With a wider head, the sums of `ROWS` rows are too many for the registers.
+WIDEST_HEAD = 512
 LONGEST_LATENT_KEY = 576  # Three tiles of these fill Hopper's shared memory.
 
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import gpu_target, mosaic
 from fnllm_kernels.attention import block_shapes, cascade, latent, work_items
-from fnllm_kernels.attention.block_shapes import ROWS, BlockShapes, suits_latent_kernel
+from fnllm_kernels.attention.block_shapes import ROWS, WIDEST_HEAD, BlockShapes, suits_latent_kernel
 from fnllm_kernels.attention.combine import combine
 from fnllm_kernels.attention.inner_loop import AttentionLogits, ScoreBias
 from fnllm_kernels.attention.kernel import (
@@ -32,8 +32,6 @@ from fnllm_kernels.attention.work_items import AttentionWork
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.paging import Arena, Ragged, Tables
-
-WIDEST_HEAD = 512
 
 
 def plan(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import AttentionInputs, Backend, TokenTree, with_attention_gradient
+from fnllm_kernels import AttentionInputs, Backend, TokenTree, gpu_target, with_attention_gradient
 from tests.marks import slow
 
 SCALE, PADDING = 0.2, 9
@@ -47,12 +47,10 @@ def reference(sequences, window, q, k, v):
     return out
 
 
-def check(backend, sequences, window, heads, kv_heads, key_dim, value_dim):
+def check(backend, sequences, window, heads, kv_heads, key_dim, value_dim, dtype=jnp.bfloat16):
     tree, rng = tree_of(sequences), np.random.default_rng(0)
     shapes = (heads, key_dim), (kv_heads, key_dim), (kv_heads, value_dim), (heads, value_dim)
-    *qkv, cotangent = (
-        jnp.array(rng.standard_normal((len(tree.end), *x)), jnp.bfloat16) for x in shapes
-    )
+    *qkv, cotangent = (jnp.array(rng.standard_normal((len(tree.end), *x)), dtype) for x in shapes)
     cotangent = tree.without_padding(cotangent)
 
     @jax.jit
@@ -62,7 +60,7 @@ def check(backend, sequences, window, heads, kv_heads, key_dim, value_dim):
         return out, *pull_back(cotangent)
 
     out, *expected = theirs(*qkv, cotangent)
-    value = out.astype(jnp.bfloat16).at[-PADDING:].set(jnp.nan)
+    value = out.astype(dtype).at[-PADDING:].set(jnp.nan)
 
     def attend(*qkv):
         options = {"scale": SCALE, "window": window, "backend": backend}
@@ -90,9 +88,25 @@ def test_shared_and_packed_sequences(version, window):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("window", "sizes"),
-    [(None, (6, 2, 128, 128)), (200, (2, 2, 256, 256)), (None, (2, 2, 192, 128))],
+    [
+        (None, (6, 2, 128, 128)),
+        (200, (2, 2, 256, 256)),
+        (None, (2, 2, 192, 128)),
+        (None, (2, 1, 512, 512)),
+    ],
 )
 def test_long_sequences_and_wide_heads(version, window, sizes):
     if version is Backend.INTERPRET or (version is Backend.PORTABLE and not window):
         pytest.skip("only a GPU has tiles that differ for these")
     check(version, LARGE, window, *sizes)
+
+
+@pytest.mark.parametrize("sizes", [(80, 80, jnp.float16), (400, 400)])
+def test_padded_heads_within_a_small_gpus_memory(backend, sizes):
+    """The narrower have tiles of 32 columns. The wider leave their rows in global memory."""
+    if not backend.is_pallas or (backend is Backend.INTERPRET and sizes[0] > 80):
+        pytest.skip("only the Pallas kernel has these tiles, and the interpreter is slow")
+    with gpu_target.tracing_for(gpu_target.GPUS["sm_86"]):
+        check(
+            backend, SMALL if backend is Backend.PALLAS else ((70, 0), (40, 33)), 50, 2, 1, *sizes
+        )
