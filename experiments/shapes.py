@@ -73,6 +73,20 @@ SHAPES: dict[str, dict[str, Any]] = {
         },
         "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     },
+    "Flan-T5-Base": {
+        "model_type": "t5",
+        "vocab_size": 32128,
+        "d_model": 768,
+        "d_ff": 2048,
+        "d_kv": 64,
+        "num_heads": 12,
+        "num_layers": 12,
+        "num_decoder_layers": 12,
+        "n_positions": 512,
+        "feed_forward_proj": "gated-gelu",
+        "tie_word_embeddings": False,
+        "decoder_start_token_id": 0,
+    },
     "Gemma-3-1B": {
         "model_type": "gemma3_text",
         "vocab_size": 262144,
@@ -265,7 +279,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 def write_config(shape: str, folder: Path, layers: int | None = None) -> Path:
     """With `layers`, the model ends after so many."""
     config = dict(SHAPES[shape])
-    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
+    for depth in config.keys() & {"num_hidden_layers", "num_layers", "num_decoder_layers"}:
+        config[depth] = layers or config[depth]
     if "layer_types" in config:
         config["layer_types"] = config["layer_types"][:layers]
     folder.mkdir(parents=True, exist_ok=True)

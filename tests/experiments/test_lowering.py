@@ -1,13 +1,16 @@
-"""Steps of published shapes lower for Hopper GPUs, through the Pallas kernels alone."""
+"""Steps of published shapes lower for GPUs, through the Pallas kernels alone."""
 
+import importlib.util
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from experiments import lowering
+from fnllm_kernels import gpu_target
 
 
 def test_a_layer_of_the_70b_shape_lowers_for_four_gpus():
@@ -39,3 +42,30 @@ def test_the_70b_shape_lowers_for_eight_gpus():
 def test_shares_of_experts_and_latents_suit_the_kernels(shape):
     found = lowering.lower(shape, devices=4, tokens=8, layers=6)
     assert found.keys() == {"devices", "weight_bytes_each", "mosaic_gpu", "all_gather"}
+
+
+needs_jax_0_11 = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
+
+
+@needs_jax_0_11
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs ptxas")
+@pytest.mark.parametrize(
+    ("gpu", "shape", "layers", "options"),
+    [
+        ("sm_80", "Gemma-3-1B", 1, {"kv_cache_dtype": "fp8"}),
+        ("sm_89", "Kimi-Linear-48B-A3B", 4, {}),
+        ("sm_100", "Flan-T5-Base", 1, {}),
+        ("sm_120", "Llama-3.1-8B", 1, {}),
+    ],
+)
+def test_a_step_fits_and_assembles_for_other_gpus(gpu, shape, layers, options):
+    found = lowering.lower(shape, 1, 256, layers, gpu, assemble=True, **options)
+    assert found.keys() == {"devices", "weight_bytes_each", "mosaic_gpu"}
+
+
+@needs_jax_0_11
+def test_a_kernel_that_needs_too_much_shared_memory_does_not_lower(monkeypatch):
+    monkeypatch.setattr(gpu_target, "current", lambda: gpu_target.GPUS["sm_80"])
+    with pytest.raises(ValueError, match=f"exceeds available shared memory.*{99 * 1024}"):
+        lowering.lower("Llama-3.2-1B", 1, 256, 1, "sm_89")

@@ -1,0 +1,39 @@
+"""On a GPU, `verify` finds no difference for any kind of layer, whatever `FNLLM_GPU_TARGET` is."""
+
+import json
+
+import pytest
+
+from experiments.shapes import SHAPES
+from fnllm.tools.verify import local
+from tests.marks import needs_gpu
+
+pytestmark = [needs_gpu, pytest.mark.slow]
+
+TWO = {"num_hidden_layers": 2, "vocab_size": 4096}
+CONFIGS = {
+    "dense": SHAPES["Qwen3-0.6B"] | TWO,
+    "windows": SHAPES["Gemma-3-1B"] | TWO | {"sliding_window_pattern": 2},
+    "hybrid": SHAPES["Qwen3.5-0.8B"] | TWO | {"full_attention_interval": 2},
+    "latent": SHAPES["DeepSeek-R1"]
+    | TWO
+    | {"hidden_size": 1024, "intermediate_size": 1024, "moe_intermediate_size": 256}
+    | {"first_k_dense_replace": 1, "n_routed_experts": 32, "num_attention_heads": 16},
+    "t5": SHAPES["Flan-T5-Base"] | {"num_layers": 1, "num_decoder_layers": 1, "vocab_size": 4096},
+    "odd": SHAPES["Qwen3-0.6B"]
+    | TWO
+    | {"hidden_size": 1000, "intermediate_size": 1376, "head_dim": 80},
+}
+DUMMY = {"load_format": "dummy", "kernels": "pallas"}
+
+
+def folder_of(name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_disturbance_leaves_the_bits(tmp_path, name):
+    dtype = "float16" if name == "odd" else "bfloat16"
+    for row in local.verify(folder_of(name, tmp_path), dtype=dtype, **DUMMY):
+        assert row.verdict in ("identical", "not applicable"), row
