@@ -90,7 +90,8 @@ def main(_: list[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", given.devices)  # They stand in for the GPUs.
     sizes = given.devices, given.tokens, given.layers
-    print(json.dumps(lower(given.shape, *sizes, given.gpu, given.assemble)))
+    options = {"kv_cache_dtype": given.kv_cache_dtype}
+    print(json.dumps(lower(given.shape, *sizes, given.gpu, given.assemble, **options)))
 
 
 if __name__ == "__main__":
@@ -99,6 +100,7 @@ if __name__ == "__main__":
     flags.DEFINE_integer("tokens", 256, "In a step.", lower_bound=8)
     flags.DEFINE_integer("layers", None, "Keep only the first so many.", lower_bound=1)
     flags.DEFINE_enum("gpu", "sm_90", list(GPUS), "The kind of GPU.")
+    flags.DEFINE_enum("kv_cache_dtype", "auto", ["auto", "fp8"], "As for the Engine.")
     flags.DEFINE_bool("assemble", False, "Also compile it, through ptxas, for one device.")
     flags.register_multi_flags_validator(
         ["assemble", "devices"],

@@ -13,6 +13,11 @@ from experiments import lowering
 from fnllm_kernels import gpu_target
 
 
+def from_script(*flags):
+    command = sys.executable, "-m", "experiments.lowering", *flags
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+
+
 def test_a_layer_of_the_70b_shape_lowers_for_four_gpus():
     found = lowering.lower("Llama-3.1-70B", devices=4, tokens=256, layers=1)
     assert found["devices"] == 4
@@ -27,8 +32,7 @@ def test_a_layer_of_the_70b_shape_lowers_for_four_gpus():
 
 @pytest.mark.slow
 def test_the_70b_shape_lowers_for_eight_gpus():
-    command = sys.executable, "-m", "experiments.lowering", "--shape=Llama-3.1-70B", "--devices=8"
-    found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    found = from_script("--shape=Llama-3.1-70B", "--devices=8")
     assert found.pop("devices") == 8
     assert found.pop("weight_bytes_each") == pytest.approx(2 * 70.55e9 / 8, rel=1e-3)
     # A reduction would have an order of its own, and a `dot_general` would be no kernel of ours.
@@ -51,16 +55,16 @@ needs_jax_0_11 = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="need
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs ptxas")
 @pytest.mark.parametrize(
-    ("gpu", "shape", "layers", "options"),
+    "flags",
     [
-        ("sm_80", "Gemma-3-1B", 1, {"kv_cache_dtype": "fp8"}),
-        ("sm_89", "Kimi-Linear-48B-A3B", 4, {}),
-        ("sm_100", "Flan-T5-Base", 1, {}),
-        ("sm_120", "Llama-3.1-8B", 1, {}),
+        "--gpu=sm_80 --shape=Gemma-3-1B --layers=1 --kv_cache_dtype=fp8",
+        "--gpu=sm_89 --shape=Kimi-Linear-48B-A3B --layers=4",
+        "--gpu=sm_100 --shape=Flan-T5-Base --layers=1",
+        "--gpu=sm_120 --shape=Llama-3.1-8B --layers=1",
     ],
 )
-def test_a_step_fits_and_assembles_for_other_gpus(gpu, shape, layers, options):
-    found = lowering.lower(shape, 1, 256, layers, gpu, assemble=True, **options)
+def test_a_step_fits_and_assembles_for_other_gpus(flags):
+    found = from_script(*flags.split(), "--assemble")  # Mosaic assembles for one GPU in a process.
     assert found.keys() == {"devices", "weight_bytes_each", "mosaic_gpu"}
 
 
