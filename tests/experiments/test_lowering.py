@@ -59,7 +59,7 @@ needs_jax_0_11 = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="need
     [
         "--gpu=sm_80 --shape=Gemma-3-1B --layers=1 --kv_cache_dtype=fp8",
         "--gpu=sm_89 --shape=Kimi-Linear-48B-A3B --layers=4",
-        "--gpu=sm_100 --shape=Flan-T5-Base --layers=1",
+        "--gpu=sm_100 --shape=Qwen3-30B-A3B --layers=1",
         "--gpu=sm_120 --shape=Llama-3.1-8B --layers=1",
     ],
 )
