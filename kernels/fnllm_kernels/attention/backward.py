@@ -61,7 +61,7 @@ class _Blocks(NamedTuple):
 class _Ring(NamedTuple):
     stages: TokenArrays
     filled: Ref
-    emptied: Ref | None  # For a loader.
+    emptied: Ref  # None without a loader.
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "backend"))
@@ -197,7 +197,7 @@ def _launch(
         head, part = (lax.div(head, parts), lax.rem(head, parts)) if parts > 1 else (head, 0)
         block = blocks - 1 - block if of_queries else block  # The longest lists go first.
         count, own = lists.length[block], pl.ds((block * warpgroups + warpgroup) * ROWS, ROWS)
-        slices = {name: pl.ds(part * width, width) for name, width in widths.items()}
+        slices = {name: pl.Slice(part * width, width) for name, width in widths.items()}
 
         def select(arrays: TokenArrays, tokens: Any) -> TokenArrays:
             own_head = lax.div(head, heads // arrays.scalars.shape[0])

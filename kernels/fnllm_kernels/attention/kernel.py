@@ -18,7 +18,6 @@ from fnllm_kernels.attention.block_shapes import ROWS, STRIP, BlockShapes, padde
 from fnllm_kernels.attention.grid import share_out, workers
 from fnllm_kernels.attention.inner_loop import AttentionLogits, ScoreBias
 from fnllm_kernels.attention.kv_pipeline import (
-    KvPages,
     columns,
     operand_dtype,
     start_streams,
@@ -93,9 +92,11 @@ def attend_after_prefixes(
     """`attend`, which adds to the prefixes' `results` in place."""
     refs, (_, sets, _, width) = AttentionResults(*map(jax.new_ref, results)), results.out.shape
     body = functools.partial(_body, results=refs, scoring=scoring, blocks=blocks)
-    more = {"resumption": Resumption.types(blocks.rows, width, results.out.dtype)}
-    args = "paged_attention", (), len(items) * sets, operands, scoring, blocks
-    _launch(body, *args, **more if blocks.rows < ROWS else {})(operands, items, None)
+    resumption = Resumption.types(blocks.rows, width, results.out.dtype)
+    more = {"resumption": resumption} if blocks.rows < ROWS else {}
+    count = len(items) * sets
+    kernel = _launch(body, "paged_attention", (), count, operands, scoring, blocks, **more)
+    kernel(operands, items, None)
     return AttentionResults(*map(jax.freeze, refs))
 
 
@@ -186,7 +187,7 @@ def _visit(
     and no neighbour's token is touched. The rows past the last token hold anything, and go unused.
     """
     (q, arena, layer, tables, bias), item = operands, Items(*fields)
-    (tokens, sets, group, _), (_, parts, kv_heads, _, _) = q.shape, arena.shape
+    (tokens, sets, group, _), kv_heads = q.shape, arena.shape[2]
     key_width, value_width = widths = [rows.shape[1], results.out.shape[3]]
 
     def rows_of(i: Array, width: int) -> Ref:
@@ -222,8 +223,7 @@ def _visit(
 
     pl.loop(0, item.size)(fetch)
     kv_head = head if sets == kv_heads else lax.div(head, sets // kv_heads)
-    pages = [KvPages(arena, (layer, part, kv_head), tables, item) for part in (0, parts - 1)]
-    keys, values = start_streams(pages, widths, buffers)
+    keys, values = start_streams(arena, layer, kv_head, tables, item, widths, buffers)
     resume = None
     if resumption:
         resumption.fetch(results.means, item, head)

@@ -167,6 +167,11 @@ class KvStream(KvPages):
         target = self.ring.at[stage], self.arrived.at[stage]
         pl.when(tile * KEYS < self.item.stop)(lambda: self.copy(tile, sheets, *target, strip))
 
+    def fill(self) -> None:
+        @pl.loop(first_step(self), first_step(self) + self.stages)
+        def _(step: Array) -> None:
+            self.fetch(step, self.sheets(tile_of(self, step)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Fp8KvStream:
@@ -212,21 +217,29 @@ def first_step(stream: TileStream) -> Array:
     return lax.div(stream.item.start, KEYS) * stream.strips
 
 
-def start_streams(pages: list[KvPages], widths: list[int], buffers: list[Any]) -> list[TileStream]:
+def start_streams(
+    arena: Ref,
+    layer: Array,
+    head: Array,
+    tables: Ref,
+    item: Items,
+    widths: list[int],
+    buffers: list[Any],
+) -> list[TileStream]:
     """An item's keys and values, with their rings on the way to being full."""
+    parts = 0, arena.shape[1] - 1  # A latent's values are read again, from the L2 cache.
     keys, values = streams = [
-        KvStream(*vars(where).values(), width, *own[:2])
-        for where, width, own in zip(pages, widths, buffers, strict=True)
+        KvStream(arena, (layer, part, head), tables, item, width, *own[:2])
+        for part, width, own in zip(parts, widths, buffers, strict=True)
     ]
-    if keys.strips == 1:
+    if keys.strips == 1:  # Then both have the same steps, and share the reads of the page table.
         tiles = [first_step(keys) + stage for stage in range(keys.stages)]
         for tile, sheets in [(tile, keys.sheets(tile)) for tile in tiles]:
             keys.fetch(tile, sheets)
             values.fetch(tile, sheets)
     else:
-        for x in streams:
-            before = first_step(x) - x.stages
-            pl.loop(before, before + x.stages)(lambda i, x=x: x.refill(i, x.look_ahead(i)))
+        keys.fill()
+        values.fill()
     pairs = zip(streams, buffers, strict=True)
     return [Fp8KvStream(stream, *wide) if wide else stream for stream, (_, _, *wide) in pairs]
 
@@ -242,7 +255,7 @@ def load_widened(narrow: Ref, layout: RegisterLayout) -> Float16[Array, "keys wi
     def widen(register: MlirValue) -> MlirValue:
         count, integer = register.type.shape[0] // 2, ir.IntegerType.get_signless
         pairs = mgpu.utils.bitcast(register, ir.VectorType.get((count,), integer(16)))
-        wide = [
+        wide: list[MlirValue] = [
             llvm.inline_asm(integer(32), [vector.extract(pairs, [], [i])], _WIDEN, "=r,h")
             for i in range(count)
         ]

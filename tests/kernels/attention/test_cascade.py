@@ -58,7 +58,7 @@ def pages_seen(work, tables):
             assert masses[slot - item.open_place, item.open_place] == (token, index)
         return means[slot][1]
 
-    launches = (*work.shared, True), (work.items, range(TOKENS), False)
+    launches = (*work.shared[:2], True), (work.items, range(TOKENS), False)
     for items, queries, is_prefix in launches:
         for item in map(Items._make, real_rows(items)):
             pages = tables[item.row, : -(-item.stop // PAGE)].tolist()
