@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from fnllm_kernels import copies, mosaic
+from fnllm_kernels import copies, gpu_target, mosaic
 from fnllm_kernels.attention import online_softmax
 from fnllm_kernels.attention.block_shapes import FEWEST_ROWS, ROWS, has_queries_in_registers
 from fnllm_kernels.attention.kv_pipeline import load_widened
@@ -106,8 +106,11 @@ class TransposedQkLayout(NamedTuple):
 
     def score_operands(self, queries: Ref, keys: Ref) -> Operands:
         """The keys may be FP8, since this operand can come from registers."""
-        left = keys if keys.dtype == self.dtype else load_widened(keys, LAYOUT)
-        return left, queries.transpose((1, 0))
+        if keys.dtype != self.dtype:
+            keys = load_widened(keys, LAYOUT)
+            if not gpu_target.current().is_hopper:  # Their stage is refilled before `round`.
+                copies.commit()
+        return keys, queries.transpose((1, 0))
 
     def round(self, weights: Weights) -> Ref:
         self.store(self.weights, weights.astype(self.dtype))

@@ -169,6 +169,8 @@ def test_sharing_pages_changes_no_bit(
     """
     if backend in (Backend.PORTABLE, Backend.NATIVE):
         pytest.skip("it reads each run's pages apart")
+    if backend is Backend.INTERPRET and "reach" in options:
+        pytest.skip("takes too long in the interpreter")
     # So few blocks fill this GPU that a small saving pays. No other test traces these sizes.
     usual = cascade.shared_blocks
     monkeypatch.setattr(cascade, "shared_blocks", lambda *x: usual(*x)._replace(at_once=kv_heads))
