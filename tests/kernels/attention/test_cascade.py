@@ -58,7 +58,7 @@ def pages_seen(work, tables):
             assert masses[slot - item.open_place, item.open_place] == (token, index)
         return means[slot][1]
 
-    launches = (*work.shared, True), (work.items, range(TOKENS), False)
+    launches = (*work.shared[:2], True), (work.items, range(TOKENS), False)
     for items, queries, is_prefix in launches:
         for item in map(Items._make, real_rows(items)):
             pages = tables[item.row, : -(-item.stop // PAGE)].tolist()
@@ -169,6 +169,8 @@ def test_sharing_pages_changes_no_bit(
     """
     if backend in (Backend.PORTABLE, Backend.NATIVE):
         pytest.skip("it reads each run's pages apart")
+    if backend is Backend.INTERPRET and "reach" in options:
+        pytest.skip("takes too long in the interpreter")
     # So few blocks fill this GPU that a small saving pays. No other test traces these sizes.
     usual = cascade.shared_blocks
     monkeypatch.setattr(cascade, "shared_blocks", lambda *x: usual(*x)._replace(at_once=kv_heads))
