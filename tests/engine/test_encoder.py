@@ -60,8 +60,6 @@ def test_what_it_cannot_do_is_refused(t5, engine):
         engine.score([[3, 4]])
     with pytest.raises(fnllm.InputError, match=r"encoder-decoder.*workers"):
         fnllm.Engine(t5, prefill_workers=1)
-    with pytest.raises(fnllm.InputError, match="pallas attention kernel lacks a bias"):
-        fnllm.Engine(t5, kernels="pallas")
     with pytest.raises(fnllm.InputError, match="needs an Engine"):
         step.init(step.configure(*fnllm.load(t5), pages=8, max_model_len=32, max_num_seqs=1))
 

@@ -57,6 +57,7 @@ class Sequences:
     reach: int | None = None  # Of the bias, if there is one.
     latent: int | None = None  # How much of the key is the value, if there is no other.
     kv_dtype: type = jnp.bfloat16
+    dtype: type = jnp.bfloat16  # Of the queries.
     forks: tuple[tuple[int, int, int], ...] = ()  # A sequence, its parent, and their common keys.
 
     def __post_init__(self):
@@ -75,7 +76,7 @@ class Sequences:
         return self.seen[row] if self.seen else first + size
 
     def normal(self, deviation, *shape):
-        return self.rng.normal(0, deviation, shape).astype(jnp.bfloat16)
+        return self.rng.normal(0, deviation, shape).astype(self.dtype)
 
     def pages(self, runs, spare_pages):
         """An arena in random order that holds NaN wherever the runs have no business."""
@@ -99,7 +100,7 @@ class Sequences:
     def attend(self, runs, backend, tokens=None, spare_pages=0, decoding=False, page_ids=None):
         """The output of each run. With forks, the page ids are by default the tables."""
         live = np.concatenate([self.q[row][first : first + size] for row, first, size in runs])
-        q = np.full((tokens or len(live), *live.shape[1:]), np.nan, jnp.bfloat16)
+        q = np.full((tokens or len(live), *live.shape[1:]), np.nan, self.dtype)
         q[: len(live)] = live
         arena, tables = self.pages(runs, spare_pages)
         arena = arena.view(storage_dtype(self.kv_dtype, backend))

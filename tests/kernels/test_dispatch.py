@@ -29,7 +29,6 @@ def test_every_listed_implementation_has_the_entry_points_functions(kernel):
         (Backend.PALLAS, BFLOAT16, "8.0", (), "compute capability 9.0"),
         (Backend.NATIVE, FLOAT32, "9.0", (), "on a CPU"),
         (Backend.PALLAS, BFLOAT16, None, (), "compute capability 9.0"),
-        (Backend.PALLAS, BFLOAT16, "9.0", (Feature.SCORE_BIAS,), "attention kernel lacks a bias"),
     ],
 )
 def test_what_a_backend_cannot_run_is_named(backend, dtype, gpu, features, cause):
@@ -37,6 +36,6 @@ def test_what_a_backend_cannot_run_is_named(backend, dtype, gpu, features, cause
 
 
 def test_what_it_can_run_is_accepted():
-    assert dispatch.unsupported(Backend.PALLAS, BFLOAT16, "9.0") is None
+    assert dispatch.unsupported(Backend.PALLAS, BFLOAT16, "9.0", tuple(Feature)) is None
     assert dispatch.unsupported(Backend.NATIVE, FLOAT32, dispatch.CPU, tuple(Feature)) is None
     assert dispatch.unsupported(Backend.PORTABLE, FLOAT32, None, tuple(Feature)) is None
