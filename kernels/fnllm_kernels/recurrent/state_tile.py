@@ -11,7 +11,7 @@ from jaxtyping import Array, Float32
 
 from fnllm_kernels import intrinsics, mosaic
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.intrinsics import reinterpret
+from fnllm_kernels.intrinsics import multiply, reinterpret
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.recurrent.input_sections import stretch
 from fnllm_kernels.recurrent.spec import Rule
@@ -75,7 +75,8 @@ def advance(
     fma = functools.partial(intrinsics.fma, layout=LAYOUT, backend=backend)
 
     def dot(keys: Tile, tile: Tile) -> Float32[Array, " values"]:
-        total = keys[0] * tile[0]
+        # With one strip, plain products would go straight into the sum, and could be fused.
+        total = keys[0] * tile[0] if tile[1:] else multiply(keys[0], tile[0], LAYOUT, backend)
         for key, strip in zip(keys[1:], tile[1:], strict=True):
             total = fma(key, strip, total)
         return intrinsics.sum_rows(total, backend)
