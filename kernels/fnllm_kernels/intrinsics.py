@@ -93,7 +93,7 @@ def to_fp8(x: Floats) -> Float[Array, "*shape"]:
 
 def load_masked(ref: Ref, shape: tuple[int, ...], layout: RegisterLayout) -> Array:
     """Reads floats from global memory into registers with longer rows, which end in zeros."""
-    if mosaic._is_interpreted.value:
+    if mosaic.is_interpreted():
         return jnp.pad(ref[...], [(0, x - y) for x, y in zip(shape, ref.shape, strict=True)])
     result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
 
@@ -112,7 +112,7 @@ def load_masked(ref: Ref, shape: tuple[int, ...], layout: RegisterLayout) -> Arr
 
 def store_masked(ref: Ref, x: Array, layout: RegisterLayout) -> None:
     """Writes to global memory as much of each row as fits."""
-    if mosaic._is_interpreted.value:
+    if mosaic.is_interpreted():
         mosaic.store(ref, x[..., : ref.shape[-1]])
         return
 

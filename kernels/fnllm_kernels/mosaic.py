@@ -106,9 +106,14 @@ def _mosaic_limited_to(gpu: gpu_target.Gpu) -> Iterator[None]:
         yield
 
 
+def is_interpreted() -> bool:
+    """In a kernel's body."""
+    return _is_interpreted.value
+
+
 def uses_hopper_instructions() -> bool:
     """In a kernel's body. The interpreter has no others, whatever GPU the tiles are cut for."""
-    return _is_interpreted.value or gpu_target.current().is_hopper
+    return is_interpreted() or gpu_target.current().is_hopper
 
 
 def await_inputs(backend: Backend) -> None:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import jax
 import pytest
 
 from experiments import shapes
@@ -145,12 +146,15 @@ def test_deepseek_r1_over_a_cluster(run, plan, tmp_path):
 
 def test_what_the_pallas_kernels_refuse_is_refused_with_a_remedy(run, plan, tmp_path):
     config = json.loads((shapes.write_config("Qwen3.5-9B", tmp_path) / "config.json").read_text())
-    config.get("text_config", config)["linear_num_value_heads"] = 48  # As in Qwen3.5-27B.
+    heads = {"head_dim": 80, "num_attention_heads": 16, "num_key_value_heads": 16}
+    config.get("text_config", config).update(heads)
     (tmp_path / "config.json").write_text(json.dumps(config))
     line = "--model M --device_memory 60GiB --host_available 900GiB --tensor_parallel_size 8"
-    status, _, err = run(line)
-    assert status == 2 and "each of 8 devices" in err and "a multiple of 4 heads, not 6" in err
-    assert "use tensor_parallel_size=4, or kernels=portable" in err
+    status, _, err = run(f"{line} --page_size 16")
+    assert status == 2 and "each of 8 devices" in err and "2048 elements, not 5120" in err
+    # Before JAX 0.11, no number of devices has attention for heads of this size.
+    fewer = "tensor_parallel_size=4, or " * (jax.__version_info__ >= (0, 11))
+    assert f"use {fewer}kernels=portable" in err
     assert plan(f"{line} --kernels portable")["tensor_parallel_size"] == 8
 
 
