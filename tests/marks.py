@@ -3,6 +3,8 @@
 import jax
 import pytest
 
+from fnllm_kernels import gpu_target
+
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
@@ -18,7 +20,7 @@ def for_pallas(*values):
 
 
 def on_hopper():
-    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    return on_gpu() and gpu_target.current().is_hopper
 
 
 def on_gpu():
