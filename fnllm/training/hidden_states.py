@@ -15,6 +15,7 @@ from fnllm.models import rope, transformer
 from fnllm.models.kv_layout import LayerSlot, ModelLayout
 from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
 from fnllm.models.layers.layer import ResidualState
+from fnllm.models.layers.recurrent_groups import GroupedBatch
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.training.packing import PackedPass, PassSizes
@@ -61,7 +62,8 @@ def hidden_states(
     layout = dataclasses.replace(config.layout, layer_slots=slots)
     arena, tables = _scratch_arena(config, this, embedded.dtype)
     none = zeros(sizes.sequences)
-    batch = ForwardBatch(this.runs, replay=none, keep=this.runs.size, lora_slot=none)
+    batch_type = GroupedBatch if sizes.one_level else ForwardBatch
+    batch = batch_type(this.runs, replay=none, keep=this.runs.size, lora_slot=none)
     ropes = tuple(jnp.asarray(rope.table(x, sizes.longest)) for x in transformer.ropes(model))
     ropes = lax.stop_gradient(ropes)  # In a second derivative, even a constant has a tangent.
     metadata = transformer.batch_metadata(

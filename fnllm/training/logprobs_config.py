@@ -84,9 +84,9 @@ def _pass_sizes(
             budget //= 2
     per_pass = min(sequences, platform.max_num_seqs)
     tokens = min(max(budget // longest, 1), rows_per_device, per_pass) * longest
-    # A recurrent layer cannot hand its state from one run to another within a pass.
-    shares = not any(isinstance(x.mixer.cache, StateCacheSpec) for x in model.layers)
-    return PassSizes(tokens, per_pass, longest, base.device.layout.page_size, shares), checkpoint
+    # Each level of shared prefixes costs a recurrent layer a launch, and its gradient a state.
+    one_level = any(isinstance(x.mixer.cache, StateCacheSpec) for x in model.layers)
+    return PassSizes(tokens, per_pass, longest, base.device.layout.page_size, one_level), checkpoint
 
 
 def _activation_memory(model: Model) -> int:

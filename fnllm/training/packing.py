@@ -34,7 +34,7 @@ class PassSizes(NamedTuple):
     sequences: int
     longest: int  # Of the sequences. It is at most `tokens`.
     page_size: int
-    shares_prefixes: bool
+    one_level: bool  # Whether a sequence may share only the prefix that its whole group has.
 
     @property
     def pages(self) -> int:
@@ -103,7 +103,7 @@ def find_sequences(
 ) -> Sequences:
     """There are at most `most`. `tokens` must be 0 where they are not `used`."""
     batch, length = tokens.shape
-    rows = _sorted_rows(tokens, sizes.page_size) if sizes.shares_prefixes else arange(batch)
+    rows = _sorted_rows(tokens, sizes.page_size)
     order = (rows[:, None] * length + arange(length)).ravel()
     is_first = used & (position == 0)
     before = zeros(batch).at[rows].set(exclusive_cumsum(count(is_first, axis=1)[rows]))
@@ -117,22 +117,23 @@ def find_sequences(
 
     every = listed(used)
     start, lengths = every.places[every.starts[:-1]], jnp.diff(every.starts)
-    shared = zeros(most)
-    if sizes.shares_prefixes:
-        differs = tokens != tokens[start[number - 1] + position]
-        common = jnp.minimum(lengths, jnp.pad(lengths[:-1], (1, 0)))
-        common = common.at[number].min(mask_index(differs, position), mode="drop")
-        shared = common - common % sizes.page_size
-    total = count(is_first)
+    differs = tokens != tokens[start[number - 1] + position]
+    common = jnp.minimum(lengths, jnp.pad(lengths[:-1], (1, 0)))
+    common = common.at[number].min(mask_index(differs, position), mode="drop")
+    total, shared = count(is_first), common - common % sizes.page_size
     return Sequences(total, start, lengths, shared, number, position, every, listed(scored))
 
 
 def next_pass(sizes: PassSizes, sequences: Sequences, first: Int, stop: Int) -> PackedPass:
     """As many of the sequences from `first` up to `stop` as fit."""
     run, page_size = arange(sizes.sequences), sizes.page_size
-    shared = (run > 0) * sequences.shared[first + run]
-    size = sequences.length[first + run] - shared
-    fits = (first + run < stop) & (jnp.cumsum(size) <= sizes.tokens)
+    is_left = first + run < stop
+    length = is_left * sequences.length[first + run]
+    shared = (is_left & (run > 0)) * sequences.shared[first + run]
+    if sizes.one_level:
+        shared = _in_groups(length, shared, sizes.tokens)
+    size = length - shared
+    fits = is_left & (jnp.cumsum(size) <= sizes.tokens)
     runs = Ragged(run, fits * shared, fits * size)
 
     # A run's page belongs to the last run so far that does not share it.
@@ -158,6 +159,26 @@ def next_pass(sizes: PassSizes, sequences: Sequences, first: Int, stop: Int) -> 
         page_table=jnp.minimum(table, sizes.pages - 1),
         page_start=starts[owner] + nth * page_size,
     )
+
+
+def _in_groups(
+    length: Int32[Array, " runs"], shared: Int32[Array, " runs"], tokens: int
+) -> Int32[Array, " runs"]:
+    """`shared`, cut down to 0 for each group's first run, and to its common prefix for the others.
+
+    A group ends where neighbours share less than some threshold. The best threshold fits the most
+    runs into `tokens`, and then has the fewest tokens. So it passes over a short system prompt, and
+    over the tokens that two samples happen to begin with.
+    """
+
+    def with_threshold(least: Int) -> Int32[Array, " runs"]:
+        joins = shared >= jnp.maximum(least, 1)
+        group = jnp.cumsum(~joins) - 1
+        return joins * jax.ops.segment_min(mask_index(joins, shared), group, len(group))[group]
+
+    choices = jax.vmap(with_threshold)(shared)
+    fits = jnp.cumsum(length - choices, axis=1) <= tokens
+    return choices[jnp.lexsort((count(fits * choices, axis=1), count(fits, axis=1)))[-1]]
 
 
 def _sorted_rows(tokens: Grid, page_size: int) -> Int32[Array, " batch"]:

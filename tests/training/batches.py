@@ -1,9 +1,13 @@
 """Groups of prompts, and what the Engine makes of them."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import numpy as np
 
 import fnllm
+from fnllm.training import packing
 from tests import engines
 from tests.engines import prompt
 
@@ -47,6 +51,21 @@ def assert_rows(batch, outs):
         assert batch.mask[i].tolist() == [start <= x < end for x in range(WIDTH + NEW)]
         assert (batch.prompt_length[i], batch.length[i]) == (start, end)
         assert batch.finish[i] == {"stop": 1, "length": 2}[out.finish_reason]
+
+
+@contextlib.contextmanager
+def shared_tokens():
+    """Lists the tokens that each pass leaves out, for a `logprobs` that is first traced within."""
+    found, next_pass = [], packing.next_pass
+
+    def counted(*args):
+        this = next_pass(*args)
+        jax.debug.callback(lambda x: found.append(int(x)), this.runs.first.sum())
+        return this
+
+    with mock.patch.object(packing, "next_pass", counted):
+        yield found
+        jax.effects_barrier()
 
 
 def trained(model, seed=0, **options):

@@ -143,7 +143,7 @@ def test_a_processor_may_fail_where_no_token_is_scored(loaded):
 
 
 def test_the_gradient_lowers_for_a_gpu_with_x64_on(checkpoint_of, monkeypatch):
-    model = loader.read_model(checkpoint_of("qwen3_moe"))
+    model = loader.read_model(checkpoint_of("qwen3_5_moe_text"))
     monkeypatch.setattr(platforms, "current", lambda: platforms.GPU)
     monkeypatch.setattr(static, "choose_backend", lambda *_: Backend.PALLAS)
 

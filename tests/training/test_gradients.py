@@ -49,7 +49,10 @@ def ours(model, weights, adapter, dtype, fused=True, **options):
             return fnllm.fused_loss(loss_fn, *given, **own)
         return loss_fn(fnllm.logprobs(*given, **own))
 
-    return jax.jit(jax.grad(loss, argnums=int(adapter is not None)))(weights, adapter)
+    with batches.shared_tokens() as saved:
+        gradient = jax.jit(jax.grad(loss, argnums=int(adapter is not None)))(weights, adapter)
+    assert any(saved) or "mesh" in options  # A mesh gives the sequences to different devices.
+    return gradient
 
 
 def theirs(model):

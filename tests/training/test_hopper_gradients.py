@@ -13,6 +13,7 @@ from fnllm.models.checkpoint import loader
 from fnllm.models.weights import dummy_weights
 from tests import engines
 from tests.marks import needs_hopper
+from tests.training import batches
 
 pytestmark = [needs_hopper, pytest.mark.slow]
 
@@ -30,6 +31,8 @@ CONFIGS = {
         "num_attention_heads": 16,
         "quantization_config": None,
     },
+    "delta rule": SHAPES["Qwen3.5-0.8B"] | FEW | {"full_attention_interval": 2},
+    "mamba": SHAPES["Granite-4.0-H-Micro"] | FEW | {"layer_types": ["mamba", "attention"]},
 }
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 200}
 PROMPT, NEW = 600, 40
@@ -55,7 +58,9 @@ def test_a_step_on_shared_prompts(tmp_path, name):
     def plain(weights):
         return loss_fn(fnllm.logprobs(model, weights, *given, **options))
 
-    gradient, found = jax.jit(jax.grad(fused, has_aux=True))(weights)
+    with batches.shared_tokens() as saved:
+        gradient, found = jax.jit(jax.grad(fused, has_aux=True))(weights)
+    assert saved == [2 * (PROMPT - PROMPT % 64)] * 2
     assert found.tolist() == batch.logprobs.tolist()
     slope = jax.jit(lambda *x: jax.jvp(plain, x[:1], x[1:], has_aux=True)[1])
     leaves, tree = jax.tree.flatten(gradient)

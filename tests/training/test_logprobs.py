@@ -73,6 +73,28 @@ def test_packed_rows_have_the_bits_of_separate_ones(loaded, engine):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "kernels"), [("qwen3_5_text", "portable"), ("kimi_linear", "auto")]
+)
+def test_a_recurrent_model_shares_each_groups_prefix_and_keeps_its_bits(
+    checkpoint_of, family, kernels
+):
+    model, weights = fnllm.load(checkpoint_of(family))
+    system, ends = engines.prompt(16), [engines.prompt(9, i) for i in range(3)]
+    first, second = system + engines.prompt(32, 3), system + engines.prompt(20, 4)
+    # A prefix may be a whole sequence, and a sequence may belong to no group.
+    rows = [first + x for x in [[], *ends]] + [second + x for x in ends] + [ends[0] * 4, [5]]
+    tokens = np.array([np.pad(x, (0, 60 - len(x))) for x in rows])
+    options = {"max_num_batched_tokens": 240, "kernels": kernels, **PAGE}
+    with batches.shared_tokens() as saved:
+        found = fnllm.logprobs(model, weights, tokens, tokens > 0, **options)
+    assert saved == [3 * 48 + 2 * 32]
+    for i, is_own in enumerate(np.eye(len(rows), dtype=bool)):
+        alone = fnllm.logprobs(model, weights, tokens, (tokens > 0) & is_own[:, None], **options)
+        assert found[i].tolist() == alone[i].tolist()
+
+
+@pytest.mark.slow
 def test_gradients_by_example_under_vmap_keep_the_bits(loaded, engine):
     def total(gain, tokens):
         def scale(logits, *_):  # It closes over a value that is both mapped and differentiated.

@@ -1,6 +1,5 @@
 """Passes of whole sequences, checked against the sequences themselves."""
 
-import functools
 import itertools
 
 import hypothesis
@@ -11,8 +10,8 @@ from hypothesis import strategies
 from fnllm.training import packing
 
 BATCH, LENGTH, PAGE = 6, 12, 2
-SIZES = packing.PassSizes(24, sequences=5, longest=LENGTH, page_size=PAGE, shares_prefixes=True)
-next_pass = jax.jit(functools.partial(packing.next_pass, SIZES))
+SIZES = packing.PassSizes(24, sequences=5, longest=LENGTH, page_size=PAGE, one_level=False)
+next_pass = jax.jit(packing.next_pass, static_argnums=0)
 
 
 @jax.jit
@@ -21,10 +20,10 @@ def find(tokens, mask, segment_ids):
     return packing.find_sequences(SIZES, tokens.size, tokens * used, position, used, mask)
 
 
-def passes_of(sequences):
-    first = 0
+def passes_of(sequences, one_level=False):
+    first, sizes = 0, SIZES._replace(one_level=one_level)
     while first < sequences.total:
-        yield (this := jax.device_get(next_pass(sequences, first, sequences.total)))
+        yield (this := jax.device_get(next_pass(sizes, sequences, first, sequences.total)))
         first = this.stop
 
 
@@ -37,15 +36,21 @@ def places_by_sequence(mask, segment_ids):
 
 
 @hypothesis.settings(max_examples=60)
-@hypothesis.given(strategies.integers(0, 2**32), strategies.sampled_from([0, 0.1, 0.6]))
-def test_each_token_sees_its_own_sequence_and_nothing_else(seed, cuts):
+@hypothesis.given(
+    strategies.integers(0, 2**32), strategies.sampled_from([0, 0.1, 0.6]), strategies.booleans()
+)
+def test_each_token_sees_its_own_sequence_and_nothing_else(seed, cuts, one_level):
     rng, shape = np.random.default_rng(seed), (BATCH, LENGTH)
     tokens, mask = np.int32(rng.random(shape) < 0.15) + 1, rng.random(shape) < 0.3
     segment_ids = np.cumsum(rng.random(shape) < cuts, axis=1) % 2
     sequences, flat = jax.device_get(find(tokens, mask, segment_ids)), tokens.ravel()
     left = {sequences.number[x[0]]: x for x in places_by_sequence(mask, segment_ids)}
     assert len(left) == sequences.total
-    for this in passes_of(sequences):
+    for this in passes_of(sequences, one_level):
+        if one_level:
+            assert all(
+                0 in pair or pair[0] == pair[1] for pair in itertools.pairwise(this.runs.first)
+            )
         ids, index, stored = flat[this.places], np.arange(SIZES.tokens), {}
         for number in range(this.first, this.stop):
             places = left.pop(number)
@@ -72,6 +77,14 @@ def test_a_prompt_is_computed_once_wherever_its_samples_lie():
     sequences = find(tokens, mask, np.zeros_like(tokens))
     # Five sequences fill a pass, and the sixth computes its prompt again.
     assert [x.tree.live for x in passes_of(sequences)] == [6 + 2 * 2 + 5 * 2, 10]
+
+
+def test_one_level_is_the_prompt_and_neither_a_system_prompt_nor_a_start_that_samples_share():
+    prompts = np.repeat([[1] * 6, [1] * 2 + [2] * 4], 3, axis=0)
+    samples = np.array([[3, 3], [3, 3], [4, 4], [5, 5], [6, 6], [7, 7]])
+    tokens = np.pad(np.hstack([prompts, samples]), ((0, 0), (0, 4)))
+    this, _ = passes_of(find(tokens, tokens > 0, np.zeros_like(tokens)), one_level=True)
+    assert this.runs.first.tolist() == [0, 6, 6, 0, 6]
 
 
 def test_devices_take_every_sequence_once_and_about_as_many_tokens():

@@ -171,11 +171,13 @@ def test_a_hybrid_from_master_weights_with_an_adapter(granite, tmp_path):
         assert_rows(batch, engine.generate(PROMPTS, each, adapter=tmp_path))
 
     def total(weights):
-        given = shared | PAGE | {"max_num_batched_tokens": 24}
+        given = shared | PAGE | {"max_num_batched_tokens": 2 * (WIDTH + NEW)}
         new = fnllm.logprobs(model, weights, batch.tokens, batch.mask, **given)
         return new.sum(), new
 
-    grads, new = jax.jit(jax.grad(total, has_aux=True))(weights)
+    with batches.shared_tokens() as saved:
+        grads, new = jax.jit(jax.grad(total, has_aux=True))(weights)
+    assert max(saved) >= 2 * 48
     assert (new == batch.logprobs).all()
     assert all(x.dtype == np.float32 and np.isfinite(x).all() for x in jax.tree.leaves(grads))
 

@@ -14,7 +14,9 @@ from jaxtyping import Array, PyTree
 import fnllm_kernels as kernels
 from fnllm.arrays import ceil_div
 from fnllm.models import mesh
+from fnllm.models.layers import recurrent_groups
 from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, StateCacheSpec
+from fnllm.models.layers.recurrent_groups import GroupedBatch, GroupedPlan
 from fnllm.models.partition import PADDING, Heads, Indices, Partition, by_heads, heads_per_device
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
 from fnllm_kernels import Backend, OutputGate, Recurrence, RecurrentRuns, Rule, derivatives
@@ -60,6 +62,8 @@ class Recurrent:
         batch: ForwardBatch, tokens: int, arena: Arena, tables: Tables, backend: Backend
     ) -> PyTree:
         row, first, size = batch.runs
+        if isinstance(batch, GroupedBatch):
+            return recurrent_groups.plan(batch.runs, tables[row, 0], tokens, backend)
         runs = RecurrentRuns(tables[row, 0], first == 0, batch.replay, size, batch.keep)
         return kernels.plan_recurrence(runs, tokens=tokens, backend=backend)
 
@@ -115,7 +119,7 @@ class Recurrent:
     def apply(
         self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden
     ) -> tuple[Arena, Hidden]:
-        sizes, backend = self.recurrence, context.backend
+        sizes = self.recurrence
         inputs = gates = context.linear(x, weights["in"])
         if self.rank:
             low_decay, low_gate = jnp.split(inputs[:, -2 * self.rank :], 2, axis=1)
@@ -123,11 +127,10 @@ class Recurrent:
             decay = context.linear(low_decay, {"weight": weights["decay"]})
             inputs = jnp.concatenate([qkv, decay, rest], axis=1)
             gates = context.linear(low_gate, {"weight": weights["gate"]})
-        args = sizes, inputs, weights["recurrence"]
-        recur = functools.partial(kernels.recur, max_drafts=context.max_drafts, backend=backend)
-        mixed, arena = context.constant(recur, *args, arena, context.layer_offset, context.plan)
+        mixed, arena = context.constant(self._recur, context, inputs, weights["recurrence"], arena)
         if tree := context.tree:
-            plain = derivatives.recomputed(kernels.chunked_recurrence, *args, tree.position)
+            args = sizes, inputs, weights["recurrence"], tree.position
+            plain = derivatives.recomputed(kernels.chunked_recurrence, *args)
             mixed = derivatives.with_gradient_of(tree.without_padding(mixed), plain)
 
         def gated_norm(mixed: Array, gates: Array) -> Array:
@@ -142,6 +145,20 @@ class Recurrent:
         else:
             mixed = gated_norm(mixed, gates)
         return arena, context.project_out(mixed, weights["out"])
+
+    def _recur(
+        self, context: BlockContext, inputs: Array, weights: Weights, arena: Arena
+    ) -> tuple[Array, Arena]:
+        sizes, place, drafts = self.recurrence, context.layer_offset, context.max_drafts
+
+        def launch(x: Array, arena: Arena, plan: PyTree) -> tuple[Array, Arena]:
+            args = sizes, x, weights, arena, place, plan
+            return kernels.recur(*args, max_drafts=drafts, backend=context.backend)
+
+        if not isinstance(context.plan, GroupedPlan):
+            return launch(inputs, arena, context.plan)
+        depth = kernels.state_sheets(sizes, drafts, arena.shape[1:], inputs.dtype)
+        return recurrent_groups.recur(launch, inputs, arena, context.plan, place, depth)
 
     def _outputs(self, devices: int, inputs: tuple[Heads, ...]) -> Indices:
         """Each device's outputs of the input projection, with padding of its own."""
