@@ -17,9 +17,9 @@ from trl import GRPOTrainer
 
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.integrations import state_dict
 from fnllm.integrations.completions import require_finished
-from fnllm.models.checkpoint import loader
+from fnllm.integrations.engine_defaults import ADAPTER, default_options
+from fnllm.models.checkpoint import assembly, loader
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
@@ -29,7 +29,6 @@ from fnllm.validation import show
 
 __all__ = ["TrlRollout"]
 
-_ADAPTER = "policy"
 # transformers' names for the fields of `SamplingParams`.
 _FIELDS = {
     **{x: x for x in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
@@ -67,7 +66,7 @@ class TrlRollout:
         outs = engine.generate(
             prompt_ids,
             [with_changes(params, seed=x) for x in seeds],
-            adapter=_ADAPTER if is_peft_model(policy) else None,
+            adapter=ADAPTER if is_peft_model(policy) else None,
             progress=False,
         )
         require_finished(outs, params.max_tokens)
@@ -97,7 +96,7 @@ class TrlRollout:
         elif _trains_base(policy):
             self.engine.update_params(_weights(self._model, _base(policy)))
         if is_peft_model(policy):
-            self.engine.update_params(_adapter(self._model, policy), adapter=_ADAPTER)
+            self.engine.update_params(_adapter(self._model, policy), adapter=ADAPTER)
         return self.engine
 
     def _start(self, policy: Any, tokenizer: Any) -> Engine:
@@ -108,10 +107,7 @@ class TrlRollout:
         tokenizer.save_pretrained(folder)
         is_tied = base.get_input_embeddings().weight is base.get_output_embeddings().weight
         self._model = dataclasses.replace(loader.read_model(folder), tied_head=is_tied)
-        options: dict[str, Any] = {"generation_config": "none", "host_cache_bytes": 0}
-        if is_peft_model(policy):
-            rank = max(len(x["a"]) for x in _adapter(self._model, policy).values())
-            options |= {"max_loras": 1, "max_lora_rank": rank}
+        options = default_options(_adapter(self._model, policy) if is_peft_model(policy) else None)
         weights = _weights(self._model, base)
         engine = Engine(folder, weights=weights, **options | self._engine_options)
         return self._resources.enter_context(engine)
@@ -168,7 +164,7 @@ def _weights(model: Model, module: PreTrainedModel) -> Weights:
         if ".lora_" not in name
     }
     saved = revert_weight_conversion(module, tensors)
-    return state_dict.to_weights(model, {name: _to_numpy(x) for name, x in saved.items()})
+    return assembly.from_state_dict(model, {name: _to_numpy(x) for name, x in saved.items()})
 
 
 def _adapter(model: Model, policy: Any) -> lora_params.Tree:

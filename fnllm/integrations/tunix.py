@@ -22,11 +22,11 @@ from tunix.rl.utils import put_params_on_memory_kind
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
-from fnllm.integrations import state_dict
 from fnllm.integrations.completions import require_finished
+from fnllm.integrations.engine_defaults import ADAPTER, default_options
 from fnllm.integrations.flax_nnx import CausalLM
 from fnllm.models import transformer
-from fnllm.models.checkpoint import hub, loader
+from fnllm.models.checkpoint import assembly, hub, loader
 from fnllm.models.spec import Model
 from fnllm.option_models import with_changes
 from fnllm.sampling.params import SamplingParams
@@ -38,7 +38,6 @@ __all__ = ["TunixActor", "TunixRollout"]
 # From an actor's state to weights under "params" and an adapter under "lora", as in `CausalLM`.
 Converter = Callable[[nnx.State], dict[str, Any]]
 
-_ADAPTER = "policy"
 # The fields of `RolloutConfig` that may differ from their defaults. Tunix reads the last row.
 _SUPPORTED = {
     *("max_tokens_to_generate", "temperature", "top_p", "top_k", "seed", "eos_tokens"),
@@ -107,14 +106,13 @@ class TunixRollout(BaseRollout):
         self._tokenizer, self._temperature = tokenizer, rollout_config.temperature
         self._devices, self._lock, self._sampled = max(mesh.size, 1), threading.Lock(), 0
         self._adapter: str | None = None
-        options: dict[str, Any] = {"generation_config": "none", "host_cache_bytes": 0}
         self._convert: Converter
         if isinstance(rollout_actor, CausalLM):
             if model is not None:
                 raise InputError("a TunixActor knows its checkpoint, so leave out model=")
             spec, self._convert = rollout_actor.model, nnx.to_pure_dict
-            options |= _options_of(rollout_actor)
-            self._adapter = _ADAPTER if rollout_actor.adapter else None
+            options = default_options(rollout_actor.adapter) | _options_of(rollout_actor)
+            self._adapter = ADAPTER if rollout_actor.adapter else None
         elif model is None:
             raise InputError(
                 "one of Tunix's own models needs its checkpoint's name: "
@@ -122,7 +120,7 @@ class TunixRollout(BaseRollout):
             )
         else:
             spec = loader.read_model(hub.find(model))
-            self._convert = _converter(spec, rollout_actor)
+            self._convert, options = _converter(spec, rollout_actor), default_options(None)
         if rollout_config.data_type is not None:
             options["dtype"] = rollout_config.data_type
         options["max_model_len"] = min(rollout_config.kv_cache_size, spec.context_length)
@@ -275,9 +273,6 @@ def _options_of(actor: CausalLM) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": actor.dtype, "kernels": actor.kernels}
     if actor.page_size:
         options["page_size"] = actor.page_size
-    if actor.adapter:
-        rank = max(len(x["a"]) for x in actor.adapter.values())
-        options |= {"max_loras": 1, "max_lora_rank": rank}
     return options
 
 
@@ -304,6 +299,6 @@ def _converter(model: Model, actor: nnx.Module) -> Converter:
         module = nnx.merge(graph, state)
         tensors = export(module, module.config)
         tied = dataclasses.replace(model, tied_head="lm_head.weight" not in tensors)
-        return {"params": state_dict.to_weights(tied, tensors)}
+        return {"params": assembly.from_state_dict(tied, tensors)}
 
     return convert

@@ -16,11 +16,11 @@ from fnllm import huge_pages, platforms
 from fnllm.errors import InputError, error_context
 from fnllm.models import mesh as meshes
 from fnllm.models import partition, registry, weight_formats, weights
-from fnllm.models.checkpoint import file_stats, hub
+from fnllm.models.checkpoint import assembly, file_stats, hub
 from fnllm.models.checkpoint.tensors import BlockShape, Tensors, block_size, list_tensors
 from fnllm.models.spec import Model, Origin
 from fnllm.models.weight_formats import WeightFormat
-from fnllm.models.weight_map import WeightSource, is_skipped
+from fnllm.models.weight_map import WeightSource
 from fnllm.models.weight_spec import Weights, WeightSpec
 from fnllm.validation import JsonObject, one_of
 
@@ -84,7 +84,7 @@ def _load(
     model = dataclasses.replace(model, origin=origin).on_mesh(mesh)
     sources = registry.weight_sources(model)
     is_multimodal = "text_config" in hub.read_json(folder / hub.CONFIG)
-    _check(model, tensors, sources, is_multimodal)
+    assembly.check("the checkpoint", model, tensors, sources, is_multimodal)
     if not widen:
         pairs = zip(*map(jax.tree.leaves, (model.weight_specs, sources)), strict=True)
         stored = {tensors[name].dtype for spec, x in pairs if spec.is_matrix for name in x.shapes}
@@ -193,27 +193,6 @@ def _has_own_head(tensors: Tensors, embedding_name: str) -> bool:
     return not np.array_equal(head.read(), embedding.read())
 
 
-def _check(model: Model, tensors: Tensors, sources: Weights, is_multimodal: bool) -> None:
-    """A bad checkpoint fails before any weight is loaded."""
-    wanted = {name: shape for x in jax.tree.leaves(sources) for name, shape in x.shapes.items()}
-    unwanted = sorted(tensors.keys() - wanted.keys())
-    strays = [name for name in unwanted if not is_skipped(model, name, is_multimodal)]
-    # Another head comes first, since it explains a missing `lm_head`.
-    stacks = ("encoder.", "decoder.") if model.encoder else "layers."
-    if heads := [x for x in strays if not x.startswith(stacks)]:
-        raise InputError(
-            f"config.json has no place for tensor {tensors[heads[0]].name}: it is no part of a "
-            "language model, and fnllm runs no other head, such as a classifier's or a value "
-            "head; to run without it, save the checkpoint without it"
-        )
-    for name, shape in wanted.items():
-        if name not in tensors:
-            raise InputError(f"the checkpoint has no tensor {name}")
-        tensors[name].check(shape)
-    if strays:
-        raise InputError(f"config.json has no place for tensor {tensors[strays[0]].name}")
-
-
 def _read_weight(
     tensors: Tensors,
     mesh: Mesh | None,
@@ -223,15 +202,7 @@ def _read_weight(
     source: WeightSource,
 ) -> np.ndarray:
     """A whole weight. Other processes' experts are not read, and their zeros take no memory."""
-    rows = None
-    if mesh and spec.partition and spec.partition.axis == 0:
-        rows = spec.partition.indices[partition.local_shards(mesh)]
-    weight = zeros(spec.shape[::-1] if source.transposed else spec.shape, dtype)
-    for name, (_, *row) in source.shapes.items():
-        flat, places = weight.reshape(-1, *row), source.rows(name)
-        if rows is not None and weight.ndim == 3 and isinstance(places, slice):
-            first, last = (x * len(weight) // len(flat) for x in (places.start, places.stop - 1))
-            if not ((first <= rows) & (rows <= last)).any():
-                continue
-        flat[places] = tensors[name].read()
-    return weight.T if source.transposed else weight
+    experts = None
+    if mesh and spec.partition and spec.partition.axis == 0 and len(spec.shape) == 3:
+        experts = spec.partition.indices[partition.local_shards(mesh)]
+    return assembly.join(tensors, source, spec.shape, lambda x: zeros(x, dtype), experts)

@@ -1,18 +1,18 @@
-"""The tensors in a checkpoint's files, as floats and by the names that weight maps use."""
+"""A checkpoint's tensors, in files or in memory, as floats and by the names in weight maps."""
 
 import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from fnllm.arrays import ceil_div
+from fnllm.arrays import HostOrDevice, ceil_div
 from fnllm.errors import InputError, error_context
 from fnllm.models.checkpoint import hub
 from fnllm.validation import JsonObject, integer, show
@@ -44,9 +44,7 @@ class Tensor(NamedTuple):
             )
         if self.scales and len(shape) < 2:
             raise InputError(f"tensor {self.name} has scales for blocks, but is no matrix")
-        if self.shape != shape:
-            implied = f"config.json implies {shape}"
-            raise InputError(f"tensor {self.name} has shape {self.shape}, but {implied}")
+        _check_shape(self, shape)
         if self.scales:
             scales, block = self.scales
             scales.check((*shape[:-2], *map(ceil_div, shape[-2:], block)))
@@ -61,8 +59,36 @@ class Tensor(NamedTuple):
         wide = scales.read().astype(np.float32).repeat(width, -1)[..., :columns]
         return stored.astype(np.float32) * wide.repeat(height, -2)[..., :rows, :]
 
+    def part(self, expert: int, index: int, parts: int) -> "Tensor":
+        """Of a tensor that has all the experts: one of an expert's equal groups of rows."""
+        shape = self.shape[1] // parts, self.shape[2]
+        size = math.prod(shape) * _DTYPES[self.dtype].itemsize
+        return self._replace(shape=shape, offset=self.offset + (expert * parts + index) * size)
+
+
+class ArrayTensor(NamedTuple):
+    """A `Tensor` that is in memory, on the host or on a device."""
+
+    name: str
+    array: HostOrDevice
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        _check_shape(self, shape)
+
+    def read(self) -> HostOrDevice:
+        return self.array
+
+    def part(self, expert: int, index: int, parts: int) -> "ArrayTensor":
+        rows = self.shape[1] // parts
+        return self._replace(array=self.array[expert, index * rows : (index + 1) * rows])
+
 
 Tensors = dict[str, Tensor]
+AnyTensor = TypeVar("AnyTensor", Tensor, ArrayTensor)
 
 
 def block_size(config: JsonObject) -> BlockShape | None:
@@ -88,11 +114,30 @@ def list_tensors(folder: Path, block: BlockShape | None) -> Tensors:
     for file in map(folder.joinpath, hub.weight_files(folder)):
         with error_context(f"cannot read {file}"):
             stored += _in_file(file)
-    tensors = _by_name((_DENSE.sub(".mlp", _PREFIXES.sub("", x.name)), x) for x in stored)
+    tensors = _by_name((_short_name(x.name), x) for x in stored)
     if block:
         for name in [x for x in tensors if x + _SCALES in tensors]:
             tensors[name] = tensors[name]._replace(scales=(tensors.pop(name + _SCALES), block))
-    return _by_name(pair for name, x in tensors.items() for pair in _unstacked(name, x))
+    each = (
+        _unstacked(name, x) if x.dtype in _FLOATS else [(name, x)] for name, x in tensors.items()
+    )
+    return _by_name(itertools.chain.from_iterable(each))
+
+
+def list_arrays(state_dict: Mapping[str, HostOrDevice]) -> dict[str, ArrayTensor]:
+    """`list_tensors` for arrays that have the names which they would be saved with."""
+    each = (_unstacked(_short_name(name), ArrayTensor(name, x)) for name, x in state_dict.items())
+    return dict(itertools.chain.from_iterable(each))
+
+
+def _check_shape(tensor: Tensor | ArrayTensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        implied = f"config.json implies {shape}"
+        raise InputError(f"tensor {tensor.name} has shape {tensor.shape}, but {implied}")
+
+
+def _short_name(name: str) -> str:
+    return _DENSE.sub(".mlp", _PREFIXES.sub("", name))
 
 
 def _by_name(pairs: Iterable[tuple[str, Tensor]]) -> Tensors:
@@ -118,15 +163,12 @@ def _in_file(file: Path) -> Iterator[Tensor]:
             yield Tensor(file, name, dtype, tuple(shape), opened.tell() + start)
 
 
-def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _unstacked(name: str, tensor: AnyTensor) -> Iterator[tuple[str, AnyTensor]]:
     """Some checkpoints have all the experts in two tensors."""
     match = _STACKED.fullmatch(name)
-    if not match or len(tensor.shape) != 3 or tensor.dtype not in _FLOATS:
+    if not match or len(tensor.shape) != 3:
         yield name, tensor
         return
-    (count, rows, columns), matrices = tensor.shape, match[2].removesuffix("_proj").split("_")
-    shape = rows // len(matrices), columns
-    size = math.prod(shape) * _DTYPES[tensor.dtype].itemsize
-    for i, (expert, matrix) in enumerate(itertools.product(range(count), matrices)):
-        part = tensor._replace(shape=shape, offset=tensor.offset + i * size)
-        yield f"{match[1]}.{expert}.{matrix}_proj.weight", part
+    matrices = match[2].removesuffix("_proj").split("_")
+    for expert, (i, matrix) in itertools.product(range(tensor.shape[0]), enumerate(matrices)):
+        yield f"{match[1]}.{expert}.{matrix}_proj.weight", tensor.part(expert, i, len(matrices))
