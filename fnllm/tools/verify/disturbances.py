@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,12 +12,14 @@ import jax.numpy as jnp
 from fnllm.cache.layout import Layout
 from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine
+from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Completion, Decision, Update
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.policies import max_utilization
 
 Requests = Sequence[Completion]  # The reference runs, which say what to ask for.
-Run = Callable[[Engine, Requests, str], list[Completion]]  # The text is a cache salt of its own.
+# Of an engine, the requests, a cache salt of the disturbance's own, and perhaps the weights.
+Run = Callable[..., list[Completion]]
 Count = Callable[[Sequence[Decision]], int]
 
 # A request of negative priority is an intruder: once running, it claims pages for all its length.
@@ -41,6 +43,7 @@ class Disturbance(NamedTuple):
     kernel: str | None = None  # Some steps must have run it, and some the separate kernels.
     pools: int = 1  # The fewest that a model must have.
     causal: bool = False  # Whether it needs a prompt that no encoder reads.
+    needs_weights: bool = False  # Whether `run` also takes a copy of the model's.
 
     @property
     def wide_batch(self) -> bool:
@@ -116,10 +119,7 @@ def _interrupted(engine: Engine, requests: Requests, salt: str) -> list[Completi
     steps: list[list[Update]] = []
     for x in requests:
         _submit(engine, [x], salt)
-        updates: list[Update] = []
-        while not updates:
-            updates = engine.step()
-        steps.append(updates)
+        steps += _until_a_token(engine, x.prompt_index)
         params = SamplingParams(temperature=0, ignore_eos=True)
         intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
         steps += itertools.islice(_steps(engine), 4)  # In, computed, committed, and awaited.
@@ -139,6 +139,23 @@ def _rebalanced(engine: Engine, requests: Requests, salt: str) -> list[Completio
             engine.rebalance([float(i == number // 2 % len(first)) for i in range(len(first))])
     engine.rebalance(first)
     return _completions(steps)
+
+
+def _through_updates(
+    engine: Engine, requests: Requests, salt: str, weights: Weights
+) -> list[Completion]:
+    """Another request computes the first prompt under wrong weights, whose KV must not be reused.
+
+    The requests begin once the right weights are back, and go on through an update to a copy.
+    """
+    first = requests[0]
+    engine.update_params(weights | {"embedding": -weights["embedding"]})
+    _until_a_token(engine, engine.submit(first.prompt_token_ids, first.params, cache_salt=salt))
+    engine.update_params(weights, running="continue")
+    _submit(engine, requests, salt)
+    steps = _until_a_token(engine, first.prompt_index)
+    engine.update_params(weights, running="continue")
+    return _completions([*steps, *_steps(engine)])
 
 
 def _scored(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
@@ -176,6 +193,13 @@ def _steps(engine: Engine) -> Iterator[list[Update]]:
         yield engine.step(IDLE_WAIT_SECONDS)
 
 
+def _until_a_token(engine: Engine, request_id: Hashable) -> list[list[Update]]:
+    steps = [engine.step()]
+    while not any(x.request_id == request_id for x in steps[-1]):
+        steps.append(engine.step())
+    return steps
+
+
 def _completions(steps: Iterable[list[Update]]) -> list[Completion]:
     finished = (x.completion for step in steps for x in step if x.completion and _is_judged(x))
     return sorted(finished, key=attrgetter("request_id"))
@@ -207,6 +231,7 @@ _RESTORED = {"pages restored": _sum(lambda x: x.restored)}
 _SUSPENDED = {"suspensions": _sum(lambda x: x.reason == "suspended")} | _RESTORED
 _MOVED = {"changes of ratio": _resizes, "live pages moved": lambda xs: sum(x.moved for x in xs)}
 _PREEMPTED = {"preemptions": _sum(lambda x: x.reason == "preempted")}
+_OUTDATED = {"requests recomputed": _sum(lambda x: x.reason == "outdated")}
 _STARTED = {"sequences": lambda xs: sum(x.reason == "started" for x in xs)}
 _REUSED = {"tokens reused": _sum(lambda x: x.reused)}
 _VERDICTS = {
@@ -237,6 +262,9 @@ _FETCHED = {
 _TRANSFER = Disturbance(
     "transfer, overlap", _together, _FETCHED | _AHEAD, overlap=True, workers=True, causal=True
 )
+_UPDATE = Disturbance(
+    "weight update", _through_updates, _OUTDATED, tier=True, causal=True, needs_weights=True
+)
 DISTURBANCES = [
     Disturbance("chunks", _alone, _CHUNKS, causal=True),
     Disturbance("bursts", _alone, _BURSTS),
@@ -247,7 +275,7 @@ DISTURBANCES = [
     _NEXT_TURN,
     *_MEMORY,
     Disturbance("overlap", _together, _AHEAD, tier=True, overlap=True),
-    *(_combined(x, "overlap", _AHEAD) for x in _MEMORY),
+    *(_combined(x, "overlap", _AHEAD) for x in [*_MEMORY, _UPDATE]),
     *_SPECULATIVE,
     *(_combined(x, "overlap", _AHEAD) for x in _SPECULATIVE),
     Disturbance("persistent kernel", _among_samples, {}, overlap=True, kernel="persistent"),

@@ -95,10 +95,13 @@ def verify(
             engine: Engine | None = None
             for x in group:
                 if why := x.obstacle(setup.layout) or unused.get(x.kernel):
-                    yield Outcome(disturbance=x.name, verdict="not applicable", ok=None, reason=why)
+                    yield _not_applicable(x, why)
                     continue
                 engine = engine or stack.enter_context(started(model, setup.disturbed(*switches)))
-                yield _check(engine, references, x)
+                if x.needs_weights:
+                    yield _check_with_weights(engine, references, x, model, options)
+                else:
+                    yield _check(engine, references, x)
 
 
 @contextlib.contextmanager
@@ -215,6 +218,26 @@ def _unused_kernels(alone: Engine, setup: Setup) -> dict[str | None, str]:
         if shared < cascade.least_saved_pages(setup.layout, jnp.dtype(alone.sizing.dtype)):
             why["cascade"] = "the prompts are too short for it; raise max_model_len"
     return why
+
+
+def _not_applicable(disturbance: Disturbance, why: str) -> Outcome:
+    return Outcome(disturbance=disturbance.name, verdict="not applicable", ok=None, reason=why)
+
+
+def _check_with_weights(
+    engine: Engine,
+    references: list[Completion],
+    disturbance: Disturbance,
+    model: hub.ModelName,
+    options: JsonObject,
+) -> Outcome:
+    if options.get("load_format") == "dummy":
+        return _not_applicable(disturbance, "dummy weights cannot be read again")
+    try:
+        run = functools.partial(disturbance.run, weights=engine.read_weights(model))
+    except InputError as error:  # Such as a host that has no room for them.
+        return _not_applicable(disturbance, str(error))
+    return _check(engine, references, disturbance._replace(run=run))
 
 
 def _check(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
