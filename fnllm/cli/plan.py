@@ -3,7 +3,7 @@
 
 Prints what an Engine would allocate and which limits decide that, from the model's config alone.
 The readings are this machine's. Give any of them to plan for another; a flag that describes a GPU
-implies --device gpu, and that GPU is taken to be a Hopper.
+implies --device gpu, and that GPU is taken to be one that the Pallas kernels run on.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from fnllm.arrays import ceil_div
 from fnllm.cache.sizing_rules import Needs
 from fnllm.cli import option_flags
 from fnllm.config.options import SizeOptions
-from fnllm.config.static import KERNELS_HELP, check_kernels, choose_backend, widens
+from fnllm.config.static import KERNELS_HELP, check_kernels, choose_backend, kernel_warning, widens
 from fnllm.errors import InputError
 from fnllm.memory import planner, probe
 from fnllm.memory.memory_plan import Quotas
@@ -25,8 +25,8 @@ from fnllm.models.checkpoint import hub, loader
 from fnllm.option_models import Options, option
 from fnllm.validation import JsonObject, boolean, integer, one_of, size
 from fnllm_kernels import Backend
+from fnllm_kernels.dispatch import CPU, HOPPER
 
-HOPPER = "9.0"  # The compute capability of a GPU that flags describe.
 _OF_GPU = "device_memory", "integrated", "memlock", "pinned_limit"
 
 
@@ -101,15 +101,16 @@ def _with_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOpti
     if not (is_known or options.kv_cache_memory_bytes):
         raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")
     is_here = machine.device == jax.default_backend() and not target.of_gpu
-    device = "cpu" if machine.on_cpu else HOPPER
+    device = None if is_here else CPU if machine.on_cpu else HOPPER
     dtype = planner.shape_of(model, options, machine).dtype
-    backend = choose_backend(target.kernels, dtype, model, None if is_here else device)
+    backend = choose_backend(target.kernels, dtype, model, device)
     model = model if widens(backend, dtype) else loader.unwidened(model, values.model)
     machine = planner.after_loading(model, options, machine, machine.local_ranks)
-    plan = planner.plan(model, options, _hosts(machine, target), values.request_length)
+    plan = planner.plan(model, options, _hosts(machine, target), values.request_length, backend)
     if backend is Backend.PALLAS:
         planner.check_kernels(model, options, machine)
-    return plan
+    warning = kernel_warning(target.kernels, dtype, model, device)
+    return dataclasses.replace(plan, warnings=(*plan.warnings, warning)) if warning else plan
 
 
 def _without_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOptions) -> Quotas:

@@ -48,7 +48,7 @@ class SizeOptions(StepOptions, frozen=True):
     """The options that a memory plan depends on."""
 
     dtype: Converted[DTypeLike, str] = option(
-        "auto", check_dtype, "float32 or bfloat16; auto is float32 on a CPU only."
+        "auto", check_dtype, "float32, bfloat16 or float16; auto is float32 on a CPU, or bfloat16."
     )
     quantization: str | None = option(
         None, weight_formats.check, "fp8 holds the weight matrices in a byte for each weight."

@@ -1,6 +1,8 @@
 """From options to everything that is static in a step."""
 
 import dataclasses
+import functools
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -25,16 +27,20 @@ from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.policies import POLICIES, Policy
 from fnllm.validation import Check, boolean, integer, one_of, show, size
 from fnllm_kernels import Backend, unsupported
+from fnllm_kernels.dispatch import CPU
 
 MOST_OFFSETS = 64
 MOST_HISTORY = 2**20
-_BACKENDS = Backend.PALLAS, Backend.NATIVE, Backend.PORTABLE  # In order of preference.
-KERNELS_HELP = "auto is native on a CPU, pallas for bfloat16 on Hopper, or portable."
+KERNELS_HELP = (
+    "auto is native on a CPU and pallas on a GPU since Ampere; or xla, or portable."
+)
+
+log = logging.getLogger("fnllm")
 
 Offsets = Converted[int | str | Sequence[int], tuple[int, ...]]
 
 _positive = integer(1, OUT_OF_RANGE // 2)
-check_kernels = one_of("auto", *map(str, _BACKENDS))
+check_kernels = one_of("auto", "pallas", "native", "xla", "portable")
 
 
 def _offsets(least: int) -> Check:
@@ -215,6 +221,8 @@ def configure(
     drafter = drafters.DRAFT_MODEL if draft_model else ngram
     speculation = Speculation(drafter, drafts, scheduler.draft_budget, history) if drafts else None
     backend = choose_backend(kernels, dtype, model)
+    if kernels == "auto" and (warning := kernel_warning(kernels, dtype, model)):
+        _warn_once(warning)
     weight_format = weight_formats.of_weights(weights)
     device = DeviceConfig(
         layout, model_layouts, dtype, backend, speculation, weight_format=weight_format
@@ -253,11 +261,50 @@ def choose_backend(
 
     `device` is for another machine: "cpu", or a GPU's compute capability.
     """
-    own = mesh.first_device(model.mesh)
-    device = device or getattr(own, "compute_capability", own.platform)
-    named = _BACKENDS if check_kernels("kernels", kernels) == "auto" else [Backend(kernels)]
+    device = device or _device_of(model)
+    is_auto = check_kernels("kernels", kernels) == "auto"
+    named = _preferred(device) if is_auto else [Backend(kernels)]
     for backend in named:
         with error_context(f"the {backend} kernels"):
             if not (cause := unsupported(backend, dtype, device, model.kernel_features)):
                 return backend
     raise InputError(f"kernels={named[-1]} cannot run this model in {dtype} here. {cause}")
+
+
+def kernel_warning(
+    kernels: str, dtype: np.dtype, model: Model, device: str | None = None
+) -> str | None:
+    """What a user must be told of the kernels that `choose_backend` gives, and why `auto` did."""
+    device = device or _device_of(model)
+    backend, (best, fallback) = choose_backend(kernels, dtype, model, device), _preferred(device)
+    cause = None
+    if kernels == "auto" and backend is fallback:
+        cause = unsupported(best, dtype, device, model.kernel_features)
+    if backend is Backend.XLA:
+        warning = (
+            "exactness is not promised with the xla kernels: a request's results may depend on "
+            "what else runs, and fnllm verify tells what holds"
+        )
+    elif backend is Backend.PORTABLE and device != CPU:
+        warning = "the portable kernels are slow on an accelerator, and exact only on a CPU"
+    elif cause:
+        warning = "the portable kernels are exact, but slow"
+    else:
+        return None
+    return f"{warning}. They run because the {best} kernels cannot. {cause}" if cause else warning
+
+
+def _preferred(device: str) -> tuple[Backend, Backend]:
+    """The best back end for a device, and the one that runs whatever that cannot."""
+    return (Backend.NATIVE, Backend.PORTABLE) if device == CPU else (Backend.PALLAS, Backend.XLA)
+
+
+def _device_of(model: Model) -> str:
+    own = mesh.first_device(model.mesh)
+    return getattr(own, "compute_capability", own.platform)
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    """For the pure functions, which a training loop configures many times."""
+    log.warning("%s", warning)

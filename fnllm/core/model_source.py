@@ -86,7 +86,8 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
         model = model.with_matrix_dtype(matrix_dtype(model, source.weights))
     devices = len(model.mesh.local_devices) if model.mesh else 1
     machine = probe.read(which=meshes.first_device(model.mesh)).among(devices)
-    planner.plan(model, options, [planner.after_loading(model, options, machine, devices)])
+    loaded = planner.after_loading(model, options, machine, devices)
+    planner.plan(model, options, [loaded], backend=backend)
     if backend is Backend.PALLAS:
         planner.check_kernels(model, options, machine)
 

@@ -20,7 +20,7 @@ from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.memory import estimate, planner, probe
 from fnllm.memory.memory_plan import MemoryPlan
 from fnllm.models.spec import Model
-from fnllm.models.weight_spec import Weights
+from fnllm.models.weight_spec import Weights, model_dtype
 from fnllm.models.weights import active_parameters, nbytes, num_parameters, weight_shapes
 from fnllm.option_models import declared
 from fnllm.runtime import compile_cache, scheduler_overrides, weight_update
@@ -31,7 +31,6 @@ from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.scheduler import transfers
 from fnllm.scheduler.config import TransferLimits
 from fnllm.tracing.history import RequestHistory
-from fnllm_kernels import Backend
 
 log = logging.getLogger("fnllm")
 
@@ -70,8 +69,8 @@ def start(
     config = configure(model, draft, weights, options, sizing)
     platform, kernels, trace = platforms.current(), str(config.device.backend), None
     log.info("%s kernels\n%s", kernels, sizing)
-    if config.device.backend is Backend.PORTABLE and not platform.is_cpu:
-        log.warning("the portable kernels are slow on an accelerator, and exact only on a CPU")
+    if warning := static.kernel_warning(options.kernels, config.device.dtype, model):
+        log.warning("%s", warning)
     overlap = platform.overlap if options.overlap is None else options.overlap
     shadow = scheduler_overrides.shadow_config(config.scheduler, options)
     scheduler = SchedulerRunner(config.scheduler, shadow, quick=not platform.optimize_scheduler)
@@ -131,7 +130,8 @@ def size(model: Model, weights: Weights, options: EngineOptions, hosts: SingleHo
         for host, readings in processes
         for x in readings
     ]
-    sizing = planner.plan(model, options, machines)
+    backend = static.choose_backend(options.kernels, model_dtype(weights), model)
+    sizing = planner.plan(model, options, machines, backend=backend)
     for warning in sizing.warnings:
         log.warning("%s", warning)
     return sizing
@@ -153,7 +153,7 @@ def configure(
         enable_prefix_caching=options.enable_prefix_caching,
         policy=options.policy,
         eviction=options.eviction,
-        kernels=options.kernels,
+        kernels=str(static.choose_backend(options.kernels, model_dtype(weights), model)),
         draft_model=draft,
         **shared | {"speculative_budget": sizing.speculative_budget or None},
     )

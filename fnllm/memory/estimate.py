@@ -41,6 +41,7 @@ class WorkloadShape(NamedTuple):
     weight_format: WeightFormat | None = None
     on_cpu: bool = False
     history: int = 0  # The samples that are kept for drafts.
+    xla_kernels: bool = False
 
     @property
     def rows(self) -> int:

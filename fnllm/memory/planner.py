@@ -30,6 +30,7 @@ from fnllm.models.weights import active_parameters, global_shapes, nbytes
 from fnllm.runtime import weight_update
 from fnllm.runtime.model_executables import copies_at_once
 from fnllm.validation import JsonObject, integer
+from fnllm_kernels import Backend
 
 TRANSFER_BYTES = 2**30  # Half for each direction.
 FEW_REQUESTS = 8  # Whose recurrent states a default size leaves room for.
@@ -44,9 +45,13 @@ def plan(
     options: SizeOptions,
     machines: Sequence[MemoryInfo],
     request_length: int | None = None,
+    backend: Backend | None = None,
 ) -> MemoryPlan:
-    """The plan for ranks on `machines`, whose readings are of the time after the weights load."""
-    shape = shape_of(model, options, machines[0])
+    """The plan for ranks on `machines`, whose readings are of the time after the weights load.
+
+    With no `backend`, it is for the kernels that the device is best served by.
+    """
+    shape = shape_of(model, options, machines[0])._replace(xla_kernels=backend is Backend.XLA)
     base = _plan(shape, options, machines, request_length)
     if options.max_num_batched_tokens:
         return base
@@ -172,7 +177,7 @@ def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> No
                 remedy = f"tensor_parallel_size={fewer}, or "
                 break
     raise InputError(
-        f"the Pallas kernels cannot run {cause}; use {remedy}kernels=portable, which is slow"
+        f"the Pallas kernels cannot run {cause}; use {remedy}kernels=xla, which is not exact"
     )
 
 

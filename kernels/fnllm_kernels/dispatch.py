@@ -21,6 +21,7 @@ class Backend(enum.StrEnum):
     PORTABLE = "portable"
     NATIVE = "native"
     PALLAS = "pallas"
+    XLA = "xla"  # Plain JAX on whole batches, for any accelerator. It is not batch-invariant.
     INTERPRET = "interpret"  # The Pallas implementation in the Mosaic interpreter, on a CPU.
     PERSISTENT = "persistent"  # Within `scan_layers`, which makes one Pallas kernel of them all.
     DIFFERENTIABLE = "differentiable"  # For gradients. It has no KV cache, and is not invariant.
@@ -55,15 +56,17 @@ class Implementation(NamedTuple):
 
     module: str  # In the kernel's folder. It is imported on first use, as Mosaic is slow to import.
     features: frozenset[Feature] = frozenset()
-    dtypes: tuple[str, ...] = ("float32", "bfloat16")
+    dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     devices: Devices = Devices.ANY
-    takes_backend: bool = False  # Whether its functions do, to run in the interpreter too.
+    takes_backend: bool = False  # Whether its functions do, as they serve several back ends.
 
 
-PORTABLE = Implementation("portable", dtypes=("float32", "bfloat16", "float16"))
+PORTABLE = Implementation("portable")
+XLA = Implementation("xla")
+PORTABLE_OR_XLA = Implementation("portable", takes_backend=True)  # They differ by `rows_to_loop`.
 DIFFERENTIABLE = Implementation("differentiable")
 PERSISTENT = Implementation("persistent")
-NATIVE = Implementation("native", devices=Devices.CPUS)
+NATIVE = Implementation("native", dtypes=("float32", "bfloat16"), devices=Devices.CPUS)
 PALLAS = Implementation(
     "pallas", dtypes=("bfloat16", "float16"), devices=Devices.SINCE_AMPERE, takes_backend=True
 )

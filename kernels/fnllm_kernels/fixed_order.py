@@ -9,6 +9,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
+from fnllm_kernels.dispatch import Backend
+
 Out = TypeVar("Out")
 
 
@@ -50,9 +52,19 @@ def map_rows(fn: Callable[..., Out], live: Int32[Array, ""] | None, *args: Any) 
     return fixed_order_loop(0, lax.optimization_barrier(live), store, empty)
 
 
+def rows_to_loop(live: Int32[Array, ""] | None, backend: Backend) -> Int32[Array, ""] | None:
+    """The `live` for `map_rows`, in a function that both the portable and the XLA back end run."""
+    return None if backend is Backend.XLA else live
+
+
 def round_to(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
     """A cast that XLA may not skip, as it may a bare one that is widened again later."""
     if x.dtype == dtype:
         return x
     info = jnp.finfo(dtype)
-    return lax.reduce_precision(x, info.nexp, info.nmant).astype(dtype)
+    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
+    if dtype == jnp.float16:  # That flushes subnormal numbers, which here are as large as 6e-5.
+        step = float(info.smallest_subnormal)
+        subnormal = x + lax.stop_gradient(jnp.round(x / step) * step - x)
+        rounded = jnp.where(jnp.abs(x) < float(info.tiny), subnormal, rounded)
+    return rounded.astype(dtype)

@@ -48,7 +48,7 @@ def window_start(position: Int32[Array, "*shape"], window: int | None) -> Int32[
 def storage_dtype(dtype: DTypeLike, backend: Backend) -> np.dtype:
     """The arena's element type for keys and values of `dtype`."""
     # XLA's CPU backend converts a whole narrow array to scatter into it, so store raw bits.
-    if backend in (Backend.PORTABLE, Backend.NATIVE) and dtype in (jnp.bfloat16, FP8):
+    if backend in (Backend.PORTABLE, Backend.NATIVE, Backend.XLA) and dtype != jnp.float32:
         return np.dtype(f"uint{8 * np.dtype(dtype).itemsize}")
     return np.dtype(dtype)
 

@@ -44,7 +44,7 @@ def load(
 ) -> tuple[Model, Weights]:
     """Reads a Hub model or a folder of safetensors onto the default device, or shared by a `mesh`.
 
-    `dtype` is float32 or bfloat16; "auto" is the former on a CPU and the latter elsewhere. With
+    `dtype` is float32, bfloat16 or float16; "auto" is float32 on a CPU and bfloat16 elsewhere. With
     `quantization="fp8"` the matrices are as an Engine holds them, and serve `fnllm.step` alone.
     """
     format = weight_formats.named(quantization)
@@ -112,7 +112,7 @@ def asks_for_tie(model: Model) -> bool:
 def check_dtype(name: str, value: Any) -> str:
     with error_context(name):
         value = value if isinstance(value, str) else np.dtype(value).name
-    return one_of("auto", "float32", "bfloat16")(name, value)
+    return one_of("auto", "float32", "bfloat16", "float16")(name, value)
 
 
 def resolve_dtype(dtype: DTypeLike) -> np.dtype:

@@ -4,7 +4,16 @@ from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 from fnllm_kernels.attention.differentiable import AttentionInputs, with_attention_gradient
-from fnllm_kernels.dispatch import NATIVE, PALLAS, PERSISTENT, PORTABLE, Backend, Feature, Kernel
+from fnllm_kernels.dispatch import (
+    NATIVE,
+    PALLAS,
+    PERSISTENT,
+    PORTABLE,
+    XLA,
+    Backend,
+    Feature,
+    Kernel,
+)
 from fnllm_kernels.paging import Arena, Ragged, Tables
 
 __all__ = [
@@ -20,6 +29,7 @@ KERNEL = Kernel(
     __name__,
     {
         Backend.PORTABLE: PORTABLE._replace(features=_FOR_ENCODERS),
+        Backend.XLA: XLA._replace(features=_FOR_ENCODERS),
         Backend.NATIVE: NATIVE._replace(features=_FOR_ENCODERS),
         Backend.PALLAS: PALLAS._replace(features=_FOR_ENCODERS),
         Backend.PERSISTENT: PERSISTENT,

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from fnllm_kernels.fixed_order import fixed_order_loop, round_to
 from fnllm_kernels.paging import Arena, Ragged, Tables, from_stored, window_start
@@ -37,9 +38,14 @@ def plan(
 
 
 def query_blocks(
-    batch: Ragged, lengths: Int32[Array, " runs"] | None, tokens: int, queries: int
+    batch: Ragged,
+    lengths: Int32[Array, " runs"] | None,
+    tokens: int,
+    queries: int,
+    chosen: Bool[Array, " runs"] | bool = True,
 ) -> QueryBlocks:
-    per_run = -(-batch.size // queries)
+    """Cuts the `chosen` runs into blocks of so many queries."""
+    per_run = chosen * -(-batch.size // queries)
     ends = jnp.cumsum(per_run)
     block = jnp.arange(min(tokens, len(per_run) + tokens // queries))
     run = jnp.searchsorted(ends, block, side="right", method="compare_all")
@@ -73,50 +79,66 @@ def paged_attention(
     grouped = padded.reshape(-1, kv_heads, group, head_dim).swapaxes(0, 1)
 
     def attend(i: Int32[Array, ""], out: Float32[Array, "*q"]) -> Float32[Array, "*q"]:
-        row, first, size = (x[i] for x in blocks.runs)
-        query = lax.dynamic_slice_in_dim(grouped, blocks.token[i], QUERIES, axis=1)
+        block = pick(blocks, i)
+        query = lax.dynamic_slice_in_dim(grouped, block.token, QUERIES, axis=1)
         query = query.reshape(kv_heads, QUERIES * group, head_dim)
-        position = first + jnp.repeat(jnp.arange(QUERIES), group)[:, None]
-        start, stop = window_start(first, window), first + size
-        last = position
-        if blocks.length is not None:
-            stop, last = blocks.length[i], blocks.length[i] - 1
+        start, stop = key_range(block, window)
 
         def fold(tile: Int32[Array, ""], state: tuple[Array, ...]) -> tuple[Array, ...]:
-            sheets = [tables[row, tile * pages + j] + layer for j in range(pages)]
+            sheets = [tables[block.runs.row, tile * pages + j] + layer for j in range(pages)]
 
             def read(part: int) -> Float32[Array, "kv_heads keys head_dim"]:
                 # On a CPU, a slice for each page is twice as fast as one gather.
                 stored = jnp.concatenate([arena[sheet, part] for sheet in sheets], axis=1)
                 return from_stored(stored, q.dtype).astype(jnp.float32)
 
-            key = tile * keys + jnp.arange(keys)
-            # Outside the block's range lies anything, and a weight of zero would not cancel a NaN.
-            v = jnp.where(((start <= key) & (key < stop))[:, None], read(-1)[..., :value_dim], 0)
             scores = jnp.einsum("hqd,hkd->hqk", query, read(0), precision="highest")
-            if bias is not None:
-                scores += _tile_of(bias, key[0] - first, keys, kv_heads)
-            visible = (window_start(position, window) <= key) & (key <= last)
-            return _online_softmax(state, jnp.where(visible, scores, -jnp.inf), v)
+            values = read(-1)[..., :value_dim]
+            return _online_softmax(state, *masked(block, tile, scores, values, bias, window, group))
 
         column = jnp.zeros((kv_heads, QUERIES * group, 1), jnp.float32)
         empty: tuple[Array, ...] = column + NOTHING, column, jnp.zeros_like(query[..., :value_dim])
         _, mass, weighted = fixed_order_loop(start // keys, -(-stop // keys), fold, empty)
         # Surplus rows land on later tokens, which their own blocks then overwrite.
         result = (weighted / mass).reshape(kv_heads, QUERIES, group, value_dim)
-        return lax.dynamic_update_slice_in_dim(out, result, blocks.token[i], axis=1)
+        return lax.dynamic_update_slice_in_dim(out, result, block.token, axis=1)
 
     out = lax.fori_loop(0, blocks.total, attend, jnp.zeros_like(grouped[..., :value_dim]))
     return round_to(out[:, :tokens].swapaxes(0, 1).reshape(tokens, heads, value_dim), q.dtype)
 
 
-def _tile_of(
-    bias: Float32[Array, "2*reach+1 heads"], corner: Int32[Array, ""], keys: int, kv_heads: int
-) -> Float32[Array, "kv_heads queries keys"]:
-    """The bias of a block whose first key is `corner` positions after its first query."""
-    reach, distance = len(bias) // 2, corner + jnp.arange(keys) - jnp.arange(QUERIES)[:, None]
-    tile = bias[reach + jnp.clip(distance, -reach, reach)].reshape(QUERIES, keys, kv_heads, -1)
-    return tile.transpose(2, 0, 3, 1).reshape(kv_heads, -1, keys)
+def pick(blocks: QueryBlocks, index: Int32[Array, "*shape"]) -> QueryBlocks:
+    return QueryBlocks(jnp.ones_like(index), *jax.tree.map(lambda x: x[index], blocks[1:]))
+
+
+def key_range(blocks: QueryBlocks, window: int | None) -> tuple[Array, Array]:
+    """Where the keys that any of a block's queries sees start and stop."""
+    _, first, size = blocks.runs
+    return window_start(first, window), first + size if blocks.length is None else blocks.length
+
+
+def masked(
+    block: QueryBlocks,
+    tile: Int32[Array, ""],
+    scores: Float32[Array, "kv_heads queries*group keys"],
+    values: Float[Array, "kv_heads keys value_dim"],
+    bias: Float32[Array, "2*reach+1 heads"] | None,
+    window: int | None,
+    group: int,
+) -> tuple[Array, Array]:
+    """One block's scores with the bias, and its values, without the keys that it does not see."""
+    (kv_heads, rows, keys), (start, stop) = scores.shape, key_range(block, window)
+    key, query = tile * keys + jnp.arange(keys), block.runs.first + jnp.arange(rows // group)
+    if bias is not None:
+        reach = len(bias) // 2
+        own = bias[reach + jnp.clip(key - query[:, None], -reach, reach)]
+        scores += own.reshape(-1, keys, kv_heads, group).transpose(2, 0, 3, 1).reshape(scores.shape)
+    position = jnp.repeat(query, group)[:, None]
+    last = position if block.length is None else stop - 1
+    visible = (window_start(position, window) <= key) & (key <= last)
+    # Outside the block's range lies anything, and a weight of zero would not cancel a NaN.
+    values = jnp.where(((start <= key) & (key < stop))[:, None], values, 0)
+    return jnp.where(visible, scores, -jnp.inf), values
 
 
 def _online_softmax(

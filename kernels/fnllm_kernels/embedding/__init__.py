@@ -9,6 +9,7 @@ KERNEL = Kernel(
     __name__,
     {
         Backend.PORTABLE: PORTABLE,
+        Backend.XLA: PORTABLE,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: PORTABLE,
         Backend.DIFFERENTIABLE: PORTABLE,

@@ -6,11 +6,11 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import derivatives
 from fnllm_kernels.dispatch import (
-    DIFFERENTIABLE,
     NATIVE,
     PALLAS,
     PERSISTENT,
     PORTABLE,
+    XLA,
     Backend,
     Kernel,
 )
@@ -30,10 +30,11 @@ KERNEL = Kernel(
     __name__,
     {
         Backend.PORTABLE: PORTABLE,
+        Backend.XLA: XLA,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: PALLAS,
         Backend.PERSISTENT: PERSISTENT,
-        Backend.DIFFERENTIABLE: DIFFERENTIABLE,
+        Backend.DIFFERENTIABLE: XLA,
     },
 )
 

@@ -1,4 +1,4 @@
-"""The portable functions on whole arrays, with tiles as large as an expert's mean load."""
+"""The weights of the chosen experts in plain JAX, for their derivatives."""
 
 import functools
 
@@ -6,11 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.experts import alignment, portable
 from fnllm_kernels.experts.routing import Routing, weights_of
 from fnllm_kernels.matmul.differentiable import matmul
-
-combine = portable.combine
 
 
 def routing_weights(
@@ -22,10 +19,3 @@ def routing_weights(
     """For the exact kernel's choice of experts, since these logits round differently."""
     logits = matmul(x.astype(jnp.float32), router, None, None, None, None, dtype=jnp.float32)
     return jax.vmap(functools.partial(weights_of, routing))(logits, expert)
-
-
-def align(
-    expert: Int32[Array, "tokens chosen"], live: Int32[Array, ""] | int, held: int, experts: int
-) -> alignment.Alignment:
-    size = alignment.tile_size(expert.size / experts)
-    return alignment.by_expert(expert, live, held, experts, size)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.experts import alignment
 from fnllm_kernels.experts.routing import ExpertChoice, Routing, choose
-from fnllm_kernels.fixed_order import map_rows, round_to
+from fnllm_kernels.fixed_order import map_rows, round_to, rows_to_loop
 from fnllm_kernels.matmul import matmul
 from fnllm_kernels.matmul.portable import TILE
 
@@ -19,14 +19,15 @@ def route(
     router: Float[Array, "outputs width"],
     bias: Float32[Array, " outputs"] | None,
     live: Int32[Array, ""] | None,
+    backend: Backend = Backend.PORTABLE,
 ) -> ExpertChoice:
-    logits = matmul(x, router, dtype=jnp.float32, live=live, backend=Backend.PORTABLE)
+    logits = matmul(x, router, dtype=jnp.float32, live=live, backend=backend)
     index = jnp.arange(logits.shape[1], dtype=jnp.float32)
 
     def one(logits: Float32[Array, " outputs"]) -> ExpertChoice:
         return ExpertChoice(*map(jnp.stack, choose(routing, logits, bias, index)))
 
-    return map_rows(jax.vmap(one), live, logits)
+    return map_rows(jax.vmap(one), rows_to_loop(live, backend), logits)
 
 
 def align(

@@ -12,6 +12,7 @@ from fnllm_kernels.dispatch import (
     PALLAS,
     PERSISTENT,
     PORTABLE,
+    XLA,
     Backend,
     Kernel,
 )
@@ -36,6 +37,7 @@ KERNEL = Kernel(
     __name__,
     {
         Backend.PORTABLE: PORTABLE,
+        Backend.XLA: XLA,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: PALLAS,
         Backend.PERSISTENT: PERSISTENT,

@@ -1,7 +1,6 @@
 """The products in plain JAX, for their derivatives. They multiply in the type of `x`."""
 
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
@@ -10,6 +9,7 @@ from fnllm_kernels.matmul.activations import Activation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora
 from fnllm_kernels.matmul.portable import activate
+from fnllm_kernels.matmul.xla import einsum
 
 Rows = Float[Array, "tokens columns"]
 
@@ -27,7 +27,7 @@ def matmul(
     """Every token must be in the first slot of `lora`."""
     sums = _einsum("ti,oi->to", x, weight)
     if jnp.dtype(dtype).itemsize > x.dtype.itemsize:  # The backward products stay narrow.
-        wide = jnp.dot(x, weight.astype(x.dtype).T, preferred_element_type=dtype)
+        wide = einsum("ti,oi->to", x, weight, dtype)
         sums = with_gradient_of(wide, sums.astype(dtype))
     if lora is not None:
         sums += _einsum("tr,or->to", _einsum("ti,ri->tr", x, lora.a[0]), lora.b[:, 0])
@@ -51,5 +51,4 @@ def grouped_matmul(
 
 
 def _einsum(indices: str, x: Float[Array, "..."], y: Float[Array, "..."]) -> Float[Array, "..."]:
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.einsum(indices, x, y.astype(x.dtype), precision=precision)
+    return einsum(indices, x, y, x.dtype)

@@ -88,7 +88,7 @@ def head_matmul(
     rows: range,
     transposed: bool,
 ) -> Float[Array, "tokens heads outputs"]:
-    x, weights = _head_operands(x, weights, rows, transposed)
+    x, weights = head_operands(x, weights, rows, transposed)
 
     def one(tile: Float[Array, "1 tile heads inputs"]) -> Array:
         return jax.vmap(_multiply, in_axes=(0, 1), out_axes=1)(weights, tile[0])[None]
@@ -98,7 +98,7 @@ def head_matmul(
     return round_to(lax.collapse(sums, 0, 2)[: len(x)], x.dtype)
 
 
-def _head_operands(
+def head_operands(
     x: Float[Array, "tokens heads columns"],
     weights: Float[Array, "heads all_rows width"],
     rows: range,

@@ -8,13 +8,14 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import derivatives
-from fnllm_kernels.dispatch import NATIVE, PALLAS, PERSISTENT, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PERSISTENT, PORTABLE_OR_XLA, Backend, Kernel
 from fnllm_kernels.norm.portable import rms_norm
 
 KERNEL = Kernel(
     __name__,
     {
-        Backend.PORTABLE: PORTABLE,
+        Backend.PORTABLE: PORTABLE_OR_XLA,
+        Backend.XLA: PORTABLE_OR_XLA,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: PALLAS,
         Backend.PERSISTENT: PERSISTENT,

@@ -1,4 +1,4 @@
-"""RMS norm, a row at a time."""
+"""RMS norm, a row at a time or on the whole batch."""
 
 import functools
 
@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.fixed_order import map_rows, round_to
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.fixed_order import map_rows, round_to, rows_to_loop
 
 
 def rms_norm(
@@ -29,9 +30,10 @@ def add_rms_norm(
     eps: float,
     scale_offset: float,
     update_gain: float,
+    backend: Backend,
 ) -> tuple[Float32[Array, "tokens width"], Float[Array, "tokens width"]]:
     norm = functools.partial(rms_norm, eps=eps, scale_offset=scale_offset)
-    added = update.astype(jnp.float32)
+    added, live = update.astype(jnp.float32), rows_to_loop(live, backend)
     if update_scale is not None:
         added = map_rows(lambda row: norm(row, update_scale), live, added)
     if update_gain != 1:  # In the loop, or XLA could fuse the product and the sum for some shapes.

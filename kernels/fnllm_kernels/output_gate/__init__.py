@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.dispatch import NATIVE, PALLAS, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PORTABLE_OR_XLA, Backend, Kernel
 from fnllm_kernels.output_gate.kinds import OutputGate
 
 __all__ = ["OutputGate", "gate_output"]
@@ -10,10 +10,11 @@ __all__ = ["OutputGate", "gate_output"]
 KERNEL = Kernel(
     __name__,
     {
-        Backend.PORTABLE: PORTABLE,
+        Backend.PORTABLE: PORTABLE_OR_XLA,
+        Backend.XLA: PORTABLE_OR_XLA,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: PALLAS,
-        Backend.DIFFERENTIABLE: PORTABLE,
+        Backend.DIFFERENTIABLE: PORTABLE_OR_XLA,
     },
 )
 

@@ -1,10 +1,11 @@
-"""The gate and its norm, a row at a time."""
+"""The gate and its norm, a row at a time or on the whole batch."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.fixed_order import map_rows, round_to
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.fixed_order import map_rows, round_to, rows_to_loop
 from fnllm_kernels.norm.portable import rms_norm
 from fnllm_kernels.output_gate.kinds import OutputGate
 
@@ -19,8 +20,9 @@ def gate_output(
     *,
     gate: OutputGate,
     eps: float,
+    backend: Backend,
 ) -> Float[Array, "tokens groups size"]:
-    _, groups, size = x.shape
+    (_, groups, size), live = x.shape, rows_to_loop(live, backend)
 
     def norm(x: Row) -> Row:
         return x if scale is None else rms_norm(x, scale.reshape(-1, size), eps, 0.0)

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float, Int32, PyTree
 
-from fnllm_kernels.dispatch import NATIVE, PALLAS, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PORTABLE, XLA, Backend, Kernel
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.recurrent.chunked import chunked_recurrence
 from fnllm_kernels.recurrent.spec import Recurrence, RecurrentRuns, Rule, Weights
@@ -19,7 +19,13 @@ __all__ = [
 ]
 
 KERNEL = Kernel(
-    __name__, {Backend.PORTABLE: PORTABLE, Backend.NATIVE: NATIVE, Backend.PALLAS: PALLAS}
+    __name__,
+    {
+        Backend.PORTABLE: PORTABLE,
+        Backend.XLA: XLA,
+        Backend.NATIVE: NATIVE,
+        Backend.PALLAS: PALLAS,
+    },
 )
 
 

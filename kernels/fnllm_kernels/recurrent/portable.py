@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from fnllm_kernels.fixed_order import fixed_order_loop, round_to
 from fnllm_kernels.paging import Arena
@@ -60,24 +60,15 @@ def recur(
     x = x[:, : spec.inputs].astype(jnp.float32)
     # XLA would fold the arithmetic on constant weights with other roundings.
     weights = lax.optimization_barrier({name: w.astype(jnp.float32) for name, w in weights.items()})
-    split = matrix_sheets(spec, sheet_shape, dtype)
     sheets = state_sheets(spec, max_drafts, sheet_shape, dtype)
 
     def take_turn(run: Index, carry: tuple[Array, Arena]) -> tuple[Array, Arena]:
         out, arena = carry
         token, this = jax.tree.map(lambda x: x[run], (runs.token, runs.given))
         page = lax.dynamic_slice_in_dim(arena, this.sheet + place, sheets)
-        page = jnp.where(this.fresh, 0, page)
-        state = _unpack(page[:split], (spec.heads, spec.key_dim, spec.value_dim), jnp.float32)
-        window = _unpack(page[split:], (spec.history + max_drafts, spec.inputs), dtype)
-        window = window.astype(jnp.float32)
-        stored, total = spec.history + this.replay, this.replay + this.size
-
-        def read(first: Index, count: int) -> Rows:
-            """Rows of the history, the replayed inputs and the run's tokens, end to end."""
-            row = first + jnp.arange(count)
-            own = jnp.where((row < stored + this.size)[:, None], x[token + row - stored], 0)
-            return jnp.where((row < stored)[:, None], window[row], own) if len(window) else own
+        state, window = unpack_page(spec, max_drafts, dtype, page, this.fresh)
+        read = functools.partial(read_inputs, spec, x, window, token, this)
+        total = this.replay + this.size
 
         def step(i: Index, carry: tuple[Array, State, Rows]) -> tuple[Array, State, Rows]:
             out, state, taps = carry
@@ -96,14 +87,46 @@ def recur(
 
         legs = 1 + (this.keep < total).astype(jnp.int32)
         out, state, _ = lax.fori_loop(0, legs, scheduler, (out, state, state))
-        window = read(this.keep, len(window)).astype(dtype)
-        page = jnp.concatenate([_pack(state, page[:split]), _pack(window, page[split:])])
+        page = pack_page(spec, state, read(this.keep, len(window)).astype(dtype), page)
         return out, lax.dynamic_update_slice_in_dim(arena, page, this.sheet + place, 0)
 
     # The spare last row takes the outputs of replayed inputs.
     out = jnp.zeros((tokens + 1, spec.heads * spec.value_dim), jnp.float32)
     out, arena = lax.fori_loop(0, lax.optimization_barrier(runs.live), take_turn, (out, arena))
     return round_to(out[:tokens], dtype), arena
+
+
+def unpack_page(
+    spec: Recurrence, max_drafts: int, dtype: DTypeLike, page: Arena, fresh: Bool[Array, ""]
+) -> tuple[State, Rows]:
+    """A run's state and its window of raw inputs, from the layer's sheets of its state page."""
+    page, split = jnp.where(fresh, 0, page), matrix_sheets(spec, page.shape[1:], dtype)
+    state = _unpack(page[:split], (spec.heads, spec.key_dim, spec.value_dim), jnp.float32)
+    window = _unpack(page[split:], (spec.history + max_drafts, spec.inputs), dtype)
+    return state, window.astype(jnp.float32)
+
+
+def pack_page(
+    spec: Recurrence, state: State, window: Float[Array, "rows inputs"], like: Arena
+) -> Arena:
+    split = matrix_sheets(spec, like.shape[1:], window.dtype)
+    return jnp.concatenate([_pack(state, like[:split]), _pack(window, like[split:])])
+
+
+def read_inputs(
+    spec: Recurrence,
+    x: Float[Array, "tokens inputs"],
+    window: Rows,
+    token: Index,
+    run: RecurrentRuns,
+    first: Index,
+    count: int,
+) -> Rows:
+    """Rows of one run's history, its replayed inputs and its tokens, end to end."""
+    row, stored = first + jnp.arange(count), spec.history + run.replay
+    own = jnp.where((row < stored + run.size)[:, None], x[token + row - stored], 0)
+    own = own.astype(jnp.float32)
+    return jnp.where((row < stored)[:, None], window[row], own) if len(window) else own
 
 
 def _advance(
@@ -113,11 +136,21 @@ def _advance(
     state *= jnp.exp(log_decay)
     if spec.rule is Rule.MAMBA2:
         state += k * (gain * v)
-        y = jnp.sum(q * state, axis=1) + weights["skip"][:, None] * v[:, 0]
     else:
         state += k * (gain * (v - jnp.sum(k * state, axis=1, keepdims=True)))
-        y = jnp.sum(q * state, axis=1) * spec.key_dim**-0.5
-    return y.ravel(), state
+    return output(spec, weights, jnp.sum(q * state, axis=1), v[:, 0]).ravel(), state
+
+
+def output(
+    spec: Recurrence,
+    weights: Weights,
+    read: Float32[Array, "*tokens heads value_dim"],
+    v: Float32[Array, "*tokens heads value_dim"],
+) -> Float32[Array, "*tokens heads value_dim"]:
+    """From what the queries `read` of the state."""
+    if spec.rule is Rule.MAMBA2:
+        return read + weights["skip"][:, None] * v
+    return read * spec.key_dim**-0.5
 
 
 def prepare(

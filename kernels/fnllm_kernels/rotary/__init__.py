@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.dispatch import NATIVE, PALLAS, PERSISTENT, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PERSISTENT, PORTABLE_OR_XLA, Backend, Kernel
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.rotary.differentiable import rotate
 from fnllm_kernels.rotary.portable import rotate_latent
@@ -12,7 +12,8 @@ __all__ = ["rotate", "rotate_and_store", "rotate_and_store_latent", "rotate_late
 KERNEL = Kernel(
     __name__,
     {
-        Backend.PORTABLE: PORTABLE,
+        Backend.PORTABLE: PORTABLE_OR_XLA,
+        Backend.XLA: PORTABLE_OR_XLA,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: PALLAS,
         Backend.PERSISTENT: PERSISTENT,

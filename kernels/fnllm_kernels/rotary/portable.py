@@ -1,9 +1,10 @@
-"""QK norm and RoPE a token at a time, then one scatter."""
+"""QK norm and RoPE a token at a time or on the whole batch, then one scatter."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.fixed_order import map_rows, round_to
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.fixed_order import map_rows, round_to, rows_to_loop
 from fnllm_kernels.norm.portable import rms_norm
 from fnllm_kernels.paging import Arena, to_stored
 
@@ -23,9 +24,10 @@ def rotate_and_store(
     eps: float,
     scale_offset: float,
     spare_heads: int,
+    backend: Backend,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
-    qkv = qkv[:, : qkv.shape[1] - spare_heads]
-    q, k, v = _rotate(qkv, qk_scale, cos_sin, arena.shape[2], live, eps, scale_offset)
+    qkv, looped = qkv[:, : qkv.shape[1] - spare_heads], rows_to_loop(live, backend)
+    q, k, v = _rotate(qkv, qk_scale, cos_sin, arena.shape[2], looped, eps, scale_offset)
     return q, _store(jnp.stack([k, v], axis=1), arena, layer, sheet, offset, live)
 
 
@@ -41,8 +43,10 @@ def rotate_and_store_latent(
     live: Int32[Array, ""],
     *,
     eps: float,
+    backend: Backend,
 ) -> tuple[Heads, Arena]:
-    q, key = rotate_latent(q, projected, scale, cos_sin, arena.shape[-1] - len(scale), live, eps)
+    rotary_dim, looped = arena.shape[-1] - len(scale), rows_to_loop(live, backend)
+    q, key = rotate_latent(q, projected, scale, cos_sin, rotary_dim, looped, eps)
     return q, _store(key[:, None], arena, layer, sheet, offset, live)
 
 
@@ -103,4 +107,6 @@ def _store(
     live: Int32[Array, ""],
 ) -> Arena:
     sheet = jnp.where(jnp.arange(len(new)) < live, sheet + layer, len(arena))
-    return arena.at[sheet, :, :, offset].set(to_stored(new, arena), mode="drop")
+    # With slices between the indexed axes, XLA would transpose the whole arena on a GPU.
+    token, part, head = jnp.indices(new.shape[:3], sparse=True)
+    return arena.at[sheet[token], part, head, offset[token]].set(to_stored(new, arena), mode="drop")

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from fnllm_kernels.dispatch import NATIVE, PALLAS, PORTABLE, Backend, Kernel
+from fnllm_kernels.dispatch import NATIVE, PALLAS, PORTABLE_OR_XLA, Backend, Kernel
 from fnllm_kernels.sampler.spec import (
     Logits,
     SamplePositions,
@@ -15,7 +15,8 @@ from fnllm_kernels.sampler.spec import (
 KERNEL = Kernel(
     __name__,
     {
-        Backend.PORTABLE: PORTABLE,
+        Backend.PORTABLE: PORTABLE_OR_XLA,
+        Backend.XLA: PORTABLE_OR_XLA,
         Backend.NATIVE: NATIVE,
         Backend.PALLAS: PALLAS,
     },

@@ -1,12 +1,17 @@
-"""The sampler on whole rows, with sums a row at a time and thresholds by bisection."""
+"""The sampler in plain JAX, with sums a row at a time or on the whole batch, and with no sort."""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
-from fnllm_kernels.fixed_order import map_rows
+from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.fixed_order import map_rows, rows_to_loop
 from fnllm_kernels.sampler import spec
 from fnllm_kernels.sampler.spec import (
     BLOCK,
@@ -28,81 +33,106 @@ def sample(
     seen: TokenCounts,
     samples: SamplePositions,
     top: int,
+    *,
+    backend: Backend,
 ) -> TokenLogprobs:
     rules, seen = jax.tree.map(lambda column: column[samples.row], (rules, seen))
     changed = logits if changed is None else changed
     # The barriers keep XLA from fusing one stage's rounding into the next.
     adjusted = lax.optimization_barrier(_adjust(changed, rules, seen, samples))
-    kept = lax.optimization_barrier(_truncate(adjusted, rules))
+    kept = lax.optimization_barrier(_truncate(adjusted, rules, backend))
     token = _argmax(kept + _gumbel(rules.seed, samples.position, logits.shape[1]))
 
     sampled = spec.unless_neutral(kept, adjusted, rules.temperature[:, None])
     reported = jnp.where(
         rules.processed[:, None], jnp.where(kept > -jnp.inf, sampled, kept), logits
     )
-    result = token_logprobs(reported, token, top, None)
+    result = token_logprobs(reported, token, top, None, backend=backend)
     return result._replace(finite=result.finite & jnp.isfinite(adjusted.max(axis=1)))
 
 
 def token_logprobs(
-    logits: Logits, token: Int32[Array, " n"] | None, top: int, live: Int32[Array, ""] | None
+    logits: Logits,
+    token: Int32[Array, " n"] | None,
+    top: int,
+    live: Int32[Array, ""] | None,
+    *,
+    backend: Backend,
 ) -> TokenLogprobs:
-    total, token = log_sum_exp(logits), _argmax(logits) if token is None else token
+    total, token = log_sum_exp(logits, backend=backend), _argmax(logits) if token is None else token
     values, ids = _top(logits, top) if top else (logits[:, :0], jnp.zeros((len(logits), 0), "i4"))
     logprob = _at(logits, token) - total
     return TokenLogprobs(token, logprob, ids, values - total[:, None], jnp.isfinite(total))
 
 
-def apply_temperature(logits: Logits, temperature: Column) -> Logits:
+def apply_temperature(logits: Logits, temperature: Column, *, backend: Backend) -> Logits:
     scaled = _scale(logits, logits.max(axis=1), temperature)
     return spec.unless_neutral(lax.optimization_barrier(scaled), logits, temperature[:, None])
 
 
-def kept_by_truncation(logits: Logits, rules: SamplingTensors) -> Bool[Array, "n vocab"]:
-    return lax.optimization_barrier(_truncate(lax.optimization_barrier(logits), rules)) > -jnp.inf
+def kept_by_truncation(
+    logits: Logits, rules: SamplingTensors, *, backend: Backend
+) -> Bool[Array, "n vocab"]:
+    kept = _truncate(lax.optimization_barrier(logits), rules, backend)
+    return lax.optimization_barrier(kept) > -jnp.inf
 
 
-def log_sum_exp(logits: Logits) -> Column:
-    return map_rows(lambda row: jax.nn.logsumexp(row, axis=-1), jnp.int32(len(logits)), logits)
+def log_sum_exp(logits: Logits, *, backend: Backend) -> Column:
+    live = rows_to_loop(jnp.int32(len(logits)), backend)
+    return map_rows(lambda rows: jax.nn.logsumexp(rows, axis=-1), live, logits)
 
 
-def cutoff(logits: Logits, top_k: Int32[Array, " n"], top_p: Column) -> Column:
+def cutoff(
+    logits: Logits, top_k: Int32[Array, " n"], top_p: Column, backend: Backend = Backend.PORTABLE
+) -> Column:
     """The tokens that top-k and then top-p keep are those at or above this. A row's peak must be 0.
 
     Top-k keeps the `top_k` largest; top-p keeps the fewest of those that hold `top_p` of their
     mass. Tokens tied with the last one kept stay too.
     """
+    # An accelerator compares with 15 thresholds in the time that it takes to read the logits.
+    search = functools.partial(_search, digit_bits=4 if backend is Backend.XLA else 1)
 
-    def one(row: Array, k: Array, p: Array) -> Float32[Array, "1"]:
-        floor = _search(row, jnp.ones_like(row), k[0], wanted=k[0] > 0)
-        mass = jnp.where(row >= floor, jnp.exp(row), 0)
-        return jnp.maximum(floor, _search(row, mass, p[0] * mass.sum(), wanted=p[0] < 1))[None]
+    def of_rows(rows: Logits, k: Int32[Array, " n"], p: Column) -> Column:
+        floor = search(rows, jnp.ones_like, lambda _: k, wanted=k > 0)
 
-    return map_rows(one, jnp.int32(len(logits)), logits, top_k, top_p)
+        def mass(rows: Logits) -> Logits:
+            return jnp.where(rows >= floor[:, None], jnp.exp(rows), 0)
+
+        return jnp.maximum(floor, search(rows, mass, lambda x: p * x.sum(axis=1), wanted=p < 1))
+
+    return map_rows(of_rows, rows_to_loop(jnp.int32(len(logits)), backend), logits, top_k, top_p)
 
 
 def _search(
-    logits: Float32[Array, "1 vocab"],
-    weights: Float32[Array, "1 vocab"],
-    goal: Array,
-    wanted: Array,
-) -> Float32[Array, ""]:
-    """The highest threshold that keeps `goal` of the weight, or -inf if none does."""
+    logits: Logits,
+    weigh: Callable[[Logits], Logits],
+    goal_of: Callable[[Logits], Array],
+    wanted: Bool[Array, " n"],
+    digit_bits: int,
+) -> Column:
+    """Each row's highest threshold that keeps its goal of the weight, or -inf if none does.
 
-    # Non-negative floats are ordered as their bit patterns are, so 31 halvings are exact.
-    def threshold(bits: Int32[Array, ""]) -> Float32[Array, ""]:
-        return -lax.bitcast_convert_type(bits, jnp.float32)
+    Non-negative floats are ordered as their bit patterns are, so each pass finds a digit of those.
+    """
 
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        enough = jnp.where(logits >= threshold(middle), weights, 0).sum() >= goal
-        return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(
-            enough, middle, high
-        )
+    def threshold(bits: UInt32[Array, " n"]) -> Column:
+        return -lax.bitcast_convert_type(jnp.minimum(bits, INFINITY_BITS), jnp.float32)
 
-    bounds = jnp.int32(0), jnp.int32(INFINITY_BITS)
-    return threshold(lax.fori_loop(0, jnp.where(wanted, 31, 0), halve, bounds)[1])
+    def find() -> Column:
+        weights = weigh(logits)
+        goal = goal_of(weights)
+
+        def add_digit(bits: UInt32[Array, " n"], unit: UInt32[Array, ""]) -> tuple[Array, None]:
+            tried = (threshold(bits + digit * unit - 1) for digit in range(1, 2**digit_bits))
+            kept = (jnp.where(logits >= x[:, None], weights, 0).sum(axis=1) for x in tried)
+            return bits + sum(jnp.where(x >= goal, 0, unit) for x in kept), None
+
+        units = np.uint32(1) << np.arange(0, 31, digit_bits, dtype=np.uint32)[::-1]
+        return threshold(lax.scan(add_digit, jnp.zeros(len(logits), jnp.uint32), units)[0])
+
+    nothing = jnp.full(len(logits), -jnp.inf, jnp.float32)
+    return jnp.where(wanted, lax.cond(wanted.any(), find, lambda: nothing), nothing)
 
 
 def _adjust(
@@ -117,11 +147,11 @@ def _adjust(
     return spec.penalize(x, seen, *(penalty[:, None] for penalty in penalties))
 
 
-def _truncate(logits: Logits, rules: SamplingTensors) -> Logits:
+def _truncate(logits: Logits, rules: SamplingTensors, backend: Backend) -> Logits:
     """The logits of the distribution to sample. At temperature 0 that is a single token."""
     greedy, token = rules.temperature == 0, _argmax(logits)
     scaled = _scale(logits, _at(logits, token), jnp.where(greedy, 1, rules.temperature))
-    floor = cutoff(scaled, rules.top_k, rules.top_p)
+    floor = cutoff(scaled, rules.top_k, rules.top_p, backend)
     allowed = scaled >= jnp.maximum(floor, rules.log_min_p)[:, None]
     allowed = jnp.where(greedy[:, None], _arange(logits.shape[1]) == token[:, None], allowed)
     return jnp.where(allowed, scaled, -jnp.inf)
