@@ -23,6 +23,7 @@ from experiments.benchmark.end_to_end import (
     tracing,
     untuned,
     workers,
+    xla_kernels,
 )
 from experiments.benchmark.rl import rollout, rollout_drafts, training
 from experiments.benchmark.tables import Rows
@@ -52,6 +53,7 @@ PARTS = {
     "first_token": Part(prefill.first_token_table, prefill.first_token_baseline),
     "untuned": Part(untuned.table, untuned.baseline),
     "ampere": Part(ampere.table, ampere.baseline, gpu_target=ampere.TARGET),
+    "xla": Part(xla_kernels.table, xla_kernels.baseline),
     "start": Part(start.table, platforms=ANY),
     "latent": Part(attention.latent_table, attention.latent_baseline),
     "experts": Part(experts.table),

@@ -31,9 +31,7 @@ from fnllm_kernels.dispatch import CPU
 
 MOST_OFFSETS = 64
 MOST_HISTORY = 2**20
-KERNELS_HELP = (
-    "auto is native on a CPU and pallas on a GPU since Ampere; or xla, or portable."
-)
+KERNELS_HELP = "auto is native on a CPU and pallas on a GPU since Ampere; or xla, or portable."
 
 log = logging.getLogger("fnllm")
 

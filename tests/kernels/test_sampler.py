@@ -73,8 +73,10 @@ def mixed_logits():
 
 @functools.partial(jax.jit, static_argnames="backend")
 def cutoff(logits, columns, seen, samples, backend):
-    if backend is Backend.PORTABLE:
-        return portable.cutoff(logits, columns.top_k[samples.row], columns.top_p[samples.row])
+    if backend in (Backend.PORTABLE, Backend.XLA):
+        return portable.cutoff(
+            logits, columns.top_k[samples.row], columns.top_p[samples.row], backend
+        )
     return pallas.prepare(logits, None, columns, seen, samples, backend)[-1].floor
 
 
