@@ -1,8 +1,12 @@
-"""The defaults that depend on whether the model runs on a CPU or on an accelerator."""
+"""The defaults that depend on whether the model runs on a CPU, or on how large an accelerator."""
 
 from typing import NamedTuple
 
 import jax
+
+# The GPU defaults suit an H100, of which JAX takes 60 GiB. With less than this, one is small.
+LARGE_MEMORY = 48 * 2**30
+MOST_HALVINGS = 3
 
 
 class Platform(NamedTuple):
@@ -24,6 +28,25 @@ class Platform(NamedTuple):
     compile_threads: int | None  # Of `warm_up`. A CPU's memory plan has little room for more.
     optimize_scheduler: bool  # Beside a model on a CPU, only the scheduler's compile time shows.
     cache_programs: bool  # Whether a second start skips tracing. No GPU has been tested.
+    is_small: bool = False
+
+    def with_memory(self, memory: int | str) -> "Platform":
+        """For an accelerator whose allocator has so many bytes. A word says that nobody knows.
+
+        A card's bandwidth and FLOPs are roughly in proportion to its memory. So the sizes that
+        stand for a time are halved together with those that stand for memory.
+        """
+        if self.is_cpu or isinstance(memory, str) or memory >= LARGE_MEMORY:
+            return self
+        halvings = sum(memory < LARGE_MEMORY >> i for i in range(MOST_HALVINGS))
+        return self._replace(
+            is_small=True,
+            max_num_seqs=self.max_num_seqs >> halvings,
+            step_flops=self.step_flops >> halvings,
+            burst_bytes=self.burst_bytes >> halvings,
+            logprobs_batched_tokens=self.logprobs_batched_tokens >> halvings,
+            logprobs_head_rows=self.logprobs_head_rows >> halvings,
+        )
 
 
 CPU = Platform(
@@ -74,4 +97,5 @@ def named(backend: str) -> Platform:
 
 
 def current() -> Platform:
-    return named(jax.default_backend())
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return named(jax.default_backend()).with_memory(stats.get("bytes_limit") or "unknown")

@@ -63,10 +63,10 @@ class SizeOptions(StepOptions, frozen=True):
         None, integer(2), "Most tokens in a prompt and its output: the model's limit, if it fits."
     )
     max_num_seqs: int | None = option(
-        None, integer(1, 4096), "Most requests running at once: 32 on a CPU, or 256."
+        None, integer(1, 4096), "Most requests running at once: 32 on a CPU, or up to 256."
     )
     max_num_batched_tokens: int | None = option(
-        None, integer(1, 2**16), "Most tokens in one step: 256 on a CPU, or 2048 to 8192."
+        None, integer(1, 2**16), "Most tokens in one step: 256 on a CPU, or 512 to 8192."
     )
     kv_cache_memory_bytes: Size = option(None, size(1), "The arena's size, such as 8GiB.")
     host_cache_bytes: Size = option(

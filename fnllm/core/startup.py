@@ -158,7 +158,10 @@ def configure(
         **shared | {"speculative_budget": sizing.speculative_budget or None},
     )
     after = options.rebalance_min_samples, round(1000 * options.rebalance_cooldown)
-    burst = default_burst(model, nbytes(weights) // model.devices, platforms.current())
+    # A reading leaves out what others hold of the device, but all the processes agree on it.
+    is_multi_process = model.mesh and model.mesh.is_multi_process
+    platform = sizing.readings.platform if is_multi_process else platforms.current()
+    burst = default_burst(model, nbytes(weights) // model.devices, platform)
     if is_layerwise(config.device.backend):
         burst = 1  # A burst is one program, which would take minutes to compile.
     scheduler = dataclasses.replace(

@@ -16,6 +16,8 @@ from fnllm.models.lora.lora_slots import slot_shapes
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat
 from fnllm.models.weights import nbytes, num_parameters, weight_shapes
+from fnllm_kernels.attention.xla import MOST_BYTES
+from fnllm_kernels.matmul.xla import GROUPED_PARTS
 
 # What XLA's compiler and its executables keep resident, and what compiling the scheduler takes for
 # a moment, before the arena exists. experiments/memory.py checks both.
@@ -86,6 +88,8 @@ def scratch(shape: WorkloadShape) -> int:
     logits = max(6 * sampled, min(budget, HEAD_ROWS))
     encoding = shape.length if model.encoder else 0  # A source is never cut into chunks.
     words = logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments
+    if shape.xla_kernels:
+        return WORD * words + _xla_scratch(shape)
     return WORD * (words + (_dequantized(model) if shape.weight_format and shape.on_cpu else 0))
 
 
@@ -116,8 +120,17 @@ def requests_that_fit(shape: WorkloadShape, units: int, length: int) -> int:
     return bisect.bisect_left(range(1, units * max(layout.pages_per_unit) + 1), True, key=overflow)
 
 
+def _xla_scratch(shape: WorkloadShape) -> int:
+    """What the XLA kernels take besides: a pass of attention, and copies of weights."""
+    model = shape.models[0]
+    # The tiles of rows are at most twice the experts, and each tile in a part has a copy of one.
+    experts = 2 * max(x.expert_parameters for x in model.costs) // GROUPED_PARTS
+    widened = _dequantized(model) if shape.weight_format else 0
+    return 2 * MOST_BYTES + shape.dtype.itemsize * (experts + widened)
+
+
 def _dequantized(model: Model) -> int:
-    """A bound on the weights that the portable kernels dequantise at once: a layer, or the head."""
+    """A bound on the weights that plain JAX dequantises at once: a layer, or the head."""
     shapes = weight_shapes(model, np.float32)
     dense = (num_parameters(x) - num_parameters(x.get("experts")) for x in shapes["layers"])
     return max(*dense, num_parameters(shapes.get("head")))

@@ -36,6 +36,9 @@ TRANSFER_BYTES = 2**30  # Half for each direction.
 FEW_REQUESTS = 8  # Whose recurrent states a default size leaves room for.
 # The share of the memory left after the weights that a larger token budget may take as scratch.
 EXTRA_SCRATCH_SHARE = 1 / 32
+# On a small GPU, the share of that memory which the default sizes may take as state and scratch.
+STEP_SHARE = 1 / 4
+FEWEST_SEQS, FEWEST_TOKENS = 16, 512
 SHORTER_LENGTHS = 16384, 4096, 1024, 256
 _ABSENT = {why: code for code, why in sizing_rules.REASONS.items()}
 
@@ -52,6 +55,8 @@ def plan(
     With no `backend`, it is for the kernels that the device is best served by.
     """
     shape = shape_of(model, options, machines[0])._replace(xla_kernels=backend is Backend.XLA)
+    if small := [x.device_memory for x in machines if x.platform.is_small]:
+        shape = _with_smaller_steps(shape, options, int(min(small)) - estimate.weights(shape))
     base = _plan(shape, options, machines, request_length)
     if options.max_num_batched_tokens:
         return base
@@ -63,6 +68,25 @@ def plan(
     return base
 
 
+def _with_smaller_steps(shape: WorkloadShape, options: SizeOptions, room: int) -> WorkloadShape:
+    """Halves the sizes that were not given, whichever frees more, until the arena has most room."""
+
+    def cost(shape: WorkloadShape) -> int:
+        return estimate.state(shape) + estimate.scratch(shape)
+
+    while cost(shape) > STEP_SHARE * room:
+        smaller, tokens = [], shape.token_budget // 2
+        if not options.max_num_seqs and shape.max_num_seqs > FEWEST_SEQS:
+            smaller.append(shape._replace(max_num_seqs=shape.max_num_seqs // 2))
+        least_tokens = max(FEWEST_TOKENS, shape.max_num_seqs, shape.draft_budget)
+        if not options.max_num_batched_tokens and tokens >= least_tokens:
+            smaller.append(shape._replace(token_budget=tokens))
+        if not smaller:
+            break
+        shape = min(smaller, key=cost)
+    return shape
+
+
 def _larger_budgets(shape: WorkloadShape, base: MemoryPlan) -> list[int]:
     """Token budgets to try, largest first. In small steps, a small model waits for the host."""
     if any(shape.layout.windows):  # A window holds its step's tokens too, so fewer requests fit.
@@ -72,7 +96,7 @@ def _larger_budgets(shape: WorkloadShape, base: MemoryPlan) -> list[int]:
 
     def is_cheap(budget: int) -> bool:
         extra = estimate.scratch(shape._replace(token_budget=budget)) - estimate.scratch(shape)
-        is_short = budget * flops <= platforms.named(base.readings.device).step_flops
+        is_short = budget * flops <= base.readings.platform.step_flops
         return is_short and extra <= EXTRA_SCRATCH_SHARE * room
 
     return list(filter(is_cheap, [4 * shape.token_budget, 2 * shape.token_budget]))
@@ -89,9 +113,11 @@ def _plan(
     if not host_pages:
         decided, transfer = _without_tier(decided), 0
     units = decided.device_quota_bytes // shape.layout.unit_bytes(shape.dtype)
-    length = _length(shape, decided, units, options.max_model_len)
+    is_full = decided.bound_by == "device_memory"
+    remedy = _remedy(decided.readings, options.quantization) if is_full else ""
+    length = _length(shape, decided, units, options.max_model_len, remedy)
     if length < shape.length:
-        notice = f"max_model_len is {length}, since the KV cache holds no more"
+        notice = f"max_model_len is {length}, since the KV cache holds no more{remedy}"
         decided = dataclasses.replace(decided, warnings=(notice, *decided.warnings))
     shape = shape._replace(length=length)
     pages = pool_ratio.first_pages(
@@ -198,7 +224,9 @@ def after_loading(
             each = " on each device" * (place == "device" and shape.models[0].devices > 1)
             dtype = options.quantization or shape.dtype
             needs = f"the weights need {readable(need)}{each} in {dtype}"
-            raise InputError(f"{needs}, but only {readable(free)} of {place} memory is free")
+            only = f"only {readable(free)} of {place} memory is free"
+            remedy = _remedy(machine, options.quantization) if place == "device" else ""
+            raise InputError(f"{needs}, but {only}{remedy}")
     return dataclasses.replace(
         machine,
         host_available=available - taken if isinstance(available, int) else available,
@@ -330,11 +358,11 @@ def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
     )
 
 
-def _spare_states(shape: WorkloadShape) -> int:
-    """Those beyond the first that a few requests and their snapshots take. Each is a unit."""
+def _spare_states(shape: WorkloadShape, requests: int = FEW_REQUESTS) -> int:
+    """Those beyond the first that so many requests and their snapshots take. Each is a unit."""
     length = min(shape.length, pool_ratio.TYPICAL_LENGTH)
     each = 1 + shape.points.per_request(length, shape.layout.page_size)
-    return (min(FEW_REQUESTS, shape.max_num_seqs) * each - 1) * shape.layout.recurrent
+    return (min(requests, shape.max_num_seqs) * each - 1) * shape.layout.recurrent
 
 
 def _host_pages(shape: WorkloadShape, decided: Quotas) -> tuple[int, ...]:
@@ -363,20 +391,36 @@ def _buffer_bytes(shape: WorkloadShape, decided: Quotas) -> tuple[int, int]:
     memory = decided.readings.device_memory
     memory = memory if isinstance(memory, int) else decided.device_quota_bytes
     wanted = min(TRANSFER_BYTES, layout.bytes_of(host_pages, shape.dtype), memory // 32)
+    if decided.readings.platform.is_small:
+        wanted = min(wanted, (memory - estimate.weights(shape)) // 16)
     return max(0 if decided.readings.on_cpu else wanted, 2 * one_copy), link
 
 
-def _length(shape: WorkloadShape, decided: Quotas, units: int, asked: int | None) -> int:
+def _remedy(machine: MemoryInfo, quantization: str | None) -> str:
+    """The end of a message that says that a device's memory is short."""
+    fraction = f"{probe.MEMORY_FRACTIONS[0]}=0.9 lets JAX take more of a GPU than its default 0.75"
+    is_default = machine.device == "gpu" and not probe.has_memory_fraction()
+    remedies = [fraction] * is_default + ["quantization=fp8 shrinks the weights"] * (
+        not quantization
+    )
+    return f"; {', and '.join(remedies)}" if remedies else ""
+
+
+def _length(
+    shape: WorkloadShape, decided: Quotas, units: int, asked: int | None, remedy: str
+) -> int:
     if asked is None:  # Or the longest request would leave room for its own state alone.
-        units -= min(_spare_states(shape), max(units - 1, 0) // 2)
+        is_tight = decided.readings.platform.is_small and decided.bound_by == "device_memory"
+        spare = _spare_states(shape, shape.max_num_seqs if is_tight else FEW_REQUESTS)
+        units -= min(spare, max(units - 1, 0) // 2)
     fits = shape.layout.longest(units, shape.token_budget, shape.length)
     quota = f"the KV cache ({readable(decided.device_quota_bytes)}, bound by {decided.bound_by})"
     if fits < 2:
         least = shape.layout.units_for(2, shape.token_budget)
         needed = least * shape.layout.unit_bytes(shape.dtype)
-        raise InputError(f"{quota} is too small: it needs {needed} bytes")
+        raise InputError(f"{quota} is too small: it needs {needed} bytes{remedy}")
     if asked is not None and fits < asked:
-        raise InputError(f"max_model_len is {asked}, but {quota} holds {fits} tokens")
+        raise InputError(f"max_model_len is {asked}, but {quota} holds {fits} tokens{remedy}")
     return fits
 
 

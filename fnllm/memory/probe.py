@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
+from fnllm import platforms
 from fnllm.errors import InputError, error_context
 from fnllm.models.mesh import Device
 from fnllm.validation import JsonObject, integer
@@ -67,6 +68,10 @@ class MemoryInfo:
         return self.device == "cpu"
 
     @property
+    def platform(self) -> platforms.Platform:
+        return platforms.named(self.device).with_memory(self.device_memory)
+
+    @property
     def shared(self) -> bool:
         """Whether the device's memory is the host's."""
         return self.on_cpu or self.integrated
@@ -107,7 +112,7 @@ def shared_with(others: int) -> Iterator[None]:
     The accelerator's share binds only a process in which JAX has not started yet.
     """
     shares = {RANK_COUNTS[0]: str(_local_ranks() * (1 + others))}
-    if not any(map(os.environ.get, MEMORY_FRACTIONS)):
+    if not has_memory_fraction():
         shares[MEMORY_FRACTIONS[0]] = f"{0.9 / (1 + others):.3f}"
     before = {name: os.environ.get(name) for name in shares if others}
     os.environ.update({name: shares[name] for name in before})
@@ -116,6 +121,10 @@ def shared_with(others: int) -> Iterator[None]:
     finally:
         for name, value in before.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def has_memory_fraction() -> bool:
+    return any(map(os.environ.get, MEMORY_FRACTIONS))
 
 
 def cgroup_available(root: Path = Path("/")) -> int | None:
