@@ -150,7 +150,7 @@ def test_what_the_pallas_kernels_refuse_is_refused_with_a_remedy(run, plan, tmp_
     line = "--model M --device_memory 60GiB --host_available 900GiB --tensor_parallel_size 8"
     status, _, err = run(line)
     assert status == 2 and "each of 8 devices" in err and "a multiple of 4 heads, not 6" in err
-    assert "use tensor_parallel_size=4, or kernels=portable" in err
+    assert "use tensor_parallel_size=4, or kernels=xla" in err
     assert plan(f"{line} --kernels portable")["tensor_parallel_size"] == 8
 
 

@@ -10,6 +10,7 @@ from experiments import shapes
 from fnllm import InputError, platforms
 from fnllm.cache.layout import Layout
 from fnllm.config.options import SizeOptions
+from fnllm.core import startup
 from fnllm.memory import estimate, planner, probe
 from fnllm.models.checkpoint import loader
 from fnllm.models.layers.attention import Attention
@@ -19,6 +20,7 @@ from fnllm.models.layers.mlp import GatedMlp
 from fnllm.models.rope import Rope
 from fnllm.models.spec import Model
 from fnllm.scheduler import state as scheduler_state
+from fnllm_kernels import Backend
 from tests import engines
 from tests.machines import GIB, MIB, cpu, gpu
 
@@ -63,6 +65,60 @@ def test_a_small_model_with_no_window_takes_larger_steps_if_memory_is_ample(
 ):
     model = loader.read_model(shapes.write_config(shape, tmp_path))
     assert planner.plan(model, SizeOptions(), [machine]).max_num_batched_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("shape", "gib", "given", "sizes"),
+    [
+        ("Qwen3-0.6B", 18, {}, (256, 4096)),
+        ("Gemma-3-1B", 6, {}, (64, 2048)),
+        ("Llama-3.1-8B", 17, {}, (32, 512)),
+        ("Llama-3.1-8B", 9, {"quantization": "fp8"}, (16, 512)),
+        ("Llama-3.1-8B", 17, {"max_num_seqs": 100}, (100, 512)),
+        ("Llama-3.1-8B", 17, {"max_num_batched_tokens": 2000}, (16, 2000)),
+    ],
+)
+def test_a_small_gpu_gets_smaller_steps_unless_they_are_given(tmp_path, shape, gib, given, sizes):
+    model = loader.read_model(shapes.write_config(shape, tmp_path))
+    made = planner.plan(model, SizeOptions(**given), [gpu(device_memory=gib * GIB)])
+    assert (made.max_num_seqs, made.max_num_batched_tokens) == sizes
+    assert made.max_model_len > 2048 and sum(made.device_bytes.values()) < gib * GIB
+
+
+def test_on_a_small_gpu_the_longest_request_leaves_half_of_the_arena_to_states(hybrid):
+    made = hybrid(gpu(device_memory=17 * GIB), quantization="fp8")
+    assert made.pages[-1] >= (made.units - 1) // 2 > 4 * planner.FEW_REQUESTS
+
+
+@pytest.mark.parametrize(("gib", "steps"), [(60, 8), (30, 8), (18, 4), (6, 2), (3, 2)])
+def test_bursts_shrink_with_the_gpu(gib, steps):
+    assert startup.default_burst(MODEL, 2 * GIB, gpu(device_memory=gib * GIB).platform) == steps
+
+
+@pytest.mark.parametrize("memory", [GIB // 2, 7 * GIB // 8, 3 * GIB // 2])
+def test_too_little_device_memory_names_the_remedies(monkeypatch, memory):
+    def message():
+        try:
+            return plan(gpu(device_memory=memory)).warnings[0]
+        except InputError as error:
+            return str(error)
+
+    for name in probe.MEMORY_FRACTIONS:
+        monkeypatch.delenv(name, raising=False)
+    assert re.search("XLA_CLIENT_MEM_FRACTION=0.9 .* quantization=fp8", message())
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
+    assert "FRACTION" not in message()
+
+
+def test_the_xla_kernels_scratch_is_planned_and_does_not_follow_the_context(tmp_path):
+    model = loader.read_model(shapes.write_config("Qwen3-30B-A3B", tmp_path))
+
+    def scratch(backend, length):
+        args = model, SizeOptions(max_model_len=length), [gpu(device_memory=100 * GIB)]
+        return planner.plan(*args, backend=backend).device_bytes["scratch"]
+
+    assert scratch(Backend.XLA, 64) == scratch(Backend.XLA, 40960)
+    assert scratch(Backend.XLA, 64) > scratch(Backend.PALLAS, 64) + 512 * MIB
 
 
 def test_larger_steps_give_way_to_the_largest_arena_that_fits_without_them():
@@ -156,7 +212,7 @@ BOTH = {"kv_cache_memory_bytes": "10GiB", "host_cache_bytes": "8GiB"}
         (gpu(device_memory=GIB // 2), {}, r"weights need .* in bfloat16, .* of device memory"),
         (cpu(host_available=GIB), {}, r"weights need .* in float32, but only 1\.00 GiB of host"),
         (gpu(integrated=True, host_available=GIB // 2), {}, "weights need .* of host memory"),
-        (gpu(device_memory=GIB), {}, r"\(0 B, bound by device_memory\) is too small"),
+        (gpu(device_memory=7 * GIB // 8), {}, r"\(0 B, bound by device_memory\) is too small"),
         (gpu(), {"kv_cache_memory_bytes": "59GiB"}, r"59\.00 GiB, but .* by device_memory"),
         (cpu(), {"kv_cache_memory_bytes": "16GiB"}, r"16\.00 GiB, but .* by host_memory"),
         (cpu(local_ranks=2), {"kv_cache_memory_bytes": "9GiB"}, "host_memory.*2 ranks share"),
