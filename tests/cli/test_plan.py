@@ -154,7 +154,7 @@ def test_what_the_pallas_kernels_refuse_is_refused_with_a_remedy(run, plan, tmp_
     assert status == 2 and "each of 8 devices" in err and "2048 elements, not 5120" in err
     # Before JAX 0.11, no number of devices has attention for heads of this size.
     fewer = "tensor_parallel_size=4, or " * (jax.__version_info__ >= (0, 11))
-    assert f"use {fewer}kernels=portable" in err
+    assert f"use {fewer}kernels=xla" in err
     assert plan(f"{line} --kernels portable")["tensor_parallel_size"] == 8
 
 

@@ -12,10 +12,10 @@ from experiments.shapes import SHAPES
 from fnllm.models.checkpoint import loader
 from fnllm.models.weights import dummy_weights
 from tests import engines
-from tests.marks import needs_hopper
+from tests.marks import needs_gpu
 from tests.training import batches
 
-pytestmark = [needs_hopper, pytest.mark.slow]
+pytestmark = [needs_gpu, pytest.mark.slow]
 
 FEW = {"num_hidden_layers": 2, "vocab_size": 16384}
 CONFIGS = {
