@@ -215,7 +215,7 @@ def _launch(
     **outer_grid: int,
 ) -> Callable[..., Any]:
     tiles, dtype = scheduler.tiles, jax.tree.leaves(out)[0].dtype
-    staging = (tiles.warpgroups, tiles.stored_tokens(dtype.itemsize), ROWS)
+    staging = (tiles.warpgroups, tiles.stored_tokens, ROWS)
     return mosaic.launch(
         body,
         name=name,

@@ -1,6 +1,5 @@
 """How a product is cut into blocks. The choice changes its speed and never its bits."""
 
-import math
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
@@ -33,10 +32,10 @@ class Tiles(NamedTuple):
         """Those that a warpgroup multiplies. Past `height` they hold anything, and go unused."""
         return max(self.height, ROWS)
 
-    def stored_tokens(self, result_bytes: int) -> int:
+    @property
+    def stored_tokens(self) -> int:
         """How many pass through shared memory at a time, on their way out."""
-        each = (16 if gpu_target.current().is_hopper else 8) * KIB
-        return math.gcd(self.tokens, each // (ROWS * result_bytes))
+        return min(self.tokens, 64 if gpu_target.current().is_hopper else 32)
 
     def stage_bytes(self, parts: int) -> int:
         rows = parts * self.warpgroups * self.rows
@@ -44,7 +43,7 @@ class Tiles(NamedTuple):
 
     def ring_bytes(self) -> int:
         """What the results on their way out, the barriers and Mosaic's scratch leave."""
-        staging = self.warpgroups * self.stored_tokens(4) * ROWS * 4
+        staging = self.warpgroups * self.stored_tokens * ROWS * 4
         return min(gpu_target.current().shared_memory - staging - 3 * KIB, MAX_RING_BYTES)
 
     def for_any_count(self, parts: int) -> "Tiles":
