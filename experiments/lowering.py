@@ -46,7 +46,11 @@ def lower(
         whole = loader.read_model(shapes.write_config(shape, Path(folder), layers))
     model = whole.on_mesh(mesh.of_size(devices) if devices > 1 else None)
     weights = global_shapes(model, jnp.bfloat16)
-    sizes: Any = {"max_model_len": min(4096, model.context_length), "max_num_seqs": 8, "max_num_batched_tokens": tokens}
+    sizes: Any = {
+        "max_model_len": min(4096, model.context_length),
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": tokens,
+    }
     config = step.configure(model, weights, page_size=64, **sizes | options)
     config = dataclasses.replace(
         config, device=dataclasses.replace(config.device, backend=Backend.PALLAS)

@@ -4,12 +4,15 @@ A tile has one or two axes. Rows and columns past the end of the array in global
 as zeros, and are not stored.
 """
 
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
+from jaxtyping import Array
 
-from fnllm_kernels import cp_async, mosaic
+from fnllm_kernels import cp_async, gpu_target, mosaic
 from fnllm_kernels.mosaic import Ref
 
 
@@ -19,6 +22,19 @@ def load(source: Ref, target: Ref, arrived: Ref) -> None:
         plgpu.copy_gmem_to_smem(source, target, arrived)
     else:
         cp_async.load(source, target, arrived)
+
+
+def wait_for_room(emptied: Ref) -> None:
+    """For a warpgroup that only loads. Ampere can only poll a barrier, which slows the others."""
+    if mosaic.is_interpreted() or gpu_target.current().capability >= (9, 0):
+        plgpu.barrier_wait(emptied)
+        return
+
+    def poll_later(_: Array) -> Array:
+        _emit("nanosleep.u32 100;")
+        return plgpu.barrier_test(emptied)
+
+    lax.while_loop(jnp.logical_not, poll_later, plgpu.barrier_test(emptied))
 
 
 def store(source: Ref, target: Ref) -> None:
@@ -50,14 +66,16 @@ def finish() -> None:
     if mosaic.uses_hopper_instructions():
         plgpu.wait_smem_to_gmem(0)
     else:
-        plgpu.inline_mgpu()(_wait_for_all)()
+        _emit("cp.async.wait_all;")
 
 
 def _synchronize() -> None:
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
-def _wait_for_all(_: object) -> None:
-    llvm.inline_asm(
-        ir.Type.parse("!llvm.void"), [], "cp.async.wait_all;", "", has_side_effects=True
-    )
+def _emit(instruction: str) -> None:
+    @plgpu.inline_mgpu()
+    def emit(_: object) -> None:
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], instruction, "", has_side_effects=True)
+
+    emit()

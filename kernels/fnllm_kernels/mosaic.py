@@ -24,7 +24,6 @@ MlirValue = Any
 
 SCALAR = plgpu.Layout.WG_SPLAT(())  # The layout of a value that every lane has.
 LANES = 128  # The CUDA threads in a warpgroup, which Pallas treats as one thread.
-MULTIPROCESSORS = 132  # Guides the choice of tiles, and never changes a result.
 HALF_PRECISION = jnp.bfloat16, jnp.float16
 
 _is_interpreted = jax.make_user_context(False)

@@ -115,7 +115,7 @@ def test_a_row_ignores_the_token_count_and_its_place(backend, kind):
         Tiles(tokens=16, warpgroups=2, depth=64, stages=3, blocks=4),
         Tiles(tokens=64, warpgroups=1, depth=64, stages=5, blocks=3),
         Tiles(tokens=256, warpgroups=2, depth=32, stages=2, blocks=1),
-        Tiles(tokens=64, warpgroups=2, depth=32, stages=3, blocks=2, height=128),
+        Tiles(tokens=64, warpgroups=2, depth=64, stages=2, blocks=2, height=128),
     ],
 )
 def test_any_tiles_give_the_same_product(backend, tiles):

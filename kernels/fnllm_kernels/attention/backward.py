@@ -211,7 +211,7 @@ def _launch(
         def fetch(step: Array) -> None:
             slot, tile = lax.rem(step, stages), lists.tiles[block, step] >> 1
             if shape.has_loader:
-                pl.when(step >= stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
+                pl.when(step >= stages)(lambda: copies.wait_for_room(ring.emptied.at[slot]))
             own = pl.ds(tile * shape.columns, shape.columns)
             load(select(columns, own), _at(ring.stages, slot), ring.filled.at[slot])
 

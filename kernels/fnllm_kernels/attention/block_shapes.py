@@ -50,11 +50,6 @@ def most_rows(arena: Arena) -> int:
     return ROWS if arena.shape[-1] <= WIDEST_FULL_TILE else 2 * FEWEST_ROWS
 
 
-def has_queries_in_registers(rows: int, width: int) -> bool:
-    """`mma` takes them from there in any case. With `wgmma`, ptxas 13.0 would overwrite them."""
-    return rows == ROWS and width <= 128 and not gpu_target.current().is_hopper
-
-
 def choose_blocks(tokens: int, group: int, arena: Arena, decoding: bool) -> BlockShapes:
     with gpu_target.for_shapes(suits_tma(arena)):
         return _choose(tokens, group, arena, decoding)
@@ -84,7 +79,7 @@ def _shared_bytes(blocks: BlockShapes, arena: Arena) -> int:
     stage = KEYS * (STRIP if blocks.in_strips else width)
     rings = 2 * blocks.stages * stage * arena.dtype.itemsize
     widened = (1 + (rows == ROWS)) * 2 * stage if arena.dtype == FP8 else 0
-    copies_of_rows = 1 if has_queries_in_registers(rows, width) else 2
+    copies_of_rows = 2
     if rows < ROWS == most_rows(arena):
         copies_of_rows += 2  # For an open segment.
     return rings + widened + copies_of_rows * rows * width * 2 + (2 if rows == ROWS else 5) * KIB

@@ -76,7 +76,7 @@ def attend_to_item(
     so far, if the item starts within a segment.
     """
     item = keys.item
-    products = products.begin(_saturated(products.load(queries), products.dtype))
+    products.begin(_saturated(products.load(queries), products.dtype))
     fold_tile = functools.partial(
         _fold_tile if keys.strips == 1 else _fold_strips, products, keys, values, scoring
     )

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Float32
 
 from fnllm_kernels import copies, gpu_target, mosaic
 from fnllm_kernels.attention import online_softmax
-from fnllm_kernels.attention.block_shapes import FEWEST_ROWS, ROWS, has_queries_in_registers
+from fnllm_kernels.attention.block_shapes import FEWEST_ROWS, ROWS
 from fnllm_kernels.attention.kv_pipeline import load_widened
 from fnllm_kernels.attention.online_softmax import LAYOUT, Softmax
 from fnllm_kernels.attention.segments import KEYS
@@ -29,7 +29,7 @@ Meanwhile = Callable[[], None]  # What to do while the tensor cores are busy.
 class QkLayout(NamedTuple):
     """Tiles are rows by keys, or rows by head size."""
 
-    queries: Ref | Array | None  # If there is no buffer for them, `begin` keeps them in registers.
+    queries: Ref  # Not in registers, where ptxas 13.0 overwrites them at head size 64.
     ones: Ref
 
     def empty(self, width: int) -> Softmax:
@@ -48,18 +48,16 @@ class QkLayout(NamedTuple):
     def dtype(self) -> Any:
         return self.ones.dtype
 
-    def begin(self, queries: Float[Array, "rows head_dim"]) -> "QkLayout":
-        if self.queries is not None:
-            self.queries[...] = queries  # type: ignore[index]
+    def begin(self, queries: Float[Array, "rows head_dim"]) -> None:
+        self.queries[...] = queries
         ones = mosaic.full((KEYS, FEWEST_ROWS), 1, LAYOUT).astype(self.dtype)
         mosaic.store_transposed(self.ones, ones)
         copies.commit()
-        return self._replace(queries=queries) if self.queries is None else self
 
     def score(self, keys: Ref, meanwhile: Meanwhile) -> Float32[Array, "rows keys"]:
         return multiply(self.score_operands(self.queries, keys), meanwhile=meanwhile)[0]
 
-    def score_operands(self, queries: Ref | Array, keys: Ref) -> Operands:
+    def score_operands(self, queries: Ref, keys: Ref) -> Operands:
         return queries, keys.transpose((1, 0))
 
     def round(self, weights: Weights) -> Array:
@@ -95,10 +93,9 @@ class TransposedQkLayout(NamedTuple):
     def dtype(self) -> Any:
         return self.weights.dtype
 
-    def begin(self, queries: Float[Array, "head_dim rows"]) -> "TransposedQkLayout":
+    def begin(self, queries: Float[Array, "head_dim rows"]) -> None:
         self.store(self.queries, queries)
         copies.commit()
-        return self
 
     def score(self, keys: Ref, meanwhile: Meanwhile) -> Float32[Array, "keys rows"]:
         meanwhile()  # Beside the product, it would take the registers of a fourth block.
@@ -131,10 +128,9 @@ def product_buffers(rows: int, width: int, dtype: DTypeLike) -> Products:
     def operand(*shape: int) -> Any:
         return plgpu.SMEM(shape, dtype, transforms=mosaic.swizzled(dtype))
 
-    queries = None if has_queries_in_registers(rows, width) else operand(rows, width)
     if rows == ROWS:
-        return QkLayout(queries, operand(FEWEST_ROWS, KEYS))
-    return TransposedQkLayout(queries, operand(rows, KEYS))
+        return QkLayout(operand(rows, width), operand(FEWEST_ROWS, KEYS))
+    return TransposedQkLayout(operand(rows, width), operand(rows, KEYS))
 
 
 def empty(shape: tuple[int, ...], rows_axis: int) -> Softmax:

@@ -265,7 +265,7 @@ def _fill(
         step, done = wave * scheduler.steps + steps.start + k, first + k * tiles.depth
         slot = lax.rem(step, tiles.stages)
         filled = ring.filled.at[slot]
-        pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(ring.emptied.at[slot]))
+        pl.when(step >= tiles.stages)(lambda: copies.wait_for_room(ring.emptied.at[slot]))
         for part, stages in enumerate(ring.weights):
             at = (
                 pl.ds(part * scheduler.outputs + row, scheduler.rows),

@@ -14,7 +14,7 @@ MAX_RING_BYTES = 192 * KIB
 # By the bytes of a weight. Deeper stages pay fewer barriers, but the ring needs several. FP8 does
 # better with as few as two, since its widening pauses after each.
 MAX_STAGE_BYTES = {2: 36 * KIB, 1: 68 * KIB}
-MIN_DEEP_STAGES = {2: 4, 1: 2}
+MIN_DEEP_STAGES = {2: 3, 1: 2}
 MAX_STAGES = 32  # Mosaic's limit on an array of barriers.
 
 
@@ -117,9 +117,8 @@ def _depth(tiles: Tiles, inputs: int, parts: int) -> int:
     """Of a stage, given tiles that are one input deep."""
     ring, each, size = tiles.ring_bytes(), tiles.stage_bytes(parts), tiles.weight_bytes
     most = min(MAX_STAGE_BYTES[size], ring // MIN_DEEP_STAGES[size]) // each
-    least = 32 if size == 2 and ring < 3 * 64 * each else 64
     depths = range(128, most + 1, 128 // size)
-    return max((depth for depth in depths if inputs % depth == 0), default=least)
+    return max((depth for depth in depths if inputs % depth == 0), default=64)
 
 
 def persistent_height(outputs: int, parts: int, blocks: int) -> int:
