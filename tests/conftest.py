@@ -9,10 +9,17 @@ import pytest
 
 from tests import checkpoints, engines
 
-# For meshes, here and in the processes that tests start.
-jax.config.update("jax_num_cpu_devices", int(os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")))
+
+def configure_jax(**settings):
+    """The processes that tests start get them too, and so find this one's cached programs."""
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+configure_jax(jax_num_cpu_devices=int(os.environ.get("JAX_NUM_CPU_DEVICES", "4")))  # For meshes.
 # Tracing takes much of a run, and these make it cheaper.
-jax.config.update("jax_traceback_in_locations_limit", 0)
+configure_jax(jax_traceback_in_locations_limit=0)
 gc.set_threshold(100_000, 20, 100)
 hypothesis.settings.register_profile(
     "seeded",
@@ -29,14 +36,11 @@ def compile_cache(tmp_path_factory):
     """One cache for the workers and their children: a fresh one, unless the caller names it."""
     base = tmp_path_factory.getbasetemp()
     fresh = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
-    settings = {
-        "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", str(fresh)),
+    configure_jax(
+        jax_compilation_cache_dir=os.environ.get("JAX_COMPILATION_CACHE_DIR", str(fresh)),
         # Small programs too, since every file starts with none in memory.
-        "jax_persistent_cache_min_compile_time_secs": 0.01,
-    }
-    for name, value in settings.items():
-        jax.config.update(name, value)
-        os.environ[name.upper()] = str(value)
+        jax_persistent_cache_min_compile_time_secs=0.01,
+    )
 
 
 @pytest.fixture(scope="module", autouse=True)
