@@ -113,8 +113,8 @@ def test_an_open_engine_keeps_its_programs_for_new_weights(engine):
 @pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 def test_memory_maps_level_off_over_engines_of_several_sizes(qwen3_5, monkeypatch):
-    # With less than one engine's worth, the level is reached at the second.
-    monkeypatch.setattr(executable_cache, "KERNELS_KEPT", 1000)
+    # With less than either set of one engine holds, the level is reached at the second.
+    monkeypatch.setattr(executable_cache, "KERNELS_KEPT", 100)
     options = engines.SMALL | {"speculative_tokens": 1, "max_loras": 1, "num_scheduler_steps": 1}
     closed, readings = [], []
     for slots in 2, 3:
