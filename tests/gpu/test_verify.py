@@ -11,10 +11,11 @@ from tests.marks import needs_gpu
 pytestmark = [needs_gpu, pytest.mark.slow]
 
 TWO = {"num_hidden_layers": 2, "vocab_size": 4096}
+UNTIED = {"tie_word_embeddings": False}  # Or each token predicts itself, and no draft is rejected.
 CONFIGS = {
     "dense": SHAPES["Qwen3-0.6B"] | TWO,
-    "windows": SHAPES["Gemma-3-1B"] | TWO | {"sliding_window_pattern": 2},
-    "hybrid": SHAPES["Qwen3.5-0.8B"] | TWO | {"full_attention_interval": 2},
+    "windows": SHAPES["Gemma-3-1B"] | TWO | UNTIED | {"sliding_window_pattern": 2},
+    "hybrid": SHAPES["Qwen3.5-0.8B"] | TWO | UNTIED | {"full_attention_interval": 2},
     "latent": SHAPES["DeepSeek-R1"]
     | TWO
     | {"hidden_size": 1024, "intermediate_size": 1024, "moe_intermediate_size": 256}
@@ -24,16 +25,14 @@ CONFIGS = {
     | TWO
     | {"hidden_size": 1000, "intermediate_size": 1376, "head_dim": 80},
 }
-DUMMY = {"load_format": "dummy", "kernels": "pallas"}
 
 
-def folder_of(name, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
-    return tmp_path
+def outcomes(name, folder):
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    dtype = "float16" if name == "odd" else "bfloat16"
+    return local.verify(folder, dtype=dtype, load_format="dummy", kernels="pallas")
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_disturbance_leaves_the_bits(tmp_path, name):
-    dtype = "float16" if name == "odd" else "bfloat16"
-    for row in local.verify(folder_of(name, tmp_path), dtype=dtype, **DUMMY):
-        assert row.verdict in ("identical", "not applicable"), row
+    assert {x.verdict for x in outcomes(name, tmp_path)} - {"not applicable"} == {"identical"}
