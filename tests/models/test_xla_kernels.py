@@ -99,3 +99,14 @@ def test_an_engine_says_once_what_it_promises_and_has_the_right_logprobs(tiny, c
         every = jax.nn.log_softmax(exact_logits(tiny, np.resize(ids, len(IDS))))
         expected = np.asarray(every)[range(len(ids) - 1), ids[1:]][-len(out.token_ids) :]
         np.testing.assert_allclose(out.logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_rollout_and_logprobs_agree_within_rounding(tiny):
+    """On a CPU, the model is shared by two devices."""
+    model, weights = fnllm.load(tiny, "float32", mesh=None if on_gpu() else engines.mesh(2))
+    options, prompts = {"kernels": "xla", "dtype": "float32"}, np.reshape(IDS[:6], (2, 3))
+    out = fnllm.rollout(model, weights, prompts, [0, 1], max_tokens=4, eos_token_ids=[], **options)
+    scored = fnllm.logprobs(model, weights, out.tokens, **options)
+    assert (out.logprobs[:, 3:] < 0).all()
+    np.testing.assert_allclose(scored[:, 3:], out.logprobs[:, 3:], atol=1e-4)

@@ -136,7 +136,7 @@ def _attend(
         is_last = (item + 1 == work.ends[index])[:, None]
         is_done = is_last & (jnp.arange(work.queries) < block.runs.size[:, None])
         out = out.at[jnp.where(is_done, token, tokens)].set(mean, mode="drop")
-        return out, *jax.tree.map(lambda x: x[-1], (index, softmax))
+        return out, index[-1], jax.tree.map(lambda x: x[-1], softmax)
 
     column = jnp.zeros((kv_heads, work.queries * group, 1), jnp.float32)
     carry = out, jnp.int32(-1), _Softmax(column, column, jnp.repeat(column, value_dim, axis=2))
