@@ -16,20 +16,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from fnllm_kernels.recurrent.portable import TokenInputs, prepare
+from fnllm_kernels.recurrent.portable import TokenInputs, output, prepare
 from fnllm_kernels.recurrent.spec import Recurrence, Rule, Weights
 
 CHUNK = 64
 
-States = Float32[Array, "2 key_dim value_dim"]
+States = Float32[Array, "states key_dim value_dim"]
 
 
-class _Links(NamedTuple):
-    """How the tokens of a chunk depend on each other, and on the two carried states."""
+class Links(NamedTuple):
+    """How the tokens of a chunk depend on each other, and on the carried states."""
 
     sees: Bool[Array, "chunk chunk"]  # Each token sees itself and the earlier ones of its sequence.
-    reads: Bool[Array, "chunk 2"]  # The state that has the rest of its sequence, if there is more.
-    writes: Int32[Array, "2"]  # The token that each state ends at, or -1 if it stays as it is.
+    reads: Bool[Array, "chunk states"]  # The one with the rest of its sequence, if there is more.
+    writes: Int32[Array, " states"]  # The token that each ends at, or -1 if it stays as it is.
 
 
 def chunked_recurrence(
@@ -53,14 +53,11 @@ def chunked_recurrence(
     every = jax.vmap(functools.partial(prepare, spec, weights), in_axes=1)(jnp.stack(taps))
     chunks = jax.tree.map(lambda y: y.reshape(len(y) // size, size, spec.heads, -1), every)
 
-    advance = jax.vmap(functools.partial(_advance, spec.rule), (0, (1, None)), out_axes=(0, 1))
+    advance = jax.vmap(functools.partial(advance_chunk, spec.rule), (0, (1, None)), out_axes=(0, 1))
     empty = jnp.zeros((spec.heads, 2, spec.key_dim, spec.value_dim), jnp.float32)
     with jax.default_matmul_precision("highest"):
         _, y = lax.scan(jax.checkpoint(advance), empty, (chunks, _links(position, previous, size)))
-    if spec.rule is Rule.MAMBA2:
-        y += weights["skip"][:, None] * chunks.v
-    else:
-        y *= spec.key_dim**-0.5
+    y = output(spec, weights, y, chunks.v)
     return y.reshape(-1, spec.heads * spec.value_dim)[:tokens].astype(x.dtype)
 
 
@@ -73,24 +70,24 @@ def _previous(position: Int32[Array, " tokens"]) -> Int32[Array, " tokens"]:
 
 def _links(
     position: Int32[Array, " tokens"], previous: Int32[Array, " tokens"], size: int
-) -> _Links:
+) -> Links:
     """For each chunk of `size` tokens."""
     jumps, index = previous != jnp.arange(len(position)) - 1, jnp.arange(size)
     ends_prefix = jnp.zeros_like(jumps).at[previous].max(jumps)
 
-    def of_chunk(position: Array, jumps: Array, ends_prefix: Array) -> _Links:
+    def of_chunk(position: Array, jumps: Array, ends_prefix: Array) -> Links:
         # A token goes out of sight at the next one whose position is no greater.
         is_hidden = lax.cummax(((index < index[:, None]) & (position[:, None] <= position)) * 1)
         sees = (index <= index[:, None]) & (is_hidden == 0)
         oldest = jnp.argmax(sees, axis=1)
         reads = jnp.stack([~jumps & (position > 0), jumps], axis=1)[oldest]
-        return _Links(sees, reads, jnp.array([size - 1, jnp.where(ends_prefix, index, -1).max()]))
+        return Links(sees, reads, jnp.array([size - 1, jnp.where(ends_prefix, index, -1).max()]))
 
     return jax.vmap(of_chunk)(*(x.reshape(-1, size) for x in (position, jumps, ends_prefix)))
 
 
-def _advance(
-    rule: Rule, states: States, chunk: tuple[TokenInputs, _Links]
+def advance_chunk(
+    rule: Rule, states: States, chunk: tuple[TokenInputs, Links]
 ) -> tuple[States, Float32[Array, "chunk value_dim"]]:
     """One head. Each of the inputs has a row per token."""
     (q, k, v, log_decay, gain), (sees, reads, writes) = chunk
@@ -111,9 +108,11 @@ def _advance(
     if rule is not Rule.MAMBA2:
         u = _invert(gain * scores(k)) @ (u - gain * recalled(k))
     stays = writes[:, None, None] < 0
-    kept = jnp.where(stays, jnp.eye(2, dtype=jnp.float32)[..., None], carried[writes])[..., None]
+    kept = jnp.where(stays, jnp.eye(len(states), dtype=jnp.float32)[..., None], carried[writes])[
+        ..., None
+    ]
     added = jnp.where(stays, 0, k * between[writes]).mT @ u
-    return kept[:, 0] * states[0] + kept[:, 1] * states[1] + added, recalled(q) + scores(q) @ u
+    return sum((kept[:, i] * x for i, x in enumerate(states)), added), recalled(q) + scores(q) @ u
 
 
 def _invert(lower: Float32[Array, "chunk chunk"]) -> Float32[Array, "chunk chunk"]:

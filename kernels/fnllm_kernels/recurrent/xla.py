@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.recurrent import chunked, portable
-from fnllm_kernels.recurrent.portable import Index, LiveRuns, Rows, State, TokenInputs
+from fnllm_kernels.recurrent.portable import Index, LiveRuns, Rows, State
 from fnllm_kernels.recurrent.spec import Recurrence, RecurrentRuns, Rule, Weights
 from fnllm_kernels.recurrent.state_layout import state_sheets
 
@@ -105,9 +105,8 @@ def _advance(
     def take_chunk(number: Index | int, carry: tuple[Outputs, State]) -> tuple[Outputs, State]:
         (out, states), first = carry, total + number * chunk
         index, raw = first[:, None] + jnp.arange(chunk), read(first, spec.history + chunk)
-        is_kept = index < runs.keep[:, None] if max_drafts else None
         of_run = functools.partial(_advance_chunk, spec, weights)
-        states, y = jax.vmap(of_run)(states, raw, index >= 0, is_kept)
+        states, y = jax.vmap(of_run)(states, raw, index >= 0, index < runs.keep[:, None])
         new = index - runs.replay[:, None]
         row = jnp.where(new >= 0, token[:, None] + new, len(out))
         return out.at[row].set(y.astype(out.dtype), mode="drop"), states
@@ -126,24 +125,22 @@ def _advance_chunk(
     state: State,
     raw: Rows,
     is_real: Bool[Array, " chunk"],
-    is_kept: Bool[Array, " chunk"] | None,
+    is_kept: Bool[Array, " chunk"],
 ) -> tuple[State, Float32[Array, "chunk heads*value_dim"]]:
     """One run's state after the kept inputs, and its outputs. `raw` begins with the history."""
     size = len(is_real)
     taps = jnp.stack([raw[i : i + size] for i in range(spec.conv_width)], axis=1)
     inputs = jax.vmap(functools.partial(portable.prepare, spec, weights))(taps)
-    inputs = jax.tree.map(lambda y: y.reshape(size, spec.heads, -1), inputs)
-
-    def advance(wanted: Bool[Array, " chunk"]) -> tuple[State, Array]:
-        """An input of zeros leaves the state alone."""
-        own: TokenInputs = jax.tree.map(lambda y: jnp.where(wanted[:, None, None], y, 0), inputs)
-        by_head = jax.vmap(functools.partial(chunked._advance, spec.rule), (0, (1, None)), (0, 1))
-        with jax.default_matmul_precision("highest"):
-            return by_head(state, (own, 1 + jnp.arange(size)))  # No sequence starts in the chunk.
-
-    after, read = advance(is_real)
-    kept = after if is_kept is None else advance(is_real & is_kept)[0]
-    return kept, portable.output(spec, weights, read, inputs.v).reshape(size, -1)
+    # An input of zeros leaves the state alone.
+    inputs = jax.tree.map(
+        lambda y: jnp.where(is_real[:, None, None], y.reshape(size, spec.heads, -1), 0), inputs
+    )
+    last_kept = is_kept.sum(keepdims=True, dtype=jnp.int32) - 1
+    links = chunked.Links(jnp.tri(size, dtype=bool), jnp.ones((size, 1), bool), last_kept)
+    by_head = jax.vmap(functools.partial(chunked.advance_chunk, spec.rule), (0, (1, None)), (0, 1))
+    with jax.default_matmul_precision("highest"):
+        states, read = by_head(state[:, None], (inputs, links))
+    return states[:, 0], portable.output(spec, weights, read, inputs.v).reshape(size, -1)
 
 
 def _run_bytes(spec: Recurrence, chunk: int) -> int:
