@@ -118,7 +118,7 @@ def test_it_reads_a_gpu_without_preallocating(plan):
         ("--model M --device_memory 1KiB", "the weights need"),
         ("--model M --request_length 5000", "request_length must be an integer from 1 to 4096"),
         ("--model M --device_memory 8GiB --page_size 24", "a page size of 16, 32 or"),
-        ("--model M --device cpu --kernels pallas", "needs bfloat16 on a GPU"),
+        ("--model M --device cpu --kernels pallas", "needs bfloat16 or float16"),
         ("--model M --kv_pool_ratio 0.8,0.2", "one number per pool"),
     ],
 )

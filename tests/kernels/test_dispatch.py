@@ -18,7 +18,7 @@ def test_every_listed_implementation_has_the_entry_points_functions(kernel):
     entry_point = inspect.getsource(importlib.import_module(kernel.package))
     functions = re.findall(r'KERNEL\.get\(\s*"(\w+)"', entry_point)
     assert functions
-    for backend in Backend.PORTABLE, Backend.NATIVE, Backend.PALLAS:
+    for backend in Backend.PORTABLE, Backend.XLA, Backend.NATIVE, Backend.PALLAS:
         assert all(callable(kernel.get(name, backend)) for name in functions)
 
 
@@ -26,9 +26,9 @@ def test_every_listed_implementation_has_the_entry_points_functions(kernel):
     ("backend", "dtype", "gpu", "features", "cause"),
     [
         (Backend.PALLAS, FLOAT32, "9.0", (), "needs bfloat16"),
-        (Backend.PALLAS, BFLOAT16, "8.0", (), "compute capability 9.0"),
+        (Backend.PALLAS, BFLOAT16, "7.5", (), "compute capability 8.0 or later"),
         (Backend.NATIVE, FLOAT32, "9.0", (), "on a CPU"),
-        (Backend.PALLAS, BFLOAT16, None, (), "compute capability 9.0"),
+        (Backend.PALLAS, BFLOAT16, None, (), "compute capability 8.0 or later"),
     ],
 )
 def test_what_a_backend_cannot_run_is_named(backend, dtype, gpu, features, cause):
