@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
@@ -128,7 +127,7 @@ def _search(
             kept = (jnp.where(logits >= x[:, None], weights, 0).sum(axis=1) for x in tried)
             return bits + sum(jnp.where(x >= goal, 0, unit) for x in kept), None
 
-        units = np.uint32(1) << np.arange(0, 31, digit_bits, dtype=np.uint32)[::-1]
+        units = jnp.array([1 << x for x in reversed(range(0, 31, digit_bits))], jnp.uint32)
         return threshold(lax.scan(add_digit, jnp.zeros(len(logits), jnp.uint32), units)[0])
 
     nothing = jnp.full(len(logits), -jnp.inf, jnp.float32)
