@@ -58,7 +58,7 @@ def test_other_spellings():
     [
         ({"max_num_seq": 1}, "unknown option 'max_num_seq'"),
         ({"block_size": 16}, "another name for page_size"),
-        ({"dtype": "float16"}, "dtype must be"),
+        ({"dtype": "float64"}, "dtype must be"),
         ({"max_num_seqs": 0}, "max_num_seqs must be"),
         ({"snapshot_interval": 64}, "snapshot_interval has no effect with no recurrent layers"),
         ({"snapshot_offsets_from_start": 0}, "each of snapshot_offsets_from_start must be"),
@@ -77,7 +77,7 @@ def test_other_spellings():
         ({"pages": 10}, "max_model_len is 2304, but .* holds 160 tokens"),
         (
             {"kernels": "pallas", "dtype": "float32"},
-            "needs bfloat16 on a GPU of compute capability 9.0",
+            "needs bfloat16 or float16 on an NVIDIA GPU",
         ),
     ],
 )

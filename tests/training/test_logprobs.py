@@ -155,7 +155,7 @@ def test_a_traced_row_that_is_wrong_is_nan(loaded):
         ({"candidate_ids": [[[5], [300]]]}, "candidate_ids is wrong in row 0"),
         ({"tokens": [[5] * 4097], "segment_ids": [[1] * 4097]}, "a sequence can have 4096"),
         ({"mesh": 2}, "mesh must be a jax.sharding.Mesh"),
-        ({"dtype": "float16"}, "dtype must be one of"),
+        ({"dtype": "float64"}, "dtype must be one of"),
         ({"adapter": {"layers.9.mlp.up_proj": {}}}, "is not a linear module"),
         ({"adapter": {"layers.0.mlp.up_proj": {"a": np.ones((2, 64))}}}, r"\['b'\] is missing"),
     ],
