@@ -1,5 +1,6 @@
 """The derivatives of `logprobs` and `fused_loss` in each mode, and their memory."""
 
+import dataclasses
 import functools
 
 import jax
@@ -20,9 +21,16 @@ from tests.training.batches import MASK, PAGE, TOKENS
 pytestmark = pytest.mark.slow
 
 
+def first_layers(folder, count):
+    """Each layer takes seconds to differentiate and compile."""
+    model, weights = fnllm.load(folder)
+    fewer = dataclasses.replace(model, layers=model.layers[:count])
+    return fewer, weights | {"layers": weights["layers"][:count]}
+
+
 @pytest.fixture(scope="module")
 def loaded(tiny):
-    return fnllm.load(tiny)
+    return first_layers(tiny, 1)
 
 
 def test_a_teachers_likeliest_tokens_are_a_students_candidates(loaded):
@@ -50,8 +58,8 @@ def test_a_teachers_likeliest_tokens_are_a_students_candidates(loaded):
     assert abs(at_teacher["final_norm"]).max() < 1e-3 * abs(elsewhere["final_norm"]).max()
 
 
-def test_a_fused_loss_has_the_gradient_of_any_loss(loaded):
-    model, weights = loaded
+def test_a_fused_loss_has_the_gradient_of_any_loss(tiny):
+    model, weights = first_layers(tiny, 2)
     options = {"return_hidden": True, "max_num_batched_tokens": 150, **PAGE}
 
     def loss_fn(value_head, coupling, results):
@@ -143,7 +151,7 @@ def test_a_processor_may_fail_where_no_token_is_scored(loaded):
 
 
 def test_the_gradient_lowers_for_a_gpu_with_x64_on(checkpoint_of, monkeypatch):
-    model = loader.read_model(checkpoint_of("qwen3_5_moe_text"))
+    model, _ = first_layers(checkpoint_of("qwen3_5_moe_text"), 2)
     monkeypatch.setattr(platforms, "current", lambda: platforms.GPU)
     monkeypatch.setattr(static, "choose_backend", lambda *_: Backend.PALLAS)
 
