@@ -27,5 +27,10 @@ def on_gpu():
     return jax.default_backend() == "gpu"
 
 
+def builds_mma(test):
+    is_old = jax.__version_info__ < (0, 11)
+    return pytest.mark.mma(pytest.mark.skipif(is_old, reason="`mma` needs JAX 0.11")(test))
+
+
 needs_gpu = pytest.mark.skipif(not on_gpu(), reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")

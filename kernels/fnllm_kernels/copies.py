@@ -24,7 +24,7 @@ def load(source: Ref, target: Ref, arrived: Ref) -> None:
         cp_async.load(source, target, arrived)
 
 
-def wait_for_room(emptied: Ref) -> None:
+def wait_with_backoff(emptied: Ref) -> None:
     """For a warpgroup that only loads. Ampere can only poll a barrier, which slows the others."""
     if mosaic.is_interpreted() or gpu_target.current().capability >= (9, 0):
         plgpu.barrier_wait(emptied)

@@ -50,8 +50,8 @@ def store(source: Ref, target: Ref) -> None:
 def _bind(in_global: Ref, in_shared: Ref, *barrier: Ref) -> None:
     if in_global.shape != in_shared.shape or len(in_shared.shape) > 2:
         raise ValueError(f"Cannot copy between {in_global.shape} and {in_shared.shape}.")
-    views = (x.at[...] if not getattr(x, "transforms", ()) else x for x in (in_global, in_shared))
-    views = [*views, *barrier]
+    indexed = in_global if getattr(in_global, "transforms", ()) else in_global.at[...]
+    views = indexed, in_shared, *barrier
     leaves, tree = jax.tree.flatten([getattr(x, "transforms", ()) for x in views])
     _copy_p.bind(*(getattr(x, "ref", x) for x in views), *leaves, tree=tree)
 
@@ -82,7 +82,7 @@ class _SharedTile(NamedTuple):
     rows: int
     strips: int
     width: int
-    strides: tuple[int, int, int]  # Of 8 rows, of a strip and of a row.
+    strides: tuple[int, ...]  # Of 8 rows, of a strip and of a row.
     is_swizzled: bool
 
 

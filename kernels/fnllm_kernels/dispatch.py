@@ -130,6 +130,6 @@ def unsupported(
     if backend is Backend.PALLAS and device != HOPPER and jax.__version_info__ < MOSAIC_JAX:
         return (
             f"On compute capability {device} the pallas kernels need JAX 0.11 or later, not"
-            f" {jax.__version__}: with Python 3.12 or later, run pip install -U 'fnllm[cuda]'."
+            f" {jax.__version__}: with Python 3.12 or later, run pip install -U 'jax[cuda13]'."
         )
     return None

@@ -18,8 +18,6 @@ from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import MlirValue, Ref, RegisterLayout
 
 FP8_CAPABILITY = 8, 9  # From Ada on, a GPU converts to FP8.
-# JAX 0.12 refuses inline code that may write to an input. Earlier versions lack the option.
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 Floats = Float32[Array, "*shape"]
 
@@ -97,7 +95,7 @@ def load_masked(ref: Ref, shape: tuple[int, ...], layout: RegisterLayout) -> Arr
         return jnp.pad(ref[...], [(0, x - y) for x, y in zip(shape, ref.shape, strict=True)])
     result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY),), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(mosaic.READ_ONLY,), return_type=result)
     def load(_: object, memory: MlirValue) -> MlirValue:
         tiled = layout.to_mgpu()
         vector = ir.VectorType.get((tiled.vector_length,), memory.type.element_type)

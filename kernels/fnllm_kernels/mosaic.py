@@ -25,6 +25,8 @@ MlirValue = Any
 SCALAR = plgpu.Layout.WG_SPLAT(())  # The layout of a value that every lane has.
 LANES = 128  # The CUDA threads in a warpgroup, which Pallas treats as one thread.
 HALF_PRECISION = jnp.bfloat16, jnp.float16
+# JAX 0.12 refuses inline code that may write to an input. Earlier versions lack the option.
+READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})  # type: ignore[arg-type]
 
 _is_interpreted = jax.make_user_context(False)
 

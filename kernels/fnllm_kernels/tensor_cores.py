@@ -39,7 +39,7 @@ class Accumulators(Protocol):
 
 
 def accumulate(
-    body: Callable[[Accumulators], None], initial: Sequence[Sums] | Sequence[tuple[int, int]]
+    body: Callable[[Accumulators], None], initial: Sequence[Sums] | Sequence[tuple[int, ...]]
 ) -> list[Sums]:
     """The sums after `body`. They start from those values, or as zeros of those shapes."""
     is_zero = isinstance(initial[0], tuple)
@@ -118,11 +118,11 @@ class _Mma:
 def _left_operand(a: Ref | Array) -> Array:
     layout = plgpu.Layout.MMA_LHS(a.dtype)  # type: ignore[attr-defined]
     if not isinstance(a, jax.Array):
-        return plgpu.load(a, layout=layout)
+        return plgpu.load(a, layout=layout)  # type: ignore[call-arg]
     # The two layouts give each lane the same elements in the same order.
     like = plgpu.ShapeDtypeStruct(a.shape, a.dtype, layout=layout)
     return intrinsics.reinterpret(plgpu.layout_cast(a, LAYOUT), LAYOUT, like, Backend.PALLAS)
 
 
 def _right_operand(b: Ref) -> Array:
-    return plgpu.load(b, layout=plgpu.Layout.MMA_RHS(b.dtype))  # type: ignore[attr-defined]
+    return plgpu.load(b, layout=plgpu.Layout.MMA_RHS(b.dtype))  # type: ignore[attr-defined, call-arg]

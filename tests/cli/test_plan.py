@@ -144,6 +144,7 @@ def test_deepseek_r1_over_a_cluster(run, plan, tmp_path):
     assert status == 2 and "on each device in bfloat16, but only 126.00 GiB" in err
 
 
+@pytest.mark.mma
 def test_what_the_pallas_kernels_refuse_is_refused_with_a_remedy(run, plan, tmp_path):
     config = json.loads((shapes.write_config("Qwen3.5-9B", tmp_path) / "config.json").read_text())
     heads = {"head_dim": 80, "num_attention_heads": 16, "num_key_value_heads": 16}

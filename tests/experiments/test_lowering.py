@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 from experiments import lowering
 from fnllm_kernels import gpu_target
+from tests.marks import builds_mma
 
 
 def from_script(*flags):
@@ -48,10 +48,7 @@ def test_shares_of_experts_and_latents_suit_the_kernels(shape):
     assert found.keys() == {"devices", "weight_bytes_each", "mosaic_gpu", "all_gather"}
 
 
-needs_jax_0_11 = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
-
-
-@needs_jax_0_11
+@builds_mma
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs ptxas")
 @pytest.mark.parametrize(
@@ -68,7 +65,7 @@ def test_a_step_fits_and_assembles_for_other_gpus(flags):
     assert found.keys() == {"devices", "weight_bytes_each", "mosaic_gpu"}
 
 
-@needs_jax_0_11
+@builds_mma
 def test_a_kernel_that_needs_too_much_shared_memory_does_not_lower(monkeypatch):
     monkeypatch.setattr(gpu_target, "current", lambda: gpu_target.GPUS["sm_80"])
     with pytest.raises(ValueError, match=f"exceeds available shared memory.*{99 * 1024}"):

@@ -24,7 +24,7 @@ TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
         ("9.0", BFLOAT16, (0, 10, 2), Backend.PALLAS, None),
         ("8.6", FLOAT16, (0, 11, 0), Backend.PALLAS, None),
         ("12.0", BFLOAT16, (0, 12, 1), Backend.PALLAS, None),
-        ("8.6", BFLOAT16, (0, 10, 2), Backend.XLA, "pip install -U 'fnllm[cuda]'"),
+        ("8.6", BFLOAT16, (0, 10, 2), Backend.XLA, "pip install -U 'jax[cuda13]'"),
         ("9.0", FLOAT32, (0, 12, 1), Backend.XLA, "needs bfloat16 or float16"),
         ("7.5", FLOAT16, (0, 12, 1), Backend.XLA, "compute capability 8.0 or later"),
         ("gfx942", BFLOAT16, (0, 12, 1), Backend.XLA, "an NVIDIA GPU"),

@@ -20,7 +20,7 @@ OPTIONS = {
     "kernels": "xla",
     "num_scheduler_steps": 1,
     "max_num_batched_tokens": CONTEXT,
-    "kv_cache_memory_bytes": "10GiB",
+    "kv_cache_memory_bytes": "4GiB",
     "host_cache_bytes": 0,
 }
 

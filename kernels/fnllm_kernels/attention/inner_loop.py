@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
-from fnllm_kernels import copies, gpu_target
+from fnllm_kernels import copies, gpu_target, mosaic
 from fnllm_kernels.attention import online_softmax, segments
 from fnllm_kernels.attention.block_shapes import STRIP
 from fnllm_kernels.attention.kv_pipeline import TileStream, first_step
@@ -26,8 +26,6 @@ from fnllm_kernels.mosaic import MlirValue, Ref
 from fnllm_kernels.tensor_cores import multiply
 
 Scores = Float32[Array, "rows keys"]
-# JAX 0.12 refuses inline code that may write to an input. Earlier versions lack the option.
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 class AttentionLogits(NamedTuple):
@@ -231,7 +229,7 @@ def _gather(table: Ref, index: Int32[Array, "m n"], backend: Backend) -> Shaped[
         return table[...].reshape(-1)[index]
     result = plgpu.ShapeDtypeStruct(index.shape, table.dtype, layout=LAYOUT)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), LAYOUT), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(mosaic.READ_ONLY, LAYOUT), return_type=result)
     def gather(_: object, memory: MlirValue, index: MlirValue) -> MlirValue:
         base, element = mgpu.utils.memref_ptr(memory), memory.type.element_type
 

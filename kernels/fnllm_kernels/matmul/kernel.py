@@ -259,13 +259,15 @@ def _fill(
     """Loads some of a turn's steps, from input `first` on. Those past the end are zeros."""
     tiles = scheduler.tiles
     (token, x_input), (row, weight_input) = scheduler.origins(wave)
+    # With few tokens the loads are the limit, and with many the products.
+    wait = copies.wait_with_backoff if tiles.tokens > 64 else plgpu.barrier_wait
 
     @pl.loop(0, len(steps))
     def _(k: Index) -> None:
         step, done = wave * scheduler.steps + steps.start + k, first + k * tiles.depth
         slot = lax.rem(step, tiles.stages)
         filled = ring.filled.at[slot]
-        pl.when(step >= tiles.stages)(lambda: copies.wait_for_room(ring.emptied.at[slot]))
+        pl.when(step >= tiles.stages)(lambda: wait(ring.emptied.at[slot]))
         for part, stages in enumerate(ring.weights):
             at = (
                 pl.ds(part * scheduler.outputs + row, scheduler.rows),
@@ -313,7 +315,7 @@ def _multiply(
     def accumulate_fp8(sums: tensor_cores.Accumulators) -> None:
         assert fp8
         row = scheduler.origins(wave)[1][0] + warpgroup * tiles.rows
-        rows = [pl.ds(row + i * scheduler.outputs, tiles.rows) for i in range(len(ring.weights))]
+        rows = [pl.Slice(row + i * scheduler.outputs, tiles.rows) for i in range(len(ring.weights))]
         parts, dtype = list(zip(ring.weights, map(fp8.scales, rows), strict=True)), ring.x.dtype
 
         def step(k: Index, in_tail: bool = False) -> None:

@@ -10,7 +10,7 @@ from fnllm_kernels.attention.work_items import LONGEST_SPLIT_RUN
 from fnllm_kernels.gpu_target import GPUS
 from tests.kernels.arrays import assert_same_bits, spec
 from tests.kernels.sequences import Sequences, attention
-from tests.marks import on_gpu
+from tests.marks import builds_mma, on_gpu
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
@@ -80,7 +80,7 @@ def test_a_small_gpus_tiles_match_reference_in_both_layouts(case):
     assert_same_bits(*map(np.concatenate, (found, turned)))
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="`mma` needs JAX 0.11")
+@builds_mma
 @pytest.mark.parametrize(
     ("gpu", "heads", "head_dim", "dtype", "options"),
     [
