@@ -48,7 +48,11 @@ class Completion:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Update:
-    """What one step added to one choice. The last update of a choice has its `completion`."""
+    """What one step added to one choice. The last update of a choice has its `completion`.
+
+    `weights_replaced` is true once the request has gone on through an `update_params`, even one
+    that kept the version's number.
+    """
 
     request_id: Hashable
     index: int
@@ -56,6 +60,7 @@ class Update:
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
     weight_versions: list[int] = dataclasses.field(default_factory=list)
+    weights_replaced: bool = False
     text: str
     completion: Completion | None
 

@@ -327,5 +327,5 @@ class EngineCore:
         adapter: LoraRequest | None = None,
     ) -> None:
         for sequence in sequences:
-            sequence.weight_version = version.number
+            sequence.weight_version, sequence.weights_replaced = version.number, True
         self.history.update(self.seconds(), event, version.number, sequences, adapter)

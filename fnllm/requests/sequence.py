@@ -58,6 +58,7 @@ class Sequence:
 
     number: int = -1  # In the order of submission.
     weight_version: int = 0  # For the tokens to come.
+    weights_replaced: bool = False  # Since its submission.
     timeline: RequestTimeline = dataclasses.field(init=False)
     row: int | None = None
     cached_tokens: int | None = None
@@ -192,6 +193,7 @@ class Sequence:
             logprobs=self.scores if scored else self.logprobs[old:],
             top_logprobs=self.top_scores if scored else self.top_logprobs[old:],
             weight_versions=versions,
+            weights_replaced=self.weights_replaced,
             text=piece,
             completion=self.completion,
         )

@@ -210,12 +210,12 @@ class _PostHandlers:
         submit = functools.partial(request.submit, choices, scores)
         with self._reserve(request.num_choices), engine_thread.delivering_to(choices, scores):
             await engine_thread.until_accepting()
-            computation = await engine_thread.call(submit)
+            identity = await engine_thread.call(submit)
             try:
                 scored = await scores.take()
                 if not all(math.isfinite(x) for update in scored.values() for x in update.logprobs):
                     raise ApiError(500, "the prompt's logprobs were not finite")
-                writer = ResponseWriter(served, request, computation, choices, scored)
+                writer = ResponseWriter(served, request, identity, choices, scored)
                 await _respond(send, writer, request.body.stream)
             finally:
                 self._metrics.record(request, choices, arrived)

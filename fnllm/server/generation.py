@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
-from typing import NamedTuple
 
 from fnllm import identity
 from fnllm.engine.engine import Engine
@@ -25,13 +24,6 @@ from fnllm.validation import JsonObject, show
 ChoiceWriter = Callable[[Update], JsonObject | None]
 
 QUICK_TOKENS = 64  # The logprobs of more would hold the event loop up, so a thread writes them.
-
-
-class Computation(NamedTuple):
-    """What a request's results depend on, as of its submission."""
-
-    identity: Identity
-    weight_version: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,8 +55,8 @@ class GenerationRequest:
         reuse_unit = 1 if self.caller.is_named else page_size
         return OutputQueue(ids, self.params.n, self.body.stream, reuse_unit), OutputQueue(scored)
 
-    def submit(self, choices: OutputQueue, scores: OutputQueue, engine: Engine) -> Computation:
-        """Submits the queues' requests."""
+    def submit(self, choices: OutputQueue, scores: OutputQueue, engine: Engine) -> Identity:
+        """Submits the queues' requests, and returns what their results depend on as of now."""
         parts = engine.identity(self.model.adapter)
         if date := self.head.get(DATE):  # The request may have its own.
             parts[DATE] = date
@@ -78,7 +70,7 @@ class GenerationRequest:
         shared["reuse_whole_pages"] = not self.caller.is_named
         for name, i in choices.prompts.items():
             engine.submit(self.prompts[i], self.params, request_id=name, **shared)
-        return Computation(parts, engine.weight_version_for(self.model.adapter))
+        return parts
 
 
 def request_id(reply_id: str, prompt: int) -> str:
@@ -113,12 +105,11 @@ class ResponseWriter:
         self,
         served: ServedModels,
         request: GenerationRequest,
-        computation: Computation,
+        submitted_under: Identity,
         queue: OutputQueue,
         scores: dict[int, Update],
     ) -> None:
-        self._served, self._request = served, request
-        self._identity, self._weight_version = computation
+        self._served, self._request, self._identity = served, request, submitted_under
         self._queue, self._scores = queue, scores
         self._writers: dict[int, ChoiceWriter] = {}
         self._head = request.head | {
@@ -127,7 +118,7 @@ class ResponseWriter:
             "model": request.model.name,
             "system_fingerprint": f"fp_{identity.digest(self._identity)}",
         }
-        self._check_versions(scores)
+        self._check_weights(scores)
 
     async def whole(self) -> bytes:
         def write(updates: dict[int, Update]) -> bytes:
@@ -174,13 +165,13 @@ class ResponseWriter:
         blank |= {"token_ids": []} if self._request.body.return_token_ids else {}
         return [{"index": i} | blank for i in range(self._request.num_choices)]
 
-    def _check_versions(self, updates: dict[int, Update]) -> None:
+    def _check_weights(self, updates: dict[int, Update]) -> None:
         """The fingerprint is of the weights at submission, so it is void once others are used."""
-        if any(x != self._weight_version for y in updates.values() for x in y.weight_versions):
+        if any(x.weights_replaced for x in updates.values()):
             self._head["system_fingerprint"] = None
 
     def _choices(self, updates: dict[int, Update]) -> Iterator[JsonObject]:
-        self._check_versions(updates)
+        self._check_weights(updates)
         limit = self._served.max_model_len, self._served.is_encoder_decoder
         for update in updates.values():
             if self._head["system_fingerprint"] and update.completion and self._request.generates:

@@ -281,8 +281,17 @@ def test_the_chunks_of_the_gradient_path_match_float64(rule):
     weights = make_weights(layer, np.float32)
     # From states that outlast a chunk to ones whose decay over a chunk is below float32's range.
     weights["log_rate"] = np.linspace(-6, 3, 6, dtype=np.float32)
-    x, lengths = normal(0, 215, layer.inputs, dtype=np.float32), [150, 2, 40, 23]
-    position = np.concatenate(list(map(np.arange, lengths)))
+    # Each group's prefix, and its sequences' lengths. Prefixes end within chunks and between them.
+    groups = [(64, [150, 66, 104]), (0, [2]), (1, [9, 3]), (20, [20, 23, 61]), (70, [75, 71, 140])]
+    position, sequences = [], []
+    for prefix, lengths in groups:
+        start = len(position)
+        for i, length in enumerate(lengths):
+            first = prefix * (i > 0)
+            own = range(len(position), len(position) + length - first)
+            sequences.append([*range(start, start + first), *own])
+            position += range(first, length)
+    x, position = normal(0, len(position), layer.inputs, dtype=np.float32), np.array(position)
 
     @jax.jit
     def both(x, weights):
@@ -291,8 +300,9 @@ def test_the_chunks_of_the_gradient_path_match_float64(rule):
         return y, pull_back(y)
 
     y, grads = both(x, weights)
-    apart = [reference(layer, weights, own) for own in np.split(x, np.cumsum(lengths[:-1]))]
-    np.testing.assert_allclose(y, np.concatenate(apart), rtol=1e-3, atol=1e-3)
+    for rows in map(np.array, sequences):
+        expected = reference(layer, weights, x[rows])
+        np.testing.assert_allclose(np.asarray(y)[rows], expected, rtol=1e-3, atol=1e-3)
     assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(grads))
 
 

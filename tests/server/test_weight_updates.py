@@ -113,6 +113,15 @@ def test_a_request_goes_on_through_an_update_with_a_ratio_of_1(serving, loaded, 
     assert client.http.get("/is_paused").json() == {"is_paused": False}
 
 
+def test_an_update_that_reuses_the_version_voids_the_fingerprint(serving):
+    with paused_in_mid_request(**vars(serving), body=ROLLOUT | {"stream": True}) as response:
+        post(serving.client, "/update_weights", weight_dir="step-7", weight_version=0)
+        post(serving.client, "/resume")
+    first, *_, last = events(response.result().text)
+    assert last["choices"][0]["weight_versions"] == [{"version": 0, "start": 0, "end": 30}]
+    assert first["system_fingerprint"] and last["system_fingerprint"] is None
+
+
 def test_a_pause_can_wait_for_requests_and_holds_new_ones(serving):
     client = serving.client
     with (
