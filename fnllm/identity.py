@@ -27,7 +27,7 @@ from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Completion
 from fnllm.validation import show
 from fnllm.version import VERSION
-from fnllm_kernels import Backend
+from fnllm_kernels import Backend, gpu_target
 
 Identity = dict[str, Any]
 
@@ -119,6 +119,8 @@ def _device(backend: Backend) -> str:
     if backend is Backend.NATIVE:
         return "any CPU"
     kind = f"{jax.devices()[0].device_kind} on {platform.machine()}"
+    if backend is Backend.PALLAS and gpu_target.requested():
+        return f"{kind}, as {gpu_target.requested()}"
     if not platforms.current().is_cpu:
         return kind
     build: Any = np.show_config("dicts")

@@ -65,7 +65,7 @@ GRANITE = CONFIG | {
     "residual_multiplier": 0.6,
     "logits_scaling": 0.9,
 }
-# Like Flan-T5. It runs on the portable kernels alone, so its heads can be small.
+# Like Flan-T5. It runs on a CPU alone, so its heads can be small.
 T5 = {
     "model_type": "t5",
     "vocab_size": VOCAB,

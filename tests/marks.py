@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from fnllm_kernels import gpu_target
+from fnllm_kernels.dispatch import MMA_JAX
 
 
 def slow(*values):
@@ -28,8 +29,8 @@ def on_gpu():
 
 
 def builds_mma(test):
-    is_old = jax.__version_info__ < (0, 11)
-    return pytest.mark.mma(pytest.mark.skipif(is_old, reason="`mma` needs JAX 0.11")(test))
+    is_old = jax.__version_info__ < MMA_JAX
+    return pytest.mark.mma(pytest.mark.skipif(is_old, reason="`mma` needs JAX 0.11.2")(test))
 
 
 needs_gpu = pytest.mark.skipif(not on_gpu(), reason="needs a GPU")

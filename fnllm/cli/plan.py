@@ -25,7 +25,7 @@ from fnllm.models.checkpoint import hub, loader
 from fnllm.option_models import Options, option
 from fnllm.validation import JsonObject, boolean, integer, one_of, size
 from fnllm_kernels import Backend
-from fnllm_kernels.dispatch import CPU, HOPPER
+from fnllm_kernels.dispatch import CPU, HOPPER_CAPABILITY
 
 _OF_GPU = "device_memory", "integrated", "memlock", "pinned_limit"
 
@@ -101,7 +101,7 @@ def _with_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOpti
     if not (is_known or options.kv_cache_memory_bytes):
         raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")
     is_here = machine.device == jax.default_backend() and not target.of_gpu
-    device = None if is_here else CPU if machine.on_cpu else HOPPER
+    device = None if is_here else CPU if machine.on_cpu else HOPPER_CAPABILITY
     dtype = planner.shape_of(model, options, machine).dtype
     backend = choose_backend(target.kernels, dtype, model, device)
     model = model if widens(backend, dtype) else loader.unwidened(model, values.model)

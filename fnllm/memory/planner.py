@@ -398,11 +398,12 @@ def _buffer_bytes(shape: WorkloadShape, decided: Quotas) -> tuple[int, int]:
 
 def _remedy(machine: MemoryInfo, quantization: str | None) -> str:
     """The end of a message that says that a device's memory is short."""
-    fraction = f"{probe.MEMORY_FRACTIONS[0]}=0.9 lets JAX take more of a GPU than its default 0.75"
-    is_default = machine.device == "gpu" and not probe.has_memory_fraction()
-    remedies = [fraction] * is_default + ["quantization=fp8 shrinks the weights"] * (
-        not quantization
-    )
+    remedies = []
+    if machine.device == "gpu" and not probe.has_memory_fraction():
+        variable = probe.MEMORY_FRACTIONS[0]
+        remedies.append(f"{variable}=0.9 lets JAX take more of a GPU than its default 0.75")
+    if not quantization:
+        remedies.append("quantization=fp8 shrinks the weights")
     return f"; {', and '.join(remedies)}" if remedies else ""
 
 

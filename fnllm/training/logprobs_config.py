@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from fnllm import platforms
 from fnllm.arrays import ceil_div
 from fnllm.config.static import Config
@@ -43,8 +45,11 @@ def configure_logprobs(
     parallel.check_mesh(model, mesh)
     base = arguments.config(params, model, dtype, longest, max_num_seqs=1, **engine_options)
     rows_per_device = ceil_div(places, longest * (mesh.size if mesh else 1))
+    # With a given budget, no size depends on the GPU's memory, and so no bit of a gradient does.
+    is_given = max_num_batched_tokens is not None
+    platform = platforms.named(jax.default_backend()) if is_given else platforms.current()
     sizes, checkpoint = _pass_sizes(
-        base, rows_per_device, sequences, max_num_batched_tokens, gradient_checkpointing
+        base, platform, rows_per_device, sequences, max_num_batched_tokens, gradient_checkpointing
     )
     device, sampling = base.device, SamplingParams(top_k=top_k, top_p=top_p, min_p=min_p)
     cuts = {name: getattr(sampling, name) for name in ("top_k", "top_p", "min_p")}
@@ -60,17 +65,22 @@ def configure_logprobs(
         PassConfig(device.with_model(model).model_layouts[0], device.backend, sizes, checkpoint),
         scoring,
         device.dtype,
-        head_rows=min(platforms.current().logprobs_head_rows, sizes.tokens),
+        head_rows=min(platform.logprobs_head_rows, sizes.tokens),
         with_hidden=boolean("return_hidden", return_hidden),
         mesh=mesh,
     )
 
 
 def _pass_sizes(
-    base: Config, rows_per_device: int, sequences: int, budget: Any, checkpoint: Any
+    base: Config,
+    platform: platforms.Platform,
+    rows_per_device: int,
+    sequences: int,
+    budget: Any,
+    checkpoint: Any,
 ) -> tuple[PassSizes, bool]:
     """A pass's sizes, and whether to checkpoint its layers. It holds a whole number of rows."""
-    model, platform, longest = base.device.model, platforms.current(), base.scheduler.max_model_len
+    model, longest = base.device.model, base.scheduler.max_model_len
     tokens_that_fit = _activation_memory(model) // activation_bytes(model, base.device.dtype)
     if budget is not None:
         budget = integer(1)("max_num_batched_tokens", budget)

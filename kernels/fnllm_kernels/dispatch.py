@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 CPU = "cpu"
-HOPPER = "9.0"
-MOSAIC_JAX = 0, 11  # Before this version of JAX, Mosaic GPU builds these kernels only for Hopper.
+HOPPER_CAPABILITY = "9.0"
+MMA_JAX = 0, 11, 2  # Before this version of JAX, Mosaic GPU builds these kernels only for Hopper.
 
 
 class Backend(enum.StrEnum):
@@ -127,9 +127,13 @@ def unsupported(
         from fnllm_kernels.native import target  # LLVM is slow to import.
 
         return target.unsupported()
-    if backend is Backend.PALLAS and device != HOPPER and jax.__version_info__ < MOSAIC_JAX:
-        return (
-            f"On compute capability {device} the pallas kernels need JAX 0.11 or later, not"
-            f" {jax.__version__}: with Python 3.12 or later, run pip install -U 'jax[cuda13]'."
-        )
+    if backend is Backend.PALLAS and device != HOPPER_CAPABILITY and jax.__version_info__ < MMA_JAX:
+        return f"On compute capability {device} {jax_too_old()}"
     return None
+
+
+def jax_too_old() -> str:
+    return (
+        f"the pallas kernels need JAX 0.11.2 or later, not {jax.__version__}: with Python 3.12 or"
+        " later, run pip install -U 'jax[cuda13]'."
+    )

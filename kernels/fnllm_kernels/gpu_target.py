@@ -65,7 +65,7 @@ def tracing_for(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
 
 
 def for_shapes(are_whole_tiles: bool) -> contextlib.AbstractContextManager[None]:
-    """TMA cannot swizzle a part of a tile, so for other shapes Hopper too uses `cp.async`."""
+    """TMA cannot swizzle a part of a tile, so for other shapes Hopper counts as an Ampere."""
     gpu = current()
     if are_whole_tiles or not gpu.is_hopper:
         return contextlib.nullcontext()

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from fnllm_kernels import gpu_target
-from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.dispatch import MMA_JAX, Backend, jax_too_old
 
 # Pallas has no public types for these.
 Ref = Any  # A kernel's reference to memory, or in its arguments the array behind one.
@@ -100,6 +100,11 @@ def lowering_for(gpu: gpu_target.Gpu) -> Iterator[None]:
 @contextlib.contextmanager
 def _mosaic_limited_to(gpu: gpu_target.Gpu) -> Iterator[None]:
     """Mosaic has no option for the instructions that it may use."""
+    if jax.__version_info__ < MMA_JAX:
+        if not gpu.is_hopper:
+            raise ValueError(f"For another GPU than Hopper {jax_too_old()}")
+        yield
+        return
     with (
         mock.patch.object(mgpu.utils, "_infer_arch", lambda: gpu.capability),
         mgpu.core.artificial_shared_memory_limit(gpu.shared_memory),

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
 from fnllm_kernels import intrinsics, mosaic
-from fnllm_kernels.dispatch import Backend
+from fnllm_kernels.dispatch import MMA_JAX, Backend, jax_too_old
 from fnllm_kernels.mosaic import Ref
 
 LAYOUT = plgpu.Layout.WGMMA
@@ -88,11 +88,8 @@ class _Wgmma:
 
 class _Mma:
     def __init__(self, values: list[Any]) -> None:
-        if jax.__version_info__ < (0, 11):
-            raise ValueError(
-                f"For this GPU or these sizes the pallas kernels need JAX 0.11 or later, not"
-                f" {jax.__version__}: with Python 3.12 or later, run pip install -U 'jax[cuda13]'."
-            )
+        if jax.__version_info__ < MMA_JAX:
+            raise ValueError(f"For this GPU or these sizes {jax_too_old()}")
         self.values = values
 
     def add(self, *products: Operands) -> None:

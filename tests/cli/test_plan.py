@@ -153,8 +153,8 @@ def test_what_the_pallas_kernels_refuse_is_refused_with_a_remedy(run, plan, tmp_
     line = "--model M --device_memory 60GiB --host_available 900GiB --tensor_parallel_size 8"
     status, _, err = run(f"{line} --page_size 16")
     assert status == 2 and "each of 8 devices" in err and "2048 elements, not 5120" in err
-    # Before JAX 0.11, no number of devices has attention for heads of this size.
-    fewer = "tensor_parallel_size=4, or " * (jax.__version_info__ >= (0, 11))
+    # Before JAX 0.11.2, no number of devices has attention for heads of this size.
+    fewer = "tensor_parallel_size=4, or " * (jax.__version_info__ >= (0, 11, 2))
     assert f"use {fewer}kernels=xla" in err
     assert plan(f"{line} --kernels portable")["tensor_parallel_size"] == 8
 

@@ -123,6 +123,7 @@ def test_partial_or_no_rotation_and_spare_heads(backend, kv_heads, head_dim, pai
     [
         (4, 2, 80, 10, jnp.bfloat16),
         (6, 1, 96, 24, jnp.float16),
+        (4, 2, 128, 48, jnp.bfloat16),
         (3, 1, 32, 4, jnp.bfloat16),
         (4, 4, 496, 248, jnp.float16),
         (0, 2, 144, 0, jnp.bfloat16),  # Cross-attention has no queries here.
@@ -249,6 +250,6 @@ def test_pallas_refuses_what_it_cannot_run():
         step.trace(Backend.PALLAS, qkv, spec(qkv.dtype, 2, 80), *rest)
     with pytest.raises(ValueError, match="do not match"):
         step.trace(Backend.PALLAS, *specs(8, 4, 2, 64)[:3], *specs(8, 4, 2, 128)[3:])
-    with pytest.raises(ValueError, match="all, half or a quarter"):
+    with pytest.raises(ValueError, match="such as a half or three quarters"):
         args = specs(8, 4, 2, 64)
-        step.trace(Backend.PALLAS, *args[:2], spec(jnp.float32, 8, 2, 24), *args[3:])
+        step.trace(Backend.PALLAS, *args[:2], spec(jnp.float32, 8, 2, 12), *args[3:])

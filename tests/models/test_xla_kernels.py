@@ -22,7 +22,7 @@ TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
     ("device", "dtype", "version", "backend", "words"),
     [
         ("9.0", BFLOAT16, (0, 10, 2), Backend.PALLAS, None),
-        ("8.6", FLOAT16, (0, 11, 0), Backend.PALLAS, None),
+        ("8.6", FLOAT16, (0, 11, 2), Backend.PALLAS, None),
         ("12.0", BFLOAT16, (0, 12, 1), Backend.PALLAS, None),
         ("8.6", BFLOAT16, (0, 10, 2), Backend.XLA, "pip install -U 'jax[cuda13]'"),
         ("9.0", FLOAT32, (0, 12, 1), Backend.XLA, "needs bfloat16 or float16"),
@@ -43,7 +43,7 @@ def test_auto_explains_each_fallback(tiny, monkeypatch, device, dtype, version, 
 
 def test_asking_for_pallas_on_an_old_jax_names_the_remedy(tiny, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    with pytest.raises(fnllm.InputError, match=r"JAX 0\.11 or later.*Python 3\.12"):
+    with pytest.raises(fnllm.InputError, match=r"JAX 0\.11\.2 or later.*Python 3\.12"):
         static.choose_backend("pallas", BFLOAT16, loader.read_model(tiny), "8.0")
 
 

@@ -1,13 +1,17 @@
 """Passes of whole sequences, checked against the sequences themselves."""
 
 import itertools
+from unittest import mock
 
 import hypothesis
 import jax
 import numpy as np
+import pytest
 from hypothesis import strategies
 
-from fnllm.training import packing
+import fnllm
+from fnllm import platforms
+from fnllm.training import gradients, packing
 
 BATCH, LENGTH, PAGE = 6, 12, 2
 SIZES = packing.PassSizes(24, sequences=5, longest=LENGTH, page_size=PAGE, one_level=False)
@@ -93,3 +97,19 @@ def test_devices_take_every_sequence_once_and_about_as_many_tokens():
     shares = [range(*sequences.share_of(i, 3)) for i in range(3)]
     assert [x for share in shares for x in share] == list(range(BATCH))
     assert list(map(len, shares)) == [2, 2, 2]
+
+
+def test_a_given_budget_makes_the_same_passes_on_any_gpu(tiny, monkeypatch):
+    model, weights = fnllm.load(tiny)
+    tokens = np.ones((128, 16), np.int32)
+
+    def config_on(gib, **options):
+        platform = platforms.GPU.with_memory(gib * 2**30)
+        monkeypatch.setattr(platforms, "current", lambda: platform)
+        stopped = mock.patch.object(gradients, "scores", side_effect=LookupError)
+        with stopped as scores, pytest.raises(LookupError):
+            fnllm.logprobs(model, weights, tokens, tokens > 0, **options)
+        return scores.call_args.args[0]
+
+    assert config_on(9) != config_on(60)
+    assert config_on(9, max_num_batched_tokens=2048) == config_on(60, max_num_batched_tokens=2048)

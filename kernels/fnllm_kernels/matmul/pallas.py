@@ -131,10 +131,14 @@ def head_matmul(
     (heads, all_rows, width), padded = weights.shape, pad(x)
     inputs, outputs = (len(rows), width) if transposed else (width, len(rows))
     if outputs % (2 * ROWS) or any(n % 64 for n in (inputs, rows.start, all_rows, x.shape[2])):
-        raise ValueError(
-            "The Pallas product by heads needs outputs in multiples of 128 and other sizes in "
-            f"multiples of 64, not {x.shape} times {rows} of {weights.shape}."
+        # No tile may reach into the next head, so zeros fill each head up to whole tiles.
+        spare = (0, -inputs % 64), (0, -outputs % (2 * ROWS))
+        own = jnp.pad(
+            weights[:, rows.start : rows.stop], ((0, 0), *spare[:: 1 if transposed else -1])
         )
+        x = jnp.pad(x[..., :inputs], ((0, 0), (0, 0), spare[0]))
+        options = {"rows": range(own.shape[1]), "transposed": transposed, "backend": backend}
+        return head_matmul(x, own, live, **options)[..., :outputs]
     scheduler = HeadTileScheduler(
         choose_tiles(len(padded), heads * outputs, inputs, 1, heads=heads),
         len(padded),

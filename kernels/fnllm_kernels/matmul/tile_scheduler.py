@@ -140,7 +140,5 @@ class HeadTileScheduler(TileScheduler):
         tile = lax.div(row, self.rows)
         head, output = lax.div(tile, each), lax.rem(tile, each) * self.rows
         first = head * self.weight_rows + self.first_row
-        return (token, head * self.x_columns), (output, first) if self.from_rows else (
-            first + output,
-            0,
-        )
+        weight = (output, first) if self.from_rows else (first + output, 0)
+        return (token, head * self.x_columns), weight

@@ -105,7 +105,7 @@ def choose_tiles(
         tile(width, warpgroups, height)
         for width in widths
         for warpgroups in range(1, most + 1)
-        for height in (heights)
+        for height in heights
         if width * parts * height <= (max_sums if warpgroups == 2 else MAX_SUMS)
         if outputs // heads % (warpgroups * height) == 0
         if width != 192 or tokens % width == 0  # For the steps between the powers of two.

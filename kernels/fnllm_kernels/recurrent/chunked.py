@@ -108,9 +108,8 @@ def advance_chunk(
     if rule is not Rule.MAMBA2:
         u = _invert(gain * scores(k)) @ (u - gain * recalled(k))
     stays = writes[:, None, None] < 0
-    kept = jnp.where(stays, jnp.eye(len(states), dtype=jnp.float32)[..., None], carried[writes])[
-        ..., None
-    ]
+    identity = jnp.eye(len(states), dtype=jnp.float32)[..., None]
+    kept = jnp.where(stays, identity, carried[writes])[..., None]
     added = jnp.where(stays, 0, k * between[writes]).mT @ u
     return sum((kept[:, i] * x for i, x in enumerate(states)), added), recalled(q) + scores(q) @ u
 

@@ -1,6 +1,7 @@
 """One block per token and one warp per head, writing into the arena in place."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -16,11 +17,11 @@ from fnllm_kernels.mosaic import Ref, RegisterLayout
 from fnllm_kernels.paging import Arena
 
 HEAD_DIMS = range(32, 513, 16)
-PIECES = (2, 4, 8)
+MOST_PIECES = 8
 QUERIES, KEYS = 0, 1  # The rows of `qk_scale`.
 
-# Some heads, cut into equal pieces so that a lane holds both elements of a pair. The first two
-# pieces are rotated. A piece whose size is not a power of two is padded with zeros.
+# Some heads, cut into equal pieces so that a lane holds both elements of a pair. The rotated
+# pieces come first. A piece whose size is not a power of two is padded with zeros.
 Pieces = list[Float32[Array, "heads piece"]]
 
 
@@ -148,7 +149,7 @@ def rotate_and_store_latent(
 
 
 def count_pieces(head_dim: int, cos_sin: Ref | None) -> int:
-    return 2 if cos_sin is None else head_dim // cos_sin.shape[-1]
+    return 2 if cos_sin is None else head_dim // math.gcd(head_dim, cos_sin.shape[-1])
 
 
 def norm_and_rotation(
@@ -164,7 +165,8 @@ def norm_and_rotation(
     times = functools.partial(intrinsics.multiply, layout=layout, backend=backend)
     pieces = [] if scale is None else [scale.at[x] for x in cut(scale.size, scale.size // size)]
     gains = [lanes.load_for_all(x, shape) for x in pieces]
-    angles = [] if cos_sin is None else [lanes.load_for_all(cos_sin.at[i], shape) for i in (0, 1)]
+    pairs = [] if cos_sin is None else cut(cos_sin.shape[1], cos_sin.shape[1] // size)
+    angles = [[lanes.load_for_all(cos_sin.at[i, x], shape) for i in (0, 1)] for x in pairs]  # type: ignore[union-attr]
 
     def normalize(x: Pieces) -> Pieces:
         squares = functools.reduce(jnp.add, [times(part, part) for part in x])
@@ -173,8 +175,10 @@ def norm_and_rotation(
         return [part * factor * gain for part, gain in zip(x, shifted, strict=True)]
 
     def rotate(x: Pieces) -> Pieces:
-        (low, high, *rest), (cos, sin) = x, angles
-        return [times(low, cos) - times(high, sin), times(high, cos) + times(low, sin), *rest]
+        each = list(zip(x, x[len(angles) :], angles, strict=False))
+        lows = [times(low, cos) - times(high, sin) for low, high, (cos, sin) in each]
+        highs = [times(high, cos) + times(low, sin) for low, high, (cos, sin) in each]
+        return [*lows, *highs, *x[2 * len(angles) :]]
 
     def transform(x: Pieces) -> Pieces:
         x = normalize(x) if gains else x
@@ -231,8 +235,11 @@ def _check(
         raise ValueError(
             f"Heads of shape {qkv.shape} do not match an arena of shape {arena.shape}."
         )
-    if cos_sin is not None and cos_sin.shape not in [(tokens, 2, head_dim // n) for n in PIECES]:
+    if cos_sin is None:
+        return
+    fits = cos_sin.shape[:2] == (tokens, 2) and 2 * cos_sin.shape[2] <= head_dim
+    if not fits or count_pieces(head_dim, cos_sin) > MOST_PIECES:
         raise ValueError(
-            "The Pallas rotary kernel turns all, half or a quarter of a head, so heads of shape "
-            f"{qkv.shape} do not match angles of shape {cos_sin.shape}."
+            "The Pallas rotary kernel turns a part of a head such as a half or three quarters, so "
+            f"heads of shape {qkv.shape} do not match angles of shape {cos_sin.shape}."
         )

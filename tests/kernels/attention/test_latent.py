@@ -85,9 +85,10 @@ def test_attention_refuses_what_it_cannot_do(sizes, message):
 
 by_heads = jax.jit(head_matmul, static_argnums=2, static_argnames=("transposed", "backend"))
 PRODUCTS = [(192, range(128), True), (256, range(128, 256), False)]
+PARTS_OF_TILES = [(96, range(64), True), (272, range(96, 160), False)]
 
 
-@pytest.mark.parametrize(("columns", "rows", "transposed"), PRODUCTS)
+@pytest.mark.parametrize(("columns", "rows", "transposed"), PRODUCTS + PARTS_OF_TILES)
 def test_each_head_meets_its_own_rows(backend, columns, rows, transposed):
     x, weights = normal(0, 3, 3, columns), normal(1, 3, 256, 256, scale=0.1)
     run = functools.partial(by_heads, transposed=transposed, backend=backend)
