@@ -124,10 +124,18 @@ class AtomicCache(LRUCache):
             self._replace(f"{key}-cache", value)
         elif len(value) <= self.max_size:
             with self.lock.acquire(timeout=self.lock_timeout_secs):
-                self._evict_if_needed(additional_size=len(value))
+                self._make_room(len(value))
                 # The time goes first, since JAX 0.10 cannot evict beside an entry that has none.
                 self._replace(f"{key}-atime", time.time_ns().to_bytes(8, "little"))
                 self._replace(f"{key}-cache", value)
+
+    def _make_room(self, size: int) -> None:
+        """JAX's eviction opens every entry, so it runs only in a full folder, and frees extra."""
+        if "://" not in str(self.path):
+            entries = (x for x in os.scandir(self.path) if x.name.endswith("-cache"))
+            if size + sum(x.stat().st_size for x in entries) <= self.max_size:
+                return
+        self._evict_if_needed(additional_size=min(size + self.max_size // 8, self.max_size))
 
     def _replace(self, name: str, value: bytes) -> None:
         partial = self.path / f"{uuid.uuid4().hex}.partial"

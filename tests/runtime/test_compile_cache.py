@@ -74,3 +74,11 @@ def test_the_limit_on_the_cache_size_holds(tmp_path):
     for key, size in ("a", 100), ("b", 100), ("c", 100), ("d", 300):
         cache.put(key, bytes(size))
     assert {x.name for x in tmp_path.glob("*-cache")} == {"b-cache", "c-cache"}
+
+
+def test_a_full_cache_makes_room_for_several_entries_at_once(tmp_path):
+    cache, counts = compile_cache.AtomicCache(str(tmp_path), max_size=160), []
+    for key, size in enumerate([10] * 20 + [160]):
+        cache.put(str(key), bytes(size))
+        counts.append(len([*tmp_path.glob("*-cache")]))
+    assert counts == [*range(1, 17), 14, 15, 16, 14, 1]
