@@ -2,7 +2,7 @@
 
 Each folder holds one kernel. Its `__init__.py` has the entry points, which take a `Backend`, and
 the table of implementations: `portable.py` in plain JAX, `native.py` for CPUs, and `pallas.py` in
-Mosaic GPU for Hopper. Two implementations agree within rounding, not in bits.
+Mosaic GPU for NVIDIA GPUs. Two implementations agree within rounding, not in bits.
 
 `derivatives.py` gives the kernels gradients, which fix no order of summation.
 """
