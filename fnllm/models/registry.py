@@ -10,7 +10,7 @@ from fnllm.errors import InputError
 from fnllm.models import families
 from fnllm.models.hf_config import HfConfig
 from fnllm.models.spec import Model
-from fnllm.models.weight_map import EMBEDDING, ModelMap, decoder
+from fnllm.models.weight_map import EMBEDDING, HEAD, ModelMap, decoder
 from fnllm.models.weight_spec import Weights
 
 
@@ -21,11 +21,17 @@ class Family(NamedTuple):
       read_config: The model's structure. It raises `InputError` for what the layers cannot compute.
       weight_map: A `WeightSource` for each weight of an unsharded model.
       embedding_names: The name in the weight map, and then others that a checkpoint may have.
+      head_name: The LM head's tensor.
+      prefix: What transformers puts before the weight map's names, other than the heads'.
+      config_type: The `model_type` whose config class gives the defaults, if not the family's own.
     """
 
     read_config: Callable[[HfConfig], Model]
     weight_map: ModelMap = decoder()
     embedding_names: tuple[str, ...] = (EMBEDDING,)
+    head_name: str = HEAD
+    prefix: str = "model."
+    config_type: str | None = None
 
 
 _FAMILIES: dict[str, Family] = {}

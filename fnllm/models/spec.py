@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Self
+from typing import Literal, Self
 
 from jax.sharding import Mesh
 
@@ -22,6 +22,14 @@ class PositionBias:
     heads: int
     # The bucket of each distance from query to key, with 0 in the middle. The ends serve beyond.
     table: tuple[int, ...] = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    """How the final hidden states of a sequence make its embedding."""
+
+    kind: Literal["last", "mean", "first"] = "last"
+    normalize: bool = True  # To a length of 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +69,9 @@ class Model:
     # source. `context_length` bounds that and the decoder's sequence separately.
     encoder: "Model | None" = None
     decoder_start: int = 0  # With an encoder, the first token of the decoder's sequence.
+    labels: tuple[str, ...] = ()  # Of a sequence classifier, whose head is the weight "score".
+    pooling: Pooling | None = None  # Set if the checkpoint states one.
+    generates: bool = True  # If not, it has no LM head, and the embedding stands in for one.
     unused_tensors: tuple[str, ...] = ()  # Prefixes of the tensors that loading skips.
     # A checkpoint's 16-bit type, if a float32 engine holds the matrices in it without widening.
     matrix_dtype: str | None = None
@@ -116,6 +127,9 @@ class Model:
             specs["encoder"] = model.encoder._stack_specs(devices)
         if not self.tied_head:
             specs["head"] = dataclasses.replace(embedding, quantizable=True)
+        if self.labels:
+            rows = ceil_div(len(self.labels), ROW_TILE) * ROW_TILE
+            specs["score"] = WeightSpec((rows, self.width))
         return specs
 
     def with_matrix_dtype(self, dtype: str | None) -> "Model":

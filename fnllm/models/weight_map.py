@@ -25,7 +25,7 @@ Places = Int[np.ndarray, " rows"]
 BlockMap = Callable[[str, int, Any], Weights]  # Of a layer's name, the model's width and a spec.
 ModelMap = Callable[[Model], Weights]
 
-EMBEDDING = "embed_tokens.weight"
+EMBEDDING, HEAD, SCORE = "embed_tokens.weight", "lm_head.weight", "score.weight"
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 # The parts of a multimodal model through which no text passes.
 TOWERS = (
@@ -90,9 +90,11 @@ def decoder(blocks: Mapping[type, BlockMap] = {}, norms: Mapping[str, str] = _NO
     }
 
 
-def embedding_and_head(model: Model, embedding: str) -> Weights:
-    names = {"embedding": embedding} | ({} if model.tied_head else {"head": "lm_head.weight"})
-    return {x: tensor(name, model.vocab_size, model.width) for x, name in names.items()}
+def embedding_and_head(model: Model, embedding: str, head: str = HEAD) -> Weights:
+    names = {"embedding": embedding} | ({} if model.tied_head else {"head": head})
+    sources = {x: tensor(name, model.vocab_size, model.width) for x, name in names.items()}
+    score = tensor(SCORE, len(model.labels), model.width)
+    return sources | ({"score": score} if model.labels else {})
 
 
 def attention(prefix: str, width: int, spec: Attention) -> Weights:
@@ -173,5 +175,5 @@ def is_skipped(model: Model, name: str, is_multimodal: bool) -> bool:
     return (
         name.startswith((*TOWERS, "mtp.", *model.unused_tensors, *_PROJECTORS * is_multimodal))
         or name.endswith(_BUFFERS)
-        or (name == "lm_head.weight" and model.tied_head)  # A copy of the embedding.
+        or (name in (HEAD, "embed_out.weight") and model.tied_head)  # A copy of the embedding.
     )
