@@ -12,7 +12,9 @@ from fnllm_kernels import Ragged, paged_attention, plan_attention, storage_dtype
 LAYERS, LAYER = 2, 1
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "window", "value_dim", "decoding"))
+@functools.partial(
+    jax.jit, static_argnames=("backend", "window", "value_dim", "decoding", "soft_cap")
+)
 def attention(
     q,
     arena,
@@ -26,6 +28,8 @@ def attention(
     value_dim=None,
     decoding=False,
     page_ids=None,
+    soft_cap=None,
+    sinks=None,
 ):
     tokens, heads, _ = q.shape
     plan = plan_attention(
@@ -40,6 +44,7 @@ def attention(
         backend=backend,
     )
     options = {"scale": q.shape[2] ** -0.5, "bias": bias, "value_dim": value_dim}
+    options |= {"soft_cap": soft_cap, "sinks": sinks}
     return paged_attention(q, arena, layer, tables, plan, **options, backend=backend)
 
 
@@ -55,6 +60,8 @@ class Sequences:
     window: int | None = None
     seen: tuple[int, ...] | None = None  # The keys of each sequence, if attention is not causal.
     reach: int | None = None  # Of the bias, if there is one.
+    soft_cap: float | None = None
+    has_sinks: bool = False
     latent: int | None = None  # How much of the key is the value, if there is no other.
     kv_dtype: type = jnp.bfloat16
     dtype: type = jnp.bfloat16  # Of the queries.
@@ -71,6 +78,7 @@ class Sequences:
         for child, parent, keys in self.forks:
             self.kv[child][:keys] = self.kv[parent][:keys]
         self.bias = self.reach and self.normal(2, 2 * self.reach + 1, heads).astype(np.float32)
+        self.sinks = self.rng.uniform(-2, 9, heads).astype(np.float32) if self.has_sinks else None
 
     def stop(self, row, first, size):
         return self.seen[row] if self.seen else first + size
@@ -107,6 +115,7 @@ class Sequences:
         batch = Ragged(*np.array(runs, np.int32).T)
         options = self.window, self.seen and np.array(self.seen, np.int32)[batch.row], self.bias
         options += self.latent, decoding, tables if self.forks and page_ids is None else page_ids
+        options += self.soft_cap, self.sinks
         out = attention(q, arena, np.int32(LAYER), tables, batch, backend, *options)
         return np.split(np.asarray(out, np.float32), np.cumsum(batch.size))[:-1]
 
@@ -120,10 +129,14 @@ class Sequences:
         if self.reach:
             rows = self.reach - np.clip(distance, -self.reach, self.reach)
             scores += self.bias[rows].transpose(2, 0, 1)
+        if self.soft_cap:
+            scores = self.soft_cap * np.tanh(scores / self.soft_cap)
         if not self.seen:
             scores[:, (distance < 0) | (distance >= (self.window or np.inf))] = -np.inf
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        return (weights @ v / weights.sum(axis=-1, keepdims=True)).swapaxes(0, 1)
+        log_mass = np.logaddexp.reduce(scores, axis=-1, keepdims=True)
+        if self.has_sinks:
+            log_mass = np.logaddexp(log_mass, self.sinks[:, None, None])
+        return (np.exp(scores - log_mass) @ v).swapaxes(0, 1)
 
     def check(self, runs, backend, **options):
         outs = self.attend(runs, backend, **options)

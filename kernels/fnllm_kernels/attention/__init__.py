@@ -3,7 +3,12 @@
 from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
-from fnllm_kernels.attention.differentiable import AttentionInputs, with_attention_gradient
+from fnllm_kernels.attention.differentiable import (
+    AttentionInputs,
+    check_sinks,
+    check_soft_cap,
+    with_attention_gradient,
+)
 from fnllm_kernels.dispatch import (
     NATIVE,
     PALLAS,
@@ -86,6 +91,8 @@ def paged_attention(
     *,
     scale: float,
     bias: Float32[Array, "2*reach+1 heads"] | None = None,
+    soft_cap: float | None = None,
+    sinks: Float32[Array, " heads"] | None = None,
     value_dim: int | None = None,
     backend: Backend,
 ) -> Float[Array, "tokens heads value_dim"]:
@@ -95,6 +102,9 @@ def paged_attention(
     `d` positions after its query; the first and last rows also serve beyond `reach`. A latent
     arena has no values but the first `value_dim` elements of its keys.
 
+    With a `soft_cap`, a score `s` then becomes `soft_cap * tanh(s / soft_cap)`. A head's sink is
+    one more logit in its softmax, with no value. It is neither scaled nor capped.
+
     `tables[row, i] + layer` is the sheet for a sequence's page `i`. Keys are reduced in an order
     fixed by their positions, so a token gets the same bits in any chunk. What lies past a run's
     last key or before the window of its first token, NaN included, has no effect: pages before that
@@ -102,6 +112,10 @@ def paged_attention(
     """
     if (value_dim is None) == (arena.shape[1] == 1):
         raise ValueError("A latent arena, and no other, needs `value_dim`.")
+    check_soft_cap(soft_cap)
+    if sinks is not None and backend is not Backend.PERSISTENT:  # Its queries are no array.
+        check_sinks(sinks, q.shape[1])
     attend = KERNEL.get("paged_attention", backend, [] if bias is None else [Feature.SCORE_BIAS])
     options = {"window": plan.window, "decoding": plan.decoding, "value_dim": value_dim}
-    return attend(q, arena, layer, tables, plan.work, bias, scale=scale, **options)
+    args = q, arena, layer, tables, plan.work, bias, sinks
+    return attend(*args, scale=scale, soft_cap=soft_cap, **options)

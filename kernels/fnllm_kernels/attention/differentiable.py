@@ -1,6 +1,7 @@
 """Attention among whole sequences, with no KV cache, for its derivatives."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import derivatives
+from fnllm_kernels.attention.portable import capped
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.paging import TokenTree
 
@@ -22,31 +24,54 @@ class AttentionInputs(NamedTuple):
     k: Float[Array, "tokens kv_heads head_dim"]
     v: Float[Array, "tokens kv_heads value_dim"]
     tree: TokenTree
+    sinks: Float32[Array, " heads"] | None = None
 
 
 def with_attention_gradient(
-    value: Heads, inputs: AttentionInputs, *, scale: float, window: int | None, backend: Backend
+    value: Heads,
+    inputs: AttentionInputs,
+    *,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None = None,
+    backend: Backend,
 ) -> Heads:
     """`value`, which `paged_attention` gave for these inputs, with its derivatives.
 
     Its unspecified rows become zeros. Memory grows with the tokens, and not with their square.
     """
+    check_soft_cap(soft_cap)
+    check_sinks(inputs.sinks, inputs.q.shape[1])
     value = inputs.tree.without_padding(value)
-    plain = functools.partial(dense_attention, scale=scale, window=window)
+    plain = functools.partial(dense_attention, scale=scale, window=window, soft_cap=soft_cap)
     if not backend.is_pallas:
         return derivatives.with_gradient_of(value, derivatives.recomputed(plain, inputs))
+    if soft_cap or inputs.sinks is not None:
+        raise ValueError("The Pallas attention kernel has no soft cap and no sinks.")
     from fnllm_kernels.attention.backward import flash_backward  # Mosaic is slow to import.
 
     def backward(inputs: AttentionInputs, *outputs: Heads) -> AttentionInputs:
-        q, k, v = flash_backward(*inputs, *outputs, scale=scale, window=window, backend=backend)
+        q, k, v = flash_backward(*inputs[:4], *outputs, scale=scale, window=window, backend=backend)
         return inputs._replace(q=q, k=k, v=v)
 
     return derivatives.with_backward_kernel(plain, backward, inputs, value)
 
 
-def dense_attention(inputs: AttentionInputs, *, scale: float, window: int | None) -> Heads:
+def check_soft_cap(soft_cap: float | None) -> None:
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"A soft cap must be positive and finite, or None, not {soft_cap}.")
+
+
+def check_sinks(sinks: Float32[Array, " heads"] | None, heads: int) -> None:
+    if sinks is not None and sinks.shape != (heads,):
+        raise ValueError(f"{heads} heads need a sink each, not an array of shape {sinks.shape}.")
+
+
+def dense_attention(
+    inputs: AttentionInputs, *, scale: float, window: int | None, soft_cap: float | None
+) -> Heads:
     """In plain JAX."""
-    q, k, v, tree = inputs
+    q, k, v, tree, sinks = inputs
     tokens, kv_heads, head_dim = k.shape
     grouped, key = q.reshape(tokens, kv_heads, -1, head_dim), jnp.arange(tokens)
 
@@ -54,7 +79,11 @@ def dense_attention(inputs: AttentionInputs, *, scale: float, window: int | None
         visible = (key <= at) & (at < tree.end)
         if window is not None:
             visible &= tree.position[at] - tree.position < window
-        weights = jax.nn.softmax(scale * _einsum("hgd,khd->hgk", query, k), where=visible)
+        scores = capped(scale * _einsum("hgd,khd->hgk", query, k), soft_cap)
+        if sinks is not None:
+            scores = jnp.append(scores, sinks.reshape(kv_heads, -1, 1), axis=2)
+            visible = jnp.append(visible, True)
+        weights = jax.nn.softmax(scores, where=visible)[..., :tokens]
         return _einsum("hgk,khd->hgd", weights.astype(v.dtype), v).astype(v.dtype)
 
     if tokens <= QUERIES:

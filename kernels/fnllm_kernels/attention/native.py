@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Float32, Int32, PyTree
 from fnllm_kernels.attention.portable import NOTHING, QueryBlocks, query_blocks
 from fnllm_kernels.native import gemm
 from fnllm_kernels.native.control import loop, parallel, when
-from fnllm_kernels.native.functions import SUM_LANES, exp
+from fnllm_kernels.native.functions import SUM_LANES, exp, sigmoid
 from fnllm_kernels.native.launch import check_shape, launch, shaped
 from fnllm_kernels.native.refs import (
     ALL,
@@ -64,8 +64,10 @@ def paged_attention(
     tables: Tables,
     blocks: QueryBlocks,
     bias: Float32[Array, "2*reach+1 heads"] | None,
+    sinks: Float32[Array, " heads"] | None,
     *,
     scale: float,
+    soft_cap: float | None,
     window: int | None,
     decoding: bool,
     value_dim: int | None,
@@ -78,8 +80,9 @@ def paged_attention(
         raise ValueError(f"Page tables cannot have the shape {tables.shape}.")
     if bias is not None:
         check_shape("bias", bias, (len(bias) | 1, heads))
-    inputs, out = (q, arena, layer, tables, blocks, bias), shaped(q.dtype, tokens, heads, value_dim)
-    return launch(_attention, inputs, (out,), scale=scale, window=window)[0]
+    inputs = q, arena, layer, tables, blocks, bias, sinks
+    out = shaped(q.dtype, tokens, heads, value_dim)
+    return launch(_attention, inputs, (out,), scale=scale, soft_cap=soft_cap, window=window)[0]
 
 
 class _PagedKv(NamedTuple):
@@ -127,9 +130,11 @@ def _attention(
     tables: Ref,
     blocks: PyTree[Ref],
     bias: Ref | None,
+    sinks: Ref | None,
     out: Ref,
     *,
     scale: float,
+    soft_cap: float | None,
     window: int | None,
 ) -> None:
     kv_heads, head_dim, value_dim = arena.size(2), q.size(2), out.size(2)
@@ -165,6 +170,8 @@ def _attention(
             for i in vectors(head_dim):
                 queries[row, i] = q[token + offset, head, i] * scale
             state.peak[row], state.mass[row] = NOTHING, 0.0
+            if sinks is not None:
+                state.peak[row], state.mass[row, 0] = maximum(sinks[head], NOTHING), 1.0
             fill(state.weighted.at(row), 0.0)
 
         for tile in loop(kv.start // KEYS * KEYS, kv.stop, KEYS):
@@ -176,6 +183,8 @@ def _attention(
                 if bias is not None:
                     offset, head = query(row)
                     _add_bias(scores.at(row), bias, tile - first - offset, head)
+                if soft_cap is not None:
+                    _cap(scores.at(row), soft_cap)
                 _mask(scores.at(row), *(x - tile for x in visible(row)))
                 state.update(row, scores.at(row))
             used = Slice(0, minimum(kv.stop - tile, KEYS))
@@ -202,6 +211,11 @@ def _add_bias(scores: Ref, bias: Ref, distance: Value, head: Value) -> None:
     """The first key is `distance` positions after the query."""
     for j in loop(KEYS):
         scores[j] += bias[clip(bias.length // 2 + distance + j, 0, bias.length - 1), head]
+
+
+def _cap(scores: Ref, soft_cap: float) -> None:
+    for i in vectors(KEYS):
+        scores[i] = soft_cap * (2 * sigmoid(scores[i] * (2 / soft_cap)) - 1)  # That is tanh.
 
 
 def _mask(scores: Ref, start: Value, stop: Value) -> None:

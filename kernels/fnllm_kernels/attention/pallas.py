@@ -57,7 +57,9 @@ def plan(
         return work_items.plan(batch, tokens, group, sets, window, blocks, lengths)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "decoding", "value_dim", "backend"))
+@functools.partial(
+    jax.jit, static_argnames=("scale", "soft_cap", "window", "decoding", "value_dim", "backend")
+)
 def paged_attention(
     q: Float[Array, "tokens heads head_dim"],
     arena: Arena,
@@ -65,14 +67,18 @@ def paged_attention(
     tables: Tables,
     work: AttentionWork,
     bias: Float32[Array, "2*reach+1 heads"] | None,
+    sinks: Float32[Array, " heads"] | None,
     *,
     scale: float,
+    soft_cap: float | None,
     window: int | None,
     decoding: bool,
     value_dim: int | None,
     backend: Backend,
 ) -> Float[Array, "tokens heads value_dim"]:
     (tokens, heads, head_dim), kv_heads = q.shape, arena.shape[2]
+    if soft_cap or sinks is not None:
+        raise ValueError("The Pallas attention kernel has no soft cap and no sinks.")
     is_fp8 = arena.dtype == FP8 and value_dim is None
     mosaic.require_half_precision(q=q, arena=None if is_fp8 else arena)
     sets, group, blocks = _arrange(tokens, heads, arena, window, decoding)

@@ -42,12 +42,16 @@ def paged_attention(
     tables: Tables,
     work: AttentionWork,
     bias: None,
+    sinks: PerLayer | None,
     *,
     scale: float,
+    soft_cap: float | None,
     window: int | None,
     decoding: bool,
     value_dim: None,
 ) -> Buffer:
+    if soft_cap or sinks is not None:
+        raise ValueError("The persistent kernel has no soft cap and no sinks.")
     attend = Attend(q, layer, tables, work, scale, window, decoding)
     Combine(attend, work)
     return attend.out

@@ -63,8 +63,10 @@ def paged_attention(
     tables: Tables,
     blocks: QueryBlocks,
     bias: Float32[Array, "2*reach+1 heads"] | None,
+    sinks: Float32[Array, " heads"] | None,
     *,
     scale: float,
+    soft_cap: float | None,
     window: int | None,
     decoding: bool,
     value_dim: int | None,
@@ -94,10 +96,14 @@ def paged_attention(
 
             scores = jnp.einsum("hqd,hkd->hqk", query, read(0), precision="highest")
             values = read(-1)[..., :value_dim]
-            return _online_softmax(state, *masked(block, tile, scores, values, bias, window, group))
+            seen = masked(block, tile, scores, values, bias, soft_cap, window, group)
+            return _online_softmax(state, *seen)
 
         column = jnp.zeros((kv_heads, QUERIES * group, 1), jnp.float32)
         empty: tuple[Array, ...] = column + NOTHING, column, jnp.zeros_like(query[..., :value_dim])
+        if sinks is not None:
+            peak = jnp.maximum(sinks_by_row(sinks, kv_heads, QUERIES), NOTHING)
+            empty = peak, column + 1, empty[2]
         _, mass, weighted = fixed_order_loop(start // keys, -(-stop // keys), fold, empty)
         # Surplus rows land on later tokens, which their own blocks then overwrite.
         result = (weighted / mass).reshape(kv_heads, QUERIES, group, value_dim)
@@ -123,10 +129,11 @@ def masked(
     scores: Float32[Array, "kv_heads queries*group keys"],
     values: Float[Array, "kv_heads keys value_dim"],
     bias: Float32[Array, "2*reach+1 heads"] | None,
+    soft_cap: float | None,
     window: int | None,
     group: int,
 ) -> tuple[Array, Array]:
-    """One block's scores with the bias, and its values, without the keys that it does not see."""
+    """One block's biased and capped scores, and its values, without the keys it does not see."""
     (kv_heads, rows, keys), (start, stop) = scores.shape, key_range(block, window)
     key, query = tile * keys + jnp.arange(keys), block.runs.first + jnp.arange(rows // group)
     if bias is not None:
@@ -138,7 +145,17 @@ def masked(
     visible = (window_start(position, window) <= key) & (key <= last)
     # Outside the block's range lies anything, and a weight of zero would not cancel a NaN.
     values = jnp.where(((start <= key) & (key < stop))[:, None], values, 0)
-    return jnp.where(visible, scores, -jnp.inf), values
+    return jnp.where(visible, capped(scores, soft_cap), -jnp.inf), values
+
+
+def capped(scores: Float32[Array, "*shape"], soft_cap: float | None) -> Float32[Array, "*shape"]:
+    return scores if soft_cap is None else soft_cap * jnp.tanh(scores / soft_cap)
+
+
+def sinks_by_row(
+    sinks: Float32[Array, " heads"], kv_heads: int, queries: int
+) -> Float32[Array, "kv_heads queries*group 1"]:
+    return jnp.tile(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (1, queries, 1))
 
 
 def _online_softmax(

@@ -21,6 +21,7 @@ from fnllm_kernels.attention.portable import (
     masked,
     pick,
     query_blocks,
+    sinks_by_row,
 )
 from fnllm_kernels.matmul.xla import einsum
 from fnllm_kernels.paging import Arena, Ragged, Tables, from_stored
@@ -84,15 +85,17 @@ def paged_attention(
     tables: Tables,
     lists: list[WorkItems],
     bias: Float32[Array, "2*reach+1 heads"] | None,
+    sinks: Float32[Array, " heads"] | None,
     *,
     scale: float,
+    soft_cap: float | None,
     window: int | None,
     decoding: bool,
     value_dim: int | None,
 ) -> Heads:
     out = jnp.zeros_like(q[..., :value_dim])
     for work in lists:
-        out = _attend(q, arena, layer, tables, work, bias, out, scale, window)
+        out = _attend(q, arena, layer, tables, work, bias, sinks, out, scale, soft_cap, window)
     return out
 
 
@@ -103,14 +106,16 @@ def _attend(
     tables: Tables,
     work: WorkItems,
     bias: Float32[Array, "2*reach+1 heads"] | None,
+    sinks: Float32[Array, " heads"] | None,
     out: Heads,
     scale: float,
+    soft_cap: float | None,
     window: int | None,
 ) -> Heads:
     """Fills the rows of `out` that `work` has."""
     (tokens, heads, value_dim), kv_heads, pages = out.shape, arena.shape[2], _pages_in_tile(arena)
     group, items = heads // kv_heads, _items_in_pass(q, arena, tables, work)
-    mask = jax.vmap(functools.partial(masked, bias=bias, window=window, group=group))
+    mask = functools.partial(masked, bias=bias, soft_cap=soft_cap, window=window, group=group)
 
     def take_pass(
         number: Int32[Array, ""], carry: tuple[Heads, Array, _Softmax]
@@ -128,10 +133,13 @@ def _attend(
 
         query = q[token].reshape(items, work.queries, kv_heads, group, -1).swapaxes(1, 2)
         scores = scale * einsum("nhqd,nhkd->nhqk", lax.collapse(query, 2, 4), read(0))
-        scores, values = mask(block, tile, scores, read(-1)[..., :value_dim])
+        scores, values = jax.vmap(mask)(block, tile, scores, read(-1)[..., :value_dim])
         softmax = _merge(scores, values, index, index == last_block, last_softmax)
 
-        mean = (softmax.weighted / softmax.mass).reshape(items, kv_heads, work.queries, -1)
+        mass = softmax.mass
+        if sinks is not None:  # If this overflows, the result is zero, as it should be.
+            mass += jnp.exp(sinks_by_row(sinks, kv_heads, work.queries) - softmax.peak)
+        mean = (softmax.weighted / mass).reshape(items, kv_heads, work.queries, -1)
         mean = mean.swapaxes(1, 2).reshape(*token.shape, heads, value_dim).astype(out.dtype)
         is_last = (item + 1 == work.ends[index])[:, None]
         is_done = is_last & (jnp.arange(work.queries) < block.runs.size[:, None])
