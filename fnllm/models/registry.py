@@ -3,8 +3,8 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
 
 from fnllm.errors import InputError
 from fnllm.models import families
@@ -24,6 +24,9 @@ class Family(NamedTuple):
       head_name: The LM head's tensor.
       prefix: What transformers puts before the weight map's names, other than the heads'.
       config_type: The `model_type` whose config class gives the defaults, if not the family's own.
+      aliases: For parts of names that a live model spells otherwise, the weight map's spelling.
+      expert_layout: How a file holds experts: a tensor for each matrix; all in two tensors; or so,
+        transposed, with the gate's and up's columns alternating.
     """
 
     read_config: Callable[[HfConfig], Model]
@@ -32,6 +35,8 @@ class Family(NamedTuple):
     head_name: str = HEAD
     prefix: str = "model."
     config_type: str | None = None
+    aliases: Mapping[str, str] = {}
+    expert_layout: Literal["separate", "stacked", "interleaved"] = "separate"
 
 
 _FAMILIES: dict[str, Family] = {}

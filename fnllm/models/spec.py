@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Literal, Self
 
 from jax.sharding import Mesh
@@ -75,6 +76,8 @@ class Model:
     unused_tensors: tuple[str, ...] = ()  # Prefixes of the tensors that loading skips.
     # A checkpoint's 16-bit type, if a float32 engine holds the matrices in it without widening.
     matrix_dtype: str | None = None
+    # The matrices that are held as a quantised checkpoint stores them: each one's path and format.
+    stored_formats: tuple[tuple[str, Hashable], ...] = dataclasses.field(default=(), repr=False)
     tensor_parallel: TensorParallel | None = None
     origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
 

@@ -31,7 +31,7 @@ PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 TOWERS = (
     *("vision_tower.", "vision_model.", "visual.", "image_tower.", "video_tower.", "audio_tower."),
     *("multi_modal_projector.", "mm_projector.", "vision_resampler.", "image_newline"),
-    *("high_res_vision_", "visual_embeddings_table."),
+    *("high_res_vision_", "visual_embeddings_table.", "embed_vision.", "embed_audio."),
 )
 # In a model of text alone, these names could be a head's.
 _PROJECTORS = "aligner.", "connector.", "merger.", "projector."

@@ -142,5 +142,6 @@ def _layer_map(prefix: str, width: int, spec: Layer) -> Weights:
     }
 
 
-register_family("t5", Family(_read_config, _weight_map, _EMBEDDINGS, prefix=""))
-register_family("mt5", Family(_read_config, _weight_map, _EMBEDDINGS))
+_FAMILY = Family(_read_config, _weight_map, _EMBEDDINGS, prefix="")
+register_family("t5", _FAMILY)
+register_family("mt5", _FAMILY)
