@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Backend, add_rms_norm
+from fnllm_kernels import Backend, add_rms_norm, derivatives
+from fnllm_kernels.norm import rms_norm
 from tests.kernels.arrays import (
     among_nans,
     assert_one_kernel,
@@ -19,8 +20,8 @@ from tests.kernels.arrays import (
 EPS = 1e-5
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames=("offset", "gain"))
-def run(backend, residual, update, scale, update_scale=None, offset=0.0, gain=1.0):
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("offset", "gain", "subtract_mean"))
+def run(backend, residual, update, scale, update_scale=None, offset=0.0, gain=1.0, **options):
     live = jnp.int32(len(residual))
     return add_rms_norm(
         residual,
@@ -32,7 +33,13 @@ def run(backend, residual, update, scale, update_scale=None, offset=0.0, gain=1.
         update_gain=gain,
         live=live,
         backend=backend,
+        **options,
     )
+
+
+@functools.partial(jax.jit, static_argnums=0, static_argnames="scale_offset")
+def run_plain(backend, x, scale, **options):
+    return rms_norm(x, scale, eps=EPS, live=jnp.int32(len(x)), backend=backend, **options)
 
 
 def inputs(tokens, width, size=1.0):
@@ -91,6 +98,76 @@ def test_a_gain_on_the_update(backend):
     assert_same_bits(alone[0], total[2])
 
 
+@pytest.mark.parametrize("width", [200, pytest.param(1600, marks=pytest.mark.slow)])
+def test_layer_norm_of_a_sum_with_a_gain(backend, width):
+    """Rows of 200 are padded in Pallas. The second row's mean would swamp a sum of raw squares."""
+    residual, update, scale = inputs(2, width)
+    residual += np.float32([[3], [300]])
+    options = {"bias": normal(3, width), "total_gain": np.float32([0.3]), "subtract_mean": True}
+    total, normed = run(backend, residual, update, scale, offset=1.0, **options)
+    assert_rounds_from(total, 0.3 * (residual + update.astype(np.float64)))
+    centred = np.float64(total) - np.float64(total).mean(axis=1, keepdims=True)
+    exact = norm_around_one(centred, scale) + np.float64(options["bias"])
+    assert_rounds_from(normed[0], exact[0])
+    np.testing.assert_allclose(np.float64(normed[1]), exact[1], rtol=2**-8, atol=3e-4)
+    rows = (among_nans(x, 9, 11) for x in (residual, update))
+    among = run(backend, *rows, scale, offset=1.0, **options)
+    for actual, expected in zip(among, (total, normed), strict=True):
+        assert_same_bits(actual[9:], expected)
+
+
+def test_with_no_scale_the_sum_is_only_rounded(backend):
+    residual, update, update_scale = inputs(2, 128)
+    total, rounded = run(backend, residual, update, None, update_scale, offset=1.0)
+    assert_rounds_from(total, residual + norm_around_one(update, update_scale))
+    assert_same_bits(rounded, np.asarray(total).astype(jnp.bfloat16))
+
+
+def test_a_norm_with_no_residual(backend):
+    _, x, scale = inputs(2, 200)
+    normed = run_plain(backend, x, scale, scale_offset=1.0)
+    assert normed.dtype == x.dtype
+    assert_rounds_from(normed, norm_around_one(x, scale))
+    assert_rounds_from(run_plain(backend, x, None), norm_around_one(x, 0 * scale))
+    assert_same_bits(run_plain(backend, among_nans(x, 9, 11), scale, scale_offset=1.0)[9:], normed)
+
+
+def test_gradients_are_those_of_the_formulas():
+    def ours(residual, update, scales, bias, gain):
+        options = {"eps": EPS, "live": jnp.int32(2), "backend": Backend.PORTABLE}
+        add, norm = map(derivatives.differentiable, (add_rms_norm, rms_norm))
+        total, x = add(residual, update, None, scales[0], total_gain=gain, **options)
+        x = norm(x, scales[1], **options)
+        return add(total, x, scales[2], bias=bias, subtract_mean=True, **options)[1]
+
+    def formulas(residual, update, scales, bias, gain):
+        def norm(x):
+            return x / jnp.sqrt((x**2).mean(axis=1, keepdims=True) + EPS)
+
+        total = (residual + norm(update) * scales[0]) * gain
+        return jax.nn.standardize(total + norm(total) * scales[1], epsilon=EPS) * scales[2] + bias
+
+    shapes = (2, 16), (2, 16), (2, 16), (3, 16), (16,), (1,)
+    cotangent, *args = (normal(i, *x, dtype=np.float32) for i, x in enumerate(shapes))
+    found, expected = (
+        jax.jit(lambda *args, fn=fn: jax.vjp(fn, *args)[1](cotangent))(*args)
+        for fn in (ours, formulas)
+    )
+    for x, y in zip(found, expected, strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5)
+
+
+def test_options_that_would_do_nothing_are_refused():
+    residual, update, scale = inputs(2, 128)
+    for option in {"bias": scale}, {"subtract_mean": True}:
+        with pytest.raises(ValueError, match="parts of a norm, but `scale` is None"):
+            run(Backend.PORTABLE, residual, update, None, **option)
+    with pytest.raises(ValueError, match="`total_gain` has shape"):
+        run(Backend.NATIVE, residual, update, scale, total_gain=residual[0])
+    with pytest.raises(ValueError, match="but `scale` is None"):
+        run_plain(Backend.PORTABLE, update, None, scale_offset=1.0)
+
+
 @pytest.mark.parametrize(("width", "gemma"), [(576, False), (4096, False), (1152, True)])
 def test_a_row_ignores_the_batch_and_its_place_in_it(backend, width, gemma):
     *rows, scale = inputs(1, width)
@@ -113,6 +190,16 @@ def test_two_norms_and_a_gain_lower_to_one_kernel():
     rows = spec(jnp.float32, 8, 1152), spec(jnp.bfloat16, 8, 1152)
     pallas = functools.partial(run, Backend.PALLAS, offset=1.0, gain=0.22)
     assert_one_kernel(lower_for_cuda(pallas, *rows, *[spec(jnp.bfloat16, 1152)] * 2))
+
+
+def test_layer_norm_and_the_plain_norm_lower_to_one_kernel():
+    def layer_norm(residual, update, scale, gain):
+        options = {"bias": scale, "total_gain": gain, "subtract_mean": True}
+        return run(Backend.PALLAS, residual, update, scale, **options)
+
+    residual, update, scale = inputs(2, 200)
+    assert_one_kernel(lower_for_cuda(layer_norm, residual, update, scale, spec(jnp.float32, 1)))
+    assert_one_kernel(lower_for_cuda(functools.partial(run_plain, Backend.PALLAS), update, scale))
 
 
 def test_pallas_refuses_what_it_cannot_run():

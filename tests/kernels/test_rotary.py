@@ -10,6 +10,7 @@ from fnllm_kernels import (
     Backend,
     gpu_target,
     intrinsics,
+    rotate,
     rotate_and_store,
     rotate_and_store_latent,
     storage_dtype,
@@ -34,7 +35,7 @@ AMPERE = gpu_target.GPUS["sm_86"]
 @functools.partial(
     jax.jit,
     static_argnums=0,
-    static_argnames=("scale_offset", "spare_heads"),
+    static_argnames=("scale_offset", "spare_heads", "norm_values"),
     donate_argnames="arena",
 )
 def step(backend, qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live, **options):
@@ -42,9 +43,13 @@ def step(backend, qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live, **o
     return rotate_and_store(*args, eps=EPS, live=live, backend=backend, **options)
 
 
+def cos_and_sin(angles):
+    return None if angles is None else np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+
 def run(backend, qkv, qk_scale, angles, arena, slots, live, **options):
     """Returns the queries and the new arena, in the types that they came in."""
-    cos_sin = None if angles is None else np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    cos_sin = cos_and_sin(angles)
     stored = jnp.array(arena.view(storage_dtype(arena.dtype, backend)))
     page, offset = np.divmod(np.asarray(slots, np.int32), arena.shape[3])
     sheet = page * LAYERS
@@ -147,13 +152,35 @@ def test_takes_any_head_size_and_float16(backend, heads, kv_heads, head_dim, pai
     assert_same_bits(new, arena)
 
 
+@pytest.mark.parametrize(
+    ("kv_heads", "head_dim", "pairs"),
+    [(1, 512, 256), pytest.param(2, 96, 24, marks=pytest.mark.slow)],
+)
+def test_normed_values(backend, kv_heads, head_dim, pairs):
+    qkv, qk_scale, angles, arena = inputs(2, 4, kv_heads, head_dim)
+    angles = angles[:, :pairs]
+    queries, new = run(backend, qkv, qk_scale, angles, arena, [0, 1], 2, norm_values=True)
+    q, k, v = np.split(qkv, [4, 4 + kv_heads], axis=1)
+    keys, values = new[LAYER, :, :, :2].swapaxes(1, 2)
+    assert_rounds_from(queries, reference(q, qk_scale[0], angles))
+    assert_rounds_from(keys, reference(k, qk_scale[1], angles))
+    assert_rounds_from(values, reference(v, np.ones(head_dim), None))
+
+
+def test_the_differentiable_form_has_normed_values():
+    qkv, qk_scale, angles, _ = inputs(2, 4, 2, 32)
+    plain = functools.partial(rotate, kv_heads=2, eps=EPS, scale_offset=0.0, norm_values=True)
+    *_, values = jax.jit(plain)(qkv, qk_scale, cos_and_sin(angles))
+    assert_rounds_from(values, reference(qkv[:, 6:], np.ones(32), None))
+
+
 def test_takes_a_latent_of_any_multiple_of_8_in_float16(backend):
     if not backend.is_pallas:
         pytest.skip("only the Pallas version has layouts")
     shapes = (2, 4, 72), (2, 256), (200,), (1, 1, 1, 16, 248)
     q, projected, scale, arena = (normal(i, *x, dtype=jnp.float16) for i, x in enumerate(shapes))
     angles = normal(4, 2, 24, dtype=np.float32)
-    cos_sin = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    cos_sin = cos_and_sin(angles)
     where = np.int32(0), np.int32([0, 0]), np.int32([1, 3])
     store = functools.partial(rotate_and_store_latent, eps=EPS, live=np.int32(2), backend=backend)
     rotated, new = jax.jit(store)(q, projected, scale, cos_sin, arena, *where)
@@ -238,6 +265,11 @@ def test_partial_or_no_rotation_lowers_with_no_copy(heads, kv_heads, head_dim, p
     args[2] = spec(jnp.float32, 8, 2, pairs) if pairs else None
     pallas = functools.partial(step, Backend.PALLAS, spare_heads=heads)
     assert_one_kernel(lower_for_cuda(pallas, *args))
+
+
+def test_normed_values_lower_to_one_kernel():
+    normed = functools.partial(step, Backend.PALLAS, norm_values=True)
+    assert_one_kernel(lower_for_cuda(normed, *specs(8, 8, 2, 256)))
 
 
 def test_pallas_refuses_what_it_cannot_run():

@@ -1,5 +1,7 @@
 """The norm in the persistent kernel: a task for each token."""
 
+from typing import Any
+
 from fnllm_kernels import lanes
 from fnllm_kernels.norm.pallas import add_and_norm
 from fnllm_kernels.persistent import sync
@@ -10,12 +12,14 @@ from fnllm_kernels.persistent.program import Buffer, Index, Operation, PerLayer
 def add_rms_norm(
     residual: Buffer,
     update: Buffer,
-    scale: PerLayer,
+    scale: PerLayer | None,
     update_scale: PerLayer | None,
+    bias: PerLayer | None,
+    total_gain: PerLayer | None,
     live: object,
-    **options: float,
+    **options: Any,
 ) -> tuple[Buffer, Buffer]:
-    norm = AddRmsNorm(residual, update, (scale, update_scale), options)
+    norm = AddRmsNorm(residual, update, (scale, update_scale, bias), total_gain, options)
     return norm.total, norm.normed
 
 
@@ -24,12 +28,14 @@ class AddRmsNorm(Operation):
         self,
         residual: Buffer,
         update: Buffer,
-        scales: tuple[PerLayer | None, ...],
-        options: dict[str, float],
+        vectors: tuple[PerLayer | None, ...],
+        total_gain: PerLayer | None,
+        options: dict[str, Any],
     ) -> None:
         super().__init__(program := residual.program)
         self.terms, self.options = (residual, update), options
-        self.scales = [program.operand(x) for x in scales]
+        self.vectors = [program.operand(x) for x in vectors]
+        self.total_gain = program.operand(total_gain)
         self.total, self.normed = (program.buffer(x.dtype, x.width) for x in (residual, update))
 
     def tasks(self, block: Block) -> Index:
@@ -37,12 +43,13 @@ class AddRmsNorm(Operation):
 
     def prepare(self, block: Block, token: Index) -> None:
         layout = lanes.row_layout(self.total.width)
-        scale, gain = (x and lanes.load(block[x], layout) for x in self.scales)
+        scale, update_scale, bias = (x and lanes.load(block[x], layout) for x in self.vectors)
+        weights = scale, update_scale, bias, self.total_gain and block[self.total_gain][0]
         # One after the other, since the update is the last to be ready.
         reads = (sync.Read(block.at(x, token), layout) for x in self.terms)
         x, added = (sync.poll([read], block.backend)[0].astype("float32") for read in reads)
         total, normed = add_and_norm(
-            x, added, scale, gain, self.total.width, **self.options, backend=block.backend
+            x, added, *weights, self.total.width, **self.options, backend=block.backend
         )
         lanes.store(block.at(self.normed, token), normed)
         lanes.store(block.at(self.total, token), total)

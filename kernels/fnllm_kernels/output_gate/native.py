@@ -7,7 +7,7 @@ from fnllm_kernels.native.functions import Term, sigmoid, silu
 from fnllm_kernels.native.launch import launch, live_count, shaped
 from fnllm_kernels.native.refs import Ref, Slice, scratch, vectors
 from fnllm_kernels.native.values import minimum
-from fnllm_kernels.norm.native import rms_norm
+from fnllm_kernels.norm.native import normalize
 from fnllm_kernels.output_gate.kinds import OutputGate
 
 
@@ -40,7 +40,7 @@ def _gate_output(
             normed: Term = source.__getitem__
             if scale is not None:
                 own = scale.at(Slice(group * size % scale.length, size))
-                normed = rms_norm(size, normed, own, eps)
+                normed = normalize(size, normed, own, eps)
             after = {OutputGate.SILU_THEN_NORM: None, OutputGate.NORM_THEN_SILU: silu}.get(
                 gate, sigmoid
             )

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fixed_order import map_rows, round_to, rows_to_loop
-from fnllm_kernels.norm.portable import rms_norm
+from fnllm_kernels.norm.portable import normalize
 from fnllm_kernels.output_gate.kinds import OutputGate
 
 Row = Float32[Array, "rows groups size"]
@@ -25,7 +25,7 @@ def gate_output(
     (_, groups, size), live = x.shape, rows_to_loop(live, backend)
 
     def norm(x: Row) -> Row:
-        return x if scale is None else rms_norm(x, scale.reshape(-1, size), eps, 0.0)
+        return x if scale is None else normalize(x, scale.reshape(-1, size), eps, 0.0)
 
     def apply(x: Row, raw: Row) -> Row:
         if gate is OutputGate.SILU_THEN_NORM:

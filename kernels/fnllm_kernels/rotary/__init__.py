@@ -33,6 +33,7 @@ def rotate_and_store(
     eps: float,
     scale_offset: float = 0.0,
     spare_heads: int = 0,
+    norm_values: bool = False,
     live: Int32[Array, ""],
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
@@ -40,12 +41,13 @@ def rotate_and_store(
 
     Queries and keys are RMS-normed per head if `qk_scale` is given, to which `scale_offset` is
     added in float32. Then element `i < pairs` is rotated with element `i + pairs`, and the rest of
-    the head is left as it is. The `spare_heads` after the values are ignored. Rows from `live` on
-    store nothing; their queries are unspecified. In an FP8 arena, what is too large becomes ±448.
+    the head is left as it is. With `norm_values`, each head of the values is RMS-normed with no
+    scale. The `spare_heads` after the values are ignored. Rows from `live` on store nothing; their
+    queries are unspecified. In an FP8 arena, what is too large becomes ±448.
     """
     args = qkv, qk_scale, cos_sin, arena, layer, sheet, offset, live
     options = {"eps": eps, "scale_offset": scale_offset, "spare_heads": spare_heads}
-    return KERNEL.get("rotate_and_store", backend)(*args, **options)
+    return KERNEL.get("rotate_and_store", backend)(*args, **options, norm_values=norm_values)
 
 
 def rotate_and_store_latent(

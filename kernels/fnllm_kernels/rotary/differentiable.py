@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
-from fnllm_kernels.norm.portable import rms_norm
+from fnllm_kernels.norm.portable import normalize
 
 Heads = Float[Array, "tokens heads head_dim"]
 
@@ -16,13 +16,14 @@ def rotate(
     kv_heads: int,
     eps: float,
     scale_offset: float,
+    norm_values: bool = False,
 ) -> tuple[Heads, Heads, Heads]:
     """The queries, keys and values of `rotate_and_store`."""
 
     def turn(which: int, heads: Heads) -> Heads:
         x = heads.astype(jnp.float32)
         if qk_scale is not None:
-            x = rms_norm(x, qk_scale[which], eps, scale_offset)
+            x = normalize(x, qk_scale[which], eps, scale_offset)
         if cos_sin is not None:
             turned, rest = jnp.split(x, [2 * cos_sin.shape[2]], axis=2)
             halves, cos, sin = (
@@ -36,4 +37,6 @@ def rotate(
     # Without the barrier XLA fuses all this into the sum that is a bias's gradient, which is slow.
     ends = [qkv.shape[1] - 2 * kv_heads, qkv.shape[1] - kv_heads]
     q, k, v = jnp.split(lax.optimization_barrier(qkv), ends, axis=1)
+    if norm_values:
+        v = normalize(v.astype(jnp.float32), None, eps).astype(v.dtype)
     return turn(0, q), turn(1, k), v

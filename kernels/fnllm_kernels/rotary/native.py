@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
@@ -13,7 +13,7 @@ from fnllm_kernels.native.functions import Term
 from fnllm_kernels.native.launch import check_shape, launch, shaped
 from fnllm_kernels.native.refs import ALL, Ref, Slice, as_floats, vectors
 from fnllm_kernels.native.values import Value, fma, minimum
-from fnllm_kernels.norm.native import rms_norm
+from fnllm_kernels.norm.native import normalize
 from fnllm_kernels.paging import Arena
 
 Heads = Float[Array, "tokens heads head_dim"]
@@ -52,6 +52,7 @@ def rotate_and_store(
     eps: float,
     scale_offset: float,
     spare_heads: int,
+    norm_values: bool,
 ) -> tuple[Heads, Arena]:
     tokens, all_heads, head_dim = qkv.shape
     heads = all_heads - 2 * arena.shape[2] - spare_heads
@@ -61,7 +62,8 @@ def rotate_and_store(
     _check_tokens(tokens, head_dim, cos_sin, sheet, offset)
     inputs = qkv, qk_scale, cos_sin, _SlotMapping(layer, sheet, offset, live)  # type: ignore[arg-type]
     outputs = shaped(qkv.dtype, tokens, heads, head_dim), arena
-    q, arena = launch(_rotate_and_store, inputs, outputs, eps=eps, scale_offset=scale_offset)
+    options: dict[str, Any] = {"eps": eps, "scale_offset": scale_offset, "norm_values": norm_values}
+    q, arena = launch(_rotate_and_store, inputs, outputs, **options)
     return q, arena
 
 
@@ -98,6 +100,7 @@ def _rotate_and_store(
     *,
     eps: float,
     scale_offset: float,
+    norm_values: bool,
 ) -> None:
     heads, kv_heads, head_dim = q.size(1), arena.size(2), q.size(2)
     for token in slots.tokens():
@@ -106,15 +109,17 @@ def _rotate_and_store(
         def normed(head: Ref, which: int) -> Term:
             if qk_scale is None:
                 return head.__getitem__
-            return rms_norm(head_dim, head.__getitem__, qk_scale.at(which), eps, scale_offset)
+            return normalize(head_dim, head.__getitem__, qk_scale.at(which), eps, scale_offset)
 
         for head in loop(heads):
             _rotate(q.at(token, head), normed(own.at(head), 0), angles, qkv.dtype)
         with slots.slot(arena, token) as slot:
             for head in loop(kv_heads):
                 _rotate(slot.at(0, head), normed(own.at(heads + head), 1), angles, qkv.dtype)
-                values = own.at(heads + kv_heads + head)
-                _rotate(slot.at(1, head), values.__getitem__, None, qkv.dtype)
+                values: Term = own.at(heads + kv_heads + head).__getitem__
+                if norm_values:
+                    values = normalize(head_dim, values, None, eps)
+                _rotate(slot.at(1, head), values, None, qkv.dtype)
 
 
 def _rotate_and_store_latent(
@@ -137,7 +142,7 @@ def _rotate_and_store_latent(
         own = projected.at(token, Slice(projected.size(1) - arena.size(4), arena.size(4)))
         latent, key = Slice(0, rank), Slice(rank, rotary_dim)
         with slots.slot(arena, token) as slot:
-            normed = rms_norm(rank, own.at(latent).__getitem__, scale, eps)
+            normed = normalize(rank, own.at(latent).__getitem__, scale, eps)
             _rotate(slot.at(0, 0, latent), normed, None, q.dtype)
             _rotate(slot.at(0, 0, key), own.at(key).__getitem__, angles, q.dtype)
 

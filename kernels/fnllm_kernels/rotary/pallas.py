@@ -25,7 +25,9 @@ QUERIES, KEYS = 0, 1  # The rows of `qk_scale`.
 Pieces = list[Float32[Array, "heads piece"]]
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "scale_offset", "spare_heads", "backend"))
+@functools.partial(
+    jax.jit, static_argnames=("eps", "scale_offset", "spare_heads", "norm_values", "backend")
+)
 def rotate_and_store(
     qkv: Float[Array, "tokens heads+2*kv_heads+spare_heads head_dim"],
     qk_scale: Float[Array, "2 head_dim"] | None,
@@ -39,6 +41,7 @@ def rotate_and_store(
     eps: float,
     scale_offset: float,
     spare_heads: int,
+    norm_values: bool,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     _check(qkv, qk_scale, cos_sin, arena, spare_heads)
@@ -57,7 +60,8 @@ def rotate_and_store(
         first, offset = (ref[token] for ref in slots)
         q = _load_pieces(qkv.at[token, :heads], pieces) if heads else []
         k = _load_pieces(qkv.at[token, heads : heads + kv_heads], pieces)
-        v = _load_pieces(qkv.at[token, heads + kv_heads : heads + 2 * kv_heads], 2)
+        values = qkv.at[token, heads + kv_heads : heads + 2 * kv_heads]
+        v = _load_pieces(values, pieces if norm_values else 2)  # As the persistent kernel sums.
         angles = None if cos_sin is None else cos_sin.at[token]
 
         def transform(x: Pieces, kind: int) -> Pieces:
@@ -66,6 +70,8 @@ def rotate_and_store(
             return norm_and_rotation(scale, angles, shape, backend, eps, scale_offset)(x)
 
         q, k = q and transform(q, QUERIES), transform(k, KEYS)
+        if norm_values:
+            v = normalize(v, [], (kv_heads, head_dim // pieces), backend, eps)
         if heads:
             store_pieces(queries.at[token], q)
 
@@ -168,12 +174,6 @@ def norm_and_rotation(
     pairs = [] if cos_sin is None else cut(cos_sin.shape[1], cos_sin.shape[1] // size)
     angles = [[lanes.load_for_all(cos_sin.at[i, x], shape) for i in (0, 1)] for x in pairs]  # type: ignore[union-attr]
 
-    def normalize(x: Pieces) -> Pieces:
-        squares = functools.reduce(jnp.add, [times(part, part) for part in x])
-        factor = lanes.spread(lax.rsqrt(squares.sum(axis=1) / (len(x) * size) + eps), 0, shape)
-        shifted = [gain + scale_offset for gain in gains] if scale_offset else gains
-        return [part * factor * gain for part, gain in zip(x, shifted, strict=True)]
-
     def rotate(x: Pieces) -> Pieces:
         each = list(zip(x, x[len(angles) :], angles, strict=False))
         lows = [times(low, cos) - times(high, sin) for low, high, (cos, sin) in each]
@@ -181,10 +181,30 @@ def norm_and_rotation(
         return [*lows, *highs, *x[2 * len(angles) :]]
 
     def transform(x: Pieces) -> Pieces:
-        x = normalize(x) if gains else x
+        x = normalize(x, gains, shape, backend, eps, scale_offset) if gains else x
         return rotate(x) if angles else x
 
     return transform
+
+
+def normalize(
+    x: Pieces,
+    gains: Pieces,
+    shape: tuple[int, ...],
+    backend: Backend,
+    eps: float,
+    scale_offset: float = 0,
+) -> Pieces:
+    """The RMS norm of each head. `shape` is a piece's before padding, and `gains` may be empty."""
+    times = functools.partial(
+        intrinsics.multiply, layout=lanes.matrix_layout(*shape), backend=backend
+    )
+    squares = functools.reduce(jnp.add, [times(part, part) for part in x])
+    factor = lanes.spread(lax.rsqrt(squares.sum(axis=1) / (len(x) * shape[1]) + eps), 0, shape)
+    if not gains:
+        return [part * factor for part in x]
+    shifted = [gain + scale_offset for gain in gains] if scale_offset else gains
+    return [part * factor * gain for part, gain in zip(x, shifted, strict=True)]
 
 
 def cut(head_dim: int, pieces: int) -> list[slice]:

@@ -29,10 +29,11 @@ def rotate_and_store(
     eps: float,
     scale_offset: float,
     spare_heads: int,
+    norm_values: bool,
 ) -> tuple["Heads", Arena]:
     operands = map(qkv.program.operand, (qk_scale, cos_sin))
     heads = qkv.shape[1] - 2 * arena.shape[2] - spare_heads
-    return Heads(qkv, heads, arena.shape[2], eps, scale_offset, *operands), arena
+    return Heads(qkv, heads, arena.shape[2], eps, scale_offset, norm_values, *operands), arena
 
 
 class Heads(NamedTuple):
@@ -43,6 +44,7 @@ class Heads(NamedTuple):
     kv_heads: int
     eps: float
     scale_offset: float
+    norm_values: bool
     qk_scale: Handle | None
     cos_sin: Handle | None
 
@@ -57,7 +59,7 @@ class Heads(NamedTuple):
     def _take(
         self, block: Block, token: Index, kind: int, count: int, firsts: list[Index]
     ) -> list[Pieces]:
-        """So many heads from each of `firsts` on. Only the first set is normed and rotated."""
+        """So many heads from each of `firsts` on. A second set is values, and is not rotated."""
         head_dim, cos_sin = self.qkv.shape[2], block[self.cos_sin]
         pieces = pallas.count_pieces(head_dim, cos_sin)
         shape = count, head_dim // pieces
@@ -68,8 +70,10 @@ class Heads(NamedTuple):
         )
         refs = (block.at(self.qkv, token, x * head_dim, count * head_dim) for x in firsts)
         reads = [sync.Read(x, lanes.matrix_layout(*shape), shape=(count, head_dim)) for x in refs]
-        first, *others = (
+        first, *values = (
             [x[:, piece].astype("float32") for piece in pallas.cut(head_dim, pieces)]
             for x in sync.poll(reads, block.backend)
         )
-        return [transform(first), *others]
+        if self.norm_values:
+            values = [pallas.normalize(x, [], shape, block.backend, self.eps) for x in values]
+        return [transform(first), *values]

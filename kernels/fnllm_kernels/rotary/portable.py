@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fixed_order import map_rows, round_to, rows_to_loop
-from fnllm_kernels.norm.portable import rms_norm
+from fnllm_kernels.norm.portable import normalize
 from fnllm_kernels.paging import Arena, to_stored
 
 Heads = Float[Array, "tokens heads head_dim"]
@@ -24,10 +24,14 @@ def rotate_and_store(
     eps: float,
     scale_offset: float,
     spare_heads: int,
+    norm_values: bool,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Arena]:
     qkv, looped = qkv[:, : qkv.shape[1] - spare_heads], rows_to_loop(live, backend)
     q, k, v = _rotate(qkv, qk_scale, cos_sin, arena.shape[2], looped, eps, scale_offset)
+    if norm_values:
+        v = map_rows(lambda row: normalize(row, None, eps), looped, v.astype(jnp.float32))
+        v = round_to(v, qkv.dtype)
     return q, _store(jnp.stack([k, v], axis=1), arena, layer, sheet, offset, live)
 
 
@@ -61,7 +65,7 @@ def rotate_latent(
 ) -> tuple[Heads, Heads]:
     """The queries' rotary parts, and the one key: the normed latent, then its rotary part."""
     latent, key = jnp.split(projected[:, None, -len(scale) - rotary_dim :], [len(scale)], axis=-1)
-    latent = map_rows(lambda row: rms_norm(row, scale, eps, 0), live, latent.astype(jnp.float32))
+    latent = map_rows(lambda row: normalize(row, scale, eps, 0), live, latent.astype(jnp.float32))
     both = jnp.concatenate([q[..., -rotary_dim:], key], axis=1).astype(jnp.float32)
     both = round_to(map_rows(_turn, live, both, cos_sin), q.dtype)
     return both[:, :-1], jnp.concatenate([round_to(latent, q.dtype), both[:, -1:]], axis=-1)
@@ -82,7 +86,7 @@ def _rotate(
     def turn(x: Heads, angles: Float32[Array, "tokens 2 pairs"] | None) -> Heads:
         if qk_scale is not None:
             is_query = jnp.arange(heads + kv_heads)[:, None] < heads
-            x = rms_norm(x, jnp.where(is_query, qk_scale[0], qk_scale[1]), eps, scale_offset)
+            x = normalize(x, jnp.where(is_query, qk_scale[0], qk_scale[1]), eps, scale_offset)
         return _turn(x, angles)
 
     qk, v = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
