@@ -54,7 +54,12 @@ def embed(
 
 
 def hidden_states(
-    config: PassConfig, this: PackedPass, weights: Weights, embedded: Hidden, differentiable: bool
+    config: PassConfig,
+    this: PackedPass,
+    weights: Weights,
+    ids: Int32[Array, " tokens"],
+    embedded: Hidden,
+    differentiable: bool,
 ) -> Hidden:
     """The head's input. No later pass needs the KV, so each layer overwrites the last one's."""
     model, backend, sizes = config.model, config.backend, config.sizes

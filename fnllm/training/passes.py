@@ -27,6 +27,8 @@ Carry = TypeVar("Carry")
 Places = Int32[Array, " n"]
 Range = tuple[Int, Int]  # Of sequences.
 
+_OUTSIDE_THE_PASS = "embedding", "head", "score"
+
 
 @dataclasses.dataclass(frozen=True)
 class LogprobsConfig:
@@ -42,12 +44,12 @@ class Trainable(NamedTuple):
     """All that can be differentiated, by where it is used."""
 
     embedding: Float[Array, "vocab width"] | None  # None if the head's matrix serves.
-    layers: Weights  # With the final norm, and an adapter's slots.
+    layers: Weights  # With the final norm, any further embeddings, and an adapter's slots.
     head: Head
 
     @staticmethod
     def of(model: Model, weights: Weights, processor: Processor | None) -> "Trainable":
-        layers = {name: weights[name] for name in ("layers", "final_norm")}
+        layers = {name: x for name, x in weights.items() if name not in _OUTSIDE_THE_PASS}
         embedding = None if model.tied_head else weights["embedding"]
         return Trainable(embedding, layers, Head(weights[model.head_name], processor))
 
@@ -100,7 +102,7 @@ def forward(
     def one_pass(this: PackedPass, scores: Scores) -> Scores:
         ids = batch.tokens.ravel()[this.places]
         embedded = embed(config.passes, params.weights(config.passes.model), ids, config.dtype)
-        hidden = hidden_states(config.passes, this, params.layers, embedded, differentiable)
+        hidden = hidden_states(config.passes, this, params.layers, ids, embedded, differentiable)
         return _write_scores(config, params.head, batch, this, hidden, scores, differentiable)
 
     return _fold_passes(config, batch, own, one_pass, blank_scores(config, batch))
@@ -122,7 +124,10 @@ def backward(
     def one_pass(this: PackedPass, progress: Progress) -> Progress:
         (scores, cotangents, total), ids = progress, batch.tokens.ravel()[this.places]
         embedded = embed(config.passes, params.weights(config.passes.model), ids, config.dtype)
-        layers = functools.partial(hidden_states, config.passes, this, differentiable=True)
+
+        def layers(weights: Weights, embedded: Hidden) -> Hidden:
+            return hidden_states(config.passes, this, weights, ids, embedded, differentiable=True)
+
         hidden, pull_back = _vjp(layers, params.layers, embedded, total.layers)
         if loss_gradient:
             scores = _write_scores(config, params.head, batch, this, hidden, scores, True)
