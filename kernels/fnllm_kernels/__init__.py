@@ -23,10 +23,13 @@ from fnllm_kernels.experts import (
     route,
 )
 from fnllm_kernels.fixed_order import map_rows, round_to
-from fnllm_kernels.fp8 import FP8, Quantized, quantize
+from fnllm_kernels.fp8 import FP8
 from fnllm_kernels.matmul import (
     Activation,
+    AnyActivation,
+    ClampedSwiglu,
     Lora,
+    SoftCap,
     gated_matmul,
     head_matmul,
     lora_shapes,
@@ -36,6 +39,7 @@ from fnllm_kernels.norm import add_rms_norm
 from fnllm_kernels.output_gate import OutputGate, gate_output
 from fnllm_kernels.paging import Ragged, TokenTree, storage_dtype
 from fnllm_kernels.persistent import scan_layers
+from fnllm_kernels.quantized import Encoding, Matrix, Quantized, dequantize, pack, quantize, unpack
 from fnllm_kernels.recurrent import (
     Recurrence,
     RecurrentRuns,
@@ -64,13 +68,17 @@ from fnllm_kernels.sampler.spec import (
 __all__ = [
     "FP8",
     "Activation",
+    "AnyActivation",
     "AttentionInputs",
     "AttentionPlan",
     "Backend",
+    "ClampedSwiglu",
+    "Encoding",
     "ExpertChoice",
     "Feature",
     "Logits",
     "Lora",
+    "Matrix",
     "OutputGate",
     "Quantized",
     "Ragged",
@@ -80,12 +88,14 @@ __all__ = [
     "Rule",
     "SamplePositions",
     "SamplingTensors",
+    "SoftCap",
     "TokenCounts",
     "TokenLogprobs",
     "TokenTree",
     "add_rms_norm",
     "apply_temperature",
     "chunked_recurrence",
+    "dequantize",
     "embed",
     "gate_output",
     "gated_matmul",
@@ -96,6 +106,7 @@ __all__ = [
     "map_rows",
     "matmul",
     "mix_experts",
+    "pack",
     "paged_attention",
     "plan_attention",
     "plan_recurrence",
@@ -112,6 +123,7 @@ __all__ = [
     "state_sheets",
     "storage_dtype",
     "token_logprobs",
+    "unpack",
     "unsupported",
     "with_attention_gradient",
 ]

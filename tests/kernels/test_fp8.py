@@ -16,7 +16,8 @@ from fnllm_kernels import (
     quantize,
     storage_dtype,
 )
-from fnllm_kernels.fp8 import LARGEST, dequantize
+from fnllm_kernels.fp8 import LARGEST
+from fnllm_kernels.quantized import dequantize
 from tests.kernels import test_experts, test_lora, test_matmul, test_rotary
 from tests.kernels.arrays import (
     assert_one_kernel,

@@ -195,7 +195,7 @@ def test_a_differentiable_gated_product_has_the_same_bits_and_a_gradient(backend
         assert np.linalg.norm(np.asarray(x, np.float32) - y) < 0.01 * np.linalg.norm(y)
 
 
-@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("activation", GATES.values())
 def test_the_gates_backward_pass_lowers(activation):
     backward = functools.partial(gate_backward, activation, Backend.PALLAS)
     assert_one_kernel(lower_for_cuda(backward, *(spec(jnp.bfloat16, 24, x) for x in (384, 192))))

@@ -15,7 +15,9 @@ def routing_weights(
     x: Float[Array, "tokens width"],
     router: Float[Array, "outputs width"],
     expert: Int32[Array, "tokens chosen"],
+    logit_bias: Float[Array, " outputs"] | None,
+    gains: Float[Array, " outputs"] | None,
 ) -> Float32[Array, "tokens chosen+1"]:
     """For the exact kernel's choice of experts, since these logits round differently."""
-    logits = matmul(x.astype(jnp.float32), router, None, None, None, None, dtype=jnp.float32)
-    return jax.vmap(functools.partial(weights_of, routing))(logits, expert)
+    logits = matmul(x.astype(jnp.float32), router, logit_bias, None, None, None, dtype=jnp.float32)
+    return jax.vmap(functools.partial(weights_of, routing, gains=gains))(logits, expert)

@@ -24,14 +24,16 @@ def route(
     router: Float[Array, "outputs width"],
     bias: Float32[Array, " outputs"] | None,
     live: Int32[Array, ""] | None,
+    logit_bias: Float32[Array, " outputs"] | None = None,
+    gains: Float32[Array, " outputs"] | None = None,
 ) -> ExpertChoice:
     check_shape("bias", bias, (len(router),))
-    logits = matmul(x, router, dtype=jnp.float32, live=live, backend=Backend.NATIVE)
+    logits = matmul(x, router, logit_bias, dtype=jnp.float32, live=live, backend=Backend.NATIVE)
     outputs = (
         shaped(np.int32, len(x), routing.chosen),
         shaped(np.float32, len(x), routing.chosen + 1),
     )
-    inputs = logits, bias, live_count(x, live)
+    inputs = logits, bias, gains, live_count(x, live)
     return ExpertChoice(*launch(_route, inputs, outputs, routing=routing))
 
 
@@ -62,7 +64,14 @@ def combine(
 
 
 def _route(
-    all_logits: Ref, bias: Ref | None, live: Ref, expert: Ref, weight: Ref, *, routing: Routing
+    all_logits: Ref,
+    bias: Ref | None,
+    gains: Ref | None,
+    live: Ref,
+    expert: Ref,
+    weight: Ref,
+    *,
+    routing: Routing,
 ) -> None:
     """As `routing.choose` does."""
     count, chosen = routing.experts, routing.chosen
@@ -84,6 +93,8 @@ def _route(
         total = picked.value + 1e-20 if routing.normalized else total
         for rank in loop(chosen):
             weight[token, rank] = weight[token, rank] / total * routing.gain
+            if gains is not None:
+                weight[token, rank] *= gains[expert[token, rank]]
         weight[token, chosen] = sigmoid(logits[count]) if routing.gates_shared else 1.0
 
 

@@ -19,13 +19,15 @@ def route(
     router: Float[Array, "outputs width"],
     bias: Float32[Array, " outputs"] | None,
     live: Int32[Array, ""] | None,
+    logit_bias: Float32[Array, " outputs"] | None = None,
+    gains: Float32[Array, " outputs"] | None = None,
     backend: Backend = Backend.PORTABLE,
 ) -> ExpertChoice:
-    logits = matmul(x, router, dtype=jnp.float32, live=live, backend=backend)
+    logits = matmul(x, router, logit_bias, dtype=jnp.float32, live=live, backend=backend)
     index = jnp.arange(logits.shape[1], dtype=jnp.float32)
 
     def one(logits: Float32[Array, " outputs"]) -> ExpertChoice:
-        return ExpertChoice(*map(jnp.stack, choose(routing, logits, bias, index)))
+        return ExpertChoice(*map(jnp.stack, choose(routing, logits, bias, index, gains=gains)))
 
     return map_rows(jax.vmap(one), rows_to_loop(live, backend), logits)
 

@@ -36,12 +36,15 @@ def choose(
     bias: Vector | None,
     index: Vector,
     on_chosen: Callable[[int, Array], None] = lambda nth, expert: None,
+    logit_bias: Vector | None = None,
+    gains: Vector | None = None,
 ) -> tuple[list[Any], list[Any]]:
     """One token's experts and weights, as scalars. `bias` steers the choice, and not the weights.
 
     Every version runs this, so it keeps to what Mosaic has. `index` counts from 0, in floats.
     `on_chosen` is given each expert as soon as it is found.
     """
+    logits = logits if logit_bias is None else logits + logit_bias
     real = index < routing.experts
     keys = jnp.where(real, logits, -jnp.inf)
     scores = _scores(routing, logits, keys)
@@ -56,16 +59,16 @@ def choose(
         places.append(place)
         experts.append(place.astype(jnp.int32))
         on_chosen(nth, experts[-1])
-    return experts, _weights(routing, logits, scores, index, places)
+    return experts, _weights(routing, logits, scores, index, places, gains)
 
 
 def weights_of(
-    routing: Routing, logits: Vector, expert: Int32[Array, " chosen"]
+    routing: Routing, logits: Vector, expert: Int32[Array, " chosen"], gains: Vector | None
 ) -> Float32[Array, " chosen+1"]:
     """The weights that `choose` would give to these experts, in plain JAX."""
     index = jnp.arange(len(logits))
     scores = _scores(routing, logits, jnp.where(index < routing.experts, logits, -jnp.inf))
-    return jnp.stack(_weights(routing, logits, scores, index, list(expert)))
+    return jnp.stack(_weights(routing, logits, scores, index, list(expert), gains))
 
 
 def _scores(routing: Routing, logits: Vector, real_logits: Vector) -> Vector:
@@ -73,7 +76,12 @@ def _scores(routing: Routing, logits: Vector, real_logits: Vector) -> Vector:
 
 
 def _weights(
-    routing: Routing, logits: Vector, scores: Vector, index: Vector, places: list[Array]
+    routing: Routing,
+    logits: Vector,
+    scores: Vector,
+    index: Vector,
+    places: list[Array],
+    gains: Vector | None,
 ) -> list[Any]:
     weights = [_at(scores, index, place) for place in places]
     total: Any = 1.0 if routing.sigmoid else scores.sum()
@@ -82,7 +90,10 @@ def _weights(
     shared = jnp.float32(1)
     if routing.gates_shared:
         shared = _at(_sigmoid(logits), index, routing.experts)
-    return [*(x / total * routing.gain for x in weights), shared]
+    weights = [x / total * routing.gain for x in weights]
+    if gains is not None:
+        weights = [x * _at(gains, index, place) for x, place in zip(weights, places, strict=True)]
+    return [*weights, shared]
 
 
 def _within_best_groups(routing: Routing, keys: Vector, index: Vector) -> Vector:

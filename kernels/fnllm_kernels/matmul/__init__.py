@@ -15,17 +15,21 @@ from fnllm_kernels.dispatch import (
     XLA,
     Backend,
     Kernel,
+    given,
 )
-from fnllm_kernels.fp8 import Quantized
 from fnllm_kernels.matmul import differentiable
-from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.activations import Activation, AnyActivation, ClampedSwiglu, SoftCap
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, lora_shapes
+from fnllm_kernels.quantized import Quantized
 
 __all__ = [
     "Activation",
+    "AnyActivation",
+    "ClampedSwiglu",
     "Groups",
     "Lora",
+    "SoftCap",
     "gated_matmul",
     "grouped_matmul",
     "head_matmul",
@@ -54,15 +58,17 @@ def matmul(
     *,
     slot: Int32[Array, " tokens"] | None = None,
     dtype: DTypeLike,
+    activation: AnyActivation | None = None,
     live: Int32[Array, ""] | None = None,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
-    """`x @ weight.T + bias`, summed in float32 and rounded once to `dtype`.
+    """`activation(x @ weight.T + bias)`, computed in float32 and rounded once to `dtype`.
 
     With `lora`, a token's sum also takes the update in its `slot`. A token whose slot is past the
     last gets the bits that it would without `lora`. Rows from `live` on are unspecified.
     """
-    return KERNEL.get("matmul", backend)(x, weight, bias, lora, slot, live, dtype=dtype)
+    product = KERNEL.get("matmul", backend)
+    return product(x, weight, bias, lora, slot, live, dtype=dtype, **given(activation=activation))
 
 
 def gated_matmul(
@@ -72,7 +78,7 @@ def gated_matmul(
     lora: Lora | None = None,
     *,
     slot: Int32[Array, " tokens"] | None = None,
-    activation: Activation = Activation.SILU,
+    activation: AnyActivation = Activation.SILU,
     live: Int32[Array, ""] | None,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
@@ -89,7 +95,7 @@ def _differentiable_gated_matmul(
     lora: Lora | None = None,
     *,
     slot: Int32[Array, " tokens"] | None = None,
-    activation: Activation = Activation.SILU,
+    activation: AnyActivation = Activation.SILU,
     live: Int32[Array, ""],
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
@@ -112,16 +118,19 @@ def grouped_matmul(
     x: Float[Array, "rows inputs"],
     weights: Float[Array, "matrices parts*outputs inputs"] | Quantized,
     groups: Groups,
+    bias: Float[Array, "matrices parts*outputs"] | None = None,
     *,
-    activation: Activation | None = None,
+    activation: AnyActivation | None = None,
+    ungated: bool = False,
     backend: Backend,
 ) -> Float[Array, "tiles*size outputs"]:
-    """Each tile of rows times its own matrix, gated if there is an `activation`.
+    """Each tile of rows times its own matrix. An `activation` gates it, unless it is `ungated`.
 
     The cost follows the real tiles, and the others' rows are unspecified. The Pallas version also
     takes an `x` of one tile, which then serves for all.
     """
-    return KERNEL.get("grouped_matmul", backend)(x, weights, groups, activation=activation)
+    product = KERNEL.get("grouped_matmul", backend)
+    return product(x, weights, groups, activation=activation, **given(bias=bias, ungated=ungated))
 
 
 def head_matmul(

@@ -5,7 +5,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels.derivatives import with_gradient_of
-from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.activations import AnyActivation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora
 from fnllm_kernels.matmul.portable import activate
@@ -23,6 +23,7 @@ def matmul(
     live: None,
     *,
     dtype: DTypeLike,
+    activation: AnyActivation | None = None,
 ) -> Rows:
     """Every token must be in the first slot of `lora`."""
     sums = _einsum("ti,oi->to", x, weight)
@@ -31,10 +32,13 @@ def matmul(
         sums = with_gradient_of(wide, sums.astype(dtype))
     if lora is not None:
         sums += _einsum("tr,or->to", _einsum("ti,ri->tr", x, lora.a[0]), lora.b[:, 0])
-    return (sums if bias is None else sums + bias.astype(jnp.float32)).astype(dtype)
+    sums = sums if bias is None else sums + bias.astype(jnp.float32)
+    if activation:
+        sums = activate(activation, sums.astype(jnp.float32), ungated=True)
+    return sums.astype(dtype)
 
 
-def gated(activation: Activation, sums: Rows) -> Rows:
+def gated(activation: AnyActivation, sums: Rows) -> Rows:
     return activate(activation, sums.astype(jnp.float32)).astype(sums.dtype)
 
 
@@ -43,11 +47,17 @@ def grouped_matmul(
     weights: Float[Array, "matrices outputs inputs"],
     groups: Groups,
     *,
-    activation: Activation | None,
+    activation: AnyActivation | None,
+    bias: Float[Array, "matrices outputs"] | None = None,
+    ungated: bool = False,
 ) -> Rows:
     tiles = x.reshape(len(groups.owner), groups.size, -1)
-    sums = _einsum("gti,goi->gto", tiles, weights[groups.owner]).reshape(len(x), -1)
-    return gated(activation, sums) if activation else sums
+    sums = _einsum("gti,goi->gto", tiles, weights[groups.owner])
+    if bias is not None:
+        sums += bias.astype(jnp.float32)[groups.owner, None]
+    if activation:
+        sums = activate(activation, sums.astype(jnp.float32), ungated)
+    return sums.astype(x.dtype).reshape(len(x), -1)
 
 
 def _einsum(indices: str, x: Float[Array, "..."], y: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -7,7 +7,7 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from fnllm_kernels.fp8 import Matrix
+from fnllm_kernels.quantized import Matrix
 
 # Ranks are summed in groups of this many, as `wgmma` takes them. A slot holds whole groups, so
 # neither its place nor its padding changes which terms meet.

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from fnllm_kernels.fp8 import Matrix, Quantized
-from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul import activations
+from fnllm_kernels.matmul.activations import AnyActivation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, check_lora
 from fnllm_kernels.native import functions, gemm
@@ -16,25 +16,36 @@ from fnllm_kernels.native.control import Variable, loop, parallel, when
 from fnllm_kernels.native.launch import check_shape, launch, live_count, shaped
 from fnllm_kernels.native.refs import ALL, Ref, Slice, copy, fill, scratch, vectors
 from fnllm_kernels.native.values import Index, Value, ceil_div, minimum, where
+from fnllm_kernels.quantized import Matrix, Quantized
 
 ROWS, COLUMNS = 64, 48  # Of a task's sums. They change no bit.
 
-_ACTIVATIONS = {Activation.SILU: functions.silu, Activation.GELU_TANH: functions.gelu_tanh}
+_OPS = activations.Ops(functions.exp, where, functions.silu, functions.gelu_tanh)
 
 Rows = Float[Array, "tokens columns"]
 Bias = Float[Array, " outputs"] | None
 
 
-def matmul(x: Rows, *args: Any, dtype: DTypeLike) -> Rows:
-    return _product(x, *args, dtype=dtype)[0]
+class _Epilogue(NamedTuple):
+    activation: AnyActivation | None = None
+    parts: int = 1  # With 2, a task's sums hold its outputs' gates and then their values.
+
+    @property
+    def width(self) -> int:
+        """A task's outputs."""
+        return COLUMNS // self.parts
 
 
-def gated_matmul(x: Rows, *args: Any, activation: Activation) -> Rows:
-    return _product(x, *args, dtype=x.dtype, activation=activation)[0]
+def matmul(x: Rows, *args: Any, dtype: DTypeLike, activation: AnyActivation | None = None) -> Rows:
+    return _product(x, *args, dtype=dtype, epilogue=_Epilogue(activation))[0]
 
 
-def gated_matmul_and_sums(x: Rows, *args: Any, activation: Activation) -> tuple[Rows, ...]:
-    return _product(x, *args, dtype=x.dtype, activation=activation, keeps_sums=True)
+def gated_matmul(x: Rows, *args: Any, activation: AnyActivation) -> Rows:
+    return _product(x, *args, dtype=x.dtype, epilogue=_Epilogue(activation, 2))[0]
+
+
+def gated_matmul_and_sums(x: Rows, *args: Any, activation: AnyActivation) -> tuple[Rows, ...]:
+    return _product(x, *args, dtype=x.dtype, epilogue=_Epilogue(activation, 2), keeps_sums=True)
 
 
 def _product(
@@ -46,30 +57,38 @@ def _product(
     live: Int32[Array, ""] | None,
     *,
     dtype: DTypeLike,
-    activation: Activation | None = None,
+    epilogue: _Epilogue,
     keeps_sums: bool = False,
 ) -> tuple[Rows, ...]:
     check_lora(x, weight, lora, slot)
     check_shape("bias", bias, (len(weight),))
-    out, live = _output(x, weight, activation, dtype, ndim=2), live_count(x, live)
+    out, live = _output(x, weight, epilogue, dtype, ndim=2), live_count(x, live)
     update = None
     if lora is not None and slot is not None:
         low = grouped_matmul(x, lora.a, Groups(slot, live, size=1, least=1), activation=None)
         update = low.astype(jnp.float32), lora.b, slot
     inputs = x.astype(jnp.float32), _split(weight), bias, update, live
     outputs = out, shaped(dtype, len(x), len(weight)) if keeps_sums else None
-    return launch(_matmul, inputs, outputs, any_shape=True, activation=activation)
+    return launch(_matmul, inputs, outputs, any_shape=True, epilogue=epilogue)
 
 
 def grouped_matmul(
-    x: Rows, weights: Matrix, groups: Groups, *, activation: Activation | None
+    x: Rows,
+    weights: Matrix,
+    groups: Groups,
+    *,
+    activation: AnyActivation | None,
+    bias: Float[Array, "matrices outputs"] | None = None,
+    ungated: bool = False,
 ) -> Rows:
     """Adjacent tiles with one matrix are multiplied together. Tiles with none are skipped."""
     check_shape("x", x, (len(groups.owner) * groups.size, x.shape[1]))
-    out = _output(x, weights, activation, x.dtype, ndim=3)
+    check_shape("bias", bias, weights.shape[:2])
+    epilogue = _Epilogue(activation, 2 if activation and not ungated else 1)
+    out = _output(x, weights, epilogue, x.dtype, ndim=3)
     owner = groups.owner if groups.size == 1 else groups.owner.repeat(groups.size)
-    inputs = x.astype(jnp.float32), _split(weights), owner, groups.count * groups.size
-    return launch(_grouped_matmul, inputs, (out,), any_shape=True, activation=activation)[0]
+    inputs = x.astype(jnp.float32), _split(weights), bias, owner, groups.count * groups.size
+    return launch(_grouped_matmul, inputs, (out,), any_shape=True, epilogue=epilogue)[0]
 
 
 def head_matmul(
@@ -90,24 +109,20 @@ def head_matmul(
 
 
 class _Columns(NamedTuple):
-    """A task's outputs. With an activation, its sums hold their gates and then their values."""
+    """A task's outputs."""
 
     block: Value
     outputs: Index  # Of the whole product.
-    activation: Activation | None
-
-    @staticmethod
-    def width(activation: Activation | None) -> int:
-        return COLUMNS // 2 if activation else COLUMNS
+    epilogue: _Epilogue
 
     @property
     def own(self) -> Slice:
-        first = self.block * self.width(self.activation)
-        return Slice(first, minimum(self.outputs - first, self.width(self.activation)))
+        first = self.block * self.epilogue.width
+        return Slice(first, minimum(self.outputs - first, self.epilogue.width))
 
     def weight_row(self, column: Value) -> Value:
         """Columns past the last output repeat it."""
-        width = self.width(self.activation)
+        width = self.epilogue.width
         half = where(column >= width, 1, 0)
         return half * self.outputs + minimum(
             self.own.start + column - half * width, self.outputs - 1
@@ -130,14 +145,20 @@ class _Columns(NamedTuple):
             for column in vectors(COLUMNS):
                 yield sums.at(i), column, own[column]
 
+    def add_bias(self, sums: Ref, bias: Ref | None) -> None:
+        if bias is not None:
+            for row, column, term in self.paired(sums, bias):
+                row[column] += term
+
     def store(self, sums: Ref, out: Ref) -> None:
         for i in loop(sums.length):
             for j in vectors(self.own.size, gemm.DOT_LANES):
-                result = sums[i, j]
-                if self.activation:
-                    result = (
-                        _ACTIVATIONS[self.activation](result) * sums[i, j.shifted(COLUMNS // 2)]
-                    )
+                result, activation = sums[i, j], self.epilogue.activation
+                if activation and self.epilogue.parts == 2:
+                    up = sums[i, j.shifted(COLUMNS // 2)]
+                    result = activations.gate(activation, result, up, _OPS)
+                elif activation:
+                    result = activations.apply(activation, result, _OPS)
                 out.at(i, self.own)[j] = result
 
     def store_halves(self, sums: Ref, out: Ref) -> None:
@@ -158,9 +179,9 @@ def _matmul(
     out: Ref,
     kept_sums: Ref | None,
     *,
-    activation: Activation | None,
+    epilogue: _Epilogue,
 ) -> None:
-    rows, columns = _task(live, out, activation)
+    rows, columns = _task(live, out, epilogue)
     sums = columns.multiply(x.at(rows), *weight)
     if update is not None:
         low, b, slots = update
@@ -169,9 +190,7 @@ def _matmul(
             for i in loop(run.size):
                 for j in vectors(COLUMNS):
                     sums[run.start + i, j] += added[i, j]
-    if bias is not None:
-        for row, column, term in columns.paired(sums, bias):
-            row[column] += term
+    columns.add_bias(sums, bias)
     columns.store(sums, out.at(rows))
     if kept_sums is not None:
         columns.store_halves(sums, kept_sums.at(rows))
@@ -180,15 +199,17 @@ def _matmul(
 def _grouped_matmul(
     x: Ref,
     weights: tuple[Ref, Ref | None],
+    bias: Ref | None,
     owners: Ref,
     live: Ref,
     out: Ref,
     *,
-    activation: Activation | None,
+    epilogue: _Epilogue,
 ) -> None:
-    (rows, columns), (values, scales) = _task(live, out, activation), weights
+    (rows, columns), (values, scales) = _task(live, out, epilogue), weights
     for run, owner in _runs(owners.at(rows), values.length):
         sums = columns.multiply(x.at(rows).at(run), values.at(owner), scales and scales.at(owner))
+        columns.add_bias(sums, bias and bias.at(owner))
         columns.store(sums, out.at(rows).at(run))
 
 
@@ -207,16 +228,16 @@ def _head_matmul(
             copy(out.at(rows.start + i, head), sums.at(i))
     else:
         for index in loop(ceil_div(outputs, COLUMNS)):
-            columns = _Columns(index, outputs, None)
+            columns = _Columns(index, outputs, _Epilogue())
             sums = columns.multiply(x.at(rows, head, Slice(0, matrix.shape[1])), matrix)
             columns.store(sums, out.at(rows, head))
 
 
-def _task(live: Ref, out: Ref, activation: Activation | None) -> tuple[Slice, _Columns]:
+def _task(live: Ref, out: Ref, epilogue: _Epilogue) -> tuple[Slice, _Columns]:
     """Neighbouring tasks share their weights."""
     tokens, outputs = minimum(live[()], out.length), out.shape[1]
-    column, row = parallel(ceil_div(outputs, _Columns.width(activation)), ceil_div(tokens, ROWS))
-    return _block(row, tokens), _Columns(column, outputs, activation)
+    column, row = parallel(ceil_div(outputs, epilogue.width), ceil_div(tokens, ROWS))
+    return _block(row, tokens), _Columns(column, outputs, epilogue)
 
 
 def _block(index: Value, tokens: Value) -> Slice:
@@ -237,14 +258,14 @@ def _runs(owners: Ref, count: Index) -> Iterator[tuple[Slice, Value]]:
 def _split(weight: Matrix) -> tuple[Array, Array | None]:
     if not isinstance(weight, Quantized):
         return weight, None
-    check_shape("scale", weight.scale, weight.shape[:-1])
+    weight.check()
+    if weight.encoding != "fp8":
+        raise ValueError(f"The native matmul cannot read {weight.encoding} weights.")
     return weight.values, weight.scale
 
 
-def _output(
-    x: Rows, weight: Matrix, activation: Activation | None, dtype: DTypeLike, ndim: int
-) -> Array:
-    parts = 2 if activation else 1
+def _output(x: Rows, weight: Matrix, epilogue: _Epilogue, dtype: DTypeLike, ndim: int) -> Array:
+    parts = epilogue.parts
     if len(weight.shape) != ndim or weight.shape[-1:] != x.shape[1:] or weight.shape[-2] % parts:
         raise ValueError(f"A weight of shape {weight.shape} cannot take rows of shape {x.shape}.")
     return shaped(dtype, len(x), weight.shape[-2] // parts)  # type: ignore[return-value]

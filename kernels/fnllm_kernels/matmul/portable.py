@@ -1,7 +1,7 @@
 """XLA's own product, on tiles of one shape, since it picks its order of summation by shape."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,17 +11,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels.fixed_order import fixed_order_loop, map_rows, round_to
-from fnllm_kernels.fp8 import Quantized, dequantize
-from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul import activations
+from fnllm_kernels.matmul.activations import AnyActivation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import GROUP, Lora, check_lora
+from fnllm_kernels.quantized import Matrix, Quantized, dequantize
 
 TILE = 8
 
-_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
-    Activation.SILU: jax.nn.silu,
-    Activation.GELU_TANH: functools.partial(jax.nn.gelu, approximate=True),
-}
+_OPS = activations.Ops(jnp.exp, jnp.where, jax.nn.silu, jax.nn.gelu)
 
 
 def matmul(
@@ -33,17 +31,22 @@ def matmul(
     live: Int32[Array, ""] | None,
     *,
     dtype: DTypeLike,
+    activation: AnyActivation | None = None,
 ) -> Float[Array, "tokens outputs"]:
     check_lora(x, weight, lora, slot)
-    tiles, wide = _tiles(x), _dequantized_for(x, weight)
+    tiles, wide = _tiles(x), dequantized_for(x, weight)
     sums = map_rows(lambda tile: _multiply(wide, tile[0])[None], _busy(tiles, live), tiles)
     if lora is not None and slot is not None:
         sums = lax.map(lambda tile: _adapt(lora, *tile), (tiles, _tiles(slot, len(lora.a)), sums))
     product = sums.reshape(-1, len(weight))[: len(x)]
-    return round_to(product if bias is None else product + bias, dtype)
+    product = product if bias is None else product + bias
+    if activation:
+        rows = jnp.int32(len(x)) if live is None else live
+        product = map_rows(functools.partial(activate, activation, ungated=True), rows, product)
+    return round_to(product, dtype)
 
 
-def gated_matmul(*args: Any, activation: Activation) -> Float[Array, "tokens outputs"]:
+def gated_matmul(*args: Any, activation: AnyActivation) -> Float[Array, "tokens outputs"]:
     return gated_matmul_and_sums(*args, activation=activation)[0]
 
 
@@ -55,7 +58,7 @@ def gated_matmul_and_sums(
     slot: Int32[Array, " tokens"] | None,
     live: Int32[Array, ""] | None,
     *,
-    activation: Activation,
+    activation: AnyActivation,
 ) -> tuple[Float[Array, "tokens outputs"], Float[Array, "tokens 2*outputs"]]:
     sums = matmul(x, weight, bias, lora, slot, live, dtype=jnp.float32)
     gated = map_rows(functools.partial(activate, activation), live, sums)
@@ -67,13 +70,17 @@ def grouped_matmul(
     weights: Float[Array, "matrices parts*outputs inputs"] | Quantized,
     groups: Groups,
     *,
-    activation: Activation | None,
+    activation: AnyActivation | None,
+    bias: Float[Array, "matrices parts*outputs"] | None = None,
+    ungated: bool = False,
 ) -> Float[Array, "tiles*size outputs"]:
     def one(tile: Float[Array, "1 size inputs"], owner: Int32[Array, "1"]) -> Array:
         own = dequantize(jax.tree.map(lambda part: part[owner[0]], weights), x.dtype)
         sums = _multiply(lax.optimization_barrier(own), tile[0])
+        if bias is not None:
+            sums += jnp.asarray(bias)[owner]
         if activation:  # By rows, since XLA's last few elements of a loop may round differently.
-            sums = map_rows(functools.partial(activate, activation), jnp.int32(TILE), sums)
+            sums = map_rows(lambda y: activate(activation, y, ungated), jnp.int32(TILE), sums)
         return round_to(sums, x.dtype)[None]
 
     tiles = x.reshape(len(groups.owner), TILE, -1)
@@ -110,15 +117,17 @@ def head_operands(
 
 
 def activate(
-    activation: Activation, sums: Float32[Array, "rows 2*outputs"]
+    activation: AnyActivation, sums: Float32[Array, "rows parts*outputs"], ungated: bool = False
 ) -> Float32[Array, "rows outputs"]:
+    if ungated:
+        return activations.apply(activation, sums, _OPS)
     gate, up = jnp.split(sums, 2, axis=-1)
-    return _ACTIVATIONS[activation](gate) * up
+    return activations.gate(activation, gate, up, _OPS)
 
 
-def _dequantized_for(
-    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"] | Quantized
-) -> Float[Array, "outputs inputs"]:
+def dequantized_for(
+    x: Float[Array, "*matrices tokens inputs"], weight: Matrix
+) -> Float[Array, "*matrices outputs inputs"]:
     """Made to depend on `x`, or XLA would widen every layer's first and hold them all.
 
     The barrier keeps that within a loop, and the select keeps it in order.
@@ -126,8 +135,8 @@ def _dequantized_for(
     if not isinstance(weight, Quantized):
         return weight
     values, _ = lax.optimization_barrier((weight.values, x))
-    bits = jnp.where(x[0, 0] < -jnp.inf, 0, values.view(jnp.uint8))
-    return dequantize(Quantized(bits.view(values.dtype), weight.scale), x.dtype)
+    bits = jnp.where(x[(0,) * x.ndim] < -jnp.inf, 0, values.view(f"u{values.itemsize}"))
+    return dequantize(dataclasses.replace(weight, values=bits.view(values.dtype)), x.dtype)
 
 
 def _multiply(

@@ -8,11 +8,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from fnllm_kernels.fp8 import Matrix, Quantized
-from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.activations import AnyActivation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, check_lora
-from fnllm_kernels.matmul.portable import activate, head_operands
+from fnllm_kernels.matmul.portable import activate, dequantized_for, head_operands
+from fnllm_kernels.quantized import Encoding, Matrix, Quantized
 
 # A grouped product copies the matrix of each tile. It takes the tiles in so many parts, which
 # bounds the copies' memory, and skips the parts that have no real tile.
@@ -30,6 +30,7 @@ def matmul(
     live: Int32[Array, ""] | None,
     *,
     dtype: DTypeLike,
+    activation: AnyActivation | None = None,
 ) -> Rows:
     check_lora(x, weight, lora, slot)
     sums = _multiply(x, weight)
@@ -37,20 +38,27 @@ def matmul(
         is_own = slot[:, None, None] == jnp.arange(len(lora.a))[:, None]
         low = jnp.where(is_own, einsum("ti,sri->tsr", x, lora.a), 0)
         sums += einsum("tsr,osr->to", low.astype(x.dtype), lora.b)
-    return (sums if bias is None else sums + bias).astype(dtype)
+    sums = sums if bias is None else sums + bias
+    return (activate(activation, sums, ungated=True) if activation else sums).astype(dtype)
 
 
-def gated_matmul(*args: Any, activation: Activation) -> Rows:
+def gated_matmul(*args: Any, activation: AnyActivation) -> Rows:
     return gated_matmul_and_sums(*args, activation=activation)[0]
 
 
-def gated_matmul_and_sums(x: Rows, *args: Any, activation: Activation) -> tuple[Rows, Rows]:
+def gated_matmul_and_sums(x: Rows, *args: Any, activation: AnyActivation) -> tuple[Rows, Rows]:
     sums = matmul(x, *args, dtype=jnp.float32)
     return activate(activation, sums).astype(x.dtype), sums.astype(x.dtype)
 
 
 def grouped_matmul(
-    x: Rows, weights: Matrix, groups: Groups, *, activation: Activation | None
+    x: Rows,
+    weights: Matrix,
+    groups: Groups,
+    *,
+    activation: AnyActivation | None,
+    bias: Float[Array, "matrices outputs"] | None = None,
+    ungated: bool = False,
 ) -> Rows:
     tiles = x.reshape(len(groups.owner), groups.size, -1)
     at_once = -(-len(tiles) // GROUPED_PARTS)
@@ -59,10 +67,12 @@ def grouped_matmul(
         first = part * at_once  # A slice is clamped, so the last part may overlap its neighbour.
         own, owner = (lax.dynamic_slice_in_dim(y, first, at_once) for y in (tiles, groups.owner))
         sums = _multiply(own, jax.tree.map(lambda y: y[owner], weights))
-        result = activate(activation, sums) if activation else sums
+        if bias is not None:
+            sums += jnp.asarray(bias)[owner, None]
+        result = activate(activation, sums, ungated) if activation else sums
         return lax.dynamic_update_slice_in_dim(out, result.astype(x.dtype), first, 0)
 
-    outputs = weights.shape[1] // (2 if activation else 1)
+    outputs = weights.shape[1] // (2 if activation and not ungated else 1)
     out = jnp.zeros((*tiles.shape[:2], outputs), x.dtype)
     return lax.fori_loop(0, -(-groups.count // at_once), multiply_part, out).reshape(len(x), -1)
 
@@ -91,8 +101,8 @@ def einsum(
 def _multiply(
     x: Float[Array, "*matrices tokens inputs"], weight: Matrix
 ) -> Float32[Array, "*matrices tokens outputs"]:
-    if not isinstance(weight, Quantized):
-        return einsum("...ti,...oi->...to", x, weight)
+    if not isinstance(weight, Quantized) or weight.encoding is not Encoding.FP8:
+        return einsum("...ti,...oi->...to", x, dequantized_for(x, weight))
     # Without the barrier, XLA could widen every layer's matrix first and hold them all.
     values, x = lax.optimization_barrier((weight.values, x))
     return _multiply(x, values) * weight.scale[..., None, :]
