@@ -35,7 +35,7 @@ from fnllm_kernels.matmul import (
     lora_shapes,
     matmul,
 )
-from fnllm_kernels.norm import add_rms_norm
+from fnllm_kernels.norm import add_rms_norm, rms_norm
 from fnllm_kernels.output_gate import OutputGate, gate_output
 from fnllm_kernels.paging import Ragged, TokenTree, storage_dtype
 from fnllm_kernels.persistent import scan_layers
@@ -112,6 +112,7 @@ __all__ = [
     "plan_recurrence",
     "quantize",
     "recur",
+    "rms_norm",
     "rotate",
     "rotate_and_store",
     "rotate_and_store_latent",

@@ -1,8 +1,10 @@
 """A task multiplies a block of rows by a few outputs' weights, read as they are stored."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
@@ -11,18 +13,19 @@ from fnllm_kernels.matmul import activations
 from fnllm_kernels.matmul.activations import AnyActivation
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, check_lora
-from fnllm_kernels.native import functions, gemm
+from fnllm_kernels.native import functions, gemm, quantized_gemm
 from fnllm_kernels.native.control import Variable, loop, parallel, when
 from fnllm_kernels.native.launch import check_shape, launch, live_count, shaped
 from fnllm_kernels.native.refs import ALL, Ref, Slice, copy, fill, scratch, vectors
 from fnllm_kernels.native.values import Index, Value, ceil_div, minimum, where
-from fnllm_kernels.quantized import Matrix, Quantized
+from fnllm_kernels.quantized import BLOCK, Encoding, Matrix, Quantized
 
 ROWS, COLUMNS = 64, 48  # Of a task's sums. They change no bit.
 
 _OPS = activations.Ops(functions.exp, where, functions.silu, functions.gelu_tanh)
 
 Rows = Float[Array, "tokens columns"]
+MatrixRef = Any  # A `Ref`, or a `Quantized` of them.
 Bias = Float[Array, " outputs"] | None
 
 
@@ -67,7 +70,7 @@ def _product(
     if lora is not None and slot is not None:
         low = grouped_matmul(x, lora.a, Groups(slot, live, size=1, least=1), activation=None)
         update = low.astype(jnp.float32), lora.b, slot
-    inputs = x.astype(jnp.float32), _split(weight), bias, update, live
+    inputs = *_operands(x, weight, epilogue), bias, update, live
     outputs = out, shaped(dtype, len(x), len(weight)) if keeps_sums else None
     return launch(_matmul, inputs, outputs, any_shape=True, epilogue=epilogue)
 
@@ -87,7 +90,7 @@ def grouped_matmul(
     epilogue = _Epilogue(activation, 2 if activation and not ungated else 1)
     out = _output(x, weights, epilogue, x.dtype, ndim=3)
     owner = groups.owner if groups.size == 1 else groups.owner.repeat(groups.size)
-    inputs = x.astype(jnp.float32), _split(weights), bias, owner, groups.count * groups.size
+    inputs = *_operands(x, weights, epilogue), bias, owner, groups.count * groups.size
     return launch(_grouped_matmul, inputs, (out,), any_shape=True, epilogue=epilogue)[0]
 
 
@@ -128,12 +131,17 @@ class _Columns(NamedTuple):
             self.own.start + column - half * width, self.outputs - 1
         )
 
-    def multiply(self, x: Ref, weight: Ref, scale: Ref | None = None) -> Ref:
+    def multiply(self, x: Ref, weight: MatrixRef) -> Ref:
         sums = scratch(ROWS, COLUMNS).at(Slice(0, x.length))
-        gemm.dot_products(sums, x, lambda j: weight.at(self.weight_row(j)))
-        if scale is not None:  # A power of two, so it may as well come last.
-            for row, column, factor in self.paired(sums, scale):
-                row[column] *= factor
+        if isinstance(weight, Ref):
+            gemm.dot_products(sums, x, lambda j: weight.at(self.weight_row(j)))
+        elif weight.encoding is Encoding.FP8:
+            gemm.dot_products(sums, x, lambda j: weight.values.at(self.weight_row(j)))
+            for row, column, factor in self.paired(sums, weight.scale):
+                row[column] *= factor  # A power of two, so it may as well come last.
+        else:
+            sizes = {"room": ROWS, "width": self.epilogue.width}
+            quantized_gemm.dot_products(sums, x, weight, self.weight_row, **sizes)
         return sums
 
     def paired(self, sums: Ref, vector: Ref) -> Iterator[tuple[Ref, Slice, Value]]:
@@ -172,7 +180,7 @@ class _Columns(NamedTuple):
 
 def _matmul(
     x: Ref,
-    weight: tuple[Ref, Ref | None],
+    weight: MatrixRef,
     bias: Ref | None,
     update: tuple[Ref, Ref, Ref] | None,
     live: Ref,
@@ -182,7 +190,7 @@ def _matmul(
     epilogue: _Epilogue,
 ) -> None:
     rows, columns = _task(live, out, epilogue)
-    sums = columns.multiply(x.at(rows), *weight)
+    sums = columns.multiply(x.at(rows), weight)
     if update is not None:
         low, b, slots = update
         for run, slot in _runs(slots.at(rows), b.shape[1]):
@@ -198,7 +206,7 @@ def _matmul(
 
 def _grouped_matmul(
     x: Ref,
-    weights: tuple[Ref, Ref | None],
+    weights: MatrixRef,
     bias: Ref | None,
     owners: Ref,
     live: Ref,
@@ -206,9 +214,10 @@ def _grouped_matmul(
     *,
     epilogue: _Epilogue,
 ) -> None:
-    (rows, columns), (values, scales) = _task(live, out, epilogue), weights
-    for run, owner in _runs(owners.at(rows), values.length):
-        sums = columns.multiply(x.at(rows).at(run), values.at(owner), scales and scales.at(owner))
+    rows, columns = _task(live, out, epilogue)
+    for run, owner in _runs(owners.at(rows), weights.shape[0]):
+        own = jax.tree.map(operator.methodcaller("at", owner), weights)
+        sums = columns.multiply(x.at(rows).at(run), own)
         columns.add_bias(sums, bias and bias.at(owner))
         columns.store(sums, out.at(rows).at(run))
 
@@ -255,13 +264,22 @@ def _runs(owners: Ref, count: Index) -> Iterator[tuple[Slice, Value]]:
             start.value = i + 1
 
 
-def _split(weight: Matrix) -> tuple[Array, Array | None]:
+def _operands(x: Rows, weight: Matrix, epilogue: _Epilogue) -> tuple[Rows, Matrix]:
+    """Zeros fill out sizes that the quantised kernel's loads do not divide. Few models have any."""
+    x = x.astype(jnp.float32)
     if not isinstance(weight, Quantized):
-        return weight, None
+        return x, weight
     weight.check()
-    if weight.encoding != "fp8":
-        raise ValueError(f"The native matmul cannot read {weight.encoding} weights.")
-    return weight.values, weight.scale
+    if weight.encoding is Encoding.FP8:
+        return x, weight
+    inputs, at_once = -x.shape[1] % BLOCK, quantized_gemm.SCALES_AT_ONCE
+    outputs = at_once if weight.shape[-2] % (epilogue.parts * at_once) else 0
+    scale, zero = jax.tree.map(lambda y: _pad(y, outputs), (weight.scale, weight.zero))
+    return _pad(x, inputs), Quantized(_pad(weight.values, inputs), scale, zero, weight.encoding)
+
+
+def _pad(x: Array, columns: int) -> Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, columns)]) if columns else x
 
 
 def _output(x: Rows, weight: Matrix, epilogue: _Epilogue, dtype: DTypeLike, ndim: int) -> Array:

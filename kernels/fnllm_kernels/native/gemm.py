@@ -28,7 +28,7 @@ def dot_products(sums: Ref, left: Ref, right: Rows) -> None:
     lanes, (rows, depth) = builder().target.lanes, left.shape
     outputs = _DOT_VECTORS * ceil_div(lanes, DOT_LANES)
     whole = depth // DOT_LANES * DOT_LANES
-    for tile in _row_tiles(rows, (8, 4, 3, 2, 1) if lanes > DOT_LANES else (4, 3, 2, 1)):
+    for tile in row_tiles(rows, (8, 4, 3, 2, 1) if lanes > DOT_LANES else (4, 3, 2, 1)):
         for j in loop(0, sums.size(1), outputs):
             vectors = [right(j + i) for i in range(outputs)]
             _dot_tile(sums.at(tile, Slice(j, outputs)), left.at(tile, Slice(0, whole)), vectors)
@@ -42,7 +42,7 @@ def multiply_add(sums: Ref, left: Ref, right: Ref) -> None:
     """`sums += left @ right`. Each sum takes its terms in order, by fused multiply-adds."""
     target, columns = builder().target, sums.size(1)
     lanes = math.gcd(columns, target.lanes)
-    for tile in _row_tiles(left.length, (6, 3, 1)):
+    for tile in row_tiles(left.length, (6, 3, 1)):
         room = min((target.registers - 3) // tile.lanes, 8)  # For vectors of sums in each row.
         width = math.gcd(columns, lanes << room.bit_length() - 1)
         for j in loop(0, columns, width):
@@ -71,7 +71,7 @@ def transpose(out: Ref, row: Rows, ahead: int) -> None:
             columns[k] = concatenate([x[k] for x in rows])
 
 
-def _row_tiles(rows: Index, heights: Sequence[int]) -> Iterator[Slice]:
+def row_tiles(rows: Index, heights: Sequence[int]) -> Iterator[Slice]:
     """A loop over tiles that cover the rows, each as high as fits."""
     start: Index = 0
     for height in heights:
@@ -98,10 +98,10 @@ def _dot_tile(sums: Ref, left: Ref, right: list[Ref]) -> None:
             for total, vector in zip(row, vectors, strict=True):
                 total.value = fma(x, vector, total.value)
     for i, row in enumerate(totals):
-        sums[i] = _add_lanes([x.value for x in row])[range(len(right))]
+        sums[i] = add_lanes([x.value for x in row])[range(len(right))]
 
 
-def _add_lanes(vectors: list[Value]) -> Value:
+def add_lanes(vectors: list[Value]) -> Value:
     """The sum of each 8 lanes of up to eight vectors, side by side in one."""
     for half in 4, 2, 1:
         vectors = vectors + vectors[-1:] * (len(vectors) % 2)
