@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import intrinsics, mosaic
 from fnllm_kernels.dispatch import MMA_JAX, Backend, jax_too_old
 from fnllm_kernels.mosaic import Ref
 
 LAYOUT = plgpu.Layout.WGMMA
+ROW_LAYOUT = LAYOUT.reduce(1)  # Of one number for each row.
 
 Sums = Float32[Array, "rows columns"]
 Operands = tuple[Ref | Array, Ref]
@@ -69,6 +70,11 @@ def multiply(
         meanwhile()
 
     return accumulate(body, onto or [(a.shape[0], b.shape[1]) for a, b in products])
+
+
+def along_rows(x: Float[Array, " rows"], shape: tuple[int, ...]) -> Float[Array, "rows columns"]:
+    """Repeats each row's number."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), LAYOUT)
 
 
 class _Wgmma:

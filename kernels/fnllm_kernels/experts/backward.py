@@ -15,7 +15,7 @@ from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.experts import alignment
 from fnllm_kernels.experts.pallas import combine
 from fnllm_kernels.experts.routing import ExpertChoice, Routing
-from fnllm_kernels.matmul import Activation, Groups, grouped_matmul
+from fnllm_kernels.matmul import AnyActivation, Groups, grouped_matmul
 from fnllm_kernels.matmul.kernel import for_sizes
 from fnllm_kernels.matmul.portable import activate
 from fnllm_kernels.mosaic import Ref
@@ -23,6 +23,7 @@ from fnllm_kernels.mosaic import Ref
 DEPTH, STAGES = 64, 3  # Two blocks then fit on a multiprocessor.
 
 Rows = Float[Array, "tokens width"]
+Biases = tuple[Float[Array, "held parts*inner"] | None, Float[Array, "held width"] | None]
 
 
 @functools.partial(jax.jit, static_argnames=("routing", "activation", "backend"))
@@ -30,13 +31,14 @@ def mix_backward(
     routing: Routing,
     x: Rows,
     choice: ExpertChoice,
-    gate_up: Float[Array, "held 2*inner width"],
+    up: Float[Array, "held parts*inner width"],
     down: Float[Array, "held width inner"],
     shared: Rows | None,
     cotangent: Rows,
-    activation: Activation,
+    activation: AnyActivation,
     backend: Backend,
-) -> tuple[Rows, ExpertChoice, Array, Array, Rows | None]:
+    biases: Biases = (None, None),
+) -> tuple[Rows, ExpertChoice, Array, Array, Rows | None, Biases]:
     """The arguments' cotangents. It computes the first product again, but not the second."""
     size = 2 * DEPTH if choice.expert.size > DEPTH * routing.experts else DEPTH
     groups, token, row = alignment.by_expert(
@@ -49,14 +51,20 @@ def mix_backward(
     own_rows = jnp.zeros(len(token), jnp.float32).at[jnp.where(is_held, row, len(token))]
     weight = own_rows.set(choice.weight[:, :-1], mode="drop")[:, None]
 
-    sums = product(inputs, gate_up).astype(jnp.float32)
-    inner, pull_back = jax.vjp(functools.partial(activate, activation), sums)
+    up_bias, down_bias = biases
+    sums = product(inputs, up, bias=up_bias).astype(jnp.float32)
+    ungated = up.shape[1] == down.shape[2]
+    inner, pull_back = jax.vjp(functools.partial(activate, activation, ungated=ungated), sums)
     d_unweighted = product(outputs, down.swapaxes(1, 2)).astype(jnp.float32)
     d_sums = pull_back(d_unweighted * weight)[0].astype(x.dtype)
-    d_inputs = product(d_sums, gate_up.swapaxes(1, 2))
+    d_inputs = product(d_sums, up.swapaxes(1, 2))
     d_x = combine(d_inputs, row, jnp.ones_like(choice.weight), None, None, backend=backend)
 
-    d_weight = jnp.where(is_held, jnp.sum(inner * d_unweighted, axis=1)[row], 0)
+    d_rows = jnp.sum(inner * d_unweighted, axis=1)
+    if down_bias is not None:
+        own_bias = down_bias[groups.owner].repeat(groups.size, axis=0)
+        d_rows += jnp.sum(own_bias.astype(jnp.float32) * outputs, axis=1)
+    d_weight = jnp.where(is_held, d_rows[row], 0)
     d_gate, d_shared = jnp.zeros(len(x), jnp.float32), None
     if shared is not None:
         d_gate = jnp.sum(shared.astype(jnp.float32) * cotangent, axis=1)
@@ -64,7 +72,21 @@ def mix_backward(
     d_choice = choice._replace(weight=jnp.column_stack([d_weight, d_gate]))
     outer = functools.partial(grouped_outer_product, groups, len(down), backend=backend)
     d_down = outer(outputs, (inner * weight).astype(x.dtype))
-    return d_x, d_choice, outer(d_sums, inputs), d_down, d_shared
+    d_biases = (
+        None if up_bias is None else _grouped_sum(groups, d_sums, like=up_bias),
+        None if down_bias is None else _grouped_sum(groups, outputs * weight, like=down_bias),
+    )
+    return d_x, d_choice, outer(d_sums, inputs), d_down, d_shared, d_biases
+
+
+def _grouped_sum(
+    groups: Groups, rows: Float[Array, "rows columns"], like: Float[Array, "matrices columns"]
+) -> Float[Array, "matrices columns"]:
+    """Over each matrix's tiles. It is a product, since a scatter would add with atomics."""
+    tiles = rows.reshape(len(groups.owner), groups.size, -1).sum(axis=1, dtype=jnp.float32)
+    real = jnp.where((jnp.arange(len(tiles)) < groups.count)[:, None], tiles, 0)
+    is_own = jax.nn.one_hot(groups.owner, len(like), dtype=jnp.float32, axis=0)
+    return jnp.dot(is_own, real, precision="highest").astype(like.dtype)
 
 
 def grouped_outer_product(

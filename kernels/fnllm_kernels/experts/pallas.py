@@ -27,7 +27,9 @@ def route(
     live: Int32[Array, ""] | None,
     *,
     backend: Backend,
+    **vectors: Float32[Array, " outputs"],
 ) -> ExpertChoice:
+    """`vectors` are the keywords of `choose`."""
     mosaic.require_half_precision(x=x, router=router)
     if any(side % 8 for side in router.shape):
         raise ValueError(f"The Pallas router needs sides in multiples of 8, not {router.shape}.")
@@ -36,12 +38,13 @@ def route(
     layout = lanes.warp_layout()
     load = functools.partial(lanes.load, layout=layout)
 
-    def body(terms: Ref, bias: Ref, index: Ref, *results: Ref) -> None:
+    def body(terms: Ref, bias: Ref, index: Ref, vectors: Ref, *results: Ref) -> None:
         mosaic.await_inputs(backend)
         token = lax.axis_index("token")
         own = [load(terms.at[i, token]) for i in range(terms.shape[0])]
-        vectors = None if bias is None else load(bias), load(index.at[0])
-        choice = choose(routing, functools.reduce(jnp.add, own), *vectors)
+        bias, index = None if bias is None else load(bias), load(index.at[0])
+        vectors = {name: load(ref) for name, ref in vectors.items()}
+        choice = choose(routing, functools.reduce(jnp.add, own), bias, index, **vectors)
         for result, scalars in zip(results, choice, strict=True):
             for i, scalar in enumerate(scalars):
                 result[token, i] = scalar
@@ -55,7 +58,7 @@ def route(
     )
     # XLA would make a vector of these anew in each layer, with a kernel of its own.
     index = np.arange(*lanes.padded(router.shape[:1], layout), dtype=np.float32)[None]
-    return ExpertChoice(*kernel(in_segments(pad(x), router, backend), bias, index))
+    return ExpertChoice(*kernel(in_segments(pad(x), router, backend), bias, index, vectors))
 
 
 def align(

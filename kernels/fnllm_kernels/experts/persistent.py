@@ -16,9 +16,14 @@ from fnllm_kernels.persistent.program import Buffer, Index, Operation, PerLayer
 
 
 def route(
-    routing: Routing, x: Buffer, router: PerLayer, bias: PerLayer | None, live: object
+    routing: Routing,
+    x: Buffer,
+    router: PerLayer,
+    bias: PerLayer | None,
+    live: object,
+    **vectors: PerLayer,
 ) -> ExpertChoice:
-    route = RouteTokens(routing, in_segments(x, router), bias)
+    route = RouteTokens(routing, in_segments(x, router), bias, vectors)
     return ExpertChoice(route.expert, route.weight)  # type: ignore[arg-type]
 
 
@@ -34,9 +39,12 @@ def combine(
 
 
 class RouteTokens(Operation):
-    def __init__(self, routing: Routing, terms: Buffer, bias: PerLayer | None) -> None:
+    def __init__(
+        self, routing: Routing, terms: Buffer, bias: PerLayer | None, vectors: dict[str, PerLayer]
+    ) -> None:
         super().__init__(program := terms.program)
         self.routing, self.terms, self.bias = routing, terms, program.operand(bias)
+        self.vectors = {name: program.operand(x) for name, x in vectors.items()}
         self.index = program.operand(np.arange(terms.shape[2], dtype=np.float32))
         self.expert = program.buffer(jnp.int32, routing.chosen)
         self.weight = program.buffer(jnp.float32, routing.chosen + 1)
@@ -47,6 +55,7 @@ class RouteTokens(Operation):
     def prepare(self, block: Block, token: Index) -> None:
         layout, (_, segments, outputs) = lanes.warp_layout(), self.terms.shape
         bias, index = (x and lanes.load(block[x], layout) for x in (self.bias, self.index))
+        vectors = {name: lanes.load(block[x], layout) for name, x in self.vectors.items()}
         refs = [block.at(self.terms, token, i * outputs, outputs) for i in range(segments)]
         terms = sync.poll([sync.Read(x, layout) for x in refs], block.backend)
 
@@ -55,7 +64,7 @@ class RouteTokens(Operation):
             block.at(self.expert, token)[nth] = expert
 
         logits = functools.reduce(jnp.add, terms)
-        _, weights = choose(self.routing, logits, bias, index, store_expert)
+        _, weights = choose(self.routing, logits, bias, index, store_expert, **vectors)
         for nth, weight in enumerate(weights):
             block.at(self.weight, token)[nth] = weight
 

@@ -1,6 +1,7 @@
 """The backward pass of `activation(gate) * up` on a GPU.
 
-XLA would write the two halves of the result apart, and then copy them side by side.
+XLA would write the two halves of the result apart, and then copy them side by side. The kernel
+saves that copy for SiLU and tanh-GELU, and XLA differentiates the rarer gates.
 """
 
 import functools
@@ -14,8 +15,10 @@ from jaxtyping import Array, Float
 
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.matmul.activations import Activation
-from fnllm_kernels.matmul.pallas import EXPONENTS, GELU_SLOPE, pad
+from fnllm_kernels.matmul import differentiable
+from fnllm_kernels.matmul.activations import Activation, AnyActivation
+from fnllm_kernels.matmul.epilogue import EXPONENTS, GELU_SLOPE
+from fnllm_kernels.matmul.pallas import pad
 from fnllm_kernels.mosaic import Ref
 
 STRIP = 8  # The rows of `lanes.strip_layout`.
@@ -23,11 +26,13 @@ STRIP = 8  # The rows of `lanes.strip_layout`.
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def gate_backward(
-    activation: Activation,
+    activation: AnyActivation,
     backend: Backend,
     sums: Float[Array, "tokens 2*outputs"],
     cotangent: Float[Array, "tokens outputs"],
 ) -> Float[Array, "tokens 2*outputs"]:
+    if activation not in EXPONENTS:
+        return jax.vjp(functools.partial(differentiable.gated, activation), sums)[1](cotangent)[0]
     tokens, outputs = cotangent.shape
     if spare := -outputs % 64:  # A strip has 64 columns.
 

@@ -87,9 +87,8 @@ def product(
                     ring, lora.x, more, scheduler, wave, range(scheduler.own_steps, scheduler.steps)
                 )
 
-        def finish(sums: list[Accumulator], row: Index) -> list[Output]:
-            if bias is not None:
-                sums = [_add_bias(s, bias, row + i * outputs) for i, s in enumerate(sums)]
+        def finish(sums: list[Accumulator], row: Index, _: Index) -> list[Output]:
+            sums = sums if bias is None else _add_bias(sums, bias, row, outputs)
             kept = [(s, out.at[:, i], row) for out in outs[1:] for i, s in enumerate(sums)]
             return [*kept, (combine(*sums), outs[0], row)]
 
@@ -124,7 +123,10 @@ def segment_products(
         def fill(wave: Index) -> None:
             _fill(ring, x, weight, scheduler, wave, range(scheduler.steps), segment * length)
 
-        _work(scheduler, fill, lambda sums, row: [(sums[0], out.at[segment], row)], ring, staging)
+        def finish(sums: list[Accumulator], row: Index, _: Index) -> list[Output]:
+            return [(sums[0], out.at[segment], row)]
+
+        _work(scheduler, fill, finish, ring, staging)
 
     out = jax.ShapeDtypeStruct((segments, len(x), len(weight)), jnp.float32)
     kernel = _launch(
@@ -139,6 +141,7 @@ def scheduled_product(
     weight: Float[Array, "weight_rows weight_columns"] | Quantized,
     scheduler: TileScheduler,
     *,
+    bias: Float[Array, " weight_rows"] | None = None,
     tables: Ref = (),
     bind: Callable[..., TileScheduler] = lambda scheduler: scheduler,
     parts: int = 1,
@@ -147,18 +150,31 @@ def scheduled_product(
 ) -> Float[Array, "tokens outputs"]:
     """The scheduler picks each tile's operands. `bind(scheduler, *tables)` lets it read those."""
 
-    def body(x: Ref, weight: Ref, tables: Ref, out: Ref, ring: Ring, staging: Ref) -> None:
+    def body(
+        x: Ref, weight: Ref, bias: Ref, tables: Ref, out: Ref, ring: Ring, staging: Ref
+    ) -> None:
         mosaic.await_inputs(backend)
         bound, (weight, fp8) = bind(scheduler, *tables), fp8_operand.split(weight, None, backend)
 
         def fill(wave: Index) -> None:
             _fill(ring, x, weight, bound, wave, range(scheduler.steps))
 
-        _work(bound, fill, lambda sums, row: [(combine(*sums), out, row)], ring, staging, fp8)
+        def finish(sums: list[Accumulator], row: Index, wave: Index) -> list[Output]:
+            if bias is not None:
+                sums = _add_bias(
+                    sums,
+                    bias,
+                    _weight_row(bound, wave, lax.axis_index("warpgroup")),
+                    scheduler.outputs,
+                )
+            return [(combine(*sums), out, row)]
+
+        _work(bound, fill, finish, ring, staging, fp8)
 
     out = jax.ShapeDtypeStruct((scheduler.tokens, scheduler.outputs), x.dtype)
     kernel = _launch(name, body, out, scheduler, parts, x.dtype, backend)
-    return kernel(x, _with_spare_scales(weight, scheduler.outputs), tables)
+    weight = _with_spare_scales(weight, scheduler.outputs)
+    return kernel(x, weight, _with_spare_rows(bias, scheduler.outputs), tables)
 
 
 def _with_spare_rows(x: Any, outputs: int) -> Any:
@@ -177,18 +193,19 @@ def _with_spare_scales(weight: Matrix, outputs: int) -> Matrix:
 def _work(
     scheduler: TileScheduler,
     fill: Callable[[Index], None],
-    finish: Callable[[list[Accumulator], Index], list[Output]],
+    finish: Callable[[list[Accumulator], Index, Index], list[Output]],
     ring: Ring,
     staging: Ref,
     fp8: fp8_operand.Fp8Operands | None = None,
 ) -> None:
-    """A block's life. `finish` turns sums into outputs, given their first row."""
+    """A block's life. `finish` turns sums into outputs, given their first row and their wave."""
     warpgroup, tiles = lax.axis_index("warpgroup"), scheduler.tiles
 
     def compute(wave: Index) -> None:
         token, first_row = scheduler.corner(wave)
         row, height = first_row + warpgroup * tiles.rows, min(tiles.height, ROWS)
-        for tile, out, first in finish(_multiply(ring, scheduler, wave, warpgroup, fp8), row):
+        sums = _multiply(ring, scheduler, wave, warpgroup, fp8)
+        for tile, out, first in finish(sums, row, wave):
             for i in range(0, tiles.rows, ROWS):
                 strip = tile[i : i + ROWS].astype(out.dtype)
                 _store(strip, staging.at[warpgroup], out, token, pl.ds(first + i, height))
@@ -314,7 +331,7 @@ def _multiply(
 
     def accumulate_fp8(sums: tensor_cores.Accumulators) -> None:
         assert fp8
-        row = scheduler.origins(wave)[1][0] + warpgroup * tiles.rows
+        row = _weight_row(scheduler, wave, warpgroup)
         rows = [pl.Slice(row + i * scheduler.outputs, tiles.rows) for i in range(len(ring.weights))]
         parts, dtype = list(zip(ring.weights, map(fp8.scales, rows), strict=True)), ring.x.dtype
 
@@ -340,10 +357,17 @@ def _multiply(
     return found
 
 
-def _add_bias(sums: Accumulator, bias: Ref, row: Index) -> Accumulator:
-    layout = plgpu.Layout.WGMMA
-    column = lanes.load(bias.at[pl.ds(row, len(sums))], layout.reduce(1))
-    return sums + plgpu.layout_cast(lax.broadcast_in_dim(column, sums.shape, [0]), layout)
+def _weight_row(scheduler: TileScheduler, wave: Index, warpgroup: Index) -> Index:
+    """The first that a warpgroup multiplies."""
+    return scheduler.origins(wave)[1][0] + warpgroup * scheduler.tiles.rows
+
+
+def _add_bias(parts: list[Accumulator], bias: Ref, row: Index, outputs: int) -> list[Accumulator]:
+    def add(sums: Accumulator, first: Index) -> Accumulator:
+        column = lanes.load(bias.at[pl.ds(first, len(sums))], tensor_cores.ROW_LAYOUT)
+        return sums + tensor_cores.along_rows(column, sums.shape)
+
+    return [add(sums, row + i * outputs) for i, sums in enumerate(parts)]
 
 
 def _store(tile: Array, staging: Ref, out: Ref, token: Index, rows: Any) -> None:

@@ -1,9 +1,6 @@
 """The products for a GPU, as tile schedulers and epilogues of one kernel."""
 
 import functools
-import math
-import operator
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +11,8 @@ from fnllm_kernels import gpu_target, mosaic
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.fp8 import FP8, Matrix, Quantized
 from fnllm_kernels.matmul import kernel
-from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.activations import AnyActivation
+from fnllm_kernels.matmul.epilogue import activate
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, check_lora
 from fnllm_kernels.matmul.split_k import lora_shrink
@@ -23,10 +21,9 @@ from fnllm_kernels.matmul.tiles import MEASURED, ROWS, choose_tiles
 
 # A smaller step has few tiles to skip, and reading `live` would add to its latency.
 SKIPS_PADDING_FROM = 1024
-GELU_SLOPE = -2 * math.sqrt(2 / math.pi)
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "backend"))
+@functools.partial(jax.jit, static_argnames=("dtype", "activation", "backend"))
 def matmul(
     x: Float[Array, "tokens inputs"],
     weight: Float[Array, "outputs inputs"] | Quantized,
@@ -36,13 +33,14 @@ def matmul(
     live: Int32[Array, ""] | None,
     *,
     dtype: DTypeLike,
+    activation: AnyActivation | None = None,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
     if jnp.dtype(dtype) not in (*mosaic.HALF_PRECISION, jnp.float32):
         raise ValueError(
             f"The Pallas matmul returns floats of 16 or 32 bits, not {jnp.dtype(dtype)}."
         )
-    return _product(x, weight, bias, lora, slot, live, 1, _unchanged, dtype, backend)[0]
+    return _product(x, weight, bias, lora, slot, live, 1, activation, dtype, backend)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -54,10 +52,10 @@ def gated_matmul(
     slot: Int32[Array, " tokens"] | None,
     live: Int32[Array, ""] | None,
     *,
-    activation: Activation,
+    activation: AnyActivation,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
-    return _product(x, weight, bias, lora, slot, live, 2, GATES[activation], x.dtype, backend)[0]
+    return _product(x, weight, bias, lora, slot, live, 2, activation, x.dtype, backend)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "backend"))
@@ -69,24 +67,26 @@ def gated_matmul_and_sums(
     slot: Int32[Array, " tokens"] | None,
     live: Int32[Array, ""] | None,
     *,
-    activation: Activation,
+    activation: AnyActivation,
     backend: Backend,
 ) -> list[Float[Array, "tokens columns"]]:
     args = x, weight, bias, lora, slot, live
-    return _product(*args, 2, GATES[activation], x.dtype, backend, keeps_sums=True)
+    return _product(*args, 2, activation, x.dtype, backend, keeps_sums=True)
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "backend"))
+@functools.partial(jax.jit, static_argnames=("activation", "ungated", "backend"))
 def grouped_matmul(
     x: Float[Array, "rows inputs"],
     weights: Float[Array, "matrices parts*outputs inputs"] | Quantized,
     groups: Groups,
     *,
-    activation: Activation | None,
+    bias: Float[Array, "matrices parts*outputs"] | None = None,
+    activation: AnyActivation | None,
+    ungated: bool = False,
     backend: Backend,
 ) -> Float[Array, "tiles*size outputs"]:
-    parts, (_, rows, inputs) = 2 if activation else 1, weights.shape
-    _check(x, weights, None, parts)
+    parts, (_, rows, inputs) = 2 if activation and not ungated else 1, weights.shape
+    _check(x, weights, bias, parts)
     outputs, tokens = rows // parts, len(groups.owner) * groups.size
     with kernel.for_sizes(outputs, inputs):
         # Shaped for the fewest tiles that there can be, with blocks and stages for the most.
@@ -109,10 +109,11 @@ def grouped_matmul(
             x,
             jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), weights),
             scheduler,
+            bias=None if bias is None else bias.ravel(),
             tables=(groups.owner, groups.count[None]),
             bind=GroupedTileScheduler.reading,
             parts=parts,
-            combine=GATES[activation] if activation else _unchanged,
+            combine=functools.partial(activate, activation),
             backend=backend,
         )
 
@@ -155,27 +156,6 @@ def head_matmul(
     return product[: len(x)].reshape(len(x), heads, outputs)
 
 
-def _unchanged(sums: kernel.Accumulator) -> kernel.Accumulator:
-    return sums
-
-
-def _gelu_exponent(gate: kernel.Accumulator) -> kernel.Accumulator:
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u. The GPU's fast tanh has only 11 good bits.
-    return gate * (GELU_SLOPE + GELU_SLOPE * 0.044715 * gate * gate)
-
-
-def _gated(activation: Activation, gate: Array, up: Array) -> kernel.Accumulator:
-    return gate / (1 + jnp.exp(EXPONENTS[activation](gate))) * up
-
-
-# Each activation is `gate / (1 + exp(exponent(gate)))`.
-EXPONENTS: dict[Activation, Callable[[Array], Array]] = {
-    Activation.SILU: operator.neg,
-    Activation.GELU_TANH: _gelu_exponent,
-}
-GATES = {x: functools.partial(_gated, x) for x in Activation}
-
-
 def _product(
     x: Array,
     weight: Matrix,
@@ -184,7 +164,7 @@ def _product(
     slot: Array | None,
     live: Array | None,
     parts: int,
-    combine: Callable[..., kernel.Accumulator],
+    activation: AnyActivation | None,
     dtype: DTypeLike,
     backend: Backend,
     keeps_sums: bool = False,
@@ -210,7 +190,7 @@ def _product(
             tail,
             None if live is None or len(x) < SKIPS_PADDING_FROM else live[None],
             parts=parts,
-            combine=combine,
+            combine=functools.partial(activate, activation),
             dtype=dtype,
             tiles=tiles,
             backend=backend,
@@ -241,5 +221,5 @@ def _check(x: Array, weight: Matrix, bias: Array | None, parts: int) -> None:
         )
     if x.shape[1:] != (inputs,):
         raise ValueError(f"A weight of shape {weight.shape} cannot take rows of shape {x.shape}.")
-    if bias is not None and bias.shape != (rows,):
+    if bias is not None and bias.shape != weight.shape[:-1]:
         raise ValueError(f"A weight of shape {weight.shape} cannot take a bias of {bias.shape}.")

@@ -5,6 +5,7 @@ fewer rows than `wgmma` reads. The others are whatever follows in shared memory,
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,12 +13,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array
 
 from fnllm_kernels import intrinsics, lanes, mosaic
-from fnllm_kernels.matmul.activations import Activation
+from fnllm_kernels.matmul.activations import AnyActivation
+from fnllm_kernels.matmul.epilogue import activate
 from fnllm_kernels.matmul.kernel import Accumulator
-from fnllm_kernels.matmul.pallas import GATES
 from fnllm_kernels.matmul.split_k import segment_length
 from fnllm_kernels.matmul.tiles import persistent_height
 from fnllm_kernels.mosaic import Ref
@@ -43,8 +43,9 @@ def matmul(
     live: object,
     *,
     dtype: DTypeLike,
+    activation: AnyActivation | None = None,
 ) -> Buffer:
-    return Matmul(x, weight, bias, None, dtype).out
+    return Matmul(x, weight, bias, activation, 1, dtype).out
 
 
 def gated_matmul(
@@ -55,16 +56,23 @@ def gated_matmul(
     slot: None,
     live: object,
     *,
-    activation: Activation,
+    activation: AnyActivation,
 ) -> Buffer:
-    return Matmul(x, weight, bias, activation, x.dtype).out
+    return Matmul(x, weight, bias, activation, 2, x.dtype).out
 
 
 def grouped_matmul(
-    x: Buffer, weights: PerLayer, groups: Buffer, *, activation: Activation | None
+    x: Buffer,
+    weights: PerLayer,
+    groups: Buffer,
+    *,
+    bias: PerLayer | None = None,
+    activation: AnyActivation | None,
+    ungated: bool = False,
 ) -> Buffer:
     """`groups` has each token's experts. `x` has a token's row for each of them, or one for all."""
-    return ExpertMatmul(x, weights, groups, activation).out.reshape(*groups.shape, -1)
+    parts = 2 if activation and not ungated else 1
+    return ExpertMatmul(x, weights, bias, groups, activation, parts).out.reshape(*groups.shape, -1)
 
 
 def in_segments(x: Buffer, weight: PerLayer) -> Buffer:
@@ -89,19 +97,21 @@ class Matmul(Operation):
         x: Buffer,
         weight: PerLayer,
         bias: PerLayer | None,
-        activation: Activation | None,
+        activation: AnyActivation | None,
+        parts: int,
         dtype: DTypeLike,
         groups: int = 1,
         inputs: int | None = None,
     ) -> None:
         """There are outputs for so many `groups`, each of which takes up to so many `inputs`."""
         super().__init__(program := x.program)
-        self.x, self.activation, self.parts = x, activation, 2 if activation else 1
+        self.x, self.activation, self.parts = x, activation, parts
         self.inputs, self.outputs = inputs or weight.shape[-1], weight.shape[-2] // self.parts
         self.height = persistent_height(groups * self.outputs, self.parts, program.blocks)
         self.depth = min(program.stage_bytes["tiles"] // (2 * self.parts * self.height), CHUNK)
         self.weights = program.operand([x.reshape(-1, x.shape[-1]) for x in weight.arrays])
-        self.bias, self.out = program.operand(bias), program.buffer(dtype, groups * self.outputs)
+        self.bias = program.operand(bias and PerLayer(tuple(x.ravel() for x in bias.arrays)))
+        self.out = program.buffer(dtype, groups * self.outputs)
         program.streamed_bytes += 2 * groups * self.parts * self.outputs * self.inputs
         self.weight_view = program.view("tiles", (ROWS, self.depth), x.dtype)
         self.x_view = program.view("inputs", (len(x), CHUNK), x.dtype)
@@ -160,8 +170,8 @@ class Matmul(Operation):
         shape = len(self.x), height
         layout = lanes.matrix_layout(*shape) if group.token is None else lanes.row_layout(height)
         biases = [
-            lanes.load_for_all(block[self.bias].at[pl.ds(i * self.outputs + output, height)], shape)
-            for i in range(self.parts if self.bias else 0)
+            lanes.load_for_all(x, shape) if group.token is None else lanes.load(x, layout)
+            for x in self._biases(block, index, output)
         ]
         # Shared memory brings each gate to the lane that has its up.
         mosaic.store_transposed(sums := block[self.sums], self._accumulate(block, task))
@@ -171,13 +181,20 @@ class Matmul(Operation):
         ]
         if biases:
             parts = [x + bias for x, bias in zip(parts, biases, strict=True)]
-        tile: Array = GATES[self.activation](*parts) if self.activation else parts[0]
+        tile = activate(self.activation, *parts)
         lanes.store(block.at(self.out, tokens, group.first_output + output, height), tile)
 
     def _locate(self, task: Index) -> tuple[Index, Index]:
         """A task's group, and its first output there."""
         tiles = self.outputs // self.height
         return lax.div(task, tiles), lax.rem(task, tiles) * self.height
+
+    def _biases(self, block: Block, index: Index, output: Index) -> Iterator[Ref]:
+        """Those of each part, if there are any."""
+        if self.bias:
+            row, _ = self.weight_corner(block, index)
+            for part in range(self.parts):
+                yield block[self.bias].at[pl.ds(row + part * self.outputs + output, self.height)]
 
     def _accumulate(self, block: Block, task: Index) -> Accumulator:
         """Even a wait for what has arrived delays the next `wgmma`, so most come before any."""
@@ -225,7 +242,7 @@ class SegmentMatmul(Matmul):
 
     def __init__(self, x: Buffer, weight: PerLayer) -> None:
         length = segment_length(x.width)
-        super().__init__(x, weight, None, None, jnp.float32, pl.cdiv(x.width, length), length)
+        super().__init__(x, weight, None, None, 1, jnp.float32, pl.cdiv(x.width, length), length)
 
     def group(self, block: Block, index: Index) -> Group:
         first = index * self.inputs
@@ -242,9 +259,15 @@ class ExpertMatmul(Matmul):
     is_prefetched = False
 
     def __init__(
-        self, x: Buffer, weights: PerLayer, expert: Buffer, activation: Activation | None
+        self,
+        x: Buffer,
+        weights: PerLayer,
+        bias: PerLayer | None,
+        expert: Buffer,
+        activation: AnyActivation | None,
+        parts: int,
     ) -> None:
-        super().__init__(x, weights, None, activation, x.dtype, groups=expert.width)
+        super().__init__(x, weights, bias, activation, parts, x.dtype, groups=expert.width)
         self.expert = expert
 
     def tasks(self, block: Block) -> Index:
