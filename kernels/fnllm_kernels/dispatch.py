@@ -72,11 +72,6 @@ PALLAS = Implementation(
 )
 
 
-def given(**options: Any) -> dict[str, Any]:
-    """The options that are set."""
-    return {name: x for name, x in options.items() if x is not None and x is not False}
-
-
 class Kernel:
     """One folder's implementations, whose functions have the same names and arguments."""
 

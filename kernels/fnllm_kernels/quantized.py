@@ -25,7 +25,7 @@ GROUP = 64  # Of `quantize`. Nearly every model's widths are multiples of it.
 _EXPONENTS = -100, 7
 # A group's range is divided into each of these numbers of steps, and the least error wins. With
 # more steps than the codes span, the extremes are clipped and the other weights get a finer grid.
-_STEPS = {8: (127.0,), 4: (15.0, 15.4, 15.8, 16.2, 16.6, 17.0)}
+_STEPS = {8: (127.0,), 4: (14.6, 15.0, 15.4, 15.8)}
 
 AnyArray = Array | np.ndarray
 
@@ -144,7 +144,8 @@ def dequantize(weight: Matrix, dtype: DTypeLike) -> Float[Array, "*matrices outp
     wide = wide.reshape(*scale.shape, -1)
     if zero is not None:
         wide -= zero[..., None].astype(jnp.float32)
-    return (wide * scale[..., None].astype(jnp.float32)).reshape(weight.shape).astype(dtype)
+    wide = (wide * scale[..., None].astype(jnp.float32)).reshape(weight.shape)
+    return wide.astype(dtype) if weight.encoding is Encoding.FP8 else round_to(wide, dtype)
 
 
 def quantize(

@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import derivatives
@@ -16,7 +14,6 @@ from fnllm_kernels.dispatch import (
     XLA,
     Backend,
     Kernel,
-    given,
 )
 from fnllm_kernels.experts.differentiable import routing_weights
 from fnllm_kernels.experts.routing import ExpertChoice, Routing
@@ -62,11 +59,11 @@ def route(
     """
     if len(router) < routing.experts + routing.gates_shared:
         raise ValueError(f"A router of {len(router)} rows cannot serve {routing}.")
-    vectors = given(logit_bias=logit_bias, gains=gains)
+    optional = {"logit_bias": logit_bias, "gains": gains}
+    vectors = {name: vector for name, vector in optional.items() if vector is not None}
     for name, vector in vectors.items():
         if vector.shape != (len(router),):
             raise ValueError(f"`{name}` has shape {vector.shape}, not {(len(router),)}.")
-    vectors = jax.tree.map(lambda y: y.astype(jnp.float32), vectors)
     return KERNEL.get("route", backend)(routing, x, router, bias, live, **vectors)
 
 
@@ -95,7 +92,7 @@ def mix_experts(
     routing: Routing,
     x: Float[Array, "tokens width"],
     choice: ExpertChoice,
-    up: Float[Array, "held parts*inner width"] | Quantized,
+    gate_up: Float[Array, "held parts*inner width"] | Quantized,
     down: Float[Array, "held width inner"] | Quantized,
     shared: Float[Array, "tokens width"] | None = None,
     *,
@@ -108,22 +105,22 @@ def mix_experts(
 ) -> Float[Array, "tokens width"]:
     """The weighted sum of each token's experts, in the order chosen, and then of `shared`.
 
-    `up` has the gates' rows and then the values', or only `inner` rows if experts have no gate.
+    `gate_up` has the gates' rows and then the values'. Experts with only `inner` rows have no gate.
     The weights may be of only some experts, from number `first` on. The others add nothing. Each
     expert's output is rounded to the type of `x`, and the sum is float32 until its end. Rows from
     `live` on cost nothing, and are unspecified.
     """
-    for name, bias, weight in ("up_bias", up_bias, up), ("down_bias", down_bias, down):
+    for name, bias, weight in ("up_bias", up_bias, gate_up), ("down_bias", down_bias, down):
         if bias is not None and bias.shape != weight.shape[:2]:
             raise ValueError(f"`{name}` has shape {bias.shape}, not {weight.shape[:2]}.")
-    ungated = up.shape[1] == down.shape[2]
+    ungated = gate_up.shape[1] == down.shape[2]
     real = len(x) if live is None else live
     align = KERNEL.get("align", backend)
     local = choice.expert if isinstance(first, int) and not first else choice.expert - first
     groups, token, row = align(local, real, len(down), routing.experts)
     aligned = x if token is None else x[token]
     product = functools.partial(grouped_matmul, groups=groups, backend=backend)
-    inner = product(aligned, up, bias=up_bias, activation=activation, ungated=ungated)
+    inner = product(aligned, gate_up, bias=up_bias, activation=activation, ungated=ungated)
     outputs = product(inner, down, bias=down_bias)
     return KERNEL.get("combine", backend)(outputs, row, choice.weight, shared, live)
 
@@ -133,7 +130,7 @@ def _differentiable_mix_experts(
     routing: Routing,
     x: Float[Array, "tokens width"],
     choice: ExpertChoice,
-    up: Float[Array, "held parts*inner width"],
+    gate_up: Float[Array, "held parts*inner width"],
     down: Float[Array, "held width inner"],
     shared: Float[Array, "tokens width"] | None = None,
     *,
@@ -145,7 +142,8 @@ def _differentiable_mix_experts(
     backend: Backend,
 ) -> Float[Array, "tokens width"]:
     """In plain JAX each tile of rows has a copy of its expert, so a GPU has its own kernels."""
-    args = x, choice._replace(expert=choice.expert - first), up, down, shared, (up_bias, down_bias)
+    biases = up_bias, down_bias
+    args = x, choice._replace(expert=choice.expert - first), gate_up, down, shared, biases
 
     def mix(*args: Any, **options: Any) -> Array:
         options["up_bias"], options["down_bias"] = args[-1]
@@ -156,9 +154,7 @@ def _differentiable_mix_experts(
     from fnllm_kernels.experts.backward import mix_backward  # Mosaic is slow to import.
 
     def backward(args: Any, _: Array, cotangent: Array) -> Any:
-        biases = given(biases=args[-1] if jax.tree.leaves(args[-1]) else None)
-        found = mix_backward(routing, *args[:-1], cotangent, activation, backend, **biases)
-        return found if len(found) == len(args) else (*found, args[-1])
+        return mix_backward(routing, *args[:-1], cotangent, activation, backend, args[-1])
 
     return derivatives.with_backward_kernel(
         lambda args: mix(*args, live=None, backend=Backend.DIFFERENTIABLE),

@@ -24,8 +24,8 @@ def route(
     router: Float[Array, "outputs width"],
     bias: Float32[Array, " outputs"] | None,
     live: Int32[Array, ""] | None,
-    logit_bias: Float32[Array, " outputs"] | None = None,
-    gains: Float32[Array, " outputs"] | None = None,
+    logit_bias: Float[Array, " outputs"] | None = None,
+    gains: Float[Array, " outputs"] | None = None,
 ) -> ExpertChoice:
     check_shape("bias", bias, (len(router),))
     logits = matmul(x, router, logit_bias, dtype=jnp.float32, live=live, backend=Backend.NATIVE)

@@ -15,7 +15,6 @@ from fnllm_kernels.dispatch import (
     XLA,
     Backend,
     Kernel,
-    given,
 )
 from fnllm_kernels.matmul import differentiable
 from fnllm_kernels.matmul.activations import Activation, AnyActivation, ClampedSwiglu, SoftCap
@@ -68,7 +67,7 @@ def matmul(
     last gets the bits that it would without `lora`. Rows from `live` on are unspecified.
     """
     product = KERNEL.get("matmul", backend)
-    return product(x, weight, bias, lora, slot, live, dtype=dtype, **given(activation=activation))
+    return product(x, weight, bias, lora, slot, live, dtype=dtype, activation=activation)
 
 
 def gated_matmul(
@@ -130,7 +129,7 @@ def grouped_matmul(
     takes an `x` of one tile, which then serves for all.
     """
     product = KERNEL.get("grouped_matmul", backend)
-    return product(x, weights, groups, activation=activation, **given(bias=bias, ungated=ungated))
+    return product(x, weights, groups, activation=activation, bias=bias, ungated=ungated)
 
 
 def head_matmul(
