@@ -44,6 +44,10 @@ def load_tokenizer(folder: Path) -> HfTokenizer:
         )
 
 
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
 class InputProcessor:
     def __init__(
         self, tokenizer: HfTokenizer, model: Model, options: EngineOptions, max_model_len: int
@@ -73,7 +77,12 @@ class InputProcessor:
         return [] if source is None else self.encode(source), ids
 
     def render_chat(
-        self, messages: Any, tools: Any, keywords: Any, adapter: LoraRequest | None
+        self,
+        messages: Any,
+        tools: Any,
+        keywords: Any,
+        adapter: LoraRequest | None,
+        to_extend: bool = True,
     ) -> RenderedPrompt:
         self._need_tokenizer("a conversation")
         assert self.chat
@@ -83,19 +92,26 @@ class InputProcessor:
             self._check_text(escaper.unescape(text))
         # The template writes BOS itself if the model has one.
         ids = escaper.encode(text) if escaper else self._tokenize(text, add_special_tokens=False)
-        return RenderedPrompt(self.encode(ids), continues and not self.decoder_start, date)
+        ids = self.encode(ids, to_extend=to_extend)
+        return RenderedPrompt(ids, continues and not self.decoder_start, date)
 
     def render(
-        self, prompt: Any, tools: Any, keywords: Any, adapter: LoraRequest | None
+        self,
+        prompt: Any,
+        tools: Any,
+        keywords: Any,
+        adapter: LoraRequest | None,
+        to_extend: bool = True,
     ) -> RenderedPrompt:
         """Takes any form of prompt."""
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self.render_chat(prompt, tools, keywords, adapter)
+        if is_conversation(prompt):
+            return self.render_chat(prompt, tools, keywords, adapter, to_extend)
         if tools or keywords:
             raise InputError("tools and chat_template_kwargs need a conversation")
         if isinstance(prompt, RenderedPrompt):
-            return dataclasses.replace(prompt, token_ids=self.encode(prompt.token_ids))
-        return RenderedPrompt(self.encode(prompt))
+            ids = self.encode(prompt.token_ids, to_extend=to_extend)
+            return dataclasses.replace(prompt, token_ids=ids)
+        return RenderedPrompt(self.encode(prompt, to_extend=to_extend))
 
     def special_ids(self, stops: Sequence[str]) -> list[int]:
         """Of the stop strings that are a special token's name."""
