@@ -19,6 +19,8 @@ from fnllm_kernels.attention.portable import QueryBlocks
 from fnllm_kernels.recurrent.portable import LiveRuns
 from tests.kernels.arrays import normal, spec
 from tests.kernels.guard_pages import run_guarded
+from tests.kernels.test_matmul import activate
+from tests.kernels.test_quantized import random_matrix
 
 NATIVE = Backend.NATIVE
 INT32 = np.iinfo(np.int32)
@@ -78,6 +80,25 @@ def test_matmul(seed, tokens, outputs, inputs, stored, gated):
     args = floats(0, tokens, inputs), weight, floats(3, rows), lora
     assert_agrees(run, *args, slot, np.int32(live), rows=live)
     native(run, *args, wild(rng, tokens), wild(rng))
+
+
+@pytest.mark.slow
+@examples(
+    6,
+    tokens=sizes,
+    outputs=sizes,
+    inputs=st.sampled_from([7, 40, 96, 576]),
+    encoding=st.sampled_from([kernels.Encoding.INT8, kernels.Encoding.INT4]),
+)
+def test_quantised_matmul(seed, tokens, outputs, inputs, encoding):
+    inputs += -inputs % 32 if encoding.bits == 4 else 0
+    group = inputs if inputs % 32 else 32
+    weight, exact = random_matrix(encoding, 2 * outputs, inputs, group=group, zeros=True)
+    x, run = floats(seed, tokens, inputs), functools.partial(kernels.gated_matmul, live=None)
+    for rows in x, x[:1]:
+        np.testing.assert_allclose(
+            native(run, rows, weight), activate("gated", rows @ exact.T), 1e-4, 1e-4
+        )
 
 
 @pytest.mark.slow
@@ -272,6 +293,8 @@ import numpy as np
 from fnllm_kernels.native.control import parallel
 from fnllm_kernels.native.launch import launch, shaped
 from tests.kernels.guard_pages import run_guarded
+from tests.kernels.test_matmul import activate
+from tests.kernels.test_quantized import random_matrix
 
 def kernel(x, out):
     parallel(1)

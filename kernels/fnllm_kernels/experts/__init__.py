@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
 from fnllm_kernels import derivatives
@@ -18,6 +20,7 @@ from fnllm_kernels.dispatch import (
 from fnllm_kernels.experts.differentiable import routing_weights
 from fnllm_kernels.experts.routing import ExpertChoice, Routing
 from fnllm_kernels.matmul import Activation, AnyActivation, grouped_matmul
+from fnllm_kernels.matmul.differentiable import widened
 from fnllm_kernels.quantized import Quantized
 
 __all__ = [
@@ -130,8 +133,8 @@ def _differentiable_mix_experts(
     routing: Routing,
     x: Float[Array, "tokens width"],
     choice: ExpertChoice,
-    gate_up: Float[Array, "held parts*inner width"],
-    down: Float[Array, "held width inner"],
+    gate_up: Float[Array, "held parts*inner width"] | Quantized,
+    down: Float[Array, "held width inner"] | Quantized,
     shared: Float[Array, "tokens width"] | None = None,
     *,
     up_bias: Float[Array, "held parts*inner"] | None = None,
@@ -154,7 +157,16 @@ def _differentiable_mix_experts(
     from fnllm_kernels.experts.backward import mix_backward  # Mosaic is slow to import.
 
     def backward(args: Any, _: Array, cotangent: Array) -> Any:
-        return mix_backward(routing, *args[:-1], cotangent, activation, backend, args[-1])
+        x, choice, *matrices, shared, biases = args
+        up, down = (widened(matrix, x.dtype) for matrix in matrices)
+        d_x, d_choice, *found, d_shared, d_biases = mix_backward(
+            routing, x, choice, up, down, shared, cotangent, activation, backend, biases
+        )
+        found = [
+            jax.tree.map(jnp.zeros_like, matrix) if isinstance(matrix, Quantized) else d_matrix
+            for matrix, d_matrix in zip(matrices, found, strict=True)
+        ]
+        return d_x, d_choice, *found, d_shared, d_biases
 
     return derivatives.with_backward_kernel(
         lambda args: mix(*args, live=None, backend=Backend.DIFFERENTIABLE),

@@ -89,7 +89,7 @@ def gated_matmul(
 @derivatives.differentiates(gated_matmul)
 def _differentiable_gated_matmul(
     x: Float[Array, "tokens inputs"],
-    weight: Float[Array, "2*outputs inputs"],
+    weight: Float[Array, "2*outputs inputs"] | Quantized,
     bias: Float[Array, " 2*outputs"] | None = None,
     lora: Lora | None = None,
     *,
@@ -101,7 +101,11 @@ def _differentiable_gated_matmul(
     """The backward pass keeps the gates and the values, so that it need not multiply again."""
     args, product = (x, weight, bias, lora, slot), KERNEL.get("gated_matmul_and_sums", backend)
     gated, sums = derivatives.constant(product, *args, live, activation=activation)
-    sums = derivatives.with_gradient_of(sums, differentiable.matmul(*args, None, dtype=x.dtype))
+    plain_sums = functools.partial(differentiable.matmul, *args, None, dtype=x.dtype)
+    is_narrow = isinstance(weight, Quantized)  # Its widened copy is not worth keeping.
+    sums = derivatives.with_gradient_of(
+        sums, derivatives.recomputed(plain_sums) if is_narrow else plain_sums()
+    )
     plain = functools.partial(differentiable.gated, activation)
     if not backend.is_pallas:
         return derivatives.with_gradient_of(gated, derivatives.recomputed(plain, sums))
