@@ -25,12 +25,17 @@ class LayerSlot(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ModelLayout:
-    """A model in the arena, which it sees as cut into sheets of its own shape."""
+    """A model in the arena, which each layer sees as cut into sheets of its own shape."""
 
     model: Model
-    sheet_shape: tuple[int, ...]
+    sheet_shapes: tuple[tuple[int, ...], ...]  # For each pool.
     layer_slots: tuple[LayerSlot, ...]
     max_drafts: int  # Whose inputs a recurrent layer can keep.
+
+    @property
+    def sheet_shape(self) -> tuple[int, ...]:
+        """The smallest, which is also that of the pools of states and of cross attention."""
+        return self.sheet_shapes[-1]
 
     @property
     def encoder(self) -> "ModelLayout":
@@ -64,8 +69,8 @@ def arrange(
 ) -> tuple[Layout, tuple[ModelLayout, ...]]:
     """A pool for each window in the order that layers have them, and then one for states.
 
-    The arena has the first model's sheets. A draft model's layers follow in the same pages, so they
-    are cached, copied and moved with them.
+    The arena has the first model's smallest sheets. A draft model's layers follow in the same pages,
+    so they are cached, copied and moved with them.
 
     An encoder-decoder has a cross pool too, where a layer has the same offset as in its own.
     """
@@ -81,32 +86,44 @@ def arrange(
             "kv_cache_dtype fp8 is not supported with recurrent layers, whose float32 state lies "
             "in the same arena"
         )
-    if any(len({x.sheet_shape(page_size) for x in stack}) != 1 for stack in paged):
-        raise InputError("a model needs attention layers, whose keys and values have one shape")
     windows = tuple(dict.fromkeys(x.window for stack in paged for x in stack))
-    shapes = [x.sheet_shape(page_size) for x, *_ in paged]
-    grain = math.lcm(*map(math.prod, shapes))
-    ends, layouts = [0] * (len(windows) + 1), []  # In elements.
-    for model, stack, shape in zip(models, caches, shapes, strict=True):
-        slots, size = [], math.prod(shape)
+    shapes = [_sheet_shapes(stack, windows, page_size) for stack in paged]
+    arena_shape = shapes[0][-1]
+    # A page is a whole number of the arena's sheets, and of those of each model in its pool.
+    grains = [math.lcm(*map(math.prod, (arena_shape, *x))) for x in zip(*shapes, strict=True)]
+    ends, layouts = [0] * len(grains), []  # In elements.
+    for model, stack, own in zip(models, caches, shapes, strict=True):
+        slots = []
         for cache in stack:
             if isinstance(cache, KvCacheSpec):
-                pool, sheets = windows.index(cache.window), 1
+                pool, sheets = windows.index(cache.window), int(not cache.reused)
             else:
                 pool = len(windows)
-                sheets = kernels.state_sheets(cache.recurrence, max_drafts, shape, dtype)
-            slots.append(LayerSlot(pool, ends[pool] // size))
+                sheets = kernels.state_sheets(cache.recurrence, max_drafts, own[pool], dtype)
+            size = math.prod(own[pool])
+            slots.append(LayerSlot(pool, ends[pool] // size - (sheets == 0)))
             ends[pool] += sheets * size
-        ends = [_round_up(end, grain) for end in ends]
-        layouts.append(ModelLayout(model, shape, tuple(slots), max_drafts))
-    *depths, state = (end // math.prod(shapes[0]) for end in ends)
+        ends = list(map(_round_up, ends, grains))
+        layouts.append(ModelLayout(model, own, tuple(slots), max_drafts))
+    *depths, state = (end // math.prod(arena_shape) for end in ends)
     if state:  # A little padding makes a unit one state, where it could be many.
         depths.append(_round_up(state, math.lcm(*depths)))
     if cross:
         depths.append(len(models[0].layers))
-    parts, kv_heads, _, head_dim = shapes[0]
+    parts, kv_heads, _, head_dim = arena_shape
     layout = Layout(tuple(depths), kv_heads, head_dim, page_size, windows, cross, parts, fp8)
     return layout, tuple(layouts)
+
+
+def _sheet_shapes(
+    caches: list[KvCacheSpec], windows: tuple[int | None, ...], page_size: int
+) -> tuple[tuple[int, ...], ...]:
+    """One model's, for each window and then for the last pool. Where it has none, its smallest."""
+    shapes = {x.window: x.sheet_shape(page_size) for x in caches}
+    if not caches or any(x.sheet_shape(page_size) != shapes[x.window] for x in caches):
+        raise InputError("a model needs attention layers, whose KV has one shape for each window")
+    smallest = min(shapes.values(), key=math.prod)
+    return *(shapes.get(x, smallest) for x in windows), smallest
 
 
 def _round_up(size: int, multiple: int) -> int:

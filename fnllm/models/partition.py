@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int
 
-from fnllm.errors import InputError
+from fnllm.arrays import ceil_div
 from fnllm.models.mesh import AXIS, REPLICATED, WEIGHTS
 
 Indices = Int[np.ndarray, "devices size"]
@@ -78,23 +78,33 @@ def local_shards(mesh: Mesh) -> list[int]:
     return [i for i, x in enumerate(mesh.devices) if x.process_index == jax.process_index()]
 
 
-def heads_per_device(count: int, devices: int, noun: str, may_replicate: bool = False) -> int:
-    if count % devices and not (may_replicate and devices % count == 0):
-        raise InputError(
-            f"{devices} devices cannot share the model's {count} {noun} equally; "
-            f"use a tensor_parallel_size that divides {count}"
-        )
-    return max(count // devices, 1)
+def assign_heads(devices: int, heads: int, groups: int) -> tuple[Indices, Indices]:
+    """Each device's heads, and the groups that they are in. `PADDING` evens out the shares.
+
+    A device has whole groups, or a part of one. So a KV head may be on several devices.
+    """
+    if groups >= devices:
+        each = ceil_div(groups, devices)
+        return in_order(devices, heads, each * heads // groups), in_order(devices, groups, each)
+    size, sharers = heads // groups, devices // groups
+    group = in_order(devices, groups * sharers, 1) // sharers
+    part = in_order(sharers, size, ceil_div(size, sharers))[np.arange(devices) % sharers]
+    return np.where((group == PADDING) | (part == PADDING), PADDING, group * size + part), group
+
+
+def channels(*parts: tuple[Indices, int]) -> Indices:
+    """Each device's elements of parts that lie end to end: its heads of each, and their size."""
+    start, sharded = 0, []
+    for heads, size in parts:
+        elements = start + heads[..., None] * size + np.arange(size)
+        sharded.append(np.where(heads[..., None] == PADDING, PADDING, elements))
+        start += (heads.max() + 1) * size
+    return np.hstack([x.reshape(len(x), -1) for x in sharded])
 
 
 def by_heads(devices: int, *parts: Heads) -> Indices:
-    """Each device's heads of parts that lie end to end. Too few heads are replicated."""
-    start, sharded = 0, []
-    for count, size in parts:
-        by_device = (start + np.arange(count * size)).reshape(min(count, devices), -1)
-        sharded.append(np.repeat(by_device, devices // len(by_device), axis=0))
-        start += count * size
-    return np.hstack(sharded)
+    """`channels` for heads that are in no groups. Too few heads are replicated."""
+    return channels(*((assign_heads(devices, count, count)[1], size) for count, size in parts))
 
 
 def in_order(devices: int, total: int, each: int) -> Indices:

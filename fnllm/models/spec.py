@@ -9,8 +9,9 @@ from jax.sharding import Mesh
 
 from fnllm.arrays import ceil_div
 from fnllm.models.layers.base import Cost
+from fnllm.models.layers.embedding import table_spec
 from fnllm.models.layers.layer import Layer
-from fnllm.models.partition import Partition, by_heads, in_order
+from fnllm.models.partition import Partition, assign_heads
 from fnllm.models.weight_spec import ROW_TILE, Weights, WeightSpec
 from fnllm_kernels import Feature
 
@@ -65,6 +66,8 @@ class Model:
     context_length: int
     embedding_scale: float = 1.0
     logit_gain: float = 1.0
+    logit_cap: float | None = None  # Logits become `cap * tanh(logits / cap)`.
+    learned_positions: bool = False  # Whether each position's vector is added to the embedding.
     position_bias: PositionBias | None = None  # One for all the layers.
     # A stack that shares the embedding and has no head. Its input, the user's prompt, is called the
     # source. `context_length` bounds that and the decoder's sequence separately.
@@ -83,8 +86,11 @@ class Model:
 
     def __post_init__(self) -> None:
         # One kernel adds a layer's last update and norms the next layer's input.
-        if len({(x.norm, x.norm_placement, x.update_gain) for x in self.layers}) != 1:
+        ends = {(x.norm, x.ends_in_norm, x.update_gain, x.output_gain) for x in self.layers}
+        if len(ends) != 1:
             raise ValueError("A model's layers must agree in their norm, its place and their gain.")
+        if len({x.embedding for x in self.layers}) != 1:
+            raise ValueError("A model's layers must agree in their per-layer embedding.")
 
     @property
     def padded_vocab(self) -> int:
@@ -116,15 +122,14 @@ class Model:
     @property
     def costs(self) -> list[Cost]:
         """Of each layer's mixer and feed-forward block."""
-        return [block.cost(self.width) for x in self.layers for block in (x.mixer, x.feed_forward)]
+        blocks = (block for x in self.layers for block in (x.mixer, x.feed_forward) if block)
+        return [block.cost(self.width) for block in blocks]
 
     @functools.cached_property
     def weight_specs(self) -> Weights:
         """A `WeightSpec` for each weight, partitioned among this model's devices."""
-        model, devices, rows = self.unsharded, self.devices, self.padded_vocab
-        per_device = ceil_div(self.vocab_size, ROW_TILE * devices) * ROW_TILE
-        by_row = Partition(0, in_order(devices, rows, per_device))
-        embedding = WeightSpec((rows, self.width), by_row, is_embedding=True)
+        model, devices = self.unsharded, self.devices
+        embedding = table_spec(self.vocab_size, self.width, devices)
         specs: Weights = {"embedding": embedding, **model._stack_specs(devices)}
         if model.encoder:
             specs["encoder"] = model.encoder._stack_specs(devices)
@@ -157,10 +162,15 @@ class Model:
         distinct = {x: x.weights(self.width, devices) for x in dict.fromkeys(self.layers)}
         specs = {
             "layers": [distinct[x] for x in self.layers],
-            "final_norm": self.layers[-1].norm.weight(self.width),
+            **self.layers[-1].norm.weights("final_norm", self.width),
         }
+        if self.learned_positions:
+            specs["position_embedding"] = WeightSpec((self.context_length, self.width))
+        if per_layer := self.layers[0].embedding:
+            sizes = self.vocab_size, self.width, len(self.layers), devices
+            specs["per_layer_embedding"] = per_layer.model_weights(*sizes)
         if bias := self.position_bias:
-            heads = Partition(1, by_heads(devices, (bias.heads, 1)))
+            heads = Partition(1, assign_heads(devices, bias.heads, bias.heads)[0])
             shape = bias.buckets, bias.heads
             specs["position_bias"] = WeightSpec(shape, heads, always_float32=True)
         return specs

@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
@@ -16,10 +15,12 @@ from fnllm.arrays import Int, arange, count, segment_ids
 from fnllm.models import kv_layout, mesh, persistent, rope
 from fnllm.models.kv_layout import CROSS, ModelLayout
 from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner, bind_kernel
+from fnllm.models.layers.embedding import look_up
 from fnllm.models.layers.layer import Layer, ResidualState
+from fnllm.models.layers.shared_kv import SharedKvAttention
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights, model_dtype
-from fnllm_kernels import AttentionPlan, Backend, Ragged, TokenTree
+from fnllm_kernels import AttentionPlan, Backend, Ragged, SoftCap, TokenTree
 from fnllm_kernels.paging import Arena, Tables
 
 
@@ -49,12 +50,14 @@ class BatchMetadata(NamedTuple):
 
     cos_sin: tuple[Float32[Array, "tokens 2 pairs"], ...]  # For each of `ropes`.
     live: Int
+    position: Int32[Array, " tokens"]
     token_sheets: tuple[Int32[Array, " tokens"], ...]  # For each pool.
     token_offset: Int32[Array, " tokens"]
     plans: tuple[PyTree, ...]  # For each distinct planner and pool.
     lora_slot: Int32[Array, " tokens"] | None
     score_bias: Float32[Array, "distances heads"] | None
     tree: TokenTree | None = None  # As in `BlockContext`.
+    layer_embeddings: tuple[Float[Array, "tokens size"], ...] = ()  # For each layer, if any.
 
     @property
     def decoding(self) -> bool:
@@ -105,8 +108,9 @@ def embed(
 ) -> tuple[BatchMetadata, ResidualState]:
     """All that comes before the first layer."""
     metadata = batch_metadata(layout, backend, weights, arena, tables, rope_tables, batch, len(ids))
-    embedded = look_up(layout.model, backend, weights["embedding"], ids, model_dtype(weights))
-    return metadata, first_state(layout.model, weights, embedded)
+    model = layout.model
+    embedded = look_up(model.devices, backend, weights["embedding"], ids, model_dtype(weights))
+    return first_state(model, backend, weights, metadata, ids, embedded)
 
 
 def batch_metadata(
@@ -119,29 +123,51 @@ def batch_metadata(
     batch: ForwardBatch,
     tokens: int,
 ) -> BatchMetadata:
-    model, (arena, tables) = layout.model, kv_layout.view(layout.sheet_shape, arena, tables)
+    def view(pool: int) -> tuple[Arena, Tables]:
+        own, all_tables = kv_layout.view(layout.sheet_shapes[pool], arena, tables)
+        return own, all_tables[pool]
+
     live, run, row, position = flatten(batch.runs, tokens)
     page, offset = jnp.divmod(position, arena.shape[3])
-    bias = model.position_bias
+    bias = layout.model.position_bias
     return BatchMetadata(
         cos_sin=tuple(table[position] for table in rope_tables),
         live=live,
-        token_sheets=tuple(table[row, page] for table in tables),
+        position=position,
+        token_sheets=tuple(view(pool)[1][row, page] for pool in range(len(tables))),
         token_offset=offset,
-        plans=tuple(
-            plan(batch, tokens, arena, tables[pool], backend) for plan, pool in _planners(layout)
-        ),
+        plans=tuple(plan(batch, tokens, *view(pool), backend) for plan, pool in _planners(layout)),
         lora_slot=None if batch.lora_slot is None else batch.lora_slot[run],
         score_bias=weights["position_bias"][np.array(bias.table, np.int32)] if bias else None,
     )
 
 
-def first_state(model: Model, weights: Weights, embedded: Hidden) -> ResidualState:
-    # An update of zero stays zero when normed, so the first layer is like any other.
-    is_normed = model.layers[0].norm_placement == "sandwich"
-    update_scale = jnp.zeros_like(weights["final_norm"]) if is_normed else None
-    residual = embedded.astype(jnp.float32) * model.embedding_scale
-    return ResidualState(residual, jnp.zeros_like(embedded), update_scale)
+def first_state(
+    model: Model,
+    backend: Backend,
+    weights: Weights,
+    metadata: BatchMetadata,
+    ids: Int32[Array, " tokens"],
+    embedded: Hidden,
+) -> tuple[BatchMetadata, ResidualState]:
+    """The first layer's input has the form of any other's. An update of zero stays so if normed."""
+    first, residual = model.layers[0], embedded.astype(jnp.float32)
+    if model.learned_positions:
+        residual += weights["position_embedding"][metadata.position]
+    if first.embedding:
+        own, differentiable = weights["per_layer_embedding"], bool(metadata.tree)
+        rows = look_up(model.devices, backend, own["table"], ids, embedded.dtype, differentiable)
+        batch = metadata.lora_slot, metadata.live, backend, differentiable
+        vectors = first.embedding.embed(own, rows, embedded, *batch)
+        metadata = metadata._replace(layer_embeddings=vectors)
+    sharers = {x.mixer.group: x.mixer for x in model.layers if isinstance(x.mixer, SharedKvAttention)}
+    return metadata, ResidualState(
+        residual * model.embedding_scale,
+        update=jnp.zeros_like(embedded),
+        update_scale=jnp.zeros_like(weights["final_norm"]) if first.ends_in_norm else None,
+        total_gain=jnp.ones(1, jnp.float32) if first.output_gain else None,
+        shared_kv=tuple(sharers[i].blank(len(ids), embedded.dtype) for i in range(len(sharers))),
+    )
 
 
 def layer_configs(layout: ModelLayout, backend: Backend) -> list[LayerConfig]:
@@ -152,7 +178,7 @@ def layer_configs(layout: ModelLayout, backend: Backend) -> list[LayerConfig]:
         cos_sin = None if spec.mixer.rope is None else rotations.index(spec.mixer.rope)
         plan = planners.index((spec.mixer.planner, pool))
         cross_plan = planners.index((spec.cross.planner, CROSS)) if spec.cross else None
-        sizes = layout.sheet_shape, layout.max_drafts, model.devices
+        sizes = layout.sheet_shapes[pool], layout.max_drafts, model.devices
         return LayerConfig(spec, cos_sin, plan, cross_plan, pool, *sizes, backend)
 
     return [config(x, slot.pool) for x, slot in zip(model.layers, layout.layer_slots, strict=True)]
@@ -178,7 +204,9 @@ def run_layers(
     """The one loop over layers: for decoders and encoders, in inference and in training."""
     configs, params = [x.config for x in layers], weights["layers"]
     for group in launch_groups(configs, params, len(state.residual), metadata.decoding):
-        first, rest = group[0], (tables, metadata, arena, state)
+        first = group[0]
+        own_embedding = metadata.layer_embeddings[first : first + 1]
+        rest = tables, metadata._replace(layer_embeddings=own_embedding), arena, state
         if len(group) == 1:
             with jax.named_scope(f"layer_{first}"):
                 arena, state = layers[first].apply(params[first], layers[first].offset, *rest)
@@ -257,6 +285,8 @@ def block_context(
         max_drafts=config.max_drafts,
         live=metadata.live,
         lora_slot=metadata.lora_slot,
+        position=metadata.position,
+        layer_embedding=item(metadata.layer_embeddings, 0),
         cos_sin=item(metadata.cos_sin, config.cos_sin),
         score_bias=metadata.score_bias,
         plan=item(metadata.plans, config.plan),
@@ -280,12 +310,15 @@ def final_norm(
     differentiable: bool = False,
 ) -> Hidden:
     """The head's input. It carries the logits' gain, which saves a pass over them."""
-    scale, last = weights["final_norm"], model.layers[-1]
+    last = model.layers[-1]
     if model.logit_gain != 1:
         offset = last.norm.offset
-        scale = (scale.astype(jnp.float32) + offset) * model.logit_gain - offset
+        weights = {
+            name: (weights[name].astype(jnp.float32) + offset) * model.logit_gain - offset
+            for name in last.norm.weights("final_norm", model.width)
+        }
     norm = bind_kernel(kernels.add_rms_norm, live, backend, differentiable)
-    return last.add_and_norm(norm, scale, state)[1]
+    return last.add_and_norm(norm, weights, "final_norm", state)[1]
 
 
 @jax.named_scope("head")
@@ -298,7 +331,8 @@ def logits(
     differentiable: bool = False,
 ) -> Float32[Array, "tokens padded_vocab"]:
     matmul = bind_kernel(kernels.matmul, live, backend, differentiable)
-    scores = matmul(hidden, weights[model.head_name], dtype=jnp.float32)
+    cap = SoftCap(model.logit_cap) if model.logit_cap else None
+    scores = matmul(hidden, weights[model.head_name], dtype=jnp.float32, activation=cap)
     scores = mesh.all_gather(scores, model.devices)[:, : model.padded_vocab]
     if model.padded_vocab == model.vocab_size:
         return scores
@@ -308,21 +342,6 @@ def logits(
 def ropes(model: Model) -> tuple[rope.Rope, ...]:
     """The model's distinct rotations, in the order that `embed` takes their tables."""
     return tuple(dict.fromkeys(x.mixer.rope for x in model.layers if x.mixer.rope))
-
-
-def look_up(
-    model: Model,
-    backend: Backend,
-    embedding: Float[Array, "vocab width"],
-    ids: Int32[Array, " tokens"],
-    dtype: DTypeLike,
-) -> Hidden:
-    if model.devices == 1:
-        return kernels.embed(embedding, ids, dtype=dtype, backend=backend)
-    local_ids = ids - mesh.axis_index(model.devices) * len(embedding)
-    is_local = (local_ids >= 0) & (local_ids < len(embedding))
-    rows = kernels.embed(embedding, local_ids, dtype=dtype, backend=backend)
-    return mesh.all_reduce(jnp.where(is_local[:, None], rows, 0), model.devices)
 
 
 def _planners(layout: ModelLayout) -> tuple[tuple[Planner, int], ...]:

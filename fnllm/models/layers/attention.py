@@ -1,15 +1,19 @@
 """Multi-head and grouped-query attention, and an encoder-decoder's cross attention."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 import fnllm_kernels as kernels
+from fnllm.arrays import ceil_div
+from fnllm.errors import InputError
+from fnllm.models.layers.query_key import FullQkNorm, QueryScaling
 from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, KvCacheSpec, RmsNorm
-from fnllm.models.partition import by_heads, heads_per_device
+from fnllm.models.partition import PADDING, Partition, assign_heads, channels
 from fnllm.models.rope import Rope
-from fnllm.models.weight_spec import Weights, column_parallel, row_parallel
+from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
 from fnllm_kernels import (
     AttentionInputs,
     AttentionPlan,
@@ -58,6 +62,12 @@ class Attention:
     score_scale: float | None = None  # None is `head_dim ** -0.5`.
     gated: bool = False  # By the sigmoid of columns that follow the values in the projection.
     causal: bool = True  # If not, a token sees all of the encoder's input.
+    soft_cap: float | None = None  # Of the scores.
+    sinks: bool = False  # Whether each head has a learnt score that takes weight and has no value.
+    norms_values: bool = False  # With `qk_norm`, less its weight.
+    values_from_keys: bool = False  # Whether one projection gives both.
+    full_qk_norm: FullQkNorm | None = None
+    query_scaling: QueryScaling | None = None
 
     @property
     def cache(self) -> KvCacheSpec:
@@ -67,21 +77,30 @@ class Attention:
     def planner(self) -> AttentionPlanner:
         return AttentionPlanner(self.heads, self.window, self.causal)
 
+    @property
+    def projections(self) -> list[str]:
+        """What the input projection gives, in order."""
+        return ["q", "k", *["v"] * (not self.values_from_keys), *["gate"] * self.gated]
+
     def weights(self, width: int, devices: int) -> Weights:
-        q, kv = (self.heads, self.head_dim), (self.kv_heads, self.head_dim)
-        outputs = ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
-        qkv = by_heads(devices, q, kv, kv, *[q] * self.gated)
-        out = row_parallel(width, self.heads * self.head_dim, self.out_bias, by_heads(devices, q))
-        return {
-            "qkv": column_parallel(outputs, width, self.qkv_bias, qkv),
-            **({"qk_norm": self.qk_norm.weight(2, self.head_dim)} if self.qk_norm else {}),
-            "out": out,
+        q, kv = assign_heads(devices, self.heads, self.kv_heads)
+        qkv = channels(*((kv if x in ("k", "v") else q, self.head_dim) for x in self.projections))
+        inner = channels((q, self.head_dim))
+        specs = {
+            "qkv": column_parallel(int(qkv.max()) + 1, width, self.qkv_bias, qkv),
+            "out": row_parallel(width, self.heads * self.head_dim, self.out_bias, inner),
         }
+        if self.qk_norm:
+            specs["qk_norm"] = self.qk_norm.weight(1 + ("k" in self.projections), self.head_dim)
+        if self.sinks:
+            specs["sinks"] = WeightSpec((self.heads,), Partition(0, q), always_float32=True)
+        return specs | (self.full_qk_norm.weights(self.head_dim) if self.full_qk_norm else {})
 
     def shard(self, devices: int) -> Self:
-        heads = heads_per_device(self.heads, devices, "heads")
-        kv_heads = heads_per_device(self.kv_heads, devices, "KV heads", may_replicate=True)
-        return dataclasses.replace(self, heads=heads, kv_heads=kv_heads)
+        q, kv = assign_heads(devices, self.heads, self.kv_heads)
+        if (q == PADDING).any() and self.qk_norm and not self.qk_norm.eps:
+            raise InputError(f"{devices} devices need heads of zeros, whose norm needs an epsilon")
+        return dataclasses.replace(self, heads=q.shape[1], kv_heads=kv.shape[1])
 
     def cost(self, width: int) -> Cost:
         return Cost(flops_per_key=4 * self.heads * self.head_dim)
@@ -89,40 +108,71 @@ class Attention:
     def apply(
         self, weights: Weights, context: BlockContext, arena: Arena, x: Hidden
     ) -> tuple[Arena, Hidden]:
-        projected, qk_scale = context.linear(x, weights["qkv"]), weights.get("qk_norm")
-        qkv = projected.reshape(len(x), -1, self.head_dim)
-        arena, mixed = context.constant(self._attend, context, arena, qkv, qk_scale)
+        projected = self.project(weights, context, x)
+        return self.attend(weights, context, arena, projected, weights.get("qk_norm"))
+
+    def project(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
+        """The queries, keys, values and gates side by side, before the heads' norms and RoPE."""
+        projected = context.linear(x, weights["qkv"])
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        q, k, rest = jnp.split(projected, [queries, queries + keys * ("k" in self.projections)], 1)
+        if self.values_from_keys:
+            rest = jnp.hstack([k, rest])
+        if self.full_qk_norm:
+            q, k = self.full_qk_norm.apply(weights, context, q, k)
+        if self.query_scaling:
+            q = self.query_scaling.apply(context.position, q)
+        is_changed = self.values_from_keys or self.full_qk_norm or self.query_scaling
+        return jnp.hstack([q, k, rest]) if is_changed else projected
+
+    def attend(
+        self,
+        weights: Weights,
+        context: BlockContext,
+        arena: Arena,
+        projected: Hidden,
+        qk_scale: Float[Array, "2 head_dim"] | None,
+    ) -> tuple[Arena, Hidden]:
+        inputs = projected.reshape(len(projected), -1, self.head_dim), qk_scale
+        sinks = weights.get("sinks")
+        arena, mixed = context.constant(self._attend, context, arena, *inputs, sinks)
         if context.tree:
-            mixed = self._with_gradient(context, context.tree, mixed, qkv, qk_scale)
+            mixed = self._with_gradient(context, context.tree, mixed, *inputs, sinks)
         if self.gated:
             gate_output = context.kernel(kernels.gate_output)
             mixed = gate_output(mixed, projected, gate=OutputGate.SIGMOID, eps=0)
         return arena, context.project_out(mixed, weights["out"])
 
     @property
-    def _scale(self) -> float:
-        return self.score_scale or self.head_dim**-0.5
+    def _score_options(self) -> dict[str, Any]:
+        return {"scale": self.score_scale or self.head_dim**-0.5, "soft_cap": self.soft_cap}
+
+    @property
+    def _norm_options(self) -> dict[str, Any]:
+        return (self.qk_norm or RmsNorm(0)).options | {"norm_values": self.norms_values}
 
     def _attend(
-        self, context: BlockContext, arena: Arena, qkv: Heads, qk_scale: Array | None
+        self,
+        context: BlockContext,
+        arena: Arena,
+        qkv: Heads,
+        qk_scale: Array | None,
+        sinks: Array | None,
     ) -> tuple[Arena, Heads]:
-        norm = self.qk_norm or RmsNorm(0)
         q, arena = kernels.rotate_and_store(
             qkv,
             qk_scale,
             context.cos_sin,
             arena,
             *context.slot_mapping,
-            eps=norm.eps,
-            scale_offset=norm.offset,
+            **self._norm_options,
             spare_heads=self.heads * self.gated,
             live=context.live,
             backend=context.backend,
         )
         args = q, arena, context.layer_offset, context.table, context.plan
-        return arena, kernels.paged_attention(
-            *args, scale=self._scale, bias=context.score_bias, backend=context.backend
-        )
+        options = self._score_options | {"bias": context.score_bias, "sinks": sinks}
+        return arena, kernels.paged_attention(*args, **options, backend=context.backend)
 
     def _with_gradient(
         self,
@@ -131,13 +181,13 @@ class Attention:
         mixed: Heads,
         qkv: Heads,
         qk_scale: Array | None,
+        sinks: Array | None,
     ) -> Heads:
-        norm, qkv = self.qk_norm or RmsNorm(0), qkv[:, : self.heads + 2 * self.kv_heads]
-        args = qkv, qk_scale, context.cos_sin, self.kv_heads, norm.eps, norm.offset
-        inputs = AttentionInputs(*derivatives.recomputed(kernels.rotate, *args), tree)
-        return kernels.with_attention_gradient(
-            mixed, inputs, scale=self._scale, window=self.window, backend=context.backend
-        )
+        args = qkv[:, : self.heads + 2 * self.kv_heads], qk_scale, context.cos_sin, self.kv_heads
+        q, k, v = derivatives.recomputed(kernels.rotate, *args, **self._norm_options)
+        options = self._score_options | {"window": self.window, "backend": context.backend}
+        inputs = AttentionInputs(q, k, v, tree, sinks)
+        return kernels.with_attention_gradient(mixed, inputs, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,15 +203,16 @@ class CrossAttention:
         return AttentionPlanner(self.heads, causal=False)
 
     def weights(self, width: int, devices: int) -> Weights:
-        heads, inner = (self.heads, self.head_dim), self.heads * self.head_dim
+        heads = assign_heads(devices, self.heads, self.heads)[0], self.head_dim
+        inner = self.heads * self.head_dim
         return {
-            "cross_q": column_parallel(inner, width, False, by_heads(devices, heads)),
-            "cross_kv": column_parallel(2 * inner, width, False, by_heads(devices, heads, heads)),
-            "cross_out": row_parallel(width, inner, False, by_heads(devices, heads)),
+            "cross_q": column_parallel(inner, width, False, channels(heads)),
+            "cross_kv": column_parallel(2 * inner, width, False, channels(heads, heads)),
+            "cross_out": row_parallel(width, inner, False, channels(heads)),
         }
 
     def shard(self, devices: int) -> Self:
-        return dataclasses.replace(self, heads=heads_per_device(self.heads, devices, "heads"))
+        return dataclasses.replace(self, heads=ceil_div(self.heads, devices))
 
     def store(
         self, weights: Weights, context: BlockContext, arena: Arena, encoded: Hidden

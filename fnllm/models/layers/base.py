@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
@@ -13,7 +13,7 @@ from fnllm.arrays import Int
 from fnllm.models import mesh
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, WeightSpec
-from fnllm_kernels import Backend, Ragged, Recurrence, TokenTree, derivatives
+from fnllm_kernels import Activation, Backend, Ragged, Recurrence, TokenTree, derivatives
 from fnllm_kernels.paging import Arena, Tables
 
 Out = TypeVar("Out")
@@ -28,6 +28,32 @@ class RmsNorm:
     def weight(self, *shape: int) -> WeightSpec:
         return WeightSpec(shape, dummy=(1 - self.offset, 1 / 4))
 
+    def weights(self, name: str, width: int) -> Weights:
+        return {name: self.weight(width)}
+
+    @property
+    def options(self) -> dict[str, float]:
+        """For the norm kernels."""
+        return {"eps": self.eps, "scale_offset": self.offset}
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerNorm:
+    eps: float
+
+    offset: ClassVar[float] = 0.0
+
+    def weights(self, name: str, width: int) -> Weights:
+        scale, bias = (WeightSpec((width,), dummy=(centre, 1 / 4)) for centre in (1, 0))
+        return {name: scale, f"{name}_bias": bias}
+
+    @property
+    def options(self) -> dict[str, float]:
+        return {"eps": self.eps, "subtract_mean": True}
+
+
+Norm = RmsNorm | LayerNorm
+
 
 class KvCacheSpec(NamedTuple):
     """What an attention layer keeps for each token."""
@@ -36,6 +62,7 @@ class KvCacheSpec(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int | None = None
+    reused: bool = False  # If so, the layer has the sheets of the last layer with that window.
 
     def sheet_shape(self, page_size: int) -> tuple[int, ...]:
         return self.parts, self.kv_heads, page_size, self.head_dim
@@ -85,6 +112,8 @@ class BlockContext:
     max_drafts: int  # That a recurrent state has room for.
     live: Int  # How many tokens are real.
     lora_slot: Int32[Array, " tokens"] | None  # Past the last slot is no adapter.
+    position: Int32[Array, " tokens"]
+    layer_embedding: Float[Array, "tokens size"] | None  # From a `PerLayerEmbedding`.
     cos_sin: Float32[Array, "tokens 2 pairs"] | None
     score_bias: Float32[Array, "distances heads"] | None
     plan: PyTree  # From the mixer's `planner`.
@@ -109,9 +138,13 @@ class BlockContext:
         """Calls `fn`, which uses the arena and so has no derivatives."""
         return derivatives.constant(fn, *args) if self.tree else fn(*args)
 
-    def linear(self, x: Hidden, weights: Weights) -> Hidden:
+    def linear(self, x: Hidden, weights: Weights, activation: Activation | None = None) -> Hidden:
         """`weights` are a matrix, and perhaps a bias and LoRA slots."""
-        return self.kernel(kernels.matmul)(x, **weights, slot=self.lora_slot, dtype=x.dtype)
+        matmul = self.kernel(kernels.matmul)
+        return matmul(x, **weights, slot=self.lora_slot, dtype=x.dtype, activation=activation)
+
+    def rms_norm(self, norm: RmsNorm, x: Hidden, scale: Float[Array, " width"]) -> Hidden:
+        return self.kernel(kernels.rms_norm)(x, scale, **norm.options)
 
     def project_out(self, x: Float[Array, "tokens ..."], weights: Weights) -> Hidden:
         """A row-parallel linear layer over all of a token's heads."""
@@ -132,7 +165,7 @@ class Sublayer(Protocol):
         """A `WeightSpec` for each weight, partitioned among so many devices."""
 
     def shard(self, devices: int) -> Self:
-        """The block that each device runs. Raises `InputError` if it cannot be split evenly."""
+        """The block that each device runs. Raises `InputError` if it cannot be split."""
 
     def cost(self, width: int) -> Cost: ...
 

@@ -4,11 +4,13 @@ import dataclasses
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 
 import fnllm_kernels as kernels
+from fnllm.arrays import ceil_div
 from fnllm.models.layers.attention import AttentionPlanner, Heads
 from fnllm.models.layers.base import BlockContext, Cost, Hidden, KvCacheSpec, RmsNorm
-from fnllm.models.partition import Partition, by_heads, heads_per_device
+from fnllm.models.partition import Partition, assign_heads, by_heads, channels
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
 from fnllm_kernels import AttentionInputs, Backend, derivatives
@@ -51,25 +53,26 @@ class LatentAttention:
         return AttentionPlanner(self.heads)
 
     def weights(self, width: int, devices: int) -> Weights:
-        q, latent = (self.heads, self.key_dim + self.rotary_dim), self.rank + self.rotary_dim
+        heads, _ = assign_heads(devices, self.heads, self.heads)
+        q, latent = channels((heads, self.key_dim + self.rotary_dim)), self.rank + self.rotary_dim
         up = self.heads, self.key_dim + self.value_dim, self.rank
-        values = by_heads(devices, (self.heads, self.value_dim))
+        values = channels((heads, self.value_dim))
         specs: Weights = {
             "latent_norm": _NORM.weight(self.rank),
-            "kv_up": WeightSpec(up, Partition(0, by_heads(devices, (self.heads, 1)))),
+            "kv_up": WeightSpec(up, Partition(0, heads)),
             "out": row_parallel(width, self.heads * self.value_dim, self.bias, values),
         }
         if rank := self.query_rank:
             specs["in"] = column_parallel(rank + latent, width, self.bias, None)
             specs["query_norm"] = _NORM.weight(rank)
-            specs["query"] = column_parallel(self.query_width, rank, False, by_heads(devices, q))
+            specs["query"] = column_parallel(self.query_width, rank, False, q)
         else:
-            outputs = by_heads(devices, q, (1, latent))
+            outputs = np.hstack([q, self.query_width + by_heads(devices, (1, latent))])
             specs["in"] = column_parallel(self.query_width + latent, width, self.bias, outputs)
         return specs
 
     def shard(self, devices: int) -> Self:
-        return dataclasses.replace(self, heads=heads_per_device(self.heads, devices, "heads"))
+        return dataclasses.replace(self, heads=ceil_div(self.heads, devices))
 
     def cost(self, width: int) -> Cost:
         return Cost(

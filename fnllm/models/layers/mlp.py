@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Self
 
-import jax
 import numpy as np
 
 import fnllm_kernels as kernels
@@ -17,8 +16,18 @@ from fnllm_kernels import Activation
 
 
 @dataclasses.dataclass(frozen=True)
-class _Mlp:
+class Mlp:
+    """`down(activation(up(x)))`."""
+
     inner_width: int
+    bias: bool = False
+    activation: Activation = Activation.RELU
+
+    def weights(self, width: int, devices: int) -> Weights:
+        return {
+            "up": column_parallel(self.inner_width, width, self.bias, self._channels(devices)),
+            "down": row_parallel(width, self.inner_width, self.bias, self._channels(devices)),
+        }
 
     def shard(self, devices: int) -> Self:
         tile = math.gcd(self.inner_width, ROW_TILE)  # Zeros fill the last devices' tiles.
@@ -28,13 +37,21 @@ class _Mlp:
     def cost(self, width: int) -> Cost:
         return Cost(activation_width=self.inner_width)
 
+    def apply(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
+        return mesh.all_reduce(self.partial_sum(weights, context, x), context.devices)
+
+    def partial_sum(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
+        """This device's term of the output."""
+        return context.linear(context.linear(x, weights["up"], self.activation), weights["down"])
+
     def _channels(self, devices: int) -> np.ndarray:
         return in_order(devices, self.inner_width, self.shard(devices).inner_width)
 
 
 @dataclasses.dataclass(frozen=True)
-class GatedMlp(_Mlp):
-    bias: bool = False
+class GatedMlp(Mlp):
+    """`down(activation(gate(x)) * up(x))`."""
+
     activation: Activation = Activation.SILU
 
     def weights(self, width: int, devices: int) -> Weights:
@@ -45,25 +62,8 @@ class GatedMlp(_Mlp):
             "down": row_parallel(width, self.inner_width, self.bias, gate),
         }
 
-    def apply(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
-        return mesh.all_reduce(self.partial_sum(weights, context, x), context.devices)
-
     def partial_sum(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
-        """This device's term of the output."""
         inner = context.kernel(kernels.gated_matmul)(
             x, **weights["gate_up"], activation=self.activation, slot=context.lora_slot
         )
         return context.linear(inner, weights["down"])
-
-
-@dataclasses.dataclass(frozen=True)
-class ReluMlp(_Mlp):
-    def weights(self, width: int, devices: int) -> Weights:
-        return {
-            "up": column_parallel(self.inner_width, width, False, self._channels(devices)),
-            "down": row_parallel(width, self.inner_width, False, self._channels(devices)),
-        }
-
-    def apply(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
-        # ReLU rounds nothing, so it needs no kernel.
-        return context.project_out(jax.nn.relu(context.linear(x, weights["up"])), weights["down"])

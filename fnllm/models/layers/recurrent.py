@@ -13,11 +13,12 @@ from jaxtyping import Array, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.arrays import ceil_div
+from fnllm.errors import InputError
 from fnllm.models import mesh
 from fnllm.models.layers import recurrent_groups
 from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, StateCacheSpec
 from fnllm.models.layers.recurrent_groups import GroupedBatch, GroupedPlan
-from fnllm.models.partition import PADDING, Heads, Indices, Partition, by_heads, heads_per_device
+from fnllm.models.partition import PADDING, Heads, Indices, Partition, by_heads
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel
 from fnllm_kernels import Backend, OutputGate, Recurrence, RecurrentRuns, Rule, derivatives
 from fnllm_kernels.paging import Arena, Tables
@@ -107,8 +108,13 @@ class Recurrent:
 
     def shard(self, devices: int) -> Self:
         sizes = self.recurrence
-        heads = heads_per_device(sizes.heads, devices, "recurrent heads")
-        groups = heads_per_device(sizes.groups, devices, "key heads", may_replicate=True)
+        # Heads of zeros would change the norm of their group.
+        if sizes.heads % devices or (sizes.groups % devices and devices % sizes.groups):
+            raise InputError(
+                f"{devices} devices cannot share the model's {sizes.heads} recurrent heads in "
+                f"{sizes.groups} groups; use a tensor_parallel_size that divides {sizes.groups}"
+            )
+        heads, groups = sizes.heads // devices, max(sizes.groups // devices, 1)
         local = dataclasses.replace(sizes, heads=heads, groups=groups)
         per_norm = max(devices // sizes.groups, 1) if sizes.rule is Rule.MAMBA2 else 1
         return dataclasses.replace(self, recurrence=local, devices_per_norm=per_norm)
