@@ -1,15 +1,17 @@
 """Reads the fields of a Hugging Face config that most families have."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from fnllm.errors import InputError
 from fnllm.models import rope
 from fnllm.models.layers.attention import Attention
-from fnllm.models.layers.base import FeedForward, Mixer, RmsNorm
+from fnllm.models.layers.base import FeedForward, Mixer, Norm, RmsNorm
 from fnllm.models.layers.experts import Experts
 from fnllm.models.layers.layer import Layer
-from fnllm.models.layers.mlp import GatedMlp
+from fnllm.models.layers.mlp import GatedMlp, Mlp
 from fnllm.models.spec import Model
 from fnllm.validation import boolean, integer, number, one_of
 from fnllm_kernels import Activation, Recurrence, Routing, Rule
@@ -19,11 +21,14 @@ HfConfig = Any  # A `transformers.PreTrainedConfig`, which has filled in the fam
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 MAX_EXPERTS, MAX_CHOSEN = 4096, 64  # Routing is unrolled over the chosen experts.
 
-_SIZES = (
-    *("vocab_size", "hidden_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
-)
-_ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU_TANH}
+_SIZES = "vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"
+_ACTIVATIONS = {
+    **dict.fromkeys(["silu", "swish"], Activation.SILU),
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], Activation.GELU_TANH),
+    "gelu": Activation.GELU,
+    "relu": Activation.RELU,
+    "relu2": Activation.RELU2,
+}
 _OLD_NAMES = {"attention": FULL, "mamba": RECURRENT}
 
 positive = number(1e-6, 1e12)
@@ -36,9 +41,8 @@ def decoder(
     *,
     window: int | None = None,
     recurrent: Mixer | None = None,
-    norm_offset: float = 0.0,
-    norm_placement: Literal["pre", "sandwich"] = "pre",
-    update_gain: float = 1.0,
+    norm: Norm | None = None,
+    **fields: Any,
 ) -> Model:
     """A decoder-only model.
 
@@ -47,6 +51,8 @@ def decoder(
       feed_forward: Gives the block of a layer, by its index.
       window: If the config lists no types of layers, a window makes all of them `SLIDING`.
       recurrent: The mixer of the layers without attention.
+      norm: By default an RMS norm with the config's `rms_norm_eps`.
+      **fields: Further ones of `Layer`.
     """
     for name in _SIZES:
         size(config, name)
@@ -54,15 +60,23 @@ def decoder(
     mixers = {
         x: recurrent if recurrent and x == RECURRENT else attention(x) for x in dict.fromkeys(kinds)
     }
-    shared = norm(config, norm_offset), norm_placement, update_gain
+    norm = norm or rms_norm(config)
     return Model(
         family=config.model_type,
         vocab_size=config.vocab_size,
         width=config.hidden_size,
-        layers=tuple(Layer(mixers[x], feed_forward(i), *shared) for i, x in enumerate(kinds)),
+        layers=tuple(
+            Layer(mixers[x], feed_forward(i), norm, **fields) for i, x in enumerate(kinds)
+        ),
         tied_head=boolean("tie_word_embeddings", config.tie_word_embeddings),
-        context_length=max(_context_length(config, x) for x in mixers if x != RECURRENT),
+        context_length=max(context_length(config, x) for x in mixers if x != RECURRENT),
     )
+
+
+def with_mixers(model: Model, change: Callable[[int, Any], Mixer]) -> Model:
+    """`change` gives each layer's mixer, from its index and the mixer that it has."""
+    layers = (dataclasses.replace(x, mixer=change(i, x.mixer)) for i, x in enumerate(model.layers))
+    return dataclasses.replace(model, layers=tuple(layers))
 
 
 def attention(
@@ -76,7 +90,8 @@ def attention(
     """The attention of each type of layer. `fields` are further ones of `Attention`."""
 
     def of_type(layer_type: str) -> Attention:
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        heads = size(config, "num_attention_heads")
+        kv_heads = integer(1)("num_key_value_heads", getattr(config, "num_key_value_heads", heads))
         if heads % kv_heads:
             raise InputError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -100,16 +115,18 @@ def experts(
     config: HfConfig,
     count: str = "num_experts",
     width: str = "moe_intermediate_size",
-    shared: GatedMlp | None = None,
+    shared: Mlp | None = None,
+    *,
+    chosen: str = "num_experts_per_tok",
+    act: str = "hidden_act",
     **routing: Any,
 ) -> Experts:
     """`routing` has further fields of `Routing`."""
     total = integer(1, MAX_EXPERTS)(count, getattr(config, count))
     eligible = total // routing.get("groups", 1) * routing.get("kept_groups", 1)
     most = min(eligible, MAX_CHOSEN)
-    chosen = integer(1, most)("num_experts_per_tok", config.num_experts_per_tok)
-    router = Routing(total, chosen, **routing)
-    return Experts(router, size(config, width), total, shared, activation(config))
+    router = Routing(total, integer(1, most)(chosen, getattr(config, chosen)), **routing)
+    return Experts(router, size(config, width), total, shared, activation(config, act))
 
 
 def recurrence(config: HfConfig, rule: Rule, heads: str, groups: str, *others: str) -> Recurrence:
@@ -120,8 +137,24 @@ def recurrence(config: HfConfig, rule: Rule, heads: str, groups: str, *others: s
     return sizes
 
 
-def norm(config: HfConfig, offset: float = 0.0) -> RmsNorm:
-    return RmsNorm(number(0, 1)("rms_norm_eps", config.rms_norm_eps), offset)
+def rms_norm(config: HfConfig, offset: float = 0.0) -> RmsNorm:
+    return RmsNorm(epsilon(config, "rms_norm_eps"), offset)
+
+
+def epsilon(config: HfConfig, name: str) -> float:
+    return number(0, 1)(name, getattr(config, name))
+
+
+def soft_cap(config: HfConfig, name: str) -> float | None:
+    return None if getattr(config, name) is None else positive(name, getattr(config, name))
+
+
+def require_unlimited_time_step(config: HfConfig) -> None:
+    limit = getattr(config, "time_step_limit", None)
+    if limit and tuple(limit) != (0, math.inf):
+        raise InputError(
+            f"a limit on the time step is not supported, but time_step_limit is {limit}"
+        )
 
 
 def size(config: HfConfig, name: str) -> int:
@@ -159,8 +192,8 @@ def _layer_types(config: HfConfig, window: int | None, hybrid: bool) -> list[str
     return kinds
 
 
-def _context_length(config: HfConfig, layer_type: str) -> int:
-    stated, rotary = config.max_position_embeddings, rope_parameters(config, layer_type)
+def context_length(config: HfConfig, layer_type: str = FULL) -> int:
+    stated, rotary = size(config, "max_position_embeddings"), rope_parameters(config, layer_type)
     if rotary.get("rope_type") != "yarn":
         return stated
     # Qwen's instructions for long contexts add YaRN and leave the stated maximum alone.

@@ -16,12 +16,13 @@ from fnllm.models.layers.experts import Experts
 from fnllm.models.layers.layer import Layer, ResidualState
 from fnllm.models.layers.mlp import GatedMlp
 from fnllm.models.weight_spec import Weights
-from fnllm_kernels import Backend, Lora, Quantized, gpu_target
+from fnllm_kernels import Activation, Backend, Lora, Quantized, gpu_target
 from fnllm_kernels.paging import Arena
 from fnllm_kernels.persistent import HEAD_SIZES, MAX_GROUP, MAX_LAYERS, MAX_TOKENS, Carry
 
 # The kernel reads an expert once for each token that chose it. Larger steps share those reads.
 MAX_EXPERT_TOKENS = 8
+_ACTIVATIONS = Activation.SILU, Activation.GELU_TANH
 
 
 def supports(layer: Layer, weights: Weights, tokens: int) -> bool:
@@ -32,7 +33,10 @@ def supports(layer: Layer, weights: Weights, tokens: int) -> bool:
         gpu_target.current().is_hopper
         and type(mixer) is Attention
         and mixer.head_dim in HEAD_SIZES
-        and not (mixer.gated or layer.cross)
+        and not (mixer.gated or mixer.values_from_keys or mixer.full_qk_norm or mixer.query_scaling)
+        and not (mixer.soft_cap or mixer.sinks)
+        and not (layer.cross or layer.embedding or layer.output_gain or layer.parallel)
+        and _is_plain(layer.feed_forward)
         and not any(map(_is_lora_or_quantized, leaves))
         and all(x.shape[-1] % 64 == 0 and x.dtype != np.float16 for x in leaves)
         and mixer.heads <= MAX_GROUP * mixer.kv_heads
@@ -70,6 +74,11 @@ def apply_layers(
         apply, state[:2], per_layer, arena, live=context.live, backend=context.backend
     )
     return arena, ResidualState(*carry, last_scale)
+
+
+def _is_plain(block: object) -> bool:
+    is_extended = isinstance(block, Experts) and (block.bias or block.gains or not block.gated)
+    return not is_extended and getattr(block, "activation", None) in _ACTIVATIONS
 
 
 def _is_lora_or_quantized(weight: object) -> bool:

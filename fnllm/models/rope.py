@@ -33,7 +33,7 @@ def from_parameters(
     kind, scalings = parameters.get("rope_type", "default"), {**_SCALINGS, **extra}
     if kind not in scalings:
         raise InputError(f"RoPE type {kind!r} is not supported; these are: {', '.join(scalings)}")
-    share = number(0, 1)("partial_rotary_factor", parameters.get("partial_rotary_factor", 1))
+    share = 1 if kind == "proportional" else _rotated_share(parameters)
     if share != 1 and not partial:
         raise InputError("a partial_rotary_factor other than 1 is not supported in this family")
     size = int(head_dim * share)
@@ -68,6 +68,16 @@ def table(rope: Rope, length: int) -> Float32[np.ndarray, "length 2 pairs"]:
 
 def table_shape(rope: Rope, length: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((length, 2, len(rope.frequencies)), np.float32)
+
+
+def _rotated_share(params: Parameters) -> float:
+    return number(0, 1)("partial_rotary_factor", params.get("partial_rotary_factor", 1))
+
+
+def _proportional(base: Frequencies, params: Parameters) -> tuple[Frequencies, float]:
+    """The pairs span the whole head, but only the fastest of them turn."""
+    turns = np.arange(len(base)) < int(_rotated_share(params) * len(base))
+    return turns * base / params.get("factor", 1), 1.0
 
 
 def _slow_down(base: Frequencies, factor: float, share: Frequencies) -> Frequencies:
@@ -110,5 +120,6 @@ _SCALINGS: dict[str, Scaling] = {
     "default": lambda base, params: (base, 1.0),
     "linear": lambda base, params: (base / params["factor"], 1.0),
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

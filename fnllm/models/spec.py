@@ -74,8 +74,11 @@ class Model:
     encoder: "Model | None" = None
     decoder_start: int = 0  # With an encoder, the first token of the decoder's sequence.
     labels: tuple[str, ...] = ()  # Of a sequence classifier, whose head is the weight "score".
+    pad_token_id: int | None = None  # A classifier reads the last token that is not this one.
+    problem_type: str | None = None  # A classifier's, as in transformers.
     pooling: Pooling | None = None  # Set if the checkpoint states one.
     generates: bool = True  # If not, it has no LM head, and the embedding stands in for one.
+    mtp_prefix: str | None = None  # Of the tensors of a head for multi-token prediction.
     unused_tensors: tuple[str, ...] = ()  # Prefixes of the tensors that loading skips.
     # A checkpoint's 16-bit type, if a float32 engine holds the matrices in it without widening.
     matrix_dtype: str | None = None

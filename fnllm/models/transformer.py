@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
@@ -15,12 +16,11 @@ from fnllm.arrays import Int, arange, count, segment_ids
 from fnllm.models import kv_layout, mesh, persistent, rope
 from fnllm.models.kv_layout import CROSS, ModelLayout
 from fnllm.models.layers.base import BlockContext, ForwardBatch, Hidden, Planner, bind_kernel
-from fnllm.models.layers.embedding import look_up
 from fnllm.models.layers.layer import Layer, ResidualState
 from fnllm.models.layers.shared_kv import SharedKvAttention
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights, model_dtype
-from fnllm_kernels import AttentionPlan, Backend, Ragged, SoftCap, TokenTree
+from fnllm_kernels import AttentionPlan, Backend, Ragged, SoftCap, TokenTree, derivatives
 from fnllm_kernels.paging import Arena, Tables
 
 
@@ -109,7 +109,7 @@ def embed(
     """All that comes before the first layer."""
     metadata = batch_metadata(layout, backend, weights, arena, tables, rope_tables, batch, len(ids))
     model = layout.model
-    embedded = look_up(model.devices, backend, weights["embedding"], ids, model_dtype(weights))
+    embedded = look_up(model, backend, weights["embedding"], ids, model_dtype(weights))
     return first_state(model, backend, weights, metadata, ids, embedded)
 
 
@@ -156,11 +156,13 @@ def first_state(
         residual += weights["position_embedding"][metadata.position]
     if first.embedding:
         own, differentiable = weights["per_layer_embedding"], bool(metadata.tree)
-        rows = look_up(model.devices, backend, own["table"], ids, embedded.dtype, differentiable)
+        rows = look_up(model, backend, own["table"], ids, embedded.dtype, differentiable)
         batch = metadata.lora_slot, metadata.live, backend, differentiable
         vectors = first.embedding.embed(own, rows, embedded, *batch)
         metadata = metadata._replace(layer_embeddings=vectors)
-    sharers = {x.mixer.group: x.mixer for x in model.layers if isinstance(x.mixer, SharedKvAttention)}
+    sharers = {
+        x.mixer.group: x.mixer for x in model.layers if isinstance(x.mixer, SharedKvAttention)
+    }
     return metadata, ResidualState(
         residual * model.embedding_scale,
         update=jnp.zeros_like(embedded),
@@ -342,6 +344,26 @@ def logits(
 def ropes(model: Model) -> tuple[rope.Rope, ...]:
     """The model's distinct rotations, in the order that `embed` takes their tables."""
     return tuple(dict.fromkeys(x.mixer.rope for x in model.layers if x.mixer.rope))
+
+
+def look_up(
+    model: Model,
+    backend: Backend,
+    embedding: Float[Array, "vocab width"],
+    ids: Int32[Array, " tokens"],
+    dtype: DTypeLike,
+    differentiable: bool = False,
+) -> Hidden:
+    if differentiable:
+        exact = derivatives.constant(look_up, model, backend, embedding, ids, dtype)
+        plain = look_up(model, Backend.DIFFERENTIABLE, embedding, ids, dtype)
+        return derivatives.with_gradient_of(exact, plain)
+    if model.devices == 1:
+        return kernels.embed(embedding, ids, dtype=dtype, backend=backend)
+    local_ids = ids - mesh.axis_index(model.devices) * len(embedding)
+    is_local = (local_ids >= 0) & (local_ids < len(embedding))
+    rows = kernels.embed(embedding, local_ids, dtype=dtype, backend=backend)
+    return mesh.all_reduce(jnp.where(is_local[:, None], rows, 0), model.devices)
 
 
 def _planners(layout: ModelLayout) -> tuple[tuple[Planner, int], ...]:

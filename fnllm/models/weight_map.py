@@ -14,9 +14,10 @@ import numpy as np
 from jaxtyping import Int
 
 from fnllm.models.layers.attention import Attention
+from fnllm.models.layers.base import Norm
 from fnllm.models.layers.experts import Experts
 from fnllm.models.layers.layer import Layer
-from fnllm.models.layers.mlp import GatedMlp
+from fnllm.models.layers.mlp import GatedMlp, Mlp
 from fnllm.models.layers.recurrent import Recurrent
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
@@ -36,7 +37,14 @@ TOWERS = (
 # In a model of text alone, these names could be a head's.
 _PROJECTORS = "aligner.", "connector.", "merger.", "projector."
 _BUFFERS = "inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"  # The config implies them.
-_NORMS = {"mixer_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+NORMS = {"mixer_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+# Here "post_attention" means what it says, and the norm before the MLP has another name.
+SANDWICH_NORMS = {
+    "mixer_norm": "input_layernorm",
+    "mixer_post_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "mlp_post_norm": "post_feedforward_layernorm",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,20 +81,39 @@ def linear(
     return {"weight": source("weight", inputs)} | ({"bias": source("bias")} if bias else {})
 
 
-def decoder(blocks: Mapping[type, BlockMap] = {}, norms: Mapping[str, str] = _NORMS) -> ModelMap:
-    """`blocks` gives the maps of the types of block whose names are not Llama's or DeepSeek's."""
-    maps: dict[type, BlockMap] = {Attention: attention, GatedMlp: mlp, Experts: experts, **blocks}
+def norm(key: str, module: str, width: int, spec: Norm) -> Weights:
+    """Its scale under `key`, and its bias if it has one."""
+    parts = zip(spec.weights(key, width), ("weight", "bias"), strict=False)
+    return {name: tensor(f"{module}.{part}", width) for name, part in parts}
+
+
+def decoder(
+    blocks: Mapping[type, BlockMap] = {},
+    norms: Mapping[str, str] = NORMS,
+    *,
+    embedding: str = EMBEDDING,
+    layers: str = "layers",
+    final_norm: str = "norm",
+    head: str = HEAD,
+) -> ModelMap:
+    """The keywords are the names of a checkpoint's tensors and modules.
+
+    Args:
+      blocks: The maps of the types of block whose names are not Llama's or DeepSeek's.
+      norms: For each of a layer's `norm_names`, its module.
+    """
+    maps: dict[type, BlockMap] = {Attention: attention, Experts: experts, Mlp: mlp, GatedMlp: mlp}
+    maps |= blocks
 
     def layer(prefix: str, width: int, spec: Layer) -> Weights:
-        sources = {x: tensor(f"{prefix}.{name}.weight", width) for x, name in norms.items()}
-        for block in spec.mixer, spec.feed_forward:
-            sources |= maps[type(block)](prefix, width, block)
-        return sources
+        parts = [norm(x, f"{prefix}.{norms[x]}", width, spec.norm) for x in spec.norm_names]
+        parts += [maps[type(x)](prefix, width, x) for x in spec.blocks.values()]
+        return {name: source for part in parts for name, source in part.items()}
 
     return lambda model: {
-        **embedding_and_head(model, EMBEDDING),
-        "layers": [layer(f"layers.{i}", model.width, x) for i, x in enumerate(model.layers)],
-        "final_norm": tensor("norm.weight", model.width),
+        **embedding_and_head(model, embedding, head),
+        "layers": [layer(f"{layers}.{i}", model.width, x) for i, x in enumerate(model.layers)],
+        **norm("final_norm", final_norm, model.width, model.layers[-1].norm),
     }
 
 
@@ -97,33 +124,35 @@ def embedding_and_head(model: Model, embedding: str, head: str = HEAD) -> Weight
     return sources | ({"score": score} if model.labels else {})
 
 
-def attention(prefix: str, width: int, spec: Attention) -> Weights:
-    block, places = f"{prefix}.self_attn", None
+def attention(prefix: str, width: int, spec: Attention, block: str = "self_attn") -> Weights:
+    block, places = f"{prefix}.{block}", None
     q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     if spec.gated:  # Each head's gate is stored after its query.
         queries = np.arange(q).reshape(spec.heads, spec.head_dim)
         places = np.r_[np.hstack([queries, queries + q + 2 * kv]).ravel(), q : q + 2 * kv]
-    qkv = {"q_proj": (1 + spec.gated) * q, "k_proj": kv, "v_proj": kv}
-    qk_norm = WeightSource({f"{block}.{name}_norm.weight": (spec.head_dim,) for name in "qk"})
-    return {
+    rows = {"q": (1 + spec.gated) * q, "k": kv, "v": kv}
+    qkv = {f"{x}_proj": rows[x] for x in rows if x in spec.projections}
+    sources = {
         "qkv": linear(block, qkv, width, spec.qkv_bias, places),
-        **({"qk_norm": qk_norm} if spec.qk_norm else {}),
         "out": linear(block, {"o_proj": width}, q, spec.out_bias),
     }
+    if spec.qk_norm:
+        names = (f"{block}.{x}_norm.weight" for x in "qk" if x in spec.projections)
+        sources["qk_norm"] = WeightSource(dict.fromkeys(names, (spec.head_dim,)))
+    if spec.full_qk_norm:
+        sources |= {f"{x}_norm": tensor(f"{block}.{x}_norm.weight", rows[x]) for x in "qk"}
+    return sources | ({"sinks": tensor(f"{block}.sinks", spec.heads)} if spec.sinks else {})
 
 
 def mlp(
-    prefix: str,
-    width: int,
-    spec: GatedMlp,
-    block: str = "mlp",
-    modules: tuple[str, ...] = PROJECTIONS,
+    prefix: str, width: int, spec: Mlp, block: str = "mlp", modules: tuple[str, ...] = ()
 ) -> Weights:
-    """`modules` are the gate, up and down projections, or two if the first holds gate and up."""
-    (*up, down), block = modules, f"{prefix}.{block}"
-    outputs = dict.fromkeys(up, 2 * spec.inner_width // len(up))
+    """`modules` are the projections in and then out. One module may hold both the gate and up."""
+    is_gated = isinstance(spec, GatedMlp)
+    (*up, down), block = modules or PROJECTIONS[not is_gated :], f"{prefix}.{block}"
+    outputs = dict.fromkeys(up, (1 + is_gated) * spec.inner_width // len(up))
     return {
-        "gate_up": linear(block, outputs, width, spec.bias),
+        "gate_up" if is_gated else "up": linear(block, outputs, width, spec.bias),
         "down": linear(block, {down: width}, spec.inner_width, spec.bias),
     }
 
@@ -134,14 +163,9 @@ def experts(
     spec: Experts,
     block: str = "mlp",
     shared: str = "shared_experts",
-    modules: tuple[str, ...] = PROJECTIONS,
+    modules: tuple[str, ...] = (),
 ) -> Weights:
-    name, count, inner = f"{prefix}.{block}", spec.routing.experts, spec.inner_width
-
-    def stacked(modules: tuple[str, ...], *shape: int) -> WeightSource:
-        names = (f"{name}.experts.{i}.{x}.weight" for i in range(count) for x in modules)
-        return WeightSource(dict.fromkeys(names, shape))
-
+    name, count = f"{prefix}.{block}", spec.routing.experts
     router = {f"{name}.gate.weight": (count, width)}
     if spec.routing.gates_shared:
         router[f"{name}.shared_expert_gate.weight"] = 1, width
@@ -149,11 +173,40 @@ def experts(
     return {
         "router": WeightSource(router),
         **({"router_bias": bias} if spec.routing.sigmoid else {}),
-        "experts": {
-            "gate_up": stacked(modules[:2], inner, width),
-            "down": stacked(modules[2:], width, inner),
-        },
+        "experts": routed_experts(name, width, spec, modules),
         **(mlp(name, width, spec.shared, shared) if spec.shared else {}),
+    }
+
+
+def routed_experts(block: str, width: int, spec: Experts, modules: tuple[str, ...] = ()) -> Weights:
+    """`width` is that of their input, and `modules` are as for `mlp`."""
+    (*up, down), inner = modules or PROJECTIONS[not spec.gated :], spec.inner_width
+
+    def stacked(modules: list[str], part: str, *shape: int) -> WeightSource:
+        each = range(spec.routing.experts)
+        names = (f"{block}.experts.{i}.{x}.{part}" for i in each for x in modules)
+        return WeightSource(dict.fromkeys(names, shape))
+
+    biases = {"up_bias": stacked(up, "bias", inner), "down_bias": stacked([down], "bias", width)}
+    return {
+        spec.up_name: stacked(up, "weight", inner, width),
+        "down": stacked([down], "weight", width, inner),
+        **(biases if spec.bias else {}),
+    }
+
+
+def mamba(prefix: str, width: int, spec: Recurrent, block: str = "mamba") -> Weights:
+    """The projection is stored as the gate, v, k, q and the decay."""
+    block, sizes, inner = f"{prefix}.{block}", spec.recurrence, spec.inner_width
+    keys, channels = sizes.groups * sizes.key_dim, sizes.conv_channels
+    conv = np.r_[2 * keys : channels, keys : 2 * keys, :keys]
+    places = np.r_[spec.columns - inner : spec.columns, conv, channels : sizes.inputs]
+    skip = {"skip": tensor(f"{block}.D", sizes.heads)}
+    return {
+        "in": linear(block, {"in_proj": len(places)}, width, spec.bias, places),
+        "recurrence": recurrence(block, spec, conv) | skip,
+        "gate_norm": tensor(f"{block}.norm.weight", inner),
+        "out": linear(block, {"out_proj": width}, inner, spec.bias),
     }
 
 

@@ -1,6 +1,7 @@
 """One pass of whole sequences through the layers, on the sampler's own kernels."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
@@ -10,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int32, PyTree
 
 import fnllm_kernels as kernels
-from fnllm.arrays import arange, zeros
+from fnllm.arrays import arange, ceil_div, zeros
 from fnllm.models import rope, transformer
 from fnllm.models.kv_layout import LayerSlot, ModelLayout
 from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
@@ -19,7 +20,7 @@ from fnllm.models.layers.recurrent_groups import GroupedBatch
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.training.packing import PackedPass, PassSizes
-from fnllm_kernels import Backend, derivatives
+from fnllm_kernels import Backend
 from fnllm_kernels.paging import Arena, Tables
 
 
@@ -47,10 +48,8 @@ def activation_bytes(model: Model, dtype: DTypeLike) -> int:
 def embed(
     config: PassConfig, weights: Weights, ids: Int32[Array, " tokens"], dtype: DTypeLike
 ) -> Hidden:
-    args = weights["embedding"], ids, dtype
-    exact = derivatives.constant(transformer.look_up, config.model, config.backend, *args)
-    plain = transformer.look_up(config.model, Backend.DIFFERENTIABLE, *args)
-    return derivatives.with_gradient_of(exact, plain)
+    args = config.model, config.backend, weights["embedding"], ids, dtype
+    return transformer.look_up(*args, differentiable=True)
 
 
 def hidden_states(
@@ -77,16 +76,15 @@ def hidden_states(
     if differentiable:
         # Padding is computed too, since unspecified rows could put NaN in a weight's gradient.
         is_real = arange(sizes.tokens) < metadata.live
-        sheets = tuple(jnp.where(is_real, x, len(arena) - 1) for x in metadata.token_sheets)
+        last = (arena.size // math.prod(x) - 1 for x in layout.sheet_shapes)
+        sheets = tuple(jnp.where(is_real, x, next(last)) for x in metadata.token_sheets)
         live = jnp.int32(sizes.tokens)
         metadata = metadata._replace(live=live, token_sheets=sheets, tree=this.tree)
     wrap: transformer.Jit = (
         _checkpointed if differentiable and config.checkpoint_layers else transformer.no_jit
     )
-    layers, state = (
-        transformer.bind_layers(layout, backend, wrap),
-        transformer.first_state(model, weights, embedded),
-    )
+    layers = transformer.bind_layers(layout, backend, wrap)
+    metadata, state = transformer.first_state(model, backend, weights, metadata, ids, embedded)
     _, state = transformer.run_layers(layers, weights, tables, metadata, arena, state)
     return transformer.final_norm(model, backend, weights, metadata.live, state, differentiable)
 
@@ -99,12 +97,14 @@ def _scratch_arena(
     caches = [x.mixer.cache for x in config.model.layers]
     states = [x.recurrence for x in caches if isinstance(x, StateCacheSpec)]
     depth = max((kernels.state_sheets(x, 0, layout.sheet_shape, dtype) for x in states), default=0)
-    sheets = max(sizes.pages, depth * sizes.sequences) + 1
+    # A page is so many of the arena's sheets, which make whole sheets of any pool's shape.
+    stride = math.lcm(*map(math.prod, layout.sheet_shapes)) // math.prod(layout.sheet_shape)
+    sheets = stride * (max(sizes.pages, ceil_div(depth * sizes.sequences, stride)) + 1)
     arena = jnp.zeros((sheets, *layout.sheet_shape), kernels.storage_dtype(dtype, config.backend))
     tables = {
         slot.pool: depth * this.runs.row[:, None]
         if isinstance(x, StateCacheSpec)
-        else this.page_table
+        else stride * this.page_table
         for x, slot in zip(caches, layout.layer_slots, strict=True)
     }
     return arena, tuple(tables[pool] for pool in range(len(tables)))

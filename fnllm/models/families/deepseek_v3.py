@@ -1,15 +1,17 @@
-"""DeepSeek-V3 and R1: latent attention, and experts that are routed by groups."""
+"""DeepSeek-V3, R1 and Kimi K2: latent attention, and experts that are routed by groups."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
 from fnllm.errors import InputError
 from fnllm.models import hf_config, rope, weight_map
 from fnllm.models.hf_config import HfConfig, size
+from fnllm.models.layers.base import Mixer
 from fnllm.models.layers.experts import Experts
 from fnllm.models.layers.latent_attention import LatentAttention
-from fnllm.models.layers.mlp import GatedMlp
+from fnllm.models.layers.mlp import GatedMlp, Mlp
 from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import Places, linear, tensor
@@ -23,30 +25,44 @@ def _read_config(config: HfConfig) -> Model:
     hf_config.require(
         config, scoring_func=["sigmoid"], topk_method=["noaux_tc"], moe_layer_freq=[1]
     )
+    latent = latent_attention(config, rotates=True)
+    return decoder(config, lambda _: latent)
+
+
+def decoder(config: HfConfig, attention: Callable[[str], Mixer]) -> Model:
+    """A few dense layers, and then layers of experts."""
     dense = integer(0)("first_k_dense_replace", config.first_k_dense_replace)
     experts = grouped_experts(config, "n_routed_experts")
-    latent = latent_attention(config, rotates=True)
     model = hf_config.decoder(
-        config, lambda _: latent, lambda i: experts if i >= dense else hf_config.mlp(config)
+        config, attention, lambda i: experts if i >= dense else hf_config.mlp(config)
     )
     # The layers after the last predict further tokens.
     stated = getattr(config, "num_nextn_predict_layers", 1)
     further = integer(0, 64)("num_nextn_predict_layers", stated)
     unused = tuple(f"layers.{len(model.layers) + i}." for i in range(further))
-    return dataclasses.replace(model, unused_tensors=unused)
+    return dataclasses.replace(model, unused_tensors=unused, mtp_prefix=next(iter(unused), None))
 
 
 def grouped_experts(config: HfConfig, count_field: str) -> Experts:
-    """Sigmoid scores with a bias, the best groups, and shared experts."""
+    """With shared experts that are as wide as the routed ones."""
+    width = integer(0)("n_shared_experts", config.n_shared_experts)
+    width *= size(config, "moe_intermediate_size")
+    shared = GatedMlp(width, activation=hf_config.activation(config)) if width else None
+    return sigmoid_experts(config, count_field, shared)
+
+
+def sigmoid_experts(
+    config: HfConfig, count_field: str, shared: Mlp | None, act: str = "hidden_act"
+) -> Experts:
+    """They are chosen by sigmoid scores with a bias, from the best groups."""
     count, groups = size(config, count_field), integer(1, MAX_GROUPS)("n_group", config.n_group)
     if count % groups or count < 2 * groups:
         raise InputError(f"n_group ({groups}) must divide the {count} experts into pairs or more")
-    shared = integer(0)("n_shared_experts", config.n_shared_experts)
-    shared *= size(config, "moe_intermediate_size")
     return hf_config.experts(
         config,
         count_field,
-        shared=GatedMlp(shared, activation=hf_config.activation(config)) if shared else None,
+        shared=shared,
+        act=act,
         sigmoid=True,
         normalized=boolean("norm_topk_prob", config.norm_topk_prob),
         gain=number(1e-6, 1e6)("routed_scaling_factor", config.routed_scaling_factor),
@@ -102,3 +118,4 @@ def latent_attention_map(prefix: str, width: int, spec: LatentAttention) -> Weig
 
 _weight_map = weight_map.decoder({LatentAttention: latent_attention_map})
 register_family("deepseek_v3", Family(_read_config, _weight_map))
+register_family("kimi_k2", Family(_read_config, _weight_map, config_type="deepseek_v3"))

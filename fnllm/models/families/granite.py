@@ -2,11 +2,7 @@
 
 import dataclasses
 import functools
-import math
 
-import numpy as np
-
-from fnllm.errors import InputError
 from fnllm.models import hf_config, weight_map
 from fnllm.models.hf_config import HfConfig, positive
 from fnllm.models.layers.experts import Experts
@@ -14,7 +10,7 @@ from fnllm.models.layers.mlp import GatedMlp
 from fnllm.models.layers.recurrent import Recurrent
 from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model
-from fnllm.models.weight_map import linear, tensor
+from fnllm.models.weight_map import tensor
 from fnllm.models.weight_spec import Weights
 from fnllm_kernels import OutputGate, Rule
 
@@ -24,11 +20,7 @@ _mlp = functools.partial(
 
 
 def _read_config(config: HfConfig) -> Model:
-    limit = getattr(config, "time_step_limit", None)
-    if limit and tuple(limit) != (0, math.inf):
-        raise InputError(
-            f"a limit on the time step is not supported, but time_step_limit is {limit}"
-        )
+    hf_config.require_unlimited_time_step(config)
     hf_config.require(
         config,
         hidden_act=["silu"],
@@ -52,7 +44,7 @@ def _read_config(config: HfConfig) -> Model:
         attention,
         lambda _: experts or shared,
         recurrent=Recurrent(
-            recurrence, OutputGate.SILU_THEN_NORM, hf_config.norm(config).eps, *biases
+            recurrence, OutputGate.SILU_THEN_NORM, hf_config.rms_norm(config).eps, *biases
         ),
         update_gain=positive("residual_multiplier", config.residual_multiplier),
     )
@@ -61,21 +53,6 @@ def _read_config(config: HfConfig) -> Model:
         embedding_scale=positive("embedding_multiplier", config.embedding_multiplier),
         logit_gain=1 / positive("logits_scaling", config.logits_scaling),
     )
-
-
-def _mamba(prefix: str, width: int, spec: Recurrent) -> Weights:
-    """The projection is stored as the gate, v, k, q and the decay."""
-    block, sizes, inner = f"{prefix}.mamba", spec.recurrence, spec.inner_width
-    keys, channels = sizes.groups * sizes.key_dim, sizes.conv_channels
-    conv = np.r_[2 * keys : channels, keys : 2 * keys, :keys]
-    places = np.r_[spec.columns - inner : spec.columns, conv, channels : sizes.inputs]
-    skip = {"skip": tensor(f"{block}.D", sizes.heads)}
-    return {
-        "in": linear(block, {"in_proj": len(places)}, width, spec.bias, places),
-        "recurrence": weight_map.recurrence(block, spec, conv) | skip,
-        "gate_norm": tensor(f"{block}.norm.weight", inner),
-        "out": linear(block, {"out_proj": width}, inner, spec.bias),
-    }
 
 
 def _experts(prefix: str, width: int, spec: Experts) -> Weights:
@@ -90,5 +67,5 @@ def _experts(prefix: str, width: int, spec: Experts) -> Weights:
     }
 
 
-_weight_map = weight_map.decoder({Recurrent: _mamba, GatedMlp: _mlp, Experts: _experts})
+_weight_map = weight_map.decoder({Recurrent: weight_map.mamba, GatedMlp: _mlp, Experts: _experts})
 register_family("granitemoehybrid", Family(_read_config, _weight_map))

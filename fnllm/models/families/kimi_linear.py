@@ -27,7 +27,10 @@ def _read_config(config: HfConfig) -> Model:
         one_of("dense", "sparse")("each of mlp_layer_types", x) for x in config.mlp_layer_types
     ]
     latent = deepseek_v3.latent_attention(config, rotates=False)
-    experts, eps = deepseek_v3.grouped_experts(config, "num_experts"), hf_config.norm(config).eps
+    experts, eps = (
+        deepseek_v3.grouped_experts(config, "num_experts"),
+        hf_config.rms_norm(config).eps,
+    )
     return hf_config.decoder(
         config,
         lambda _: latent,

@@ -11,7 +11,7 @@ from fnllm.models.hf_config import HfConfig, size
 from fnllm.models.layers.attention import Attention, CrossAttention
 from fnllm.models.layers.base import RmsNorm
 from fnllm.models.layers.layer import Layer
-from fnllm.models.layers.mlp import GatedMlp, ReluMlp
+from fnllm.models.layers.mlp import GatedMlp, Mlp
 from fnllm.models.registry import Family, register_family
 from fnllm.models.spec import Model, PositionBias
 from fnllm.models.weight_map import WeightSource, linear, tensor
@@ -85,14 +85,14 @@ def _bucket(distance: Int[np.ndarray, " n"], buckets: int, reach: int) -> Int[np
     return np.where(distance < exact, distance, np.minimum(exact + steps.astype(int), buckets - 1))
 
 
-def _feed_forward(config: HfConfig) -> GatedMlp | ReluMlp:
+def _feed_forward(config: HfConfig) -> Mlp:
     """transformers derives both fields from `feed_forward_proj`, unless the config has them."""
     width, activation = size(config, "d_ff"), config.dense_act_fn
     if boolean("is_gated_act", config.is_gated_act):
         one_of(*_GATES)("the activation of a gated feed_forward_proj", activation)
         return GatedMlp(width, activation=_GATES[activation])
     one_of("relu")("the activation of an ungated feed_forward_proj", activation)
-    return ReluMlp(width)
+    return Mlp(width)
 
 
 def _weight_map(model: Model) -> Weights:
@@ -115,7 +115,7 @@ def _stack_map(stack: str, model: Model) -> Weights:
 def _layer_map(prefix: str, width: int, spec: Layer) -> Weights:
     """Its blocks are numbered, so cross attention moves the feed-forward from 1 to 2."""
     mixer, mlp, last = spec.mixer, spec.feed_forward, 2 if spec.cross else 1
-    assert isinstance(mixer, Attention) and isinstance(mlp, GatedMlp | ReluMlp)
+    assert isinstance(mixer, Attention) and isinstance(mlp, Mlp)
     inner = mixer.heads * mixer.head_dim
 
     def norm(block: int) -> WeightSource:
@@ -130,7 +130,7 @@ def _layer_map(prefix: str, width: int, spec: Layer) -> Weights:
         "cross_kv": fused("1.EncDecAttention", "k v", inner, width),
         "cross_out": fused("1.EncDecAttention", "o", width, inner),
     }
-    up, modules = ("up", "wi") if isinstance(mlp, ReluMlp) else ("gate_up", "wi_0 wi_1")
+    up, modules = ("gate_up", "wi_0 wi_1") if isinstance(mlp, GatedMlp) else ("up", "wi")
     return {
         "mixer_norm": norm(0),
         "qkv": fused("0.SelfAttention", "q k v", inner, width),

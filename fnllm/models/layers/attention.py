@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 import fnllm_kernels as kernels
 from fnllm.arrays import ceil_div
 from fnllm.errors import InputError
-from fnllm.models.layers.query_key import FullQkNorm, QueryScaling
 from fnllm.models.layers.base import BlockContext, Cost, ForwardBatch, Hidden, KvCacheSpec, RmsNorm
+from fnllm.models.layers.query_key import FullQkNorm, QueryScaling
 from fnllm.models.partition import PADDING, Partition, assign_heads, channels
 from fnllm.models.rope import Rope
 from fnllm.models.weight_spec import Weights, WeightSpec, column_parallel, row_parallel

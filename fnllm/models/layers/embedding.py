@@ -1,46 +1,24 @@
-"""Looks tokens up in an embedding, and the embeddings that Gemma 4 gives to each layer."""
+"""An embedding's table, and the further embeddings that Gemma 4 gives to each layer."""
 
 import dataclasses
 import functools
 from typing import Self
 
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, ceil_div
-from fnllm.models import mesh
 from fnllm.models.layers.base import BlockContext, Cost, Hidden, RmsNorm, bind_kernel
 from fnllm.models.partition import Partition, in_order
 from fnllm.models.weight_spec import ROW_TILE, Weights, WeightSpec, column_parallel
-from fnllm_kernels import Activation, Backend, derivatives
+from fnllm_kernels import Activation, Backend
 
 
 def table_spec(vocab_size: int, width: int, devices: int) -> WeightSpec:
     """Each device has some of the tokens, in whole tiles."""
     rows, each = (ceil_div(vocab_size, ROW_TILE * n) * ROW_TILE for n in (1, devices))
     return WeightSpec((rows, width), Partition(0, in_order(devices, rows, each)), is_embedding=True)
-
-
-def look_up(
-    devices: int,
-    backend: Backend,
-    table: Float[Array, "vocab width"],
-    ids: Int32[Array, " tokens"],
-    dtype: DTypeLike,
-    differentiable: bool = False,
-) -> Hidden:
-    if differentiable:
-        exact = derivatives.constant(look_up, devices, backend, table, ids, dtype)
-        plain = look_up(devices, Backend.DIFFERENTIABLE, table, ids, dtype)
-        return derivatives.with_gradient_of(exact, plain)
-    if devices == 1:
-        return kernels.embed(table, ids, dtype=dtype, backend=backend)
-    local_ids = ids - mesh.axis_index(devices) * len(table)
-    is_local = (local_ids >= 0) & (local_ids < len(table))
-    rows = kernels.embed(table, local_ids, dtype=dtype, backend=backend)
-    return mesh.all_reduce(jnp.where(is_local[:, None], rows, 0), devices)
 
 
 @dataclasses.dataclass(frozen=True)

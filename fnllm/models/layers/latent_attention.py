@@ -87,9 +87,7 @@ class LatentAttention:
         projected = context.linear(x, weights["in"])
         q = projected[:, : self.query_rank or self.query_width]
         if self.query_rank:
-            args = jnp.zeros(q.shape, jnp.float32), q, weights["query_norm"]  # With no residual.
-            _, q = context.kernel(kernels.add_rms_norm)(*args, eps=_NORM.eps)
-            q = context.linear(q, weights["query"])
+            q = context.linear(context.rms_norm(_NORM, q, weights["query_norm"]), weights["query"])
         inputs = weights, q.reshape(len(x), self.heads, -1), projected
         arena, mixed = context.constant(self._attend, context, arena, *inputs)
         if context.tree:
