@@ -69,8 +69,8 @@ def arrange(
 ) -> tuple[Layout, tuple[ModelLayout, ...]]:
     """A pool for each window in the order that layers have them, and then one for states.
 
-    The arena has the first model's smallest sheets. A draft model's layers follow in the same pages,
-    so they are cached, copied and moved with them.
+    The arena has the first model's smallest sheets. A draft model's layers follow in the same
+    pages, so they are cached, copied and moved with them.
 
     An encoder-decoder has a cross pool too, where a layer has the same offset as in its own.
     """

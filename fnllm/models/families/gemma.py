@@ -15,7 +15,7 @@ def _gemma2(config: HfConfig) -> Model:
 
 
 def _gemma3(config: HfConfig) -> Model:
-    if config.attn_logit_softcapping is not None:  # transformers ignores it, and vLLM does not.
+    if config.attn_logit_softcapping is not None:  # transformers would ignore it.
         raise InputError("Gemma 3 has no soft cap on attention, but attn_logit_softcapping is set")
     return _gemma(config, qk_norm=hf_config.rms_norm(config, offset=1.0))
 
