@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import fnllm
-from fnllm.arrays import OUT_OF_RANGE
+from fnllm.arrays import OUT_OF_RANGE, ceil_div
 from fnllm.device import encoder, forward, request_state, state
 from fnllm.models import kv_layout, mesh, rope, transformer
 from fnllm.models.layers import recurrent
@@ -34,11 +34,11 @@ class Sequence:
     def __init__(self, model, weights, max_drafts=0):
         dtype = weights["embedding"].dtype
         layout, (self.model_layout,) = kv_layout.arrange([model], PAGE, dtype, max_drafts)
-        self.tables, sheets = [], 1
+        self.tables, sheets = [], layout.unit_sheets
         for depth in layout.depths:
             pages = sheets + depth * np.arange(PAGES, dtype=np.int32)
             self.tables.append(np.stack([0 * pages, pages]))
-            sheets += depth * PAGES
+            sheets += ceil_div(depth * PAGES, layout.unit_sheets) * layout.unit_sheets
         parts, kv_heads, *rest = self.model_layout.sheet_shape
         shape = sheets, parts, model.devices * kv_heads, *rest
         self.arena = np.full(shape, np.nan, dtype).view(storage_dtype(dtype, BACKEND))
