@@ -61,6 +61,8 @@ def decoder(
         x: recurrent if recurrent and x == RECURRENT else attention(x) for x in dict.fromkeys(kinds)
     }
     norm = norm or rms_norm(config)
+    if fields.get("norm_placement", "pre") != "pre":
+        number(1e-30, 1)("rms_norm_eps", norm.eps)  # The first update is zero, and is normed.
     return Model(
         family=config.model_type,
         vocab_size=config.vocab_size,

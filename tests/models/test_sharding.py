@@ -1,5 +1,6 @@
 """A model on a mesh computes what the whole does, and each device holds only its share."""
 
+import itertools
 import json
 
 import jax
@@ -19,8 +20,10 @@ BIASES = {"attention_bias": True, "num_attention_heads": 4}
 CASES = {
     "uneven MLP": ("qwen3", BIASES | {"intermediate_size": 90, "tie_word_embeddings": True}),
     "post norms": ("gemma3_text", BIASES | {"num_key_value_heads": 4}),
+    "padded heads": ("qwen3", BIASES | {"num_attention_heads": 9, "num_key_value_heads": 3}),
+    "padded groups": ("qwen3", BIASES | {"num_attention_heads": 6, "num_key_value_heads": 2}),
     "uneven experts": ("qwen3_5_moe_text", {}),
-    "latents": ("deepseek_v3", {"attention_bias": True}),
+    "latents": ("deepseek_v3", {"attention_bias": True, "num_attention_heads": 6}),
     "low-rank gates": ("kimi_linear", {}),
     "norms across devices": (
         "granitemoehybrid",
@@ -74,15 +77,23 @@ def test_the_sum_over_devices_has_one_order_at_any_size(tokens):
     assert "all_reduce" not in add.lower({"": terms}).as_text()
 
 
+def test_each_head_is_on_one_device_with_its_kv_head():
+    for devices, groups, size in itertools.product(range(1, 9), range(1, 7), range(1, 8)):
+        heads, kv_heads = partition.assign_heads(devices, groups * size, groups)
+        is_real = heads != partition.PADDING
+        assert heads[is_real].tolist() == list(range(groups * size))
+        own_group = np.repeat(kv_heads, heads.shape[1] // kv_heads.shape[1], axis=1)
+        np.testing.assert_array_equal(own_group[is_real], heads[is_real] // size)
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes", "devices", "message"),
     [
-        ("qwen3", {}, 4, "4 devices cannot share the model's 2 heads"),
-        ("qwen3", {"num_attention_heads": 6, "num_key_value_heads": 3}, 2, "3 KV heads"),
+        ("qwen3", {"rms_norm_eps": 0.0}, 4, "heads of zeros, whose norm needs an epsilon"),
         ("kimi_linear", {"linear_num_heads": 3}, 2, "3 recurrent heads"),
     ],
 )
-def test_heads_must_divide(tmp_path, model_type, changes, devices, message):
+def test_heads_that_padding_cannot_even_out(tmp_path, model_type, changes, devices, message):
     (tmp_path / "config.json").write_text(json.dumps(checkpoints.CONFIGS[model_type] | changes))
     with pytest.raises(fnllm.InputError, match=message):
         fnllm.load(tmp_path, mesh=engines.mesh(devices))

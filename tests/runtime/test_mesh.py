@@ -94,7 +94,6 @@ def test_an_engine_works_beside_a_trainer_that_has_set_a_mesh(folder):
     ("options", "message"),
     [
         ({"tensor_parallel_size": 8}, "JAX has 4 cpu device"),
-        ({"tensor_parallel_size": 3}, "3 devices cannot share the model's 4 heads"),
         ({"tensor_parallel_size": 4, "mesh": (2,)}, "but the mesh has 2 devices"),
         ({"peer_timeout": 5}, "no effect with a single process"),
     ],
@@ -106,7 +105,7 @@ def test_refusals(folder, options, message):
 
 
 def test_a_draft_model_that_cannot_be_shared_is_named(folder, tmp_path):
-    draft = checkpoints.write(tmp_path, {"num_attention_heads": 3, "num_key_value_heads": 1})
+    draft = checkpoints.write_any(tmp_path, "kimi_linear", {"linear_num_heads": 3})
     with pytest.raises(fnllm.InputError, match="draft_model: 2 devices cannot share"):
         fnllm.Engine(folder, tensor_parallel_size=2, draft_model=draft)
 
