@@ -61,28 +61,34 @@ def of_model(config: DeviceConfig, weights: Weights) -> Identity:
         "page_size": config.layout.page_size,
         "tensor_parallel_size": config.model.devices,
         "architecture": _architecture(config.model),
-        "weights": checksum(config.model, without_draft(weights)),
+        "weights": checksum(config.model, without_draft(weights), _product_dtype(config)),
     }
 
 
 def of_drafts(config: DeviceConfig, weights: Weights) -> Identity:
     """Drafts change no result, but they are in the pages that workers exchange."""
     drafts = [x.model for x in config.model_layouts[1:]]
+    dtype = _product_dtype(config)
     return {
-        "draft_model": [[_architecture(x), checksum(x, weights["draft"])] for x in drafts],
+        "draft_model": [[_architecture(x), checksum(x, weights["draft"], dtype)] for x in drafts],
         # A recurrent state has room for the drafts' inputs.
         "speculative_tokens": config.drafts if config.layout.recurrent else None,
     }
 
 
-def of_settings(folder: Path, model: Model, with_tokenizer: bool) -> Identity:
+def of_settings(folder: Path, model: Model, with_tokenizer: bool = False) -> Identity:
     """Of the checkpoint's files besides its weights, as far as no other part has them."""
     family, fields = loader.text_fields(hub.read_json(folder / "config.json"))
     # For a decoder the weights show whether the head is tied. For T5 the field scales the logits.
     notes = _CONFIG_NOTES | (set() if model.encoder else {"tie_word_embeddings"})
     config = {name: x for name, x in fields.items() if name not in notes}
     tokenizer = _tokenizer(folder) if with_tokenizer else None
-    return {"config.json": digest([family, config]), "tokenizer": tokenizer}
+    heads = {"pooling": dataclasses.asdict(model.pooling)} if model.pooling else {}
+    return {"config.json": digest([family, config]), "tokenizer": tokenizer} | heads
+
+
+def of_tokenizer(folder: Path | None) -> Identity:
+    return {"tokenizer": folder and _tokenizer(folder)}
 
 
 def of_libraries() -> Identity:
@@ -127,9 +133,14 @@ def _device(backend: Backend) -> str:
     return " ".join([kind, *build["SIMD Extensions"].get("found", [])])
 
 
+def _product_dtype(config: DeviceConfig) -> np.dtype:
+    """What the kernels round a quantised weight to. If widening would too, the identity is one."""
+    return np.dtype(np.float32) if config.backend is Backend.NATIVE else config.dtype
+
+
 def _architecture(model: Model) -> str:
     """The layers as this release reads them from the config."""
-    layers = dataclasses.replace(model.unsharded, origin=None, matrix_dtype=None)
+    layers = dataclasses.replace(model.unsharded, origin=None, matrix_dtype=None, stored_formats=())
     return digest(repr(dataclasses.astuple(layers)))
 
 

@@ -92,8 +92,9 @@ def run(values: flags.FlagValues) -> int:
 def _with_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOptions) -> Quotas:
     sizes.setdefault("kv_cache_memory_bytes", target.device_quota)
     options = SizeOptions(**sizes)
+    name = hub.at_revision(values.model, options.revision)
     with probe.shared_with(options.children):
-        model, machine = loader.read_model(hub.find(values.model)), _machine(target)
+        model, machine = loader.read_model(hub.find(name), options.quantization), _machine(target)
     if target.local_ranks is None:
         hosts = len(target.host_available or [None])
         machine = machine.among(ceil_div(options.tensor_parallel_size, hosts))
@@ -104,7 +105,7 @@ def _with_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOpti
     device = None if is_here else CPU if machine.on_cpu else HOPPER_CAPABILITY
     dtype = planner.shape_of(model, options, machine).dtype
     backend = choose_backend(target.kernels, dtype, model, device)
-    model = model if widens(backend, dtype) else loader.unwidened(model, values.model)
+    model = model if widens(backend, dtype) else loader.unwidened(model, name)
     machine = planner.after_loading(model, options, machine, machine.local_ranks)
     plan = planner.plan(model, options, _hosts(machine, target), values.request_length, backend)
     if backend is Backend.PALLAS:

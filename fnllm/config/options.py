@@ -17,7 +17,7 @@ from fnllm.models.checkpoint.loader import check_dtype
 from fnllm.models.lora.lora_slots import MOST_RANK
 from fnllm.option_models import Converted, Requirement, check_of, declared, option, refuse_unknown
 from fnllm.scheduler.policies import POLICIES, Policy
-from fnllm.validation import JsonObject, boolean, integer, number, one_of, show, size
+from fnllm.validation import JsonObject, boolean, instance_of, integer, number, one_of, show, size
 
 Size = Converted[int | str | None, int | None]
 PathOption = Converted[str | os.PathLike[str], str]
@@ -31,7 +31,13 @@ RECEIVING = "kv_load_failure_policy", *_GATES
 # Of these a prefill worker has no use. It takes the other options of drafts, to lay out its pages.
 DECODE_ONLY = (
     *(*RECEIVING, *SHADOW, "prefill_workers", "num_scheduler_steps", "speculative_budget"),
-    *("generation_config", "skip_tokenizer_init", "chat_template_date"),
+    *(
+        "generation_config",
+        "skip_tokenizer_init",
+        "tokenizer",
+        "chat_template",
+        "chat_template_date",
+    ),
     *("allow_special_tokens_in_messages", "peer_timeout", "speculative_history"),
 )
 
@@ -47,11 +53,15 @@ _LONGEST_WAIT = 2_000_000  # Seconds: what a difference of int32 milliseconds ca
 class SizeOptions(StepOptions, frozen=True):
     """The options that a memory plan depends on."""
 
+    revision: str = option("", instance_of(str), "The model's branch, tag or commit on the Hub.")
     dtype: Converted[DTypeLike, str] = option(
         "auto", check_dtype, "float32, bfloat16 or float16; auto is float32 on a CPU, or bfloat16."
     )
-    quantization: str | None = option(
-        None, weight_formats.check, "fp8 holds the weight matrices in a byte for each weight."
+    quantization: Converted[str | None, str] = option(
+        weight_formats.AS_STORED,
+        weight_formats.check,
+        "fp8, int8 or int4 rounds the matrices as they load; auto holds a quantised "
+        "checkpoint's as they are stored, and none widens them to the dtype.",
     )
     tensor_parallel_size: int = option(
         1, integer(1, 1024), "The devices that share the model, its experts and its KV."
@@ -142,6 +152,15 @@ class EngineOptions(SizeOptions, frozen=True):
         "auto", one_of("auto", "dummy"), "dummy makes random weights from the config alone."
     )
     skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
+    tokenizer: PathOption = option(
+        "", validators.model_name, "A Hub name or a folder, in place of the model's.", _TOKENIZER
+    )
+    chat_template: PathOption = option(
+        "",
+        validators.template,
+        "A Jinja file or its text, in place of the tokenizer's.",
+        _TOKENIZER,
+    )
     chat_template_date: Converted[str | datetime.date, str] = option(
         "", validators.date, "The date for chat templates, as YYYY-MM-DD: today's.", _TOKENIZER
     )

@@ -16,6 +16,7 @@ from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import NO_POINTS, SnapshotPoints
 from fnllm.device import drafters
+from fnllm.device.forward import without_draft
 from fnllm.device.state import DeviceConfig, Speculation
 from fnllm.errors import InputError, error_context
 from fnllm.models import mesh, weight_formats
@@ -221,7 +222,9 @@ def configure(
     backend = choose_backend(kernels, dtype, model)
     if kernels == "auto" and (warning := kernel_warning(kernels, dtype, model)):
         _warn_once(warning)
-    weight_format = weight_formats.of_weights(weights)
+    weight_format = (
+        None if model.stored_formats else weight_formats.of_weights(without_draft(weights))
+    )
     device = DeviceConfig(
         layout, model_layouts, dtype, backend, speculation, weight_format=weight_format
     )

@@ -48,6 +48,7 @@ def _path(forms: str, name: str, value: object) -> str:
 
 model_name = functools.partial(_path, "a Hub name or a folder")
 folder = functools.partial(_path, "a folder's path")
+template = functools.partial(_path, "a template or its file's path")
 
 
 def date(name: str, value: Any) -> str:

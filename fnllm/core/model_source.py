@@ -22,10 +22,10 @@ from fnllm.memory import planner, probe
 from fnllm.memory.memory_plan import readable
 from fnllm.models import mesh as meshes
 from fnllm.models import weight_formats
-from fnllm.models.checkpoint import file_stats, hub, loader
+from fnllm.models.checkpoint import file_stats, hub, loader, quantization_config
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import dummy_weights, matrix_dtype, nbytes, weight_shapes
+from fnllm.models.weights import dummy_weights, in_floats, matrix_dtype, nbytes, weight_shapes
 from fnllm.runtime import weight_update
 from fnllm_kernels import Backend
 
@@ -48,18 +48,20 @@ def find(
     if isinstance(model, Model):
         if weights is None:
             raise InputError("a model from fnllm.load needs its weights too: give weights=")
-        name, spec = loader.origin(model).name, model.unsharded
+        if options.revision:
+            raise InputError("revision has no effect with a loaded model; give it to fnllm.load")
+        name, spec = loader.origin(model).name, in_floats(model.unsharded)
     else:
-        name, spec = model, loader.read_model(hub.find(model))
+        name = hub.at_revision(model, options.revision)
+        spec = loader.read_model(hub.find(name), options.quantization if weights is None else None)
     if weights is None:
         return ModelSource(name, spec.on_mesh(mesh), None)
     if options.load_format == "dummy":
         raise InputError("give weights or load_format dummy, but not both")
     if options.children:
         raise InputError("the prefill_workers that an Engine starts cannot take weights in memory")
-    by_config = not isinstance(model, Model) and loader.asks_for_tie(spec)
-    if by_config and isinstance(weights, Mapping):  # As in `load`, a head beats the config's tie.
-        spec = dataclasses.replace(spec, tied_head="head" not in weights)
+    if not isinstance(model, Model) and isinstance(weights, Mapping):
+        spec = loader.with_head(spec, "head" in weights)
     spec = spec.on_mesh(mesh)
     return ModelSource(name, spec, weight_update.checked(spec, weights))
 
@@ -95,7 +97,7 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
         if options.load_format == "dummy":
             model = model if widen else loader.unwidened(model, name)
             return model, dummy_weights(model, dtype, format)
-        return loader.read(name, dtype, model.mesh, format, widen)
+        return loader.read(name, dtype, model.mesh, options.quantization, widen)
 
     draft = planner.read_draft_model(options)
     if source.weights is None:
@@ -113,13 +115,26 @@ def read_update(name: hub.ModelName, config: DeviceConfig) -> Weights:
     """Weights for an engine that is running. Its KV cache has left no room on the device."""
     ours = config.model.unsharded
     theirs = loader.read_model(hub.find(name))
-    _require_same_layers(name, ours, dataclasses.replace(theirs, tied_head=ours.tied_head))
-    need, free = nbytes(weight_shapes(ours, config.dtype)), probe.read().host_available
+    _require_same_layers(
+        name, ours, dataclasses.replace(theirs, tied_head=ours.tied_head, generates=ours.generates)
+    )
+    keeps = ours.stored_formats and quantization_config.read(
+        hub.read_json(hub.find(name) / hub.CONFIG)
+    )
+    quantization, like = (weight_formats.AS_STORED, ours) if keeps else (None, in_floats(ours))
+    need, free = nbytes(weight_shapes(like, config.dtype)), probe.read().host_available
     if isinstance(free, int) and need > free:
         raise InputError(f"{name} needs {readable(need)}, but the host has {readable(free)} free")
     with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        theirs, weights = loader.read(name, config.dtype, None, None, widen=not ours.matrix_dtype)
+        theirs, weights = loader.read(
+            name, config.dtype, None, quantization, widen=not ours.matrix_dtype
+        )
     _require_same_layers(name, ours, theirs)  # Only the tensors tell whether the head is tied.
+    if keeps and theirs.stored_formats != ours.stored_formats:
+        raise InputError(
+            f"{name} is not quantised as the Engine's checkpoint is; "
+            f"start the Engine with quantization={weight_formats.WIDENED}"
+        )
     weights = jax.device_get(weights)
     for path, weight in jax.tree.leaves_with_path(weights):
         if not np.isfinite(weight).all():
@@ -129,7 +144,7 @@ def read_update(name: hub.ModelName, config: DeviceConfig) -> Weights:
 
 def _require_same_layers(name: hub.ModelName, ours: Model, theirs: Model) -> None:
     for field in dataclasses.fields(Model):
-        is_structure = field.name not in ("origin", "matrix_dtype")
+        is_structure = field.name not in ("origin", "matrix_dtype", "stored_formats")
         if is_structure and getattr(ours, field.name) != getattr(theirs, field.name):
             raise InputError(f"{name} is not the engine's model: they differ in {field.name}")
 
@@ -144,7 +159,7 @@ def files_digest(name: hub.ModelName, model: Model, with_weights: bool) -> str:
 
     with ThreadPoolExecutor() as pool:
         contents = list(pool.map(digest, hub.weight_files(folder) if with_weights else []))
-    return identity.digest([identity.of_settings(folder, model, with_tokenizer=False), contents])
+    return identity.digest([identity.of_settings(folder, model), contents])
 
 
 def _choose_mesh(model: object, mesh: Mesh | None, options: EngineOptions) -> Mesh | None:

@@ -101,7 +101,13 @@ def _load(
         return model_source.load(source, options)
     from fnllm.tracing import header
 
-    paths = {"trace": None, "draft_model": bool(options.draft_model)}  # Which may differ.
+    # Paths may differ. The identity has what is in them.
+    paths = {
+        "trace": None,
+        "tokenizer": None,
+        "chat_template": None,
+        "draft_model": bool(options.draft_model),
+    }
     facts = header.versions() | identity.of_libraries() | header.to_json(vars(options)) | paths
     given = {"weights=": source.weights is not None, "weight_version": source.weight_version}
     hosts.require_equal(facts | given)

@@ -77,6 +77,7 @@ def start_children(
     inherited = {k: v for k, v in settings.given().items() if k not in options.DECODE_ONLY}
     for name in "policy", "eviction":  # Only a name can be sent.
         inherited[name] = keywords[name] if isinstance(keywords.get(name), str) else None
+    inherited["revision"] = None  # The source's name has it.
     inherited["host_cache_bytes"] = settings.host_cache_bytes or 0
     inherited["tensor_parallel_size"] = source.model.devices
     running = () if isinstance(settings.prefill_workers, int) else settings.prefill_workers

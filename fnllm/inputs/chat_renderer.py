@@ -1,6 +1,7 @@
 """From a conversation to token ids, in which users' and tools' text stays text."""
 
 import contextlib
+import dataclasses
 import datetime
 import functools
 from collections.abc import Mapping, Sequence
@@ -39,6 +40,7 @@ class _Markup(NamedTuple):
 class ChatRenderer:
     def __init__(self, tokenizer: HfTokenizer, options: EngineOptions) -> None:
         self._tokenizer, self._date = tokenizer, options.chat_template_date
+        self._is_given = bool(options.chat_template)
         self._allow = options.allow_special_tokens_in_messages
         make_escaper = functools.partial(special_tokens.Escaper, tokenizer.backend_tokenizer)
         self._escaper = functools.lru_cache(8)(make_escaper)
@@ -84,6 +86,8 @@ class ChatRenderer:
 
     def _template(self, of_adapter: ChatTemplate | None) -> ChatTemplate:
         """It is read anew, since users assign to `engine.tokenizer.chat_template`."""
+        if of_adapter and self._is_given:
+            of_adapter = dataclasses.replace(of_adapter, chat_template=None)
         return chat_template.of_tokenizer(self._tokenizer).overridden_by(of_adapter)
 
     def _check_token_ids(self, of_adapter: ChatTemplate, text: str) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import functools
 import json
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -116,13 +117,29 @@ class ChatTemplate:
         if isinstance(template, Mapping):
             template = (tools is not None and template.get("tool_use")) or template.get("default")
         if not template:
-            raise InputError("this checkpoint has no chat template; give it a plain prompt")
+            raise InputError(
+                "this checkpoint has no chat template; give it a plain prompt, or set chat_template"
+            )
         return template
 
 
 def of_tokenizer(tokenizer: HfTokenizer) -> ChatTemplate:
     named = {k: x for k, x in tokenizer.special_tokens_map.items() if isinstance(x, str)}
     return ChatTemplate(tokenizer.chat_template, named)
+
+
+def read_option(given: str) -> str:
+    """The template that `chat_template` gives: a file's, or else the text itself."""
+    with error_context(f"chat_template {show(given)}"):
+        if os.path.isfile(path := os.path.expanduser(given)):
+            given = Path(path).read_text("utf-8-sig")
+            if path.endswith(".json"):  # As processors and tokenizers save it.
+                given = json.loads(given).get("chat_template")
+        elif "{" not in given:
+            raise InputError("there is no such file")
+        if not isinstance(given, str) or "messages" not in _inputs(given).variables:
+            raise InputError("it is no Jinja template that reads messages")
+    return given
 
 
 def of_adapter(folder: Path) -> ChatTemplate | None:

@@ -9,12 +9,11 @@ from typing import Any
 from fnllm.config.options import EngineOptions
 from fnllm.errors import InputError, error_context
 from fnllm.inputs.chat_renderer import ChatRenderer
-from fnllm.inputs.chat_template import HfTokenizer
+from fnllm.inputs.chat_template import HfTokenizer, read_option
 from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
 from fnllm.sampling import request_checks
-
-_VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,17 +30,31 @@ class RenderedPrompt:
     chat_template_date: str | None = None
 
 
-def load_tokenizer(folder: Path) -> HfTokenizer:
+def find_tokenizer(model: Path, options: EngineOptions) -> Path | None:
+    """The folder of the tokenizer that goes with the model in that folder, if one is wanted."""
+    if options.skip_tokenizer_init:
+        return None
+    return hub.find_tokenizer(options.tokenizer) if options.tokenizer else model
+
+
+def load_tokenizer(folder: Path, chat_template: str = "") -> HfTokenizer:
+    """`chat_template` is the option of that name."""
     # Without its files, transformers would make an empty tokenizer and say nothing.
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
-        raise InputError(f"{folder} has no tokenizer.json; for token ids, set skip_tokenizer_init")
+    if not any((folder / name).exists() for name in hub.VOCABULARIES):
+        raise InputError(
+            f"{folder} has no tokenizer.json; name another tokenizer, "
+            "or for token ids, set skip_tokenizer_init"
+        )
     import transformers
 
     with error_context(f"cannot load the tokenizer in {folder}"):
         # With mistral-common installed, it would otherwise give a class with another interface.
-        return transformers.AutoTokenizer.from_pretrained(
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, mistral_format=False
         )
+    if chat_template:
+        tokenizer.chat_template = read_option(chat_template)
+    return tokenizer
 
 
 def is_conversation(prompt: object) -> bool:

@@ -90,7 +90,7 @@ def scratch(shape: WorkloadShape) -> int:
     words = logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments
     if shape.xla_kernels:
         return WORD * words + _xla_scratch(shape)
-    return WORD * (words + (_dequantized(model) if shape.weight_format and shape.on_cpu else 0))
+    return WORD * (words + (_dequantized(shape) if shape.on_cpu else 0))
 
 
 def scheduler(shape: WorkloadShape, pages: int) -> int:
@@ -125,12 +125,13 @@ def _xla_scratch(shape: WorkloadShape) -> int:
     model = shape.models[0]
     # The tiles of rows are at most twice the experts, and each tile in a part has a copy of one.
     experts = 2 * max(x.expert_parameters for x in model.costs) // GROUPED_PARTS
-    widened = _dequantized(model) if shape.weight_format else 0
-    return 2 * MOST_BYTES + shape.dtype.itemsize * (experts + widened)
+    return 2 * MOST_BYTES + shape.dtype.itemsize * (experts + _dequantized(shape))
 
 
-def _dequantized(model: Model) -> int:
+def _dequantized(shape: WorkloadShape) -> int:
     """A bound on the weights that plain JAX dequantises at once: a layer, or the head."""
-    shapes = weight_shapes(model, np.float32)
+    if not (shape.weight_format or shape.models[0].stored_formats):
+        return 0
+    shapes = weight_shapes(shape.models[0], np.float32)
     dense = (num_parameters(x) - num_parameters(x.get("experts")) for x in shapes["layers"])
     return max(*dense, num_parameters(shapes.get("head")))

@@ -114,7 +114,7 @@ def _plan(
         decided, transfer = _without_tier(decided), 0
     units = decided.device_quota_bytes // shape.layout.unit_bytes(shape.dtype)
     is_full = decided.bound_by == "device_memory"
-    remedy = _remedy(decided.readings, options.quantization) if is_full else ""
+    remedy = _remedy(decided.readings, _quantization(shape, options)) if is_full else ""
     length = _length(shape, decided, units, options.max_model_len, remedy)
     if length < shape.length:
         notice = f"max_model_len is {length}, since the KV cache holds no more{remedy}"
@@ -128,7 +128,7 @@ def _plan(
         **vars(decided),
         tensor_parallel_size=shape.models[0].devices,
         dtype=shape.dtype.name,
-        quantization=options.quantization,
+        quantization=_quantization(shape, options),
         kv_cache_dtype=options.kv_cache_dtype,
         page_size=shape.layout.page_size,
         max_model_len=length,
@@ -209,7 +209,8 @@ def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> No
 
 def read_draft_model(options: SizeOptions) -> Model | None:
     with error_context("draft_model"):
-        return loader.read_model(hub.find(options.draft_model)) if options.draft_model else None
+        name = options.draft_model
+        return loader.read_model(hub.find(name), options.quantization) if name else None
 
 
 def after_loading(
@@ -222,10 +223,11 @@ def after_loading(
     for need, free, place in (weights, machine.device_memory, "device"), (taken, available, "host"):
         if isinstance(free, int) and need > free:
             each = " on each device" * (place == "device" and shape.models[0].devices > 1)
-            dtype = options.quantization or shape.dtype
-            needs = f"the weights need {readable(need)}{each} in {dtype}"
+            dtype = options.quantization if shape.weight_format else shape.dtype
+            held = "as they are stored" if model.stored_formats else f"in {dtype}"
+            needs = f"the weights need {readable(need)}{each} {held}"
             only = f"only {readable(free)} of {place} memory is free"
-            remedy = _remedy(machine, options.quantization) if place == "device" else ""
+            remedy = _remedy(machine, _quantization(shape, options)) if place == "device" else ""
             raise InputError(f"{needs}, but {only}{remedy}")
     return dataclasses.replace(
         machine,
@@ -236,13 +238,20 @@ def after_loading(
 
 def check_update(config: DeviceConfig, new: Weights) -> None:
     """An update that widens the matrices takes memory that no plan has set aside."""
-    if wide := weight_update.widened(config.model, new):
-        need = nbytes(global_shapes(wide, config.dtype, config.weight_format))
-        if isinstance(free := probe.read().host_available, int) and need > free:
-            raise InputError(
-                f"these weights need {readable(need)} in {config.dtype}, but only {readable(free)} "
-                f"is free; give the weights in {config.model.matrix_dtype}, as the Engine has them"
-            )
+    if not (wide := weight_update.widened(config.model, new)):
+        return
+    need = nbytes(global_shapes(wide, config.dtype, config.weight_format))
+    needs, free = (
+        f"these weights need {readable(need)} in {config.dtype}",
+        probe.read().host_available,
+    )
+    remedy = f"give the weights in {config.model.matrix_dtype}, as the Engine has them"
+    if config.model.stored_formats != wide.stored_formats:
+        remedy = f"start the Engine with quantization={weight_formats.WIDENED}, fp8, int8 or int4"
+    if not platforms.current().is_cpu:
+        raise InputError(f"{needs}, for which the KV cache has left no room; {remedy}")
+    if isinstance(free, int) and need > free:
+        raise InputError(f"{needs}, but only {readable(free)} is free; {remedy}")
 
 
 def decide_quotas(machines: Sequence[MemoryInfo], needs: Needs, weights: int = 0) -> Quotas:
@@ -396,14 +405,22 @@ def _buffer_bytes(shape: WorkloadShape, decided: Quotas) -> tuple[int, int]:
     return max(0 if decided.readings.on_cpu else wanted, 2 * one_copy), link
 
 
+def _quantization(shape: WorkloadShape, options: SizeOptions) -> str | None:
+    """None if the option's default finds nothing quantised."""
+    is_plain = options.quantization == weight_formats.AS_STORED and not any(
+        x.stored_formats for x in shape.models
+    )
+    return None if is_plain else options.quantization
+
+
 def _remedy(machine: MemoryInfo, quantization: str | None) -> str:
     """The end of a message that says that a device's memory is short."""
     remedies = []
     if machine.device == "gpu" and not probe.has_memory_fraction():
         variable = probe.MEMORY_FRACTIONS[0]
         remedies.append(f"{variable}=0.9 lets JAX take more of a GPU than its default 0.75")
-    if not quantization:
-        remedies.append("quantization=fp8 shrinks the weights")
+    if quantization in (None, weight_formats.WIDENED):
+        remedies.append("quantization=fp8, int8 or int4 shrinks the weights")
     return f"; {', and '.join(remedies)}" if remedies else ""
 
 

@@ -12,7 +12,7 @@ from fnllm.errors import InputError
 from fnllm.models import weight_formats
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
-from fnllm.models.weights import global_shapes, weight_shapes
+from fnllm.models.weights import global_shapes, in_floats, weight_shapes
 from fnllm.validation import show
 
 
@@ -24,12 +24,12 @@ def check_model(model: object) -> None:
 def checked(model: Model, weights: PyTree) -> Weights:
     """The same arrays, in the containers that `load` gives."""
     check_model(model)
-    if weight_formats.of_weights(weights):
+    if weight_formats.any_quantized(weights):
         raise InputError(
             "weights that were loaded with quantization serve fnllm.step alone; load them without "
             "it, and an Engine with quantization will quantise its own copy"
         )
-    return matching("weights", weights, global_shapes(model, jnp.float32))
+    return matching("weights", weights, global_shapes(in_floats(model), jnp.float32))
 
 
 def matching(name: str, tree: PyTree, like: PyTree) -> PyTree:
@@ -41,7 +41,10 @@ def matching(name: str, tree: PyTree, like: PyTree) -> PyTree:
     for path, leaf in leaves.items():
         if path not in wanted:
             raise InputError(f"{path} has no place in the model")
-        if not _is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        is_codes = not jnp.issubdtype(wanted[path].dtype, jnp.floating)
+        if not _is_array(leaf) or not jnp.issubdtype(
+            leaf.dtype, wanted[path].dtype if is_codes else jnp.floating
+        ):
             kind = leaf.dtype if _is_array(leaf) else type(leaf).__name__
             raise InputError(f"{path} must be an array of floats, not {kind}")
         if leaf.shape != wanted[path].shape:
@@ -62,7 +65,10 @@ def require_values(tree: PyTree) -> None:
 
 def rounded(model: Model, weights: Weights, dtype: DTypeLike) -> Weights:
     """Some or all of the weights, and any adapter slots, as an engine of that dtype holds them."""
-    held = {path: x.dtype for path, x in jax.tree.leaves_with_path(weight_shapes(model, dtype))}
+    held = {
+        path: x.dtype
+        for path, x in jax.tree.leaves_with_path(weight_shapes(in_floats(model), dtype))
+    }
     return jax.tree.map_with_path(lambda path, x: cast(x, held.get(path, dtype)), weights)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from fnllm.models.partition import Indices, Partition, in_order
@@ -33,6 +34,11 @@ class WeightSpec:
             return self.shape
         axis, size = self.partition.axis, self.partition.indices.shape[1]
         return *self.shape[:axis], size, *self.shape[axis + 1 :]
+
+
+def path_of(keys: jax.tree_util.KeyPath) -> str:
+    """A weight's or a layer's place in the weights, such as "layers/0/qkv"."""
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
 def model_dtype(weights: Weights) -> np.dtype:

@@ -1,9 +1,11 @@
 """What follows from a model's `WeightSpec`s: shapes, partitions, sizes, and weights on devices."""
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +17,30 @@ from jaxtyping import Array, PyTree
 from fnllm.models import mesh
 from fnllm.models.partition import Partition
 from fnllm.models.spec import Model
-from fnllm.models.weight_formats import WeightFormat
-from fnllm.models.weight_spec import Weights, WeightSpec
+from fnllm.models.weight_formats import Codes, StoredFormat, WeightFormat, is_quantized
+from fnllm.models.weight_spec import Weights, WeightSpec, path_of
+from fnllm_kernels import Encoding, pack
+
+
+class _Cut(NamedTuple):
+    """How a checkpoint's quantised matrix lies on each device."""
+
+    format: StoredFormat
+    groups: Partition | None  # Of its scales and zero points, if the matrix's will not do.
 
 
 def weight_shapes(model: Model, dtype: DTypeLike, format: WeightFormat | None = None) -> Weights:
     """One device's weights as `ShapeDtypeStruct`s."""
 
-    def like(spec: WeightSpec) -> PyTree:
-        shape = jax.ShapeDtypeStruct(spec.shard_shape, _dtype(model, spec, dtype))
+    def like(spec: WeightSpec, stored: StoredFormat | None) -> PyTree:
+        if stored and (cut := _cut(spec, stored)):
+            return _packed_shape(cut.format, spec.shard_shape)
+        shape = jax.ShapeDtypeStruct(
+            spec.shard_shape, dtype if stored else _dtype(model, spec, dtype)
+        )
         return _quantized_shape(format, shape) if format and spec.quantizable else shape
 
-    return jax.tree.map(like, model.weight_specs)
+    return jax.tree.map(like, model.weight_specs, stored_formats(model))
 
 
 def global_shapes(model: Model, dtype: DTypeLike, format: WeightFormat | None = None) -> Weights:
@@ -38,10 +52,31 @@ def partitions(model: Model) -> Weights:
     return jax.tree.map(functools.partial(_partition, model), model.weight_specs)
 
 
+def stored_formats(model: Model) -> Weights:
+    """For each weight, its `StoredFormat` or None."""
+    by_path = dict(model.stored_formats)
+    return jax.tree.map_with_path(
+        lambda keys, _: by_path.get(path_of(keys)) if by_path else None, model.weight_specs
+    )
+
+
+def in_floats(model: Model) -> Model:
+    """The model with no `stored_formats`."""
+    if not model.stored_formats:
+        return model
+    return dataclasses.replace(model.unsharded, stored_formats=()).on_mesh(model.mesh)
+
+
+def float_matrices(model: Model, tree: Weights) -> list[PyTree]:
+    """Of a tree like the weights, what it has for those to which `matrix_dtype` applies."""
+    specs, structure = jax.tree.flatten(model.weight_specs)
+    triples = zip(specs, *map(structure.flatten_up_to, (stored_formats(model), tree)), strict=True)
+    return [x for spec, stored, x in triples if spec.is_matrix and not stored]
+
+
 def matrix_dtype(model: Model, weights: Weights) -> str | None:
     """The 16-bit type that all the matrices have, if there is one."""
-    pairs = zip(*map(jax.tree.leaves, (model.weight_specs, weights)), strict=True)
-    names = {x.dtype.name for spec, x in pairs if spec.is_matrix}
+    names = {x.dtype.name for x in float_matrices(model, weights)}
     return names.pop() if names in ({"bfloat16"}, {"float16"}) else None
 
 
@@ -52,7 +87,7 @@ def active_parameters(model: Model) -> int:
 
 
 def num_parameters(shapes: PyTree) -> int:
-    return sum(math.prod(x.shape) for x in jax.tree.leaves(shapes))
+    return sum(math.prod(x.shape) for x in jax.tree.leaves(shapes, is_quantized))
 
 
 def nbytes(shapes: PyTree) -> int:
@@ -63,32 +98,56 @@ def build(
     model: Model,
     dtype: DTypeLike,
     format: WeightFormat | None,
-    make: Callable[..., Array | np.ndarray],
+    make: Callable[..., Array | np.ndarray | Codes],
     *trees: Weights,
 ) -> Weights:
-    """Puts each `make(spec, dtype, *leaves)` on the devices, and quantises it, before the next."""
+    """Puts each `make(spec, held_as, *leaves)` on the devices, and quantises it, before the next.
 
-    def place(spec: WeightSpec, *leaves: object) -> PyTree:
-        weight = make(spec, _dtype(model, spec, dtype), *leaves)
-        if model.mesh:
-            weight = _partition(model, spec).device_put(weight, model.mesh)
-        elif isinstance(weight, np.ndarray):  # Waiting frees the host's copy before the next.
-            weight = jax.device_put(weight).block_until_ready()
-        if not (format and spec.quantizable):
-            return weight
-        with jax.set_mesh(None):
-            return jax.block_until_ready(_quantizer(format, model.mesh)({"": weight})[""])
+    `held_as` is a dtype, or a `StoredFormat`, for which `make` gives `Codes`.
+    """
 
-    return jax.tree.map(place, model.weight_specs, *trees)
+    def place(spec: WeightSpec, stored: StoredFormat | None, *leaves: object) -> PyTree:
+        made = make(spec, stored or _dtype(model, spec, dtype), *leaves)
+        if isinstance(made, Codes):
+            assert stored
+            return from_codes(model, spec, stored, made, dtype)
+        weight = _device_put(model, _partition(model, spec), made)
+        return (
+            _on_each_device(model, format.quantize, weight)
+            if format and spec.quantizable
+            else weight
+        )
+
+    return jax.tree.map(place, model.weight_specs, stored_formats(model), *trees)
+
+
+def from_codes(
+    model: Model, spec: WeightSpec, stored: StoredFormat, whole: Codes, dtype: DTypeLike
+) -> PyTree:
+    """A matrix on its devices. It is widened to `dtype` if the kernels cannot take its shards."""
+    rows = _partition(model, spec)
+    if not (cut := _cut(spec, stored)):
+        return _device_put(model, rows, whole.dequantized(stored.encoding).astype(dtype))
+    by_group = functools.partial(_device_put, model, cut.groups or rows)
+    shards = Codes(_device_put(model, rows, whole.codes), *jax.tree.map(by_group, whole[1:]))
+    return _on_each_device(model, _packer(stored.encoding), shards)
 
 
 def dummy_weights(model: Model, dtype: DTypeLike, format: WeightFormat | None = None) -> Weights:
     """For benchmarks. They are always the same, on any mesh, before rounding."""
     draw, seeds = jax.jit(_uniform, static_argnums=(1, 2, 3, 4)), itertools.count()
 
-    def make(spec: WeightSpec, dtype: DTypeLike) -> Array:
+    def make(spec: WeightSpec, held_as: np.dtype | StoredFormat) -> Array | Codes:
         centre, radius = spec.dummy or (0, (3 / spec.shape[-1]) ** 0.5)
-        return draw(next(seeds), spec.shape, dtype, centre, radius)
+        if not isinstance(held_as, StoredFormat):
+            return draw(next(seeds), spec.shape, held_as, centre, radius)
+        like = held_as.shapes(spec.shape)
+        # The codes of E2M1 are bits, which stand for numbers as large as 6.
+        codes = draw(
+            next(seeds), spec.shape, like.codes.dtype, 8 * (held_as.encoding is Encoding.E2M1), 7.9
+        )
+        scale = np.full(like.scale.shape, 2.0 ** round(math.log2(radius / 7)), like.scale.dtype)
+        return Codes(codes, scale, np.zeros(scale.shape, np.int8) if held_as.has_zeros else None)
 
     return build(model, dtype, format, make)
 
@@ -114,7 +173,40 @@ def _quantized_shape(format: WeightFormat, matrix: jax.ShapeDtypeStruct) -> PyTr
     return jax.eval_shape(format.quantize, matrix)
 
 
-@functools.lru_cache(4)
-def _quantizer(format: WeightFormat, devices: Mesh | None) -> Callable[[Weights], Weights]:
-    """Each device quantises its own shard. `mesh.shard_map` knows weights by their dict."""
-    return jax.jit(mesh.shard_map(devices, functools.partial(jax.tree.map, format.quantize)))
+@functools.lru_cache(256)
+def _packed_shape(format: StoredFormat, shape: tuple[int, ...]) -> PyTree:
+    return jax.eval_shape(_packer(format.encoding), format.shapes(shape))
+
+
+@functools.cache
+def _packer(encoding: Encoding) -> Callable[[Codes], PyTree]:
+    return lambda codes: pack(encoding, *codes)
+
+
+def _cut(spec: WeightSpec, stored: StoredFormat) -> _Cut | None:
+    """Where devices split a group, each has smaller ones. None if the kernels cannot take those."""
+    if not spec.partition or spec.partition.axis < len(spec.shape) - 1:
+        return _Cut(stored, None)
+    groups = spec.partition.indices // stored.group  # `PADDING` stays so.
+    starts = 1 + np.flatnonzero(np.diff(groups).any(axis=0))
+    format = dataclasses.replace(stored, group=math.gcd(groups.shape[1], *starts))
+    by_group = Partition(spec.partition.axis, groups[:, :: format.group])
+    return _Cut(format, by_group) if format.fits(groups.shape[1]) else None
+
+
+def _device_put(model: Model, partition: Partition, weight: Array | np.ndarray) -> Array:
+    if model.mesh:
+        return partition.device_put(weight, model.mesh)
+    # Waiting frees the host's copy before the next.
+    return jax.device_put(weight).block_until_ready() if isinstance(weight, np.ndarray) else weight
+
+
+def _on_each_device(model: Model, fn: Callable[[PyTree], PyTree], shards: PyTree) -> PyTree:
+    with jax.set_mesh(None):
+        return jax.block_until_ready(_mapped(fn, model.mesh)({"": shards})[""])
+
+
+@functools.lru_cache(8)
+def _mapped(fn: Callable[[PyTree], PyTree], devices: Mesh | None) -> Callable[[Weights], Weights]:
+    """`mesh.shard_map` knows weights by their dict."""
+    return jax.jit(mesh.shard_map(devices, lambda x: {"": fn(x[""])}))

@@ -9,15 +9,32 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from fnllm.errors import InputError
 from fnllm.models import mesh, user_weights
 from fnllm.models.checkpoint.checksum import local_checksum
 from fnllm.models.partition import Partition
 from fnllm.models.spec import Model
-from fnllm.models.weight_formats import WeightFormat, is_quantized, of_matrix
-from fnllm.models.weight_spec import Weights, model_dtype
-from fnllm.models.weights import global_shapes, matrix_dtype, partitions
+from fnllm.models.weight_formats import (
+    Codes,
+    StoredFormat,
+    WeightFormat,
+    any_quantized,
+    is_quantized,
+    of_matrix,
+)
+from fnllm.models.weight_spec import Weights, WeightSpec, model_dtype
+from fnllm.models.weights import (
+    from_codes,
+    global_shapes,
+    in_floats,
+    matrix_dtype,
+    partitions,
+    stored_formats,
+    weight_shapes,
+)
 from fnllm.runtime.aot import Executable
 from fnllm.runtime.multihost import SingleHost
+from fnllm_kernels import unpack
 
 _alive = weakref.WeakValueDictionary[tuple[PyTree, ...], Executable]()
 
@@ -25,6 +42,11 @@ _alive = weakref.WeakValueDictionary[tuple[PyTree, ...], Executable]()
 def checked(model: Model, weights: PyTree) -> Weights:
     """A model on a mesh takes the whole weights, or shards like its own."""
     user_weights.require_values(weights)
+    if model.stored_formats and any_quantized(weights):  # As `Engine.read_weights` gives them.
+        like = weight_shapes(model.unsharded, jnp.float32)
+        if _formats(weights) != _formats(like):
+            raise InputError("the weights are not quantised as the Engine's checkpoint is")
+        return user_weights.matching("weights", weights, like)
     return user_weights.checked(model if _are_shards(model, weights) else model.unsharded, weights)
 
 
@@ -41,16 +63,27 @@ def allocate(model: Model, dtype: np.dtype, format: WeightFormat | None) -> Weig
 
 
 def widened(model: Model, new: Weights) -> Model | None:
-    """The model with wide matrices, if its 16-bit ones are not of the type of those in `new`."""
-    is_same = model.matrix_dtype in (None, matrix_dtype(model, new))
-    return None if is_same else model.with_matrix_dtype(None)
+    """The model with wider matrices, if its own cannot hold those in `new` without rounding."""
+    wide = model if any_quantized(new) else in_floats(model)
+    if wide.matrix_dtype not in (None, matrix_dtype(wide, new)):
+        wide = wide.with_matrix_dtype(None)
+    return None if wide is model else wide
 
 
 def overwrite(model: Model, old: Weights, new: Weights) -> Weights:
     """`old` is donated. Once it returns, the caller may do as it likes with `new`."""
     place, dtype = mesh.mesh_or_device(model.mesh), model_dtype(old)
 
-    def write(old: PyTree, new: PyTree, partition: Partition | None = None) -> PyTree:
+    def write(
+        spec: WeightSpec,
+        stored: StoredFormat | None,
+        old: PyTree,
+        new: PyTree,
+        partition: Partition | None = None,
+    ) -> PyTree:
+        if stored:
+            moved = from_codes(model, spec, stored, Codes(*unpack(jax.device_get(new))), dtype)
+            return jax.block_until_ready(_replace(old, moved))
         sharding = jax.tree.leaves(old)[0].sharding
         moved = partition.device_put(new, place) if partition else jax.device_put(new, sharding)
         key = place, old.shape, moved.dtype, _unquantized_dtype(old, dtype), of_matrix(old)
@@ -62,7 +95,8 @@ def overwrite(model: Model, old: Weights, new: Weights) -> Weights:
 
     to_shard = [partitions(model)] if model.mesh and not _are_shards(model, new) else []
     with jax.set_mesh(None):
-        return jax.block_until_ready(jax.tree.map(write, old, new, *to_shard, is_leaf=is_quantized))
+        trees = model.weight_specs, stored_formats(model), old, new, *to_shard
+        return jax.block_until_ready(jax.tree.map(write, *trees))
 
 
 def executables(model: Model, old: Weights) -> set[Executable]:
@@ -74,6 +108,7 @@ def executables(model: Model, old: Weights) -> set[Executable]:
     needed = {
         _overwriting(place, x.shape, new_dtype, _unquantized_dtype(x, dtype), of_matrix(x))
         for x in jax.tree.leaves(old, is_quantized)
+        if not (model.stored_formats and is_quantized(x))
         for new_dtype in (np.dtype(np.float32), _unquantized_dtype(x, dtype))
     }
     weakref.finalize(model, set(needed).clear)
@@ -83,6 +118,19 @@ def executables(model: Model, old: Weights) -> set[Executable]:
 def _unquantized_dtype(weight: PyTree, dtype: np.dtype) -> np.dtype:
     """A weight's type before it is quantised, given the engine's."""
     return dtype if is_quantized(weight) else weight.dtype
+
+
+def _formats(weights: PyTree) -> list[object]:
+    matrices = filter(is_quantized, jax.tree.leaves(weights, is_quantized))
+    return [(x.encoding, [y.dtype for y in jax.tree.leaves(x)]) for x in matrices]
+
+
+def _write(old: PyTree, new: PyTree) -> PyTree:
+    # An argument that is not read cannot be donated.
+    return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice(x, y, (0,) * x.ndim), old, new)
+
+
+_replace = jax.jit(_write, donate_argnums=0)
 
 
 def _are_shards(model: Model, weights: PyTree) -> bool:
@@ -107,12 +155,8 @@ def _make_executable(
         rounded = user_weights.cast(new, old_dtype)
         return format.quantize(rounded) if format else rounded
 
-    def write(old: jax.Array, new: jax.Array) -> jax.Array:
-        # An argument that is not read cannot be donated.
-        return jax.lax.dynamic_update_slice(old, new, (0,) * old.ndim)
-
     def overwrite(old: Weights, new: Weights) -> Weights:
-        return jax.tree.map(write, old, jax.tree.map(hold, new))
+        return _write(old, jax.tree.map(hold, new))
 
     like = jax.ShapeDtypeStruct(shape, new_dtype)  # Weights come in dicts.
     return Executable(place, {}, overwrite, {"": jax.eval_shape(hold, like)}, {"": like}, donate=0)

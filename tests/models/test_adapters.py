@@ -152,7 +152,7 @@ UNSUPPORTED = {
             for init in ("pissa", "pissa_niter_4", "olora", "corda", "loftq", "lora_ga")
         ],
         ({"r": 8}, r"lora_A has shape \(4, 64\), but .* imply \(8, 64\)"),
-        ({"task_type": "SEQ_CLS"}, "task_type 'SEQ_CLS' does not generate text"),
+        ({"task_type": "SEQ_CLS"}, "task_type 'SEQ_CLS' is not supported"),
         ({"r": 0}, "r must be an integer"),
         ({"lora_alpha": "8"}, "lora_alpha must be a number"),
         ({"use_rslora": "false"}, "use_rslora must be one of"),

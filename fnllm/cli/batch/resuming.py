@@ -44,7 +44,7 @@ class FormatOneChecker:
     """
 
     def __init__(self, model: str, options: EngineOptions) -> None:
-        self._model, self._options = model, options
+        self._model, self._options = hub.at_revision(model, options.revision), options
         self._sample = functools.cache(_sample)
 
     def change(self, engine: Engine, request: rows.RowRequest, stored: StoredChoice) -> str | None:
@@ -71,7 +71,8 @@ class FormatOneChecker:
         dtype = loader.resolve_dtype(given.dtype).name
         switches = given.generation_config, given.load_format, given.skip_tokenizer_init
         fp8 = [x for x in ("quantization", "kv_cache_dtype") if getattr(given, x) == "fp8"]
-        return [_sample(hub.find(self._model)), dtype, *switches, *fp8]
+        later = [x for x in [given.quantization] if x.startswith("int")]  # No such row has these.
+        return [_sample(hub.find(self._model)), dtype, *switches, *fp8, *later]
 
     @functools.cached_property
     def _default_max_tokens(self) -> int | None:

@@ -4,35 +4,39 @@ Each element counts by its value and by its place in the checkpoint's tensors. S
 not depend on files, padding, fusing or the mesh, and stored results can name it across releases.
 """
 
+import functools
 import math
 import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int64, PyTree, UInt32
 
-from fnllm.models import weight_formats
 from fnllm.models.partition import PADDING, Partition
 from fnllm.models.registry import weight_sources
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import WeightSource
 from fnllm.models.weight_spec import Weights, WeightSpec
 from fnllm.models.weights import partitions
+from fnllm_kernels import dequantize
 
 Keys = Int64[np.ndarray, "..."]  # An element's key is that of its row plus that of its column.
 SKIPPED = -1  # The key of padding, and of a copy that another device has too.
 
 
-def checksum(model: Model, weights: Weights) -> str:
-    """Of weights as `model` holds them. Weights that are None are left out."""
+def checksum(model: Model, weights: Weights, dtype: DTypeLike = jnp.float32) -> str:
+    """Of weights as `model` holds them, with quantised ones in `dtype`. None is left out."""
 
     def sums_of(source: WeightSource, spec: WeightSpec, partition: Partition, x: PyTree) -> PyTree:
         if x is None:
             return None
         unsharded = _keys(source, spec.shape)
         keys = [_shard_keys(k, partition) if model.mesh else k[None] for k in unsharded]
-        return _sums(x, *(np.stack([k, k != SKIPPED]).astype(np.uint32) for k in keys))
+        return _sums(
+            x, np.dtype(dtype), *(np.stack([k, k != SKIPPED]).astype(np.uint32) for k in keys)
+        )
 
     trees = weight_sources(model), model.weight_specs, partitions(model), weights
     with jax.set_mesh(None):
@@ -81,14 +85,18 @@ def _shard_keys(keys: Keys, partition: Partition) -> Keys:
     return np.moveaxis(np.where(counts, by_device, SKIPPED), (-2, -1), (0, axis + 1))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=1)
 def _sums(
-    weight: PyTree, rows: UInt32[Array, "2 devices ..."], columns: UInt32[Array, "2 devices ..."]
+    weight: PyTree,
+    dtype: np.dtype,
+    rows: UInt32[Array, "2 devices ..."],
+    columns: UInt32[Array, "2 devices ..."],
 ) -> UInt32[Array, "2"]:
     """`rows` and `columns` are keys, and whether they count. Any one changed element shows."""
-    format = weight_formats.of_matrix(weight)
-    values = format.dequantize(weight, jnp.float32) if format else weight
-    bits = values.astype(jnp.float32).view(jnp.uint32)
+    by_device = jax.tree.map(
+        lambda x: x.reshape(max(rows.shape[1], columns.shape[1]), -1, *x.shape[1:]), weight
+    )
+    bits = dequantize(by_device, dtype).astype(jnp.float32).view(jnp.uint32)
     bits = bits.reshape(jnp.broadcast_shapes(rows.shape[1:], columns.shape[1:]))
     first = _mix(bits ^ _mix(rows[0] + columns[0])) * (rows[1] & columns[1])
     return jnp.stack([jnp.sum(x, dtype=jnp.uint32) for x in (first, _mix(first))])

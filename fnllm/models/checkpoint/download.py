@@ -18,14 +18,16 @@ from fnllm.errors import InputError
 _NOT_FOUND = ".fnllm_not_found"
 
 
-def snapshot_with(name: str, files: Sequence[str]) -> Path | None:
-    """The snapshot of `main`, with one of `files` in it. None if the repository has none."""
+def snapshot_with(name: str, revision: str | None, files: Sequence[str]) -> Path | None:
+    """The snapshot of a revision, or of `main`, with one of `files` in it. None if it has none."""
 
     def is_cached(file: str) -> bool:
-        return isinstance(huggingface_hub.try_to_load_from_cache(name, file), str)
+        return isinstance(
+            huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str
+        )
 
     # A cached file comes first, since it needs no network.
-    paths = (_fetch(name, x) for x in sorted(files, key=is_cached, reverse=True))
+    paths = (_fetch(name, x, revision) for x in sorted(files, key=is_cached, reverse=True))
     return next((x.parent for x in paths if x), None)
 
 
@@ -60,12 +62,12 @@ def add_files(name: str, snapshot: Path, files: Sequence[str]) -> None:
             add(file)
 
 
-def _fetch(name: str, file: str, commit: str | None = None) -> Path | None:
+def _fetch(name: str, file: str, revision: str | None) -> Path | None:
     """None if the Hub answers "not found"."""
     from huggingface_hub import errors
 
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:  # Any other failure, with nothing in the cache.

@@ -18,8 +18,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from fnllm.errors import InputError, error_context
-from fnllm.models import user_weights
-from fnllm.models.checkpoint import atomic, hub, loader
+from fnllm.models import registry, user_weights
+from fnllm.models.checkpoint import atomic, heads, hub, loader, names, stacked_experts
 from fnllm.models.lora import lora_params, peft
 from fnllm.models.registry import weight_sources
 from fnllm.models.spec import Model
@@ -64,8 +64,8 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
         for file, content in origin.settings.items():
             (new / file).parent.mkdir(exist_ok=True)
             (new / file).write_bytes(content)
-        for file, names in shards.filename_to_tensors.items():
-            save_file({x: tensors[x].read() for x in names}, new / file, {"format": "pt"})
+        for file, listed in shards.filename_to_tensors.items():
+            save_file({x: tensors[x].read() for x in listed}, new / file, {"format": "pt"})
         if shards.is_sharded:
             index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
             _write_json(new / hub.INDEX, index)
@@ -83,20 +83,25 @@ def save_adapter(folder: Folder, model: Model, adapter: lora_params.Tree) -> Non
     """Writes a PEFT adapter for the checkpoint that `load` read. Nothing scales its `b @ a`."""
     updates = lora_params.updates(model, adapter)
     # transformers keeps the vision tower of such a model, and nests the decoder beside it.
-    nested = _read_config(model).get("model_type") == "gemma3"
+    nested = _read_config(model).get("model_type") in ("gemma3", "gemma4", "mistral3")
     tensors, ranks = {}, {}
     for matrix, (a, b) in updates.items():
-        module = peft.module_of(_stored_name(model, "language_model." * nested + matrix))
+        stored = _stored_name(model, "language_model." * nested + matrix)
+        module = peft.module_of(stored.replace("backbone.", "model."))  # Nemotron-H's live name.
         ranks[module] = len(a)
         for half, x in ("A", a), ("B", b):
             values = peft.finite(f"the update of {matrix}", np.asarray(x))
             tensors[f"base_model.model.{module}.lora_{half}.weight"] = np.ascontiguousarray(values)
     rank = max(ranks.values())
     others = {module: r for module, r in ranks.items() if r != rank}
+    base, revision = hub.split_revision(loader.origin(model).name)
+    task = "SEQ_2_SEQ_LM" if model.encoder else "CAUSAL_LM"
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if model.encoder else "CAUSAL_LM",
-        "base_model_name_or_path": loader.origin(model).name,
+        # With SEQ_CLS, PEFT would want a copy of the classifier's head among the tensors.
+        "task_type": task if model.generates else None,
+        "base_model_name_or_path": base,
+        **({"revision": revision} if revision else {}),
         "target_modules": list(ranks),
         "r": rank,
         "lora_alpha": rank,
@@ -125,26 +130,48 @@ def _lazy_tensors(model: Model, weights: Weights) -> dict[str, _LazyTensor]:
         _, *row = sources[i].shapes[name]
         return fetch(i).reshape(-1, *row)[sources[i].rows(name)].copy()
 
-    return {
-        _stored_name(model, name): _LazyTensor(
+    tensors = {
+        name: _LazyTensor(
             math.prod(shape) * leaves[i].dtype.itemsize, functools.partial(read, i, name)
         )
         for i, source in enumerate(sources)
         for name, shape in source.shapes.items()
     }
+    if (layout := registry.get(model.family).expert_layout) != "separate":
+        shapes = {name: shape for x in sources for name, shape in x.shapes.items()}
+        for name, shape in stacked_experts.stacks(shapes, layout == "interleaved").items():
+            places = stacked_experts.parts(name, shape, *[layout == "interleaved"] * 2)
+            parts = [(tensors.pop(x), place) for x, place in places]
+            size = sum(x.nbytes for x, _ in parts)
+            tensors[name] = _LazyTensor(size, functools.partial(_stack, shape, parts))
+    return {_stored_name(model, name): x for name, x in tensors.items()}
+
+
+def _stack(
+    shape: tuple[int, ...], parts: list[tuple[_LazyTensor, stacked_experts.Place]]
+) -> np.ndarray:
+    stacked = np.empty(shape, parts[0][0].read().dtype)
+    for tensor, (expert, rows, transposed) in parts:
+        (stacked[expert].T if transposed else stacked[expert])[rows] = tensor.read()
+    return stacked
 
 
 def _config(model: Model, dtype: np.dtype) -> JsonObject:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
 
     outer = _read_config(model)
     family, fields = loader.text_fields(outer)
     fields.pop("torch_dtype", None)
     fields.pop("transformers_weights", None)  # It would name a file of the source's.
     if outer.get("text_config"):
-        fields["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
-        fields |= {x: outer[x] for x in ["eos_token_id"] if outer.get(x) is not None}
-    if not model.encoder:  # There the field says whether the logits are scaled.
+        task = "FOR_SEQUENCE_CLASSIFICATION_" if model.labels else "FOR_CAUSAL_LM_"
+        classes = getattr(modeling_auto, f"MODEL_{task * (not heads.is_bare(outer))}MAPPING_NAMES")
+        fields["architectures"] = (
+            [classes[family]] if family in classes else heads.architectures(outer)
+        )
+        kept = "eos_token_id", *heads.OF_CLASSIFIERS * bool(model.labels)
+        fields |= {x: outer[x] for x in kept if outer.get(x) is not None}
+    if model.generates and not model.encoder:  # T5's field says whether the logits are scaled.
         fields["tie_word_embeddings"] = model.tied_head
     return fields | {"model_type": family, "dtype": dtype.name}
 
@@ -154,7 +181,16 @@ def _read_config(model: Model) -> JsonObject:
 
 
 def _stored_name(model: Model, name: str) -> str:
-    return name if model.encoder or name.startswith("lm_head.") else f"model.{name}"
+    return (
+        name
+        if _is_bare(loader.origin(model).settings[hub.CONFIG])
+        else names.stored_name(model, name)
+    )
+
+
+@functools.lru_cache(1)
+def _is_bare(config: bytes) -> bool:
+    return heads.is_bare(json.loads(config))
 
 
 def _write_json(path: Path, content: JsonObject) -> None:
@@ -163,8 +199,8 @@ def _write_json(path: Path, content: JsonObject) -> None:
 
 def _keep_copies(target: Path, new: Path, files: list[str]) -> Path:
     """Makes copies of the target's files part of the save, in a subfolder that it returns."""
-    names = (f"previous-{i}" for i in itertools.count(1))
-    name = next(x for x in names if not os.path.lexists(target / x))
+    choices = (f"previous-{i}" for i in itertools.count(1))
+    name = next(x for x in choices if not os.path.lexists(target / x))
     for file in files:
         (new / name / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(target / file, new / name / file)

@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 
 from fnllm.arrays import Int
 from fnllm.errors import InputError, error_context
+from fnllm.models import registry
 from fnllm.models.checkpoint import file_stats, hub
 from fnllm.models.lora import peft
 from fnllm.models.lora.peft import LoraUpdate
@@ -23,7 +24,7 @@ from fnllm.models.partition import Partition
 from fnllm.models.registry import weight_sources
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import WeightSource
-from fnllm.models.weight_spec import Weights
+from fnllm.models.weight_spec import Weights, path_of
 from fnllm.models.weights import partitions
 from fnllm_kernels import Lora, lora_shapes
 
@@ -54,7 +55,9 @@ def read(name: hub.ModelName, model: Model, dtype: DTypeLike) -> LoraWeights:
         updates = file_stats.read_unchanged(
             folder,
             file_stats.of_adapter,
-            lambda: peft.read_updates(folder, peft.read_config(folder), matrices(model), dtype),
+            lambda: peft.read_updates(
+                folder, peft.read_config(folder), registry.get(model.family), matrices(model), dtype
+            ),
         )
         return identified(updates, folder)
 
@@ -72,7 +75,11 @@ def identified(updates: dict[str, LoraUpdate], folder: Path | None = None) -> Lo
 def matrices(model: Model) -> dict[str, tuple[int, ...]]:
     """The name and the shape of each of a checkpoint's matrices that an adapter can update."""
     sources = _linear_layers(weight_sources(model)).values()
-    return {name: shape for source in sources for name, shape in source.shapes.items()}
+    return {
+        name: shape[:: -1 if x.transposed else 1]
+        for x in sources
+        for name, shape in x.shapes.items()
+    }
 
 
 def slot_shapes(model: Model, slots: int, rank: int, dtype: DTypeLike) -> Slots:
@@ -90,7 +97,7 @@ def attach(weights: Weights, slots: Slots) -> Weights:
     """The weights with each linear layer's slots beside its matrix, as the kernels expect."""
 
     def add(keys: KeyPath, node: PyTree) -> PyTree:
-        return node | {"lora": slots[_path(keys)]} if _path(keys) in slots else node
+        return node | {"lora": slots[path_of(keys)]} if path_of(keys) in slots else node
 
     return jax.tree.map_with_path(add, weights, is_leaf=_is_linear)
 
@@ -156,7 +163,7 @@ def _fuse(
 
     def spread(matrix: str) -> np.ndarray:
         b, origin = parts[matrix].b, np.full(outputs, -1)
-        origin[source.rows(matrix)] = range(len(b))
+        origin[slice(len(b)) if source.transposed else source.rows(matrix)] = range(len(b))
         return xp.pad(b, ((0, 1), (0, 0)))[origin]
 
     spare = rank - sum(len(x.a) for x in parts.values())
@@ -172,12 +179,8 @@ def _pad(x: ArrayLike, like: jax.Array) -> jax.Array:
 def _linear_layers(tree: Weights) -> dict[str, PyTree]:
     """The "weight" of each linear layer by its path, in a tree that is shaped like the weights."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_linear)
-    return {_path(keys): node["weight"] for keys, node in nodes if _is_linear(node)}
+    return {path_of(keys): node["weight"] for keys, node in nodes if _is_linear(node)}
 
 
 def _is_linear(node: object) -> bool:
     return isinstance(node, dict) and "weight" in node
-
-
-def _path(keys: KeyPath) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator="/")

@@ -13,7 +13,8 @@ from jaxtyping import Float
 
 from fnllm.arrays import HostOrDevice
 from fnllm.errors import InputError, error_context
-from fnllm.models.checkpoint import hub
+from fnllm.models.checkpoint import hub, names
+from fnllm.models.registry import Family
 from fnllm.models.weight_map import TOWERS
 from fnllm.validation import JsonObject, boolean, integer, number, show
 
@@ -26,6 +27,7 @@ _RENAMED = {
     ".block_sparse_moe.shared_experts.": ".mlp.shared_experts.",
     ".self_attn.f_a_proj": ".self_attn.forget_gate.f_a_proj",
 }
+_TASKS = "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"  # The others bring a head.
 _FLOATS = "F64", "F32", "F16", "BF16"
 
 # These describe the adapter or its training. PEFT adds a field for each new variant of LoRA, so
@@ -90,10 +92,8 @@ def read_config(folder: Path) -> PeftConfig:
     known = {field.name for field in dataclasses.fields(PeftConfig)}
     if (kind := stated.pop("peft_type", None)) != "LORA":
         raise InputError(f"peft_type {show(kind)} is not supported, only 'LORA'")
-    if (task := stated.pop("task_type", "CAUSAL_LM")) not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
-        raise InputError(
-            f"task_type {show(task)} does not generate text; only 'CAUSAL_LM' and 'SEQ_2_SEQ_LM' do"
-        )
+    if (task := stated.pop("task_type", "CAUSAL_LM")) not in _TASKS:
+        raise InputError(f"task_type {show(task)} is not supported, only {', '.join(_TASKS)}")
     if (bias := stated.pop("bias", "none")) != "none":
         raise InputError(f"bias {show(bias)} is not supported, only 'none'")
     if (init := stated.pop("init_lora_weights", True)) not in _PLAIN_INITS:
@@ -108,12 +108,20 @@ def read_config(folder: Path) -> PeftConfig:
 
 
 def read_updates(
-    folder: Path, config: PeftConfig, shapes: dict[str, tuple[int, ...]], dtype: DTypeLike
+    folder: Path,
+    config: PeftConfig,
+    family: Family,
+    shapes: dict[str, tuple[int, ...]],
+    dtype: DTypeLike,
 ) -> dict[str, LoraUpdate]:
     """The updates, by the name in `shapes` of the matrix that each adds to."""
     updates, known = {}, {module_of(matrix): matrix for matrix in shapes}
     for module, halves in _read_halves(folder).items():
-        if not (matrix := known.get(module_of(_PREFIXES.sub("", module)))):
+        if not (
+            matrix := known.get(
+                module_of(names.short_name(family, f"{_PREFIXES.sub('', module)}.weight"))
+            )
+        ):
             raise InputError(f"{module} is not a linear module in one of this model's layers")
         if matrix in updates:
             raise InputError(f"{module} is stored twice, with different prefixes")

@@ -16,6 +16,7 @@ from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
 from fnllm.memory.memory_plan import IN_FORCE
 from fnllm.models.checkpoint import hub
+from fnllm.models.weight_formats import WIDENED
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.plan import NO_TOKEN
@@ -50,7 +51,9 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     header, equal = trace.header, 0
     with trace.blaming():
         options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in _SIZES}
+        options["tokenizer"] = header.options.get("tokenizer")  # Constraints and stops need it.
     options |= {"generation_config": "none", "host_cache_bytes": 0}
+    options["quantization"] = options["quantization"] or WIDENED
     if header.kernels != "pallas":  # Each back end has bits of its own.
         options["kernels"] = header.kernels
     if model is None:

@@ -57,6 +57,7 @@ def _roofline(trace: Trace, profile: ModelProfile) -> Costs:
     if trace.header.options["tensor_parallel_size"] > 1:
         raise InputError("the run had a tensor_parallel_size above 1, which cannot be fitted")
     dtype, format = sizing["dtype"], weight_formats.named(sizing["quantization"])
+    profile = profile.with_option(sizing["quantization"])
     weights = nbytes(weight_shapes(profile.model, dtype, format))
     layout, _ = arrange([profile.model], config.page_size, dtype, fp8=config.layout.fp8)
     if (layout, weights) != (config.layout, sizing["device_bytes"]["weights"]):

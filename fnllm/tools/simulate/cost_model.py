@@ -6,6 +6,7 @@ alike.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -15,10 +16,11 @@ from fnllm.cache.layout import Layout
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.spec import Model
-from fnllm.models.weight_formats import WeightFormat
-from fnllm.models.weights import nbytes, num_parameters, weight_shapes
+from fnllm.models.weight_formats import AS_STORED, WeightFormat
+from fnllm.models.weights import in_floats, nbytes, num_parameters, stored_formats, weight_shapes
 from fnllm.runtime.model_executables import burst_buckets, token_buckets
 from fnllm.scheduler.config import SchedulerConfig
+from fnllm_kernels import Encoding
 
 Seconds = Any  # An array inside the simulator's programs.
 Long = Int64[Array, ""]
@@ -47,21 +49,32 @@ class ModelProfile(NamedTuple):
         """Of one weight of a matrix."""
         if format:
             return format.bytes_per_weight
-        return 1 if self.published_in_fp8 else np.dtype(dtype).itemsize
+        if self.published_in_fp8:
+            return 1
+        if not self.model.stored_formats:
+            return np.dtype(dtype).itemsize
+        layers = weight_shapes(self.model, dtype)["layers"]
+        return nbytes(layers) / num_parameters(layers)
+
+    def with_option(self, quantization: str | None) -> "ModelProfile":
+        if quantization == AS_STORED:
+            return self
+        return self._replace(model=in_floats(self.model), published_in_fp8=False)
 
     def held_bytes(self, dtype: DTypeLike, format: WeightFormat | None) -> int:
-        """As an Engine plans them, but an FP8 checkpoint stays so, as where it is served."""
+        """As an Engine plans them, but an FP8 checkpoint takes just a byte for each weight."""
         if self.published_in_fp8 and not format:
             return self.stored
         return nbytes(weight_shapes(self.model, dtype, format))
 
 
 def read_profile(name: hub.ModelName) -> ModelProfile:
-    model = loader.read_model(folder := hub.find(name))
+    model = loader.read_model(hub.find(name), AS_STORED)
     if model.encoder:
         raise InputError("an encoder-decoder model cannot be simulated")
     shapes, costs = weight_shapes(model, "float32"), model.costs
     in_experts = sum(x.expert_parameters for x in costs)
+    encodings = {x.encoding for x in jax.tree.leaves(stored_formats(model))}
     return ModelProfile(
         model,
         stored=num_parameters(shapes),
@@ -70,7 +83,7 @@ def read_profile(name: hub.ModelName) -> ModelProfile:
         pair_flops=max(x.flops_per_key for x in costs),
         routed=in_experts - sum(x.idle_parameters for x in costs),
         sparsity=max(x.tokens_for_all_experts for x in costs),
-        published_in_fp8=bool(loader.fp8_block(folder)),
+        published_in_fp8=encodings == {Encoding.E4M3},
     )
 
 

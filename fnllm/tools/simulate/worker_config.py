@@ -64,6 +64,7 @@ def build(
     fitted: Costs | None,
 ) -> WorkerConfig:
     """Sizes a worker as an Engine on that hardware would size itself."""
+    profile = profile.with_option(options.quantization)
     model, device = profile.model, hardware.device
     # Tables cost time in proportion to their length, so they are no longer than the workload needs.
     longest = int(np.max(workload.input_length + workload.output_length))

@@ -35,6 +35,7 @@ DRAFTING = "speculative_tokens", "speculative_history", "draft_model"
 OPTIONS = (
     *DRAFTING,
     *FORMATS,
+    "revision",
     "tensor_parallel_size",
     "page_size",
     "max_model_len",
@@ -86,6 +87,7 @@ def verify(
     model: hub.ModelName, disturbances: Sequence[Disturbance] = DISTURBANCES, **options: object
 ) -> Iterator[Outcome]:
     """Runs requests alone, and then under each disturbance. `options` are among `OPTIONS`."""
+    model = hub.at_revision(model, options.pop("revision", None))  # type: ignore[arg-type]
     setup = set_up(model, options)
     with Engine(model, **setup.alone) as alone:
         references = alone.generate(setup.prompts, setup.params, progress=False)
