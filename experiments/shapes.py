@@ -87,6 +87,15 @@ SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": False,
         "decoder_start_token_id": 0,
     },
+    "Gemma-2-2B": {
+        "model_type": "gemma2",
+        "vocab_size": 256000,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+    },
     "Gemma-3-1B": {
         "model_type": "gemma3_text",
         "vocab_size": 262144,
@@ -104,6 +113,27 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_local_base_freq": 10_000.0,
         "tie_word_embeddings": True,
     },
+    "Gemma-4-26B-A4B": {
+        "model_type": "gemma4_text",
+        "vocab_size": 262144,
+        "hidden_size": 2816,
+        "hidden_size_per_layer_input": 0,
+        "intermediate_size": 2112,
+        "enable_moe_block": True,
+        "moe_intermediate_size": 704,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "num_hidden_layers": 30,  # The last is always global.
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "final_logit_softcapping": 30.0,
+        "max_position_embeddings": 262144,
+    },
+    "GPT-2": {"model_type": "gpt2", "n_layer": 12},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "Granite-4.0-H-Micro": {
         **_GRANITE,
         "hidden_size": 2048,
@@ -169,6 +199,27 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 32,
         "head_dim": 64,
         "tie_word_embeddings": True,
+    },
+    "Nemotron-3-Nano-30B-A3B": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "hidden_size": 2688,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "routed_scaling_factor": 2.5,
+        "max_position_embeddings": 262144,
+    },
+    "Pythia-14m": {
+        "model_type": "gpt_neox",
+        "vocab_size": 50304,
+        "hidden_size": 128,
+        "intermediate_size": 512,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
     },
     "Qwen2.5-1.5B": {
         "model_type": "qwen2",
@@ -279,10 +330,17 @@ SHAPES: dict[str, dict[str, Any]] = {
 def write_config(shape: str, folder: Path, layers: int | None = None) -> Path:
     """With `layers`, the model ends after so many."""
     config = dict(SHAPES[shape])
-    for depth in config.keys() & {"num_hidden_layers", "num_layers", "num_decoder_layers"}:
+    for depth in config.keys() & {
+        "num_hidden_layers",
+        "n_layer",
+        "num_layers",
+        "num_decoder_layers",
+    }:
         config[depth] = layers or config[depth]
     if "layer_types" in config:
         config["layer_types"] = config["layer_types"][:layers]
+    if layers and "hybrid_override_pattern" in config:  # One layer must have attention.
+        config["hybrid_override_pattern"] = "ME" * (layers - 1) + "*E"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -298,12 +356,12 @@ def distribution(config: Any, name: str, inputs: int) -> tuple[float, float]:
     if family == "granitemoehybrid" and name == "model.norm.weight":
         # Mixed signs keep a token from predicting itself through the tied head.
         return 0, config.logits_scaling
-    if "norm" in name:
-        adds_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+    if ("norm" in name or "ln_" in name or name.endswith("scale")) and "bias" not in name:
+        adds_one = family.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
         return 1 - adds_one, 0.2
     # The head is wider, to spread the logits. Gemma scales its embedding up, so with a wider tied
     # head every token would predict itself.
-    is_wide = ("embed" in name or "lm_head" in name) and family != "gemma3_text"
+    is_wide = ("embed" in name or "lm_head" in name) and not family.startswith("gemma")
     return 0, (3 if is_wide else 1) * inputs**-0.5
 
 

@@ -1,7 +1,7 @@
 """The model families, by `model_type`. Each file in `families/` registers its own."""
 
 import functools
-import importlib
+import importlib.metadata
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
@@ -12,6 +12,7 @@ from fnllm.models.hf_config import HfConfig
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import EMBEDDING, HEAD, ModelMap, decoder
 from fnllm.models.weight_spec import Weights
+from fnllm.validation import show
 
 
 class Family(NamedTuple):
@@ -39,10 +40,14 @@ class Family(NamedTuple):
     expert_layout: Literal["separate", "stacked", "interleaved"] = "separate"
 
 
+PLUGINS = "fnllm.families"  # The entry points by which a package offers a `Family`.
 _FAMILIES: dict[str, Family] = {}
 
 
 def register_family(model_type: str, family: Family) -> None:
+    """From now on, checkpoints with this `model_type` load as that family."""
+    if not isinstance(family, Family):
+        raise InputError(f"family must be a fnllm.Family, not {show(family)}")
     _FAMILIES[model_type] = family
 
 
@@ -53,6 +58,9 @@ def model_types() -> list[str]:
 
 def get(model_type: str) -> Family:
     if model_type not in model_types():
+        for plugin in importlib.metadata.entry_points(group=PLUGINS, name=model_type):
+            register_family(model_type, plugin.load())
+    if model_type not in _FAMILIES:
         known = ", ".join(model_types())
         raise InputError(f"model_type {model_type!r} is not supported; these are: {known}")
     return _FAMILIES[model_type]
@@ -64,5 +72,7 @@ def weight_sources(model: Model) -> Weights:
 
 @functools.cache
 def _import_families() -> None:
+    users = dict(_FAMILIES)  # They replace fnllm's, whichever came first.
     for module in pkgutil.iter_modules(families.__path__):
         importlib.import_module(f"{families.__name__}.{module.name}")
+    _FAMILIES.update(users)

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -20,7 +21,7 @@ from fnllm.models.layers.layer import Layer
 from fnllm.models.layers.mlp import GatedMlp, Mlp
 from fnllm.models.layers.recurrent import Recurrent
 from fnllm.models.spec import Model
-from fnllm.models.weight_spec import Weights
+from fnllm.models.weight_spec import Weights, WeightSpec
 
 Places = Int[np.ndarray, " rows"]
 BlockMap = Callable[[str, int, Any], Weights]  # Of a layer's name, the model's width and a spec.
@@ -115,6 +116,15 @@ def decoder(
         "layers": [layer(f"{layers}.{i}", model.width, x) for i, x in enumerate(model.layers)],
         **norm("final_norm", final_norm, model.width, model.layers[-1].norm),
     }
+
+
+def by_path(model: Model) -> Weights:
+    """Names each tensor after its weight, such as `layers.0.qkv.weight`: for a new architecture."""
+
+    def source(path: jax.tree_util.KeyPath, spec: WeightSpec) -> WeightSource:
+        return tensor(jax.tree_util.keystr(path, simple=True, separator="."), *spec.shape)
+
+    return jax.tree.map_with_path(source, model.weight_specs) | embedding_and_head(model, EMBEDDING)
 
 
 def embedding_and_head(model: Model, embedding: str, head: str = HEAD) -> Weights:

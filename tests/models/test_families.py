@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import fnllm
-from fnllm.models.checkpoint import loader
-from tests import checkpoints, engines
+from tests import checkpoints
 from tests.models import passes
 from tests.models.test_transformers import FULL, IDS, SLIDING, logprobs, small_config
 

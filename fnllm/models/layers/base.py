@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
+import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Float32, Int32, PyTree
 
@@ -146,9 +147,30 @@ class BlockContext:
     def rms_norm(self, norm: RmsNorm, x: Hidden, scale: Float[Array, " width"]) -> Hidden:
         return self.kernel(kernels.rms_norm)(x, scale, **norm.options)
 
+    def elementwise(self, fn: Callable[..., Array], x: Hidden, *weights: Array) -> Hidden:
+        """`fn(x, *weights)` in float32, with bits that do not depend on the batch.
+
+        `fn` is plain JAX. It must not add up along an axis, as only a kernel fixes that order.
+        """
+
+        def rounded(x: Hidden, weights: tuple[Array, ...]) -> Hidden:
+            return kernels.round_to(fn(*(y.astype(jnp.float32) for y in (x, *weights))), x.dtype)
+
+        def exact(x: Hidden, weights: tuple[Array, ...]) -> Hidden:
+            return by_row(self.backend, lambda row: rounded(row, weights), self.live, x)
+
+        value = self.constant(exact, x, weights)
+        return derivatives.with_gradient_of(value, rounded(x, weights)) if self.tree else value
+
     def project_out(self, x: Float[Array, "tokens ..."], weights: Weights) -> Hidden:
         """A row-parallel linear layer over all of a token's heads."""
         return mesh.all_reduce(self.linear(x.reshape(len(x), -1), weights), self.devices)
+
+
+def by_row(backend: Backend, fn: Callable[..., Out], live: Int | None, *args: PyTree) -> Out:
+    """On a CPU, XLA rounds even elementwise functions differently as shapes change."""
+    is_looped = backend in (Backend.PORTABLE, Backend.NATIVE)
+    return kernels.map_rows(fn, live, *args) if is_looped else fn(*args)
 
 
 def bind_kernel(
