@@ -131,6 +131,7 @@ def test_bad_usage_is_one_line(run, line, cause):
 def test_deepseek_r1_over_a_cluster(run, plan, tmp_path):
     shapes.write_config("DeepSeek-R1", tmp_path)
     cluster = "--model M --device_memory 126GiB --memlock unlimited --host_available 1800GiB,400GiB"
+    cluster += " --quantization none"
     found = plan(f"{cluster} --tensor_parallel_size 16")
     assert found["readings"]["local_ranks"] == 8
     # A sixteenth of 671 billion parameters, and copies of what leads into the latents.
