@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import Backend, add_rms_norm, derivatives
+from fnllm_kernels import Backend, add_rms_norm, derivatives, gpu_target, matmul, scan_layers
 from fnllm_kernels.norm import rms_norm
 from tests.kernels.arrays import (
     among_nans,
@@ -130,6 +130,35 @@ def test_a_norm_with_no_residual(backend):
     assert_rounds_from(normed, norm_around_one(x, scale))
     assert_rounds_from(run_plain(backend, x, None), norm_around_one(x, 0 * scale))
     assert_same_bits(run_plain(backend, among_nans(x, 9, 11), scale, scale_offset=1.0)[9:], normed)
+
+
+def test_the_persistent_kernel_takes_every_option(backend):
+    if not backend.is_pallas or not gpu_target.current().is_hopper:
+        pytest.skip("only Pallas on Hopper has a persistent kernel")
+    residual, update, _ = inputs(8, 128)
+    identity = np.eye(128, dtype=jnp.bfloat16)  # The kernel needs a product.
+    layers = [(*normal(i, 2, 128), np.float32([0.3 + i]), identity) for i in range(2)]
+    live, arena = jnp.int32(8), np.zeros((1, 2, 1, 64, 64), jnp.bfloat16)
+
+    def layer(backend, carry, weights):
+        add = functools.partial(add_rms_norm, eps=EPS, live=live, backend=backend)
+        scale, bias, gain, matrix = weights
+        total, x = add(*carry, None, scale, total_gain=gain)
+        total, x = add(total, x, scale, bias=bias, subtract_mean=True)
+        return total, matmul(x, matrix, dtype=x.dtype, live=live, backend=backend)
+
+    @jax.jit
+    def both(carry, layers):
+        recorded = functools.partial(layer, Backend.PERSISTENT)
+        together, _ = scan_layers(
+            recorded, carry, layers, arena, live=live, blocks=2, backend=backend
+        )
+        return together, functools.reduce(functools.partial(layer, backend), layers, carry)
+
+    for together, apart in zip(*both((residual, update), layers), strict=True):
+        if backend is Backend.PALLAS:
+            assert_same_bits(together, apart)
+        np.testing.assert_allclose(np.float32(together), np.float32(apart), rtol=2**-7, atol=1e-5)
 
 
 def test_gradients_are_those_of_the_formulas():

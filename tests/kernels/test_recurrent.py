@@ -29,7 +29,7 @@ PLACE = 1
 RUNS = 20  # Steps of more tokens than this are laid out for prompts, and the rest for decodes.
 SHEET = 2, 3, 16, 64  # Three strips of the state, so that a tile spans sheets.
 SMALL = {
-    Rule.MAMBA2: Recurrence(Rule.MAMBA2, 4, 1, 128, 32, 4),
+    Rule.MAMBA2: Recurrence(Rule.MAMBA2, 4, 2, 128, 32, 4),
     Rule.DELTA: Recurrence(Rule.DELTA, 4, 2, 128, 32, 4),
     Rule.CHANNEL_DELTA: Recurrence(Rule.CHANNEL_DELTA, 4, 2, 128, 32, 4),
 }
@@ -41,11 +41,12 @@ ODD = {
 }
 REAL = {
     "Qwen3.5-0.8B": Recurrence(Rule.DELTA, 16, 16, 128, 128, 4),
-    "Qwen3.5-9B": Recurrence(Rule.DELTA, 32, 16, 128, 128, 4),
+    "Qwen3.5-9B": Recurrence(Rule.DELTA, 32, 16, 128, 128, 4),  # And Qwen3-Next.
     "Qwen3.5-27B": Recurrence(Rule.DELTA, 48, 16, 128, 128, 4),
     "Granite-4.0-H-350M": Recurrence(Rule.MAMBA2, 48, 1, 128, 32, 4),
     "Granite-4.0-H-Micro": Recurrence(Rule.MAMBA2, 64, 1, 128, 64, 4),
     "Granite-4.0-H-Tiny": Recurrence(Rule.MAMBA2, 48, 1, 128, 64, 4),
+    "Nemotron-3-Nano": Recurrence(Rule.MAMBA2, 64, 8, 128, 64, 4),
     "Kimi-Linear": Recurrence(Rule.CHANNEL_DELTA, 32, 32, 128, 128, 4),
 }
 
