@@ -13,7 +13,7 @@ from fnllm.config.static import KERNELS_HELP, StepOptions, check_kernels
 from fnllm.config.validators import LOOPBACK
 from fnllm.errors import InputError
 from fnllm.models import weight_formats
-from fnllm.models.checkpoint.loader import check_dtype
+from fnllm.models.checkpoint.loader import check_dtype, check_load_format
 from fnllm.models.lora.lora_slots import MOST_RANK
 from fnllm.option_models import Converted, Requirement, check_of, declared, option, refuse_unknown
 from fnllm.scheduler.policies import POLICIES, Policy
@@ -149,7 +149,7 @@ class EngineOptions(SizeOptions, frozen=True):
         "auto", one_of("auto", "none"), "none ignores the checkpoint's sampling defaults."
     )
     load_format: str = option(
-        "auto", one_of("auto", "dummy"), "dummy makes random weights from the config alone."
+        "auto", check_load_format, "dummy makes random weights from the config alone."
     )
     skip_tokenizer_init: bool = option(False, boolean, "Token ids in and out, and no text.")
     tokenizer: PathOption = option(

@@ -38,6 +38,8 @@ _TEXT_DECODERS = {x: f"{x}_text" for x in ("gemma3", "gemma4", "qwen3_5", "qwen3
 _TEXT_DECODERS |= {"kimi_k25": "kimi_k2", "mistral3": "mistral"}
 _NARROW = {"BF16": "bfloat16", "F16": "float16"}
 
+check_load_format = one_of("auto", "dummy")
+
 # It says that "models won't be available", and means its own.
 logging.getLogger("transformers").addFilter(lambda x: "PyTorch was not found" not in str(x.msg))
 
@@ -49,17 +51,25 @@ def load(
     revision: str | None = None,
     mesh: Mesh | None = None,
     quantization: str | None = None,
+    load_format: str = "auto",
 ) -> tuple[Model, Weights]:
     """Reads a Hub model or a folder of safetensors onto the default device, or shared by a `mesh`.
 
     `dtype` is float32, bfloat16 or float16; "auto" is float32 on a CPU and bfloat16 elsewhere.
     `revision` is a branch, a tag or a commit on the Hub. A quantised checkpoint is widened to
     `dtype`, so that it can be trained. With a `quantization` of "auto", "fp8", "int8" or "int4",
-    the matrices are as an Engine with that option holds them, and serve `fnllm.step` alone.
+    the matrices are as an Engine with that option holds them, and serve `fnllm.step` alone. The
+    `load_format` "dummy" makes random weights, always the same, from the config alone.
     """
     quantization = weight_formats.check("quantization", quantization)
     dtype, mesh = resolve_dtype(dtype), None if mesh is None else meshes.check("mesh", mesh)
-    return read(hub.at_revision(name, revision), dtype, mesh, quantization)
+    name = hub.at_revision(name, revision)
+    if check_load_format("load_format", load_format) == "auto":
+        return read(name, dtype, mesh, quantization)
+    model = read_model(folder := hub.find(name), quantization)
+    origin = Origin(hub.absolute_name(name), hub.read_settings(folder))
+    model = dataclasses.replace(model, origin=origin).on_mesh(mesh)
+    return model, weights.dummy_weights(model, dtype, weight_formats.named(quantization))
 
 
 def read(

@@ -1,6 +1,6 @@
-"""Measures what FP8 weights and an FP8 KV cache lose against bfloat16.
+"""Measures what quantised weights and an FP8 KV cache lose against bfloat16.
 
-python -m experiments.fp8 --prompts question.jsonl
+python -m experiments.quantization --prompts question.jsonl [--arms int8,int4]
 
 The bfloat16 engine answers each question greedily. Every engine then predicts each token of those
 answers from the tokens before it, and scores the questions' own text. float32 shows how far
@@ -21,10 +21,12 @@ MAX_TOKENS = flags.DEFINE_integer("max_tokens", 64, "The most tokens in an answe
 
 ARMS: dict[str, dict[str, str]] = {
     "float32": {"dtype": "float32"},
-    "FP8 weights": {"quantization": "fp8"},
-    "FP8 KV": {"kv_cache_dtype": "fp8"},
-    "both": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    **{x: {"quantization": x} for x in ("fp8", "int8", "int4")},
+    "fp8_kv": {"kv_cache_dtype": "fp8"},
+    "fp8_both": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
 }
+CHOSEN = flags.DEFINE_list("arms", list(ARMS), "The engines to compare with bfloat16.")
+flags.register_validator(CHOSEN, lambda x: set(x) <= ARMS.keys(), f"choose among {', '.join(ARMS)}")
 
 Top = dict[int, float]  # The logprobs of the likeliest tokens.
 
@@ -78,8 +80,8 @@ def main(_: list[str]) -> None:
     print("| engine | mean KL | same first choice | perplexity | mean logprob drift |")
     print("| --- " * 5 + "|")
     print(row("bfloat16", reference, reference), flush=True)
-    for name, options in ARMS.items():
-        with start(options) as engine:
+    for name in CHOSEN.value:
+        with start(ARMS[name]) as engine:
             print(row(name, reference, read(engine, answers, texts)), flush=True)
 
 
