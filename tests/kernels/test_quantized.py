@@ -79,7 +79,7 @@ def test_arrays_that_do_not_fit_each_other_are_refused():
         matmul(np.zeros((1, 96), np.float32), short, dtype=np.float32, backend=Backend.NATIVE)
 
 
-# Evenly spaced codes over the range of 64 normal numbers would lose 0.0059 and 0.0895.
+# Without its search for a scale, int4 would lose 0.091.
 @pytest.mark.parametrize(("encoding", "loss"), [(Encoding.INT8, 0.006), slow(Encoding.INT4, 0.088)])
 def test_quantising_loses_little_and_treats_each_group_alone(encoding, loss):
     weight = normal(0, 64, 256, dtype=np.float32)
