@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fnllm.tools.workloads.run_on_engine import run_workload
     from fnllm.tracing.explain import explain
     from fnllm.training.logprobs import fused_loss, logprobs
+    from fnllm.training.pooling import classify, embed
     from fnllm.training.rollout import Rollout, rollout
 else:
 
@@ -70,7 +71,9 @@ __all__ = [
     "ShadowReport",
     "Update",
     "assert_replays",
+    "classify",
     "compare",
+    "embed",
     "explain",
     "fused_loss",
     "guaranteed_no_evict",

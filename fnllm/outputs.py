@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Hashable
 
+import numpy as np
+
 from fnllm.sampling.params import SamplingParams
 
 
@@ -51,7 +53,7 @@ class Update:
     """What one step added to one choice. The last update of a choice has its `completion`.
 
     `weights_replaced` is true once the request has gone on through an `update_params`, even one
-    that kept the version's number.
+    that kept the version's number. `vector` is the embedding or the logits of `submit_pooling`.
     """
 
     request_id: Hashable
@@ -63,6 +65,7 @@ class Update:
     weights_replaced: bool = False
     text: str
     completion: Completion | None
+    vector: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -156,6 +156,7 @@ def arrive(
 ) -> Events:
     """The event that puts prompts into `rows`, by default 0, 1, 2... Call it outside `jit`."""
     sizes, vocab = config.scheduler, config.device.model.vocab_size
+    request_checks.require_lm_head(config.device.model.generates)
     each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
     rows = range(len(prompts)) if rows is None else rows
     if not 0 < len(prompts) == len(each) == len(rows) == len(set(rows)):

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from fnllm.cache.snapshots import Why
-from fnllm.core.output_processor import process_outputs
+from fnllm.core.output_processor import pool_states, process_outputs
 from fnllm.core.starvation import StarvationCheck
 from fnllm.identity import Identity, of_model
 from fnllm.inputs.lora_registry import LoraRequest
@@ -262,10 +262,12 @@ class EngineCore:
 
     def _commit(self, pending: PendingStep, outputs: CoreOutputs) -> None:
         """Waits for a step's results, and gives them to the scheduler and to the sequences."""
-        sampled, scores = self.model_runner.collect(pending)
+        sampled, scores, states = self.model_runner.collect(pending)
         runs = self.scheduler.commit(pending.scheduled.batch, sampled.progress)
         rows = dict(zip(runs, pending.batch.row[runs].tolist(), strict=True))
-        result = StepResult(pending.step, rows, pending.decisions, sampled, scores)
+        result = StepResult(pending.step, rows, pending.decisions, sampled, scores, states)
+        if states is not None:
+            pool_states(result, self._sequences, self.model_runner.pool)
         now, stopped = self.seconds(), []
         self.decision_log.add_verdicts(result, self._sequences)
         self.history.commit(now, result)

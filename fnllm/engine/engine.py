@@ -11,14 +11,16 @@ from collections import abc
 from typing import Any, Literal, Self
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import Float32, PyTree
 
 from fnllm import identity
 from fnllm.config import options, validators
 from fnllm.core import model_source, startup
 from fnllm.core.engine_core import EngineCore
 from fnllm.core.model_source import ModelSource
+from fnllm.device.pooling import PoolingParams, needed_tokens, resolve
 from fnllm.disagg.prefill_worker import start_children
 from fnllm.engine.core_client import EngineCoreClient
 from fnllm.engine.signature import EngineArguments, with_keywords_of
@@ -26,7 +28,12 @@ from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
 from fnllm.inputs import generation_config
 from fnllm.inputs.chat_template import Message
-from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt, load_tokenizer
+from fnllm.inputs.input_processor import (
+    InputProcessor,
+    RenderedPrompt,
+    is_conversation,
+    load_tokenizer,
+)
 from fnllm.inputs.lora_registry import LoraRegistry, LoraRequest
 from fnllm.inputs.weight_version import WeightVersion, check_number
 from fnllm.memory import planner, probe
@@ -39,6 +46,7 @@ from fnllm.requests.sequence import Sequence
 from fnllm.requests.sequence_builder import SequenceBuilder
 from fnllm.runtime import compile_cache, weight_update
 from fnllm.runtime.shadow_runner import ShadowReport
+from fnllm.sampling import request_checks
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
 from fnllm.validation import INT_MAX, as_list, boolean, integer, number, one_each, one_of
@@ -66,6 +74,9 @@ class Engine:
       max_model_len: The most tokens in a prompt and its output.
       vocab_size: Token ids are below this.
       is_encoder_decoder: Whether prompts go to an encoder.
+      generates: Whether the model has an LM head. If not, it can only classify or embed.
+      labels: A classifier's, in the order of its logits.
+      problem_type: A classifier's, as in transformers, if its config states one.
       sizing: The memory plan: the readings, each limit, those that bound, and what they gave.
     """
 
@@ -119,7 +130,8 @@ class Engine:
         self.kernels = str(core.model_runner.config.device.backend)
         self.max_model_len = self.sizing.max_model_len
         self.vocab_size = spec.vocab_size
-        self.is_encoder_decoder = spec.encoder is not None
+        self.is_encoder_decoder, self.generates = spec.encoder is not None, spec.generates
+        self.labels, self.problem_type, self._model = spec.labels, spec.problem_type, spec
         self._lora_registry = LoraRegistry(core.model_runner.config.device)
         self._input_processor = InputProcessor(self.tokenizer, spec, settings, self.max_model_len)
         self._sequence_builder = SequenceBuilder(
@@ -187,6 +199,7 @@ class Engine:
 
         An encoder-decoder reads one of `sources` for each, and scores its first token too.
         """
+        request_checks.require_lm_head(self.generates)
         listed = [sequences] if isinstance(sequences, str) else as_list("sequences", sequences)
         sources = sources if isinstance(sources, str | None) else as_list("sources", sources)
         each_source = one_each("sources", sources, listed)
@@ -206,10 +219,45 @@ class Engine:
 
         scored = _prepare_each(prepare, listed)
         self._client.run([x for x in scored if x.limit > 1], progress)
-        for i, x in enumerate(scored):
-            if x.completion and x.completion.finish_reason == "error":
-                raise FloatingPointError(f"sequence {i}: {x.completion.stop_reason}")
+        _require_finite(scored)
         return [x.scores for x in scored]
+
+    def embed(
+        self,
+        prompts: str | Conversation | abc.Iterable[Prompt | Conversation],
+        *,
+        pooling: Literal["last", "mean", "first"] | None = None,
+        normalize: bool | None = None,
+        dimensions: int | None = None,
+        tools: abc.Sequence[object] | None = None,
+        chat_template_kwargs: abc.Mapping[str, object] | None = None,
+        adapter: Adapters = None,
+        cache_salt: str | None = None,
+        progress: bool | None = None,
+    ) -> Float32[np.ndarray, "prompts dimensions"]:
+        """The embedding of each text, list of token ids or conversation.
+
+        `pooling` and `normalize` default to the checkpoint's, or else to "last" and true.
+        `dimensions` keeps so many of the first, before the vector is normalised.
+        """
+        params = resolve(self._model, "embed", pooling, normalize, dimensions)
+        rest = tools, chat_template_kwargs, adapter, cache_salt, progress
+        return self._pool(params, prompts, *rest).reshape(-1, params.dimensions)
+
+    def classify(
+        self,
+        prompts: str | Conversation | abc.Iterable[Prompt | Conversation],
+        *,
+        tools: abc.Sequence[object] | None = None,
+        chat_template_kwargs: abc.Mapping[str, object] | None = None,
+        adapter: Adapters = None,
+        cache_salt: str | None = None,
+        progress: bool | None = None,
+    ) -> Float32[np.ndarray, "prompts labels"]:
+        """Like `embed`, for a classifier's logits. A reward model has one, which is the reward."""
+        params = resolve(self._model, "classify")
+        rest = tools, chat_template_kwargs, adapter, cache_salt, progress
+        return self._pool(params, prompts, *rest).reshape(-1, len(self.labels))
 
     def submit(
         self,
@@ -236,6 +284,7 @@ class Engine:
         With `continues`, the text keeps a first space that the tokenizer would drop.
         With `reuse_whole_pages`, a hit ends at a page's end, so it cannot confirm a guessed token.
         """
+        request_checks.require_lm_head(self.generates)
         with self._client.lock:
             request_id = self._client.free_id(request_id)
             if deadline is not None:
@@ -273,6 +322,7 @@ class Engine:
         cache_salt: str | None = None,
     ) -> abc.Hashable:
         """Queues a `score` for `step`. Its one `Update` has every token after the first."""
+        request_checks.require_lm_head(self.generates)
         with self._client.lock:
             request_id = self._client.free_id(request_id)
         ids = self._input_processor.encode(sequence, to_extend=False)
@@ -290,6 +340,37 @@ class Engine:
         )
         return self._client.queue(request_id, [scored])
 
+    def submit_pooling(
+        self,
+        prompt: Prompt | Conversation | RenderedPrompt,
+        task: Literal["embed", "classify"],
+        *,
+        pooling: Literal["last", "mean", "first"] | None = None,
+        normalize: bool | None = None,
+        dimensions: int | None = None,
+        request_id: abc.Hashable | None = None,
+        priority: int = 0,
+        adapter: Adapter = None,
+        cache_salt: str | None = None,
+        reuse_whole_pages: bool = False,
+    ) -> abc.Hashable:
+        """Queues an `embed` or a `classify` for `step`. Its one `Update` has the `vector`."""
+        with self._client.lock:
+            request_id = self._client.free_id(request_id)
+        params = resolve(self._model, task, pooling, normalize, dimensions)
+        lora = self._adapter(adapter)
+        pooled = self._pooled_sequence(
+            self.render(prompt, adapter=lora, generates=False),
+            params,
+            request_id=request_id,
+            priority=integer(-INT_MAX)("priority", priority),
+            cache_salt=validators.salt(cache_salt),
+            whole_pages=boolean("reuse_whole_pages", reuse_whole_pages),
+            adapter=lora,
+            streamed=True,
+        )
+        return self._client.queue(request_id, [pooled])
+
     def render(
         self,
         prompt: Prompt | Conversation | RenderedPrompt,
@@ -297,10 +378,18 @@ class Engine:
         tools: abc.Sequence[object] | None = None,
         chat_template_kwargs: abc.Mapping[str, object] | None = None,
         adapter: Adapter = None,
+        generates: bool = True,
     ) -> RenderedPrompt:
-        """What `submit` would start from, and takes for a prompt. It waits for no step."""
-        lora = self._adapter(adapter)
-        return self._input_processor.render(prompt, tools, chat_template_kwargs, lora)
+        """What `submit` would start from, and takes for a prompt. It waits for no step.
+
+        If not `generates`, it is for `submit_pooling`: a conversation gets no generation prompt
+        unless that is asked for, and the tokens may fill `max_model_len`.
+        """
+        lora, keywords = self._adapter(adapter), chat_template_kwargs
+        if not boolean("generates", generates) and is_conversation(prompt):
+            with error_context("chat_template_kwargs"):
+                keywords = {"add_generation_prompt": False, **(keywords or {})}
+        return self._input_processor.render(prompt, tools, keywords, lora, to_extend=generates)
 
     def tokenize(self, prompt: Prompt | Conversation, **keywords: Any) -> list[int]:
         """The `token_ids` of `render`, whose keywords it takes."""
@@ -507,6 +596,7 @@ class Engine:
         cache_salt: str | None,
         progress: bool | None,
     ) -> list[Completion]:
+        request_checks.require_lm_head(self.generates)
         listed = as_list("prompts", items)
         each_params = one_each("SamplingParams", params, listed)
         adapters, read_adapter = one_each("adapters", adapter, listed), self._adapter_reader()
@@ -526,6 +616,42 @@ class Engine:
         sequences = _prepare_each(prepare, listed)
         self._client.run(sequences, progress)
         return [x.completion for x in sequences if x.completion]
+
+    def _pool(
+        self,
+        params: PoolingParams,
+        prompts: object,
+        tools: abc.Sequence[object] | None,
+        keywords: abc.Mapping[str, object] | None,
+        adapter: Adapters,
+        cache_salt: str | None,
+        progress: bool | None,
+    ) -> np.ndarray:
+        is_one = isinstance(prompts, str) or is_conversation(prompts)
+        listed = [prompts] if is_one else as_list("prompts", prompts)
+        adapters, read_adapter = one_each("adapters", adapter, listed), self._adapter_reader()
+        salt = validators.salt(cache_salt)
+
+        def prepare(i: int, prompt: Any) -> list[Sequence]:
+            lora = read_adapter(adapters[i])
+            rendered = self.render(
+                prompt, tools=tools, chat_template_kwargs=keywords, adapter=lora, generates=False
+            )
+            fields = {"request_id": next(self._client.ids), "cache_salt": salt, "adapter": lora}
+            return [self._pooled_sequence(rendered, params, **fields)]
+
+        sequences = _prepare_each(prepare, listed)
+        self._client.run(sequences, progress)
+        _require_finite(sequences)
+        return np.array([x.vector for x in sequences], np.float32)
+
+    def _pooled_sequence(
+        self, prompt: RenderedPrompt, pooling: PoolingParams, **fields: Any
+    ) -> Sequence:
+        """To the scheduler it is a request for one token, so all of its prompt is computed."""
+        ids = needed_tokens(self._model, pooling, prompt.token_ids)
+        params = SamplingParams(temperature=0, ignore_eos=True)
+        return Sequence(prompt=ids, params=params, pooling=pooling, limit=len(ids) + 1, **fields)
 
     def _adapter(self, name: Adapter) -> LoraRequest | None:
         return None if name is None else self._lora_registry.get(name)
@@ -557,3 +683,9 @@ def _prepare_each(
         except InputError as error:
             raise InputError(f"item {i}: {error}" if len(items) > 1 else str(error)) from None
     return sequences
+
+
+def _require_finite(sequences: list[Sequence]) -> None:
+    for i, x in enumerate(sequences):
+        if x.completion and x.completion.finish_reason == "error":
+            raise FloatingPointError(f"sequence {i}: {x.completion.stop_reason}")

@@ -5,9 +5,11 @@ import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from jaxtyping import Float32, Int32
+import numpy as np
+from jaxtyping import Float, Float32, Int32
 
 from fnllm.arrays import HostOrDevice
+from fnllm.device.pooling import PoolingParams
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Completion, Update
 from fnllm.requests.detokenizer import IncrementalDetokenizer
@@ -42,6 +44,7 @@ class Sequence:
     given_finish: int = Finish.NOT_YET  # If those end the output already.
     chat_template_date: str | None = None
     params: SamplingParams  # Resolved, with this choice's seed.
+    pooling: PoolingParams | None = None  # If set, its one sample is dropped.
     limit: int
     priority: int = 0
     deadline: int | None = None
@@ -70,6 +73,8 @@ class Sequence:
     weight_versions: list[int] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
     top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    state_sum: Float32[np.ndarray, " width"] | None = None  # Until it has its `vector`.
+    vector: Float32[np.ndarray, " outputs"] | None = None
     reported: int = 0  # Tokens that have been in an `Update`,
     shown: int = 0  # and characters.
     cancelled: bool = False
@@ -83,6 +88,13 @@ class Sequence:
     @property
     def constrained(self) -> bool:
         return bool(self.grammar or self.bad_words)
+
+    @property
+    def states_from(self) -> int | None:
+        """The first position whose hidden state the host reads, if it reads any."""
+        if self.pooling is None:
+            return None
+        return 0 if self.pooling.pooling == "mean" else len(self.prompt) - 1
 
     @property
     def start_length(self) -> int:
@@ -103,6 +115,9 @@ class Sequence:
 
     def arrival(self, row: int) -> Arrival:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
+        # No cache holds hidden states, so their tokens are computed, as given output is.
+        unread = self.states_from
+        given = self.given_output if unread is None else self.start_length - 1 - unread
         return Arrival(
             row=row,
             prompt=self.start_tokens,
@@ -115,8 +130,8 @@ class Sequence:
             adapter=number,
             adapter_digest=digest,
             route=self.route,
-            constrained=self.constrained,
-            given_output=self.given_output,
+            constrained=self.constrained or unread is not None,
+            given_output=given,
             whole_pages=self.whole_pages,
             number=self.number,
         )
@@ -130,6 +145,14 @@ class Sequence:
             tops = top_tokens(scores.top_ids[span], scores.top_logprobs[span], self.params.logprobs)
             self.top_scores[len(self.scores) :] = tops
         self.scores += scores.logprob[span].tolist()
+
+    def add_states(self, states: Float[np.ndarray, "tokens width"], position: int) -> None:
+        """Of the tokens from `position` on. They are added one by one, so chunks change no bit."""
+        assert self.states_from is not None
+        if (unread := self.states_from - position) >= 0:  # Perhaps again, after a preemption.
+            self.state_sum = np.zeros(states.shape[1], np.float32)
+        for state in states[max(unread, 0) :].astype(np.float32):
+            self.state_sum += state
 
     def score_given_output(self, scores: TokenLogprobs, span: slice, position: int) -> None:
         """`span` has the scores of the tokens that follow those from `position` on."""
@@ -196,6 +219,7 @@ class Sequence:
             weights_replaced=self.weights_replaced,
             text=piece,
             completion=self.completion,
+            vector=self.vector,
         )
 
     def _read_text(self, text: IncrementalDetokenizer, finish: int) -> None:

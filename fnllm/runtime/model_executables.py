@@ -12,9 +12,10 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import PyTree
 
 from fnllm import huge_pages, platforms
+from fnllm.arrays import Int
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
-from fnllm.device import page_copies, request_state, sample_history, sampling
+from fnllm.device import page_copies, pooling, request_state, sample_history, sampling
 from fnllm.device import state as device_state
 from fnllm.device.cascade import supports_cascade
 from fnllm.device.encoder import build_encoder
@@ -22,9 +23,10 @@ from fnllm.device.forward import build_forward, commit_drafts
 from fnllm.device.mask_inputs import mask_inputs
 from fnllm.device.multi_step import multi_step_decode
 from fnllm.device.stages import Stage
-from fnllm.device.state import DeviceState, HiddenStates
+from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
 from fnllm.models import mesh, rope
 from fnllm.models.lora import lora_slots
+from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import global_shapes
 from fnllm.runtime.aot import Compilable, Executable, ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
@@ -41,6 +43,7 @@ from fnllm_kernels.paging import Arena
 # This pass counts the arena once for each kernel that updates it in place, and then recomputes
 # small things in every layer to save the memory that it thinks is short. No bit depends on it.
 _NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
+POOLED_AT_ONCE = 32
 
 
 class ModelExecutables:
@@ -108,10 +111,18 @@ class ModelExecutables:
             args = weights, state, _integers(tokens), np.int32(0), np.int32(0)
             return LayerwiseExecutable(factory, functools.partial(build_encoder, static), *args)
 
+        @functools.cache
+        def pool(task: str) -> Executable:
+            bound = functools.partial(_pool, static, task)
+            return factory(bound, weights, _blank_pooled(static.model.width), np.int32(0))
+
         def cascades(runs: int) -> tuple[bool, ...]:
             return (False, True) if supports_cascade(static, runs) else (False,)
 
-        self.forward, self.encoder = forward, encoder
+        self.forward, self.encoder, self.pool = forward, encoder, pool
+        self.blank_pooled = functools.partial(_blank_pooled, static.model.width)
+        self._own_tasks = ["classify"] * bool(static.model.labels)
+        self._own_tasks += ["embed"] * bool(static.model.pooling or not static.model.generates)
         nobody = encode(sizes, [], ())
         arrivals = packed_arrivals(
             sample_history.with_prompt_keys(nobody, []) if static.history else nobody
@@ -197,6 +208,7 @@ class ModelExecutables:
                 yield from (*itertools.starmap(self.forward, self._forward_keys), self.mask_inputs)
                 for table in self.burst, self.sample, self.sample_masked, self.score:
                     yield from table.values()
+                yield from map(self.pool, self._own_tasks)
             case Stage.SNAPSHOT:
                 yield self.snapshot
             case Stage.COMPACT:
@@ -261,6 +273,20 @@ def token_buckets(budget: int) -> tuple[int, ...]:
 def buckets(largest: int, smallest: int = 8) -> tuple[int, ...]:
     """The sizes that are padded to: powers of two, and the largest itself."""
     return *(2**i for i in range(largest.bit_length()) if smallest <= 2**i < largest), largest
+
+
+def _pool(
+    config: DeviceConfig, task: str, weights: Weights, pooled: pooling.Pooled, live: Int
+) -> jax.Array:
+    score = weights["score"] if task == "classify" else None
+    return pooling.outputs(config.model, config.backend, config.dtype, score, pooled, live)
+
+
+def _blank_pooled(width: int) -> PyTree:
+    """In NumPy."""
+    columns: PyTree = (np.zeros(POOLED_AT_ONCE, x) for x in (np.int32, bool, np.int32))
+    total: PyTree = np.zeros((POOLED_AT_ONCE, width), np.float32)
+    return pooling.Pooled(total, *columns)
 
 
 def _clear(context: object, buffer: PyTree) -> None:

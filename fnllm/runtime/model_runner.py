@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 
 from fnllm import platforms
 from fnllm.arrays import OUT_OF_RANGE
@@ -26,7 +27,7 @@ from fnllm.runtime import weight_update
 from fnllm.runtime.aot import Compilable, compile_all
 from fnllm.runtime.cpu_offload import CpuOffloader, PendingLoad
 from fnllm.runtime.flat_buffer import FlatBuffer
-from fnllm.runtime.model_executables import model_executables_for, packed_arrivals
+from fnllm.runtime.model_executables import POOLED_AT_ONCE, model_executables_for, packed_arrivals
 from fnllm.runtime.scheduler_runner import SchedulerOutput
 from fnllm.sampling.tensors import is_simple_greedy
 from fnllm.scheduler.decisions import Decisions
@@ -46,6 +47,7 @@ class StepResult(NamedTuple):
     decisions: Decisions
     sampled: Sampled
     scores: TokenLogprobs | None
+    states: Float[np.ndarray, "tokens width"] | None  # The final ones, if a sequence reads any.
 
 
 class PendingStep:
@@ -62,6 +64,7 @@ class PendingStep:
         self.restoring: list[PendingLoad] = []
         self.sampled: FlatBuffer | None = None
         self.scores: TokenLogprobs | None = None
+        self.states: Float[Array, "tokens width"] | None = None
 
 
 class ModelRunner:
@@ -90,6 +93,7 @@ class ModelRunner:
         # By row: whether its request needs the whole sampler, and where its scoring ends.
         self._needs_full_sampler = np.zeros(config.scheduler.rows, bool)
         self._scored_until = np.zeros(config.scheduler.rows, np.int32)
+        self._states_from: dict[int, int] = {}  # Of the rows whose hidden states the host reads.
         self.steps_by_kernel: collections.Counter[str] = collections.Counter()
         self._is_persistent: dict[int, bool] = {}  # By the padded size of a step.
         # Of the rows whose tokens the host masks.
@@ -105,10 +109,29 @@ class ModelRunner:
                 run_stage(self, pending)
         return None if pending.sampled is None else pending
 
-    def collect(self, pending: PendingStep) -> tuple[Sampled, TokenLogprobs | None]:
-        """Waits for a step. Returns what it sampled and what it scored, in NumPy."""
+    def collect(
+        self, pending: PendingStep
+    ) -> tuple[Sampled, TokenLogprobs | None, np.ndarray | None]:
+        """Waits for a step. Returns what it sampled, its scores and its hidden states, in NumPy."""
         assert pending.sampled
-        return pending.sampled.on_host().unpack(), pending.scores and jax.device_get(pending.scores)
+        sampled, states = pending.sampled.on_host().unpack(), pending.states
+        scores = pending.scores and jax.device_get(pending.scores)
+        return sampled, scores, None if states is None else np.asarray(states)
+
+    def pool(self, sequences: list[Sequence]) -> None:
+        """Turns each one's sum of states into its vector. The host's rounding could differ."""
+        for task in "embed", "classify":
+            own = [(x, x.pooling) for x in sequences if x.pooling and x.pooling.task == task]
+            for some in (own[i : i + POOLED_AT_ONCE] for i in range(0, len(own), POOLED_AT_ONCE)):
+                pooled = self.executables.blank_pooled()
+                for i, (x, params) in enumerate(some):
+                    pooled.total[i], pooled.tokens[i] = x.state_sum, len(x.prompt) - x.states_from
+                    pooled.normalize[i], pooled.dimensions[i] = params.normalize, params.dimensions
+                pool = self.executables.pool(task)
+                vectors = np.asarray(pool(self.weights, pooled, np.int32(len(some))))
+                for vector, (x, params) in zip(vectors, some, strict=False):
+                    width = params.dimensions if task == "embed" else None
+                    x.vector, x.state_sum = vector[:width].copy(), None
 
     def add_requests(self, new: SequenceByRow, events: list[Arrivals]) -> None:
         """`events` are those that told the scheduler of the same requests."""
@@ -121,6 +144,9 @@ class ModelRunner:
             self._needs_full_sampler[row] = not is_simple_greedy(sequence.params)
             is_scored = sequence.scored or sequence.given_output
             self._scored_until[row] = sequence.start_length - 1 if is_scored else 0
+            self._states_from.pop(row, None)
+            if sequence.states_from is not None:
+                self._states_from[row] = sequence.states_from
             if sequence.constrained:
                 self.token_maskers[row] = sequence.token_masker()
 
@@ -251,6 +277,10 @@ class ModelRunner:
         mask_inputs.words.copy_to_host_async()
         return mask_inputs
 
+    def _reads_states(self, pending: PendingStep) -> bool:
+        ends = pending.decisions.position + pending.decisions.tokens
+        return any(ends[x] > self._states_from.get(x, ends[x]) for x in pending.rows.tolist())
+
     def _single_step(self, pending: PendingStep) -> FlatBuffer:
         compiled, rows = self.executables, pending.rows
         tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
@@ -266,6 +296,9 @@ class ModelRunner:
         self.device, last, every = forward(self.weights, self.device, pending.packed)
         if (pending.decisions.position[rows] < self._scored_until[rows]).any():
             pending.scores = compiled.score[tokens](self.weights, self.device, every)
+        if self._states_from and self._reads_states(pending):
+            pending.states = every.states
+            pending.states.copy_to_host_async()
         if mask_inputs:
             masks, inputs = compiled.blank_masks(size[1]), mask_inputs.on_host().unpack()
             token_masker.fill(masks, self.token_maskers, rows.tolist(), inputs)

@@ -15,6 +15,13 @@ from fnllm.sampling.tensors import MAX_EOS_TOKENS
 from fnllm.validation import JsonObject, scalar, show
 
 
+def require_lm_head(generates: bool) -> None:
+    if not generates:
+        raise InputError(
+            "the model has no LM head, so it cannot generate or score tokens; use classify or embed"
+        )
+
+
 def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
     """Indexing in JAX does not raise, so nothing out of range may get past here."""
     if hasattr(ids, "__array__"):

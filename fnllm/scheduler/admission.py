@@ -48,7 +48,9 @@ def refuse(
     need = ledgers.with_last(config, need, fixed)
     tightest = jnp.argmin(capacity[:, None] - need, axis=0)
     need, capacity = need[tightest, arange(config.rows)], capacity[tightest]
-    hopeless = (need > capacity) | (rows.limit > config.max_model_len) | (fixed > config.max_pages)
+    # A prompt may fill its row, if one sample ends it. That token is never stored.
+    is_long = rows.limit > config.max_model_len + (rows.limit == rows.prompt_length + 1)
+    hopeless = (need > capacity) | is_long | (fixed > config.max_pages)
     hopeless &= rows.status == Status.WAITING
     why = {"pool": tightest, "need": need, "free": capacity}
     ledger = ledgers.of_pool(config, tightest)

@@ -49,7 +49,7 @@ class Rows(NamedTuple):
     priority: Int32[Array, " rows"]
     deadline: Int32[Array, " rows"]
     has_deadline: Bool[Array, " rows"]
-    constrained: Bool[Array, " rows"]  # The host masks each of its tokens, so it cannot burst.
+    constrained: Bool[Array, " rows"]  # The host masks its tokens or reads its states: no bursts.
     prompt_length: Int32[Array, " rows"]
     given_output: Int32[Array, " rows"]  # The prompt's last tokens that count as output.
     whole_pages: Int32[Array, " rows"]  # 1 if it may reuse no part of a page.

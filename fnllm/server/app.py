@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnllm.errors import InputError, error_context
-from fnllm.server import callers, chat, completions, protocol, tokenization
+from fnllm.server import callers, chat, completions, pooling, protocol, tokenization
 from fnllm.server.engine_thread import EngineThread
 from fnllm.server.generation import GenerationRequest, ResponseWriter, request_id
 from fnllm.server.metrics import Metrics
@@ -30,6 +30,7 @@ from fnllm.validation import JsonObject, literal, show
 
 # Takes the index of the caller's API key, and the body's fields.
 RequestReader = Callable[[ServedModels, int, JsonObject], GenerationRequest]
+PoolingReader = Callable[[ServedModels, int, JsonObject], pooling.PoolingRequest]
 
 JSON, SLICE_BYTES = "application/json", 2**16
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -47,6 +48,8 @@ def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
     posts = {
         "/v1/completions": functools.partial(handlers.generate, completions.read),
         "/v1/chat/completions": functools.partial(handlers.generate, chat.read),
+        "/v1/embeddings": functools.partial(handlers.pool, pooling.read_embedding),
+        "/classify": functools.partial(handlers.pool, pooling.read_classification),
         "/tokenize": functools.partial(handlers.compute, tokenization.tokenize),
         "/detokenize": functools.partial(handlers.compute, tokenization.detokenize),
     }
@@ -199,6 +202,25 @@ class _PostHandlers:
             raw = await self._body(request)
         return _WhileConnected(functools.partial(self._answer, read, request.state.api_key, raw))
 
+    async def pool(self, read: PoolingReader, request: Request) -> Response:
+        with self._reserve(1):
+            raw = await self._body(request)
+        return _WhileConnected(functools.partial(self._pool, read, request.state.api_key, raw))
+
+    async def _pool(self, read: PoolingReader, api_key: int, raw: bytes, send: Send) -> None:
+        arrived, served, engine_thread = time.monotonic(), self._served, self._engine_thread
+        with self._reserve(1):
+            request = await asyncio.to_thread(lambda: read(served, api_key, protocol.parse(raw)))
+        queue = request.output_queue(served.page_size)
+        with self._reserve(request.num_choices), engine_thread.delivering_to(queue):
+            await engine_thread.until_accepting()
+            identity = await engine_thread.call(functools.partial(request.submit, queue))
+            try:
+                results = await queue.take(), queue.cached_tokens
+                await _send_whole(send, await asyncio.to_thread(request.reply, identity, *results))
+            finally:
+                self._metrics.record(request, queue, arrived)
+
     async def _answer(self, read: RequestReader, api_key: int, raw: bytes, send: Send) -> None:
         arrived, served, engine_thread = time.monotonic(), self._served, self._engine_thread
         with self._reserve(1):
@@ -258,10 +280,15 @@ async def _respond(send: Send, writer: ResponseWriter, stream: bool) -> None:
         async with contextlib.aclosing(writer.stream()) as pieces:
             async for piece in pieces:
                 await _send(send, piece)
+        await send({"type": "http.response.body"})
     else:
-        whole = Response(await writer.whole(), media_type=JSON)
-        await send({"type": "http.response.start", "status": 200, "headers": whole.raw_headers})
-        await _send(send, bytes(whole.body))
+        await _send_whole(send, await writer.whole())
+
+
+async def _send_whole(send: Send, body: bytes) -> None:
+    headers = Response(body, media_type=JSON).raw_headers
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await _send(send, body)
     await send({"type": "http.response.body"})
 
 

@@ -7,7 +7,7 @@ import secrets
 
 from fnllm.config import validators
 from fnllm.requests.explanation import Explanation
-from fnllm.server.protocol import SamplingRequest
+from fnllm.server.protocol import ScheduledRequest
 
 NAMING_FIELDS = "safety_identifier", "user", "prompt_cache_key", "cache_salt"
 # Keys of prefixes are sums. Whoever knew a scope could search for two prompts with one key.
@@ -27,7 +27,7 @@ class Caller:
         return start + _tag(start, self.api_key, self.is_named)
 
 
-def read(api_key: int, body: SamplingRequest) -> Caller:
+def read(api_key: int, body: ScheduledRequest) -> Caller:
     names = {x: getattr(body, x) for x in NAMING_FIELDS}
     validators.salt(names["cache_salt"])
     return Caller(api_key, _sign(api_key, names), any(names.values()))

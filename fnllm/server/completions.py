@@ -18,7 +18,7 @@ _COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 
 def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRequest:
     body = CompletionRequest.read(fields)
-    inputs = _listed(body.prompt)
+    inputs = listed("prompt", body.prompt)
     max_tokens = integer(0 if body.echo else 1)("max_tokens", body.max_tokens)
     model = served.model(body.model)
     params = sampling_params(served, body, max_tokens or 1, body.logprobs, len(inputs))
@@ -55,12 +55,13 @@ def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRe
     )
 
 
-def _listed(prompt: Any) -> list[Any]:
+def listed(name: str, prompt: Any) -> list[Any]:
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts = prompt if several else [prompt]
     # The library would take these for a conversation.
     if any(isinstance(x, list) and x and isinstance(x[0], dict) for x in prompts):
-        raise InputError("prompt must be text or token ids; messages go to /v1/chat/completions")
+        place = "to /v1/chat/completions" if name == "prompt" else "in the field messages"
+        raise InputError(f"{name} must be text or token ids; messages go {place}")
     return prompts
 
 

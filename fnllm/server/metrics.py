@@ -8,6 +8,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from fnllm.server.engine_thread import EngineThread, OutputQueue
 from fnllm.server.generation import GenerationRequest
+from fnllm.server.pooling import PoolingRequest
 
 SECONDS = [x * 10.0**power for power in range(-2, 3) for x in (1, 2.5, 5)]
 
@@ -27,7 +28,9 @@ class Metrics:
         usage = Gauge("kv_cache_usage", "The share of the fullest pool that requests hold.", **own)
         usage.set_function(lambda: max(engine_thread.kv_cache_usage))
 
-    def record(self, request: GenerationRequest, queue: OutputQueue, arrived: float) -> None:
+    def record(
+        self, request: GenerationRequest | PoolingRequest, queue: OutputQueue, arrived: float
+    ) -> None:
         """Counts a request that the engine accepted, however it ended."""
         model = request.model.name
         for completion in queue.finished.values():

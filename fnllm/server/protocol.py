@@ -80,6 +80,11 @@ class RequestBody(pydantic.BaseModel, extra="forbid", defer_build=True):
         except pydantic.ValidationError as error:
             raise one_line(error, "the body", within) from None
 
+    @classmethod
+    def take(cls, fields: JsonObject) -> Self:
+        """Reads its own fields, and removes them."""
+        return cls.read({name: fields.pop(name, None) for name in cls.model_fields})
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, fields: object) -> object:
@@ -119,23 +124,28 @@ class ModelRequest(RequestBody):
     model: Text | None = None
 
 
-class SamplingRequest(ModelRequest, extra="allow"):
+class ScheduledRequest(ModelRequest):
+    """What every request that the engine computes has."""
+
+    priority: Annotated[int, Checked(integer(-INT_MAX))] = 0
+    # These name the caller.
+    safety_identifier: Text = ""
+    user: Text = ""
+    prompt_cache_key: Text = ""
+    cache_salt: Text = ""
+
+
+class SamplingRequest(ScheduledRequest, extra="allow"):
     """What both kinds of request for text have. The fields of `SamplingParams` are its extras."""
 
     response_format: ResponseFormat | None = None
     best_of: object = None
-    priority: Annotated[int, Checked(integer(-INT_MAX))] = 0
     stream: Flag = False
     stream_options: StreamOptions | None = None
     return_token_ids: Flag = False
     return_tokens_as_token_ids: Flag = False
     return_weight_versions: Flag = False
     metadata: object = None  # It labels a request, and asks nothing of its reply.
-    # These name the caller.
-    safety_identifier: Text = ""
-    user: Text = ""
-    prompt_cache_key: Text = ""
-    cache_salt: Text = ""
     use_beam_search: object = only(False)
     length_penalty: object = only(1)
     skip_special_tokens: object = only(True)
@@ -180,6 +190,24 @@ class ChatCompletionRequest(Conversation, SamplingRequest, extra="allow"):
     store: object = only(False)
     modalities: object = only(["text"])
     echo: object = only(False)
+
+
+class PoolingInput(ScheduledRequest):
+    input: object
+    add_special_tokens: object = only(True)
+
+
+class PoolingConversation(Conversation, ScheduledRequest):
+    pass
+
+
+class EmbeddingFields(RequestBody):
+    encoding_format: Annotated[str, Checked(one_of("float", "base64"))] = "float"
+    dimensions: Length | None = None
+
+
+class ClassifyFields(RequestBody):
+    use_activation: Flag = True
 
 
 class TokenizeChatRequest(Conversation):

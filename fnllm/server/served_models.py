@@ -41,6 +41,7 @@ class ServedModels:
         self.read_adapter, self.read_weights = engine.read_adapter, engine.read_weights
         self.max_model_len, self.page_size = engine.max_model_len, engine.sizing.page_size
         self.vocab_size, self.is_encoder_decoder = engine.vocab_size, engine.is_encoder_decoder
+        self.labels, self.problem_type = engine.labels, engine.problem_type
         assert engine.tokenizer is not None
         self.tokenizer, self.decoder = engine.tokenizer, engine.tokenizer.backend_tokenizer
         self.token_text = TokenText(self.decoder)

@@ -47,7 +47,12 @@ def detokenize(served: ServedModels, fields: JsonObject) -> JsonObject:
 
 
 def render_chat(
-    served: ServedModels, model: ServedModel, body: protocol.Conversation, *, may_call: bool = True
+    served: ServedModels,
+    model: ServedModel,
+    body: protocol.Conversation,
+    *,
+    may_call: bool = True,
+    generates: bool = True,
 ) -> RenderedPrompt:
     """OpenAI's messages, through the model's chat template."""
     if not body.messages:
@@ -57,6 +62,7 @@ def render_chat(
         [_message(f"messages[{i}]", x, known) for i, x in enumerate(body.messages)]
     )
     keywords: JsonObject = {"chat_template_kwargs": _kwargs(served, body), "adapter": model.adapter}
+    keywords["generates"] = generates
     try:
         return served.render(messages, tools=body.tools or None, **keywords)
     except IgnoredToolsError:

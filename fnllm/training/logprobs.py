@@ -1,5 +1,6 @@
 """`logprobs` and `fused_loss`: their arguments and their results."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -14,10 +15,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from fnllm.errors import InputError, error_context
+from fnllm.models import user_weights
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
+from fnllm.sampling.request_checks import require_lm_head
 from fnllm.sampling.tensors import GREEDY_BELOW
 from fnllm.training import arguments, gradients, packing, parallel, passes
 from fnllm.training.arguments import Good, Parameters
@@ -32,7 +35,7 @@ from fnllm.validation import boolean, show
 Out = TypeVar("Out")
 
 
-class _CheckedArguments(NamedTuple):
+class CheckedArguments(NamedTuple):
     params: Parameters
     processor: Processor | None
     tokens: Grid
@@ -91,7 +94,7 @@ def logprobs(
       float32 of the shape of `tokens`, with 0 outside `mask` and for each first token. If more is
       asked for, a tuple in the order above. See docs/training.md.
     """
-    return _logprobs(*_check(**locals()))
+    return _logprobs(*_check_for_logprobs(**locals()))
 
 
 def fused_loss(
@@ -106,7 +109,7 @@ def fused_loss(
     with error_context("fused_loss takes the arguments of logprobs"):
         given = inspect.signature(logprobs).bind(*args, **keywords)
     given.apply_defaults()
-    config, inputs = _check(**given.arguments)
+    config, inputs = _check_for_logprobs(**given.arguments)
     has_aux = boolean("has_aux", has_aux)
 
     def loss_of(scores: Scores) -> Float32[Array, ""]:
@@ -133,10 +136,28 @@ def fused_loss(
     return value, loss_fn(_results(config, inputs, lax.stop_gradient(scores)))[1]
 
 
+def check_for_states(*args: Any, **keywords: Any) -> tuple[LogprobsConfig, CheckedArguments]:
+    """From arguments of `logprobs` to those of `scores`, which then leaves out the LM head."""
+    given = inspect.signature(logprobs).bind(*args, **keywords, return_hidden=True)
+    given.apply_defaults()
+    config, inputs = _check(**given.arguments)
+    return dataclasses.replace(config, with_logprobs=False), inputs
+
+
+def scores(config: LogprobsConfig, inputs: CheckedArguments) -> Scores:
+    """For each token of the flattened batch."""
+    return _on_devices(config, functools.partial(gradients.scores, config), inputs)
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _logprobs(config: LogprobsConfig, inputs: _CheckedArguments) -> Any:
-    scores = _on_devices(config, functools.partial(gradients.scores, config), inputs)
-    return _results(config, inputs, scores)
+def _logprobs(config: LogprobsConfig, inputs: CheckedArguments) -> Any:
+    return _results(config, inputs, scores(config, inputs))
+
+
+def _check_for_logprobs(model: Model, **keywords: Any) -> tuple[LogprobsConfig, CheckedArguments]:
+    user_weights.check_model(model)
+    require_lm_head(model.generates)
+    return _check(model, **keywords)
 
 
 def _check(
@@ -151,7 +172,7 @@ def _check(
     adapter: Any,
     candidate_ids: Any,
     **options: Any,
-) -> tuple[LogprobsConfig, _CheckedArguments]:
+) -> tuple[LogprobsConfig, CheckedArguments]:
     params = arguments.parameters(model, weights, adapter)
     tokens = arguments.token_grid("tokens", tokens)
     (batch, longest), mask = tokens.shape, arguments.mask("mask", mask, tokens.shape)
@@ -172,7 +193,7 @@ def _check(
     config = configure_logprobs(model, params, tokens.size, sequences, longest, **options)
     processor, mask = arguments.processor(logits_processor), mask & (position < longest)
     rest = mask, segment_ids, temperature, candidate_ids, good & known & allowed
-    return config, _CheckedArguments(params, processor, tokens, *rest)
+    return config, CheckedArguments(params, processor, tokens, *rest)
 
 
 def _check_candidates(value: Any, mask: Any, vocab_size: int) -> tuple[Any, Good]:
@@ -187,7 +208,7 @@ def _check_candidates(value: Any, mask: Any, vocab_size: int) -> tuple[Any, Good
 
 
 def _on_devices(
-    config: LogprobsConfig, fn: Callable[[ScoringInputs], Out], inputs: _CheckedArguments
+    config: LogprobsConfig, fn: Callable[[ScoringInputs], Out], inputs: CheckedArguments
 ) -> Out:
     weights = inputs.params.with_slots(config.passes.model)
     rest = inputs._replace(params=None)  # type: ignore[arg-type]
@@ -195,7 +216,7 @@ def _on_devices(
 
 
 def _prepare(
-    config: LogprobsConfig, weights: Weights, rounded: Weights, inputs: _CheckedArguments
+    config: LogprobsConfig, weights: Weights, rounded: Weights, inputs: CheckedArguments
 ) -> ScoringInputs:
     model, tokens, processor = config.passes.model, jnp.asarray(inputs.tokens), inputs.processor
     if processor is not None:  # What it closes over may be differentiated or mapped.
@@ -213,7 +234,7 @@ def _prepare(
     return ScoringInputs(params, rounded, ScoringBatch(tokens, temperature, candidates, sequences))
 
 
-def _results(config: LogprobsConfig, inputs: _CheckedArguments, scores: Scores) -> Any:
+def _results(config: LogprobsConfig, inputs: CheckedArguments, scores: Scores) -> Any:
     def by_row(x: Array) -> Array:
         x = x.reshape(*inputs.tokens.shape, *x.shape[1:])
         return jnp.where(jnp.expand_dims(inputs.good, range(1, x.ndim)), x, jnp.nan)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from fnllm.errors import InputError
 from fnllm.models import mesh, user_weights
@@ -53,6 +53,25 @@ def on_devices(
         specs: PyTree = {"in_specs": (own, own, mesh.REPLICATED), "out_specs": mesh.REPLICATED}
         fn = jax.jit(jax.shard_map(fn, mesh=devices, check_vma=False, **specs))
     return fn(weights, rounded, rest)
+
+
+def replicated(config: LogprobsConfig, fn: Callable[..., Out]) -> Callable[..., Out]:
+    """Each device computes all of `fn`, since XLA cannot divide a kernel among them."""
+    return mesh.shard_map(config.mesh or config.passes.model.mesh, fn)
+
+
+def one_copy(model: Model, weight: Array) -> Array:
+    """Of a weight that each shard holds whole. As in `add_copies`, each gets its whole gradient."""
+    if not model.mesh:
+        return weight
+
+    def first(x: Array) -> Array:
+        return x[: len(x) // model.devices]
+
+    def vjp(_: Array, __: Array, cotangent: Array, active: tuple[int, ...]) -> list[Array]:
+        return [jnp.concatenate([cotangent] * model.devices)]
+
+    return derivatives.with_custom_vjp(first, vjp, weight, lax.stop_gradient(first(weight)))
 
 
 def own_sequences(config: LogprobsConfig, batch: ScoringBatch) -> Range:

@@ -38,6 +38,7 @@ class LogprobsConfig:
     head_rows: int
     with_hidden: bool
     mesh: jax.sharding.Mesh | None  # For data parallelism.
+    with_logprobs: bool = True
 
 
 class Trainable(NamedTuple):
@@ -85,7 +86,7 @@ def blank_scores(config: LogprobsConfig, batch: ScoringBatch) -> Scores:
 
     candidates = 0 if batch.candidates is None else batch.candidates.shape[1]
     return Scores(
-        logprob=blank(True),
+        logprob=blank(config.with_logprobs),
         entropy=blank(config.scoring.with_entropy),
         hidden=blank(config.with_hidden, config.passes.model.width),
         candidates=blank(candidates, candidates),
@@ -221,7 +222,9 @@ def _write_scores(
 
     fold, states = functools.partial(_fold_chunks, config, batch, this), scores.hidden
     states = None if states is None else fold(write_states, states, scored=False)
-    return fold(write_logprobs, scores._replace(hidden=None), scored=True)._replace(hidden=states)
+    if config.with_logprobs:
+        scores = fold(write_logprobs, scores._replace(hidden=None), scored=True)
+    return scores._replace(hidden=states)
 
 
 @jax.named_scope("head_backward")
@@ -258,6 +261,8 @@ def _head_backward(
     cotangent = jnp.zeros(hidden.shape, jnp.float32)
     if cotangents.hidden is not None:
         cotangent = fold(from_states, cotangent, scored=False)
+    if not config.with_logprobs:
+        return total, cotangent
     return fold(from_logprobs, (total, cotangent), scored=True)
 
 

@@ -162,6 +162,7 @@ def rollout(
     The rest are the Engine's options.
     """
     params, platform = arguments.parameters(model, weights, adapter), platforms.current()
+    request_checks.require_lm_head(model.generates)
     max_tokens = integer(1)("max_tokens", max_tokens)
     common = _common_arrival(model, max_tokens, eos_token_ids, sampling)
     queue = _make_queue(model, prompts, prompt_mask, seeds, temperature, common)
