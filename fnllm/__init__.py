@@ -14,6 +14,7 @@ from fnllm.version import VERSION
 if TYPE_CHECKING:
     from fnllm import step
     from fnllm.cache.eviction import Eviction, lru
+    from fnllm.device.state import Drafter
     from fnllm.disagg.prefill_worker import PrefillWorker
     from fnllm.engine.engine import Engine
     from fnllm.errors import InputError
@@ -57,6 +58,7 @@ __all__ = [
     "Comparison",
     "Completion",
     "Decision",
+    "Drafter",
     "Engine",
     "Eviction",
     "Explanation",

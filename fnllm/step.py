@@ -19,6 +19,7 @@ from fnllm.config.static import Config, configure
 from fnllm.device import request_state as device_rows
 from fnllm.device import sample_history
 from fnllm.device import state as device_state
+from fnllm.device.drafters import propose
 from fnllm.device.forward import commit_drafts
 from fnllm.device.multi_step import bucketed_steps, forward_and_sample
 from fnllm.device.sampling import Sampled
@@ -105,10 +106,6 @@ def _execute(
     if static.adapter_slots:  # `step` cannot load an adapter, so every row has the first.
         batch = batch._replace(slot=jnp.zeros_like(batch.slot))
 
-    def propose_drafts(device: DeviceState) -> DeviceState:
-        assert static.speculation
-        return static.speculation.drafter.propose(static, weights, device, batch, sizes.runs, False)
-
     def compute(device: DeviceState) -> DeviceState:
         args = static, weights, device, batch
         if config.buckets:
@@ -123,7 +120,7 @@ def _execute(
     stages: dict[Stage, Callable[[DeviceState], DeviceState]] = {
         Stage.COMMIT_DRAFTS: lambda x: commit_drafts(static, weights, x, plan.folds),
         Stage.START_ROWS: lambda x: device_rows.start_rows(static, x, plan.new_rows),
-        Stage.PROPOSE_DRAFTS: propose_drafts,
+        Stage.PROPOSE_DRAFTS: lambda x: propose(static, weights, x, batch, sizes.runs, False),
         Stage.FORWARD_AND_SAMPLE: compute,
         Stage.SNAPSHOT: lambda x: device_rows.copy_pages(static, x, plan.snapshots),
         Stage.COMPACT: lambda x: device_rows.compact(static, x, plan.compaction),

@@ -102,7 +102,7 @@ def test_with_recurrent_layers_and_a_drafter_that_keeps_hidden_states(granite):
         runs = hidden.runs
         row = jnp.where((runs.first == 0) & (runs.size > 0), runs.row, len(device.drafter))
         first = hidden.states[jnp.cumsum(runs.size) - runs.size]
-        return device.drafter.at[row].set(first, mode="drop")
+        return device._replace(drafter=device.drafter.at[row].set(first, mode="drop"))
 
     model, weights = fnllm.load(granite)
     drafter = drafters.NGRAM._replace(

@@ -1,21 +1,50 @@
-"""The built-in drafters. A draft can change the speed, and never a result."""
+"""How a drafter is run, and the built-in ones. A draft can change the speed, and never a result."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
-from fnllm.arrays import Int, arange, assign, count, mask_index, up_to_last
+from fnllm.arrays import Int, arange, assign, count, exclusive_cumsum, mask_index, up_to_last, zeros
 from fnllm.device import forward, ngram_search, sampling
-from fnllm.device.forward import DRAFT
-from fnllm.device.state import DeviceConfig, DeviceState, Drafter
+from fnllm.device.forward import DRAFT, TARGET
+from fnllm.device.state import DeviceConfig, DeviceState, Drafter, Drafts, HiddenStates, offer_all
+from fnllm.errors import InputError
 from fnllm.models import transformer
-from fnllm.models.layers.base import ForwardBatch
+from fnllm.models.layers.base import ForwardBatch, Hidden
 from fnllm.models.weight_spec import Weights
-from fnllm.scheduler.plan import Batch
+from fnllm.scheduler.plan import NO_TOKEN, Batch
 from fnllm_kernels import Ragged
+from fnllm_kernels.persistent import MAX_TOKENS as MAX_PERSISTENT_TOKENS
 
 ByRun = Int32[Array, " runs"]
+
+
+def propose(
+    config: DeviceConfig,
+    weights: Weights,
+    device: DeviceState,
+    batch: Batch,
+    runs: int,
+    greedy: bool,
+) -> DeviceState:
+    """Puts the drafter's guesses behind the known tokens of the first `runs` rows."""
+    assert config.speculation
+    runs = min(runs, config.speculation.budget)  # A step with more has no room for drafts.
+    row, live = forward.live_rows(device, batch, runs)
+    room, step = live * batch.drafts[:runs], arange(config.drafts)
+    if len(config.model_layouts) > 1:
+        device = forward.add_pages(device, batch)
+    changed, tokens = config.speculation.drafter.propose(config, weights, device, row, room, greedy)
+    if tokens.shape != (len(row), config.drafts) or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        wanted, found = (len(row), config.drafts), f"{tokens.dtype} of shape {tokens.shape}"
+        raise InputError(f"the drafter must propose integers of shape {wanted}, not {found}")
+    is_token = (tokens >= 0) & (tokens < config.model.vocab_size) & (step < room[:, None])
+    drafts, tokens = count(jnp.cumsum(~is_token, axis=1) == 0, axis=1), tokens.astype(jnp.int32)
+    device = forward.with_drafters_part(config, device, changed)
+    device = _write(device, step < drafts[:, None], row[:, None], step, tokens)
+    sequences = assign(device.sequences, mask_index(drafts > 0, row), drafts=drafts)
+    return device._replace(sequences=sequences)
 
 
 def ngram(shortest: int, least_chance: float) -> Drafter:
@@ -25,31 +54,25 @@ def ngram(shortest: int, least_chance: float) -> Drafter:
     The drafts end where the estimated chance of their acceptance falls to `least_chance`.
     """
 
-    def guess(config: DeviceConfig, device: DeviceState, row: ByRun) -> tuple[Array, ByRun]:
-        """Each run's drafts, and how many of them are likely enough."""
+    def guess(config: DeviceConfig, device: DeviceState, row: ByRun) -> Drafts:
         matches = jax.vmap(lambda x: ngram_search.find_matches(device, x, config.drafts))(row)
         tokens, chance = jax.vmap(lambda x: ngram_search.vote(x, shortest))(matches)
-        return tokens.T, count(chance > least_chance, axis=1)
-
-    def offer(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
-        return guess(config, device, row)[1]
+        return jnp.where(chance > least_chance, tokens, NO_TOKEN)
 
     def propose(
         config: DeviceConfig,
         weights: Weights,
         device: DeviceState,
-        batch: Batch,
-        runs: int,
+        row: ByRun,
+        room: ByRun,
         greedy: bool,
-    ) -> DeviceState:
-        assert config.speculation
-        runs = min(runs, config.speculation.budget)  # A step with more has no room for drafts.
-        row, live = forward.live_rows(device, batch, runs)
-        (tokens, likely), step = guess(config, device, row), arange(config.drafts)[:, None]
-        drafts = live * jnp.minimum(likely, batch.drafts[:runs])
-        return write_drafts(device, step < drafts, row, step, tokens)
+    ) -> tuple[DeviceState, Drafts]:
+        return device, guess(config, device, row)
 
-    return Drafter(offer, propose)
+    def offer(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
+        return count(guess(config, device, row) != NO_TOKEN, axis=1)
+
+    return Drafter(propose, offer)
 
 
 def draft_model() -> Drafter:
@@ -62,46 +85,115 @@ def draft_model() -> Drafter:
         config: DeviceConfig,
         weights: Weights,
         device: DeviceState,
-        batch: Batch,
-        runs: int,
+        row: ByRun,
+        room: ByRun,
         greedy: bool,
-    ) -> DeviceState:
-        sequences, (row, live) = device.sequences, forward.live_rows(device, batch, runs)
-        model, params = config.model_layouts[DRAFT].model, forward.weights_of(DRAFT, weights)
+    ) -> tuple[DeviceState, Drafts]:
+        sequences = device.sequences
 
-        def guess(device: DeviceState, step: Int) -> tuple[DeviceState, None]:
-            due = live & (step < batch.drafts[:runs])
-            size = due.astype(jnp.int32)
+        def guess(device: DeviceState, step: Int) -> tuple[DeviceState, ByRun]:
+            size = (step < room).astype(jnp.int32)
             # The first guess brings the stored state up to date. The others leave it there.
             keep = size * (step == 0) * sequences.accepted[row]
             ragged = Ragged(row, sequences.computed[row] + step, size)
             guessing = ForwardBatch(ragged, keep + size * step, keep, decoding=True)
             device, hidden = forward.run_model(config, DRAFT, weights, device, guessing, len(row))
             states = hidden[jnp.cumsum(size) - 1]
-            logits = transformer.logits(model, config.backend, params, states, up_to_last(due))
-            token = sampling.choose(config, device, logits, due, row, size * step, greedy).token
-            return write_drafts(device, due, row, step, token), None
+            return _sample(config, DRAFT, weights, device, states, row, room, step, greedy)
 
-        return lax.scan(guess, forward.add_pages(device, batch), arange(config.drafts))[0]
+        device, tokens = lax.scan(guess, device, arange(config.drafts))
+        return device, tokens.T
 
-    return Drafter(offer_all, propose)
-
-
-def offer_all(config: DeviceConfig, device: DeviceState, row: ByRun) -> ByRun:
-    return jnp.full_like(row, config.drafts)
+    return Drafter(propose)
 
 
-NGRAM, DRAFT_MODEL = ngram(shortest=2, least_chance=0), draft_model()
+def multi_token_prediction() -> Drafter:
+    """Decodes with the model's own head, a draft model that also takes hidden states.
+
+    At a position it reads the token after, so it runs over each batch once that is sampled. Its
+    state is its output at each row's last computed token, which gives the first draft.
+    """
+
+    def init(config: DeviceConfig, rows: int) -> Float[Array, "rows width"]:
+        return jnp.zeros((rows, config.model.width), config.dtype)
+
+    def run_head(
+        config: DeviceConfig,
+        weights: Weights,
+        device: DeviceState,
+        hidden: HiddenStates,
+        decoding: bool,
+    ) -> tuple[DeviceState, Hidden]:
+        (runs, states), none = hidden, zeros(len(hidden.runs.row))
+        batch = ForwardBatch(runs, none, runs.size, decoding=decoding)
+        return forward.run_model(config, DRAFT, weights, device, batch, len(states), states)
+
+    def observe(
+        config: DeviceConfig, weights: Weights, device: DeviceState, hidden: HiddenStates
+    ) -> DeviceState:
+        runs, decoding = hidden.runs, len(hidden.states) <= MAX_PERSISTENT_TOKENS
+        device, states = run_head(config, weights, device, hidden, decoding)
+        last = exclusive_cumsum(runs.size) + device.sequences.computed[runs.row] - 1 - runs.first
+        kept = device.drafter.at[mask_index(runs.size > 0, runs.row)].set(states[last], mode="drop")
+        return device._replace(drafter=kept)
+
+    def propose(
+        config: DeviceConfig,
+        weights: Weights,
+        device: DeviceState,
+        row: ByRun,
+        room: ByRun,
+        greedy: bool,
+    ) -> tuple[DeviceState, Drafts]:
+        def guess(carry: tuple[DeviceState, Hidden], step: Int) -> tuple[tuple, ByRun]:
+            (device, states), is_due = carry, step < room
+            runs = Ragged(row, device.sequences.computed[row] + step - 1, is_due.astype(jnp.int32))
+            packed = HiddenStates(runs, states[transformer.flatten(runs, len(row)).run])
+            device, states = run_head(config, weights, device, packed, decoding=True)
+            states = states[jnp.cumsum(runs.size) - 1]
+            device, token = _sample(
+                config, TARGET, weights, device, states, row, room, step, greedy
+            )
+            return (device, states), token
+
+        states, steps = device.drafter[row], arange(config.drafts)
+        device, first = _sample(
+            config, TARGET, weights, device, states, row, room, steps[0], greedy
+        )
+        (device, _), later = lax.scan(guess, (device, states), steps[1:])
+        return device, jnp.column_stack([first, later.T])
+
+    return Drafter(propose, init=init, observe=observe)
+
+
+NGRAM, DRAFT_MODEL, MTP = ngram(shortest=2, least_chance=0), draft_model(), multi_token_prediction()
 # Among many samples nearly every token has a match, so the vote has to tell which are worth trying.
 # It always asks for room: a step with no offer would begin a burst, in which no token is drafted.
 NGRAM_WITH_HISTORY = ngram(shortest=1, least_chance=0.2)._replace(offer=offer_all)
 
 
-def write_drafts(
-    device: DeviceState, real: Bool[Array, "*n"], row: ByRun, step: Array, token: Array
+def _sample(
+    config: DeviceConfig,
+    which: int,
+    weights: Weights,
+    device: DeviceState,
+    states: Hidden,
+    row: ByRun,
+    room: ByRun,
+    step: Int,
+    greedy: bool,
+) -> tuple[DeviceState, ByRun]:
+    """Each row's draft of that number, by that model's LM head. The next draft will read it."""
+    model, params = config.model_layouts[which].model, forward.weights_of(which, weights)
+    due = step < room
+    logits = transformer.logits(model, config.backend, params, states, up_to_last(due))
+    token = sampling.choose(config, device, logits, due, row, due * step, greedy).token
+    return _write(device, due, row, step, token), token
+
+
+def _write(
+    device: DeviceState, real: Bool[Array, "*n"], row: Array, step: Array, token: Array
 ) -> DeviceState:
-    """Puts drafts behind their rows' known tokens."""
     sequences, row = device.sequences, mask_index(real, row)
     sequences = assign(sequences, (row, sequences.length[row] + step), tokens=token)
-    drafts = sequences.drafts.at[row].add(1, mode="drop")
-    return device._replace(sequences=sequences._replace(drafts=drafts))
+    return device._replace(sequences=sequences)

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32, PyTree
+from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, arange, count, segment_ids, zeros
 from fnllm.device.cascade import page_ids
 from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
-from fnllm.models import kv_layout, transformer
+from fnllm.models import kv_layout, mtp, transformer
+from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.layers import recurrent
 from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
 from fnllm.models.layers.layer import ResidualState
@@ -43,7 +44,7 @@ def build_forward(
             jit(functools.partial(_begin, config, which, tokens, decoding, cascade), donate=(1,)),
             transformer.bind_layers(layout, config.backend, jit),
         )
-        for which, layout in reversed(list(enumerate(config.model_layouts)))
+        for which, layout in reversed(list(enumerate(_run_together(config))))
     ]
     end = jit(functools.partial(_end, config))
 
@@ -55,8 +56,7 @@ def build_forward(
             args = weights_of(which, weights), device.tables, metadata, device.arena, state
             arena, state = transformer.run_layers(layers, *args)
             device = device._replace(arena=arena)
-        drafter, last, every = end(weights, device, runs, state)
-        return device._replace(drafter=drafter), last, every
+        return device, *end(weights, device, runs, state)
 
     return forward
 
@@ -75,15 +75,36 @@ def run_model(
     device: DeviceState,
     batch: ForwardBatch,
     tokens: int,
+    hidden: Hidden | None = None,
 ) -> tuple[DeviceState, Hidden]:
-    """One model alone, on runs of the caller's choice. It returns every token's hidden state."""
+    """One model alone, on runs of the caller's choice. It returns every token's hidden state.
+
+    A head for multi-token prediction also takes each token's `hidden` state, and the next token.
+    """
     layout, params = config.model_layouts[which], weights_of(which, weights)
-    metadata, state = _embed(config, which, weights, device, batch, tokens)
+    metadata, state = _embed(config, which, weights, device, batch, tokens, hidden is not None)
+    if hidden is not None:
+        state = mtp.first_state(layout.model, config.backend, params, metadata.live, state, hidden)
     layers = transformer.bind_layers(layout, config.backend)
     args = params, device.tables, metadata, device.arena, state
     arena, state = transformer.run_layers(layers, *args)
     hidden = transformer.final_norm(layout.model, config.backend, params, metadata.live, state)
     return device._replace(arena=arena), hidden
+
+
+def observe(
+    config: DeviceConfig, weights: Weights, device: DeviceState, every: HiddenStates
+) -> DeviceState:
+    """Shows the drafter a step that has been sampled."""
+    if config.speculation and (own := config.speculation.drafter.observe):
+        return with_drafters_part(config, device, own(config, weights, device, every))
+    return device
+
+
+def with_drafters_part(config: DeviceConfig, old: DeviceState, new: DeviceState) -> DeviceState:
+    """A drafter may change its own state, and the KV of its draft model."""
+    arena = new.arena if len(config.model_layouts) > 1 else old.arena
+    return old._replace(arena=arena, drafter=new.drafter)
 
 
 def add_pages(device: DeviceState, batch: Batch) -> DeviceState:
@@ -133,11 +154,17 @@ def commit_drafts(
 
 
 def weights_of(which: int, weights: Weights) -> Weights:
-    return weights["draft"] if which == DRAFT else weights
+    """A draft model with no embedding has the model's."""
+    return {"embedding": weights["embedding"]} | weights["draft"] if which == DRAFT else weights
 
 
 def without_draft(weights: Weights) -> Weights:
     return {name: x for name, x in weights.items() if name != "draft"}
+
+
+def _run_together(config: DeviceConfig) -> list[ModelLayout]:
+    """A head for multi-token prediction has to wait for the sampler."""
+    return [x for x in config.model_layouts if not isinstance(x.model, mtp.MtpHead)]
 
 
 def _begin(
@@ -150,7 +177,7 @@ def _begin(
     device: DeviceState,
     batch: Batch,
 ) -> tuple[DeviceState, Ragged, BatchMetadata, ResidualState]:
-    if which == len(config.model_layouts) - 1:  # The first to run.
+    if which == len(_run_together(config)) - 1:  # The first to run.
         device = add_pages(device, batch)
     sequences, (row, live) = device.sequences, live_rows(device, batch, tokens)
     certain, drafts = live * (batch.size - batch.drafts)[:tokens], live * sequences.drafts[row]
@@ -171,10 +198,11 @@ def _embed(
     device: DeviceState,
     batch: ForwardBatch,
     tokens: int,
+    following: bool = False,
 ) -> tuple[BatchMetadata, ResidualState]:
     flat = transformer.flatten(batch.runs, tokens)
     model = config.model_layouts[which], config.backend, weights_of(which, weights)
-    ids = device.sequences.tokens[flat.row, flat.position]
+    ids = device.sequences.tokens[flat.row, flat.position + 1 if following else flat.position]
     return transformer.embed(
         *model, device.arena, device.tables, device.rope_tables[which], batch, ids
     )
@@ -182,11 +210,9 @@ def _embed(
 
 def _end(
     config: DeviceConfig, weights: Weights, device: DeviceState, runs: Ragged, state: ResidualState
-) -> tuple[PyTree, HiddenStates, HiddenStates]:
+) -> tuple[HiddenStates, HiddenStates]:
     states = transformer.final_norm(config.model, config.backend, weights, count(runs.size), state)
     rows, every = config.sampled_rows(len(runs.row), len(states)), HiddenStates(runs, states)
     drafts, run, place = sample_positions(config, device, runs, rows)
     last_certain = jnp.cumsum(runs.size) - drafts - 1
-    speculation = config.speculation
-    drafter = speculation.drafter.observe(config, weights, device, every) if speculation else ()
-    return drafter, HiddenStates(runs, states[last_certain[run] + place]), every
+    return HiddenStates(runs, states[last_certain[run] + place]), every

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from fnllm.arrays import Int, arange, count, when, zeros
 from fnllm.device.cascade import saves_enough, supports_cascade
-from fnllm.device.forward import build_forward
+from fnllm.device.forward import build_forward, observe
 from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models.weight_spec import Weights
@@ -35,8 +35,9 @@ def forward_and_sample(
     processor: Processor | None = None,
 ) -> tuple[DeviceState, Sampled]:
     forward = build_forward(config, tokens, decoding, cascade=cascade)
-    device, last, _ = forward(weights, device, batch)
-    return sample(config, weights, device, last, greedy, processor)
+    device, last, every = forward(weights, device, batch)
+    device, sampled = sample(config, weights, device, last, greedy, processor)
+    return observe(config, weights, device, every), sampled
 
 
 def multi_step_decode(

@@ -72,6 +72,7 @@ def sample(
     device = device._replace(sequences=sequences, history=history)
     if config.speculation:
         offer = config.speculation.drafter.offer(config, device, runs.row)
+        offer = jnp.clip(offer, 0, config.drafts).astype(jnp.int32)
         progress = progress._replace(offer=(progress.token != NO_TOKEN) * offer)
     return device, Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
 

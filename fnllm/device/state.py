@@ -23,7 +23,6 @@ from fnllm.models.weight_formats import WeightFormat
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling import tensors
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.plan import Batch
 from fnllm_kernels import Backend, Ragged, SamplingTensors, TokenCounts
 from fnllm_kernels.paging import Arena, Tables
 
@@ -35,16 +34,23 @@ class HiddenStates(NamedTuple):
     states: Float[Array, "n width"]
 
 
-class InitFn(Protocol):
-    def __call__(self, config: "DeviceConfig", rows: int) -> PyTree:
-        """The drafter's first state. On a mesh it is replicated, so it must hold no dict."""
+Drafts = Int32[Array, "runs drafts"]  # A row's end at the first that is no token, such as -1.
 
 
-class ObserveFn(Protocol):
+class ProposeFn(Protocol):
     def __call__(
-        self, config: "DeviceConfig", weights: Weights, device: "DeviceState", hidden: HiddenStates
-    ) -> PyTree:
-        """After each forward pass: the next state, given the hidden state of every token in it."""
+        self,
+        config: "DeviceConfig",
+        weights: Weights,
+        device: "DeviceState",
+        row: Int32[Array, " runs"],
+        room: Int32[Array, " runs"],
+        greedy: bool,
+    ) -> tuple["DeviceState", Drafts]:
+        """Before the forward pass: guesses at what follows each row. The first `room` are used.
+
+        `greedy` says that every one of those rows takes its likeliest token.
+        """
 
 
 class OfferFn(Protocol):
@@ -54,26 +60,32 @@ class OfferFn(Protocol):
         """After sampling: how many drafts each row could have, for the scheduler to make room."""
 
 
-class ProposeFn(Protocol):
+class InitFn(Protocol):
+    def __call__(self, config: "DeviceConfig", rows: int) -> PyTree:
+        """The drafter's first state. On a mesh it is replicated, so it must hold no dict."""
+
+
+class ObserveFn(Protocol):
     def __call__(
-        self,
-        config: "DeviceConfig",
-        weights: Weights,
-        device: "DeviceState",
-        batch: Batch,
-        runs: int,
-        greedy: bool,
+        self, config: "DeviceConfig", weights: Weights, device: "DeviceState", hidden: HiddenStates
     ) -> "DeviceState":
-        """Before the forward pass: adds up to `batch.drafts` drafts to the first `runs` rows."""
+        """After `offer`: updates the state, given the hidden state of every token of the step."""
+
+
+def offer_all(config: "DeviceConfig", device: "DeviceState", row: Array) -> Int32[Array, " runs"]:
+    return jnp.full_like(row, config.drafts)
 
 
 class Drafter(NamedTuple):
-    """Guesses at a row's next tokens, as four pure functions. Its state is `device.drafter`."""
+    """Guesses at a row's next tokens, as pure functions. See docs/scheduling.md.
 
-    offer: OfferFn
+    Its state is `device.drafter`. Nothing else that it changes is kept, so no result can change.
+    """
+
     propose: ProposeFn
+    offer: OfferFn = offer_all
     init: InitFn = lambda config, rows: ()
-    observe: ObserveFn = lambda config, weights, device, hidden: device.drafter
+    observe: ObserveFn | None = None
 
 
 class Speculation(NamedTuple):
@@ -101,6 +113,10 @@ class DeviceConfig:
     @property
     def history(self) -> int:
         return self.speculation.history if self.speculation else 0
+
+    @property
+    def observes(self) -> bool:
+        return bool(self.speculation and self.speculation.drafter.observe)
 
     def sampled_rows(self, runs: int, tokens: int) -> int:
         """The most positions that a step of this size samples at."""

@@ -15,11 +15,11 @@ from fnllm import huge_pages, platforms
 from fnllm.arrays import Int
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
-from fnllm.device import page_copies, pooling, request_state, sample_history, sampling
+from fnllm.device import drafters, page_copies, pooling, request_state, sample_history, sampling
 from fnllm.device import state as device_state
 from fnllm.device.cascade import supports_cascade
 from fnllm.device.encoder import build_encoder
-from fnllm.device.forward import build_forward, commit_drafts
+from fnllm.device.forward import build_forward, commit_drafts, observe
 from fnllm.device.mask_inputs import mask_inputs
 from fnllm.device.multi_step import multi_step_decode
 from fnllm.device.stages import Stage
@@ -183,10 +183,12 @@ class ModelExecutables:
             for cascade in cascades(n)
         }
         self.propose = {
-            (n, x): with_weights(static.speculation.drafter.propose, batch, runs=n, greedy=x)
+            (n, x): with_weights(drafters.propose, batch, runs=n, greedy=x)
             for n in self.draft_buckets
             for x in both
-            if static.speculation
+        }
+        self.observe = {
+            x: with_weights(observe, hidden(n, x)) for x, n in runs.items() if static.observes
         }
         score = functools.partial(sampling.score, static)
         self.score = {x: factory(score, weights, state, hidden(n, x)) for x, n in runs.items()}
@@ -206,7 +208,7 @@ class ModelExecutables:
                 yield from self.propose.values()
             case Stage.FORWARD_AND_SAMPLE:
                 yield from (*itertools.starmap(self.forward, self._forward_keys), self.mask_inputs)
-                for table in self.burst, self.sample, self.sample_masked, self.score:
+                for table in self.burst, self.sample, self.sample_masked, self.score, self.observe:
                     yield from table.values()
                 yield from map(self.pool, self._own_tasks)
             case Stage.SNAPSHOT:
@@ -217,7 +219,8 @@ class ModelExecutables:
     def for_prefill(self) -> list[Compilable]:
         """The executables that a prefill worker computes with."""
         greedy = (x for (*_, is_greedy), x in self.sample.items() if is_greedy)
-        return [*itertools.starmap(self.forward, self._forward_keys), *greedy]
+        forwards = itertools.starmap(self.forward, self._forward_keys)
+        return [*forwards, *greedy, *self.observe.values()]
 
     def page(self, pool: int) -> jax.ShapeDtypeStruct:
         """A page out of the arena."""

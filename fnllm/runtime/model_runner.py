@@ -305,6 +305,8 @@ class ModelRunner:
             self.device, sampled = sample(self.weights, self.device, last, masks)
         else:
             self.device, sampled = sample(self.weights, self.device, last)
+        if compiled.observe:
+            self.device = compiled.observe[tokens](self.weights, self.device, every)
         return sampled
 
 
