@@ -124,7 +124,7 @@ def test_a_model_is_a_listed_name_and_never_a_path(client, tiny):
 
 
 def test_unknown_routes_and_methods(client):
-    assert message_of(client.http.post("/v1/embeddings"), 404)
+    assert message_of(client.http.post("/v1/moderations"), 404)
     assert message_of(client.http.get("/v1/completions"), 405)
 
 
