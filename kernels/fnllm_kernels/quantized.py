@@ -4,12 +4,13 @@ import enum
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int8, Shaped
+from jaxtyping import Array, Float, Float32, Int8, Int32, Shaped
 
 from fnllm_kernels.fixed_order import round_to
 from fnllm_kernels.fp8 import FP8, LARGEST, to_fp8
@@ -146,6 +147,13 @@ def dequantize(weight: Matrix, dtype: DTypeLike) -> Float[Array, "*matrices outp
         wide -= zero[..., None].astype(jnp.float32)
     wide = (wide * scale[..., None].astype(jnp.float32)).reshape(weight.shape)
     return wide.astype(dtype) if weight.encoding is Encoding.FP8 else round_to(wide, dtype)
+
+
+def take_rows(weight: Quantized, rows: Int32[Array, " rows"]) -> Quantized:
+    """Of one matrix, such as an embedding. An index outside it gets the nearest row."""
+    take = functools.partial(jnp.take, indices=rows, mode="clip")
+    scale, zero = jax.tree.map(functools.partial(take, axis=-1), (weight.scale, weight.zero))
+    return Quantized(take(weight.values, axis=0), scale, zero, weight.encoding)
 
 
 def quantize(
