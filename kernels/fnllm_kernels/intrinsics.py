@@ -19,7 +19,7 @@ from fnllm_kernels.mosaic import MlirValue, Ref, RegisterLayout
 
 FP8_CAPABILITY = 8, 9  # From Ada on, a GPU converts to FP8.
 
-Floats = Float32[Array, "*shape"]
+Floats = Float[Array, "*shape"]
 
 
 def fma(a: Floats, b: Floats, c: Floats, layout: RegisterLayout, backend: Backend) -> Floats:
@@ -29,7 +29,7 @@ def fma(a: Floats, b: Floats, c: Floats, layout: RegisterLayout, backend: Backen
     in each copy of an unrolled loop. That would tie a token's bits to its place in the run.
     """
     if backend is Backend.INTERPRET:
-        return a * b + c
+        return (a.astype(jnp.float32) * b + c).astype(c.dtype)
     result = plgpu.ShapeDtypeStruct(c.shape, c.dtype, layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
@@ -73,6 +73,20 @@ def reinterpret(x: Array, layout: RegisterLayout, result: Any, backend: Backend)
         return assemble([llvm.bitcast(vector, register) for register in x.registers.flat], result)
 
     return cast(x)
+
+
+def concatenate(tiles: list[Array], layout: RegisterLayout) -> Array:
+    """Sets matrices side by side, at no cost. JAX 0.10 cannot lower `jnp.concatenate`."""
+    if len(tiles) == 1 or mosaic.is_interpreted():
+        return jnp.concatenate(tiles, axis=1)
+    shape = len(tiles[0]), sum(x.shape[1] for x in tiles)
+    result = plgpu.ShapeDtypeStruct(shape, tiles[0].dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,) * len(tiles), return_type=result)
+    def join(_: object, *arrays: MlirValue) -> MlirValue:
+        return assemble(list(np.concatenate([x.registers for x in arrays], axis=1).flat), result)
+
+    return join(*tiles)
 
 
 def to_fp8(x: Floats) -> Float[Array, "*shape"]:

@@ -2,10 +2,11 @@
 
 The weights are the tensor cores' rows and the tokens their columns, so eight tokens waste nothing.
 Whatever the tiles, each output is one float32 accumulator that takes the inputs in order, and
-then those of LoRA. FP8 weights pass through registers, where they are widened.
+then those of LoRA. Quantised weights pass through registers, where they are widened.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,11 +20,12 @@ from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 from fnllm_kernels import copies, gpu_target, lanes, mosaic, tensor_cores
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.fp8 import FP8, Matrix, Quantized
-from fnllm_kernels.matmul import fp8_operand
+from fnllm_kernels.matmul import quantized_operand
+from fnllm_kernels.matmul.quantized_operand import DirectOperands
 from fnllm_kernels.matmul.tile_scheduler import Index, LiveTileScheduler, TileScheduler
 from fnllm_kernels.matmul.tiles import ROWS, Tiles
 from fnllm_kernels.mosaic import Ref
+from fnllm_kernels.quantized import Encoding, Matrix, Quantized
 
 Accumulator = Float32[Array, "rows tokens"]
 Output = tuple[Accumulator, Ref, Index]  # A tile, the array that it goes to, and its first row.
@@ -76,13 +78,13 @@ def product(
         x: Ref, weight: Ref, bias: Ref, lora: Any, live: Ref, outs: Ref, ring: Ring, staging: Ref
     ) -> None:
         scheduler = padded if live is None else LiveTileScheduler(*sizes, live=live[0])
-        weight, fp8 = fp8_operand.split(weight, lora and lora.weight, backend)
+        direct = _direct(weight, lora and lora.weight)
 
         def fill(wave: Index) -> None:
             _fill(ring, x, weight, scheduler, wave, range(scheduler.own_steps))
             if lora is not None:
-                # With FP8 the tail's weights go past the ring, whose barriers still expect some.
-                more = weight if fp8 else lora.weight
+                # Where the tail's weights go past the ring, its barriers still expect some.
+                more = weight if direct else lora.weight
                 _fill(
                     ring, lora.x, more, scheduler, wave, range(scheduler.own_steps, scheduler.steps)
                 )
@@ -92,14 +94,14 @@ def product(
             kept = [(s, out.at[:, i], row) for out in outs[1:] for i, s in enumerate(sums)]
             return [*kept, (combine(*sums), outs[0], row)]
 
-        _work(scheduler, fill, finish, ring, staging, fp8)
+        _work(scheduler, fill, finish, ring, staging, direct)
 
     shapes = [(tokens, outputs), (tokens, parts, outputs)][: 1 + keeps_sums]
     outs = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     if isinstance(weight, Quantized) and lora is not None:
         lora = lora._replace(weight=_with_spare_rows(lora.weight, outputs))
-    weight, bias = _with_spare_scales(weight, outputs), _with_spare_rows(bias, outputs)
-    kernel = _launch("matmul", body, (outs,), padded, parts, x.dtype, backend)
+    weight, bias = _stacked(weight, outputs), _with_spare_rows(bias, outputs)
+    kernel = _launch("matmul", body, (outs,), padded, parts, x, weight, backend)
     return kernel(x, weight, bias, lora, live)[0]
 
 
@@ -130,7 +132,7 @@ def segment_products(
 
     out = jax.ShapeDtypeStruct((segments, len(x), len(weight)), jnp.float32)
     kernel = _launch(
-        "segment_products", body, out, scheduler, 1, x.dtype, backend, segment=segments
+        "segment_products", body, out, scheduler, 1, x, weight, backend, segment=segments
     )
     return kernel(x, weight)
 
@@ -138,10 +140,10 @@ def segment_products(
 def scheduled_product(
     name: str,
     x: Float[Array, "rows columns"],
-    weight: Float[Array, "weight_rows weight_columns"] | Quantized,
+    weight: Float[Array, "*matrices weight_rows weight_columns"] | Quantized,
     scheduler: TileScheduler,
     *,
-    bias: Float[Array, " weight_rows"] | None = None,
+    bias: Float[Array, " matrices*weight_rows"] | None = None,
     tables: Ref = (),
     bind: Callable[..., TileScheduler] = lambda scheduler: scheduler,
     parts: int = 1,
@@ -154,7 +156,7 @@ def scheduled_product(
         x: Ref, weight: Ref, bias: Ref, tables: Ref, out: Ref, ring: Ring, staging: Ref
     ) -> None:
         mosaic.await_inputs(backend)
-        bound, (weight, fp8) = bind(scheduler, *tables), fp8_operand.split(weight, None, backend)
+        bound = bind(scheduler, *tables)
 
         def fill(wave: Index) -> None:
             _fill(ring, x, weight, bound, wave, range(scheduler.steps))
@@ -169,11 +171,11 @@ def scheduled_product(
                 )
             return [(combine(*sums), out, row)]
 
-        _work(bound, fill, finish, ring, staging, fp8)
+        _work(bound, fill, finish, ring, staging, _direct(weight))
 
     out = jax.ShapeDtypeStruct((scheduler.tokens, scheduler.outputs), x.dtype)
-    kernel = _launch(name, body, out, scheduler, parts, x.dtype, backend)
-    weight = _with_spare_scales(weight, scheduler.outputs)
+    weight = _stacked(weight, scheduler.outputs)
+    kernel = _launch(name, body, out, scheduler, parts, x, weight, backend)
     return kernel(x, weight, _with_spare_rows(bias, scheduler.outputs), tables)
 
 
@@ -184,10 +186,18 @@ def _with_spare_rows(x: Any, outputs: int) -> Any:
     return jnp.pad(x, [(0, ROWS)] + [(0, 0)] * (x.ndim - 1))
 
 
-def _with_spare_scales(weight: Matrix, outputs: int) -> Matrix:
+def _stacked(weight: Matrix, outputs: int) -> Matrix:
+    """Sets the rows of several matrices end to end."""
     if not isinstance(weight, Quantized):
+        return lax.collapse(weight, 0, -1)
+    weight = quantized_operand.stacked(weight)
+    if weight.encoding is not Encoding.FP8:
         return weight
-    return Quantized(weight.values, _with_spare_rows(weight.scale, outputs))
+    return dataclasses.replace(weight, scale=_with_spare_rows(weight.scale, outputs))
+
+
+def _direct(weight: Ref, tail: Ref = None) -> DirectOperands | None:
+    return DirectOperands(weight, tail) if isinstance(weight, Quantized) else None
 
 
 def _work(
@@ -196,7 +206,7 @@ def _work(
     finish: Callable[[list[Accumulator], Index, Index], list[Output]],
     ring: Ring,
     staging: Ref,
-    fp8: fp8_operand.Fp8Operands | None = None,
+    direct: DirectOperands | None = None,
 ) -> None:
     """A block's life. `finish` turns sums into outputs, given their first row and their wave."""
     warpgroup, tiles = lax.axis_index("warpgroup"), scheduler.tiles
@@ -204,7 +214,7 @@ def _work(
     def compute(wave: Index) -> None:
         token, first_row = scheduler.corner(wave)
         row, height = first_row + warpgroup * tiles.rows, min(tiles.height, ROWS)
-        sums = _multiply(ring, scheduler, wave, warpgroup, fp8)
+        sums = _multiply(ring, scheduler, wave, warpgroup, direct)
         for tile, out, first in finish(sums, row, wave):
             for i in range(0, tiles.rows, ROWS):
                 strip = tile[i : i + ROWS].astype(out.dtype)
@@ -212,7 +222,7 @@ def _work(
 
     def run(wave: Callable[[Index], None], registers: int, action: Any) -> None:
         # An equal third would not hold the weights too.
-        if fp8 and tiles.warpgroups == 2 and gpu_target.current().is_hopper:
+        if direct and tiles.warpgroups == 2 and gpu_target.current().is_hopper:
             plgpu.set_max_registers(registers, action=action)
         pl.loop(0, scheduler.waves())(wave)
 
@@ -227,7 +237,8 @@ def _launch(
     out: PyTree[jax.ShapeDtypeStruct],
     scheduler: TileScheduler,
     parts: int,
-    operand_dtype: DTypeLike,
+    x: Array,
+    weight: Matrix,
     backend: Backend,
     **outer_grid: int,
 ) -> Callable[..., Any]:
@@ -240,26 +251,34 @@ def _launch(
         out_type=out,
         grid={**outer_grid, "block": tiles.blocks},
         scratch=[
-            _ring(scheduler, parts, operand_dtype),
+            _ring(scheduler, parts, x.dtype, weight),
             plgpu.SMEM(staging, dtype, transforms=mosaic.swizzled(dtype, tiles.height)),
         ],
         warpgroups=tiles.warpgroups + 1,
     )
 
 
-def _ring(scheduler: TileScheduler, parts: int, dtype: DTypeLike) -> Ring:
+def _ring(scheduler: TileScheduler, parts: int, dtype: DTypeLike, weight: Matrix) -> Ring:
     tiles = scheduler.tiles
 
-    def stages(rows: int, columns: int, dtype: DTypeLike) -> Any:
-        transforms = mosaic.swizzled(dtype, columns)
-        return plgpu.SMEM((tiles.stages, rows, columns), dtype, transforms=transforms)
+    def stages(like: Any, is_swizzled: bool = True) -> Any:
+        transforms = mosaic.swizzled(like.dtype, like.shape[1]) if is_swizzled else ()
+        return plgpu.SMEM((tiles.stages, *like.shape), like.dtype, transforms=transforms)
 
     rows = tiles.warpgroups * tiles.rows
-    weights = (tiles.depth, rows) if scheduler.transposed else (rows, tiles.depth)
+    if isinstance(weight, Quantized):
+        like = quantized_operand.stage_like(weight, rows, tiles.depth)
+        # A swizzle of 32 bytes would cut each copy into as small requests.
+        values = stages(like.values, is_swizzled=tiles.depth * weight.encoding.bits % 512 == 0)
+        weights = jax.tree.map(lambda x: values if x is like.values else stages(x, False), like)
+    else:
+        shape = (tiles.depth, rows) if scheduler.transposed else (rows, tiles.depth)
+        weights = stages(jax.ShapeDtypeStruct(shape, dtype))
+    arrivals = 1 + parts * len(jax.tree.leaves(weights))
     return Ring(
-        x=stages(tiles.tokens, tiles.depth, dtype),
-        weights=[stages(*weights, FP8 if tiles.weight_bytes == 1 else dtype)] * parts,
-        filled=plgpu.Barrier(num_arrivals=1 + parts, num_barriers=tiles.stages),
+        x=stages(jax.ShapeDtypeStruct((tiles.tokens, tiles.depth), dtype)),
+        weights=[weights] * parts,
+        filled=plgpu.Barrier(num_arrivals=arrivals, num_barriers=tiles.stages),
         emptied=plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=tiles.stages),
     )
 
@@ -286,10 +305,13 @@ def _fill(
         filled = ring.filled.at[slot]
         pl.when(step >= tiles.stages)(lambda: wait(ring.emptied.at[slot]))
         for part, stages in enumerate(ring.weights):
-            at = (
-                pl.ds(part * scheduler.outputs + row, scheduler.rows),
-                pl.ds(weight_input + done, tiles.depth),
-            )
+            corner = part * scheduler.outputs + row, weight_input + done
+            if isinstance(weight, Quantized):
+                stage = jax.tree.map(lambda x: x.at[slot], stages)
+                for name, at in quantized_operand.windows(weight, stage, *corner).items():
+                    copies.load(getattr(weight, name).at[at], getattr(stage, name), filled)
+                continue
+            at = pl.ds(corner[0], scheduler.rows), pl.ds(corner[1], tiles.depth)
             stage = stages.at[slot] if tiles.height >= ROWS else stages.at[slot, : tiles.height]
             copies.load(weight.at[at[::-1] if scheduler.transposed else at], stage, filled)
         # Tokens past the end are read as zeros, and their results are dropped when stored.
@@ -302,7 +324,7 @@ def _multiply(
     scheduler: TileScheduler,
     wave: Index,
     warpgroup: Index,
-    fp8: fp8_operand.Fp8Operands | None,
+    direct: DirectOperands | None,
 ) -> list[Accumulator]:
     tiles, first = scheduler.tiles, wave * scheduler.steps
     last_refilled = scheduler.waves() * scheduler.steps - tiles.stages
@@ -329,20 +351,21 @@ def _multiply(
 
         sums.loop(0, scheduler.steps, step)
 
-    def accumulate_fp8(sums: tensor_cores.Accumulators) -> None:
-        assert fp8
+    def accumulate_widened(sums: tensor_cores.Accumulators) -> None:
+        assert direct
         row = _weight_row(scheduler, wave, warpgroup)
         rows = [pl.Slice(row + i * scheduler.outputs, tiles.rows) for i in range(len(ring.weights))]
-        parts, dtype = list(zip(ring.weights, map(fp8.scales, rows), strict=True)), ring.x.dtype
+        parts = list(zip(ring.weights, map(direct.scales, rows), strict=True))
 
         def step(k: Index, in_tail: bool = False) -> None:
             slot, done = lax.rem(first + k, tiles.stages), (k - scheduler.own_steps) * tiles.depth
             plgpu.barrier_wait(ring.filled.at[slot])
             if in_tail:
-                chunks = [fp8.tail_chunks(part, done, tiles.depth) for part in rows]
+                chunks = [direct.tail_chunks(part, done, tiles.depth) for part in rows]
             else:
-                chunks = [fp8.chunks(x.at[slot, own], scales, dtype) for x, scales in parts]
-            fp8_operand.multiply(sums, chunks, ring.x.at[slot])
+                stages = [quantized_operand.rows_of(x, slot, own, scales) for x, scales in parts]
+                chunks = [quantized_operand.chunks(x, ring.x.dtype) for x in stages]
+            quantized_operand.multiply(sums, chunks, ring.x.at[slot])
             release(first + k)
 
         sums.loop(0, scheduler.own_steps, step)
@@ -350,9 +373,9 @@ def _multiply(
             sums.loop(scheduler.own_steps, scheduler.steps, lambda k: step(k, in_tail=True))
 
     found = tensor_cores.accumulate(
-        accumulate_fp8 if fp8 else accumulate, shapes * len(ring.weights)
+        accumulate_widened if direct else accumulate, shapes * len(ring.weights)
     )
-    if lag and not fp8:
+    if lag and not direct:
         release(first + scheduler.steps - 1)
     return found
 

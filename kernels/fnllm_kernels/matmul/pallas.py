@@ -9,15 +9,16 @@ from jaxtyping import Array, Float, Int32
 
 from fnllm_kernels import gpu_target, mosaic
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.fp8 import FP8, Matrix, Quantized
-from fnllm_kernels.matmul import kernel
+from fnllm_kernels.matmul import kernel, quantized_operand
 from fnllm_kernels.matmul.activations import AnyActivation
 from fnllm_kernels.matmul.epilogue import activate
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, check_lora
+from fnllm_kernels.matmul.portable import dequantized_for
 from fnllm_kernels.matmul.split_k import lora_shrink
 from fnllm_kernels.matmul.tile_scheduler import GroupedTileScheduler, HeadTileScheduler
-from fnllm_kernels.matmul.tiles import MEASURED, ROWS, choose_tiles
+from fnllm_kernels.matmul.tiles import MEASURED, ROWS, Storage, choose_tiles
+from fnllm_kernels.quantized import Matrix, Quantized
 
 # A smaller step has few tiles to skip, and reading `live` would add to its latency.
 SKIPS_PADDING_FROM = 1024
@@ -96,7 +97,7 @@ def grouped_matmul(
             inputs,
             parts,
             widths=(groups.size,),
-            weight_bytes=_bytes(weights),
+            storage=Storage.of(weights),
         )
         tiles = tiles.for_any_count(parts)
         if backend is Backend.INTERPRET:  # It pays for idle blocks.
@@ -107,7 +108,7 @@ def grouped_matmul(
         return kernel.scheduled_product(
             "grouped_matmul",
             x,
-            jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), weights),
+            weights,
             scheduler,
             bias=None if bias is None else bias.ravel(),
             tables=(groups.owner, groups.count[None]),
@@ -121,17 +122,27 @@ def grouped_matmul(
 @functools.partial(jax.jit, static_argnames=("rows", "transposed", "backend"))
 def head_matmul(
     x: Float[Array, "tokens heads columns"],
-    weights: Float[Array, "heads all_rows width"],
+    weights: Float[Array, "heads all_rows width"] | Quantized,
     live: Int32[Array, ""] | None,
     *,
     rows: range,
     transposed: bool,
     backend: Backend,
 ) -> Float[Array, "tokens heads outputs"]:
-    mosaic.require_half_precision(x=x, weights=weights)
     (heads, all_rows, width), padded = weights.shape, pad(x)
     inputs, outputs = (len(rows), width) if transposed else (width, len(rows))
-    if outputs % (2 * ROWS) or any(n % 64 for n in (inputs, rows.start, all_rows, x.shape[2])):
+    is_ragged = outputs % (2 * ROWS) or any(
+        n % 64 for n in (inputs, rows.start, all_rows, x.shape[2])
+    )
+    if isinstance(weights, Quantized) and (transposed or is_ragged):
+        # The kernel widens only whole tiles, with their groups along the inputs.
+        wide = dequantized_for(x, weights)[:, rows.start : rows.stop]
+        return head_matmul(
+            x, wide, live, rows=range(len(rows)), transposed=transposed, backend=backend
+        )
+    _check_weight(x, weights, 1)
+    if is_ragged:
+        assert not isinstance(weights, Quantized)
         # No tile may reach into the next head, so zeros fill each head up to whole tiles.
         spare = (0, -inputs % 64), (0, -outputs % (2 * ROWS))
         own = jnp.pad(
@@ -141,7 +152,9 @@ def head_matmul(
         options = {"rows": range(own.shape[1]), "transposed": transposed, "backend": backend}
         return head_matmul(x, own, live, **options)[..., :outputs]
     scheduler = HeadTileScheduler(
-        choose_tiles(len(padded), heads * outputs, inputs, 1, heads=heads),
+        choose_tiles(
+            len(padded), heads * outputs, inputs, 1, heads=heads, storage=Storage.of(weights)
+        ),
         len(padded),
         heads * outputs,
         inputs,
@@ -151,8 +164,8 @@ def head_matmul(
         first_row=rows.start,
         from_rows=transposed,
     )
-    flat = padded.reshape(len(padded), -1), weights.reshape(-1, width)
-    product = kernel.scheduled_product("head_matmul", *flat, scheduler, backend=backend)
+    flat = padded.reshape(len(padded), -1)
+    product = kernel.scheduled_product("head_matmul", flat, weights, scheduler, backend=backend)
     return product[: len(x)].reshape(len(x), heads, outputs)
 
 
@@ -179,7 +192,7 @@ def _product(
         low = lora_shrink(padded, lora.a, pad(slot), backend)
         tail = kernel.LoraOperands(low, lora.b.reshape(len(weight), -1))
     with kernel.for_sizes(*sizes[1:3]):
-        tiles = choose_tiles(*sizes, weight_bytes=_bytes(weight))
+        tiles = choose_tiles(*sizes, storage=Storage.of(weight))
         if bias is None and not isinstance(weight, Quantized):  # Those are read `ROWS` at a time.
             measured = MEASURED if gpu_target.current().is_hopper else {}
             tiles = measured.get(sizes, tiles.thinned())
@@ -204,16 +217,15 @@ def pad(x: Array) -> Array:
     return jnp.pad(x, [(0, -len(x) % 8)] + [(0, 0)] * (x.ndim - 1)) if len(x) % 8 else x
 
 
-def _bytes(weight: Matrix) -> int:
-    return 1 if isinstance(weight, Quantized) else 2
+def _check_weight(x: Array, weight: Matrix, parts: int) -> None:
+    if isinstance(weight, Quantized):
+        quantized_operand.check(weight, parts)
+    mosaic.require_half_precision(x=x, weight=None if isinstance(weight, Quantized) else weight)
 
 
 def _check(x: Array, weight: Matrix, bias: Array | None, parts: int) -> None:
-    is_fp8 = isinstance(weight, Quantized)
-    mosaic.require_half_precision(x=x, weight=None if is_fp8 else weight)  # type: ignore[arg-type]
-    if isinstance(weight, Quantized):
-        mosaic.require_dtype(FP8, weight=weight.values)
-    (rows, inputs), unit = weight.shape[-2:], 16 if is_fp8 else 8  # Copies move 16 bytes at a time.
+    _check_weight(x, weight, parts)
+    (rows, inputs), unit = weight.shape[-2:], 128 // Storage.of(weight).bits  # A copy's 16 bytes.
     if rows % (parts * 8) or inputs % unit:
         raise ValueError(
             f"The Pallas matmul needs inputs in multiples of {unit} and outputs in multiples of 8, "

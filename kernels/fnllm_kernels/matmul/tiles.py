@@ -6,16 +6,53 @@ from jax.experimental import pallas as pl
 
 from fnllm_kernels import gpu_target
 from fnllm_kernels.gpu_target import KIB
+from fnllm_kernels.quantized import Encoding, Matrix, Quantized
 
 ROWS = 64  # The weight rows that one warpgroup multiplies at a time.
 LEAST_HEIGHT = 16  # A row of results is then the narrowest swizzle.
 MAX_SUMS = ROWS * 256  # What a warpgroup's registers can accumulate.
 MAX_RING_BYTES = 192 * KIB
-# By the bytes of a weight. Deeper stages pay fewer barriers, but the ring needs several. FP8 does
-# better with as few as two, since its widening pauses after each.
-MAX_STAGE_BYTES = {2: 36 * KIB, 1: 68 * KIB}
-MIN_DEEP_STAGES = {2: 3, 1: 2}
+# By whether weights are widened. Deeper stages pay fewer barriers, but the ring needs several. FP8
+# does better with as few as two, since widening pauses after each.
+MAX_STAGE_BYTES = {False: 36 * KIB, True: 68 * KIB}
+MIN_DEEP_STAGES = {False: 3, True: 2}
+MAX_GROUPED_DEPTH = 1024  # A stage is unrolled, and a copy has at most 256 columns of words.
 MAX_STAGES = 32  # Mosaic's limit on an array of barriers.
+
+
+class Storage(NamedTuple):
+    """What a row of weights takes in a stage."""
+
+    bits: int = 16  # Of one weight.
+    group: int = 0  # The inputs that share a scale, if the stages hold scales.
+    group_bytes: int = 0  # Of a scale and its zero point.
+
+    @classmethod
+    def of(cls, weight: Matrix) -> "Storage":
+        if not isinstance(weight, Quantized):
+            return cls()
+        if weight.encoding is Encoding.FP8:
+            return cls(8)
+        size = weight.scale.dtype.itemsize + (weight.zero is not None)
+        return cls(weight.encoding.bits, weight.group, size)
+
+    @property
+    def is_widened(self) -> bool:
+        return self.bits < 16
+
+    def row_bytes(self, depth: int) -> int:
+        groups = pl.cdiv(depth, self.group) + 1 if self.group else 0  # One may be padding.
+        return depth * self.bits // 8 + groups * self.group_bytes
+
+    def depths(self, most: int) -> list[int]:
+        """Those that a stage may have, beside 64. None holds parts of two groups."""
+        if not self.group:
+            return list(range(128, most + 1, 8 * 128 // self.bits))
+        depths = range(128, min(most, MAX_GROUPED_DEPTH) + 1, 64)
+        return [x for x in depths if x % self.group == 0 or self.group % x == 0]
+
+
+WIDE = Storage()
 
 
 class Tiles(NamedTuple):
@@ -24,7 +61,7 @@ class Tiles(NamedTuple):
     depth: int  # The inputs in one stage of the pipeline.
     stages: int
     blocks: int  # They take the tiles in turn.
-    weight_bytes: int = 2  # Of one weight.
+    storage: Storage = WIDE
     height: int = ROWS  # The weight rows that a warpgroup loads.
 
     @property
@@ -39,12 +76,13 @@ class Tiles(NamedTuple):
 
     def stage_bytes(self, parts: int) -> int:
         rows = parts * self.warpgroups * self.rows
-        return self.depth * (2 * self.tokens + self.weight_bytes * rows)
+        return 2 * self.tokens * self.depth + rows * self.storage.row_bytes(self.depth)
 
     def ring_bytes(self) -> int:
         """What the results on their way out, the barriers and Mosaic's scratch leave."""
         staging = self.warpgroups * self.stored_tokens * ROWS * 4
-        return min(gpu_target.current().shared_memory - staging - 3 * KIB, MAX_RING_BYTES)
+        spare = (7 if self.storage.group else 3) * KIB  # Each array begins at a multiple of 1 KiB.
+        return min(gpu_target.current().shared_memory - staging - spare, MAX_RING_BYTES)
 
     def for_any_count(self, parts: int) -> "Tiles":
         """With every block and stage, for a product whose size is known only when it runs."""
@@ -75,7 +113,7 @@ def choose_tiles(
     products: int = 1,
     heads: int = 1,
     widths: tuple[int, ...] = (8, 16, 32, 64, 128, 192, 256),
-    weight_bytes: int = 2,
+    storage: Storage = WIDE,
 ) -> Tiles:
     """The tiles with which the busiest multiprocessor moves fewest numbers.
 
@@ -87,7 +125,7 @@ def choose_tiles(
     def tile(width: int, warpgroups: int, height: int) -> tuple[int, Tiles]:
         count = pl.cdiv(tokens, width) * outputs // (warpgroups * height)
         waves = pl.cdiv(count, max(gpu.multiprocessors // products, 1))
-        tiles = Tiles(width, warpgroups, 1, 0, pl.cdiv(count, waves), weight_bytes, height)
+        tiles = Tiles(width, warpgroups, 0, 0, pl.cdiv(count, waves), storage, height)
         tiles = tiles._replace(depth=_depth(tiles, inputs, parts))
         stages = min(tiles.for_any_count(parts).stages, waves * inputs // tiles.depth + 1)
         moved = width + parts * warpgroups * height  # To widen a weight costs what it saves.
@@ -96,9 +134,9 @@ def choose_tiles(
         return waves * moved, tiles._replace(stages=stages)
 
     # For so few tokens, a second warpgroup saves little loading and halves the stages' depth.
-    most = 1 if tokens <= 8 and weight_bytes == 2 else 2
-    # Only Hopper can give the loading warpgroup's registers to those that widen FP8.
-    max_sums = MAX_SUMS if gpu.is_hopper or weight_bytes == 2 else MAX_SUMS // 2
+    most = 1 if tokens <= 8 and not storage.is_widened else 2
+    # Only Hopper can give the loading warpgroup's registers to those that widen weights.
+    max_sums = MAX_SUMS // 2 if storage.is_widened and not gpu.is_hopper else MAX_SUMS
     # With `mma`, two tiles of rows share the tokens that a warp loads, as two parts do.
     heights = (ROWS,) if gpu.is_hopper or parts > 1 or tokens < ROWS else (ROWS, 2 * ROWS)
     options = [
@@ -114,11 +152,12 @@ def choose_tiles(
 
 
 def _depth(tiles: Tiles, inputs: int, parts: int) -> int:
-    """Of a stage, given tiles that are one input deep."""
-    ring, each, size = tiles.ring_bytes(), tiles.stage_bytes(parts), tiles.weight_bytes
-    most = min(MAX_STAGE_BYTES[size], ring // MIN_DEEP_STAGES[size]) // each
-    depths = range(128, most + 1, 128 // size)
-    return max((depth for depth in depths if inputs % depth == 0), default=64)
+    """Of a stage: the most that fits and divides the inputs."""
+    is_widened = tiles.storage.is_widened
+    most = min(MAX_STAGE_BYTES[is_widened], tiles.ring_bytes() // MIN_DEEP_STAGES[is_widened])
+    whole = (x for x in tiles.storage.depths(inputs) if inputs % x == 0)
+    fitting = (x for x in whole if tiles._replace(depth=x).stage_bytes(parts) <= most)
+    return max(fitting, default=64)
 
 
 def persistent_height(outputs: int, parts: int, blocks: int) -> int:
