@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, nvvm
 
 from fnllm_kernels.dispatch import Backend
-from fnllm_kernels.mosaic import SCALAR, MlirValue, Ref
+from fnllm_kernels.mosaic import READ_ONLY, SCALAR, MlirValue, Ref
 from fnllm_kernels.persistent.program import Index
 
 EVICT_FIRST = 0x12F0 << 48  # What PTX's `createpolicy.fractional.L2::evict_first` gives.
@@ -40,7 +40,7 @@ def copy_from_one_of(
         lax.switch(which, [functools.partial(copy, matrix) for matrix in matrices])
         return
 
-    @plgpu.inline_mgpu(arg_types=([plgpu.RefType()] * len(matrices), SCALAR))
+    @plgpu.inline_mgpu(arg_types=([READ_ONLY] * len(matrices), SCALAR))
     def redirect_the_next_copy(context: Any, memories: list[MlirValue], which: MlirValue) -> None:
         def choose(_: MlirValue, *args: Any, **keywords: Any) -> MlirValue:
             del context._get_tma_desc
