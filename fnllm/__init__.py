@@ -1,7 +1,7 @@
 """An exact, explained and fast LLM inference engine in JAX.
 
-The public API is the names below, those in `fnllm.step.__all__`, and those in the `__all__` of each
-module in `fnllm.integrations`.
+The public API is the names below, and those in the `__all__` of `fnllm.step`, `fnllm.layers` and
+each module in `fnllm.integrations`.
 """
 
 import ast
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from fnllm.version import VERSION
 
 if TYPE_CHECKING:
-    from fnllm import step
+    from fnllm import layers, step
     from fnllm.cache.eviction import Eviction, lru
     from fnllm.device.state import Drafter
     from fnllm.disagg.prefill_worker import PrefillWorker
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fnllm.models.checkpoint.loader import load
     from fnllm.models.checkpoint.saving import save, save_adapter
     from fnllm.models.lora.lora_params import init_adapter, load_adapter
+    from fnllm.models.registry import Family, register_family
     from fnllm.outputs import Completion, Decision, Update
     from fnllm.requests.explanation import Explanation
     from fnllm.runtime.shadow_runner import ShadowReport
@@ -62,6 +63,7 @@ __all__ = [
     "Engine",
     "Eviction",
     "Explanation",
+    "Family",
     "InputError",
     "Policy",
     "PrefillWorker",
@@ -80,11 +82,13 @@ __all__ = [
     "fused_loss",
     "guaranteed_no_evict",
     "init_adapter",
+    "layers",
     "load",
     "load_adapter",
     "logprobs",
     "lru",
     "max_utilization",
+    "register_family",
     "replay",
     "rollout",
     "run_workload",

@@ -1,16 +1,14 @@
 """From hidden states to tokens: sampling, accepting drafts, finishing, and scoring."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32, PyTree
+from jaxtyping import Array, Bool, Float32, Int32
 
 import fnllm_kernels as kernels
 from fnllm.arrays import (
-    Int,
     arange,
     assign,
     ceil_div,
@@ -25,13 +23,12 @@ from fnllm.device import sample_history
 from fnllm.device.forward import sample_positions
 from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, HiddenStates
 from fnllm.models import transformer
+from fnllm.models.layers.base import by_row
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Masks, Processor, mask_at, mask_processor, process
 from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm.scheduler.plan import NO_TOKEN, Finish, RunProgress
 from fnllm_kernels import Backend, Logits, Ragged, SamplePositions, TokenLogprobs
-
-Out = TypeVar("Out")
 
 HEAD_ROWS = 256  # Scoring holds the logits of this many tokens at a time.
 
@@ -141,12 +138,6 @@ def score(
     tiles = jnp.arange(ceil_div(tokens, size) * size).reshape(-1, size)
     scored = lax.map(tile, (hidden.states[tiles], following[tiles]))
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:tokens], scored)
-
-
-def by_row(backend: Backend, fn: Callable[..., Out], live: Int | None, *args: PyTree) -> Out:
-    """On a CPU, XLA rounds even elementwise functions differently as shapes change."""
-    is_looped = backend in (Backend.PORTABLE, Backend.NATIVE)
-    return kernels.map_rows(fn, live, *args) if is_looped else fn(*args)
 
 
 def _advance(

@@ -31,6 +31,7 @@ from fnllm.inputs.chat_template import Message
 from fnllm.inputs.input_processor import (
     InputProcessor,
     RenderedPrompt,
+    find_tokenizer,
     is_conversation,
     load_tokenizer,
 )
@@ -120,14 +121,16 @@ class Engine:
     ) -> EngineCore:
         folder, spec = hub.find(source.name), source.model
         startup.check_devices()
-        self.tokenizer = None if settings.skip_tokenizer_init else load_tokenizer(folder)
+        tokenizer = find_tokenizer(folder, settings)
+        self.tokenizer = load_tokenizer(tokenizer, settings.chat_template) if tokenizer else None
         defaults, eos_ids = generation_config.read(
             folder, self.tokenizer, spec.vocab_size, sampling=settings.generation_config == "auto"
         )
-        self._file_identity = identity.of_settings(folder, spec, self.tokenizer is not None)
+        self._file_identity = identity.of_settings(folder, spec) | identity.of_tokenizer(tokenizer)
         self._file_identity["generation_config.json"] = identity.digest([defaults, sorted(eos_ids)])
         core, self.sizing = startup.start(source, settings, resources, eos_ids, self.tokenizer)
         self.kernels = str(core.model_runner.config.device.backend)
+        spec = core.model_runner.config.device.model  # Only the tensors tell if it has an LM head.
         self.max_model_len = self.sizing.max_model_len
         self.vocab_size = spec.vocab_size
         self.is_encoder_decoder, self.generates = spec.encoder is not None, spec.generates

@@ -11,9 +11,8 @@ from jaxtyping import Array, Bool, Float, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.arrays import Int, arange, zeros
-from fnllm.device.sampling import by_row
 from fnllm.models import transformer
-from fnllm.models.layers.base import Hidden
+from fnllm.models.layers.base import Hidden, by_row
 from fnllm.models.spec import Model
 from fnllm.sampling import tensors
 from fnllm.sampling.logits_processors import Processor, process
