@@ -27,7 +27,10 @@ Places = list[tuple[Array, Array]]  # Of segments, as `_locate` gives them.
 
 
 def combine(
-    results: AttentionResults, merges: Int32[Array, "merges fields"], backend: Backend
+    results: AttentionResults,
+    merges: Int32[Array, "merges fields"],
+    sinks: Float[Array, " heads"] | None,
+    backend: Backend,
 ) -> Float[Array, "tokens heads head_dim"]:
     """Completes `results.out` in place."""
     *_, group, width = results.out.shape
@@ -43,12 +46,20 @@ def combine(
         backend=backend,
         out_type=(),
         grid=workers(min(len(merges) * out.shape[1] // rows, most), backend),
-    )(means, results.log_masses, merges)
+    )(means, results.log_masses, merges, sinks)
     return jax.freeze(ref)
 
 
 def _body(
-    out: Ref, rows: int, group: int, means: Ref, log_masses: Ref, merges: Ref, *, backend: Backend
+    out: Ref,
+    rows: int,
+    group: int,
+    means: Ref,
+    log_masses: Ref,
+    merges: Ref,
+    sinks: Ref | None,
+    *,
+    backend: Backend,
 ) -> None:
     _, heads, head_dim = out.shape
     shape: tuple[int, ...]
@@ -62,18 +73,26 @@ def _body(
         *prefix, merge = (Merges(*fields[i : i + FIELDS]) for i in range(0, len(fields), FIELDS))
         own = pl.ds(task * rows, rows) if rows > 1 else task
 
-        def read(slot: Array, place: Array) -> Segment:
-            first, *others = (
-                log_masses[slot - place, lax.div(head, group), place * group + lax.rem(head, group)]
-                for head in (task * rows + row for row in range(rows))
-            )
-            log_mass = by_row(first)
+        def by_head(scalar: Callable[[Array], Array]) -> Array:
+            first, *others = (scalar(task * rows + row) for row in range(rows))
+            found = by_row(first)
             for row, other in enumerate(others, 1):
                 index = plgpu.broadcasted_iota(jnp.int32, (rows,), 0, layout=layout.reduce(1))
-                log_mass = jnp.where(index == row, other, log_mass)
-            return Segment(log_mass, mosaic.load(means.at[slot, own], layout))
+                found = jnp.where(index == row, other, found)
+            return found
+
+        def read(slot: Array, place: Array) -> Segment:
+            def log_mass(head: Array) -> Array:
+                at = slot - place, lax.div(head, group), place * group + lax.rem(head, group)
+                return log_masses[at]
+
+            return Segment(by_head(log_mass), mosaic.load(means.at[slot, own], layout))
 
         empty = Softmax(by_row(online_softmax.NOTHING), by_row(0), mosaic.full(shape, 0, layout))
+        if sinks is not None:
+            empty = online_softmax.with_sinks(
+                empty, by_head(lambda x: sinks[x].astype(jnp.float32))
+            )
 
         def read_all(places: Places) -> list[Segment]:
             return [read(*x) for x in places]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,16 +43,15 @@ def with_attention_gradient(
     check_soft_cap(soft_cap)
     check_sinks(inputs.sinks, inputs.q.shape[1])
     value = inputs.tree.without_padding(value)
-    plain = functools.partial(dense_attention, scale=scale, window=window, soft_cap=soft_cap)
+    options: dict[str, Any] = {"scale": scale, "window": window, "soft_cap": soft_cap}
+    plain = functools.partial(dense_attention, **options)
     if not backend.is_pallas:
         return derivatives.with_gradient_of(value, derivatives.recomputed(plain, inputs))
-    if soft_cap or inputs.sinks is not None:
-        raise ValueError("The Pallas attention kernel has no soft cap and no sinks.")
     from fnllm_kernels.attention.backward import flash_backward  # Mosaic is slow to import.
 
     def backward(inputs: AttentionInputs, *outputs: Heads) -> AttentionInputs:
-        q, k, v = flash_backward(*inputs[:4], *outputs, scale=scale, window=window, backend=backend)
-        return inputs._replace(q=q, k=k, v=v)
+        q, k, v, sinks = flash_backward(*inputs, *outputs, **options, backend=backend)
+        return inputs._replace(q=q, k=k, v=v, sinks=sinks)
 
     return derivatives.with_backward_kernel(plain, backward, inputs, value)
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from fnllm_kernels import copies, gpu_target, mosaic
 from fnllm_kernels.attention import online_softmax, segments
-from fnllm_kernels.attention.block_shapes import STRIP
+from fnllm_kernels.attention.block_shapes import ROWS, STRIP
 from fnllm_kernels.attention.kv_pipeline import TileStream, first_step
 from fnllm_kernels.attention.mma_layouts import Products
 from fnllm_kernels.attention.online_softmax import LAYOUT, Segment, Softmax
@@ -34,6 +34,7 @@ class AttentionLogits(NamedTuple):
     group: int  # The rows of one token.
     scale: float
     window: int | None
+    soft_cap: float | None
     backend: Backend
     causal: bool = True
     add_bias: Callable[[Scores, Array], Scores] | None = None  # It takes the tile's number too.
@@ -65,6 +66,7 @@ def attend_to_item(
     keys: TileStream,
     values: TileStream,
     scoring: AttentionLogits,
+    sinks: Float32[Array, " rows"] | None,
     keep: Callable[[Array, Segment, Softmax], None],
     resume: Callable[[], Softmax] | None = None,
 ) -> Softmax:
@@ -95,7 +97,20 @@ def attend_to_item(
     keys.prepare(first_step(keys))
     first, last = segments.between(item.start, item.stop)
     begun = resume and lax.cond(segments.is_mid_segment(item.start), resume, empty)
-    return lax.fori_loop(first, last, fold, (products.empty(values.width), begun))[0]
+    total = online_softmax.with_sinks(products.empty(values.width), sinks)
+    return lax.fori_loop(first, last, fold, (total, begun))[0]
+
+
+def sinks_of_rows(sinks: Ref | None, head_set: Array, group: int, rows: int) -> Array | None:
+    """For a block whose rows go through that set of heads, once for each token."""
+    if sinks is None:
+        return None
+    layout = LAYOUT.reduce(int(rows == ROWS))
+    member = lax.rem(plgpu.broadcasted_iota(jnp.int32, (rows,), 0, layout=layout), group)
+    found = mosaic.full(rows, 0, layout)
+    for i in range(group):
+        found = jnp.where(member == i, sinks[head_set * group + i].astype(jnp.float32), found)
+    return found
 
 
 def _fold_tile(
@@ -177,11 +192,13 @@ def weigh(
     state: Softmax, scores: Scores, item: Items, tile: Array, scoring: AttentionLogits
 ) -> tuple[Softmax, Scores]:
     """`online_softmax.weigh`, without the keys that a row's token does not see."""
-    group, scale, window, backend, causal, add_bias = scoring
+    group, scale, window, soft_cap, backend, causal, add_bias = scoring
     # The first token's position, or the last key that all see, counted from the tile's start.
     first = (item.first if causal else item.stop - 1) - tile * KEYS
     if add_bias:
         scores = add_bias(scores, tile)
+    if soft_cap is not None:
+        scores, scale = jnp.tanh(scores * (scale / soft_cap)), soft_cap
 
     def hide() -> Array:
         axis = online_softmax.axis_of(state.peak)

@@ -38,6 +38,7 @@ class Operands(NamedTuple):
     layer: Ref  # [1].
     tables: Ref
     bias: ScoreBias | None
+    sinks: Ref | None  # [sets * group].
 
 
 class AttentionResults(NamedTuple):
@@ -186,7 +187,7 @@ def _visit(
     Queries and results pass through `rows` a token at a time, so that any group size packs densely
     and no neighbour's token is touched. The rows past the last token hold anything, and go unused.
     """
-    (q, arena, layer, tables, bias), item = operands, Items(*fields)
+    (q, arena, layer, tables, bias, sinks), item = operands, Items(*fields)
     (tokens, sets, group, _), kv_heads = q.shape, arena.shape[2]
     key_width, value_width = widths = [rows.shape[1], results.out.shape[3]]
 
@@ -231,10 +232,13 @@ def _visit(
     if bias:
         add_bias = functools.partial(bias.add, item, head, scoring.backend)
         scoring = scoring._replace(add_bias=add_bias)
+    sinks = inner_loop.sinks_of_rows(sinks, head, group, blocks.rows)
     # The barrier counts on a full block.
     pl.loop(item.size, blocks.tokens(tokens, group))(lambda _: plgpu.barrier_arrive(arrived))
     plgpu.barrier_wait(arrived)
-    total = inner_loop.attend_to_item(rows, products, keys, values, scoring, keep_either, resume)
+    total = inner_loop.attend_to_item(
+        rows, products, keys, values, scoring, sinks, keep_either, resume
+    )
     if token_order is None:  # Prefixes are always split.
 
         @pl.when(item.stride == 0)

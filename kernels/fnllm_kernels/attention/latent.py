@@ -42,7 +42,7 @@ def attend(
     value_dim: int,
 ) -> AttentionResults:
     """The results have an even number of strips of columns."""
-    q, arena, layer, tables, bias = operands
+    q, arena, layer, tables, bias, sinks = operands
     (_, parts, _, key_dim), backend = q.shape, scoring.backend
     latent, value_dim = value_dim, value_dim + -value_dim % (WARPGROUPS * 64)
     if bias or value_dim > key_dim:
@@ -57,9 +57,11 @@ def attend(
         "buffers": stream_buffers(arena, blocks.stages, key_dim),
     }
 
-    def body(q: Ref, arena: Ref, layer: Ref, tables: Ref, items: Ref, *out: Ref, **kw: Any) -> None:
+    def body(
+        q: Ref, arena: Ref, layer: Ref, tables: Ref, sinks: Ref, items: Ref, *out: Ref, **kw: Any
+    ) -> None:
         mosaic.await_inputs(backend)
-        inputs, total = (q, arena, layer[0], tables), out[-1].at[lax.axis_index("worker")]
+        inputs, total = (q, arena, layer[0], tables, sinks), out[-1].at[lax.axis_index("worker")]
         visit = functools.partial(
             _visit, *inputs, AttentionResults(*out[:-1]), total, scoring, **kw
         )
@@ -78,7 +80,9 @@ def attend(
         warpgroups=WARPGROUPS,
         reduction_scratch_bytes=0,
     )
-    return AttentionResults(*kernel(q.reshape(-1, key_dim), arena, layer, tables, items)[:-1])
+    return AttentionResults(
+        *kernel(q.reshape(-1, key_dim), arena, layer, tables, sinks, items)[:-1]
+    )
 
 
 def _visit(
@@ -86,6 +90,7 @@ def _visit(
     arena: Ref,
     layer: Array,
     tables: Ref,
+    sinks: Ref | None,
     results: AttentionResults,
     running: Ref,
     scoring: inner_loop.AttentionLogits,
@@ -176,5 +181,6 @@ def _visit(
         plgpu.copy_gmem_to_smem(q.at[rows], queries, arrived)
         keys.fetch(first, sheets)
 
+    total = online_softmax.with_sinks(nothing, inner_loop.sinks_of_rows(sinks, part, group, ROWS))
     plgpu.barrier_wait(arrived)
-    lax.fori_loop(*segments, fold, (nothing.peak, nothing.mass))
+    lax.fori_loop(*segments, fold, (total.peak, total.mass))

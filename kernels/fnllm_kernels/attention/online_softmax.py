@@ -38,6 +38,15 @@ class Segment(NamedTuple):
     mean: Float[Array, "*rows head_dim"]
 
 
+def with_sinks(empty: Softmax, sinks: Float32[Array, "*rows"] | None) -> Softmax:
+    """A total of no segments, with a logit that has no value. `merge` needs a whole peak."""
+    if sinks is None:
+        return empty
+    logit = _shortened(jnp.maximum(sinks * LOG2_E, NOTHING), 1)
+    peak = lax.round(logit, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return empty._replace(peak=peak, mass=jnp.exp2(logit - peak))
+
+
 def weigh(
     state: Softmax, scores: Float32[Array, "rows keys"], scale: float, backend: Backend
 ) -> tuple[Softmax, Float32[Array, "rows keys"]]:

@@ -77,8 +77,6 @@ def paged_attention(
     backend: Backend,
 ) -> Float[Array, "tokens heads value_dim"]:
     (tokens, heads, head_dim), kv_heads = q.shape, arena.shape[2]
-    if soft_cap or sinks is not None:
-        raise ValueError("The Pallas attention kernel has no soft cap and no sinks.")
     is_fp8 = arena.dtype == FP8 and value_dim is None
     mosaic.require_half_precision(q=q, arena=None if is_fp8 else arena)
     sets, group, blocks = _arrange(tokens, heads, arena, window, decoding)
@@ -102,13 +100,14 @@ def paged_attention(
     table = (
         None if bias is None else ScoreBias(in_sets(bias.astype(jnp.float32).T[None] / scale)[0])
     )
-    operands = Operands(in_sets(q), arena, layer[None], tables, table)
-    scoring = AttentionLogits(group, scale, window, backend, causal=work.lengths is None)
+    sinks = None if sinks is None else in_sets(sinks[None, :, None]).ravel()
+    operands = Operands(in_sets(q), arena, layer[None], tables, table, sinks)
+    scoring = AttentionLogits(group, scale, window, soft_cap, backend, causal=work.lengths is None)
     if value_dim and suits_latent_kernel(arena, window):
         results = latent.attend(operands, work.items, scoring, blocks, value_dim)
     else:
         results = _attend(operands, work, scoring, blocks, value_dim)
-    out = combine(results, work.merges, backend)[..., : value_dim or head_dim]
+    out = combine(results, work.merges, sinks, backend)[..., : value_dim or head_dim]
     out = out.reshape(tokens, kv_heads, -1, out.shape[2])[:, :, : heads // kv_heads]
     return out.reshape(tokens, heads, -1)
 

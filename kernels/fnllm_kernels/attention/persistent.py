@@ -5,6 +5,7 @@ rotates those tokens itself, and writes them to its tiles as well as to the aren
 """
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +16,7 @@ from jaxtyping import Array
 from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.attention import combine, inner_loop, online_softmax, segments
 from fnllm_kernels.attention.block_shapes import ROWS, choose_blocks
+from fnllm_kernels.attention.differentiable import check_sinks
 from fnllm_kernels.attention.grid import read_row, row_count
 from fnllm_kernels.attention.kv_pipeline import Fp8KvStream, KvPages, operand_dtype, wide_tile
 from fnllm_kernels.attention.mma_layouts import product_buffers
@@ -50,9 +52,7 @@ def paged_attention(
     decoding: bool,
     value_dim: None,
 ) -> Buffer:
-    if soft_cap or sinks is not None:
-        raise ValueError("The persistent kernel has no soft cap and no sinks.")
-    attend = Attend(q, layer, tables, work, scale, window, decoding)
+    attend = Attend(q, layer, tables, work, sinks, scale, soft_cap, window, decoding)
     Combine(attend, work)
     return attend.out
 
@@ -64,13 +64,19 @@ class Attend(Operation):
         layer: PerLayer,
         tables: Tables,
         work: AttentionWork,
+        sinks: PerLayer | None,
         scale: float,
+        soft_cap: float | None,
         window: int | None,
         decoding: bool,
     ) -> None:
         super().__init__(program := q.qkv.program)
         arena, tokens, head_dim = program.arena, program.tokens, q.qkv.shape[2]
-        self.q, self.group, self.scale, self.window = q, q.heads // q.kv_heads, scale, window
+        check_sinks(sinks, q.heads)
+        self.q, self.group, self.sinks = q, q.heads // q.kv_heads, program.operand(sinks)
+        self.scoring = functools.partial(
+            inner_loop.AttentionLogits, self.group, scale, window, soft_cap
+        )
         blocks = choose_blocks(tokens, self.group, arena, decoding)
         if blocks.rows == ROWS or work.shared:
             raise ValueError("The persistent kernel needs the decode layout, with no cascade.")
@@ -180,13 +186,15 @@ class Attend(Operation):
             target = block.at(self.out, token, (head * self.group + member) * head_dim, head_dim)
             mosaic.store(target, mosaic.load(rows.at[row], lanes.row_layout(head_dim)))
 
+        sinks = inner_loop.sinks_of_rows(block[self.sinks], head, self.group, rows.shape[0])
         block.inputs.wait(QUERIES)
         total = inner_loop.attend_to_item(
             block.inputs.stage(self.query_view, QUERIES),
             products,
             keys,
             values if wide is None else Fp8KvStream(values, wide),
-            inner_loop.AttentionLogits(self.group, self.scale, self.window, block.backend),
+            self.scoring(block.backend),
+            sinks,
             keep,
         )
 
@@ -229,10 +237,12 @@ class Combine(Operation):
             return list(map(Segment, found[::2], found[1::2]))
 
         layout = lanes.row_layout(head_dim)
+        sink = attend.sinks and block[attend.sinks][head].astype(jnp.float32)
         sync.await_signals(block.at(attend.cleared, 0), attend.tasks(block), block.backend)
         statistics = jnp.float32(online_softmax.NOTHING), jnp.float32(0)
         empty = online_softmax.Softmax(*statistics, mosaic.full(head_dim, 0, layout))
-        mean = combine.merge_segments(read_all, SEGMENTS_IN_FLIGHT, empty, merge)
+        total = online_softmax.with_sinks(empty, sink)
+        mean = combine.merge_segments(read_all, SEGMENTS_IN_FLIGHT, total, merge)
         mosaic.store(block.at(attend.out, merge.token, head * head_dim, head_dim), mean)
 
 

@@ -28,6 +28,19 @@ class TokenArrays(NamedTuple):
     scalars: Ref  # float32 [heads, 4, tokens].
 
 
+class BackwardLogits(NamedTuple):
+    """How a query weighs the keys. With a soft cap, a tile's scores are the results of `tanh`."""
+
+    scale: float
+    window: int | None
+    soft_cap: float | None
+
+    @property
+    def factor(self) -> float:
+        """From a tile's scores to logits in base 2."""
+        return (self.soft_cap or self.scale) * LOG2_E
+
+
 class TileOperands(NamedTuple):
     """One step's operands."""
 
@@ -36,7 +49,7 @@ class TileOperands(NamedTuple):
     rows_are_queries: bool
     rows_are_held: bool  # In shared memory, as the columns are.
     needs_mask: Bool[Array, ""]
-    window: int | None
+    scoring: BackwardLogits
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,7 +62,16 @@ class TileOperands(NamedTuple):
             scores, *rest = tensor_cores.multiply(*((x, y.transpose((1, 0))) for x, y in pairs))
         else:
             scores, *rest = (self._product_by_strips(*pair) for pair in pairs)
+        if soft_cap := self.scoring.soft_cap:
+            scores = jnp.tanh(scores * (self.scoring.scale / soft_cap))
         return [lax.cond(self.needs_mask, self._masked, lambda x: x, scores), *rest]
+
+    def pull_back(self, scores: Tile, weights: Tile, cotangents: Tile) -> Tile:
+        """From the cotangents of the weights to those of the scaled products."""
+        found = weights * (cotangents - self.query(DELTA))
+        if self.scoring.soft_cap:
+            found *= jnp.maximum(1 - scores * scores, 0)  # A masked score is infinite.
+        return found
 
     def _product_by_strips(self, rows: Ref, columns: Ref) -> Tile:
         def add(strip: Array, sums: Tile) -> Tile:
@@ -72,22 +94,22 @@ class TileOperands(NamedTuple):
     def _masked(self, scores: Tile) -> Tile:
         query = self.query(INDEX)
         visible = (self._key(INDEX) <= query) & (query < self._key(END))
-        if self.window is not None:
-            visible &= self.query(POSITION) - self._key(POSITION) < self.window
+        if self.scoring.window is not None:
+            visible &= self.query(POSITION) - self._key(POSITION) < self.scoring.window
         return jnp.where(visible, scores, -jnp.inf)
 
 
 def query_gradient(
-    fold: Callable[..., Any], scale: float, part: pl.Slice
+    fold: Callable[..., Any], scoring: BackwardLogits, part: pl.Slice
 ) -> tuple[Float32[Array, "rows part"], Float32[Array, " rows"]]:
     """An online softmax in base 2, as in the forward pass."""
 
     def add(tile: TileOperands, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (old_peak, mass, total), (scores, cotangents) = carry, tile.products(with_weights=True)
-        peak = jnp.maximum(old_peak, scores.max(axis=1) * (scale * LOG2_E))
+        peak = jnp.maximum(old_peak, scores.max(axis=1) * scoring.factor)
         decay = jnp.exp2(old_peak - peak)
-        weights = jnp.exp2(scores * (scale * LOG2_E) - _along(0, peak, scores.shape))
-        terms = weights * (cotangents - tile.query(DELTA)), tile.columns.scored.at[:, part]
+        weights = jnp.exp2(scores * scoring.factor - _along(0, peak, scores.shape))
+        terms = tile.pull_back(scores, weights, cotangents), tile.columns.scored.at[:, part]
         [total] = _add_products([total * _along(0, decay, total.shape)], [terms])
         return peak, mass * decay + weights.sum(axis=1), total
 
@@ -97,13 +119,13 @@ def query_gradient(
 
 
 def key_gradients(
-    fold: Callable[..., Any], scale: float, parts: dict[str, pl.Slice]
+    fold: Callable[..., Any], scoring: BackwardLogits, parts: dict[str, pl.Slice]
 ) -> list[Float32[Array, "rows part"]]:
     def add(tile: TileOperands, totals: list[Array]) -> list[Array]:
         scores, *cotangents = tile.products(with_weights="k" in parts)
-        weights = jnp.exp2(scores * (scale * LOG2_E) - tile.query(LOG_MASS))
+        weights = jnp.exp2(scores * scoring.factor - tile.query(LOG_MASS))
         terms = [
-            (weights * (x - tile.query(DELTA)), tile.columns.scored.at[:, parts["k"]])
+            (tile.pull_back(scores, weights, x), tile.columns.scored.at[:, parts["k"]])
             for x in cotangents
         ]
         if "v" in parts:

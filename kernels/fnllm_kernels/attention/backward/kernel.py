@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from fnllm_kernels import copies, gpu_target, mosaic
 from fnllm_kernels.attention.backward.inner_loop import (
+    BackwardLogits,
     TileOperands,
     TokenArrays,
     key_gradients,
@@ -65,8 +66,7 @@ def launch(
     lists: TileLists,
     *,
     shape: BackwardBlocks,
-    scale: float,
-    window: int | None,
+    scoring: BackwardLogits,
     backend: Backend,
 ) -> list[Array]:
     """The `wanted` gradients by query head, and after that of "q" the log denominators."""
@@ -128,7 +128,7 @@ def launch(
                     plgpu.barrier_wait(ring.filled.at[slot])
                     theirs = _at(ring.stages, slot)
                     tile = TileOperands(
-                        mine, theirs, of_queries, shape.holds_rows, needs_mask, window
+                        mine, theirs, of_queries, shape.holds_rows, needs_mask, scoring
                     )
                     carry = fn(tile, carry)
 
@@ -145,13 +145,13 @@ def launch(
                 return lax.fori_loop(0, count, visit, carry)
 
             if of_queries:
-                dq, log_mass = query_gradient(fold, scale, slices["q"])
+                dq, log_mass = query_gradient(fold, scoring, slices["q"])
                 pl.when(part == 0)(lambda: mosaic.store(outs[1].at[head, own], log_mass))
                 found = [dq]
             else:
-                found = key_gradients(fold, scale, slices)
+                found = key_gradients(fold, scoring, slices)
             for name, gradient, out in zip(wanted, found, outs, strict=False):
-                rounded = (gradient if name == "v" else gradient * scale).astype(dtype)
+                rounded = (gradient if name == "v" else gradient * scoring.scale).astype(dtype)
                 target = out.at[own, head, slices[name]]
                 if held:
                     staging = (mine.mixed if name == "v" else mine.scored).at[:, : widths[name]]
