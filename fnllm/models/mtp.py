@@ -58,7 +58,7 @@ def head_of(model: Model) -> MtpHead:
     return MtpHead(**fields | {"layers": (layer,), "unused_tensors": ("",), "stored_formats": ()})
 
 
-def weight_sources(head: MtpHead, family_map: ModelMap) -> Weights:
+def weight_sources(head: Model, family_map: ModelMap) -> Weights:
     """Within the layer, the names are those of the family's layers."""
     prefix, width = str(head.mtp_prefix), head.width
     modules = _QWEN if prefix == "mtp." else _DEEPSEEK
