@@ -12,6 +12,7 @@ from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.tracing import trace_format
 from fnllm.tracing.reader import Folder, Trace
+from fnllm.tracing.trace_format import pooling_of
 from fnllm.validation import JsonObject, integer, show
 
 Timelines = dict[int, RequestTimeline]  # By the request's number.
@@ -60,15 +61,16 @@ def explanations(
 
 
 def _new_timelines(requests: pa.Table, wanted: Callable[[JsonObject], bool]) -> Timelines:
-    columns = ["request", "request_id", "index", "step", "time", "given_output"]
+    columns = ["request", "request_id", "index", "step", "time", "given_output", "params"]
     rows = requests.select(columns).to_pylist()
     timelines: Timelines = {}
     for row, prompt, source in zip(rows, requests["prompt"], requests["source"], strict=True):
         if wanted(row):
-            prompt_tokens = len(source) or len(prompt) - row["given_output"]
+            given = 0 if pooling_of(row) else row["given_output"]
+            prompt_tokens = len(source) or len(prompt) - given
             about = row["request_id"], row["index"], prompt_tokens, row["step"], row["time"]
             timelines[row["request"]] = RequestTimeline(*about)
-            timelines[row["request"]].output_tokens = row["given_output"]
+            timelines[row["request"]].output_tokens = given
     return timelines
 
 

@@ -200,6 +200,7 @@ class RequestHistory:
             row["output_tokens"] = len(sequence.token_ids)
             row["cached_tokens"] = sequence.cached_tokens
             row["scores"] = sequence.scores.copy()  # The caller gets the list before it is written.
+            row["scores"] += [] if sequence.vector is None else sequence.vector.tolist()
             self._trace.note(outcomes=row)
 
     def _event(self, event: str, rows: list[int]) -> JsonObject:

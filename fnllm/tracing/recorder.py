@@ -141,7 +141,9 @@ def _requests_table(noted: list[Submitted], decode: Decode | None) -> pa.Table:
             "excerpt": decode and " … ".join(map(decode, pieces)),
             "prompt": arrival.prompt,
             "source": sequence.source,
-            "params": json.dumps(vars(sequence.params)),
+            "params": json.dumps(
+                sequence.pooling._asdict() if sequence.pooling else vars(sequence.params)
+            ),
             "limit": sequence.limit,
             "priority": sequence.priority,
             "deadline": sequence.deadline,
@@ -151,7 +153,7 @@ def _requests_table(noted: list[Submitted], decode: Decode | None) -> pa.Table:
             "adapter_digest": arrival.adapter_digest,
             "route": sequence.route.name.lower(),
             "weight_version": sequence.weight_version,
-            "given_output": sequence.given_output,
+            "given_output": arrival.given_output,
             "whole_pages": int(sequence.whole_pages),
         }
 

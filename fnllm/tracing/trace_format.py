@@ -4,6 +4,7 @@ Codes are stored as their names, so that the scheduler is free to number them an
 """
 
 import enum
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -146,6 +147,15 @@ def added_after(format: int, table: str) -> JsonObject:
     """The columns that a table lacks in that format, and what each reads as."""
     later = (columns for since, (x, columns) in ADDED.items() if since > format and x == table)
     return {name: value for columns in later for name, value in columns.items()}
+
+
+def pooling_of(request: JsonObject) -> JsonObject | None:
+    """The options of a request to embed or classify, which stand where those of sampling would.
+
+    Its `given_output` counts further tokens whose states it reads, and its `scores` are its result.
+    """
+    params = json.loads(request["params"])
+    return params if "task" in params else None
 
 
 def names(code: type[enum.IntEnum]) -> pa.Array:

@@ -4,6 +4,7 @@ Its schedule is another, and must make no difference.
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -22,6 +23,7 @@ from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.tools.replay.results import Difference
 from fnllm.tracing.reader import Trace
+from fnllm.tracing.trace_format import pooling_of
 from fnllm.validation import JsonObject
 
 Generated = tuple[list[int], list[float]]  # Token ids, and their logprobs or the scores.
@@ -38,7 +40,7 @@ _SIZES = *IN_FORCE, "tensor_parallel_size"
 @dataclasses.dataclass
 class RecordedRequest:
     row: JsonObject
-    params: SamplingParams
+    params: SamplingParams | None  # None if it embeds or classifies.
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)  # Or its scores.
 
@@ -98,10 +100,11 @@ def _recorded(trace: Trace) -> Iterator[RecordedRequest]:
         sampled = [x.tolist() for x in columns.values()]
         with trace.blaming():
             for row in requests:
-                params = SamplingParams(**json.loads(row["params"]))
+                params = None if pooling_of(row) else SamplingParams(**json.loads(row["params"]))
                 unfinished[row["request"]] = RecordedRequest(row, params)
             for request, plan, token, logprob in zip(*sampled, strict=True):
-                if token != NO_TOKEN and plan < updated.get(request, math.inf):
+                counts = token != NO_TOKEN and plan < updated.get(request, math.inf)
+                if counts and unfinished[request].params:
                     unfinished[request].token_ids.append(token)
                     unfinished[request].logprobs.append(logprob)
             ended = [unfinished.pop(x["request"]) for x in outcomes]
@@ -114,7 +117,7 @@ def _recorded(trace: Trace) -> Iterator[RecordedRequest]:
 def _compute(engine: Engine, batch: list[RecordedRequest]) -> Iterator[Generated]:
     """Generates as many tokens as each request has, however it ended."""
     for i, request in enumerate(batch):
-        if request.token_ids:
+        if request.token_ids and request.params:
             row, params = request.row, request.params
             ids, start = row["prompt"], len(row["prompt"]) - row["given_output"]
             length = row["given_output"] + len(request.token_ids)
@@ -134,6 +137,11 @@ def _compute(engine: Engine, batch: list[RecordedRequest]) -> Iterator[Generated
         if request.token_ids:
             start = request.row["given_output"]
             yield completions[i].token_ids[start:], completions[i].logprobs[start:]
+        elif options := pooling_of(request.row):
+            ids, adapter = request.row["prompt"], request.row["adapter"]
+            is_embedding = options.pop("task") == "embed"
+            pool = functools.partial(engine.embed, **options) if is_embedding else engine.classify
+            yield [], pool([ids], adapter=adapter, progress=False)[0].tolist()
         else:
             source, ids = request.row["source"], request.row["prompt"]
             keywords = {"sources": [source] if source else None, "adapter": request.row["adapter"]}

@@ -161,13 +161,15 @@ class Replayer:
 
 
 def _requests(table: pa.Table) -> Iterator[tuple[int, Request]]:
-    """Of the sampling options, the scheduler hears only whether there is a constraint."""
+    """Of the sampling options, the scheduler hears only whether they rule bursts out."""
     unread = SamplingParams(temperature=0)
     records = table.drop_columns(["prompt"]).to_pylist()
     for record, prompt in zip(records, table["prompt"], strict=True):
         fields, params = {name: record[name] for name in _AS_RECORDED}, json.loads(record["params"])
         fields |= {"adapter": record["adapter_number"], "route": Route[record["route"].upper()]}
-        fields["constrained"] = any(map(params.get, ("structured_outputs", "bad_words_ids")))
+        fields["constrained"] = any(
+            map(params.get, ("structured_outputs", "bad_words_ids", "task"))
+        )
         yield record["request"], (record, Arrival(0, prompt.values.to_numpy(), unread, **fields))
 
 

@@ -89,9 +89,11 @@ def verify(
     """Runs requests alone, and then under each disturbance. `options` are among `OPTIONS`."""
     model = hub.at_revision(model, options.pop("revision", None))  # type: ignore[arg-type]
     setup = set_up(model, options)
-    with Engine(model, **setup.alone) as alone:
+    with _engine(model, setup.alone) as alone:
         references = alone.generate(setup.prompts, setup.params, progress=False)
         unused = _unused_kernels(alone, setup)
+        task = _pooling_task(model)
+        vectors = task and getattr(alone, task)(setup.prompts, progress=False)
     for switches, group in itertools.groupby(disturbances, attrgetter(*SWITCHES)):
         with contextlib.ExitStack() as stack:
             engine: Engine | None = None
@@ -104,15 +106,25 @@ def verify(
                     yield _check_with_weights(engine, references, x, model, options)
                 else:
                     yield _check(engine, references, x)
+    if task:
+        with started(model, setup.disturbed(tier=True, overlap=True, speculation=False)) as engine:
+            yield _check_pooling(engine, task, setup.prompts, vectors)
 
 
 @contextlib.contextmanager
 def started(model: hub.ModelName, options: JsonObject) -> Iterator[Engine]:
     """An engine, warmed up on an accelerator, where its programs then compile side by side."""
-    with Engine(model, **options) as engine:
+    with _engine(model, options) as engine:
         if platforms.current().warm_up:
             engine.warm_up()
         yield engine
+
+
+def _engine(model: hub.ModelName, options: JsonObject) -> Engine:
+    """With no LM head the embedding serves as one, since any logits show the states' bits."""
+    engine = Engine(model, **options)
+    engine.generates = True
+    return engine
 
 
 def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
@@ -263,4 +275,29 @@ def _check(engine: Engine, references: list[Completion], disturbance: Disturbanc
         request=failed[0] if failed else None,
         position=rows[failed[0]].position if failed else None,
         reason=rows[failed[0]].reason if failed else None,
+    )
+
+
+def _pooling_task(model: hub.ModelName) -> str | None:
+    spec = loader.read_model(hub.find(model))
+    return "classify" if spec.labels else "embed" if spec.pooling or not spec.generates else None
+
+
+def _check_pooling(
+    engine: Engine, task: str, prompts: list[list[int]], references: np.ndarray
+) -> Outcome:
+    """Together and in chunks, and then again from whatever that has cached."""
+    runs = [getattr(engine, task)(prompts, progress=False) for _ in range(3)]
+    failed = np.flatnonzero((np.stack(runs) != references).any(axis=(0, 2))).tolist()
+    chunks = sum(x.reason == "continued" and x.tokens > 1 for x in engine.decisions)
+    reused = sum(x.reused for x in engine.decisions)  # A mean has none.
+    return Outcome(
+        disturbance=f"{task}, batching, overlap",
+        happened=chunks > 0,
+        evidence={"further chunks": chunks} | ({"tokens reused": reused} if reused else {}),
+        verdict="different" if failed else "identical" if chunks else "untested",
+        ok=chunks > 0 and not failed,
+        differing=len(failed),
+        request=failed[0] if failed else None,
+        reason="its result has other bits" if failed else None,
     )
