@@ -15,12 +15,14 @@ from fnllm.cache import pool_ratio
 from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import NO_POINTS, SnapshotPoints
+from fnllm.config import validators
 from fnllm.device import drafters
 from fnllm.device.forward import without_draft
-from fnllm.device.state import DeviceConfig, Speculation
+from fnllm.device.state import DeviceConfig, Drafter, Speculation
 from fnllm.errors import InputError, error_context
 from fnllm.models import mesh, weight_formats
 from fnllm.models.kv_layout import arrange
+from fnllm.models.mtp import MtpHead
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights, model_dtype
 from fnllm.option_models import Converted, Options, option
@@ -65,7 +67,12 @@ class StepOptions(Options, frozen=True):
     speculative_tokens: int | None = option(
         None,
         integer(0, 16),
-        "Most drafts that a request verifies in a step: 0, or 4 with draft_model.",
+        "Most drafts that a request verifies in a step: 0, or 4 with draft_model or drafter.",
+    )
+    drafter: Converted[str | Drafter | None, Drafter | None] = option(
+        None,
+        validators.plugin(Drafter, {"mtp": drafters.MTP}),
+        "mtp drafts with the model's head for multi-token prediction; or module:name.",
     )
     speculative_budget: int | None = option(
         None, integer(2, 2**16), "Drafts fill a step up to this many tokens: 8 on a CPU, or 128."
@@ -92,16 +99,23 @@ class StepOptions(Options, frozen=True):
     def fp8_cache(self) -> bool:
         return self.kv_cache_dtype == "fp8"
 
+    @property
+    def uses_mtp(self) -> bool:
+        return self.drafter == drafters.MTP
+
     def drafts(self, draft_model: Model | None) -> int:
-        default = 4 if draft_model else 0
+        if self.drafter and draft_model and not isinstance(draft_model, MtpHead):
+            raise InputError("give drafter or draft_model, but not both")
+        chosen = "drafter" if self.drafter else "draft_model" if draft_model else None
+        default = 4 if chosen else 0
         drafts = default if self.speculative_tokens is None else self.speculative_tokens
-        dependent = {"draft_model": draft_model, "speculative_budget": self.speculative_budget}
+        dependent = {chosen: chosen, "speculative_budget": self.speculative_budget}
         dependent["speculative_history"] = self.speculative_history
         for name, value in dependent.items():
             if value and not drafts:
                 raise InputError(f"{name} has no effect with speculative_tokens 0")
-        if draft_model and self.speculative_history:
-            raise InputError("speculative_history has no effect with draft_model")
+        if chosen and self.speculative_history:
+            raise InputError(f"speculative_history has no effect with {chosen}")
         return drafts
 
     def draft_budget(
@@ -181,6 +195,8 @@ def configure(
         raise InputError("draft_model must be loaded with the same mesh as the model")
     if draft_model and ("draft" not in weights or model_dtype(weights["draft"]) != dtype):
         raise InputError(f'draft_model needs its weights, in {dtype}, in weights["draft"]')
+    if shared.uses_mtp and not draft_model:
+        raise InputError("drafter mtp needs an Engine, which loads the head")
     drafts = shared.drafts(draft_model)
     caching = boolean("enable_prefix_caching", enable_prefix_caching)
     layout, model_layouts = arrange(models, page_size, dtype, drafts, shared.fp8_cache)
@@ -217,7 +233,7 @@ def configure(
     )
     history = shared.speculative_history
     ngram = drafters.NGRAM_WITH_HISTORY if history else drafters.NGRAM
-    drafter = drafters.DRAFT_MODEL if draft_model else ngram
+    drafter = shared.drafter or (drafters.DRAFT_MODEL if draft_model else ngram)
     speculation = Speculation(drafter, drafts, scheduler.draft_budget, history) if drafts else None
     backend = choose_backend(kernels, dtype, model)
     if kernels == "auto" and (warning := kernel_warning(kernels, dtype, model)):

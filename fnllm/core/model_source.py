@@ -93,20 +93,21 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
     if backend is Backend.PALLAS:
         planner.check_kernels(model, options, machine)
 
-    def read(name: hub.ModelName, model: Model) -> tuple[Model, Weights]:
+    def read(name: hub.ModelName, model: Model, mtp: bool = False) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
             model = model if widen else loader.unwidened(model, name)
             return model, dummy_weights(model, dtype, format)
-        return loader.read(name, dtype, model.mesh, options.quantization, widen)
+        return loader.read(name, dtype, model.mesh, options.quantization, widen, mtp)
 
-    draft = planner.read_draft_model(options)
+    draft = planner.read_draft_model(model, options)
     if source.weights is None:
         model, weights = read(source.name, model)
     else:
         empty = weight_update.allocate(model, dtype, format)
         weights = weight_update.overwrite(model, empty, source.weights)
     if draft:
-        draft, draft_weights = read(options.draft_model, draft.on_mesh(model.mesh))
+        name = options.draft_model or source.name
+        draft, draft_weights = read(name, draft.on_mesh(model.mesh), options.uses_mtp)
         weights = weights | {"draft": draft_weights}
     return model, draft, weights
 

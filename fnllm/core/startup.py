@@ -115,7 +115,7 @@ def _load(
     is_real = options.load_format != "dummy"
     digest = model_source.files_digest(source.name, model, is_real and source.weights is None)
     hosts.require_equal({"the model's files": digest})
-    if draft:
+    if draft and options.draft_model:
         digest = model_source.files_digest(options.draft_model, draft, is_real)
         hosts.require_equal({"the draft model's files": digest})
     if source.weights is not None:

@@ -78,6 +78,9 @@ def start_children(
     for name in "policy", "eviction":  # Only a name can be sent.
         inherited[name] = keywords[name] if isinstance(keywords.get(name), str) else None
     inherited["revision"] = None  # The source's name has it.
+    if settings.drafter:  # A worker drafts nothing, but it fills a head's KV, and lays out pages.
+        inherited["drafter"] = "mtp" if settings.uses_mtp else None
+        inherited["speculative_tokens"] = settings.drafts(None)
     inherited["host_cache_bytes"] = settings.host_cache_bytes or 0
     inherited["tensor_parallel_size"] = source.model.devices
     running = () if isinstance(settings.prefill_workers, int) else settings.prefill_workers

@@ -24,6 +24,7 @@ from fnllm.memory.probe import MemoryInfo, Reading
 from fnllm.models import kernel_check, weight_formats
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.kv_layout import arrange
+from fnllm.models.mtp import head_of
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import active_parameters, global_shapes, nbytes
@@ -152,8 +153,8 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
     platform = platforms.named(machine.device)
     dtype = platform.dtype if options.dtype == "auto" else options.dtype
     page_size = options.page_size or platform.page_size
-    draft = read_draft_model(options)
-    if draft and model.matrix_dtype:
+    draft = read_draft_model(model, options)
+    if draft and options.draft_model and model.matrix_dtype:
         draft = loader.unwidened(draft, options.draft_model)
     devices, drafts = options.tensor_parallel_size, options.drafts(draft)
     target, *drafting = models_of(model, draft)
@@ -207,7 +208,9 @@ def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> No
     )
 
 
-def read_draft_model(options: SizeOptions) -> Model | None:
+def read_draft_model(model: Model, options: SizeOptions) -> Model | None:
+    if options.uses_mtp and not options.draft_model:
+        return head_of(model)
     with error_context("draft_model"):
         name = options.draft_model
         return loader.read_model(hub.find(name), options.quantization) if name else None

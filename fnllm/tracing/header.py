@@ -14,6 +14,8 @@ from fnllm.cache.eviction import EVICTIONS, Eviction
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import SnapshotPoints
 from fnllm.config.options import EngineOptions
+from fnllm.device.drafters import MTP
+from fnllm.device.state import Drafter
 from fnllm.memory.memory_plan import MemoryPlan
 from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.policies import POLICIES, Policy
@@ -102,6 +104,8 @@ def versions() -> dict[str, str]:
 def to_json(value: object) -> Any:
     if isinstance(value, Policy | Eviction):
         return next((k for k, x in (POLICIES | EVICTIONS).items() if x == value), CUSTOM)
+    if isinstance(value, Drafter):
+        return "mtp" if value == MTP else CUSTOM
     if isinstance(value, TransferLimits):
         return value._asdict()
     fields = vars(value) if dataclasses.is_dataclass(value) else value

@@ -25,6 +25,7 @@ from fnllm.models.checkpoint import (
 )
 from fnllm.models.checkpoint.names import Tensors
 from fnllm.models.hf_config import HfConfig
+from fnllm.models.mtp import head_of
 from fnllm.models.spec import Model, Origin
 from fnllm.models.weight_formats import AS_STORED, Codes, StoredFormat
 from fnllm.models.weight_map import WeightSource
@@ -78,12 +79,16 @@ def read(
     mesh: Mesh | None,
     quantization: str | None,
     widen: bool = True,
+    mtp: bool = False,
 ) -> tuple[Model, Weights]:
-    """Without `widen`, matrices that all have one 16-bit type are kept in that type."""
+    """Without `widen`, matrices that all have one 16-bit type are kept in that type.
+
+    With `mtp`, it reads only the model's head for multi-token prediction.
+    """
     read_model(hub.find(name), quantization).on_mesh(mesh)  # So that a refusal downloads nothing.
     if ((folder := hub.find(name, weights=True)) / hub.ADAPTER_WEIGHTS).exists():
         log.warning("%s also holds an adapter, which applies only if named as one", folder)
-    arguments = hub.absolute_name(name), folder, dtype, mesh, quantization, widen
+    arguments = hub.absolute_name(name), folder, dtype, mesh, quantization, widen, mtp
     return file_stats.read_unchanged(folder, file_stats.of_model, lambda: _load(*arguments))
 
 
@@ -94,6 +99,7 @@ def _load(
     mesh: Mesh | None,
     quantization: str | None,
     widen: bool,
+    mtp: bool,
 ) -> tuple[Model, Weights]:
     model, config = read_model(folder), hub.read_json(folder / hub.CONFIG)
     family, format = registry.get(model.family), weight_formats.named(quantization)
@@ -101,6 +107,7 @@ def _load(
     tensors = _merge_aliases(tensors, family.embedding_names)
     model = with_head(model, _has_own_head(model, tensors))
     model = dataclasses.replace(model, origin=Origin(name, hub.read_settings(folder)))
+    model = head_of(model) if mtp else model
     sources = registry.weight_sources(model)
     assembly.check("the checkpoint", model, tensors, sources, "text_config" in config)
     model = stored_formats.of_tensors(model, tensors, keep=quantization == AS_STORED).on_mesh(mesh)

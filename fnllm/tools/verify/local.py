@@ -31,7 +31,7 @@ from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS, POLICY, SAM
 from fnllm.validation import JsonObject, integer
 from fnllm_kernels import Backend
 
-DRAFTING = "speculative_tokens", "speculative_history", "draft_model"
+DRAFTING = "speculative_tokens", "speculative_history", "draft_model", "drafter"
 OPTIONS = (
     *DRAFTING,
     *FORMATS,
@@ -148,7 +148,7 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
 
     drafting = {"speculative_tokens": 3} | {x: options[x] for x in DRAFTING if x in options}
     drafts = integer(1, 16)("speculative_tokens to verify", drafting["speculative_tokens"])
-    models = list(map(shard, models_of(spec, planner.read_draft_model(parsed))))
+    models = list(map(shard, models_of(spec, planner.read_draft_model(spec, parsed))))
 
     def sizes(chunk: int, requests: int, speculation: bool, samples: int = 0) -> JsonObject:
         """For so many of the longest requests, and so many more samples of their prompts."""
