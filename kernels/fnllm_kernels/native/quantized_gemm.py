@@ -62,10 +62,9 @@ class _Tile(NamedTuple):
     def _codes(self, blocks: list[Value]) -> list[Value]:
         """For each 8 inputs, floats that `_widener` makes into weights."""
         encoding, joined = self.weight.encoding, concatenate(blocks)
-        if encoding is Encoding.INT4:  # At the top of the mantissa of 16, a nibble adds itself.
-            words = joined.astype(np.uint32)
-            nibbles = [words << 19 - 4 * i & 0xF << 19 for i in range(NIBBLES)]
-            return [(x | int(np.float32(16).view(np.uint32))).view(np.float32) for x in nibbles]
+        if encoding is Encoding.INT4:
+            words = joined.astype(np.int32)
+            return [(words >> 4 * i & 0xF).astype(np.float32) for i in range(NIBBLES)]
         if encoding is Encoding.E2M1:  # Its bits make a float16 that is 2**14 times smaller.
             signed = [(joined << 12 - 4 * i).view(np.int16) >> 3 for i in range(NIBBLES)]
             return [formats.decode(x.view(np.uint16) & 0x8E00, np.float16) for x in signed]
@@ -90,7 +89,7 @@ class _Tile(NamedTuple):
         scales = spread(scale * 2.0**14 if weight.encoding is Encoding.E2M1 else scale)
         if weight.zero is None and weight.encoding is not Encoding.INT4:
             return lambda j, codes: codes * scales[j]
-        zero = full(count, 16.0 + INT4_OFFSET if weight.encoding is Encoding.INT4 else 0.0)
+        zero = full(count, INT4_OFFSET if weight.encoding is Encoding.INT4 else 0, np.float32)
         if weight.zero is not None:
             zero += weight.zero[group, own].view(np.int8).astype(np.float32)
         if weight.scale.dtype.itemsize == 2:  # Then the products are exact.
