@@ -26,6 +26,7 @@ from fnllm.arrays import (
     zeros,
 )
 from fnllm.config.static import Config, StepOptions
+from fnllm.device.state import Drafter
 from fnllm.errors import InputError
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
@@ -134,8 +135,9 @@ def rollout(
     kv_cache_memory_bytes: int | str | None = None,
     page_size: int | None = None,
     kernels: str = "auto",
-    speculative_tokens: int = 0,
+    speculative_tokens: int | None = None,
     speculative_budget: int | None = None,
+    drafter: Drafter | None = None,
     earlier_rollouts: earlier_samples.EarlierRollouts | None = None,
     **sampling: Any,
 ) -> Rollout:
@@ -154,6 +156,7 @@ def rollout(
       adapter: From `init_adapter` or `load_adapter`.
       speculative_tokens: The most drafts that a sequence verifies in a step. They come from its own
         tokens and from the other samples of its prompt, and change no result.
+      drafter: Your own source of drafts, in place of those.
       earlier_rollouts: More samples to draft from, such as the last epoch's `Rollout`. Its rows are
         matched to `prompts` by their tokens, so it may have any order and any shape.
       **sampling: Other fields of `SamplingParams`. The logprobs are those of the distribution that
@@ -170,13 +173,17 @@ def rollout(
     slots, budget = platform.max_num_seqs, platform.max_num_batched_tokens
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
     given = StepOptions(
-        speculative_tokens=speculative_tokens, speculative_budget=speculative_budget
+        speculative_tokens=speculative_tokens,
+        speculative_budget=speculative_budget,
+        drafter=drafter,
     )
     drafts = given.drafts(draft_model=None)
     draft_budget = given.draft_budget(drafts, platform, max_num_batched_tokens)
     draft_budget = min(draft_budget, slots * (1 + drafts))
-    if earlier_rollouts is not None and not drafts:
-        raise InputError("earlier_rollouts has no effect with speculative_tokens 0")
+    has_history = bool(drafts) and drafter is None
+    if earlier_rollouts is not None and not has_history:
+        cause = "drafter" if drafts else "speculative_tokens 0"
+        raise InputError(f"earlier_rollouts has no effect with {cause}")
     earlier = None if earlier_rollouts is None else earlier_samples.checked(model, earlier_rollouts)
     if max_num_batched_tokens is None:
         max_num_batched_tokens = max(min(budget, slots * width), slots, draft_budget)
@@ -193,7 +200,8 @@ def rollout(
         kernels=kernels,
         speculative_tokens=drafts,
         speculative_budget=draft_budget or None,
-        speculative_history=drafts and batch + (len(earlier.length) if earlier else 0),
+        speculative_history=has_history * (batch + (len(earlier.length) if earlier else 0)),
+        drafter=drafter,
     )
     config = config if platform.is_cpu else _with_buckets(config, platform.max_scheduler_steps)
     return _run(config, params, queue, arguments.processor(logits_processor), earlier)
