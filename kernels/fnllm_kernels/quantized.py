@@ -87,6 +87,8 @@ class Quantized:
                 f"{self.encoding} weights are held as {self.encoding.dtype}, "
                 f"not as {self.values.dtype}."
             )
+        if self.scale.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
+            raise ValueError(f"Scales are floats of 16 or 32 bits, not {self.scale.dtype}.")
         for name, x in ("scale", self.scale), ("zero", self.zero):
             if x is not None and x.shape != (wanted := (*matrices, *groups, outputs)):
                 raise ValueError(f"`{name}` has shape {x.shape}, not {wanted}.")

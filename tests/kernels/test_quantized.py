@@ -81,6 +81,8 @@ def test_arrays_that_do_not_fit_each_other_are_refused():
         pack(Encoding.INT4, codes, scale, codes[:, :1])
     with pytest.raises(ValueError, match="held as int8, not as uint8"):
         pack(Encoding.INT8, codes.view(np.uint8), scale)
+    with pytest.raises(ValueError, match="not uint8"):  # MXFP4's exponents, as a file has them.
+        pack(Encoding.E2M1, codes, np.uint8(scale))
     short = Quantized(codes, scale.T[:, :4], encoding=Encoding.INT8)
     with pytest.raises(ValueError, match="`scale` has shape"):
         matmul(np.zeros((1, 96), np.float32), short, dtype=np.float32, backend=Backend.NATIVE)

@@ -4,6 +4,7 @@ A few rows multiply the weights as they are widened, in registers. More rows sha
 widened weights, which stays in the first-level cache.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class _Tile(NamedTuple):
                 blocks = [self._block(row, k) for row in self.rows]
                 codes = [self._codes(blocks[j : j + each]) for j in range(0, len(blocks), each)]
                 for i in range(BLOCK // DOT_LANES):
-                    yield k + i * DOT_LANES, lambda j, i=i, w=widen, c=codes: w(j, c[j][i])
+                    yield k + i * DOT_LANES, functools.partial(widen, [x[i] for x in codes])
 
     def _block(self, row: Value, k: Value) -> Value:
         size = BLOCK // (NIBBLES if self.weight.encoding.bits == 4 else 1)
@@ -74,7 +75,7 @@ class _Tile(NamedTuple):
             return [x.view(np.int8).astype(np.int32).astype(np.float32) for x in parts]
         return [formats.decode(x, FP8) for x in parts]
 
-    def _widener(self, group: Value) -> Callable[[int, Value], Value]:
+    def _widener(self, group: Value) -> Callable[[list[Value], int], Value]:
         weight, count = self.weight, len(self.rows)
         own = Slice(minimum(self.rows[0], weight.scale.shape[1] - count), count)
         for x in weight.scale, weight.zero:
@@ -88,15 +89,15 @@ class _Tile(NamedTuple):
         scale = weight.scale[group, own]
         scales = spread(scale * 2.0**14 if weight.encoding is Encoding.E2M1 else scale)
         if weight.zero is None and weight.encoding is not Encoding.INT4:
-            return lambda j, codes: codes * scales[j]
+            return lambda codes, j: codes[j] * scales[j]
         zero = full(count, INT4_OFFSET if weight.encoding is Encoding.INT4 else 0, np.float32)
         if weight.zero is not None:
             zero += weight.zero[group, own].view(np.int8).astype(np.float32)
         if weight.scale.dtype.itemsize == 2:  # Then the products are exact.
             offsets = spread(-zero * scale)
-            return lambda j, codes: fma(codes, scales[j], offsets[j])
+            return lambda codes, j: fma(codes[j], scales[j], offsets[j])
         zeros = spread(zero)
-        return lambda j, codes: (codes - zeros[j]) * scales[j]
+        return lambda codes, j: (codes[j] - zeros[j]) * scales[j]
 
     def _prefetch(self, k: Value) -> None:
         """The later tile's rows lie end to end, so this reads through them at the same pace."""
@@ -113,8 +114,10 @@ def dot_products(
 
     The columns come in runs of `width` adjacent rows, which the next call most likely continues.
     """
-    (rows, depth), each = left.shape, ceil_div(builder().target.lanes, DOT_LANES)
+    rows, depth = full(1, left.length), left.shape[1]
+    each = ceil_div(builder().target.lanes, DOT_LANES)
     count, lanes = each * _VECTORS, each * DOT_LANES
+    # Of tiles of rows, without a panel and with one. Higher ones would not fit the registers.
     few, heights = ((4, 3, 2, 1), (6, 4, 2, 1)) if each > 1 else ((2, 1), (3, 1))
 
     def tiles(rows_ahead: int) -> Iterator[tuple[Value, _Tile]]:
@@ -140,14 +143,13 @@ def dot_products(
             for j, tile in tiles(width):
                 for k, vector in tile.steps(start, stop):
                     for v in range(_VECTORS):
-                        panel.at((k - start) >> 3)[v] = vector(v)
+                        panel.at((k - start) // DOT_LANES)[v] = vector(v)
                 for own in row_tiles(rows, heights):
-                    _add_panel(
-                        partial.at(j // count, own), left.at(own, Slice(start, stop - start)), panel
-                    )
+                    inputs = left.at(own, Slice(start, stop - start))
+                    _add_panel(partial.at(j // count, own), inputs, panel)
         for j in loop(partial.length):
-            for i in loop(rows):
-                store(i, j * count, [partial[j, i, v] for v in range(_VECTORS)])
+            for token in loop(rows):
+                store(token, j * count, [partial[j, token, v] for v in range(_VECTORS)])
 
 
 def _add_panel(partial: Ref, left: Ref, panel: Ref) -> None:
