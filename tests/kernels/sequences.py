@@ -10,6 +10,7 @@ import numpy as np
 from fnllm_kernels import Ragged, paged_attention, plan_attention, storage_dtype
 
 LAYERS, LAYER = 2, 1
+CAP_AND_SINKS = {"soft_cap": 3.0, "has_sinks": True}  # Scores have a deviation of 2.
 
 
 @functools.partial(

@@ -13,7 +13,7 @@ from fnllm_kernels import FP8, Backend, Ragged
 from fnllm_kernels.attention import cascade, segments
 from fnllm_kernels.attention.block_shapes import BlockShapes
 from fnllm_kernels.attention.work_items import Items, Merges
-from tests.kernels.sequences import Sequences
+from tests.kernels.sequences import CAP_AND_SINKS, Sequences
 from tests.marks import for_pallas
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
@@ -153,7 +153,7 @@ def prefixes(sequences, runs, decoding=True):
         (16, 1, 64, 64, {}, True),
         for_pallas(2, 2, 128, 64, {}, True),
         for_pallas(7, 1, 128, 16, {}, False),
-        for_pallas(4, 2, 128, 64, {"kv_dtype": FP8}, True),
+        for_pallas(4, 2, 128, 64, {"kv_dtype": FP8, **CAP_AND_SINKS}, True),
         for_pallas(3, 1, 256, 128, {"kv_dtype": FP8}, False),
         for_pallas(
             9, 1, 208, 64, {"dtype": jnp.float16, "kv_dtype": jnp.float16, "reach": 70}, True

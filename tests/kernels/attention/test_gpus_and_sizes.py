@@ -9,7 +9,7 @@ from fnllm_kernels import FP8, Backend, Ragged, gpu_target, mosaic
 from fnllm_kernels.attention.work_items import LONGEST_SPLIT_RUN
 from fnllm_kernels.gpu_target import GPUS
 from tests.kernels.arrays import assert_same_bits, spec
-from tests.kernels.sequences import Sequences, attention
+from tests.kernels.sequences import CAP_AND_SINKS, Sequences, attention
 from tests.marks import builds_mma, on_gpu
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
@@ -21,6 +21,8 @@ WHOLE_STRIPS = {
     "64-fp8-window": {"group": 7, "page_size": 16, "kv_dtype": FP8, "window": 200},
     "256-float16": {"group": 12, "head_dim": 256, "page_size": 128, **FLOAT16},
     "192-fp8": {"group": 2, "head_dim": 192, "kv_dtype": FP8},
+    "gpt-oss": {"group": 8, "kv_heads": 2, "window": 128, "has_sinks": True},
+    "256-soft-cap": {"group": 2, "head_dim": 256, "soft_cap": 3.0},
     "t5": {"group": 1, "kv_heads": 3, "seen": (600, 1, 131), "reach": 70},
 }
 OTHER_SIZES = {
@@ -29,6 +31,8 @@ OTHER_SIZES = {
     "336-fp8-window": {"group": 17, "kv_heads": 2, "head_dim": 336, "kv_dtype": FP8, "window": 200},
     "512": {"group": 2, "head_dim": 512},
     "latent-288": {"group": 5, "head_dim": 288, "latent": 256, "page_size": 16},
+    "latent-192-cap-sinks": {"group": 5, "head_dim": 192, "latent": 128, **CAP_AND_SINKS},
+    "336-cap-sinks": {"group": 17, "head_dim": 336, **CAP_AND_SINKS},
     "latent-576-float16": {"group": 32, "head_dim": 576, "latent": 512, **FLOAT16},
 }
 CASES = WHOLE_STRIPS | OTHER_SIZES

@@ -9,17 +9,16 @@ from fnllm_kernels import FP8, AttentionInputs, Backend, with_attention_gradient
 from fnllm_kernels.attention.work_items import LONGEST_SPLIT_RUN
 from tests.kernels.arrays import assert_same_bits, normal
 from tests.kernels.attention.test_attention_gradient import PADDING, SCALE, paths_of, tree_of
-from tests.kernels.sequences import Sequences
+from tests.kernels.sequences import CAP_AND_SINKS, Sequences
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
-CAP, LONG = 3.0, LONGEST_SPLIT_RUN + 1  # The scores have a deviation of 2, so many reach the cap.
-BOTH = {"soft_cap": CAP, "has_sinks": True}
+CAP, LONG = 3.0, LONGEST_SPLIT_RUN + 1
 
 
 def test_they_match_reference_with_the_same_bits_in_any_chunk(backend):
     """On a GPU the long run is merged by the first kernel, and the chunk by the second."""
-    given = Sequences((200, 9), group=3, kv_heads=2, window=128, **BOTH)
+    given = Sequences((200, 9), group=3, kv_heads=2, window=128, **CAP_AND_SINKS)
     given.sinks[0] = -np.inf
     whole, _ = given.check([(0, 200 - LONG, LONG), (1, 0, 1)], backend, tokens=LONG + 1)
     _, chunk = given.check([(1, 8, 1), (0, 197, 2)], backend, tokens=LONG + 1)
@@ -28,7 +27,7 @@ def test_they_match_reference_with_the_same_bits_in_any_chunk(backend):
 
 @pytest.mark.slow
 def test_xla_matches_reference():
-    given = Sequences((600, 9), group=3, kv_heads=2, window=300, kv_dtype=FP8, **BOTH)
+    given = Sequences((600, 9), group=3, kv_heads=2, window=300, kv_dtype=FP8, **CAP_AND_SINKS)
     given.check([(0, 590, 10), (1, 0, 1)], Backend.XLA)
 
 
