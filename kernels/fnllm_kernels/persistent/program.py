@@ -98,6 +98,8 @@ class View(NamedTuple):
     shape: tuple[int, int]
     dtype: np.dtype
     is_swizzled: bool = True
+    # As `wgmma` needs. Otherwise a row is one swizzle wide, and a copy may end within it.
+    is_tiled: bool = True
 
 
 class Program:
@@ -144,8 +146,13 @@ class Program:
         return Handle("shared", len(self.shared) - 1)
 
     def view(
-        self, ring: Any, shape: tuple[int, int], dtype: DTypeLike, is_swizzled: bool = True
+        self,
+        ring: Any,
+        shape: tuple[int, int],
+        dtype: DTypeLike,
+        is_swizzled: bool = True,
+        is_tiled: bool = True,
     ) -> View:
-        view = View(ring, shape, np.dtype(dtype), is_swizzled)
+        view = View(ring, shape, np.dtype(dtype), is_swizzled, is_tiled)
         self.views += [view] * (view not in self.views)
         return view

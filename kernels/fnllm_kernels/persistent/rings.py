@@ -137,6 +137,7 @@ class SharedMemory:
         (rows, columns), size = view.shape, self._sizes[view.ring]
         shape = (size.stages - 1) * size.pitch(view) + rows, columns
         transforms = mosaic.swizzled(view.dtype, columns) if view.is_swizzled else ()
+        transforms = transforms if view.is_tiled else transforms[1:]
         return plgpu.SMEM(shape, view.dtype, transforms=transforms)
 
 
