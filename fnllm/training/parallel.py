@@ -57,7 +57,9 @@ def on_devices(
 
 def replicated(config: LogprobsConfig, fn: Callable[..., Out]) -> Callable[..., Out]:
     """Each device computes all of `fn`, since XLA cannot divide a kernel among them."""
-    return mesh.shard_map(config.mesh or config.passes.model.mesh, fn)
+    devices, whole = config.mesh or config.passes.model.mesh, mesh.REPLICATED
+    specs: PyTree = {"in_specs": whole, "out_specs": whole}
+    return jax.shard_map(fn, mesh=devices, check_vma=False, **specs) if devices else fn
 
 
 def one_copy(model: Model, weight: Array) -> Array:
