@@ -76,15 +76,14 @@ def of_drafts(config: DeviceConfig, weights: Weights) -> Identity:
     }
 
 
-def of_settings(folder: Path, model: Model, with_tokenizer: bool = False) -> Identity:
+def of_settings(folder: Path, model: Model) -> Identity:
     """Of the checkpoint's files besides its weights, as far as no other part has them."""
     family, fields = loader.text_fields(hub.read_json(folder / "config.json"))
     # For a decoder the weights show whether the head is tied. For T5 the field scales the logits.
     notes = _CONFIG_NOTES | (set() if model.encoder else {"tie_word_embeddings"})
     config = {name: x for name, x in fields.items() if name not in notes}
-    tokenizer = _tokenizer(folder) if with_tokenizer else None
     heads = {"pooling": dataclasses.asdict(model.pooling)} if model.pooling else {}
-    return {"config.json": digest([family, config]), "tokenizer": tokenizer} | heads
+    return {"config.json": digest([family, config])} | heads
 
 
 def of_tokenizer(folder: Path | None) -> Identity:

@@ -108,4 +108,6 @@ def of_matrix(node: object) -> WeightFormat | None:
 
 
 def of_weights(weights: Weights) -> WeightFormat | None:
-    return next(filter(None, map(of_matrix, jax.tree.leaves(weights, is_quantized))), None)
+    """The narrowest, since a tied head may be wider than the other matrices."""
+    formats = filter(None, map(of_matrix, jax.tree.leaves(weights, is_quantized)))
+    return min(formats, key=lambda x: x.bytes_per_weight, default=None)

@@ -17,7 +17,7 @@ from jaxtyping import Array, PyTree
 from fnllm.models import mesh
 from fnllm.models.partition import Partition
 from fnllm.models.spec import Model
-from fnllm.models.weight_formats import Codes, StoredFormat, WeightFormat, is_quantized
+from fnllm.models.weight_formats import FORMATS, Codes, StoredFormat, WeightFormat, is_quantized
 from fnllm.models.weight_spec import Weights, WeightSpec, path_of
 from fnllm_kernels import Encoding, pack
 
@@ -38,7 +38,8 @@ def weight_shapes(model: Model, dtype: DTypeLike, format: WeightFormat | None = 
         shape = jax.ShapeDtypeStruct(
             spec.shard_shape, dtype if stored else _dtype(model, spec, dtype)
         )
-        return _quantized_shape(format, shape) if format and spec.quantizable else shape
+        own = _format_of(model, spec, format)
+        return _quantized_shape(own, shape) if own else shape
 
     return jax.tree.map(like, model.weight_specs, stored_formats(model))
 
@@ -112,11 +113,8 @@ def build(
             assert stored
             return from_codes(model, spec, stored, made, dtype)
         weight = _device_put(model, _partition(model, spec), made)
-        return (
-            _on_each_device(model, format.quantize, weight)
-            if format and spec.quantizable
-            else weight
-        )
+        own = _format_of(model, spec, format)
+        return _on_each_device(model, own.quantize, weight) if own else weight
 
     return jax.tree.map(place, model.weight_specs, stored_formats(model), *trees)
 
@@ -162,6 +160,13 @@ def _uniform(
 def _dtype(model: Model, spec: WeightSpec, dtype: DTypeLike) -> np.dtype:
     narrow = model.matrix_dtype if spec.is_matrix else None
     return np.dtype(np.float32 if spec.always_float32 else narrow or dtype)
+
+
+def _format_of(model: Model, spec: WeightSpec, format: WeightFormat | None) -> WeightFormat | None:
+    is_tied = model.tied_head and model.generates and spec is model.weight_specs.get("embedding")
+    if format and is_tied and format.encoding.is_integer:
+        return FORMATS["int8"]  # It is much of a small model's step, but loses too much in 4 bits.
+    return format if spec.quantizable else None
 
 
 def _partition(model: Model, spec: WeightSpec) -> Partition:

@@ -9,7 +9,7 @@ import pytest
 import fnllm
 from fnllm import cli, identity, step
 from fnllm.models.weight_formats import is_quantized
-from fnllm_kernels import fp8
+from fnllm_kernels import dequantize
 from tests import adapters, engines, meshes, workers
 from tests.engine.test_weight_updates import nudged, unversioned
 from tests.engines import bits, greedy, prompt
@@ -36,7 +36,7 @@ def rounded(folder):
     """A checkpoint's weights as FP8 leaves them, in the engine's dtype."""
     weights = fnllm.load(folder, quantization="fp8")[1]
     dtype = weights["embedding"].dtype
-    return jax.tree.map(lambda x: fp8.dequantize(x, dtype), weights, is_leaf=is_quantized)
+    return jax.tree.map(lambda x: dequantize(x, dtype), weights, is_leaf=is_quantized)
 
 
 def test_a_crowd_is_exact_and_takes_the_memory_that_was_planned(tiny):

@@ -225,6 +225,31 @@ def test_an_adapters_own_template_and_eos_are_followed(qwen3_5, tmp_path):
             engine.chat(said("Hi"), params, adapter=folder)
 
 
+def test_another_tokenizer_and_a_template_that_beats_an_adapters(qwen3_5, tmp_path):
+    other, adapter = write(tmp_path / "other"), adapters.write(tmp_path / "adapter", qwen3_5)
+    (adapter / "chat_template.jinja").write_text("A: {{ messages[0].content }}")
+    (file := tmp_path / "own.jinja").write_text(text := "Q: {{ messages[0].content }}", "utf-8-sig")
+    found = []
+    for given in {}, {"tokenizer": other}, {"chat_template": file}, {"chat_template": text}:
+        with engines.make(qwen3_5, **engines.COMBINED | given) as engine:
+            ids = [engine.render(said("Hi"), adapter=x).token_ids for x in (None, adapter)]
+            found.append((*map(engine.tokenizer.decode, ids), engine.identity()))
+    plain, of_other, from_file, from_text = found
+    assert of_other[0].startswith("<s><|im_start|>") and of_other[1] == "A: Hi"
+    assert from_file == from_text and from_file[:2] == ("Q: Hi", "Q: Hi")
+    for (*_, identity), parts in (of_other, {"tokenizer"}), (from_file, set()):
+        assert {k for k in identity if identity[k] != plain[2][k]} == {"chat_template", *parts}
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [("missing.jinja", "no such file"), ("{% if %}", "failed"), ("{}", "reads messages")],
+)
+def test_a_template_that_cannot_serve_is_refused_at_the_start(tiny, given, cause):
+    with pytest.raises(fnllm.InputError, match=f"chat_template .*{cause}"):
+        fnllm.Engine(tiny, chat_template=given)
+
+
 def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(tmp_path):
     checkpoints.write(tmp_path, {"model_type": "qwen3"})
     settings = {"tokenizer_class": "LlamaTokenizerFast", "legacy": True, "eos_token": "</s>"}

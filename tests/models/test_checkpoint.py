@@ -4,13 +4,14 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import fnllm
 from experiments import shapes
 from fnllm.models import transformer
 from fnllm.models.checkpoint import loader
 from fnllm.models.layers.attention import Attention
+from fnllm.models.spec import Pooling
 from fnllm.models.weights import dummy_weights, weight_shapes
 from tests import adapters, checkpoints
 from tests.checkpoints import CONFIG, CONFIGS, GEMMA, GRANITE, QWEN3_5, VOCAB
@@ -258,6 +259,78 @@ def test_no_head_is_dropped(tmp_path, name, tied, has_head):
     tensors[name] = np.ones((2, 64), "f")
     with pytest.raises(fnllm.InputError, match=f"no place for tensor {name}: .*no other head"):
         fnllm.load(checkpoints.write(tmp_path, {"tie_word_embeddings": tied}, tensors))
+
+
+def with_modules(folder, pooling, *more):
+    kinds, paths = ["Transformer", "Pooling", *more], ["", "1_Pooling", *more]
+    listed = zip(kinds, paths, strict=True)
+    modules = [{"type": f"sentence_transformers.models.{x}", "path": y} for x, y in listed]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    return folder
+
+
+def saved_again(folder):
+    """The model, once it is seen to be saved as it was read."""
+    model, weights = fnllm.load(folder)
+    fnllm.save(folder / "saved", model, weights)
+    assert_same(folder / "saved", folder)
+    assert (
+        load_file(folder / "saved/model.safetensors").keys()
+        == load_file(folder / "model.safetensors").keys()
+    )
+    assert (model.generates, "head" in weights) == (False, False)
+    return model
+
+
+def test_a_classifier(tmp_path):
+    tensors = checkpoints.tensors() | {"score.weight": np.eye(2, 64, dtype="f")}
+    del tensors[HEAD]
+    config = {"architectures": ["Qwen3ForSequenceClassification"], "pad_token_id": 7}
+    config |= {"id2label": {"1": "good", "0": "bad"}}
+    model = saved_again(checkpoints.write(tmp_path, config, tensors))
+    assert (model.labels, model.pad_token_id) == (("bad", "good"), 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "modules", "pooling"),
+    [
+        ("Qwen3Model", "", None, None),
+        ("Qwen3Model", "", [{"pooling_mode": "mean"}], Pooling("mean", normalize=False)),
+        (
+            *("Qwen3ForCausalLM", "model."),
+            [{"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}, "Normalize"],
+            Pooling("last"),
+        ),
+    ],
+)
+def test_an_embedding_model(tmp_path, name, prefix, modules, pooling):
+    own = {k.replace("model.", prefix): x for k, x in checkpoints.tensors().items() if k != HEAD}
+    checkpoints.write(tmp_path, {"architectures": [name]}, own)
+    assert saved_again(with_modules(tmp_path, *modules) if modules else tmp_path).pooling == pooling
+
+
+@pytest.mark.parametrize(
+    ("config", "modules", "cause"),
+    [
+        ({}, [{}, "Dense"], "lists the modules Transformer, Pooling, Dense"),
+        ({}, [{"pooling_mode_max_tokens": True}], "the pooling 'max_tokens'"),
+        ({}, [{"pooling_mode": ["mean", "cls"]}], "the pooling 'mean and cls'"),
+        ({}, [{"include_prompt": False}], "include_prompt is false"),
+        ({"is_causal": False}, [{}], "bidirectional attention"),
+        ({"architectures": ["Qwen3BidirectionalModel"]}, [{}], "bidirectional attention"),
+    ],
+)
+def test_an_embedding_that_would_be_wrong_is_refused(tmp_path, config, modules, cause):
+    with pytest.raises(fnllm.InputError, match=cause):
+        fnllm.load(with_modules(checkpoints.write(tmp_path, config, {}), *modules))
+
+
+def test_kimi_k2_is_read_and_saved_as_deepseek(tmp_path):
+    text = DEEPSEEK | {"model_type": "kimi_k2"}
+    model = described(tmp_path, {"model_type": "kimi_k25", "text_config": text})
+    assert model == described(tmp_path, DEEPSEEK)
 
 
 def test_towers_mtp_layers_and_buffers_are_skipped(tiny, tmp_path):

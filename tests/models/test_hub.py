@@ -10,6 +10,7 @@ from unittest import mock
 
 import huggingface_hub.constants
 import huggingface_hub.utils._http
+import jax
 import pytest
 
 import fnllm
@@ -28,15 +29,17 @@ def sharded(*shards):
 def forget():
     hub._download_settings.cache_clear()
     hub._download_weights.cache_clear()
+    hub._download_tokenizer.cache_clear()
 
 
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
-    state = types.SimpleNamespace(files={}, asked=[], failures={}, is_bare=False)
+    state = types.SimpleNamespace(files={}, asked=[], revisions=[], failures={}, is_bare=False)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             state.asked.append(file := self.path.split("/", 5)[-1])
+            state.revisions.append(self.path.split("/", 5)[-2])
             failure = next(state.failures.get(file, iter(())), None)
             body = b"" if failure else state.files.get(file, "").encode()
             self.send_response(failure or (200 if body else 404))
@@ -226,3 +229,23 @@ def test_a_fetch_whose_client_another_thread_has_closed_is_tried_again(mirror, m
     mirror.files, original = SETTINGS, huggingface_hub.hf_hub_download
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert names(hub.find("some/model")) == set(SETTINGS)
+
+
+def test_a_revision_is_asked_for_and_an_adapter_names_it(mirror, tmp_path):
+    mirror.files = {"config.json": json.dumps(checkpoints.CONFIG)}
+    model, _ = fnllm.load("some/model", revision="step-1000", load_format="dummy")
+    assert set(mirror.revisions) == {"step-1000", COMMIT}
+    fnllm.save_adapter(
+        tmp_path / "a", model, fnllm.init_adapter(model, jax.random.key(0), targets="0.mlp.up_proj")
+    )
+    saved = hub.read_json(tmp_path / "a" / hub.ADAPTER_CONFIG)
+    assert (saved["base_model_name_or_path"], saved["revision"]) == ("some/model", "step-1000")
+    with pytest.raises(fnllm.InputError, match="revision has no effect with the folder"):
+        fnllm.Engine(tmp_path, revision="step-1000")
+
+
+def test_a_tokenizer_alone_and_the_files_of_a_pooling_arrive(mirror):
+    mirror.files = {"tokenizer.json": "{}", "chat_template.jinja": "x"}
+    assert names(hub.find_tokenizer("some/tokenizer")) == set(mirror.files)
+    mirror.files = SETTINGS | {hub.MODULES: "[]", hub.POOLING: "{}"}
+    assert hub.read_settings(hub.find("some/model")).keys() == mirror.files.keys()

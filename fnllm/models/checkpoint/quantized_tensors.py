@@ -62,6 +62,8 @@ class QuantizedTensor:
             raise InputError(f"tensor {self.name} has scales, but is no matrix")
         check_shape(self, shape)
         layouts = self._layouts()
+        if "zero" in self.stored.keys() - layouts.keys() and self.stored["zero"].read().any():
+            raise self._zeros_error()
         for role in layouts.keys() - self.stored.keys() - {"groups"}:
             raise InputError(f"tensor {self.name} has no {self.SUFFIXES[role][0].strip('._')}")
         for role in layouts.keys() & self.stored.keys():
@@ -73,8 +75,8 @@ class QuantizedTensor:
         """Whether some group's inputs are not adjacent."""
         if "groups" not in self.stored:
             return False
-        in_order = np.arange(self.shape[-1]) // self.scheme.block[1]
-        return not np.array_equal(self._read("groups"), in_order)
+        groups, in_order = self._read("groups"), np.arange(self.shape[-1]) // self.scheme.block[1]
+        return not ((groups == in_order).all() or (groups == -1).all())  # -1 is "not set".
 
     def read(self) -> np.ndarray:
         if not self.has_act_order():
@@ -96,11 +98,14 @@ class QuantizedTensor:
     def _by_group(self, groups: np.ndarray) -> Codes:
         codes, scale, zero = self._decode()
         if zero is not None and not self.scheme.has_zeros and zero.any():
-            raise InputError(f"tensor {self.name} has zero points, but its config says symmetric")
+            raise self._zeros_error()
         own = self.place.rows if self.place else slice(None)
         rows = np.arange(len(codes))[own] // self.scheme.block[0]
         scale = scale.astype(self.format.scale_dtype)[rows][:, groups]
         return Codes(codes[own], scale, zero[rows][:, groups] if self.scheme.has_zeros else None)
+
+    def _zeros_error(self) -> InputError:
+        return InputError(f"tensor {self.name} has zero points, but its config says symmetric")
 
     def _read(self, role: str) -> np.ndarray:
         tensor = self.stored[role]
