@@ -21,10 +21,11 @@ MAX_GROUP = 16  # The query heads of a KV head, which must fit the decode layout
 MAX_LAYERS = 32  # Each matrix takes 128 bytes of a launch's 32 KiB of parameters.
 
 Carry = tuple[Float32[Array, "tokens width"], BFloat16[Array, "tokens width"]]
+LayerFn = Callable[[Carry, PyTree], Carry]
 
 
 def scan_layers(
-    layer: Callable[[Carry, PyTree], Carry],
+    layer: LayerFn | Sequence[LayerFn],
     carry: Carry,
     per_layer: Sequence[PyTree],
     arena: Arena,
@@ -34,6 +35,9 @@ def scan_layers(
     backend: Backend,
 ) -> tuple[Carry, Arena]:
     """Calls `layer` with each item of `per_layer` in turn, as `lax.scan` does, in one launch.
+
+    Several functions take turns, as layers with and without a window do. The kernel has the code
+    of each, and `per_layer` must hold whole rounds of them.
 
     `layer` may only reshape its activations and pass them to kernels on `Backend.PERSISTENT`, which
     update `arena`. No run of tokens may read a page that another writes. Rows from `live` on are
@@ -47,10 +51,16 @@ def scan_layers(
             f"The persistent kernel takes up to {MAX_TOKENS} tokens and {MAX_LAYERS} layers, "
             f"not {len(carry[0])} and {len(per_layer)}."
         )
-    program = Program(
-        len(carry[0]), len(per_layer), arena, blocks or gpu_target.current().multiprocessors
-    )
+    kinds = layer if isinstance(layer, Sequence) else [layer]
+    rounds, rest = divmod(len(per_layer), len(kinds))
+    if rest:
+        raise ValueError(f"{len(per_layer)} layers are not whole rounds of {len(kinds)} kinds.")
+    program = Program(len(carry[0]), rounds, arena, blocks or gpu_target.current().multiprocessors)
     inputs: PyTree = tuple(program.carried(x) for x in carry)
-    outputs = layer(inputs, jax.tree.map(lambda *each: PerLayer(each), *per_layer))
-    program.carries = dict(zip(inputs, outputs, strict=True))  # type: ignore[arg-type]
+    outputs = inputs
+    for i, kind in enumerate(kinds):
+        own = jax.tree.map(lambda *each: PerLayer(each), *per_layer[i :: len(kinds)])
+        with program.recording_layer():
+            outputs = kind(outputs, own)
+    program.carries = dict(zip(inputs, outputs, strict=True))
     return kernel.run(program, carry, live, backend)

@@ -1,8 +1,10 @@
 """A layer's operations, and the memory that they use, as they are recorded for one launch."""
 
 import collections
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
@@ -103,6 +105,8 @@ class View(NamedTuple):
 
 
 class Program:
+    """Where kinds of layers take turns, one of its `layers` is a round of them."""
+
     def __init__(self, tokens: int, layers: int, arena: Arena, blocks: int) -> None:
         self.tokens, self.layers, self.arena, self.blocks = tokens, layers, arena, blocks
         page_size, head_dim = arena.shape[-2:]
@@ -117,6 +121,14 @@ class Program:
         self.scratch: list[jax.ShapeDtypeStruct] = []
         self.shared: list[PyTree] = []
         self.views: list[View] = []
+        self._reusable: list[int] = []  # Indices of `shared`.
+
+    @contextlib.contextmanager
+    def recording_layer(self) -> Iterator[None]:
+        """Its operations take over the earlier layers' shared memory, where shapes are equal."""
+        self.streamed_bytes, self._reusable = 0, list(range(len(self.shared)))
+        yield
+        self._reusable = []
 
     def buffer(self, dtype: DTypeLike, *shape: int) -> Buffer:
         """With that shape for each token."""
@@ -142,6 +154,11 @@ class Program:
         return Handle("scratch", len(self.scratch) - 1)
 
     def shared_memory(self, shapes: PyTree) -> Handle:
+        """For the warpgroup that multiplies, which must keep nothing in it between tasks."""
+        for number in self._reusable:
+            if self.shared[number] == shapes:
+                self._reusable.remove(number)
+                return Handle("shared", number)
         self.shared.append(shapes)
         return Handle("shared", len(self.shared) - 1)
 
