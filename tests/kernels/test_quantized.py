@@ -15,6 +15,7 @@ from fnllm_kernels import (
     ExpertChoice,
     Quantized,
     dequantize,
+    embed,
     gated_matmul,
     matmul,
     mix_experts,
@@ -23,7 +24,6 @@ from fnllm_kernels import (
     unpack,
 )
 from fnllm_kernels.derivatives import differentiable
-from fnllm_kernels.quantized import take_rows
 from tests.kernels.arrays import assert_same_bits, normal
 from tests.kernels.test_experts import Mixture
 from tests.marks import slow
@@ -67,10 +67,10 @@ def test_packing_changes_no_weight(name):
     jax.tree.map(assert_same_bits, pack(weight.encoding, *unpack(weight)), weight)
 
 
-def test_rows_are_taken_with_their_scales_and_zero_points():
+def test_an_embeddings_rows_are_taken_with_their_scales_and_zero_points():
     weight, exact = FORMATS["AWQ"](8, 128)
-    rows = jax.jit(take_rows)(weight, np.int32([5, 0, 99]))
-    np.testing.assert_array_equal(widened(rows, np.float32), exact[[5, 0, 7]])
+    look_up = jax.jit(functools.partial(embed, dtype=np.float32, backend=Backend.PORTABLE))
+    np.testing.assert_array_equal(look_up(weight, np.int32([5, 0, 99])), exact[[5, 0, 7]])
 
 
 def test_arrays_that_do_not_fit_each_other_are_refused():

@@ -18,7 +18,7 @@ from fnllm_kernels import FP8, Backend, OutputGate, Ragged, Recurrence, Recurren
 from fnllm_kernels.attention.portable import QueryBlocks
 from fnllm_kernels.recurrent.portable import LiveRuns
 from tests.kernels.arrays import normal, spec
-from tests.kernels.guard_pages import run_guarded
+from tests.kernels.native.guard_pages import run_guarded
 from tests.kernels.test_matmul import activate
 from tests.kernels.test_quantized import random_matrix
 
@@ -142,6 +142,16 @@ def test_the_kernels_of_single_rows(seed, tokens, width, dtype, gate):
         return (
             kernels.embed(x, ids, dtype=np.float32, backend=backend),
             kernels.add_rms_norm(x.astype(np.float32), x, scale, scale, **options),
+            kernels.add_rms_norm(
+                x.astype(np.float32),
+                x,
+                scale,
+                bias=scale,
+                total_gain=np.float32([0.5]),
+                subtract_mean=True,
+                **options,
+            ),
+            kernels.rms_norm(x, scale, **options),
             kernels.gate_output(x.reshape(tokens, 2, width), x, own, gate=gate, **options),
         )
 
@@ -292,9 +302,7 @@ def test_the_guard_pages_catch_one_element(index):
 import numpy as np
 from fnllm_kernels.native.control import parallel
 from fnllm_kernels.native.launch import launch, shaped
-from tests.kernels.guard_pages import run_guarded
-from tests.kernels.test_matmul import activate
-from tests.kernels.test_quantized import random_matrix
+from tests.kernels.native.guard_pages import run_guarded
 
 def kernel(x, out):
     parallel(1)
