@@ -1,7 +1,5 @@
 """Numbers of eight bits: e4m3, which has three bits of mantissa and reaches 448."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -12,11 +10,3 @@ LARGEST = 448.0
 def to_fp8(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Rounds to the nearest. A plain cast would make NaN of what is too large."""
     return jnp.clip(x, -LARGEST, LARGEST).astype(FP8)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Matrix", "Quantized", "quantize", "dequantize"):
-        raise AttributeError(name)
-    from fnllm_kernels import quantized
-
-    return getattr(quantized, name)
