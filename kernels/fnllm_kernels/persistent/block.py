@@ -4,10 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import PyTree
 
+from fnllm_kernels import lanes
 from fnllm_kernels.dispatch import Backend
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.persistent import sync
@@ -43,6 +46,15 @@ class Block:
             row, buffer = self.layer, self.program.carries[buffer]
         columns = pl.ds(buffer.column + first, size or buffer.width)
         return self.workspaces[buffer.dtype].at[row, token, columns]
+
+    def row(self, buffer: Buffer, token: Index) -> sync.Read:
+        """A token's whole part in `lanes.row_layout`, padded with zeros as by `lanes.load`."""
+        layout = lanes.row_layout(buffer.width)
+        (size,) = lanes.padded((buffer.width,), layout)
+        if size == buffer.width:
+            return sync.Read(self.at(buffer, token), layout)
+        is_inside = plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout) < buffer.width
+        return sync.Read(self.at(buffer, token, size=size), layout, is_inside)
 
     def await_layer_input(self) -> None:
         """Waits for the residual stream, which follows from the previous layer's attention."""

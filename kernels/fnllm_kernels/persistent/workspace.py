@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from fnllm_kernels import lanes, mosaic
+from fnllm_kernels import lanes
 from fnllm_kernels.mosaic import Ref
 from fnllm_kernels.persistent import sync
 from fnllm_kernels.persistent.block import Block
@@ -64,5 +64,5 @@ def copy_outputs(block: Block, results: Sequence[Ref], rank: Index, ranks: Index
     @pl.loop(rank, block.live, step=ranks)
     def _(token: Index) -> None:
         for buffer, ref in zip(block.program.carries, results, strict=True):
-            read = sync.Read(block.at(buffer, token), lanes.row_layout(buffer.width))
-            mosaic.store(ref.at[token], *sync.poll([read], block.backend))
+            [row] = sync.poll([block.row(buffer, token)], block.backend)
+            lanes.store(ref.at[token], row)
