@@ -1,7 +1,7 @@
 """The formats of quantised matrices: those that `quantization` makes, and those of checkpoints."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -53,7 +53,8 @@ class StoredFormat:
 
     def shapes(self, shape: tuple[int, ...]) -> "Codes":
         """The `ShapeDtypeStruct`s of a matrix of that shape."""
-        like, groups = jax.ShapeDtypeStruct, (*shape[:-1], shape[-1] // self.group)
+        like: Any = jax.ShapeDtypeStruct
+        groups = *shape[:-1], shape[-1] // self.group
         codes = like(shape, self.encoding.dtype if self.encoding.bits == 8 else np.int8)
         return Codes(
             codes, like(groups, self.scale_dtype), like(groups, np.int8) if self.has_zeros else None
@@ -71,7 +72,7 @@ class Codes(NamedTuple):
         """In float32, on the host. Unlike the kernels, it takes groups of any size."""
         codes = np.asarray(self.codes).reshape(*self.scale.shape, -1)
         is_e2m1 = encoding is Encoding.E2M1
-        wide = np.float32(quantized.E2M1_VALUES)[codes] if is_e2m1 else codes.astype(np.float32)
+        wide = np.array(quantized.E2M1_VALUES, "f")[codes] if is_e2m1 else codes.astype(np.float32)
         if self.zero is not None:
             wide -= np.asarray(self.zero)[..., None]
         wide *= np.asarray(self.scale, np.float32)[..., None]
@@ -108,6 +109,6 @@ def of_matrix(node: object) -> WeightFormat | None:
 
 
 def of_weights(weights: Weights) -> WeightFormat | None:
-    """The narrowest, since a tied head may be wider than the other matrices."""
+    """The narrowest, since the LM head may be wider than the other matrices."""
     formats = filter(None, map(of_matrix, jax.tree.leaves(weights, is_quantized)))
     return min(formats, key=lambda x: x.bytes_per_weight, default=None)

@@ -70,9 +70,11 @@ def in_floats(model: Model) -> Model:
 
 def float_matrices(model: Model, tree: Weights) -> list[PyTree]:
     """Of a tree like the weights, what it has for those to which `matrix_dtype` applies."""
-    specs, structure = jax.tree.flatten(model.weight_specs)
-    triples = zip(specs, *map(structure.flatten_up_to, (stored_formats(model), tree)), strict=True)
-    return [x for spec, stored, x in triples if spec.is_matrix and not stored]
+    chosen = jax.tree.map(
+        lambda spec, stored, x: x if spec.is_matrix and not stored else None,
+        *(model.weight_specs, stored_formats(model), tree),
+    )
+    return jax.tree.leaves(chosen)
 
 
 def matrix_dtype(model: Model, weights: Weights) -> str | None:
@@ -163,9 +165,10 @@ def _dtype(model: Model, spec: WeightSpec, dtype: DTypeLike) -> np.dtype:
 
 
 def _format_of(model: Model, spec: WeightSpec, format: WeightFormat | None) -> WeightFormat | None:
-    is_tied = model.tied_head and model.generates and spec is model.weight_specs.get("embedding")
-    if format and is_tied and format.encoding.is_integer:
-        return FORMATS["int8"]  # It is much of a small model's step, but loses too much in 4 bits.
+    """Integers hold the LM head in 8 bits, even a tied one: it is much of a small model's step."""
+    is_head = model.generates and spec is model.weight_specs.get(model.head_name)
+    if format and is_head and format.encoding.is_integer:
+        return FORMATS["int8"]
     return format if spec.quantizable else None
 
 

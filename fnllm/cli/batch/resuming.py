@@ -71,7 +71,7 @@ class FormatOneChecker:
         dtype = loader.resolve_dtype(given.dtype).name
         switches = given.generation_config, given.load_format, given.skip_tokenizer_init
         fp8 = [x for x in ("quantization", "kv_cache_dtype") if getattr(given, x) == "fp8"]
-        later = [x for x in [given.quantization] if x.startswith("int")]  # No such row has these.
+        later = [x for x in [given.quantization] if x in ("int8", "int4")]  # No such row has them.
         return [_sample(hub.find(self._model)), dtype, *switches, *fp8, *later]
 
     @functools.cached_property

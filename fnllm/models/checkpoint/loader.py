@@ -217,7 +217,9 @@ def _transformers_config(family: str, fields: JsonObject) -> HfConfig:
 
     kind = registry.get(family).config_type or family
     is_known = kind in transformers.CONFIG_MAPPING or kind != family
-    config = transformers.AutoConfig.for_model(kind, **fields) if is_known else Config(**fields)
+    config: HfConfig = (
+        transformers.AutoConfig.for_model(kind, **fields) if is_known else Config(**fields)
+    )
     config.model_type = family
     return config
 

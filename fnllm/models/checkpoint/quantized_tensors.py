@@ -102,7 +102,8 @@ class QuantizedTensor:
         own = self.place.rows if self.place else slice(None)
         rows = np.arange(len(codes))[own] // self.scheme.block[0]
         scale = scale.astype(self.format.scale_dtype)[rows][:, groups]
-        return Codes(codes[own], scale, zero[rows][:, groups] if self.scheme.has_zeros else None)
+        zero = zero[rows][:, groups] if zero is not None and self.scheme.has_zeros else None
+        return Codes(codes[own], scale, zero)
 
     def _zeros_error(self) -> InputError:
         return InputError(f"tensor {self.name} has zero points, but its config says symmetric")
