@@ -13,6 +13,7 @@ from fnllm.device.sampling import HEAD_ROWS
 from fnllm.models import transformer
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.lora.lora_slots import slot_shapes
+from fnllm.models.mtp import MtpHead
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat
 from fnllm.models.weights import nbytes, num_parameters, weight_shapes
@@ -130,8 +131,11 @@ def _xla_scratch(shape: WorkloadShape) -> int:
 
 def _dequantized(shape: WorkloadShape) -> int:
     """A bound on the weights that plain JAX dequantises at once: a layer, or the head."""
-    if not (shape.weight_format or shape.models[0].stored_formats):
-        return 0
-    shapes = weight_shapes(shape.models[0], np.float32)
+    model = shape.models[0]
+    if not (shape.weight_format or model.stored_formats):
+        model = shape.models[-1]
+        if not isinstance(model, MtpHead):
+            return 0
+    shapes = weight_shapes(model, np.float32)
     dense = (num_parameters(x) - num_parameters(x.get("experts")) for x in shapes["layers"])
     return max(*dense, num_parameters(shapes.get("head")))

@@ -24,7 +24,7 @@ from fnllm.memory.probe import MemoryInfo, Reading
 from fnllm.models import kernel_check, weight_formats
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.kv_layout import arrange
-from fnllm.models.mtp import head_of
+from fnllm.models.mtp import MtpHead, head_of
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import active_parameters, global_shapes, nbytes
@@ -191,6 +191,8 @@ def check_kernels(model: Model, options: SizeOptions, machine: MemoryInfo) -> No
         shape = shape_of(model, options.replace(tensor_parallel_size=devices), machine)
         where = f" as a share on each of {devices} devices" * (devices > 1)
         for name, layout in zip(["this model", "draft_model"], shape.model_layouts, strict=False):
+            if isinstance(layout.model, MtpHead):  # Its layer is one of the model's.
+                continue
             if cause := kernel_check.refusal(layout, options.fp8_cache, shape.weight_format):
                 return f"{name}{where}: {cause}"
         return None

@@ -20,6 +20,7 @@ class WeightSpec:
     quantizable: bool = False
     is_embedding: bool = False
     always_float32: bool = False
+    default_format: str | None = None  # If it is quantised even when the others are not.
     # Dummy weights are uniform, with this centre and radius. None keeps activations near 1.
     dummy: tuple[float, float] | None = None
 

@@ -17,7 +17,14 @@ from jaxtyping import Array, PyTree
 from fnllm.models import mesh
 from fnllm.models.partition import Partition
 from fnllm.models.spec import Model
-from fnllm.models.weight_formats import FORMATS, Codes, StoredFormat, WeightFormat, is_quantized
+from fnllm.models.weight_formats import (
+    FORMATS,
+    Codes,
+    StoredFormat,
+    WeightFormat,
+    is_quantized,
+    named,
+)
 from fnllm.models.weight_spec import Weights, WeightSpec, path_of
 from fnllm_kernels import Encoding, pack
 
@@ -169,7 +176,7 @@ def _format_of(model: Model, spec: WeightSpec, format: WeightFormat | None) -> W
     is_head = model.generates and spec is model.weight_specs.get(model.head_name)
     if format and is_head and format.encoding.is_integer:
         return FORMATS["int8"]
-    return format if spec.quantizable else None
+    return (format or named(spec.default_format)) if spec.quantizable else None
 
 
 def _partition(model: Model, spec: WeightSpec) -> Partition:

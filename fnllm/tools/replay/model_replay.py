@@ -8,8 +8,9 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
@@ -140,6 +141,7 @@ def _compute(engine: Engine, batch: list[RecordedRequest]) -> Iterator[Generated
         elif options := pooling_of(request.row):
             ids, adapter = request.row["prompt"], request.row["adapter"]
             is_embedding = options.pop("task") == "embed"
+            pool: Callable[..., np.ndarray]
             pool = functools.partial(engine.embed, **options) if is_embedding else engine.classify
             yield [], pool([ids], adapter=adapter, progress=False)[0].tolist()
         else:
