@@ -1,7 +1,6 @@
 """Products in the persistent kernel: a task for each tile of outputs.
 
-As in `kernel.py`, each output is one accumulator that takes the inputs in order. A tile may have
-fewer rows than `wgmma` reads. The others are whatever follows in shared memory, and go unused.
+As in `kernel.py`, each output is one accumulator that takes the inputs in order.
 """
 
 import functools
@@ -14,16 +13,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from fnllm_kernels import intrinsics, lanes, mosaic
+from fnllm_kernels import lanes, mosaic
 from fnllm_kernels.matmul.activations import AnyActivation
 from fnllm_kernels.matmul.epilogue import activate
-from fnllm_kernels.matmul.kernel import Accumulator
+from fnllm_kernels.matmul.persistent_limits import MAX_ARRAYS
+from fnllm_kernels.matmul.persistent_tiles import QuantizedTiles, WideTiles
 from fnllm_kernels.matmul.split_k import segment_length
-from fnllm_kernels.matmul.tiles import persistent_height
 from fnllm_kernels.mosaic import Ref
-from fnllm_kernels.persistent import sync, tma
+from fnllm_kernels.persistent import sync
 from fnllm_kernels.persistent.block import Block
 from fnllm_kernels.persistent.program import CHUNK, ROWS, Buffer, Index, Operation, PerLayer
+from fnllm_kernels.quantized import Quantized
 
 # A lane holds the same 8 inputs of every token.
 _CHUNK_LAYOUT = plgpu.Layout.TILED(
@@ -36,7 +36,7 @@ _CHUNK_LAYOUT = plgpu.Layout.TILED(
 
 def matmul(
     x: Buffer,
-    weight: PerLayer,
+    weight: PerLayer | Quantized,
     bias: PerLayer | None,
     lora: None,
     slot: None,
@@ -50,7 +50,7 @@ def matmul(
 
 def gated_matmul(
     x: Buffer,
-    weight: PerLayer,
+    weight: PerLayer | Quantized,
     bias: PerLayer | None,
     lora: None,
     slot: None,
@@ -63,7 +63,7 @@ def gated_matmul(
 
 def grouped_matmul(
     x: Buffer,
-    weights: PerLayer,
+    weights: PerLayer | Quantized,
     groups: Buffer,
     *,
     bias: PerLayer | None = None,
@@ -95,7 +95,7 @@ class Matmul(Operation):
     def __init__(
         self,
         x: Buffer,
-        weight: PerLayer,
+        weight: PerLayer | Quantized,
         bias: PerLayer | None,
         activation: AnyActivation | None,
         parts: int,
@@ -107,15 +107,24 @@ class Matmul(Operation):
         super().__init__(program := x.program)
         self.x, self.activation, self.parts = x, activation, parts
         self.inputs, self.outputs = inputs or weight.shape[-1], weight.shape[-2] // self.parts
-        self.height = persistent_height(groups * self.outputs, self.parts, program.blocks)
-        self.depth = min(program.stage_bytes["tiles"] // (2 * self.parts * self.height), CHUNK)
-        self.weights = program.operand([x.reshape(-1, x.shape[-1]) for x in weight.arrays])
+        self.tiles: WideTiles | QuantizedTiles
+        if isinstance(weight, Quantized):
+            self.tiles = QuantizedTiles(program, weight, parts)
+        else:
+            self.tiles = WideTiles(program, weight, parts, groups, self.inputs)
+        self.height = self.tiles.height
+        arrays = sum(x.tiles.arrays for x in program.operations if isinstance(x, Matmul))
+        if arrays * program.layers > MAX_ARRAYS:
+            raise ValueError(
+                f"The persistent kernel reads up to {MAX_ARRAYS} matrices, scales and zero points "
+                f"in a launch, and {program.layers} layers have {arrays * program.layers} or more."
+            )
         self.bias = program.operand(bias and PerLayer(tuple(x.ravel() for x in bias.arrays)))
         self.out = program.buffer(dtype, groups * self.outputs)
-        program.streamed_bytes += 2 * groups * self.parts * self.outputs * self.inputs
-        self.weight_view = program.view("tiles", (ROWS, self.depth), x.dtype)
+        program.streamed_bytes += groups * parts * self.outputs * self.inputs * self.tiles.bits // 8
         self.x_view = program.view("inputs", (len(x), CHUNK), x.dtype)
-        self.sums = program.shared_memory(plgpu.SMEM((len(x), ROWS), jnp.float32))
+        shape = len(x), max(ROWS, parts * self.height)
+        self.sums = program.shared_memory(plgpu.SMEM(shape, jnp.float32))
 
     def group(self, block: Block, index: Index) -> Group:
         return Group(None, 0, self.inputs, 0)
@@ -128,24 +137,14 @@ class Matmul(Operation):
         return jnp.int32(self.out.width // self.height)
 
     def stages(self, block: Block, task: Index) -> tuple[int, int]:
-        return pl.cdiv(self.inputs, self.depth), pl.cdiv(self.inputs, CHUNK)
+        return self.tiles.steps, pl.cdiv(self.inputs, CHUNK)
 
     def load(self, block: Block, task: Index) -> None:
         index, output = self._locate(task)
         row, column = self.weight_corner(block, index)
 
-        def copy(step: Index, filled: Ref, part: Index) -> None:
-            rows = pl.ds(row + part * self.outputs + output, self.height)
-            at = rows, pl.ds(column + step * self.depth, self.depth)  # Past the end are zeros.
-            stage = block.tiles.stage(self.weight_view, step)
-            target = stage.at[pl.ds(part * self.height, self.height)]
-            matrices = block[self.weights]
-            tma.copy_from_one_of(matrices, block.layer, at, target, filled, block.backend)
-
-        @pl.loop(0, self.stages(block, task)[0])
-        def _(step: Index) -> None:
-            with block.tiles.copying(step, self.parts) as filled:
-                pl.loop(0, self.parts)(functools.partial(copy, step, filled))
+        load = functools.partial(self.tiles.load, block, row, output, column)
+        pl.loop(0, self.tiles.steps)(load)
 
     def prepare(self, block: Block, task: Index) -> None:
         group, shape = self.group(block, self._locate(task)[0]), self.x_view.shape
@@ -174,7 +173,12 @@ class Matmul(Operation):
             for x in self._biases(block, index, output)
         ]
         # Shared memory brings each gate to the lane that has its up.
-        mosaic.store_transposed(sums := block[self.sums], self._accumulate(block, task))
+        sums, found = (
+            block[self.sums],
+            self.tiles.accumulate(block, self.x_view, self.is_prefetched),
+        )
+        for i, tile in enumerate(found):
+            mosaic.store_transposed(sums.at[:, pl.ds(i * ROWS, ROWS)] if found[1:] else sums, tile)
         parts = [
             lanes.load(sums.at[tokens, pl.ds(i * height, height)], layout)
             for i in range(self.parts)
@@ -195,46 +199,6 @@ class Matmul(Operation):
             row, _ = self.weight_corner(block, index)
             for part in range(self.parts):
                 yield block[self.bias].at[pl.ds(row + part * self.outputs + output, self.height)]
-
-    def _accumulate(self, block: Block, task: Index) -> Accumulator:
-        """Even a wait for what has arrived delays the next `wgmma`, so most come before any."""
-        (steps, chunks), per_chunk = self.stages(block, task), CHUNK // self.depth
-        early = min(steps, block.tiles.size.spare_stages) if self.is_prefetched else 0
-
-        def release(step: Index | int, chunk: Index | int | None) -> None:
-            block.tiles.release(step)
-            if chunk is not None:
-                block.inputs.release(chunk)
-
-        def take_chunk(accumulator: Ref, count: int, chunk: Index) -> None:
-            block.inputs.wait(chunk)
-            for i in range(count):
-                step = chunk * per_chunk + i
-                if early < steps:
-                    pl.when(step >= early)(functools.partial(block.tiles.wait, step))
-                x = block.inputs.stage(self.x_view, chunk).at[:, pl.ds(i * self.depth, self.depth)]
-                weights = block.tiles.stage(self.weight_view, step)
-                intrinsics.wgmma_fence(block.backend)
-                plgpu.wgmma(accumulator, weights, x.transpose((1, 0)))
-                plgpu.wgmma_wait(1)  # This step runs on; the one before is done.
-                if i:
-                    release(step - 1, None)
-                else:
-                    pl.when(chunk > 0)(functools.partial(release, step - 1, chunk - 1))
-
-        def accumulate(accumulator: Ref) -> Accumulator:
-            whole, rest = divmod(steps, per_chunk)
-            if early:
-                pl.loop(0, early)(block.tiles.wait)
-            if whole:
-                pl.loop(0, whole)(functools.partial(take_chunk, accumulator, per_chunk))
-            if rest:
-                take_chunk(accumulator, rest, jnp.int32(whole))
-            return accumulator[...]
-
-        sums = pl.run_scoped(accumulate, plgpu.ACC((ROWS, len(self.x)), jnp.float32))
-        release(steps - 1, chunks - 1)
-        return sums
 
 
 class SegmentMatmul(Matmul):
@@ -261,7 +225,7 @@ class ExpertMatmul(Matmul):
     def __init__(
         self,
         x: Buffer,
-        weights: PerLayer,
+        weights: PerLayer | Quantized,
         bias: PerLayer | None,
         expert: Buffer,
         activation: AnyActivation | None,
