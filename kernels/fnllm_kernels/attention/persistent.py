@@ -72,7 +72,7 @@ class Attend(Operation):
     ) -> None:
         super().__init__(program := q.qkv.program)
         arena, tokens, head_dim = program.arena, program.tokens, q.qkv.shape[2]
-        check_sinks(sinks, q.heads)
+        check_sinks(None if sinks is None else sinks.arrays[0], q.heads)
         self.q, self.group, self.sinks = q, q.heads // q.kv_heads, program.operand(sinks)
         self.scoring = functools.partial(
             inner_loop.AttentionLogits, self.group, scale, window, soft_cap

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnllm_kernels import FP8, AttentionInputs, Backend, with_attention_gradient
+from fnllm_kernels import FP8, AttentionInputs, Backend, Ragged, with_attention_gradient
 from fnllm_kernels.attention.work_items import LONGEST_SPLIT_RUN
-from tests.kernels.arrays import assert_same_bits, normal
+from tests.kernels.arrays import assert_same_bits, lower_for_cuda, normal, spec
 from tests.kernels.attention.test_attention_gradient import PADDING, SCALE, paths_of, tree_of
-from tests.kernels.sequences import CAP_AND_SINKS, Sequences
+from tests.kernels.sequences import CAP_AND_SINKS, Sequences, attention
 
 pytestmark = pytest.mark.usefixtures("faithful_interpreter")
 
@@ -73,6 +73,26 @@ def test_gradients_over_a_tree(backend):
     if backend is Backend.NATIVE:
         pytest.skip("it has the portable version's derivatives")
     check_gradients(backend, ((70, 0), (60, 33)), window=50, heads=2, kv_heads=1, head_dim=64)
+
+
+@pytest.mark.slow
+def test_they_lower_for_cuda_with_their_gradients():
+    tree = tree_of([(55, 0)])
+    q, kv = spec(jnp.bfloat16, 64, 64, 64), spec(jnp.bfloat16, 64, 8, 64)
+    batch, tables = Ragged(*np.int32([[0], [0], [55]])), np.zeros((1, 1), np.int32)
+    options = {"window": 128, "soft_cap": CAP, "backend": Backend.PALLAS}
+
+    def gradients(q, k, v, sinks, arena):
+        value = attention(q, arena, np.int32(0), tables, batch, sinks=sinks, **options)
+
+        def attend(q, k, v, sinks):
+            inputs = AttentionInputs(q, k, v, tree, sinks)
+            return with_attention_gradient(value, inputs, scale=1 / 8, **options)
+
+        return jax.vjp(attend, q, k, v, sinks)[1](value)
+
+    sinks, arena = spec(jnp.float32, 64), spec(jnp.bfloat16, 9, 2, 8, 64, 64)
+    assert lower_for_cuda(gradients, q, kv, kv, sinks, arena).count("call @mosaic_gpu") == 4
 
 
 def test_a_cap_of_zero_and_sinks_by_kv_head_are_refused():
