@@ -26,6 +26,8 @@ from fnllm_kernels.persistent.program import Index, Operation, Program
 from fnllm_kernels.persistent.rings import SharedMemory
 from fnllm_kernels.persistent.workspace import INTEGERS
 
+REGISTERS = 168  # Of each thread, with three warpgroups.
+
 # A block's next task, counted from an operation's first, and the steps taken in each ring.
 Progress = tuple[Index, Index, Index]
 
@@ -60,6 +62,8 @@ def run(
         run_layers = functools.partial(_run_layers, block, counts, rank, ranks)
 
         def multiply() -> None:
+            if spare := program.spare_registers:
+                plgpu.set_max_registers(REGISTERS + spare, action="increase")
             run_layers("multiply")
 
         def prepare() -> None:
@@ -69,6 +73,8 @@ def run(
             end.inputs.drain()
 
         def load() -> None:
+            if spare := program.spare_registers:
+                plgpu.set_max_registers(REGISTERS - spare, action="decrease")
             run_layers("load").tiles.drain()
 
         for index, role in enumerate((multiply, prepare, load)):

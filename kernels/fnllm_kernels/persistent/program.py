@@ -114,6 +114,7 @@ class Program:
         self.stage_bytes = {"tiles": tile_bytes, "inputs": 2 * tokens * CHUNK}
         self.copies_per_tile = max(2, ROWS // page_size)  # At most: a gate and an up, or pages.
         self.streamed_bytes = 0  # The weights that a layer reads for one token.
+        self.spare_registers = 0  # Those of a thread that `load` leaves to `multiply`.
         self.operations: list[Operation] = []
         self.carries: dict[Buffer, Buffer] = {}  # From a layer's input to its output.
         self.columns: dict[np.dtype, int] = collections.Counter()
