@@ -155,7 +155,7 @@ class Program:
         return Handle("scratch", len(self.scratch) - 1)
 
     def shared_memory(self, shapes: PyTree) -> Handle:
-        """For the warpgroup that multiplies, which must keep nothing in it between tasks."""
+        """Two operations may get the same. Only `multiply`, or a ring's stage, may own it."""
         for number in self._reusable:
             if self.shared[number] == shapes:
                 self._reusable.remove(number)
