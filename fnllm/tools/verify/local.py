@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -93,7 +93,7 @@ def verify(
         references = alone.generate(setup.prompts, setup.params, progress=False)
         unused = _unused_kernels(alone, setup)
         task = _pooling_task(model)
-        vectors = task and getattr(alone, task)(setup.prompts, progress=False)
+        vectors: Any = task and getattr(alone, task)(setup.prompts, progress=False)
     for switches, group in itertools.groupby(disturbances, attrgetter(*SWITCHES)):
         with contextlib.ExitStack() as stack:
             engine: Engine | None = None
