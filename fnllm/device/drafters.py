@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from fnllm.arrays import Int, arange, assign, count, exclusive_cumsum, mask_index, up_to_last, zeros
 from fnllm.device import forward, ngram_search, sampling
-from fnllm.device.forward import DRAFT, TARGET
+from fnllm.device.forward import DRAFT
 from fnllm.device.state import DeviceConfig, DeviceState, Drafter, Drafts, HiddenStates, offer_all
 from fnllm.errors import InputError
 from fnllm.models import transformer
@@ -99,7 +99,7 @@ def draft_model() -> Drafter:
             guessing = ForwardBatch(ragged, keep + size * step, keep, decoding=True)
             device, hidden = forward.run_model(config, DRAFT, weights, device, guessing, len(row))
             states = hidden[jnp.cumsum(size) - 1]
-            return _sample(config, DRAFT, weights, device, states, row, room, step, greedy)
+            return _sample(config, weights, device, states, row, room, step, greedy)
 
         device, tokens = lax.scan(guess, device, arange(config.drafts))
         return device, tokens.T
@@ -151,15 +151,11 @@ def multi_token_prediction() -> Drafter:
             packed = HiddenStates(runs, states[transformer.flatten(runs, len(row)).run])
             device, states = run_head(config, weights, device, packed, decoding=True)
             states = states[jnp.cumsum(runs.size) - 1]
-            device, token = _sample(
-                config, TARGET, weights, device, states, row, room, step, greedy
-            )
+            device, token = _sample(config, weights, device, states, row, room, step, greedy)
             return (device, states), token
 
         states, steps = device.drafter[row], arange(config.drafts)
-        device, first = _sample(
-            config, TARGET, weights, device, states, row, room, steps[0], greedy
-        )
+        device, first = _sample(config, weights, device, states, row, room, steps[0], greedy)
         (device, _), later = lax.scan(guess, (device, states), steps[1:])
         return device, jnp.column_stack([first, later.T])
 
@@ -174,7 +170,6 @@ NGRAM_WITH_HISTORY = ngram(shortest=1, least_chance=0.2)._replace(offer=offer_al
 
 def _sample(
     config: DeviceConfig,
-    which: int,
     weights: Weights,
     device: DeviceState,
     states: Hidden,
@@ -183,8 +178,8 @@ def _sample(
     step: Int,
     greedy: bool,
 ) -> tuple[DeviceState, ByRun]:
-    """Each row's draft of that number, by that model's LM head. The next draft will read it."""
-    model, params = config.model_layouts[which].model, forward.weights_of(which, weights)
+    """Each row's draft of that number, which is written down for the next to read."""
+    model, params = config.model_layouts[DRAFT].model, forward.weights_of(DRAFT, weights)
     due = step < room
     logits = transformer.logits(model, config.backend, params, states, up_to_last(due))
     token = sampling.choose(config, device, logits, due, row, due * step, greedy).token

@@ -15,6 +15,7 @@ import fnllm_kernels as kernels
 from fnllm.arrays import Int
 from fnllm.errors import InputError
 from fnllm.models.layers.base import Hidden, KvCacheSpec
+from fnllm.models.layers.embedding import table_spec
 from fnllm.models.layers.layer import ResidualState
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import ModelMap, WeightSource, tensor
@@ -37,14 +38,26 @@ _QWEN = _Modules("layers.0.", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden
 
 
 class MtpHead(Model):
-    """A draft model that has no embedding or LM head of its own."""
+    """A draft model that shares the model's embedding.
+
+    Most of the bytes that a draft reads are the LM head's, so it has a copy of that in 8 bits.
+    """
+
+    @property
+    def head_name(self) -> str:
+        return "head"
 
     @functools.cached_property
     def weight_specs(self) -> Weights:
         norm, width = self.layers[0].norm.weight(self.width), self.width
-        inputs = {"embedding_norm": norm, "hidden_norm": norm}
-        inputs["projection"] = WeightSpec((width, 2 * width))
-        return inputs | self.unsharded._stack_specs(self.devices)
+        table = table_spec(self.vocab_size, width, self.devices)
+        return {
+            "embedding_norm": norm,
+            "hidden_norm": norm,
+            "projection": WeightSpec((width, 2 * width)),
+            **self.unsharded._stack_specs(self.devices),
+            "head": dataclasses.replace(table, quantizable=True, default_format="int8"),
+        }
 
 
 def head_of(model: Model) -> MtpHead:
@@ -69,11 +82,12 @@ def weight_sources(head: Model, family_map: ModelMap) -> Weights:
             source, shapes=dict(zip(new, source.shapes.values(), strict=True))
         )
 
-    norms = "embedding_norm", "hidden_norm", "final_norm"
+    norms, of_model = ("embedding_norm", "hidden_norm", "final_norm"), family_map(head)
     return {
         **{x: tensor(f"{prefix}{getattr(modules, x)}.weight", width) for x in norms},
         "projection": tensor(f"{prefix}{modules.projection}.weight", width, 2 * width),
-        "layers": jax.tree.map(renamed, family_map(head)["layers"]),
+        "layers": jax.tree.map(renamed, of_model["layers"]),
+        "head": of_model["embedding" if head.tied_head else "head"],
     }
 
 
