@@ -56,7 +56,8 @@ def build_forward(
             args = weights_of(which, weights), device.tables, metadata, device.arena, state
             arena, state = transformer.run_layers(layers, *args)
             device = device._replace(arena=arena)
-        return device, *end(weights, device, runs, state)
+        last, every = end(weights, device, runs, state)
+        return device, last, every
 
     return forward
 

@@ -6,7 +6,7 @@ model's own LM head predicts the token after that.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,11 +49,11 @@ class MtpHead(Model):
 
     @functools.cached_property
     def weight_specs(self) -> Weights:
-        norm, width = self.layers[0].norm.weight(self.width), self.width
+        norm, width = self.layers[0].norm, self.width
         table = table_spec(self.vocab_size, width, self.devices)
         return {
-            "embedding_norm": norm,
-            "hidden_norm": norm,
+            **norm.weights("embedding_norm", width),
+            **norm.weights("hidden_norm", width),
             "projection": WeightSpec((width, 2 * width)),
             **self.unsharded._stack_specs(self.devices),
             "head": dataclasses.replace(table, quantizable=True, default_format="int8"),
@@ -68,7 +68,8 @@ def head_of(model: Model) -> MtpHead:
     layer = [x for x in model.layers if isinstance(x.mixer.cache, KvCacheSpec)][-1]
     fields = {x.name: getattr(model, x.name) for x in dataclasses.fields(Model)}
     # All else in the checkpoint is the model's to check, and every name begins with "".
-    return MtpHead(**fields | {"layers": (layer,), "unused_tensors": ("",), "stored_formats": ()})
+    changes: Any = {"layers": (layer,), "unused_tensors": ("",), "stored_formats": ()}
+    return MtpHead(**fields | changes)
 
 
 def weight_sources(head: Model, family_map: ModelMap) -> Weights:
@@ -96,11 +97,10 @@ def first_state(
     head: Model, backend: Backend, weights: Weights, live: Int, state: ResidualState, hidden: Hidden
 ) -> ResidualState:
     """`state` holds the embeddings of the tokens that follow those of `hidden`."""
-    norm = functools.partial(
-        kernels.rms_norm, **head.layers[0].norm.options, live=live, backend=backend
-    )
-    embedded = norm(state.residual.astype(hidden.dtype), weights["embedding_norm"])
-    both = jnp.concatenate([embedded, norm(hidden, weights["hidden_norm"])], axis=1)
+    options: Any = head.layers[0].norm.options
+    norm = functools.partial(kernels.rms_norm, live=live, backend=backend)
+    embedded = norm(state.residual.astype(hidden.dtype), weights["embedding_norm"], **options)
+    both = jnp.concatenate([embedded, norm(hidden, weights["hidden_norm"], **options)], axis=1)
     mixed = kernels.matmul(
         both, weights["projection"], dtype=jnp.float32, live=live, backend=backend
     )

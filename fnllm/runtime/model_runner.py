@@ -125,7 +125,7 @@ class ModelRunner:
             for some in (own[i : i + POOLED_AT_ONCE] for i in range(0, len(own), POOLED_AT_ONCE)):
                 pooled = self.executables.blank_pooled()
                 for i, (x, params) in enumerate(some):
-                    pooled.total[i], pooled.tokens[i] = x.state_sum, len(x.prompt) - x.states_from
+                    pooled.total[i], pooled.tokens[i] = x.state_sum, len(x.prompt[x.states_from :])
                     pooled.normalize[i], pooled.dimensions[i] = params.normalize, params.dimensions
                 pool = self.executables.pool(task)
                 vectors = np.asarray(pool(self.weights, pooled, np.int32(len(some))))

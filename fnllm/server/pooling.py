@@ -3,7 +3,7 @@
 import base64
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class PoolingRequest:
         return len(self.prompts)
 
     def output_queue(self, page_size: int) -> OutputQueue:
-        ids = {request_id(self.id, i): i for i in range(len(self.prompts))}
+        ids: dict[Hashable, int] = {request_id(self.id, i): i for i in range(len(self.prompts))}
         return OutputQueue(ids, reuse_unit=1 if self.caller.is_named else page_size)
 
     def submit(self, queue: OutputQueue, engine: Engine) -> Identity:

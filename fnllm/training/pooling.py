@@ -111,8 +111,8 @@ def _pool(config: LogprobsConfig, params: PoolingParams, inputs: CheckedArgument
 
     def exact(score: Array | None, pooled: Pooled, states: Array) -> Array:
         if params.pooling == "mean":  # In the Engine's order.
-            add = lambda i, total: total + states[:, i]  # noqa: E731
-            total = lax.fori_loop(0, length.max(), add, jnp.zeros_like(pooled.total))
+            blank = jnp.zeros_like(pooled.total)
+            total = lax.fori_loop(0, length.max(), lambda i, x: x + states[:, i], blank)
             pooled = pooled._replace(total=total)
         finish = functools.partial(outputs, model, config.passes.backend, config.dtype)
         return parallel.replicated(config, finish)(score, pooled, jnp.int32(batch))
