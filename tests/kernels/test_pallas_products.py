@@ -21,7 +21,6 @@ from fnllm_kernels import (
     dequantize,
     gated_matmul,
     gpu_target,
-    head_matmul,
     lora_shapes,
     matmul,
     mix_experts,
@@ -202,13 +201,6 @@ def test_experts_have_the_bits_of_the_widened_matrices(case, backend):
     mix = functools.partial(mix_experts, mixture.routing, jnp.array(mixture.x), choice, **options)
     weights = [matrix(name, *x.shape) for x in (mixture.gate_up, mixture.down)]
     assert_as_widened(functools.partial(mix, live=tokens, backend=backend), backend, *weights)
-
-
-@in_pallas(False)("transposed", [False, True])
-def test_heads_have_the_bits_of_the_widened_matrices(transposed, backend):
-    options = {"transposed": transposed, "live": None, "backend": backend}
-    run = functools.partial(head_matmul, normal(0, 8, 2, 256), rows=range(128, 256), **options)
-    assert_as_widened(run, backend, matrix("block FP8", 2, 256, 256))
 
 
 @needs_gpu

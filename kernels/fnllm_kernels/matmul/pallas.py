@@ -14,7 +14,6 @@ from fnllm_kernels.matmul.activations import AnyActivation
 from fnllm_kernels.matmul.epilogue import activate
 from fnllm_kernels.matmul.groups import Groups
 from fnllm_kernels.matmul.lora import Lora, check_lora
-from fnllm_kernels.matmul.portable import dequantized_for
 from fnllm_kernels.matmul.split_k import lora_shrink
 from fnllm_kernels.matmul.tile_scheduler import GroupedTileScheduler, HeadTileScheduler
 from fnllm_kernels.matmul.tiles import MEASURED, ROWS, Storage, choose_tiles
@@ -122,27 +121,17 @@ def grouped_matmul(
 @functools.partial(jax.jit, static_argnames=("rows", "transposed", "backend"))
 def head_matmul(
     x: Float[Array, "tokens heads columns"],
-    weights: Float[Array, "heads all_rows width"] | Quantized,
+    weights: Float[Array, "heads all_rows width"],
     live: Int32[Array, ""] | None,
     *,
     rows: range,
     transposed: bool,
     backend: Backend,
 ) -> Float[Array, "tokens heads outputs"]:
+    mosaic.require_half_precision(x=x, weights=weights)
     (heads, all_rows, width), padded = weights.shape, pad(x)
     inputs, outputs = (len(rows), width) if transposed else (width, len(rows))
-    is_ragged = outputs % (2 * ROWS) or any(
-        n % 64 for n in (inputs, rows.start, all_rows, x.shape[2])
-    )
-    if isinstance(weights, Quantized) and (transposed or is_ragged):
-        # The kernel widens only whole tiles, with their groups along the inputs.
-        wide = dequantized_for(x, weights)[:, rows.start : rows.stop]
-        return head_matmul(
-            x, wide, live, rows=range(len(rows)), transposed=transposed, backend=backend
-        )
-    _check_weight(x, weights, 1)
-    if is_ragged:
-        assert not isinstance(weights, Quantized)
+    if outputs % (2 * ROWS) or any(n % 64 for n in (inputs, rows.start, all_rows, x.shape[2])):
         # No tile may reach into the next head, so zeros fill each head up to whole tiles.
         spare = (0, -inputs % 64), (0, -outputs % (2 * ROWS))
         own = jnp.pad(
@@ -152,9 +141,7 @@ def head_matmul(
         options = {"rows": range(own.shape[1]), "transposed": transposed, "backend": backend}
         return head_matmul(x, own, live, **options)[..., :outputs]
     scheduler = HeadTileScheduler(
-        choose_tiles(
-            len(padded), heads * outputs, inputs, 1, heads=heads, storage=Storage.of(weights)
-        ),
+        choose_tiles(len(padded), heads * outputs, inputs, 1, heads=heads),
         len(padded),
         heads * outputs,
         inputs,
@@ -217,14 +204,10 @@ def pad(x: Array) -> Array:
     return jnp.pad(x, [(0, -len(x) % 8)] + [(0, 0)] * (x.ndim - 1)) if len(x) % 8 else x
 
 
-def _check_weight(x: Array, weight: Matrix, parts: int) -> None:
+def _check(x: Array, weight: Matrix, bias: Array | None, parts: int) -> None:
     if isinstance(weight, Quantized):
         quantized_operand.check(weight, parts)
     mosaic.require_half_precision(x=x, weight=None if isinstance(weight, Quantized) else weight)
-
-
-def _check(x: Array, weight: Matrix, bias: Array | None, parts: int) -> None:
-    _check_weight(x, weight, parts)
     (rows, inputs), unit = weight.shape[-2:], 128 // Storage.of(weight).bits  # A copy's 16 bytes.
     if rows % (parts * 8) or inputs % unit:
         raise ValueError(

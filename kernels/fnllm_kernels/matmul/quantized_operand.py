@@ -62,7 +62,7 @@ def stage_like(weight: Quantized, rows: int, depth: int) -> Quantized:
     return Quantized(values, scale, None if weight.zero is None else zero, weight.encoding)  # type: ignore[arg-type]
 
 
-def windows(weight: Quantized, stage: Quantized, row: Index, first: Index) -> dict[str, Any]:
+def windows(weight: Quantized, stage: Quantized, row: Index | int, first: Index) -> dict[str, Any]:
     """Where a stage's fields lie in the `stacked` weight, given its first row and input."""
     (rows, columns), packing = stage.values.shape, _packing(weight)
     column = first if packing == 1 else lax.div(first, packing)
@@ -74,7 +74,7 @@ def windows(weight: Quantized, stage: Quantized, row: Index, first: Index) -> di
     return found
 
 
-def rows_of(stages: Quantized, slot: Index, rows: pl.Slice, scales: Array | None) -> Quantized:
+def rows_of(stages: Ref, slot: Index, rows: Any, scales: Array | None) -> Quantized:
     """Those rows of one of a ring's stages. `scales` are theirs, if the ring has none."""
     scale, zero = jax.tree.map(lambda x: x.at[slot, :, rows], (stages.scale, stages.zero))
     scale = scale if scales is None else scales

@@ -143,7 +143,7 @@ def _plainly(encoding: Encoding, codes: Codes) -> Weights:
 def _unpack(encoding: Encoding, codes: Codes, dtype: DTypeLike) -> Weights:
     pieces = unpacking_ptx(encoding, dtype)
     shape = len(codes), codes.shape[1] * len(pieces)
-    result = plgpu.ShapeDtypeStruct(shape, dtype, layout=LAYOUT)
+    result = plgpu.ShapeDtypeStruct(shape, np.dtype(dtype), layout=LAYOUT)
 
     @plgpu.inline_mgpu(arg_types=(LAYOUT,), return_type=result)
     def unpack(_: object, narrow: Any) -> Any:
