@@ -23,7 +23,7 @@ from jax.experimental import topologies
 
 from experiments import shapes
 from fnllm import step
-from fnllm.models import mesh
+from fnllm.models import mesh, weight_formats
 from fnllm.models.checkpoint import loader
 from fnllm.models.weights import global_shapes
 from fnllm_kernels import Backend, mosaic
@@ -39,13 +39,14 @@ def lower(
     layers: int | None = None,
     gpu: str = "sm_90",
     assemble: bool = False,
+    quantization: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """`options` are those of `step.configure`."""
     with tempfile.TemporaryDirectory() as folder:
         whole = loader.read_model(shapes.write_config(shape, Path(folder), layers))
     model = whole.on_mesh(mesh.of_size(devices) if devices > 1 else None)
-    weights = global_shapes(model, jnp.bfloat16)
+    weights = global_shapes(model, jnp.bfloat16, weight_formats.named(quantization))
     sizes: Any = {
         "max_model_len": min(4096, model.context_length),
         "max_num_seqs": 8,
@@ -94,7 +95,7 @@ def main(_: list[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", given.devices)  # They stand in for the GPUs.
     sizes = given.devices, given.tokens, given.layers
-    options = {"kv_cache_dtype": given.kv_cache_dtype}
+    options = {"kv_cache_dtype": given.kv_cache_dtype, "quantization": given.quantization}
     print(json.dumps(lower(given.shape, *sizes, given.gpu, given.assemble, **options)))
 
 
@@ -105,6 +106,7 @@ if __name__ == "__main__":
     flags.DEFINE_integer("layers", None, "Keep only the first so many.", lower_bound=1)
     flags.DEFINE_enum("gpu", "sm_90", list(GPUS), "The kind of GPU.")
     flags.DEFINE_enum("kv_cache_dtype", "auto", ["auto", "fp8"], "As for the Engine.")
+    flags.DEFINE_enum("quantization", None, list(weight_formats.FORMATS), "As for the Engine.")
     flags.DEFINE_bool("assemble", False, "Also compile it, through ptxas, for one device.")
     flags.register_multi_flags_validator(
         ["assemble", "devices"],

@@ -1,9 +1,11 @@
 """The Engine's decode step, scheduling and streaming included."""
 
+import contextlib
+import json
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +18,18 @@ STEPS, ROUNDS = 16, 7
 GREEDY = {"temperature": 0}
 
 
-def start(shape: str, **options: Any) -> fnllm.Engine:
+@contextlib.contextmanager
+def folder_of(shape: str, config: Mapping[str, Any] | None = None) -> Iterator[Path]:
+    """With the shape's `config.json`, to which `config` adds fields."""
     with tempfile.TemporaryDirectory() as folder:
-        shapes.write_config(shape, Path(folder))
+        (Path(folder) / "config.json").write_text(
+            json.dumps({**shapes.SHAPES[shape], **(config or {})})
+        )
+        yield Path(folder)
+
+
+def start(shape: str, config: Mapping[str, Any] | None = None, **options: Any) -> fnllm.Engine:
+    with folder_of(shape, config) as folder:
         return fnllm.Engine(folder, load_format="dummy", skip_tokenizer_init=True, **options)
 
 

@@ -10,6 +10,7 @@ import pytest
 from experiments import shapes
 from experiments.benchmark import page, parts, processes, roofline, tables
 from experiments.benchmark.components.attention import Shape
+from experiments.benchmark.end_to_end import quantized
 from experiments.benchmark.end_to_end.prefixes import Workload
 from experiments.benchmark.tables import Table
 
@@ -91,6 +92,15 @@ def test_the_roofline_counts_each_step_and_token():
     attention = 28 * 4 * 16 * 128 * (15 + 45)
     products = 2 * (14 * (weights - head) + 2 * head)
     assert roofline.prefill_flops(shape, prompts) == products + attention
+
+
+def test_a_quantised_step_reads_codes_scales_and_the_chosen_experts():
+    wide = quantized.step_bytes("Llama-3.1-8B", 512)
+    assert wide == pytest.approx(roofline.step_bytes("Llama-3.1-8B", 1, 512), rel=1e-4)  # Norms.
+    saved = quantized.step_bytes("gpt-oss-20b", 512) - quantized.step_bytes(
+        "gpt-oss-20b", 512, quantized.MXFP4
+    )
+    assert saved == 24 * 4 * 3 * 2880**2 * (2 - 0.5 - 2 / 32)
 
 
 def test_a_group_shares_its_leading_pages_and_no_others():

@@ -44,6 +44,18 @@ def table(llama_cpp: Path) -> Rows:
             yield name, peer, theirs, ours, ours / peer, ours / theirs
 
 
+def int8_table(llama_cpp: Path) -> Rows:
+    yield "tokens/s", "llama.cpp, Q8_0", "fnllm, int8", "speed"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        fnllm.Engine(MODEL, quantization="int8") as engine,
+    ):
+        peers = _llama_arms(llama_cpp, hub.find(MODEL, weights=True), Path(folder), ["q8_0"])
+        for name, work in WORK.items():
+            peer, ours = _rates(work, peers, [_engine_arm(engine)])
+            yield name, peer, ours, ours / peer
+
+
 def models_table(llama_cpp: Path) -> Rows:
     yield "16 in and 24 out, tokens/s", "llama.cpp", "fnllm", "speed"
     for shape, layers in SHAPES.items():
@@ -97,8 +109,10 @@ def _rates(work: tuple[int, int, int], *engines: Sequence[Arm]) -> list[float]:
     return [tokens / statistics.median(x) for x in zip(*rounds, strict=True)]
 
 
-def _llama_arms(source: Path, checkpoint: Path, folder: Path) -> list[Arm]:
-    files = (llama.convert(source, checkpoint, type, folder) for type in llama.TYPES)
+def _llama_arms(
+    source: Path, checkpoint: Path, folder: Path, types: Sequence[str] = llama.TYPES
+) -> list[Arm]:
+    files = (llama.convert(source, checkpoint, type, folder) for type in types)
     return [functools.partial(llama.seconds, source, file) for file in files]
 
 
