@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from fnllm.errors import InputError
@@ -158,5 +159,10 @@ def _make_executable(
     def overwrite(old: Weights, new: Weights) -> Weights:
         return _write(old, jax.tree.map(hold, new))
 
-    like = jax.ShapeDtypeStruct(shape, new_dtype)  # Weights come in dicts.
-    return Executable(place, {}, overwrite, {"": jax.eval_shape(hold, like)}, {"": like}, donate=0)
+    devices = place if isinstance(place, Mesh) else None
+    shard = jax.ShapeDtypeStruct(
+        (shape[0] // (devices.size if devices else 1), *shape[1:]), new_dtype
+    )
+    old, new = mesh.global_shapes(devices, (jax.eval_shape(hold, shard), shard))
+    # Weights come in dicts.
+    return Executable(place, {}, overwrite, {"": old}, {"": new}, donate=0)

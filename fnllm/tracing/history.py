@@ -199,8 +199,8 @@ class RequestHistory:
             row |= {"detail": detail, "first_token": sequence.timeline.first_token}
             row["output_tokens"] = len(sequence.token_ids)
             row["cached_tokens"] = sequence.cached_tokens
-            row["scores"] = sequence.scores.copy()  # The caller gets the list before it is written.
-            row["scores"] += [] if sequence.vector is None else sequence.vector.tolist()
+            vector = [] if sequence.vector is None else sequence.vector.tolist()
+            row["scores"] = sequence.scores + vector  # A copy, as the caller gets the list first.
             self._trace.note(outcomes=row)
 
     def _event(self, event: str, rows: list[int]) -> JsonObject:

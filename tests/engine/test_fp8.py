@@ -73,7 +73,7 @@ def test_an_fp8_cache_is_refused_where_the_arena_holds_more(checkpoint_of, model
 def test_other_formats_and_quantised_weights_out_of_place_are_refused(tiny, tmp_path):
     for name in BOTH:
         with pytest.raises(fnllm.InputError, match=f"{name} must be one of"):
-            fnllm.Engine(tiny, **{name: "int8"})
+            fnllm.Engine(tiny, **{name: "int3"})
     model, weights = fnllm.load(tiny, **WEIGHTS)
     for use in (
         lambda: fnllm.Engine(model, weights=weights, **WEIGHTS),

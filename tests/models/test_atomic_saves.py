@@ -193,8 +193,8 @@ def test_a_checkpoint_saved_over_as_it_loads_is_read_again(
         return real(tensor)
 
     save(tmp_path, 1)
-    real, reads = tensors.Tensor.read, itertools.count()
-    monkeypatch.setattr(tensors.Tensor, "read", read)
+    real, reads = tensors.FileTensor.read, itertools.count()
+    monkeypatch.setattr(tensors.FileTensor, "read", read)
     model, weights = fnllm.load(tmp_path, "float32")
     assert_same(weights, scaled(loaded[1], 2))
     assert model.origin.settings["tokenizer_config.json"] == b'{"version": 2}'

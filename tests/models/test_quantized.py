@@ -14,6 +14,7 @@ from fnllm.models.checkpoint import assembly, loader
 from fnllm.models.checkpoint.checksum import checksum
 from fnllm.models.weight_formats import is_quantized
 from fnllm.models.weights import global_shapes, nbytes, weight_shapes
+from fnllm.runtime import weight_update
 from fnllm_kernels import dequantize
 from tests import adapters, checkpoints, engines
 from tests.engine.test_weight_updates import unversioned
@@ -155,6 +156,18 @@ def test_experts_and_permuted_rows_on_a_mesh_that_splits_groups(tmp_path):
     assert shapes[0] == shapes[1]
     assert is_quantized(weights["layers"][1]["experts"]["down"])
     assert not is_quantized(weights["layers"][1]["kv_up"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["auto", "int4"])
+def test_an_update_on_a_mesh_holds_what_loading_would(tmp_path, quantization):
+    folders = [write(tmp_path / str(i), awq(group=64), seed=i)[0] for i in range(2)]
+    options = {"dtype": "float32", "quantization": quantization, "mesh": engines.mesh(2)}
+    (model, old), (_, expected) = (fnllm.load(x, **options) for x in folders)
+    new = fnllm.load(folders[1], "float32", quantization="auto" if quantization == "auto" else None)
+    updated = weight_update.overwrite(model, old, weight_update.checked(model, new[1]))
+    assert_same(updated, expected)
+    assert_same(*jax.tree.map(lambda x: len(x.addressable_data(0)), (updated, expected)))
 
 
 def test_what_the_kernels_cannot_hold_is_widened_with_a_warning(tmp_path, caplog):

@@ -57,8 +57,8 @@ def test_weights_from_a_device_are_cut_as_those_from_a_file(tmp_path):
 
 
 def test_a_process_reads_only_the_experts_of_its_devices(checkpoint_of, monkeypatch):
-    read, original = [], tensors.Tensor.read
-    monkeypatch.setattr(tensors.Tensor, "read", lambda x: read.append(x.name) or original(x))
+    read, original = [], tensors.FileTensor.read
+    monkeypatch.setattr(tensors.FileTensor, "read", lambda x: read.append(x.name) or original(x))
     monkeypatch.setattr(partition, "local_shards", lambda mesh: [2])
     monkeypatch.setattr(partition.Partition, "device_put", lambda *_: None)
     fnllm.load(checkpoint_of("qwen3_moe"), mesh=engines.mesh(4))
