@@ -1,6 +1,7 @@
 """The GPU's products with quantised weights, activations and experts' biases."""
 
 import functools
+import itertools
 import operator
 import re
 
@@ -104,7 +105,14 @@ def evaluate_ptx(code, register):
         rows = (i for i in range(8) if table >> i & 1)
         return sum((a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in rows)
 
+    def fuse(dtype, *words):
+        a, b, c = (np.full(register.shape, x).astype(np.uint32).view(dtype) for x in words)
+        return (np.float64(a) * b + c).astype(dtype).view(np.uint32).astype(np.int64)
+
     instructions = {
+        "mov.b32": operator.pos,
+        "fma.rn.bf16x2": functools.partial(fuse, BF16),
+        "fma.rn.f16x2": functools.partial(fuse, F16),
         "shl.b32": operator.lshift,
         "shr.u32": operator.rshift,
         "and.b32": operator.and_,
@@ -121,7 +129,11 @@ def evaluate_ptx(code, register):
 
 @pytest.mark.parametrize(
     ("encoding", "dtype"),
-    [(Encoding.INT4, BF16), (Encoding.INT4, F16), (Encoding.E2M1, BF16), (Encoding.E4M3, BF16)],
+    [
+        *itertools.product((Encoding.INT4, Encoding.INT8), (BF16, F16)),
+        (Encoding.E2M1, BF16),
+        (Encoding.E4M3, BF16),
+    ],
 )
 def test_the_ptx_unpacks_every_word_into_the_tensor_cores_order(encoding, dtype):
     """Of each 8 columns, lane `t` of a row's four has `2t` and `2t + 1`: before, and after."""
@@ -134,10 +146,9 @@ def test_the_ptx_unpacks_every_word_into_the_tensor_cores_order(encoding, dtype)
     registers = values.view(f"u{2 * values.itemsize}")
     pairs = [evaluate_ptx(code, registers) for code in widening.unpacking_ptx(encoding, dtype)]
     found = np.hstack(pairs).view(dtype).astype(np.float64)
-    if encoding.is_integer:
+    if encoding is Encoding.INT4:
         found -= 2 ** jnp.finfo(dtype).nmant + INT4_OFFSET
-    else:
-        found *= widening.DEFICITS[encoding]
+    found *= widening.DEFICITS.get(encoding, 1)
     ones = np.ones((1, len(values)), F32)
     expected = np.asarray(widened(Quantized(values, ones, encoding=encoding), F32))
     is_number = ~np.isnan(expected)

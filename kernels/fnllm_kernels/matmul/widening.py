@@ -50,6 +50,15 @@ _MOVE_INT4 = """{{
   shr.u32 t, $1, {shift};
   lop3.b32 $0, t, 0x000f000f, {base:#x}, 0xea;
 }}"""
+# The same for a byte's lower 7 bits, less its sign's 128. Mosaic's own conversion needs Hopper.
+_MOVE_INT8 = """{{
+  .reg .b32 t, low, sign, one;
+  prmt.b32 t, $1, 0, 0x4140;
+  lop3.b32 low, t, 0x007f007f, {base:#x}, 0xea;
+  lop3.b32 sign, t, 0x00800080, {negated:#x}, 0xea;
+  mov.b32 one, {one:#x};
+  fma.rn.{type}x2 $0, low, one, sign;
+}}"""
 
 
 def widen(
@@ -79,8 +88,11 @@ def widen(
 
 def unpacking_ptx(encoding: Encoding, dtype: DTypeLike) -> list[str]:
     """For each 8 columns in turn, the code that makes a lane's pair of `dtype` from a register."""
+    base, negated, one = (_bits(x, dtype) * 0x10001 for x in (_base(dtype), -_base(dtype), 1))
+    if encoding is Encoding.INT8:
+        name = "bf16" if dtype == jnp.bfloat16 else "f16"
+        return [_MOVE_INT8.format(base=base, negated=negated, one=one, type=name)]
     if encoding is Encoding.INT4:
-        base = _base_bits(dtype) * 0x10001
         return [_MOVE_INT4.format(shift=4 * j, base=base) for j in range(NIBBLES)]
     if encoding is Encoding.E2M1:
         return [
@@ -103,7 +115,7 @@ def _integers(
 ) -> Weights:
     """`code - zero`, which either 16-bit type holds exactly."""
     if encoding is Encoding.INT8:
-        wide = codes.astype(dtype)
+        wide = codes.astype(dtype) if mosaic.is_interpreted() else _unpack(encoding, codes, dtype)
         return wide if zero is None else wide - along_rows(zero.astype(dtype), wide.shape)
     offset = _base(dtype) + INT4_OFFSET
     if mosaic.is_interpreted():
@@ -112,7 +124,7 @@ def _integers(
         wide = _unpack(encoding, codes, dtype)
     if zero is None:
         return wide - offset
-    bits = zero.astype(jnp.int16) + (_base_bits(dtype) + INT4_OFFSET)  # Faster than a conversion.
+    bits = zero.astype(jnp.int16) + _bits(offset, dtype)  # Faster than a conversion.
     return wide - along_rows(lax.bitcast_convert_type(bits, dtype), wide.shape)
 
 
@@ -130,8 +142,8 @@ def _base(dtype: DTypeLike) -> float:
     return 2.0 ** jnp.finfo(dtype).nmant
 
 
-def _base_bits(dtype: DTypeLike) -> int:
-    return np.array(_base(dtype), dtype).view(np.uint16).item()
+def _bits(x: float, dtype: DTypeLike) -> int:
+    return np.array(x, dtype).view(np.uint16).item()
 
 
 @functools.partial(jax.jit, static_argnums=0)  # A kernel itself may hold no constant array.
