@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fnllm
-from tests import checkpoints
+from fnllm.models.checkpoint import loader
+from tests import checkpoints, engines
 from tests.models import passes
 from tests.models.test_transformers import FULL, IDS, SLIDING, logprobs, small_config
 
@@ -136,3 +137,29 @@ def test_it_loads_and_saves(tmp_path, case):
     fnllm.save(tmp_path / "ours", *loaded)
     saved = logprobs(from_folder(tmp_path / "ours"), IDS)
     np.testing.assert_allclose(saved, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["olmo3", "gemma4 with shared KV", "nemotron_h"])
+def test_four_devices_compute_what_transformers_does(tmp_path, case):
+    theirs = random_model(config_of(case))
+    theirs.save_pretrained(tmp_path)
+    found = passes.logprobs(*fnllm.load(tmp_path, "float32", mesh=engines.mesh(4)), IDS)
+    np.testing.assert_allclose(found, logprobs(theirs, IDS), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention must be"),
+        ("gemma4 with experts", {"use_bidirectional_attention": "all"}, "use_bidirectional"),
+        ("gemma4 with experts", {"num_kv_shared_layers": 1}, "no layer of type 'full_attention'"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*E-M"}, "layer 3 is of type 'mlp'"),
+        ("nemotron_h", {"time_step_limit": [0.0, 1.0]}, "a limit on the time step"),
+        ("olmo2", {"rms_norm_eps": 0.0}, "rms_norm_eps must be"),
+    ],
+)
+def test_what_the_layers_cannot_compute_is_refused(tmp_path, case, changes, message):
+    (tmp_path / "config.json").write_text(config_of(case, **changes).to_json_string())
+    with pytest.raises(fnllm.InputError, match=message):
+        loader.read_model(tmp_path)

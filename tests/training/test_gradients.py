@@ -123,6 +123,25 @@ def test_of_the_dense_families(tmp_path, family, fields):
     assert_close(parameters_of(tmp_path), expected, "float32")
 
 
+# The other families have no block that these and the ones above lack.
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("gpt2", "gpt_neox", "olmo3", "gpt_oss", "nemotron_h with latent experts"),
+        *("gemma4 with experts", "gemma4 with shared KV"),
+    ],
+)
+def test_of_the_blocks_of_other_families(tmp_path, case):
+    from tests.models.test_families import config_of, from_folder, random_model
+
+    expected = theirs(torch_model := random_model(config_of(case)))
+    torch_model.save_pretrained(tmp_path)
+    model, weights = fnllm.load(tmp_path, "float32")
+    fnllm.save(tmp_path, model, ours(model, weights, None, "float32"))
+    found = {name: x.detach().numpy() for name, x in from_folder(tmp_path).named_parameters()}
+    assert_close(found, expected, "float32")
+
+
 def test_of_an_adapter(qwen3_5, tmp_path):
     peft = pytest.importorskip("peft")
     model, weights = fnllm.load(qwen3_5, "float32")
