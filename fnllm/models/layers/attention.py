@@ -82,6 +82,11 @@ class Attention:
         """What the input projection gives, in order."""
         return ["q", "k", *["v"] * (not self.values_from_keys), *["gate"] * self.gated]
 
+    @property
+    def edits_projection(self) -> bool:
+        """Whether anything comes between the input projection and the rotary kernel."""
+        return bool(self.values_from_keys or self.full_qk_norm or self.query_scaling)
+
     def weights(self, width: int, devices: int) -> Weights:
         q, kv = assign_heads(devices, self.heads, self.kv_heads)
         qkv = channels(*((kv if x in ("k", "v") else q, self.head_dim) for x in self.projections))
@@ -114,6 +119,8 @@ class Attention:
     def project(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
         """The queries, keys, values and gates side by side, before the heads' norms and RoPE."""
         projected = context.linear(x, weights["qkv"])
+        if not self.edits_projection:
+            return projected
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         q, k, rest = jnp.split(projected, [queries, queries + keys * ("k" in self.projections)], 1)
         if self.values_from_keys:
@@ -122,8 +129,7 @@ class Attention:
             q, k = self.full_qk_norm.apply(weights, context, q, k)
         if self.query_scaling:
             q = self.query_scaling.apply(context.position, q)
-        is_changed = self.values_from_keys or self.full_qk_norm or self.query_scaling
-        return jnp.hstack([q, k, rest]) if is_changed else projected
+        return jnp.hstack([q, k, rest])
 
     def attend(
         self,
