@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from fnllm.errors import InputError
-from fnllm.models import families
+from fnllm.models import families, mtp
 from fnllm.models.hf_config import HfConfig
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import EMBEDDING, HEAD, ModelMap, decoder
@@ -67,7 +67,9 @@ def get(model_type: str) -> Family:
 
 
 def weight_sources(model: Model) -> Weights:
-    return get(model.family).weight_map(model.unsharded)
+    of_family, model = get(model.family).weight_map, model.unsharded
+    is_head = isinstance(model, mtp.MtpHead)
+    return mtp.weight_sources(model, of_family) if is_head else of_family(model)
 
 
 @functools.cache

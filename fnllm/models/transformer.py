@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -215,7 +215,7 @@ def run_layers(
         else:
             own = [params[i] for i in group], [layers[i].offset for i in group]
             with jax.named_scope(f"layers_{first}_to_{group[-1]}"):
-                arena, state = _apply_layers(configs[first], *own, *rest)
+                arena, state = _apply_layers(tuple(configs[i] for i in group), *own, *rest)
     return arena, state
 
 
@@ -223,12 +223,23 @@ def launch_groups(
     configs: list[LayerConfig], weights: list[Weights], tokens: int, decoding: bool
 ) -> list[list[int]]:
     """The layers by launch, in a step of that size. Several go to the persistent kernel."""
+    has_one_view = len({x.sheet_shape for x in configs}) == 1  # Of the arena, as a launch has.
 
-    def is_supported(i: int) -> bool:
+    @functools.cache
+    def capacity(i: int) -> int:
         is_possible = configs[i].backend.is_pallas and decoding and configs[i].devices == 1
-        return is_possible and persistent.supports(configs[i].spec, weights[i], tokens)
+        is_supported = is_possible and persistent.supports(configs[i].spec, weights[i], tokens)
+        return persistent.capacity(weights[i]) if is_supported and has_one_view else 1
 
-    return list(persistent.groups(configs, is_supported))
+    return list(persistent.groups(_kinds(configs, weights), capacity))
+
+
+def _kinds(configs: Sequence[LayerConfig], weights: list[Weights]) -> list[Hashable]:
+    """A checkpoint may quantise some layers and not others."""
+    return [
+        (config, jax.tree.structure(own), *((x.shape, x.dtype) for x in jax.tree.leaves(own)))
+        for config, own in zip(configs, weights, strict=True)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -241,13 +252,15 @@ def apply_layer(
     arena: Arena,
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
-    apply = functools.partial(config.spec.apply, weights)
-    return _in_context(apply, config, offset, tables, metadata, arena, state)
+    view, tables = kv_layout.view(config.sheet_shape, arena, tables)
+    context = block_context(config, offset, tables, metadata)
+    view, state = config.spec.apply(weights, context, view, state)
+    return view.reshape(arena.shape), state
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_layers(
-    config: LayerConfig,
+    configs: tuple[LayerConfig, ...],
     weights: list[Weights],
     offsets: list[Int],
     tables: tuple[Tables, ...],
@@ -256,22 +269,11 @@ def _apply_layers(
     state: ResidualState,
 ) -> tuple[Arena, ResidualState]:
     """`apply_layer` for several layers, in the persistent kernel."""
-    apply = functools.partial(persistent.apply_layers, config.spec, weights, offsets)
-    return _in_context(apply, config, offsets[0], tables, metadata, arena, state)
-
-
-def _in_context(
-    apply: Callable[[BlockContext, Arena, ResidualState], tuple[Arena, ResidualState]],
-    config: LayerConfig,
-    offset: Int,
-    tables: tuple[Tables, ...],
-    metadata: BatchMetadata,
-    arena: Arena,
-    state: ResidualState,
-) -> tuple[Arena, ResidualState]:
-    """Calls `apply` with a layer's context, and with the arena in that layer's shape."""
-    view, tables = kv_layout.view(config.sheet_shape, arena, tables)
-    view, state = apply(block_context(config, offset, tables, metadata), view, state)
+    period = configs[: persistent.period_of(_kinds(configs, weights))]
+    view, tables = kv_layout.view(period[0].sheet_shape, arena, tables)
+    contexts = [block_context(x, offsets[0], tables, metadata) for x in period]
+    layers = [x.spec for x in period]
+    view, state = persistent.apply_layers(layers, contexts, weights, offsets, view, state)
     return view.reshape(arena.shape), state
 
 

@@ -27,6 +27,8 @@ def row_layout(size: int) -> RegisterLayout:
     """Deals out a multiple of 8 elements or a power of two, two or four neighbours to a lane."""
     if size % (2 * WARP_LANES):
         size = min(pl.next_power_of_2(size), _round_up(size, 2 * LANES))
+    elif size % LANES and size > 16 * LANES:  # Or one warp would hold it all, and spill.
+        size = _round_up(size, 4 * LANES)
     if size <= 2:
         return _tiled([(size,)], 1, 1)
     if size < 2 * WARP_LANES:

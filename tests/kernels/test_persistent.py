@@ -191,5 +191,5 @@ def test_what_it_lacks_keeps_the_separate_kernels():
 
 def test_neighbours_of_one_kind_share_a_launch():
     kinds = "aaabaacc" + "d" * 33
-    found = list(persistent.groups(kinds, lambda i: kinds[i] != "c"))
+    found = list(persistent.groups(kinds, lambda i: 1 if kinds[i] == "c" else 32))
     assert found == [[0, 1, 2], [3], [4, 5], [6], [7], [*range(8, 25)], [*range(25, 41)]]

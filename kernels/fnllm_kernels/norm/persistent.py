@@ -46,7 +46,7 @@ class AddRmsNorm(Operation):
         scale, update_scale, bias = (x and lanes.load(block[x], layout) for x in self.vectors)
         weights = scale, update_scale, bias, self.total_gain and block[self.total_gain][0]
         # One after the other, since the update is the last to be ready.
-        reads = (sync.Read(block.at(x, token), layout) for x in self.terms)
+        reads = (block.row(x, token) for x in self.terms)
         x, added = (sync.poll([read], block.backend)[0].astype("float32") for read in reads)
         total, normed = add_and_norm(
             x, added, *weights, self.total.width, **self.options, backend=block.backend
