@@ -15,7 +15,7 @@ from tests.server import servers
 from tests.training import batches
 
 STEM, PAD = prompt(50), 7
-PROMPTS = [STEM, STEM[:37] + prompt(9, 1), [5], [PAD, PAD], STEM[:20] + [PAD, 9, PAD, PAD]]
+PROMPTS = [STEM, STEM[:37] + prompt(9, 1), [5], [PAD, PAD], [*STEM[:20], PAD, 9, PAD, PAD]]
 LABELS = "good", "bad", "ugly"
 # Those of the tests of adapters.
 SIZES = SMALL | {"max_loras": 2, "max_lora_rank": 8, "host_cache_bytes": "4MiB"}
