@@ -1,7 +1,8 @@
-"""Lowers the pure step of a published shape for GPUs, on a machine that needs none.
+"""Lowers the pure step of a published shape or of a config for GPUs, on a machine with none.
 
 python -m experiments.lowering --shape Llama-3.1-70B --devices 8
 python -m experiments.lowering --shape Qwen3-30B-A3B --layers 1 --gpu sm_89 --assemble
+python -m experiments.lowering --model FOLDER --tokens 8
 
 It shows that the kernels take each device's sizes and fit its shared memory, and what the devices
 exchange. Nothing runs. `--assemble` needs the packages jax-cuda13-plugin and nvidia-cuda-nvcc.
@@ -33,7 +34,7 @@ OPERATIONS = "mosaic_gpu", "dot_general", "all_gather", "all_to_all", "all_reduc
 
 
 def lower(
-    shape: str,
+    shape: str | Path,
     devices: int,
     tokens: int,
     layers: int | None = None,
@@ -42,9 +43,12 @@ def lower(
     quantization: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """`options` are those of `step.configure`."""
-    with tempfile.TemporaryDirectory() as folder:
-        whole = loader.read_model(shapes.write_config(shape, Path(folder), layers))
+    """`shape` is a name, or a config's folder. `options` are those of `step.configure`."""
+    with tempfile.TemporaryDirectory() as empty:
+        folder = (
+            shape if isinstance(shape, Path) else shapes.write_config(shape, Path(empty), layers)
+        )
+        whole = loader.read_model(folder, quantization or weight_formats.AS_STORED)
     model = whole.on_mesh(mesh.of_size(devices) if devices > 1 else None)
     weights = global_shapes(model, jnp.bfloat16, weight_formats.named(quantization))
     sizes: Any = {
@@ -96,11 +100,16 @@ def main(_: list[str]) -> None:
     jax.config.update("jax_num_cpu_devices", given.devices)  # They stand in for the GPUs.
     sizes = given.devices, given.tokens, given.layers
     options = {"kv_cache_dtype": given.kv_cache_dtype, "quantization": given.quantization}
-    print(json.dumps(lower(given.shape, *sizes, given.gpu, given.assemble, **options)))
+    print(
+        json.dumps(
+            lower(given.shape or Path(given.model), *sizes, given.gpu, given.assemble, **options)
+        )
+    )
 
 
 if __name__ == "__main__":
-    flags.DEFINE_enum("shape", None, list(shapes.SHAPES), "The model to imitate.", required=True)
+    flags.DEFINE_enum("shape", None, list(shapes.SHAPES), "The model to imitate.")
+    flags.DEFINE_string("model", None, "Or a folder with a config.json.")
     flags.DEFINE_integer("devices", 1, "The GPUs that share it.", lower_bound=1)
     flags.DEFINE_integer("tokens", 256, "In a step.", lower_bound=8)
     flags.DEFINE_integer("layers", None, "Keep only the first so many.", lower_bound=1)
@@ -108,6 +117,8 @@ if __name__ == "__main__":
     flags.DEFINE_enum("kv_cache_dtype", "auto", ["auto", "fp8"], "As for the Engine.")
     flags.DEFINE_enum("quantization", None, list(weight_formats.FORMATS), "As for the Engine.")
     flags.DEFINE_bool("assemble", False, "Also compile it, through ptxas, for one device.")
+    flags.mark_flags_as_mutual_exclusive(["shape", "model"], required=True)
+    flags.mark_flags_as_mutual_exclusive(["layers", "model"])
     flags.register_multi_flags_validator(
         ["assemble", "devices"],
         lambda given: not given["assemble"] or given["devices"] == 1,

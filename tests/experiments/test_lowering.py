@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from experiments import lowering
+from experiments import lowering, shapes
+from experiments.benchmark.end_to_end.quantized import MXFP4
 from fnllm_kernels import gpu_target
 from tests.marks import builds_mma
 
@@ -48,13 +49,22 @@ def test_shares_of_experts_and_latents_suit_the_kernels(shape):
     assert found.keys() == {"devices", "weight_bytes_each", "mosaic_gpu", "all_gather"}
 
 
+@pytest.mark.slow
+def test_a_config_lowers_with_its_weights_as_they_are_stored(tmp_path):
+    config = shapes.SHAPES["gpt-oss-20b"] | MXFP4 | {"num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = lowering.lower(tmp_path, devices=1, tokens=64)
+    assert "dot_general" not in found
+    assert found["weight_bytes_each"] == pytest.approx(3.32e9, rel=0.01)  # 5.6e9 in bfloat16.
+
+
 @builds_mma
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs ptxas")
 @pytest.mark.parametrize(
     "flags",
     [
-        "--gpu=sm_80 --shape=Gemma-3-1B --layers=1 --kv_cache_dtype=fp8",
+        "--gpu=sm_80 --shape=Gemma-3-1B --layers=1 --kv_cache_dtype=fp8 --quantization=int8",
         "--gpu=sm_89 --shape=Kimi-Linear-48B-A3B --layers=4",
         "--gpu=sm_100 --shape=Qwen3-30B-A3B --layers=1",
         "--gpu=sm_120 --shape=Llama-3.1-8B --layers=1",

@@ -1,5 +1,6 @@
 """The persistent kernel against the separate ones, through a model's loop over layers."""
 
+import dataclasses
 import functools
 import json
 import tempfile
@@ -12,15 +13,16 @@ import numpy as np
 import pytest
 
 import fnllm_kernels as kernels
+from experiments.benchmark.end_to_end.quantized import MXFP4
 from experiments.shapes import SHAPES
 from fnllm.models import kv_layout, persistent, rope, transformer
 from fnllm.models.checkpoint import loader
 from fnllm.models.layers.base import ForwardBatch
-from fnllm.models.weight_formats import FORMATS
+from fnllm.models.weight_formats import FORMATS, is_quantized, named
 from fnllm.models.weights import dummy_weights, weight_shapes
 from fnllm_kernels import FP8, Backend, Ragged
 from tests import checkpoints
-from tests.kernels.arrays import assert_same_bits, lower_for_cuda
+from tests.kernels.arrays import assert_same_bits, lower_for_cuda, normal
 from tests.marks import needs_hopper
 
 TWO_LAYERS = {"num_hidden_layers": 2}
@@ -42,7 +44,18 @@ UNUSUAL = {
     "wide_group": REAL["Gemma-3-1B"] | {"num_attention_heads": 16},
     "odd_group": SHAPES["SmolLM2-135M"] | FEW,
 }
-CONFIGS = SMALL | REAL | UNUSUAL | {"deep": checkpoints.CONFIG | {"num_hidden_layers": 33}}
+GPT_OSS = SHAPES["gpt-oss-20b"] | MXFP4 | {"vocab_size": 256, "num_hidden_layers": 4}
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+QUANTIZED = {
+    "gpt-oss-20b": GPT_OSS,
+    "small_gpt_oss": GPT_OSS
+    | {"hidden_size": 320, "intermediate_size": 64, "num_local_experts": 4}
+    | {"num_experts_per_tok": 2, "num_attention_heads": 2, "num_key_value_heads": 1},
+    "block_fp8": REAL["Qwen3-0.6B"] | {"quantization_config": BLOCK_FP8},
+}
+CONFIGS = (
+    SMALL | REAL | UNUSUAL | QUANTIZED | {"deep": checkpoints.CONFIG | {"num_hidden_layers": 33}}
+)
 
 
 class Setup(NamedTuple):
@@ -50,16 +63,18 @@ class Setup(NamedTuple):
     tokens: int = 8
     page_size: int = 64
     fp8: bool = False
+    quantization: str | None = None
 
     def __str__(self):
-        return f"{self.model}-{self.tokens}-page{self.page_size}" + "-fp8" * self.fp8
+        name = f"{self.model}-{self.tokens}-page{self.page_size}" + "-fp8" * self.fp8
+        return f"{name}-{self.quantization}" if self.quantization else name
 
 
 @functools.cache
 def read(name):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(CONFIGS[name]))
-        return loader.read_model(Path(folder))
+        return loader.read_model(Path(folder), "auto")
 
 
 def memory(setup, length):
@@ -91,10 +106,22 @@ def ragged(setup, runs):
     return Ragged(np.arange(setup.tokens, dtype=np.int32), first, size)
 
 
+def uneven_weights(model, quantization):
+    """Dummy scales may all be equal, and then a wrong one would not show."""
+    weights = dummy_weights(model, jnp.bfloat16, named(quantization))
+    leaves, tree = jax.tree.flatten(weights, is_quantized)
+
+    def uneven(seed, x):
+        gains = 1 + normal(seed, *x.scale.shape, dtype=np.float32, scale=0.2)
+        return dataclasses.replace(x, scale=(x.scale * gains).astype(x.scale.dtype))
+
+    return tree.unflatten(uneven(i, x) if is_quantized(x) else x for i, x in enumerate(leaves))
+
+
 def both_ways(setup, backend, batches, length):
     """For each batch, the arena and the live rows: from the persistent kernel, and the others."""
     layout, like, tables = memory(setup, length)
-    weights = dummy_weights(layout.model, jnp.bfloat16)
+    weights = uneven_weights(layout.model, setup.quantization)
     random = jax.random.normal(jax.random.key(0), like.shape, jnp.bfloat16).astype(like.dtype)
     steps = [jax.jit(functools.partial(forward, layout, backend, x)) for x in (True, False)]
     for runs in batches:
@@ -120,7 +147,12 @@ def launches(setup, weight_format=None):
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12")
 @pytest.mark.parametrize(
     "setup",
-    [Setup("biases"), Setup("windows", page_size=16), Setup("experts"), Setup("dense", fp8=True)],
+    [
+        Setup("biases"),
+        Setup("windows", page_size=16),
+        Setup("experts"),
+        Setup("dense", fp8=True, quantization="int4"),
+    ],
     ids=str,
 )
 def test_the_interpreter_agrees_with_the_separate_kernels(setup):
@@ -159,6 +191,8 @@ def assert_the_bits_are_equal(setup):
         *(Setup(x, tokens=16) for x in ("Qwen3-0.6B", "Qwen2.5-7B", "Gemma-3-1B")),
         *(Setup(x, fp8=True) for x in ("Qwen3-0.6B", "Llama-3.2-1B", "Gemma-3-1B")),
         *(Setup("windows", page_size=x) for x in (16, 32, 128)),
+        *(Setup(x, quantization=y) for x in ("biases", *REAL) for y in ("int4", "int8")),
+        Setup("deep", tokens=16, quantization="int4"),  # Its arrays fill a launch's parameters.
         Setup("wide_group", tokens=16, page_size=16, fp8=True),  # It has the shortest ring.
     ],
     ids=str,
@@ -184,6 +218,20 @@ def test_all_the_layers_lower_to_one_kernel(setup):
     assert launches(setup) == 1
 
 
+@pytest.mark.slow
+def test_alternating_layers_with_quantised_experts_lower_to_one_kernel():
+    assert launches(Setup("small_gpt_oss")) == 1
+
+
+def test_a_launch_has_room_for_the_scales_of_fewer_layers():
+    def sizes(weight_format):
+        layers = weight_shapes(read("deep"), jnp.bfloat16, weight_format)["layers"]
+        found = persistent.groups("a" * 32, lambda i: persistent.capacity(layers[i]))
+        return list(map(len, found))
+
+    assert sizes(None) == [32] and sizes(FORMATS["int4"]) == [16, 16]
+
+
 def test_what_it_lacks_keeps_the_separate_kernels():
     assert launches(Setup("experts", tokens=16)) > 1
     assert launches(Setup("dense"), FORMATS["fp8"]) > 1
@@ -193,3 +241,8 @@ def test_neighbours_of_one_kind_share_a_launch():
     kinds = "aaabaacc" + "d" * 33
     found = list(persistent.groups(kinds, lambda i: 1 if kinds[i] == "c" else 32))
     assert found == [[0, 1, 2], [3], [4, 5], [6], [7], [*range(8, 25)], [*range(25, 41)]]
+
+
+def test_two_kinds_that_take_turns_share_a_launch_in_whole_pairs():
+    found = list(persistent.groups("ab" * 6 + "acd", lambda i: 7))
+    assert found == [[*range(6)], [*range(6, 12)], [12], [13], [14]]
