@@ -15,6 +15,7 @@ from absl import app, flags
 
 import fnllm
 from fnllm.cli import saved_runs
+from fnllm.models.checkpoint import hub, loader
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
 PROMPTS = flags.DEFINE_string(
@@ -25,15 +26,18 @@ MAX_TOKENS = flags.DEFINE_integer("max_tokens", 128, "The most tokens in an answ
 
 
 def generate(rows: list[dict[str, Any]]) -> list[fnllm.Completion]:
-    chats = "turns" in rows[0]
+    """A model with no chat template continues each question's text."""
+    has_text = "turns" in rows[0]
     params = fnllm.SamplingParams(max_tokens=MAX_TOKENS.value, temperature=0)
-    options = {"max_model_len": 4096, "kv_cache_memory_bytes": "2GiB", "host_cache_bytes": 0}
-    options |= {"dtype": DTYPE.value, "skip_tokenizer_init": not chats}
+    length = min(4096, loader.read_model(hub.find(MODEL.value)).context_length)
+    options = {"max_model_len": length, "kv_cache_memory_bytes": "2GiB", "host_cache_bytes": 0}
+    options |= {"dtype": DTYPE.value, "skip_tokenizer_init": not has_text}
     with fnllm.Engine(MODEL.value, **options) as engine:
         print(f"{engine.kernels} kernels, {DTYPE.value}")
-        if chats:
-            return engine.chat([[{"role": "user", "content": x["turns"][0]}] for x in rows], params)
-        return engine.generate([x["prompt_token_ids"] for x in rows], params)
+        prompts = [x["turns"][0] if has_text else x["prompt_token_ids"] for x in rows]
+        if has_text and engine.tokenizer.chat_template:
+            return engine.chat([[{"role": "user", "content": x}] for x in prompts], params)
+        return engine.generate(prompts, params)
 
 
 @torch.no_grad()
