@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
+import cloudpickle
 import jax
 
 from fnllm import platforms
@@ -17,6 +18,7 @@ from fnllm.config import options
 from fnllm.core import model_source, startup
 from fnllm.core.model_source import ModelSource
 from fnllm.errors import InputError
+from fnllm.models import registry
 from fnllm.models.checkpoint import hub
 from fnllm.threads import in_background
 
@@ -84,11 +86,12 @@ def start_children(
     inherited["host_cache_bytes"] = settings.host_cache_bytes or 0
     inherited["tensor_parallel_size"] = source.model.devices
     running = () if isinstance(settings.prefill_workers, int) else settings.prefill_workers
+    families = cloudpickle.dumps(registry.users_families()).hex() if settings.children else ""
     with contextlib.ExitStack() as stack:
         children, shutdown_seconds = [], SHUTDOWN_SECONDS if settings.trace else 0
         for i in range(settings.children):
             trace = settings.trace and os.path.join(settings.trace, f"prefill-{i}")
-            arguments = [os.fspath(source.name), inherited | {"trace": trace}]
+            arguments = [os.fspath(source.name), inherited | {"trace": trace}, families]
             children.append(stack.enter_context(_child(arguments, shutdown_seconds)))
         yield lambda: list(map(_address, children)) or running
 
@@ -124,7 +127,7 @@ def _address(child: subprocess.Popen[str]) -> str:
 
 
 def main() -> None:
-    model, keywords = json.loads(input())
+    model, keywords, families = json.loads(input())
     worker = None
 
     def end_with_parent() -> None:
@@ -139,6 +142,8 @@ def main() -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
         with contextlib.redirect_stdout(sys.stderr):
+            for name, family in cloudpickle.loads(bytes.fromhex(families)).items():
+                registry.register_family(name, family)
             worker = PrefillWorker(model, **keywords)
     except InputError as error:
         print(json.dumps({"error": str(error)}), flush=True)

@@ -58,7 +58,7 @@ def groups(kinds: Sequence[Hashable], capacity: Callable[[int], int]) -> Iterato
         others = (i for i in range(first + period, len(kinds)) if kinds[i] != kinds[i - period])
         repeats = (next(others, len(kinds)) - first) // period
         layers = np.arange(first, first + repeats * period).reshape(repeats, period)
-        if repeats < 2 or (most := min(map(capacity, layers.flat)) // period) < 2:
+        if repeats < 2 or (most := min(map(capacity, layers.ravel().tolist())) // period) < 2:
             layers, most = np.array([[first]]), 1
         yield from (x.ravel().tolist() for x in np.array_split(layers, ceil_div(len(layers), most)))
         first += layers.size

@@ -66,6 +66,16 @@ def get(model_type: str) -> Family:
     return _FAMILIES[model_type]
 
 
+def users_families() -> dict[str, Family]:
+    """Those that a new process would lack."""
+
+    def is_built_in(family: Family) -> bool:
+        function = getattr(family.read_config, "func", family.read_config)  # Of a partial.
+        return function.__module__.startswith(families.__name__)
+
+    return {name: x for name, x in _FAMILIES.items() if not is_built_in(x)}
+
+
 def weight_sources(model: Model) -> Weights:
     of_family, model = get(model.family).weight_map, model.unsharded
     is_head = isinstance(model, mtp.MtpHead)

@@ -21,16 +21,21 @@ CONFIGS = {
     | {"hidden_size": 1024, "intermediate_size": 1024, "moe_intermediate_size": 256}
     | {"first_k_dense_replace": 1, "n_routed_experts": 32, "num_attention_heads": 16},
     "t5": SHAPES["Flan-T5-Base"] | {"num_layers": 1, "num_decoder_layers": 1, "vocab_size": 4096},
+    "gemma4": SHAPES["Gemma-4-26B-A4B"] | TWO | UNTIED | {"num_experts": 32},
+    "gpt_oss": SHAPES["gpt-oss-20b"] | TWO,
+    "nemotron_h": SHAPES["Nemotron-3-Nano-30B-A3B"]
+    | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 32, "vocab_size": 4096},
+    "int4": SHAPES["Qwen3-0.6B"] | TWO,
     "odd": SHAPES["Qwen3-0.6B"]
     | TWO
     | {"hidden_size": 1000, "intermediate_size": 1376, "head_dim": 80},
 }
+OPTIONS = {"odd": {"dtype": "float16"}, "int4": {"quantization": "int4"}}
 
 
 def outcomes(name, folder):
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
-    dtype = "float16" if name == "odd" else "bfloat16"
-    return local.verify(folder, dtype=dtype, load_format="dummy", kernels="pallas")
+    return local.verify(folder, load_format="dummy", kernels="pallas", **OPTIONS.get(name, {}))
 
 
 @pytest.mark.parametrize("name", CONFIGS)

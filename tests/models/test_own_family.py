@@ -10,9 +10,11 @@ import pytest
 
 import fnllm
 from examples import own_family
+from fnllm.models import registry
 from fnllm.models.checkpoint import loader
+from fnllm.tools.verify import local
 from tests import checkpoints, engines
-from tests.tools.test_verify import assert_exact
+from tests.tools.test_verify import ALL_ON, BY_NAME, SIZES
 
 
 def write_config(folder, model_type="snake"):
@@ -35,6 +37,7 @@ def test_an_installed_package_offers_a_family(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(sys, "path", [*sys.path, str(package.parent)])
     assert isinstance(loader.read_model(tmp_path).layers[0].feed_forward, own_family.SnakeMlp)
+    assert registry.users_families().keys() & {"offered", "llama", "qwen2"} == {"offered"}
 
 
 @pytest.mark.slow
@@ -58,4 +61,7 @@ def test_it_is_trained_saved_and_exact(tmp_path):
 
     fnllm.save(tmp_path / "saved", model, weights)
     assert value_and_grad(fnllm.load(tmp_path / "saved")[1])[0] == value
-    assert_exact(tmp_path / "saved")
+
+    # The worker is a new process, which has not imported the example.
+    rows = [*ALL_ON, BY_NAME["transfer, overlap, speculation"]]
+    assert [x for x in local.verify(tmp_path / "saved", rows, **SIZES) if not x.ok] == []
