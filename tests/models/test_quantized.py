@@ -21,6 +21,7 @@ from tests.engine.test_weight_updates import unversioned
 from tests.engines import greedy, prompt
 
 UP = "model.layers.1.mlp.up_proj"
+NEMOTRON = {"model_type": "nemotron_h", "hybrid_override_pattern": "*-"}
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
@@ -92,9 +93,22 @@ def block_fp8(*block):
     return fp8(block, {"quant_method": "fp8", "weight_block_size": block}, "weight_scale_inv")
 
 
+def zeros_in_bytes():
+    """As compressed-tensors left zero points before it packed them."""
+    in_words, config = packed(4, 32, False)
+
+    def store(rng, shape):
+        own, meant = in_words(rng, shape)
+        nibbles = own["weight_zero_point"][:, None] >> np.arange(0, 32, 4)[:, None] & 15
+        return own | {"weight_zero_point": np.int8(nibbles - 8).reshape(shape[0], -1)}, meant
+
+    return store, config
+
+
 FLOAT8 = {"type": "float", "num_bits": 8}
 FORMATS = {
     "W4A16 with zeros": packed(4, 32, False),
+    "W4A16 with zeros in bytes": zeros_in_bytes(),
     "W8A16 by channel": packed(8, None, True),
     "FP8 by tensor": fp8(
         (1000, 1000), compressed("float-quantized", strategy="tensor", **FLOAT8), "weight_scale"
@@ -177,6 +191,39 @@ def test_what_the_kernels_cannot_hold_is_widened_with_a_warning(tmp_path, caplog
         expected = fnllm.load(floats, "float32")[1]
         assert_same(weights["layers"][0]["qkv"], expected["layers"][0]["qkv"])
         assert f"{[3, 12][i]} quantised matrices" in caplog.text
+
+
+def test_bytes_that_two_schemes_could_have_written_are_held_as_bytes(tmp_path):
+    def store(rng, shape):
+        codes, scale, zero, meant = integers(rng, shape, 8, shape[1], True)
+        return {"weight": np.int8(codes - zero), "weight_scale": scale}, meant
+
+    config = compressed("int-quantized", strategy="channel", num_bits=8)
+    of_experts = {"targets": ["re:.*experts"], "weights": {"strategy": "channel", "num_bits": 4}}
+    config["config_groups"]["group_1"] = of_experts
+    stored, floats = write(tmp_path, (store, config))
+    assert_same(widened(fnllm.load(stored, quantization="auto")[1]), fnllm.load(floats)[1])
+
+
+@pytest.mark.parametrize("format", ["GPTQ", "W4A16 with zeros"])
+def test_a_config_without_its_quantization_config_is_named(tmp_path, format):
+    stored, floats = write(tmp_path, FORMATS[format])
+    (floats / "config.json").replace(stored / "config.json")
+    with pytest.raises(fnllm.InputError, match=r"config\.json has no quantization_config"):
+        fnllm.load(stored)
+
+
+@pytest.mark.parametrize(
+    ("family", "ignored"),
+    [({"model_type": "gpt_neox"}, "lm_head"), (NEMOTRON, "model.layers.0.mixer.o_proj")],
+)
+def test_a_plan_knows_modules_by_their_live_names(tmp_path, family, ignored):
+    def planned(ignore):
+        quantized = {"quantization_config": packed(4, 32, True)[1] | {"ignore": ignore}}
+        (tmp_path / "config.json").write_text(json.dumps(family | quantized))
+        return len(loader.read_model(tmp_path, "auto").stored_formats)
+
+    assert planned([ignored]) == planned([]) - 1
 
 
 def test_activation_order_is_served_only_widened(tmp_path):

@@ -111,6 +111,12 @@ def weight_files(folder: Path) -> list[str]:
         return sorted({os.fspath(shard) for shard in listing["weight_map"].values()})
 
 
+def require_weights(folder: Path) -> None:
+    for file in (x for x in weight_files(folder) if not (folder / x).exists()):
+        others = ", and fnllm reads neither pytorch_model.bin nor GGUF" * (file == WEIGHTS)
+        raise InputError(f"{file} is missing{others}")
+
+
 @functools.cache
 def _download_settings(name: str) -> Path:
     name, revision = split_revision(name)
@@ -143,9 +149,8 @@ def _download_weights(name: str) -> Path:
         download.add_files(name, folder, [WEIGHTS])
         download.add_files(name, folder, [] if (folder / WEIGHTS).exists() else [INDEX])
     if not holds_only_an_adapter(folder):
-        download.add_files(name, folder, files := weight_files(folder))
-        if missing := [file for file in files if not (folder / file).exists()]:
-            raise FileNotFoundError(f"{missing[0]} is missing")
+        download.add_files(name, folder, weight_files(folder))
+        require_weights(folder)
     return folder
 
 

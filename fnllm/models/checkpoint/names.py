@@ -27,12 +27,16 @@ _DENSE = re.compile(r"\.block_sparse_moe(?=\.(gate|up|down)_proj\.)")
 def list_files(folder: Path, family: Family, quantization: QuantizationConfig | None) -> Tensors:
     """Reads little more than headers, unless a tensor is stored twice."""
     stored: list[FileTensor] = []
+    with error_context(f"cannot read {folder}"):
+        hub.require_weights(folder)
     for file in map(folder.joinpath, hub.weight_files(folder)):
         with error_context(f"cannot read {file}"):
             stored += tensors.in_file(file)
     listed: Mapping[str, Tensor] = _without_copies((x.name, x) for x in stored)
     if quantization:
         listed = quantized_tensors.group(listed, quantization)  # type: ignore[arg-type]
+    else:
+        quantized_tensors.refuse_packed(listed)
     return _without_copies(_renamed(listed, family))
 
 

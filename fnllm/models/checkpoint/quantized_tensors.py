@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
@@ -150,14 +150,21 @@ class _Packed(QuantizedTensor):
         *experts, outputs, inputs = self._stored_shape()
         per_word, layouts = 32 // self.scheme.encoding.bits, super()._layouts()
         layouts["codes"] = _WORDS, (*experts, outputs, ceil_div(inputs, per_word))
-        if self.scheme.has_zeros:
+        if self._packs_zeros():
             layouts["zero"] = _WORDS, (*experts, ceil_div(outputs, per_word), self._blocks()[-1])
         return layouts
+
+    def _packs_zeros(self) -> bool:
+        """A matrix's only zero point is a byte, as all were in the library's earlier releases."""
+        zero = self.stored.get("zero")
+        return self.scheme.has_zeros and zero is not None and zero.dtype != "I8"
 
     def _decode(self) -> Codes:
         bits, blocks = self.scheme.encoding.bits, self._blocks()[-2:]
         codes = _unpack(self._read("codes"), bits, axis=1)[:, : self.shape[-1]]
-        zero = _unpack(self._read("zero"), bits, axis=0) if self.scheme.has_zeros else None
+        zero = self._read("zero").reshape(-1, blocks[1]) if self.scheme.has_zeros else None
+        if zero is not None and self._packs_zeros():
+            zero = _unpack(zero, bits, axis=0)
         return Codes(codes, self._read("scale").reshape(blocks), zero)
 
 
@@ -261,6 +268,15 @@ def group(tensors: Mapping[str, FileTensor], config: QuantizationConfig) -> dict
     return {**rest, **matrices}
 
 
+def refuse_packed(names: Iterable[str]) -> None:
+    """For a config that states no quantisation. Other codes give themselves away by their dtype."""
+    for name in (x for x in names if x.endswith((".qweight", ".weight_packed"))):
+        raise InputError(
+            f"tensor {name} is quantised, but config.json has no quantization_config; copy it "
+            "there from quantize_config.json or compression_config, and give it a quant_method"
+        )
+
+
 def _matrices(
     tensors: Mapping[str, FileTensor], kind: type[QuantizedTensor]
 ) -> Iterator[tuple[str, dict[str, FileTensor]]]:
@@ -275,7 +291,12 @@ def _matrices(
 
 def _fitting(candidates: list[QuantizedTensor]) -> QuantizedTensor:
     """The first of a config's schemes that the shapes fit. Modules' names differ by release."""
-    for tensor in sorted(candidates, key=lambda x: x.scheme.has_zeros != ("zero" in x.stored)):
+
+    def preference(x: QuantizedTensor) -> tuple[bool, int]:
+        # Codes of 4 bits that take a byte each look like those of 8. Only 8 bits hold both.
+        return x.scheme.has_zeros != ("zero" in x.stored), -x.scheme.encoding.bits
+
+    for tensor in sorted(candidates, key=preference):
         try:
             tensor.check(tensor.shape)
         except InputError:

@@ -21,17 +21,18 @@ from fnllm.models.weight_spec import WeightSpec, path_of
 log = logging.getLogger("fnllm")
 
 _ASKED_ABOUT = 8  # Of a weight's tensors, in a plan. The first experts stand for the rest.
-_NESTINGS = "language_model.model.", "model.language_model."
+# Configs name modules as the live model did, which may not be as its files do.
+_NESTINGS = "model.", "language_model.model.", "model.language_model."
 
 
 def of_config(model: Model, config: QuantizationConfig) -> Model:
     """The model with the `stored_formats` that its config implies. The files may differ."""
+    head = registry.get(model.family).head_name
 
     def format(name: str, inputs: int) -> StoredFormat | None:
         module = name.removesuffix(".weight")
-        scheme = config.scheme_of(
-            names.stored_name(model, module), *(x + module for x in _NESTINGS)
-        )
+        live = ["lm_head"] * (name == head) + [x + module for x in _NESTINGS]
+        scheme = config.scheme_of(names.stored_name(model, module), *live)
         if scheme and scheme.act_order:
             raise _act_order_error(name)
         return scheme and format_of(scheme, inputs, config.scale_dtype)
