@@ -34,10 +34,12 @@ TOWERS = (
     *("vision_tower.", "vision_model.", "visual.", "image_tower.", "video_tower.", "audio_tower."),
     *("multi_modal_projector.", "mm_projector.", "vision_resampler.", "image_newline"),
     *("high_res_vision_", "visual_embeddings_table.", "embed_vision.", "embed_audio."),
+    "vision_embedder.",
 )
 # In a model of text alone, these names could be a head's.
 _PROJECTORS = "aligner.", "connector.", "merger.", "projector."
-_BUFFERS = "inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"  # The config implies them.
+# The config implies them.
+_BUFFERS = "inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".embed_scale"
 NORMS = {"mixer_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 # Here "post_attention" means what it says, and the norm before the MLP has another name.
 SANDWICH_NORMS = {

@@ -333,9 +333,18 @@ def test_kimi_k2_is_read_and_saved_as_deepseek(tmp_path):
     assert model == described(tmp_path, DEEPSEEK)
 
 
+def test_kimi_k25_as_transformers_saves_it(tmp_path):
+    plain = checkpoints.write(tmp_path / "plain", model_type="deepseek_v3")
+    tensors = load_file(plain / "model.safetensors")
+    tensors = {f"language_model.{k}".replace(".layers.", ".blocks."): x for k, x in tensors.items()}
+    config = {"model_type": "kimi_k25", "text_config": DEEPSEEK}
+    assert_same(checkpoints.write(tmp_path, config, tensors), plain)
+
+
 def test_towers_mtp_layers_and_buffers_are_skipped(tiny, tmp_path):
     skipped = "model.visual.blocks.0.attn.qkv.weight", "multi_modal_projector.linear_1.weight"
     skipped += "audio_tower.conv1.weight", "mtp.fc.weight", "model.rotary_emb.inv_freq"
+    skipped += "model.embed_tokens.embed_scale", "model.vision_embedder.pos_embedding"
     tensors = checkpoints.tensors() | {x: np.ones(3, "f") for x in skipped}
     checkpoints.write(tmp_path, {"architectures": ["Qwen3ForCausalLM"]}, tensors)
     assert_same(tmp_path, tiny)
@@ -353,6 +362,12 @@ def test_a_truncated_file_is_named(tmp_path, name):
     file = checkpoints.write(tmp_path) / name
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(fnllm.InputError, match=name):
+        fnllm.load(tmp_path)
+
+
+def test_weights_in_another_format_are_named(tmp_path):
+    (checkpoints.write(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(fnllm.InputError, match=r"model\.safetensors is missing.*pytorch_model"):
         fnllm.load(tmp_path)
 
 

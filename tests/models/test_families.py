@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import fnllm
 from fnllm.models.checkpoint import loader
-from tests import checkpoints, engines
+from tests import adapters, checkpoints, engines
 from tests.models import passes
 from tests.models.test_transformers import FULL, IDS, SLIDING, logprobs, small_config
 
@@ -69,6 +70,7 @@ CASES = {
         | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": checkpoints.VOCAB},
         {},
     ),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4 | WINDOWS | {"attention_k_eq_v": True}, {}),
     "gpt_oss": (
         "gpt_oss",
         WINDOWS | {"head_dim": 16, "num_local_experts": 9, "num_experts_per_tok": 3},
@@ -139,6 +141,23 @@ def test_it_loads_and_saves(tmp_path, case):
     np.testing.assert_allclose(saved, expected, atol=1e-5, rtol=0)
 
 
+def test_nemotrons_embedding_as_earlier_transformers_saved_it(tmp_path):
+    random_model(config_of("nemotron_h with latent experts")).save_pretrained(tmp_path)
+    expected = fnllm.load(tmp_path)[1]["embedding"]
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    tensors["backbone.embedding.weight"] = tensors.pop("backbone.embeddings.weight")
+    save_file(tensors, file)
+    np.testing.assert_array_equal(fnllm.load(tmp_path)[1]["embedding"], expected)
+
+
+def test_an_adapter_may_have_the_projections_that_shared_kv_leaves_unused(tmp_path):
+    config_of("gemma4 with shared KV").save_pretrained(tmp_path / "shared")
+    config_of("gemma4 with shared KV", num_kv_shared_layers=0).save_pretrained(tmp_path / "own")
+    folder = adapters.write(tmp_path / "adapter", tmp_path / "own", targets=["k_proj"])
+    adapter = fnllm.load_adapter(folder, loader.read_model(tmp_path / "shared"))
+    assert sorted(adapter) == [f"layers.{i}.self_attn.k_proj" for i in range(3)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["olmo3", "gemma4 with shared KV", "nemotron_h"])
 def test_four_devices_compute_what_transformers_does(tmp_path, case):
@@ -152,6 +171,10 @@ def test_four_devices_compute_what_transformers_does(tmp_path, case):
     ("case", "changes", "message"),
     [
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention must be"),
+        ("gpt2", {"num_key_value_heads": 2}, "num_key_value_heads must be"),
+        ("gpt_neox", {"num_key_value_heads": 2}, "num_key_value_heads must be"),
+        ("mixtral", WINDOWS, "sliding_window in all layers"),
+        ("ministral3", WINDOWS, "sliding_window in all layers"),
         ("gemma4 with experts", {"use_bidirectional_attention": "all"}, "use_bidirectional"),
         ("gemma4 with experts", {"num_kv_shared_layers": 1}, "no layer of type 'full_attention'"),
         ("nemotron_h", {"hybrid_override_pattern": "M*E-M"}, "layer 3 is of type 'mlp'"),

@@ -80,6 +80,12 @@ def test_a_tokenizer_beside_an_adapter_stays(tiny, tmp_path):
     assert mine.read_text() == "mine"
 
 
+def test_the_config_names_no_code_that_was_left_behind(tmp_path):
+    code = {"auto_map": {"AutoConfig": "configuration_own.OwnConfig"}}
+    fnllm.save(tmp_path / "saved", *fnllm.load(checkpoints.write(tmp_path, code)))
+    assert "auto_map" not in json.loads((tmp_path / "saved/config.json").read_text())
+
+
 def test_a_multimodal_checkpoint_is_not_overwritten(tmp_path):
     checkpoints.write(tmp_path, {"text_config": checkpoints.CONFIG})
     with pytest.raises(fnllm.InputError, match="holds a multimodal model"):

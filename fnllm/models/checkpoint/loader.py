@@ -35,7 +35,9 @@ from fnllm.validation import JsonObject, one_of
 log = logging.getLogger("fnllm")
 
 # For a `text_config` that names no type.
-_TEXT_DECODERS = {x: f"{x}_text" for x in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
+_TEXT_DECODERS = {
+    x: f"{x}_text" for x in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
+}
 _TEXT_DECODERS |= {"kimi_k25": "kimi_k2", "mistral3": "mistral"}
 _NARROW = {"BF16": "bfloat16", "F16": "float16"}
 

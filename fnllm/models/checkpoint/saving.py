@@ -33,6 +33,8 @@ log = logging.getLogger("fnllm")
 
 SHARD_BYTES = 5 * 10**9  # The host holds one shard at a time.
 _ADAPTER_FILES = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS, "adapter_model.bin"
+# transformers keeps the vision tower of such a model, and nests the decoder beside it.
+_NESTING = "gemma3", "gemma4", "gemma4_unified", "kimi_k25", "mistral3"
 
 
 class _LazyTensor(NamedTuple):
@@ -82,8 +84,7 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
 def save_adapter(folder: Folder, model: Model, adapter: lora_params.Tree) -> None:
     """Writes a PEFT adapter for the checkpoint that `load` read. Nothing scales its `b @ a`."""
     updates = lora_params.updates(model, adapter)
-    # transformers keeps the vision tower of such a model, and nests the decoder beside it.
-    nested = _read_config(model).get("model_type") in ("gemma3", "gemma4", "mistral3")
+    nested = _read_config(model).get("model_type") in _NESTING
     tensors, ranks = {}, {}
     for matrix, (a, b) in updates.items():
         stored = _stored_name(model, "language_model." * nested + matrix)
@@ -163,6 +164,8 @@ def _config(model: Model, dtype: np.dtype) -> JsonObject:
     family, fields = loader.text_fields(outer)
     fields.pop("torch_dtype", None)
     fields.pop("transformers_weights", None)  # It would name a file of the source's.
+    if family in modeling_auto.MODEL_MAPPING_NAMES:
+        fields.pop("auto_map", None)  # It names the source's code, which is not copied.
     if outer.get("text_config"):
         task = "FOR_SEQUENCE_CLASSIFICATION_" if model.labels else "FOR_CAUSAL_LM_"
         classes = getattr(modeling_auto, f"MODEL_{task * (not heads.is_bare(outer))}MAPPING_NAMES")

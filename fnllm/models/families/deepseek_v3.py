@@ -117,5 +117,7 @@ def latent_attention_map(prefix: str, width: int, spec: LatentAttention) -> Weig
 
 
 _weight_map = weight_map.decoder({LatentAttention: latent_attention_map})
-register_family("deepseek_v3", Family(_read_config, _weight_map))
-register_family("kimi_k2", Family(_read_config, _weight_map, config_type="deepseek_v3"))
+# When transformers saves Kimi K2.5, it gives the decoder's layers the vision tower's name.
+_FAMILY = Family(_read_config, _weight_map, aliases={"blocks.": "layers."})
+register_family("deepseek_v3", _FAMILY)
+register_family("kimi_k2", _FAMILY._replace(config_type="deepseek_v3"))

@@ -29,7 +29,7 @@ def _read_config(config: HfConfig) -> Model:
     hf_config.require(config, use_bidirectional_attention=["vision"])  # Text is then causal.
     norm, layers = hf_config.rms_norm(config), size(config, "num_hidden_layers")
     own_kv = layers - integer(0, layers - 1)("num_kv_shared_layers", config.num_kv_shared_layers)
-    has_experts = boolean("enable_moe_block", config.enable_moe_block)
+    has_experts = boolean("enable_moe_block", getattr(config, "enable_moe_block", False))
 
     def attention(kind: str) -> Attention:
         fields = {"values_from_keys": kind == FULL and bool(config.attention_k_eq_v)}
@@ -62,7 +62,7 @@ def _read_config(config: HfConfig) -> Model:
 
 
 def _per_layer_embedding(config: HfConfig) -> PerLayerEmbedding | None:
-    if not config.hidden_size_per_layer_input:
+    if not getattr(config, "hidden_size_per_layer_input", 0):
         return None
     hf_config.require(config, vocab_size_per_layer_input=[config.vocab_size])
     norm, activation = hf_config.rms_norm(config), hf_config.activation(config, _ACT)
@@ -130,4 +130,6 @@ def _weight_map(model: Model) -> Weights:
     return sources
 
 
-register_family("gemma4_text", Family(_read_config, _weight_map, expert_layout="stacked"))
+_FAMILY = Family(_read_config, _weight_map, expert_layout="stacked")
+register_family("gemma4_text", _FAMILY)
+register_family("gemma4_unified_text", _FAMILY)  # It has no experts, and one embedding.

@@ -16,7 +16,7 @@ _EMBEDDING = "wte.weight"
 
 
 def _read_config(config: HfConfig) -> Model:
-    hf_config.require(config, add_cross_attention=[False])
+    hf_config.require(config, add_cross_attention=[False], num_key_value_heads=[config.n_head])
     inner = size(config, "n_inner") if config.n_inner else 4 * size(config, "n_embd")
     model = hf_config.decoder(
         config,

@@ -20,6 +20,7 @@ _EMBEDDING, _HEAD = "embed_in.weight", "embed_out.weight"
 
 
 def _read_config(config: HfConfig) -> Model:
+    hf_config.require(config, num_key_value_heads=[config.num_attention_heads])
     model = hf_config.decoder(
         config,
         hf_config.attention(config, bias=config.attention_bias, rotary="partial"),

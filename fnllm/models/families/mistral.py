@@ -4,6 +4,7 @@ import functools
 import math
 
 from fnllm.arrays import ceil_div
+from fnllm.errors import InputError
 from fnllm.models import hf_config, weight_map
 from fnllm.models.hf_config import HfConfig
 from fnllm.models.layers.experts import Experts
@@ -18,14 +19,22 @@ _MAX_PERIODS = 2**16  # The table of factors has a row for each.
 def _mixtral(config: HfConfig) -> Model:
     experts = hf_config.experts(config, "num_local_experts", "intermediate_size")
     attention = hf_config.attention(config)
-    return hf_config.decoder(config, attention, lambda _: experts, window=config.sliding_window)
+    return hf_config.decoder(config, attention, lambda _: experts, window=_window(config))
 
 
 def _ministral3(config: HfConfig) -> Model:
     attention = hf_config.attention(config, query_scaling=_query_scaling(config))
     return hf_config.decoder(
-        config, attention, lambda _: hf_config.mlp(config), window=config.sliding_window
+        config, attention, lambda _: hf_config.mlp(config), window=_window(config)
     )
+
+
+def _window(config: HfConfig) -> int | None:
+    if config.sliding_window and hf_config.FULL in (getattr(config, "layer_types", None) or ()):
+        raise InputError(  # transformers would ignore the list.
+            f"{config.model_type} has its sliding_window in all layers, but layer_types has others"
+        )
+    return config.sliding_window
 
 
 def _query_scaling(config: HfConfig) -> QueryScaling | None:

@@ -114,4 +114,5 @@ def _weight_map(model: Model) -> Weights:
     }
 
 
-register_family("nemotron_h", Family(_read_config, _weight_map, (_EMBEDDING,), prefix="backbone."))
+_EMBEDDINGS = _EMBEDDING, "embedding.weight"  # Some releases of transformers saved the second.
+register_family("nemotron_h", Family(_read_config, _weight_map, _EMBEDDINGS, prefix="backbone."))

@@ -16,7 +16,6 @@ from jaxtyping import PyTree
 
 from fnllm.arrays import Int
 from fnllm.errors import InputError, error_context
-from fnllm.models import registry
 from fnllm.models.checkpoint import file_stats, hub
 from fnllm.models.lora import peft
 from fnllm.models.lora.peft import LoraUpdate
@@ -56,7 +55,7 @@ def read(name: hub.ModelName, model: Model, dtype: DTypeLike) -> LoraWeights:
             folder,
             file_stats.of_adapter,
             lambda: peft.read_updates(
-                folder, peft.read_config(folder), registry.get(model.family), matrices(model), dtype
+                folder, peft.read_config(folder), model, matrices(model), dtype
             ),
         )
         return identified(updates, folder)

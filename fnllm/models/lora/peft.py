@@ -13,8 +13,9 @@ from jaxtyping import Float
 
 from fnllm.arrays import HostOrDevice
 from fnllm.errors import InputError, error_context
+from fnllm.models import registry
 from fnllm.models.checkpoint import hub, names
-from fnllm.models.registry import Family
+from fnllm.models.spec import Model
 from fnllm.models.weight_map import TOWERS
 from fnllm.validation import JsonObject, boolean, integer, number, show
 
@@ -110,19 +111,21 @@ def read_config(folder: Path) -> PeftConfig:
 def read_updates(
     folder: Path,
     config: PeftConfig,
-    family: Family,
+    model: Model,
     shapes: dict[str, tuple[int, ...]],
     dtype: DTypeLike,
 ) -> dict[str, LoraUpdate]:
     """The updates, by the name in `shapes` of the matrix that each adds to."""
     updates, known = {}, {module_of(matrix): matrix for matrix in shapes}
     for module, halves in _read_halves(folder).items():
-        if not (
-            matrix := known.get(
-                module_of(names.short_name(family, f"{_PREFIXES.sub('', module)}.weight"))
+        name = names.short_name(registry.get(model.family), f"{_PREFIXES.sub('', module)}.weight")
+        if name.startswith(model.unused_tensors):
+            continue
+        if not (matrix := known.get(module_of(name))):
+            raise InputError(
+                f"{module} is not a linear module that takes an adapter in this model; "
+                "routers, routed experts, kv_b_proj and the head take none"
             )
-        ):
-            raise InputError(f"{module} is not a linear module in one of this model's layers")
         if matrix in updates:
             raise InputError(f"{module} is stored twice, with different prefixes")
         with error_context(CONFIG):
