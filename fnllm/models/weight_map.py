@@ -144,7 +144,7 @@ def attention(prefix: str, width: int, spec: Attention, block: str = "self_attn"
         places = np.r_[np.hstack([queries, queries + q + 2 * kv]).ravel(), q : q + 2 * kv]
     rows = {"q": (1 + spec.gated) * q, "k": kv, "v": kv}
     qkv = {f"{x}_proj": rows[x] for x in rows if x in spec.projections}
-    sources = {
+    sources: Weights = {
         "qkv": linear(block, qkv, width, spec.qkv_bias, places),
         "out": linear(block, {"o_proj": width}, q, spec.out_bias),
     }

@@ -1,6 +1,7 @@
 """Gemma 4's text decoder: wide global heads, and perhaps shared KV, experts or more embeddings."""
 
 import dataclasses
+from typing import Any
 
 from fnllm.errors import InputError
 from fnllm.models import hf_config, weight_map
@@ -32,7 +33,9 @@ def _read_config(config: HfConfig) -> Model:
     has_experts = boolean("enable_moe_block", getattr(config, "enable_moe_block", False))
 
     def attention(kind: str) -> Attention:
-        fields = {"values_from_keys": kind == FULL and bool(config.attention_k_eq_v)}
+        fields: dict[str, Any] = {
+            "values_from_keys": kind == FULL and bool(config.attention_k_eq_v)
+        }
         fields |= {"qk_norm": norm, "norms_values": True, "score_scale": 1.0}
         own = config.per_layer_config[kind]
         return hf_config.attention(own, bias=config.attention_bias, **fields)(kind)
@@ -44,7 +47,7 @@ def _read_config(config: HfConfig) -> Model:
         if not has_experts:
             return mlp
         experts = hf_config.experts(config, shared=mlp, chosen="top_k_experts", act=_ACT)
-        return NormedExperts(**vars(experts) | {"gains": True}, norm=norm)
+        return NormedExperts(**vars(dataclasses.replace(experts, gains=True)), norm=norm)
 
     model = hf_config.decoder(
         config,

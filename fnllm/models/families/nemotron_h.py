@@ -13,7 +13,7 @@ from fnllm.models import hf_config, weight_map
 from fnllm.models.families.deepseek_v3 import sigmoid_experts
 from fnllm.models.hf_config import FULL, RECURRENT, HfConfig, size
 from fnllm.models.layers.attention import Attention
-from fnllm.models.layers.base import RmsNorm
+from fnllm.models.layers.base import Mixer, RmsNorm
 from fnllm.models.layers.experts import Experts, LatentExperts
 from fnllm.models.layers.layer import Layer
 from fnllm.models.layers.mlp import Mlp
@@ -31,7 +31,7 @@ _EMBEDDING, _ACT = "embeddings.weight", "mlp_hidden_act"
 def _read_config(config: HfConfig) -> Model:
     hf_config.require(config, sliding_window=[None])
     kinds, norm = config.layers_block_type, RmsNorm(hf_config.epsilon(config, "layer_norm_epsilon"))
-    mixers = {
+    mixers: dict[str, Mixer] = {
         FULL: hf_config.attention(config, rotary="none")(FULL),
         RECURRENT: _mamba(config, norm),
     }
@@ -101,7 +101,7 @@ def _weight_map(model: Model) -> Weights:
     prefixes, norm = (f"layers.{i}" for i in itertools.count()), model.layers[0].norm
 
     def layer(spec: Layer) -> Weights:
-        sources = {}
+        sources: Weights = {}
         for (name, block), prefix in zip(spec.blocks.items(), prefixes, strict=False):
             sources |= weight_map.norm(f"{name}_norm", f"{prefix}.norm", model.width, norm)
             sources |= _BLOCKS[type(block)](prefix, model.width, block)

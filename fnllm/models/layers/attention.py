@@ -91,7 +91,7 @@ class Attention:
         q, kv = assign_heads(devices, self.heads, self.kv_heads)
         qkv = channels(*((kv if x in ("k", "v") else q, self.head_dim) for x in self.projections))
         inner = channels((q, self.head_dim))
-        specs = {
+        specs: Weights = {
             "qkv": column_parallel(int(qkv.max()) + 1, width, self.qkv_bias, qkv),
             "out": row_parallel(width, self.heads * self.head_dim, self.out_bias, inner),
         }
@@ -177,7 +177,7 @@ class Attention:
             backend=context.backend,
         )
         args = q, arena, context.layer_offset, context.table, context.plan
-        options = self._score_options | {"bias": context.score_bias, "sinks": sinks}
+        options: dict[str, Any] = self._score_options | {"bias": context.score_bias, "sinks": sinks}
         return arena, kernels.paged_attention(*args, **options, backend=context.backend)
 
     def _with_gradient(
@@ -191,9 +191,10 @@ class Attention:
     ) -> Heads:
         args = qkv[:, : self.heads + 2 * self.kv_heads], qk_scale, context.cos_sin, self.kv_heads
         q, k, v = derivatives.recomputed(kernels.rotate, *args, **self._norm_options)
-        options = self._score_options | {"window": self.window, "backend": context.backend}
         inputs = AttentionInputs(q, k, v, tree, sinks)
-        return kernels.with_attention_gradient(mixed, inputs, **options)
+        return kernels.with_attention_gradient(
+            mixed, inputs, **self._score_options, window=self.window, backend=context.backend
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -78,6 +78,7 @@ class PerLayerEmbedding:
         return Cost()
 
     def apply(self, weights: Weights, context: BlockContext, x: Hidden) -> Hidden:
+        assert context.layer_embedding is not None
         gate = context.linear(x, weights["embedding_gate"], self.activation).astype(jnp.float32)
         gated = kernels.round_to(gate * context.layer_embedding, x.dtype)
         return context.linear(gated, weights["embedding_out"])
