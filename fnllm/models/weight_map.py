@@ -34,10 +34,12 @@ TOWERS = (
     *("vision_tower.", "vision_model.", "visual.", "image_tower.", "video_tower.", "audio_tower."),
     *("multi_modal_projector.", "mm_projector.", "vision_resampler.", "image_newline"),
     *("high_res_vision_", "visual_embeddings_table.", "embed_vision.", "embed_audio."),
+    "vision_embedder.",
 )
 # In a model of text alone, these names could be a head's.
 _PROJECTORS = "aligner.", "connector.", "merger.", "projector."
-_BUFFERS = "inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"  # The config implies them.
+# The config implies them.
+_BUFFERS = "inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".embed_scale"
 NORMS = {"mixer_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 # Here "post_attention" means what it says, and the norm before the MLP has another name.
 SANDWICH_NORMS = {
@@ -142,7 +144,7 @@ def attention(prefix: str, width: int, spec: Attention, block: str = "self_attn"
         places = np.r_[np.hstack([queries, queries + q + 2 * kv]).ravel(), q : q + 2 * kv]
     rows = {"q": (1 + spec.gated) * q, "k": kv, "v": kv}
     qkv = {f"{x}_proj": rows[x] for x in rows if x in spec.projections}
-    sources = {
+    sources: Weights = {
         "qkv": linear(block, qkv, width, spec.qkv_bias, places),
         "out": linear(block, {"o_proj": width}, q, spec.out_bias),
     }
