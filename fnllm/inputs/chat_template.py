@@ -133,7 +133,7 @@ def read_option(given: str) -> str:
     with error_context(f"chat_template {show(given)}"):
         if os.path.isfile(path := os.path.expanduser(given)):
             given = Path(path).read_text("utf-8-sig")
-            if path.endswith(".json"):  # As processors and tokenizers save it.
+            if path.lower().endswith(".json"):  # As processors and tokenizers save it.
                 given = json.loads(given).get("chat_template")
         elif "{" not in given:
             raise InputError("there is no such file")

@@ -48,9 +48,15 @@ def load_tokenizer(folder: Path, chat_template: str = "") -> HfTokenizer:
     import transformers
 
     with error_context(f"cannot load the tokenizer in {folder}"):
+        # transformers fails on the RoPE of a config whose type it does not know, such as kimi_k2.
+        model_type = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
+        is_known = model_type in transformers.CONFIG_MAPPING
         # With mistral-common installed, it would otherwise give a class with another interface.
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, mistral_format=False
+            folder,
+            config=None if is_known else transformers.PreTrainedConfig(),
+            trust_remote_code=False,
+            mistral_format=False,
         )
     if chat_template:
         tokenizer.chat_template = read_option(chat_template)

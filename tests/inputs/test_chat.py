@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 
 import fnllm
+from fnllm.inputs.input_processor import load_tokenizer
 from tests import adapters, checkpoints, engines
 from tests.engines import completions, drain, greedy
 
@@ -278,3 +279,10 @@ def test_a_mistral_folder_loads_beside_mistral_common(tmp_path, with_json):
         assert (
             engine.tokenizer.decode(out.prompt_token_ids, skip_special_tokens=True) == "How are you"
         )
+
+
+def test_a_tokenizer_loads_beside_a_config_that_transformers_does_not_know(tmp_path):
+    rope = {"type": "yarn", "factor": 2.0}
+    checkpoints.write(tmp_path, {"model_type": "kimi_k2", "rope_scaling": rope})
+    (template := tmp_path / "saved.JSON").write_text('{"chat_template": "{{ messages }}"}')
+    assert load_tokenizer(tmp_path, str(template)).chat_template == "{{ messages }}"

@@ -1,11 +1,13 @@
 """Quantised checkpoints, written here as their libraries write them, against their weights."""
 
 import json
+from pathlib import Path
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import fnllm
@@ -159,6 +161,18 @@ def test_a_format_is_held_small_as_planned_and_no_value_changes(tmp_path, format
     planned = loader.read_model(stored, "auto").stored_formats
     assert [(x, y.group) for x, y in planned] == [(x, y.group) for x, y in held.stored_formats]
     assert len(planned) == (9 if "ignore" in FORMATS[format][1] else 12)
+
+
+@pytest.mark.parametrize("format", ["awq", "fp8_dynamic", "gptq", "w4a16", "w4a16_asym"])
+def test_what_a_formats_own_library_wrote_has_the_weights_that_it_reads(format):
+    folder = Path(__file__).parents[1] / "data" / "quantized" / format
+    model, weights = fnllm.load(folder, "float32", quantization="auto")
+    assert len(model.stored_formats) == 4
+    theirs = load_file(folder / "dequantized.safetensors")
+    with safe_open(folder / "model.safetensors", "numpy") as file:
+        floats = {x: file.get_tensor(x) for x in file.offset_keys() if "_proj" not in x}
+    expected = assembly.from_state_dict(model, floats | theirs)
+    assert_same(jax.tree.map(lambda x, y: x.astype(y.dtype), widened(weights), expected), expected)
 
 
 @pytest.mark.slow
@@ -321,8 +335,7 @@ def test_an_engine_has_the_bits_and_identity_of_the_widened_one_through_updates(
 
 @pytest.mark.oracle
 def test_mxfp4_is_read_as_transformers_reads_it(tmp_path):
-    from safetensors import torch as files
-
+    files = pytest.importorskip("safetensors.torch")
     from tests.models.test_families import config_of, random_model, torch, transformers
 
     theirs = random_model(config_of("gpt_oss", hidden_size=96, intermediate_size=64))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import json
 import logging
@@ -158,7 +159,8 @@ def _stack(
 
 
 def _config(model: Model, dtype: np.dtype) -> JsonObject:
-    from transformers.models.auto import modeling_auto
+    # Without torch, the package's attribute of that name is only a placeholder.
+    modeling_auto = importlib.import_module("transformers.models.auto.modeling_auto")
 
     outer = _read_config(model)
     family, fields = loader.text_fields(outer)
