@@ -23,6 +23,7 @@ from fnllm.memory.memory_plan import readable
 from fnllm.models import mesh as meshes
 from fnllm.models import weight_formats
 from fnllm.models.checkpoint import file_stats, hub, loader, quantization_config
+from fnllm.models.mtp import MtpHead
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import dummy_weights, in_floats, matrix_dtype, nbytes, weight_shapes
@@ -108,6 +109,8 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
     if draft:
         name = options.draft_model or source.name
         draft, draft_weights = read(name, draft.on_mesh(model.mesh), options.uses_mtp)
+        if isinstance(draft, MtpHead) and source.weights is not None:
+            draft_weights = weight_update.copy_lm_head(draft, draft_weights, model, source.weights)
         weights = weights | {"draft": draft_weights}
     return model, draft, weights
 

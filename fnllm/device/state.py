@@ -17,6 +17,7 @@ from fnllm.device import sample_history
 from fnllm.device.sample_history import SampleHistory
 from fnllm.models import rope, transformer
 from fnllm.models.kv_layout import ModelLayout
+from fnllm.models.mtp import MtpHead
 from fnllm.models.rope import Rope
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat
@@ -125,6 +126,11 @@ class DeviceConfig:
     @property
     def model(self) -> Model:
         return self.model_layouts[0].model
+
+    @property
+    def mtp_head(self) -> MtpHead | None:
+        draft = self.model_layouts[-1].model
+        return draft if isinstance(draft, MtpHead) else None
 
     @property
     def mesh(self) -> Mesh | None:

@@ -43,6 +43,11 @@ class MtpHead(Model):
     Most of the bytes that a draft reads are the LM head's, so it has a copy of that in 8 bits.
     """
 
+    def __post_init__(self) -> None:
+        # The copy never keeps a checkpoint's format, in which no updated LM head could be held.
+        others = tuple(x for x in self.stored_formats if x[0] != self.head_name)
+        object.__setattr__(self, "stored_formats", others)
+
     @property
     def head_name(self) -> str:
         return "head"

@@ -156,6 +156,8 @@ class ModelRunner:
         if not sizes.gates:  # A worker takes no new weights.
             weights = without_draft(self.base_weights)
             needed += weight_update.executables(self.config.device.model, weights)
+            if head := self.config.device.mtp_head:
+                needed += weight_update.executables(head, self.base_weights["draft"])
         if prefill_only:
             stages -= {Stage.PROPOSE_DRAFTS, Stage.FORWARD_AND_SAMPLE}
             needed += compiled.for_prefill()
@@ -171,6 +173,9 @@ class ModelRunner:
             self.config = Config(self.config.scheduler, static)
             self.executables = model_executables_for(self.config)
         self.base_weights = self.base_weights | weight_update.overwrite(model, old, weights)
+        if head := self.config.device.mtp_head:
+            draft = weight_update.copy_lm_head(head, self.base_weights["draft"], model, weights)
+            self.base_weights = self.base_weights | {"draft": draft}
         self._set_adapters(self._slots)
 
     def sleep(self) -> None:

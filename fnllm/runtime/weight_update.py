@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from fnllm.errors import InputError
 from fnllm.models import mesh, user_weights
 from fnllm.models.checkpoint.checksum import local_checksum
+from fnllm.models.mtp import MtpHead
 from fnllm.models.partition import Partition
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import (
@@ -73,7 +74,23 @@ def widened(model: Model, new: Weights) -> Model | None:
 
 def overwrite(model: Model, old: Weights, new: Weights) -> Weights:
     """`old` is donated. Once it returns, the caller may do as it likes with `new`."""
-    place, dtype = mesh.mesh_or_device(model.mesh), model_dtype(old)
+    return _overwrite(model, model_dtype(old), old, new, _are_shards(model, new))
+
+
+def copy_lm_head(head: MtpHead, old: Weights, model: Model, new: Weights) -> Weights:
+    """`old`, the head's weights, with the LM head of `new` in place of the copy that they have."""
+    lm_head, are_shards = new[model.head_name], _are_shards(model, new)
+    if is_quantized(lm_head):  # As a checkpoint stores it.
+        lm_head = Codes(*unpack(jax.device_get(lm_head))).dequantized(lm_head.encoding)
+    matrices = {"head": old["head"]}, {"head": lm_head}
+    return old | _overwrite(head, model_dtype(old), *matrices, are_shards)
+
+
+def _overwrite(
+    model: Model, dtype: np.dtype, old: Weights, new: Weights, are_shards: bool
+) -> Weights:
+    """`old` and `new` may be a part of the model's weights."""
+    place = mesh.mesh_or_device(model.mesh)
 
     def write(
         spec: WeightSpec,
@@ -94,10 +111,11 @@ def overwrite(model: Model, old: Weights, new: Weights) -> Weights:
             jax.block_until_ready(result)
         return result
 
-    to_shard = [partitions(model)] if model.mesh and not _are_shards(model, new) else []
+    to_shard = [partitions(model)] if model.mesh and not are_shards else []
     with jax.set_mesh(None):
         trees = model.weight_specs, stored_formats(model), old, new, *to_shard
-        return jax.block_until_ready(jax.tree.map(write, *trees))
+        parts = ({name: x[name] for name in old} for x in trees)
+        return jax.block_until_ready(jax.tree.map(write, *parts))
 
 
 def executables(model: Model, old: Weights) -> set[Executable]:
@@ -106,10 +124,14 @@ def executables(model: Model, old: Weights) -> set[Executable]:
     They are kept for as long as `model` is, however many other shapes are written meanwhile.
     """
     place, dtype = mesh.mesh_or_device(model.mesh), model_dtype(old)
+    if isinstance(model, MtpHead):  # For `copy_lm_head`.
+        written = [old["head"]]
+    else:
+        leaves = jax.tree.leaves(old, is_quantized)
+        written = [x for x in leaves if not (model.stored_formats and is_quantized(x))]
     needed = {
         _overwriting(place, x.shape, new_dtype, _unquantized_dtype(x, dtype), of_matrix(x))
-        for x in jax.tree.leaves(old, is_quantized)
-        if not (model.stored_formats and is_quantized(x))
+        for x in written
         for new_dtype in (np.dtype(np.float32), _unquantized_dtype(x, dtype))
     }
     weakref.finalize(model, set(needed).clear)

@@ -66,7 +66,17 @@ def test_a_hybrids_head_changes_no_bit(tmp_path):
         outs = engine.generate(prompts, params)
         assert {(3, 0), (3, 3)} <= set(verdicts(engine))
         engines.assert_clean(engine)
+        weights = fnllm.load(folder)[1]
+        engine.update_params(weights := weights | {"head": -weights["head"]})
+        assert_drafts_with(engine, weights["head"])
     engines.Reference(folder, **SMALL).check(*outs)
+    with fnllm.Engine(folder, weights=weights, **sizes, drafter="mtp") as engine:
+        assert_drafts_with(engine, weights["head"])
+
+
+def assert_drafts_with(engine, lm_head):
+    copy = engines.runner(engine).weights["draft"]["head"]
+    np.testing.assert_allclose(dequantize(copy, jnp.float32), lm_head, atol=0.01)
 
 
 def test_refusals(tiny, qwen3_5):
