@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from fnllm.arrays import Int, arange, assign, count, exclusive_cumsum, mask_index, up_to_last, zeros
 from fnllm.device import forward, ngram_search, sampling
-from fnllm.device.forward import DRAFT
+from fnllm.device.forward import DRAFT, drafters_integers
 from fnllm.device.state import DeviceConfig, DeviceState, Drafter, Drafts, HiddenStates, offer_all
 from fnllm.errors import InputError
 from fnllm.models import transformer
@@ -35,13 +35,13 @@ def propose(
     room, step = live * batch.drafts[:runs], arange(config.drafts)
     if len(config.model_layouts) > 1:
         device = forward.add_pages(device, batch)
-    changed, tokens = config.speculation.drafter.propose(config, weights, device, row, room, greedy)
-    if tokens.shape != (len(row), config.drafts) or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        wanted, found = (len(row), config.drafts), f"{tokens.dtype} of shape {tokens.shape}"
-        raise InputError(f"the drafter must propose integers of shape {wanted}, not {found}")
+    result = config.speculation.drafter.propose(config, weights, device, row, room, greedy)
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise InputError("the drafter's propose must return both device and the drafts")
+    device = forward.with_drafters_part(config, "propose", device, result[0])
+    tokens = drafters_integers("propose", result[1], (len(row), config.drafts))
     is_token = (tokens >= 0) & (tokens < config.model.vocab_size) & (step < room[:, None])
-    drafts, tokens = count(jnp.cumsum(~is_token, axis=1) == 0, axis=1), tokens.astype(jnp.int32)
-    device = forward.with_drafters_part(config, device, changed)
+    drafts = count(jnp.cumsum(~is_token, axis=1) == 0, axis=1)
     device = _write(device, step < drafts[:, None], row[:, None], step, tokens)
     sequences = assign(device.sequences, mask_index(drafts > 0, row), drafts=drafts)
     return device._replace(sequences=sequences)
@@ -166,6 +166,7 @@ NGRAM, DRAFT_MODEL, MTP = ngram(shortest=2, least_chance=0), draft_model(), mult
 # Among many samples nearly every token has a match, so the vote has to tell which are worth trying.
 # It always asks for room: a step with no offer would begin a burst, in which no token is drafted.
 NGRAM_WITH_HISTORY = ngram(shortest=1, least_chance=0.2)._replace(offer=offer_all)
+BUILT_IN = NGRAM, NGRAM_WITH_HISTORY, DRAFT_MODEL, MTP
 
 
 def _sample(

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, arange, count, segment_ids, zeros
 from fnllm.device.cascade import page_ids
 from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
+from fnllm.errors import InputError, error_context
 from fnllm.models import kv_layout, mtp, transformer
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.layers import recurrent
@@ -98,14 +100,30 @@ def observe(
 ) -> DeviceState:
     """Shows the drafter a step that has been sampled."""
     if config.speculation and (own := config.speculation.drafter.observe):
-        return with_drafters_part(config, device, own(config, weights, device, every))
+        return with_drafters_part(config, "observe", device, own(config, weights, device, every))
     return device
 
 
-def with_drafters_part(config: DeviceConfig, old: DeviceState, new: DeviceState) -> DeviceState:
+def with_drafters_part(
+    config: DeviceConfig, function: str, old: DeviceState, new: object
+) -> DeviceState:
     """A drafter may change its own state, and the KV of its draft model."""
+    if not isinstance(new, DeviceState):
+        raise InputError(f"the drafter's {function} must return all of device, not a part")
+    before, after = (jax.tree.map(_type_of, x.drafter) for x in (old, new))
+    if before != after:
+        raise InputError(f"the drafter's {function} turns its state from {before} into {after}")
     arena = new.arena if len(config.model_layouts) > 1 else old.arena
     return old._replace(arena=arena, drafter=new.drafter)
+
+
+def drafters_integers(function: str, value: Array, shape: tuple[int, ...]) -> Int32[Array, "*n"]:
+    """What one of a drafter's functions has returned."""
+    with error_context(f"the drafter's {function} must return integers of shape {shape}"):
+        value = jnp.asarray(value)
+        if value.shape != shape or not jnp.issubdtype(value.dtype, jnp.integer):
+            raise ValueError(f"it gave {_type_of(value)}")
+    return value.astype(jnp.int32)
 
 
 def add_pages(device: DeviceState, batch: Batch) -> DeviceState:
@@ -161,6 +179,10 @@ def weights_of(which: int, weights: Weights) -> Weights:
 
 def without_draft(weights: Weights) -> Weights:
     return {name: x for name, x in weights.items() if name != "draft"}
+
+
+def _type_of(x: Array) -> str:
+    return f"{jnp.result_type(x)}{list(jnp.shape(x))}"
 
 
 def _run_together(config: DeviceConfig) -> list[ModelLayout]:

@@ -121,8 +121,8 @@ class ModelExecutables:
 
         self.forward, self.encoder, self.pool = forward, encoder, pool
         self.blank_pooled = functools.partial(_blank_pooled, static.model.width)
-        self._own_tasks = ["classify"] * bool(static.model.labels)
-        self._own_tasks += ["embed"] * bool(static.model.pooling or not static.model.generates)
+        self._tasks = ["embed"] * (not static.model.encoder)
+        self._tasks += ["classify"] * bool(static.model.labels)
         nobody = encode(sizes, [], ())
         arrivals = packed_arrivals(
             sample_history.with_prompt_keys(nobody, []) if static.history else nobody
@@ -190,6 +190,11 @@ class ModelExecutables:
         self.observe = {
             x: with_weights(observe, hidden(n, x)) for x, n in runs.items() if static.observes
         }
+        if static.speculation and static.speculation.drafter not in drafters.BUILT_IN:
+            # A user's mistake must raise now. In mid-step it would close the engine.
+            for table in self.propose, self.sample, self.observe:
+                for executable in itertools.islice(table.values(), 1):
+                    _ = executable.out_info
         score = functools.partial(sampling.score, static)
         self.score = {x: factory(score, weights, state, hidden(n, x)) for x, n in runs.items()}
 
@@ -210,7 +215,7 @@ class ModelExecutables:
                 yield from (*itertools.starmap(self.forward, self._forward_keys), self.mask_inputs)
                 for table in self.burst, self.sample, self.sample_masked, self.score, self.observe:
                     yield from table.values()
-                yield from map(self.pool, self._own_tasks)
+                yield from map(self.pool, self._tasks)
             case Stage.SNAPSHOT:
                 yield self.snapshot
             case Stage.COMPACT:

@@ -94,6 +94,21 @@ def test_refusals(tiny, qwen3_5):
         fnllm.Engine(qwen3_5, drafter="mtp")
 
 
+@pytest.mark.parametrize(
+    ("functions", "message"),
+    [
+        ({"propose": lambda *args: repeat(*args)[1]}, "must return both device and the drafts"),
+        ({"propose": lambda c, w, d, row, *_: (d, row)}, r"shape \(4, 3\): it gave int32\[4\]"),
+        ({"offer": lambda config, device, row: row / 2}, "offer must return integers"),
+        ({"observe": lambda c, w, device, hidden: ()}, "observe must return all of device"),
+        ({"observe": lambda c, w, d, hidden: d._replace(drafter=1)}, r"from \(\) into int32"),
+    ],
+)
+def test_a_faulty_drafter_is_refused_at_the_start(tiny, functions, message):
+    with pytest.raises(fnllm.InputError, match=message):
+        engines.make(tiny, **SIZES, drafter=fnllm.Drafter(repeat)._replace(**functions))
+
+
 @pytest.mark.oracle
 def test_drafts_match_transformers(tmp_path):
     import torch
