@@ -26,7 +26,7 @@ from fnllm.engine.core_client import EngineCoreClient
 from fnllm.engine.signature import EngineArguments, with_keywords_of
 from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
-from fnllm.inputs import generation_config
+from fnllm.inputs import embedding_config, generation_config
 from fnllm.inputs.chat_template import Message
 from fnllm.inputs.input_processor import (
     InputProcessor,
@@ -128,6 +128,9 @@ class Engine:
         )
         self._file_identity = identity.of_settings(folder, spec) | identity.of_tokenizer(tokenizer)
         self._file_identity["generation_config.json"] = identity.digest([defaults, sorted(eos_ids)])
+        self._message_kwargs = spec.pooling and embedding_config.read_template_kwargs(folder)
+        if self._message_kwargs is not None:
+            self._file_identity[embedding_config.FILE] = identity.digest(self._message_kwargs)
         core, self.sizing = startup.start(source, settings, resources, eos_ids, self.tokenizer)
         self.kernels = str(core.model_runner.config.device.backend)
         spec = core.model_runner.config.device.model  # Only the tensors tell if it has an LM head.
@@ -386,12 +389,17 @@ class Engine:
         """What `submit` would start from, and takes for a prompt. It waits for no step.
 
         If not `generates`, it is for `submit_pooling`: a conversation gets no generation prompt
-        unless that is asked for, and the tokens may fill `max_model_len`.
+        unless that is asked for, and the tokens may fill `max_model_len`. A text becomes a user's
+        message if the checkpoint's sentence-transformers files say so.
         """
         lora, keywords = self._adapter(adapter), chat_template_kwargs
-        if not boolean("generates", generates) and is_conversation(prompt):
-            with error_context("chat_template_kwargs"):
-                keywords = {"add_generation_prompt": False, **(keywords or {})}
+        if not boolean("generates", generates):
+            if isinstance(prompt, str) and self._message_kwargs is not None:
+                prompt = [{"role": "user", "content": prompt}]
+            if is_conversation(prompt):
+                defaults = {"add_generation_prompt": False, **(self._message_kwargs or {})}
+                with error_context("chat_template_kwargs"):
+                    keywords = {**defaults, **(keywords or {})}
         return self._input_processor.render(prompt, tools, keywords, lora, to_extend=generates)
 
     def tokenize(self, prompt: Prompt | Conversation, **keywords: Any) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fnllm import identity
 from fnllm.engine.engine import Engine
-from fnllm.errors import InputError
+from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
 from fnllm.outputs import Update
 from fnllm.server import callers, completions, protocol, tokenization
@@ -100,7 +100,10 @@ def _read(
         inputs = completions.listed("input", body.input)
         if len(inputs) > (most := served.options.max_pending_choices):
             raise InputError(f"input has {len(inputs)} items, and the queue holds {most}")
-        prompts = [served.render(x, generates=False).token_ids for x in inputs]
+        prompts = []
+        for i, x in enumerate(inputs):
+            with error_context(f"input[{i}]" if len(inputs) > 1 else "input"):
+                prompts.append(served.render(x, adapter=model.adapter, generates=False).token_ids)
     options["priority"] = body.priority
     return PoolingRequest(caller.reply_id("pool"), model, caller, prompts, options, write)
 

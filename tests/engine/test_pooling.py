@@ -1,6 +1,7 @@
 """`embed` and `classify`, in the Engine and in the pure API."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -62,6 +63,28 @@ def test_a_conversation_gets_no_generation_prompt(engine):
     assert np.array_equal(engine.embed(servers.HI), closed)
     asked = {"add_generation_prompt": True}
     assert np.array_equal(engine.embed([servers.HI], chat_template_kwargs=asked), opened)
+
+
+def test_a_text_is_a_message_if_sentence_transformers_saved_it_so(engine, tmp_path):
+    folder = checkpoints.write(tmp_path)
+    (folder / "1_Pooling").mkdir()
+    keywords = {"add_generation_prompt": True, "restore_suffix": False}
+    files = {
+        "modules.json": [
+            {"type": "Transformer", "path": ""},
+            {"type": "Pooling", "path": "1_Pooling"},
+        ],
+        "1_Pooling/config.json": {"pooling_mode": "mean"},
+        "sentence_bert_config.json": {
+            "modality_config": {"text": {}, "message": {}},
+            "processing_kwargs": {"chat_template": keywords},
+        },
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    with engines.make(folder) as embedder:
+        assert embedder.tokenize("Hi", generates=False) == engine.tokenize(servers.HI)
+        assert embedder.tokenize("Hi") == engine.tokenize("Hi", generates=False)
 
 
 def test_an_input_may_fill_the_context(engine):

@@ -29,7 +29,7 @@ def test_token_ids_and_messages(client, library):
     ("body", "message"),
     [
         ({"input": []}, "is empty"),
-        ({"input": ["a", [300]]}, "300"),
+        ({"input": ["a", [300]]}, r"input\[1\]: .* 300"),
         ({"input": HI}, "in the field messages"),
         ({"input": "a", "dimensions": 65}, "dimensions must be"),
         ({"input": "a", "extra_body": {"encoding_format": "bytes"}}, "encoding_format"),
