@@ -75,7 +75,8 @@ def add_requests(history: SampleHistory, new: Arrivals) -> SampleHistory:
     assert new.prompt_key is not None
     size, real = len(history.samples.length), arange(len(new.row)) < new.total
     # Drafts would let a request confirm a guess at a stranger's token, which `whole_pages` forbids.
-    shares = real & (new.whole_pages == 0) & (new.limit > new.length)
+    # A request for one token or none, such as an embedding or a score, has no drafts to give.
+    shares = real & (new.whole_pages == 0) & (new.limit > new.length + 1)
     total, rank = count(shares), exclusive_cumsum(shares)
     index = mask_index(shares & (rank >= total - size), (history.oldest + rank) % size)
 

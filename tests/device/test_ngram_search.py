@@ -71,6 +71,12 @@ def test_a_large_group_does_not_hide_the_latest_finished_samples(monkeypatch):
     assert related(history, ROWS - 1) == [[1, 24], [1, 25], [1, 30], [1, 31]]
 
 
+def test_an_embedding_is_no_sample():
+    mean = Arrival(1, [1, 7, 8], greedy(), limit=4, given_output=2)
+    history = add_requests(sample_history.init(5, ROWS, LENGTH), encoded([arrival(0, [1]), mean]))
+    assert related(history, 0) == [] and history.oldest == 1
+
+
 def test_a_key_covers_the_source_of_an_encoder():
     new = [arrival(0, [1], source=[2]), arrival(1, [1], source=[3]), arrival(2, [2, 1])]
     assert len(np.unique(encoded(new).prompt_key[:3], axis=0)) == 3
