@@ -59,7 +59,9 @@ def process_outputs(
             continue
         if sequence.vector is not None:  # It stands in for the sample.
             sequence.timeline.on_tokens(now, n)
-            n, finish = 0, finish if np.isfinite(sequence.vector).all() else Finish.ERROR
+            n = 0
+            if finish == Finish.ERROR or not np.isfinite(sequence.vector).all():
+                finish, sequence.vector = Finish.ERROR, None
         if finish == Finish.DEAD_END:
             finish, error = Finish.ERROR, maskers[row].failure
         likeliest = sampled.top_ids[:n, run], sampled.top_logprobs[:n, run]

@@ -95,6 +95,16 @@ def test_an_input_may_fill_the_context(engine):
         engine.embed([[*ids, 5]])
 
 
+def test_a_request_that_fails_has_no_vector(engine, tiny):
+    _, weights = fnllm.load(tiny)
+    engine.update_params(weights | {"embedding": weights["embedding"].at[9].set(np.nan)})
+    with pytest.raises(FloatingPointError, match="sequence 1"):
+        engine.embed([[5], [5, 9]])
+    engine.submit_pooling([5, 9], "embed")
+    [update] = drain(engine)
+    assert update.completion.finish_reason == "error" and update.vector is None
+
+
 def test_refusals(engine):
     for call, message in [
         (lambda: engine.classify("a"), "has no labels"),
