@@ -9,6 +9,7 @@ import pytest
 
 import fnllm
 from fnllm.models.spec import Pooling
+from fnllm.tools.verify import local
 from fnllm.tools.verify.disturbances import POLICY
 from tests import checkpoints, engines, traces
 from tests.engines import LONGEST, PAGE, SMALL, completions, drain, greedy, prompt
@@ -103,6 +104,15 @@ def test_a_request_that_fails_has_no_vector(engine, tiny):
     engine.submit_pooling([5, 9], "embed")
     [update] = drain(engine)
     assert update.completion.finish_reason == "error" and update.vector is None
+
+
+def test_verify_tells_a_changed_bit(engine):
+    prompts = [prompt(2 * engines.BUDGET), [5]]
+    vectors = local._pooled(engine, "embed", prompts)
+    assert local._check_pooling(engine, "embed", prompts, vectors).ok
+    vectors[1, -1] = np.nextafter(vectors[1, -1], 2)
+    outcome = local._check_pooling(engine, "embed", prompts, vectors)
+    assert (outcome.ok, outcome.verdict, outcome.request) == (False, "different", 1)
 
 
 def test_refusals(engine):

@@ -93,7 +93,7 @@ def verify(
         references = alone.generate(setup.prompts, setup.params, progress=False)
         unused = _unused_kernels(alone, setup)
         task = _pooling_task(model)
-        vectors: Any = task and getattr(alone, task)(setup.prompts, progress=False)
+        vectors: Any = task and _pooled(alone, task, setup.prompts)
     for switches, group in itertools.groupby(disturbances, attrgetter(*SWITCHES)):
         with contextlib.ExitStack() as stack:
             engine: Engine | None = None
@@ -283,20 +283,30 @@ def _pooling_task(model: hub.ModelName) -> str | None:
     return "classify" if spec.labels else "embed" if spec.pooling or not spec.generates else None
 
 
+def _pooled(engine: Engine, task: str, prompts: list[list[int]]) -> np.ndarray:
+    """Whatever the checkpoint's pooling: only a last token reuses KV, and only a mean adds."""
+    if task == "classify":
+        return engine.classify(prompts, progress=False)
+    kinds: Any = "last", "mean"
+    return np.hstack([engine.embed(prompts, pooling=x, progress=False) for x in kinds])
+
+
 def _check_pooling(
     engine: Engine, task: str, prompts: list[list[int]], references: np.ndarray
 ) -> Outcome:
     """Together and in chunks, and then again from whatever that has cached."""
-    runs = [getattr(engine, task)(prompts, progress=False) for _ in range(3)]
+    runs = [_pooled(engine, task, prompts) for _ in range(3)]
     failed = np.flatnonzero((np.stack(runs) != references).any(axis=(0, 2))).tolist()
     chunks = sum(x.reason == "continued" and x.tokens > 1 for x in engine.decisions)
-    reused = sum(x.reused for x in engine.decisions)  # A mean has none.
+    reused = sum(x.reused for x in engine.decisions)
+    evidence = {"further chunks": chunks, "tokens reused": reused}
+    happened = all(evidence.values())
     return Outcome(
         disturbance=f"{task}, batching, overlap",
-        happened=chunks > 0,
-        evidence={"further chunks": chunks} | ({"tokens reused": reused} if reused else {}),
-        verdict="different" if failed else "identical" if chunks else "untested",
-        ok=chunks > 0 and not failed,
+        happened=happened,
+        evidence=evidence,
+        verdict="different" if failed else "identical" if happened else "untested",
+        ok=happened and not failed,
         differing=len(failed),
         request=failed[0] if failed else None,
         reason="its result has other bits" if failed else None,
