@@ -92,6 +92,7 @@ def test_every_compiled_size_gives_the_same_bits_and_none_compiles_late(tiny, re
             for params in greedy(12), greedy(12, **SAMPLED), greedy(12, **PENALISED):
                 crowds += engine.generate([STEM[:5]] * min(size, engines.SLOTS), params)
         outs += engine.generate(*zip(*REQUESTS, strict=True))
+        engine.embed([STEM[:5]])
     assert compilations.count == 0
     assert [out.cached_tokens for out in outs[: len(sizes)]] == [LONG - size for size in sizes]
     assert all(score == scores[-1][: len(score)] for score in scores)

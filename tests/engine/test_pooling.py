@@ -145,7 +145,7 @@ def test_a_mean_is_suspended_and_then_begins_again(tiny, tmp_path):
             [update] = drain(engine)
             assert why in {x.reason for x in engine.decisions if x.request_id == why}
             assert np.array_equal(update.vector, alone) and not update.token_ids
-    traces.check(engine, tmp_path, policy=POLICY)
+    assert traces.check(engine, tmp_path, policy=POLICY, with_model=True).tokens > 2 * len(alone)
 
 
 @pytest.mark.slow

@@ -4,13 +4,11 @@ Its schedule is another, and must make no difference.
 """
 
 import dataclasses
-import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
-import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
@@ -139,11 +137,10 @@ def _compute(engine: Engine, batch: list[RecordedRequest]) -> Iterator[Generated
             start = request.row["given_output"]
             yield completions[i].token_ids[start:], completions[i].logprobs[start:]
         elif options := pooling_of(request.row):
-            ids, adapter = request.row["prompt"], request.row["adapter"]
-            is_embedding = options.pop("task") == "embed"
-            pool: Callable[..., np.ndarray]
-            pool = functools.partial(engine.embed, **options) if is_embedding else engine.classify
-            yield [], pool([ids], adapter=adapter, progress=False)[0].tolist()
+            task = options.pop("task")
+            options = (options if task == "embed" else {}) | {"adapter": request.row["adapter"]}
+            pool = engine.embed if task == "embed" else engine.classify
+            yield [], pool([request.row["prompt"]], **options, progress=False)[0].tolist()
         else:
             source, ids = request.row["source"], request.row["prompt"]
             keywords = {"sources": [source] if source else None, "adapter": request.row["adapter"]}
