@@ -66,7 +66,17 @@ def test_a_hybrids_head_changes_no_bit(tmp_path):
         outs = engine.generate(prompts, params)
         assert {(3, 0), (3, 3)} <= set(verdicts(engine))
         engines.assert_clean(engine)
+        weights = fnllm.load(folder)[1]
+        engine.update_params(weights := weights | {"head": -weights["head"]})
+        assert_drafts_with(engine, weights["head"])
     engines.Reference(folder, **SMALL).check(*outs)
+    with fnllm.Engine(folder, weights=weights, **sizes, drafter="mtp") as engine:
+        assert_drafts_with(engine, weights["head"])
+
+
+def assert_drafts_with(engine, lm_head):
+    copy = engines.runner(engine).weights["draft"]["head"]
+    np.testing.assert_allclose(dequantize(copy, jnp.float32), lm_head, atol=0.01)
 
 
 def test_refusals(tiny, qwen3_5):
@@ -82,6 +92,21 @@ def test_refusals(tiny, qwen3_5):
             fnllm.Engine(tiny, **options)
     with pytest.raises(fnllm.InputError, match=r"has no tensor mtp\."):
         fnllm.Engine(qwen3_5, drafter="mtp")
+
+
+@pytest.mark.parametrize(
+    ("functions", "message"),
+    [
+        ({"propose": lambda *args: repeat(*args)[1]}, "must return both device and the drafts"),
+        ({"propose": lambda c, w, d, row, *_: (d, row)}, r"shape \(4, 3\): it gave int32\[4\]"),
+        ({"offer": lambda config, device, row: row / 2}, "offer must return integers"),
+        ({"observe": lambda c, w, device, hidden: ()}, "observe must return all of device"),
+        ({"observe": lambda c, w, d, hidden: d._replace(drafter=1)}, r"from \(\) into int32"),
+    ],
+)
+def test_a_faulty_drafter_is_refused_at_the_start(tiny, functions, message):
+    with pytest.raises(fnllm.InputError, match=message):
+        engines.make(tiny, **SIZES, drafter=fnllm.Drafter(repeat)._replace(**functions))
 
 
 @pytest.mark.oracle

@@ -1,6 +1,7 @@
 """`embed` and `classify`, in the Engine and in the pure API."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import fnllm
 from fnllm.models.spec import Pooling
+from fnllm.tools.verify import local
 from fnllm.tools.verify.disturbances import POLICY
 from tests import checkpoints, engines, traces
 from tests.engines import LONGEST, PAGE, SMALL, completions, drain, greedy, prompt
@@ -64,12 +66,53 @@ def test_a_conversation_gets_no_generation_prompt(engine):
     assert np.array_equal(engine.embed([servers.HI], chat_template_kwargs=asked), opened)
 
 
+def test_a_text_is_a_message_if_sentence_transformers_saved_it_so(engine, tmp_path):
+    folder = checkpoints.write(tmp_path)
+    (folder / "1_Pooling").mkdir()
+    keywords = {"add_generation_prompt": True, "restore_suffix": False}
+    files = {
+        "modules.json": [
+            {"type": "Transformer", "path": ""},
+            {"type": "Pooling", "path": "1_Pooling"},
+        ],
+        "1_Pooling/config.json": {"pooling_mode": "mean"},
+        "sentence_bert_config.json": {
+            "modality_config": {"text": {}, "message": {}},
+            "processing_kwargs": {"chat_template": keywords},
+        },
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    with engines.make(folder) as embedder:
+        assert embedder.tokenize("Hi", generates=False) == engine.tokenize(servers.HI)
+        assert embedder.tokenize("Hi") == engine.tokenize("Hi", generates=False)
+
+
 def test_an_input_may_fill_the_context(engine):
     ids = prompt(LONGEST)
     first, again = (engine.embed([ids]) for _ in range(2))
     assert np.array_equal(first, again) and reused(engine) == [0, LONGEST - 1]
     with pytest.raises(fnllm.InputError, match=f"has {LONGEST + 1} tokens"):
         engine.embed([[*ids, 5]])
+
+
+def test_a_request_that_fails_has_no_vector(engine, tiny):
+    _, weights = fnllm.load(tiny)
+    engine.update_params(weights | {"embedding": weights["embedding"].at[9].set(np.nan)})
+    with pytest.raises(FloatingPointError, match="sequence 1"):
+        engine.embed([[5], [5, 9]])
+    engine.submit_pooling([5, 9], "embed")
+    [update] = drain(engine)
+    assert update.completion.finish_reason == "error" and update.vector is None
+
+
+def test_verify_tells_a_changed_bit(engine):
+    prompts = [prompt(2 * engines.BUDGET), [5]]
+    vectors = local._pooled(engine, "embed", prompts)
+    assert local._check_pooling(engine, "embed", prompts, vectors).ok
+    vectors[1, -1] = np.nextafter(vectors[1, -1], 2)
+    outcome = local._check_pooling(engine, "embed", prompts, vectors)
+    assert (outcome.ok, outcome.verdict, outcome.request) == (False, "different", 1)
 
 
 def test_refusals(engine):
@@ -102,7 +145,7 @@ def test_a_mean_is_suspended_and_then_begins_again(tiny, tmp_path):
             [update] = drain(engine)
             assert why in {x.reason for x in engine.decisions if x.request_id == why}
             assert np.array_equal(update.vector, alone) and not update.token_ids
-    traces.check(engine, tmp_path, policy=POLICY)
+    assert traces.check(engine, tmp_path, policy=POLICY, with_model=True).tokens > 2 * len(alone)
 
 
 @pytest.mark.slow
