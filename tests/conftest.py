@@ -18,6 +18,9 @@ def configure_jax(**settings):
 
 
 configure_jax(jax_num_cpu_devices=int(os.environ.get("JAX_NUM_CPU_DEVICES", "4")))  # For meshes.
+if jax.__version_info__ >= (0, 12):
+    # Each warpgroup in the Mosaic interpreter holds one of XLA's threads and waits for another.
+    os.environ.setdefault("PJRT_NPROC", "16")
 # Tracing takes much of a run, and these make it cheaper.
 configure_jax(jax_traceback_in_locations_limit=0)
 gc.set_threshold(100_000, 20, 100)
