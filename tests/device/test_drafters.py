@@ -111,8 +111,7 @@ def test_a_faulty_drafter_is_refused_at_the_start(tiny, functions, message):
 
 @pytest.mark.oracle
 def test_drafts_match_transformers(tmp_path):
-    import torch
-    import transformers
+    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
     from transformers.modeling_layers import MtpModel
 
     folder, ids = with_head(tmp_path, "deepseek_v3"), prompt(21)

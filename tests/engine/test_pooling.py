@@ -194,9 +194,7 @@ def test_a_classifier_has_the_same_bits_everywhere(classifier):
 
 @pytest.mark.oracle
 def test_values_and_gradients_match_transformers(classifier):
-    import torch
-    import transformers
-
+    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(classifier)
     logits, means = [], []
     for ids in PROMPTS:
