@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from fnllm.arrays import Int, arange, assign, count, exclusive_cumsum, mask_index, up_to_last, zeros
 from fnllm.device import forward, ngram_search, sampling
-from fnllm.device.forward import DRAFT, drafters_integers
+from fnllm.device.forward import DRAFT, check_drafter_output
 from fnllm.device.state import DeviceConfig, DeviceState, Drafter, Drafts, HiddenStates, offer_all
 from fnllm.errors import InputError
 from fnllm.models import transformer
@@ -39,7 +39,7 @@ def propose(
     if not isinstance(result, tuple) or len(result) != 2:
         raise InputError("the drafter's propose must return both device and the drafts")
     device = forward.with_drafters_part(config, "propose", device, result[0])
-    tokens = drafters_integers("propose", result[1], (len(row), config.drafts))
+    tokens = check_drafter_output("propose", result[1], (len(row), config.drafts))
     is_token = (tokens >= 0) & (tokens < config.model.vocab_size) & (step < room[:, None])
     drafts = count(jnp.cumsum(~is_token, axis=1) == 0, axis=1)
     device = _write(device, step < drafts[:, None], row[:, None], step, tokens)

@@ -117,8 +117,8 @@ def with_drafters_part(
     return old._replace(arena=arena, drafter=new.drafter)
 
 
-def drafters_integers(function: str, value: Array, shape: tuple[int, ...]) -> Int32[Array, "*n"]:
-    """What one of a drafter's functions has returned."""
+def check_drafter_output(function: str, value: Array, shape: tuple[int, ...]) -> Int32[Array, "*n"]:
+    """A drafter function's result as int32. Anything but integers of `shape` is refused."""
     with error_context(f"the drafter's {function} must return integers of shape {shape}"):
         value = jnp.asarray(value)
         if value.shape != shape or not jnp.issubdtype(value.dtype, jnp.integer):

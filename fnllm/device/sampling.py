@@ -20,7 +20,7 @@ from fnllm.arrays import (
     zeros,
 )
 from fnllm.device import sample_history
-from fnllm.device.forward import drafters_integers, sample_positions
+from fnllm.device.forward import check_drafter_output, sample_positions
 from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, HiddenStates
 from fnllm.models import transformer
 from fnllm.models.layers.base import by_row
@@ -69,7 +69,7 @@ def sample(
     device = device._replace(sequences=sequences, history=history)
     if config.speculation:
         offer = config.speculation.drafter.offer(config, device, runs.row)
-        offer = jnp.clip(drafters_integers("offer", offer, runs.row.shape), 0, config.drafts)
+        offer = jnp.clip(check_drafter_output("offer", offer, runs.row.shape), 0, config.drafts)
         progress = progress._replace(offer=(progress.token != NO_TOKEN) * offer)
     return device, Sampled(progress, choice.logprob, choice.top_ids, choice.top_logprobs)
 

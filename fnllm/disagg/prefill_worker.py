@@ -86,7 +86,7 @@ def start_children(
     inherited["host_cache_bytes"] = settings.host_cache_bytes or 0
     inherited["tensor_parallel_size"] = source.model.devices
     running = () if isinstance(settings.prefill_workers, int) else settings.prefill_workers
-    families = cloudpickle.dumps(registry.users_families()).hex() if settings.children else ""
+    families = cloudpickle.dumps(registry.user_families()).hex() if settings.children else ""
     with contextlib.ExitStack() as stack:
         children, shutdown_seconds = [], SHUTDOWN_SECONDS if settings.trace else 0
         for i in range(settings.children):

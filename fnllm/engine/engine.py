@@ -130,7 +130,7 @@ class Engine:
         self._file_identity["generation_config.json"] = identity.digest([defaults, sorted(eos_ids)])
         self._message_kwargs = spec.pooling and embedding_config.read_template_kwargs(folder)
         if self._message_kwargs is not None:
-            self._file_identity[embedding_config.FILE] = identity.digest(self._message_kwargs)
+            self._file_identity[hub.SENTENCE_CONFIG] = identity.digest(self._message_kwargs)
         core, self.sizing = startup.start(source, settings, resources, eos_ids, self.tokenizer)
         self.kernels = str(core.model_runner.config.device.backend)
         spec = core.model_runner.config.device.model  # Only the tensors tell if it has an LM head.

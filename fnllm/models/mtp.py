@@ -44,7 +44,7 @@ class MtpHead(Model):
     """
 
     def __post_init__(self) -> None:
-        # The copy never keeps a checkpoint's format, in which no updated LM head could be held.
+        # A weight update rewrites the copy of the LM head, and cannot write a checkpoint's format.
         others = tuple(x for x in self.stored_formats if x[0] != self.head_name)
         object.__setattr__(self, "stored_formats", others)
 

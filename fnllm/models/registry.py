@@ -66,8 +66,8 @@ def get(model_type: str) -> Family:
     return _FAMILIES[model_type]
 
 
-def users_families() -> dict[str, Family]:
-    """Those that a new process would lack."""
+def user_families() -> dict[str, Family]:
+    """The registered families that are not built in, which a new process would lack."""
 
     def is_built_in(family: Family) -> bool:
         function = getattr(family.read_config, "func", family.read_config)  # Of a partial.

@@ -37,7 +37,7 @@ def test_an_installed_package_offers_a_family(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(sys, "path", [*sys.path, str(package.parent)])
     assert isinstance(loader.read_model(tmp_path).layers[0].feed_forward, own_family.SnakeMlp)
-    assert registry.users_families().keys() & {"offered", "llama", "qwen2"} == {"offered"}
+    assert registry.user_families().keys() & {"offered", "llama", "qwen2"} == {"offered"}
 
 
 @pytest.mark.slow

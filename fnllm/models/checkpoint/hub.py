@@ -16,7 +16,8 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 TEMPLATES = "additional_chat_templates"
 MODULES, POOLING = "modules.json", "1_Pooling/config.json"  # sentence-transformers' files.
-_OF_MODULES = POOLING, "sentence_bert_config.json", "config_sentence_transformers.json"
+SENTENCE_CONFIG = "sentence_bert_config.json"
+_OF_MODULES = POOLING, SENTENCE_CONFIG, "config_sentence_transformers.json"
 VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
 SETTINGS = (
     "generation_config.json",
@@ -112,9 +113,9 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def require_weights(folder: Path) -> None:
-    for file in (x for x in weight_files(folder) if not (folder / x).exists()):
-        others = ", and fnllm reads neither pytorch_model.bin nor GGUF" * (file == WEIGHTS)
-        raise InputError(f"{file} is missing{others}")
+    if missing := [x for x in weight_files(folder) if not (folder / x).exists()]:
+        others = ", and fnllm reads neither pytorch_model.bin nor GGUF" * (missing[0] == WEIGHTS)
+        raise InputError(f"{missing[0]} is missing{others}")
 
 
 @functools.cache

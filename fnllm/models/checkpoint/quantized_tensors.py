@@ -155,7 +155,7 @@ class _Packed(QuantizedTensor):
         return layouts
 
     def _packs_zeros(self) -> bool:
-        """A matrix's only zero point is a byte, as all were in the library's earlier releases."""
+        """Zero points are int8 if a matrix has just one, and in the library's earlier releases."""
         zero = self.stored.get("zero")
         return self.scheme.has_zeros and zero is not None and zero.dtype != "I8"
 
@@ -269,10 +269,10 @@ def group(tensors: Mapping[str, FileTensor], config: QuantizationConfig) -> dict
 
 
 def refuse_packed(names: Iterable[str]) -> None:
-    """For a config that states no quantisation. Other codes give themselves away by their dtype."""
-    for name in (x for x in names if x.endswith((".qweight", ".weight_packed"))):
+    """For a config that states no quantisation. Codes that are not packed fail the dtype check."""
+    if packed := [x for x in names if x.endswith((".qweight", ".weight_packed"))]:
         raise InputError(
-            f"tensor {name} is quantised, but config.json has no quantization_config; copy it "
+            f"tensor {packed[0]} is quantised, but config.json has no quantization_config; copy it "
             "there from quantize_config.json or compression_config, and give it a quant_method"
         )
 
@@ -293,7 +293,7 @@ def _fitting(candidates: list[QuantizedTensor]) -> QuantizedTensor:
     """The first of a config's schemes that the shapes fit. Modules' names differ by release."""
 
     def preference(x: QuantizedTensor) -> tuple[bool, int]:
-        # Codes of 4 bits that take a byte each look like those of 8. Only 8 bits hold both.
+        # Unpacked int4 codes have int8's shape and dtype. Reading either as int8 loses nothing.
         return x.scheme.has_zeros != ("zero" in x.stored), -x.scheme.encoding.bits
 
     for tensor in sorted(candidates, key=preference):

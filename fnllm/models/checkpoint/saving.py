@@ -35,7 +35,7 @@ log = logging.getLogger("fnllm")
 SHARD_BYTES = 5 * 10**9  # The host holds one shard at a time.
 _ADAPTER_FILES = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS, "adapter_model.bin"
 # transformers keeps the vision tower of such a model, and nests the decoder beside it.
-_NESTING = "gemma3", "gemma4", "gemma4_unified", "kimi_k25", "mistral3"
+_NESTED_DECODER_TYPES = "gemma3", "gemma4", "gemma4_unified", "kimi_k25", "mistral3"
 
 
 class _LazyTensor(NamedTuple):
@@ -85,7 +85,7 @@ def save(folder: Folder, model: Model, weights: Weights) -> None:
 def save_adapter(folder: Folder, model: Model, adapter: lora_params.Tree) -> None:
     """Writes a PEFT adapter for the checkpoint that `load` read. Nothing scales its `b @ a`."""
     updates = lora_params.updates(model, adapter)
-    nested = _read_config(model).get("model_type") in _NESTING
+    nested = _read_config(model).get("model_type") in _NESTED_DECODER_TYPES
     tensors, ranks = {}, {}
     for matrix, (a, b) in updates.items():
         stored = _stored_name(model, "language_model." * nested + matrix)

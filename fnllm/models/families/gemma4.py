@@ -135,4 +135,4 @@ def _weight_map(model: Model) -> Weights:
 
 _FAMILY = Family(_read_config, _weight_map, expert_layout="stacked")
 register_family("gemma4_text", _FAMILY)
-register_family("gemma4_unified_text", _FAMILY)  # It has no experts, and one embedding.
+register_family("gemma4_unified_text", _FAMILY)  # No experts or per-layer embeddings.

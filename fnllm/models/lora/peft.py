@@ -117,8 +117,9 @@ def read_updates(
 ) -> dict[str, LoraUpdate]:
     """The updates, by the name in `shapes` of the matrix that each adds to."""
     updates, known = {}, {module_of(matrix): matrix for matrix in shapes}
+    family = registry.get(model.family)
     for module, halves in _read_halves(folder).items():
-        name = names.short_name(registry.get(model.family), f"{_PREFIXES.sub('', module)}.weight")
+        name = names.short_name(family, f"{_PREFIXES.sub('', module)}.weight")
         if name.startswith(model.unused_tensors):
             continue
         if not (matrix := known.get(module_of(name))):

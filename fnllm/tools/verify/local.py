@@ -284,7 +284,7 @@ def _pooling_task(model: hub.ModelName) -> str | None:
 
 
 def _pooled(engine: Engine, task: str, prompts: list[list[int]]) -> np.ndarray:
-    """Whatever the checkpoint's pooling: only a last token reuses KV, and only a mean adds."""
+    """Embeds both ways: last-token pooling reuses cached KV, and mean pooling sums over chunks."""
     if task == "classify":
         return engine.classify(prompts, progress=False)
     kinds: Any = "last", "mean"
