@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 import numpy as np
+from jaxtyping import Float32
 
 from fnllm.sampling.params import SamplingParams
 
@@ -27,6 +28,9 @@ class Completion:
       chat_template_date: The date that the chat template was given, if it reads one.
       request_id: As in `Engine.decisions`.
       index: Which of the prompt's `n` choices this is.
+      hidden_states: For each of `params.hidden_states`, the residual stream after that layer. It
+        has a row for each token of the prompt and the output but the last, which is not computed.
+      hook_outputs: By name, what each hook that reads has returned for the same tokens.
     """
 
     prompt_token_ids: list[int]
@@ -46,6 +50,13 @@ class Completion:
     request_id: Hashable
     prompt_index: int
     index: int
+    # `==` leaves these two out, as arrays have no truth value.
+    hidden_states: dict[int, Float32[np.ndarray, "tokens width"]] = dataclasses.field(
+        default_factory=dict, compare=False
+    )
+    hook_outputs: dict[str, Float32[np.ndarray, "tokens ..."]] = dataclasses.field(
+        default_factory=dict, compare=False
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)

@@ -14,8 +14,10 @@ from fnllm.config.validators import LOOPBACK
 from fnllm.errors import InputError
 from fnllm.models import weight_formats
 from fnllm.models.checkpoint.loader import check_dtype, check_load_format
+from fnllm.models.hooks import Hook, check_hooks
 from fnllm.models.lora.lora_slots import MOST_RANK
 from fnllm.option_models import Converted, Requirement, check_of, declared, option, refuse_unknown
+from fnllm.sampling.logits_processors import Processor
 from fnllm.scheduler.policies import POLICIES, Policy
 from fnllm.validation import JsonObject, boolean, instance_of, integer, number, one_of, show, size
 
@@ -39,6 +41,7 @@ DECODE_ONLY = (
         "chat_template_date",
     ),
     *("allow_special_tokens_in_messages", "peer_timeout", "speculative_history"),
+    *("hooks", "logits_processor"),
 )
 
 _ADAPTERS = Requirement(lambda x: x.max_loras, "max_loras 0")
@@ -129,6 +132,16 @@ class EngineOptions(SizeOptions, frozen=True):
     )
     eviction: Converted[str | Eviction, Eviction] = option(
         "lru", validators.plugin(Eviction, EVICTIONS), "lru, or module:name."
+    )
+    hooks: Converted[str | Mapping[str, Hook] | None, dict[str, Hook] | None] = option(
+        None,
+        validators.imported(check_hooks),
+        "The module:name of a dict of fnllm.Hook, which read or edit the residual stream.",
+    )
+    logits_processor: Converted[str | Processor | None, Processor | None] = option(
+        None,
+        validators.imported(validators.function),
+        "The module:name of a pure (logits, tokens, position, index) -> logits.",
     )
     enable_rebalancing: bool = option(True, boolean, "Share the arena to suit recent requests.")
     rebalance_min_samples: int = option(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ from fnllm.config import validators
 from fnllm.device import drafters
 from fnllm.device.forward import without_draft
 from fnllm.device.state import DeviceConfig, Drafter, Speculation
+from fnllm.device.user_functions import UserFunctions, trace_functions
 from fnllm.errors import InputError, error_context
 from fnllm.models import mesh, weight_formats
+from fnllm.models.hooks import Hook, layer_indices
 from fnllm.models.kv_layout import arrange
 from fnllm.models.mtp import MtpHead
 from fnllm.models.spec import Model
@@ -157,6 +159,12 @@ class Config:
     scheduler: SchedulerConfig
     device: DeviceConfig
     buckets: tuple[int, ...] = ()  # If any, `step` pads to the least that will do, and can burst.
+    user: UserFunctions = dataclasses.field(default_factory=UserFunctions)
+    hidden_states: tuple[int, ...] = ()  # The layers that `step` reads, as the user numbers them.
+
+    def with_user(self, user: UserFunctions) -> "Config":
+        device = dataclasses.replace(self.device, user=user.code)
+        return dataclasses.replace(self, device=device, user=user)
 
 
 def configure(
@@ -175,6 +183,8 @@ def configure(
     eviction: Eviction = EVICTIONS["lru"],
     kernels: str = "auto",
     draft_model: Model | None = None,
+    hooks: Mapping[str, Hook] | None = None,
+    hidden_states: Sequence[int] = (),
     **options: Any,
 ) -> Config:
     """The options are the Engine's, with `StepOptions`. Of `weights`, only the types are read.
@@ -184,7 +194,8 @@ def configure(
     `rows` is how many requests the table holds, running or waiting. It defaults to `max_num_seqs`,
     and so does `max_num_batched_tokens`, which every step is padded to, with room for drafts added.
     Prefix caching is off unless asked for, because `step` cannot tell when the weights have
-    changed. A `draft_model` has its weights in `weights["draft"]`.
+    changed. A `draft_model` has its weights in `weights["draft"]`. Every step reports the
+    residual stream after the layers in `hidden_states`.
     """
     if not isinstance(policy, Policy) or not isinstance(eviction, Eviction):
         raise InputError("policy and eviction must be objects, such as fnllm.static_batch()")
@@ -244,7 +255,8 @@ def configure(
     device = DeviceConfig(
         layout, model_layouts, dtype, backend, speculation, weight_format=weight_format
     )
-    return Config(scheduler, device)
+    config = Config(scheduler, device, hidden_states=tuple(layer_indices(model, hidden_states)))
+    return config.with_user(trace_functions(model, longest, hooks, processor=None))
 
 
 def _pages_by_pool(

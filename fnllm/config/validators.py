@@ -97,6 +97,24 @@ def host(name: str, value: object) -> str:
     return value
 
 
+def imported(check: Check) -> Check:
+    """Also accepts the `module:name` of a value."""
+
+    def check_imported(name: str, value: object) -> object:
+        if isinstance(value, str):
+            with error_context(f"cannot load {name} {show(value)}"):
+                value = pkgutil.resolve_name(value)
+        return check(name, value)
+
+    return check_imported
+
+
+def function(name: str, value: object) -> object:
+    if not callable(value):
+        raise InputError(f"{name} must be a function, or its module:name, not {show(value)}")
+    return value
+
+
 def plugin(kind: type, built_in: Mapping[str, object]) -> Check:
     """Accepts an instance, a built-in's name, or the `module:name` of an instance or factory."""
 

@@ -8,13 +8,14 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from fnllm.cache.snapshots import Why
-from fnllm.core.output_processor import pool_states, process_outputs
+from fnllm.core.output_processor import process_outputs, read_scores, read_states
 from fnllm.core.starvation import StarvationCheck
 from fnllm.identity import Identity, of_model
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.inputs.weight_version import WeightVersion
 from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Update
+from fnllm.requests.score_cache import ScoreCache
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime import weight_update
 from fnllm.runtime.model_runner import ModelRunner, PendingStep, StepResult
@@ -79,6 +80,7 @@ class EngineCore:
         self.known_identity: Identity | None = None
         self._sequences = self.table.by_row
         self._starvation = StarvationCheck(scheduler.config.policy)
+        self._score_cache = ScoreCache(scheduler.config.page_size)
         self._overlap = overlap
         self._in_flight: PendingStep | None = None
         self._weight_version = WeightVersion(number=weight_version)  # Of the model's own weights.
@@ -116,12 +118,14 @@ class EngineCore:
         """That of the latest update to the model or to the adapter."""
         return max(self._weight_version, adapter.version if adapter else WeightVersion()).number
 
-    def add(self, sequences: Iterable[Sequence]) -> None:
+    def add(self, sequences: Iterable[Sequence], share_scores: bool = True) -> None:
         for seq in sequences:
             if seq.adapter and seq.adapter.version.updates:
                 # Another thread may have updated it since the request named it.
                 seq.adapter = self._updated_adapters.get(seq.adapter.name, seq.adapter)
             seq.weight_version = self.weight_version(seq.adapter)
+            if seq.scored and share_scores and self.scheduler.config.prefix_caching:
+                seq.share_scores(self._score_cache)
             self.history.submit(self.seconds(), seq)
             # Each process numbers the adapters in the order in which it read them.
             self.hosts.note(seq.arrival(row=0)._replace(adapter=0))
@@ -233,7 +237,7 @@ class EngineCore:
         self.decision_log.add(decisions, self._sequences)
         for row in np.flatnonzero(decisions.reason == Reason.STARTED).tolist():
             sequence = self._sequences[row]
-            del sequence.scores[decisions.reused[row] :]
+            sequence.restart_scores(int(decisions.reused[row]))
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = int(decisions.reused[row])
 
@@ -266,11 +270,13 @@ class EngineCore:
         runs = self.scheduler.commit(pending.scheduled.batch, sampled.progress)
         rows = dict(zip(runs, pending.batch.row[runs].tolist(), strict=True))
         result = StepResult(pending.step, rows, pending.decisions, sampled, scores, states)
-        if states is not None:
-            pool_states(result, self._sequences, self.model_runner.pool)
+        if states:
+            read_states(result, self._sequences, self.model_runner.pool)
         now, stopped = self.seconds(), []
         self.decision_log.add_verdicts(result, self._sequences)
         self.history.commit(now, result)
+        if scores is not None:
+            self._score_again(read_scores(result, self._sequences))
         maskers = self.model_runner.token_maskers
         finished = process_outputs(result, self._sequences, maskers, now, outputs.updates)
         for sequence, finish in finished:
@@ -283,6 +289,13 @@ class EngineCore:
                 stopped.append(row)
         if stopped:
             self._send_event("stopped", stopped)
+
+    def _score_again(self, sequences: list[Sequence]) -> None:
+        """Each is cancelled and submitted anew, to compute the scores that it had borrowed too."""
+        self.cancel(sequences)
+        for x in sequences:
+            x.forget_scores()
+        self.add(sequences, share_scores=False)
 
     def _free_finished(self, sequence: Sequence, finish: int) -> int:
         """`finish` is the device's, which knows nothing of stop strings."""
@@ -312,7 +325,8 @@ class EngineCore:
                 self._send_event(event, [sequence.row])
 
     def _flush(self) -> None:
-        """Forgets all KV and recurrent states, in both tiers."""
+        """Forgets all KV and recurrent states, in both tiers, and all scores."""
+        self._score_cache.clear()
         self.collective(self.model_runner.offloader.clear)
         self.scheduler.flush(outdated=list(self._sequences))
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from fnllm.arrays import ceil_div
 from fnllm.outputs import Update
+from fnllm.requests.readings import FINAL
 from fnllm.requests.sequence import Sequence, StepOutput, top_tokens
 from fnllm.runtime.model_runner import StepResult
 from fnllm.scheduler.plan import NO_TOKEN, Finish
@@ -15,19 +16,41 @@ COALESCED_UPDATES = 32  # In a step. To decode and send more would keep a GPU wa
 NOT_FINITE = "the model's logits were not finite"
 
 
-def pool_states(
-    result: StepResult, sequences: Mapping[int, Sequence], finish: Callable[[list[Sequence]], None]
+def read_states(
+    result: StepResult, sequences: Mapping[int, Sequence], pool: Callable[[list[Sequence]], None]
 ) -> None:
-    """Gives sequences the hidden states that they read, and has `finish` make their vectors."""
-    assert result.states is not None
-    starts, whole = _first_tokens(result), []
-    for run, row in result.rows.items():
-        if (sequence := sequences.get(row)) and sequence.pooling and not sequence.completion:
-            states = result.states[starts[run] : starts[run + 1]]
-            sequence.add_states(states, position := int(result.decisions.position[row]))
+    """Gives sequences the states that they read, and has `pool` make the vectors that are due."""
+    progress, starts, whole = result.sampled.progress, _first_tokens(result), []
+    for run, row, sequence in _unfinished(result, sequences):
+        position = int(result.decisions.position[row])
+        if sequence.pooling and FINAL in result.states:
+            states = result.states[FINAL][starts[run] : starts[run + 1]]
+            sequence.add_states(states, position)
             if position + len(states) == len(sequence.prompt):
                 whole.append(sequence)
-    finish(whole)
+        elif sequence.readings:
+            known = len(sequence.prompt) + len(sequence.token_ids)
+            size = int(progress.size[:, run].sum())  # Without the drafts that were rejected.
+            # A plan that was made ahead counts on every draft before it.
+            position = min(position, known - int(progress.size[0, run]))
+            settled = known - 1 if sequence.weight_versions else 0
+            span = slice(starts[run], starts[run] + size)
+            sequence.readings.add(result.states, span, position, settled)
+    pool(whole)
+
+
+def read_scores(result: StepResult, sequences: Mapping[int, Sequence]) -> list[Sequence]:
+    """Gives sequences their scores. Returns those that end, but lack some that they borrowed."""
+    assert result.scores is not None
+    starts, ending = _first_tokens(result), []
+    for run, row, sequence in _unfinished(result, sequences):
+        span, position = slice(starts[run], starts[run + 1]), int(result.decisions.position[row])
+        if sequence.scored:
+            sequence.add_scores(result.scores, span, position)
+            ending += [sequence] * bool(result.sampled.progress.finish[0, run] == Finish.LENGTH)
+        elif sequence.given_output:
+            sequence.score_given_output(result.scores, span, position)
+    return [x for x in ending if x.lacks_scores]
 
 
 def process_outputs(
@@ -43,17 +66,8 @@ def process_outputs(
     tokens, logprobs = progress.token.T.tolist(), sampled.logprob.T.tolist()
     counts = (progress.token != NO_TOKEN).sum(0).tolist()
     finishes = progress.finish.max(0).tolist()
-    starts = _first_tokens(result)
     interval = ceil_div(len(result.rows), COALESCED_UPDATES)
-    for run, row in result.rows.items():
-        if (sequence := sequences.get(row)) is None or sequence.completion:
-            continue  # An earlier step finished it.
-        if result.scores is not None:
-            span, position = slice(starts[run], starts[run + 1]), result.decisions.position[row]
-            if sequence.scored:
-                sequence.add_scores(result.scores, span)
-            elif sequence.given_output:
-                sequence.score_given_output(result.scores, span, int(position))
+    for run, row, sequence in _unfinished(result, sequences):
         n, finish, error = counts[run], finishes[run], NOT_FINITE
         if not (n or finish):
             continue
@@ -71,6 +85,15 @@ def process_outputs(
         sequence.timeline.on_tokens(now, len(sequence.token_ids))
         if sequence.completion:
             yield sequence, finishes[run]
+
+
+def _unfinished(
+    result: StepResult, sequences: Mapping[int, Sequence]
+) -> Iterator[tuple[int, int, Sequence]]:
+    """Each run, its row and its sequence, unless an earlier step has finished that."""
+    for run, row in result.rows.items():
+        if (sequence := sequences.get(row)) and not sequence.completion:
+            yield run, row, sequence
 
 
 def _first_tokens(result: StepResult) -> list[int]:

@@ -15,6 +15,7 @@ from fnllm.config.options import EngineOptions
 from fnllm.config.static import Config, StepOptions
 from fnllm.core import model_source
 from fnllm.core.engine_core import EngineCore
+from fnllm.device.user_functions import trace_functions
 from fnllm.errors import InputError, error_context
 from fnllm.inputs.chat_template import HfTokenizer
 from fnllm.memory import estimate, planner, probe
@@ -147,6 +148,7 @@ def configure(
     model: Model, draft: Model | None, weights: Weights, options: EngineOptions, sizing: MemoryPlan
 ) -> Config:
     shared = {name: x for name, x in options.given().items() if name in declared(StepOptions)}
+    shared["speculative_budget"] = sizing.speculative_budget or None
     config = static.configure(
         model,
         weights,
@@ -161,7 +163,7 @@ def configure(
         eviction=options.eviction,
         kernels=str(static.choose_backend(options.kernels, model_dtype(weights), model)),
         draft_model=draft,
-        **shared | {"speculative_budget": sizing.speculative_budget or None},
+        **shared,
     )
     after = options.rebalance_min_samples, round(1000 * options.rebalance_cooldown)
     # A reading leaves out what others hold of the device, but all the processes agree on it.
@@ -180,7 +182,8 @@ def configure(
     device = dataclasses.replace(
         config.device, adapter_slots=options.max_loras, adapter_rank=options.adapter_rank
     )
-    return Config(scheduler, device)
+    user = trace_functions(model, sizing.max_model_len, options.hooks, options.logits_processor)
+    return Config(scheduler, device).with_user(user)
 
 
 def _gates(options: EngineOptions, page_size: int) -> TransferLimits:

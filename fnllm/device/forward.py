@@ -1,17 +1,18 @@
 """Runs a plan's batch through the model, and through the draft model if there is one."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import OUT_OF_RANGE, arange, count, segment_ids, zeros
 from fnllm.device.cascade import page_ids
 from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
 from fnllm.errors import InputError, error_context
 from fnllm.models import kv_layout, mtp, transformer
+from fnllm.models.hooked_layers import HookedLayers, Readings
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.layers import recurrent
 from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
@@ -24,7 +25,7 @@ from fnllm_kernels.persistent import MAX_TOKENS as MAX_PERSISTENT_TOKENS
 
 TARGET, DRAFT = 0, 1  # The models, in the order of their layouts.
 
-Forward = Callable[[Weights, DeviceState, Batch], tuple[DeviceState, HiddenStates, HiddenStates]]
+Forward = Callable[..., tuple[DeviceState, HiddenStates, HiddenStates, Readings]]
 
 
 def build_forward(
@@ -33,33 +34,42 @@ def build_forward(
     decoding: bool = False,
     jit: Jit = no_jit,
     cascade: bool = False,
+    readable: Collection[int] = (),
 ) -> Forward:
     """A function that computes a batch, padded to `tokens`, without the rows that have finished.
 
     It returns the states to `sample` from, of each run's last certain token and then its drafts,
-    and those of every token, for `score`.
+    and those of every token, for `score`. Last come the hooks' outputs, and the residual stream
+    after the `readable` layers, or after those of them that a call wants.
     """
     decoding |= tokens <= MAX_PERSISTENT_TOKENS  # That kernel has only the decode layout.
-    models = [
-        (
-            which,
-            jit(functools.partial(_begin, config, which, tokens, decoding, cascade), donate=(1,)),
-            transformer.bind_layers(layout, config.backend, jit),
-        )
-        for which, layout in reversed(list(enumerate(_run_together(config))))
-    ]
+
+    def bind(which: int, layout: ModelLayout) -> tuple[int, Callable[..., PyTree], HookedLayers]:
+        begin = functools.partial(_begin, config, which, tokens, decoding, cascade)
+        layers = transformer.bind_layers(layout, config.backend, jit)
+        hooks, read = (config.user.hooks, readable) if which == TARGET else ((), ())
+        hooked = HookedLayers(layout.model, config.backend, layers, hooks, read, jit)
+        return which, jit(begin, donate=(1,)), hooked
+
+    models = [bind(*x) for x in reversed(list(enumerate(_run_together(config))))]
     end = jit(functools.partial(_end, config))
 
     def forward(
-        weights: Weights, device: DeviceState, batch: Batch
-    ) -> tuple[DeviceState, HiddenStates, HiddenStates]:
+        weights: Weights,
+        device: DeviceState,
+        batch: Batch,
+        wanted: Collection[int] = readable,
+        keep: Callable[[Array], PyTree] = lambda x: x,
+    ) -> tuple[DeviceState, HiddenStates, HiddenStates, Readings]:
         for which, begin, layers in models:
-            device, runs, metadata, state = begin(weights, device, batch)
+            device, runs, row, metadata, state = begin(weights, device, batch)
             args = weights_of(which, weights), device.tables, metadata, device.arena, state
-            arena, state = transformer.run_layers(layers, *args)
+            arrays = device.user.hook_arrays if device.user and which == TARGET else ()
+            read = wanted if which == TARGET else ()
+            arena, state, readings = layers(*args, arrays, row, read, keep)
             device = device._replace(arena=arena)
         last, every = end(weights, device, runs, state)
-        return device, last, every
+        return device, last, every, readings
 
     return forward
 
@@ -67,7 +77,8 @@ def build_forward(
 def is_persistent(config: DeviceConfig, weights: Weights, tokens: int) -> bool:
     """Whether `build_forward` puts some of the model's layers in the persistent kernel."""
     layers = transformer.layer_configs(config.model_layouts[TARGET], config.backend)
-    groups = transformer.launch_groups(layers, weights["layers"], tokens, decoding=True)
+    stops = [x.layer for x in config.user.hooks]
+    groups = transformer.launch_groups(layers, weights["layers"], tokens, True, stops)
     return len(groups) < len(layers)
 
 
@@ -199,7 +210,8 @@ def _begin(
     weights: Weights,
     device: DeviceState,
     batch: Batch,
-) -> tuple[DeviceState, Ragged, BatchMetadata, ResidualState]:
+) -> tuple[DeviceState, Ragged, Int32[Array, " tokens"] | None, BatchMetadata, ResidualState]:
+    """With each token's row, if hooks need it."""
     if which == len(_run_together(config)) - 1:  # The first to run.
         device = add_pages(device, batch)
     sequences, (row, live) = device.sequences, live_rows(device, batch, tokens)
@@ -211,7 +223,8 @@ def _begin(
     keep, source_length = replay + certain, sequences.source_length[row]
     pages = page_ids(config.layout, device, runs) if cascade else None
     forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding, pages)
-    return device, runs, *_embed(config, which, weights, device, forward_batch, tokens)
+    token_row = transformer.flatten(runs, tokens).row if config.user.hooks else None
+    return device, runs, token_row, *_embed(config, which, weights, device, forward_batch, tokens)
 
 
 def _embed(

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +15,22 @@ from fnllm.device.cascade import saves_enough, supports_cascade
 from fnllm.device.forward import build_forward, observe
 from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
+from fnllm.models.hooked_layers import Readings
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.plan import NO_TOKEN, Batch, RunProgress
+from fnllm_kernels import Ragged
 
 Program = Callable[..., tuple[DeviceState, Sampled]]
 
 
-def forward_and_sample(
+def forward_and_sample(*args: Any, **keywords: Any) -> tuple[DeviceState, Sampled]:
+    """`forward_sample_and_read`, where nothing is read."""
+    return forward_sample_and_read(*args, **keywords)[:2]
+
+
+def forward_sample_and_read(
     config: DeviceConfig,
     weights: Weights,
     device: DeviceState,
@@ -33,11 +41,12 @@ def forward_and_sample(
     cascade: bool = False,
     greedy: bool = False,
     processor: Processor | None = None,
-) -> tuple[DeviceState, Sampled]:
-    forward = build_forward(config, tokens, decoding, cascade=cascade)
-    device, last, every = forward(weights, device, batch)
+    hidden_states: Collection[int] = (),
+) -> tuple[DeviceState, Sampled, Ragged, Readings]:
+    forward = build_forward(config, tokens, decoding, cascade=cascade, readable=hidden_states)
+    device, last, every, readings = forward(weights, device, batch)
     device, sampled = sample(config, weights, device, last, greedy, processor)
-    return observe(config, weights, device, every), sampled
+    return observe(config, weights, device, every), sampled, every.runs, readings
 
 
 def multi_step_decode(

@@ -36,7 +36,11 @@ def add_requests(config: DeviceConfig, device: DeviceState, new: Arrivals) -> De
     sequences = assign(device.sequences, place, tokens=new.tokens)
     lengths = {"source_length": new.source_length, "limit": new.limit}
     lengths["prompt_length"] = new.length - new.given_output
+    if user := device.user:
+        rows = jax.tree.map(lambda x, y: x.at[row].set(y, mode="drop"), user.rows, new.user_inputs)
+        user = user._replace(rows=rows)
     return device._replace(
+        user=user,
         sequences=assign(sequences, row, **lengths),
         rules=assign(device.rules, row, **new.rules._asdict()),
         history=device.history and sample_history.add_requests(device.history, new),

@@ -25,7 +25,14 @@ from fnllm.device.state import DeviceConfig, DeviceRows, DeviceState, HiddenStat
 from fnllm.models import transformer
 from fnllm.models.layers.base import by_row
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling.logits_processors import Masks, Processor, mask_at, mask_processor, process
+from fnllm.sampling.logits_processors import (
+    Masks,
+    Processor,
+    chain,
+    mask_at,
+    mask_processor,
+    process,
+)
 from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm.scheduler.plan import NO_TOKEN, Finish, RunProgress
 from fnllm_kernels import Backend, Logits, Ragged, SamplePositions, TokenLogprobs
@@ -55,8 +62,12 @@ def sample(
 
     A draft is accepted exactly when it is the token sampled, and then the next sample counts too.
     `greedy` promises that every row's options pass `tensors.is_simple_greedy`. It changes no bit.
+    `processor` comes after the config's own.
     """
     runs, states = hidden
+    if device.user:
+        processor = chain(config.user.bound_processor(device.user), processor)
+    greedy = greedy and processor is None
     drafts, run, place = sample_positions(config, device, runs, len(states))
     due = runs.size.at[run].get(mode="fill", fill_value=0) > 0
     logits = transformer.logits(config.model, config.backend, weights, states, up_to_last(due))

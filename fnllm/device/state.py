@@ -15,6 +15,7 @@ from fnllm.arrays import zeros
 from fnllm.cache.layout import Layout
 from fnllm.device import sample_history
 from fnllm.device.sample_history import SampleHistory
+from fnllm.device.user_functions import UserCode, UserState
 from fnllm.models import rope, transformer
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.mtp import MtpHead
@@ -106,6 +107,7 @@ class DeviceConfig:
     adapter_slots: int = 0
     adapter_rank: int = 0
     weight_format: WeightFormat | None = None
+    user: UserCode = dataclasses.field(default_factory=UserCode)
 
     @property
     def drafts(self) -> int:
@@ -165,6 +167,7 @@ class DeviceState(NamedTuple):
     rules: SamplingTensors
     drafter: PyTree = ()
     history: SampleHistory | None = None
+    user: UserState | None = None  # Of hooks and a logits processor, if there are any.
 
 
 def rope_tables(
@@ -174,7 +177,9 @@ def rope_tables(
     return tuple(tuple(make(x, sizes.max_model_len) for x in own) for own in ropes)
 
 
-def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: PyTree) -> DeviceState:
+def init(
+    config: DeviceConfig, sizes: SchedulerConfig, rope_tables: PyTree, user: UserState | None = None
+) -> DeviceState:
     rows, length, layout = sizes.rows, sizes.max_model_len, config.layout
     dtype = kernels.storage_dtype(kernels.FP8 if layout.fp8 else config.dtype, config.backend)
     return DeviceState(
@@ -196,4 +201,5 @@ def init(config: DeviceConfig, sizes: SchedulerConfig, rope_tables: PyTree) -> D
         rules=jax.tree.map(jnp.array, tensors.blank(rows)),
         drafter=config.speculation.drafter.init(config, rows) if config.speculation else (),
         history=sample_history.init(config.history, rows, length) if config.history else None,
+        user=jax.tree.map(jnp.array, user),
     )

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import os
 import random
 import secrets
 from collections import abc
@@ -20,13 +19,14 @@ from fnllm.config import options, validators
 from fnllm.core import model_source, startup
 from fnllm.core.engine_core import EngineCore
 from fnllm.core.model_source import ModelSource
-from fnllm.device.pooling import PoolingParams, needed_tokens, resolve
+from fnllm.device.pooling import PoolingParams, resolve
 from fnllm.disagg.prefill_worker import start_children
+from fnllm.engine import blocking_calls
 from fnllm.engine.core_client import EngineCoreClient
 from fnllm.engine.signature import EngineArguments, with_keywords_of
 from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
-from fnllm.inputs import embedding_config, generation_config
+from fnllm.inputs import continuations, embedding_config, generation_config
 from fnllm.inputs.chat_template import Message
 from fnllm.inputs.input_processor import (
     InputProcessor,
@@ -48,7 +48,7 @@ from fnllm.requests.sequence_builder import SequenceBuilder
 from fnllm.runtime import compile_cache, weight_update
 from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.sampling import request_checks
-from fnllm.sampling.params import SamplingParams
+from fnllm.sampling.params import MAX_LOGPROBS, SamplingParams
 from fnllm.scheduler.state import Route
 from fnllm.validation import INT_MAX, as_list, boolean, integer, number, one_each, one_of
 
@@ -57,6 +57,7 @@ Conversation = abc.Sequence[Message]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
 Adapter = hub.ModelName | LoraRequest | None
 Adapters = Adapter | abc.Sequence[Adapter]
+HookInputs = abc.Mapping[str, Any] | None
 
 MAX_DEADLINE_SECONDS = 2_000_000  # What a difference of int32 milliseconds can hold.
 
@@ -147,7 +148,10 @@ class Engine:
             seeds=random.Random(core.hosts.gather(secrets.randbits(256))[0]),
             route=Route.RECEIVE if settings.transfers_kv else Route.LOCAL,
             recomputes=settings.kv_load_failure_policy != "fail",
+            model=spec,
+            user=core.model_runner.config.user,
         )
+        self._file_identity |= core.model_runner.config.user.digests
         core.hosts.require_equal(self._identity_of_inputs(None))
         return core
 
@@ -162,8 +166,8 @@ class Engine:
     ) -> list[Completion]:
         """Completes each prompt, `n` times over. A bad prompt raises before any is started."""
 
-        def render(prompt: object, adapter: LoraRequest | None) -> RenderedPrompt:
-            return RenderedPrompt(self._input_processor.encode(prompt))
+        def render(prompt: object, adapter: LoraRequest | None, keep: int | None) -> RenderedPrompt:
+            return RenderedPrompt(self._input_processor.encode(prompt, keep=keep))
 
         listed = [prompts] if isinstance(prompts, str) else prompts
         return self._complete(render, listed, params, adapter, cache_salt, progress)
@@ -186,8 +190,8 @@ class Engine:
             with error_context("chat_template_kwargs"):
                 keywords = {**(keywords or {}), "continue_final_message": True}
 
-        def render(messages: object, adapter: LoraRequest | None) -> RenderedPrompt:
-            return self._input_processor.render_chat(messages, tools, keywords, adapter)
+        def render(messages: object, lora: LoraRequest | None, keep: int | None) -> RenderedPrompt:
+            return self._input_processor.render_chat(messages, tools, keywords, lora, keep=keep)
 
         listed = as_list("conversations", conversations)
         listed = [listed] if listed and isinstance(listed[0], abc.Mapping) else listed
@@ -195,38 +199,42 @@ class Engine:
 
     def score(
         self,
-        sequences: str | abc.Iterable[Prompt],
+        sequences: str | Conversation | abc.Iterable[Prompt | Conversation],
         *,
-        sources: str | abc.Iterable[Prompt] | None = None,
+        contexts: Prompt | Conversation | abc.Iterable[Prompt | Conversation] | None = None,
+        sources: Prompt | abc.Iterable[Prompt] | None = None,
+        top_logprobs: int = 0,
+        tools: abc.Sequence[object] | None = None,
+        chat_template_kwargs: abc.Mapping[str, object] | None = None,
+        hook_inputs: HookInputs | abc.Sequence[HookInputs] = None,
         adapter: Adapters = None,
+        cache_salt: str | None = None,
         progress: bool | None = None,
-    ) -> list[list[float]]:
+    ) -> Any:
         """Per sequence, the raw logprob of each token after the first, as generation reports it.
 
-        An encoder-decoder reads one of `sources` for each, and scores its first token too.
+        With `contexts`, one for all or one for each, the sequences continue those, and every token
+        of theirs is scored. So it is with `sources`, which an encoder-decoder's encoder reads.
+        With `top_logprobs`, it returns a pair: the logprobs, and so many of the likeliest tokens.
         """
         request_checks.require_lm_head(self.generates)
-        listed = [sequences] if isinstance(sequences, str) else as_list("sequences", sequences)
-        sources = sources if isinstance(sources, str | None) else as_list("sources", sources)
-        each_source = one_each("sources", sources, listed)
-        adapters, read_adapter = one_each("adapters", adapter, listed), self._adapter_reader()
+        listed, salt = blocking_calls.listed("sequences", sequences), validators.salt(cache_salt)
+        each_context = blocking_calls.prompt_for_each("contexts", contexts, listed)
+        each_source = blocking_calls.prompt_for_each("sources", sources, listed)
+        each_inputs = one_each("hook_inputs", hook_inputs, listed)
+        top = integer(0, MAX_LOGPROBS)("top_logprobs", top_logprobs)
 
-        def prepare(i: int, tokens: object) -> list[Sequence]:
-            source, ids = self._input_processor.for_scoring(tokens, each_source[i])
-            sequence = Sequence(
-                request_id=next(self._client.ids),
-                prompt=ids,
-                source=source,
-                params=SamplingParams(temperature=0),
-                limit=len(ids),
-                adapter=read_adapter(adapters[i]),
-            )
-            return [sequence]
+        def prepare(i: int, lora: LoraRequest | None, request_id: abc.Hashable) -> list[Sequence]:
+            given = listed[i], each_context[i], each_source[i], lora, tools, chat_template_kwargs
+            tokens = continuations.to_score(self._input_processor, *given)
+            fields = {"request_id": request_id, "cache_salt": salt, "adapter": lora}
+            return [self._sequence_builder.scored(tokens, top, each_inputs[i], **fields)]
 
-        scored = _prepare_each(prepare, listed)
-        self._client.run([x for x in scored if x.limit > 1], progress)
-        _require_finite(scored)
-        return [x.scores for x in scored]
+        scored = self._run(prepare, listed, adapter, progress)
+        blocking_calls.require_finite(scored)
+        results = [x.all_scores() for x in scored]
+        logprobs = [x[1] for x in results]
+        return (logprobs, [x[2] for x in results]) if top else logprobs
 
     def embed(
         self,
@@ -298,7 +306,11 @@ class Engine:
                 deadline = self._core.now() + round(1000 * seconds)
         lora = self._adapter(adapter)
         rendered = self.render(
-            prompt, tools=tools, chat_template_kwargs=chat_template_kwargs, adapter=lora
+            prompt,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            adapter=lora,
+            params=params,
         )
         if boolean("continues", continues):
             rendered = dataclasses.replace(rendered, continues=True)
@@ -319,29 +331,33 @@ class Engine:
 
     def submit_scoring(
         self,
-        sequence: Prompt,
+        sequence: Prompt | Conversation,
         *,
+        context: Prompt | Conversation | None = None,
         logprobs: int = 0,
+        hook_inputs: HookInputs = None,
         request_id: abc.Hashable | None = None,
         priority: int = 0,
         adapter: Adapter = None,
         cache_salt: str | None = None,
     ) -> abc.Hashable:
-        """Queues a `score` for `step`. Its one `Update` has every token after the first."""
+        """Queues a `score` for `step`. Its one `Update` has every token that is scored."""
         request_checks.require_lm_head(self.generates)
         with self._client.lock:
             request_id = self._client.free_id(request_id)
-        ids = self._input_processor.encode(sequence, to_extend=False)
-        if self.is_encoder_decoder or len(ids) < 2:
+        lora, prompts = self._adapter(adapter), self._input_processor
+        is_decoder = not self.is_encoder_decoder
+        tokens = is_decoder and continuations.to_score(prompts, sequence, context, None, lora)
+        if not tokens or len(tokens.token_ids) < 2:
             raise InputError("submit_scoring needs a decoder-only model, and two tokens or more")
-        scored = Sequence(
+        scored = self._sequence_builder.scored(
+            tokens,
+            logprobs,
+            hook_inputs,
             request_id=request_id,
-            prompt=ids,
-            params=SamplingParams(temperature=0, logprobs=logprobs),
-            limit=len(ids),
             priority=integer(-INT_MAX)("priority", priority),
             cache_salt=validators.salt(cache_salt),
-            adapter=self._adapter(adapter),
+            adapter=lora,
             streamed=True,
         )
         return self._client.queue(request_id, [scored])
@@ -365,7 +381,7 @@ class Engine:
             request_id = self._client.free_id(request_id)
         params = resolve(self._model, task, pooling, normalize, dimensions)
         lora = self._adapter(adapter)
-        pooled = self._pooled_sequence(
+        pooled = self._sequence_builder.pooled(
             self.render(prompt, adapter=lora, generates=False),
             params,
             request_id=request_id,
@@ -385,12 +401,14 @@ class Engine:
         chat_template_kwargs: abc.Mapping[str, object] | None = None,
         adapter: Adapter = None,
         generates: bool = True,
+        params: SamplingParams | None = None,
     ) -> RenderedPrompt:
         """What `submit` would start from, and takes for a prompt. It waits for no step.
 
         If not `generates`, it is for `submit_pooling`: a conversation gets no generation prompt
         unless that is asked for, and the tokens may fill `max_model_len`. A text becomes a user's
-        message if the checkpoint's sentence-transformers files say so.
+        message if the checkpoint's sentence-transformers files say so. Of `params`, it reads
+        `truncate_prompt_tokens`.
         """
         lora, keywords = self._adapter(adapter), chat_template_kwargs
         if not boolean("generates", generates):
@@ -400,7 +418,8 @@ class Engine:
                 defaults = {"add_generation_prompt": False, **(self._message_kwargs or {})}
                 with error_context("chat_template_kwargs"):
                     keywords = {**defaults, **(keywords or {})}
-        return self._input_processor.render(prompt, tools, keywords, lora, to_extend=generates)
+        keep = self._input_processor.tokens_to_keep(params)
+        return self._input_processor.render(prompt, tools, keywords, lora, generates, keep)
 
     def tokenize(self, prompt: Prompt | Conversation, **keywords: Any) -> list[int]:
         """The `token_ids` of `render`, whose keywords it takes."""
@@ -598,9 +617,19 @@ class Engine:
             raise InputError(f"{method} cannot reach prefill_workers, which have their own copies")
         return self._core
 
+    def _run(
+        self,
+        prepare: blocking_calls.Prepare,
+        items: list[Any],
+        adapter: Adapters,
+        progress: bool | None,
+    ) -> list[Sequence]:
+        args = self._client, self._lora_registry, prepare, items
+        return blocking_calls.run(*args, adapter, progress)
+
     def _complete(
         self,
-        render: abc.Callable[[object, LoraRequest | None], RenderedPrompt],
+        render: abc.Callable[[object, LoraRequest | None, int | None], RenderedPrompt],
         items: abc.Iterable[object],
         params: Params,
         adapter: Adapters,
@@ -608,24 +637,15 @@ class Engine:
         progress: bool | None,
     ) -> list[Completion]:
         request_checks.require_lm_head(self.generates)
-        listed = as_list("prompts", items)
+        listed, salt = as_list("prompts", items), validators.salt(cache_salt)
         each_params = one_each("SamplingParams", params, listed)
-        adapters, read_adapter = one_each("adapters", adapter, listed), self._adapter_reader()
-        salt = validators.salt(cache_salt)
 
-        def prepare(i: int, item: object) -> list[Sequence]:
-            request_id, lora = next(self._client.ids), read_adapter(adapters[i])
-            return self._sequence_builder.build(
-                render(item, lora),
-                each_params[i],
-                lora,
-                cache_salt=salt,
-                request_id=request_id,
-                prompt_index=i,
-            )
+        def prepare(i: int, lora: LoraRequest | None, request_id: abc.Hashable) -> list[Sequence]:
+            prompt = render(listed[i], lora, self._input_processor.tokens_to_keep(each_params[i]))
+            fields = {"request_id": request_id, "cache_salt": salt, "prompt_index": i}
+            return self._sequence_builder.build(prompt, each_params[i], lora, **fields)
 
-        sequences = _prepare_each(prepare, listed)
-        self._client.run(sequences, progress)
+        sequences = self._run(prepare, listed, adapter, progress)
         return [x.completion for x in sequences if x.completion]
 
     def _pool(
@@ -638,39 +658,21 @@ class Engine:
         cache_salt: str | None,
         progress: bool | None,
     ) -> np.ndarray:
-        is_one = isinstance(prompts, str) or is_conversation(prompts)
-        listed = [prompts] if is_one else as_list("prompts", prompts)
-        adapters, read_adapter = one_each("adapters", adapter, listed), self._adapter_reader()
-        salt = validators.salt(cache_salt)
+        listed, salt = blocking_calls.listed("prompts", prompts), validators.salt(cache_salt)
 
-        def prepare(i: int, prompt: Any) -> list[Sequence]:
-            lora = read_adapter(adapters[i])
+        def prepare(i: int, lora: LoraRequest | None, request_id: abc.Hashable) -> list[Sequence]:
             rendered = self.render(
-                prompt, tools=tools, chat_template_kwargs=keywords, adapter=lora, generates=False
+                listed[i], tools=tools, chat_template_kwargs=keywords, adapter=lora, generates=False
             )
-            fields = {"request_id": next(self._client.ids), "cache_salt": salt, "adapter": lora}
-            return [self._pooled_sequence(rendered, params, **fields)]
+            fields = {"request_id": request_id, "cache_salt": salt, "adapter": lora}
+            return [self._sequence_builder.pooled(rendered, params, **fields)]
 
-        sequences = _prepare_each(prepare, listed)
-        self._client.run(sequences, progress)
-        _require_finite(sequences)
+        sequences = self._run(prepare, listed, adapter, progress)
+        blocking_calls.require_finite(sequences)
         return np.array([x.vector for x in sequences], np.float32)
-
-    def _pooled_sequence(
-        self, prompt: RenderedPrompt, pooling: PoolingParams, **fields: Any
-    ) -> Sequence:
-        """To the scheduler it is a request for one token, so all of its prompt is computed."""
-        ids = needed_tokens(self._model, pooling, prompt.token_ids)
-        params = SamplingParams(temperature=0, ignore_eos=True)
-        return Sequence(prompt=ids, params=params, pooling=pooling, limit=len(ids) + 1, **fields)
 
     def _adapter(self, name: Adapter) -> LoraRequest | None:
         return None if name is None else self._lora_registry.get(name)
-
-    def _adapter_reader(self) -> abc.Callable[[Adapter], LoraRequest | None]:
-        """Within one call a name means one adapter, even if its folder changes meanwhile."""
-        once: abc.Callable[..., LoraRequest | None] = functools.cache(self._adapter)
-        return lambda name: (once if isinstance(name, str | os.PathLike) else self._adapter)(name)
 
     def _identity_of_inputs(self, adapter: LoraRequest | None) -> Identity:
         """The parts that decide which tokens and options a request stands for."""
@@ -681,22 +683,3 @@ class Engine:
     @functools.cached_property
     def _libraries(self) -> Identity:
         return identity.of_libraries()
-
-
-def _prepare_each(
-    prepare: abc.Callable[[int, Any], list[Sequence]], items: list[Any]
-) -> list[Sequence]:
-    """Says which item is at fault, where there are several."""
-    sequences = []
-    for i, item in enumerate(items):
-        try:
-            sequences += prepare(i, item)
-        except InputError as error:
-            raise InputError(f"item {i}: {error}" if len(items) > 1 else str(error)) from None
-    return sequences
-
-
-def _require_finite(sequences: list[Sequence]) -> None:
-    for i, x in enumerate(sequences):
-        if x.completion and x.completion.finish_reason == "error":
-            raise FloatingPointError(f"sequence {i}: {x.completion.stop_reason}")

@@ -15,6 +15,8 @@ from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
 from fnllm.sampling import request_checks
 
+MAX_TRUNCATED_CHARACTERS = 2**24  # A text is tokenised whole before it is truncated.
+
 
 @dataclasses.dataclass(frozen=True)
 class RenderedPrompt:
@@ -75,25 +77,28 @@ class InputProcessor:
         self.decoder_start = [model.decoder_start] if model.encoder else []
         self.chat = None if tokenizer is None else ChatRenderer(tokenizer, options)
 
-    def encode(self, prompt: Any, *, to_extend: bool = True) -> list[int]:
+    def encode(self, prompt: Any, *, to_extend: bool = True, keep: int | None = None) -> list[int]:
+        """With `keep`, only so many of the last tokens."""
         if isinstance(prompt, str):
-            prompt = self._tokenize(prompt, add_special_tokens=True) if prompt else []
+            prompt = self.tokenize(prompt, True, keep) if prompt else []
         longest = self.limit - (to_extend and not self.decoder_start)
-        return request_checks.token_ids("prompt", prompt, self.vocab_size, longest)
+        return request_checks.token_ids("prompt", prompt, self.vocab_size, longest, keep)
+
+    def tokens_to_keep(self, params: object) -> int | None:
+        """What a request's `truncate_prompt_tokens` stands for."""
+        return request_checks.tokens_to_keep(params, self.limit, bool(self.decoder_start))
+
+    def bad_word_ids(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+        """The tokens of each word at the start of a text, and after a space."""
+        tokenizer = self._need_tokenizer("bad_words")
+        forms = [space + x.lstrip() for x in words for space in ("", " ")]
+        with error_context("bad_words is not valid text"):
+            ids = tokenizer(forms, add_special_tokens=False, verbose=False)["input_ids"]
+        return [tuple(x) for x in ids if x and max(x) < self.vocab_size]
 
     def split(self, ids: list[int]) -> tuple[list[int], list[int]]:
         """What the encoder reads, and what the decoder starts from."""
         return (ids, self.decoder_start) if self.decoder_start else ([], ids)
-
-    def for_scoring(self, sequence: Any, source: Any) -> tuple[list[int], list[int]]:
-        """The same, for a sequence that is known whole."""
-        if (source is None) == bool(self.decoder_start):
-            raise InputError("sources must be given for an encoder-decoder model, and for no other")
-        ids = self.encode(sequence, to_extend=False)
-        ids = request_checks.token_ids(
-            "prompt", self.decoder_start + ids, self.vocab_size, self.limit
-        )
-        return [] if source is None else self.encode(source), ids
 
     def render_chat(
         self,
@@ -102,16 +107,20 @@ class InputProcessor:
         keywords: Any,
         adapter: LoraRequest | None,
         to_extend: bool = True,
+        keep: int | None = None,
+        suffix: str = "",
     ) -> RenderedPrompt:
+        """`suffix` follows the template's text."""
         self._need_tokenizer("a conversation")
         assert self.chat
         template = adapter.template if adapter else None
         text, escaper, continues, date = self.chat.render(messages, tools, keywords, template)
+        text += suffix
         if escaper:
-            self._check_text(escaper.unescape(text))
+            self._check_text(escaper.unescape(text), keep)
         # The template writes BOS itself if the model has one.
-        ids = escaper.encode(text) if escaper else self._tokenize(text, add_special_tokens=False)
-        ids = self.encode(ids, to_extend=to_extend)
+        ids = escaper.encode(text) if escaper else self.tokenize(text, False, keep)
+        ids = self.encode(ids, to_extend=to_extend, keep=keep)
         return RenderedPrompt(ids, continues and not self.decoder_start, date)
 
     def render(
@@ -121,16 +130,17 @@ class InputProcessor:
         keywords: Any,
         adapter: LoraRequest | None,
         to_extend: bool = True,
+        keep: int | None = None,
     ) -> RenderedPrompt:
         """Takes any form of prompt."""
         if is_conversation(prompt):
-            return self.render_chat(prompt, tools, keywords, adapter, to_extend)
+            return self.render_chat(prompt, tools, keywords, adapter, to_extend, keep)
         if tools or keywords:
             raise InputError("tools and chat_template_kwargs need a conversation")
         if isinstance(prompt, RenderedPrompt):
-            ids = self.encode(prompt.token_ids, to_extend=to_extend)
+            ids = self.encode(prompt.token_ids, to_extend=to_extend, keep=keep)
             return dataclasses.replace(prompt, token_ids=ids)
-        return RenderedPrompt(self.encode(prompt, to_extend=to_extend))
+        return RenderedPrompt(self.encode(prompt, to_extend=to_extend, keep=keep))
 
     def special_ids(self, stops: Sequence[str]) -> list[int]:
         """Of the stop strings that are a special token's name."""
@@ -146,13 +156,15 @@ class InputProcessor:
         added = self._need_tokenizer("stop").added_tokens_decoder
         return {x.content: i for i, x in added.items() if x.special and i < self.vocab_size}
 
-    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, text: str, add_special_tokens: bool, keep: int | None = None) -> list[int]:
+        """All of the text, which may be longer than the context if the caller will `keep` less."""
         tokenizer = self._need_tokenizer("text")
-        self._check_text(text)
+        self._check_text(text, keep)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def _check_text(self, text: str) -> None:
-        if len(text) > self.limit and len(text) > self.limit * self._longest_token:
+    def _check_text(self, text: str, keep: int | None) -> None:
+        is_allowed = len(text) <= (MAX_TRUNCATED_CHARACTERS if keep else self.limit)
+        if not is_allowed and len(text) > self.limit * self._longest_token:
             raise InputError(f"prompt has {len(text)} characters, too many for max_model_len")
         with error_context("prompt is not valid text"):
             text.encode()

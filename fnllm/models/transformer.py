@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -202,10 +203,14 @@ def run_layers(
     metadata: BatchMetadata,
     arena: Arena,
     state: ResidualState,
+    after: Mapping[int, Callable[[ResidualState], ResidualState]] | None = None,
 ) -> tuple[Arena, ResidualState]:
-    """The one loop over layers: for decoders and encoders, in inference and in training."""
-    configs, params = [x.config for x in layers], weights["layers"]
-    for group in launch_groups(configs, params, len(state.residual), metadata.decoding):
+    """The one loop over layers: for decoders and encoders, in inference and in training.
+
+    `after` has a function for each layer whose output is to be read or edited.
+    """
+    configs, params, after = [x.config for x in layers], weights["layers"], after or {}
+    for group in launch_groups(configs, params, len(state.residual), metadata.decoding, after):
         first = group[0]
         own_embedding = metadata.layer_embeddings[first : first + 1]
         rest = tables, metadata._replace(layer_embeddings=own_embedding), arena, state
@@ -216,13 +221,22 @@ def run_layers(
             own = [params[i] for i in group], [layers[i].offset for i in group]
             with jax.named_scope(f"layers_{first}_to_{group[-1]}"):
                 arena, state = _apply_layers(tuple(configs[i] for i in group), *own, *rest)
+        if group[-1] in after:
+            state = after[group[-1]](state)
     return arena, state
 
 
 def launch_groups(
-    configs: list[LayerConfig], weights: list[Weights], tokens: int, decoding: bool
+    configs: list[LayerConfig],
+    weights: list[Weights],
+    tokens: int,
+    decoding: bool,
+    stops: Collection[int] = (),
 ) -> list[list[int]]:
-    """The layers by launch, in a step of that size. Several go to the persistent kernel."""
+    """The layers by launch, in a step of that size. Several go to the persistent kernel.
+
+    A launch ends after each of the layers in `stops`.
+    """
     has_one_view = len({x.sheet_shape for x in configs}) == 1  # Of the arena, as a launch has.
 
     @functools.cache
@@ -231,7 +245,12 @@ def launch_groups(
         is_supported = is_possible and persistent.supports(configs[i].spec, weights[i], tokens)
         return persistent.capacity(weights[i]) if is_supported and has_one_view else 1
 
-    return list(persistent.groups(_kinds(configs, weights), capacity))
+    def groups(start: int, end: int) -> list[list[int]]:
+        found = persistent.groups(kinds[start:end], lambda i: capacity(start + i))
+        return [[start + i for i in group] for group in found]
+
+    kinds, bounds = _kinds(configs, weights), sorted({0, len(configs), *(i + 1 for i in stops)})
+    return [group for x in itertools.pairwise(bounds) for group in groups(*x)]
 
 
 def _kinds(configs: Sequence[LayerConfig], weights: list[Weights]) -> list[Hashable]:

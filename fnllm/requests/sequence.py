@@ -10,10 +10,13 @@ from jaxtyping import Float, Float32, Int32
 
 from fnllm.arrays import HostOrDevice
 from fnllm.device.pooling import PoolingParams
+from fnllm.device.user_functions import RequestInputs
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Completion, Update
 from fnllm.requests.detokenizer import IncrementalDetokenizer
 from fnllm.requests.explanation import RequestTimeline
+from fnllm.requests.readings import SequenceReadings
+from fnllm.requests.score_cache import ScoreCache, SharedScores
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.events import Arrival
 from fnllm.scheduler.plan import Finish
@@ -45,6 +48,9 @@ class Sequence:
     chat_template_date: str | None = None
     params: SamplingParams  # Resolved, with this choice's seed.
     pooling: PoolingParams | None = None  # If set, its one sample is dropped.
+    scores_from: int = 0  # If it is scored, the position that gives the first score.
+    user_inputs: RequestInputs = dataclasses.field(default_factory=RequestInputs)
+    readings: SequenceReadings | None = None
     limit: int
     priority: int = 0
     deadline: int | None = None
@@ -73,6 +79,7 @@ class Sequence:
     weight_versions: list[int] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
     top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    shared_scores: SharedScores | None = None  # It has those before `scores_from`, if it borrows.
     state_sum: Float32[np.ndarray, " width"] | None = None  # Until it has its `vector`.
     vector: Float32[np.ndarray, " outputs"] | None = None
     reported: int = 0  # Tokens that have been in an `Update`,
@@ -86,6 +93,18 @@ class Sequence:
         return self.limit == len(self.prompt)
 
     @property
+    def is_scoring(self) -> bool:
+        return not (self.cancelled or self.completion or self.weights_replaced)
+
+    @property
+    def lacks_scores(self) -> bool:
+        """Whether scores that it has borrowed never came, or came from weights that are gone."""
+        shared = self.shared_scores
+        return bool(
+            shared and shared.borrowed and (self.weights_replaced or not shared.have_arrived)
+        )
+
+    @property
     def constrained(self) -> bool:
         return bool(self.grammar or self.bad_words)
 
@@ -93,7 +112,7 @@ class Sequence:
     def states_from(self) -> int | None:
         """The first position whose hidden state the host reads, if it reads any."""
         if self.pooling is None:
-            return None
+            return 0 if self.readings else None
         return 0 if self.pooling.pooling == "mean" else len(self.prompt) - 1
 
     @property
@@ -117,7 +136,7 @@ class Sequence:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
         # No cache holds hidden states, so their tokens are computed, as given output is.
         unread = self.states_from
-        given = self.given_output if unread is None else self.start_length - 1 - unread
+        given = self.start_length - 1 - (unread or 0) if self.pooling else self.given_output
         return Arrival(
             row=row,
             prompt=self.start_tokens,
@@ -134,17 +153,46 @@ class Sequence:
             given_output=given,
             whole_pages=self.whole_pages,
             number=self.number,
+            edits=self.user_inputs.edits,
+            read_from=0 if self.readings else self.scores_from or None,
         )
 
     def fail(self, error: str) -> list[Update]:
         return self.append(StepOutput([], [], [], Finish.ERROR, error))
 
-    def add_scores(self, scores: TokenLogprobs, span: slice) -> None:
-        """The top tokens' scores replace any that a preemption left behind."""
-        if self.streamed:
-            tops = top_tokens(scores.top_ids[span], scores.top_logprobs[span], self.params.logprobs)
-            self.top_scores[len(self.scores) :] = tops
-        self.scores += scores.logprob[span].tolist()
+    def share_scores(self, cache: ScoreCache) -> None:
+        """If it is scored whole, it borrows the scores that others have, and lends the rest."""
+        if not self.scores_from:
+            self.shared_scores = cache.share(self, self.arrival(0).scope.tobytes(), self.prompt)
+            self.scores_from = self.shared_scores.borrowed
+
+    def forget_scores(self) -> None:
+        """After it was cancelled, so that it can be submitted again."""
+        self.cancelled, self.cached_tokens, self.shared_scores = False, None, None
+        self.scores_from, self.scores, self.top_scores = 0, [], []
+
+    def add_scores(self, scores: TokenLogprobs, span: slice, position: int) -> None:
+        """`span` has the scores of the tokens that follow those from `position` on."""
+        if self.shared_scores and not self.weights_replaced:
+            self.shared_scores.fill(scores, span, position)
+        own = slice(span.start + max(self.scores_from - position, 0), span.stop)
+        likeliest = scores.top_ids[own], scores.top_logprobs[own]
+        self.top_scores += top_tokens(*likeliest, self.params.logprobs)
+        self.scores += scores.logprob[own].tolist()
+
+    def restart_scores(self, position: int) -> None:
+        """Drops those that a preemption left behind, from `position` on."""
+        kept = max(position - self.scores_from, 0)
+        del self.scores[kept:], self.top_scores[kept:]
+
+    def all_scores(self) -> tuple[list[int], list[float], list[dict[int, float]]]:
+        """The tokens that are scored so far, their logprobs, and the likeliest in their places."""
+        end = self.scores_from + 1 + len(self.scores)
+        if not (self.shared_scores and self.scores_from) or self.lacks_scores:
+            return self.prompt[self.scores_from + 1 : end], self.scores, self.top_scores
+        logprobs, *likeliest = self.shared_scores.read()
+        tops = top_tokens(likeliest[0], likeliest[1], self.params.logprobs)
+        return self.prompt[1:end], logprobs.tolist() + self.scores, tops + self.top_scores
 
     def add_states(self, states: Float[np.ndarray, "tokens width"], position: int) -> None:
         """Of the tokens from `position` on. They are added one by one, so chunks change no bit."""
@@ -203,18 +251,21 @@ class Sequence:
         return is_late or (length + self.number) % interval == 0
 
     def _update(self) -> Update:
-        scored, old, self.reported = self.scored, self.reported, len(self.token_ids)
+        old, self.reported = self.reported, len(self.token_ids)
         piece = self.detokenizer.text[self.shown :] if self.detokenizer else ""
         self.shown += len(piece)
-        versions = (
-            [self.weight_version] * len(self.scores) if scored else self.weight_versions[old:]
-        )
+        if self.scored:
+            token_ids, logprobs, tops = self.all_scores()
+            versions = [self.weight_version] * len(logprobs)
+        else:
+            token_ids, logprobs = self.token_ids[old:], self.logprobs[old:]
+            tops, versions = self.top_logprobs[old:], self.weight_versions[old:]
         return Update(
             request_id=self.request_id,
             index=self.index,
-            token_ids=self.prompt[1 : 1 + len(self.scores)] if scored else self.token_ids[old:],
-            logprobs=self.scores if scored else self.logprobs[old:],
-            top_logprobs=self.top_scores if scored else self.top_logprobs[old:],
+            token_ids=token_ids,
+            logprobs=logprobs,
+            top_logprobs=tops,
             weight_versions=versions,
             weights_replaced=self.weights_replaced,
             text=piece,
@@ -238,6 +289,8 @@ class Sequence:
             finish, why = Finish.STOP, self.detokenizer.stopped_by
         elif finish == Finish.STOP and self.token_ids[-1] in self.params.stop_token_ids:
             why = self.token_ids[-1]
+        computed = len(self.prompt) + len(self.token_ids) - 1
+        hidden_states, hook_outputs = self.readings.take(computed) if self.readings else ({}, {})
         return Completion(
             prompt_token_ids=list(self.source or self.prompt),
             token_ids=self.token_ids,
@@ -256,6 +309,8 @@ class Sequence:
             request_id=self.request_id,
             prompt_index=self.prompt_index,
             index=self.index,
+            hidden_states=hidden_states,
+            hook_outputs=hook_outputs,
         )
 
 

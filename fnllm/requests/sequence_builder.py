@@ -6,18 +6,25 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
+from fnllm.device.pooling import PoolingParams, needed_tokens
+from fnllm.device.user_functions import UserFunctions
 from fnllm.errors import InputError
+from fnllm.inputs.continuations import ScoredTokens
 from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt
 from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.models.hooks import layer_indices
+from fnllm.models.spec import Model
 from fnllm.option_models import with_changes
 from fnllm.requests.detokenizer import IncrementalDetokenizer, prefix_tokens
+from fnllm.requests.readings import SequenceReadings
 from fnllm.requests.sequence import Sequence
 from fnllm.sampling import request_checks
-from fnllm.sampling.params import SamplingParams, choice_seed
+from fnllm.sampling.params import MASKING_OPTIONS, SamplingParams, choice_seed
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
 from fnllm.structured_output.grammar_compiler import GrammarCompiler
-from fnllm.structured_output.token_masker import TokenMasker, bad_word_masks
+from fnllm.structured_output.token_masker import BadWordMasks, TokenMasker, bad_word_masks
+from fnllm.validation import show
 
 
 @dataclasses.dataclass
@@ -28,6 +35,8 @@ class SequenceBuilder:
     seeds: random.Random
     route: Route
     recomputes: bool
+    model: Model
+    user: UserFunctions
 
     def __post_init__(self) -> None:
         tokenizer = self.prompts.tokenizer
@@ -46,9 +55,10 @@ class SequenceBuilder:
         """`fields` are those of `Sequence` that the choices share."""
         prompts, (source, ids) = self.prompts, self.prompts.split(prompt.token_ids)
         p: Any = self._resolve(SamplingParams() if params is None else params, len(ids), adapter)
+        p = self._with_processor_index(p, fields.get("prompt_index", 0))
         seed = self.seeds.getrandbits(53) if p.seed is None else p.seed
         grammar = self.grammars.get(p.structured_outputs) if p.structured_outputs else None
-        masks = p.bad_words_ids and bad_word_masks(p.bad_words_ids, prompts.vocab_size)
+        masks = self._masks(p)
         # A grammar has matched the first space too.
         lead = self._lead if prompt.continues or grammar else []
         text = p.stop, p.include_stop_str_in_output, lead, prompts.specials_within(p.stop)
@@ -64,17 +74,68 @@ class SequenceBuilder:
                 route=self.route,
                 recomputes=self.recomputes,
                 grammar=grammar,
-                bad_words=masks or None,
+                bad_words=masks,
                 detokenizer=self._decoder and IncrementalDetokenizer(self._decoder, *text),
                 **fields,
             )
             for index in range(p.n)
         ]
+        self._add_hooks(choices, p)
         if output := self._output_ids(output_token_ids, p.max_tokens):
             finish = self._check_output(choices[0], output)
             for choice in choices:
                 _start_from(choice, output, finish)
         return choices
+
+    def scored(
+        self, tokens: ScoredTokens, logprobs: int, hook_inputs: Any, **fields: Any
+    ) -> Sequence:
+        """`logprobs` is how many of the likeliest tokens it reports."""
+        params = SamplingParams(temperature=0, logprobs=logprobs, hook_inputs=hook_inputs)
+        for hook in self.user.code.readers:
+            if (params.hook_inputs or {}).get(hook.name) is not None:
+                raise InputError(f"scoring returns no output of hook {show(hook.name)}")
+        return Sequence(
+            prompt=tokens.token_ids,
+            source=tokens.source,
+            params=params,
+            limit=len(tokens.token_ids),
+            scores_from=tokens.first - 1,
+            user_inputs=self.user.inputs(params.hook_inputs),
+            **fields,
+        )
+
+    def pooled(self, prompt: RenderedPrompt, pooling: PoolingParams, **fields: Any) -> Sequence:
+        """To the scheduler it is a request for one token, so all of its prompt is computed."""
+        ids = needed_tokens(self.model, pooling, prompt.token_ids)
+        params = SamplingParams(temperature=0, ignore_eos=True)
+        fields |= {"pooling": pooling, "user_inputs": self.user.inputs(None)}
+        return Sequence(prompt=ids, params=params, limit=len(ids) + 1, **fields)
+
+    def _masks(self, params: SamplingParams) -> BadWordMasks | None:
+        if not (given := [x for x in MASKING_OPTIONS if getattr(params, x)]):
+            return None
+        spelled = self.prompts.bad_word_ids(params.bad_words) if params.bad_words else ()
+        words, allowed = (*(params.bad_words_ids or ()), *spelled), params.allowed_token_ids
+        return bad_word_masks(words, self.prompts.vocab_size, allowed, " with ".join(given))
+
+    def _with_processor_index(self, params: SamplingParams, prompt_index: int) -> SamplingParams:
+        if params.logits_processor_index is None and self.user.code.processor:
+            return with_changes(params, logits_processor_index=prompt_index)
+        if params.logits_processor_index is not None and not self.user.code.processor:
+            raise InputError("logits_processor_index has no effect with no logits_processor")
+        return params
+
+    def _add_hooks(self, choices: list[Sequence], params: SamplingParams) -> None:
+        inputs = self.user.inputs(params.hook_inputs, params.logits_processor_index or 0)
+        layers = layer_indices(self.model, params.hidden_states)
+        readers = self.user.active_readers(inputs)
+        for choice in choices:
+            choice.user_inputs = inputs
+            if layers or readers:
+                choice.readings = SequenceReadings(layers, self.model.width, readers)
+            if choice.readings or inputs.edits:  # A prefill worker has no hooks, and sends only KV.
+                choice.route = Route.LOCAL
 
     def _resolve(
         self, params: SamplingParams, length: int, adapter: LoraRequest | None

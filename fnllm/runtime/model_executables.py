@@ -71,12 +71,13 @@ class ModelExecutables:
             weights = lora_slots.attach(weights, slots)
         ropes = device_state.rope_tables(static, sizes, rope.table_shape)
         init = functools.partial(device_state.init, static, sizes)
-        self.init: Callable[[PyTree], PyTree] = (whole := factory(init, ropes))
+        given = ropes, static.user.state_types(sizes.rows)
+        self.init: Callable[[PyTree, PyTree], PyTree] = (whole := factory(init, *given))
         state, self.needed_at_start = whole.out_info, [whole]
         if platform.is_cpu and not static.mesh:
-            rest = factory(lambda ropes: init(ropes)._replace(arena=None), ropes)  # type: ignore[arg-type]
+            rest = factory(lambda *args: init(*args)._replace(arena=None), *given)  # type: ignore[arg-type]
             arena = factory(buffer_callback(_clear, state.arena))
-            self.init = lambda ropes: rest(ropes)._replace(arena=arena())
+            self.init = lambda *args: rest(*args)._replace(arena=arena())
             self.needed_at_start = [rest, arena]
 
         def update(
@@ -107,6 +108,15 @@ class ModelExecutables:
             return factory(build(), weights, state, batch, donate=1)
 
         @functools.cache
+        def reading_forward(tokens: int, cascade: bool) -> LayerwiseExecutable:
+            """By layer, so that one set of programs can read any layers, and holds only one's."""
+            every = range(len(static.model.layers))
+            build = functools.partial(
+                build_forward, static, tokens, False, cascade=cascade, readable=every
+            )
+            return LayerwiseExecutable(factory, build, weights, state, batch)
+
+        @functools.cache
         def encoder(tokens: int) -> LayerwiseExecutable:
             args = weights, state, _integers(tokens), np.int32(0), np.int32(0)
             return LayerwiseExecutable(factory, functools.partial(build_encoder, static), *args)
@@ -120,10 +130,13 @@ class ModelExecutables:
             return (False, True) if supports_cascade(static, runs) else (False,)
 
         self.forward, self.encoder, self.pool = forward, encoder, pool
+        self.reading_forward = reading_forward
         self.blank_pooled = functools.partial(_blank_pooled, static.model.width)
         self._tasks = ["embed"] * (not static.model.encoder)
         self._tasks += ["classify"] * bool(static.model.labels)
         nobody = encode(sizes, [], ())
+        if not static.user.is_empty:
+            nobody = nobody._replace(user_inputs=static.user.encode([], len(nobody.row)))
         arrivals = packed_arrivals(
             sample_history.with_prompt_keys(nobody, []) if static.history else nobody
         )
@@ -247,8 +260,8 @@ class ModelExecutables:
 
 
 def packed_arrivals(new: Arrivals) -> FlatBuffer:
-    """Without the flags, which the scheduler alone reads."""
-    return pack(new._replace(has_deadline=None, constrained=None), np)  # type: ignore[arg-type]
+    """Without the columns that the scheduler alone reads."""
+    return pack(new._replace(has_deadline=None, constrained=None, uncached=None), np)  # type: ignore[arg-type]
 
 
 def model_executables_for(config: Config) -> ModelExecutables:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from fnllm import platforms
 from fnllm.arrays import OUT_OF_RANGE
@@ -22,6 +22,7 @@ from fnllm.device.stages import CONDITIONS, Stage, possible_stages
 from fnllm.models import mesh
 from fnllm.models.lora import lora_slots
 from fnllm.models.weight_spec import Weights
+from fnllm.requests.readings import FINAL, StepStates
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime import weight_update
 from fnllm.runtime.aot import Compilable, compile_all
@@ -47,7 +48,7 @@ class StepResult(NamedTuple):
     decisions: Decisions
     sampled: Sampled
     scores: TokenLogprobs | None
-    states: Float[np.ndarray, "tokens width"] | None  # The final ones, if a sequence reads any.
+    states: StepStates  # Those that its sequences read.
 
 
 class PendingStep:
@@ -64,7 +65,7 @@ class PendingStep:
         self.restoring: list[PendingLoad] = []
         self.sampled: FlatBuffer | None = None
         self.scores: TokenLogprobs | None = None
-        self.states: Float[Array, "tokens width"] | None = None
+        self.states: dict[int | str | None, Float[Array, "tokens size"]] = {}
 
 
 class ModelRunner:
@@ -86,13 +87,13 @@ class ModelRunner:
         stages = possible_stages(config.scheduler)
         self._stages = [(CONDITIONS[x].is_needed, _STAGE_METHODS[x]) for x in stages]
         self.offloader = CpuOffloader(executables, transfer_buffer_bytes, pinned_bytes)
-        self.device = executables.init(device_state.rope_tables(config.device, config.scheduler))
+        self.device = self._init(device_state.rope_tables(config.device, config.scheduler))
         self._slots: lora_slots.Slots = {}
         if config.device.adapter_slots:
             self._set_adapters(executables.no_adapters())
-        # By row: whether its request needs the whole sampler, and where its scoring ends.
+        # By row: whether its request needs the whole sampler, and which positions are scored.
         self._needs_full_sampler = np.zeros(config.scheduler.rows, bool)
-        self._scored_until = np.zeros(config.scheduler.rows, np.int32)
+        self._scored_from, self._scored_until = np.zeros((2, config.scheduler.rows), np.int32)
         self._states_from: dict[int, int] = {}  # Of the rows whose hidden states the host reads.
         self.steps_by_kernel: collections.Counter[str] = collections.Counter()
         self._is_persistent: dict[int, bool] = {}  # By the padded size of a step.
@@ -109,14 +110,12 @@ class ModelRunner:
                 run_stage(self, pending)
         return None if pending.sampled is None else pending
 
-    def collect(
-        self, pending: PendingStep
-    ) -> tuple[Sampled, TokenLogprobs | None, np.ndarray | None]:
+    def collect(self, pending: PendingStep) -> tuple[Sampled, TokenLogprobs | None, StepStates]:
         """Waits for a step. Returns what it sampled, its scores and its hidden states, in NumPy."""
         assert pending.sampled
         sampled, states = pending.sampled.on_host().unpack(), pending.states
         scores = pending.scores and jax.device_get(pending.scores)
-        return sampled, scores, None if states is None else np.asarray(states)
+        return sampled, scores, {key: np.asarray(x) for key, x in states.items()}
 
     def pool(self, sequences: list[Sequence]) -> None:
         """Turns each one's sum of states into its vector. The host's rounding could differ."""
@@ -139,11 +138,15 @@ class ModelRunner:
             if self.config.device.history:
                 arrived = [new[row].arrival(row) for row in event.row[: event.total].tolist()]
                 event = sample_history.with_prompt_keys(event, arrived)
+            if not (user := self.config.device.user).is_empty:
+                inputs = [new[row].user_inputs for row in event.row[: event.total].tolist()]
+                event = event._replace(user_inputs=user.encode(inputs, len(event.row)))
             self.device = self.executables.add_requests(self.device, packed_arrivals(event))
         for row, sequence in new.items():
             self._needs_full_sampler[row] = not is_simple_greedy(sequence.params)
             is_scored = sequence.scored or sequence.given_output
             self._scored_until[row] = sequence.start_length - 1 if is_scored else 0
+            self._scored_from[row] = sequence.scores_from
             self._states_from.pop(row, None)
             if sequence.states_from is not None:
                 self._states_from[row] = sequence.states_from
@@ -170,7 +173,7 @@ class ModelRunner:
         if wide := weight_update.widened(model, weights):
             static, model = self.config.device.with_model(wide), wide
             old = weight_update.allocate(model, static.dtype, static.weight_format)
-            self.config = Config(self.config.scheduler, static)
+            self.config = dataclasses.replace(self.config, device=static)
             self.executables = model_executables_for(self.config)
         self.base_weights = self.base_weights | weight_update.overwrite(model, old, weights)
         if head := self.config.device.mtp_head:
@@ -185,13 +188,17 @@ class ModelRunner:
 
     def wake_up(self) -> None:
         if self.device is None:
-            self.device = jax.block_until_ready(self.executables.init(self._rope_tables))
+            self.device = jax.block_until_ready(self._init(self._rope_tables))
             self.device = self.device._replace(history=self._history)
             del self._rope_tables, self._history
 
     def write_pages(self, pool: int, sheets: np.ndarray, pages: list[jax.Array]) -> None:
         arena = self.executables.write_pages(self.device.arena, pool, sheets, pages)
         self.device = self.device._replace(arena=arena)
+
+    def _init(self, rope_tables: PyTree) -> PyTree:
+        user = self.config.user.first_state(self.config.scheduler.rows)
+        return self.executables.init(rope_tables, user)
 
     def _set_adapters(self, slots: lora_slots.Slots) -> None:
         self._slots, self.weights = slots, lora_slots.attach(self.base_weights, slots)
@@ -265,14 +272,15 @@ class ModelRunner:
     def _compact(self, pending: PendingStep) -> None:
         self.device = self.executables.compact(self.device, pending.compaction)
 
-    def _count_steps(self, steps: int, tokens: int, cascade: bool) -> None:
+    def _count_steps(self, steps: int, tokens: int, cascade: bool, by_layer: bool = False) -> None:
         if tokens not in self._is_persistent:
             self._is_persistent[tokens] = is_persistent(self.config.device, self.weights, tokens)
-        kernel = "persistent" if self._is_persistent[tokens] else "separate"
+        kernel = "persistent" if self._is_persistent[tokens] and not by_layer else "separate"
         self.steps_by_kernel["cascade" if cascade else kernel] += steps
 
     def _is_greedy(self, pending: PendingStep) -> bool:
-        return not self._needs_full_sampler[pending.rows].any()
+        is_processed = self.config.device.user.processor
+        return not (is_processed or self._needs_full_sampler[pending.rows].any())
 
     def _request_mask_inputs(self, pending: PendingStep) -> FlatBuffer | None:
         """Goes before the forward pass, so that the host can make masks while that runs."""
@@ -282,28 +290,45 @@ class ModelRunner:
         mask_inputs.words.copy_to_host_async()
         return mask_inputs
 
-    def _reads_states(self, pending: PendingStep) -> bool:
+    def _readers(self, pending: PendingStep) -> list[Sequence]:
+        """The sequences that read some of the step's states."""
+        if not self._states_from:
+            return []
         ends = pending.decisions.position + pending.decisions.tokens
-        return any(ends[x] > self._states_from.get(x, ends[x]) for x in pending.rows.tolist())
+        rows = (x for x in pending.rows.tolist() if ends[x] > self._states_from.get(x, ends[x]))
+        return [pending.sequences[x] for x in rows]
+
+    def _needs_scores(self, pending: PendingStep) -> bool:
+        rows, decisions = pending.rows, pending.decisions
+        start, end = decisions.position[rows], decisions.position[rows] + decisions.tokens[rows]
+        return bool(((start < self._scored_until[rows]) & (end > self._scored_from[rows])).any())
 
     def _single_step(self, pending: PendingStep) -> FlatBuffer:
         compiled, rows = self.executables, pending.rows
         tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
         size = compiled.sample_sizes[tokens]
         cascade = use_cascade(self.config.device, size[0], pending.decisions)
-        self._count_steps(1, tokens, cascade)
-        forward = compiled.forward(tokens, cascade)
+        readers = self._readers(pending)
+        layers = sorted({i for x in readers if x.readings for i in x.readings.layers.values()})
+        self._count_steps(1, tokens, cascade, by_layer=bool(layers))
+        forward = (compiled.reading_forward if layers else compiled.forward)(tokens, cascade)
         sample = compiled.sample[*size, self._is_greedy(pending)]
         if mask_inputs := self._request_mask_inputs(pending):
             sample = compiled.sample_masked[size]
         if not sample.is_compiled:
             compile_all([forward, sample])
-        self.device, last, every = forward(self.weights, self.device, pending.packed)
-        if (pending.decisions.position[rows] < self._scored_until[rows]).any():
+        # Each layer's states leave the device at once, since the memory plan has no room for all.
+        args = self.weights, self.device, pending.packed, *((layers, np.array) if layers else ())
+        self.device, last, every, readings = forward(*args)
+        if self._needs_scores(pending):
             pending.scores = compiled.score[tokens](self.weights, self.device, every)
-        if self._states_from and self._reads_states(pending):
-            pending.states = every.states
-            pending.states.copy_to_host_async()
+        if readers:
+            names = (x.name for x in self.config.device.user.readers)
+            pending.states.update(zip(names, readings.hook_outputs, strict=True))
+            if any(x.pooling for x in readers):
+                pending.states[FINAL] = every.states
+            jax.copy_to_host_async(list(pending.states.values()))
+            pending.states.update(zip(layers, readings.hidden_states, strict=True))
         if mask_inputs:
             masks, inputs = compiled.blank_masks(size[1]), mask_inputs.on_host().unpack()
             token_masker.fill(masks, self.token_maskers, rows.tolist(), inputs)

@@ -41,6 +41,13 @@ def process(
     return jnp.pad(new, ((0, 0), (0, logits.shape[1] - vocab_size)), constant_values=-jnp.inf)
 
 
+def chain(first: Processor | None, second: Processor | None) -> Processor | None:
+    if first is None or second is None:
+        return first or second
+    # The barrier keeps the first's bits the same with or without the second.
+    return lambda logits, *rest: second(lax.optimization_barrier(first(logits, *rest)), *rest)
+
+
 class Masks(NamedTuple):
     """The tokens that grammars allow, as packed bits.
 

@@ -4,14 +4,22 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fnllm.errors import InputError
+import numpy as np
+
+from fnllm.errors import InputError, error_context
 from fnllm.option_models import option, options_dataclass, with_changes
 from fnllm.sampling import constraints
-from fnllm.validation import as_list, boolean, integer, number, one_of, show
+from fnllm.validation import INT_MAX, as_list, boolean, integer, number, one_of, show
 
+MAX_ALLOWED_TOKENS = 2**20
 MAX_BAD_WORDS = 2**16
+MAX_BAD_WORD_LENGTH = 64
+MAX_BAD_WORD_STRINGS = 4096
 MAX_BAD_WORD_TOKENS = 64
 MAX_CHOICES = 4096
+MAX_HOOK_INPUTS = 256
+MAX_HOOK_INPUT_SIZE = 2**16
+MAX_LAYERS = 1024
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
 MAX_STOP_TOKENS = 64
@@ -44,6 +52,27 @@ def _bad_words(name: str, value: Any) -> BadWords:
     return BadWords(tuple(token(f"each id in {name}", x) for x in word) for word in words)
 
 
+def _bad_word_strings(name: str, value: Any) -> tuple[str, ...]:
+    words = _items(name, value, MAX_BAD_WORD_STRINGS)
+    if not all(isinstance(x, str) and x.strip() and len(x) <= MAX_BAD_WORD_LENGTH for x in words):
+        rule = f"strings of up to {MAX_BAD_WORD_LENGTH} characters that are not blank"
+        raise InputError(f"{name} must hold {rule}")
+    return tuple(words)
+
+
+def _allowed_ids(name: str, value: Any) -> tuple[int, ...]:
+    if not (ids := _items(name, value, MAX_ALLOWED_TOKENS)):
+        raise InputError(f"{name} is empty; leave it unset to allow every token")
+    each, token = f"each of {name}", integer(0)
+    return tuple(token(each, x) for x in ids)
+
+
+def _truncation(name: str, value: Any) -> int:
+    if not (tokens := integer(-1)(name, value)):
+        raise InputError(f"{name} must be at least 1, or -1 for as many as fit")
+    return tokens
+
+
 def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = _items(name, [value] if isinstance(value, str) else value, MAX_STOP_STRINGS)
     if not all(isinstance(x, str) and 0 < len(x) <= MAX_STOP_LENGTH for x in strings):
@@ -61,6 +90,29 @@ def _biases(name: str, value: Any) -> dict[int, float]:
 
     items = _items(name, value.items(), MAX_LOGIT_BIAS)
     return {token(key): number(-100, 100)(f"each value in {name}", bias) for key, bias in items}
+
+
+def _layers(name: str, value: Any) -> tuple[int, ...]:
+    layer = integer(-MAX_LAYERS, MAX_LAYERS)
+    return tuple(layer(f"each of {name}", x) for x in _items(name, value, MAX_LAYERS))
+
+
+def _hook_inputs(name: str, value: Any) -> dict[str, Any]:
+    """As Python's floats and lists, which JSON can hold."""
+    if not isinstance(value, Mapping) or not all(isinstance(x, str) for x in value):
+        raise InputError(f"{name} must map the names of hooks to inputs, not {show(value)}")
+
+    def numbers(key: str, given: Any) -> Any:
+        rule = f"{name}[{show(key)}] must be None, or up to {MAX_HOOK_INPUT_SIZE} finite numbers"
+        with error_context(rule), np.errstate(over="ignore"):
+            x = np.asarray(given)
+            is_numbers = x.dtype.kind not in "OSUc" and x.size <= MAX_HOOK_INPUT_SIZE
+            if not is_numbers or not np.isfinite(x.astype(np.float32)).all():
+                raise ValueError(f"it is {show(given)}")
+        return x.astype(float).tolist()
+
+    items = _items(name, value.items(), MAX_HOOK_INPUTS)
+    return {key: None if x is None else numbers(key, x) for key, x in items}
 
 
 @options_dataclass
@@ -86,6 +138,15 @@ class SamplingParams:
     bad_words_ids: Sequence[Sequence[int]] | None = option(
         None, _bad_words, "Sequences of token ids that may not be completed, as in [[5], [7, 8]]."
     )
+    bad_words: Sequence[str] | None = option(
+        None, _bad_word_strings, 'Words that may not be generated, as in ["cat", "hot dog"].'
+    )
+    allowed_token_ids: Sequence[int] | None = option(
+        None, _allowed_ids, "The only tokens that may be generated, as in [5, 7]."
+    )
+    truncate_prompt_tokens: int | None = option(
+        None, _truncation, "Keep only so many of the prompt's last tokens; -1 keeps all that fit."
+    )
     seed: int | None = option(None, integer(-(2**63), 2**64 - 1), "Unset, one is drawn.")
     n: int = option(1, integer(1, MAX_CHOICES), "Completions per prompt.")
     stop: str | Sequence[str] = option((), _strings, "Strings that end the text.")
@@ -104,6 +165,15 @@ class SamplingParams:
         'The form of the output, as in {"regex": "[0-9]+"}: json, json_object, regex, choice or '
         "grammar.",
     )
+    hidden_states: Sequence[int] | None = option(
+        None, _layers, "Layers after which to report the residual stream, as in [0, -1]."
+    )
+    hook_inputs: Mapping[str, Any] | None = option(
+        None, _hook_inputs, 'Inputs of the hooks, as in {"steer": 4}; null turns a hook off.'
+    )
+    logits_processor_index: int | None = option(
+        None, integer(0, INT_MAX), "The logits processor's index; unset, the prompt's in its call."
+    )
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -117,6 +187,7 @@ class SamplingParams:
             )
 
 
+MASKING_OPTIONS = "bad_words_ids", "bad_words", "allowed_token_ids"  # The host makes their masks.
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 

@@ -22,7 +22,9 @@ def require_lm_head(generates: bool) -> None:
         )
 
 
-def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
+def token_ids(
+    name: str, ids: Any, vocab_size: int, longest: int, keep: int | None = None
+) -> list[int]:
     """Indexing in JAX does not raise, so nothing out of range may get past here."""
     if hasattr(ids, "__array__"):
         ids = np.asarray(ids).tolist()
@@ -30,6 +32,7 @@ def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
         raise InputError(f"{name} must be text or a list of token ids, not {show(ids)}")
     if not ids:
         raise InputError(f"{name} is empty")
+    ids = ids[-keep:] if keep else ids
     if len(ids) > longest:
         raise InputError(f"{name} has {len(ids)} tokens; max_model_len leaves room for {longest}")
     # The usual prompt passes without a loop in Python, for which the GPU would wait.
@@ -37,6 +40,20 @@ def token_ids(name: str, ids: Any, vocab_size: int, longest: int) -> list[int]:
         return list(ids)
     _in_vocabulary(name, ids, vocab_size)
     return list(map(int, ids))
+
+
+def tokens_to_keep(params: object, max_model_len: int, has_encoder: bool = False) -> int | None:
+    """How many of a prompt's last tokens are kept, or None for all. `resolve` checks `params`."""
+    if not isinstance(params, SamplingParams):
+        return None
+    if params.truncate_prompt_tokens != -1:
+        return params.truncate_prompt_tokens
+    room = 0 if has_encoder else params.max_tokens or 1
+    if room >= max_model_len:
+        raise InputError(
+            f"max_tokens leaves no room for a prompt in max_model_len, {max_model_len}"
+        )
+    return max_model_len - room
 
 
 def eos_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
@@ -71,6 +88,7 @@ def resolve(
 
 def check_ids(params: SamplingParams, vocab_size: int) -> None:
     _in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
+    _in_vocabulary("allowed_token_ids", params.allowed_token_ids or (), vocab_size)
     _in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
     _in_vocabulary("bad_words_ids", itertools.chain(*params.bad_words_ids or ()), vocab_size)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32, PyTree
 
 from fnllm.arrays import (
     Int,
@@ -49,11 +49,22 @@ class Arrival(NamedTuple):
     given_output: int = 0  # The last tokens of `prompt` that count as output.
     whole_pages: bool = False  # Whether it may reuse no part of a page.
     number: int | None = None  # In the order of submission, if that is not the order of arrival.
+    edits: str = ""  # What stands for the inputs of the hooks that edit its states.
+    read_from: int | None = None  # The first position whose state or score is read, if not usual.
 
     @property
     def scope(self) -> np.ndarray:
         """All that its keys and values depend on, besides its tokens."""
-        return prefix_hash.scope(self.cache_salt, self.adapter_digest, *map(str, self.source))
+        edits = [f"edits {self.edits}"] if self.edits else []
+        names = self.cache_salt, self.adapter_digest, *map(str, self.source), *edits
+        return prefix_hash.scope(*names)
+
+    @property
+    def uncached(self) -> int:
+        """The tokens before the last that must be computed, as no cache has what they give."""
+        if self.read_from is not None:
+            return len(self.prompt) - 1 - self.read_from
+        return len(self.prompt) - 1 if self.limit == len(self.prompt) else self.given_output
 
 
 class Arrivals(NamedTuple):
@@ -64,6 +75,7 @@ class Arrivals(NamedTuple):
     number: Int32[Array, " n"] | None  # In the order of submission. None counts them as they come.
     length: Int32[Array, " n"]
     given_output: Int32[Array, " n"]  # The prompt's last tokens that count as output.
+    uncached: Int32[Array, " n"]  # As in `Arrival`.
     whole_pages: Int32[Array, " n"]  # 1 if it may reuse no part of a page.
     limit: Int32[Array, " n"]
     source_length: Int32[Array, " n"]  # Of the encoder's input, if the model has one.
@@ -77,6 +89,7 @@ class Arrivals(NamedTuple):
     rules: SamplingTensors
     tokens: Int32[Array, " capacity"]  # The prompts, end to end.
     prompt_key: Int32[Array, "n 4"] | None = None  # For the device's sample history, if any.
+    user_inputs: PyTree = None  # The device's `RowInputs`, if it has hooks or a logits processor.
 
 
 class AdapterChange(NamedTuple):
@@ -127,6 +140,7 @@ def encode_arrivals(
         number=column(numbers) if len(numbers) == len(new) else None,
         length=column([len(x.prompt) for x in new]),
         given_output=column([x.given_output for x in new]),
+        uncached=column([x.uncached for x in new]),
         whole_pages=column([x.whole_pages for x in new]),
         limit=column([x.limit for x in new]),
         source_length=column([len(x.source) for x in new]),
@@ -238,7 +252,7 @@ def _add_requests(config: SchedulerConfig, state: SchedulerState, new: Arrivals)
         has_deadline=new.has_deadline,
         constrained=new.constrained,
         prompt_length=new.length,
-        given_output=new.given_output,
+        given_output=new.uncached,
         whole_pages=new.whole_pages,
         length=new.length,
         limit=new.limit,

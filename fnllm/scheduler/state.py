@@ -51,7 +51,7 @@ class Rows(NamedTuple):
     has_deadline: Bool[Array, " rows"]
     constrained: Bool[Array, " rows"]  # The host masks its tokens or reads its states: no bursts.
     prompt_length: Int32[Array, " rows"]
-    given_output: Int32[Array, " rows"]  # The prompt's last tokens that count as output.
+    given_output: Int32[Array, " rows"]  # The prompt's last tokens that no cache may serve.
     whole_pages: Int32[Array, " rows"]  # 1 if it may reuse no part of a page.
     length: Int32[Array, " rows"]  # Tokens known.
     limit: Int32[Array, " rows"]  # The length to stop at. If it is the prompt's, the row is scored.
@@ -73,7 +73,7 @@ class Rows(NamedTuple):
     def reusable(self) -> Int32[Array, " rows"]:
         """The tokens before the first whose logits are needed: for a score, or for the sampler."""
         unscored = jnp.where(self.length == self.prompt_length, self.given_output, 0)
-        return jnp.where(self.scored, 0, self.length - 1 - unscored)
+        return self.length - 1 - unscored
 
     @property
     def target(self) -> Int32[Array, " rows"]:

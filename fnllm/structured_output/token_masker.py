@@ -9,21 +9,28 @@ import numpy as np
 
 from fnllm.device.mask_inputs import MaskInputs
 from fnllm.sampling.logits_processors import Masks
-from fnllm.sampling.params import BadWords
 from fnllm.structured_output.grammar_compiler import NO_TOKEN_FITS, Grammar, Mask, error_message
 
 FAILED = "structured_outputs failed"
 
 
 class BadWordMasks:
-    """Masks the tokens that would complete one of `bad_words_ids`."""
+    """Masks the tokens that would complete a bad word, and any that are not among those allowed."""
 
-    def __init__(self, words: BadWords, vocab_size: int) -> None:
+    def __init__(
+        self,
+        words: tuple[tuple[int, ...], ...],
+        vocab_size: int,
+        allowed_ids: tuple[int, ...] | None = None,
+        options: str = "bad_words_ids",
+    ) -> None:
+        self.options = options  # Which the words and the ids came from.
         self._endings = collections.defaultdict[tuple[int, ...], list[int]](list)
         for word in words:
             self._endings[word[:-1]].append(word[-1])
-        self.context = max(map(len, self._endings))  # The tokens that a mask depends on.
-        allowed = np.ones(vocab_size, bool)
+        self.context = max(map(len, self._endings), default=0)  # The tokens that a mask depends on.
+        allowed = np.full(vocab_size, allowed_ids is None)
+        allowed[list(allowed_ids or ())] = True
         allowed[self._endings.pop((), [])] = False
         self._always = np.packbits(allowed, bitorder="little")
 
@@ -98,7 +105,8 @@ class TokenMasker:
     def failure(self) -> str:
         """Why the last of those masks is empty."""
         if not (matcher := (self._ahead[-1][1] if self._ahead else self._state).matcher):
-            return "bad_words_ids allows no token"
+            assert self._bad_words
+            return f"{self._bad_words.options} allows no token"
         return f"{FAILED}: {error_message(matcher) if matcher.is_error() else NO_TOKEN_FITS}"
 
     def _after(self, state: _MaskState, token: int) -> _MaskState:

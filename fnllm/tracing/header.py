@@ -17,13 +17,14 @@ from fnllm.config.options import EngineOptions
 from fnllm.device.drafters import MTP
 from fnllm.device.state import Drafter
 from fnllm.memory.memory_plan import MemoryPlan
+from fnllm.models.hooks import Hook
 from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.policies import POLICIES, Policy
 from fnllm.tracing import trace_format
 from fnllm.validation import JsonObject, one_of
 from fnllm.version import VERSION
 
-CUSTOM = "custom"  # A user's policy or eviction. Its code is never in a trace.
+CUSTOM = "custom"  # A user's policy, eviction or hook. Its code is never in a trace.
 _PLUGINS: dict[str, Mapping[str, object]] = {"policy": POLICIES, "eviction": EVICTIONS}
 _STORED_AS = {"max_num_seqs": "slots", "token_budget": "budget"}  # Fields of `SchedulerConfig`.
 _NESTED = "versions", "options", "sizing", "scheduler"
@@ -106,6 +107,8 @@ def to_json(value: object) -> Any:
         return next((k for k, x in (POLICIES | EVICTIONS).items() if x == value), CUSTOM)
     if isinstance(value, Drafter):
         return "mtp" if value == MTP else CUSTOM
+    if isinstance(value, Hook) or callable(value):
+        return CUSTOM
     if isinstance(value, TransferLimits):
         return value._asdict()
     fields = vars(value) if dataclasses.is_dataclass(value) else value

@@ -132,6 +132,8 @@ def _requests_table(noted: list[Submitted], decode: Decode | None) -> pa.Table:
     def row(step: int, time: float, sequence: Sequence) -> JsonObject:
         arrival, ids = sequence.arrival(0), sequence.source or sequence.prompt
         pieces = [ids] if len(ids) <= HEAD + TAIL else [ids[:HEAD], ids[-TAIL:]]
+        options = sequence.pooling._asdict() if sequence.pooling else vars(sequence.params)
+        derived, unset = {x: getattr(arrival, x) for x in trace_format.DERIVED}, ("", None)
         return {
             "request": sequence.number,
             "request_id": trace_format.text(sequence.request_id),
@@ -141,9 +143,7 @@ def _requests_table(noted: list[Submitted], decode: Decode | None) -> pa.Table:
             "excerpt": decode and " … ".join(map(decode, pieces)),
             "prompt": arrival.prompt,
             "source": sequence.source,
-            "params": json.dumps(
-                sequence.pooling._asdict() if sequence.pooling else vars(sequence.params)
-            ),
+            "params": json.dumps(options | {k: x for k, x in derived.items() if x not in unset}),
             "limit": sequence.limit,
             "priority": sequence.priority,
             "deadline": sequence.deadline,

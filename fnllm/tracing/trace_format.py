@@ -26,6 +26,10 @@ ADDED: dict[int, tuple[str, JsonObject]] = {
     4: ("events", {"weight_version": None, "adapter_number": None, "adapter_digest": None}),
 }
 RUN = "run.parquet"
+DERIVED = (
+    "edits",
+    "read_from",
+)  # Fields of `Arrival` that a request's `params` has, if they are set.
 
 CODES: dict[str, type[enum.IntEnum]] = {
     "reason": Reason,
@@ -154,8 +158,12 @@ def pooling_of(request: JsonObject) -> JsonObject | None:
 
     Its `given_output` counts further tokens whose states it reads, and its `scores` are its result.
     """
-    params = json.loads(request["params"])
+    params = options_of(request)
     return params if "task" in params else None
+
+
+def options_of(request: JsonObject) -> JsonObject:
+    return {k: x for k, x in json.loads(request["params"]).items() if k not in DERIVED}
 
 
 def names(code: type[enum.IntEnum]) -> pa.Array:

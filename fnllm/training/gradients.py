@@ -177,7 +177,7 @@ def _rounded(config: LogprobsConfig, inputs: ScoringInputs) -> Trainable:
     model = config.passes.model
     again = user_weights.rounded(model, inputs.params.weights(model), config.dtype)
     weights = derivatives.with_gradient_of(inputs.rounded, again)
-    return Trainable.of(model, weights, inputs.params.head.processor)
+    return Trainable.of(model, weights, inputs.params.head.processor, inputs.params.hooks)
 
 
 def _zeros(params: Trainable, active: Active) -> Trainable:

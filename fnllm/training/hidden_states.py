@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int32, PyTree
+from jaxtyping import Array, Float, Int32, PyTree
 
 import fnllm_kernels as kernels
 from fnllm.arrays import arange, ceil_div, zeros
 from fnllm.models import rope, transformer
+from fnllm.models.hooked_layers import HookedLayers
+from fnllm.models.hooks import HookArrays, HookSpec, layer_indices
 from fnllm.models.kv_layout import LayerSlot, ModelLayout
 from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
 from fnllm.models.layers.layer import ResidualState
@@ -30,10 +32,23 @@ class PassConfig:
     backend: Backend
     sizes: PassSizes
     checkpoint_layers: bool  # Whether the backward pass computes each layer again.
+    hooks: tuple[HookSpec, ...] = ()
+    hidden_states: tuple[int, ...] = ()  # The layers to read, as the user numbers them.
 
     @property
     def model(self) -> Model:
         return self.layout.model
+
+    @property
+    def readings(self) -> dict[int | str, tuple[int, ...]]:
+        """The shape of all that is read of a token: by layer, and then by hook."""
+        layers: dict[int | str, tuple[int, ...]]
+        layers = dict.fromkeys(self.hidden_states, (self.model.width,))
+        return layers | {x.name: x.fn.shape for x in self.hooks if not x.edits}
+
+    @property
+    def state_size(self) -> int:
+        return self.model.width + sum(map(math.prod, self.readings.values()))
 
 
 def activation_bytes(model: Model, dtype: DTypeLike) -> int:
@@ -58,9 +73,14 @@ def hidden_states(
     weights: Weights,
     ids: Int32[Array, " tokens"],
     embedded: Hidden,
+    hooks: tuple[HookArrays, ...],
+    row: Int32[Array, " tokens"],
     differentiable: bool,
-) -> Hidden:
-    """The head's input. No later pass needs the KV, so each layer overwrites the last one's."""
+) -> Float[Array, "tokens state_size"]:
+    """The head's input, followed in float32 by any `readings`. `row` is each token's in the batch.
+
+    No later pass needs the KV, so each layer overwrites the last one's.
+    """
     model, backend, sizes = config.model, config.backend, config.sizes
     slots = tuple(LayerSlot(x.pool, 0) for x in config.layout.layer_slots)
     layout = dataclasses.replace(config.layout, layer_slots=slots)
@@ -85,8 +105,11 @@ def hidden_states(
     )
     layers = transformer.bind_layers(layout, backend, wrap)
     metadata, state = transformer.first_state(model, backend, weights, metadata, ids, embedded)
-    _, state = transformer.run_layers(layers, weights, tables, metadata, arena, state)
-    return transformer.final_norm(model, backend, weights, metadata.live, state, differentiable)
+    read = list(layer_indices(model, config.hidden_states).values())
+    hooked = HookedLayers(model, backend, layers, config.hooks, read, differentiable=differentiable)
+    _, state, readings = hooked(weights, tables, metadata, arena, state, hooks, row, read)
+    final = transformer.final_norm(model, backend, weights, metadata.live, state, differentiable)
+    return jnp.hstack([final, *jax.tree.leaves(readings)]) if config.readings else final
 
 
 def _scratch_arena(

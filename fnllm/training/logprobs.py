@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -16,13 +17,14 @@ from jaxtyping import Array, Float32, Int32
 
 from fnllm.errors import InputError, error_context
 from fnllm.models import user_weights
+from fnllm.models.hooks import Hook, HookArrays
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import Processor
 from fnllm.sampling.request_checks import require_lm_head
 from fnllm.sampling.tensors import GREEDY_BELOW
-from fnllm.training import arguments, gradients, packing, parallel, passes
+from fnllm.training import arguments, gradients, hook_arguments, packing, parallel, passes
 from fnllm.training.arguments import Good, Parameters
 from fnllm.training.gradients import ScoringInputs
 from fnllm.training.logprobs_config import configure_logprobs
@@ -44,6 +46,7 @@ class CheckedArguments(NamedTuple):
     temperature: Float32[Array, " batch"]
     candidates: Int32[Array, "batch length candidates"] | None
     good: Good
+    hooks: tuple[HookArrays, ...]
 
 
 def logprobs(
@@ -63,6 +66,9 @@ def logprobs(
     return_hidden: bool = False,
     candidate_ids: ArrayLike | None = None,
     top_logprobs: int = 0,
+    hidden_states: Sequence[int] | None = None,
+    hooks: Mapping[str, Hook] | None = None,
+    hook_inputs: Mapping[str, ArrayLike | None] | None = None,
     mesh: Mesh | None = None,
     dtype: DTypeLike = "auto",
     max_num_batched_tokens: int | None = None,
@@ -83,6 +89,8 @@ def logprobs(
       return_hidden: Also return the final norm's output for every token of each sequence.
       candidate_ids: Also return the logprobs of these ids, [batch, length, candidates].
       top_logprobs: Also return the ids and the logprobs of so many of the likeliest tokens.
+      hidden_states: Also return a dict with the residual stream after each of these layers.
+      hooks: As in `rollout`. If any of them read, a dict with their outputs is returned last.
       mesh: Devices among which to divide the sequences.
       max_num_batched_tokens: The tokens in one pass through the layers, or one row if more.
       gradient_checkpointing: Whether to compute each layer again, in place of keeping its
@@ -144,6 +152,11 @@ def check_for_states(*args: Any, **keywords: Any) -> tuple[LogprobsConfig, Check
     return dataclasses.replace(config, with_logprobs=False), inputs
 
 
+def readings(*args: Any, **keywords: Any) -> tuple[dict[int, Array], dict[str, Array]]:
+    """The `hidden_states` and the hooks' outputs of `logprobs` alone."""
+    return _only_readings(*check_for_states(*args, **keywords))
+
+
 def scores(config: LogprobsConfig, inputs: CheckedArguments) -> Scores:
     """For each token of the flattened batch."""
     return _on_devices(config, functools.partial(gradients.scores, config), inputs)
@@ -152,6 +165,11 @@ def scores(config: LogprobsConfig, inputs: CheckedArguments) -> Scores:
 @functools.partial(jax.jit, static_argnums=0)
 def _logprobs(config: LogprobsConfig, inputs: CheckedArguments) -> Any:
     return _results(config, inputs, scores(config, inputs))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _only_readings(config: LogprobsConfig, inputs: CheckedArguments) -> Any:
+    return _split_readings(config, _by_row(inputs, scores(config, inputs)).hidden)
 
 
 def _check_for_logprobs(model: Model, **keywords: Any) -> tuple[LogprobsConfig, CheckedArguments]:
@@ -171,6 +189,8 @@ def _check(
     logits_processor: Any,
     adapter: Any,
     candidate_ids: Any,
+    hooks: Any,
+    hook_inputs: Any,
     **options: Any,
 ) -> tuple[LogprobsConfig, CheckedArguments]:
     params = arguments.parameters(model, weights, adapter)
@@ -190,10 +210,11 @@ def _check(
         candidate_ids, are_known = _check_candidates(candidate_ids, mask, model.vocab_size)
         good &= are_known
     sequences = batch if segment_ids is None else tokens.size
-    config = configure_logprobs(model, params, tokens.size, sequences, longest, **options)
+    specs, arrays = hook_arguments.checked(model, hooks, hook_inputs, batch)
+    config = configure_logprobs(model, params, tokens.size, sequences, longest, specs, **options)
     processor, mask = arguments.processor(logits_processor), mask & (position < longest)
     rest = mask, segment_ids, temperature, candidate_ids, good & known & allowed
-    return config, CheckedArguments(params, processor, tokens, *rest)
+    return config, CheckedArguments(params, processor, tokens, *rest, arrays)
 
 
 def _check_candidates(value: Any, mask: Any, vocab_size: int) -> tuple[Any, Good]:
@@ -222,28 +243,45 @@ def _prepare(
     if processor is not None:  # What it closes over may be differentiated or mapped.
         like = jnp.zeros(model.vocab_size, jnp.float32), tokens[0], jnp.int32(0), jnp.int32(0)
         processor = closure_as_pytree(processor, *like)
-    params = Trainable.of(model, weights, processor)
+    params = Trainable.of(model, weights, processor, inputs.hooks)
 
     position, used = packing.positions(inputs.mask, inputs.segment_ids)
     most = len(tokens) if inputs.segment_ids is None else tokens.size
     scored = inputs.mask & (position > 0)
     sequences = packing.find_sequences(config.passes.sizes, most, tokens, position, used, scored)
+    if hook_arguments.differ_by_row(inputs.hooks):
+        sequences = sequences._replace(shared=jnp.zeros_like(sequences.shared))
     # XLA would turn a division by a constant temperature into a product, with other bits.
     temperature = lax.optimization_barrier(lax.stop_gradient(inputs.temperature))
     candidates = jax.tree.map(lambda x: x.reshape(tokens.size, -1), inputs.candidates)
     return ScoringInputs(params, rounded, ScoringBatch(tokens, temperature, candidates, sequences))
 
 
-def _results(config: LogprobsConfig, inputs: CheckedArguments, scores: Scores) -> Any:
+def _by_row(inputs: CheckedArguments, scores: Scores) -> Scores:
     def by_row(x: Array) -> Array:
         x = x.reshape(*inputs.tokens.shape, *x.shape[1:])
         return jnp.where(jnp.expand_dims(inputs.good, range(1, x.ndim)), x, jnp.nan)
 
-    scores = jax.tree.map(by_row, scores)
-    if scores.hidden is not None:  # The final norm has the logits' gain folded in.
-        hidden = scores.hidden / config.passes.model.logit_gain
+    return jax.tree.map(by_row, scores)
+
+
+def _split_readings(config: LogprobsConfig, states: Any) -> tuple[dict[Any, Array], ...]:
+    """Those by layer, and those by hook."""
+    found, end = {}, config.passes.model.width
+    for key, shape in config.passes.readings.items():
+        start, end = end, end + math.prod(shape)
+        found[key] = states[..., start:end].reshape(*states.shape[:2], *shape)
+    return tuple({k: x for k, x in found.items() if isinstance(k, kind)} for kind in (int, str))
+
+
+def _results(config: LogprobsConfig, inputs: CheckedArguments, scores: Scores) -> Any:
+    model, scores = config.passes.model, _by_row(inputs, scores)
+    states, scores = scores.hidden, scores._replace(hidden=None)
+    if config.with_hidden:  # The final norm has the logits' gain folded in.
+        assert states is not None
+        hidden = states[..., : model.width] / model.logit_gain
         scores = scores._replace(hidden=hidden.astype(config.dtype))
     if scores.top_ids is not None:
         scores = scores._replace(top_ids=scores.top_ids.astype(np.int32))
-    results = tuple(x for x in scores if x is not None)
+    results = *(x for x in scores if x is not None), *filter(None, _split_readings(config, states))
     return results if len(results) > 1 else results[0]

@@ -8,6 +8,7 @@ from fnllm import platforms
 from fnllm.arrays import ceil_div
 from fnllm.config.static import Config
 from fnllm.models import mesh as meshes
+from fnllm.models.hooks import HookSpec, layer_indices
 from fnllm.models.layers.base import StateCacheSpec
 from fnllm.models.spec import Model
 from fnllm.sampling.params import NEUTRAL, SamplingParams
@@ -28,7 +29,9 @@ def configure_logprobs(
     places: int,
     sequences: int,
     longest: int,
+    hooks: tuple[HookSpec, ...],
     *,
+    hidden_states: Any,
     top_k: Any,
     top_p: Any,
     min_p: Any,
@@ -61,8 +64,9 @@ def configure_logprobs(
         with_entropy=boolean("return_entropy", return_entropy),
         top=integer(0, min(MAX_TOP_LOGPROBS, model.vocab_size))("top_logprobs", top_logprobs),
     )
+    layout, read = device.with_model(model).model_layouts[0], layer_indices(model, hidden_states)
     return LogprobsConfig(
-        PassConfig(device.with_model(model).model_layouts[0], device.backend, sizes, checkpoint),
+        PassConfig(layout, device.backend, sizes, checkpoint, hooks, tuple(read)),
         scoring,
         device.dtype,
         head_rows=min(platform.logprobs_head_rows, sizes.tokens),

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Float32, Int32, PyTree
 
 from fnllm.arrays import Int, arange, count, in_chunks, mask_index, pick
 from fnllm.models import transformer
+from fnllm.models.hooks import HookArrays
 from fnllm.models.layers.base import Hidden
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
@@ -47,12 +48,15 @@ class Trainable(NamedTuple):
     embedding: Float[Array, "vocab width"] | None  # None if the head's matrix serves.
     layers: Weights  # With the final norm, any further embeddings, and an adapter's slots.
     head: Head
+    hooks: tuple[HookArrays, ...]
 
     @staticmethod
-    def of(model: Model, weights: Weights, processor: Processor | None) -> "Trainable":
+    def of(
+        model: Model, weights: Weights, processor: Processor | None, hooks: tuple[HookArrays, ...]
+    ) -> "Trainable":
         layers = {name: x for name, x in weights.items() if name not in _OUTSIDE_THE_PASS}
         embedding = None if model.tied_head else weights["embedding"]
-        return Trainable(embedding, layers, Head(weights[model.head_name], processor))
+        return Trainable(embedding, layers, Head(weights[model.head_name], processor), hooks)
 
     def weights(self, model: Model) -> Weights:
         return self.layers | {"embedding": self.embedding} | {model.head_name: self.head.matrix}
@@ -88,7 +92,7 @@ def blank_scores(config: LogprobsConfig, batch: ScoringBatch) -> Scores:
     return Scores(
         logprob=blank(config.with_logprobs),
         entropy=blank(config.scoring.with_entropy),
-        hidden=blank(config.with_hidden, config.passes.model.width),
+        hidden=blank(config.with_hidden or config.passes.readings, config.passes.state_size),
         candidates=blank(candidates, candidates),
         top_ids=blank(config.scoring.top, config.scoring.top),
         top_logprobs=blank(config.scoring.top, config.scoring.top),
@@ -103,7 +107,9 @@ def forward(
     def one_pass(this: PackedPass, scores: Scores) -> Scores:
         ids = batch.tokens.ravel()[this.places]
         embedded = embed(config.passes, params.weights(config.passes.model), ids, config.dtype)
-        hidden = hidden_states(config.passes, this, params.layers, ids, embedded, differentiable)
+        hooks = params.hooks, this.places // batch.tokens.shape[1]
+        args = config.passes, this, params.layers, ids, embedded
+        hidden = hidden_states(*args, *hooks, differentiable)
         return _write_scores(config, params.head, batch, this, hidden, scores, differentiable)
 
     return _fold_passes(config, batch, own, one_pass, blank_scores(config, batch))
@@ -126,18 +132,20 @@ def backward(
         (scores, cotangents, total), ids = progress, batch.tokens.ravel()[this.places]
         embedded = embed(config.passes, params.weights(config.passes.model), ids, config.dtype)
 
-        def layers(weights: Weights, embedded: Hidden) -> Hidden:
-            return hidden_states(config.passes, this, weights, ids, embedded, differentiable=True)
+        def layers(own: tuple[Weights, tuple[HookArrays, ...]], embedded: Hidden) -> Hidden:
+            (weights, hooks), row = own, this.places // batch.tokens.shape[1]
+            return hidden_states(config.passes, this, weights, ids, embedded, hooks, row, True)
 
-        hidden, pull_back = _vjp(layers, params.layers, embedded, total.layers)
+        own, own_total = ((x.layers, x.hooks) for x in (params, total))
+        hidden, pull_back = _vjp(layers, own, embedded, own_total)
         if loss_gradient:
             scores = _write_scores(config, params.head, batch, this, hidden, scores, True)
             new = loss_gradient(scores)
             cotangents = within(batch, (this.first, this.stop), new, cotangents)
         args = batch, this, hidden, scores.logprob, cotangents, total.head
         head, cotangent = _head_backward(config, params.head, *args)
-        layers_total, cotangent = pull_back(cotangent.astype(hidden.dtype))
-        total = total._replace(layers=layers_total, head=head)
+        (layers_total, hooks), cotangent = pull_back(cotangent.astype(hidden.dtype))
+        total = total._replace(layers=layers_total, head=head, hooks=hooks)
         return Progress(scores, cotangents, _embedding_backward(config, ids, cotangent, total))
 
     return _fold_passes(config, batch, own, one_pass, start)
@@ -214,7 +222,11 @@ def _write_scores(
         return jax.tree.map(lambda x, y: x.at[place].set(y, mode="drop"), every, new)
 
     def write_logprobs(chunk: _Chunk, scores: Scores) -> Scores:
-        args = hidden[chunk.state], batch.targets(chunk.place), count(chunk.is_real)
+        args = (
+            _head_input(config, hidden[chunk.state]),
+            batch.targets(chunk.place),
+            count(chunk.is_real),
+        )
         return write(chunk, scores, score(config.scoring, head, *args, differentiable))
 
     def write_states(chunk: _Chunk, states: Array) -> Array:
@@ -248,7 +260,9 @@ def _head_backward(
         def scores(head: Head, before: Hidden) -> Scores:
             targets, live = batch.targets(chunk.place), count(chunk.is_real)
             known = pick(logprob, chunk.place)
-            return score(config.scoring, head, before, targets, live, True, known)
+            return score(
+                config.scoring, head, _head_input(config, before), targets, live, True, known
+            )
 
         _, pull_back = _vjp(scores, head, hidden[chunk.state], carry[0])
         total, found = pull_back(read(chunk, cotangents._replace(hidden=None)))
@@ -266,6 +280,10 @@ def _head_backward(
     return fold(from_logprobs, (total, cotangent), scored=True)
 
 
+def _head_input(config: LogprobsConfig, states: Float[Array, "n state_size"]) -> Hidden:
+    return states[:, : config.passes.model.width].astype(config.dtype)
+
+
 def _embedding_backward(
     config: LogprobsConfig, ids: Places, cotangent: Hidden, total: Trainable
 ) -> Trainable:
@@ -277,7 +295,7 @@ def _embedding_backward(
     look_up = functools.partial(transformer.look_up, model, Backend.DIFFERENTIABLE)
     _, pull_back = jax.vjp(lambda x: look_up(x, ids, jnp.float32), table)
     table += pull_back(cotangent.astype(jnp.float32))[0]
-    return Trainable.of(model, weights | {"embedding": table}, total.head.processor)
+    return Trainable.of(model, weights | {"embedding": table}, total.head.processor, total.hooks)
 
 
 def _vjp(

@@ -1,6 +1,7 @@
 """`embed` and `classify`: the passes of `logprobs`, with the Engine's pooling on their states."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float32
 from fnllm.arrays import arange, count
 from fnllm.device.pooling import Pooled, PoolingParams, outputs, resolve
 from fnllm.models import user_weights
+from fnllm.models.hooks import Hook
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
@@ -34,6 +36,7 @@ def embed(
     pooling: str | None = None,
     normalize: bool | None = None,
     dimensions: int | None = None,
+    hooks: Mapping[str, Hook] | None = None,
     adapter: lora_params.Tree | None = None,
     mesh: Mesh | None = None,
     dtype: DTypeLike = "auto",
@@ -56,6 +59,7 @@ def classify(
     tokens: ArrayLike,
     mask: ArrayLike | None = None,
     *,
+    hooks: Mapping[str, Hook] | None = None,
     adapter: lora_params.Tree | None = None,
     mesh: Mesh | None = None,
     dtype: DTypeLike = "auto",
@@ -98,7 +102,8 @@ def _pool(config: LogprobsConfig, params: PoolingParams, inputs: CheckedArgument
     model, (batch, longest) = config.passes.model, inputs.tokens.shape
     states = logprobs.scores(config, inputs).hidden
     assert states is not None
-    states, length = states.reshape(batch, longest, -1), count(inputs.mask, axis=1)
+    states = states[:, : model.width].reshape(batch, longest, -1)
+    length = count(inputs.mask, axis=1)
     is_pooled = inputs.mask if params.pooling == "mean" else arange(longest) == length[:, None] - 1
     states = jnp.where(is_pooled[..., None], states, 0)
     options = jnp.full(batch, params.normalize), jnp.full(batch, params.dimensions, jnp.int32)

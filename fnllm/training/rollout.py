@@ -1,7 +1,8 @@
 """From padded prompts to sampled sequences: `step` in a loop, fed from a queue."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +28,9 @@ from fnllm.arrays import (
 )
 from fnllm.config.static import Config, StepOptions
 from fnllm.device.state import Drafter
+from fnllm.device.user_functions import RowInputs, UserCode, UserState
 from fnllm.errors import InputError
+from fnllm.models.hooks import Hook, HookArrays, layer_indices
 from fnllm.models.lora import lora_params
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
@@ -39,7 +42,7 @@ from fnllm.scheduler.decisions import Reason
 from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_arrivals
 from fnllm.scheduler.plan import NO_TOKEN, Finish
 from fnllm.scheduler.state import Status
-from fnllm.training import arguments, earlier_samples
+from fnllm.training import arguments, earlier_samples, hook_arguments, logprobs
 from fnllm.training.transform_barrier import without_transforms
 from fnllm.validation import JsonObject, integer, show
 
@@ -63,6 +66,9 @@ class Rollout(NamedTuple):
     preemptions: Int32[Array, " batch"]
     drafts: Int32[Array, " batch"]
     accepted_drafts: Int32[Array, " batch"]
+    # If they are asked for: of each token but a row's last, which is not computed, or 0.
+    hidden_states: dict[int, Float32[Array, "batch width+max_tokens model_width"]] | None = None
+    hook_outputs: dict[str, Float32[Array, "batch width+max_tokens ..."]] | None = None
 
 
 class PromptQueue(NamedTuple):
@@ -75,6 +81,7 @@ class PromptQueue(NamedTuple):
     temperature: Float32[Array, " batch"]
     common: Arrivals  # From `_common_arrival`.
     prompt_key: Int32[Array, "batch 4"] | None = None  # Only for drafts.
+    hooks: tuple[HookArrays, ...] = ()  # Those that edit.
 
     @property
     def length(self) -> Int32[Array, " batch"]:
@@ -106,8 +113,18 @@ class PromptQueue(NamedTuple):
         tokens = self.prompts[index[owner], position]
         if self.prompt_key is not None:
             new = new._replace(prompt_key=self.prompt_key[index])
+        if self.hooks:
+            new = self._with_hook_inputs(new, index)
         lengths = {"length": length, "limit": length + new.limit}
         return new._replace(total=total, row=row, **lengths, rules=rules, tokens=tokens), index
+
+    def _with_hook_inputs(self, new: Arrivals, index: Int32[Array, " rows"]) -> Arrivals:
+        """Prompts share KV only if their inputs have the same bits."""
+        inputs = tuple(x.input[jnp.minimum(index, len(x.input) - 1)] for x in self.hooks)
+        words = lax.bitcast_convert_type(jnp.hstack(inputs), jnp.int32)
+        scope = earlier_samples.prompt_keys(words, jnp.full(len(index), words.shape[1]))
+        on = jnp.ones_like(index)
+        return new._replace(scope=scope, user_inputs=RowInputs(inputs, (on,) * len(inputs), 0 * on))
 
 
 class _Loop(NamedTuple):
@@ -128,6 +145,9 @@ def rollout(
     prompt_mask: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     logits_processor: Processor | None = None,
+    hooks: Mapping[str, Hook] | None = None,
+    hook_inputs: Mapping[str, ArrayLike | None] | None = None,
+    hidden_states: Sequence[int] | None = None,
     adapter: lora_params.Tree | None = None,
     dtype: DTypeLike = "auto",
     max_num_seqs: int | None = None,
@@ -153,6 +173,9 @@ def rollout(
       prompt_mask: Which of `prompts` are tokens, and not padding on either side.
       temperature: One for all the prompts, or one for each.
       logits_processor: A pure `(logits, tokens, position, index) -> logits`, for one sequence.
+      hooks: By name, pure functions that read or edit each token's residual stream.
+      hook_inputs: By name, one input for all the prompts or one for each. None turns a hook off.
+      hidden_states: The layers after which to report the residual stream.
       adapter: From `init_adapter` or `load_adapter`.
       speculative_tokens: The most drafts that a sequence verifies in a step. They come from its own
         tokens and from the other samples of its prompt, and change no result.
@@ -170,6 +193,9 @@ def rollout(
     common = _common_arrival(model, max_tokens, eos_token_ids, sampling)
     queue = _make_queue(model, prompts, prompt_mask, seeds, temperature, common)
     batch, width = queue.prompts.shape
+    every_hook = hook_arguments.checked(model, hooks, hook_inputs, batch)
+    edits = every_hook.edits()
+    reads = layer_indices(model, hidden_states) or len(edits.specs) < len(every_hook.specs)
     slots, budget = platform.max_num_seqs, platform.max_num_batched_tokens
     slots = min(batch, slots if max_num_seqs is None else integer(1)("max_num_seqs", max_num_seqs))
     given = StepOptions(
@@ -204,7 +230,18 @@ def rollout(
         drafter=drafter,
     )
     config = config if platform.is_cpu else _with_buckets(config, platform.max_scheduler_steps)
-    return _run(config, params, queue, arguments.processor(logits_processor), earlier)
+    device = dataclasses.replace(config.device, user=UserCode(edits.specs))
+    config, queue = dataclasses.replace(config, device=device), queue._replace(hooks=edits.arrays)
+    result = _run(config, params, queue, arguments.processor(logits_processor), earlier)
+    if not reads:
+        return result
+    # Passes over the whole sequences give the same bits, and leave the steps their reuse of KV.
+    computed = arange(width + max_tokens) < queue.good[:, None] * (result.length[:, None] - 1)
+    shared: JsonObject = {"adapter": adapter, "dtype": dtype, "page_size": page_size}
+    shared |= {"hooks": hooks, "hook_inputs": hook_inputs, "hidden_states": hidden_states}
+    found = logprobs.readings(model, weights, result.tokens, computed, kernels=kernels, **shared)
+    by_layer, by_hook = lax.stop_gradient(found)
+    return result._replace(hidden_states=by_layer or None, hook_outputs=by_hook or None)
 
 
 def _make_queue(
@@ -286,9 +323,13 @@ def _generate(
     tokens, none = jnp.pad(queue.prompts, ((0, 0), (0, room))), zeros(len(queue.good))
     blank = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(tokens.shape, bool)
     finish = jnp.where(queue.good, none, int(Finish.ERROR))
-    result = Rollout(tokens, *blank, queue.length, queue.length, finish, *[none] * 4)
+    result = Rollout(tokens, *blank, queue.length, queue.length, finish, none, none, none, none)
     no_prompt = zeros(config.scheduler.rows) + OUT_OF_RANGE
     state = step.init(config)
+    if queue.hooks:
+        rows = jax.tree.map(jnp.asarray, config.device.user.encode([], config.scheduler.rows))
+        user = UserState(tuple(x.constants for x in queue.hooks), (), rows)
+        state = state._replace(device=state.device._replace(user=user))
     state = earlier_samples.add_to_history(state, earlier) if earlier else state
     start = _Loop(state, queue.good, no_prompt, result)
     return lax.while_loop(unfinished, one_step, start).result

@@ -122,7 +122,7 @@ class EncoderDecoder:
         while (size := np.minimum(lengths - computed, chunks or self.sizes.token_budget)).any():
             batch = plan.no_batch(self.sizes)._replace(row=np.int32([0, 1]), size=np.int32(size))
             device = device._replace(sequences=device.sequences._replace(computed=computed))
-            device, _, every = self.forward(self.weights, device, pack(batch))
+            device, _, every, _ = self.forward(self.weights, device, pack(batch))
             scores = np.asarray(_logits(self.config.model, BACKEND, self.weights, every.states))
             for row, part in enumerate(np.split(scores, np.cumsum(size))[:2]):
                 found[row].append(part[:, : self.config.model.vocab_size])

@@ -169,8 +169,11 @@ class BlockContext:
 
 def by_row(backend: Backend, fn: Callable[..., Out], live: Int | None, *args: PyTree) -> Out:
     """On a CPU, XLA rounds even elementwise functions differently as shapes change."""
-    is_looped = backend in (Backend.PORTABLE, Backend.NATIVE)
-    return kernels.map_rows(fn, live, *args) if is_looped else fn(*args)
+    return kernels.map_rows(fn, live, *args) if is_looped(backend) else fn(*args)
+
+
+def is_looped(backend: Backend) -> bool:
+    return backend in (Backend.PORTABLE, Backend.NATIVE)
 
 
 def bind_kernel(

@@ -133,6 +133,14 @@ class Layer:
             **self.norm.options,
         )
 
+    def add(
+        self, add_rms_norm: Callable[..., tuple[Array, Array]], state: ResidualState
+    ) -> Float32[Array, "tokens width"]:
+        """The sum of `add_and_norm` alone."""
+        terms = state.residual, state.update, None, state.update_scale
+        gains = {"update_gain": self.update_gain, "total_gain": state.total_gain}
+        return add_rms_norm(*terms, **gains, eps=self.norm.eps, scale_offset=self.norm.offset)[0]
+
     @property
     def _token_blocks(self) -> dict[str, FeedForward]:
         named = {"mlp": self.feed_forward, "embedding": self.embedding}

@@ -22,7 +22,7 @@ from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.plan import NO_TOKEN
 from fnllm.tools.replay.results import Difference
 from fnllm.tracing.reader import Trace
-from fnllm.tracing.trace_format import pooling_of
+from fnllm.tracing.trace_format import options_of, pooling_of
 from fnllm.validation import JsonObject
 
 Generated = tuple[list[int], list[float]]  # Token ids, and their logprobs or the scores.
@@ -57,6 +57,8 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     options["quantization"] = options["quantization"] or WIDENED
     if header.kernels != "pallas":  # Each back end has bits of its own.
         options["kernels"] = header.kernels
+    if own := [x for x in ("hooks", "logits_processor") if header.options.get(x)]:
+        raise InputError(f"the run's {own[0]} had the user's own code, which no trace holds")
     if model is None:
         if header.options["weights"]:
             raise InputError("the run began with weights in memory; give them, saved, as the model")
@@ -99,7 +101,7 @@ def _recorded(trace: Trace) -> Iterator[RecordedRequest]:
         sampled = [x.tolist() for x in columns.values()]
         with trace.blaming():
             for row in requests:
-                params = None if pooling_of(row) else SamplingParams(**json.loads(row["params"]))
+                params = None if pooling_of(row) else SamplingParams(**options_of(row))
                 unfinished[row["request"]] = RecordedRequest(row, params)
             for request, plan, token, logprob in zip(*sampled, strict=True):
                 counts = token != NO_TOKEN and plan < updated.get(request, math.inf)
@@ -121,9 +123,10 @@ def _compute(engine: Engine, batch: list[RecordedRequest]) -> Iterator[Generated
             ids, start = row["prompt"], len(row["prompt"]) - row["given_output"]
             length = row["given_output"] + len(request.token_ids)
             lengths = {"max_tokens": length, "min_tokens": min(params.min_tokens, length)}
+            params = dataclasses.replace(params, truncate_prompt_tokens=None)  # That is done.
             engine.submit(
                 row["source"] or ids[:start],
-                dataclasses.replace(params, **lengths, stop=()),
+                dataclasses.replace(params, **lengths, stop=(), hidden_states=None),
                 output_token_ids=ids[start:],
                 request_id=i,
                 adapter=row["adapter"],
@@ -144,7 +147,8 @@ def _compute(engine: Engine, batch: list[RecordedRequest]) -> Iterator[Generated
         else:
             source, ids = request.row["source"], request.row["prompt"]
             keywords = {"sources": [source] if source else None, "adapter": request.row["adapter"]}
-            yield [], engine.score([ids[bool(source) :]], **keywords, progress=False)[0]
+            [scores] = engine.score([ids[bool(source) :]], **keywords, progress=False)
+            yield [], scores[json.loads(request.row["params"]).get("read_from", 0) :]
 
 
 def _compare(request: RecordedRequest, again: Generated) -> Difference | None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.scheduler_runner import SchedulerRunner
-from fnllm.sampling.params import SamplingParams
+from fnllm.sampling.params import MASKING_OPTIONS, SamplingParams
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Arrival
 from fnllm.scheduler.plan import RunProgress
@@ -167,9 +167,10 @@ def _requests(table: pa.Table) -> Iterator[tuple[int, Request]]:
     for record, prompt in zip(records, table["prompt"], strict=True):
         fields, params = {name: record[name] for name in _AS_RECORDED}, json.loads(record["params"])
         fields |= {"adapter": record["adapter_number"], "route": Route[record["route"].upper()]}
-        fields["constrained"] = any(
-            map(params.get, ("structured_outputs", "bad_words_ids", "task"))
-        )
+        fields["constrained"] = any(map(params.get, ("structured_outputs", "task")))
+        fields |= {name: params[name] for name in trace_format.DERIVED if name in params}
+        reads_states = params.get("read_from") == 0  # Scoring begins later, or does not say.
+        fields["constrained"] |= reads_states or any(map(params.get, MASKING_OPTIONS))
         yield record["request"], (record, Arrival(0, prompt.values.to_numpy(), unread, **fields))
 
 

@@ -1,0 +1,155 @@
+"""Runs hooks between the layers, and reads the residual stream there. Reading changes no bit."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float32, Int32, PyTree
+
+import fnllm_kernels as kernels
+from fnllm.arrays import Int, ceil_div
+from fnllm.models import transformer
+from fnllm.models.hooks import HookArrays, HookSpec
+from fnllm.models.layers.base import bind_kernel, is_looped
+from fnllm.models.layers.layer import Layer, ResidualState
+from fnllm.models.spec import Model
+from fnllm.models.traced_function import Constants
+from fnllm.models.transformer import BatchMetadata, BoundLayer, Jit, no_jit
+from fnllm.models.weight_spec import Weights
+from fnllm_kernels import Backend, derivatives
+from fnllm_kernels.paging import Arena, Tables
+
+TILE = 64  # An accelerator runs a hook on so many tokens at a time, whatever the step's size.
+
+Stream = Float32[Array, "tokens width"]
+
+
+class Readings(NamedTuple):
+    """For each token. They are in tuples, since a mesh takes a dict for weights."""
+
+    hidden_states: tuple[Stream, ...] = ()  # In the order in which the layers were asked for.
+    hook_outputs: tuple[Float32[Array, "tokens size"], ...] = ()  # Of the hooks that read.
+
+
+class HookedLayers:
+    """`run_layers` with hooks. It can read the stream after any of the layers in `readable`."""
+
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        layers: list[BoundLayer],
+        hooks: tuple[HookSpec, ...],
+        readable: Collection[int],
+        jit: Jit = no_jit,
+        differentiable: bool = False,
+    ) -> None:
+        # A layer's last update is added by the next layer, or by the final norm.
+        adders = [*model.layers[1:], model.layers[-1]]
+
+        @functools.cache
+        def stream(layer: Layer, adder: Layer) -> Callable[..., Stream]:
+            return jit(functools.partial(_stream, adder, backend, differentiable))
+
+        self._layers = layers
+        self._streams = {i: stream(model.layers[i], adders[i]) for i in readable}
+        self._hooks = [
+            (x, jit(functools.partial(_run_hook, x, adders[x.layer], backend, differentiable)))
+            for x in hooks
+        ]
+
+    def __call__(
+        self,
+        weights: Weights,
+        tables: tuple[Tables, ...],
+        metadata: BatchMetadata,
+        arena: Arena,
+        state: ResidualState,
+        arrays: tuple[HookArrays, ...],
+        sequence: Int32[Array, " tokens"] | None,
+        wanted: Collection[int],
+        keep: Callable[[Stream], PyTree] = lambda x: x,
+    ) -> tuple[Arena, ResidualState, Readings]:
+        """`sequence` is each token's index into `arrays`. `keep` gets each stream that is read."""
+        streams, outputs = {}, {}
+
+        def after(layer: int, state: ResidualState) -> ResidualState:
+            for (spec, run), own in zip(self._hooks, arrays, strict=True):
+                if spec.layer == layer:
+                    result = run(own, sequence, metadata.position, metadata.live, state)
+                    if spec.edits:
+                        state = result
+                    else:
+                        outputs[spec.name] = result
+            if layer in wanted:
+                streams[layer] = keep(self._streams[layer](metadata.live, state))
+            return state
+
+        stops = {*self._streams, *(x.layer for x, _ in self._hooks)}
+        args = self._layers, weights, tables, metadata, arena, state
+        arena, state = transformer.run_layers(
+            *args, {i: functools.partial(after, i) for i in stops}
+        )
+        read = tuple(outputs[x.name] for x, _ in self._hooks if not x.edits)
+        return arena, state, Readings(tuple(streams[i] for i in wanted), read)
+
+
+@jax.named_scope("residual_stream")
+def _stream(
+    adder: Layer, backend: Backend, differentiable: bool, live: Int, state: ResidualState
+) -> Stream:
+    return adder.add(bind_kernel(kernels.add_rms_norm, live, backend, differentiable), state)
+
+
+@jax.named_scope("hook")
+def _run_hook(
+    spec: HookSpec,
+    adder: Layer,
+    backend: Backend,
+    differentiable: bool,
+    arrays: HookArrays,
+    sequence: Int32[Array, " tokens"],
+    position: Int32[Array, " tokens"],
+    live: Int,
+    state: ResidualState,
+) -> ResidualState | Float32[Array, "tokens size"]:
+    """The state that it has edited, or what it has read."""
+    stream = _stream(adder, backend, differentiable, live, state)
+    own = sequence if len(arrays.input) > 1 else jnp.zeros_like(sequence)
+    args = stream, position, jnp.asarray(arrays.input)[own]
+    result = derivatives.constant(_exact, spec, backend, live, arrays.constants, *args)
+    if differentiable:
+        result = derivatives.with_gradient_of(result, _mapped(spec, arrays.constants, *args))
+    if not spec.edits:
+        return result
+    if arrays.active is not None:
+        result = jnp.where(arrays.active[own, None], result, stream)
+    # Adding an update of zero is exact, so a token that is left alone keeps its bits.
+    gain = None if state.total_gain is None else jnp.ones_like(state.total_gain)
+    return state._replace(residual=result, update=jnp.zeros_like(state.update), total_gain=gain)
+
+
+def _mapped(spec: HookSpec, constants: Constants, *args: Array) -> Float32[Array, "tokens size"]:
+    def one(stream: Array, position: Int, input: Array) -> Array:
+        return spec.fn.call(constants, stream, position, input.reshape(spec.input_shape)).ravel()
+
+    return jax.vmap(one)(*args)
+
+
+def _exact(
+    spec: HookSpec, backend: Backend, live: Int, constants: Constants, *args: Array
+) -> Float32[Array, "tokens size"]:
+    """XLA orders a sum by its shape, so the hook always runs on one shape, between barriers."""
+
+    def alone(*rows: Array) -> Array:
+        own, rows = lax.optimization_barrier((constants, rows))
+        return lax.optimization_barrier(_mapped(spec, own, *rows))
+
+    if is_looped(backend):
+        return kernels.map_rows(alone, live, *args)
+    tokens = len(args[0])
+    tiles = jnp.arange(ceil_div(tokens, TILE) * TILE).reshape(-1, TILE)
+    return lax.collapse(lax.map(lambda x: alone(*x), [x[tiles] for x in args]), 0, 2)[:tokens]
