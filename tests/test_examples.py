@@ -98,6 +98,11 @@ def test_both_policies_do_what_they_are_for(tiny, tmp_path):
         assert len((ROOT / "examples" / f"{name}.py").read_text().splitlines()) < 30
 
 
+def test_the_steering_vector_has_an_effect(tiny, tmp_path):
+    printed = run("steering", tiny, tmp_path / "plot.png", "--layer=1")
+    assert len(set(re.findall(r"log odds (\S+):", printed))) > 1
+
+
 def test_the_nnx_step_learns(tiny, tmp_path):
     printed = run("flax_nnx", tiny, tmp_path / "plot.png", "--steps=60")
     rewards = [float(x) for x in re.findall(r"reward (.*)", printed)]

@@ -17,7 +17,7 @@ WHOLE = [CONTEXT + x for x in OPTIONS]
 def expected(tiny):
     """The logprobs and the two likeliest tokens of each of `WHOLE`, with nothing shared."""
     with engines.make(tiny) as engine:
-        each = [engine.score([x], top_logprobs=2, cache_salt=str(x)) for x in WHOLE]
+        each = [engine.score([x], top_logprobs=2, cache_salt=str(len(x))) for x in WHOLE]
     return [(logprobs, tops) for [logprobs], [tops] in each]
 
 
@@ -59,6 +59,17 @@ def test_four_options_cost_little_more_than_one(engine, counted, expected):
     assert list(zip(logprobs, tops, strict=True)) == [(x[499:], y[499:]) for x, y in expected]
 
 
+@pytest.mark.slow
+def test_a_hybrid_model_takes_a_snapshot_where_the_context_ends(granite):
+    context, whole = CONTEXT[: 7 * PAGE + 2], []
+    with engines.make(granite, **engines.HYBRID) as engine:
+        scores = engine.score(OPTIONS, contexts=context)
+        reused = [x.reused for x in engine.decisions if x.reason == "started"]
+        for x in OPTIONS:
+            whole += engine.score([context + x], cache_salt=str(x))
+    assert reused == [0, *[7 * PAGE] * 3] and scores == [x[len(context) - 1 :] for x in whole]
+
+
 @pytest.mark.parametrize("together", [True, False])
 def test_so_do_whole_prompts_as_a_server_echoes_them(engine, counted, expected, together):
     updates = []
@@ -88,7 +99,7 @@ def test_borrowers_outlive_a_lender_that_is_cancelled(tiny, expected, tmp_path):
         engine.score(OPTIONS, contexts=CONTEXT)
         engine.score(WHOLE * 2)
         engines.assert_clean(engine)
-    assert fnllm.replay(tmp_path, model=tiny).ok
+    assert fnllm.replay(tmp_path, with_model=True).ok
 
 
 def test_no_score_outlives_its_weights(engine, tiny, expected):

@@ -16,12 +16,12 @@ def test_only_allowed_tokens_are_sampled_and_logprobs_stay_raw(engine):
 
 
 def test_a_bad_word_is_never_completed(engine):
-    letters = engine.tokenize("ab")[-2:]
+    letters = engine.tokenize("yz")[-2:]
     free, barred = (
         engine.generate("x", greedy(40, temperature=5, allowed_token_ids=letters, bad_words=x))[0]
-        for x in (None, [" aba"])
+        for x in (None, [" yzy"])
     )
-    assert "aba" in free.text and "aba" not in barred.text and "ab" in barred.text
+    assert "yzy" in free.text and "yzy" not in barred.text and "yz" in barred.text
 
 
 def test_a_prompt_keeps_its_last_tokens(engine):

@@ -160,7 +160,8 @@ def _is_coming(
     rows, size = state.rows, config.page_size
     ends = [jnp.full(config.rows, (allowed // size + 1) * size)]
     if state.states:
-        ends.append(mask_index(state.states.branch > reused, state.states.branch))
+        points = state.states.branch, recurrent_cache.context_ends(config, rows)
+        ends += [mask_index(x > reused, x) for x in points]
     end = jnp.stack(ends)
     will_compute = (rows.status == Status.RUNNING) & (rows.computed < end)
     will_compute &= end <= jnp.minimum(rows.length, rows.limit - 1)

@@ -48,7 +48,14 @@ def snapshot_positions(
 def next_points(config: SchedulerConfig, state: SchedulerState) -> tuple[ByRow, ByRow]:
     """Where each row's next chunk must end at the latest, and why."""
     point = functools.partial(snapshots.next_point, config.points, config.page_size)
-    return jax.vmap(point)(state.rows.prompt_length, state.states.branch, state.rows.planned)
+    rows, branch = state.rows, state.states.branch
+    branch = jnp.where(branch > rows.planned, branch, context_ends(config, rows))
+    return jax.vmap(point)(rows.prompt_length, branch, rows.planned)
+
+
+def context_ends(config: SchedulerConfig, rows: Rows) -> ByRow:
+    """A scored row's second branch point, where other continuations of its context will start."""
+    return config.points.branch * rows.scored * (rows.reusable - rows.reusable % config.page_size)
 
 
 def take(

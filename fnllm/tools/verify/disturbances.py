@@ -172,6 +172,26 @@ def _scored(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     return list(map(rescored, requests))
 
 
+def _after_a_context(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """The output is scored twice as a continuation, and the second time reuses the prompt."""
+
+    def rescored(x: Completion) -> Completion:
+        given: Any = {"contexts": x.prompt_token_ids, "cache_salt": salt, "progress": False}
+        try:
+            return dataclasses.replace(x, logprobs=engine.score([x.token_ids] * 2, **given)[1])
+        except FloatingPointError as error:
+            return dataclasses.replace(x, finish_reason="error", stop_reason=str(error))
+
+    return list(map(rescored, requests))
+
+
+def _reading_states(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
+    """Steps that read hidden states run their layers one by one."""
+    params = (dataclasses.replace(x.params, hidden_states=[0, -1]) for x in requests)
+    reading = [dataclasses.replace(x, params=y) for x, y in zip(requests, params, strict=True)]
+    return _together(engine, reading, salt)
+
+
 def _cache(engine: Engine, requests: Requests, salt: str) -> None:
     """The second run of a prompt is the one that leaves a snapshot for its repeats."""
     for x in requests:
@@ -234,6 +254,7 @@ _PREEMPTED = {"preemptions": _sum(lambda x: x.reason == "preempted")}
 _OUTDATED = {"requests recomputed": _sum(lambda x: x.reason == "outdated")}
 _STARTED = {"sequences": lambda xs: sum(x.reason == "started" for x in xs)}
 _REUSED = {"tokens reused": _sum(lambda x: x.reused)}
+_SHARED = {"tokens reused": lambda xs: sum(x.reused for x in xs)}
 _VERDICTS = {
     "drafts accepted": _sum(lambda x: x.accepted),
     "drafts rejected": _sum(lambda x: x.drafts - x.accepted),
@@ -272,6 +293,8 @@ DISTURBANCES = [
     Disturbance("prefix hit", _after_caching, _REUSED, causal=True),
     Disturbance("preemption", _interrupted, _PREEMPTED),
     Disturbance("scoring", _scored, _STARTED),
+    Disturbance("shared context", _after_a_context, _SHARED, causal=True),
+    Disturbance("hidden states", _reading_states, _STARTED),
     _NEXT_TURN,
     *_MEMORY,
     Disturbance("overlap", _together, _AHEAD, tier=True, overlap=True),
