@@ -12,7 +12,7 @@ from fnllm.device.cascade import page_ids
 from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
 from fnllm.errors import InputError, error_context
 from fnllm.models import kv_layout, mtp, transformer
-from fnllm.models.hooked_layers import HookedLayers, Readings
+from fnllm.models.hooked_layers import HookedLayers, Readings, with_hooks
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.layers import recurrent
 from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
@@ -48,7 +48,7 @@ def build_forward(
         begin = functools.partial(_begin, config, which, tokens, decoding, cascade)
         layers = transformer.bind_layers(layout, config.backend, jit)
         hooks, read = (config.user.hooks, readable) if which == TARGET else ((), ())
-        hooked = HookedLayers(layout.model, config.backend, layers, hooks, read, jit)
+        hooked = with_hooks(layout.model, config.backend, layers, hooks, read, jit)
         return which, jit(begin, donate=(1,)), hooked
 
     models = [bind(*x) for x in reversed(list(enumerate(_run_together(config))))]

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from fnllm.errors import InputError
 from fnllm.inputs.input_processor import InputProcessor, is_conversation
 from fnllm.inputs.lora_registry import LoraRequest
-from fnllm.sampling import request_checks
 
 
 class ScoredTokens(NamedTuple):
@@ -48,9 +47,7 @@ def to_score(
     elif isinstance(sequence, str) and is_conversation(context):
         whole = render(context, suffix=sequence)
     else:
-        ids = prompts.tokenize(sequence, False) if isinstance(sequence, str) else sequence
-        ids = request_checks.token_ids("continuation", ids, prompts.vocab_size, prompts.limit)
-        whole = _checked(prompts, start + ids)
+        whole = _checked(prompts, start + prompts.encode_continuation(sequence))
     pairs = enumerate(zip(start, whole, strict=False))
     first = next((i for i, (x, y) in pairs if x != y), min(len(start), len(whole)))
     if first == len(whole):

@@ -80,9 +80,13 @@ class InputProcessor:
     def encode(self, prompt: Any, *, to_extend: bool = True, keep: int | None = None) -> list[int]:
         """With `keep`, only so many of the last tokens."""
         if isinstance(prompt, str):
-            prompt = self.tokenize(prompt, True, keep) if prompt else []
+            prompt = self._tokenize(prompt, add_special_tokens=True, keep=keep) if prompt else []
         longest = self.limit - (to_extend and not self.decoder_start)
         return request_checks.token_ids("prompt", prompt, self.vocab_size, longest, keep)
+
+    def encode_continuation(self, given: Any) -> list[int]:
+        ids = self._tokenize(given, add_special_tokens=False) if isinstance(given, str) else given
+        return request_checks.token_ids("continuation", ids, self.vocab_size, self.limit)
 
     def tokens_to_keep(self, params: object) -> int | None:
         """What a request's `truncate_prompt_tokens` stands for."""
@@ -119,7 +123,7 @@ class InputProcessor:
         if escaper:
             self._check_text(escaper.unescape(text), keep)
         # The template writes BOS itself if the model has one.
-        ids = escaper.encode(text) if escaper else self.tokenize(text, False, keep)
+        ids = escaper.encode(text) if escaper else self._tokenize(text, False, keep)
         ids = self.encode(ids, to_extend=to_extend, keep=keep)
         return RenderedPrompt(ids, continues and not self.decoder_start, date)
 
@@ -156,8 +160,7 @@ class InputProcessor:
         added = self._need_tokenizer("stop").added_tokens_decoder
         return {x.content: i for i, x in added.items() if x.special and i < self.vocab_size}
 
-    def tokenize(self, text: str, add_special_tokens: bool, keep: int | None = None) -> list[int]:
-        """All of the text, which may be longer than the context if the caller will `keep` less."""
+    def _tokenize(self, text: str, add_special_tokens: bool, keep: int | None = None) -> list[int]:
         tokenizer = self._need_tokenizer("text")
         self._check_text(text, keep)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)

@@ -34,32 +34,12 @@ class Readings(NamedTuple):
     hook_outputs: tuple[Float32[Array, "tokens size"], ...] = ()  # Of the hooks that read.
 
 
-class HookedLayers:
-    """`run_layers` with hooks. It can read the stream after any of the layers in `readable`."""
+class HookedLayers(NamedTuple):
+    """`run_layers` with hooks, and with a way to read the stream after some of the layers."""
 
-    def __init__(
-        self,
-        model: Model,
-        backend: Backend,
-        layers: list[BoundLayer],
-        hooks: tuple[HookSpec, ...],
-        readable: Collection[int],
-        jit: Jit = no_jit,
-        differentiable: bool = False,
-    ) -> None:
-        # A layer's last update is added by the next layer, or by the final norm.
-        adders = [*model.layers[1:], model.layers[-1]]
-
-        @functools.cache
-        def stream(layer: Layer, adder: Layer) -> Callable[..., Stream]:
-            return jit(functools.partial(_stream, adder, backend, differentiable))
-
-        self._layers = layers
-        self._streams = {i: stream(model.layers[i], adders[i]) for i in readable}
-        self._hooks = [
-            (x, jit(functools.partial(_run_hook, x, adders[x.layer], backend, differentiable)))
-            for x in hooks
-        ]
+    layers: list[BoundLayer]
+    hooks: list[tuple[HookSpec, Callable[..., PyTree]]]
+    streams: dict[int, Callable[..., Stream]]
 
     def __call__(
         self,
@@ -77,7 +57,7 @@ class HookedLayers:
         streams, outputs = {}, {}
 
         def after(layer: int, state: ResidualState) -> ResidualState:
-            for (spec, run), own in zip(self._hooks, arrays, strict=True):
+            for (spec, run), own in zip(self.hooks, arrays, strict=True):
                 if spec.layer == layer:
                     result = run(own, sequence, metadata.position, metadata.live, state)
                     if spec.edits:
@@ -85,16 +65,38 @@ class HookedLayers:
                     else:
                         outputs[spec.name] = result
             if layer in wanted:
-                streams[layer] = keep(self._streams[layer](metadata.live, state))
+                streams[layer] = keep(self.streams[layer](metadata.live, state))
             return state
 
-        stops = {*self._streams, *(x.layer for x, _ in self._hooks)}
-        args = self._layers, weights, tables, metadata, arena, state
+        stops = {*self.streams, *(x.layer for x, _ in self.hooks)}
+        args = self.layers, weights, tables, metadata, arena, state
         arena, state = transformer.run_layers(
             *args, {i: functools.partial(after, i) for i in stops}
         )
-        read = tuple(outputs[x.name] for x, _ in self._hooks if not x.edits)
+        read = tuple(outputs[x.name] for x, _ in self.hooks if not x.edits)
         return arena, state, Readings(tuple(streams[i] for i in wanted), read)
+
+
+def with_hooks(
+    model: Model,
+    backend: Backend,
+    layers: list[BoundLayer],
+    hooks: tuple[HookSpec, ...],
+    readable: Collection[int],
+    jit: Jit = no_jit,
+    differentiable: bool = False,
+) -> HookedLayers:
+    # A layer's last update is added by the next layer, or by the final norm.
+    adders = [*model.layers[1:], model.layers[-1]]
+
+    def bind(fn: Callable[..., PyTree], layer: int) -> Callable[..., PyTree]:
+        return jit(functools.partial(fn, adders[layer], backend, differentiable))
+
+    by_kind = {(model.layers[i], adders[i]): i for i in readable}  # Each is compiled once.
+    bound = {kind: bind(_stream, i) for kind, i in by_kind.items()}
+    streams = {i: bound[model.layers[i], adders[i]] for i in readable}
+    runs = [(x, bind(functools.partial(_run_hook, x), x.layer)) for x in hooks]
+    return HookedLayers(layers, runs, streams)
 
 
 @jax.named_scope("residual_stream")

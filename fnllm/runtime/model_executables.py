@@ -110,7 +110,7 @@ class ModelExecutables:
         @functools.cache
         def reading_forward(tokens: int, cascade: bool) -> LayerwiseExecutable:
             """By layer, so that one set of programs can read any layers, and holds only one's."""
-            every = range(len(static.model.layers))
+            every = tuple(range(len(static.model.layers)))
             build = functools.partial(
                 build_forward, static, tokens, False, cascade=cascade, readable=every
             )

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int32, PyTree
 import fnllm_kernels as kernels
 from fnllm.arrays import arange, ceil_div, zeros
 from fnllm.models import rope, transformer
-from fnllm.models.hooked_layers import HookedLayers
+from fnllm.models.hooked_layers import with_hooks
 from fnllm.models.hooks import HookArrays, HookSpec, layer_indices
 from fnllm.models.kv_layout import LayerSlot, ModelLayout
 from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
@@ -106,7 +106,7 @@ def hidden_states(
     layers = transformer.bind_layers(layout, backend, wrap)
     metadata, state = transformer.first_state(model, backend, weights, metadata, ids, embedded)
     read = list(layer_indices(model, config.hidden_states).values())
-    hooked = HookedLayers(model, backend, layers, config.hooks, read, differentiable=differentiable)
+    hooked = with_hooks(model, backend, layers, config.hooks, read, differentiable=differentiable)
     _, state, readings = hooked(weights, tables, metadata, arena, state, hooks, row, read)
     final = transformer.final_norm(model, backend, weights, metadata.live, state, differentiable)
     return jnp.hstack([final, *jax.tree.leaves(readings)]) if config.readings else final

@@ -75,24 +75,20 @@ def test_an_edit_scopes_the_cache_and_a_hook_that_is_off_changes_no_bit(tiny, re
 
 
 @pytest.mark.parametrize(
-    ("model", "changes", "evidence"),
-    [
-        ("tiny", {}, "preempted"),
-        slow("tiny", {"speculative_tokens": 3, "overlap": True}, "verified"),
-    ],
+    ("changes", "evidence"),
+    [({}, "continued"), slow({"speculative_tokens": 3, "overlap": True}, "verified")],
 )
-def test_a_crowd_changes_no_bit(model, changes, evidence, request, tmp_path):
+def test_a_crowd_changes_no_bit(tiny, changes, evidence, tmp_path):
     params = [
         steered(i % 2, 60, probe=[1, 1, 1] if i else None, hidden_states=LAYERS[: i % 3], **more)
         for i, more in enumerate([TWO_TOKENS | {"temperature": 1}] * 4 + [{"stop": "#$"}])
     ]
-    folder = request.getfixturevalue(model)
-    with make(folder, hooks=HOOKS, trace=tmp_path, **changes) as engine:
+    with make(tiny, hooks=HOOKS, trace=tmp_path, **changes) as engine:
         outs = engine.generate(PROMPTS, params)
         assert {evidence, "preempted"} <= engines.reasons(engine)
         engines.assert_clean(engine)
     assert fnllm.replay(tmp_path).ok
-    with make(folder, hooks=HOOKS) as engine:
+    with make(tiny, hooks=HOOKS) as engine:
         assert [bits(x) for x in outs] == [bits(alone(engine, x)) for x in outs]
     assert len(outs[1].hidden_states[0]) == len(outs[1].hook_outputs["probe"]) == 70 + 59
 

@@ -251,7 +251,7 @@ def test_drafts_lower_for_a_gpu_with_x64_on(loaded, monkeypatch):
 def test_it_traces_with_x64_on(loaded):
     with jax.enable_x64():
         batch = jax.eval_shape(lambda seeds: batches.rollout(*loaded, seeds), np.arange(9))
-    assert max(x.dtype.itemsize for x in batch) == 4
+    assert max(x.dtype.itemsize for x in jax.tree.leaves(batch)) == 4
 
 
 @pytest.mark.parametrize(
