@@ -133,5 +133,7 @@ def _trace_hook(
     fn, constants = trace(title, function, *like, differentiable=differentiable)
     if hook.edit and fn.shape != (model.width,):
         raise InputError(f"{title} must return a state of shape ({model.width},), not {fn.shape}")
+    if 0 in fn.shape:
+        raise InputError(f"{title} returns an empty array, of shape {fn.shape}")
     spec = HookSpec(name, layer, hook.edit is not None, fn, default.shape)
     return spec, HookArrays(constants, default.reshape(1, -1))

@@ -134,7 +134,7 @@ class Sequence:
 
     def arrival(self, row: int) -> Arrival:
         number, digest = (self.adapter.number, self.adapter.digest) if self.adapter else (0, "")
-        # No cache holds hidden states, so their tokens are computed, as given output is.
+        # No cache holds hidden states, so pooled tokens are computed, as given output is.
         unread = self.states_from
         given = self.start_length - 1 - (unread or 0) if self.pooling else self.given_output
         return Arrival(

@@ -171,6 +171,7 @@ def test_the_identity_has_the_code_and_the_arrays_but_the_programs_only_the_code
         ({"hooks": {"h": Hook(0, edit=lambda x, *_: x[:3])}}, r"shape \(64,\), not \(3,\)"),
         ({"hooks": {"h": Hook(0, read=lambda x: x)}}, "cannot be traced"),
         ({"hooks": {"h": Hook(0, read=lambda x, *_: (x, x))}}, "one array"),
+        ({"hooks": {"h": Hook(0, read=lambda x, *_: x[:0])}}, "empty array"),
         ({"hooks": {"h": Hook(0, read=lambda x, *_: jax.pure_callback(abs, x, x))}}, "pure"),
         ({"logits_processor": lambda x, *_: x[1:]}, "300 logits"),
         ({"logits_processor": "math:pi"}, "must be a function"),
