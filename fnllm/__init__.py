@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fnllm.errors import InputError
     from fnllm.models.checkpoint.loader import load
     from fnllm.models.checkpoint.saving import save, save_adapter
+    from fnllm.models.hooks import Hook
     from fnllm.models.lora.lora_params import init_adapter, load_adapter
     from fnllm.models.registry import Family, register_family
     from fnllm.outputs import Completion, Decision, Update
@@ -64,6 +65,7 @@ __all__ = [
     "Eviction",
     "Explanation",
     "Family",
+    "Hook",
     "InputError",
     "Policy",
     "PrefillWorker",

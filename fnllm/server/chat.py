@@ -27,7 +27,7 @@ def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRe
     max_tokens = body.max_completion_tokens or body.max_tokens
     params = sampling_params(served, body, max_tokens, body.top_logprobs, forced_tool=forced)
     caller = callers.read(api_key, body)
-    prompt = tokenization.render_chat(served, model, body, may_call=choice != "none")
+    prompt = tokenization.render_chat(served, model, body, may_call=choice != "none", params=params)
     format = model.tool_format if tools and choice != "none" else None
     answer, call_or_answer = params.structured_outputs, None
     if format and not forced:

@@ -25,7 +25,9 @@ def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRe
     caller = callers.read(api_key, body)
     if (scores := body.echo and body.logprobs is not None) and served.is_encoder_decoder:
         raise InputError("echo cannot go with logprobs: an encoder gives its prompt none")
-    prompts = [served.render(x).token_ids for x in inputs]
+    if body.echo and params.truncate_prompt_tokens:
+        raise InputError("echo cannot go with truncate_prompt_tokens")
+    prompts = [served.render(x, params=params).token_ids for x in inputs]
     # Each choice repeats them, at no cost to the engine, so a few bytes could ask for gigabytes.
     echoed = scores and sum(map(len, prompts)) * params.n * (1 + params.logprobs)
     if echoed > (limit := served.options.max_echo_logprobs):

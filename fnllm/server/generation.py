@@ -62,7 +62,7 @@ class GenerationRequest:
             parts[DATE] = date
         shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
         shared["cache_salt"] = self.caller.cache_salt
-        # Scoring reuses nothing, so it goes first and generation reuses its pages.
+        # Scoring needs every position, so it goes first and generation reuses its pages.
         for name, i in scores.prompts.items():
             logprobs = self.params.logprobs
             engine.submit_scoring(self.prompts[i], logprobs=logprobs, request_id=name, **shared)

@@ -150,7 +150,7 @@ class SamplingRequest(ScheduledRequest, extra="allow"):
     length_penalty: object = only(1)
     skip_special_tokens: object = only(True)
     spaces_between_special_tokens: object = only(True)
-    bad_words: object = only([])
+    hidden_states: object = only([])  # No reply has a place for them.
 
     def model_post_init(self, context: object, /) -> None:
         for name in self.model_extra or ():

@@ -8,6 +8,7 @@ from typing import Any
 from fnllm.errors import InputError, error_context
 from fnllm.inputs.chat_template import SWITCHES, IgnoredToolsError
 from fnllm.inputs.input_processor import RenderedPrompt
+from fnllm.sampling.params import SamplingParams
 from fnllm.sampling.request_checks import token_ids
 from fnllm.server import protocol
 from fnllm.server.served_models import ServedModel, ServedModels
@@ -53,6 +54,7 @@ def render_chat(
     *,
     may_call: bool = True,
     generates: bool = True,
+    params: SamplingParams | None = None,
 ) -> RenderedPrompt:
     """OpenAI's messages, through the model's chat template."""
     if not body.messages:
@@ -62,7 +64,7 @@ def render_chat(
         [_message(f"messages[{i}]", x, known) for i, x in enumerate(body.messages)]
     )
     keywords: JsonObject = {"chat_template_kwargs": _kwargs(served, body), "adapter": model.adapter}
-    keywords["generates"] = generates
+    keywords |= {"generates": generates, "params": params}
     try:
         return served.render(messages, tools=body.tools or None, **keywords)
     except IgnoredToolsError:

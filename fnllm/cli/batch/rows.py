@@ -6,6 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+
 from fnllm import identity
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
@@ -41,7 +43,7 @@ class RowRequest(NamedTuple):
 
     def render(self, engine: Engine) -> RenderedPrompt:
         keywords = {k: x for k, x in self.keywords.items() if k in (*_TEMPLATE, "adapter")}
-        return engine.render(self.prompt, **keywords)
+        return engine.render(self.prompt, params=self.params, **keywords)
 
 
 class BadRow(NamedTuple):
@@ -137,6 +139,9 @@ def as_prompt(text: str, chat: bool) -> RowPrompt:
 
 def result(completion: Completion) -> JsonObject:
     fields = vars(completion) | {"params": vars(completion.params)}
+    for name in "hidden_states", "hook_outputs":
+        if arrays := fields.pop(name):  # JSON has no NaN.
+            fields[name] = {k: np.ma.masked_invalid(x).tolist() for k, x in arrays.items()}
     return {k: x for k, x in fields.items() if k not in ("request_id", "weight_versions")}
 
 
