@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from fnllm.cache.eviction import Eviction, lru
     from fnllm.device.state import Drafter
     from fnllm.disagg.prefill_worker import PrefillWorker
+    from fnllm.engine.async_engine import AsyncEngine
     from fnllm.engine.engine import Engine
-    from fnllm.errors import InputError
+    from fnllm.errors import EngineDeadError, InputError
     from fnllm.models.checkpoint.loader import load
     from fnllm.models.checkpoint.saving import save, save_adapter
     from fnllm.models.lora.lora_params import init_adapter, load_adapter
@@ -56,11 +57,13 @@ else:
 __version__ = VERSION
 
 __all__ = [
+    "AsyncEngine",
     "Comparison",
     "Completion",
     "Decision",
     "Drafter",
     "Engine",
+    "EngineDeadError",
     "Eviction",
     "Explanation",
     "Family",

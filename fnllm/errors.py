@@ -1,4 +1,4 @@
-"""The error for everything a user can get wrong."""
+"""The error for everything a user can get wrong, and the one for an engine that has failed."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,10 @@ from collections.abc import Iterator
 
 class InputError(ValueError):
     """A bad option, request or file. The message is one line that names the cause."""
+
+
+class EngineDeadError(RuntimeError):
+    """A step of an `AsyncEngine` has raised an exception, which is this one's cause."""
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ T = TypeVar("T")
 def in_background(fn: Callable[[], T]) -> Future[T]:
     """On a thread that can be left behind. An executor's would keep the process from ending."""
     result = Future[T]()
+    result.set_running_or_notify_cancel()  # From here on it cannot be cancelled.
 
     def run() -> None:
         try:

@@ -8,7 +8,15 @@ import hashlib
 import hmac
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
 
 import prometheus_client
@@ -18,12 +26,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fnllm.errors import InputError, error_context
+from fnllm.engine.async_engine import AsyncEngine
+from fnllm.engine.engine import Engine
+from fnllm.errors import EngineDeadError, InputError, error_context
+from fnllm.identity import Identity
 from fnllm.server import callers, chat, completions, pooling, protocol, tokenization
-from fnllm.server.engine_thread import EngineThread
 from fnllm.server.generation import GenerationRequest, ResponseWriter, request_id
 from fnllm.server.metrics import Metrics
 from fnllm.server.protocol import ApiError, ExplanationQuery
+from fnllm.server.reply_queue import ReplyQueue
 from fnllm.server.served_models import ServedModels
 from fnllm.server.weight_updates import WeightUpdateHandlers
 from fnllm.validation import JsonObject, literal, show
@@ -37,12 +48,13 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
-def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
-    metrics = Metrics(engine_thread)
-    handlers = _PostHandlers(served, engine_thread, metrics)
+def create(served: ServedModels, engine: AsyncEngine, updates: WeightUpdateHandlers) -> ASGIApp:
+    metrics = Metrics(engine)
+    handlers = _PostHandlers(served, engine, metrics)
     # A redirect would put the client's path and host in a header.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    for kind in ApiError, InputError, RecursionError, HTTPException, ClientDisconnect, Exception:
+    own = ApiError, InputError, EngineDeadError
+    for kind in *own, RecursionError, HTTPException, ClientDisconnect, Exception:
         app.add_exception_handler(kind, _on_error)
 
     posts = {
@@ -56,7 +68,6 @@ def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
     for path, handler in posts.items():
         app.add_route(path, handler, methods=["POST"])
     if served.options.allowed_weights_dir:
-        updates = WeightUpdateHandlers(served, engine_thread)
         controls = [
             ("POST", "/pause", updates.pause),
             ("POST", "/resume", updates.resume),
@@ -84,7 +95,7 @@ def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
             raise ApiError(404, f"no request {show(reply_id)} was answered under this API key")
         name = request_id(reply_id, query.prompt)
         try:
-            explanation = await engine_thread.call(lambda engine: engine.explain(name, query.index))
+            explanation = await engine.explain(name, query.index)
         except InputError as error:
             raise ApiError(404, str(error)) from None
         if not is_named:
@@ -94,7 +105,7 @@ def create(served: ServedModels, engine_thread: EngineThread) -> ASGIApp:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        engine_thread.check()
+        await engine.check_health()
         return _json({"status": "ok"})
 
     @app.get("/metrics")
@@ -121,6 +132,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
             return _failed(error)
         case InputError():
             return _failed(ApiError(400, str(error)))
+        case EngineDeadError():
+            return _failed(protocol.ENGINE_FAILED)
         case RecursionError():
             return _failed(ApiError(400, "the body is nested too deeply"))
         case ClientDisconnect():
@@ -171,8 +184,8 @@ def _count_responses(app: ASGIApp, metrics: Metrics) -> ASGIApp:
 class _PostHandlers:
     """A body is read, its request is admitted, and that is answered while its client stays."""
 
-    def __init__(self, served: ServedModels, engine_thread: EngineThread, metrics: Metrics) -> None:
-        self._served, self._engine_thread, self._metrics = served, engine_thread, metrics
+    def __init__(self, served: ServedModels, engine: AsyncEngine, metrics: Metrics) -> None:
+        self._served, self._engine, self._metrics = served, engine, metrics
         self._options, self._pending = served.options, 0
         # Work that can take seconds queues apart, and holds up no other kind of request.
         self._tokenizing, self._compiling = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
@@ -208,21 +221,17 @@ class _PostHandlers:
         return _WhileConnected(functools.partial(self._pool, read, request.state.api_key, raw))
 
     async def _pool(self, read: PoolingReader, api_key: int, raw: bytes, send: Send) -> None:
-        arrived, served, engine_thread = time.monotonic(), self._served, self._engine_thread
+        arrived, served = time.monotonic(), self._served
         with self._reserve(1):
             request = await asyncio.to_thread(lambda: read(served, api_key, protocol.parse(raw)))
         queue = request.output_queue(served.page_size)
-        with self._reserve(request.num_choices), engine_thread.delivering_to(queue):
-            await engine_thread.until_accepting()
-            identity = await engine_thread.call(functools.partial(request.submit, queue))
-            try:
-                results = await queue.take(), queue.cached_tokens
-                await _send_whole(send, await asyncio.to_thread(request.reply, identity, *results))
-            finally:
-                self._metrics.record(request, queue, arrived)
+        submit = functools.partial(request.submit, queue)
+        async with self._running(request, arrived, submit, queue) as identity:
+            results = await queue.take_by_choice(), queue.cached_tokens
+            await _send_whole(send, await asyncio.to_thread(request.reply, identity, *results))
 
     async def _answer(self, read: RequestReader, api_key: int, raw: bytes, send: Send) -> None:
-        arrived, served, engine_thread = time.monotonic(), self._served, self._engine_thread
+        arrived, served = time.monotonic(), self._served
         with self._reserve(1):
             request = await asyncio.to_thread(lambda: read(served, api_key, protocol.parse(raw)))
             if request.params.structured_outputs:
@@ -230,15 +239,28 @@ class _PostHandlers:
                 _grammar = await asyncio.wrap_future(self._compiling.submit(self._compile, request))
         choices, scores = request.output_queues(served.page_size)
         submit = functools.partial(request.submit, choices, scores)
-        with self._reserve(request.num_choices), engine_thread.delivering_to(choices, scores):
-            await engine_thread.until_accepting()
-            identity = await engine_thread.call(submit)
+        async with self._running(request, arrived, submit, choices, scores) as identity:
+            scored = await scores.take_by_choice()
+            if not all(math.isfinite(x) for update in scored.values() for x in update.logprobs):
+                raise ApiError(500, "the prompt's logprobs were not finite")
+            writer = ResponseWriter(served, request, identity, choices, scored)
+            await _respond(send, writer, request.body.stream)
+
+    @contextlib.asynccontextmanager
+    async def _running(
+        self,
+        request: GenerationRequest | pooling.PoolingRequest,
+        arrived: float,
+        submit: Callable[[Engine], Identity],
+        choices: ReplyQueue,
+        *others: ReplyQueue,
+    ) -> AsyncIterator[Identity]:
+        """The request holds its places in the queue, and is counted however it ends."""
+        places = self._reserve(request.num_choices)
+        with places, self._engine.delivering_to(choices, *others) as call:
+            identity = await call(submit)
             try:
-                scored = await scores.take()
-                if not all(math.isfinite(x) for update in scored.values() for x in update.logprobs):
-                    raise ApiError(500, "the prompt's logprobs were not finite")
-                writer = ResponseWriter(served, request, identity, choices, scored)
-                await _respond(send, writer, request.body.stream)
+                yield identity
             finally:
                 self._metrics.record(request, choices, arrived)
 

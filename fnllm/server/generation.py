@@ -8,15 +8,15 @@ from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 
 from fnllm import identity
 from fnllm.engine.engine import Engine
-from fnllm.errors import InputError
+from fnllm.errors import EngineDeadError, InputError
 from fnllm.identity import Identity
 from fnllm.inputs.chat_template import DATE
 from fnllm.outputs import Update
 from fnllm.sampling.params import SamplingParams
 from fnllm.server import protocol
 from fnllm.server.callers import Caller
-from fnllm.server.engine_thread import OutputQueue
 from fnllm.server.protocol import ApiError, SamplingRequest
+from fnllm.server.reply_queue import ReplyQueue
 from fnllm.server.served_models import ServedModel, ServedModels
 from fnllm.validation import JsonObject, show
 
@@ -46,16 +46,16 @@ class GenerationRequest:
     def num_choices(self) -> int:
         return len(self.prompts) * self.params.n
 
-    def output_queues(self, page_size: int) -> tuple[OutputQueue, OutputQueue]:
+    def output_queues(self, page_size: int) -> tuple[ReplyQueue, ReplyQueue]:
         """For the choices, and for the scores of the prompts that have any."""
         ids: dict[Hashable, int] = {request_id(self.id, i): i for i in range(len(self.prompts))}
         scored: dict[Hashable, int] = {
             f"{name}.echo": i for name, i in ids.items() if self.scores and len(self.prompts[i]) > 1
         }
         reuse_unit = 1 if self.caller.is_named else page_size
-        return OutputQueue(ids, self.params.n, self.body.stream, reuse_unit), OutputQueue(scored)
+        return ReplyQueue(ids, self.params.n, self.body.stream, reuse_unit), ReplyQueue(scored)
 
-    def submit(self, choices: OutputQueue, scores: OutputQueue, engine: Engine) -> Identity:
+    def submit(self, choices: ReplyQueue, scores: ReplyQueue, engine: Engine) -> Identity:
         """Submits the queues' requests, and returns what their results depend on as of now."""
         parts = engine.identity(self.model.adapter)
         if date := self.head.get(DATE):  # The request may have its own.
@@ -106,7 +106,7 @@ class ResponseWriter:
         served: ServedModels,
         request: GenerationRequest,
         submitted_under: Identity,
-        queue: OutputQueue,
+        queue: ReplyQueue,
         scores: dict[int, Update],
     ) -> None:
         self._served, self._request, self._identity = served, request, submitted_under
@@ -127,13 +127,13 @@ class ResponseWriter:
             head = protocol.encode(self._head | {"usage": self._usage()})
             return b'%b,"choices":[%b]}' % (head[:-1], choices)
 
-        return await asyncio.to_thread(write, await self._queue.take())
+        return await asyncio.to_thread(write, await self._queue.take_by_choice())
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         """Each piece has all that arrived while the last one was being sent."""
         try:
             while not self._queue.is_drained:
-                updates = await self._queue.take()
+                updates = await self._queue.take_by_choice()
                 if self._request.has_logprobs and self._tokens_in(updates) > QUICK_TOKENS:
                     yield await asyncio.to_thread(self._events, updates)
                 elif events := self._events(updates):
@@ -142,6 +142,8 @@ class ResponseWriter:
                 yield protocol.event(self._head | {"choices": [], "usage": self._usage()})
         except ApiError as error:  # The status has been sent.
             yield protocol.event(error.json)
+        except EngineDeadError:
+            yield protocol.event(protocol.ENGINE_FAILED.json)
         yield protocol.DONE
 
     def _tokens_in(self, updates: dict[int, Update]) -> int:

@@ -11,12 +11,14 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from fnllm.engine.async_engine import AsyncEngine
 from fnllm.engine.engine import Engine
 from fnllm.errors import error_context
 from fnllm.server import app
-from fnllm.server.engine_thread import SHUTTING_DOWN, EngineThread
 from fnllm.server.options import ServerOptions
+from fnllm.server.protocol import SHUTTING_DOWN
 from fnllm.server.served_models import ServedModels
+from fnllm.server.weight_updates import WeightUpdateHandlers
 
 BACKLOG = 2048
 UNSENT_BYTES = 2**16
@@ -75,10 +77,11 @@ class Server(uvicorn.Server):
     """Make it on the event loop that will run it. It has the engine until `serve` returns."""
 
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
-        served, self.engine_thread = ServedModels(engine, options), EngineThread(engine)
+        served, self.engine = ServedModels(engine, options), AsyncEngine.from_engine(engine)
+        self.updates = WeightUpdateHandlers(served, self.engine)
         self._drain_seconds = options.shutdown_timeout
         config = uvicorn.Config(
-            app.create(served, self.engine_thread),
+            app.create(served, self.engine, self.updates),
             http=_with_send_timeout(options.client_timeout),
             ws="none",
             lifespan="off",
@@ -94,14 +97,13 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(
-            self._drain_seconds, self.engine_thread.fail, SHUTTING_DOWN
-        )
-        self.engine_thread.resume_for_shutdown()
+        asyncio.get_running_loop().call_later(self._drain_seconds, self.engine.fail, SHUTTING_DOWN)
+        await self.updates.end_pauses()
         try:
             await super().shutdown(sockets)
         finally:
-            await self.engine_thread.close()
+            self.engine.fail(SHUTTING_DOWN)
+            await self.engine.close()
 
 
 def serve(engine: Engine, listener: socket.socket, options: ServerOptions) -> bool:
@@ -114,6 +116,6 @@ def serve(engine: Engine, listener: socket.socket, options: ServerOptions) -> bo
         gc.freeze()  # A full collection of what JAX has loaded would pause every stream.
         print("http://{}:{}".format(*listener.getsockname()), flush=True)
         await server.serve([listener])
-        return not server.engine_thread.crashed
+        return not server.engine.crashed
 
     return asyncio.run(run())

@@ -6,15 +6,16 @@ from typing import Any
 import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram
 
-from fnllm.server.engine_thread import EngineThread, OutputQueue
+from fnllm.engine.async_engine import AsyncEngine
 from fnllm.server.generation import GenerationRequest
 from fnllm.server.pooling import PoolingRequest
+from fnllm.server.reply_queue import ReplyQueue
 
 SECONDS = [x * 10.0**power for power in range(-2, 3) for x in (1, 2.5, 5)]
 
 
 class Metrics:
-    def __init__(self, engine_thread: EngineThread) -> None:
+    def __init__(self, engine: AsyncEngine) -> None:
         self.registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=self.registry)
         own: Any = {"namespace": "fnllm", "registry": self.registry}
@@ -26,14 +27,14 @@ class Metrics:
         self._first = Histogram("first_token_seconds", "From arrival to the first token.", **timed)
         self._whole = Histogram("request_seconds", "From arrival to the end.", **timed)
         usage = Gauge("kv_cache_usage", "The share of the fullest pool that requests hold.", **own)
-        usage.set_function(lambda: max(engine_thread.kv_cache_usage))
+        usage.set_function(lambda: max(engine.kv_cache_usage))
 
     def record(
-        self, request: GenerationRequest | PoolingRequest, queue: OutputQueue, arrived: float
+        self, request: GenerationRequest | PoolingRequest, queue: ReplyQueue, arrived: float
     ) -> None:
         """Counts a request that the engine accepted, however it ended."""
         model = request.model.name
-        for completion in queue.finished.values():
+        for completion in queue.finished:
             self._choices.labels(model, completion.finish_reason).inc()
         self._choices.labels(model, "cancelled").inc(request.num_choices - len(queue.finished))
         self._tokens.labels(model, "prompt").inc(sum(map(len, request.prompts)))

@@ -14,8 +14,8 @@ from fnllm.identity import Identity
 from fnllm.outputs import Update
 from fnllm.server import callers, completions, protocol, tokenization
 from fnllm.server.callers import Caller
-from fnllm.server.engine_thread import OutputQueue
 from fnllm.server.generation import request_id
+from fnllm.server.reply_queue import ReplyQueue
 from fnllm.server.served_models import ServedModel, ServedModels
 from fnllm.validation import JsonObject
 
@@ -33,11 +33,11 @@ class PoolingRequest:
     def num_choices(self) -> int:
         return len(self.prompts)
 
-    def output_queue(self, page_size: int) -> OutputQueue:
+    def output_queue(self, page_size: int) -> ReplyQueue:
         ids: dict[Hashable, int] = {request_id(self.id, i): i for i in range(len(self.prompts))}
-        return OutputQueue(ids, reuse_unit=1 if self.caller.is_named else page_size)
+        return ReplyQueue(ids, reuse_unit=1 if self.caller.is_named else page_size)
 
-    def submit(self, queue: OutputQueue, engine: Engine) -> Identity:
+    def submit(self, queue: ReplyQueue, engine: Engine) -> Identity:
         """Returns what the results depend on as of now."""
         shared: JsonObject = {"adapter": self.model.adapter, "cache_salt": self.caller.cache_salt}
         shared["reuse_whole_pages"] = not self.caller.is_named

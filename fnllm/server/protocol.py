@@ -5,7 +5,7 @@ Each field of a body is either used or refused. A field that is None was absent 
 
 import json
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 
@@ -40,9 +40,12 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
-    def copy(self) -> "ApiError":
-        """To raise it again. Each raise of one object would add to its traceback for good."""
+    def __copy__(self) -> "ApiError":
         return ApiError(self.status, self.message, self.code)
+
+
+ENGINE_FAILED = ApiError(503, "the engine has failed; the server's log says why", "engine_failed")
+SHUTTING_DOWN = ApiError(503, "the server is shutting down", "shutting_down")
 
 
 def encode(value: JsonObject) -> bytes:
@@ -230,7 +233,7 @@ class ExplanationQuery(RequestBody):
 
 
 class PauseQuery(RequestBody):
-    mode: Annotated[str, Checked(one_of("keep", "wait"))] = "keep"
+    mode: Annotated[Literal["keep", "wait"], Checked(one_of("keep", "wait"))] = "keep"
     clear_cache: object = only(False)  # It is an update that discards KV, and it always does.
 
 

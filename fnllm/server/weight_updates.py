@@ -1,12 +1,16 @@
 """The routes by which a trainer pauses the server and gives it new weights."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 
+from fnllm.engine.async_engine import AsyncEngine
 from fnllm.engine.engine import Engine
+from fnllm.engine.output_queue import raise_copy
+from fnllm.errors import EngineDeadError
 from fnllm.server import checkpoint_paths
-from fnllm.server.engine_thread import EngineThread
 from fnllm.server.protocol import (
+    SHUTTING_DOWN,
     LoadLoraAdapterRequest,
     PauseQuery,
     RequestBody,
@@ -19,32 +23,43 @@ from fnllm.validation import JsonObject
 class WeightUpdateHandlers:
     """Each takes a request's fields, and returns its reply's."""
 
-    def __init__(self, served: ServedModels, engine_thread: EngineThread) -> None:
-        self._served, self._engine_thread = served, engine_thread
+    def __init__(self, served: ServedModels, engine: AsyncEngine) -> None:
+        self._served, self._engine = served, engine
         self._allowed = Path(served.options.allowed_weights_dir)
         # Calls take effect in the order that they came, and one checkpoint is in memory at a time.
         self._turn = asyncio.Lock()
+        self._is_shutting_down = False
+
+    async def end_pauses(self) -> None:
+        """Later ones too, since no client can reach a server that is shutting down to end them."""
+        self._is_shutting_down = True
+        if self._engine.is_paused:
+            with contextlib.suppress(EngineDeadError):
+                await self._engine.resume_generation()
 
     async def pause(self, fields: JsonObject) -> JsonObject:
         query = PauseQuery.read(fields)
         async with self._turn:
-            await self._engine_thread.pause(drain=query.mode == "wait")
+            if not self._is_shutting_down:
+                await self._engine.pause_generation(query.mode)
+            if self._is_shutting_down:  # Perhaps since the pause began.
+                await self.end_pauses()
+                raise_copy(SHUTTING_DOWN)
         return {"status": "paused"}
 
     async def resume(self, fields: JsonObject) -> JsonObject:
         RequestBody.read(fields)
         async with self._turn:
-            self._engine_thread.check()
-            self._engine_thread.resume()
+            await self._engine.resume_generation()
         return {"status": "resumed"}
 
     async def is_paused(self, fields: JsonObject) -> JsonObject:
         RequestBody.read(fields)
-        return {"is_paused": self._engine_thread.is_paused}
+        return {"is_paused": self._engine.is_paused}
 
     async def weight_info(self, fields: JsonObject) -> JsonObject:
         RequestBody.read(fields)
-        return await self._engine_thread.call(self._versions)
+        return await self._engine.call(self._versions)
 
     async def update_weights(self, fields: JsonObject) -> JsonObject:
         body = UpdateWeightsRequest.read(fields)
@@ -64,12 +79,10 @@ class WeightUpdateHandlers:
         return reply
 
     async def _update(self, params: object, adapter: str | None, version: int | None) -> JsonObject:
-        def update(engine: Engine) -> int:
-            return engine.update_params(
-                params, adapter=adapter, running="continue", version=version
-            )
-
-        return {"status": "ok", "weight_version": await self._engine_thread.call(update)}
+        number = await self._engine.update_params(
+            params, adapter=adapter, running="continue", version=version
+        )
+        return {"status": "ok", "weight_version": number}
 
     def _versions(self, engine: Engine) -> JsonObject:
         """An adapter of `--lora_modules` has had no update, so it has the model's version."""

@@ -127,7 +127,7 @@ def test_an_engine_failure_fails_health_and_every_waiting_request(tiny, caplog):
         assert [response_on(x).status for x in queued] == [503, 503]
         health, later = client.http.get("/health"), client.http.post("/v1/completions", json=SHORT)
         assert health.status_code == later.status_code == 503
-        assert server.engine_thread.crashed
+        assert server.engine.crashed
         assert "secret" in caplog.text
         assert "secret" not in f"{event} {health.text} {later.text}"
 

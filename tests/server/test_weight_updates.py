@@ -1,8 +1,8 @@
 """The routes by which a trainer pauses a server and gives it new weights."""
 
+import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import json
 import os
 import shutil
@@ -13,7 +13,7 @@ import pytest
 
 import fnllm
 from fnllm import cli
-from fnllm.server.engine_thread import SHUTTING_DOWN
+from fnllm.server.protocol import SHUTTING_DOWN
 from tests import engines
 from tests.engine import versions
 from tests.engine.versions import assert_on_policy, changes, trainer_logprobs
@@ -63,7 +63,7 @@ def paused_in_mid_request(engine, client, server, body, query=""):
     def step_and_await_the_pause(timeout):
         steps.append(engine.busy)
         if sum(steps) == 3 and steps[-1]:
-            until(lambda: not server.engine_thread._accepting.is_set())
+            until(lambda: not server.engine._thread._accepting.is_set())
         return step(timeout)
 
     engine.step = step_and_await_the_pause
@@ -156,11 +156,12 @@ def test_a_paused_server_finishes_its_requests_when_it_is_shut_down(serving):
 
 @pytest.mark.parametrize("has_failed", [False, True])
 def test_a_pause_holds_nothing_back_once_no_resume_could_follow(serving, has_failed):
-    thread = serving.server.engine_thread
-    action = (
-        functools.partial(thread.fail, SHUTTING_DOWN) if has_failed else thread.resume_for_shutdown
-    )
-    thread._loop.call_soon_threadsafe(action)
+    engine, updates = serving.server.engine, serving.server.updates
+
+    async def shut_down():
+        engine.fail(SHUTTING_DOWN) if has_failed else await updates.end_pauses()
+
+    asyncio.run_coroutine_threadsafe(shut_down(), engine._thread._loop).result()
     post(serving.client, "/pause", 503)
     post(serving.client, "/v1/completions", 503 if has_failed else 200, **ROLLOUT)
 
@@ -179,7 +180,7 @@ def test_the_routes_need_the_flag_and_the_key(serving, library):
             assert plain.http.request(method, path).status_code == 404
             wrong = {"Authorization": "Bearer another"}
             assert serving.client.http.request(method, path, headers=wrong).status_code == 401
-    assert not serving.server.engine_thread.is_paused
+    assert not serving.server.engine.is_paused
 
 
 def test_nothing_outside_the_folder_is_read(serving, allowed, monkeypatch):
@@ -268,7 +269,7 @@ def test_bad_fields(serving):
         ("/load_lora_adapter", {"lora_name": "a", "lora_path": "step-7"}, "set max_loras"),
     ]:
         assert cause in post(serving.client, path, 400, **fields)["error"]["message"]
-    assert not (serving.server.engine_thread.is_paused or serving.engine.weight_version)
+    assert not (serving.server.engine.is_paused or serving.engine.weight_version)
 
 
 @pytest.mark.parametrize(
