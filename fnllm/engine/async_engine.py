@@ -28,7 +28,7 @@ T = TypeVar("T")
 Method = Callable[Concatenate[Engine, P], T]
 AsyncMethod = Callable[Concatenate["AsyncEngine", P], Coroutine[Any, Any, T]]
 
-# A call under way has a thread. So many keep the engine full, and the rest wait their turn.
+# Each call under way has a thread. This many keep the engine full; the rest wait their turn.
 CALLS_PER_SLOT, LEAST_CALLS = 2, 64
 
 
@@ -87,7 +87,7 @@ class AsyncEngine:
 
     @classmethod
     def from_engine(cls, engine: Engine) -> Self:
-        """One that has started. It takes the engine's steps until `close`, which leaves it open."""
+        """Wraps a running Engine, and takes its steps until `close`, which leaves it open."""
         self = cls.__new__(cls)
         self._load, self._owns_engine, self._is_closed = None, False, False
         self._attach(engine)
@@ -174,7 +174,7 @@ class AsyncEngine:
             await self.call(Engine.sleep)
 
     async def pause_generation(self, mode: Literal["keep", "wait"] = "keep") -> None:
-        """Holds new requests back. Running ones "keep" their places, or it will "wait" for them."""
+        """Holds new requests back. Running ones stop with "keep", and finish with "wait"."""
         if one_of("keep", "wait")("mode", mode) == "wait":
             async with self._thread.drained():
                 self._thread.set_paused(True)
@@ -247,7 +247,7 @@ class AsyncEngine:
         queue = _queue_for(sequences, eager=False)
         with self.delivering_to(queue) as submit:
             await submit(functools.partial(deferred.submit, sequences))
-            # Concurrent calls would each show a bar, so it takes asking.
+            # There is no bar by default, since concurrent calls would each show one.
             with console.progress_bar(len(sequences), bool(progress)) as advance:
                 while not queue.is_drained:
                     advance(sum(x.completion is not None for x in await queue.take()))

@@ -6,6 +6,7 @@ So `AsyncEngine` has no copy of their arguments, their checks or their results.
 import asyncio
 import collections
 import concurrent.futures
+import contextlib
 import copy
 import queue
 from collections.abc import Awaitable, Callable, Hashable
@@ -22,6 +23,8 @@ Batch = tuple[list[Sequence], bool | None]  # And whether to show progress.
 
 class _DeferringClient:
     """An `EngineCoreClient` that gives sequences to `take`, and none to the core."""
+
+    lock = contextlib.nullcontext()  # So it need not wait for a step.
 
     def __init__(self, client: EngineCoreClient, take: Callable[[Batch], None]) -> None:
         self._client, self._take = client, take

@@ -28,7 +28,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnllm.engine.async_engine import AsyncEngine
 from fnllm.engine.engine import Engine
-from fnllm.errors import EngineDeadError, InputError, error_context
+from fnllm.errors import ContextLengthError, EngineDeadError, InputError, error_context
 from fnllm.identity import Identity
 from fnllm.server import callers, chat, completions, pooling, protocol, tokenization
 from fnllm.server.generation import GenerationRequest, ResponseWriter, request_id
@@ -45,6 +45,11 @@ PoolingReader = Callable[[ServedModels, int, JsonObject], pooling.PoolingRequest
 
 JSON, SLICE_BYTES = "application/json", 2**16
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_PROMPT_FIELDS = {
+    "/v1/completions": "prompt",
+    "/v1/chat/completions": "messages",
+    "/tokenize": "messages",
+}
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -55,7 +60,7 @@ def create(served: ServedModels, engine: AsyncEngine, updates: WeightUpdateHandl
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     own = ApiError, InputError, EngineDeadError
     for kind in *own, RecursionError, HTTPException, ClientDisconnect, Exception:
-        app.add_exception_handler(kind, _on_error)
+        app.add_exception_handler(kind, functools.partial(_on_error, served))
 
     posts = {
         "/v1/completions": functools.partial(handlers.generate, completions.read),
@@ -79,6 +84,10 @@ def create(served: ServedModels, engine: AsyncEngine, updates: WeightUpdateHandl
         ]
         for method, path, control in controls:
             app.add_route(path, functools.partial(handlers.control, control), methods=[method])
+
+    @app.post("/v1/responses")
+    async def responses() -> Response:
+        raise ApiError(404, "the Responses API is not served; set the client to chat completions")
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -126,10 +135,13 @@ def _query(request: Request) -> JsonObject:
     return {name: x if name in texts else literal(x) for name, x in request.query_params.items()}
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
+async def _on_error(served: ServedModels, request: Request, error: Exception) -> Response:
     match error:
         case ApiError():
             return _failed(error)
+        case ContextLengthError():
+            field = _PROMPT_FIELDS.get(request.scope["path"], "input")
+            return _failed(protocol.context_length_exceeded(error, field, served.max_model_len))
         case InputError():
             return _failed(ApiError(400, str(error)))
         case EngineDeadError():

@@ -86,7 +86,7 @@ def sampling_params(
     num_prompts: int = 1,
     forced_tool: JsonObject | None = None,
 ) -> SamplingParams:
-    fields: JsonObject = dict(body.model_extra or {}, logprobs=logprobs, max_tokens=max_tokens)
+    fields: JsonObject = dict(body.sampling_fields, logprobs=logprobs, max_tokens=max_tokens)
     format = body.response_format.as_structured_outputs() if body.response_format else None
     constraints = fields.pop("structured_outputs", None), forced_tool, format
     constraint, *others = [x for x in constraints if x is not None] or [None]
@@ -112,6 +112,8 @@ class ResponseWriter:
         self._served, self._request, self._identity = served, request, submitted_under
         self._queue, self._scores = queue, scores
         self._writers: dict[int, ChoiceWriter] = {}
+        self._options = request.body.stream_options or protocol.StreamOptions()
+        self._streamed_tokens = [0] * request.num_choices
         self._head = request.head | {
             "id": request.id,
             "created": int(time.time()),
@@ -138,7 +140,7 @@ class ResponseWriter:
                     yield await asyncio.to_thread(self._events, updates)
                 elif events := self._events(updates):
                     yield events
-            if (options := self._request.body.stream_options) and options.include_usage:
+            if self._options.include_usage:
                 yield protocol.event(self._head | {"choices": [], "usage": self._usage()})
         except ApiError as error:  # The status has been sent.
             yield protocol.event(error.json)
@@ -152,11 +154,23 @@ class ResponseWriter:
         return sum(len(x.token_ids) for x in (*updates.values(), *echoed))
 
     def _events(self, updates: dict[int, Update]) -> bytes:
-        events = []
-        for choice in [*self._openings(), *self._choices(updates)]:
-            events.append(protocol.event(self._head | {"choices": [choice]}))
-            self._head.pop("prompt_token_ids", None)  # Once is enough.
-        return b"".join(events)
+        openings, choices = self._openings(), list(self._choices(updates))
+        events = b"".join(map(self._event, openings))
+        if self._options.continuous_usage_stats and self._request.generates:
+            for index, update in updates.items():
+                self._streamed_tokens[index] += len(update.token_ids)
+        return events + b"".join(map(self._event, choices))
+
+    def _event(self, choice: JsonObject) -> bytes:
+        chunk = self._head | {"choices": [choice]}
+        self._head.pop("prompt_token_ids", None)  # Once is enough.
+        if self._options.continuous_usage_stats:  # As in vLLM, it is this choice's alone.
+            index = choice["index"]
+            prompt = self._request.prompts[index // self._request.params.n]
+            chunk["usage"] = _token_counts(len(prompt), self._streamed_tokens[index])
+        if self._options.include_obfuscation:
+            chunk = protocol.padded(chunk)
+        return protocol.event(chunk)
 
     def _openings(self) -> list[JsonObject]:
         """OpenAI's client needs a chat's choices to open in order, and with nothing to add up."""
@@ -206,12 +220,13 @@ class ResponseWriter:
         """A prompt counts once, however many choices it has."""
         prompt_tokens = sum(map(len, self._request.prompts))
         completion_tokens = self._queue.tokens if self._request.generates else 0
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._queue.cached_tokens},
-        }
+        details = {"prompt_tokens_details": {"cached_tokens": self._queue.cached_tokens}}
+        return _token_counts(prompt_tokens, completion_tokens) | details
+
+
+def _token_counts(prompt: int, completion: int) -> JsonObject:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
 
 
 def _spans(versions: list[int]) -> list[JsonObject]:

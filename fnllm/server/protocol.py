@@ -1,21 +1,24 @@
 """What crosses the wire: the bodies of requests, strict JSON, events, and OpenAI's error object.
 
-Each field of a body is either used or refused. A field that is None was absent or null.
+Each field of a body is used, or is refused, or is a `Hint`, which cannot change the output.
+A field that is None was absent or null.
 """
 
 import json
 import re
+import secrets
 from typing import Annotated, Literal, Self
 
 import pydantic
 
-from fnllm.errors import InputError, error_context
+from fnllm.errors import ContextLengthError, InputError, error_context
 from fnllm.inputs import weight_version
 from fnllm.option_models import Checked, declared, one_line, option
 from fnllm.sampling.params import MAX_LOGPROBS, SamplingParams
 from fnllm.validation import INT_MAX, JsonObject, boolean, instance_of, integer, one_of, show
 
 DONE = b"data: [DONE]\n\n"
+PADDED_BYTES = 256
 _encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False)
 
 Flag = Annotated[bool, Checked(boolean)]
@@ -26,26 +29,41 @@ Count = Annotated[int, Checked(integer(0))]
 Length = Annotated[int, Checked(integer(1))]
 TopLogprobs = Annotated[int, Checked(integer(0, MAX_LOGPROBS))]
 Version = Annotated[int, Checked(weight_version.check_number)]
+Hint = object  # It is accepted with any value, and never read.
 
 
 class ApiError(Exception):
     """A failure with a status of its own. An `InputError` is one with status 400."""
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.message, self.code = status, message, code
+        self.status, self.message, self.code, self.param = status, message, code, param
 
     @property
     def json(self) -> JsonObject:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
 
     def __copy__(self) -> "ApiError":
-        return ApiError(self.status, self.message, self.code)
+        return ApiError(self.status, self.message, self.code, self.param)
 
 
 ENGINE_FAILED = ApiError(503, "the engine has failed; the server's log says why", "engine_failed")
 SHUTTING_DOWN = ApiError(503, "the server is shutting down", "shutting_down")
+
+
+def context_length_exceeded(error: ContextLengthError, field: str, limit: int) -> ApiError:
+    """In OpenAI's words, which LiteLLM looks for. LangChain looks for the code among them."""
+    code = "context_length_exceeded"
+    found = f"your {field} resulted in {error.tokens}" if error.tokens else "you requested more"
+    message = (
+        f"This model's maximum context length is {limit} tokens. However, {found} tokens. "
+        f"Please reduce the length of the {field}. ({code}: {error})"
+    )
+    return ApiError(400, message, code, field)
 
 
 def encode(value: JsonObject) -> bytes:
@@ -54,6 +72,12 @@ def encode(value: JsonObject) -> bytes:
 
 def event(value: JsonObject) -> bytes:
     return b"data: %b\n\n" % encode(value)
+
+
+def padded(chunk: JsonObject) -> JsonObject:
+    """With OpenAI's `obfuscation`, so that a chunk's size does not tell its tokens' lengths."""
+    missing = -len(encode(chunk)) % PADDED_BYTES
+    return chunk | {"obfuscation": secrets.token_urlsafe(missing)[:missing]}
 
 
 def parse(raw: bytes) -> JsonObject:
@@ -98,8 +122,8 @@ class RequestBody(pydantic.BaseModel, extra="forbid", defer_build=True):
 
 class StreamOptions(RequestBody):
     include_usage: Flag = False
-    include_obfuscation: object = only(False)
-    continuous_usage_stats: object = only(False)
+    include_obfuscation: Flag = False
+    continuous_usage_stats: Flag = False
 
 
 class JsonSchemaFormat(RequestBody):
@@ -125,6 +149,13 @@ class ResponseFormat(RequestBody):
 
 class ModelRequest(RequestBody):
     model: Text | None = None
+    # These label a request.
+    metadata: Hint = None
+    request_id: Hint = None
+    session_id: Hint = None
+    # These are for images and sounds, which no request may have.
+    media_io_kwargs: Hint = None
+    mm_processor_kwargs: Hint = None
 
 
 class ScheduledRequest(ModelRequest):
@@ -136,6 +167,7 @@ class ScheduledRequest(ModelRequest):
     user: Text = ""
     prompt_cache_key: Text = ""
     cache_salt: Text = ""
+    truncation_side: object = only("left")
 
 
 class SamplingRequest(ScheduledRequest, extra="allow"):
@@ -148,17 +180,41 @@ class SamplingRequest(ScheduledRequest, extra="allow"):
     return_token_ids: Flag = False
     return_tokens_as_token_ids: Flag = False
     return_weight_versions: Flag = False
-    metadata: object = None  # It labels a request, and asks nothing of its reply.
+    # These ask how a reply is made, billed, kept or cut into chunks.
+    prediction: Hint = None
+    prompt_cache_options: Hint = None
+    prompt_cache_retention: Hint = None
+    service_tier: Hint = None
+    store: Hint = None
+    stream_interval: Hint = None
+    verbosity: Hint = None  # Only OpenAI's own models read it.
+    # vLLM reads these only with an option that is refused, or on a route that is not served.
+    length_penalty: Hint = None
+    spaces_between_special_tokens: Hint = None
+    return_mm_kwargs: Hint = None
+    return_token_offsets: Hint = None
+    routed_experts_prompt_start: Hint = None
     use_beam_search: object = only(False)
-    length_penalty: object = only(1)
     skip_special_tokens: object = only(True)
-    spaces_between_special_tokens: object = only(True)
+    watermarking: object = only(False)
+    return_prompt_text: object = only(False)
+    kv_transfer_params: object = only({})
+    ec_transfer_params: object = only({})
+    vllm_xargs: object = only({})
     bad_words: object = only([])
 
     def model_post_init(self, context: object, /) -> None:
         for name in self.model_extra or ():
             if name not in declared(SamplingParams):
                 raise InputError(f"the field {show(name)} is not supported")
+
+    @property
+    def sampling_fields(self) -> JsonObject:
+        """Clients send an empty stop string for none."""
+        fields = dict(self.model_extra or {})
+        if isinstance(stop := fields.get("stop"), str | list):
+            fields["stop"] = [x for x in ([stop] if isinstance(stop, str) else stop) if x != ""]
+        return fields
 
 
 class CompletionRequest(SamplingRequest):
@@ -180,6 +236,15 @@ class Conversation(ModelRequest, TemplateSwitches):
     tools: JsonList | None = None
     chat_template_kwargs: JsonDict | None = None
     add_special_tokens: object = only(False)
+    documents: JsonList | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _documents_go_to_the_template(self) -> Self:
+        if self.documents:
+            if "documents" in (keywords := self.chat_template_kwargs or {}):
+                raise InputError("give documents either as a field or in chat_template_kwargs")
+            self.chat_template_kwargs = keywords | {"documents": self.documents}
+        return self
 
 
 class ChatCompletionRequest(Conversation, SamplingRequest, extra="allow"):
@@ -189,8 +254,6 @@ class ChatCompletionRequest(Conversation, SamplingRequest, extra="allow"):
     max_tokens: Length | None = None
     logprobs: Flag = False
     top_logprobs: TopLogprobs = 0
-    service_tier: Annotated[str, Checked(one_of("auto", "default"))] = "auto"
-    store: object = only(False)
     modalities: object = only(["text"])
     echo: object = only(False)
 
@@ -207,6 +270,8 @@ class PoolingConversation(Conversation, ScheduledRequest):
 class EmbeddingFields(RequestBody):
     encoding_format: Annotated[str, Checked(one_of("float", "base64"))] = "float"
     dimensions: Length | None = None
+    embed_dtype: object = only("float32")
+    endianness: Annotated[str, Checked(one_of("little", "native"))] = "little"  # They are alike.
 
 
 class ClassifyFields(RequestBody):

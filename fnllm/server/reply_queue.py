@@ -1,14 +1,18 @@
 """The updates of one HTTP request, by choice, and what its usage and the metrics count of them."""
 
-import collections
 import dataclasses
 import time
 from collections.abc import Hashable, Mapping
+from typing import Any, get_origin
 
 from fnllm.engine.output_queue import OutputQueue
 from fnllm.outputs import Completion, Update
 from fnllm.server.protocol import ApiError
 from fnllm.structured_output import token_masker
+
+# These fields of an update go on from the one before. The others replace what it had.
+_TEXTS = [x.name for x in dataclasses.fields(Update) if x.type is str]
+_LISTS = [x.name for x in dataclasses.fields(Update) if get_origin(x.type) is list]
 
 
 class ReplyQueue(OutputQueue):
@@ -46,9 +50,10 @@ class ReplyQueue(OutputQueue):
 
     async def take_by_choice(self) -> dict[int, Update]:
         """All that is pending, as one update for each choice."""
-        pending = collections.defaultdict[int, list[Update]](list)
+        pending: dict[int, list[Update]] = {}
         for update in await self.take():
-            pending[self.prompts[update.request_id] * self._n + update.index].append(update)
+            index = self.prompts[update.request_id] * self._n + update.index
+            pending.setdefault(index, []).append(update)
         return {index: _joined(updates) for index, updates in sorted(pending.items())}
 
     def _wakes_reader(self, update: Update) -> bool:
@@ -56,14 +61,8 @@ class ReplyQueue(OutputQueue):
 
 
 def _joined(updates: list[Update]) -> Update:
-    last = updates[-1]
     if len(updates) == 1:
-        return last
-    return dataclasses.replace(
-        last,
-        token_ids=[x for update in updates for x in update.token_ids],
-        logprobs=[x for update in updates for x in update.logprobs],
-        top_logprobs=[x for update in updates for x in update.top_logprobs],
-        weight_versions=[x for update in updates for x in update.weight_versions],
-        text="".join([x.text for x in updates]),
-    )
+        return updates[0]
+    texts: Any = {name: "".join([getattr(x, name) for x in updates]) for name in _TEXTS}
+    lists: Any = {name: [x for each in updates for x in getattr(each, name)] for name in _LISTS}
+    return dataclasses.replace(updates[-1], **texts, **lists)

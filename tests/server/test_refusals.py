@@ -47,7 +47,7 @@ def message_of(response, status=400):
         ({"stop": ["a"] * 65}, "the limit is 64"),
         ({"stop": "a" * 1025}, "1024"),
         ({"stream": "yes"}, "stream"),
-        ({"stream_options": {"continuous_usage_stats": True}}, "continuous_usage_stats"),
+        ({"stream_options": {"continuous_usage_stats": 1}}, "continuous_usage_stats"),
         ({"cache_salt": 5}, "cache_salt"),
         ({"cache_salt": "a" * 1025}, "the limit is 1024"),
         ({"structured_outputs": {"regex": "a\\"}}, "lone backslash"),
@@ -81,7 +81,7 @@ def test_a_bad_completion(client, fields, cause):
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"functions": [{"name": "f"}]}, "functions"),
-        ({"store": True}, "store"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
         ({"tools": [{"type": "retrieval"}]}, "tools[0]"),
         ({"tool_choice": "required"}, "no tools"),
         (schema({}) | {"tools": [TOOL], "tool_choice": "required"}, "only one of"),
@@ -125,6 +125,7 @@ def test_a_model_is_a_listed_name_and_never_a_path(client, tiny):
 
 def test_unknown_routes_and_methods(client):
     assert message_of(client.http.post("/v1/moderations"), 404)
+    assert "chat completions" in message_of(client.http.post("/v1/responses"), 404)
     assert message_of(client.http.get("/v1/completions"), 405)
 
 

@@ -89,6 +89,17 @@ async def test_an_id_is_free_at_once_and_gets_no_old_output(engine, reference):
             assert [y for x in new for y in x.logprobs] == expected.logprobs
 
 
+@pytest.mark.parametrize("kind", CALLS)
+async def test_a_call_is_prepared_during_a_step(engine, kind):
+    """Otherwise many calls at once would get in only a few at each step."""
+    async with fnllm.AsyncEngine.from_engine(engine) as llm:
+        with engine._client.lock:
+            task = asyncio.create_task(CALLS[kind](llm))
+            await until(lambda: llm._thread._queues)
+            task.cancel()
+            await asyncio.wait([task])
+
+
 async def test_a_call_may_be_cancelled_at_any_moment(engine, reference):
     async with fnllm.AsyncEngine.from_engine(engine) as llm:
         for turns in range(0, 400, 5):

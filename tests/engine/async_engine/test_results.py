@@ -75,6 +75,14 @@ async def test_a_bad_call_starts_nothing_and_disturbs_no_other(engine, reference
     assert {x.request_id for x in engine.decisions} == {"mine"}
 
 
+@pytest.mark.parametrize("progress", [None, True])
+async def test_a_progress_bar_shows_only_if_it_is_asked_for(engine, capsys, monkeypatch, progress):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # As at a terminal.
+    async with fnllm.AsyncEngine.from_engine(engine) as llm:
+        await llm.generate([[5]], greedy(n=3), progress=progress)
+    assert ("3/3" in capsys.readouterr().err) == bool(progress)
+
+
 def test_it_shows_the_engines_arguments():
     def parameters(fn):
         return list(inspect.signature(fn).parameters)
