@@ -71,7 +71,7 @@ class AsyncEngine:
     """An `Engine` whose calls are awaited. It has the same options, and gives the same bits.
 
     The model is loaded by `async with`, or by `start`. Concurrent calls share the engine's batches.
-    Cancelling a call, or leaving a stream, cancels its requests. Nothing blocks the event loop.
+    Cancelling a call, or leaving a stream, cancels its requests. The work is on other threads.
     """
 
     @_with_arguments_of(Engine.__init__)

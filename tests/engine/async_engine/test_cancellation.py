@@ -38,7 +38,8 @@ def held_after_first_step(engine):
 
 
 async def assert_all_cancelled(llm):
-    outcomes = {(await llm.explain(x.request_id, x.index)).outcome for x in llm.engine.decisions}
+    decisions = await llm.call(lambda x: x.decisions.copy())
+    outcomes = {(await llm.explain(x.request_id, x.index)).outcome for x in decisions}
     assert outcomes == {"cancelled"}
     await llm.call(engines.assert_clean)
     await until(lambda: llm.kv_cache_usage == (0,))
