@@ -75,6 +75,13 @@ async def test_a_bad_call_starts_nothing_and_disturbs_no_other(engine, reference
     assert {x.request_id for x in engine.decisions} == {"mine"}
 
 
+async def test_a_policy_that_never_admits_raises_as_in_the_engine(engine):
+    engine._core._starvation.is_starved = lambda *_: True
+    async with fnllm.AsyncEngine.from_engine(engine) as llm:
+        with pytest.raises(fnllm.InputError, match="the policy admitted no request"):
+            await llm.generate([prompt(engines.BUDGET + 1)], greedy())
+
+
 @pytest.mark.parametrize("progress", [None, True])
 async def test_a_progress_bar_shows_only_if_it_is_asked_for(engine, capsys, monkeypatch, progress):
     monkeypatch.setenv("FORCE_COLOR", "1")  # As at a terminal.
