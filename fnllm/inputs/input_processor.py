@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fnllm.config.options import EngineOptions
-from fnllm.errors import InputError, error_context
+from fnllm.errors import ContextLengthError, InputError, error_context
 from fnllm.inputs.chat_renderer import ChatRenderer
 from fnllm.inputs.chat_template import HfTokenizer, read_option
 from fnllm.inputs.lora_registry import LoraRequest
@@ -168,7 +168,8 @@ class InputProcessor:
     def _check_text(self, text: str, keep: int | None) -> None:
         is_allowed = len(text) <= (MAX_TRUNCATED_CHARACTERS if keep else self.limit)
         if not is_allowed and len(text) > self.limit * self._longest_token:
-            raise InputError(f"prompt has {len(text)} characters, too many for max_model_len")
+            message = f"prompt has {len(text)} characters, too many for max_model_len"
+            raise ContextLengthError(message)
         with error_context("prompt is not valid text"):
             text.encode()
 

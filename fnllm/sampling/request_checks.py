@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fnllm.errors import InputError, error_context
+from fnllm.errors import ContextLengthError, InputError, error_context
 from fnllm.option_models import with_changes
 from fnllm.sampling.params import SamplingParams, with_defaults
 from fnllm.sampling.tensors import MAX_EOS_TOKENS
@@ -34,7 +34,8 @@ def token_ids(
         raise InputError(f"{name} is empty")
     ids = ids[-keep:] if keep else ids
     if len(ids) > longest:
-        raise InputError(f"{name} has {len(ids)} tokens; max_model_len leaves room for {longest}")
+        message = f"{name} has {len(ids)} tokens; max_model_len leaves room for {longest}"
+        raise ContextLengthError(message, len(ids))
     # The usual prompt passes without a loop in Python, for which the GPU would wait.
     if _are_plain_ids(ids, vocab_size):
         return list(ids)
@@ -76,7 +77,8 @@ def resolve(
         raise InputError(f"params must be a SamplingParams, not {show(params)}")
     check_ids(params, vocab_size)
     if params.min_tokens > room:
-        raise InputError(f"min_tokens is {params.min_tokens}; max_model_len leaves room for {room}")
+        message = f"min_tokens is {params.min_tokens}; max_model_len leaves room for {room}"
+        raise ContextLengthError(message)
     most = params.max_tokens or max(defaults.get("max_tokens", room), params.min_tokens)
     most = min(most, room)
     # An output that a grammar has completed may allow nothing but EOS.
