@@ -1,27 +1,32 @@
 """usage: fnllm generate --model M --prompt TEXT [--chat] [--json]
        fnllm generate --model M --input FILE --output FILE
 
-The input is JSON Lines. A row has `prompt`, `prompt_token_ids` or `messages`, and may have an `id`
-and an `adapter` or any sampling field, which beats the flag of that name. Results are appended as
-they finish; run the same command again to resume.
+The input is JSON Lines, a JSON array or Parquet, and may be gzipped. A row has `prompt`,
+`prompt_token_ids` or `messages`, and may have an `id` and an `adapter` or any sampling field, which
+beats the flag of that name. Other columns come back under `metadata`. Rows in OpenAI's batch form
+get its output form. Results are appended as they finish; run the same command again to resume.
 """
 
+import asyncio
 import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
 from fnllm.cli import option_flags
-from fnllm.cli.batch import batch_runner, rows
+from fnllm.cli.batch import batch_runner, openai_rows, rows
+from fnllm.cli.batch.forms import Form
 from fnllm.cli.batch.resuming import FormatOneChecker
 from fnllm.config import options
 from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.inputs import lora_registry
-from fnllm.sampling.params import SamplingParams
+from fnllm.sampling.params import MAX_CHOICES, SamplingParams
+from fnllm.server.options import ServerOptions
 from fnllm.validation import JsonObject
 
 DEFAULT_SLOTS = 4  # The most for adapters, unless --max_loras says.
@@ -33,9 +38,10 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("chat", False, "Send each text prompt as a user's message.", values)
     flags.DEFINE_bool("json", False, "Print JSON: completions, or a file's counts.", values)
     flags.DEFINE_string("adapter", None, "A PEFT LoRA folder, for rows that name none.", values)
-    flags.DEFINE_string("input", None, "A JSON Lines file of requests.", values)
+    flags.DEFINE_string("input", None, "A file of requests: JSON Lines, JSON or Parquet.", values)
     flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
     option_flags.define(values, SamplingParams)
+    option_flags.define(values, ServerOptions, only=["tool_call_parser"])
     single_process = set(options.names(options.EngineOptions)) - {"peer_timeout"}
     option_flags.define(values, options.EngineOptions, only=single_process)
 
@@ -68,14 +74,30 @@ def run(values: flags.FlagValues) -> int:
         if parsed.shadow is not None:
             print(engine.shadow_report, file=sys.stderr)
 
+    def require_no_parser() -> None:
+        if values.tool_call_parser is not None:
+            raise InputError("--tool_call_parser has no effect, except in OpenAI's batch form")
+
+    def choose_form(first_row: JsonObject) -> Form[Any]:
+        if not openai_rows.is_openai(first_row):
+            require_no_parser()
+            return rows.RowForm(sampling, values.chat, values.adapter)
+        if values.chat:
+            raise InputError("--chat has no effect in OpenAI's batch form, where url decides")
+        limits = {"served_model_name": values.model, "max_choices": MAX_CHOICES}
+        serving = ServerOptions(**limits, **option_flags.read(values, ServerOptions))
+        return openai_rows.OpenAiForm(sampling, values.adapter, serving, loop)
+
     if values.prompt is not None:
+        require_no_parser()
         with start(0) as engine:
             prompt = rows.as_prompt(values.prompt, values.chat)
             engine.submit(prompt, params, adapter=values.adapter)
             return _print(engine, params, values.json)
-    reader = rows.RowReader(sampling, values.chat, values.adapter)
     format_one = FormatOneChecker(values.model, parsed)
-    counts = batch_runner.run(start, reader, Path(values.input), Path(values.output), format_one)
+    files = Path(values.input), Path(values.output)
+    with asyncio.Runner() as loop:
+        counts = batch_runner.run(start, choose_form, *files, format_one)
     summary = ", ".join(f"{number} {name}" for name, number in counts.items())
     print(rows.dumps(counts) if values.json else summary)
     return 1 if counts["failed"] else 0

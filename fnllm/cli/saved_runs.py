@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fnllm.cli.batch.rows import RowId, row_id
+from fnllm.cli.batch.forms import RowId, row_id
 from fnllm.errors import InputError, error_context
 from fnllm.inputs import input_processor
 from fnllm.models.checkpoint import hub

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fnllm import cli
-from fnllm.cli.batch import batch_runner, rows
+from fnllm.cli.batch import batch_runner, records
 from fnllm.engine.engine import Engine
 from tests import checkpoints, engines
 from tests.engines import greedy
@@ -124,13 +124,13 @@ def test_a_file_saved_on_windows_gives_the_same_results(run_file, tmp_path):
         ('{"prompt_token_ids": "12"}', "prompt_token_ids must be"),
         ('{"prompt": "x", "id": "text"}', "also that of line 1"),
         ('{"prompt": "x", "id": 1.5}', "id must be"),
-        ('{"prompt": "x", "temperature": NaN}', "temperature must be"),
+        ('{"prompt": "x", "temperature": Infinity}', "temperature must be"),
         pytest.param(json.dumps({"prompt": "x" * 3000}), "max_model_len", id="long"),
         pytest.param(json.dumps({"prompt": "x" * 9000}), "longer than 4000 bytes", id="huge"),
     ],
 )
 def test_a_bad_row_gets_an_error_and_the_others_their_results(run_file, monkeypatch, line, cause):
-    monkeypatch.setattr(rows, "MAX_ROW_BYTES", 4000)
+    monkeypatch.setattr(records, "MAX_ROW_BYTES", 4000)
     status, counts, results = run_file([LINES[0], line, LINES[2]])
     assert (status, counts) == (1, {"completed": 2, "resumed": 0, "failed": 1})
     assert ["error" in x for x in results] == [False, True, False]
@@ -207,7 +207,7 @@ def test_a_model_is_known_by_its_content_and_not_its_path(run_file, tmp_path):
 
 
 def test_a_file_that_is_not_json_lines_is_refused_whole(run, tmp_path):
-    (tmp_path / "in").write_text(json.dumps(ROWS, indent=1))
+    (tmp_path / "in").write_text(json.dumps({"rows": ROWS}, indent=1))
     status, _, err = run("--input", tmp_path / "in", "--output", tmp_path / "out")
     assert (status, err.count("\n"), (tmp_path / "out").exists()) == (2, 1, False)
     assert "one JSON object per line" in err

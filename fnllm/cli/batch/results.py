@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 import filelock
 
 from fnllm import identity
-from fnllm.cli.batch.rows import RowId
+from fnllm.cli.batch.forms import RowId
 from fnllm.errors import InputError
 from fnllm.validation import JsonObject
 
@@ -20,14 +20,14 @@ _START = b'{"line": '  # Of every row, so that a row that was cut short is recog
 
 
 class StoredChoice(NamedTuple):
-    """What resuming needs to know of a finished choice."""
+    """What resuming needs to know of a finished choice, or of a reply in OpenAI's form."""
 
     request_digest: str
     identity: identity.Identity | None  # None in a row of format 1.
     prompt_digest: str
     prompt_length: int
     output_length: int
-    ended_by_length: bool
+    ended_by_length: bool = False  # It is read only for a row of format 1.
 
 
 class ResultsFile:
@@ -37,6 +37,7 @@ class ResultsFile:
         self.path = path
         self.stored: dict[RowId, dict[int, StoredChoice]] = {}  # By id and choice.
         self.identities: dict[str, identity.Identity] = {}  # Each that some row has, once.
+        self.id_fields: set[str] = set()  # Which tell the forms of the finished rows apart.
         self._dropped: set[int] = set()  # Lines that hold an error, or were cut short.
         if path.is_file():
             with path.open("rb") as file:
@@ -72,26 +73,27 @@ class ResultsFile:
             return False
         try:
             row = json.loads(text)
-            if row.keys() >= {"line", "id", "error"}:
+            if row.keys() >= {"line", "id", "error"} and row["error"] is not None:
                 return False
+            id_field, index = ("custom_id", 0) if "response" in row else ("id", row["index"])
             stored = self._read(row)
             if ends:
-                self.stored.setdefault(row["id"], {})[row["index"]] = stored
+                self.stored.setdefault(row[id_field], {})[index] = stored
+                self.id_fields.add(id_field)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             problem = f"exists, and its line {line} is not a result of fnllm"
             raise InputError(f"--output {self.path} {problem}; name a new file") from None
         return ends
 
     def _read(self, row: JsonObject) -> StoredChoice:
-        parts, prompt = row.get("identity"), row["prompt_token_ids"]
-        return StoredChoice(
-            row["request_digest"],
-            parts and self.identities.setdefault(identity.digest(parts), {**parts}),
-            identity.digest(prompt),
-            len(prompt),
-            len(row["token_ids"]),
-            row["finish_reason"] == "length",
-        )
+        digest, parts = row["request_digest"], row.get("identity")
+        parts = parts and self.identities.setdefault(identity.digest(parts), {**parts})
+        if "response" in row:
+            prompt_length, output_length = row["longest_choice"]
+            return StoredChoice(digest, parts, row["prompt_digest"], prompt_length, output_length)
+        prompt, was_cut = row["prompt_token_ids"], row["finish_reason"] == "length"
+        lengths = len(prompt), len(row["token_ids"])
+        return StoredChoice(digest, parts, identity.digest(prompt), *lengths, was_cut)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from fnllm import identity
 from fnllm.cli.batch import rows
+from fnllm.cli.batch.forms import BatchRequest
 from fnllm.cli.batch.results import ResultsFile, StoredChoice
 from fnllm.config.options import EngineOptions
 from fnllm.engine.engine import Engine
@@ -18,17 +19,11 @@ from fnllm.identity import Identity
 from fnllm.inputs import lora_registry
 from fnllm.inputs.chat_template import DATE
 from fnllm.models.checkpoint import hub, loader
+from fnllm.option_models import with_changes
 from fnllm.validation import show
 
 _OF_AN_ADAPTER = "adapter", "chat_template", DATE  # These may differ from row to row.
 _TOKENIZING = "fnllm", "tokenizers", "transformers"  # An upgrade of these could change a prompt.
-
-
-def request_digest(request: rows.RowRequest, computation: Identity) -> str:
-    """Of all that was asked, and of the identity but for its platform."""
-    parts = {name: x for name, x in computation.items() if name not in identity.PLATFORM}
-    in_order = json.dumps([request.prompt, *request.template_inputs])  # A template keeps the order.
-    return rows.digest([parts, in_order], request.params)
 
 
 def date_of(results: ResultsFile) -> str | None:
@@ -47,12 +42,17 @@ class FormatOneChecker:
         self._model, self._options = hub.at_revision(model, options.revision), options
         self._sample = functools.cache(_sample)
 
-    def change(self, engine: Engine, request: rows.RowRequest, stored: StoredChoice) -> str | None:
+    def change(
+        self, engine: Engine, request: rows.RowRequest, stored: StoredChoice, index: int
+    ) -> str | None:
         """What differs from the computation that gave the stored row, if anything."""
         asked = [self._engine_part, request.prompt, *request.template_inputs]
         if adapter := request.keywords.get("adapter"):
             asked.append(self._sample(lora_registry.find(adapter)))
-        if rows.digest(asked, request.params) != stored.request_digest:
+        digests = (
+            rows.digest(asked, with_changes(request.params, n=n)) for n in _counts(request, index)
+        )
+        if stored.request_digest not in digests:
             return "another prompt, model or options"
         if _has_other_tokens(engine, request, stored):
             return "another tokenizer or chat_template"
@@ -86,13 +86,14 @@ class ResumeChecker:
         self,
         results: ResultsFile,
         engine: Engine,
-        identity_of: Callable[[rows.RowRequest], Identity],
+        identity_of: Callable[[BatchRequest], Identity],
+        prompt_digest: Callable[[BatchRequest], str],
         format_one: FormatOneChecker,
     ) -> None:
-        self._results, self._engine = results, engine
+        self._results, self._engine, self._prompt_digest = results, engine, prompt_digest
         self._identity_of, self._format_one = identity_of, format_one
 
-    def check_file(self, requests: Iterable[rows.RowRequest] | None) -> None:
+    def check_file(self, requests: Iterable[BatchRequest] | None) -> None:
         """Rows that the input lacks count too, or one file could mix two models.
 
         `requests` is None if the input can be read only once, and each must be `check`ed later.
@@ -113,34 +114,48 @@ class ResumeChecker:
             names = ", ".join(sorted(platform))
             print(f"fnllm: earlier rows differ in {names}, so may round otherwise", file=sys.stderr)
 
-    def check(self, request: rows.RowRequest) -> bool:
+    def check(self, request: BatchRequest) -> bool:
         """Returns whether it has a result."""
-        choices = self._results.stored.get(request.id, {}).values()
+        choices = self._results.stored.get(request.id, {})
         try:
             ours = self._identity_of(request) if choices else {}
         except InputError:  # Its adapter cannot be read, which fails the row.
             return True
-        for stored in choices:
-            if change := self._change(request, stored, ours):
+        checked: set[object] = (
+            set()
+        )  # The choices of one run are alike, so its last stands for all.
+        for index, stored in sorted(choices.items(), reverse=True):
+            change = None
+            if (
+                run := (stored.request_digest, stored.prompt_digest, id(stored.identity))
+            ) not in checked:
+                change = self._change(request, stored, index, ours)
+                checked.add(run)
+            if change := change or self._limit_change(request, stored):
                 self._refuse(f"a result for id {show(request.id)}", change)
         return bool(choices)
 
-    def _change(self, request: rows.RowRequest, stored: StoredChoice, ours: Identity) -> str | None:
+    def _change(
+        self, request: BatchRequest, stored: StoredChoice, index: int, ours: Identity
+    ) -> str | None:
         if stored.identity is None:
-            change = self._format_one.change(self._engine, request, stored)
-            return change or self._limit_change(stored, self._format_one.was_cut(request, stored))
+            assert isinstance(request, rows.RowRequest)
+            return self._format_one.change(self._engine, request, stored, index)
         theirs, differing = stored.identity, _differing(ours, stored.identity)
-        if request_digest(request, theirs) != stored.request_digest:
+        digests = (request.digest(theirs, n) for n in _counts(request, index))
+        if stored.request_digest not in digests:
             return "another prompt, or other sampling fields"
         if parts := [x for x in differing if x in _OF_AN_ADAPTER]:
             return _describe(parts, ours, theirs)
-        if upgraded := [x for x in differing if x in _TOKENIZING]:
-            prompt = request.render(self._engine).token_ids
-            if identity.digest(prompt) != stored.prompt_digest:
-                return _describe(upgraded, ours, theirs) + ", and so in the prompt's tokens"
-        return self._limit_change(stored, was_cut=False)
+        upgraded = [x for x in differing if x in _TOKENIZING]
+        if upgraded and self._prompt_digest(request) != stored.prompt_digest:
+            return _describe(upgraded, ours, theirs) + ", and so in the prompt's tokens"
+        return None
 
-    def _limit_change(self, stored: StoredChoice, was_cut: bool) -> str | None:
+    def _limit_change(self, request: BatchRequest, stored: StoredChoice) -> str | None:
+        was_cut = False
+        if stored.identity is None and isinstance(request, rows.RowRequest):
+            was_cut = self._format_one.was_cut(request, stored)
         engine = self._engine
         length = identity.sequence_length(
             stored.prompt_length, stored.output_length, engine.is_encoder_decoder
@@ -153,6 +168,11 @@ class ResumeChecker:
     def _refuse(self, what: str, change: str) -> NoReturn:
         remedy = "go back to that, name a new file, or delete it"
         raise InputError(f"--output {self._results.path} has {what} from {change}; {remedy}")
+
+
+def _counts(request: BatchRequest, index: int) -> list[int]:
+    """What `n` may have been when a choice was made, since a resume may raise it."""
+    return [request.results, *range(index + 1, request.results)]
 
 
 def _differing(ours: Identity, theirs: Identity) -> list[str]:
@@ -171,7 +191,7 @@ def _has_other_tokens(engine: Engine, request: rows.RowRequest, stored: StoredCh
     became that token. So a prompt with a date or with such a name cannot be compared.
     """
     try:
-        rendered = request.render(engine)
+        rendered = request.render(engine, request.adapter)
     except InputError:  # Such as for a keyword that the template ignores.
         return False
     if rendered.chat_template_date or identity.digest(rendered.token_ids) == stored.prompt_digest:

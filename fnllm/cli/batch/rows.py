@@ -1,29 +1,31 @@
-"""The rows of batch files: requests in, results out."""
+"""fnllm's own form of batch file: a row for each request in, and a row for each choice out."""
 
-import codecs
 import dataclasses
 import json
-from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 from fnllm import identity
+from fnllm.cli.batch import columns
+from fnllm.cli.batch.forms import BadRow, RowId, claim, row_id
+from fnllm.cli.batch.records import Record
 from fnllm.engine.engine import Engine
-from fnllm.errors import InputError, error_context
+from fnllm.errors import InputError
+from fnllm.identity import Identity
 from fnllm.inputs.input_processor import RenderedPrompt
-from fnllm.option_models import declared
-from fnllm.outputs import Completion
-from fnllm.sampling.params import SamplingParams
+from fnllm.inputs.lora_registry import LoraRequest
+from fnllm.option_models import declared, with_changes
+from fnllm.outputs import Completion, Update
+from fnllm.sampling.params import SamplingParams, choice_seed
 from fnllm.validation import JsonObject, show
 
-MAX_ROW_BYTES = 2**24
-
-RowId = str | int
 RowPrompt = str | list[int] | list[JsonObject]
-_PROMPTS = "prompt", "prompt_token_ids", "messages"
+PROMPTS = "prompt", "prompt_token_ids", "messages"
 _SAMPLING = tuple(declared(SamplingParams))
 _TEMPLATE = "tools", "chat_template_kwargs"
-_KEYWORDS = *_TEMPLATE, "priority", "cache_salt", "adapter"
-_FIELDS = "id", *_PROMPTS, *_SAMPLING, *_KEYWORDS
+_SCHEDULING = "priority", "cache_salt"
+_KEYWORDS = *_TEMPLATE, *_SCHEDULING, "adapter"
+FIELDS = "id", *PROMPTS, *_SAMPLING, *_KEYWORDS
 
 
 class RowRequest(NamedTuple):
@@ -31,52 +33,61 @@ class RowRequest(NamedTuple):
     id: RowId
     number: int  # From 0, not counting blank lines.
     size: int
+    metadata: JsonObject
     prompt: RowPrompt
     params: SamplingParams
     keywords: JsonObject
 
     @property
+    def adapter(self) -> str | None:
+        return self.keywords.get("adapter")
+
+    @property
+    def results(self) -> int:
+        return self.params.n
+
+    @property
     def template_inputs(self) -> list[object]:
         return [self.keywords.get(name) for name in _TEMPLATE]
 
-    def render(self, engine: Engine) -> RenderedPrompt:
-        keywords = {k: x for k, x in self.keywords.items() if k in (*_TEMPLATE, "adapter")}
-        return engine.render(self.prompt, **keywords)
+    def digest(self, computation: Identity, results: int) -> str:
+        in_order = json.dumps([self.prompt, *self.template_inputs])  # A template keeps the order.
+        params = with_changes(self.params, n=results)
+        return digest([without_platform(computation), in_order], params)
+
+    def render(self, engine: Engine, adapter: LoraRequest | str | None) -> RenderedPrompt:
+        prompt: Any = self.prompt
+        if isinstance(prompt, list) and isinstance(prompt[0], dict):
+            prompt = list(map(_with_joined_parts, prompt))
+        keywords = {k: x for k, x in self.keywords.items() if k in _TEMPLATE}
+        return engine.render(prompt, adapter=adapter, **keywords)
 
 
-class BadRow(NamedTuple):
-    line: int
-    id: RowId | None
-    error: str
-
-
-@dataclasses.dataclass(frozen=True)
-class RowReader:
+@dataclasses.dataclass
+class RowForm:
+    id_field: ClassVar[str] = "id"
     sampling: JsonObject  # From the flags.
     chat: bool
     adapter: str | None
 
-    def read(self, file: BinaryIO) -> Iterator[RowRequest | BadRow]:
+    def read(self, records: Iterable[Record]) -> Iterator[RowRequest | BadRow]:
         taken: dict[RowId, int] = {}
-        for number, (line, text) in enumerate(_lines(file)):
-            id = None
+        for number, (line, size, row, error) in enumerate(records):
+            id, metadata = None, None
             try:
-                fields = _fields(text)
-                id = number if fields.get("id") is None else row_id(fields["id"])
-                if taken.setdefault(id, line) != line:
-                    raise InputError(f"id {show(id)} is also that of line {taken[id]}")
-                yield RowRequest(line, id, number, len(text), *self._request(fields))
-            except InputError as error:
-                yield BadRow(line, id, str(error))
+                if error:
+                    raise InputError(error)
+                stated = columns.from_pandas(row.get("id"))
+                claim(taken, id := number if stated is None else row_id(stated), line)
+                fields, metadata = columns.split(row, FIELDS)
+                yield RowRequest(line, id, number, size, metadata, *self._request(fields))
+            except InputError as problem:
+                yield BadRow(line, id, str(problem), metadata)
 
     def _request(self, fields: JsonObject) -> tuple[RowPrompt, SamplingParams, JsonObject]:
-        if unknown := [show(name) for name in fields if name not in _FIELDS]:
-            known = f"{', '.join(_PROMPTS)}, id, {', '.join(_KEYWORDS)} and the sampling fields"
-            raise InputError(f"unknown field {unknown[0]}; a row takes {known}, in lower case")
-        stated = ("adapter", self.adapter), *fields.items()
-        given: JsonObject = {name: value for name, value in stated if value is not None}
-        if len(forms := [name for name in _PROMPTS if name in given]) != 1:
-            raise InputError(f"the row needs exactly one of {', '.join(_PROMPTS)}")
+        given: JsonObject = fields if self.adapter is None else {"adapter": self.adapter} | fields
+        if len(forms := [name for name in PROMPTS if name in given]) != 1:
+            raise InputError(f"the row needs exactly one of {', '.join(PROMPTS)}")
         prompt = _prompt(forms[0], given[forms[0]], self.chat)
         params = SamplingParams(**self.sampling | {x: given[x] for x in _SAMPLING if x in given})
         keywords: JsonObject = {name: given[name] for name in _KEYWORDS if name in given}
@@ -84,31 +95,67 @@ class RowReader:
             raise InputError(f"adapter must be a Hub name or a folder, not {show(adapter)}")
         return prompt, params, keywords
 
+    def start(self, engine: Engine) -> None:
+        self._engine = engine
 
-def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank. Of one past the limit, only the start is kept."""
-    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
-        rest = text
-        while len(rest) > MAX_ROW_BYTES and not rest.endswith(b"\n"):
-            rest = file.readline(MAX_ROW_BYTES + 1)
-        if len(text) > MAX_ROW_BYTES or text.removeprefix(codecs.BOM_UTF8).strip():
-            yield line, text
+    def prompt_digest(self, request: RowRequest, adapter: LoraRequest | None) -> str:
+        return identity.digest(request.render(self._engine, adapter).token_ids)
 
+    def submit(
+        self,
+        request: RowRequest,
+        missing: Collection[int],
+        adapter: LoraRequest | None,
+        parts: Identity,
+    ) -> "_RowJob":
+        return _RowJob(self._engine, request, missing, adapter, parts)
 
-def _fields(text: bytes) -> JsonObject:
-    if len(text) > MAX_ROW_BYTES:
-        raise InputError(f"the row is longer than {MAX_ROW_BYTES} bytes")
-    with error_context("the row is not JSON in UTF-8"):
-        fields = json.loads(text.decode("utf-8-sig").rstrip())
-    if not isinstance(fields, dict):
-        raise InputError(f"the row must be a JSON object, not {show(fields)}")
-    return fields
+    def failure(self, row: RowRequest | BadRow, error: Exception) -> JsonObject:
+        return _head(row) | {"error": str(error)}
 
 
-def row_id(value: object) -> RowId:
-    if isinstance(value, bool) or not isinstance(value, str | int):
-        raise InputError(f"id must be a string or an integer, not {show(value)}")
-    return value
+class _RowJob:
+    """If some choices are stored, each of the others is a request of its own, with its seed."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        request: RowRequest,
+        missing: Collection[int],
+        adapter: LoraRequest | None,
+        parts: Identity,
+    ) -> None:
+        self._request, self._parts, self.choices = request, parts, len(missing)
+        self._model = engine.max_model_len, engine.is_encoder_decoder
+        params, prompt = request.params, request.render(engine, adapter)
+        keywords = {k: x for k, x in request.keywords.items() if k in _SCHEDULING}
+        keywords |= {"adapter": adapter, "coalesce": True}
+        self._first_index: dict[Hashable, int] = {request.line: 0}
+        if len(missing) < params.n:
+            self._first_index = {f"{request.line}.{i}": i for i in sorted(missing)}
+            params = with_changes(params, n=1)
+        for name, i in self._first_index.items():
+            seed = None if params.seed is None else choice_seed(params.seed, i)
+            engine.submit(prompt, with_changes(params, seed=seed), request_id=name, **keywords)
+        self.request_ids: Collection[Hashable] = self._first_index.keys()
+
+    def take(self, update: Update) -> JsonObject | None:
+        if not (completion := update.completion):
+            return None
+        if completion.finish_reason == "error":
+            raise InputError(str(completion.stop_reason))
+        request, parts = self._request, self._parts
+        if len(completion.token_ids) != request.params.max_tokens:
+            parts = parts | identity.of_limit(completion, *self._model)
+        index = self._first_index[update.request_id] + completion.index
+        fields = result(completion) | {"prompt_index": request.number, "index": index}
+        checks = {"request_digest": request.digest(parts, request.results), "identity": parts}
+        return _head(request) | fields | checks
+
+
+def _head(row: RowRequest | BadRow) -> JsonObject:
+    metadata = {columns.METADATA: row.metadata} if row.metadata else {}
+    return {"line": row.line, "id": row.id, **metadata}
 
 
 def _prompt(form: str, value: object, chat: bool) -> RowPrompt:
@@ -122,6 +169,15 @@ def _prompt(form: str, value: object, chat: bool) -> RowPrompt:
     return value
 
 
+def _with_joined_parts(message: JsonObject) -> JsonObject:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    for x in parts:
+        if not (isinstance(x, dict) and x.get("type") == "text" and isinstance(x.get("text"), str)):
+            raise InputError(f"a message's content can only have parts of type text, not {show(x)}")
+    return message | {"content": "\n".join(x["text"] for x in parts)}
+
+
 def digest(asked: list[object], params: SamplingParams) -> str:
     """Covers only fields that are set, so that a new field leaves old digests as they are."""
     fields = declared(SamplingParams)
@@ -129,6 +185,10 @@ def digest(asked: list[object], params: SamplingParams) -> str:
     if params.structured_outputs:  # The order of a schema's properties is that of the output.
         chosen["structured_outputs"] = json.dumps(params.structured_outputs)
     return identity.digest([*asked, chosen])
+
+
+def without_platform(computation: Identity) -> Identity:
+    return {name: x for name, x in computation.items() if name not in identity.PLATFORM}
 
 
 def as_prompt(text: str, chat: bool) -> RowPrompt:
