@@ -17,18 +17,20 @@ from fnllm.models.layers.base import ForwardBatch
 from fnllm.models.lora import lora_slots
 from fnllm.models.weights import weight_shapes
 from fnllm_kernels import Ragged
-from tests import engines
+from tests import checkpoints, engines
 from tests.adapters import write
 from tests.models import passes
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
 IDS = engines.prompt(33)
+EMBEDDING, HEAD = "base_model.model.model.embed_tokens.weight", "base_model.model.lm_head.weight"
+TABLE, OUTPUT = map(checkpoints.tensors().get, ("model.embed_tokens.weight", "lm_head.weight"))
 
 
 @pytest.fixture
 def read(tiny):
-    return functools.partial(lora_slots.read, model=loader.read_model(tiny), dtype=jnp.float32)
+    return functools.partial(lora_slots.read, model=fnllm.load(tiny)[0], dtype=jnp.float32)
 
 
 def rewrite(folder, change):
@@ -39,6 +41,12 @@ def rewrite(folder, change):
 
 def renamed(old, new):
     return lambda tensors: {name.replace(old, new): x for name, x in tensors.items()}
+
+
+def nudged(tensor):
+    changed = tensor.copy()
+    changed[-1, -1] = np.nextafter(changed[-1, -1], np.inf)
+    return changed
 
 
 def empty_slots(model, slots, rank):
@@ -104,6 +112,59 @@ def test_the_digest_follows_what_an_adapter_computes(tmp_path, tiny, read):
     assert first == digest(lambda x: x | {"base_model.model.model.visual.qkv.lora_A.weight": x[A]})
     others = digest(seed=1), digest(alpha=9), digest(targets=["k_proj"]), digest(targets=["v_proj"])
     assert len({first, *others}) == 5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        renamed(".weight", ".default.weight"),
+        renamed(".weight", ".my-sql_2.weight"),
+        lambda x: x | {EMBEDDING: TABLE, HEAD: OUTPUT},
+        lambda x: x | {EMBEDDING: TABLE.astype("bfloat16")},
+        lambda x: x | {EMBEDDING: np.float32(np.float16(TABLE))},
+        lambda x: x | {EMBEDDING: TABLE[:-3]},
+        lambda x: x | {HEAD.replace("weight", "modules_to_save.default.weight"): OUTPUT},
+    ],
+)
+def test_an_adapters_name_and_unchanged_embeddings_change_nothing(tmp_path, tiny, read, change):
+    assert read(write(tmp_path, tiny)) == read(rewrite(tmp_path, change))
+
+
+def test_a_tied_head_is_compared_with_the_embedding(tmp_path):
+    weights = {k: x for k, x in checkpoints.tensors().items() if k != "lm_head.weight"}
+    tied = checkpoints.write(tmp_path / "tied", {"tie_word_embeddings": True}, weights)
+    read = functools.partial(lora_slots.read, model=fnllm.load(tied)[0], dtype=jnp.float32)
+    folder = write(tmp_path / "adapter", tied)
+    assert read(folder) == read(rewrite(folder, lambda x: x | {HEAD: TABLE}))
+    assert_refused(read, rewrite(folder, lambda x: x | {HEAD: OUTPUT}), "lm_head.weight differs")
+
+
+def test_embeddings_are_not_taken_on_trust(tmp_path, tiny):
+    rewrite(write(tmp_path, tiny), lambda x: x | {EMBEDDING: TABLE})
+    with pytest.raises(InputError, match=r"cannot compare .*not read from a checkpoint"):
+        fnllm.load_adapter(tmp_path, loader.read_model(tiny))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("trained", [None, ["embed_tokens", "lm_head"]])
+def test_reads_what_peft_saves_beside_an_adapter(tmp_path, tiny, read, trained):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    import transformers
+    from safetensors import torch as torch_files
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+    fields = {"target_modules": ["q_proj"], "init_lora_weights": False, "modules_to_save": trained}
+    theirs = peft.get_peft_model(base, peft.LoraConfig(**fields))
+    theirs.save_pretrained(tmp_path, save_embedding_layers=True)
+    path = tmp_path / "adapter_model.safetensors"
+    assert EMBEDDING in load_file(path)
+    saved = read(tmp_path)
+    own = {k: x.detach().clone() for k, x in theirs.named_parameters() if x.requires_grad}
+    torch_files.save_file(own, path)
+    assert (read(tmp_path), len(saved.updates)) == (saved, 3)
+    theirs.get_input_embeddings().weight.data[5] += 1
+    theirs.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert_refused(read, tmp_path, "differs from the base model's.*merge_and_unload")
 
 
 def test_a_config_saved_on_windows(tmp_path, tiny, read):
@@ -182,6 +243,10 @@ def test_refuses_a_config(tmp_path, tiny, read, config, cause):
         (lambda x: x | {A: x[A] * np.nan}, "lora_A has values that are not finite"),
         (lambda x: x | {B: x[B] + 3e38}, "lora_B has values that are not finite"),  # Once scaled.
         (lambda x: {}, "no LoRA tensors"),
+        (lambda x: x | renamed(".weight", ".sql.weight")(x), "adapters .'default', 'sql'.; save"),
+        (lambda x: x | {EMBEDDING: nudged(TABLE)}, "embed_tokens.weight differs.*merge_and_unload"),
+        (lambda x: x | {HEAD: nudged(OUTPUT)}, "lm_head.weight differs.*merge_and_unload"),
+        (lambda x: x | {EMBEDDING: np.tile(TABLE, (2, 1))}, "has shape.*merge_and_unload"),
     ],
 )
 def test_refuses_tensors(tmp_path, tiny, read, change, cause):

@@ -7,21 +7,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from fnllm.arrays import HostOrDevice
 from fnllm.errors import InputError, error_context
 from fnllm.models import registry
-from fnllm.models.checkpoint import hub, names
+from fnllm.models.checkpoint import hub, names, tensors
+from fnllm.models.checkpoint.tensors import FileTensor
+from fnllm.models.lora import saved_weights
 from fnllm.models.spec import Model
 from fnllm.models.weight_map import TOWERS
 from fnllm.validation import JsonObject, boolean, integer, number, show
 
 CONFIG, WEIGHTS = hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS
 
-_HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# A trainer's own state dict also has the adapter's name in each key, as in `lora_A.default.weight`.
+_HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.([^.]+))?\.weight")
 _PREFIXES = re.compile(r"^(base_model\.|model\.|language_model\.)+")
 # transformers calls two of Kimi Linear's modules otherwise than its checkpoint does.
 _RENAMED = {
@@ -29,7 +31,6 @@ _RENAMED = {
     ".self_attn.f_a_proj": ".self_attn.forget_gate.f_a_proj",
 }
 _TASKS = "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"  # The others bring a head.
-_FLOATS = "F64", "F32", "F16", "BF16"
 
 # These describe the adapter or its training. PEFT adds a field for each new variant of LoRA, so
 # any that is neither here nor in `PeftConfig` must be off.
@@ -65,6 +66,7 @@ class PeftConfig:
     exclude_modules: list[str] | str = ""
     layers_to_transform: list[int] | int = dataclasses.field(default_factory=list)
     layers_pattern: list[str] | str = ""
+    modules_to_save: list[str] = dataclasses.field(default_factory=list)
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         rank = _rank("r", _first_match(self.rank_pattern, module, self.r))
@@ -118,14 +120,16 @@ def read_updates(
     """The updates, by the name in `shapes` of the matrix that each adds to."""
     updates, known = {}, {module_of(matrix): matrix for matrix in shapes}
     family = registry.get(model.family)
-    for module, halves in _read_halves(folder).items():
+    modules, whole = _read_tensors(folder)
+    for module, halves in modules.items():
         name = names.short_name(family, f"{_PREFIXES.sub('', module)}.weight")
         if name.startswith(model.unused_tensors):
             continue
         if not (matrix := known.get(module_of(name))):
             raise InputError(
                 f"{module} is not a linear module that takes an adapter in this model; "
-                "routers, routed experts, kv_b_proj and the head take none"
+                "routers, routed experts, kv_b_proj and the head take none, "
+                f"so {saved_weights.REMEDY}"
             )
         if matrix in updates:
             raise InputError(f"{module} is stored twice, with different prefixes")
@@ -137,6 +141,14 @@ def read_updates(
         a = _convert(f"{module}.lora_A", halves.get("A"), (rank, inputs), 1, dtype)
         b = _convert(f"{module}.lora_B", halves.get("B"), (outputs, rank), scale, dtype)
         updates[matrix] = LoraUpdate(a, b)
+    with error_context(CONFIG):
+        saved = list(map(saved_weights.module_of, whole))
+        for end in config.modules_to_save:
+            if not any(x.endswith(end) or f".{end}." in x for x in saved):
+                cause = "is not supported unless the file has an unchanged copy of that module"
+                raise InputError(f"modules_to_save {show(end)} {cause}")
+    if whole:
+        saved_weights.require_unchanged(model, whole)
     if not updates:
         raise InputError(f"{WEIGHTS} has no LoRA tensors for a text model")
     return updates
@@ -149,25 +161,38 @@ def module_of(matrix: str) -> str:
     return matrix.removesuffix(".weight")
 
 
-def _read_halves(folder: Path) -> dict[str, dict[str, np.ndarray]]:
-    """For each module's name in PEFT, its tensors "A" and "B"."""
+def _read_tensors(folder: Path) -> tuple[dict[str, dict[str, np.ndarray]], dict[str, FileTensor]]:
+    """For each module's name in PEFT, its tensors "A" and "B"; and the weights that are whole."""
     if not (folder / WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
         raise InputError("adapter_model.bin is a pickle; save it with safe_serialization=True")
     with error_context(f"cannot read {WEIGHTS}"):
-        file = safetensors.safe_open(folder / WEIGHTS, "np")
+        stored = {x.name: x for x in tensors.in_file(folder / WEIGHTS)}
     modules: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
-    with file:
-        for name in file.keys():  # noqa: SIM118
-            if _PREFIXES.sub("", name).startswith(TOWERS):
-                continue
-            if not (half := _HALF.fullmatch(name)):
-                raise InputError(f"tensor {name} is not the lora_A or lora_B of a linear module")
-            if (stored := file.get_slice(name).get_dtype()) not in _FLOATS:
-                raise InputError(f"tensor {name} is {stored}: quantised adapters are not supported")
-            if half[2] in modules[half[1]]:
-                raise InputError(f"{half[1]} is stored twice, with different prefixes")
-            modules[half[1]][half[2]] = file.get_tensor(name)
-    return modules
+    whole, adapter_names = {}, set()
+    for name, tensor in stored.items():
+        if _PREFIXES.sub("", name).startswith(TOWERS):
+            continue
+        if tensor.dtype not in tensors.FLOATS:
+            raise InputError(
+                f"tensor {name} is {tensor.dtype}: quantised adapters are not supported"
+            )
+        if ".lora_" not in name:
+            whole[name] = tensor
+            continue
+        if not (half := _HALF.fullmatch(name)):
+            cause = "is not the lora_A or lora_B of a linear module"
+            raise InputError(f"tensor {name} {cause}; {saved_weights.REMEDY}")
+        adapter_names.add(half[3] or "default")
+        if len(adapter_names) > 1:
+            remedy = "save one with save_pretrained(selected_adapters=[name])"
+            raise InputError(
+                f"{WEIGHTS} holds the adapters {show(sorted(adapter_names))}; {remedy}"
+            )
+        if half[2] in modules[half[1]]:
+            raise InputError(f"{half[1]} is stored twice, with different prefixes")
+        with error_context(f"cannot read {WEIGHTS}"):
+            modules[half[1]][half[2]] = tensor.read()
+    return modules, whole
 
 
 def _convert(
