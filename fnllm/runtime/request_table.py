@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32, Real
 
+from fnllm.scheduler import cached_tokens, fairness
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.events import wrap
-from fnllm.scheduler.policies import Policy, Requests, orders_by_priority
+from fnllm.scheduler.policies import Requests, orders_by_priority
 from fnllm.scheduler.state import Route, SchedulerState, view
 from fnllm.validation import INT_MAX
 
@@ -32,9 +33,13 @@ class Queued(NamedTuple):
     has_deadline: Int32[Array, " n"]
     length: Int32[Array, " n"]
     limit: Int32[Array, " n"]
+    choices: Int32[Array, " n"]
+    cached: Int32[Array, " n"]
 
 
-_NUMBER, _PRIORITY = map(Queued._fields.index, ("number", "priority"))
+_NUMBER, _PRIORITY, _CHOICES, _CACHED = map(
+    Queued._fields.index, ("number", "priority", "choices", "cached")
+)
 
 
 class Order(NamedTuple):
@@ -43,9 +48,12 @@ class Order(NamedTuple):
     can_requeue: Bool[Array, " rows"]  # The row waits, and has nothing that it would lose.
 
 
-def order_queue(policy: Policy, state: SchedulerState, columns: Int32[Array, "columns n"]) -> Order:
+def order_queue(
+    config: SchedulerConfig, state: SchedulerState, columns: Int32[Array, "columns n"]
+) -> Order:
     """A pure function. The policy sees the queued requests as further rows of the table."""
-    in_table, rows, queued = view(state), len(state.rows.status), Queued(*columns)
+    policy, rows, queued = config.policy, config.rows, Queued(*columns)
+    in_table = view(cached_tokens.looked_up(config, state))
     in_queue = Requests(
         waiting=queued.length > 0,
         admitted=jnp.zeros(len(queued.length), bool),
@@ -56,6 +64,7 @@ def order_queue(policy: Policy, state: SchedulerState, columns: Int32[Array, "co
         length=queued.length,
         limit=queued.limit,
         computed=jnp.zeros_like(queued.length),
+        cached=queued.cached,
     )
 
     def extend(current: Array, initial: Array) -> Array:
@@ -76,7 +85,8 @@ def blank_columns() -> Columns:
 class RequestTable(Generic[T]):
     def __init__(self, config: SchedulerConfig) -> None:
         self.by_row: dict[int, T] = {}
-        self._by_priority = orders_by_priority(config.policy)
+        self._config, self._by_priority = config, orders_by_priority(config.policy)
+        self._reads_cached = not self._by_priority and cached_tokens.are_read(config)
         self._free_rows = list(reversed(range(config.rows)))
         self._row_columns = np.zeros((len(Queued._fields), config.rows), np.int32)
         self._queued: dict[int, T] = {}  # By number.
@@ -101,11 +111,12 @@ class RequestTable(Generic[T]):
         limit: int,
         priority: int = 0,
         deadline: int | None = None,
+        choices: int = 1,
     ) -> None:
         """`number` counts the requests in the order of submission."""
         self._queued[key := int(wrap(number))] = request
-        has_deadline = deadline is not None
-        self._added.append((key, priority, int(wrap(deadline or 0)), has_deadline, length, limit))
+        due = int(wrap(deadline or 0)), deadline is not None
+        self._added.append((key, priority, *due, length, limit, choices, 0))
 
     def remove(self, number: int) -> None:
         """Drops a request from the queue, if it is there."""
@@ -116,17 +127,24 @@ class RequestTable(Generic[T]):
         del self.by_row[row]
         self._free_rows.append(row)
 
-    def assign(self, order: Callable[[Columns], Order]) -> tuple[dict[int, T], dict[int, T]]:
+    def assign(
+        self, order: Callable[[Columns], Order], cached: Callable[[list[T]], np.ndarray]
+    ) -> tuple[dict[int, T], dict[int, T]]:
         """Fills the free rows. Returns, by row, the requests that were requeued and assigned.
 
-        A requeued request's row goes to another. `order` is asked only if requests came or went.
+        A requeued request's row goes to another. `order` is asked only if requests came or went,
+        and `cached`, for the tokens that are cached of queued requests, only if the policy looks.
         """
         has_changed = bool(self._added or self._free_rows)
         is_sorted = self._update_columns()
         if not (has_changed and self._queued):
             return {}, {}
         all_fit = len(self._queued) <= len(self._free_rows)
-        requeued = {} if all_fit or (self._by_priority and is_sorted) else self._sort(order)
+        is_sorted = is_sorted and self._by_priority and not self._has_large_and_small()
+        if self._reads_cached and not all_fit:
+            numbers = self._columns[_NUMBER].tolist()
+            self._columns[_CACHED] = cached([self._queued[x] for x in numbers])
+        requeued = {} if all_fit or is_sorted else self._sort(order)
         taken, self._columns = np.split(self._columns, [len(self._free_rows)], axis=1)
         assigned = {}
         for column in taken.T:
@@ -149,6 +167,11 @@ class RequestTable(Generic[T]):
             self._removed = []
         return is_sorted
 
+    def _has_large_and_small(self) -> bool:
+        choices = self._row_columns[_CHOICES, list(self.by_row)], self._columns[_CHOICES]
+        large = fairness.is_large(self._config, np.concatenate(choices))
+        return bool(large.any() and not large.all())
+
     def _sort(self, order: Callable[[Columns], Order]) -> dict[int, T]:
         """Sorts the queue, and requeues the waiting rows that come after too many others."""
         scores, length = [], self._columns.shape[1]
@@ -159,8 +182,7 @@ class RequestTable(Generic[T]):
             scores.append(ordered.of_queued[: chunk.shape[1]])
         rows = np.array([x for x in self.by_row if ordered.can_requeue[x]], int)
         columns = np.concatenate([self._row_columns[:, rows], self._columns], axis=1)
-        arrival = columns[_NUMBER] - columns[_NUMBER, 0]  # Numbers wrap.
-        ranking = np.lexsort((arrival, np.concatenate([ordered.of_rows[rows], *scores])))
+        ranking = self._rank(columns, np.concatenate([ordered.of_rows[rows], *scores]), rows)
         stays = np.zeros(len(ranking), bool)
         stays[ranking[: len(rows) + len(self._free_rows)]] = True
         stays[len(rows) :] = False
@@ -170,3 +192,14 @@ class RequestTable(Generic[T]):
             self._queued[int(self._row_columns[_NUMBER, row])] = request
             self.free(row)
         return requeued
+
+    def _rank(self, columns: Columns, scores: np.ndarray, movable: np.ndarray) -> np.ndarray:
+        """As in `fairness.rank`. `columns` are the `movable` rows', and then the queue's."""
+        config, arrival = self._config, columns[_NUMBER] - columns[_NUMBER, 0]  # Numbers wrap.
+        ranking = np.lexsort((arrival, scores))
+        if not (large := fairness.is_large(config, columns[_CHOICES, ranking])).any():
+            return ranking
+        others = self._row_columns[_CHOICES, list(self.by_row.keys() - set(movable.tolist()))]
+        place = np.count_nonzero(fairness.is_large(config, others)) + np.cumsum(large)
+        surplus = large & (place > fairness.share_of(config.max_num_seqs))
+        return ranking[np.lexsort((surplus, scores[ranking]))]

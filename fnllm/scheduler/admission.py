@@ -72,7 +72,8 @@ def admit(
     """
     requests, remote = view(state), state.takes(Route.RECEIVE)
     sent_back = np.array([Reason.PREEMPTED, Reason.SUSPENDED, Reason.OUTDATED])
-    is_open = ~jnp.any(jnp.isin(decisions.reason, sent_back))
+    # A row that gave up its slot did so for another to start.
+    is_open = ~jnp.any(jnp.isin(decisions.reason, sent_back) & (decisions.ledger != Ledger.SLOTS))
     waiting = requests.waiting & (decisions.reason == Reason.NONE)
     allowed = waiting & config.policy.admit(state.policy_state, requests)
     reason = jnp.where(allowed, int(Reason.QUEUED), int(Reason.HELD_BY_POLICY))

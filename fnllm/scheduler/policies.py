@@ -24,6 +24,7 @@ class Requests(NamedTuple):
     length: Int32[Array, " rows"]  # The prompt and the tokens generated so far.
     limit: Int32[Array, " rows"]  # The length at which it must stop.
     computed: Int32[Array, " rows"]
+    cached: Int32[Array, " rows"]  # Its first tokens whose KV is there. Reading it costs a lookup.
 
 
 class Policy(NamedTuple):

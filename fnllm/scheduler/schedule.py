@@ -6,7 +6,15 @@ from jaxtyping import Array, Bool, Int32
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, for_each, mask_index, zeros
 from fnllm.cache import prefix_hash
-from fnllm.scheduler import admission, batching, ledgers, preemption, transfers
+from fnllm.scheduler import (
+    admission,
+    batching,
+    cached_tokens,
+    fairness,
+    ledgers,
+    preemption,
+    transfers,
+)
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Usage, undecided
 from fnllm.scheduler.events import Events, receive
@@ -20,18 +28,17 @@ def schedule(
     config: SchedulerConfig, state: SchedulerState, events: Events
 ) -> tuple[SchedulerState, Plan, Decisions]:
     """Plans a step. Earlier plans may be uncommitted, provided that all run in order."""
-    state = receive(config, state, events)
-    policy, requests = config.policy, view(state)
-    order = jnp.lexsort((requests.arrival, policy.order(state.policy_state, requests)))
-    order = order.astype(jnp.int32)
+    state = cached_tokens.looked_up(config, receive(config, state, events))
     wanted = ledgers.wanted_pages(config, state)
+    ranking = fairness.rank(config, state, wanted)
+    order = ranking.order
 
     decisions = undecided(config.rows, len(config.pages), config.most_evicted)
     state, decisions = admission.refuse(config, state, decisions)
     if state.transfers:
         state, decisions = transfers.abandon(config, state, decisions)
     state, decisions = preemption.record_outdated(state, decisions)
-    state, decisions, stores = preemption.preempt(config, state, decisions, wanted)
+    state, decisions, stores = preemption.preempt(config, state, decisions, wanted, ranking)
     state, decisions, new_rows, loads = admission.admit(config, state, decisions, wanted, order)
     if state.adapters:
         state, decisions = ledgers.load_adapters(state, decisions)
@@ -59,9 +66,9 @@ def schedule(
 
     pages = jnp.array([[x.size, x.size - x.available, x.num_idle] for x in state.pools])
     decisions = decisions._replace(usage=Usage(*pages.T))
-    policy_state = policy.update(state.policy_state, view(state), decisions)
+    policy_state = config.policy.update(state.policy_state, view(state), decisions)
     plan = Plan(decisions.folded, stores, new_rows, batch, snapshots, loads, compaction)
-    return state._replace(policy_state=policy_state), plan, decisions
+    return state._replace(policy_state=policy_state, cached=None), plan, decisions
 
 
 @jax.named_scope("commit")

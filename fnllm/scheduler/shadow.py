@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, compact_indices, count, mask_index, zeros
+from fnllm.scheduler import cached_tokens
 from fnllm.scheduler.config import SchedulerConfig, TransferLimits
 from fnllm.scheduler.decisions import Decisions, Reason
 from fnllm.scheduler.events import Events
@@ -135,9 +136,10 @@ def compare(
     is_first = answer.examined & differs & (tally.counts.differing == 0)
     new = alone & (tally.counted != state.rows.arrived)
     of_kind = answer.kind == arange(len(RequestPhase))[:, None]
+    requests = view(cached_tokens.looked_up(other, state))
     return tally._replace(
         # The shadow's own state follows what really happened.
-        policy_state=other.policy.update(tally.policy_state, view(state), decisions),
+        policy_state=other.policy.update(tally.policy_state, requests, decisions),
         counts=add(tally.counts, Counts(jnp.int32(1), *flags)),
         first_step=jnp.where(is_first, tally.counts.steps, tally.first_step),
         first_lists=jnp.where(is_first, arms.listed, tally.first_lists),

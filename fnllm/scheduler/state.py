@@ -46,6 +46,7 @@ class Rows(NamedTuple):
     status: Int32[Array, " rows"]
     arrived: Int32[Array, " rows"]  # The request's number, in the order of submission.
     admitted: Int32[Array, " rows"]  # The state's `serial` at admission. It names the attempt.
+    choices: Int32[Array, " rows"]  # The `n` of the request that it is a choice of.
     priority: Int32[Array, " rows"]
     deadline: Int32[Array, " rows"]
     has_deadline: Bool[Array, " rows"]
@@ -151,6 +152,7 @@ class SchedulerState(NamedTuple):
     arrivals: Int  # One more than the highest number that a request has had.
     serial: Int
     clock: Int
+    cached: PyTree = None  # `Requests.cached`, only while a policy that reads it is being asked.
 
     @property
     def attention(self) -> tuple[Pool, ...]:
@@ -248,6 +250,7 @@ def view(state: SchedulerState) -> Requests:
         length=rows.length,
         limit=rows.limit,
         computed=rows.computed,
+        cached=rows.computed if state.cached is None else state.cached,
     )
 
 

@@ -17,6 +17,7 @@ SHORTEST_FIRST = fnllm.max_utilization()._replace(
     order=lambda state, requests: state["sign"] * requests.limit - state["bonus"],
 )
 NEWEST_FIRST = fnllm.max_utilization()._replace(order=lambda state, requests: -requests.arrival)
+MOST_CACHED_FIRST = fnllm.max_utilization()._replace(order=lambda state, requests: -requests.cached)
 
 
 def never(state, requests):
@@ -112,3 +113,85 @@ def test_a_policy_that_never_admits_is_named(tiny, reference):
         engines.assert_clean(engine)
     reference.check(done.pop(("admitted", 0)))
     assert [x.finish_reason for x in done.values()] == ["error"] * 20
+
+
+def steps_for(engine, updates, name, length=8):
+    """From a plain request's submission to its end."""
+    engine.submit(prompt(5, 99), greedy(length), request_id=name)
+    steps = 0
+    while (name, 0) not in completions(updates):
+        updates += engine.step()
+        steps += 1
+    return steps
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_many_choices_do_not_hold_up_a_plain_request(tiny, reference, tmp_path, overlap):
+    with engines.make(tiny, overlap=overlap) as engine:
+        engine.submit(prompt(9), greedy(1500))
+        engine.step()
+        beside_plain = steps_for(engine, [], "plain")
+    with engines.make(tiny, overlap=overlap, trace=tmp_path) as engine:
+        engine.submit(prompt(9), greedy(1500, n=128, temperature=1), request_id="many")
+        updates = engine.step() + engine.step()
+        for name in "first", "second", "third":
+            assert steps_for(engine, updates, name) <= beside_plain + 1 <= 2 * beside_plain
+            updates += engine.step() + engine.step()
+        assert ("preempted", "slots") in {(x.reason, x.ledger) for x in engine.decisions}
+        engine.cancel("many")
+        drain(engine)
+        engines.assert_clean(engine)
+    reference.check(*completions(updates).values())
+    traces.check(engine, tmp_path)
+
+
+def test_choices_that_gave_way_keep_their_bits(tiny, reference):
+    with engines.make(tiny) as engine:
+        engine.submit(prompt(20), greedy(12, n=7, temperature=1), request_id="many")
+        updates = engine.step() + engine.step() + engine.step()
+        for i in range(3):
+            engine.submit(prompt(5, i), greedy(), request_id=i)
+        done = completions(updates + drain(engine))
+        assert engine.explain("many", 3).preemptions > 0
+        assert set(starts(engine)[4:6]) == {0, 1}  # Half of the slots.
+    assert len(done) == 10
+    reference.check(*done.values())
+
+
+def test_requests_with_like_numbers_of_choices_keep_their_order(tiny):
+    with engines.make(tiny) as engine:
+        for i in range(3):
+            engine.submit(prompt(5, i), greedy(n=6), request_id=i)
+        drain(engine)
+        assert sorted(starts(engine)[:8]) == [0] * 6 + [1] * 2
+        assert "preempted" not in engines.reasons(engine)
+
+
+@pytest.mark.slow
+def test_a_policy_sees_what_is_cached_of_the_whole_queue(tiny, reference, tmp_path):
+    stem = prompt(1100, 7)
+    with engines.make(tiny, policy=MOST_CACHED_FIRST, trace=tmp_path) as engine:
+        engine.generate([stem], greedy(1))
+        engine.decisions.clear()
+        for i in range(70):
+            engine.submit(prompt(20, 100 + i), greedy(1), request_id=i)
+        engine.submit(stem, greedy(1), request_id="salted", cache_salt="another")
+        engine.submit(stem[:16], greedy(1), request_id="its last token is computed")
+        for length in 40, 1060, 1100, 17, 600, 1040:
+            engine.submit(stem[:length], greedy(1), request_id=f"{length}")
+        done = completions(drain(engine))
+        assert set(starts(engine)[:3]) == {"1100", "1060", "1040"}  # A step attaches no more.
+        assert set(starts(engine)[3:7]) == {"600", "40", "17", 0}
+    reference.check(done["1100", 0], done[0, 0])
+    traces.check(engine, tmp_path, policy=MOST_CACHED_FIRST)
+
+
+@pytest.mark.slow
+def test_the_simulator_shows_a_policy_the_cache_as_the_engine_does(tiny, tmp_path):
+    workload = "synthetic:requests=40,input=520-560,output=4,prefix=512,prefixes=8"
+    with engines.make(tiny, policy=MOST_CACHED_FIRST, overlap=True) as engine:
+        real = fnllm.run_workload(engine, workload)
+    found = simulations.simulate(tiny, workload, policy=MOST_CACHED_FIRST)
+    assert found.table["cached_tokens"].tolist() == real.table["cached_tokens"].tolist()
+    in_order = simulations.simulate(tiny, workload).summary()["prefix_hit_rate"]
+    assert found.summary()["prefix_hit_rate"] > 1.2 * in_order
