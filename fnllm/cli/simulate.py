@@ -2,7 +2,8 @@
 
 Runs a workload through the real scheduler and cache, with a cost model in place of the network.
 Only the model's config is read. With --real, an Engine runs the same workload against the clock.
-The exit status is 1 if a request failed or never finished.
+--trace records either kind of run for `fnllm report`. The exit status is 1 if a request failed or
+never finished.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from fnllm.tools.workloads.workload import TrafficOptions, Workload
 from fnllm.validation import JsonObject, literal, show
 
 MOST_RUNS = 1000
-_ONLY_REAL = "trace", "load_format", "kernels"
+_ONLY_REAL = "load_format", "kernels"
 
 
 def define(values: flags.FlagValues) -> None:
@@ -59,6 +60,8 @@ def run(values: flags.FlagValues) -> int:
     given |= option_flags.read(values, SimulationOptions)
     labels, workload = _grid(values.sweep or [], given), formats.read(values.workload)
     arms = [given | {name: literal(x) for name, x in label.items()} for label in labels]
+    if len(arms) > 1 and "trace" in arms[0] and len({x["trace"] for x in arms}) < len(arms):
+        raise InputError("--trace holds one run, so it cannot go with --sweep")
     done: list[Results] = []
     runs = (_measured if values.real else _simulated)(values.model, workload, arms)
     for label, result in zip(labels, runs, strict=True):
@@ -104,8 +107,6 @@ def _simulated(model: str, workload: Workload, arms: list[JsonObject]) -> Iterat
 def _measured(model: str, workload: Workload, arms: list[JsonObject]) -> Iterator[Results]:
     for name in arms[0].keys() & declared(SimulationOptions).keys():
         raise InputError(f"--{name} has no effect with --real")
-    if len(arms) > 1 and "trace" in arms[0] and len({x["trace"] for x in arms}) < len(arms):
-        raise InputError("--trace holds one run, so it cannot go with --sweep")
     loads = [take(TrafficOptions, arm) for arm in arms]
     for arm in arms:
         options.parse(arm)

@@ -194,7 +194,7 @@ def test_the_command_runs_a_real_engine_too(run, monkeypatch):
         ("--prefill_workers=1 --link_bandwidth=400Gb", "may mean bits"),
         ("--sweep=ranks", "must be like"),
         ("--sweep=speculative_tokens=1,2", "cannot be simulated"),
-        ("--trace=somewhere", "cannot be simulated"),
+        ("--kernels=native", "cannot be simulated"),
         ("--routing=least_loaded", "no effect with one rank"),
         ("--link_bandwidth=1GB", "no effect with no prefill_workers"),
         ("--prefill_workers=1 --prefill_options=page_size=8", "has no 'page_size'"),

@@ -1,6 +1,7 @@
 """`simulate`: sizes the workers, and runs a workload through them."""
 
 import concurrent.futures
+import contextlib
 import functools
 import os
 
@@ -16,6 +17,8 @@ from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.tools.simulate import calibrate, cost_model, options, worker_config
 from fnllm.tools.simulate.cluster import Cluster, Simulation
 from fnllm.tools.simulate.worker import SimWorker, start_workers
+from fnllm.tools.simulate.worker_config import WorkerConfig
+from fnllm.tools.simulate.worker_trace import WorkerTrace
 from fnllm.tools.workloads import formats
 from fnllm.tools.workloads.results import Results, Table
 from fnllm.tools.workloads.workload import Workload
@@ -68,22 +71,23 @@ def prepare(model: hub.ModelName, workload: Workload, /, **keywords: object) -> 
             f"the schedulers' tables would take {readable(need)}, but {readable(free)} is free; "
             "give fewer workers, or a lower kv_cache_memory_bytes, max_model_len or max_num_seqs"
         )
-    return Simulation(workload, cluster, traffic, engine, rank, prefill, fit_error)
+    return Simulation(model, workload, cluster, traffic, engine, rank, prefill, fit_error)
 
 
 def run(simulation: Simulation, progress: bool | None = None) -> Results:
     workload, chosen = simulation.workload, simulation.options
     quick = bool(workload.output_length.sum() < QUICK_TOKENS)
 
-    def start(role: worker_config.WorkerConfig | None, count: int) -> list[SimWorker]:
-        return start_workers(role, count, workload, jump=chosen.jump, quick=quick) if role else []
+    def start(role: WorkerConfig | None, traces: list[WorkerTrace | None]) -> list[SimWorker]:
+        return start_workers(role, traces, workload, jump=chosen.jump, quick=quick) if role else []
 
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        counts = chosen.ranks, simulation.engine.children
-        ranks, prefill = pool.map(start, (simulation.rank, simulation.prefill), counts)
-    cluster = Cluster(simulation, ranks, prefill)
-    with console.progress_bar(len(workload), progress) as advance:
-        cluster.run(advance)
+    with contextlib.ExitStack() as resources:
+        traces = _open_traces(simulation, resources)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            ranks, prefill = pool.map(start, (simulation.rank, simulation.prefill), traces)
+        cluster = Cluster(simulation, ranks, prefill)
+        with console.progress_bar(len(workload), progress) as advance:
+            cluster.run(advance)
     details = {
         "ranks": len(ranks),
         "routing": chosen.routing,
@@ -97,6 +101,27 @@ def run(simulation: Simulation, progress: bool | None = None) -> Results:
         details |= {"prefill": link | simulation.prefill.describe(), "transfers": cluster.transfers}
     shadow = simulation.rank.shadow and _shadow_report(ranks, cluster.table)
     return Results(True, cluster.table, simulation.traffic.latency_target, details, shadow)
+
+
+def _open_traces(
+    simulation: Simulation, resources: contextlib.ExitStack
+) -> tuple[list[WorkerTrace | None], list[WorkerTrace | None]]:
+    """Of the ranks, and of the prefill workers. A lone rank has the folder itself."""
+    root, ranks = simulation.engine.trace, simulation.options.ranks
+
+    def open_trace(role: WorkerConfig | None, name: str) -> WorkerTrace | None:
+        if not (root and role):
+            return None
+        startup.claim_trace_folder(folder := os.path.join(root, name))
+        trace = WorkerTrace(folder, simulation.model, role)
+        resources.callback(trace.close)
+        return trace
+
+    startup.claim_trace_folder(root)
+    return (
+        [open_trace(simulation.rank, f"rank-{i}" if ranks > 1 else "") for i in range(ranks)],
+        [open_trace(simulation.prefill, f"prefill-{i}") for i in range(simulation.engine.children)],
+    )
 
 
 def _shadow_report(ranks: list[SimWorker], table: Table) -> ShadowReport:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fnllm.config.options import EngineOptions
 from fnllm.disagg.affinity import PROMPT_START, affinity
+from fnllm.models.checkpoint import hub
 from fnllm.scheduler.decisions import GIVEN_UP, Reason, among
 from fnllm.scheduler.state import Route
 from fnllm.tools.simulate.cost_model import NEVER, SECOND
@@ -28,6 +29,7 @@ _OF_TRANSFERS = GIVEN_UP | among(Reason.IN_TRANSFER, Reason.PREEMPTED)
 class Simulation:
     """Checked and sized, and ready to run."""
 
+    model: hub.ModelName
     workload: Workload
     options: SimulationOptions
     traffic: TrafficOptions
@@ -98,7 +100,7 @@ class Cluster:
         self._wakes[worker] = min(self._wakes[worker], max(self._now, self._committed[worker]))
 
     def _notify(self, request: SimRequest, event: str) -> None:
-        request.worker.send_event(event, request)
+        request.worker.send_event(self._now, event, request)
         self._wake(request.worker)
 
     def _send(self, by_timer: bool = False) -> None:
@@ -109,7 +111,7 @@ class Cluster:
                 rank = min(range(len(self._ranks)), key=lambda i: self._unfinished[self._ranks[i]])
             self.table["sent"][index], self.table["rank"][index] = self._now / SECOND, rank
             worker, self._may_send = self._ranks[rank], self._may_send - 1
-            worker.add(index, Route.RECEIVE if self._prefill else Route.LOCAL)
+            worker.add(self._now, index, Route.RECEIVE if self._prefill else Route.LOCAL)
             self._unfinished[worker] += 1
             self._wake(worker)
         if self._unsent and self._may_send and not self._has_send_timer:
@@ -146,7 +148,8 @@ class Cluster:
     def _end(self, request: SimRequest, status: str) -> None:
         self.table["status"][request.index] = status
         self.table["finished"][request.index] = self._now / SECOND
-        if request.worker.end(request):
+        error = "its transfer was given up" if status == "failed" else ""
+        if request.worker.end(self._now, request, error):
             self._wake(request.worker)
         self._unfinished[request.worker] -= 1
         self._may_send += 1
@@ -161,7 +164,7 @@ class Cluster:
             enumerate(self._prefill),
             key=lambda x: (self._asked[request.worker, x[1]], affinity(start, x[0])),
         )
-        transfer = SimTransfer(request, worker.add(request.index, Route.SEND), size)
+        transfer = SimTransfer(request, worker.add(self._now, request.index, Route.SEND), size)
         self._active[request] = self._active[transfer.sender] = transfer
         self._asked[request.worker, worker] += len(prompt)
         self._wake(worker)
@@ -207,6 +210,6 @@ class Cluster:
             if was_moving and link:
                 self._start_transfer(link[0])
         self._notify(sender, "cancelled")
-        sender.worker.end(sender)
+        sender.worker.end(self._now, sender)
         if event:
             self._notify(receiver, event)

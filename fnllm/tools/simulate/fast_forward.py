@@ -34,6 +34,8 @@ _TO_COMPLETION = POLICIES["guaranteed_no_evict"].reserve
 def is_possible(static: SimConfig) -> bool:
     """A policy with a state or a reservation of its own could act in any step."""
     reserves = [x.reserve for x in POLICIES.values()]
+    if static.traced:  # A trace has every step.
+        return False
     return all(is_stateless(x) and x.policy.reserve in reserves for x in static.configs)
 
 

@@ -25,7 +25,7 @@ OF_WORKER = (
 )
 OF_MODEL = *FORMATS, "page_size", "max_model_len", "num_scheduler_steps"
 OF_TRANSFERS = "transfer_timeout", *RECEIVING
-OF_ENGINE = *OF_MODEL, *OF_WORKER, "prefill_workers", *OF_TRANSFERS, *SHADOW
+OF_ENGINE = *OF_MODEL, *OF_WORKER, "prefill_workers", *OF_TRANSFERS, *SHADOW, "trace"
 
 
 def _settings(name: str, value: object, known: tuple[str, ...]) -> JsonObject:
@@ -133,6 +133,8 @@ def without_effect(keywords: Mapping[str, object]) -> dict[str, str]:
     if not keywords.get("prefill_workers"):
         names = *OF_TRANSFERS, "prefill_options", "link_bandwidth"
         causes |= dict.fromkeys(names, "no prefill_workers")
+    if keywords.get("trace") and keywords.get("jump"):
+        causes["jump"] = "trace, which needs every step"
     return {name: x for name, x in causes.items() if keywords.get(name) is not None}
 
 

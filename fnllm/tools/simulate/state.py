@@ -8,7 +8,8 @@ from jaxtyping import Array, Int32, Int64, PyTree
 
 from fnllm.arrays import Int, zeros
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.plan import Batch, no_batch
+from fnllm.scheduler.decisions import Decisions
+from fnllm.scheduler.plan import Batch, RunProgress, no_batch
 from fnllm.scheduler.shadow import Counts
 from fnllm.tools.simulate.cost_model import Costs, Long, StepWork, Timeline
 
@@ -23,6 +24,7 @@ class SimConfig(NamedTuple):
     shadow: SchedulerConfig | None
     stages: int
     overlap: bool
+    traced: bool  # Then a call takes one step at most, and returns its `StepRecord`.
 
     @property
     def lag(self) -> int:
@@ -55,6 +57,15 @@ class RequestLog(NamedTuple):
     cached: Int32[Array, " rows"]
     preemptions: Int32[Array, " rows"]
     fetched: Int32[Array, " rows"]  # The sheets that its latest transfer brings.
+
+
+class StepRecord(NamedTuple):
+    """What a trace needs of a step: its decisions, and the plan that it committed."""
+
+    decisions: Decisions
+    row: Int32[Array, " runs"]
+    size: Int32[Array, " runs"]
+    progress: RunProgress
 
 
 class SteadyDecode(NamedTuple):

@@ -33,6 +33,7 @@ LONGEST_STEP = 9000  # Seconds. Their femtoseconds must fit in 63 bits.
 class WorkerConfig(NamedTuple):
     """What the workers of one role have in common."""
 
+    options: EngineOptions
     config: SchedulerConfig
     shadow: ShadowConfig | None
     stages: int
@@ -64,7 +65,7 @@ def build(
     fitted: Costs | None,
 ) -> WorkerConfig:
     """Sizes a worker as an Engine on that hardware would size itself."""
-    profile = profile.with_option(options.quantization)
+    profile, given = profile.with_option(options.quantization), options
     model, device = profile.model, hardware.device
     # Tables cost time in proportion to their length, so they are no longer than the workload needs.
     longest = int(np.max(workload.input_length + workload.output_length))
@@ -93,6 +94,7 @@ def build(
     _check_step_time(config, costs, profile.sparsity)
     pages = config.units * sum(config.layout.pages_per_unit) + sum(config.host_pages)
     return WorkerConfig(
+        given,
         config,
         scheduler_overrides.shadow_config(config, options),
         hardware.pipeline_stages,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,9 +11,9 @@ from jaxtyping import Array, Bool, Int32
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, assign, count, for_each, when, zeros
 from fnllm.scheduler import schedule, shadow, transfers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.decisions import Decisions, Reason
+from fnllm.scheduler.decisions import Decisions, Reason, undecided
 from fnllm.scheduler.events import Events
-from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, RunProgress
+from fnllm.scheduler.plan import NO_TOKEN, Batch, Finish, RunProgress, no_batch
 from fnllm.scheduler.policies import MOST_IDLE_STEPS
 from fnllm.scheduler.state import SchedulerState, Status
 from fnllm.tools.simulate import fast_forward
@@ -23,6 +24,7 @@ from fnllm.tools.simulate.state import (
     SimConfig,
     SimState,
     SteadyDecode,
+    StepRecord,
     WorkerInputs,
     is_stateless,
 )
@@ -40,6 +42,7 @@ class StepCarry(NamedTuple):
     began: Long  # When the last step did.
     wake: Long  # When the next step begins that cannot be jumped.
     reason: Int32[Array, " rows"]  # In the last step.
+    record: StepRecord | None  # Of the last step, if the worker is traced.
 
 
 def advance(
@@ -59,6 +62,7 @@ def advance(
     def continues(carry: StepCarry) -> Array:
         has_news = bool(config.gates) & jnp.any(_among(carry.reason, _OF_TRANSFERS))
         has_news |= (eager > 0) & jnp.any(carry.state.log.finished != UNKNOWN)
+        has_news |= static.traced & (carry.state.steps > state.steps)
         return (carry.wake < end) & ~has_news
 
     def jump_and_step(carry: StepCarry) -> StepCarry:
@@ -74,7 +78,12 @@ def advance(
         jumped = carry._replace(scheduler=scheduler, state=state, wake=now)
         return when(now < end, lambda x: step(static, x.scheduler, x.state, inputs), jumped)
 
-    first = StepCarry(scheduler, state, start, start, zeros(config.rows))
+    batch, nothing = (
+        no_batch(config),
+        undecided(config.rows, len(config.pages), config.most_evicted),
+    )
+    record = _record(static, nothing, batch, _progress(config, scheduler, batch, log.token))
+    first = StepCarry(scheduler, state, start, start, nothing.reason, record)
     return lax.while_loop(continues, jump_and_step, first)
 
 
@@ -131,7 +140,16 @@ def step(
     settled = new.idle >= (1 if is_stateless(config) else MOST_IDLE_STEPS)
     wake = jnp.where(settled, jnp.maximum(timer, wake), wake)
     wake = jnp.where(scheduler.rows.status.any(), wake, NEVER)
-    return StepCarry(scheduler, new, began, wake, decisions.reason)
+    return StepCarry(
+        scheduler, new, began, wake, decisions.reason, _record(static, decisions, batch, progress)
+    )
+
+
+def _record(
+    static: SimConfig, decisions: Decisions, batch: Batch, progress: RunProgress
+) -> StepRecord | None:
+    record = StepRecord(decisions, batch.row, batch.size, progress)
+    return jax.tree.map(lambda x: x.astype(jnp.int32), record) if static.traced else None
 
 
 def _progress(
