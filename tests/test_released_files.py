@@ -86,6 +86,16 @@ def test_the_rows_that_they_lack_are_made_as_they_were(resume):
 
 
 @pytest.mark.slow
+def test_a_higher_n_adds_only_the_new_choices(resume):
+    requests = [json.loads(x) for x in Path("requests.jsonl").read_text().splitlines()]
+    raised = [x | {"n": x.get("n", 1) + 1} for x in requests]
+    Path("requests.jsonl").write_text("\n".join(map(json.dumps, raised)))
+    assert "7 completed, 0 resumed" in resume()[1]
+    finished = [x for x in read_results() if "error" not in x]
+    assert (finished[: len(FINISHED)], len(finished)) == (FINISHED, len(FINISHED) + 7)
+
+
+@pytest.mark.slow
 def test_they_are_not_mixed_with_another_chat_template(resume):
     Path("checkpoint/chat_template.jinja").write_text("{{ name }}{{ messages[0].content }}")
     status, said = resume()

@@ -9,6 +9,7 @@ get its output form. Results are appended as they finish; run the same command a
 
 import asyncio
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any
 from absl import flags
 
 from fnllm.cli import option_flags
-from fnllm.cli.batch import batch_runner, openai_rows, rows
+from fnllm.cli.batch import rows
 from fnllm.cli.batch.forms import Form
 from fnllm.cli.batch.resuming import FormatOneChecker
 from fnllm.config import options
@@ -26,7 +27,6 @@ from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.inputs import lora_registry
 from fnllm.sampling.params import MAX_CHOICES, SamplingParams
-from fnllm.server.options import ServerOptions
 from fnllm.validation import JsonObject
 
 DEFAULT_SLOTS = 4  # The most for adapters, unless --max_loras says.
@@ -40,8 +40,8 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("adapter", None, "A PEFT LoRA folder, for rows that name none.", values)
     flags.DEFINE_string("input", None, "A file of requests: JSON Lines, JSON or Parquet.", values)
     flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
+    flags.DEFINE_string("tool_call_parser", None, "As for serve, in OpenAI's batch form.", values)
     option_flags.define(values, SamplingParams)
-    option_flags.define(values, ServerOptions, only=["tool_call_parser"])
     single_process = set(options.names(options.EngineOptions)) - {"peer_timeout"}
     option_flags.define(values, options.EngineOptions, only=single_process)
 
@@ -74,33 +74,43 @@ def run(values: flags.FlagValues) -> int:
         if parsed.shadow is not None:
             print(engine.shadow_report, file=sys.stderr)
 
-    def require_no_parser() -> None:
-        if values.tool_call_parser is not None:
-            raise InputError("--tool_call_parser has no effect, except in OpenAI's batch form")
-
-    def choose_form(first_row: JsonObject) -> Form[Any]:
-        if not openai_rows.is_openai(first_row):
-            require_no_parser()
-            return rows.RowForm(sampling, values.chat, values.adapter)
-        if values.chat:
-            raise InputError("--chat has no effect in OpenAI's batch form, where url decides")
-        limits = {"served_model_name": values.model, "max_choices": MAX_CHOICES}
-        serving = ServerOptions(**limits, **option_flags.read(values, ServerOptions))
-        return openai_rows.OpenAiForm(sampling, values.adapter, serving, loop)
-
     if values.prompt is not None:
-        require_no_parser()
+        _require_no_parser(values)
         with start(0) as engine:
             prompt = rows.as_prompt(values.prompt, values.chat)
             engine.submit(prompt, params, adapter=values.adapter)
             return _print(engine, params, values.json)
+    from fnllm.cli.batch import batch_runner  # A lone prompt needs none of the server's code.
+
     format_one = FormatOneChecker(values.model, parsed)
     files = Path(values.input), Path(values.output)
     with asyncio.Runner() as loop:
+        choose_form = functools.partial(_form, values, sampling, loop)
         counts = batch_runner.run(start, choose_form, *files, format_one)
     summary = ", ".join(f"{number} {name}" for name, number in counts.items())
     print(rows.dumps(counts) if values.json else summary)
     return 1 if counts["failed"] else 0
+
+
+def _form(
+    values: flags.FlagValues, sampling: JsonObject, loop: asyncio.Runner, first_row: JsonObject
+) -> Form[Any]:
+    from fnllm.cli.batch import openai_rows
+    from fnllm.server.options import ServerOptions
+
+    if not openai_rows.is_openai(first_row):
+        _require_no_parser(values)
+        return rows.RowForm(sampling, values.chat, values.adapter)
+    if values.chat:
+        raise InputError("--chat has no effect in OpenAI's batch form, where url decides")
+    given = {"served_model_name": values.model, "tool_call_parser": values.tool_call_parser}
+    serving = ServerOptions(**given, max_choices=MAX_CHOICES)
+    return openai_rows.OpenAiForm(sampling, values.adapter, serving, loop)
+
+
+def _require_no_parser(values: flags.FlagValues) -> None:
+    if values.tool_call_parser is not None:
+        raise InputError("--tool_call_parser has no effect, except in OpenAI's batch form")
 
 
 def _print(engine: Engine, params: SamplingParams, as_json: bool) -> int:

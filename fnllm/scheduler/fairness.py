@@ -1,7 +1,7 @@
 """Keeps requests with many choices from holding the queue and the slots against the others.
 
-While there are others, the choices of such large requests are entitled to half of the admitted
-rows between them. The rest are surplus: they come last, and are preempted to let the others in.
+While there are others, the choices of such large requests are entitled to half of the rows that
+can run at once. The rest are surplus: they come last, and are preempted to let the others in.
 Requests of one kind keep their order, so a batch of like requests still shares its prompts.
 """
 
@@ -30,9 +30,9 @@ def is_large(config: SchedulerConfig, choices: Any) -> Any:
     return choices > min(max(config.max_num_seqs // 2, 1), FEW_CHOICES)
 
 
-def share_of(admitted: Any) -> Any:
-    """How many of so many admitted rows the large requests are entitled to."""
-    return ceil_div(admitted, 2) + (admitted == 0)
+def share_of(capacity: Any) -> Any:
+    """How many of so many rows the large requests are entitled to."""
+    return ceil_div(capacity, 2)
 
 
 def rank(config: SchedulerConfig, state: SchedulerState, wanted: ledgers.Wanted) -> Ranking:
@@ -43,14 +43,11 @@ def rank(config: SchedulerConfig, state: SchedulerState, wanted: ledgers.Wanted)
     large = present & is_large(config, state.rows.choices)
 
     def demote(plain: Ranking) -> Ranking:
-        holds, waits = (
-            (large & requests.admitted)[plain.order],
-            (large & ~requests.admitted)[plain.order],
-        )
+        holds = (large & requests.admitted)[plain.order]
+        waits = large[plain.order] & ~holds
         place = jnp.where(holds, jnp.cumsum(holds), count(holds) + jnp.cumsum(waits))
-        surplus = large & plain.surplus.at[plain.order].set(
-            place > share_of(count(requests.admitted))
-        )
+        is_past = place > share_of(_capacity(config, state, wanted))
+        surplus = large & plain.surplus.at[plain.order].set(is_past)
         order = jnp.lexsort((requests.arrival, surplus, score)).astype(jnp.int32)
         ranking = plain._replace(order=order, surplus=surplus)
         # With prefill workers, a freed slot may not reach the row that it was freed for.
@@ -60,6 +57,15 @@ def rank(config: SchedulerConfig, state: SchedulerState, wanted: ledgers.Wanted)
     none = jnp.zeros_like(present)
     plain = Ranking(order, none, none, zeros(), zeros(len(config.pages)))
     return when(large.any() & jnp.any(present & ~large), demote, plain)
+
+
+def _capacity(config: SchedulerConfig, state: SchedulerState, wanted: ledgers.Wanted) -> Int:
+    """The slots, or fewer if the pages would not hold so many rows like those admitted."""
+    spare, admitted = ledgers.spare_pages(config, state, wanted), count(state.charged)
+    taken = jnp.stack([x.size for x in state.pools]) - spare
+    each = -(-taken // jnp.maximum(admitted, 1))  # Rounded up.
+    more = jnp.maximum(spare, 0) // jnp.maximum(each, 1)
+    return jnp.clip(admitted + more.min(), 1, config.max_num_seqs)
 
 
 def _with_claims(

@@ -306,5 +306,7 @@ def test_openais_form_takes_the_commands_adapter(run, qwen3_5, tmp_path):
 
 def test_the_command_needs_no_server_extra():
     blocked = "fastapi", "starlette", "uvicorn", "prometheus_client"
-    code = f"import sys; sys.modules |= dict.fromkeys({blocked}); import fnllm.cli.generate"
+    code = (
+        f"import sys; sys.modules |= dict.fromkeys({blocked}); import fnllm.cli.batch.batch_runner"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -178,11 +178,11 @@ def test_a_policy_sees_what_is_cached_of_the_whole_queue(tiny, reference, tmp_pa
         engine.submit(stem, greedy(1), request_id="salted", cache_salt="another")
         engine.submit(stem[:16], greedy(1), request_id="its last token is computed")
         for length in 40, 1060, 1100, 17, 600, 1040:
-            engine.submit(stem[:length], greedy(1), request_id=f"{length}")
+            engine.submit(stem[:length], greedy(1), request_id=-length)
         done = completions(drain(engine))
-        assert set(starts(engine)[:3]) == {"1100", "1060", "1040"}  # A step attaches no more.
-        assert set(starts(engine)[3:7]) == {"600", "40", "17", 0}
-    reference.check(done["1100", 0], done[0, 0])
+        assert set(starts(engine)[:3]) == {-1100, -1060, -1040}  # A step attaches no more.
+        assert set(starts(engine)[3:7]) == {-600, -40, -17, 0}
+    reference.check(done[-1100, 0], done[0, 0])
     traces.check(engine, tmp_path, policy=MOST_CACHED_FIRST)
 
 

@@ -75,7 +75,7 @@ def test_a_flow_of_small_requests_does_not_starve_a_large_one():
             scheduler.add(row, distinct(row, 2), 2)
         scheduler.step()
         steps += 1
-        assert steps < 3 * 6  # Two choices at once, and then at least one.
+        assert steps <= 2 * 6  # Two choices at a time.
     assert Reason.PREEMPTED in scheduler.reasons
 
 

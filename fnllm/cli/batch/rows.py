@@ -23,8 +23,7 @@ RowPrompt = str | list[int] | list[JsonObject]
 PROMPTS = "prompt", "prompt_token_ids", "messages"
 _SAMPLING = tuple(declared(SamplingParams))
 _TEMPLATE = "tools", "chat_template_kwargs"
-_SCHEDULING = "priority", "cache_salt"
-_KEYWORDS = *_TEMPLATE, *_SCHEDULING, "adapter"
+_KEYWORDS = *_TEMPLATE, "priority", "cache_salt", "adapter"
 FIELDS = "id", *PROMPTS, *_SAMPLING, *_KEYWORDS
 
 
@@ -55,12 +54,15 @@ class RowRequest(NamedTuple):
         params = with_changes(self.params, n=results)
         return digest([without_platform(computation), in_order], params)
 
+    @property
+    def joined_prompt(self) -> Any:
+        """With the text parts of each message as one text."""
+        is_chat = isinstance(self.prompt[0], dict) if self.prompt else False
+        return list(map(_with_joined_parts, self.prompt)) if is_chat else self.prompt
+
     def render(self, engine: Engine, adapter: LoraRequest | str | None) -> RenderedPrompt:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and isinstance(prompt[0], dict):
-            prompt = list(map(_with_joined_parts, prompt))
         keywords = {k: x for k, x in self.keywords.items() if k in _TEMPLATE}
-        return engine.render(prompt, adapter=adapter, **keywords)
+        return engine.render(self.joined_prompt, adapter=adapter, **keywords)
 
 
 @dataclasses.dataclass
@@ -127,9 +129,8 @@ class _RowJob:
     ) -> None:
         self._request, self._parts, self.choices = request, parts, len(missing)
         self._model = engine.max_model_len, engine.is_encoder_decoder
-        params, prompt = request.params, request.render(engine, adapter)
-        keywords = {k: x for k, x in request.keywords.items() if k in _SCHEDULING}
-        keywords |= {"adapter": adapter, "coalesce": True}
+        params, prompt = request.params, request.joined_prompt
+        keywords: Any = request.keywords | {"adapter": adapter, "coalesce": True}
         self._first_index: dict[Hashable, int] = {request.line: 0}
         if len(missing) < params.n:
             self._first_index = {f"{request.line}.{i}": i for i in sorted(missing)}
@@ -169,7 +170,7 @@ def _prompt(form: str, value: object, chat: bool) -> RowPrompt:
     return value
 
 
-def _with_joined_parts(message: JsonObject) -> JsonObject:
+def _with_joined_parts(message: Any) -> JsonObject:
     if not isinstance(parts := message.get("content"), list):
         return message
     for x in parts:
