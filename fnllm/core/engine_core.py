@@ -125,7 +125,8 @@ class EngineCore:
             self.history.submit(self.seconds(), seq)
             # Each process numbers the adapters in the order in which it read them.
             self.hosts.note(seq.arrival(row=0)._replace(adapter=0))
-            self.table.add(seq, seq.number, seq.start_length, seq.limit, seq.priority, seq.deadline)
+            ranked_by = seq.start_length, seq.limit, seq.priority, seq.deadline, seq.choices
+            self.table.add(seq, seq.number, *ranked_by)
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         rows = []
@@ -206,7 +207,7 @@ class EngineCore:
 
         Returns the requests that got a row, and their events, which the device has yet to take.
         """
-        requeued, assigned = self.table.assign(self.scheduler.order)
+        requeued, assigned = self.table.assign(self.scheduler.order, self._cached_tokens)
         if requeued:
             self.history.event(self.seconds(), "requeued", list(requeued))
         for row, sequence in requeued.items():
@@ -223,6 +224,10 @@ class EngineCore:
             self.kv_connector.poll()
             self._send_transfer_events(self.kv_connector)
         return assigned, events
+
+    def _cached_tokens(self, queued: list[Sequence]) -> np.ndarray:
+        scheduler = self.scheduler
+        return scheduler.queued_prefixes.cached(scheduler.state, queued, lambda x: x.arrival(0))
 
     def _record(self, scheduled: SchedulerOutput, clock: int, began: float) -> None:
         decisions = scheduled.decisions

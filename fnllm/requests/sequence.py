@@ -37,6 +37,7 @@ class StepOutput(NamedTuple):
 class Sequence:
     request_id: Hashable
     index: int = 0
+    choices: int = 1  # The request's `n`.
     prompt_index: int = 0
     prompt: list[int]
     source: list[int] = dataclasses.field(default_factory=list)  # The user's, for an encoder.
@@ -123,6 +124,7 @@ class Sequence:
             prompt=self.start_tokens,
             params=self.params,
             limit=self.limit,
+            choices=self.choices,
             priority=self.priority,
             deadline=self.deadline,
             cache_salt=self.cache_salt,

@@ -55,6 +55,7 @@ class SequenceBuilder:
         choices = [
             Sequence(
                 index=index,
+                choices=p.n,
                 prompt=ids,
                 source=source,
                 chat_template_date=prompt.chat_template_date,

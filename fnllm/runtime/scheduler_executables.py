@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from fnllm.runtime import queued_prefixes
 from fnllm.runtime.aot import Executable, ExecutableFactory
 from fnllm.runtime.executable_cache import ExecutableCache
 from fnllm.runtime.flat_buffer import FlatBuffer, pack
@@ -47,7 +48,7 @@ class SchedulerExecutables:
             return new, schedule.is_current(state, batch)
 
         def order(state: SchedulerState, columns: jax.Array) -> Order:
-            return order_queue(config.policy, state, columns)
+            return order_queue(config, state, columns)
 
         # It must not hold `self`: in a cycle, a dropped set keeps its memory mappings for long.
         def for_shadow(other: SchedulerConfig) -> ShadowExecutables:
@@ -72,6 +73,7 @@ class SchedulerExecutables:
         if config.gates:
             self.no_events = self.no_events._replace(received=no_rows, failed=no_rows)
         self.order = factory(order, state, blank_columns())
+        self.prefixes = queued_prefixes.executables(config, factory, state)
         self.holdings = factory(transfers.holdings, state, scalar)
         receive = functools.partial(events.receive, config)
         self.receive = factory(receive, state, self.no_events, donate=0)

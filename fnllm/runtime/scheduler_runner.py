@@ -9,9 +9,11 @@ from jaxtyping import PyTree
 
 from fnllm.runtime import scheduler_executables
 from fnllm.runtime.flat_buffer import FlatBuffer
+from fnllm.runtime.queued_prefixes import QueuedPrefixes
 from fnllm.runtime.request_table import Columns, Order
 from fnllm.runtime.scheduler_executables import canonical
 from fnllm.runtime.shadow_runner import ShadowConfig, ShadowRunner
+from fnllm.scheduler import cached_tokens
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrival, Arrivals, Events, encode_adapter_change, wrap
@@ -38,6 +40,8 @@ class SchedulerRunner:
         self.needed_at_start += self._shadow_executables or ()
         self.rarely_needed = [compiled.order, compiled.holdings if config.gates else compiled.flush]
         self.rarely_needed += [compiled.change_adapters] if config.adapter_slots else []
+        self.rarely_needed += compiled.prefixes if cached_tokens.are_read(config) else []
+        self.queued_prefixes = QueuedPrefixes(config, compiled.prefixes)
         self.state: PyTree = None
 
     @property
@@ -81,6 +85,7 @@ class SchedulerRunner:
 
     def change_adapters(self, changed: Sequence[Arrival]) -> None:
         """Outdates the rows of these requests, and gives them the adapters that they now name."""
+        self.queued_prefixes.forget()
         if changed:
             self.send_event("outdated", [x.row for x in changed])
             event = Events(adapter_change=encode_adapter_change(changed, self.config.rows))

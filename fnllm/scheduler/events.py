@@ -49,6 +49,7 @@ class Arrival(NamedTuple):
     given_output: int = 0  # The last tokens of `prompt` that count as output.
     whole_pages: bool = False  # Whether it may reuse no part of a page.
     number: int | None = None  # In the order of submission, if that is not the order of arrival.
+    choices: int = 1  # The `n` of its request.
 
     @property
     def scope(self) -> np.ndarray:
@@ -69,6 +70,7 @@ class Arrivals(NamedTuple):
     source_length: Int32[Array, " n"]  # Of the encoder's input, if the model has one.
     adapter: Int32[Array, " n"]
     route: Int32[Array, " n"]
+    choices: Int32[Array, " n"]
     priority: Int32[Array, " n"]
     deadline: Int32[Array, " n"]
     has_deadline: Bool[Array, " n"]
@@ -132,6 +134,7 @@ def encode_arrivals(
         source_length=column([len(x.source) for x in new]),
         adapter=column([x.adapter for x in new]),
         route=column([x.route for x in new]),
+        choices=column([x.choices for x in new]),
         priority=column([x.priority for x in new]),
         deadline=column([wrap(x.deadline or 0) for x in new]),
         has_deadline=column([x.deadline is not None for x in new], bool),
@@ -233,6 +236,7 @@ def _add_requests(config: SchedulerConfig, state: SchedulerState, new: Arrivals)
         row,
         status=Status.WAITING,
         arrived=number,
+        choices=new.choices,
         priority=new.priority,
         deadline=new.deadline,
         has_deadline=new.has_deadline,

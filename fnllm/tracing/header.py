@@ -24,6 +24,7 @@ from fnllm.validation import JsonObject, one_of
 from fnllm.version import VERSION
 
 CUSTOM = "custom"  # A user's policy or eviction. Its code is never in a trace.
+SIMULATED = "a simulated device"  # The `device` of the simulator's traces.
 _PLUGINS: dict[str, Mapping[str, object]] = {"policy": POLICIES, "eviction": EVICTIONS}
 _STORED_AS = {"max_num_seqs": "slots", "token_budget": "budget"}  # Fields of `SchedulerConfig`.
 _NESTED = "versions", "options", "sizing", "scheduler"

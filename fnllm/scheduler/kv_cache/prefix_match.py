@@ -91,6 +91,17 @@ def look_up(config: SchedulerConfig, state: SchedulerState, row: Int) -> PrefixM
     return PrefixMatch(matched, allowed, reused, pages, source, stored, lacking, fetches, coming)
 
 
+def in_whole_pages(
+    config: SchedulerConfig, state: SchedulerState, keys: Int32[Array, "max_pages 4"], usable: Int
+) -> Int:
+    """`look_up`'s `allowed` for a prompt with those keys, short of a last part of a page."""
+    whole, place = config.prefix_caching * usable // config.page_size, arange(config.max_pages)
+    tiers = [xs[: config.layout.paged] for xs in (state.pools, state.host) if xs]
+    has = jnp.any(_find(tiers, keys, whole) != OUT_OF_RANGE, axis=0)
+    start = place * config.page_size
+    return jnp.max(start * ((place <= whole) & _covered(config, has, start)))
+
+
 def _find(
     tiers: list[tuple[Pool, ...]], page_keys: Int32[Array, "max_pages 4"], needed: Int
 ) -> Int32[Array, "tiers attention_pools max_pages"]:

@@ -41,6 +41,8 @@ def replay(
     given = {name: x for name, x in given.items() if x is not None}
     shadow = options.parse({name: given.pop(name) for name in SHADOW if name in given})
     changed, opened = options.check_changes("replay", given, CHANGEABLE), Trace(trace)
+    if with_model and opened.header.device == header.SIMULATED:
+        raise InputError("the trace is of a simulation, so with_model has no tokens to check")
     for name in opened.header.custom:
         if name not in changed:
             how = f"give it as {name}=, or --{name} module:name"

@@ -49,6 +49,7 @@ class Replayer:
         self._arriving: list[Arrival] = []
         # Before format 3, requests were numbered as they got their rows.
         self._numbers = itertools.count() if trace.header.format < 3 else None
+        self._choices: dict[int, int] = {}  # A request's `n`, by the number of its first choice.
         self._in_flight: dict[int, FlatBuffer] = {}
 
     def run(self) -> Difference | None:
@@ -62,6 +63,11 @@ class Replayer:
         ended = trace.arrays("outcomes", part, ["request"])["request"].tolist()
         with trace.blaming():
             self._without_row |= _requests(requests)
+            if not self._numbers:  # Before format 3, a request's `n` decided nothing.
+                numbers = zip(
+                    requests["request"].to_pylist(), requests["index"].to_pylist(), strict=True
+                )
+                self._choices |= {number - i: i + 1 for number, i in numbers if i}
             for step in steps:
                 while events and events[0]["step"] <= step["step"]:
                     self._apply_event(events.popleft(), sampled)
@@ -80,7 +86,8 @@ class Replayer:
             record, arrival = self._without_row.pop(request)
             number = next(self._numbers) if self._numbers else request
             self._by_row[row] = record, arrival
-            self._arriving.append(arrival._replace(row=row, number=number))
+            choices = self._choices.get(request - record["index"], 1)
+            self._arriving.append(arrival._replace(row=row, number=number, choices=choices))
             return
         self._add_requests()
         if name == "requeued":  # The scheduler hears only of the requests that take their rows.
