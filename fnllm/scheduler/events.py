@@ -51,6 +51,7 @@ class Arrival(NamedTuple):
     number: int | None = None  # In the order of submission, if that is not the order of arrival.
     edits: str = ""  # What stands for the inputs of the hooks that edit its states.
     read_from: int | None = None  # The first position whose state or score is read, if not usual.
+    choices: int = 1  # The `n` of its request.
 
     @property
     def scope(self) -> np.ndarray:
@@ -81,6 +82,7 @@ class Arrivals(NamedTuple):
     source_length: Int32[Array, " n"]  # Of the encoder's input, if the model has one.
     adapter: Int32[Array, " n"]
     route: Int32[Array, " n"]
+    choices: Int32[Array, " n"]
     priority: Int32[Array, " n"]
     deadline: Int32[Array, " n"]
     has_deadline: Bool[Array, " n"]
@@ -146,6 +148,7 @@ def encode_arrivals(
         source_length=column([len(x.source) for x in new]),
         adapter=column([x.adapter for x in new]),
         route=column([x.route for x in new]),
+        choices=column([x.choices for x in new]),
         priority=column([x.priority for x in new]),
         deadline=column([wrap(x.deadline or 0) for x in new]),
         has_deadline=column([x.deadline is not None for x in new], bool),
@@ -247,6 +250,7 @@ def _add_requests(config: SchedulerConfig, state: SchedulerState, new: Arrivals)
         row,
         status=Status.WAITING,
         arrived=number,
+        choices=new.choices,
         priority=new.priority,
         deadline=new.deadline,
         has_deadline=new.has_deadline,
