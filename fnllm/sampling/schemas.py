@@ -1,19 +1,19 @@
-"""Mends the JSON Schemas that llguidance would accept, and then not enforce as they are meant."""
+"""Rewrites the JSON Schemas that llguidance would refuse, or not enforce as they are meant."""
 
 import decimal
 import json
 import math
-import urllib.parse
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fnllm.errors import InputError
+from fnllm.sampling import constraints, object_keys, string_formats
+from fnllm.sampling.schema_tree import as_list, in_place, subschemas, types
 from fnllm.validation import JsonObject
 
-# The keywords whose value is a schema or a list of them, and those that map names to schemas.
-_NESTING = ["items", "prefixItems", "additionalItems", "additionalProperties", "contains"]
-_NESTING += ["propertyNames", "allOf", "anyOf", "oneOf"]
-_NAMING = "properties", "patternProperties", "$defs", "definitions"
+# They describe a value and do not constrain it, so they need not count towards a grammar's size.
+_ANNOTATIONS = "title", "description", "default", "examples", "example", "$comment"
+# How zod's pattern for an email address begins. The format forbids the same.
+_EMAIL_LOOKAHEAD = r"(?!\.)(?!.*\.\.)"
 # Each bound's exclusive form, and the direction in which the allowed numbers lie.
 _BOUNDS = {"minimum": ("exclusiveMinimum", 1), "maximum": ("exclusiveMaximum", -1)}
 # llguidance reads numbers as doubles, and spells ranges with 64-bit integers.
@@ -25,7 +25,15 @@ _DIGITS = decimal.Context(prec=15, Emin=-8)
 def enforceable(text: str) -> JsonObject:
     """The schema that the text is, or one a little narrower."""
     root = json.loads(text)
-    for schema in _subschemas(root):
+    for schema in subschemas(root, root):
+        _drop_notes(schema)
+    constraints.check("the schema", {"json": root})  # Which bounds the work below.
+    for schema in list(subschemas(root, root)):
+        object_keys.replace_property_names(schema, root)
+    object_keys.close_objects(root)
+    for schema in list(subschemas(root, root)):
+        _mend_string(schema)
+        _mend_union(schema, root)
         _check_constants([schema.get("const"), schema.get("enum")])
         if "type" in schema and schema.get("nullable") is True:
             schema["type"] = types(schema)
@@ -34,40 +42,55 @@ def enforceable(text: str) -> JsonObject:
     return root
 
 
-def types(schema: Mapping[str, Any]) -> list[Any]:
-    """The types that a schema lists, and null if it has OpenAPI 3.0's `nullable`."""
-    listed = as_list(schema["type"])
-    return [*listed, "null"] if schema.get("nullable") is True and "null" not in listed else listed
+def _drop_notes(schema: JsonObject) -> None:
+    """Clients write null for a keyword that they did not set."""
+    for key, value in list(schema.items()):
+        if key in _ANNOTATIONS or (value is None and key not in ("const", "enum")):
+            del schema[key]
 
 
-def resolve(root: Any, reference: Any) -> Any:
-    """What a `$ref` such as "#/$defs/name" points to, or None."""
-    if not isinstance(reference, str) or not f"{reference}/".startswith("#/"):
-        return None
-    for part in urllib.parse.unquote(reference).split("/")[1:]:
-        if isinstance(root, list):
-            root = {str(i): x for i, x in enumerate(root)}
-        if not isinstance(root, Mapping):
-            return None
-        root = root.get(part.replace("~1", "/").replace("~0", "~"))
-    return root
+def _mend_string(schema: JsonObject) -> None:
+    format, pattern = schema.get("format"), schema.get("pattern")
+    if format == "email" and isinstance(pattern, str):
+        schema["pattern"] = pattern.replace(_EMAIL_LOOKAHEAD, "")
+    if isinstance(format, str) and format not in string_formats.STANDARD:
+        del schema["format"]
+        if expression := string_formats.PATTERNS.get(format):
+            schema["allOf"] = [*as_list(schema.get("allOf")), {"pattern": f"^({expression})$"}]
 
 
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _mend_union(schema: JsonObject, root: JsonObject) -> None:
+    if isinstance(branches := schema.get("anyOf"), list):
+        # zod writes "undefined" as a branch that nothing fits.
+        branches = [x for x in branches if x != {"not": {}}]
+        if any(isinstance(x, dict) and x.get("type") == "number" for x in branches):
+            # Some releases of pydantic also allow a Decimal as text, by a pattern that looks ahead.
+            branches = [x for x in branches if not _looks_ahead(x)]
+        schema["anyOf"] = branches
+    if isinstance(branches := schema.get("oneOf"), list) and len(branches) > 1:
+        # If a tag may be left out, two branches overlap, and a reader cannot tell them apart.
+        first, *others = [_tags(x, root) for x in branches]
+        tags = [name for name in first if all(name in x for x in others)]
+        tags = [name for name in tags if any(x[name] != first[name] for x in others)]
+        if tags:
+            schema["required"] = list(dict.fromkeys([*as_list(schema.get("required")), *tags]))
 
 
-def _subschemas(root: Any) -> Iterator[JsonObject]:
-    """Each object that stands where a schema does, once. Any other is data, whatever its keys."""
-    pending, seen = [root], set()
-    while pending:
-        if isinstance(schema := pending.pop(), dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            yield schema
-            pending += [x for key in _NESTING for x in as_list(schema.get(key))]
-            for named in map(schema.get, _NAMING):
-                pending += named.values() if isinstance(named, dict) else ()
-            pending.append(resolve(root, schema.get("$ref")))
+def _looks_ahead(schema: Any) -> bool:
+    return isinstance(schema, dict) and "(?!" in str(schema.get("pattern"))
+
+
+def _tags(schema: Any, root: JsonObject) -> dict[str, Any]:
+    """The properties whose values are listed, with those values."""
+    tables = [x.get("properties") for x in in_place(schema, root)]
+    return {
+        name: part.get("enum", [part.get("const")])
+        for table in tables
+        if isinstance(table, dict)
+        for name, value in table.items()
+        for part in in_place(value, root)
+        if "const" in part or "enum" in part
+    }
 
 
 def _check_constants(pending: list[Any]) -> None:

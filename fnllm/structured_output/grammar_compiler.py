@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import tokenizers
 from jaxtyping import UInt8
 
 from fnllm.errors import InputError, error_context
@@ -43,6 +44,7 @@ class Grammar:
     start: Any  # An `LLMatcher`, only ever copied.
     spelling: Mask  # The tokens that may spell the output: those with a name, but for EOS.
     eos_ids: tuple[int, ...]
+    adds_space: bool = False  # Whether the output begins with a space that decoding must drop.
 
 
 class GrammarCompiler:
@@ -51,7 +53,14 @@ class GrammarCompiler:
     It also finds an older one that someone still holds.
     """
 
-    def __init__(self, tokenizer: HfTokenizer, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        tokenizer: HfTokenizer,
+        vocab_size: int,
+        eos_ids: tuple[int, ...],
+        has_encoder: bool = False,
+    ) -> None:
+        self._has_encoder = has_encoder
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
         self._cached = functools.lru_cache(GRAMMARS_KEPT)(self._find)
         self._held = weakref.WeakValueDictionary[tuple[str, str], Grammar]()
@@ -74,8 +83,14 @@ class GrammarCompiler:
         vocabulary, spelling = self._vocabulary
         limits = llguidance.LLParserLimits(verbose_errors=False)
 
+        # T5 has only ever begun an output with a piece such as "▁yes", which decodes as "yes".
+        adds_space = self._has_encoder and self._tokenizer.decode(self._pieces(" a")) == "a"
+
         def start() -> Any:
-            source = llguidance.LLMatcher.grammar_from_lark(_as_lark(kind, text) + NO_FORCING)
+            larks = {"start": 'start: " " @output'} if adds_space else {}
+            larks["output"] = _as_lark(kind, text)
+            grammars = [{"name": k, "lark_grammar": x + NO_FORCING} for k, x in larks.items()]
+            source = json.dumps({"grammars": grammars})
             matcher = llguidance.LLMatcher(vocabulary, source, log_level=0, limits=limits)
             matcher.compute_bitmask()  # Which finds a grammar that nothing matches.
             return matcher
@@ -84,18 +99,22 @@ class GrammarCompiler:
             if (matcher := _on_deep_stack(start)).is_error():
                 why = error_message(matcher)  # A position helps only in Lark that the user wrote.
                 raise ValueError(why if kind == "grammar" else _POSITION.sub("", why))
-        return Grammar(matcher, spelling, self._eos_ids)
+        return Grammar(matcher, spelling, self._eos_ids, adds_space)
+
+    def _pieces(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
     @functools.cached_property
     def _vocabulary(self) -> tuple[Any, Mask]:
         """The model may have more ids than the tokenizer, or fewer."""
-        import llguidance.hf
+        import llguidance
 
         named = list(self._tokenizer.get_vocab().values())
         size = max(self._vocab_size, max(named) + 1)
         eos = [x for x in self._eos_ids if x in named]
         with error_context("structured_outputs cannot use this tokenizer"):
-            vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, size, eos or None)
+            source = _as_llguidance_reads(self._tokenizer.backend_tokenizer)
+            vocabulary = llguidance.LLTokenizer(source, size, eos or self._tokenizer.eos_token_id)
         spells = np.zeros(size, bool)
         spells[named], spells[list(self._eos_ids)] = True, False
         return vocabulary, np.packbits(spells[: self._vocab_size], bitorder="little")
@@ -107,6 +126,20 @@ def error_message(matcher: Any) -> str:
         return NO_TOKEN_FITS
     message = " ".join(_QUOTED_SOURCE.sub("", message).replace("<non-verbose/>", "").split())
     return message if len(message) <= LONGEST_MESSAGE else f"{message[:LONGEST_MESSAGE]}…"
+
+
+def _as_llguidance_reads(tokenizer: tokenizers.Tokenizer) -> str:
+    """It knows byte-level decoders, and SentencePiece's only in the form that Llama has."""
+    settings = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
+    decoder = settings["decoder"] or {"type": "no decoder"}
+    steps = {x["type"]: x for x in decoder.get("decoders", [decoder])}
+    if metaspace := steps.get("Metaspace"):
+        space = {"String": metaspace["replacement"]}
+        replace = {"type": "Replace", "pattern": space, "content": " "}
+        settings["decoder"] = {"type": "Sequence", "decoders": [replace, {"type": "ByteFallback"}]}
+    elif not steps.keys() & {"ByteLevel", "ByteFallback"}:
+        raise ValueError(f"it must be byte-level or SentencePiece, and it has {', '.join(steps)}")
+    return json.dumps(settings)
 
 
 def _as_lark(kind: str, text: str) -> str:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from fnllm.sampling import schemas
+from fnllm.sampling import schema_tree
 from fnllm.server.tool_calls.values import Schema
 
 MOST_STEPS = 100_000  # Unions multiply, so a short schema can have very many alternatives.
@@ -40,7 +40,7 @@ class Alternative:
     def types(self) -> set[str]:
         types = set(_TYPES.values() if self.values is None else map(_type_of, self.values))
         for part in self._with("type"):
-            named = set(map(str, schemas.types(part)))
+            named = set(map(str, schema_tree.types(part)))
             types &= named | {"integer"} if "number" in named else named
         return types
 
@@ -72,14 +72,14 @@ def alternatives(schema: Any, root: Schema) -> list[Alternative]:
         if part is False or (isinstance(part, Mapping) and part.get("$ref") in path):
             continue
         part = part if isinstance(part, Mapping) else {}
-        pending += [(x, path) for x in schemas.as_list(part.get("allOf"))]
+        pending += [(x, path) for x in schema_tree.as_list(part.get("allOf"))]
         if reference := part.get("$ref"):
             # One that leads nowhere stays as a keyword, so that it is not taken for no constraint.
-            target = schemas.resolve(root, reference)
+            target = schema_tree.resolve(root, reference)
             target = {"$dynamicRef": reference} if target is None else target
             pending.append((target, (*path, reference)))
         pending += [({"anyOf": part["oneOf"]}, path)] if "oneOf" in part else []
-        union = [[(x, path)] for x in schemas.as_list(part.get("anyOf"))]
+        union = [[(x, path)] for x in schema_tree.as_list(part.get("anyOf"))]
         branches = union if "anyOf" in part else [[]]
         if (steps := steps + len(branches) * (1 + len(parts) + len(pending))) > MOST_STEPS:
             raise ValueError("its schema has too many alternatives")
