@@ -47,7 +47,7 @@ class ChatRenderer:
         self._markups: dict[str, _Markup] = {}  # By the template's digest.
 
     def identity(self, of_adapter: ChatTemplate | None) -> Identity:
-        template = self._template(of_adapter)
+        template = self.template(of_adapter)
         return {
             "chat_template": template.digest,
             DATE: self._today() if template.reads_date else None,
@@ -58,7 +58,7 @@ class ChatRenderer:
         self, messages: Sequence[Message], tools: Any, kwargs: Any, of_adapter: ChatTemplate | None
     ) -> Rendered:
         with error_context("chat_template_kwargs"):
-            keywords, template = {**(kwargs or {})}, self._template(of_adapter)
+            keywords, template = {**(kwargs or {})}, self.template(of_adapter)
         date = validators.date(DATE, keywords.pop(DATE, None) or self._today())
         if other := keywords.pop("chat_template", None):
             named = template.chat_template if isinstance(template.chat_template, Mapping) else {}
@@ -74,6 +74,9 @@ class ChatRenderer:
             if continues and names and names[-1] is markup.for_assistants:
                 names[-1] = frozenset()  # The caller wrote it.
             messages = list(map(escaper.escape, messages, names))
+            for message in messages:  # A string in a call could otherwise end the call.
+                if isinstance(message, dict) and "tool_calls" in message:
+                    message["tool_calls"] = escaper.escape(message["tool_calls"], markup.for_users)
             tools = escaper.escape(tools, markup.for_users)
             for name in keywords:
                 if name == "documents" or str(name).endswith("_tools"):
@@ -84,7 +87,7 @@ class ChatRenderer:
         escaper = escaper if special_tokens.has_placeholders(text) else None
         return Rendered(text, escaper, continues, date if template.reads_date else None)
 
-    def _template(self, of_adapter: ChatTemplate | None) -> ChatTemplate:
+    def template(self, of_adapter: ChatTemplate | None) -> ChatTemplate:
         """It is read anew, since users assign to `engine.tokenizer.chat_template`."""
         if of_adapter and self._is_given:
             of_adapter = dataclasses.replace(of_adapter, chat_template=None)

@@ -17,6 +17,7 @@ import jinja2.nodes
 
 from fnllm import identity
 from fnllm.errors import InputError, error_context
+from fnllm.inputs import histories
 from fnllm.models.checkpoint import hub
 from fnllm.validation import show
 
@@ -40,9 +41,14 @@ class IgnoredToolsError(InputError):
     """The prompt would be the same without the tools."""
 
 
+class IgnoredCallsError(InputError):
+    """The prompt would be the same without the earlier tool calls."""
+
+
 class _Inputs(NamedTuple):
     variables: frozenset[str]
     date_formats: frozenset[str]
+    takes_text_arguments: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,6 +67,10 @@ class ChatTemplate:
     def sources(self) -> list[str]:
         template = self.chat_template or {}
         return [template] if isinstance(template, str) else list(template.values())
+
+    @property
+    def variables(self) -> set[str]:
+        return {name for x in self.sources for name in _inputs(x).variables}
 
     @property
     def reads_date(self) -> bool:
@@ -83,8 +93,9 @@ class ChatTemplate:
         """`keywords` are the template's variables, and transformers' two switches."""
         source = self._choose(tools)
         _check_conversation(messages, source)
-        known = set().union(*(_inputs(x).variables for x in self.sources))
-        known -= {"messages", "tools", *_FUNCTIONS}
+        needs = "<|channel|>" in source, _inputs(source).takes_text_arguments
+        messages = [histories.for_template(x, *needs) for x in messages]
+        known = self.variables - {"messages", "tools", *_FUNCTIONS}
         for name in keywords.keys() - {*known, *SWITCHES}:
             takes = ", ".join(sorted(known - {*self.special_tokens, *SWITCHES}))
             raise InputError(
@@ -107,7 +118,9 @@ class ChatTemplate:
         text = apply(messages)
         ignored = "but this checkpoint's chat template ignores them"
         if _ignores_calls(apply, messages, text):
-            raise InputError(f"messages have tool_calls, {ignored}")
+            raise IgnoredCallsError(f"messages have tool_calls, {ignored}")
+        if _ignores_calls(apply, messages, text, kept=1):
+            raise InputError("this checkpoint's chat template shows only one call of a message")
         if tools and text == apply(messages, None):
             raise IgnoredToolsError(f"tools were given, {ignored}")
         return text
@@ -170,12 +183,37 @@ def _inputs(source: str) -> _Inputs:
         tree = environment.parse(_GENERATION_TAG.sub(r"\1with", source))
         literals = (x.value for x in tree.find_all(jinja2.nodes.Const))
         formats = frozenset(x for x in literals if isinstance(x, str) and "%" in x)
-        return _Inputs(frozenset(jinja2.meta.find_undeclared_variables(tree)), formats)
+        variables = frozenset(jinja2.meta.find_undeclared_variables(tree))
+        return _Inputs(variables, formats, _takes_text_arguments(tree))
 
 
-def _ignores_calls(apply: Callable[..., str], messages: Sequence[Message], text: str) -> bool:
-    if any(x.get("tool_calls") for x in messages):
-        bare = [{k: v for k, v in x.items() if k != "tool_calls"} for x in messages]
+def _takes_text_arguments(tree: jinja2.nodes.Template) -> bool:
+    """Whether all that it ever does with a call's `arguments` is to print them or add them on."""
+    nodes, parents = jinja2.nodes, []
+    for parent in tree.find_all(nodes.Node):
+        for child in parent.iter_child_nodes():
+            match child:
+                case (
+                    nodes.Getattr(attr="arguments")
+                    | nodes.Getitem(arg=nodes.Const(value="arguments"))
+                ):
+                    parents.append(parent)
+    as_text = nodes.Add, nodes.Concat, nodes.Output
+    return bool(parents) and all(isinstance(x, as_text) for x in parents)
+
+
+def _ignores_calls(
+    apply: Callable[..., str], messages: Sequence[Message], text: str, kept: int = 0
+) -> bool:
+    """Whether the text is the same with only so many calls in each message."""
+
+    def shortened(message: Message) -> Message:
+        bare, calls = dict(message), message.get("tool_calls")
+        bare.pop("tool_calls", None)
+        return bare | {"tool_calls": calls[:kept]} if calls and kept else bare
+
+    if any(len(x.get("tool_calls") or ()) > kept for x in messages):
+        bare = list(map(shortened, messages))
         with contextlib.suppress(InputError):  # A template that fails without them reads them.
             return apply(bare) == text
     return False
@@ -191,6 +229,8 @@ def _check_conversation(messages: Any, template: str) -> None:
             isinstance(message.get("content"), str) or message.get("tool_calls")
         ):
             raise InputError(f"each of messages needs a role and text content, not {show(message)}")
+        if not isinstance(calls := message.get("tool_calls") or [], list | tuple):
+            raise InputError(f"a message's tool_calls must be a list, not {show(calls)}")
         role = message["role"]
         if role not in _ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", template):
             raise InputError(f"a message's role must be {', '.join(_ROLES)}, not {show(role)}")

@@ -4,40 +4,46 @@ import dataclasses
 import secrets
 
 from fnllm.errors import InputError, error_context
+from fnllm.inputs import thinking_formats
 from fnllm.inputs.chat_template import DATE
+from fnllm.inputs.marked_text import added_tokens
 from fnllm.outputs import Update
 from fnllm.server import callers, tokenization
 from fnllm.server.generation import ChoiceWriter, GenerationRequest, sampling_params
 from fnllm.server.protocol import ChatCompletionRequest
 from fnllm.server.served_models import ServedModels
 from fnllm.server.tool_calls import grammars
-from fnllm.server.tool_calls.formats import StreamParser
+from fnllm.server.tool_calls.definitions import choose
+from fnllm.server.tool_calls.stream_parser import StreamParser
 from fnllm.validation import JsonObject
 
 
 def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRequest:
     body = ChatCompletionRequest.read(fields)
     model = served.model(body.model)
-    tools, choice, parallel = body.tools, body.tool_choice, body.parallel_tool_calls
-    forced = grammars.constraint(model.tool_format, tools, choice, parallel, served.tokenizer)
+    choice, added = choose(body.tools, body.tool_choice), added_tokens(served.tokenizer)
     if len({body.max_completion_tokens, body.max_tokens} - {None}) > 1:
         raise InputError("max_completion_tokens and max_tokens differ; give only one")
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs to be true")
     max_tokens = body.max_completion_tokens or body.max_tokens
-    params = sampling_params(served, body, max_tokens, body.top_logprobs, forced_tool=forced)
-    caller = callers.read(api_key, body)
-    prompt = tokenization.render_chat(served, model, body, may_call=choice != "none")
-    format = model.tool_format if tools and choice != "none" else None
-    answer, call_or_answer = params.structured_outputs, None
-    if format and not forced:
-        call_or_answer = grammars.calls_or(answer, format, tools, parallel, served.tokenizer)
-    if call_or_answer:
+    params = sampling_params(served, body, max_tokens, body.top_logprobs)
+    format, parallel = model.tool_format, body.parallel_tool_calls
+    if of_tools := grammars.constraint(format, choice, parallel, added, params.structured_outputs):
         with error_context("the tools need a grammar"):
-            params = dataclasses.replace(params, structured_outputs=call_or_answer)
+            params = dataclasses.replace(params, structured_outputs=of_tools)
+    if body.reasoning_effort == "none" and params.thinking_token_budget is None:
+        is_switched = tokenization.THINKING_SWITCHES & model.template.variables
+        if thinking_formats.detect(model.template) and not is_switched:
+            params = dataclasses.replace(params, thinking_token_budget=0)
+    caller = callers.read(api_key, body)
+    prompt = tokenization.render_chat(served, model, body, may_call=bool(choice.functions))
 
     def writer(*_: object) -> ChoiceWriter:
-        return _ChatChoice(served, body, StreamParser(format, tools) if format else None).write
+        parser = (
+            StreamParser(format, choice.functions, added) if format and choice.functions else None
+        )
+        return _ChatChoice(served, body, parser).write
 
     head: JsonObject = {"object": "chat.completion.chunk" if body.stream else "chat.completion"}
     head |= {"prompt_token_ids": prompt.token_ids} if body.return_token_ids else {}
@@ -53,7 +59,7 @@ def read(served: ServedModels, api_key: int, fields: JsonObject) -> GenerationRe
         writer=writer,
         has_logprobs=body.logprobs,
         continues=prompt.continues,
-        enforces_tools=bool(forced or call_or_answer),
+        enforces_tools=bool(of_tools),
     )
 
 
@@ -67,12 +73,15 @@ class _ChatChoice:
 
     def write(self, update: Update) -> JsonObject | None:
         body, (text, calls) = self._body, self._parse(update)
-        if not (text or calls or update.completion or body.logprobs or body.return_token_ids):
+        is_news = text or calls or update.reasoning or update.completion
+        if not (is_news or body.logprobs or body.return_token_ids):
             return None
         # A stream has opened with the role.
         message: JsonObject = {} if body.stream else {"role": "assistant"}
         if text or not body.stream:
             message["content"] = None if calls and not text else text
+        if update.reasoning:  # Under vLLM's name, and DeepSeek's.
+            message |= dict.fromkeys(["reasoning", "reasoning_content"], update.reasoning)
         if calls:
             message["tool_calls"] = calls
         choice: JsonObject = {"delta" if body.stream else "message": message}
@@ -83,9 +92,9 @@ class _ChatChoice:
 
     def _parse(self, update: Update) -> tuple[str, list[JsonObject]]:
         if self._parser is None:
-            return update.text, []
+            return update.content, []
         text, calls = "", []
-        for piece in self._parser.feed(update.text, update.completion is not None):
+        for piece in self._parser.feed(update.marked_content, update.completion is not None):
             if isinstance(piece, str):
                 text += piece
             elif self._body.parallel_tool_calls or not self._num_calls:

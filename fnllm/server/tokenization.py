@@ -1,25 +1,28 @@
 """Conversations as token ids, and vLLM's `/tokenize` and `/detokenize`."""
 
+import functools
 import inspect
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-from fnllm.errors import InputError, error_context
-from fnllm.inputs.chat_template import SWITCHES, IgnoredToolsError
+from fnllm.errors import InputError
+from fnllm.inputs.chat_template import SWITCHES, ChatTemplate, IgnoredCallsError, IgnoredToolsError
 from fnllm.inputs.input_processor import RenderedPrompt
+from fnllm.inputs.marked_text import added_tokens
 from fnllm.sampling.request_checks import token_ids
 from fnllm.server import protocol
 from fnllm.server.served_models import ServedModel, ServedModels
-from fnllm.server.tool_calls.values import load
+from fnllm.server.tool_calls import prompts
+from fnllm.server.tool_calls.definitions import functions_of
 from fnllm.validation import JsonObject, instance_of, show
 
 CHARACTERS_PER_TOKEN = 16  # Of the context. Tokenising takes hundreds of bytes for each.
-# OpenAI's fields of a message. Its client adds `parsed`, which repeats the content.
+# OpenAI's and vLLM's fields of a message. OpenAI's client adds `parsed`, which repeats the content.
 _FIELDS = {
     *("role", "content", "name", "tool_calls", "tool_call_id"),
     *("refusal", "annotations", "audio", "function_call", "parsed"),
+    *("reasoning", "reasoning_content"),
 }
+THINKING_SWITCHES = {"enable_thinking", "thinking"}  # Qwen's and DeepSeek's variables.
 _TEMPLATE_FIELD = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=\\?['"])""")  # m.x or m["x"]
 
 
@@ -58,40 +61,43 @@ def render_chat(
     if not body.messages:
         raise InputError("messages is empty")
     known = _FIELDS.union(_TEMPLATE_FIELD.findall(str(model.template.chat_template)))
-    messages = with_parsed_calls(
+    messages = prompts.with_parsed_calls(
         [_message(f"messages[{i}]", x, known) for i, x in enumerate(body.messages)]
     )
-    keywords: JsonObject = {"chat_template_kwargs": _kwargs(served, body), "adapter": model.adapter}
-    keywords["generates"] = generates
-    try:
-        return served.render(messages, tools=body.tools or None, **keywords)
-    except IgnoredToolsError:
-        if may_call:
-            raise
-    return served.render(messages, **keywords)
+    tools, format = body.tools or None, model.tool_format
+    if format:
+        messages = prompts.with_own_ids(messages, format)
+        if tools and "tools" not in model.template.variables and format.places_tools:
+            functions_of(tools)
+            added = added_tokens(served.tokenizer)
+            messages, tools = prompts.with_tools_as_text(messages, tools, format, added), None
+    variables = _effort(body, model.template) | _kwargs(served, body)
+    render = functools.partial(
+        served.render, chat_template_kwargs=variables, adapter=model.adapter, generates=generates
+    )
+    while True:  # Each handler takes away its own cause.
+        try:
+            return render(messages, tools=tools)
+        except IgnoredCallsError:
+            if not format:
+                raise
+            messages = prompts.with_calls_as_text(messages, format)
+        except IgnoredToolsError:
+            if may_call:
+                raise
+            tools = None
 
 
-def with_parsed_calls(messages: Sequence[JsonObject]) -> list[JsonObject]:
-    """The messages with the arguments of earlier calls as objects, where OpenAI has JSON text."""
-    parsed = [dict(message) for message in messages]
-    for i, message in enumerate(parsed):
-        # Llama's template goes by the key alone, so an empty list must not stay.
-        if (calls := message.pop("tool_calls", None)) not in (None, []):
-            where = f"messages[{i}].tool_calls"
-            calls = instance_of(list)(where, calls)
-            message["content"] = message.get("content") or ""
-            message["tool_calls"] = [_call(f"{where}[{j}]", x) for j, x in enumerate(calls)]
-    return parsed
-
-
-def _call(where: str, call: Any) -> JsonObject:
-    match call:
-        case {"function": {"name": str(), "arguments": arguments} as function}:
-            with error_context(f"{where}.function.arguments is not JSON"):
-                arguments = load(arguments or "{}") if isinstance(arguments, str) else arguments
-            if isinstance(arguments, Mapping):
-                return {**call, "function": {**function, "arguments": arguments}}
-    raise InputError(f"{where} needs a function with a name and an object of arguments")
+def _effort(body: protocol.Conversation, template: ChatTemplate) -> JsonObject:
+    """`reasoning_effort` as the variables that the template reads."""
+    if (effort := body.reasoning_effort) is None:
+        return {}
+    if (body.chat_template_kwargs or {}).get("reasoning_effort", effort) != effort:
+        raise InputError("reasoning_effort differs in chat_template_kwargs; give only one")
+    variables: JsonObject = dict.fromkeys(THINKING_SWITCHES & template.variables, effort != "none")
+    if "reasoning_effort" in template.variables and not (variables and effort == "none"):
+        variables["reasoning_effort"] = effort
+    return variables
 
 
 def _kwargs(served: ServedModels, body: protocol.Conversation) -> JsonObject:

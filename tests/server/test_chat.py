@@ -176,8 +176,13 @@ def test_a_conversation_goes_on_after_a_call(client, prompt_of):
     prompt = prompt_of(template, messages, tools=TOOLS)
     assert prompt == f"<s>{json.dumps(TOOLS)}user: Hi\nassistant: Oslo\ntool: wet\nassistant:"
     assert prompt_of("{{ messages[1].tool_calls[0].function.name }}", messages) == "rain"
-    with pytest.raises(openai.BadRequestError, match=r"tool_calls, but .* ignores them"):
-        client.chat(messages, tools=TOOLS)
+    # As SmolLM3's does, this template reads only the content.
+    assert f"assistant: {call('rain')}\ntool: wet" in prompt_of(checkpoints.TEMPLATE, messages)
+    as_text = "{{ 'With ' + messages[1]['tool_calls'][0]['function']['arguments'] }}"
+    assert prompt_of(as_text, messages) == f"With {ARGUMENTS}"
+    messages[1]["tool_calls"] *= 2
+    with pytest.raises(InputError, match="shows only one call"):
+        prompt_of(as_text, messages)
 
 
 @pytest.mark.parametrize(

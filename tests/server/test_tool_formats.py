@@ -14,12 +14,17 @@ import transformers
 from hypothesis import strategies as st
 
 from fnllm.errors import InputError
-from fnllm.server.tokenization import with_parsed_calls
-from fnllm.server.tool_calls.formats import FORMATS, StreamParser, ToolCall, detect
-from fnllm.server.tool_calls.grammars import calls_or, constraint
+from fnllm.inputs.marked_text import added_tokens
+from fnllm.server.tool_calls import formats, grammars
+from fnllm.server.tool_calls.definitions import choose, functions_of
+from fnllm.server.tool_calls.formats import detect
+from fnllm.server.tool_calls.prompts import with_parsed_calls
+from fnllm.server.tool_calls.stream_parser import StreamParser, ToolCall
 from tests import checkpoints
 
 TAGS = "<tool_call>", "</tool_call>"
+# test_tool_families.py has the other formats.
+FORMATS = {x: formats.FORMATS[x] for x in ("qwen3_5", "qwen", "llama3")}
 TAGGED = "qwen", "qwen3_5"
 
 
@@ -64,8 +69,16 @@ def call(name, **arguments):
     return ToolCall(name, json.dumps(arguments, ensure_ascii=False))
 
 
+def parser(format, tools):
+    return StreamParser(FORMATS[format], functions_of(tools), added_tokens(tokenizer(False)))
+
+
+def constraint(format, tools, choice, parallel, tokenizer):
+    return grammars.constraint(format, choose(tools, choice), parallel, added_tokens(tokenizer))
+
+
 def read(format, pieces, tools=TOOLS):
-    reader, found = StreamParser(FORMATS[format], tools), []
+    reader, found = parser(format, tools), []
     pieces = [pieces] if isinstance(pieces, str) else pieces
     for i, piece in enumerate(pieces):
         for x in reader.feed(piece, last=i == len(pieces) - 1):
@@ -115,7 +128,7 @@ def test_content_and_calls_keep_their_order(format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_content_is_given_out_at_once(format):
-    reader = StreamParser(FORMATS[format], TOOLS)
+    reader = parser(format, TOOLS)
     assert [reader.feed(x, False) for x in ("It", " is {", "<b>")] == [["It"], [" is {"], ["<b>"]]
 
 
@@ -216,7 +229,7 @@ def test_held_text_is_not_read_again(format, unit):
     """Counts the characters of every string that the reader's functions are called with."""
 
     def work(repeats):
-        sizes, reader = [], StreamParser(FORMATS[format], TOOLS)
+        sizes, reader = [], parser(format, TOOLS)
         pieces = [written(format, "ping")[:14], *unit * repeats]
 
         def count(frame, event, _):
@@ -235,18 +248,14 @@ def test_held_text_is_not_read_again(format, unit):
 
 
 @functools.cache
-def tokenizer(added, special=False):
+def tokenizer(added):
     made = checkpoints.byte_tokenizer()
-    made.add_tokens(
-        [tokenizers.AddedToken(x, special=special) for x in (*TAGS, "<think>") if added]
-    )
+    made.add_tokens([tokenizers.AddedToken(x, special=False) for x in (*TAGS, "<think>") if added])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=made, eos_token="</s>")
 
 
 def matcher(format, added, choice="required", parallel=True, tools=TOOLS):
-    shared = parallel, tokenizer(added)
-    forced = constraint(FORMATS[format], tools, choice, *shared)
-    grammar = (forced or calls_or(None, FORMATS[format], tools, *shared))["grammar"]
+    grammar = constraint(FORMATS[format], tools, choice, parallel, tokenizer(added))["grammar"]
     made = llguidance.LLMatcher(
         llguidance.hf.from_tokenizer(tokenizer(added)), grammar, log_level=0
     )
@@ -356,22 +365,16 @@ def test_a_free_reply_has_no_grammar(tools, choice):
         ("qwen", [tool("f", description=5)], "none", "description must be a string"),
         ("qwen", None, "required", "no tools"),
         ("qwen", TOOLS, "any", "tool_choice must be"),
-        ("qwen", TOOLS, {"type": "allowed_tools"}, "tool_choice must be"),
+        ("qwen", TOOLS, {"type": "allowed_tools"}, "tool_choice.allowed_tools must be"),
         ("qwen", TOOLS, named("other"), "not among tools"),
-        ("qwen3_5", [tool("f", {"anyOf": [NOTE]})], "required", "Qwen3.5's format.*anyOf"),
+        ("qwen3_5", [tool("f", {"anyOf": [NOTE]})], "required", "this model's format.*anyOf"),
         ("qwen3_5", [tool("f", record(**{"a>b": {}}))], "required", "a>b"),
-        ("qwen3_5", [tool("f", record(child={"$ref": "#"}))], "required", "ref"),
-        (None, TOOLS, "auto", "qwen3_5, qwen, llama3"),
+        (None, TOOLS, "auto", "qwen3_5, .*qwen, llama3"),
     ],
 )
 def test_bad_requests_are_refused(format, tools, choice, message):
     with pytest.raises(InputError, match=message):
         constraint(FORMATS.get(format), tools, choice, True, tokenizer(True))
-
-
-def test_tags_that_leave_no_text_are_refused():
-    with pytest.raises(InputError, match="<tool_call> is a special token"):
-        constraint(FORMATS["qwen"], TOOLS, "auto", True, tokenizer(True, special=True))
 
 
 def turn(arguments, content=None):

@@ -1,97 +1,95 @@
 """The grammars that force tool calls, or hold those that a model makes to their schemas."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from fnllm.errors import InputError
-from fnllm.inputs.chat_template import HfTokenizer
+from fnllm.errors import InputError, error_context
+from fnllm.inputs import thinking_formats
+from fnllm.inputs.marked_text import AddedTokens, split_tags
 from fnllm.sampling import constraints
-from fnllm.server.tool_calls import qwen_xml_parser
-from fnllm.server.tool_calls.definitions import forced, functions_of
-from fnllm.server.tool_calls.formats import FORMATS, Format
-from fnllm.server.tool_calls.values import Schema, literal, load, matching
+from fnllm.sampling.schemas import enforceable
+from fnllm.server.tool_calls.definitions import ToolChoice
+from fnllm.server.tool_calls.formats import FORMATS, SLOT, Format
+from fnllm.server.tool_calls.lark import ANY, LarkBuilder, literal, matching
+from fnllm.server.tool_calls.values import Schema, load
+
+_TEXT = "/(?s:.+)/"
 
 
 def constraint(
-    format: Format | None, tools: Any, tool_choice: Any, parallel: bool, tokenizer: HfTokenizer
+    format: Format | None,
+    choice: ToolChoice,
+    parallel: bool,
+    added: AddedTokens,
+    answer: Mapping[str, Any] | None = None,
 ) -> dict[str, str] | None:
-    """Checks a request's tools. Returns its `structured_outputs`, if the reply must be a call."""
-    functions = functions_of(tools)
-    choices = forced(functions, tool_choice)
-    if not functions or tool_choice == "none":
+    """The `structured_outputs` that take the place of the request's own, `answer`, if any do."""
+    if not choice.functions:
         return None
     if format is None:
         raise InputError(f"tools need a chat template in one of the formats {', '.join(FORMATS)}")
-    tags = [_tag(tag, tokenizer) for tag in format.tags]
-    if not choices:
+    kind, value = next(iter((answer or {}).items()), ("", ""))
+    is_json, is_enforced = kind in ("json", "json_object"), choice.is_required or choice.is_strict
+    if not (is_json or is_enforced):
         return None
-    # Llama's template refuses a turn with two calls, so the conversation could not go on.
-    several = parallel and tool_choice == "required" and tags
-    bodies = [_body(format, *choice) for choice in choices.items()]
-    rules = [
-        'start: call ("\\n" call)*' if several else "start: call",
-        'call: {} "\\n" body "\\n" {}'.format(*tags) if tags else "call: body",
-        "body: " + "\n  | ".join(body for body, _ in bodies),
-        *dict.fromkeys(rule for _, body_rules in bodies for rule in body_rules),
-    ]
-    return {"grammar": "\n".join(rules)}
+    if answer and not is_json:  # It spells out the whole reply, with any calls.
+        tools = "a forced tool" if choice.is_required else "allowed_tools or a strict function"
+        raise InputError(f"{tools} cannot go with a regex, choice or grammar")
+    lark, several = LarkBuilder(added), parallel and not choice.is_single
+    rest = _rest_of_block(format, choice.functions, several, lark)
+    block = start = f"{lark.text(format.opening)} {rest}"
+    if several and format.between_blocks is not None:
+        start += f" ({lark.text(format.between_blocks)} {block})*"
+    if not choice.is_required:
+        header = lark.text(format.answer_header)
+        if is_json:
+            schema = load(constraints.as_text(value)) if kind == "json" else {"type": "object"}
+            start += f" | {header} {matching(schema)}"
+        else:
+            start = f"{start} | {header} {_TEXT}?" if header else _among_text(format, rest, lark)
+    return {"grammar": _without_thinking_tags(lark.source(start))}
 
 
-def calls_or(
-    answer: Mapping[str, Any] | None,
-    format: Format,
-    tools: Any,
-    parallel: bool,
-    tokenizer: HfTokenizer,
-) -> dict[str, str] | None:
-    """`structured_outputs` that enforce the calls of a reply that need not make any, or None."""
-    is_strict = any(x["function"].get("strict") for x in tools)
-    match dict(answer or {}):
-        case {"json": schema}:
-            start = f"start: calls | {matching(load(constraints.as_text(schema)))}"
-        case {"json_object": _}:
-            start = f"start: calls | {matching({'type': 'object'})}"
-        case _ if not is_strict:
-            return None
-        case _ if answer:  # It spells out the whole reply, with any calls.
-            raise InputError("a strict function cannot go with a regex, choice or grammar")
-        case _:
-            start = _among_text(format, tokenizer)
-    calls = constraint(format, tools, "required", parallel, tokenizer)
-    assert calls
-    return {"grammar": f"{start}\ncalls:{calls['grammar'].removeprefix('start:')}"}
+def _rest_of_block(
+    format: Format, functions: Mapping[str, Schema], several: bool, lark: LarkBuilder
+) -> str:
+    """What follows a block's opening tag."""
+    calls = [_call(format, name, schema, lark) for name, schema in functions.items()]
+    call = lark.rule(" | ".join(calls))
+    if several and format.between_calls is not None:
+        call += f" ({lark.text(format.between_calls)} {call})*"
+    return lark.rule(
+        f"{lark.text(format.before)} {call} {lark.text(format.after + format.closing)}"
+    )
 
 
-def _among_text(format: Format, tokenizer: HfTokenizer) -> str:
-    """Lark's rules for any text, but that what begins a call goes on to be one."""
-    added = tokenizer.added_tokens_decoder.items()
-    plain = {x.content: f"<[{i}]>" for i, x in added if not x.special}  # Such as <think>.
-    if format.tags:
-        opening, rest = format.tags[0], f'"\\n" body "\\n" {_tag(format.tags[1], tokenizer)}'
-        pieces = [f"TEXT? {token} {rest * (x == opening)}" for x, token in plain.items()]
-        start = f"({' | '.join([f'spelled {rest}', *pieces])})* TEXT?"
-        start += f"\nspelled[lazy]: /(?s:.*)/ {literal(opening)}"
-    else:
-        start = r"calls | /\s*[^\s{](?s:.*)|\s+/?"
-        start += f" (({' | '.join(plain.values())}) TEXT?)*" if plain else ""
-    return f"start: {start}\nTEXT: /(?s:.+)/"
+def _call(format: Format, name: str, schema: Schema, lark: LarkBuilder) -> str:
+    with error_context(f"{name} cannot be enforced in this model's format"):
+        arguments = format.arguments.expression(enforceable(json.dumps(schema)), lark)
+        slots = {"$ID": f"/{format.id_pattern}/", "$ARGUMENTS": arguments}
+        parts = SLOT.split(format.call.replace("$NAME", name))
+        return lark.rule(" ".join(slots[x] if x in slots else lark.text(x) for x in parts))
 
 
-def _body(format: Format, name: str, schema: Schema) -> tuple[str, list[str]]:
-    """The expression for a call without its tags, and the rules that it refers to."""
-    if format.key is None:
-        return qwen_xml_parser.expression(name, schema)
-    head = f'{{"name": {literal(name)}, "{format.key}": '
-    return f'{literal(head)} {matching(schema)} "}}"', []
+def _among_text(format: Format, rest: str, lark: LarkBuilder) -> str:
+    """Any text, but that what begins a call goes on to be one."""
+    added, opening = lark.added, format.opening
+    plain = [i for x, i in added.ids.items() if i not in added.stand_ins and x != opening]
+    tokens = [f"<[{','.join(map(str, plain))}]>"] if plain else []  # Such as <think>.
+    if not opening:
+        more = "".join(f" ({x} {_TEXT}?)*" for x in tokens)
+        return rf"{rest} | /\s*[^\s{{](?s:.*)|\s+/?{more}"
+    tokens += [f"{lark.text(opening)} {rest}"] if opening in added.ids else []
+    pieces = [f"{_TEXT}? {x}" for x in tokens]
+    if added.mark(opening) == opening:  # Then the parser takes it for a tag even if it is spelled.
+        pieces.append(f"{lark.rule(f'{ANY} {literal(opening)}', 'lazy', '[lazy]')} {rest}")
+    return f"({' | '.join(pieces)})* {_TEXT}?"
 
 
-def _tag(tag: str, tokenizer: HfTokenizer) -> str:
-    """In a grammar, text never matches an added token, and the token is what the model knows."""
-    for token_id, token in tokenizer.added_tokens_decoder.items():
-        if token.content == tag and token.special:
-            raise InputError(
-                f"tool calls cannot be read: {tag} is a special token, and has no text"
-            )
-        if token.content == tag:
-            return f"<[{token_id}]>"
-    return literal(tag)
+def _without_thinking_tags(source: str) -> str:
+    """A schema may quote one, and the Engine would take the grammar to cover the thinking."""
+    for format in thinking_formats.FORMATS:
+        tag = split_tags(format.closing)[0]
+        source = source.replace(tag, f"{tag[0]}\\u{ord(tag[1]):04x}{tag[2:]}")
+    return source

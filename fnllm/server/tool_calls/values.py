@@ -1,18 +1,19 @@
-"""JSON as tool calls need it: read strictly, kept as written, and forced by a schema."""
+"""JSON as tool calls need it: read strictly, and kept as written."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from fnllm.errors import error_context
-from fnllm.sampling.schemas import enforceable
-
 Schema = Mapping[str, Any]
 
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _PUNCTUATION = re.compile(r"\s*[{:,]?\s*")
-# The spacing of the templates' `tojson`. It also replaces any that a user's schema asks for.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def dump(value: Any) -> str:
+    """As the templates' `tojson` writes it."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def load(text: str) -> Any:
@@ -32,17 +33,6 @@ def members(text: str) -> dict[str, str]:
         _, end = decoder.raw_decode(text, start)
         parts.append(text[start:end])
     return dict(zip(map(json.loads, parts[::2]), parts[1::2], strict=True))
-
-
-def literal(text: str) -> str:
-    """The Lark expression for just this text. Lark's strings are JSON's."""
-    return json.dumps(text)
-
-
-def matching(schema: Schema) -> str:
-    """The Lark expression for the JSON that fits a schema."""
-    with error_context("a schema cannot be enforced"):
-        return "%json " + json.dumps(enforceable(json.dumps(schema)) | {"x-guidance": _SPACING})
 
 
 def _next_value(text: str, position: int) -> int:

@@ -1,0 +1,144 @@
+"""Splits an output into its reasoning and its content, as it comes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fnllm.inputs.marked_text import overlap, unmarked
+from fnllm.inputs.thinking_formats import Phase, ThinkingFormat
+from fnllm.requests.detokenizer import IncrementalDetokenizer
+
+_RECIPIENT = re.compile(r" to=([\w.-]+)")
+
+
+class ReasoningParser:
+    """Reads marked text, alike however it is cut. It drops the marks and the newlines by them."""
+
+    def __init__(self, format: ThinkingFormat, phase: Phase) -> None:
+        """`format` is marked."""
+        self._format, self._phase = format, phase
+        self._unread = ""  # What may be the beginning of a mark.
+        self._newlines = ""  # Held back, in case the reasoning ends with them.
+        self.reasoning: str | None = "" if phase is Phase.THINKING else None
+        self.content = ""  # Marked.
+
+    def feed(self, text: str, last: bool) -> None:
+        """Until the `last` call, some is held back."""
+        self._unread += text
+        while phase := self._read(last):
+            self._phase = phase
+
+    def _read(self, last: bool) -> Phase | None:
+        """Reads what it can in this phase. Returns the next phase, if it has got that far."""
+        format, text = self._format, self._unread
+        if self._phase is Phase.START:
+            return self._read_header(last) if format.channel else self._read_opening(last)
+        if self._phase is Phase.GAP:
+            newlines = min(len(text) - len(text.lstrip("\n")), format.gap)
+            if newlines == len(text) < format.gap:
+                return None
+            self._unread = text[newlines:]
+            return Phase.ANSWER
+        if self._phase is Phase.ANSWER and not format.channel:
+            self.content, self._unread = self.content + text, ""
+            return None
+        text, closing, self._unread = text.partition(format.closing)
+        if not closing and (held := overlap(text, format.closing)) and not last:
+            text, self._unread = text[:-held], text[-held:]
+        if self._phase is Phase.THINKING:
+            self._add_reasoning(unmarked(text))
+        else:
+            self.content += text
+        return (Phase.START if format.channel else Phase.GAP) if closing else None
+
+    def _read_opening(self, last: bool) -> Phase | None:
+        text, openings = self._unread, self._format.openings
+        if opening := next(filter(text.startswith, openings), None):
+            self._unread, self.reasoning = text.removeprefix(opening), ""
+            return Phase.THINKING
+        return Phase.ANSWER if last or not any(x.startswith(text) for x in openings) else None
+
+    def _read_header(self, last: bool) -> Phase | None:
+        format, text = self._format, self._unread
+        starts = format.channel, " to="
+        if not text.startswith(starts):
+            return Phase.ANSWER if last or not any(x.startswith(text) for x in starts) else None
+        header, end, rest = text.partition(format.message)
+        if not end:
+            return None
+        self._unread = rest
+        if recipient := _RECIPIENT.search(header):
+            self.content += format.call_header.format(recipient[1])
+        elif header.startswith(format.opening.removesuffix(format.message)):
+            self.reasoning, self._newlines = self.reasoning or "", "\n"
+            return Phase.THINKING
+        return Phase.ANSWER
+
+    def _add_reasoning(self, text: str) -> None:
+        if visible := text.rstrip("\n"):
+            before = self.reasoning and self.reasoning + self._newlines
+            self.reasoning = before + visible if before else visible.lstrip("\n")
+            self._newlines = ""
+        self._newlines += text[len(visible) :]
+
+
+class ReplyDetokenizer(IncrementalDetokenizer):
+    """Gives the fields of `Update` and of `Completion` that hold text."""
+
+    def __init__(
+        self,
+        *args: Any,
+        stand_ins: Mapping[int, str],
+        parser: ReasoningParser | None,
+        hides_reasoning: bool,
+    ) -> None:
+        """With `hides_reasoning`, the field `text` is only the content."""
+        super().__init__(*args)
+        self._stand_ins, self._parser, self._hides_reasoning = stand_ins, parser, hides_reasoning
+        self._marks: list[tuple[int, str]] = []  # Where the stand-ins go in the unread text.
+        self._is_whole = False
+        self._tokens_read = self._text_read = 0
+        self._text_taken = self._reasoning_taken = self._content_taken = 0
+
+    def advance(self, ids: list[int], *, may_stop: bool, last: bool) -> None:
+        for end in range(self._tokens_read + 1, len(ids) + 1):
+            if stand_in := self._stand_ins.get(ids[end - 1]):
+                super().advance(ids[: end - 1], may_stop=may_stop, last=False)
+                self._marks.append((self.decoded_length, stand_in))
+        super().advance(ids, may_stop=may_stop, last=last)
+        self._tokens_read, self._is_whole = len(ids), last or bool(self.stopped_by)
+
+    def take(self) -> dict[str, Any]:
+        """For an `Update`: what is new since the last call."""
+        text, marked = self.text[self._text_taken :], self._unread()
+        self._text_taken += len(text)
+        if not (parser := self._parser):
+            return {"text": text, "content": text, "marked_content": marked}
+        parser.feed(marked, self._is_whole)
+        reasoning = (parser.reasoning or "")[self._reasoning_taken :]
+        marked = parser.content[self._content_taken :]
+        self._reasoning_taken += len(reasoning)
+        self._content_taken += len(marked)
+        return self._fields(text, reasoning, marked) | {"marked_content": marked}
+
+    def whole(self) -> dict[str, Any]:
+        """For the `Completion`."""
+        if not (parser := self._parser):
+            return {"text": self.text, "content": self.text}
+        parser.feed(self._unread(), last=True)
+        return self._fields(self.text, parser.reasoning, parser.content)
+
+    def _fields(self, text: str, reasoning: str | None, marked: str) -> dict[str, Any]:
+        content = unmarked(marked)
+        text = content if self._hides_reasoning else text
+        return {"text": text, "reasoning": reasoning, "content": content}
+
+    def _unread(self) -> str:
+        """The marked text that is new."""
+        pieces, start = list[str](), self._text_read
+        while self._marks and self._marks[0][0] <= len(self.text):
+            position, stand_in = self._marks.pop(0)
+            pieces += self.text[start:position], stand_in
+            start = max(start, position)
+        self._text_read = len(self.text)
+        return "".join([*pieces, self.text[start:]])
