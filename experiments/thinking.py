@@ -58,7 +58,10 @@ def common_fields() -> dict[str, Any]:
 
 
 def shown(message: Any) -> Any:
-    print(json.dumps(message.to_dict(exclude_none=True), ensure_ascii=False), flush=True)
+    print(
+        json.dumps(message.to_dict(exclude_none=True, warnings=False), ensure_ascii=False),
+        flush=True,
+    )
     return message
 
 

@@ -12,7 +12,7 @@ _ROLE = r"(?i:assistant|model)?:?\s*"
 _LONGEST_OPENING = 32  # Tokens, with the role before it.
 
 
-class Phase(enum.Enum):
+class ThinkingPhase(enum.Enum):
     START = enum.auto()  # The model may open a block, or answer at once.
     THINKING = enum.auto()
     GAP = enum.auto()  # Among the newlines that follow a block.
@@ -72,7 +72,7 @@ def phase_after(
     format: ThinkingFormat,
     added: AddedTokens,
     decode: Callable[[Sequence[int]], str],
-) -> Phase | None:
+) -> ThinkingPhase | None:
     """None if the prompt ends in plain text. `decode` must show special tokens.
 
     It reads only from the last added token on, so a `<think>` in a user's turn counts for nothing.
@@ -80,12 +80,16 @@ def phase_after(
     bounds = {i for name, i in added.ids.items() if name not in format.opening}
     start = next((i + 1 for i in reversed(range(len(prompt))) if prompt[i] in bounds), 0)
     if start and prompt[start - 1] == added.ids.get(format.closing):
-        return Phase.ANSWER
+        return ThinkingPhase.ANSWER
     if decode(prompt[-_LONGEST_OPENING:]).rstrip().endswith(format.opening):
-        return Phase.THINKING
+        return ThinkingPhase.THINKING
     if not start:
         return None
     head = decode(prompt[start : start + _LONGEST_OPENING])
     if re.match(_ROLE + re.escape(format.opening), head):
-        return Phase.ANSWER if format.closing in decode(prompt[start:]) else Phase.THINKING
-    return Phase.START if re.fullmatch(_ROLE, head) else None
+        return (
+            ThinkingPhase.ANSWER
+            if format.closing in decode(prompt[start:])
+            else ThinkingPhase.THINKING
+        )
+    return ThinkingPhase.START if re.fullmatch(_ROLE, head) else None

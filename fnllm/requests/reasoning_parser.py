@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnllm.inputs.marked_text import overlap, unmarked
-from fnllm.inputs.thinking_formats import Phase, ThinkingFormat
+from fnllm.inputs.thinking_formats import ThinkingFormat, ThinkingPhase
 from fnllm.requests.detokenizer import IncrementalDetokenizer
 
 _RECIPIENT = re.compile(r" to=([\w.-]+)")
@@ -14,12 +14,12 @@ _RECIPIENT = re.compile(r" to=([\w.-]+)")
 class ReasoningParser:
     """Reads marked text, alike however it is cut. It drops the marks and the newlines by them."""
 
-    def __init__(self, format: ThinkingFormat, phase: Phase) -> None:
+    def __init__(self, format: ThinkingFormat, phase: ThinkingPhase) -> None:
         """`format` is marked."""
         self._format, self._phase = format, phase
         self._unread = ""  # What may be the beginning of a mark.
         self._newlines = ""  # Held back, in case the reasoning ends with them.
-        self.reasoning: str | None = "" if phase is Phase.THINKING else None
+        self.reasoning: str | None = "" if phase is ThinkingPhase.THINKING else None
         self.content = ""  # Marked.
 
     def feed(self, text: str, last: bool) -> None:
@@ -28,41 +28,47 @@ class ReasoningParser:
         while phase := self._read(last):
             self._phase = phase
 
-    def _read(self, last: bool) -> Phase | None:
+    def _read(self, last: bool) -> ThinkingPhase | None:
         """Reads what it can in this phase. Returns the next phase, if it has got that far."""
         format, text = self._format, self._unread
-        if self._phase is Phase.START:
+        if self._phase is ThinkingPhase.START:
             return self._read_header(last) if format.channel else self._read_opening(last)
-        if self._phase is Phase.GAP:
+        if self._phase is ThinkingPhase.GAP:
             newlines = min(len(text) - len(text.lstrip("\n")), format.gap)
             if newlines == len(text) < format.gap:
                 return None
             self._unread = text[newlines:]
-            return Phase.ANSWER
-        if self._phase is Phase.ANSWER and not format.channel:
+            return ThinkingPhase.ANSWER
+        if self._phase is ThinkingPhase.ANSWER and not format.channel:
             self.content, self._unread = self.content + text, ""
             return None
         text, closing, self._unread = text.partition(format.closing)
         if not closing and (held := overlap(text, format.closing)) and not last:
             text, self._unread = text[:-held], text[-held:]
-        if self._phase is Phase.THINKING:
+        if self._phase is ThinkingPhase.THINKING:
             self._add_reasoning(unmarked(text))
         else:
             self.content += text
-        return (Phase.START if format.channel else Phase.GAP) if closing else None
+        return (ThinkingPhase.START if format.channel else ThinkingPhase.GAP) if closing else None
 
-    def _read_opening(self, last: bool) -> Phase | None:
+    def _read_opening(self, last: bool) -> ThinkingPhase | None:
         text, openings = self._unread, self._format.openings
         if opening := next(filter(text.startswith, openings), None):
             self._unread, self.reasoning = text.removeprefix(opening), ""
-            return Phase.THINKING
-        return Phase.ANSWER if last or not any(x.startswith(text) for x in openings) else None
+            return ThinkingPhase.THINKING
+        return (
+            ThinkingPhase.ANSWER if last or not any(x.startswith(text) for x in openings) else None
+        )
 
-    def _read_header(self, last: bool) -> Phase | None:
+    def _read_header(self, last: bool) -> ThinkingPhase | None:
         format, text = self._format, self._unread
         starts = format.channel, " to="
         if not text.startswith(starts):
-            return Phase.ANSWER if last or not any(x.startswith(text) for x in starts) else None
+            return (
+                ThinkingPhase.ANSWER
+                if last or not any(x.startswith(text) for x in starts)
+                else None
+            )
         header, end, rest = text.partition(format.message)
         if not end:
             return None
@@ -71,8 +77,8 @@ class ReasoningParser:
             self.content += format.call_header.format(recipient[1])
         elif header.startswith(format.opening.removesuffix(format.message)):
             self.reasoning, self._newlines = self.reasoning or "", "\n"
-            return Phase.THINKING
-        return Phase.ANSWER
+            return ThinkingPhase.THINKING
+        return ThinkingPhase.ANSWER
 
     def _add_reasoning(self, text: str) -> None:
         if visible := text.rstrip("\n"):

@@ -14,7 +14,7 @@ from fnllm.inputs import thinking_formats
 from fnllm.inputs.input_processor import InputProcessor
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.inputs.marked_text import AddedTokens, added_tokens, split_tags
-from fnllm.inputs.thinking_formats import Phase, ThinkingFormat
+from fnllm.inputs.thinking_formats import ThinkingFormat, ThinkingPhase
 from fnllm.requests.detokenizer import prefix_tokens
 from fnllm.requests.reasoning_parser import ReasoningParser, ReplyDetokenizer
 from fnllm.sampling.params import SamplingParams
@@ -39,11 +39,11 @@ class Thinking:
         if format is None:
             if budget is not None:
                 raise InputError("thinking_token_budget needs a chat template that has thinking")
-            return grammar, functools.partial(self._detokenizer, None, Phase.ANSWER, False)
+            return grammar, functools.partial(self._detokenizer, None, ThinkingPhase.ANSWER, False)
         decode = functools.partial(self._decoder.decode, skip_special_tokens=False)
         phase = thinking_formats.phase_after(prompt, format, self._added, decode)
-        phase = phase or (Phase.ANSWER if grammar else Phase.START)
-        marked, has_block = format.marked(self._added), phase is not Phase.ANSWER
+        phase = phase or (ThinkingPhase.ANSWER if grammar else ThinkingPhase.START)
+        marked, has_block = format.marked(self._added), phase is not ThinkingPhase.ANSWER
         if self._names(params, format.closing):  # The grammar has the block in it.
             if budget is not None:
                 raise InputError("thinking_token_budget cannot go with a grammar of the thinking")
@@ -70,7 +70,7 @@ class Thinking:
         return any(x in lark or f"<[{self._added.ids.get(x)}]>" in lark for x in tags)
 
     def _detokenizer(
-        self, format: ThinkingFormat | None, phase: Phase, hides: bool, *args: Any
+        self, format: ThinkingFormat | None, phase: ThinkingPhase, hides: bool, *args: Any
     ) -> ReplyDetokenizer:
         parser = ReasoningParser(format, phase) if format else None
         stand_ins = self._added.stand_ins

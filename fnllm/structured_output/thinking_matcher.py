@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 
 from fnllm.inputs.marked_text import AddedTokens, overlap
-from fnllm.inputs.thinking_formats import Phase, ThinkingFormat
+from fnllm.inputs.thinking_formats import ThinkingFormat, ThinkingPhase
 from fnllm.structured_output.grammar_compiler import Grammar, Mask
 
 
@@ -64,7 +64,7 @@ class ThinkingMatcher:
     grammar: Grammar | None
     headers: tuple[str, ...]  # One of these comes before the answer, if there are any.
     budget: float  # The tokens that are left for thinking.
-    phase: Phase
+    phase: ThinkingPhase
     may_open: bool = True
     begun: str = ""  # The part of a mark, or of the gap, that the output ends in.
     answer: Any = None  # The grammar's matcher, while the output may be in the answer.
@@ -92,38 +92,38 @@ class ThinkingMatcher:
 
     def consume_token(self, token: int) -> None:
         text = self.begun + self.vocabulary.texts[token]
-        if self.phase is Phase.START:
+        if self.phase is ThinkingPhase.START:
             self._start(token, text)
-        elif self.phase is Phase.THINKING:
+        elif self.phase is ThinkingPhase.THINKING:
             self.budget -= 1
             self._read_to_closing(text)
-        elif self.phase is Phase.GAP and not text.strip("\n"):
+        elif self.phase is ThinkingPhase.GAP and not text.strip("\n"):
             self._skip_gap(text)
         elif self.format.channel and not self.grammar:  # Thinking may follow any message.
             self._read_to_closing(text)
         else:
-            self.phase, self.begun = Phase.ANSWER, ""
+            self.phase, self.begun = ThinkingPhase.ANSWER, ""
             if self.answer:
                 self.answer.consume_token(token)
 
     def compute_bitmask(self) -> Mask:
         vocabulary, closing, gap = self.vocabulary, self.format.closing, self.format.gap
-        if self.phase is Phase.THINKING and self.budget <= 0:
+        if self.phase is ThinkingPhase.THINKING and self.budget <= 0:
             # A "<" that happens to come last must not make the model spell what is one token.
             begun = "" if closing in vocabulary.added else self.begun
             return vocabulary.spelling(closing[len(begun) :], gap)
-        if not self.grammar and (self.may_open or self.phase is not Phase.START):
+        if not self.grammar and (self.may_open or self.phase is not ThinkingPhase.START):
             return vocabulary.everything
-        if self.grammar and self.phase is Phase.THINKING:
+        if self.grammar and self.phase is ThinkingPhase.THINKING:
             return self.grammar.spelling & ~vocabulary.overrunning(self.begun, closing, gap)
         mask = np.zeros_like(vocabulary.everything)
         if self.grammar and self.answer:
             bits = np.frombuffer(self.answer.compute_bitmask(), np.uint8, len(mask))
             mask = bits & self.grammar.spelling
-        if self.phase is Phase.GAP:
+        if self.phase is ThinkingPhase.GAP:
             newlines = vocabulary.spelling("", gap - len(self.begun))
             return mask & ~vocabulary.newline_first | newlines
-        if self.phase is Phase.START:
+        if self.phase is ThinkingPhase.START:
             for mark in self._openings + self.headers:
                 if mark.startswith(self.begun):
                     mask |= vocabulary.spelling(mark[len(self.begun) :], gap)
@@ -133,22 +133,26 @@ class ThinkingMatcher:
     def _openings(self) -> tuple[str, ...]:
         return self.format.openings if self.may_open else ()
 
-    def _enter(self, phase: Phase) -> None:
+    def _enter(self, phase: ThinkingPhase) -> None:
         self.phase, self.begun = phase, ""
-        is_later = phase is Phase.THINKING or (phase is Phase.START and self.headers)
+        is_later = phase is ThinkingPhase.THINKING or (
+            phase is ThinkingPhase.START and self.headers
+        )
         self.answer = self.grammar.start.deep_copy() if self.grammar and not is_later else None
 
     def _start(self, token: int, text: str) -> None:
         if opening := next(filter(text.startswith, self._openings), None):
-            self._enter(Phase.THINKING)
+            self._enter(ThinkingPhase.THINKING)
             self._read_to_closing(text.removeprefix(opening))
         elif text in self.headers:
-            self._enter(Phase.ANSWER)
+            self._enter(ThinkingPhase.ANSWER)
         else:
             if self.answer and not self.answer.try_consume_tokens([token]):
                 self.answer = None
             is_begun = any(x.startswith(text) for x in self._openings + self.headers)
-            self.phase, self.begun = (Phase.START, text) if is_begun else (Phase.ANSWER, "")
+            self.phase, self.begun = (
+                (ThinkingPhase.START, text) if is_begun else (ThinkingPhase.ANSWER, "")
+            )
 
     def _read_to_closing(self, text: str) -> None:
         _, closing, rest = text.partition(self.format.closing)
@@ -156,11 +160,13 @@ class ThinkingMatcher:
             self.begun = text[len(text) - overlap(text, self.format.closing) :]
         elif self.format.channel:  # The next message could be more thinking.
             self.may_open = self.budget > 0 and not self.grammar
-            self._enter(Phase.START)
+            self._enter(ThinkingPhase.START)
         else:
-            self._enter(Phase.GAP)
+            self._enter(ThinkingPhase.GAP)
             self._skip_gap(rest)
 
     def _skip_gap(self, newlines: str) -> None:
         is_over = len(newlines) >= self.format.gap
-        self.phase, self.begun = (Phase.ANSWER, "") if is_over else (Phase.GAP, newlines)
+        self.phase, self.begun = (
+            (ThinkingPhase.ANSWER, "") if is_over else (ThinkingPhase.GAP, newlines)
+        )

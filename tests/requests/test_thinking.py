@@ -1,45 +1,42 @@
 """Thinking without a model: sequences are given tokens, or walk their masks at random."""
 
-import functools
-import random
 import re
-import types
 
 import numpy as np
 import pytest
 
 import fnllm
-from fnllm.config.options import EngineOptions
-from fnllm.inputs.input_processor import InputProcessor
 from fnllm.requests.sequence import StepOutput
-from fnllm.requests.sequence_builder import SequenceBuilder
 from fnllm.scheduler.plan import Finish
-from fnllm.scheduler.state import Route
-from tests import thinking
+from tests import engines
 from tests.checkpoints import EOS, VOCAB
+from tests.requests.thinking_forms import FORMS, tokenizer, write
 from tests.structured_output.walks import walk
-from tests.thinking import FORMS
 
 HI = [{"role": "user", "content": "Is <think> a tag?"}]
+BUILDERS = {}
 OPENS, CLOSED = {"opens": True}, {"enable_thinking": False}
 
 
-@functools.cache
-def builder(form):
-    model = types.SimpleNamespace(vocab_size=VOCAB, encoder=None)
-    prompts = InputProcessor(thinking.tokenizer(form), model, EngineOptions(), 4000)
-    return SequenceBuilder(prompts, {}, (EOS,), random.Random(0), Route.LOCAL, True)
+@pytest.fixture(scope="module", autouse=True)
+def builders(tmp_path_factory):
+    """The engines take no step."""
+    for form in FORMS:
+        with engines.make(write(tmp_path_factory.mktemp(form), form)) as engine:
+            BUILDERS[form] = engine._sequence_builder
+    yield
+    BUILDERS.clear()
 
 
 def sequence(form, prompt=HI, variables=None, given=None, coalesced=False, **params):
-    rendered = builder(form).prompts.render(prompt, None, variables, None)
+    rendered = BUILDERS[form].prompts.render(prompt, None, variables, None)
     fields = {"request_id": 0, "streamed": True, "coalesced": coalesced}
     params = fnllm.SamplingParams(**params)
-    return builder(form).build(rendered, params, None, given, **fields)[0]
+    return BUILDERS[form].build(rendered, params, None, given, **fields)[0]
 
 
 def encode(form, text):
-    return thinking.tokenizer(form).encode(text, add_special_tokens=False)
+    return tokenizer(form).encode(text, add_special_tokens=False)
 
 
 def finish(form, ids, **request):
@@ -64,7 +61,7 @@ def test_reasoning_and_content_are_told_apart(form):
     reply = FORMS[form].thought.format("a < b\n\né</t", "So </think> 猫\n")
     out = finish(form, reply + "</s>")
     assert (out.reasoning, out.content) == ("a < b\n\né</t", "So </think> 猫\n")
-    assert out.text == thinking.tokenizer(form).decode(encode(form, reply), True)
+    assert out.text == tokenizer(form).decode(encode(form, reply), True)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -118,7 +115,7 @@ def test_a_given_output_is_not_streamed_again():
 
 def weights(form):
     """They favour tags, and the letters that spell or nearly spell them."""
-    texts = thinking.tokenizer(form).batch_decode([[i] for i in range(VOCAB)])
+    texts = tokenizer(form).batch_decode([[i] for i in range(VOCAB)])
     return np.array([60 if len(x) > 1 or x in set("\n</think>") else 1 for x in texts])
 
 
@@ -154,7 +151,7 @@ def allowed(made, ids):
 
 def test_a_token_that_closes_the_block_cannot_begin_the_answer():
     made = sequence("spelled", variables=OPENS, structured_outputs={"regex": "7"})
-    overrun, newline = thinking.tokenizer("spelled").convert_tokens_to_ids(["k>x", "k>Ċ"])
+    overrun, newline = tokenizer("spelled").convert_tokens_to_ids(["k>x", "k>Ċ"])
     assert allowed(made, encode("spelled", "</thin")) & {overrun, newline} == {newline}
     assert overrun in allowed(made, encode("spelled", "thin"))
 
@@ -171,7 +168,7 @@ def test_the_budget_leaves_every_token_free_until_it_is_spent(budget):
 def test_harmonys_budget_covers_all_its_messages():
     def after(text):
         ids = allowed(sequence("harmony", thinking_token_budget=14), encode("harmony", text))
-        return set(thinking.tokenizer("harmony").batch_decode([[x] for x in ids]))
+        return set(tokenizer("harmony").batch_decode([[x] for x in ids]))
 
     think, end = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
     both = f"{think}a{end}<|channel|>commentary<|message|>Wait.{end}{think}bc"

@@ -11,7 +11,8 @@ import pytest
 import fnllm
 from fnllm.inputs.marked_text import added_tokens
 from fnllm.server.tool_calls.lark import LarkBuilder
-from tests import engines, thinking
+from tests import engines
+from tests.requests import thinking_forms
 from tests.server import servers
 from tests.server.servers import HI, NAME
 from tests.server.test_chat import ARGUMENTS, SCHEMA, TOOLS, call, choice_of
@@ -22,7 +23,7 @@ OPENS = {"chat_template_kwargs": {"opens": True}}
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {x: thinking.write(tmp_path_factory.mktemp(x), x) for x in ("qwen", "harmony")}
+    return {x: thinking_forms.write(tmp_path_factory.mktemp(x), x) for x in ("qwen", "harmony")}
 
 
 @pytest.fixture(scope="module")
@@ -34,19 +35,19 @@ def clients(folders):
 
 def saying(form, text):
     """Makes the random model write this, thinking and all."""
-    lark = LarkBuilder(added_tokens(thinking.tokenizer(form)))
+    lark = LarkBuilder(added_tokens(thinking_forms.tokenizer(form)))
     return {"structured_outputs": {"grammar": lark.source(lark.text(text))}}
 
 
 def prompt_of(client, form, messages=HI, **fields):
     reply = client.chat(messages, {"return_token_ids": True}, max_tokens=1, **fields)
-    return thinking.tokenizer(form).decode(reply.prompt_token_ids)
+    return thinking_forms.tokenizer(form).decode(reply.prompt_token_ids)
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("form", ["qwen", "harmony"])
 def test_reasoning_has_a_field_of_its_own(clients, form, stream):
-    text = thinking.FORMS[form].thought.format("So é.", "Yes.")
+    text = thinking_forms.FORMS[form].thought.format("So é.", "Yes.")
     message = choice_of(clients[form], stream, saying(form, text)).message
     assert (message.reasoning, message.reasoning_content) == ("So é.", "So é.")
     assert message.content == "Yes."
@@ -84,7 +85,9 @@ def test_harmony_names_the_function_anywhere_in_a_header(clients, header):
 @pytest.mark.parametrize("form", ["qwen", "harmony"])
 def test_json_and_forced_calls_come_after_the_thinking(clients, form, stream):
     # The bias makes harmony's random model choose the channel "analysis".
-    extra = OPENS if form == "qwen" else {"logit_bias": {thinking.tokenizer(form).vocab["a"]: 20}}
+    extra = (
+        OPENS if form == "qwen" else {"logit_bias": {thinking_forms.tokenizer(form).vocab["a"]: 20}}
+    )
     extra = extra | {"thinking_token_budget": 9}
     message = choice_of(clients[form], stream, extra, response_format=JSON).message
     jsonschema.validate(json.loads(message.content), SCHEMA)
@@ -113,7 +116,7 @@ def test_reasoning_effort_reaches_the_template(clients):
 
 
 def test_no_effort_closes_a_block_that_the_template_cannot_turn_off(clients):
-    bias = {thinking.tokenizer("harmony").vocab["a"]: 20}
+    bias = {thinking_forms.tokenizer("harmony").vocab["a"]: 20}
     fields = {"response_format": JSON, "logit_bias": bias, "max_tokens": 30}
     thoughts = [
         choice_of(clients["harmony"], False, reasoning_effort=x, **fields).message.to_dict()
@@ -146,7 +149,7 @@ def test_a_model_that_does_not_think(engine):
 def test_the_budget_is_exact_with_overlap_and_drafts(folders, changes, tmp_path):
     free, closing = (
         engines.greedy(40, **engines.TWO_TOKENS),
-        thinking.tokenizer("qwen").vocab["</think>"],
+        thinking_forms.tokenizer("qwen").vocab["</think>"],
     )
     params = [dataclasses.replace(free, thinking_token_budget=x) for x in (0, *range(20, 25))]
     with engines.make(folders["qwen"], trace=tmp_path, **changes) as engine:

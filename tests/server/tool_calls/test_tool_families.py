@@ -14,13 +14,17 @@ from fnllm import SamplingParams
 from fnllm.errors import InputError
 from fnllm.inputs.chat_template import ChatTemplate
 from fnllm.inputs.marked_text import added_tokens, unmarked
+from fnllm.inputs.thinking_formats import HARMONY, ThinkingPhase
+from fnllm.requests.reasoning_parser import ReasoningParser
+from fnllm.server import protocol, tokenization
+from fnllm.server.served_models import ServedModel
 from fnllm.server.tool_calls import grammars, prompts
 from fnllm.server.tool_calls.definitions import choose, functions_of
 from fnllm.server.tool_calls.formats import FORMATS, detect
 from fnllm.server.tool_calls.stream_parser import StreamParser
 from fnllm.structured_output.grammar_compiler import GrammarCompiler
 from tests.checkpoints import EOS
-from tests.server.families import ARGUMENTS, FAMILIES, tokenizer
+from tests.server.tool_calls.families import ARGUMENTS, FAMILIES, tokenizer
 from tests.structured_output.test_generated_schemas import Cat, Colour, Dog, Tree
 from tests.structured_output.walks import hasty, walk
 
@@ -253,27 +257,54 @@ def test_a_tool_in_the_system_message_stays_text():
     assert model.added.mark(system["tools"]) == system["tools"]
 
 
+def server_prompt(model, source, messages):
+    """What the server makes of a conversation with TOOLS, under that template."""
+    template = ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"})
+
+    def render(messages, tools, **_):
+        return template.render(model.tokenizer, messages, tools, {}, "2025-01-01")
+
+    served = types.SimpleNamespace(tokenizer=model.tokenizer, render=render)
+    body = protocol.Conversation.read({"messages": messages, "tools": TOOLS})
+    return tokenization.render_chat(served, ServedModel("", None, template, detect(template)), body)
+
+
+@pytest.mark.parametrize("format", ["deepseek_v3", "phi4_mini"])
+def test_a_template_that_reads_neither_tools_nor_calls_shows_both(format):
+    model = Model(format, "added")
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ m['tools'] }}{% endfor %}"
+    messages = [{"role": "system", "content": "Be kind."}, *history(*model.calls)]
+    text = server_prompt(model, f"{{# {FAMILIES[format].template} #}}{source}", messages)
+    system, rest = text.split("user: Hi")
+    assert system.startswith("system: Be kind.") and json.dumps(TOOLS[0]["function"]) in system
+    assert rest == f"assistant: {model.reply}tool: oktool: ok"
+
+
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("name", "format"),
     [
-        *(("qwen3", "qwen"), ("nemotron_3_nano", "qwen3_5"), ("gemma4", "gemma4")),
+        *(("qwen3", "qwen"), ("smollm3", "qwen"), ("nemotron_3_nano", "qwen3_5")),
         *(("glm4moe", "glm45"), ("glm4_7", "glm47"), ("olmo3_instruct", "olmo3")),
-        *(("deepseekv3_v4", "deepseek_v3"), ("deepseekv3_v5", "deepseek_v31")),
+        *((f"deepseekv3{x}", "deepseek_v3") for x in ("", "_v2", "_v3", "_v4")),
+        *(("deepseekv3_v5", "deepseek_v31"), ("phi4_mini", "phi4_mini"), ("gemma4", "gemma4")),
         *(("mistral_7b_v0_3", "mistral_v3"), ("mistral_nemo", "mistral_nemo")),
-        ("mistral_medium_3_5", "mistral"),
+        *(("mistral_medium_3_5", "mistral"), ("gptoss", "openai")),
     ],
 )
-def test_what_a_published_template_writes_is_read_back(name, format):
+def test_what_a_published_template_writes_is_read_back(name, format, monkeypatch):
     """TRL ships the templates."""
-
-    source = (
-        Path(pytest.importorskip("trl").__file__).parent / f"chat_templates/{name}.jinja"
-    ).read_text()
+    folder = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
+    source = (folder / f"{name}.jinja").read_text("utf-8")
     assert detect(types.SimpleNamespace(chat_template=source)) is FORMATS[format]
-    model = Model(format if format in FAMILIES else "qwen", "special")
+    model = Model(format if format in FAMILIES else "qwen", "added")
     model.format = FORMATS[format]
-    messages = prompts.with_own_ids(history(*model.calls), model.format)
-    template = ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"})
-    text = template.render(model.tokenizer, messages, None, {}, "2025-01-01")
-    assert [x for x in model.parse(text) if not isinstance(x, str)] == model.calls
+    for x in TOOLS:
+        monkeypatch.setitem(x["function"], "description", "Does it.")
+    before, after = server_prompt(model, source, history(*model.calls)).rsplit("Hi", 1)
+    assert "Does it." in before
+    if format == "openai":
+        parser = ReasoningParser(HARMONY, ThinkingPhase.ANSWER)
+        parser.feed(after.partition("<|call|>")[0], last=True)
+        after = parser.content
+    assert [x for x in model.parse(after) if not isinstance(x, str)] == model.calls
