@@ -15,6 +15,9 @@ class Completion:
     Attributes:
       token_ids: Those given as `output_token_ids`, then every token sampled, a final EOS or stop
         included.
+      text: The whole output, or under `structured_outputs` the part that is constrained.
+      reasoning: What the model wrote in its thinking block. None if it had no block.
+      content: The output without that block.
       logprobs: One for each of `token_ids`.
       top_logprobs: For each token, the `params.logprobs` likeliest ids, best first.
       finish_reason: "stop", "length" or "error".
@@ -32,6 +35,8 @@ class Completion:
     prompt_token_ids: list[int]
     token_ids: list[int]
     text: str
+    reasoning: str | None = None
+    content: str = ""
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
     finish_reason: str
@@ -54,6 +59,7 @@ class Update:
 
     `weights_replaced` is true once the request has gone on through an `update_params`, even one
     that kept the version's number. `vector` is the embedding or the logits of `submit_pooling`.
+    `marked_content` is for the server's parser of tool calls: see `inputs/marked_text.py`.
     """
 
     request_id: Hashable
@@ -64,6 +70,9 @@ class Update:
     weight_versions: list[int] = dataclasses.field(default_factory=list)
     weights_replaced: bool = False
     text: str
+    reasoning: str = ""
+    content: str = ""
+    marked_content: str = dataclasses.field(default="", repr=False)
     completion: Completion | None
     vector: np.ndarray | None = None
 

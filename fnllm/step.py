@@ -169,6 +169,8 @@ def arrive(
             )
         if resolved.structured_outputs:
             raise InputError("`step` has no tokenizer: structured_outputs needs an Engine")
+        if resolved.thinking_token_budget is not None:
+            raise InputError("`step` has no tokenizer: thinking_token_budget needs an Engine")
         if resolved.bad_words_ids:
             raise InputError("`step` has no masks: bad_words_ids needs an Engine")
         row = integer(0, sizes.rows - 1)("each row", row)

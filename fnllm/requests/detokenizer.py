@@ -81,6 +81,7 @@ class IncrementalDetokenizer:
         self._context, self._read = list(lead), 0  # The piece before `ids[self._read:]`.
         self._length = 0  # Of `ids`, at the last call.
         self.text = ""
+        self.decoded_length = 0  # That of `text`, and of what is held back.
         self.stopped_by: str | None = None
 
     def advance(self, ids: list[int], *, may_stop: bool, last: bool) -> None:
@@ -94,7 +95,7 @@ class IncrementalDetokenizer:
             self._settled, self._context, self._read = whole, new, len(ids)
         if len(ids) > self._length and ids[-1] in self._specials:
             self._searches[0].insert(len(visible), self._specials[ids[-1]])
-        self._length = len(ids)
+        self._length, self.decoded_length = len(ids), len(whole)
 
         ends = (x.safe_end(self._settled, len(self.text)) for x in self._searches)
         end = len(whole) if last else min(ends, default=len(self._settled))

@@ -12,8 +12,8 @@ from fnllm.arrays import HostOrDevice
 from fnllm.device.pooling import PoolingParams
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Completion, Update
-from fnllm.requests.detokenizer import IncrementalDetokenizer
 from fnllm.requests.explanation import RequestTimeline
+from fnllm.requests.reasoning_parser import ReplyDetokenizer
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.events import Arrival
 from fnllm.scheduler.plan import Finish
@@ -55,7 +55,7 @@ class Sequence:
     recomputes: bool = True  # Whether it goes on after a transfer that is given up.
     grammar: Grammar | None = None
     bad_words: BadWordMasks | None = None
-    detokenizer: IncrementalDetokenizer | None = None
+    detokenizer: ReplyDetokenizer | None = None
     streamed: bool = False  # Whether anyone wants an `Update` for each token,
     coalesced: bool = False  # or one for several.
 
@@ -75,8 +75,7 @@ class Sequence:
     top_scores: list[dict[int, float]] = dataclasses.field(default_factory=list)
     state_sum: Float32[np.ndarray, " width"] | None = None  # Until it has its `vector`.
     vector: Float32[np.ndarray, " outputs"] | None = None
-    reported: int = 0  # Tokens that have been in an `Update`,
-    shown: int = 0  # and characters.
+    reported: int = 0  # Tokens that have been in an `Update`.
     cancelled: bool = False
     never_admitted: bool = False  # Whether it failed because the policy held it back for good.
     completion: Completion | None = None
@@ -204,8 +203,6 @@ class Sequence:
 
     def _update(self) -> Update:
         scored, old, self.reported = self.scored, self.reported, len(self.token_ids)
-        piece = self.detokenizer.text[self.shown :] if self.detokenizer else ""
-        self.shown += len(piece)
         versions = (
             [self.weight_version] * len(self.scores) if scored else self.weight_versions[old:]
         )
@@ -217,12 +214,12 @@ class Sequence:
             top_logprobs=self.top_scores if scored else self.top_logprobs[old:],
             weight_versions=versions,
             weights_replaced=self.weights_replaced,
-            text=piece,
+            **self.detokenizer.take() if self.detokenizer else {"text": ""},
             completion=self.completion,
             vector=self.vector,
         )
 
-    def _read_text(self, text: IncrementalDetokenizer, finish: int) -> None:
+    def _read_text(self, text: ReplyDetokenizer, finish: int) -> None:
         if text.stopped_by:  # By the given output.
             return
         hidden = finish == Finish.STOP and not self.params.include_stop_str_in_output
@@ -241,7 +238,7 @@ class Sequence:
         return Completion(
             prompt_token_ids=list(self.source or self.prompt),
             token_ids=self.token_ids,
-            text=self.detokenizer.text if self.detokenizer else "",
+            **self.detokenizer.whole() if self.detokenizer else {"text": ""},
             logprobs=self.logprobs,
             top_logprobs=self.top_logprobs,
             finish_reason=Finish(finish).name.lower(),

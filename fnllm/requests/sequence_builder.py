@@ -10,8 +10,9 @@ from fnllm.errors import InputError
 from fnllm.inputs.input_processor import InputProcessor, RenderedPrompt
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.option_models import with_changes
-from fnllm.requests.detokenizer import IncrementalDetokenizer, prefix_tokens
+from fnllm.requests.detokenizer import prefix_tokens
 from fnllm.requests.sequence import Sequence
+from fnllm.requests.thinking import Thinking
 from fnllm.sampling import request_checks
 from fnllm.sampling.params import SamplingParams, choice_seed
 from fnllm.scheduler.plan import Finish
@@ -31,7 +32,11 @@ class SequenceBuilder:
 
     def __post_init__(self) -> None:
         tokenizer = self.prompts.tokenizer
-        self.grammars = GrammarCompiler(tokenizer, self.prompts.vocab_size, self.eos_ids)
+        has_encoder = bool(self.prompts.decoder_start)
+        self.grammars = GrammarCompiler(
+            tokenizer, self.prompts.vocab_size, self.eos_ids, has_encoder
+        )
+        self._thinking = Thinking(self.prompts)
         self._decoder: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._lead = prefix_tokens(self._decoder) if self._decoder else []
 
@@ -51,6 +56,8 @@ class SequenceBuilder:
         masks = p.bad_words_ids and bad_word_masks(p.bad_words_ids, prompts.vocab_size)
         # A grammar has matched the first space too.
         lead = self._lead if prompt.continues or grammar else []
+        lead = [] if grammar and grammar.adds_space else lead
+        grammar, detokenizer = self._thinking.start(ids, p, adapter, grammar)
         text = p.stop, p.include_stop_str_in_output, lead, prompts.specials_within(p.stop)
         choices = [
             Sequence(
@@ -65,7 +72,7 @@ class SequenceBuilder:
                 recomputes=self.recomputes,
                 grammar=grammar,
                 bad_words=masks or None,
-                detokenizer=self._decoder and IncrementalDetokenizer(self._decoder, *text),
+                detokenizer=self._decoder and detokenizer(self._decoder, *text),
                 **fields,
             )
             for index in range(p.n)
@@ -113,7 +120,8 @@ class SequenceBuilder:
             token_masker = TokenMasker(choice.grammar, params.stop_token_ids)
             for i, token in enumerate(output):
                 if not token_masker.allows(token):
-                    raise InputError(f"output_token_ids leaves structured_outputs at index {i}")
+                    rule = "structured_outputs" if params.structured_outputs else "the budget"
+                    raise InputError(f"output_token_ids leaves {rule} at index {i}")
                 token_masker.advance(i + 1, [token])
         if output[-1] in stops:
             return Finish.STOP
@@ -131,7 +139,7 @@ def _start_from(choice: Sequence, output: list[int], finish: Finish) -> None:
             if text.stopped_by and i + 1 < len(output):
                 raise InputError(f"output_token_ids goes on after the stop at index {i}")
         finish = Finish.STOP if text.stopped_by else finish
-        choice.shown = len(text.text)
+        text.take()
     choice.token_ids, choice.given_output, choice.reported = list(output), len(output), len(output)
     choice.logprobs, choice.top_logprobs = [math.nan] * len(output), [{} for _ in output]
     choice.route, choice.given_finish = Route.LOCAL, finish  # A prefill worker gives no scores.

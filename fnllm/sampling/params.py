@@ -104,6 +104,9 @@ class SamplingParams:
         'The form of the output, as in {"regex": "[0-9]+"}: json, json_object, regex, choice or '
         "grammar.",
     )
+    thinking_token_budget: int | None = option(
+        None, integer(0), "Most tokens in the thinking block, which is then closed."
+    )
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -84,14 +84,13 @@ def sampling_params(
     max_tokens: int | None,
     logprobs: int | None,
     num_prompts: int = 1,
-    forced_tool: JsonObject | None = None,
 ) -> SamplingParams:
     fields: JsonObject = dict(body.model_extra or {}, logprobs=logprobs, max_tokens=max_tokens)
     format = body.response_format.as_structured_outputs() if body.response_format else None
-    constraints = fields.pop("structured_outputs", None), forced_tool, format
+    constraints = fields.pop("structured_outputs", None), format
     constraint, *others = [x for x in constraints if x is not None] or [None]
     if others:
-        raise InputError("give only one of response_format, structured_outputs and a forced tool")
+        raise InputError("give only one of response_format and structured_outputs")
     params = SamplingParams(**fields, structured_outputs=constraint)
     if (choices := num_prompts * params.n) > (limit := served.options.max_choices):
         raise InputError(f"n and prompt ask for {choices} choices; the limit is {limit}")

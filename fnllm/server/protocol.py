@@ -16,6 +16,7 @@ from fnllm.sampling.params import MAX_LOGPROBS, SamplingParams
 from fnllm.validation import INT_MAX, JsonObject, boolean, instance_of, integer, one_of, show
 
 DONE = b"data: [DONE]\n\n"
+REASONING_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 _encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False)
 
 Flag = Annotated[bool, Checked(boolean)]
@@ -176,6 +177,7 @@ class Conversation(ModelRequest, TemplateSwitches):
     messages: JsonList
     tools: JsonList | None = None
     chat_template_kwargs: JsonDict | None = None
+    reasoning_effort: Annotated[str, Checked(one_of(*REASONING_EFFORTS))] | None = None
     add_special_tokens: object = only(False)
 
 

@@ -84,7 +84,10 @@ def test_a_bad_completion(client, fields, cause):
         ({"store": True}, "store"),
         ({"tools": [{"type": "retrieval"}]}, "tools[0]"),
         ({"tool_choice": "required"}, "no tools"),
-        (schema({}) | {"tools": [TOOL], "tool_choice": "required"}, "only one of"),
+        (
+            {"structured_outputs": {"regex": "a"}, "tools": [TOOL], "tool_choice": "required"},
+            "a forced tool cannot go with",
+        ),
     ],
 )
 def test_a_bad_chat(client, fields, cause):

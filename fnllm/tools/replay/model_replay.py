@@ -65,6 +65,9 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     if updated_requests(trace) and not any(x.logprobs for x in _recorded(trace)):
         raise InputError("every request followed an update, and a trace holds no weights")
     recorded = (x for x in _recorded(trace) if x.logprobs)
+    masked = (x.params for x in _recorded(trace) if x.params)
+    if any(x.structured_outputs or x.thinking_token_budget is not None for x in masked):
+        options["chat_template"] = header.options.get("chat_template")  # It has thinking, or not.
     with Engine(model, **options) as engine:
         while batch := list(itertools.islice(recorded, AT_ONCE)):
             for x, again in zip(batch, _compute(engine, batch), strict=True):

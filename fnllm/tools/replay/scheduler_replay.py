@@ -167,7 +167,7 @@ def _requests(table: pa.Table) -> Iterator[tuple[int, Request]]:
     for record, prompt in zip(records, table["prompt"], strict=True):
         fields, params = {name: record[name] for name in _AS_RECORDED}, json.loads(record["params"])
         fields |= {"adapter": record["adapter_number"], "route": Route[record["route"].upper()]}
-        fields["constrained"] = any(
+        fields["constrained"] = params.get("thinking_token_budget") is not None or any(
             map(params.get, ("structured_outputs", "bad_words_ids", "task"))
         )
         yield record["request"], (record, Arrival(0, prompt.values.to_numpy(), unread, **fields))
