@@ -211,6 +211,8 @@ def arrive(
             )
         if resolved.structured_outputs:
             raise InputError("`step` has no tokenizer: structured_outputs needs an Engine")
+        if resolved.thinking_token_budget is not None:
+            raise InputError("`step` has no tokenizer: thinking_token_budget needs an Engine")
         for name in (x for x in MASKING_OPTIONS if getattr(resolved, x)):
             raise InputError(f"`step` has no masks: {name} needs an Engine")
         if resolved.logits_processor_index is not None:

@@ -13,9 +13,9 @@ from fnllm.device.pooling import PoolingParams
 from fnllm.device.user_functions import RequestInputs
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Completion, Update
-from fnllm.requests.detokenizer import IncrementalDetokenizer
 from fnllm.requests.explanation import RequestTimeline
 from fnllm.requests.readings import SequenceReadings
+from fnllm.requests.reasoning_parser import ReplyDetokenizer
 from fnllm.requests.score_cache import ScoreCache, SharedScores
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.events import Arrival
@@ -62,7 +62,7 @@ class Sequence:
     recomputes: bool = True  # Whether it goes on after a transfer that is given up.
     grammar: Grammar | None = None
     bad_words: BadWordMasks | None = None
-    detokenizer: IncrementalDetokenizer | None = None
+    detokenizer: ReplyDetokenizer | None = None
     streamed: bool = False  # Whether anyone wants an `Update` for each token,
     coalesced: bool = False  # or one for several.
 
@@ -83,8 +83,7 @@ class Sequence:
     shared_scores: SharedScores | None = None  # It has those before `scores_from`, if it borrows.
     state_sum: Float32[np.ndarray, " width"] | None = None  # Until it has its `vector`.
     vector: Float32[np.ndarray, " outputs"] | None = None
-    reported: int = 0  # Tokens that have been in an `Update`,
-    shown: int = 0  # and characters.
+    reported: int = 0  # Tokens that have been in an `Update`.
     cancelled: bool = False
     never_admitted: bool = False  # Whether it failed because the policy held it back for good.
     completion: Completion | None = None
@@ -254,8 +253,6 @@ class Sequence:
 
     def _update(self) -> Update:
         old, self.reported = self.reported, len(self.token_ids)
-        piece = self.detokenizer.text[self.shown :] if self.detokenizer else ""
-        self.shown += len(piece)
         if self.scored:
             token_ids, logprobs, tops = self.all_scores()
             versions = [self.weight_version] * len(logprobs)
@@ -270,12 +267,12 @@ class Sequence:
             top_logprobs=tops,
             weight_versions=versions,
             weights_replaced=self.weights_replaced,
-            text=piece,
+            **self.detokenizer.take() if self.detokenizer else {"text": ""},
             completion=self.completion,
             vector=self.vector,
         )
 
-    def _read_text(self, text: IncrementalDetokenizer, finish: int) -> None:
+    def _read_text(self, text: ReplyDetokenizer, finish: int) -> None:
         if text.stopped_by:  # By the given output.
             return
         hidden = finish == Finish.STOP and not self.params.include_stop_str_in_output
@@ -296,7 +293,7 @@ class Sequence:
         return Completion(
             prompt_token_ids=list(self.source or self.prompt),
             token_ids=self.token_ids,
-            text=self.detokenizer.text if self.detokenizer else "",
+            **self.detokenizer.whole() if self.detokenizer else {"text": ""},
             logprobs=self.logprobs,
             top_logprobs=self.top_logprobs,
             finish_reason=Finish(finish).name.lower(),

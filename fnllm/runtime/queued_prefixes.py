@@ -91,7 +91,7 @@ class QueuedPrefixes:
     def _page_keys(self, arrival: Arrival) -> Int32[np.ndarray, "pages 4"]:
         """Of the whole pages that it could reuse, as in `Rows.reusable`."""
         length, chunk, scope = len(arrival.prompt), _chunk(self._config), arrival.scope
-        reusable = 0 if arrival.limit == length else length - 1 - arrival.given_output
+        reusable = length - 1 - arrival.uncached
         tokens = np.pad(np.asarray(arrival.prompt, np.int32), (0, chunk))
         starts = np.arange(0, reusable, chunk, dtype=np.int32)
         sums = [self._compiled.hash_pages(scope, i, tokens[i : i + chunk]) for i in starts]

@@ -165,6 +165,9 @@ class SamplingParams:
         'The form of the output, as in {"regex": "[0-9]+"}: json, json_object, regex, choice or '
         "grammar.",
     )
+    thinking_token_budget: int | None = option(
+        None, integer(0), "Most tokens in the thinking block, which is then closed."
+    )
     hidden_states: Sequence[int] | None = option(
         None, _layers, "Layers after which to report the residual stream, as in [0, -1]."
     )

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API. Only `options` may be imported without the `server` extra."""
+"""The OpenAI-compatible API. Only `app`, `launcher` and `metrics` need the `server` extra."""

@@ -45,11 +45,6 @@ PoolingReader = Callable[[ServedModels, int, JsonObject], pooling.PoolingRequest
 
 JSON, SLICE_BYTES = "application/json", 2**16
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_PROMPT_FIELDS = {
-    "/v1/completions": "prompt",
-    "/v1/chat/completions": "messages",
-    "/tokenize": "messages",
-}
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -140,8 +135,8 @@ async def _on_error(served: ServedModels, request: Request, error: Exception) ->
         case ApiError():
             return _failed(error)
         case ContextLengthError():
-            field = _PROMPT_FIELDS.get(request.scope["path"], "input")
-            return _failed(protocol.context_length_exceeded(error, field, served.max_model_len))
+            path = request.scope["path"]
+            return _failed(protocol.context_length_exceeded(error, path, served.max_model_len))
         case InputError():
             return _failed(ApiError(400, str(error)))
         case EngineDeadError():

@@ -19,6 +19,12 @@ from fnllm.validation import INT_MAX, JsonObject, boolean, instance_of, integer,
 
 DONE = b"data: [DONE]\n\n"
 PADDED_BYTES = 256
+REASONING_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+_PROMPT_FIELDS = {
+    "/v1/completions": "prompt",
+    "/v1/chat/completions": "messages",
+    "/tokenize": "messages",
+}
 _encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False)
 
 Flag = Annotated[bool, Checked(boolean)]
@@ -55,9 +61,9 @@ ENGINE_FAILED = ApiError(503, "the engine has failed; the server's log says why"
 SHUTTING_DOWN = ApiError(503, "the server is shutting down", "shutting_down")
 
 
-def context_length_exceeded(error: ContextLengthError, field: str, limit: int) -> ApiError:
+def context_length_exceeded(error: ContextLengthError, path: str, limit: int) -> ApiError:
     """In OpenAI's words, which LiteLLM looks for. LangChain looks for the code among them."""
-    code = "context_length_exceeded"
+    code, field = "context_length_exceeded", _PROMPT_FIELDS.get(path, "input")
     found = f"your {field} resulted in {error.tokens}" if error.tokens else "you requested more"
     message = (
         f"This model's maximum context length is {limit} tokens. However, {found} tokens. "
@@ -235,6 +241,7 @@ class Conversation(ModelRequest, TemplateSwitches):
     messages: JsonList
     tools: JsonList | None = None
     chat_template_kwargs: JsonDict | None = None
+    reasoning_effort: Annotated[str, Checked(one_of(*REASONING_EFFORTS))] | None = None
     add_special_tokens: object = only(False)
     documents: JsonList | None = None
 

@@ -32,7 +32,7 @@ _UNSUPPORTED = (
     *("best_of", "use_beam_search", "num_beams", "length_penalty", "no_repeat_ngram_size"),
     *("typical_p", "prompt_logprobs", "tool_choice", "parallel_tool_calls", "chat_template"),
     *("add_special_tokens", "skip_special_tokens", "sampling_params", "generation_config"),
-    *("extra_body", "bad_words", "allowed_token_ids", "truncate_prompt_tokens"),
+    "extra_body",
 )
 _ORDINARY_WORDS = "step", "speed"  # Each is one letter from a field.
 

@@ -14,7 +14,7 @@ from fnllm.cli.batch import columns, rows
 from fnllm.cli.batch.forms import BadRow, RowId, claim, row_id
 from fnllm.cli.batch.records import Record
 from fnllm.engine.engine import Engine
-from fnllm.errors import InputError, error_context
+from fnllm.errors import ContextLengthError, InputError, error_context
 from fnllm.identity import Identity
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Completion, Update
@@ -143,6 +143,8 @@ class OpenAiForm:
         return _ReplyJob(self._engine, self._served[0], self.loop, request, parsed, parts)
 
     def failure(self, row: OpenAiRequest | BadRow, error: Exception) -> JsonObject:
+        if isinstance(error, ContextLengthError) and isinstance(row, OpenAiRequest):
+            error = protocol.context_length_exceeded(error, row.url, self._engine.max_model_len)
         failed = error if isinstance(error, ApiError) else ApiError(400, str(error))
         about = failed.json["error"]
         summary = {"code": about["code"] or about["type"], "message": about["message"]}

@@ -178,6 +178,7 @@ def _requests(table: pa.Table) -> Iterator[tuple[int, Request]]:
         fields |= {name: params[name] for name in trace_format.DERIVED if name in params}
         reads_states = params.get("read_from") == 0  # Scoring begins later, or does not say.
         fields["constrained"] |= reads_states or any(map(params.get, MASKING_OPTIONS))
+        fields["constrained"] |= params.get("thinking_token_budget") is not None
         yield record["request"], (record, Arrival(0, prompt.values.to_numpy(), unread, **fields))
 
 
