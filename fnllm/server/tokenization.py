@@ -1,6 +1,5 @@
 """Conversations as token ids, and vLLM's `/tokenize` and `/detokenize`."""
 
-import functools
 import inspect
 import re
 
@@ -75,10 +74,10 @@ def render_chat(
             messages, tools = prompts.with_tools_as_text(messages, tools, format, added), None
     variables = _effort(body, model.template) | _kwargs(served, body)
     keywords: JsonObject = {"adapter": model.adapter, "generates": generates, "params": params}
-    render = functools.partial(served.render, chat_template_kwargs=variables, **keywords)
+    keywords["chat_template_kwargs"] = variables
     while True:  # Each handler takes away its own cause.
         try:
-            return render(messages, tools=tools)
+            return served.render(messages, tools=tools, **keywords)
         except IgnoredCallsError:
             if not format:
                 raise

@@ -65,7 +65,7 @@ class WorkerTrace:
         sampled = Sampled._make([record.progress, logprobs, top, top])
         runs = np.flatnonzero(record.progress.size[0])
         rows = dict(zip(runs.tolist(), np.asarray(record.row)[runs].tolist(), strict=True))
-        result = StepResult(plan, rows, decisions, sampled, None, None)
+        result = StepResult(plan, rows, decisions, sampled, None, {})
         history.commit(now := committed / SECOND, result)
         for sequence, _ in process_outputs(result, self._by_row, {}, now, []):
             history.end(now, sequence)
