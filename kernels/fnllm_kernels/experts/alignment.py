@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Int32
 
 from fnllm_kernels.matmul import Groups
@@ -48,7 +49,8 @@ def by_expert(
     aligned = jnp.zeros(tiles * size, jnp.int32)
     aligned = aligned.at[jnp.where(here, row, len(aligned))].set(token, mode="drop")
     groups = Groups(owner.astype(jnp.int32), ends[-1], size, max(chosen * held // experts, 1))
-    return Alignment(groups, aligned, jnp.where(here, row, ABSENT))
+    # Or XLA repeats all of this for each element that it gathers, in code that ptxas 13.0 breaks.
+    return Alignment(groups, aligned, lax.optimization_barrier(jnp.where(here, row, ABSENT)))
 
 
 def tile_size(least: float) -> int:
