@@ -56,7 +56,7 @@ def oracle(outs: list[fnllm.Completion], dtype: torch.dtype) -> np.ndarray:
     return np.concatenate([logprobs(out) for out in outs])
 
 
-def main(_: list[str]) -> int:
+def main(_: list[str]) -> int | str:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
     outs = generate([row for _, row in saved_runs.records(Path(PROMPTS.value))])
     truth = oracle(outs, torch.float32)
@@ -66,6 +66,8 @@ def main(_: list[str]) -> int:
     print(f"{len(outs)} answers, {len(truth)} tokens, mean logprob {truth.mean():.2f}")
     for name, error in errors.items():
         print(f"{name}: mean error {error.mean():.2e}, largest {error.max():.2e}")
+    if truth.mean() > -0.05:
+        return "Nearly every token is certain, so its logprob would hide any error."
     ours, theirs = errors["fnllm"], errors.get("transformers")
     if theirs is None:
         return int(not ours.max() <= 1e-3)

@@ -353,9 +353,9 @@ def distribution(config: Any, name: str, inputs: int) -> tuple[float, float]:
     vectors = {"A_log": (0, 0.8), "dt_bias": (-4.5, 1.2), "D": (1, 0.2)}
     if own := vectors.get(name.rpartition(".")[2]):
         return own
-    if family == "granitemoehybrid" and name == "model.norm.weight":
+    if family in ("granitemoehybrid", "gemma4_text") and name == "model.norm.weight":
         # Mixed signs keep a token from predicting itself through the tied head.
-        return 0, config.logits_scaling
+        return 0, getattr(config, "logits_scaling", 3)
     if ("norm" in name or "ln_" in name or name.endswith("scale")) and "bias" not in name:
         adds_one = family.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
         return 1 - adds_one, 0.2
