@@ -1,15 +1,18 @@
 """Marked text: decoded text that still shows where its special tokens were.
 
 Each such token is a run of lone surrogates, which decoding never gives. So a parser can tell the
-token `[TOOL_CALLS]` from the same name spelled with ordinary tokens.
+token `[TOOL_CALLS]` from the same name spelled with ordinary tokens. An added token that is not
+special shows in the text, and a parser that must know it has `ADDED` put before it.
 """
 
+import copy
 import re
 import weakref
 
 from fnllm.inputs.chat_template import HfTokenizer
 
 STAND_IN = re.compile("\ud800[^\ud801]*\ud801")
+ADDED = "\ud800\ud801"
 _TAG = re.compile(r"(<[^<>]+>|\[[A-Z_/]+\])")
 
 
@@ -21,7 +24,19 @@ class AddedTokens:
 
     def mark(self, text: str) -> str:
         """What the text reads as when the model writes each tag in it as a token, if it has one."""
-        return _TAG.sub(lambda x: self.stand_ins.get(self.ids.get(x[0], -1), x[0]), text)
+        return _TAG.sub(lambda x: self.marked(self.ids.get(x[0], -1), x[0]), text)
+
+    def marked(self, token: int, text: str) -> str:
+        """Of a token that has this text."""
+        stand_in = self.stand_ins.get(token, "")
+        return stand_in + text if stand_in in ("", ADDED) else stand_in
+
+    def also_marking(self, text: str) -> "AddedTokens":
+        """A copy that marks every tag of `text` that is a token, special or not."""
+        ids = [self.ids[x] for x in split_tags(text) if x in self.ids]
+        twin = copy.copy(self)
+        twin.stand_ins = dict.fromkeys(ids, ADDED) | self.stand_ins
+        return twin
 
 
 _known = weakref.WeakKeyDictionary[HfTokenizer, AddedTokens]()

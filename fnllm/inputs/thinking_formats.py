@@ -9,6 +9,7 @@ from fnllm.inputs.chat_template import ChatTemplate
 from fnllm.inputs.marked_text import AddedTokens
 
 _ROLE = r"(?i:assistant|model)?:?\s*"
+_ROLE_IN_MARKUP = r"[>|\N{FULLWIDTH VERTICAL LINE}](?i:assistant|model)\S*\s*"
 _LONGEST_OPENING = 32  # Tokens, with the role before it.
 
 
@@ -65,6 +66,15 @@ FORMATS = (
 def detect(template: ChatTemplate) -> ThinkingFormat | None:
     source = "".join(template.sources)
     return next((x for x in FORMATS if any(sign in source for sign in x.signs)), None)
+
+
+def opened_by(
+    prompt: Sequence[int], decode: Callable[[Sequence[int]], str]
+) -> ThinkingFormat | None:
+    """The format of a block that ends the prompt, and that begins the assistant's turn."""
+    end = decode(prompt[-_LONGEST_OPENING:]).rstrip()
+    opened = (x for x in FORMATS if re.search(f"{_ROLE_IN_MARKUP}{re.escape(x.opening)}$", end))
+    return next(opened, None)
 
 
 def phase_after(

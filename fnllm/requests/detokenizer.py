@@ -72,7 +72,7 @@ class IncrementalDetokenizer:
         The text never shows special tokens, but a stop string that names one of `specials` sees
         those. With stop strings, tokens must come one at a time.
         """
-        self._tokenizer = tokenizer
+        self._tokenizer, self._lead = tokenizer, list(lead)
         self._specials, self._include_stop = specials or {}, include_stop
         naming = [x for x in stops if any(name in x for name in self._specials.values())]
         others = [x for x in stops if x not in naming]

@@ -1,10 +1,12 @@
 """Splits an output into its reasoning and its content, as it comes."""
 
+import bisect
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from fnllm.inputs.marked_text import overlap, unmarked
+from fnllm.inputs.marked_text import ADDED, overlap, unmarked
 from fnllm.inputs.thinking_formats import ThinkingFormat, ThinkingPhase
 from fnllm.requests.detokenizer import IncrementalDetokenizer
 
@@ -21,10 +23,12 @@ class ReasoningParser:
         self._newlines = ""  # Held back, in case the reasoning ends with them.
         self.reasoning: str | None = "" if phase is ThinkingPhase.THINKING else None
         self.content = ""  # Marked.
+        self._length = 0  # Of all that it has been fed.
+        self.block_end: int | None = None  # Where in that the last block ends, if it has ended.
 
     def feed(self, text: str, last: bool) -> None:
         """Until the `last` call, some is held back."""
-        self._unread += text
+        self._unread, self._length = self._unread + text, self._length + len(text)
         while phase := self._read(last):
             self._phase = phase
 
@@ -40,15 +44,16 @@ class ReasoningParser:
             self._unread = text[newlines:]
             return ThinkingPhase.ANSWER
         if self._phase is ThinkingPhase.ANSWER and not format.channel:
-            self.content, self._unread = self.content + text, ""
+            self.content, self._unread = self.content + text.replace(ADDED, ""), ""
             return None
         text, closing, self._unread = text.partition(format.closing)
         if not closing and (held := overlap(text, format.closing)) and not last:
             text, self._unread = text[:-held], text[-held:]
         if self._phase is ThinkingPhase.THINKING:
             self._add_reasoning(unmarked(text))
+            self.block_end = self._length - len(self._unread) if closing else None
         else:
-            self.content += text
+            self.content += text.replace(ADDED, "")
         return (ThinkingPhase.START if format.channel else ThinkingPhase.GAP) if closing else None
 
     def _read_opening(self, last: bool) -> ThinkingPhase | None:
@@ -95,14 +100,15 @@ class ReplyDetokenizer(IncrementalDetokenizer):
         self,
         *args: Any,
         stand_ins: Mapping[int, str],
-        parser: ReasoningParser | None,
-        hides_reasoning: bool,
+        parser: ReasoningParser | None = None,
+        hides_reasoning: bool = False,
     ) -> None:
         """With `hides_reasoning`, the field `text` is only the content."""
         super().__init__(*args)
         self._stand_ins, self._parser, self._hides_reasoning = stand_ins, parser, hides_reasoning
         self._marks: list[tuple[int, str]] = []  # Where the stand-ins go in the unread text.
         self._is_whole = False
+        self._ids: list[int] = []
         self._tokens_read = self._text_read = 0
         self._text_taken = self._reasoning_taken = self._content_taken = 0
 
@@ -112,7 +118,7 @@ class ReplyDetokenizer(IncrementalDetokenizer):
                 super().advance(ids[: end - 1], may_stop=may_stop, last=False)
                 self._marks.append((self.decoded_length, stand_in))
         super().advance(ids, may_stop=may_stop, last=last)
-        self._tokens_read, self._is_whole = len(ids), last or bool(self.stopped_by)
+        self._ids, self._tokens_read, self._is_whole = ids, len(ids), last or bool(self.stopped_by)
 
     def take(self) -> dict[str, Any]:
         """For an `Update`: what is new since the last call."""
@@ -132,7 +138,22 @@ class ReplyDetokenizer(IncrementalDetokenizer):
         if not (parser := self._parser):
             return {"text": self.text, "content": self.text}
         parser.feed(self._unread(), last=True)
-        return self._fields(self.text, parser.reasoning, parser.content)
+        tokens = 0 if parser.reasoning is None else self._tokens_until(parser.block_end)
+        return self._fields(self.text, parser.reasoning, parser.content) | {
+            "reasoning_tokens": tokens
+        }
+
+    def _tokens_until(self, position: int | None) -> int:
+        """How many it takes to reach a position in the marked text, or its end."""
+        ids, decode, lead = self._ids[: self._tokens_read], self._tokenizer.decode, self._lead
+        if position is None:
+            return len(ids)
+        marks = [0, *itertools.accumulate(len(self._stand_ins.get(x, "")) for x in ids)]
+
+        def length(n: int) -> int:
+            return len(decode(lead + ids[:n])) - len(decode(lead)) + marks[n]
+
+        return bisect.bisect_left(range(len(ids)), position, key=length)
 
     def _fields(self, text: str, reasoning: str | None, marked: str) -> dict[str, Any]:
         content = unmarked(marked)

@@ -6,7 +6,7 @@ reproduce a `Completion`.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fnllm.errors import InputError
@@ -35,20 +35,20 @@ class Thinking:
         grammar: Grammar | None,
     ) -> tuple[Grammar | None, Callable[..., ReplyDetokenizer]]:
         """What the whole output must match, and the maker of each choice's detokenizer."""
-        format, budget = self._format(adapter), params.thinking_token_budget
+        format, budget = self._format(prompt, adapter), params.thinking_token_budget
         if format is None:
             if budget is not None:
                 raise InputError("thinking_token_budget needs a chat template that has thinking")
-            return grammar, functools.partial(self._detokenizer, None, ThinkingPhase.ANSWER, False)
-        decode = functools.partial(self._decoder.decode, skip_special_tokens=False)
-        phase = thinking_formats.phase_after(prompt, format, self._added, decode)
+            return grammar, self._without_parser
+        phase = thinking_formats.phase_after(prompt, format, self._added, self._decode)
         phase = phase or (ThinkingPhase.ANSWER if grammar else ThinkingPhase.START)
-        marked, has_block = format.marked(self._added), phase is not ThinkingPhase.ANSWER
+        added, has_block = self._added, phase is not ThinkingPhase.ANSWER
         if self._names(params, format.closing):  # The grammar has the block in it.
             if budget is not None:
                 raise InputError("thinking_token_budget cannot go with a grammar of the thinking")
-            has_block = False
-        hides = has_block and grammar is not None
+            # It may spell the tag with ordinary tokens, so those end the block too.
+            added, has_block = added_tokens(self._prompts.tokenizer), False
+        marked, hides = format.marked(added), has_block and grammar is not None
         # A trace takes a request with a budget for a masked one, even if it has no block.
         if hides or (budget is not None and not grammar):
             has_headers = self._names(params, format.channel)
@@ -56,29 +56,36 @@ class Thinking:
             left = math.inf if budget is None else budget
             matcher = ThinkingMatcher(self._vocabulary, marked, grammar, headers, left, phase)
             grammar = matcher.as_grammar()
-        return grammar, functools.partial(self._detokenizer, marked, phase, hides)
+        parser = functools.partial(ReasoningParser, marked, phase)
+        return grammar, lambda *args: ReplyDetokenizer(
+            *args, stand_ins=added.stand_ins, parser=parser(), hides_reasoning=hides
+        )
 
-    def _format(self, adapter: LoraRequest | None) -> ThinkingFormat | None:
+    def _without_parser(self, *args: Any) -> ReplyDetokenizer:
+        return ReplyDetokenizer(*args, stand_ins=added_tokens(self._prompts.tokenizer).stand_ins)
+
+    def _format(self, prompt: list[int], adapter: LoraRequest | None) -> ThinkingFormat | None:
+        """A call may have had a template of its own, of which only its prompt tells."""
         if (chat := self._prompts.chat) is None:
             return None
-        return thinking_formats.detect(chat.template(adapter.template if adapter else None))
+        template = chat.template(adapter.template if adapter else None)
+        return thinking_formats.detect(template) or thinking_formats.opened_by(prompt, self._decode)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._decoder.decode(ids, skip_special_tokens=False)
 
     def _names(self, params: SamplingParams, mark: str) -> bool:
-        """Whether the request has a grammar in Lark that holds the tag which `mark` begins with."""
-        lark = (params.structured_outputs or {}).get("grammar", "")
+        """Whether the request has a grammar or a regex with the tag which `mark` begins with."""
+        constraint = params.structured_outputs or {}
+        source = constraint.get("grammar") or constraint.get("regex", "")
         tags = split_tags(mark)[:1]
-        return any(x in lark or f"<[{self._added.ids.get(x)}]>" in lark for x in tags)
-
-    def _detokenizer(
-        self, format: ThinkingFormat | None, phase: ThinkingPhase, hides: bool, *args: Any
-    ) -> ReplyDetokenizer:
-        parser = ReasoningParser(format, phase) if format else None
-        stand_ins = self._added.stand_ins
-        return ReplyDetokenizer(*args, stand_ins=stand_ins, parser=parser, hides_reasoning=hides)
+        return any(x in source or f"<[{self._added.ids.get(x)}]>" in source for x in tags)
 
     @functools.cached_property
     def _added(self) -> AddedTokens:
-        return added_tokens(self._prompts.tokenizer)
+        """A model that quotes a tag in ordinary tokens, as from a tool's result, thinks on."""
+        tags = "".join(x.opening + x.closing for x in thinking_formats.FORMATS)
+        return added_tokens(self._prompts.tokenizer).also_marking(tags)
 
     @functools.cached_property
     def _vocabulary(self) -> MarkedVocabulary:

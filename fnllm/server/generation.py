@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 
@@ -108,6 +109,8 @@ class ResponseWriter:
         queue: ReplyQueue,
         scores: dict[int, Update],
     ) -> None:
+        if not all(math.isfinite(x) for update in scores.values() for x in update.logprobs):
+            raise ApiError(500, "the prompt's logprobs were not finite")
         self._served, self._request, self._identity = served, request, submitted_under
         self._queue, self._scores = queue, scores
         self._writers: dict[int, ChoiceWriter] = {}
@@ -219,8 +222,13 @@ class ResponseWriter:
         """A prompt counts once, however many choices it has."""
         prompt_tokens = sum(map(len, self._request.prompts))
         completion_tokens = self._queue.tokens if self._request.generates else 0
-        details = {"prompt_tokens_details": {"cached_tokens": self._queue.cached_tokens}}
-        return _token_counts(prompt_tokens, completion_tokens) | details
+        reasoning_tokens = sum(x.reasoning_tokens for x in self._queue.finished)
+        return _token_counts(prompt_tokens, completion_tokens) | {
+            "prompt_tokens_details": {"cached_tokens": self._queue.cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": reasoning_tokens if self._request.generates else 0
+            },
+        }
 
 
 def _token_counts(prompt: int, completion: int) -> JsonObject:

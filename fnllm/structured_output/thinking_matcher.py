@@ -24,7 +24,7 @@ class MarkedVocabulary:
         """A token reads as it does after those of `lead`."""
         skipped = len(decoder.decode(lead))
         decoded = decoder.decode_batch([[*lead, i] for i in range(size)])
-        self.texts = [added.stand_ins.get(i, x[skipped:]) for i, x in enumerate(decoded)]
+        self.texts = [added.marked(i, x[skipped:]) for i, x in enumerate(decoded)]
         self._ids = collections.defaultdict[str, list[int]](list)
         for token, text in enumerate(self.texts):
             self._ids[text].append(token)

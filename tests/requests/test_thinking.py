@@ -52,7 +52,7 @@ def finish(form, ids, **request):
         outs.append(out := made.completion)
         for field in "text", "reasoning", "content":
             assert "".join(getattr(x, field) for x in updates) == (getattr(out, field) or "")
-    assert len({(x.text, x.reasoning, x.content) for x in outs}) == 1
+    assert len({(x.text, x.reasoning, x.content, x.reasoning_tokens) for x in outs}) == 1
     return out
 
 
@@ -62,6 +62,10 @@ def test_reasoning_and_content_are_told_apart(form):
     out = finish(form, reply + "</s>")
     assert (out.reasoning, out.content) == ("a < b\n\né</t", "So </think> 猫\n")
     assert out.text == tokenizer(form).decode(encode(form, reply), True)
+    after = "<|channel|>final<|message|>" * (form == "harmony") + "\n\n" * (
+        form in ("qwen", "spelled")
+    )
+    assert tokenizer(form).decode(out.token_ids[out.reasoning_tokens : -1]) == after + out.content
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -69,6 +73,7 @@ def test_a_reply_that_does_not_think_is_content(form):
     for reply in "Hi <think>a</think>", "\n", "<thin":
         out = finish(form, reply)
         assert (out.reasoning, out.content, out.text) == (None, reply, reply)
+        assert out.reasoning_tokens == 0
 
 
 @pytest.mark.parametrize("form", ["qwen", "spelled"])
@@ -91,6 +96,7 @@ def test_the_prompt_may_open_the_block(form, asked, reasoning, content):
 def test_an_output_may_end_while_it_thinks():
     out = finish("qwen", "\n<think>\nSo</thi")
     assert (out.reasoning, out.content) == ("So</thi", "")
+    assert out.reasoning_tokens == len(out.token_ids)
     out = finish("harmony", FORMS["harmony"].thought.format("So. Then", "b"), stop=". T")
     assert (out.reasoning, out.content, out.stop_reason) == ("So", "", ". T")
 
@@ -190,3 +196,39 @@ def test_a_grammar_that_names_the_closing_tag_covers_the_thinking():
     assert (out.text, out.reasoning, out.content) == ("a</think>b", "a", "b")
     with pytest.raises(fnllm.InputError, match="cannot go with a grammar of the thinking"):
         sequence("qwen", **request, thinking_token_budget=1)
+
+
+def spelled(text):
+    return [token for letter in text for token in encode("qwen", letter)]
+
+
+def test_a_tag_that_is_only_spelled_is_text():
+    thought = spelled("It says </think>7")
+    out = finish("qwen", thought + encode("qwen", "</think>8"), variables=OPENS)
+    assert (out.reasoning, out.content) == ("It says </think>7", "8")
+    request = {"structured_outputs": {"regex": "8"}, "variables": OPENS}
+    assert allowed(sequence("qwen", **request), thought) > set(spelled("abc"))
+    out = finish("qwen", spelled("<think>"), structured_outputs={"choice": ["<think>"]})
+    assert (out.reasoning, out.text) == (None, "<think>")
+
+
+def test_a_tag_in_the_content_is_not_marked_for_the_parser_of_calls():
+    made, ids = sequence("qwen", coalesced=True), encode("qwen", "a</think>")
+    [update] = made.append(StepOutput(ids, [0.0] * 2, [{}] * 2, Finish.LENGTH, ""))
+    assert update.marked_content == "a</think>"
+
+
+def test_a_regex_that_has_the_closing_tag_covers_the_thinking():
+    request = {"structured_outputs": {"regex": "a</think>b"}, "variables": OPENS}
+    assert allowed(sequence("qwen", **request), []) == set(spelled("a"))
+    out = finish("qwen", spelled("a</think>b"), **request)
+    assert (out.text, out.reasoning, out.content) == ("a</think>b", "a", "b")
+
+
+def test_a_template_of_one_call_may_open_the_block(monkeypatch):
+    monkeypatch.setattr(BUILDERS["qwen"].prompts.tokenizer, "chat_template", "{{ messages }}")
+    own, request = {"chat_template": FORMS["qwen"].template}, {"structured_outputs": {"regex": "7"}}
+    assert allowed(sequence("qwen", variables=own | OPENS, **request), []) > set(spelled("abc"))
+    out = finish("qwen", "So</think>7", variables=own | OPENS, **request)
+    assert (out.reasoning, out.text) == ("So", "7")
+    assert allowed(sequence("qwen", "The model <think>", **request), []) == set(spelled("7"))

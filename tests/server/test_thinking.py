@@ -162,3 +162,9 @@ def test_the_budget_is_exact_with_overlap_and_drafts(folders, changes, tmp_path)
         assert (len(out.reasoning), len(out.content)) == (n, 39 - n)
     engines.Reference(folders["qwen"]).check(outs[0], outs[2])
     assert fnllm.replay(tmp_path, with_model=True).ok
+
+
+def test_usage_counts_the_tokens_of_every_choices_thinking(clients):
+    extra = OPENS | {"thinking_token_budget": 4, "ignore_eos": True, "logit_bias": {40: 100}}
+    usage = clients["qwen"].chat(HI, extra, n=2, max_tokens=9).usage
+    assert (usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens) == (18, 10)
