@@ -71,6 +71,20 @@ def submit(sequences: list[Sequence], engine: Engine) -> None:
         engine._client.queue(request_id, choices)
 
 
+def submit_together(call: Callable[[Engine], T], choices: int, engine: Engine) -> T:
+    """Queues all that `call` submits, or none if it raises.
+
+    The scheduler takes them for one request with so many choices, which gives way if it is large.
+    """
+    batches: list[Batch] = []
+    result = call(_deferring(engine, batches.append))
+    sequences = [x for some, _ in batches for x in some]
+    for sequence in sequences:
+        sequence.choices = choices
+    submit(sequences, engine)
+    return result
+
+
 async def result_of(
     engine: Engine,
     call: Callable[[Engine], T],

@@ -136,6 +136,21 @@ class ChatTemplate:
         return template
 
 
+def with_joined_parts(message: dict[str, Any], where: str) -> dict[str, Any]:
+    """In OpenAI's form, a message's content may be a list of parts."""
+
+    def text(part: object) -> str:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                return text
+        raise InputError(f"{where}.content can only have parts of type text, not {show(part)}")
+
+    parts = message.get("content")
+    return (
+        message | {"content": "\n".join(map(text, parts))} if isinstance(parts, list) else message
+    )
+
+
 def of_tokenizer(tokenizer: HfTokenizer) -> ChatTemplate:
     named = {k: x for k, x in tokenizer.special_tokens_map.items() if isinstance(x, str)}
     return ChatTemplate(tokenizer.chat_template, named)

@@ -78,9 +78,11 @@ class InputProcessor:
         self.chat = None if tokenizer is None else ChatRenderer(tokenizer, options)
 
     def encode(self, prompt: Any, *, to_extend: bool = True, keep: int | None = None) -> list[int]:
-        """With `keep`, only so many of the last tokens."""
+        """With `keep`, only so many of the last tokens. As in vLLM, a text keeps its BOS."""
         if isinstance(prompt, str):
             prompt = self._tokenize(prompt, add_special_tokens=True, keep=keep) if prompt else []
+            if keep and len(prompt) > keep > len(self._bos):
+                prompt = self._bos + prompt[len(self._bos) - keep :]
         longest = self.limit - (to_extend and not self.decoder_start)
         return request_checks.token_ids("prompt", prompt, self.vocab_size, longest, keep)
 
@@ -154,6 +156,12 @@ class InputProcessor:
         """The special tokens that are named in a part of a stop string, by id."""
         longer = "\0".join(x for x in stops if x not in self._specials)
         return {i: name for name, i in self._specials.items() if name in longer} if longer else {}
+
+    @functools.cached_property
+    def _bos(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        return encoded["input_ids"][: encoded["special_tokens_mask"].index(0)]
 
     @functools.cached_property
     def _specials(self) -> dict[str, int]:

@@ -33,6 +33,7 @@ def enforceable(text: str) -> JsonObject:
     object_keys.close_objects(root)
     for schema in list(subschemas(root, root)):
         _mend_string(schema)
+        _mend_array(schema)
         _mend_union(schema, root)
         _check_constants([schema.get("const"), schema.get("enum")])
         if "type" in schema and schema.get("nullable") is True:
@@ -57,6 +58,11 @@ def _mend_string(schema: JsonObject) -> None:
         del schema["format"]
         if expression := string_formats.PATTERNS.get(format):
             schema["allOf"] = [*as_list(schema.get("allOf")), {"pattern": f"^({expression})$"}]
+
+
+def _mend_array(schema: JsonObject) -> None:
+    if schema.pop("uniqueItems", False) and schema.get("maxItems") not in (0, 1):
+        raise InputError("no grammar can enforce uniqueItems; ask for a list in place of a set")
 
 
 def _mend_union(schema: JsonObject, root: JsonObject) -> None:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import hashlib
 import hmac
-import math
 import time
 from collections.abc import (
     AsyncIterator,
@@ -27,6 +26,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnllm.engine.async_engine import AsyncEngine
+from fnllm.engine.deferred import submit_together
 from fnllm.engine.engine import Engine
 from fnllm.errors import ContextLengthError, EngineDeadError, InputError, error_context
 from fnllm.identity import Identity
@@ -248,8 +248,6 @@ class _PostHandlers:
         submit = functools.partial(request.submit, choices, scores)
         async with self._running(request, arrived, submit, choices, scores) as identity:
             scored = await scores.take_by_choice()
-            if not all(math.isfinite(x) for update in scored.values() for x in update.logprobs):
-                raise ApiError(500, "the prompt's logprobs were not finite")
             writer = ResponseWriter(served, request, identity, choices, scored)
             await _respond(send, writer, request.body.stream)
 
@@ -265,7 +263,7 @@ class _PostHandlers:
         """The request holds its places in the queue, and is counted however it ends."""
         places = self._reserve(request.num_choices)
         with places, self._engine.delivering_to(choices, *others) as call:
-            identity = await call(submit)
+            identity = await call(functools.partial(submit_together, submit, request.num_choices))
             try:
                 yield identity
             finally:

@@ -261,6 +261,7 @@ class ChatCompletionRequest(Conversation, SamplingRequest, extra="allow"):
     max_tokens: Length | None = None
     logprobs: Flag = False
     top_logprobs: TopLogprobs = 0
+    include_reasoning: object = only(True)
     modalities: object = only(["text"])
     echo: object = only(False)
 

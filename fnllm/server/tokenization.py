@@ -4,7 +4,13 @@ import inspect
 import re
 
 from fnllm.errors import InputError
-from fnllm.inputs.chat_template import SWITCHES, ChatTemplate, IgnoredCallsError, IgnoredToolsError
+from fnllm.inputs.chat_template import (
+    SWITCHES,
+    ChatTemplate,
+    IgnoredCallsError,
+    IgnoredToolsError,
+    with_joined_parts,
+)
 from fnllm.inputs.input_processor import RenderedPrompt
 from fnllm.inputs.marked_text import added_tokens
 from fnllm.sampling.params import SamplingParams
@@ -122,13 +128,4 @@ def _message(where: str, fields: object, known: set[str]) -> JsonObject:
         message.setdefault("content", "")
     if message.get("role") == "developer":
         message["role"] = "system"
-    if isinstance(parts := message.get("content"), list):
-        message["content"] = "\n".join(_text(f"{where}.content", x) for x in parts)
-    return message
-
-
-def _text(where: str, part: object) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise InputError(f"{where} can only have parts of type text, not {show(part)}")
+    return with_joined_parts(message, where)

@@ -136,7 +136,7 @@ def test_the_usual_columns_of_data_sets_are_no_near_misses(parse):
         *[(x, "temperature") for x in ("temprature", "tempreture", "temperature ")],
         *[("ID", "id"), ("N", "n"), ("sotp", "stop"), ("seeds", "seed"), ("topp", "top_p")],
         *[("message", "messages"), ("response_format", "structured_outputs")],
-        ("num_beams", "that option"),
+        *[("num_beams", "that option"), ("thinking_budget", "thinking_token_budget")],
     ],
 )
 def test_a_near_miss_is_refused(parse, name, meant):

@@ -30,7 +30,7 @@ def test_a_prompt_keeps_its_last_tokens(engine):
     outs = [completions(drain(engine))[0, 0], *engine.generate([ids, ids[:3]], params)]
     assert [x.prompt_token_ids for x in outs] == [ids[-5:], ids[-5:], ids[:3]]
     [text], [chat] = engine.generate("z" * 10**5, params), engine.chat(servers.HI, params)
-    assert text.prompt_token_ids == engine.tokenize("zzzzz")[-5:]
+    assert text.prompt_token_ids == engine.tokenize("zzzz")  # With its BOS.
     assert chat.prompt_token_ids == engine.tokenize(servers.HI)[-5:]
     fitted = engine.tokenize(ids, params=greedy(100, truncate_prompt_tokens=-1))
     assert fitted == ids[-(LONGEST - 100) :]

@@ -197,6 +197,15 @@ def test_key_names_that_cannot_be_enforced_are_refused():
         COMPILER.get({"json": {"propertyNames": {"pattern": "a|b", "maxLength": 3}}})
 
 
+def test_unique_items_are_refused_only_where_they_could_repeat():
+    for more in {"uniqueItems": False}, {"uniqueItems": True, "maxItems": 1}:
+        schema = {"type": "array", "items": BOOLEAN} | more
+        for text in outputs(schema, 10):
+            jsonschema.validate(json.loads(text), schema)
+    with pytest.raises(fnllm.InputError, match="ask for a list in place of a set"):
+        check(set[int], 1)
+
+
 def sentence_piece(decoder):
     pieces = ["<pad>", "<unk>", "</s>", "▁", "▁yes", "▁no", *"yesnoab"]
     made = tokenizers.Tokenizer(tokenizers.models.Unigram([(x, -1.0) for x in pieces], 1))

@@ -21,6 +21,7 @@ _OTHER_NAMES = {
     "stop_token_ids": "eos_token_id",
     "logprobs": "top_logprobs",
     "temperature": "do_sample",
+    "thinking_token_budget": "thinking_budget reasoning_budget max_thinking_tokens budget_tokens",
     "adapter": "lora_request",
     "structured_outputs": "response_format guided_json guided_regex guided_choice guided_grammar",
     "chat_template_kwargs": (
@@ -32,7 +33,7 @@ _UNSUPPORTED = (
     *("best_of", "use_beam_search", "num_beams", "length_penalty", "no_repeat_ngram_size"),
     *("typical_p", "prompt_logprobs", "tool_choice", "parallel_tool_calls", "chat_template"),
     *("add_special_tokens", "skip_special_tokens", "sampling_params", "generation_config"),
-    "extra_body",
+    *("extra_body", "truncation_side", "logits_processors", "structural_tag"),
 )
 _ORDINARY_WORDS = "step", "speed"  # Each is one letter from a field.
 

@@ -2,22 +2,22 @@
 
 import asyncio
 import dataclasses
+import functools
 import json
 import secrets
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from fnllm import identity
 from fnllm.cli.batch import columns, rows
 from fnllm.cli.batch.forms import BadRow, RowId, claim, row_id
 from fnllm.cli.batch.records import Record
+from fnllm.engine.deferred import submit_together
 from fnllm.engine.engine import Engine
 from fnllm.errors import ContextLengthError, InputError, error_context
 from fnllm.identity import Identity
 from fnllm.inputs.lora_registry import LoraRequest
-from fnllm.outputs import Completion, Update
+from fnllm.outputs import Update
 from fnllm.server import chat, completions, pooling, protocol
 from fnllm.server.generation import GenerationRequest, ResponseWriter
 from fnllm.server.options import ServerOptions
@@ -169,24 +169,18 @@ class _ReplyJob:
         parts: Identity,
     ) -> None:
         self._served, self._loop, self._row, self._request = served, loop, row, request
-        self._parts, self.choices, self._finished = parts, request.num_choices, list[Completion]()
+        self._parts, self.choices = parts, request.num_choices
         if isinstance(request, PoolingRequest):
             self._queues: tuple[Any, ...] = (request.output_queue(served.page_size),)
         else:
             self._queues = request.output_queues(served.page_size)
         self._queue_of = {name: x for x in self._queues for name in x.prompts}
         self.request_ids: Collection[Hashable] = self._queue_of.keys()
-        try:
-            self._submitted_under = request.submit(*self._queues, engine)  # type: ignore[call-arg]
-        except InputError:  # Its earlier prompts may have been accepted.
-            for name in self.request_ids:
-                engine.cancel(name)
-            raise
+        submit = functools.partial(request.submit, *self._queues)
+        self._submitted_under = submit_together(submit, self.choices, engine)
 
     def take(self, update: Update) -> JsonObject | None:
-        (queue := self._queue_of[update.request_id]).put(update)
-        if update.completion and queue is self._queues[0]:
-            self._finished.append(update.completion)
+        self._queue_of[update.request_id].put(update)
         if not all(x.all_finished for x in self._queues):
             return None
         body = json.loads(self._loop.run(self._body()))
@@ -194,13 +188,14 @@ class _ReplyJob:
 
     def _for_resuming(self) -> JsonObject:
         request, parts, has_encoder = self._request, self._parts, self._served.is_encoder_decoder
-        for x in self._finished:
+        finished = self._queues[0].finished
+        for x in finished:
             if (
                 isinstance(request, GenerationRequest)
                 and len(x.token_ids) != request.params.max_tokens
             ):
                 parts = parts | identity.of_limit(x, self._served.max_model_len, has_encoder)
-        lengths = [(len(x.prompt_token_ids), len(x.token_ids)) for x in self._finished]
+        lengths = [(len(x.prompt_token_ids), len(x.token_ids)) for x in finished]
         longest = max(lengths, key=lambda x: identity.sequence_length(x[0], x[1], has_encoder))
         return {
             "request_digest": self._row.digest(parts, 1),
@@ -214,8 +209,6 @@ class _ReplyJob:
         taken = await (others[0] if others else choices).take_by_choice()
         if isinstance(request, PoolingRequest):
             return request.reply(self._submitted_under, taken, choices.cached_tokens)
-        if not all(np.isfinite(x.logprobs).all() for x in taken.values()):
-            raise ApiError(500, "the prompt's logprobs were not finite")
         writer = ResponseWriter(self._served, request, self._submitted_under, choices, taken)
         return await writer.whole()
 

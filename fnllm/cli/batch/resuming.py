@@ -121,16 +121,11 @@ class ResumeChecker:
             ours = self._identity_of(request) if choices else {}
         except InputError:  # Its adapter cannot be read, which fails the row.
             return True
-        checked: set[object] = (
-            set()
-        )  # The choices of one run are alike, so its last stands for all.
+        checked = set[object]()  # The choices of one run are alike, so its last stands for all.
         for index, stored in sorted(choices.items(), reverse=True):
-            change = None
-            if (
-                run := (stored.request_digest, stored.prompt_digest, id(stored.identity))
-            ) not in checked:
-                change = self._change(request, stored, index, ours)
-                checked.add(run)
+            run = stored.request_digest, stored.prompt_digest, id(stored.identity)
+            change = None if run in checked else self._change(request, stored, index, ours)
+            checked.add(run)
             if change := change or self._limit_change(request, stored):
                 self._refuse(f"a result for id {show(request.id)}", change)
         return bool(choices)

@@ -14,7 +14,8 @@ from fnllm.cli.batch.records import Record
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.identity import Identity
-from fnllm.inputs.input_processor import RenderedPrompt
+from fnllm.inputs.chat_template import with_joined_parts
+from fnllm.inputs.input_processor import RenderedPrompt, is_conversation
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.option_models import declared, with_changes
 from fnllm.outputs import Completion, Update
@@ -59,8 +60,10 @@ class RowRequest(NamedTuple):
     @property
     def joined_prompt(self) -> Any:
         """With the text parts of each message as one text."""
-        is_chat = isinstance(self.prompt[0], dict) if self.prompt else False
-        return list(map(_with_joined_parts, self.prompt)) if is_chat else self.prompt
+        prompt: Any = self.prompt
+        if not is_conversation(prompt):
+            return prompt
+        return [with_joined_parts(x, f"messages[{i}]") for i, x in enumerate(prompt)]
 
     def render(self, engine: Engine, adapter: LoraRequest | str | None) -> RenderedPrompt:
         keywords = {k: x for k, x in self.keywords.items() if k in _TEMPLATE}
@@ -170,15 +173,6 @@ def _prompt(form: str, value: object, chat: bool) -> RowPrompt:
     if not isinstance(value, list) or not value or not all(isinstance(x, kind) for x in value):
         raise InputError(f"{form} must be a list of one or more {noun}, not {show(value)}")
     return value
-
-
-def _with_joined_parts(message: Any) -> JsonObject:
-    if not isinstance(parts := message.get("content"), list):
-        return message
-    for x in parts:
-        if not (isinstance(x, dict) and x.get("type") == "text" and isinstance(x.get("text"), str)):
-            raise InputError(f"a message's content can only have parts of type text, not {show(x)}")
-    return message | {"content": "\n".join(x["text"] for x in parts)}
 
 
 def digest(asked: list[object], params: SamplingParams) -> str:

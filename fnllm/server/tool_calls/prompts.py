@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fnllm.errors import InputError, error_context
-from fnllm.inputs.marked_text import AddedTokens, split_tags
+from fnllm.inputs.marked_text import AddedTokens
 from fnllm.server.tool_calls.formats import Format
 from fnllm.server.tool_calls.values import dump, load
 from fnllm.validation import JsonObject, instance_of
@@ -62,8 +62,9 @@ def with_tools_as_text(
     has_system = messages[0].get("role") == "system"
     system = dict(messages[0]) if has_system else {"role": "system", "content": ""}
     # Nothing else keeps a token's name in a system message from becoming that token.
-    pieces = split_tags(dump([x["function"] for x in tools]))
-    listed = "".join(f"\\u{ord(x[0]):04x}{x[1:]}" if x in added.ids else x for x in pieces)
+    listed = dump([x["function"] for x in tools])
+    for name in (x for x in added.ids if x[0] in "<[" and x in listed):
+        listed = listed.replace(name, f"\\u{ord(name[0]):04x}{name[1:]}")
     if format.tools_field:
         system[format.tools_field] = listed
     else:

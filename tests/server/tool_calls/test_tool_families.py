@@ -257,6 +257,14 @@ def test_a_tool_in_the_system_message_stays_text():
     assert model.added.mark(system["tools"]) == system["tools"]
 
 
+def test_a_tokens_name_inside_other_brackets_stays_text_in_the_system_message():
+    model, tools = Model("mistral", "special"), [tool("f", description="<a [TOOL_CALLS] b>")]
+    format = FORMATS["phi4_mini"]
+    system, _ = prompts.with_tools_as_text(history()[:1], tools, format, model.added)
+    assert json.loads(system["tools"]) == [tools[0]["function"]]
+    assert "[TOOL_CALLS]" not in system["tools"]
+
+
 def server_prompt(model, source, messages):
     """What the server makes of a conversation with TOOLS, under that template."""
     template = ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"})
