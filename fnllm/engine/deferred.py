@@ -53,10 +53,16 @@ def _deferring(engine: Engine, take: Callable[[Batch], None]) -> Engine:
 
 
 def sequences_of(engine: Engine, call: Callable[[Engine], object]) -> list[Sequence]:
-    """What a call of `Engine.submit` would queue."""
+    """What `call` would queue, by `Engine.submit` and its like. It waits for no step."""
     batches: list[Batch] = []
     call(_deferring(engine, batches.append))
-    [(sequences, _)] = batches
+    return [x for sequences, _ in batches for x in sequences]
+
+
+def as_one_request(sequences: list[Sequence], choices: int) -> list[Sequence]:
+    """The scheduler will take them for a request with so many choices, which may be large."""
+    for sequence in sequences:
+        sequence.choices = choices
     return sequences
 
 
@@ -69,20 +75,6 @@ def submit(sequences: list[Sequence], engine: Engine) -> None:
         requests[sequence.request_id].append(sequence)
     for request_id, choices in requests.items():
         engine._client.queue(request_id, choices)
-
-
-def submit_together(call: Callable[[Engine], T], choices: int, engine: Engine) -> T:
-    """Queues all that `call` submits, or none if it raises.
-
-    The scheduler takes them for one request with so many choices, which gives way if it is large.
-    """
-    batches: list[Batch] = []
-    result = call(_deferring(engine, batches.append))
-    sequences = [x for some, _ in batches for x in some]
-    for sequence in sequences:
-        sequence.choices = choices
-    submit(sequences, engine)
-    return result
 
 
 async def result_of(

@@ -76,6 +76,9 @@ class InputProcessor:
         self.tokenizer, self.vocab_size, self.limit = tokenizer, model.vocab_size, max_model_len
         self.decoder_start = [model.decoder_start] if model.encoder else []
         self.chat = None if tokenizer is None else ChatRenderer(tokenizer, options)
+        self.bad_word_ids = functools.lru_cache(8)(
+            self._bad_word_ids
+        )  # A call's prompts share them.
 
     def encode(self, prompt: Any, *, to_extend: bool = True, keep: int | None = None) -> list[int]:
         """With `keep`, only so many of the last tokens. As in vLLM, a text keeps its BOS."""
@@ -94,7 +97,7 @@ class InputProcessor:
         """What a request's `truncate_prompt_tokens` stands for."""
         return request_checks.tokens_to_keep(params, self.limit, bool(self.decoder_start))
 
-    def bad_word_ids(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+    def _bad_word_ids(self, words: Sequence[str]) -> list[tuple[int, ...]]:
         """The tokens of each word at the start of a text, and after a space."""
         tokenizer = self._need_tokenizer("bad_words")
         forms = [space + x.lstrip() for x in words for space in ("", " ")]

@@ -25,8 +25,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fnllm.engine import deferred
 from fnllm.engine.async_engine import AsyncEngine
-from fnllm.engine.deferred import submit_together
 from fnllm.engine.engine import Engine
 from fnllm.errors import ContextLengthError, EngineDeadError, InputError, error_context
 from fnllm.identity import Identity
@@ -232,8 +232,7 @@ class _PostHandlers:
         with self._reserve(1):
             request = await asyncio.to_thread(lambda: read(served, api_key, protocol.parse(raw)))
         queue = request.output_queue(served.page_size)
-        submit = functools.partial(request.submit, queue)
-        async with self._running(request, arrived, submit, queue) as identity:
+        async with self._running(request, arrived, queue) as identity:
             results = await queue.take_by_choice(), queue.cached_tokens
             await _send_whole(send, await asyncio.to_thread(request.reply, identity, *results))
 
@@ -245,8 +244,7 @@ class _PostHandlers:
                 # For as long as the grammar is held, the engine finds it compiled.
                 _grammar = await asyncio.wrap_future(self._compiling.submit(self._compile, request))
         choices, scores = request.output_queues(served.page_size)
-        submit = functools.partial(request.submit, choices, scores)
-        async with self._running(request, arrived, submit, choices, scores) as identity:
+        async with self._running(request, arrived, choices, scores) as identity:
             scored = await scores.take_by_choice()
             writer = ResponseWriter(served, request, identity, choices, scored)
             await _respond(send, writer, request.body.stream)
@@ -256,14 +254,21 @@ class _PostHandlers:
         self,
         request: GenerationRequest | pooling.PoolingRequest,
         arrived: float,
-        submit: Callable[[Engine], Identity],
         choices: ReplyQueue,
         *others: ReplyQueue,
     ) -> AsyncIterator[Identity]:
         """The request holds its places in the queue, and is counted however it ends."""
+
+        def submit(engine: Engine) -> Identity:
+            deferred.submit(sequences, engine)
+            return request.identity(engine)
+
         places = self._reserve(request.num_choices)
         with places, self._engine.delivering_to(choices, *others) as call:
-            identity = await call(functools.partial(submit_together, submit, request.num_choices))
+            # Making masks can take seconds, for which no step should wait.
+            build = functools.partial(request.sequences, self._engine.engine, choices, *others)
+            sequences = await asyncio.to_thread(build)
+            identity = await call(submit)
             try:
                 yield identity
             finally:

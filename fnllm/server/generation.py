@@ -8,11 +8,13 @@ import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 
 from fnllm import identity
+from fnllm.engine import deferred
 from fnllm.engine.engine import Engine
 from fnllm.errors import EngineDeadError, InputError
 from fnllm.identity import Identity
 from fnllm.inputs.chat_template import DATE
 from fnllm.outputs import Update
+from fnllm.requests.sequence import Sequence
 from fnllm.sampling.params import SamplingParams
 from fnllm.server import protocol
 from fnllm.server.callers import Caller
@@ -56,22 +58,27 @@ class GenerationRequest:
         reuse_unit = 1 if self.caller.is_named else page_size
         return ReplyQueue(ids, self.params.n, self.body.stream, reuse_unit), ReplyQueue(scored)
 
-    def submit(self, choices: ReplyQueue, scores: ReplyQueue, engine: Engine) -> Identity:
-        """Submits the queues' requests, and returns what their results depend on as of now."""
-        parts = engine.identity(self.model.adapter)
-        if date := self.head.get(DATE):  # The request may have its own.
-            parts[DATE] = date
-        shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
-        shared["cache_salt"] = self.caller.cache_salt
-        # Scoring needs every position, so it goes first and generation reuses its pages.
-        for name, i in scores.prompts.items():
-            logprobs = self.params.logprobs
-            engine.submit_scoring(self.prompts[i], logprobs=logprobs, request_id=name, **shared)
-        shared |= {"coalesce": True, "continues": self.continues}
-        shared["reuse_whole_pages"] = not self.caller.is_named
-        for name, i in choices.prompts.items():
-            engine.submit(self.prompts[i], self.params, request_id=name, **shared)
-        return parts
+    def sequences(self, engine: Engine, choices: ReplyQueue, scores: ReplyQueue) -> list[Sequence]:
+        """Those of the queues' requests, for `deferred.submit`."""
+
+        def submit(engine: Engine) -> None:
+            shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
+            shared["cache_salt"] = self.caller.cache_salt
+            # Scoring needs every position, so it goes first and generation reuses its pages.
+            for name, i in scores.prompts.items():
+                logprobs = self.params.logprobs
+                engine.submit_scoring(self.prompts[i], logprobs=logprobs, request_id=name, **shared)
+            shared |= {"coalesce": True, "continues": self.continues}
+            shared["reuse_whole_pages"] = not self.caller.is_named
+            for name, i in choices.prompts.items():
+                engine.submit(self.prompts[i], self.params, request_id=name, **shared)
+
+        return deferred.as_one_request(deferred.sequences_of(engine, submit), self.num_choices)
+
+    def identity(self, engine: Engine) -> Identity:
+        """What the results depend on, if they are submitted now."""
+        date = {DATE: self.head[DATE]} if DATE in self.head else {}  # It may have its own.
+        return engine.identity(self.model.adapter) | date
 
 
 def request_id(reply_id: str, prompt: int) -> str:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from fnllm import identity
+from fnllm.engine import deferred
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
 from fnllm.outputs import Update
+from fnllm.requests.sequence import Sequence
 from fnllm.server import callers, completions, protocol, tokenization
 from fnllm.server.callers import Caller
 from fnllm.server.generation import request_id
@@ -37,19 +39,24 @@ class PoolingRequest:
         ids: dict[Hashable, int] = {request_id(self.id, i): i for i in range(len(self.prompts))}
         return ReplyQueue(ids, reuse_unit=1 if self.caller.is_named else page_size)
 
-    def submit(self, queue: ReplyQueue, engine: Engine) -> Identity:
-        """Returns what the results depend on as of now."""
-        shared: JsonObject = {"adapter": self.model.adapter, "cache_salt": self.caller.cache_salt}
-        shared["reuse_whole_pages"] = not self.caller.is_named
-        for name, i in queue.prompts.items():
-            engine.submit_pooling(self.prompts[i], request_id=name, **self.options, **shared)
+    def sequences(self, engine: Engine, queue: ReplyQueue) -> list[Sequence]:
+        def submit(engine: Engine) -> None:
+            shared: JsonObject = {
+                "adapter": self.model.adapter,
+                "cache_salt": self.caller.cache_salt,
+            }
+            shared["reuse_whole_pages"] = not self.caller.is_named
+            for name, i in queue.prompts.items():
+                engine.submit_pooling(self.prompts[i], request_id=name, **self.options, **shared)
+
+        return deferred.as_one_request(deferred.sequences_of(engine, submit), self.num_choices)
+
+    def identity(self, engine: Engine) -> Identity:
         return engine.identity(self.model.adapter)
 
     def reply(self, parts: Identity, updates: dict[int, Update], cached_tokens: int) -> bytes:
-        tokens, is_void = (
-            sum(map(len, self.prompts)),
-            any(x.weights_replaced for x in updates.values()),
-        )
+        tokens = sum(map(len, self.prompts))
+        is_void = any(x.weights_replaced for x in updates.values())
         usage: JsonObject = {"prompt_tokens": tokens, "total_tokens": tokens}
         head = {"id": self.id, "object": "list", "created": int(time.time())}
         head["model"] = self.model.name

@@ -240,7 +240,9 @@ def test_a_strict_function_is_enforced_once_the_model_begins_a_call(client):
     # The model would write one byte that is no UTF-8, which only a grammar forbids.
     first = [ask(strict=x).choices[0].message.content[0] == "\ufffd" for x in (False, True)]
     assert first == [True, False]
-    with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*uniqueItems"):
+    with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*contains"):
+        ask({"properties": {"x": {"type": "array", "contains": {"const": 1}}}}, strict=True)
+    with pytest.raises(openai.BadRequestError, match=r"f cannot be enforced.*uniqueItems"):
         ask({"properties": {"x": {"type": "array", "uniqueItems": True}}}, strict=True)
     with pytest.raises(openai.BadRequestError, match=r"strict function cannot go with.*choice"):
         ask(extra=saying("Hi"), strict=True)

@@ -1,6 +1,7 @@
-"""One request with many prompts is a large one, as one with a large `n` is."""
+"""A request with many prompts holds up neither the queue nor the steps."""
 
 import concurrent.futures
+import threading
 
 import pytest
 
@@ -35,3 +36,16 @@ def test_a_plain_request_passes_the_prompts_of_another(tiny, tmp_path, path, bod
         starts = [x.request_id for x in engine.decisions if x.reason == "started"]
         assert starts.index(name) < 3 * SLOTS
         traces.check(engine, tmp_path / "trace")
+
+
+def test_bad_words_are_tokenised_once_and_hold_up_no_step(engine, monkeypatch):
+    threads, need = [], engine._input_processor._need_tokenizer
+
+    def noting(user):
+        threads.extend([threading.current_thread().name] * (user == "bad_words"))
+        return need(user)
+
+    monkeypatch.setattr(engine._input_processor, "_need_tokenizer", noting)
+    with servers.threaded(engine) as (client, _):
+        client.complete(MANY[:3], {"bad_words": ["cat"]}, max_tokens=1)
+    assert [x.startswith("engine") for x in threads] == [False]
