@@ -66,8 +66,8 @@ class GenerationRequest:
             shared["cache_salt"] = self.caller.cache_salt
             # Scoring needs every position, so it goes first and generation reuses its pages.
             for name, i in scores.prompts.items():
-                logprobs = self.params.logprobs
-                engine.submit_scoring(self.prompts[i], logprobs=logprobs, request_id=name, **shared)
+                own = {x: getattr(self.params, x) for x in ("logprobs", "hook_inputs")}
+                engine.submit_scoring(self.prompts[i], request_id=name, **own, **shared)
             shared |= {"coalesce": True, "continues": self.continues}
             shared["reuse_whole_pages"] = not self.caller.is_named
             for name, i in choices.prompts.items():
