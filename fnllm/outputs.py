@@ -19,6 +19,7 @@ class Completion:
       text: The whole output, or under `structured_outputs` the part that is constrained.
       reasoning: What the model wrote in its thinking block. None if it had no block.
       content: The output without that block.
+      reasoning_tokens: How many of `token_ids` it took to end that block, its tags included.
       logprobs: One for each of `token_ids`.
       top_logprobs: For each token, the `params.logprobs` likeliest ids, best first.
       finish_reason: "stop", "length" or "error".
@@ -41,6 +42,7 @@ class Completion:
     text: str
     reasoning: str | None = None
     content: str = ""
+    reasoning_tokens: int = 0
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
     finish_reason: str

@@ -129,11 +129,15 @@ def _write(table: pa.Table, path: Path) -> None:
 
 
 def _requests_table(noted: list[Submitted], decode: Decode | None) -> pa.Table:
+    counts = collections.Counter(x.number - x.index for _, _, x in noted)
+
     def row(step: int, time: float, sequence: Sequence) -> JsonObject:
         arrival, ids = sequence.arrival(0), sequence.source or sequence.prompt
         pieces = [ids] if len(ids) <= HEAD + TAIL else [ids[:HEAD], ids[-TAIL:]]
         options = sequence.pooling._asdict() if sequence.pooling else vars(sequence.params)
         derived, unset = {x: getattr(arrival, x) for x in trace_format.DERIVED}, ("", None)
+        if sequence.choices == counts[sequence.number - sequence.index]:  # The table shows it.
+            del derived["choices"]
         return {
             "request": sequence.number,
             "request_id": trace_format.text(sequence.request_id),

@@ -26,10 +26,8 @@ ADDED: dict[int, tuple[str, JsonObject]] = {
     4: ("events", {"weight_version": None, "adapter_number": None, "adapter_digest": None}),
 }
 RUN = "run.parquet"
-DERIVED = (
-    "edits",
-    "read_from",
-)  # Fields of `Arrival` that a request's `params` has, if they are set.
+# Fields of `Arrival` that a request's `params` has, if they are set.
+DERIVED = "edits", "read_from", "choices"
 
 CODES: dict[str, type[enum.IntEnum]] = {
     "reason": Reason,

@@ -87,6 +87,7 @@ class Replayer:
             number = next(self._numbers) if self._numbers else request
             self._by_row[row] = record, arrival
             choices = self._choices.get(request - record["index"], 1)
+            choices = max(choices, arrival.choices)
             self._arriving.append(arrival._replace(row=row, number=number, choices=choices))
             return
         self._add_requests()
