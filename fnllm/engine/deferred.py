@@ -53,10 +53,16 @@ def _deferring(engine: Engine, take: Callable[[Batch], None]) -> Engine:
 
 
 def sequences_of(engine: Engine, call: Callable[[Engine], object]) -> list[Sequence]:
-    """What a call of `Engine.submit` would queue."""
+    """What `call` would queue, by `Engine.submit` and its like. It waits for no step."""
     batches: list[Batch] = []
     call(_deferring(engine, batches.append))
-    [(sequences, _)] = batches
+    return [x for sequences, _ in batches for x in sequences]
+
+
+def as_one_request(sequences: list[Sequence], choices: int) -> list[Sequence]:
+    """The scheduler will take them for a request with so many choices, which may be large."""
+    for sequence in sequences:
+        sequence.choices = choices
     return sequences
 
 

@@ -76,11 +76,16 @@ class InputProcessor:
         self.tokenizer, self.vocab_size, self.limit = tokenizer, model.vocab_size, max_model_len
         self.decoder_start = [model.decoder_start] if model.encoder else []
         self.chat = None if tokenizer is None else ChatRenderer(tokenizer, options)
+        self.bad_word_ids = functools.lru_cache(8)(
+            self._bad_word_ids
+        )  # A call's prompts share them.
 
     def encode(self, prompt: Any, *, to_extend: bool = True, keep: int | None = None) -> list[int]:
-        """With `keep`, only so many of the last tokens."""
+        """With `keep`, only so many of the last tokens. As in vLLM, a text keeps its BOS."""
         if isinstance(prompt, str):
             prompt = self._tokenize(prompt, add_special_tokens=True, keep=keep) if prompt else []
+            if keep and len(prompt) > keep > len(self._bos):
+                prompt = self._bos + prompt[len(self._bos) - keep :]
         longest = self.limit - (to_extend and not self.decoder_start)
         return request_checks.token_ids("prompt", prompt, self.vocab_size, longest, keep)
 
@@ -92,7 +97,7 @@ class InputProcessor:
         """What a request's `truncate_prompt_tokens` stands for."""
         return request_checks.tokens_to_keep(params, self.limit, bool(self.decoder_start))
 
-    def bad_word_ids(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+    def _bad_word_ids(self, words: Sequence[str]) -> list[tuple[int, ...]]:
         """The tokens of each word at the start of a text, and after a space."""
         tokenizer = self._need_tokenizer("bad_words")
         forms = [space + x.lstrip() for x in words for space in ("", " ")]
@@ -154,6 +159,12 @@ class InputProcessor:
         """The special tokens that are named in a part of a stop string, by id."""
         longer = "\0".join(x for x in stops if x not in self._specials)
         return {i: name for name, i in self._specials.items() if name in longer} if longer else {}
+
+    @functools.cached_property
+    def _bos(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        return encoded["input_ids"][: encoded["special_tokens_mask"].index(0)]
 
     @functools.cached_property
     def _specials(self) -> dict[str, int]:

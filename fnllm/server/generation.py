@@ -3,15 +3,18 @@
 import asyncio
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 
 from fnllm import identity
+from fnllm.engine import deferred
 from fnllm.engine.engine import Engine
 from fnllm.errors import EngineDeadError, InputError
 from fnllm.identity import Identity
 from fnllm.inputs.chat_template import DATE
 from fnllm.outputs import Update
+from fnllm.requests.sequence import Sequence
 from fnllm.sampling.params import SamplingParams
 from fnllm.server import protocol
 from fnllm.server.callers import Caller
@@ -55,22 +58,27 @@ class GenerationRequest:
         reuse_unit = 1 if self.caller.is_named else page_size
         return ReplyQueue(ids, self.params.n, self.body.stream, reuse_unit), ReplyQueue(scored)
 
-    def submit(self, choices: ReplyQueue, scores: ReplyQueue, engine: Engine) -> Identity:
-        """Submits the queues' requests, and returns what their results depend on as of now."""
-        parts = engine.identity(self.model.adapter)
-        if date := self.head.get(DATE):  # The request may have its own.
-            parts[DATE] = date
-        shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
-        shared["cache_salt"] = self.caller.cache_salt
-        # Scoring needs every position, so it goes first and generation reuses its pages.
-        for name, i in scores.prompts.items():
-            logprobs = self.params.logprobs
-            engine.submit_scoring(self.prompts[i], logprobs=logprobs, request_id=name, **shared)
-        shared |= {"coalesce": True, "continues": self.continues}
-        shared["reuse_whole_pages"] = not self.caller.is_named
-        for name, i in choices.prompts.items():
-            engine.submit(self.prompts[i], self.params, request_id=name, **shared)
-        return parts
+    def sequences(self, engine: Engine, choices: ReplyQueue, scores: ReplyQueue) -> list[Sequence]:
+        """Those of the queues' requests, for `deferred.submit`."""
+
+        def submit(engine: Engine) -> None:
+            shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
+            shared["cache_salt"] = self.caller.cache_salt
+            # Scoring needs every position, so it goes first and generation reuses its pages.
+            for name, i in scores.prompts.items():
+                own = {x: getattr(self.params, x) for x in ("logprobs", "hook_inputs")}
+                engine.submit_scoring(self.prompts[i], request_id=name, **own, **shared)
+            shared |= {"coalesce": True, "continues": self.continues}
+            shared["reuse_whole_pages"] = not self.caller.is_named
+            for name, i in choices.prompts.items():
+                engine.submit(self.prompts[i], self.params, request_id=name, **shared)
+
+        return deferred.as_one_request(deferred.sequences_of(engine, submit), self.num_choices)
+
+    def identity(self, engine: Engine) -> Identity:
+        """What the results depend on, if they are submitted now."""
+        date = {DATE: self.head[DATE]} if DATE in self.head else {}  # It may have its own.
+        return engine.identity(self.model.adapter) | date
 
 
 def request_id(reply_id: str, prompt: int) -> str:
@@ -108,6 +116,8 @@ class ResponseWriter:
         queue: ReplyQueue,
         scores: dict[int, Update],
     ) -> None:
+        if not all(math.isfinite(x) for update in scores.values() for x in update.logprobs):
+            raise ApiError(500, "the prompt's logprobs were not finite")
         self._served, self._request, self._identity = served, request, submitted_under
         self._queue, self._scores = queue, scores
         self._writers: dict[int, ChoiceWriter] = {}
@@ -219,8 +229,13 @@ class ResponseWriter:
         """A prompt counts once, however many choices it has."""
         prompt_tokens = sum(map(len, self._request.prompts))
         completion_tokens = self._queue.tokens if self._request.generates else 0
-        details = {"prompt_tokens_details": {"cached_tokens": self._queue.cached_tokens}}
-        return _token_counts(prompt_tokens, completion_tokens) | details
+        reasoning_tokens = sum(x.reasoning_tokens for x in self._queue.finished)
+        return _token_counts(prompt_tokens, completion_tokens) | {
+            "prompt_tokens_details": {"cached_tokens": self._queue.cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": reasoning_tokens if self._request.generates else 0
+            },
+        }
 
 
 def _token_counts(prompt: int, completion: int) -> JsonObject:
