@@ -32,7 +32,7 @@ from fnllm.models.hooked_layers import Readings
 from fnllm.models.hooks import layer_indices
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling import request_checks
-from fnllm.sampling.logits_processors import Processor
+from fnllm.sampling.logits_processors import Processor, for_batch
 from fnllm.sampling.params import MASKING_OPTIONS, SamplingParams
 from fnllm.scheduler import state as scheduler_state
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason
@@ -129,7 +129,7 @@ def _token_states(
 
 def _execute(
     config: Config,
-    processor: Processor | None,
+    logits_processor: Processor | None,
     weights: Weights,
     device: DeviceState,
     new: Arrivals | None,
@@ -138,6 +138,7 @@ def _execute(
 ) -> tuple[DeviceState, Sampled, tuple[Ragged, Readings] | None]:
     """The accelerator's half of a step."""
     static, sizes, batch, results = config.device, config.scheduler, plan.batch, list[Any]()
+    processor = None if logits_processor is None else for_batch(logits_processor)
     if static.adapter_slots:  # `step` cannot load an adapter, so every row has the first.
         batch = batch._replace(slot=jnp.zeros_like(batch.slot))
 

@@ -17,7 +17,7 @@ from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
 from fnllm.models.hooked_layers import Readings
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling.logits_processors import Processor
+from fnllm.sampling.logits_processors import BatchProcessor
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.plan import NO_TOKEN, Batch, RunProgress
 from fnllm_kernels import Ragged
@@ -40,7 +40,7 @@ def forward_sample_and_read(
     decoding: bool = False,
     cascade: bool = False,
     greedy: bool = False,
-    processor: Processor | None = None,
+    processor: BatchProcessor | None = None,
     hidden_states: Collection[int] = (),
 ) -> tuple[DeviceState, Sampled, Ragged, Readings]:
     forward = build_forward(config, tokens, decoding, cascade=cascade, readable=hidden_states)
@@ -59,7 +59,7 @@ def multi_step_decode(
     steps: int,
     cascade: bool,
     greedy: bool = False,
-    processor: Processor | None = None,
+    processor: BatchProcessor | None = None,
 ) -> tuple[DeviceState, Sampled]:
     """A burst. Its length is static, since a GPU would otherwise wait for the host at each step."""
 
@@ -82,7 +82,7 @@ def bucketed_steps(
     decisions: Decisions,
     burst: int,
     buckets: tuple[int, ...],
-    processor: Processor | None,
+    processor: BatchProcessor | None,
 ) -> tuple[DeviceState, Sampled]:
     """For `step`, where only the device knows the size. It has no top tokens.
 

@@ -1,6 +1,7 @@
 """A user's hooks and logits processor: their arrays on the device, and each request's inputs."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from fnllm.arrays import Int
 from fnllm.errors import InputError
 from fnllm.models import hooks, user_weights
 from fnllm.models.hooks import HookArrays, HookSpec
 from fnllm.models.spec import Model
 from fnllm.models.traced_function import Constants, TracedFunction, trace
-from fnllm.sampling.logits_processors import Processor
+from fnllm.sampling.logits_processors import BatchProcessor, Processor, for_batch
 from fnllm.validation import show
 
 UNPROCESSED = -1  # The index of a request whose sample no one reads.
@@ -79,16 +79,18 @@ class UserCode(NamedTuple):
         of_hooks: Any = tuple(x.fn.constant_types for x in self.hooks)
         return UserState(of_hooks, own, jax.eval_shape(lambda: self.encode([], rows)))
 
-    def bound_processor(self, state: UserState) -> Processor | None:
-        """It takes the row, and gives the user's function the index of that row's request."""
+    def bound_processor(self, state: UserState) -> BatchProcessor | None:
+        """It takes the rows, and gives the user's function the index of each one's request."""
+        if not self.processor:
+            return None
+        own = for_batch(functools.partial(self.processor.call, state.processor_constants))
 
-        def process(logits: Array, tokens: Array, position: Int, row: Int) -> Array:
-            assert self.processor
+        def process(logits: Array, tokens: Array, position: Array, row: Array) -> Array:
             index = state.rows.processor_index[row]
-            new = self.processor.call(state.processor_constants, logits, tokens, position, index)
-            return jnp.where(index == UNPROCESSED, logits, new)
+            new = own(logits, tokens, position, index)
+            return jnp.where(index[:, None] == UNPROCESSED, logits, new)
 
-        return process if self.processor else None
+        return process
 
 
 @dataclasses.dataclass(frozen=True)

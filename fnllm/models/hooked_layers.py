@@ -6,23 +6,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float32, Int32, PyTree
 
 import fnllm_kernels as kernels
-from fnllm.arrays import Int, ceil_div
+from fnllm.arrays import Int
 from fnllm.models import transformer
-from fnllm.models.hooks import HookArrays, HookSpec
+from fnllm.models.hooks import HookArrays, HookFn, HookSpec
 from fnllm.models.layers.base import bind_kernel, is_looped
 from fnllm.models.layers.layer import Layer, ResidualState
 from fnllm.models.spec import Model
 from fnllm.models.traced_function import Constants
 from fnllm.models.transformer import BatchMetadata, BoundLayer, Jit, no_jit
 from fnllm.models.weight_spec import Weights
+from fnllm.sampling.fixed_shape import isolated, map_tiles
 from fnllm_kernels import Backend, derivatives
 from fnllm_kernels.paging import Arena, Tables
-
-TILE = 64  # An accelerator runs a hook on so many tokens at a time, whatever the step's size.
 
 Stream = Float32[Array, "tokens width"]
 
@@ -121,10 +119,11 @@ def _run_hook(
     """The state that it has edited, or what it has read."""
     stream = _stream(adder, backend, differentiable, live, state)
     own = sequence if len(arrays.input) > 1 else jnp.zeros_like(sequence)
-    args = stream, position, jnp.asarray(arrays.input)[own]
-    result = derivatives.constant(_exact, spec, backend, live, arrays.constants, *args)
+    args = arrays.constants, jnp.asarray(arrays.input), stream, position, own
+    result = derivatives.constant(_exact, spec, backend, live, *args)
     if differentiable:
-        result = derivatives.with_gradient_of(result, _mapped(spec, arrays.constants, *args))
+        plain = jax.vmap(_of_token(spec, arrays.constants))(stream, position, args[1][own])
+        result = derivatives.with_gradient_of(result, plain)
     if not spec.edits:
         return result
     if arrays.active is not None:
@@ -134,24 +133,26 @@ def _run_hook(
     return state._replace(residual=result, update=jnp.zeros_like(state.update), total_gain=gain)
 
 
-def _mapped(spec: HookSpec, constants: Constants, *args: Array) -> Float32[Array, "tokens size"]:
-    def one(stream: Array, position: Int, input: Array) -> Array:
-        return spec.fn.call(constants, stream, position, input.reshape(spec.input_shape)).ravel()
+def _of_token(spec: HookSpec, constants: Constants) -> HookFn:
+    """With a flat input and result."""
 
-    return jax.vmap(one)(*args)
+    def call(state: Array, position: Int, input: Array) -> Array:
+        return spec.fn.call(constants, state, position, input.reshape(spec.input_shape)).ravel()
+
+    return call
 
 
 def _exact(
-    spec: HookSpec, backend: Backend, live: Int, constants: Constants, *args: Array
+    spec: HookSpec,
+    backend: Backend,
+    live: Int,
+    constants: Constants,
+    inputs: Float32[Array, "sequences size"],
+    *by_token: Array,
 ) -> Float32[Array, "tokens size"]:
-    """XLA orders a sum by its shape, so the hook always runs on one shape, between barriers."""
-
-    def alone(*rows: Array) -> Array:
-        own, rows = lax.optimization_barrier((constants, rows))
-        return lax.optimization_barrier(_mapped(spec, own, *rows))
+    def some(stream: Stream, position: Array, sequence: Array) -> Array:
+        return isolated(_of_token(spec, constants), stream, position, inputs[sequence])
 
     if is_looped(backend):
-        return kernels.map_rows(alone, live, *args)
-    tokens = len(args[0])
-    tiles = jnp.arange(ceil_div(tokens, TILE) * TILE).reshape(-1, TILE)
-    return lax.collapse(lax.map(lambda x: alone(*x), [x[tiles] for x in args]), 0, 2)[:tokens]
+        return kernels.map_rows(some, live, *by_token)
+    return map_tiles(some, *by_token)

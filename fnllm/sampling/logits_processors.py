@@ -1,5 +1,6 @@
 """Changes to the logits before anything else in the sampler: a user's own, and masks."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,19 +10,36 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32, Int32, UInt8
 
+from fnllm import platforms
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div
 from fnllm.errors import InputError
+from fnllm.sampling.fixed_shape import isolated, map_tiles
 from fnllm_kernels import Logits
 
 # From one sequence's logits, its tokens, the position to fill and the sequence's number.
 Processor = Callable[
     [Float32[Array, " vocab"], Int32[Array, " length"], Int, Int], Float32[Array, " vocab"]
 ]
+BatchProcessor = Callable[..., Float32[Array, "rows vocab"]]  # The same, with an axis of rows.
 EVERY_TOKEN = 0xFF
 
 
+def for_batch(processor: Processor, exact: bool = True) -> BatchProcessor:
+    """If `exact`, a row's bits do not depend on the batch. A CPU's batch is always one row."""
+
+    def checked(logits: Float32[Array, " vocab"], *rest: Array) -> Float32[Array, " vocab"]:
+        if getattr(new := processor(logits, *rest), "shape", None) != logits.shape:
+            raise InputError(f"logits_processor must return one array of {len(logits)} logits")
+        return new.astype(jnp.float32)
+
+    if not exact:
+        return jax.vmap(checked)
+    some = functools.partial(isolated, checked)
+    return some if platforms.current().is_cpu else functools.partial(map_tiles, some)
+
+
 def process(
-    processor: Processor | None,
+    processor: BatchProcessor,
     vocab_size: int,
     logits: Logits,
     tokens: Int32[Array, "rows length"],
@@ -29,23 +47,16 @@ def process(
     index: Int32[Array, " rows"],
 ) -> Logits:
     """The processor sees neither the vocabulary's padding nor any token from `position` on."""
-    if processor is None:
-        return logits
     known = jnp.where(arange(tokens.shape[1]) < position[:, None], tokens, 0)
-    # Between barriers it is compiled alike, whatever reads the result.
-    arguments = lax.optimization_barrier((logits[:, :vocab_size], known, position, index))
-    new = jax.vmap(processor)(*arguments)
-    if getattr(new, "shape", None) != (len(logits), vocab_size):
-        raise InputError(f"logits_processor must return one array of {vocab_size} logits")
-    new = lax.optimization_barrier(new.astype(jnp.float32))
+    # Behind a barrier, the sampler is compiled alike whatever has changed the logits.
+    new = lax.optimization_barrier(processor(logits[:, :vocab_size], known, position, index))
     return jnp.pad(new, ((0, 0), (0, logits.shape[1] - vocab_size)), constant_values=-jnp.inf)
 
 
-def chain(first: Processor | None, second: Processor | None) -> Processor | None:
+def chain(first: BatchProcessor | None, second: BatchProcessor | None) -> BatchProcessor | None:
     if first is None or second is None:
         return first or second
-    # The barrier keeps the first's bits the same with or without the second.
-    return lambda logits, *rest: second(lax.optimization_barrier(first(logits, *rest)), *rest)
+    return lambda logits, *rest: second(first(logits, *rest), *rest)
 
 
 class Masks(NamedTuple):
@@ -72,7 +83,7 @@ def mask_at(
     return masks.bits.at[masks.first[row] + drafts].get(mode="fill", fill_value=EVERY_TOKEN)
 
 
-def mask_processor(masks: Masks, length: Int32[Array, " rows"]) -> Processor:
+def mask_processor(masks: Masks, length: Int32[Array, " rows"]) -> BatchProcessor:
     """For rows that know `length` tokens. A logit that is allowed keeps its bits."""
 
     def apply(
@@ -81,4 +92,4 @@ def mask_processor(masks: Masks, length: Int32[Array, " rows"]) -> Processor:
         allowed = (mask_at(masks, row, position - length[row])[:, None] >> arange(8)) & 1
         return jnp.where(allowed.ravel()[: len(logits)], logits, -jnp.inf)
 
-    return apply
+    return jax.vmap(apply)

@@ -15,7 +15,7 @@ from fnllm.models import transformer
 from fnllm.models.layers.base import Hidden, by_row
 from fnllm.models.spec import Model
 from fnllm.sampling import tensors
-from fnllm.sampling.logits_processors import Processor, process
+from fnllm.sampling.logits_processors import Processor, for_batch, process
 from fnllm.sampling.params import SamplingParams
 from fnllm_kernels import Backend, Logits, derivatives
 
@@ -89,7 +89,7 @@ def score(
     scores, choices = derivatives.constant(exact, head.processor, logits, targets)
     if not differentiable:
         return scores
-    logits = _process(config, head.processor, logits, targets)
+    logits = _process(config, head.processor, logits, targets, exact=False)
     logits = _truncate(logits * lax.stop_gradient(1 / targets.temperature[:, None]), choices.kept)
     if known is None or head.processor:  # A processor may give a target -inf.
         total = jax.nn.logsumexp(logits, axis=1)
@@ -117,7 +117,7 @@ def _exact(
     config: ScoringConfig, processor: Processor | None, logits: Logits, targets: Targets
 ) -> tuple[Scores, _Choices]:
     backend, kept, top_ids = config.backend, None, None
-    logits = _process(config, processor, logits, targets)
+    logits = _process(config, processor, logits, targets, exact=True)
     if config.truncation:
         rules = tensors.blank(1)
         tensors.encode(rules, 0, SamplingParams(seed=0, **dict(config.truncation)), 0, ())  # type: ignore[arg-type]
@@ -138,10 +138,16 @@ def _exact(
 
 
 def _process(
-    config: ScoringConfig, processor: Processor | None, logits: Logits, targets: Targets
+    config: ScoringConfig,
+    processor: Processor | None,
+    logits: Logits,
+    targets: Targets,
+    exact: bool,
 ) -> Logits:
+    if processor is None:
+        return logits
     known = targets.sequence, targets.position, targets.row
-    return process(processor, config.model.vocab_size, logits, *known)
+    return process(for_batch(processor, exact), config.model.vocab_size, logits, *known)
 
 
 def _truncate(logits: Logits, kept: Bool[Array, "n vocab"] | None) -> Logits:

@@ -101,7 +101,7 @@ def test_the_processor_takes_the_mask_of_its_row_and_position():
     apply = mask_processor(Masks(*map(jnp.asarray, given)), jnp.array([4, 7]))
 
     def allowed(position, row):
-        result = np.asarray(apply(logits, None, position, row))
+        result = np.asarray(apply(logits[None], None, np.array([position]), np.array([row])))
         return result[result > -np.inf].tolist()
 
     assert (allowed(7, 1), allowed(8, 1)) == ([0, 2], [10])
