@@ -12,6 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
+from fnllm.arrays import ceil_div
 from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm_kernels import TokenLogprobs
 
@@ -42,28 +43,30 @@ class ScoredPage:
 
 
 class SharedScores:
-    """One sequence's pages: it borrows the first ones, and fills the others."""
+    """One sequence's pages: it borrows the first ones, and fills the others while any are kept."""
 
     def __init__(self, pages: list[ScoredPage], borrowed: int, page_size: int) -> None:
-        self._pages, self._borrowed, self._size = pages, borrowed, page_size
+        self._borrowed, self._size = pages[:borrowed], page_size
+        # Weak, or a call with a million sequences would hold all of their pages until it returns.
+        self._own = weakref.WeakValueDictionary(enumerate(pages[borrowed:], borrowed))
 
     @property
     def borrowed(self) -> int:
         """How many scores it need not compute."""
-        return max(self._borrowed * self._size - 1, 0)
+        return max(len(self._borrowed) * self._size - 1, 0)
 
     @property
     def have_arrived(self) -> bool:
-        return all(x.is_full for x in self._pages[: self._borrowed])
+        return all(x.is_full for x in self._borrowed)
 
     def fill(self, scores: TokenLogprobs, span: slice, position: int) -> None:
         """`span` has the scores of the tokens that follow those from `position` on."""
         first, size = position + 1, self._size
         end = first + span.stop - span.start
-        for place in range(max(first // size, self._borrowed), end // size + 1):
+        for place in range(first // size, ceil_div(end, size)):
             start, stop = max(first, place * size), min(end, (place + 1) * size)
-            if place < len(self._pages) and start < stop:
-                page, own = self._pages[place], slice(start - place * size, stop - place * size)
+            if page := self._own.get(place):
+                own = slice(start - place * size, stop - place * size)
                 new = slice(span.start + start - first, span.start + stop - first)
                 page.logprob[own], page.top_ids[own] = scores.logprob[new], scores.top_ids[new]
                 page.top_logprobs[own] = scores.top_logprobs[new]
@@ -71,8 +74,9 @@ class SharedScores:
 
     def read(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The borrowed logprobs, with the ids and the logprobs of the likeliest tokens."""
-        pages = self._pages[: self._borrowed]
-        columns = zip(*((x.logprob, x.top_ids, x.top_logprobs) for x in pages), strict=True)
+        columns = zip(
+            *((x.logprob, x.top_ids, x.top_logprobs) for x in self._borrowed), strict=True
+        )
         logprob, top_ids, top_logprobs = (np.concatenate(x)[1:] for x in columns)
         return logprob, top_ids, top_logprobs
 

@@ -1,5 +1,7 @@
 """Scoring computes a shared context once, and has the bits of scoring each sequence whole."""
 
+import weakref
+
 import pytest
 
 import fnllm
@@ -120,6 +122,16 @@ def test_the_cache_of_scores_is_bounded(engine, counted, expected, monkeypatch):
     assert engine.score(WHOLE[1:2]) == [expected[1][0]]
     assert counted() == len(WHOLE[1]) - 4 * PAGE
     assert len(engine._core._score_cache._pages) == 4
+
+
+def test_waiting_sequences_hold_no_page_that_the_cache_has_dropped(engine, monkeypatch):
+    monkeypatch.setattr(score_cache, "MAX_TOKENS", 4 * PAGE)
+    pages, original = weakref.WeakSet(), score_cache.ScoredPage
+    monkeypatch.setattr(score_cache, "ScoredPage", lambda *x: pages.add(y := original(*x)) or y)
+    for i in range(5):
+        engine.submit_scoring(prompt(4 * PAGE, 20 + i))
+    assert len(pages) == 4
+    assert [len(x.logprobs) for x in drain(engine)] == [4 * PAGE - 1] * 5
 
 
 def test_text_ids_and_conversations(engine):
