@@ -20,6 +20,7 @@ import numpy as np
 from fnllm import platforms
 from fnllm.device.forward import without_draft
 from fnllm.device.state import DeviceConfig
+from fnllm.device.user_functions import UserFunctions
 from fnllm.models.checkpoint import hub, loader
 from fnllm.models.checkpoint.checksum import checksum
 from fnllm.models.spec import Model
@@ -74,6 +75,12 @@ def of_drafts(config: DeviceConfig, weights: Weights) -> Identity:
         # A recurrent state has room for the drafts' inputs.
         "speculative_tokens": config.drafts if config.layout.recurrent else None,
     }
+
+
+def of_user_functions(user: UserFunctions, backend: Backend) -> Identity:
+    """XLA compiles them even beside the native kernels. A prefill worker has none."""
+    compiled_by = Backend.PORTABLE if backend is Backend.NATIVE else backend
+    return dict(user.digests) | {"device": _device(compiled_by)} if user.digests else {}
 
 
 def of_settings(folder: Path, model: Model) -> Identity:

@@ -94,6 +94,16 @@ class SizeOptions(StepOptions, frozen=True):
     )
     max_loras: int = option(0, integer(0, 64), "Device slots for LoRA adapters; 0 is none.")
     max_lora_rank: int = option(16, integer(1, MOST_RANK), "The largest adapter's rank.", _ADAPTERS)
+    hooks: Converted[str | Mapping[str, Hook] | None, dict[str, Hook] | None] = option(
+        None,
+        validators.imported(check_hooks),
+        "The module:name of a dict of fnllm.Hook, which read or edit the residual stream.",
+    )
+    logits_processor: Converted[str | Processor | None, Processor | None] = option(
+        None,
+        validators.imported(validators.function),
+        "The module:name of a pure (logits, tokens, position, index) -> logits.",
+    )
     prefill_workers: Converted[int | str | Sequence[str], int | tuple[str, ...]] = option(
         0,
         validators.workers,
@@ -132,16 +142,6 @@ class EngineOptions(SizeOptions, frozen=True):
     )
     eviction: Converted[str | Eviction, Eviction] = option(
         "lru", validators.plugin(Eviction, EVICTIONS), "lru, or module:name."
-    )
-    hooks: Converted[str | Mapping[str, Hook] | None, dict[str, Hook] | None] = option(
-        None,
-        validators.imported(check_hooks),
-        "The module:name of a dict of fnllm.Hook, which read or edit the residual stream.",
-    )
-    logits_processor: Converted[str | Processor | None, Processor | None] = option(
-        None,
-        validators.imported(validators.function),
-        "The module:name of a pure (logits, tokens, position, index) -> logits.",
     )
     enable_rebalancing: bool = option(True, boolean, "Share the arena to suit recent requests.")
     rebalance_min_samples: int = option(

@@ -151,7 +151,8 @@ class Engine:
             model=spec,
             user=core.model_runner.config.user,
         )
-        self._file_identity |= core.model_runner.config.user.digests
+        config = core.model_runner.config
+        self._file_identity |= identity.of_user_functions(config.user, config.device.backend)
         core.hosts.require_equal(self._identity_of_inputs(None))
         return core
 

@@ -1,6 +1,7 @@
 """Estimates of the memory that an engine needs besides its KV, and of what its KV holds."""
 
 import bisect
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from fnllm.cache import eviction, prefix_hash, prefix_index
 from fnllm.cache.layout import Layout
 from fnllm.cache.snapshots import SnapshotPoints
 from fnllm.device.sampling import HEAD_ROWS
+from fnllm.device.user_functions import UserCode
 from fnllm.models import transformer
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.lora.lora_slots import slot_shapes
@@ -17,6 +19,7 @@ from fnllm.models.mtp import MtpHead
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat
 from fnllm.models.weights import nbytes, num_parameters, weight_shapes
+from fnllm.sampling.fixed_shape import TILE
 from fnllm_kernels.attention.xla import MOST_BYTES
 from fnllm_kernels.matmul.xla import GROUPED_PARTS
 
@@ -45,6 +48,7 @@ class WorkloadShape(NamedTuple):
     on_cpu: bool = False
     history: int = 0  # The samples that are kept for drafts.
     xla_kernels: bool = False
+    user: UserCode = UserCode()
 
     @property
     def rows(self) -> int:
@@ -72,12 +76,13 @@ def adapter_slots(shape: WorkloadShape) -> int:
 
 
 def state(shape: WorkloadShape) -> int:
-    """The device's tokens, counts of those seen, page tables, RoPE tables and sample history."""
+    """Tokens, counts of those seen, page and RoPE tables, sample history, and hooks' arrays."""
     rows = shape.rows * (shape.length + shape.models[0].padded_vocab + ROW_WORDS)
     pairs = sum(len(x.frequencies) for model in shape.models for x in transformer.ropes(model))
     ropes = 2 * pairs * shape.length
     history = shape.history * (shape.length + 1 + prefix_hash.WORDS)
-    return WORD * (rows + len(shape.layout.depths) * shape.table_words + ropes + history)
+    words = rows + len(shape.layout.depths) * shape.table_words + ropes + history
+    return WORD * words + nbytes(shape.user.state_types(shape.rows))
 
 
 def scratch(shape: WorkloadShape) -> int:
@@ -90,8 +95,8 @@ def scratch(shape: WorkloadShape) -> int:
     encoding = shape.length if model.encoder else 0  # A source is never cut into chunks.
     words = logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments
     if shape.xla_kernels:
-        return WORD * words + _xla_scratch(shape)
-    return WORD * (words + (_dequantized(shape) if shape.on_cpu else 0))
+        return WORD * words + _user_scratch(shape) + _xla_scratch(shape)
+    return WORD * (words + (_dequantized(shape) if shape.on_cpu else 0)) + _user_scratch(shape)
 
 
 def scheduler(shape: WorkloadShape, pages: int) -> int:
@@ -119,6 +124,15 @@ def requests_that_fit(shape: WorkloadShape, units: int, length: int) -> int:
         return last > left - shape.points.reserve(left)
 
     return bisect.bisect_left(range(1, units * max(layout.pages_per_unit) + 1), True, key=overflow)
+
+
+def _user_scratch(shape: WorkloadShape) -> int:
+    """The largest function on a tile, and the hooks' outputs of two steps, which may overlap."""
+    user, tile = shape.user, 1 if shape.on_cpu else TILE
+    functions = [x.fn for x in user.hooks] + ([user.processor] if user.processor else [])
+    outputs = sum(math.prod(x.fn.shape) for x in user.readers)
+    largest = max((x.scratch_bytes for x in functions), default=0)
+    return tile * largest + 2 * WORD * shape.token_budget * outputs
 
 
 def _xla_scratch(shape: WorkloadShape) -> int:

@@ -16,6 +16,7 @@ from fnllm.config.options import SizeOptions
 from fnllm.config.static import models_of
 from fnllm.config.validators import check_ratio
 from fnllm.device.state import DeviceConfig
+from fnllm.device.user_functions import trace_functions
 from fnllm.errors import InputError, error_context
 from fnllm.memory import estimate, probe
 from fnllm.memory.estimate import WorkloadShape
@@ -55,7 +56,9 @@ def plan(
 
     With no `backend`, it is for the kernels that the device is best served by.
     """
-    shape = shape_of(model, options, machines[0])._replace(xla_kernels=backend is Backend.XLA)
+    shape = shape_of(model, options, machines[0])
+    user = trace_functions(model, shape.length, options.hooks, options.logits_processor)
+    shape = shape._replace(xla_kernels=backend is Backend.XLA, user=user.code)
     if small := [x.device_memory for x in machines if x.platform.is_small]:
         shape = _with_smaller_steps(shape, options, int(min(small)) - estimate.weights(shape))
     base = _plan(shape, options, machines, request_length)

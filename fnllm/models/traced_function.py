@@ -5,11 +5,14 @@ Functions that compute the same compare equal, so they share compiled programs a
 
 import dataclasses
 import hashlib
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
 from fnllm.errors import InputError, error_context
@@ -23,10 +26,10 @@ class TracedFunction:
     code: str  # A digest.
     constant_types: tuple[jax.ShapeDtypeStruct, ...]
     shape: tuple[int, ...]  # Of the result.
+    scratch_bytes: int  # An upper estimate for one call: its arguments and all that it computes.
     call: Callable[..., Array] = dataclasses.field(compare=False)  # Takes `Constants` first.
-    rules: object = (
-        None  # The function itself, if it has custom derivatives, which no digest shows.
-    )
+    # The function itself, if it has custom derivatives, which no digest shows.
+    rules: object = None
 
 
 def trace(
@@ -49,13 +52,33 @@ def trace(
 
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants)
     # The lowered text has the constants of inner functions, and the jaxpr has `stop_gradient`.
-    text, equations = jax.jit(call).lower(types, *like).as_text(), str(jaxpr)
+    text = jax.jit(call).lower(types, *like).as_text()
+    equations = re.sub(" at 0x[0-9a-f]+", "", str(jaxpr))  # Addresses differ between runs.
     if closed.effects or re.search(r"custom_call @\w*callback", text):
         raise InputError(f"{name} must be pure, with no callback to Python")
     code = hashlib.sha256(f"{text}{equations}".encode()).hexdigest()
     has_own_rules = differentiable and re.search("custom_[jv]", equations)
     rules = fn if has_own_rules else None
-    return TracedFunction(code, types, result.shape, call, rules), constants
+    scratch = _nbytes(jaxpr.invars) + _computed_bytes(jaxpr, set(jaxpr.invars))
+    return TracedFunction(code, types, result.shape, scratch, call, rules), constants
+
+
+def _computed_bytes(jaxpr: Jaxpr, varying: set[Var]) -> int:
+    """Of the values that depend on `varying`. Others, such as a matrix's transpose, are shared."""
+    total = 0
+    for equation in jaxpr.eqns:
+        varies = [isinstance(x, Var) and x in varying for x in equation.invars]
+        if any(varies):
+            varying.update(equation.outvars)
+            total += _nbytes(equation.outvars)
+            for inner in jaxprs_in_params(equation.params):  # Its arguments are the last operands.
+                own = itertools.compress(inner.invars[::-1], varies[::-1])
+                total += _computed_bytes(inner, set(own))
+    return total
+
+
+def _nbytes(variables: Iterable[Any]) -> int:
+    return sum(x.aval.size * x.aval.dtype.itemsize for x in variables)
 
 
 def _flatten(x: Array) -> tuple[Array, Callable[[Array], Array]]:

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import fnllm
+from fnllm.config.options import SizeOptions
 from fnllm.device.user_functions import trace_functions
+from fnllm.memory import planner
+from fnllm.memory.probe import MemoryInfo
 from fnllm.models import transformer
 from fnllm.models.hooks import Hook
 from fnllm.models.kv_layout import arrange
@@ -146,6 +149,8 @@ def test_the_identity_has_the_code_and_the_arrays_but_the_programs_only_the_code
         assert engines.runner(plain).executables is engines.runner(empty).executables
         assert not {"hooks", "logits_processor"} & empty.identity().keys()
         assert engines.runner(plain).device.user is None
+    with make(tiny, hooks=HOOKS) as hooked:
+        assert hooked.identity()["device"] != "any CPU"  # As it is with the native kernels alone.
     first, again, other = start(), start(VECTOR.copy()), start(-VECTOR)
     assert first == again and first[0] != other[0] and first[1] is other[1]
 
@@ -197,6 +202,21 @@ def test_a_bad_function_is_refused_at_the_start(tiny, options, message):
 def test_a_bad_request_is_refused(tiny, options, message):
     with make(tiny, hooks=HOOKS) as engine, pytest.raises(fnllm.InputError, match=message):
         engine.generate([[5]], greedy(1, **options))
+
+
+def test_the_memory_plan_counts_the_arrays_and_the_outputs(tiny):
+    features, model = np.zeros((2**14, 64), np.float32), fnllm.load(tiny)[0]
+    encode = jax.jit(lambda state, matrix: jax.nn.relu(state @ matrix.T))
+    hooks = {"features": Hook(1, read=lambda state, *_: encode(state, features))}
+    machine = MemoryInfo(device="gpu", device_memory=2**33, host_available=2**35)
+
+    def planned(**more):
+        options = SizeOptions(max_num_batched_tokens=1024, **more)
+        return planner.plan(model, options, [machine]).device_bytes
+
+    plain, hooked = planned(), planned(hooks=hooks)
+    assert 1 <= (hooked["state"] - plain["state"]) / features.nbytes < 1.01
+    assert 2 < (hooked["scratch"] - plain["scratch"]) / (1024 * 4 * len(features)) < 2.5
 
 
 def test_the_persistent_kernel_stops_at_a_hook(tiny, monkeypatch):
