@@ -341,6 +341,7 @@ class Engine:
         priority: int = 0,
         adapter: Adapter = None,
         cache_salt: str | None = None,
+        reuse_whole_pages: bool = False,
     ) -> abc.Hashable:
         """Queues a `score` for `step`. Its one `Update` has every token that is scored."""
         request_checks.require_lm_head(self.generates)
@@ -358,6 +359,7 @@ class Engine:
             request_id=request_id,
             priority=integer(-INT_MAX)("priority", priority),
             cache_salt=validators.salt(cache_salt),
+            whole_pages=boolean("reuse_whole_pages", reuse_whole_pages),
             adapter=lora,
             streamed=True,
         )

@@ -1,7 +1,7 @@
 """The logprobs of recently scored prefixes, which the KV cache does not hold.
 
-A sequence that is scored whole borrows those of its first pages, and so can reuse their KV. It may
-borrow from one that is still running. As with KV, only whole pages match, within one scope.
+A sequence that is scored whole borrows those of its first blocks, and so can reuse their KV. It may
+borrow from one that is still running. Only whole blocks of tokens match, within one scope.
 """
 
 import array
@@ -17,18 +17,20 @@ from fnllm.sampling.params import MAX_LOGPROBS
 from fnllm_kernels import TokenLogprobs
 
 MAX_TOKENS = 2**17  # Which take about 24 MiB.
+BLOCK_SIZE = 16  # If it divides the size of a page of KV. If not, a block is as long as a page.
 
 
 class Scorer(Protocol):
     priority: int
+    whole_pages: bool  # Whether its match must end where a page of KV does.
 
     @property
     def is_scoring(self) -> bool:
         """Whether it still runs, under the weights that it was submitted with."""
 
 
-class ScoredPage:
-    """The scores of one page of tokens. The first token of a sequence has none."""
+class ScoredBlock:
+    """The scores of one block of tokens. The first token of a sequence has none."""
 
     def __init__(self, size: int, scorer: Scorer) -> None:
         self.logprob = np.zeros(size, np.float32)
@@ -43,12 +45,12 @@ class ScoredPage:
 
 
 class SharedScores:
-    """One sequence's pages: it borrows the first ones, and fills the others while any are kept."""
+    """One sequence's blocks: it borrows the first ones, and fills the others while any are kept."""
 
-    def __init__(self, pages: list[ScoredPage], borrowed: int, page_size: int) -> None:
-        self._borrowed, self._size = pages[:borrowed], page_size
-        # Weak, or a call with a million sequences would hold all of their pages until it returns.
-        self._own = weakref.WeakValueDictionary(enumerate(pages[borrowed:], borrowed))
+    def __init__(self, blocks: list[ScoredBlock], borrowed: int, size: int) -> None:
+        self._borrowed, self._size = blocks[:borrowed], size
+        # Weak, or a call with a million sequences would hold all of their blocks until it returns.
+        self._own = weakref.WeakValueDictionary(enumerate(blocks[borrowed:], borrowed))
 
     @property
     def borrowed(self) -> int:
@@ -65,12 +67,12 @@ class SharedScores:
         end = first + span.stop - span.start
         for place in range(first // size, ceil_div(end, size)):
             start, stop = max(first, place * size), min(end, (place + 1) * size)
-            if page := self._own.get(place):
+            if block := self._own.get(place):
                 own = slice(start - place * size, stop - place * size)
                 new = slice(span.start + start - first, span.start + stop - first)
-                page.logprob[own], page.top_ids[own] = scores.logprob[new], scores.top_ids[new]
-                page.top_logprobs[own] = scores.top_logprobs[new]
-                page.is_full |= own.stop == size
+                block.logprob[own], block.top_ids[own] = scores.logprob[new], scores.top_ids[new]
+                block.top_logprobs[own] = scores.top_logprobs[new]
+                block.is_full |= own.stop == size
 
     def read(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The borrowed logprobs, with the ids and the logprobs of the likeliest tokens."""
@@ -83,28 +85,31 @@ class SharedScores:
 
 class ScoreCache:
     def __init__(self, page_size: int) -> None:
-        self._size = page_size
-        self._pages = collections.OrderedDict[bytes, ScoredPage]()  # The least recent first.
+        self._size = page_size if page_size % BLOCK_SIZE else BLOCK_SIZE
+        self._per_page = page_size // self._size
+        self._blocks = collections.OrderedDict[bytes, ScoredBlock]()  # The least recent first.
 
     def share(self, scorer: Scorer, scope: bytes, tokens: list[int]) -> SharedScores:
         size, prefix, keys = self._size, hashlib.blake2b(scope, digest_size=16), []
         for end in range(size, min(len(tokens), MAX_TOKENS) + 1, size):
             prefix.update(array.array("I", tokens[end - size : end]))
             keys.append(prefix.digest())
-        pages = []
+        blocks = []
         # Two tokens are left to compute, as the scheduler would put one ahead of its lender's.
         for key in keys[: (len(tokens) - 2) // size]:
-            if not ((page := self._pages.get(key)) and page.will_serve(scorer)):
+            if not ((block := self._blocks.get(key)) and block.will_serve(scorer)):
                 break
-            pages.append(page)
-        borrowed = len(pages)
-        pages += [ScoredPage(size, scorer) for _ in keys[borrowed:]]
-        for key, page in reversed(list(zip(keys, pages, strict=True))):  # Ends are dropped first.
-            old = self._pages.pop(key, None)
-            self._pages[key] = old if old and old.is_full else page
-        while len(self._pages) * size > MAX_TOKENS:
-            self._pages.popitem(last=False)
-        return SharedScores(pages, borrowed, size)
+            blocks.append(block)
+        if scorer.whole_pages:
+            del blocks[len(blocks) - len(blocks) % self._per_page :]
+        borrowed = len(blocks)
+        blocks += [ScoredBlock(size, scorer) for _ in keys[borrowed:]]
+        for key, block in reversed(list(zip(keys, blocks, strict=True))):  # Ends are dropped first.
+            old = self._blocks.pop(key, None)
+            self._blocks[key] = old if old and old.is_full else block
+        while len(self._blocks) * size > MAX_TOKENS:
+            self._blocks.popitem(last=False)
+        return SharedScores(blocks, borrowed, size)
 
     def clear(self) -> None:
-        self._pages.clear()
+        self._blocks.clear()

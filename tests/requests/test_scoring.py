@@ -1,6 +1,7 @@
 """Scoring computes a shared context once, and has the bits of scoring each sequence whole."""
 
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -76,7 +77,7 @@ def test_a_hybrid_model_takes_a_snapshot_where_the_context_ends(granite):
 def test_so_do_whole_prompts_as_a_server_echoes_them(engine, counted, expected, together):
     updates = []
     for some in [range(4)] if together else [[i] for i in range(4)]:
-        submit(engine, some)
+        submit(engine, some, reuse_whole_pages=True)
         for i in some:
             engine.submit(WHOLE[i], greedy(1), reuse_whole_pages=True)
         updates += drain(engine)
@@ -88,8 +89,17 @@ def test_scores_are_borrowed_only_in_whole_pages_of_one_scope(engine, counted):
     counted()
     guess = CONTEXT[: 2 * PAGE - 1] + [0] * 9
     for ids, salt, cost in [(CONTEXT[:40], "other", 39), (guess, None, 39 - (PAGE - 1))]:
-        engine.score([ids], cache_salt=salt)
+        engine.submit_scoring(ids, cache_salt=salt, reuse_whole_pages=True)
+        drain(engine)
         assert counted() == cost
+
+
+@pytest.mark.parametrize(("whole_pages", "borrowed"), [(False, 495), (True, 447)])
+def test_a_long_page_is_shared_in_part_unless_that_is_forbidden(whole_pages, borrowed):
+    cache = score_cache.ScoreCache(page_size=64)
+    scorer = mock.Mock(priority=0, is_scoring=True, whole_pages=whole_pages)
+    shares = [cache.share(scorer, b"", x) for x in WHOLE[1:]]
+    assert [x.borrowed for x in shares] == [0, borrowed, borrowed]
 
 
 def test_borrowers_outlive_a_lender_that_is_cancelled(tiny, expected, tmp_path):
@@ -121,16 +131,16 @@ def test_the_cache_of_scores_is_bounded(engine, counted, expected, monkeypatch):
     counted()
     assert engine.score(WHOLE[1:2]) == [expected[1][0]]
     assert counted() == len(WHOLE[1]) - 4 * PAGE
-    assert len(engine._core._score_cache._pages) == 4
+    assert len(engine._core._score_cache._blocks) == 4
 
 
-def test_waiting_sequences_hold_no_page_that_the_cache_has_dropped(engine, monkeypatch):
+def test_waiting_sequences_hold_no_block_that_the_cache_has_dropped(engine, monkeypatch):
     monkeypatch.setattr(score_cache, "MAX_TOKENS", 4 * PAGE)
-    pages, original = weakref.WeakSet(), score_cache.ScoredPage
-    monkeypatch.setattr(score_cache, "ScoredPage", lambda *x: pages.add(y := original(*x)) or y)
+    blocks, original = weakref.WeakSet(), score_cache.ScoredBlock
+    monkeypatch.setattr(score_cache, "ScoredBlock", lambda *x: blocks.add(y := original(*x)) or y)
     for i in range(5):
         engine.submit_scoring(prompt(4 * PAGE, 20 + i))
-    assert len(pages) == 4
+    assert len(blocks) == 4
     assert [len(x.logprobs) for x in drain(engine)] == [4 * PAGE - 1] * 5
 
 
