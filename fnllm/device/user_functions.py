@@ -16,7 +16,7 @@ from fnllm.models import hooks, user_weights
 from fnllm.models.hooks import HookArrays, HookSpec
 from fnllm.models.spec import Model
 from fnllm.models.traced_function import Constants, TracedFunction, trace
-from fnllm.sampling.logits_processors import BatchProcessor, Processor, for_batch
+from fnllm.sampling.logits_processors import BatchProcessor, for_batch
 from fnllm.validation import show
 
 UNPROCESSED = -1  # The index of a request whose sample no one reads.
@@ -127,7 +127,7 @@ class UserFunctions:
 
 
 def trace_functions(
-    model: Model, max_model_len: int, given_hooks: object, processor: Processor | None
+    model: Model, max_model_len: int, given_hooks: object, processor: Any
 ) -> UserFunctions:
     """It copies the arrays that they close over, so a later change to those has no effect."""
     traced = hooks.trace_hooks(model, given_hooks)

@@ -19,8 +19,8 @@ from fnllm.models.mtp import MtpHead
 from fnllm.models.spec import Model
 from fnllm.models.weight_formats import WeightFormat
 from fnllm.models.weights import nbytes, num_parameters, weight_shapes
-from fnllm.sampling.fixed_shape import TILE
 from fnllm_kernels.attention.xla import MOST_BYTES
+from fnllm_kernels.fixed_shape import TILE
 from fnllm_kernels.matmul.xla import GROUPED_PARTS
 
 # What XLA's compiler and its executables keep resident, and what compiling the scheduler takes for

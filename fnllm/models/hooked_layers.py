@@ -18,8 +18,8 @@ from fnllm.models.spec import Model
 from fnllm.models.traced_function import Constants
 from fnllm.models.transformer import BatchMetadata, BoundLayer, Jit, no_jit
 from fnllm.models.weight_spec import Weights
-from fnllm.sampling.fixed_shape import isolated, map_tiles
 from fnllm_kernels import Backend, derivatives
+from fnllm_kernels.fixed_shape import isolated, map_tiles
 from fnllm_kernels.paging import Arena, Tables
 
 Stream = Float32[Array, "tokens width"]

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float32, Int32, UInt8
 from fnllm import platforms
 from fnllm.arrays import OUT_OF_RANGE, Int, arange, ceil_div
 from fnllm.errors import InputError
-from fnllm.sampling.fixed_shape import isolated, map_tiles
 from fnllm_kernels import Logits
+from fnllm_kernels.fixed_shape import isolated, map_tiles
 
 # From one sequence's logits, its tokens, the position to fill and the sequence's number.
 Processor = Callable[

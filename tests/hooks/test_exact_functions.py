@@ -10,8 +10,8 @@ from fnllm.models import hooked_layers
 from fnllm.models.hooks import trace_hooks
 from fnllm.models.traced_function import trace
 from fnllm.sampling import logits_processors
-from fnllm.sampling.fixed_shape import TILE
 from fnllm_kernels import Backend
+from fnllm_kernels.fixed_shape import TILE
 from tests.hooks.functions import HOOKS
 
 RNG = np.random.default_rng(1)

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from fnllm.arrays import ceil_div
-
 TILE = 64  # The rows that an accelerator takes at a time, whatever the batch's size.
 
 
@@ -23,5 +21,5 @@ def isolated(fn: Callable[..., Array], *rows: Array) -> Array:
 def map_tiles(fn: Callable[..., Array], *args: Array) -> Array:
     """Applies `fn` to `TILE` rows at a time. Copies of the last row fill the last tile."""
     rows = len(args[0])
-    tiles = jnp.minimum(jnp.arange(ceil_div(rows, TILE) * TILE), rows - 1).reshape(-1, TILE)
+    tiles = jnp.minimum(jnp.arange(rows + -rows % TILE), rows - 1).reshape(-1, TILE)
     return lax.collapse(lax.map(lambda i: fn(*(x[i] for x in args)), tiles), 0, 2)[:rows]
