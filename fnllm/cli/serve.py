@@ -36,6 +36,8 @@ def run(values: flags.FlagValues) -> int:
     given = option_flags.read(values, options.EngineOptions)
     if serving.allowed_weights_dir and given.get("prefill_workers"):
         raise InputError("--prefill_workers take no updates, so give no --allowed_weights_dir")
+    if any(x.read for x in (options.SizeOptions(hooks=given.get("hooks")).hooks or {}).values()):
+        raise InputError("the server returns no output of a hook, so --hooks must all edit")
     try:
         from fnllm.server import launcher
     except ModuleNotFoundError as error:

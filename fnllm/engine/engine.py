@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float32, PyTree
 
-from fnllm import identity
+from fnllm import identity, platforms
 from fnllm.config import options, validators
 from fnllm.core import model_source, startup
 from fnllm.core.engine_core import EngineCore
@@ -45,7 +45,7 @@ from fnllm.outputs import Completion, Decision, Update
 from fnllm.requests.explanation import Explanation
 from fnllm.requests.sequence import Sequence
 from fnllm.requests.sequence_builder import SequenceBuilder
-from fnllm.runtime import compile_cache, weight_update
+from fnllm.runtime import aot, compile_cache, weight_update
 from fnllm.runtime.shadow_runner import ShadowReport
 from fnllm.sampling import request_checks
 from fnllm.sampling.params import MAX_LOGPROBS, SamplingParams
@@ -596,9 +596,15 @@ class Engine:
     def is_sleeping(self) -> bool:
         return self._core.model_runner.device is None
 
-    def warm_up(self) -> None:
-        """Compiles every size of step and pins the host tier now, so that no request waits."""
+    def warm_up(self, *, hidden_states: bool = False) -> None:
+        """Compiles every size of step and pins the host tier now, so that no request waits.
+
+        With `hidden_states`, it also compiles the steps that read those.
+        """
         with self._client.lock:
+            if boolean("hidden_states", hidden_states):
+                reading = self._core.model_runner.executables.for_reading()
+                aot.compile_all(reading, platforms.current().compile_threads)
             self._core.warm_up()
 
     def close(self) -> None:

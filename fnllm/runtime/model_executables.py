@@ -240,6 +240,10 @@ class ModelExecutables:
         forwards = itertools.starmap(self.forward, self._forward_keys)
         return [*forwards, *greedy, *self.observe.values()]
 
+    def for_reading(self) -> list[Compilable]:
+        """The forward passes of the steps that read hidden states."""
+        return list(itertools.starmap(self.reading_forward, self._forward_keys))
+
     def page(self, pool: int) -> jax.ShapeDtypeStruct:
         """A page out of the arena."""
         return mesh.with_shardings(self.place, self.read[pool].out_info[0])

@@ -64,12 +64,12 @@ class GenerationRequest:
         def submit(engine: Engine) -> None:
             shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
             shared["cache_salt"] = self.caller.cache_salt
+            shared["reuse_whole_pages"] = not self.caller.is_named
             # Scoring needs every position, so it goes first and generation reuses its pages.
             for name, i in scores.prompts.items():
                 own = {x: getattr(self.params, x) for x in ("logprobs", "hook_inputs")}
                 engine.submit_scoring(self.prompts[i], request_id=name, **own, **shared)
             shared |= {"coalesce": True, "continues": self.continues}
-            shared["reuse_whole_pages"] = not self.caller.is_named
             for name, i in choices.prompts.items():
                 engine.submit(self.prompts[i], self.params, request_id=name, **shared)
 

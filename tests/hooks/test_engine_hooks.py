@@ -1,6 +1,7 @@
 """Hidden states, hooks and a logits processor in the Engine."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import numpy as np
@@ -29,6 +30,7 @@ from tests.hooks.functions import (
     readings,
 )
 from tests.marks import slow
+from tests.server import servers
 
 STEM = prompt(70)
 PROMPTS = [STEM, STEM, STEM[:41] + prompt(9, 1), prompt(60, 2), [5]]
@@ -96,6 +98,19 @@ def test_a_crowd_changes_no_bit(tiny, changes, evidence, tmp_path):
     assert len(outs[1].hidden_states[0]) == len(outs[1].hook_outputs["probe"]) == 70 + 59
 
 
+def test_the_server_echoes_logprobs_under_the_requests_inputs(tiny):
+    inputs = {"steer": 2, "probe": None}
+    with make(tiny, hooks=HOOKS) as engine:
+        [expected] = engine.score([STEM], hook_inputs=inputs)
+        with (
+            mock.patch.object(engine, "_sequence_builder", wraps=engine._sequence_builder) as made,
+            servers.threaded(engine) as (client, _),
+        ):
+            reply = client.complete(STEM, {"hook_inputs": inputs}, echo=True, logprobs=0)
+    assert reply.choices[0].logprobs.token_logprobs[1 : len(STEM)] == expected
+    assert made.scored.call_args.kwargs["whole_pages"]  # The caller gave no name.
+
+
 def test_states_come_from_the_weights_that_gave_each_token(tiny):
     weights, params = fnllm.load(tiny)[1], greedy(8, hidden_states=[0])
     with make(tiny) as engine:
@@ -137,6 +152,16 @@ def test_what_a_prefill_worker_cannot_do_stays_local(tiny):
     assert fetched == {outs[0].request_id}
     with make(tiny, hooks=HOOKS) as engine:
         assert [bits(x) for x in outs] == [bits(alone(engine, x)) for x in outs]
+
+
+@pytest.mark.slow
+def test_after_a_warm_up_for_them_hidden_states_compile_nothing(tiny):
+    with make(tiny) as engine:
+        engines.runner(engine).executables.reading_forward.cache_clear()
+        engine.warm_up(hidden_states=True)
+        with engines.Compilations() as compiled:
+            engine.generate([STEM], greedy(2, hidden_states=[1]))
+    assert not compiled.count
 
 
 def test_the_identity_has_the_code_and_the_arrays_but_the_programs_only_the_code(tiny):

@@ -73,6 +73,16 @@ def test_a_hybrid_model_takes_a_snapshot_where_the_context_ends(granite):
     assert reused == [0, *[7 * PAGE] * 3] and scores == [x[len(context) - 1 :] for x in whole]
 
 
+@pytest.mark.slow
+def test_and_near_the_end_of_a_sequence_that_is_scored_whole(granite):
+    whole = [CONTEXT[: 10 * PAGE + 2] + x for x in OPTIONS]
+    with engines.make(granite, **engines.HYBRID) as engine:
+        scores = [engine.score([x]) for x in whole]
+        reused = [x.reused for x in engine.decisions if x.reason == "started"]
+        assert scores == [engine.score([x], cache_salt=str(len(x))) for x in whole]
+    assert reused == [0, 8 * PAGE, 9 * PAGE, 9 * PAGE]
+
+
 @pytest.mark.parametrize("together", [True, False])
 def test_so_do_whole_prompts_as_a_server_echoes_them(engine, counted, expected, together):
     updates = []

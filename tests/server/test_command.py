@@ -42,6 +42,7 @@ def test_without_the_extra_help_works_and_serve_says_how_to_install_it():
         (["--lora_modules=folder"], "NAME=FOLDER"),
         (["--lora_modules=a=x", "--lora_modules=a=y"], "a new name"),
         (["--tool_call_parser=xml"], "tool_call_parser"),
+        (["--hooks=tests.hooks.functions:HOOKS"], "must all edit"),
         (["--skip_tokenizer_init"], "skip_tokenizer_init"),
     ],
 )

@@ -32,6 +32,7 @@ from fnllm.scheduler.plan import Batch, Copies
 from fnllm.scheduler.state import Rows, SchedulerState, use_by
 
 ByRow = Int32[Array, " rows"]
+CONTINUATION = 24  # The last tokens that are taken for one, in a row that is scored whole.
 
 
 def snapshot_positions(
@@ -55,7 +56,8 @@ def next_points(config: SchedulerConfig, state: SchedulerState) -> tuple[ByRow, 
 
 def context_ends(config: SchedulerConfig, rows: Rows) -> ByRow:
     """A scored row's second branch point, where other continuations of its context will start."""
-    return config.points.branch * rows.scored * (rows.reusable - rows.reusable % config.page_size)
+    end = jnp.where(rows.reusable > 0, rows.reusable, jnp.maximum(rows.length - CONTINUATION, 0))
+    return config.points.branch * rows.scored * (end - end % config.page_size)
 
 
 def take(

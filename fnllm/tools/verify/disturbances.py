@@ -8,10 +8,13 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from fnllm.cache.layout import Layout
 from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine
+from fnllm.models.hooks import Hook
 from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Completion, Decision, Update
 from fnllm.sampling.params import SamplingParams
@@ -40,6 +43,7 @@ class Disturbance(NamedTuple):
     overlap: bool = False
     speculation: bool = False
     workers: bool = False
+    hooks: bool = False  # Whether the engine has `user_functions`, as the references' then does.
     kernel: str | None = None  # Some steps must have run it, and some the separate kernels.
     pools: int = 1  # The fewest that a model must have.
     causal: bool = False  # Whether it needs a prompt that no encoder reads.
@@ -55,6 +59,19 @@ class Disturbance(NamedTuple):
         if len(layout.depths) < self.pools:
             return "the model has one pool"
         return "the model has an encoder" if self.causal and layout.cross else None
+
+
+def user_functions(width: int) -> dict[str, Any]:
+    """A hook and a logits processor with sums in them, whose order XLA chooses by their shape."""
+    matrix = np.random.default_rng(0).standard_normal((width, 32), np.float32) / width**0.5
+
+    def edit(state: Array, position: Array, input: Array) -> Array:
+        return state + 0.1 * matrix @ (state @ matrix) - state.mean()
+
+    def processor(logits: Array, *_: Array) -> Array:
+        return logits / (1 + logits.std())
+
+    return {"hooks": {"edit": Hook(0, edit=edit)}, "logits_processor": processor}
 
 
 def _alone(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
@@ -301,6 +318,7 @@ DISTURBANCES = [
     *(_combined(x, "overlap", _AHEAD) for x in [*_MEMORY, _UPDATE]),
     *_SPECULATIVE,
     *(_combined(x, "overlap", _AHEAD) for x in _SPECULATIVE),
+    Disturbance("hooks, batching", _together, {"shared steps": _shared_steps}, hooks=True),
     Disturbance("persistent kernel", _among_samples, {}, overlap=True, kernel="persistent"),
     Disturbance("cascade attention", _among_samples, _REUSED, overlap=True, kernel="cascade"),
     _TRANSFER,

@@ -27,7 +27,14 @@ from fnllm.models.spec import Model
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
 from fnllm.tools.compare.comparison import compare
-from fnllm.tools.verify.disturbances import DISTURBANCES, INTRUDERS, POLICY, SAMPLES, Disturbance
+from fnllm.tools.verify.disturbances import (
+    DISTURBANCES,
+    INTRUDERS,
+    POLICY,
+    SAMPLES,
+    Disturbance,
+    user_functions,
+)
 from fnllm.validation import JsonObject, integer
 from fnllm_kernels import Backend
 
@@ -44,7 +51,7 @@ OPTIONS = (
     "kernels",
     "load_format",
 )
-SWITCHES = "tier", "overlap", "speculation", "workers", "wide_batch"
+SWITCHES = "tier", "overlap", "speculation", "workers", "wide_batch", "hooks"
 LONGEST = 2**16  # A reference run is one chunk.
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
 STATES = 3  # For each request: its own, and two snapshots.
@@ -101,14 +108,24 @@ def verify(
                 if why := x.obstacle(setup.layout) or unused.get(x.kernel):
                     yield _not_applicable(x, why)
                     continue
+                own = _with_hooks(model, setup) if x.hooks else references  # One engine at a time.
                 engine = engine or stack.enter_context(started(model, setup.disturbed(*switches)))
                 if x.needs_weights:
                     yield _check_with_weights(engine, references, x, model, options)
                 else:
-                    yield _check(engine, references, x)
+                    yield _check(engine, own, x)
     if task:
         with started(model, setup.disturbed(tier=True, overlap=True, speculation=False)) as engine:
             yield _check_pooling(engine, task, setup.prompts, vectors)
+
+
+def _with_hooks(model: hub.ModelName, setup: Setup) -> list[Completion]:
+    """The reference runs. Only the processed logprobs of a sample show a processor's bits."""
+    mode: Any = {"logprobs_mode": "processed_logprobs"}
+    params = [dataclasses.replace(x, **mode) if x.temperature else x for x in setup.params]
+    functions = user_functions(loader.read_model(hub.find(model)).width)
+    with _engine(model, setup.alone | functions) as alone:
+        return alone.generate(setup.prompts, params, progress=False)
 
 
 @contextlib.contextmanager
@@ -185,9 +202,11 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
         speculation: bool,
         workers: bool = False,
         wide_batch: bool = False,
+        hooks: bool = False,
     ) -> JsonObject:
         arena = sizes(max(chunk, wide_batch * SAMPLES), 2, speculation, wide_batch * SAMPLES)
         switched = (drafting if speculation else {}) | (WORKERS if workers else {})
+        switched |= user_functions(spec.width) if hooks else {}
         scheduling = {
             "max_num_seqs": SAMPLES if wide_batch else parsed.max_num_seqs or INTRUDERS + 1,
             "policy": POLICY,
