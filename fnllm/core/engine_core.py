@@ -31,6 +31,7 @@ from fnllm.tracing.history import DecisionLog, RequestHistory
 T = TypeVar("T")
 
 BLOCKED_SECONDS = 0.05
+MASK_WAIT_SECONDS = 0.02  # Of a step with nothing to compute. New requests wait as long.
 # By reason: whether a row has moved on, though it may have computed nothing.
 _MOVES_ON = GIVEN_UP | among(
     Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED, Reason.OUTDATED
@@ -81,6 +82,8 @@ class EngineCore:
         self._sequences = self.table.by_row
         self._starvation = StarvationCheck(scheduler.config.policy)
         self._score_cache = ScoreCache(scheduler.config.page_size)
+        self._masks = model_runner.mask_runner
+        self._late_rows: set[int] = set()  # Those that the scheduler takes for late.
         self._overlap = overlap
         self._in_flight: PendingStep | None = None
         self._weight_version = WeightVersion(number=weight_version)  # Of the model's own weights.
@@ -88,13 +91,17 @@ class EngineCore:
         self._began = time.monotonic_ns()
 
     def step(self, timeout: float = 0) -> CoreOutputs:
-        """With nothing to compute it waits for transfers, for up to `timeout` seconds."""
+        """With nothing to compute it waits briefly for masks, or `timeout` seconds for transfers."""
         return self.hosts.watched(lambda: self._step(timeout))
 
     def _step(self, timeout: float) -> CoreOutputs:
         outputs = CoreOutputs([], [])
         arrived = self._receive()
-        clock, began = self.now(), self.seconds()
+        in_flight = set(self._in_flight.rows.tolist() if self._in_flight else ())
+        late = self._masks.prepare(in_flight)
+        clock, late_anywhere = self.hosts.meet(self._milliseconds(), late)
+        self._send_mask_events(late_anywhere)
+        began = self.seconds()
         scheduled = self.scheduler.schedule(clock, lambda: self.model_runner.add_requests(*arrived))
         pending = self.model_runner.execute(self.history.step, scheduled, self._sequences)
         # The host's bookkeeping comes after the dispatch, so that the device does not wait for it.
@@ -195,7 +202,7 @@ class EngineCore:
 
     def now(self) -> int:
         """Milliseconds since the start. Several processes meet here, to agree on it."""
-        return self.hosts.clock((time.monotonic_ns() - self._began) // 1_000_000)
+        return self.hosts.meet(self._milliseconds())[0]
 
     def seconds(self) -> float:
         return (time.monotonic_ns() - self._began) / 1e9
@@ -205,6 +212,9 @@ class EngineCore:
         self.hosts.note(fn.__name__)
         self.now()
         return self.hosts.watched(lambda: fn(*args))
+
+    def _milliseconds(self) -> int:
+        return (time.monotonic_ns() - self._began) // 1_000_000
 
     def _receive(self) -> tuple[dict[int, Sequence], list[Arrivals]]:
         """Gives rows to queued requests, and tells the scheduler of transfers that have ended.
@@ -216,9 +226,11 @@ class EngineCore:
             self.history.event(self.seconds(), "requeued", list(requeued))
         for row, sequence in requeued.items():
             sequence.row = None
-            self.model_runner.token_maskers.pop(row, None)
+            self._drop_masks(row)
         for row, sequence in assigned.items():
             sequence.row = row
+            if sequence.constrained:
+                self._masks.add(row, sequence)
             self.decision_log.reset(row)
             self.history.assign_row(self.seconds(), sequence, row)
         arrivals = [x.arrival(row) for row, x in assigned.items()]  # Each resets its row.
@@ -265,7 +277,9 @@ class EngineCore:
     ) -> None:
         decisions = scheduled.decisions
         self.idle = not (pending or self._in_flight or _MOVES_ON[decisions.reason].any())
-        if self.idle and self.kv_connector:
+        if self.idle and self._masks.is_busy:
+            self._masks.wait(MASK_WAIT_SECONDS)
+        elif self.idle and self.kv_connector and not self._late_rows:
             self.kv_connector.wait(max(timeout, BLOCKED_SECONDS * int(decisions.blocked)))
             self._send_transfer_events(self.kv_connector)
 
@@ -282,8 +296,9 @@ class EngineCore:
         self.history.commit(now, result)
         if scores is not None:
             self._score_again(read_scores(result, self._sequences))
-        maskers = self.model_runner.token_maskers
-        finished = process_outputs(result, self._sequences, maskers, now, outputs.updates)
+        finished = process_outputs(
+            result, self._sequences, self._masks.failure, now, outputs.updates
+        )
         for sequence, finish in finished:
             self.history.end(now, sequence)
             outputs.finished.append(sequence)
@@ -317,8 +332,18 @@ class EngineCore:
         row, sequence.row = sequence.row, None
         assert row is not None
         self.table.free(row)
-        self.model_runner.token_maskers.pop(row, None)
+        self._drop_masks(row)
         return row
+
+    def _drop_masks(self, row: int) -> None:
+        self._masks.remove(row)
+        self._late_rows.discard(row)  # The row's next arrival tells the scheduler so.
+
+    def _send_mask_events(self, late: set[int]) -> None:
+        was, self._late_rows = self._late_rows, late
+        for event, rows in ("mask_late", late - was), ("mask_ready", was - late):
+            if rows:
+                self._send_event(event, sorted(rows))
 
     def _send_event(self, event: str, rows: list[int]) -> None:
         self.scheduler.send_event(event, rows)

@@ -10,7 +10,6 @@ from fnllm.requests.readings import FINAL
 from fnllm.requests.sequence import Sequence, StepOutput, top_tokens
 from fnllm.runtime.model_runner import StepResult
 from fnllm.scheduler.plan import NO_TOKEN, Finish
-from fnllm.structured_output.token_masker import TokenMasker
 
 COALESCED_UPDATES = 32  # In a step. To decode and send more would keep a GPU waiting.
 NOT_FINITE = "the model's logits were not finite"
@@ -56,7 +55,7 @@ def read_scores(result: StepResult, sequences: Mapping[int, Sequence]) -> list[S
 def process_outputs(
     result: StepResult,
     sequences: Mapping[int, Sequence],
-    maskers: Mapping[int, TokenMasker],
+    mask_failure: Callable[[int], str],
     now: float,
     updates: list[Update],
 ) -> Iterator[tuple[Sequence, int]]:
@@ -77,7 +76,7 @@ def process_outputs(
             if finish == Finish.ERROR or not np.isfinite(sequence.vector).all():
                 finish, sequence.vector = Finish.ERROR, None
         if finish == Finish.DEAD_END:
-            finish, error = Finish.ERROR, maskers[row].failure
+            finish, error = Finish.ERROR, mask_failure(row)
         likeliest = sampled.top_ids[:n, run], sampled.top_logprobs[:n, run]
         tops = top_tokens(*likeliest, sequence.params.logprobs)
         output = StepOutput(tokens[run][:n], logprobs[run][:n], tops, finish, error)

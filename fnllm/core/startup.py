@@ -79,6 +79,7 @@ def start(
     runner = hosts.watched(
         lambda: ModelRunner(config, weights, eos_ids, *buffers, scheduler.needed_at_start)
     )
+    resources.callback(runner.mask_runner.close)
     scheduler.start()
     if options.trace:
         from fnllm.tracing import header, recorder  # pyarrow is slow to import.

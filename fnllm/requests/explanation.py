@@ -20,6 +20,7 @@ _WAITS = {
     "queued": "queued behind a request that was short of {ledger}",
     "held_by_policy": "held by the policy",
     "awaits_prefix": "waiting for a prefix that another request was computing",
+    "awaits_mask": "waiting for the mask of its next token",
     "preempted": "preempted for {ledger}: all needed {need}, {free} free",
     "suspended": "suspended to the host tier for {ledger}: all needed {need}, {free} free",
     "outdated": "sent back to be computed again under new weights",

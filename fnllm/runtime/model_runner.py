@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
+import loky
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
@@ -28,13 +29,13 @@ from fnllm.runtime import weight_update
 from fnllm.runtime.aot import Compilable, compile_all
 from fnllm.runtime.cpu_offload import CpuOffloader, PendingLoad
 from fnllm.runtime.flat_buffer import FlatBuffer
+from fnllm.runtime.mask_runner import MaskRunner
 from fnllm.runtime.model_executables import POOLED_AT_ONCE, model_executables_for, packed_arrivals
 from fnllm.runtime.scheduler_runner import SchedulerOutput
 from fnllm.sampling.tensors import is_simple_greedy
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Batch
-from fnllm.structured_output import token_masker
 from fnllm_kernels import TokenLogprobs
 
 SequenceByRow = Mapping[int, Sequence]
@@ -97,8 +98,7 @@ class ModelRunner:
         self._states_from: dict[int, int] = {}  # Of the rows whose hidden states the host reads.
         self.steps_by_kernel: collections.Counter[str] = collections.Counter()
         self._is_persistent: dict[int, bool] = {}  # By the padded size of a step.
-        # Of the rows whose tokens the host masks.
-        self.token_maskers: dict[int, token_masker.TokenMasker] = {}
+        self.mask_runner = MaskRunner(loky.cpu_count(), platforms.current().is_cpu)
 
     def execute(
         self, step: int, scheduled: SchedulerOutput, sequences: SequenceByRow
@@ -150,8 +150,6 @@ class ModelRunner:
             self._states_from.pop(row, None)
             if sequence.states_from is not None:
                 self._states_from[row] = sequence.states_from
-            if sequence.constrained:
-                self.token_maskers[row] = sequence.token_masker()
 
     def warm_up(self, also_compile: Iterable[Compilable], prefill_only: bool) -> None:
         compiled, sizes, needed = self.executables, self.config.scheduler, list(also_compile)
@@ -284,7 +282,7 @@ class ModelRunner:
 
     def _request_mask_inputs(self, pending: PendingStep) -> FlatBuffer | None:
         """Goes before the forward pass, so that the host can make masks while that runs."""
-        if not self.token_maskers or self.token_maskers.keys().isdisjoint(pending.rows.tolist()):
+        if not self.mask_runner.masks_any(pending.rows.tolist()):
             return None
         mask_inputs = self.executables.mask_inputs(self.device, pending.packed)
         mask_inputs.words.copy_to_host_async()
@@ -331,7 +329,7 @@ class ModelRunner:
             pending.states.update(zip(layers, readings.hidden_states, strict=True))
         if mask_inputs:
             masks, inputs = compiled.blank_masks(size[1]), mask_inputs.on_host().unpack()
-            token_masker.fill(masks, self.token_maskers, rows.tolist(), inputs)
+            self.mask_runner.fill(masks, rows.tolist(), inputs)
             self.device, sampled = sample(self.weights, self.device, last, masks)
         else:
             self.device, sampled = sample(self.weights, self.device, last)

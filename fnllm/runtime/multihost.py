@@ -12,7 +12,7 @@ import itertools
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -42,11 +42,11 @@ class SingleHost:
         return fn()
 
     def note(self, *events: Any) -> None:
-        """Has `clock` check that all the processes have had the same events."""
+        """Has `meet` check that all the processes have had the same events."""
 
-    def clock(self, local: int) -> int:
-        """The first process's clock."""
-        return local
+    def meet(self, clock: int, late: Sequence[int] = ()) -> tuple[int, set[int]]:
+        """The first process's clock, and the rows whose masks are late in any process."""
+        return clock, set(late)
 
     def fail(self, error: BaseException) -> None:
         """Spares the others their time-out, once this process has closed."""
@@ -111,13 +111,14 @@ class MultiHost(SingleHost):
     def note(self, *events: Any) -> None:
         self._events.update(repr(events).encode())
 
-    def clock(self, local: int) -> int:
-        clocks, digests = zip(*self.gather([local, self._events.hexdigest()]), strict=True)
+    def meet(self, clock: int, late: Sequence[int] = ()) -> tuple[int, set[int]]:
+        own = [clock, late, self._events.hexdigest()]
+        clocks, rows, digests = zip(*self.gather(own), strict=True)
         if len(set(digests)) > 1:
             raise InputError(
                 "every process must make the same calls to its Engine, but they differ"
             )
-        return clocks[0]
+        return clocks[0], set().union(*rows)
 
     def fail(self, error: BaseException) -> None:
         self._shutdown = _Shutdown(f"has failed with {type(error).__name__}: {error}", rounds=0)

@@ -119,7 +119,7 @@ def _record_blocking_ledger(
 def _alike(state: SchedulerState, row: Int, wanted: Wanted) -> Bool[Array, " rows"]:
     """If a row is admitted, those that differ from it in nothing that `_consider` reads."""
     rows = state.rows
-    sizes = rows.length, rows.prompt_length, rows.limit, rows.given_output, rows.whole_pages
+    sizes = rows.length, rows.prompt_length, rows.limit, rows.uncached, rows.whole_pages
     columns = jnp.column_stack([rows.key, *sizes, wanted, rows.status, rows.suspended])
     is_local = ~state.takes(Route.RECEIVE)
     same = jnp.all(columns == columns[row], axis=1) & is_local & is_local[row]

@@ -40,6 +40,12 @@ def fill(
         recurrent_cache.next_points(config, state) if config.snapshots else (OUT_OF_RANGE, 0)
     )
     gap = jnp.where(ready, jnp.minimum(rows.target, point) - rows.planned, 0)
+    # Without its mask a row stops short of sampling. Its prompt goes on, as others may wait for it.
+    unsampled = jnp.maximum(rows.length - 1 - rows.planned, 0)
+    sits_out = rows.mask_late & (gap > 0) & (unsampled == 0)
+    gap = jnp.where(rows.mask_late, jnp.minimum(gap, unsampled), gap)
+    is_delayed = sits_out & (decisions.reason == Reason.NONE)
+    decisions = record(decisions, is_delayed, reason=Reason.AWAITS_MASK)
     in_order = gap[order]
     decodes = in_order == 1
     prompts = jnp.where(decodes, 0, jnp.minimum(in_order, config.token_budget))
@@ -65,7 +71,7 @@ def fill(
     drafts = _drafts(config, state, owed, size, order)
     decisions = decisions._replace(drafts=drafts)
     if config.burst > 1:
-        may_go_on = ready & ~at_point & (drafts == 0) & ~rows.constrained
+        may_go_on = sits_out | (ready & ~at_point & (drafts == 0) & ~rows.constrained)
         steps, size = _burst(config, state, owed, may_go_on, gap, size)
         decisions = decisions._replace(steps=steps)
     size += drafts

@@ -32,6 +32,7 @@ class Reason(enum.IntEnum):
     TIMED_OUT = 16
     TRANSFER_FAILED = 17
     OUTDATED = 18  # New weights replaced those that computed its KV. It will be recomputed.
+    AWAITS_MASK = 19  # The host has yet to make the mask of its next token.
 
 
 def among(*reasons: Reason) -> np.ndarray:

@@ -115,6 +115,8 @@ class Events(NamedTuple):
     flushed: Bool[Array, ""] | None = None  # Forget every cached page that no row holds.
     outdated: Bool[Array, " rows"] | None = None  # Their weights changed: compute them again.
     adapter_change: AdapterChange | None = None
+    mask_late: Bool[Array, " rows"] | None = None  # They sample in no step,
+    mask_ready: Bool[Array, " rows"] | None = None  # until this. Then they take one without drafts.
 
 
 def encode_arrivals(
@@ -187,6 +189,12 @@ def receive(config: SchedulerConfig, state: SchedulerState, events: Events) -> S
         state = _add_requests(config, state, events.arrivals)
     if events.adapter_change is not None:
         state = _change_adapters(config, state, events.adapter_change)
+    if events.mask_late is not None:
+        rows = state.rows
+        state = state._replace(rows=rows._replace(mask_late=rows.mask_late | events.mask_late))
+    if events.mask_ready is not None:
+        ready = mask_index(events.mask_ready, arange(config.rows))
+        state = state._replace(rows=assign(state.rows, ready, mask_late=False, offer=0))
     if events.flushed is not None:
         state = prefix_cache.flush(state, events.flushed)
     return state
@@ -255,8 +263,9 @@ def _add_requests(config: SchedulerConfig, state: SchedulerState, new: Arrivals)
         deadline=new.deadline,
         has_deadline=new.has_deadline,
         constrained=new.constrained,
+        mask_late=False,
         prompt_length=new.length,
-        given_output=new.uncached,
+        uncached=new.uncached,
         whole_pages=new.whole_pages,
         length=new.length,
         limit=new.limit,

@@ -51,8 +51,9 @@ class Rows(NamedTuple):
     deadline: Int32[Array, " rows"]
     has_deadline: Bool[Array, " rows"]
     constrained: Bool[Array, " rows"]  # The host masks its tokens or reads its states: no bursts.
+    mask_late: Bool[Array, " rows"]  # The host has yet to make its next mask, so it cannot sample.
     prompt_length: Int32[Array, " rows"]
-    given_output: Int32[Array, " rows"]  # The prompt's last tokens that no cache may serve.
+    uncached: Int32[Array, " rows"]  # The prompt's last tokens that no cache may serve.
     whole_pages: Int32[Array, " rows"]  # 1 if it may reuse no part of a page.
     length: Int32[Array, " rows"]  # Tokens known.
     limit: Int32[Array, " rows"]  # The length to stop at. If it is the prompt's, the row is scored.
@@ -73,7 +74,7 @@ class Rows(NamedTuple):
     @property
     def reusable(self) -> Int32[Array, " rows"]:
         """The tokens before the first whose logits are needed: for a score, or for the sampler."""
-        unscored = jnp.where(self.length == self.prompt_length, self.given_output, 0)
+        unscored = jnp.where(self.length == self.prompt_length, self.uncached, 0)
         return self.length - 1 - unscored
 
     @property
@@ -184,6 +185,7 @@ def init(config: SchedulerConfig, gates: TransferLimits | None = None) -> Schedu
     rows = Rows(*(zeros(n) for _ in Rows._fields))._replace(
         has_deadline=jnp.zeros(n, bool),
         constrained=jnp.zeros(n, bool),
+        mask_late=jnp.zeros(n, bool),
         scope=zeros(n, prefix_hash.WORDS),
         key=zeros(n, prefix_hash.WORDS),
         page_keys=zeros(n, config.max_pages, prefix_hash.WORDS),

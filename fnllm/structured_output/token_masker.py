@@ -1,14 +1,12 @@
-"""Follows sequences through their grammars and bad words, and makes each step's masks."""
+"""Follows sequences through their grammars and bad words, and makes their masks."""
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnllm.device.mask_inputs import MaskInputs
-from fnllm.sampling.logits_processors import Masks
 from fnllm.structured_output.grammar_compiler import NO_TOKEN_FITS, Grammar, Mask, error_message
 
 FAILED = "structured_outputs failed"
@@ -131,18 +129,3 @@ class TokenMasker:
             for token in self._stops:
                 mask[token // 8] |= 1 << token % 8
         return mask
-
-
-def fill(
-    masks: Masks, maskers: Mapping[int, TokenMasker], rows: list[int], mask_inputs: MaskInputs
-) -> None:
-    """Writes into blank `Masks` those of a batch's `rows`, given its `MaskInputs` in NumPy."""
-    used = 0
-    for row, samples, generated, latest, drafts in zip(
-        rows, *(column.tolist() for column in mask_inputs), strict=False
-    ):
-        if samples and (masker := maskers.get(row)):
-            masker.advance(generated, latest)
-            bits = masker.masks(drafts[: samples - 1])
-            masks.first[row], masks.bits[used : used + len(bits)] = used, bits
-            used += samples

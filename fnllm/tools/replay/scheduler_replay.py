@@ -29,7 +29,7 @@ EXPLANATORY_COLUMNS = {"ledger", "pool", "need", "free", "matched", "allowed", "
 _WAITS = [Reason.SHORT, Reason.QUEUED, Reason.HELD_BY_POLICY, Reason.AWAITS_PREFIX]
 _WAITS += [Reason.SKIPPED, Reason.DEFERRED]
 _ACTIONS = np.where(np.isin(list(Reason), _WAITS), Reason.QUEUED, list(Reason))
-_ROW_EVENTS = "cancelled", "stopped", "received", "failed"
+_ROW_EVENTS = "cancelled", "stopped", "received", "failed", "mask_late", "mask_ready"
 _AS_RECORDED = (
     *("limit", "priority", "deadline", "cache_salt", "source"),
     *("adapter_digest", "given_output", "whole_pages"),

@@ -21,12 +21,14 @@ KINDS = {
     "queued": "queued",
     "short": "short of a resource",
     "prefix": "waiting for a prefix",
+    "mask": "waiting for a token mask",
     "preempted": "preempted",
     "transfer": "waiting for a transfer",
 }
 _KIND_OF_REASON = {
     **dict.fromkeys(["short", "stalled", "skipped", "refused"], "short"),
     "awaits_prefix": "prefix",
+    "awaits_mask": "mask",
     **dict.fromkeys(["preempted", "suspended", "awaits_results", "outdated"], "preempted"),
     **dict.fromkeys(["deferred", "in_transfer", "timed_out", "transfer_failed"], "transfer"),
 }

@@ -1,0 +1,161 @@
+"""A request whose mask is late sits out steps, and the others go on. No test reads a clock."""
+
+import threading
+from unittest import mock
+
+import pytest
+
+import fnllm
+from fnllm.runtime import mask_runner
+from fnllm.structured_output.token_masker import TokenMasker
+from fnllm.tools.report import data
+from fnllm.tracing.reader import Trace
+from tests import engines
+from tests.constraints import LOOSE, REPEATS, constrained
+from tests.engines import SMALL, completions, drain, greedy, prompt
+from tests.structured_output.test_engine import STEM, run_all
+
+LATE = constrained(LOOSE, stop_token_ids=[0])  # The stop token marks it for `HeldMasks`.
+PATIENCE = 60  # Seconds after which a test that would hang fails.
+
+
+class HeldMasks:
+    """Blocks the masks of requests like `LATE`, from that of the token at `position` on."""
+
+    def __init__(self):
+        self.position, self.release, self.threads = 0, threading.Event(), set()
+
+    def hold(self, masker):
+        self.threads.add(threading.current_thread())
+        if set(LATE.stop_token_ids) <= masker._stops and masker.made >= self.position:
+            assert self.release.wait(PATIENCE)
+        masker.made += 1
+
+
+@pytest.fixture
+def held(monkeypatch):
+    masks, make = HeldMasks(), TokenMasker._mask_state
+    monkeypatch.setattr(TokenMasker, "made", 0, raising=False)
+    monkeypatch.setattr(TokenMasker, "_mask_state", lambda x, *a: masks.hold(x) or make(x, *a))
+    yield masks
+    masks.release.set()
+
+
+@pytest.fixture
+def all_slow(monkeypatch):
+    monkeypatch.setattr(mask_runner, "SLOW_SECONDS", -1)
+
+
+def until_done(engine, request_id):
+    updates = []
+    for _ in range(200):
+        updates += engine.step()
+        if (request_id, 0) in completions(updates):
+            return updates
+    raise AssertionError(f"{request_id} has not finished")
+
+
+def tokens_of(updates, request_id):
+    return sum(len(x.token_ids) for x in updates if x.request_id == request_id)
+
+
+@pytest.mark.parametrize(("overlap", "position"), [(False, 0), (False, 3), (True, 0), (True, 3)])
+def test_a_plain_request_bursts_to_its_end_beside_a_late_mask(
+    tiny, reference, held, request, tmp_path, overlap, position
+):
+    if overlap and position:  # The engine would wait for a sequence that has been quick so far.
+        request.getfixturevalue("all_slow")
+    held.position = position
+    with engines.make(tiny, overlap=overlap, trace=tmp_path) as engine:
+        engine.submit(STEM, LATE, request_id="late")
+        updates = []
+        while tokens_of(updates, "late") < position:
+            updates += engine.step()
+        engine.submit(STEM, greedy(31), request_id="plain")  # It needs the other's prefix.
+        updates += until_done(engine, "plain")
+        assert tokens_of(updates, "late") == position
+        assert sum(x.steps for x in engine.explain("plain").spans) <= 14
+        bursts = [x for x in engine.decisions if x.steps == 3 and x.tokens]
+        assert {x.request_id for x in bursts} == {"plain"}
+        assert "waiting for the mask of its next token" in str(engine.explain("late"))
+        held.release.set()
+        updates += drain(engine)
+        engines.assert_clean(engine)
+    assert threading.current_thread() not in held.threads
+    reference.check(*completions(updates).values())
+    fnllm.assert_replays(tmp_path)
+    events = Trace(tmp_path).whole("events", ["event"])["event"].to_pylist()
+    assert {"mask_late", "mask_ready"} <= set(events)
+    assert "mask" in {x.kind for own in data.read(Trace(tmp_path)).requests for x in own.phases}
+
+
+def test_a_late_mask_holds_up_no_other_mask(engine, reference, held):
+    engine.submit(STEM, LATE, request_id="late")
+    engine.submit(prompt(9), constrained(LOOSE), request_id="quick")
+    updates = until_done(engine, "quick")
+    assert tokens_of(updates, "late") == 0
+    held.release.set()
+    reference.check(*completions(updates + drain(engine)).values())
+
+
+def test_with_only_late_masks_each_step_waits(engine, held):
+    engine.submit(STEM, LATE)
+    engine.step()
+    finished = engines.runner(engine).mask_runner._finished
+    with mock.patch.object(finished, "wait", wraps=finished.wait) as wait:
+        assert engine.step() + engine.step() == []
+    assert (wait.call_count, finished.is_set()) == (2, False)
+
+
+def test_the_row_of_a_cancelled_late_request_serves_the_next(engine, reference, held):
+    engine.submit(STEM, LATE, request_id="late")
+    engine.step()
+    engine.cancel("late")
+    outs = [engine.generate([STEM], x)[0] for x in (greedy(), constrained(LOOSE))]
+    engines.assert_clean(engine)
+    held.release.set()
+    reference.check(*outs)
+
+
+def test_a_mask_that_is_late_in_another_process_is_late_here(engine, reference):
+    hosts = engine._core.hosts
+    engine.submit(STEM, constrained(LOOSE))
+    with mock.patch.object(hosts, "meet", lambda clock, late: (clock, {0, *late})):
+        assert engine.step() + engine.step() == []
+    assert "awaits_mask" in engines.reasons(engine)
+    reference.check(*completions(drain(engine)).values())
+
+
+def test_a_sequence_is_slow_until_cheap_masks_make_up_for_a_costly_one(engine, monkeypatch):
+    """The clock is one on which the first mask takes 0.0085 s, and the others no time."""
+    readings = iter([0, 0.0085])
+    monkeypatch.setattr(mask_runner.time, "thread_time", lambda: next(readings, 0))
+    monkeypatch.setattr(mask_runner, "WAIT_SECONDS", PATIENCE)
+    [out] = engine.generate([STEM], constrained(LOOSE))
+    assert len(out.token_ids) > 20
+    # The first mask, and the three that bring an excess of 0.0075 s under 0.005 s.
+    assert [x.reason for x in engine.explain(out.request_id).waits] == ["awaits_mask"] * 3
+
+
+def test_an_error_on_a_mask_thread_reaches_the_caller(engine):
+    failing = mock.patch.object(TokenMasker, "_after", side_effect=RuntimeError("no mask"))
+    with failing, pytest.raises(RuntimeError, match="no mask"):
+        engine.generate([STEM], constrained(LOOSE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overlap", [False, True])
+def test_slow_masks_have_reference_bits_with_preemption_and_drafts(
+    tiny, tmp_path, all_slow, overlap
+):
+    sizes = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "overlap": overlap}
+    with engines.make(tiny, **sizes, trace=tmp_path) as engine:
+        engine.submit(prompt(5), constrained(REPEATS), request_id="repeats")
+        drain(engine)
+        reasons = {x.reason for x in run_all(engine, engines.Reference(tiny, **SMALL))}
+        verified = {x.request_id[0] for x in engine.decisions if x.reason == "verified"}
+        assert verified == {"free"}
+        assert "awaits_mask" in reasons
+        assert "suspended" in engines.reasons(engine)
+        engines.assert_clean(engine)
+    fnllm.assert_replays(tmp_path)
