@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from experiments.benchmark.components import attention, recurrent, scheduler, simulation
+from experiments.benchmark.components import attention, fairness, recurrent, scheduler, simulation
 from experiments.benchmark.end_to_end import (
     adapters,
     ampere,
@@ -74,6 +74,7 @@ PARTS = {
     "cpu_int8": Part(cpu.int8_table, platforms=CPU, paths=("llama_cpp",)),
     "cpu_models": Part(cpu.models_table, platforms=CPU, paths=("llama_cpp",)),
     "cpu_interfaces": Part(cpu.interfaces_table, platforms=CPU),
+    "fairness": Part(fairness.table, platforms=CPU),
     "speculation": Part(speculation.table, platforms=CPU, paths=("prompts",)),
     "rollout_drafts": Part(rollout_drafts.table, platforms=CPU),
     "scheduler": Part(scheduler.table, platforms=ANY),

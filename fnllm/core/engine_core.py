@@ -22,7 +22,7 @@ from fnllm.runtime.model_runner import ModelRunner, PendingStep, StepResult
 from fnllm.runtime.multihost import SingleHost
 from fnllm.runtime.request_table import RequestTable
 from fnllm.runtime.scheduler_runner import SchedulerOutput, SchedulerRunner
-from fnllm.scheduler.decisions import GIVEN_UP, Reason, among
+from fnllm.scheduler.decisions import GIVEN_UP, SENT_BACK, Reason, among
 from fnllm.scheduler.events import Arrivals
 from fnllm.scheduler.plan import Finish
 from fnllm.scheduler.state import Route
@@ -33,9 +33,7 @@ T = TypeVar("T")
 BLOCKED_SECONDS = 0.05
 MASK_WAIT_SECONDS = 0.02  # Of a step with nothing to compute. New requests wait as long.
 # By reason: whether a row has moved on, though it may have computed nothing.
-_MOVES_ON = GIVEN_UP | among(
-    Reason.STARTED, Reason.IN_TRANSFER, Reason.PREEMPTED, Reason.SUSPENDED, Reason.OUTDATED
-)
+_MOVES_ON = GIVEN_UP | SENT_BACK | among(Reason.STARTED, Reason.IN_TRANSFER)
 
 
 class KvConnector(Protocol):
@@ -91,7 +89,7 @@ class EngineCore:
         self._began = time.monotonic_ns()
 
     def step(self, timeout: float = 0) -> CoreOutputs:
-        """With nothing to compute it waits briefly for masks, or `timeout` seconds for transfers."""
+        """With nothing to compute it waits: briefly for masks, or up to `timeout` for transfers."""
         return self.hosts.watched(lambda: self._step(timeout))
 
     def _step(self, timeout: float) -> CoreOutputs:
@@ -109,7 +107,11 @@ class EngineCore:
         self._fail_stuck(scheduled, clock, outputs)
         self._wait_if_idle(scheduled, pending, timeout)
         if self._overlap:  # Commit the step before, while this one runs.
-            pending, self._in_flight = self._in_flight, pending
+            earlier, pending, self._in_flight = self._in_flight, None, pending
+            if earlier:
+                self._commit(earlier, outputs)
+        if missed := self._masks.take_missed():  # Their results of this step will not count.
+            self._send_event("mask_missed", missed)
         if pending:
             self._commit(pending, outputs)
         return outputs

@@ -21,6 +21,7 @@ _WAITS = {
     "held_by_policy": "held by the policy",
     "awaits_prefix": "waiting for a prefix that another request was computing",
     "awaits_mask": "waiting for the mask of its next token",
+    "mask_missed": "sent back to be computed again, since a mask missed its step",
     "preempted": "preempted for {ledger}: all needed {need}, {free} free",
     "suspended": "suspended to the host tier for {ledger}: all needed {need}, {free} free",
     "outdated": "sent back to be computed again under new weights",
@@ -178,7 +179,7 @@ class RequestTimeline:
             spans[i : i + 2] = [Span(reason=OMITTED, step=spans[i].step, time=spans[i].time)]
 
     def _count(self, reason: Reason, decision: Mapping[str, int]) -> None:
-        if reason in (Reason.PREEMPTED, Reason.SUSPENDED):
+        if reason in (Reason.PREEMPTED, Reason.SUSPENDED, Reason.MASK_MISSED):
             self._preempted_at = decision["position"] or self._preempted_at
             self._counts.update(preemptions=1)
         elif reason == Reason.OUTDATED:

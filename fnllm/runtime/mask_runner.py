@@ -9,6 +9,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -22,10 +23,12 @@ from fnllm.structured_output.token_masker import TokenMasker
 # A sequence is slow while its masks have taken `SLOW_SECONDS` more CPU time than `MASK_SECONDS` a
 # step. The excess is capped, so that one costly mask is soon made up for.
 MASK_SECONDS, SLOW_SECONDS, MOST_EXCESS_SECONDS = 0.001, 0.005, 0.03
-WAIT_SECONDS = 0.05  # Before a step, for the masks of sequences that are not slow.
+# Waits are counted in intervals, so that a pause of the whole process makes no mask late. One
+# within a step is longer, since a row that misses it must be computed again.
+INTERVAL_SECONDS, INTERVALS_BEFORE_STEP, INTERVALS_IN_STEP = 0.002, 25, 100
 # Cheap masks are mostly Python, and more threads would only contend for the GIL. So another thread
 # joins in only after an interval in which few masks were begun.
-INTERVAL_SECONDS, FEW_MASKS = 0.002, 10
+FEW_MASKS = 10
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,9 +55,15 @@ class _MaskedRow:
 
 
 class MaskRunner:
-    def __init__(self, cores: int, is_cpu: bool) -> None:
-        """An accelerator hides quick masks behind its forward pass. A CPU has nothing to gain."""
+    def __init__(self, cores: int, is_cpu: bool, is_alone: bool) -> None:
+        """An accelerator hides quick masks behind its forward pass. A CPU has nothing to gain.
+
+        Only a process that `is_alone` gives up on a mask within a step. Those of a mesh would have
+        to agree on that between the forward pass and the sampler of every step.
+        """
         self._rows: dict[int, _MaskedRow] = {}
+        self._missed: set[int] = set()
+        self._intervals_in_step = INTERVALS_IN_STEP if is_alone else math.inf
         self._makes_all_ahead, self._most_awaited = is_cpu, max(cores, 2)
         # It has threads to spare, since some may still be busy with masks that turned out late.
         self._awaited = concurrent.futures.ThreadPoolExecutor(4 * self._most_awaited, "masks")
@@ -72,6 +81,7 @@ class MaskRunner:
     def remove(self, row: int) -> None:
         """A mask that has been begun is finished, and dropped."""
         self._rows.pop(row, None)
+        self._missed.discard(row)
 
     def close(self) -> None:
         self._rows = {}
@@ -92,9 +102,10 @@ class MaskRunner:
         self._finished.clear()
         begun = {x for row, x in self._rows.items() if self._give_work(x, row in in_flight)}
         quick = [x for x in self._rows.values() if x in begun and not x.is_slow]
-        slow = [x for x in self._rows.values() if x in begun and x.is_slow]
-        for x in [*self._make(quick, WAIT_SECONDS), *slow]:
-            self._background.submit(self._work, x)
+        for x in self._rows.values():
+            if x in begun and x.is_slow:
+                self._background.submit(self._work, x)
+        self._make(quick, INTERVALS_BEFORE_STEP)
         rows = self._rows.items()
         late = [i for i, x in rows if x.work or (x.is_slow and (x in begun or i in in_flight))]
         self._raise_error()
@@ -105,7 +116,10 @@ class MaskRunner:
         self._finished.wait(seconds)
 
     def fill(self, masks: Masks, rows: list[int], mask_inputs: MaskInputs) -> None:
-        """Writes into blank `Masks` those of a batch's `rows`, given its `MaskInputs` in NumPy."""
+        """Writes into blank `Masks` those of a batch's `rows`, given its `MaskInputs` in NumPy.
+
+        It leaves out those that take too long, whose rows `take_missed` then returns.
+        """
         due = []
         for row, samples, generated, latest, drafts in zip(
             rows, *(column.tolist() for column in mask_inputs), strict=False
@@ -117,12 +131,19 @@ class MaskRunner:
                     x.work = functools.partial(x.advance, generated, latest, drafts[: samples - 1])
                     x.generated = generated
                 due.append((row, samples, x))
-        self._make([x for _, _, x in due if x.work], float("inf"))
+        self._make([x for _, _, x in due if x.work], self._intervals_in_step)
+        self._missed = {row for row, _, x in due if x.work}
         self._raise_error()
         used = 0
         for row, samples, x in due:
-            masks.first[row], masks.bits[used : used + len(x.masks)] = used, x.masks
-            used += samples
+            if row not in self._missed:
+                masks.first[row], masks.bits[used : used + len(x.masks)] = used, x.masks
+                used += samples
+
+    def take_missed(self) -> list[int]:
+        """The rows that the last step sampled without their masks."""
+        missed, self._missed = self._missed, set()
+        return sorted(missed)
 
     def _give_work(self, x: _MaskedRow, is_in_flight: bool) -> bool:
         """Says whether the row now has a mask to make ahead of its step."""
@@ -138,13 +159,13 @@ class MaskRunner:
         x.generated = len(tokens)
         return True
 
-    def _make(self, rows: list[_MaskedRow], seconds: float) -> list[_MaskedRow]:
-        """Waits so long for the rows' work. Returns the rows that no thread has begun by then."""
+    def _make(self, rows: list[_MaskedRow], intervals: float) -> None:
+        """Waits so long for the rows' work. What is not begun by then goes to the background."""
         if not rows:
-            return []
-        queue, end = collections.deque(rows), time.monotonic() + seconds
+            return
+        queue = collections.deque(rows)
 
-        def drain(take: Callable[[_MaskedRow], None]) -> None:
+        def drain(take: Callable[[_MaskedRow], object]) -> None:
             while True:
                 try:
                     x = queue.popleft()
@@ -153,15 +174,11 @@ class MaskRunner:
                 take(x)
 
         threads, left = [self._awaited.submit(drain, self._work)], len(rows)
-        while concurrent.futures.wait(threads, INTERVAL_SECONDS).not_done:
-            if time.monotonic() > end:
-                break
-            is_held_up, left = left - len(queue) < FEW_MASKS, len(queue)
+        while intervals and concurrent.futures.wait(threads, INTERVAL_SECONDS).not_done:
+            is_held_up, left, intervals = left - len(queue) < FEW_MASKS, len(queue), intervals - 1
             if is_held_up and left and len(threads) < self._most_awaited:
                 threads.append(self._awaited.submit(drain, self._work))
-        not_begun: list[_MaskedRow] = []
-        drain(not_begun.append)
-        return not_begun
+        drain(lambda x: self._background.submit(self._work, x))
 
     def _work(self, x: _MaskedRow) -> None:
         assert x.work

@@ -98,7 +98,8 @@ class ModelRunner:
         self._states_from: dict[int, int] = {}  # Of the rows whose hidden states the host reads.
         self.steps_by_kernel: collections.Counter[str] = collections.Counter()
         self._is_persistent: dict[int, bool] = {}  # By the padded size of a step.
-        self.mask_runner = MaskRunner(loky.cpu_count(), platforms.current().is_cpu)
+        is_alone = not (config.device.mesh and config.device.mesh.is_multi_process)
+        self.mask_runner = MaskRunner(loky.cpu_count(), platforms.current().is_cpu, is_alone)
 
     def execute(
         self, step: int, scheduled: SchedulerOutput, sequences: SequenceByRow

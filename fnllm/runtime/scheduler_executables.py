@@ -70,7 +70,7 @@ class SchedulerExecutables:
         ratio: PyTree = np.zeros(len(config.pages), np.float32)
         no_arrivals = encode(config, [], ())
         self.no_events = Events(None, no_rows, no_arrivals, ratio, no_rows, outdated=no_rows)
-        self.no_events = self.no_events._replace(mask_late=no_rows, mask_ready=no_rows)
+        self.no_events = self.no_events._replace(**dict.fromkeys(events.MASK_EVENTS, no_rows))
         if config.gates:
             self.no_events = self.no_events._replace(received=no_rows, failed=no_rows)
         self.order = factory(order, state, blank_columns())

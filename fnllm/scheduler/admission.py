@@ -23,7 +23,7 @@ from fnllm.cache import pool, snapshots
 from fnllm.cache.snapshots import Why
 from fnllm.scheduler import admission_loop, ledgers, transfers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
+from fnllm.scheduler.decisions import SENT_BACK, Decisions, Ledger, Reason, record, record_evictions
 from fnllm.scheduler.kv_cache.prefix_match import PrefixMatch, look_up
 from fnllm.scheduler.ledgers import Wanted
 from fnllm.scheduler.plan import Copies, NewRows, add_copies, no_copies, no_new_rows
@@ -71,7 +71,7 @@ def admit(
     Those that wait for a transfer come first. One row a step may load pages from the host tier.
     """
     requests, remote = view(state), state.takes(Route.RECEIVE)
-    sent_back = np.array([Reason.PREEMPTED, Reason.SUSPENDED, Reason.OUTDATED])
+    sent_back = np.flatnonzero(SENT_BACK)
     # A row that gave up its slot did so for another to start.
     is_open = ~jnp.any(jnp.isin(decisions.reason, sent_back) & (decisions.ledger != Ledger.SLOTS))
     waiting = requests.waiting & (decisions.reason == Reason.NONE)

@@ -33,6 +33,7 @@ class Reason(enum.IntEnum):
     TRANSFER_FAILED = 17
     OUTDATED = 18  # New weights replaced those that computed its KV. It will be recomputed.
     AWAITS_MASK = 19  # The host has yet to make the mask of its next token.
+    MASK_MISSED = 20  # Its step could wait no longer for a mask. It will be recomputed.
 
 
 def among(*reasons: Reason) -> np.ndarray:
@@ -41,6 +42,7 @@ def among(*reasons: Reason) -> np.ndarray:
 
 
 GIVEN_UP = among(Reason.TIMED_OUT, Reason.TRANSFER_FAILED)
+SENT_BACK = among(Reason.PREEMPTED, Reason.SUSPENDED, Reason.OUTDATED, Reason.MASK_MISSED)
 
 
 class Ledger(enum.IntEnum):

@@ -31,6 +31,7 @@ from fnllm_kernels import SamplingTensors
 
 # Prompts are read in chunks, so that a short one costs little.
 SHORTEST_CHUNK, MOST_CHUNKS = 256, 64
+MASK_EVENTS = "mask_late", "mask_ready", "mask_missed"
 
 
 class Arrival(NamedTuple):
@@ -117,6 +118,7 @@ class Events(NamedTuple):
     adapter_change: AdapterChange | None = None
     mask_late: Bool[Array, " rows"] | None = None  # They sample in no step,
     mask_ready: Bool[Array, " rows"] | None = None  # until this. Then they take one without drafts.
+    mask_missed: Bool[Array, " rows"] | None = None  # They sampled without it: compute them again.
 
 
 def encode_arrivals(
@@ -203,17 +205,18 @@ def receive(config: SchedulerConfig, state: SchedulerState, events: Events) -> S
 def _release_rows(config: SchedulerConfig, state: SchedulerState, events: Events) -> SchedulerState:
     """Takes back pages in both tiers, from the rows that leave and from those that must wait."""
     rows, arrivals = state.rows, events.arrivals
-    masks = events.cancelled, events.stopped, events.outdated
+    masks = events.cancelled, events.stopped, events.outdated, events.mask_missed
     if arrivals is None and all(x is None for x in masks):
         return state
     present = rows.status != Status.FREE
-    cancelled, stopped, outdated = (present & (False if x is None else x) for x in masks)
-    leaving = stopped | cancelled
+    cancelled, stopped, outdated, missed = (present & (False if x is None else x) for x in masks)
+    leaving, outdated = stopped | cancelled, outdated | missed
     if arrivals is not None:
         replaced = mask_index(arange(len(arrivals.row)) < arrivals.total, arrivals.row)
         leaving = present & leaving.at[replaced].set(True, mode="drop")
     lost = jnp.maximum(rows.outdated, outdated * jnp.maximum(rows.computed, rows.suspended))
-    state = state._replace(rows=rows._replace(outdated=~leaving * lost))
+    missed = ~leaving & (rows.mask_missed | missed)
+    state = state._replace(rows=rows._replace(outdated=~leaving * lost, mask_missed=missed))
     if state.balance:
         state = for_each(stopped, lambda row, x: rebalancing.observe(x, row), state)
 

@@ -74,10 +74,12 @@ def preempt(
 def record_outdated(
     state: SchedulerState, decisions: Decisions
 ) -> tuple[SchedulerState, Decisions]:
-    """The rows that lost their KV to new weights wait for this step, as preempted ones do."""
-    lost = state.rows.outdated
-    decisions = record(decisions, lost > 0, reason=Reason.OUTDATED, position=lost)
-    return state._replace(rows=state.rows._replace(outdated=0 * lost)), decisions
+    """Rows that lost their KV to new weights or a missed mask wait a step, as preempted ones do."""
+    lost, missed = state.rows.outdated, state.rows.mask_missed
+    reason = jnp.where(missed, int(Reason.MASK_MISSED), int(Reason.OUTDATED))
+    decisions = record(decisions, lost > 0, reason=reason, position=lost)
+    rows = state.rows._replace(outdated=0 * lost, mask_missed=jnp.zeros_like(missed))
+    return state._replace(rows=rows), decisions
 
 
 def is_waiting(decisions: Decisions) -> Bool[Array, ""]:

@@ -52,6 +52,7 @@ class Rows(NamedTuple):
     has_deadline: Bool[Array, " rows"]
     constrained: Bool[Array, " rows"]  # The host masks its tokens or reads its states: no bursts.
     mask_late: Bool[Array, " rows"]  # The host has yet to make its next mask, so it cannot sample.
+    mask_missed: Bool[Array, " rows"]  # That is why it lost the tokens in `outdated`.
     prompt_length: Int32[Array, " rows"]
     uncached: Int32[Array, " rows"]  # The prompt's last tokens that no cache may serve.
     whole_pages: Int32[Array, " rows"]  # 1 if it may reuse no part of a page.
@@ -60,7 +61,7 @@ class Rows(NamedTuple):
     planned: Int32[Array, " rows"]  # Tokens in plans, committed or not.
     computed: Int32[Array, " rows"]
     suspended: Int32[Array, " rows"]  # Tokens that the host tier keeps for a row that waits.
-    outdated: Int32[Array, " rows"]  # Tokens lost to new weights since the last plan.
+    outdated: Int32[Array, " rows"]  # Tokens lost since the last plan, as to new weights.
     offer: Int32[Array, " rows"]  # The drafts that its drafter had at the last commit.
     scope: Int32[Array, "rows 4"]
     key: Int32[Array, "rows 4"]  # Of the tokens known.
@@ -186,6 +187,7 @@ def init(config: SchedulerConfig, gates: TransferLimits | None = None) -> Schedu
         has_deadline=jnp.zeros(n, bool),
         constrained=jnp.zeros(n, bool),
         mask_late=jnp.zeros(n, bool),
+        mask_missed=jnp.zeros(n, bool),
         scope=zeros(n, prefix_hash.WORDS),
         key=zeros(n, prefix_hash.WORDS),
         page_keys=zeros(n, config.max_pages, prefix_hash.WORDS),

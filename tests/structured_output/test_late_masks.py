@@ -1,5 +1,6 @@
 """A request whose mask is late sits out steps, and the others go on. No test reads a clock."""
 
+import itertools
 import threading
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 
 import fnllm
 from fnllm.runtime import mask_runner
+from fnllm.runtime.mask_runner import MaskRunner
 from fnllm.structured_output.token_masker import TokenMasker
 from fnllm.tools.report import data
 from fnllm.tracing.reader import Trace
@@ -61,10 +63,8 @@ def tokens_of(updates, request_id):
 
 @pytest.mark.parametrize(("overlap", "position"), [(False, 0), (False, 3), (True, 0), (True, 3)])
 def test_a_plain_request_bursts_to_its_end_beside_a_late_mask(
-    tiny, reference, held, request, tmp_path, overlap, position
+    tiny, reference, held, tmp_path, overlap, position
 ):
-    if overlap and position:  # The engine would wait for a sequence that has been quick so far.
-        request.getfixturevalue("all_slow")
     held.position = position
     with engines.make(tiny, overlap=overlap, trace=tmp_path) as engine:
         engine.submit(STEM, LATE, request_id="late")
@@ -78,6 +78,8 @@ def test_a_plain_request_bursts_to_its_end_beside_a_late_mask(
         bursts = [x for x in engine.decisions if x.steps == 3 and x.tokens]
         assert {x.request_id for x in bursts} == {"plain"}
         assert "waiting for the mask of its next token" in str(engine.explain("late"))
+        # With overlap, a step is under way before its masks can be begun.
+        assert ("mask_missed" in engines.reasons(engine)) == bool(overlap and position)
         held.release.set()
         updates += drain(engine)
         engines.assert_clean(engine)
@@ -105,6 +107,8 @@ def test_with_only_late_masks_each_step_waits(engine, held):
     with mock.patch.object(finished, "wait", wraps=finished.wait) as wait:
         assert engine.step() + engine.step() == []
     assert (wait.call_count, finished.is_set()) == (2, False)
+    held.release.set()
+    drain(engine)
 
 
 def test_the_row_of_a_cancelled_late_request_serves_the_next(engine, reference, held):
@@ -130,16 +134,16 @@ def test_a_sequence_is_slow_until_cheap_masks_make_up_for_a_costly_one(engine, m
     """The clock is one on which the first mask takes 0.0085 s, and the others no time."""
     readings = iter([0, 0.0085])
     monkeypatch.setattr(mask_runner.time, "thread_time", lambda: next(readings, 0))
-    monkeypatch.setattr(mask_runner, "WAIT_SECONDS", PATIENCE)
+    monkeypatch.setattr(mask_runner, "INTERVALS_BEFORE_STEP", 500 * PATIENCE)
     [out] = engine.generate([STEM], constrained(LOOSE))
     assert len(out.token_ids) > 20
-    # The first mask, and the three that bring an excess of 0.0075 s under 0.005 s.
+    # The excess is 0.0075 s after the first mask, and under 0.005 s after three more.
     assert [x.reason for x in engine.explain(out.request_id).waits] == ["awaits_mask"] * 3
 
 
-def test_an_error_on_a_mask_thread_reaches_the_caller(engine):
+def test_an_error_on_a_mask_thread_reaches_the_caller(tiny):
     failing = mock.patch.object(TokenMasker, "_after", side_effect=RuntimeError("no mask"))
-    with failing, pytest.raises(RuntimeError, match="no mask"):
+    with engines.make(tiny) as engine, failing, pytest.raises(RuntimeError, match="no mask"):
         engine.generate([STEM], constrained(LOOSE))
 
 
@@ -149,13 +153,46 @@ def test_slow_masks_have_reference_bits_with_preemption_and_drafts(
     tiny, tmp_path, all_slow, overlap
 ):
     sizes = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "overlap": overlap}
-    with engines.make(tiny, **sizes, trace=tmp_path) as engine:
-        engine.submit(prompt(5), constrained(REPEATS), request_id="repeats")
-        drain(engine)
+    with engines.make(tiny, **sizes, draft_model=tiny, trace=tmp_path) as engine:
         reasons = {x.reason for x in run_all(engine, engines.Reference(tiny, **SMALL))}
         verified = {x.request_id[0] for x in engine.decisions if x.reason == "verified"}
         assert verified == {"free"}
         assert "awaits_mask" in reasons
         assert "suspended" in engines.reasons(engine)
         engines.assert_clean(engine)
+    fnllm.assert_replays(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "overlap"),
+    [("tiny", False), ("tiny", True), pytest.param("qwen3_5", True, marks=pytest.mark.optimized)],
+)
+def test_masks_that_miss_their_steps_change_no_bit(request, monkeypatch, tmp_path, model, overlap):
+    """Every fifth step gives up on all the masks that it needs, those behind drafts too."""
+    folder, steps, make = request.getfixturevalue(model), itertools.count(), MaskRunner._make
+
+    def make_or_miss(runner, rows, intervals):
+        if intervals != mask_runner.INTERVALS_IN_STEP or next(steps) % 5:
+            make(runner, rows, intervals)
+        else:
+            missed.extend(rows)
+
+    def take_missed(runner, take=MaskRunner.take_missed):
+        while missed:
+            runner._background.submit(runner._work, missed.pop())
+        return take(runner)
+
+    missed = []
+    alone = engines.Reference(folder, **SMALL if model == "tiny" else engines.HYBRID)
+    sizes = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB"}
+    sizes = sizes if model == "tiny" else engines.COMBINED
+    with monkeypatch.context() as patch:
+        patch.setattr(MaskRunner, "_make", make_or_miss)
+        patch.setattr(MaskRunner, "take_missed", take_missed)
+        with engines.make(folder, **sizes, overlap=overlap, trace=tmp_path) as engine:
+            outs = engine.generate([STEM] * 3, [constrained(REPEATS), LATE, greedy(40)])
+            assert {"mask_missed", "verified"} <= engines.reasons(engine)
+            engines.assert_clean(engine)
+    alone.check(*outs)
     fnllm.assert_replays(tmp_path)

@@ -12,7 +12,7 @@ from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.sampling.params import MASKING_OPTIONS, SamplingParams
 from fnllm.scheduler.decisions import Decisions, Reason
-from fnllm.scheduler.events import Arrival
+from fnllm.scheduler.events import MASK_EVENTS, Arrival
 from fnllm.scheduler.plan import RunProgress
 from fnllm.scheduler.state import Route
 from fnllm.tools.replay.results import Difference
@@ -29,7 +29,7 @@ EXPLANATORY_COLUMNS = {"ledger", "pool", "need", "free", "matched", "allowed", "
 _WAITS = [Reason.SHORT, Reason.QUEUED, Reason.HELD_BY_POLICY, Reason.AWAITS_PREFIX]
 _WAITS += [Reason.SKIPPED, Reason.DEFERRED]
 _ACTIONS = np.where(np.isin(list(Reason), _WAITS), Reason.QUEUED, list(Reason))
-_ROW_EVENTS = "cancelled", "stopped", "received", "failed", "mask_late", "mask_ready"
+_ROW_EVENTS = "cancelled", "stopped", "received", "failed", *MASK_EVENTS
 _AS_RECORDED = (
     *("limit", "priority", "deadline", "cache_salt", "source"),
     *("adapter_digest", "given_output", "whole_pages"),

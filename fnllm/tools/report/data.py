@@ -28,7 +28,7 @@ KINDS = {
 _KIND_OF_REASON = {
     **dict.fromkeys(["short", "stalled", "skipped", "refused"], "short"),
     "awaits_prefix": "prefix",
-    "awaits_mask": "mask",
+    **dict.fromkeys(["awaits_mask", "mask_missed"], "mask"),
     **dict.fromkeys(["preempted", "suspended", "awaits_results", "outdated"], "preempted"),
     **dict.fromkeys(["deferred", "in_transfer", "timed_out", "transfer_failed"], "transfer"),
 }
