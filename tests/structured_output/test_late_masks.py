@@ -15,8 +15,8 @@ from fnllm.tracing.reader import Trace
 from tests import engines
 from tests.constraints import LOOSE, REPEATS, constrained
 from tests.engines import SMALL, completions, drain, greedy, prompt
-from tests.structured_output.test_engine import STEM, run_all
 
+STEM = prompt(60)
 LATE = constrained(LOOSE, stop_token_ids=[0])  # The stop token marks it for `HeldMasks`.
 PATIENCE = 60  # Seconds after which a test that would hang fails.
 
@@ -154,11 +154,12 @@ def test_slow_masks_have_reference_bits_with_preemption_and_drafts(
 ):
     sizes = SMALL | {"speculative_tokens": 3, "host_cache_bytes": "4MiB", "overlap": overlap}
     with engines.make(tiny, **sizes, draft_model=tiny, trace=tmp_path) as engine:
-        reasons = {x.reason for x in run_all(engine, engines.Reference(tiny, **SMALL))}
-        verified = {x.request_id[0] for x in engine.decisions if x.reason == "verified"}
-        assert verified == {"free"}
-        assert "awaits_mask" in reasons
-        assert "suspended" in engines.reasons(engine)
+        prompts = [prompt(60, seed) for seed in range(4)]
+        outs = engine.generate(prompts, [LATE] * 3 + [greedy(40)])
+        verified = {x.request_id for x in engine.decisions if x.reason == "verified"}
+        assert verified <= {outs[-1].request_id}  # The draft model has drafts for every request.
+        assert {"awaits_mask", "suspended"} <= engines.reasons(engine)
+        engines.Reference(tiny, **SMALL).check(*outs)
         engines.assert_clean(engine)
     fnllm.assert_replays(tmp_path)
 

@@ -11,7 +11,7 @@ from experiments.benchmark.end_to_end.cpu import MODEL, ROUNDS
 from experiments.benchmark.tables import Rows
 
 PROMPT, OUTPUT, LONG_OUTPUT = 32, 64, 1500
-HEAD_START = 128  # The neighbours' tokens by then, in all. An ambiguous grammar slows as it goes.
+HEAD_START = 32  # The neighbours' tokens by then, in all. An ambiguous grammar slows as it goes.
 AMBIGUOUS = {"grammar": "start: x\nx: x x | /[a-z ]/"}
 
 _rng = np.random.default_rng(0)
@@ -52,14 +52,21 @@ def seconds_beside(engine: fnllm.Engine, neighbours: Neighbours) -> float:
         logit_bias=no_end,
         structured_outputs=neighbours.constraint,
     )
-    submitted, tokens = [engine.submit(_prompt(), params) for _ in range(neighbours.requests)], 0
+    submitted = [engine.submit(_prompt(), params) for _ in range(neighbours.requests)]
+
+    def step() -> list[fnllm.Update]:
+        updates = engine.step()
+        ended = [x for x in updates if x.completion and x.request_id in submitted and not x.index]
+        submitted.extend(engine.submit(_prompt(), params) for _ in ended)
+        return updates
+
+    tokens = 0
     while tokens < HEAD_START:
-        tokens += sum(len(x.token_ids) for x in engine.step())
+        tokens += sum(len(x.token_ids) for x in step())
     began = time.perf_counter()
     plain = engine.submit(_prompt(), fnllm.SamplingParams(max_tokens=OUTPUT, ignore_eos=True))
-    while plain not in (ended := [x.request_id for x in engine.step() if x.completion]):
-        if neighbours.n == 1:  # A large request has choices in the queue.
-            submitted += [engine.submit(_prompt(), params) for _ in ended]
+    while not any(x.completion and x.request_id == plain for x in step()):
+        pass
     seconds = time.perf_counter() - began
     for request_id in submitted:
         engine.cancel(request_id)
