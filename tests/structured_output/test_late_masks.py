@@ -1,5 +1,6 @@
 """A request whose mask is late sits out steps, and the others go on. No test reads a clock."""
 
+import asyncio
 import itertools
 import threading
 from unittest import mock
@@ -25,11 +26,13 @@ class HeldMasks:
     """Blocks the masks of requests like `LATE`, from that of the token at `position` on."""
 
     def __init__(self):
-        self.position, self.release, self.threads = 0, threading.Event(), set()
+        self.position, self.threads = 0, set()
+        self.is_holding, self.release = threading.Event(), threading.Event()
 
     def hold(self, masker):
         self.threads.add(threading.current_thread())
         if set(LATE.stop_token_ids) <= masker._stops and masker.made >= self.position:
+            self.is_holding.set()
             assert self.release.wait(PATIENCE)
         masker.made += 1
 
@@ -98,6 +101,19 @@ def test_a_late_mask_holds_up_no_other_mask(engine, reference, held):
     assert tokens_of(updates, "late") == 0
     held.release.set()
     reference.check(*completions(updates + drain(engine)).values())
+
+
+def test_an_async_engine_serves_others_while_its_only_request_is_late(tiny, reference, held):
+    async def main():
+        async with fnllm.AsyncEngine(tiny, **engines.options(tiny)) as engine:
+            late = asyncio.create_task(engine.generate([STEM], LATE))
+            assert await asyncio.to_thread(held.is_holding.wait, PATIENCE)
+            plain = await engine.generate([STEM], greedy(9))
+            assert not late.done()
+            held.release.set()
+            return plain + await late
+
+    reference.check(*asyncio.run(main()))
 
 
 def test_with_only_late_masks_each_step_waits(engine, held):

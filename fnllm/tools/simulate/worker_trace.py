@@ -67,7 +67,7 @@ class WorkerTrace:
         rows = dict(zip(runs.tolist(), np.asarray(record.row)[runs].tolist(), strict=True))
         result = StepResult(plan, rows, decisions, sampled, None, {})
         history.commit(now := committed / SECOND, result)
-        for sequence, _ in process_outputs(result, self._by_row, {}, now, []):
+        for sequence, _ in process_outputs(result, self._by_row, _no_mask_fails, now, []):
             history.end(now, sequence)
 
     def end(self, time: int, number: int, error: str) -> None:
@@ -76,3 +76,7 @@ class WorkerTrace:
         if error:
             sequence.fail(error)
         self._history.end(time / SECOND, sequence)
+
+
+def _no_mask_fails(row: int) -> str:
+    raise AssertionError(f"row {row} is at a dead end, but a simulation has no masks")
