@@ -1,6 +1,8 @@
 """A request whose mask is late sits out steps, and the others go on. No test reads a clock."""
 
 import asyncio
+import functools
+import hashlib
 import itertools
 import threading
 from unittest import mock
@@ -10,6 +12,7 @@ import pytest
 import fnllm
 from fnllm.runtime import mask_runner
 from fnllm.runtime.mask_runner import MaskRunner
+from fnllm.runtime.multihost import MultiHost
 from fnllm.structured_output.token_masker import TokenMasker
 from fnllm.tools.report import data
 from fnllm.tracing.reader import Trace
@@ -138,9 +141,10 @@ def test_the_row_of_a_cancelled_late_request_serves_the_next(engine, reference, 
 
 
 def test_a_mask_that_is_late_in_another_process_is_late_here(engine, reference):
-    hosts = engine._core.hosts
+    hosts = mock.Mock(_events=hashlib.sha256())
+    hosts.gather = lambda own: [own, [own[0], [0], own[2]]]  # The other is late for row 0.
     engine.submit(STEM, constrained(LOOSE))
-    with mock.patch.object(hosts, "meet", lambda clock, late: (clock, {0, *late})):
+    with mock.patch.object(engine._core.hosts, "meet", functools.partial(MultiHost.meet, hosts)):
         assert engine.step() + engine.step() == []
     assert "awaits_mask" in engines.reasons(engine)
     reference.check(*completions(drain(engine)).values())
