@@ -23,7 +23,7 @@ from fnllm.cache import pool, snapshots
 from fnllm.cache.snapshots import Why
 from fnllm.scheduler import admission_loop, ledgers, transfers
 from fnllm.scheduler.config import SchedulerConfig
-from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_evictions
+from fnllm.scheduler.decisions import SENT_BACK, Decisions, Ledger, Reason, record, record_evictions
 from fnllm.scheduler.kv_cache.prefix_match import PrefixMatch, look_up
 from fnllm.scheduler.ledgers import Wanted
 from fnllm.scheduler.plan import Copies, NewRows, add_copies, no_copies, no_new_rows
@@ -71,7 +71,7 @@ def admit(
     Those that wait for a transfer come first. One row a step may load pages from the host tier.
     """
     requests, remote = view(state), state.takes(Route.RECEIVE)
-    sent_back = np.array([Reason.PREEMPTED, Reason.SUSPENDED, Reason.OUTDATED])
+    sent_back = np.flatnonzero(SENT_BACK)
     # A row that gave up its slot did so for another to start.
     is_open = ~jnp.any(jnp.isin(decisions.reason, sent_back) & (decisions.ledger != Ledger.SLOTS))
     waiting = requests.waiting & (decisions.reason == Reason.NONE)
@@ -119,7 +119,7 @@ def _record_blocking_ledger(
 def _alike(state: SchedulerState, row: Int, wanted: Wanted) -> Bool[Array, " rows"]:
     """If a row is admitted, those that differ from it in nothing that `_consider` reads."""
     rows = state.rows
-    sizes = rows.length, rows.prompt_length, rows.limit, rows.given_output, rows.whole_pages
+    sizes = rows.length, rows.prompt_length, rows.limit, rows.uncached, rows.whole_pages
     columns = jnp.column_stack([rows.key, *sizes, wanted, rows.status, rows.suspended])
     is_local = ~state.takes(Route.RECEIVE)
     same = jnp.all(columns == columns[row], axis=1) & is_local & is_local[row]
