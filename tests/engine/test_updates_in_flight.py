@@ -78,8 +78,8 @@ def test_the_ratio_is_exactly_1_across_updates_in_mid_request(tiny, weights, tra
     """Four choices run in bursts, four wait in the scheduler's table, and two are queued."""
     with engines.make(tiny, overlap=overlap) as engine:
         engine.submit(STEM, sampled(30, n=4), request_id="group")
-        for i in range(6):
-            engine.submit(STEM[: 60 + i], sampled(4, i), coalesce=True)
+        for i in range(6):  # At the same priority, they would get half of the group's slots.
+            engine.submit(STEM[: 60 + i], sampled(4, i), priority=1, coalesce=True)
         updates = tokens_out(engine, 20)
         steps = engine._history.step
         assert go_on(engine, weights[1]) == 1
