@@ -461,6 +461,7 @@ class Engine:
         """Runs one step, or one burst of them, and returns what is new for `submit`'s requests.
 
         If all of them wait for prefill workers, it may wait too, for up to `timeout` seconds.
+        If all of them wait for token masks, it waits for up to 20 ms.
         """
         return self._client.get_updates(number(0, MAX_DEADLINE_SECONDS)("timeout", timeout))
 
