@@ -122,11 +122,11 @@ def test_with_recurrent_layers_and_a_drafter_that_keeps_hidden_states(granite):
     assert 0 < (outs.token[:, 1:] >= 0).sum() < outs.drafted.sum()
     assert (outs.drafted[:, 1:] >= (outs.token[:, 1:] >= 0)).all()
     assert outs.decisions.reused.any()
-    results = {x: np.concatenate(getattr(outs, x)) for x in outs._fields if x != "decisions"}
+    results = jax.tree.map(np.concatenate, outs._replace(decisions=None))
     reference = engines.Reference(
         granite, max_model_len=192, max_num_batched_tokens=8, pages=16, states=5
     )
-    check_bits(outs._replace(**results), reference)
+    check_bits(results._replace(decisions=outs.decisions), reference)
     invariants.assert_idle(config.scheduler, state.scheduler)
 
 

@@ -327,6 +327,7 @@ def test_an_adapter_that_was_read_stays_and_one_that_was_named_follows(tiny, loa
     assert outs["named", 0].logprobs != before.logprobs
 
 
+@pytest.mark.slow
 def test_a_new_adapter_shares_kv_with_its_own_requests_alone(tiny, loaded):
     """A request that has changed its adapter must publish its pages under the new one."""
     model, weights = loaded

@@ -19,6 +19,7 @@ def from_script(*flags):
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
+@pytest.mark.slow
 def test_a_layer_of_the_70b_shape_lowers_for_four_gpus():
     found = lowering.lower("Llama-3.1-70B", devices=4, tokens=256, layers=1)
     assert found["devices"] == 4

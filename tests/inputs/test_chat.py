@@ -226,6 +226,7 @@ def test_an_adapters_own_template_and_eos_are_followed(qwen3_5, tmp_path):
             engine.chat(said("Hi"), params, adapter=folder)
 
 
+@pytest.mark.slow
 def test_another_tokenizer_and_a_template_that_beats_an_adapters(qwen3_5, tmp_path):
     other, adapter = write(tmp_path / "other"), adapters.write(tmp_path / "adapter", qwen3_5)
     (adapter / "chat_template.jinja").write_text("A: {{ messages[0].content }}")

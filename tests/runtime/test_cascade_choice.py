@@ -61,6 +61,7 @@ def test_only_the_cascade_programs_have_the_launch_for_prefixes(tmp_path):
     assert kernels(made.burst[64, True, True]) == kernels(made.burst[64, True, False]) + 1
 
 
+@pytest.mark.slow
 def test_copies_of_a_prompts_last_page_have_one_id_if_they_hold_the_same(tiny):
     page = engines.PAGE
     start, other_start, end, other_end = (engines.prompt(page, seed) for seed in range(4))

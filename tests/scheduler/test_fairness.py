@@ -79,6 +79,7 @@ def test_a_flow_of_small_requests_does_not_starve_a_large_one():
     assert Reason.PREEMPTED in scheduler.reasons
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(**harness.SCRIPTS)
 def test_any_mix_keeps_every_tokens_memory_right(seed, lag):

@@ -60,8 +60,8 @@ def test_none_is_the_default_and_eos_ids_may_be_an_array(crowded):
 @pytest.mark.optimized
 def test_under_vmap(crowded):
     seeds = np.stack([SEEDS, SEEDS[::-1]])
-    for i, batch in enumerate(zip(*jax.vmap(crowded)(seeds), strict=True)):
-        assert all(map(np.array_equal, batch, crowded(seeds[i])))
+    for i, batch in enumerate(zip(*jax.tree.leaves(jax.vmap(crowded)(seeds)), strict=True)):
+        assert all(map(np.array_equal, batch, jax.tree.leaves(crowded(seeds[i]))))
 
 
 def test_seeds_can_have_64_bits(crowded, reference):
