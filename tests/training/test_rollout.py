@@ -245,7 +245,7 @@ def test_drafts_lower_for_a_gpu_with_x64_on(loaded, monkeypatch):
     with jax.enable_x64():
         traced = jax.jit(run).trace(weights, np.arange(4))
         assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert max(x.dtype.itemsize for x in traced.out_info) == 4
+    assert max(x.dtype.itemsize for x in jax.tree.leaves(traced.out_info)) == 4
 
 
 def test_it_traces_with_x64_on(loaded):
