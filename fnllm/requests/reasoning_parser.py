@@ -61,19 +61,13 @@ class ReasoningParser:
         if opening := next(filter(text.startswith, openings), None):
             self._unread, self.reasoning = text.removeprefix(opening), ""
             return ThinkingPhase.THINKING
-        return (
-            ThinkingPhase.ANSWER if last or not any(x.startswith(text) for x in openings) else None
-        )
+        return self._answer_unless_begun(openings, last)
 
     def _read_header(self, last: bool) -> ThinkingPhase | None:
         format, text = self._format, self._unread
         starts = format.channel, " to="
         if not text.startswith(starts):
-            return (
-                ThinkingPhase.ANSWER
-                if last or not any(x.startswith(text) for x in starts)
-                else None
-            )
+            return self._answer_unless_begun(starts, last)
         header, end, rest = text.partition(format.message)
         if not end:
             return None
@@ -84,6 +78,11 @@ class ReasoningParser:
             self.reasoning, self._newlines = self.reasoning or "", "\n"
             return ThinkingPhase.THINKING
         return ThinkingPhase.ANSWER
+
+    def _answer_unless_begun(self, marks: tuple[str, ...], last: bool) -> ThinkingPhase | None:
+        """None while the unread text could still grow into one of the marks."""
+        may_grow = not last and any(x.startswith(self._unread) for x in marks)
+        return None if may_grow else ThinkingPhase.ANSWER
 
     def _add_reasoning(self, text: str) -> None:
         if visible := text.rstrip("\n"):

@@ -126,7 +126,8 @@ class OpenAiForm:
     def start(self, engine: Engine) -> None:
         if engine.tokenizer is None:
             raise InputError("OpenAI's batch form needs a tokenizer; give no --skip_tokenizer_init")
-        self._engine, self._served = engine, list[ServedModels]()
+        self._engine = engine
+        self._served: ServedModels | None = None
 
     def prompt_digest(self, request: OpenAiRequest, adapter: LoraRequest | None) -> str:
         return identity.digest(self._parse(request, adapter).prompts)
@@ -139,7 +140,7 @@ class OpenAiForm:
         parts: Identity,
     ) -> "_ReplyJob":
         parsed = self._parse(request, adapter)
-        return _ReplyJob(self._engine, self._served[0], self.loop, request, parsed, parts)
+        return _ReplyJob(self._engine, self._models(adapter), self.loop, request, parsed, parts)
 
     def failure(self, row: OpenAiRequest | BadRow, error: Exception) -> JsonObject:
         if isinstance(error, ContextLengthError) and isinstance(row, OpenAiRequest):
@@ -152,9 +153,12 @@ class OpenAiForm:
     def _parse(
         self, request: OpenAiRequest, adapter: LoraRequest | None
     ) -> GenerationRequest | PoolingRequest:
-        if not self._served:  # Every row has the same adapter.
-            self._served.append(_OneModel(self._engine, self.options, adapter))
-        return _READERS[request.url](self._served[0], 0, dict(request.body))
+        return _READERS[request.url](self._models(adapter), 0, dict(request.body))
+
+    def _models(self, adapter: LoraRequest | None) -> ServedModels:
+        """Made for the first row, since every row has the same adapter."""
+        self._served = self._served or _OneModel(self._engine, self.options, adapter)
+        return self._served
 
 
 class _ReplyJob:
