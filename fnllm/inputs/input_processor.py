@@ -76,9 +76,8 @@ class InputProcessor:
         self.tokenizer, self.vocab_size, self.limit = tokenizer, model.vocab_size, max_model_len
         self.decoder_start = [model.decoder_start] if model.encoder else []
         self.chat = None if tokenizer is None else ChatRenderer(tokenizer, options)
-        self.bad_word_ids = functools.lru_cache(8)(
-            self._bad_word_ids
-        )  # A call's prompts share them.
+        # The prompts of one call usually have the same words.
+        self.bad_word_ids = functools.lru_cache(8)(self._bad_word_ids)
 
     def encode(self, prompt: Any, *, to_extend: bool = True, keep: int | None = None) -> list[int]:
         """With `keep`, only so many of the last tokens. As in vLLM, a text keeps its BOS."""

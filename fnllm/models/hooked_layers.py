@@ -120,7 +120,7 @@ def _run_hook(
     stream = _stream(adder, backend, differentiable, live, state)
     own = sequence if len(arrays.input) > 1 else jnp.zeros_like(sequence)
     args = arrays.constants, jnp.asarray(arrays.input), stream, position, own
-    result = derivatives.constant(_exact, spec, backend, live, *args)
+    result = derivatives.constant(_map_over_tokens, spec, backend, live, *args)
     if differentiable:
         plain = jax.vmap(_of_token(spec, arrays.constants))(stream, position, args[1][own])
         result = derivatives.with_gradient_of(result, plain)
@@ -142,7 +142,7 @@ def _of_token(spec: HookSpec, constants: Constants) -> HookFn:
     return call
 
 
-def _exact(
+def _map_over_tokens(
     spec: HookSpec,
     backend: Backend,
     live: Int,

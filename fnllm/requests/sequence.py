@@ -165,7 +165,7 @@ class Sequence:
         """If it is scored whole, it borrows the scores that others have, and lends the rest."""
         if not self.scores_from:
             self.shared_scores = cache.share(self, self.arrival(0).scope.tobytes(), self.prompt)
-            # Its KV match ends at the last token that it borrows, which is one short of a page.
+            # Its KV match ends at the last token that it borrows, one short of a block's end.
             self.scores_from, self.whole_pages = self.shared_scores.borrowed, False
 
     def forget_scores(self) -> None:

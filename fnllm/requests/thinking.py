@@ -43,7 +43,7 @@ class Thinking:
         phase = thinking_formats.phase_after(prompt, format, self._added, self._decode)
         phase = phase or (ThinkingPhase.ANSWER if grammar else ThinkingPhase.START)
         added, has_block = self._added, phase is not ThinkingPhase.ANSWER
-        if self._names(params, format.closing):  # The grammar has the block in it.
+        if self._grammar_has_tag(params, format.closing):  # The grammar has the block in it.
             if budget is not None:
                 raise InputError("thinking_token_budget cannot go with a grammar of the thinking")
             # It may spell the tag with ordinary tokens, so those end the block too.
@@ -51,7 +51,7 @@ class Thinking:
         marked, hides = format.marked(added), has_block and grammar is not None
         # A trace takes a request with a budget for a masked one, even if it has no block.
         if hides or (budget is not None and not grammar):
-            has_headers = self._names(params, format.channel)
+            has_headers = self._grammar_has_tag(params, format.channel)
             headers = () if has_headers else _headers(marked, grammar is not None)
             left = math.inf if budget is None else budget
             matcher = ThinkingMatcher(self._vocabulary, marked, grammar, headers, left, phase)
@@ -74,7 +74,7 @@ class Thinking:
     def _decode(self, ids: Sequence[int]) -> str:
         return self._decoder.decode(ids, skip_special_tokens=False)
 
-    def _names(self, params: SamplingParams, mark: str) -> bool:
+    def _grammar_has_tag(self, params: SamplingParams, mark: str) -> bool:
         """Whether the request has a grammar or a regex with the tag which `mark` begins with."""
         constraint = params.structured_outputs or {}
         source = constraint.get("grammar") or constraint.get("regex", "")

@@ -26,31 +26,31 @@ def enforceable(text: str) -> JsonObject:
     """The schema that the text is, or one a little narrower."""
     root = json.loads(text)
     for schema in subschemas(root, root):
-        _drop_notes(schema)
+        _drop_annotations(schema)
     constraints.check("the schema", {"json": root})  # Which bounds the work below.
     for schema in list(subschemas(root, root)):
         object_keys.replace_property_names(schema, root)
     object_keys.close_objects(root)
     for schema in list(subschemas(root, root)):
-        _mend_string(schema)
-        _mend_array(schema)
-        _mend_union(schema, root)
+        _rewrite_string(schema)
+        _rewrite_array(schema)
+        _rewrite_union(schema, root)
         _check_constants([schema.get("const"), schema.get("enum")])
         if "type" in schema and schema.get("nullable") is True:
             schema["type"] = types(schema)
         for key in _BOUNDS:
-            _mend_bound(schema, key)
+            _rewrite_bound(schema, key)
     return root
 
 
-def _drop_notes(schema: JsonObject) -> None:
+def _drop_annotations(schema: JsonObject) -> None:
     """Clients write null for a keyword that they did not set."""
     for key, value in list(schema.items()):
         if key in _ANNOTATIONS or (value is None and key not in ("const", "enum")):
             del schema[key]
 
 
-def _mend_string(schema: JsonObject) -> None:
+def _rewrite_string(schema: JsonObject) -> None:
     format, pattern = schema.get("format"), schema.get("pattern")
     if format == "email" and isinstance(pattern, str):
         schema["pattern"] = pattern.replace(_EMAIL_LOOKAHEAD, "")
@@ -60,12 +60,12 @@ def _mend_string(schema: JsonObject) -> None:
             schema["allOf"] = [*as_list(schema.get("allOf")), {"pattern": f"^({expression})$"}]
 
 
-def _mend_array(schema: JsonObject) -> None:
+def _rewrite_array(schema: JsonObject) -> None:
     if schema.pop("uniqueItems", False) and schema.get("maxItems") not in (0, 1):
         raise InputError("no grammar can enforce uniqueItems; ask for a list in place of a set")
 
 
-def _mend_union(schema: JsonObject, root: JsonObject) -> None:
+def _rewrite_union(schema: JsonObject, root: JsonObject) -> None:
     if isinstance(branches := schema.get("anyOf"), list):
         # zod writes "undefined" as a branch that nothing fits.
         branches = [x for x in branches if x != {"not": {}}]
@@ -110,7 +110,7 @@ def _check_constants(pending: list[Any]) -> None:
                 raise InputError(f"{x} would be rounded, as it is beyond 2**53; make it a string")
 
 
-def _mend_bound(schema: JsonObject, key: str) -> None:
+def _rewrite_bound(schema: JsonObject, key: str) -> None:
     exclusive, inward = _BOUNDS[key]
     # In draft 4 and OpenAPI 3.0, the exclusive keyword is a flag on the inclusive one.
     if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and key in schema:

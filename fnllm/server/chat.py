@@ -74,8 +74,8 @@ class _ChatChoice:
 
     def write(self, update: Update) -> JsonObject | None:
         body, (text, calls) = self._body, self._parse(update)
-        is_news = text or calls or update.reasoning or update.completion
-        if not (is_news or body.logprobs or body.return_token_ids):
+        has_output = text or calls or update.reasoning or update.completion
+        if not (has_output or body.logprobs or body.return_token_ids):
             return None
         # A stream has opened with the role.
         message: JsonObject = {} if body.stream else {"role": "assistant"}

@@ -75,13 +75,13 @@ def render_chat(
     if format:
         messages = prompts.with_own_ids(messages, format)
         if tools and "tools" not in model.template.variables and format.places_tools:
-            functions_of(tools)
+            functions_of(tools)  # Refuses a malformed tool.
             added = added_tokens(served.tokenizer)
             messages, tools = prompts.with_tools_as_text(messages, tools, format, added), None
     variables = _effort(body, model.template) | _kwargs(served, body)
     keywords: JsonObject = {"adapter": model.adapter, "generates": generates, "params": params}
     keywords["chat_template_kwargs"] = variables
-    while True:  # Each handler takes away its own cause.
+    while True:  # Each handler removes the cause of its error, so it runs at most once.
         try:
             return served.render(messages, tools=tools, **keywords)
         except IgnoredCallsError:

@@ -52,7 +52,9 @@ def test_an_accelerator_gives_a_hook_one_shape_in_every_step(tiny):
 
     def run(n):
         args = 0, own.constants, np.float32([[1], [-2]]), *(x[-n:] for x in by_token)
-        return jax.jit(hooked_layers._exact, static_argnums=(0, 1))(spec, Backend.PALLAS, *args)
+        return jax.jit(hooked_layers._map_over_tokens, static_argnums=(0, 1))(
+            spec, Backend.PALLAS, *args
+        )
 
     every, (state, position, sequence) = run(len(LOGITS)), (x[-2] for x in by_token)
     assert np.array_equal(run(8), every[-8:]) and sequence == 1

@@ -32,7 +32,8 @@ from fnllm.scheduler.plan import Batch, Copies
 from fnllm.scheduler.state import Rows, SchedulerState, use_by
 
 ByRow = Int32[Array, " rows"]
-CONTINUATION = 24  # The last tokens that are taken for one, in a row that is scored whole.
+# A row that is scored whole states no context, so all but its last so many tokens count as one.
+CONTINUATION_TOKENS = 24
 
 
 def snapshot_positions(
@@ -56,7 +57,8 @@ def next_points(config: SchedulerConfig, state: SchedulerState) -> tuple[ByRow, 
 
 def context_ends(config: SchedulerConfig, rows: Rows) -> ByRow:
     """A scored row's second branch point, where other continuations of its context will start."""
-    end = jnp.where(rows.reusable > 0, rows.reusable, jnp.maximum(rows.length - CONTINUATION, 0))
+    assumed = jnp.maximum(rows.length - CONTINUATION_TOKENS, 0)
+    end = jnp.where(rows.reusable > 0, rows.reusable, assumed)
     return config.points.branch * rows.scored * (end - end % config.page_size)
 
 

@@ -20,13 +20,13 @@ _QUOTE = '<|"|>'
 _PYTHON_STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
 _AS_JSON = {"=": ": ", ":": ": ", ",": ", ", "(": "{", ")": "}", **PYTHON_CONSTANTS}
 _OF_NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
-_IN_GEMMAS = {
+_GEMMA_KEYWORDS = {
     *("type", "enum", "const", "anyOf", "allOf", "$defs", "$schema", *_OF_NUMBERS),
     *("minLength", "maxLength", "pattern", "format"),
     *("items", "prefixItems", "minItems", "maxItems"),
     *("properties", "required", "additionalProperties"),
 }
-_NOT_IN_GEMMAS = {"patternProperties", "minProperties", "maxProperties"}
+_GEMMA_UNSUPPORTED = {"patternProperties", "minProperties", "maxProperties"}
 
 
 class PythonArguments:
@@ -69,7 +69,7 @@ class GemmaArguments:
         if dump(_QUOTE)[1:-1] in dump(schema):
             raise ValueError(f"its parameters have {_QUOTE}")
         rule = _GemmaRules(schema, lark).value([schema])
-        if all(x.keys() <= _IN_GEMMAS for x in subschemas(schema, schema)):
+        if all(x.keys() <= _GEMMA_KEYWORDS for x in subschemas(schema, schema)):
             return rule
         # No text fits the second. It has llguidance refuse what it does in the other formats.
         return f"({rule} | {NOTHING} {matching(schema)})"
@@ -93,7 +93,7 @@ class _GemmaRules:
 
     def _choices(self, option: Alternative) -> list[str]:
         lark, parts, types = self._lark, option.parts, option.types
-        if unsupported := _NOT_IN_GEMMAS.intersection(key for x in parts for key in x):
+        if unsupported := _GEMMA_UNSUPPORTED.intersection(key for x in parts for key in x):
             raise ValueError(f"its parameters have {min(unsupported)}")
         listed = [x for x in option.values or () if option.admits(x) and not isinstance(x, str)]
         choices = [lark.text(GemmaArguments().write(x)) for x in listed]

@@ -33,7 +33,7 @@ class StreamParser:
     def __init__(self, format: Format, functions: Mapping[str, Schema], added: AddedTokens) -> None:
         self._format, self._functions, self._added = format, functions, added
         self._opening, self._closing = added.mark(format.opening), added.mark(format.closing)
-        self._moves = _moves(format, added)
+        self._transitions = _transitions(format, added)
         self._markup = set(STAND_IN.findall(added.mark(_markup(format))))
         self._state = "content" if format.opening else "start"
         self._unread = ""  # What may be the beginning of a mark.
@@ -55,11 +55,11 @@ class StreamParser:
         if self._state == "start" and text.strip():
             self._state = "call" if text.lstrip().startswith("{") else "content"
         position = 0
-        while (moves := self._moves.get(self._state, {})) and (
+        while (moves := self._transitions.get(self._state, {})) and (
             mark := re.compile("|".join(map(re.escape, moves))).search(text, position)
         ):
             yield from self._take(text[position : mark.start()])
-            yield from self._move(mark[0], moves[mark[0]])
+            yield from self._transition(mark[0], moves[mark[0]])
             position = mark.end()
         rest = text[position:]
         cut = len(rest) - (0 if last else max((overlap(rest, x) for x in moves), default=0))
@@ -72,12 +72,12 @@ class StreamParser:
         else:
             self._call.append(text)
 
-    def _move(self, mark: str, state: str) -> Iterator[Piece]:
+    def _transition(self, mark: str, state: str) -> Iterator[Piece]:
         if state == "opened":
             yield from self._end_block()
         self._call.append(mark)
         if state == "content":
-            yield from self._settle()
+            yield from self._parse_block()
         self._state = "call" if state == "opened" else state
 
     def _finish(self) -> Iterator[Piece]:
@@ -87,9 +87,9 @@ class StreamParser:
 
     def _end_block(self) -> Iterator[Piece]:
         """Any block that lacks its closing tag is left unfinished."""
-        yield from [self._content(self._release())] if self._closing else self._settle()
+        yield from [self._content(self._release())] if self._closing else self._parse_block()
 
-    def _settle(self) -> Iterator[Piece]:
+    def _parse_block(self) -> Iterator[Piece]:
         text = self._release()
         body = text.removeprefix(self._opening).removesuffix(self._closing)
         try:
@@ -113,7 +113,7 @@ class StreamParser:
         return "".join(before) + visible
 
 
-def _moves(format: Format, added: AddedTokens) -> dict[str, dict[str, str]]:
+def _transitions(format: Format, added: AddedTokens) -> dict[str, dict[str, str]]:
     """For each state, the marks that matter in it and where they lead. No tag ends a value."""
     if not format.opening:
         return {}

@@ -108,7 +108,8 @@ def verify(
                 if why := x.obstacle(setup.layout) or unused.get(x.kernel):
                     yield _not_applicable(x, why)
                     continue
-                own = _with_hooks(model, setup) if x.hooks else references  # One engine at a time.
+                # Before the disturbed engine starts, so that only one engine holds memory.
+                own = _references_with_hooks(model, setup) if x.hooks else references
                 engine = engine or stack.enter_context(started(model, setup.disturbed(*switches)))
                 if x.needs_weights:
                     yield _check_with_weights(engine, references, x, model, options)
@@ -119,7 +120,7 @@ def verify(
             yield _check_pooling(engine, task, setup.prompts, vectors)
 
 
-def _with_hooks(model: hub.ModelName, setup: Setup) -> list[Completion]:
+def _references_with_hooks(model: hub.ModelName, setup: Setup) -> list[Completion]:
     """The reference runs. Only the processed logprobs of a sample show a processor's bits."""
     mode: Any = {"logprobs_mode": "processed_logprobs"}
     params = [dataclasses.replace(x, **mode) if x.temperature else x for x in setup.params]
