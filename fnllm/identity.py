@@ -49,8 +49,13 @@ _CONFIG_NOTES = {
 }
 
 
-def of_model(config: DeviceConfig, weights: Weights) -> Identity:
-    """All that the logits of given token ids depend on. It reads every weight."""
+def of_weights(config: DeviceConfig, weights: Weights) -> str:
+    """It reads every weight."""
+    return checksum(config.model, without_draft(weights), _product_dtype(config))
+
+
+def of_model(config: DeviceConfig, weights: str) -> Identity:
+    """All that the logits of given token ids depend on. `weights` is from `of_weights`."""
     return {
         "fnllm": VERSION,
         "JAX": jax.__version__,
@@ -62,16 +67,16 @@ def of_model(config: DeviceConfig, weights: Weights) -> Identity:
         "page_size": config.layout.page_size,
         "tensor_parallel_size": config.model.devices,
         "architecture": _architecture(config.model),
-        "weights": checksum(config.model, without_draft(weights), _product_dtype(config)),
+        "weights": weights,
     }
 
 
-def of_drafts(config: DeviceConfig, weights: Weights) -> Identity:
+def of_drafts(config: DeviceConfig, draft_weights: Weights) -> Identity:
     """Drafts change no result, but they are in the pages that workers exchange."""
     drafts = [x.model for x in config.model_layouts[1:]]
     dtype = _product_dtype(config)
     return {
-        "draft_model": [[_architecture(x), checksum(x, weights["draft"], dtype)] for x in drafts],
+        "draft_model": [[_architecture(x), checksum(x, draft_weights, dtype)] for x in drafts],
         # A recurrent state has room for the drafts' inputs.
         "speculative_tokens": config.drafts if config.layout.recurrent else None,
     }

@@ -93,3 +93,31 @@ class Layout:
         """The longest request that so many units hold, up to `most` tokens."""
         lengths = range(1, most + 1)
         return bisect.bisect_right(lengths, units, key=lambda x: self.units_for(x, chunk))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayoutSlice(Layout):
+    """A pipeline stage's arena, which has a run of the sheets of each page. A depth may be 0.
+
+    It has the whole layout's units, with the same pages in each. So one scheduler serves all the
+    stages, and a unit here must be large enough for whichever pool takes most.
+    """
+
+    whole: Layout
+    starts: tuple[int, ...]  # Of those runs, within the whole pages of each pool.
+    alignment: int  # A unit is a multiple of so many sheets.
+
+    @property
+    def unit_sheets(self) -> int:
+        most = max(map(operator.mul, self.pages_per_unit, self.depths))
+        return ceil_div(most, self.alignment) * self.alignment
+
+    @property
+    def pages_per_unit(self) -> tuple[int, ...]:
+        return self.whole.pages_per_unit
+
+    def own_sheets(self, pool: int, sheets: np.ndarray) -> np.ndarray:
+        """Where the pages begin here that begin at `sheets` in the whole layout."""
+        unit, within = np.divmod(sheets, self.whole.unit_sheets)
+        own = unit * self.unit_sheets + within // self.whole.depths[pool] * self.depths[pool]
+        return np.where(sheets == OUT_OF_RANGE, sheets, own)

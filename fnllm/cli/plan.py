@@ -59,7 +59,7 @@ class MachineOptions(Options, frozen=True):
     local_ranks: int | None = option(
         None,
         integer(1, 2**20),
-        "The devices in use on each host: tensor_parallel_size over the hosts.",
+        "The devices in use on each host: those of all the stages, over the hosts.",
     )
 
     def model_post_init(self, context: object, /) -> None:
@@ -97,7 +97,8 @@ def _with_model(values: flags.FlagValues, sizes: JsonObject, target: MachineOpti
         model, machine = loader.read_model(hub.find(name), options.quantization), _machine(target)
     if target.local_ranks is None:
         hosts = len(target.host_available or [None])
-        machine = machine.among(ceil_div(options.tensor_parallel_size, hosts))
+        devices = options.tensor_parallel_size * options.pipeline_parallel_size
+        machine = machine.among(ceil_div(devices, hosts))
     is_known = machine.on_cpu or machine.device_memory != "unknown"
     if not (is_known or options.kv_cache_memory_bytes):
         raise InputError("the GPU's memory is unknown; give --device_memory or --device_quota")

@@ -17,6 +17,7 @@ from fnllm.models.checkpoint.loader import check_dtype, check_load_format
 from fnllm.models.hooks import Hook, check_hooks
 from fnllm.models.lora.lora_slots import MOST_RANK
 from fnllm.option_models import Converted, Requirement, check_of, declared, option, refuse_unknown
+from fnllm.platforms import Platform
 from fnllm.sampling.logits_processors import Processor
 from fnllm.scheduler.policies import POLICIES, Policy
 from fnllm.validation import JsonObject, boolean, instance_of, integer, number, one_of, show, size
@@ -48,6 +49,10 @@ _ADAPTERS = Requirement(lambda x: x.max_loras, "max_loras 0")
 _REBALANCING = Requirement(lambda x: x.enable_rebalancing, "enable_rebalancing off")
 _TOKENIZER = Requirement(lambda x: not x.skip_tokenizer_init, "skip_tokenizer_init")
 _WORKERS = Requirement(lambda x: x.transfers_kv, "no prefill_workers")
+_PEERS = Requirement(
+    lambda x: x.transfers_kv or x.pipeline_parallel_size > 1,
+    "no prefill_workers, and no pipeline_parallel_size",
+)
 _BUFFER = Requirement(lambda x: x.max_tokens_in_buffer, "no max_tokens_in_buffer")
 _SHADOW = Requirement(lambda x: x.shadow is not None, "no shadow")
 _LONGEST_WAIT = 2_000_000  # Seconds: what a difference of int32 milliseconds can hold.
@@ -68,6 +73,11 @@ class SizeOptions(StepOptions, frozen=True):
     )
     tensor_parallel_size: int = option(
         1, integer(1, 1024), "The devices that share the model, its experts and its KV."
+    )
+    pipeline_parallel_size: int = option(
+        1,
+        integer(1, 64),
+        "The stages that divide the layers, each on devices of its own.",
     )
     page_size: int | None = option(
         None, integer(1, 1024), "Tokens per KV page: 16 on a CPU, or 64."
@@ -184,7 +194,7 @@ class EngineOptions(SizeOptions, frozen=True):
         _TOKENIZER,
     )
     transfer_host: str = option(
-        LOOPBACK, validators.host, "The address at which other workers reach this one.", _WORKERS
+        LOOPBACK, validators.host, "The address at which other workers reach this one.", _PEERS
     )
     transfer_timeout: float = option(
         60, number(0.001, _LONGEST_WAIT), "Seconds after which a transfer is given up.", _WORKERS
@@ -220,6 +230,13 @@ class EngineOptions(SizeOptions, frozen=True):
         _SHADOW,
     )
     shadow_stop: bool = option(False, boolean, "Stop comparing at the first difference.", _SHADOW)
+
+    def commit_lag(self, platform: Platform) -> int:
+        """The steps that are in flight while the next one is planned."""
+        return self.pipeline_parallel_size - 1 + self.overlaps(platform)
+
+    def overlaps(self, platform: Platform) -> bool:
+        return platform.overlap if self.overlap is None else self.overlap
 
 
 class PrefillOptions(EngineOptions, frozen=True):

@@ -162,6 +162,10 @@ class Config:
     user: UserFunctions = dataclasses.field(default_factory=UserFunctions)
     hidden_states: tuple[int, ...] = ()  # The layers that `step` reads, as the user numbers them.
 
+    def of_slice(self, part: Model) -> "Config":
+        """For one stage of a pipeline."""
+        return dataclasses.replace(self, device=self.device.of_slice(part))
+
     def with_user(self, user: UserFunctions) -> "Config":
         device = dataclasses.replace(self.device, user=user.code)
         return dataclasses.replace(self, device=device, user=user)

@@ -1,5 +1,7 @@
 """The engine's loop. Each step receives events, schedules, executes and commits."""
 
+import collections
+import functools
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +22,7 @@ from fnllm.requests.sequence import Sequence
 from fnllm.runtime import weight_update
 from fnllm.runtime.model_runner import ModelRunner, PendingStep, StepResult
 from fnllm.runtime.multihost import SingleHost
+from fnllm.runtime.pipeline.runner import PipelineRunner
 from fnllm.runtime.request_table import RequestTable
 from fnllm.runtime.scheduler_runner import SchedulerOutput, SchedulerRunner
 from fnllm.scheduler.decisions import GIVEN_UP, SENT_BACK, Reason, among
@@ -64,12 +67,13 @@ class EngineCore:
     def __init__(
         self,
         scheduler: SchedulerRunner,
-        model_runner: ModelRunner,
-        overlap: bool,
+        model_runner: ModelRunner | PipelineRunner,
+        lag: int,
         history: RequestHistory,
         hosts: SingleHost,
         weight_version: int,
     ) -> None:
+        """A step is committed `lag` steps after it is dispatched."""
         self.scheduler, self.model_runner, self.hosts = scheduler, model_runner, hosts
         self.kv_connector: KvConnector | None = None
         self.table = RequestTable[Sequence](scheduler.config)
@@ -77,13 +81,15 @@ class EngineCore:
         self.history = history
         self.idle = False  # Whether the last step left nothing to do but to wait for others.
         self.known_identity: Identity | None = None
+        # How many batches were dispatched while so many earlier ones were in flight.
+        self.batches_by_lead = collections.Counter[int]()
         self._sequences = self.table.by_row
         self._starvation = StarvationCheck(scheduler.config.policy)
         self._score_cache = ScoreCache(scheduler.config.page_size)
         self._masks = model_runner.mask_runner
         self._late_rows: set[int] = set()  # Those that the scheduler takes for late.
-        self._overlap = overlap
-        self._in_flight: PendingStep | None = None
+        # The last `lag` steps, oldest first, with None for one that computed nothing.
+        self._in_flight = collections.deque[PendingStep | None]([None] * lag)
         self._weight_version = WeightVersion(number=weight_version)  # Of the model's own weights.
         self._updated_adapters: dict[str, LoraRequest] = {}  # The latest under each name.
         self._began = time.monotonic_ns()
@@ -95,7 +101,7 @@ class EngineCore:
     def _step(self, timeout: float) -> CoreOutputs:
         outputs = CoreOutputs([], [])
         arrived = self._receive()
-        in_flight = set(self._in_flight.rows.tolist() if self._in_flight else ())
+        in_flight = {row for x in self._in_flight if x for row in x.rows.tolist()}
         late = self._masks.prepare(in_flight)
         clock, late_anywhere = self.hosts.meet(self._milliseconds(), late)
         self._send_mask_events(late_anywhere)
@@ -106,8 +112,11 @@ class EngineCore:
         self._record(scheduled, clock, began)
         self._fail_stuck(scheduled, clock, outputs)
         self._wait_if_idle(scheduled, pending, timeout)
-        if self._overlap:  # Commit the step before, while this one runs.
-            earlier, pending, self._in_flight = self._in_flight, None, pending
+        if pending:
+            self.batches_by_lead[sum(map(bool, self._in_flight))] += 1
+        if self._in_flight:  # Commit an earlier step, while this one runs.
+            self._in_flight.append(pending)
+            earlier, pending = self._in_flight.popleft(), None
             if earlier:
                 self._commit(earlier, outputs)
         if missed := self._masks.take_missed():  # Their results of this step will not count.
@@ -117,10 +126,11 @@ class EngineCore:
         return outputs
 
     def commit_in_flight(self) -> CoreOutputs:
-        """Waits for the step that overlap has left running, if any, and schedules no other."""
-        outputs, pending, self._in_flight = CoreOutputs([], []), self._in_flight, None
-        if pending:
-            self.hosts.watched(lambda: self._commit(pending, outputs))
+        """Waits for the steps that overlap or a pipeline has left running, and schedules none."""
+        outputs, running = CoreOutputs([], []), self._in_flight
+        self._in_flight = collections.deque([None] * len(running))
+        for pending in filter(None, running):
+            self.hosts.watched(functools.partial(self._commit, pending, outputs))
         return outputs
 
     def weight_version(self, adapter: LoraRequest | None) -> int:
@@ -198,8 +208,8 @@ class EngineCore:
     def identity(self) -> Identity:
         """The model's identity. The weights are read once for each version."""
         if self.known_identity is None:
-            model = self.model_runner.config.device, self.model_runner.base_weights
-            self.known_identity = self.collective(of_model, *model)
+            weights = self.collective(self.model_runner.checksum)
+            self.known_identity = of_model(self.model_runner.config.device, weights)
         return self.known_identity
 
     def now(self) -> int:
@@ -278,7 +288,7 @@ class EngineCore:
         self, scheduled: SchedulerOutput, pending: PendingStep | None, timeout: float
     ) -> None:
         decisions = scheduled.decisions
-        self.idle = not (pending or self._in_flight or _MOVES_ON[decisions.reason].any())
+        self.idle = not (pending or any(self._in_flight) or _MOVES_ON[decisions.reason].any())
         if self.idle and self._masks.is_busy:
             self._masks.wait(MASK_WAIT_SECONDS)
         elif self.idle and self.kv_connector and not self._late_rows:
@@ -291,6 +301,7 @@ class EngineCore:
         runs = self.scheduler.commit(pending.scheduled.batch, sampled.progress)
         rows = dict(zip(runs, pending.batch.row[runs].tolist(), strict=True))
         result = StepResult(pending.step, rows, pending.decisions, sampled, scores, states)
+        self.model_runner.commit(result)
         if states:
             read_states(result, self._sequences, self.model_runner.pool)
         now, stopped = self.seconds(), []
@@ -359,7 +370,7 @@ class EngineCore:
     def _flush(self) -> None:
         """Forgets all KV and recurrent states, in both tiers, and all scores."""
         self._score_cache.clear()
-        self.collective(self.model_runner.offloader.clear)
+        self.collective(self.model_runner.clear_host_tier)
         self.scheduler.flush(outdated=list(self._sequences))
 
     def _with_earlier(self, adapter: LoraRequest) -> list[Sequence]:

@@ -1,10 +1,12 @@
 """Finds the model that an Engine is given, and puts its weights on the devices."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -30,12 +32,34 @@ from fnllm.models.weights import dummy_weights, in_floats, matrix_dtype, nbytes,
 from fnllm.runtime import weight_update
 from fnllm_kernels import Backend
 
+Part = Callable[[Model], Model]  # Gives a pipeline stage's slice of a model.
+
 
 class ModelSource(NamedTuple):
     name: hub.ModelName
     model: Model
     weights: Weights | None  # The user's, to take in place of the checkpoint's.
     weight_version: int = 0
+    pipeline: tuple[Mesh, ...] = ()  # Each stage's devices, if there are several stages.
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """All the devices, if there are several."""
+        return meshes.union(self.pipeline) if self.pipeline else self.model.mesh
+
+    @property
+    def local_stages(self) -> dict[int, Mesh]:
+        """Those that have a device in this process, by rank."""
+        return {rank: x for rank, x in enumerate(self.pipeline) if x.local_devices}
+
+
+class LoadedModel(NamedTuple):
+    """The models are those of the files, which can overrule a config."""
+
+    model: Model
+    draft: Model | None
+    weights: Weights  # In a pipeline, only their types.
+    slices: Mapping[int, tuple[Model, Weights]] = {}  # Of a pipeline's local stages, by rank.
 
 
 def find(
@@ -44,7 +68,15 @@ def find(
     weights: Weights | None = None,
     mesh: Mesh | None = None,
 ) -> ModelSource:
-    mesh = _choose_mesh(model, mesh, options)
+    pipeline = _choose_pipeline(model, mesh, options)
+    if pipeline:  # The whole model stands on the first local stage, to be sized and checked.
+        mesh = next(x if x.size > 1 else None for x in pipeline if x.local_devices)
+    else:
+        mesh = _choose_mesh(model, mesh, options)
+    if options.transfers_kv and any(
+        x and x.is_multi_process for x in [pipeline and meshes.union(pipeline), mesh]
+    ):
+        raise InputError("a mesh of several processes cannot be a prefill worker, or use any")
     name: hub.ModelName
     if isinstance(model, Model):
         if weights is None:
@@ -56,7 +88,7 @@ def find(
         name = hub.at_revision(model, options.revision)
         spec = loader.read_model(hub.find(name), options.quantization if weights is None else None)
     if weights is None:
-        return ModelSource(name, spec.on_mesh(mesh), None)
+        return ModelSource(name, spec.on_mesh(mesh), None, pipeline=pipeline)
     if options.load_format == "dummy":
         raise InputError("give weights or load_format dummy, but not both")
     if options.children:
@@ -64,7 +96,7 @@ def find(
     if not isinstance(model, Model) and isinstance(weights, Mapping):
         spec = loader.with_head(spec, "head" in weights)
     spec = spec.on_mesh(mesh)
-    return ModelSource(name, spec, weight_update.checked(spec, weights))
+    return ModelSource(name, spec, weight_update.checked(spec, weights), pipeline=pipeline)
 
 
 def unchanged(model: hub.ModelName | Model) -> contextlib.AbstractContextManager[None]:
@@ -74,11 +106,8 @@ def unchanged(model: hub.ModelName | Model) -> contextlib.AbstractContextManager
     return contextlib.nullcontext()
 
 
-def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | None, Weights]:
-    """Both models and their weights, once a plan from the configs has shown that they can fit.
-
-    The models are those of the files, which can overrule a config.
-    """
+def load(source: ModelSource, options: EngineOptions) -> LoadedModel:
+    """Once a plan from the configs has shown that the models can fit."""
     model, dtype = source.model, loader.resolve_dtype(options.dtype)
     backend = static.choose_backend(options.kernels, dtype, model)
     format = weight_formats.named(options.quantization)
@@ -87,32 +116,55 @@ def load(source: ModelSource, options: EngineOptions) -> tuple[Model, Model | No
         model = loader.unwidened(model, source.name)
     elif not widen and source.weights:
         model = model.with_matrix_dtype(matrix_dtype(model, source.weights))
-    devices = len(model.mesh.local_devices) if model.mesh else 1
-    machine = probe.read(which=meshes.first_device(model.mesh)).among(devices)
-    loaded = planner.after_loading(model, options, machine, devices)
+    devices = local_devices(source)
+    sharers = max(collections.Counter(devices).values())
+    machine = probe.read(which=devices[0]).among(len(devices), sharers)
+    loaded = planner.after_loading(model, options, machine, len(devices))
     planner.plan(model, options, [loaded], backend=backend)
     if backend is Backend.PALLAS:
         planner.check_kernels(model, options, machine)
 
-    def read(name: hub.ModelName, model: Model, mtp: bool = False) -> tuple[Model, Weights]:
+    def read(
+        name: hub.ModelName, model: Model, mtp: bool = False, part: Part | None = None
+    ) -> tuple[Model, Weights]:
         if options.load_format == "dummy":
             model = model if widen else loader.unwidened(model, name)
+            model = part(model) if part else model
             return model, dummy_weights(model, dtype, format)
-        return loader.read(name, dtype, model.mesh, options.quantization, widen, mtp)
+        return loader.read(name, dtype, model.mesh, options.quantization, widen, mtp, part)
 
+    def read_target(part: Part | None = None) -> tuple[Model, Weights]:
+        if source.weights is None:
+            return read(source.name, model, part=part)
+        own = part(model) if part else model
+        empty = weight_update.allocate(own, dtype, format)
+        return own, weight_update.overwrite(own, empty, own.own(source.weights))
+
+    if source.pipeline:
+        parts = {x: functools.partial(_slice, source.pipeline, x) for x in source.local_stages}
+        slices = {rank: read_target(x) for rank, x in parts.items()}
+        whole = slices[min(slices)][0].whole.on_mesh(model.mesh)
+        return LoadedModel(whole, None, weight_shapes(whole, dtype, format), slices)
     draft = planner.read_draft_model(model, options)
-    if source.weights is None:
-        model, weights = read(source.name, model)
-    else:
-        empty = weight_update.allocate(model, dtype, format)
-        weights = weight_update.overwrite(model, empty, source.weights)
+    model, weights = read_target()
     if draft:
         name = options.draft_model or source.name
         draft, draft_weights = read(name, draft.on_mesh(model.mesh), options.uses_mtp)
         if isinstance(draft, MtpHead) and source.weights is not None:
             draft_weights = weight_update.copy_lm_head(draft, draft_weights, model, source.weights)
         weights = weights | {"draft": draft_weights}
-    return model, draft, weights
+    return LoadedModel(model, draft, weights)
+
+
+def local_devices(source: ModelSource) -> list[meshes.Device]:
+    """This process's. A device is listed once for each pipeline stage that it holds."""
+    if source.pipeline:
+        return [x for stage in source.pipeline for x in stage.local_devices]
+    return source.model.local_devices
+
+
+def _slice(pipeline: tuple[Mesh, ...], rank: int, model: Model) -> Model:
+    return model.slices(len(pipeline))[rank].on_devices(pipeline[rank])
 
 
 def read_update(name: hub.ModelName, config: DeviceConfig) -> Weights:
@@ -175,7 +227,28 @@ def _choose_mesh(model: object, mesh: Mesh | None, options: EngineOptions) -> Me
         raise InputError("mesh differs from the one that the model was loaded with")
     if mesh and size not in (None, mesh.size):
         raise InputError(f"tensor_parallel_size is {size}, but the mesh has {mesh.size} devices")
-    mesh = mesh or (meshes.of_size(size) if size and size > 1 else None)
-    if mesh and mesh.is_multi_process and options.transfers_kv:
-        raise InputError("a mesh of several processes cannot be a prefill worker, or use any")
-    return mesh
+    return mesh or (meshes.of_size(size) if size and size > 1 else None)
+
+
+def _choose_pipeline(model: object, mesh: Mesh | None, options: EngineOptions) -> tuple[Mesh, ...]:
+    """The stages divide the user's mesh in its order, or else take the first devices."""
+    stages, each, given = (
+        options.pipeline_parallel_size,
+        options.tensor_parallel_size,
+        options.given(),
+    )
+    if stages == 1:
+        return ()
+    if isinstance(model, Model) and model.mesh:
+        raise InputError("with pipeline_parallel_size, load the model without a mesh")
+    if mesh is not None:
+        mesh = meshes.check("mesh", mesh)
+        each = given.get("tensor_parallel_size") or max(mesh.size // stages, 1)
+        if mesh.size != stages * each:
+            needed = f"{stages} stages of {each} device(s) need {stages * each}"
+            raise InputError(f"the mesh has {mesh.size} devices, but {needed}")
+    pipeline = meshes.of_pipeline(stages, each, mesh)
+    has_peers = options.transfers_kv or meshes.union(pipeline).is_multi_process
+    if "transfer_host" in given and not has_peers:
+        raise InputError("transfer_host has no effect with a single process and no prefill_workers")
+    return pipeline

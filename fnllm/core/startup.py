@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import os
 import socket
+from collections.abc import Iterable
 
 import jax
 
@@ -15,6 +16,7 @@ from fnllm.config.options import EngineOptions
 from fnllm.config.static import Config, StepOptions
 from fnllm.core import model_source
 from fnllm.core.engine_core import EngineCore
+from fnllm.core.model_source import LoadedModel
 from fnllm.device.user_functions import trace_functions
 from fnllm.errors import InputError, error_context
 from fnllm.inputs.chat_template import HfTokenizer
@@ -27,7 +29,9 @@ from fnllm.option_models import declared
 from fnllm.runtime import compile_cache, scheduler_overrides, weight_update
 from fnllm.runtime.layerwise import is_layerwise
 from fnllm.runtime.model_runner import ModelRunner
-from fnllm.runtime.multihost import SingleHost, joined
+from fnllm.runtime.multihost import MultiHost, SingleHost, joined
+from fnllm.runtime.pipeline.links import PipelineLinks
+from fnllm.runtime.pipeline.runner import PipelineRunner
 from fnllm.runtime.scheduler_runner import SchedulerRunner
 from fnllm.scheduler import transfers
 from fnllm.scheduler.config import TransferLimits
@@ -64,48 +68,77 @@ def start(
     """Loads, plans and allocates. `resources` will close the trace."""
     compile_cache.enable()
     options = options.replace(tensor_parallel_size=source.model.devices)
-    hosts = resources.enter_context(joined(source.model.mesh, options))
-    model, draft, weights = _load(source, options, hosts)
-    sizing = size(model, weights, options, hosts)
+    check_pipeline(options)
+    hosts = resources.enter_context(joined(source.mesh, options))
+    model, draft, weights, slices = _load(source, options, hosts)
+    sizing = size(model, weights, options, hosts, slices.values())
     config = configure(model, draft, weights, options, sizing)
     platform, kernels, trace = platforms.current(), str(config.device.backend), None
     log.info("%s kernels\n%s", kernels, sizing)
     if warning := static.kernel_warning(options.kernels, config.device.dtype, model):
         log.warning("%s", warning)
-    overlap = platform.overlap if options.overlap is None else options.overlap
+    if len(set(source.pipeline)) < len(source.pipeline):
+        devices = f"JAX has too few devices for {len(source.pipeline)} pipeline stages"
+        log.warning("%s, so stages share them and take turns", devices)
     shadow = scheduler_overrides.shadow_config(config.scheduler, options)
     scheduler = SchedulerRunner(config.scheduler, shadow, quick=not platform.optimize_scheduler)
-    buffers = sizing.transfer_buffer_bytes, sizing.pinned_bytes
-    runner = hosts.watched(
-        lambda: ModelRunner(config, weights, eos_ids, *buffers, scheduler.needed_at_start)
+    buffers, is_alone = (
+        (sizing.transfer_buffer_bytes, sizing.pinned_bytes),
+        not isinstance(hosts, MultiHost),
     )
-    resources.callback(runner.mask_runner.close)
+
+    def runner_of(config: Config, weights: Weights) -> ModelRunner:
+        return ModelRunner(config, weights, eos_ids, *buffers, is_alone, scheduler.needed_at_start)
+
+    def pipeline() -> PipelineRunner:
+        links = PipelineLinks(source.pipeline, hosts, options.transfer_host)
+        runners = {rank: runner_of(config.of_slice(x), own) for rank, (x, own) in slices.items()}
+        return PipelineRunner(config, runners, source.pipeline, links)
+
+    runner = hosts.watched(lambda: pipeline() if slices else runner_of(config, weights))
+    resources.callback(runner.close)
     scheduler.start()
     if options.trace:
         from fnllm.tracing import header, recorder  # pyarrow is slow to import.
 
         more = {"weights": source.weights is not None, "weight_version": source.weight_version}
         about = header.describe(
-            source.name, options, sizing, config.scheduler, kernels, overlap, more
+            source.name,
+            options,
+            sizing,
+            config.scheduler,
+            kernels,
+            options.overlaps(platform),
+            more,
         )
         decode = None if tokenizer is None else tokenizer.backend_tokenizer.decode
         trace = recorder.Recorder(options.trace, about, decode)
         resources.callback(trace.close)
     history = RequestHistory(config.scheduler.rows, trace)
-    return EngineCore(scheduler, runner, overlap, history, hosts, source.weight_version), sizing
+    lag = options.commit_lag(platform)
+    return EngineCore(scheduler, runner, lag, history, hosts, source.weight_version), sizing
+
+
+def check_pipeline(options: EngineOptions) -> None:
+    if options.pipeline_parallel_size > 1 and (options.num_scheduler_steps or 1) > 1:
+        raise InputError(
+            "num_scheduler_steps must be 1 with several pipeline stages, since each token returns "
+            "from the last stage to the first"
+        )
 
 
 def _load(
     source: model_source.ModelSource, options: EngineOptions, hosts: SingleHost
-) -> tuple[Model, Model | None, Weights]:
+) -> LoadedModel:
     """Checks that the processes of a mesh have the same versions, options and models."""
-    if not (source.model.mesh and source.model.mesh.is_multi_process):
+    if not (source.mesh and source.mesh.is_multi_process):
         return model_source.load(source, options)
     from fnllm.tracing import header
 
-    # Paths may differ. The identity has what is in them.
+    # Paths and addresses may differ. The identity has what is in the files.
     paths = {
         "trace": None,
+        "transfer_host": None,
         "tokenizer": None,
         "chat_template": None,
         "draft_model": bool(options.draft_model),
@@ -113,7 +146,7 @@ def _load(
     facts = header.versions() | identity.of_libraries() | header.to_json(vars(options)) | paths
     given = {"weights=": source.weights is not None, "weight_version": source.weight_version}
     hosts.require_equal(facts | given)
-    model, draft, weights = hosts.watched(lambda: model_source.load(source, options))
+    model, draft, *_ = loaded = hosts.watched(lambda: model_source.load(source, options))
     is_real = options.load_format != "dummy"
     digest = model_source.files_digest(source.name, model, is_real and source.weights is None)
     hosts.require_equal({"the model's files": digest})
@@ -122,14 +155,27 @@ def _load(
         hosts.require_equal({"the draft model's files": digest})
     if source.weights is not None:
         weight_update.require_same(hosts, model, source.weights)
-    return model, draft, weights
+    return loaded
 
 
-def size(model: Model, weights: Weights, options: EngineOptions, hosts: SingleHost) -> MemoryPlan:
+def size(
+    model: Model,
+    weights: Weights,
+    options: EngineOptions,
+    hosts: SingleHost,
+    slices: Iterable[tuple[Model, Weights]] = (),
+) -> MemoryPlan:
     """The plan, from every device's readings now that the weights are there and the arena not."""
-    loaded = nbytes(jax.block_until_ready(weights)) // model.devices
-    devices = model.mesh.local_devices if model.mesh else [None]
-    local = [vars(probe.read(loaded=loaded, which=x).among(len(devices))) for x in devices]
+    held = collections.defaultdict(list)  # By device, the bytes of each pipeline stage on it.
+    for part, own in list(slices) or [(model, weights)]:
+        for device in part.local_devices:
+            held[device].append(nbytes(jax.block_until_ready(own)) // model.devices)
+    ranks = sum(map(len, held.values()))
+    local = [
+        vars(probe.read(loaded=sum(sizes), which=device).among(ranks, len(sizes)))
+        for device, sizes in held.items()
+        for _ in sizes
+    ]
     processes, on_host = hosts.gather([socket.gethostname(), local]), collections.Counter[str]()
     for host, readings in processes:
         on_host[host] += len(readings)
@@ -173,8 +219,12 @@ def configure(
     burst = default_burst(model, nbytes(weights) // model.devices, platform)
     if is_layerwise(config.device.backend):
         burst = 1  # A burst is one program, which would take minutes to compile.
+    micro_batches = 1
+    if options.pipeline_parallel_size > 1:
+        burst, micro_batches = 1, 1 + options.commit_lag(platform)
     scheduler = dataclasses.replace(
         config.scheduler.with_burst(options.num_scheduler_steps or burst),
+        micro_batches=micro_batches,
         host_pages=sizing.host_pages,
         rebalance_after=after if options.enable_rebalancing and len(sizing.pages) > 1 else None,
         adapter_slots=options.max_loras,

@@ -20,7 +20,8 @@ LEAST_SAVED_BYTES = 2**31  # What a Hopper GPU reads in half a millisecond.
 
 def has_shared_layers(layout: Layout, backend: Backend) -> bool:
     """Only the Pallas kernels share reads, in layers with neither a window nor a latent."""
-    return backend.is_pallas and None in layout.windows and layout.parts == 2
+    has_layers = None in layout.windows and layout.depths[_full_attention_pool(layout)] > 0
+    return backend.is_pallas and has_layers and layout.parts == 2
 
 
 def supports_cascade(config: DeviceConfig, runs: int) -> bool:

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, PyTree
 
 from fnllm.arrays import OUT_OF_RANGE, arange, count, segment_ids, zeros
+from fnllm.device import pipeline
 from fnllm.device.cascade import page_ids
+from fnllm.device.pipeline import Activations, BatchTokens
 from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
 from fnllm.errors import InputError, error_context
 from fnllm.models import kv_layout, mtp, transformer
@@ -25,7 +27,7 @@ from fnllm_kernels.persistent import MAX_TOKENS as MAX_PERSISTENT_TOKENS
 
 TARGET, DRAFT = 0, 1  # The models, in the order of their layouts.
 
-Forward = Callable[..., tuple[DeviceState, HiddenStates, HiddenStates, Readings]]
+Forward = Callable[..., tuple[DeviceState, PyTree, PyTree, Readings]]
 
 
 def build_forward(
@@ -41,34 +43,43 @@ def build_forward(
     It returns the states to `sample` from, of each run's last certain token and then its drafts,
     and those of every token, for `score`. Last come the hooks' outputs, and the residual stream
     after the `readable` layers, or after those of them that a call wants.
+
+    In a pipeline, every stage but the first also takes the `Activations` that it has `received`.
+    Every stage but the last returns the next one's, and None, in place of the two kinds of states.
     """
     decoding |= tokens <= MAX_PERSISTENT_TOKENS  # That kernel has only the decode layout.
+    own_hooks = config.own_hooks
 
     def bind(which: int, layout: ModelLayout) -> tuple[int, Callable[..., PyTree], HookedLayers]:
         begin = functools.partial(_begin, config, which, tokens, decoding, cascade)
         layers = transformer.bind_layers(layout, config.backend, jit)
-        hooks, read = (config.user.hooks, readable) if which == TARGET else ((), ())
+        hooks, read = (tuple(own_hooks.values()), readable) if which == TARGET else ((), ())
         hooked = with_hooks(layout.model, config.backend, layers, hooks, read, jit)
         return which, jit(begin, donate=(1,)), hooked
 
     models = [bind(*x) for x in reversed(list(enumerate(_run_together(config))))]
-    end = jit(functools.partial(_end, config))
+    end = jit(functools.partial(_end, config)) if config.model.is_last else None
 
     def forward(
         weights: Weights,
         device: DeviceState,
         batch: Batch,
+        received: Activations | None = None,
         wanted: Collection[int] = readable,
         keep: Callable[[Array], PyTree] = lambda x: x,
-    ) -> tuple[DeviceState, HiddenStates, HiddenStates, Readings]:
+    ) -> tuple[DeviceState, PyTree, PyTree, Readings]:
         for which, begin, layers in models:
-            device, runs, row, metadata, state = begin(weights, device, batch)
+            device, computed, row, metadata, state = begin(weights, device, batch, received)
             args = weights_of(which, weights), device.tables, metadata, device.arena, state
-            arrays = device.user.hook_arrays if device.user and which == TARGET else ()
+            of_all = device.user.hook_arrays if device.user and which == TARGET else ()
+            arrays = tuple(x for i, x in enumerate(of_all) if i in own_hooks)
             read = wanted if which == TARGET else ()
             arena, state, readings = layers(*args, arrays, row, read, keep)
             device = device._replace(arena=arena)
-        last, every = end(weights, device, runs, state)
+        if end is None:
+            later = metadata.layer_embeddings[len(config.model.layers) :]
+            return device, Activations(computed, state, later), None, readings
+        last, every = end(weights, device, computed, state)
         return device, last, every, readings
 
     return forward
@@ -77,7 +88,7 @@ def build_forward(
 def is_persistent(config: DeviceConfig, weights: Weights, tokens: int) -> bool:
     """Whether `build_forward` puts some of the model's layers in the persistent kernel."""
     layers = transformer.layer_configs(config.model_layouts[TARGET], config.backend)
-    stops = [x.layer for x in config.user.hooks]
+    stops = [x.layer for x in config.own_hooks.values()]
     groups = transformer.launch_groups(layers, weights["layers"], tokens, True, stops)
     return len(groups) < len(layers)
 
@@ -210,21 +221,53 @@ def _begin(
     weights: Weights,
     device: DeviceState,
     batch: Batch,
-) -> tuple[DeviceState, Ragged, Int32[Array, " tokens"] | None, BatchMetadata, ResidualState]:
-    """With each token's row, if hooks need it."""
+    received: Activations | None,
+) -> tuple[
+    DeviceState, Ragged | BatchTokens, Int32[Array, " tokens"] | None, BatchMetadata, ResidualState
+]:
+    """With the runs, or all that a later pipeline stage needs, and each token's row for hooks."""
     if which == len(_run_together(config)) - 1:  # The first to run.
         device = add_pages(device, batch)
+    if received:
+        device, (runs, replay, keep, _) = pipeline.follow(device, received.tokens), received.tokens
+    else:
+        runs, replay, keep = _runs(which, device, batch, tokens)
+    lora_slot = batch.slot[:tokens] if which == TARGET else None
+    source_length = device.sequences.source_length[runs.row]
+    pages = page_ids(config.layout, device, runs) if cascade else None
+    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding, pages)
+    token_row = transformer.flatten(runs, tokens).row if config.user.hooks else None
+    if received:
+        tables = device.arena, device.tables, device.rope_tables[which]
+        args = config.model_layouts[which], config.backend, weights, *tables, forward_batch, tokens
+        metadata = transformer.batch_metadata(*args)
+        inputs = metadata._replace(layer_embeddings=received.layer_embeddings), received.state
+    else:
+        inputs = _embed(config, which, weights, device, forward_batch, tokens)
+    if config.model.is_last:
+        return device, runs, token_row, *inputs
+    if received:
+        return device, received.tokens, token_row, *inputs
+    computed = BatchTokens(runs, replay, keep, _token_ids(device, runs, tokens))
+    return pipeline.advance(device, computed), computed, token_row, *inputs
+
+
+def _runs(
+    which: int, device: DeviceState, batch: Batch, tokens: int
+) -> tuple[Ragged, Int32[Array, " runs"], Int32[Array, " runs"]]:
+    """With their `replay` and `keep`."""
     sequences, (row, live) = device.sequences, live_rows(device, batch, tokens)
     certain, drafts = live * (batch.size - batch.drafts)[:tokens], live * sequences.drafts[row]
     # A draft model that has just drafted has replayed already.
     replay = live * sequences.accepted[row] * ((which == TARGET) | (drafts == 0))
-    runs = Ragged(row, sequences.computed[row], certain + drafts)
-    lora_slot = batch.slot[:tokens] if which == TARGET else None
-    keep, source_length = replay + certain, sequences.source_length[row]
-    pages = page_ids(config.layout, device, runs) if cascade else None
-    forward_batch = ForwardBatch(runs, replay, keep, lora_slot, source_length, decoding, pages)
-    token_row = transformer.flatten(runs, tokens).row if config.user.hooks else None
-    return device, runs, token_row, *_embed(config, which, weights, device, forward_batch, tokens)
+    return Ragged(row, sequences.computed[row], certain + drafts), replay, replay + certain
+
+
+def _token_ids(
+    device: DeviceState, runs: Ragged, tokens: int, following: bool = False
+) -> Int32[Array, " tokens"]:
+    flat = transformer.flatten(runs, tokens)
+    return device.sequences.tokens[flat.row, flat.position + 1 if following else flat.position]
 
 
 def _embed(
@@ -236,9 +279,8 @@ def _embed(
     tokens: int,
     following: bool = False,
 ) -> tuple[BatchMetadata, ResidualState]:
-    flat = transformer.flatten(batch.runs, tokens)
     model = config.model_layouts[which], config.backend, weights_of(which, weights)
-    ids = device.sequences.tokens[flat.row, flat.position + 1 if following else flat.position]
+    ids = _token_ids(device, batch.runs, tokens, following)
     return transformer.embed(
         *model, device.arena, device.tables, device.rope_tables[which], batch, ids
     )

@@ -16,7 +16,8 @@ from fnllm.cache.layout import Layout
 from fnllm.device import sample_history
 from fnllm.device.sample_history import SampleHistory
 from fnllm.device.user_functions import UserCode, UserState
-from fnllm.models import rope, transformer
+from fnllm.models import kv_layout, rope, transformer
+from fnllm.models.hooks import HookSpec
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.mtp import MtpHead
 from fnllm.models.rope import Rope
@@ -137,6 +138,17 @@ class DeviceConfig:
     @property
     def mesh(self) -> Mesh | None:
         return self.model.mesh
+
+    @property
+    def own_hooks(self) -> dict[int, HookSpec]:
+        """Those of this pipeline stage, by their index among all, with its numbers for layers."""
+        first, layers = self.model.first_layer, range(len(self.model.layers))
+        hooks = (x._replace(layer=x.layer - first) for x in self.user.hooks)
+        return {i: x for i, x in enumerate(hooks) if x.layer in layers}
+
+    def of_slice(self, part: Model) -> "DeviceConfig":
+        layout, own = kv_layout.of_slice(part, self.layout, self.model_layouts[0], self.dtype)
+        return dataclasses.replace(self, layout=layout, model_layouts=(own,))
 
     def with_model(self, model: Model) -> "DeviceConfig":
         target, *draft = self.model_layouts

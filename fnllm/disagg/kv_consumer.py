@@ -24,6 +24,7 @@ from fnllm.disagg.affinity import affinity
 from fnllm.disagg.transport import Failed, Hello, Message, Prefill, Ready, Release, Send, Welcome
 from fnllm.errors import InputError
 from fnllm.requests.sequence import Sequence
+from fnllm.runtime.pipeline import transfer_server
 from fnllm.scheduler.decisions import Reason, among
 
 Piece = tuple[int, list[int]]  # A pool, and some places in it.
@@ -154,14 +155,14 @@ class KvConsumer:
     ) -> None:
         # It must not hold the core, which holds it.
         self._runner, self._scheduler = core.model_runner, core.scheduler
-        here, endpoints = transport.resolve("transfer_host", host), []
+        here, endpoints = transfer_server.resolve("transfer_host", host), []
         for name, port in (x.rsplit(":", 1) for x in addresses):
-            there = transport.resolve("prefill worker", name)
+            there = transfer_server.resolve("prefill worker", name)
             if here.is_loopback and not there.is_loopback:
                 remedy = "give transfer_host an address it can"
                 raise InputError(f"{name} cannot reach {here}: {remedy}")
             endpoints.append(f"{there}:{port}")
-        expected, server = transport.identity_of(core), transport.page_server(here)
+        expected, server = transport.identity_of(core), transfer_server.start(here)
         self.links = [Connection(endpoint, expected, server) for endpoint in endpoints]
         self._bytes_per_link = buffer_bytes // len(endpoints)
         self._transfers: dict[int, Transfer] = {}

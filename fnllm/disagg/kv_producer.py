@@ -16,6 +16,7 @@ from fnllm.disagg.transport import Failed, Message, Prefill, Ready, Send, Welcom
 from fnllm.errors import InputError, error_context
 from fnllm.inputs.lora_registry import LoraRegistry
 from fnllm.requests.sequence import Sequence
+from fnllm.runtime.pipeline import transfer_server
 from fnllm.sampling import request_checks
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.state import Route
@@ -29,10 +30,10 @@ _ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0, seed=0)  # Which no one
 
 class KvProducer:
     def __init__(self, core: EngineCore, host: str, port: int, buffer_bytes: int) -> None:
-        here = transport.resolve("transfer_host", host)
+        here = transfer_server.resolve("transfer_host", host)
         self._core, self._buffer_bytes = core, buffer_bytes
         self._lora_registry = LoraRegistry(core.model_runner.config.device)
-        self._server = transport.page_server(here)
+        self._server = transfer_server.start(here)
         self._identity = transport.identity_of(core)
         self.jobs: dict[Job, Sequence] = {}
         self._pinged = time.monotonic()
@@ -122,7 +123,7 @@ class KvProducer:
             sheets = held[pool, list(map(check, message.places))]
             if np.any(sheets == OUT_OF_RANGE):
                 raise InputError("it has no such pages")
-            pages = runner.executables.read_pages(runner.device.arena, pool, sheets)
+            pages = runner.read_pages(pool, sheets)
         except InputError as error:
             pages = [transfer.make_error_array(runner.executables.page(0), error)]
         expiry = datetime.datetime.now() + datetime.timedelta(minutes=1)

@@ -3,17 +3,13 @@
 None of it blocks.
 """
 
-import ipaddress
 import json
 import logging
-import socket
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import jax
 import pydantic
 import zmq
-from jax.experimental import transfer
 
 from fnllm import identity
 from fnllm.core.engine_core import EngineCore
@@ -22,8 +18,6 @@ from fnllm.option_models import one_line
 
 log = logging.getLogger("fnllm")
 
-# With several streams of small pieces, copies to and from a GPU overlap the sockets' work.
-STREAMS, PIECE_BYTES = 4, 4 * 2**20
 VERSION = 2  # Of the messages.
 MOST_BYTES = 2**25  # In a message: a prompt of a few million tokens.
 
@@ -93,7 +87,7 @@ _TAGGED = pydantic.TypeAdapter[Message](Annotated[Message, pydantic.Field(discri
 
 def identity_of(core: EngineCore) -> identity.Identity:
     """What two workers must share to exchange pages. It has no tokenizer, as only ids are sent."""
-    drafts = identity.of_drafts(core.model_runner.config.device, core.model_runner.base_weights)
+    drafts = identity.of_drafts(core.model_runner.config.device, core.model_runner.draft_weights)
     return {"protocol": VERSION} | core.identity() | drafts
 
 
@@ -108,24 +102,6 @@ def decode(data: bytes) -> Message:
             return _TAGGED.validate_python(json.loads(data))
         except pydantic.ValidationError as error:
             raise one_line(error, "it") from None
-
-
-def resolve(name: str, host: str) -> ipaddress.IPv4Address:
-    with error_context(f"{name} {host!r}"):
-        address = ipaddress.IPv4Address(socket.gethostbyname(host))
-    if address.is_unspecified:
-        raise InputError(f"{name} is given to peers, so it must be one address, not {host}")
-    return address
-
-
-def page_server(host: ipaddress.IPv4Address) -> Any:
-    # JAX would abort the process if it could not listen.
-    with error_context(f"cannot listen on transfer_host {host}"):
-        socket.create_server((str(host), 0)).close()
-    anywhere, client = f"{host}:0", jax.devices()[0].client
-    return transfer.start_transfer_server(
-        client, anywhere, [anywhere] * STREAMS, transfer_size=PIECE_BYTES
-    )
 
 
 def open_socket(kind: int) -> zmq.Socket:

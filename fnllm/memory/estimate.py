@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,21 @@ class WorkloadShape(NamedTuple):
     history: int = 0  # The samples that are kept for drafts.
     xla_kernels: bool = False
     user: UserCode = UserCode()
+    # A pipeline's stages. Each size is then that of the stage for which it is largest.
+    slices: tuple[tuple[Model, Layout], ...] = ()
+
+    @property
+    def share(self) -> Fraction:
+        """Of a unit of the whole model, the most that one stage's arena takes."""
+        whole = self.layout.unit_sheets
+        return Fraction(max((x.unit_sheets for _, x in self.slices), default=whole), whole)
+
+    @property
+    def unit_bytes(self) -> int:
+        return int(self.share * self.layout.unit_bytes(self.dtype))
+
+    def bytes_of(self, pages: tuple[int, ...]) -> int:
+        return math.ceil(self.share * self.layout.bytes_of(pages, self.dtype))
 
     @property
     def rows(self) -> int:
@@ -66,13 +82,19 @@ def rows_for(slots: int) -> int:
 
 
 def weights(shape: WorkloadShape) -> int:
-    return sum(nbytes(weight_shapes(x, shape.dtype, shape.weight_format)) for x in shape.models)
+    if shape.slices:
+        return max(weights_of(shape, x) for x, _ in shape.slices)
+    return sum(weights_of(shape, x) for x in shape.models)
+
+
+def weights_of(shape: WorkloadShape, model: Model) -> int:
+    return nbytes(weight_shapes(model, shape.dtype, shape.weight_format))
 
 
 def adapter_slots(shape: WorkloadShape) -> int:
     """With room for one more adapter, on its way in."""
-    slots, rank = shape.adapters
-    return slots and nbytes(slot_shapes(shape.models[0], slots + 1, rank, shape.dtype))
+    (slots, rank), models = shape.adapters, [x for x, _ in shape.slices] or shape.models[:1]
+    return slots and max(nbytes(slot_shapes(x, slots + 1, rank, shape.dtype)) for x in models)
 
 
 def state(shape: WorkloadShape) -> int:
@@ -94,6 +116,8 @@ def scratch(shape: WorkloadShape) -> int:
     logits = max(6 * sampled, min(budget, HEAD_ROWS))
     encoding = shape.length if model.encoder else 0  # A source is never cut into chunks.
     words = logits * model.padded_vocab + 2 * max(budget, encoding) * widest + segments
+    if shape.slices:  # Every batch in flight may be waiting at one stage, with two rows a token.
+        words += (len(shape.slices) + 1) * budget * 2 * model.width
     if shape.xla_kernels:
         return WORD * words + _user_scratch(shape) + _xla_scratch(shape)
     return WORD * (words + (_dequantized(shape) if shape.on_cpu else 0)) + _user_scratch(shape)

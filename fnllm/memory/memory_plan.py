@@ -47,6 +47,8 @@ class MemoryPlan(Quotas):
     """What an Engine allocates, and why. The fields are in docs/memory.md."""
 
     tensor_parallel_size: int  # Every size here is for one of so many devices.
+    pipeline_parallel_size: int  # With several stages, it is the largest that any of them has.
+    pipeline_stages: tuple[Mapping[str, int], ...]  # Each one's layers and bytes, if several.
     dtype: str
     quantization: str | None
     kv_cache_dtype: str
@@ -69,9 +71,13 @@ class MemoryPlan(Quotas):
         yield from super()._sections()
         sizes = {name: getattr(self, name) for name in (*IN_FORCE, "speculative_budget", "units")}
         pools = {x: ", ".join(map(str, getattr(self, x))) or 0 for x in ("pages", "host_pages")}
-        yield _table("Engine", {"tensor_parallel_size": self.tensor_parallel_size} | sizes | pools)
-        if self.tensor_parallel_size > 1:
-            yield f"Every size here is for each of the {self.tensor_parallel_size} devices."
+        split = {x: getattr(self, x) for x in ("tensor_parallel_size", "pipeline_parallel_size")}
+        yield _table("Engine", split | sizes | pools)
+        if (devices := self.tensor_parallel_size * self.pipeline_parallel_size) > 1:
+            most = ", at most" * bool(self.pipeline_stages)
+            yield f"Every size here is for each of the {devices} devices{most}."
+        if self.pipeline_stages:
+            yield _table("Pipeline stages", dict(map(_stage_row, self.pipeline_stages)))
         for place, uses in ("device", self.device_bytes), ("host", self.host_bytes):
             title = f"On the {place}: {readable(sum(uses.values()))}"
             yield _table(title, {name: readable(size) for name, size in uses.items()})
@@ -87,6 +93,12 @@ def readable(size: Reading) -> str:
         return size
     power = min(max(size.bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**power:.2f} {' KMGT'[power]}iB" if power else f"{size} B"
+
+
+def _stage_row(stage: Mapping[str, int]) -> tuple[str, str]:
+    first, last = stage["first_layer"], stage["first_layer"] + stage["layers"] - 1
+    sizes = f"weights {readable(stage['weights'])}, arena {readable(stage['arena'])}"
+    return f"layers {first} to {last}", sizes
 
 
 def _limits(title: str, bound: str, limits: Mapping[str, int], dropped: Mapping[str, str]) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from fnllm import platforms
 from fnllm.arrays import ceil_div
 from fnllm.cache import pool_ratio, sizing_rules
+from fnllm.cache.layout import Layout
 from fnllm.cache.sizing_rules import PARTS, MemoryBudget, Needs, Quota
 from fnllm.config.options import SizeOptions
 from fnllm.config.static import models_of
@@ -24,7 +25,7 @@ from fnllm.memory.memory_plan import MemoryPlan, Quotas, readable
 from fnllm.memory.probe import MemoryInfo, Reading
 from fnllm.models import kernel_check, weight_formats
 from fnllm.models.checkpoint import hub, loader
-from fnllm.models.kv_layout import arrange
+from fnllm.models.kv_layout import ModelLayout, arrange, of_slice
 from fnllm.models.mtp import MtpHead, head_of
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
@@ -116,7 +117,7 @@ def _plan(
     host_pages = _host_pages(shape, decided)
     if not host_pages:
         decided, transfer = _without_tier(decided), 0
-    units = decided.device_quota_bytes // shape.layout.unit_bytes(shape.dtype)
+    units = decided.device_quota_bytes // shape.unit_bytes
     is_full = decided.bound_by == "device_memory"
     remedy = _remedy(decided.readings, _quantization(shape, options)) if is_full else ""
     length = _length(shape, decided, units, options.max_model_len, remedy)
@@ -131,6 +132,8 @@ def _plan(
     return MemoryPlan(
         **vars(decided),
         tensor_parallel_size=shape.models[0].devices,
+        pipeline_parallel_size=options.pipeline_parallel_size,
+        pipeline_stages=_stage_sizes(shape, units),
         dtype=shape.dtype.name,
         quantization=_quantization(shape, options),
         kv_cache_dtype=options.kv_cache_dtype,
@@ -184,6 +187,34 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
         weight_formats.named(options.quantization),
         machine.on_cpu,
         options.speculative_history,
+        slices=_slices(options, layout, model_layouts[0], dtype),
+    )
+
+
+def _slices(
+    options: SizeOptions, layout: Layout, whole: ModelLayout, dtype: str
+) -> tuple[tuple[Model, Layout], ...]:
+    if options.pipeline_parallel_size == 1:
+        return ()
+    for name in "draft_model", "drafter":
+        if getattr(options, name):
+            raise InputError(
+                f"{name} cannot go with pipeline_parallel_size; speculative_tokens alone drafts "
+                "from n-grams"
+            )
+    parts = whole.model.slices(options.pipeline_parallel_size)
+    return tuple((x, of_slice(x, layout, whole, dtype)[0]) for x in parts)
+
+
+def _stage_sizes(shape: WorkloadShape, units: int) -> tuple[dict[str, int], ...]:
+    return tuple(
+        {
+            "first_layer": model.first_layer,
+            "layers": len(model.layers),
+            "weights": estimate.weights_of(shape, model),
+            "arena": units * layout.unit_bytes(shape.dtype),
+        }
+        for model, layout in shape.slices
     )
 
 
@@ -227,10 +258,11 @@ def after_loading(
     """What `machine` will read once so many ranks have loaded the weights, if those fit."""
     shape = shape_of(model, options, machine)
     weights, available = estimate.weights(shape), machine.host_available
+    is_split = shape.models[0].devices * options.pipeline_parallel_size > 1
     taken = machine.shared * ranks * max(weights - machine.device_reserved, 0)
     for need, free, place in (weights, machine.device_memory, "device"), (taken, available, "host"):
         if isinstance(free, int) and need > free:
-            each = " on each device" * (place == "device" and shape.models[0].devices > 1)
+            each = " on each device" * (place == "device" and is_split)
             dtype = options.quantization if shape.weight_format else shape.dtype
             held = "as they are stored" if model.stored_formats else f"in {dtype}"
             needs = f"the weights need {readable(need)}{each} {held}"
@@ -360,7 +392,7 @@ def _quotas_and_buffers(
 
 
 def _needs(shape: WorkloadShape, options: SizeOptions) -> Needs:
-    layout, unit_bytes = shape.layout, shape.layout.unit_bytes(shape.dtype)
+    layout, unit_bytes = shape.layout, shape.unit_bytes
     one_request = layout.units_for(shape.length, shape.token_budget) * unit_bytes
     unit_upkeep = sum(layout.pages_per_unit) * estimate.page_upkeep(layout.page_size)
     snapshots = shape.points.per_request(shape.length, layout.page_size)
@@ -389,7 +421,8 @@ def _host_pages(shape: WorkloadShape, decided: Quotas) -> tuple[int, ...]:
     usable = min(size, region - region // 16) if region else size
     layout, length = shape.layout, min(shape.length, pool_ratio.TYPICAL_LENGTH)
     pools = layout.paged + layout.cross
-    sheets, depth = usable // layout.sheet_bytes(shape.dtype), sum(layout.depths[:pools])
+    sheets = usable // (shape.share * layout.sheet_bytes(shape.dtype))
+    depth = sum(layout.depths[:pools])
     states: tuple[int, ...] = ()
     if layout.recurrent:
         share = pool_ratio.target(layout, shape.points, np.float64(length))[-1]
@@ -401,13 +434,14 @@ def _host_pages(shape: WorkloadShape, decided: Quotas) -> tuple[int, ...]:
 def _buffer_bytes(shape: WorkloadShape, decided: Quotas) -> tuple[int, int]:
     """For pages on their way to or from the host tier, and to or from another worker."""
     layout, host_pages = shape.layout, _host_pages(shape, decided)
-    one_copy = layout.bytes_of(copies_at_once(layout), shape.dtype)
-    link = max(min(TRANSFER_BYTES, decided.device_quota_bytes // 16), one_copy)
+    one_copy = shape.bytes_of(copies_at_once(layout))
+    whole_copy = layout.bytes_of(copies_at_once(layout), shape.dtype)  # Workers send whole pages.
+    link = max(min(TRANSFER_BYTES, decided.device_quota_bytes // 16), whole_copy)
     if not host_pages:
         return 0, link
     memory = decided.readings.device_memory
     memory = memory if isinstance(memory, int) else decided.device_quota_bytes
-    wanted = min(TRANSFER_BYTES, layout.bytes_of(host_pages, shape.dtype), memory // 32)
+    wanted = min(TRANSFER_BYTES, shape.bytes_of(host_pages), memory // 32)
     if decided.readings.platform.is_small:
         wanted = min(wanted, (memory - estimate.weights(shape)) // 16)
     return max(0 if decided.readings.on_cpu else wanted, 2 * one_copy), link
@@ -443,7 +477,7 @@ def _length(
     quota = f"the KV cache ({readable(decided.device_quota_bytes)}, bound by {decided.bound_by})"
     if fits < 2:
         least = shape.layout.units_for(2, shape.token_budget)
-        needed = least * shape.layout.unit_bytes(shape.dtype)
+        needed = least * shape.unit_bytes
         raise InputError(f"{quota} is too small: it needs {needed} bytes{remedy}")
     if asked is not None and fits < asked:
         raise InputError(f"max_model_len is {asked}, but {quota} holds {fits} tokens{remedy}")
@@ -469,13 +503,13 @@ def _uses(
         "state": estimate.state(shape),
         "scratch": estimate.scratch(shape),
         "transfer_buffer": transfer,
-        "arena": units * layout.unit_bytes(shape.dtype),
+        "arena": units * shape.unit_bytes,
     }
     return on_device, {
         "process": decided.readings.process_bytes,
         "compilation": estimate.COMPILATION_BYTES,
         "scheduler": estimate.scheduler(shape, pages),
-        "host_tier": decided.pinned_bytes or layout.bytes_of(host_pages, shape.dtype),
+        "host_tier": decided.pinned_bytes or shape.bytes_of(host_pages),
     }
 
 

@@ -76,10 +76,15 @@ class MemoryInfo:
         """Whether the device's memory is the host's."""
         return self.on_cpu or self.integrated
 
-    def among(self, devices: int) -> "MemoryInfo":
-        """For each of a process's devices, which share its limits on pinned memory."""
+    def among(self, devices: int, sharers: int = 1) -> "MemoryInfo":
+        """For each of a process's devices, which share its limits on pinned memory.
+
+        If `sharers` pipeline stages are on one device, each counts as a device with a part of it.
+        """
         limits = {"memlock": self.memlock, "pinned_limit": self.pinned_limit}
         each: Any = {name: x // devices for name, x in limits.items() if isinstance(x, int)}
+        own = {"device_memory": self.device_memory, "device_reserved": self.device_reserved}
+        each |= {name: x // sharers for name, x in own.items() if isinstance(x, int)}
         return dataclasses.replace(self, local_ranks=self.local_ranks * devices, **each)
 
 

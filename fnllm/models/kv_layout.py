@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jax.typing import DTypeLike
 
 import fnllm_kernels as kernels
 from fnllm.arrays import ceil_div
-from fnllm.cache.layout import Layout
+from fnllm.cache.layout import Layout, LayoutSlice
 from fnllm.errors import InputError
 from fnllm.models.layers.base import KvCacheSpec
 from fnllm.models.spec import Model
@@ -113,6 +114,38 @@ def arrange(
     parts, kv_heads, _, head_dim = arena_shape
     layout = Layout(tuple(depths), kv_heads, head_dim, page_size, windows, cross, parts, fp8)
     return layout, tuple(layouts)
+
+
+def of_slice(
+    part: Model, layout: Layout, whole: ModelLayout, dtype: DTypeLike
+) -> tuple[LayoutSlice, ModelLayout]:
+    """From what `arrange` gives for the whole model. A page has its layers in their order.
+
+    A layer that reuses the KV of an earlier stage stores it again, so both have that sheet.
+    """
+    slots = whole.layer_slots[part.first_layer :][: len(part.layers)]
+    base, sizes = math.prod(layout.sheet_shape), list(map(math.prod, whole.sheet_shapes))
+    if any(x % base for x in sizes):
+        raise InputError(
+            "pipeline_parallel_size needs each layer's KV to be a multiple of the smallest in size"
+        )
+    spans: list[list[int]] = [[] for _ in layout.depths]  # In each pool's own sheets.
+    for layer, (pool, offset) in zip(part.layers, slots, strict=True):
+        cache, sheets = layer.mixer.cache, 1
+        if not isinstance(cache, KvCacheSpec):
+            shape = whole.sheet_shapes[pool]
+            sheets = kernels.state_sheets(cache.recurrence, whole.max_drafts, shape, dtype)
+        spans[pool] += offset, offset + sheets
+    firsts, scales = [min(x, default=0) for x in spans], [x // base for x in sizes]
+    depths = [max(x, default=0) - first for x, first in zip(spans, firsts, strict=True)]
+    own = LayoutSlice(
+        **vars(layout) | {"depths": tuple(map(operator.mul, depths, scales))},
+        whole=layout,
+        starts=tuple(map(operator.mul, firsts, scales)),
+        alignment=math.lcm(*scales),
+    )
+    slots = tuple(LayerSlot(pool, offset - firsts[pool]) for pool, offset in slots)
+    return own, dataclasses.replace(whole, model=part, layer_slots=slots)
 
 
 def _sheet_shapes(

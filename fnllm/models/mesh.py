@@ -8,7 +8,7 @@ Each device runs the program of its own shard of the model. There are three kind
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import jax
@@ -52,6 +52,26 @@ def of_size(devices: int) -> Mesh:
             "device(s); several hosts need a script that calls jax.distributed.initialize() first"
         )
     return check(f"the mesh of the first {devices} devices", Mesh(visible[:devices], (AXIS,)))
+
+
+def of_pipeline(stages: int, each: int, given: Mesh | None) -> tuple[Mesh, ...]:
+    """Each stage's devices: of those `given`, or else as in `of_size`.
+
+    If there are too few, neighbouring stages share theirs.
+    """
+    visible = jax.local_devices() if stages * each <= jax.local_device_count() else jax.devices()
+    visible = list(given.devices) if given else visible
+    groups = min(stages, len(visible) // each)
+    if not groups:
+        return (of_size(each),) * stages  # Which refuses.
+    starts = (rank * groups // stages * each for rank in range(stages))
+    meshes = tuple(Mesh(visible[i : i + each], (AXIS,)) for i in starts)
+    check(f"the pipeline's mesh of the first {groups * each} devices", union(meshes))
+    return meshes
+
+
+def union(meshes: Iterable[Mesh]) -> Mesh:
+    return Mesh(list(dict.fromkeys(x for mesh in meshes for x in mesh.devices)), (AXIS,))
 
 
 def mesh_or_device(mesh: Mesh | None) -> Place:

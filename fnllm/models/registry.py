@@ -79,7 +79,7 @@ def user_families() -> dict[str, Family]:
 def weight_sources(model: Model) -> Weights:
     of_family, model = get(model.family).weight_map, model.unsharded
     is_head = isinstance(model, mtp.MtpHead)
-    return mtp.weight_sources(model, of_family) if is_head else of_family(model)
+    return mtp.weight_sources(model, of_family) if is_head else model.own(of_family(model.whole))
 
 
 @functools.cache

@@ -2,15 +2,19 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Hashable
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
+import jax
 from jax.sharding import Mesh
 
 from fnllm.arrays import ceil_div
+from fnllm.errors import InputError
 from fnllm.models.layers.base import Cost
 from fnllm.models.layers.embedding import table_spec
 from fnllm.models.layers.layer import Layer
+from fnllm.models.mesh import Device, Place, mesh_or_device
 from fnllm.models.partition import Partition, assign_heads
 from fnllm.models.weight_spec import ROW_TILE, Weights, WeightSpec
 from fnllm_kernels import Feature
@@ -106,8 +110,8 @@ class Model:
         return "embedding" if self.tied_head else "head"
 
     @property
-    def unsharded(self) -> "Model":
-        return self.tensor_parallel.unsharded if self.tensor_parallel else self
+    def unsharded(self) -> Self:
+        return cast(Self, self.tensor_parallel.unsharded) if self.tensor_parallel else self
 
     @property
     def devices(self) -> int:
@@ -116,6 +120,70 @@ class Model:
     @property
     def mesh(self) -> Mesh | None:
         return self.tensor_parallel.mesh if self.tensor_parallel else None
+
+    @property
+    def device(self) -> Device | None:
+        """With no mesh, the device that holds it, unless that is JAX's default."""
+        return None
+
+    @property
+    def place(self) -> Place:
+        return self.device or mesh_or_device(self.mesh)
+
+    @property
+    def local_devices(self) -> list[Device]:
+        return self.mesh.local_devices if self.mesh else [self.place]
+
+    @property
+    def whole(self) -> "Model":
+        """With all its layers, which a `ModelSlice` lacks."""
+        return self
+
+    @property
+    def first_layer(self) -> int:
+        """The index that `layers[0]` has in the whole model."""
+        return 0
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it embeds the tokens."""
+        return self.first_layer == 0
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it has the head."""
+        return self.first_layer + len(self.layers) == len(self.whole.layers)
+
+    def own(self, tree: Weights) -> Weights:
+        """Its part of a tree that is shaped like the whole model's weights."""
+        return tree
+
+    def slices(self, count: int) -> tuple["ModelSlice", ...]:
+        """For each stage of a pipeline, on no device yet.
+
+        Layers that are left over go to the stages before the last, which also has the head.
+        """
+        model, (each, extra) = self.unsharded, divmod(len(self.layers), count)
+        if self.encoder:
+            raise InputError("an encoder-decoder model cannot have a pipeline_parallel_size")
+        if not each:
+            layers = f"the model has only {len(self.layers)} layers"
+            raise InputError(f"pipeline_parallel_size is {count}, but {layers}")
+        sizes = (each + (count - 1 - extra <= i < count - 1) for i in range(count))
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return tuple(model._slice(*x).for_devices(self.devices) for x in bounds)
+
+    def _slice(self, start: int, stop: int) -> "ModelSlice":
+        formats = []
+        for path, format in self.stored_formats:
+            name, *rest = path.split("/")
+            if name != "layers":
+                formats.append((path, format))
+            elif start <= int(rest[0]) < stop:
+                formats.append(("/".join([name, str(int(rest[0]) - start), *rest[1:]]), format))
+        fields = {x.name: getattr(self, x.name) for x in dataclasses.fields(Model)}
+        fields |= {"layers": self.layers[start:stop], "stored_formats": tuple(formats)}
+        return ModelSlice(**fields, source=self, start=start)
 
     @property
     def kernel_features(self) -> list[Feature]:
@@ -146,10 +214,10 @@ class Model:
     def with_matrix_dtype(self, dtype: str | None) -> "Model":
         return dataclasses.replace(self.unsharded, matrix_dtype=dtype).on_mesh(self.mesh)
 
-    def on_mesh(self, mesh: Mesh | None) -> "Model":
+    def on_mesh(self, mesh: Mesh | None) -> Self:
         return self.unsharded._shard(mesh.size, mesh) if mesh else self
 
-    def for_devices(self, devices: int) -> "Model":
+    def for_devices(self, devices: int) -> Self:
         """For sizing alone: it needs no devices, and cannot run."""
         return self if devices == self.devices else self.unsharded._shard(devices, None)
 
@@ -177,3 +245,44 @@ class Model:
             shape = bias.buckets, bias.heads
             specs["position_bias"] = WeightSpec(shape, heads, always_float32=True)
         return specs
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSlice(Model):
+    """The consecutive layers of one pipeline stage, numbered from 0.
+
+    The first stage has the embeddings, and the last has the heads. Each has the other weights that
+    belong to no layer, which are small.
+    """
+
+    source: Model = dataclasses.field(repr=False)  # Whole and unsharded.
+    start: int
+    device_id: int | None = None  # A `Device` could be no part of a stored program's key.
+
+    @property
+    def device(self) -> Device | None:
+        return next((x for x in jax.local_devices() if x.id == self.device_id), None)
+
+    @functools.cached_property
+    def whole(self) -> Model:
+        return self.source.for_devices(self.devices)
+
+    @property
+    def first_layer(self) -> int:
+        return self.start
+
+    @functools.cached_property
+    def weight_specs(self) -> Weights:
+        return self.own(self.whole.weight_specs)
+
+    def own(self, tree: Weights) -> Weights:
+        inputs = {"embedding", "position_embedding", "per_layer_embedding"}
+        heads = {self.head_name, "score"}
+        held = (inputs if self.is_first else set()) | (heads if self.is_last else set())
+        kept = {name: x for name, x in tree.items() if name not in (inputs | heads) - held}
+        return kept | {"layers": tree["layers"][self.start : self.start + len(self.layers)]}
+
+    def on_devices(self, devices: Mesh) -> Self:
+        if devices.size > 1:
+            return self.on_mesh(devices)
+        return dataclasses.replace(self, device_id=devices.devices[0].id)

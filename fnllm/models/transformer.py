@@ -161,15 +161,22 @@ def first_state(
         batch = metadata.lora_slot, metadata.live, backend, differentiable
         vectors = first.embedding.embed(own, rows, embedded, *batch)
         metadata = metadata._replace(layer_embeddings=vectors)
-    sharers = {
-        x.mixer.group: x.mixer for x in model.layers if isinstance(x.mixer, SharedKvAttention)
-    }
-    return metadata, ResidualState(
-        residual * model.embedding_scale,
-        update=jnp.zeros_like(embedded),
-        update_scale=jnp.zeros_like(weights["final_norm"]) if first.ends_in_norm else None,
+    residual *= model.embedding_scale
+    return metadata, without_update(model, residual, embedded, weights.get("final_norm"))
+
+
+def without_update(
+    model: Model, residual: Float32[Array, "tokens width"], update: Hidden, scale: PyTree
+) -> ResidualState:
+    """Of `update` and of `scale`, a norm's weight, only the types are read."""
+    first, mixers = model.layers[0], (x.mixer for x in model.whole.layers)
+    sharers = {x.group: x for x in mixers if isinstance(x, SharedKvAttention)}
+    return ResidualState(
+        residual,
+        update=jnp.zeros_like(update),
+        update_scale=jnp.zeros_like(scale) if first.ends_in_norm else None,
         total_gain=jnp.ones(1, jnp.float32) if first.output_gain else None,
-        shared_kv=tuple(sharers[i].blank(len(ids), embedded.dtype) for i in range(len(sharers))),
+        shared_kv=tuple(sharers[i].blank(len(update), update.dtype) for i in range(len(sharers))),
     )
 
 

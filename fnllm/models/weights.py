@@ -142,21 +142,22 @@ def from_codes(
 
 def dummy_weights(model: Model, dtype: DTypeLike, format: WeightFormat | None = None) -> Weights:
     """For benchmarks. They are always the same, on any mesh, before rounding."""
-    draw, seeds = jax.jit(_uniform, static_argnums=(1, 2, 3, 4)), itertools.count()
+    draw, numbers = jax.jit(_uniform, static_argnums=(1, 2, 3, 4)), itertools.count()
+    seeds = model.own(jax.tree.map(lambda _: next(numbers), model.whole.weight_specs))
 
-    def make(spec: WeightSpec, held_as: np.dtype | StoredFormat) -> Array | Codes:
+    def make(spec: WeightSpec, held_as: np.dtype | StoredFormat, seed: int) -> Array | Codes:
         centre, radius = spec.dummy or (0, (3 / spec.shape[-1]) ** 0.5)
         if not isinstance(held_as, StoredFormat):
-            return draw(next(seeds), spec.shape, held_as, centre, radius)
+            return draw(seed, spec.shape, held_as, centre, radius)
         like = held_as.shapes(spec.shape)
         # The codes of E2M1 are bits, which stand for numbers as large as 6.
         codes = draw(
-            next(seeds), spec.shape, like.codes.dtype, 8 * (held_as.encoding is Encoding.E2M1), 7.9
+            seed, spec.shape, like.codes.dtype, 8 * (held_as.encoding is Encoding.E2M1), 7.9
         )
         scale = np.full(like.scale.shape, 2.0 ** round(math.log2(radius / 7)), like.scale.dtype)
         return Codes(codes, scale, np.zeros(scale.shape, np.int8) if held_as.has_zeros else None)
 
-    return build(model, dtype, format, make)
+    return build(model, dtype, format, make, seeds)
 
 
 def _uniform(
@@ -212,8 +213,10 @@ def _cut(spec: WeightSpec, stored: StoredFormat) -> _Cut | None:
 def _device_put(model: Model, partition: Partition, weight: Array | np.ndarray) -> Array:
     if model.mesh:
         return partition.device_put(weight, model.mesh)
-    # Waiting frees the host's copy before the next.
-    return jax.device_put(weight).block_until_ready() if isinstance(weight, np.ndarray) else weight
+    if isinstance(weight, np.ndarray) or model.device:
+        # Waiting frees the other copy before the next.
+        return jax.device_put(weight, model.device).block_until_ready()
+    return weight
 
 
 def _on_each_device(model: Model, fn: Callable[[PyTree], PyTree], shards: PyTree) -> PyTree:

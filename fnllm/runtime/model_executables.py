@@ -15,7 +15,15 @@ from fnllm import huge_pages, platforms
 from fnllm.arrays import Int
 from fnllm.cache.layout import Layout
 from fnllm.config.static import Config
-from fnllm.device import drafters, page_copies, pooling, request_state, sample_history, sampling
+from fnllm.device import (
+    drafters,
+    page_copies,
+    pipeline,
+    pooling,
+    request_state,
+    sample_history,
+    sampling,
+)
 from fnllm.device import state as device_state
 from fnllm.device.cascade import supports_cascade
 from fnllm.device.encoder import build_encoder
@@ -54,7 +62,7 @@ class ModelExecutables:
 
     def __init__(self, config: Config) -> None:
         sizes, static, batch = config.scheduler, config.device, packed_batch(config.scheduler)
-        self.place, platform = mesh.mesh_or_device(static.mesh), platforms.current()
+        self.place, platform = static.model.place, platforms.current()
         self.factory = factory = ExecutableFactory(self.place, _NO_REMATERIALIZATION)
         weights, *draft = (
             global_shapes(x.model, static.dtype, static.weight_format) for x in static.model_layouts
@@ -101,11 +109,18 @@ class ModelExecutables:
             return HiddenStates(Ragged(*[_integers(runs)] * 3), states)
 
         @functools.cache
+        def received(tokens: int) -> pipeline.Activations | None:
+            """The shapes of what a forward pass gets from the pipeline stage before it."""
+            if static.model.is_first:
+                return None
+            return pipeline.received_shapes(static, min(tokens, sizes.runs), tokens)
+
+        @functools.cache
         def forward(tokens: int, cascade: bool) -> Executable | LayerwiseExecutable:
             build = functools.partial(build_forward, static, tokens, False, cascade=cascade)
             if is_layerwise(static.backend):
-                return LayerwiseExecutable(factory, build, weights, state, batch)
-            return factory(build(), weights, state, batch, donate=1)
+                return LayerwiseExecutable(factory, build, weights, state, batch, received(tokens))
+            return factory(build(), weights, state, batch, received(tokens), donate=1)
 
         @functools.cache
         def reading_forward(tokens: int, cascade: bool) -> LayerwiseExecutable:
@@ -114,7 +129,7 @@ class ModelExecutables:
             build = functools.partial(
                 build_forward, static, tokens, False, cascade=cascade, readable=every
             )
-            return LayerwiseExecutable(factory, build, weights, state, batch)
+            return LayerwiseExecutable(factory, build, weights, state, batch, received(tokens))
 
         @functools.cache
         def encoder(tokens: int) -> LayerwiseExecutable:
@@ -130,7 +145,8 @@ class ModelExecutables:
             return (False, True) if supports_cascade(static, runs) else (False,)
 
         self.forward, self.encoder, self.pool = forward, encoder, pool
-        self.reading_forward = reading_forward
+        self.reading_forward, self.received = reading_forward, received
+        self._is_first, self._is_last = static.model.is_first, static.model.is_last
         self.blank_pooled = functools.partial(_blank_pooled, static.model.width)
         self._tasks = ["embed"] * (not static.model.encoder)
         self._tasks += ["classify"] * bool(static.model.labels)
@@ -149,6 +165,11 @@ class ModelExecutables:
         self.compact = update(
             request_state.compact, lambda: plan.no_copies(sizes, sizes.resized_pages)
         )
+        if not self._is_last:
+            by_result = jax.ShapeDtypeStruct((sizes.results, sizes.runs), jnp.int32)
+            sampled = _integers(sizes.runs), by_result
+            append = functools.partial(pipeline.append_sampled, static)
+            self.append_sampled = factory(append, state, sampled, donate=0)
         self.commit_drafts = with_weights(commit_drafts, _integers(sizes.rows))
 
         self.copies_at_once, self.read, self.write = copies_at_once(static.layout), [], []
@@ -222,13 +243,12 @@ class ModelExecutables:
                 yield self.load_adapter
             case Stage.ENCODE:
                 yield from map(self.encoder, self.source_buckets)
-            case Stage.PROPOSE_DRAFTS:
+            case Stage.PROPOSE_DRAFTS if self._is_first:
                 yield from self.propose.values()
             case Stage.FORWARD_AND_SAMPLE:
-                yield from (*itertools.starmap(self.forward, self._forward_keys), self.mask_inputs)
-                for table in self.burst, self.sample, self.sample_masked, self.score, self.observe:
-                    yield from table.values()
-                yield from map(self.pool, self._tasks)
+                yield from itertools.starmap(self.forward, self._forward_keys)
+                yield from [self.mask_inputs] * self._is_first
+                yield from self._after_forward()
             case Stage.SNAPSHOT:
                 yield self.snapshot
             case Stage.COMPACT:
@@ -238,6 +258,8 @@ class ModelExecutables:
         """The executables that a prefill worker computes with."""
         greedy = (x for (*_, is_greedy), x in self.sample.items() if is_greedy)
         forwards = itertools.starmap(self.forward, self._forward_keys)
+        if not self._is_last:
+            return [*forwards, *self._after_forward()]
         return [*forwards, *greedy, *self.observe.values()]
 
     def for_reading(self) -> list[Compilable]:
@@ -258,6 +280,14 @@ class ModelExecutables:
         places = np.int32(self._padded(pool, list(sheets)))
         return self.write[pool](arena, places, self._padded(pool, new))
 
+    def _after_forward(self) -> Iterator[Compilable]:
+        if self._is_last:
+            for table in self.burst, self.sample, self.sample_masked, self.score, self.observe:
+                yield from table.values()
+            yield from map(self.pool, self._tasks)
+        elif self._is_first:
+            yield self.append_sampled
+
     def _padded(self, pool: int, items: list[PyTree]) -> PyTree:
         """The last copy is made again, as often as it takes to fill an executable's fixed size."""
         return items + items[-1:] * (self.copies_at_once[pool] - len(items))
@@ -271,7 +301,7 @@ def packed_arrivals(new: Arrivals) -> FlatBuffer:
 def model_executables_for(config: Config) -> ModelExecutables:
     """Engines share their executables, which hold no arrays, whatever their schedulers decide."""
     host_only = ["policy", "eviction", "prefix_caching", "points", "host_pages"]
-    host_only += ["burst_slack", "rebalance_after", "gates"]
+    host_only += ["burst_slack", "rebalance_after", "gates", "micro_batches"]
     defaults = {name: getattr(SchedulerConfig, name) for name in host_only}
     return shared(Config(dataclasses.replace(config.scheduler, **defaults), config.device))
 

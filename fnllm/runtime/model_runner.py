@@ -11,13 +11,15 @@ import loky
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from fnllm import platforms
+from fnllm import identity, platforms
 from fnllm.arrays import OUT_OF_RANGE
 from fnllm.config.static import Config
 from fnllm.device import sample_history
 from fnllm.device import state as device_state
 from fnllm.device.cascade import use_cascade
 from fnllm.device.forward import is_persistent, without_draft
+from fnllm.device.mask_inputs import MaskInputs
+from fnllm.device.pipeline import Activations
 from fnllm.device.sampling import Sampled
 from fnllm.device.stages import CONDITIONS, Stage, possible_stages
 from fnllm.models import mesh
@@ -32,10 +34,11 @@ from fnllm.runtime.flat_buffer import FlatBuffer
 from fnllm.runtime.mask_runner import MaskRunner
 from fnllm.runtime.model_executables import POOLED_AT_ONCE, model_executables_for, packed_arrivals
 from fnllm.runtime.scheduler_runner import SchedulerOutput
+from fnllm.sampling.logits_processors import Masks
 from fnllm.sampling.tensors import is_simple_greedy
 from fnllm.scheduler.decisions import Decisions
 from fnllm.scheduler.events import Arrivals
-from fnllm.scheduler.plan import Batch
+from fnllm.scheduler.plan import NO_TOKEN, Batch
 from fnllm_kernels import TokenLogprobs
 
 SequenceByRow = Mapping[int, Sequence]
@@ -64,12 +67,21 @@ class PendingStep:
         self.batch: Batch = self.packed.unpack()
         self.rows = np.asarray(self.batch.row[self.batch.size > 0])
         self.restoring: list[PendingLoad] = []
+        self.is_masked = False  # Whether some row samples under a token mask.
+        self.mask_inputs: FlatBuffer | None = None
+        self.masks: Masks | None = None  # Given to a pipeline's last stage. Others make their own.
+        self.activations: Activations | None = None  # From the stage before, then for the next.
         self.sampled: FlatBuffer | None = None
         self.scores: TokenLogprobs | None = None
         self.states: dict[int | str | None, Float[Array, "tokens size"]] = {}
 
+    def states_on_host(self) -> StepStates:
+        return {key: np.asarray(x) for key, x in self.states.items()}
+
 
 class ModelRunner:
+    """Of a whole model, or of one stage of a pipeline."""
+
     def __init__(
         self,
         config: Config,
@@ -77,15 +89,21 @@ class ModelRunner:
         eos_ids: tuple[int, ...],
         transfer_buffer_bytes: int,
         pinned_bytes: int,
+        is_alone: bool = True,
         also_compile: Iterable[Compilable] = (),
     ) -> None:
-        """`also_compile` are others' executables, to compile side by side with its own."""
+        """`is_alone` says that no other process shares the model.
+
+        `also_compile` are others' executables, to compile side by side with its own.
+        """
         self.config, self.eos_ids = config, eos_ids
         self.weights = self.base_weights = weights
         self.executables = executables = model_executables_for(config)
         # The arena waits for the compiler, or their peaks would add.
         compile_all([*also_compile, *executables.needed_at_start])
         stages = possible_stages(config.scheduler)
+        if not config.device.model.is_first:  # The drafts come with the activations.
+            stages = [x for x in stages if x is not Stage.PROPOSE_DRAFTS]
         self._stages = [(CONDITIONS[x].is_needed, _STAGE_METHODS[x]) for x in stages]
         self.offloader = CpuOffloader(executables, transfer_buffer_bytes, pinned_bytes)
         self.device = self._init(device_state.rope_tables(config.device, config.scheduler))
@@ -98,7 +116,6 @@ class ModelRunner:
         self._states_from: dict[int, int] = {}  # Of the rows whose hidden states the host reads.
         self.steps_by_kernel: collections.Counter[str] = collections.Counter()
         self._is_persistent: dict[int, bool] = {}  # By the padded size of a step.
-        is_alone = not (config.device.mesh and config.device.mesh.is_multi_process)
         self.mask_runner = MaskRunner(loky.cpu_count(), platforms.current().is_cpu, is_alone)
 
     def execute(
@@ -106,17 +123,46 @@ class ModelRunner:
     ) -> PendingStep | None:
         """Dispatches a plan without waiting. Returns None if it computes no token."""
         pending = PendingStep(step, scheduled, sequences)
-        for is_needed, run_stage in self._stages:
-            if is_needed(scheduled.decisions, scheduled.starting):
-                run_stage(self, pending)
+        pending.is_masked = self.mask_runner.masks_any(pending.rows.tolist())
+        self.dispatch(pending)
         return None if pending.sampled is None else pending
+
+    def dispatch(self, pending: PendingStep) -> None:
+        for is_needed, run_stage in self._stages:
+            if is_needed(pending.decisions, pending.scheduled.starting):
+                run_stage(self, pending)
+
+    def has_work(self, pending: PendingStep) -> bool:
+        return any(x(pending.decisions, pending.scheduled.starting) for x, _ in self._stages)
+
+    def padded_tokens(self, pending: PendingStep) -> int:
+        return _round_up(int(pending.batch.size.sum()), self.executables.token_buckets)
+
+    def make_masks(self, pending: PendingStep, inputs: MaskInputs) -> Masks:
+        _, samples = self.executables.sample_sizes[self.padded_tokens(pending)]
+        masks = self.executables.blank_masks(samples)
+        self.mask_runner.fill(masks, pending.rows.tolist(), inputs)
+        return masks
+
+    def commit(self, result: StepResult) -> None:
+        """A pipeline's first stage hears what the last has sampled. A whole model knows already."""
+        if self.config.device.model.is_last:
+            return
+        sizes, runs = self.config.scheduler, list(result.rows)
+        row = np.zeros(sizes.runs, np.int32)
+        token = np.full((sizes.results, sizes.runs), NO_TOKEN, np.int32)
+        row[runs], token[:, runs] = (
+            list(result.rows.values()),
+            result.sampled.progress.token[:, runs],
+        )
+        if (token != NO_TOKEN).any():
+            self.device = self.executables.append_sampled(self.device, (row, token))
 
     def collect(self, pending: PendingStep) -> tuple[Sampled, TokenLogprobs | None, StepStates]:
         """Waits for a step. Returns what it sampled, its scores and its hidden states, in NumPy."""
         assert pending.sampled
-        sampled, states = pending.sampled.on_host().unpack(), pending.states
-        scores = pending.scores and jax.device_get(pending.scores)
-        return sampled, scores, {key: np.asarray(x) for key, x in states.items()}
+        sampled, scores = pending.sampled.on_host().unpack(), pending.scores
+        return sampled, scores and jax.device_get(scores), pending.states_on_host()
 
     def pool(self, sequences: list[Sequence]) -> None:
         """Turns each one's sum of states into its vector. The host's rounding could differ."""
@@ -191,6 +237,22 @@ class ModelRunner:
             self.device = self.device._replace(history=self._history)
             del self._rope_tables, self._history
 
+    def clear_host_tier(self) -> None:
+        self.offloader.clear()
+
+    def checksum(self) -> str:
+        return identity.of_weights(self.config.device, self.base_weights)
+
+    @property
+    def draft_weights(self) -> Weights:
+        return self.base_weights.get("draft", {})
+
+    def close(self) -> None:
+        self.mask_runner.close()
+
+    def read_pages(self, pool: int, sheets: np.ndarray) -> list[jax.Array]:
+        return self.executables.read_pages(self.device.arena, pool, sheets)
+
     def write_pages(self, pool: int, sheets: np.ndarray, pages: list[jax.Array]) -> None:
         arena = self.executables.write_pages(self.device.arena, pool, sheets, pages)
         self.device = self.device._replace(arena=arena)
@@ -218,8 +280,7 @@ class ModelRunner:
         for pool, (source, destination) in enumerate(zip(*new_rows.unpack().copies, strict=True)):
             real, at_once = np.flatnonzero(source != OUT_OF_RANGE), compiled.copies_at_once[pool]
             for some in (real[i : i + at_once] for i in range(0, len(real), at_once)):
-                pages = compiled.read_pages(self.device.arena, pool, source[some])
-                self.write_pages(pool, destination[some], pages)
+                self.write_pages(pool, destination[some], self.read_pages(pool, source[some]))
 
     def _load_adapters(self, pending: PendingStep) -> None:
         for row in np.flatnonzero(pending.decisions.loaded).tolist():
@@ -255,11 +316,11 @@ class ModelRunner:
             cascade = use_cascade(self.config.device, runs, pending.decisions)
             self._count_steps(int(pending.decisions.steps), runs, cascade)
             burst = compiled.burst[runs, self._is_greedy(pending), cascade]
-            self.device, sampled = burst(self.weights, self.device, pending.packed)
+            self.device, pending.sampled = burst(self.weights, self.device, pending.packed)
         else:
-            sampled = self._single_step(pending)
-        sampled.words.copy_to_host_async()
-        pending.sampled = sampled
+            self._single_step(pending)
+        if pending.sampled:
+            pending.sampled.words.copy_to_host_async()
 
     def _snapshot(self, pending: PendingStep) -> None:
         self.device = self.executables.snapshot(self.device, pending.snapshots)
@@ -281,13 +342,11 @@ class ModelRunner:
         is_processed = self.config.device.user.processor
         return not (is_processed or self._needs_full_sampler[pending.rows].any())
 
-    def _request_mask_inputs(self, pending: PendingStep) -> FlatBuffer | None:
+    def _request_mask_inputs(self, pending: PendingStep) -> None:
         """Goes before the forward pass, so that the host can make masks while that runs."""
-        if not self.mask_runner.masks_any(pending.rows.tolist()):
-            return None
-        mask_inputs = self.executables.mask_inputs(self.device, pending.packed)
-        mask_inputs.words.copy_to_host_async()
-        return mask_inputs
+        if pending.is_masked and self.config.device.model.is_first:
+            pending.mask_inputs = inputs = self.executables.mask_inputs(self.device, pending.packed)
+            inputs.words.copy_to_host_async()
 
     def _readers(self, pending: PendingStep) -> list[Sequence]:
         """The sequences that read some of the step's states."""
@@ -302,41 +361,45 @@ class ModelRunner:
         start, end = decisions.position[rows], decisions.position[rows] + decisions.tokens[rows]
         return bool(((start < self._scored_until[rows]) & (end > self._scored_from[rows])).any())
 
-    def _single_step(self, pending: PendingStep) -> FlatBuffer:
-        compiled, rows = self.executables, pending.rows
-        tokens = _round_up(int(pending.batch.size.sum()), compiled.token_buckets)
-        size = compiled.sample_sizes[tokens]
-        cascade = use_cascade(self.config.device, size[0], pending.decisions)
+    def _single_step(self, pending: PendingStep) -> None:
+        compiled, static, tokens = self.executables, self.config.device, self.padded_tokens(pending)
+        size, first = compiled.sample_sizes[tokens], static.model.first_layer
+        cascade = use_cascade(static, size[0], pending.decisions)
         readers = self._readers(pending)
-        layers = sorted({i for x in readers if x.readings for i in x.readings.layers.values()})
+        read = {i - first for x in readers if x.readings for i in x.readings.layers.values()}
+        layers = sorted(read.intersection(range(len(static.model.layers))))
         self._count_steps(1, tokens, cascade, by_layer=bool(layers))
         forward = (compiled.reading_forward if layers else compiled.forward)(tokens, cascade)
         sample = compiled.sample[*size, self._is_greedy(pending)]
-        if mask_inputs := self._request_mask_inputs(pending):
+        if pending.is_masked:
             sample = compiled.sample_masked[size]
-        if not sample.is_compiled:
+        self._request_mask_inputs(pending)
+        if static.model.is_last and not sample.is_compiled:
             compile_all([forward, sample])
         # Each layer's states leave the device at once, since the memory plan has no room for all.
-        args = self.weights, self.device, pending.packed, *((layers, np.array) if layers else ())
-        self.device, last, every, readings = forward(*args)
-        if self._needs_scores(pending):
+        args = pending.packed, pending.activations, *((layers, np.array) if layers else ())
+        self.device, last, every, readings = forward(self.weights, self.device, *args)
+        if every and self._needs_scores(pending):
             pending.scores = compiled.score[tokens](self.weights, self.device, every)
         if readers:
-            names = (x.name for x in self.config.device.user.readers)
+            names = (x.name for x in static.own_hooks.values() if not x.edits)
             pending.states.update(zip(names, readings.hook_outputs, strict=True))
-            if any(x.pooling for x in readers):
+            if every and any(x.pooling for x in readers):
                 pending.states[FINAL] = every.states
             jax.copy_to_host_async(list(pending.states.values()))
-            pending.states.update(zip(layers, readings.hidden_states, strict=True))
-        if mask_inputs:
-            masks, inputs = compiled.blank_masks(size[1]), mask_inputs.on_host().unpack()
-            self.mask_runner.fill(masks, rows.tolist(), inputs)
-            self.device, sampled = sample(self.weights, self.device, last, masks)
-        else:
-            self.device, sampled = sample(self.weights, self.device, last)
+            pending.states.update(
+                zip((first + i for i in layers), readings.hidden_states, strict=True)
+            )
+        if not static.model.is_last:
+            pending.activations = last
+            return
+        if pending.mask_inputs:
+            pending.masks = self.make_masks(pending, pending.mask_inputs.on_host().unpack())
+        masks = [pending.masks] * pending.is_masked
+        self.device, pending.sampled = sample(self.weights, self.device, last, *masks)
+        pending.activations = pending.masks = None
         if compiled.observe:
             self.device = compiled.observe[tokens](self.weights, self.device, every)
-        return sampled
 
 
 _STAGE_METHODS = {

@@ -35,7 +35,7 @@ from fnllm.models.weights import (
     weight_shapes,
 )
 from fnllm.runtime.aot import Executable
-from fnllm.runtime.multihost import SingleHost
+from fnllm.runtime.multihost import MultiHost, SingleHost
 from fnllm_kernels import unpack
 
 _alive = weakref.WeakValueDictionary[tuple[PyTree, ...], Executable]()
@@ -54,14 +54,16 @@ def checked(model: Model, weights: PyTree) -> Weights:
 
 def require_same(hosts: SingleHost, model: Model, weights: Weights) -> None:
     """In every process. A weight that spans the processes is one and the same already."""
-    if model.mesh and model.mesh.is_multi_process:
+    if isinstance(hosts, MultiHost):
         checksum = local_checksum(model, weights, _are_shards(model, weights))
         hosts.require_equal({"the weights": checksum})
 
 
 def allocate(model: Model, dtype: np.dtype, format: WeightFormat | None) -> Weights:
     shapes = global_shapes(model, dtype, format)
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+    return jax.tree.map(
+        lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding or model.device), shapes
+    )
 
 
 def widened(model: Model, new: Weights) -> Model | None:
@@ -90,7 +92,7 @@ def _overwrite(
     model: Model, dtype: np.dtype, old: Weights, new: Weights, are_shards: bool
 ) -> Weights:
     """`old` and `new` may be a part of the model's weights."""
-    place = mesh.mesh_or_device(model.mesh)
+    place = model.place
 
     def write(
         spec: WeightSpec,
@@ -123,7 +125,7 @@ def executables(model: Model, old: Weights) -> set[Executable]:
 
     They are kept for as long as `model` is, however many other shapes are written meanwhile.
     """
-    place, dtype = mesh.mesh_or_device(model.mesh), model_dtype(old)
+    place, dtype = model.place, model_dtype(old)
     if isinstance(model, MtpHead):  # For `copy_lm_head`.
         written = [old["head"]]
     else:

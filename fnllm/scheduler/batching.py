@@ -22,7 +22,7 @@ from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record, record_
 from fnllm.scheduler.kv_cache import recurrent_cache
 from fnllm.scheduler.plan import Batch
 from fnllm.scheduler.preemption import is_waiting
-from fnllm.scheduler.state import SchedulerState, Status
+from fnllm.scheduler.state import Rows, SchedulerState, Status
 
 
 def fill(
@@ -36,6 +36,8 @@ def fill(
     rows = state.rows
     # The pages that a row loads in this step arrive after its compute.
     ready = (rows.status == Status.RUNNING) & (decisions.restored == 0) & ~is_waiting(decisions)
+    if config.micro_batches > 1:  # A sample must come back from the last stage to the first.
+        ready &= ~_awaits_sample(rows)
     point, why = (
         recurrent_cache.next_points(config, state) if config.snapshots else (OUT_OF_RANGE, 0)
     )
@@ -49,9 +51,11 @@ def fill(
     in_order = gap[order]
     decodes = in_order == 1
     prompts = jnp.where(decodes, 0, jnp.minimum(in_order, config.token_budget))
-    ahead = jnp.where(
-        decodes, exclusive_cumsum(decodes), count(decodes) + exclusive_cumsum(prompts)
-    )
+    turn, taken = exclusive_cumsum(decodes), count(decodes)
+    if config.micro_batches > 1:
+        share = _micro_batch_size(config, (gap == 1) | _awaits_sample(rows))
+        turn, taken = jnp.where(turn < share, turn, config.token_budget), jnp.minimum(taken, share)
+    ahead = jnp.where(decodes, turn, taken + exclusive_cumsum(prompts))
     left = zeros(config.rows).at[order].set(jnp.maximum(config.token_budget - ahead, 0))
     size = jnp.minimum(gap, left)
 
@@ -80,6 +84,15 @@ def fill(
     state = state._replace(rows=rows._replace(planned=rows.planned + size))
     run_size = jnp.where(row != OUT_OF_RANGE, size[row], 0)
     return _add_pages(config, state, decisions, row, run_size)
+
+
+def _awaits_sample(rows: Rows) -> Bool[Array, " rows"]:
+    return (rows.status == Status.RUNNING) & (rows.planned >= rows.length)
+
+
+def _micro_batch_size(config: SchedulerConfig, decoding: Bool[Array, " rows"]) -> Int:
+    """The most rows that decode in one plan. Each then has a turn within `micro_batches` plans."""
+    return ceil_div(count(decoding), config.micro_batches)
 
 
 def _within_windows(

@@ -32,6 +32,8 @@ class SchedulerConfig:
     token_budget: int  # Tokens per step.
     burst: int = 1  # The steps that one plan may cover while the rows only decode.
     burst_slack: int = 0  # How many of a burst's steps may be empty, as the last rows finish.
+    # The plans that a pipeline has in flight at once, which divide the decoding rows among them.
+    micro_batches: int = 1
     drafts: int = 0  # The most that a row verifies in a step.
     draft_budget: int = 0  # Drafts fill a step up to this many tokens.
     prefix_caching: bool = True

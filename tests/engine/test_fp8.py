@@ -99,7 +99,7 @@ def test_workers_that_differ_in_either_option_are_told_apart(tiny):
     def of(quantization=None, **options):
         model, weights = fnllm.load(tiny, quantization=quantization)
         config = step.configure(model, weights, max_model_len=64, max_num_seqs=1, **options)
-        return identity.of_model(config.device, weights)
+        return identity.of_model(config.device, identity.of_weights(config.device, weights))
 
     for name, value in BOTH.items():
         assert f"differs in {name}" in identity.mismatch(of(), of(**{name: value}))

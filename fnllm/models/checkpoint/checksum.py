@@ -40,9 +40,16 @@ def checksum(model: Model, weights: Weights, dtype: DTypeLike = jnp.float32) -> 
 
     trees = weight_sources(model), model.weight_specs, partitions(model), weights
     with jax.set_mesh(None):
-        sums = jax.tree.leaves(jax.tree.map(sums_of, *trees))
-        total = np.sum(jax.device_get(sums), axis=0, dtype=np.uint32)
-    return total.astype(">u4").tobytes().hex()
+        return from_sums(jax.device_get(jax.tree.leaves(jax.tree.map(sums_of, *trees))))
+
+
+def from_sums(sums: list[UInt32[np.ndarray, "2"]]) -> str:
+    """Given the sums of sets of weights that have none in common."""
+    return np.sum(sums, axis=0, dtype=np.uint32).astype(">u4").tobytes().hex()
+
+
+def to_sums(text: str) -> UInt32[np.ndarray, "2"]:
+    return np.frombuffer(bytes.fromhex(text), ">u4").astype(np.uint32)
 
 
 def local_checksum(model: Model, weights: Weights, are_shards: bool) -> str:

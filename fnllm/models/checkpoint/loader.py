@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -82,15 +83,17 @@ def read(
     quantization: str | None,
     widen: bool = True,
     mtp: bool = False,
+    part: Callable[[Model], Model] | None = None,
 ) -> tuple[Model, Weights]:
     """Without `widen`, matrices that all have one 16-bit type are kept in that type.
 
-    With `mtp`, it reads only the model's head for multi-token prediction.
+    With `mtp`, it reads only the model's head for multi-token prediction. With `part`, it reads
+    only the slice that this gives of the model.
     """
     read_model(hub.find(name), quantization).on_mesh(mesh)  # So that a refusal downloads nothing.
     if ((folder := hub.find(name, weights=True)) / hub.ADAPTER_WEIGHTS).exists():
         log.warning("%s also holds an adapter, which applies only if named as one", folder)
-    arguments = hub.absolute_name(name), folder, dtype, mesh, quantization, widen, mtp
+    arguments = hub.absolute_name(name), folder, dtype, mesh, quantization, widen, mtp, part
     return file_stats.read_unchanged(folder, file_stats.of_model, lambda: _load(*arguments))
 
 
@@ -102,6 +105,7 @@ def _load(
     quantization: str | None,
     widen: bool,
     mtp: bool,
+    part: Callable[[Model], Model] | None,
 ) -> tuple[Model, Weights]:
     model, config = read_model(folder), hub.read_json(folder / hub.CONFIG)
     family, format = registry.get(model.family), weight_formats.named(quantization)
@@ -117,6 +121,9 @@ def _load(
         floats = weights.float_matrices(model, sources)
         stored = {getattr(tensors[name], "dtype", "") for x in floats for name in x.shapes}
         model = model.with_matrix_dtype(_NARROW.get(stored.pop()) if len(stored) == 1 else None)
+    if part:
+        model = part(model)
+        mesh, sources = model.mesh, model.own(sources)
     # A CPU device uses such arrays where they lie, and reads them a tenth faster from huge pages.
     is_in_place = not (widen or mesh or format or model.stored_formats)
     size = weights.nbytes(weights.weight_shapes(model, dtype)) if is_in_place else 0

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: a `ModelRunner` for each stage, and what travels between them."""
