@@ -61,9 +61,12 @@ def received_shapes(config: DeviceConfig, runs: int, tokens: int) -> Activations
 
 def advance(device: DeviceState, batch: BatchTokens) -> DeviceState:
     """On the first stage: counts a batch as computed, so that a prompt's next chunk can follow."""
-    row, first, size = batch.runs
-    done = {"computed": first + batch.certain, "drafts": 0, "accepted": 0}
-    return device._replace(sequences=assign(device.sequences, mask_index(size > 0, row), **done))
+    row, computed = (
+        mask_index(batch.runs.size > 0, batch.runs.row),
+        batch.runs.first + batch.certain,
+    )
+    sequences = assign(device.sequences, row, computed=computed, drafts=0, accepted=0)
+    return device._replace(sequences=sequences)
 
 
 def follow(device: DeviceState, batch: BatchTokens) -> DeviceState:

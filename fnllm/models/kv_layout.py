@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.typing import DTypeLike
 
@@ -138,14 +138,23 @@ def of_slice(
         spans[pool] += offset, offset + sheets
     firsts, scales = [min(x, default=0) for x in spans], [x // base for x in sizes]
     depths = [max(x, default=0) - first for x, first in zip(spans, firsts, strict=True)]
+    fields: dict[str, Any] = vars(layout) | {"depths": tuple(map(operator.mul, depths, scales))}
     own = LayoutSlice(
-        **vars(layout) | {"depths": tuple(map(operator.mul, depths, scales))},
+        **fields,
         whole=layout,
         starts=tuple(map(operator.mul, firsts, scales)),
         alignment=math.lcm(*scales),
     )
     slots = tuple(LayerSlot(pool, offset - firsts[pool]) for pool, offset in slots)
     return own, dataclasses.replace(whole, model=part, layer_slots=slots)
+
+
+def unit_bytes(layout: Layout, whole: ModelLayout, dtype: DTypeLike, stages: int) -> int:
+    """The most that a unit takes on any of so many pipeline stages."""
+    if stages == 1:
+        return layout.unit_bytes(dtype)
+    parts = whole.model.slices(stages)
+    return max(of_slice(x, layout, whole, dtype)[0].unit_bytes(dtype) for x in parts)
 
 
 def _sheet_shapes(

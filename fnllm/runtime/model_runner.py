@@ -320,7 +320,7 @@ class ModelRunner:
         else:
             self._single_step(pending)
         if pending.sampled:
-            pending.sampled.words.copy_to_host_async()
+            pending.sampled.words.copy_to_host_async()  # type: ignore[union-attr]
 
     def _snapshot(self, pending: PendingStep) -> None:
         self.device = self.executables.snapshot(self.device, pending.snapshots)

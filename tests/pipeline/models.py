@@ -2,7 +2,7 @@
 
 import fnllm
 from fnllm.models.checkpoint import loader
-from fnllm.models.kv_layout import arrange, of_slice
+from fnllm.models.kv_layout import arrange, unit_bytes
 from tests import checkpoints, engines
 from tests.engines import greedy, prompt
 
@@ -40,9 +40,8 @@ def options(folder, stages, **changes):
     model = loader.read_model(folder).for_devices(changes.get("tensor_parallel_size", 1))
     dtype, drafts = loader.resolve_dtype("auto"), changes.get("speculative_tokens", 0)
     layout, [whole] = arrange([model], engines.PAGE, dtype, drafts)
-    largest = max(of_slice(x, layout, whole, dtype)[0].unit_sheets for x in model.slices(stages))
     units = given["kv_cache_memory_bytes"] // layout.unit_bytes(dtype)
-    size = units * largest * layout.sheet_bytes(dtype)
+    size = units * unit_bytes(layout, whole, dtype, stages)
     return given | {"kv_cache_memory_bytes": size, "pipeline_parallel_size": stages}
 
 

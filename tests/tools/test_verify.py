@@ -25,7 +25,7 @@ FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 ON = {"tier": True, "overlap": True, "speculation": True}
 ALL_ON = [
     *(BY_NAME[x]._replace(**ON) for x in ("chunks", "batching", "prefix hit", "scoring")),
-    *(x for x in DISTURBANCES if x._replace(**ON) == x and not x.workers),
+    *(x for x in DISTURBANCES if x._replace(**ON) == x and not (x.workers or x.stages)),
 ]
 
 
@@ -47,8 +47,9 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
     rows = {x["disturbance"]: x for x in report["disturbances"]}
     assert report["ok"]
     assert list(rows) == list(BY_NAME)
-    # Only Hopper has the two special kernels.
-    run = [x for name, x in rows.items() if not BY_NAME[name].kernel or x["ok"] is not None]
+    # Only Hopper has the two special kernels, and four stages need four layers.
+    optional = {x.name for x in DISTURBANCES if x.kernel or x.stages == 4}
+    run = [x for name, x in rows.items() if name not in optional or x["ok"] is not None]
     assert {(x["happened"], x["verdict"]) for x in run} == {(True, "identical")}
     assert rows["rebalance, overlap"]["evidence"]["live pages moved"] > 0
 

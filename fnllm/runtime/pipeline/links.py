@@ -57,11 +57,12 @@ class PipelineLinks:
 
         shards = [kept.get(i) or pulled(i) for i in local_shards(devices)]
         if devices.size == 1:
-            return tree.unflatten(shards[0])
-        return tree.unflatten(
+            return jax.tree.unflatten(tree, shards[0])
+        whole = (
             jax.make_array_from_single_device_arrays(x.shape, x.sharding, own)
             for x, *own in zip(mesh.with_shardings(devices, leaves), *shards, strict=True)
         )
+        return jax.tree.unflatten(tree, whole)
 
     def share(self, own: dict[Any, Arrays]) -> dict[Any, Arrays]:
         """The entries of all the processes. Their keys are numbers, text or None."""

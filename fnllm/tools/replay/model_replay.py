@@ -52,6 +52,7 @@ def check(trace: Trace, model: hub.ModelName | None) -> tuple[int, Difference | 
     header, equal = trace.header, 0
     with trace.blaming():
         options = {x: header.options[x] for x in _OPTIONS} | {x: header.sizing[x] for x in _SIZES}
+        options["pipeline_parallel_size"] = header.sizing.get("pipeline_parallel_size")
         options["tokenizer"] = header.options.get("tokenizer")  # Constraints and stops need it.
     options |= {"generation_config": "none", "host_cache_bytes": 0}
     options["quantization"] = options["quantization"] or WIDENED

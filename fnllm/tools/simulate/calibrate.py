@@ -54,8 +54,9 @@ def _roofline(trace: Trace, profile: ModelProfile) -> Costs:
     config, sizing = trace.config, trace.header.sizing
     if config.drafts:
         raise InputError("the run had speculative_tokens, which cannot be simulated")
-    if trace.header.options["tensor_parallel_size"] > 1:
-        raise InputError("the run had a tensor_parallel_size above 1, which cannot be fitted")
+    for name in "tensor_parallel_size", "pipeline_parallel_size":
+        if sizing.get(name, 1) > 1:
+            raise InputError(f"the run had a {name} above 1, which cannot be fitted")
     dtype, format = sizing["dtype"], weight_formats.named(sizing["quantization"])
     profile = profile.with_option(sizing["quantization"])
     weights = nbytes(weight_shapes(profile.model, dtype, format))

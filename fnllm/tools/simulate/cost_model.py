@@ -176,14 +176,11 @@ def on_device(costs: Costs, work: StepWork) -> Array:
     return costs.plan * (work.burst > 0) + step * work.burst + costs.copy * work.copied
 
 
-def add_step(timeline: Timeline, costs: Costs, work: StepWork, chained: ArrayLike) -> Timeline:
-    """The host launches a plan and waits for the oldest in flight.
-
-    A `chained` plan needs a token that an earlier plan samples, so it waits for the last stage.
-    """
+def add_step(timeline: Timeline, costs: Costs, work: StepWork) -> Timeline:
+    """The host launches a plan and waits for the oldest in flight."""
     launched = timeline.now + jnp.maximum(on_host(costs, work) // FEMTOSECONDS, 1)
     share = on_device(costs, work) // (FEMTOSECONDS * len(timeline.stages))
-    ends = [jnp.maximum(launched, chained * timeline.stages[-1])]
+    ends = [launched]
     for free in timeline.stages:
         ends.append(jnp.maximum(ends[-1], free) + share)
     oldest, *in_flight = *timeline.in_flight, ends[-1]

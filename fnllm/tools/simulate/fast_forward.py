@@ -36,6 +36,8 @@ def is_possible(static: SimConfig) -> bool:
     reserves = [x.reserve for x in POLICIES.values()]
     if static.traced:  # A trace has every step.
         return False
+    if static.config.micro_batches > 1:  # No step repeats the one before.
+        return False
     return all(is_stateless(x) and x.policy.reserve in reserves for x in static.configs)
 
 
@@ -110,7 +112,7 @@ def elapse(
     def step(carry: tuple[Int, Timeline]) -> tuple[Int, Timeline]:
         steps, timeline = carry
         work = steady.work._replace(context=steady.work.context + steps * steady.growth)
-        return steps + 1, add_step(timeline, costs, work, chained=True)
+        return steps + 1, add_step(timeline, costs, work)
 
     return lax.while_loop(continues, step, (jnp.int32(0), start))
 

@@ -71,21 +71,28 @@ def build(
     longest = int(np.max(workload.input_length + workload.output_length))
     length = options.max_model_len or min(model.context_length, 1 << (longest - 1).bit_length())
     model = dataclasses.replace(model, context_length=length)
-    options = options.replace(host_cache_bytes=options.host_cache_bytes or 0)
+    options = options.replace(
+        host_cache_bytes=options.host_cache_bytes or 0,
+        pipeline_parallel_size=hardware.pipeline_stages,
+        overlap=options.overlaps(platforms.GPU),
+    )
+    startup.check_pipeline(options)
     shape = planner.shape_of(model, options, machine := MemoryInfo(device="gpu"))
     weights = profile.held_bytes(shape.dtype, shape.weight_format)
+    weights = weights * estimate.weights(shape) // estimate.weights_of(shape, model)  # A stage's.
     if options.kv_cache_memory_bytes is None:
-        memory = int(ALLOCATOR_SHARE * device.memory * hardware.pipeline_stages)
+        memory = int(ALLOCATOR_SHARE * device.memory)
         if weights >= memory:
             raise InputError(
-                f"the weights need {readable(weights)}, but a worker has {readable(memory)}; give "
+                f"the weights need {readable(weights)}, but a device has {readable(memory)}; give "
                 "more pipeline_stages, a larger device, or kv_cache_memory_bytes"
             )
         # The plan takes an Engine's weights out of this again.
         machine = MemoryInfo(device="gpu", device_memory=memory - weights + estimate.weights(shape))
     sizing = planner.plan(model, options, [machine])
-    steps = options.num_scheduler_steps or startup.default_burst(model, weights, platforms.GPU)
-    options = options.replace(num_scheduler_steps=steps)
+    if hardware.pipeline_stages == 1 and not options.num_scheduler_steps:
+        steps = startup.default_burst(model, weights, platforms.GPU)
+        options = options.replace(num_scheduler_steps=steps)
     shapes = weight_shapes(model, sizing.dtype)
     config = _trimmed(startup.configure(model, None, shapes, options, sizing).scheduler, workload)
     format = shape.weight_format
@@ -98,7 +105,7 @@ def build(
         config,
         scheduler_overrides.shadow_config(config, options),
         hardware.pipeline_stages,
-        options.overlap is not False,
+        options.overlaps(platforms.GPU),
         costs,
         profile,
         sizing,

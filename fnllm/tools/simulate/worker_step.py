@@ -105,8 +105,7 @@ def step(
     tokens, position, burst = decisions.tokens, decisions.position, decisions.steps
     copied = decisions.stored.sum() + decisions.restored.sum()
     work = work_of(config, inputs.sparsity, tokens, position, burst, state.arrivals, copied)
-    chained = jnp.any((tokens > 0) & (position + tokens > scheduler.rows.length))
-    timeline = add_step(state.timeline, inputs.costs, work, chained)
+    timeline = add_step(state.timeline, inputs.costs, work)
 
     (batch, *in_flight), uncommitted = (*state.in_flight, plan.batch), scheduler.rows
     progress = _progress(config, scheduler, batch, state.log.token)

@@ -32,6 +32,7 @@ POLICY = max_utilization()._replace(
     )
 )
 INTRUDERS = 7
+PLANS_AHEAD = "plans made ahead"
 SAMPLES = 128  # In a crowd, which must be large enough for cascade attention.
 
 
@@ -44,9 +45,11 @@ class Disturbance(NamedTuple):
     speculation: bool = False
     workers: bool = False
     hooks: bool = False  # Whether the engine has `user_functions`, as the references' then does.
+    stages: int = 0  # Of a pipeline, whatever the references had. 0 is as many as they had.
     kernel: str | None = None  # Some steps must have run it, and some the separate kernels.
     pools: int = 1  # The fewest that a model must have.
     causal: bool = False  # Whether it needs a prompt that no encoder reads.
+    bursts: bool = False  # Whether it needs them.
     needs_weights: bool = False  # Whether `run` also takes a copy of the model's.
 
     @property
@@ -134,12 +137,13 @@ def _after_eviction(engine: Engine, requests: Requests, salt: str) -> list[Compl
 def _interrupted(engine: Engine, requests: Requests, salt: str) -> list[Completion]:
     """Each request meets intruders once it has its first token."""
     steps: list[list[Update]] = []
+    turn = engine.sizing.pipeline_parallel_size  # The steps in which a batch passes every stage.
     for x in requests:
         _submit(engine, [x], salt)
         steps += _until_a_token(engine, x.prompt_index)
         params = SamplingParams(temperature=0, ignore_eos=True)
         intruders = [engine.submit([0], params, priority=-1) for _ in range(INTRUDERS)]
-        steps += itertools.islice(_steps(engine), 4)  # In, computed, committed, and awaited.
+        steps += itertools.islice(_steps(engine), 4 * turn)  # In, computed, committed, and awaited.
         for intruder in intruders:
             engine.cancel(intruder)
         steps += _steps(engine)
@@ -263,7 +267,7 @@ def _resizes(decisions: Sequence[Decision]) -> int:
 
 _CHUNKS = {"further chunks": _sum(lambda x: x.reason == "continued" and x.tokens > 1)}
 _BURSTS = {"runs of bursts": _sum(lambda x: x.steps > 1)}
-_AHEAD = {"plans made ahead": _sum(lambda x: x.in_flight > 0)}
+_AHEAD = {PLANS_AHEAD: _sum(lambda x: x.in_flight > 0)}
 _RESTORED = {"pages restored": _sum(lambda x: x.restored)}
 _SUSPENDED = {"suspensions": _sum(lambda x: x.reason == "suspended")} | _RESTORED
 _MOVED = {"changes of ratio": _resizes, "live pages moved": lambda xs: sum(x.moved for x in xs)}
@@ -282,6 +286,10 @@ _MEMORY = [
     Disturbance("suspension", _interrupted, _SUSPENDED, tier=True),
     Disturbance("rebalance", _rebalanced, _MOVED, tier=True, pools=2),
 ]
+
+
+def in_stages(x: Disturbance, stages: int) -> Disturbance:
+    return x._replace(name=f"{x.name}, {stages} stages", stages=stages, causal=True)
 
 
 def _combined(x: Disturbance, switch: str, evidence: Mapping[str, Count]) -> Disturbance:
@@ -303,10 +311,11 @@ _TRANSFER = Disturbance(
 _UPDATE = Disturbance(
     "weight update", _through_updates, _OUTDATED, tier=True, causal=True, needs_weights=True
 )
+_BATCHING = Disturbance("batching", _together, {"shared steps": _shared_steps})
 DISTURBANCES = [
     Disturbance("chunks", _alone, _CHUNKS, causal=True),
-    Disturbance("bursts", _alone, _BURSTS),
-    Disturbance("batching", _together, {"shared steps": _shared_steps}),
+    Disturbance("bursts", _alone, _BURSTS, bursts=True),
+    _BATCHING,
     Disturbance("prefix hit", _after_caching, _REUSED, causal=True),
     Disturbance("preemption", _interrupted, _PREEMPTED),
     Disturbance("scoring", _scored, _STARTED),
@@ -321,6 +330,8 @@ DISTURBANCES = [
     Disturbance("hooks, batching", _together, {"shared steps": _shared_steps}, hooks=True),
     Disturbance("persistent kernel", _among_samples, {}, overlap=True, kernel="persistent"),
     Disturbance("cascade attention", _among_samples, _REUSED, overlap=True, kernel="cascade"),
+    *(in_stages(x, 2) for x in [_BATCHING._replace(tier=True), *_MEMORY]),
+    in_stages(_combined(_SPECULATIVE[0], "overlap", _AHEAD), 4),
     _TRANSFER,
     _combined(_TRANSFER, "speculation", _VERDICTS),
 ]

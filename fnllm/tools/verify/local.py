@@ -22,7 +22,7 @@ from fnllm.errors import InputError
 from fnllm.memory import planner
 from fnllm.memory.memory_plan import FORMATS
 from fnllm.models.checkpoint import hub, loader
-from fnllm.models.kv_layout import arrange
+from fnllm.models.kv_layout import arrange, unit_bytes
 from fnllm.models.spec import Model
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
@@ -30,6 +30,7 @@ from fnllm.tools.compare.comparison import compare
 from fnllm.tools.verify.disturbances import (
     DISTURBANCES,
     INTRUDERS,
+    PLANS_AHEAD,
     POLICY,
     SAMPLES,
     Disturbance,
@@ -44,6 +45,7 @@ OPTIONS = (
     *FORMATS,
     "revision",
     "tensor_parallel_size",
+    "pipeline_parallel_size",
     "page_size",
     "max_model_len",
     "max_num_seqs",
@@ -51,7 +53,7 @@ OPTIONS = (
     "kernels",
     "load_format",
 )
-SWITCHES = "tier", "overlap", "speculation", "workers", "wide_batch", "hooks"
+SWITCHES = "tier", "overlap", "speculation", "workers", "wide_batch", "hooks", "stages"
 LONGEST = 2**16  # A reference run is one chunk.
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
 STATES = 3  # For each request: its own, and two snapshots.
@@ -88,6 +90,7 @@ class Setup(NamedTuple):
     alone: JsonObject
     disturbed: Callable[..., JsonObject]  # From `SWITCHES`.
     layout: Layout
+    pipeline_obstacle: Callable[[Disturbance], str | None]
 
 
 def verify(
@@ -105,7 +108,11 @@ def verify(
         with contextlib.ExitStack() as stack:
             engine: Engine | None = None
             for x in group:
-                if why := x.obstacle(setup.layout) or unused.get(x.kernel):
+                if (
+                    why := x.obstacle(setup.layout)
+                    or setup.pipeline_obstacle(x)
+                    or unused.get(x.kernel)
+                ):
                     yield _not_applicable(x, why)
                     continue
                 # Before the disturbed engine starts, so that only one engine holds memory.
@@ -168,10 +175,14 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
     drafts = integer(1, 16)("speculative_tokens to verify", drafting["speculative_tokens"])
     models = list(map(shard, models_of(spec, planner.read_draft_model(spec, parsed))))
 
-    def sizes(chunk: int, requests: int, speculation: bool, samples: int = 0) -> JsonObject:
+    given_stages = parsed.pipeline_parallel_size
+
+    def sizes(
+        chunk: int, requests: int, speculation: bool, stages: int, samples: int = 0
+    ) -> JsonObject:
         """For so many of the longest requests, and so many more samples of their prompts."""
         in_use = models if speculation else [spec]
-        pools, _ = arrange(in_use, page, dtype, speculation * drafts, parsed.fp8_cache)
+        pools, (whole, *_) = arrange(in_use, page, dtype, speculation * drafts, parsed.fp8_cache)
         units, longest = [requests * x for x in pools.least_units(length, chunk)], length
         if pools.recurrent:
             # A unit is as large as a state, so it may take longer requests to fill one with pages.
@@ -186,7 +197,8 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
         return {
             "max_model_len": longest,
             "max_num_batched_tokens": chunk,
-            "kv_cache_memory_bytes": sum(units) * pools.unit_bytes(dtype),
+            "kv_cache_memory_bytes": sum(units) * unit_bytes(pools, whole, dtype, stages),
+            "pipeline_parallel_size": stages,
             "kv_pool_ratio": units,
         }
 
@@ -204,20 +216,34 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
         workers: bool = False,
         wide_batch: bool = False,
         hooks: bool = False,
+        stages: int = 0,
     ) -> JsonObject:
-        arena = sizes(max(chunk, wide_batch * SAMPLES), 2, speculation, wide_batch * SAMPLES)
+        stages, samples = stages or given_stages, wide_batch * SAMPLES
+        arena = sizes(max(chunk, samples), 2, speculation, stages, samples)
         switched = (drafting if speculation else {}) | (WORKERS if workers else {})
         switched |= user_functions(spec.width) if hooks else {}
         scheduling = {
             "max_num_seqs": SAMPLES if wide_batch else parsed.max_num_seqs or INTRUDERS + 1,
             "policy": POLICY,
-            "num_scheduler_steps": 3,
+            "num_scheduler_steps": 3 if stages == 1 else 1,
             "overlap": overlap,
             "host_cache_bytes": tier * 8 * arena["kv_cache_memory_bytes"],
         }
         return common | arena | switched | scheduling
 
-    alone = {
+    def pipeline_obstacle(x: Disturbance) -> str | None:
+        stages = x.stages or given_stages
+        if given_stages not in (1, stages):  # The model may need that many, to fit.
+            return f"pipeline_parallel_size is {given_stages}"
+        if stages > len(spec.layers):
+            return f"the model has {len(spec.layers)} layers"
+        if stages > 1 and x.bursts:
+            return "a pipeline has no bursts"
+        if stages > 1 and x.speculation and (parsed.drafter or parsed.draft_model):
+            return "a pipeline drafts from n-grams alone"
+        return None
+
+    alone: JsonObject = {
         "max_num_seqs": 1,
         "enable_prefix_caching": False,
         "overlap": False,
@@ -228,7 +254,8 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
         SamplingParams(max_tokens=new_tokens, ignore_eos=True, logprobs=2, seed=i, **how)
         for i, how in zip(range(len(prompts)), itertools.cycle(SAMPLERS))
     ]
-    return Setup(prompts, params, common | alone | sizes(length, 1, False), disturbed, layout)
+    alone = common | alone | sizes(length, 1, False, given_stages)
+    return Setup(prompts, params, alone, disturbed, layout, pipeline_obstacle)
 
 
 def _prompts(longest: int, page: int, vocab: int) -> list[list[int]]:
@@ -276,13 +303,17 @@ def _check_with_weights(
 
 def _check(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
     engine.decisions.clear()
-    before = engine.steps_by_kernel
+    before, leads = engine.steps_by_kernel, engine._core.batches_by_lead
+    leads.clear()
     completions = disturbance.run(engine, references, disturbance.name)
     decisions = list(engine.decisions)
     evidence = {label: count(decisions) for label, count in disturbance.evidence.items()}
     if disturbance.kernel:
         steps = engine.steps_by_kernel - before
         evidence |= {f"{x} steps": steps[x] for x in (disturbance.kernel, "separate")}
+    if engine.sizing.pipeline_parallel_size > 1:
+        evidence.pop(PLANS_AHEAD, None)  # Those are of one request, which may never have two.
+        evidence["batches sent while others were in flight"] = leads.total() - leads[0]
     happened, rows = all(evidence.values()), compare(references, completions, identical=True).rows
     failed = [i for i, row in enumerate(rows) if not row.ok]
     return Outcome(
