@@ -136,9 +136,9 @@ def load(source: ModelSource, options: EngineOptions) -> LoadedModel:
     def read_target(part: Part | None = None) -> tuple[Model, Weights]:
         if source.weights is None:
             return read(source.name, model, part=part)
-        own = part(model) if part else model
-        empty = weight_update.allocate(own, dtype, format)
-        return own, weight_update.overwrite(own, empty, own.own(source.weights))
+        held = part(model) if part else model
+        empty = weight_update.allocate(held, dtype, format)
+        return held, weight_update.overwrite(held, empty, held.own(source.weights))
 
     if source.pipeline:
         parts = {x: functools.partial(_slice, source.pipeline, x) for x in source.local_stages}

@@ -9,7 +9,7 @@ from tests.engines import greedy, prompt
 RECURRENT, FULL = "linear_attention", "full_attention"
 # Some stages have no layer in one of the pools.
 KINDS = {
-    "dense": ("qwen3", {"num_hidden_layers": 5, "tie_word_embeddings": True}),
+    "dense": ("qwen3", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
     "windowed": ("gemma3_text", {"num_hidden_layers": 4}),
     "hybrid": (
         "qwen3_5_text",

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
@@ -87,7 +88,7 @@ class PipelineRunner:
         self.eos_ids, self.mask_runner = self._first.eos_ids, self._first.mask_runner
         self.draft_weights: Weights = {}
         self._latest: dict[Mesh, Future] = {}  # The work that was last given to those devices.
-        self._batches = itertools.count()
+        self._batches, self._thread = itertools.count(), threading.local()
         self._in_flight: dict[int, dict[int, Future[Dispatched]]] = {}  # By step and rank.
 
     @property
@@ -219,7 +220,8 @@ class PipelineRunner:
     def close(self) -> None:
         """A thread that is still inside JAX when Python exits would abort the process."""
         has_all = len(self.runners) == len(self._devices)
-        concurrent.futures.wait(self._latest.values(), None if has_all else CLOSE_SECONDS)
+        if not hasattr(self._thread, "is_of_stage"):  # Garbage collection may call it on any.
+            concurrent.futures.wait(self._latest.values(), None if has_all else CLOSE_SECONDS)
         self.mask_runner.close()
 
     def _dispatch(
@@ -264,6 +266,7 @@ class PipelineRunner:
         before, runner = self._latest.get(self._devices[rank]), self.runners[rank]
 
         def work() -> T:
+            self._thread.is_of_stage = True
             if before:
                 before.result()
             return fn(runner, *args)
