@@ -42,7 +42,7 @@ ASSUMED = {
         "pipeline_stages": 4,
         "max_num_seqs": 8,
         "max_num_batched_tokens": 16_384,
-        "kv_cache_memory_bytes": "360GB",
+        "kv_cache_memory_bytes": "90GB",
     },
 }
 HELD = 16  # The requests that a decode rank's pool has room for.
