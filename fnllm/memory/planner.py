@@ -187,12 +187,12 @@ def shape_of(model: Model, options: SizeOptions, machine: MemoryInfo) -> Workloa
         weight_formats.named(options.quantization),
         machine.on_cpu,
         options.speculative_history,
-        slices=_slices(options, layout, model_layouts[0], dtype),
+        slices=_slices(options, layout, model_layouts, dtype),
     )
 
 
 def _slices(
-    options: SizeOptions, layout: Layout, whole: ModelLayout, dtype: str
+    options: SizeOptions, layout: Layout, models: Sequence[ModelLayout], dtype: str
 ) -> tuple[tuple[Model, Layout], ...]:
     if options.pipeline_parallel_size == 1:
         return ()
@@ -202,6 +202,7 @@ def _slices(
                 f"{name} cannot go with pipeline_parallel_size; speculative_tokens alone drafts "
                 "from n-grams"
             )
+    [whole] = models
     parts = whole.model.slices(options.pipeline_parallel_size)
     return tuple((x, of_slice(x, layout, whole, dtype)[0]) for x in parts)
 
