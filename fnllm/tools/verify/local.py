@@ -235,8 +235,10 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
         stages = x.stages or given_stages
         if given_stages not in (1, stages):  # The model may need that many, to fit.
             return f"pipeline_parallel_size is {given_stages}"
-        if stages > len(spec.layers):
-            return f"the model has {len(spec.layers)} layers"
+        try:
+            sizes(chunk, 1, False, stages)
+        except InputError as error:  # Such as too few layers.
+            return str(error)
         if stages > 1 and x.bursts:
             return "a pipeline has no bursts"
         if stages > 1 and x.speculation and (parsed.drafter or parsed.draft_model):
