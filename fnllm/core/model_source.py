@@ -73,9 +73,8 @@ def find(
         mesh = next(x if x.size > 1 else None for x in pipeline if x.local_devices)
     else:
         mesh = _choose_mesh(model, mesh, options)
-    if options.transfers_kv and any(
-        x and x.is_multi_process for x in [pipeline and meshes.union(pipeline), mesh]
-    ):
+    devices = meshes.union(pipeline) if pipeline else mesh
+    if devices and devices.is_multi_process and options.transfers_kv:
         raise InputError("a mesh of several processes cannot be a prefill worker, or use any")
     name: hub.ModelName
     if isinstance(model, Model):
@@ -232,23 +231,19 @@ def _choose_mesh(model: object, mesh: Mesh | None, options: EngineOptions) -> Me
 
 def _choose_pipeline(model: object, mesh: Mesh | None, options: EngineOptions) -> tuple[Mesh, ...]:
     """The stages divide the user's mesh in its order, or else take the first devices."""
-    stages, each, given = (
-        options.pipeline_parallel_size,
-        options.tensor_parallel_size,
-        options.given(),
-    )
+    stages, each = options.pipeline_parallel_size, options.tensor_parallel_size
     if stages == 1:
         return ()
     if isinstance(model, Model) and model.mesh:
         raise InputError("with pipeline_parallel_size, load the model without a mesh")
     if mesh is not None:
         mesh = meshes.check("mesh", mesh)
-        each = given.get("tensor_parallel_size") or max(mesh.size // stages, 1)
+        each = options.given().get("tensor_parallel_size") or max(mesh.size // stages, 1)
         if mesh.size != stages * each:
             needed = f"{stages} stages of {each} device(s) need {stages * each}"
             raise InputError(f"the mesh has {mesh.size} devices, but {needed}")
     pipeline = meshes.of_pipeline(stages, each, mesh)
     has_peers = options.transfers_kv or meshes.union(pipeline).is_multi_process
-    if "transfer_host" in given and not has_peers:
+    if "transfer_host" in options.given() and not has_peers:
         raise InputError("transfer_host has no effect with a single process and no prefill_workers")
     return pipeline

@@ -82,10 +82,8 @@ def start(
         log.warning("%s, so stages share them and take turns", devices)
     shadow = scheduler_overrides.shadow_config(config.scheduler, options)
     scheduler = SchedulerRunner(config.scheduler, shadow, quick=not platform.optimize_scheduler)
-    buffers, is_alone = (
-        (sizing.transfer_buffer_bytes, sizing.pinned_bytes),
-        not isinstance(hosts, MultiHost),
-    )
+    buffers = sizing.transfer_buffer_bytes, sizing.pinned_bytes
+    is_alone = not isinstance(hosts, MultiHost)
 
     def runner_of(config: Config, weights: Weights) -> ModelRunner:
         return ModelRunner(config, weights, eos_ids, *buffers, is_alone, scheduler.needed_at_start)

@@ -48,10 +48,11 @@ def crowd(engine):
 @pytest.mark.parametrize("kind", models.KINDS)
 def test_every_kind_of_model(folder_of, one_device, kind, stages):
     with models.start(folder_of(kind), stages) as engine:
-        for _ in range(2):  # A hybrid model has snapshots to reuse only the second time.
-            assert crowd(engine) == one_device(kind)
+        assert crowd(engine) == one_device(kind)
         assert models.most_in_flight(engine) == stages
-        assert any(x.reused for x in engine.decisions)
+        for _ in range(3):  # A hybrid model takes its snapshot at the second.
+            [again] = engine.generate([PROMPTS[4]], PARAMS[4])
+        assert again.cached_tokens and bits(again) == one_device(kind)[0][4]
         engines.assert_clean(engine)
 
 
@@ -85,8 +86,8 @@ def test_the_first_stage_goes_on_while_the_last_is_busy(folder_of, monkeypatch):
                 runner, "dispatch", functools.partial(meeting_at, step, runner.dispatch)
             )
         engine.generate([[5], [6], [7], [8]], greedy(3))
-        steps = [x.step for x in engine.decisions if x.tokens]
-        assert steps == list(range(12))  # Four requests leave no stage without work.
+        # Once the pipeline is full, four requests leave no stage without work.
+        assert engine._core.batches_by_lead == {0: 1, 1: 1, 2: 1, 3: 9}
 
 
 def test_an_error_in_a_stage_closes_the_engine(folder_of, monkeypatch):

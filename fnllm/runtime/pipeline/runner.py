@@ -132,7 +132,7 @@ class PipelineRunner:
         return whole
 
     def collect(self, pending: PendingStep) -> tuple[Sampled, TokenLogprobs | None, StepStates]:
-        """The results go by rank, and each state by its key."""
+        """Every process gets what the last stage has sampled, and the states that any has read."""
         own: dict[object, Arrays] = {}
         states: dict[object, Arrays] = {}
         for rank, dispatched in self._in_flight.pop(pending.step).items():
