@@ -33,8 +33,10 @@ def write(run: RunData, file: TextIO) -> None:
 
 def _steps(trace: Trace) -> Iterator[Event]:
     """Each lasts from its schedule until its commit. One with no commit has no length."""
-    # Slices on a track must nest, and with overlap a step commits after the next has begun.
-    names = ["Even steps", "Odd steps"] if trace.header.overlap else ["Steps"]
+    # Slices on a track must nest, and with overlap or a pipeline several steps are in flight.
+    tracks = trace.header.sizing.get("pipeline_parallel_size", 1) + trace.header.overlap
+    names = {1: ["Steps"], 2: ["Even steps", "Odd steps"]}.get(tracks)
+    names = names or [f"Steps {i} modulo {tracks}" for i in range(tracks)]
     yield from (_name("thread", x, pid=ENGINE, tid=STEPS + i) for i, x in enumerate(names))
     commits = trace.whole("events", ["plan", "time"]).drop_null()
     committed = dict(zip(*commits.to_pydict().values(), strict=True))
