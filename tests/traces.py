@@ -67,7 +67,7 @@ def check(engine, folder, **given):
     engine.close()
     found = fnllm.assert_replays(folder, **given)
     told = [x for _, x in sorted(explain.explanations(Trace(folder)), key=lambda x: x[0])]
-    live = {(str(x.key[0]), x.key[1]): x.key for x in engine._history._ended}
+    live = {(str(x.key[0]), x.key[1]): x.key for x in engine._client.history._ended}
     assert live
     for key, x in {(x.request_id, x.index): x for x in told}.items():
         assert engine.explain(*live[key]) == dataclasses.replace(x, request_id=live[key][0])

@@ -11,10 +11,12 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from jaxtyping import PyTree
 
-from fnllm.engine import console, deferred
+from fnllm.engine import console, submission
+from fnllm.engine.calls import CallPreparer, PreparedCall
 from fnllm.engine.engine import Engine
 from fnllm.engine.engine_thread import EngineThread, Submit
 from fnllm.engine.output_queue import OutputQueue
+from fnllm.engine.signature import described_as
 from fnllm.errors import InputError
 from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
@@ -28,8 +30,7 @@ T = TypeVar("T")
 Method = Callable[Concatenate[Engine, P], T]
 AsyncMethod = Callable[Concatenate["AsyncEngine", P], Coroutine[Any, Any, T]]
 
-# Each call under way has a thread. This many keep the engine full; the rest wait their turn.
-CALLS_PER_SLOT, LEAST_CALLS = 2, 64
+PREPARING_THREADS = 64  # So that calls with slow grammars do not hold the others up.
 
 
 def _with_arguments_of(
@@ -45,14 +46,13 @@ def _with_arguments_of(
     return decorate
 
 
-def _batched(method: Method[P, T]) -> AsyncMethod[P, T]:
+def _batched(prepare: Callable[Concatenate[CallPreparer, P], PreparedCall[T]]) -> AsyncMethod[P, T]:
     """For a method that waits for its own sequences."""
 
-    @functools.wraps(method)
     async def call(self: "AsyncEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._call_batched(lambda engine: method(engine, *args, **kwargs))
+        return await self._call_batched(lambda preparer: prepare(preparer, *args, **kwargs))
 
-    return call
+    return described_as(prepare, call, "AsyncEngine")
 
 
 def _between_steps(method: Method[P, T]) -> AsyncMethod[P, T]:
@@ -123,11 +123,11 @@ class AsyncEngine:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    generate = _batched(Engine.generate)
-    chat = _batched(Engine.chat)
-    score = _batched(Engine.score)
-    embed = _batched(Engine.embed)
-    classify = _batched(Engine.classify)
+    generate = _batched(CallPreparer.generate)
+    chat = _batched(CallPreparer.chat)
+    score = _batched(CallPreparer.score)
+    embed = _batched(CallPreparer.embed)
+    classify = _batched(CallPreparer.classify)
 
     explain = _between_steps(Engine.explain)
     identity = _between_steps(Engine.identity)
@@ -147,12 +147,11 @@ class AsyncEngine:
     async def stream(self, *args: Any, **keywords: Any) -> AsyncGenerator[Update, None]:
         """Yields the updates of one request, which starts when the first is asked for."""
         with self._healthy():
-            sequences = await asyncio.to_thread(
-                deferred.sequences_of, self.engine, lambda engine: engine.submit(*args, **keywords)
-            )
+            prepare = submission.preparer(self.engine).submit
+            sequences = await asyncio.to_thread(prepare, *args, **keywords)
         queue = _queue_for(sequences, eager=True)
         with self.delivering_to(queue) as submit:
-            await submit(functools.partial(deferred.submit, sequences))
+            await submit(functools.partial(submission.submit, sequences))
             while not queue.is_drained:
                 for update in await queue.take():
                     yield update
@@ -219,8 +218,7 @@ class AsyncEngine:
         return self._thread.crashed
 
     def _attach(self, engine: Engine) -> None:
-        calls = max(CALLS_PER_SLOT * engine.sizing.max_num_seqs, LEAST_CALLS)
-        self._callers = concurrent.futures.ThreadPoolExecutor(calls, "call")
+        self._callers = concurrent.futures.ThreadPoolExecutor(PREPARING_THREADS, "call")
         self._started = EngineThread(engine)
 
     @property
@@ -239,14 +237,20 @@ class AsyncEngine:
             self._thread.check()
             raise
 
-    async def _call_batched(self, call: Callable[[Engine], T]) -> T:
+    async def _call_batched(self, prepare: Callable[[CallPreparer], PreparedCall[T]]) -> T:
         with self._healthy():
-            return await deferred.result_of(self.engine, call, self._run, self._callers)
+            call = await self._off_loop(lambda: prepare(submission.preparer(self.engine)))
+            await self._run(call.sequences, call.progress)
+            return await self._off_loop(call.result)
+
+    async def _off_loop(self, fn: Callable[[], T]) -> T:
+        self._thread.check()  # A closed engine has shut the threads down.
+        return await asyncio.wrap_future(self._callers.submit(fn))
 
     async def _run(self, sequences: list[Sequence], progress: bool | None) -> None:
         queue = _queue_for(sequences, eager=False)
         with self.delivering_to(queue) as submit:
-            await submit(functools.partial(deferred.submit, sequences))
+            await submit(functools.partial(submission.submit, sequences))
             # There is no bar by default, since concurrent calls would each show one.
             with console.progress_bar(len(sequences), bool(progress)) as advance:
                 while not queue.is_drained:

@@ -7,10 +7,11 @@ import threading
 import weakref
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Protocol
 
 import jax
+import numpy as np
 
-from fnllm.device.state import DeviceConfig
 from fnllm.errors import InputError, error_context
 from fnllm.inputs import chat_template
 from fnllm.inputs.chat_template import ChatTemplate
@@ -19,6 +20,7 @@ from fnllm.models.checkpoint import file_stats, hub
 from fnllm.models.lora import lora_params, lora_slots, peft
 from fnllm.models.lora.lora_slots import LoraWeights
 from fnllm.models.lora.peft import LoraUpdate
+from fnllm.models.spec import Model
 from fnllm.models.user_weights import require_values
 from fnllm.validation import show
 
@@ -42,6 +44,19 @@ class LoraRequest:
         return self.weights.folder
 
 
+class AdapterLimits(Protocol):
+    """What an adapter must fit."""
+
+    @property
+    def model(self) -> Model: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def adapter_slots(self) -> int: ...
+    @property
+    def adapter_rank(self) -> int: ...
+
+
 def find(name: hub.ModelName) -> Path:
     """The folder of an adapter whose config is one that fnllm can run."""
     if not isinstance(name, str | os.PathLike) or not name:
@@ -57,7 +72,7 @@ class LoraRegistry:
     Any thread may call it.
     """
 
-    def __init__(self, config: DeviceConfig) -> None:
+    def __init__(self, config: AdapterLimits) -> None:
         self._config, self._lock = config, threading.Lock()
         in_use = weakref.WeakValueDictionary[Hashable, LoraWeights]()
 

@@ -13,6 +13,7 @@ from fnllm.device.pooling import PoolingParams
 from fnllm.device.user_functions import RequestInputs
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Completion, Update
+from fnllm.requests.core_request import EngineCoreRequest
 from fnllm.requests.explanation import RequestTimeline
 from fnllm.requests.readings import SequenceReadings
 from fnllm.requests.reasoning_parser import ReplyDetokenizer
@@ -38,6 +39,7 @@ class StepOutput(NamedTuple):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Sequence:
+    request: EngineCoreRequest | None = None  # A prefill worker's and the simulator's have none.
     request_id: Hashable
     index: int = 0
     choices: int = 1  # The request's `n`.

@@ -1,9 +1,10 @@
 """Makes a request's sequences, one for each of its `n` choices, with every option settled."""
 
 import dataclasses
+import functools
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fnllm.device.pooling import PoolingParams, needed_tokens
@@ -15,6 +16,7 @@ from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.models.hooks import layer_indices
 from fnllm.models.spec import Model
 from fnllm.option_models import with_changes
+from fnllm.requests.core_request import EngineCoreRequest
 from fnllm.requests.detokenizer import prefix_tokens
 from fnllm.requests.readings import SequenceReadings
 from fnllm.requests.sequence import Sequence
@@ -26,6 +28,12 @@ from fnllm.scheduler.state import Route
 from fnllm.structured_output.grammar_compiler import GrammarCompiler
 from fnllm.structured_output.token_masker import BadWordMasks, TokenMasker, bad_word_masks
 from fnllm.validation import show
+
+# What a sequence takes from its request as it is.
+_SHARED_FIELDS = (
+    *("request_id", "prompt", "source", "pooling", "chat_template_date", "prompt_index"),
+    *("choices", "priority", "cache_salt", "whole_pages", "streamed", "coalesced"),
+)
 
 
 @dataclasses.dataclass
@@ -57,68 +65,96 @@ class SequenceBuilder:
         output_token_ids: Any = None,
         **fields: Any,
     ) -> list[Sequence]:
-        """`fields` are those of `Sequence` that the choices share."""
-        prompts, (source, ids) = self.prompts, self.prompts.split(prompt.token_ids)
+        """`fields` are those of `EngineCoreRequest`."""
+        source, ids = self.prompts.split(prompt.token_ids)
         p: Any = self._resolve(SamplingParams() if params is None else params, len(ids), adapter)
         p = self._with_processor_index(p, fields.get("prompt_index", 0))
-        seed = self.seeds.getrandbits(53) if p.seed is None else p.seed
-        grammar = self.grammars.get(p.structured_outputs) if p.structured_outputs else None
-        masks = self._masks(p)
-        # A grammar has matched the first space too.
-        lead = self._lead if prompt.continues or grammar else []
-        lead = [] if grammar and grammar.adds_space else lead
-        grammar, detokenizer = self._thinking.start(ids, p, adapter, grammar)
-        text = p.stop, p.include_stop_str_in_output, lead, prompts.specials_within(p.stop)
-        choices = [
-            Sequence(
-                index=index,
-                choices=p.n,
-                prompt=ids,
-                source=source,
-                chat_template_date=prompt.chat_template_date,
-                params=with_changes(p, n=1, seed=choice_seed(seed, index)),
-                limit=len(ids) + p.max_tokens,
-                adapter=adapter,
-                route=self.route,
-                recomputes=self.recomputes,
-                grammar=grammar,
-                bad_words=masks,
-                detokenizer=self._decoder and detokenizer(self._decoder, *text),
-                **fields,
-            )
-            for index in range(p.n)
-        ]
-        self._add_hooks(choices, p)
-        if output := self._output_ids(output_token_ids, p.max_tokens):
-            finish = self._check_output(choices[0], output)
-            for choice in choices:
-                _start_from(choice, output, finish)
-        return choices
+        request = EngineCoreRequest(
+            prompt=ids,
+            source=source,
+            params=with_changes(p, seed=self.seeds.getrandbits(53)) if p.seed is None else p,
+            output_token_ids=self._output_ids(output_token_ids, p.max_tokens),
+            continues=prompt.continues,
+            chat_template_date=prompt.chat_template_date,
+            choices=p.n,
+            **fields,
+        )
+        return self.sequences(request, adapter)
 
     def scored(
-        self, tokens: ScoredTokens, logprobs: int, hook_inputs: Any, **fields: Any
-    ) -> Sequence:
+        self,
+        tokens: ScoredTokens,
+        logprobs: int,
+        hook_inputs: Any,
+        adapter: LoraRequest | None,
+        **fields: Any,
+    ) -> list[Sequence]:
         """`logprobs` is how many of the likeliest tokens it reports."""
         params = SamplingParams(temperature=0, logprobs=logprobs, hook_inputs=hook_inputs)
         for hook in self.user.code.readers:
             if (params.hook_inputs or {}).get(hook.name) is not None:
                 raise InputError(f"scoring returns no output of hook {show(hook.name)}")
-        return Sequence(
-            prompt=tokens.token_ids,
-            source=tokens.source,
-            params=params,
-            limit=len(tokens.token_ids),
-            scores_from=tokens.first - 1,
-            user_inputs=self.user.inputs(params.hook_inputs),
-            **fields,
-        )
+        fields |= {"source": tokens.source, "scores_from": tokens.first - 1}
+        request = EngineCoreRequest(prompt=tokens.token_ids, params=params, **fields)
+        return self.sequences(request, adapter)
 
-    def pooled(self, prompt: RenderedPrompt, pooling: PoolingParams, **fields: Any) -> Sequence:
-        """To the scheduler it is a request for one token, so all of its prompt is computed."""
+    def pooled(
+        self,
+        prompt: RenderedPrompt,
+        pooling: PoolingParams,
+        adapter: LoraRequest | None,
+        **fields: Any,
+    ) -> list[Sequence]:
         ids = needed_tokens(self.model, pooling, prompt.token_ids)
         params = SamplingParams(temperature=0, ignore_eos=True)
-        fields |= {"pooling": pooling, "user_inputs": self.user.inputs(None)}
-        return Sequence(prompt=ids, params=params, limit=len(ids) + 1, **fields)
+        request = EngineCoreRequest(prompt=ids, params=params, pooling=pooling, **fields)
+        return self.sequences(request, adapter)
+
+    def sequences(
+        self,
+        request: EngineCoreRequest,
+        adapter: LoraRequest | None,
+        indices: Iterable[int] | None = None,
+    ) -> list[Sequence]:
+        """Of those choices, or of all. They are the same in any engine of this identity."""
+        shared = {name: getattr(request, name) for name in _SHARED_FIELDS}
+        sequence = functools.partial(Sequence, request=request, adapter=adapter, **shared)
+        if request.pooling or request.scores_from is not None:
+            # To the scheduler, pooling is a request for one token, so all its prompt is computed.
+            only = sequence(
+                params=request.params,
+                limit=len(request.prompt) + bool(request.pooling),
+                scores_from=request.scores_from or 0,
+                user_inputs=self.user.inputs(request.params.hook_inputs),
+            )
+            return [only]
+        p: Any = request.params
+        grammar = self.grammars.get(p.structured_outputs) if p.structured_outputs else None
+        masks = self._masks(p)
+        # A grammar has matched the first space too.
+        lead = self._lead if request.continues or grammar else []
+        lead = [] if grammar and grammar.adds_space else lead
+        grammar, detokenizer = self._thinking.start(request.prompt, p, adapter, grammar)
+        text = p.stop, p.include_stop_str_in_output, lead, self.prompts.specials_within(p.stop)
+        choices = [
+            sequence(
+                index=index,
+                params=with_changes(p, n=1, seed=choice_seed(p.seed, index)),
+                limit=len(request.prompt) + p.max_tokens,
+                route=self.route,
+                recomputes=self.recomputes,
+                grammar=grammar,
+                bad_words=masks,
+                detokenizer=self._decoder and detokenizer(self._decoder, *text),
+            )
+            for index in (range(p.n) if indices is None else indices)
+        ]
+        self._add_hooks(choices, p)
+        if output := request.output_token_ids:
+            finish = self._check_output(choices[0], output)
+            for choice in choices:
+                _start_from(choice, output, finish)
+        return choices
 
     def _masks(self, params: SamplingParams) -> BadWordMasks | None:
         if not (given := [x for x in MASKING_OPTIONS if getattr(params, x)]):

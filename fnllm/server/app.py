@@ -25,7 +25,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fnllm.engine import deferred
+from fnllm.engine import submission
 from fnllm.engine.async_engine import AsyncEngine
 from fnllm.engine.engine import Engine
 from fnllm.errors import ContextLengthError, EngineDeadError, InputError, error_context
@@ -260,7 +260,7 @@ class _PostHandlers:
         """The request holds its places in the queue, and is counted however it ends."""
 
         def submit(engine: Engine) -> Identity:
-            deferred.submit(sequences, engine)
+            submission.submit(sequences, engine)
             return request.identity(engine)
 
         places = self._reserve(request.num_choices)

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator
 
 from fnllm import identity
-from fnllm.engine import deferred
+from fnllm.engine import submission
 from fnllm.engine.engine import Engine
 from fnllm.errors import EngineDeadError, InputError
 from fnllm.identity import Identity
@@ -59,21 +59,19 @@ class GenerationRequest:
         return ReplyQueue(ids, self.params.n, self.body.stream, reuse_unit), ReplyQueue(scored)
 
     def sequences(self, engine: Engine, choices: ReplyQueue, scores: ReplyQueue) -> list[Sequence]:
-        """Those of the queues' requests, for `deferred.submit`."""
-
-        def submit(engine: Engine) -> None:
-            shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
-            shared["cache_salt"] = self.caller.cache_salt
-            shared["reuse_whole_pages"] = not self.caller.is_named
-            # Scoring needs every position, so it goes first and generation reuses its pages.
-            for name, i in scores.prompts.items():
-                own = {x: getattr(self.params, x) for x in ("logprobs", "hook_inputs")}
-                engine.submit_scoring(self.prompts[i], request_id=name, **own, **shared)
-            shared |= {"coalesce": True, "continues": self.continues}
-            for name, i in choices.prompts.items():
-                engine.submit(self.prompts[i], self.params, request_id=name, **shared)
-
-        return deferred.as_one_request(deferred.sequences_of(engine, submit), self.num_choices)
+        """Those of the queues' requests, for `submission.submit`."""
+        prepare, sequences = submission.preparer(engine), []
+        shared: JsonObject = {"priority": self.body.priority, "adapter": self.model.adapter}
+        shared["cache_salt"] = self.caller.cache_salt
+        shared["reuse_whole_pages"] = not self.caller.is_named
+        # Scoring needs every position, so it goes first and generation reuses its pages.
+        for name, i in scores.prompts.items():
+            own = {x: getattr(self.params, x) for x in ("logprobs", "hook_inputs")}
+            sequences += prepare.submit_scoring(self.prompts[i], request_id=name, **own, **shared)
+        shared |= {"coalesce": True, "continues": self.continues}
+        for name, i in choices.prompts.items():
+            sequences += prepare.submit(self.prompts[i], self.params, request_id=name, **shared)
+        return submission.as_one_request(sequences, self.num_choices)
 
     def identity(self, engine: Engine) -> Identity:
         """What the results depend on, if they are submitted now."""

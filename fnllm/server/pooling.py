@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from fnllm import identity
-from fnllm.engine import deferred
+from fnllm.engine import submission
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
@@ -40,16 +40,13 @@ class PoolingRequest:
         return ReplyQueue(ids, reuse_unit=1 if self.caller.is_named else page_size)
 
     def sequences(self, engine: Engine, queue: ReplyQueue) -> list[Sequence]:
-        def submit(engine: Engine) -> None:
-            shared: JsonObject = {
-                "adapter": self.model.adapter,
-                "cache_salt": self.caller.cache_salt,
-            }
-            shared["reuse_whole_pages"] = not self.caller.is_named
-            for name, i in queue.prompts.items():
-                engine.submit_pooling(self.prompts[i], request_id=name, **self.options, **shared)
-
-        return deferred.as_one_request(deferred.sequences_of(engine, submit), self.num_choices)
+        prepare, sequences = submission.preparer(engine), []
+        shared: JsonObject = self.options | {"adapter": self.model.adapter}
+        shared["cache_salt"] = self.caller.cache_salt
+        shared["reuse_whole_pages"] = not self.caller.is_named
+        for name, i in queue.prompts.items():
+            sequences += prepare.submit_pooling(self.prompts[i], request_id=name, **shared)
+        return submission.as_one_request(sequences, self.num_choices)
 
     def identity(self, engine: Engine) -> Identity:
         return engine.identity(self.model.adapter)

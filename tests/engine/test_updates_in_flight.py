@@ -81,9 +81,9 @@ def test_the_ratio_is_exactly_1_across_updates_in_mid_request(tiny, weights, tra
         for i in range(6):  # At the same priority, they would get half of the group's slots.
             engine.submit(STEM[: 60 + i], sampled(4, i), priority=1, coalesce=True)
         updates = tokens_out(engine, 20)
-        steps = engine._history.step
+        steps = engine._client.history.step
         assert go_on(engine, weights[1]) == 1
-        assert (engine._history.step, engine.kv_cache_usage) == (steps, (0,))
+        assert (engine._client.history.step, engine.kv_cache_usage) == (steps, (0,))
         updates += tokens_out(engine, 40)
         assert go_on(engine, weights[2]) == 2
         updates += drain(engine)

@@ -102,8 +102,9 @@ def test_the_server_echoes_logprobs_under_the_requests_inputs(tiny):
     inputs = {"steer": 2, "probe": None}
     with make(tiny, hooks=HOOKS) as engine:
         [expected] = engine.score([STEM], hook_inputs=inputs)
+        calls = engine._preparer
         with (
-            mock.patch.object(engine, "_sequence_builder", wraps=engine._sequence_builder) as made,
+            mock.patch.object(calls, "sequence_builder", wraps=calls.sequence_builder) as made,
             servers.threaded(engine) as (client, _),
         ):
             reply = client.complete(STEM, {"hook_inputs": inputs}, echo=True, logprobs=0)

@@ -23,7 +23,7 @@ def builders(tmp_path_factory):
     """The engines take no step."""
     for form in FORMS:
         with engines.make(write(tmp_path_factory.mktemp(form), form)) as engine:
-            BUILDERS[form] = engine._sequence_builder
+            BUILDERS[form] = engine._preparer.sequence_builder
     yield
     BUILDERS.clear()
 

@@ -39,13 +39,13 @@ def test_a_plain_request_passes_the_prompts_of_another(tiny, tmp_path, path, bod
 
 
 def test_bad_words_are_tokenised_once_and_hold_up_no_step(engine, monkeypatch):
-    threads, need = [], engine._input_processor._need_tokenizer
+    threads, need = [], engine._preparer.input_processor._need_tokenizer
 
     def noting(user):
         threads.extend([threading.current_thread().name] * (user == "bad_words"))
         return need(user)
 
-    monkeypatch.setattr(engine._input_processor, "_need_tokenizer", noting)
+    monkeypatch.setattr(engine._preparer.input_processor, "_need_tokenizer", noting)
     with servers.threaded(engine) as (client, _):
         client.complete(MANY[:3], {"bad_words": ["cat"]}, max_tokens=1)
     assert [x.startswith("engine") for x in threads] == [False]

@@ -113,7 +113,7 @@ def test_an_engine_keeps_only_so_many_stories_and_spans(tiny, tmp_path, monkeypa
     monkeypatch.setattr(history, "MOST_SPANS", 3)
     with engines.make(tiny, trace=tmp_path) as engine:
         outs = engine.generate([[5 + i] for i in range(12)], [greedy(1 + i) for i in range(12)])
-    assert (len(engine._history._ended), engine._history.unfinished) == (3, 0)
+    assert (len(engine._client.history._ended), engine._client.history.unfinished) == (3, 0)
     with pytest.raises(fnllm.InputError, match="among the latest 3"):
         engine.explain(outs[0].request_id)
     kept, whole = engine.explain(outs[-1].request_id), fnllm.explain(tmp_path, outs[-1].request_id)

@@ -159,7 +159,7 @@ def test_the_recorder_keeps_nothing_that_it_has_written(tiny, tmp_path, monkeypa
         sequence = weakref.ref(engine._core.table._queued[0])
         engines.drain(engine)
         until(lambda: len(Trace(tmp_path).whole("outcomes")) and sequence() is None)
-        assert not engine._history._trace._unwritten
+        assert not engine._client.history._trace._unwritten
 
 
 def test_a_slow_disk_holds_the_run_up_and_loses_nothing(tiny, tmp_path, monkeypatch, quick_parts):
@@ -168,8 +168,8 @@ def test_a_slow_disk_holds_the_run_up_and_loses_nothing(tiny, tmp_path, monkeypa
     monkeypatch.setattr(recorder, "_write", lambda *args: disk.wait() and write(*args))
     run = threading.Thread(target=engine.generate, args=([[5]], greedy(60)))
     run.start()
-    until(engine._history._trace._notes.full)
-    assert engine._history.step < 8
+    until(engine._client.history._trace._notes.full)
+    assert engine._client.history.step < 8
     disk.set()
     run.join()
     assert traces.check(engine, tmp_path).steps == 60 // 3
@@ -186,7 +186,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_trace_so_far(
     until(lambda: len(Trace(tmp_path).whole("outcomes")))
     monkeypatch.setattr(recorder, "_write", fail)
     engine.submit([6], greedy())
-    until(lambda: engine._history._trace._failure)
+    until(lambda: engine._client.history._trace._failure)
     with pytest.raises(OSError, match=r"cannot write the trace in .*: No space left"):
         engine.generate([[7]], greedy())
     with pytest.raises(fnllm.InputError, match="closed, since OSError"):

@@ -11,7 +11,7 @@ from fnllm import identity
 from fnllm.cli.batch import columns, rows
 from fnllm.cli.batch.forms import BadRow, RowId, claim, row_id
 from fnllm.cli.batch.records import Record
-from fnllm.engine import deferred
+from fnllm.engine import submission
 from fnllm.engine.engine import Engine
 from fnllm.errors import ContextLengthError, InputError, error_context
 from fnllm.identity import Identity
@@ -179,7 +179,7 @@ class _ReplyJob:
             self._queues = request.output_queues(served.page_size)
         self._queue_of = {name: x for x in self._queues for name in x.prompts}
         self.request_ids: Collection[Hashable] = self._queue_of.keys()
-        deferred.submit(request.sequences(engine, *self._queues), engine)
+        submission.submit(request.sequences(engine, *self._queues), engine)
         self._submitted_under = request.identity(engine)
 
     def take(self, update: Update) -> JsonObject | None:

@@ -46,11 +46,11 @@ async def test_concurrent_calls_of_every_kind_have_the_engines_bits(tiny, engine
 
 
 async def test_more_calls_than_threads_all_finish(engine):
-    prompts = [prompt(3, i) for i in range(3 * async_engine.LEAST_CALLS)]
+    prompts = [prompt(3, i) for i in range(3 * async_engine.PREPARING_THREADS)]
     expected, threads = engine.generate(prompts, greedy(2)), threading.active_count()
     async with fnllm.AsyncEngine.from_engine(engine) as llm:
         outs = await asyncio.gather(*(llm.generate([x], greedy(2)) for x in prompts))
-        assert threading.active_count() <= threads + async_engine.LEAST_CALLS + 1
+        assert threading.active_count() <= threads + async_engine.PREPARING_THREADS + 1
     assert [bits(x) for [x] in outs] == list(map(bits, expected))
 
 
