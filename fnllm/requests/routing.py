@@ -27,6 +27,9 @@ TOKENS_PER_EXTRA, MOST_EXTRA = 256, 8
 # A prefix is common once the prompts that go on from it have added so many times its length.
 COMMON_RATIO = 8
 SHORTEST_BLOCK, LONGEST_BLOCK = 16, 512  # Tokens.
+# The router remembers so many times what a replica can cache, whose evictions it can only guess.
+# To forget a cached prefix costs its prefill, while to remember an evicted one costs little.
+REMEMBERED_RATIO = 2
 MOST_BLOCKS = 2**16  # Remembered for a replica, in about 15 MB.
 _UNSALTED = prefix_hash.scope()
 
@@ -67,7 +70,7 @@ class PrefixRouter:
     """`capacities` has the tokens that each replica can cache: 0 without prefix caching."""
 
     def __init__(self, capacities: Sequence[int]) -> None:
-        self._caches = [_CachedBlocks(x) for x in capacities]
+        self._caches = [_CachedBlocks(REMEMBERED_RATIO * x) for x in capacities]
         self._turns = itertools.count()
         self._last_turn = [-1] * len(capacities)
 

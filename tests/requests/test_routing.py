@@ -103,7 +103,7 @@ def test_a_conversation_follows_its_output():
 
 
 def test_the_least_recently_used_tokens_are_forgotten_from_the_end():
-    router, (a, b, c) = PrefixRouter([5000]), (text(i, 2000) for i in range(3))
+    router, (a, b, c) = PrefixRouter([2500]), (text(i, 2000) for i in range(3))
     whole = [router.route(x, [0]).matched[0] for x in (a, b, a, c)][2]
     assert router.route(a, [0]).matched[0] == whole
     assert 0 < router.route(b, [0]).matched[0] < whole

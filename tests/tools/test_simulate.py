@@ -49,7 +49,14 @@ def test_it_takes_the_steps_that_the_engine_takes(followed):
 
 
 @pytest.mark.parametrize(
-    "load", [{}, {"concurrency": 3}, {"ranks": 3}, {"ranks": 2, "routing": "least_loaded"}]
+    "load",
+    [
+        {},
+        {"concurrency": 3},
+        {"ranks": 3},
+        {"ranks": 2, "routing": "least_loaded"},
+        {"ranks": 2, "routing": "prefix"},
+    ],
 )
 @pytest.mark.parametrize("rate", ["", ",rate=20,seed=1", ",rate=200,seed=2"])
 def test_jumping_equals_stepping(tiny, rate, load):
@@ -81,6 +88,27 @@ def test_routing(tiny, tmp_path, routing, ranks):
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     found = simulations.simulate(tiny, path, ranks=2, routing=routing)
     assert found.table["rank"].tolist() == ranks
+
+
+def test_routing_by_prefix_keeps_the_hits_of_one_large_cache(tiny, tmp_path):
+    """A rank's pool holds four prompts beside a running one, so one cache of all three holds 14."""
+    rng, kept, hits = np.random.default_rng(0), collections.OrderedDict(), 0
+    ids = rng.integers(0, 16, 120).tolist()
+    for x in ids:
+        hits += kept.pop(x, 0)
+        kept[x] = 1
+        if len(kept) > 14:
+            kept.popitem(last=False)
+    row = {"input_length": 512, "output_length": 1}
+    rows = [row | {"timestamp": 2 * i, "hash_ids": [x]} for i, x in enumerate(ids)]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    routed, in_turn = (
+        simulations.simulate(tiny, path, ranks=3, routing=x) for x in ("prefix", "round_robin")
+    )
+    shares = [x.summary()["prefix_hit_rate"] * len(ids) / hits for x in (routed, in_turn)]
+    assert shares[0] >= 0.9 and shares[1] < 0.6
+    assert {"prefix", "load"} <= set(routed.table["routing_reason"])
+    assert np.bincount(routed.table["rank"]).max() < len(ids) / 2
 
 
 def test_one_request_at_a_time_hits_what_a_plain_lru_would(tiny, tmp_path):

@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int32
 
 from fnllm.config.options import EngineOptions
 from fnllm.disagg.affinity import PROMPT_START, affinity
 from fnllm.models.checkpoint import hub
+from fnllm.requests.routing import PrefixRouter
 from fnllm.scheduler.decisions import GIVEN_UP, Reason, among
 from fnllm.scheduler.state import Route
 from fnllm.tools.simulate.cost_model import NEVER, SECOND
@@ -55,7 +57,7 @@ class Cluster:
     ) -> None:
         self._simulation, self._ranks, self._prefill = simulation, ranks, prefill
         self._workload = workload = simulation.workload
-        self.table = blank_table(workload)
+        self.table = blank_table(workload) | {"routing_reason": np.full(len(workload), "", object)}
         self.transfers = {"completed": 0, "given_up": 0, "bytes": 0}
         self._now, self._order, self._sent = 0, itertools.count(), itertools.count()
         self._events: list[tuple[int, int, Callable[..., None], tuple[Any, ...]]] = []
@@ -71,6 +73,11 @@ class Cluster:
         self._unsent = refuse_too_long(self.table, workload, self._due / SECOND, longest)
         self._may_send = simulation.traffic.concurrency or len(workload)  # So many more requests.
         self._has_send_timer = False
+        self._router: PrefixRouter | None = None
+        if simulation.options.routing == "prefix":
+            config = simulation.rank.config
+            pages = config.prefix_caching * (config.pages[0] + sum(config.host_pages[:1]))
+            self._router = PrefixRouter([pages * config.page_size] * len(ranks))
 
     def run(self, on_ended: Callable[[int], None]) -> None:
         """Calls `on_ended` with how many more requests have ended."""
@@ -106,9 +113,7 @@ class Cluster:
     def _send(self, by_timer: bool = False) -> None:
         self._has_send_timer &= not by_timer
         while self._unsent and self._may_send and self._due[self._unsent[0]] <= self._now:
-            index, rank = self._unsent.popleft(), next(self._sent) % len(self._ranks)
-            if self._simulation.options.routing == "least_loaded":
-                rank = min(range(len(self._ranks)), key=lambda i: self._unfinished[self._ranks[i]])
+            rank = self._route(index := self._unsent.popleft())
             self.table["sent"][index], self.table["rank"][index] = self._now / SECOND, rank
             worker, self._may_send = self._ranks[rank], self._may_send - 1
             worker.add(self._now, index, Route.RECEIVE if self._prefill else Route.LOCAL)
@@ -117,6 +122,19 @@ class Cluster:
         if self._unsent and self._may_send and not self._has_send_timer:
             self._has_send_timer = True
             self._at(int(self._due[self._unsent[0]]), self._send, True)
+
+    def _route(self, index: int) -> int:
+        loads = list(self._unfinished.values())
+        if self._router:
+            decision = self._router.route(self._prompt(index), loads)
+            self.table["routing_reason"][index] = decision.reason
+            return decision.replica
+        if self._simulation.options.routing == "least_loaded":
+            return loads.index(min(loads))
+        return next(self._sent) % len(loads)
+
+    def _prompt(self, index: int) -> Int32[np.ndarray, " tokens"]:
+        return self._workload.prompt(index, self._simulation.rank.profile.model.vocab_size)
 
     def _process_outputs(self, worker: SimWorker, outputs: WorkerOutputs) -> None:
         log, decided = outputs.log, outputs.began + 1
@@ -143,6 +161,9 @@ class Cluster:
         table["output_tokens"][i] = self._workload.output_length[i]
         # Like the Engine, a request that came by transfer reports what its prefill worker reused.
         table["cached_tokens"][i] = table["cached_tokens"][i] if request.received else cached
+        if self._router:
+            output = np.full(table["output_tokens"][i], -1 - i)  # No prompt has these tokens.
+            self._router.record(table["rank"][i], np.concatenate([self._prompt(i), output]))
         self._end(request, "completed")
 
     def _end(self, request: SimRequest, status: str) -> None:
@@ -158,7 +179,7 @@ class Cluster:
 
     def _ask_for_prefill(self, request: SimRequest, size: int) -> None:
         """Like an Engine, a rank knows only what it has asked for itself."""
-        prompt = self._workload.prompt(request.index, request.worker.role.profile.model.vocab_size)
+        prompt = self._prompt(request.index)
         start = prompt[:PROMPT_START].tolist()
         _, worker = min(
             enumerate(self._prefill),

@@ -83,8 +83,8 @@ class SimulationOptions(Hardware, frozen=True):
     ranks: int = option(1, integer(1, MOST_RANKS), "The engines that share the requests.")
     routing: str = option(
         "round_robin",
-        one_of("round_robin", "least_loaded"),
-        "round_robin, or least_loaded: to the rank with the fewest unfinished.",
+        one_of("round_robin", "least_loaded", "prefix"),
+        "round_robin; least_loaded, by unfinished requests; or prefix, as for replicas.",
     )
     prefill_options: JsonObject | None = option(
         None, _of_prefill, "Those in which the prefill workers differ: pipeline_stages=4,..."
