@@ -100,7 +100,7 @@ def test_routing_by_prefix_keeps_the_hits_of_one_large_cache(tiny, tmp_path):
         if len(kept) > 14:
             kept.popitem(last=False)
     row = {"input_length": 512, "output_length": 1}
-    rows = [row | {"timestamp": 2 * i, "hash_ids": [x]} for i, x in enumerate(ids)]
+    rows = [row | {"timestamp": 10 * i, "hash_ids": [x]} for i, x in enumerate(ids)]
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     routed, in_turn = (
         simulations.simulate(tiny, path, ranks=3, routing=x) for x in ("prefix", "round_robin")
