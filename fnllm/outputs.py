@@ -118,6 +118,7 @@ class Decision:
     fetched: int = 0
     encoded: int = 0
     slot: int | None = None  # That an adapter was loaded into.
+    replica: int | None = None  # With `data_parallel_size`. Each counts its own steps.
 
     @property
     def lost_to_pages(self) -> int:

@@ -26,6 +26,7 @@ from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.inputs import lora_registry
+from fnllm.replicas.options import ReplicaOptions
 from fnllm.sampling.params import MAX_CHOICES, SamplingParams
 from fnllm.validation import JsonObject
 
@@ -44,6 +45,7 @@ def define(values: flags.FlagValues) -> None:
     option_flags.define(values, SamplingParams)
     single_process = set(options.names(options.EngineOptions)) - {"peer_timeout"}
     option_flags.define(values, options.EngineOptions, only=single_process)
+    option_flags.define(values, ReplicaOptions)
 
 
 def run(values: flags.FlagValues) -> int:
@@ -61,6 +63,7 @@ def run(values: flags.FlagValues) -> int:
         # A lone sequence never uses the host tier, which is half of the scheduler to compile.
         engine_options.setdefault("host_cache_bytes", 0)
     parsed = options.parse({"max_loras": 1} | engine_options)
+    replicas = ReplicaOptions(**option_flags.read(values, ReplicaOptions))
 
     @contextlib.contextmanager
     def start(adapters_named: int, date: str = "") -> Iterator[Engine]:
@@ -68,7 +71,7 @@ def run(values: flags.FlagValues) -> int:
         keywords: JsonObject = {"max_loras": int(slots)} | engine_options
         if not parsed.skip_tokenizer_init:
             keywords.setdefault("chat_template_date", date)
-        with Engine(values.model, **keywords) as engine:
+        with Engine(values.model, **keywords, **replicas.given()) as engine:
             print(f"fnllm: running the {engine.kernels} kernels", file=sys.stderr)
             yield engine
         if parsed.shadow is not None:

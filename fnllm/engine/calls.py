@@ -17,7 +17,6 @@ from jaxtyping import Float32
 from fnllm.config import validators
 from fnllm.config.options import EngineOptions
 from fnllm.device.pooling import PoolingParams, resolve
-from fnllm.device.user_functions import UserFunctions
 from fnllm.engine.core_client import EngineCoreClient
 from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
@@ -61,14 +60,13 @@ class CallPreparer:
         self,
         client: EngineCoreClient,
         checkpoint: CheckpointSettings,
-        user: UserFunctions,
         options: EngineOptions,
         seed: int,
     ) -> None:
         """`seed` gives those of the requests that have none."""
         info, self.tokenizer = client.info, checkpoint.tokenizer
         self._new_id, self._model = client.new_id, info.model
-        self._message_kwargs = checkpoint.message_kwargs
+        self.generates, self._message_kwargs = info.model.generates, checkpoint.message_kwargs
         self._identity = checkpoint.identity | info.user_identity
         self.lora_registry = LoraRegistry(info)
         self.input_processor = InputProcessor(
@@ -82,7 +80,7 @@ class CallPreparer:
             route=Route.RECEIVE if options.transfers_kv else Route.LOCAL,
             recomputes=options.kv_load_failure_policy != "fail",
             model=info.model,
-            user=user,
+            user=info.user,
         )
 
     def generate(
@@ -147,7 +145,7 @@ class CallPreparer:
         of theirs is scored. So it is with `sources`, which an encoder-decoder's encoder reads.
         With `top_logprobs`, it returns a pair: the logprobs, and so many of the likeliest tokens.
         """
-        request_checks.require_lm_head(self._model.generates)
+        request_checks.require_lm_head(self.generates)
         listed, salt = _listed("sequences", sequences), validators.salt(cache_salt)
         each_context = _prompt_for_each("contexts", contexts, listed)
         each_source = _prompt_for_each("sources", sources, listed)
@@ -233,7 +231,7 @@ class CallPreparer:
         With `continues`, the text keeps a first space that the tokenizer would drop.
         With `reuse_whole_pages`, a hit ends at a page's end, so it cannot confirm a guessed token.
         """
-        request_checks.require_lm_head(self._model.generates)
+        request_checks.require_lm_head(self.generates)
         request_id = self._request_id(request_id)
         if deadline is not None:
             deadline = number(-MAX_DEADLINE_SECONDS, MAX_DEADLINE_SECONDS)("deadline", deadline)
@@ -275,7 +273,7 @@ class CallPreparer:
         reuse_whole_pages: bool = False,
     ) -> list[Sequence]:
         """Queues a `score` for `step`. Its one `Update` has every token that is scored."""
-        request_checks.require_lm_head(self._model.generates)
+        request_checks.require_lm_head(self.generates)
         request_id = self._request_id(request_id)
         lora, prompts = self.adapter(adapter), self.input_processor
         is_decoder = self._model.encoder is None
@@ -391,7 +389,7 @@ class CallPreparer:
         cache_salt: str | None,
         progress: bool | None,
     ) -> PreparedCall[list[Completion]]:
-        request_checks.require_lm_head(self._model.generates)
+        request_checks.require_lm_head(self.generates)
         listed, salt = as_list("prompts", items), validators.salt(cache_salt)
         each_params = one_each("SamplingParams", params, listed)
 

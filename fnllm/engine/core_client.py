@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from fnllm.core.engine_core import CoreOutputs
+from fnllm.device.user_functions import UserFunctions
 from fnllm.engine import console
 from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
@@ -45,7 +46,8 @@ class CoreInfo(NamedTuple):
     kernels: str
     adapter_slots: int
     adapter_rank: int
-    user_identity: Identity  # Of the hooks and the logits processor.
+    user: UserFunctions
+    user_identity: Identity
     sizing: MemoryPlan
 
 
@@ -262,6 +264,10 @@ class EngineCoreClient(abc.ABC):
 
     @abc.abstractmethod
     def is_sleeping(self) -> bool: ...
+
+    @abc.abstractmethod
+    def set_paused(self, paused: bool) -> None:
+        """For cores that take their steps without being asked."""
 
     @abc.abstractmethod
     def warm_up(self, hidden_states: bool) -> None: ...

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections import abc
+from types import ModuleType
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from jax.sharding import Mesh
@@ -23,7 +24,7 @@ from fnllm.engine.calls import (
 )
 from fnllm.engine.core_client import EngineCoreClient
 from fnllm.engine.signature import EngineArguments, described_as, with_keywords_of
-from fnllm.errors import error_context
+from fnllm.errors import InputError, error_context
 from fnllm.identity import Identity
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.inputs.weight_version import WeightVersion, check_number
@@ -31,6 +32,7 @@ from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Decision, Update
+from fnllm.replicas import options as replica_options
 from fnllm.requests.explanation import Explanation
 from fnllm.requests.sequence import Sequence
 from fnllm.runtime.shadow_runner import ShadowReport
@@ -72,13 +74,22 @@ def _immediate(
     return described_as(method, call, "Engine")
 
 
+def _replica_startup() -> ModuleType:
+    try:
+        from fnllm.replicas import startup
+    except ModuleNotFoundError as error:
+        raise InputError(f"replicas need {error.name}: in a clone, pip install '.[ray]'") from None
+    return startup
+
+
 class Engine:
     """Generates from a Hub model or a folder. The options are in docs/engine.md.
 
     A request's tokens and logprobs depend on nothing else that the engine does. Any thread may call
     it, and concurrent calls share its batches. With `weights`, it starts from a copy of those, and
     `model` may be `load`'s. `weight_version` numbers the weights that it starts from. With a
-    `mesh`, its devices share the model, and each of its processes makes the same calls.
+    `mesh`, its devices share the model, and each of its processes makes the same calls. With
+    `data_parallel_size`, replicas on Ray hold the model, and take their steps without being asked.
 
     Attributes:
       tokenizer: The checkpoint's, from transformers.
@@ -104,14 +115,17 @@ class Engine:
     ) -> None:
         self._version = WeightVersion(number=check_number("weight_version", weight_version))
         self._client: EngineCoreClient
-        self._client, self._preparer = inproc_client.start(
-            model, keywords, weights, self.weight_version, mesh
-        )
+        replicas, keywords = replica_options.split(keywords)
+        arguments = keywords, weights, self.weight_version, mesh
+        if replicas.uses_ray:
+            self._client, self._preparer = _replica_startup().start(model, replicas, *arguments)
+        else:
+            self._client, self._preparer = inproc_client.start(model, *arguments)
         info, spec = self._client.info, self._client.info.model
         self.tokenizer, self.kernels = self._preparer.tokenizer, info.kernels
         self.sizing, self.max_model_len = info.sizing, info.sizing.max_model_len
         self.vocab_size = spec.vocab_size
-        self.is_encoder_decoder, self.generates = spec.encoder is not None, spec.generates
+        self.is_encoder_decoder = spec.encoder is not None
         self.labels, self.problem_type = spec.labels, spec.problem_type
 
     # Their arguments and their docstrings are in calls.py.
@@ -124,6 +138,15 @@ class Engine:
     submit_scoring = _queueing(CallPreparer.submit_scoring)
     submit_pooling = _queueing(CallPreparer.submit_pooling)
     render = _immediate(CallPreparer.render)
+
+    @property
+    def generates(self) -> bool:
+        return self._preparer.generates
+
+    @generates.setter
+    def generates(self, value: bool) -> None:
+        """`fnllm verify` has a model with no LM head generate through its embedding."""
+        self._preparer.generates = value
 
     def tokenize(self, prompt: Prompt | Conversation, **keywords: Any) -> list[int]:
         """The `token_ids` of `render`, whose keywords it takes."""
@@ -160,6 +183,7 @@ class Engine:
 
         If all of them wait for prefill workers, it may wait too, for up to `timeout` seconds.
         If all of them wait for token masks, it waits for up to 20 ms.
+        With replicas, it waits for their results for up to `timeout` seconds, or else 10 ms.
         """
         return self._client.get_updates(number(0, MAX_DEADLINE_SECONDS)("timeout", timeout))
 

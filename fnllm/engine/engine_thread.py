@@ -116,7 +116,7 @@ class EngineThread:
         """It is carried through even if the caller is cancelled."""
         if not self._closed:
             self.fail(InputError("the engine is closed"))
-            last = self.engine.close if closes_engine else lambda: self._cancel(self._routes)
+            last = self.engine.close if closes_engine else self._hand_back
             self._closed = self._thread.submit(last)
             self._thread.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(self._closed))
@@ -147,10 +147,15 @@ class EngineThread:
             for request_id in request_ids:
                 self.engine.cancel(request_id)
 
+    def _hand_back(self) -> None:
+        self._cancel(self._routes)
+        self._pause_replicas(False)
+
     def _call(self, fn: Callable[[Engine], T]) -> T:
         if self._failure:
             raise_copy(self._failure)
         try:
+            self._pause_replicas(not self._may_step)
             return fn(self.engine)
         except InputError:
             raise
@@ -176,6 +181,7 @@ class EngineThread:
         if self.crashed or self._failure:
             return
         try:
+            self._pause_replicas(not self._may_step)
             updates = self.engine.step(IDLE_WAIT_SECONDS) if self._may_step else []
             if updates:
                 self._post(_deliver, [(self._routes.get(x.request_id), x) for x in updates])
@@ -188,6 +194,9 @@ class EngineThread:
             failure = EngineDeadError(f"the engine has failed with {type(error).__name__}: {error}")
             failure.__cause__ = error
             self._post(self.fail, failure)
+
+    def _pause_replicas(self, paused: bool) -> None:
+        self.engine._client.set_paused(paused)
 
     def _post(self, callback: Callable[[T], None], argument: T) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.

@@ -39,6 +39,7 @@ def start(
     weights: Weights | None = None,
     weight_version: int = 0,
     mesh: Mesh | None = None,
+    kind: "type[InprocClient] | None" = None,
 ) -> tuple["InprocClient", CallPreparer]:
     settings = options.parse(keywords)
     with (
@@ -58,9 +59,9 @@ def start(
             core, sizing = startup.start(
                 source, settings, resources, checkpoint.eos_ids, checkpoint.tokenizer
             )
-            client = InprocClient(core, sizing, resources)
-            user, seed = core.model_runner.config.user, core.hosts.gather(secrets.randbits(256))[0]
-            preparer = CallPreparer(client, checkpoint, user, settings, seed)
+            client = (kind or InprocClient)(core, sizing, resources)
+            seed = core.hosts.gather(secrets.randbits(256))[0]
+            preparer = CallPreparer(client, checkpoint, settings, seed)
             core.hosts.require_equal(preparer.identity(None))
         if settings.transfers_kv:
             from fnllm.disagg.kv_consumer import KvConsumer
@@ -85,6 +86,7 @@ class InprocClient(EngineCoreClient):
             str(device.backend),
             device.adapter_slots,
             device.adapter_rank,
+            core.model_runner.config.user,
             identity.of_user_functions(core.model_runner.config.user, device.backend),
             sizing,
         )
@@ -157,6 +159,9 @@ class InprocClient(EngineCoreClient):
 
     def is_sleeping(self) -> bool:
         return self.core.model_runner.device is None
+
+    def set_paused(self, paused: bool) -> None:
+        """This core steps only when it is asked to."""
 
     def warm_up(self, hidden_states: bool) -> None:
         with self.lock:

@@ -15,6 +15,7 @@ from fnllm.models.checkpoint import hub
 from fnllm.models.spec import Model
 from fnllm.models.weight_spec import Weights
 from fnllm.option_models import declared
+from fnllm.replicas.options import ReplicaOptions
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,14 +23,15 @@ Init = Callable[..., None]
 
 if TYPE_CHECKING:
 
-    class EngineArguments(EngineOptions, frozen=True):
+    class EngineArguments(EngineOptions, ReplicaOptions, frozen=True):
         model: hub.ModelName | Model = Field(kw_only=False)
         weights: Weights | None = None
         weight_version: int = 0
         mesh: Mesh | None = None
         block_size: int | None = None
 else:
-    EngineArguments = EngineOptions
+
+    class EngineArguments(ReplicaOptions, EngineOptions, frozen=True): ...
 
 
 def with_keywords_of(

@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 from collections.abc import Hashable, Mapping
+from typing import Any
 
+from fnllm.requests.routing import RoutingDecision
 from fnllm.scheduler.decisions import Ledger, Reason
 
 # The columns of `Decisions` that a timeline reads.
@@ -59,6 +61,20 @@ class Span:
         return _WAITS[self.reason].format(ledger=ledger, need=self.need, free=self.free)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class Routing:
+    """A request's stay on one replica."""
+
+    decision: RoutingDecision
+    trace: str  # The subfolder of the Engine's trace that has this stay.
+    output_tokens: int  # Those that it came with.
+    lost: bool = False  # Whether the replica was lost before the request ended.
+
+    def __str__(self) -> str:
+        carried = f" It carried on from {self.output_tokens} tokens." * bool(self.output_tokens)
+        return f"{self.decision}{carried}{' That replica was lost.' * self.lost}"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Explanation:
     """Where a request waited, what it reused and what it lost. See docs/tracing.md."""
@@ -81,6 +97,7 @@ class Explanation:
     preemptions: int = 0
     recomputed: int = 0
     lost_to_updates: int = 0
+    routes: tuple[Routing, ...] = ()  # With replicas. The spans, times and counts are of the last.
 
     @property
     def waits(self) -> tuple[Span, ...]:
@@ -90,6 +107,7 @@ class Explanation:
         sizes = f"{self.prompt_tokens} tokens in, {self.output_tokens} out"
         choice = f"[{self.index}]" if self.index else ""
         lines = [f"{self.request_id!r}{choice}: {sizes}; {self.outcome}"]
+        lines += map(str, self.routes)
         lines += [f"{_when(x)} ({x.seconds:.3f} s): {x}" for x in self.spans]
         if self.first_token is not None:
             lines.append(f"first token after {self.first_token - self.submitted:.3f} s")
@@ -158,11 +176,12 @@ class RequestTimeline:
             dataclasses.replace(x, steps=step - x.step, seconds=time - x.time)
             for x, (step, time) in zip(self._spans, ends, strict=True)
         )
+        counts: Any = self._counts
         return Explanation(
             request_id=self.key[0],
             index=self.key[1],
             prompt_tokens=self._prompt_tokens,
-            **self._counts,
+            **counts,
             outcome=outcome,
             output_tokens=self.output_tokens,
             submitted=self._submitted,

@@ -88,6 +88,7 @@ class Sequence:
     reported: int = 0  # Tokens that have been in an `Update`.
     cancelled: bool = False
     never_admitted: bool = False  # Whether it failed because the policy held it back for good.
+    finish: int = Finish.NOT_YET  # The device's, which knows nothing of stop strings.
     completion: Completion | None = None
 
     @property
@@ -242,7 +243,7 @@ class Sequence:
             if self.detokenizer and (finish or is_due or self.params.stop):
                 self._read_text(self.detokenizer, finish)
             if finish or (self.detokenizer and self.detokenizer.stopped_by):
-                self.completion = self._complete(finish, output.error)
+                self.finish, self.completion = finish, self._complete(finish, output.error)
                 return [*updates, self._update()] if self.streamed else []
             if is_due:
                 updates.append(self._update())

@@ -41,7 +41,11 @@ def is_named_in(reply_id: str, api_key: int) -> bool | None:
 
 
 def in_whole_pages(explanation: Explanation, page_size: int) -> Explanation:
-    """A hybrid model matches to the token, which would let a caller guess a stranger's prompt."""
+    """A hybrid model matches to the token, which would let a caller guess a stranger's prompt.
+
+    So would the router's matches, which end within pages.
+    """
+    explanation = dataclasses.replace(explanation, routes=())
     with_pages = explanation.matched - explanation.lost_to_pages
     depths = explanation.matched, with_pages, explanation.reused
     matched, allowed, reused = (x - x % page_size for x in depths)
