@@ -6,13 +6,14 @@ import secrets
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 
 from fnllm.errors import InputError, error_context
@@ -69,7 +70,13 @@ def on_loopback() -> Iterator[None]:
     # Even with the dashboard and usage reporting off, Ray's API server asks three clouds' metadata
     # addresses where it runs. No option leaves that process out, and actors do not need it.
     no_api_server = mock.patch.object(node.Node, "start_api_server")
-    with mock.patch.dict(os.environ, variables), _taking_loopback_as_given(), no_api_server:
+    with (
+        mock.patch.dict(os.environ, variables),
+        _taking_loopback_as_given(),
+        no_api_server,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", r"os\.fork")  # JAX's. Ray forks only to exec.
         reset_auth_token_state()  # Ray read the environment when it was imported.
         yield
 
@@ -84,6 +91,16 @@ def call(fn: Callable[..., Any], *args: object, **keywords: object) -> Any:
 def _taking_loopback_as_given() -> contextlib.AbstractContextManager[object]:
     """Otherwise Ray replaces 127.0.0.1 with the address that has a route to 8.8.8.8."""
     return mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def _printing_to_stderr() -> contextlib.AbstractContextManager[object]:
+    """Ray would report a worker's death on standard output, among a command's results."""
+    show = worker.print_to_stdstream
+
+    def on_stderr(data: dict[str, Any], ignore_prefix: bool) -> None:
+        show(data | {"is_err": True}, ignore_prefix)
+
+    return mock.patch.object(worker, "print_to_stdstream", on_stderr)
 
 
 @contextlib.contextmanager
@@ -103,6 +120,7 @@ def _initialized(address: str) -> Iterator[None]:
             settings = on_loopback()
         elif address.partition(":")[0] in _LOOPBACK_NAMES:
             settings = _taking_loopback_as_given()
+        resources.enter_context(_printing_to_stderr())
         resources.callback(ray.shutdown)
         what = f"cannot join Ray at {address}" if address else "cannot start Ray"
         with error_context(what), settings:

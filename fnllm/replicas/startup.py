@@ -158,7 +158,8 @@ def _process_settings(needs: _Resources, is_private: bool) -> tuple[dict[str, st
         variables[probe.MEMORY_FRACTIONS[0]] = f"{GPU_SHARE * needs.gpus:.3f}"
     flags = {x: jax.config.values[x] for x in _CACHE_FLAGS if is_private}
     if not needs.gpus:
-        flags |= {"jax_platforms": "cpu", "jax_num_cpu_devices": needs.devices}
+        devices = max(needs.devices, jax.config.values["jax_num_cpu_devices"])
+        flags |= {"jax_platforms": "cpu", "jax_num_cpu_devices": devices}
     return variables, flags
 
 

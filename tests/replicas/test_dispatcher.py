@@ -1,0 +1,88 @@
+"""Where sequences go when replicas are lost, with stand-ins for the replicas."""
+
+import dataclasses
+
+import pytest
+
+from fnllm.core.engine_core import CoreOutputs
+from fnllm.inputs.weight_version import WeightVersion
+from fnllm.replicas.dispatcher import MOST_LOSSES, Dispatcher
+from fnllm.replicas.messages import SequenceEnd, SequenceReport
+from fnllm.replicas.routing_log import RoutingLog
+from fnllm.requests.sequence import StepOutput
+from fnllm.scheduler.plan import Finish
+from tests import engines
+from tests.engines import greedy, prompt
+
+SLOTS = 4
+
+
+@dataclasses.dataclass(eq=False)
+class StandIn:
+    replica: int
+    name: str = ""
+    is_ready: bool = True
+    failure: str = ""
+    running: dict = dataclasses.field(default_factory=dict)  # Requests by key.
+
+    def tell(self, method, items):
+        for x in items:
+            if method == "assign":
+                self.running |= dict.fromkeys(x.keys.values(), x.request)
+            else:
+                del self.running[x]
+
+
+@pytest.fixture(scope="module")
+def prepare(tiny):
+    with engines.make(tiny) as engine:
+        yield lambda name: engine._preparer.submit(prompt(5), greedy(2), request_id=name)
+
+
+def start(replicas):
+    dispatcher = Dispatcher([0] * replicas, SLOTS, WeightVersion(), RoutingLog(1, None), id)
+    dispatcher.sessions = [StandIn(i) for i in range(replicas)]
+    return dispatcher, CoreOutputs([], [])
+
+
+def report(key, tokens, finish=Finish.NOT_YET):
+    output = StepOutput(tokens, [-1.0] * len(tokens), [{}] * len(tokens), finish, "")
+    return SequenceReport(key, output, 0, False, 0, None, SequenceEnd() if finish else None)
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 3])
+@pytest.mark.parametrize("deadly", [0, 17, 39])
+def test_a_request_that_kills_every_replica_fails_alone(prepare, replicas, deadly):
+    (dispatcher, outputs), deaths = start(replicas), 0
+    dispatcher.add([x for i in range(40) for x in prepare(i)])
+    for _ in range(200):
+        dispatcher.dispatch()
+        for session in dispatcher.sessions:
+            if any(x.request_id == deadly for x in session.running.values()):
+                dispatcher.lose(session, outputs)
+                dispatcher.sessions[session.replica], deaths = StandIn(session.replica), deaths + 1
+            elif session.running:
+                key, _ = session.running.popitem()
+                dispatcher.receive(session, report(key, [5, 6], Finish.LENGTH), outputs)
+    reasons = {x.request_id: x.completion.finish_reason for x in outputs.finished}
+    assert reasons == dict.fromkeys(range(40), "length") | {deadly: "error"}
+    assert (len(outputs.finished), deaths, dispatcher.is_idle) == (40, MOST_LOSSES, True)
+
+
+def test_a_lost_replicas_late_report_counts_for_nothing(prepare):
+    dispatcher, outputs = start(1)
+    [old] = dispatcher.sessions
+    dispatcher.add(prepare("kept") + (cancelled := prepare("cancelled")))
+    dispatcher.dispatch()
+    key, _ = old.running
+    dispatcher.receive(old, report(key, [5]), outputs)
+    dispatcher.lose(old, outputs)
+    dispatcher.cancel(cancelled)
+    dispatcher.dispatch()  # There is no replica for it yet.
+    [new] = dispatcher.sessions = [StandIn(0)]
+    dispatcher.dispatch()
+    dispatcher.receive(old, report(key, [7], Finish.LENGTH), outputs)
+    [(key, request)] = new.running.items()
+    assert (request.request_id, request.output_token_ids) == ("kept", [5])
+    dispatcher.receive(new, report(key, [6], Finish.LENGTH), outputs)
+    assert [x.token_ids for x in outputs.updates] == [[5], [6]]
