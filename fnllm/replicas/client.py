@@ -17,7 +17,7 @@ from fnllm import identity
 from fnllm.config.options import EngineOptions
 from fnllm.core.engine_core import CoreOutputs
 from fnllm.engine.core_client import EngineCoreClient
-from fnllm.errors import EngineDeadError, InputError
+from fnllm.errors import InputError
 from fnllm.identity import Identity
 from fnllm.inputs.chat_template import DATE
 from fnllm.inputs.lora_registry import LoraRequest
@@ -30,6 +30,7 @@ from fnllm.replicas.dispatcher import Dispatcher
 from fnllm.replicas.messages import Description, ObjectRef
 from fnllm.replicas.routing_log import RoutingLog, portable
 from fnllm.replicas.supervisor import (
+    CaughtUp,
     Event,
     GivenUp,
     Lost,
@@ -205,7 +206,7 @@ class ReplicaClient(EngineCoreClient):
             first, *others = self._ask_all("identity").values()
             for other in others:
                 if difference := identity.mismatch(first, other):
-                    raise InputError(f"a replica has lost step with another: {difference}")
+                    raise InputError(f"one replica does not match another: {difference}")
             self._identity = first
         return first
 
@@ -226,18 +227,18 @@ class ReplicaClient(EngineCoreClient):
 
     def decisions(self) -> collections.deque[Decision]:
         with self.lock:
-            for session, taken in self._ask_all("take_decisions").items():
+            for session, taken in self._ask_running("take_decisions").items():
                 self._log.add_decisions(session.replica, taken)
         return self._log.decisions
 
     def steps_by_kernel(self) -> collections.Counter[str]:
         with self.lock:
-            return sum(self._ask_all("steps_by_kernel").values(), collections.Counter())
+            return sum(self._ask_running("steps_by_kernel").values(), collections.Counter())
 
     def explain(self, request_id: Hashable, index: int) -> Explanation:
         with self.lock:
             record = self._log.find(request_id, index)
-            names = [x.trace for x in record.routes[-1:]]
+            names = [x.trace for x in record.routes[-1:] if not x.left]
             holders = [x for x in self.sessions if x.name in names and not self.is_closed]
             if record.explanation or not holders:
                 return record.explain(record.explanation)
@@ -252,7 +253,7 @@ class ReplicaClient(EngineCoreClient):
         if self._options.shadow is None:
             raise InputError("this engine has no shadow option")
         with self.lock:
-            running = [] if self.is_closed else list(self._ask_all("shadow_report").values())
+            running = [] if self.is_closed else list(self._ask_running("shadow_report").values())
             return ShadowReport.join([*running, *self._shadows])
 
     def kv_pool_ratio(self) -> tuple[float, ...]:
@@ -279,9 +280,11 @@ class ReplicaClient(EngineCoreClient):
                     self._shadows.append(_NO_SHADOW)
                 case Started(session):
                     self._admit(session)
+                case CaughtUp(session) if session in self.sessions:
+                    self._dispatcher.open(session)
                 case GivenUp(replica, why):
                     self._give_up(replica, why)
-        self._require_hope()
+        self._require_a_replica()
         self._dispatcher.dispatch()
         return outputs
 
@@ -296,7 +299,7 @@ class ReplicaClient(EngineCoreClient):
         if difference := mismatch(self._first, session.description, self._weights is None):
             return self._give_up(session.replica, difference)
         dispatcher = self._dispatcher
-        dispatcher.sessions[session.replica] = session
+        dispatcher.sessions[session.replica], session.is_catching_up = session, True
         if self._weights is not None:
             session.tell("take_weights", self._weights, dispatcher.version)
         for adapter in dispatcher.updated_adapters.values():
@@ -307,24 +310,24 @@ class ReplicaClient(EngineCoreClient):
             session.tell("warm_up", self._warmed_up)
         if self._is_sleeping:
             session.tell("sleep")
-        done = session.ask("set_paused", self._is_paused)
-        return done.add_done_callback(lambda _: setattr(session, "is_ready", not done.exception()))
+        last, events = session.ask("set_paused", self._is_paused), self._events
+        return last.add_done_callback(lambda _: events.put(CaughtUp(session)))
 
     def _give_up(self, replica: int, why: str) -> None:
         self._why_given_up = f"replica {replica} was given up: {why}"
         log.error("%s", self._why_given_up)
         self._supervisors[replica].stop()
 
-    def _require_hope(self) -> None:
+    def _require_a_replica(self) -> None:
         """Raises if no replica is running or starting, and none is likely to."""
         if self.sessions:
             return
         waits = [x.unplaced_since for x in self._supervisors if not x.is_stopped]
         if not waits:
-            raise EngineDeadError(f"no replica is left; {self._why_given_up}")
+            raise ConnectionError(f"no replica is left; {self._why_given_up}")
         if all(x is not None and time.monotonic() > x + self._timeout for x in waits):
             waited = f"{self._timeout:g} s (ray_timeout)"
-            raise EngineDeadError(f"no replica is left, and Ray has placed none in {waited}")
+            raise ConnectionError(f"no replica is left, and Ray has placed none in {waited}")
 
     def _await_sessions(self) -> list[Session]:
         self.require_open()
@@ -332,15 +335,19 @@ class ReplicaClient(EngineCoreClient):
             self.step(WAIT_SECONDS)
         return self.sessions
 
+    def _ask_running(self, method: str, *args: object) -> dict[Session, Any]:
+        """The answers of the replicas that survive it."""
+        self.require_open()
+        answers = {}
+        for session, answer in {x: x.ask(method, *args) for x in self.sessions}.items():
+            with contextlib.suppress(ReplicaLostError):
+                answers[session] = answer.result()
+        return answers
+
     def _ask_all(self, method: str, *args: object) -> dict[Session, Any]:
-        """The answers of the replicas that survive it. If none is running, it waits for one."""
-        answers: dict[Session, Any] = {}
-        while not answers:
-            for session, answer in {
-                x: x.ask(method, *args) for x in self._await_sessions()
-            }.items():
-                with contextlib.suppress(ReplicaLostError):
-                    answers[session] = answer.result()
+        """If no replica is running, it waits for one."""
+        while not (answers := self._ask_running(method, *args)):
+            self._await_sessions()
         return answers
 
     def _tell_all(self, method: str, *args: object) -> None:

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 
+from fnllm.arrays import ceil_div
 from fnllm.core.engine_core import CoreOutputs
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.inputs.weight_version import WeightVersion
@@ -67,7 +68,7 @@ class Dispatcher:
         self._waiting = [collections.deque[list[_Tracked]]() for _ in range(MOST_LOSSES)]
         # After two losses, a replica takes only a batch of such sequences at a time, and after
         # three only one. So those that were merely beside a deadly request get away from it.
-        self._limits = {2: slots, 3: 1}
+        self._slots, self._limits = slots, {2: slots, 3: 1}
         self._counts = [collections.Counter[int]() for _ in capacities]  # By their losses.
 
     @property
@@ -123,6 +124,14 @@ class Dispatcher:
             self._forget(tracked)
             outputs.finished.append(sequence)
 
+    def open(self, session: Session) -> None:
+        """A replica is back. What is queued at the others, beyond their shares, is routed anew."""
+        session.is_catching_up, session.is_ready = False, True
+        loads = [x for x in self._loads(0) if x is not None]
+        share = max(ceil_div(sum(loads), len(loads) or 1), self._slots)
+        for assigned in self._assigned:
+            self._reroute([x for x in list(assigned.values())[share:] if not x.sequence.token_ids])
+
     def lose(self, session: Session, outputs: CoreOutputs) -> None:
         """Its sequences wait for another replica, unless they have lost too many."""
         self.sessions[session.replica] = None
@@ -130,7 +139,7 @@ class Dispatcher:
         for tracked in list(self._assigned[session.replica].values()):
             self._release(tracked)
             sequence, tracked.losses = tracked.sequence, tracked.losses + 1
-            self._log.lose(tracked.record, session.replica, len(sequence.token_ids))
+            self._log.leave(tracked.record, "replica_lost", len(sequence.token_ids))
             if tracked.losses < MOST_LOSSES:
                 self._waiting[tracked.losses].append([tracked])
             else:
@@ -155,8 +164,7 @@ class Dispatcher:
             if old and old.name == adapter.name and old.version < adapter.version:
                 tracked.sequence.adapter, tracked.was_updated = adapter, True
                 if tracked.has_old_adapter and tracked.session:
-                    self._withdraw([tracked])
-                    self._waiting[tracked.losses].append([tracked])
+                    self._reroute([tracked])
 
     def weight_version(self, adapter: LoraRequest | None) -> int:
         return max(self.version, adapter.version if adapter else WeightVersion()).number
@@ -215,6 +223,12 @@ class Dispatcher:
         )
         keys = {x.sequence.index: x.key for x in choices}
         return session, Assignment(request, self.stored(adapter) if adapter else None, keys)
+
+    def _reroute(self, sequences: list[_Tracked]) -> None:
+        self._withdraw(sequences)
+        for x in sequences:
+            self._log.leave(x.record, "withdrawn", len(x.sequence.token_ids))
+            self._waiting[x.losses].append([x])
 
     def _withdraw(self, sequences: list[_Tracked]) -> None:
         keys = collections.defaultdict[Session, list[int]](list)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from fnllm.config.options import ALIASES, EngineOptions
 from fnllm.errors import InputError
-from fnllm.option_models import Options, Requirement, declared, option
+from fnllm.option_models import Options, Requirement, declared, option, refuse_unknown
 from fnllm.validation import integer, number, show
 
 MOST_REPLICAS = 1024
@@ -51,5 +52,7 @@ class ReplicaOptions(Options, frozen=True):
 
 def split(keywords: Mapping[str, Any]) -> tuple[ReplicaOptions, dict[str, Any]]:
     """These options, and the keywords that are left for each replica."""
+    known = [*declared(EngineOptions), *declared(ReplicaOptions)]
+    refuse_unknown([x for x in keywords if x not in ALIASES], known)
     own = {name: x for name, x in keywords.items() if name in declared(ReplicaOptions)}
     return ReplicaOptions(**own), {name: x for name, x in keywords.items() if name not in own}

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from fnllm.errors import InputError
 from fnllm.outputs import Decision
-from fnllm.requests.explanation import Explanation, Routing
+from fnllm.requests.explanation import Departure, Explanation, Routing
 from fnllm.requests.routing import RoutingDecision
 from fnllm.requests.sequence import Sequence
 from fnllm.tracing.history import DECISIONS_KEPT, TIMELINES_KEPT
@@ -77,13 +77,13 @@ class RoutingLog:
             own = {"trace": session, "output_tokens": output_tokens, "text": str(decision)}
             self._write(record, "routed", vars(decision) | own)
 
-    def lose(self, record: RoutingRecord, replica: int, output_tokens: int) -> None:
+    def leave(self, record: RoutingRecord, why: Departure, output_tokens: int) -> None:
         *earlier, last = record.routes
-        record.routes = *earlier, dataclasses.replace(last, lost=True)
-        record.output_tokens = output_tokens
-        self._decide(record, reason="replica_lost", replica=replica, position=output_tokens)
+        record.routes = *earlier, dataclasses.replace(last, left=why)
+        record.output_tokens, replica = output_tokens, last.decision.replica
+        self._decide(record, reason=why, replica=replica, position=output_tokens)
         own = {"replica": replica, "trace": last.trace, "output_tokens": output_tokens}
-        self._write(record, "replica_lost", own)
+        self._write(record, why, own)
 
     def end(self, record: RoutingRecord, sequence: Sequence) -> None:
         done = sequence.completion

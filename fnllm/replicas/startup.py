@@ -20,7 +20,7 @@ from fnllm import identity
 from fnllm.config import options
 from fnllm.core import model_source, startup
 from fnllm.engine.calls import CallPreparer
-from fnllm.errors import InputError
+from fnllm.errors import InputError, error_context
 from fnllm.inputs import checkpoint_settings
 from fnllm.inputs.chat_template import DATE
 from fnllm.memory import probe
@@ -113,7 +113,7 @@ def _resources(
     count, has = replicas.data_parallel_size, ray.cluster_resources().get("GPU", 0)
     gpus = replicas.ray_num_gpus
     if gpus is None:
-        gpus = int(has > 0 and jax.config.values["jax_platforms"] != "cpu")
+        gpus = int(has > 0 and not (is_private and jax.config.values["jax_platforms"] == "cpu"))
     if devices > 1 and 0 < gpus < 1:
         raise InputError("ray_num_gpus must be 0 or 1 for replicas of several devices")
     if is_private and count * devices * gpus > has:
@@ -148,7 +148,8 @@ def _await_placement(actors: list[Any], needs: _Resources, timeout: float) -> li
             f"(ray_timeout); each needs {needs.cpus} CPUs and {needs.gpus:g} GPUs on one node, "
             f"and the cluster has {free.get('CPU', 0):g} and {free.get('GPU', 0):g} free"
         )
-    return ray.get(asked)
+    with error_context("a replica did not start"):
+        return ray.get(asked)
 
 
 def _process_settings(needs: _Resources, is_private: bool) -> tuple[dict[str, str], dict[str, Any]]:

@@ -32,12 +32,13 @@ class Session:
 
     Attributes:
       name: "replica-1", or "replica-1.2" for its second restart. Its trace's folder has that name.
-      is_ready: Whether it has the latest weights, so that it may be given requests.
+      is_catching_up: Whether it is being given the latest weights and the rest of the state.
+      is_ready: Whether it has those, so that it may be given requests.
     """
 
     def __init__(self, replica: int, name: str, actor: Any, description: Description) -> None:
         self.replica, self.name, self.actor, self.description = replica, name, actor, description
-        self.is_ready, self.failure = False, ""
+        self.is_catching_up, self.is_ready, self.failure = False, False, ""
         self.kv_cache_usage = (0.0,) * len(description.info.sizing.pages)
         self._changed = threading.Condition()
         self._unsent: list[tuple[Command, concurrent.futures.Future[Any] | None]] = []
@@ -88,6 +89,10 @@ class Started(NamedTuple):
     session: Session
 
 
+class CaughtUp(NamedTuple):
+    session: Session
+
+
 class Reported(NamedTuple):
     session: Session
     report: ReplicaReport
@@ -102,7 +107,7 @@ class GivenUp(NamedTuple):
     why: str
 
 
-Event = Started | Reported | Lost | GivenUp
+Event = Started | CaughtUp | Reported | Lost | GivenUp
 
 
 class Supervisor:
@@ -145,11 +150,11 @@ class Supervisor:
             try:
                 self._session = session = self._start(name)
             except Exception as error:
-                why, has_served, is_refused = _cause(error), False, isinstance(error, InputError)
+                why, has_failed, is_refused = _cause(error), True, isinstance(error, InputError)
             else:
                 self._serve(session)
-                why, has_served, is_refused = session.failure, session.is_ready, False
-            starts, failures = starts + 1, 0 if has_served else failures + 1
+                why, has_failed, is_refused = session.failure, session.is_catching_up, False
+            starts, failures = starts + 1, failures + 1 if has_failed else 0
             # A first start that is refused would be refused again.
             if failures == MOST_FAILED_STARTS or (is_refused and starts == 1):
                 self._events.put(GivenUp(self.replica, why))

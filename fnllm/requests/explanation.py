@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from fnllm.requests.routing import RoutingDecision
 from fnllm.scheduler.decisions import Ledger, Reason
@@ -35,6 +35,12 @@ _WAITS = {
     "timed_out": "its transfer timed out",
     "transfer_failed": "its transfer failed",
     "refused": "refused for {ledger}: needed {need}, {free} in all",
+}
+Departure = Literal["replica_lost", "withdrawn"]
+_DEPARTURES = {
+    None: "",
+    "replica_lost": " That replica was lost.",
+    "withdrawn": " It was taken back, to be routed again.",
 }
 
 
@@ -68,11 +74,11 @@ class Routing:
     decision: RoutingDecision
     trace: str  # The subfolder of the Engine's trace that has this stay.
     output_tokens: int  # Those that it came with.
-    lost: bool = False  # Whether the replica was lost before the request ended.
+    left: Departure | None = None  # Why it did not end there.
 
     def __str__(self) -> str:
         carried = f" It carried on from {self.output_tokens} tokens." * bool(self.output_tokens)
-        return f"{self.decision}{carried}{' That replica was lost.' * self.lost}"
+        return f"{self.decision}{carried}{_DEPARTURES[self.left]}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

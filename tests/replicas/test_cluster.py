@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
+import ray
 
 import fnllm
 from fnllm import cli
@@ -121,7 +122,7 @@ def test_streams_survive_a_replica_and_a_node(cluster, tiny):
         disturb(cluster, lambda: len(engine._client._log._ended), STREAMS)
         streams = reading.result()
         routes = [y for x in streams for y in engine.explain(x[0]["id"]).routes]
-    assert len({x.decision.replica for x in routes if x.lost}) == 2
+    assert len({x.decision.replica for x in routes if x.left == "replica_lost"}) == 2
     assert any(x.output_tokens for x in routes)
     params = [greedy(**fields, seed=x[-1]["seed"]) for x in streams]
     with engines.make(tiny, **ALONE) as alone:
@@ -133,7 +134,10 @@ def test_streams_survive_a_replica_and_a_node(cluster, tiny):
         assert chunks[-1]["finish_reason"] == x.finish_reason
 
 
-def test_replicas_that_find_no_room_are_refused(cluster, tiny):
-    spread = {"data_parallel_size": 2, "ray_address": cluster.address}
+def test_the_users_own_ray_is_used_and_replicas_with_no_room_are_refused(cluster, tiny):
+    ray.init(cluster.address)
+    spread = {"data_parallel_size": 2}
     with pytest.raises(fnllm.InputError, match=r"placed 0 of 2 replicas.* each needs 4 CPUs"):
         engines.make(tiny, **spread, ray_num_cpus=2, tensor_parallel_size=2, ray_timeout=0.5)
+    assert ray.is_initialized()
+    ray.shutdown()

@@ -69,6 +69,19 @@ def test_a_request_that_kills_every_replica_fails_alone(prepare, replicas, deadl
     assert (len(outputs.finished), deaths, dispatcher.is_idle) == (40, MOST_LOSSES, True)
 
 
+def test_a_replica_that_is_back_gets_its_share_of_the_queue(prepare):
+    dispatcher, outputs = start(2)
+    busy, back = dispatcher.sessions
+    back.is_ready = False
+    dispatcher.add([x for i in range(20) for x in prepare(i)])
+    dispatcher.dispatch()
+    dispatcher.receive(busy, report(max(busy.running), [5]), outputs)  # This one has begun.
+    dispatcher.open(back)
+    dispatcher.dispatch()
+    assert [x.request_id for x in busy.running.values()] == [*range(10), 19]
+    assert [x.request_id for x in back.running.values()] == [*range(10, 19)]
+
+
 def test_a_lost_replicas_late_report_counts_for_nothing(prepare):
     dispatcher, outputs = start(1)
     [old] = dispatcher.sessions

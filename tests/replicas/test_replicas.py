@@ -227,7 +227,7 @@ def test_requests_of_every_kind_carry_on_when_all_replicas_are_killed(pair, sing
     assert np.array_equal(*vectors) and vectors[0]
     for name in *requests, "given":
         first, *_, last = pair.explain(name).routes
-        assert (first.lost, last.lost) == (True, False)
+        assert (first.left, last.left) == ("replica_lost", None)
         assert 2 < last.output_tokens < len(done[name, 0].token_ids)
     await_replicas(pair, 2)
 
@@ -300,8 +300,8 @@ def test_updates_reach_every_replica_and_one_that_restarts(qwen3_5, tmp_path):
     lines = [json.loads(x) for x in (trace / "routing.jsonl").read_text().splitlines()]
     moved = [(x["event"], x["trace"]) for x in lines if x["request_id"] == "old"]
     assert moved[:2] == [("routed", "replica-0"), ("replica_lost", "replica-0")]
-    assert [event for event, _ in moved[2:]] in (["routed"], ["routed", "routed"])
-    assert engine.explain("old").routes[0].lost  # After `close` too.
+    assert [event for event, _ in moved[2:]] == ["routed", "withdrawn", "routed"]  # By the update.
+    assert engine.explain("old").routes[0].left == "replica_lost"  # After `close` too.
 
 
 def test_a_replica_that_cannot_start_says_why(tiny):
