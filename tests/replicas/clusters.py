@@ -29,7 +29,7 @@ def cluster(nodes):
         mock.patch.dict(os.environ, RAY_TMPDIR=folder),
         ray_cluster.on_loopback(),
     ):
-        made = cluster_utils.Cluster(shutdown_at_exit=False)
+        made = cluster_utils.Cluster()
         try:
             made.add_node(num_cpus=0, include_dashboard=False, **NODE)
             for _ in range(nodes):
