@@ -13,6 +13,7 @@ from fnllm.device.pooling import PoolingParams
 from fnllm.device.user_functions import RequestInputs
 from fnllm.inputs.lora_registry import LoraRequest
 from fnllm.outputs import Completion, Update
+from fnllm.requests.core_request import EngineCoreRequest
 from fnllm.requests.explanation import RequestTimeline
 from fnllm.requests.readings import SequenceReadings
 from fnllm.requests.reasoning_parser import ReplyDetokenizer
@@ -38,6 +39,7 @@ class StepOutput(NamedTuple):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Sequence:
+    request: EngineCoreRequest | None = None  # A prefill worker's and the simulator's have none.
     request_id: Hashable
     index: int = 0
     choices: int = 1  # The request's `n`.
@@ -86,6 +88,7 @@ class Sequence:
     reported: int = 0  # Tokens that have been in an `Update`.
     cancelled: bool = False
     never_admitted: bool = False  # Whether it failed because the policy held it back for good.
+    finish: int = Finish.NOT_YET  # The device's, which knows nothing of stop strings.
     completion: Completion | None = None
 
     @property
@@ -240,7 +243,7 @@ class Sequence:
             if self.detokenizer and (finish or is_due or self.params.stop):
                 self._read_text(self.detokenizer, finish)
             if finish or (self.detokenizer and self.detokenizer.stopped_by):
-                self.completion = self._complete(finish, output.error)
+                self.finish, self.completion = finish, self._complete(finish, output.error)
                 return [*updates, self._update()] if self.streamed else []
             if is_due:
                 updates.append(self._update())
