@@ -1,5 +1,6 @@
 """One of two processes that share a mesh. It prints a line of JSON for each of its acts."""
 
+import asyncio
 import json
 import os
 import signal
@@ -9,10 +10,12 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import pytest
 
 import fnllm
 from fnllm.config import options
 from fnllm.core import startup
+from fnllm.engine import followers
 from fnllm.memory import probe
 from fnllm.runtime import multihost
 from tests import engines, meshes
@@ -40,6 +43,35 @@ def life(folder):
             "all": sum(x.nbytes for x in weights),
             "fingerprint": engine.fingerprint(),
         }
+
+
+def led(folder):
+    """Only the first process makes calls, and from several tasks."""
+    multihost.BROADCAST_BYTES = 2**14  # So that a weight has several pieces.
+    whole = jax.device_get(fnllm.load(folder)[1])
+    _, sharded = fnllm.load(folder, mesh=jax.make_mesh((2,), ("model",)))
+    engine = start(folder)
+    if jax.process_index():
+        followers.follow(engine)
+        return {"explained": str(engine.explain("(1, None)"))}
+
+    async def calls():
+        async with fnllm.AsyncEngine.from_engine(engine) as shared:
+            pairs = zip(meshes.PROMPTS, meshes.PARAMS, strict=True)
+            outs = await asyncio.gather(*(shared.generate([x], params) for x, params in pairs))
+            await shared.sleep()
+            await shared.wake_up()
+            with pytest.raises(fnllm.InputError, match="must hold the whole weights"):
+                await shared.update_params(sharded)
+            await shared.update_params(whole)
+            own = {"deadline": 1, "request_id": (1, None), "cache_salt": "\ud83d\ude00"}
+            updates = [x async for x in shared.stream(meshes.PROMPTS[0], meshes.PARAMS[0], **own)]
+            return [*(x for [x] in outs), updates[-1].completion]
+
+    with engine:
+        followers.lead(engine)
+        outs = asyncio.run(calls())
+    return {"outs": [(x.token_ids, x.logprobs) for x in outs], "version": outs[-1].weight_version}
 
 
 def quotas(folder):

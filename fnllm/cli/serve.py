@@ -2,15 +2,20 @@
 
 Serves OpenAI's completions and chat APIs. Once it is ready it prints its URL. After SIGTERM or
 Ctrl-C it lets the requests that it has finish. It needs the server extra.
+
+For a model that spans hosts, run it on each with --coordinator_address, --num_processes and
+--process_id. Process 0 serves, and the others follow it.
 """
 
+import functools
 import os
 
 from absl import flags
 
-from fnllm import platforms
-from fnllm.cli import option_flags
+from fnllm.cli import option_flags, processes
+from fnllm.cli.processes import ProcessOptions
 from fnllm.config import options
+from fnllm.engine import followers
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.server.options import ServerOptions
@@ -22,7 +27,8 @@ def define(values: flags.FlagValues) -> None:
         "weight_version", 0, "The version that --model counts as.", flag_values=values
     )
     option_flags.define(values, ServerOptions)
-    with_text = set(options.names(options.EngineOptions)) - {"skip_tokenizer_init", "peer_timeout"}
+    option_flags.define(values, ProcessOptions)
+    with_text = set(options.names(options.EngineOptions)) - {"skip_tokenizer_init"}
     option_flags.define(values, options.EngineOptions, only=with_text)
 
 
@@ -38,15 +44,19 @@ def run(values: flags.FlagValues) -> int:
         raise InputError("--prefill_workers take no updates, so give no --allowed_weights_dir")
     if any(x.read for x in (options.SizeOptions(hooks=given.get("hooks")).hooks or {}).values()):
         raise InputError("the server returns no output of a hook, so --hooks must all edit")
+    start = functools.partial(Engine, values.model, weight_version=values.weight_version, **given)
+    group = ProcessOptions(**option_flags.read(values, ProcessOptions))
+    if group.process_id:
+        with processes.joined(group, given):
+            return processes.follow(start())
     try:
         from fnllm.server import launcher
     except ModuleNotFoundError as error:
         raise InputError(f"serve needs {error.name}: in a clone, pip install '.[server]'") from None
     # The port comes first, so that one in use is found before the model has been loaded.
-    with (
-        launcher.listen(serving) as listener,
-        Engine(values.model, weight_version=values.weight_version, **given) as engine,
-    ):
-        if platforms.current().warm_up if serving.warm_up is None else serving.warm_up:
+    with launcher.listen(serving) as listener, processes.joined(group, given), start() as engine:
+        if group.num_processes > 1:
+            followers.lead(engine)
+        if engine.sizing.readings.platform.warm_up if serving.warm_up is None else serving.warm_up:
             engine.warm_up()
         return 0 if launcher.serve(engine, listener, serving) else 1

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from fnllm.config.options import EngineOptions
@@ -25,7 +26,9 @@ from fnllm.validation import show
 
 T = TypeVar("T")
 
-_FOREVER_MS = 2**31 - 1
+_FOREVER_MS = 2**40  # A server may be idle for months.
+BROADCAST_BYTES = 2**24  # The store holds so many of an array at a time.
+_STOP = " stop"
 # Processes start their engines in the same order, so a count names the same one in all.
 _ENGINES: Mapping[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
 
@@ -65,6 +68,13 @@ class _Shutdown(NamedTuple):
 
 
 class MultiHost(SingleHost):
+    """For one of several processes. Each `gather` is a round, in which all of them take part.
+
+    Attributes:
+      is_first: Whether this is the process that the others can follow.
+      should_stop: Whether any process has called `ask_to_stop`.
+    """
+
     def __init__(self, processes: tuple[int, ...], timeout: float) -> None:
         from jax._src.distributed import global_state  # JAX has no public way to the store.
 
@@ -72,6 +82,9 @@ class MultiHost(SingleHost):
         self._processes, self._index, self._timeout = processes, jax.process_index(), timeout
         self._prefix = f"fnllm/{'-'.join(map(str, processes))}/{next(_ENGINES[processes])}"
         self._round, self._events = 0, hashlib.blake2b(digest_size=16)
+        self.is_first, self.should_stop = self._index == processes[0], False
+        self._posted: list[Any] = []
+        self._read_ahead: dict[str, Any] = {}  # By key.
         self._last_beats = {x: ("", time.monotonic()) for x in processes if x != self._index}
         self._closed, self._watching = threading.Event(), threading.Lock()
         self._shutdown: _Shutdown | None = None
@@ -80,28 +93,52 @@ class MultiHost(SingleHost):
         self._heartbeat.start()
 
     def gather(self, value: Any) -> list[Any]:
-        def key(process: int, round: int) -> str:
-            return f"{self._prefix}/rounds/{round}/{process}"
-
         def exchange() -> list[Any]:
             round, self._round = self._round, self._round + 1
-            self._store.key_value_set(key(self._index, round), json.dumps(value))
-            keys = (key(process, round) for process in self._processes)
-            values = [self._store.blocking_key_value_get(x, _FOREVER_MS) for x in keys]
+            own, self._posted = _encode([value, self._posted]), []
+            self._store.key_value_set_bytes(self._key(round, self._index), own)
+            values = [
+                json.loads(own) if process == self._index else self._read(self._key(round, process))
+                for process in self._processes
+            ]
             if round:  # All have come to this round, so all have read the one before.
-                self._store.key_value_delete(key(self._index, round - 1))
-            return list(map(json.loads, values))
+                self._store.key_value_delete(self._key(round - 1, self._index))
+            return [value for value, _ in values]
 
         return self.watched(exchange)
 
-    def watched(self, fn: Callable[[], T]) -> T:
+    def post(self, message: Any) -> None:
+        """In the first process, sends JSON to the others with its part in the next round."""
+        self._posted.append(message)
+
+    def receive(self) -> list[Any]:
+        """Waits for the first process to come to the next round, and returns what it has posted."""
+        key = self._key(self._round, self._processes[0])
+        self._read_ahead[key] = part = self.watched(lambda: self._read(key), rounds_ahead=1)
+        return part[1]
+
+    def broadcast(self, array: np.ndarray) -> None:
+        """Fills a contiguous array with the first process's."""
+        data = array.reshape(-1).view(np.uint8)
+        for start in range(0, len(data), BROADCAST_BYTES):
+            self.watched(functools.partial(self._copy, data[start : start + BROADCAST_BYTES]))
+
+    def ask_to_stop(self) -> None:
+        """The others hear of it with the next heartbeat."""
+        self.should_stop = True
+
+    def check(self) -> None:
+        """Raises `ConnectionError` if a process could not take part in the next round."""
+        self._check(began=0, rounds_ahead=1)
+
+    def watched(self, fn: Callable[[], T], rounds_ahead: int = 0) -> T:
         """A collective cannot be interrupted, so `fn` gets a thread that can be left behind."""
         if not self._watching.acquire(blocking=False):
             return fn()
         try:
             result, began = in_background(fn), time.monotonic()
             while not concurrent.futures.wait([result], 0.05).done:
-                self._check(began)
+                self._check(began, rounds_ahead)
             if isinstance(result.exception(), jax.errors.JaxRuntimeError):
                 self._await_heartbeats()
             return result.result()
@@ -128,10 +165,27 @@ class MultiHost(SingleHost):
         self._closed.set()
         self._heartbeat.join(1)
 
-    def _check(self, began: float) -> None:
+    def _key(self, round: int, process: int) -> str:
+        return f"{self._prefix}/rounds/{round}/{process}"
+
+    def _read(self, key: str) -> Any:
+        known = self._read_ahead.pop(key, None)
+        return known or json.loads(self._store.blocking_key_value_get_bytes(key, _FOREVER_MS))
+
+    def _copy(self, piece: np.ndarray) -> None:
+        key = f"{self._prefix}/arrays/{self._round}"
+        if self.is_first:
+            self._store.key_value_set_bytes(key, piece.tobytes())
+        else:
+            piece.data[:] = self._store.blocking_key_value_get_bytes(key, _FOREVER_MS)
+        self.gather(None)
+        if self.is_first:
+            self._store.key_value_delete(key)
+
+    def _check(self, began: float, rounds_ahead: int = 0) -> None:
         for process, (beat, when) in list(self._last_beats.items()):
             shutdown = _Shutdown(*json.loads(beat)) if beat.startswith("[") else None
-            if shutdown and shutdown.rounds < self._round:
+            if shutdown and shutdown.rounds < self._round + rounds_ahead:
                 raise ConnectionError(f"process {process} {shutdown.how}")
             if time.monotonic() > max(when, began) + self._timeout:
                 silence = f"it has been silent for {self._timeout:g} s (peer_timeout)"
@@ -150,14 +204,22 @@ class MultiHost(SingleHost):
         # If the store is gone, then so are the others' beats, and `_check` says so.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             for count in itertools.count():
-                publish(f"{beats}{self._index}", str(count))
+                publish(f"{beats}{self._index}", f"{count}{_STOP * self.should_stop}")
                 for key, beat in self._store.key_value_dir_get(beats):
                     process = int(key.rpartition("/")[2])
                     if process != self._index and beat != self._last_beats[process][0]:
                         self._last_beats[process] = beat, time.monotonic()
+                    if beat.endswith(_STOP):
+                        self.should_stop = True
                 if self._closed.wait(self._period):
                     break
             publish(f"{beats}{self._index}", json.dumps(self._shutdown))
+
+
+def _encode(value: Any) -> bytes:
+    """Escapes would turn two lone surrogates into one character. `json.loads` reads this form."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="surrogatepass")
 
 
 @contextlib.contextmanager
@@ -168,7 +230,13 @@ def joined(mesh: Mesh | None, options: EngineOptions) -> Iterator[SingleHost]:
         yield SingleHost()
         return
     processes = tuple(sorted({x.process_index for x in mesh.devices.flat}))
-    hosts = MultiHost(processes, options.peer_timeout)
+    with among(processes, options.peer_timeout) as hosts:
+        yield hosts
+
+
+@contextlib.contextmanager
+def among(processes: tuple[int, ...], timeout: float) -> Iterator[MultiHost]:
+    hosts = MultiHost(processes, timeout)
     try:
         yield hosts
     except BaseException as error:

@@ -11,9 +11,10 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from fnllm.engine import followers
 from fnllm.engine.async_engine import AsyncEngine
 from fnllm.engine.engine import Engine
-from fnllm.errors import error_context
+from fnllm.errors import EngineDeadError, error_context
 from fnllm.server import app
 from fnllm.server.options import ServerOptions
 from fnllm.server.protocol import SHUTTING_DOWN
@@ -25,6 +26,7 @@ UNSENT_BYTES = 2**16
 # conda-forge's Python does not define it, so this is Linux's number.
 TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 AFTER_DRAIN_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
+UNHEALTHY_SECONDS = 3  # For which a server across hosts answers with its failure, before it ends.
 
 
 def listen(options: ServerOptions) -> socket.socket:
@@ -74,9 +76,15 @@ def _with_send_timeout(seconds: float) -> type[asyncio.Protocol]:
 
 
 class Server(uvicorn.Server):
-    """Make it on the event loop that will run it. It has the engine until `serve` returns."""
+    """Make it on the event loop that will run it. It has the engine until `serve` returns.
+
+    Attributes:
+      failure: Why a model that spans processes cannot go on, which ends the server.
+    """
 
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
+        self._hosts = followers.hosts_of(engine)
+        self.failure: Exception | None = None
         served, self.engine = ServedModels(engine, options), AsyncEngine.from_engine(engine)
         self.updates = WeightUpdateHandlers(served, self.engine)
         self._drain_seconds = options.shutdown_timeout
@@ -95,6 +103,22 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=math.ceil(self._drain_seconds) + AFTER_DRAIN_SECONDS,
         )
         super().__init__(config)
+
+    async def on_tick(self, counter: int) -> bool:
+        """An idle engine takes no step, so it would not notice that a process is lost."""
+        if self._hosts and not self.failure:
+            self.should_exit |= self._hosts.should_stop
+            try:
+                await self.engine.check_health()
+                self._hosts.check()
+            except (EngineDeadError, ConnectionError) as error:
+                self.failure = error
+                self.engine.fail(EngineDeadError(str(error)))
+                asyncio.get_running_loop().call_later(UNHEALTHY_SECONDS, self._stop)
+        return await super().on_tick(counter)
+
+    def _stop(self) -> None:
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._drain_seconds, self.engine.fail, SHUTTING_DOWN)
@@ -116,6 +140,8 @@ def serve(engine: Engine, listener: socket.socket, options: ServerOptions) -> bo
         gc.freeze()  # A full collection of what JAX has loaded would pause every stream.
         print("http://{}:{}".format(*listener.getsockname()), flush=True)
         await server.serve([listener])
+        if server.failure:
+            raise ConnectionError(str(server.failure))
         return not server.engine.crashed
 
     return asyncio.run(run())

@@ -53,7 +53,7 @@ def planned(folder):
 @pytest.fixture(scope="module")
 def said(folder):
     others = "other_options", "other_calls", "other_weights", "leaving:raising", "leaving:quietly"
-    return run(folder, "life", *others, "loss:1:SIGSTOP", victim=1)
+    return run(folder, "life", "led", *others, "loss:1:SIGSTOP", victim=1)
 
 
 @pytest.mark.slow
@@ -65,6 +65,14 @@ def test_they_have_the_bits_of_the_same_mesh_in_one_process(folder, said):
     assert first["unseeded"][0] != first["unseeded"][1]
     assert first["versions"] == [1] * 3 + [2] * 6  # One burst came before the update.
     assert 2 * first["held"] == first["all"]
+
+
+@pytest.mark.slow
+def test_one_can_follow_the_calls_of_the_other(said):
+    first, second = (x["led"] for x in said)
+    together = said[0]["life"]["outs"]
+    assert first == {"outs": [*together, together[0]], "version": 1}
+    assert "started" in second["explained"]
 
 
 @pytest.mark.slow

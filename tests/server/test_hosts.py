@@ -1,0 +1,195 @@
+"""`fnllm serve` in two real processes, with a CPU device each."""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import types
+
+import jax
+import psutil
+import pytest
+
+import fnllm
+from fnllm import cli
+from tests import adapters, engines
+from tests.engine import versions
+from tests.engines import prompt
+from tests.server import servers
+from tests.server.servers import ENDLESS, HI, NAME, PATIENCE, events, until
+
+SIZES = {"tensor_parallel_size": 2, "max_num_batched_tokens": 8, "num_scheduler_steps": 1}
+SIZES |= {"max_loras": 1, "max_lora_rank": 8}
+SAMPLED = {"max_tokens": 12, "seed": 3, "logprobs": 2, "return_token_ids": True}
+SCHEMA = {"type": "object", "properties": {"é": {"type": "boolean"}}, "required": ["é"]}
+REQUESTS = [
+    ("/v1/completions", SAMPLED | {"prompt": [prompt(40), prompt(9, 1)], "n": 2}),
+    ("/v1/completions", SAMPLED | {"prompt": prompt(20), "echo": True, "logit_bias": {"7": 2}}),
+    ("/v1/completions", SAMPLED | {"prompt": "Hi", "structured_outputs": {"json": SCHEMA}}),
+    ("/v1/completions", SAMPLED | {"prompt": "Hi", "structured_outputs": {"regex": "a+b"}}),
+    ("/v1/completions", SAMPLED | {"prompt": "Hi", "allowed_token_ids": [67, 68], "stop": "ab"}),
+    ("/v1/completions", SAMPLED | {"prompt": prompt(20), "model": "a"}),
+    ("/v1/completions", SAMPLED | {"prompt": prompt(20), "model": "loaded"}),
+    ("/v1/chat/completions", {"messages": HI, "max_tokens": 5, "seed": 1, "logprobs": True}),
+    ("/v1/embeddings", {"input": ["Hi", "there"]}),
+]
+REFUSED = [
+    {"prompt": [-1]},
+    {"prompt": prompt(engines.LONGEST)},
+    {"prompt": "Hi", "structured_outputs": {"regex": "("}},
+]
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are a CPU's")
+
+
+@pytest.fixture(scope="module")
+def files(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("allowed")
+    model, weights = versions.load(tiny, 7)
+    fnllm.save(folder / "step-7", model, weights[7])
+    for seed, name in enumerate("ab"):
+        adapters.write(folder / name, tiny, seed=seed)
+    return {"allowed_weights_dir": folder, "lora_modules": [f"a={folder / 'a'}"]}
+
+
+@contextlib.contextmanager
+def two_hosts(folder, files, peer_timeout):
+    """Only the first is told of the adapters and the new weights."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = engines.options(folder, **SIZES, peer_timeout=peer_timeout)
+    del options["skip_tokenizer_init"]
+    options |= {"model": folder, "coordinator_address": address, "num_processes": 2}
+    serving = files | {"lora_modules": files["lora_modules"][0], "served_model_name": NAME}
+    env, children = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, []
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        for i, own in enumerate([serving | {"port": 0}, {}]):
+            flags = [f"--{k}={x}" for k, x in (options | own | {"process_id": i}).items()]
+            command = [sys.executable, "-m", "fnllm", "serve", *flags]
+            children.append(stack.enter_context(subprocess.Popen(command, env=env, **pipes)))
+            stack.callback(children[-1].kill)
+        # Gloo, which joins CPU devices, prints lines of its own.
+        url = next((x.strip() for x in children[0].stdout if x.startswith("http://")), None)
+        assert url, children[0].stderr.read()
+        client = stack.enter_context(contextlib.closing(servers.Client(url)))
+        yield types.SimpleNamespace(client=client, first=children[0], second=children[1])
+
+
+def post(client, path, fields):
+    response = client.http.post(path, json=fields)
+    assert response.is_success, response.text
+    return response.json()
+
+
+def answers(client):
+    """To all the requests at once, beside one that is cancelled and some that are refused."""
+
+    def answer(request):
+        reply = post(client, *request)
+        return reply.get("choices") or reply["data"], reply["system_fingerprint"]
+
+    post(client, "/load_lora_adapter", {"lora_name": "loaded", "lora_path": "b"})
+    with (
+        client.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as endless,
+        concurrent.futures.ThreadPoolExecutor() as threads,
+    ):
+        next(lines := endless.iter_lines())
+        replies = threads.map(answer, REQUESTS)
+        for body in REFUSED:
+            assert client.http.post("/v1/completions", json=body).status_code == 400
+        body = SAMPLED | {"prompt": prompt(30, 2), "stream": True}
+        chunks = [
+            x["choices"][0] for x in events(client.http.post("/v1/completions", json=body).text)
+        ]
+        found = [*replies, [x for chunk in chunks for x in chunk["logprobs"]["token_logprobs"]]]
+        lines.close()
+    client.wait_until_idle()
+    assert client.metric("choices_total", outcome="cancelled") == 1
+    return found
+
+
+def through_an_update(client):
+    """The tokens of a stream before an update, and some tokens and logprobs after it."""
+    before, after = [], []
+    body = ENDLESS | {"stream": True, "seed": 1, "logprobs": 0, "return_token_ids": True}
+    with client.http.stream("POST", "/v1/completions", json=body) as response:
+        for line in filter(None, response.iter_lines()):
+            if not before:
+                post(client, "/pause", {})
+                post(client, "/update_weights", {"weight_dir": "step-7"})
+                post(client, "/resume", {})
+            chunk = json.loads(line.removeprefix("data: "))
+            [choice] = chunk["choices"]
+            if chunk["system_fingerprint"]:
+                before += choice["token_ids"]
+                continue
+            after += zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+            if len(after) >= 8:
+                return before, after[:8]
+    raise AssertionError("it ended before the update")
+
+
+@on_cpu
+@pytest.mark.slow
+def test_two_processes_have_the_bits_of_the_same_mesh_in_one(tiny, files):
+    with two_hosts(tiny, files, peer_timeout=60) as hosts:
+        found = answers(hosts.client)
+        before, after = through_an_update(hosts.client)
+        hosts.client.wait_until_idle()
+
+        follower = psutil.Process(hosts.second.pid)
+        assert follower.cpu_percent(interval=1) < 20
+
+        # Whichever process is told to stop, the requests that are running finish.
+        body = ENDLESS | {"max_tokens": 300, "stream": True}
+        with hosts.client.http.stream("POST", "/v1/completions", json=body) as response:
+            hosts.second.terminate()
+            assert events(response.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+        assert [x.wait(PATIENCE) for x in (hosts.first, hosts.second)] == [0, 0]
+        assert hosts.first.stderr.read() == ""
+    with engines.make(tiny, **SIZES) as engine:
+        with servers.threaded(engine, **files) as (client, _):
+            assert found == answers(client)
+        engine.update_params(engine.read_weights(files["allowed_weights_dir"] / "step-7"))
+        params = fnllm.SamplingParams(max_tokens=len(before) + 8, seed=1, ignore_eos=True)
+        engine.submit(ENDLESS["prompt"], params, output_token_ids=before)
+        out = engines.drain(engine)[-1].completion
+    assert after == list(zip(out.token_ids, out.logprobs, strict=True))[-8:]
+
+
+@on_cpu
+@pytest.mark.slow
+def test_a_process_that_is_lost_while_all_are_idle_ends_the_server(tiny, files):
+    with two_hosts(tiny, files, peer_timeout=4) as hosts:
+        assert hosts.client.http.get("/health").is_success
+        hosts.second.send_signal(signal.SIGKILL)
+        until(lambda: hosts.client.http.get("/health").status_code == 503)
+        assert hosts.first.wait(PATIENCE) == 1
+        lost = "fnllm: process 1 is lost: it has been silent for 4 s (peer_timeout)\n"
+        assert hosts.first.stderr.read() == lost
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--num_processes=2", "needs --coordinator_address and --process_id"),
+        ("--coordinator_address=127.0.0.1", "must be HOST:PORT"),
+        ("--coordinator_address=127.0.0.1:0", "the port of coordinator_address"),
+        ("{} --num_processes=1 --process_id=0", "single process"),
+        ("{} --num_processes=2 --process_id=2", "must be below"),
+        (
+            "{} --num_processes=2 --process_id=1 --prefill_workers=1",
+            "cannot go with",
+        ),
+    ],
+)
+def test_bad_flags_are_refused_before_any_process_is_waited_for(tiny, capsys, flags, cause):
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        flags = flags.format(f"--coordinator_address=127.0.0.1:{own.getsockname()[1]}").split()
+        assert cli.main(["serve", f"--model={tiny}", "--port=0", *flags]) == 2
+    assert cause in capsys.readouterr().err
