@@ -72,7 +72,7 @@ def test_one_can_follow_the_calls_of_the_other(said):
     first, second = (x["led"] for x in said)
     together = said[0]["life"]["outs"]
     assert first == {"outs": [*together, together[0]], "version": 1}
-    assert "started" in second["explained"]
+    assert "100 tokens in, 20 out" in second["explained"]
 
 
 @pytest.mark.slow
