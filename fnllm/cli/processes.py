@@ -19,6 +19,8 @@ from fnllm.engine import followers
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.option_models import Options, option
+from fnllm.replicas import options as replica_options
+from fnllm.runtime.multihost import SingleHost, among
 from fnllm.validation import JsonObject, integer, show
 
 JAX_HEARTBEAT_SECONDS = 100  # Its default.
@@ -59,12 +61,15 @@ class ProcessOptions(Options, frozen=True):
 
 
 @contextlib.contextmanager
-def joined(processes: ProcessOptions, engine_keywords: JsonObject) -> Iterator[None]:
+def joined(processes: ProcessOptions, engine_keywords: JsonObject) -> Iterator[SingleHost]:
     """Waits for the other processes, if there are any. Nothing may have used JAX before."""
     if processes.num_processes == 1:
-        yield
+        yield SingleHost()
         return
+    replicas, engine_keywords = replica_options.split(engine_keywords)
     settings = options.parse(engine_keywords)
+    if replicas.uses_ray:
+        raise InputError("replicas on Ray cannot go with --coordinator_address")
     if settings.transfers_kv:
         raise InputError("--prefill_workers cannot go with --coordinator_address")
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
@@ -79,8 +84,10 @@ def joined(processes: ProcessOptions, engine_keywords: JsonObject) -> Iterator[N
         or processes.coordinator_address,
     )
     try:
-        _require_all_used(settings.tensor_parallel_size)
-        yield
+        with among(tuple(range(processes.num_processes)), settings.peer_timeout) as hosts:
+            stages = engine_keywords.get("pipeline_parallel_size", 1)
+            _require_all_used(settings.tensor_parallel_size * stages)
+            yield hosts
     except BaseException as error:
         statuses = {InputError: 2, KeyboardInterrupt: 130}
         status = next((x for kind, x in statuses.items() if isinstance(error, kind)), 1)
@@ -108,7 +115,7 @@ def _require_all_used(devices: int) -> None:
     if len({x.process_index for x in jax.devices()[:devices]}) < jax.process_count():
         raise InputError(
             f"the model takes {devices} of the {jax.device_count()} devices, which leaves a "
-            "process with none; raise --tensor_parallel_size"
+            "process with none; raise --tensor_parallel_size or --pipeline_parallel_size"
         )
 
 

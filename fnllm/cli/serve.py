@@ -18,6 +18,7 @@ from fnllm.config import options
 from fnllm.engine import followers
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
+from fnllm.replicas.options import ReplicaOptions
 from fnllm.server.options import ServerOptions
 
 
@@ -28,6 +29,7 @@ def define(values: flags.FlagValues) -> None:
     )
     option_flags.define(values, ServerOptions)
     option_flags.define(values, ProcessOptions)
+    option_flags.define(values, ReplicaOptions)
     with_text = set(options.names(options.EngineOptions)) - {"skip_tokenizer_init"}
     option_flags.define(values, options.EngineOptions, only=with_text)
 
@@ -40,6 +42,7 @@ def run(values: flags.FlagValues) -> int:
         defaults["api_key"] = keys.split() or ""
     serving = ServerOptions(**defaults | option_flags.read(values, ServerOptions))
     given = option_flags.read(values, options.EngineOptions)
+    given |= option_flags.read(values, ReplicaOptions)
     if serving.allowed_weights_dir and given.get("prefill_workers"):
         raise InputError("--prefill_workers take no updates, so give no --allowed_weights_dir")
     if any(x.read for x in (options.SizeOptions(hooks=given.get("hooks")).hooks or {}).values()):

@@ -45,7 +45,9 @@ def hosts_of(engine: Engine) -> MultiHost | None:
 def lead(engine: Engine) -> None:
     """From now on this process sends its calls to the others, each of which must `follow`."""
     if not (hosts := hosts_of(engine)) or not hosts.is_first:
-        raise InputError("only the first process of a model that spans several can lead the others")
+        raise InputError(
+            "only the first process can make the calls for all; the others must follow it"
+        )
     if type(client := engine._client) is InprocClient:
         engine._client = LeaderClient(client, hosts)
 

@@ -186,6 +186,7 @@ def test_a_process_that_is_lost_while_all_are_idle_ends_the_server(tiny, files):
             "{} --num_processes=2 --process_id=1 --prefill_workers=1",
             "cannot go with",
         ),
+        ("{} --num_processes=2 --process_id=1 --data_parallel_size=2", "cannot go with"),
     ],
 )
 def test_bad_flags_are_refused_before_any_process_is_waited_for(tiny, capsys, flags, cause):
