@@ -72,6 +72,9 @@ def joined(processes: ProcessOptions, engine_keywords: JsonObject) -> Iterator[S
         raise InputError("replicas on Ray cannot go with --coordinator_address")
     if settings.transfers_kv:
         raise InputError("--prefill_workers cannot go with --coordinator_address")
+    # Gloo, which joins CPU devices, writes to file 1. Only Python's own output should stay there.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    os.dup2(2, 1)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         processes.coordinator_address,
@@ -89,7 +92,7 @@ def joined(processes: ProcessOptions, engine_keywords: JsonObject) -> Iterator[S
             _require_all_used(settings.tensor_parallel_size * stages)
             yield hosts
     except BaseException as error:
-        statuses = {InputError: 2, KeyboardInterrupt: 130}
+        statuses = {ConnectionError: 1, InputError: 2, OSError: 2, KeyboardInterrupt: 130}
         status = next((x for kind, x in statuses.items() if isinstance(error, kind)), 1)
         atexit.register(_exit_alone, status)
         raise

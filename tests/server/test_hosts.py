@@ -73,11 +73,15 @@ def two_hosts(folder, files, peer_timeout):
             command = [sys.executable, "-m", "fnllm", "serve", *flags]
             children.append(stack.enter_context(subprocess.Popen(command, env=env, **pipes)))
             stack.callback(children[-1].kill)
-        # Gloo, which joins CPU devices, prints lines of its own.
-        url = next((x.strip() for x in children[0].stdout if x.startswith("http://")), None)
+        url = children[0].stdout.readline().strip()
         assert url, children[0].stderr.read()
+        assert url.startswith("http://127.0.0.1:")
         client = stack.enter_context(contextlib.closing(servers.Client(url)))
         yield types.SimpleNamespace(client=client, first=children[0], second=children[1])
+
+
+def log_of(process):
+    return [x for x in process.stderr.read().splitlines() if not x.startswith("[Gloo]")]
 
 
 def post(client, path, fields):
@@ -151,7 +155,7 @@ def test_two_processes_have_the_bits_of_the_same_mesh_in_one(tiny, files):
             hosts.second.terminate()
             assert events(response.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
         assert [x.wait(PATIENCE) for x in (hosts.first, hosts.second)] == [0, 0]
-        assert hosts.first.stderr.read() == ""
+        assert log_of(hosts.first) == []
     with engines.make(tiny, **SIZES) as engine:
         with servers.threaded(engine, **files) as (client, _):
             assert found == answers(client)
@@ -170,8 +174,8 @@ def test_a_process_that_is_lost_while_all_are_idle_ends_the_server(tiny, files):
         hosts.second.send_signal(signal.SIGKILL)
         until(lambda: hosts.client.http.get("/health").status_code == 503)
         assert hosts.first.wait(PATIENCE) == 1
-        lost = "fnllm: process 1 is lost: it has been silent for 4 s (peer_timeout)\n"
-        assert hosts.first.stderr.read() == lost
+        lost = "fnllm: process 1 is lost: it has been silent for 4 s (peer_timeout)"
+        assert log_of(hosts.first) == [lost]
 
 
 @pytest.mark.parametrize(
