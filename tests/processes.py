@@ -47,7 +47,6 @@ def life(folder):
 
 def led(folder):
     """Only the first process makes calls, and from several tasks."""
-    multihost.BROADCAST_BYTES = 2**14  # So that a weight has several pieces.
     whole = jax.device_get(fnllm.load(folder)[1])
     _, sharded = fnllm.load(folder, mesh=jax.make_mesh((2,), ("model",)))
     engine = start(folder)

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import PyTree
 
 from fnllm.core.engine_core import CoreOutputs
@@ -31,6 +30,7 @@ from fnllm.models.weight_spec import Weights
 from fnllm.models.weights import in_floats, weight_shapes
 from fnllm.requests.sequence import Sequence
 from fnllm.requests.sequence_builder import SequenceBuilder
+from fnllm.runtime import broadcast
 from fnllm.runtime.multihost import MultiHost
 from fnllm.validation import JsonObject
 
@@ -151,21 +151,21 @@ class LeaderClient(InprocClient):
             self._send("identity")
             return super().identity()
 
-    def _send(self, *call: Any, arrays: PyTree = ()) -> None:
+    def _send(self, *call: Any, arrays: PyTree = None) -> None:
         """For any call but a step, which cannot wait for one. It has a meeting of its own."""
         self.require_open()
         with self.atomic_step():
             self._hosts.post(call)
             self._hosts.gather(None)
-            for array in jax.tree.leaves(arrays):
-                self._hosts.broadcast(np.ascontiguousarray(array))
+            if arrays is not None:
+                broadcast.send(self._hosts, jax.tree.leaves(arrays))
 
     def _send_adapter(self, adapter: LoraRequest) -> JsonObject:
         """Sends its weights unless the followers have them, and returns the rest."""
         if (weights := adapter.weights).digest not in self._sent_adapters:
             types = {name: call_format.array_types(x) for name, x in weights.updates.items()}
             call = "keep_adapter", weights.digest, weights.rank, types, list(self._sent_adapters)
-            self._send(*call, arrays=list(weights.updates.values()))
+            self._send(*call, arrays=weights.updates)
             self._sent_adapters[weights.digest] = weights
         return call_format.encode_adapter(adapter)
 
@@ -223,21 +223,17 @@ class Follower:
     ) -> None:
         model = self._core.model_runner.config.device.model.unsharded
         like = weight_shapes(model if are_quantized else in_floats(model), jnp.float32)
-        weights = jax.tree.unflatten(jax.tree.structure(like), self._receive_arrays(types))
+        weights = jax.tree.unflatten(jax.tree.structure(like), call_format.empty_arrays(types))
+        broadcast.receive(self._hosts, jax.tree.leaves(weights))
         self._core.update_weights(self._client.check_weights(weights), WeightVersion(*version))
 
     def _keep_adapter(
         self, digest: str, rank: int, types: dict[str, list[ArrayType]], others: list[str]
     ) -> None:
         self._adapters = {x: self._adapters[x] for x in others}
-        updates = {name: LoraUpdate(*self._receive_arrays(x)) for name, x in types.items()}
+        updates = {name: LoraUpdate(*call_format.empty_arrays(x)) for name, x in types.items()}
+        broadcast.receive(self._hosts, jax.tree.leaves(updates))
         self._adapters[digest] = LoraWeights(digest, rank, None, updates)
 
     def _update_adapter(self, adapter: JsonObject, continues: bool) -> None:
         self._core.update_adapter(call_format.decode_adapter(adapter, self._adapters), continues)
-
-    def _receive_arrays(self, types: list[ArrayType]) -> list[np.ndarray]:
-        arrays = call_format.empty_arrays(types)
-        for array in arrays:
-            self._hosts.broadcast(array)
-        return arrays

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from fnllm.config.options import EngineOptions
@@ -27,7 +26,6 @@ from fnllm.validation import show
 T = TypeVar("T")
 
 _FOREVER_MS = 2**40  # A server may be idle for months.
-BROADCAST_BYTES = 2**24  # The store holds so many of an array at a time.
 _STOP = " stop"
 # Processes start their engines in the same order, so a count names the same one in all.
 _ENGINES: Mapping[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
@@ -79,7 +77,8 @@ class MultiHost(SingleHost):
         from jax._src.distributed import global_state  # JAX has no public way to the store.
 
         self._store: Any = global_state.client
-        self._processes, self._index, self._timeout = processes, jax.process_index(), timeout
+        self.coordinator_address = str(global_state.coordinator_address)
+        self._processes, self._index, self.timeout = processes, jax.process_index(), timeout
         self._prefix = f"fnllm/{'-'.join(map(str, processes))}/{next(_ENGINES[processes])}"
         self._round, self._events = 0, hashlib.blake2b(digest_size=16)
         self.is_first, self.should_stop = self._index == processes[0], False
@@ -116,12 +115,6 @@ class MultiHost(SingleHost):
         key = self._key(self._round, self._processes[0])
         self._read_ahead[key] = part = self.watched(lambda: self._read(key), rounds_ahead=1)
         return part[1]
-
-    def broadcast(self, array: np.ndarray) -> None:
-        """Fills a contiguous array with the first process's."""
-        data = array.reshape(-1).view(np.uint8)
-        for start in range(0, len(data), BROADCAST_BYTES):
-            self.watched(functools.partial(self._copy, data[start : start + BROADCAST_BYTES]))
 
     def ask_to_stop(self) -> None:
         """The others hear of it with the next heartbeat."""
@@ -172,23 +165,13 @@ class MultiHost(SingleHost):
         known = self._read_ahead.pop(key, None)
         return known or json.loads(self._store.blocking_key_value_get_bytes(key, _FOREVER_MS))
 
-    def _copy(self, piece: np.ndarray) -> None:
-        key = f"{self._prefix}/arrays/{self._round}"
-        if self.is_first:
-            self._store.key_value_set_bytes(key, piece.tobytes())
-        else:
-            piece.data[:] = self._store.blocking_key_value_get_bytes(key, _FOREVER_MS)
-        self.gather(None)
-        if self.is_first:
-            self._store.key_value_delete(key)
-
     def _check(self, began: float, rounds_ahead: int = 0) -> None:
         for process, (beat, when) in list(self._last_beats.items()):
             shutdown = _Shutdown(*json.loads(beat)) if beat.startswith("[") else None
             if shutdown and shutdown.rounds < self._round + rounds_ahead:
                 raise ConnectionError(f"process {process} {shutdown.how}")
-            if time.monotonic() > max(when, began) + self._timeout:
-                silence = f"it has been silent for {self._timeout:g} s (peer_timeout)"
+            if time.monotonic() > max(when, began) + self.timeout:
+                silence = f"it has been silent for {self.timeout:g} s (peer_timeout)"
                 raise ConnectionError(f"process {process} is lost: {silence}")
 
     def _await_heartbeats(self) -> None:
