@@ -12,7 +12,8 @@ from experiments.benchmark.components.simulation import BLOCK_TOKENS, SHAPE, TOK
 from experiments.benchmark.tables import Rows
 
 # The replicas, each one's cache in GiB, and how many times as fast as recorded the requests come.
-CLUSTERS = (2, 360, 1), (3, 120, 2), (6, 360, 0.5), (8, 40, 5), (12, 120, 10), (32, 40, 16)
+CLUSTERS = [(2, 360, 1), (3, 120, 2), (6, 360, 0.5), (8, 40, 4), (8, 40, 5)]
+CLUSTERS += [(12, 120, 10), (32, 40, 16)]
 
 
 def table(mooncake: Path) -> Rows:
