@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fnllm.disagg.prefill_worker import PrefillWorker
     from fnllm.engine.async_engine import AsyncEngine
     from fnllm.engine.engine import Engine
+    from fnllm.engine.followers import follow
     from fnllm.errors import EngineDeadError, InputError
     from fnllm.models.checkpoint.loader import load
     from fnllm.models.checkpoint.saving import save, save_adapter
@@ -84,6 +85,7 @@ __all__ = [
     "compare",
     "embed",
     "explain",
+    "follow",
     "fused_loss",
     "guaranteed_no_evict",
     "init_adapter",

@@ -3,7 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from experiments.benchmark.components import attention, fairness, recurrent, scheduler, simulation
+from experiments.benchmark.components import (
+    attention,
+    fairness,
+    recurrent,
+    routing,
+    scheduler,
+    simulation,
+)
 from experiments.benchmark.end_to_end import (
     adapters,
     ampere,
@@ -82,4 +89,5 @@ PARTS = {
     "scheduler": Part(scheduler.table, platforms=ANY),
     "scaling": Part(decode.scaling_table, platforms=ANY),
     "simulation": Part(simulation.table, platforms=CPU, paths=("azure", "mooncake")),
+    "routing": Part(routing.table, platforms=CPU, paths=("mooncake",)),
 }

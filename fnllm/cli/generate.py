@@ -17,16 +17,19 @@ from typing import Any
 
 from absl import flags
 
-from fnllm.cli import option_flags
+from fnllm.cli import option_flags, processes
 from fnllm.cli.batch import rows
 from fnllm.cli.batch.forms import Form
 from fnllm.cli.batch.resuming import FormatOneChecker
+from fnllm.cli.processes import ProcessOptions
 from fnllm.config import options
+from fnllm.engine import followers
 from fnllm.engine.core_client import IDLE_WAIT_SECONDS
 from fnllm.engine.engine import Engine
 from fnllm.errors import InputError
 from fnllm.inputs import lora_registry
 from fnllm.replicas.options import ReplicaOptions
+from fnllm.runtime.multihost import MultiHost, SingleHost
 from fnllm.sampling.params import MAX_CHOICES, SamplingParams
 from fnllm.validation import JsonObject
 
@@ -43,8 +46,8 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "The JSON Lines file for their results.", values)
     flags.DEFINE_string("tool_call_parser", None, "As for serve, in OpenAI's batch form.", values)
     option_flags.define(values, SamplingParams)
-    single_process = set(options.names(options.EngineOptions)) - {"peer_timeout"}
-    option_flags.define(values, options.EngineOptions, only=single_process)
+    option_flags.define(values, ProcessOptions)
+    option_flags.define(values, options.EngineOptions)
     option_flags.define(values, ReplicaOptions)
 
 
@@ -56,22 +59,40 @@ def run(values: flags.FlagValues) -> int:
         raise InputError("give either --prompt, or both --input and --output")
     sampling = option_flags.read(values, SamplingParams)
     engine_options = option_flags.read(values, options.EngineOptions)
-    if values.adapter is not None:
-        lora_registry.find(values.adapter)
     params = SamplingParams(**sampling)
     if values.prompt is not None and params.n == 1:
         # A lone sequence never uses the host tier, which is half of the scheduler to compile.
         engine_options.setdefault("host_cache_bytes", 0)
-    parsed = options.parse({"max_loras": 1} | engine_options)
-    replicas = ReplicaOptions(**option_flags.read(values, ReplicaOptions))
+    replicas = ReplicaOptions(**option_flags.read(values, ReplicaOptions)).given()
+    group = ProcessOptions(**option_flags.read(values, ProcessOptions))
+    with processes.joined(group, {"max_loras": 1} | engine_options | replicas) as hosts:
+        if not group.process_id:
+            return _generate(values, sampling, engine_options, replicas, hosts)
+        followers.follow(Engine(values.model, **hosts.gather(None)[0] | engine_options))
+        return 0
+
+
+def _generate(
+    values: flags.FlagValues,
+    sampling: JsonObject,
+    engine_options: JsonObject,
+    replicas: JsonObject,
+    hosts: SingleHost,
+) -> int:
+    if values.adapter is not None:
+        lora_registry.find(values.adapter)
+    params, parsed = SamplingParams(**sampling), options.parse({"max_loras": 1} | engine_options)
 
     @contextlib.contextmanager
     def start(adapters_named: int, date: str = "") -> Iterator[Engine]:
         slots = min(max(adapters_named, values.adapter is not None), DEFAULT_SLOTS)
-        keywords: JsonObject = {"max_loras": int(slots)} | engine_options
+        from_files: JsonObject = {"max_loras": int(slots)}
         if not parsed.skip_tokenizer_init:
-            keywords.setdefault("chat_template_date", date)
-        with Engine(values.model, **keywords, **replicas.given()) as engine:
+            from_files["chat_template_date"] = date
+        hosts.gather(from_files)  # Other processes read neither the input nor the output.
+        with Engine(values.model, **from_files | engine_options | replicas) as engine:
+            if isinstance(hosts, MultiHost):
+                followers.lead(engine)
             print(f"fnllm: running the {engine.kernels} kernels", file=sys.stderr)
             yield engine
         if parsed.shadow is not None:

@@ -88,8 +88,7 @@ def joined(processes: ProcessOptions, engine_keywords: JsonObject) -> Iterator[S
     )
     try:
         with among(tuple(range(processes.num_processes)), settings.peer_timeout) as hosts:
-            stages = engine_keywords.get("pipeline_parallel_size", 1)
-            _require_all_used(settings.tensor_parallel_size * stages)
+            _require_all_used(settings.tensor_parallel_size * settings.pipeline_parallel_size)
             yield hosts
     except BaseException as error:
         statuses = {ConnectionError: 1, InputError: 2, OSError: 2, KeyboardInterrupt: 130}

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from jaxtyping import PyTree
 
-from fnllm.engine import console, submission
+from fnllm.engine import console, followers, submission
 from fnllm.engine.calls import CallPreparer, PreparedCall
 from fnllm.engine.engine import Engine
 from fnllm.engine.engine_thread import EngineThread, Submit
@@ -76,11 +76,6 @@ class AsyncEngine:
 
     @_with_arguments_of(Engine.__init__)
     def __init__(self, model: hub.ModelName | Model, **keywords: Any) -> None:
-        if getattr(keywords.get("mesh"), "is_multi_process", False):
-            raise InputError(
-                "an AsyncEngine cannot have a mesh of several processes, "
-                "which must make the same calls in the same order; use an Engine"
-            )
         self._load: Callable[[], Engine] | None = functools.partial(Engine, model, **keywords)
         self._started: EngineThread | None = None
         self._owns_engine, self._is_closed = True, False
@@ -218,6 +213,8 @@ class AsyncEngine:
         return self._thread.crashed
 
     def _attach(self, engine: Engine) -> None:
+        if followers.hosts_of(engine):  # No other process could make its calls in the same order.
+            followers.lead(engine)
         self._callers = concurrent.futures.ThreadPoolExecutor(PREPARING_THREADS, "call")
         self._started = EngineThread(engine)
 

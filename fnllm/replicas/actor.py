@@ -51,6 +51,8 @@ class ReplicaActor:
             return error
         assert isinstance(client, ReportingClient)
         self._client = client
+        # Or a slow grammar would hold up the requests behind it, and might be too slow only here.
+        preparer.sequence_builder.grammars.is_checked_elsewhere = True
         client.start_stepping(preparer.sequence_builder)
         info = client.info._replace(
             model=client.info.model.unsharded, user=_without_code(client.info.user)

@@ -8,6 +8,8 @@ from fnllm.errors import InputError, error_context
 from fnllm.validation import JsonObject, instance_of, one_of, show
 
 MAX_CONSTRAINT_BYTES = 2**16
+# Far enough below Python's recursion limit that any other process can read what this one accepts.
+MAX_SCHEMA_DEPTH = 256
 
 _COMPACT = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
@@ -55,7 +57,17 @@ def _schema(name: str, value: Any) -> str | JsonObject:
         schema = json.loads(text)
     if not isinstance(schema, dict):
         raise InputError(f"{name} must be a JSON Schema object, not {show(value)}")
+    if _depth(schema) > MAX_SCHEMA_DEPTH:
+        raise InputError(f"{name} is nested more deeply than the limit of {MAX_SCHEMA_DEPTH}")
     return value if isinstance(value, str) else schema
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [x for x in level if isinstance(x, dict | list)]:
+        level = [y for x in level for y in (x.values() if isinstance(x, dict) else x)]
+        depth += 1
+    return depth
 
 
 def _choices(name: str, value: Any) -> list[str]:

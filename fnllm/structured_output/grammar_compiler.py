@@ -47,10 +47,24 @@ class Grammar:
     adds_space: bool = False  # Whether the output begins with a space that decoding must drop.
 
 
+@dataclasses.dataclass(frozen=True)
+class _PendingMatcher:
+    """A grammar's start while it is compiled. The threads that make masks wait for it."""
+
+    matcher: concurrent.futures.Future[Any]
+
+    def deep_copy(self) -> Any:
+        return self.matcher.result().deep_copy()
+
+
 class GrammarCompiler:
     """Imports llguidance and indexes the vocabulary on first use, and keeps recent grammars.
 
     It also finds an older one that someone still holds.
+
+    Attributes:
+      is_checked_elsewhere: Whether another process has already compiled every grammar that it is
+        given. `get` then does not wait for the compiler, and sets it no time limit.
     """
 
     def __init__(
@@ -60,7 +74,7 @@ class GrammarCompiler:
         eos_ids: tuple[int, ...],
         has_encoder: bool = False,
     ) -> None:
-        self._has_encoder = has_encoder
+        self._has_encoder, self.is_checked_elsewhere = has_encoder, False
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
         self._cached = functools.lru_cache(GRAMMARS_KEPT)(self._find)
         self._held = weakref.WeakValueDictionary[tuple[str, str], Grammar]()
@@ -95,8 +109,13 @@ class GrammarCompiler:
             matcher.compute_bitmask()  # Which finds a grammar that nothing matches.
             return matcher
 
+        compiling = _on_deep_stack(start)
+        if self.is_checked_elsewhere:
+            return Grammar(_PendingMatcher(compiling), spelling, self._eos_ids, adds_space)
         with error_context(f"structured_outputs.{kind} cannot be compiled"):
-            if (matcher := _on_deep_stack(start)).is_error():
+            if not concurrent.futures.wait([compiling], COMPILE_SECONDS).done:
+                raise TimeoutError(f"it takes longer than the limit of {COMPILE_SECONDS} s")
+            if (matcher := compiling.result()).is_error():
                 why = error_message(matcher)  # A position helps only in Lark that the user wrote.
                 raise ValueError(why if kind == "grammar" else _POSITION.sub("", why))
         return Grammar(matcher, spelling, self._eos_ids, adds_space)
@@ -167,14 +186,11 @@ def _bounded(schema: JsonObject) -> JsonObject:
     return schema | {"x-guidance": {"whitespace_pattern": WHITESPACE} | options}
 
 
-def _on_deep_stack(fn: Callable[[], Any]) -> Any:
-    """Calls `fn` on a thread, and waits only so long. Nothing can stop a thread that is late."""
+def _on_deep_stack(fn: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+    """Calls `fn` on a thread. Nothing can stop one that is late."""
     with _stack_size:
         usual = threading.stack_size(STACK_BYTES)
         try:
-            outcome = in_background(fn)
+            return in_background(fn)
         finally:
             threading.stack_size(usual)
-    if not concurrent.futures.wait([outcome], COMPILE_SECONDS).done:
-        raise TimeoutError(f"it takes longer than the limit of {COMPILE_SECONDS} s")
-    return outcome.result()

@@ -56,6 +56,10 @@ def test_a_schema_is_copied_once():
         ({"json": "{"}, "json is not JSON"),
         ({"json": {"const": {1}}}, "json is not JSON"),
         ({"json": {"const": float("nan")}}, "json is not JSON"),
+        (
+            {"json": '{"default":' + "[" * 256 + "]" * 256 + "}"},
+            "more deeply than the limit of 256",
+        ),
         ({"json": nested(5000, 1)}, "json is not JSON|limit of"),
         ({"json": [1]}, "must be a JSON Schema object"),
         ({"json": None}, "must be a JSON Schema object"),

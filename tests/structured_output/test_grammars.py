@@ -248,6 +248,15 @@ def test_a_grammar_that_takes_too_long_is_refused(compiler, monkeypatch):
     release.set()
 
 
+def test_a_grammar_that_was_checked_elsewhere_is_not_waited_for(compiler, monkeypatch):
+    release, compiler.is_checked_elsewhere = threading.Event(), True
+    monkeypatch.setattr(grammar_compiler, "COMPILE_SECONDS", 0)
+    monkeypatch.setattr(grammar_compiler, "_as_lark", lambda *_: release.wait() and 'start: "x"')
+    grammar = compiler.get({"regex": "x"})
+    release.set()
+    assert allowed(grammar) == set(ids("x"))
+
+
 def test_only_recent_grammars_and_those_held_are_kept(compiler):
     held = compiler.get({"regex": "z"})
     first, second = (weakref.ref(compiler.get({"regex": x})) for x in "xy")

@@ -19,6 +19,7 @@ from fnllm.models.weight_spec import Weights
 from fnllm.outputs import Completion, Decision, Update
 from fnllm.sampling.params import SamplingParams
 from fnllm.scheduler.policies import max_utilization
+from fnllm.tools.verify import replica_loss
 
 Requests = Sequence[Completion]  # The reference runs, which say what to ask for.
 # Of an engine, the requests, a cache salt of the disturbance's own, and perhaps the weights.
@@ -46,6 +47,7 @@ class Disturbance(NamedTuple):
     workers: bool = False
     hooks: bool = False  # Whether the engine has `user_functions`, as the references' then does.
     stages: int = 0  # Of a pipeline, whatever the references had. 0 is as many as they had.
+    replicas: bool = False
     kernel: str | None = None  # Some steps must have run it, and some the separate kernels.
     pools: int = 1  # The fewest that a model must have.
     causal: bool = False  # Whether it needs a prompt that no encoder reads.
@@ -334,4 +336,5 @@ DISTURBANCES = [
     in_stages(_combined(_SPECULATIVE[0], "overlap", _AHEAD), 4),
     _TRANSFER,
     _combined(_TRANSFER, "speculation", _VERDICTS),
+    Disturbance("replica loss", replica_loss.run, replica_loss.EVIDENCE, replicas=True),
 ]

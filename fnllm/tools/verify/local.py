@@ -27,6 +27,7 @@ from fnllm.models.spec import Model
 from fnllm.outputs import Completion
 from fnllm.sampling.params import SamplingParams
 from fnllm.tools.compare.comparison import compare
+from fnllm.tools.verify import replica_loss
 from fnllm.tools.verify.disturbances import (
     DISTURBANCES,
     INTRUDERS,
@@ -53,7 +54,7 @@ OPTIONS = (
     "kernels",
     "load_format",
 )
-SWITCHES = "tier", "overlap", "speculation", "workers", "wide_batch", "hooks", "stages"
+SWITCHES = "tier", "overlap", "speculation", "workers", "wide_batch", "hooks", "stages", "replicas"
 LONGEST = 2**16  # A reference run is one chunk.
 PAGES = 20  # In the longest request, unless a window calls for more. On a GPU, two KV splits.
 STATES = 3  # For each request: its own, and two snapshots.
@@ -217,11 +218,13 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
         wide_batch: bool = False,
         hooks: bool = False,
         stages: int = 0,
+        replicas: bool = False,
     ) -> JsonObject:
         stages, samples = stages or given_stages, wide_batch * SAMPLES
         arena = sizes(max(chunk, samples), 2, speculation, stages, samples)
         switched = (drafting if speculation else {}) | (WORKERS if workers else {})
         switched |= user_functions(spec.width) if hooks else {}
+        switched |= replica_loss.options(stages * parsed.tensor_parallel_size) if replicas else {}
         scheduling = {
             "max_num_seqs": SAMPLES if wide_batch else parsed.max_num_seqs or INTRUDERS + 1,
             "policy": POLICY,
@@ -243,7 +246,7 @@ def set_up(model: hub.ModelName, options: JsonObject) -> Setup:
             return "a pipeline has no bursts"
         if stages > 1 and x.speculation and (parsed.drafter or parsed.draft_model):
             return "a pipeline drafts from n-grams alone"
-        return None
+        return replica_loss.obstacle(stages * parsed.tensor_parallel_size) if x.replicas else None
 
     alone: JsonObject = {
         "max_num_seqs": 1,
@@ -305,15 +308,17 @@ def _check_with_weights(
 
 def _check(engine: Engine, references: list[Completion], disturbance: Disturbance) -> Outcome:
     engine.decisions.clear()
-    before, leads = engine.steps_by_kernel, engine._core.batches_by_lead
-    leads.clear()
+    before = engine.steps_by_kernel
+    has_stages = engine.sizing.pipeline_parallel_size > 1 and not disturbance.replicas
+    if has_stages:
+        (leads := engine._core.batches_by_lead).clear()
     completions = disturbance.run(engine, references, disturbance.name)
     decisions = list(engine.decisions)
     evidence = {label: count(decisions) for label, count in disturbance.evidence.items()}
     if disturbance.kernel:
         steps = engine.steps_by_kernel - before
         evidence |= {f"{x} steps": steps[x] for x in (disturbance.kernel, "separate")}
-    if engine.sizing.pipeline_parallel_size > 1:
+    if has_stages:
         evidence.pop(PLANS_AHEAD, None)  # Those are of one request, which may never have two.
         evidence["batches sent while others were in flight"] = leads.total() - leads[0]
     happened, rows = all(evidence.values()), compare(references, completions, identical=True).rows

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import threading
-import types
 
 import pytest
 
@@ -179,8 +178,6 @@ async def test_the_loop_runs_during_a_start_and_an_unwanted_engine_is_closed(
 
 
 async def test_misuse_is_named(tiny, engine):
-    with pytest.raises(fnllm.InputError, match="several processes"):
-        fnllm.AsyncEngine(tiny, mesh=types.SimpleNamespace(is_multi_process=True))
     llm = fnllm.AsyncEngine(tiny, max_num_seq=1)
     with pytest.raises(fnllm.InputError, match="has not started"):
         await llm.generate("a")
