@@ -24,6 +24,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 PARTS = flags.DEFINE_multi_enum("part", None, list(parts.PARTS), "A table to make; may repeat.")
 MEASURE = flags.DEFINE_bool("measure", True, "Without it, only the saved figures are used.")
 OUTPUT = flags.DEFINE_string("output", str(DOCS), "The folder for the figures, page and chart.")
+SEED = flags.DEFINE_integer("seed", 0, "Draws the sweep's shape and sizes.", lower_bound=0)
 flags.DEFINE_string("prompts", None, "JSON Lines with MT-Bench's `turns`.")
 flags.DEFINE_string("azure", None, "Azure's conversation trace, as CSV.")
 flags.DEFINE_string("mooncake", None, "Mooncake's conversation trace, as JSON Lines.")
@@ -38,13 +39,15 @@ def chosen(given: dict[str, Any]) -> list[str]:
     return (given["part"] or has_paths) if given["measure"] else []
 
 
-@flags.multi_flags_validator(["part", "measure", *PATHS])
+@flags.multi_flags_validator(["part", "measure", "seed", *PATHS])
 def is_usable(given: dict[str, Any]) -> bool:
     if given["part"] and not given["measure"]:
         raise flags.ValidationError("--part has no effect with --nomeasure")
     for name in chosen(given):
         if jax.default_backend() not in parts.PARTS[name].platforms:
             raise flags.ValidationError(f"--part {name} does not run on a {jax.default_backend()}")
+    if given["seed"] and not any(parts.PARTS[name].seeded for name in chosen(given)):
+        raise flags.ValidationError("--seed has no effect without --part sweep")
     for flag in PATHS:
         readers = [name for name, part in parts.PARTS.items() if flag in part.paths]
         if any(name in chosen(given) for name in readers) != bool(given[flag]):
@@ -61,7 +64,7 @@ def main(_: list[str]) -> str | None:
     left = {name: part for name, part in parts.PARTS.items() if name in chosen(given)}
     saved, platform = tables.load(DOCS / "assets") | tables.load(assets), jax.default_backend()
     logging.info("The parts to measure: %s", ", ".join(left) or "none")
-    for name, table in measuring.measure(dict(left), paths):
+    for name, table in measuring.measure(dict(left), paths, SEED.value):
         saved[f"{name} on {platform}"] = table
         tables.save(assets, platform, saved)
         del left[name]

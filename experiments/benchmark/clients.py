@@ -11,11 +11,11 @@ import json
 import threading
 
 
-def stream(port: int, body: bytes, start: threading.Event) -> tuple[str, list[float]]:
+def stream(port: int, route: str, body: bytes, start: threading.Event) -> tuple[str, list[float]]:
     start.wait()
     pieces, logprobs = [], []
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        connection.request("POST", route, body, {"Content-Type": "application/json"})
         if (response := connection.getresponse()).status != 200:
             raise RuntimeError(response.read())
         for line in response:
@@ -29,9 +29,9 @@ def stream(port: int, body: bytes, start: threading.Event) -> tuple[str, list[fl
 def main() -> None:
     (port, bodies), start = json.loads(input()), threading.Event()
     with concurrent.futures.ThreadPoolExecutor(len(bodies)) as threads:
-        replies = threads.map(
-            lambda x: stream(port, x, start), [json.dumps(x).encode() for x in bodies]
-        )
+        route = "/v1/embeddings" if "input" in bodies[0] else "/v1/completions"
+        encoded = [json.dumps(x).encode() for x in bodies]
+        replies = threads.map(lambda x: stream(port, route, x, start), encoded)
         try:
             print("ready", flush=True)
             input()

@@ -18,13 +18,17 @@ from experiments.benchmark.processes import Jobs, in_turn
 ONE_POOL = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": "0.85"}
 
 
-def measure(parts: dict[str, Part], paths: dict[str, Path]) -> Iterator[tuple[str, tables.Table]]:
+def measure(
+    parts: dict[str, Part], paths: dict[str, Path], seed: int
+) -> Iterator[tuple[str, tables.Table]]:
     """The tables of the parts that do not fail. A group's baselines go first."""
     for _, members in itertools.groupby(parts.items(), lambda x: x[1].shares or x[0]):
         group, jobs = dict(members), Jobs()
         theirs = dict(in_turn({name: x.baseline for name, x in group.items() if x.baseline}))
         for name, part in group.items():
-            given = {flag: paths[flag] for flag in part.paths}
+            given = {flag: paths[flag] for flag in part.paths} | (
+                {"seed": seed} if part.seeded else {}
+            )
             if name in theirs:
                 logging.info("The baseline of %s: %s", name, theirs[name])
                 jobs[name] = functools.partial(_tabulate, part.table, theirs[name], **given)
@@ -34,9 +38,9 @@ def measure(parts: dict[str, Part], paths: dict[str, Path]) -> Iterator[tuple[st
         yield from in_turn(jobs, **target, **ONE_POOL if part.shares else {})
 
 
-def _tabulate(table: Callable[..., tables.Rows], *args: Any, **paths: Path) -> tables.Table:
+def _tabulate(table: Callable[..., tables.Rows], *args: Any, **given: Any) -> tables.Table:
     """Prints the rows as they come, so that a later failure does not hide them."""
-    rows = table(*args, **paths)
+    rows = table(*args, **given)
     header, kept = list(next(rows)), []
     print("\n" + tables.line(header, len(header)), flush=True)
     for row in rows:

@@ -35,6 +35,7 @@ from experiments.benchmark.end_to_end import (
     xla_kernels,
 )
 from experiments.benchmark.rl import rollout, rollout_drafts, training
+from experiments.benchmark.sweep import ranking
 from experiments.benchmark.tables import Rows
 
 CPU, ANY = ("cpu",), ("cpu", "gpu")
@@ -45,6 +46,7 @@ class Part(NamedTuple):
     baseline: Callable[[], Any] | None = None  # Runs PyTorch on the GPU.
     platforms: tuple[str, ...] = ("gpu",)
     paths: tuple[str, ...] = ()  # The flags that name the files it needs.
+    seeded: bool = False  # Whether it takes `--seed`.
     shares: bool = False  # Whether it runs in one process with its neighbours that do.
     gpu_target: str = ""  # What its kernels are built for, if not for the GPU itself.
 
@@ -86,6 +88,7 @@ PARTS = {
     "replicas": Part(replicas.table, platforms=CPU),
     "speculation": Part(speculation.table, platforms=CPU, paths=("prompts",)),
     "rollout_drafts": Part(rollout_drafts.table, platforms=CPU),
+    "sweep": Part(ranking.table, platforms=ANY, seeded=True),
     "scheduler": Part(scheduler.table, platforms=ANY),
     "scaling": Part(decode.scaling_table, platforms=ANY),
     "simulation": Part(simulation.table, platforms=CPU, paths=("azure", "mooncake")),

@@ -2,12 +2,16 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
+import fnllm
 from experiments import shapes
 from experiments.benchmark.timing import replay_seconds
+from fnllm import platforms
+from fnllm.tools.simulate import cost_model
 
 
 def step_bytes(shape: str, batch: int, context: int, experts: float = 0) -> float:
@@ -36,6 +40,35 @@ def prefill_flops(shape: str, prompts: Sequence[int]) -> float:
     return 2 * (c["num_hidden_layers"] * layer + len(prompts) * c["vocab_size"] * c["hidden_size"])
 
 
+def generation_seconds(
+    folder: Path,
+    engine: fnllm.Engine,
+    device: cost_model.Accelerator,
+    requests: int,
+    prompt: int,
+    output: int,
+) -> float:
+    """For any model, by the simulator's costs: one step of all the prompts, and then decoding."""
+    static, profile = engine._core.model_runner.config.device, cost_model.read_profile(folder)
+    layout = static.layout
+    costs = cost_model.roofline(profile, layout, "bfloat16", device, static.weight_format)
+
+    def seconds(steps: int, tokens: int, seen: int) -> float:
+        depths = zip(layout.depths[: layout.paged], layout.spans, strict=False)
+        keys = requests * sum(depth * min(seen, span) for depth, span in depths)
+        total, pairs = requests * tokens, keys * tokens * (tokens > 1)
+        work = 0, 0, steps, requests, total, min(total, profile.sparsity), keys, pairs
+        return float(cost_model.on_device(costs._replace(plan=0), cost_model.StepWork(*work)))
+
+    return seconds(1, prompt, prompt // 2) + seconds(output - 1, 1, prompt + output // 2)
+
+
+def device() -> cost_model.Accelerator:
+    """This one's measured rates."""
+    side = 2048 if platforms.current().is_cpu else 8192
+    return cost_model.Accelerator(matmul_rate(side), read_bandwidth(), memory=0)
+
+
 def _layer_weights(shape: str, experts: float = 0) -> float:
     c = shapes.SHAPES[shape]
     heads, mlp = c["num_attention_heads"] + c["num_key_value_heads"], 3 * c["intermediate_size"]
@@ -52,6 +85,6 @@ def read_bandwidth() -> float:
 
 
 def matmul_rate(side: int = 8192) -> float:
-    """Operations a second, from XLA's product of two random bfloat16 matrices."""
-    a, b = jax.random.normal(jax.random.key(0), (2, side, side), jnp.bfloat16)
+    """Operations a second, from XLA's product of two random matrices of the default type."""
+    a, b = jax.random.normal(jax.random.key(0), (2, side, side), platforms.current().dtype)
     return 2 * side**3 / replay_seconds(lambda: jnp.inner(a, b), jax.block_until_ready)

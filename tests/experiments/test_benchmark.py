@@ -12,6 +12,7 @@ from experiments.benchmark import page, parts, processes, roofline, tables
 from experiments.benchmark.components.attention import Shape
 from experiments.benchmark.end_to_end import quantized
 from experiments.benchmark.end_to_end.prefixes import Workload
+from experiments.benchmark.sweep import cases, ranking
 from experiments.benchmark.tables import Table
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -80,6 +81,24 @@ def test_jobs_share_a_process_until_one_raises_or_crashes():
     assert list(found) == ["first", "second", "third", "last"]
     assert os.getpid() != found["first"] == found["second"] != found["third"]
     assert found["last"] == "yes"
+
+
+def test_the_sweep_ranks_by_distance_from_the_plain_path():
+    size, plain = cases.Size(2, 8, 4), cases.PLAIN
+    timings = [
+        ranking.Timing(plain, plain, "library", size, seconds=2, floor=1),
+        ranking.Timing(plain, cases.PREFILL, "library", size, seconds=0.5, floor=0.4),
+        ranking.Timing(plain, "regex", "server", size, seconds=10, floor=1),
+        ranking.Timing(plain, "score", "library", size, seconds=2, floor=0.4),
+        ranking.Timing("int4 weights", plain, "batch", size, seconds=1.5, floor=0.25),
+    ]
+    assert [(x[0], x[-1]) for x in ranking.rank(timings)] == [
+        ("regex", 5),
+        ("score", 4),
+        ("int4 weights", 3),
+        (plain, 2),
+        (cases.PREFILL, 1.25),
+    ]
 
 
 def test_the_roofline_counts_each_step_and_token():

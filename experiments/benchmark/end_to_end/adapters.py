@@ -24,7 +24,7 @@ def table() -> Rows:
         tempfile.TemporaryDirectory() as folder,
         decode_timing.start(SHAPE, max_loras=ADAPTERS, max_lora_rank=RANK, **OPTIONS) as engine,
     ):
-        adapters = [_write(Path(folder, str(seed)), seed) for seed in range(ADAPTERS)]
+        adapters = [write(SHAPE, Path(folder, str(seed)), seed) for seed in range(ADAPTERS)]
         for context, ms in zip(CONTEXTS, base, strict=True):
             adapted = decode_timing.step_ms(engine, BATCH, context, adapters=adapters)
             yield f"{SHAPE}, {BATCH} x {context}", ms, adapted, ms / adapted
@@ -40,17 +40,17 @@ def _check(engine: fnllm.Engine, adapters: list[Path | None]) -> None:
         raise RuntimeError("a request's bits did not depend on its own adapter alone")
 
 
-def _write(folder: Path, seed: int) -> Path:
+def write(shape: str, folder: Path, seed: int) -> Path:
     """A random adapter for all seven projections."""
-    c, rng, tensors = shapes.SHAPES[SHAPE], np.random.default_rng(seed), {}
+    c, rng, tensors = shapes.SHAPES[shape], np.random.default_rng(seed), {}
     width, inner = c["hidden_size"], c["intermediate_size"]
     q, kv = (c[x] * c["head_dim"] for x in ("num_attention_heads", "num_key_value_heads"))
     attention = {"q": (q, width), "k": (kv, width), "v": (kv, width), "o": (width, q)}
     mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
     for block, modules in ("self_attn", attention), ("mlp", mlp):
         for name, (outputs, inputs) in modules.items():
-            for half, shape in ("A", (RANK, inputs)), ("B", (outputs, RANK)):
-                layers = 0.02 * rng.standard_normal((c["num_hidden_layers"], *shape), np.float32)
+            for half, size in ("A", (RANK, inputs)), ("B", (outputs, RANK)):
+                layers = 0.02 * rng.standard_normal((c["num_hidden_layers"], *size), np.float32)
                 key = f"base_model.model.model.layers.{{}}.{block}.{name}_proj.lora_{half}.weight"
                 tensors |= {key.format(i): x for i, x in enumerate(layers)}
     targets = [f"{name}_proj" for name in attention | mlp]

@@ -58,7 +58,7 @@ def throughputs(
                 # The salt keeps one arm from reusing the pages of another.
                 fields = sampling | more | {"stream": True, "cache_salt": name}
                 bodies = [fields | {"prompt": x, "seed": i} for i, x in enumerate(prompts)]
-                replies, seconds = asyncio.run(_serve(engine, bodies))
+                replies, seconds = asyncio.run(serve(engine, bodies))
                 if replies != [[x.text, x.logprobs if more else []] for x in outs]:
                     raise RuntimeError("the server's bits are not the library's")
                 served[name].append(seconds)
@@ -66,11 +66,11 @@ def throughputs(
         yield name, *(shape[0] * new / statistics.median(x[1:]) for x in (library, seconds))
 
 
-async def _serve(engine: fnllm.Engine, bodies: list[Any]) -> tuple[list[Any], float]:
+async def serve(engine: fnllm.Engine, bodies: list[Any], **more: Any) -> tuple[list[Any], float]:
     from fnllm.server import launcher  # It needs the `server` extra.
     from fnllm.server.options import ServerOptions
 
-    options = ServerOptions(port=0, served_model_name="random")
+    options = ServerOptions(port=0, served_model_name="random", **more)
     with launcher.listen(options) as listener:
         server, port = launcher.Server(engine, options), listener.getsockname()[1]
         running = asyncio.create_task(server.serve([listener]))
