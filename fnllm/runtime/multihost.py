@@ -6,6 +6,7 @@ They talk through the key-value store of `jax.distributed`, which leaves the dev
 import collections
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -26,7 +27,7 @@ from fnllm.validation import show
 T = TypeVar("T")
 
 _FOREVER_MS = 2**40  # A server may be idle for months.
-_STOP = " stop"
+_STOP = " stop"  # It ends the heartbeats of a process that has asked to stop.
 # Processes start their engines in the same order, so a count names the same one in all.
 _ENGINES: Mapping[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
 
@@ -61,8 +62,10 @@ class SingleHost:
 
 
 class _Shutdown(NamedTuple):
+    """A process's last heartbeat."""
+
     how: str
-    rounds: int  # It has done its part in so many, which the others may still finish.
+    rounds: int  # How many it has taken part in. The others may still finish those.
 
 
 class MultiHost(SingleHost):
@@ -139,7 +142,7 @@ class MultiHost(SingleHost):
             self._watching.release()
 
     def note(self, *events: Any) -> None:
-        self._events.update(repr(events).encode())
+        self._events.update(as_noted(events))
 
     def meet(self, clock: int, late: Sequence[int] = ()) -> tuple[int, set[int]]:
         own = [clock, late, self._events.hexdigest()]
@@ -199,9 +202,14 @@ class MultiHost(SingleHost):
             publish(f"{beats}{self._index}", json.dumps(self._shutdown))
 
 
-def _encode(value: Any) -> bytes:
+def as_noted(events: Any) -> bytes:
+    """Values without their Python types, since a follower has `str` where a user gave `np.str_`."""
+    return _encode(events, lambda x: [getattr(x, field.name) for field in dataclasses.fields(x)])
+
+
+def _encode(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
     """Escapes would turn two lone surrogates into one character. `json.loads` reads this form."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=default)
     return text.encode(errors="surrogatepass")
 
 
