@@ -8,6 +8,7 @@ import contextlib
 import math
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ import jax
 from fnllm.config import options, validators
 from fnllm.engine import followers
 from fnllm.engine.engine import Engine
-from fnllm.errors import InputError
+from fnllm.errors import InputError, error_context
 from fnllm.option_models import Options, option
 from fnllm.replicas import options as replica_options
 from fnllm.runtime.multihost import SingleHost, among
@@ -25,6 +26,14 @@ from fnllm.validation import JsonObject, integer, show
 
 JAX_HEARTBEAT_SECONDS = 100  # Its default.
 EXIT_DELAY_SECONDS = 2  # Two of the longest waits between heartbeats.
+# By the first type that fits an error. They are those of `cli.main`, except for a lost process.
+EXIT_STATUSES = {
+    BrokenPipeError: 141,
+    ConnectionError: 1,
+    InputError: 2,
+    OSError: 2,
+    KeyboardInterrupt: 130,
+}
 
 
 def _address(name: str, value: object) -> str:
@@ -72,8 +81,11 @@ def joined(processes: ProcessOptions, engine_keywords: JsonObject) -> Iterator[S
         raise InputError("replicas on Ray cannot go with --coordinator_address")
     if settings.transfers_kv:
         raise InputError("--prefill_workers cannot go with --coordinator_address")
+    bind_address = processes.coordinator_bind_address or processes.coordinator_address
+    if processes.process_id == 0:
+        _require_free(bind_address)
     # Gloo, which joins CPU devices, writes to file 1. Only Python's own output should stay there.
-    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
     os.dup2(2, 1)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
@@ -83,16 +95,14 @@ def joined(processes: ProcessOptions, engine_keywords: JsonObject) -> Iterator[S
         cluster_detection_method="deactivate",
         # JAX aborts every process when it misses one, so `peer_timeout` must pass first.
         heartbeat_timeout_seconds=math.ceil(JAX_HEARTBEAT_SECONDS + settings.peer_timeout),
-        coordinator_bind_address=processes.coordinator_bind_address
-        or processes.coordinator_address,
+        coordinator_bind_address=bind_address,
     )
     try:
         with among(tuple(range(processes.num_processes)), settings.peer_timeout) as hosts:
             _require_all_used(settings.tensor_parallel_size * settings.pipeline_parallel_size)
             yield hosts
     except BaseException as error:
-        statuses = {ConnectionError: 1, InputError: 2, OSError: 2, KeyboardInterrupt: 130}
-        status = next((x for kind, x in statuses.items() if isinstance(error, kind)), 1)
+        status = next((x for kind, x in EXIT_STATUSES.items() if isinstance(error, kind)), 1)
         atexit.register(_exit_alone, status)
         raise
 
@@ -111,6 +121,13 @@ def follow(engine: Engine) -> int:
     print(f"fnllm: process {jax.process_index()} is following the first", file=sys.stderr)
     followers.follow(engine)
     return 0
+
+
+def _require_free(address: str) -> None:
+    """JAX would crash if it could not listen, and would share a port with another coordinator."""
+    host, _, port = address.rpartition(":")
+    with error_context(f"the coordinator cannot listen on {address}"):
+        socket.create_server((host, int(port))).close()
 
 
 def _require_all_used(devices: int) -> None:

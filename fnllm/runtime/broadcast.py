@@ -22,11 +22,10 @@ def send(hosts: MultiHost, arrays: list[np.ndarray]) -> None:
 
     def send_to_all() -> None:
         for host, port, token in hosts.gather(None)[1:]:
-            with socket.create_connection((host, port), hosts.timeout) as connection:
-                connection.settimeout(None)  # A large array takes long, and heartbeats are watched.
-                connection.sendall(bytes.fromhex(token))
-                for array in arrays:
-                    connection.sendall(_as_bytes(np.ascontiguousarray(array)))
+            try:
+                _send_to((host, port), bytes.fromhex(token), arrays, hosts.timeout)
+            except OSError as error:  # A command would take a `BrokenPipeError` for its output's.
+                raise ConnectionError(f"cannot send weights to {host}:{port}: {error}") from error
 
     hosts.watched(send_to_all)
 
@@ -45,6 +44,16 @@ def receive(hosts: MultiHost, arrays: Iterable[np.ndarray]) -> None:
                     raise ConnectionError("the first process stopped in the middle of some weights")
 
     hosts.watched(receive_all)
+
+
+def _send_to(
+    address: tuple[str, int], token: bytes, arrays: list[np.ndarray], timeout: float
+) -> None:
+    with socket.create_connection(address, timeout) as connection:
+        connection.settimeout(None)  # A large array takes long, and heartbeats are watched.
+        connection.sendall(token)
+        for array in arrays:
+            connection.sendall(_as_bytes(np.ascontiguousarray(array)))
 
 
 def _listen_towards(address: str) -> socket.socket:
