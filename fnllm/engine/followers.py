@@ -1,7 +1,7 @@
 """Lets the first process of a model that spans several make the calls for all of them.
 
 The first process checks each call alone. It sends what reaches its core to the others, which repeat
-it on theirs. Submissions and cancels wait for the next step, and go with that step's meeting.
+it on theirs. Submissions and cancels wait for the next step, and go with that step's first round.
 """
 
 import contextlib
@@ -62,11 +62,13 @@ def follow(engine: Engine) -> None:
 
 
 class LeaderClient(InprocClient):
+    """Sends each call to the followers before it makes it. `Follower.run` has the other half."""
+
     def __init__(self, replaced: InprocClient, hosts: MultiHost) -> None:
-        """It takes over all the state of `replaced`, whose deletion would release the resources."""
+        """It takes over the state of `replaced`, and keeps it, since its finalizer closes all."""
         vars(self).update(vars(replaced))
         replaced._open_core, self._replaced, self._hosts = None, replaced, hosts
-        # The followers keep an adapter's weights for as long as this process does.
+        # By digest. When they get a new adapter, the followers drop any that has left this.
         self._sent_adapters = weakref.WeakValueDictionary[str, LoraWeights]()
 
     def _set_deadline(self, choices: list[Sequence]) -> None:
@@ -152,7 +154,7 @@ class LeaderClient(InprocClient):
             return super().identity()
 
     def _send(self, *call: Any, arrays: PyTree = None) -> None:
-        """For any call but a step, which cannot wait for one. It has a meeting of its own."""
+        """For a call that cannot wait for the next step. It has a round of its own."""
         self.require_open()
         with self.atomic_step():
             self._hosts.post(call)
@@ -196,7 +198,7 @@ class Follower:
         }
         while not client.is_closed:
             calls = self._hosts.receive()
-            if calls[-1] != ["step"]:
+            if calls[-1] != ["step"]:  # A step takes part in the round by itself.
                 self._hosts.gather(None)
             for name, *arguments in calls:
                 methods[name](*arguments)
@@ -228,9 +230,9 @@ class Follower:
         self._core.update_weights(self._client.check_weights(weights), WeightVersion(*version))
 
     def _keep_adapter(
-        self, digest: str, rank: int, types: dict[str, list[ArrayType]], others: list[str]
+        self, digest: str, rank: int, types: dict[str, list[ArrayType]], in_use: list[str]
     ) -> None:
-        self._adapters = {x: self._adapters[x] for x in others}
+        self._adapters = {x: self._adapters[x] for x in in_use}
         updates = {name: LoraUpdate(*call_format.empty_arrays(x)) for name, x in types.items()}
         broadcast.receive(self._hosts, jax.tree.leaves(updates))
         self._adapters[digest] = LoraWeights(digest, rank, None, updates)

@@ -1,7 +1,8 @@
-"""`fnllm serve` in two real processes, with a CPU device each."""
+"""`fnllm serve` and `fnllm generate` in two real processes, with a CPU device each."""
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -11,11 +12,15 @@ import sys
 import types
 
 import jax
+import numpy as np
 import psutil
 import pytest
 
 import fnllm
 from fnllm import cli
+from fnllm.engine import call_format
+from fnllm.requests.core_request import EngineCoreRequest
+from fnllm.runtime import broadcast, multihost
 from tests import adapters, engines
 from tests.engine import versions
 from tests.engines import prompt
@@ -57,27 +62,35 @@ def files(tiny, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def two_hosts(folder, files, peer_timeout):
-    """Only the first is told of the adapters and the new weights."""
+def two_processes(name, folder, of_each, peer_timeout=60):
+    """Of the command of that name. `of_each` has the flags in which they differ."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     options = engines.options(folder, **SIZES, peer_timeout=peer_timeout)
     del options["skip_tokenizer_init"]
     options |= {"model": folder, "coordinator_address": address, "num_processes": 2}
-    serving = files | {"lora_modules": files["lora_modules"][0], "served_model_name": NAME}
     env, children = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
-        for i, own in enumerate([serving | {"port": 0}, {}]):
+        for i, own in enumerate(of_each):
             flags = [f"--{k}={x}" for k, x in (options | own | {"process_id": i}).items()]
-            command = [sys.executable, "-m", "fnllm", "serve", *flags]
+            command = [sys.executable, "-m", "fnllm", name, *flags]
             children.append(stack.enter_context(subprocess.Popen(command, env=env, **pipes)))
             stack.callback(children[-1].kill)
-        url = children[0].stdout.readline().strip()
-        assert url, children[0].stderr.read()
+        yield children
+
+
+@contextlib.contextmanager
+def two_hosts(folder, files, peer_timeout):
+    """Only the first is told of the adapters and the new weights."""
+    serving = files | {"lora_modules": files["lora_modules"][0], "served_model_name": NAME}
+    of_each = serving | {"port": 0}, {}
+    with two_processes("serve", folder, of_each, peer_timeout) as (first, second):
+        url = first.stdout.readline().strip()
+        assert url, first.stderr.read()
         assert url.startswith("http://127.0.0.1:")
-        client = stack.enter_context(contextlib.closing(servers.Client(url)))
-        yield types.SimpleNamespace(client=client, first=children[0], second=children[1])
+        with contextlib.closing(servers.Client(url)) as client:
+            yield types.SimpleNamespace(client=client, first=first, second=second)
 
 
 def log_of(process):
@@ -178,6 +191,39 @@ def test_a_process_that_is_lost_while_all_are_idle_ends_the_server(tiny, files):
         assert log_of(hosts.first) == [lost]
 
 
+@on_cpu
+@pytest.mark.slow
+def test_only_the_first_process_of_generate_reads_and_writes(tiny, files, tmp_path):
+    adapter, params = str(files["allowed_weights_dir"] / "a"), {"max_tokens": 4, "seed": 1}
+    (tmp_path / "0.jsonl").write_text(json.dumps({"prompt": "Hi", "adapter": adapter} | params))
+    of_each = [{"input": tmp_path / f"{i}.jsonl", "output": tmp_path / f"{i}.out"} for i in (0, 1)]
+    with two_processes("generate", tiny, of_each) as both:
+        assert [x.wait(PATIENCE) for x in both] == [0, 0]
+    assert not (tmp_path / "1.out").exists()
+    row = json.loads((tmp_path / "0.out").read_text())
+    with engines.make(tiny, **SIZES) as engine:
+        [out] = engine.generate("Hi", fnllm.SamplingParams(**params), adapter=adapter)
+    assert (row["token_ids"], row["logprobs"]) == (out.token_ids, out.logprobs)
+
+
+def test_a_follower_notes_the_same_call_though_its_strings_have_another_type():
+    params = fnllm.SamplingParams(stop=np.array(["a"]), logit_bias={7: 1})
+    request = EngineCoreRequest(request_id=0, prompt=[5], params=params, cache_salt=np.str_("s"))
+    sent = call_format.decode_request(json.loads(json.dumps(call_format.encode_request(request))))
+    assert multihost.as_noted(sent) == multihost.as_noted(request)
+    assert multihost.as_noted(params) != multihost.as_noted(dataclasses.replace(params, stop="b"))
+
+
+def test_weights_that_cannot_be_sent_name_the_address():
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        host, port = not_listening.getsockname()
+        gathered = [None, (host, port, "00")]
+        hosts = types.SimpleNamespace(gather=lambda _: gathered, watched=lambda f: f(), timeout=5)
+        with pytest.raises(ConnectionError, match=f"cannot send weights to {host}:{port}: "):
+            broadcast.send(hosts, [np.zeros(1)])
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -186,6 +232,7 @@ def test_a_process_that_is_lost_while_all_are_idle_ends_the_server(tiny, files):
         ("--coordinator_address=127.0.0.1:0", "the port of coordinator_address"),
         ("{} --num_processes=1 --process_id=0", "single process"),
         ("{} --num_processes=2 --process_id=2", "must be below"),
+        ("{} --num_processes=2 --process_id=0", "the coordinator cannot listen on 127.0.0.1:"),
         (
             "{} --num_processes=2 --process_id=1 --prefill_workers=1",
             "cannot go with",
