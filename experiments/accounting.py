@@ -1,7 +1,7 @@
 """Does it matter whether admission charges the requests that are in transfer?
 
 Simulates a twelve-GPU run of DeepSeek-R1 under both accountings, each with the other as its shadow,
-and prints the tables of docs/simulation.md.
+and prints the tables of docs/simulation.md. `experiments.twelve_ranks` runs a small one for real.
 
 python -m experiments.accounting --part arms --part map
 """
