@@ -14,7 +14,7 @@ from fnllm.tools.workloads import formats
 from tests import adapters, engines, traces, workers
 from tests.engines import bits, greedy, prompt
 from tests.hooks import functions
-from tests.pipeline import models, processes
+from tests.pipeline import models, processes, random_mix
 from tests.pipeline.models import PARAMS, PROMPTS
 
 pytestmark = pytest.mark.slow
@@ -185,3 +185,8 @@ def test_every_feature_at_once(folder_of, tmp_path):
         for name in "reused", "restored", "moved", "accepted":
             assert any(getattr(x, name) for x in engine.decisions), name
         engines.assert_clean(engine)
+
+
+def test_a_random_mix_of_disturbances_changes_nothing(folder_of, tmp_path, monkeypatch):
+    """It has the programs of the test before it."""
+    random_mix.check(folder_of("hybrid"), tmp_path, monkeypatch, OF_RESULTS, OF_SPEED)
