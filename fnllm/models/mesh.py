@@ -63,7 +63,7 @@ def of_pipeline(stages: int, each: int, given: Mesh | None) -> tuple[Mesh, ...]:
     visible = list(given.devices) if given else visible
     groups = min(stages, len(visible) // each)
     if not groups:
-        return (of_size(each),) * stages  # Which refuses.
+        return (of_size(each),) * stages  # It raises the error about too few devices.
     starts = (rank * groups // stages * each for rank in range(stages))
     meshes = tuple(Mesh(visible[i : i + each], (AXIS,)) for i in starts)
     check(f"the pipeline's mesh of the first {groups * each} devices", union(meshes))

@@ -113,7 +113,7 @@ def build(
     )
 
 
-def options_from_trace(trace: Trace, keywords: JsonObject) -> JsonObject:
+def options_from_trace(trace: Trace, keywords: JsonObject, stages: int = 1) -> JsonObject:
     """The options that make a worker like the engine that a trace is of, unless they are given."""
     header, names = trace.header, (*OF_MODEL, *OF_WORKER)
     with trace.blaming():
@@ -121,7 +121,7 @@ def options_from_trace(trace: Trace, keywords: JsonObject) -> JsonObject:
         recorded = {name: known[name] for name in names if known.get(name) is not None} | {
             "kv_cache_memory_bytes": known["device_quota_bytes"],
             "host_cache_bytes": known["host_quota_bytes"] * bool(trace.config.host_pages),
-            "num_scheduler_steps": trace.config.burst,
+            "num_scheduler_steps": trace.config.burst if stages == 1 else 1,
             "overlap": header.overlap,
         }
     for name, value in recorded.items():
