@@ -70,7 +70,7 @@ CASES = {
     "enough slots": Case(1, multiplier=4),
     "too few slots": Case(3, multiplier=4),
     "too few slots on half of the ranks": Case(1.25, multiplier=4),
-    "too few slots, and a transfer budget of one prompt": Case(3, multiplier=1),
+    "too few slots, and a multiplier of 1": Case(3, multiplier=1),
 }
 
 

@@ -49,7 +49,8 @@ def of_size(devices: int) -> Mesh:
     if devices > len(visible):
         raise InputError(
             f"tensor_parallel_size is {devices}, but JAX has {len(visible)} {visible[0].platform} "
-            "device(s); several hosts need a script that calls jax.distributed.initialize() first"
+            "device(s); for several hosts, give --coordinator_address, or call "
+            "jax.distributed.initialize() first"
         )
     return check(f"the mesh of the first {devices} devices", Mesh(visible[:devices], (AXIS,)))
 

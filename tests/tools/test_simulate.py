@@ -150,6 +150,13 @@ def test_a_fit_recovers_the_times_of_a_trace(tiny, followed, tmp_path):
     assert summary["duration_seconds"] == pytest.approx(now, rel=0.03)
 
 
+def test_a_run_with_bursts_can_be_fitted_for_a_pipeline(tiny, followed):
+    rank = api.prepare(tiny, formats.read(ONE), fit=followed[0], pipeline_stages=2).rank
+    assert (Trace(followed[0]).config.burst, rank.config.burst, rank.stages) == (3, 1, 2)
+    with pytest.raises(fnllm.InputError, match="is called pipeline_stages"):
+        fnllm.simulate(tiny, ONE, pipeline_parallel_size=2)
+
+
 def test_a_fit_needs_a_trace_of_that_model_with_enough_steps(gemma, tiny, followed, tmp_path):
     with pytest.raises(fnllm.InputError, match="another model"):
         fnllm.simulate(gemma, ONE, fit=followed[0])

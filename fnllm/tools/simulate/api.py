@@ -53,7 +53,9 @@ def prepare(model: hub.ModelName, workload: Workload, /, **keywords: object) -> 
     if cluster.fit:
         with error_context("fit"):
             trace = Trace(cluster.fit)
-            engine_keywords = worker_config.options_from_trace(trace, engine_keywords)
+            engine_keywords = worker_config.options_from_trace(
+                trace, engine_keywords, cluster.pipeline_stages
+            )
             fitted, fit_error = calibrate.fit(trace, profile)
     build = functools.partial(worker_config.build, profile, workload, fitted=fitted)
     rank, prefill = build(engine := EngineOptions(**engine_keywords), cluster), None

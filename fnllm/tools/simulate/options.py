@@ -103,6 +103,8 @@ def parse(keywords: Mapping[str, object]) -> tuple[SimulationOptions, TrafficOpt
     for name in rest:
         if (meant := engine_options.ALIASES.get(name, name)) in OF_ENGINE:
             continue
+        if meant == "pipeline_parallel_size":
+            raise InputError(f"{name} is called pipeline_stages in a simulation")
         if meant in declared(EngineOptions):
             raise InputError(f"{name} cannot be simulated")
         refuse_unknown([name], known)

@@ -113,7 +113,7 @@ def build(
     )
 
 
-def options_from_trace(trace: Trace, keywords: JsonObject, stages: int = 1) -> JsonObject:
+def options_from_trace(trace: Trace, keywords: JsonObject, stages: int) -> JsonObject:
     """The options that make a worker like the engine that a trace is of, unless they are given."""
     header, names = trace.header, (*OF_MODEL, *OF_WORKER)
     with trace.blaming():
