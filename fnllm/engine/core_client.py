@@ -67,6 +67,7 @@ class EngineCoreClient(abc.ABC):
         self._release = weakref.finalize(self, resources.close)
         self._submitted: dict[Hashable, set[Sequence]] = {}
         self._updates: list[Update] = []
+        self._unread: set[Hashable] = set()  # Finished requests whose last update is among those.
         self._calls: dict[Sequence, _Call] = {}
         self._stepping: _Call | None = None  # The call that takes the steps.
         self._progress = threading.Condition()  # A sequence has finished, or no call is stepping.
@@ -82,9 +83,11 @@ class EngineCoreClient(abc.ABC):
         with self.lock:
             was_closed, self.is_closed = self.is_closed, True
             self._submitted, self._updates, self._calls = {}, [], {}
-            if not was_closed:
-                self._close(error)
-            self._release()
+            try:
+                if not was_closed:
+                    self._close(error)
+            finally:
+                self._release()
 
     def require_open(self) -> None:
         if self.is_closed:
@@ -102,8 +105,7 @@ class EngineCoreClient(abc.ABC):
         request_id = choices[0].request_id
         with self.lock:
             self.require_awake()
-            is_unread = any(x.request_id == request_id for x in self._updates)
-            if request_id in self._submitted or is_unread:
+            if request_id in self._submitted or request_id in self._unread:
                 raise InputError(f"request_id {show(request_id)} is in use")
             self._set_deadline(choices)
             with self.atomic_step():
@@ -120,6 +122,7 @@ class EngineCoreClient(abc.ABC):
                 break
         with self.lock:
             updates, self._updates = self._updates, []
+            self._unread.clear()
         return updates
 
     def cancel(self, request_id: Hashable) -> None:
@@ -128,6 +131,7 @@ class EngineCoreClient(abc.ABC):
         with self.atomic_step():
             self._cancel(self._submitted.pop(request_id, ()))
             self._updates = [x for x in self._updates if x.request_id != request_id]
+            self._unread.discard(request_id)
 
     def finish_requests(self) -> None:
         """Other threads' requests too. The caller holds the lock, so no new one comes."""
@@ -205,6 +209,7 @@ class EngineCoreClient(abc.ABC):
             self._submitted[sequence.request_id].remove(sequence)
             if not self._submitted[sequence.request_id]:
                 del self._submitted[sequence.request_id]
+                self._unread.add(sequence.request_id)
 
     def _abandon(self, call: _Call) -> None:
         with self.atomic_step():
