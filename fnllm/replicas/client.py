@@ -50,14 +50,19 @@ log = logging.getLogger("fnllm")
 WAIT_SECONDS = 0.01  # A step's wait for reports, for which other threads' calls wait too.
 CLOSE_SECONDS = 30  # For the replicas' last answers.
 # Of a replica that was lost. Having examined nothing, it makes the verdict "censored".
-_COUNTS: Any = dict.fromkeys(["rank", "examined", "differing", "executed", "failed", "missing"], 0)
-_NO_SHADOW = ShadowReport(
-    (
-        RankReport(
-            **_COUNTS, first_difference=None, ordered_subset=True, only_actual={}, only_shadow={}
-        ),
-    )
+_LOST_RANK = RankReport(
+    rank=0,
+    examined=0,
+    differing=0,
+    executed=0,
+    failed=0,
+    missing=0,
+    first_difference=None,
+    ordered_subset=True,
+    only_actual={},
+    only_shadow={},
 )
+_NO_SHADOW = ShadowReport((_LOST_RANK,))
 
 
 class ReplicaClient(EngineCoreClient):
@@ -127,7 +132,8 @@ class ReplicaClient(EngineCoreClient):
     def _close(self, error: BaseException | None) -> None:
         """Keeps what `explain` and `shadow_report` need."""
         end, sessions = time.monotonic() + CLOSE_SECONDS, self.sessions
-        unfinished = [x.ask("explain_unfinished") for x in sessions if not self._dispatcher.is_idle]
+        busy = [x for x in sessions if self._dispatcher.has_sequences(x.replica)]
+        unfinished = [x.ask("explain_unfinished") for x in busy]
         shadows = [x.ask("shadow_report") for x in sessions if self._options.shadow is not None]
         for answer in unfinished:
             with contextlib.suppress(ReplicaLostError, TimeoutError):
@@ -263,8 +269,10 @@ class ReplicaClient(EngineCoreClient):
     def kv_cache_usage(self) -> tuple[float, ...]:
         """From the replicas' last reports, so that it waits for no step."""
         self.require_open()
-        usages = [x.kv_cache_usage for x in self.sessions] or [(0.0,) * len(self.info.sizing.pages)]
-        return tuple(np.mean(usages, axis=0).tolist())
+        # No step may follow a cancellation, so the report of those pages may never be read.
+        is_busy, empty = self._dispatcher.has_sequences, (0.0,) * len(self.info.sizing.pages)
+        usages = [x.kv_cache_usage if is_busy(x.replica) else empty for x in self.sessions]
+        return tuple(np.mean(usages or [empty], axis=0).tolist())
 
     def _receive(self, timeout: float) -> CoreOutputs:
         self.require_open()
@@ -322,10 +330,9 @@ class ReplicaClient(EngineCoreClient):
         """Raises if no replica is running or starting, and none is likely to."""
         if self.sessions:
             return
-        waits = [x.unplaced_since for x in self._supervisors if not x.is_stopped]
-        if not waits:
+        if not (left := [x for x in self._supervisors if not x.is_stopped]):
             raise ConnectionError(f"no replica is left; {self._why_given_up}")
-        if all(x is not None and time.monotonic() > x + self._timeout for x in waits):
+        if all(x.is_unplaced_for(self._timeout) for x in left):
             waited = f"{self._timeout:g} s (ray_timeout)"
             raise ConnectionError(f"no replica is left, and Ray has placed none in {waited}")
 

@@ -71,9 +71,8 @@ class Dispatcher:
         self._slots, self._limits = slots, {2: slots, 3: 1}
         self._counts = [collections.Counter[int]() for _ in capacities]  # By their losses.
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._tracked
+    def has_sequences(self, replica: int) -> bool:
+        return bool(self._assigned[replica])
 
     def add(self, sequences: list[Sequence]) -> None:
         for _, choices in itertools.groupby(sequences, lambda x: id(x.request)):

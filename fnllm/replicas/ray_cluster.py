@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import signal
 import sys
 import tempfile
 import threading
@@ -70,10 +71,13 @@ def on_loopback() -> Iterator[None]:
     # Even with the dashboard and usage reporting off, Ray's API server asks three clouds' metadata
     # addresses where it runs. No option leaves that process out, and actors do not need it.
     no_api_server = mock.patch.object(node.Node, "start_api_server")
+    # Under `uv run`, Ray would copy the working directory, and have uv install packages in it.
+    no_uv = mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
     with (
-        mock.patch.dict(os.environ, variables),
+        _environment(variables),
         _taking_loopback_as_given(),
         no_api_server,
+        no_uv,
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", r"os\.fork")  # JAX's. Ray forks only to exec.
@@ -86,6 +90,19 @@ def call(fn: Callable[..., Any], *args: object, **keywords: object) -> Any:
     if not ray.is_initialized():
         raise ConnectionError("Ray has been shut down")
     return fn(*args, **keywords)
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """`mock.patch.dict` would end by emptying the environment, under the user's other threads."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _taking_loopback_as_given() -> contextlib.AbstractContextManager[object]:
@@ -121,14 +138,18 @@ def _initialized(address: str) -> Iterator[None]:
         elif address.partition(":")[0] in _LOOPBACK_NAMES:
             settings = _taking_loopback_as_given()
         resources.enter_context(_printing_to_stderr())
+        resources.callback(_handle_sigterm_again, _exit_in_order, signal.SIG_DFL)
         resources.callback(ray.shutdown)
         what = f"cannot join Ray at {address}" if address else "cannot start Ray"
-        with error_context(what), settings:
+        # Ray sets this variable, which would make the user's `breakpoint()` start Ray's debugger.
+        debugger = _environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")})
+        with error_context(what), settings, debugger:
             in_background(lambda: _init_and_stay(keywords, starting, has_shut_down))
             try:
                 starting.result()
             finally:
                 starting.exception()  # After Ctrl-C too, the settings must last until its end.
+        _handle_sigterm_again(signal.SIG_DFL, _exit_in_order)
         yield
 
 
@@ -141,6 +162,19 @@ def _init_and_stay(keywords: dict[str, Any], starting: Future[None], end: thread
     else:
         starting.set_result(None)
         end.wait()
+
+
+def _handle_sigterm_again(old: object, new: Any) -> None:
+    """Ray's start and its end replace Python's handler. If that was `old`, it becomes `new`."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, new if handler is old else handler)
+
+
+def _exit_in_order(number: int, frame: object) -> None:
+    """A sudden end would leave Ray's folder and its agents behind."""
+    signal.signal(number, signal.SIG_DFL)
+    sys.exit(128 + number)
 
 
 def _require_same(wanted: str, current: str) -> None:

@@ -36,8 +36,9 @@ from fnllm.replicas.options import ReplicaOptions
 from fnllm.replicas.supervisor import Event, GivenUp, Lost, Session, Started, Supervisor
 
 JOIN_SECONDS = 5
+POLL_SECONDS = 0.5
 GPU_SHARE = 0.9  # Of a GPU's memory, for the replicas that share it.
-_SIZES = "tensor_parallel_size", "pipeline_parallel_size"
+_ONE_DEVICE = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
 _CACHE_FLAGS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
 
 
@@ -61,8 +62,7 @@ def start(
     if mesh is not None or (isinstance(model, Model) and model.mesh):
         raise InputError("replicas cannot share this process's mesh; give tensor_parallel_size")
     # Without the sizes, this looks at no device.
-    on_one_device = settings.model_copy(update=dict.fromkeys(_SIZES & vars(settings).keys(), 1))
-    source = model_source.find(model, on_one_device, weights)
+    source = model_source.find(model, settings.model_copy(update=_ONE_DEVICE), weights)
     startup.claim_trace_folder(settings.trace)
     with contextlib.ExitStack() as on_failure:
         resources = on_failure.enter_context(contextlib.ExitStack())
@@ -88,7 +88,7 @@ def start(
             own = arguments._replace(environment=arguments.environment | ranks)
             supervisors.append(Supervisor(i, actor, own, events))
         checkpoint = checkpoint_settings.read(source.name, source.model, settings)
-        sessions = _await_sessions(len(actors), events)
+        sessions = _await_sessions(supervisors, events, replicas.ray_timeout)
         trace = None
         if settings.trace:
             path = Path(settings.trace, routing_log.FILE)
@@ -107,9 +107,7 @@ def start(
 def _resources(
     replicas: ReplicaOptions, settings: options.EngineOptions, is_private: bool
 ) -> _Resources:
-    devices = 1
-    for name in _SIZES:
-        devices *= settings.given().get(name, 1)
+    devices = settings.tensor_parallel_size * settings.pipeline_parallel_size
     count, has = replicas.data_parallel_size, ray.cluster_resources().get("GPU", 0)
     gpus = replicas.ray_num_gpus
     if gpus is None:
@@ -174,17 +172,26 @@ def _with_absolute_paths(
     return {**keywords, **found, "revision": None}  # The model's name has it.
 
 
-def _await_sessions(count: int, events: queue.SimpleQueue[Event]) -> list[Session]:
+def _await_sessions(
+    supervisors: list[Supervisor], events: queue.SimpleQueue[Event], timeout: float
+) -> list[Session]:
     sessions: dict[int, Session] = {}
-    while len(sessions) < count:
-        match events.get():
+    while len(sessions) < len(supervisors):
+        try:
+            event = events.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            if any(x.is_unplaced_for(timeout) for x in supervisors):
+                waited = f"Ray has not placed it again in {timeout:g} s (ray_timeout)"
+                raise ConnectionError(f"a replica was lost as it started, and {waited}") from None
+            continue
+        match event:
             case Started(session):
                 sessions[session.replica] = session
             case Lost(session):
                 del sessions[session.replica]
             case GivenUp(replica, why):
                 raise InputError(f"replica {replica} did not start: {why}")
-    return [sessions[i] for i in range(count)]
+    return [sessions[x.replica] for x in supervisors]
 
 
 def _require_agreement(sessions: list[Session], preparer: CallPreparer) -> None:

@@ -115,7 +115,6 @@ class Supervisor:
 
     Attributes:
       arguments: For the next start.
-      unplaced_since: When it began to wait for Ray to restart its actor, if it waits.
     """
 
     def __init__(
@@ -123,9 +122,14 @@ class Supervisor:
     ) -> None:
         self.replica, self.arguments, self._actor, self._events = replica, arguments, actor, events
         self.is_stopped = False
-        self.unplaced_since: float | None = None
+        self._unplaced_since: float | None = None
         self._session: Session | None = None
         self._ended = in_background(self._supervise)
+
+    def is_unplaced_for(self, seconds: float) -> bool:
+        """Whether it has been waiting so long for Ray to restart its actor."""
+        since = self._unplaced_since
+        return since is not None and time.monotonic() > since + seconds
 
     def close_engine(self) -> list[concurrent.futures.Future[None]]:
         """Asks the replica, if it is running, to complete its trace. It will not start again."""
@@ -163,9 +167,9 @@ class Supervisor:
                 log.warning("replica %d is lost, and will start again: %s", self.replica, why)
 
     def _start(self, name: str) -> Session:
-        self.unplaced_since = time.monotonic()
+        self._unplaced_since = time.monotonic()
         get(self._actor.locate.options(max_task_retries=-1).remote)  # It waits for the restart.
-        self.unplaced_since, arguments = None, self.arguments
+        self._unplaced_since, arguments = None, self.arguments
         if trace := arguments.keywords.get("trace"):
             keywords = arguments.keywords | {"trace": os.path.join(trace, name)}
             arguments = arguments._replace(keywords=keywords)

@@ -1,6 +1,8 @@
 """Where sequences go when replicas are lost, with stand-ins for the replicas."""
 
+import collections
 import dataclasses
+import random
 
 import pytest
 
@@ -36,7 +38,8 @@ class StandIn:
 @pytest.fixture(scope="module")
 def prepare(tiny):
     with engines.make(tiny) as engine:
-        yield lambda name: engine._preparer.submit(prompt(5), greedy(2), request_id=name)
+        submit = engine._preparer.submit
+        yield lambda name, params=None: submit(prompt(5), params or greedy(2), request_id=name)
 
 
 def start(replicas):
@@ -66,7 +69,44 @@ def test_a_request_that_kills_every_replica_fails_alone(prepare, replicas, deadl
                 dispatcher.receive(session, report(key, [5, 6], Finish.LENGTH), outputs)
     reasons = {x.request_id: x.completion.finish_reason for x in outputs.finished}
     assert reasons == dict.fromkeys(range(40), "length") | {deadly: "error"}
-    assert (len(outputs.finished), deaths, dispatcher.is_idle) == (40, MOST_LOSSES, True)
+    assert (len(outputs.finished), deaths, dispatcher._tracked) == (40, MOST_LOSSES, {})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_order_of_events_loses_or_doubles_a_token(prepare, seed):
+    """A stand-in's tokens count up from those that it was sent, and its reports arrive late."""
+    (dispatcher, outputs), rng, length = start(3), random.Random(seed), 4
+    sequences = [x for i in range(40) for x in prepare(i, greedy(length, n=1 + i % 2))]
+    dispatcher.add(sequences)
+    made, unread = collections.Counter(), collections.deque()
+    for _ in range(5000):
+        dispatcher.dispatch()
+        session, chance = rng.choice(dispatcher.sessions), rng.random()
+        if chance < 0.006:
+            dispatcher.lose(session, outputs)
+            dispatcher.sessions[session.replica] = StandIn(session.replica, is_ready=False)
+        elif chance < 0.02:
+            dispatcher.cancel([rng.choice(sequences)])
+        elif chance < 0.1:
+            dispatcher.open(session)
+        elif chance < 0.6 and unread:
+            dispatcher.receive(*unread.popleft(), outputs)
+        elif tokens := {
+            key: token
+            for key, request in session.running.items()
+            if (token := len(request.output_token_ids) + made[key]) < length
+        }:
+            key, token = rng.choice(list(tokens.items()))
+            made[key] += 1
+            finish = Finish.LENGTH if token == length - 1 else Finish.NOT_YET
+            unread.append((session, report(key, [token], finish)))
+    assert not any([dispatcher._tracked, *dispatcher._assigned, *dispatcher._waiting])
+    for x in sequences:
+        own = [y for y in outputs.updates if (y.request_id, y.index) == (x.request_id, x.index)]
+        shown = [token for y in own for token in y.token_ids]
+        is_whole = not x.cancelled and x.completion.finish_reason != "error"
+        assert shown == list(range(length if is_whole else len(shown)))
+        assert outputs.finished.count(x) == (not x.cancelled)
 
 
 def test_a_replica_that_is_back_gets_its_share_of_the_queue(prepare):

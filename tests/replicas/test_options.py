@@ -2,10 +2,15 @@
 
 import dataclasses
 import inspect
+import os
 import pickle
+import queue
 import subprocess
 import sys
+import tempfile
+import types
 
+import psutil
 import pytest
 
 import fnllm
@@ -39,6 +44,55 @@ def test_the_missing_extra_is_named(tiny, monkeypatch):
 
 
 @pytest.mark.slow
+def test_rays_settings_are_undone_and_no_other_variable_is(monkeypatch):
+    from ray._private import worker
+    from ray._private.runtime_env import uv_runtime_env_hook
+
+    from fnllm.replicas import ray_cluster
+
+    monkeypatch.setattr(uv_runtime_env_hook, "_get_uv_run_cmdline", lambda: ["uv", "run", "x.py"])
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    before = dict(os.environ)
+    with ray_cluster.on_loopback():
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert worker._maybe_modify_runtime_env(None, True) is None  # So uv installs nothing.
+        monkeypatch.setenv("OF_ANOTHER_THREAD", "1")
+    ray_cluster.reset_auth_token_state()
+    assert dict(os.environ) == before | {"OF_ANOTHER_THREAD": "1"}
+
+
+STOPPED = """
+import psutil, time
+from fnllm.replicas import ray_cluster
+
+with ray_cluster.connected(""):
+    print(*(x.pid for x in psutil.Process().children(recursive=True)), flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_sigterm_leaves_nothing_of_the_private_ray():
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        command, variables = [sys.executable, "-c", STOPPED], os.environ | {"RAY_TMPDIR": folder}
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as child:
+            started = [psutil.Process(int(x)) for x in child.stdout.readline().split()]
+            child.terminate()
+        assert (child.returncode, os.listdir(folder)) == (143, [])
+    _, left = psutil.wait_procs(started, 30)
+    assert started and all(x.status() == psutil.STATUS_ZOMBIE for x in left)
+
+
+@pytest.mark.slow
+def test_a_start_ends_if_a_lost_replica_is_not_placed_again():
+    from fnllm.replicas import startup
+
+    unplaced = types.SimpleNamespace(is_unplaced_for=lambda seconds: True)
+    with pytest.raises(ConnectionError, match=r"in 3 s \(ray_timeout\)"):
+        startup._await_sessions([unplaced], queue.SimpleQueue(), 3)
+
+
+@pytest.mark.slow
 def test_ray_is_not_imported_without_replicas():
     code = "import sys, fnllm.cli.generate, fnllm.cli.serve; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -51,6 +105,16 @@ def test_the_methods_show_their_own_arguments_and_results():
         assert list(signature.parameters)[:3] == ["self", "prompts", "params"]
         assert signature.return_annotation == list[fnllm.Completion]
         assert owner.generate.__doc__.startswith("Completes each prompt")
+
+
+def test_an_id_is_in_use_until_its_last_update_is_read_or_dropped(engine):
+    for free in engine.step, lambda: engine.cancel("own"):
+        engine.submit([5], engines.greedy(1), request_id="own")
+        engine.generate([[6]], engines.greedy(9))  # Its steps finish the other request too.
+        with pytest.raises(fnllm.InputError, match="'own' is in use"):
+            engine.submit([5], request_id="own")
+        free()
+    engine.cancel(engine.submit([5], request_id="own"))
 
 
 def test_a_pickled_request_builds_the_same_choices(engine):

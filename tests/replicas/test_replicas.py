@@ -28,7 +28,9 @@ from tests.requests import thinking_forms
 pytestmark = pytest.mark.slow
 
 KINDS = "qwen3", "gemma3_text", "granitemoehybrid", "qwen3_moe"
-SIZES = [(x, n) for x in KINDS for n in (2, 3) if clusters.FULL_SIZE or n == 2 + (x == "qwen3")]
+# A replica's start is most of the cost, and other tests here compare a dense and a hybrid model.
+FEW_SIZES = [("gemma3_text", 2), ("qwen3_moe", 3)]
+SIZES = [(x, n) for x in KINDS for n in (2, 3)] if clusters.FULL_SIZE else FEW_SIZES
 LETTERS = checkpoints.byte_tokenizer().encode("xyz", add_special_tokens=False).ids
 UNREAD = {"hook_inputs": {"probe": None}}  # A request that a hook reads reuses no prefix.
 HI = [{"role": "user", "content": "Hi"}]
@@ -151,7 +153,9 @@ def test_a_cancelled_request_frees_its_replica(pair):
         pair.submit(prompt(40), greedy(900), request_id="long", deadline=5, priority=1)
         assert advance(pair, 2)
         assert pair.explain("long").outcome == "unfinished"
+        clusters.until(lambda: pair.step() is None or any(pair.kv_cache_usage))
         pair.cancel("long")
+        assert pair.kv_cache_usage == (0,)
     assert (pair.explain("long").outcome, pair.busy, pair.step()) == ("cancelled", False, [])
     assert [x.ask("kv_cache_usage").result() for x in pair._client.sessions] == [(0,), (0,)]
 

@@ -44,7 +44,8 @@ def run(engine: Engine, requests: Sequence[Completion], salt: str) -> list[Compl
     client.set_paused(True)
     for x in requests:
         engine.submit(x.prompt_token_ids, x.params, request_id=x.prompt_index, cache_salt=salt)
-    while not any(x.output_tokens for x in victim.ask("explain_unfinished").result()):
+    # Until one has a token. Requests of one token would all finish instead.
+    while {x.output_tokens for x in victim.ask("explain_unfinished").result()} == {0}:
         victim.ask("step").result()
     while not updates:
         updates += engine.step()
