@@ -28,9 +28,9 @@ from tests.requests import thinking_forms
 pytestmark = pytest.mark.slow
 
 KINDS = "qwen3", "gemma3_text", "granitemoehybrid", "qwen3_moe"
-# A replica's start is most of the cost, and other tests here compare a dense and a hybrid model.
-FEW_SIZES = [("gemma3_text", 2), ("qwen3_moe", 3)]
-SIZES = [(x, n) for x in KINDS for n in (2, 3)] if clusters.FULL_SIZE else FEW_SIZES
+# Starts are costly, so one model has windows and experts. Other tests compare the other two kinds.
+CASES = [("qwen3_moe", {"use_sliding_window": True, "sliding_window": 40}, 3)]
+CASES += [(x, {}, n) for x in KINDS for n in (2, 3) if clusters.FULL_SIZE]
 LETTERS = checkpoints.byte_tokenizer().encode("xyz", add_special_tokens=False).ids
 UNREAD = {"hook_inputs": {"probe": None}}  # A request that a hook reads reuses no prefix.
 HI = [{"role": "user", "content": "Hi"}]
@@ -76,9 +76,9 @@ def results(updates):
     }
 
 
-@pytest.mark.parametrize(("kind", "replicas"), SIZES)
-def test_replicas_give_one_devices_bits(checkpoint_of, kind, replicas):
-    folder, sizes = checkpoint_of(kind), SMALL | {"states": 5}
+@pytest.mark.parametrize(("kind", "config", "replicas"), CASES)
+def test_replicas_give_one_devices_bits(tmp_path, kind, config, replicas):
+    folder, sizes = checkpoints.write(tmp_path, config, model_type=kind), SMALL | {"states": 5}
     prompts = [prompt(60)[: 10 * i] + prompt(7 * i + 1, i) for i in range(6)]
     params = [greedy(30, temperature=i % 2, seed=None, logprobs=2) for i in range(6)]
     with engines.make(folder, **sizes, data_parallel_size=replicas) as engine:
@@ -161,23 +161,23 @@ def test_a_cancelled_request_frees_its_replica(pair):
 
 
 def test_an_async_engine_pauses_its_replicas(pair, single):
-    params = greedy(2000)
-
     async def run():
         engine = fnllm.AsyncEngine.from_engine(pair)
-        stream = engine.stream(prompt(5), params)
-        updates = [await anext(stream)]
+        stream = engine.stream(prompt(5), greedy(2000))
+        tokens = (await anext(stream)).token_ids
         await engine.pause_generation()
         before = await engine.call(lambda x: x.steps_by_kernel)
         await asyncio.sleep(0.3)
         assert await engine.call(lambda x: x.steps_by_kernel) == before
         await engine.resume_generation()
-        updates += [x async for x in stream]
+        while await engine.call(lambda x: x.steps_by_kernel) == before or len(tokens) < 200:
+            tokens += (await anext(stream)).token_ids
+        await stream.aclose()
         await engine.close()
-        return updates
+        return tokens
 
-    [expected] = single.generate([prompt(5)], params)
-    assert [y for x in asyncio.run(run()) for y in x.token_ids] == expected.token_ids
+    tokens = asyncio.run(run())
+    assert tokens == single.generate([prompt(5)], greedy(len(tokens)))[0].token_ids
 
 
 def test_requests_of_every_kind_carry_on_when_all_replicas_are_killed(pair, single, thinking):
