@@ -61,20 +61,20 @@ DUMMY: dict[str, Any] = {"load_format": "dummy"}
 PARAMS = fnllm.SamplingParams(max_tokens=OUTPUT, temperature=0, seed=0, ignore_eos=True)
 
 
-class Case(NamedTuple):
+class Deployment(NamedTuple):
     requests_per_slot: float
     multiplier: int
 
 
 CASES = {
-    "enough slots": Case(1, multiplier=4),
-    "too few slots": Case(3, multiplier=4),
-    "too few slots on half of the ranks": Case(1.25, multiplier=4),
-    "too few slots, and a multiplier of 1": Case(3, multiplier=1),
+    "enough slots": Deployment(1, multiplier=4),
+    "too few slots": Deployment(3, multiplier=4),
+    "too few slots on half of the ranks": Deployment(1.25, multiplier=4),
+    "too few slots, and a multiplier of 1": Deployment(3, multiplier=1),
 }
 
 
-def workload(case: Case, ranks: int) -> str:
+def workload(case: Deployment, ranks: int) -> str:
     requests = round(case.requests_per_slot * SLOTS * ranks)
     return f"synthetic:requests={requests},input={PROMPT},output={OUTPUT}"
 
@@ -119,7 +119,7 @@ def real(
     return verdicts, [by_rank[i % ranks][i // ranks] for i in range(len(prompts))]
 
 
-def compare(model: Path, case: Case, charged: bool, ranks: int, traces: Path) -> list[str]:
+def compare(model: Path, case: Deployment, charged: bool, ranks: int, traces: Path) -> list[str]:
     """The ranks' verdicts, once everything has been checked."""
     options = SIZES | RANK | {"transfer_budget_multiplier": case.multiplier}
     options |= {"charge_in_transfer": charged, "shadow": {"charge_in_transfer": not charged}}

@@ -28,7 +28,7 @@ from fnllm.device.stages import Stage, possible_stages
 from fnllm.device.state import DeviceState
 from fnllm.errors import InputError
 from fnllm.models import mesh, transformer
-from fnllm.models.hooked_layers import Readings
+from fnllm.models.hooked_layers import LayerReadings
 from fnllm.models.hooks import layer_indices
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling import request_checks
@@ -108,7 +108,7 @@ def step(
 
 
 def _token_states(
-    config: Config, device: DeviceState, runs: Ragged, readings: Readings
+    config: Config, device: DeviceState, runs: Ragged, readings: LayerReadings
 ) -> TokenStates:
     tokens = config.scheduler.token_budget
     live, _, row, position = transformer.flatten(runs, tokens)
@@ -135,7 +135,7 @@ def _execute(
     new: Arrivals | None,
     plan: Plan,
     decisions: Decisions,
-) -> tuple[DeviceState, Sampled, tuple[Ragged, Readings] | None]:
+) -> tuple[DeviceState, Sampled, tuple[Ragged, LayerReadings] | None]:
     """The accelerator's half of a step."""
     static, sizes, batch, results = config.device, config.scheduler, plan.batch, list[Any]()
     processor = None if logits_processor is None else for_batch(logits_processor)

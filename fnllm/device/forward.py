@@ -14,7 +14,7 @@ from fnllm.device.pipeline import Activations, BatchTokens
 from fnllm.device.state import DeviceConfig, DeviceState, HiddenStates
 from fnllm.errors import InputError, error_context
 from fnllm.models import kv_layout, mtp, transformer
-from fnllm.models.hooked_layers import HookedLayers, Readings, with_hooks
+from fnllm.models.hooked_layers import HookedLayers, LayerReadings, with_hooks
 from fnllm.models.kv_layout import ModelLayout
 from fnllm.models.layers import recurrent
 from fnllm.models.layers.base import ForwardBatch, Hidden, StateCacheSpec
@@ -27,7 +27,7 @@ from fnllm_kernels.persistent import MAX_TOKENS as MAX_PERSISTENT_TOKENS
 
 TARGET, DRAFT = 0, 1  # The models, in the order of their layouts.
 
-Forward = Callable[..., tuple[DeviceState, PyTree, PyTree, Readings]]
+Forward = Callable[..., tuple[DeviceState, PyTree, PyTree, LayerReadings]]
 
 
 def build_forward(
@@ -67,7 +67,7 @@ def build_forward(
         received: Activations | None = None,
         wanted: Collection[int] = readable,
         keep: Callable[[Array], PyTree] = lambda x: x,
-    ) -> tuple[DeviceState, PyTree, PyTree, Readings]:
+    ) -> tuple[DeviceState, PyTree, PyTree, LayerReadings]:
         for which, begin, layers in models:
             device, computed, row, metadata, state = begin(weights, device, batch, received)
             args = weights_of(which, weights), device.tables, metadata, device.arena, state

@@ -15,7 +15,7 @@ from fnllm.device.cascade import saves_enough, supports_cascade
 from fnllm.device.forward import build_forward, observe
 from fnllm.device.sampling import Sampled, sample
 from fnllm.device.state import DeviceConfig, DeviceState
-from fnllm.models.hooked_layers import Readings
+from fnllm.models.hooked_layers import LayerReadings
 from fnllm.models.weight_spec import Weights
 from fnllm.sampling.logits_processors import BatchProcessor
 from fnllm.scheduler.decisions import Decisions
@@ -42,7 +42,7 @@ def forward_sample_and_read(
     greedy: bool = False,
     processor: BatchProcessor | None = None,
     hidden_states: Collection[int] = (),
-) -> tuple[DeviceState, Sampled, Ragged, Readings]:
+) -> tuple[DeviceState, Sampled, Ragged, LayerReadings]:
     forward = build_forward(config, tokens, decoding, cascade=cascade, readable=hidden_states)
     device, last, every, readings = forward(weights, device, batch)
     device, sampled = sample(config, weights, device, last, greedy, processor)

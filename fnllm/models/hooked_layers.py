@@ -25,7 +25,7 @@ from fnllm_kernels.paging import Arena, Tables
 Stream = Float32[Array, "tokens width"]
 
 
-class Readings(NamedTuple):
+class LayerReadings(NamedTuple):
     """For each token. They are in tuples, since a mesh takes a dict for weights."""
 
     hidden_states: tuple[Stream, ...] = ()  # In the order in which the layers were asked for.
@@ -50,7 +50,7 @@ class HookedLayers(NamedTuple):
         sequence: Int32[Array, " tokens"] | None,
         wanted: Collection[int],
         keep: Callable[[Stream], PyTree] = lambda x: x,
-    ) -> tuple[Arena, ResidualState, Readings]:
+    ) -> tuple[Arena, ResidualState, LayerReadings]:
         """`sequence` is each token's index into `arrays`. `keep` gets each stream that is read."""
         streams, outputs = {}, {}
 
@@ -72,7 +72,7 @@ class HookedLayers(NamedTuple):
             *args, {i: functools.partial(after, i) for i in stops}
         )
         read = tuple(outputs[x.name] for x, _ in self.hooks if not x.edits)
-        return arena, state, Readings(tuple(streams[i] for i in wanted), read)
+        return arena, state, LayerReadings(tuple(streams[i] for i in wanted), read)
 
 
 def with_hooks(

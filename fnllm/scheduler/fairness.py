@@ -18,7 +18,7 @@ from fnllm.scheduler.state import RowMask, SchedulerState, Status, view
 FEW_CHOICES = 16  # With more, a request is large however many slots there are: pages may be fewer.
 
 
-class Ranking(NamedTuple):
+class ChoiceRanking(NamedTuple):
     order: Int32[Array, " rows"]  # Of admission, and of the step's tokens.
     surplus: RowMask
     may_yield: RowMask  # The admitted rows that are preempted until there are
@@ -35,14 +35,14 @@ def share_of(capacity: Any) -> Any:
     return ceil_div(capacity, 2)
 
 
-def rank(config: SchedulerConfig, state: SchedulerState, wanted: ledgers.Wanted) -> Ranking:
+def rank(config: SchedulerConfig, state: SchedulerState, wanted: ledgers.Wanted) -> ChoiceRanking:
     """The policy's order, in which surplus rows lose every tie."""
     policy, requests = config.policy, view(state)
     score = policy.order(state.policy_state, requests)
     present = state.rows.status != Status.FREE
     large = present & is_large(config, state.rows.choices)
 
-    def demote(plain: Ranking) -> Ranking:
+    def demote(plain: ChoiceRanking) -> ChoiceRanking:
         holds = (large & requests.admitted)[plain.order]
         waits = large[plain.order] & ~holds
         place = jnp.where(holds, jnp.cumsum(holds), count(holds) + jnp.cumsum(waits))
@@ -55,7 +55,7 @@ def rank(config: SchedulerConfig, state: SchedulerState, wanted: ledgers.Wanted)
 
     order = jnp.lexsort((requests.arrival, score)).astype(jnp.int32)
     none = jnp.zeros_like(present)
-    plain = Ranking(order, none, none, zeros(), zeros(len(config.pages)))
+    plain = ChoiceRanking(order, none, none, zeros(), zeros(len(config.pages)))
     return when(large.any() & jnp.any(present & ~large), demote, plain)
 
 
@@ -71,10 +71,10 @@ def _capacity(config: SchedulerConfig, state: SchedulerState, wanted: ledgers.Wa
 def _with_claims(
     config: SchedulerConfig,
     state: SchedulerState,
-    ranking: Ranking,
+    ranking: ChoiceRanking,
     large: RowMask,
     wanted: ledgers.Wanted,
-) -> Ranking:
+) -> ChoiceRanking:
     """What the small requests at the head of the list need, and who makes room for them."""
     policy, requests, order = config.policy, view(state), ranking.order
     turn = zeros(config.rows).at[order].set(arange(config.rows))

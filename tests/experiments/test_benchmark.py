@@ -86,11 +86,11 @@ def test_jobs_share_a_process_until_one_raises_or_crashes():
 def test_the_sweep_ranks_by_distance_from_the_plain_path():
     size, plain = cases.Size(2, 8, 4), cases.PLAIN
     timings = [
-        ranking.Timing(plain, plain, "library", size, seconds=2, floor=1),
-        ranking.Timing(plain, cases.PREFILL, "library", size, seconds=0.5, floor=0.4),
-        ranking.Timing(plain, "regex", "server", size, seconds=10, floor=1),
-        ranking.Timing(plain, "score", "library", size, seconds=2, floor=0.4),
-        ranking.Timing("int4 weights", plain, "batch", size, seconds=1.5, floor=0.25),
+        ranking.Measurement(plain, plain, "library", size, seconds=2, floor=1),
+        ranking.Measurement(plain, cases.PREFILL, "library", size, seconds=0.5, floor=0.4),
+        ranking.Measurement(plain, "regex", "server", size, seconds=10, floor=1),
+        ranking.Measurement(plain, "score", "library", size, seconds=2, floor=0.4),
+        ranking.Measurement("int4 weights", plain, "batch", size, seconds=1.5, floor=0.25),
     ]
     assert [(x[0], x[-1]) for x in ranking.rank(timings)] == [
         ("regex", 5),

@@ -1,7 +1,6 @@
 """Two replicas with a core each, beside one Engine on one core. Everything shares those two."""
 
-import functools
-import statistics
+import contextlib
 import time
 from typing import Any
 
@@ -10,38 +9,48 @@ import psutil
 
 import fnllm
 from experiments.benchmark import processes
-from experiments.benchmark.end_to_end.cpu import MODEL, ROUNDS
+from experiments.benchmark.end_to_end.cpu import MODEL
 from experiments.benchmark.tables import Rows
 
-REQUESTS, PROMPT, OUTPUT = 64, 32, 64
+REQUESTS, PROMPT, OUTPUT, ROUNDS = 64, 16, 32, 5
 WORK = {"`generate`": False, "streams, a token at a time": True}
 
 
 def table() -> Rows:
     yield (
-        *("64 requests, 32 tokens in and 64 out", "one Engine, tokens/s", "two replicas, tokens/s"),
+        *("64 requests, 16 tokens in and 32 out", "one Engine, tokens/s", "two replicas, tokens/s"),
         *("ratio", "the Engine's own process, % of a core"),
     )
-    jobs = {str(x): functools.partial(measure, x) for x in (1, 2)}
-    results = dict(processes.in_turn(jobs, FNLLM_CPU_THREADS="1"))
-    for name in WORK:
-        (one, _), (two, share) = results["1"][name], results["2"][name]
-        yield name, one, two, two / one, 100 * share
+    [(_, rows)] = processes.in_turn({"replicas": measure}, FNLLM_CPU_THREADS="1")
+    yield from rows
 
 
-def measure(replicas: int) -> dict[str, tuple[float, float]]:
-    """For each kind of work, the output tokens a second and this process's share of a core."""
-    own = psutil.Process()
-    for thread in own.threads():  # Ray's processes inherit it.
-        psutil.Process(thread.id).cpu_affinity(own.cpu_affinity()[:replicas])
-    rng, results = np.random.default_rng(0), {}
-    with fnllm.Engine(MODEL, data_parallel_size=replicas) as engine:
-        engine.warm_up()
+def measure() -> list[tuple[str, float, float, float, float]]:
+    """The two take turns, since a virtual machine's cores change speed from minute to minute."""
+    cores, rng, rows = psutil.Process().cpu_affinity()[:2], np.random.default_rng(0), []
+    _pin(cores)  # Ray's processes inherit it.
+    with fnllm.Engine(MODEL, data_parallel_size=2) as two, fnllm.Engine(MODEL) as one:
+
+        def turn(streams: bool) -> tuple[float, float, float, float]:
+            prompts = rng.integers(100, 40_000, (REQUESTS, PROMPT)).tolist()
+            _pin(cores[:1])
+            alone, _ = _round(one, prompts, streams)
+            _pin(cores)
+            rate, share = _round(two, prompts, streams)
+            return alone, rate, rate / alone, 100 * share
+
+        two.warm_up()
+        turn(streams=False)
         for name, streams in WORK.items():
-            prompts = rng.integers(100, 40_000, (ROUNDS, REQUESTS, PROMPT)).tolist()
-            rates, shares = zip(*(_round(engine, x, streams) for x in prompts), strict=True)
-            results[name] = statistics.median(rates), statistics.median(shares)
-    return results
+            turns = [turn(streams) for _ in range(ROUNDS)]
+            rows.append((name, *np.median(turns, axis=0).tolist()))
+    return rows
+
+
+def _pin(cores: list[int]) -> None:
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(psutil.NoSuchProcess):  # It has just ended.
+            psutil.Process(thread.id).cpu_affinity(cores)
 
 
 def _round(engine: fnllm.Engine, prompts: list[Any], streams: bool) -> tuple[float, float]:

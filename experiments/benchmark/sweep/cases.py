@@ -20,7 +20,7 @@ class Size(NamedTuple):
         return f"{self.requests} x ({self.prompt} in, {self.output} out)"
 
 
-class Feature(NamedTuple):
+class RequestKind(NamedTuple):
     """What a request asks for."""
 
     sampling: Mapping[str, Any] = {}
@@ -33,11 +33,11 @@ class Feature(NamedTuple):
         return self.task == "generate" and self.sampling.get("max_tokens") != 1
 
 
-class Setup(NamedTuple):
+class EngineKind(NamedTuple):
     """An engine. Without a `shape`, it has the one that was drawn."""
 
     options: Mapping[str, Any] = {}
-    features: Mapping[str, Feature] = {PLAIN: Feature()}
+    features: Mapping[str, RequestKind] = {PLAIN: RequestKind()}
     shape: str | None = None
     layers: Mapping[str, int] = {}  # By platform, where the whole model is too large.
 
@@ -47,9 +47,9 @@ class Draw(NamedTuple):
     sizes: tuple[Size, ...]
 
 
-def _constrained(**constraint: Any) -> Feature:
+def _constrained(**constraint: Any) -> RequestKind:
     """It must be too long to complete, since a grammar decides for itself when EOS may come."""
-    return Feature({"structured_outputs": constraint, "ignore_eos": False})
+    return RequestKind({"structured_outputs": constraint, "ignore_eos": False})
 
 
 _RECORD = {
@@ -64,37 +64,39 @@ _RECORD = {
 }
 _PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1}
 FEATURES = {
-    PLAIN: Feature(in_rollout=True),
-    PREFILL: Feature({"max_tokens": 1}),
-    "greedy": Feature({"temperature": 0}),
-    "top-k, top-p and min-p": Feature({"top_k": 50, "top_p": 0.9, "min_p": 0.01}, in_rollout=True),
-    "penalties": Feature(_PENALTIES, in_rollout=True),
-    "logit_bias": Feature({"logit_bias": dict.fromkeys(range(200, 300), 1.0)}),
-    "5 logprobs": Feature({"logprobs": 5}),
-    "stop strings": Feature({"stop": ["\n\nQuestion:", "</answer>"]}),
-    "bad words": Feature({"bad_words": ["as an AI", "delve into"]}),
+    PLAIN: RequestKind(in_rollout=True),
+    PREFILL: RequestKind({"max_tokens": 1}),
+    "greedy": RequestKind({"temperature": 0}),
+    "top-k, top-p and min-p": RequestKind(
+        {"top_k": 50, "top_p": 0.9, "min_p": 0.01}, in_rollout=True
+    ),
+    "penalties": RequestKind(_PENALTIES, in_rollout=True),
+    "logit_bias": RequestKind({"logit_bias": dict.fromkeys(range(200, 300), 1.0)}),
+    "5 logprobs": RequestKind({"logprobs": 5}),
+    "stop strings": RequestKind({"stop": ["\n\nQuestion:", "</answer>"]}),
+    "bad words": RequestKind({"bad_words": ["as an AI", "delve into"]}),
     "JSON schema": _constrained(json={"type": "array", "items": _RECORD, "minItems": 100}),
     "regex": _constrained(regex="[a-z ]{4000}"),
-    "score": Feature(task="score"),
-    "embed": Feature(task="embed"),
+    "score": RequestKind(task="score"),
+    "embed": RequestKind(task="embed"),
 }
-_ALSO_IN_ROLLOUT = {PLAIN: Feature(in_rollout=True)}
+_ALSO_IN_ROLLOUT = {PLAIN: RequestKind(in_rollout=True)}
 _STEERING = fnllm.Hook(1, edit=lambda state, position, strength: state + strength, input=0.01)
 SETUPS = {
-    PLAIN: Setup(features=FEATURES),
-    "adapter slots": Setup(
+    PLAIN: EngineKind(features=FEATURES),
+    "adapter slots": EngineKind(
         {"max_loras": ADAPTERS, "max_lora_rank": 16},
-        {"idle": Feature(), f"{ADAPTERS} in use": Feature(adapters=ADAPTERS)},
+        {"idle": RequestKind(), f"{ADAPTERS} in use": RequestKind(adapters=ADAPTERS)},
     ),
-    "n-gram drafts": Setup({"speculative_tokens": 3}, _ALSO_IN_ROLLOUT),
-    "a hook": Setup({"hooks": {"steer": _STEERING}}, _ALSO_IN_ROLLOUT),
-    **{f"{x} weights": Setup({"quantization": x}) for x in ("fp8", "int8", "int4")},
-    "fp8 KV": Setup({"kv_cache_dtype": "fp8"}),
-    "sliding windows": Setup(shape="Gemma-3-1B", layers={"cpu": 6}),
-    "delta rule": Setup(shape="Qwen3.5-0.8B", layers={"cpu": 4}),
-    "Mamba-2": Setup(shape="Granite-4.0-H-Micro", layers={"cpu": 6, "gpu": 20}),
-    "experts": Setup(shape="Qwen3-30B-A3B", layers={"cpu": 1, "gpu": 6}),
-    "latent attention": Setup(shape="DeepSeek-R1", layers={"cpu": 1, "gpu": 3}),
+    "n-gram drafts": EngineKind({"speculative_tokens": 3}, _ALSO_IN_ROLLOUT),
+    "a hook": EngineKind({"hooks": {"steer": _STEERING}}, _ALSO_IN_ROLLOUT),
+    **{f"{x} weights": EngineKind({"quantization": x}) for x in ("fp8", "int8", "int4")},
+    "fp8 KV": EngineKind({"kv_cache_dtype": "fp8"}),
+    "sliding windows": EngineKind(shape="Gemma-3-1B", layers={"cpu": 6}),
+    "delta rule": EngineKind(shape="Qwen3.5-0.8B", layers={"cpu": 4}),
+    "Mamba-2": EngineKind(shape="Granite-4.0-H-Micro", layers={"cpu": 6, "gpu": 20}),
+    "experts": EngineKind(shape="Qwen3-30B-A3B", layers={"cpu": 1, "gpu": 6}),
+    "latent attention": EngineKind(shape="DeepSeek-R1", layers={"cpu": 1, "gpu": 3}),
 }
 SHAPES = {"cpu": ["SmolLM2-135M"], "gpu": ["Qwen3-0.6B", "Llama-3.2-1B", "Qwen2.5-1.5B"]}
 # The least and the most of a small input, and of a large one.

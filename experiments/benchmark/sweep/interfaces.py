@@ -17,21 +17,21 @@ from jaxtyping import Int32
 import fnllm
 from experiments.benchmark.end_to_end import server
 from experiments.benchmark.rl.rollout import timed
-from experiments.benchmark.sweep.cases import Feature, Setup
+from experiments.benchmark.sweep.cases import EngineKind, RequestKind
 from fnllm.cli.batch import batch_runner, rows
 from fnllm.cli.batch.resuming import FormatOneChecker
 from fnllm.config import options
 
 
 class Subject(NamedTuple):
-    setup: Setup
+    setup: EngineKind
     folder: Path
     engine: fnllm.Engine
     adapters: list[Path]
 
 
-class Requests(NamedTuple):
-    feature: Feature
+class Work(NamedTuple):
+    feature: RequestKind
     prompts: Int32[np.ndarray, "requests tokens"]
     output: int
 
@@ -45,7 +45,7 @@ class Requests(NamedTuple):
         return [used[i % len(used)] for i in range(len(self.prompts))]
 
 
-def library(subject: Subject, requests: Requests) -> float:
+def library(subject: Subject, requests: Work) -> float:
     call, prompts = getattr(subject.engine, requests.feature.task), requests.prompts.tolist()
     if requests.feature.task != "generate":
         return timed(call, prompts, progress=False)[1]
@@ -56,7 +56,7 @@ def library(subject: Subject, requests: Requests) -> float:
     return seconds
 
 
-def batch_command(subject: Subject, requests: Requests) -> float:
+def batch_command(subject: Subject, requests: Work) -> float:
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         lines = (
@@ -79,7 +79,7 @@ def batch_command(subject: Subject, requests: Requests) -> float:
     return seconds
 
 
-def http(subject: Subject, requests: Requests) -> float:
+def http(subject: Subject, requests: Work) -> float:
     """A client for each request. Generation is streamed."""
 
     def body(prompt: list[int], adapter: Path | None) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def http(subject: Subject, requests: Requests) -> float:
     return asyncio.run(server.serve(subject.engine, bodies, lora_modules=modules))[1]
 
 
-def rollout(subject: Subject, requests: Requests) -> float:
+def rollout(subject: Subject, requests: Work) -> float:
     given = requests.sampling | dict(subject.setup.options)
     del given["ignore_eos"]
     args = *_load(subject.folder), requests.prompts, np.arange(len(requests.prompts))
@@ -110,7 +110,7 @@ def _load(folder: Path) -> tuple[Any, Any]:
 INTERFACES = {"library": library, "batch": batch_command, "server": http, "rollout": rollout}
 
 
-def offering(feature: Feature) -> list[str]:
+def offering(feature: RequestKind) -> list[str]:
     """The interfaces through which it is timed."""
     lacks = {"batch": feature.task != "generate", "rollout": not feature.in_rollout}
     return [x for x in INTERFACES if not lacks.get(x)]

@@ -32,7 +32,7 @@ TOKENIZERS = {
 }
 
 
-class Timing(NamedTuple):
+class Measurement(NamedTuple):
     setup: str
     feature: str
     interface: str
@@ -55,13 +55,13 @@ def table(seed: int) -> Rows:
         print(line(row, len(row)))
 
 
-def rank(timings: Sequence[Timing]) -> list[tuple[str, str, str, float, float, float]]:
+def rank(timings: Sequence[Measurement]) -> list[tuple[str, str, str, float, float, float]]:
     """Another model is expected to be as far from its roofline as the plain one is from its own."""
     plain = {
         (x.feature, x.size): x for x in timings if (x.setup, x.interface) == (PLAIN, "library")
     }
 
-    def row(x: Timing) -> tuple[str, str, str, float, float, float]:
+    def row(x: Measurement) -> tuple[str, str, str, float, float, float]:
         decodes = cases.SETUPS[x.setup].features[x.feature].decodes
         reference = plain[PLAIN if decodes else PREFILL, x.size]
         expected = x.floor if x is reference else reference.seconds * x.floor / reference.floor
@@ -71,7 +71,7 @@ def rank(timings: Sequence[Timing]) -> list[tuple[str, str, str, float, float, f
     return sorted(map(row, timings), key=lambda x: -x[-1])
 
 
-def measure(name: str, seed: int, device: cost_model.Accelerator) -> list[Timing]:
+def measure(name: str, seed: int, device: cost_model.Accelerator) -> list[Measurement]:
     setup, drawn = cases.SETUPS[name], cases.draw(jax.default_backend(), seed)
     rng, timings = np.random.default_rng(seed), []
     with _started(setup, setup.shape or drawn.shape) as subject:
@@ -80,7 +80,9 @@ def measure(name: str, seed: int, device: cost_model.Accelerator) -> list[Timing
             floor = roofline.generation_seconds(subject.folder, subject.engine, device, *work)
             for interface in interfaces.offering(feature):
                 run = functools.partial(_run, interface, subject, feature, size, rng)
-                timings.append(Timing(name, feature_name, interface, size, _fastest(run), floor))
+                timings.append(
+                    Measurement(name, feature_name, interface, size, _fastest(run), floor)
+                )
     return timings
 
 
@@ -92,18 +94,18 @@ def _fastest(run: functools.partial[float]) -> float:
 def _run(
     interface: str,
     subject: interfaces.Subject,
-    feature: cases.Feature,
+    feature: cases.RequestKind,
     size: Size,
     rng: np.random.Generator,
 ) -> float:
     """On new prompts, so that none is cached."""
     prompts = rng.integers(100, 40_000, size[:2], np.int32)
-    requests = interfaces.Requests(feature, prompts, size.output)
+    requests = interfaces.Work(feature, prompts, size.output)
     return interfaces.INTERFACES[interface](subject, requests)
 
 
 @contextlib.contextmanager
-def _started(setup: cases.Setup, shape: str) -> Iterator[interfaces.Subject]:
+def _started(setup: cases.EngineKind, shape: str) -> Iterator[interfaces.Subject]:
     tokenizer, vocab_size = TOKENIZERS[platform := jax.default_backend()]
     with tempfile.TemporaryDirectory() as scratch:
         folder = shapes.write_config(shape, Path(scratch, "model"), setup.layers.get(platform))
