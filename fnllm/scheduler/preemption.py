@@ -9,7 +9,7 @@ from fnllm.arrays import arange, count, mask_index
 from fnllm.scheduler import ledgers
 from fnllm.scheduler.config import SchedulerConfig
 from fnllm.scheduler.decisions import Decisions, Ledger, Reason, record
-from fnllm.scheduler.fairness import Ranking
+from fnllm.scheduler.fairness import ChoiceRanking
 from fnllm.scheduler.kv_cache import offload, prefix_cache
 from fnllm.scheduler.plan import Copies, no_copies
 from fnllm.scheduler.state import SchedulerState, Status, view
@@ -22,7 +22,7 @@ def preempt(
     state: SchedulerState,
     decisions: Decisions,
     wanted: ledgers.Wanted,
-    ranking: Ranking,
+    ranking: ChoiceRanking,
 ) -> State:
     """Goes on until every promise to the rest can be kept. Returns the stores to the host tier.
 
