@@ -54,6 +54,7 @@ def test_a_lone_sequence_has_no_host_tier_unless_asked(flags, expected):
     assert engine.call_args.kwargs.get("host_cache_bytes") == expected
 
 
+@pytest.mark.slow
 def test_a_second_generate_lowers_no_program_and_imports_only_what_it_uses(tiny):
     flags = [f"--{name}={x}" for name, x in engines.options(tiny).items()]
     request = "--prompt=Hi", "--max_tokens=1", "--temperature=0", "--seed=0", "--json"

@@ -106,6 +106,7 @@ def test_more_requests_than_rows_run_by_priority(engine):
     assert finished == [i for i in reversed(range(30)) if i != 3]
 
 
+@pytest.mark.slow
 def test_a_policy_of_your_own_sees_deadlines(tiny):
     policy = fnllm.max_utilization()._replace(order=lambda state, requests: requests.time_left)
     engine = engines.make(tiny, policy=policy)

@@ -51,6 +51,8 @@ def alone(engine, out):
     return engine.generate([out.prompt_token_ids], out.params, cache_salt=salt)[0]
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_reading_changes_no_bit_and_covers_every_token_despite_the_cache(tiny, reference):
     with make(tiny) as engine:
         plain = engine.generate([STEM], greedy(7))[0]
@@ -63,6 +65,8 @@ def test_reading_changes_no_bit_and_covers_every_token_despite_the_cache(tiny, r
     assert not plain.hidden_states and not first.cached_tokens
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_an_edit_scopes_the_cache_and_a_hook_that_is_off_changes_no_bit(tiny, reference):
     with make(tiny, hooks=HOOKS) as engine:
         outs = [engine.generate([STEM], steered(x))[0] for x in (None, 2, 2, 3, None, 0)]

@@ -133,6 +133,7 @@ def test_bfloat16_is_close_and_as_exact(tmp_path, alone):
     assert_same_bits(rows.logits([SOURCE] * 2, [TARGET] * 2, (5, 3), seed=1)[1], logits)
 
 
+@pytest.mark.slow
 def test_random_weights_give_moderate_logits(loaded, rows, monkeypatch):
     monkeypatch.setattr(rows, "weights", dummy_weights(loaded[0], np.float32))
     assert 0.5 < rows.logits([SOURCE], [TARGET])[0].std() < 2

@@ -4,7 +4,9 @@ import pytest
 
 import fnllm
 from tests.engines import bits, greedy, prompt
-from tests.models.test_families import config_of, random_model  # It skips without torch.
+
+pytest.importorskip("torch")
+from tests.models.test_families import config_of, random_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.oracle]
 

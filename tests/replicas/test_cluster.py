@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
-import ray
+
+ray = pytest.importorskip("ray")
 
 import fnllm
 from fnllm import cli

@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+pytest.importorskip("ray")
+
 from fnllm.core.engine_core import CoreOutputs
 from fnllm.inputs.weight_version import WeightVersion
 from fnllm.replicas.dispatcher import MOST_LOSSES, Dispatcher

@@ -45,6 +45,7 @@ def test_the_missing_extra_is_named(tiny, monkeypatch):
 
 @pytest.mark.slow
 def test_rays_settings_are_undone_and_no_other_variable_is(monkeypatch):
+    pytest.importorskip("ray")
     from ray._private import worker
     from ray._private.runtime_env import uv_runtime_env_hook
 
@@ -73,6 +74,7 @@ with ray_cluster.connected(""):
 
 @pytest.mark.slow
 def test_sigterm_leaves_nothing_of_the_private_ray():
+    pytest.importorskip("ray")
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
         command, variables = [sys.executable, "-c", STOPPED], os.environ | {"RAY_TMPDIR": folder}
         with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as child:
@@ -85,6 +87,7 @@ def test_sigterm_leaves_nothing_of_the_private_ray():
 
 @pytest.mark.slow
 def test_a_start_ends_if_a_lost_replica_is_not_placed_again():
+    pytest.importorskip("ray")
     from fnllm.replicas import startup
 
     unplaced = types.SimpleNamespace(is_unplaced_for=lambda seconds: True)

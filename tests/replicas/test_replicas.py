@@ -13,7 +13,8 @@ import jax
 import numpy as np
 import psutil
 import pytest
-import ray
+
+ray = pytest.importorskip("ray")
 
 import fnllm
 from fnllm import SamplingParams

@@ -239,6 +239,7 @@ def test_a_transfer_times_out_after_a_minute_even_across_the_clocks_wrap():
 QUICK = {("max_utilization", True), ("guaranteed_no_evict", False), ("static_batch", True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "charge"),
     [x if x in QUICK else slow(*x) for x in itertools.product(POLICIES, [True, False])],

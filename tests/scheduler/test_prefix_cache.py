@@ -99,6 +99,7 @@ def test_a_page_that_was_computed_twice_outlives_its_children():
     assert evictions_for(scheduler, 6) == [2]
 
 
+@pytest.mark.slow
 def test_an_eviction_policy_of_your_own_is_followed_exactly():
     by_priority = fnllm.Eviction(
         init=lambda pages: jnp.zeros(pages, jnp.int32),

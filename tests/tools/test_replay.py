@@ -161,6 +161,7 @@ def test_bad_flags_exit_2(recorded, run, flags, cause):
     assert (status, out, cause in err) == (2, "", True)
 
 
+@pytest.mark.slow
 def test_a_custom_policy_is_imported_only_if_the_user_gives_it(tiny, tmp_path, module, run):
     folder, name = tmp_path / "trace", f"{module}:policy"
     with engines.make(tiny, policy=name, trace=folder) as engine:
@@ -199,6 +200,7 @@ def arrive_at_steps_1_2_and_3(tiny, **options):
         return engine, [list(engine.decisions), {k: bits(x) for k, x in outs.items()}]
 
 
+@pytest.mark.slow
 def test_a_shadow_of_your_own_goes_on_after_a_difference_and_changes_nothing(tiny, tmp_path):
     engine, shadowed = arrive_at_steps_1_2_and_3(tiny, shadow=EVEN_STEPS, trace=tmp_path / "with")
     plain, expected = arrive_at_steps_1_2_and_3(tiny, trace=tmp_path / "without")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import json
 import random
 import re
@@ -49,6 +50,7 @@ def test_every_disturbance_happens_and_changes_nothing(model, capsys):
     assert list(rows) == list(BY_NAME)
     # Only Hopper has the two special kernels, and four stages need four layers.
     optional = {x.name for x in DISTURBANCES if x.kernel or x.stages == 4}
+    optional |= set() if importlib.util.find_spec("ray") else {"replica loss"}
     run = [x for name, x in rows.items() if name not in optional or x["ok"] is not None]
     assert {(x["happened"], x["verdict"]) for x in run} == {(True, "identical")}
     assert rows["rebalance, overlap"]["evidence"]["live pages moved"] > 0

@@ -39,6 +39,7 @@ def places_by_sequence(mask, segment_ids):
                 yield places[places <= scored[-1]]
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=60)
 @hypothesis.given(
     strategies.integers(0, 2**32), strategies.sampled_from([0, 0.1, 0.6]), strategies.booleans()

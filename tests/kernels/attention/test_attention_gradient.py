@@ -80,6 +80,8 @@ def version(backend):
     return backend
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("window", [None, slow(70)])
 def test_shared_and_packed_sequences(version, window):
     check(version, SMALL, window, heads=2, kv_heads=1, key_dim=64, value_dim=64)

@@ -55,6 +55,7 @@ def assert_agrees(fn, *args, rows=None):
         np.testing.assert_allclose(np.float32(x), np.float32(y), tolerance, tolerance)
 
 
+@pytest.mark.slow
 @examples(
     8,
     tokens=sizes,
@@ -132,6 +133,7 @@ def test_experts(seed, tokens, width, inner, groups, sigmoid):
     native(functools.partial(kernels.mix_experts, routing, live=wild(rng)), x, choice, *weights)
 
 
+@pytest.mark.slow
 @examples(4, tokens=sizes, width=sizes, dtype=dtypes, gate=st.sampled_from(OutputGate))
 def test_the_kernels_of_single_rows(seed, tokens, width, dtype, gate):
     x, scale = normal(0, tokens, 2 * width, dtype=dtype), normal(1, 2 * width, dtype=dtype)
@@ -184,6 +186,7 @@ def test_rotary(seed, tokens, pairs, rest, dtype):
     native(run, qkv, *arenas, wild(rng), *wild(rng, 2, tokens), np.int32(INT32.max))
 
 
+@pytest.mark.slow
 @examples(
     4,
     head_dim=sizes,
