@@ -18,6 +18,8 @@ from fnllm.scheduler.plan import Finish
 from tests import engines
 from tests.engines import greedy, prompt
 
+pytestmark = pytest.mark.slow  # The quick suite is installed without Ray.
+
 SLOTS = 4
 
 

@@ -26,13 +26,20 @@ from tests.engines import bits, completions, drain, prompt
         ({"ray_address": "ray://head:10001"}, "HOST:PORT or auto"),
         ({"ray_num_cpus": 2}, "ray_num_cpus has no effect with data_parallel_size 1"),
         ({"data_parallel_size": 2, "ray_num_gpus": 2}, "ray_num_gpus must be"),
-        ({"data_parallel_size": 2, "max_num_seqs": 0}, "max_num_seqs must be"),
-        ({"data_parallel_size": 2, "mesh": engines.mesh(2)}, "give tensor_parallel_size"),
     ],
 )
 def test_bad_options_are_refused(tiny, options, cause):
     with pytest.raises(fnllm.InputError, match=cause):
         fnllm.Engine(tiny, **options)
+
+
+@pytest.mark.slow
+def test_the_replicas_own_options_are_checked_before_ray_starts(tiny):
+    pytest.importorskip("ray")
+    with pytest.raises(fnllm.InputError, match="max_num_seqs must be"):
+        fnllm.Engine(tiny, data_parallel_size=2, max_num_seqs=0)
+    with pytest.raises(fnllm.InputError, match="give tensor_parallel_size"):
+        fnllm.Engine(tiny, data_parallel_size=2, mesh=engines.mesh(2))
 
 
 def test_the_missing_extra_is_named(tiny, monkeypatch):
