@@ -64,6 +64,7 @@ def on_loopback() -> Iterator[None]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_enable_worker_prestart": "0",  # One for each core would only take memory.
+        "RAY_worker_niceness": "0",  # At Ray's 15, any busy process would starve a replica.
         "RAY_memory_monitor_refresh_ms": "0",  # A replica plans to fill the memory.
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -311,7 +311,7 @@ def test_an_adapter_that_was_read_stays_and_one_that_was_named_follows(tiny, loa
     model, _ = loaded
     with engines.make(tiny, **ADAPTERS) as engine:
         engine.update_params(trained(model, 1), adapter="policy")
-        read, render = engine.read_adapter("policy"), engine.render
+        read, render = engine.read_adapter("policy"), engine._preparer.render
         [before] = engine.generate([STEM[:20]], sampled(9), adapter="policy")
         engine.submit(STEM[:20], sampled(9), adapter=read, request_id="read")
 
@@ -319,7 +319,7 @@ def test_an_adapter_that_was_read_stays_and_one_that_was_named_follows(tiny, loa
             go_on(engine, trained(model, 2), adapter="policy")
             return render(*args, **keywords)
 
-        engine.render = update_meanwhile
+        engine._preparer.render = update_meanwhile
         engine.submit(STEM[:20], sampled(9), adapter="policy", request_id="named")
         outs = completions(drain(engine))
     assert (outs["read", 0].adapter, outs["read", 0].logprobs) == ("policy@1", before.logprobs)
