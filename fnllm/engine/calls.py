@@ -250,12 +250,8 @@ class CallPreparer:
             params,
             lora,
             output_token_ids,
-            request_id=request_id,
-            priority=integer(-INT_MAX)("priority", priority),
             deadline=deadline,
-            cache_salt=validators.salt(cache_salt),
-            whole_pages=boolean("reuse_whole_pages", reuse_whole_pages),
-            streamed=True,
+            **_streamed_fields(request_id, priority, cache_salt, reuse_whole_pages),
             coalesced=boolean("coalesce", coalesce),
         )
 
@@ -284,12 +280,8 @@ class CallPreparer:
             tokens,
             logprobs,
             hook_inputs,
-            request_id=request_id,
-            priority=integer(-INT_MAX)("priority", priority),
-            cache_salt=validators.salt(cache_salt),
-            whole_pages=boolean("reuse_whole_pages", reuse_whole_pages),
             adapter=lora,
-            streamed=True,
+            **_streamed_fields(request_id, priority, cache_salt, reuse_whole_pages),
         )
 
     def submit_pooling(
@@ -313,12 +305,8 @@ class CallPreparer:
         return self.sequence_builder.pooled(
             self.render(prompt, adapter=lora, generates=False),
             params,
-            request_id=request_id,
-            priority=integer(-INT_MAX)("priority", priority),
-            cache_salt=validators.salt(cache_salt),
-            whole_pages=boolean("reuse_whole_pages", reuse_whole_pages),
             adapter=lora,
-            streamed=True,
+            **_streamed_fields(request_id, priority, cache_salt, reuse_whole_pages),
         )
 
     def render(
@@ -430,6 +418,19 @@ class CallPreparer:
             return np.array([x.vector for x in sequences], np.float32).reshape(-1, outputs)
 
         return PreparedCall(sequences, result, progress)
+
+
+def _streamed_fields(
+    request_id: abc.Hashable, priority: int, cache_salt: str | None, reuse_whole_pages: bool
+) -> dict[str, Any]:
+    """The checked fields of any request whose updates `step` returns."""
+    return {
+        "request_id": request_id,
+        "priority": integer(-INT_MAX)("priority", priority),
+        "cache_salt": validators.salt(cache_salt),
+        "whole_pages": boolean("reuse_whole_pages", reuse_whole_pages),
+        "streamed": True,
+    }
 
 
 def _listed(name: str, prompts: object) -> list[Any]:
